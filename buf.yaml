@@ -1,0 +1,11 @@
+version: v2
+modules:
+  - path: proto
+lint:
+  use:
+    - STANDARD
+    - COMMENTS
+  ignore_only:
+    # SkyPilot fixes the package name, and Python needs the directory.
+    PACKAGE_DIRECTORY_MATCH:
+      - proto/batchctl/jobs/v1/jobs.proto

@@ -1,0 +1,41 @@
+#!/bin/sh
+# Runs its arguments in the project's virtual environment, which it makes on first use.
+set -eu
+root=$(cd "$(dirname "$0")/.." && pwd)
+venv=$root/.venv
+
+if [ $# -eq 0 ]; then
+    echo "usage: scripts/dev.sh COMMAND [ARG...], for example: scripts/dev.sh pytest" >&2
+    exit 2
+fi
+
+find_python() {
+    for python in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11 python}; do
+        if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            return
+        fi
+    done
+    echo "error: found no Python 3.11 or later. Install one, or name it in \$PYTHON." >&2
+    exit 1
+}
+
+make_venv() {
+    find_python
+    "$python" -m venv --clear --without-pip "$venv"
+    # Debian ships Python without ensurepip; a pip outside the environment can stand in for it.
+    "$venv/bin/python" -m ensurepip >/dev/null 2>&1 ||
+        "$python" -m pip --python "$venv/bin/python" install --quiet pip || {
+        echo "error: $python cannot install pip. On Debian and Ubuntu, install python3-venv." >&2
+        exit 1
+    }
+}
+
+wanted="$root $(cksum <"$root/pyproject.toml")"
+if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+    echo "Setting up $venv ..." >&2
+    make_venv >&2
+    "$venv/bin/python" -m pip install --quiet --editable "$root[test,lint]" >&2
+    echo "$wanted" >"$venv/installed"
+fi
+
+VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH exec "$@"
