@@ -1,0 +1,124 @@
+"""Refuses what could never run, before anything is stored. Field names are those of the API."""
+
+from collections.abc import Mapping, Sequence, Sized
+
+from batchctl.core import limits
+from batchctl.core.errors import Invalid, echo
+from batchctl.core.spec import Inheritance, JobSpec, Step
+
+_POINTER_BYTES = 8
+# The runner takes on a submitter's limits while it starts the task, and needs this much itself.
+_LEAST_LIMITS = {
+    "as": 64 * 1024 * 1024,
+    "data": 64 * 1024 * 1024,
+    "stack": 128 * 1024,
+    "nofile": 16,
+    "nproc": 8,
+    "core": 0,
+    "cpu": 1,
+    "fsize": 0,
+    "memlock": 0,
+}
+
+
+def check_spec(spec: JobSpec, inheritance: Inheritance | None) -> None:
+    check_label("name", spec.name)
+    check_count("labels", spec.labels, limits.LABELS)
+    for key, value in spec.labels.items():
+        if not key:
+            raise Invalid("labels", "a label needs a key, as in team=vision.")
+        check_label("labels", key)
+        check_label(f"labels[{echo(key)}]", value)
+    check_text("workdir", spec.workdir, limits.PATH_BYTES)
+    check_duration("grace", spec.grace)
+    if not 0 <= spec.policy.priority <= limits.HIGHEST_PRIORITY:
+        raise Invalid("priority", f"must be from 0 to {limits.HIGHEST_PRIORITY}, not {spec.policy.priority}.")
+    _check_env("env", spec.env)
+    if inheritance:
+        _check_inheritance(inheritance)
+    check_count("steps", spec.steps, limits.STEPS)
+    env = {**(inheritance.env if inheritance else {}), **spec.env}
+    env_bytes = _exec_bytes([f"{key}={value}" for key, value in env.items()])
+    for step in spec.steps:
+        _check_room("command" if step.command else "env", env_bytes + _exec_bytes(step.command))
+
+
+def check_step(prefix: str, step: Step) -> None:
+    """`prefix` is where the request holds the step: `steps[2].`, or nothing."""
+    for index, argument in enumerate(step.command):
+        check_text(f"{prefix}command[{index}]", argument, limits.ARGUMENT_BYTES)
+    if step.command and not step.command[0]:
+        raise Invalid(f"{prefix}command[0]", "the program's name is empty.")
+    check_script(f"{prefix}run", step.script)
+    check_text(f"{prefix}script_path", step.script_path, limits.PATH_BYTES)
+    check_text(f"{prefix}interpreter", step.interpreter, limits.PATH_BYTES)
+    if step.command and step.interpreter:
+        raise Invalid(f"{prefix}interpreter", "only a script has one. Put it at the start of the command.")
+
+
+def check_script(field: str, script: str) -> None:
+    check_text(field, script, limits.SPEC_BYTES)
+    if script.isspace():
+        raise Invalid(field, "there is nothing to run: the script is blank.")
+
+
+def check_label(field: str, text: str) -> None:
+    check_text(field, text, limits.LABEL_BYTES)
+
+
+def check_text(field: str, text: str, most_bytes: int) -> None:
+    if "\0" in text:
+        raise Invalid(field, "holds a NUL character, which no program can be given. Remove it.")
+    if (size := _bytes(text)) > most_bytes:
+        raise Invalid(field, f"has {size:,} bytes, and the limit is {most_bytes:,}. Put long data in a file.")
+
+
+def check_count(field: str, items: Sized, most: int) -> None:
+    if len(items) > most:
+        raise Invalid(field, f"has {len(items):,} entries, and the limit is {most:,}. Send fewer at a time.")
+
+
+def check_duration(field: str, seconds: float) -> None:
+    if not 0 <= seconds <= limits.LONGEST_DURATION:
+        raise Invalid(field, f"must be from zero to ten years, not {seconds:g} seconds.")
+
+
+def check_not_negative(field: str, number: int) -> None:
+    if number < 0:
+        raise Invalid(field, f"must be 0 or more, not {number}.")
+
+
+def _check_env(field: str, env: Mapping[str, str]) -> None:
+    for key, value in env.items():
+        if not key or "=" in key:
+            raise Invalid(field, f"{echo(key)} cannot name a variable: a name is not empty and has no '='.")
+        check_text(f"{field}[{echo(key)}]", f"{key}={value}", limits.ARGUMENT_BYTES)
+
+
+def _check_inheritance(inheritance: Inheritance) -> None:
+    _check_env("inheritance.env", inheritance.env)
+    if not 0 <= inheritance.umask <= 0o777:
+        raise Invalid("inheritance.umask", f"must be from 0 to 511 (octal 777), not {inheritance.umask}.")
+    for name, value in inheritance.limits.items():
+        if name not in _LEAST_LIMITS:
+            raise Invalid("inheritance.limits", f"{echo(name)} is not one of {', '.join(sorted(_LEAST_LIMITS))}.")
+        if value != -1 and value < _LEAST_LIMITS[name]:
+            problem = f"must be -1 or at least {_LEAST_LIMITS[name]:,}, not {value:,}. Raise it with ulimit."
+            raise Invalid(f"inheritance.limits[{name!r}]", problem)
+
+
+def _check_room(field: str, size: int) -> None:
+    if size > limits.ARGUMENTS_BYTES:
+        raise Invalid(
+            field,
+            f"arguments and environment take {size:,} bytes together, and Linux leaves room for "
+            f"{limits.ARGUMENTS_BYTES:,}. Put long data in a file.",
+        )
+
+
+def _exec_bytes(strings: Sequence[str]) -> int:
+    return sum(_bytes(text) + 1 + _POINTER_BYTES for text in strings)
+
+
+def _bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogateescape"))

@@ -1,0 +1,49 @@
+"""The ways in which a request is refused. Each message says what, why, and what to do."""
+
+_ECHO_LIMIT = 80
+
+
+class Refusal(Exception):
+    """The root of every error that is meant for a user."""
+
+
+class Invalid(Refusal):
+    """The request is wrong in itself, and `field` is the part to change."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class NotFound(Refusal):
+    """What the request names does not exist."""
+
+
+class AlreadyExists(Refusal):
+    """The request would make something a second time, differently."""
+
+
+class WrongState(Refusal):
+    """The request does not apply to what has become of its job."""
+
+
+class Exhausted(Refusal):
+    """The request passes a limit of the server. Ask for less, or make room."""
+
+
+class Unavailable(Refusal):
+    """The server cannot do it just now. Try again."""
+
+
+class CannotServe(Refusal):
+    """The server cannot start until its operator changes something."""
+
+
+def unknown_job(job_id: int, field: str = "job_id") -> NotFound:
+    return NotFound(f"{field}: there is no job {job_id}. `batchctl ls` lists the jobs.")
+
+
+def echo(value: str) -> str:
+    """Quotes a user's text for a message: escaped, and cut, since gRPC drops an overlong status."""
+    return repr(value) if len(value) <= _ECHO_LIMIT else f"{value[:_ECHO_LIMIT]!r}..."

@@ -1,0 +1,78 @@
+"""The layout of a home: the one thing that a server and its local clients must agree on."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import platformdirs
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @classmethod
+    def locate(cls, path: str | os.PathLike[str] | None = None) -> Self:
+        """The home at `path`, else at $BATCHCTL_HOME, else in the user's state directory."""
+        chosen = path or os.environ.get("BATCHCTL_HOME") or platformdirs.user_state_dir("batchctl")
+        return cls(Path(os.path.abspath(os.path.expanduser(chosen))))
+
+    @property
+    def database(self) -> Path:
+        return self.path / "batchctl.db"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def runners(self) -> Path:
+        return self.path / "runners"
+
+    @property
+    def last_settings(self) -> Path:
+        return self.path / "last-serve.json"
+
+    @property
+    def server_log(self) -> Path:
+        return self.path / "server.log"
+
+    @property
+    def server_lock(self) -> Path:
+        """Locked by the server for as long as it lives, and holds its process id."""
+        return self.path / "server.lock"
+
+    @property
+    def start_lock(self) -> Path:
+        """Locked by the one client that is starting a server."""
+        return self.path / "start.lock"
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def open(self) -> int:
+        """Returns a descriptor of the home, for `socket_path`."""
+        return os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+
+    def has_server(self) -> bool:
+        """Whether another process serves this home, or is just starting or ceasing to."""
+        try:
+            lock = os.open(self.server_lock, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        try:
+            os.lockf(lock, os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+        finally:
+            os.close(lock)
+        return False
+
+    def server_pid(self) -> str | None:
+        return self.server_lock.read_text().strip() if self.has_server() else None
+
+
+def socket_path(home_fd: int) -> str:
+    """The server's Unix socket, named through a descriptor: such a path ends near 107 bytes."""
+    return f"/proc/self/fd/{home_fd}/server.sock"
