@@ -1,0 +1,112 @@
+"""Which of the runner's descendants belong to which attempt.
+
+The runner is a subreaper, so whatever a task leaves behind, by a double fork or `setsid` too, becomes the
+runner's child. Every process of every attempt is therefore in the tree of one of its children: of a leader,
+which it started, or of an orphan. An orphan is traced to its attempt by its session, by the marker in its
+environment, or by its output pipe. One that has shed all three is a stray, and is ended with the last of the
+attempts that could have started it.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from signal import SIGCONT, SIGTERM
+
+from batchctl.runner import proc
+from batchctl.runner.protocol import NOBODY
+
+
+@dataclass(eq=False, slots=True)
+class Family:
+    """The processes of one attempt."""
+
+    marker: str
+    pipe: int
+    begin_tick: int
+    leaders: set[int] = field(default_factory=set)  # Not yet reaped, so their pids are still theirs.
+    sessions: set[int] = field(default_factory=set)
+    warned: set[proc.Process] = field(default_factory=set)  # They have had their SIGTERM.
+
+
+class Families:
+    def __init__(self) -> None:
+        self._living: dict[str, Family] = {}
+        self._by_leader: dict[int, Family] = {}
+        self._by_orphan: dict[int, Family | None] = {}  # None: nobody's to end
+
+    def found(self, marker: str, pipe: int) -> Family:
+        family = self._living[marker] = Family(marker, pipe, proc.tick_now())
+        return family
+
+    def dissolve(self, family: Family) -> None:
+        del self._living[family.marker]
+
+    def add_leader(self, family: Family, pid: int) -> None:
+        family.leaders.add(pid)
+        family.sessions.add(pid)
+        self._by_leader[pid] = family
+
+    def reap(self) -> Iterator[tuple[Family, int, int]]:
+        """Collects every child that has ended. Yields the family, pid and wait status of each leader."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            self._by_orphan.pop(pid, None)
+            if family := self._by_leader.pop(pid, None):
+                family.leaders.remove(pid)
+                yield family, pid, status
+
+    def is_gone(self, family: Family) -> bool:
+        return not family.leaders and not self._orphans_of(family)
+
+    def warn(self, family: Family) -> None:
+        """Sends SIGTERM once to each tree, and so spares what a process starts in order to clean up."""
+        roots = [*family.leaders, *self._orphans_of(family)]
+        processes = proc.trees(pid for pid in roots if proc.inspect(pid) not in family.warned)
+        self._signal(family, processes - family.warned, SIGTERM, SIGCONT)
+        family.warned |= processes
+
+    def send(self, family: Family, signal: int) -> None:
+        self._signal(family, proc.trees([*family.leaders, *self._orphans_of(family)]), signal)
+
+    def _signal(self, family: Family, processes: set[proc.Process], *signals: int) -> None:
+        # A whole group is signalled in one step, which no fork in it can outrun.
+        groups = family.leaders & {process.pid for process in processes}
+        for group in groups:
+            for signal in signals:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(group, signal)
+        for process in processes:
+            if process.group not in groups:
+                proc.send(process, *signals)
+
+    def _orphans_of(self, family: Family) -> list[int]:
+        children = proc.own_children()
+        return [pid for pid in children if pid not in self._by_leader and self._owns(family, pid)]
+
+    def _owns(self, family: Family, pid: int) -> bool:
+        if pid not in self._by_orphan:
+            orphan = proc.inspect(pid)
+            if orphan is None:
+                return False
+            marker = proc.marker_of(pid)
+            owner = None if marker == NOBODY else self._trace(orphan, marker)
+            if owner is None and marker != NOBODY:
+                others = (other for other in self._living.values() if other is not family)
+                return not any(other.begin_tick <= orphan.start_tick for other in others)
+            self._by_orphan[pid] = owner
+        return self._by_orphan[pid] is family
+
+    def _trace(self, orphan: proc.Process, marker: str | None) -> Family | None:
+        if marker in self._living:
+            return self._living[marker]
+        pipes = proc.output_pipes(orphan.pid)
+        for family in self._living.values():
+            if orphan.session in family.sessions or family.pipe in pipes or orphan in family.warned:
+                return family
+        return None

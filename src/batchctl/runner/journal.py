@@ -1,0 +1,142 @@
+"""The runner's journal: what it began, and the results that no server has stored yet.
+
+It is a header and then one JSON record a line. A record is written before the step that it announces, so
+within one boot, an attempt that is not in the journal never started. Records are not synced one by one: a
+killed process loses none, and after a reboot the header's boot id tells a reader not to trust an absence.
+"""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict
+
+from batchctl.runner import proc
+from batchctl.runner.protocol import VERSION, Acknowledge, Ended, Started, encode
+
+_COMPACT_AT = 1024 * 1024
+
+
+class Began(TypedDict):
+    type: Literal["began"]
+    id: str
+    pipe: int  # the inode of its output pipe
+
+
+class Spawned(TypedDict):
+    type: Literal["spawned"]
+    id: str
+    pid: int
+    time: float
+    tick: int  # the process started no later than this, in the kernel's ticks since boot
+
+
+Record = Began | Spawned | Ended | Acknowledge
+
+
+@dataclass(slots=True)
+class Entry:
+    """What the journal holds of one attempt."""
+
+    began: Began | None = None
+    spawned: list[Spawned] = field(default_factory=list)
+    ended: Ended | None = None
+
+    @property
+    def started(self) -> Started | None:
+        if not self.spawned:
+            return None
+        first = self.spawned[0]
+        return {"type": "started", "id": first["id"], "time": first["time"], "pid": first["pid"]}
+
+    def records(self) -> list[Record]:
+        candidates: list[Record | None] = [self.began, *self.spawned, self.ended]
+        return [record for record in candidates if record]
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    version: int
+    boot_id: str | None
+    entries: dict[str, Entry]
+
+
+def create(path: str, entries: dict[str, Entry]) -> None:
+    """Writes a whole journal, in place of any that is there."""
+    header = {"version": VERSION, "boot_id": proc.boot_id()}
+    records = [record for entry in entries.values() for record in entry.records()]
+    with open(f"{path}.new", "wb") as file:
+        file.writelines(map(encode, [header, *records]))
+        if any(entry.ended for entry in entries.values()):
+            file.flush()
+            os.fsync(file.fileno())
+    os.replace(f"{path}.new", path)
+
+
+def load(path: str) -> Contents:
+    """Reads what can be read. A journal that is missing or has no header belongs to no known boot."""
+    version, boot_id = VERSION, None
+    entries: dict[str, Entry] = {}
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError):  # a record torn by a crash or a full disk
+                record = json.loads(line)
+                if "version" in record:
+                    version, boot_id = record["version"], record["boot_id"]
+                else:
+                    _apply(entries, record)
+    return Contents(version, boot_id, entries)
+
+
+def _apply(entries: dict[str, Entry], record: Record) -> None:
+    if record["type"] == "acknowledge":
+        entries.pop(record["id"], None)
+        return
+    entry = entries.setdefault(record["id"], Entry())
+    if record["type"] == "began":
+        entry.began = record
+    elif record["type"] == "spawned":
+        entry.spawned.append(record)
+    elif record["type"] == "ended":
+        entry.ended = record
+
+
+class Journal:
+    """Appends to a journal that `create` has made, and keeps its entries in memory."""
+
+    def __init__(self, path: str) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._path = path
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
+        self._written = 0
+        self._compact_at = _COMPACT_AT
+
+    def announce(self, record: Began) -> None:
+        """Raises OSError unless the record is in the file: what it announces must then not happen."""
+        self._write(record)
+        _apply(self.entries, record)
+
+    def note(self, record: Record) -> None:
+        """Records what has happened. On a full disk it is still in memory, for a server to collect."""
+        _apply(self.entries, record)
+        with suppress(OSError):
+            self._write(record)
+            if self._written > self._compact_at:
+                self._compact()
+
+    def sync(self) -> None:
+        with suppress(OSError):
+            os.fsync(self._fd)
+
+    def _write(self, record: Record) -> None:
+        line = b"\n" + encode(record)  # The first newline parts it from a torn record before it.
+        if os.write(self._fd, line) < len(line):
+            raise OSError("the journal's disk is full")
+        self._written += len(line)
+
+    def _compact(self) -> None:
+        create(self._path, self.entries)
+        os.close(self._fd)
+        self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        self._written = os.fstat(self._fd).st_size
+        self._compact_at = 2 * self._written + _COMPACT_AT

@@ -1,0 +1,137 @@
+"""What /proc says of processes. Any of them can vanish at any moment, and its pid be used again."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from batchctl.runner import linux
+from batchctl.runner.protocol import MARKER, NOBODY
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_MARKER_PREFIX = f"{MARKER}=".encode()
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    """Equal to another only if it is the same process: a pid alone is not enough."""
+
+    pid: int
+    start_tick: int
+    parent: int = field(compare=False)
+    group: int = field(compare=False)
+    session: int = field(compare=False)
+    is_zombie: bool = field(compare=False)
+
+
+def boot_id() -> str:
+    return _read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+def tick_now() -> int:
+    """The present, on the scale of `Process.start_tick`."""
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * _TICKS_PER_SECOND // 1_000_000_000
+
+
+def inspect(pid: int) -> Process | None:
+    # The name in parentheses can hold anything; the fields after it are those of proc(5) from 3 on.
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if not fields:
+        return None
+    # A process whose first thread has left reads as a zombie while its other threads run.
+    is_zombie = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+    return Process(pid, int(fields[19]), int(fields[1]), int(fields[2]), int(fields[3]), is_zombie)
+
+
+def everyone() -> list[Process]:
+    return _inspect_all(int(name) for name in os.listdir("/proc") if name.isdigit())
+
+
+def own_children() -> list[int]:
+    """The children of a process that has one thread."""
+    if _KERNEL_LISTS_CHILDREN:
+        return [int(pid) for pid in _read("/proc/thread-self/children").split()]
+    return [process.pid for process in everyone() if process.parent == os.getpid()]
+
+
+def trees(roots: Iterable[int]) -> set[Process]:
+    """The living among `roots` and their descendants, but for a server that one of them started."""
+    children_of = _children_lookup()
+    found: set[Process] = set()
+    waiting = _inspect_all(roots)
+    while waiting:
+        process = waiting.pop()
+        if process not in found and not process.is_zombie and marker_of(process.pid) != NOBODY:
+            found.add(process)
+            waiting += children_of(process.pid)
+    return found
+
+
+def marker_of(pid: int) -> str | None:
+    for entry in _read(f"/proc/{pid}/environ").split(b"\0"):
+        if entry.startswith(_MARKER_PREFIX):
+            return os.fsdecode(entry.removeprefix(_MARKER_PREFIX))
+    return None
+
+
+def output_pipes(pid: int) -> set[int]:
+    """The inodes of the pipes that are its stdout and stderr."""
+    inodes = set()
+    for fd in (1, 2):
+        with suppress(OSError):
+            target = os.readlink(f"/proc/{pid}/fd/{fd}")
+            if target.startswith("pipe:["):
+                inodes.add(int(target[6:-1]))
+    return inodes
+
+
+def send(process: Process, *signals: int) -> bool:
+    """Signals that very process, never another with its pid. False if we have no right to."""
+    try:
+        pidfd = linux.pidfd_open(process.pid)
+    except OSError:
+        return True
+    try:
+        if inspect(process.pid) == process:
+            for signal in signals:
+                linux.pidfd_send_signal(pidfd, signal)
+    except ProcessLookupError:
+        pass
+    except PermissionError:
+        return False
+    finally:
+        os.close(pidfd)
+    return True
+
+
+def _children_lookup() -> Callable[[int], list[Process]]:
+    if _KERNEL_LISTS_CHILDREN:
+        return _listed_children
+    by_parent = defaultdict(list)
+    for process in everyone():
+        by_parent[process.parent].append(process)
+    return by_parent.__getitem__
+
+
+def _listed_children(pid: int) -> list[Process]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads)
+    return _inspect_all(int(child) for listed in lists for child in listed.split())
+
+
+def _inspect_all(pids: Iterable[int]) -> list[Process]:
+    return [process for process in map(inspect, pids) if process]
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""

@@ -1,0 +1,79 @@
+"""The runner's event loop: descriptors, timers and signals, as plain callbacks.
+
+asyncio would do, but it costs a task about as much as everything else that the runner does for it.
+"""
+
+import heapq
+import itertools
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Callback = Callable[[], None]
+_LONGEST_SLEEP = 86_400.0  # epoll takes its timeout as a C int of milliseconds
+
+
+@dataclass(slots=True)
+class Timer:
+    callback: Callback | None
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class Reactor:
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._watched: dict[int, Callback] = {}
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._order = itertools.count()
+        self._prune_at = 0
+        self._signals: dict[int, Callback] = {}
+        self._signal_pipe, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        self.watch(self._signal_pipe, self._deliver_signals)
+
+    def watch(self, fd: int, callback: Callback) -> None:
+        """Calls back while `fd` is readable, and now and then when it is not: reads must not block."""
+        self._epoll.register(fd, select.EPOLLIN)
+        self._watched[fd] = callback
+
+    def watch_writable(self, fd: int, wanted: bool) -> None:
+        self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+
+    def forget(self, fd: int) -> None:
+        self._epoll.unregister(fd)
+        del self._watched[fd]
+
+    def after(self, delay: float, callback: Callback) -> Timer:
+        if len(self._timers) > self._prune_at:
+            self._timers = sorted(entry for entry in self._timers if entry[2].callback)
+            self._prune_at = 2 * len(self._timers) + 64
+        timer = Timer(callback)
+        heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), timer))
+        return timer
+
+    def on_signal(self, number: int, callback: Callback) -> None:
+        """Of signals that arrive together, those that were asked for first are handled first."""
+        self._signals[number] = callback
+        signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+
+    def turn(self) -> None:
+        """Sleeps until something is due, and calls it."""
+        wait = min(max(self._timers[0][0] - time.monotonic(), 0), _LONGEST_SLEEP) if self._timers else None
+        for fd, _ in self._epoll.poll(wait):
+            if callback := self._watched.get(fd):
+                callback()
+        while self._timers and self._timers[0][0] <= time.monotonic():
+            if callback := heapq.heappop(self._timers)[2].callback:
+                callback()
+
+    def _deliver_signals(self) -> None:
+        arrived = os.read(self._signal_pipe, 65536)
+        for number, callback in self._signals.items():
+            if number in arrived:
+                callback()

@@ -1,0 +1,145 @@
+"""Starts the process of one step, as a shell would have for whoever submitted it."""
+
+import errno
+import os
+import resource
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from batchctl.runner.protocol import Launch, Step
+
+_SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT}
+_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+_SHEBANG_LIMIT = 4096
+_NOT_FOUND, _NOT_RUNNABLE = 127, 126
+
+
+class CannotStart(Exception):
+    """The step itself is at fault, so trying again would not help."""
+
+    def __init__(self, message: str, exit_code: int = _NOT_RUNNABLE) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Shortage(Exception):
+    """The machine is out of processes, memory, descriptors or disk for now."""
+
+
+class Spawner:
+    """`posix_spawn` cannot set a directory, a mask or a limit, so the runner takes them on for the call."""
+
+    def __init__(self) -> None:
+        # Made early, to have a low number: the C library refuses a descriptor past the task's limit.
+        self._null = os.open(os.devnull, os.O_RDONLY)
+        self._output = os.dup(self._null)
+        self._limits = {
+            name.removeprefix("RLIMIT_").lower(): (number, *resource.getrlimit(number))
+            for name, number in vars(resource).items()
+            if name.startswith("RLIMIT_")
+        }
+
+    def spawn(self, step: Step, launch: Launch, script_file: str, output: int) -> int:
+        """Returns the pid of a new session's leader. `script_file` is where a script's text may be put."""
+        env = launch["env"]
+        with _blaming(f"cannot enter the working directory {_quoted(launch['workdir'])}"):
+            os.chdir(launch["workdir"])
+        try:
+            argv = _argv(step, env, script_file)
+            program = _find_program(argv[0], env)
+            os.dup2(output, self._output, inheritable=False)
+            with _blaming(f"cannot run {_quoted(argv[0])}", program), self._as_submitter(launch):
+                return os.posix_spawn(
+                    program,
+                    argv,
+                    env,
+                    file_actions=[(os.POSIX_SPAWN_DUP2, self._output, fd) for fd in (1, 2)],
+                    setsid=True,
+                    setsigmask=(),
+                    setsigdef=_SIGNALS,
+                )
+        finally:
+            os.dup2(self._null, self._output, inheritable=False)
+            os.chdir("/")
+
+    @contextmanager
+    def _as_submitter(self, launch: Launch) -> Iterator[None]:
+        own_umask = os.umask(launch["umask"])
+        changed = []
+        try:
+            for name, wanted in launch["limits"].items():
+                number, soft, hard = self._limits[name]
+                if hard != resource.RLIM_INFINITY and not 0 <= wanted <= hard:
+                    wanted = hard  # noqa: PLW2901
+                if wanted != soft:
+                    changed.append((number, (soft, hard)))
+                    resource.setrlimit(number, (wanted, hard))
+            yield
+        finally:
+            for number, own in changed:
+                resource.setrlimit(number, own)
+            os.umask(own_umask)
+
+
+def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
+    """Scripts go by file, whatever their size. Reading `#!` here spares them the right to be executed."""
+    if step["command"]:
+        return step["command"]
+    if step["script"]:
+        path, text = script_file, os.fsencode(step["script"])
+        with _blaming("cannot save the script"), open(path, "wb") as file:
+            file.write(text)
+    else:
+        path = os.path.abspath(step["script_path"])
+        with _blaming(f"cannot read the script {_quoted(path)}"):
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not stall the runner.
+            try:
+                text = os.read(fd, _SHEBANG_LIMIT)
+            finally:
+                os.close(fd)
+    first_line = text[:_SHEBANG_LIMIT].partition(b"\n")[0].partition(b"\0")[0]
+    if first_line.startswith(b"#!") and (words := first_line[2:].strip().split(None, 1)):
+        return [*map(os.fsdecode, words), path]
+    return [step["interpreter"] or _shell(env), path]
+
+
+def _shell(env: dict[str, str]) -> str:
+    return _search("bash", f"{env.get('PATH', os.defpath)}:{os.defpath}") or "/bin/sh"
+
+
+def _find_program(name: str, env: dict[str, str]) -> str:
+    if "/" in name:
+        return name
+    if found := _search(name, env.get("PATH", os.defpath)):
+        return found
+    hint = "To run a shell line, use -c." if " " in name else "Check its spelling, or give its path."
+    raise CannotStart(f"no program {_quoted(name)} in the task's PATH. {hint}", _NOT_FOUND)
+
+
+def _search(name: str, path: str) -> str | None:
+    for directory in path.split(":"):
+        candidate = f"{directory or '.'}/{name}"
+        if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
+            return candidate
+    return None
+
+
+@contextmanager
+def _blaming(what: str, program: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _SHORTAGES:
+            raise Shortage from error
+        cause = error.strerror
+        if error.errno == errno.ENOEXEC:
+            cause = "it is no program for this machine, and has no #! line"
+        elif error.errno == errno.ENOENT and program and os.path.exists(program):
+            cause = "the interpreter on its #! line does not exist. Check that line, also for a CRLF ending"
+        code = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE
+        raise CannotStart(f"{what}: {cause}", code) from error
+
+
+def _quoted(text: str) -> str:
+    return repr(text) if len(text) <= 300 else f"{text[:300]!r}..."
