@@ -1,0 +1,1 @@
+"""SQLite, through SQLAlchemy Core: the truth about every job."""

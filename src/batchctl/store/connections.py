@@ -1,0 +1,45 @@
+"""How the database is opened."""
+
+import sqlite3
+from collections.abc import Sequence
+from pathlib import Path
+
+from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
+
+# How long a statement waits for a lock that another program holds. Within the server there is one writer.
+_BUSY_TIMEOUT = 5.0
+
+
+def for_writing(path: Path) -> Engine:
+    engine = _engine(path, "mode=rwc", ["journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"])
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        # Left to itself, Python's driver begins late, and not at all for a change of schema.
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    return engine
+
+
+def for_reading(path: Path) -> Engine:
+    """Each statement sees the latest commit."""
+    return _engine(path, "mode=rw", ["query_only=ON"])
+
+
+def for_inspecting(path: Path) -> Engine:
+    """Changes no byte of the database, whatever state it is in."""
+    has_wal = path.with_name(f"{path.name}-wal").exists()
+    return _engine(path, "mode=ro" if has_wal else "immutable=1", [])
+
+
+def _engine(path: Path, options: str, pragmas: Sequence[str]) -> Engine:
+    def connect() -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            f"{path.as_uri()}?{options}", uri=True, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+        )
+        for pragma in pragmas:
+            connection.execute(f"PRAGMA {pragma}")
+        return connection
+
+    # Parameters are hidden from errors, and so from the log: they hold users' environments.
+    return create_engine("sqlite://", creator=connect, poolclass=QueuePool, max_overflow=-1, hide_parameters=True)

@@ -1,0 +1,88 @@
+"""The first tables."""
+
+from alembic import op
+from sqlalchemy import BigInteger, Column, Double, ForeignKey, Integer, Text
+
+revision = "1"
+down_revision = None
+
+Id = BigInteger().with_variant(Integer, "sqlite")
+
+
+def upgrade() -> None:
+    counters = op.create_table("counters", Column("last_job_id", Id, nullable=False))
+    op.bulk_insert(counters, [{"last_job_id": 0}])
+    op.create_table(
+        "jobs",
+        Column("id", Id, primary_key=True, autoincrement=False),
+        Column("user", Text, nullable=False),
+        Column("state", Text, nullable=False),
+        Column("policy", Text, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("queue_by", Double),
+        Column("started_at", Double),
+        Column("stopped_at", Double),
+        Column("ended_at", Double),
+        Column("failure_kind", Text),
+        Column("failure_message", Text),
+        Column("exit_code", Integer),
+        Column("next_task", Integer, nullable=False),
+        Column("running", Integer, nullable=False),
+        Column("succeeded", Integer, nullable=False),
+        Column("failed", Integer, nullable=False),
+        Column("cancelled", Integer, nullable=False),
+    )
+    op.create_index("jobs_by_state", "jobs", ["state"])
+    op.create_table("inheritances", Column("hash", Text, primary_key=True), Column("content", Text, nullable=False))
+    op.create_table(
+        "submissions",
+        Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
+        Column("request_id", Text),
+        Column("inheritance_hash", Text, ForeignKey("inheritances.hash")),
+        Column("name", Text, nullable=False),
+        Column("summary", Text, nullable=False),
+        Column("remarks", Text),
+        Column("spec", Text, nullable=False),
+    )
+    op.create_index("submissions_by_request", "submissions", ["request_id"], unique=True)
+    op.create_table(
+        "labels",
+        Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        Column("key", Text, primary_key=True),
+        Column("value", Text, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("labels_by_content", "labels", ["key", "value", "job_id"])
+    op.create_table(
+        "attempts",
+        Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        Column("task_index", Integer, primary_key=True),
+        Column("number", Integer, primary_key=True),
+        Column("state", Text, nullable=False),
+        Column("node", Text),
+        Column("pid", Integer),
+        Column("assigned_at", Double),
+        Column("started_at", Double),
+        Column("ended_at", Double),
+        Column("exit_code", Integer),
+        Column("signal", Integer),
+        Column("failure_kind", Text),
+        Column("failure_message", Text),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "events",
+        Column("sequence", Id, primary_key=True),
+        Column("time", Double, nullable=False),
+        Column("job_id", Id, nullable=False),
+        Column("task_index", Integer),
+        Column("attempt", Integer),
+        Column("type", Text, nullable=False),
+        Column("state", Text, nullable=False),
+        Column("message", Text, nullable=False),
+        Column("failures", Integer, nullable=False),
+        Column("failure_kind", Text),
+        Column("failure_message", Text),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("events_by_job", "events", ["job_id"])

@@ -1,0 +1,88 @@
+"""Brings a database to the schema of this version, or says why it cannot be used."""
+
+import os
+from pathlib import Path
+
+from sqlalchemy import Connection, inspect, text
+from sqlalchemy.exc import DBAPIError
+
+from batchctl.core.errors import CannotServe, echo
+from batchctl.store import connections, tables
+
+# Checking every page takes time in proportion to the file, which a restart may not. Past this size, SQLite
+# still finds a damaged header, a file cut short, and any damaged page that it comes to read.
+_CHECK_WHOLE_BELOW = 64 * 1024 * 1024
+
+
+def prepare(path: Path) -> None:
+    if not path.exists():
+        _create(path)
+    elif _revision(path) < tables.REVISION:
+        _migrate(path)
+
+
+def damaged(path: Path, cause: object) -> CannotServe:
+    return CannotServe(
+        f"the database {path} is damaged ({cause}). Restore it from a backup, or move {path.parent} aside."
+    )
+
+
+def _create(path: Path) -> None:
+    """It gets its name only when whole. So an empty file under that name is damage, not a new home."""
+    unfinished = path.with_suffix(".new")
+    for leftover in path.parent.glob(f"{unfinished.name}*"):
+        leftover.unlink()
+    _migrate(unfinished)
+    unfinished.rename(path)
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)
+
+
+def _revision(path: Path) -> int:
+    engine = connections.for_inspecting(path)
+    try:
+        with engine.connect() as connection:
+            return _checked_revision(connection, path)
+    except DBAPIError as error:
+        raise damaged(path, error.orig) from error
+    finally:
+        engine.dispose()
+
+
+def _checked_revision(connection: Connection, path: Path) -> int:
+    names = set(inspect(connection).get_table_names())
+    if "alembic_version" not in names:
+        raise damaged(path, "it has none of batchctl's tables")
+    revision = str(connection.scalar(text("SELECT version_num FROM alembic_version")))
+    if revision not in map(str, range(1, tables.REVISION + 1)):
+        raise CannotServe(
+            f"the database {path} is from a newer batchctl (schema {echo(revision)}, and this one reads up "
+            f"to {tables.REVISION}). Upgrade batchctl."
+        )
+    if int(revision) == tables.REVISION and (missing := tables.metadata.tables.keys() - names):
+        raise damaged(path, f"it lacks the table {min(missing)}")
+    if path.stat().st_size < _CHECK_WHOLE_BELOW:
+        verdict = connection.scalar(text("PRAGMA quick_check(1)"))
+        if verdict != "ok":
+            raise damaged(path, verdict.splitlines()[-1])
+    return int(revision)
+
+
+def _migrate(path: Path) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config()
+    config.set_main_option("script_location", "batchctl.store:migrations")
+    engine = connections.for_writing(path)
+    try:
+        with engine.begin() as connection:
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+    except DBAPIError as error:
+        raise CannotServe(f"cannot write the database {path}: {error.orig}.") from error
+    finally:
+        engine.dispose()

@@ -1,0 +1,106 @@
+"""The schema. Change it together with a migration; a test compares the two. Times are seconds since 1970."""
+
+from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
+
+# The newest file in migrations/versions. Naming it here spares a start the import of Alembic.
+REVISION = 1
+
+# SQLite makes a key the row's own id only if its type is spelled INTEGER, which has 64 bits there.
+Id = BigInteger().with_variant(Integer, "sqlite")
+
+metadata = MetaData()
+
+# One row. Ids are never reused, even when their jobs are gone.
+counters = Table("counters", metadata, Column("last_job_id", Id, nullable=False))
+
+# What changes during a job's life. The rows are small, as each commit rewrites some.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Id, primary_key=True, autoincrement=False),
+    Column("user", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("policy", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("queue_by", Double),
+    Column("started_at", Double),
+    Column("stopped_at", Double),
+    Column("ended_at", Double),
+    Column("failure_kind", Text),
+    Column("failure_message", Text),
+    Column("exit_code", Integer),
+    Column("next_task", Integer, nullable=False),
+    Column("running", Integer, nullable=False),
+    Column("succeeded", Integer, nullable=False),
+    Column("failed", Integer, nullable=False),
+    Column("cancelled", Integer, nullable=False),
+    Index("jobs_by_state", "state"),
+)
+
+# Most jobs come from a few shells, so what they inherit is stored once, by its hash.
+inheritances = Table(
+    "inheritances", metadata, Column("hash", Text, primary_key=True), Column("content", Text, nullable=False)
+)
+
+# What was submitted. The spec comes last, so that a listing never reads its overflow pages.
+submissions = Table(
+    "submissions",
+    metadata,
+    Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
+    Column("request_id", Text),
+    Column("inheritance_hash", Text, ForeignKey("inheritances.hash")),
+    Column("name", Text, nullable=False),
+    Column("summary", Text, nullable=False),
+    Column("remarks", Text),
+    Column("spec", Text, nullable=False),
+    Index("submissions_by_request", "request_id", unique=True),
+)
+
+labels = Table(
+    "labels",
+    metadata,
+    Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Index("labels_by_content", "key", "value", "job_id"),
+    sqlite_with_rowid=False,
+)
+
+# A task that was never handed out has no row.
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("task_index", Integer, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("state", Text, nullable=False),
+    Column("node", Text),
+    Column("pid", Integer),
+    Column("assigned_at", Double),
+    Column("started_at", Double),
+    Column("ended_at", Double),
+    Column("exit_code", Integer),
+    Column("signal", Integer),
+    Column("failure_kind", Text),
+    Column("failure_message", Text),
+    sqlite_with_rowid=False,
+)
+
+# An event of a job has no task_index. There is no foreign key: history may outlive its job.
+events = Table(
+    "events",
+    metadata,
+    Column("sequence", Id, primary_key=True),
+    Column("time", Double, nullable=False),
+    Column("job_id", Id, nullable=False),
+    Column("task_index", Integer),
+    Column("attempt", Integer),
+    Column("type", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("failures", Integer, nullable=False),
+    Column("failure_kind", Text),
+    Column("failure_message", Text),
+    Index("events_by_job", "job_id"),
+    sqlite_autoincrement=True,
+)

@@ -1,0 +1,39 @@
+"""What the store is asked with, and what it answers with beyond `core`'s records."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from batchctl.core.records import Attempt, Job
+from batchctl.core.spec import Remarks
+from batchctl.core.states import JobState
+
+
+@dataclass(frozen=True, slots=True)
+class JobFilter:
+    states: Collection[JobState] = ()
+    name: str | None = None  # a glob
+    labels: Mapping[str, str] = field(default_factory=dict)
+    user: str | None = None
+    min_id: int | None = None
+    max_id: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JobView:
+    """A job with what a listing shows of its submission."""
+
+    job: Job
+    name: str
+    summary: str
+    labels: Mapping[str, str]
+    remarks: Remarks | None
+    pid: int | None  # of the first task's latest attempt
+
+
+@dataclass(frozen=True, slots=True)
+class LiveRecords:
+    """All that `core` needs to go on where it left off."""
+
+    last_job_id: int
+    jobs: list[Job]
+    attempts: list[Attempt]
