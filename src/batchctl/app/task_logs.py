@@ -1,0 +1,137 @@
+"""Reads and follows the logs of tasks.
+
+A follower pulls: it reads the next piece only when the last was taken, and holds nothing in between. So one
+that stalls or leaves costs nobody anything.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchctl.app.committed import Committed
+from batchctl.app.watchers import Watchers
+from batchctl.core.errors import Invalid, NotFound, echo
+from batchctl.core.records import Attempt, AttemptId
+from batchctl.engines.engine import Engine
+from batchctl.logs import layout, reader
+from batchctl.logs.reader import Piece
+from batchctl.store.reader import Reader
+
+_PIECE_SIZE = 256 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class LogQuery:
+    job_id: int
+    task_index: int = 0
+    attempt: int | None = None  # None is the latest
+    offset: int = 0
+    last_lines: int | None = None
+    skip_lines: int = 0  # of those that are at the end when the reading starts
+    follow: bool = False
+    timestamps: bool = False
+
+
+class TaskLogs:
+    def __init__(self, logs: Path, committed: Committed, store: Reader, watchers: Watchers, engine: Engine) -> None:
+        self._logs = logs
+        self._committed = committed
+        self._store = store
+        self._watchers = watchers
+        self._engine = engine
+
+    def directory(self, job_id: int) -> Path:
+        return layout.job_directory(self._logs, job_id)
+
+    async def read(self, query: LogQuery) -> AsyncIterator[tuple[int, Piece]]:
+        """Yields an attempt's number with each piece of its log. The first piece may be empty."""
+        attempt_id = self._choose(query)
+        log = layout.log_path(self._logs, *attempt_id)
+        with self._watchers.watch(query.job_id, attempt_id[:2]) as watch:
+            start, stop, size = await asyncio.to_thread(_window, log, query)
+            yield attempt_id.number, Piece(start, b"")
+            while True:
+                async for piece in self._pieces(attempt_id, log, start, stop, query.timestamps):
+                    yield attempt_id.number, piece
+                    start = piece.end
+                if not query.follow:
+                    return
+                start = max(start, size)
+                # Looked at before the size: a log is whole before its attempt shows as ended.
+                has_ended = self._has_ended(attempt_id)
+                stop = size = reader.size(log)
+                if stop <= start:
+                    if has_ended:
+                        return
+                    self._engine.watch_log(attempt_id, start)
+                    await watch.changed()
+
+    def publish(self, job_id: int, directory: str | None) -> list[str]:
+        """Makes the job's `run.log` exist, and links it from `directory`. Returns warnings."""
+        log = Path(layout.log_path(self._logs, job_id, 0, 0))
+        log.parent.mkdir(parents=True, exist_ok=True)
+        os.close(os.open(log, os.O_WRONLY | os.O_CREAT, 0o600))
+        if directory is None or directory == str(log.parent):
+            return []
+        link = Path(os.path.realpath(directory), log.name)
+        if link == log.resolve():
+            return []
+        if link.is_relative_to(self._logs.parent.resolve()):
+            raise Invalid("remote_log_dir", "lies in the server's home. Give AddJob's log_dir, or a directory outside.")
+        try:
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if link.is_symlink() and link.readlink().is_relative_to(self._logs):
+                link.unlink(missing_ok=True)
+            if os.path.lexists(link):
+                return [f"remote_log_dir: its run.log exists and was left as it is. The log is {log}"]
+            link.symlink_to(log)
+        except OSError as error:
+            raise Invalid("remote_log_dir", f"cannot link the log into {echo(directory)}: {error.strerror}.") from error
+        return []
+
+    def _choose(self, query: LogQuery) -> AttemptId:
+        job = self._committed.job(query.job_id)
+        if not 0 <= query.task_index < job.policy.task_count:
+            raise NotFound(f"task_index: job {job.id} has no task {query.task_index}.")
+        latest = max(len(self._store.task_attempts(job.id, query.task_index)) - 1, 0)
+        number = latest if query.attempt is None else query.attempt
+        if not 0 <= number <= latest:
+            raise NotFound(f"attempt: task {query.task_index} of job {job.id} has attempts 0 to {latest} only.")
+        return AttemptId(job.id, query.task_index, number)
+
+    async def _pieces(
+        self, attempt_id: AttemptId, log: str, start: int, stop: int, timestamps: bool
+    ) -> AsyncIterator[Piece]:
+        while start < stop:
+            piece = await asyncio.to_thread(reader.read, log, start, min(_PIECE_SIZE, stop - start))
+            if piece.end == start:
+                return
+            start = piece.end
+            if timestamps:
+                for part in reader.with_times(log, piece, self._start_time(attempt_id)):
+                    yield part
+            else:
+                yield piece
+
+    def _attempt(self, attempt_id: AttemptId) -> Attempt:
+        attempts = self._store.task_attempts(attempt_id.job_id, attempt_id.task_index)
+        return next((attempt for attempt in attempts if attempt.id == attempt_id), Attempt(attempt_id))
+
+    def _has_ended(self, attempt_id: AttemptId) -> bool:
+        job = self._committed.job(attempt_id.job_id)
+        return job.state.is_final or (job.policy.task_count > 1 and self._attempt(attempt_id).state.is_final)
+
+    def _start_time(self, attempt_id: AttemptId) -> float:
+        attempt = self._attempt(attempt_id)
+        return attempt.started_at or attempt.assigned_at or 0.0
+
+
+def _window(log: str, query: LogQuery) -> tuple[int, int, int]:
+    """Where to start and stop in the log as it is now, and its size."""
+    size = reader.size(log)
+    stop = reader.start_of_last_lines(log, query.skip_lines, size)
+    if query.last_lines is None:
+        return query.offset, stop, size
+    return reader.start_of_last_lines(log, query.last_lines, stop), stop, size

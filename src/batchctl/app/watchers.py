@@ -1,0 +1,62 @@
+"""Wakes those who wait for something to change, so that nobody polls."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+
+from batchctl.core.errors import Unavailable
+
+ANY_JOB = "any job"
+
+
+class Watch:
+    """Remembers a change that comes while its owner is busy, so none is missed between a read and a wait."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+        self._is_closed = False
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+        if self._is_closed:
+            raise Unavailable("the server is stopping. Call again when it is back.")
+        self._changed.clear()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.wake()
+
+
+class Watchers:
+    """A topic is a job's id, ANY_JOB, or the (job id, task index) of a task whose attempts or log changed."""
+
+    def __init__(self) -> None:
+        self._watches: dict[Hashable, set[Watch]] = defaultdict(set)
+
+    @contextmanager
+    def watch(self, *topics: Hashable) -> Iterator[Watch]:
+        watch = Watch()
+        for topic in topics:
+            self._watches[topic].add(watch)
+        try:
+            yield watch
+        finally:
+            for topic in topics:
+                self._watches[topic].remove(watch)
+                if not self._watches[topic]:
+                    del self._watches[topic]
+
+    def wake(self, topics: Iterable[Hashable]) -> None:
+        if self._watches:
+            for topic in topics:
+                for watch in self._watches.get(topic, ()):
+                    watch.wake()
+
+    def close(self) -> None:
+        for watches in self._watches.values():
+            for watch in watches:
+                watch.close()

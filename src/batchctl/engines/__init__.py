@@ -1,0 +1,1 @@
+"""Where attempts run. `engine.Engine` is what `app` needs of any of them."""

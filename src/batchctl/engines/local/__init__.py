@@ -1,0 +1,1 @@
+"""The engine that runs attempts on the server's own machine, through a detached runner."""

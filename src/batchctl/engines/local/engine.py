@@ -1,0 +1,204 @@
+"""Keeps track of which runner has which attempt.
+
+Every server starts a runner of its own and sends it all new work. The runners of earlier servers only finish
+what they have. So an upgrade needs no special case, and tasks never inherit from a server that is gone.
+"""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Collection, Coroutine, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from batchctl.core.errors import CannotServe
+from batchctl.core.records import AttemptId, Failure
+from batchctl.core.reports import Adopted, Ended, Started, Unstarted
+from batchctl.core.spec import Shape
+from batchctl.engines.engine import Launch, Listener
+from batchctl.engines.local import remains
+from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.messages import report_from, start_message
+from batchctl.runner import journal, protocol
+
+logger = logging.getLogger(__name__)
+_RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the server spin
+
+
+@dataclass(slots=True)
+class _Tracked:
+    runner: RunnerHandle | None
+    reports: list[Started | Ended] = field(default_factory=list)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.reports) and isinstance(self.reports[-1], Ended)
+
+
+class LocalEngine:
+    _listener: Listener
+
+    def __init__(self, runners: Path, runner_output: Path, capacity: Shape, log_cap: int, disk_floor: int) -> None:
+        self.nodes: Mapping[str, Shape] = {socket.gethostname(): capacity}
+        self._runners = runners
+        self._runner_output = runner_output
+        self._log_cap = log_cap
+        self._disk_floor = disk_floor
+        self._own: RunnerHandle | None = None
+        self._others: set[RunnerHandle] = set()  # earlier ones, alive or dead
+        self._unheard: set[RunnerHandle] = set()  # those that may have attempts that we do not know of
+        self._tracked: dict[AttemptId, _Tracked] = {}
+        self._sought: set[AttemptId] = set()  # the store has them on this node; we have not found them yet
+        self._doubt: Failure | None = None  # why one that is not found may have started all the same
+        self._unsent: dict[AttemptId, Launch] = {}  # while we have no runner
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def open(self, listener: Listener) -> None:
+        self._listener = listener
+        earlier = await RunnerHandle.find_all(self._runners)
+        for runner in earlier:
+            if (version := journal.load(runner.journal_path).version) > protocol.VERSION:
+                raise CannotServe(
+                    f"{runner.directory} is the runner of a newer batchctl (format {version}, and this one "
+                    f"reads up to {protocol.VERSION}). Upgrade batchctl."
+                )
+        self._doubt = None if earlier else remains.NO_JOURNAL
+        self._others, self._unheard = set(earlier), set(earlier)
+        self._own = await RunnerHandle.spawn(self._runners, self._runner_output)
+        self._in_background(self._keep_a_runner(self._own))
+        for runner in earlier:
+            self._in_background(self._attend(runner))
+
+    def reconcile(self, attempt_ids: Collection[AttemptId]) -> None:
+        self._sought = {attempt_id for attempt_id in attempt_ids if attempt_id not in self._unsent}
+        for tracked in self._tracked.values():
+            for report in tracked.reports:
+                self._listener.on_report(report)
+        self._account_for_sought()
+
+    def start(self, launch: Launch) -> None:
+        if self._own:
+            self._tracked[launch.attempt_id] = _Tracked(self._own)
+            self._own.send(start_message(launch, self._log_cap, self._disk_floor))
+        else:
+            self._unsent[launch.attempt_id] = launch
+
+    def stop(self, attempt_id: AttemptId) -> None:
+        if self._unsent.pop(attempt_id, None):
+            self._listener.on_report(Unstarted(attempt_id))
+        self._send(attempt_id, protocol.Stop(type="stop", id=str(attempt_id)))
+
+    def acknowledge(self, attempt_id: AttemptId) -> None:
+        self._send(attempt_id, protocol.Acknowledge(type="acknowledge", id=str(attempt_id)))
+        tracked = self._tracked.pop(attempt_id, None)
+        if tracked and tracked.runner is not self._own:
+            self._dismiss_the_idle()
+
+    def watch_log(self, attempt_id: AttemptId, size: int) -> None:
+        self._send(attempt_id, protocol.WatchLog(type="watch_log", id=str(attempt_id), size=size))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for runner in [*self._others, self._own]:
+            if runner:
+                await runner.disconnect()
+
+    def _send(self, attempt_id: AttemptId, message: protocol.ToRunner) -> None:
+        if (tracked := self._tracked.get(attempt_id)) and tracked.runner:
+            tracked.runner.send(message)
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _keep_a_runner(self, runner: RunnerHandle) -> None:
+        while True:
+            born = time.monotonic()
+            await self._attend(runner)
+            await runner.reap()
+            await asyncio.sleep(born + _RESPAWN_DELAY - time.monotonic())
+            runner = self._own = await self._spawn_patiently()
+            while self._unsent:
+                self.start(self._unsent.pop(next(iter(self._unsent))))
+            self._dismiss_the_idle()
+
+    async def _spawn_patiently(self) -> RunnerHandle:
+        while True:
+            try:
+                return await RunnerHandle.spawn(self._runners, self._runner_output)
+            except OSError as error:
+                logger.error("cannot start a runner, and will try again: %s", error)
+                await asyncio.sleep(_RESPAWN_DELAY)
+
+    async def _attend(self, runner: RunnerHandle) -> None:
+        was_alive = runner.is_connected
+        async for message in runner.messages():
+            if message["type"] == "hello":
+                self._on_hello(runner, message)
+            elif message["type"] == "log_grew":
+                self._listener.on_log_grew(AttemptId.parse(message["id"]))
+            else:
+                self._on_report(runner, report_from(message))
+        if runner is self._own:
+            logger.warning("the runner died; starting another")
+            self._own = None
+            self._others.add(runner)
+        if runner in self._others:
+            await self._on_death(runner, was_alive)
+
+    def _on_hello(self, runner: RunnerHandle, hello: protocol.Hello) -> None:
+        for attempt_id in map(AttemptId.parse, hello["attempts"]):
+            self._tracked.setdefault(attempt_id, _Tracked(runner))
+        for message in hello["reports"]:
+            self._on_report(runner, report_from(message))
+        self._unheard.discard(runner)
+        self._account_for_sought()
+
+    async def _on_death(self, runner: RunnerHandle, was_alive: bool) -> None:
+        self._unheard.add(runner)
+        left = await asyncio.to_thread(remains.examine, runner.directory.name, runner.journal_path, was_alive)
+        for report in left.reports:
+            self._on_report(runner, report)
+        for attempt_id, tracked in list(self._tracked.items()):
+            if tracked.runner is runner and not tracked.has_ended:
+                self._sought.discard(attempt_id)
+                self._give_up_on(attempt_id, left.doubt or (remains.NO_JOURNAL if tracked.reports else None))
+        self._doubt = self._doubt or left.doubt
+        self._unheard.discard(runner)
+        self._account_for_sought()
+
+    def _on_report(self, runner: RunnerHandle | None, report: Started | Ended) -> None:
+        tracked = self._tracked.setdefault(report.attempt_id, _Tracked(runner))
+        if not tracked.has_ended:
+            tracked.reports.append(report)
+            self._listener.on_report(report)
+
+    def _give_up_on(self, attempt_id: AttemptId, doubt: Failure | None) -> None:
+        if doubt:
+            self._on_report(None, Ended(attempt_id, time.time(), failure=doubt))
+        else:
+            self._tracked.pop(attempt_id, None)
+            self._listener.on_report(Unstarted(attempt_id))
+
+    def _account_for_sought(self) -> None:
+        for attempt_id in sorted(self._sought & self._tracked.keys()):
+            self._sought.remove(attempt_id)
+            if not self._tracked[attempt_id].has_ended:
+                self._listener.on_report(Adopted(attempt_id))
+        if not self._unheard:
+            sought, doubt, self._sought, self._doubt = self._sought, self._doubt, set(), None
+            for attempt_id in sorted(sought):
+                self._give_up_on(attempt_id, doubt)
+            self._dismiss_the_idle()
+
+    def _dismiss_the_idle(self) -> None:
+        """A journal is evidence. It goes only when there is a newer one, and all that rests on it is stored."""
+        busy = {tracked.runner for tracked in self._tracked.values()}
+        if self._own and not self._unheard and None not in busy:
+            for runner in self._others - busy:
+                self._others.remove(runner)
+                runner.remove()

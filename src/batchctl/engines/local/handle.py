@@ -1,0 +1,159 @@
+"""The server's hold on one runner: its directory, its process and the connection to it.
+
+Only the runner keeps its socket listening. So it is alive exactly as long as it can be talked to, and there
+is no pid to mistake.
+"""
+
+import asyncio
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from batchctl.runner import journal, protocol
+
+_READ_SIZE = 256 * 1024
+_UNFINISHED = ".new"
+
+
+class RunnerHandle:
+    def __init__(self, directory: Path, process: subprocess.Popen[bytes] | None = None) -> None:
+        self.directory = directory
+        self._process = process
+        self._reader: asyncio.StreamReader | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._outbox: list[bytes] = []
+
+    @classmethod
+    async def find_all(cls, runners: Path) -> list[Self]:
+        """Connects to the runners that earlier servers left. A dead one has no messages."""
+        handles = []
+        for directory in _directories(runners):
+            handle = cls(directory)
+            connection = socket.socket(socket.AF_UNIX)
+            try:
+                with _socket_path(directory) as path:
+                    connection.connect(path)
+                await handle._attach(connection)
+            except (ConnectionRefusedError, FileNotFoundError):
+                connection.close()
+            handles.append(handle)
+        return handles
+
+    @classmethod
+    async def spawn(cls, runners: Path, output: Path) -> Self:
+        directory = _make_directory(runners)
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            with socket.socket(socket.AF_UNIX) as listener, _socket_path(directory) as path:
+                listener.bind(path)
+                listener.listen()
+                connection.connect(path)
+                handle = cls(directory, _start_process(directory, listener, output))
+        except OSError:
+            connection.close()
+            shutil.rmtree(directory, ignore_errors=True)
+            raise
+        await handle._attach(connection)
+        return handle
+
+    @property
+    def journal_path(self) -> str:
+        return str(self.directory / protocol.JOURNAL)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._writer is not None
+
+    async def messages(self) -> AsyncIterator[protocol.FromRunner]:
+        """Ends when the runner does, or at `disconnect`."""
+        decoder = protocol.Decoder()
+        with suppress(ConnectionError):
+            while self._reader and (data := await self._reader.read(_READ_SIZE)):
+                for message in decoder.feed(data):
+                    yield message
+        await self.disconnect()
+
+    def send(self, message: protocol.ToRunner) -> None:
+        """Messages of one turn of the event loop go out in one write."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(protocol.encode(message))
+
+    async def disconnect(self) -> None:
+        self._flush()
+        if writer := self._writer:
+            self._writer = None
+            writer.close()
+            with suppress(ConnectionError, TimeoutError):
+                await asyncio.wait_for(writer.wait_closed(), timeout=1)
+
+    async def reap(self) -> None:
+        if self._process:
+            await asyncio.to_thread(self._process.wait)
+
+    def remove(self) -> None:
+        """Deletes the directory of a runner that has nothing left to tell."""
+        self._flush()
+        if self._writer:
+            self._writer.close()
+        doomed = self.directory.with_suffix(_UNFINISHED)
+        with suppress(OSError):
+            self.directory.rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+    async def _attach(self, connection: socket.socket) -> None:
+        self._reader, self._writer = await asyncio.open_unix_connection(sock=connection)
+
+    def _flush(self) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(b"".join(self._outbox))
+        self._outbox.clear()
+
+
+def _directories(runners: Path) -> list[Path]:
+    runners.mkdir(exist_ok=True)
+    for unfinished in runners.glob(f"*{_UNFINISHED}"):
+        shutil.rmtree(unfinished, ignore_errors=True)
+    return sorted(path for path in runners.iterdir() if path.is_dir())
+
+
+def _make_directory(runners: Path) -> Path:
+    """It gets its name only when whole, as one without a journal would cast doubt on every attempt."""
+    directory = runners / secrets.token_hex(6)
+    unfinished = directory.with_suffix(_UNFINISHED)
+    try:
+        (unfinished / protocol.SCRIPTS).mkdir(parents=True)
+        journal.create(str(unfinished / protocol.JOURNAL), {})
+        return unfinished.rename(directory)
+    except OSError:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise
+
+
+@contextmanager
+def _socket_path(directory: Path) -> Iterator[str]:
+    """A short name for the socket, however long the directory's is."""
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{fd}/{protocol.SOCKET}"
+    finally:
+        os.close(fd)
+
+
+def _start_process(directory: Path, listener: socket.socket, output: Path) -> subprocess.Popen[bytes]:
+    with open(output, "ab") as file:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-Xutf8", "-m", "batchctl.runner", directory, str(listener.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )

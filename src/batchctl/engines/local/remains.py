@@ -1,0 +1,70 @@
+"""What a dead runner left behind: results in its journal, and processes that nobody watches any more."""
+
+import os
+import signal
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from batchctl.core.records import AttemptId, Failure, FailureKind
+from batchctl.core.reports import Ended, Started
+from batchctl.engines.local.messages import report_from
+from batchctl.runner import journal, proc, protocol
+
+_RUNNER_DIED = Failure(FailureKind.LOST, "lost: its runner died, so its outcome is unknown")
+_REBOOTED = Failure(FailureKind.LOST, "lost: the machine restarted, so its outcome is unknown")
+NO_JOURNAL = Failure(FailureKind.LOST, "lost: its runner is gone and left no journal")
+_KILL_AGAIN_DELAY = 0.01
+_KILL_PATIENCE = 10.0  # A process in uninterruptible sleep dies when it wakes, and runs nothing until then.
+
+
+@dataclass(frozen=True, slots=True)
+class Remains:
+    reports: list[Started | Ended]
+    # Why an attempt that the journal does not name may have started all the same. None proves that it did not.
+    doubt: Failure | None
+
+
+def examine(runner: str, journal_path: str, just_died: bool) -> Remains:
+    """Kills the runner's processes, and tells what became of its attempts. Blocks."""
+    contents = journal.load(journal_path)
+    rebooted = contents.boot_id not in (None, proc.boot_id())
+    unfinished = [entry for entry in contents.entries.values() if not entry.ended]
+    if not rebooted and (unfinished or contents.boot_id is None):
+        _kill_survivors(runner, unfinished, just_died)
+    reports = []
+    for attempt_id, entry in contents.entries.items():
+        reports += [report_from(message) for message in (entry.started, entry.ended) if message]
+        if not entry.ended:
+            failure = _REBOOTED if rebooted else _RUNNER_DIED
+            reports.append(Ended(AttemptId.parse(attempt_id), time.time(), failure=failure))
+    return Remains(reports, _REBOOTED if rebooted else None if contents.boot_id else NO_JOURNAL)
+
+
+def _kill_survivors(runner: str, entries: Collection[journal.Entry], just_died: bool) -> None:
+    markers = protocol.marker(runner, "")
+    pipes = {entry.began["pipe"] for entry in entries if entry.began}
+    leaders = {spawned["pid"]: spawned["tick"] for entry in entries for spawned in entry.spawned}
+    # A leader's pid names its session. But long after the runner's death it may be a stranger's, so it then
+    # counts only if the leader itself, or another process that is surely ours, is still in that session.
+    sessions = set(leaders) if just_died else set()
+
+    def is_surely_ours(process: proc.Process) -> bool:
+        return (
+            process.start_tick <= leaders.get(process.pid, -1)
+            or (proc.marker_of(process.pid) or "").startswith(markers)
+            or not pipes.isdisjoint(proc.output_pipes(process.pid))
+        )
+
+    out_of_reach: set[proc.Process] = set()
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while time.monotonic() < deadline:
+        everyone = [process for process in proc.everyone() if process.pid != os.getpid()]
+        sessions |= {process.session for process in everyone if is_surely_ours(process)}
+        sessions.discard(os.getsid(0))
+        survivors = proc.trees(process.pid for process in everyone if process.session in sessions)
+        if survivors <= out_of_reach:
+            return
+        sessions |= {process.session for process in survivors}
+        out_of_reach |= {process for process in survivors if not proc.send(process, signal.SIGKILL)}
+        time.sleep(_KILL_AGAIN_DELAY)
