@@ -1,0 +1,1 @@
+"""The gRPC services. A servicer method translates, and holds no rule of its own."""

@@ -1,0 +1,24 @@
+"""`batchctl.v1.AdminService`."""
+
+import os
+
+from batchctl import __version__
+from batchctl.api.statuses import Context
+from batchctl.app.app import App
+from batchctl.app.settings import Address
+from batchctl.v1 import admin_service_pb2 as pb
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["AdminService"]
+
+
+class AdminService:
+    def __init__(self, app: App, address: Address) -> None:
+        self._app = app
+        self._address = address
+
+    async def GetServer(self, request: pb.GetServerRequest, context: Context) -> pb.GetServerResponse:
+        return pb.GetServerResponse(version=__version__, address=str(self._address), pid=os.getpid())
+
+    async def StopServer(self, request: pb.StopServerRequest, context: Context) -> pb.StopServerResponse:
+        await self._app.stop(request.kill)
+        return pb.StopServerResponse()

@@ -1,0 +1,82 @@
+"""What SkyPilot's requests mean here."""
+
+import json
+import os
+import re
+from dataclasses import replace
+
+from batchctl.api.specs import shape_from, spec_from
+from batchctl.app.launches import Account
+from batchctl.core import checks, limits
+from batchctl.core.errors import Invalid, echo
+from batchctl.core.spec import JobSpec, Policy, Remarks, Shape, Step, Submission
+from batchctl.jobs.v1 import jobs_pb2 as pb
+from batchctl.ostext import from_wire
+
+# As in 1x[CPU:4], 2x[CPU:1+][Spot], and 1x[A100:2, V100:4] for a choice of accelerators.
+_AMOUNT = r"([\w.-]+):(\d+(?:\.\d+)?)\+?"
+_RESOURCES = re.compile(rf"(?P<nodes>\d+)x ?\[(?P<amounts>{_AMOUNT}(?:, ?{_AMOUNT})*)\](?:\[[^\]]*\])?", re.ASCII)
+
+
+def submission_from(request: pb.AddJobRequest) -> Submission:
+    for field in ("job_name", "username", "run_timestamp", "resources_str"):
+        checks.check_label(field, getattr(request, field))
+    spec = JobSpec(
+        name=request.job_name if request.HasField("job_name") else "-",
+        policy=Policy(shape=_shape_from(request.resources_str)),
+    )
+    remarks = Remarks(request.run_timestamp, request.resources_str, _metadata_from(request.metadata))
+    return Submission(spec, request.username, remarks=remarks)
+
+
+def queued_spec_from(request: pb.QueueJobRequest, added: JobSpec, account: Account) -> JobSpec:
+    """`added` is what AddJob said of the job."""
+    if not request.HasField("spec"):
+        return replace(added, steps=(_step_from(request, account, is_repeat=bool(added.steps)),))
+    if request.HasField("codegen") or request.script_path:
+        raise Invalid("spec", "says what to run, and so does codegen or script_path. Give only one.")
+    return spec_from(request.spec, added)
+
+
+def path_from(field: str, text: str, account: Account) -> str | None:
+    path = from_wire(text)
+    checks.check_text(field, path, limits.PATH_BYTES)
+    return account.resolve(path) if path else None
+
+
+def _step_from(request: pb.QueueJobRequest, account: Account, is_repeat: bool) -> Step:
+    path = path_from("script_path", request.script_path, account)
+    interpreter = "python3" if path and not path.endswith(".sh") else ""
+    if request.codegen:
+        script = from_wire(request.codegen)
+        checks.check_script("codegen", script)
+        return Step(script=script, interpreter=interpreter)
+    if path is None or request.HasField("codegen"):
+        raise Invalid("codegen", "there is nothing to run. Give a script in codegen, or only its script_path.")
+    # A job may well delete its own script, and a retry of the call that queued it must still succeed.
+    if not is_repeat and not os.path.isfile(path):
+        raise Invalid("script_path", f"there is no file {echo(path)} on the server. Upload it first, or give codegen.")
+    return Step(script_path=path, interpreter=interpreter)
+
+
+def _shape_from(resources: str) -> Shape:
+    match = _RESOURCES.fullmatch(resources.strip())
+    if match is None:
+        return Shape()
+    if int(match["nodes"]) != 1:
+        raise Invalid("resources_str", f"{echo(resources)} asks for a gang, which this server cannot run. Use 1x.")
+    amounts = {name.upper(): float(amount) for name, amount in re.findall(_AMOUNT, match["amounts"])}
+    cpus = amounts.pop("CPU", 1)
+    if amounts:
+        raise Invalid("resources_str", f"{echo(resources)} asks for GPUs, which this server does not offer.")
+    return shape_from("resources_str", cpus)
+
+
+def _metadata_from(metadata: str) -> str:
+    checks.check_text("metadata", metadata, limits.METADATA_BYTES)
+    try:
+        json.loads(metadata or "{}")
+    except (ValueError, RecursionError):
+        # SkyPilot's clients parse it in every listing, so one bad value would break them all.
+        raise Invalid("metadata", f"{echo(metadata)} is not JSON. Give JSON text, or leave it empty.") from None
+    return metadata or "{}"

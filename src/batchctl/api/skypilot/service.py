@@ -1,0 +1,159 @@
+"""The servicer."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+
+from batchctl.api.skypilot import replies, requests
+from batchctl.api.skypilot.text import text_of
+from batchctl.api.statuses import Context, warn
+from batchctl.app.app import App
+from batchctl.app.task_logs import LogQuery
+from batchctl.core import checks, limits
+from batchctl.core.errors import Exhausted, Invalid, NotFound
+from batchctl.core.records import FailureKind, Job
+from batchctl.core.states import JobState
+from batchctl.jobs.v1 import jobs_pb2 as pb
+from batchctl.ostext import to_wire
+from batchctl.store.views import JobFilter
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobsService"]
+
+_REPLY_BYTES = 4 * 1024 * 1024  # what gRPC clients accept unless told otherwise
+_ENTRY_OVERHEAD = 4
+# With these the log is empty, and TailLogs is the only place where this service can say why.
+_SILENT_FAILURES = {FailureKind.COULD_NOT_START, FailureKind.UNSCHEDULABLE, FailureKind.NEVER_QUEUED}
+
+_NamesOneJob = (
+    pb.TailLogsRequest | pb.GetJobSubmittedTimestampRequest | pb.GetJobEndedTimestampRequest | pb.GetJobExitCodesRequest
+)
+
+
+class JobsService:
+    def __init__(self, app: App) -> None:
+        self._app = app
+
+    async def AddJob(self, request: pb.AddJobRequest, context: Context) -> pb.AddJobResponse:
+        try:
+            job_id = await self._app.commands.add(requests.submission_from(request))
+        except Invalid as error:
+            raise Invalid("resources_str", error.problem) if error.field == "resources" else error from None
+        return pb.AddJobResponse(job_id=job_id, log_dir=self._log_dir(job_id))
+
+    async def QueueJob(self, request: pb.QueueJobRequest, context: Context) -> pb.QueueJobResponse:
+        app = self._app
+        spec = requests.queued_spec_from(request, app.queries.spec(request.job_id), app.account)
+        link_in = requests.path_from("remote_log_dir", request.remote_log_dir, app.account)
+        warnings = await asyncio.to_thread(app.logs.publish, request.job_id, link_in)
+        await app.commands.queue(request.job_id, spec)
+        if request.HasField("managed_job"):
+            warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")
+        warn(context, warnings)
+        return pb.QueueJobResponse()
+
+    async def UpdateStatus(self, request: pb.UpdateStatusRequest, context: Context) -> pb.UpdateStatusResponse:
+        return pb.UpdateStatusResponse()
+
+    async def GetJobQueue(self, request: pb.GetJobQueueRequest, context: Context) -> pb.GetJobQueueResponse:
+        wanted = JobFilter(
+            states=() if request.all_jobs else (JobState.QUEUED, JobState.RUNNING),
+            user=request.user_hash if request.HasField("user_hash") else None,
+        )
+        reply, size = pb.GetJobQueueResponse(), 0
+        async for view in self._app.queries.all_views(wanted):
+            info = replies.info_of(view, self._log_dir(view.job.id))
+            if request.all_jobs or info.status in replies.IN_PROGRESS:
+                reply.jobs.append(info)
+                size += info.ByteSize() + _ENTRY_OVERHEAD
+                _check_size(size, "Use batchctl.v1.JobService/ListJobs, which has pages.")
+        return reply
+
+    async def CancelJobs(self, request: pb.CancelJobsRequest, context: Context) -> pb.CancelJobsResponse:
+        checks.check_count("job_ids", request.job_ids, limits.IDS_PER_REQUEST)
+        if request.cancel_all:
+            user = request.user_hash if request.HasField("user_hash") else None
+            cancelled = await self._app.commands.cancel_all(user, also=request.job_ids)
+        else:
+            cancelled = await self._app.commands.cancel_known(request.job_ids)
+        return pb.CancelJobsResponse(cancelled_job_ids=cancelled)
+
+    async def FailAllInProgressJobs(
+        self, request: pb.FailAllInProgressJobsRequest, context: Context
+    ) -> pb.FailAllInProgressJobsResponse:
+        await self._app.commands.abort_added()
+        return pb.FailAllInProgressJobsResponse()
+
+    async def TailLogs(self, request: pb.TailLogsRequest, context: Context) -> AsyncIterator[pb.TailLogsResponse]:
+        checks.check_not_negative("tail", request.tail)
+        checks.check_not_negative("tail_offset", request.tail_offset)
+        try:
+            job_id = self._job(request).id
+        except NotFound:
+            if request.HasField("job_id"):
+                yield pb.TailLogsResponse(log_line=f"{_title(request, request.job_id)} not found.\n")
+            yield pb.TailLogsResponse(exit_code=replies.UNKNOWN_JOB)
+            return
+        query = LogQuery(job_id, last_lines=request.tail or None, skip_lines=request.tail_offset, follow=request.follow)
+        async for text in text_of(self._app.logs.read(query)):
+            yield pb.TailLogsResponse(log_line=text)
+        job = self._app.queries.job(job_id)
+        if job.failure and job.failure.kind in _SILENT_FAILURES:
+            yield pb.TailLogsResponse(log_line=f"{_title(request, job_id)} failed: {job.failure.message}\n")
+        yield pb.TailLogsResponse(exit_code=replies.exit_code_of(job))
+
+    async def GetJobStatus(self, request: pb.GetJobStatusRequest, context: Context) -> pb.GetJobStatusResponse:
+        job_ids = self._job_ids(request.job_ids)
+        jobs, reply = self._app.queries.find(job_ids), pb.GetJobStatusResponse()
+        statuses = reply.job_statuses
+        for job_id in job_ids:
+            statuses[job_id] = replies.status_of(jobs[job_id]) if job_id in jobs else pb.JOB_STATUS_UNSPECIFIED
+        return reply
+
+    async def GetJobSubmittedTimestamp(
+        self, request: pb.GetJobSubmittedTimestampRequest, context: Context
+    ) -> pb.GetJobSubmittedTimestampResponse:
+        return pb.GetJobSubmittedTimestampResponse(timestamp=self._job(request).created_at)
+
+    async def GetJobEndedTimestamp(
+        self, request: pb.GetJobEndedTimestampRequest, context: Context
+    ) -> pb.GetJobEndedTimestampResponse:
+        job = self._job(request)
+        if (end_time := replies.end_time_of(job)) is None:
+            raise NotFound(f"job_id: job {job.id} has not ended yet.")
+        return pb.GetJobEndedTimestampResponse(timestamp=end_time)
+
+    async def GetLogDirsForJobs(
+        self, request: pb.GetLogDirsForJobsRequest, context: Context
+    ) -> pb.GetLogDirsForJobsResponse:
+        jobs = self._app.queries.find(self._job_ids(request.job_ids))
+        reply = pb.GetLogDirsForJobsResponse(job_log_dirs={job_id: self._log_dir(job_id) for job_id in jobs})
+        _check_size(reply.ByteSize(), "Give fewer job_ids at a time.")
+        return reply
+
+    async def GetJobExitCodes(self, request: pb.GetJobExitCodesRequest, context: Context) -> pb.GetJobExitCodesResponse:
+        codes = self._app.queries.exit_codes(self._job(request).id)
+        return pb.GetJobExitCodesResponse(exit_codes=[-1 if code is None else code for code in codes])
+
+    def _job(self, request: _NamesOneJob) -> Job:
+        job_id = request.job_id if request.HasField("job_id") else self._app.queries.newest_job_id()
+        if job_id is None:
+            raise NotFound("job_id: is absent, which means the newest job, but there is no job yet.")
+        return self._app.queries.job(job_id)
+
+    def _job_ids(self, given: Sequence[int]) -> Sequence[int]:
+        checks.check_count("job_ids", given, limits.IDS_PER_REQUEST)
+        if given:
+            return given[:]  # A plain list is quicker to go through twice.
+        newest = self._app.queries.newest_job_id()
+        return [] if newest is None else [newest]
+
+    def _log_dir(self, job_id: int) -> str:
+        return to_wire(str(self._app.logs.directory(job_id)))
+
+
+def _title(request: pb.TailLogsRequest, job_id: int) -> str:
+    return f"Managed job {request.managed_job_id}" if request.HasField("managed_job_id") else f"Job {job_id}"
+
+
+def _check_size(size: int, remedy: str) -> None:
+    if size > _REPLY_BYTES:
+        raise Exhausted(f"the reply would pass the 4 MiB that clients accept. {remedy}")

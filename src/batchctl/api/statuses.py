@@ -1,0 +1,57 @@
+"""Turns an exception into the status that a caller gets."""
+
+import logging
+from typing import Any, NoReturn, TypeAlias
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from batchctl.core import errors
+
+logger = logging.getLogger(__name__)
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+# gRPC drops a status whose trailers pass 8 KiB, and the caller would then see the wrong code.
+_MESSAGE_BYTES = 1000
+
+
+class Stranger(errors.Refusal):
+    """The caller is not known to be the server's own user."""
+
+
+_CODES: dict[type[Exception], grpc.StatusCode] = {
+    errors.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.AlreadyExists: grpc.StatusCode.ALREADY_EXISTS,
+    errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.Exhausted: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    Stranger: grpc.StatusCode.UNAUTHENTICATED,
+}
+
+
+async def abort(context: Context, error: Exception) -> NoReturn:
+    code = _CODES.get(type(error))
+    if code is None:
+        logger.error("a call failed", exc_info=error)
+        code = grpc.StatusCode.INTERNAL
+        error = errors.Refusal(f"the server failed with {type(error).__name__}. Its log has the details.")
+    status = status_pb2.Status(code=code.value[0], message=_cut(str(error)))
+    if isinstance(error, errors.Invalid):
+        violation = {"field": _cut(error.field), "description": _cut(error.problem)}
+        status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
+    await context.abort(code, status.message, rpc_status.to_status(status).trailing_metadata)
+
+
+def warn(context: Context, warnings: list[str]) -> None:
+    """Tells of fields that had no effect, where the reply has no room for it."""
+    for warning in warnings:
+        logger.warning("%s", warning)
+    texts = (_cut(warning.encode("unicode_escape").decode()) for warning in warnings)
+    context.set_trailing_metadata(tuple(("batchctl-warning", text) for text in texts))
+
+
+def _cut(text: str) -> str:
+    return text.encode(errors="backslashreplace")[:_MESSAGE_BYTES].decode(errors="ignore")
