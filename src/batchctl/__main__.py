@@ -1,0 +1,3 @@
+from batchctl.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `batchctl` command. Results go to stdout, and everything else to stderr."""

@@ -1,0 +1,62 @@
+"""The table of commands, and the one place where an error becomes an exit code."""
+
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from batchctl import __version__
+from batchctl.cli import control, inspecting, server, submitting, waiting
+from batchctl.cli.exit_codes import OUR_ERROR
+from batchctl.cli.output import say
+from batchctl.client.errors import BatchctlError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+# Whatever follows the program's name is the program's, with or without `--`.
+_TAKES_A_COMMAND = {"allow_interspersed_args": False}
+
+app.command(context_settings=_TAKES_A_COMMAND)(submitting.submit)
+app.command(context_settings=_TAKES_A_COMMAND)(submitting.run)
+for command in (
+    *(waiting.wait, waiting.logs),
+    *(inspecting.status, inspecting.ls, inspecting.events),
+    control.cancel,
+    *(server.serve, server.stop, server.address),
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"batchctl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Queue, run and watch batch jobs.
+
+    Commands talk to the server of $BATCHCTL_HOME, and start it if there is none. Set
+    $BATCHCTL_SERVER to HOST:PORT to talk to another.
+    """
+
+
+def main() -> None:
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="batchctl")
+    except (BatchctlError, OSError) as error:
+        say(f"error: {error}")
+        sys.exit(OUR_ERROR)

@@ -1,0 +1,31 @@
+"""What a job takes over from this process, so that it runs as it would have here."""
+
+import os
+from pathlib import Path
+
+from batchctl.client.errors import InvalidRequest
+from batchctl.ostext import to_wire
+from batchctl.v1 import spec_pb2
+
+_LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "stack")
+
+
+def of_this_process() -> spec_pb2.Inheritance:
+    import resource  # Not on every system, but on every one that has a local server.
+
+    status = dict(line.split(b":", 1) for line in Path("/proc/self/status").read_bytes().split(b"\n") if line)
+    return spec_pb2.Inheritance(
+        env={to_wire(key): to_wire(value) for key, value in os.environ.items() if key},
+        umask=int(status[b"Umask"], 8),  # os.umask could read it only by changing it, under other threads.
+        limits={name: resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[0] for name in _LIMITS},
+    )
+
+
+def working_directory() -> str:
+    """By the name that the shell has for it, symbolic links and all."""
+    try:
+        actual = os.getcwd()
+    except FileNotFoundError:
+        raise InvalidRequest("the current directory no longer exists. Change to one that does.") from None
+    named = os.environ.get("PWD", "")
+    return named if os.path.isabs(named) and os.path.realpath(named) == actual else actual
