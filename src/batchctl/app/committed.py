@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from batchctl.core.decision import Decision
@@ -33,21 +34,24 @@ class Committed:
         self._jobs: _Recent[Job] = _Recent(most=20_000)
         self._submissions: _Recent[Submission] = _Recent(most=32)  # One can be megabytes.
         self._under_way = Decision()
+        self._submissions_under_way: dict[int, Submission] = {}
 
     def before_commit(self, decision: Decision) -> None:
         self._under_way = decision
         for job_id in decision.jobs:
             self._jobs.pop(job_id, None)
-        for job_id in decision.specs:
-            self._submissions.pop(job_id, None)
+        self._submissions_under_way = {
+            job_id: replace(submission, spec=spec)
+            for job_id, spec in decision.specs.items()
+            if (submission := self._submissions.pop(job_id, None))
+        }
 
     def after_commit(self, decision: Decision) -> None:
         self._under_way = Decision()
         for job in decision.jobs.values():
             self._jobs.keep(job.id, job)
-        for job_id, submission in decision.submissions.items():
-            if job_id not in decision.specs:
-                self._submissions.keep(job_id, submission)
+        for job_id, submission in (decision.submissions | self._submissions_under_way).items():
+            self._submissions.keep(job_id, submission)
 
     def find(self, job_ids: Collection[int]) -> dict[int, Job]:
         """Those of the jobs that exist."""

@@ -50,7 +50,10 @@ class TaskLogs:
         attempt_id = self._choose(query)
         log = layout.log_path(self._logs, *attempt_id)
         with self._watchers.watch(query.job_id, attempt_id[:2]) as watch:
-            start, stop, size = await asyncio.to_thread(_window, log, query)
+            size = reader.size(log)
+            start, stop = query.offset, size
+            if query.last_lines is not None or query.skip_lines:
+                start, stop = await asyncio.to_thread(_lines, log, query, size)
             yield attempt_id.number, Piece(start, b"")
             while True:
                 async for piece in self._pieces(attempt_id, log, start, stop, query.timestamps):
@@ -68,28 +71,14 @@ class TaskLogs:
                     self._engine.watch_log(attempt_id, start)
                     await watch.changed()
 
-    def publish(self, job_id: int, directory: str | None) -> list[str]:
-        """Makes the job's `run.log` exist, and links it from `directory`. Returns warnings."""
-        log = Path(layout.log_path(self._logs, job_id, 0, 0))
-        log.parent.mkdir(parents=True, exist_ok=True)
-        os.close(os.open(log, os.O_WRONLY | os.O_CREAT, 0o600))
-        if directory is None or directory == str(log.parent):
+    async def publish(self, job_id: int, directory: str | None) -> list[str]:
+        """Makes the job's directory exist, and links its `run.log` from `directory`. Returns warnings."""
+        own = self.directory(job_id)
+        own.mkdir(parents=True, exist_ok=True)
+        if directory is None or directory == str(own):
             return []
-        link = Path(os.path.realpath(directory), log.name)
-        if link == log.resolve():
-            return []
-        if link.is_relative_to(self._logs.parent.resolve()):
-            raise Invalid("remote_log_dir", "lies in the server's home. Give AddJob's log_dir, or a directory outside.")
-        try:
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if link.is_symlink() and link.readlink().is_relative_to(self._logs):
-                link.unlink(missing_ok=True)
-            if os.path.lexists(link):
-                return [f"remote_log_dir: its run.log exists and was left as it is. The log is {log}"]
-            link.symlink_to(log)
-        except OSError as error:
-            raise Invalid("remote_log_dir", f"cannot link the log into {echo(directory)}: {error.strerror}.") from error
-        return []
+        # The caller's directory may be on a slow file system.
+        return await asyncio.to_thread(_link, Path(layout.log_path(self._logs, job_id, 0, 0)), directory, self._logs)
 
     def _choose(self, query: LogQuery) -> AttemptId:
         job = self._committed.job(query.job_id)
@@ -128,10 +117,26 @@ class TaskLogs:
         return attempt.started_at or attempt.assigned_at or 0.0
 
 
-def _window(log: str, query: LogQuery) -> tuple[int, int, int]:
-    """Where to start and stop in the log as it is now, and its size."""
-    size = reader.size(log)
+def _lines(log: str, query: LogQuery, size: int) -> tuple[int, int]:
+    """Where the lines that `query` asks for start and stop."""
     stop = reader.start_of_last_lines(log, query.skip_lines, size)
-    if query.last_lines is None:
-        return query.offset, stop, size
-    return reader.start_of_last_lines(log, query.last_lines, stop), stop, size
+    return query.offset if query.last_lines is None else reader.start_of_last_lines(log, query.last_lines, stop), stop
+
+
+def _link(log: Path, directory: str, logs: Path) -> list[str]:
+    link = Path(os.path.realpath(directory), log.name)
+    if link == log.resolve():
+        return []
+    if link.is_relative_to(logs.parent.resolve()):
+        raise Invalid("remote_log_dir", "lies in the server's home. Give AddJob's log_dir, or a directory outside.")
+    log.touch(0o600)  # A task that prints nothing would leave the link dangling.
+    try:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if link.is_symlink() and link.readlink().is_relative_to(logs):
+            link.unlink(missing_ok=True)
+        if os.path.lexists(link):
+            return [f"remote_log_dir: its run.log exists and was left as it is. The log is {log}"]
+        link.symlink_to(log)
+    except OSError as error:
+        raise Invalid("remote_log_dir", f"cannot link the log into {echo(directory)}: {error.strerror}.") from error
+    return []

@@ -111,7 +111,7 @@ class State:
             self.queue.put(job.id, (-job.policy.priority,))
         else:
             self.queue.discard(job.id)
-        if job.state is JobState.CREATED:
+        if job.state is JobState.CREATED and job.queue_by is not None:
             self.timers.put(job.id, (job.queue_by,))
         else:
             self.timers.discard(job.id)

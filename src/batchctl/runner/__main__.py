@@ -4,7 +4,6 @@ import os
 import signal
 import socket
 import sys
-from contextlib import suppress
 
 from batchctl.runner import linux
 from batchctl.runner.runner import Runner
@@ -17,16 +16,8 @@ def main() -> None:
     linux.become_subreaper()
     # We take on each submitter's limits for an instant, and may have used more CPU time than they allow.
     signal.signal(signal.SIGXCPU, signal.SIG_IGN)
-    _give_up_oom_protection()
+    linux.give_up_oom_protection()
     Runner(directory, listener).run()
-
-
-def _give_up_oom_protection() -> None:
-    """Tasks would inherit it, and the kernel would then kill something innocent in their place."""
-    with suppress(OSError), open("/proc/self/oom_score_adj", "r+") as score:
-        if int(score.read()) < 0:
-            score.seek(0)
-            score.write("0")
 
 
 if __name__ == "__main__":

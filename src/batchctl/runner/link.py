@@ -6,7 +6,7 @@ from collections.abc import Callable
 from batchctl.runner.protocol import Decoder, FromRunner, Hello, ToRunner, encode
 from batchctl.runner.reactor import Reactor
 
-_READ_SIZE = 256 * 1024
+_READ_SIZE = 64 * 1024
 
 
 class ServerLink:

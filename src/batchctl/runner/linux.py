@@ -1,7 +1,9 @@
-"""System calls that Python lacks, or has only in some builds."""
+"""What the runner needs of Linux and Python lacks, or has only in some builds."""
 
 import ctypes
 import os
+from contextlib import suppress
+from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -15,6 +17,13 @@ _SYS_PIDFD_OPEN = 434
 def become_subreaper() -> None:
     """Makes orphaned descendants our children, in place of init's."""
     _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+
+
+def give_up_oom_protection(score_file: str = "/proc/self/oom_score_adj") -> None:
+    """Tasks would inherit it, and the kernel would then kill something innocent in their place."""
+    with suppress(OSError):
+        if int(Path(score_file).read_text()) < 0:
+            Path(score_file).write_text("0")
 
 
 def punch_hole(fd: int, start: int, end: int) -> None:

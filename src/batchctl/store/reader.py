@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Engine, Executable, bindparam, func, select, tuple_
@@ -64,11 +64,9 @@ class Reader:
             attempts=[rows.attempt_from(row) for row in self._all(live_attempts)],
         )
 
-    def job(self, job_id: int) -> Job | None:
-        return next(map(rows.job_from, self._all(_JOB, id=job_id)), None)
-
-    def jobs(self, job_ids: Collection[int]) -> list[Job]:
-        return [rows.job_from(row) for row in self._all(_JOBS, ids=list(job_ids))]
+    def jobs(self, job_ids: Sequence[int]) -> list[Job]:
+        found = self._all(_JOB, id=job_ids[0]) if len(job_ids) == 1 else self._all(_JOBS, ids=job_ids)
+        return [rows.job_from(row) for row in found]
 
     def newest_job_id(self) -> int | None:
         newest: int | None = self._all(_NEWEST_JOB_ID)[0][0]

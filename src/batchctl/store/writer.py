@@ -1,9 +1,10 @@
 """Commits a decision: its records and its events, in one transaction."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 
-from sqlalchemy import Engine, Executable, bindparam, exists, insert, select, update
+from sqlalchemy import Engine, ValuesBase, bindparam, exists, insert, select, update
 
 from batchctl.core.decision import Decision
 from batchctl.store import rows
@@ -28,7 +29,8 @@ _UPDATE_ATTEMPT = update(attempts).where(
 )
 _INSERT_EVENT = insert(events)
 
-_Writes = Iterator[tuple[Executable, list[Values]]]
+_Writes = Iterator[tuple[ValuesBase, list[Values]]]
+_Picker = Callable[[Values], tuple[object, ...]]
 
 
 class Writer:
@@ -36,6 +38,7 @@ class Writer:
 
     def __init__(self, engine: Engine) -> None:
         self._connection = engine.connect()
+        self._compiled: dict[ValuesBase, tuple[str, _Picker]] = {}
 
     def commit(self, decision: Decision) -> None:
         """Returns when the decision is on disk. Blocks."""
@@ -44,11 +47,24 @@ class Writer:
         with self._connection.begin():
             for statement, values in writes:
                 if values:
-                    self._connection.execute(statement, values)
+                    self._execute(statement, values)
+
+    def _execute(self, statement: ValuesBase, values: list[Values]) -> None:
+        """Compiles each statement once and binds its values here. SQLAlchemy's binding, which our plain
+        types do not need, costs more than SQLite's write."""
+        if statement not in self._compiled:
+            compiled = statement.compile(self._connection, column_keys=list(values[0]))
+            self._compiled[statement] = compiled.string, _picker(compiled.positiontup or [])
+        sql, in_order = self._compiled[statement]
+        self._connection.exec_driver_sql(sql, list(map(in_order, values)))
 
     def close(self) -> None:
         self._connection.close()
         self._connection.engine.dispose()
+
+
+def _picker(names: list[str]) -> _Picker:
+    return itemgetter(*names) if len(names) > 1 else lambda row: (row[names[0]],)
 
 
 def _job_writes(decision: Decision) -> _Writes:

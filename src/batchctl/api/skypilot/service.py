@@ -1,6 +1,5 @@
 """The servicer."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from batchctl.api.skypilot import replies, requests
@@ -43,7 +42,7 @@ class JobsService:
         app = self._app
         spec = requests.queued_spec_from(request, app.queries.spec(request.job_id), app.account)
         link_in = requests.path_from("remote_log_dir", request.remote_log_dir, app.account)
-        warnings = await asyncio.to_thread(app.logs.publish, request.job_id, link_in)
+        warnings = await app.logs.publish(request.job_id, link_in)
         await app.commands.queue(request.job_id, spec)
         if request.HasField("managed_job"):
             warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")

@@ -18,7 +18,7 @@ from typing import Self
 
 from batchctl.runner import journal, protocol
 
-_READ_SIZE = 256 * 1024
+_READ_SIZE = 64 * 1024
 _UNFINISHED = ".new"
 
 
