@@ -1,0 +1,71 @@
+"""How long one job of `true` takes on an idle server, from AddJob until the caller knows that it has ended.
+
+The peer is task-spooler: `tsp -f true` queues the job and returns when it has ended. It keeps its queue in
+memory only, so the budget adds the three commits that we make: added, started, ended.
+"""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import grpc
+
+from batchctl.jobs.v1 import jobs_pb2 as pb
+from batchctl.jobs.v1 import jobs_pb2_grpc as rpc
+from harness import batchctl_server, print_machine, spread
+
+ROUNDS = 10
+JOBS_PER_ROUND = 50
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(JOBS_PER_ROUND):
+        start = time.perf_counter()
+        work()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def run_ours(stub: rpc.JobsServiceStub) -> None:
+    job_id = stub.AddJob(pb.AddJobRequest()).job_id
+    stub.QueueJob(pb.QueueJobRequest(job_id=job_id, codegen="true"))
+    assert [reply.exit_code for reply in stub.TailLogs(pb.TailLogsRequest(job_id=job_id, follow=True))] == [0]
+
+
+def sync_one_page(fd: int) -> None:
+    os.write(fd, bytes(4096))
+    os.fsync(fd)
+
+
+def main() -> None:
+    tsp = shutil.which("tsp") or sys.exit("error: needs task-spooler. On Debian: apt-get install task-spooler")
+    print_machine()
+    with (
+        batchctl_server() as server,
+        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        open(server.home.parent / "fsync", "wb") as file,
+    ):
+        stub = rpc.JobsServiceStub(channel)
+        env = {**os.environ, "TS_SOCKET": str(server.home.parent / "tsp"), "TMPDIR": str(server.home.parent)}
+
+        def run_theirs() -> None:
+            subprocess.run([tsp, "-f", "true"], env=env, stdout=subprocess.DEVNULL, check=True)
+
+        works = (lambda: run_ours(stub), run_theirs, lambda: sync_one_page(file.fileno()))
+        try:
+            rounds = [[milliseconds(work) for work in works] for _ in range(ROUNDS + 1)][1:]
+        finally:
+            subprocess.run([tsp, "-K"], env=env, check=False)
+    for name, times in zip(("batchctl", "task-spooler", "one fsync"), zip(*rounds, strict=True), strict=True):
+        print(f"{name:<13} {spread(times)} ms")
+    ratios = [(ours - 3 * fsync) / theirs for ours, theirs, fsync in rounds]
+    print(f"ratio         {spread(ratios)} after three fsyncs; target: 5 or less")
+
+
+if __name__ == "__main__":
+    main()
