@@ -1,0 +1,68 @@
+"""What stops `serve` does so with one clear line, and touches nothing."""
+
+import socket
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+
+def refusal(cli, listen="127.0.0.1:0"):
+    [line] = cli("serve", "--listen", listen, code=125).stderr.splitlines()
+    assert line.startswith("error: ")
+    return line
+
+
+def stored(cli):
+    return {path: path.read_bytes() for path in cli.home.rglob("*") if path.is_file() and path.suffix != ".lock"}
+
+
+def test_a_taken_port(cli):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        assert "already in use" in refusal(cli, f"127.0.0.1:{taken.getsockname()[1]}")
+    assert not cli.home.exists()
+
+
+def test_a_second_server_on_one_home(serve, cli):
+    first = serve()
+    assert f"pid {first.process.pid}" in refusal(cli)
+    assert cli("run", "echo", "hi").stdout == "hi\n"
+
+
+@pytest.mark.parametrize("address", ["50051", "127.0.0.1:port", "127.0.0.1:70000"])
+def test_an_address_that_is_none(cli, address):
+    assert "HOST:PORT" in refusal(cli, address)
+
+
+def test_a_home_that_is_a_file(cli):
+    cli.home.write_text("mine")
+    assert str(cli.home) in refusal(cli)
+    assert cli.home.read_text() == "mine"
+
+
+def from_the_future(database):
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("UPDATE alembic_version SET version_num = '999'")
+
+
+HARM = {
+    "text": (lambda path: path.write_text("not a database" * 100), "damaged"),
+    "emptied": (lambda path: path.write_bytes(b""), "damaged"),
+    "cut short": (lambda path: path.write_bytes(path.read_bytes()[:10_000]), "damaged"),
+    "overwritten": (lambda path: path.write_bytes(path.read_bytes()[:-8192] + b"\xff" * 8192), "damaged"),
+    "deleted": (lambda path: path.unlink(), "missing"),
+    "newer": (from_the_future, "newer batchctl"),
+}
+
+
+@pytest.mark.parametrize(("harm", "words"), HARM.values(), ids=HARM)
+def test_a_database_that_cannot_be_used(serve, cli, harm, words):
+    server = serve()
+    server.output_of("echo hi")
+    server.stop()
+    harm(cli.home / "batchctl.db")
+    before = stored(cli)
+
+    assert words in refusal(cli)
+    assert words in cli("ls", code=125).stderr
+    assert stored(cli) == before

@@ -1,0 +1,75 @@
+"""The `batchctl` command, on a home of the test's own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from batchctl.home import Home
+from harness.conditions import PATIENCE, pids_running, until
+
+PROGRAMS = Path(sys.executable).parent
+
+
+class Cli:
+    def __init__(self, directory, home=None):
+        self.directory = directory
+        self.home = home or directory / "home"
+        self.env = {
+            "PATH": f"{PROGRAMS}:{os.defpath}",
+            "HOME": str(directory),
+            "LANG": "C.UTF-8",
+            "BATCHCTL_HOME": str(self.home),
+        }
+        self._started = []
+
+    def __call__(self, *arguments, code=0, **options):
+        """Runs the command to its end, and checks its exit code."""
+        return self._run(["batchctl", *map(str, arguments)], code, **options)
+
+    def shell(self, line, code=0, **options):
+        return self._run(["bash", "-c", line], code, **options)
+
+    def start(self, *arguments, under=(), env=None, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        process = subprocess.Popen(
+            [*under, "batchctl", *map(str, arguments)], env=self.env | (env or {}), cwd=self.directory, **options
+        )
+        self._started.append(process)
+        return process
+
+    def submit(self, *arguments, **options):
+        return int(self("submit", *arguments, **options).stdout)
+
+    @property
+    def server_pid(self):
+        return int(Home(self.home).server_pid())
+
+    @property
+    def runner_pids(self):
+        return pids_running("batchctl.runner", f"{self.home}/runners/")
+
+    def clean_up(self):
+        """Leaves no server, runner or task behind."""
+        if Home(self.home).has_server() or self.runner_pids:
+            self("stop", "--kill")
+        for process in self._started:
+            with process:
+                process.kill()
+        until(lambda: not self.runner_pids)
+
+    def _run(self, command, code, env=None, cwd=None, text=True, input=None):
+        result = subprocess.run(
+            command,
+            env=self.env | (env or {}),
+            cwd=cwd or self.directory,
+            input=input,
+            stdin=subprocess.DEVNULL if input is None else None,
+            capture_output=True,
+            text=text,
+            timeout=2 * PATIENCE,
+            check=False,
+        )
+        assert "Traceback" not in str(result.stderr)
+        assert result.returncode == code, result.stderr
+        return result

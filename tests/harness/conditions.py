@@ -1,0 +1,40 @@
+"""Waiting for a condition, and asking the kernel about processes."""
+
+import os
+import time
+from pathlib import Path
+
+PATIENCE = 60.0
+
+
+def until(condition):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def proc_file(pid, name):
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return b""
+
+
+def is_alive(pid):
+    fields = proc_file(pid, "stat").rpartition(b")")[2].split()
+    return bool(fields) and fields[0] not in b"ZX"
+
+
+def counter(pid, file, name):
+    """A number from a file such as /proc/PID/status or /proc/PID/io."""
+    lines = proc_file(pid, file).decode().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
+
+
+def pids_running(*words):
+    """The processes whose arguments hold all of `words`."""
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    return [pid for pid in pids if all(os.fsencode(word) in proc_file(pid, "cmdline") for word in words)]

@@ -1,0 +1,137 @@
+"""A real `batchctl serve`, and short ways to call it."""
+
+import re
+from contextlib import contextmanager
+
+import grpc
+import pytest
+
+from batchctl.jobs.v1 import jobs_pb2 as sky
+from batchctl.jobs.v1.jobs_pb2_grpc import JobsServiceStub
+from batchctl.v1 import admin_service_pb2 as admin
+from batchctl.v1 import job_pb2, spec_pb2
+from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
+from batchctl.v1.job_service_pb2_grpc import JobServiceStub
+from harness.conditions import PATIENCE, until
+
+OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+
+
+class Server:
+    def __init__(self, cli, *options, **how):
+        self.cli = cli
+        self.home = cli.home
+        self._options = options
+        self._how = how
+        self._output = cli.directory / "serve.log"
+        self.start()
+
+    def start(self, *options):
+        with open(self._output, "w") as output:
+            self.process = self.cli.start(
+                "serve", "--listen", "127.0.0.1:0", *(options or self._options), stderr=output, **self._how
+            )
+        ready = until(lambda: re.search(r"serves .* on (\S+)\n", self.output) or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output
+        self.address = ready[1]
+        self.channel = self.connect()
+        self.jobs, self.sky = JobServiceStub(self.channel), JobsServiceStub(self.channel)
+        self.admin = AdminServiceStub(self.channel)
+
+    def connect(self):
+        return grpc.insecure_channel(self.address, OPTIONS)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.channel.close()
+
+    def stop(self, kill=False):
+        if self.process.poll() is None:
+            self.admin.StopServer(admin.StopServerRequest(kill=kill), timeout=PATIENCE)
+            assert self.process.wait(PATIENCE) == 0
+            self.channel.close()
+        assert "Traceback" not in self.output
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def submit(self, run="", **spec):
+        return self.jobs.CreateJob(pb.CreateJobRequest(spec=spec_pb2.JobSpec(run=str(run), **spec))).job.job_id
+
+    def job(self, job_id):
+        return self.jobs.GetJob(pb.GetJobRequest(job_id=job_id)).job
+
+    def state(self, job_id):
+        return state_of(self.job(job_id))
+
+    def wait(self, job_id):
+        return self.jobs.WaitJob(pb.WaitJobRequest(job_id=job_id), timeout=2 * PATIENCE).job
+
+    def outcome(self, job_id):
+        return state_of(self.wait(job_id))
+
+    def wait_until_running(self, job_id):
+        until(lambda: self.state(job_id) == "RUNNING")
+
+    def cancel(self, job_id, **fields):
+        return self.jobs.CancelJob(pb.CancelJobRequest(job_id=job_id, **fields)).job
+
+    def log(self, job_id, **fields):
+        return b"".join(piece.data for piece in self.jobs.ReadLog(pb.ReadLogRequest(job_id=job_id, **fields)))
+
+    def output_of(self, run="", **spec):
+        """Runs a job that must succeed, and returns what it printed."""
+        job = self.wait(self.submit(run, **spec))
+        assert state_of(job) == "SUCCEEDED", (job.failure, self.log(job.job_id))
+        return self.log(job.job_id).decode()
+
+    def attempts(self, job_id):
+        request, found = pb.ListAttemptsRequest(job_id=job_id, page_size=1000), []
+        while True:
+            page = self.jobs.ListAttempts(request)
+            found += page.attempts
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
+
+    def events(self, job_id=None, **fields):
+        return [reply.event for reply in self.jobs.WatchEvents(pb.WatchEventsRequest(job_id=job_id, **fields))]
+
+    def add(self, **fields):
+        return self.sky.AddJob(sky.AddJobRequest(**fields)).job_id
+
+    def queue(self, codegen, **fields):
+        """Adds and queues a job, as SkyPilot does."""
+        job_id = self.add(**fields)
+        self.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, codegen=str(codegen)))
+        return job_id
+
+    def status(self, job_id):
+        status = self.sky.GetJobStatus(sky.GetJobStatusRequest(job_ids=[job_id])).job_statuses[job_id]
+        return sky.JobStatus.Name(status).removeprefix("JOB_STATUS_")
+
+    def tail(self, job_id, follow=True, **fields):
+        """Returns the text and the exit code of TailLogs."""
+        replies = list(self.sky.TailLogs(sky.TailLogsRequest(job_id=job_id, follow=follow, **fields)))
+        return "".join(reply.log_line for reply in replies), replies[-1].exit_code
+
+
+def state_of(job):
+    return job_pb2.JobState.Name(job.state).removeprefix("JOB_STATE_")
+
+
+def cause_of(job_or_attempt):
+    return job_pb2.FailureKind.Name(job_or_attempt.failure.kind).removeprefix("FAILURE_KIND_")
+
+
+@contextmanager
+def refused(code, *words):
+    """The call inside must fail with this status, and with all of `words` in its message."""
+    with pytest.raises(grpc.RpcError) as caught:
+        yield caught
+    assert caught.value.code().name == code, caught.value.details()
+    for word in words:
+        assert word in caught.value.details()

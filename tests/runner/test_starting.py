@@ -1,0 +1,105 @@
+"""What a task finds when it starts."""
+
+import time
+
+import pytest
+
+from batchctl.runner.linux import give_up_oom_protection
+from harness.conditions import counter, until
+from harness.server import cause_of
+
+
+def test_a_task_has_no_stdin_no_descriptor_of_ours_and_default_signals(server):
+    assert server.output_of(command=["readlink", "/proc/self/fd/0"]) == "/dev/null\n"
+    assert server.output_of(command=["ls", "/proc/self/fd"]).split() == ["0", "1", "2", "3"]
+    masks = server.output_of(command=["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]).split()[1::2]
+    assert [int(mask, 16) & (2**31 - 1) for mask in masks] == [0, 0]
+
+
+def test_stdout_and_stderr_keep_their_order_and_cannot_be_truncated(server):
+    assert server.output_of("echo 1; echo 2 >&2; echo 3 > /dev/stdout; echo 4 > /dev/stderr") == "1\n2\n3\n4\n"
+
+
+def test_a_task_knows_who_it_is(server):
+    job_id = server.submit("echo $BATCH_JOB_ID $BATCH_TASK_INDEX $BATCH_TASK_COUNT $BATCH_TASK_RETRY_ATTEMPT")
+    assert server.log(job_id, follow=True) == b"%d 0 1 0\n" % job_id
+
+
+def test_a_task_gets_nothing_of_the_servers_environment(serve):
+    server = serve(env={"OF_THE_SERVER": "1", "BATCHCTL_TOKEN": "secret"})
+    environment = server.output_of(command=["env"])
+    assert "OF_THE_SERVER" not in environment
+    assert "secret" not in environment
+
+
+def test_thread_pools_are_sized_to_the_shape_unless_the_user_says_otherwise(server):
+    spec = {"command": ["printenv", "OMP_NUM_THREADS"], "resources": {"cpus": 2}}
+    assert server.output_of(**spec) == "2\n"
+    assert server.output_of(**spec, env={"OMP_NUM_THREADS": "7"}) == "7\n"
+
+
+def test_a_script_of_500_kb_runs(server):
+    assert server.output_of("# padding\n" * 50_000 + "echo end") == "end\n"
+
+
+def test_steps_run_in_order_until_one_fails(server):
+    job = server.wait(server.submit(steps=[{"run": "echo 1"}, {"command": ["sh", "-c", "exit 3"]}, {"run": "echo 3"}]))
+    assert (job.exit_code, server.log(job.job_id)) == (3, b"1\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "words"),
+    [
+        ("#!/bin/sh\n", 0o644, "Permission denied"),
+        ("echo no shebang\n", 0o755, "no #! line"),
+        ("#!/bin/sh\r\n", 0o755, "CRLF"),
+    ],
+)
+def test_a_program_that_cannot_run_says_why(server, tmp_path, content, mode, words):
+    program = tmp_path / "program"
+    program.write_text(content)
+    program.chmod(mode)
+
+    job = server.wait(server.submit(command=[str(program)]))
+
+    assert cause_of(job) == "COULD_NOT_START"
+    assert words in job.failure.message
+
+
+def test_a_missing_working_directory_is_named(server):
+    assert "/no/such/place" in server.wait(server.submit("true", workdir="/no/such/place")).failure.message
+
+
+def test_our_own_shortage_of_descriptors_only_delays_a_start(serve, gate):
+    server = serve("--cpus", "200", under=["prlimit", "--nofile=128"])
+    job_ids = [server.submit(f"echo hi; {gate}") for _ in range(200)]
+    gate.wait_until_reached(20)
+
+    gate.open()
+
+    assert {server.outcome(job_id) for job_id in job_ids} == {"SUCCEEDED"}
+    assert {server.log(job_id) for job_id in job_ids} == {b"hi\n"}
+
+
+def test_the_runner_gives_up_protection_from_the_oom_killer_and_keeps_a_penalty(tmp_path):
+    score = tmp_path / "oom_score_adj"  # Only a privileged process may lower its real one.
+    for before, after in (("-900", "0"), ("300", "300")):
+        score.write_text(before)
+        give_up_oom_protection(str(score))
+        assert score.read_text() == after
+
+
+def test_an_idle_server_and_its_runner_do_no_work(serve):
+    server = serve()
+    server.output_of("true")
+    [runner] = server.cli.runner_pids
+
+    def wakeups():
+        return [counter(pid, "status", "voluntary_ctxt_switches") for pid in (server.process.pid, runner)]
+
+    def stays_asleep():
+        before = wakeups()
+        time.sleep(1.5)  # The time in which nothing may happen.
+        return wakeups() == before
+
+    until(stays_asleep)

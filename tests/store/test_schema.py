@@ -1,0 +1,22 @@
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from batchctl.store import connections, schema, tables
+
+
+def test_the_migrations_make_the_tables_that_the_code_expects(tmp_path):
+    schema.prepare(tmp_path / "db")
+    engine = connections.for_writing(tmp_path / "db")
+    with engine.connect() as connection:
+        context = MigrationContext.configure(connection)
+        assert compare_metadata(context, tables.metadata) == []
+        assert context.get_current_revision() == str(tables.REVISION)
+    engine.dispose()
+
+
+def test_every_commit_is_synced_to_a_write_ahead_log(tmp_path):
+    engine = connections.for_writing(tmp_path / "db")
+    with engine.connect() as connection:
+        names = ("journal_mode", "synchronous", "foreign_keys")
+        assert [connection.exec_driver_sql(f"PRAGMA {name}").scalar() for name in names] == ["wal", 2, 1]
+    engine.dispose()
