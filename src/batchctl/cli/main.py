@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from batchctl import __version__
-from batchctl.cli import control, inspecting, server, submitting, waiting
+from batchctl.cli import control, inspecting, serve, server, submitting, waiting
 from batchctl.cli.exit_codes import OUR_ERROR
 from batchctl.cli.output import say
 from batchctl.client.errors import BatchctlError
@@ -28,7 +28,7 @@ for command in (
     *(waiting.wait, waiting.logs),
     *(inspecting.status, inspecting.ls, inspecting.events),
     control.cancel,
-    *(server.serve, server.stop, server.address),
+    *(serve.serve, server.stop, server.address),
 ):
     app.command()(command)
 

@@ -11,6 +11,8 @@ from batchctl.ostext import to_wire
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _NUMBER = r"(?:\d{1,12}(?:\.\d*)?|\.\d+)"
 _DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?", re.ASCII)
+_SIZE = re.compile(rf"({_NUMBER}) ?(?:([KMGT])I?)?B?", re.ASCII | re.IGNORECASE)
+_LARGEST_SIZE = 1024**5
 _LONGEST_DURATION = 10 * 365 * 86_400
 
 
@@ -24,6 +26,16 @@ def duration(text: str) -> float:
     if seconds > _LONGEST_DURATION:
         raise typer.BadParameter(f"{quoted(text)} is longer than ten years, which is the limit.")
     return seconds
+
+
+def size(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        raise typer.BadParameter(f"{quoted(text)} is not a size. Write it as 512M, 1.5G or 4GiB.")
+    amount = round(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+    if amount > _LARGEST_SIZE:
+        raise typer.BadParameter(f"{quoted(text)} is more than 1024TiB, which is the limit.")
+    return int(amount)
 
 
 def cpus(text: str) -> float:

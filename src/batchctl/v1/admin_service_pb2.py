@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x61tchctl/v1/admin_service.proto\x12\x0b\x62\x61tchctl.v1\"\x12\n\x10GetServerRequest\"B\n\x11GetServerResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\"!\n\x11StopServerRequest\x12\x0c\n\x04kill\x18\x01 \x01(\x08\"\x14\n\x12StopServerResponse2\xa9\x01\n\x0c\x41\x64minService\x12J\n\tGetServer\x12\x1d.batchctl.v1.GetServerRequest\x1a\x1e.batchctl.v1.GetServerResponse\x12M\n\nStopServer\x12\x1e.batchctl.v1.StopServerRequest\x1a\x1f.batchctl.v1.StopServerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x61tchctl/v1/admin_service.proto\x12\x0b\x62\x61tchctl.v1\"\x12\n\x10GetServerRequest\"B\n\x11GetServerResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\"!\n\x11StopServerRequest\x12\x0c\n\x04kill\x18\x01 \x01(\x08\"\x14\n\x12StopServerResponse\":\n\rNamedResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05total\x18\x02 \x01(\x05\x12\x0c\n\x04used\x18\x03 \x01(\x05\"\x16\n\x14ListResourcesRequest\"F\n\x15ListResourcesResponse\x12-\n\tresources\x18\x01 \x03(\x0b\x32\x1a.batchctl.v1.NamedResource\"1\n\x12SetResourceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05total\x18\x02 \x01(\x05\"\x15\n\x13SetResourceResponse\"%\n\x15\x44\x65leteResourceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteResourceResponse2\xae\x03\n\x0c\x41\x64minService\x12J\n\tGetServer\x12\x1d.batchctl.v1.GetServerRequest\x1a\x1e.batchctl.v1.GetServerResponse\x12M\n\nStopServer\x12\x1e.batchctl.v1.StopServerRequest\x1a\x1f.batchctl.v1.StopServerResponse\x12V\n\rListResources\x12!.batchctl.v1.ListResourcesRequest\x1a\".batchctl.v1.ListResourcesResponse\x12P\n\x0bSetResource\x12\x1f.batchctl.v1.SetResourceRequest\x1a .batchctl.v1.SetResourceResponse\x12Y\n\x0e\x44\x65leteResource\x12\".batchctl.v1.DeleteResourceRequest\x1a#.batchctl.v1.DeleteResourceResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,6 +39,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STOPSERVERREQUEST']._serialized_end=169
   _globals['_STOPSERVERRESPONSE']._serialized_start=171
   _globals['_STOPSERVERRESPONSE']._serialized_end=191
-  _globals['_ADMINSERVICE']._serialized_start=194
-  _globals['_ADMINSERVICE']._serialized_end=363
+  _globals['_NAMEDRESOURCE']._serialized_start=193
+  _globals['_NAMEDRESOURCE']._serialized_end=251
+  _globals['_LISTRESOURCESREQUEST']._serialized_start=253
+  _globals['_LISTRESOURCESREQUEST']._serialized_end=275
+  _globals['_LISTRESOURCESRESPONSE']._serialized_start=277
+  _globals['_LISTRESOURCESRESPONSE']._serialized_end=347
+  _globals['_SETRESOURCEREQUEST']._serialized_start=349
+  _globals['_SETRESOURCEREQUEST']._serialized_end=398
+  _globals['_SETRESOURCERESPONSE']._serialized_start=400
+  _globals['_SETRESOURCERESPONSE']._serialized_end=421
+  _globals['_DELETERESOURCEREQUEST']._serialized_start=423
+  _globals['_DELETERESOURCEREQUEST']._serialized_end=460
+  _globals['_DELETERESOURCERESPONSE']._serialized_start=462
+  _globals['_DELETERESOURCERESPONSE']._serialized_end=486
+  _globals['_ADMINSERVICE']._serialized_start=489
+  _globals['_ADMINSERVICE']._serialized_end=919
 # @@protoc_insertion_point(module_scope)

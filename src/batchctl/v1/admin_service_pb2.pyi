@@ -4,7 +4,9 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import typing
 
@@ -77,3 +79,125 @@ class StopServerResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___StopServerResponse = StopServerResponse
+
+@typing.final
+class NamedResource(google.protobuf.message.Message):
+    """Something countable that all jobs share, such as downloads or licences."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    USED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """What `Resources.named` calls it."""
+    total: builtins.int
+    """How much there is."""
+    used: builtins.int
+    """How much tasks hold just now."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        total: builtins.int = ...,
+        used: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "total", b"total", "used", b"used"]) -> None: ...
+
+global___NamedResource = NamedResource
+
+@typing.final
+class ListResourcesRequest(google.protobuf.message.Message):
+    """The request of ListResources."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListResourcesRequest = ListResourcesRequest
+
+@typing.final
+class ListResourcesResponse(google.protobuf.message.Message):
+    """The reply of ListResources."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESOURCES_FIELD_NUMBER: builtins.int
+    @property
+    def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedResource]:
+        """All of them, by name."""
+
+    def __init__(
+        self,
+        *,
+        resources: collections.abc.Iterable[global___NamedResource] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["resources", b"resources"]) -> None: ...
+
+global___ListResourcesResponse = ListResourcesResponse
+
+@typing.final
+class SetResourceRequest(google.protobuf.message.Message):
+    """The request of SetResource."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Up to 64 letters, digits, `_`, `.` and `-`."""
+    total: builtins.int
+    """How much there is from now on."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        total: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "total", b"total"]) -> None: ...
+
+global___SetResourceRequest = SetResourceRequest
+
+@typing.final
+class SetResourceResponse(google.protobuf.message.Message):
+    """The reply of SetResource."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___SetResourceResponse = SetResourceResponse
+
+@typing.final
+class DeleteResourceRequest(google.protobuf.message.Message):
+    """The request of DeleteResource."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The resource."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___DeleteResourceRequest = DeleteResourceRequest
+
+@typing.final
+class DeleteResourceResponse(google.protobuf.message.Message):
+    """The reply of DeleteResource."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DeleteResourceResponse = DeleteResourceResponse

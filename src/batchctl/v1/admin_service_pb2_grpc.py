@@ -45,6 +45,21 @@ class AdminServiceStub(object):
                 request_serializer=batchctl_dot_v1_dot_admin__service__pb2.StopServerRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_admin__service__pb2.StopServerResponse.FromString,
                 _registered_method=True)
+        self.ListResources = channel.unary_unary(
+                '/batchctl.v1.AdminService/ListResources',
+                request_serializer=batchctl_dot_v1_dot_admin__service__pb2.ListResourcesRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_admin__service__pb2.ListResourcesResponse.FromString,
+                _registered_method=True)
+        self.SetResource = channel.unary_unary(
+                '/batchctl.v1.AdminService/SetResource',
+                request_serializer=batchctl_dot_v1_dot_admin__service__pb2.SetResourceRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_admin__service__pb2.SetResourceResponse.FromString,
+                _registered_method=True)
+        self.DeleteResource = channel.unary_unary(
+                '/batchctl.v1.AdminService/DeleteResource',
+                request_serializer=batchctl_dot_v1_dot_admin__service__pb2.DeleteResourceRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_admin__service__pb2.DeleteResourceResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -65,6 +80,27 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListResources(self, request, context):
+        """Lists the named resources.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetResource(self, request, context):
+        """Makes a named resource, or changes its total. Tasks that run go on, and those that need more than it wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteResource(self, request, context):
+        """Deletes a named resource. FAILED_PRECONDITION while an unfinished job needs it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +113,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.StopServer,
                     request_deserializer=batchctl_dot_v1_dot_admin__service__pb2.StopServerRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_admin__service__pb2.StopServerResponse.SerializeToString,
+            ),
+            'ListResources': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListResources,
+                    request_deserializer=batchctl_dot_v1_dot_admin__service__pb2.ListResourcesRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_admin__service__pb2.ListResourcesResponse.SerializeToString,
+            ),
+            'SetResource': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetResource,
+                    request_deserializer=batchctl_dot_v1_dot_admin__service__pb2.SetResourceRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_admin__service__pb2.SetResourceResponse.SerializeToString,
+            ),
+            'DeleteResource': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteResource,
+                    request_deserializer=batchctl_dot_v1_dot_admin__service__pb2.DeleteResourceRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_admin__service__pb2.DeleteResourceResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +185,87 @@ class AdminService(object):
             '/batchctl.v1.AdminService/StopServer',
             batchctl_dot_v1_dot_admin__service__pb2.StopServerRequest.SerializeToString,
             batchctl_dot_v1_dot_admin__service__pb2.StopServerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListResources(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.AdminService/ListResources',
+            batchctl_dot_v1_dot_admin__service__pb2.ListResourcesRequest.SerializeToString,
+            batchctl_dot_v1_dot_admin__service__pb2.ListResourcesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetResource(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.AdminService/SetResource',
+            batchctl_dot_v1_dot_admin__service__pb2.SetResourceRequest.SerializeToString,
+            batchctl_dot_v1_dot_admin__service__pb2.SetResourceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteResource(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.AdminService/DeleteResource',
+            batchctl_dot_v1_dot_admin__service__pb2.DeleteResourceRequest.SerializeToString,
+            batchctl_dot_v1_dot_admin__service__pb2.DeleteResourceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,6 +33,24 @@ class AdminServiceStub:
     ]
     """Makes the server leave. Waiting jobs stay queued for the next one."""
 
+    ListResources: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.admin_service_pb2.ListResourcesRequest,
+        batchctl.v1.admin_service_pb2.ListResourcesResponse,
+    ]
+    """Lists the named resources."""
+
+    SetResource: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.admin_service_pb2.SetResourceRequest,
+        batchctl.v1.admin_service_pb2.SetResourceResponse,
+    ]
+    """Makes a named resource, or changes its total. Tasks that run go on, and those that need more than it wait."""
+
+    DeleteResource: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.admin_service_pb2.DeleteResourceRequest,
+        batchctl.v1.admin_service_pb2.DeleteResourceResponse,
+    ]
+    """Deletes a named resource. FAILED_PRECONDITION while an unfinished job needs it."""
+
 class AdminServiceAsyncStub:
     """Looks after the server itself."""
 
@@ -47,6 +65,24 @@ class AdminServiceAsyncStub:
         batchctl.v1.admin_service_pb2.StopServerResponse,
     ]
     """Makes the server leave. Waiting jobs stay queued for the next one."""
+
+    ListResources: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.admin_service_pb2.ListResourcesRequest,
+        batchctl.v1.admin_service_pb2.ListResourcesResponse,
+    ]
+    """Lists the named resources."""
+
+    SetResource: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.admin_service_pb2.SetResourceRequest,
+        batchctl.v1.admin_service_pb2.SetResourceResponse,
+    ]
+    """Makes a named resource, or changes its total. Tasks that run go on, and those that need more than it wait."""
+
+    DeleteResource: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.admin_service_pb2.DeleteResourceRequest,
+        batchctl.v1.admin_service_pb2.DeleteResourceResponse,
+    ]
+    """Deletes a named resource. FAILED_PRECONDITION while an unfinished job needs it."""
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
     """Looks after the server itself."""
@@ -66,5 +102,29 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.admin_service_pb2.StopServerResponse, collections.abc.Awaitable[batchctl.v1.admin_service_pb2.StopServerResponse]]:
         """Makes the server leave. Waiting jobs stay queued for the next one."""
+
+    @abc.abstractmethod
+    def ListResources(
+        self,
+        request: batchctl.v1.admin_service_pb2.ListResourcesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.admin_service_pb2.ListResourcesResponse, collections.abc.Awaitable[batchctl.v1.admin_service_pb2.ListResourcesResponse]]:
+        """Lists the named resources."""
+
+    @abc.abstractmethod
+    def SetResource(
+        self,
+        request: batchctl.v1.admin_service_pb2.SetResourceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.admin_service_pb2.SetResourceResponse, collections.abc.Awaitable[batchctl.v1.admin_service_pb2.SetResourceResponse]]:
+        """Makes a named resource, or changes its total. Tasks that run go on, and those that need more than it wait."""
+
+    @abc.abstractmethod
+    def DeleteResource(
+        self,
+        request: batchctl.v1.admin_service_pb2.DeleteResourceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.admin_service_pb2.DeleteResourceResponse, collections.abc.Awaitable[batchctl.v1.admin_service_pb2.DeleteResourceResponse]]:
+        """Deletes a named resource. FAILED_PRECONDITION while an unfinished job needs it."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

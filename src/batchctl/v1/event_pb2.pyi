@@ -34,9 +34,9 @@ class _JobEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     JOB_EVENT_TYPE_CANCELLED: _JobEventType.ValueType  # 3
     """It was told to stop: cancelled, or failed if the event has a failure."""
     JOB_EVENT_TYPE_CLEANUP: _JobEventType.ValueType  # 4
-    """Nothing of it is left running. Always the last event."""
+    """Nothing of it is left running. The last event, which comes once more if the job is deleted."""
     JOB_EVENT_TYPE_CHECK_FINISHED: _JobEventType.ValueType  # 5
-    """Its tasks were counted and its state changed: to RUNNING, or to a final one."""
+    """Its state changed, to RUNNING or to a final one. Or it was held, released or updated, as the message says."""
     JOB_EVENT_TYPE_CHECK_TIMEOUT: _JobEventType.ValueType  # 6
     """It ran out of time."""
     JOB_EVENT_TYPE_PREPARED: _JobEventType.ValueType  # 7
@@ -54,9 +54,9 @@ JOB_EVENT_TYPE_TASKS_CREATED: JobEventType.ValueType  # 2
 JOB_EVENT_TYPE_CANCELLED: JobEventType.ValueType  # 3
 """It was told to stop: cancelled, or failed if the event has a failure."""
 JOB_EVENT_TYPE_CLEANUP: JobEventType.ValueType  # 4
-"""Nothing of it is left running. Always the last event."""
+"""Nothing of it is left running. The last event, which comes once more if the job is deleted."""
 JOB_EVENT_TYPE_CHECK_FINISHED: JobEventType.ValueType  # 5
-"""Its tasks were counted and its state changed: to RUNNING, or to a final one."""
+"""Its state changed, to RUNNING or to a final one. Or it was held, released or updated, as the message says."""
 JOB_EVENT_TYPE_CHECK_TIMEOUT: JobEventType.ValueType  # 6
 """It ran out of time."""
 JOB_EVENT_TYPE_PREPARED: JobEventType.ValueType  # 7
@@ -76,9 +76,9 @@ class _TaskEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     TASK_EVENT_TYPE_FINISHED: _TaskEventType.ValueType  # 2
     """It succeeded."""
     TASK_EVENT_TYPE_FAILED: _TaskEventType.ValueType  # 3
-    """An attempt failed."""
+    """An attempt failed. The new state is PENDING if the task will be tried again."""
     TASK_EVENT_TYPE_CHECK_STATUS: _TaskEventType.ValueType  # 4
-    """An attempt was looked at again, as after a restart: it still runs, or never started and waits again."""
+    """An attempt was looked at again: it still runs after a restart, or it never started and waits again."""
     TASK_EVENT_TYPE_START: _TaskEventType.ValueType  # 5
     """It was handed to a node."""
     TASK_EVENT_TYPE_CLEANUP: _TaskEventType.ValueType  # 6
@@ -94,9 +94,9 @@ TASK_EVENT_TYPE_RUNNING: TaskEventType.ValueType  # 1
 TASK_EVENT_TYPE_FINISHED: TaskEventType.ValueType  # 2
 """It succeeded."""
 TASK_EVENT_TYPE_FAILED: TaskEventType.ValueType  # 3
-"""An attempt failed."""
+"""An attempt failed. The new state is PENDING if the task will be tried again."""
 TASK_EVENT_TYPE_CHECK_STATUS: TaskEventType.ValueType  # 4
-"""An attempt was looked at again, as after a restart: it still runs, or never started and waits again."""
+"""An attempt was looked at again: it still runs after a restart, or it never started and waits again."""
 TASK_EVENT_TYPE_START: TaskEventType.ValueType  # 5
 """It was handed to a node."""
 TASK_EVENT_TYPE_CLEANUP: TaskEventType.ValueType  # 6
@@ -274,7 +274,7 @@ class TaskEvent(google.protobuf.message.Message):
     message: builtins.str
     """What happened, for people."""
     delay: builtins.int
-    """Seconds until the task is tried again."""
+    """With FAILED: the seconds until the task is tried again, rounded up."""
     failures: builtins.int
     """How many of its attempts have failed so far."""
     @property

@@ -7,6 +7,7 @@ import batchctl.v1.spec_pb2
 import builtins
 import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
@@ -20,6 +21,54 @@ else:
     import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _WaitKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_WaitKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    WAIT_KIND_UNSPECIFIED: _WaitKind.ValueType  # 0
+    """Never sent."""
+    WAIT_KIND_NOT_QUEUED: _WaitKind.ValueType  # 1
+    """It was added, and QueueJob has not followed."""
+    WAIT_KIND_HELD: _WaitKind.ValueType  # 2
+    """It is held."""
+    WAIT_KIND_DEPENDENCY: _WaitKind.ValueType  # 3
+    """A job in `JobSpec.after` has not ended."""
+    WAIT_KIND_START_TIME: _WaitKind.ValueType  # 4
+    """`JobSpec.start_after` has not come."""
+    WAIT_KIND_BACKOFF: _WaitKind.ValueType  # 5
+    """The delay before a retry has not passed."""
+    WAIT_KIND_MAX_PARALLEL: _WaitKind.ValueType  # 6
+    """It runs as many tasks as `max_parallel` or `in_order` allow."""
+    WAIT_KIND_RESOURCES: _WaitKind.ValueType  # 7
+    """There is no room for its shape."""
+    WAIT_KIND_QUEUE: _WaitKind.ValueType  # 8
+    """There is room, but it is kept for a job that is ahead."""
+
+class WaitKind(_WaitKind, metaclass=_WaitKindEnumTypeWrapper):
+    """The reasons for waiting. More may be added."""
+
+WAIT_KIND_UNSPECIFIED: WaitKind.ValueType  # 0
+"""Never sent."""
+WAIT_KIND_NOT_QUEUED: WaitKind.ValueType  # 1
+"""It was added, and QueueJob has not followed."""
+WAIT_KIND_HELD: WaitKind.ValueType  # 2
+"""It is held."""
+WAIT_KIND_DEPENDENCY: WaitKind.ValueType  # 3
+"""A job in `JobSpec.after` has not ended."""
+WAIT_KIND_START_TIME: WaitKind.ValueType  # 4
+"""`JobSpec.start_after` has not come."""
+WAIT_KIND_BACKOFF: WaitKind.ValueType  # 5
+"""The delay before a retry has not passed."""
+WAIT_KIND_MAX_PARALLEL: WaitKind.ValueType  # 6
+"""It runs as many tasks as `max_parallel` or `in_order` allow."""
+WAIT_KIND_RESOURCES: WaitKind.ValueType  # 7
+"""There is no room for its shape."""
+WAIT_KIND_QUEUE: WaitKind.ValueType  # 8
+"""There is room, but it is kept for a job that is ahead."""
+global___WaitKind = WaitKind
 
 class _JobState:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -42,7 +91,7 @@ class _JobStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     JOB_STATE_FAILED: _JobState.ValueType  # 6
     """`Job.failure` says why."""
     JOB_STATE_CANCELLED: _JobState.ValueType  # 7
-    """Somebody cancelled it."""
+    """Somebody cancelled it, or one of its tasks while none failed."""
 
 class JobState(_JobState, metaclass=_JobStateEnumTypeWrapper):
     """The states of a job. The last three are final: its processes are gone, and it never changes again."""
@@ -62,7 +111,7 @@ JOB_STATE_SUCCEEDED: JobState.ValueType  # 5
 JOB_STATE_FAILED: JobState.ValueType  # 6
 """`Job.failure` says why."""
 JOB_STATE_CANCELLED: JobState.ValueType  # 7
-"""Somebody cancelled it."""
+"""Somebody cancelled it, or one of its tasks while none failed."""
 global___JobState = JobState
 
 class _TaskState:
@@ -74,7 +123,7 @@ class _TaskStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     TASK_STATE_UNSPECIFIED: _TaskState.ValueType  # 0
     """Never sent."""
     TASK_STATE_PENDING: _TaskState.ValueType  # 1
-    """Waiting for a slot."""
+    """Waiting for a slot, or for the delay before a retry."""
     TASK_STATE_ASSIGNED: _TaskState.ValueType  # 2
     """Handed to a node, which has not reported its start yet."""
     TASK_STATE_RUNNING: _TaskState.ValueType  # 3
@@ -92,7 +141,7 @@ class TaskState(_TaskState, metaclass=_TaskStateEnumTypeWrapper):
 TASK_STATE_UNSPECIFIED: TaskState.ValueType  # 0
 """Never sent."""
 TASK_STATE_PENDING: TaskState.ValueType  # 1
-"""Waiting for a slot."""
+"""Waiting for a slot, or for the delay before a retry."""
 TASK_STATE_ASSIGNED: TaskState.ValueType  # 2
 """Handed to a node, which has not reported its start yet."""
 TASK_STATE_RUNNING: TaskState.ValueType  # 3
@@ -104,6 +153,38 @@ TASK_STATE_FAILED: TaskState.ValueType  # 5
 TASK_STATE_CANCELLED: TaskState.ValueType  # 6
 """It was stopped, or never started, because it or its job was cancelled or its job was failed."""
 global___TaskState = TaskState
+
+class _PhaseKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PhaseKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_PhaseKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    PHASE_KIND_UNSPECIFIED: _PhaseKind.ValueType  # 0
+    """Never sent."""
+    PHASE_KIND_ASSIGNED: _PhaseKind.ValueType  # 1
+    """Handed to a node, with no process yet."""
+    PHASE_KIND_SETUP: _PhaseKind.ValueType  # 2
+    """Its setup steps ran."""
+    PHASE_KIND_RUN: _PhaseKind.ValueType  # 3
+    """Its other steps ran."""
+    PHASE_KIND_STOPPING: _PhaseKind.ValueType  # 4
+    """Processes that were left had been told to end."""
+
+class PhaseKind(_PhaseKind, metaclass=_PhaseKindEnumTypeWrapper):
+    """The phases of an attempt. More may be added."""
+
+PHASE_KIND_UNSPECIFIED: PhaseKind.ValueType  # 0
+"""Never sent."""
+PHASE_KIND_ASSIGNED: PhaseKind.ValueType  # 1
+"""Handed to a node, with no process yet."""
+PHASE_KIND_SETUP: PhaseKind.ValueType  # 2
+"""Its setup steps ran."""
+PHASE_KIND_RUN: PhaseKind.ValueType  # 3
+"""Its other steps ran."""
+PHASE_KIND_STOPPING: PhaseKind.ValueType  # 4
+"""Processes that were left had been told to end."""
+global___PhaseKind = PhaseKind
 
 class _FailureKind:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -127,6 +208,18 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The job was added and not queued in time."""
     FAILURE_KIND_ABORTED: _FailureKind.ValueType  # 7
     """Somebody called `jobs.v1.JobsService.FailAllInProgressJobs`."""
+    FAILURE_KIND_TIMEOUT: _FailureKind.ValueType  # 8
+    """An attempt or a step passed its `timeout`."""
+    FAILURE_KIND_MEMORY_LIMIT: _FailureKind.ValueType  # 9
+    """An attempt passed its memory limit."""
+    FAILURE_KIND_OUTPUT: _FailureKind.ValueType  # 10
+    """An attempt's output could not be moved into place."""
+    FAILURE_KIND_JOB_TIMEOUT: _FailureKind.ValueType  # 11
+    """The job passed its `job_timeout`."""
+    FAILURE_KIND_MAX_FAILURES: _FailureKind.ValueType  # 12
+    """As many of the job's tasks failed as `max_failures` allows."""
+    FAILURE_KIND_DEPENDENCY: _FailureKind.ValueType  # 13
+    """A dependency of the job can no longer hold."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """The causes of failure. More may be added."""
@@ -147,6 +240,18 @@ FAILURE_KIND_NEVER_QUEUED: FailureKind.ValueType  # 6
 """The job was added and not queued in time."""
 FAILURE_KIND_ABORTED: FailureKind.ValueType  # 7
 """Somebody called `jobs.v1.JobsService.FailAllInProgressJobs`."""
+FAILURE_KIND_TIMEOUT: FailureKind.ValueType  # 8
+"""An attempt or a step passed its `timeout`."""
+FAILURE_KIND_MEMORY_LIMIT: FailureKind.ValueType  # 9
+"""An attempt passed its memory limit."""
+FAILURE_KIND_OUTPUT: FailureKind.ValueType  # 10
+"""An attempt's output could not be moved into place."""
+FAILURE_KIND_JOB_TIMEOUT: FailureKind.ValueType  # 11
+"""The job passed its `job_timeout`."""
+FAILURE_KIND_MAX_FAILURES: FailureKind.ValueType  # 12
+"""As many of the job's tasks failed as `max_failures` allows."""
+FAILURE_KIND_DEPENDENCY: FailureKind.ValueType  # 13
+"""A dependency of the job can no longer hold."""
 global___FailureKind = FailureKind
 
 @typing.final
@@ -184,6 +289,9 @@ class Job(google.protobuf.message.Message):
     START_TIME_FIELD_NUMBER: builtins.int
     END_TIME_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
+    RETRY_OF_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    WAIT_REASON_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """Rises from 1 and is never reused."""
     name: builtins.str
@@ -196,9 +304,13 @@ class Job(google.protobuf.message.Message):
     """For a job of one task that has ended: its exit code, or 128 plus the signal that killed it."""
     summary: builtins.str
     """The start of what it runs, on one line."""
+    retry_of: builtins.int
+    """The job whose unsuccessful tasks this one runs again."""
+    held: builtins.bool
+    """It starts no task until ReleaseJob."""
     @property
     def failure(self) -> global___Failure:
-        """Why it failed, or is being failed."""
+        """Why it failed, or is being failed. If that is because of its tasks, the failure of the first that failed."""
 
     @property
     def tasks(self) -> global___TaskCounts:
@@ -222,7 +334,11 @@ class Job(google.protobuf.message.Message):
 
     @property
     def spec(self) -> batchctl.v1.spec_pb2.JobSpec:
-        """What was submitted, with defaults filled in. Only GetJob sets it."""
+        """What was submitted, with defaults filled in and updates applied. Only GetJob sets it."""
+
+    @property
+    def wait_reason(self) -> global___WaitReason:
+        """What its waiting tasks wait for just now. Unset if it has none."""
 
     def __init__(
         self,
@@ -240,12 +356,40 @@ class Job(google.protobuf.message.Message):
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         spec: batchctl.v1.spec_pb2.JobSpec | None = ...,
+        retry_of: builtins.int | None = ...,
+        held: builtins.bool = ...,
+        wait_reason: global___WaitReason | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "spec", b"spec", "start_time", b"start_time", "tasks", b"tasks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "job_id", b"job_id", "labels", b"labels", "name", b"name", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "tasks", b"tasks", "wait_reason", b"wait_reason"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_retry_of", b"_retry_of"]) -> typing.Literal["retry_of"] | None: ...
 
 global___Job = Job
+
+@typing.final
+class WaitReason(google.protobuf.message.Message):
+    """Why a job's next task has not started."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    kind: global___WaitKind.ValueType
+    """The reason, for programs."""
+    message: builtins.str
+    """The reason, for people. It reads on from "job 7 ", as in "needs 2 GPUs; 1 of 4 is free; job 17 is ahead"."""
+    def __init__(
+        self,
+        *,
+        kind: global___WaitKind.ValueType = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "message", b"message"]) -> None: ...
+
+global___WaitReason = WaitReason
 
 @typing.final
 class TaskCounts(google.protobuf.message.Message):
@@ -259,6 +403,7 @@ class TaskCounts(google.protobuf.message.Message):
     SUCCEEDED_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
+    RETRIED_FIELD_NUMBER: builtins.int
     total: builtins.int
     """All of them."""
     waiting: builtins.int
@@ -271,6 +416,8 @@ class TaskCounts(google.protobuf.message.Message):
     """FAILED."""
     cancelled: builtins.int
     """CANCELLED."""
+    retried: builtins.int
+    """Not tasks but attempts: those that failed and were followed by another."""
     def __init__(
         self,
         *,
@@ -280,10 +427,71 @@ class TaskCounts(google.protobuf.message.Message):
         succeeded: builtins.int = ...,
         failed: builtins.int = ...,
         cancelled: builtins.int = ...,
+        retried: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "failed", b"failed", "running", b"running", "succeeded", b"succeeded", "total", b"total", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "failed", b"failed", "retried", b"retried", "running", b"running", "succeeded", b"succeeded", "total", b"total", "waiting", b"waiting"]) -> None: ...
 
 global___TaskCounts = TaskCounts
+
+@typing.final
+class Task(google.protobuf.message.Message):
+    """One index of a job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    TASK_INDEX_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    task_index: builtins.int
+    """Its index."""
+    state: global___TaskState.ValueType
+    """The state of its latest attempt. Without one: PENDING, or CANCELLED if the job was stopped."""
+    input: builtins.str
+    """Its entry in `JobSpec.inputs`."""
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its entry in `JobSpec.task_env`."""
+
+    @property
+    def attempt(self) -> global___Attempt:
+        """Its latest attempt, if it has one."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        task_index: builtins.int = ...,
+        state: global___TaskState.ValueType = ...,
+        input: builtins.str | None = ...,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        attempt: global___Attempt | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_input", b"_input", "attempt", b"attempt", "input", b"input"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_input", b"_input", "attempt", b"attempt", "env", b"env", "input", b"input", "job_id", b"job_id", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_input", b"_input"]) -> typing.Literal["input"] | None: ...
+
+global___Task = Task
 
 @typing.final
 class Attempt(google.protobuf.message.Message):
@@ -303,6 +511,11 @@ class Attempt(google.protobuf.message.Message):
     ASSIGN_TIME_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     END_TIME_FIELD_NUMBER: builtins.int
+    PHASES_FIELD_NUMBER: builtins.int
+    RETRY_TIME_FIELD_NUMBER: builtins.int
+    GPU_IDS_FIELD_NUMBER: builtins.int
+    PEAK_MEMORY_FIELD_NUMBER: builtins.int
+    CPU_TIME_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
@@ -319,6 +532,10 @@ class Attempt(google.protobuf.message.Message):
     """The node that it was handed to."""
     pid: builtins.int
     """The id of its first process on that node."""
+    peak_memory: builtins.int
+    """Once it has ended: the most bytes that were resident. With a memory limit that is of all its processes
+    together, and otherwise of the largest.
+    """
     @property
     def failure(self) -> global___Failure:
         """Why it failed."""
@@ -335,6 +552,22 @@ class Attempt(google.protobuf.message.Message):
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When its last process was gone."""
 
+    @property
+    def phases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Phase]:
+        """What it spent its time on, in order."""
+
+    @property
+    def retry_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """For a retry: when its delay passes."""
+
+    @property
+    def gpu_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The GPUs that it was given, as in its CUDA_VISIBLE_DEVICES."""
+
+    @property
+    def cpu_time(self) -> google.protobuf.duration_pb2.Duration:
+        """Once it has ended: the user and system time of its processes."""
+
     def __init__(
         self,
         *,
@@ -350,17 +583,55 @@ class Attempt(google.protobuf.message.Message):
         assign_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        phases: collections.abc.Iterable[global___Phase] | None = ...,
+        retry_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        peak_memory: builtins.int | None = ...,
+        cpu_time: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pid", b"_pid", "_signal", b"_signal", "assign_time", b"assign_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "pid", b"pid", "signal", b"signal", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pid", b"_pid", "_signal", b"_signal", "assign_time", b"assign_time", "attempt", b"attempt", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "job_id", b"job_id", "node", b"node", "pid", b"pid", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "assign_time", b"assign_time", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "peak_memory", b"peak_memory", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "job_id", b"job_id", "node", b"node", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peak_memory", b"_peak_memory"]) -> typing.Literal["peak_memory"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pid", b"_pid"]) -> typing.Literal["pid"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_signal", b"_signal"]) -> typing.Literal["signal"] | None: ...
 
 global___Attempt = Attempt
+
+@typing.final
+class Phase(google.protobuf.message.Message):
+    """A stretch of an attempt's life."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    END_TIME_FIELD_NUMBER: builtins.int
+    kind: global___PhaseKind.ValueType
+    """What went on."""
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it began."""
+
+    @property
+    def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was over. Unset until then."""
+
+    def __init__(
+        self,
+        *,
+        kind: global___PhaseKind.ValueType = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["end_time", b"end_time", "kind", b"kind", "start_time", b"start_time"]) -> None: ...
+
+global___Phase = Phase
 
 @typing.final
 class Failure(google.protobuf.message.Message):
@@ -370,16 +641,51 @@ class Failure(google.protobuf.message.Message):
 
     KIND_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    IN_SETUP_FIELD_NUMBER: builtins.int
     kind: global___FailureKind.ValueType
     """The cause, for programs."""
     message: builtins.str
     """The cause, for people."""
+    in_setup: builtins.bool
+    """It happened in a setup step."""
     def __init__(
         self,
         *,
         kind: global___FailureKind.ValueType = ...,
         message: builtins.str = ...,
+        in_setup: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "message", b"message"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["in_setup", b"in_setup", "kind", b"kind", "message", b"message"]) -> None: ...
 
 global___Failure = Failure
+
+@typing.final
+class FailureGroup(google.protobuf.message.Message):
+    """The failed tasks of a job that have one cause."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FAILURE_FIELD_NUMBER: builtins.int
+    TASK_COUNT_FIELD_NUMBER: builtins.int
+    TASK_INDEXES_FIELD_NUMBER: builtins.int
+    task_count: builtins.int
+    """How many tasks."""
+    @property
+    def failure(self) -> global___Failure:
+        """The cause."""
+
+    @property
+    def task_indexes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The lowest few of their indexes."""
+
+    def __init__(
+        self,
+        *,
+        failure: global___Failure | None = ...,
+        task_count: builtins.int = ...,
+        task_indexes: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "task_count", b"task_count", "task_indexes", b"task_indexes"]) -> None: ...
+
+global___FailureGroup = FailureGroup

@@ -72,6 +72,60 @@ class CreateJobResponse(google.protobuf.message.Message):
 global___CreateJobResponse = CreateJobResponse
 
 @typing.final
+class CreateLargeJobRequest(google.protobuf.message.Message):
+    """One message of CreateLargeJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    TASK_ENV_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> global___CreateJobRequest:
+        """In the first message, and only there."""
+
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """More of `JobSpec.inputs`."""
+
+    @property
+    def task_env(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.spec_pb2.TaskEnv]:
+        """More of `JobSpec.task_env`."""
+
+    def __init__(
+        self,
+        *,
+        job: global___CreateJobRequest | None = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        task_env: collections.abc.Iterable[batchctl.v1.spec_pb2.TaskEnv] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "job", b"job", "task_env", b"task_env"]) -> None: ...
+
+global___CreateLargeJobRequest = CreateLargeJobRequest
+
+@typing.final
+class CreateLargeJobResponse(google.protobuf.message.Message):
+    """The reply of CreateLargeJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> batchctl.v1.job_pb2.Job:
+        """The job."""
+
+    def __init__(
+        self,
+        *,
+        job: batchctl.v1.job_pb2.Job | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___CreateLargeJobResponse = CreateLargeJobResponse
+
+@typing.final
 class GetJobRequest(google.protobuf.message.Message):
     """The request of GetJob."""
 
@@ -273,20 +327,78 @@ class WaitJobResponse(google.protobuf.message.Message):
 global___WaitJobResponse = WaitJobResponse
 
 @typing.final
+class UpdateJobRequest(google.protobuf.message.Message):
+    """The request of UpdateJob. A field that is not set stays as it is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    MAX_PARALLEL_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    priority: builtins.int
+    """As in JobSpec."""
+    max_parallel: builtins.int
+    """As in JobSpec; 0 lifts the limit."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        priority: builtins.int | None = ...,
+        max_parallel: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_parallel", b"_max_parallel", "_priority", b"_priority", "max_parallel", b"max_parallel", "priority", b"priority"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_parallel", b"_max_parallel", "_priority", b"_priority", "job_id", b"job_id", "max_parallel", b"max_parallel", "priority", b"priority"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_parallel", b"_max_parallel"]) -> typing.Literal["max_parallel"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
+
+global___UpdateJobRequest = UpdateJobRequest
+
+@typing.final
+class UpdateJobResponse(google.protobuf.message.Message):
+    """The reply of UpdateJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> batchctl.v1.job_pb2.Job:
+        """The job, after the update."""
+
+    def __init__(
+        self,
+        *,
+        job: batchctl.v1.job_pb2.Job | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___UpdateJobResponse = UpdateJobResponse
+
+@typing.final
 class CancelJobRequest(google.protobuf.message.Message):
     """The request of CancelJob."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
+    TASK_INDEX_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
+    task_index: builtins.int
+    """Only this task. The job goes on."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
+        task_index: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "job_id", b"job_id", "task_index", b"task_index"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___CancelJobRequest = CancelJobRequest
 
@@ -352,12 +464,231 @@ class BatchCancelJobsResponse(google.protobuf.message.Message):
 global___BatchCancelJobsResponse = BatchCancelJobsResponse
 
 @typing.final
-class ListAttemptsRequest(google.protobuf.message.Message):
-    """The request of ListAttempts."""
+class SignalJobRequest(google.protobuf.message.Message):
+    """The request of SignalJob."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    TASK_INDEX_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    signal: builtins.str
+    """A name such as `USR1` or `SIGUSR1`, or its number on Linux. Every process of a task gets it, but USR1 and
+    USR2 spare those that would die of them if another handles them.
+    """
+    task_index: builtins.int
+    """Only this task."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        signal: builtins.str = ...,
+        task_index: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "job_id", b"job_id", "signal", b"signal", "task_index", b"task_index"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
+
+global___SignalJobRequest = SignalJobRequest
+
+@typing.final
+class SignalJobResponse(google.protobuf.message.Message):
+    """The reply of SignalJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TASK_COUNT_FIELD_NUMBER: builtins.int
+    task_count: builtins.int
+    """How many tasks it was sent to."""
+    def __init__(
+        self,
+        *,
+        task_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["task_count", b"task_count"]) -> None: ...
+
+global___SignalJobResponse = SignalJobResponse
+
+@typing.final
+class RetryJobRequest(google.protobuf.message.Message):
+    """The request of RetryJob. The new job has the old one's spec, without `hold`, `start_after` and `after`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    JOB_TIMEOUT_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The old job."""
+    request_id: builtins.str
+    """As in CreateJobRequest."""
+    @property
+    def resources(self) -> batchctl.v1.spec_pb2.Resources:
+        """What is set here replaces that part of the old shape. 0 drops memory, GPUs or a named resource."""
+
+    @property
+    def timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """Replaces `JobSpec.timeout`. 0 lifts it."""
+
+    @property
+    def job_timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """Replaces `JobSpec.job_timeout`. 0 lifts it."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        request_id: builtins.str = ...,
+        resources: batchctl.v1.spec_pb2.Resources | None = ...,
+        timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        job_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job_timeout", b"job_timeout", "resources", b"resources", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "job_timeout", b"job_timeout", "request_id", b"request_id", "resources", b"resources", "timeout", b"timeout"]) -> None: ...
+
+global___RetryJobRequest = RetryJobRequest
+
+@typing.final
+class RetryJobResponse(google.protobuf.message.Message):
+    """The reply of RetryJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> batchctl.v1.job_pb2.Job:
+        """The new job."""
+
+    def __init__(
+        self,
+        *,
+        job: batchctl.v1.job_pb2.Job | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___RetryJobResponse = RetryJobResponse
+
+@typing.final
+class HoldJobRequest(google.protobuf.message.Message):
+    """The request of HoldJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+
+global___HoldJobRequest = HoldJobRequest
+
+@typing.final
+class HoldJobResponse(google.protobuf.message.Message):
+    """The reply of HoldJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> batchctl.v1.job_pb2.Job:
+        """The job, held."""
+
+    def __init__(
+        self,
+        *,
+        job: batchctl.v1.job_pb2.Job | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___HoldJobResponse = HoldJobResponse
+
+@typing.final
+class ReleaseJobRequest(google.protobuf.message.Message):
+    """The request of ReleaseJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+
+global___ReleaseJobRequest = ReleaseJobRequest
+
+@typing.final
+class ReleaseJobResponse(google.protobuf.message.Message):
+    """The reply of ReleaseJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    @property
+    def job(self) -> batchctl.v1.job_pb2.Job:
+        """The job, released."""
+
+    def __init__(
+        self,
+        *,
+        job: batchctl.v1.job_pb2.Job | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___ReleaseJobResponse = ReleaseJobResponse
+
+@typing.final
+class DeleteJobRequest(google.protobuf.message.Message):
+    """The request of DeleteJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+
+global___DeleteJobRequest = DeleteJobRequest
+
+@typing.final
+class DeleteJobResponse(google.protobuf.message.Message):
+    """The reply of DeleteJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DeleteJobResponse = DeleteJobResponse
+
+@typing.final
+class ListTasksRequest(google.protobuf.message.Message):
+    """The request of ListTasks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     job_id: builtins.int
@@ -366,14 +697,113 @@ class ListAttemptsRequest(google.protobuf.message.Message):
     """At most this many. Default: 100; at most 1,000."""
     page_token: builtins.str
     """The `next_page_token` of the page before."""
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[batchctl.v1.job_pb2.TaskState.ValueType]:
+        """Only tasks in one of these states."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        states: collections.abc.Iterable[batchctl.v1.job_pb2.TaskState.ValueType] | None = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token", "states", b"states"]) -> None: ...
+
+global___ListTasksRequest = ListTasksRequest
+
+@typing.final
+class ListTasksResponse(google.protobuf.message.Message):
+    """The reply of ListTasks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.job_pb2.Task]:
+        """The tasks."""
+
+    def __init__(
+        self,
+        *,
+        tasks: collections.abc.Iterable[batchctl.v1.job_pb2.Task] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "tasks", b"tasks"]) -> None: ...
+
+global___ListTasksResponse = ListTasksResponse
+
+@typing.final
+class ListFailuresRequest(google.protobuf.message.Message):
+    """The request of ListFailures."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+
+global___ListFailuresRequest = ListFailuresRequest
+
+@typing.final
+class ListFailuresResponse(google.protobuf.message.Message):
+    """The reply of ListFailures."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: builtins.int
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.job_pb2.FailureGroup]:
+        """The 20 commonest causes, the commonest first."""
+
+    def __init__(
+        self,
+        *,
+        groups: collections.abc.Iterable[batchctl.v1.job_pb2.FailureGroup] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups"]) -> None: ...
+
+global___ListFailuresResponse = ListFailuresResponse
+
+@typing.final
+class ListAttemptsRequest(google.protobuf.message.Message):
+    """The request of ListAttempts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TASK_INDEX_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    page_size: builtins.int
+    """At most this many. Default: 100; at most 1,000."""
+    page_token: builtins.str
+    """The `next_page_token` of the page before."""
+    task_index: builtins.int
+    """Only the attempts of this task."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        task_index: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token", "task_index", b"task_index"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___ListAttemptsRequest = ListAttemptsRequest
 
@@ -414,20 +844,23 @@ class ReadLogRequest(google.protobuf.message.Message):
     TAIL_LINES_FIELD_NUMBER: builtins.int
     FOLLOW_FIELD_NUMBER: builtins.int
     TIMESTAMPS_FIELD_NUMBER: builtins.int
+    THROUGH_RETRIES_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
     """The task. Default: the job's first."""
     attempt: builtins.int
-    """The attempt, from 0. Default: the task's latest."""
+    """The attempt, from 0. Default: the latest that has run."""
     offset: builtins.int
     """At this byte."""
     tail_lines: builtins.int
     """This many lines before the end."""
     follow: builtins.bool
-    """Wait for more, until the task has ended and its log is whole."""
+    """Wait for more, until the attempt has ended and its log is whole."""
     timestamps: builtins.bool
     """Set `time` in each message, and cut messages where it changes."""
+    through_retries: builtins.bool
+    """After that attempt, go on with the task's later ones, each from its first byte."""
     def __init__(
         self,
         *,
@@ -438,9 +871,10 @@ class ReadLogRequest(google.protobuf.message.Message):
         tail_lines: builtins.int = ...,
         follow: builtins.bool = ...,
         timestamps: builtins.bool = ...,
+        through_retries: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "offset", b"offset", "start", b"start", "tail_lines", b"tail_lines", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "follow", b"follow", "job_id", b"job_id", "offset", b"offset", "start", b"start", "tail_lines", b"tail_lines", "task_index", b"task_index", "timestamps", b"timestamps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "follow", b"follow", "job_id", b"job_id", "offset", b"offset", "start", b"start", "tail_lines", b"tail_lines", "task_index", b"task_index", "through_retries", b"through_retries", "timestamps", b"timestamps"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
@@ -452,7 +886,7 @@ global___ReadLogRequest = ReadLogRequest
 
 @typing.final
 class ReadLogResponse(google.protobuf.message.Message):
-    """A piece of a log. The first one may be empty, and only say where the stream starts."""
+    """A piece of a log. The first of an attempt may be empty, and only say where its log starts."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

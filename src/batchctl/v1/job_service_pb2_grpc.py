@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class JobServiceStub(object):
-    """Submits, watches and cancels jobs.
+    """Submits, watches and changes jobs.
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
@@ -43,6 +43,11 @@ class JobServiceStub(object):
                 request_serializer=batchctl_dot_v1_dot_job__service__pb2.CreateJobRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_job__service__pb2.CreateJobResponse.FromString,
                 _registered_method=True)
+        self.CreateLargeJob = channel.stream_unary(
+                '/batchctl.v1.JobService/CreateLargeJob',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.CreateLargeJobRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.CreateLargeJobResponse.FromString,
+                _registered_method=True)
         self.GetJob = channel.unary_unary(
                 '/batchctl.v1.JobService/GetJob',
                 request_serializer=batchctl_dot_v1_dot_job__service__pb2.GetJobRequest.SerializeToString,
@@ -58,6 +63,11 @@ class JobServiceStub(object):
                 request_serializer=batchctl_dot_v1_dot_job__service__pb2.WaitJobRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_job__service__pb2.WaitJobResponse.FromString,
                 _registered_method=True)
+        self.UpdateJob = channel.unary_unary(
+                '/batchctl.v1.JobService/UpdateJob',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.UpdateJobRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.UpdateJobResponse.FromString,
+                _registered_method=True)
         self.CancelJob = channel.unary_unary(
                 '/batchctl.v1.JobService/CancelJob',
                 request_serializer=batchctl_dot_v1_dot_job__service__pb2.CancelJobRequest.SerializeToString,
@@ -67,6 +77,41 @@ class JobServiceStub(object):
                 '/batchctl.v1.JobService/BatchCancelJobs',
                 request_serializer=batchctl_dot_v1_dot_job__service__pb2.BatchCancelJobsRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_job__service__pb2.BatchCancelJobsResponse.FromString,
+                _registered_method=True)
+        self.SignalJob = channel.unary_unary(
+                '/batchctl.v1.JobService/SignalJob',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.SignalJobRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.SignalJobResponse.FromString,
+                _registered_method=True)
+        self.RetryJob = channel.unary_unary(
+                '/batchctl.v1.JobService/RetryJob',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.RetryJobRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.RetryJobResponse.FromString,
+                _registered_method=True)
+        self.HoldJob = channel.unary_unary(
+                '/batchctl.v1.JobService/HoldJob',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.HoldJobRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.HoldJobResponse.FromString,
+                _registered_method=True)
+        self.ReleaseJob = channel.unary_unary(
+                '/batchctl.v1.JobService/ReleaseJob',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.ReleaseJobRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.ReleaseJobResponse.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/batchctl.v1.JobService/DeleteJob',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.DeleteJobResponse.FromString,
+                _registered_method=True)
+        self.ListTasks = channel.unary_unary(
+                '/batchctl.v1.JobService/ListTasks',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.ListTasksRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.ListTasksResponse.FromString,
+                _registered_method=True)
+        self.ListFailures = channel.unary_unary(
+                '/batchctl.v1.JobService/ListFailures',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.ListFailuresRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.ListFailuresResponse.FromString,
                 _registered_method=True)
         self.ListAttempts = channel.unary_unary(
                 '/batchctl.v1.JobService/ListAttempts',
@@ -86,7 +131,7 @@ class JobServiceStub(object):
 
 
 class JobServiceServicer(object):
-    """Submits, watches and cancels jobs.
+    """Submits, watches and changes jobs.
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
@@ -94,6 +139,13 @@ class JobServiceServicer(object):
 
     def CreateJob(self, request, context):
         """Accepts a job and queues it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateLargeJob(self, request_iterator, context):
+        """CreateJob for more inputs than one message holds. Nothing is stored until the stream has ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,8 +172,15 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateJob(self, request, context):
+        """Changes how an unfinished job is scheduled. Tasks that run go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CancelJob(self, request, context):
-        """Cancels a job. A job that has ended, or is already being stopped, stays as it is.
+        """Cancels a job or one of its tasks. What has ended, or is already being stopped, stays as it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -129,6 +188,55 @@ class JobServiceServicer(object):
 
     def BatchCancelJobs(self, request, context):
         """Cancels many jobs in one commit, so that none of them starts in a slot that another frees.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SignalJob(self, request, context):
+        """Sends a signal to a job's running tasks. FAILED_PRECONDITION if none runs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetryJob(self, request, context):
+        """Makes a new job of the tasks of an ended job that did not succeed, under their old indexes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def HoldJob(self, request, context):
+        """Makes an unfinished job start no more tasks. Those that run go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseJob(self, request, context):
+        """Undoes a hold.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Deletes a job that has ended or has not started, with its logs and secrets. Its events stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTasks(self, request, context):
+        """Lists the tasks of a job, by index.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFailures(self, request, context):
+        """Groups the failed tasks of a job by cause.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -163,6 +271,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=batchctl_dot_v1_dot_job__service__pb2.CreateJobRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_job__service__pb2.CreateJobResponse.SerializeToString,
             ),
+            'CreateLargeJob': grpc.stream_unary_rpc_method_handler(
+                    servicer.CreateLargeJob,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.CreateLargeJobRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.CreateLargeJobResponse.SerializeToString,
+            ),
             'GetJob': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJob,
                     request_deserializer=batchctl_dot_v1_dot_job__service__pb2.GetJobRequest.FromString,
@@ -178,6 +291,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=batchctl_dot_v1_dot_job__service__pb2.WaitJobRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_job__service__pb2.WaitJobResponse.SerializeToString,
             ),
+            'UpdateJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateJob,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.UpdateJobRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.UpdateJobResponse.SerializeToString,
+            ),
             'CancelJob': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelJob,
                     request_deserializer=batchctl_dot_v1_dot_job__service__pb2.CancelJobRequest.FromString,
@@ -187,6 +305,41 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.BatchCancelJobs,
                     request_deserializer=batchctl_dot_v1_dot_job__service__pb2.BatchCancelJobsRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_job__service__pb2.BatchCancelJobsResponse.SerializeToString,
+            ),
+            'SignalJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.SignalJob,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.SignalJobRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.SignalJobResponse.SerializeToString,
+            ),
+            'RetryJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetryJob,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.RetryJobRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.RetryJobResponse.SerializeToString,
+            ),
+            'HoldJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.HoldJob,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.HoldJobRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.HoldJobResponse.SerializeToString,
+            ),
+            'ReleaseJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseJob,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.ReleaseJobRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.ReleaseJobResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.DeleteJobRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.DeleteJobResponse.SerializeToString,
+            ),
+            'ListTasks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTasks,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.ListTasksRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.ListTasksResponse.SerializeToString,
+            ),
+            'ListFailures': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFailures,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.ListFailuresRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.ListFailuresResponse.SerializeToString,
             ),
             'ListAttempts': grpc.unary_unary_rpc_method_handler(
                     servicer.ListAttempts,
@@ -212,7 +365,7 @@ def add_JobServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class JobService(object):
-    """Submits, watches and cancels jobs.
+    """Submits, watches and changes jobs.
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
@@ -235,6 +388,33 @@ class JobService(object):
             '/batchctl.v1.JobService/CreateJob',
             batchctl_dot_v1_dot_job__service__pb2.CreateJobRequest.SerializeToString,
             batchctl_dot_v1_dot_job__service__pb2.CreateJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateLargeJob(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/batchctl.v1.JobService/CreateLargeJob',
+            batchctl_dot_v1_dot_job__service__pb2.CreateLargeJobRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.CreateLargeJobResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -327,6 +507,33 @@ class JobService(object):
             _registered_method=True)
 
     @staticmethod
+    def UpdateJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/UpdateJob',
+            batchctl_dot_v1_dot_job__service__pb2.UpdateJobRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.UpdateJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def CancelJob(request,
             target,
             options=(),
@@ -370,6 +577,195 @@ class JobService(object):
             '/batchctl.v1.JobService/BatchCancelJobs',
             batchctl_dot_v1_dot_job__service__pb2.BatchCancelJobsRequest.SerializeToString,
             batchctl_dot_v1_dot_job__service__pb2.BatchCancelJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SignalJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/SignalJob',
+            batchctl_dot_v1_dot_job__service__pb2.SignalJobRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.SignalJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetryJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/RetryJob',
+            batchctl_dot_v1_dot_job__service__pb2.RetryJobRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.RetryJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/HoldJob',
+            batchctl_dot_v1_dot_job__service__pb2.HoldJobRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.HoldJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/ReleaseJob',
+            batchctl_dot_v1_dot_job__service__pb2.ReleaseJobRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.ReleaseJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/DeleteJob',
+            batchctl_dot_v1_dot_job__service__pb2.DeleteJobRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.DeleteJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/ListTasks',
+            batchctl_dot_v1_dot_job__service__pb2.ListTasksRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.ListTasksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFailures(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/ListFailures',
+            batchctl_dot_v1_dot_job__service__pb2.ListFailuresRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.ListFailuresResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class JobServiceStub:
-    """Submits, watches and cancels jobs.
+    """Submits, watches and changes jobs.
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
@@ -30,6 +30,12 @@ class JobServiceStub:
         batchctl.v1.job_service_pb2.CreateJobResponse,
     ]
     """Accepts a job and queues it."""
+
+    CreateLargeJob: grpc.StreamUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.CreateLargeJobRequest,
+        batchctl.v1.job_service_pb2.CreateLargeJobResponse,
+    ]
+    """CreateJob for more inputs than one message holds. Nothing is stored until the stream has ended."""
 
     GetJob: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.GetJobRequest,
@@ -49,17 +55,65 @@ class JobServiceStub:
     ]
     """Returns when a job has ended, or when the timeout has passed."""
 
+    UpdateJob: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.UpdateJobRequest,
+        batchctl.v1.job_service_pb2.UpdateJobResponse,
+    ]
+    """Changes how an unfinished job is scheduled. Tasks that run go on."""
+
     CancelJob: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.CancelJobRequest,
         batchctl.v1.job_service_pb2.CancelJobResponse,
     ]
-    """Cancels a job. A job that has ended, or is already being stopped, stays as it is."""
+    """Cancels a job or one of its tasks. What has ended, or is already being stopped, stays as it is."""
 
     BatchCancelJobs: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.BatchCancelJobsRequest,
         batchctl.v1.job_service_pb2.BatchCancelJobsResponse,
     ]
     """Cancels many jobs in one commit, so that none of them starts in a slot that another frees."""
+
+    SignalJob: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.SignalJobRequest,
+        batchctl.v1.job_service_pb2.SignalJobResponse,
+    ]
+    """Sends a signal to a job's running tasks. FAILED_PRECONDITION if none runs."""
+
+    RetryJob: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.RetryJobRequest,
+        batchctl.v1.job_service_pb2.RetryJobResponse,
+    ]
+    """Makes a new job of the tasks of an ended job that did not succeed, under their old indexes."""
+
+    HoldJob: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.HoldJobRequest,
+        batchctl.v1.job_service_pb2.HoldJobResponse,
+    ]
+    """Makes an unfinished job start no more tasks. Those that run go on."""
+
+    ReleaseJob: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.ReleaseJobRequest,
+        batchctl.v1.job_service_pb2.ReleaseJobResponse,
+    ]
+    """Undoes a hold."""
+
+    DeleteJob: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.DeleteJobRequest,
+        batchctl.v1.job_service_pb2.DeleteJobResponse,
+    ]
+    """Deletes a job that has ended or has not started, with its logs and secrets. Its events stay."""
+
+    ListTasks: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.ListTasksRequest,
+        batchctl.v1.job_service_pb2.ListTasksResponse,
+    ]
+    """Lists the tasks of a job, by index."""
+
+    ListFailures: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.ListFailuresRequest,
+        batchctl.v1.job_service_pb2.ListFailuresResponse,
+    ]
+    """Groups the failed tasks of a job by cause."""
 
     ListAttempts: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.ListAttemptsRequest,
@@ -80,7 +134,7 @@ class JobServiceStub:
     """Streams events in order, and misses none."""
 
 class JobServiceAsyncStub:
-    """Submits, watches and cancels jobs.
+    """Submits, watches and changes jobs.
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
@@ -91,6 +145,12 @@ class JobServiceAsyncStub:
         batchctl.v1.job_service_pb2.CreateJobResponse,
     ]
     """Accepts a job and queues it."""
+
+    CreateLargeJob: grpc.aio.StreamUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.CreateLargeJobRequest,
+        batchctl.v1.job_service_pb2.CreateLargeJobResponse,
+    ]
+    """CreateJob for more inputs than one message holds. Nothing is stored until the stream has ended."""
 
     GetJob: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.GetJobRequest,
@@ -110,17 +170,65 @@ class JobServiceAsyncStub:
     ]
     """Returns when a job has ended, or when the timeout has passed."""
 
+    UpdateJob: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.UpdateJobRequest,
+        batchctl.v1.job_service_pb2.UpdateJobResponse,
+    ]
+    """Changes how an unfinished job is scheduled. Tasks that run go on."""
+
     CancelJob: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.CancelJobRequest,
         batchctl.v1.job_service_pb2.CancelJobResponse,
     ]
-    """Cancels a job. A job that has ended, or is already being stopped, stays as it is."""
+    """Cancels a job or one of its tasks. What has ended, or is already being stopped, stays as it is."""
 
     BatchCancelJobs: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.BatchCancelJobsRequest,
         batchctl.v1.job_service_pb2.BatchCancelJobsResponse,
     ]
     """Cancels many jobs in one commit, so that none of them starts in a slot that another frees."""
+
+    SignalJob: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.SignalJobRequest,
+        batchctl.v1.job_service_pb2.SignalJobResponse,
+    ]
+    """Sends a signal to a job's running tasks. FAILED_PRECONDITION if none runs."""
+
+    RetryJob: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.RetryJobRequest,
+        batchctl.v1.job_service_pb2.RetryJobResponse,
+    ]
+    """Makes a new job of the tasks of an ended job that did not succeed, under their old indexes."""
+
+    HoldJob: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.HoldJobRequest,
+        batchctl.v1.job_service_pb2.HoldJobResponse,
+    ]
+    """Makes an unfinished job start no more tasks. Those that run go on."""
+
+    ReleaseJob: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.ReleaseJobRequest,
+        batchctl.v1.job_service_pb2.ReleaseJobResponse,
+    ]
+    """Undoes a hold."""
+
+    DeleteJob: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.DeleteJobRequest,
+        batchctl.v1.job_service_pb2.DeleteJobResponse,
+    ]
+    """Deletes a job that has ended or has not started, with its logs and secrets. Its events stay."""
+
+    ListTasks: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.ListTasksRequest,
+        batchctl.v1.job_service_pb2.ListTasksResponse,
+    ]
+    """Lists the tasks of a job, by index."""
+
+    ListFailures: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.ListFailuresRequest,
+        batchctl.v1.job_service_pb2.ListFailuresResponse,
+    ]
+    """Groups the failed tasks of a job by cause."""
 
     ListAttempts: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.ListAttemptsRequest,
@@ -141,7 +249,7 @@ class JobServiceAsyncStub:
     """Streams events in order, and misses none."""
 
 class JobServiceServicer(metaclass=abc.ABCMeta):
-    """Submits, watches and cancels jobs.
+    """Submits, watches and changes jobs.
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
@@ -154,6 +262,14 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.job_service_pb2.CreateJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.CreateJobResponse]]:
         """Accepts a job and queues it."""
+
+    @abc.abstractmethod
+    def CreateLargeJob(
+        self,
+        request_iterator: _MaybeAsyncIterator[batchctl.v1.job_service_pb2.CreateLargeJobRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.CreateLargeJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.CreateLargeJobResponse]]:
+        """CreateJob for more inputs than one message holds. Nothing is stored until the stream has ended."""
 
     @abc.abstractmethod
     def GetJob(
@@ -180,12 +296,20 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         """Returns when a job has ended, or when the timeout has passed."""
 
     @abc.abstractmethod
+    def UpdateJob(
+        self,
+        request: batchctl.v1.job_service_pb2.UpdateJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.UpdateJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.UpdateJobResponse]]:
+        """Changes how an unfinished job is scheduled. Tasks that run go on."""
+
+    @abc.abstractmethod
     def CancelJob(
         self,
         request: batchctl.v1.job_service_pb2.CancelJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.job_service_pb2.CancelJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.CancelJobResponse]]:
-        """Cancels a job. A job that has ended, or is already being stopped, stays as it is."""
+        """Cancels a job or one of its tasks. What has ended, or is already being stopped, stays as it is."""
 
     @abc.abstractmethod
     def BatchCancelJobs(
@@ -194,6 +318,62 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.job_service_pb2.BatchCancelJobsResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.BatchCancelJobsResponse]]:
         """Cancels many jobs in one commit, so that none of them starts in a slot that another frees."""
+
+    @abc.abstractmethod
+    def SignalJob(
+        self,
+        request: batchctl.v1.job_service_pb2.SignalJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.SignalJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.SignalJobResponse]]:
+        """Sends a signal to a job's running tasks. FAILED_PRECONDITION if none runs."""
+
+    @abc.abstractmethod
+    def RetryJob(
+        self,
+        request: batchctl.v1.job_service_pb2.RetryJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.RetryJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.RetryJobResponse]]:
+        """Makes a new job of the tasks of an ended job that did not succeed, under their old indexes."""
+
+    @abc.abstractmethod
+    def HoldJob(
+        self,
+        request: batchctl.v1.job_service_pb2.HoldJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.HoldJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.HoldJobResponse]]:
+        """Makes an unfinished job start no more tasks. Those that run go on."""
+
+    @abc.abstractmethod
+    def ReleaseJob(
+        self,
+        request: batchctl.v1.job_service_pb2.ReleaseJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.ReleaseJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.ReleaseJobResponse]]:
+        """Undoes a hold."""
+
+    @abc.abstractmethod
+    def DeleteJob(
+        self,
+        request: batchctl.v1.job_service_pb2.DeleteJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.DeleteJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.DeleteJobResponse]]:
+        """Deletes a job that has ended or has not started, with its logs and secrets. Its events stay."""
+
+    @abc.abstractmethod
+    def ListTasks(
+        self,
+        request: batchctl.v1.job_service_pb2.ListTasksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.ListTasksResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.ListTasksResponse]]:
+        """Lists the tasks of a job, by index."""
+
+    @abc.abstractmethod
+    def ListFailures(
+        self,
+        request: batchctl.v1.job_service_pb2.ListFailuresRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.ListFailuresResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.ListFailuresResponse]]:
+        """Groups the failed tasks of a job by cause."""
 
     @abc.abstractmethod
     def ListAttempts(

@@ -8,10 +8,46 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Condition:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ConditionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Condition.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CONDITION_UNSPECIFIED: _Condition.ValueType  # 0
+    """The default."""
+    CONDITION_SUCCEEDED: _Condition.ValueType  # 1
+    """As SUCCEEDED."""
+    CONDITION_FAILED: _Condition.ValueType  # 2
+    """As FAILED."""
+    CONDITION_FINISHED: _Condition.ValueType  # 3
+    """In any way, also as CANCELLED."""
+
+class Condition(_Condition, metaclass=_ConditionEnumTypeWrapper):
+    """How a job must have ended."""
+
+CONDITION_UNSPECIFIED: Condition.ValueType  # 0
+"""The default."""
+CONDITION_SUCCEEDED: Condition.ValueType  # 1
+"""As SUCCEEDED."""
+CONDITION_FAILED: Condition.ValueType  # 2
+"""As FAILED."""
+CONDITION_FINISHED: Condition.ValueType  # 3
+"""In any way, also as CANCELLED."""
+global___Condition = Condition
 
 @typing.final
 class JobSpec(google.protobuf.message.Message):
@@ -55,6 +91,22 @@ class JobSpec(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class SecretsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
@@ -65,6 +117,28 @@ class JobSpec(google.protobuf.message.Message):
     RESOURCES_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     GRACE_FIELD_NUMBER: builtins.int
+    SETUP_FIELD_NUMBER: builtins.int
+    SECRETS_FIELD_NUMBER: builtins.int
+    TASK_COUNT_FIELD_NUMBER: builtins.int
+    FIRST_TASK_INDEX_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    TASK_ENV_FIELD_NUMBER: builtins.int
+    OUTPUT_DIR_FIELD_NUMBER: builtins.int
+    INPUT_ROOT_FIELD_NUMBER: builtins.int
+    MAX_PARALLEL_FIELD_NUMBER: builtins.int
+    IN_ORDER_FIELD_NUMBER: builtins.int
+    MAX_FAILURES_FIELD_NUMBER: builtins.int
+    RETRIES_FIELD_NUMBER: builtins.int
+    LOST_RETRIES_FIELD_NUMBER: builtins.int
+    RETRY_DELAY_FIELD_NUMBER: builtins.int
+    MAX_RETRY_DELAY_FIELD_NUMBER: builtins.int
+    RETRY_ON_FIELD_NUMBER: builtins.int
+    FAIL_ON_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    JOB_TIMEOUT_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    START_AFTER_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A free label. It need not be unique and is never part of a path."""
     run: builtins.str
@@ -75,6 +149,34 @@ class JobSpec(google.protobuf.message.Message):
     """
     priority: builtins.int
     """From 0 to 99; higher goes first. Default: 50."""
+    setup: builtins.str
+    """A script that each attempt runs first: a short form of a first step with `setup`."""
+    task_count: builtins.int
+    """How many tasks, up to 10 million. Default: the length of `inputs` or `task_env`, or else 1."""
+    first_task_index: builtins.int
+    """The index of the first task."""
+    output_dir: builtins.str
+    """Each task gets a temporary path in BATCH_OUTPUT. What it writes there, or beside it, moves into this
+    directory if the attempt succeeds. A relative path starts from `workdir`.
+    """
+    input_root: builtins.str
+    """With `output_dir`: a directory that every input starts with. An output has the path that its input has
+    below it. Without this, an output is named by its task's index.
+    """
+    max_parallel: builtins.int
+    """At most this many tasks run at once. Default: no limit."""
+    in_order: builtins.bool
+    """A task starts only when the one before it has ended, retries and all."""
+    max_failures: builtins.int
+    """Fail the job, and stop its other tasks, once this many have failed. Default: no limit."""
+    retries: builtins.int
+    """How often a task is tried again after an attempt failed."""
+    lost_retries: builtins.int
+    """How often a task is tried again after an attempt was lost. Such attempts do not count against `retries`.
+    Default: the same number as `retries`.
+    """
+    hold: builtins.bool
+    """Start nothing until ReleaseJob."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Free keys and values by which jobs can be selected."""
@@ -99,6 +201,52 @@ class JobSpec(google.protobuf.message.Message):
     def grace(self) -> google.protobuf.duration_pb2.Duration:
         """How long processes get between SIGTERM and SIGKILL. Default: 10 seconds."""
 
+    @property
+    def secrets(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Variables whose values are write-only: a reply shows each name with an empty value."""
+
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """One for each task, which sees it as BATCH_INPUT. ListTasks shows them, and GetJob does not."""
+
+    @property
+    def task_env(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TaskEnv]:
+        """One for each task. They override `env`. ListTasks shows them, and GetJob does not."""
+
+    @property
+    def retry_delay(self) -> google.protobuf.duration_pb2.Duration:
+        """The wait before a task's first retry. It doubles with each, and up to a quarter is added at random.
+        Default: 1 second.
+        """
+
+    @property
+    def max_retry_delay(self) -> google.protobuf.duration_pb2.Duration:
+        """Where the doubling stops. Default: 5 minutes, or `retry_delay` if that is longer."""
+
+    @property
+    def retry_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Retry only after these exit codes. A signal counts as 128 plus its number."""
+
+    @property
+    def fail_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Retry after any exit code but these."""
+
+    @property
+    def timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """How long one attempt may run. Default: no limit."""
+
+    @property
+    def job_timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """How long the job may take, from the start of its first process. Default: no limit."""
+
+    @property
+    def start_after(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Start nothing before this time."""
+
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Dependency]:
+        """Start nothing until all of these hold. The job fails as soon as one no longer can."""
+
     def __init__(
         self,
         *,
@@ -112,10 +260,37 @@ class JobSpec(google.protobuf.message.Message):
         resources: global___Resources | None = ...,
         priority: builtins.int | None = ...,
         grace: google.protobuf.duration_pb2.Duration | None = ...,
+        setup: builtins.str = ...,
+        secrets: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        task_count: builtins.int | None = ...,
+        first_task_index: builtins.int = ...,
+        inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        task_env: collections.abc.Iterable[global___TaskEnv] | None = ...,
+        output_dir: builtins.str = ...,
+        input_root: builtins.str = ...,
+        max_parallel: builtins.int = ...,
+        in_order: builtins.bool = ...,
+        max_failures: builtins.int = ...,
+        retries: builtins.int = ...,
+        lost_retries: builtins.int | None = ...,
+        retry_delay: google.protobuf.duration_pb2.Duration | None = ...,
+        max_retry_delay: google.protobuf.duration_pb2.Duration | None = ...,
+        retry_on: collections.abc.Iterable[builtins.int] | None = ...,
+        fail_on: collections.abc.Iterable[builtins.int] | None = ...,
+        timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        job_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        hold: builtins.bool = ...,
+        start_after: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        after: collections.abc.Iterable[global___Dependency] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_priority", b"_priority", "grace", b"grace", "priority", b"priority", "resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_priority", b"_priority", "command", b"command", "env", b"env", "grace", b"grace", "labels", b"labels", "name", b"name", "priority", b"priority", "resources", b"resources", "run", b"run", "steps", b"steps", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "grace", b"grace", "hold", b"hold", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secrets", b"secrets", "setup", b"setup", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "workdir", b"workdir"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_task_count", b"_task_count"]) -> typing.Literal["task_count"] | None: ...
 
 global___JobSpec = JobSpec
 
@@ -125,19 +300,59 @@ class Step(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     COMMAND_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     SCRIPT_PATH_FIELD_NUMBER: builtins.int
     INTERPRETER_FIELD_NUMBER: builtins.int
+    SETUP_FIELD_NUMBER: builtins.int
+    IGNORE_EXIT_STATUS_FIELD_NUMBER: builtins.int
+    BACKGROUND_FIELD_NUMBER: builtins.int
+    ALWAYS_RUN_FIELD_NUMBER: builtins.int
+    TIMEOUT_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The text of a script."""
     script_path: builtins.str
     """The path of a script, which is read when the step starts."""
     interpreter: builtins.str
     """The program that runs a script that has no `#!` line. Default: bash, or /bin/sh without it."""
+    setup: builtins.bool
+    """It prepares for the steps that follow, and its failure is marked as one of the setup. Such steps come first."""
+    ignore_exit_status: builtins.bool
+    """Its exit code, or its death by a signal, does not fail the task."""
+    background: builtins.bool
+    """The next step starts at once. This one is ended after the last that is not in the background, which is
+    no failure. If it fails by itself before then, so does the task.
+    """
+    always_run: builtins.bool
+    """It runs even after a failure, though not after a cancel or the attempt's `timeout`."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """A program and its arguments, run with no shell."""
+
+    @property
+    def timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """How long it may run. Default: no limit."""
+
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Variables for this step. They override the task's."""
 
     def __init__(
         self,
@@ -146,10 +361,75 @@ class Step(google.protobuf.message.Message):
         run: builtins.str = ...,
         script_path: builtins.str = ...,
         interpreter: builtins.str = ...,
+        setup: builtins.bool = ...,
+        ignore_exit_status: builtins.bool = ...,
+        background: builtins.bool = ...,
+        always_run: builtins.bool = ...,
+        timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "interpreter", b"interpreter", "run", b"run", "script_path", b"script_path"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["always_run", b"always_run", "background", b"background", "command", b"command", "env", b"env", "ignore_exit_status", b"ignore_exit_status", "interpreter", b"interpreter", "run", b"run", "script_path", b"script_path", "setup", b"setup", "timeout", b"timeout"]) -> None: ...
 
 global___Step = Step
+
+@typing.final
+class TaskEnv(google.protobuf.message.Message):
+    """The variables of one task."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ENV_FIELD_NUMBER: builtins.int
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By name."""
+
+    def __init__(
+        self,
+        *,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["env", b"env"]) -> None: ...
+
+global___TaskEnv = TaskEnv
+
+@typing.final
+class Dependency(google.protobuf.message.Message):
+    """Something that must have become of another job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    CONDITION_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """That job."""
+    condition: global___Condition.ValueType
+    """Default: SUCCEEDED."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        condition: global___Condition.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["condition", b"condition", "job_id", b"job_id"]) -> None: ...
+
+global___Dependency = Dependency
 
 @typing.final
 class Resources(google.protobuf.message.Message):
@@ -157,17 +437,52 @@ class Resources(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class NamedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     CPUS_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    NAMED_FIELD_NUMBER: builtins.int
     cpus: builtins.float
     """CPUs, in steps of 0.001. They are counted, not enforced. Default: 1."""
+    memory: builtins.int
+    """Bytes of memory. An attempt that uses more is killed. Default: not counted and not limited."""
+    gpus: builtins.float
+    """A whole number of GPUs, or a fraction of one. Fractions are counted, not enforced."""
+    @property
+    def named(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Amounts of named resources, whose totals `AdminService.SetResource` sets."""
+
     def __init__(
         self,
         *,
         cpus: builtins.float | None = ...,
+        memory: builtins.int | None = ...,
+        gpus: builtins.float | None = ...,
+        named: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "cpus", b"cpus"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "cpus", b"cpus"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpus", b"_gpus", "_memory", b"_memory", "cpus", b"cpus", "gpus", b"gpus", "memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpus", b"_gpus", "_memory", b"_memory", "cpus", b"cpus", "gpus", b"gpus", "memory", b"memory", "named", b"named"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cpus", b"_cpus"]) -> typing.Literal["cpus"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpus", b"_gpus"]) -> typing.Literal["gpus"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory", b"_memory"]) -> typing.Literal["memory"] | None: ...
 
 global___Resources = Resources
 
