@@ -1,3 +1,43 @@
-"""A self-hosted control plane for batch jobs."""
+"""A self-hosted control plane for batch jobs. `Client` and `AsyncClient` are its Python SDK."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+__all__ = [
+    "AsyncClient",
+    "AsyncJobHandle",
+    "BatchctlError",
+    "Client",
+    "InvalidRequest",
+    "JobFailed",
+    "JobHandle",
+    "NotFinished",
+    "NotFound",
+    "NothingToDo",
+    "Unavailable",
+]
+
+if TYPE_CHECKING:
+    from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
+    from batchctl.client.blocking import Client, JobHandle
+    from batchctl.client.errors import (
+        BatchctlError,
+        InvalidRequest,
+        JobFailed,
+        NotFinished,
+        NotFound,
+        NothingToDo,
+        Unavailable,
+    )
+else:
+
+    def __getattr__(name):
+        # Loaded on first use: the runner imports this package too, and must not load gRPC.
+        for module in ("errors", "asynchronous", "blocking") if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"batchctl.client.{module}"), name, None):
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*globals(), *__all__]

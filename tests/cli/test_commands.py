@@ -12,11 +12,6 @@ import pytest
 from harness.conditions import is_alive
 
 
-@pytest.fixture
-def b(server):
-    return server.cli
-
-
 @pytest.mark.parametrize(
     ("arguments", "code", "stdout"),
     [
@@ -132,6 +127,16 @@ def test_ctrl_c_on_run_says_what_became_of_the_job(b, gate):
         (["submit", "--grace", "5 parsecs", "true"], "not a duration"),
         (["submit", "--cpus", "lots", "true"], "not a number of CPUs"),
         (["submit", "--env", "A", "true"], "KEY=VALUE"),
+        (["submit", "--memory", "512", "true"], "as in 512M"),
+        (["submit", "--gpus", "1.5", "true"], "not a number of GPUs"),
+        (["submit", "--array", "9-1", "true"], "rising range"),
+        (["submit", "--array", "2", "--each-line", "-", "true"], "Give only one"),
+        (["submit", "--skip-existing", "true"], "needs --each-file"),
+        (["submit", "--after", "1:exploded", "true"], ":finished"),
+        (["submit", "--retry-on", "1,x", "true"], "not an exit code"),
+        (["submit", "--resource", "downloads", "true"], "NAME=N"),
+        (["submit", "--start-after", "25:00", "true"], "not a time"),
+        (["update", "1"], "say what to change"),
         (["wait"], "name the jobs"),
         (["cancel", "7-3"], "rising range"),
         (["status", "seven"], "not a job's id"),
@@ -143,10 +148,10 @@ def test_wrong_usage_exits_2_and_starts_no_server(cli, arguments, words):
     assert not cli.home.exists()
 
 
-@pytest.mark.parametrize("command", ["status", "logs", "cancel", "events"])
+@pytest.mark.parametrize("command", ["status", "logs", "cancel", "events", "tasks", "retry", "rm"])
 def test_an_unknown_job_is_one_line_and_exit_125(b, command):
     result = b(command, 10**9, code=125)
-    assert re.fullmatch(r"error: .*no job 1000000000.*\n", result.stderr)
+    assert re.fullmatch(r"error: there is no job 1000000000.*\n", result.stderr)
     assert not result.stdout
 
 

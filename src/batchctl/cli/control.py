@@ -1,30 +1,128 @@
 """Commands that change jobs."""
 
-from batchctl.cli.output import connect, say
-from batchctl.cli.selecting import All, Ids, Labels, Name, Selection, States
-from batchctl.cli.words import outcome_of
-from batchctl.client import jobs
+from collections.abc import Callable, Mapping
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from batchctl.cli import exit_codes, words
+from batchctl.cli.complaints import complain
+from batchctl.cli.connecting import CommandClient
+from batchctl.cli.job_options import MaxParallel, Priority
+from batchctl.cli.output import say
+from batchctl.cli.selecting import All, Ids, Labels, Name, OneId, Selection, States, TaskIndex, one_id
+from batchctl.client.blocking import JobHandle
+from batchctl.client.errors import InvalidRequest, NotFound
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 
 _IDS_PER_REQUEST = 10_000
-_UNFINISHED = (job_pb2.JOB_STATE_CREATED, job_pb2.JOB_STATE_QUEUED, job_pb2.JOB_STATE_RUNNING)
 
 
 def cancel(
-    ids: Ids = None, every: All = False, name: Name = None, labels: Labels = None, states: States = None
+    ids: Ids = None,
+    task: TaskIndex = None,
+    every: All = False,
+    name: Name = None,
+    labels: Labels = None,
+    states: States = None,
 ) -> None:
     """Cancel jobs: SIGTERM now, and SIGKILL after their grace period."""
     selection = Selection.of(ids, every, name, labels, states)
-    if not ids and not states:
-        selection.wanted.states.extend(_UNFINISHED)  # No need to list a year of finished jobs.
-    with connect() as connection:
-        job_ids, cancelled = selection.resolve(connection), []
-        # From the newest down: the jobs that wait go before those that would free a slot for them.
-        for end in range(len(job_ids), 0, -_IDS_PER_REQUEST):
-            request = pb.BatchCancelJobsRequest(job_ids=job_ids[max(end - _IDS_PER_REQUEST, 0) : end])
-            cancelled += connection.call(lambda stubs: stubs.jobs.BatchCancelJobs, request).cancelled_job_ids
-        if len(job_ids) == 1 and not cancelled:
-            say(f"nothing to cancel: {outcome_of(jobs.get(connection, job_ids[0]))}")
+    with CommandClient() as client:
+        jobs = selection.resolve(client, unfinished=True)
+        if task is None:
+            _cancel_jobs(client, sorted(jobs))
         else:
-            say(f"cancelled job {cancelled[0]}" if len(cancelled) == 1 else f"cancelled {len(cancelled)} jobs")
+            _apply(client, jobs, lambda job: _cancel_task(job, task), f"cancelled task {task} of")
+
+
+def hold(ids: Ids = None, every: All = False, name: Name = None, labels: Labels = None, states: States = None) -> None:
+    """Make jobs start no more tasks. Those that run go on."""
+    selection = Selection.of(ids, every, name, labels, states)
+    with CommandClient() as client:
+        jobs = selection.resolve(client, unfinished=True, where=lambda job: not job.held)
+        _apply(client, jobs, JobHandle.hold, "held")
+
+
+def release(
+    ids: Ids = None, every: All = False, name: Name = None, labels: Labels = None, states: States = None
+) -> None:
+    """Let held jobs go on."""
+    selection = Selection.of(ids, every, name, labels, states)
+    with CommandClient() as client:
+        jobs = selection.resolve(client, unfinished=True, where=lambda job: job.held)
+        _apply(client, jobs, JobHandle.release, "released")
+
+
+def rm(ids: Ids = None, every: All = False, name: Name = None, labels: Labels = None, states: States = None) -> None:
+    """Delete jobs that have ended or have not started, with their logs."""
+    selection = Selection.of(ids, every, name, labels, states)
+    with CommandClient() as client:
+        # From the newest down: a job goes before the one that it waits for.
+        jobs = dict(sorted(selection.resolve(client).items(), reverse=True))
+        _apply(client, jobs, JobHandle.delete, "deleted")
+
+
+def update(job: OneId, priority: Priority = None, max_parallel: MaxParallel = None) -> None:
+    """Change a job's priority, or how many of its tasks run at once."""
+    if priority is None and max_parallel is None:
+        raise typer.BadParameter("say what to change, with --priority or --max-parallel.")
+    with CommandClient() as client:
+        updated = client.job(one_id(client, job)).update(priority=priority, max_parallel=max_parallel)
+    say(f"updated job {updated.job_id}")
+
+
+def signal(
+    job: OneId,
+    name: Annotated[str, Argument(metavar="SIGNAL", help="Such as USR1, SIGINT or 15.")],
+    task: TaskIndex = None,
+) -> None:
+    """Send a signal to a job's running tasks."""
+    with CommandClient() as client:
+        handle = client.job(one_id(client, job))
+        say(f"sent {name} to {words.quantity(handle.signal(name, task), 'task')} of job {handle.id}")
+
+
+def _cancel_jobs(client: CommandClient, job_ids: list[int]) -> None:
+    cancelled: list[int] = []
+    # From the newest down: the jobs that wait go before those that would free a slot for them.
+    for end in range(len(job_ids), 0, -_IDS_PER_REQUEST):
+        request = pb.BatchCancelJobsRequest(job_ids=job_ids[max(end - _IDS_PER_REQUEST, 0) : end])
+        cancelled += client.call(lambda stubs: stubs.jobs.BatchCancelJobs, request).cancelled_job_ids
+    if len(job_ids) == 1 and not cancelled:
+        say(f"nothing to cancel: {words.situation_of(client.job(job_ids[0]).get())}")
+    else:
+        say(f"cancelled {words.some_jobs(cancelled)}")
+
+
+def _cancel_task(job: JobHandle, index: int) -> bool:
+    job.cancel(index)
+    *_, last = job_pb2.Attempt(), *job.attempts(index)
+    if had_ended := last.state in (job_pb2.TASK_STATE_SUCCEEDED, job_pb2.TASK_STATE_FAILED):
+        say(f"nothing to cancel: task {index} of job {job.id} {words.task_state(last.state).lower()}")
+    return not had_ended
+
+
+def _apply(client: CommandClient, jobs: Mapping[int, bool], action: Callable[[JobHandle], object], verb: str) -> None:
+    """A job to which the action does not apply is an error if it was named, and is passed over if it was picked.
+
+    The action returns False where it has changed nothing, and said so.
+    """
+    changed, passed_over, has_failed = [], 0, False
+    for job_id, is_named in jobs.items():
+        try:
+            if action(client.job(job_id)) is not False:
+                changed.append(job_id)
+        except (InvalidRequest, NotFound) as error:
+            if is_named:
+                complain(error)
+                has_failed = True
+            else:
+                passed_over += 1
+    if changed or passed_over or not jobs:
+        rest = f", and passed over {passed_over:,} to which it does not apply" if passed_over else ""
+        say(f"{verb} {words.some_jobs(changed)}{rest}")
+    if has_failed:
+        raise typer.Exit(exit_codes.OUR_ERROR)

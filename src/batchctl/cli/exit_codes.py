@@ -12,16 +12,21 @@ OUR_ERROR = 125
 INTERRUPTED = 130
 
 _BY_STATE = {job_pb2.JOB_STATE_SUCCEEDED: 0, job_pb2.JOB_STATE_FAILED: FAILED, job_pb2.JOB_STATE_CANCELLED: CANCELLED}
-_TASK_HAS_THE_SAY = (job_pb2.FAILURE_KIND_EXIT_CODE, job_pb2.FAILURE_KIND_SIGNAL, job_pb2.FAILURE_KIND_COULD_NOT_START)
+_BY_TASK_STATE = {job_pb2.TASK_STATE_SUCCEEDED: 0, job_pb2.TASK_STATE_FAILED: FAILED}
 
 
 def of_job(job: job_pb2.Job) -> int:
     return _BY_STATE.get(job.state, NOT_FINISHED)
 
 
-def of_task(job: job_pb2.Job) -> int:
-    """The code of a job's only task, if the task ended by itself."""
-    return job.exit_code if job.exit_code and job.failure.kind in _TASK_HAS_THE_SAY else of_job(job)
+def of_only_task(job: job_pb2.Job) -> int:
+    """The code of a job's only task, unless that has none or would hide how the job ended."""
+    return job.exit_code if job.exit_code and job.state == job_pb2.JOB_STATE_FAILED else of_job(job)
+
+
+def of_last_attempt(attempt: job_pb2.Attempt) -> int:
+    """What `of_job` would be for a job of this one task, which has ended."""
+    return _BY_TASK_STATE.get(attempt.state, CANCELLED)
 
 
 def worst(codes: Collection[int]) -> int:

@@ -8,16 +8,18 @@ from typing import Annotated
 import typer
 
 from batchctl import __version__
-from batchctl.cli import control, inspecting, serve, server, submitting, waiting
+from batchctl.cli import capacity, control, listing, logs, serve, server, status, submitting, waiting
+from batchctl.cli.complaints import complain
 from batchctl.cli.exit_codes import OUR_ERROR
-from batchctl.cli.output import say
+from batchctl.cli.output import Notices
+from batchctl.client.connection import logger
 from batchctl.client.errors import BatchctlError
 
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 # Whatever follows the program's name is the program's, with or without `--`.
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
@@ -25,12 +27,17 @@ _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 app.command(context_settings=_TAKES_A_COMMAND)(submitting.submit)
 app.command(context_settings=_TAKES_A_COMMAND)(submitting.run)
 for command in (
-    *(waiting.wait, waiting.logs),
-    *(inspecting.status, inspecting.ls, inspecting.events),
-    control.cancel,
-    *(serve.serve, server.stop, server.address),
+    *(waiting.wait, logs.logs, status.status, status.why, listing.ls, listing.tasks, listing.events),
+    *(control.cancel, submitting.retry, control.hold, control.release, control.update, control.signal, control.rm),
+    *(capacity.nodes, serve.serve, server.stop, server.address),
 ):
     app.command()(command)
+
+_resource = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Set limits that all jobs share.")
+_resource.command("ls")(capacity.list_resources)
+_resource.command("set")(capacity.set_resource)
+_resource.command("rm")(capacity.delete_resource)
+app.add_typer(_resource, name="resource")
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,8 +62,9 @@ def main() -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    logger.addHandler(Notices())
     try:
         app(prog_name="batchctl")
     except (BatchctlError, OSError) as error:
-        say(f"error: {error}")
+        complain(error)
         sys.exit(OUR_ERROR)

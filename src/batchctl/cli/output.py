@@ -1,23 +1,31 @@
 """Writes for people and for programs. Users' text stays text: it cannot move the cursor or forge a row."""
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Annotated, TextIO
 
 import typer
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from batchctl.client.connection import Connection
 from batchctl.ostext import from_wire
 
+Json = Annotated[bool, typer.Option("--json", help="Print the server's reply as JSON.")]
+
 _COLOURS = {"RUNNING": "cyan", "SUCCEEDED": "green", "FAILED": "red", "CANCELLING": "yellow", "CANCELLED": "yellow"}
+_GAP = "  "
+_LEAST_LAST_COLUMN = 16
 
 
-def connect() -> Connection:
-    return Connection(on_notice=say)
+class Notices(logging.Handler):
+    """Passes on what the SDK has to say."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
 
 
 def say(message: str) -> None:
@@ -40,23 +48,38 @@ def print_json(reply: Message, *, one_line: bool = False) -> None:
 
 def print_table(rows: Sequence[Sequence[str]], state_column: int | None = None, fit: bool = True) -> None:
     """On a terminal, states are coloured and, with `fit`, the last column is cut at its edge."""
-    from rich.cells import cell_len, set_cell_size
-
     rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    if fit and sys.stdout.isatty() and (columns := os.get_terminal_size().columns):
-        widths[-1] = min(widths[-1], max(columns - sum(widths[:-1]) - 2 * len(widths[:-1]), 20))
-    for row in rows:
-        cells = [set_cell_size(cell, width) for cell, width in zip(row, widths, strict=True)]
-        cells[-1] = cells[-1].rstrip()
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    columns = terminal_width() if fit else None
+    room = columns and max(columns - sum(width + len(_GAP) for width in widths[:-1]), _LEAST_LAST_COLUMN)
+    for *first, last in rows:
+        cells = [cell + " " * (width - _width(cell)) for cell, width in zip(first, widths, strict=False)]
+        cells.append(cut(last, room) if room else last)
         if state_column is not None:
             cells[state_column] = coloured(cells[state_column])
-        print("  ".join(cells))
+        print(_GAP.join(cells).rstrip())
+
+
+def terminal_width() -> int | None:
+    return (os.get_terminal_size().columns or None) if sys.stdout.isatty() else None
+
+
+def cut(text: str, width: int) -> str:
+    if _width(text) <= width:
+        return text
+    text = text[: width - 3]
+    while _width(text) > width - 3:
+        text = text[:-1]
+    return f"{text}..."
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def coloured(state: str) -> str:
     colour = _COLOURS.get(state.strip())
-    wanted = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    wanted = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
     return typer.style(state, fg=colour) if colour and wanted else state
 
 
@@ -66,6 +89,20 @@ def seconds_of(time: Timestamp) -> float:
 
 def local_time(time: Timestamp, precision: str = "seconds") -> str:
     return datetime.fromtimestamp(seconds_of(time)).isoformat(" ", precision)
+
+
+def short_time(time: Timestamp) -> str:
+    """The time of day if that was today, and otherwise the date."""
+    moment = datetime.fromtimestamp(seconds_of(time))
+    return f"{moment:%H:%M:%S}" if moment.date() == datetime.now().date() else f"{moment:%Y-%m-%d}"
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # Slow to load.
+
+    return cell_len(text)
 
 
 def _escaped(char: str) -> str:

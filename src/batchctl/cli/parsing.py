@@ -2,49 +2,72 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
 
 import typer
+from google.protobuf.descriptor import EnumDescriptor
 
-from batchctl.ostext import to_wire
+from batchctl.client import values
+from batchctl.client.errors import InvalidRequest, quoted
 
-_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_NUMBER = r"(?:\d{1,12}(?:\.\d*)?|\.\d+)"
-_DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?", re.ASCII)
-_SIZE = re.compile(rf"({_NUMBER}) ?(?:([KMGT])I?)?B?", re.ASCII | re.IGNORECASE)
-_LARGEST_SIZE = 1024**5
-_LONGEST_DURATION = 10 * 365 * 86_400
+_CODES = re.compile(r"(\d{1,3})(?:-(\d{1,3}))?", re.ASCII)
+_HIGHEST_EXIT_CODE = 255
+_MOST_UNITS = 1_000_000
 
 
+@contextmanager
+def as_usage(option: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+@as_usage()
 def duration(text: str) -> float:
-    spelled = text.strip()
-    if re.fullmatch(_NUMBER, spelled, re.ASCII):
-        spelled += "s"
-    if not spelled or _DURATION_PART.sub("", spelled):
-        raise typer.BadParameter(f"{quoted(text)} is not a duration. Write it as 90, 90s, 5m, 1h30m or 2d.")
-    seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in _DURATION_PART.findall(spelled))
-    if seconds > _LONGEST_DURATION:
-        raise typer.BadParameter(f"{quoted(text)} is longer than ten years, which is the limit.")
-    return seconds
+    return values.seconds(text)
 
 
+@as_usage()
 def size(text: str) -> int:
-    match = _SIZE.fullmatch(text.strip())
-    if match is None:
-        raise typer.BadParameter(f"{quoted(text)} is not a size. Write it as 512M, 1.5G or 4GiB.")
-    amount = round(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
-    if amount > _LARGEST_SIZE:
-        raise typer.BadParameter(f"{quoted(text)} is more than 1024TiB, which is the limit.")
-    return int(amount)
+    return values.size(text)
+
+
+@as_usage()
+def moment(text: str) -> datetime:
+    return values.moment(text)
+
+
+@as_usage()
+def indexes(text: str) -> range:
+    return values.indexes(text)
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"\d{1,10}", text, re.ASCII) or int(text) > values.LARGEST_INT32:
+        raise typer.BadParameter(f"{quoted(text)} is not a whole number from 0 to {values.LARGEST_INT32:,}.")
+    return int(text)
+
+
+def priority(text: str) -> int:
+    if not re.fullmatch(r"\d\d?", text, re.ASCII):
+        raise typer.BadParameter(f"{quoted(text)} is not a priority. Give one from 0 to 99; higher goes first.")
+    return int(text)
 
 
 def cpus(text: str) -> float:
-    try:
-        amount = float(text)
-    except ValueError:
-        amount = math.nan
-    if not 0.001 <= amount <= 1_000_000:
+    if not 0.001 <= (amount := _number(text)) <= _MOST_UNITS:
         raise typer.BadParameter(f"{quoted(text)} is not a number of CPUs. Give one from 0.001 on, such as 0.5 or 4.")
+    return amount
+
+
+def gpus(text: str) -> float:
+    amount = _number(text)
+    if not 0 <= amount <= _MOST_UNITS or (amount > 1 and not amount.is_integer()):
+        raise typer.BadParameter(f"{quoted(text)} is not a number of GPUs. Give a whole number, or a fraction of one.")
     return amount
 
 
@@ -54,9 +77,41 @@ def pairs(option: str, texts: Iterable[str] | None) -> dict[str, str]:
         key, equals, value = text.partition("=")
         if not key or not equals:
             raise typer.BadParameter(f"{quoted(text)} is not KEY=VALUE.", param_hint=option)
-        found[to_wire(key)] = to_wire(value)
+        found[key] = value
     return found
 
 
-def quoted(text: str) -> str:
-    return repr(text) if len(text) <= 80 else f"{text[:80]!r}..."
+def amounts(option: str, texts: Iterable[str] | None) -> dict[str, int]:
+    found = {}
+    for text in texts or ():
+        if not (match := re.fullmatch(r"([\w.-]+)=(\d{1,9})", text, re.ASCII)):
+            raise typer.BadParameter(f"{quoted(text)} is not NAME=N, such as downloads=1.", param_hint=option)
+        found[match[1]] = int(match[2])
+    return found
+
+
+def exit_codes(option: str, texts: Iterable[str] | None) -> list[int]:
+    found: set[int] = set()
+    for text in _listed(texts):
+        match = _CODES.fullmatch(text.strip())
+        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= _HIGHEST_EXIT_CODE:
+            problem = f"{quoted(text)} is not an exit code from 1 to 255. Write them as 1,75,130-143."
+            raise typer.BadParameter(problem, param_hint=option)
+        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(found)
+
+
+def states(enum: EnumDescriptor, texts: Iterable[str] | None) -> list[Any]:
+    with as_usage("--state"):
+        return values.members(enum, _listed(texts))
+
+
+def _listed(texts: Iterable[str] | None) -> list[str]:
+    return [one for text in texts or () for one in text.split(",")]
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,41 +1,44 @@
 """Works out which jobs a command is about: by id, range, `last`, or selectors."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Self
 
 import typer
+from typer import Argument, Option
 
-from batchctl.cli import parsing
-from batchctl.client import jobs
-from batchctl.client.connection import Connection
-from batchctl.client.errors import NotFound
-from batchctl.ostext import to_wire
-from batchctl.v1 import job_pb2
+from batchctl.cli import completing, parsing
+from batchctl.cli.connecting import CommandClient
+from batchctl.client import values
+from batchctl.client.errors import NotFound, quoted
+from batchctl.v1.job_pb2 import Job, JobState
 from batchctl.v1.job_service_pb2 import JobFilter
 
 _ID_OR_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
-_STATES = {name.removeprefix("JOB_STATE_").lower(): value for name, value in job_pb2.JobState.items() if value}
 
-OneId = Annotated[str, typer.Argument(metavar="ID", help="A job's id, or `last`.")]
-Ids = Annotated[list[str] | None, typer.Argument(metavar="ID...", help="Ids, ranges such as 3-7, or `last`.")]
-All = Annotated[bool, typer.Option("--all", help="Every job.")]
-Name = Annotated[str | None, typer.Option("--name", metavar="GLOB", help="Jobs whose name matches.")]
-Labels = Annotated[list[str] | None, typer.Option("--label", metavar="K=V", help="Jobs with this label.")]
-States = Annotated[list[str] | None, typer.Option("--state", metavar="STATE", help="Jobs in this state.")]
+OneId = Annotated[str, Argument(metavar="ID", help="A job's id, or `last`.", autocompletion=completing.job_ids)]
+Ids = Annotated[
+    list[str] | None,
+    Argument(metavar="ID...", help="Ids, ranges such as 3-7, or `last`.", autocompletion=completing.job_ids),
+]
+All = Annotated[bool, Option("--all", help="Every job.")]
+Name = Annotated[str | None, Option("--name", metavar="GLOB", help="Jobs whose name matches.")]
+Labels = Annotated[list[str] | None, Option("--label", metavar="K=V", help="Jobs with this label.")]
+States = Annotated[list[str] | None, Option("--state", metavar="STATE", help="Jobs in this state.")]
+TaskIndex = Annotated[
+    int | None, Option("--task", parser=parsing.count, metavar="N", help="Only the task with this index.")
+]
 
 
 def job_filter(name: str | None, labels: list[str] | None, states: list[str] | None) -> JobFilter:
-    wanted = JobFilter(name=to_wire(name or ""), labels=parsing.pairs("--label", labels))
     if name == "":
         raise typer.BadParameter("the pattern is empty. Use '*' for every name.", param_hint="--name")
-    for state in (state for listed in states or () for state in listed.lower().split(",")):
-        if state not in _STATES:
-            raise typer.BadParameter(
-                f"{parsing.quoted(state)} is not one of {', '.join(_STATES)}.", param_hint="--state"
-            )
-        wanted.states.append(_STATES[state])
-    return wanted
+    return JobFilter(
+        name=values.text(name or ""),
+        labels=values.texts(parsing.pairs("--label", labels)),
+        states=parsing.states(JobState.DESCRIPTOR, states),
+    )
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Selection:
     @classmethod
     def of(
         cls, ids: list[str] | None, every: bool, name: str | None, labels: list[str] | None, states: list[str] | None
-    ) -> "Selection":
+    ) -> Self:
         wanted = job_filter(name, labels, states)
         if not ids and not every and not wanted.ByteSize():
             raise typer.BadParameter("name the jobs by ID, or with --all, --name, --label or --state.")
@@ -57,35 +60,45 @@ class Selection:
                 _bounds(text)
         return cls(ids or [], wanted)
 
-    def resolve(self, connection: Connection) -> list[int]:
+    def resolve(
+        self, client: CommandClient, *, unfinished: bool = False, where: Callable[[Job], bool] = lambda job: True
+    ) -> dict[int, bool]:
+        """Each job's id, and whether it was named rather than picked. The conditions apply to those picked."""
         if not self.ids:
-            return self._matching(connection, None, None)
-        found = []
+            return dict.fromkeys(self._picked(client, None, None, unfinished, where), False)
+        found: dict[int, bool] = {}
         for text in self.ids:
-            low, high = (one_id(connection, text),) * 2 if text == "last" else _bounds(text)
-            is_named = "-" not in text and not self.wanted.ByteSize()
-            found += [low] if is_named else self._matching(connection, low, high)
-        return list(dict.fromkeys(found))
+            low, high = (one_id(client, text),) * 2 if text == "last" else _bounds(text)
+            if "-" not in text and not self.wanted.ByteSize():
+                found[low] = True
+            else:
+                for job_id in self._picked(client, low, high, unfinished, where):
+                    found.setdefault(job_id, False)
+        return found
 
-    def _matching(self, connection: Connection, low: int | None, high: int | None) -> list[int]:
+    def _picked(
+        self, client: CommandClient, low: int | None, high: int | None, unfinished: bool, where: Callable[[Job], bool]
+    ) -> list[int]:
         wanted = JobFilter(min_job_id=low, max_job_id=high)
         wanted.MergeFrom(self.wanted)
-        return sorted(job.job_id for page in jobs.pages(connection, wanted) for job in page.jobs)
+        if unfinished and not wanted.states:  # No need to list a year of finished jobs.
+            wanted.states.extend((JobState.JOB_STATE_CREATED, JobState.JOB_STATE_QUEUED, JobState.JOB_STATE_RUNNING))
+        return sorted(job.job_id for page in client.job_pages(wanted) for job in page.jobs if where(job))
 
 
-def one_id(connection: Connection, text: str) -> int:
+def one_id(client: CommandClient, text: str) -> int:
     if text == "last":
-        for job in next(jobs.pages(connection, JobFilter(), limit=1)).jobs:
+        for job in client.jobs(limit=1):
             return job.job_id
         raise NotFound("there is no job yet, so none is the last. Start one with `batchctl submit`.")
     if "-" in text or not _ID_OR_RANGE.fullmatch(text):
-        raise typer.BadParameter(f"{parsing.quoted(text)} is not a job's id or `last`.", param_hint="ID")
+        raise typer.BadParameter(f"{quoted(text)} is not a job's id or `last`.", param_hint="ID")
     return int(text)
 
 
 def _bounds(text: str) -> tuple[int, int]:
     match = _ID_OR_RANGE.fullmatch(text)
     if match is None or int(match[1]) > int(match[2] or match[1]):
-        problem = f"{parsing.quoted(text)} is not a job's id, a rising range such as 3-7, or `last`."
+        problem = f"{quoted(text)} is not a job's id, a rising range such as 3-7, or `last`."
         raise typer.BadParameter(problem, param_hint="ID")
     return int(match[1]), int(match[2] or match[1])

@@ -5,8 +5,10 @@ from typing import Annotated
 
 from typer import Option
 
-from batchctl.cli.output import connect, say
+from batchctl.cli.connecting import CommandClient
+from batchctl.cli.output import say
 from batchctl.client import autostart
+from batchctl.client.transports import drive
 from batchctl.v1 import admin_service_pb2 as pb
 
 _LOOK_AGAIN_DELAY = 0.01
@@ -14,21 +16,23 @@ _LOOK_AGAIN_DELAY = 0.01
 
 def stop(kill: Annotated[bool, Option("--kill", help="Cancel the running jobs first.")] = False) -> None:
     """Make the server leave. Running tasks go on, and waiting jobs stay queued for the next server."""
-    with connect() as connection:
-        home = connection.home
-        if not connection.address and not home.has_server():
+    with CommandClient() as client:
+        home, is_local = client.connection.endpoint.home, client.connection.endpoint.is_local
+        if is_local and not home.has_server():
             if not (kill and home.database.exists()):
                 say("no server is running.")
                 return
             autostart.ensure_server(home, dispatch=False)  # Tasks may be running without one.
-        connection.call(lambda stubs: stubs.admin.GetServer, pb.GetServerRequest())
-        leaving = None if connection.address else home.server_pid()
-        connection.call_once(lambda stubs: stubs.admin.StopServer, pb.StopServerRequest(kill=kill))
+        client.attach()
+        leaving = home.server_pid() if is_local else None
+        deadline = None if kill else client.connection.timeout  # A grace period may be of any length.
+        request = pb.StopServerRequest(kill=kill)
+        drive(client.connection.call_once(lambda stubs: stubs.admin.StopServer, request, deadline))
     while leaving and home.server_pid() == leaving:
         time.sleep(_LOOK_AGAIN_DELAY)
 
 
 def address() -> None:
     """Print the HOST:PORT of the server, for grpcurl and other clients."""
-    with connect() as connection:
-        print(connection.call(lambda stubs: stubs.admin.GetServer, pb.GetServerRequest()).address)
+    with CommandClient() as client:
+        print(client.call(lambda stubs: stubs.admin.GetServer, pb.GetServerRequest()).address)

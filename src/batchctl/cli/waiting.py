@@ -1,23 +1,25 @@
-"""`wait` and `logs`."""
+"""`wait`."""
 
-import sys
+import itertools
 import time
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from batchctl.cli import exit_codes, parsing
-from batchctl.cli.output import connect, local_time, say
-from batchctl.cli.selecting import All, Ids, Labels, Name, OneId, Selection, States, one_id
-from batchctl.cli.words import outcome_of
-from batchctl.client import jobs
-from batchctl.client.connection import Connection
+from batchctl.cli import exit_codes, parsing, words
+from batchctl.cli.complaints import complain
+from batchctl.cli.connecting import CommandClient
+from batchctl.cli.output import say
+from batchctl.cli.progress import Progress
+from batchctl.cli.selecting import All, Ids, Labels, Name, Selection, States
+from batchctl.client.calls import has_ended
 from batchctl.client.errors import NotFound, Unavailable
-from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.job_pb2 import Job
 
-_INT32_MAX = 2**31 - 1
+_OTHERS_PER_LOOK = 16
 
 
 def wait(
@@ -36,81 +38,54 @@ def wait(
     100 (failed) and 103 (cancelled).
     """
     selection = Selection.of(ids, every, name, labels, states)
-    with connect() as connection:
+    with CommandClient() as client:
+        client.attach()
+        until = None if timeout is None else time.monotonic() + timeout
         try:
-            job_ids = selection.resolve(connection)
-            until = None if timeout is None else time.monotonic() + timeout
-            for job_id in job_ids[1:]:  # A mistyped id must not show only after hours of waiting for others.
-                jobs.wait(connection, job_id, time.monotonic())
-            codes = {_wait_for(connection, job_id, until) for job_id in job_ids}
+            if not (job_ids := selection.resolve(client)):
+                say("no job matches.")
+            code = wait_and_report(client, job_ids, until)
         except NotFound as error:
-            say(f"error: {error}")
-            codes = {exit_codes.UNKNOWN}
-    raise typer.Exit(exit_codes.worst(codes))
-
-
-def logs(
-    job: OneId,
-    task: Annotated[int | None, Option("--task", min=0, max=_INT32_MAX, metavar="N", help="The task's index.")] = None,
-    attempt: Annotated[
-        int | None, Option("--attempt", min=0, max=_INT32_MAX, metavar="N", help="From 0. Default: the latest.")
-    ] = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until it ends, and exit as `wait` does.")] = False,
-    tail: Annotated[
-        int | None, Option("--tail", min=0, max=_INT32_MAX, metavar="N", help="Only the last lines.")
-    ] = None,
-    timestamps: Annotated[bool, Option("--timestamps", help="Start each line with its time.")] = False,
-) -> None:
-    """Print what a task wrote to stdout and stderr, byte for byte."""
-    with connect() as connection:
-        try:
-            job_id = one_id(connection, job)
-            request = pb.ReadLogRequest(
-                job_id=job_id, task_index=task, attempt=attempt, follow=follow, timestamps=timestamps
-            )
-            if tail is not None:
-                request.tail_lines = tail
-            print_log(connection, request)
-        except NotFound as error:
-            if not follow:
+            complain(error)
+            code = exit_codes.UNKNOWN
+        except Unavailable:
+            if until is None or time.monotonic() < until:
                 raise
-            say(f"error: {error}")
-            raise typer.Exit(exit_codes.UNKNOWN) from None
-        if follow:
-            raise typer.Exit(_wait_for(connection, job_id, None))
+            say("it is not known whether the jobs have ended: the server was away when the time ran out")
+            code = exit_codes.NOT_FINISHED
+    raise typer.Exit(code)
 
 
-def print_log(connection: Connection, request: pb.ReadLogRequest) -> None:
-    pieces = _noting_gaps(jobs.read_log(connection, request))
-    for data in _stamped(pieces) if request.timestamps else (piece.data for piece in pieces):
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
+def wait_and_report(client: CommandClient, job_ids: Iterable[int], until: float | None = None) -> int:
+    """Returns the exit code of `wait`."""
+    # All are looked at first: a mistyped id must not show only after hours of waiting for others.
+    jobs = {job_id: client.poll(job_id, 0, until) for job_id in job_ids}
+    _watch(client, jobs, until)
+    for job in jobs.values():
+        if exit_codes.of_job(job) or job.tasks.total > 1:
+            say(words.situation_of(job))
+        if len(jobs) == 1 and job.tasks.total > 1 and has_ended(job):
+            say(words.next_step(job))
+    return exit_codes.worst({exit_codes.of_job(job) for job in jobs.values()})
 
 
-def _wait_for(connection: Connection, job_id: int, until: float | None) -> int:
-    try:
-        job = jobs.wait(connection, job_id, until)
-    except Unavailable:
-        if until is None or time.monotonic() < until or not connection.has_been_answered:
-            raise
-        say(f"job {job_id} is not known to have ended: the server was away when the time ran out")
-        return exit_codes.NOT_FINISHED
-    if code := exit_codes.of_job(job):
-        say(outcome_of(job))
-    return code
-
-
-def _noting_gaps(pieces: Iterable[pb.ReadLogResponse]) -> Iterator[pb.ReadLogResponse]:
-    for piece in pieces:
-        if piece.dropped_bytes:
-            say(f"warning: {piece.dropped_bytes:,} bytes were not kept: the log passed its cap, or the disk filled")
-        yield piece
-
-
-def _stamped(pieces: Iterable[pb.ReadLogResponse]) -> Iterator[bytes]:
-    at_line_start = True
-    for piece in pieces:
-        if data := piece.data:
-            stamp = f"{local_time(piece.time, 'milliseconds')} ".encode()
-            yield (stamp if at_line_start else b"") + data[:-1].replace(b"\n", b"\n" + stamp) + data[-1:]
-            at_line_start = data.endswith(b"\n")
+def _watch(client: CommandClient, jobs: dict[int, Job], until: float | None) -> None:
+    """Keeps `jobs` up to date until all have ended, or until `until`."""
+    unfinished = deque(job_id for job_id, job in jobs.items() if not has_ended(job))
+    in_turn = itertools.cycle(list(unfinished))
+    next_look_at = 0.0
+    with Progress() as progress:
+        while unfinished and (until is None or time.monotonic() < until):
+            first = unfinished[0]
+            if not has_ended(jobs[first]):
+                jobs[first] = client.poll(first, progress.pause, until)
+            if has_ended(jobs[first]):
+                unfinished.popleft()
+            if time.monotonic() >= next_look_at:
+                others = (job_id for job_id in itertools.islice(in_turn, len(jobs)) if not has_ended(jobs[job_id]))
+                for job_id in set(itertools.islice(others, _OTHERS_PER_LOOK)) - {first}:
+                    jobs[job_id] = client.poll(job_id, 0, until)
+                progress.show(jobs.values())
+                next_look_at = time.monotonic() + progress.pause / 2
+    for job_id in unfinished:
+        jobs[job_id] = client.poll(job_id, 0, until)

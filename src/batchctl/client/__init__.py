@@ -1,1 +1,5 @@
-"""Reaches a server from another program. It imports the stubs and gRPC, and nothing of the server."""
+"""Reaches a server from another program. It imports the stubs and gRPC, and nothing of the server.
+
+Everything is written once, as coroutines over a transport. `asynchronous` is the SDK, and `blocking` drives
+the same code over a transport that never suspends. What is public is what the `batchctl` package exports.
+"""

@@ -1,129 +1,138 @@
-"""A channel to a server, and the rules for trying a call again."""
+"""Makes calls: their deadlines, and the rules for trying one again."""
 
-import os
+from __future__ import annotations
+
+import logging
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 
 from batchctl.client import autostart
-from batchctl.client.errors import BatchctlError, InvalidRequest, NotFound, Unavailable
-from batchctl.home import Home, socket_path
+from batchctl.client.channels import Channel, Channels
+from batchctl.client.endpoint import Endpoint
+from batchctl.client.errors import Unavailable
+from batchctl.client.statuses import Away, TooSlow, Unreachable, explain
+from batchctl.client.transports import Transport
 from batchctl.v1.admin_service_pb2 import GetServerRequest
-from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
-from batchctl.v1.job_service_pb2_grpc import JobServiceStub
 
-_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_timeout_ms", 60_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
+logger = logging.getLogger("batchctl.client")
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+Unary: TypeAlias = Callable[[Channel], "grpc.UnaryUnaryMultiCallable[Request, Reply]"]
+Upload: TypeAlias = Callable[[Channel], "grpc.StreamUnaryMultiCallable[Request, Reply]"]
+Stream: TypeAlias = Callable[[Channel], "grpc.UnaryStreamMultiCallable[Request, Reply]"]
+
+DEFAULT_TIMEOUT = 60.0
 _RETRY_DELAY = 0.1
-_CALL_DEADLINE = 60.0
-_CALL_PATIENCE = 5.0
-_ERRORS: dict[grpc.StatusCode, type[BatchctlError]] = {
-    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest,
-    grpc.StatusCode.ALREADY_EXISTS: InvalidRequest,
-    grpc.StatusCode.FAILED_PRECONDITION: InvalidRequest,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequest,
-    grpc.StatusCode.NOT_FOUND: NotFound,
-}
-_SERVER_IS_AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-
-
-class Stubs:
-    def __init__(self, channel: grpc.Channel) -> None:
-        self.jobs = JobServiceStub(channel)
-        self.admin = AdminServiceStub(channel)
+# For a server that has never answered, whose address may be mistyped, and for one that says itself what is wrong.
+_SHORT_PATIENCE = 5.0
+_SECONDS_PER_UPLOADED_MESSAGE = 2.0
 
 
 class Connection:
-    """To the server at $BATCHCTL_SERVER, or else to the home's."""
+    def __init__(self, endpoint: Endpoint, transport: Transport, timeout: float, start_server: bool) -> None:
+        self.endpoint = endpoint
+        self.transport = transport
+        self.timeout = timeout
+        self.starts_server = start_server and endpoint.is_local
+        self._channels = Channels(endpoint, transport)
+        self._has_been_answered = False
+        self._has_said_away = False
 
-    def __init__(self, on_notice: Callable[[str], None]) -> None:
-        self.address = os.environ.get("BATCHCTL_SERVER")
-        self.home = Home.locate()
-        self._on_notice = on_notice
-        self._channel: grpc.Channel | None = None
-        self._home_fd: int | None = None
-        self.has_been_answered = False
+    async def close(self) -> None:
+        await self._channels.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._drop()
-
-    def call(self, method: Callable[[Stubs], Any], request: object) -> Any:
+    async def call(self, method: Unary[Request, Reply], request: Request) -> Reply:
         """Makes a short call that is safe to repeat, starting the home's server if need be."""
-        give_up_at = time.monotonic() + _CALL_PATIENCE
-        while True:
-            if not self.address and not self._channel:
-                autostart.ensure_server(self.home)
-            try:
-                reply = method(self._stubs())(request, timeout=_CALL_DEADLINE)
-                self.has_been_answered = True
-                return reply
-            except grpc.RpcError as error:
-                if error.code() not in _SERVER_IS_AWAY or time.monotonic() > give_up_at:
-                    raise self._explain(error) from None
-            self._drop()
-            time.sleep(_RETRY_DELAY)
+        reply: Reply = await self._repeat(method, lambda: request, self.timeout)
+        return reply
 
-    def call_once(self, method: Callable[[Stubs], Any], request: object) -> Any:
-        """Makes a call that may take long and must not be repeated."""
-        try:
-            return method(self._stubs())(request)
-        except grpc.RpcError as error:
-            raise self._explain(error) from None
+    async def upload(self, method: Upload[Request, Reply], requests: Sequence[Request]) -> Reply:
+        """`call` for a stream of requests."""
+        deadline = self.timeout + len(requests) * _SECONDS_PER_UPLOADED_MESSAGE
+        reply: Reply = await self._repeat(method, lambda: iter(requests), deadline)
+        return reply
 
-    def persist(self, attempt: Callable[[Stubs], Iterator[Any]], until: float | None = None) -> Iterator[Any]:
-        """Yields what `attempt` does, calling it again for as long as the server is away, or up to `until`.
+    async def call_once(self, method: Unary[Request, Reply], request: Request, deadline: float | None) -> Reply:
+        """Makes a call that is not repeated, and starts no server."""
+        reply: Reply = await self._send(method, request, deadline)
+        return reply
 
-        Once a server has answered, it starts no other: whoever stopped that one meant to.
+    async def greet(self) -> None:
+        """Makes sure of a server, before a call that cannot."""
+        if self.starts_server or not self._has_been_answered:
+            await self.call(lambda stubs: stubs.admin.GetServer, GetServerRequest())
+
+    async def stream(
+        self, method: Stream[Request, Reply], request: Request, *, follow: bool
+    ) -> AsyncGenerator[Reply, None]:
+        """Sends `request` again whenever the stream breaks, so the caller moves it on with each reply.
+
+        With `follow` it may be quiet, and the server away, for any time. Keepalive finds a dead peer.
         """
-        if not self.has_been_answered:
-            self.call(lambda stubs: stubs.admin.GetServer, GetServerRequest())
-        has_said_so = False
+        await self.greet()
+        heard_at = time.monotonic()
         while True:
             try:
-                yield from attempt(self._stubs())
+                async with self._channel() as channel:
+                    deadline = None if follow else self.timeout
+                    call = method(channel)(request, timeout=deadline, metadata=self.endpoint.metadata)
+                    try:
+                        async with aclosing(self.transport.replies(call)) as replies:
+                            async for reply in replies:
+                                yield reply
+                                heard_at, self._has_said_away = time.monotonic(), False
+                    finally:
+                        call.cancel()
                 return
+            except Unavailable as error:
+                await self.sit_out(error, None if follow else heard_at + self.timeout)
+
+    async def sit_out(self, error: Unavailable, until: float | None) -> None:
+        """Pauses before a long call is tried again, or raises `error` if `until` has passed.
+
+        It starts no server: whoever stopped one in the middle of a call meant to.
+        """
+        if until is not None and time.monotonic() > until:
+            raise error
+        if not self._has_said_away and not isinstance(error, TooSlow):
+            self._has_said_away = True
+            logger.warning("the server is away. Running tasks go on, and so will this once it is back.")
+        await self.transport.sleep(_RETRY_DELAY)
+
+    async def _repeat(self, method: Callable[[Channel], Any], request: Callable[[], object], deadline: float) -> Any:
+        failing_since = None
+        while True:
+            if self.starts_server and self._channels.needs_server:
+                await self.transport.offload(lambda: autostart.ensure_server(self.endpoint.home))
+            try:
+                return await self._send(method, request(), deadline)
+            except Away as error:
+                failing_since = failing_since or time.monotonic()
+                may_be_restarting = self._has_been_answered and isinstance(error, Unreachable)
+                patience = self.timeout if may_be_restarting else min(self.timeout, _SHORT_PATIENCE)
+                if time.monotonic() > failing_since + patience:
+                    raise
+            await self.transport.sleep(_RETRY_DELAY)
+
+    async def _send(self, method: Callable[[Channel], Any], request: object, deadline: float | None) -> Any:
+        async with self._channel() as channel:
+            result = method(channel)(request, timeout=deadline, metadata=self.endpoint.metadata)
+            reply = await self.transport.finish(result)
+        self._has_been_answered, self._has_said_away = True, False
+        return reply
+
+    @asynccontextmanager
+    async def _channel(self) -> AsyncIterator[Channel]:
+        async with self._channels.borrowed() as channel:
+            try:
+                yield channel
             except grpc.RpcError as error:
-                if error.code() not in _SERVER_IS_AWAY or (until is not None and time.monotonic() > until):
-                    raise self._explain(error) from None
-            if not has_said_so:
-                self._on_notice("the server is away. Jobs go on, and so will this command once it is back.")
-                has_said_so = True
-            self._drop()  # A new channel has no back-off to wait out.
-            time.sleep(_RETRY_DELAY)
-
-    def _stubs(self) -> Stubs:
-        if self._channel is None:
-            if not self.address:
-                self._home_fd = self.home.open()
-            target = self.address if self._home_fd is None else f"unix:{socket_path(self._home_fd)}"
-            self._channel = grpc.insecure_channel(str(target), _OPTIONS)
-            self._open_stubs = Stubs(self._channel)
-        return self._open_stubs
-
-    def _drop(self) -> None:
-        if self._channel:
-            self._channel.close()
-        if self._home_fd is not None:
-            os.close(self._home_fd)
-        self._channel = self._home_fd = None
-
-    def _explain(self, error: grpc.RpcError) -> BatchctlError:
-        code, details, where = error.code(), error.details() or "", self.address or f"of {self.home.path}"
-        if code is grpc.StatusCode.UNIMPLEMENTED:
-            return BatchctlError(f"the server {where} is older than this client, or is not batchctl. Upgrade it.")
-        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
-            return Unavailable(f"the server {where} did not answer in time.")
-        if code in _SERVER_IS_AWAY:
-            is_ours = details.startswith("the server")
-            return Unavailable(details if is_ours else f"cannot reach the server {where}. Check that it runs.")
-        return _ERRORS.get(code, BatchctlError)(details)
+                ours = explain(error, self.endpoint)
+                if isinstance(ours, Away):
+                    self._channels.retire(channel)
+                raise ours from None

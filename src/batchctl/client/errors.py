@@ -1,5 +1,12 @@
 """The few exceptions that the client raises."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from batchctl.v1.job_pb2 import Job
+
+_ECHO_LIMIT = 200
+
 
 class BatchctlError(Exception):
     """The root of them all. Its message names the cause and the fix."""
@@ -9,9 +16,36 @@ class InvalidRequest(BatchctlError):
     """The request is wrong, or does not apply to its job. Sending it again will not help."""
 
 
+class NothingToDo(BatchctlError):
+    """`skip_existing` left no input, so no job was made."""
+
+
 class NotFound(BatchctlError):
     """There is no such job, task or attempt."""
 
 
 class Unavailable(BatchctlError):
     """No server could be reached or started in time. A request that changes something may have arrived."""
+
+
+class _AboutJob(BatchctlError):
+    def __init__(self, message: str, job: "Job") -> None:
+        super().__init__(message, job)  # All of them, or it could not be pickled.
+        self.job = job
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class NotFinished(_AboutJob):
+    """The time to wait ran out. The job goes on, and `job` is how it stood."""
+
+
+class JobFailed(_AboutJob):
+    """`wait(check=True)` found that `job` failed or was cancelled."""
+
+
+def quoted(value: object) -> str:
+    """A user's value for a message: escaped, and cut."""
+    text = repr(value)
+    return text if len(text) <= _ECHO_LIMIT else f"{text[:_ECHO_LIMIT]}..."

@@ -29,3 +29,11 @@ def working_directory() -> str:
         raise InvalidRequest("the current directory no longer exists. Change to one that does.") from None
     named = os.environ.get("PWD", "")
     return named if os.path.isabs(named) and os.path.realpath(named) == actual else actual
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """From the working directory. Links are resolved only where `..` makes it necessary."""
+    whole = os.path.expanduser(path)
+    if not os.path.isabs(whole):
+        whole = os.path.join(working_directory(), whole)
+    return os.path.realpath(whole) if os.pardir in whole.split(os.sep) else os.path.normpath(whole)

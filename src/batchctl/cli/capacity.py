@@ -1,0 +1,65 @@
+"""`nodes` and `resource`: what there is for tasks to hold."""
+
+from typing import Annotated
+
+from typer import Argument
+
+from batchctl.cli import parsing, words
+from batchctl.cli.connecting import CommandClient
+from batchctl.cli.output import Json, print_json, print_table, say
+from batchctl.client import values
+from batchctl.v1 import admin_service_pb2 as pb
+from batchctl.v1.node_service_pb2 import ListNodesRequest, Node
+
+ResourceName = Annotated[str, Argument(metavar="NAME", help="What --resource calls it.")]
+
+
+def nodes(as_json: Json = False) -> None:
+    """List the nodes, and how much of each is in use."""
+    with CommandClient() as client:
+        reply = client.call(lambda stubs: stubs.nodes.ListNodes, ListNodesRequest())
+    if as_json:
+        print_json(reply)
+    else:
+        print_table([("NODE", "CPUS USED", "MEMORY USED", "GPUS USED", "GPU IDS"), *map(_row, reply.nodes)], fit=False)
+
+
+def list_resources(as_json: Json = False) -> None:
+    """List the named resources."""
+    with CommandClient() as client:
+        reply = client.call(lambda stubs: stubs.admin.ListResources, pb.ListResourcesRequest())
+    if as_json:
+        print_json(reply)
+    elif reply.resources:
+        print_table(
+            [("NAME", "USED", "TOTAL"), *((one.name, str(one.used), str(one.total)) for one in reply.resources)]
+        )
+    else:
+        say("no named resources yet. Try: batchctl resource set downloads 4")
+
+
+def set_resource(
+    name: ResourceName, total: Annotated[int, Argument(parser=parsing.count, metavar="N", help="How much there is.")]
+) -> None:
+    """Make a named resource, or change its total."""
+    with CommandClient() as client:
+        client.call(lambda stubs: stubs.admin.SetResource, pb.SetResourceRequest(name=values.text(name), total=total))
+    say(f"the total of {name} is now {total}")
+
+
+def delete_resource(name: ResourceName) -> None:
+    """Delete a named resource that no unfinished job needs."""
+    with CommandClient() as client:
+        client.call(lambda stubs: stubs.admin.DeleteResource, pb.DeleteResourceRequest(name=values.text(name)))
+    say(f"deleted {name}")
+
+
+def _row(node: Node) -> tuple[str, ...]:
+    used, total = node.used, node.total
+    return (
+        node.name,
+        f"{used.cpus:g} of {total.cpus:g}",
+        f"{words.size(used.memory) if used.memory else 0} of {words.size(total.memory)}",
+        f"{used.gpus:g} of {total.gpus:g}" if total.gpus else "-",
+        ",".join(node.gpu_ids) or "-",
+    )

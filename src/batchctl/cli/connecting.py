@@ -1,0 +1,35 @@
+"""The SDK's client, with what only commands need: whole replies, and the services beside that of jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+from batchctl.client import calls
+from batchctl.client.blocking import Client
+from batchctl.client.connection import Connection, Reply, Request, Unary
+from batchctl.client.transports import drive, iterate
+from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.job_pb2 import Job
+
+
+class CommandClient(Client):
+    @property
+    def connection(self) -> Connection:
+        return self._inner._connection
+
+    def attach(self) -> None:
+        """For a command that watches: from now on it starts no server, since whoever stops this one means to."""
+        drive(self.connection.greet())
+        self.connection.starts_server = False
+
+    def call(self, method: Unary[Request, Reply], request: Request) -> Reply:
+        return drive(self.connection.call(method, request))
+
+    def poll(self, job_id: int, seconds: float, until: float | None = None) -> Job:
+        return drive(calls.poll(self.connection, job_id, seconds, until))
+
+    def job_pages(self, wanted: pb.JobFilter, limit: int | None = None) -> Generator[pb.ListJobsResponse, None, None]:
+        return iterate(calls.job_pages(self.connection, wanted, limit))
+
+    def read_log(self, request: pb.ReadLogRequest) -> Generator[pb.ReadLogResponse, None, None]:
+        return iterate(calls.read_log(self.connection, request))

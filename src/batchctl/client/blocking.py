@@ -1,0 +1,106 @@
+"""The blocking SDK. Each method drives its namesake in `asynchronous`, and has its signature and description."""
+
+import functools
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
+from batchctl.client.connection import DEFAULT_TIMEOUT
+from batchctl.client.transports import BlockingTransport, drive, iterate
+from batchctl.client.values import Duration
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _call(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    return _adapted(method, drive)
+
+
+def _stream(
+    method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
+    return _adapted(method, iterate)
+
+
+def _new_job(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncJobHandle]],
+) -> Callable[Concatenate[Any, P], "JobHandle"]:
+    return _adapted(method, lambda coroutine: JobHandle(drive(coroutine)))
+
+
+def _adapted(
+    method: Callable[Concatenate[Any, P], Any], finish: Callable[[Any], T]
+) -> Callable[Concatenate[Any, P], T]:
+    @functools.wraps(method, assigned=("__name__", "__doc__"))
+    def blocking(self: Any, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return finish(method(self._inner, *arguments, **options))
+
+    return blocking
+
+
+class _NeverSuspending(AsyncClient):
+    _transport = BlockingTransport()
+
+
+class Client:
+    """A client of one server. Threads may share it."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        home: str | os.PathLike[str] | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT,
+        start_server: bool = True,
+    ) -> None:
+        """Connects on first use: to `address`, `home`, $BATCHCTL_SERVER or $BATCHCTL_HOME, in that order.
+
+        `timeout` is the deadline of each call. With `start_server`, a home that has no server gets one.
+        """
+        self._inner = _NeverSuspending(address, home=home, timeout=timeout, start_server=start_server)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def job(self, job_id: int) -> "JobHandle":
+        """The handle of a job that exists already. This asks the server nothing."""
+        return JobHandle(self._inner.job(job_id))
+
+    close = _call(AsyncClient.close)
+    submit = _new_job(AsyncClient.submit)
+    jobs = _stream(AsyncClient.jobs)
+    events = _stream(AsyncClient.events)
+
+
+class JobHandle:
+    """One job on one server. It holds nothing but the id, so every answer is fresh."""
+
+    def __init__(self, inner: AsyncJobHandle) -> None:
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def id(self) -> int:
+        return self._inner.id
+
+    get = _call(AsyncJobHandle.get)
+    wait = _call(AsyncJobHandle.wait)
+    logs = _stream(AsyncJobHandle.logs)
+    tasks = _stream(AsyncJobHandle.tasks)
+    attempts = _stream(AsyncJobHandle.attempts)
+    failures = _call(AsyncJobHandle.failures)
+    events = _stream(AsyncJobHandle.events)
+    cancel = _call(AsyncJobHandle.cancel)
+    hold = _call(AsyncJobHandle.hold)
+    release = _call(AsyncJobHandle.release)
+    update = _call(AsyncJobHandle.update)
+    signal = _call(AsyncJobHandle.signal)
+    retry = _new_job(AsyncJobHandle.retry)
+    delete = _call(AsyncJobHandle.delete)

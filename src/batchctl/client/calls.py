@@ -1,0 +1,99 @@
+"""The calls that take more than one message: they page, wait or resume."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TypeVar
+
+from batchctl.client.connection import Connection, Unary, logger
+from batchctl.client.errors import Unavailable
+from batchctl.client.submission import Submission
+from batchctl.v1 import event_pb2, job_pb2
+from batchctl.v1 import job_service_pb2 as pb
+
+_Query = TypeVar("_Query", pb.ListJobsRequest, pb.ListTasksRequest, pb.ListAttemptsRequest)
+_Page = TypeVar("_Page", pb.ListJobsResponse, pb.ListTasksResponse, pb.ListAttemptsResponse)
+
+LARGEST_PAGE = 1000
+_LONGEST_WAIT = 60.0
+_DEADLINE_MARGIN = 5.0
+_FINAL = (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_CANCELLED)
+
+
+def has_ended(job: job_pb2.Job) -> bool:
+    return job.state in _FINAL
+
+
+async def create(connection: Connection, submission: Submission) -> job_pb2.Job:
+    if not submission.lists:
+        return (await connection.call(lambda stubs: stubs.jobs.CreateJob, submission.request)).job
+    messages = [pb.CreateLargeJobRequest(job=submission.request), *submission.lists]
+    return (await connection.upload(lambda stubs: stubs.jobs.CreateLargeJob, messages)).job
+
+
+async def pages(connection: Connection, method: Unary[_Query, _Page], request: _Query) -> AsyncGenerator[_Page, None]:
+    """The caller may change `request.page_size` between pages."""
+    request.page_size = request.page_size or LARGEST_PAGE
+    while True:
+        page = await connection.call(method, request)
+        yield page
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token
+
+
+async def job_pages(
+    connection: Connection, wanted: pb.JobFilter, limit: int | None
+) -> AsyncGenerator[pb.ListJobsResponse, None]:
+    request = pb.ListJobsRequest(filter=wanted, page_size=min(limit or LARGEST_PAGE, LARGEST_PAGE))
+    if limit is None or limit > 0:
+        async with aclosing(pages(connection, lambda stubs: stubs.jobs.ListJobs, request)) as found:
+            async for page in found:
+                yield page
+                if limit is not None:
+                    limit -= len(page.jobs)
+                    if limit <= 0:
+                        return
+                    request.page_size = min(limit, LARGEST_PAGE)
+
+
+async def wait(connection: Connection, job_id: int, until: float | None) -> job_pb2.Job:
+    """Returns the job once it has ended, or as it is at `until`, a time on the monotonic clock."""
+    await connection.greet()
+    while True:
+        job = await poll(connection, job_id, _LONGEST_WAIT, until)
+        if has_ended(job) or (until is not None and time.monotonic() >= until):
+            return job
+
+
+async def poll(connection: Connection, job_id: int, seconds: float, until: float | None) -> job_pb2.Job:
+    """Waits that long for the job to end, and longer for a server that is away, but for neither past `until`."""
+    while True:
+        left = seconds if until is None else min(seconds, max(until - time.monotonic(), 0))
+        request = pb.WaitJobRequest(job_id=job_id)
+        request.timeout.FromMicroseconds(round(left * 1e6))
+        deadline = left + min(connection.timeout, _DEADLINE_MARGIN)
+        try:
+            return (await connection.call_once(lambda stubs: stubs.jobs.WaitJob, request, deadline)).job
+        except Unavailable as error:
+            await connection.sit_out(error, until)
+
+
+async def read_log(connection: Connection, request: pb.ReadLogRequest) -> AsyncGenerator[pb.ReadLogResponse, None]:
+    async with aclosing(connection.stream(lambda stubs: stubs.jobs.ReadLog, request, follow=request.follow)) as pieces:
+        async for piece in pieces:
+            request.attempt, request.offset = piece.attempt, piece.offset + len(piece.data)
+            if piece.dropped_bytes:
+                lost = f"{piece.dropped_bytes:,}"
+                logger.warning("%s bytes were not kept here: the log passed its cap, or the disk filled", lost)
+            yield piece
+
+
+async def watch_events(connection: Connection, request: pb.WatchEventsRequest) -> AsyncGenerator[event_pb2.Event, None]:
+    stream = connection.stream(lambda stubs: stubs.jobs.WatchEvents, request, follow=request.follow)
+    async with aclosing(stream) as replies:
+        async for reply in replies:
+            request.after_sequence = reply.event.sequence
+            yield reply.event

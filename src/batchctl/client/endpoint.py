@@ -1,0 +1,43 @@
+"""Which server a client talks to, and what its channels and calls are made with."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from batchctl.client.errors import InvalidRequest, quoted
+from batchctl.home import Home
+
+CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_HOST_AND_PORT = re.compile(r"[\w.:%\[\]-]+:\d{1,5}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    home: Home
+    address: str | None  # None is the socket in the home
+    metadata: tuple[tuple[str, str], ...] = ()  # sent with every call
+
+    @classmethod
+    def locate(cls, address: str | None = None, home: str | os.PathLike[str] | None = None) -> Self:
+        """The server at `address`, else that of `home`, else at $BATCHCTL_SERVER, else that of the usual home."""
+        if address and home:
+            raise InvalidRequest("give the address of a server or a home, not both.")
+        chosen = address or (None if home else os.environ.get("BATCHCTL_SERVER")) or None
+        if chosen and not _HOST_AND_PORT.fullmatch(chosen):
+            source = "address" if address else "BATCHCTL_SERVER"
+            raise InvalidRequest(f"{source}: {quoted(chosen)} is not HOST:PORT, such as 127.0.0.1:50051.")
+        return cls(Home.locate(home), chosen)
+
+    @property
+    def is_local(self) -> bool:
+        return self.address is None
+
+    def __str__(self) -> str:
+        return f"the server of {self.home.path}" if self.is_local else f"the server at {self.address}"

@@ -1,0 +1,69 @@
+"""Packs a job's inputs and the environments of its tasks into the messages of CreateLargeJob."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from batchctl.client import values
+from batchctl.client.errors import InvalidRequest
+from batchctl.client.values import MOST_TASKS, Text
+from batchctl.v1.job_service_pb2 import CreateLargeJobRequest
+from batchctl.v1.spec_pb2 import TaskEnv
+
+_MESSAGE_BYTES = 1_000_000
+_FRAMING_BYTES = 4
+_BATCH = 4096
+
+
+def of_inputs(inputs: Iterable[Text]) -> list[CreateLargeJobRequest]:
+    return _packed("inputs", (piece for batch in _batches(inputs) for piece in _measured(_as_text(batch))))
+
+
+def of_task_env(task_env: Iterable[Mapping[str, Text]]) -> list[CreateLargeJobRequest]:
+    entries = (TaskEnv(env=values.texts(env)) for batch in _batches(task_env) for env in batch)
+    return _packed("task_env", (([entry], entry.ByteSize() + _FRAMING_BYTES) for entry in entries))
+
+
+def _batches(entries: Iterable[Any]) -> Iterator[list[Any]]:
+    if isinstance(entries, str | bytes | Mapping):
+        raise InvalidRequest("give a list, with one entry for each task.")
+    if isinstance(entries, Sized) and len(entries) > MOST_TASKS:
+        raise values.too_many_tasks()
+    remaining, count = iter(entries), 0
+    while batch := list(itertools.islice(remaining, _BATCH)):
+        count += len(batch)
+        if count > MOST_TASKS:
+            raise values.too_many_tasks()
+        yield batch
+    if not count:
+        raise InvalidRequest("the list is empty, so there would be no task. Give it at least one entry.")
+
+
+def _as_text(batch: list[Any]) -> list[str]:
+    is_plain = set(map(type, batch)) == {str} and all(map(str.isascii, batch))
+    return batch if is_plain else list(map(values.text, batch))
+
+
+def _measured(batch: list[str]) -> Iterator[tuple[list[str], int]]:
+    """Halves a batch until each piece fits a message."""
+    size = len("".join(batch).encode()) + _FRAMING_BYTES * len(batch)
+    if size <= _MESSAGE_BYTES or len(batch) == 1:
+        yield batch, size
+    else:
+        yield from _measured(batch[: len(batch) // 2])
+        yield from _measured(batch[len(batch) // 2 :])
+
+
+def _packed(field: str, pieces: Iterable[tuple[list[Any], int]]) -> list[CreateLargeJobRequest]:
+    messages: list[CreateLargeJobRequest] = []
+    room = count = 0
+    for entries, size in pieces:
+        count += len(entries)
+        if size > _MESSAGE_BYTES:
+            raise InvalidRequest(f"entry {count} is longer than a program can be given. Put long data in a file.")
+        if size > room:
+            messages.append(CreateLargeJobRequest())
+            room = _MESSAGE_BYTES
+        getattr(messages[-1], field).extend(entries)
+        room -= size
+    return messages

@@ -1,0 +1,38 @@
+"""Turns the status of a failed call into an exception of ours."""
+
+import grpc
+
+from batchctl.client.endpoint import Endpoint
+from batchctl.client.errors import BatchctlError, InvalidRequest, NotFound, Unavailable
+
+_ERRORS: dict[grpc.StatusCode, type[BatchctlError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest,
+    grpc.StatusCode.ALREADY_EXISTS: InvalidRequest,
+    grpc.StatusCode.FAILED_PRECONDITION: InvalidRequest,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequest,
+    grpc.StatusCode.NOT_FOUND: NotFound,
+}
+
+
+class TooSlow(Unavailable):
+    """The call's deadline passed."""
+
+
+class Away(Unavailable):
+    """The server cannot serve just now. Another try may find it back."""
+
+
+class Unreachable(Away):
+    """There was no server to say so."""
+
+
+def explain(error: grpc.RpcError, server: Endpoint) -> BatchctlError:
+    code, details = error.code(), error.details() or ""
+    if code is grpc.StatusCode.UNIMPLEMENTED:
+        return BatchctlError(f"{server} is older than this client, or is not batchctl. Upgrade it, and restart it.")
+    if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return TooSlow(f"{server} did not answer in time. If this changes a job, look whether it did.")
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        is_ours = details.startswith("the server")
+        return Away(details) if is_ours else Unreachable(f"cannot reach {server}. Check that it runs.")
+    return _ERRORS.get(code, BatchctlError)(details)

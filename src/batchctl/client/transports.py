@@ -1,0 +1,108 @@
+"""The little that differs between the blocking client and the asyncio one."""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+import grpc
+
+from batchctl.client.errors import BatchctlError
+
+T = TypeVar("T")
+
+
+class Transport(Protocol):
+    def open(self, target: str, options: Sequence[tuple[str, int]]) -> Any:
+        """Returns a channel."""
+
+    async def finish(self, result: Any) -> Any:
+        """Completes what a method of a stub or of a channel has returned."""
+
+    def replies(self, call: Any) -> AsyncGenerator[Any, None]:
+        """Yields the messages of a streaming call."""
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Does something that blocks."""
+
+    async def sleep(self, seconds: float) -> None: ...
+
+
+class AsyncioTransport:
+    def open(self, target: str, options: Sequence[tuple[str, int]]) -> Any:
+        return grpc.aio.insecure_channel(target, options)
+
+    async def finish(self, result: Any) -> Any:
+        with _closing_is_an_error():
+            return await result
+
+    async def replies(self, call: Any) -> AsyncGenerator[Any, None]:
+        with _closing_is_an_error():
+            while (reply := await call.read()) is not grpc.aio.EOF:
+                yield reply
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+
+class BlockingTransport:
+    """Blocks where the other would suspend, so that `drive` can run a coroutine to its end in one go."""
+
+    def open(self, target: str, options: Sequence[tuple[str, int]]) -> Any:
+        return grpc.insecure_channel(target, options)
+
+    async def finish(self, result: Any) -> Any:
+        return result
+
+    async def replies(self, call: Any) -> AsyncGenerator[Any, None]:
+        for reply in call:
+            yield reply
+
+    async def offload(self, work: Callable[[], T]) -> T:
+        return work()
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)  # noqa: ASYNC251
+
+
+def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine that is over a BlockingTransport. It needs no event loop, and disturbs none."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, None)  # A loop that runs in this thread would adopt our generators, and close them.
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+    raise AssertionError("a blocking call suspended")
+
+
+def iterate(generator: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    """`drive` for a generator."""
+    try:
+        while True:
+            try:
+                item = drive(generator.asend(None))
+            except StopAsyncIteration:
+                return
+            yield item
+    finally:
+        drive(generator.aclose())
+
+
+@contextmanager
+def _closing_is_an_error() -> Iterator[None]:
+    """grpc.aio ends the calls of a closed channel as if their tasks had been cancelled, which nobody would see."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) is None or task.cancelling():
+            raise
+        raise BatchctlError("the client was closed during this call.") from None

@@ -1,0 +1,152 @@
+"""Reads durations, sizes, times and the like, as people type them and as programs hold them."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import datetime, time, timedelta
+from typing import Any, TypeAlias
+
+from google.protobuf.descriptor import EnumDescriptor
+from google.protobuf.duration_pb2 import Duration as DurationMessage
+
+from batchctl.client.errors import InvalidRequest, quoted
+from batchctl.ostext import to_wire
+
+Duration: TypeAlias = str | float | timedelta
+Size: TypeAlias = str | int
+Text: TypeAlias = str | bytes | os.PathLike[str] | float
+
+MOST_TASKS = 10_000_000
+LARGEST_INT32 = 2**31 - 1
+_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_NUMBER = r"(?:\d{1,16}(?:\.\d*)?|\.\d+)"
+_DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?", re.ASCII)
+_SIZE = re.compile(rf"({_NUMBER}) ?(?:([KMGT])I?)?(B)?", re.ASCII | re.IGNORECASE)
+_TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?", re.ASCII)
+_INDEXES = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
+_LARGEST_SIZE = 1024**5
+_LEAST_SIZE_WITHOUT_UNIT = 1024**2
+_LONGEST_DURATION = 10 * 365 * 86_400
+
+
+@contextmanager
+def field(name: str) -> Iterator[None]:
+    """Whatever is wrong with a value that is read inside becomes an InvalidRequest that starts with `name`."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{name}: {error}") from None
+    except (TypeError, ValueError, OverflowError) as error:  # Protobuf's own checks of types and ranges.
+        raise InvalidRequest(f"{name}: cannot be used as it is given: {error}") from None
+
+
+def seconds(value: Duration) -> float:
+    if isinstance(value, str):
+        spelled = value.strip()
+        if re.fullmatch(_NUMBER, spelled, re.ASCII):
+            spelled += "s"
+        if not spelled or _DURATION_PART.sub("", spelled):
+            raise InvalidRequest(f"{quoted(value)} is not a duration. Write it as 90, 90s, 5m, 1h30m or 2d.")
+        amount = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(spelled))
+    else:
+        amount = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    if not 0 <= amount <= _LONGEST_DURATION:
+        raise InvalidRequest(f"{quoted(value)} is not from zero to ten years, which is the limit.")
+    return amount
+
+
+def duration(value: Duration | None) -> DurationMessage | None:
+    if value is None:
+        return None
+    message = DurationMessage()
+    message.FromMicroseconds(round(seconds(value) * 1e6))
+    return message
+
+
+def size(value: Size) -> int:
+    match = _SIZE.fullmatch(str(value).strip())
+    if match is None:
+        raise InvalidRequest(f"{quoted(value)} is not a size. Write it as 512M, 1.5G or 4GiB.")
+    number, prefix, byte_sign = match.groups()
+    amount: int = round(float(number) * 1024 ** " KMGT".index((prefix or " ").upper()))
+    if not prefix and not byte_sign and 0 < float(number) < _LEAST_SIZE_WITHOUT_UNIT:
+        raise InvalidRequest(f"{quoted(value)} would be that many bytes. Add a unit, as in {number}M or {number}G.")
+    if amount > _LARGEST_SIZE:
+        raise InvalidRequest(f"{quoted(value)} is more than 1024TiB, which is the limit.")
+    return amount
+
+
+def moment(value: datetime | Duration) -> datetime:
+    """A duration counts from now, and a time of day is its next. Without a zone, a time is local."""
+    if isinstance(value, datetime):
+        return value.astimezone()
+    now = datetime.now()
+    if not isinstance(value, str):
+        return now.astimezone() + timedelta(seconds=seconds(value))
+    with suppress(InvalidRequest):
+        return moment(seconds(value))
+    with suppress(ValueError, OverflowError):
+        if match := _TIME_OF_DAY.fullmatch(value.strip()):
+            today = datetime.combine(now, time(int(match[1]), int(match[2]), int(match[3] or 0)))
+            return (today if today > now else today + timedelta(days=1)).astimezone()
+        return datetime.fromisoformat(value.strip()).astimezone()
+    raise InvalidRequest(f"{quoted(value)} is not a time. Write it as 2h (from now), 23:30 or 2030-01-31T23:30.")
+
+
+def indexes(value: int | range | str) -> range:
+    """N is 0 to N-1, and A-B is A to B inclusive."""
+    if isinstance(value, str):
+        if not (match := _INDEXES.fullmatch(value.strip())):
+            raise InvalidRequest(f"{quoted(value)} is neither a count such as 100 nor a range such as 1-100.")
+        found = range(int(match[1]), int(match[2]) + 1) if match[2] else range(int(match[1]))
+    else:
+        found = value if isinstance(value, range) else range(value)
+    if not found:
+        raise InvalidRequest(f"{quoted(value)} makes no task. Give a count from 1, or a rising range such as 1-100.")
+    if found.step != 1:
+        raise InvalidRequest("indexes rise by 1. Give other numbers as `inputs`.")
+    if len(found) > MOST_TASKS:
+        raise too_many_tasks()
+    if found.start < 0 or found[-1] > LARGEST_INT32:
+        raise InvalidRequest(f"an index is from 0 to {LARGEST_INT32:,}.")
+    return found
+
+
+def too_many_tasks() -> InvalidRequest:
+    return InvalidRequest(f"that is more than {MOST_TASKS:,} tasks, the limit of one job. Split it into several.")
+
+
+@functools.cache
+def short_names(enum: EnumDescriptor) -> dict[int, str]:
+    """FAILED for the value of JOB_STATE_FAILED, and so on."""
+    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    return {member.number: member.name.removeprefix(prefix) for member in enum.values if member.number}
+
+
+def members(enum: EnumDescriptor, given: str | int | Iterable[str | int]) -> list[Any]:
+    """The values of an enum, from values or from short names in any case."""
+    known = {name.lower(): number for number, name in short_names(enum).items()}
+    found = []
+    for member in [given] if isinstance(given, str | int) else given:
+        number = known.get(member.strip().lower()) if isinstance(member, str) else member
+        if number is None or number not in known.values():
+            raise InvalidRequest(f"{quoted(member)} is not one of {', '.join(known)}.")
+        found.append(number)
+    return found
+
+
+def text(value: Text) -> str:
+    """As it goes over the wire."""
+    if isinstance(value, str | bytes | os.PathLike):
+        return to_wire(os.fsdecode(value))
+    if not hasattr(value, "__float__"):
+        raise InvalidRequest(f"{quoted(value)} is not text, a path or a number.")
+    return str(value)
+
+
+def texts(mapping: Mapping[str, Text]) -> dict[str, str]:
+    if not isinstance(mapping, Mapping):
+        raise InvalidRequest("give a mapping from names to values.")
+    return {text(key): text(value) for key, value in mapping.items()}

@@ -1,0 +1,95 @@
+"""`status`, `why`, `ls`, `tasks` and `nodes`, and completion."""
+
+import json
+import re
+
+import pytest
+
+FLAKY = r"""
+case $BATCH_INPUT in
+  bad*) seq 20; printf '10%%\r\033[31m100%%\033[0m \033]0;title\007 %s\n' "$BATCH_INPUT"; exit 3;;
+  killed) kill -KILL $$;;
+esac
+"""
+
+
+@pytest.fixture(scope="module")
+def flaky(server):
+    job_id = server.submit(FLAKY, inputs=["good", "bad one", "killed", "bad two"], retries=1, retry_delay={"nanos": 1})
+    return server.wait(job_id).job_id
+
+
+def test_status_groups_failures_by_cause_with_the_end_of_one_log_each(b, flaky):
+    shown = b("status", flaky).stdout
+
+    assert re.search(r"^tasks +1 of 4 tasks succeeded, 3 failed; 3 attempts retried$", shown, re.MULTILINE)
+    assert "2 tasks (1, 3) failed: exited with code 3" in shown
+    assert re.findall(r"^  \| (.*)", shown, re.MULTILINE) == ["17", "18", "19", "20", r"100% \x1b]0;title\x07 bad one"]
+    assert re.search(r"^task 2 failed: .*KILL", shown, re.MULTILINE)
+
+
+def test_status_of_a_task_shows_each_of_its_attempts(b, flaky):
+    shown = b("status", flaky, "--task", 2).stdout
+
+    assert re.findall(r"^attempt +(\d)$", shown, re.MULTILINE) == ["0", "1"]
+    for fact in ("exit +signal 9", "node ", r"phases .*run \d", r"peak memory +[\d.]+[KM]iB", r"CPU time +\d"):
+        assert len(re.findall(f"^{fact}", shown, re.MULTILINE)) == 2, fact
+
+
+def test_tasks_are_listed_with_their_inputs(b, flaky):
+    _, *rows = b("tasks", flaky, "--state", "failed").stdout.splitlines()
+    listing = json.loads(b("tasks", flaky, "--json").stdout)
+
+    assert [row.split()[0] for row in rows] == ["1", "2", "3"]
+    assert re.fullmatch(r"3 +FAILED +1 +3 .* bad two", rows[2])
+    assert [task["input"] for task in listing["tasks"]] == ["good", "bad one", "killed", "bad two"]
+
+
+def test_why_and_ls_follow_a_job_from_held_to_its_end(server, b, gate, tmp_path):
+    line = f"[ $BATCH_TASK_INDEX != 0 ] && {{ {gate}; }}"
+    job_id = server.submit(line, task_count=3, in_order=True, hold=True, name=tmp_path.name)
+
+    def row():
+        return b("ls", "--name", tmp_path.name).stdout.splitlines()[1]
+
+    assert b("why", job_id).stdout.startswith(f"job {job_id} is held")
+    assert json.loads(b("why", job_id, "--json").stdout)["job"]["waitReason"]["kind"] == "WAIT_KIND_HELD"
+    assert re.search(r"QUEUED +0/3 +held", row())
+    b("release", job_id)
+    gate.wait_until_reached()
+    assert re.search(r"RUNNING +1/3, 1 failed", row())
+    gate.open()
+    server.wait(job_id)
+    assert re.fullmatch(
+        rf"job {job_id} failed after \S+ \(2 of 3 tasks succeeded, 1 failed\)\n", b("why", job_id).stdout
+    )
+
+
+def test_nodes_show_what_is_in_use(serve, gate):
+    server = serve("--cpus", "4", "--gpu-ids", "2,3")
+    server.cli.submit("--cpus", 1.5, "--gpus", 0.5, "-c", gate)
+    gate.wait_until_reached()
+
+    assert re.search(r"1\.5 of 4 .* 0\.5 of 2 +2,3$", server.cli("nodes").stdout)
+
+
+def completions(cli, line):
+    script = f"""
+        eval "$(_BATCHCTL_COMPLETE=source_bash batchctl)"
+        COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+        _batchctl_completion batchctl; echo "${{COMPREPLY[@]}}"
+    """
+    return cli.shell(script).stdout.split()
+
+
+def test_bash_completes_commands_options_and_ids(server, b):
+    job_id = server.submit("true")
+
+    assert completions(b, "batchctl re") == ["retry", "release", "resource"]
+    assert completions(b, "batchctl run --each") == ["--each-line", "--each-file"]
+    assert str(job_id) in completions(b, "batchctl logs ''")
+
+
+def test_completion_starts_no_server(cli):
+    assert completions(cli, "batchctl cancel ''") == []
+    assert not cli.home.exists()
