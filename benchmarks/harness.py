@@ -7,21 +7,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchctl.client.autostart import is_answering
-from batchctl.home import Home
+import grpc
+
+CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0)]
 
 
 @dataclass(frozen=True)
 class Server:
     address: str
+    channel: grpc.Channel
     home: Path
     pid: int
-    env: dict[str, str]
 
 
 @contextmanager
@@ -32,15 +33,15 @@ def batchctl_server(*options: str) -> Iterator[Server]:
         env.pop("BATCHCTL_SERVER", None)
         command = [sys.executable, "-m", "batchctl"]
         with subprocess.Popen(
-            [*command, "serve", "--listen", "127.0.0.1:0", *options], env=env, stderr=subprocess.DEVNULL
+            [*command, "serve", "--listen", "127.0.0.1:0", *options], env=env, stderr=subprocess.PIPE, text=True
         ) as process:
             try:
-                while not is_answering(Home(home)):
-                    if process.poll() is not None:
-                        sys.exit("error: the server did not start.")
-                    time.sleep(0.05)
-                address = subprocess.check_output([*command, "address"], env=env, text=True).strip()
-                yield Server(address, home, process.pid, env)
+                announcement = process.stderr.readline()
+                if " serves " not in announcement:
+                    sys.exit(announcement)
+                address = announcement.split()[-1]
+                with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+                    yield Server(address, channel, home, process.pid)
                 subprocess.run([*command, "stop", "--kill"], env=env, check=True)
             finally:
                 process.terminate()
@@ -48,6 +49,12 @@ def batchctl_server(*options: str) -> Iterator[Server]:
 
 def print_machine() -> None:
     print(f"{len(os.sched_getaffinity(0))} CPUs, Linux {platform.release()}, Python {platform.python_version()}")
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def spread(values: Sequence[float], form: str = ".2f") -> str:

@@ -9,26 +9,18 @@ import shutil
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
-
-import grpc
 
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.jobs.v1 import jobs_pb2_grpc as rpc
-from harness import batchctl_server, print_machine, spread
+from harness import batchctl_server, print_machine, seconds, spread
 
 ROUNDS = 10
 JOBS_PER_ROUND = 50
 
 
 def milliseconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(JOBS_PER_ROUND):
-        start = time.perf_counter()
-        work()
-        times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times)
+    return 1000 * statistics.median(seconds(work) for _ in range(JOBS_PER_ROUND))
 
 
 def run_ours(stub: rpc.JobsServiceStub) -> None:
@@ -45,12 +37,8 @@ def sync_one_page(fd: int) -> None:
 def main() -> None:
     tsp = shutil.which("tsp") or sys.exit("error: needs task-spooler. On Debian: apt-get install task-spooler")
     print_machine()
-    with (
-        batchctl_server() as server,
-        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
-        open(server.home.parent / "fsync", "wb") as file,
-    ):
-        stub = rpc.JobsServiceStub(channel)
+    with batchctl_server() as server, open(server.home.parent / "fsync", "wb") as file:
+        stub = rpc.JobsServiceStub(server.channel)
         env = {**os.environ, "TS_SOCKET": str(server.home.parent / "tsp"), "TMPDIR": str(server.home.parent)}
 
         def run_theirs() -> None:

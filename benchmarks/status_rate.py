@@ -15,7 +15,7 @@ import grpc
 
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.jobs.v1 import jobs_pb2_grpc as rpc
-from harness import batchctl_server, print_machine, spread
+from harness import CHANNEL_OPTIONS, batchctl_server, print_machine, spread
 
 CALLERS = 32
 JOBS = 1000
@@ -52,10 +52,9 @@ async def rate(stub: rpc.JobsServiceStub, statuses_per_reply: int) -> float:
 
 
 async def compare(our_address: str, empty_address: str) -> None:
-    options = [("grpc.enable_http_proxy", 0)]
     async with (
-        grpc.aio.insecure_channel(our_address, options) as our_channel,
-        grpc.aio.insecure_channel(empty_address, options) as empty_channel,
+        grpc.aio.insecure_channel(our_address, CHANNEL_OPTIONS) as our_channel,
+        grpc.aio.insecure_channel(empty_address, CHANNEL_OPTIONS) as empty_channel,
     ):
         ours, empty = rpc.JobsServiceStub(our_channel), rpc.JobsServiceStub(empty_channel)
         await asyncio.gather(*(ours.AddJob(pb.AddJobRequest()) for _ in range(JOBS)))

@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from batchctl.api.peers import Peers
 from batchctl.app.settings import Address
 from batchctl.jobs.v1 import jobs_pb2
-from batchctl.v1 import admin_service_pb2, job_service_pb2
+from batchctl.v1 import admin_service_pb2, job_service_pb2, node_service_pb2
 from harness.server import OPTIONS, refused
 
 # Passes one connection on to the server, from a socket of the user `nobody`.
@@ -44,7 +44,7 @@ def strangers_channel(server):
 
 
 def test_another_user_is_refused_by_every_method_but_health(strangers_channel):
-    files = (jobs_pb2, job_service_pb2, admin_service_pb2)
+    files = (jobs_pb2, job_service_pb2, node_service_pb2, admin_service_pb2)
     services = [service for file in files for service in file.DESCRIPTOR.services_by_name.values()]
     for path in (f"/{service.full_name}/{method.name}" for service in services for method in service.methods):
         with refused("UNAUTHENTICATED"):

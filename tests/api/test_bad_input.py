@@ -16,11 +16,20 @@ def newest_id(server):
     return [job.job_id for job in server.jobs.ListJobs(pb.ListJobsRequest(page_size=1)).jobs]
 
 
-@pytest.mark.parametrize("method", ["GetJob", "WaitJob", "CancelJob", "ListAttempts", "ReadLog", "WatchEvents"])
 @pytest.mark.parametrize("job_id", [UNKNOWN, 0, -1, 2**63 - 1])
-def test_an_unknown_id_is_not_found(server, method, job_id):
-    with refused("NOT_FOUND", "job_id", str(job_id)):
-        list(getattr(server.jobs, method)(getattr(pb, f"{method}Request")(job_id=job_id)))
+def test_an_unknown_id_is_not_found_by_every_method_that_takes_one(server, job_id):
+    for method in pb.DESCRIPTOR.services_by_name["JobService"].methods:
+        if "job_id" in method.input_type.fields_by_name:
+            others = {"signal": "TERM"} if method.name == "SignalJob" else {}
+            with refused("NOT_FOUND", "job_id", str(job_id)):
+                list(getattr(server.jobs, method.name)(getattr(pb, method.input_type.name)(job_id=job_id, **others)))
+
+
+def test_an_unknown_dependency_is_refused_and_nothing_is_stored(server):
+    before = newest_id(server)
+    with refused("NOT_FOUND", "after", str(UNKNOWN)):
+        server.submit("true", after=[{"job_id": UNKNOWN}])
+    assert newest_id(server) == before
 
 
 @pytest.mark.parametrize("method", ["QueueJob", "GetJobSubmittedTimestamp", "GetJobEndedTimestamp", "GetJobExitCodes"])
@@ -53,6 +62,32 @@ def test_an_unknown_id_is_not_found_in_skypilots_service(server, method):
         ({"run": "true", "resources": {"cpus": float("nan")}}, "resources.cpus"),
         ({"run": "true", "resources": {"cpus": 65}}, "resources"),
         ({"run": "#" * 3_500_000}, "spec"),
+        ({"run": "true", "resources": {"memory": 512}}, "resources.memory"),
+        ({"run": "true", "resources": {"memory": 2**60}}, "resources"),
+        ({"run": "true", "resources": {"gpus": 1.5}}, "resources.gpus"),
+        ({"run": "true", "resources": {"gpus": 999}}, "resources"),
+        ({"run": "true", "resources": {"named": {"unheard-of": 1}}}, "resources"),
+        ({"run": "true", "resources": {"named": {"a b": 1}}}, "resources.named"),
+        ({"run": "true", "task_count": 0}, "task_count"),
+        ({"run": "true", "task_count": 10_000_001}, "task_count"),
+        ({"run": "true", "task_count": 2, "first_task_index": 2**31 - 2}, "first_task_index"),
+        ({"run": "true", "task_count": 2, "inputs": ["a"]}, "inputs"),
+        ({"run": "true", "inputs": ["a"], "task_env": [{}, {}]}, "task_env"),
+        ({"run": "true", "inputs": ["a", "\0"]}, "inputs[1]"),
+        ({"run": "true", "inputs": ["x" * 131_072]}, "inputs[0]"),
+        ({"run": "true", "task_env": [{}, {"env": {"": "x"}}]}, "task_env[1]"),
+        ({"run": "true", "input_root": "/in"}, "input_root"),
+        ({"run": "true", "max_parallel": -1}, "max_parallel"),
+        ({"run": "true", "max_parallel": 2, "in_order": True}, "in_order"),
+        ({"run": "true", "retries": -1}, "retries"),
+        ({"run": "true", "retry_on": [3]}, "retry_on"),
+        ({"run": "true", "retries": 1, "retry_on": [3], "fail_on": [4]}, "retry_on"),
+        ({"run": "true", "retries": 1, "fail_on": [256]}, "fail_on"),
+        ({"run": "true", "timeout": {"seconds": -1}}, "timeout"),
+        ({"run": "true", "start_after": {"seconds": 2**60}}, "start_after"),
+        ({"run": "true", "env": {"A": "b"}, "secrets": {"A": "c"}}, "secrets"),
+        ({"steps": [{"run": "true"}, {"run": "true", "setup": True}]}, "steps[1].setup"),
+        ({"steps": [{"run": "true", "background": True}]}, "steps"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -106,10 +141,11 @@ def test_a_bad_queue_job_leaves_the_job_ready_for_a_good_one(server, fields, fie
     assert server.tail(job_id) == ("fine\n", 0)
 
 
-def test_a_job_cannot_be_queued_twice_with_different_scripts(server):
+def test_a_job_cannot_be_queued_twice_with_different_scripts(server, tmp_path):
     job_id = server.queue("echo first")
     with refused("FAILED_PRECONDITION", "job_id", "codegen"):
-        server.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, codegen="echo second"))
+        server.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, codegen="echo second", remote_log_dir=str(tmp_path)))
+    assert not list(tmp_path.iterdir())
     assert server.tail(job_id) == ("first\n", 0)
 
 

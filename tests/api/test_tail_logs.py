@@ -6,7 +6,7 @@ import pytest
 
 from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.jobs.v1.jobs_pb2_grpc import JobsServiceStub
-from harness.conditions import counter, until
+from harness.conditions import counter, stays_asleep, until
 
 
 def follow(stub, job_id):
@@ -145,3 +145,15 @@ def test_readers_that_leave_leak_nothing(serve, gate):
 
     until(lambda: len(os.listdir(f"/proc/{pid}/fd")) <= descriptors)
     assert counter(pid, "status", "VmRSS") - resident_kb < 10_000  # One that stays takes about 20 kB.
+
+
+def test_following_a_log_that_somebody_emptied_does_not_spin(serve, gate):
+    server = serve()
+    job_id = server.queue(f"echo hello; {gate}")
+    until(lambda: server.log(job_id))
+    (server.home / f"logs/{job_id}/run.log").write_text("")
+
+    stream = follow(server.sky, job_id)
+
+    until(lambda: stays_asleep(server.process.pid, *server.cli.runner_pids))
+    stream.cancel()

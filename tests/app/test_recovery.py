@@ -17,9 +17,9 @@ def kill_runner(server):
 
 
 def leave_children(marker):
-    """A script's start, which leaves a plain child, a daemon, and one in a session of its own."""
+    """A script's start, which leaves a plain child, a daemon, and one that has shed all that it can."""
     sleeper = f"exec -a {marker} sleep 600"
-    return f"({sleeper}) & ( ({sleeper}) & ) ; setsid bash -c '{sleeper}' >/dev/null 2>&1 &"
+    return f"({sleeper}) & ( ({sleeper}) & ) ; (env -i setsid bash -c '{sleeper}' >/dev/null 2>&1 &);"
 
 
 def test_jobs_survive_a_killed_server(serve, new_gate, tmp_path):
@@ -206,3 +206,17 @@ def test_a_failed_commit_is_an_error_for_its_caller_and_loses_no_result(serve, g
 
     assert server.wait(running).exit_code == 7
     assert server.submit("true") == running + 1
+
+
+def test_after_a_restore_a_new_job_does_not_show_an_old_jobs_log(serve):
+    server = serve()
+    database = server.home / "batchctl.db"
+    server.stop()
+    backup = database.read_bytes()
+    server.start()
+    server.output_of("echo the output of an older job")
+    server.stop()
+    database.write_bytes(backup)
+    server.start()
+
+    assert server.output_of("echo new") == "new\n"

@@ -1,10 +1,15 @@
 """What stops `serve` does so with one clear line, and touches nothing."""
 
+import os
+import shutil
 import socket
 import sqlite3
+import stat
 from contextlib import closing
 
 import pytest
+
+from harness.conditions import PATIENCE
 
 
 def refusal(cli, listen="127.0.0.1:0"):
@@ -66,3 +71,31 @@ def test_a_database_that_cannot_be_used(serve, cli, harm, words):
     assert words in refusal(cli)
     assert words in cli("ls", code=125).stderr
     assert stored(cli) == before
+
+
+def test_a_directory_that_all_users_share(cli):
+    cli.home.mkdir()
+    cli.home.chmod(0o1777)
+    assert "shared by all users" in refusal(cli)
+    assert stat.S_IMODE(cli.home.stat().st_mode) == 0o1777
+
+
+def test_files_that_were_in_the_home_before_stay(serve, cli):
+    theirs = [cli.home / "runners/mine/file", cli.home / "runners/mine.new/file", cli.home / "logs/notes"]
+    for path in theirs:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    serve().output_of("true")
+    assert all(path.exists() for path in theirs)
+
+
+def test_a_server_whose_home_is_deleted_leaves(serve, cli):
+    server = serve()
+    shutil.rmtree(cli.home)
+    assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_server_on_demand_sheds_its_starters_taskset_and_ulimit(cli):
+    cli.shell(f"ulimit -Sf 100; taskset -c {min(os.sched_getaffinity(0))} batchctl address")
+    assert os.sched_getaffinity(cli.server_pid) >= os.sched_getaffinity(0)
+    assert len(cli("run", "head", "-c", "1M", "/dev/zero").stdout) == 2**20

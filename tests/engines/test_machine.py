@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from batchctl.engines.local.machine import usable_cpus
+from batchctl.engines.local.machine import usable_cpus, usable_memory
 
 ALL = len(os.sched_getaffinity(0))
 
@@ -31,3 +31,14 @@ def machine(root, membership, files):
 )
 def test_the_cpu_quota_of_any_enclosing_cgroup_counts(tmp_path, membership, files, cpus):
     assert usable_cpus(machine(tmp_path, membership, files)) == cpus
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": 2**28}),
+        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": 2**28, "memory/memory.limit_in_bytes": 2**63 - 4096}),
+    ],
+)
+def test_the_memory_limit_of_any_enclosing_cgroup_counts(tmp_path, membership, files):
+    assert usable_memory(machine(tmp_path, membership, files)) == 2**28

@@ -38,3 +38,10 @@ def pids_running(*words):
     """The processes whose arguments hold all of `words`."""
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
     return [pid for pid in pids if all(os.fsencode(word) in proc_file(pid, "cmdline") for word in words)]
+
+
+def stays_asleep(*pids):
+    """Whether none of the processes wakes up for a while."""
+    before = [counter(pid, "status", "voluntary_ctxt_switches") for pid in pids]
+    time.sleep(1.5)
+    return [counter(pid, "status", "voluntary_ctxt_switches") for pid in pids] == before

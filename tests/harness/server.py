@@ -13,6 +13,8 @@ from batchctl.v1 import job_pb2, spec_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
+from batchctl.v1.node_service_pb2 import ListNodesRequest
+from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
 from harness.conditions import PATIENCE, until
 
 OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
@@ -89,13 +91,13 @@ class Server:
         return self.log(job.job_id).decode()
 
     def attempts(self, job_id):
-        request, found = pb.ListAttemptsRequest(job_id=job_id, page_size=1000), []
-        while True:
-            page = self.jobs.ListAttempts(request)
-            found += page.attempts
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
+        return _all_pages(self.jobs.ListAttempts, pb.ListAttemptsRequest(job_id=job_id, page_size=1000), "attempts")
+
+    def tasks(self, job_id, **fields):
+        return _all_pages(self.jobs.ListTasks, pb.ListTasksRequest(job_id=job_id, **fields), "tasks")
+
+    def nodes(self):
+        return NodeServiceStub(self.channel).ListNodes(ListNodesRequest()).nodes
 
     def events(self, job_id=None, **fields):
         return [reply.event for reply in self.jobs.WatchEvents(pb.WatchEventsRequest(job_id=job_id, **fields))]
@@ -117,6 +119,21 @@ class Server:
         """Returns the text and the exit code of TailLogs."""
         replies = list(self.sky.TailLogs(sky.TailLogsRequest(job_id=job_id, follow=follow, **fields)))
         return "".join(reply.log_line for reply in replies), replies[-1].exit_code
+
+
+def _all_pages(method, request, field):
+    found = []
+    while True:
+        page = method(request)
+        found += getattr(page, field)
+        if not page.next_page_token:
+            return found
+        request.page_token = page.next_page_token
+
+
+def counts_of(job):
+    """Those that are not zero."""
+    return {field.name: count for field, count in job.tasks.ListFields()}
 
 
 def state_of(job):

@@ -16,7 +16,7 @@ ESCAPES = {
     "child": "bash {script} &",
     "double fork": "(bash {script} &)",
     "setsid": "setsid bash {script} &",
-    "setsid with nothing of ours left": "(env -i setsid bash {script} >/dev/null 2>&1 &)",
+    "setsid with no variable of ours": "(env -i setsid bash {script} >/dev/null 2>&1 &)",
 }
 
 
@@ -39,8 +39,8 @@ def test_cancel_kills_a_job_that_ignores_sigterm_after_its_grace(server, gate):
     assert server.attempts(job_id)[0].signal == signal.SIGKILL
 
 
-def test_cancel_reaches_a_process_that_ran_away(serve, escape, gate):
-    server = serve()
+def test_cancel_reaches_a_process_that_ran_away(server, escape, gate, new_gate):
+    server.submit(new_gate())  # An older attempt, which could have started it too.
     job_id = server.submit(f"{escape}\nsleep 600", grace=SHORT_GRACE)
     [pid] = gate.wait_until_reached()
 
@@ -50,8 +50,8 @@ def test_cancel_reaches_a_process_that_ran_away(serve, escape, gate):
     assert not is_alive(pid)
 
 
-def test_what_a_finished_job_leaves_behind_is_ended(serve, escape, gate, new_gate):
-    server, last_line = serve(), new_gate()
+def test_what_a_finished_job_leaves_behind_is_ended(server, escape, gate, new_gate):
+    last_line = new_gate()
     job_id = server.submit(f"{escape}\n{last_line}", grace=SHORT_GRACE)
     [pid] = gate.wait_until_reached()
 

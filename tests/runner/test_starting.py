@@ -1,11 +1,9 @@
 """What a task finds when it starts."""
 
-import time
-
 import pytest
 
 from batchctl.runner.linux import give_up_oom_protection
-from harness.conditions import counter, until
+from harness.conditions import stays_asleep, until
 from harness.server import cause_of
 
 
@@ -92,14 +90,4 @@ def test_the_runner_gives_up_protection_from_the_oom_killer_and_keeps_a_penalty(
 def test_an_idle_server_and_its_runner_do_no_work(serve):
     server = serve()
     server.output_of("true")
-    [runner] = server.cli.runner_pids
-
-    def wakeups():
-        return [counter(pid, "status", "voluntary_ctxt_switches") for pid in (server.process.pid, runner)]
-
-    def stays_asleep():
-        before = wakeups()
-        time.sleep(1.5)  # The time in which nothing may happen.
-        return wakeups() == before
-
-    until(stays_asleep)
+    until(lambda: stays_asleep(server.process.pid, *server.cli.runner_pids))

@@ -22,3 +22,17 @@ class AdminService:
     async def StopServer(self, request: pb.StopServerRequest, context: Context) -> pb.StopServerResponse:
         await self._app.stop(request.kill)
         return pb.StopServerResponse()
+
+    async def ListResources(self, request: pb.ListResourcesRequest, context: Context) -> pb.ListResourcesResponse:
+        found = self._app.queries.resources()
+        return pb.ListResourcesResponse(
+            resources=[pb.NamedResource(name=name, total=total, used=used) for name, total, used in found]
+        )
+
+    async def SetResource(self, request: pb.SetResourceRequest, context: Context) -> pb.SetResourceResponse:
+        await self._app.commands.set_total(request.name, request.total)
+        return pb.SetResourceResponse()
+
+    async def DeleteResource(self, request: pb.DeleteResourceRequest, context: Context) -> pb.DeleteResourceResponse:
+        await self._app.commands.set_total(request.name, None)
+        return pb.DeleteResourceResponse()

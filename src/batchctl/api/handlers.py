@@ -4,8 +4,9 @@ Handlers are made from a service's descriptor, so no method can be served withou
 gRPC's own interceptors would do the same at several times the cost.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import grpc
@@ -17,47 +18,59 @@ from batchctl.api.peers import Peers
 from batchctl.api.statuses import Context, Stranger, abort
 from batchctl.core.errors import Invalid, Refusal
 
-_Admit = Callable[[bytes, Context], Message]
+# Lets a caller in, and turns what it sent into the request of the servicer's method.
+_Admit = Callable[[Any, Context], Any]
 
 
 def handler_for(service: ServiceDescriptor, servicer: object, peers: Peers) -> grpc.GenericRpcHandler:
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for method in service.methods:
-        admit = _admission(message_factory.GetMessageClass(method.input_type), peers)
-        behaviour = getattr(servicer, method.name)
+        request_type, behaviour = message_factory.GetMessageClass(method.input_type), getattr(servicer, method.name)
+        admit = _admission(partial(_parse_all if method.client_streaming else _parse, request_type), peers)
         if method.server_streaming:
             handlers[method.name] = grpc.unary_stream_rpc_method_handler(_streaming(admit, behaviour))
+        elif method.client_streaming:
+            handlers[method.name] = grpc.stream_unary_rpc_method_handler(_unary(admit, behaviour))
         else:
             handlers[method.name] = grpc.unary_unary_rpc_method_handler(_unary(admit, behaviour))
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
 
-def _admission(request_type: type[Message], peers: Peers) -> _Admit:
-    def admit(request: bytes, context: Context) -> Message:
+def _admission(parse: Callable[[Any], object], peers: Peers) -> _Admit:
+    def admit(sent: Any, context: Context) -> object:
         if not peers.is_own_user(context.peer()):
             raise Stranger("only the OS user who runs this server may call it. Start a server of your own.")
-        try:
-            return request_type.FromString(request)
-        except DecodeError:
-            raise Invalid("request", f"is no valid {request_type.DESCRIPTOR.full_name} message.") from None
+        return parse(sent)
 
     return admit
 
 
-def _unary(admit: _Admit, behaviour: Callable[[Message, Context], Awaitable[Message]]) -> Any:
-    async def handle(request: bytes, context: Context) -> bytes:
+def _parse(request_type: type[Message], data: bytes) -> Message:
+    try:
+        return request_type.FromString(data)
+    except DecodeError:
+        raise Invalid("request", f"is no valid {request_type.DESCRIPTOR.full_name} message.") from None
+
+
+async def _parse_all(request_type: type[Message], stream: AsyncIterator[bytes]) -> AsyncIterator[Message]:
+    async for data in stream:
+        yield _parse(request_type, data)
+
+
+def _unary(admit: _Admit, behaviour: Callable[[Any, Context], Awaitable[Message]]) -> Any:
+    async def handle(sent: Any, context: Context) -> bytes:
         try:
-            return (await behaviour(admit(request, context), context)).SerializeToString()
+            return (await behaviour(admit(sent, context), context)).SerializeToString()
         except Exception as error:
             await abort(context, error)
 
     return handle
 
 
-def _streaming(admit: _Admit, behaviour: Callable[[Message, Context], AsyncGenerator[Message]]) -> Any:
-    async def handle(request: bytes, context: Context) -> None:
+def _streaming(admit: _Admit, behaviour: Callable[[Any, Context], AsyncGenerator[Message]]) -> Any:
+    async def handle(sent: bytes, context: Context) -> None:
         try:
-            async with aclosing(behaviour(admit(request, context), context)) as replies:
+            async with aclosing(behaviour(admit(sent, context), context)) as replies:
                 async for reply in replies:
                     await context.write(reply.SerializeToString())
         except grpc.aio.BaseError:

@@ -1,18 +1,23 @@
 """`batchctl.v1.JobService`."""
 
+import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 
+from msgspec.structs import replace
+
+from batchctl.api import job_requests as requests
 from batchctl.api import pages
-from batchctl.api.records import JOB_STATES, attempt_to, event_to, job_to, time_to
-from batchctl.api.specs import inheritance_from, seconds_from, spec_from, spec_to
-from batchctl.api.statuses import Context
+from batchctl.api.lists import TaskLists
+from batchctl.api.records import TASK_STATES, attempt_to, event_to, failure_group_to, job_to, task_to
+from batchctl.api.specs import spec_from, spec_to
+from batchctl.api.statuses import Context, warn
+from batchctl.api.times import seconds_from, time_to
 from batchctl.app.app import App
-from batchctl.app.task_logs import LogQuery
 from batchctl.core import checks, limits
 from batchctl.core.errors import Invalid
-from batchctl.core.records import AttemptId
-from batchctl.core.spec import JobSpec, Submission
-from batchctl.store.views import JobFilter
+from batchctl.core.spec import JobSpec
+from batchctl.store.views import JobView
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 
@@ -24,49 +29,100 @@ class JobService:
         self._app = app
 
     async def CreateJob(self, request: pb.CreateJobRequest, context: Context) -> pb.CreateJobResponse:
-        checks.check_label("request_id", request.request_id)
-        submission = Submission(
-            spec=spec_from(request.spec, JobSpec()),
-            user=self._app.account.name,
-            inheritance=inheritance_from(request.inheritance) if request.HasField("inheritance") else None,
-            request_id=request.request_id or None,
-        )
-        return pb.CreateJobResponse(job=self._job(await self._app.commands.submit(submission)))
+        return pb.CreateJobResponse(job=await self._create(request, _lists_of(request), context))
+
+    async def CreateLargeJob(
+        self, parts: AsyncIterator[pb.CreateLargeJobRequest], context: Context
+    ) -> pb.CreateLargeJobResponse:
+        part = await anext(parts, None)
+        if part is None or not part.HasField("job"):
+            raise Invalid("job", "must be in the first message.")
+        request, lists = part.job, _lists_of(part.job)
+        while True:
+            await asyncio.to_thread(lists.extend, part.inputs, part.task_env)
+            if part.last:
+                break
+            if (part := await anext(parts, None)) is None:
+                raise Invalid("last", "the stream ended without it, so the lists may be cut short. Set it at the end.")
+            if part.HasField("job"):
+                raise Invalid("job", "may be only in the first message.")
+        if lists.is_empty:
+            raise Invalid("inputs", "the list is empty, so there is nothing to run. Give at least one.")
+        return pb.CreateLargeJobResponse(job=await self._create(request, lists, context))
+
+    async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.RetryJobResponse:
+        amend, request_id = partial(requests.amended, request), requests.request_id_from(request)
+        return pb.RetryJobResponse(job=self._job(await self._app.intake.retry(request.job_id, amend, request_id)))
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
-        job = self._job(request.job_id)
-        job.spec.CopyFrom(spec_to(self._app.queries.spec(request.job_id)))
+        view = self._app.queries.view(request.job_id)
+        job = self._job_to(view)
+        job.spec.CopyFrom(spec_to(replace(self._app.queries.spec(request.job_id), policy=view.job.policy)))
         return pb.GetJobResponse(job=job)
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         size = pages.page_size(request.page_size)
-        views = await self._app.queries.views(_filter_from(request), size + 1)
-        jobs, token = pages.page_of(map(job_to, views), size, lambda job: (job.job_id,))
+        views = await self._app.queries.views(requests.filter_from(request), size + 1)
+        jobs, token = pages.page_of(map(self._job_to, views), size, lambda job: (job.job_id,))
         return pb.ListJobsResponse(jobs=jobs, next_page_token=token)
 
     async def WaitJob(self, request: pb.WaitJobRequest, context: Context) -> pb.WaitJobResponse:
-        timeout = seconds_from(request.timeout) if request.HasField("timeout") else None
-        checks.check_duration("timeout", timeout or 0)
+        timeout = seconds_from("timeout", request.timeout) if request.HasField("timeout") else None
         await self._app.queries.wait(request.job_id, timeout)
         return pb.WaitJobResponse(job=self._job(request.job_id))
 
+    async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.UpdateJobResponse:
+        priority = request.priority if request.HasField("priority") else None
+        max_parallel = request.max_parallel if request.HasField("max_parallel") else None
+        await self._app.commands.update(request.job_id, priority, max_parallel)
+        return pb.UpdateJobResponse(job=self._job(request.job_id))
+
     async def CancelJob(self, request: pb.CancelJobRequest, context: Context) -> pb.CancelJobResponse:
-        await self._app.commands.cancel_known([request.job_id])
+        if request.HasField("task_index"):
+            await self._app.commands.cancel_task(request.job_id, request.task_index)
+        else:
+            await self._app.commands.cancel_known([request.job_id])
         return pb.CancelJobResponse(job=self._job(request.job_id))
 
     async def BatchCancelJobs(self, request: pb.BatchCancelJobsRequest, context: Context) -> pb.BatchCancelJobsResponse:
         checks.check_count("job_ids", request.job_ids, limits.IDS_PER_REQUEST)
         return pb.BatchCancelJobsResponse(cancelled_job_ids=await self._app.commands.cancel(request.job_ids))
 
+    async def SignalJob(self, request: pb.SignalJobRequest, context: Context) -> pb.SignalJobResponse:
+        index, number = requests.task_index_from(request), requests.signal_from(request.signal)
+        return pb.SignalJobResponse(task_count=await self._app.commands.signal(request.job_id, index, number))
+
+    async def HoldJob(self, request: pb.HoldJobRequest, context: Context) -> pb.HoldJobResponse:
+        await self._app.commands.hold(request.job_id)
+        return pb.HoldJobResponse(job=self._job(request.job_id))
+
+    async def ReleaseJob(self, request: pb.ReleaseJobRequest, context: Context) -> pb.ReleaseJobResponse:
+        await self._app.commands.release(request.job_id)
+        return pb.ReleaseJobResponse(job=self._job(request.job_id))
+
+    async def DeleteJob(self, request: pb.DeleteJobRequest, context: Context) -> pb.DeleteJobResponse:
+        await self._app.commands.delete(request.job_id)
+        return pb.DeleteJobResponse()
+
+    async def ListTasks(self, request: pb.ListTasksRequest, context: Context) -> pb.ListTasksResponse:
+        size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 1)
+        states = requests.states_from("states", request.states, TASK_STATES) or list(TASK_STATES)
+        start = min(after[0], limits.HIGHEST_INDEX) + 1 if after else 0
+        found = await self._app.tasks.starting_at(request.job_id, start, states, size + 1)
+        tasks, token = pages.page_of(map(task_to, found), size, lambda task: (task.task_index,))
+        return pb.ListTasksResponse(tasks=tasks, next_page_token=token)
+
+    async def ListFailures(self, request: pb.ListFailuresRequest, context: Context) -> pb.ListFailuresResponse:
+        return pb.ListFailuresResponse(groups=map(failure_group_to, await self._app.tasks.failures(request.job_id)))
+
     async def ListAttempts(self, request: pb.ListAttemptsRequest, context: Context) -> pb.ListAttemptsResponse:
-        size = pages.page_size(request.page_size)
-        after = AttemptId(request.job_id, *(pages.position_in(request.page_token, 2) or (-1, 0)))
-        found = await self._app.queries.attempts_after(after, size + 1)
+        size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 2)
+        found = await self._app.tasks.attempts(request.job_id, requests.task_index_from(request), after, size + 1)
         attempts, token = pages.page_of(map(attempt_to, found), size, lambda last: (last.task_index, last.attempt))
         return pb.ListAttemptsResponse(attempts=attempts, next_page_token=token)
 
     async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> AsyncIterator[pb.ReadLogResponse]:
-        async for attempt, piece in self._app.logs.read(_log_query_from(request)):
+        async for attempt, piece in self._app.logs.read(requests.log_query_from(request)):
             yield pb.ReadLogResponse(
                 data=piece.data,
                 offset=piece.offset,
@@ -83,38 +139,18 @@ class JobService:
         async for sequence, event in self._app.queries.events(job_id, request.after_sequence, request.follow):
             yield pb.WatchEventsResponse(event=event_to(sequence, event))
 
+    async def _create(self, request: pb.CreateJobRequest, task_lists: TaskLists, context: Context) -> job_pb2.Job:
+        spec, lists = task_lists.finish()
+        job_id = await self._app.intake.submit(requests.submission_from(request, spec, self._app.account.name), lists)
+        warn(context, self._app.launches.warnings(spec))
+        return self._job(job_id)
+
     def _job(self, job_id: int) -> job_pb2.Job:
-        return job_to(self._app.queries.view(job_id))
+        return self._job_to(self._app.queries.view(job_id))
+
+    def _job_to(self, view: JobView) -> job_pb2.Job:
+        return job_to(view, self._app.queries.wait_reason(view.job.id))
 
 
-def _filter_from(request: pb.ListJobsRequest) -> JobFilter:
-    wanted = request.filter
-    if unknown := set(wanted.states) - set(JOB_STATES.values()):
-        raise Invalid("filter.states", f"{min(unknown)} is not a state of a job.")
-    checks.check_label("filter.name", wanted.name)
-    checks.check_count("filter.labels", wanted.labels, limits.LABELS)
-    highest = [wanted.max_job_id] if wanted.HasField("max_job_id") else []
-    if last_seen := pages.position_in(request.page_token, 1):
-        highest.append(last_seen[0] - 1)
-    return JobFilter(
-        states=[ours for ours, theirs in JOB_STATES.items() if theirs in wanted.states],
-        name=wanted.name or None,
-        labels=dict(wanted.labels),
-        user=wanted.user or None,
-        min_id=wanted.min_job_id if wanted.HasField("min_job_id") else None,
-        max_id=min(highest, default=None),
-    )
-
-
-def _log_query_from(request: pb.ReadLogRequest) -> LogQuery:
-    checks.check_not_negative("offset", request.offset)
-    checks.check_not_negative("tail_lines", request.tail_lines)
-    return LogQuery(
-        job_id=request.job_id,
-        task_index=request.task_index,
-        attempt=request.attempt if request.HasField("attempt") else None,
-        offset=request.offset,
-        last_lines=request.tail_lines if request.HasField("tail_lines") else None,
-        follow=request.follow,
-        timestamps=request.timestamps,
-    )
+def _lists_of(request: pb.CreateJobRequest) -> TaskLists:
+    return TaskLists(request.spec, spec_from(request.spec, JobSpec()))

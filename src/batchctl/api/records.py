@@ -3,12 +3,15 @@
 from enum import Enum
 from typing import Any
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
+from batchctl.api.specs import env_to
+from batchctl.api.times import duration_to, time_to
+from batchctl.app.tasks import Task
 from batchctl.core.events import Event, JobEvent, JobEventType, TaskEventType
+from batchctl.core.explain import WaitKind, WaitReason
 from batchctl.core.records import Attempt, Failure, FailureKind
 from batchctl.core.states import JobState, TaskState
-from batchctl.store.views import JobView
+from batchctl.ostext import to_wire
+from batchctl.store.views import FailureGroup, JobView
 from batchctl.v1 import event_pb2, job_pb2
 
 
@@ -19,18 +22,20 @@ def _wire_values(ours: type[Enum], theirs: Any, prefix: str) -> dict[Any, Any]:
 JOB_STATES = _wire_values(JobState, job_pb2.JobState, "JOB_STATE")
 TASK_STATES = _wire_values(TaskState, job_pb2.TaskState, "TASK_STATE")
 _FAILURE_KINDS = _wire_values(FailureKind, job_pb2.FailureKind, "FAILURE_KIND")
+_WAIT_KINDS = _wire_values(WaitKind, job_pb2.WaitKind, "WAIT_KIND")
 _JOB_EVENT_TYPES = _wire_values(JobEventType, event_pb2.JobEventType, "JOB_EVENT_TYPE")
 _TASK_EVENT_TYPES = _wire_values(TaskEventType, event_pb2.TaskEventType, "TASK_EVENT_TYPE")
 _QWAK_CODES = {
     FailureKind.LOST: event_pb2.TASK_FAILURE_CODE_LOST,
     FailureKind.UNSCHEDULABLE: event_pb2.TASK_FAILURE_CODE_UNSCHEDULABLE,
+    FailureKind.MEMORY_LIMIT: event_pb2.TASK_FAILURE_CODE_MEMORY_LIMIT,
     FailureKind.COULD_NOT_START: event_pb2.TASK_FAILURE_CODE_COULD_NOT_START,
 }
 
 
-def job_to(view: JobView) -> job_pb2.Job:
+def job_to(view: JobView, wait_reason: WaitReason | None) -> job_pb2.Job:
     job = view.job
-    return job_pb2.Job(
+    message = job_pb2.Job(
         job_id=job.id,
         name=view.name,
         user=job.user,
@@ -38,18 +43,35 @@ def job_to(view: JobView) -> job_pb2.Job:
         failure=_failure_to(job.failure),
         exit_code=job.exit_code,
         tasks=job_pb2.TaskCounts(
-            total=job.policy.task_count,
+            total=job.total,
             waiting=job.unfinished - job.running,
             running=job.running,
             succeeded=job.succeeded,
             failed=job.failed,
             cancelled=job.cancelled,
+            retried=job.retried,
         ),
         summary=view.summary,
         labels=view.labels,
         create_time=time_to(job.created_at),
         start_time=time_to(job.started_at),
         end_time=time_to(job.ended_at),
+        retry_of=job.retry_of,
+        held=job.policy.held and not job.state.is_final,
+    )
+    if wait_reason:
+        message.wait_reason.kind, message.wait_reason.message = _WAIT_KINDS[wait_reason.kind], wait_reason.message
+    return message
+
+
+def task_to(task: Task) -> job_pb2.Task:
+    return job_pb2.Task(
+        job_id=task.job_id,
+        task_index=task.index,
+        state=TASK_STATES[task.state],
+        input=task.input and to_wire(task.input),
+        env=env_to(task.env),
+        attempt=attempt_to(task.attempt) if task.attempt else None,
     )
 
 
@@ -62,12 +84,22 @@ def attempt_to(attempt: Attempt) -> job_pb2.Attempt:
         failure=_failure_to(attempt.failure),
         exit_code=attempt.exit_code,
         signal=attempt.signal,
-        node=attempt.node or "",
+        node=attempt.slot.node if attempt.slot else "",
+        gpu_ids=attempt.slot.gpus if attempt.slot else (),
         pid=attempt.pid,
         assign_time=time_to(attempt.assigned_at),
         start_time=time_to(attempt.started_at),
         end_time=time_to(attempt.ended_at),
+        retry_time=time_to(attempt.not_before),
+        phases=_phases_of(attempt),
+        peak_memory=attempt.peak_memory,
+        cpu_time=duration_to(attempt.cpu_time),
     )
+
+
+def failure_group_to(group: FailureGroup) -> job_pb2.FailureGroup:
+    failure = _failure_to(group.failure)
+    return job_pb2.FailureGroup(failure=failure, task_count=group.task_count, task_indexes=group.task_indexes)
 
 
 def event_to(sequence: int, event: Event) -> event_pb2.Event:
@@ -81,7 +113,7 @@ def event_to(sequence: int, event: Event) -> event_pb2.Event:
         envelope.job_id, task_index, envelope.attempt = event.attempt_id
         envelope.task_state = TASK_STATES[event.state]
         detail = envelope.task
-        detail.type, detail.task_id = _TASK_EVENT_TYPES[event.type], str(task_index)
+        detail.type, detail.task_id, detail.delay = _TASK_EVENT_TYPES[event.type], str(task_index), event.delay
         if event.failure:
             detail.failure_reason.code = _QWAK_CODES.get(event.failure.kind, event_pb2.TASK_FAILURE_CODE_OTHER)
             detail.failure_reason.details = event.failure.message
@@ -90,12 +122,22 @@ def event_to(sequence: int, event: Event) -> event_pb2.Event:
     return envelope
 
 
-def time_to(seconds: float | None) -> Timestamp | None:
-    if seconds is None:
-        return None
-    whole, micros = divmod(round(seconds * 1e6), 10**6)
-    return Timestamp(seconds=whole, nanos=micros * 1000)
+def _phases_of(attempt: Attempt) -> list[job_pb2.Phase]:
+    starts = {
+        job_pb2.PHASE_KIND_ASSIGNED: attempt.assigned_at,
+        job_pb2.PHASE_KIND_SETUP: None if attempt.set_up_at == attempt.started_at else attempt.started_at,
+        job_pb2.PHASE_KIND_RUN: attempt.set_up_at,
+        job_pb2.PHASE_KIND_STOPPING: attempt.stopped_at,
+    }
+    begun = {kind: start for kind, start in starts.items() if start is not None}
+    ends = [*list(begun.values())[1:], attempt.ended_at]
+    return [
+        job_pb2.Phase(kind=kind, start_time=time_to(start), end_time=time_to(end))
+        for (kind, start), end in zip(begun.items(), ends, strict=False)
+    ]
 
 
 def _failure_to(failure: Failure | None) -> job_pb2.Failure | None:
-    return job_pb2.Failure(kind=_FAILURE_KINDS[failure.kind], message=failure.message) if failure else None
+    if failure is None:
+        return None
+    return job_pb2.Failure(kind=_FAILURE_KINDS[failure.kind], message=failure.message, in_setup=failure.in_setup)

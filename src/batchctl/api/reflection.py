@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf.descriptor import Descriptor, FileDescriptor
+from google.rpc import error_details_pb2
 from grpc_reflection.v1alpha import reflection
 
 
@@ -15,6 +16,7 @@ def enable(server: grpc.aio.Server, service_names: Iterable[str]) -> None:
     files: dict[str, descriptor_pb2.FileDescriptorProto] = {}
     for name in names:
         _collect(descriptor_pool.Default().FindServiceByName(name).file, files)
+    _collect(error_details_pb2.DESCRIPTOR, files)  # for the details of a status
     pool = descriptor_pool.DescriptorPool()
     for file in files.values():
         pool.Add(file)

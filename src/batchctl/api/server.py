@@ -6,14 +6,14 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from batchctl.api import admin_service, job_service, reflection
+from batchctl.api import admin_service, job_service, node_service, reflection
 from batchctl.api.handlers import handler_for
 from batchctl.api.peers import Peers
 from batchctl.api.skypilot import service as skypilot_service
@@ -46,6 +46,7 @@ class Startup:
     # A server that a client starts takes a free port if its own is taken, and leaves the settings as they are.
     on_demand: bool = False
     dispatch: bool = True
+    totals: Mapping[str, int] = field(default_factory=dict)  # of named resources, to set first
 
 
 def serve(home: Home, settings: Settings, startup: Startup) -> None:
@@ -76,6 +77,9 @@ async def _serve(home: Home, settings: Settings, startup: Startup, address: Addr
                 settings.remember(home)
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, app.should_leave.set)
+            tenancy.watch_for_eviction(home, app.should_leave.set)
+            for name, total in startup.totals.items():
+                await app.commands.set_total(name, total)
             await server.start()
             startup.on_ready(address, app)
             await app.should_leave.wait()
@@ -88,6 +92,7 @@ async def _add_services(server: grpc.aio.Server, app: App, address: Address, pee
     services = {
         skypilot_service.DESCRIPTOR: skypilot_service.JobsService(app),
         job_service.DESCRIPTOR: job_service.JobService(app),
+        node_service.DESCRIPTOR: node_service.NodeService(app),
         admin_service.DESCRIPTOR: admin_service.AdminService(app, address),
     }
     server.add_generic_rpc_handlers([handler_for(service, servicer, peers) for service, servicer in services.items()])

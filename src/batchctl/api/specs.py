@@ -1,35 +1,36 @@
 """Job specs, between the wire and `core`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from google.protobuf.duration_pb2 import Duration
+from msgspec.structs import replace
 
+from batchctl.api.policies import policy_from, policy_to
+from batchctl.api.times import duration_to, limit_from, seconds_from
 from batchctl.core import checks, limits
 from batchctl.core.errors import Invalid
-from batchctl.core.spec import MILLI, Inheritance, JobSpec, Shape, Step
+from batchctl.core.spec import Inheritance, JobSpec, Step
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import spec_pb2
 
-_MOST_CPUS = 1_000_000
-
 
 def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec) -> JobSpec:
+    """All but its lists, which `batchctl.api.lists` takes."""
     if (size := message.ByteSize()) > limits.SPEC_BYTES:
-        raise Invalid("spec", f"has {size:,} bytes, and the limit is {limits.SPEC_BYTES:,}. Put long data in a file.")
-    policy = defaults.policy
-    if message.resources.HasField("cpus"):
-        policy = replace(policy, shape=shape_from("resources.cpus", message.resources.cpus))
-    if message.HasField("priority"):
-        policy = replace(policy, priority=message.priority)
+        remedy = "Send inputs with CreateLargeJob." if message.inputs else "Put long data in a file."
+        raise Invalid("spec", f"has {size:,} bytes, and the limit is {limits.SPEC_BYTES:,}. {remedy}")
+    steps = _steps_from(message)
     return JobSpec(
         name=message.name or defaults.name,
         labels=dict(message.labels),
-        steps=_steps_from(message),
-        env=_env_from(message.env),
+        steps=steps,
+        env=env_from(message.env),
+        secrets=env_from(message.secrets),
         workdir=from_wire(message.workdir),
-        grace=seconds_from(message.grace) if message.HasField("grace") else defaults.grace,
-        policy=policy,
+        grace=seconds_from("grace", message.grace) if message.HasField("grace") else defaults.grace,
+        timeout=limit_from("timeout", message.timeout),
+        input_root=from_wire(message.input_root),
+        output_dir=from_wire(message.output_dir),
+        policy=replace(policy_from(message, defaults.policy.shape), has_setup=steps[0].setup),
     )
 
 
@@ -37,48 +38,51 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
     message = spec_pb2.JobSpec(
         name=spec.name,
         labels=spec.labels,
-        env={to_wire(key): to_wire(value) for key, value in spec.env.items()},
+        env=env_to(spec.env),
+        secrets=dict.fromkeys(map(to_wire, spec.secrets), ""),
         workdir=to_wire(spec.workdir),
-        resources=spec_pb2.Resources(cpus=spec.policy.shape.cpu_milli / MILLI),
-        priority=spec.policy.priority,
         grace=duration_to(spec.grace),
+        timeout=duration_to(spec.timeout),
+        input_root=to_wire(spec.input_root),
+        output_dir=to_wire(spec.output_dir),
     )
-    match spec.steps:
+    message.MergeFrom(policy_to(spec.policy))
+    steps = spec.steps
+    if len(steps) > 1 and steps[0] == Step(script=steps[0].script, setup=True):
+        message.setup, steps = to_wire(steps[0].script), steps[1:]
+    match steps:
         case [step] if step == Step(command=step.command):
             message.command.extend(map(to_wire, step.command))
         case [step] if step == Step(script=step.script):
             message.run = to_wire(step.script)
-        case steps:
+        case _:
             message.steps.extend(map(_step_to, steps))
     return message
 
 
-def shape_from(field: str, cpus: float) -> Shape:
-    if not 1 / MILLI <= cpus <= _MOST_CPUS:
-        raise Invalid(field, f"CPUs must be from 0.001 to {_MOST_CPUS:,}, not {cpus:g}.")
-    return Shape(cpu_milli=round(cpus * MILLI))
-
-
 def inheritance_from(message: spec_pb2.Inheritance) -> Inheritance:
-    inheritance = Inheritance(env=_env_from(message.env), limits=dict(message.limits))
+    inheritance = Inheritance(env=env_from(message.env), limits=dict(message.limits))
     return replace(inheritance, umask=message.umask) if message.HasField("umask") else inheritance
 
 
-def seconds_from(duration: Duration) -> float:
-    return duration.seconds + duration.nanos / 1e9
+def env_from(env: Mapping[str, str]) -> dict[str, str]:
+    return {from_wire(key): from_wire(value) for key, value in env.items()}
 
 
-def duration_to(seconds: float) -> Duration:
-    whole, nanos = divmod(round(seconds * 1e9), 10**9)
-    return Duration(seconds=whole, nanos=nanos)
+def env_to(env: Mapping[str, str]) -> dict[str, str]:
+    return {to_wire(key): to_wire(value) for key, value in env.items()}
 
 
 def _steps_from(message: spec_pb2.JobSpec) -> tuple[Step, ...]:
     _check_exactly_one("spec", command=message.command, run=message.run, steps=message.steps)
-    if not message.steps:
-        return (_step_from("", spec_pb2.Step(command=message.command, run=message.run)),)
     checks.check_count("steps", message.steps, limits.STEPS)
-    return tuple(_step_from(f"steps[{index}].", step) for index, step in enumerate(message.steps))
+    steps = [_step_from(f"steps[{index}].", step) for index, step in enumerate(message.steps)]
+    steps = steps or [_step_from("", spec_pb2.Step(command=message.command, run=message.run))]
+    checks.check_order(steps)
+    if message.setup:
+        checks.check_script("setup", from_wire(message.setup))
+        steps.insert(0, Step(script=from_wire(message.setup), setup=True))
+    return tuple(steps)
 
 
 def _step_from(prefix: str, message: spec_pb2.Step) -> Step:
@@ -88,6 +92,12 @@ def _step_from(prefix: str, message: spec_pb2.Step) -> Step:
         script=from_wire(message.run),
         script_path=from_wire(message.script_path),
         interpreter=from_wire(message.interpreter),
+        setup=message.setup,
+        ignore_exit_status=message.ignore_exit_status,
+        background=message.background,
+        always_run=message.always_run,
+        timeout=limit_from(f"{prefix}timeout", message.timeout),
+        env=env_from(message.env),
     )
     checks.check_step(prefix, step)
     return step
@@ -99,11 +109,13 @@ def _step_to(step: Step) -> spec_pb2.Step:
         run=to_wire(step.script),
         script_path=to_wire(step.script_path),
         interpreter=to_wire(step.interpreter),
+        setup=step.setup,
+        ignore_exit_status=step.ignore_exit_status,
+        background=step.background,
+        always_run=step.always_run,
+        timeout=duration_to(step.timeout),
+        env=env_to(step.env),
     )
-
-
-def _env_from(env: Mapping[str, str]) -> dict[str, str]:
-    return {from_wire(key): from_wire(value) for key, value in env.items()}
 
 
 def _check_exactly_one(field: str, **choices: object) -> None:

@@ -1,62 +1,26 @@
-"""Everything that changes jobs. Each command returns once its change is committed."""
+"""Everything that changes the jobs that are there. Each command returns once its change is committed."""
 
 import asyncio
-import shutil
-from collections.abc import Collection
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
-from batchctl.app.settings import Settings
-from batchctl.core import admission, checks, ending
-from batchctl.core.errors import AlreadyExists, Exhausted, NotFound, WrongState, echo
-from batchctl.core.spec import JobSpec, Submission
+from batchctl.app.task_logs import TaskLogs
+from batchctl.core import checks, control, ending, limits
+from batchctl.core.errors import NotFound, unknown_job
+from batchctl.core.records import Job
 from batchctl.core.state import State
-from batchctl.home import Home
-from batchctl.store.reader import Reader
 
-_MIB = 1024 * 1024
 _IDS_ECHOED = 5
+_Result = TypeVar("_Result")
 
 
 class Commands:
-    def __init__(
-        self, home: Home, settings: Settings, commits: CommitLoop, committed: Committed, reader: Reader
-    ) -> None:
-        self._home = home
-        self._settings = settings
+    def __init__(self, commits: CommitLoop, committed: Committed, logs: TaskLogs) -> None:
         self._commits = commits
         self._committed = committed
-        self._reader = reader
-        self._request_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-
-    async def submit(self, submission: Submission) -> int:
-        checks.check_spec(submission.spec, submission.inheritance)
-        if submission.request_id is None:
-            return await self._submit(submission)
-        # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
-        return await asyncio.shield(self._submit_once(submission, submission.request_id))
-
-    async def add(self, submission: Submission) -> int:
-        """Accepts a job that has nothing to run until `queue` follows."""
-        self._check_disk()
-        patience = self._settings.queue_within
-        return await self._commits.apply(lambda state, now: admission.on_add(state, submission, patience, now))
-
-    async def queue(self, job_id: int, spec: JobSpec) -> None:
-        """Safe to repeat with the same spec."""
-        checks.check_spec(spec, None)
-        if await self._commits.apply(lambda state, now: admission.on_queue(state, job_id, spec, now)):
-            return
-        stored = self._committed.submission(job_id).spec
-        if not stored.steps:
-            ended_as = self._committed.job(job_id).state.name
-            raise WrongState(f"job_id: job {job_id} ended as {ended_as} before it was queued. Add a new job.")
-        if stored != spec:
-            raise WrongState(
-                f"job_id: job {job_id} was already queued with a different codegen, script_path or spec. "
-                "Add a new job for this one."
-            )
+        self._logs = logs
 
     async def cancel(self, job_ids: Collection[int]) -> list[int]:
         """Cancels all of the jobs, or none if one is unknown. Returns those that had not been stopped yet."""
@@ -87,28 +51,48 @@ class Commands:
         self._commits.is_dispatching = False
         return await self._commits.apply(change)
 
+    async def cancel_task(self, job_id: int, index: int) -> None:
+        self._committed.task_index(job_id, index)
+        await self._apply_to(job_id, lambda state, job, now: control.on_cancel_task(state, job, index, now))
+
     async def abort_added(self) -> None:
         await self._commits.apply(ending.on_abort_added)
 
-    async def _submit(self, submission: Submission) -> int:
-        self._check_disk()
-        return await self._commits.apply(lambda state, now: admission.on_submit(state, submission, now))
+    async def hold(self, job_id: int) -> None:
+        await self._apply_to(job_id, control.on_hold)
 
-    async def _submit_once(self, submission: Submission, request_id: str) -> int:
-        async with self._request_locks.setdefault(request_id, asyncio.Lock()):
-            job_id = self._reader.job_id_of_request(request_id)
-            if job_id is None:
-                return await self._submit(submission)
-        if self._committed.submission(job_id).spec != submission.spec:
-            raise AlreadyExists(
-                f"request_id: {echo(request_id)} already made job {job_id}, from a different spec. Use a new id."
-            )
-        return job_id
+    async def release(self, job_id: int) -> None:
+        await self._apply_to(job_id, control.on_release)
 
-    def _check_disk(self) -> None:
-        free, floor = shutil.disk_usage(self._home.path).free, self._settings.disk_floor
-        if free < floor:
-            raise Exhausted(
-                f"the server's disk has {free // _MIB} MiB free, and it takes no new jobs below "
-                f"{floor // _MIB} MiB. Make room there."
-            )
+    async def update(self, job_id: int, priority: int | None, max_parallel: int | None) -> None:
+        checks.check_range("priority", priority or 0, 0, limits.HIGHEST_PRIORITY)
+        checks.check_not_negative("max_parallel", max_parallel or 0)
+        await self._apply_to(job_id, lambda state, job, now: control.on_update(state, job, priority, max_parallel, now))
+
+    async def signal(self, job_id: int, index: int | None, number: int) -> int:
+        """Returns to how many tasks it went."""
+        self._committed.task_index(job_id, index)
+        return await self._apply_to(job_id, lambda state, job, _: control.on_signal(state, job, index, number))
+
+    async def delete(self, job_id: int) -> None:
+        async def job_then_logs() -> None:
+            await self._apply_to(job_id, control.on_delete)
+            await self._logs.delete(job_id)
+
+        await asyncio.shield(job_then_logs())  # The logs must follow the job, even if the caller does not wait.
+
+    async def set_total(self, name: str, total: int | None) -> None:
+        """Sets how much there is of a named resource. None deletes it."""
+        checks.check_resource_name("name", name)
+        checks.check_not_negative("total", total or 0)
+        await self._commits.apply(lambda state, _: control.on_set_total(state, name, total))
+
+    async def _apply_to(self, job_id: int, change: Callable[[State, Job, float], _Result]) -> _Result:
+        def to_the_job(state: State, now: float) -> _Result:
+            job = self._commits.find(job_id)
+            if job is None:
+                raise unknown_job(job_id)
+            return change(state, job, now)
+
+        self._committed.job(job_id)  # One that is not committed yet does not exist for callers.
+        return await self._commits.apply(to_the_job)

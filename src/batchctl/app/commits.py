@@ -15,14 +15,12 @@ from typing import TypeVar
 from batchctl.app.committed import Committed
 from batchctl.app.launches import Launches
 from batchctl.app.watchers import ANY_JOB, Watchers
-from batchctl.core import timers
-from batchctl.core.decision import Acknowledge, Decision, Start, Stop
-from batchctl.core.dispatch import dispatch
-from batchctl.core.ending import on_nodes_changed
+from batchctl.core import timers, turn
+from batchctl.core.decision import Decision
 from batchctl.core.errors import Refusal, Unavailable
 from batchctl.core.progress import on_report
-from batchctl.core.records import AttemptId
-from batchctl.core.reports import Adopted, Report, Started
+from batchctl.core.records import AttemptId, Job
+from batchctl.core.reports import Adopted, Report
 from batchctl.core.state import State
 from batchctl.engines.engine import Engine
 from batchctl.store.store import Store, StoreError
@@ -30,9 +28,8 @@ from batchctl.store.store import Store, StoreError
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
-# Nobody waits for the news that a task has started. Holding it back lets a short task start and end in one
-# commit. Too high, and `status` lags behind what runs.
-_LINGER = 0.005
+# Alarms are set by a clock that neither steps nor runs in a suspend. They are at most this late for it.
+_LONGEST_SLEEP = 60.0
 _RECOVERY_DELAY = 1.0
 
 
@@ -48,7 +45,7 @@ class CommitLoop:
         self._launches = launches
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
-        self._state = self._load()
+        self.state = self._load()  # It is ahead of the store, so it may only advise a reply.
         self._callers: list[asyncio.Future[None]] = []
         self._is_due = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
@@ -73,7 +70,7 @@ class CommitLoop:
         if self._fault or self._is_closing:
             raise _unavailable(self._fault)
         try:
-            result = change(self._state, time.time())
+            result = change(self.state, time.time())
         except Refusal:
             raise
         except Exception as error:
@@ -85,17 +82,25 @@ class CommitLoop:
         await committed
         return result
 
+    def find(self, job_id: int) -> Job | None:
+        """The job as it was last decided, whether or not that is committed yet."""
+        if live := self.state.live.get(job_id):
+            return live.job
+        for decision in (self.state.decision, self._under_way):
+            if job_id in decision.deleted:
+                return None
+            if job_id in decision.jobs:
+                return decision.jobs[job_id]
+        return self._committed.find([job_id]).get(job_id)
+
     def on_report(self, report: Report) -> None:
         if self._fault:
             return
         try:
-            on_report(self._state, report, time.time())
+            on_report(self.state, report, time.time())
         except Exception as error:
             self._fail(error)
-        if isinstance(report, Started):
-            self._wake_within(_LINGER)
-        else:
-            self._is_due.set()
+        self._is_due.set()
         if isinstance(report, Adopted):
             self.on_log_grew(report.attempt_id)  # Its followers asked before there was anyone to ask.
 
@@ -120,51 +125,39 @@ class CommitLoop:
     async def _commit(self) -> None:
         if self._fault:
             raise self._fault
-        decision = self._decide()
+        decision = self._under_way = self._decide()
         if decision.has_writes:
             self._committed.before_commit(decision)
             await self._loop.run_in_executor(self._thread, self._store.writer.commit, decision)
             self._committed.after_commit(decision)
-            self._watchers.wake([ANY_JOB, *decision.jobs, *(attempt_id[:2] for attempt_id in decision.attempts)])
+            self._watchers.wake([ANY_JOB, *decision.jobs, *decision.deleted])
         # Commit first: a crash after the spawn would otherwise run the task twice.
         self._act(decision)
 
     def _decide(self) -> Decision:
+        now = time.time()
+        decision = turn.conclude(self.state, now, may_start=self.is_dispatching)
         if self._alarm:
             self._alarm.cancel()
-            self._alarm = None
-        now = time.time()
-        timers.on_time(self._state, now)
-        if self.is_dispatching:
-            dispatch(self._state, now)
-        if (deadline := timers.next_deadline(self._state)) is not None:
-            self._wake_within(deadline - now)
-        return self._state.take_decision()
+        if (alarm := timers.next_alarm(self.state)) is not None:
+            self._alarm = self._loop.call_later(min(alarm - now, _LONGEST_SLEEP), self._is_due.set)
+        return decision
 
     def _act(self, decision: Decision) -> None:
-        for effect in decision.effects:
-            match effect:
-                case Start():
-                    self._engine.start(self._launches.of(effect, self._committed.submission(effect.job.id)))
-                case Stop():
-                    self._engine.stop(effect.attempt_id)
-                case Acknowledge():
-                    self._engine.acknowledge(effect.attempt_id)
-
-    def _wake_within(self, delay: float) -> None:
-        when = self._loop.time() + delay
-        if self._alarm is None or when < self._alarm.when():
-            if self._alarm:
-                self._alarm.cancel()
-            self._alarm = self._loop.call_at(when, self._is_due.set)
+        for job_id in decision.submissions:
+            self._launches.make_way(job_id)
+        self._engine.acknowledge(decision.acknowledged)
+        for order in decision.orders:
+            self._engine.obey(order)
+        for job_id, attempts in decision.starts.items():
+            self._engine.start(*self._launches.of(job_id, attempts))
 
     def _load(self) -> State:
-        records = self._store.reader.live_records()
-        return State(self._engine.nodes, records.last_job_id, records.jobs, records.attempts)
+        self._under_way = Decision()
+        return State(self._engine.nodes, self._store.reader.live_records())
 
     def _resume(self) -> None:
-        self._engine.reconcile(self._state.attempts_on_nodes())
-        on_nodes_changed(self._state, time.time())
+        self._engine.reconcile(self.state.attempts_on_nodes())
         self._is_due.set()
 
     def _fail(self, error: Exception) -> None:
@@ -180,13 +173,13 @@ class CommitLoop:
         while not self._is_closing:
             await asyncio.sleep(_RECOVERY_DELAY)
             try:
-                self._state = self._load()
+                self.state = self._load()
             except StoreError as error:
                 self._fail(error)
             else:
                 self._fault = None
                 self._resume()
-                self._watchers.wake([ANY_JOB, *self._state.live])
+                self._watchers.wake([ANY_JOB, *self.state.live])
                 return
 
 

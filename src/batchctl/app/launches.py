@@ -1,52 +1,36 @@
 """Works out what an attempt starts with. Its environment is built from empty, never from the server's."""
 
+import json
 import os
-import pwd
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Self
+import time
+from collections.abc import Mapping
 
-from batchctl.core.decision import Start
-from batchctl.core.spec import MILLI, Inheritance, Submission
-from batchctl.engines.engine import Launch
+from batchctl.app.account import Account
+from batchctl.app.committed import Committed
+from batchctl.core.records import Attempt
+from batchctl.core.room import Capacity
+from batchctl.core.spec import MILLI, Inheritance, JobSpec
+from batchctl.engines.engine import Assignment, Launch
 from batchctl.home import Home
 from batchctl.logs.layout import log_path
 from batchctl.runner.protocol import MARKER
 
+_GPUS = "CUDA_VISIBLE_DEVICES"
+_OURS = {"BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT", MARKER}
 # Holds what we set OMP_NUM_THREADS to, so that a job which this task submits can tell ours from its user's.
 _OUR_THREADS = "BATCHCTL_THREADS"
 # These describe the submitter, not the new job. Other BATCH_* names, such as BATCH_SIZE, are the user's.
-_NOT_INHERITED = {
-    *("BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT"),
-    *("BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", MARKER, _OUR_THREADS),
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Account:
-    """The OS user as whom the server and its tasks run."""
-
-    name: str
-    directory: str
-
-    @classmethod
-    def current(cls) -> Self:
-        name, directory = str(os.geteuid()), os.path.expanduser("~")
-        with suppress(KeyError):  # A container may run as a user who has no name.
-            name = pwd.getpwuid(os.geteuid()).pw_name
-        return cls(name, directory if os.path.isdir(directory) else "/")
-
-    def resolve(self, path: str) -> str:
-        """Makes a caller's path absolute, as if it was typed in this user's home directory."""
-        if path == "~" or path.startswith("~/"):
-            path = path[2:].lstrip("/")
-        return os.path.join(self.directory, path) if path else self.directory
+_NOT_INHERITED = {*_OURS, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", _GPUS, _OUR_THREADS}
 
 
 class Launches:
-    def __init__(self, home: Home, account: Account, path: str) -> None:
+    def __init__(
+        self, home: Home, account: Account, path: str, nodes: Mapping[str, Capacity], committed: Committed
+    ) -> None:
         self._logs = home.logs
         self._account = account
+        self._nodes = nodes
+        self._committed = committed
         self._bare = Inheritance(
             env={
                 "PATH": path,
@@ -58,27 +42,62 @@ class Launches:
             }
         )
 
-    def of(self, start: Start, submission: Submission) -> Launch:
-        spec, inheritance = submission.spec, submission.inheritance or self._bare
-        attempt_id, policy = start.attempt.id, start.job.policy
-        workdir = self._account.resolve(spec.workdir)
-        env = {"PYTHONUNBUFFERED": "1", **_inherited(inheritance.env), "PWD": workdir, **spec.env}
+    def of(self, job_id: int, attempts: list[Attempt]) -> tuple[Launch, list[Assignment]]:
+        submission = self._committed.submission(job_id)
+        spec = submission.spec
+        launch = self._launch(spec, submission.inheritance or self._bare)
+        return launch, [self._assignment(spec, attempt) for attempt in attempts]
+
+    def make_way(self, job_id: int) -> None:
+        """After a restore from a backup, an id can come again. Its logs must not pass for the new job's."""
+        if os.path.lexists(directory := f"{self._logs}/{job_id}"):
+            os.rename(directory, f"{directory}.before-{time.time_ns()}")
+
+    def warnings(self, spec: JobSpec) -> list[str]:
+        """Of the variables that the spec sets in vain."""
+        has_gpus = any(node.gpus for node in self._nodes.values())
+        applies = {_GPUS: has_gpus, "BATCH_INPUT": spec.inputs, "BATCH_OUTPUT": spec.output_dir}
+        ours = _OURS | {name for name in applies if applies[name]}
+        theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
+        return [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
+
+    def _launch(self, spec: JobSpec, inheritance: Inheritance) -> Launch:
+        workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape
+        env = {"PYTHONUNBUFFERED": "1", **_inherited(inheritance.env), "PWD": workdir, **spec.env, **spec.secrets}
         if "OMP_NUM_THREADS" not in env:
-            env["OMP_NUM_THREADS"] = env[_OUR_THREADS] = str(max(policy.shape.cpu_milli // MILLI, 1))
-        env["BATCH_JOB_ID"] = str(attempt_id.job_id)
-        env["BATCH_TASK_INDEX"] = str(attempt_id.task_index)
-        env["BATCH_TASK_COUNT"] = str(policy.task_count)
-        env["BATCH_TASK_RETRY_ATTEMPT"] = str(attempt_id.number)
+            env["OMP_NUM_THREADS"] = env[_OUR_THREADS] = str(max(shape.cpu_milli // MILLI, 1))
+        if shape.gpu_milli:
+            env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # Makes CUDA number them as nvidia-smi does.
         return Launch(
-            attempt_id=attempt_id,
             steps=spec.steps,
             env=env,
             workdir=workdir,
+            output_dir=spec.output_dir and self._account.resolve(spec.output_dir, start=workdir),
             umask=inheritance.umask,
             limits=inheritance.limits,
             grace=spec.grace,
-            log=log_path(self._logs, *attempt_id),
+            timeout=spec.timeout,
+            memory=shape.memory,
         )
+
+    def _assignment(self, spec: JobSpec, attempt: Attempt) -> Assignment:
+        assert attempt.slot
+        job_id, index, number = attempt.id
+        position, output = index - spec.policy.first_index, str(index)
+        ours = {
+            "BATCH_JOB_ID": str(job_id),
+            "BATCH_TASK_INDEX": str(index),
+            "BATCH_TASK_COUNT": str(spec.policy.task_count),
+            "BATCH_TASK_RETRY_ATTEMPT": str(number),
+        }
+        if self._nodes[attempt.slot.node].gpus:
+            ours[_GPUS] = ",".join(attempt.slot.gpus)
+        if spec.inputs:
+            ours["BATCH_INPUT"] = self._committed.list_entry(spec.inputs, position)
+            if spec.input_root:
+                output = os.path.normpath(ours["BATCH_INPUT"].removeprefix(spec.input_root).lstrip("/"))
+        own = json.loads(self._committed.list_entry(spec.task_env, position)) if spec.task_env else {}
+        return Assignment(attempt.id, attempt.slot, own, ours, log_path(self._logs, *attempt.id), output)
 
 
 def _inherited(env: dict[str, str]) -> dict[str, str]:

@@ -1,16 +1,20 @@
 """Everything that reads jobs. Lookups by key run on the event loop, and scans off it."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from dataclasses import replace
 
+from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
 from batchctl.app.watchers import ANY_JOB, Watchers
 from batchctl.core.errors import unknown_job
 from batchctl.core.events import Event
-from batchctl.core.records import Attempt, AttemptId, Job
-from batchctl.core.spec import JobSpec
+from batchctl.core.explain import WaitReason, wait_reason
+from batchctl.core.records import Job
+from batchctl.core.room import Capacity
+from batchctl.core.spec import JobSpec, Shape
 from batchctl.store.reader import Reader
 from batchctl.store.views import JobFilter, JobView
 
@@ -18,7 +22,8 @@ _SCAN_SIZE = 500
 
 
 class Queries:
-    def __init__(self, committed: Committed, reader: Reader, watchers: Watchers) -> None:
+    def __init__(self, commits: CommitLoop, committed: Committed, reader: Reader, watchers: Watchers) -> None:
+        self._commits = commits
         self._committed = committed
         self._reader = reader
         self._watchers = watchers
@@ -50,14 +55,18 @@ class Queries:
                 yield view
             wanted = replace(wanted, max_id=views[-1].job.id - 1)
 
-    async def attempts_after(self, after: AttemptId, limit: int) -> list[Attempt]:
-        self.job(after.job_id)
-        return await asyncio.to_thread(self._reader.attempts_after, after, limit)
+    def wait_reason(self, job_id: int) -> WaitReason | None:
+        return wait_reason(self._commits.state, job_id, time.time())
 
-    def exit_codes(self, job_id: int) -> list[int | None]:
-        """One a task, once the job has ended."""
-        job = self.job(job_id)
-        return [job.exit_code] if job.state.is_final else []
+    def nodes(self) -> list[tuple[str, Capacity, Shape]]:
+        """Each with what is in use on it."""
+        ledger = self._commits.state.ledger
+        return [(name, capacity, ledger.used_on(name)) for name, capacity in sorted(ledger.nodes.items())]
+
+    def resources(self) -> list[tuple[str, int, int]]:
+        """The named ones, each with its total and how much is in use."""
+        ledger = self._commits.state.ledger
+        return [(name, total, ledger.used(name)) for name, total in sorted(ledger.totals.items())]
 
     async def wait(self, job_id: int, timeout: float | None = None) -> None:
         """Returns when the job has ended, or the time is up."""

@@ -6,12 +6,13 @@ that stalls or leaves costs nobody anything.
 
 import asyncio
 import os
+import shutil
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from batchctl.app.committed import Committed
-from batchctl.app.watchers import Watchers
+from batchctl.app.watchers import Watch, Watchers
 from batchctl.core.errors import Invalid, NotFound, echo
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.engines.engine import Engine
@@ -25,12 +26,13 @@ _PIECE_SIZE = 256 * 1024
 @dataclass(frozen=True, slots=True)
 class LogQuery:
     job_id: int
-    task_index: int = 0
-    attempt: int | None = None  # None is the latest
+    task_index: int | None = None  # None is the first
+    attempt: int | None = None  # None is the latest that has run
     offset: int = 0
     last_lines: int | None = None
     skip_lines: int = 0  # of those that are at the end when the reading starts
     follow: bool = False
+    through_retries: bool = False
     timestamps: bool = False
 
 
@@ -46,30 +48,19 @@ class TaskLogs:
         return layout.job_directory(self._logs, job_id)
 
     async def read(self, query: LogQuery) -> AsyncIterator[tuple[int, Piece]]:
-        """Yields an attempt's number with each piece of its log. The first piece may be empty."""
+        """Yields an attempt's number with each piece of its log. An attempt's first piece may be empty."""
         attempt_id = self._choose(query)
-        log = layout.log_path(self._logs, *attempt_id)
         with self._watchers.watch(query.job_id, attempt_id[:2]) as watch:
-            size = reader.size(log)
-            start, stop = query.offset, size
-            if query.last_lines is not None or query.skip_lines:
-                start, stop = await asyncio.to_thread(_lines, log, query, size)
-            yield attempt_id.number, Piece(start, b"")
             while True:
-                async for piece in self._pieces(attempt_id, log, start, stop, query.timestamps):
+                async for piece in self._read_attempt(attempt_id, query, watch):
                     yield attempt_id.number, piece
-                    start = piece.end
-                if not query.follow:
+                if not (query.through_retries and self._is_retried(attempt_id)):
                     return
-                start = max(start, size)
-                # Looked at before the size: a log is whole before its attempt shows as ended.
-                has_ended = self._has_ended(attempt_id)
-                stop = size = reader.size(log)
-                if stop <= start:
-                    if has_ended:
-                        return
-                    self._engine.watch_log(attempt_id, start)
-                    await watch.changed()
+                attempt_id = attempt_id._replace(number=attempt_id.number + 1)
+                query = replace(query, offset=0, last_lines=None, skip_lines=0)
+
+    async def delete(self, job_id: int) -> None:
+        await asyncio.to_thread(shutil.rmtree, self.directory(job_id), ignore_errors=True)
 
     async def publish(self, job_id: int, directory: str | None) -> list[str]:
         """Makes the job's directory exist, and links its `run.log` from `directory`. Returns warnings."""
@@ -81,14 +72,38 @@ class TaskLogs:
         return await asyncio.to_thread(_link, Path(layout.log_path(self._logs, job_id, 0, 0)), directory, self._logs)
 
     def _choose(self, query: LogQuery) -> AttemptId:
-        job = self._committed.job(query.job_id)
-        if not 0 <= query.task_index < job.policy.task_count:
-            raise NotFound(f"task_index: job {job.id} has no task {query.task_index}.")
-        latest = max(len(self._store.task_attempts(job.id, query.task_index)) - 1, 0)
-        number = latest if query.attempt is None else query.attempt
-        if not 0 <= number <= latest:
-            raise NotFound(f"attempt: task {query.task_index} of job {job.id} has attempts 0 to {latest} only.")
-        return AttemptId(job.id, query.task_index, number)
+        job, index = self._committed.job(query.job_id), self._committed.task_index(query.job_id, query.task_index)
+        attempts = self._store.task_attempts(job.id, index) if job.retried else []
+        latest = max(len(attempts) - 1, 0)
+        if query.attempt is None:
+            has_run = not attempts or attempts[-1].started_at or attempts[-1].failure
+            return AttemptId(job.id, index, latest if has_run else max(latest - 1, 0))
+        if not 0 <= query.attempt <= latest:
+            raise NotFound(f"attempt: task {index} of job {job.id} has attempts 0 to {latest} only.")
+        return AttemptId(job.id, index, query.attempt)
+
+    async def _read_attempt(self, attempt_id: AttemptId, query: LogQuery, watch: Watch) -> AsyncIterator[Piece]:
+        log = layout.log_path(self._logs, *attempt_id)
+        size = reader.size(log)
+        start, stop = query.offset, size
+        if query.last_lines is not None or query.skip_lines:
+            start, stop = await asyncio.to_thread(_lines, log, query, size)
+        yield Piece(start, b"")
+        while True:
+            async for piece in self._pieces(attempt_id, log, start, stop, query.timestamps):
+                yield piece
+                start = piece.end
+            if not query.follow:
+                return
+            start = max(start, size)
+            # Looked at before the size: a log is whole before its attempt shows as ended.
+            has_ended = self._has_ended(attempt_id)
+            stop = size = reader.size(log)
+            if stop <= start:
+                if has_ended:
+                    return
+                self._engine.watch_log(attempt_id, start)
+                await watch.changed()
 
     async def _pieces(
         self, attempt_id: AttemptId, log: str, start: int, stop: int, timestamps: bool
@@ -110,7 +125,11 @@ class TaskLogs:
 
     def _has_ended(self, attempt_id: AttemptId) -> bool:
         job = self._committed.job(attempt_id.job_id)
-        return job.state.is_final or (job.policy.task_count > 1 and self._attempt(attempt_id).state.is_final)
+        has_other_attempts = job.total > 1 or job.retried > 0
+        return job.state.is_final or (has_other_attempts and self._attempt(attempt_id).state.is_final)
+
+    def _is_retried(self, attempt_id: AttemptId) -> bool:
+        return self._committed.job(attempt_id.job_id).retried > 0 and self._attempt(attempt_id).is_retried
 
     def _start_time(self, attempt_id: AttemptId) -> float:
         attempt = self._attempt(attempt_id)

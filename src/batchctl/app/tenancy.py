@@ -1,8 +1,13 @@
 """Makes a home this server's alone, or says why it cannot be."""
 
+import asyncio
+import fcntl
 import os
+import signal
 import stat
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from batchctl.core.errors import CannotServe
@@ -29,6 +34,8 @@ def occupy(home: Home) -> None:
     _check_kernel()
     home.create()
     _check_directory(home)
+    if stat.S_IMODE(home.path.stat().st_mode) != 0o700:
+        home.path.chmod(0o700)  # This mode is all that keeps strangers from the Unix socket.
     lock = os.open(home.server_lock, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         os.lockf(lock, os.F_TLOCK, 0)
@@ -36,11 +43,18 @@ def occupy(home: Home) -> None:
         check_vacant(home)
         raise
     os.pwrite(lock, f"{os.getpid():<10}\n".encode(), 0)
-    if not home.database.exists() and home.logs.exists():
-        raise CannotServe(
-            f"the database {home.database} is missing, but the home has logs, which new jobs would take for "
-            f"their own. Restore it from a backup, or move {home.path} aside."
-        )
+
+
+def watch_for_eviction(home: Home, on_evicted: Callable[[], None]) -> None:
+    """Calls back if the lock is deleted, as it is with the whole home: nobody could reach or stop this server."""
+
+    def look() -> None:
+        if not home.server_lock.exists():
+            on_evicted()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGIO, look)
+    with suppress(OSError):  # A kernel can be built without this.
+        fcntl.fcntl(home.open(), fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
 
 
 def _check_kernel() -> None:
@@ -61,8 +75,15 @@ def _check_directory(home: Home) -> None:
         raise CannotServe(
             f"{home.path} is on {kind}, where SQLite can lose data. Set BATCHCTL_HOME to a local directory."
         )
-    if stat.S_IMODE(status.st_mode) != 0o700:
-        home.path.chmod(0o700)  # This mode is all that keeps strangers from the Unix socket.
+    if status.st_mode & stat.S_ISVTX or home.path == home.path.parent:
+        raise CannotServe(
+            f"{home.path} is shared by all users, and a home is closed to them. Choose a directory in it."
+        )
+    if not home.database.exists() and any(log.name.isdecimal() for log in home.logs.glob("*/")):
+        raise CannotServe(
+            f"the database {home.database} is missing, but the home has logs of jobs. Restore it from a backup, or "
+            f"move {home.path} aside."
+        )
 
 
 def file_system_of(device: int, mounts: Path = Path("/proc/self/mountinfo")) -> str | None:

@@ -32,7 +32,7 @@ class Watch:
 
 
 class Watchers:
-    """A topic is a job's id, ANY_JOB, or the (job id, task index) of a task whose attempts or log changed."""
+    """A topic is a job's id, ANY_JOB, or the (job id, task index) of a task whose log grew."""
 
     def __init__(self) -> None:
         self._watches: dict[Hashable, set[Watch]] = defaultdict(set)

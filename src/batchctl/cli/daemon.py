@@ -7,6 +7,9 @@ import os
 import resource
 import signal
 import sys
+from contextlib import suppress
+
+_LIMITS = {"-v": resource.RLIMIT_AS, "-t": resource.RLIMIT_CPU, "-d": resource.RLIMIT_DATA, "-f": resource.RLIMIT_FSIZE}
 
 
 def main() -> None:
@@ -15,13 +18,31 @@ def main() -> None:
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for limit in (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE):
-        hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (hard, hard))
+    handicaps = _shed_handicaps()
 
     from batchctl.cli.serving import serve_on_demand
 
-    serve_on_demand(sys.argv[1], dispatch="--no-dispatch" not in sys.argv[2:])
+    serve_on_demand(sys.argv[1], "--no-dispatch" not in sys.argv[2:], handicaps)
+
+
+def _shed_handicaps() -> list[str]:
+    """Undoes the starter's taskset, nice and ulimit. Returns what only a privileged process could have undone."""
+    kept = []
+    with suppress(OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    try:
+        os.setpriority(os.PRIO_PROCESS, 0, min(os.getpriority(os.PRIO_PROCESS, 0), 0))
+    except PermissionError:
+        kept.append("the nice value")
+    for flag, limit in _LIMITS.items():
+        try:
+            resource.setrlimit(limit, (resource.RLIM_INFINITY,) * 2)
+        except ValueError:
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+            kept.append(f"the hard `ulimit {flag}`")
+    if resource.getrlimit(resource.RLIMIT_CPU)[1] != resource.RLIM_INFINITY:
+        sys.exit("it would be killed by this shell's `ulimit -t`. Run `batchctl serve`, or use another shell.")
+    return kept
 
 
 if __name__ == "__main__":

@@ -3,38 +3,56 @@
 import logging
 import os
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from batchctl import __version__
+from batchctl import __version__, units
 from batchctl.api.server import Startup, serve
 from batchctl.app.app import App
 from batchctl.app.settings import Address, Settings
 from batchctl.client.errors import BatchctlError
-from batchctl.core.errors import CannotServe
+from batchctl.core.checks import check_resource_name
+from batchctl.core.errors import CannotServe, Refusal
 from batchctl.core.spec import MILLI
 from batchctl.home import Home
 
 logger = logging.getLogger("batchctl")
 
 
-def serve_in_foreground(home: Home, listen: str, cpus: float | None, queue_within: float | None) -> None:
+@dataclass(frozen=True)
+class Offer:
+    """What the server is to offer. None is all that it finds."""
+
+    cpus: float | None
+    memory: int | None
+    gpus: int | None
+    gpu_ids: list[str] | None
+    totals: dict[str, int]
+
+
+def serve_in_foreground(home: Home, listen: str, offer: Offer, queue_within: float | None) -> None:
     _set_up_logging()
     try:
-        settings = Settings(listen=Address.parse(listen), cpus=cpus, path=os.environ.get("PATH", Settings().path))
+        path = os.environ.get("PATH", Settings().path)
+        settings = Settings(listen=Address.parse(listen), cpus=offer.cpus, memory=offer.memory, path=path)
+        settings = settings.with_gpus(offer.gpus, offer.gpu_ids)
         if queue_within is not None:
             settings = replace(settings, queue_within=queue_within)
-        serve(home, settings, Startup(lambda address, app: _announce(home, address, app)))
-    except CannotServe as error:
+        for name in offer.totals:
+            check_resource_name("--resource", name)
+        serve(home, settings, Startup(lambda address, app: _announce(home, address, app), totals=offer.totals))
+    except Refusal as error:
         raise BatchctlError(str(error)) from None
 
 
-def serve_on_demand(home_path: str, dispatch: bool) -> None:
+def serve_on_demand(home_path: str, dispatch: bool, handicaps: list[str]) -> None:
     home = Home.locate(home_path)
 
     def on_ready(address: Address, app: App) -> None:
         with open(home.server_log, "ab") as log:
             os.dup2(log.fileno(), sys.stderr.fileno())
         _announce(home, address, app)
+        for handicap in handicaps:
+            logger.warning("tasks keep %s of the shell that started this server, until `batchctl stop`", handicap)
 
     _set_up_logging()
     try:
@@ -49,5 +67,6 @@ def _set_up_logging() -> None:
 
 
 def _announce(home: Home, address: Address, app: App) -> None:
-    cpus = app.capacity.cpu_milli / MILLI
-    logger.info("batchctl %s serves %s with %g CPUs on %s", __version__, home.path, cpus, address)
+    cpus, gpus = units.count(app.capacity.cpu_milli / MILLI, "CPU"), units.count(len(app.capacity.gpus), "GPU")
+    offer = f"{cpus}, {units.size(app.capacity.memory)} and {gpus}"
+    logger.info("batchctl %s serves %s with %s on %s", __version__, home.path, offer, address)

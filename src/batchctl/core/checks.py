@@ -1,12 +1,14 @@
 """Refuses what could never run, before anything is stored. Field names are those of the API."""
 
+import re
 from collections.abc import Mapping, Sequence, Sized
 
 from batchctl.core import limits
 from batchctl.core.errors import Invalid, echo
-from batchctl.core.spec import Inheritance, JobSpec, Step
+from batchctl.core.spec import Inheritance, JobSpec, Policy, Step
 
 _POINTER_BYTES = 8
+_RESOURCE_NAME = re.compile(rf"[\w.-]{{1,{limits.RESOURCE_NAME_LENGTH}}}", re.ASCII)
 # The runner takes on a submitter's limits while it starts the task, and needs this much itself.
 _LEAST_LIMITS = {
     "as": 64 * 1024 * 1024,
@@ -30,17 +32,19 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None) -> None:
         check_label("labels", key)
         check_label(f"labels[{echo(key)}]", value)
     check_text("workdir", spec.workdir, limits.PATH_BYTES)
-    check_duration("grace", spec.grace)
-    if not 0 <= spec.policy.priority <= limits.HIGHEST_PRIORITY:
-        raise Invalid("priority", f"must be from 0 to {limits.HIGHEST_PRIORITY}, not {spec.policy.priority}.")
-    _check_env("env", spec.env)
+    check_text("output_dir", spec.output_dir, limits.PATH_BYTES)
+    if spec.input_root and not (spec.inputs and spec.output_dir):
+        raise Invalid("input_root", "only says where outputs go. Give inputs and output_dir too, or leave it out.")
+    _check_policy(spec.policy)
+    check_env("env", spec.env)
+    check_env("secrets", spec.secrets)
+    if twice := spec.secrets.keys() & spec.env.keys():
+        raise Invalid("secrets", f"{echo(min(twice))} is in env too, where its value would be shown. Remove it there.")
     if inheritance:
         _check_inheritance(inheritance)
-    check_count("steps", spec.steps, limits.STEPS)
-    env = {**(inheritance.env if inheritance else {}), **spec.env}
-    env_bytes = _exec_bytes([f"{key}={value}" for key, value in env.items()])
+    env_bytes = _env_bytes({**(inheritance.env if inheritance else {}), **spec.env, **spec.secrets})
     for step in spec.steps:
-        _check_room("command" if step.command else "env", env_bytes + _exec_bytes(step.command))
+        _check_room("command" if step.command else "env", env_bytes + _env_bytes(step.env) + _exec_bytes(step.command))
 
 
 def check_step(prefix: str, step: Step) -> None:
@@ -54,6 +58,13 @@ def check_step(prefix: str, step: Step) -> None:
     check_text(f"{prefix}interpreter", step.interpreter, limits.PATH_BYTES)
     if step.command and step.interpreter:
         raise Invalid(f"{prefix}interpreter", "only a script has one. Put it at the start of the command.")
+    check_env(f"{prefix}env", step.env)
+
+
+def check_resource_name(field: str, name: str) -> None:
+    if not _RESOURCE_NAME.fullmatch(name):
+        rule = f"up to {limits.RESOURCE_NAME_LENGTH} letters, digits, '_', '.' and '-'"
+        raise Invalid(field, f"{echo(name)} cannot name a resource. Use {rule}.")
 
 
 def check_script(field: str, script: str) -> None:
@@ -78,25 +89,53 @@ def check_count(field: str, items: Sized, most: int) -> None:
         raise Invalid(field, f"has {len(items):,} entries, and the limit is {most:,}. Send fewer at a time.")
 
 
-def check_duration(field: str, seconds: float) -> None:
-    if not 0 <= seconds <= limits.LONGEST_DURATION:
-        raise Invalid(field, f"must be from zero to ten years, not {seconds:g} seconds.")
-
-
 def check_not_negative(field: str, number: int) -> None:
     if number < 0:
         raise Invalid(field, f"must be 0 or more, not {number}.")
 
 
-def _check_env(field: str, env: Mapping[str, str]) -> None:
+def check_range(field: str, number: int, least: int, most: int) -> None:
+    if not least <= number <= most:
+        raise Invalid(field, f"must be from {least:,} to {most:,}, not {number:,}.")
+
+
+def check_env(field: str, env: Mapping[str, str]) -> None:
     for key, value in env.items():
         if not key or "=" in key:
             raise Invalid(field, f"{echo(key)} cannot name a variable: a name is not empty and has no '='.")
         check_text(f"{field}[{echo(key)}]", f"{key}={value}", limits.ARGUMENT_BYTES)
 
 
+def _check_policy(policy: Policy) -> None:
+    check_range("priority", policy.priority, 0, limits.HIGHEST_PRIORITY)
+    check_range("task_count", policy.task_count, 1, limits.TASKS)
+    check_range("first_task_index", policy.first_index, 0, limits.HIGHEST_INDEX + 1 - policy.task_count)
+    check_not_negative("max_parallel", policy.max_parallel or 0)
+    check_not_negative("max_failures", policy.max_failures or 0)
+    if policy.in_order and (policy.max_parallel or 1) > 1:
+        raise Invalid("in_order", "runs one task at a time, but max_parallel allows more. Give only one of them.")
+    retries = policy.retries
+    check_range("retries", retries.after_failure, 0, limits.RETRIES)
+    check_range("lost_retries", retries.after_loss, 0, limits.RETRIES)
+    if retries.only_on and retries.never_on:
+        raise Invalid("retry_on", "rules out every other code, so fail_on would mean nothing. Give only one of them.")
+    for field, codes in (("retry_on", retries.only_on), ("fail_on", retries.never_on)):
+        for code in codes:
+            check_range(field, code, 1, 255)
+        if codes and not retries.after_failure:
+            raise Invalid(field, "says when to retry, but there are no retries. Set retries too.")
+
+
+def check_order(steps: Sequence[Step]) -> None:
+    for index in range(1, len(steps)):
+        if steps[index].setup and not steps[index - 1].setup:
+            raise Invalid(f"steps[{index}].setup", "setup steps come first. Move it up.")
+    if all(step.background for step in steps):
+        raise Invalid("steps", "all are in the background, so they would be ended at once. Leave one out of it.")
+
+
 def _check_inheritance(inheritance: Inheritance) -> None:
-    _check_env("inheritance.env", inheritance.env)
+    check_env("inheritance.env", inheritance.env)
     if not 0 <= inheritance.umask <= 0o777:
         raise Invalid("inheritance.umask", f"must be from 0 to 511 (octal 777), not {inheritance.umask}.")
     for name, value in inheritance.limits.items():
@@ -114,6 +153,10 @@ def _check_room(field: str, size: int) -> None:
             f"arguments and environment take {size:,} bytes together, and Linux leaves room for "
             f"{limits.ARGUMENTS_BYTES:,}. Put long data in a file.",
         )
+
+
+def _env_bytes(env: Mapping[str, str]) -> int:
+    return _exec_bytes([f"{key}={value}" for key, value in env.items()])
 
 
 def _exec_bytes(strings: Sequence[str]) -> int:

@@ -1,43 +1,46 @@
 """What `core` wants done: records and events to commit together, and effects to start afterwards."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from batchctl.core.events import Event
 from batchctl.core.records import Attempt, AttemptId, Job
 from batchctl.core.spec import JobSpec, Submission
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
-    attempt: Attempt
-    job: Job
-
-
-@dataclass(frozen=True, slots=True)
-class Stop:
+class Stop(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-@dataclass(frozen=True, slots=True)
-class Acknowledge:
-    """The attempt's result is stored, so the engine may forget it."""
+class Recall(Struct, frozen=True):
+    """The attempt is to come back as unstarted, unless it has begun."""
 
     attempt_id: AttemptId
 
 
-Effect = Start | Stop | Acknowledge
+class Signal(Struct, frozen=True):
+    attempt_id: AttemptId
+    number: int
 
 
-@dataclass(slots=True)
-class Decision:
-    jobs: dict[int, Job] = field(default_factory=dict)
-    submissions: dict[int, Submission] = field(default_factory=dict)  # of the jobs that are new
-    specs: dict[int, JobSpec] = field(default_factory=dict)  # that replace the submitted ones
-    attempts: dict[AttemptId, Attempt] = field(default_factory=dict)
-    new_attempts: set[AttemptId] = field(default_factory=set)
-    events: list[Event] = field(default_factory=list)
-    effects: list[Effect] = field(default_factory=list)
+Order = Stop | Recall | Signal
+
+
+class Decision(Struct):
+    # To commit.
+    jobs: dict[int, Job] = {}
+    submissions: dict[int, Submission] = {}  # of the jobs that are new
+    specs: dict[int, JobSpec] = {}  # that replace the submitted ones
+    lists: dict[str, list[bytes]] = {}  # that those name, in chunks
+    attempts: dict[AttemptId, Attempt] = {}
+    new_attempts: set[AttemptId] = set()
+    deleted: set[int] = set()
+    totals: dict[str, int | None] = {}  # of named resources; None deletes one
+    events: list[Event] = []
+    # To tell the engine afterwards, in this order.
+    acknowledged: list[AttemptId] = []  # Their results are stored, so it may forget them.
+    orders: list[Order] = []
+    starts: dict[int, list[Attempt]] = {}  # by job
 
     @property
     def has_writes(self) -> bool:
-        return bool(self.jobs or self.attempts or self.events)
+        return bool(self.jobs or self.totals or self.events)

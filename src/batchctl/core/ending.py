@@ -1,12 +1,15 @@
 """How jobs end: because their last task did, or because they are cancelled or failed."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
+from msgspec.structs import replace
+
+from batchctl import units
 from batchctl.core.decision import Stop
 from batchctl.core.events import JobEventType, TaskEventType
+from batchctl.core.live import LiveJob
 from batchctl.core.records import Attempt, Failure, FailureKind, Job
-from batchctl.core.state import LiveJob, State
+from batchctl.core.state import State
 from batchctl.core.states import JobState, TaskState
 
 
@@ -29,13 +32,6 @@ def on_abort_added(state: State, now: float) -> None:
             stop(state, live, failure, now)
 
 
-def on_nodes_changed(state: State, now: float) -> None:
-    """Fails the jobs that no longer fit any node, which would otherwise block the queue for ever."""
-    for live in list(state.live.values()):
-        if live.wants_a_slot and (problem := state.ledger.misfit(live.job.policy.shape)):
-            stop(state, live, Failure(FailureKind.UNSCHEDULABLE, problem), now)
-
-
 def stop(
     state: State, live: LiveJob, failure: Failure | None, now: float, event: JobEventType = JobEventType.CANCELLED
 ) -> None:
@@ -43,19 +39,22 @@ def stop(
     for attempt in list(live.pending.values()):
         cancel_attempt(state, attempt, now)
     job = live.job
+    never_handed_out = job.unfinished - len(live.on_nodes)
     job = replace(
         job,
         state=JobState.CANCELLING if live.on_nodes and failure is None else job.state,
         stopped_at=now,
         failure=failure,
-        next_task=job.policy.task_count,
-        cancelled=job.cancelled + job.policy.task_count - job.next_task,
+        cancelled=job.cancelled + never_handed_out,
     )
-    state.decision.effects.extend(Stop(attempt.id) for attempt in live.on_nodes.values())
+    # From the end of each slot, so that stopping one attempt does not start the next.
+    for lease in live.leases.values():
+        state.decision.orders += [Stop(live.on_nodes[index].id) for index in reversed(lease.tasks)]
     if not live.on_nodes:
         job = _final(job, now)
     state.put_job(job)
-    state.tell_job(event, job, now)
+    is_news = never_handed_out and job.total > 1 and not failure
+    state.tell_job(event, job, now, f"{units.count(never_handed_out, 'task')} never started" if is_news else "")
     if job.state.is_final:
         _tell_end(state, job, now)
 
@@ -68,7 +67,7 @@ def cancel_attempt(state: State, attempt: Attempt, now: float) -> None:
 
 
 def end_if_done(state: State, live: LiveJob, end_time: float, now: float) -> None:
-    if not live.job.unfinished:
+    if not live.job.unfinished and not live.job.state.is_final:
         job = _final(live.job, end_time)
         state.put_job(job)
         _tell_end(state, job, now)
@@ -78,7 +77,7 @@ def _final(job: Job, end_time: float) -> Job:
     if job.failure:
         final = JobState.FAILED
     else:
-        final = JobState.CANCELLED if job.is_stopping else JobState.SUCCEEDED
+        final = JobState.CANCELLED if job.is_stopping or job.cancelled else JobState.SUCCEEDED
     return replace(job, state=final, ended_at=max(end_time, job.stopped_at or end_time))
 
 

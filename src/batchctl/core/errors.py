@@ -44,6 +44,10 @@ def unknown_job(job_id: int, field: str = "job_id") -> NotFound:
     return NotFound(f"{field}: there is no job {job_id}. `batchctl ls` lists the jobs.")
 
 
+def unknown_task(job_id: int, index: int) -> NotFound:
+    return NotFound(f"task_index: job {job_id} has no task {index}. `batchctl tasks {job_id}` lists its tasks.")
+
+
 def echo(value: str) -> str:
     """Quotes a user's text for a message: escaped, and cut, since gRPC drops an overlong status."""
     return repr(value) if len(value) <= _ECHO_LIMIT else f"{value[:_ECHO_LIMIT]!r}..."

@@ -1,7 +1,8 @@
 """The facts in the history of a job. Their kinds are Qwak's; docs/concepts.md gives their order."""
 
-from dataclasses import dataclass
 from enum import StrEnum, auto
+
+from msgspec import Struct
 
 from batchctl.core.records import AttemptId, Failure
 from batchctl.core.states import JobState, TaskState
@@ -26,8 +27,7 @@ class TaskEventType(StrEnum):
     CLEANUP = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class JobEvent:
+class JobEvent(Struct, frozen=True):
     type: JobEventType
     time: float
     job_id: int
@@ -37,8 +37,7 @@ class JobEvent:
     failure: Failure | None
 
 
-@dataclass(frozen=True, slots=True)
-class TaskEvent:
+class TaskEvent(Struct, frozen=True):
     type: TaskEventType
     time: float
     attempt_id: AttemptId
@@ -46,6 +45,7 @@ class TaskEvent:
     message: str
     failures: int
     failure: Failure | None
+    delay: int
 
 
 Event = JobEvent | TaskEvent

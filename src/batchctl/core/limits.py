@@ -15,3 +15,11 @@ ARGUMENTS_BYTES = 2 * 1024 * 1024 - 64 * 1024
 SPEC_BYTES = 3 * 1024 * 1024
 LONGEST_DURATION = 10 * 365 * 86_400
 HIGHEST_PRIORITY = 99
+TASKS = 10_000_000
+HIGHEST_INDEX = 2**31 - 2
+# The inputs and variables of all of a job's tasks. They are held in memory, compressed, until their commit.
+LIST_BYTES = 2 * 1024**3
+RETRIES = 10_000
+DEPENDENCIES = 10_000
+NAMED_RESOURCES = 16
+RESOURCE_NAME_LENGTH = 64

@@ -10,6 +10,8 @@ Rank = tuple[Any, ...]
 class RankedSet(Generic[_Member]):
     """A heap that can also drop or re-rank any member in constant time, by leaving its entry stale."""
 
+    __slots__ = ("_heap", "_ranks")
+
     def __init__(self) -> None:
         self._ranks: dict[_Member, Rank] = {}
         self._heap: list[tuple[Rank, _Member]] = []

@@ -1,8 +1,9 @@
 """Jobs and attempts as they are stored. They are frozen, so a commit can read them on another thread."""
 
-from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from batchctl.core.spec import Policy
 from batchctl.core.states import JobState, TaskState
@@ -16,33 +17,42 @@ class FailureKind(StrEnum):
     UNSCHEDULABLE = auto()
     NEVER_QUEUED = auto()
     ABORTED = auto()
+    TIMEOUT = auto()
+    MEMORY_LIMIT = auto()
+    OUTPUT = auto()
+    JOB_TIMEOUT = auto()
+    MAX_FAILURES = auto()
+    DEPENDENCY = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Failure:
+class Failure(Struct, frozen=True):
     kind: FailureKind
     message: str
+    in_setup: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(Struct, frozen=True):
     id: int
     user: str
     state: JobState
     policy: Policy
     created_at: float
+    total: int
+    # Tasks from this index on have never been handed out. They are a range, not objects or rows.
+    next_task: int
+    retry_of: int | None = None
     queue_by: float | None = None  # set if the job was added first and queued later, or never
     started_at: float | None = None
     stopped_at: float | None = None  # when it was told to stop; its processes may go on for a while
     ended_at: float | None = None
     failure: Failure | None = None
     exit_code: int | None = None
-    # Tasks from this index on have never been handed out. They are a range, not objects or rows.
-    next_task: int = 0
     running: int = 0
+    setting_up: int = 0  # of those running
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
+    retried: int = 0  # attempts, not tasks
 
     @property
     def is_stopping(self) -> bool:
@@ -50,7 +60,7 @@ class Job:
 
     @property
     def unfinished(self) -> int:
-        return self.policy.task_count - self.succeeded - self.failed - self.cancelled
+        return self.total - self.succeeded - self.failed - self.cancelled
 
 
 class AttemptId(NamedTuple):
@@ -66,18 +76,32 @@ class AttemptId(NamedTuple):
         return cls(*map(int, text.split(".")))
 
 
-@dataclass(frozen=True, slots=True)
-class Attempt:
+class Slot(Struct, frozen=True, cache_hash=True):
+    """Room for one shape on one node. A job's attempts that have the same slot run one after another."""
+
+    number: int
+    node: str
+    gpus: tuple[str, ...] = ()
+
+
+class Attempt(Struct, frozen=True):
     id: AttemptId
     state: TaskState = TaskState.PENDING
-    node: str | None = None
+    losses: int = 0  # how many of the task's earlier attempts were lost
+    not_before: float | None = None
+    slot: Slot | None = None
     pid: int | None = None
     assigned_at: float | None = None
     started_at: float | None = None
+    set_up_at: float | None = None  # when its setup was over, which without one is when it started
+    stopped_at: float | None = None  # when it was cancelled by itself, or its processes were told to end
     ended_at: float | None = None
     exit_code: int | None = None
     signal: int | None = None
     failure: Failure | None = None
+    is_retried: bool = False  # another attempt follows it
+    peak_memory: int | None = None
+    cpu_time: float | None = None
 
     @property
     def shell_exit_code(self) -> int | None:

@@ -1,19 +1,24 @@
 """What an engine tells of the attempts that it was given. Hearing a report twice does no harm."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from batchctl.core.records import AttemptId, Failure
 
 
-@dataclass(frozen=True, slots=True)
-class Started:
+class Started(Struct, frozen=True):
     attempt_id: AttemptId
     time: float
     pid: int
 
 
-@dataclass(frozen=True, slots=True)
-class Ended:
+class SetUp(Struct, frozen=True):
+    """Its setup steps have succeeded."""
+
+    attempt_id: AttemptId
+    time: float
+
+
+class Ended(Struct, frozen=True):
     """Its processes are gone and its log is whole."""
 
     attempt_id: AttemptId
@@ -22,20 +27,22 @@ class Ended:
     signal: int | None = None
     failure: Failure | None = None
     stopped: bool = False  # it ended because it was told to
+    warned_at: float | None = None  # when its processes got SIGTERM, if they had to
+    peak_memory: int | None = None
+    cpu_time: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Adopted:
+class Adopted(Struct, frozen=True):
     """It was found again, still on its node."""
 
     attempt_id: AttemptId
 
 
-@dataclass(frozen=True, slots=True)
-class Unstarted:
+class Unstarted(Struct, frozen=True):
     """It is proved that it never started, and it never will unless it is sent again."""
 
     attempt_id: AttemptId
 
 
-Report = Started | Ended | Adopted | Unstarted
+Progress = Started | SetUp | Ended
+Report = Progress | Adopted | Unstarted

@@ -1,58 +1,110 @@
 """What a user submits. These classes are stored by field name: a new field needs a default."""
 
-from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+from batchctl.core.indexes import IndexSet
 
 MILLI = 1000
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
-    """What one task needs, or what one node has. Whole numbers, so that sums are exact."""
+class Shape(Struct, frozen=True, cache_hash=True):
+    """What one task needs. Whole numbers, so that sums are exact."""
 
     cpu_milli: int = MILLI
+    memory: int = 0
+    gpu_milli: int = 0  # whole GPUs, or a part of one
+    named: tuple[tuple[str, int], ...] = ()  # sorted, so that equal shapes are equal
 
 
-@dataclass(frozen=True, slots=True)
-class Policy:
+class Retries(Struct, frozen=True):
+    after_failure: int = 0
+    after_loss: int = 0
+    delay: float = 1.0
+    max_delay: float = 300.0
+    only_on: tuple[int, ...] = ()
+    never_on: tuple[int, ...] = ()
+
+
+class Condition(StrEnum):
+    SUCCEEDED = auto()
+    FAILED = auto()
+    FINISHED = auto()
+
+
+class Dependency(Struct, frozen=True):
+    job_id: int
+    condition: Condition = Condition.SUCCEEDED
+
+
+class Policy(Struct, frozen=True, cache_hash=True):
     """The part of a spec that scheduling needs, and so the only part that stays in memory."""
 
     shape: Shape = Shape()
     priority: int = 50
-    task_count: int = 1
+    first_index: int = 0
+    task_count: int = 1  # as first submitted: a job that retries another may have fewer
+    max_parallel: int | None = None
+    in_order: bool = False
+    max_failures: int | None = None
+    retries: Retries = Retries()
+    job_timeout: float | None = None
+    held: bool = False
+    start_after: float | None = None
+    after: tuple[Dependency, ...] = ()
+    has_setup: bool = False
+
+    @property
+    def indexes(self) -> IndexSet:
+        return IndexSet([(self.first_index, self.first_index + self.task_count)])
+
+    @property
+    def most_slots(self) -> int:
+        return 1 if self.in_order else self.max_parallel or self.task_count
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True):
     """Exactly one of `command`, `script` and `script_path` is set."""
 
     command: tuple[str, ...] = ()
     script: str = ""
     script_path: str = ""
     interpreter: str = ""  # for a script with no #! line; empty is the shell
+    setup: bool = False
+    ignore_exit_status: bool = False
+    background: bool = False
+    always_run: bool = False
+    timeout: float | None = None
+    env: dict[str, str] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class JobSpec:
+class JobSpec(Struct, frozen=True):
     name: str = ""
-    labels: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = {}
     steps: tuple[Step, ...] = ()
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = {}
+    secrets: dict[str, str] = {}
     workdir: str = ""
     grace: float = 10.0
+    timeout: float | None = None
+    # Lists with an entry for each task lie apart, under these hashes.
+    inputs: str | None = None
+    task_env: str | None = None
+    input_root: str = ""
+    output_dir: str = ""
     policy: Policy = Policy()
 
 
-@dataclass(frozen=True, slots=True)
-class Inheritance:
+class Inheritance(Struct, frozen=True):
     """What a task takes over from the process that submitted it. Never shown to anybody."""
 
-    env: dict[str, str] = field(default_factory=dict, repr=False)
+    env: dict[str, str] = {}
     umask: int = 0o022
-    limits: dict[str, int] = field(default_factory=dict)
+    limits: dict[str, int] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class Remarks:
+class Remarks(Struct, frozen=True):
     """What `AddJob` says of a job, kept only to be given back."""
 
     run_timestamp: str
@@ -60,8 +112,7 @@ class Remarks:
     metadata: str
 
 
-@dataclass(frozen=True, slots=True)
-class Submission:
+class Submission(Struct, frozen=True):
     """Everything that arrives with a new job."""
 
     spec: JobSpec
@@ -69,3 +120,9 @@ class Submission:
     inheritance: Inheritance | None = None
     request_id: str | None = None
     remarks: Remarks | None = None
+    retry_of: int | None = None
+    subset: IndexSet | None = None  # the tasks to retry
+
+    @property
+    def indexes(self) -> IndexSet:
+        return self.subset or self.spec.policy.indexes

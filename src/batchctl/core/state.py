@@ -1,128 +1,175 @@
 """The live jobs, and the only two doors through which they change: `put_job` and `put_attempt`.
 
 The queue, the ledger and the timers are derived from the records as they pass these doors. So a state that
-is loaded from the store equals the one that was lost.
+is loaded from the store equals the one that was lost, but for hints: claims, turns and paces.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from batchctl.core.decision import Decision
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
+from batchctl.core.indexes import IndexSet
 from batchctl.core.ledger import Ledger
+from batchctl.core.live import Lease, LiveJob
+from batchctl.core.queue import Queue
 from batchctl.core.ranked import RankedSet
 from batchctl.core.records import Attempt, AttemptId, Job
-from batchctl.core.spec import Shape
-from batchctl.core.states import JOB_MOVES, TASK_MOVES, JobState, TaskState, check_move
+from batchctl.core.room import Capacity
+from batchctl.core.states import JOB_MOVES, TASK_MOVES, TaskState, check_move
+
+_RUNNING = TaskState.RUNNING
 
 
-@dataclass(slots=True)
-class LiveJob:
-    job: Job
-    on_nodes: dict[int, Attempt] = field(default_factory=dict)  # by task index
-    pending: dict[int, Attempt] = field(default_factory=dict)  # handed out before, and waiting again
+class LiveRecords(Struct, frozen=True):
+    """All that is needed of the store to go on where a server left off."""
 
-    @property
-    def wants_a_slot(self) -> bool:
-        job = self.job
-        if job.state is JobState.CREATED or job.is_stopping:
-            return False
-        return bool(self.pending) or job.next_task < job.policy.task_count
+    last_job_id: int = 0
+    jobs: list[Job] = []
+    subsets: dict[int, IndexSet] = {}  # of the jobs that retry others
+    # The unfinished ones, and those from their job's `next_task` on.
+    attempts: list[Attempt] = []
+    totals: dict[str, int] = {}
 
 
 class State:
-    def __init__(
-        self,
-        nodes: Mapping[str, Shape],
-        last_job_id: int = 0,
-        jobs: Iterable[Job] = (),
-        attempts: Iterable[Attempt] = (),
-    ) -> None:
-        self.last_job_id = last_job_id
-        self.live = {job.id: LiveJob(job) for job in jobs}
-        self.ledger = Ledger(nodes)
-        self.queue: RankedSet[int] = RankedSet()
-        self.timers: RankedSet[int] = RankedSet()
+    def __init__(self, nodes: Mapping[str, Capacity], records: LiveRecords) -> None:
+        self.last_job_id = records.last_job_id
+        self.live: dict[int, LiveJob] = {}
+        self.ledger = Ledger(nodes, records.totals)
+        self.dependents: dict[int, list[int]] = {}
+        self.just_ended: list[Job] = []  # Their dependents have not heard of it yet.
+        self.quick_jobs: dict[int, LiveJob] = {}  # Their tasks have proved short.
         self.decision = Decision()
-        for attempt in attempts:
-            self._remember(self.live[attempt.id.job_id], attempt)
-        for live in self.live.values():
-            self._index(live)
+        self._queue = Queue(self.ledger.share_of)
+        self._timers: RankedSet[int] = RankedSet()
+        self._changed: dict[int, LiveJob] = {}  # since the queue and the timers were brought up to date
+        for job in sorted(records.jobs, key=lambda job: job.id):
+            self.admit(job, records.subsets.get(job.id) or job.policy.indexes)
+        for attempt in records.attempts:
+            live = self.live[attempt.id.job_id]
+            self._move(live, None, attempt)
+            if attempt.state.is_final:
+                live.skipped[attempt.id.task_index] = None
+            elif attempt.slot:
+                live.leases[attempt.slot].is_sealed = True  # Whoever has its tasks takes no new ones.
+
+    @property
+    def queue(self) -> Queue:
+        self._catch_up()
+        return self._queue
+
+    @property
+    def timers(self) -> RankedSet[int]:
+        self._catch_up()
+        return self._timers
 
     def take_decision(self) -> Decision:
         decision, self.decision = self.decision, Decision()
         return decision
 
-    def attempt_on_node(self, attempt_id: AttemptId) -> Attempt | None:
-        live = self.live.get(attempt_id.job_id)
-        attempt = live.on_nodes.get(attempt_id.task_index) if live else None
-        return attempt if attempt and attempt.id == attempt_id else None
-
     def attempts_on_nodes(self) -> list[AttemptId]:
         return [attempt.id for live in self.live.values() for attempt in live.on_nodes.values()]
 
+    def admit(self, job: Job, indexes: IndexSet) -> LiveJob:
+        """Makes a job live, or starts it over with other tasks and dependencies while it has no attempt."""
+        live = self.live[job.id] = self._changed[job.id] = LiveJob(job, indexes)
+        live.awaited = {other.job_id: None for other in job.policy.after if other.job_id in self.live}
+        for other_id in live.awaited:
+            self.dependents.setdefault(other_id, []).append(job.id)
+        return live
+
+    def touch(self, live: LiveJob) -> None:
+        """For a change that is in no record, and may bear on the queue or the timers."""
+        self._changed[live.job.id] = live
+
     def put_job(self, job: Job) -> None:
-        live = self.live.get(job.id)
-        if live is None:
-            live = self.live[job.id] = LiveJob(job)
+        live = self.live[job.id]
         check_move(JOB_MOVES, live.job.state, job.state)
         live.job = self.decision.jobs[job.id] = job
-        self._index(live)
+        self._changed[job.id] = live
         if job.state.is_final:
             del self.live[job.id]
+            self.quick_jobs.pop(job.id, None)
+            self.just_ended.append(job)
 
     def put_attempt(self, attempt: Attempt) -> None:
         live, index = self.live[attempt.id.job_id], attempt.id.task_index
         old = live.on_nodes.get(index) or live.pending.get(index)
-        old_state = old.state if old else TaskState.PENDING
-        check_move(TASK_MOVES, old_state, attempt.state)
-        if old:
-            self._forget(live, old)
-        else:
+        check_move(TASK_MOVES, old.state if old else TaskState.PENDING, attempt.state)
+        next_task = live.job.next_task
+        if old is None:
             self.decision.new_attempts.add(attempt.id)
-        self._remember(live, attempt)
+            if index == next_task:
+                next_task = live.task_after(index)
+            elif index > next_task:
+                live.skipped[index] = None
+        self._move(live, old, attempt)
         self.decision.attempts[attempt.id] = attempt
-        self.put_job(_counted(live.job, index, old_state, attempt.state))
+        self.put_job(_counted(live.job, next_task, old, attempt))
 
     def tell_job(self, kind: JobEventType, job: Job, now: float, message: str = "") -> None:
-        self.decision.events.append(JobEvent(kind, now, job.id, job.state, message, job.failed, job.failure))
+        failures = job.failed + job.retried
+        self.decision.events.append(JobEvent(kind, now, job.id, job.state, message, failures, job.failure))
 
-    def tell_task(self, kind: TaskEventType, attempt: Attempt, now: float, message: str = "") -> None:
+    def tell_task(self, kind: TaskEventType, attempt: Attempt, now: float, message: str = "", delay: int = 0) -> None:
+        state = TaskState.PENDING if attempt.is_retried else attempt.state
         failures = attempt.id.number + (attempt.state is TaskState.FAILED)
-        self.decision.events.append(TaskEvent(kind, now, attempt.id, attempt.state, message, failures, attempt.failure))
+        self.decision.events.append(TaskEvent(kind, now, attempt.id, state, message, failures, attempt.failure, delay))
 
-    def _remember(self, live: LiveJob, attempt: Attempt) -> None:
-        if attempt.state is TaskState.PENDING:
-            live.pending[attempt.id.task_index] = attempt
-        elif attempt.state.is_on_node and attempt.node:
-            live.on_nodes[attempt.id.task_index] = attempt
-            self.ledger.take(attempt.node, live.job.policy.shape)
+    def _move(self, live: LiveJob, old: Attempt | None, new: Attempt) -> None:
+        index, job = new.id.task_index, live.job
+        if old and old.state is TaskState.PENDING:
+            del live.pending[index]
+            live.pending_order.discard(index)
+        elif old and old.slot and not new.state.is_on_node:
+            tasks = live.leases[old.slot].tasks
+            del live.on_nodes[index], tasks[index]
+            if not tasks:
+                del live.leases[old.slot]
+                self.ledger.give_back(old.slot, job.policy.shape, job.user)
+        if new.state is TaskState.PENDING:
+            live.pending[index] = new
+            live.pending_order.put(index, (new.not_before or 0,))
+        elif new.slot and new.state.is_on_node:
+            if new.slot not in live.leases:
+                live.leases[new.slot] = Lease()
+                live.next_slot = max(live.next_slot, new.slot.number + 1)
+                self.ledger.take(new.slot, job.policy.shape, job.user)
+            live.leases[new.slot].tasks[index] = None
+            live.on_nodes[index] = new
 
-    def _forget(self, live: LiveJob, attempt: Attempt) -> None:
-        if attempt.state is TaskState.PENDING:
-            del live.pending[attempt.id.task_index]
-        elif attempt.node:
-            del live.on_nodes[attempt.id.task_index]
-            self.ledger.give_back(attempt.node, live.job.policy.shape)
-
-    def _index(self, live: LiveJob) -> None:
-        job = live.job
-        if live.wants_a_slot:
-            self.queue.put(job.id, (-job.policy.priority,))
-        else:
-            self.queue.discard(job.id)
-        if job.state is JobState.CREATED and job.queue_by is not None:
-            self.timers.put(job.id, (job.queue_by,))
-        else:
-            self.timers.discard(job.id)
+    def _catch_up(self) -> None:
+        while self._changed:
+            job_id, live = self._changed.popitem()
+            is_live = job_id in self.live
+            if is_live and live.wants_a_slot:
+                self._queue.put(live.job)
+            else:
+                self._queue.discard(live.job)
+            if is_live and (alarm := live.alarm):
+                self._timers.put(job_id, (alarm,))
+            else:
+                self._timers.discard(job_id)
 
 
-def _counted(job: Job, index: int, old: TaskState, new: TaskState) -> Job:
+def _counted(job: Job, next_task: int, old: Attempt | None, new: Attempt) -> Job:
+    running, setting_up, state = job.running, job.setting_up, new.state
+    if old and old.state is _RUNNING:
+        running, setting_up = running - 1, setting_up - (old.set_up_at is None)
+    if state is _RUNNING:
+        running, setting_up = running + 1, setting_up + (new.set_up_at is None)
+    if not state.is_final:
+        return replace(job, next_task=next_task, running=running, setting_up=setting_up)
     return replace(
         job,
-        next_task=max(job.next_task, index + 1),
-        running=job.running + (new is TaskState.RUNNING) - (old is TaskState.RUNNING),
-        succeeded=job.succeeded + (new is TaskState.SUCCEEDED),
-        failed=job.failed + (new is TaskState.FAILED),
-        cancelled=job.cancelled + (new is TaskState.CANCELLED),
+        next_task=next_task,
+        running=running,
+        setting_up=setting_up,
+        succeeded=job.succeeded + (state is TaskState.SUCCEEDED),
+        failed=job.failed + (state is TaskState.FAILED and not new.is_retried),
+        cancelled=job.cancelled + (state is TaskState.CANCELLED),
+        retried=job.retried + new.is_retried,
     )

@@ -6,6 +6,7 @@ is being stopped is data on the job, not a state.
 
 from collections.abc import Mapping
 from enum import StrEnum, auto
+from functools import cached_property
 from typing import TypeVar
 
 
@@ -18,7 +19,7 @@ class JobState(StrEnum):
     FAILED = auto()
     CANCELLED = auto()
 
-    @property
+    @cached_property
     def is_final(self) -> bool:
         return not JOB_MOVES[self]
 
@@ -33,11 +34,11 @@ class TaskState(StrEnum):
     FAILED = auto()
     CANCELLED = auto()
 
-    @property
+    @cached_property
     def is_final(self) -> bool:
         return not TASK_MOVES[self]
 
-    @property
+    @cached_property
     def is_on_node(self) -> bool:
         return self is TaskState.ASSIGNED or self is TaskState.RUNNING
 

@@ -1,26 +1,40 @@
 """The protocol between `app` and an engine."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
-from batchctl.core.records import AttemptId
+from msgspec import Struct
+
+from batchctl.core.decision import Order
+from batchctl.core.records import AttemptId, Slot
 from batchctl.core.reports import Report
-from batchctl.core.spec import Shape, Step
+from batchctl.core.room import Capacity
+from batchctl.core.spec import Step
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
-    """All that a node needs to run one attempt."""
+class Launch(Struct, frozen=True):
+    """What the attempts of a job have in common."""
+
+    steps: tuple[Step, ...]
+    env: dict[str, str]
+    workdir: str
+    output_dir: str  # empty if its tasks have no outputs
+    umask: int
+    limits: dict[str, int]
+    grace: float
+    timeout: float | None
+    memory: int
+
+
+class Assignment(Struct, frozen=True):
+    """What is one attempt's own."""
 
     attempt_id: AttemptId
-    steps: tuple[Step, ...]
-    env: Mapping[str, str]
-    workdir: str
-    umask: int
-    limits: Mapping[str, int]
-    grace: float
+    slot: Slot
+    env: dict[str, str]  # overrides the launch's, and is overridden by a step's
+    identity: dict[str, str]  # the variables that nothing overrides
     log: str
+    output: str  # its path below the launch's `output_dir`
 
 
 class Listener(Protocol):
@@ -33,7 +47,7 @@ class Engine(Protocol):
     """Its methods return at once and never fail. What comes of them reaches the listener."""
 
     @property
-    def nodes(self) -> Mapping[str, Shape]: ...
+    def nodes(self) -> Mapping[str, Capacity]: ...
 
     async def open(self, listener: Listener) -> None:
         """Finds what earlier servers left running. Raises CannotServe if it cannot take that over."""
@@ -42,11 +56,13 @@ class Engine(Protocol):
         """Reports afresh on these attempts, which the store holds to be on nodes, and on every result
         that is not acknowledged. Each of them ends up adopted, ended, or proved unstarted."""
 
-    def start(self, launch: Launch) -> None: ...
+    def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
+        """Each begins when those before it in its slot have ended."""
 
-    def stop(self, attempt_id: AttemptId) -> None: ...
+    def obey(self, order: Order) -> None:
+        """An attempt that is stopped or recalled before it has begun is reported as unstarted."""
 
-    def acknowledge(self, attempt_id: AttemptId) -> None: ...
+    def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None: ...
 
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         """Asks for one `on_log_grew`, as soon as the attempt's log is longer than `size`."""

@@ -1,4 +1,4 @@
-"""The life of one attempt: its steps in order, its output, and the end of all its processes."""
+"""The life of one attempt: its steps in order, its limits, and the end of all its processes."""
 
 import os
 import signal
@@ -6,22 +6,28 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from batchctl.runner import proc, protocol
+from batchctl import units
+from batchctl.runner import proc, protocol, staging
+from batchctl.runner.backlog import Work
 from batchctl.runner.family import Families
 from batchctl.runner.journal import Journal
+from batchctl.runner.link import ServerLink
 from batchctl.runner.logwriter import LogWriter
-from batchctl.runner.protocol import Ended, Failure, FromRunner, Launch
+from batchctl.runner.memory import MemorySampler
+from batchctl.runner.output import OutputPipe
+from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step
 from batchctl.runner.reactor import Callback, Reactor, Timer
-from batchctl.runner.spawn import CannotStart, Shortage, Spawner
+from batchctl.runner.spawn import CannotStart, Shortage, Spawner, blaming, quoted
+from batchctl.runner.verdict import Verdict
 
 DESCRIPTORS_PER_ATTEMPT = 3  # both ends of its pipe, and its log
 SHORTAGE_DELAY = 0.2
-_LARGEST_PIPE = 1024 * 1024
-_READ_SIZE = 64 * 1024
 # Lets what the last step left behind finish by itself, such as the `tee` of `> >(tee file)`.
 _SETTLE_DELAY = 0.1
 _KILL_AGAIN_DELAY = 0.1
+_NEXT_MOVE, _TIMEOUT = "next move", "timeout"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,86 +40,131 @@ class Host:
     journal: Journal
     families: Families
     spawner: Spawner
-    tell: Callable[[FromRunner], None]
+    link: ServerLink
     on_ended: Callable[["Attempt", Ended], None]
 
 
 class Attempt:
-    def __init__(self, host: Host, attempt_id: str, launch: Launch) -> None:
+    def __init__(self, host: Host, work: Work) -> None:
         """Takes what the attempt needs. Raises OSError, with nothing taken, if that cannot be had now."""
-        self._output, self._task_output = os.pipe()
-        try:
-            pipe = os.fstat(self._output).st_ino
-            host.journal.announce({"type": "began", "id": attempt_id, "pipe": pipe})
-            host.reactor.watch(self._output, self._copy_output)
-        except OSError:
-            self._close_pipe()
-            raise
-        os.set_blocking(self._output, False)
-        self.id = attempt_id
-        self.family = host.families.found(protocol.marker(host.name, attempt_id), pipe)
-        self.is_ending = False
-        launch["env"][protocol.MARKER] = self.family.marker
+        launch, log_limits, assignment = work
+        self.id, self.slot = assignment["id"], assignment["slot"]
+        self.is_ending = False  # No further step will start.
         self._host = host
         self._launch = launch
-        self._log = LogWriter(launch["log"], launch["log_cap"], launch["disk_floor"])
-        self._log_is_watched = False
-        self._step = 0
-        self._timer: Timer | None = None
-        self._is_warned = False
-        self._result = ended(attempt_id)
-
-    def start_step(self) -> None:
-        host = self._host
+        self._env, self._identity = assignment["env"], assignment["identity"]
+        self._verdict = Verdict(self.id)
+        self._next_step = 0
+        self._step: Step = launch["steps"][0]  # the latest that started
+        self._steps_by_leader: dict[int, Step] = {}
+        self._timers: dict[int | str, Timer] = {}  # a step's by its leader
+        self._memory: MemorySampler | None = None
+        self._staging = None
+        if launch["output_dir"]:
+            name = f"{host.name}-{self.id}"
+            self._staging = staging.Staging(launch["output_dir"], assignment["output"], name, launch["umask"])
+            self._identity["BATCH_OUTPUT"] = self._staging.path
+        self.output = OutputPipe(host.reactor, LogWriter(assignment["log"], **log_limits), self._on_log_grew)
+        self.family = host.families.found(protocol.marker(host.name, self.id))
+        self._identity[protocol.MARKER] = self.family.marker
+        scratch = self._staging.scratch if self._staging else None
         try:
-            pid = host.spawner.spawn(
-                self._launch["steps"][self._step], self._launch, self._script_file(self._step), self._task_output
-            )
-        except Shortage:
-            self._after(SHORTAGE_DELAY, self.start_step)
-            return
-        except CannotStart as error:
-            self._result["exit_code"] = error.exit_code
-            self._result["failure"] = Failure(kind="could_not_start", message=str(error))
-            self._end()
-            return
-        host.families.add_leader(self.family, pid)
-        host.journal.note({"type": "spawned", "id": self.id, "pid": pid, "time": time.time(), "tick": proc.tick_now()})
-        if self._step == 0 and (started := host.journal.entries[self.id].started):
-            host.tell(started)
+            host.journal.announce({"type": "began", "id": self.id, "stamp": self.family.stamp, "scratch": scratch})
+        except OSError:
+            self.output.close()
+            host.families.dissolve(self.family)
+            raise
 
-    def on_leader_exit(self, status: int) -> None:
-        code = os.waitstatus_to_exitcode(status)
-        self._result["exit_code"], self._result["signal"] = (code, None) if code >= 0 else (None, -code)
-        if self.is_ending:
-            return
-        self._step += 1
-        if code == 0 and self._step < len(self._launch["steps"]):
-            self.start_step()
-        else:
-            self._result["failure"] = _exit_failure(code)
-            self._end()
+    def proceed(self) -> None:
+        """Starts steps until one is in the foreground, or none is left."""
+        steps = self._launch["steps"]
+        while self._next_step < len(steps):
+            step, is_running = steps[self._next_step], False
+            if self._verdict.is_good or step["always_run"]:
+                try:
+                    self._start(step)
+                    is_running = True
+                except Shortage:
+                    self._after(SHORTAGE_DELAY, self.proceed)
+                    return
+                except CannotStart as error:
+                    self._verdict.fail("could_not_start", str(error), step, error.exit_code)
+            self._next_step += 1
+            if is_running and not step["background"]:
+                return
+        self._end()
 
-    def stop(self, failure: Failure | None = None) -> None:
-        """Ends the attempt early: as stopped, or with `failure`."""
+    def on_leader_exit(self, pid: int, status: int) -> None:
+        step = self._steps_by_leader.pop(pid)
+        if timer := self._timers.pop(pid, None):
+            timer.cancel()
+        if not (step["background"] and self.is_ending):
+            self._verdict.on_exit(step, os.waitstatus_to_exitcode(status))
+        if not step["background"] and not self.is_ending:
+            self.proceed()
+
+    def stop(self) -> None:
         if not self.is_ending:
-            self._result["stopped"], self._result["failure"] = failure is None, failure
-            self.is_ending = True
-            self._warn()
-            self.check()
+            self._verdict.stop()
+            self._end_now()
+
+    def abort(self, kind: FailureKind, message: str) -> None:
+        if not self.is_ending:
+            self._verdict.fail(kind, message, None if kind == "lost" else self._step)
+            self._end_now()
 
     def check(self) -> None:
         """Looks again at an attempt that is ending, since one of the runner's children has gone."""
         if self._host.families.is_gone(self.family):
             self._finish()
-        elif self._is_warned:
+        elif self._verdict.result["warned_at"]:
             self._host.families.warn(self.family)
 
-    def watch_log(self, size: int) -> None:
-        if self._log.size > size:
-            self._host.tell({"type": "log_grew", "id": self.id})
-        else:
-            self._log_is_watched = True
+    def _start(self, step: Step) -> None:
+        host, is_first = self._host, not self.family.sessions
+        if self._staging and is_first:
+            with blaming(f"cannot write in the output directory {quoted(self._launch['output_dir'])}"):
+                self._staging.prepare()
+        env = {**self._launch["env"], **self._env, **step["env"], **self._identity}
+        proc.stamp_children(self.family.stamp)
+        pid = host.spawner.spawn(step, self._launch, env, self._script_file(self._next_step), self.output.write_end)
+        host.families.add_leader(self.family, pid)
+        self._steps_by_leader[pid] = step
+        host.journal.note({"type": "spawned", "id": self.id, "pid": pid, "time": time.time(), "tick": proc.tick_now()})
+        if is_first:
+            self._on_started()
+        if self._step["setup"] and not step["setup"] and self._verdict.is_good:
+            set_up = SetUp(type="set_up", id=self.id, time=time.time())
+            host.journal.note(set_up)
+            host.link.tell(set_up, can_wait=True)
+        self._step = step
+        if step["timeout"]:
+            self._after(step["timeout"], partial(self._on_step_timeout, pid, step["timeout"]), pid)
+
+    def _on_started(self) -> None:
+        host, timeout, memory = self._host, self._launch["timeout"], self._launch["memory"]
+        if started := host.journal.entries[self.id].started:
+            host.link.tell(started, can_wait=True)
+        if timeout:
+            self._after(timeout, lambda: self.abort("timeout", f"timed out after {units.duration(timeout)}"), _TIMEOUT)
+        if memory:
+            self._memory = MemorySampler(host.reactor, host.families, self.family, memory, self._on_excess_memory)
+
+    def _on_step_timeout(self, leader: int, timeout: float) -> None:
+        if self.is_ending:
+            return
+        message, families = f"a step timed out after {units.duration(timeout)}", self._host.families
+        self._verdict.fail("timeout", message, self._steps_by_leader[leader])
+        families.send_to_step(self.family, leader, signal.SIGTERM, signal.SIGCONT)
+        self._after(self._launch["grace"], lambda: families.send_to_step(self.family, leader, signal.SIGKILL), leader)
+
+    def _on_excess_memory(self) -> None:
+        message = f"passed its memory limit of {units.size(self._launch['memory'])}"
+        self._verdict.fail("memory_limit", message, self._step)
+        self._host.families.send(self.family, signal.SIGKILL)
+
+    def _on_log_grew(self) -> None:
+        self._host.link.tell({"type": "log_grew", "id": self.id})
 
     def _end(self) -> None:
         self.is_ending = True
@@ -122,8 +173,13 @@ class Attempt:
         else:
             self._after(_SETTLE_DELAY, self._warn)
 
+    def _end_now(self) -> None:
+        self.is_ending = True
+        self._warn()
+        self.check()
+
     def _warn(self) -> None:
-        self._is_warned = True
+        self._verdict.result["warned_at"] = time.time()
         self._host.families.warn(self.family)
         self._after(self._launch["grace"], self._kill)
 
@@ -133,54 +189,41 @@ class Attempt:
         self.check()
 
     def _finish(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._copy_output(_LARGEST_PIPE)
-        self._host.reactor.forget(self._output)
-        self._close_pipe()
-        self._log.close()
+        for timer in self._timers.values():
+            timer.cancel()
+        self.output.close()
+        self._host.families.dissolve(self.family)
+        self._remove_scripts()
+        if self._staging:
+            self._settle_output(self._staging)
+        result = self._verdict.result
+        if self.family.sessions:
+            result["cpu_time"], result["peak_memory"] = self.family.cpu_time, self.family.largest
+        if self._memory:
+            self._memory.close()
+            result["peak_memory"] = max(self.family.largest, self._memory.peak)
+        result["time"] = time.time()
+        self._host.on_ended(self, result)
+
+    def _settle_output(self, output: staging.Staging) -> None:
+        if self._verdict.is_good:
+            try:
+                output.publish()
+                return
+            except OSError as error:
+                self._verdict.fail("output", f"cannot move its output into place: {error.strerror}", code=0)
+        staging.discard(output.scratch)
+
+    def _remove_scripts(self) -> None:
         for index, step in enumerate(self._launch["steps"]):
             if step["script"]:
                 with suppress(OSError):
                     os.unlink(self._script_file(index))
-        self._host.families.dissolve(self.family)
-        self._result["time"] = time.time()
-        self._host.on_ended(self, self._result)
 
-    def _copy_output(self, limit: int = _READ_SIZE) -> None:
-        """Bounded, so that one loud task cannot keep the runner from the others."""
-        with suppress(BlockingIOError):
-            while limit > 0:
-                data = os.read(self._output, _READ_SIZE)
-                self._log.write(data)
-                limit -= len(data)
-                if self._log_is_watched:
-                    self._log_is_watched = False
-                    self._host.tell({"type": "log_grew", "id": self.id})
-
-    def _after(self, delay: float, callback: Callback) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self._host.reactor.after(delay, callback)
+    def _after(self, delay: float, callback: Callback, key: int | str = _NEXT_MOVE) -> None:
+        if key in self._timers:
+            self._timers[key].cancel()
+        self._timers[key] = self._host.reactor.after(delay, callback)
 
     def _script_file(self, step: int) -> str:
         return f"{self._host.scripts}/{self.id}.{step}"
-
-    def _close_pipe(self) -> None:
-        os.close(self._output)
-        os.close(self._task_output)
-
-
-def ended(attempt_id: str, *, stopped: bool = False) -> Ended:
-    """The result of an attempt that has run nothing."""
-    return Ended(
-        type="ended", id=attempt_id, time=time.time(), exit_code=None, signal=None, failure=None, stopped=stopped
-    )
-
-
-def _exit_failure(code: int) -> Failure | None:
-    if code > 0:
-        return Failure(kind="exit_code", message=f"exited with code {code}")
-    if code < 0:
-        return Failure(kind="signal", message=f"killed by signal {-code} ({signal.strsignal(-code)})")
-    return None

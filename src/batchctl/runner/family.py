@@ -2,16 +2,17 @@
 
 The runner is a subreaper, so whatever a task leaves behind, by a double fork or `setsid` too, becomes the
 runner's child. Every process of every attempt is therefore in the tree of one of its children: of a leader,
-which it started, or of an orphan. An orphan is traced to its attempt by its session, by the marker in its
-environment, or by its output pipe. One that has shed all three is a stray, and is ended with the last of the
+which it started, or of an orphan. An orphan is traced to its attempt by the stamp in its limits, by the marker in
+its environment, or by its session. One that has shed all three is a stray, and is ended with the last of the
 attempts that could have started it.
 """
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from signal import SIGCONT, SIGTERM
+from signal import SIGCONT, SIGTERM, SIGUSR1, SIGUSR2
 
 from batchctl.runner import proc
 from batchctl.runner.protocol import NOBODY
@@ -22,11 +23,13 @@ class Family:
     """The processes of one attempt."""
 
     marker: str
-    pipe: int
+    stamp: int
     begin_tick: int
     leaders: set[int] = field(default_factory=set)  # Not yet reaped, so their pids are still theirs.
     sessions: set[int] = field(default_factory=set)
     warned: set[proc.Process] = field(default_factory=set)  # They have had their SIGTERM.
+    cpu_time: float = 0  # of those that have ended
+    largest: int = 0  # the most bytes that one of those had resident
 
 
 class Families:
@@ -34,9 +37,10 @@ class Families:
         self._living: dict[str, Family] = {}
         self._by_leader: dict[int, Family] = {}
         self._by_orphan: dict[int, Family | None] = {}  # None: nobody's to end
+        self._stamps = itertools.count(2**61 + int.from_bytes(os.urandom(7)))  # far from any other runner's
 
-    def found(self, marker: str, pipe: int) -> Family:
-        family = self._living[marker] = Family(marker, pipe, proc.tick_now())
+    def found(self, marker: str) -> Family:
+        family = self._living[marker] = Family(marker, next(self._stamps), proc.tick_now())
         return family
 
     def dissolve(self, family: Family) -> None:
@@ -51,15 +55,17 @@ class Families:
         """Collects every child that has ended. Yields the family, pid and wait status of each leader."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return
             if not pid:
                 return
-            self._by_orphan.pop(pid, None)
-            if family := self._by_leader.pop(pid, None):
-                family.leaders.remove(pid)
-                yield family, pid, status
+            if family := self._by_leader.pop(pid, None) or self._by_orphan.pop(pid, None):
+                family.cpu_time += usage.ru_utime + usage.ru_stime
+                family.largest = max(family.largest, 1024 * usage.ru_maxrss)
+                if pid in family.leaders:
+                    family.leaders.remove(pid)
+                    yield family, pid, status
 
     def is_gone(self, family: Family) -> bool:
         return not family.leaders and not self._orphans_of(family)
@@ -71,8 +77,20 @@ class Families:
         self._signal(family, processes - family.warned, SIGTERM, SIGCONT)
         family.warned |= processes
 
+    def members(self, family: Family) -> set[proc.Process]:
+        return proc.trees([*family.leaders, *self._orphans_of(family)])
+
     def send(self, family: Family, signal: int) -> None:
-        self._signal(family, proc.trees([*family.leaders, *self._orphans_of(family)]), signal)
+        members = self.members(family)
+        # They mean something to one program, and would kill the shell that started it.
+        if signal in (SIGUSR1, SIGUSR2) and (handlers := [p for p in members if proc.handles(p.pid, signal)]):
+            for process in handlers:
+                proc.send(process, signal)
+        else:
+            self._signal(family, members, signal)
+
+    def send_to_step(self, family: Family, leader: int, *signals: int) -> None:
+        self._signal(family, proc.trees([leader]), *signals)
 
     def _signal(self, family: Family, processes: set[proc.Process], *signals: int) -> None:
         # A whole group is signalled in one step, which no fork in it can outrun.
@@ -105,8 +123,8 @@ class Families:
     def _trace(self, orphan: proc.Process, marker: str | None) -> Family | None:
         if marker in self._living:
             return self._living[marker]
-        pipes = proc.output_pipes(orphan.pid)
+        stamp = proc.stamp_of(orphan.pid)
         for family in self._living.values():
-            if orphan.session in family.sessions or family.pipe in pipes or orphan in family.warned:
+            if stamp == family.stamp or orphan.session in family.sessions or orphan in family.warned:
                 return family
         return None

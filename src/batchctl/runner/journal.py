@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from batchctl.runner import proc
-from batchctl.runner.protocol import VERSION, Acknowledge, Ended, Started, encode
+from batchctl.runner.protocol import VERSION, Acknowledge, Ended, Progress, SetUp, Started, encode
 
 _COMPACT_AT = 1024 * 1024
 
@@ -20,7 +20,8 @@ _COMPACT_AT = 1024 * 1024
 class Began(TypedDict):
     type: Literal["began"]
     id: str
-    pipe: int  # the inode of its output pipe
+    stamp: int  # see `proc.stamp_of`
+    scratch: str | None  # the directory of its unfinished output
 
 
 class Spawned(TypedDict):
@@ -31,7 +32,7 @@ class Spawned(TypedDict):
     tick: int  # the process started no later than this, in the kernel's ticks since boot
 
 
-Record = Began | Spawned | Ended | Acknowledge
+Record = Began | Spawned | SetUp | Ended | Acknowledge
 
 
 @dataclass(slots=True)
@@ -40,6 +41,7 @@ class Entry:
 
     began: Began | None = None
     spawned: list[Spawned] = field(default_factory=list)
+    set_up: SetUp | None = None
     ended: Ended | None = None
 
     @property
@@ -49,8 +51,12 @@ class Entry:
         first = self.spawned[0]
         return {"type": "started", "id": first["id"], "time": first["time"], "pid": first["pid"]}
 
+    def reports(self) -> list[Progress]:
+        candidates: list[Progress | None] = [self.started, self.set_up, self.ended]
+        return [report for report in candidates if report]
+
     def records(self) -> list[Record]:
-        candidates: list[Record | None] = [self.began, *self.spawned, self.ended]
+        candidates: list[Record | None] = [self.began, *self.spawned, self.set_up, self.ended]
         return [record for record in candidates if record]
 
 
@@ -90,13 +96,16 @@ def load(path: str) -> Contents:
 
 def _apply(entries: dict[str, Entry], record: Record) -> None:
     if record["type"] == "acknowledge":
-        entries.pop(record["id"], None)
+        for attempt_id in record["ids"]:
+            entries.pop(attempt_id, None)
         return
-    entry = entries.setdefault(record["id"], Entry())
+    entry = entries.get(record["id"]) or entries.setdefault(record["id"], Entry())
     if record["type"] == "began":
         entry.began = record
     elif record["type"] == "spawned":
         entry.spawned.append(record)
+    elif record["type"] == "set_up":
+        entry.set_up = record
     elif record["type"] == "ended":
         entry.ended = record
 

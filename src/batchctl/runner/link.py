@@ -4,9 +4,12 @@ import socket
 from collections.abc import Callable
 
 from batchctl.runner.protocol import Decoder, FromRunner, Hello, ToRunner, encode
-from batchctl.runner.reactor import Reactor
+from batchctl.runner.reactor import Reactor, Timer
 
 _READ_SIZE = 64 * 1024
+# How long news that no slot waits for is held back, so that much of it shares a commit. Too high, and `status`
+# lags behind what runs, and leases run out before they are renewed.
+_LINGER = 0.01
 
 
 class ServerLink:
@@ -31,6 +34,8 @@ class ServerLink:
         self._decoder = Decoder()
         self._outbox = bytearray()
         self._is_backed_up = False
+        self._is_due = False
+        self._timer: Timer | None = None
         listener.setblocking(False)
         reactor.watch(listener.fileno(), self._accept)
         self._accept()  # The server that started us connected before it did so.
@@ -39,22 +44,32 @@ class ServerLink:
     def is_connected(self) -> bool:
         return self._server is not None
 
-    def tell(self, message: FromRunner) -> None:
+    def tell(self, message: FromRunner, can_wait: bool = False) -> None:
         if self._server:
+            if not can_wait:
+                self._is_due = True
+            elif not self._outbox:
+                self._timer = self._reactor.after(_LINGER, self._make_due)
             self._outbox += encode(message)
 
     def flush(self) -> None:
-        if not self._server or not self._outbox:
+        if not self._server or not self._outbox or not self._is_due:
             return
+        if self._timer:
+            self._timer.cancel()
         try:
             del self._outbox[: self._server.send(self._outbox)]
         except BlockingIOError:
             pass
         except OSError:
             self._outbox.clear()  # The server is gone, which reading will find.
+        self._is_due = bool(self._outbox)
         if self._is_backed_up != bool(self._outbox):
             self._is_backed_up = bool(self._outbox)
             self._reactor.watch_writable(self._server.fileno(), self._is_backed_up)
+
+    def _make_due(self) -> None:
+        self._is_due = True
 
     def _accept(self) -> None:
         try:

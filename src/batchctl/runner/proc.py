@@ -1,6 +1,8 @@
 """What /proc says of processes. Any of them can vanish at any moment, and its pid be used again."""
 
 import os
+import re
+import resource
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -12,6 +14,11 @@ from batchctl.runner.protocol import MARKER, NOBODY
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _MARKER_PREFIX = f"{MARKER}=".encode()
+_RLIMIT_LOCKS = 10
+_STAMP = re.compile(rb"^Max file locks +(\d+)", re.MULTILINE)
+_CAUGHT = re.compile(rb"^SigCgt:\s+(\w+)", re.MULTILINE)
+_RESIDENT = re.compile(rb"^Rss(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
+_RESIDENT_SHARE = re.compile(rb"^Pss_(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
@@ -77,15 +84,34 @@ def marker_of(pid: int) -> str | None:
     return None
 
 
-def output_pipes(pid: int) -> set[int]:
-    """The inodes of the pipes that are its stdout and stderr."""
-    inodes = set()
-    for fd in (1, 2):
-        with suppress(OSError):
-            target = os.readlink(f"/proc/{pid}/fd/{fd}")
-            if target.startswith("pipe:["):
-                inodes.add(int(target[6:-1]))
-    return inodes
+def stamp_children(stamp: int) -> None:
+    """Marks the processes that we start from now on, and theirs, in a limit that Linux inherits and ignores.
+
+    A daemon loses the marker in its environment when it sets its title, as nginx, Redis and PostgreSQL do.
+    """
+    with suppress(ValueError):  # Somebody has set a hard limit.
+        resource.setrlimit(_RLIMIT_LOCKS, (stamp, resource.RLIM_INFINITY))
+
+
+def stamp_of(pid: int) -> int | None:
+    match = _STAMP.search(_read(f"/proc/{pid}/limits"))
+    return int(match[1]) if match else None
+
+
+def handles(pid: int, signal: int) -> bool:
+    match = _CAUGHT.search(_read(f"/proc/{pid}/status"))
+    return bool(match and int(match[1], 16) >> (signal - 1) & 1)
+
+
+def resident(pid: int) -> int:
+    """Its bytes in memory, less those of mapped files, which the kernel can drop. Shared ones count in full."""
+    return 1024 * sum(map(int, _RESIDENT.findall(_read(f"/proc/{pid}/status"))))
+
+
+def resident_share(pid: int) -> int:
+    """The same, with shared bytes split among those who share them. It takes far longer to read."""
+    shares = _RESIDENT_SHARE.findall(_read(f"/proc/{pid}/smaps_rollup"))
+    return 1024 * sum(map(int, shares)) if shares else resident(pid)
 
 
 def send(process: Process, *signals: int) -> bool:

@@ -1,6 +1,6 @@
 """What a server and a runner say to each other: one JSON object a line, over a Unix socket.
 
-A server sends new work only to the runner that it started itself, so `Start` and `Launch` may change
+A server sends new work only to the runner that it started itself, so `Start` and its parts may change
 freely. Everything else must stay readable across versions, since a server looks after the runners that
 older ones left. VERSION rises when an older server could misread a newer runner.
 
@@ -28,24 +28,60 @@ class Step(TypedDict):
     script: str
     script_path: str
     interpreter: str
+    setup: bool
+    ignore_exit_status: bool
+    background: bool
+    always_run: bool
+    timeout: float | None
+    env: dict[str, str]
 
 
 class Launch(TypedDict):
+    """What the attempts of a job have in common."""
+
     steps: list[Step]
     env: dict[str, str]
     workdir: str
+    output_dir: str
     umask: int
     limits: dict[str, int]
     grace: float
+    timeout: float | None
+    memory: int
+
+
+class Assignment(TypedDict):
+    id: str
+    slot: str  # Attempts with the same run one after another, in the order in which they were sent.
+    env: dict[str, str]
+    identity: dict[str, str]
     log: str
-    log_cap: int
+    output: str  # its path below `output_dir`
+
+
+class LogLimits(TypedDict):
+    cap: int
     disk_floor: int
 
 
 class Start(TypedDict):
     type: Literal["start"]
-    id: str
     launch: Launch
+    log_limits: LogLimits
+    assignments: list[Assignment]
+
+
+class Recall(TypedDict):
+    """Asks for `Unstarted`, unless the attempt has begun."""
+
+    type: Literal["recall"]
+    id: str
+
+
+class Signal(TypedDict):
+    type: Literal["signal"]
+    id: str
+    number: int
 
 
 class Stop(TypedDict):
@@ -55,7 +91,7 @@ class Stop(TypedDict):
 
 class Acknowledge(TypedDict):
     type: Literal["acknowledge"]
-    id: str
+    ids: list[str]
 
 
 class WatchLog(TypedDict):
@@ -73,9 +109,24 @@ class Started(TypedDict):
     pid: int
 
 
+class SetUp(TypedDict):
+    type: Literal["set_up"]
+    id: str
+    time: float
+
+
+class Unstarted(TypedDict):
+    type: Literal["unstarted"]
+    id: str
+
+
+FailureKind = Literal["exit_code", "signal", "could_not_start", "lost", "timeout", "memory_limit", "output"]
+
+
 class Failure(TypedDict):
-    kind: Literal["exit_code", "signal", "could_not_start", "lost"]
+    kind: FailureKind
     message: str
+    in_setup: bool
 
 
 class Ended(TypedDict):
@@ -86,6 +137,12 @@ class Ended(TypedDict):
     signal: int | None
     failure: Failure | None
     stopped: bool
+    warned_at: float | None
+    peak_memory: int | None
+    cpu_time: float | None
+
+
+Progress = Started | SetUp | Ended
 
 
 class LogGrew(TypedDict):
@@ -99,15 +156,17 @@ class Hello(TypedDict):
     type: Literal["hello"]
     version: int
     attempts: list[str]
-    reports: list[Started | Ended]
+    reports: list[Progress]
 
 
-ToRunner = Start | Stop | Acknowledge | WatchLog
-FromRunner = Hello | Started | Ended | LogGrew
+ToRunner = Start | Stop | Recall | Signal | Acknowledge | WatchLog
+FromRunner = Hello | Progress | Unstarted | LogGrew
+
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def encode(message: object) -> bytes:
-    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+    return _to_json(message).encode() + b"\n"
 
 
 class Decoder:
@@ -121,9 +180,9 @@ class Decoder:
         if not newline:
             self._partial.append(data)
             return []
-        lines = b"".join([*self._partial, whole]).split(b"\n")
+        lines = b"".join([*self._partial, whole])
         self._partial = [rest]
-        return [json.loads(line) for line in lines]
+        return json.loads(b"[%b]" % lines.replace(b"\n", b","))  # type: ignore[no-any-return]
 
 
 def marker(runner: str, attempt_id: str) -> str:

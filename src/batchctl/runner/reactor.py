@@ -68,7 +68,7 @@ class Reactor:
         for fd, _ in self._epoll.poll(wait):
             if callback := self._watched.get(fd):
                 callback()
-        while self._timers and self._timers[0][0] <= time.monotonic():
+        while self._timers and (self._timers[0][0] <= time.monotonic() or not self._timers[0][2].callback):
             if callback := heapq.heappop(self._timers)[2].callback:
                 callback()
 

@@ -7,15 +7,18 @@ import socket
 from functools import partial
 
 from batchctl.runner import protocol
-from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt, Host, ended
+from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt, Host
+from batchctl.runner.backlog import Backlog, Work
 from batchctl.runner.family import Families, Family
 from batchctl.runner.journal import Journal
 from batchctl.runner.link import ServerLink
-from batchctl.runner.protocol import Ended, Failure, Hello, Launch, ToRunner
+from batchctl.runner.protocol import Ended, Hello, ToRunner
 from batchctl.runner.reactor import Reactor
 from batchctl.runner.spawn import Spawner
 
 _OWN_DESCRIPTORS = 24
+# Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
+_SHORT = 0.25
 
 
 class Runner:
@@ -24,10 +27,11 @@ class Runner:
         self._reactor = Reactor()
         self._journal = Journal(f"{directory}/{protocol.JOURNAL}")
         self._families = Families()
-        self._waiting: dict[str, Launch] = {}  # for our own descriptors or disk
+        self._backlog = Backlog()
         self._attempts: dict[str, Attempt] = {}
         self._by_family: dict[Family, Attempt] = {}
         self._is_leaving = False
+        self._is_watching_backlog = False
         self._has_unsynced_results = False
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
         self._capacity = max(descriptors // DESCRIPTORS_PER_ATTEMPT, 1)
@@ -39,7 +43,7 @@ class Runner:
             journal=self._journal,
             families=self._families,
             spawner=spawner,
-            tell=self._link.tell,
+            link=self._link,
             on_ended=self._on_ended,
         )
         # Before SIGCHLD: at a logout the tasks get SIGTERM along with us, and that is not their failure.
@@ -48,10 +52,10 @@ class Runner:
         self._reactor.on_signal(signal.SIGCHLD, self._reap)
 
     def run(self) -> None:
-        while self._attempts or (not self._is_leaving and (self._waiting or self._link.is_connected)):
+        while self._attempts or (not self._is_leaving and (self._backlog or self._link.is_connected)):
             self._link.flush()
             self._reactor.turn()
-            self._begin_waiting()
+            self._begin_what_may()
             if self._has_unsynced_results and not self._link.is_connected:
                 self._journal.sync()
                 self._has_unsynced_results = False
@@ -59,58 +63,63 @@ class Runner:
 
     def _hello(self) -> Hello:
         entries = self._journal.entries
-        return Hello(
-            type="hello",
-            version=protocol.VERSION,
-            attempts=[*entries, *self._waiting],
-            reports=[report for entry in entries.values() for report in (entry.started, entry.ended) if report],
-        )
+        reports = [report for entry in entries.values() for report in entry.reports()]
+        return Hello(type="hello", version=protocol.VERSION, attempts=[*entries, *self._backlog], reports=reports)
 
     def _obey(self, message: ToRunner) -> None:
-        attempt_id = message["id"]
-        attempt = self._attempts.get(attempt_id)
         if message["type"] == "start":
-            if attempt_id not in self._journal.entries:
-                self._waiting.setdefault(attempt_id, message["launch"])
-        elif message["type"] == "stop":
-            if attempt:
-                attempt.stop()
-            elif self._waiting.pop(attempt_id, None):
-                self._report(ended(attempt_id, stopped=True))
+            for assignment in message["assignments"]:
+                if assignment["id"] not in self._journal.entries:
+                    self._backlog.add(Work(message["launch"], message["log_limits"], assignment))
         elif message["type"] == "acknowledge":
             self._journal.note(message)
-        elif message["type"] == "watch_log" and attempt:
-            attempt.watch_log(message["size"])
+        elif attempt := self._attempts.get(message["id"]):
+            if message["type"] == "stop":
+                attempt.stop()
+            elif message["type"] == "signal":
+                self._families.send(attempt.family, message["number"])
+            elif message["type"] == "watch_log":
+                attempt.output.watch(message["size"])
+        elif message["type"] in ("stop", "recall"):
+            self._give_back(message["id"])
 
-    def _begin_waiting(self) -> None:
-        while self._waiting and len(self._attempts) < self._capacity and not self._is_leaving:
-            attempt_id = next(iter(self._waiting))
+    def _give_back(self, attempt_id: str) -> None:
+        if self._backlog.remove(attempt_id):
+            self._link.tell({"type": "unstarted", "id": attempt_id})
+
+    def _begin_what_may(self) -> None:
+        while len(self._attempts) < self._capacity and not self._is_leaving and (work := self._backlog.next()):
             try:
-                attempt = Attempt(self._host, attempt_id, self._waiting[attempt_id])
+                attempt = Attempt(self._host, work)
             except OSError:
                 self._reactor.after(SHORTAGE_DELAY, lambda: None)
                 return
-            del self._waiting[attempt_id]
-            self._attempts[attempt_id] = self._by_family[attempt.family] = attempt
-            attempt.start_step()
+            self._backlog.occupy(work.assignment)
+            self._attempts[attempt.id] = self._by_family[attempt.family] = attempt
+            attempt.proceed()
+        if self._backlog and not self._is_watching_backlog:
+            self._is_watching_backlog = True
+            self._reactor.after(_SHORT / 2, self._give_back_the_stuck)
+
+    def _give_back_the_stuck(self) -> None:
+        self._is_watching_backlog = False
+        if self._link.is_connected:
+            for attempt_id in self._backlog.stuck_for(_SHORT):
+                self._give_back(attempt_id)
 
     def _reap(self) -> None:
-        for family, _, status in self._families.reap():
-            self._by_family[family].on_leader_exit(status)
+        for family, pid, status in self._families.reap():
+            self._by_family[family].on_leader_exit(pid, status)
         for attempt in [attempt for attempt in self._attempts.values() if attempt.is_ending]:
             attempt.check()
 
     def _on_ended(self, attempt: Attempt, result: Ended) -> None:
         del self._attempts[attempt.id], self._by_family[attempt.family]
-        self._report(result)
-
-    def _report(self, result: Ended) -> None:
         self._journal.note(result)
         self._has_unsynced_results = True
-        self._link.tell(result)
+        self._link.tell(result, can_wait=self._backlog.vacate(attempt.slot))
 
     def _leave(self, number: signal.Signals) -> None:
         self._is_leaving = True
-        message = f"lost: the runner got {number.name}, as it does at a shutdown or a logout"
         for attempt in list(self._attempts.values()):
-            attempt.stop(Failure(kind="lost", message=message))
+            attempt.abort("lost", f"lost: the runner got {number.name}, as it does at a shutdown or a logout")

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from batchctl.runner.protocol import Launch, Step
 
 _SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT}
-_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _SHEBANG_LIMIT = 4096
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
@@ -34,22 +33,23 @@ class Spawner:
         # Made early, to have a low number: the C library refuses a descriptor past the task's limit.
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._output = os.dup(self._null)
+        # Starting a program resets every other signal.
+        self._ignored_signals = [int(n) for n in signal.valid_signals() if signal.getsignal(n) is signal.SIG_IGN]
         self._limits = {
             name.removeprefix("RLIMIT_").lower(): (number, *resource.getrlimit(number))
             for name, number in vars(resource).items()
             if name.startswith("RLIMIT_")
         }
 
-    def spawn(self, step: Step, launch: Launch, script_file: str, output: int) -> int:
+    def spawn(self, step: Step, launch: Launch, env: dict[str, str], script_file: str, output: int) -> int:
         """Returns the pid of a new session's leader. `script_file` is where a script's text may be put."""
-        env = launch["env"]
-        with _blaming(f"cannot enter the working directory {_quoted(launch['workdir'])}"):
+        with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
             os.chdir(launch["workdir"])
         try:
             argv = _argv(step, env, script_file)
             program = _find_program(argv[0], env)
             os.dup2(output, self._output, inheritable=False)
-            with _blaming(f"cannot run {_quoted(argv[0])}", program), self._as_submitter(launch):
+            with blaming(f"cannot run {quoted(argv[0])}", program), self._as_submitter(launch):
                 return os.posix_spawn(
                     program,
                     argv,
@@ -57,7 +57,7 @@ class Spawner:
                     file_actions=[(os.POSIX_SPAWN_DUP2, self._output, fd) for fd in (1, 2)],
                     setsid=True,
                     setsigmask=(),
-                    setsigdef=_SIGNALS,
+                    setsigdef=self._ignored_signals,
                 )
         finally:
             os.dup2(self._null, self._output, inheritable=False)
@@ -88,11 +88,11 @@ def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
         return step["command"]
     if step["script"]:
         path, text = script_file, os.fsencode(step["script"])
-        with _blaming("cannot save the script"), open(path, "wb") as file:
+        with blaming("cannot save the script"), open(path, "wb") as file:
             file.write(text)
     else:
         path = os.path.abspath(step["script_path"])
-        with _blaming(f"cannot read the script {_quoted(path)}"):
+        with blaming(f"cannot read the script {quoted(path)}"):
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not stall the runner.
             try:
                 text = os.read(fd, _SHEBANG_LIMIT)
@@ -114,7 +114,7 @@ def _find_program(name: str, env: dict[str, str]) -> str:
     if found := _search(name, env.get("PATH", os.defpath)):
         return found
     hint = "To run a shell line, use -c." if " " in name else "Check its spelling, or give its path."
-    raise CannotStart(f"no program {_quoted(name)} in the task's PATH. {hint}", _NOT_FOUND)
+    raise CannotStart(f"no program {quoted(name)} in the task's PATH. {hint}", _NOT_FOUND)
 
 
 def _search(name: str, path: str) -> str | None:
@@ -126,7 +126,7 @@ def _search(name: str, path: str) -> str | None:
 
 
 @contextmanager
-def _blaming(what: str, program: str | None = None) -> Iterator[None]:
+def blaming(what: str, program: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -141,5 +141,5 @@ def _blaming(what: str, program: str | None = None) -> Iterator[None]:
         raise CannotStart(f"{what}: {cause}", code) from error
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return repr(text) if len(text) <= 300 else f"{text[:300]!r}..."

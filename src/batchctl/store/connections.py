@@ -11,7 +11,8 @@ _BUSY_TIMEOUT = 5.0
 
 
 def for_writing(path: Path) -> Engine:
-    engine = _engine(path, "mode=rwc", ["journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"])
+    # Without secure_delete, the secrets of a deleted job would stay in the file's free pages.
+    engine = _engine(path, "mode=rwc", ["journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"])
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:

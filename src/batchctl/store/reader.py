@@ -2,18 +2,29 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Engine, Executable, bindparam, func, select, tuple_
 
 from batchctl.core.events import Event
-from batchctl.core.records import Attempt, AttemptId, Job
+from batchctl.core.records import Attempt, AttemptId, Failure, Job
 from batchctl.core.spec import Inheritance, JobSpec, Remarks, Submission
+from batchctl.core.state import LiveRecords
 from batchctl.core.states import JobState, TaskState
-from batchctl.store import rows
-from batchctl.store.tables import attempts, counters, events, inheritances, jobs, labels, submissions
-from batchctl.store.views import JobFilter, JobView, LiveRecords
+from batchctl.store import lists, rows
+from batchctl.store.tables import (
+    attempts,
+    counters,
+    events,
+    inheritances,
+    jobs,
+    labels,
+    list_chunks,
+    resources,
+    submissions,
+)
+from batchctl.store.views import FailureGroup, JobFilter, JobView
 
 _IS_LIVE = jobs.c.state.in_([state.value for state in JobState if not state.is_final])
 _JOB = select(jobs).where(jobs.c.id == bindparam("id"))
@@ -21,14 +32,14 @@ _JOBS = select(jobs).where(jobs.c.id.in_(bindparam("ids", expanding=True)))
 _NEWEST_JOB_ID = select(func.max(jobs.c.id))
 _REQUESTED_JOB_ID = select(submissions.c.job_id).where(submissions.c.request_id == bindparam("request_id"))
 _SUBMISSION = (
-    select(submissions, jobs.c.user, inheritances.c.content)
+    select(submissions, jobs.c.user, jobs.c.retry_of, inheritances.c.content)
     .select_from(submissions.join(jobs).outerjoin(inheritances))
     .where(submissions.c.job_id == bindparam("id"))
 )
 _PID = (
     select(attempts.c.pid)
-    .where(attempts.c.job_id == jobs.c.id, attempts.c.task_index == 0)
-    .order_by(attempts.c.number.desc())
+    .where(attempts.c.job_id == jobs.c.id, jobs.c.total == 1, attempts.c.pid.is_not(None))
+    .order_by(attempts.c.task_index.desc(), attempts.c.number.desc())
     .limit(1)
 )
 _VIEWS = select(
@@ -41,6 +52,11 @@ _TASK_ATTEMPTS = (
     .where(attempts.c.job_id == bindparam("id"), attempts.c.task_index == bindparam("task_index"))
     .order_by(attempts.c.number)
 )
+_LIST_CHUNK = select(list_chunks.c.content).where(
+    list_chunks.c.hash == bindparam("hash"), list_chunks.c.number == bindparam("number")
+)
+_ORDER_IN_SLOTS = (attempts.c.started_at.is_(None), attempts.c.assigned_at, attempts.c.task_index)
+_BATCH = 10_000
 
 
 class Reader:
@@ -57,11 +73,17 @@ class Reader:
 
     def live_records(self) -> LiveRecords:
         unfinished = attempts.c.state.in_([state.value for state in TaskState if not state.is_final])
-        live_attempts = select(attempts).where(attempts.c.job_id.in_(select(jobs.c.id).where(_IS_LIVE)), unfinished)
+        of_live_jobs = select(attempts).join(jobs).where(_IS_LIVE)
+        live_attempts = of_live_jobs.where(unfinished | (attempts.c.task_index >= jobs.c.next_task))
+        subsets = (
+            select(jobs.c.id, submissions.c.subset).join(submissions).where(_IS_LIVE, jobs.c.retry_of.is_not(None))
+        )
         return LiveRecords(
             last_job_id=self._all(select(counters))[0].last_job_id,
-            jobs=[rows.job_from(row) for row in self._all(select(jobs).where(_IS_LIVE).order_by(jobs.c.id))],
-            attempts=[rows.attempt_from(row) for row in self._all(live_attempts)],
+            jobs=[rows.job_from(row) for row in self._all(select(jobs).where(_IS_LIVE))],
+            subsets={row.id: subset for row in self._all(subsets) if (subset := rows.subset_from(row.subset))},
+            attempts=[rows.attempt_from(row) for row in self._all(live_attempts.order_by(*_ORDER_IN_SLOTS))],
+            totals={row.name: row.total for row in self._all(select(resources))},
         )
 
     def jobs(self, job_ids: Sequence[int]) -> list[Job]:
@@ -83,6 +105,8 @@ class Reader:
                 inheritance=rows.from_json(row.content, Inheritance) if row.content else None,
                 request_id=row.request_id,
                 remarks=_remarks_from(row),
+                retry_of=row.retry_of,
+                subset=rows.subset_from(row.subset),
             )
         return None
 
@@ -96,11 +120,45 @@ class Reader:
     def task_attempts(self, job_id: int, task_index: int) -> list[Attempt]:
         return [rows.attempt_from(row) for row in self._all(_TASK_ATTEMPTS, id=job_id, task_index=task_index)]
 
-    def attempts_after(self, after: AttemptId, limit: int) -> list[Attempt]:
-        """Those of the same job, by task and then by number."""
+    def attempts_after(self, after: AttemptId, limit: int, one_task: bool) -> list[Attempt]:
+        """Those of the same job, or even of the same task, by task and then by number."""
         position = (attempts.c.task_index, attempts.c.number)
         query = select(attempts).where(attempts.c.job_id == after.job_id, tuple_(*position) > after[1:])
+        if one_task:
+            query = query.where(attempts.c.task_index == after.task_index)
         return [rows.attempt_from(row) for row in self._all(query.order_by(*position).limit(limit))]
+
+    def latest_attempts(self, job_id: int, start: int, states: Collection[TaskState], limit: int) -> list[Attempt]:
+        """One for each task from `start` on that has any, and is in one of the states."""
+        query = select(attempts).where(*_latest_of(job_id, states), attempts.c.task_index >= start)
+        return [rows.attempt_from(row) for row in self._all(query.order_by(attempts.c.task_index).limit(limit))]
+
+    def task_indexes(self, job_id: int, start: int, states: Collection[TaskState]) -> Iterator[int]:
+        """Of the same tasks, in order."""
+        query = select(attempts.c.task_index).where(*_latest_of(job_id, states)).order_by(attempts.c.task_index)
+        while found := self._all(query.where(attempts.c.task_index >= start).limit(_BATCH)):
+            yield from (index for (index,) in found)
+            start = found[-1][0] + 1
+
+    def exit_codes(self, job_id: int) -> dict[int, int]:
+        """By task, of those that have one. A signal counts as in a shell."""
+        code = func.coalesce(attempts.c.signal + 128, attempts.c.exit_code)
+        query = select(attempts.c.task_index, code).where(*_latest_of(job_id, list(TaskState)), code.is_not(None))
+        return dict(map(tuple, self._all(query)))
+
+    def failure_groups(self, job_id: int, limit: int, examples: int) -> list[FailureGroup]:
+        """The commonest first."""
+        failed, index, cause = _latest_of(job_id, [TaskState.FAILED]), attempts.c.task_index, attempts.c.failure
+        counts = select(cause, func.count(), func.min(index)).where(*failed).group_by(cause)
+        groups = []
+        for text, count, first in self._all(counts.order_by(func.count().desc(), func.min(index)).limit(limit)):
+            lowest = select(index).where(*failed, cause == text, index >= first).order_by(index)
+            indexes = [row.task_index for row in self._all(lowest.limit(min(examples, count)))]
+            groups.append(FailureGroup(rows.from_json(text, Failure), count, indexes))
+        return groups
+
+    def list_chunk(self, digest: str, number: int) -> list[str] | None:
+        return next((lists.unpack(row.content) for row in self._all(_LIST_CHUNK, hash=digest, number=number)), None)
 
     def events_after(self, sequence: int, job_id: int | None, limit: int) -> list[tuple[int, Event]]:
         query = select(events).where(events.c.sequence > sequence).order_by(events.c.sequence).limit(limit)
@@ -127,6 +185,10 @@ class Reader:
 
 def _remarks_from(row: Any) -> Remarks | None:
     return rows.from_json(row.remarks, Remarks) if row.remarks else None
+
+
+def _latest_of(job_id: int, states: Collection[TaskState]) -> list[ColumnElement[bool]]:
+    return [attempts.c.job_id == job_id, ~attempts.c.is_retried, attempts.c.state.in_(list(map(str, states)))]
 
 
 def _conditions(wanted: JobFilter) -> Iterator[ColumnElement[bool]]:

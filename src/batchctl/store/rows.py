@@ -1,4 +1,4 @@
-"""Turns `core`'s records into rows, and back."""
+"""Turns `core`'s records into rows, and back. A column has the name of its field."""
 
 import json
 import shlex
@@ -6,15 +6,19 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from batchctl.core.events import Event, JobEvent, JobEventType, TaskEvent, TaskEventType
-from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job
+from batchctl.core.indexes import IndexSet
+from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
 from batchctl.core.spec import JobSpec, Policy, Step
 from batchctl.core.states import JobState, TaskState
+from batchctl.store.tables import jobs
 
 Values = dict[str, Any]
 _Stored = TypeVar("_Stored")
 _SUMMARY_LENGTH = 200
+_JOB_COLUMNS = jobs.c.keys()
 
 
 def to_json(value: object) -> str:
@@ -27,8 +31,9 @@ def from_json(text: str, kind: type[_Stored]) -> _Stored:
 
 
 @lru_cache(maxsize=1024)
-def _policy_json(policy: Policy) -> str:
-    return to_json(policy)
+def _shared_json(value: Policy | Failure | None) -> str | None:
+    """For values that many rows have in common."""
+    return None if value is None else to_json(value)
 
 
 @lru_cache(maxsize=1024)
@@ -36,112 +41,86 @@ def _policy_from(text: str) -> Policy:
     return from_json(text, Policy)
 
 
+@lru_cache(maxsize=1024)
+def failure_from(text: str | None) -> Failure | None:
+    return None if text is None else from_json(text, Failure)
+
+
 def job_values(job: Job) -> Values:
-    return {
-        "state": job.state.value,
-        "policy": _policy_json(job.policy),
-        "started_at": job.started_at,
-        "stopped_at": job.stopped_at,
-        "ended_at": job.ended_at,
-        "exit_code": job.exit_code,
-        "next_task": job.next_task,
-        "running": job.running,
-        "succeeded": job.succeeded,
-        "failed": job.failed,
-        "cancelled": job.cancelled,
-        **_failure_values(job.failure),
-    }
-
-
-def new_job_values(job: Job) -> Values:
-    return {"id": job.id, "user": job.user, "created_at": job.created_at, "queue_by": job.queue_by, **job_values(job)}
+    values = asdict(job)
+    values.update(state=str(job.state), policy=_shared_json(job.policy), failure=_shared_json(job.failure))
+    return values
 
 
 def job_from(row: Any) -> Job:
-    return Job(
-        id=row.id,
-        user=row.user,
-        state=JobState(row.state),
-        policy=_policy_from(row.policy),
-        created_at=row.created_at,
-        queue_by=row.queue_by,
-        started_at=row.started_at,
-        stopped_at=row.stopped_at,
-        ended_at=row.ended_at,
-        failure=_failure_from(row),
-        exit_code=row.exit_code,
-        next_task=row.next_task,
-        running=row.running,
-        succeeded=row.succeeded,
-        failed=row.failed,
-        cancelled=row.cancelled,
-    )
+    """The row starts with the columns of `jobs`."""
+    values = dict(zip(_JOB_COLUMNS, row, strict=False))
+    values.update(state=JobState(row.state), policy=_policy_from(row.policy), failure=failure_from(row.failure))
+    return Job(**values)
 
 
 def spec_values(spec: JobSpec) -> Values:
-    return {"name": spec.name, "summary": _summary(spec.steps[-1]) if spec.steps else "", "spec": to_json(spec)}
+    steps = [step for step in spec.steps if not step.always_run and not step.background] or spec.steps
+    return {"name": spec.name, "summary": _summary(steps[-1]) if steps else "", "spec": to_json(spec)}
+
+
+def subset_json(subset: IndexSet | None) -> str | None:
+    return to_json(subset.ranges) if subset else None
+
+
+def subset_from(text: str | None) -> IndexSet | None:
+    return IndexSet(json.loads(text)) if text else None
 
 
 def attempt_values(attempt: Attempt) -> Values:
-    return {
-        "state": attempt.state.value,
-        "node": attempt.node,
-        "pid": attempt.pid,
-        "assigned_at": attempt.assigned_at,
-        "started_at": attempt.started_at,
-        "ended_at": attempt.ended_at,
-        "exit_code": attempt.exit_code,
-        "signal": attempt.signal,
-        **_failure_values(attempt.failure),
-    }
+    """Without its key."""
+    values, slot = asdict(attempt), attempt.slot
+    del values["id"]
+    values.update(
+        state=str(attempt.state),
+        failure=_shared_json(attempt.failure),
+        slot=slot and slot.number,
+        node=slot and slot.node,
+        gpus=slot and ",".join(slot.gpus),
+    )
+    return values
 
 
 def attempt_from(row: Any) -> Attempt:
-    return Attempt(
-        id=AttemptId(row.job_id, row.task_index, row.number),
+    values = row._asdict()
+    attempt_id = AttemptId(values.pop("job_id"), values.pop("task_index"), values.pop("number"))
+    node, gpus = values.pop("node"), values.pop("gpus")
+    values.update(
         state=TaskState(row.state),
-        node=row.node,
-        pid=row.pid,
-        assigned_at=row.assigned_at,
-        started_at=row.started_at,
-        ended_at=row.ended_at,
-        exit_code=row.exit_code,
-        signal=row.signal,
-        failure=_failure_from(row),
+        failure=failure_from(row.failure),
+        slot=None if node is None else Slot(row.slot, node, tuple(gpus.split(",")) if gpus else ()),
     )
+    return Attempt(attempt_id, **values)
 
 
 def event_values(event: Event) -> Values:
-    job_id, task_index, attempt = event.attempt_id if isinstance(event, TaskEvent) else (event.job_id, None, None)
-    return {
-        "time": event.time,
-        "job_id": job_id,
-        "task_index": task_index,
-        "attempt": attempt,
-        "type": event.type.value,
-        "state": event.state.value,
-        "message": event.message,
-        "failures": event.failures,
-        **_failure_values(event.failure),
-    }
+    if isinstance(event, TaskEvent):
+        job_id, task_index, attempt = event.attempt_id
+        values: Values = {"job_id": job_id, "task_index": task_index, "attempt": attempt, "delay": event.delay}
+    else:
+        values = {"job_id": event.job_id, "task_index": None, "attempt": None, "delay": None}
+    values.update(
+        time=event.time,
+        type=str(event.type),
+        state=str(event.state),
+        message=event.message,
+        failures=event.failures,
+        failure=_shared_json(event.failure),
+    )
+    return values
 
 
 def event_from(row: Any) -> Event:
-    details = (row.message, row.failures, _failure_from(row))
+    details = (row.message, row.failures, failure_from(row.failure))
     if row.task_index is None:
         return JobEvent(JobEventType(row.type), row.time, row.job_id, JobState(row.state), *details)
     attempt_id = AttemptId(row.job_id, row.task_index, row.attempt)
-    return TaskEvent(TaskEventType(row.type), row.time, attempt_id, TaskState(row.state), *details)
-
-
-def _failure_values(failure: Failure | None) -> Values:
-    if failure is None:
-        return {"failure_kind": None, "failure_message": None}
-    return {"failure_kind": failure.kind.value, "failure_message": failure.message}
-
-
-def _failure_from(row: Any) -> Failure | None:
-    return Failure(FailureKind(row.failure_kind), row.failure_message) if row.failure_kind else None
+    return TaskEvent(TaskEventType(row.type), row.time, attempt_id, TaskState(row.state), *details, row.delay)
 
 
 def _summary(step: Step) -> str:

@@ -1,6 +1,18 @@
 """The schema. Change it together with a migration; a test compares the two. Times are seconds since 1970."""
 
-from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
 
 # The newest file in migrations/versions. Naming it here spares a start the import of Alembic.
 REVISION = 1
@@ -13,6 +25,10 @@ metadata = MetaData()
 # One row. Ids are never reused, even when their jobs are gone.
 counters = Table("counters", metadata, Column("last_job_id", Id, nullable=False))
 
+resources = Table(
+    "resources", metadata, Column("name", Text, primary_key=True), Column("total", Integer, nullable=False)
+)
+
 # What changes during a job's life. The rows are small, as each commit rewrites some.
 jobs = Table(
     "jobs",
@@ -22,18 +38,21 @@ jobs = Table(
     Column("state", Text, nullable=False),
     Column("policy", Text, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("total", Integer, nullable=False),
+    Column("next_task", Integer, nullable=False),
+    Column("retry_of", Id),
     Column("queue_by", Double),
     Column("started_at", Double),
     Column("stopped_at", Double),
     Column("ended_at", Double),
-    Column("failure_kind", Text),
-    Column("failure_message", Text),
+    Column("failure", Text),
     Column("exit_code", Integer),
-    Column("next_task", Integer, nullable=False),
     Column("running", Integer, nullable=False),
+    Column("setting_up", Integer, nullable=False),
     Column("succeeded", Integer, nullable=False),
     Column("failed", Integer, nullable=False),
     Column("cancelled", Integer, nullable=False),
+    Column("retried", BigInteger, nullable=False),
     Index("jobs_by_state", "state"),
 )
 
@@ -42,7 +61,25 @@ inheritances = Table(
     "inheritances", metadata, Column("hash", Text, primary_key=True), Column("content", Text, nullable=False)
 )
 
-# What was submitted. The spec comes last, so that a listing never reads its overflow pages.
+# Lists with an entry for each task, in the format of `batchctl.store.lists`. A retry shares those of its job.
+list_chunks = Table(
+    "list_chunks",
+    metadata,
+    Column("hash", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+list_uses = Table(
+    "list_uses",
+    metadata,
+    Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("hash", Text, primary_key=True),
+    Index("list_uses_by_hash", "hash"),
+    sqlite_with_rowid=False,
+)
+
+# What was submitted. What can be large comes last, so that a listing never reads its overflow pages.
 submissions = Table(
     "submissions",
     metadata,
@@ -53,6 +90,8 @@ submissions = Table(
     Column("summary", Text, nullable=False),
     Column("remarks", Text),
     Column("spec", Text, nullable=False),
+    Column("subset", Text),
+    Index("submissions_by_inheritance", "inheritance_hash"),
     Index("submissions_by_request", "request_id", unique=True),
 )
 
@@ -74,15 +113,23 @@ attempts = Table(
     Column("task_index", Integer, primary_key=True),
     Column("number", Integer, primary_key=True),
     Column("state", Text, nullable=False),
+    Column("losses", Integer, nullable=False),
+    Column("not_before", Double),
+    Column("slot", Integer),
     Column("node", Text),
+    Column("gpus", Text),
     Column("pid", Integer),
     Column("assigned_at", Double),
     Column("started_at", Double),
+    Column("set_up_at", Double),
+    Column("stopped_at", Double),
     Column("ended_at", Double),
     Column("exit_code", Integer),
     Column("signal", Integer),
-    Column("failure_kind", Text),
-    Column("failure_message", Text),
+    Column("failure", Text),
+    Column("is_retried", Boolean, nullable=False),
+    Column("peak_memory", BigInteger),
+    Column("cpu_time", Double),
     sqlite_with_rowid=False,
 )
 
@@ -98,9 +145,9 @@ events = Table(
     Column("type", Text, nullable=False),
     Column("state", Text, nullable=False),
     Column("message", Text, nullable=False),
-    Column("failures", Integer, nullable=False),
-    Column("failure_kind", Text),
-    Column("failure_message", Text),
+    Column("failures", BigInteger, nullable=False),
+    Column("failure", Text),
+    Column("delay", Integer),
     Index("events_by_job", "job_id"),
     sqlite_autoincrement=True,
 )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from batchctl.core.records import Attempt, Job
+from batchctl.core.records import Failure, Job
 from batchctl.core.spec import Remarks
 from batchctl.core.states import JobState
 
@@ -27,13 +27,11 @@ class JobView:
     summary: str
     labels: Mapping[str, str]
     remarks: Remarks | None
-    pid: int | None  # of the first task's latest attempt
+    pid: int | None  # of the latest attempt that started, if the job has one task
 
 
 @dataclass(frozen=True, slots=True)
-class LiveRecords:
-    """All that `core` needs to go on where it left off."""
-
-    last_job_id: int
-    jobs: list[Job]
-    attempts: list[Attempt]
+class FailureGroup:
+    failure: Failure
+    task_count: int
+    task_indexes: list[int]  # the lowest few

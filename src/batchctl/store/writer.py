@@ -4,20 +4,34 @@ import hashlib
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 
-from sqlalchemy import Engine, ValuesBase, bindparam, exists, insert, select, update
+from sqlalchemy import Engine, Text, UpdateBase, bindparam, delete, exists, insert, select, update
 
 from batchctl.core.decision import Decision
 from batchctl.store import rows
 from batchctl.store.rows import Values
-from batchctl.store.tables import attempts, counters, events, inheritances, jobs, labels, submissions
+from batchctl.store.tables import (
+    attempts,
+    counters,
+    events,
+    inheritances,
+    jobs,
+    labels,
+    list_chunks,
+    list_uses,
+    resources,
+    submissions,
+)
 
+_KEY = bindparam("key", type_=Text)
 _SET_LAST_JOB_ID = update(counters)
 _INSERT_JOB = insert(jobs)
 _UPDATE_JOB = update(jobs).where(jobs.c.id == bindparam("key"))
 _INSERT_INHERITANCE = insert(inheritances).from_select(
-    ["hash", "content"],
-    select(bindparam("key"), bindparam("text")).where(~exists().where(inheritances.c.hash == bindparam("key"))),
+    ["hash", "content"], select(_KEY, bindparam("text")).where(~exists().where(inheritances.c.hash == _KEY))
 )
+_DELETE_LIST = delete(list_chunks).where(list_chunks.c.hash == _KEY)
+_INSERT_CHUNK = insert(list_chunks)
+_INSERT_LIST_USE = insert(list_uses)
 _INSERT_SUBMISSION = insert(submissions)
 _UPDATE_SUBMISSION = update(submissions).where(submissions.c.job_id == bindparam("key"))
 _INSERT_LABEL = insert(labels)
@@ -27,9 +41,11 @@ _UPDATE_ATTEMPT = update(attempts).where(
     attempts.c.task_index == bindparam("key_task"),
     attempts.c.number == bindparam("key_number"),
 )
+_DELETE_RESOURCE = delete(resources).where(resources.c.name == _KEY)
+_INSERT_RESOURCE = insert(resources)
 _INSERT_EVENT = insert(events)
 
-_Writes = Iterator[tuple[ValuesBase, list[Values]]]
+_Writes = Iterator[tuple[UpdateBase, list[Values]]]
 _Picker = Callable[[Values], tuple[object, ...]]
 
 
@@ -38,18 +54,31 @@ class Writer:
 
     def __init__(self, engine: Engine) -> None:
         self._connection = engine.connect()
-        self._compiled: dict[ValuesBase, tuple[str, _Picker]] = {}
+        self._compiled: dict[UpdateBase, tuple[str, _Picker]] = {}
 
     def commit(self, decision: Decision) -> None:
         """Returns when the decision is on disk. Blocks."""
-        writes = [*_job_writes(decision), *_submission_writes(decision), *_attempt_writes(decision)]
-        writes.append((_INSERT_EVENT, [rows.event_values(event) for event in decision.events]))
         with self._connection.begin():
-            for statement, values in writes:
-                if values:
-                    self._execute(statement, values)
+            for writes in (_job_writes, _submission_writes, _spec_writes, _attempt_writes, _other_writes):
+                for statement, values in writes(decision):
+                    if values:
+                        self._execute(statement, values)
+            for job_id in decision.deleted:
+                self._delete(job_id)
 
-    def _execute(self, statement: ValuesBase, values: list[Values]) -> None:
+    def _delete(self, job_id: int) -> None:
+        """With what it shared with other jobs, if it was the last of them."""
+        run = self._connection.execute
+        inherited = run(select(submissions.c.inheritance_hash).where(submissions.c.job_id == job_id)).scalar()
+        listed = run(select(list_uses.c.hash).where(list_uses.c.job_id == job_id)).scalars().all()
+        run(delete(jobs).where(jobs.c.id == job_id))
+        if inherited and not run(select(exists().where(submissions.c.inheritance_hash == inherited))).scalar():
+            run(delete(inheritances).where(inheritances.c.hash == inherited))
+        for digest in listed:
+            if not run(select(exists().where(list_uses.c.hash == digest))).scalar():
+                self._execute(_DELETE_LIST, [{"key": digest}])
+
+    def _execute(self, statement: UpdateBase, values: list[Values]) -> None:
         """Compiles each statement once and binds its values here. SQLAlchemy's binding, which our plain
         types do not need, costs more than SQLite's write."""
         if statement not in self._compiled:
@@ -71,11 +100,11 @@ def _job_writes(decision: Decision) -> _Writes:
     new = decision.submissions
     if new:
         yield _SET_LAST_JOB_ID, [{"last_job_id": max(new)}]
-    yield _INSERT_JOB, [rows.new_job_values(decision.jobs[job_id]) for job_id in new]
-    yield (
-        _UPDATE_JOB,
-        [{"key": job.id, **rows.job_values(job)} for job in decision.jobs.values() if job.id not in new],
-    )
+    yield _INSERT_JOB, [rows.job_values(decision.jobs[job_id]) for job_id in new]
+    changed = [rows.job_values(job) for job in decision.jobs.values() if job.id not in new]
+    for values in changed:
+        values["key"] = values.pop("id")
+    yield _UPDATE_JOB, changed
 
 
 def _submission_writes(decision: Decision) -> _Writes:
@@ -93,32 +122,45 @@ def _submission_writes(decision: Decision) -> _Writes:
                 "request_id": submission.request_id,
                 "inheritance_hash": digest,
                 "remarks": rows.to_json(submission.remarks) if submission.remarks else None,
+                "subset": rows.subset_json(submission.subset),
                 **rows.spec_values(submission.spec),
             }
         )
     yield _INSERT_INHERITANCE, [{"key": digest, "text": content} for digest, content in contents.items()]
     yield _INSERT_SUBMISSION, submitted
-    yield (_UPDATE_SUBMISSION, [{"key": job_id, **rows.spec_values(spec)} for job_id, spec in decision.specs.items()])
-    # A job that is added has no labels until the spec that replaces its first one.
+    yield _UPDATE_SUBMISSION, [{"key": job_id, **rows.spec_values(spec)} for job_id, spec in decision.specs.items()]
+
+
+def _spec_writes(decision: Decision) -> _Writes:
+    # A job that is added has no labels and no lists until the spec that replaces its first one.
     specs = {job_id: submission.spec for job_id, submission in decision.submissions.items()} | decision.specs
-    yield (
-        _INSERT_LABEL,
-        [
-            {"job_id": job_id, "key": key, "value": value}
-            for job_id, spec in specs.items()
-            for key, value in spec.labels.items()
-        ],
-    )
+    labelled, used = [], []
+    for job_id, spec in specs.items():
+        labelled += [{"job_id": job_id, "key": key, "value": value} for key, value in spec.labels.items()]
+        used += [{"job_id": job_id, "hash": digest} for digest in {spec.inputs, spec.task_env} if digest]
+    yield _INSERT_LABEL, labelled
+    yield _INSERT_LIST_USE, used
+    for digest, chunks in decision.lists.items():
+        yield _DELETE_LIST, [{"key": digest}]  # An earlier job may have had the same.
+        yield _INSERT_CHUNK, [{"hash": digest, "number": n, "content": chunk} for n, chunk in enumerate(chunks)]
 
 
 def _attempt_writes(decision: Decision) -> _Writes:
     new, changed = [], []
     for attempt in decision.attempts.values():
-        job_id, task_index, number = attempt.id
         values = rows.attempt_values(attempt)
         if attempt.id in decision.new_attempts:
-            new.append({"job_id": job_id, "task_index": task_index, "number": number, **values})
+            values["job_id"], values["task_index"], values["number"] = attempt.id
+            new.append(values)
         else:
-            changed.append({"key_job": job_id, "key_task": task_index, "key_number": number, **values})
+            values["key_job"], values["key_task"], values["key_number"] = attempt.id
+            changed.append(values)
     yield _INSERT_ATTEMPT, new
     yield _UPDATE_ATTEMPT, changed
+
+
+def _other_writes(decision: Decision) -> _Writes:
+    totals = decision.totals
+    yield _DELETE_RESOURCE, [{"key": name} for name in totals]
+    yield _INSERT_RESOURCE, [{"name": name, "total": total} for name, total in totals.items() if total is not None]
+    yield _INSERT_EVENT, [rows.event_values(event) for event in decision.events]

@@ -80,6 +80,9 @@ class CreateLargeJobRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     TASK_ENV_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    last: builtins.bool
+    """Set in the last message. Without it, a caller that died halfway would look like one that was done."""
     @property
     def job(self) -> global___CreateJobRequest:
         """In the first message, and only there."""
@@ -98,9 +101,10 @@ class CreateLargeJobRequest(google.protobuf.message.Message):
         job: global___CreateJobRequest | None = ...,
         inputs: collections.abc.Iterable[builtins.str] | None = ...,
         task_env: collections.abc.Iterable[batchctl.v1.spec_pb2.TaskEnv] | None = ...,
+        last: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "job", b"job", "task_env", b"task_env"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inputs", b"inputs", "job", b"job", "last", b"last", "task_env", b"task_env"]) -> None: ...
 
 global___CreateLargeJobRequest = CreateLargeJobRequest
 

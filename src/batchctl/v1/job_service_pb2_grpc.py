@@ -145,7 +145,7 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CreateLargeJob(self, request_iterator, context):
-        """CreateJob for more inputs than one message holds. Nothing is stored until the stream has ended.
+        """CreateJob for more inputs than one message holds. Nothing is stored until the last message.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,7 +35,7 @@ class JobServiceStub:
         batchctl.v1.job_service_pb2.CreateLargeJobRequest,
         batchctl.v1.job_service_pb2.CreateLargeJobResponse,
     ]
-    """CreateJob for more inputs than one message holds. Nothing is stored until the stream has ended."""
+    """CreateJob for more inputs than one message holds. Nothing is stored until the last message."""
 
     GetJob: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.GetJobRequest,
@@ -150,7 +150,7 @@ class JobServiceAsyncStub:
         batchctl.v1.job_service_pb2.CreateLargeJobRequest,
         batchctl.v1.job_service_pb2.CreateLargeJobResponse,
     ]
-    """CreateJob for more inputs than one message holds. Nothing is stored until the stream has ended."""
+    """CreateJob for more inputs than one message holds. Nothing is stored until the last message."""
 
     GetJob: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.GetJobRequest,
@@ -269,7 +269,7 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[batchctl.v1.job_service_pb2.CreateLargeJobRequest],
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.job_service_pb2.CreateLargeJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.CreateLargeJobResponse]]:
-        """CreateJob for more inputs than one message holds. Nothing is stored until the stream has ended."""
+        """CreateJob for more inputs than one message holds. Nothing is stored until the last message."""
 
     @abc.abstractmethod
     def GetJob(

@@ -233,11 +233,11 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def timeout(self) -> google.protobuf.duration_pb2.Duration:
-        """How long one attempt may run. Default: no limit."""
+        """How long one attempt may run. Default, and 0: no limit."""
 
     @property
     def job_timeout(self) -> google.protobuf.duration_pb2.Duration:
-        """How long the job may take, from the start of its first process. Default: no limit."""
+        """How long the job may take, from the start of its first process. Default, and 0: no limit."""
 
     @property
     def start_after(self) -> google.protobuf.timestamp_pb2.Timestamp:

@@ -30,7 +30,11 @@ _EXIT_CODES = {
 def status_of(job: Job) -> pb.JobStatus.ValueType:
     """A job that is being stopped already shows how it will end, as it does in SkyPilot."""
     if job.failure and (job.is_stopping or job.state.is_final):
-        return pb.JOB_STATUS_FAILED_DRIVER if job.failure.kind in _DRIVER_FAILURES else pb.JOB_STATUS_FAILED
+        if job.failure.kind in _DRIVER_FAILURES:
+            return pb.JOB_STATUS_FAILED_DRIVER
+        return pb.JOB_STATUS_FAILED_SETUP if job.failure.in_setup else pb.JOB_STATUS_FAILED
+    if job.setting_up and job.setting_up == job.running and job.state is JobState.RUNNING:
+        return pb.JOB_STATUS_SETTING_UP
     return _STATUSES[job.state]
 
 
@@ -45,7 +49,9 @@ def exit_code_of(job: Job) -> int:
 
 def info_of(view: JobView, log_dir: str) -> pb.JobInfo:
     job = view.job
-    remarks = view.remarks or Remarks("", f"1x[CPU:{job.policy.shape.cpu_milli / MILLI:g}]", "{}")
+    shape = job.policy.shape
+    amount = f"GPU:{shape.gpu_milli / MILLI:g}" if shape.gpu_milli else f"CPU:{shape.cpu_milli / MILLI:g}"
+    remarks = view.remarks or Remarks("", f"1x[{amount}]", "{}")
     return pb.JobInfo(
         job_id=job.id,
         job_name=view.name or "-",

@@ -3,10 +3,15 @@
 import json
 import os
 import re
-from dataclasses import replace
 
-from batchctl.api.specs import shape_from, spec_from
-from batchctl.app.launches import Account
+from msgspec.structs import replace
+
+from batchctl.api.lists import TaskLists
+from batchctl.api.policies import cpu_milli_from, gpu_milli_from
+from batchctl.api.specs import spec_from
+from batchctl.app.account import Account
+from batchctl.app.intake import Lists
+from batchctl.app.task_logs import LogQuery
 from batchctl.core import checks, limits
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.spec import JobSpec, Policy, Remarks, Shape, Step, Submission
@@ -29,13 +34,26 @@ def submission_from(request: pb.AddJobRequest) -> Submission:
     return Submission(spec, request.username, remarks=remarks)
 
 
-def queued_spec_from(request: pb.QueueJobRequest, added: JobSpec, account: Account) -> JobSpec:
+def queued_spec_from(request: pb.QueueJobRequest, added: JobSpec, account: Account) -> tuple[JobSpec, Lists]:
     """`added` is what AddJob said of the job."""
     if not request.HasField("spec"):
-        return replace(added, steps=(_step_from(request, account, is_repeat=bool(added.steps)),))
+        return replace(added, steps=(_step_from(request, account, is_repeat=bool(added.steps)),)), {}
     if request.HasField("codegen") or request.script_path:
         raise Invalid("spec", "says what to run, and so does codegen or script_path. Give only one.")
-    return spec_from(request.spec, added)
+    return TaskLists(request.spec, spec_from(request.spec, added)).finish()
+
+
+def log_query_from(request: pb.TailLogsRequest, job_id: int) -> LogQuery:
+    checks.check_not_negative("tail", request.tail)
+    checks.check_not_negative("tail_offset", request.tail_offset)
+    return LogQuery(
+        job_id,
+        attempt=None if request.tail or request.tail_offset else 0,
+        last_lines=request.tail or None,
+        skip_lines=request.tail_offset,
+        follow=request.follow,
+        through_retries=True,
+    )
 
 
 def path_from(field: str, text: str, account: Account) -> str | None:
@@ -67,9 +85,8 @@ def _shape_from(resources: str) -> Shape:
         raise Invalid("resources_str", f"{echo(resources)} asks for a gang, which this server cannot run. Use 1x.")
     amounts = {name.upper(): float(amount) for name, amount in re.findall(_AMOUNT, match["amounts"])}
     cpus = amounts.pop("CPU", 1)
-    if amounts:
-        raise Invalid("resources_str", f"{echo(resources)} asks for GPUs, which this server does not offer.")
-    return shape_from("resources_str", cpus)
+    gpus = min(amounts.values(), default=0.0)  # Nodes do not tell their GPUs' models, so any of a choice will do.
+    return Shape(cpu_milli_from("resources_str", cpus), gpu_milli=gpu_milli_from("resources_str", gpus))
 
 
 def _metadata_from(metadata: str) -> str:

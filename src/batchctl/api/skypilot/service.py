@@ -6,7 +6,6 @@ from batchctl.api.skypilot import replies, requests
 from batchctl.api.skypilot.text import text_of
 from batchctl.api.statuses import Context, warn
 from batchctl.app.app import App
-from batchctl.app.task_logs import LogQuery
 from batchctl.core import checks, limits
 from batchctl.core.errors import Exhausted, Invalid, NotFound
 from batchctl.core.records import FailureKind, Job
@@ -20,7 +19,10 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobsService"]
 _REPLY_BYTES = 4 * 1024 * 1024  # what gRPC clients accept unless told otherwise
 _ENTRY_OVERHEAD = 4
 # With these the log is empty, and TailLogs is the only place where this service can say why.
-_SILENT_FAILURES = {FailureKind.COULD_NOT_START, FailureKind.UNSCHEDULABLE, FailureKind.NEVER_QUEUED}
+_SILENT_FAILURES = {
+    *(FailureKind.COULD_NOT_START, FailureKind.UNSCHEDULABLE),
+    *(FailureKind.NEVER_QUEUED, FailureKind.DEPENDENCY),
+}
 
 _NamesOneJob = (
     pb.TailLogsRequest | pb.GetJobSubmittedTimestampRequest | pb.GetJobEndedTimestampRequest | pb.GetJobExitCodesRequest
@@ -33,17 +35,18 @@ class JobsService:
 
     async def AddJob(self, request: pb.AddJobRequest, context: Context) -> pb.AddJobResponse:
         try:
-            job_id = await self._app.commands.add(requests.submission_from(request))
+            job_id = await self._app.intake.add(requests.submission_from(request))
         except Invalid as error:
             raise Invalid("resources_str", error.problem) if error.field == "resources" else error from None
         return pb.AddJobResponse(job_id=job_id, log_dir=self._log_dir(job_id))
 
     async def QueueJob(self, request: pb.QueueJobRequest, context: Context) -> pb.QueueJobResponse:
         app = self._app
-        spec = requests.queued_spec_from(request, app.queries.spec(request.job_id), app.account)
+        spec, lists = requests.queued_spec_from(request, app.queries.spec(request.job_id), app.account)
         link_in = requests.path_from("remote_log_dir", request.remote_log_dir, app.account)
-        warnings = await app.logs.publish(request.job_id, link_in)
-        await app.commands.queue(request.job_id, spec)
+        app.intake.check_queueable(request.job_id, spec)
+        warnings = await app.logs.publish(request.job_id, link_in) + app.launches.warnings(spec)
+        await app.intake.queue(request.job_id, spec, lists)
         if request.HasField("managed_job"):
             warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")
         warn(context, warnings)
@@ -82,8 +85,6 @@ class JobsService:
         return pb.FailAllInProgressJobsResponse()
 
     async def TailLogs(self, request: pb.TailLogsRequest, context: Context) -> AsyncIterator[pb.TailLogsResponse]:
-        checks.check_not_negative("tail", request.tail)
-        checks.check_not_negative("tail_offset", request.tail_offset)
         try:
             job_id = self._job(request).id
         except NotFound:
@@ -91,9 +92,10 @@ class JobsService:
                 yield pb.TailLogsResponse(log_line=f"{_title(request, request.job_id)} not found.\n")
             yield pb.TailLogsResponse(exit_code=replies.UNKNOWN_JOB)
             return
-        query = LogQuery(job_id, last_lines=request.tail or None, skip_lines=request.tail_offset, follow=request.follow)
-        async for text in text_of(self._app.logs.read(query)):
+        async for text in text_of(self._app.logs.read(requests.log_query_from(request, job_id))):
             yield pb.TailLogsResponse(log_line=text)
+        if request.follow:
+            await self._app.queries.wait(job_id)  # for its other tasks
         job = self._app.queries.job(job_id)
         if job.failure and job.failure.kind in _SILENT_FAILURES:
             yield pb.TailLogsResponse(log_line=f"{_title(request, job_id)} failed: {job.failure.message}\n")
@@ -129,8 +131,12 @@ class JobsService:
         return reply
 
     async def GetJobExitCodes(self, request: pb.GetJobExitCodesRequest, context: Context) -> pb.GetJobExitCodesResponse:
-        codes = self._app.queries.exit_codes(self._job(request).id)
-        return pb.GetJobExitCodesResponse(exit_codes=[-1 if code is None else code for code in codes])
+        job, remedy = self._job(request), "Use batchctl.v1.JobService/ListTasks, which has pages."
+        _check_size(job.total, remedy)  # A code takes at least a byte.
+        codes = await self._app.tasks.exit_codes(job)
+        reply = pb.GetJobExitCodesResponse(exit_codes=[-1 if code is None else code for code in codes])
+        _check_size(reply.ByteSize(), remedy)
+        return reply
 
     def _job(self, request: _NamesOneJob) -> Job:
         job_id = request.job_id if request.HasField("job_id") else self._app.queries.newest_job_id()

@@ -8,19 +8,21 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Collection, Coroutine, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from batchctl.core.decision import Order, Signal
 from batchctl.core.errors import CannotServe
 from batchctl.core.records import AttemptId, Failure
-from batchctl.core.reports import Adopted, Ended, Started, Unstarted
-from batchctl.core.spec import Shape
-from batchctl.engines.engine import Launch, Listener
+from batchctl.core.reports import Adopted, Ended, Progress, Unstarted
+from batchctl.core.room import Capacity
+from batchctl.engines.engine import Assignment, Launch, Listener
 from batchctl.engines.local import remains
 from batchctl.engines.local.handle import RunnerHandle
-from batchctl.engines.local.messages import report_from, start_message
+from batchctl.engines.local.messages import order_message, report_from, start_message
 from batchctl.runner import journal, protocol
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,7 @@ _RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the se
 @dataclass(slots=True)
 class _Tracked:
     runner: RunnerHandle | None
-    reports: list[Started | Ended] = field(default_factory=list)
+    reports: list[Progress] = field(default_factory=list)
 
     @property
     def has_ended(self) -> bool:
@@ -40,19 +42,18 @@ class _Tracked:
 class LocalEngine:
     _listener: Listener
 
-    def __init__(self, runners: Path, runner_output: Path, capacity: Shape, log_cap: int, disk_floor: int) -> None:
-        self.nodes: Mapping[str, Shape] = {socket.gethostname(): capacity}
+    def __init__(self, runners: Path, runner_output: Path, capacity: Capacity, log_limits: protocol.LogLimits) -> None:
+        self.nodes: Mapping[str, Capacity] = {socket.gethostname(): capacity}
         self._runners = runners
         self._runner_output = runner_output
-        self._log_cap = log_cap
-        self._disk_floor = disk_floor
+        self._log_limits = log_limits
         self._own: RunnerHandle | None = None
         self._others: set[RunnerHandle] = set()  # earlier ones, alive or dead
         self._unheard: set[RunnerHandle] = set()  # those that may have attempts that we do not know of
         self._tracked: dict[AttemptId, _Tracked] = {}
         self._sought: set[AttemptId] = set()  # the store has them on this node; we have not found them yet
         self._doubt: Failure | None = None  # why one that is not found may have started all the same
-        self._unsent: dict[AttemptId, Launch] = {}  # while we have no runner
+        self._unsent: dict[AttemptId, tuple[Launch, Assignment]] = {}  # while we have no runner
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def open(self, listener: Listener) -> None:
@@ -78,23 +79,30 @@ class LocalEngine:
                 self._listener.on_report(report)
         self._account_for_sought()
 
-    def start(self, launch: Launch) -> None:
+    def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
+        for assignment in assignments:
+            if self._own:
+                self._tracked[assignment.attempt_id] = _Tracked(self._own)
+            else:
+                self._unsent[assignment.attempt_id] = launch, assignment
         if self._own:
-            self._tracked[launch.attempt_id] = _Tracked(self._own)
-            self._own.send(start_message(launch, self._log_cap, self._disk_floor))
-        else:
-            self._unsent[launch.attempt_id] = launch
+            self._own.send(start_message(launch, assignments, self._log_limits))
 
-    def stop(self, attempt_id: AttemptId) -> None:
-        if self._unsent.pop(attempt_id, None):
-            self._listener.on_report(Unstarted(attempt_id))
-        self._send(attempt_id, protocol.Stop(type="stop", id=str(attempt_id)))
+    def obey(self, order: Order) -> None:
+        if order.attempt_id in self._unsent and not isinstance(order, Signal):
+            del self._unsent[order.attempt_id]
+            self._listener.on_report(Unstarted(order.attempt_id))
+        self._send(order.attempt_id, order_message(order))
 
-    def acknowledge(self, attempt_id: AttemptId) -> None:
-        self._send(attempt_id, protocol.Acknowledge(type="acknowledge", id=str(attempt_id)))
-        tracked = self._tracked.pop(attempt_id, None)
-        if tracked and tracked.runner is not self._own:
-            self._dismiss_the_idle()
+    def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
+        by_runner: dict[RunnerHandle | None, list[str]] = defaultdict(list)
+        for attempt_id in attempt_ids:
+            if tracked := self._tracked.pop(attempt_id, None):
+                by_runner[tracked.runner].append(str(attempt_id))
+        for runner, ids in by_runner.items():
+            if runner:
+                runner.send(protocol.Acknowledge(type="acknowledge", ids=ids))
+        self._dismiss_the_idle()
 
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         self._send(attempt_id, protocol.WatchLog(type="watch_log", id=str(attempt_id), size=size))
@@ -123,7 +131,8 @@ class LocalEngine:
             await asyncio.sleep(born + _RESPAWN_DELAY - time.monotonic())
             runner = self._own = await self._spawn_patiently()
             while self._unsent:
-                self.start(self._unsent.pop(next(iter(self._unsent))))
+                launch, assignment = self._unsent.pop(next(iter(self._unsent)))
+                self.start(launch, [assignment])
             self._dismiss_the_idle()
 
     async def _spawn_patiently(self) -> RunnerHandle:
@@ -141,6 +150,9 @@ class LocalEngine:
                 self._on_hello(runner, message)
             elif message["type"] == "log_grew":
                 self._listener.on_log_grew(AttemptId.parse(message["id"]))
+            elif message["type"] == "unstarted":
+                self._give_up_on(AttemptId.parse(message["id"]), doubt=None)
+                self._dismiss_the_idle()
             else:
                 self._on_report(runner, report_from(message))
         if runner is self._own:
@@ -171,8 +183,8 @@ class LocalEngine:
         self._unheard.discard(runner)
         self._account_for_sought()
 
-    def _on_report(self, runner: RunnerHandle | None, report: Started | Ended) -> None:
-        tracked = self._tracked.setdefault(report.attempt_id, _Tracked(runner))
+    def _on_report(self, runner: RunnerHandle | None, report: Progress) -> None:
+        tracked = self._tracked.get(report.attempt_id) or self._tracked.setdefault(report.attempt_id, _Tracked(runner))
         if not tracked.has_ended:
             tracked.reports.append(report)
             self._listener.on_report(report)
@@ -197,8 +209,10 @@ class LocalEngine:
 
     def _dismiss_the_idle(self) -> None:
         """A journal is evidence. It goes only when there is a newer one, and all that rests on it is stored."""
+        if not self._others or not self._own or self._unheard:
+            return
         busy = {tracked.runner for tracked in self._tracked.values()}
-        if self._own and not self._unheard and None not in busy:
+        if None not in busy:
             for runner in self._others - busy:
                 self._others.remove(runner)
                 runner.remove()

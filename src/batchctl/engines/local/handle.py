@@ -20,6 +20,8 @@ from batchctl.runner import journal, protocol
 
 _READ_SIZE = 64 * 1024
 _UNFINISHED = ".new"
+_NAME_BYTES = 6
+_NAMES = "[0-9a-f]" * 2 * _NAME_BYTES  # Anything else there is not ours to remove.
 
 
 class RunnerHandle:
@@ -119,14 +121,14 @@ class RunnerHandle:
 
 def _directories(runners: Path) -> list[Path]:
     runners.mkdir(exist_ok=True)
-    for unfinished in runners.glob(f"*{_UNFINISHED}"):
+    for unfinished in runners.glob(f"{_NAMES}{_UNFINISHED}"):
         shutil.rmtree(unfinished, ignore_errors=True)
-    return sorted(path for path in runners.iterdir() if path.is_dir())
+    return sorted(runners.glob(_NAMES))
 
 
 def _make_directory(runners: Path) -> Path:
     """It gets its name only when whole, as one without a journal would cast doubt on every attempt."""
-    directory = runners / secrets.token_hex(6)
+    directory = runners / secrets.token_hex(_NAME_BYTES)
     unfinished = directory.with_suffix(_UNFINISHED)
     try:
         (unfinished / protocol.SCRIPTS).mkdir(parents=True)

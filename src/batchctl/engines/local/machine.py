@@ -1,14 +1,53 @@
 """How much of this machine the server may use."""
 
 import os
+import re
+import shutil
+import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
+
+_GPU_ID = re.compile(r"\d{1,4}|(GPU|MIG)-[\w/-]{1,100}", re.ASCII)
+_WSL_DRIVERS = "/usr/lib/wsl/lib"
+_DRIVER_PATIENCE = 30.0
 
 
 def usable_cpus(root: Path = Path("/")) -> float:
     """The CPUs that we may run on, cut to the quota of our cgroup or of any above it."""
     return min([len(os.sched_getaffinity(0)), *_cpu_quotas(root)])
+
+
+def installed_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """In bytes, cut to the limit of our cgroup or of any above it."""
+    limits = [installed_memory()]
+    for group in _cgroups(root, "memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int((group / name).read_text()))
+    return min(limits)
+
+
+def visible_gpus(path: str) -> tuple[str, ...]:
+    """Those that our own CUDA_VISIBLE_DEVICES names, or else all that the driver has. `path` finds nvidia-smi."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        # CUDA too stops at the first entry that is no device, such as -1.
+        return tuple(dict.fromkeys(takewhile(is_gpu_id, (entry.strip() for entry in listed.split(",")))))
+    if program := shutil.which("nvidia-smi", path=f"{path}:{_WSL_DRIVERS}"):
+        with suppress(OSError, subprocess.SubprocessError):
+            query = [program, "--query-gpu=index", "--format=csv,noheader"]
+            listing = subprocess.run(query, capture_output=True, check=True, timeout=_DRIVER_PATIENCE).stdout
+            return tuple(filter(is_gpu_id, listing.decode(errors="replace").split()))
+    return ()
+
+
+def is_gpu_id(text: str) -> bool:
+    return _GPU_ID.fullmatch(text) is not None
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

@@ -1,45 +1,60 @@
 """Translates between `core`'s terms and the runner's."""
 
+from collections.abc import Iterable
+
+import msgspec
+
+from batchctl.core.decision import Order, Recall, Signal, Stop
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Started
-from batchctl.engines.engine import Launch
+from batchctl.core.reports import Ended, Progress, SetUp, Started
+from batchctl.engines.engine import Assignment, Launch
 from batchctl.runner import protocol
 
 
-def start_message(launch: Launch, log_cap: int, disk_floor: int) -> protocol.Start:
-    steps = [
-        protocol.Step(
-            command=list(step.command), script=step.script, script_path=step.script_path, interpreter=step.interpreter
-        )
-        for step in launch.steps
-    ]
+def start_message(launch: Launch, assignments: Iterable[Assignment], log_limits: protocol.LogLimits) -> protocol.Start:
     return protocol.Start(
         type="start",
-        id=str(launch.attempt_id),
-        launch=protocol.Launch(
-            steps=steps,
-            env=dict(launch.env),
-            workdir=launch.workdir,
-            umask=launch.umask,
-            limits=dict(launch.limits),
-            grace=launch.grace,
-            log=launch.log,
-            log_cap=log_cap,
-            disk_floor=disk_floor,
-        ),
+        launch=msgspec.to_builtins(launch),  # The fields have the same names on both sides.
+        log_limits=log_limits,
+        assignments=[
+            protocol.Assignment(
+                id=str(assignment.attempt_id),
+                slot=f"{assignment.attempt_id.job_id}.{assignment.slot.number}",
+                env=assignment.env,
+                identity=assignment.identity,
+                log=assignment.log,
+                output=assignment.output,
+            )
+            for assignment in assignments
+        ],
     )
 
 
-def report_from(message: protocol.Started | protocol.Ended) -> Started | Ended:
+def order_message(order: Order) -> protocol.ToRunner:
+    match order:
+        case Stop():
+            return protocol.Stop(type="stop", id=str(order.attempt_id))
+        case Recall():
+            return protocol.Recall(type="recall", id=str(order.attempt_id))
+        case Signal():
+            return protocol.Signal(type="signal", id=str(order.attempt_id), number=order.number)
+
+
+def report_from(message: protocol.Progress) -> Progress:
     attempt_id = AttemptId.parse(message["id"])
     if message["type"] == "started":
         return Started(attempt_id, message["time"], message["pid"])
+    if message["type"] == "set_up":
+        return SetUp(attempt_id, message["time"])
     failure = message["failure"]
     return Ended(
         attempt_id,
         message["time"],
         exit_code=message["exit_code"],
         signal=message["signal"],
-        failure=Failure(FailureKind(failure["kind"]), failure["message"]) if failure else None,
+        failure=Failure(FailureKind(failure["kind"]), failure["message"], failure["in_setup"]) if failure else None,
         stopped=message["stopped"],
+        warned_at=message["warned_at"],
+        peak_memory=message["peak_memory"],
+        cpu_time=message["cpu_time"],
     )

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Started
+from batchctl.core.reports import Ended, Progress
 from batchctl.engines.local.messages import report_from
-from batchctl.runner import journal, proc, protocol
+from batchctl.runner import journal, proc, protocol, staging
 
 _RUNNER_DIED = Failure(FailureKind.LOST, "lost: its runner died, so its outcome is unknown")
 _REBOOTED = Failure(FailureKind.LOST, "lost: the machine restarted, so its outcome is unknown")
@@ -20,7 +20,7 @@ _KILL_PATIENCE = 10.0  # A process in uninterruptible sleep dies when it wakes, 
 
 @dataclass(frozen=True, slots=True)
 class Remains:
-    reports: list[Started | Ended]
+    reports: list[Progress]
     # Why an attempt that the journal does not name may have started all the same. None proves that it did not.
     doubt: Failure | None
 
@@ -32,10 +32,12 @@ def examine(runner: str, journal_path: str, just_died: bool) -> Remains:
     unfinished = [entry for entry in contents.entries.values() if not entry.ended]
     if not rebooted and (unfinished or contents.boot_id is None):
         _kill_survivors(runner, unfinished, just_died)
-    reports = []
+    reports: list[Progress] = []
     for attempt_id, entry in contents.entries.items():
-        reports += [report_from(message) for message in (entry.started, entry.ended) if message]
+        reports += map(report_from, entry.reports())
         if not entry.ended:
+            if entry.began and entry.began["scratch"]:
+                staging.discard(entry.began["scratch"])
             failure = _REBOOTED if rebooted else _RUNNER_DIED
             reports.append(Ended(AttemptId.parse(attempt_id), time.time(), failure=failure))
     return Remains(reports, _REBOOTED if rebooted else None if contents.boot_id else NO_JOURNAL)
@@ -43,7 +45,7 @@ def examine(runner: str, journal_path: str, just_died: bool) -> Remains:
 
 def _kill_survivors(runner: str, entries: Collection[journal.Entry], just_died: bool) -> None:
     markers = protocol.marker(runner, "")
-    pipes = {entry.began["pipe"] for entry in entries if entry.began}
+    stamps = {entry.began["stamp"] for entry in entries if entry.began}
     leaders = {spawned["pid"]: spawned["tick"] for entry in entries for spawned in entry.spawned}
     # A leader's pid names its session. But long after the runner's death it may be a stranger's, so it then
     # counts only if the leader itself, or another process that is surely ours, is still in that session.
@@ -53,7 +55,7 @@ def _kill_survivors(runner: str, entries: Collection[journal.Entry], just_died: 
         return (
             process.start_tick <= leaders.get(process.pid, -1)
             or (proc.marker_of(process.pid) or "").startswith(markers)
-            or not pipes.isdisjoint(proc.output_pipes(process.pid))
+            or proc.stamp_of(process.pid) in stamps
         )
 
     out_of_reach: set[proc.Process] = set()

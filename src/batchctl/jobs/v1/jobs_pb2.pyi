@@ -90,7 +90,7 @@ class AddJobRequest(google.protobuf.message.Message):
     run_timestamp: builtins.str
     """A free label, returned in JobInfo."""
     resources_str: builtins.str
-    """Text such as `1x[CPU:4]` sets the job's shape. Any other text is only a label."""
+    """Text such as `1x[CPU:4]` or `1x[A100:2]` sets the job's shape. Any other text is only a label."""
     metadata: builtins.str
     """JSON text, returned in JobInfo. Default: `{}`."""
     def __init__(

@@ -1,7 +1,7 @@
 """The first tables."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Double, ForeignKey, Integer, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, LargeBinary, Text
 
 revision = "1"
 down_revision = None
@@ -12,6 +12,7 @@ Id = BigInteger().with_variant(Integer, "sqlite")
 def upgrade() -> None:
     counters = op.create_table("counters", Column("last_job_id", Id, nullable=False))
     op.bulk_insert(counters, [{"last_job_id": 0}])
+    op.create_table("resources", Column("name", Text, primary_key=True), Column("total", Integer, nullable=False))
     op.create_table(
         "jobs",
         Column("id", Id, primary_key=True, autoincrement=False),
@@ -19,21 +20,37 @@ def upgrade() -> None:
         Column("state", Text, nullable=False),
         Column("policy", Text, nullable=False),
         Column("created_at", Double, nullable=False),
+        Column("total", Integer, nullable=False),
+        Column("next_task", Integer, nullable=False),
+        Column("retry_of", Id),
         Column("queue_by", Double),
         Column("started_at", Double),
         Column("stopped_at", Double),
         Column("ended_at", Double),
-        Column("failure_kind", Text),
-        Column("failure_message", Text),
+        Column("failure", Text),
         Column("exit_code", Integer),
-        Column("next_task", Integer, nullable=False),
         Column("running", Integer, nullable=False),
+        Column("setting_up", Integer, nullable=False),
         Column("succeeded", Integer, nullable=False),
         Column("failed", Integer, nullable=False),
         Column("cancelled", Integer, nullable=False),
+        Column("retried", BigInteger, nullable=False),
     )
     op.create_index("jobs_by_state", "jobs", ["state"])
     op.create_table("inheritances", Column("hash", Text, primary_key=True), Column("content", Text, nullable=False))
+    op.create_table(
+        "list_chunks",
+        Column("hash", Text, primary_key=True),
+        Column("number", Integer, primary_key=True),
+        Column("content", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "list_uses",
+        Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        Column("hash", Text, primary_key=True),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("list_uses_by_hash", "list_uses", ["hash"])
     op.create_table(
         "submissions",
         Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
@@ -43,7 +60,9 @@ def upgrade() -> None:
         Column("summary", Text, nullable=False),
         Column("remarks", Text),
         Column("spec", Text, nullable=False),
+        Column("subset", Text),
     )
+    op.create_index("submissions_by_inheritance", "submissions", ["inheritance_hash"])
     op.create_index("submissions_by_request", "submissions", ["request_id"], unique=True)
     op.create_table(
         "labels",
@@ -59,15 +78,23 @@ def upgrade() -> None:
         Column("task_index", Integer, primary_key=True),
         Column("number", Integer, primary_key=True),
         Column("state", Text, nullable=False),
+        Column("losses", Integer, nullable=False),
+        Column("not_before", Double),
+        Column("slot", Integer),
         Column("node", Text),
+        Column("gpus", Text),
         Column("pid", Integer),
         Column("assigned_at", Double),
         Column("started_at", Double),
+        Column("set_up_at", Double),
+        Column("stopped_at", Double),
         Column("ended_at", Double),
         Column("exit_code", Integer),
         Column("signal", Integer),
-        Column("failure_kind", Text),
-        Column("failure_message", Text),
+        Column("failure", Text),
+        Column("is_retried", Boolean, nullable=False),
+        Column("peak_memory", BigInteger),
+        Column("cpu_time", Double),
         sqlite_with_rowid=False,
     )
     op.create_table(
@@ -80,9 +107,9 @@ def upgrade() -> None:
         Column("type", Text, nullable=False),
         Column("state", Text, nullable=False),
         Column("message", Text, nullable=False),
-        Column("failures", Integer, nullable=False),
-        Column("failure_kind", Text),
-        Column("failure_message", Text),
+        Column("failures", BigInteger, nullable=False),
+        Column("failure", Text),
+        Column("delay", Integer),
         sqlite_autoincrement=True,
     )
     op.create_index("events_by_job", "events", ["job_id"])

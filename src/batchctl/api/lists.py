@@ -1,0 +1,78 @@
+"""Takes in a job's `inputs` and `task_env`, which may arrive in many messages."""
+
+import json
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from batchctl import units
+from batchctl.api.specs import env_from
+from batchctl.app.intake import Lists
+from batchctl.core import checks, limits
+from batchctl.core.errors import Invalid, echo
+from batchctl.core.spec import JobSpec
+from batchctl.ostext import from_wire
+from batchctl.store.lists import ListBuilder
+from batchctl.v1 import spec_pb2
+
+_INPUT_BYTES = limits.ARGUMENT_BYTES - len("BATCH_INPUT=")
+_MOST_BYTES_A_CHARACTER = 4
+
+
+class TaskLists:
+    def __init__(self, message: spec_pb2.JobSpec, spec: JobSpec) -> None:
+        self._spec = spec
+        self._stated_count = message.task_count if message.HasField("task_count") else None
+        self._inputs, self._task_env = ListBuilder(), ListBuilder()
+        self.extend(message.inputs, message.task_env)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._inputs.length and not self._task_env.length
+
+    def extend(self, inputs: Sequence[str], task_env: Sequence[spec_pb2.TaskEnv]) -> None:
+        if inputs:
+            self._inputs.extend(self._checked_inputs(list(map(from_wire, inputs))))
+        if task_env:
+            self._task_env.extend(self._checked_env(position, entry) for position, entry in enumerate(task_env))
+        for field, built in self._by_field().items():
+            if built.length > limits.TASKS:
+                raise Invalid(field, f"has more than {limits.TASKS:,} entries, which is the limit. Split the job.")
+            if built.size > limits.LIST_BYTES:
+                raise Invalid(field, f"takes more than {units.size(limits.LIST_BYTES)}, the limit. Split the job.")
+
+    def finish(self) -> tuple[JobSpec, Lists]:
+        """Returns the spec with its lists named, and the lists."""
+        count, lists, names = self._stated_count, {}, {}
+        for field, built in self._by_field().items():
+            if built.length:
+                if count not in (None, built.length):
+                    raise Invalid(field, f"has {built.length:,} entries for {count:,} tasks. Give one for each.")
+                count, (digest, chunks) = built.length, built.finish()
+                names[field], lists[digest] = digest, chunks
+        if not lists:
+            return self._spec, lists
+        return replace(self._spec, policy=replace(self._spec.policy, task_count=count), **names), lists
+
+    def _by_field(self) -> dict[str, ListBuilder]:
+        return {"inputs": self._inputs, "task_env": self._task_env}
+
+    def _checked_inputs(self, inputs: list[str]) -> list[str]:
+        root = self._spec.input_root and f"{self._spec.input_root.rstrip('/')}/"
+        for position, text in enumerate(inputs, self._inputs.length):
+            if "\0" in text or len(text) * _MOST_BYTES_A_CHARACTER > _INPUT_BYTES:
+                checks.check_text(f"inputs[{position}]", text, _INPUT_BYTES)
+            if root and not _lies_below(root, text):
+                problem = f"{echo(text)} does not lie below input_root, so its output would have no place."
+                raise Invalid(f"inputs[{position}]", problem)
+        return inputs
+
+    def _checked_env(self, position: int, entry: spec_pb2.TaskEnv) -> str:
+        env = env_from(entry.env)
+        checks.check_env(f"task_env[{self._task_env.length + position}]", env)
+        return json.dumps(env, sort_keys=True)
+
+
+def _lies_below(root: str, path: str) -> bool:
+    parts = path[len(root) :].split("/")
+    return path.startswith(root) and ".." not in parts and parts[-1] not in ("", ".")

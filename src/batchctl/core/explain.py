@@ -1,0 +1,93 @@
+"""Says what a job waits for. Each message reads on from "job 7 "."""
+
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+from batchctl import units
+from batchctl.core.dependencies import VERBS
+from batchctl.core.ledger import Ledger
+from batchctl.core.live import LiveJob
+from batchctl.core.room import Part, Resource
+from batchctl.core.spec import MILLI, Shape
+from batchctl.core.state import State
+from batchctl.core.states import JobState
+
+
+class WaitKind(StrEnum):
+    NOT_QUEUED = auto()
+    HELD = auto()
+    DEPENDENCY = auto()
+    START_TIME = auto()
+    BACKOFF = auto()
+    MAX_PARALLEL = auto()
+    RESOURCES = auto()
+    QUEUE = auto()
+
+
+class WaitReason(Struct, frozen=True):
+    kind: WaitKind
+    message: str
+
+
+def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
+    live = state.live.get(job_id)
+    if live is None or live.job.is_stopping or not (live.has_fresh_tasks or live.pending):
+        return None
+    return _own_reason(live, now) or _reason_in_queue(state, live)
+
+
+def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
+    job, policy = live.job, live.job.policy
+    if job.state is JobState.CREATED:
+        return WaitReason(WaitKind.NOT_QUEUED, "was added, and waits for QueueJob")
+    if policy.held:
+        return WaitReason(WaitKind.HELD, f"is held; `batchctl release {job.id}` lets it go on")
+    if awaited := [other for other in policy.after if other.job_id in live.awaited]:
+        more = f", and for {units.count(len(awaited) - 1, 'other job')}" if len(awaited) > 1 else ""
+        message = f"waits for job {awaited[0].job_id} to {VERBS[awaited[0].condition]}{more}"
+        return WaitReason(WaitKind.DEPENDENCY, message)
+    if live.is_early:
+        return WaitReason(WaitKind.START_TIME, f"waits for its start time, in {_left(policy.start_after, now)}")
+    if live.next_attempt() is None and (first := live.pending_order.first()):
+        task = f"task {first[1]}" if job.total > 1 else "its task"
+        return WaitReason(WaitKind.BACKOFF, f"backs off, and retries {task} in {_left(live.next_retry_at, now)}")
+    if len(live.leases) >= policy.most_slots:
+        rule = "its tasks in order" if policy.in_order else f"at most {units.count(policy.most_slots, 'task')} at once"
+        return WaitReason(WaitKind.MAX_PARALLEL, f"runs {rule}")
+    return None
+
+
+def _reason_in_queue(state: State, live: LiveJob) -> WaitReason | None:
+    ledger, shape, first = state.ledger, live.job.policy.shape, state.queue.first()
+    ahead = [] if first in (None, live.job.id) else [f"job {first} is ahead"]
+    node = ledger.likeliest_node(shape) or next(iter(ledger.nodes))
+    if lacking := ledger.room.lacking(node, shape):
+        return WaitReason(WaitKind.RESOURCES, "; ".join([_shortage(ledger, node, shape, lacking[0]), *ahead]))
+    return WaitReason(WaitKind.QUEUE, f"would fit, but the room is kept; {ahead[0]}") if ahead else None
+
+
+def _shortage(ledger: Ledger, node: str, shape: Shape, resource: Resource) -> str:
+    total, free = ledger.nodes[node], ledger.room.nodes[node]
+    if isinstance(resource, str):
+        need = f"{dict(shape.named)[resource]} of {resource}"
+        return f"needs {need}; {_free_of(ledger.room.named.get(resource, 0), ledger.totals.get(resource, 0))}"
+    if resource is Part.MEMORY:
+        free_memory, total_memory = units.size(max(free.memory, 0)), units.size(total.memory)
+        return f"needs {units.size(shape.memory)} of memory; {free_memory} of {total_memory} is free"
+    if resource is Part.CPUS:
+        need = units.count(shape.cpu_milli / MILLI, "CPU")
+        return f"needs {need}; {_free_of(free.cpu_milli / MILLI, total.cpu_milli / MILLI)}"
+    if shape.gpu_milli < MILLI:
+        most = max([0, *free.gpu_milli.values()])
+        return f"needs {units.number(shape.gpu_milli / MILLI)} of a GPU; none has more than {most / MILLI:g} free"
+    whole = sum(milli == MILLI for milli in free.gpu_milli.values())
+    return f"needs {units.count(shape.gpu_milli // MILLI, 'GPU')}; {_free_of(whole, len(total.gpus))}"
+
+
+def _free_of(free: float, total: float) -> str:
+    return f"{units.number(max(free, 0))} of {units.number(total)} {'is' if free == 1 else 'are'} free"
+
+
+def _left(time: float | None, now: float) -> str:
+    return units.duration(max(round((time or now) - now), 1))

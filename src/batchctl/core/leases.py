@@ -1,0 +1,84 @@
+"""Puts attempts in slots. For tasks that have proved short it puts in several, so that no slot waits for a commit.
+
+A lease is a tenth of a second of work. It is not renewed while a job that is ahead wants the room, and it is
+recalled for one of higher priority.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from batchctl.core.decision import Recall
+from batchctl.core.events import TaskEventType
+from batchctl.core.live import UNKNOWN_PACE, LiveJob
+from batchctl.core.records import Job, Slot
+from batchctl.core.room import amounts
+from batchctl.core.state import State
+from batchctl.core.states import TaskState
+
+_SECONDS = 0.1
+# After a reboot, a leased attempt cannot be proved unstarted. So this many a slot can be lost then.
+_MOST_ATTEMPTS = 64
+_WEIGHT_OF_THE_LATEST = 0.25
+
+
+def extend(state: State, live: LiveJob, slot: Slot, now: float) -> bool:
+    """Puts the job's next attempt at the end of the slot. Returns whether it had one."""
+    if attempt := live.next_attempt():
+        attempt = replace(attempt, state=TaskState.ASSIGNED, slot=slot, assigned_at=now)
+        state.put_attempt(attempt)
+        state.tell_task(TaskEventType.START, attempt, now)
+        state.decision.starts.setdefault(live.job.id, []).append(attempt)
+    return attempt is not None
+
+
+def note_duration(state: State, live: LiveJob, seconds: float) -> None:
+    live.pace += _WEIGHT_OF_THE_LATEST * (max(seconds, 0) - live.pace)
+    policy = live.job.policy
+    # With either of these, how one task ends decides whether the next may start.
+    if live.pace <= _SECONDS / 2 and not policy.in_order and not policy.max_failures:
+        state.quick_jobs[live.job.id] = live
+    else:
+        state.quick_jobs.pop(live.job.id, None)
+
+
+def note_returned(state: State, live: LiveJob, slot: Slot) -> None:
+    """A node gives attempts back unasked when the one before them is not short after all."""
+    if not live.leases[slot].is_sealed:
+        live.leases[slot].is_sealed = True
+        live.pace = UNKNOWN_PACE
+        state.quick_jobs.pop(live.job.id, None)
+
+
+def review(state: State, blocked: Sequence[Job], now: float) -> None:
+    """Renews or recalls every lease. `blocked` are the first jobs in the queue that have no room."""
+    for live in state.quick_jobs.values():
+        job = live.job
+        rivals = [other for other in blocked if _is_rival(state, other, job)]
+        if any(other.policy.priority > job.policy.priority for other in rivals):
+            recall(state, live)
+        elif not rivals and live.may_start_tasks and len(live.leases) <= job.policy.most_slots:
+            _renew(state, live, now)
+
+
+def recall(state: State, live: LiveJob) -> None:
+    """Asks for every attempt back that waits behind another in its slot."""
+    for lease in live.leases.values():
+        if not lease.is_sealed:
+            lease.is_sealed = True
+            state.decision.orders += [Recall(live.on_nodes[index].id) for index in list(lease.tasks)[:0:-1]]
+
+
+def _is_rival(state: State, other: Job, job: Job) -> bool:
+    if state.queue.rank_of(other) >= state.queue.rank_of(job):
+        return False
+    needed, room = amounts(job.policy.shape), state.ledger.room
+    return any(resource in needed for node in room.nodes for resource in room.lacking(node, other.policy.shape))
+
+
+def _renew(state: State, live: LiveJob, now: float) -> None:
+    length = int(_SECONDS / max(live.pace, _SECONDS / _MOST_ATTEMPTS))
+    for slot, lease in live.leases.items():
+        while not lease.is_sealed and len(lease.tasks) < length:
+            if not extend(state, live, slot, now):
+                return

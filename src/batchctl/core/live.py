@@ -1,0 +1,95 @@
+"""What memory holds of one unfinished job: its record, and the attempts that are under way."""
+
+from msgspec import Struct
+
+from batchctl.core.indexes import IndexSet
+from batchctl.core.ranked import RankedSet
+from batchctl.core.records import Attempt, AttemptId, Job, Slot
+from batchctl.core.states import JobState
+
+UNKNOWN_PACE = 1.0
+
+
+class Lease(Struct):
+    """The tasks in one slot, in the order in which they run."""
+
+    tasks: dict[int, None] = {}
+    is_sealed: bool = False  # It gets no more, and so the slot is free after its last.
+
+
+class LiveJob:
+    __slots__ = (
+        *("awaited", "clock", "indexes", "job", "leases", "next_slot"),
+        *("on_nodes", "pace", "pending", "pending_order", "skipped"),
+    )
+
+    def __init__(self, job: Job, indexes: IndexSet) -> None:
+        self.job = job
+        self.indexes = indexes
+        self.on_nodes: dict[int, Attempt] = {}  # by task index
+        self.leases: dict[Slot, Lease] = {}
+        self.next_slot = 0
+        self.pending: dict[int, Attempt] = {}  # handed out before, and waiting again
+        self.pending_order: RankedSet[int] = RankedSet()  # by the end of their delay
+        self.skipped: dict[int, None] = {}  # tasks past `job.next_task` that were cancelled
+        self.awaited: dict[int, None] = {}  # the jobs that it depends on and that have not ended
+        self.clock = 0.0  # The start time and the delays up to here have passed.
+        self.pace = UNKNOWN_PACE  # how many seconds its attempts have lately taken
+
+    @property
+    def has_fresh_tasks(self) -> bool:
+        return self.job.next_task < self.indexes.stop
+
+    @property
+    def is_early(self) -> bool:
+        return (self.job.policy.start_after or 0) > self.clock
+
+    @property
+    def next_retry_at(self) -> float | None:
+        first = self.pending_order.first()
+        return first[0][0] if first else None
+
+    @property
+    def may_start_tasks(self) -> bool:
+        job = self.job
+        return not (
+            job.state is JobState.CREATED or job.is_stopping or job.policy.held or self.awaited or self.is_early
+        )
+
+    @property
+    def wants_a_slot(self) -> bool:
+        has_space = len(self.leases) < self.job.policy.most_slots
+        return has_space and self.may_start_tasks and self.next_attempt() is not None
+
+    @property
+    def deadline(self) -> float | None:
+        """When it is failed unless it has moved on."""
+        job = self.job
+        if job.state is JobState.CREATED:
+            return job.queue_by
+        if job.is_stopping or job.started_at is None or job.policy.job_timeout is None:
+            return None
+        return job.started_at + job.policy.job_timeout
+
+    @property
+    def alarm(self) -> float | None:
+        """When the passing of time next makes a difference to it."""
+        waits = (time for time in (self.job.policy.start_after, self.next_retry_at) if time and time > self.clock)
+        return min(filter(None, (self.deadline, *waits)), default=None)
+
+    def next_attempt(self) -> Attempt | None:
+        """A task that has been waiting again goes before a fresh one."""
+        if first := self.pending_order.first():
+            if first[0][0] <= self.clock:
+                return self.pending[first[1]]
+            if self.job.policy.in_order:
+                return None
+        return Attempt(AttemptId(self.job.id, self.job.next_task, 0)) if self.has_fresh_tasks else None
+
+    def task_after(self, index: int) -> int:
+        """What `job.next_task` becomes when `index` is handed out."""
+        index = self.indexes.first_from(index + 1)
+        while index in self.skipped:
+            del self.skipped[index]
+            index = self.indexes.first_from(index + 1)
+        return index

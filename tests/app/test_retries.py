@@ -1,0 +1,172 @@
+"""Tasks that are tried again, by themselves and on request."""
+
+import os
+import signal
+from itertools import pairwise
+
+import pytest
+
+from batchctl.v1 import event_pb2, job_pb2
+from batchctl.v1 import job_service_pb2 as pb
+from harness.conditions import is_alive, until
+from harness.server import cause_of, counts_of, refused
+
+AT_ONCE = {"retry_delay": {}}
+
+
+def retry(server, job_id, **fields):
+    return server.jobs.RetryJob(pb.RetryJobRequest(job_id=job_id, **fields)).job
+
+
+def test_each_attempt_has_its_own_number_result_and_log(server):
+    job = server.wait(
+        server.submit(
+            "echo try $BATCH_TASK_RETRY_ATTEMPT; exit $((2 - BATCH_TASK_RETRY_ATTEMPT))", retries=5, **AT_ONCE
+        )
+    )
+
+    assert counts_of(job) == {"total": 1, "succeeded": 1, "retried": 2}
+    assert [attempt.exit_code for attempt in server.attempts(job.job_id)] == [2, 1, 0]
+    assert (server.log(job.job_id), server.log(job.job_id, attempt=1)) == (b"try 2\n", b"try 1\n")
+    assert server.log(job.job_id, attempt=0, through_retries=True) == b"try 0\ntry 1\ntry 2\n"
+
+
+def test_delays_double_up_to_their_cap_and_differ_between_tasks(server):
+    delays = {"retry_delay": {"nanos": 100_000_000}, "max_retry_delay": {"nanos": 300_000_000}}
+    job_id = server.wait(server.submit("false", task_count=2, retries=3, **delays)).job_id
+    failed_at = {
+        (int(event.task.task_id), event.attempt): event.time.ToMicroseconds()
+        for event in server.events(job_id)
+        if event.task.type == event_pb2.TASK_EVENT_TYPE_FAILED
+    }
+
+    waits = {}
+    for before, attempt in pairwise(server.attempts(job_id)):
+        if attempt.attempt:
+            assert attempt.start_time.ToMicroseconds() >= attempt.retry_time.ToMicroseconds()
+            waited = attempt.retry_time.ToMicroseconds() - failed_at[before.task_index, before.attempt]
+            waits.setdefault(attempt.task_index, []).append(waited / 1e6)
+    assert waits[0] != waits[1]
+    for least, waited in zip([0.1, 0.2, 0.3] * 2, waits[0] + waits[1], strict=True):
+        assert least <= waited <= 1.25 * least
+
+
+def test_a_task_that_backs_off_says_so_holds_no_slot_and_shows_its_last_log(serve):
+    server = serve("--cpus", "1")
+    job_id = server.submit("echo flaky; false", retries=1, retry_delay={"seconds": 600})
+    until(lambda: server.job(job_id).tasks.retried)
+
+    assert server.job(job_id).wait_reason.kind == job_pb2.WAIT_KIND_BACKOFF
+    assert server.log(job_id) == b"flaky\n"
+    event = server.events(job_id)[-1]
+    assert (event.task_state, event.task.failures) == (job_pb2.TASK_STATE_PENDING, 1)
+    assert 600 <= event.task.delay <= 750
+    server.output_of("true")
+    assert counts_of(server.cancel(job_id)) == {"total": 1, "cancelled": 1, "retried": 1}
+
+
+@pytest.mark.parametrize(("rule", "attempts"), [({"retry_on": [1, 143]}, [2, 1, 2]), ({"fail_on": [1]}, [1, 2, 2])])
+def test_exit_codes_can_decide_what_is_retried(server, rule, attempts):
+    line = "[ $BATCH_TASK_INDEX = 3 ] && kill $$; exit $BATCH_TASK_INDEX"
+    job = server.wait(server.submit(line, first_task_index=1, task_count=3, retries=1, **AT_ONCE, **rule))
+    assert [task.attempt.attempt + 1 for task in server.tasks(job.job_id)] == attempts
+
+
+def test_an_attempt_that_timed_out_is_retried(server):
+    server.output_of("[ $BATCH_TASK_RETRY_ATTEMPT = 1 ] || sleep 600", timeout={"seconds": 1}, retries=1, **AT_ONCE)
+
+
+def test_lost_attempts_have_a_budget_of_their_own(serve, gate, tmp_path):
+    server = serve("--cpus", "3")
+    line = f'case $BATCH_TASK_RETRY_ATTEMPT in 0) touch "$BATCH_OUTPUT"; {gate};; 1) exit 1;; esac'
+    budgets = ({"retries": 1}, {"lost_retries": 1}, {"retries": 5, "lost_retries": 0})
+    job_ids = [server.submit(line, output_dir=f"{tmp_path}/out", **AT_ONCE, **budget) for budget in budgets]
+    gate.wait_until_reached(3)
+
+    os.kill(*server.cli.runner_pids, signal.SIGKILL)
+
+    causes = [[cause_of(attempt) for attempt in server.attempts(server.wait(n).job_id)] for n in job_ids]
+    assert causes == [["LOST", "EXIT_CODE", "UNSPECIFIED"], ["LOST", "EXIT_CODE"], ["LOST"]]
+    assert os.listdir(tmp_path / "out") == []
+
+
+def test_a_job_timeout_ends_running_and_waiting_tasks(server, gate):
+    job = server.wait(server.submit(gate, task_count=5, max_parallel=2, retries=3, job_timeout={"seconds": 1}))
+
+    assert (cause_of(job), counts_of(job)) == ("JOB_TIMEOUT", {"total": 5, "cancelled": 5})
+    assert event_pb2.JOB_EVENT_TYPE_CHECK_TIMEOUT in [event.job.type for event in server.events(job.job_id)]
+    assert not any(map(is_alive, gate.pids))
+
+
+def test_timers_survive_a_restart(serve, new_gate):
+    server, timed, other, soon = serve("--cpus", "4"), new_gate(), new_gate(), {"seconds": 3}
+    attempt_timeout, job_timeout = server.submit(timed, timeout=soon), server.submit(other, job_timeout=soon)
+    backing_off = server.submit("[ $BATCH_TASK_RETRY_ATTEMPT = 1 ]", retries=1, retry_delay=soon)
+    start = server.job(backing_off).create_time
+    start.seconds += 3
+    late, much_later = server.submit("true", start_after=start), server.submit("true", start_after={"seconds": 2**33})
+    [pid] = timed.wait_until_reached()
+    until(lambda: server.job(backing_off).tasks.retried)
+
+    server.kill()
+    until(lambda: not is_alive(pid))  # The runner needs no server for that.
+    server.start()
+
+    assert [cause_of(server.wait(job_id)) for job_id in (attempt_timeout, job_timeout)] == ["TIMEOUT", "JOB_TIMEOUT"]
+    assert server.outcome(backing_off) == "SUCCEEDED"
+    assert server.wait(late).start_time.ToNanoseconds() >= start.ToNanoseconds()
+    assert server.job(much_later).wait_reason.kind == job_pb2.WAIT_KIND_START_TIME
+
+
+def test_retry_makes_a_new_job_of_the_tasks_that_did_not_succeed(server, tmp_path):
+    line = f"echo $BATCH_TASK_INDEX/$BATCH_TASK_COUNT $BATCH_INPUT $KEY; [ -e {tmp_path}/$BATCH_INPUT ]"
+    for name in "ad":
+        (tmp_path / name).touch()
+    first = server.wait(server.submit(line, inputs=list("abcde"), secrets={"KEY": "k"})).job_id
+    (tmp_path / "c").touch()
+
+    second = server.wait(retry(server, first, request_id=str(tmp_path)).job_id)
+    assert (second.retry_of, counts_of(second)) == (first, {"total": 3, "succeeded": 1, "failed": 2})
+    assert retry(server, first, request_id=str(tmp_path)).job_id == second.job_id
+
+    third = server.wait(retry(server, second.job_id).job_id).job_id
+    for job_id in (first, second.job_id):
+        server.jobs.DeleteJob(pb.DeleteJobRequest(job_id=job_id))
+    assert [(task.task_index, task.input) for task in server.tasks(third)] == [(1, "b"), (4, "e")]
+    assert server.log(third, task_index=4) == b"4/5 e k\n"
+
+
+def test_retry_can_give_more_memory_after_a_memory_kill(server):
+    hog = "python3 -c 'import time; x = b\"x\" * (120 << 20); time.sleep(1)'"
+    killed = server.wait(server.submit(hog, resources={"memory": 2**26, "cpus": 2}, timeout={"seconds": 90}))
+    assert cause_of(killed) == "MEMORY_LIMIT"
+
+    job_id = retry(server, killed.job_id, resources={"memory": 2**28}, timeout={}).job_id
+
+    assert server.outcome(job_id) == "SUCCEEDED"
+    spec = server.job(job_id).spec
+    assert (spec.resources.cpus, spec.resources.memory, spec.HasField("timeout")) == (2, 2**28, False)
+
+
+def test_retry_is_refused_for_a_job_that_runs_or_succeeded(server, gate):
+    with refused("FAILED_PRECONDITION", "has not ended"):
+        retry(server, server.submit(gate))
+    with refused("FAILED_PRECONDITION", "nothing to retry"):
+        retry(server, server.wait(server.submit("true")).job_id)
+
+
+def test_a_retry_with_gaps_in_its_indexes_survives_a_restart(serve, tmp_path):
+    server = serve()
+    line = f"[ -e {tmp_path}/fixed ] && echo $BATCH_TASK_INDEX >> {tmp_path}/runs || [ $((BATCH_TASK_INDEX % 3)) = 0 ]"
+    first = server.wait(server.submit(line, task_count=9, resources={"cpus": 1})).job_id
+    (tmp_path / "fixed").touch()
+    blocker = server.submit("sleep 600", resources=server.nodes()[0].total)
+    second = retry(server, first).job_id
+    server.cancel(second, task_index=5)
+
+    server.kill()
+    server.start()
+    server.cancel(blocker)
+
+    assert counts_of(server.wait(second)) == {"total": 6, "succeeded": 5, "cancelled": 1}
+    assert sorted((tmp_path / "runs").read_text().split()) == ["1", "2", "4", "7", "8"]

@@ -1,0 +1,80 @@
+"""`core` keeps its promises in a seeded simulation, and the simulation notices when it does not."""
+
+import os
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from batchctl.core import control, dependencies
+from batchctl.core.live import LiveJob
+from batchctl.core.room import Room
+from batchctl.core.state import State
+from batchctl.core.states import TaskState
+from harness.simulation import Simulation
+
+SEEDS = range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "20")))
+STEPS = 2000
+
+
+def simulate():
+    seen = Counter()
+    for seed in SEEDS:
+        print("seed", seed)
+        simulation = Simulation(seed)
+        simulation.run(STEPS)
+        seen += simulation.seen
+    return seen
+
+
+@pytest.mark.timeout(0)
+def test_every_promise_holds():
+    seen = simulate()
+    endings = {"succeeded", "cancelled", "exit_code", "lost", "job_timeout", "max_failures", "dependency"}
+    assert seen.keys() >= {*endings, "never_queued", "leases", "Recall", "Stop"}
+
+
+def gpus_that_are_never_taken(patch):
+    take = Room.take
+    patch.setattr(Room, "take", lambda room, node, gpus, shape, times=1: take(room, node, (), shape, times))
+
+
+def dependents_that_are_never_told(patch):
+    patch.setattr(dependencies, "settle", lambda state, now: None)
+
+
+def a_cursor_that_forgets_cancelled_tasks(patch):
+    patch.setattr(LiveJob, "task_after", lambda live, index: live.indexes.first_from(index + 1))
+
+
+def a_restart_that_forgets_who_runs(patch):
+    load = State.__init__
+
+    def load_badly(state, nodes, records):
+        attempts = [replace(attempt, state=TaskState.PENDING, slot=None) for attempt in records.attempts]
+        load(state, nodes, replace(records, attempts=attempts))
+
+    patch.setattr(State, "__init__", load_badly)
+
+
+def a_cancelled_task_without_its_event(patch):
+    def cancel_silently(state, attempt, now):
+        state.put_attempt(replace(attempt, state=TaskState.CANCELLED))
+
+    patch.setattr(control, "cancel_attempt", cancel_silently)
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (gpus_that_are_never_taken, "over-committed"),
+        (dependents_that_are_never_told, "never ends|dependency broke"),
+        (a_cursor_that_forgets_cancelled_tasks, "final state changed"),
+        (a_restart_that_forgets_who_runs, "twice|over-committed|final state changed|do not replay"),
+        (a_cancelled_task_without_its_event, "do not replay"),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, plant, finding):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=finding):
+        simulate()

@@ -1,0 +1,335 @@
+"""Drives `core` through random submissions, results, cancels, clock jumps and restarts, and checks its promises.
+
+It stands in for the store and for an engine. Both keep their own books, so the checks trust nothing in `State`.
+"""
+
+import random
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
+
+from batchctl.core import admission, control, ending, timers, turn
+from batchctl.core.decision import Recall, Stop
+from batchctl.core.errors import Refusal
+from batchctl.core.events import JobEvent
+from batchctl.core.progress import on_report
+from batchctl.core.records import Failure, FailureKind
+from batchctl.core.reports import Adopted, Ended, SetUp, Started, Unstarted
+from batchctl.core.room import Capacity
+from batchctl.core.spec import Condition, Dependency, JobSpec, Policy, Retries, Shape, Submission
+from batchctl.core.state import LiveRecords, State
+from batchctl.core.states import JobState, TaskState
+
+NODES = {"big": Capacity(4000, memory=16, gpus=("0", "1", "2")), "small": Capacity(1500, memory=8)}
+LICENCES = 3
+
+
+class Store:
+    def __init__(self):
+        self.jobs, self.attempts, self.submissions, self.deleted = {}, {}, {}, set()
+        self.totals = {"licence": LICENCES}
+        self.job_states, self.task_states = {}, defaultdict(dict)  # as the events alone tell them
+
+    def commit(self, decision):
+        for records, new in ((self.jobs, decision.jobs), (self.attempts, decision.attempts)):
+            for key, record in new.items():
+                assert key not in records or not records[key].state.is_final, "a final state changed"
+                records[key] = record
+        self.submissions |= decision.submissions
+        self.totals |= decision.totals
+        self.deleted |= decision.deleted
+        for event in decision.events:
+            if isinstance(event, JobEvent):
+                self.job_states[event.job_id] = event.state
+            else:
+                self.task_states[event.attempt_id.job_id][event.attempt_id.task_index] = event.state
+        for job in decision.jobs.values():
+            self._check_replay(job)
+
+    def live_records(self):
+        live = {job.id: job for job in self.jobs.values() if not job.state.is_final}
+        attempts = [
+            attempt
+            for (job_id, index, _), attempt in self.attempts.items()
+            if job_id in live and (not attempt.state.is_final or index >= live[job_id].next_task)
+        ]
+        subsets = {job_id: subset for job_id in live if (subset := self.submissions[job_id].subset)}
+        return LiveRecords(max(self.jobs, default=0), list(live.values()), subsets, attempts, dict(self.totals))
+
+    def _check_replay(self, job):
+        told = Counter(self.task_states[job.id].values())
+        told[TaskState.CANCELLED if job.is_stopping else TaskState.PENDING] += job.total - told.total()
+        states = (TaskState.RUNNING, TaskState.SUCCEEDED, TaskState.FAILED, TaskState.CANCELLED)
+        replayed = (self.job_states[job.id], *(told[state] for state in states))
+        assert replayed == (job.state, job.running, job.succeeded, job.failed, job.cancelled), "events do not replay"
+
+
+class Engine:
+    """Runs the attempts of each slot one after another. It outlives the server."""
+
+    def __init__(self):
+        self.slots = {}  # the attempts in each, of which the first may have begun
+        self.begun, self.stopping = set(), set()
+        self.unacknowledged = defaultdict(list)
+        self.outbox = deque()
+
+    def obey(self, decision):
+        for attempt_id in decision.acknowledged:
+            self.unacknowledged.pop(attempt_id, None)
+        for order in decision.orders:
+            if order.attempt_id in self.begun and isinstance(order, Stop):
+                self.stopping.add(order.attempt_id)
+            elif order.attempt_id not in self.begun and isinstance(order, Stop | Recall):
+                self.give_back(order.attempt_id)
+        for job_id, attempts in decision.starts.items():
+            for attempt in attempts:
+                self.slots.setdefault((job_id, attempt.slot), []).append(attempt.id)
+
+    def give_back(self, attempt_id):
+        if self.remove(attempt_id):
+            self.outbox.append(Unstarted(attempt_id))
+
+    def remove(self, attempt_id):
+        for key, waiting in self.slots.items():
+            if attempt_id in waiting:
+                waiting.remove(attempt_id)
+                if not waiting:
+                    del self.slots[key]
+                return True
+        return False
+
+    def tell(self, report):
+        self.unacknowledged[report.attempt_id].append(report)
+        self.outbox.append(report)
+
+    def reconcile(self, attempt_ids):
+        self.outbox = deque(report for reports in self.unacknowledged.values() for report in reports)
+        here = self.attempt_ids()
+        for attempt_id in attempt_ids:
+            if attempt_id in here:
+                self.outbox.append(Adopted(attempt_id))
+            elif attempt_id not in self.unacknowledged:
+                self.outbox.append(Unstarted(attempt_id))
+
+    def attempt_ids(self):
+        return [attempt_id for waiting in self.slots.values() for attempt_id in waiting]
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.now = 1000.0
+        self.store, self.engine = Store(), Engine()
+        self.state = State(NODES, self.store.live_records())
+        self.seen = Counter()  # what has happened, so that a test can tell that the run was not trivial
+
+    def run(self, steps):
+        moves = {
+            self.submit: 4,
+            self.add: 0.5,
+            self.retry: 0.5,
+            self.meddle: 4,
+            self.set_total: 0.3,
+            self.work: 40,
+            self.deliver: 25,
+            self.commit: 20,
+            self.jump: 1,
+            self.crash: 1,
+            self.lose_node: 0.3,
+        }
+        for move in self.random.choices(list(moves), list(moves.values()), k=steps):
+            with suppress(Refusal):
+                move()
+            self.check_room()
+        self.drain()
+        self.check_history()
+
+    def submit(self):
+        submission = Submission(JobSpec(policy=self.any_policy()), self.random.choice("abc"))
+        admission.on_submit(self.state, submission, self.find, self.now)
+
+    def add(self):
+        job_id = admission.on_add(self.state, Submission(JobSpec(), "a"), 5, self.now)
+        self.commit()
+        if self.random.random() < 0.7:
+            admission.on_queue(self.state, job_id, JobSpec(policy=self.any_policy()), self.find, self.now)
+
+    def retry(self):
+        job = self.any_job()
+        if job and job.id not in self.state.live and self.store.jobs[job.id] == job and job.succeeded < job.total:
+            old = self.store.submissions[job.id].subset or job.policy.indexes
+            done = sorted(i for i, state in self.store.task_states[job.id].items() if state is TaskState.SUCCEEDED)
+            policy = Policy(job.policy.shape, first_index=job.policy.first_index, task_count=job.policy.task_count)
+            submission = Submission(JobSpec(policy=policy), job.user, retry_of=job.id, subset=old.without(done))
+            admission.on_submit(self.state, submission, self.find, self.now)
+
+    def meddle(self):
+        if job := self.any_job():
+            state, now, pick = self.state, self.now, self.random.choice
+            index = pick(list((self.store.submissions[job.id].subset or job.policy.indexes).all_from(0)))
+            pick(
+                [
+                    lambda: ending.on_cancel(state, [job.id], now),
+                    lambda: control.on_cancel_task(state, job, index, now),
+                    lambda: control.on_cancel_task(state, job, index, now),
+                    lambda: control.on_hold(state, job, now),
+                    lambda: control.on_release(state, job, now),
+                    lambda: control.on_release(state, job, now),
+                    lambda: control.on_update(state, job, pick([None, 49, 51]), pick([None, 0, 1]), now),
+                    lambda: control.on_delete(state, job, now),
+                ]
+            )()
+
+    def set_total(self):
+        control.on_set_total(self.state, "licence", self.random.randint(0, LICENCES))
+
+    def work(self):
+        if not self.engine.slots:
+            return
+        engine, waiting = self.engine, self.random.choice(list(self.engine.slots.values()))
+        attempt_id = waiting[0]
+        self.now += 0.0002
+        if attempt_id not in engine.begun:
+            self.begin(attempt_id)
+        elif len(waiting) > 1 and self.random.random() < 0.02:
+            for leased in waiting[1:]:
+                engine.give_back(leased)
+        else:
+            code = self.random.choices([0, 1, 2], [20, 2, 1])[0]
+            failure = Failure(FailureKind.EXIT_CODE, "failed") if code else None
+            is_stopped = attempt_id in engine.stopping and self.random.random() < 0.8
+            engine.remove(attempt_id)
+            engine.tell(Ended(attempt_id, self.now, code, None, None if is_stopped else failure, is_stopped))
+
+    def begin(self, attempt_id):
+        running = {other[:2] for other in self.engine.attempt_ids() if other in self.engine.begun}
+        assert attempt_id[:2] not in running, "a task runs twice at once"
+        self.engine.begun.add(attempt_id)
+        self.engine.tell(Started(attempt_id, self.now, pid=1))
+        if self.store.jobs[attempt_id.job_id].policy.has_setup:
+            self.engine.tell(SetUp(attempt_id, self.now))
+
+    def lose_node(self):
+        node = self.random.choice(list(NODES))
+        for attempt_id in [n for (_, slot), waiting in self.engine.slots.items() if slot.node == node for n in waiting]:
+            if attempt_id in self.engine.begun:
+                self.engine.remove(attempt_id)
+                self.engine.tell(Ended(attempt_id, self.now, failure=Failure(FailureKind.LOST, "lost")))
+            else:
+                self.engine.give_back(attempt_id)
+
+    def deliver(self):
+        for _ in range(min(len(self.engine.outbox), self.random.randint(1, 8))):
+            on_report(self.state, self.engine.outbox.popleft(), self.now)
+
+    def commit(self, then_act=True):
+        decision = turn.conclude(self.state, self.now)
+        self.store.commit(decision)
+        if then_act:
+            self.check_starts(decision)
+            self.engine.obey(decision)
+            self.seen.update(type(order).__name__ for order in decision.orders)
+            self.seen["leases"] += any(len(waiting) > 1 for waiting in self.engine.slots.values())
+
+    def jump(self):
+        self.now += self.random.choice([-20, 0.5, 3, 60])
+
+    def crash(self):
+        """Before a commit, or between one and its effects."""
+        if self.random.random() < 0.5:
+            self.commit(then_act=False)
+        self.state = State(NODES, self.store.live_records())
+        self.engine.reconcile(self.state.attempts_on_nodes())
+
+    def drain(self):
+        """With nobody holding anything back, every job ends."""
+        control.on_set_total(self.state, "licence", LICENCES)
+        for live in list(self.state.live.values()):
+            with suppress(Refusal):
+                control.on_release(self.state, live.job, self.now)
+        self.commit()
+        while self.state.live:
+            if not self.engine.slots and not self.engine.outbox:
+                alarm = timers.next_alarm(self.state)
+                assert alarm is not None, "a job never ends"
+                self.now = max(self.now, alarm)
+            self.work()
+            self.deliver()
+            self.commit()
+            self.check_room()
+
+    def check_room(self):
+        held = Counter()
+        for job_id, slot in self.engine.slots:
+            shape = self.store.jobs[job_id].policy.shape
+            held.update({(slot.node, "cpu"): shape.cpu_milli, (slot.node, "memory"): shape.memory, **dict(shape.named)})
+            held.update({(slot.node, gpu): shape.gpu_milli // len(slot.gpus) for gpu in slot.gpus})
+            assert bool(slot.gpus) == bool(shape.gpu_milli)
+        offered = Counter(licence=LICENCES)
+        for name, node in NODES.items():
+            offered.update({(name, "cpu"): node.cpu_milli, (name, "memory"): node.memory})
+            offered.update({(name, gpu): 1000 for gpu in node.gpus})
+        assert held <= offered, "a node is over-committed"
+
+    def check_starts(self, decision):
+        for job_id, attempts in decision.starts.items():
+            policy = self.store.jobs[job_id].policy
+            assert not policy.held, "a held job started"
+            assert not self.engine.begun & {attempt.id for attempt in attempts}, "an attempt runs twice"
+            for other in policy.after:
+                outcome = self.store.jobs[other.job_id].state
+                assert outcome.is_final, "a dependency was not awaited"
+                assert other.condition in (Condition.FINISHED, str(outcome)), "a dependency broke"
+            before = {slot for owner, slot in self.engine.slots if owner == job_id}
+            after = before | {attempt.slot for attempt in attempts}
+            assert len(after) <= max(policy.most_slots, len(before)), "more run than max_parallel allows"
+
+    def check_history(self):
+        tries = defaultdict(list)
+        for attempt_id, attempt in sorted(self.store.attempts.items()):
+            assert attempt.state.is_final
+            assert (attempt.started_at is not None) == (attempt_id in self.engine.begun), "a run went unrecorded"
+            tries[attempt_id[:2]].append(attempt)
+        for (job_id, _), attempts in tries.items():
+            rules = self.store.jobs[job_id].policy.retries
+            retried = Counter(attempt.failure.kind is FailureKind.LOST for attempt in attempts[:-1])
+            assert retried <= Counter({True: rules.after_loss, False: rules.after_failure}), "too many retries"
+        for job in self.store.jobs.values():
+            assert not job.unfinished
+            assert (job.state is JobState.SUCCEEDED) == (job.succeeded == job.total and not job.is_stopping)
+            self.seen[job.failure.kind if job.failure else job.state] += 1
+
+    def find(self, job_id):
+        """As the commit loop does."""
+        if job_id in self.store.deleted | self.state.decision.deleted:
+            return None
+        live = self.state.live.get(job_id)
+        return live.job if live else self.state.decision.jobs.get(job_id) or self.store.jobs.get(job_id)
+
+    def any_job(self):
+        recent = [job.id for job in self.store.jobs.values()][-12:]
+        return self.find(self.random.choice(recent)) if recent else None
+
+    def any_policy(self):
+        pick = self.random.choice
+        shape = Shape(
+            cpu_milli=pick([250, 1000, 1000, 1000, 1500, 4000]),
+            memory=pick([0, 0, 0, 4, 16]),
+            gpu_milli=pick([0, 0, 0, 0, 300, 700, 1000, 3000]),
+            named=pick([(), (), (), (("licence", 1),), (("licence", 2),)]),
+        )
+        others = [self.any_job() for _ in range(pick([0, 0, 0, 1, 2]))]
+        return Policy(
+            shape=shape,
+            priority=pick([50, 50, 50, 60]),
+            first_index=pick([0, 7]),
+            task_count=pick([1, 1, 1, 3, 8, 60]),
+            max_parallel=pick([None, None, 2]),
+            in_order=pick([False] * 9 + [True]),
+            max_failures=pick([None, None, None, 2]),
+            retries=Retries(pick([0, 2]), pick([0, 1]), delay=pick([0, 1]), never_on=pick([(), (2,)])),
+            job_timeout=pick([None, None, None, 10]),
+            held=pick([False] * 9 + [True]),
+            start_after=pick([None] * 9 + [self.now + 2]),
+            after=tuple(Dependency(other.id, pick(list(Condition))) for other in others if other),
+            has_setup=pick([False, True]),
+        )
