@@ -3,8 +3,8 @@
 The two take turns on a server with one slot, in which the first task sleeps while the job is read and cancelled.
 """
 
-import statistics
 from pathlib import Path
+from statistics import median
 
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
@@ -12,6 +12,7 @@ from harness import batchctl_server, print_machine, seconds, spread
 
 TASKS = 1_000_000
 ROUNDS = 100
+GROUPS = 10  # The spread is between the medians of these.
 CALLS = ("CreateJob", "GetJob", "CancelJob")
 
 
@@ -42,12 +43,8 @@ def main() -> None:
         growth = peak_megabytes(server.pid) - before
     for position, call in enumerate(CALLS):
         large, small = ([times[position] for times in side] for side in zip(*rounds, strict=True))
-        ratios = [
-            statistics.median(large[n : n + 10]) / statistics.median(small[n : n + 10]) for n in range(0, ROUNDS, 10)
-        ]
-        print(
-            f"{call:<10} {1000 * statistics.median(large):.1f} ms; ratio to one task {spread(ratios)}; target: 2 or less"
-        )
+        ratios = [median(large[first::GROUPS]) / median(small[first::GROUPS]) for first in range(GROUPS)]
+        print(f"{call:<10} {1000 * median(large):.1f} ms; ratio to one task {spread(ratios)}; target: 2 or less")
     print(f"the server's peak memory grew by {growth:.1f} MB in all; target: 20 or less")
 
 

@@ -105,6 +105,7 @@ def test_tasks_are_listed_by_state_whether_or_not_they_ever_started(server, gate
         ]
 
     assert indexes() == list(range(7))
+    assert [task.task_index for task in server.tasks(job_id, task_index=4)] == [4]
     assert (indexes("PENDING"), indexes("RUNNING"), indexes("FAILED", "CANCELLED")) == ([3, 4, 6], [2], [1, 5])
     server.cancel(job_id)
     server.wait(job_id)

@@ -117,7 +117,7 @@ def test_cancelling_1000_stubborn_jobs_overlaps_their_grace_and_starts_none(serv
         call.result()
     pids = gate.wait_until_reached(100)
 
-    assert "1000 jobs" in server.cli("cancel", "--all").stderr
+    assert "1,000 jobs" in server.cli("cancel", "--all").stderr
 
     server.cli("wait", "1-100", "--timeout", "100", code=103)  # One after another, they would need 200 seconds.
     assert gate.pids == pids

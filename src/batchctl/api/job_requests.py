@@ -20,6 +20,7 @@ from batchctl.store.views import JobFilter
 from batchctl.v1 import job_service_pb2 as pb
 
 _State = TypeVar("_State")
+_MayNameATask = pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest
 
 
 def submission_from(request: pb.CreateJobRequest, spec: JobSpec, user: str) -> Submission:
@@ -86,7 +87,5 @@ def log_query_from(request: pb.ReadLogRequest) -> LogQuery:
     )
 
 
-def task_index_from(
-    request: pb.ReadLogRequest | pb.ListAttemptsRequest | pb.SignalJobRequest | pb.CancelJobRequest,
-) -> int | None:
+def task_index_from(request: _MayNameATask) -> int | None:
     return request.task_index if request.HasField("task_index") else None

@@ -108,7 +108,7 @@ class JobService:
         size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 1)
         states = requests.states_from("states", request.states, TASK_STATES) or list(TASK_STATES)
         start = min(after[0], limits.HIGHEST_INDEX) + 1 if after else 0
-        found = await self._app.tasks.starting_at(request.job_id, start, states, size + 1)
+        found = await self._app.tasks.find(request.job_id, requests.task_index_from(request), start, states, size + 1)
         tasks, token = pages.page_of(map(task_to, found), size, lambda task: (task.task_index,))
         return pb.ListTasksResponse(tasks=tasks, next_page_token=token)
 

@@ -33,9 +33,14 @@ class Tasks:
         self._committed = committed
         self._reader = reader
 
-    async def starting_at(self, job_id: int, start: int, states: Collection[TaskState], limit: int) -> Iterator[Task]:
+    async def find(
+        self, job_id: int, only: int | None, start: int, states: Collection[TaskState], limit: int
+    ) -> Iterator[Task]:
+        """The tasks from the index `start` on, or `only` that one."""
         job, submission = self._committed.job(job_id), self._committed.submission(job_id)
         spec, entry = submission.spec, self._committed.list_entry
+        if only is not None:
+            start, limit = self._committed.task_index(job_id, only), 1
         found = await asyncio.to_thread(self._find, job, submission.indexes, start, states, limit)
         return (
             Task(
@@ -47,6 +52,7 @@ class Tasks:
                 env=json.loads(entry(spec.task_env, index - spec.policy.first_index)) if spec.task_env else {},
             )
             for index, attempt in found
+            if only in (None, index)
         )
 
     async def attempts(

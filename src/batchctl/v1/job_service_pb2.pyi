@@ -695,12 +695,15 @@ class ListTasksRequest(google.protobuf.message.Message):
     STATES_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TASK_INDEX_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     page_size: builtins.int
     """At most this many. Default: 100; at most 1,000."""
     page_token: builtins.str
     """The `next_page_token` of the page before."""
+    task_index: builtins.int
+    """Only this task."""
     @property
     def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[batchctl.v1.job_pb2.TaskState.ValueType]:
         """Only tasks in one of these states."""
@@ -712,8 +715,11 @@ class ListTasksRequest(google.protobuf.message.Message):
         states: collections.abc.Iterable[batchctl.v1.job_pb2.TaskState.ValueType] | None = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        task_index: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token", "states", b"states"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token", "states", b"states", "task_index", b"task_index"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___ListTasksRequest = ListTasksRequest
 
