@@ -37,7 +37,7 @@ def test_a_server_on_demand_has_the_settings_of_the_last_serve(serve, cli):
 
 def test_only_the_cpus_that_the_server_may_use_are_offered_also_later(serve, cli):
     server = serve(under=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
-    assert "with 1 CPUs" in server.output
+    assert "with 1 CPU," in server.output
     server.kill()
     assert "largest node has 1." in cli("submit", "--cpus", "2", "true", code=125).stderr
 

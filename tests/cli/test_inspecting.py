@@ -23,14 +23,15 @@ def test_status_groups_failures_by_cause_with_the_end_of_one_log_each(b, flaky):
     shown = b("status", flaky).stdout
 
     assert re.search(r"^tasks +1 of 4 tasks succeeded, 3 failed; 3 attempts retried$", shown, re.MULTILINE)
-    assert "2 tasks (1, 3) failed: exited with code 3" in shown
+    assert "2 tasks (1, 3) failed: exited with code 3\n  the input of task 1: bad one\n" in shown
     assert re.findall(r"^  \| (.*)", shown, re.MULTILINE) == ["17", "18", "19", "20", r"100% \x1b]0;title\x07 bad one"]
-    assert re.search(r"^task 2 failed: .*KILL", shown, re.MULTILINE)
+    assert re.search(r"^task 2 failed: killed by signal 9", shown, re.MULTILINE)
 
 
 def test_status_of_a_task_shows_each_of_its_attempts(b, flaky):
     shown = b("status", flaky, "--task", 2).stdout
 
+    assert re.search(r"^input +killed$", shown, re.MULTILINE)
     assert re.findall(r"^attempt +(\d)$", shown, re.MULTILINE) == ["0", "1"]
     for fact in ("exit +signal 9", "node ", r"phases .*run \d", r"peak memory +[\d.]+[KM]iB", r"CPU time +\d"):
         assert len(re.findall(f"^{fact}", shown, re.MULTILINE)) == 2, fact

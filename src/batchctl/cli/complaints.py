@@ -16,6 +16,7 @@ _OPTIONS = {
     "secrets": "--secret",
     "named": "--resource",
     "task_count": "--array",
+    "first_task_index": "--array",
 }
 _FIELD = re.compile(r"(?:[a-z_]+\.)*([a-z_]+)(\[.*?\])?(?:\.[a-z_]+)?: (.*)", re.DOTALL)
 # These say which thing a command is about, which the sentence after them does too.
@@ -26,7 +27,10 @@ _MENTION = re.compile(r"""(?<!\w)'.*?'(?!\w)|".*?"|(?<![\w/])`?([a-z]+(?:_[a-z]+
 
 
 def complain(error: Exception) -> None:
-    say(f"error: {_reworded(str(error))}")
+    if isinstance(error, OSError) and error.strerror:
+        say(f"error: cannot use {error.filename or 'the output'}: {error.strerror}.")
+    else:
+        say(f"error: {_reworded(str(error))}")
 
 
 def _reworded(message: str) -> str:

@@ -9,7 +9,7 @@ from batchctl.client.blocking import Client
 from batchctl.client.connection import Connection, Reply, Request, Unary
 from batchctl.client.transports import drive, iterate
 from batchctl.v1 import job_service_pb2 as pb
-from batchctl.v1.job_pb2 import Job
+from batchctl.v1.job_pb2 import Job, Task
 
 
 class CommandClient(Client):
@@ -27,6 +27,11 @@ class CommandClient(Client):
 
     def poll(self, job_id: int, seconds: float, until: float | None = None) -> Job:
         return drive(calls.poll(self.connection, job_id, seconds, until))
+
+    def task(self, job_id: int, index: int | None = None) -> Task:
+        """Default: the job's first."""
+        request = pb.ListTasksRequest(job_id=job_id, task_index=index, page_size=1)
+        return self.call(lambda stubs: stubs.jobs.ListTasks, request).tasks[0]
 
     def job_pages(self, wanted: pb.JobFilter, limit: int | None = None) -> Generator[pb.ListJobsResponse, None, None]:
         return iterate(calls.job_pages(self.connection, wanted, limit))

@@ -35,7 +35,7 @@ def cancel(
         if task is None:
             _cancel_jobs(client, sorted(jobs))
         else:
-            _apply(client, jobs, lambda job: _cancel_task(job, task), f"cancelled task {task} of")
+            _apply(client, jobs, lambda job: _cancel_task(client, job, task), f"cancelled task {task} of")
 
 
 def hold(ids: Ids = None, every: All = False, name: Name = None, labels: Labels = None, states: States = None) -> None:
@@ -53,11 +53,11 @@ def release(
     selection = Selection.of(ids, every, name, labels, states)
     with CommandClient() as client:
         jobs = selection.resolve(client, unfinished=True, where=lambda job: job.held)
-        _apply(client, jobs, JobHandle.release, "released")
+        _apply(client, jobs, _release, "released")
 
 
 def rm(ids: Ids = None, every: All = False, name: Name = None, labels: Labels = None, states: States = None) -> None:
-    """Delete jobs that have ended or have not started, with their logs."""
+    """Delete ended or unstarted jobs, with their logs."""
     selection = Selection.of(ids, every, name, labels, states)
     with CommandClient() as client:
         # From the newest down: a job goes before the one that it waits for.
@@ -97,12 +97,20 @@ def _cancel_jobs(client: CommandClient, job_ids: list[int]) -> None:
         say(f"cancelled {words.some_jobs(cancelled)}")
 
 
-def _cancel_task(job: JobHandle, index: int) -> bool:
+def _cancel_task(client: CommandClient, job: JobHandle, index: int) -> bool:
     job.cancel(index)
-    *_, last = job_pb2.Attempt(), *job.attempts(index)
-    if had_ended := last.state in (job_pb2.TASK_STATE_SUCCEEDED, job_pb2.TASK_STATE_FAILED):
-        say(f"nothing to cancel: task {index} of job {job.id} {words.task_state(last.state).lower()}")
+    state = client.task(job.id, index).state
+    if had_ended := state in (job_pb2.TASK_STATE_SUCCEEDED, job_pb2.TASK_STATE_FAILED):
+        say(f"nothing to cancel: task {index} of job {job.id} {words.task_state(state).lower()}")
     return not had_ended
+
+
+def _release(job: JobHandle) -> bool:
+    if not job.get().held:
+        say(f"nothing to release: job {job.id} is not held")
+        return False
+    job.release()
+    return True
 
 
 def _apply(client: CommandClient, jobs: Mapping[int, bool], action: Callable[[JobHandle], object], verb: str) -> None:

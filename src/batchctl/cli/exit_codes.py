@@ -24,9 +24,9 @@ def of_only_task(job: job_pb2.Job) -> int:
     return job.exit_code if job.exit_code and job.state == job_pb2.JOB_STATE_FAILED else of_job(job)
 
 
-def of_last_attempt(attempt: job_pb2.Attempt) -> int:
-    """What `of_job` would be for a job of this one task, which has ended."""
-    return _BY_TASK_STATE.get(attempt.state, CANCELLED)
+def of_ended_task(task: job_pb2.Task) -> int:
+    """What `of_job` would be for a job of this one task."""
+    return _BY_TASK_STATE.get(task.state, CANCELLED)
 
 
 def worst(codes: Collection[int]) -> int:

@@ -24,6 +24,8 @@ def print_failures(client: CommandClient, job: job_pb2.Job) -> None:
         lines = _last_lines(client, job.job_id, index)
         if job.tasks.total > 1:
             print(f"\n{printable(_heading(group))}")
+            if given := words.input_of(client.task(job.job_id, index)):
+                print(f"  the input of task {index}: {cut(printable(given), _WIDEST_LINE)}")
             if lines:
                 print(f"  the end of `batchctl logs {job.job_id} --task {index}`:")
         elif lines:

@@ -36,7 +36,8 @@ def _duration(flag: str, help: str) -> Any:
 Cpus = Annotated[float | None, Option("--cpus", parser=parsing.cpus, metavar="X", help="CPUs for each task.")]
 Gpus = Annotated[float | None, Option("--gpus", parser=parsing.gpus, metavar="X", help="GPUs, or a fraction of one.")]
 Memory = Annotated[
-    int | None, Option("--memory", parser=parsing.size, metavar="SIZE", help="Such as 4G. More than that is killed.")
+    int | None,
+    Option("--memory", parser=parsing.size, metavar="SIZE", help="Each task's limit, such as 4G."),
 ]
 Resources = Annotated[list[str] | None, _text("--resource", "NAME=N", "Hold N of a named resource.")]
 Timeout = Annotated[float | None, _duration("--timeout", "How long one attempt may run.")]
@@ -51,7 +52,7 @@ Priority = Annotated[
 @dataclass(frozen=True)
 class JobFlags:
     command: Annotated[
-        list[str] | None, Argument(metavar="[-- PROGRAM ARG...]", help="Run exactly this, with no shell.")
+        list[str] | None, Argument(metavar="-- PROGRAM ARG", help="Run exactly this, with no shell.")
     ] = None
     shell_line: Annotated[str | None, _text("-c", "LINE", "Run this line with bash.")] = None
     setup: Annotated[str | None, _text("--setup", "LINE", "Run this line first, in each attempt.")] = None

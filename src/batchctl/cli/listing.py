@@ -1,6 +1,8 @@
 """`ls`, `tasks` and `events`."""
 
 import itertools
+import os
+import sys
 from typing import Annotated
 
 from typer import Argument, Option
@@ -77,7 +79,7 @@ def tasks(
 def events(
     job: Annotated[
         str | None,
-        Argument(metavar="[ID]", help="A job's id, or `last`. Default: all jobs.", autocompletion=completing.job_ids),
+        Argument(metavar="ID", help="A job's id, or `last`. Default: all jobs.", autocompletion=completing.job_ids),
     ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on printing new ones.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print each as one line of JSON.")] = False,
@@ -101,9 +103,8 @@ def _print_used_columns(
 
 
 def _job_row(job: job_pb2.Job) -> tuple[str, ...]:
-    done = f"{words.done_of(job.tasks)}/{job.tasks.total}" + (
-        f", {job.tasks.failed} failed" if job.tasks.failed else ""
-    )
+    failed = f", {job.tasks.failed} failed" if job.tasks.failed else ""
+    done = f"{job.tasks.succeeded + job.tasks.failed}/{job.tasks.total}{failed}"
     waits_for = "" if job.tasks.running else _WAITS.get(job.wait_reason.kind, "")
     return (
         str(job.job_id),
@@ -128,8 +129,13 @@ def _task_row(task: job_pb2.Task) -> tuple[str, ...]:
         words.exit_of(attempt),
         words.run_time_of(attempt),
         "" if is_told_by_exit else cut(attempt.failure.message, 60),
-        task.input or " ".join(f"{name}={value}" for name, value in sorted(task.env.items())),
+        _near(words.input_of(task)),
     )
+
+
+def _near(path: str) -> str:
+    """For people, a file below the current directory goes by its shorter name."""
+    return path.removeprefix(f"{os.environ.get('PWD', '/')}/") if sys.stdout.isatty() else path
 
 
 def _event_line(event: event_pb2.Event) -> str:

@@ -77,8 +77,8 @@ def wait_for_start(client: CommandClient, job: job_pb2.Job) -> None:
 
 def _note_other_tasks(client: CommandClient, job_id: int) -> None:
     if (total := client.poll(job_id, 0).tasks.total) > 1:
-        page = client.call(lambda stubs: stubs.jobs.ListTasks, pb.ListTasksRequest(job_id=job_id, page_size=1))
-        say(f"this is task {page.tasks[0].task_index}, the first of {total:,}. For others, add --task N or --all.")
+        first = client.task(job_id).task_index
+        say(f"this is task {first}, the first of {total:,}. For others, add --task N or --all.")
 
 
 def _print_all(client: CommandClient, template: pb.ReadLogRequest) -> None:
@@ -96,9 +96,9 @@ def _wait_for_task(client: CommandClient, request: pb.ReadLogRequest) -> int:
     if not request.through_retries:
         for _ in job.logs(index, follow=True, tail=0):  # It ends when the task has.
             pass
-    *_, last = job_pb2.Attempt(), *job.attempts(index)
-    if code := exit_codes.of_last_attempt(last):
-        outcome = f"failed: {last.failure.message}" if code == exit_codes.FAILED else "was cancelled"
+    task = client.task(job.id, index)
+    if code := exit_codes.of_ended_task(task):
+        outcome = f"failed: {task.attempt.failure.message}" if code == exit_codes.FAILED else "was cancelled"
         say(f"task {index} of job {job.id} {outcome}")
     return code
 

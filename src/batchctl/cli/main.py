@@ -11,7 +11,7 @@ from batchctl import __version__
 from batchctl.cli import capacity, control, listing, logs, serve, server, status, submitting, waiting
 from batchctl.cli.complaints import complain
 from batchctl.cli.exit_codes import OUR_ERROR
-from batchctl.cli.output import Notices
+from batchctl.cli.output import Notices, say
 from batchctl.client.connection import logger
 from batchctl.client.errors import BatchctlError
 
@@ -67,4 +67,7 @@ def main() -> None:
         app(prog_name="batchctl")
     except (BatchctlError, OSError) as error:
         complain(error)
+        sys.exit(OUR_ERROR)
+    except Exception as error:
+        say(f"error: batchctl has a bug, and met {error!r}. Please report it, with the command.")
         sys.exit(OUR_ERROR)

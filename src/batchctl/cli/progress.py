@@ -84,7 +84,7 @@ class Progress:
         self._bar.draw(reading, printable(_why(stalled)) if stalled else "")
 
     def _read(self, jobs: Collection[Job]) -> Reading:
-        done = sum(words.done_of(job.tasks) for job in jobs)
+        done = sum(job.tasks.total - job.tasks.waiting - job.tasks.running for job in jobs)
         return Reading(
             subject=words.some_jobs([job.job_id for job in jobs]),
             done=done,

@@ -20,7 +20,7 @@ _ID_OR_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 OneId = Annotated[str, Argument(metavar="ID", help="A job's id, or `last`.", autocompletion=completing.job_ids)]
 Ids = Annotated[
     list[str] | None,
-    Argument(metavar="ID...", help="Ids, ranges such as 3-7, or `last`.", autocompletion=completing.job_ids),
+    Argument(metavar="ID", help="Ids, ranges such as 3-7, or `last`.", autocompletion=completing.job_ids),
 ]
 All = Annotated[bool, Option("--all", help="Every job.")]
 Name = Annotated[str | None, Option("--name", metavar="GLOB", help="Jobs whose name matches.")]

@@ -33,6 +33,6 @@ def stop(kill: Annotated[bool, Option("--kill", help="Cancel the running jobs fi
 
 
 def address() -> None:
-    """Print the HOST:PORT of the server, for grpcurl and other clients."""
+    """Print the server's HOST:PORT, for other clients."""
     with CommandClient() as client:
         print(client.call(lambda stubs: stubs.admin.GetServer, pb.GetServerRequest()).address)

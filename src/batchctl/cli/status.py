@@ -17,7 +17,7 @@ _Facts = list[tuple[str, str]]
 
 
 def status(job: OneId, task: TaskIndex = None, as_json: Json = False) -> None:
-    """Show a job and its failures by cause, or the attempts of one task."""
+    """Show a job and its failures, or one task's attempts."""
     with CommandClient() as client:
         job_id = one_id(client, job)
         if task is None:
@@ -50,10 +50,11 @@ def _show_task(client: CommandClient, job_id: int, index: int, as_json: bool) ->
     if as_json:
         print_json(pb.ListAttemptsResponse(attempts=attempts))
         return
-    facts = [("job", str(job_id)), ("task", str(index))]
+    task = client.task(job_id, index)
+    facts = [("job", str(job_id)), ("task", str(index)), ("input", words.input_of(task))]
     if not attempts:
         job = client.job(job_id).get()
-        facts += [("attempts", "none"), ("why", words.situation_of(job))]
+        facts += [("state", words.task_state(task.state)), ("why", words.situation_of(job))]
     for attempt in attempts:
         facts += [("", " "), *_attempt_facts(attempt)]
     _print_facts(facts)
@@ -86,8 +87,8 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         f"{spec.max_parallel:,} at once" if spec.max_parallel else "",
         f"{spec.retries:,} {'retry' if spec.retries == 1 else 'retries'}" if spec.retries else "",
         f"stops after {words.quantity(spec.max_failures, 'failure')}" if spec.max_failures else "",
-        f"{_duration(spec.timeout)} an attempt" if spec.timeout.ByteSize() else "",
-        f"{_duration(spec.job_timeout)} in all" if spec.job_timeout.ByteSize() else "",
+        f"{words.exact_duration(_seconds(spec.timeout))} an attempt" if spec.timeout.ByteSize() else "",
+        f"{words.exact_duration(_seconds(spec.job_timeout))} in all" if spec.job_timeout.ByteSize() else "",
     )
     return [
         ("command", job.summary),
@@ -130,7 +131,7 @@ def _attempt_facts(attempt: job_pb2.Attempt) -> _Facts:
         *_span_facts(attempt),
         ("phases", _joined(map(_phase, attempt.phases))),
         ("peak memory", words.size(attempt.peak_memory) if attempt.HasField("peak_memory") else ""),
-        ("CPU time", _duration(attempt.cpu_time) if attempt.HasField("cpu_time") else ""),
+        ("CPU time", words.duration(_seconds(attempt.cpu_time)) if attempt.HasField("cpu_time") else ""),
     ]
 
 
@@ -143,8 +144,8 @@ def _phase(phase: job_pb2.Phase) -> str:
     return f"{words.enum_name(job_pb2.PhaseKind.DESCRIPTOR, phase.kind).lower()} {words.run_time_of(phase)}"
 
 
-def _duration(duration: Duration) -> str:
-    return words.duration(duration.ToMicroseconds() / 1e6)
+def _seconds(duration: Duration) -> float:
+    return duration.ToMicroseconds() / 1e6
 
 
 def _joined(parts: Iterable[str]) -> str:

@@ -67,9 +67,9 @@ def retry(
     timeout: Timeout = None,
     job_timeout: JobTimeout = None,
 ) -> None:
-    """Make a new job of the tasks that did not succeed, and print its id.
+    """Make a new job of the tasks that did not succeed.
 
-    An option replaces that part of the old job, and 0 drops it.
+    It prints the new id. An option replaces that part of the old job, and 0 drops it.
     """
     named = parsing.amounts("--resource", resources) or None
     with CommandClient() as client:

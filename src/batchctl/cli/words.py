@@ -71,12 +71,8 @@ def next_step(job: Job) -> str:
     job_id, left = job.job_id, job.tasks.total - job.tasks.succeeded
     if not left:
         return f"`batchctl logs {job_id} --all` prints what the tasks wrote."
-    again = f"`batchctl retry {job_id}` runs the {quantity(left, 'task')} that did not succeed."
-    return f"`batchctl status {job_id}` shows why, and {again}" if job.tasks.failed else again
-
-
-def done_of(tasks: TaskCounts) -> int:
-    return tasks.succeeded + tasks.failed + tasks.cancelled
+    again = f"`batchctl retry {job_id}` runs {quantity(left, 'task')} again."
+    return f"`batchctl status {job_id}` shows why, {again}" if job.tasks.failed else again
 
 
 def counts(tasks: TaskCounts) -> str:
@@ -116,6 +112,18 @@ def duration(seconds: float) -> str:
     if hours >= 24:
         return f"{hours // 24}d{hours % 24:02}h"
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
+
+
+def exact_duration(seconds: float) -> str:
+    """As it would be typed: for a limit, where `duration` is for a measurement."""
+    minutes, rest = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = zip((*divmod(hours, 24), minutes, rest), "dhms", strict=True)
+    return "".join(f"{amount:g}{unit}" for amount, unit in parts if amount)
+
+
+def input_of(task: job_pb2.Task) -> str:
+    return task.input or " ".join(f"{name}={value}" for name, value in sorted(task.env.items()))
 
 
 def size(amount: int) -> str:

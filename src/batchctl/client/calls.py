@@ -29,7 +29,11 @@ def has_ended(job: job_pb2.Job) -> bool:
 async def create(connection: Connection, submission: Submission) -> job_pb2.Job:
     if not submission.lists:
         return (await connection.call(lambda stubs: stubs.jobs.CreateJob, submission.request)).job
-    messages = [pb.CreateLargeJobRequest(job=submission.request), *submission.lists]
+    messages = [
+        pb.CreateLargeJobRequest(job=submission.request),
+        *submission.lists,
+        pb.CreateLargeJobRequest(last=True),
+    ]
     return (await connection.upload(lambda stubs: stubs.jobs.CreateLargeJob, messages)).job
 
 

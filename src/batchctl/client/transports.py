@@ -86,10 +86,14 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
 
 def iterate(generator: AsyncGenerator[T, None]) -> Generator[T, None, None]:
     """`drive` for a generator."""
+
+    async def advance() -> T:  # Asking for an item is what adopts a generator, so that too is done under `drive`.
+        return await anext(generator)
+
     try:
         while True:
             try:
-                item = drive(generator.asend(None))
+                item = drive(advance())
             except StopAsyncIteration:
                 return
             yield item
