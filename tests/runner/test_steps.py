@@ -118,7 +118,7 @@ def test_passing_the_memory_limit_is_the_cause_of_the_failure(server, hog):
     job = server.wait(server.submit(hog, resources={"memory": 150 * MIB}))
 
     assert (cause_of(job), job.failure.message) == ("MEMORY_LIMIT", "passed its memory limit of 150MiB")
-    assert server.attempts(job.job_id)[0].peak_memory > 150 * MIB
+    assert server.attempts(job.job_id)[0].peak_memory >= 150 * MIB
     assert server.events(job.job_id)[-3].task.failure_reason.code == 5
 
 

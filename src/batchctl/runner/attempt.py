@@ -11,11 +11,12 @@ from functools import partial
 from batchctl import units
 from batchctl.runner import proc, protocol, staging
 from batchctl.runner.backlog import Work
+from batchctl.runner.cgroup import Subtree
 from batchctl.runner.family import Families
 from batchctl.runner.journal import Journal
 from batchctl.runner.link import ServerLink
 from batchctl.runner.logwriter import LogWriter
-from batchctl.runner.memory import MemorySampler
+from batchctl.runner.memory import MemoryGuard
 from batchctl.runner.output import OutputPipe
 from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step
 from batchctl.runner.reactor import Callback, Reactor, Timer
@@ -40,6 +41,7 @@ class Host:
     journal: Journal
     families: Families
     spawner: Spawner
+    subtree: Subtree | None
     link: ServerLink
     on_ended: Callable[["Attempt", Ended], None]
 
@@ -58,7 +60,7 @@ class Attempt:
         self._step: Step = launch["steps"][0]  # the latest that started
         self._steps_by_leader: dict[int, Step] = {}
         self._timers: dict[int | str, Timer] = {}  # a step's by its leader
-        self._memory: MemorySampler | None = None
+        self._memory: MemoryGuard | None = None
         self._staging = None
         if launch["output_dir"]:
             name = f"{host.name}-{self.id}"
@@ -98,6 +100,8 @@ class Attempt:
         step = self._steps_by_leader.pop(pid)
         if timer := self._timers.pop(pid, None):
             timer.cancel()
+        if self._memory:
+            self._memory.check()
         if not (step["background"] and self.is_ending):
             self._verdict.on_exit(step, os.waitstatus_to_exitcode(status))
         if not step["background"] and not self.is_ending:
@@ -126,8 +130,12 @@ class Attempt:
             with blaming(f"cannot write in the output directory {quoted(self._launch['output_dir'])}"):
                 self._staging.prepare()
         env = {**self._launch["env"], **self._env, **step["env"], **self._identity}
+        if (limit := self._launch["memory"]) and not self._memory:
+            cgroup = host.subtree.create(host.name, self.id, limit) if host.subtree else None
+            self._memory = MemoryGuard(host.reactor, host.families, self.family, limit, cgroup, self._on_excess_memory)
+        script_file, cgroup = self._script_file(self._next_step), self._memory.cgroup if self._memory else None
         proc.stamp_children(self.family.stamp)
-        pid = host.spawner.spawn(step, self._launch, env, self._script_file(self._next_step), self.output.write_end)
+        pid = host.spawner.spawn(step, self._launch, env, script_file, self.output.write_end, cgroup)
         host.families.add_leader(self.family, pid)
         self._steps_by_leader[pid] = step
         host.journal.note({"type": "spawned", "id": self.id, "pid": pid, "time": time.time(), "tick": proc.tick_now()})
@@ -142,13 +150,11 @@ class Attempt:
             self._after(step["timeout"], partial(self._on_step_timeout, pid, step["timeout"]), pid)
 
     def _on_started(self) -> None:
-        host, timeout, memory = self._host, self._launch["timeout"], self._launch["memory"]
+        host, timeout = self._host, self._launch["timeout"]
         if started := host.journal.entries[self.id].started:
             host.link.tell(started, can_wait=True)
         if timeout:
             self._after(timeout, lambda: self.abort("timeout", f"timed out after {units.duration(timeout)}"), _TIMEOUT)
-        if memory:
-            self._memory = MemorySampler(host.reactor, host.families, self.family, memory, self._on_excess_memory)
 
     def _on_step_timeout(self, leader: int, timeout: float) -> None:
         if self.is_ending:
@@ -201,7 +207,7 @@ class Attempt:
             result["cpu_time"], result["peak_memory"] = self.family.cpu_time, self.family.largest
         if self._memory:
             self._memory.close()
-            result["peak_memory"] = max(self.family.largest, self._memory.peak)
+            result["peak_memory"] = max(self.family.largest, self._memory.peak) or None
         result["time"] = time.time()
         self._host.on_ended(self, result)
 

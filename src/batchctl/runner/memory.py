@@ -1,8 +1,10 @@
-"""Holds an attempt to its memory limit, by sampling what its processes have resident."""
+"""Holds an attempt to its memory limit: by its cgroup, or else by sampling what its processes have resident."""
 
 import time
+from contextlib import suppress
 
 from batchctl.runner import proc
+from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.family import Families, Family
 from batchctl.runner.reactor import Callback, Reactor
 
@@ -13,9 +15,21 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 _PART_OF_OUR_TIME = 0.02
 
 
-class MemorySampler:
-    def __init__(self, reactor: Reactor, families: Families, family: Family, limit: int, on_excess: Callback) -> None:
+class MemoryGuard:
+    """While a cgroup enforces the limit, samples only find the peak. Without one, they enforce it too."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        families: Families,
+        family: Family,
+        limit: int,
+        cgroup: Cgroup | None,
+        on_excess: Callback,
+    ) -> None:
         self.peak = 0
+        self.cgroup = cgroup  # where the next step starts
+        self._cgroup_to_remove = cgroup
         self._reactor = reactor
         self._families = families
         self._family = family
@@ -23,17 +37,40 @@ class MemorySampler:
         self._on_excess = on_excess
         self._timer = reactor.after(_SHORTEST_PAUSE, self._sample)
 
+    def check(self) -> None:
+        """Calls `on_excess` if the kernel has killed the attempt at its limit."""
+        try:
+            was_killed = self.cgroup is not None and self.cgroup.was_killed_at_limit()
+        except OSError:
+            return
+        if was_killed:
+            # The steps that always run are sampled. In the cgroup, the kill that is under way could take them too,
+            # and so could the files in /dev/shm that they are there to delete.
+            self.cgroup = None
+            self.peak = max(self.peak, self._limit)
+            self._on_excess()
+
     def close(self) -> None:
         self._timer.cancel()
+        if self._cgroup_to_remove:
+            self._cgroup_to_remove.remove()
 
     def _sample(self) -> None:
         start = time.process_time()
-        pids = [process.pid for process in self._families.members(self._family)]
-        used = sum(map(proc.resident, pids))
-        if used > self.peak and len(pids) > 1:
-            used = sum(map(proc.resident_share, pids))  # Forked workers share most of what they seem to have.
+        self.check()
+        used = self._used()
         self.peak = max(self.peak, used)
         pause = min(max((self._limit - used) / _BYTES_PER_SECOND, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         self._timer = self._reactor.after(max(pause, (time.process_time() - start) / _PART_OF_OUR_TIME), self._sample)
         if used > self._limit:
             self._on_excess()
+
+    def _used(self) -> int:
+        if self.cgroup and self.cgroup.has_every_step:
+            with suppress(OSError):
+                return min(self.cgroup.resident(), self._limit)  # Its counts are not exact, and its limit is.
+        pids = [process.pid for process in self._families.members(self._family)]
+        used = sum(map(proc.resident, pids))
+        if used > min(self.peak, self._limit) and len(pids) > 1:
+            used = sum(map(proc.resident_share, pids))  # Forked workers share most of what they seem to have.
+        return used

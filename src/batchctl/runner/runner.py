@@ -6,7 +6,7 @@ import signal
 import socket
 from functools import partial
 
-from batchctl.runner import protocol
+from batchctl.runner import cgroup, protocol
 from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt, Host
 from batchctl.runner.backlog import Backlog, Work
 from batchctl.runner.family import Families, Family
@@ -43,6 +43,7 @@ class Runner:
             journal=self._journal,
             families=self._families,
             spawner=spawner,
+            subtree=cgroup.delegated(),
             link=self._link,
             on_ended=self._on_ended,
         )

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.protocol import Launch, Step
 
 _SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT}
@@ -41,13 +42,18 @@ class Spawner:
             if name.startswith("RLIMIT_")
         }
 
-    def spawn(self, step: Step, launch: Launch, env: dict[str, str], script_file: str, output: int) -> int:
+    def spawn(
+        self, step: Step, launch: Launch, env: dict[str, str], script_file: str, output: int, cgroup: Cgroup | None
+    ) -> int:
         """Returns the pid of a new session's leader. `script_file` is where a script's text may be put."""
         with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
             os.chdir(launch["workdir"])
         try:
             argv = _argv(step, env, script_file)
             program = _find_program(argv[0], env)
+            if cgroup:
+                with blaming(f"cannot run {quoted(argv[0])}", program):
+                    return cgroup.spawn(program, argv, env, output, self._as_submitter(launch))
             os.dup2(output, self._output, inheritable=False)
             with blaming(f"cannot run {quoted(argv[0])}", program), self._as_submitter(launch):
                 return os.posix_spawn(

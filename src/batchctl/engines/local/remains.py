@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, Progress
 from batchctl.engines.local.messages import report_from
-from batchctl.runner import journal, proc, protocol, staging
+from batchctl.runner import cgroup, journal, proc, protocol, staging
 
 _RUNNER_DIED = Failure(FailureKind.LOST, "lost: its runner died, so its outcome is unknown")
 _REBOOTED = Failure(FailureKind.LOST, "lost: the machine restarted, so its outcome is unknown")
@@ -32,6 +32,7 @@ def examine(runner: str, journal_path: str, just_died: bool) -> Remains:
     unfinished = [entry for entry in contents.entries.values() if not entry.ended]
     if not rebooted and (unfinished or contents.boot_id is None):
         _kill_survivors(runner, unfinished, just_died)
+    cgroup.clear_away(runner, _KILL_PATIENCE)
     reports: list[Progress] = []
     for attempt_id, entry in contents.entries.items():
         reports += map(report_from, entry.reports())

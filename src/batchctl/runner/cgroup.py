@@ -1,0 +1,213 @@
+"""Lets the kernel hold attempts to their memory limits, where a cgroup v2 subtree is delegated to us.
+
+A cgroup cannot both have processes and give a controller to its children. So the first attempt with a limit moves
+everyone at the top into a leaf, and the subtree then looks like this, for every runner that works in it:
+
+    batchctl.service/           delegated, and empty
+        main/                   the server, the runners, and the attempts that have no limit
+        attempt-RUNNER-ID/      one attempt that has
+"""
+
+import os
+import signal
+import time
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from batchctl.runner import proc
+
+_LEAF, _ATTEMPT = "main", "attempt-"
+_DELEGATION_MARKS = ("user.delegate", "trusted.delegate")
+_UNITS = (".service", ".scope", ".slice")
+_MOVE_ROUNDS = 5  # A process can fork between being listed and being moved.
+_KILL_AGAIN_DELAY = 0.01
+_NOT_JOINED = b"!"
+
+
+class Cgroup:
+    """That of one attempt."""
+
+    def __init__(self, path: Path, leaf: Path) -> None:
+        self.path = path
+        self.has_every_step = True
+        self._leaf = leaf
+
+    def spawn(
+        self, program: str, argv: list[str], env: dict[str, str], output: int, guise: AbstractContextManager[None]
+    ) -> int:
+        """Like `posix_spawn` within `guise`, but the process joins us before it becomes the program.
+
+        Moved any later, it could have forked already. A shell that joined and then ran the program would change
+        its environment, and hide why it cannot be run. Forking is safe, as the runner has one thread.
+        """
+        read_end, write_end = os.pipe()
+        with open(read_end, "rb") as pipe:
+            try:
+                if not (pid := os.fork()):
+                    self._become(program, argv, env, output, guise, write_end)
+            finally:
+                os.close(write_end)
+            complaints = pipe.read()  # It ends when the program starts.
+        if error := complaints.removeprefix(_NOT_JOINED):
+            os.waitpid(pid, 0)
+            raise OSError(int(error), os.strerror(int(error)))
+        if complaints:
+            self.has_every_step = False
+        return pid
+
+    def resident(self) -> int:
+        """What `proc.resident` counts. `memory.peak` has the page cache too, which any large file fills up."""
+        counts = _counts(self.path / "memory.stat")
+        return counts["anon"] + counts["shmem"]
+
+    def was_killed_at_limit(self) -> bool:
+        """`oom_kill` alone also counts the victims of a limit above ours, and of a machine out of memory."""
+        return bool(
+            _counts(self.path / "memory.events")["oom_kill"] and _counts(self.path / "memory.events.local")["oom"]
+        )
+
+    def kill(self, patience: float) -> None:
+        """Blocks. Unlike `cgroup.kill`, it spares a server that the task started, which may be the caller."""
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            pids = {pid for directory in self._directories() for pid in _pids(directory)}
+            roots = (process.pid for process in map(proc.inspect, pids) if process and process.parent not in pids)
+            if not [process for process in proc.trees(roots) if proc.send(process, signal.SIGKILL)]:
+                return
+            time.sleep(_KILL_AGAIN_DELAY)
+
+    def remove(self) -> None:
+        """Whoever is still in it was not the attempt's to end, and goes on without its limit."""
+        for directory in self._directories():
+            with suppress(OSError):
+                _move_all(directory, self._leaf)
+                directory.rmdir()
+
+    def _directories(self) -> list[Path]:
+        """The task may have made cgroups of its own. The deepest come first."""
+        return [Path(directory) for directory, _, _ in os.walk(self.path, topdown=False)]
+
+    def _become(
+        self,
+        program: str,
+        argv: list[str],
+        env: dict[str, str],
+        output: int,
+        guise: AbstractContextManager[None],
+        complaints: int,
+    ) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)  # The runner would take our signals for its own.
+            os.setsid()
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            try:
+                _write(self.path / "cgroup.procs", os.getpid())
+            except OSError:
+                os.write(complaints, _NOT_JOINED)
+            with guise:
+                for number in signal.valid_signals():
+                    if signal.getsignal(number) is signal.SIG_IGN:
+                        signal.signal(number, signal.SIG_DFL)
+                signal.pthread_sigmask(signal.SIG_SETMASK, ())
+                os.execve(program, argv, env)
+        except OSError as error:
+            os.write(complaints, str(error.errno).encode())
+        finally:
+            os._exit(126)
+
+
+@dataclass(frozen=True, slots=True)
+class Subtree:
+    top: Path
+    leaf: Path
+
+    def create(self, runner: str, attempt_id: str, limit: int) -> Cgroup | None:
+        """None if it cannot be had."""
+        cgroup = Cgroup(self.top / f"{_ATTEMPT}{runner}-{attempt_id}", self.leaf)
+        try:
+            self._enable_memory()
+            cgroup.path.mkdir()
+            _write(cgroup.path / "memory.max", limit)
+            _write(cgroup.path / "memory.oom.group", 1)
+            with suppress(FileNotFoundError):  # The kernel does not count swap.
+                _write(cgroup.path / "memory.swap.max", 0)
+        except OSError:
+            cgroup.remove()
+            return None
+        return cgroup
+
+    def cgroups_of(self, runner: str) -> list[Cgroup]:
+        return [Cgroup(path, self.leaf) for path in self.top.glob(f"{_ATTEMPT}{runner}-*")]
+
+    def _enable_memory(self) -> None:
+        if not _lists_memory(self.top / "cgroup.subtree_control"):
+            self.leaf.mkdir(exist_ok=True)
+            _move_all(self.top, self.leaf)
+            _write(self.top / "cgroup.subtree_control", "+memory")
+
+
+def delegated(root: Path = Path("/")) -> Subtree | None:
+    """The subtree that systemd has given us, if any. That we can write to one proves nothing: root always can."""
+    with suppress(OSError):
+        for membership in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
+            if membership.startswith("0::/"):
+                own = root / "sys/fs/cgroup" / membership.removeprefix("0::/")
+                if ".." in own.parts:  # outside our cgroup namespace
+                    return None
+                if _is_delegated(own):
+                    return Subtree(own, own / _LEAF)
+                # Above a unit, the subtree is another systemd's. Beside an attempt, we would escape its limit.
+                if _is_delegated(own.parent) and own.suffix not in _UNITS and not own.name.startswith(_ATTEMPT):
+                    return Subtree(own.parent, own)
+    return None
+
+
+def clear_away(runner: str, patience: float, root: Path = Path("/")) -> None:
+    """Kills and removes the cgroups of a runner that is dead. Blocks."""
+    if subtree := delegated(root):
+        for cgroup in subtree.cgroups_of(runner):
+            cgroup.kill(patience)
+            cgroup.remove()
+
+
+def _is_delegated(directory: Path) -> bool:
+    for mark in _DELEGATION_MARKS:
+        with suppress(OSError):
+            if os.getxattr(directory, mark) == b"1":
+                return _lists_memory(directory / "cgroup.controllers")
+    return False
+
+
+def _lists_memory(file: Path) -> bool:
+    return "memory" in file.read_text().split()
+
+
+def _move_all(source: Path, destination: Path) -> None:
+    for _ in range(_MOVE_ROUNDS):
+        if not (pids := _pids(source)):
+            return
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                _write(destination / "cgroup.procs", pid)
+
+
+def _pids(directory: Path) -> list[int]:
+    try:
+        return [int(pid) for pid in (directory / "cgroup.procs").read_text().split()]
+    except OSError:
+        return []
+
+
+def _counts(file: Path) -> dict[str, int]:
+    return {name: int(count) for name, count in map(str.split, file.read_text().splitlines())}
+
+
+def _write(file: Path, value: int | str) -> None:
+    fd = os.open(file, os.O_WRONLY)  # With O_CREAT, a file that this kernel lacks would be EACCES.
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)
