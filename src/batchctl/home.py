@@ -31,6 +31,10 @@ class Home:
         return self.path / "runners"
 
     @property
+    def configuration(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
     def last_settings(self) -> Path:
         return self.path / "last-serve.json"
 

@@ -87,7 +87,7 @@ def test_fail_all_ends_the_processes_of_added_jobs_and_spares_native_ones(serve,
 
 
 def test_a_job_that_is_never_queued_expires(serve):
-    server = serve("--queue-within", "0.1")
+    server = serve("--set", "queue_within=0.1")
     job_id = server.add()
 
     assert cause_of(server.wait(job_id)) == "NEVER_QUEUED"

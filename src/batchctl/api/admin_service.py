@@ -1,11 +1,13 @@
 """`batchctl.v1.AdminService`."""
 
 import os
+from collections.abc import AsyncIterator
 
 from batchctl import __version__
-from batchctl.api.statuses import Context
+from batchctl.api.access import Call, for_admins, for_readers
+from batchctl.api.records import ROLES
+from batchctl.app.addresses import Address
 from batchctl.app.app import App
-from batchctl.app.settings import Address
 from batchctl.v1 import admin_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["AdminService"]
@@ -16,23 +18,39 @@ class AdminService:
         self._app = app
         self._address = address
 
-    async def GetServer(self, request: pb.GetServerRequest, context: Context) -> pb.GetServerResponse:
-        return pb.GetServerResponse(version=__version__, address=str(self._address), pid=os.getpid())
+    @for_readers
+    async def GetServer(self, request: pb.GetServerRequest, call: Call) -> pb.GetServerResponse:
+        return pb.GetServerResponse(
+            version=__version__,
+            address=str(self._address),
+            pid=os.getpid(),
+            user=call.by.user,
+            role=ROLES[call.by.role],
+        )
 
-    async def StopServer(self, request: pb.StopServerRequest, context: Context) -> pb.StopServerResponse:
+    @for_admins
+    async def StopServer(self, request: pb.StopServerRequest, call: Call) -> pb.StopServerResponse:
         await self._app.stop(request.kill)
         return pb.StopServerResponse()
 
-    async def ListResources(self, request: pb.ListResourcesRequest, context: Context) -> pb.ListResourcesResponse:
+    @for_admins
+    async def Backup(self, request: pb.BackupRequest, call: Call) -> AsyncIterator[pb.BackupResponse]:
+        async for data in self._app.backups.read():
+            yield pb.BackupResponse(data=data)
+
+    @for_readers
+    async def ListResources(self, request: pb.ListResourcesRequest, call: Call) -> pb.ListResourcesResponse:
         found = self._app.queries.resources()
         return pb.ListResourcesResponse(
             resources=[pb.NamedResource(name=name, total=total, used=used) for name, total, used in found]
         )
 
-    async def SetResource(self, request: pb.SetResourceRequest, context: Context) -> pb.SetResourceResponse:
+    @for_admins
+    async def SetResource(self, request: pb.SetResourceRequest, call: Call) -> pb.SetResourceResponse:
         await self._app.commands.set_total(request.name, request.total)
         return pb.SetResourceResponse()
 
-    async def DeleteResource(self, request: pb.DeleteResourceRequest, context: Context) -> pb.DeleteResourceResponse:
+    @for_admins
+    async def DeleteResource(self, request: pb.DeleteResourceRequest, call: Call) -> pb.DeleteResourceResponse:
         await self._app.commands.set_total(request.name, None)
         return pb.DeleteResourceResponse()

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from batchctl.api import job_requests as requests
 from batchctl.api import pages
-from batchctl.api.lists import TaskLists
+from batchctl.api.access import Call, for_readers, for_writers
+from batchctl.api.lists import SpecWithLists
 from batchctl.api.records import TASK_STATES, attempt_to, event_to, failure_group_to, job_to, task_to
-from batchctl.api.specs import spec_from, spec_to
-from batchctl.api.statuses import Context, warn
+from batchctl.api.specs import spec_to
 from batchctl.api.times import seconds_from, time_to
 from batchctl.app.app import App
 from batchctl.core import checks, limits
@@ -28,16 +28,18 @@ class JobService:
     def __init__(self, app: App) -> None:
         self._app = app
 
-    async def CreateJob(self, request: pb.CreateJobRequest, context: Context) -> pb.CreateJobResponse:
-        return pb.CreateJobResponse(job=await self._create(request, _lists_of(request), context))
+    @for_writers
+    async def CreateJob(self, request: pb.CreateJobRequest, call: Call) -> pb.CreateJobResponse:
+        return pb.CreateJobResponse(job=await self._create(request, self._spec_of(request), call))
 
+    @for_writers
     async def CreateLargeJob(
-        self, parts: AsyncIterator[pb.CreateLargeJobRequest], context: Context
+        self, parts: AsyncIterator[pb.CreateLargeJobRequest], call: Call
     ) -> pb.CreateLargeJobResponse:
         part = await anext(parts, None)
         if part is None or not part.HasField("job"):
             raise Invalid("job", "must be in the first message.")
-        request, lists = part.job, _lists_of(part.job)
+        request, lists = part.job, self._spec_of(part.job)
         while True:
             await asyncio.to_thread(lists.extend, part.inputs, part.task_env)
             if part.last:
@@ -48,63 +50,76 @@ class JobService:
                 raise Invalid("job", "may be only in the first message.")
         if lists.is_empty:
             raise Invalid("inputs", "the list is empty, so there is nothing to run. Give at least one.")
-        return pb.CreateLargeJobResponse(job=await self._create(request, lists, context))
+        return pb.CreateLargeJobResponse(job=await self._create(request, lists, call))
 
-    async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.RetryJobResponse:
+    @for_writers
+    async def RetryJob(self, request: pb.RetryJobRequest, call: Call) -> pb.RetryJobResponse:
         amend, request_id = partial(requests.amended, request), requests.request_id_from(request)
-        return pb.RetryJobResponse(job=self._job(await self._app.intake.retry(request.job_id, amend, request_id)))
+        job_id = await self._app.intake.retry(request.job_id, amend, request_id, call.by)
+        return pb.RetryJobResponse(job=self._job(job_id))
 
-    async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
+    @for_readers
+    async def GetJob(self, request: pb.GetJobRequest, call: Call) -> pb.GetJobResponse:
         view = self._app.queries.view(request.job_id)
         job = self._job_to(view)
         job.spec.CopyFrom(spec_to(replace(self._app.queries.spec(request.job_id), policy=view.job.policy)))
         return pb.GetJobResponse(job=job)
 
-    async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
+    @for_readers
+    async def ListJobs(self, request: pb.ListJobsRequest, call: Call) -> pb.ListJobsResponse:
         size = pages.page_size(request.page_size)
         views = await self._app.queries.views(requests.filter_from(request), size + 1)
         jobs, token = pages.page_of(map(self._job_to, views), size, lambda job: (job.job_id,))
         return pb.ListJobsResponse(jobs=jobs, next_page_token=token)
 
-    async def WaitJob(self, request: pb.WaitJobRequest, context: Context) -> pb.WaitJobResponse:
+    @for_readers
+    async def WaitJob(self, request: pb.WaitJobRequest, call: Call) -> pb.WaitJobResponse:
         timeout = seconds_from("timeout", request.timeout) if request.HasField("timeout") else None
         await self._app.queries.wait(request.job_id, timeout)
         return pb.WaitJobResponse(job=self._job(request.job_id))
 
-    async def UpdateJob(self, request: pb.UpdateJobRequest, context: Context) -> pb.UpdateJobResponse:
+    @for_writers
+    async def UpdateJob(self, request: pb.UpdateJobRequest, call: Call) -> pb.UpdateJobResponse:
         priority = request.priority if request.HasField("priority") else None
         max_parallel = request.max_parallel if request.HasField("max_parallel") else None
-        await self._app.commands.update(request.job_id, priority, max_parallel)
+        await self._app.commands.update(request.job_id, priority, max_parallel, call.by)
         return pb.UpdateJobResponse(job=self._job(request.job_id))
 
-    async def CancelJob(self, request: pb.CancelJobRequest, context: Context) -> pb.CancelJobResponse:
+    @for_writers
+    async def CancelJob(self, request: pb.CancelJobRequest, call: Call) -> pb.CancelJobResponse:
         if request.HasField("task_index"):
-            await self._app.commands.cancel_task(request.job_id, request.task_index)
+            await self._app.commands.cancel_task(request.job_id, request.task_index, call.by)
         else:
-            await self._app.commands.cancel_known([request.job_id])
+            await self._app.commands.cancel_known([request.job_id], call.by)
         return pb.CancelJobResponse(job=self._job(request.job_id))
 
-    async def BatchCancelJobs(self, request: pb.BatchCancelJobsRequest, context: Context) -> pb.BatchCancelJobsResponse:
+    @for_writers
+    async def BatchCancelJobs(self, request: pb.BatchCancelJobsRequest, call: Call) -> pb.BatchCancelJobsResponse:
         checks.check_count("job_ids", request.job_ids, limits.IDS_PER_REQUEST)
-        return pb.BatchCancelJobsResponse(cancelled_job_ids=await self._app.commands.cancel(request.job_ids))
+        return pb.BatchCancelJobsResponse(cancelled_job_ids=await self._app.commands.cancel(request.job_ids, call.by))
 
-    async def SignalJob(self, request: pb.SignalJobRequest, context: Context) -> pb.SignalJobResponse:
+    @for_writers
+    async def SignalJob(self, request: pb.SignalJobRequest, call: Call) -> pb.SignalJobResponse:
         index, number = requests.task_index_from(request), requests.signal_from(request.signal)
-        return pb.SignalJobResponse(task_count=await self._app.commands.signal(request.job_id, index, number))
+        return pb.SignalJobResponse(task_count=await self._app.commands.signal(request.job_id, index, number, call.by))
 
-    async def HoldJob(self, request: pb.HoldJobRequest, context: Context) -> pb.HoldJobResponse:
-        await self._app.commands.hold(request.job_id)
+    @for_writers
+    async def HoldJob(self, request: pb.HoldJobRequest, call: Call) -> pb.HoldJobResponse:
+        await self._app.commands.hold(request.job_id, call.by)
         return pb.HoldJobResponse(job=self._job(request.job_id))
 
-    async def ReleaseJob(self, request: pb.ReleaseJobRequest, context: Context) -> pb.ReleaseJobResponse:
-        await self._app.commands.release(request.job_id)
+    @for_writers
+    async def ReleaseJob(self, request: pb.ReleaseJobRequest, call: Call) -> pb.ReleaseJobResponse:
+        await self._app.commands.release(request.job_id, call.by)
         return pb.ReleaseJobResponse(job=self._job(request.job_id))
 
-    async def DeleteJob(self, request: pb.DeleteJobRequest, context: Context) -> pb.DeleteJobResponse:
-        await self._app.commands.delete(request.job_id)
+    @for_writers
+    async def DeleteJob(self, request: pb.DeleteJobRequest, call: Call) -> pb.DeleteJobResponse:
+        await self._app.commands.delete(request.job_id, call.by)
         return pb.DeleteJobResponse()
 
-    async def ListTasks(self, request: pb.ListTasksRequest, context: Context) -> pb.ListTasksResponse:
+    @for_readers
+    async def ListTasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
         size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 1)
         states = requests.states_from("states", request.states, TASK_STATES) or list(TASK_STATES)
         start = min(after[0], limits.HIGHEST_INDEX) + 1 if after else 0
@@ -112,16 +127,19 @@ class JobService:
         tasks, token = pages.page_of(map(task_to, found), size, lambda task: (task.task_index,))
         return pb.ListTasksResponse(tasks=tasks, next_page_token=token)
 
-    async def ListFailures(self, request: pb.ListFailuresRequest, context: Context) -> pb.ListFailuresResponse:
+    @for_readers
+    async def ListFailures(self, request: pb.ListFailuresRequest, call: Call) -> pb.ListFailuresResponse:
         return pb.ListFailuresResponse(groups=map(failure_group_to, await self._app.tasks.failures(request.job_id)))
 
-    async def ListAttempts(self, request: pb.ListAttemptsRequest, context: Context) -> pb.ListAttemptsResponse:
+    @for_readers
+    async def ListAttempts(self, request: pb.ListAttemptsRequest, call: Call) -> pb.ListAttemptsResponse:
         size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 2)
         found = await self._app.tasks.attempts(request.job_id, requests.task_index_from(request), after, size + 1)
         attempts, token = pages.page_of(map(attempt_to, found), size, lambda last: (last.task_index, last.attempt))
         return pb.ListAttemptsResponse(attempts=attempts, next_page_token=token)
 
-    async def ReadLog(self, request: pb.ReadLogRequest, context: Context) -> AsyncIterator[pb.ReadLogResponse]:
+    @for_readers
+    async def ReadLog(self, request: pb.ReadLogRequest, call: Call) -> AsyncIterator[pb.ReadLogResponse]:
         async for attempt, piece in self._app.logs.read(requests.log_query_from(request)):
             yield pb.ReadLogResponse(
                 data=piece.data,
@@ -131,18 +149,17 @@ class JobService:
                 dropped_bytes=piece.dropped,
             )
 
-    async def WatchEvents(
-        self, request: pb.WatchEventsRequest, context: Context
-    ) -> AsyncIterator[pb.WatchEventsResponse]:
+    @for_readers
+    async def WatchEvents(self, request: pb.WatchEventsRequest, call: Call) -> AsyncIterator[pb.WatchEventsResponse]:
         checks.check_not_negative("after_sequence", request.after_sequence)
         job_id = request.job_id if request.HasField("job_id") else None
         async for sequence, event in self._app.queries.events(job_id, request.after_sequence, request.follow):
             yield pb.WatchEventsResponse(event=event_to(sequence, event))
 
-    async def _create(self, request: pb.CreateJobRequest, task_lists: TaskLists, context: Context) -> job_pb2.Job:
-        spec, lists = task_lists.finish()
-        job_id = await self._app.intake.submit(requests.submission_from(request, spec, self._app.account.name), lists)
-        warn(context, self._app.launches.warnings(spec))
+    async def _create(self, request: pb.CreateJobRequest, submitted: SpecWithLists, call: Call) -> job_pb2.Job:
+        spec, lists = submitted.finish()
+        job_id = await self._app.intake.submit(requests.submission_from(request, spec, call.by.user), lists)
+        call.warn(self._app.launches.warnings(spec))
         return self._job(job_id)
 
     def _job(self, job_id: int) -> job_pb2.Job:
@@ -151,6 +168,5 @@ class JobService:
     def _job_to(self, view: JobView) -> job_pb2.Job:
         return job_to(view, self._app.queries.wait_reason(view.job.id))
 
-
-def _lists_of(request: pb.CreateJobRequest) -> TaskLists:
-    return TaskLists(request.spec, spec_from(request.spec, JobSpec()))
+    def _spec_of(self, request: pb.CreateJobRequest) -> SpecWithLists:
+        return SpecWithLists(request.spec, JobSpec(), self._app.settings.spec_limits)

@@ -1,4 +1,4 @@
-"""Takes in a job's `inputs` and `task_env`, which may arrive in many messages."""
+"""Takes in a job's spec with its `inputs` and `task_env`, which may arrive in many messages."""
 
 import json
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.api.specs import env_from
+from batchctl.api.specs import env_from, spec_from
 from batchctl.app.intake import Lists
 from batchctl.core import checks, limits
 from batchctl.core.errors import Invalid, echo
+from batchctl.core.limits import SpecLimits
 from batchctl.core.spec import JobSpec
 from batchctl.ostext import from_wire
 from batchctl.store.lists import ListBuilder
@@ -19,9 +20,10 @@ _INPUT_BYTES = limits.ARGUMENT_BYTES - len("BATCH_INPUT=")
 _MOST_BYTES_A_CHARACTER = 4
 
 
-class TaskLists:
-    def __init__(self, message: spec_pb2.JobSpec, spec: JobSpec) -> None:
-        self._spec = spec
+class SpecWithLists:
+    def __init__(self, message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits) -> None:
+        self._spec = spec_from(message, defaults, allowed)
+        self._most_tasks = allowed.tasks
         self._stated_count = message.task_count if message.HasField("task_count") else None
         self._inputs, self._task_env = ListBuilder(), ListBuilder()
         self.extend(message.inputs, message.task_env)
@@ -36,8 +38,7 @@ class TaskLists:
         if task_env:
             self._task_env.extend(self._checked_env(position, entry) for position, entry in enumerate(task_env))
         for field, built in self._by_field().items():
-            if built.length > limits.TASKS:
-                raise Invalid(field, f"has more than {limits.TASKS:,} entries, which is the limit. Split the job.")
+            checks.check_limit(field, built.length, "entries or more", self._most_tasks)
             if built.size > limits.LIST_BYTES:
                 raise Invalid(field, f"takes more than {units.size(limits.LIST_BYTES)}, the limit. Split the job.")
 

@@ -1,7 +1,7 @@
 """`batchctl.v1.NodeService`."""
 
+from batchctl.api.access import Call, for_readers
 from batchctl.api.policies import shape_to
-from batchctl.api.statuses import Context
 from batchctl.app.app import App
 from batchctl.v1 import node_service_pb2 as pb
 
@@ -12,7 +12,8 @@ class NodeService:
     def __init__(self, app: App) -> None:
         self._app = app
 
-    async def ListNodes(self, request: pb.ListNodesRequest, context: Context) -> pb.ListNodesResponse:
+    @for_readers
+    async def ListNodes(self, request: pb.ListNodesRequest, call: Call) -> pb.ListNodesResponse:
         return pb.ListNodesResponse(
             nodes=[
                 pb.Node(name=name, total=shape_to(capacity.shape), used=shape_to(used), gpu_ids=capacity.gpus)

@@ -6,7 +6,7 @@ import struct
 from functools import lru_cache
 from urllib.parse import unquote
 
-from batchctl.app.settings import Address
+from batchctl.app.addresses import Address
 
 # From linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
 _NETLINK_SOCK_DIAG = 4
@@ -27,8 +27,6 @@ class Peers:
 
     def is_own_user(self, peer: str) -> bool:
         """`peer` is gRPC's name for the caller. Any doubt is a no."""
-        if peer.startswith("unix"):
-            return True  # The home's mode has admitted it.
         try:
             return self._owner(_request(peer, self._listening_on)) == self._uid
         except (OSError, ValueError, struct.error):

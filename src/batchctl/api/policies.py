@@ -75,7 +75,7 @@ def shape_from(message: spec_pb2.Resources, shape: Shape) -> Shape:
         shape = replace(shape, memory=message.memory)
     checks.check_count("resources.named", message.named, limits.NAMED_RESOURCES)
     for name, amount in message.named.items():
-        checks.check_resource_name("resources.named", name)
+        checks.check_name("resources.named", name)
         checks.check_not_negative(f"resources.named[{name!r}]", amount)
     named = dict(shape.named) | dict(message.named)
     return replace(shape, named=tuple(sorted((name, amount) for name, amount in named.items() if amount)))

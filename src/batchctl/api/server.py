@@ -1,4 +1,4 @@
-"""Serves one home over gRPC, on a loopback port and on the Unix socket in the home."""
+"""Serves one home over gRPC, on a port and on the Unix socket in the home."""
 
 import asyncio
 import errno
@@ -7,19 +7,20 @@ import resource
 import signal
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from batchctl.api import admin_service, job_service, node_service, reflection
-from batchctl.api.handlers import handler_for
+from batchctl.api import admin_service, health, job_service, node_service, reflection, tls, token_service
+from batchctl.api.access import Gatekeeper
+from batchctl.api.handlers import Door
 from batchctl.api.peers import Peers
 from batchctl.api.skypilot import service as skypilot_service
 from batchctl.app import tenancy
+from batchctl.app.addresses import Address
 from batchctl.app.app import App, running_app
-from batchctl.app.settings import Address, Settings
+from batchctl.app.settings import Settings
 from batchctl.core.errors import CannotServe
 from batchctl.home import Home, socket_path
 
@@ -38,13 +39,19 @@ _OPTIONS = [
 ]
 _DESCRIPTORS_WANTED = 65_536
 _LEAVING_GRACE = 1.0
+_LEAST_SIZE_FOR_GRPC_TO_REFUSE = 16 * 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Listening:
+    grpc: Address
+    metrics: Address | None
 
 
 @dataclass(frozen=True, slots=True)
 class Startup:
-    on_ready: Callable[[Address, App], None]
-    # A server that a client starts takes a free port if its own is taken, and leaves the settings as they are.
-    on_demand: bool = False
+    on_ready: Callable[[Listening], None]
+    on_demand: bool = False  # A server that a client starts takes free ports if its own are taken.
     dispatch: bool = True
     totals: Mapping[str, int] = field(default_factory=dict)  # of named resources, to set first
 
@@ -55,57 +62,74 @@ def serve(home: Home, settings: Settings, startup: Startup) -> None:
     _raise_descriptor_limit()
     try:
         tenancy.check_vacant(home)
-        address = _free_address(settings.listen, startup.on_demand)
+        tenancy.check_whole(home)
+        credentials = tls.credentials(settings)
+        wanted = Listening(
+            _free_address(settings.listen, "--listen", startup.on_demand),
+            settings.metrics and _free_address(settings.metrics, "--metrics", startup.on_demand),
+        )
         tenancy.occupy(home)
         os.chdir("/")
-        asyncio.run(_serve(home, settings, startup, address))
+        asyncio.run(_serve(home, settings, startup, wanted, credentials))
     except OSError as error:
         raise CannotServe(f"cannot use {error.filename or home.path}: {error.strerror}.") from error
 
 
-async def _serve(home: Home, settings: Settings, startup: Startup, address: Address) -> None:
-    server = grpc.aio.server(options=_OPTIONS)
+async def _serve(
+    home: Home, settings: Settings, startup: Startup, wanted: Listening, credentials: grpc.ServerCredentials | None
+) -> None:
+    # gRPC's own refusal of a large request names no setting, so it is left only the very large.
+    largest = max(2 * settings.max_request_size, _LEAST_SIZE_FOR_GRPC_TO_REFUSE)
+    server = grpc.aio.server(options=[*_OPTIONS, ("grpc.max_receive_message_length", largest)])
+    address = _add_port(server, wanted.grpc, credentials)
+    async with AsyncExitStack() as stack:
+        app = await stack.enter_async_context(running_app(home, settings, dispatch=startup.dispatch))
+        # On a wildcard address we cannot tell which of ours a caller connected to, and so which socket is theirs.
+        needs_token = settings.require_token or address.is_wildcard
+        peers = None if needs_token else stack.enter_context(closing(Peers(address)))
+        names = _add_services(server, app, address, Gatekeeper(app.tokens, app.account.name, peers))
+        stack.callback(health.start(server, names, app).cancel)
+        server.add_insecure_port(f"unix:{socket_path(home.open())}")
+        metrics = stack.enter_context(app.metrics.served_on(wanted.metrics)) if app.metrics and wanted.metrics else None
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, app.should_leave.set)
+        tenancy.watch_for_eviction(home, app.should_leave.set)
+        for name, total in startup.totals.items():
+            await app.commands.set_total(name, total)
+        await server.start()
+        stack.push_async_callback(server.stop, _LEAVING_GRACE)
+        startup.on_ready(Listening(address, metrics))
+        await app.should_leave.wait()
+        app.watchers.close()
+
+
+def _add_port(server: grpc.aio.Server, wanted: Address, credentials: grpc.ServerCredentials | None) -> Address:
     try:
-        address = address._replace(port=server.add_insecure_port(str(address)))
+        port = (
+            server.add_secure_port(str(wanted), credentials) if credentials else server.add_insecure_port(str(wanted))
+        )
     except RuntimeError:
-        raise _port_taken(address) from None
-    async with running_app(home, settings, dispatch=startup.dispatch) as app:
-        with closing(Peers(address)) as peers:
-            health_service = await _add_services(server, app, address, peers)
-            server.add_insecure_port(f"unix:{socket_path(home.open())}")
-            if not startup.on_demand:
-                settings.remember(home)
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, app.should_leave.set)
-            tenancy.watch_for_eviction(home, app.should_leave.set)
-            for name, total in startup.totals.items():
-                await app.commands.set_total(name, total)
-            await server.start()
-            startup.on_ready(address, app)
-            await app.should_leave.wait()
-            await health_service.enter_graceful_shutdown()
-            app.watchers.close()
-            await server.stop(_LEAVING_GRACE)
+        raise _port_taken(wanted, "--listen") from None
+    return wanted._replace(port=port)
 
 
-async def _add_services(server: grpc.aio.Server, app: App, address: Address, peers: Peers) -> health.aio.HealthServicer:
+def _add_services(server: grpc.aio.Server, app: App, address: Address, gatekeeper: Gatekeeper) -> list[str]:
+    """Returns their names."""
     services = {
         skypilot_service.DESCRIPTOR: skypilot_service.JobsService(app),
         job_service.DESCRIPTOR: job_service.JobService(app),
         node_service.DESCRIPTOR: node_service.NodeService(app),
+        token_service.DESCRIPTOR: token_service.TokenService(app),
         admin_service.DESCRIPTOR: admin_service.AdminService(app, address),
     }
-    server.add_generic_rpc_handlers([handler_for(service, servicer, peers) for service, servicer in services.items()])
+    door = Door(app, gatekeeper)
+    server.add_generic_rpc_handlers([door.handler_for(service, servicer) for service, servicer in services.items()])
     names = [service.full_name for service in services]
-    health_service = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    for name in names:
-        await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable(server, [*names, health.SERVICE_NAME])
-    return health_service
+    return names
 
 
-def _free_address(wanted: Address, or_any: bool) -> Address:
+def _free_address(wanted: Address, flag: str, or_any: bool) -> Address:
     """Tried before anything is touched, and because gRPC's own refusal is a page of logging with no cause."""
     with socket.socket(socket.AF_INET6 if ":" in wanted.host else socket.AF_INET) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -113,15 +137,15 @@ def _free_address(wanted: Address, or_any: bool) -> Address:
             probe.bind(wanted)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
-                raise CannotServe(f"cannot listen on {wanted}: {error.strerror}. Choose another --listen.") from None
+                raise CannotServe(f"cannot listen on {wanted}: {error.strerror}. Choose another {flag}.") from None
             if not or_any:
-                raise _port_taken(wanted) from None
+                raise _port_taken(wanted, flag) from None
             return wanted._replace(port=0)
     return wanted
 
 
-def _port_taken(address: Address) -> CannotServe:
-    return CannotServe(f"{address} is already in use. Choose another port with --listen; port 0 takes a free one.")
+def _port_taken(address: Address, flag: str) -> CannotServe:
+    return CannotServe(f"{address} is already in use. Choose another port with {flag}; port 0 takes a free one.")
 
 
 def _raise_descriptor_limit() -> None:

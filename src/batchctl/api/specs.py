@@ -6,18 +6,17 @@ from msgspec.structs import replace
 
 from batchctl.api.policies import policy_from, policy_to
 from batchctl.api.times import duration_to, limit_from, seconds_from
-from batchctl.core import checks, limits
+from batchctl.core import checks
 from batchctl.core.errors import Invalid
+from batchctl.core.limits import SpecLimits
 from batchctl.core.spec import Inheritance, JobSpec, Step
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import spec_pb2
 
 
-def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec) -> JobSpec:
+def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits) -> JobSpec:
     """All but its lists, which `batchctl.api.lists` takes."""
-    if (size := message.ByteSize()) > limits.SPEC_BYTES:
-        remedy = "Send inputs with CreateLargeJob." if message.inputs else "Put long data in a file."
-        raise Invalid("spec", f"has {size:,} bytes, and the limit is {limits.SPEC_BYTES:,}. {remedy}")
+    checks.check_limit("steps", len(message.steps), "steps", allowed.steps)
     steps = _steps_from(message)
     return JobSpec(
         name=message.name or defaults.name,
@@ -75,7 +74,6 @@ def env_to(env: Mapping[str, str]) -> dict[str, str]:
 
 def _steps_from(message: spec_pb2.JobSpec) -> tuple[Step, ...]:
     _check_exactly_one("spec", command=message.command, run=message.run, steps=message.steps)
-    checks.check_count("steps", message.steps, limits.STEPS)
     steps = [_step_from(f"steps[{index}].", step) for index, step in enumerate(message.steps)]
     steps = steps or [_step_from("", spec_pb2.Step(command=message.command, run=message.run))]
     checks.check_order(steps)

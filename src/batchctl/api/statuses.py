@@ -1,5 +1,6 @@
 """Turns an exception into the status that a caller gets."""
 
+import asyncio
 import logging
 from typing import Any, NoReturn, TypeAlias
 
@@ -17,10 +18,6 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _MESSAGE_BYTES = 1000
 
 
-class Stranger(errors.Refusal):
-    """The caller is not known to be the server's own user."""
-
-
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
@@ -28,15 +25,22 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.WrongState: grpc.StatusCode.FAILED_PRECONDITION,
     errors.Exhausted: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
-    Stranger: grpc.StatusCode.UNAUTHENTICATED,
+    errors.Pruned: grpc.StatusCode.OUT_OF_RANGE,
+    errors.Stranger: grpc.StatusCode.UNAUTHENTICATED,
+    errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
 }
 
 
+def code_of(error: Exception) -> grpc.StatusCode:
+    return _CODES.get(type(error), grpc.StatusCode.INTERNAL)
+
+
 async def abort(context: Context, error: Exception) -> NoReturn:
-    code = _CODES.get(type(error))
-    if code is None:
+    if context.done():
+        raise asyncio.CancelledError  # The caller has left, which may well be the error.
+    code = code_of(error)
+    if code is grpc.StatusCode.INTERNAL:
         logger.error("a call failed", exc_info=error)
-        code = grpc.StatusCode.INTERNAL
         error = errors.Refusal(f"the server failed with {type(error).__name__}. Its log has the details.")
     status = status_pb2.Status(code=code.value[0], message=_cut(str(error)))
     if isinstance(error, errors.Invalid):

@@ -3,7 +3,7 @@
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from batchctl.core import limits
+from batchctl import units
 from batchctl.core.errors import Invalid
 
 _END_OF_YEAR_9999 = 253_402_300_799
@@ -11,7 +11,7 @@ _END_OF_YEAR_9999 = 253_402_300_799
 
 def seconds_from(field: str, duration: Duration) -> float:
     seconds = duration.seconds + duration.nanos / 1e9
-    if not 0 <= seconds <= limits.LONGEST_DURATION:
+    if not 0 <= seconds <= units.LONGEST_DURATION:
         raise Invalid(field, f"must be from zero to ten years, not {seconds:g} seconds.")
     return seconds
 

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
+from batchctl.app.callers import Caller
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
-from batchctl.app.task_logs import TaskLogs
+from batchctl.app.sweeper import Sweeper
 from batchctl.core import checks, control, ending, limits
 from batchctl.core.errors import NotFound, unknown_job
 from batchctl.core.records import Job
@@ -17,26 +18,29 @@ _Result = TypeVar("_Result")
 
 
 class Commands:
-    def __init__(self, commits: CommitLoop, committed: Committed, logs: TaskLogs) -> None:
+    def __init__(self, commits: CommitLoop, committed: Committed, sweeper: Sweeper) -> None:
         self._commits = commits
         self._committed = committed
-        self._logs = logs
+        self._sweeper = sweeper
 
-    async def cancel(self, job_ids: Collection[int]) -> list[int]:
+    async def cancel(self, job_ids: Collection[int], by: Caller) -> list[int]:
         """Cancels all of the jobs, or none if one is unknown. Returns those that had not been stopped yet."""
         if unknown := sorted(set(job_ids) - self._committed.find(job_ids).keys()):
             shown = ", ".join(map(str, unknown[:_IDS_ECHOED]))
             more = f" and {len(unknown) - _IDS_ECHOED:,} more" if len(unknown) > _IDS_ECHOED else ""
             raise NotFound(f"job_ids: there is no job {shown}{more}, so none was cancelled.")
-        return await self.cancel_known(job_ids)
+        return await self.cancel_known(job_ids, by)
 
-    async def cancel_known(self, job_ids: Collection[int]) -> list[int]:
-        return await self._commits.apply(lambda state, now: ending.on_cancel(state, job_ids, now))
+    async def cancel_known(
+        self, job_ids: Collection[int], by: Caller, also: Callable[[Job], bool] | None = None
+    ) -> list[int]:
+        """`also` picks further jobs, of those that the caller may change."""
 
-    async def cancel_all(self, user: str | None, also: Collection[int]) -> list[int]:
         def change(state: State, now: float) -> list[int]:
-            theirs = [live.job.id for live in state.live.values() if user in (None, live.job.user)]
-            return ending.on_cancel(state, [*also, *theirs], now)
+            for job_id in state.live.keys() & job_ids:
+                by.check_may_change(state.live[job_id].job)
+            picked = [n for n, live in state.live.items() if by.may_change(live.job) and also(live.job)] if also else []
+            return ending.on_cancel(state, [*job_ids, *picked], now)
 
         return await self._commits.apply(change)
 
@@ -51,48 +55,48 @@ class Commands:
         self._commits.is_dispatching = False
         return await self._commits.apply(change)
 
-    async def cancel_task(self, job_id: int, index: int) -> None:
+    async def cancel_task(self, job_id: int, index: int, by: Caller) -> None:
         self._committed.task_index(job_id, index)
-        await self._apply_to(job_id, lambda state, job, now: control.on_cancel_task(state, job, index, now))
+        await self._apply_to(job_id, by, lambda state, job, now: control.on_cancel_task(state, job, index, now))
 
     async def abort_added(self) -> None:
         await self._commits.apply(ending.on_abort_added)
 
-    async def hold(self, job_id: int) -> None:
-        await self._apply_to(job_id, control.on_hold)
+    async def hold(self, job_id: int, by: Caller) -> None:
+        await self._apply_to(job_id, by, control.on_hold)
 
-    async def release(self, job_id: int) -> None:
-        await self._apply_to(job_id, control.on_release)
+    async def release(self, job_id: int, by: Caller) -> None:
+        await self._apply_to(job_id, by, control.on_release)
 
-    async def update(self, job_id: int, priority: int | None, max_parallel: int | None) -> None:
+    async def update(self, job_id: int, priority: int | None, slots: int | None, by: Caller) -> None:
         checks.check_range("priority", priority or 0, 0, limits.HIGHEST_PRIORITY)
-        checks.check_not_negative("max_parallel", max_parallel or 0)
-        await self._apply_to(job_id, lambda state, job, now: control.on_update(state, job, priority, max_parallel, now))
+        checks.check_not_negative("max_parallel", slots or 0)
+        await self._apply_to(job_id, by, lambda state, job, now: control.on_update(state, job, priority, slots, now))
 
-    async def signal(self, job_id: int, index: int | None, number: int) -> int:
+    async def signal(self, job_id: int, index: int | None, number: int, by: Caller) -> int:
         """Returns to how many tasks it went."""
         self._committed.task_index(job_id, index)
-        return await self._apply_to(job_id, lambda state, job, _: control.on_signal(state, job, index, number))
+        return await self._apply_to(job_id, by, lambda state, job, _: control.on_signal(state, job, index, number))
 
-    async def delete(self, job_id: int) -> None:
-        async def job_then_logs() -> None:
-            await self._apply_to(job_id, control.on_delete)
-            await self._logs.delete(job_id)
+    async def delete(self, job_id: int, by: Caller) -> None:
+        async def job_then_remains() -> None:
+            await self._apply_to(job_id, by, control.on_delete)
+            await self._sweeper.tidy_up()
 
-        await asyncio.shield(job_then_logs())  # The logs must follow the job, even if the caller does not wait.
+        await asyncio.shield(job_then_remains())  # The logs must follow the job, even if the caller does not wait.
 
     async def set_total(self, name: str, total: int | None) -> None:
         """Sets how much there is of a named resource. None deletes it."""
-        checks.check_resource_name("name", name)
+        checks.check_name("name", name)
         checks.check_not_negative("total", total or 0)
         await self._commits.apply(lambda state, _: control.on_set_total(state, name, total))
 
-    async def _apply_to(self, job_id: int, change: Callable[[State, Job, float], _Result]) -> _Result:
+    async def _apply_to(self, job_id: int, by: Caller, change: Callable[[State, Job, float], _Result]) -> _Result:
         def to_the_job(state: State, now: float) -> _Result:
             job = self._commits.find(job_id)
             if job is None:
                 raise unknown_job(job_id)
             return change(state, job, now)
 
-        self._committed.job(job_id)  # One that is not committed yet does not exist for callers.
+        by.check_may_change(self._committed.job(job_id))
         return await self._commits.apply(to_the_job)

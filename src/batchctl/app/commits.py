@@ -10,11 +10,12 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
+from typing import ParamSpec, TypeVar
 
 from batchctl.app.committed import Committed
 from batchctl.app.launches import Launches
-from batchctl.app.watchers import ANY_JOB, Watchers
+from batchctl.app.watchers import ANY_JOB, WRITABILITY, Watchers
 from batchctl.core import timers, turn
 from batchctl.core.decision import Decision
 from batchctl.core.errors import Refusal, Unavailable
@@ -27,6 +28,7 @@ from batchctl.store.store import Store, StoreError
 
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
 
 # Alarms are set by a clock that neither steps nor runs in a suspend. They are at most this late for it.
 _LONGEST_SLEEP = 60.0
@@ -38,6 +40,7 @@ class CommitLoop:
         self, store: Store, engine: Engine, committed: Committed, watchers: Watchers, launches: Launches
     ) -> None:
         self.is_dispatching = True
+        self.observers: list[Callable[[Decision, float], None]] = []  # told of each commit, and how long it took
         self._store = store
         self._engine = engine
         self._committed = committed
@@ -81,6 +84,22 @@ class CommitLoop:
         self._is_due.set()
         await committed
         return result
+
+    async def write(
+        self, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result:
+        """Runs a transaction that is no business of `core`'s, between two commits."""
+        if self._fault or self._is_closing:
+            raise _unavailable(self._fault)
+        try:
+            return await self._loop.run_in_executor(self._thread, partial(work, *args, **kwargs))
+        except StoreError as error:
+            self._fail(error)
+            raise _unavailable(error) from error
+
+    @property
+    def is_writable(self) -> bool:
+        return self._fault is None
 
     def find(self, job_id: int) -> Job | None:
         """The job as it was last decided, whether or not that is committed yet."""
@@ -128,7 +147,10 @@ class CommitLoop:
         decision = self._under_way = self._decide()
         if decision.has_writes:
             self._committed.before_commit(decision)
+            start = time.perf_counter()
             await self._loop.run_in_executor(self._thread, self._store.writer.commit, decision)
+            for observe in self.observers:
+                observe(decision, time.perf_counter() - start)
             self._committed.after_commit(decision)
             self._watchers.wake([ANY_JOB, *decision.jobs, *decision.deleted])
         # Commit first: a crash after the spawn would otherwise run the task twice.
@@ -161,25 +183,28 @@ class CommitLoop:
         self._is_due.set()
 
     def _fail(self, error: Exception) -> None:
-        if error is not self._fault:
+        if self._fault is None:
             if isinstance(error, StoreError):
-                logger.error("cannot commit, and will try again: %s", error.orig)
+                logger.error("cannot commit, and will try again", extra={"cause": str(error.orig)})
             else:
                 logger.error("internal error; going back to the last commit", exc_info=error)
         self._fault = error
         self._is_due.set()
+        self._watchers.wake([WRITABILITY])
 
     async def _recover(self) -> None:
         while not self._is_closing:
             await asyncio.sleep(_RECOVERY_DELAY)
             try:
+                await self._loop.run_in_executor(self._thread, self._store.writer.probe)
                 self.state = self._load()
             except StoreError as error:
                 self._fail(error)
             else:
                 self._fault = None
                 self._resume()
-                self._watchers.wake([ANY_JOB, *self.state.live])
+                self._watchers.wake([ANY_JOB, WRITABILITY, *self.state.live])
+                logger.info("commits work again")
                 return
 
 

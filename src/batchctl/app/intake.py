@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from batchctl import units
+from batchctl.app.callers import Caller
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
 from batchctl.app.settings import Settings
@@ -35,15 +36,16 @@ class Intake:
         self._request_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def submit(self, submission: Submission, lists: Lists) -> int:
-        checks.check_spec(submission.spec, submission.inheritance)
+        checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
         if submission.request_id is None:
             return await self._submit(submission, lists)
         # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
         return await asyncio.shield(self._submit_once(submission, lists, submission.request_id))
 
-    async def retry(self, job_id: int, amend: Callable[[JobSpec], JobSpec], request_id: str | None) -> int:
+    async def retry(self, job_id: int, amend: Callable[[JobSpec], JobSpec], request_id: str | None, by: Caller) -> int:
         """Makes a job of the tasks of another that did not succeed."""
         job, old = self._committed.job(job_id), self._committed.submission(job_id)
+        by.check_may_change(job)
         if not job.state.is_final:
             raise WrongState(f"job_id: job {job_id} has not ended. Wait for it, or cancel it first.")
         if job.succeeded == job.total:
@@ -53,18 +55,18 @@ class Intake:
         succeeded = self._reader.task_indexes(job_id, 0, [TaskState.SUCCEEDED])
         subset = await asyncio.to_thread(old.indexes.without, succeeded)
         spec = amend(replace(old.spec, policy=replace(job.policy, held=False, start_after=None, after=())))
-        new = Submission(spec, old.user, old.inheritance, request_id, retry_of=job_id, subset=subset)
+        new = replace(old, spec=spec, request_id=request_id, remarks=None, retry_of=job_id, subset=subset)
         return await self.submit(new, lists={})
 
     async def add(self, submission: Submission) -> int:
         """Accepts a job that has nothing to run until `queue` follows."""
-        self._check_disk()
+        self._check_room()
         patience = self._settings.queue_within
         return await self._commits.apply(lambda state, now: admission.on_add(state, submission, patience, now))
 
     def check_queueable(self, job_id: int, spec: JobSpec) -> None:
         """Passes for a job that waits for its spec, and for one that has this very spec."""
-        checks.check_spec(spec, None)
+        checks.check_spec(spec, None, self._settings.spec_limits)
         state = self._committed.job(job_id).state
         if state is JobState.CREATED:
             return
@@ -94,7 +96,7 @@ class Intake:
             state.decision.lists.update(lists)
             return job_id
 
-        self._check_disk()
+        self._check_room()
         return await self._commits.apply(change)
 
     async def _submit_once(self, submission: Submission, lists: Lists, request_id: str) -> int:
@@ -103,16 +105,21 @@ class Intake:
             if job_id is None:
                 return await self._submit(submission, lists)
         earlier = self._committed.submission(job_id)
-        if (earlier.spec, earlier.retry_of) != (submission.spec, submission.retry_of):
+        if (earlier.spec, earlier.user, earlier.retry_of) != (submission.spec, submission.user, submission.retry_of):
             raise AlreadyExists(
                 f"request_id: {echo(request_id)} already made job {job_id}, from a different spec. Use a new id."
             )
         return job_id
 
-    def _check_disk(self) -> None:
-        free, floor = shutil.disk_usage(self._home.path).free, self._settings.disk_floor
+    def _check_room(self) -> None:
+        if len(self._commits.state.live) >= (most := self._settings.max_queued_jobs):
+            raise Exhausted(
+                f"{most:,} jobs are unfinished, which is the limit. Make one job of many tasks, or wait for some to "
+                "end. The server's setting max_queued_jobs raises the limit."
+            )
+        free, floor = shutil.disk_usage(self._home.path).free, self._settings.min_free_disk
         if free < floor:
             raise Exhausted(
                 f"the server's disk has {units.size(free)} free, and it takes no new jobs below "
-                f"{units.size(floor)}. Make room there."
+                f"{units.size(floor)} (the setting min_free_disk). Make room there, as with `batchctl rm`."
             )

@@ -8,24 +8,25 @@ from dataclasses import replace
 
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
-from batchctl.app.watchers import ANY_JOB, Watchers
-from batchctl.core.errors import unknown_job
+from batchctl.app.watchers import ANY_JOB, WRITABILITY, Watchers
+from batchctl.core.errors import Pruned, Unavailable, unknown_job
 from batchctl.core.events import Event
 from batchctl.core.explain import WaitReason, wait_reason
 from batchctl.core.records import Job
 from batchctl.core.room import Capacity
 from batchctl.core.spec import JobSpec, Shape
-from batchctl.store.reader import Reader
+from batchctl.store.store import Store
 from batchctl.store.views import JobFilter, JobView
 
 _SCAN_SIZE = 500
 
 
 class Queries:
-    def __init__(self, commits: CommitLoop, committed: Committed, reader: Reader, watchers: Watchers) -> None:
+    def __init__(self, commits: CommitLoop, committed: Committed, store: Store, watchers: Watchers) -> None:
         self._commits = commits
         self._committed = committed
-        self._reader = reader
+        self._reader = store.reader
+        self._stock = store.stock
         self._watchers = watchers
 
     def job(self, job_id: int) -> Job:
@@ -76,14 +77,32 @@ class Queries:
                     await watch.changed()
 
     async def events(self, job_id: int | None, after: int, follow: bool) -> AsyncIterator[tuple[int, Event]]:
+        # Who names no place to start asks for what is kept, and so cannot miss what was removed before.
+        forgiven = 0 if after or job_id is not None else self._stock.last_pruned_sequence()
         with self._watchers.watch(ANY_JOB if job_id is None else job_id) as watch:
             while True:
                 # Looked at before the read: a job's last events are committed along with its final state.
                 has_ended = job_id is not None and self.job(job_id).state.is_final
-                events = await asyncio.to_thread(self._reader.events_after, after, job_id, _SCAN_SIZE)
+                events = await asyncio.to_thread(self._read_events, job_id, after, forgiven)
                 for after, event in events:
                     yield after, event
                 if len(events) < _SCAN_SIZE:
                     if has_ended or not follow:
                         return
                     await watch.changed()
+
+    async def writability(self) -> AsyncIterator[bool]:
+        """Whether commits work: now, and after each change."""
+        with self._watchers.watch(WRITABILITY) as watch, suppress(Unavailable):
+            while True:
+                yield self._commits.is_writable
+                await watch.changed()
+
+    def _read_events(self, job_id: int | None, after: int, forgiven: int) -> list[tuple[int, Event]]:
+        events = self._reader.events_after(after, job_id, _SCAN_SIZE)
+        if (pruned := self._stock.last_pruned_sequence()) > max(after, forgiven):
+            if job_id is None:
+                raise Pruned(f"after_sequence: retention has removed events after {after}. Go on from {pruned}.")
+            if self._stock.has_lost_events(job_id):
+                raise Pruned(f"job_id: retention has removed the events of job {job_id}.")
+        return events

@@ -1,108 +1,102 @@
-"""What a server is started with."""
+"""What a server is started with. docs/operating.md describes each setting for operators."""
 
-import ipaddress
 import os
 import sys
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-import msgspec
-
-from batchctl.core.errors import CannotServe, echo
+from batchctl.app import setting_values as read
+from batchctl.app.addresses import Address
+from batchctl.core.errors import CannotServe
+from batchctl.core.limits import Limit, SpecLimits
 from batchctl.core.room import Capacity
 from batchctl.core.spec import MILLI
 from batchctl.engines.local import machine
-from batchctl.home import Home
+from batchctl.units import parse_duration, parse_size
 
-_GIB = 1024**3
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        host, colon, port = text.rpartition(":")
-        if not colon or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
-            raise CannotServe(f"cannot listen on {echo(text)}. Give HOST:PORT, such as 127.0.0.1:50051.")
-        host = "127.0.0.1" if host == "localhost" else host.removeprefix("[").removesuffix("]")
-        try:
-            is_loopback = ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            is_loopback = False
-        if not is_loopback:
-            raise CannotServe(
-                f"will not listen on {echo(text)}: a job runs code as this user, and only over loopback can "
-                "the server tell who calls. Use 127.0.0.1, and reach it from elsewhere through ssh -L."
-            )
-        return cls(host, int(port))
+_MIB = 1024**2
+_AGE, _COUNT, _SIZE = read.or_off(parse_duration), read.or_off(read.count), read.or_off(parse_size)
 
 
-_DEFAULT_ADDRESS = Address("127.0.0.1", 50051)
+def _setting(default: object, reader: Callable[[str], object], *, is_file: bool = False) -> Any:
+    return field(default=default, metadata={"read": reader, "is_file": is_file})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Settings:
-    listen: Address = _DEFAULT_ADDRESS
+    listen: Address = _setting(Address("127.0.0.1", 50051), Address.parse)
+    require_token: bool = _setting(False, read.switch)
+    tls_cert: str | None = _setting(None, read.or_off(read.file), is_file=True)
+    tls_key: str | None = _setting(None, read.or_off(read.file), is_file=True)
+    tls_client_ca: str | None = _setting(None, read.or_off(read.file), is_file=True)
+    allow_plaintext: bool = _setting(False, read.switch)
+    metrics: Address | None = _setting(None, read.or_off(Address.parse))
+    log_format: str = _setting("text", read.one_of("text", "json"))
+    log_level: str = _setting("info", read.one_of("info", "debug"))
+
     # None offers all that the server finds and may use.
-    cpus: float | None = None
-    memory: int | None = None
-    gpu_ids: tuple[str, ...] | None = None
+    cpus: float | None = _setting(None, read.cpus)
+    memory: int | None = _setting(None, parse_size)
+    gpus: int | None = _setting(None, read.count)
+    gpu_ids: tuple[str, ...] | None = _setting(None, read.gpu_ids)
     # The PATH of a task that inherits none.
-    path: str = f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}"
+    task_path: str = _setting(f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}", str)
     # How long an added job waits for QueueJob. Too low fails jobs whose script is still being uploaded; too
     # high keeps those of clients that died in every listing.
-    queue_within: float = 3600.0
-    # How much of one attempt's log is kept.
-    log_cap: int = 4 * _GIB
+    queue_within: float = _setting(3600.0, parse_duration)
+
+    # Too low refuses the SDK's lists, which come in messages of 1 MiB. Too high, and the reply of GetJob can
+    # pass the 4 MiB that other clients accept.
+    max_request_size: int = _setting(3 * _MIB, read.size_between("1KiB", "512MiB"))
+    max_env_size: int = _setting(_MIB, parse_size)
+    max_steps: int = _setting(100, read.count)
+    max_tasks: int = _setting(10_000_000, read.count)
+    max_queued_jobs: int = _setting(1_000_000, read.count)  # Each takes memory.
+    max_streams: int = _setting(10_000, read.count)
+    max_log_size: int = _setting(4096 * _MIB, read.size_between("1KiB", "1024TiB"))
     # With less free disk than this, new jobs and log writes stop, so that results can still be committed.
-    disk_floor: int = _GIB // 16
+    min_free_disk: int = _setting(64 * _MIB, parse_size)
 
-    @classmethod
-    def of_last_serve(cls, home: Home) -> Self:
-        try:
-            return msgspec.json.decode(home.last_settings.read_bytes(), type=cls)
-        except FileNotFoundError:
-            return cls()
-        except msgspec.DecodeError as error:
-            raise CannotServe(
-                f"{home.last_settings} is damaged ({error}). Delete it, or run `batchctl serve` to write it anew."
-            ) from error
+    # Retention. None keeps everything.
+    keep_jobs_for: float | None = _setting(None, _AGE)
+    keep_jobs_count: int | None = _setting(None, _COUNT)
+    keep_database_size: int | None = _setting(None, _SIZE)
+    keep_logs_for: float | None = _setting(None, _AGE)
+    keep_logs_size: int | None = _setting(None, _SIZE)
+    keep_events_for: float | None = _setting(None, _AGE)
+    keep_events_count: int | None = _setting(None, _COUNT)
 
+    @cached_property
+    def spec_limits(self) -> SpecLimits:
+        return SpecLimits(*(Limit(getattr(self, name), name) for name in ("max_env_size", "max_steps", "max_tasks")))
+
+    @cached_property
     def capacity(self) -> Capacity:
         return Capacity(
             cpu_milli=round((self.cpus or max(machine.usable_cpus(), 1)) * MILLI),
             memory=machine.usable_memory() if self.memory is None else self.memory,
-            gpus=machine.visible_gpus(self.path) if self.gpu_ids is None else self.gpu_ids,
+            gpus=self._offered_gpus(),
         )
 
-    def with_gpus(self, count: int | None, ids: list[str] | None) -> Self:
-        """Settles which GPUs are offered: those named, or the first `count`, or all."""
-        if ids is not None:
-            if len(set(ids)) < len(ids) or not all(map(machine.is_gpu_id, ids)):
-                raise CannotServe(f"{echo(','.join(ids))} names no GPUs. Give numbers or UUIDs, each once, as in 0,1.")
-            return replace(self, gpu_ids=tuple(ids))
-        found = machine.visible_gpus(self.path) if count != 0 else ()
-        if count and not found and "CUDA_VISIBLE_DEVICES" not in os.environ:
-            found = tuple(map(str, range(count)))  # With no driver to ask, the operator's word stands.
-        if count and count > len(found):
-            raise CannotServe(f"--gpus is {count}, but the server can see {len(found)}. Lower it, or give --gpu-ids.")
-        return replace(self, gpu_ids=found[:count])
+    def check(self) -> None:
+        """What no single value shows."""
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise CannotServe("TLS needs the server's certificate and its key. Give both --tls-cert and --tls-key.")
+        if not (self.listen.is_loopback or self.tls_cert or self.allow_plaintext):
+            raise CannotServe(
+                f"will not listen on {self.listen} without TLS: off loopback, anybody on the way could read a token "
+                "and run code with it. Give --tls-cert and --tls-key, or --allow-plaintext if you trust the network."
+            )
+        if self.gpus and self.gpus > len(self.capacity.gpus):
+            found = len(self.capacity.gpus)
+            raise CannotServe(f"--gpus is {self.gpus}, but the server can see {found}. Lower it, or give --gpu-ids.")
 
-    def remember(self, home: Home) -> None:
-        """For the servers that clients start. They will not be under this one's taskset or cgroup."""
-        settings = self
-        if self.cpus is None and machine.usable_cpus() < (os.cpu_count() or 1):
-            settings = replace(settings, cpus=max(machine.usable_cpus(), 1))
-        if self.memory is None and machine.usable_memory() < machine.installed_memory():
-            settings = replace(settings, memory=machine.usable_memory())
-        unfinished = home.last_settings.with_suffix(".new")
-        with open(unfinished, "wb") as file:
-            file.write(msgspec.json.encode(settings))
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(home.last_settings)
+    def _offered_gpus(self) -> tuple[str, ...]:
+        if self.gpu_ids is not None or self.gpus == 0:
+            return (self.gpu_ids or ())[: self.gpus]
+        found = machine.visible_gpus(self.task_path)
+        if self.gpus and not found and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            return tuple(map(str, range(min(self.gpus, 1024))))  # With no driver to ask, the operator's word stands.
+        return found[: self.gpus]

@@ -6,19 +6,18 @@ that stalls or leaves costs nobody anything.
 
 import asyncio
 import os
-import shutil
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from batchctl.app.committed import Committed
 from batchctl.app.watchers import Watch, Watchers
-from batchctl.core.errors import Invalid, NotFound, echo
+from batchctl.core.errors import Invalid, NotFound, Pruned, echo
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.engines.engine import Engine
 from batchctl.logs import layout, reader
 from batchctl.logs.reader import Piece
-from batchctl.store.reader import Reader
+from batchctl.store.store import Store
 
 _PIECE_SIZE = 256 * 1024
 
@@ -37,10 +36,11 @@ class LogQuery:
 
 
 class TaskLogs:
-    def __init__(self, logs: Path, committed: Committed, store: Reader, watchers: Watchers, engine: Engine) -> None:
+    def __init__(self, logs: Path, committed: Committed, store: Store, watchers: Watchers, engine: Engine) -> None:
         self._logs = logs
         self._committed = committed
-        self._store = store
+        self._store = store.reader
+        self._stock = store.stock
         self._watchers = watchers
         self._engine = engine
 
@@ -59,11 +59,10 @@ class TaskLogs:
                 attempt_id = attempt_id._replace(number=attempt_id.number + 1)
                 query = replace(query, offset=0, last_lines=None, skip_lines=0)
 
-    async def delete(self, job_id: int) -> None:
-        await asyncio.to_thread(shutil.rmtree, self.directory(job_id), ignore_errors=True)
-
     async def publish(self, job_id: int, directory: str | None) -> list[str]:
         """Makes the job's directory exist, and links its `run.log` from `directory`. Returns warnings."""
+        if self._committed.job(job_id).state.is_final:
+            return []  # It is a repeat of the call that did so.
         own = self.directory(job_id)
         own.mkdir(parents=True, exist_ok=True)
         if directory is None or directory == str(own):
@@ -73,6 +72,8 @@ class TaskLogs:
 
     def _choose(self, query: LogQuery) -> AttemptId:
         job, index = self._committed.job(query.job_id), self._committed.task_index(query.job_id, query.task_index)
+        if job.state.is_final and not self.directory(job.id).exists() and self._stock.has_lost_logs(job.id):
+            raise Pruned(f"job_id: retention has removed the logs of job {job.id}.")
         attempts = self._store.task_attempts(job.id, index) if job.retried else []
         latest = max(len(attempts) - 1, 0)
         if query.attempt is None:

@@ -29,6 +29,14 @@ def check_vacant(home: Home) -> None:
         )
 
 
+def check_whole(home: Home) -> None:
+    if not home.database.exists() and any(log.name.isdecimal() for log in home.logs.glob("*/")):
+        raise CannotServe(
+            f"the database {home.database} is missing, but the home has logs of jobs. Put a backup in with "
+            f"`batchctl restore`, or move {home.path} aside."
+        )
+
+
 def occupy(home: Home) -> None:
     """Takes the home's lock for the rest of this process's life. The kernel releases it, however that ends."""
     _check_kernel()
@@ -78,11 +86,6 @@ def _check_directory(home: Home) -> None:
     if status.st_mode & stat.S_ISVTX or home.path == home.path.parent:
         raise CannotServe(
             f"{home.path} is shared by all users, and a home is closed to them. Choose a directory in it."
-        )
-    if not home.database.exists() and any(log.name.isdecimal() for log in home.logs.glob("*/")):
-        raise CannotServe(
-            f"the database {home.database} is missing, but the home has logs of jobs. Restore it from a backup, or "
-            f"move {home.path} aside."
         )
 
 

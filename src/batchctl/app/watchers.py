@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from batchctl.core.errors import Unavailable
 
 ANY_JOB = "any job"
+WRITABILITY = "writability"
 
 
 class Watch:
@@ -32,7 +33,7 @@ class Watch:
 
 
 class Watchers:
-    """A topic is a job's id, ANY_JOB, or the (job id, task index) of a task whose log grew."""
+    """A topic is a job's id, ANY_JOB, WRITABILITY, or the (job id, task index) of a task whose log grew."""
 
     def __init__(self) -> None:
         self._watches: dict[Hashable, set[Watch]] = defaultdict(set)

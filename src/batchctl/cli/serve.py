@@ -1,57 +1,76 @@
-"""`serve`."""
+"""`serve` and `restore`, which work on a home in this process."""
 
 import signal
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from batchctl.cli import parsing
 from batchctl.home import Home
 
-_INT32_MAX = 2**31 - 1
+HomeOption = Annotated[str | None, Option("--home", metavar="DIR", help="Default: $BATCHCTL_HOME.")]
+_ALL = "Default: all that it may use."
 
 
 def serve(
-    home: Annotated[str | None, Option("--home", metavar="DIR", help="Default: $BATCHCTL_HOME.")] = None,
+    home: HomeOption = None,
+    config: Annotated[str | None, Option("--config", metavar="FILE", help="Default: config.toml in the home.")] = None,
     listen: Annotated[
-        str, Option("--listen", metavar="HOST:PORT", help="A loopback address. Port 0 takes a free one.")
-    ] = "127.0.0.1:50051",
-    cpus: Annotated[
-        float | None, Option("--cpus", parser=parsing.cpus, metavar="N", help="Default: all that it may use.")
+        str | None, Option("--listen", metavar="HOST:PORT", help="Port 0 takes a free one. Default: 127.0.0.1:50051.")
     ] = None,
-    memory: Annotated[
-        int | None, Option("--memory", parser=parsing.size, metavar="SIZE", help="Default: all that it may use.")
-    ] = None,
-    gpus: Annotated[
-        int | None, Option("--gpus", min=0, max=1024, metavar="N", help="Only this many. Default: all that it finds.")
-    ] = None,
+    cpus: Annotated[float | None, Option("--cpus", parser=parsing.cpus, metavar="N", help=_ALL)] = None,
+    memory: Annotated[int | None, Option("--memory", parser=parsing.size, metavar="SIZE", help=_ALL)] = None,
+    gpus: Annotated[int | None, Option("--gpus", min=0, metavar="N", help="Default: all that it finds.")] = None,
     gpu_ids: Annotated[
         str | None, Option("--gpu-ids", metavar="A,B", help="Only these, as CUDA_VISIBLE_DEVICES names them.")
     ] = None,
     resources: Annotated[
         list[str] | None, Option("--resource", metavar="NAME=N", help="Set the total of a named resource.")
     ] = None,
-    queue_within: Annotated[
-        float | None,
-        Option("--queue-within", parser=parsing.duration, metavar="D", help="From AddJob to QueueJob. Default: 1h."),
+    require_token: Annotated[bool, Option("--require-token", help="Even of our own user, as behind a proxy.")] = False,
+    tls_cert: Annotated[str | None, Option("--tls-cert", metavar="FILE", help="Speak TLS, as this.")] = None,
+    tls_key: Annotated[str | None, Option("--tls-key", metavar="FILE", help="The certificate's key.")] = None,
+    tls_client_ca: Annotated[
+        str | None, Option("--tls-client-ca", metavar="FILE", help="Demand client certificates that this has signed.")
+    ] = None,
+    allow_plaintext: Annotated[bool, Option("--allow-plaintext", help="Listen off loopback without TLS.")] = False,
+    metrics: Annotated[str | None, Option("--metrics", metavar="HOST:PORT", help="Serve Prometheus there.")] = None,
+    others: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting of the configuration file.")
     ] = None,
 ) -> None:
     """Run the server in the foreground. Servers that start on demand later get the same settings."""
     if gpus is not None and gpu_ids is not None:
         raise typer.BadParameter("give either --gpus or --gpu-ids.")
-    ids = None if gpu_ids is None else [entry.strip() for entry in gpu_ids.split(",")]
-    totals = _totals(resources)
+    named = {
+        "listen": listen,
+        "cpus": cpus,
+        "memory": memory and f"{memory}B",
+        "gpus": gpus,
+        "gpu_ids": gpu_ids,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+        "tls_client_ca": tls_client_ca,
+        "metrics": metrics,
+        "require_token": require_token or None,
+        "allow_plaintext": allow_plaintext or None,
+    }
+    flags = parsing.pairs("--set", others) | {name: str(value) for name, value in named.items() if value is not None}
+    totals = {name: parsing.count(total) for name, total in parsing.pairs("--resource", resources).items()}
 
-    from batchctl.cli.serving import Offer, serve_in_foreground
+    from batchctl.cli.serving import serve_in_foreground
 
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-    serve_in_foreground(Home.locate(home), listen, Offer(cpus, memory, gpus, ids, totals), queue_within)
+    serve_in_foreground(Home.locate(home), config, flags, totals)
 
 
-def _totals(texts: list[str] | None) -> dict[str, int]:
-    totals = parsing.pairs("--resource", texts)
-    for name, total in totals.items():
-        if not total.isdecimal() or len(total) > 10 or int(total) > _INT32_MAX:
-            raise typer.BadParameter(f"the total of {name!r} is not a whole number.", param_hint="--resource")
-    return {name: int(total) for name, total in totals.items()}
+def restore(
+    backup: Annotated[Path, Argument(metavar="FILE", exists=True, dir_okay=False, resolve_path=True)],
+    home: HomeOption = None,
+) -> None:
+    """Put a backup in place of the home's database, while no server runs."""
+    from batchctl.cli.serving import restore_home
+
+    restore_home(Home.locate(home), backup)

@@ -59,6 +59,7 @@ def _accept(state: State, submission: Submission, now: float, queue_by: float | 
         created_at=now,
         total=len(indexes),
         next_task=indexes.start,
+        claimed_user=submission.claimed_user,
         retry_of=submission.retry_of,
         queue_by=queue_by,
     )

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence, Sized
 
 from batchctl.core import limits
 from batchctl.core.errors import Invalid, echo
+from batchctl.core.limits import Limit, SpecLimits
 from batchctl.core.spec import Inheritance, JobSpec, Policy, Step
 
 _POINTER_BYTES = 8
-_RESOURCE_NAME = re.compile(rf"[\w.-]{{1,{limits.RESOURCE_NAME_LENGTH}}}", re.ASCII)
+_NAME = re.compile(rf"[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
 # The runner takes on a submitter's limits while it starts the task, and needs this much itself.
 _LEAST_LIMITS = {
     "as": 64 * 1024 * 1024,
@@ -23,7 +24,7 @@ _LEAST_LIMITS = {
 }
 
 
-def check_spec(spec: JobSpec, inheritance: Inheritance | None) -> None:
+def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimits) -> None:
     check_label("name", spec.name)
     check_count("labels", spec.labels, limits.LABELS)
     for key, value in spec.labels.items():
@@ -35,6 +36,7 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None) -> None:
     check_text("output_dir", spec.output_dir, limits.PATH_BYTES)
     if spec.input_root and not (spec.inputs and spec.output_dir):
         raise Invalid("input_root", "only says where outputs go. Give inputs and output_dir too, or leave it out.")
+    check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
     _check_policy(spec.policy)
     check_env("env", spec.env)
     check_env("secrets", spec.secrets)
@@ -44,7 +46,9 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None) -> None:
         _check_inheritance(inheritance)
     env_bytes = _env_bytes({**(inheritance.env if inheritance else {}), **spec.env, **spec.secrets})
     for step in spec.steps:
-        _check_room("command" if step.command else "env", env_bytes + _env_bytes(step.env) + _exec_bytes(step.command))
+        step_bytes = env_bytes + _env_bytes(step.env)
+        check_limit("env", step_bytes, "bytes of variables", allowed.env_bytes)
+        _check_room("command" if step.command else "env", step_bytes + _exec_bytes(step.command))
 
 
 def check_step(prefix: str, step: Step) -> None:
@@ -61,14 +65,15 @@ def check_step(prefix: str, step: Step) -> None:
     check_env(f"{prefix}env", step.env)
 
 
-def check_resource_name(field: str, name: str) -> None:
-    if not _RESOURCE_NAME.fullmatch(name):
-        rule = f"up to {limits.RESOURCE_NAME_LENGTH} letters, digits, '_', '.' and '-'"
-        raise Invalid(field, f"{echo(name)} cannot name a resource. Use {rule}.")
+def check_name(field: str, name: str) -> None:
+    """Of a resource or a token."""
+    if not _NAME.fullmatch(name):
+        rule = f"up to {limits.NAME_LENGTH} letters, digits, '_', '.', '@' and '-'"
+        raise Invalid(field, f"{echo(name)} cannot be a name. Use {rule}.")
 
 
 def check_script(field: str, script: str) -> None:
-    check_text(field, script, limits.SPEC_BYTES)
+    _check_no_nul(field, script)
     if script.isspace():
         raise Invalid(field, "there is nothing to run: the script is blank.")
 
@@ -78,8 +83,7 @@ def check_label(field: str, text: str) -> None:
 
 
 def check_text(field: str, text: str, most_bytes: int) -> None:
-    if "\0" in text:
-        raise Invalid(field, "holds a NUL character, which no program can be given. Remove it.")
+    _check_no_nul(field, text)
     if (size := _bytes(text)) > most_bytes:
         raise Invalid(field, f"has {size:,} bytes, and the limit is {most_bytes:,}. Put long data in a file.")
 
@@ -87,6 +91,14 @@ def check_text(field: str, text: str, most_bytes: int) -> None:
 def check_count(field: str, items: Sized, most: int) -> None:
     if len(items) > most:
         raise Invalid(field, f"has {len(items):,} entries, and the limit is {most:,}. Send fewer at a time.")
+
+
+def check_limit(field: str, amount: int, noun: str, limit: Limit) -> None:
+    if amount > limit.most:
+        problem = (
+            f"has {amount:,} {noun}, and the limit is {limit.most:,}. The server's setting {limit.setting} raises it."
+        )
+        raise Invalid(field, problem)
 
 
 def check_not_negative(field: str, number: int) -> None:
@@ -106,9 +118,14 @@ def check_env(field: str, env: Mapping[str, str]) -> None:
         check_text(f"{field}[{echo(key)}]", f"{key}={value}", limits.ARGUMENT_BYTES)
 
 
+def _check_no_nul(field: str, text: str) -> None:
+    if "\0" in text:
+        raise Invalid(field, "holds a NUL character, which no program can be given. Remove it.")
+
+
 def _check_policy(policy: Policy) -> None:
     check_range("priority", policy.priority, 0, limits.HIGHEST_PRIORITY)
-    check_range("task_count", policy.task_count, 1, limits.TASKS)
+    check_range("task_count", policy.task_count, 1, limits.HIGHEST_INDEX + 1)
     check_range("first_task_index", policy.first_index, 0, limits.HIGHEST_INDEX + 1 - policy.task_count)
     check_not_negative("max_parallel", policy.max_parallel or 0)
     check_not_negative("max_failures", policy.max_failures or 0)

@@ -43,4 +43,4 @@ class Decision(Struct):
 
     @property
     def has_writes(self) -> bool:
-        return bool(self.jobs or self.totals or self.events)
+        return bool(self.jobs or self.deleted or self.totals or self.events)

@@ -32,6 +32,18 @@ class Exhausted(Refusal):
     """The request passes a limit of the server. Ask for less, or make room."""
 
 
+class Pruned(Refusal):
+    """Retention has removed what the request asks for."""
+
+
+class Stranger(Refusal):
+    """The caller is not known."""
+
+
+class Forbidden(Refusal):
+    """The caller is known, and may not do this."""
+
+
 class Unavailable(Refusal):
     """The server cannot do it just now. Try again."""
 

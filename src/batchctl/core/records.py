@@ -40,6 +40,7 @@ class Job(Struct, frozen=True):
     total: int
     # Tasks from this index on have never been handed out. They are a range, not objects or rows.
     next_task: int
+    claimed_user: str | None = None  # the name that a caller with a token gave itself
     retry_of: int | None = None
     queue_by: float | None = None  # set if the job was added first and queued later, or never
     started_at: float | None = None
@@ -53,6 +54,11 @@ class Job(Struct, frozen=True):
     failed: int = 0
     cancelled: int = 0
     retried: int = 0  # attempts, not tasks
+
+    @property
+    def username(self) -> str:
+        """What SkyPilot's clients know its user as."""
+        return self.user if self.claimed_user is None else self.claimed_user
 
     @property
     def is_stopping(self) -> bool:

@@ -120,6 +120,7 @@ class Submission(Struct, frozen=True):
     inheritance: Inheritance | None = None
     request_id: str | None = None
     remarks: Remarks | None = None
+    claimed_user: str | None = None
     retry_of: int | None = None
     subset: IndexSet | None = None  # the tasks to retry
 

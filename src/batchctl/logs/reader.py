@@ -1,6 +1,7 @@
 """Reads a log that may still be growing. No file stays open between calls, so a reader can leak none."""
 
 import bisect
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ class Piece:
 def size(log: str) -> int:
     """How much the task has written, whether or not it was kept."""
     try:
-        stored = os.stat(log).st_size
+        stored = os.lstat(log).st_size
     except FileNotFoundError:
         stored = 0
     return max([stored, *(end for _, end in _gaps(log))])
@@ -76,8 +77,11 @@ def with_times(log: str, piece: Piece, start_time: float) -> Iterator[Piece]:
 @contextmanager
 def _opened(path: str) -> Iterator[int | None]:
     try:
-        fd = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
+        # A task could leave a link or a FIFO in a log's place. A reader is shown nothing but logs.
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ELOOP):
+            raise
         yield None
         return
     try:

@@ -62,11 +62,12 @@ class LogWriter:
         return os.pwrite(self._fd, data, offset)
 
     def _create(self) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # After a restore, an attempt can come a second time.
         try:
-            return os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+            return os.open(self._path, flags, 0o600)
         except FileNotFoundError:
             os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            return os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+            return os.open(self._path, flags, 0o600)
 
     def _trim(self) -> None:
         """Keeps the first half of the cap, and between a quarter and a half of it at the end."""

@@ -2,17 +2,25 @@
 
 import sqlite3
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
 
 # How long a statement waits for a lock that another program holds. Within the server there is one writer.
-_BUSY_TIMEOUT = 5.0
+BUSY_TIMEOUT = 5.0
+_WRITING = (
+    "auto_vacuum=INCREMENTAL",  # It lets free pages be given back, and can be chosen only while the file is empty.
+    "journal_mode=WAL",
+    "synchronous=FULL",
+    "foreign_keys=ON",
+    "secure_delete=ON",  # Otherwise the secrets of a deleted job would stay in the file's free pages.
+    f"journal_size_limit={16 * 1024 * 1024}",
+)
 
 
 def for_writing(path: Path) -> Engine:
-    # Without secure_delete, the secrets of a deleted job would stay in the file's free pages.
-    engine = _engine(path, "mode=rwc", ["journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=ON"])
+    engine = _engine(path, "mode=rwc", _WRITING)
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
@@ -33,10 +41,19 @@ def for_inspecting(path: Path) -> Engine:
     return _engine(path, "mode=ro" if has_wal else "immutable=1", [])
 
 
+def copy(source: Path, target: Path) -> None:
+    """Copies a database as it is at one moment, while others go on writing it. Raises sqlite3.Error."""
+    with (
+        closing(sqlite3.connect(f"{source.as_uri()}?mode=ro", uri=True, timeout=BUSY_TIMEOUT)) as reading,
+        closing(sqlite3.connect(target)) as writing,
+    ):
+        reading.backup(writing)
+
+
 def _engine(path: Path, options: str, pragmas: Sequence[str]) -> Engine:
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(
-            f"{path.as_uri()}?{options}", uri=True, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+            f"{path.as_uri()}?{options}", uri=True, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
         )
         for pragma in pragmas:
             connection.execute(f"PRAGMA {pragma}")

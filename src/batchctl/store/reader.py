@@ -1,11 +1,10 @@
-"""Every query. They see committed state only, and none waits for the writer."""
+"""The queries about jobs."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, Executable, bindparam, func, select, tuple_
+from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl.core.events import Event
 from batchctl.core.records import Attempt, AttemptId, Failure, Job
@@ -13,6 +12,7 @@ from batchctl.core.spec import Inheritance, JobSpec, Remarks, Submission
 from batchctl.core.state import LiveRecords
 from batchctl.core.states import JobState, TaskState
 from batchctl.store import lists, rows
+from batchctl.store.readings import Readings
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -32,7 +32,7 @@ _JOBS = select(jobs).where(jobs.c.id.in_(bindparam("ids", expanding=True)))
 _NEWEST_JOB_ID = select(func.max(jobs.c.id))
 _REQUESTED_JOB_ID = select(submissions.c.job_id).where(submissions.c.request_id == bindparam("request_id"))
 _SUBMISSION = (
-    select(submissions, jobs.c.user, jobs.c.retry_of, inheritances.c.content)
+    select(submissions, jobs.c.user, jobs.c.claimed_user, jobs.c.retry_of, inheritances.c.content)
     .select_from(submissions.join(jobs).outerjoin(inheritances))
     .where(submissions.c.job_id == bindparam("id"))
 )
@@ -60,16 +60,8 @@ _BATCH = 10_000
 
 
 class Reader:
-    """Any thread may use it: each has a connection of its own."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._connections: dict[int, Connection] = {}
-
-    def close(self) -> None:
-        for connection in self._connections.values():
-            connection.close()
-        self._engine.dispose()
+    def __init__(self, readings: Readings) -> None:
+        self._all = readings.all
 
     def live_records(self) -> LiveRecords:
         unfinished = attempts.c.state.in_([state.value for state in TaskState if not state.is_final])
@@ -105,6 +97,7 @@ class Reader:
                 inheritance=rows.from_json(row.content, Inheritance) if row.content else None,
                 request_id=row.request_id,
                 remarks=_remarks_from(row),
+                claimed_user=row.claimed_user,
                 retry_of=row.retry_of,
                 subset=rows.subset_from(row.subset),
             )
@@ -175,13 +168,6 @@ class Reader:
             for row in found
         ]
 
-    def _all(self, query: Executable, **parameters: object) -> Sequence[Any]:
-        """Reads to the end at once, since a query left open would keep seeing an old commit."""
-        thread = threading.get_ident()
-        if thread not in self._connections:
-            self._connections[thread] = self._engine.connect()
-        return self._connections[thread].execute(query, parameters).all()
-
 
 def _remarks_from(row: Any) -> Remarks | None:
     return rows.from_json(row.remarks, Remarks) if row.remarks else None
@@ -200,6 +186,8 @@ def _conditions(wanted: JobFilter) -> Iterator[ColumnElement[bool]]:
         yield jobs.c.id.in_(select(labels.c.job_id).where(labels.c.key == key, labels.c.value == value))
     if wanted.user is not None:
         yield jobs.c.user == wanted.user
+    if wanted.username is not None:
+        yield func.coalesce(jobs.c.claimed_user, jobs.c.user) == wanted.username
     if wanted.min_id is not None:
         yield jobs.c.id >= wanted.min_id
     if wanted.max_id is not None:

@@ -1,6 +1,7 @@
 """Brings a database to the schema of this version, or says why it cannot be used."""
 
 import os
+import sqlite3
 from pathlib import Path
 
 from sqlalchemy import Connection, inspect, text
@@ -17,23 +18,25 @@ _CHECK_WHOLE_BELOW = 64 * 1024 * 1024
 def prepare(path: Path) -> None:
     if not path.exists():
         _create(path)
-    elif _revision(path) < tables.REVISION:
+    elif (revision := check(path)) < tables.REVISION:
+        _back_up(path, path.with_name(f"{path.name}.schema-{revision}.backup"))
         _migrate(path)
 
 
-def damaged(path: Path, cause: object) -> CannotServe:
-    return CannotServe(
-        f"the database {path} is damaged ({cause}). Restore it from a backup, or move {path.parent} aside."
-    )
+def check(path: Path, *, thoroughly: bool = False) -> int:
+    """Returns the database's revision. It changes nothing, and raises CannotServe if the file cannot be used."""
+    engine = connections.for_inspecting(path)
+    try:
+        with engine.connect() as connection:
+            return _checked_revision(connection, path, thoroughly or path.stat().st_size < _CHECK_WHOLE_BELOW)
+    except DBAPIError as error:
+        raise damaged(path, error.orig) from error
+    finally:
+        engine.dispose()
 
 
-def _create(path: Path) -> None:
-    """It gets its name only when whole. So an empty file under that name is damage, not a new home."""
-    unfinished = path.with_suffix(".new")
-    for leftover in path.parent.glob(f"{unfinished.name}*"):
-        leftover.unlink()
-    _migrate(unfinished)
-    unfinished.rename(path)
+def put_in_place(finished: Path, path: Path) -> None:
+    finished.rename(path)
     directory = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(directory)
@@ -41,18 +44,34 @@ def _create(path: Path) -> None:
         os.close(directory)
 
 
-def _revision(path: Path) -> int:
-    engine = connections.for_inspecting(path)
+def unfinished(path: Path) -> Path:
+    """A name under which `path` can be made. It gets its own only when whole, so an empty file there is damage."""
+    for leftover in path.parent.glob(f"{path.name}.new*"):
+        leftover.unlink()
+    return path.with_name(f"{path.name}.new")
+
+
+def damaged(path: Path, cause: object) -> CannotServe:
+    return CannotServe(f"the database {path} is damaged ({cause}). Put a sound backup in with `batchctl restore`.")
+
+
+def _create(path: Path) -> None:
+    new = unfinished(path)
+    _migrate(new)
+    put_in_place(new, path)
+
+
+def _back_up(path: Path, backup: Path) -> None:
+    new = unfinished(backup)
     try:
-        with engine.connect() as connection:
-            return _checked_revision(connection, path)
-    except DBAPIError as error:
-        raise damaged(path, error.orig) from error
-    finally:
-        engine.dispose()
+        connections.copy(path, new)
+    except sqlite3.Error as error:
+        new.unlink(missing_ok=True)
+        raise CannotServe(f"cannot back up {path} before its upgrade: {error}. Make room beside it.") from error
+    put_in_place(new, backup)
 
 
-def _checked_revision(connection: Connection, path: Path) -> int:
+def _checked_revision(connection: Connection, path: Path, every_page: bool) -> int:
     names = set(inspect(connection).get_table_names())
     if "alembic_version" not in names:
         raise damaged(path, "it has none of batchctl's tables")
@@ -64,7 +83,7 @@ def _checked_revision(connection: Connection, path: Path) -> int:
         )
     if int(revision) == tables.REVISION and (missing := tables.metadata.tables.keys() - names):
         raise damaged(path, f"it lacks the table {min(missing)}")
-    if path.stat().st_size < _CHECK_WHOLE_BELOW:
+    if every_page:
         verdict = connection.scalar(text("PRAGMA quick_check(1)"))
         if verdict != "ok":
             raise damaged(path, verdict.splitlines()[-1])

@@ -5,7 +5,11 @@ from pathlib import Path
 from sqlalchemy.exc import DBAPIError
 
 from batchctl.store import connections, schema
+from batchctl.store.housekeeper import Housekeeper
 from batchctl.store.reader import Reader
+from batchctl.store.readings import Readings
+from batchctl.store.stock import Stock
+from batchctl.store.tokens import TokenTable
 from batchctl.store.writer import Writer
 
 # What any read or write can raise. Its `orig` is SQLite's own error.
@@ -13,12 +17,20 @@ StoreError = DBAPIError
 
 
 class Store:
+    """`writer`, `housekeeper` and `tokens` share the one connection that writes. One thread at a time may use them."""
+
     def __init__(self, path: Path) -> None:
         """Raises CannotServe, with the file untouched, if it is damaged or too new."""
         schema.prepare(path)
-        self.writer = Writer(connections.for_writing(path))
-        self.reader = Reader(connections.for_reading(path))
+        self._writing = connections.for_writing(path).connect()
+        self._reading = Readings(connections.for_reading(path))
+        self.writer = Writer(self._writing)
+        self.housekeeper = Housekeeper(self._writing)
+        self.tokens = TokenTable(self._writing, self._reading)
+        self.reader = Reader(self._reading)
+        self.stock = Stock(self._reading)
 
     def close(self) -> None:
-        self.reader.close()
-        self.writer.close()
+        self._reading.close()
+        self._writing.close()
+        self._writing.engine.dispose()

@@ -22,8 +22,26 @@ Id = BigInteger().with_variant(Integer, "sqlite")
 
 metadata = MetaData()
 
-# One row. Ids are never reused, even when their jobs are gone.
-counters = Table("counters", metadata, Column("last_job_id", Id, nullable=False))
+# One row.
+counters = Table(
+    "counters",
+    metadata,
+    Column("last_job_id", Id, nullable=False),  # Ids are never reused, even when their jobs are gone.
+    # Retention has removed the logs, and the events, of the jobs up to these positions in `endings`.
+    Column("logs_pruned_to", Id, nullable=False),
+    Column("events_pruned_to", Id, nullable=False),
+    Column("pruned_event_count", Id, nullable=False),
+    Column("last_pruned_sequence", Id, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("hash", Text, nullable=False),
+    Column("role", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
 
 resources = Table(
     "resources", metadata, Column("name", Text, primary_key=True), Column("total", Integer, nullable=False)
@@ -40,6 +58,7 @@ jobs = Table(
     Column("created_at", Double, nullable=False),
     Column("total", Integer, nullable=False),
     Column("next_task", Integer, nullable=False),
+    Column("claimed_user", Text),
     Column("retry_of", Id),
     Column("queue_by", Double),
     Column("started_at", Double),
@@ -105,11 +124,11 @@ labels = Table(
     sqlite_with_rowid=False,
 )
 
-# A task that was never handed out has no row.
+# A task that was never handed out has no row. There is no foreign key: millions cannot go in their job's commit.
 attempts = Table(
     "attempts",
     metadata,
-    Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("job_id", Id, primary_key=True),
     Column("task_index", Integer, primary_key=True),
     Column("number", Integer, primary_key=True),
     Column("state", Text, nullable=False),
@@ -151,3 +170,19 @@ events = Table(
     Index("events_by_job", "job_id"),
     sqlite_autoincrement=True,
 )
+
+# The jobs in the order in which they ended, which is the order in which retention takes them.
+endings = Table(
+    "endings",
+    metadata,
+    Column("position", Id, primary_key=True),
+    Column("job_id", Id, nullable=False),
+    Column("ended_at", Double, nullable=False),
+    Column("log_bytes", BigInteger),  # measured only if retention goes by size
+    Index("endings_by_job", "job_id"),
+    sqlite_autoincrement=True,
+)
+
+# What deleted jobs have left to be swept away in small steps: their attempts and logs, and perhaps their lists.
+swept_jobs = Table("swept_jobs", metadata, Column("job_id", Id, primary_key=True, autoincrement=False))
+swept_lists = Table("swept_lists", metadata, Column("id", Id, primary_key=True), Column("hash", Text, nullable=False))

@@ -14,6 +14,7 @@ class JobFilter:
     name: str | None = None  # a glob
     labels: Mapping[str, str] = field(default_factory=dict)
     user: str | None = None
+    username: str | None = None  # see `Job.username`
     min_id: int | None = None
     max_id: int | None = None
 

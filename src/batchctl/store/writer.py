@@ -1,10 +1,10 @@
 """Commits a decision: its records and its events, in one transaction."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from operator import itemgetter
 
-from sqlalchemy import Engine, Text, UpdateBase, bindparam, delete, exists, insert, select, update
+from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, insert, select, update
 
 from batchctl.core.decision import Decision
 from batchctl.store import rows
@@ -12,6 +12,7 @@ from batchctl.store.rows import Values
 from batchctl.store.tables import (
     attempts,
     counters,
+    endings,
     events,
     inheritances,
     jobs,
@@ -20,6 +21,8 @@ from batchctl.store.tables import (
     list_uses,
     resources,
     submissions,
+    swept_jobs,
+    swept_lists,
 )
 
 _KEY = bindparam("key", type_=Text)
@@ -43,6 +46,7 @@ _UPDATE_ATTEMPT = update(attempts).where(
 )
 _DELETE_RESOURCE = delete(resources).where(resources.c.name == _KEY)
 _INSERT_RESOURCE = insert(resources)
+_INSERT_ENDING = insert(endings)
 _INSERT_EVENT = insert(events)
 
 _Writes = Iterator[tuple[UpdateBase, list[Values]]]
@@ -50,10 +54,8 @@ _Picker = Callable[[Values], tuple[object, ...]]
 
 
 class Writer:
-    """The only writer of a database. One thread at a time may use it."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._connection = engine.connect()
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._compiled: dict[UpdateBase, tuple[str, _Picker]] = {}
 
     def commit(self, decision: Decision) -> None:
@@ -63,20 +65,25 @@ class Writer:
                 for statement, values in writes(decision):
                     if values:
                         self._execute(statement, values)
-            for job_id in decision.deleted:
-                self._delete(job_id)
+            if decision.deleted:
+                self._delete(decision.deleted)
 
-    def _delete(self, job_id: int) -> None:
-        """With what it shared with other jobs, if it was the last of them."""
+    def probe(self) -> None:
+        """Commits something that changes nothing, to find out whether commits work."""
+        with self._connection.begin():
+            for step in (1, -1):  # SQLite skips the write of a page that stays the same.
+                self._connection.execute(update(counters).values(last_job_id=counters.c.last_job_id + step))
+
+    def _delete(self, job_ids: Collection[int]) -> None:
+        """Their secrets go at once. What may be large is left for `Housekeeper`."""
         run = self._connection.execute
-        inherited = run(select(submissions.c.inheritance_hash).where(submissions.c.job_id == job_id)).scalar()
-        listed = run(select(list_uses.c.hash).where(list_uses.c.job_id == job_id)).scalars().all()
-        run(delete(jobs).where(jobs.c.id == job_id))
-        if inherited and not run(select(exists().where(submissions.c.inheritance_hash == inherited))).scalar():
-            run(delete(inheritances).where(inheritances.c.hash == inherited))
-        for digest in listed:
-            if not run(select(exists().where(list_uses.c.hash == digest))).scalar():
-                self._execute(_DELETE_LIST, [{"key": digest}])
+        inherited = set(run(select(submissions.c.inheritance_hash).where(submissions.c.job_id.in_(job_ids))).scalars())
+        run(insert(swept_lists).from_select(["hash"], select(list_uses.c.hash).where(list_uses.c.job_id.in_(job_ids))))
+        run(insert(swept_jobs).from_select(["job_id"], select(jobs.c.id).where(jobs.c.id.in_(job_ids))))
+        run(update(endings).where(endings.c.job_id.in_(job_ids)).values(log_bytes=0))
+        run(delete(jobs).where(jobs.c.id.in_(job_ids)))
+        is_in_use = exists().where(submissions.c.inheritance_hash == inheritances.c.hash)
+        run(delete(inheritances).where(inheritances.c.hash.in_(inherited), ~is_in_use))
 
     def _execute(self, statement: UpdateBase, values: list[Values]) -> None:
         """Compiles each statement once and binds its values here. SQLAlchemy's binding, which our plain
@@ -86,10 +93,6 @@ class Writer:
             self._compiled[statement] = compiled.string, _picker(compiled.positiontup or [])
         sql, in_order = self._compiled[statement]
         self._connection.exec_driver_sql(sql, list(map(in_order, values)))
-
-    def close(self) -> None:
-        self._connection.close()
-        self._connection.engine.dispose()
 
 
 def _picker(names: list[str]) -> _Picker:
@@ -105,6 +108,8 @@ def _job_writes(decision: Decision) -> _Writes:
     for values in changed:
         values["key"] = values.pop("id")
     yield _UPDATE_JOB, changed
+    ended = (job for job in decision.jobs.values() if job.state.is_final)
+    yield _INSERT_ENDING, [{"job_id": job.id, "ended_at": job.ended_at} for job in ended]
 
 
 def _submission_writes(decision: Decision) -> _Writes:

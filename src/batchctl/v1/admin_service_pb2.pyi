@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+import batchctl.v1.token_service_pb2
 import builtins
 import collections.abc
 import google.protobuf.descriptor
@@ -33,20 +34,28 @@ class GetServerResponse(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The version of batchctl that it runs."""
     address: builtins.str
     """Where it listens, as HOST:PORT."""
     pid: builtins.int
     """Its process id."""
+    user: builtins.str
+    """Who it takes the caller for, as in `Job.user`."""
+    role: batchctl.v1.token_service_pb2.Role.ValueType
+    """What the caller may do."""
     def __init__(
         self,
         *,
         version: builtins.str = ...,
         address: builtins.str = ...,
         pid: builtins.int = ...,
+        user: builtins.str = ...,
+        role: batchctl.v1.token_service_pb2.Role.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "pid", b"pid", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "pid", b"pid", "role", b"role", "user", b"user", "version", b"version"]) -> None: ...
 
 global___GetServerResponse = GetServerResponse
 
@@ -79,6 +88,36 @@ class StopServerResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___StopServerResponse = StopServerResponse
+
+@typing.final
+class BackupRequest(google.protobuf.message.Message):
+    """The request of Backup."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___BackupRequest = BackupRequest
+
+@typing.final
+class BackupResponse(google.protobuf.message.Message):
+    """One message of Backup."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The next bytes of the file."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+
+global___BackupResponse = BackupResponse
 
 @typing.final
 class NamedResource(google.protobuf.message.Message):
@@ -147,7 +186,7 @@ class SetResourceRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Up to 64 letters, digits, `_`, `.` and `-`."""
+    """Up to 64 letters, digits, `_`, `.`, `@` and `-`."""
     total: builtins.int
     """How much there is from now on."""
     def __init__(

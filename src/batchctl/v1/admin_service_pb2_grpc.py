@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """Looks after the server itself.
+    """Looks after the server itself. All but GetServer and ListResources are for administrators.
     """
 
     def __init__(self, channel):
@@ -44,6 +44,11 @@ class AdminServiceStub(object):
                 '/batchctl.v1.AdminService/StopServer',
                 request_serializer=batchctl_dot_v1_dot_admin__service__pb2.StopServerRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_admin__service__pb2.StopServerResponse.FromString,
+                _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/batchctl.v1.AdminService/Backup',
+                request_serializer=batchctl_dot_v1_dot_admin__service__pb2.BackupRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_admin__service__pb2.BackupResponse.FromString,
                 _registered_method=True)
         self.ListResources = channel.unary_unary(
                 '/batchctl.v1.AdminService/ListResources',
@@ -63,7 +68,7 @@ class AdminServiceStub(object):
 
 
 class AdminServiceServicer(object):
-    """Looks after the server itself.
+    """Looks after the server itself. All but GetServer and ListResources are for administrators.
     """
 
     def GetServer(self, request, context):
@@ -75,6 +80,13 @@ class AdminServiceServicer(object):
 
     def StopServer(self, request, context):
         """Makes the server leave. Waiting jobs stay queued for the next one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """Streams a copy of the database as it is at one moment. It holds the secrets of its jobs, and no logs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -114,6 +126,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=batchctl_dot_v1_dot_admin__service__pb2.StopServerRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_admin__service__pb2.StopServerResponse.SerializeToString,
             ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=batchctl_dot_v1_dot_admin__service__pb2.BackupRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_admin__service__pb2.BackupResponse.SerializeToString,
+            ),
             'ListResources': grpc.unary_unary_rpc_method_handler(
                     servicer.ListResources,
                     request_deserializer=batchctl_dot_v1_dot_admin__service__pb2.ListResourcesRequest.FromString,
@@ -138,7 +155,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Looks after the server itself.
+    """Looks after the server itself. All but GetServer and ListResources are for administrators.
     """
 
     @staticmethod
@@ -185,6 +202,33 @@ class AdminService(object):
             '/batchctl.v1.AdminService/StopServer',
             batchctl_dot_v1_dot_admin__service__pb2.StopServerRequest.SerializeToString,
             batchctl_dot_v1_dot_admin__service__pb2.StopServerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/batchctl.v1.AdminService/Backup',
+            batchctl_dot_v1_dot_admin__service__pb2.BackupRequest.SerializeToString,
+            batchctl_dot_v1_dot_admin__service__pb2.BackupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class AdminServiceStub:
-    """Looks after the server itself."""
+    """Looks after the server itself. All but GetServer and ListResources are for administrators."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     GetServer: grpc.UnaryUnaryMultiCallable[
@@ -32,6 +32,12 @@ class AdminServiceStub:
         batchctl.v1.admin_service_pb2.StopServerResponse,
     ]
     """Makes the server leave. Waiting jobs stay queued for the next one."""
+
+    Backup: grpc.UnaryStreamMultiCallable[
+        batchctl.v1.admin_service_pb2.BackupRequest,
+        batchctl.v1.admin_service_pb2.BackupResponse,
+    ]
+    """Streams a copy of the database as it is at one moment. It holds the secrets of its jobs, and no logs."""
 
     ListResources: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.ListResourcesRequest,
@@ -52,7 +58,7 @@ class AdminServiceStub:
     """Deletes a named resource. FAILED_PRECONDITION while an unfinished job needs it."""
 
 class AdminServiceAsyncStub:
-    """Looks after the server itself."""
+    """Looks after the server itself. All but GetServer and ListResources are for administrators."""
 
     GetServer: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.GetServerRequest,
@@ -65,6 +71,12 @@ class AdminServiceAsyncStub:
         batchctl.v1.admin_service_pb2.StopServerResponse,
     ]
     """Makes the server leave. Waiting jobs stay queued for the next one."""
+
+    Backup: grpc.aio.UnaryStreamMultiCallable[
+        batchctl.v1.admin_service_pb2.BackupRequest,
+        batchctl.v1.admin_service_pb2.BackupResponse,
+    ]
+    """Streams a copy of the database as it is at one moment. It holds the secrets of its jobs, and no logs."""
 
     ListResources: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.ListResourcesRequest,
@@ -85,7 +97,7 @@ class AdminServiceAsyncStub:
     """Deletes a named resource. FAILED_PRECONDITION while an unfinished job needs it."""
 
 class AdminServiceServicer(metaclass=abc.ABCMeta):
-    """Looks after the server itself."""
+    """Looks after the server itself. All but GetServer and ListResources are for administrators."""
 
     @abc.abstractmethod
     def GetServer(
@@ -102,6 +114,14 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.admin_service_pb2.StopServerResponse, collections.abc.Awaitable[batchctl.v1.admin_service_pb2.StopServerResponse]]:
         """Makes the server leave. Waiting jobs stay queued for the next one."""
+
+    @abc.abstractmethod
+    def Backup(
+        self,
+        request: batchctl.v1.admin_service_pb2.BackupRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[batchctl.v1.admin_service_pb2.BackupResponse], collections.abc.AsyncIterator[batchctl.v1.admin_service_pb2.BackupResponse]]:
+        """Streams a copy of the database as it is at one moment. It holds the secrets of its jobs, and no logs."""
 
     @abc.abstractmethod
     def ListResources(

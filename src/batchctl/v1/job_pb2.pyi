@@ -297,7 +297,7 @@ class Job(google.protobuf.message.Message):
     name: builtins.str
     """The name from the spec."""
     user: builtins.str
-    """Who submitted it."""
+    """Who submitted it: the name of their token. Without one, the OS user or the `username` of AddJob."""
     state: global___JobState.ValueType
     """Where it is in its life."""
     exit_code: builtins.int

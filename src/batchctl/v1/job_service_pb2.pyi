@@ -943,7 +943,7 @@ class WatchEventsRequest(google.protobuf.message.Message):
     job_id: builtins.int
     """Only this job's events. Default: those of all jobs."""
     after_sequence: builtins.int
-    """Start after this sequence number. Default: at the first event."""
+    """Start after this sequence number. Default: at the oldest event that is kept."""
     follow: builtins.bool
     """Wait for more. With `job_id`, the stream ends after that job's last event."""
     def __init__(

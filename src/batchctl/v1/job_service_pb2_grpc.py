@@ -30,6 +30,7 @@ class JobServiceStub(object):
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
+    Only a job's user or an administrator may change or retry it; others get PERMISSION_DENIED.
     """
 
     def __init__(self, channel):
@@ -135,6 +136,7 @@ class JobServiceServicer(object):
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
+    Only a job's user or an administrator may change or retry it; others get PERMISSION_DENIED.
     """
 
     def CreateJob(self, request, context):
@@ -250,14 +252,14 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadLog(self, request, context):
-        """Streams the exact bytes that a task wrote to stdout and stderr.
+        """Streams the exact bytes that a task wrote to stdout and stderr. OUT_OF_RANGE if retention has removed them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchEvents(self, request, context):
-        """Streams events in order, and misses none.
+        """Streams events in order, and misses none. OUT_OF_RANGE if retention has removed some that it should send.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -369,6 +371,7 @@ class JobService(object):
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
+    Only a job's user or an administrator may change or retry it; others get PERMISSION_DENIED.
     """
 
     @staticmethod

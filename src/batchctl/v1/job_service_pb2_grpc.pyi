@@ -22,6 +22,7 @@ class JobServiceStub:
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
+    Only a job's user or an administrator may change or retry it; others get PERMISSION_DENIED.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -125,19 +126,20 @@ class JobServiceStub:
         batchctl.v1.job_service_pb2.ReadLogRequest,
         batchctl.v1.job_service_pb2.ReadLogResponse,
     ]
-    """Streams the exact bytes that a task wrote to stdout and stderr."""
+    """Streams the exact bytes that a task wrote to stdout and stderr. OUT_OF_RANGE if retention has removed them."""
 
     WatchEvents: grpc.UnaryStreamMultiCallable[
         batchctl.v1.job_service_pb2.WatchEventsRequest,
         batchctl.v1.job_service_pb2.WatchEventsResponse,
     ]
-    """Streams events in order, and misses none."""
+    """Streams events in order, and misses none. OUT_OF_RANGE if retention has removed some that it should send."""
 
 class JobServiceAsyncStub:
     """Submits, watches and changes jobs.
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
+    Only a job's user or an administrator may change or retry it; others get PERMISSION_DENIED.
     """
 
     CreateJob: grpc.aio.UnaryUnaryMultiCallable[
@@ -240,19 +242,20 @@ class JobServiceAsyncStub:
         batchctl.v1.job_service_pb2.ReadLogRequest,
         batchctl.v1.job_service_pb2.ReadLogResponse,
     ]
-    """Streams the exact bytes that a task wrote to stdout and stderr."""
+    """Streams the exact bytes that a task wrote to stdout and stderr. OUT_OF_RANGE if retention has removed them."""
 
     WatchEvents: grpc.aio.UnaryStreamMultiCallable[
         batchctl.v1.job_service_pb2.WatchEventsRequest,
         batchctl.v1.job_service_pb2.WatchEventsResponse,
     ]
-    """Streams events in order, and misses none."""
+    """Streams events in order, and misses none. OUT_OF_RANGE if retention has removed some that it should send."""
 
 class JobServiceServicer(metaclass=abc.ABCMeta):
     """Submits, watches and changes jobs.
 
     A call that writes is answered only once its change is on disk, and reads show only what is on disk.
     An unknown job is NOT_FOUND. Bad input is INVALID_ARGUMENT, with a `google.rpc.BadRequest` detail.
+    Only a job's user or an administrator may change or retry it; others get PERMISSION_DENIED.
     """
 
     @abc.abstractmethod
@@ -389,7 +392,7 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.job_service_pb2.ReadLogRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[batchctl.v1.job_service_pb2.ReadLogResponse], collections.abc.AsyncIterator[batchctl.v1.job_service_pb2.ReadLogResponse]]:
-        """Streams the exact bytes that a task wrote to stdout and stderr."""
+        """Streams the exact bytes that a task wrote to stdout and stderr. OUT_OF_RANGE if retention has removed them."""
 
     @abc.abstractmethod
     def WatchEvents(
@@ -397,6 +400,6 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.job_service_pb2.WatchEventsRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[batchctl.v1.job_service_pb2.WatchEventsResponse], collections.abc.AsyncIterator[batchctl.v1.job_service_pb2.WatchEventsResponse]]:
-        """Streams events in order, and misses none."""
+        """Streams events in order, and misses none. OUT_OF_RANGE if retention has removed some that it should send."""
 
 def add_JobServiceServicer_to_server(servicer: JobServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

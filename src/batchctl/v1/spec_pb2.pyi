@@ -152,7 +152,7 @@ class JobSpec(google.protobuf.message.Message):
     setup: builtins.str
     """A script that each attempt runs first: a short form of a first step with `setup`."""
     task_count: builtins.int
-    """How many tasks, up to 10 million. Default: the length of `inputs` or `task_env`, or else 1."""
+    """How many tasks. Default: the length of `inputs` or `task_env`, or else 1."""
     first_task_index: builtins.int
     """The index of the first task."""
     output_dir: builtins.str

@@ -55,7 +55,7 @@ def info_of(view: JobView, log_dir: str) -> pb.JobInfo:
     return pb.JobInfo(
         job_id=job.id,
         job_name=view.name or "-",
-        username=job.user,
+        username=job.username,
         submitted_at=job.created_at,
         status=status_of(job),
         run_timestamp=remarks.run_timestamp,

@@ -6,14 +6,15 @@ import re
 
 from msgspec.structs import replace
 
-from batchctl.api.lists import TaskLists
+from batchctl.api.lists import SpecWithLists
 from batchctl.api.policies import cpu_milli_from, gpu_milli_from
-from batchctl.api.specs import spec_from
 from batchctl.app.account import Account
+from batchctl.app.callers import Caller
 from batchctl.app.intake import Lists
 from batchctl.app.task_logs import LogQuery
 from batchctl.core import checks, limits
 from batchctl.core.errors import Invalid, echo
+from batchctl.core.limits import SpecLimits
 from batchctl.core.spec import JobSpec, Policy, Remarks, Shape, Step, Submission
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.ostext import from_wire
@@ -23,7 +24,7 @@ _AMOUNT = r"([\w.-]+):(\d+(?:\.\d+)?)\+?"
 _RESOURCES = re.compile(rf"(?P<nodes>\d+)x ?\[(?P<amounts>{_AMOUNT}(?:, ?{_AMOUNT})*)\](?:\[[^\]]*\])?", re.ASCII)
 
 
-def submission_from(request: pb.AddJobRequest) -> Submission:
+def submission_from(request: pb.AddJobRequest, by: Caller) -> Submission:
     for field in ("job_name", "username", "run_timestamp", "resources_str"):
         checks.check_label(field, getattr(request, field))
     spec = JobSpec(
@@ -31,16 +32,20 @@ def submission_from(request: pb.AddJobRequest) -> Submission:
         policy=Policy(shape=_shape_from(request.resources_str)),
     )
     remarks = Remarks(request.run_timestamp, request.resources_str, _metadata_from(request.metadata))
+    if by.has_token:
+        return Submission(spec, by.user, remarks=remarks, claimed_user=request.username)
     return Submission(spec, request.username, remarks=remarks)
 
 
-def queued_spec_from(request: pb.QueueJobRequest, added: JobSpec, account: Account) -> tuple[JobSpec, Lists]:
+def queued_spec_from(
+    request: pb.QueueJobRequest, added: JobSpec, account: Account, allowed: SpecLimits
+) -> tuple[JobSpec, Lists]:
     """`added` is what AddJob said of the job."""
     if not request.HasField("spec"):
         return replace(added, steps=(_step_from(request, account, is_repeat=bool(added.steps)),)), {}
     if request.HasField("codegen") or request.script_path:
         raise Invalid("spec", "says what to run, and so does codegen or script_path. Give only one.")
-    return TaskLists(request.spec, spec_from(request.spec, added)).finish()
+    return SpecWithLists(request.spec, added, allowed).finish()
 
 
 def log_query_from(request: pb.TailLogsRequest, job_id: int) -> LogQuery:

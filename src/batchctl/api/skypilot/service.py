@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Sequence
 
+from batchctl.api.access import Call, for_admins, for_readers, for_writers
 from batchctl.api.skypilot import replies, requests
 from batchctl.api.skypilot.text import text_of
-from batchctl.api.statuses import Context, warn
 from batchctl.app.app import App
 from batchctl.core import checks, limits
-from batchctl.core.errors import Exhausted, Invalid, NotFound
+from batchctl.core.errors import Exhausted, Invalid, NotFound, Pruned
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.states import JobState
 from batchctl.jobs.v1 import jobs_pb2 as pb
@@ -33,32 +33,38 @@ class JobsService:
     def __init__(self, app: App) -> None:
         self._app = app
 
-    async def AddJob(self, request: pb.AddJobRequest, context: Context) -> pb.AddJobResponse:
+    @for_writers
+    async def AddJob(self, request: pb.AddJobRequest, call: Call) -> pb.AddJobResponse:
         try:
-            job_id = await self._app.intake.add(requests.submission_from(request))
+            job_id = await self._app.intake.add(requests.submission_from(request, call.by))
         except Invalid as error:
             raise Invalid("resources_str", error.problem) if error.field == "resources" else error from None
         return pb.AddJobResponse(job_id=job_id, log_dir=self._log_dir(job_id))
 
-    async def QueueJob(self, request: pb.QueueJobRequest, context: Context) -> pb.QueueJobResponse:
+    @for_writers
+    async def QueueJob(self, request: pb.QueueJobRequest, call: Call) -> pb.QueueJobResponse:
         app = self._app
-        spec, lists = requests.queued_spec_from(request, app.queries.spec(request.job_id), app.account)
+        call.by.check_may_change(app.queries.job(request.job_id))
+        added = app.queries.spec(request.job_id)
+        spec, lists = requests.queued_spec_from(request, added, app.account, app.settings.spec_limits)
         link_in = requests.path_from("remote_log_dir", request.remote_log_dir, app.account)
         app.intake.check_queueable(request.job_id, spec)
         warnings = await app.logs.publish(request.job_id, link_in) + app.launches.warnings(spec)
         await app.intake.queue(request.job_id, spec, lists)
         if request.HasField("managed_job"):
             warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")
-        warn(context, warnings)
+        call.warn(warnings)
         return pb.QueueJobResponse()
 
-    async def UpdateStatus(self, request: pb.UpdateStatusRequest, context: Context) -> pb.UpdateStatusResponse:
+    @for_readers
+    async def UpdateStatus(self, request: pb.UpdateStatusRequest, call: Call) -> pb.UpdateStatusResponse:
         return pb.UpdateStatusResponse()
 
-    async def GetJobQueue(self, request: pb.GetJobQueueRequest, context: Context) -> pb.GetJobQueueResponse:
+    @for_readers
+    async def GetJobQueue(self, request: pb.GetJobQueueRequest, call: Call) -> pb.GetJobQueueResponse:
         wanted = JobFilter(
             states=() if request.all_jobs else (JobState.QUEUED, JobState.RUNNING),
-            user=request.user_hash if request.HasField("user_hash") else None,
+            username=request.user_hash if request.HasField("user_hash") else None,
         )
         reply, size = pb.GetJobQueueResponse(), 0
         async for view in self._app.queries.all_views(wanted):
@@ -69,22 +75,26 @@ class JobsService:
                 _check_size(size, "Use batchctl.v1.JobService/ListJobs, which has pages.")
         return reply
 
-    async def CancelJobs(self, request: pb.CancelJobsRequest, context: Context) -> pb.CancelJobsResponse:
+    @for_writers
+    async def CancelJobs(self, request: pb.CancelJobsRequest, call: Call) -> pb.CancelJobsResponse:
         checks.check_count("job_ids", request.job_ids, limits.IDS_PER_REQUEST)
-        if request.cancel_all:
-            user = request.user_hash if request.HasField("user_hash") else None
-            cancelled = await self._app.commands.cancel_all(user, also=request.job_ids)
-        else:
-            cancelled = await self._app.commands.cancel_known(request.job_ids)
+
+        def is_theirs(job: Job) -> bool:
+            return not request.HasField("user_hash") or job.username == request.user_hash
+
+        also = is_theirs if request.cancel_all else None
+        cancelled = await self._app.commands.cancel_known(request.job_ids, call.by, also)
         return pb.CancelJobsResponse(cancelled_job_ids=cancelled)
 
+    @for_admins
     async def FailAllInProgressJobs(
-        self, request: pb.FailAllInProgressJobsRequest, context: Context
+        self, request: pb.FailAllInProgressJobsRequest, call: Call
     ) -> pb.FailAllInProgressJobsResponse:
         await self._app.commands.abort_added()
         return pb.FailAllInProgressJobsResponse()
 
-    async def TailLogs(self, request: pb.TailLogsRequest, context: Context) -> AsyncIterator[pb.TailLogsResponse]:
+    @for_readers
+    async def TailLogs(self, request: pb.TailLogsRequest, call: Call) -> AsyncIterator[pb.TailLogsResponse]:
         try:
             job_id = self._job(request).id
         except NotFound:
@@ -92,8 +102,11 @@ class JobsService:
                 yield pb.TailLogsResponse(log_line=f"{_title(request, request.job_id)} not found.\n")
             yield pb.TailLogsResponse(exit_code=replies.UNKNOWN_JOB)
             return
-        async for text in text_of(self._app.logs.read(requests.log_query_from(request, job_id))):
-            yield pb.TailLogsResponse(log_line=text)
+        try:
+            async for text in text_of(self._app.logs.read(requests.log_query_from(request, job_id))):
+                yield pb.TailLogsResponse(log_line=text)
+        except Pruned:
+            yield pb.TailLogsResponse(log_line="[batchctl: retention has removed this log]\n")
         if request.follow:
             await self._app.queries.wait(job_id)  # for its other tasks
         job = self._app.queries.job(job_id)
@@ -101,7 +114,8 @@ class JobsService:
             yield pb.TailLogsResponse(log_line=f"{_title(request, job_id)} failed: {job.failure.message}\n")
         yield pb.TailLogsResponse(exit_code=replies.exit_code_of(job))
 
-    async def GetJobStatus(self, request: pb.GetJobStatusRequest, context: Context) -> pb.GetJobStatusResponse:
+    @for_readers
+    async def GetJobStatus(self, request: pb.GetJobStatusRequest, call: Call) -> pb.GetJobStatusResponse:
         job_ids = self._job_ids(request.job_ids)
         jobs, reply = self._app.queries.find(job_ids), pb.GetJobStatusResponse()
         statuses = reply.job_statuses
@@ -109,28 +123,30 @@ class JobsService:
             statuses[job_id] = replies.status_of(jobs[job_id]) if job_id in jobs else pb.JOB_STATUS_UNSPECIFIED
         return reply
 
+    @for_readers
     async def GetJobSubmittedTimestamp(
-        self, request: pb.GetJobSubmittedTimestampRequest, context: Context
+        self, request: pb.GetJobSubmittedTimestampRequest, call: Call
     ) -> pb.GetJobSubmittedTimestampResponse:
         return pb.GetJobSubmittedTimestampResponse(timestamp=self._job(request).created_at)
 
+    @for_readers
     async def GetJobEndedTimestamp(
-        self, request: pb.GetJobEndedTimestampRequest, context: Context
+        self, request: pb.GetJobEndedTimestampRequest, call: Call
     ) -> pb.GetJobEndedTimestampResponse:
         job = self._job(request)
         if (end_time := replies.end_time_of(job)) is None:
             raise NotFound(f"job_id: job {job.id} has not ended yet.")
         return pb.GetJobEndedTimestampResponse(timestamp=end_time)
 
-    async def GetLogDirsForJobs(
-        self, request: pb.GetLogDirsForJobsRequest, context: Context
-    ) -> pb.GetLogDirsForJobsResponse:
+    @for_readers
+    async def GetLogDirsForJobs(self, request: pb.GetLogDirsForJobsRequest, call: Call) -> pb.GetLogDirsForJobsResponse:
         jobs = self._app.queries.find(self._job_ids(request.job_ids))
         reply = pb.GetLogDirsForJobsResponse(job_log_dirs={job_id: self._log_dir(job_id) for job_id in jobs})
         _check_size(reply.ByteSize(), "Give fewer job_ids at a time.")
         return reply
 
-    async def GetJobExitCodes(self, request: pb.GetJobExitCodesRequest, context: Context) -> pb.GetJobExitCodesResponse:
+    @for_readers
+    async def GetJobExitCodes(self, request: pb.GetJobExitCodesRequest, call: Call) -> pb.GetJobExitCodesResponse:
         job, remedy = self._job(request), "Use batchctl.v1.JobService/ListTasks, which has pages."
         _check_size(job.total, remedy)  # A code takes at least a byte.
         codes = await self._app.tasks.exit_codes(job)

@@ -38,15 +38,17 @@ class RunnerHandle:
         handles = []
         for directory in _directories(runners):
             handle = cls(directory)
-            connection = socket.socket(socket.AF_UNIX)
-            try:
-                with _socket_path(directory) as path:
-                    connection.connect(path)
+            if connection := _connect(directory):
                 await handle._attach(connection)
-            except (ConnectionRefusedError, FileNotFoundError):
-                connection.close()
             handles.append(handle)
         return handles
+
+    @staticmethod
+    def any_alive(runners: Path) -> bool:
+        connections = list(filter(None, map(_connect, runners.glob(_NAMES))))
+        for connection in connections:
+            connection.close()
+        return bool(connections)
 
     @classmethod
     async def spawn(cls, runners: Path, output: Path) -> Self:
@@ -124,6 +126,17 @@ def _directories(runners: Path) -> list[Path]:
     for unfinished in runners.glob(f"{_NAMES}{_UNFINISHED}"):
         shutil.rmtree(unfinished, ignore_errors=True)
     return sorted(runners.glob(_NAMES))
+
+
+def _connect(directory: Path) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        with _socket_path(directory) as path:
+            connection.connect(path)
+    except (ConnectionRefusedError, FileNotFoundError):
+        connection.close()
+        return None
+    return connection
 
 
 def _make_directory(runners: Path) -> Path:

@@ -86,7 +86,7 @@ class AddJobRequest(google.protobuf.message.Message):
     job_name: builtins.str
     """A free label. Default: `-`."""
     username: builtins.str
-    """Whose job it is; what `user_hash` is compared with."""
+    """What `user_hash` is compared with. With a token it is only a label, and the job is that token's."""
     run_timestamp: builtins.str
     """A free label, returned in JobInfo."""
     resources_str: builtins.str

@@ -10,8 +10,33 @@ Id = BigInteger().with_variant(Integer, "sqlite")
 
 
 def upgrade() -> None:
-    counters = op.create_table("counters", Column("last_job_id", Id, nullable=False))
-    op.bulk_insert(counters, [{"last_job_id": 0}])
+    counters = op.create_table(
+        "counters",
+        Column("last_job_id", Id, nullable=False),
+        Column("logs_pruned_to", Id, nullable=False),
+        Column("events_pruned_to", Id, nullable=False),
+        Column("pruned_event_count", Id, nullable=False),
+        Column("last_pruned_sequence", Id, nullable=False),
+    )
+    op.bulk_insert(
+        counters,
+        [
+            {
+                "last_job_id": 0,
+                "logs_pruned_to": 0,
+                "events_pruned_to": 0,
+                "pruned_event_count": 0,
+                "last_pruned_sequence": 0,
+            }
+        ],
+    )
+    op.create_table(
+        "tokens",
+        Column("name", Text, primary_key=True),
+        Column("hash", Text, nullable=False),
+        Column("role", Text, nullable=False),
+        Column("created_at", Double, nullable=False),
+    )
     op.create_table("resources", Column("name", Text, primary_key=True), Column("total", Integer, nullable=False))
     op.create_table(
         "jobs",
@@ -22,6 +47,7 @@ def upgrade() -> None:
         Column("created_at", Double, nullable=False),
         Column("total", Integer, nullable=False),
         Column("next_task", Integer, nullable=False),
+        Column("claimed_user", Text),
         Column("retry_of", Id),
         Column("queue_by", Double),
         Column("started_at", Double),
@@ -74,7 +100,7 @@ def upgrade() -> None:
     op.create_index("labels_by_content", "labels", ["key", "value", "job_id"])
     op.create_table(
         "attempts",
-        Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        Column("job_id", Id, primary_key=True),
         Column("task_index", Integer, primary_key=True),
         Column("number", Integer, primary_key=True),
         Column("state", Text, nullable=False),
@@ -113,3 +139,14 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("events_by_job", "events", ["job_id"])
+    op.create_table(
+        "endings",
+        Column("position", Id, primary_key=True),
+        Column("job_id", Id, nullable=False),
+        Column("ended_at", Double, nullable=False),
+        Column("log_bytes", BigInteger),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("endings_by_job", "endings", ["job_id"])
+    op.create_table("swept_jobs", Column("job_id", Id, primary_key=True, autoincrement=False))
+    op.create_table("swept_lists", Column("id", Id, primary_key=True), Column("hash", Text, nullable=False))

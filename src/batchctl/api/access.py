@@ -1,0 +1,71 @@
+"""Who gets in, and what each may call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from batchctl.api import statuses
+from batchctl.api.peers import Peers
+from batchctl.api.statuses import Context
+from batchctl.app.callers import Caller
+from batchctl.app.tokens import Tokens
+from batchctl.core.errors import Forbidden, Stranger
+from batchctl.store.tokens import Role
+
+_Method = TypeVar("_Method", bound=Callable[..., object])
+_ROLES_NEEDED: dict[object, Role] = {}
+
+
+@dataclass(slots=True)
+class Call:
+    """What a servicer's method gets beside its request."""
+
+    by: Caller
+    _context: Context
+
+    def warn(self, warnings: list[str]) -> None:
+        statuses.warn(self._context, warnings)
+
+
+def _needing(role: Role) -> Callable[[_Method], _Method]:
+    def mark(method: _Method) -> _Method:
+        _ROLES_NEEDED[method] = role
+        return method
+
+    return mark
+
+
+for_readers, for_writers, for_admins = _needing(Role.READ_ONLY), _needing(Role.READ_WRITE), _needing(Role.ADMIN)
+
+
+def role_needed(method: object) -> Role:
+    """A method that does not say who may call it stops the server from starting."""
+    return _ROLES_NEEDED[method]
+
+
+class Gatekeeper:
+    def __init__(self, tokens: Tokens, own_user: str, peers: Peers | None) -> None:
+        """Without `peers`, only the home's socket admits a caller who has no token."""
+        self._tokens = tokens
+        self._own_user = Caller(own_user, Role.ADMIN, has_token=False)
+        self._peers = peers
+
+    def admit(self, context: Context, needed: Role) -> Caller:
+        caller = self._identify(context)
+        if caller.role < needed:
+            kind = "an administrator's" if needed is Role.ADMIN else "a read-write"
+            raise Forbidden(f"this needs {kind} token, and {caller.user} is not one. Ask an administrator.")
+        return caller
+
+    def _identify(self, context: Context) -> Caller:
+        for key, value in context.invocation_metadata() or ():
+            if key == "authorization":
+                scheme, _, secret = str(value).partition(" ")
+                if scheme.lower() != "bearer":
+                    raise Stranger("a token is sent as the metadata `authorization: Bearer TOKEN`.")
+                return self._tokens.caller_with(secret.strip())
+        peer = context.peer()
+        # On the Unix socket, the home's mode has done the admitting.
+        if peer.startswith("unix") or (self._peers and self._peers.is_own_user(peer)):
+            return self._own_user
+        raise Stranger("this server needs a token. Put it in BATCHCTL_TOKEN, or send `authorization: Bearer TOKEN`.")

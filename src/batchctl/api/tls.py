@@ -1,0 +1,37 @@
+"""The server's side of TLS."""
+
+import ssl
+from pathlib import Path
+
+import grpc
+
+from batchctl.app.settings import Settings
+from batchctl.core.errors import CannotServe
+
+
+def credentials(settings: Settings) -> grpc.ServerCredentials | None:
+    """The files are tried with OpenSSL first, as gRPC's own refusal names no cause."""
+    if not settings.tls_cert or not settings.tls_key:
+        return None
+    cert, key = _read("tls_cert", settings.tls_cert), _read("tls_key", settings.tls_key)
+    client_ca = _read("tls_client_ca", settings.tls_client_ca) if settings.tls_client_ca else None
+    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    for name in ("tls_cert", "tls_client_ca"):
+        try:
+            if path := getattr(settings, name):
+                trial.load_verify_locations(path)
+        except ssl.SSLError:
+            raise CannotServe(f"{name}: {path} holds no certificate. Give a file in PEM format.") from None
+    try:
+        trial.load_cert_chain(settings.tls_cert, settings.tls_key, password=lambda: b"")
+    except ssl.SSLError:
+        problem = f"{settings.tls_key} is not the key of {settings.tls_cert}. Give it in PEM format, with no password."
+        raise CannotServe(f"tls_key: {problem}") from None
+    return grpc.ssl_server_credentials([(key, cert)], client_ca, require_client_auth=client_ca is not None)
+
+
+def _read(setting: str, path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise CannotServe(f"{setting}: cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,41 @@
+"""`batchctl.v1.TokenService`."""
+
+from batchctl.api.access import Call, for_admins
+from batchctl.api.records import ROLES
+from batchctl.api.times import time_to
+from batchctl.app.app import App
+from batchctl.core.errors import Invalid
+from batchctl.store.tokens import Role, Token
+from batchctl.v1 import token_service_pb2 as pb
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["TokenService"]
+
+
+class TokenService:
+    def __init__(self, app: App) -> None:
+        self._tokens = app.tokens
+
+    @for_admins
+    async def CreateToken(self, request: pb.CreateTokenRequest, call: Call) -> pb.CreateTokenResponse:
+        token, secret = await self._tokens.create(request.name, _role_from(request.role), call.by)
+        return pb.CreateTokenResponse(token=_token_to(token), secret=secret)
+
+    @for_admins
+    async def ListTokens(self, request: pb.ListTokensRequest, call: Call) -> pb.ListTokensResponse:
+        return pb.ListTokensResponse(tokens=map(_token_to, self._tokens.all()))
+
+    @for_admins
+    async def DeleteToken(self, request: pb.DeleteTokenRequest, call: Call) -> pb.DeleteTokenResponse:
+        await self._tokens.revoke(request.name, call.by)
+        return pb.DeleteTokenResponse()
+
+
+def _role_from(value: int) -> Role:
+    for role in Role:
+        if ROLES[role] == (value or pb.ROLE_READ_WRITE):
+            return role
+    raise Invalid("role", f"{value} is not a role.")
+
+
+def _token_to(token: Token) -> pb.Token:
+    return pb.Token(name=token.name, role=ROLES[token.role], create_time=time_to(token.created_at))

@@ -1,0 +1,127 @@
+"""Gathers a server's settings: flags over the environment, over the configuration file, over what it finds."""
+
+import codecs
+import dataclasses
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from batchctl import units
+from batchctl.app.settings import Settings
+from batchctl.core.errors import CannotServe, echo
+from batchctl.engines.local import machine
+from batchctl.home import Home
+
+_SETTINGS = {setting.name: setting.metadata for setting in dataclasses.fields(Settings)}
+_LARGEST_FILE = 1024 * 1024
+
+
+class Invocation(msgspec.Struct, frozen=True):
+    """What `serve` was told and what it found, as text. A server that starts on demand gets that of the last."""
+
+    file: str | None = None  # None is the home's, if it has one
+    told: dict[str, str] = {}
+    found: dict[str, str] = {}
+
+    @classmethod
+    def of_serve(cls, file: str | None, flags: Mapping[str, str]) -> Self:
+        variables = {name: f"BATCHCTL_{name.upper()}" for name in _SETTINGS}
+        told = {
+            name: _checked(variable, name, text)
+            for name, variable in variables.items()
+            if (text := os.getenv(variable))
+        }
+        told |= {name: _checked("a flag", name, text) for name, text in flags.items()}
+        file = file or os.getenv("BATCHCTL_CONFIG")
+        return cls(os.path.abspath(file) if file else None, told, {"task_path": os.getenv("PATH", Settings.task_path)})
+
+    @classmethod
+    def of_last_serve(cls, home: Home) -> Self:
+        try:
+            return msgspec.json.decode(home.last_settings.read_bytes(), type=cls)
+        except FileNotFoundError:
+            return cls()
+        except msgspec.DecodeError as error:
+            raise CannotServe(
+                f"{home.last_settings} is damaged ({error}). Delete it, or run `batchctl serve` to write it anew."
+            ) from error
+
+    def settings(self, home: Home) -> Settings:
+        in_file = _read_file(Path(self.file or home.configuration)) if self.file or home.configuration.exists() else {}
+        texts = {name: _checked(str(home.last_settings), name, text) for name, text in (self.found | self.told).items()}
+        texts |= {name: text for name, text in in_file.items() if name not in self.told}
+        settings = Settings(**{name: _SETTINGS[name]["read"](text) for name, text in texts.items()})
+        settings.check()
+        return settings
+
+    def remember(self, home: Home, settings: Settings) -> None:
+        """With what this server was confined to, as those that start on demand will not be."""
+        found = self.found | {"gpu_ids": ",".join(settings.capacity.gpus)}
+        if machine.usable_cpus() < (os.cpu_count() or 1):
+            found["cpus"] = str(max(machine.usable_cpus(), 1))
+        if machine.usable_memory() < machine.installed_memory():
+            found["memory"] = f"{machine.usable_memory()}B"
+        unfinished = home.last_settings.with_suffix(".new")
+        with open(unfinished, "wb") as file:
+            file.write(msgspec.json.encode(replace(self, found=found)))
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(home.last_settings)
+
+
+def _checked(where: str, name: str, text: str) -> str:
+    """Returns the text, with a path made absolute."""
+    if name not in _SETTINGS:
+        near = difflib.get_close_matches(name[:100].replace("-", "_"), _SETTINGS, n=1)
+        remedy = f"Did you mean {near[0]}?" if near else "docs/operating.md lists them."
+        raise CannotServe(f"{where}: there is no setting {echo(name)}. {remedy}")
+    try:
+        value = _SETTINGS[name]["read"](text)
+    except ValueError as error:
+        raise CannotServe(f"{where}: {name}: {echo(text)} {error}") from None
+    return str(value) if value and _SETTINGS[name]["is_file"] else text
+
+
+def _read_file(path: Path) -> dict[str, str]:
+    try:
+        source = _text_of(path)
+        values = tomllib.loads(source)
+    except OSError as error:
+        raise CannotServe(f"cannot read {path}: {error.strerror}. Give another --config.") from None
+    except (ValueError, RecursionError) as error:  # tomllib's own message ends with the line.
+        raise CannotServe(f"{path} is not TOML: {error}. Text, such as 30d or 4G, goes in double quotes.") from None
+    texts = {}
+    for name, value in values.items():
+        where, text = f"{path}, line {_line_of(name, source)}", _as_typed(value)
+        if isinstance(value, dict):
+            raise CannotServe(f"{where}: {echo(name)} starts a section, and this file has none. Remove it.")
+        if _SETTINGS.get(name, {}).get("is_file") and text not in ("", "off"):
+            text = os.path.join(path.parent, os.path.expanduser(text))
+        texts[name] = _checked(where, name, text)
+    return texts
+
+
+def _text_of(path: Path) -> str:
+    with open(path, "rb") as file:
+        data = file.read(_LARGEST_FILE + 1)
+    if len(data) > _LARGEST_FILE:
+        raise CannotServe(f"{path} is larger than {units.size(_LARGEST_FILE)}, so it is no configuration file.")
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
+def _as_typed(value: object) -> str:
+    """A value of TOML as it would be given to a flag."""
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _line_of(name: str, source: str) -> int:
+    """tomllib keeps no positions."""
+    match = re.search(rf"""^[ \t\[]*["']?{re.escape(name)}["']?[ \t]*[=.\]]""", source, re.MULTILINE)
+    return source.count("\n", 0, match.start()) + 1 if match else 1

@@ -1,0 +1,87 @@
+"""Makes, recognises and revokes tokens."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from batchctl.app.callers import Caller
+from batchctl.app.commits import CommitLoop
+from batchctl.core import checks
+from batchctl.core.errors import AlreadyExists, NotFound, Stranger, echo
+from batchctl.store.tokens import Role, Token, TokenTable
+
+logger = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+
+class Tokens:
+    def __init__(self, commits: CommitLoop, table: TokenTable) -> None:
+        self._commits = commits
+        self._table = table
+        self._by_hash = {token.hash: token for token in table.all()}
+        self._open_calls: dict[str, dict[asyncio.Timeout, asyncio.Task[Any] | None]] = defaultdict(dict)
+        self._changing = asyncio.Lock()
+
+    def all(self) -> list[Token]:
+        return sorted(self._by_hash.values(), key=lambda token: token.name)
+
+    def caller_with(self, secret: str) -> Caller:
+        if token := self._by_hash.get(_hash_of(secret)):
+            return Caller(token.name, token.role, has_token=True)
+        raise Stranger("that token is unknown or revoked. An administrator makes one with `batchctl token create`.")
+
+    async def until_revoked(self, caller: Caller, call: Awaitable[_Result]) -> _Result:
+        end = asyncio.timeout(None)
+        self._open_calls[caller.user][end] = asyncio.current_task()
+        try:
+            async with end:
+                return await call
+        except TimeoutError:
+            if end.expired():
+                raise Stranger("the token has been revoked.") from None
+            raise
+        finally:
+            self._open_calls[caller.user].pop(end, None)
+
+    async def create(self, name: str, role: Role, by: Caller) -> tuple[Token, str]:
+        """Returns the token and its secret."""
+        checks.check_name("name", name)
+        secret = f"bctl_{secrets.token_hex(32)}"
+        token = Token(name, _hash_of(secret), role, time.time())
+        await asyncio.shield(self._add(token, by))  # Memory must follow the store, even if the caller leaves.
+        return token, secret
+
+    async def revoke(self, name: str, by: Caller) -> None:
+        await asyncio.shield(self._remove(name, by, spared=asyncio.current_task()))
+
+    async def _add(self, token: Token, by: Caller) -> None:
+        async with self._changing:
+            if self._named(token.name):
+                raise AlreadyExists(f"name: there is a token {token.name} already. Revoke it, or choose another name.")
+            await self._commits.write(self._table.add, token)
+            self._by_hash[token.hash] = token
+        logger.info("made a token", extra={"token": token.name, "role": token.role.name, "by": by.user})
+
+    async def _remove(self, name: str, by: Caller, spared: asyncio.Task[Any] | None) -> None:
+        async with self._changing:
+            if (token := self._named(name)) is None:
+                raise NotFound(f"name: there is no token {echo(name)}. `batchctl token ls` lists them.")
+            await self._commits.write(self._table.remove, name)
+            del self._by_hash[token.hash]
+        for end, task in self._open_calls.pop(name, {}).items():
+            if task is not spared:
+                end.reschedule(0)
+        logger.info("revoked a token", extra={"token": name, "by": by.user})
+
+    def _named(self, name: str) -> Token | None:
+        return next((token for token in self._by_hash.values() if token.name == name), None)
+
+
+def _hash_of(secret: str) -> str:
+    # A secret has 256 random bits, so it needs no salt and no slow hash.
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

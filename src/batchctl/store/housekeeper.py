@@ -1,0 +1,102 @@
+"""Removes what is no longer wanted. Each method is one short transaction, as every commit waits behind it.
+
+One that returns a bool returns whether there is more of the same to do.
+"""
+
+import sqlite3
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, delete, exists, func, select, text, tuple_, update
+
+from batchctl.store.connections import BUSY_TIMEOUT
+from batchctl.store.stock import Ending
+from batchctl.store.tables import attempts, counters, endings, events, list_chunks, list_uses, swept_jobs, swept_lists
+
+_ROWS = 2000
+_CHUNKS = 100
+_PAGES = 256
+
+
+class Housekeeper:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._run = connection.execute
+
+    def sweep_attempts(self, job_ids: Collection[int]) -> bool:
+        key = (attempts.c.job_id, attempts.c.task_index, attempts.c.number)
+        some = select(*key).where(attempts.c.job_id.in_(job_ids)).limit(_ROWS)
+        with self._connection.begin():
+            has_more = self._run(delete(attempts).where(tuple_(*key).in_(some))).rowcount == _ROWS
+            if not has_more:
+                self._run(delete(swept_jobs).where(swept_jobs.c.job_id.in_(job_ids)))
+        return has_more
+
+    def sweep_lists(self) -> bool:
+        with self._connection.begin():
+            swept = self._run(select(swept_lists).limit(1)).first()
+            if swept is None:
+                return False
+            its, is_used = list_chunks.c.hash == swept.hash, exists().where(list_uses.c.hash == swept.hash)
+            some = select(list_chunks.c.number).where(its, ~is_used).limit(_CHUNKS)
+            if self._run(delete(list_chunks).where(its, list_chunks.c.number.in_(some))).rowcount < _CHUNKS:
+                self._run(delete(swept_lists).where(swept_lists.c.hash == swept.hash))
+        return True
+
+    def prune_events(self, ended: Sequence[Ending]) -> bool:
+        of_them = events.c.job_id.in_([ending.job_id for ending in ended])
+        with self._connection.begin():
+            some = select(events.c.sequence).where(of_them).order_by(events.c.job_id, events.c.sequence).limit(_ROWS)
+            sequences = self._run(some).scalars().all()
+            self._run(delete(events).where(events.c.sequence.in_(some)))
+            counted = self._run(select(counters)).one()
+            done_to = ended[-1].position if len(sequences) < _ROWS else 0
+            self._count(
+                pruned_event_count=counted.pruned_event_count + len(sequences),
+                last_pruned_sequence=max([counted.last_pruned_sequence, *sequences]),
+                events_pruned_to=max(counted.events_pruned_to, done_to),
+            )
+        return not done_to
+
+    def note_log_bytes(self, by_position: Mapping[int, int]) -> None:
+        unmeasured = update(endings).where(endings.c.position == bindparam("key"), endings.c.log_bytes.is_(None))
+        with self._connection.begin():
+            self._run(unmeasured, [{"key": position, "log_bytes": size} for position, size in by_position.items()])
+
+    def note_logs_pruned(self, position: int) -> None:
+        with self._connection.begin():
+            self._count(logs_pruned_to=position)
+
+    def forget_endings(self, position: int) -> None:
+        with self._connection.begin():
+            self._run(delete(endings).where(endings.c.position <= position))
+
+    def skip_ahead(self, last_job_id: int, last_sequence: int) -> None:
+        """Makes new ids and sequence numbers start past these. The events in between count as pruned."""
+        with self._connection.begin():
+            counted = self._run(select(counters)).one()
+            self._count(last_job_id=max(counted.last_job_id, last_job_id))
+            own = max(self._run(select(func.max(events.c.sequence))).scalar() or 0, counted.last_pruned_sequence)
+            if last_sequence > own:
+                skipped = counted.pruned_event_count + last_sequence - own
+                self._count(pruned_event_count=skipped, last_pruned_sequence=last_sequence)
+                self._run(text("DELETE FROM sqlite_sequence WHERE name = 'events'"))
+                self._run(text("INSERT INTO sqlite_sequence VALUES ('events', :last)"), {"last": last_sequence})
+
+    def give_back_space(self) -> bool:
+        """Shortens the file by some free pages. After the last, it empties the write-ahead log too."""
+        # Through the driver: these cannot be in a transaction, and only a script is stepped to its end.
+        driver: Any = self._connection.connection.driver_connection
+        with suppress(sqlite3.OperationalError):  # The disk is full, or somebody is reading. Next time, then.
+            try:
+                driver.executescript(f"PRAGMA busy_timeout=0; PRAGMA incremental_vacuum({_PAGES})")
+                if driver.execute("PRAGMA freelist_count").fetchall()[0][0]:
+                    return bool(driver.execute("PRAGMA auto_vacuum").fetchall()[0][0])
+                driver.executescript("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                driver.executescript(f"PRAGMA busy_timeout={round(1000 * BUSY_TIMEOUT)}")
+        return False
+
+    def _count(self, **values: int) -> None:
+        self._run(update(counters).values(values))

@@ -1,0 +1,42 @@
+"""Tokens. Of a secret only the hash is stored."""
+
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+
+from sqlalchemy import Connection, delete, insert, select
+
+from batchctl.store.readings import Readings
+from batchctl.store.tables import tokens
+
+
+class Role(IntEnum):
+    """Each may do what those below it may."""
+
+    READ_ONLY = 1
+    READ_WRITE = 2
+    ADMIN = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    name: str
+    hash: str
+    role: Role
+    created_at: float
+
+
+class TokenTable:
+    def __init__(self, connection: Connection, readings: Readings) -> None:
+        self._connection = connection
+        self._readings = readings
+
+    def all(self) -> list[Token]:
+        return [Token(row.name, row.hash, Role[row.role], row.created_at) for row in self._readings.all(select(tokens))]
+
+    def add(self, token: Token) -> None:
+        with self._connection.begin():
+            self._connection.execute(insert(tokens).values(asdict(token) | {"role": token.role.name}))
+
+    def remove(self, name: str) -> None:
+        with self._connection.begin():
+            self._connection.execute(delete(tokens).where(tokens.c.name == name))
