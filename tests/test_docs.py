@@ -1,6 +1,7 @@
 """The manual says what the code does."""
 
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,16 @@ def test_the_grpcurl_examples_work_as_typed(cli, page, output):
     [block] = [block for block in shell_blocks(page) if "grpcurl" in block]
     script = f"set -eo pipefail\n{block.replace('scripts/dev.sh ', '')}"
     assert output in cli.shell(script, env={"PATH": f"{cli.env['PATH']}:{directory}"}).stdout
+
+
+def test_the_examples_of_tokens_tls_and_backups_work_as_typed(cli):
+    path = {
+        "PATH": f"{cli.env['PATH']}:{Path(outside.program('grpcurl')).parent}:{Path(outside.program('openssl')).parent}"
+    }
+    (tokens, tls), [backups] = shell_blocks("docs/access.md"), shell_blocks("docs/operating.md")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        tls = tls.replace("50443", str(probe.getsockname()[1])).replace(" &\n", " &>/dev/null &\n")
+
+    assert "hello" in cli.shell(f"set -e\n{tokens}").stdout
+    assert "restored" in cli.shell(f"set -e\n{backups}").stderr
+    assert "JOB_STATUS_SUCCEEDED" in cli.shell(f"set -e\n{tls}", env=path).stdout

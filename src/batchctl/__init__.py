@@ -9,12 +9,14 @@ __all__ = [
     "AsyncJobHandle",
     "BatchctlError",
     "Client",
+    "Denied",
     "InvalidRequest",
     "JobFailed",
     "JobHandle",
     "NotFinished",
     "NotFound",
     "NothingToDo",
+    "Tls",
     "Unavailable",
 ]
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from batchctl.client.blocking import Client, JobHandle
     from batchctl.client.errors import (
         BatchctlError,
+        Denied,
         InvalidRequest,
         JobFailed,
         NotFinished,
@@ -30,11 +33,12 @@ if TYPE_CHECKING:
         NothingToDo,
         Unavailable,
     )
+    from batchctl.client.tls import Tls
 else:
 
     def __getattr__(name):
         # Loaded on first use: the runner imports this package too, and must not load gRPC.
-        for module in ("errors", "asynchronous", "blocking") if name in __all__ else ():
+        for module in ("errors", "tls", "asynchronous", "blocking") if name in __all__ else ():
             if found := getattr(importlib.import_module(f"batchctl.client.{module}"), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Only the server's own OS user gets in."""
+"""Who gets in, and what each may call."""
 
 import os
 import socket
@@ -8,13 +8,16 @@ import sys
 
 import grpc
 import pytest
+from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from batchctl.api.peers import Peers
-from batchctl.app.settings import Address
-from batchctl.jobs.v1 import jobs_pb2
-from batchctl.v1 import admin_service_pb2, job_service_pb2, node_service_pb2
-from harness.server import OPTIONS, refused
+from batchctl.app.addresses import Address
+from batchctl.app.settings import Settings
+from batchctl.v1 import job_service_pb2
+from batchctl.v1.job_service_pb2_grpc import JobServiceStub
+from harness.server import OPTIONS
 
 # Passes one connection on to the server, from a socket of the user `nobody`.
 _RELAY = """
@@ -43,15 +46,67 @@ def strangers_channel(server):
         relay.kill()
 
 
-def test_another_user_is_refused_by_every_method_but_health(strangers_channel):
-    files = (jobs_pb2, job_service_pb2, node_service_pb2, admin_service_pb2)
-    services = [service for file in files for service in file.DESCRIPTOR.services_by_name.values()]
-    for path in (f"/{service.full_name}/{method.name}" for service in services for method in service.methods):
-        with refused("UNAUTHENTICATED"):
-            list(strangers_channel.unary_stream(path)(b""))
+def every_method(channel):
+    """As the server itself lists them, so that a new one cannot be forgotten here."""
+    database = ProtoReflectionDescriptorDatabase(channel)
+    pool = DescriptorPool(database)
+    names = [name for name in database.get_services() if not name.startswith(("grpc.health.", "grpc.reflection."))]
+    methods = [method for name in names for method in pool.FindServiceByName(name).methods]
+    assert {"AddJob", "CreateJob", "ListNodes", "CreateToken", "Backup"} <= {method.name for method in methods}
+    return methods
+
+
+def status_of(channel, method, token=None):
+    """Of a call with an empty request."""
+    metadata = [("authorization", f"Bearer {token}")] if token else []
+    try:
+        list(channel.unary_stream(f"/{method.containing_service.full_name}/{method.name}")(b"", metadata=metadata))
+    except grpc.RpcError as error:
+        return error.code().name
+    return "OK"
+
+
+def test_another_os_user_is_a_stranger_to_every_method_but_health_and_reflection(strangers_channel):
+    assert {status_of(strangers_channel, method) for method in every_method(strangers_channel)} == {"UNAUTHENTICATED"}
 
     health = health_pb2_grpc.HealthStub(strangers_channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_another_os_user_gets_in_with_a_token(server, strangers_channel):
+    metadata = [("authorization", f"Bearer {server.new_token('nobody')}")]
+    request = job_service_pb2.CreateJobRequest(spec={"run": "true"})
+    assert JobServiceStub(strangers_channel).CreateJob(request, metadata=metadata).job.user == "nobody"
+
+
+def test_every_method_refuses_a_stranger_and_whoever_has_too_low_a_role(serve):
+    server = serve("--require-token", is_open=False)
+    reader, writer = server.new_token("reader", "READ_ONLY"), server.new_token("writer")
+    for_admins = {"FailAllInProgressJobs", "StopServer", "Backup", "SetResource", "DeleteResource"}
+
+    with server.connect() as channel:
+        for method in every_method(channel):
+            needs_admin = method.name in for_admins or "Token" in method.name
+            writes = not method.name.startswith(("Get", "List", "Wait", "Watch", "Read", "Tail", "UpdateStatus"))
+            denied = [status_of(channel, method, token) == "PERMISSION_DENIED" for token in (reader, writer)]
+            assert denied == [needs_admin or writes, needs_admin], method.name
+            assert status_of(channel, method) == status_of(channel, method, "bctl_guess") == "UNAUTHENTICATED"
+
+
+def test_on_a_wildcard_address_even_our_own_user_needs_a_token():
+    # Nothing is started: tests listen on loopback only.
+    assert Settings(listen=Address("0.0.0.0", 1)).needs_token
+    assert not Settings().needs_token
+
+
+def test_a_reader_is_shown_no_file_but_a_log(server, tmp_path):
+    (tmp_path / "private").write_text("private")
+    job_id = server.wait(server.submit("echo hi")).job_id
+    log = server.home / f"logs/{job_id}/run.log"
+    log.unlink()
+    log.symlink_to(tmp_path / "private")
+
+    assert (server.log(job_id), server.tail(job_id, tail=1)) == (b"", ("", 0))
 
 
 def test_only_an_established_socket_with_the_callers_very_address_counts():
@@ -74,6 +129,6 @@ def test_the_home_is_closed_to_others_even_if_it_was_open(serve, cli):
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
-def test_an_address_other_than_loopback_is_refused(cli, address):
-    assert "loopback" in cli("serve", "--listen", address, code=125).stderr
+def test_off_loopback_the_server_refuses_to_start_without_tls(cli, address):
+    assert "--allow-plaintext" in cli("serve", "--listen", address, code=125).stderr
     assert not cli.home.exists()

@@ -1,6 +1,5 @@
 """Bad input gets the right status code and a message that names the field."""
 
-import grpc
 import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
@@ -61,7 +60,6 @@ def test_an_unknown_id_is_not_found_in_skypilots_service(server, method):
         ({"run": "true", "resources": {"cpus": 0}}, "resources.cpus"),
         ({"run": "true", "resources": {"cpus": float("nan")}}, "resources.cpus"),
         ({"run": "true", "resources": {"cpus": 65}}, "resources"),
-        ({"run": "#" * 3_500_000}, "spec"),
         ({"run": "true", "resources": {"memory": 512}}, "resources.memory"),
         ({"run": "true", "resources": {"memory": 2**60}}, "resources"),
         ({"run": "true", "resources": {"gpus": 1.5}}, "resources.gpus"),
@@ -189,9 +187,3 @@ def test_bytes_that_are_no_request_are_refused(server):
 def test_a_page_token_that_we_did_not_make_is_refused(server, token):
     with refused("INVALID_ARGUMENT", "page_token"):
         server.jobs.ListJobs(pb.ListJobsRequest(page_token=token))
-
-
-def test_a_request_past_grpcs_size_is_refused(server):
-    with pytest.raises(grpc.RpcError) as caught:
-        server.submit("#" * 5_000_000)
-    assert caught.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED

@@ -15,13 +15,17 @@ from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
 from batchctl.v1.node_service_pb2 import ListNodesRequest
 from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
+from batchctl.v1.token_service_pb2 import CreateTokenRequest
+from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
 from harness.conditions import PATIENCE, until
 
 OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
 
 class Server:
-    def __init__(self, cli, *options, **how):
+    def __init__(self, cli, *options, is_open=True, **how):
+        """Unless it `is_open` to its own user in plain text, our calls go through the socket in its home."""
+        self._is_open = is_open
         self.cli = cli
         self.home = cli.home
         self._options = options
@@ -34,15 +38,19 @@ class Server:
             self.process = self.cli.start(
                 "serve", "--listen", "127.0.0.1:0", *(options or self._options), stderr=output, **self._how
             )
-        ready = until(lambda: re.search(r"serves .* on (\S+)\n", self.output) or self.process.poll() is not None)
+        ready = until(lambda: re.search(r"serves .* on (\S+:\d+)\D", self.output) or self.process.poll() is not None)
         assert self.process.poll() is None, self.output
         self.address = ready[1]
-        self.channel = self.connect()
+        self.channel = self.connect(None if self._is_open else f"unix:{self.home}/server.sock")
         self.jobs, self.sky = JobServiceStub(self.channel), JobsServiceStub(self.channel)
         self.admin = AdminServiceStub(self.channel)
 
-    def connect(self):
-        return grpc.insecure_channel(self.address, OPTIONS)
+    def connect(self, address=None):
+        return grpc.insecure_channel(address or self.address, OPTIONS)
+
+    def new_token(self, name, role="READ_WRITE"):
+        request = CreateTokenRequest(name=name, role=f"ROLE_{role}")
+        return TokenServiceStub(self.channel).CreateToken(request).secret
 
     def kill(self):
         self.process.kill()

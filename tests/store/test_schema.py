@@ -20,3 +20,13 @@ def test_every_commit_is_synced_to_a_write_ahead_log(tmp_path):
         names = ("journal_mode", "synchronous", "foreign_keys")
         assert [connection.exec_driver_sql(f"PRAGMA {name}").scalar() for name in names] == ["wal", 2, 1]
     engine.dispose()
+
+
+def test_a_database_is_backed_up_before_it_is_migrated(tmp_path, monkeypatch):
+    schema.prepare(tmp_path / "db")
+    revision = tables.REVISION
+    monkeypatch.setattr(tables, "REVISION", revision + 1)
+
+    schema.prepare(tmp_path / "db")
+
+    assert schema.check(tmp_path / f"db.schema-{revision}.backup", thoroughly=True) == revision

@@ -89,8 +89,8 @@ class Door:
     def _parse(self, request_type: type[Message], data: bytes) -> Message:
         if len(data) > (most := self._app.settings.max_request_size):
             raise Exhausted(
-                f"the request has {len(data):,} bytes, and the limit is {units.size(most)}. Put long data in a file, or "
-                "send inputs with CreateLargeJob. The server's setting max_request_size raises the limit."
+                f"the request has {len(data):,} bytes, and the limit is {units.size(most)}. Put long data in a file, "
+                "or send inputs with CreateLargeJob. The server's setting max_request_size raises the limit."
             )
         try:
             return request_type.FromString(data)

@@ -84,9 +84,7 @@ async def _serve(
     address = _add_port(server, wanted.grpc, credentials)
     async with AsyncExitStack() as stack:
         app = await stack.enter_async_context(running_app(home, settings, dispatch=startup.dispatch))
-        # On a wildcard address we cannot tell which of ours a caller connected to, and so which socket is theirs.
-        needs_token = settings.require_token or address.is_wildcard
-        peers = None if needs_token else stack.enter_context(closing(Peers(address)))
+        peers = None if settings.needs_token else stack.enter_context(closing(Peers(address)))
         names = _add_services(server, app, address, Gatekeeper(app.tokens, app.account.name, peers))
         stack.callback(health.start(server, names, app).cancel)
         server.add_insecure_port(f"unix:{socket_path(home.open())}")

@@ -184,13 +184,13 @@ class CommitLoop:
 
     def _fail(self, error: Exception) -> None:
         if self._fault is None:
+            self._watchers.wake([WRITABILITY])
             if isinstance(error, StoreError):
                 logger.error("cannot commit, and will try again", extra={"cause": str(error.orig)})
             else:
                 logger.error("internal error; going back to the last commit", exc_info=error)
         self._fault = error
         self._is_due.set()
-        self._watchers.wake([WRITABILITY])
 
     async def _recover(self) -> None:
         while not self._is_closing:

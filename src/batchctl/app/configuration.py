@@ -19,7 +19,8 @@ from batchctl.core.errors import CannotServe, echo
 from batchctl.engines.local import machine
 from batchctl.home import Home
 
-_SETTINGS = {setting.name: setting.metadata for setting in dataclasses.fields(Settings)}
+_SETTINGS = {setting.name: setting.metadata["read"] for setting in dataclasses.fields(Settings)}
+_FILES = ("tls_cert", "tls_key", "tls_client_ca")
 _LARGEST_FILE = 1024 * 1024
 
 
@@ -57,7 +58,7 @@ class Invocation(msgspec.Struct, frozen=True):
         in_file = _read_file(Path(self.file or home.configuration)) if self.file or home.configuration.exists() else {}
         texts = {name: _checked(str(home.last_settings), name, text) for name, text in (self.found | self.told).items()}
         texts |= {name: text for name, text in in_file.items() if name not in self.told}
-        settings = Settings(**{name: _SETTINGS[name]["read"](text) for name, text in texts.items()})
+        settings = Settings(**{name: _SETTINGS[name](text) for name, text in texts.items()})
         settings.check()
         return settings
 
@@ -83,10 +84,10 @@ def _checked(where: str, name: str, text: str) -> str:
         remedy = f"Did you mean {near[0]}?" if near else "docs/operating.md lists them."
         raise CannotServe(f"{where}: there is no setting {echo(name)}. {remedy}")
     try:
-        value = _SETTINGS[name]["read"](text)
+        value = _SETTINGS[name](text)
     except ValueError as error:
         raise CannotServe(f"{where}: {name}: {echo(text)} {error}") from None
-    return str(value) if value and _SETTINGS[name]["is_file"] else text
+    return str(value) if value and name in _FILES else text
 
 
 def _read_file(path: Path) -> dict[str, str]:
@@ -102,7 +103,7 @@ def _read_file(path: Path) -> dict[str, str]:
         where, text = f"{path}, line {_line_of(name, source)}", _as_typed(value)
         if isinstance(value, dict):
             raise CannotServe(f"{where}: {echo(name)} starts a section, and this file has none. Remove it.")
-        if _SETTINGS.get(name, {}).get("is_file") and text not in ("", "off"):
+        if name in _FILES and text not in ("", "off"):
             text = os.path.join(path.parent, os.path.expanduser(text))
         texts[name] = _checked(where, name, text)
     return texts

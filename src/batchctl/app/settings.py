@@ -20,17 +20,17 @@ _MIB = 1024**2
 _AGE, _COUNT, _SIZE = read.or_off(parse_duration), read.or_off(read.count), read.or_off(parse_size)
 
 
-def _setting(default: object, reader: Callable[[str], object], *, is_file: bool = False) -> Any:
-    return field(default=default, metadata={"read": reader, "is_file": is_file})
+def _setting(default: object, reader: Callable[[str], object]) -> Any:
+    return field(default=default, metadata={"read": reader})
 
 
 @dataclass(frozen=True)
 class Settings:
     listen: Address = _setting(Address("127.0.0.1", 50051), Address.parse)
     require_token: bool = _setting(False, read.switch)
-    tls_cert: str | None = _setting(None, read.or_off(read.file), is_file=True)
-    tls_key: str | None = _setting(None, read.or_off(read.file), is_file=True)
-    tls_client_ca: str | None = _setting(None, read.or_off(read.file), is_file=True)
+    tls_cert: str | None = _setting(None, read.or_off(read.file))
+    tls_key: str | None = _setting(None, read.or_off(read.file))
+    tls_client_ca: str | None = _setting(None, read.or_off(read.file))
     allow_plaintext: bool = _setting(False, read.switch)
     metrics: Address | None = _setting(None, read.or_off(Address.parse))
     log_format: str = _setting("text", read.one_of("text", "json"))
@@ -67,6 +67,11 @@ class Settings:
     keep_logs_size: int | None = _setting(None, _SIZE)
     keep_events_for: float | None = _setting(None, _AGE)
     keep_events_count: int | None = _setting(None, _COUNT)
+
+    @property
+    def needs_token(self) -> bool:
+        # On a wildcard address we cannot tell which of ours a caller connected to, and so which socket is theirs.
+        return self.require_token or self.listen.is_wildcard
 
     @cached_property
     def spec_limits(self) -> SpecLimits:

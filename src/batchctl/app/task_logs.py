@@ -80,7 +80,9 @@ class TaskLogs:
             has_run = not attempts or attempts[-1].started_at or attempts[-1].failure
             return AttemptId(job.id, index, latest if has_run else max(latest - 1, 0))
         if not 0 <= query.attempt <= latest:
-            raise NotFound(f"attempt: task {index} of job {job.id} has attempts 0 to {latest} only.")
+            raise NotFound(
+                f"attempt: task {index} of job {job.id} has no attempt {query.attempt}. Its last is {latest}."
+            )
         return AttemptId(job.id, index, query.attempt)
 
     async def _read_attempt(self, attempt_id: AttemptId, query: LogQuery, watch: Watch) -> AsyncIterator[Piece]:

@@ -31,7 +31,7 @@ def cancel(
     """Cancel jobs: SIGTERM now, and SIGKILL after their grace period."""
     selection = Selection.of(ids, every, name, labels, states)
     with CommandClient() as client:
-        jobs = selection.resolve(client, unfinished=True)
+        jobs = selection.changeable(client).resolve(client, unfinished=True)
         if task is None:
             _cancel_jobs(client, sorted(jobs))
         else:
@@ -42,7 +42,7 @@ def hold(ids: Ids = None, every: All = False, name: Name = None, labels: Labels 
     """Make jobs start no more tasks. Those that run go on."""
     selection = Selection.of(ids, every, name, labels, states)
     with CommandClient() as client:
-        jobs = selection.resolve(client, unfinished=True, where=lambda job: not job.held)
+        jobs = selection.changeable(client).resolve(client, unfinished=True, where=lambda job: not job.held)
         _apply(client, jobs, JobHandle.hold, "held")
 
 
@@ -52,7 +52,7 @@ def release(
     """Let held jobs go on."""
     selection = Selection.of(ids, every, name, labels, states)
     with CommandClient() as client:
-        jobs = selection.resolve(client, unfinished=True, where=lambda job: job.held)
+        jobs = selection.changeable(client).resolve(client, unfinished=True, where=lambda job: job.held)
         _apply(client, jobs, _release, "released")
 
 
@@ -61,7 +61,7 @@ def rm(ids: Ids = None, every: All = False, name: Name = None, labels: Labels = 
     selection = Selection.of(ids, every, name, labels, states)
     with CommandClient() as client:
         # From the newest down: a job goes before the one that it waits for.
-        jobs = dict(sorted(selection.resolve(client).items(), reverse=True))
+        jobs = dict(sorted(selection.changeable(client).resolve(client).items(), reverse=True))
         _apply(client, jobs, JobHandle.delete, "deleted")
 
 

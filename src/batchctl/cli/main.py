@@ -3,12 +3,13 @@
 import io
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from batchctl import __version__
-from batchctl.cli import capacity, control, listing, logs, serve, server, status, submitting, waiting
+from batchctl.cli import backup, capacity, control, listing, logs, serve, server, status, submitting, tokens, waiting
 from batchctl.cli.complaints import complain
 from batchctl.cli.exit_codes import OUR_ERROR
 from batchctl.cli.output import Notices, say
@@ -29,15 +30,26 @@ app.command(context_settings=_TAKES_A_COMMAND)(submitting.run)
 for command in (
     *(waiting.wait, logs.logs, status.status, status.why, listing.ls, listing.tasks, listing.events),
     *(control.cancel, submitting.retry, control.hold, control.release, control.update, control.signal, control.rm),
-    *(capacity.nodes, serve.serve, server.stop, server.address),
+    *(capacity.nodes, serve.serve, server.stop, server.address, backup.backup, serve.restore),
 ):
     app.command()(command)
 
-_resource = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Set limits that all jobs share.")
-_resource.command("ls")(capacity.list_resources)
-_resource.command("set")(capacity.set_resource)
-_resource.command("rm")(capacity.delete_resource)
-app.add_typer(_resource, name="resource")
+
+def _add_group(name: str, summary: str, **commands: Callable[..., None]) -> None:
+    group = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help=summary)
+    for word, command in commands.items():
+        group.command(word)(command)
+    app.add_typer(group, name=name)
+
+
+_add_group(
+    "resource",
+    "Set limits that all jobs share.",
+    ls=capacity.list_resources,
+    set=capacity.set_resource,
+    rm=capacity.delete_resource,
+)
+_add_group("token", "Say who may call.", create=tokens.create, ls=tokens.ls, rm=tokens.rm)
 
 
 def _print_version(wanted: bool) -> None:

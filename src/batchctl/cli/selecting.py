@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 import typer
@@ -47,6 +47,7 @@ class Selection:
 
     ids: list[str]
     wanted: JobFilter
+    user: str = ""
 
     @classmethod
     def of(
@@ -59,6 +60,10 @@ class Selection:
             if text != "last":
                 _bounds(text)
         return cls(ids or [], wanted)
+
+    def changeable(self, client: CommandClient) -> Self:
+        """Picks only the jobs that the caller may change."""
+        return replace(self, user=client.confined_to)
 
     def resolve(
         self, client: CommandClient, *, unfinished: bool = False, where: Callable[[Job], bool] = lambda job: True
@@ -79,7 +84,7 @@ class Selection:
     def _picked(
         self, client: CommandClient, low: int | None, high: int | None, unfinished: bool, where: Callable[[Job], bool]
     ) -> list[int]:
-        wanted = JobFilter(min_job_id=low, max_job_id=high)
+        wanted = JobFilter(user=self.user, min_job_id=low, max_job_id=high)
         wanted.MergeFrom(self.wanted)
         if unfinished and not wanted.states:  # No need to list a year of finished jobs.
             wanted.states.extend((JobState.JOB_STATE_CREATED, JobState.JOB_STATE_QUEUED, JobState.JOB_STATE_RUNNING))
@@ -88,7 +93,7 @@ class Selection:
 
 def one_id(client: CommandClient, text: str) -> int:
     if text == "last":
-        for job in client.jobs(limit=1):
+        for job in client.jobs(user=client.submitter, limit=1):
             return job.job_id
         raise NotFound("there is no job yet, so none is the last. Start one with `batchctl submit`.")
     if "-" in text or not _ID_OR_RANGE.fullmatch(text):

@@ -12,6 +12,7 @@ from batchctl.client.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.endpoint import Endpoint
 from batchctl.client.errors import JobFailed, NotFinished, NotFound
 from batchctl.client.options import JobOptions, Needs
+from batchctl.client.tls import Tls
 from batchctl.client.transports import AsyncioTransport, Transport
 from batchctl.client.values import Duration, Text
 from batchctl.v1 import job_pb2
@@ -33,16 +34,21 @@ class AsyncClient:
         address: str | None = None,
         *,
         home: str | os.PathLike[str] | None = None,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
         timeout: Duration = DEFAULT_TIMEOUT,
         start_server: bool = True,
     ) -> None:
         """Connects on first use: to `address`, `home`, $BATCHCTL_SERVER or $BATCHCTL_HOME, in that order.
 
-        `timeout` is the deadline of each call. With `start_server`, a home that has no server gets one.
+        `token` and `tls` stand in for $BATCHCTL_TOKEN and the variables of TLS. `timeout` is the deadline of each
+        call. With `start_server`, a home that has no server gets one.
         """
         with values.field("timeout"):
             seconds = values.seconds(timeout)
-        self._connection = Connection(Endpoint.locate(address, home), self._transport, seconds, start_server)
+        self._connection = Connection(
+            Endpoint.locate(address, home, token, tls), self._transport, seconds, start_server
+        )
 
     async def __aenter__(self) -> Self:
         return self

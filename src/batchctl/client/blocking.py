@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
 from batchctl.client.connection import DEFAULT_TIMEOUT
+from batchctl.client.tls import Tls
 from batchctl.client.transports import BlockingTransport, drive, iterate
 from batchctl.client.values import Duration
 
@@ -52,14 +53,19 @@ class Client:
         address: str | None = None,
         *,
         home: str | os.PathLike[str] | None = None,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
         timeout: Duration = DEFAULT_TIMEOUT,
         start_server: bool = True,
     ) -> None:
         """Connects on first use: to `address`, `home`, $BATCHCTL_SERVER or $BATCHCTL_HOME, in that order.
 
-        `timeout` is the deadline of each call. With `start_server`, a home that has no server gets one.
+        `token` and `tls` stand in for $BATCHCTL_TOKEN and the variables of TLS. `timeout` is the deadline of each
+        call. With `start_server`, a home that has no server gets one.
         """
-        self._inner = _NeverSuspending(address, home=home, timeout=timeout, start_server=start_server)
+        self._inner = _NeverSuspending(
+            address, home=home, token=token, tls=tls, timeout=timeout, start_server=start_server
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -78,19 +78,20 @@ class Connection:
         heard_at = time.monotonic()
         while True:
             try:
-                async with self._channel() as channel:
-                    deadline = None if follow else self.timeout
-                    call = method(channel)(request, timeout=deadline, metadata=self.endpoint.metadata)
-                    try:
-                        async with aclosing(self.transport.replies(call)) as replies:
-                            async for reply in replies:
-                                yield reply
-                                heard_at, self._has_said_away = time.monotonic(), False
-                    finally:
-                        call.cancel()
+                async with aclosing(self._replies(method, request, None if follow else self.timeout)) as replies:
+                    async for reply in replies:
+                        yield reply
+                        heard_at, self._has_said_away = time.monotonic(), False
                 return
             except Unavailable as error:
                 await self.sit_out(error, None if follow else heard_at + self.timeout)
+
+    async def download(self, method: Stream[Request, Reply], request: Request) -> AsyncGenerator[Reply, None]:
+        """A stream that may take any time, and cannot be resumed."""
+        await self.greet()
+        async with aclosing(self._replies(method, request, deadline=None)) as replies:
+            async for reply in replies:
+                yield reply
 
     async def sit_out(self, error: Unavailable, until: float | None) -> None:
         """Pauses before a long call is tried again, or raises `error` if `until` has passed.
@@ -118,6 +119,18 @@ class Connection:
                 if time.monotonic() > failing_since + patience:
                     raise
             await self.transport.sleep(_RETRY_DELAY)
+
+    async def _replies(
+        self, method: Stream[Request, Reply], request: Request, deadline: float | None
+    ) -> AsyncGenerator[Reply, None]:
+        async with self._channel() as channel:
+            call = method(channel)(request, timeout=deadline, metadata=self.endpoint.metadata)
+            try:
+                async with aclosing(self.transport.replies(call)) as replies:
+                    async for reply in replies:
+                        yield reply
+            finally:
+                call.cancel()
 
     async def _send(self, method: Callable[[Channel], Any], request: object, deadline: float | None) -> Any:
         async with self._channel() as channel:

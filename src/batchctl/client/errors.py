@@ -21,7 +21,11 @@ class NothingToDo(BatchctlError):
 
 
 class NotFound(BatchctlError):
-    """There is no such job, task or attempt."""
+    """There is no such job, task or attempt, or retention has removed its log or its events."""
+
+
+class Denied(BatchctlError):
+    """The token is missing, unknown or revoked, or does not allow this."""
 
 
 class Unavailable(BatchctlError):

@@ -3,7 +3,7 @@
 import grpc
 
 from batchctl.client.endpoint import Endpoint
-from batchctl.client.errors import BatchctlError, InvalidRequest, NotFound, Unavailable
+from batchctl.client.errors import BatchctlError, Denied, InvalidRequest, NotFound, Unavailable
 
 _ERRORS: dict[grpc.StatusCode, type[BatchctlError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest,
@@ -11,6 +11,9 @@ _ERRORS: dict[grpc.StatusCode, type[BatchctlError]] = {
     grpc.StatusCode.FAILED_PRECONDITION: InvalidRequest,
     grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequest,
     grpc.StatusCode.NOT_FOUND: NotFound,
+    grpc.StatusCode.OUT_OF_RANGE: NotFound,
+    grpc.StatusCode.UNAUTHENTICATED: Denied,
+    grpc.StatusCode.PERMISSION_DENIED: Denied,
 }
 
 
@@ -34,5 +37,20 @@ def explain(error: grpc.RpcError, server: Endpoint) -> BatchctlError:
         return TooSlow(f"{server} did not answer in time. If this changes a job, look whether it did.")
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         is_ours = details.startswith("the server")
-        return Away(details) if is_ours else Unreachable(f"cannot reach {server}. Check that it runs.")
+        return Away(details) if is_ours else Unreachable(f"cannot reach {server}. {_advice(server, details)}")
     return _ERRORS.get(code, BatchctlError)(details)
+
+
+def _advice(server: Endpoint, details: str) -> str:
+    if server.is_local or "refused" in details:
+        return "Check that it runs."
+    if not server.credentials:
+        return "Check that it runs. If it speaks TLS, set BATCHCTL_CA to its authority's certificate."
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return "Its certificate is not trusted. Set BATCHCTL_CA to that of its authority."
+    if "verification" in details or "not in peer certificate" in details:
+        return "Its certificate is for another name. Call it by the name that the certificate has."
+    return (
+        "If it runs, TLS failed. Set BATCHCTL_CLIENT_CERT and BATCHCTL_CLIENT_KEY if it demands a certificate, "
+        "or BATCHCTL_TLS=off if it speaks none."
+    )

@@ -12,10 +12,11 @@ import grpc
 from batchctl.client.errors import BatchctlError
 
 T = TypeVar("T")
+_Options = Sequence[tuple[str, int]]
 
 
 class Transport(Protocol):
-    def open(self, target: str, options: Sequence[tuple[str, int]]) -> Any:
+    def open(self, target: str, options: _Options, credentials: grpc.ChannelCredentials | None) -> Any:
         """Returns a channel."""
 
     async def finish(self, result: Any) -> Any:
@@ -31,7 +32,9 @@ class Transport(Protocol):
 
 
 class AsyncioTransport:
-    def open(self, target: str, options: Sequence[tuple[str, int]]) -> Any:
+    def open(self, target: str, options: _Options, credentials: grpc.ChannelCredentials | None) -> Any:
+        if credentials:
+            return grpc.aio.secure_channel(target, credentials, options)
         return grpc.aio.insecure_channel(target, options)
 
     async def finish(self, result: Any) -> Any:
@@ -53,7 +56,9 @@ class AsyncioTransport:
 class BlockingTransport:
     """Blocks where the other would suspend, so that `drive` can run a coroutine to its end in one go."""
 
-    def open(self, target: str, options: Sequence[tuple[str, int]]) -> Any:
+    def open(self, target: str, options: _Options, credentials: grpc.ChannelCredentials | None) -> Any:
+        if credentials:
+            return grpc.secure_channel(target, credentials, options)
         return grpc.insecure_channel(target, options)
 
     async def finish(self, result: Any) -> Any:

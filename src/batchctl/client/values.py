@@ -3,32 +3,27 @@
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime, time, timedelta
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.descriptor import EnumDescriptor
 from google.protobuf.duration_pb2 import Duration as DurationMessage
 
+from batchctl import units
 from batchctl.client.errors import InvalidRequest, quoted
 from batchctl.ostext import to_wire
 
 Duration: TypeAlias = str | float | timedelta
 Size: TypeAlias = str | int
 Text: TypeAlias = str | bytes | os.PathLike[str] | float
+_Amount = TypeVar("_Amount", int, float)
 
 MOST_TASKS = 10_000_000
 LARGEST_INT32 = 2**31 - 1
-_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_NUMBER = r"(?:\d{1,16}(?:\.\d*)?|\.\d+)"
-_DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?", re.ASCII)
-_SIZE = re.compile(rf"({_NUMBER}) ?(?:([KMGT])I?)?(B)?", re.ASCII | re.IGNORECASE)
 _TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?", re.ASCII)
 _INDEXES = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
-_LARGEST_SIZE = 1024**5
-_LEAST_SIZE_WITHOUT_UNIT = 1024**2
-_LONGEST_DURATION = 10 * 365 * 86_400
 
 
 @contextmanager
@@ -44,15 +39,9 @@ def field(name: str) -> Iterator[None]:
 
 def seconds(value: Duration) -> float:
     if isinstance(value, str):
-        spelled = value.strip()
-        if re.fullmatch(_NUMBER, spelled, re.ASCII):
-            spelled += "s"
-        if not spelled or _DURATION_PART.sub("", spelled):
-            raise InvalidRequest(f"{quoted(value)} is not a duration. Write it as 90, 90s, 5m, 1h30m or 2d.")
-        amount = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(spelled))
-    else:
-        amount = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    if not 0 <= amount <= _LONGEST_DURATION:
+        return _parsed(units.parse_duration, value)
+    amount = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    if not 0 <= amount <= units.LONGEST_DURATION:
         raise InvalidRequest(f"{quoted(value)} is not from zero to ten years, which is the limit.")
     return amount
 
@@ -66,16 +55,14 @@ def duration(value: Duration | None) -> DurationMessage | None:
 
 
 def size(value: Size) -> int:
-    match = _SIZE.fullmatch(str(value).strip())
-    if match is None:
-        raise InvalidRequest(f"{quoted(value)} is not a size. Write it as 512M, 1.5G or 4GiB.")
-    number, prefix, byte_sign = match.groups()
-    amount: int = round(float(number) * 1024 ** " KMGT".index((prefix or " ").upper()))
-    if not prefix and not byte_sign and 0 < float(number) < _LEAST_SIZE_WITHOUT_UNIT:
-        raise InvalidRequest(f"{quoted(value)} would be that many bytes. Add a unit, as in {number}M or {number}G.")
-    if amount > _LARGEST_SIZE:
-        raise InvalidRequest(f"{quoted(value)} is more than 1024TiB, which is the limit.")
-    return amount
+    return _parsed(units.parse_size, value)
+
+
+def _parsed(parse: Callable[[str], _Amount], value: object) -> _Amount:
+    try:
+        return parse(str(value))
+    except ValueError as error:
+        raise InvalidRequest(f"{quoted(value)} {error}") from None
 
 
 def moment(value: datetime | Duration) -> datetime:

@@ -140,7 +140,7 @@ def _check_policy(policy: Policy) -> None:
         for code in codes:
             check_range(field, code, 1, 255)
         if codes and not retries.after_failure:
-            raise Invalid(field, "says when to retry, but there are no retries. Set retries too.")
+            raise Invalid(field, "says when to retry, but there are no retries. Allow some, or leave it out.")
 
 
 def check_order(steps: Sequence[Step]) -> None:

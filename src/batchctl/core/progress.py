@@ -95,7 +95,7 @@ def _on_task_failed(state: State, live: LiveJob, index: int, failure: Failure, n
     job = live.job
     first = job.failure or (replace(failure, message=f"task {index}: {failure.message}") if job.total > 1 else failure)
     if job.unfinished and job.failed == job.policy.max_failures:
-        message = f"stopped after {units.count(job.failed, 'failed task')}, as max_failures says; {first.message}"
+        message = f"stopped after {units.count(job.failed, 'failed task')}, which is its limit; {first.message}"
         stop(state, live, Failure(FailureKind.MAX_FAILURES, message, first.in_setup), now)
     else:
         state.put_job(replace(job, failure=first))

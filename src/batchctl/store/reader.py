@@ -65,7 +65,7 @@ class Reader:
 
     def live_records(self) -> LiveRecords:
         unfinished = attempts.c.state.in_([state.value for state in TaskState if not state.is_final])
-        of_live_jobs = select(attempts).join(jobs).where(_IS_LIVE)
+        of_live_jobs = select(attempts).join(jobs, jobs.c.id == attempts.c.job_id).where(_IS_LIVE)
         live_attempts = of_live_jobs.where(unfinished | (attempts.c.task_index >= jobs.c.next_task))
         subsets = (
             select(jobs.c.id, submissions.c.subset).join(submissions).where(_IS_LIVE, jobs.c.retry_of.is_not(None))

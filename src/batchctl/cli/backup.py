@@ -1,0 +1,46 @@
+"""`backup`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from batchctl import units
+from batchctl.cli.connecting import CommandClient
+from batchctl.cli.output import say
+from batchctl.client.errors import InvalidRequest
+from batchctl.client.transports import iterate
+from batchctl.v1.admin_service_pb2 import BackupRequest
+
+_START_OF_A_DATABASE = b"SQLite format 3\0"
+
+
+def backup(file: Annotated[Path, Argument(metavar="FILE", help="Where to put it.", dir_okay=False)]) -> None:
+    """Copy the database while it is served. The copy holds the secrets of its jobs, and no logs."""
+    _check_replaceable(file)
+    with CommandClient() as client, tempfile.TemporaryDirectory(prefix=".batchctl-", dir=file.parent) as scratch:
+        unfinished = Path(scratch, file.name)
+        unfinished.touch(0o600)
+        with open(unfinished, "wb") as copy:
+            for piece in iterate(client.connection.download(lambda stubs: stubs.admin.Backup, BackupRequest())):
+                copy.write(piece.data)
+            copy.flush()
+            os.fsync(copy.fileno())
+        unfinished.replace(file)
+    say(f"saved {units.size(file.stat().st_size)} to {file}")
+
+
+def _check_replaceable(file: Path) -> None:
+    if not file.parent.is_dir():
+        raise InvalidRequest(f"there is no directory {file.parent}. Make it, or choose another place.")
+    if file.name == "batchctl.db" and (file.parent / "server.lock").exists():
+        raise InvalidRequest(f"{file} is the database of a home. Choose another name.")
+    if file.exists() and not (file.is_file() and _START_OF_A_DATABASE.startswith(_start_of(file))):
+        raise InvalidRequest(f"{file} exists, and is no earlier backup. Choose another name.")
+
+
+def _start_of(file: Path) -> bytes:
+    with open(file, "rb") as opened:
+        return opened.read(len(_START_OF_A_DATABASE))

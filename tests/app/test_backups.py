@@ -1,0 +1,82 @@
+"""A backup that is made while serving can be restored."""
+
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness.cli import Cli
+from harness.conditions import until
+from harness.server import cause_of
+
+
+def test_a_backup_made_under_load_restores_into_a_new_home(serve, cli, tmp_path):
+    server = serve()
+    token = server.new_token("ann")
+    done = server.wait(server.submit("exit 7", name="kept")).job_id
+    with ThreadPoolExecutor(1) as pool:
+        load = pool.submit(lambda: [server.cancel(server.submit("true", hold=True)) for _ in range(300)])
+        cli("backup", "saved.db")
+        load.result()
+    assert stat.S_IMODE((tmp_path / "saved.db").stat().st_mode) == 0o600
+    assert not list(server.home.glob("*copy*"))
+
+    elsewhere = Cli(tmp_path, home=tmp_path / "elsewhere")
+    try:
+        elsewhere("restore", "saved.db")
+        assert "kept" in elsewhere("status", done, env={"BATCHCTL_TOKEN": token}).stdout
+        assert elsewhere("run", "echo", "hi").stdout == "hi\n"
+    finally:
+        elsewhere.clean_up()
+
+
+def test_after_a_restore_nothing_runs_twice_silently_and_no_number_comes_again(serve, cli, gate):
+    server = serve("--cpus", "1")
+    running, waiting = server.submit(gate), server.submit(gate)
+    server.wait_until_running(running)
+    cli("backup", "saved.db")
+    assert "already running" in cli("restore", "saved.db", code=125).stderr
+    server.stop()
+    assert "tasks" in cli("restore", "saved.db", code=125).stderr
+    gate.open()
+    server.start()
+    later = server.wait(server.submit("true")).job_id
+    last_sequence = server.events()[-1].sequence
+    server.stop()
+    until(lambda: not cli.runner_pids)
+
+    assert "held 2 unfinished jobs" in cli("restore", "saved.db").stderr
+
+    server.start()
+    assert cause_of(server.wait(running)) == "LOST"
+    assert server.wait(server.submit("true")).job_id == later + 1
+    assert server.events(later + 1)[0].sequence > last_sequence
+    assert (server.job(waiting).held, len(gate.pids)) == (True, 2)
+    assert len(list(server.home.glob("before-restore-*/batchctl.db"))) == 1
+    cli("release", "--all")
+    assert server.outcome(waiting) == "SUCCEEDED"
+
+
+def test_a_backup_replaces_a_damaged_database_and_a_damaged_one_replaces_nothing(serve, cli, tmp_path):
+    server = serve()
+    server.output_of("echo hi")
+    cli("backup", "saved.db")
+    server.stop()
+    until(lambda: not cli.runner_pids)
+    (tmp_path / "cut.db").write_bytes((tmp_path / "saved.db").read_bytes()[:20_000])
+    (server.home / "batchctl.db").write_text("ruined")
+
+    assert "cut.db is damaged" in cli("restore", "cut.db", code=125).stderr
+    assert (server.home / "batchctl.db").read_text() == "ruined"
+    cli("restore", "saved.db")
+    assert cli("logs", 1).stdout == "hi\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [("notes.txt", "no earlier backup"), ("home/batchctl.db", "of a home"), ("no/such/file", "no directory")],
+)
+def test_a_backup_overwrites_only_an_earlier_backup(server, path, words):
+    (server.cli.directory / "notes.txt").write_text("mine")
+    assert words in server.cli("backup", path, code=125).stderr
+    assert (server.cli.directory / "notes.txt").read_text() == "mine"
