@@ -50,8 +50,16 @@ def test_each_index_can_have_its_own_environment(server):
 
 
 def test_a_variable_that_batchctl_sets_itself_is_warned_about(server):
-    _, call = server.jobs.CreateJob.with_call(pb.CreateJobRequest(spec={"run": "true", "env": {"BATCH_JOB_ID": "1"}}))
-    assert "BATCH_JOB_ID" in dict(call.trailing_metadata())["batchctl-warning"]
+    assert "BATCH_JOB_ID has no effect" in server.cli("submit", "--env", "BATCH_JOB_ID=1", "true").stderr
+
+
+def test_a_fetched_spec_does_not_run_silently_without_its_inputs_or_secrets(server):
+    spec = server.job(server.submit("true", inputs=["a"], secrets={"KEY": "k"})).spec
+
+    with refused("INVALID_ARGUMENT", "inputs"):
+        server.jobs.CreateJob(pb.CreateJobRequest(spec=spec))
+    spec.inputs.append("b")
+    assert server.jobs.CreateJob(pb.CreateJobRequest(spec=spec)).warnings == ["secrets: 'KEY' is empty"]
 
 
 def test_a_list_larger_than_a_message_is_streamed_and_read_in_pages(serve):

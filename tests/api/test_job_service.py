@@ -23,6 +23,7 @@ def test_a_request_id_makes_one_job_however_often_it_is_sent(serve):
     assert {call.result().job.job_id for call in [server.jobs.CreateJob.future(request) for _ in range(20)]} == {1}
     server.kill()
     server.start()
+    request.spec.start_after.seconds = 1  # A client works it out anew from "in an hour".
     assert server.jobs.CreateJob(request).job.job_id == 1
     with refused("ALREADY_EXISTS", "request_id"):
         server.jobs.CreateJob(pb.CreateJobRequest(spec={"run": "false"}, request_id="once"))

@@ -102,7 +102,6 @@ def test_a_secret_reaches_the_task_and_nothing_else_and_goes_with_its_job(serve)
     assert "hunter2" not in f"{replies}{server.output}"
 
     call(server, "DeleteJob", 1)
-    server.stop()
     assert not any(b"hunter2" in path.read_bytes() for path in server.home.rglob("*") if path.is_file())
     with closing(sqlite3.connect(server.home / "batchctl.db")) as database:
         assert database.execute("SELECT count(*) FROM list_chunks").fetchone() == (0,)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from itertools import pairwise
 
 import pytest
@@ -58,6 +59,7 @@ def test_a_task_that_backs_off_says_so_holds_no_slot_and_shows_its_last_log(serv
 
     assert server.job(job_id).wait_reason.kind == job_pb2.WAIT_KIND_BACKOFF
     assert server.log(job_id) == b"flaky\n"
+    assert "attempt 0 of task 0 failed: exited with code 1" in server.cli("status", job_id).stdout
     event = server.events(job_id)[-1]
     assert (event.task_state, event.task.failures) == (job_pb2.TASK_STATE_PENDING, 1)
     assert 600 <= event.task.delay <= 750
@@ -170,3 +172,26 @@ def test_a_retry_with_gaps_in_its_indexes_survives_a_restart(serve, tmp_path):
 
     assert counts_of(server.wait(second)) == {"total": 6, "succeeded": 5, "cancelled": 1}
     assert sorted((tmp_path / "runs").read_text().split()) == ["1", "2", "4", "7", "8"]
+
+
+def test_a_job_that_ended_in_time_while_the_server_was_away_has_not_timed_out(serve, gate):
+    server = serve()
+    job_id = server.submit(gate, job_timeout={"seconds": 3})
+    server.wait_until_running(job_id)
+    deadline = server.job(job_id).start_time.seconds + 4
+
+    server.kill()
+    gate.open()
+    until(lambda: time.time() > deadline)
+    server.start()
+
+    assert server.outcome(job_id) == "SUCCEEDED"
+
+
+def test_a_retry_waits_for_a_dependency_that_has_not_ended_and_drops_one_that_has(server):
+    first = server.submit("true", hold=True)
+    second = server.cancel(server.submit("true", after=[{"job_id": first}])).job_id
+
+    assert retry(server, second).wait_reason.kind == job_pb2.WAIT_KIND_DEPENDENCY
+    server.cancel(first)
+    assert server.outcome(retry(server, second).job_id) == "SUCCEEDED"

@@ -221,3 +221,37 @@ def test_killing_the_server_five_times_amid_5000_tasks_runs_each_exactly_once(se
     assert server.wait(job_id).tasks.succeeded == 5000
     assert sorted(map(int, runs.read_text().split())) == list(range(5000))
     assert len(server.attempts(job_id)) == 5000
+
+
+def test_lowering_a_total_also_stops_short_tasks_that_are_sent_ahead(serve):
+    server = serve("--cpus", "2", "--resource", "downloads=2")
+    job_id = server.submit(command=["true"], task_count=10_000_000, resources={"named": {"downloads": 1}})
+    until(lambda: server.job(job_id).tasks.succeeded > 200)
+
+    server.admin.SetResource(admin.SetResourceRequest(name="downloads", total=0))
+
+    until(lambda: not server.nodes()[0].used.cpus)
+
+
+def test_a_restart_on_less_lets_running_tasks_finish_before_it_fails_the_rest(serve, gate):
+    server = serve("--cpus", "2", "--gpus", "4")
+    job_id = server.submit(gate, task_count=5, resources={"gpus": 2})
+    gate.wait_until_reached(2)
+    server.stop()
+    server.start("--cpus", "3", "--gpus", "1")
+    server.output_of("true")
+
+    gate.open()
+
+    job = server.wait(job_id)
+    assert (cause_of(job), job.tasks.succeeded, job.tasks.cancelled) == ("UNSCHEDULABLE", 2, 3)
+
+
+def test_why_names_only_a_job_that_wants_the_same(serve, gate):
+    server = serve("--cpus", "4", "--gpus", "1", "--resource", "downloads=1")
+    server.submit(gate, resources={"gpus": 1, "named": {"downloads": 1}})
+    server.submit("true", resources={"gpus": 1})
+    assert (
+        why(server, server.submit("true", resources={"named": {"downloads": 1}}))
+        == "needs 1 of downloads; 0 of 1 are free"
+    )

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 
 from harness.cli import Cli
 from harness.conditions import is_alive, pids_running, until
@@ -114,3 +115,18 @@ def test_a_follower_goes_on_where_it_was_when_the_server_returns_on_another_port
     server.start()
 
     assert (run.stdout.read(), run.wait()) == ("after\n", 7)
+
+
+def test_overlapping_stops_start_no_waiting_job(serve, cli, gate):
+    server = serve("--cpus", "1")
+    server.submit(f"trap '' TERM; {gate}", grace={"seconds": 1})
+    waiting = server.submit("true")
+    gate.wait_until_reached()
+
+    cli.shell("for pause in 0 0.3 0.6 0.9 1.2 1.5; do (sleep $pause; batchctl stop --kill) & done; wait")
+
+    server.process.wait()
+    restarted_at = time.time()
+    server.start()
+    assert server.outcome(waiting) == "SUCCEEDED"
+    assert server.job(waiting).start_time.ToMicroseconds() / 1e6 > restarted_at

@@ -171,3 +171,19 @@ def test_a_server_older_than_the_command_gets_one_line(cli):
         old.stop(None)
     assert re.fullmatch(r"error: .*older.*\n", result.stderr)
     assert not result.stdout
+
+
+def test_waiting_for_what_matches_no_job_is_an_error(b):
+    b("wait", "--name", "a typo", code=102)
+    b("wait", "900000-900099", code=102)
+
+
+def test_a_closed_stdout_is_no_error(b):
+    assert not b.shell("batchctl run -- echo hi >&-").stderr
+
+
+def test_all_logs_of_a_huge_job_skip_the_tasks_that_never_started(server, b, gate):
+    job_id = server.submit(f"echo hi; {gate}", task_count=10_000_000, max_parallel=1)
+    gate.wait_until_reached()
+    server.cancel(job_id)
+    assert b("logs", job_id, "--all").stdout.startswith("hi\n")

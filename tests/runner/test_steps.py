@@ -158,3 +158,10 @@ def test_usr1_reaches_the_program_that_handles_it_and_spares_its_shell(server):
     assert server.jobs.SignalJob(pb.SignalJobRequest(job_id=job_id, signal="usr1")).task_count == 1
 
     assert server.log(job_id, follow=True) == b"up\nsaved\ndone\n"
+
+
+def test_a_steps_timeout_also_kills_the_children_that_outlast_its_leader(server, gate, new_gate):
+    slow = {"run": f"""bash -c 'trap "" TERM; {gate}' & wait""", "timeout": {"seconds": 2}}
+    server.submit(steps=[slow, {"run": str(new_gate()), "always_run": True}], grace=MOMENT)
+    [pid] = gate.wait_until_reached()
+    until(lambda: not is_alive(pid))

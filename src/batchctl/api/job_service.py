@@ -30,7 +30,7 @@ class JobService:
 
     @for_writers
     async def CreateJob(self, request: pb.CreateJobRequest, call: Call) -> pb.CreateJobResponse:
-        return pb.CreateJobResponse(job=await self._create(request, self._spec_of(request), call))
+        return await self._create(request, self._spec_of(request), call)
 
     @for_writers
     async def CreateLargeJob(
@@ -50,7 +50,8 @@ class JobService:
                 raise Invalid("job", "may be only in the first message.")
         if lists.is_empty:
             raise Invalid("inputs", "the list is empty, so there is nothing to run. Give at least one.")
-        return pb.CreateLargeJobResponse(job=await self._create(request, lists, call))
+        created = await self._create(request, lists, call)
+        return pb.CreateLargeJobResponse(job=created.job, warnings=created.warnings)
 
     @for_writers
     async def RetryJob(self, request: pb.RetryJobRequest, call: Call) -> pb.RetryJobResponse:
@@ -156,11 +157,10 @@ class JobService:
         async for sequence, event in self._app.queries.events(job_id, request.after_sequence, request.follow):
             yield pb.WatchEventsResponse(event=event_to(sequence, event))
 
-    async def _create(self, request: pb.CreateJobRequest, submitted: SpecWithLists, call: Call) -> job_pb2.Job:
+    async def _create(self, request: pb.CreateJobRequest, submitted: SpecWithLists, call: Call) -> pb.CreateJobResponse:
         spec, lists = submitted.finish()
         job_id = await self._app.intake.submit(requests.submission_from(request, spec, call.by.user), lists)
-        call.warn(self._app.launches.warnings(spec))
-        return self._job(job_id)
+        return pb.CreateJobResponse(job=self._job(job_id), warnings=self._app.launches.warnings(spec))
 
     def _job(self, job_id: int) -> job_pb2.Job:
         return self._job_to(self._app.queries.view(job_id))

@@ -24,6 +24,7 @@ class SpecWithLists:
     def __init__(self, message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits) -> None:
         self._spec = spec_from(message, defaults, allowed)
         self._most_tasks = allowed.tasks
+        self._needs_lists = message.lists_omitted
         self._stated_count = message.task_count if message.HasField("task_count") else None
         self._inputs, self._task_env = ListBuilder(), ListBuilder()
         self.extend(message.inputs, message.task_env)
@@ -52,6 +53,8 @@ class SpecWithLists:
                 count, (digest, chunks) = built.length, built.finish()
                 names[field], lists[digest] = digest, chunks
         if not lists:
+            if self._needs_lists:
+                raise Invalid("inputs", "this spec is from GetJob, which leaves them out. Give them again.")
             return self._spec, lists
         return replace(self._spec, policy=replace(self._spec.policy, task_count=count), **names), lists
 

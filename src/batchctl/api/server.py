@@ -59,6 +59,7 @@ class Startup:
 def serve(home: Home, settings: Settings, startup: Startup) -> None:
     """Returns when the server is told to leave. Raises CannotServe."""
     os.umask(0o077)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or any stranger could fill the log with failed handshakes.
     _raise_descriptor_limit()
     try:
         tenancy.check_vacant(home)

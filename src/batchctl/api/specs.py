@@ -44,6 +44,7 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
         timeout=duration_to(spec.timeout),
         input_root=to_wire(spec.input_root),
         output_dir=to_wire(spec.output_dir),
+        lists_omitted=bool(spec.inputs or spec.task_env),
     )
     message.MergeFrom(policy_to(spec.policy))
     steps = spec.steps

@@ -54,7 +54,9 @@ class Intake:
             raise WrongState(f"job_id: job {job_id} was never queued, so it has nothing to run. Add a new job.")
         succeeded = self._reader.task_indexes(job_id, 0, [TaskState.SUCCEEDED])
         subset = await asyncio.to_thread(old.indexes.without, succeeded)
-        spec = amend(replace(old.spec, policy=replace(job.policy, held=False, start_after=None, after=())))
+        # A dependency that has broken may be the very reason for the retry.
+        pending = tuple(other for other in job.policy.after if other.job_id in self._commits.state.live)
+        spec = amend(replace(old.spec, policy=replace(job.policy, held=False, start_after=None, after=pending)))
         new = replace(old, spec=spec, request_id=request_id, remarks=None, retry_of=job_id, subset=subset)
         return await self.submit(new, lists={})
 
@@ -104,8 +106,7 @@ class Intake:
             job_id = self._reader.job_id_of_request(request_id)
             if job_id is None:
                 return await self._submit(submission, lists)
-        earlier = self._committed.submission(job_id)
-        if (earlier.spec, earlier.user, earlier.retry_of) != (submission.spec, submission.user, submission.retry_of):
+        if _gist_of(self._committed.submission(job_id)) != _gist_of(submission):
             raise AlreadyExists(
                 f"request_id: {echo(request_id)} already made job {job_id}, from a different spec. Use a new id."
             )
@@ -123,3 +124,10 @@ class Intake:
                 f"the server's disk has {units.size(free)} free, and it takes no new jobs below "
                 f"{units.size(floor)} (the setting min_free_disk). Make room there, as with `batchctl rm`."
             )
+
+
+def _gist_of(submission: Submission) -> object:
+    """What a repeated request must have in common with the first. The rest can depend on when it was made."""
+    policy = submission.spec.policy
+    policy = replace(policy, start_after=None, after=() if submission.retry_of else policy.after)
+    return replace(submission.spec, policy=policy), submission.user, submission.retry_of

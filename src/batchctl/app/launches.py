@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from batchctl.app.account import Account
 from batchctl.app.committed import Committed
+from batchctl.core.errors import echo
 from batchctl.core.records import Attempt
 from batchctl.core.room import Capacity
 from batchctl.core.spec import MILLI, Inheritance, JobSpec
@@ -54,12 +55,14 @@ class Launches:
             os.rename(directory, f"{directory}.before-{time.time_ns()}")
 
     def warnings(self, spec: JobSpec) -> list[str]:
-        """Of the variables that the spec sets in vain."""
+        """Of the variables that will not be what was probably meant."""
         has_gpus = any(node.gpus for node in self._nodes.values())
         applies = {_GPUS: has_gpus, "BATCH_INPUT": spec.inputs, "BATCH_OUTPUT": spec.output_dir}
         ours = _OURS | {name for name in applies if applies[name]}
         theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
-        return [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
+        in_vain = [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
+        empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
+        return in_vain + [f"secrets: {echo(name)} is empty" for name in empty[:1]]
 
     def _launch(self, spec: JobSpec, inheritance: Inheritance) -> Launch:
         workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape

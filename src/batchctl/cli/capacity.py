@@ -4,7 +4,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from batchctl.cli import parsing, words
+from batchctl import units
+from batchctl.cli import parsing
 from batchctl.cli.connecting import CommandClient
 from batchctl.cli.output import Json, print_json, print_table, say
 from batchctl.client import values
@@ -59,7 +60,7 @@ def _row(node: Node) -> tuple[str, ...]:
     return (
         node.name,
         f"{used.cpus:g} of {total.cpus:g}",
-        f"{words.size(used.memory) if used.memory else 0} of {words.size(total.memory)}",
+        f"{units.size(used.memory) if used.memory else 0} of {units.size(total.memory)}",
         f"{used.gpus:g} of {total.gpus:g}" if total.gpus else "-",
         ",".join(node.gpu_ids) or "-",
     )

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument
 
+from batchctl import units
 from batchctl.cli import exit_codes, words
 from batchctl.cli.complaints import complain
 from batchctl.cli.connecting import CommandClient
@@ -82,7 +83,7 @@ def signal(
     """Send a signal to a job's running tasks."""
     with CommandClient() as client:
         handle = client.job(one_id(client, job))
-        say(f"sent {name} to {words.quantity(handle.signal(name, task), 'task')} of job {handle.id}")
+        say(f"sent {name} to {units.count(handle.signal(name, task), 'task')} of job {handle.id}")
 
 
 def _cancel_jobs(client: CommandClient, job_ids: list[int]) -> None:

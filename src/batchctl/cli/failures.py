@@ -1,14 +1,18 @@
 """Shows the failed tasks of a job by cause, each cause with the end of one log."""
 
+import itertools
 import re
 
+from batchctl import units
 from batchctl.cli import words
 from batchctl.cli.connecting import CommandClient
 from batchctl.cli.output import cut, printable, terminal_width
 from batchctl.client.calls import has_ended
+from batchctl.client.errors import NotFound
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 
+_ATTEMPTS_SEARCHED = 1000
 _LINES = 5
 _BYTES = 8192
 _WIDEST_LINE = 300
@@ -33,12 +37,18 @@ def print_failures(client: CommandClient, job: job_pb2.Job) -> None:
         for line in lines:
             print(cut(_MARGIN + line, terminal_width() or _WIDEST_LINE))
     if (others := job.tasks.failed - sum(group.task_count for group in groups)) > 0:
-        print(
-            f"\n{words.quantity(others, 'task')} failed of other causes: `batchctl tasks {job.job_id} --state failed`"
-        )
+        print(f"\n{units.count(others, 'task')} failed of other causes: `batchctl tasks {job.job_id} --state failed`")
     if has_ended(job):
         remedies = "".join(sorted({_REMEDIES.get(group.failure.kind, "") for group in groups}))
         print(f"\n`batchctl retry {job.job_id}{remedies}` runs again what did not succeed.")
+
+
+def print_retried(client: CommandClient, job: job_pb2.Job) -> None:
+    """For a job whose failures have all been followed by another attempt so far."""
+    attempts = itertools.islice(client.job(job.job_id).attempts(), _ATTEMPTS_SEARCHED)
+    if failed := [attempt for attempt in attempts if attempt.HasField("failure")]:
+        last = failed[-1]
+        print(f"\nattempt {last.attempt} of task {last.task_index} failed: {printable(last.failure.message)}")
 
 
 def _heading(group: job_pb2.FailureGroup) -> str:
@@ -50,7 +60,10 @@ def _heading(group: job_pb2.FailureGroup) -> str:
 def _last_lines(client: CommandClient, job_id: int, index: int) -> list[str]:
     """By bytes and not by `tail_lines`, since one line of a progress bar can be gigabytes."""
     request = pb.ReadLogRequest(job_id=job_id, task_index=index, tail_lines=0)
-    size = max((piece.offset for piece in client.read_log(request)), default=0)
+    try:
+        size = max((piece.offset for piece in client.read_log(request)), default=0)
+    except NotFound:  # Retention has removed it.
+        return []
     request.offset = max(size - _BYTES, 0)
     text = b"".join(piece.data for piece in client.read_log(request)).decode(errors="surrogateescape")
     # Of a line that was redrawn, a terminal would have been left with the last drawing.

@@ -1,5 +1,6 @@
 """`logs`."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Annotated
@@ -82,13 +83,15 @@ def _note_other_tasks(client: CommandClient, job_id: int) -> None:
 
 
 def _print_all(client: CommandClient, template: pb.ReadLogRequest) -> None:
-    for task in client.job(template.job_id).tasks():
-        if task.HasField("attempt") or (template.follow and task.state == job_pb2.TASK_STATE_PENDING):
-            if sys.stdout.isatty():
-                say(f"==> task {task.task_index} <==")
-            request = pb.ReadLogRequest(task_index=task.task_index)
-            request.MergeFrom(template)
-            print_log(client, request)
+    job = client.job(template.job_id)
+    # Of ten million tasks, only a few may ever have started.
+    is_growing = template.follow and not has_ended(client.poll(job.id, 0))
+    for index, _ in itertools.groupby(found.task_index for found in (job.tasks() if is_growing else job.attempts())):
+        if sys.stdout.isatty():
+            say(f"==> task {index} <==")
+        request = pb.ReadLogRequest(task_index=index)
+        request.MergeFrom(template)
+        print_log(client, request)
 
 
 def _wait_for_task(client: CommandClient, request: pb.ReadLogRequest) -> int:

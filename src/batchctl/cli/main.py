@@ -1,6 +1,7 @@
 """The table of commands, and the one place where an error becomes an exit code."""
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -72,6 +73,10 @@ def _options(
 def main() -> None:
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
+    if os.environ.get("BATCHCTL_SERVER"):  # Then no job inherits our environment.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say ourselves why a handshake failed.
+    if sys.stdout is None:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logger.addHandler(Notices())

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from google.protobuf.duration_pb2 import Duration
 
+from batchctl import units
 from batchctl.cli import words
 from batchctl.cli.connecting import CommandClient
-from batchctl.cli.failures import print_failures
+from batchctl.cli.failures import print_failures, print_retried
 from batchctl.cli.output import Json, local_time, print_json, print_table, printable
 from batchctl.cli.selecting import OneId, TaskIndex, one_id
 from batchctl.client.calls import has_ended
@@ -43,6 +44,8 @@ def _show_job(client: CommandClient, job: job_pb2.Job, as_json: bool) -> None:
     _print_facts(_state_facts(job) + _spec_facts(job) + _time_facts(job))
     if job.tasks.failed:
         print_failures(client, job)
+    elif job.tasks.retried and not has_ended(job):
+        print_retried(client, job)
 
 
 def _show_task(client: CommandClient, job_id: int, index: int, as_json: bool) -> None:
@@ -65,7 +68,7 @@ def _print_facts(facts: _Facts) -> None:
 
 
 def _state_facts(job: job_pb2.Job) -> _Facts:
-    retried = f"; {words.quantity(job.tasks.retried, 'attempt')} retried" if job.tasks.retried else ""
+    retried = f"; {units.count(job.tasks.retried, 'attempt')} retried" if job.tasks.retried else ""
     is_many = job.tasks.total > 1
     return [
         ("job", str(job.job_id)),
@@ -86,9 +89,9 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         "in order" if spec.in_order else "",
         f"{spec.max_parallel:,} at once" if spec.max_parallel else "",
         f"{spec.retries:,} {'retry' if spec.retries == 1 else 'retries'}" if spec.retries else "",
-        f"stops after {words.quantity(spec.max_failures, 'failure')}" if spec.max_failures else "",
-        f"{words.exact_duration(_seconds(spec.timeout))} an attempt" if spec.timeout.ByteSize() else "",
-        f"{words.exact_duration(_seconds(spec.job_timeout))} in all" if spec.job_timeout.ByteSize() else "",
+        f"stops after {units.count(spec.max_failures, 'failure')}" if spec.max_failures else "",
+        f"{units.duration(_seconds(spec.timeout))} an attempt" if spec.timeout.ByteSize() else "",
+        f"{units.duration(_seconds(spec.job_timeout))} in all" if spec.job_timeout.ByteSize() else "",
     )
     return [
         ("command", job.summary),
@@ -130,7 +133,7 @@ def _attempt_facts(attempt: job_pb2.Attempt) -> _Facts:
         ("GPUs", ",".join(attempt.gpu_ids)),
         *_span_facts(attempt),
         ("phases", _joined(map(_phase, attempt.phases))),
-        ("peak memory", words.size(attempt.peak_memory) if attempt.HasField("peak_memory") else ""),
+        ("peak memory", units.size(attempt.peak_memory) if attempt.HasField("peak_memory") else ""),
         ("CPU time", words.duration(_seconds(attempt.cpu_time)) if attempt.HasField("cpu_time") else ""),
     ]
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import typer
 
+from batchctl import units
 from batchctl.cli import exit_codes, parsing, words
 from batchctl.cli.connecting import CommandClient
 from batchctl.cli.job_options import (
@@ -94,7 +95,7 @@ def _create(client: CommandClient, flags: JobFlags) -> job_pb2.Job:
         say("interrupted while submitting. `batchctl ls` shows whether the job was accepted.")
         raise typer.Exit(exit_codes.INTERRUPTED) from None
     if prepared.skipped:
-        say(f"skipped {words.quantity(prepared.skipped, 'input')} whose output exists")
+        say(f"skipped {units.count(prepared.skipped, 'input')} whose output exists")
     return job
 
 
@@ -108,7 +109,7 @@ def _follow_only_task(client: CommandClient, job: job_pb2.Job) -> int:
 
 
 def _follow_tasks(client: CommandClient, job: job_pb2.Job) -> int:
-    say(f"job {job.job_id} has {words.quantity(job.tasks.total, 'task')}")
+    say(f"job {job.job_id} has {units.count(job.tasks.total, 'task')}")
     return wait_and_report(client, [job.job_id])
 
 

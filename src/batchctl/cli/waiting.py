@@ -42,8 +42,9 @@ def wait(
         client.attach()
         until = None if timeout is None else time.monotonic() + timeout
         try:
-            if not (job_ids := selection.resolve(client)):
-                say("no job matches.")
+            job_ids = selection.resolve(client)
+            if not job_ids and (ids or name or labels):  # A state that no job is in is no mistake.
+                raise NotFound("no job matches. `batchctl ls` lists them.")
             code = wait_and_report(client, job_ids, until)
         except NotFound as error:
             complain(error)

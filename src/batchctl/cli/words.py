@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from google.protobuf.descriptor import EnumDescriptor
 
+from batchctl import units
 from batchctl.cli.output import seconds_of
 from batchctl.client.calls import has_ended
 from batchctl.client.values import short_names
@@ -59,6 +60,8 @@ def outcome_of(job: Job) -> str:
     sentence = f"job {job.job_id} {verb}"
     if job.tasks.total > 1 and job.HasField("start_time"):
         sentence += f" after {run_time_of(job)} ({counts(job.tasks)})"
+    elif job.tasks.total > 1 and job.tasks.failed:
+        return f"{sentence} ({counts(job.tasks)}): {job.failure.message}"
     return f"{sentence}: {reason}" if (reason := reason_of(job)) else sentence
 
 
@@ -71,21 +74,21 @@ def next_step(job: Job) -> str:
     job_id, left = job.job_id, job.tasks.total - job.tasks.succeeded
     if not left:
         return f"`batchctl logs {job_id} --all` prints what the tasks wrote."
-    again = f"`batchctl retry {job_id}` runs {quantity(left, 'task')} again."
+    again = f"`batchctl retry {job_id}` runs {units.count(left, 'task')} again."
     return f"`batchctl status {job_id}` shows why, {again}" if job.tasks.failed else again
 
 
 def counts(tasks: TaskCounts) -> str:
     others = {name: getattr(tasks, name) for name in ("failed", "cancelled", "running", "waiting")}
-    parts = [f"{tasks.succeeded:,} of {quantity(tasks.total, 'task')} succeeded"]
+    parts = [f"{tasks.succeeded:,} of {units.count(tasks.total, 'task')} succeeded"]
     return ", ".join(parts + [f"{number:,} {name}" for name, number in others.items() if number])
 
 
 def shape(resources: Resources) -> str:
     parts = [
-        quantity(resources.cpus, "CPU"),
-        f"{size(resources.memory)} of memory" if resources.memory else "",
-        quantity(resources.gpus, "GPU") if resources.gpus else "",
+        units.count(resources.cpus, "CPU"),
+        f"{units.size(resources.memory)} of memory" if resources.memory else "",
+        units.count(resources.gpus, "GPU") if resources.gpus else "",
         *(f"{amount} of {name}" for name, amount in sorted(resources.named.items())),
     ]
     return ", ".join(filter(None, parts))
@@ -114,26 +117,9 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
 
 
-def exact_duration(seconds: float) -> str:
-    """As it would be typed: for a limit, where `duration` is for a measurement."""
-    minutes, rest = divmod(seconds, 60)
-    hours, minutes = divmod(minutes, 60)
-    parts = zip((*divmod(hours, 24), minutes, rest), "dhms", strict=True)
-    return "".join(f"{amount:g}{unit}" for amount, unit in parts if amount)
-
-
 def input_of(task: job_pb2.Task) -> str:
     return task.input or " ".join(f"{name}={value}" for name, value in sorted(task.env.items()))
 
 
-def size(amount: int) -> str:
-    power = min(max(amount.bit_length() - 1, 0) // 10, 4)
-    return f"{round(amount / 1024**power, 1):g}{('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def quantity(number: float, noun: str) -> str:
-    return f"{round(number, 3):,.10g} {noun}{'' if number == 1 else 's'}"
-
-
 def some_jobs(job_ids: Sequence[int]) -> str:
-    return f"job {job_ids[0]}" if len(job_ids) == 1 else quantity(len(job_ids), "job")
+    return f"job {job_ids[0]}" if len(job_ids) == 1 else units.count(len(job_ids), "job")

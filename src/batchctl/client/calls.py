@@ -27,14 +27,15 @@ def has_ended(job: job_pb2.Job) -> bool:
 
 
 async def create(connection: Connection, submission: Submission) -> job_pb2.Job:
-    if not submission.lists:
-        return (await connection.call(lambda stubs: stubs.jobs.CreateJob, submission.request)).job
-    messages = [
-        pb.CreateLargeJobRequest(job=submission.request),
-        *submission.lists,
-        pb.CreateLargeJobRequest(last=True),
-    ]
-    return (await connection.upload(lambda stubs: stubs.jobs.CreateLargeJob, messages)).job
+    reply: pb.CreateJobResponse | pb.CreateLargeJobResponse
+    if submission.lists:
+        first, last = pb.CreateLargeJobRequest(job=submission.request), pb.CreateLargeJobRequest(last=True)
+        reply = await connection.upload(lambda stubs: stubs.jobs.CreateLargeJob, [first, *submission.lists, last])
+    else:
+        reply = await connection.call(lambda stubs: stubs.jobs.CreateJob, submission.request)
+    for warning in reply.warnings:
+        logger.warning("%s", warning)
+    return reply.job
 
 
 async def pages(connection: Connection, method: Unary[_Query, _Page], request: _Query) -> AsyncGenerator[_Page, None]:

@@ -102,7 +102,8 @@ class Connection:
             raise error
         if not self._has_said_away and not isinstance(error, TooSlow):
             self._has_said_away = True
-            logger.warning("the server is away. Running tasks go on, and so will this once it is back.")
+            remedy = " `batchctl ls` starts one." if self.endpoint.is_local else ""
+            logger.warning("the server is away. Running tasks go on, and so will this once it is back.%s", remedy)
         await self.transport.sleep(_RETRY_DELAY)
 
     async def _repeat(self, method: Callable[[Channel], Any], request: Callable[[], object], deadline: float) -> Any:

@@ -6,7 +6,7 @@ A job that has no room keeps what it will need, and those behind it get only wha
 from batchctl.core import dependencies, leases
 from batchctl.core.ending import stop
 from batchctl.core.ledger import Ledger
-from batchctl.core.records import Failure, FailureKind, Job, Slot
+from batchctl.core.records import Failure, FailureKind, Slot
 from batchctl.core.room import Part, Resource, Room, amounts
 from batchctl.core.spec import Shape
 from batchctl.core.state import State
@@ -18,7 +18,7 @@ _LOOK_PAST = 32
 
 def dispatch(state: State, now: float) -> None:
     """Runs once before each commit, after all its inputs: a slot is never given to a job that they stop."""
-    blocked: list[Job] = []
+    blocked = state.blocked = []
     room = state.ledger.room.copy()
     with state.queue.passing_over() as pass_over:
         while len(blocked) < _LOOK_PAST and (job_id := state.queue.first()) is not None:
@@ -30,7 +30,8 @@ def dispatch(state: State, now: float) -> None:
                 state.queue.note_served(job)
                 leases.extend(state, live, slot, now)
                 continue
-            if problem := state.ledger.node_misfit(shape):  # It did fit the nodes of an earlier server.
+            # It did fit the nodes of an earlier server. What runs of it may finish first.
+            if not live.on_nodes and (problem := state.ledger.node_misfit(shape)):
                 stop(state, live, Failure(FailureKind.UNSCHEDULABLE, problem), now)
                 dependencies.settle(state, now)
                 continue
@@ -38,12 +39,12 @@ def dispatch(state: State, now: float) -> None:
                 for ahead in blocked:
                     state.queue.give_claim(ahead)
             pass_over(job)
-            if node := state.ledger.likeliest_node(shape):  # Otherwise it waits for a named resource to be raised.
+            if node := state.ledger.likeliest_node(shape):  # Otherwise no slot's end could make room.
                 blocked.append(job)
                 if state.ledger.room.is_full:
                     break
                 _keep_room(state.ledger, room, node, shape)
-    leases.review(state, blocked, now)
+    leases.review(state, now)
 
 
 def _keep_room(ledger: Ledger, room: Room, node: str, shape: Shape) -> None:

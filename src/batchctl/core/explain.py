@@ -8,7 +8,7 @@ from batchctl import units
 from batchctl.core.dependencies import VERBS
 from batchctl.core.ledger import Ledger
 from batchctl.core.live import LiveJob
-from batchctl.core.room import Part, Resource
+from batchctl.core.room import Part, Resource, amounts
 from batchctl.core.spec import MILLI, Shape
 from batchctl.core.state import State
 from batchctl.core.states import JobState
@@ -59,12 +59,14 @@ def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
 
 
 def _reason_in_queue(state: State, live: LiveJob) -> WaitReason | None:
-    ledger, shape, first = state.ledger, live.job.policy.shape, state.queue.first()
-    ahead = [] if first in (None, live.job.id) else [f"job {first} is ahead"]
+    ledger, shape, ahead = state.ledger, live.job.policy.shape, state.blocked_before(live.job)
     node = ledger.likeliest_node(shape) or next(iter(ledger.nodes))
     if lacking := ledger.room.lacking(node, shape):
-        return WaitReason(WaitKind.RESOURCES, "; ".join([_shortage(ledger, node, shape, lacking[0]), *ahead]))
-    return WaitReason(WaitKind.QUEUE, f"would fit, but the room is kept; {ahead[0]}") if ahead else None
+        rivals = [f"job {other.id} is ahead" for other in ahead if lacking[0] in amounts(other.policy.shape)]
+        return WaitReason(WaitKind.RESOURCES, "; ".join([_shortage(ledger, node, shape, lacking[0]), *rivals[:1]]))
+    if ahead:
+        return WaitReason(WaitKind.QUEUE, f"would fit, but the room is kept; job {ahead[0].id} is ahead")
+    return None
 
 
 def _shortage(ledger: Ledger, node: str, shape: Shape, resource: Resource) -> str:

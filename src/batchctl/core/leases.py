@@ -1,10 +1,8 @@
 """Puts attempts in slots. For tasks that have proved short it puts in several, so that no slot waits for a commit.
 
 A lease is a tenth of a second of work. It is not renewed while a job that is ahead wants the room, and it is
-recalled for one of higher priority.
+recalled for one of higher priority, or if the total of a named resource is lowered below what is held.
 """
-
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -50,12 +48,13 @@ def note_returned(state: State, live: LiveJob, slot: Slot) -> None:
         state.quick_jobs.pop(live.job.id, None)
 
 
-def review(state: State, blocked: Sequence[Job], now: float) -> None:
-    """Renews or recalls every lease. `blocked` are the first jobs in the queue that have no room."""
+def review(state: State, now: float) -> None:
+    """Renews or recalls every lease."""
     for live in state.quick_jobs.values():
         job = live.job
-        rivals = [other for other in blocked if _is_rival(state, other, job)]
-        if any(other.policy.priority > job.policy.priority for other in rivals):
+        rivals = [other for other in state.blocked_before(job) if _lacks_what_it_holds(state, other, job)]
+        is_overdrawn = any(state.ledger.room.named[name] < 0 for name, _ in job.policy.shape.named)
+        if is_overdrawn or any(other.policy.priority > job.policy.priority for other in rivals):
             recall(state, live)
         elif not rivals and live.may_start_tasks and len(live.leases) <= job.policy.most_slots:
             _renew(state, live, now)
@@ -69,9 +68,7 @@ def recall(state: State, live: LiveJob) -> None:
             state.decision.orders += [Recall(live.on_nodes[index].id) for index in list(lease.tasks)[:0:-1]]
 
 
-def _is_rival(state: State, other: Job, job: Job) -> bool:
-    if state.queue.rank_of(other) >= state.queue.rank_of(job):
-        return False
+def _lacks_what_it_holds(state: State, other: Job, job: Job) -> bool:
     needed, room = amounts(job.policy.shape), state.ledger.room
     return any(resource in needed for node in room.nodes for resource in room.lacking(node, other.policy.shape))
 

@@ -20,7 +20,7 @@ class Lease(Struct):
 class LiveJob:
     __slots__ = (
         *("awaited", "clock", "indexes", "job", "leases", "next_slot"),
-        *("on_nodes", "pace", "pending", "pending_order", "skipped"),
+        *("on_nodes", "pace", "pending", "pending_order", "skipped", "unheard"),
     )
 
     def __init__(self, job: Job, indexes: IndexSet) -> None:
@@ -33,6 +33,7 @@ class LiveJob:
         self.pending_order: RankedSet[int] = RankedSet()  # by the end of their delay
         self.skipped: dict[int, None] = {}  # tasks past `job.next_task` that were cancelled
         self.awaited: dict[int, None] = {}  # the jobs that it depends on and that have not ended
+        self.unheard: dict[int, None] = {}  # tasks that were on nodes at a restart, and may have ended since
         self.clock = 0.0  # The start time and the delays up to here have passed.
         self.pace = UNKNOWN_PACE  # how many seconds its attempts have lately taken
 
@@ -67,7 +68,7 @@ class LiveJob:
         job = self.job
         if job.state is JobState.CREATED:
             return job.queue_by
-        if job.is_stopping or job.started_at is None or job.policy.job_timeout is None:
+        if job.is_stopping or job.started_at is None or job.policy.job_timeout is None or self.unheard:
             return None
         return job.started_at + job.policy.job_timeout
 

@@ -30,6 +30,9 @@ def on_report(state: State, report: Report, now: float) -> None:
     attempt = live.on_nodes.get(report.attempt_id.task_index) if live else None
     if live is None or attempt is None or attempt.id != report.attempt_id:
         return
+    if live.unheard and not isinstance(report, Started | SetUp):
+        live.unheard.pop(attempt.id.task_index, None)
+        state.touch(live)
     match report:
         case Started():
             _on_started(state, live, attempt, report, now)

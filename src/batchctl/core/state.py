@@ -42,6 +42,7 @@ class State:
         self.dependents: dict[int, list[int]] = {}
         self.just_ended: list[Job] = []  # Their dependents have not heard of it yet.
         self.quick_jobs: dict[int, LiveJob] = {}  # Their tasks have proved short.
+        self.blocked: list[Job] = []  # the first in the queue that had no room, at the last dispatch
         self.decision = Decision()
         self._queue = Queue(self.ledger.share_of)
         self._timers: RankedSet[int] = RankedSet()
@@ -55,6 +56,7 @@ class State:
                 live.skipped[attempt.id.task_index] = None
             elif attempt.slot:
                 live.leases[attempt.slot].is_sealed = True  # Whoever has its tasks takes no new ones.
+                live.unheard[attempt.id.task_index] = None
 
     @property
     def queue(self) -> Queue:
@@ -72,6 +74,10 @@ class State:
 
     def attempts_on_nodes(self) -> list[AttemptId]:
         return [attempt.id for live in self.live.values() for attempt in live.on_nodes.values()]
+
+    def blocked_before(self, job: Job) -> list[Job]:
+        rank_of = self.queue.rank_of
+        return [other for other in self.blocked if other.id != job.id and rank_of(other) < rank_of(job)]
 
     def admit(self, job: Job, indexes: IndexSet) -> LiveJob:
         """Makes a job live, or starts it over with other tasks and dependencies while it has no attempt."""

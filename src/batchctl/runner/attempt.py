@@ -20,7 +20,7 @@ from batchctl.runner.memory import MemoryGuard
 from batchctl.runner.output import OutputPipe
 from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step
 from batchctl.runner.reactor import Callback, Reactor, Timer
-from batchctl.runner.spawn import CannotStart, Shortage, Spawner, blaming, quoted
+from batchctl.runner.spawn import CannotStart, Shortage, Spawner
 from batchctl.runner.verdict import Verdict
 
 DESCRIPTORS_PER_ATTEMPT = 3  # both ends of its pipe, and its log
@@ -127,8 +127,7 @@ class Attempt:
     def _start(self, step: Step) -> None:
         host, is_first = self._host, not self.family.sessions
         if self._staging and is_first:
-            with blaming(f"cannot write in the output directory {quoted(self._launch['output_dir'])}"):
-                self._staging.prepare()
+            self._staging.prepare()
         env = {**self._launch["env"], **self._env, **step["env"], **self._identity}
         if (limit := self._launch["memory"]) and not self._memory:
             cgroup = host.subtree.create(host.name, self.id, limit) if host.subtree else None
@@ -162,7 +161,8 @@ class Attempt:
         message, families = f"a step timed out after {units.duration(timeout)}", self._host.families
         self._verdict.fail("timeout", message, self._steps_by_leader[leader])
         families.send_to_step(self.family, leader, signal.SIGTERM, signal.SIGCONT)
-        self._after(self._launch["grace"], lambda: families.send_to_step(self.family, leader, signal.SIGKILL), leader)
+        # Under a key of its own, so that it outlasts the leader: its children may ignore SIGTERM.
+        self._after(self._launch["grace"], partial(families.send_to_step, self.family, leader, signal.SIGKILL), -leader)
 
     def _on_excess_memory(self) -> None:
         message = f"passed its memory limit of {units.size(self._launch['memory'])}"

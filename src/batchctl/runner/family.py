@@ -90,7 +90,8 @@ class Families:
             self._signal(family, members, signal)
 
     def send_to_step(self, family: Family, leader: int, *signals: int) -> None:
-        self._signal(family, proc.trees([leader]), *signals)
+        """To the processes in the session that `leader` began, and to their descendants."""
+        self._signal(family, proc.trees(p.pid for p in self.members(family) if p.session == leader), *signals)
 
     def _signal(self, family: Family, processes: set[proc.Process], *signals: int) -> None:
         # A whole group is signalled in one step, which no fork in it can outrun.

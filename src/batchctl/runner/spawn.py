@@ -46,16 +46,16 @@ class Spawner:
         self, step: Step, launch: Launch, env: dict[str, str], script_file: str, output: int, cgroup: Cgroup | None
     ) -> int:
         """Returns the pid of a new session's leader. `script_file` is where a script's text may be put."""
-        with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
+        with _blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
             os.chdir(launch["workdir"])
         try:
             argv = _argv(step, env, script_file)
             program = _find_program(argv[0], env)
             if cgroup:
-                with blaming(f"cannot run {quoted(argv[0])}", program):
+                with _blaming(f"cannot run {quoted(argv[0])}", program):
                     return cgroup.spawn(program, argv, env, output, self._as_submitter(launch))
             os.dup2(output, self._output, inheritable=False)
-            with blaming(f"cannot run {quoted(argv[0])}", program), self._as_submitter(launch):
+            with _blaming(f"cannot run {quoted(argv[0])}", program), self._as_submitter(launch):
                 return os.posix_spawn(
                     program,
                     argv,
@@ -94,11 +94,11 @@ def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
         return step["command"]
     if step["script"]:
         path, text = script_file, os.fsencode(step["script"])
-        with blaming("cannot save the script"), open(path, "wb") as file:
+        with _blaming("cannot save the script"), open(path, "wb") as file:
             file.write(text)
     else:
         path = os.path.abspath(step["script_path"])
-        with blaming(f"cannot read the script {quoted(path)}"):
+        with _blaming(f"cannot read the script {quoted(path)}"):
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not stall the runner.
             try:
                 text = os.read(fd, _SHEBANG_LIMIT)
@@ -132,7 +132,7 @@ def _search(name: str, path: str) -> str | None:
 
 
 @contextmanager
-def blaming(what: str, program: str | None = None) -> Iterator[None]:
+def _blaming(what: str, program: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:

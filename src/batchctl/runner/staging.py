@@ -9,6 +9,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from batchctl.runner.spawn import CannotStart, quoted
+
 
 class Staging:
     def __init__(self, output_dir: str, output: str, name: str, umask: int) -> None:
@@ -20,8 +22,12 @@ class Staging:
         self._umask = umask
 
     def prepare(self) -> None:
-        with _masked(self._umask):
-            os.makedirs(self.scratch, exist_ok=True)
+        try:
+            with _masked(self._umask):
+                os.makedirs(self.scratch, exist_ok=True)
+        except OSError as error:  # Also a full disk: it is the user's, so waiting would not help.
+            directory = quoted(os.path.dirname(self.scratch))
+            raise CannotStart(f"cannot write in the output directory {directory}: {error.strerror}") from error
 
     def publish(self) -> None:
         with _masked(self._umask):

@@ -57,17 +57,23 @@ class CreateJobResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     @property
     def job(self) -> batchctl.v1.job_pb2.Job:
         """The job."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each names a field that will not have the effect that was probably meant."""
 
     def __init__(
         self,
         *,
         job: batchctl.v1.job_pb2.Job | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "warnings", b"warnings"]) -> None: ...
 
 global___CreateJobResponse = CreateJobResponse
 
@@ -115,17 +121,23 @@ class CreateLargeJobResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     @property
     def job(self) -> batchctl.v1.job_pb2.Job:
         """The job."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in CreateJobResponse."""
 
     def __init__(
         self,
         *,
         job: batchctl.v1.job_pb2.Job | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "warnings", b"warnings"]) -> None: ...
 
 global___CreateLargeJobResponse = CreateLargeJobResponse
 
@@ -517,7 +529,9 @@ global___SignalJobResponse = SignalJobResponse
 
 @typing.final
 class RetryJobRequest(google.protobuf.message.Message):
-    """The request of RetryJob. The new job has the old one's spec, without `hold`, `start_after` and `after`."""
+    """The request of RetryJob. The new job has the old one's spec, without `hold` and `start_after`, and without
+    its dependencies on jobs that have ended.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

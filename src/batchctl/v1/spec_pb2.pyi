@@ -139,6 +139,7 @@ class JobSpec(google.protobuf.message.Message):
     HOLD_FIELD_NUMBER: builtins.int
     START_AFTER_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
+    LISTS_OMITTED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A free label. It need not be unique and is never part of a path."""
     run: builtins.str
@@ -177,6 +178,8 @@ class JobSpec(google.protobuf.message.Message):
     """
     hold: builtins.bool
     """Start nothing until ReleaseJob."""
+    lists_omitted: builtins.bool
+    """Set by GetJob where it has left out `inputs` or `task_env`. Such a spec is refused unless it is given lists again."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Free keys and values by which jobs can be selected."""
@@ -282,9 +285,10 @@ class JobSpec(google.protobuf.message.Message):
         hold: builtins.bool = ...,
         start_after: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         after: collections.abc.Iterable[global___Dependency] | None = ...,
+        lists_omitted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "grace", b"grace", "hold", b"hold", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secrets", b"secrets", "setup", b"setup", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "grace", b"grace", "hold", b"hold", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secrets", b"secrets", "setup", b"setup", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload
