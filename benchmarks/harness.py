@@ -51,6 +51,10 @@ def print_machine() -> None:
     print(f"{len(os.sched_getaffinity(0))} CPUs, Linux {platform.release()}, Python {platform.python_version()}")
 
 
+def status_megabytes(pid: int, field: str) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1000
+
+
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()

@@ -3,12 +3,11 @@
 The two take turns on a server with one slot, in which the first task sleeps while the job is read and cancelled.
 """
 
-from pathlib import Path
 from statistics import median
 
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
-from harness import batchctl_server, print_machine, seconds, spread
+from harness import batchctl_server, print_machine, seconds, spread, status_megabytes
 
 TASKS = 1_000_000
 ROUNDS = 100
@@ -29,18 +28,14 @@ def life_of(stub: JobServiceStub, tasks: int) -> list[float]:
     return [create, get, cancel]
 
 
-def peak_megabytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
-
-
 def main() -> None:
     print_machine()
     with batchctl_server("--cpus", "1") as server:
         stub = JobServiceStub(server.channel)
         life_of(stub, 1)
-        before = peak_megabytes(server.pid)
+        before = status_megabytes(server.pid, "VmHWM")
         rounds = [(life_of(stub, TASKS), life_of(stub, 1)) for _ in range(ROUNDS)]
-        growth = peak_megabytes(server.pid) - before
+        growth = status_megabytes(server.pid, "VmHWM") - before
     for position, call in enumerate(CALLS):
         large, small = ([times[position] for times in side] for side in zip(*rounds, strict=True))
         ratios = [median(large[first::GROUPS]) / median(small[first::GROUPS]) for first in range(GROUPS)]
