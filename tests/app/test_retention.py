@@ -132,3 +132,13 @@ def test_a_large_job_is_swept_away_in_steps_that_go_on_after_a_kill(serve):
 
     until(lambda: not rows_in(server, "attempts", "list_chunks", "swept_jobs", "swept_lists"))
     until(lambda: disk_of_database(server) < 1_000_000)
+
+
+def test_of_many_jobs_with_lists_of_their_own_no_row_is_left(serve):
+    server = serve("--set", "keep_jobs_count=0")
+    requests = [pb.CreateJobRequest(spec={"run": "true", "hold": True, "inputs": [str(n)]}) for n in range(500)]
+    job_ids = [call.result().job.job_id for call in list(map(server.jobs.CreateJob.future, requests))]
+
+    server.jobs.BatchCancelJobs(pb.BatchCancelJobsRequest(job_ids=job_ids))
+
+    until(lambda: not rows_in(server, "jobs", "events", "endings", "list_chunks", "list_uses", "swept_lists"))

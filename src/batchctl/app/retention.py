@@ -60,14 +60,15 @@ class Retention:
                     await asyncio.wait_for(watch.changed(), self._next_expiry - time.time())
 
     async def _prune(self) -> None:
-        has_removed = False
-        # In turns, so that under a steady stream of jobs none of them waits for ever.
-        while any([await self._prune_jobs(), await self._prune_logs(), await self._prune_events()]):
-            has_removed = True
+        has_removed, has_more = False, True
+        while has_more:  # In turns, so that under a steady stream of jobs none of the three waits for ever.
+            counts = [await self._prune_jobs(), await self._prune_logs(), await self._prune_events()]
+            has_removed, has_more = has_removed or any(counts), max(counts) >= _JOBS_A_STEP_BY_SIZE
         if has_removed:
             await self._sweeper.give_back_space()
 
-    async def _prune_jobs(self) -> bool:
+    async def _prune_jobs(self) -> int:
+        """Like the next two, it takes one step, and returns how many jobs that was about."""
         count, size, last = (
             self._settings.keep_jobs_count,
             self._settings.keep_database_size,
@@ -86,10 +87,12 @@ class Retention:
             await self._sweeper.sweep()
             await self._commits.write(self._housekeeper.forget_endings, ended[-1].position)
             logger.debug("removed old jobs", extra={"count": len(ended)})
-        return bool(ended)
+        return len(ended)
 
-    async def _prune_logs(self) -> bool:
+    async def _prune_logs(self) -> int:
         size, excess = self._settings.keep_logs_size, 0
+        if size is None and self._settings.keep_logs_for is None:
+            return 0
         if size is not None:
             await self._measure_logs()
             excess = await asyncio.to_thread(self._stock.log_bytes) - size
@@ -103,16 +106,16 @@ class Retention:
         if ended := self._due(oldest, self._settings.keep_logs_for, is_surplus):
             await self._sweeper.remove_logs(ending.job_id for ending in ended)
             await self._commits.write(self._housekeeper.note_logs_pruned, ended[-1].position)
-        return bool(ended)
+        return len(ended)
 
-    async def _prune_events(self) -> bool:
+    async def _prune_events(self) -> int:
         count = self._settings.keep_events_count
         is_over = count is not None and self._stock.event_count() > count
         oldest = self._stock.endings_after(self._stock.events_pruned_to(), _JOBS_A_STEP)
         surplus = oldest[:_JOBS_A_STEP_BY_SIZE] if is_over else []
         if ended := self._due(oldest, self._settings.keep_events_for, surplus.__contains__):
             await self._remove_events(ended)
-        return bool(ended)
+        return len(ended)
 
     def _due(self, oldest: list[Ending], age: float | None, is_surplus: Callable[[Ending], bool]) -> list[Ending]:
         """Those at the start of `oldest` that are to go. It notes when the next one will be."""

@@ -15,7 +15,7 @@ from batchctl.store.stock import Ending
 from batchctl.store.tables import attempts, counters, endings, events, list_chunks, list_uses, swept_jobs, swept_lists
 
 _ROWS = 2000
-_CHUNKS = 100
+_CHUNKS = 256
 _PAGES = 256
 
 
@@ -34,15 +34,17 @@ class Housekeeper:
         return has_more
 
     def sweep_lists(self) -> bool:
+        key, is_used = (
+            (list_chunks.c.hash, list_chunks.c.number),
+            exists().where(list_uses.c.hash == list_chunks.c.hash),
+        )
         with self._connection.begin():
-            swept = self._run(select(swept_lists).limit(1)).first()
-            if swept is None:
-                return False
-            its, is_used = list_chunks.c.hash == swept.hash, exists().where(list_uses.c.hash == swept.hash)
-            some = select(list_chunks.c.number).where(its, ~is_used).limit(_CHUNKS)
-            if self._run(delete(list_chunks).where(its, list_chunks.c.number.in_(some))).rowcount < _CHUNKS:
-                self._run(delete(swept_lists).where(swept_lists.c.hash == swept.hash))
-        return True
+            swept = self._run(select(swept_lists).order_by(swept_lists.c.id).limit(_CHUNKS // 2)).all()
+            some = select(*key).where(list_chunks.c.hash.in_({row.hash for row in swept}), ~is_used).limit(_CHUNKS)
+            if swept and self._run(delete(list_chunks).where(tuple_(*key).in_(some))).rowcount < _CHUNKS:
+                self._run(delete(swept_lists).where(swept_lists.c.id <= swept[-1].id))
+                return len(swept) == _CHUNKS // 2
+        return bool(swept)
 
     def prune_events(self, ended: Sequence[Ending]) -> bool:
         of_them = events.c.job_id.in_([ending.job_id for ending in ended])

@@ -1,0 +1,60 @@
+"""Writes the home of the present format, which tests/store/test_formats.py opens. Run it when a format changes.
+
+    unshare --user --map-root-user --uts scripts/dev.sh python scripts/make_format_fixture.py
+
+The namespace lets it name the node, so that the fixture holds nothing of the machine that made it.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from batchctl import Client
+from batchctl.home import Home
+from batchctl.store import connections, tables
+
+FIXTURE = Path(__file__).parents[1] / f"tests/store/formats/{tables.REVISION}"
+
+
+def command(*words: str) -> str:
+    return subprocess.check_output(["batchctl", *words], text=True).strip()
+
+
+def fill(client: Client) -> None:
+    client.submit("echo hello", name="succeeded", labels={"team": "vision"}).wait()
+    line = 'echo "$BATCH_INPUT $RATE $KEY"; [ $BATCH_INPUT = a ]'
+    options = {"task_env": [{"RATE": 1}, {"RATE": 2}], "secrets": {"KEY": "k"}, "retries": 1, "retry_delay": 0}
+    client.submit(line, inputs=["a", "b"], setup="true", **options).wait()
+    held = client.submit("echo $BATCH_TASK_INDEX", array=3, hold=True, resources={"downloads": 1})
+    held.cancel(task=1)
+    client.submit("echo after", after=(held, "finished"))
+    # This one's result will be in the runner's journal only.
+    next(client.submit("echo started; sleep 1; exit 7").logs(follow=True))
+
+
+def main() -> None:
+    socket.sethostname("node")
+    with tempfile.TemporaryDirectory() as directory:
+        home = Home(Path(directory, "home"))
+        os.environ["BATCHCTL_HOME"] = str(home.path)
+        command("resource", "set", "downloads", "2")
+        token = command("token", "create", "ann")
+        with Client(command("address"), token=token) as client:  # Over TCP, it sends no environment.
+            fill(client)
+        os.kill(int(home.server_pid()), signal.SIGKILL)
+        while not any('"exit_code":7' in journal.read_text() for journal in home.runners.glob("*/journal")):
+            time.sleep(0.1)
+        shutil.rmtree(FIXTURE, ignore_errors=True)
+        leave_out = shutil.ignore_patterns("batchctl.db*", "*.lock", "server.*", "socket", "scripts")
+        shutil.copytree(home.path, FIXTURE / "home", ignore=leave_out)
+        connections.copy(home.database, FIXTURE / "home" / home.database.name)
+        (FIXTURE / "token").write_text(f"{token}\n")
+
+
+if __name__ == "__main__":
+    main()

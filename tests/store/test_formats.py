@@ -1,0 +1,31 @@
+"""A home of every format opens, whole. scripts/make_format_fixture.py says what each holds."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from batchctl import Client
+from batchctl.store import tables
+from harness.server import counts_of
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+@pytest.mark.parametrize("revision", range(1, tables.REVISION + 1))
+def test_a_home_of_this_format_opens_and_its_jobs_go_on(serve, cli, revision):
+    shutil.copytree(FORMATS / f"{revision}/home", cli.home)
+    server = serve()
+
+    assert (server.job(1).labels, server.job(1).user, server.log(1)) == ({"team": "vision"}, "ann", b"hello\n")
+    assert counts_of(server.job(2)) == {"total": 2, "succeeded": 1, "failed": 1, "retried": 1}
+    assert server.log(2, task_index=1, attempt=1) == b"b 2 k\n"
+    assert len(server.events(1)) == 9
+    assert (server.wait(5).exit_code, server.log(5)) == (7, b"started\n")
+
+    with Client(server.address, token=(FORMATS / f"{revision}/token").read_text()) as client:
+        client.job(3).release()
+        retried = client.job(2).retry()
+    assert counts_of(server.wait(3)) == {"total": 3, "succeeded": 2, "cancelled": 1}
+    assert server.outcome(4) == "SUCCEEDED"
+    assert (retried.id, server.log(server.wait(retried.id).job_id)) == (6, b"b 2 k\n")
