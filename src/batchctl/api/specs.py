@@ -1,13 +1,13 @@
 """Job specs, between the wire and `core`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
 from batchctl.api.policies import policy_from, policy_to
 from batchctl.api.times import duration_to, limit_from, seconds_from
 from batchctl.core import checks
-from batchctl.core.errors import Invalid
+from batchctl.core.errors import Invalid, echo
 from batchctl.core.limits import SpecLimits
 from batchctl.core.spec import Inheritance, JobSpec, Step
 from batchctl.ostext import from_wire, to_wire
@@ -17,6 +17,8 @@ from batchctl.v1 import spec_pb2
 def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits) -> JobSpec:
     """All but its lists, which `batchctl.api.lists` takes."""
     checks.check_limit("steps", len(message.steps), "steps", allowed.steps)
+    if refusal := next(beyond_this_server(message), None):
+        raise refusal
     steps = _steps_from(message)
     return JobSpec(
         name=message.name or defaults.name,
@@ -31,6 +33,29 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         output_dir=from_wire(message.output_dir),
         policy=replace(policy_from(message, defaults.policy.shape), has_setup=steps[0].setup),
     )
+
+
+def beyond_this_server(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
+    """A refusal for each thing that a spec can ask for and this server cannot do."""
+    containers = "this server cannot run containers. Install the program on its machine, and run it as a command."
+    secrets = "this server holds no named secrets. Leave that out, and give the value as a secret of the job."
+    if message.gang:
+        yield Invalid("gang", "this server cannot run tasks as a gang. Run the work as one task, or as separate ones.")
+    if message.image:
+        yield Invalid("image", containers)
+    if message.secret_refs:
+        yield Invalid("secret_refs", secrets)
+    for index, step in enumerate(message.steps):
+        if step.HasField("container"):
+            yield Invalid(f"steps[{index}].container", containers)
+        if step.HasField("barrier"):
+            problem = "this server cannot hold tasks at a barrier. Split the job there, and run one after the other."
+            yield Invalid(f"steps[{index}].barrier", problem)
+        if step.secret_refs:
+            yield Invalid(f"steps[{index}].secret_refs", secrets)
+    for index, volume in enumerate(message.volumes):
+        what = f"{echo(volume.source) if volume.source else 'a volume'} at {echo(volume.mount_path)}"
+        yield Invalid(f"volumes[{index}]", f"this server cannot mount {what}. Use a path of its machine in the job.")
 
 
 def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:

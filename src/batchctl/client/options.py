@@ -37,6 +37,7 @@ class JobOptions(Needs, total=False):
     run: str | None
     steps: Sequence[Step | Mapping[str, Any]] | None
     setup: str | None
+    image: str | None
     name: str | None
     labels: Mapping[str, Text] | None
     env: Mapping[str, Text] | None

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61tchctl/v1/spec.proto\x12\x0b\x62\x61tchctl.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8b\t\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x06labels\x18\x02 \x03(\x0b\x32 .batchctl.v1.JobSpec.LabelsEntry\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12\x0b\n\x03run\x18\x04 \x01(\t\x12 \n\x05steps\x18\x05 \x03(\x0b\x32\x11.batchctl.v1.Step\x12*\n\x03\x65nv\x18\x06 \x03(\x0b\x32\x1d.batchctl.v1.JobSpec.EnvEntry\x12\x0f\n\x07workdir\x18\x07 \x01(\t\x12)\n\tresources\x18\x08 \x01(\x0b\x32\x16.batchctl.v1.Resources\x12\x15\n\x08priority\x18\t \x01(\x05H\x00\x88\x01\x01\x12(\n\x05grace\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05setup\x18\x0b \x01(\t\x12\x32\n\x07secrets\x18\x0c \x03(\x0b\x32!.batchctl.v1.JobSpec.SecretsEntry\x12\x17\n\ntask_count\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x10\x66irst_task_index\x18\x0e \x01(\x05\x12\x0e\n\x06inputs\x18\x0f \x03(\t\x12&\n\x08task_env\x18\x10 \x03(\x0b\x32\x14.batchctl.v1.TaskEnv\x12\x12\n\noutput_dir\x18\x11 \x01(\t\x12\x12\n\ninput_root\x18\x12 \x01(\t\x12\x14\n\x0cmax_parallel\x18\x13 \x01(\x05\x12\x10\n\x08in_order\x18\x14 \x01(\x08\x12\x14\n\x0cmax_failures\x18\x15 \x01(\x05\x12\x0f\n\x07retries\x18\x16 \x01(\x05\x12\x19\n\x0clost_retries\x18\x17 \x01(\x05H\x02\x88\x01\x01\x12.\n\x0bretry_delay\x18\x18 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x32\n\x0fmax_retry_delay\x18\x19 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08retry_on\x18\x1a \x03(\x05\x12\x0f\n\x07\x66\x61il_on\x18\x1b \x03(\x05\x12*\n\x07timeout\x18\x1c \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bjob_timeout\x18\x1d \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04hold\x18\x1e \x01(\x08\x12/\n\x0bstart_after\x18\x1f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x05\x61\x66ter\x18  \x03(\x0b\x32\x17.batchctl.v1.Dependency\x12\x15\n\rlists_omitted\x18! \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_priorityB\r\n\x0b_task_countB\x0f\n\r_lost_retries\"\xa2\x02\n\x04Step\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x13\n\x0bscript_path\x18\x03 \x01(\t\x12\x13\n\x0binterpreter\x18\x04 \x01(\t\x12\r\n\x05setup\x18\x05 \x01(\x08\x12\x1a\n\x12ignore_exit_status\x18\x06 \x01(\x08\x12\x12\n\nbackground\x18\x07 \x01(\x08\x12\x12\n\nalways_run\x18\x08 \x01(\x08\x12*\n\x07timeout\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\'\n\x03\x65nv\x18\n \x03(\x0b\x32\x1a.batchctl.v1.Step.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"a\n\x07TaskEnv\x12*\n\x03\x65nv\x18\x01 \x03(\x0b\x32\x1d.batchctl.v1.TaskEnv.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\nDependency\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12)\n\tcondition\x18\x02 \x01(\x0e\x32\x16.batchctl.v1.Condition\"\xc3\x01\n\tResources\x12\x11\n\x04\x63pus\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06memory\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x11\n\x04gpus\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x30\n\x05named\x18\x04 \x03(\x0b\x32!.batchctl.v1.Resources.NamedEntry\x1a,\n\nNamedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x07\n\x05_cpusB\t\n\x07_memoryB\x07\n\x05_gpus\"\xec\x01\n\x0bInheritance\x12.\n\x03\x65nv\x18\x01 \x03(\x0b\x32!.batchctl.v1.Inheritance.EnvEntry\x12\x12\n\x05umask\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x34\n\x06limits\x18\x03 \x03(\x0b\x32$.batchctl.v1.Inheritance.LimitsEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x08\n\x06_umask*m\n\tCondition\x12\x19\n\x15\x43ONDITION_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43ONDITION_SUCCEEDED\x10\x01\x12\x14\n\x10\x43ONDITION_FAILED\x10\x02\x12\x16\n\x12\x43ONDITION_FINISHED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61tchctl/v1/spec.proto\x12\x0b\x62\x61tchctl.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbc\n\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x06labels\x18\x02 \x03(\x0b\x32 .batchctl.v1.JobSpec.LabelsEntry\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12\x0b\n\x03run\x18\x04 \x01(\t\x12 \n\x05steps\x18\x05 \x03(\x0b\x32\x11.batchctl.v1.Step\x12*\n\x03\x65nv\x18\x06 \x03(\x0b\x32\x1d.batchctl.v1.JobSpec.EnvEntry\x12\x0f\n\x07workdir\x18\x07 \x01(\t\x12)\n\tresources\x18\x08 \x01(\x0b\x32\x16.batchctl.v1.Resources\x12\x15\n\x08priority\x18\t \x01(\x05H\x00\x88\x01\x01\x12(\n\x05grace\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05setup\x18\x0b \x01(\t\x12\x32\n\x07secrets\x18\x0c \x03(\x0b\x32!.batchctl.v1.JobSpec.SecretsEntry\x12\x17\n\ntask_count\x18\r \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x10\x66irst_task_index\x18\x0e \x01(\x05\x12\x0e\n\x06inputs\x18\x0f \x03(\t\x12&\n\x08task_env\x18\x10 \x03(\x0b\x32\x14.batchctl.v1.TaskEnv\x12\x12\n\noutput_dir\x18\x11 \x01(\t\x12\x12\n\ninput_root\x18\x12 \x01(\t\x12\x14\n\x0cmax_parallel\x18\x13 \x01(\x05\x12\x10\n\x08in_order\x18\x14 \x01(\x08\x12\x14\n\x0cmax_failures\x18\x15 \x01(\x05\x12\x0f\n\x07retries\x18\x16 \x01(\x05\x12\x19\n\x0clost_retries\x18\x17 \x01(\x05H\x02\x88\x01\x01\x12.\n\x0bretry_delay\x18\x18 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x32\n\x0fmax_retry_delay\x18\x19 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08retry_on\x18\x1a \x03(\x05\x12\x0f\n\x07\x66\x61il_on\x18\x1b \x03(\x05\x12*\n\x07timeout\x18\x1c \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bjob_timeout\x18\x1d \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0c\n\x04hold\x18\x1e \x01(\x08\x12/\n\x0bstart_after\x18\x1f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x05\x61\x66ter\x18  \x03(\x0b\x32\x17.batchctl.v1.Dependency\x12\x15\n\rlists_omitted\x18! \x01(\x08\x12\r\n\x05image\x18\" \x01(\t\x12$\n\x07volumes\x18# \x03(\x0b\x32\x13.batchctl.v1.Volume\x12\x39\n\x0bsecret_refs\x18$ \x03(\x0b\x32$.batchctl.v1.JobSpec.SecretRefsEntry\x12\x0c\n\x04gang\x18% \x01(\x05\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSecretsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fSecretRefsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_priorityB\r\n\x0b_task_countB\x0f\n\r_lost_retries\"\xdf\x03\n\x04Step\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\x13\n\x0bscript_path\x18\x03 \x01(\t\x12\x13\n\x0binterpreter\x18\x04 \x01(\t\x12\r\n\x05setup\x18\x05 \x01(\x08\x12\x1a\n\x12ignore_exit_status\x18\x06 \x01(\x08\x12\x12\n\nbackground\x18\x07 \x01(\x08\x12\x12\n\nalways_run\x18\x08 \x01(\x08\x12*\n\x07timeout\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\'\n\x03\x65nv\x18\n \x03(\x0b\x32\x1a.batchctl.v1.Step.EnvEntry\x12)\n\tcontainer\x18\x0b \x01(\x0b\x32\x16.batchctl.v1.Container\x12%\n\x07\x62\x61rrier\x18\x0c \x01(\x0b\x32\x14.batchctl.v1.Barrier\x12\x36\n\x0bsecret_refs\x18\r \x03(\x0b\x32!.batchctl.v1.Step.SecretRefsEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fSecretRefsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc5\x01\n\tContainer\x12\r\n\x05image\x18\x01 \x01(\t\x12\x12\n\nentrypoint\x18\x02 \x01(\t\x12\x0f\n\x07volumes\x18\x03 \x03(\t\x12\x0f\n\x07workdir\x18\x04 \x01(\t\x12\x0f\n\x07options\x18\x05 \x03(\t\x12\x12\n\nno_network\x18\x06 \x01(\x08\x12\x10\n\x08username\x18\x07 \x01(\t\x12\x10\n\x08password\x18\x08 \x01(\t\x12\x14\n\x0cusername_ref\x18\t \x01(\t\x12\x14\n\x0cpassword_ref\x18\n \x01(\t\"\x17\n\x07\x42\x61rrier\x12\x0c\n\x04name\x18\x01 \x01(\t\"M\n\x06Volume\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x12\n\nmount_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x12\x0c\n\x04\x63opy\x18\x04 \x01(\x08\"a\n\x07TaskEnv\x12*\n\x03\x65nv\x18\x01 \x03(\x0b\x32\x1d.batchctl.v1.TaskEnv.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\nDependency\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12)\n\tcondition\x18\x02 \x01(\x0e\x32\x16.batchctl.v1.Condition\"\xc3\x01\n\tResources\x12\x11\n\x04\x63pus\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06memory\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x11\n\x04gpus\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x30\n\x05named\x18\x04 \x03(\x0b\x32!.batchctl.v1.Resources.NamedEntry\x1a,\n\nNamedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\x07\n\x05_cpusB\t\n\x07_memoryB\x07\n\x05_gpus\"\xec\x01\n\x0bInheritance\x12.\n\x03\x65nv\x18\x01 \x03(\x0b\x32!.batchctl.v1.Inheritance.EnvEntry\x12\x12\n\x05umask\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x34\n\x06limits\x18\x03 \x03(\x0b\x32$.batchctl.v1.Inheritance.LimitsEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x08\n\x06_umask*m\n\tCondition\x12\x19\n\x15\x43ONDITION_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43ONDITION_SUCCEEDED\x10\x01\x12\x14\n\x10\x43ONDITION_FAILED\x10\x02\x12\x16\n\x12\x43ONDITION_FINISHED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,8 +39,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOBSPEC_ENVENTRY']._serialized_options = b'8\001'
   _globals['_JOBSPEC_SECRETSENTRY']._loaded_options = None
   _globals['_JOBSPEC_SECRETSENTRY']._serialized_options = b'8\001'
+  _globals['_JOBSPEC_SECRETREFSENTRY']._loaded_options = None
+  _globals['_JOBSPEC_SECRETREFSENTRY']._serialized_options = b'8\001'
   _globals['_STEP_ENVENTRY']._loaded_options = None
   _globals['_STEP_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_STEP_SECRETREFSENTRY']._loaded_options = None
+  _globals['_STEP_SECRETREFSENTRY']._serialized_options = b'8\001'
   _globals['_TASKENV_ENVENTRY']._loaded_options = None
   _globals['_TASKENV_ENVENTRY']._serialized_options = b'8\001'
   _globals['_RESOURCES_NAMEDENTRY']._loaded_options = None
@@ -49,34 +53,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INHERITANCE_ENVENTRY']._serialized_options = b'8\001'
   _globals['_INHERITANCE_LIMITSENTRY']._loaded_options = None
   _globals['_INHERITANCE_LIMITSENTRY']._serialized_options = b'8\001'
-  _globals['_CONDITION']._serialized_start=2172
-  _globals['_CONDITION']._serialized_end=2281
+  _globals['_CONDITION']._serialized_start=2842
+  _globals['_CONDITION']._serialized_end=2951
   _globals['_JOBSPEC']._serialized_start=105
-  _globals['_JOBSPEC']._serialized_end=1268
-  _globals['_JOBSPEC_LABELSENTRY']._serialized_start=1086
-  _globals['_JOBSPEC_LABELSENTRY']._serialized_end=1131
-  _globals['_JOBSPEC_ENVENTRY']._serialized_start=1133
-  _globals['_JOBSPEC_ENVENTRY']._serialized_end=1175
-  _globals['_JOBSPEC_SECRETSENTRY']._serialized_start=1177
-  _globals['_JOBSPEC_SECRETSENTRY']._serialized_end=1223
-  _globals['_STEP']._serialized_start=1271
-  _globals['_STEP']._serialized_end=1561
-  _globals['_STEP_ENVENTRY']._serialized_start=1133
-  _globals['_STEP_ENVENTRY']._serialized_end=1175
-  _globals['_TASKENV']._serialized_start=1563
-  _globals['_TASKENV']._serialized_end=1660
-  _globals['_TASKENV_ENVENTRY']._serialized_start=1133
-  _globals['_TASKENV_ENVENTRY']._serialized_end=1175
-  _globals['_DEPENDENCY']._serialized_start=1662
-  _globals['_DEPENDENCY']._serialized_end=1733
-  _globals['_RESOURCES']._serialized_start=1736
-  _globals['_RESOURCES']._serialized_end=1931
-  _globals['_RESOURCES_NAMEDENTRY']._serialized_start=1858
-  _globals['_RESOURCES_NAMEDENTRY']._serialized_end=1902
-  _globals['_INHERITANCE']._serialized_start=1934
-  _globals['_INHERITANCE']._serialized_end=2170
-  _globals['_INHERITANCE_ENVENTRY']._serialized_start=1133
-  _globals['_INHERITANCE_ENVENTRY']._serialized_end=1175
-  _globals['_INHERITANCE_LIMITSENTRY']._serialized_start=2115
-  _globals['_INHERITANCE_LIMITSENTRY']._serialized_end=2160
+  _globals['_JOBSPEC']._serialized_end=1445
+  _globals['_JOBSPEC_LABELSENTRY']._serialized_start=1212
+  _globals['_JOBSPEC_LABELSENTRY']._serialized_end=1257
+  _globals['_JOBSPEC_ENVENTRY']._serialized_start=1259
+  _globals['_JOBSPEC_ENVENTRY']._serialized_end=1301
+  _globals['_JOBSPEC_SECRETSENTRY']._serialized_start=1303
+  _globals['_JOBSPEC_SECRETSENTRY']._serialized_end=1349
+  _globals['_JOBSPEC_SECRETREFSENTRY']._serialized_start=1351
+  _globals['_JOBSPEC_SECRETREFSENTRY']._serialized_end=1400
+  _globals['_STEP']._serialized_start=1448
+  _globals['_STEP']._serialized_end=1927
+  _globals['_STEP_ENVENTRY']._serialized_start=1259
+  _globals['_STEP_ENVENTRY']._serialized_end=1301
+  _globals['_STEP_SECRETREFSENTRY']._serialized_start=1351
+  _globals['_STEP_SECRETREFSENTRY']._serialized_end=1400
+  _globals['_CONTAINER']._serialized_start=1930
+  _globals['_CONTAINER']._serialized_end=2127
+  _globals['_BARRIER']._serialized_start=2129
+  _globals['_BARRIER']._serialized_end=2152
+  _globals['_VOLUME']._serialized_start=2154
+  _globals['_VOLUME']._serialized_end=2231
+  _globals['_TASKENV']._serialized_start=2233
+  _globals['_TASKENV']._serialized_end=2330
+  _globals['_TASKENV_ENVENTRY']._serialized_start=1259
+  _globals['_TASKENV_ENVENTRY']._serialized_end=1301
+  _globals['_DEPENDENCY']._serialized_start=2332
+  _globals['_DEPENDENCY']._serialized_end=2403
+  _globals['_RESOURCES']._serialized_start=2406
+  _globals['_RESOURCES']._serialized_end=2601
+  _globals['_RESOURCES_NAMEDENTRY']._serialized_start=2528
+  _globals['_RESOURCES_NAMEDENTRY']._serialized_end=2572
+  _globals['_INHERITANCE']._serialized_start=2604
+  _globals['_INHERITANCE']._serialized_end=2840
+  _globals['_INHERITANCE_ENVENTRY']._serialized_start=1259
+  _globals['_INHERITANCE_ENVENTRY']._serialized_end=1301
+  _globals['_INHERITANCE_LIMITSENTRY']._serialized_start=2785
+  _globals['_INHERITANCE_LIMITSENTRY']._serialized_end=2830
 # @@protoc_insertion_point(module_scope)

@@ -107,6 +107,22 @@ class JobSpec(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class SecretRefsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
@@ -140,6 +156,10 @@ class JobSpec(google.protobuf.message.Message):
     START_AFTER_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
     LISTS_OMITTED_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    VOLUMES_FIELD_NUMBER: builtins.int
+    SECRET_REFS_FIELD_NUMBER: builtins.int
+    GANG_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A free label. It need not be unique and is never part of a path."""
     run: builtins.str
@@ -180,6 +200,12 @@ class JobSpec(google.protobuf.message.Message):
     """Start nothing until ReleaseJob."""
     lists_omitted: builtins.bool
     """Set by GetJob where it has left out `inputs` or `task_env`. Such a spec is refused unless it is given lists again."""
+    image: builtins.str
+    """An image: a short form of a `container` in every step that has none. The server refuses it."""
+    gang: builtins.int
+    """The job is this many tasks, which start together or not at all, and find each other's hosts in the file
+    BATCH_HOSTS_FILE, one a line. Default: no gang. The server refuses it.
+    """
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Free keys and values by which jobs can be selected."""
@@ -250,6 +276,14 @@ class JobSpec(google.protobuf.message.Message):
     def after(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Dependency]:
         """Start nothing until all of these hold. The job fails as soon as one no longer can."""
 
+    @property
+    def volumes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Volume]:
+        """Storage that each task finds at a path. The server refuses it."""
+
+    @property
+    def secret_refs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Variables whose values the server holds: from each variable to the name of a secret. The server refuses it."""
+
     def __init__(
         self,
         *,
@@ -286,9 +320,13 @@ class JobSpec(google.protobuf.message.Message):
         start_after: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         after: collections.abc.Iterable[global___Dependency] | None = ...,
         lists_omitted: builtins.bool = ...,
+        image: builtins.str = ...,
+        volumes: collections.abc.Iterable[global___Volume] | None = ...,
+        secret_refs: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        gang: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "grace", b"grace", "hold", b"hold", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secrets", b"secrets", "setup", b"setup", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload
@@ -300,12 +338,30 @@ global___JobSpec = JobSpec
 
 @typing.final
 class Step(google.protobuf.message.Message):
-    """One command or script in a task. Give exactly one of `command`, `run` and `script_path`."""
+    """One command, script, container or barrier in a task. Give exactly one of `command`, `run`, `script_path` and
+    `barrier`. A `container` may do without any, and then runs its image's own command.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
     class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class SecretRefsEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         KEY_FIELD_NUMBER: builtins.int
@@ -330,6 +386,9 @@ class Step(google.protobuf.message.Message):
     ALWAYS_RUN_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
     ENV_FIELD_NUMBER: builtins.int
+    CONTAINER_FIELD_NUMBER: builtins.int
+    BARRIER_FIELD_NUMBER: builtins.int
+    SECRET_REFS_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The text of a script."""
     script_path: builtins.str
@@ -358,6 +417,18 @@ class Step(google.protobuf.message.Message):
     def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Variables for this step. They override the task's."""
 
+    @property
+    def container(self) -> global___Container:
+        """The container in which it runs. `command` is then what follows the entrypoint. The server refuses it."""
+
+    @property
+    def barrier(self) -> global___Barrier:
+        """It runs nothing, and holds the task until every task of the gang has reached it. The server refuses it."""
+
+    @property
+    def secret_refs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """As the job's `secret_refs`, for this step. The server refuses it."""
+
     def __init__(
         self,
         *,
@@ -371,11 +442,122 @@ class Step(google.protobuf.message.Message):
         always_run: builtins.bool = ...,
         timeout: google.protobuf.duration_pb2.Duration | None = ...,
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        container: global___Container | None = ...,
+        barrier: global___Barrier | None = ...,
+        secret_refs: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["always_run", b"always_run", "background", b"background", "command", b"command", "env", b"env", "ignore_exit_status", b"ignore_exit_status", "interpreter", b"interpreter", "run", b"run", "script_path", b"script_path", "setup", b"setup", "timeout", b"timeout"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["barrier", b"barrier", "container", b"container", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["always_run", b"always_run", "background", b"background", "barrier", b"barrier", "command", b"command", "container", b"container", "env", b"env", "ignore_exit_status", b"ignore_exit_status", "interpreter", b"interpreter", "run", b"run", "script_path", b"script_path", "secret_refs", b"secret_refs", "setup", b"setup", "timeout", b"timeout"]) -> None: ...
 
 global___Step = Step
+
+@typing.final
+class Container(google.protobuf.message.Message):
+    """Where a step runs, if not on the node itself."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: builtins.int
+    ENTRYPOINT_FIELD_NUMBER: builtins.int
+    VOLUMES_FIELD_NUMBER: builtins.int
+    WORKDIR_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    NO_NETWORK_FIELD_NUMBER: builtins.int
+    USERNAME_FIELD_NUMBER: builtins.int
+    PASSWORD_FIELD_NUMBER: builtins.int
+    USERNAME_REF_FIELD_NUMBER: builtins.int
+    PASSWORD_REF_FIELD_NUMBER: builtins.int
+    image: builtins.str
+    """A reference such as `python:3.13` or `ghcr.io/team/tool@sha256:...`."""
+    entrypoint: builtins.str
+    """The program that replaces the image's entrypoint."""
+    workdir: builtins.str
+    """The directory inside in which the step starts. Default: the image's."""
+    no_network: builtins.bool
+    """It can reach no network outside itself."""
+    username: builtins.str
+    """Who logs in to the image's registry."""
+    password: builtins.str
+    """That user's password. Write-only: it is in no reply or event."""
+    username_ref: builtins.str
+    """In place of `username`: the name of a secret that the server holds."""
+    password_ref: builtins.str
+    """In place of `password`: the name of a secret that the server holds."""
+    @property
+    def volumes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each is `PATH:PATH_INSIDE`, maybe with `:ro` or `:rw`. Default: the job's volumes, at their mount paths."""
+
+    @property
+    def options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Further flags of `docker run`, one argument an entry."""
+
+    def __init__(
+        self,
+        *,
+        image: builtins.str = ...,
+        entrypoint: builtins.str = ...,
+        volumes: collections.abc.Iterable[builtins.str] | None = ...,
+        workdir: builtins.str = ...,
+        options: collections.abc.Iterable[builtins.str] | None = ...,
+        no_network: builtins.bool = ...,
+        username: builtins.str = ...,
+        password: builtins.str = ...,
+        username_ref: builtins.str = ...,
+        password_ref: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entrypoint", b"entrypoint", "image", b"image", "no_network", b"no_network", "options", b"options", "password", b"password", "password_ref", b"password_ref", "username", b"username", "username_ref", b"username_ref", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
+
+global___Container = Container
+
+@typing.final
+class Barrier(google.protobuf.message.Message):
+    """A point that all tasks of a gang pass together."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A free label."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___Barrier = Barrier
+
+@typing.final
+class Volume(google.protobuf.message.Message):
+    """Storage that a task finds at a path."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    MOUNT_PATH_FIELD_NUMBER: builtins.int
+    READ_ONLY_FIELD_NUMBER: builtins.int
+    COPY_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    """A path on the node; a URL such as `gs://BUCKET/PATH`, `s3://BUCKET/PATH` or `nfs://HOST/PATH`; or storage
+    that is known by a name alone, as `bucket://NAME` or `disk://NAME`. Default: a new, empty directory.
+    """
+    mount_path: builtins.str
+    """Where the task finds it. A relative path starts from `workdir`."""
+    read_only: builtins.bool
+    """The task may not write to it."""
+    copy: builtins.bool
+    """The task gets a copy, so what it writes does not reach the source."""
+    def __init__(
+        self,
+        *,
+        source: builtins.str = ...,
+        mount_path: builtins.str = ...,
+        read_only: builtins.bool = ...,
+        copy: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copy", b"copy", "mount_path", b"mount_path", "read_only", b"read_only", "source", b"source"]) -> None: ...
+
+global___Volume = Volume
 
 @typing.final
 class TaskEnv(google.protobuf.message.Message):
