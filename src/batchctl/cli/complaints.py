@@ -5,7 +5,7 @@ import re
 from batchctl.cli.output import say
 
 _SAME_NAME = (
-    *("name", "setup", "env", "workdir", "array", "each_line", "each_file", "output_dir", "skip_existing"),
+    *("name", "setup", "image", "env", "workdir", "array", "each_line", "each_file", "output_dir", "skip_existing"),
     *("max_parallel", "in_order", "max_failures", "cpus", "gpus", "memory", "retries", "lost_retries"),
     *("retry_delay", "retry_on", "fail_on", "timeout", "job_timeout", "grace", "priority", "after", "start_after"),
 )

@@ -55,12 +55,21 @@ class JobFlags:
         list[str] | None, Argument(metavar="-- PROGRAM ARG", help="Run exactly this, with no shell.")
     ] = None
     shell_line: Annotated[str | None, _text("-c", "LINE", "Run this line with bash.")] = None
+    file: Annotated[
+        str | None,
+        Option("-f", "--file", metavar="FILE", help="A native, Cloud Batch or SkyPilot job file. - is stdin."),
+    ] = None
+    file_format: Annotated[
+        str | None, _text("--format", "NAME", "native, cloud-batch or skypilot. Default: by the file's content.")
+    ] = None
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the job as a native file, and submit nothing.")] = False
     setup: Annotated[str | None, _text("--setup", "LINE", "Run this line first, in each attempt.")] = None
     name: Annotated[str | None, _text("--name", "TEXT", "A free label for the job.")] = None
     labels: Annotated[list[str] | None, _text("--label", "K=V", "Label the job.")] = None
     env: Annotated[list[str] | None, _text("--env", "K=V", "Set a variable for the tasks.")] = None
     secrets: Annotated[list[str] | None, _text("--secret", "K", "Pass on this variable, and never show it.")] = None
     workdir: Annotated[str | None, _text("--workdir", "DIR", "Where tasks start. Default: here.")] = None
+    image: Annotated[str | None, _text("--image", "REF", "A container image. The server refuses it.")] = None
 
     array: Annotated[
         range | None,
@@ -107,12 +116,17 @@ class JobFlags:
     def to_options(self) -> JobOptions:
         """All but the command and the dependencies."""
         self._check_glob_was_quoted()
-        if bool(self.command) == (self.shell_line is not None):
-            raise typer.BadParameter("say what to run: either -- PROGRAM ARG..., or -c 'SHELL LINE'.")
+        ways = bool(self.command) + (self.shell_line is not None)
+        if ways > 1 or (not ways and self.file is None):
+            raise typer.BadParameter("say what to run: either -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE.")
+        if self.file_format is not None and self.file is None:
+            raise typer.BadParameter("--format says how to read a job file. Name one with -f.")
+        if self.file == self.each_line == "-":
+            raise typer.BadParameter("-f and --each-line cannot both read stdin. Put one of them in a file.")
         lists = {"--array": self.array, "--each-line": self.each_line, "--each-file": self.each_file}
         if len(given := [flag for flag, value in lists.items() if value is not None]) > 1:
             raise typer.BadParameter(f"{given[0]} and {given[1]} both say which tasks there are. Give only one.")
-        if self.skip_existing and (self.each_file is None or self.output_dir is None):
+        if self.skip_existing and self.file is None and (self.each_file is None or self.output_dir is None):
             raise typer.BadParameter("--skip-existing needs --each-file and --output-dir, which name the outputs.")
         return JobOptions(
             cpus=self.cpus,
@@ -128,6 +142,7 @@ class JobFlags:
             env=parsing.pairs("--env", self.env),
             secrets=self.secrets,
             workdir=self.workdir,
+            image=self.image,
             array=self.array,
             each_line=self.each_line,
             each_file=self.each_file,

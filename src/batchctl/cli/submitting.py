@@ -1,7 +1,10 @@
 """`submit`, `run` and `retry`."""
 
+import glob
+import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import typer
 
@@ -24,7 +27,7 @@ from batchctl.cli.output import say
 from batchctl.cli.selecting import OneId, one_id
 from batchctl.cli.waiting import wait_and_report
 from batchctl.client import calls, specs, submission
-from batchctl.client.errors import BatchctlError, NothingToDo
+from batchctl.client.errors import BatchctlError, NotFound, NothingToDo, quoted
 from batchctl.client.transports import drive
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
@@ -35,6 +38,7 @@ _LAST_LOOK_PATIENCE = 1.0
 @with_job_flags
 def submit(flags: JobFlags) -> None:
     """Queue a job, and print its id."""
+    _end_if_dry_run(flags)
     with CommandClient() as client:
         print(_create(client, flags).job_id)
 
@@ -46,6 +50,7 @@ def run(flags: JobFlags) -> None:
     Of one task it shows the output, and exits with its code. Of many it shows the progress, and exits as
     `wait` does. Ctrl-C leaves the job running.
     """
+    _end_if_dry_run(flags)
     with CommandClient() as client:
         job = _create(client, flags)
         try:
@@ -80,15 +85,43 @@ def retry(
     print(new.id)
 
 
+def _end_if_dry_run(flags: JobFlags) -> None:
+    if flags.dry_run:
+        from batchctl.cli import dry_run  # Slow to load, as all that reads or writes a job file.
+
+        with _unless_nothing_to_do():
+            dry_run.show(flags)
+        raise typer.Exit
+
+
 def _create(client: CommandClient, flags: JobFlags) -> job_pb2.Job:
-    options, dependencies = flags.to_options(), flags.dependencies()
+    is_local = client.connection.endpoint.is_local
+    if flags.file is None:
+        options, dependencies = flags.to_options(), flags.dependencies()
+        with _unless_nothing_to_do():
+            prepared = submission.prepare(flags.command or None, options, is_local=is_local)
+        return _send(client, prepared, dependencies)
+    from batchctl.cli import drafts  # Slow to load.
+
+    job = drafts.only_job(flags)
+    with drafts.pointing_into(job):
+        with _unless_nothing_to_do():
+            prepared = drafts.prepare(job, is_local=is_local)
+        return _send(client, prepared, job.after)
+
+
+@contextmanager
+def _unless_nothing_to_do() -> Iterator[None]:
     try:
-        prepared = submission.prepare(flags.command or None, options, is_local=client.connection.endpoint.is_local)
+        yield
     except NothingToDo as outcome:
         say(str(outcome))
         raise typer.Exit from None
+
+
+def _send(client: CommandClient, prepared: submission.Submission, after: Sequence[tuple[str, str]]) -> job_pb2.Job:
     # Only now, as `last` needs a server, and bad input is to start none.
-    prepared.request.spec.after.extend(specs.dependency((one_id(client, job), how)) for job, how in dependencies)
+    prepared.request.spec.after.extend(specs.dependency((_job_id(client, job), how)) for job, how in after)
     try:
         job = drive(calls.create(client.connection, prepared))
     except KeyboardInterrupt:
@@ -97,6 +130,15 @@ def _create(client: CommandClient, flags: JobFlags) -> job_pb2.Job:
     if prepared.skipped:
         say(f"skipped {units.count(prepared.skipped, 'input')} whose output exists")
     return job
+
+
+def _job_id(client: CommandClient, text: str) -> int:
+    """A file may also give a name, and then means the newest job of that name."""
+    if re.fullmatch(r"last|\d{1,18}", text, re.ASCII):
+        return one_id(client, text)
+    for job in client.jobs(name=glob.escape(text), limit=1):
+        return job.job_id
+    raise NotFound(f"after: no job is named {quoted(text)}. Submit that one first, or give its id with --after.")
 
 
 def _follow_only_task(client: CommandClient, job: job_pb2.Job) -> int:

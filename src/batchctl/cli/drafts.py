@@ -1,0 +1,117 @@
+"""The jobs that `-f` and the flags describe together, checked as far as that needs no server."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn, cast
+
+import typer
+
+from batchctl.cli import exit_codes, overrides, preflight
+from batchctl.cli.job_options import JobFlags
+from batchctl.cli.output import say
+from batchctl.client import specs, submission
+from batchctl.client.errors import BatchctlError, InvalidRequest, NothingToDo, quoted
+from batchctl.client.options import JobOptions
+from batchctl.core.errors import Invalid
+from batchctl.jobfiles import formats, loader
+from batchctl.jobfiles.errors import BadFile, Place
+from batchctl.jobfiles.job import After, Given, Job, warnings_of
+from batchctl.v1.spec_pb2 import JobSpec
+
+_STDIN = 0
+_PARTS_OF_A_SHAPE = {"CPU": "resources.cpus", "GPU": "resources.gpus", "memory": "resources.memory"}
+
+
+def jobs_of(flags: JobFlags) -> list[Job]:
+    """More than one is a pipeline."""
+    options, after = flags.to_options(), flags.dependencies()
+    jobs = [Job(Place())] if flags.file is None else _read(flags.file, flags.file_format, options)
+    for job in jobs:
+        overrides.apply(job, {**options, "command": flags.command})
+    if after:
+        jobs[0].after = [After(*one) for one in after]
+        jobs[0].origins.pop("after", None)
+    for warning in warnings_of(jobs):
+        say(f"warning: {warning}")
+    return jobs
+
+
+def only_job(flags: JobFlags) -> Job:
+    job, *others = jobs_of(flags)
+    if others:
+        problem = f"is the second job of a pipeline of {len(others) + 1}, and batchctl cannot submit a pipeline."
+        _refuse(BadFile(others[0].place, f"{problem} Give each job a file of its own, and chain them with --after."))
+    return job
+
+
+def prepare(job: Job, *, is_local: bool) -> submission.Submission:
+    spec = JobSpec()
+    spec.CopyFrom(job.spec)
+    specs.apply(spec, {"secrets": job.secret_names})
+    if not (spec.command or spec.run or spec.steps):
+        if not job.place.file:
+            raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
+        raise BadFile(job.place, "there is nothing to run. Give one of run, command and steps.")
+    if job.options.get("each_line") == "-" and job.place.file == "stdin":
+        raise InvalidRequest("each_line: stdin holds the job file. Put one of them in a file.")
+    prepared = submission.prepare(None, cast(JobOptions, {"spec": spec, **job.options}), is_local=is_local)
+    preflight.check(prepared)
+    return prepared
+
+
+@contextmanager
+def pointing_into(job: Job) -> Iterator[None]:
+    """An error about a field of the spec is given the line from which that field came."""
+    try:
+        yield
+    except BadFile as error:
+        _refuse(error)
+    except NothingToDo:
+        raise
+    except (BatchctlError, Invalid) as error:
+        field, _, problem = str(error).partition(": ")
+        if place := _origin(job, field, problem):
+            _refuse(BadFile(place, problem))
+        if job.place.file and isinstance(error, InvalidRequest | Invalid) and (field == "spec" or " " in field):
+            _refuse(BadFile(job.place, problem if field == "spec" else str(error)))
+        raise (error if isinstance(error, BatchctlError) else InvalidRequest(str(error))) from None
+
+
+def _origin(job: Job, field: str, problem: str) -> Place | None:
+    """The server blames `resources` as a whole for a shape that no node holds, and its words say which part."""
+    if field == "resources" and (part := re.search("CPU|GPU|memory", problem)):
+        return job.origins.get(_PARTS_OF_A_SHAPE[part[0]])
+    return job.origin_of(field)
+
+
+def _read(path: str, format_name: str | None, options: JobOptions) -> list[Job]:
+    if format_name is not None and format_name not in list(formats.Format):
+        raise typer.BadParameter(
+            f"{quoted(format_name)} is not one of {', '.join(formats.Format)}.", param_hint="--format"
+        )
+    flags = JobSpec()
+    specs.apply(flags, {"secrets": options.get("secrets")})
+    env = {name: str(value) for name, value in (options.get("env") or {}).items()}
+    given = Given(env, dict(flags.secrets), options.get("gpus"))
+    name = "stdin" if path == "-" else path
+    try:
+        return formats.read(_content(path, name), name, given, formats.Format(format_name) if format_name else None)
+    except BadFile as error:
+        _refuse(error)
+
+
+def _content(path: str, name: str) -> bytes:
+    is_stdin = path == "-"
+    try:
+        with open(_STDIN if is_stdin else os.path.expanduser(path), "rb", closefd=not is_stdin) as file:
+            return file.read(loader.MOST_BYTES + 1)
+    except OSError as error:
+        raise BadFile(Place(name), f"cannot be read: {error.strerror}. Name a job file.") from None
+
+
+def _refuse(error: BadFile) -> NoReturn:
+    """Not through `complain`, which would turn the file's keys into flags."""
+    say(f"error: {error}")
+    raise typer.Exit(exit_codes.OUR_ERROR)

@@ -1,0 +1,88 @@
+"""`--dry-run`: prints what would be submitted, and what would stand in its way."""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+from batchctl import units
+from batchctl.api.specs import beyond_this_server
+from batchctl.cli import drafts
+from batchctl.cli.job_options import JobFlags
+from batchctl.cli.output import say
+from batchctl.client.inheritance import working_directory
+from batchctl.client.submission import Submission
+from batchctl.core.errors import Invalid, echo
+from batchctl.jobfiles import writer
+from batchctl.jobfiles.job import Job
+from batchctl.ostext import from_wire
+from batchctl.v1.spec_pb2 import JobSpec, Resources
+
+_EXPANDED = ("each_line", "each_file")
+
+
+def show(flags: JobFlags) -> None:
+    is_local = not os.environ.get("BATCHCTL_SERVER")
+    jobs, shown, warnings = drafts.jobs_of(flags), [], []
+    for job in jobs:
+        unset = [name for name in job.secret_names if name.isidentifier() and name not in os.environ]
+        with drafts.pointing_into(job):
+            at_hand = replace(job, secret_names=[name for name in job.secret_names if name not in unset])
+            prepared = drafts.prepare(at_hand, is_local=is_local)
+        shown.append(_as_submitted(job, prepared))
+        lacks = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
+        spec = prepared.request.spec
+        for lack in (*lacks, *beyond_this_server(spec), *(_lacking_here(spec) if is_local else ())):
+            warnings.append(f"{job.origin_of(lack.field) or lack.field}: {lack.problem}")
+        if any(step.container.password for step in spec.steps):
+            warnings.append("the registry's password is left out of what is printed.")
+    if len(jobs) > 1:
+        warnings.append(f"{jobs[1].place}: is the second job of a pipeline, and batchctl cannot submit a pipeline.")
+    for warning in dict.fromkeys(warnings):
+        say(f"warning: {warning}")
+    sys.stdout.buffer.write(writer.write(shown).encode())
+
+
+def _as_submitted(job: Job, prepared: Submission) -> Job:
+    """A list that came from a file or a glob is shown as that, as it may have millions of entries."""
+    spec = JobSpec()
+    spec.CopyFrom(prepared.request.spec)
+    options = {name: job.options[name] for name in (*_EXPANDED, "skip_existing") if job.options.get(name)}
+    for name in options.keys() & _EXPANDED:
+        say(f"{name} gives {units.count(sum(len(part.inputs) for part in prepared.lists), 'task')}")
+    if "each_file" in options:
+        spec.ClearField("input_root")
+    if options.get("each_line") == "-":
+        del options["each_line"]
+    for name in options.keys() & _EXPANDED:
+        options[name] = os.path.join(working_directory(), os.path.expanduser(options[name]))
+    for part in prepared.lists:
+        spec.inputs.extend(() if options.keys() & _EXPANDED else part.inputs)
+        spec.task_env.extend(part.task_env)
+    return replace(job, spec=spec, options=options)
+
+
+def _lacking_here(spec: JobSpec) -> Iterator[Invalid]:
+    if not os.path.isdir(workdir := from_wire(spec.workdir)):
+        yield Invalid("workdir", f"this machine has no directory {echo(workdir)}.")
+    for index, volume in enumerate(spec.volumes):
+        source = from_wire(volume.source)
+        if source and "://" not in source and not os.path.exists(os.path.join(workdir, source)):
+            yield Invalid(f"volumes[{index}]", f"this machine has no {echo(source)}.")
+    if sys.platform == "linux":
+        yield from _lacking_room(spec.resources)
+
+
+def _lacking_room(shape: Resources) -> Iterator[Invalid]:
+    from batchctl.engines.local import machine  # Only for Linux.
+
+    if shape.cpus > (cpus := machine.usable_cpus()):
+        yield Invalid("resources.cpus", f"needs {units.count(shape.cpus, 'CPU')}, and this machine has {cpus:g}.")
+    if shape.memory > (memory := machine.usable_memory()):
+        yield Invalid(
+            "resources.memory", f"needs {units.size(shape.memory)}, and this machine has {units.size(memory)}."
+        )
+    if shape.gpus and shape.gpus > (gpus := len(machine.visible_gpus(os.environ.get("PATH", os.defpath)))):
+        yield Invalid(
+            "resources.gpus", f"needs {units.count(shape.gpus, 'GPU')}, and this machine has {gpus or 'none'}."
+        )

@@ -1,0 +1,39 @@
+"""`maxRetryCount` and the lifecycle policy."""
+
+from batchctl.core import limits
+from batchctl.jobfiles.job import Job
+from batchctl.jobfiles.nodes import Fields, Node, required
+
+# Cloud Batch's own codes for a machine that was preempted, fell silent, rebooted or was replaced.
+_LOST = {50001, 50002, 50003, 50004, 50006}
+_TIMED_OUT = 50005
+# What an attempt ends with here at its time limit: SIGTERM, or SIGKILL after the grace period.
+_CODES_OF_A_TIMEOUT = {143, 137}
+_RETRIES_THESE = {"RETRY_TASK": True, "FAIL_TASK": False, "1": True, "2": False}
+
+
+def read(job: Job, task: Fields) -> None:
+    spec = job.spec
+    if node := task.get("max_retry_count"):
+        spec.retries = job.take("retries", node).integer(most=limits.RETRIES)
+    policies = task["lifecycle_policies"].items() if "lifecycle_policies" in task else []
+    if len(policies) > 1:
+        raise policies[1].refusal("a task has one lifecycle policy, as in Cloud Batch. Put all the codes in the first.")
+    if not policies:
+        return
+    retries_these, codes = _policy(policies[0])
+    if not spec.retries:
+        job.caution(policies[0], "has no effect, as maxRetryCount allows no retry.")
+        return
+    own = sorted({code for code in codes if 0 < code < 256} | (_CODES_OF_A_TIMEOUT if _TIMED_OUT in codes else set()))
+    spec.lost_retries = spec.retries if bool(codes & _LOST) == retries_these else 0
+    (spec.retry_on if retries_these else spec.fail_on).extend(own)
+    if retries_these and not own:
+        spec.retries = 0
+
+
+def _policy(node: Node) -> tuple[bool, set[int]]:
+    fields = node.fields(("action", "action_condition"))
+    condition = required(node, fields, "action_condition")
+    codes = required(condition, condition.fields(("exit_codes",)), "exit_codes")
+    return required(node, fields, "action").choice(_RETRIES_THESE), {code.integer() for code in codes.items()}

@@ -1,0 +1,75 @@
+"""What a reader is told, and what it gives back."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from batchctl.jobfiles.errors import Place
+from batchctl.jobfiles.nodes import PLACEHOLDER, Node
+from batchctl.v1.spec_pb2 import JobSpec
+
+_LAST_PART = re.compile(r"(^|\.)[^.\[]*$|\[[^\[]*$")
+
+
+@dataclass(frozen=True)
+class Given:
+    """The flags on which the meaning of a file depends."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    gpus: float | None = None
+
+
+class After(NamedTuple):
+    """A dependency that only a server can resolve."""
+
+    job: str  # an id, `last` or a name
+    condition: str  # succeeded, failed or finished
+
+
+@dataclass
+class Job:
+    place: Place
+    spec: JobSpec = field(default_factory=JobSpec)
+    after: list[After] = field(default_factory=list)
+    # What the client expands at submission, by the names of its options.
+    options: dict[str, Any] = field(default_factory=dict)
+    secret_names: list[str] = field(default_factory=list)  # their values are in the submitter's environment
+    origins: dict[str, Place] = field(default_factory=dict)  # by field of the spec, such as `steps[2].env`
+    ignored: list[Place] = field(default_factory=list)  # the keys that only describe a cloud
+    cautions: list[str] = field(default_factory=list)
+
+    def take(self, name: str, node: Node) -> Node:
+        """Notes that the spec's field `name` comes from `node`."""
+        self.origins[name] = node.place
+        return node
+
+    def ignore(self, *nodes: Node | None) -> None:
+        self.ignored += [node.place for node in nodes if node]
+
+    def caution(self, node: Node, text: str) -> None:
+        self.cautions.append(f"{node.place}: {text}")
+
+    def literal(self, node: Node) -> str:
+        """Text that no shell will see, so that nothing will fill in a placeholder."""
+        if match := PLACEHOLDER.search(node.text()):
+            self.caution(node, f"{match[0]} looks like a placeholder that was never filled in.")
+        return node.text()
+
+    def origin_of(self, name: str) -> Place | None:
+        """Of a field as the server names it, or else of the nearest that holds it."""
+        while name and name not in self.origins:
+            name = _LAST_PART.sub("", name, count=1)
+        return self.origins.get(name)
+
+
+def warnings_of(jobs: list[Job]) -> list[str]:
+    """One for all that is ignored, and then the others."""
+    ignored = sorted((place for job in jobs for place in job.ignored), key=lambda place: place.line)
+    cautions = [caution for job in jobs for caution in job.cautions]
+    if not ignored:
+        return cautions
+    lead = f"{ignored[0].file}: " if ignored[0].file else ""
+    names = ", ".join(dict.fromkeys(place.path for place in ignored))
+    return [f"{lead}ignored, as they only describe a cloud: {names}", *cautions]

@@ -1,0 +1,124 @@
+"""Reads a native job file: the message JobSpec, with values as people type them. The proto gives the keys."""
+
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
+
+from batchctl.jobfiles.job import After, Job
+from batchctl.jobfiles.nodes import LARGEST_INT32, Node, required
+from batchctl.ostext import from_wire, to_wire
+from batchctl.v1.spec_pb2 import JobSpec, Resources, TaskEnv
+
+CONDITIONS = ("succeeded", "failed", "finished")
+SIZES = {Resources.DESCRIPTOR.fields_by_name["memory"].full_name}
+# The client reads these, as it reads the flags of the same names.
+OPTIONS = ("array", "each_line", "each_file", "skip_existing", "output_dir", "start_after")
+KEYS = (*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS)
+_TASK_LISTS = ("inputs", "each_line", "each_file")
+
+
+def read(document: Node) -> Job:
+    job = Job(document.place)
+    own = {key: node for key, node in document.entries().items() if not is_extension(key)}
+    fields = Node(own).fields(KEYS)
+    for names in (_TASK_LISTS, ("array", "task_count"), ("array", "first_task_index")):
+        if len(both := [fields[name] for name in names if name in fields]) > 1:
+            raise both[1].refusal(f"says which tasks there are, and so does {both[0].path}. Give only one.")
+    for name, node in fields.items():
+        job.take(name, node)
+        if name in OPTIONS:
+            job.options[name] = node.flag() if name == "skip_existing" else from_wire(node.text())
+        elif name == "after":
+            job.after = list(map(_after, node.items()))
+        elif name == "secrets":
+            _read_secrets(job, node)
+        else:
+            _set(job, job.spec, name, node, name)
+    return job
+
+
+def is_extension(key: str) -> bool:
+    """Editors read `$schema`, and anchors need a place to stand."""
+    return key == "$schema" or key.startswith("x-")
+
+
+def is_map(field: Any) -> bool:
+    return bool(field.message_type and field.message_type.GetOptions().map_entry)
+
+
+def is_list(field: Any) -> bool:
+    # Protobuf 7 has dropped `label`, and 5 has no `is_repeated`.
+    return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == FieldDescriptor.LABEL_REPEATED)
+
+
+def _set(job: Job, message: Message, name: str, node: Node, path: str) -> None:
+    field: Any = message.DESCRIPTOR.fields_by_name[name]
+    target = getattr(message, name)
+    if is_map(field):
+        for key, entry in node.entries().items():
+            job.take(f"{path}[{key!r}]", entry)
+            target[to_wire(key)] = _scalar(field.message_type.fields_by_name["value"], entry)
+    elif is_list(field) and field.message_type:
+        for index, item in enumerate(node.items()):
+            _fill(job, target.add(), item, f"{path}[{index}]")
+    elif is_list(field):
+        if name in ("command", "options") and isinstance(node.value, str) and len(node.value.split()) > 1:
+            advice = ", or give a shell line as `run`" if name == "command" else ""
+            raise node.refusal(f"is a list, with one argument an entry. Write it as [a, b]{advice}.")
+        target.extend(_scalar(field, item) for item in node.items())
+    elif isinstance(target, Duration):
+        target.FromMicroseconds(round(node.seconds() * 1e6))
+    elif field.message_type:
+        _fill(job, target, node, path)
+    else:
+        setattr(message, name, _scalar(field, node))
+
+
+def _fill(job: Job, message: Message, node: Node, path: str) -> None:
+    job.take(path, node)
+    message.SetInParent()
+    if isinstance(message, TaskEnv) and not node.entries().get("env", Node(None)).is_mapping:
+        message.env.update(node.texts())
+        return
+    for name, child in node.fields(list(message.DESCRIPTOR.fields_by_name)).items():
+        _set(job, message, name, job.take(f"{path}.{name}", child), f"{path}.{name}")
+
+
+def _scalar(field: Any, node: Node) -> Any:
+    if field.full_name in SIZES:
+        return node.size()
+    match field.type:
+        case FieldDescriptor.TYPE_STRING:
+            return node.script() if field.name in ("run", "setup") else node.text()
+        case FieldDescriptor.TYPE_BOOL:
+            return node.flag()
+        case FieldDescriptor.TYPE_DOUBLE:
+            return node.number()
+    return node.integer(most=99 if field.name == "priority" else LARGEST_INT32)
+
+
+def _read_secrets(job: Job, node: Node) -> None:
+    if not node.is_mapping:
+        job.secret_names = [item.text() for item in node.items()]
+        return
+    for name, entry in node.entries().items():
+        if entry.value is None:
+            job.secret_names.append(name)
+        else:
+            job.spec.secrets[to_wire(name)] = entry.text()
+
+
+def _after(node: Node) -> After:
+    if not node.is_mapping:
+        job, colon, condition = node.text().rpartition(":")
+        if not (job if colon else condition):
+            raise node.refusal("names no job. Give an id, a name or `last`.")
+        if not colon:
+            return After(node.text(), CONDITIONS[0])
+        return After(job, node.with_text(condition).choice({one: one for one in CONDITIONS}))
+    fields = node.fields(("job_id", "condition"))
+    names = {prefix + one: one for prefix in ("", "condition_") for one in CONDITIONS}
+    condition = fields["condition"].choice(names) if "condition" in fields else CONDITIONS[0]
+    return After(str(required(node, fields, "job_id").integer(1, 10**18 - 1)), condition)

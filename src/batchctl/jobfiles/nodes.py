@@ -1,0 +1,176 @@
+"""A value in a file. Each way to read it refuses a value of another kind, by its line."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import TypeAlias, TypeVar
+
+from batchctl import units
+from batchctl.core.errors import echo
+from batchctl.jobfiles.errors import BadFile, Place
+from batchctl.ostext import to_wire
+
+LARGEST_INT32 = 2**31 - 1
+PLACEHOLDER = re.compile(r"\$\{[^{}\n]{1,80}\}|\$[A-Za-z_]\w{0,80}|\{\{[^{}\n]{1,80}\}\}")
+_NUMBER = re.compile(r"[-+]?(\d{1,20}(\.\d{0,20})?|\.\d{1,20})([eE][-+]?\d{1,2})?", re.ASCII)
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_T = TypeVar("_T")
+
+Fields: TypeAlias = "dict[str, Node]"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node] | None"
+    file: str = ""
+    line: int = 0  # that of its key, if it has one
+    path: str = ""
+
+    @classmethod
+    def of(cls, plain: object) -> "Node":
+        """From what `json.loads` gives."""
+        if isinstance(plain, Mapping):
+            return cls({str(key): cls.of(value) for key, value in plain.items()})
+        if isinstance(plain, list | tuple):
+            return cls(list(map(cls.of, plain)))
+        if isinstance(plain, bool):
+            return cls(str(plain).lower())
+        return cls(None if plain is None else str(plain))
+
+    @property
+    def place(self) -> Place:
+        return Place(self.file, self.line, self.path)
+
+    @property
+    def is_mapping(self) -> bool:
+        return isinstance(self.value, dict)
+
+    def with_text(self, text: str) -> "Node":
+        """For reading a part of it."""
+        return replace(self, value=text)
+
+    def refusal(self, problem: str) -> BadFile:
+        return BadFile(self.place, problem)
+
+    def entries(self) -> Fields:
+        """Of a mapping whose keys are free."""
+        if not isinstance(self.value, dict):
+            raise self._is_not("a mapping", "Write each entry as `key: value`, with a space after the colon.")
+        lead = f"{self.path}." if self.path else ""
+        return {key: replace(node, path=f"{lead}{key[:80]}") for key, node in self.value.items()}
+
+    def fields(self, known: Collection[str]) -> Fields:
+        """Of a mapping whose keys are `known`, in snake_case or camelCase. A null counts as absent."""
+        found: Fields = {}
+        for key, node in self.entries().items():
+            name = snake_case(key)
+            if name not in known:
+                raise node.refusal(f"there is no such key. {_advice(key, known)}")
+            if name in found:
+                raise node.refusal(f"is given twice, also as {found[name].path}. Remove one.")
+            found[name] = node
+        return {name: node for name, node in found.items() if node.value is not None}
+
+    def items(self) -> "list[Node]":
+        """One value counts as a list of one."""
+        if not isinstance(self.value, list):
+            return [self]
+        return [replace(node, path=f"{self.path}[{index}]") for index, node in enumerate(self.value)]
+
+    def text(self) -> str:
+        """As it was typed, and as it goes over the wire."""
+        if self.value is None:
+            raise self.refusal('has no value. Give it one; "" is the empty one.')
+        if not isinstance(self.value, str):
+            raise self._is_not("text", "Put it in quotes if it holds `: ` or starts with a bracket.")
+        return to_wire(self.value)
+
+    def texts(self) -> dict[str, str]:
+        return {to_wire(key): node.text() for key, node in self.entries().items()}
+
+    def script(self) -> str:
+        """A JSON string can hold the line ends of Windows as escapes."""
+        return self.text().replace("\r\n", "\n")
+
+    def filled(self) -> str:
+        """Text in which a placeholder can only be a mistake."""
+        if match := PLACEHOLDER.search(text := self.text().strip()):
+            raise self.refusal(f"{match[0]} is a placeholder that was never filled in. Put its value there.")
+        return text
+
+    def words(self) -> list[str]:
+        """As a shell would split it."""
+        try:
+            return shlex.split(self.script())
+        except ValueError:
+            raise self.refusal("has a quote that is not closed, or ends in a backslash. Correct that.") from None
+
+    def flag(self) -> bool:
+        if (truth := _TRUTHS.get(self.filled().lower())) is None:
+            raise self.refusal(f"{echo(self.text())} is neither true nor false. Write one of those.")
+        return truth
+
+    def number(self) -> float:
+        if not _NUMBER.fullmatch(text := self.filled()):
+            raise self.refusal(f"{echo(text)} is not a number. Write it as 4 or 0.5.")
+        return float(text)
+
+    def integer(self, least: int = 0, most: int = LARGEST_INT32) -> int:
+        text = self.filled()
+        if not _NUMBER.fullmatch(text) or not least <= (amount := Decimal(text)) <= most or amount != int(amount):
+            raise self.refusal(f"{echo(text)} is not a whole number from {least:,} to {most:,}. Give one.")
+        return int(amount)
+
+    def seconds(self) -> float:
+        return self._parsed(units.parse_duration)
+
+    def size(self) -> int:
+        return self._parsed(units.parse_size)
+
+    def choice(self, choices: Mapping[str, _T]) -> _T:
+        """Case does not matter."""
+        text = self.filled()
+        for name, meaning in choices.items():
+            if name.lower() == text.lower():
+                return meaning
+        names = [name for name in choices if not name.isdigit() and not name.endswith("UNSPECIFIED")]
+        raise self.refusal(f"{echo(text)} is not known. Give one of {', '.join(names)}.")
+
+    def _parsed(self, parse: Callable[[str], _T]) -> _T:
+        try:
+            return parse(self.filled())
+        except ValueError as error:
+            raise self.refusal(f"{echo(self.text())} {error}") from None
+
+    def _is_not(self, wanted: str, fix: str) -> BadFile:
+        # The value is not echoed: it may be a secret.
+        kinds: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
+        kind = kinds.get(type(self.value), "empty")
+        return self.refusal(f"must be {wanted}, but is {kind}. {fix}")
+
+
+def snake_case(key: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])[A-Z]", lambda capital: f"_{capital[0].lower()}", key)
+
+
+def nearest(key: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(snake_case(key[:80]).lower(), known, n=1, cutoff=cutoff)), None)
+
+
+def required(parent: Node, fields: Fields, name: str) -> Node:
+    if name not in fields:
+        raise parent.refusal(f"has no {name}. Add it.")
+    return fields[name]
+
+
+def _advice(key: str, known: Collection[str]) -> str:
+    def spelled(name: str) -> str:
+        is_camel_case = snake_case(key) != key
+        return re.sub(r"(?<=[a-z])_(.)", lambda letter: letter[1].upper(), name) if is_camel_case else name
+
+    if close := nearest(key, known):
+        return f"Did you mean {spelled(close)}?"
+    return f"The nearest is {spelled(nearest(key, known, cutoff=0) or '')}. Check its indentation, or remove it."

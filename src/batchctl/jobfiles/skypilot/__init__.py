@@ -1,0 +1,1 @@
+"""Translates the task files of SkyPilot."""

@@ -1,0 +1,52 @@
+"""`envs` and the three ways to give secrets."""
+
+import re
+
+from batchctl.jobfiles.job import Given, Job
+from batchctl.jobfiles.nodes import Fields, Node
+
+SECRET_PREFIX = "secrets:"
+NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_PASSWORD = "SKYPILOT_DOCKER_PASSWORD"
+LOGIN = ("SKYPILOT_DOCKER_USERNAME", _PASSWORD, "SKYPILOT_DOCKER_SERVER")
+_SCOPE = re.compile(r"^(personal|workspace|global)\.")
+
+
+def read(job: Job, fields: Fields, given: Given) -> None:
+    spec = job.spec
+    for name, node in job.take("env", fields["envs"]).entries().items() if "envs" in fields else ():
+        if (value := _value(name, node, given, f"--env {name}=VALUE")) is not None:
+            (spec.secrets if name == _PASSWORD else spec.env)[name] = value
+    if secrets := fields.get("secrets"):
+        job.take("secrets", secrets)
+        for name, node in secrets.entries().items() if secrets.is_mapping else ():
+            if name.startswith(SECRET_PREFIX):
+                _refer(job, name, node)
+            elif (value := _value(name, node, given, f"--secret {name}")) is not None:
+                spec.secrets[name] = value
+                spec.env.pop(name, None)
+        for node in () if secrets.is_mapping else secrets.items():
+            _refer(job, node.text(), node)
+    for node in fields.get("managed_secrets", Node([])).items():
+        if node.is_mapping:
+            raise node.refusal("a secret can be a variable, but not a file. Give only its name.")
+        _refer(job, node.text(), node)
+
+
+def _value(name: str, node: Node, given: Given, flag: str) -> str | None:
+    """None if a flag gives it."""
+    if not NAME.fullmatch(name):
+        raise node.refusal("cannot name a variable. Use letters, digits and _, and start with no digit.")
+    if name in given.env or name in given.secrets:
+        return None
+    if node.value is None:
+        raise node.refusal(f"has no value, so it must be given at submission. Add {flag}.")
+    return node.text()
+
+
+def _refer(job: Job, reference: str, node: Node) -> None:
+    secret = reference.removeprefix(SECRET_PREFIX)
+    if not NAME.fullmatch(name := _SCOPE.sub("", secret)):
+        raise node.refusal(f"is not the name of a secret. Write it as {SECRET_PREFIX}NAME.")
+    job.origins.setdefault("secret_refs", node.place)
+    job.spec.secret_refs[name] = secret

@@ -1,0 +1,125 @@
+"""SkyPilot's task files."""
+
+import pytest
+
+
+def test_setup_and_run_find_what_skypilot_gives_them(from_file, tmp_path):
+    (tmp_path / "code").mkdir()
+    task = """
+workdir: code
+resources: {infra: aws, cpus: 1+}
+envs: {EPOCHS: 010, MODEL: }
+secrets: {TOKEN: }
+setup: |
+  echo 'export FROM_SETUP=yes EPOCHS=lost; cd /' >> ~/.bashrc
+  echo $SKYPILOT_TASK_ID > made-by-setup
+  cd /
+run: |
+  [[ -n $SKYPILOT_TASK_ID && $(< made-by-setup) == $SKYPILOT_TASK_ID ]] || exit 1
+  echo ${PWD##*/} $FROM_SETUP $EPOCHS $MODEL $TOKEN
+  echo $SKYPILOT_NODE_RANK $SKYPILOT_NUM_NODES $SKYPILOT_NODE_IPS $SKYPILOT_NUM_GPUS_PER_NODE
+"""
+    result = from_file("run", task, "--env", "MODEL=a b", "--secret", "TOKEN", env={"TOKEN": "hush"})
+    assert result.stdout == "code yes 010 a b hush\n0 1 127.0.0.1 0\n"
+    assert result.stderr == "warning: job: ignored, as they only describe a cloud: resources.infra\n"
+
+
+def test_a_failed_setup_skips_run(from_file):
+    result = from_file("run", "num_nodes: 1\nsetup: exit 4\nrun: echo ran\n", code=4)
+    assert (result.stdout, "in its setup" in result.stderr) == ("", True)
+
+
+def test_a_task_needs_no_run(from_file):
+    assert from_file("run", "setup: echo ready\n").stdout == "ready\n"
+
+
+@pytest.mark.parametrize(
+    ("resources", "expected"),
+    [
+        ("{cpus: 0.5+, memory: 4+}", {"cpus": 0.5, "memory": "4GiB"}),
+        ("{memory: 1.5}", {"memory": "1536MiB"}),
+        ("{cpus: 2, memory: 4x}", {"cpus": 2, "memory": "8GiB"}),
+        ("{accelerators: T4}", {"gpus": 1}),
+        ("{gpus: 'A100:2'}", {"gpus": 2}),
+        ("{gpus: 2, memory: 1}", {"gpus": 2, "memory": "1GiB"}),
+        ("{accelerators: 'T4:0.5'}", {"gpus": 0.5}),
+        ("{accelerators: {A100: 4}}", {"gpus": 4}),
+        ("{accelerators: ['A100:4', 'T4:1']}", {"gpus": 4}),
+        ("{accelerators: {L4:4, A100-80GB:2}}", {"gpus": 2}),
+        ("{cpus: 2, any_of: [{accelerators: T4}, {infra: aws}]}", {"cpus": 2}),
+        ("{ordered: [{accelerators: T4}, {infra: aws}]}", {"gpus": 1}),
+    ],
+)
+def test_resources_become_a_shape(dry_run, resources, expected):
+    assert dry_run(f"resources: {resources}\nrun: a\n").job["resources"] == expected
+
+
+def test_scripts_are_told_of_the_gpus_that_a_flag_gives(dry_run):
+    job = dry_run("resources: {accelerators: 'T4:4'}", "--gpus", "2").job
+    assert (job["resources"], job["env"]["SKYPILOT_NUM_GPUS_PER_NODE"]) == ({"gpus": 2}, "2")
+
+
+def test_mounts_become_volumes_with_the_variables_filled_in(dry_run, tmp_path):
+    task = """
+envs: {BUCKET: old, SIZE: 13b}
+file_mounts:
+  /code/${SIZE}: src
+  /data: {name: $BUCKET-2, store: gcs}
+  /set: {source: s3://set/train, mode: COPY}
+volumes:
+  /cache: {name: cache, sub_path: pip}
+  /scratch: {size: 1Gi}
+"""
+    assert dry_run(task, "--env", "BUCKET=new").job["volumes"] == [
+        {"source": f"{tmp_path}/src", "mount_path": "/code/13b", "copy": True},
+        {"source": "gs://new-2", "mount_path": "/data"},
+        {"source": "s3://set/train", "mount_path": "/set", "copy": True},
+        {"source": "disk://cache/pip", "mount_path": "/cache"},
+        {"mount_path": "/scratch"},
+    ]
+
+
+def test_a_pipeline_is_a_document_for_each_task(dry_run):
+    first, second = dry_run("""
+name: whole
+---
+num_nodes: 2
+resources: {image_id: 'docker:ubuntu', job_recovery: {max_restarts_on_errors: 3}}
+---
+name: second
+secrets: ['secrets:workspace.KEY']
+""").jobs
+    assert (first["name"], first["gang"], first["image"], first["retries"]) == ("whole", 2, "ubuntu", 3)
+    assert (second["name"], second["secret_refs"]) == ("second", {"KEY": "workspace.KEY"})
+
+
+def test_a_registrys_password_is_not_shown_even_from_envs(dry_run):
+    login = "SKYPILOT_DOCKER_USERNAME: me, SKYPILOT_DOCKER_PASSWORD: hush, SKYPILOT_DOCKER_SERVER: registry.test"
+    result = dry_run(f"envs: {{{login}}}\nresources: {{image_id: 'docker:tool'}}\nrun: a\n")
+    assert "hush" not in result.text + result.warnings
+    assert result.job["steps"][0]["container"] == {"image": "registry.test/tool", "username": "me"}
+
+
+def test_a_file_that_fits_both_formats_is_native_unless_told(dry_run):
+    assert "env" not in dry_run("run: a\n").job
+    assert "SKYPILOT_NODE_RANK" in dry_run("run: a\n", "--format", "skypilot").job["env"]
+    assert "SKYPILOT_NODE_RANK" in dry_run("run: echo $SKYPILOT_NODE_RANK\n").job["env"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("num_node: 2", "num_node: there is no such key. Did you mean num_nodes?"),
+        ("resources: {acelerators: T4}", "resources.acelerators: there is no such key. Did you mean accelerators?"),
+        ("envs: {MODEL: }", "envs.MODEL: has no value, so it must be given at submission. Add --env MODEL=VALUE."),
+        ("resources: {accelerators: tpu-v4-8}", "resources.accelerators: asks for a TPU"),
+        ("resources: {accelerators: 'T4:1.5'}", "resources.accelerators: "),
+        ("service: {replicas: 1}", "service: batchctl runs jobs to their end"),
+        ("workdir: {url: a}", "workdir: batchctl clones no repository"),
+        ("file_mounts: {/a: {name: }}", "file_mounts./a.name: names no bucket"),
+        ("file_mounts: {/a: gs://$KEY}\nsecrets: {KEY: hush}", "file_mounts./a: uses the secret KEY"),
+        ("execution: parallel\n---\nrun: a", "execution: the tasks of a job group"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_its_line(refusal, lines, message):
+    assert refusal(f"name: a\n{lines}\n").startswith(f"job, line 2: {message}")
