@@ -140,6 +140,7 @@ def test_the_services_own_exit_codes_keep_their_meaning(action, codes, expected)
         (file(allocationPolicy={"location": {"allowedLocation": []}}), "allowedLocation", "allowedLocations?"),
         (file({"container": {"imageUri": ""}}), "imageUri", "is empty"),
         (file({"script": {"text": "a", "path": "b"}}), "script", "both text and path"),
+        (file({"container": {"imageUri": "a", "commands": ["a", "\0"]}}), "container", "holds a NUL"),
         (file(script("a", background=True)), "runnables", "all are in the background"),
         (file(SCRIPT, BARRIER, group={"taskCount": 2, "parallelism": 1}), "barrier", "to run at once"),
         (file(group={"schedulingPolicy": "IN_ORDER", "parallelism": 2}), "schedulingPolicy", "one task at a time"),

@@ -27,6 +27,7 @@ SAVED = {
     "quoted number": CLEAN.replace("2", '"2"'),
     "anchors": f"x-base: &base {{retries: 2, name: other}}\n<<: *base\n{CLEAN.replace('retries: 2', '')}",
     "json with tabs": json.dumps(AS_JSON, indent="\t"),
+    "json with comments": "// it's \"mine\n" + json.dumps(AS_JSON, indent=2).replace(",\n", ", // why\n"),
     "json with crlf in a script": json.dumps(AS_JSON | {"run": "echo a\r\necho b\r\n"}),
     "json with tabs and a trailing comma": json.dumps(AS_JSON, indent="\t").replace("2\n", "2,\n"),
 }
@@ -39,7 +40,7 @@ BAD = {
     "duplicate in json": ('{\n"run": "a",\n"run": "b"}', "job, line 3: the key 'run' is on line 2 already"),
     "two spellings": ("run: a\nmax_parallel: 1\nmaxParallel: 2\n", "job, line 3: maxParallel: is given twice"),
     "alias bomb": (BOMB, "job, line 7: aliases make the file grow past"),
-    "alias in itself": ("run: &a [*a]\n", "job, line 1: the alias '*a' has no anchor"),
+    "alias in itself": ("run: &a [*a]\n", "job, line 1: has an alias (*) whose anchor"),
     "deep": ("run: " + "[" * 5000, "job, line 1: nests more than 32 deep"),
     "deep json": ("[" * 100_000 + "]" * 100_000, "job, line 1: nests more than 32 deep"),
     "deep by aliases": (TOWER, "job, line 32: nests more than 32 deep"),
@@ -49,6 +50,7 @@ BAD = {
     "control": ("run: a\nname: \x01\n", "job, line 2: holds the control character"),
     "half a character": ('{"run": "\\ud83d"}', "job, line 1: has a \\u escape"),
     "tab": ("run: a\nenv:\n\tA: b\n", "job, line 3: has a tab"),
+    "no-break space": ("name:\xa0a\nrun: b\n", "job, line 1: has a no-break space"),
     "colon": ("name: a\nrun: echo a: b\n", "job, line 2: is not valid YAML or JSON"),
     "template": ("run: a\n%{ if x }\n", "job, line 2: is a directive of a template"),
     "jinja": ("run: a\nname: {{name}}\n", "job, line 2: has a mapping or a list where a key belongs"),
@@ -74,8 +76,9 @@ def test_a_file_that_cannot_be_loaded_is_refused_by_its_line(refusal, how):
     assert refusal(content).startswith(message)
 
 
-def test_a_broken_line_is_not_echoed(refusal):
-    assert "hush" not in refusal('run: a\nsecrets:\n  TOKEN: "hush\n')
+@pytest.mark.parametrize("value", ['"hush', "*hush", "!hush", "[hush]", "hush: hush"])
+def test_a_broken_line_is_not_echoed(refusal, value):
+    assert "hush" not in refusal(f"run: a\nsecrets:\n  TOKEN: {value}\n")
 
 
 @given(st.text() | st.text(" \t\n\r#:-'\"|>a0\x85\u2028\ufeff\udc80", max_size=8))

@@ -1,6 +1,5 @@
 """What a reader is told, and what it gives back."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,8 +7,6 @@ from typing import Any, NamedTuple
 from batchctl.jobfiles.errors import Place
 from batchctl.jobfiles.nodes import PLACEHOLDER, Node
 from batchctl.v1.spec_pb2 import JobSpec
-
-_LAST_PART = re.compile(r"(^|\.)[^.\[]*$|\[[^\[]*$")
 
 
 @dataclass(frozen=True)
@@ -59,9 +56,8 @@ class Job:
 
     def origin_of(self, name: str) -> Place | None:
         """Of a field as the server names it, or else of the nearest that holds it."""
-        while name and name not in self.origins:
-            name = _LAST_PART.sub("", name, count=1)
-        return self.origins.get(name)
+        holders = [one for one in self.origins if name == one or name.startswith((f"{one}.", f"{one}["))]
+        return self.origins[max(holders, key=len)] if holders else None
 
 
 def warnings_of(jobs: list[Job]) -> list[str]:

@@ -83,7 +83,8 @@ class _Builder:
 
     def _alias(self, token: Token, depth: int) -> Node:
         if not (anchor := self._anchors.get(token.text or "")):
-            problem = f"the alias {echo(f'*{token.text}')} has no anchor that ends above it."
+            # Not echoed: it may be a password that starts with a star.
+            problem = "has an alias (*) whose anchor does not end above it."
             raise self._refusal(token, f"{problem} Add one, or put the text in quotes.")
         self._reach(token, depth + anchor.height)
         self._values += anchor.values

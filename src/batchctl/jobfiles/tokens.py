@@ -15,6 +15,8 @@ from batchctl.jobfiles.errors import BadFile, Place
 
 _JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
 _JSON_TOKEN = re.compile(rf"{_JSON_STRING}|[][{{}}\n]|[^][{{}}\s,:]+")
+_STARTS_AS_JSON = re.compile(r"(?:\s|//.*)*+\{")
+_STRING_OR_FILLER = re.compile(rf"({_JSON_STRING}?)|\t|(?<!\S)//[^\n]*", re.DOTALL)
 _TEMPLATE = re.compile(r"%\{|\{%|^\s*\{\{")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map", "set")}
@@ -42,8 +44,8 @@ def tokens_of(text: str, file: str) -> Iterator[Token]:
     try:
         json.loads(text, parse_int=str)
     except (ValueError, RecursionError):
-        if text.lstrip().startswith("{"):  # Nearly JSON, which YAML reads but for its tabs.
-            text = re.sub(rf"({_JSON_STRING}?)|\t", lambda match: match[1] or " ", text, flags=re.DOTALL)
+        if _STARTS_AS_JSON.match(text):  # Nearly JSON, which YAML reads but for its tabs and comments.
+            text = _STRING_OR_FILLER.sub(lambda match: match[1] or " ", text)
         return _of_yaml(text, file)
     return _of_json(text, file)
 
@@ -117,6 +119,9 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str], file: str) -> BadFil
         return BadFile(place, "is a directive of a template. Render the template first, and submit the result.")
     if "\t" in line[: len(line) - len(line.lstrip())] or "'\\t'" in (error.problem or ""):
         return BadFile(place, "has a tab where YAML allows only spaces. Replace it.")
+    for suspect in range(max(number - 1, 1), number + 1):  # The parser may notice only on the next line.
+        if re.search("(^ *|:)\xa0", lines[suspect - 1]):
+            return BadFile(Place(file, suspect), "has a no-break space, as from a web page. Replace it with a space.")
     start = error.context_mark.line + 1 if error.context_mark else number
     context = f" ({error.context} from line {start})" if error.context and start != number else ""
     fix = "Check its indentation, quotes and brackets; text that holds `: ` needs quotes."

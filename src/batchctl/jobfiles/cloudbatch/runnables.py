@@ -27,9 +27,8 @@ def read(job: Job, runnables: Node, *, is_alone: bool) -> Node | None:
         if len(kinds := [kind for kind in _KINDS if kind in fields]) != 1:
             found = f"both {kinds[0]} and {kinds[1]}" if kinds else "nothing to run"
             raise node.refusal(f"has {found}. Give one of script, container and barrier.")
-        job.take(path, node)
         job.ignore(fields.get("display_name"), fields.get("labels"))
-        body = job.take(f"{path}.{kinds[0]}", fields[kinds[0]])
+        body = job.take(path, fields[kinds[0]])
         if "barrier" in fields:
             step.barrier.name = body.fields(("name",)).get("name", Node("")).text()
             if is_alone:
