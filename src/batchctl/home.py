@@ -7,6 +7,9 @@ from typing import Self
 
 import platformdirs
 
+# What the header of an SQLite file says if it is a database of ours.
+APPLICATION_ID = int.from_bytes(b"bctl")
+
 
 @dataclass(frozen=True)
 class Home:

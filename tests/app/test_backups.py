@@ -1,7 +1,9 @@
 """A backup that is made while serving can be restored."""
 
+import sqlite3
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -32,7 +34,7 @@ def test_a_backup_made_under_load_restores_into_a_new_home(serve, cli, tmp_path)
 
 def test_after_a_restore_nothing_runs_twice_silently_and_no_number_comes_again(serve, cli, gate):
     server = serve("--cpus", "1")
-    running, waiting = server.submit(gate), server.submit(gate)
+    running, waiting = server.submit(f"echo 1; {gate}"), server.submit(f"echo 2; {gate}")
     server.wait_until_running(running)
     cli("backup", "saved.db")
     assert "already running" in cli("restore", "saved.db", code=125).stderr
@@ -40,7 +42,7 @@ def test_after_a_restore_nothing_runs_twice_silently_and_no_number_comes_again(s
     assert "tasks" in cli("restore", "saved.db", code=125).stderr
     gate.open()
     server.start()
-    later = server.wait(server.submit("true")).job_id
+    later = server.wait(server.submit("echo 3")).job_id
     last_sequence = server.events()[-1].sequence
     server.stop()
     until(lambda: not cli.runner_pids)
@@ -52,7 +54,10 @@ def test_after_a_restore_nothing_runs_twice_silently_and_no_number_comes_again(s
     assert server.wait(server.submit("true")).job_id == later + 1
     assert server.events(later + 1)[0].sequence > last_sequence
     assert (server.job(waiting).held, len(gate.pids)) == (True, 2)
-    assert len(list(server.home.glob("before-restore-*/batchctl.db"))) == 1
+    [aside] = server.home.glob("before-restore-*")
+    assert (aside / "batchctl.db").exists()
+    assert sorted(path.read_text() for path in aside.rglob("run.log")) == ["2\n", "3\n"]
+    assert (server.log(running), server.log(waiting)) == (b"1\n", b"")
     cli("release", "--all")
     assert server.outcome(waiting) == "SUCCEEDED"
 
@@ -80,3 +85,24 @@ def test_a_backup_overwrites_only_an_earlier_backup(server, path, words):
     (server.cli.directory / "notes.txt").write_text("mine")
     assert words in server.cli("backup", path, code=125).stderr
     assert (server.cli.directory / "notes.txt").read_text() == "mine"
+
+
+def test_a_backup_replaces_an_earlier_one_and_no_other_database(server, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "theirs.db")) as theirs:
+        theirs.execute("CREATE TABLE precious (x)")
+    server.cli("backup", tmp_path / "theirs.db", code=125)
+    for _ in range(2):
+        server.cli("backup", tmp_path / "ours.db")
+
+
+def test_the_database_of_a_crashed_server_restores_with_its_newest_commits(serve, tmp_path):
+    server = serve()
+    server.output_of("true")
+    server.kill()
+
+    elsewhere = Cli(tmp_path, home=tmp_path / "elsewhere")
+    try:
+        elsewhere("restore", server.home / "batchctl.db")
+        elsewhere("wait", 1)
+    finally:
+        elsewhere.clean_up()

@@ -45,6 +45,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         ('keep_logs_for = "5 parsecs"', "line 3: keep_logs_for: '5 parsecs' is not a duration"),
         ("keep_logs_for = 30d", "line 3.* double quotes"),
         ("max_steps = -1", "line 3: max_steps: '-1' is not a whole number"),
+        ("keep_jobs_for = 30", "line 3: .* has no unit"),
+        ("keep_jobs_count = 0", "line 3: .* nothing at all"),
+        ("max_streams = 0", "line 3: .* nothing at all"),
         ("max_steps = true", "line 3: max_steps"),
         ("memory = 512", "line 3: .* Add a unit"),
         ("cpus = 2", "line 3"),
@@ -78,7 +81,7 @@ def test_flags_go_over_the_environment_and_that_over_the_file_also_on_demand(ser
 
     assert "3 CPUs, 2GiB and 1 GPU" in server.output
     server.stop()
-    (cli.home / "config.toml").write_text('cpus = 1\ngpu_ids = "5,6"')
+    (cli.home / "config.toml").write_text("cpus = 1\ngpus = 2")
     cli("ls")
     assert "3 CPUs, 2GiB and 2 GPUs" in until((cli.home / "server.log").read_text)
 

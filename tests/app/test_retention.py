@@ -50,11 +50,40 @@ def test_jobs_go_by_count_in_the_order_in_which_they_ended(serve):
     server.cancel(slow)
 
     until(lambda: ids_of(server) == [slow, 5])
-    assert server.submit("true") == 6
+
+
+def test_a_job_that_a_user_deleted_does_not_count_as_kept(serve):
+    server = serve("--set", "keep_jobs_count=2")
+    for _ in range(3):
+        server.output_of("true")
+        server.jobs.DeleteJob(pb.DeleteJobRequest(job_id=server.submit("true", hold=True)))
+
+    until(lambda: 1 not in ids_of(server) and stays_asleep(server.process.pid))
+    assert ids_of(server) == [3, 5]
+
+
+def test_no_more_events_go_than_must(serve):
+    server = serve("--set", "keep_events_count=40")
+    for _ in range(5):
+        server.output_of("true")
+
+    until(lambda: rows_in(server, "events") < 45 and stays_asleep(server.process.pid))
+    assert rows_in(server, "events") == 36
+
+
+def test_a_reader_whose_log_goes_under_it_is_told(serve):
+    server = serve("--set", "keep_logs_for=3s")
+    pieces = server.jobs.ReadLog(pb.ReadLogRequest(job_id=server.submit("head -c 100M /dev/zero"), follow=True))
+    next(pieces)
+    server.wait(1)
+    until(lambda: not (server.home / "logs/1").exists())
+
+    with refused("OUT_OF_RANGE", "retention"):
+        list(pieces)
 
 
 def test_a_retry_keeps_its_inputs_when_the_job_that_it_retries_goes(serve, gate):
-    server = serve("--set", "keep_jobs_count=0", "--cpus", "1")
+    server = serve("--set", "keep_jobs_for=1s", "--cpus", "1")
     first = server.submit(f"{gate}; echo $BATCH_INPUT", inputs=["a", "b"], hold=True)
     server.cancel(first)
     second = server.jobs.RetryJob(pb.RetryJobRequest(job_id=first)).job.job_id
@@ -75,7 +104,7 @@ def test_the_database_shrinks_to_its_size_and_the_space_really_comes_back(serve)
     server.start("--set", "keep_database_size=15M")
 
     until(lambda: disk_of_database(server) < 15 * 2**20)
-    assert ids_of(server) == list(range(21, 31))
+    assert ids_of(server) == list(range(16, 31))
 
 
 @pytest.mark.parametrize(("setting", "kept"), [("keep_logs_size=2.5M", [3, 4]), ("keep_logs_for=1s", [])])
@@ -135,7 +164,7 @@ def test_a_large_job_is_swept_away_in_steps_that_go_on_after_a_kill(serve):
 
 
 def test_of_many_jobs_with_lists_of_their_own_no_row_is_left(serve):
-    server = serve("--set", "keep_jobs_count=0")
+    server = serve("--set", "keep_jobs_for=1s")
     requests = [pb.CreateJobRequest(spec={"run": "true", "hold": True, "inputs": [str(n)]}) for n in range(500)]
     job_ids = [call.result().job.job_id for call in list(map(server.jobs.CreateJob.future, requests))]
 

@@ -62,9 +62,11 @@ class Invocation(msgspec.Struct, frozen=True):
         settings.check()
         return settings
 
-    def remember(self, home: Home, settings: Settings) -> None:
+    def remember(self, home: Home) -> None:
         """With what this server was confined to, as those that start on demand will not be."""
-        found = self.found | {"gpu_ids": ",".join(settings.capacity.gpus)}
+        found = dict(self.found)
+        if "CUDA_VISIBLE_DEVICES" in os.environ:
+            found["gpu_ids"] = ",".join(machine.visible_gpus(found["task_path"]))
         if machine.usable_cpus() < (os.cpu_count() or 1):
             found["cpus"] = str(max(machine.usable_cpus(), 1))
         if machine.usable_memory() < machine.installed_memory():
@@ -100,10 +102,10 @@ def _read_file(path: Path) -> dict[str, str]:
         raise CannotServe(f"{path} is not TOML: {error}. Text, such as 30d or 4G, goes in double quotes.") from None
     texts = {}
     for name, value in values.items():
-        where, text = f"{path}, line {_line_of(name, source)}", _as_typed(value)
+        where, text = f"{path}, line {_line_of(name, source)}", _as_typed(name, value)
         if isinstance(value, dict):
             raise CannotServe(f"{where}: {echo(name)} starts a section, and this file has none. Remove it.")
-        if name in _FILES and text not in ("", "off"):
+        if name in _FILES and text.lower() not in ("", "off", "false"):
             text = os.path.join(path.parent, os.path.expanduser(text))
         texts[name] = _checked(where, name, text)
     return texts
@@ -117,9 +119,9 @@ def _text_of(path: Path) -> str:
     return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
-def _as_typed(value: object) -> str:
+def _as_typed(name: str, value: object) -> str:
     """A value of TOML as it would be given to a flag."""
-    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    return (":" if name == "task_path" else ",").join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _line_of(name: str, source: str) -> int:

@@ -5,11 +5,12 @@ Each step is short, and commits go between the steps. Without a setting it never
 
 import asyncio
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import takewhile
+from itertools import accumulate
 from pathlib import Path
 
 from batchctl.app.commits import CommitLoop
@@ -18,13 +19,12 @@ from batchctl.app.sweeper import Sweeper
 from batchctl.app.watchers import ANY_JOB, Watchers
 from batchctl.core.errors import Unavailable
 from batchctl.logs.layout import job_directory
-from batchctl.store.stock import Ending
+from batchctl.store.stock import SMALL_JOB_BYTES, Ending
 from batchctl.store.store import Store
 
 logger = logging.getLogger(__name__)
 
 _JOBS_A_STEP = 100
-_JOBS_A_STEP_BY_SIZE = 10  # How much a job takes shows only once it is gone.
 _FRESH = 2.0  # Nothing of a job goes sooner than this after its end, so that those who waited for it can read it.
 _PAUSE = 1.0
 _LONGEST_SLEEP = 3600.0
@@ -42,12 +42,14 @@ class Retention:
         self._watchers = watchers
         self._logs = logs
         self._measured_to = 0
+        self._has_removed = False
         self._next_expiry = 0.0
 
     async def run(self) -> None:
-        is_on = any(value is not None for name, value in vars(self._settings).items() if name.startswith("keep_"))
+        if not self._settings.retention:
+            return
         with self._watchers.watch(ANY_JOB) as watch:
-            while is_on:
+            while True:
                 self._next_expiry = time.time() + _LONGEST_SLEEP
                 try:
                     await self._prune()
@@ -60,77 +62,82 @@ class Retention:
                     await asyncio.wait_for(watch.changed(), self._next_expiry - time.time())
 
     async def _prune(self) -> None:
-        has_removed, has_more = False, True
-        while has_more:  # In turns, so that under a steady stream of jobs none of the three waits for ever.
-            counts = [await self._prune_jobs(), await self._prune_logs(), await self._prune_events()]
-            has_removed, has_more = has_removed or any(counts), max(counts) >= _JOBS_A_STEP_BY_SIZE
-        if has_removed:
+        self._has_removed = False
+        # In turns, so that under a steady stream of jobs none of the three waits for ever.
+        while any([await self._prune_jobs(), await self._prune_logs(), await self._prune_events()]):
+            pass
+        if self._has_removed:
             await self._sweeper.give_back_space()
 
-    async def _prune_jobs(self) -> int:
-        """Like the next two, it takes one step, and returns how many jobs that was about."""
-        count, size, last = (
-            self._settings.keep_jobs_count,
-            self._settings.keep_database_size,
-            self._stock.last_position(),
-        )
-        excess = _JOBS_A_STEP_BY_SIZE if size is not None and self._stock.database_bytes() > size else 0
-        oldest = self._stock.endings_after(0, _JOBS_A_STEP)
-        ended = self._due(
-            oldest,
-            self._settings.keep_jobs_for,
-            lambda ending: ending in oldest[:excess] or (count is not None and ending.position <= last - count),
-        )
-        if ended:
+    async def _prune_jobs(self) -> bool:
+        """Like the next two, it takes one step, and returns whether another is due at once."""
+        count, size = self._settings.keep_jobs_count, self._settings.keep_database_size
+        oldest, by_size = self._stock.endings_after(0, _JOBS_A_STEP), 0
+        by_count = await self._surplus(oldest, count, self._stock.ended_job_count, lambda one: not one.is_deleted)
+        if size is not None:
+            large = self._stock.large_jobs([ending.job_id for ending in oldest])
+
+            def at_most(ending: Ending) -> float:
+                return math.inf if ending.job_id in large else SMALL_JOB_BYTES  # It shows only once it is gone.
+
+            by_size = await self._surplus(oldest, size, self._stock.database_bytes, at_most)
+        if ended := self._due(oldest, self._settings.keep_jobs_for, max(by_count, by_size)):
             await self._commits.apply(lambda state, _: state.decision.deleted.update(n.job_id for n in ended))
             await self._remove_events(ended)
             await self._sweeper.sweep()
             await self._commits.write(self._housekeeper.forget_endings, ended[-1].position)
             logger.debug("removed old jobs", extra={"count": len(ended)})
-        return len(ended)
+        return len(ended) in (_JOBS_A_STEP, by_size or None)
 
-    async def _prune_logs(self) -> int:
-        size, excess = self._settings.keep_logs_size, 0
-        if size is None and self._settings.keep_logs_for is None:
-            return 0
+    async def _prune_logs(self) -> bool:
+        age, size = self._settings.keep_logs_for, self._settings.keep_logs_size
+        if age is None and size is None:
+            return False
         if size is not None:
             await self._measure_logs()
-            excess = await asyncio.to_thread(self._stock.log_bytes) - size
-
-        def is_surplus(ending: Ending) -> bool:
-            nonlocal excess
-            was_over, excess = excess > 0, excess - (ending.log_bytes or 0)
-            return was_over
-
-        oldest = self._stock.endings_after(self._stock.logs_pruned_to(), 10 * _JOBS_A_STEP)
-        if ended := self._due(oldest, self._settings.keep_logs_for, is_surplus):
+        oldest = self._stock.endings_after(self._stock.logs_pruned_to(), _JOBS_A_STEP)
+        surplus = await self._surplus(oldest, size, self._stock.log_bytes, lambda ending: ending.log_bytes or 0)
+        if ended := self._due(oldest, age, surplus):
             await self._sweeper.remove_logs(ending.job_id for ending in ended)
             await self._commits.write(self._housekeeper.note_logs_pruned, ended[-1].position)
-        return len(ended)
+        return len(ended) == _JOBS_A_STEP
 
-    async def _prune_events(self) -> int:
-        count = self._settings.keep_events_count
-        is_over = count is not None and self._stock.event_count() > count
+    async def _prune_events(self) -> bool:
+        age, count, surplus = self._settings.keep_events_for, self._settings.keep_events_count, 0
+        if age is None and count is None:
+            return False
         oldest = self._stock.endings_after(self._stock.events_pruned_to(), _JOBS_A_STEP)
-        surplus = oldest[:_JOBS_A_STEP_BY_SIZE] if is_over else []
-        if ended := self._due(oldest, self._settings.keep_events_for, surplus.__contains__):
+        if count is not None and self._stock.event_count() > count:
+            counts = await asyncio.to_thread(self._stock.event_counts, [ending.job_id for ending in oldest])
+            surplus = await self._surplus(oldest, count, self._stock.event_count, lambda n: counts.get(n.job_id, 0))
+        if ended := self._due(oldest, age, surplus):
             await self._remove_events(ended)
-        return len(ended)
+        return len(ended) == _JOBS_A_STEP
 
-    def _due(self, oldest: list[Ending], age: float | None, is_surplus: Callable[[Ending], bool]) -> list[Ending]:
-        """Those at the start of `oldest` that are to go. It notes when the next one will be."""
+    @staticmethod
+    async def _surplus(
+        oldest: list[Ending], most: int | None, total: Callable[[], int], part_of: Callable[[Ending], float]
+    ) -> int:
+        """How many at the start of `oldest` must go for a total to come down to `most`."""
+        if most is None:
+            return 0
+        excess = await asyncio.to_thread(total) - most
+        return sum(freed < excess for freed in accumulate(map(part_of, oldest[:-1]), initial=0.0))
 
-        def is_due(ending: Ending) -> bool:
-            keep_for = 0 if is_surplus(ending) else age
-            if keep_for is None:
-                return False
-            expiry = ending.ended_at + max(keep_for, _FRESH)
-            if expiry > now:
-                self._next_expiry = min(self._next_expiry, expiry)
-            return expiry <= now
-
+    def _due(self, oldest: list[Ending], age: float | None, surplus: int) -> list[Ending]:
+        """Those at the start of `oldest` that are to go now. It notes when the next one will be."""
         now = time.time()
-        return list(takewhile(is_due, oldest))
+        due: list[Ending] = []
+        for ending in oldest:
+            keep_for = 0 if len(due) < surplus else age
+            if keep_for is None:
+                break
+            if (expiry := ending.ended_at + max(keep_for, _FRESH)) > now:
+                self._next_expiry = min(self._next_expiry, expiry)
+                break
+            due.append(ending)
+        self._has_removed |= bool(due)
+        return due
 
     async def _remove_events(self, ended: list[Ending]) -> None:
         while await self._commits.write(self._housekeeper.prune_events, ended):

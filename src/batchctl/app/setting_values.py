@@ -64,6 +64,23 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return read
 
 
+def age(text: str) -> float:
+    if text.strip()[-1:].isdecimal():
+        raise ValueError("has no unit. Write it as 12h or 30d, or give off.")
+    return units.parse_duration(text)
+
+
+def not_zero(read: Callable[[str], _Value]) -> Callable[[str], _Value]:
+    """Elsewhere zero often means no limit. Here it would refuse every job, or delete them all."""
+
+    def checked(text: str) -> _Value:
+        if not (value := read(text)):
+            raise ValueError("would allow nothing at all. Give more, or leave the setting out.")
+        return value
+
+    return checked
+
+
 def or_off(read: Callable[[str], _Value]) -> Callable[[str], _Value | None]:
     """So that a flag or a variable can undo what the file says."""
-    return lambda text: None if text == "off" else read(text)
+    return lambda text: None if text.lower() in ("off", "false") else read(text)

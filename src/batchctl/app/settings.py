@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from batchctl.engines.local import machine
 from batchctl.units import parse_duration, parse_size
 
 _MIB = 1024**2
-_AGE, _COUNT, _SIZE = read.or_off(parse_duration), read.or_off(read.count), read.or_off(parse_size)
+_AGE, _COUNT, _SIZE = (read.or_off(read.not_zero(reader)) for reader in (read.age, read.count, parse_size))
 
 
 def _setting(default: object, reader: Callable[[str], object]) -> Any:
@@ -51,10 +51,10 @@ class Settings:
     # pass the 4 MiB that other clients accept.
     max_request_size: int = _setting(3 * _MIB, read.size_between("1KiB", "512MiB"))
     max_env_size: int = _setting(_MIB, parse_size)
-    max_steps: int = _setting(100, read.count)
-    max_tasks: int = _setting(10_000_000, read.count)
-    max_queued_jobs: int = _setting(1_000_000, read.count)  # Each takes memory.
-    max_streams: int = _setting(10_000, read.count)
+    max_steps: int = _setting(100, read.not_zero(read.count))
+    max_tasks: int = _setting(10_000_000, read.not_zero(read.count))
+    max_queued_jobs: int = _setting(1_000_000, read.not_zero(read.count))  # Each takes memory.
+    max_streams: int = _setting(10_000, read.not_zero(read.count))
     max_log_size: int = _setting(4096 * _MIB, read.size_between("1KiB", "1024TiB"))
     # With less free disk than this, new jobs and log writes stop, so that results can still be committed.
     min_free_disk: int = _setting(64 * _MIB, parse_size)
@@ -73,6 +73,11 @@ class Settings:
         # On a wildcard address we cannot tell which of ours a caller connected to, and so which socket is theirs.
         return self.require_token or self.listen.is_wildcard
 
+    @property
+    def retention(self) -> dict[str, float]:
+        """The rules that are in force."""
+        return {name: value for name, value in asdict(self).items() if name.startswith("keep_") and value is not None}
+
     @cached_property
     def spec_limits(self) -> SpecLimits:
         return SpecLimits(*(Limit(getattr(self, name), name) for name in ("max_env_size", "max_steps", "max_tasks")))
@@ -88,7 +93,7 @@ class Settings:
     def check(self) -> None:
         """What no single value shows."""
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
-            raise CannotServe("TLS needs the server's certificate and its key. Give both --tls-cert and --tls-key.")
+            raise CannotServe("TLS needs the server's certificate and its key. Set both tls_cert and tls_key.")
         if not (self.listen.is_loopback or self.tls_cert or self.allow_plaintext):
             raise CannotServe(
                 f"will not listen on {self.listen} without TLS: off loopback, anybody on the way could read a token "
@@ -96,7 +101,7 @@ class Settings:
             )
         if self.gpus and self.gpus > len(self.capacity.gpus):
             found = len(self.capacity.gpus)
-            raise CannotServe(f"--gpus is {self.gpus}, but the server can see {found}. Lower it, or give --gpu-ids.")
+            raise CannotServe(f"gpus is {self.gpus}, but the server can see {found}. Lower it, or set gpu_ids.")
 
     def _offered_gpus(self) -> tuple[str, ...]:
         if self.gpu_ids is not None or self.gpus == 0:

@@ -114,6 +114,8 @@ class TaskLogs:
         while start < stop:
             piece = await asyncio.to_thread(reader.read, log, start, min(_PIECE_SIZE, stop - start))
             if piece.end == start:
+                if self._committed.job(attempt_id.job_id).state.is_final and not os.path.lexists(log):  # noqa: ASYNC240
+                    raise Pruned(f"job_id: retention has removed the logs of job {attempt_id.job_id} during this read.")
                 return
             start = piece.end
             if timestamps:

@@ -12,9 +12,10 @@ from batchctl.cli.connecting import CommandClient
 from batchctl.cli.output import say
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.transports import iterate
+from batchctl.home import APPLICATION_ID
 from batchctl.v1.admin_service_pb2 import BackupRequest
 
-_START_OF_A_DATABASE = b"SQLite format 3\0"
+_APPLICATION_ID_IN_HEADER = slice(68, 72)
 
 
 def backup(file: Annotated[Path, Argument(metavar="FILE", help="Where to put it.", dir_okay=False)]) -> None:
@@ -37,10 +38,11 @@ def _check_replaceable(file: Path) -> None:
         raise InvalidRequest(f"there is no directory {file.parent}. Make it, or choose another place.")
     if file.name == "batchctl.db" and (file.parent / "server.lock").exists():
         raise InvalidRequest(f"{file} is the database of a home. Choose another name.")
-    if file.exists() and not (file.is_file() and _START_OF_A_DATABASE.startswith(_start_of(file))):
+    if file.exists() and not (file.is_file() and _is_ours_or_empty(file)):
         raise InvalidRequest(f"{file} exists, and is no earlier backup. Choose another name.")
 
 
-def _start_of(file: Path) -> bytes:
+def _is_ours_or_empty(file: Path) -> bool:
     with open(file, "rb") as opened:
-        return opened.read(len(_START_OF_A_DATABASE))
+        header = opened.read(_APPLICATION_ID_IN_HEADER.stop)
+    return not header or int.from_bytes(header[_APPLICATION_ID_IN_HEADER]) == APPLICATION_ID

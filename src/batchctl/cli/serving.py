@@ -8,7 +8,7 @@ from pathlib import Path
 
 from batchctl import __version__, units
 from batchctl.api.server import Listening, Startup, serve
-from batchctl.app import backups, logbook
+from batchctl.app import logbook, restoring
 from batchctl.app.configuration import Invocation
 from batchctl.app.logbook import logger
 from batchctl.app.settings import Settings
@@ -22,7 +22,7 @@ from batchctl.home import Home
 
 def serve_in_foreground(home: Home, config: str | None, flags: dict[str, str], totals: dict[str, int]) -> None:
     def on_ready(listening: Listening) -> None:
-        invocation.remember(home, settings)
+        invocation.remember(home)
         _announce(home, settings, listening)
 
     with _refusals_as_errors():
@@ -53,7 +53,7 @@ def serve_on_demand(home_path: str, dispatch: bool, handicaps: list[str]) -> Non
 
 def restore_home(home: Home, backup: Path) -> None:
     with _refusals_as_errors():
-        held, aside = backups.restore(home, backup)
+        held, aside = restoring.restore(home, backup)
     say(f"restored {home.database}" + (f". What it replaced is in {aside}" if aside else ""))
     if held:
         jobs = units.count(len(held), "unfinished job")
@@ -71,6 +71,8 @@ def _refusals_as_errors() -> Iterator[None]:
 def _announce(home: Home, settings: Settings, listening: Listening) -> None:
     if listening.metrics:
         logger.info("metrics are at http://%s/metrics", listening.metrics)
+    if settings.retention:
+        logger.info("retention is on, in seconds, bytes and counts", extra=settings.retention)
     if not (settings.tls_cert or settings.listen.is_loopback):
         logger.warning("there is no TLS, so tokens and jobs cross the network in the clear")
     capacity = settings.capacity

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, inspect, text
 from sqlalchemy.exc import DBAPIError
 
 from batchctl.core.errors import CannotServe, echo
+from batchctl.home import APPLICATION_ID
 from batchctl.store import connections, tables
 
 # Checking every page takes time in proportion to the file, which a restart may not. Past this size, SQLite
@@ -101,6 +102,7 @@ def _migrate(path: Path) -> None:
         with engine.begin() as connection:
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
+            connection.exec_driver_sql(f"PRAGMA application_id={APPLICATION_ID}")
     except DBAPIError as error:
         raise CannotServe(f"cannot write the database {path}: {error.orig}.") from error
     finally:

@@ -1,18 +1,22 @@
 """The queries about how much is kept, and what has been removed."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from sqlalchemy import func, select, text
 
 from batchctl.core.events import JobEventType
 from batchctl.store.readings import Readings
-from batchctl.store.tables import counters, endings, events, swept_jobs
+from batchctl.store.tables import counters, endings, events, jobs, submissions, swept_jobs
+
+SMALL_JOB_BYTES = 16 * 1024
 
 
 class Ending(NamedTuple):
     position: int
     job_id: int
     ended_at: float
+    is_deleted: bool
     log_bytes: int | None
 
 
@@ -24,6 +28,20 @@ class Stock:
     def endings_after(self, position: int, limit: int, *, unmeasured: bool = False) -> list[Ending]:
         query = select(endings).where(endings.c.position > position).order_by(endings.c.position).limit(limit)
         return [Ending(*row) for row in self._all(query.where(endings.c.log_bytes.is_(None)) if unmeasured else query)]
+
+    def ended_job_count(self) -> int:
+        return self._number(select(func.count()).where(~endings.c.is_deleted))
+
+    def event_counts(self, job_ids: Collection[int]) -> dict[int, int]:
+        counts = select(events.c.job_id, func.count()).where(events.c.job_id.in_(job_ids)).group_by(events.c.job_id)
+        return dict(map(tuple, self._all(counts)))
+
+    def large_jobs(self, job_ids: Collection[int]) -> set[int]:
+        """Those that may take more than SMALL_JOB_BYTES."""
+        is_large = (jobs.c.total + jobs.c.retried > 1) | (func.length(submissions.c.spec) > SMALL_JOB_BYTES // 4)
+        return {
+            row.id for row in self._all(select(jobs.c.id).join(submissions).where(jobs.c.id.in_(job_ids), is_large))
+        }
 
     def last_position(self) -> int:
         return self._number(select(func.max(endings.c.position)))

@@ -178,6 +178,7 @@ endings = Table(
     Column("position", Id, primary_key=True),
     Column("job_id", Id, nullable=False),
     Column("ended_at", Double, nullable=False),
+    Column("is_deleted", Boolean, nullable=False),  # by a user, which leaves its events
     Column("log_bytes", BigInteger),  # measured only if retention goes by size
     Index("endings_by_job", "job_id"),
     sqlite_autoincrement=True,

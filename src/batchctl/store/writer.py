@@ -80,7 +80,7 @@ class Writer:
         inherited = set(run(select(submissions.c.inheritance_hash).where(submissions.c.job_id.in_(job_ids))).scalars())
         run(insert(swept_lists).from_select(["hash"], select(list_uses.c.hash).where(list_uses.c.job_id.in_(job_ids))))
         run(insert(swept_jobs).from_select(["job_id"], select(jobs.c.id).where(jobs.c.id.in_(job_ids))))
-        run(update(endings).where(endings.c.job_id.in_(job_ids)).values(log_bytes=0))
+        run(update(endings).where(endings.c.job_id.in_(job_ids)).values(is_deleted=True, log_bytes=0))
         run(delete(jobs).where(jobs.c.id.in_(job_ids)))
         is_in_use = exists().where(submissions.c.inheritance_hash == inheritances.c.hash)
         run(delete(inheritances).where(inheritances.c.hash.in_(inherited), ~is_in_use))
@@ -109,7 +109,7 @@ def _job_writes(decision: Decision) -> _Writes:
         values["key"] = values.pop("id")
     yield _UPDATE_JOB, changed
     ended = (job for job in decision.jobs.values() if job.state.is_final)
-    yield _INSERT_ENDING, [{"job_id": job.id, "ended_at": job.ended_at} for job in ended]
+    yield _INSERT_ENDING, [{"job_id": job.id, "ended_at": job.ended_at, "is_deleted": False} for job in ended]
 
 
 def _submission_writes(decision: Decision) -> _Writes:

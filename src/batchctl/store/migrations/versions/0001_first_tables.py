@@ -144,6 +144,7 @@ def upgrade() -> None:
         Column("position", Id, primary_key=True),
         Column("job_id", Id, nullable=False),
         Column("ended_at", Double, nullable=False),
+        Column("is_deleted", Boolean, nullable=False),
         Column("log_bytes", BigInteger),
         sqlite_autoincrement=True,
     )
