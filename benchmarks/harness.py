@@ -36,9 +36,9 @@ def batchctl_server(*options: str) -> Iterator[Server]:
             [*command, "serve", "--listen", "127.0.0.1:0", *options], env=env, stderr=subprocess.PIPE, text=True
         ) as process:
             try:
-                announcement = process.stderr.readline()
-                if " serves " not in announcement:
-                    sys.exit(announcement)
+                while " serves " not in (announcement := process.stderr.readline()):
+                    if " INFO " not in announcement:
+                        sys.exit(announcement or "error: the server did not start.")
                 address = announcement.split()[-1]
                 with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
                     yield Server(address, channel, home, process.pid)
