@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from batchctl.api import statuses
 from batchctl.api.peers import Peers
 from batchctl.api.statuses import Context
 from batchctl.app.callers import Caller
@@ -21,10 +20,7 @@ class Call:
     """What a servicer's method gets beside its request."""
 
     by: Caller
-    _context: Context
-
-    def warn(self, warnings: list[str]) -> None:
-        statuses.warn(self._context, warnings)
+    context: Context
 
 
 def _needing(role: Role) -> Callable[[_Method], _Method]:
@@ -54,7 +50,7 @@ class Gatekeeper:
         caller = self._identify(context)
         if caller.role < needed:
             kind = "an administrator's" if needed is Role.ADMIN else "a read-write"
-            raise Forbidden(f"this needs {kind} token, and {caller.user} is not one. Ask an administrator.")
+            raise Forbidden(f"this needs {kind} token, which that of {caller.user} is not. Ask an administrator.")
         return caller
 
     def _identify(self, context: Context) -> Caller:

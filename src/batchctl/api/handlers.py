@@ -5,7 +5,7 @@ gRPC's own interceptors would do the same at several times the cost.
 """
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -45,22 +45,17 @@ class Door:
         behaviour, needed = getattr(servicer, method.name), role_needed(getattr(type(servicer), method.name))
         request_type = message_factory.GetMessageClass(method.input_type)
         parse = partial(self._parse_all if method.client_streaming else self._parse, request_type)
-        name, is_stream, writes = (
-            method.name,
-            method.client_streaming or method.server_streaming,
-            method.server_streaming,
-        )
-        admit, tokens, metrics = self._gatekeeper.admit, self._app.tokens, self._app.metrics
+        if method.server_streaming:
+            behaviour = partial(_write_all, behaviour)
+        if is_stream := method.client_streaming or method.server_streaming:
+            behaviour = partial(self._as_stream, behaviour)
+        tokens, metrics = self._app.tokens, self._app.metrics
 
         async def handle(sent: Any, context: Context) -> bytes | None:
             start, code = time.perf_counter(), grpc.StatusCode.CANCELLED
             try:
-                by = admit(context, needed)
-                if is_stream:
-                    self._check_room_for_stream()
+                by = self._gatekeeper.admit(context, needed)
                 work = behaviour(parse(sent), Call(by, context))
-                if is_stream:
-                    work = self._as_stream(_write_all(work, context) if writes else work)
                 reply: Message | None = await (tokens.until_revoked(by, work) if by.has_token else work)
                 code = grpc.StatusCode.OK
                 return None if reply is None else reply.SerializeToString()
@@ -69,20 +64,16 @@ class Door:
                 await statuses.abort(context, error)
             finally:
                 if metrics:
-                    metrics.on_call(name, code.name, None if is_stream else time.perf_counter() - start)
+                    metrics.on_call(method.name, code.name, None if is_stream else time.perf_counter() - start)
 
         return handle
 
-    def _check_room_for_stream(self) -> None:
+    async def _as_stream(self, behaviour: Callable[[Any, Call], Awaitable[Any]], request: Any, call: Call) -> Any:
         if self._open_streams >= (most := self._app.settings.max_streams):
-            raise Exhausted(
-                f"{most:,} streams are open, which is the limit. The server's setting max_streams raises it."
-            )
-
-    async def _as_stream(self, work: Awaitable[Message | None]) -> Message | None:
+            raise Exhausted(f"{most:,} streams are open, the limit. The server's setting max_streams raises it.")
         self._open_streams += 1
         try:
-            return await work
+            return await behaviour(request, call)
         finally:
             self._open_streams -= 1
 
@@ -102,8 +93,8 @@ class Door:
             yield self._parse(request_type, data)
 
 
-async def _write_all(replies: AsyncGenerator[Message], context: Context) -> None:
-    async with aclosing(replies):
+async def _write_all(behaviour: Callable[[Any, Call], AsyncGenerator[Message]], request: Any, call: Call) -> None:
+    async with aclosing(behaviour(request, call)) as replies:
         with suppress(grpc.aio.BaseError):  # A write failed: the caller has left.
             async for reply in replies:
-                await context.write(reply.SerializeToString())
+                await call.context.write(reply.SerializeToString())

@@ -87,7 +87,8 @@ class Retention:
             await self._sweeper.sweep()
             await self._commits.write(self._housekeeper.forget_endings, ended[-1].position)
             logger.debug("removed old jobs", extra={"count": len(ended)})
-        return len(ended) in (_JOBS_A_STEP, by_size or None)
+        may_still_be_too_large = 0 < by_size <= len(ended)
+        return len(ended) == _JOBS_A_STEP or may_still_be_too_large
 
     async def _prune_logs(self) -> bool:
         age, size = self._settings.keep_logs_for, self._settings.keep_logs_size

@@ -50,12 +50,12 @@ def serve(
         "memory": memory and f"{memory}B",
         "gpus": gpus,
         "gpu_ids": gpu_ids,
+        "require_token": require_token or None,
         "tls_cert": tls_cert,
         "tls_key": tls_key,
         "tls_client_ca": tls_client_ca,
-        "metrics": metrics,
-        "require_token": require_token or None,
         "allow_plaintext": allow_plaintext or None,
+        "metrics": metrics,
     }
     flags = parsing.pairs("--set", others) | {name: str(value) for name, value in named.items() if value is not None}
     totals = {name: parsing.count(total) for name, total in parsing.pairs("--resource", resources).items()}

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from batchctl import units
 from batchctl.core.decision import Stop
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.live import LiveJob
@@ -53,8 +52,7 @@ def stop(
     if not live.on_nodes:
         job = _final(job, now)
     state.put_job(job)
-    is_news = never_handed_out and job.total > 1 and not failure
-    state.tell_job(event, job, now, f"{units.count(never_handed_out, 'task')} never started" if is_news else "")
+    state.tell_job(event, job, now)
     if job.state.is_final:
         _tell_end(state, job, now)
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from batchctl.api.access import Call, for_admins, for_readers, for_writers
 from batchctl.api.skypilot import replies, requests
 from batchctl.api.skypilot.text import text_of
+from batchctl.api.statuses import warn
 from batchctl.app.app import App
 from batchctl.core import checks, limits
 from batchctl.core.errors import Exhausted, Invalid, NotFound, Pruned
@@ -53,7 +54,7 @@ class JobsService:
         await app.intake.queue(request.job_id, spec, lists)
         if request.HasField("managed_job"):
             warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")
-        call.warn(warnings)
+        warn(call.context, warnings)
         return pb.QueueJobResponse()
 
     @for_readers
