@@ -9,9 +9,15 @@ PATIENCE = 60.0
 
 def until(condition):
     """Returns the first true value of `condition()`."""
+    value = comes_true(condition)
+    assert value, "the condition never came true"
+    return value
+
+
+def comes_true(condition):
+    """The same, but it returns the last false value when patience has run out."""
     deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
+    while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.01)
     return value
 

@@ -1,0 +1,117 @@
+"""The promises. Each check yields the ways in which the evidence breaks one."""
+
+import re
+from collections import Counter, defaultdict
+
+from batchctl.client.calls import has_ended
+from batchctl.v1 import event_pb2 as kinds
+from batchctl.v1 import job_pb2
+from faults.stories import PLANNED_EXIT_CODE
+from harness.server import cause_of, state_of
+
+_END_EVENTS = {
+    job_pb2.TASK_STATE_SUCCEEDED: kinds.TASK_EVENT_TYPE_FINISHED,
+    job_pb2.TASK_STATE_FAILED: kinds.TASK_EVENT_TYPE_FAILED,
+    job_pb2.TASK_STATE_CANCELLED: kinds.TASK_EVENT_TYPE_CLEANUP,
+}
+_FINAL = {job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_CANCELLED}
+
+
+def every_acknowledged_job_exists_once(evidence):
+    for job_id, name in evidence.told.names.items():
+        if job_id not in evidence.jobs or evidence.jobs[job_id].name != name:
+            yield f"job {job_id} is gone"
+    for name, count in Counter(job.name for job in evidence.jobs.values() if job.summary).items():
+        if count > 1:
+            yield f"{name} was made {count} times"
+
+
+def every_job_has_ended(evidence):
+    yield from (f"job {job.job_id} is {state_of(job)}" for job in evidence.jobs.values() if not has_ended(job))
+    yield from (f"{key} goes on" for key, attempt in evidence.attempts.items() if attempt.state not in _END_EVENTS)
+
+
+def no_attempt_ran_twice(evidence):
+    yield from (f"{key} ran {count} times" for key, count in evidence.runs.items() if count > 1)
+
+
+def every_result_is_true(evidence):
+    yield from (f"{key} ran unrecorded" for key in evidence.runs.keys() - evidence.attempts.keys())
+    successes = Counter()
+    for key, attempt in evidence.attempts.items():
+        has_succeeded, cause = attempt.state == job_pb2.TASK_STATE_SUCCEEDED, cause_of(attempt)
+        successes[attempt.job_id] += has_succeeded
+        if has_succeeded and key not in evidence.runs:
+            yield f"{key} succeeded, and never ran"
+        if key in evidence.runs and not attempt.HasField("start_time") and cause != "LOST":
+            yield f"{key} ran, and is said not to have"
+        if cause not in ("UNSPECIFIED", "LOST") and attempt.exit_code != PLANNED_EXIT_CODE:
+            yield f"{key} failed by no fault of its own: {attempt.failure.message}"
+    for job_id, job in evidence.jobs.items():
+        if job.tasks.succeeded != successes[job_id]:
+            yield f"job {job_id} counts {job.tasks.succeeded} successes, and has {successes[job_id]}"
+        if state_of(job) == "SUCCEEDED" and successes[job_id] != job.tasks.total:
+            yield f"job {job_id} succeeded without all of its tasks"
+
+
+def no_final_state_changed(evidence):
+    seen = {(event.job_id, event.job_state) for event in evidence.told.events if event.job_state in _FINAL}
+    named = [(job_id, state_of(job_pb2.Job(state=state))) for job_id, state in seen]
+    for job_id, outcome in [*evidence.told.outcomes.items(), *named]:
+        if job_id in evidence.jobs and (state := state_of(evidence.jobs[job_id])) != outcome:
+            yield f"job {job_id} was {outcome}, and is {state}"
+
+
+def no_event_is_missing(evidence):
+    if [event.sequence for event in evidence.events] != list(range(1, len(evidence.events) + 1)):
+        yield "the sequence has a gap"
+    if evidence.told.events != evidence.events:
+        yield "the watcher saw other events than are stored"
+    of_jobs, of_attempts = defaultdict(list), defaultdict(list)
+    for event in evidence.events:
+        if event.HasField("job"):
+            of_jobs[event.job_id].append(event.job.type)
+        else:
+            of_attempts[event.job_id, int(event.task.task_id), event.attempt].append(event.task.type)
+    for job_id in evidence.jobs:
+        ends = [kinds.JOB_EVENT_TYPE_COMMITTED, kinds.JOB_EVENT_TYPE_CLEANUP]
+        history = of_jobs[job_id]
+        if history[:1] + history[-1:] != ends or set(history[1:-1]) & set(ends):
+            yield f"job {job_id} has the events {history}"
+    for key, attempt in evidence.attempts.items():
+        expected = [kinds.TASK_EVENT_TYPE_RUNNING] * attempt.HasField("start_time") + [_END_EVENTS.get(attempt.state)]
+        repeatable = (kinds.TASK_EVENT_TYPE_START, kinds.TASK_EVENT_TYPE_CHECK_STATUS)
+        if [kind for kind in of_attempts[key] if kind not in repeatable] != expected:
+            yield f"{key} has the events {of_attempts[key]}"
+
+
+def no_process_is_left(evidence):
+    yield from (f"process {pid} lives" for pid in evidence.processes)
+
+
+def the_database_is_sound(evidence):
+    if evidence.integrity != "ok":
+        yield evidence.integrity
+
+
+def nothing_failed_unexpectedly(evidence):
+    yield from evidence.told.surprises
+    yield from re.findall(r"Traceback.*\n(?: .*\n)*.*", evidence.output)
+
+
+CHECKS = [
+    every_acknowledged_job_exists_once,
+    every_job_has_ended,
+    no_attempt_ran_twice,
+    every_result_is_true,
+    no_final_state_changed,
+    no_event_is_missing,
+    no_process_is_left,
+    the_database_is_sound,
+    nothing_failed_unexpectedly,
+]
+
+
+def violations(evidence):
+    """By promise, for those that are broken."""
+    return {check.__name__: found for check in CHECKS if (found := list(check(evidence)))}

@@ -1,0 +1,45 @@
+"""Brings a trial to rest, and gathers all that the checks need."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from batchctl.client.calls import has_ended
+from faults.load import Told
+from harness.conditions import comes_true
+
+
+@dataclass
+class Evidence:
+    told: Told
+    jobs: dict  # by id
+    attempts: dict  # by (job, task, number)
+    events: list
+    runs: Counter  # how often each attempt ran, by its own account
+    processes: list[int]
+    integrity: str
+    output: str  # of the servers and the runners
+
+
+def gather(rig, load):
+    """Stops the server."""
+    client, told = load.client, load.told
+    load.finish()
+    for job in list(client.jobs(state="created")):
+        if job.job_id not in told.names:  # AddJob has no request id, so a repeat adds another.
+            load.insist(client.job(job.job_id).cancel)
+    comes_true(lambda: all(map(has_ended, client.jobs())))
+    jobs = {job.job_id: job for job in client.jobs()}
+    attempts = {
+        (job_id, attempt.task_index, attempt.attempt): attempt
+        for job_id in jobs
+        for attempt in client.job(job_id).attempts()
+    }
+    events, processes = list(client.events()), rig.task_pids()
+    comes_true(lambda: told.events[-1:] == events[-1:] or told.surprises)
+    load.close()
+    rig.stop()
+    comes_true(lambda: not rig.runner_pids)
+    runs = Counter(tuple(map(int, path.name.partition("-")[0].split("."))) for path in rig.runs.iterdir())
+    with rig.sql("PRAGMA integrity_check") as integrity:
+        output = "".join(rig.output) + rig.home.server_log.read_text()
+        return Evidence(told, jobs, attempts, events, runs, processes + rig.runner_pids, integrity, output)

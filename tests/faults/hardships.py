@@ -1,0 +1,171 @@
+"""The faults that a server and a runner must live through. Each is over when its function returns."""
+
+import errno
+import os
+import resource
+import shutil
+import signal
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from faults.rig import kill, send
+from harness.conditions import is_alive, until
+
+_DAY = 86_400
+
+
+@contextmanager
+def paused_server(rig, chance):
+    with _paused(rig.server.pid):
+        yield
+
+
+@contextmanager
+def paused_runner(rig, chance):
+    with _paused(rig.own_runner):
+        yield
+
+
+@contextmanager
+def locked_database(rig, chance):
+    with _failing_commits(rig, rig.sql("BEGIN IMMEDIATE")):
+        yield
+
+
+@contextmanager
+def unwritable_database(rig, chance):
+    with _failing_commits(rig, _limited(rig.server.pid, resource.RLIMIT_FSIZE, 0)):
+        yield
+
+
+@contextmanager
+def unwritable_journal(rig, chance):
+    """The limit lies a little past the journal's end, and so cuts a record short."""
+    runner, sizes = rig.own_runner, [0]
+    for journal in rig.home.runners.glob("*/journal"):
+        with suppress(FileNotFoundError):
+            sizes.append(journal.stat().st_size)
+    with rig.harming_logs(), _limited(runner, resource.RLIMIT_FSIZE, max(sizes) + chance.randrange(500)):
+        yield
+
+
+@contextmanager
+def full_disk(rig, chance):
+    with rig.harming_logs(), _filled(rig.disk.path / "filler"):
+        yield
+
+
+@contextmanager
+def server_without_descriptors(rig, chance):
+    with _limited(rig.server.pid, resource.RLIMIT_NOFILE, 0):
+        yield
+
+
+@contextmanager
+def runner_without_descriptors(rig, chance):
+    runner = rig.own_runner
+    # Not none at all, since a task that starts meanwhile inherits the limit.
+    with rig.harming_logs(), _limited(runner, resource.RLIMIT_NOFILE, 12):
+        yield
+
+
+@contextmanager
+def deleted_logs(rig, chance):
+    with rig.harming_logs():
+        shutil.rmtree(rig.home.logs, ignore_errors=True)
+    yield
+
+
+@contextmanager
+def stepped_clock(rig, chance):
+    """Back, and then forward past where it was: what waits for a time of day waits for the clock."""
+    step = chance.choice([1, 3600, 400 * _DAY])
+    rig.step_clock(-step)
+    yield
+    rig.step_clock(step + chance.choice([1, _DAY]))
+
+
+def endure(hardship, rig, chance):
+    runner = rig.own_runner
+    until(lambda: _has_started(runner))
+    with hardship(rig, chance):
+        time.sleep(chance.uniform(0.2, 0.6))
+    assert is_alive(runner), "the runner has died"
+
+
+def kill_runner_in(hardship, rig, chance):
+    runner = rig.own_runner
+    until(lambda: _has_started(runner))
+    with hardship(rig, chance):
+        time.sleep(chance.uniform(0, 0.2))
+        kill(runner)
+        time.sleep(chance.uniform(0, 0.3))
+
+
+def kill_server_in(hardship, rig, chance):
+    with hardship(rig, chance):
+        time.sleep(chance.uniform(0, 0.3))
+        rig.kill_server()
+    rig.launch()
+
+
+def _has_started(runner):
+    """Until then it needs descriptors for its imports, and would take a passing limit for its own."""
+    with suppress(FileNotFoundError):
+        return any(os.readlink(fd.path).endswith("/journal") for fd in os.scandir(f"/proc/{runner}/fd"))
+
+
+@contextmanager
+def _paused(pid):
+    send(signal.SIGSTOP, pid)
+    yield
+    send(signal.SIGCONT, pid)
+
+
+@contextmanager
+def _limited(pid, limit, soft):
+    before = resource.prlimit(pid, limit, (soft, resource.prlimit(pid, limit)[1]))
+    yield
+    with suppress(ProcessLookupError):
+        resource.prlimit(pid, limit, before)
+
+
+@contextmanager
+def _failing_commits(rig, cause):
+    seen = len(rig.output)
+    with cause:
+        until(lambda: any("cannot commit" in line for line in rig.output[seen:]))
+        yield
+
+
+@contextmanager
+def _filled(filler):
+    with open(filler, "wb", buffering=0) as file:
+        try:
+            while True:
+                file.write(bytes(1024 * 1024))
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+    yield
+    filler.unlink()
+
+
+def _named(how, title, hardships):
+    return {title.format(hardship.__name__.replace("_", " ")): partial(how, hardship) for hardship in hardships}
+
+
+_FOR_THE_SERVER = [paused_server, locked_database, unwritable_database, server_without_descriptors]
+_FOR_THE_RUNNER = [paused_runner, unwritable_journal, runner_without_descriptors]
+
+ENDURED = _named(endure, "{}", [*_FOR_THE_SERVER, *_FOR_THE_RUNNER, deleted_logs, stepped_clock])
+WITH_A_KILL = {
+    **_named(kill_runner_in, "runner, during: {}", [*_FOR_THE_SERVER, paused_runner, unwritable_journal]),
+    **_named(kill_server_in, "server, during: {}", [locked_database, stepped_clock]),
+}
+ENDURED_ON_A_SMALL_DISK = _named(endure, "{}", [full_disk])
+WITH_A_KILL_ON_A_SMALL_DISK = {
+    **_named(kill_runner_in, "runner, during: {}", [full_disk]),
+    **_named(kill_server_in, "server, during: {}", [full_disk]),
+}

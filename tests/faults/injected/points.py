@@ -1,0 +1,63 @@
+"""The named points at which a server or a runner can be made to kill itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Point:
+    process: str  # "server" or "runner"
+    when: str  # "before" or "after"
+    function: str  # below `batchctl`
+    applies: Callable[..., object] = lambda *_: True  # It gets the call's arguments.
+    needs_a_dead_runner: bool = False
+
+
+def _is_order(kind):
+    return lambda _, order: type(order).__name__ == kind
+
+
+def _is_record(kind):
+    return lambda _, record: record["type"] == kind
+
+
+def _is_result(_, report):
+    return type(report).__name__ == "Ended"
+
+
+def _is_lease(_, __, assignments):
+    return len({assignment.slot for assignment in assignments}) < len(assignments)
+
+
+def _sends_a_start(runner):
+    return any(b'"type":"start"' in frame for frame in runner._outbox)
+
+
+_WRITER, _ENGINE = "store.writer:Writer", "engines.local.engine:LocalEngine"
+_HANDLE, _JOURNAL = "engines.local.handle:RunnerHandle", "runner.journal:Journal"
+
+POINTS = {
+    "inside a transaction": Point("server", "after", f"{_WRITER}._execute"),
+    "job committed, not answered": Point("server", "after", f"{_WRITER}.commit", lambda _, new: new.submissions),
+    "attempt committed, not sent": Point("server", "before", f"{_ENGINE}.start"),
+    "lease committed, not sent": Point("server", "before", f"{_ENGINE}.start", _is_lease),
+    "attempt sent": Point("server", "after", f"{_HANDLE}._flush", _sends_a_start),
+    "stop committed, not sent": Point("server", "before", f"{_ENGINE}.obey", _is_order("Stop")),
+    "recall committed, not sent": Point("server", "before", f"{_ENGINE}.obey", _is_order("Recall")),
+    "result heard, not committed": Point("server", "after", "app.commits:CommitLoop.on_report", _is_result),
+    "result committed, not acknowledged": Point("server", "before", f"{_ENGINE}.acknowledge", lambda _, ids: ids),
+    "remains examined, not reported": Point(
+        "server", "after", "engines.local.remains:examine", needs_a_dead_runner=True
+    ),
+    "runner started, not used": Point(
+        "server", "after", "engines.local.handle:_start_process", needs_a_dead_runner=True
+    ),
+    "old journal removed": Point("server", "after", f"{_HANDLE}.remove", needs_a_dead_runner=True),
+    "attempt received, not journalled": Point("runner", "before", f"{_JOURNAL}.announce"),
+    "attempt journalled, not spawned": Point("runner", "after", f"{_JOURNAL}.announce"),
+    "process spawned, not journalled": Point("runner", "after", "runner.spawn:Spawner.spawn"),
+    "attempt ended, not journalled": Point("runner", "before", f"{_JOURNAL}.note", _is_record("ended")),
+    "result journalled, not told": Point("runner", "after", f"{_JOURNAL}.note", _is_record("ended")),
+    "acknowledgement not journalled": Point("runner", "before", f"{_JOURNAL}.note", _is_record("acknowledge")),
+    "journal compacted, not reopened": Point("runner", "after", "runner.journal:create"),
+}

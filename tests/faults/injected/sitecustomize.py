@@ -1,0 +1,77 @@
+"""Python loads this into the server and its runners, from their PYTHONPATH. So the product needs no hooks.
+
+In the directory $FAULTS_CONTROL, `clock` holds the seconds to add to the time. A file in `armed` asks for a kill at
+the point of that name, and is moved to `fired` as proof. Neither takes a descriptor or room on the home's disk.
+"""
+
+import functools
+import importlib
+import mmap
+import os
+import signal
+import struct
+import sys
+import time
+import traceback
+
+from points import POINTS
+
+# So that what is slow or rare happens often.
+_SHORTENED = {
+    "server": {
+        "store.connections:_BUSY_TIMEOUT": 0.2,
+        "app.commits:_RECOVERY_DELAY": 0.1,
+        "engines.local.engine:_RESPAWN_DELAY": 0.1,
+    },
+    "runner": {"runner.journal:_COMPACT_AT": 16 * 1024},
+}
+
+
+def _replace(name, change):
+    """Raises if there is no such name."""
+    module, _, path = name.partition(":")
+    *owners, attribute = path.split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(f"batchctl.{module}"))
+    setattr(owner, attribute, change(getattr(owner, attribute)))
+
+
+def _with_kill(control, name, point, function):
+    armed = f"{control}/armed/{name}"
+
+    def fire():
+        try:
+            os.rename(armed, f"{control}/fired/{name}")
+        except FileNotFoundError:
+            return  # Another runner came first.
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        is_due = os.access(armed, os.F_OK) and point.applies(*arguments)
+        if is_due and point.when == "before":
+            fire()
+        result = function(*arguments)
+        if is_due:
+            fire()
+        return result
+
+    return wrapper
+
+
+def _install(control, process):
+    with open(f"{control}/clock", "rb") as file:
+        offset = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    true_time = time.time
+    time.time = lambda: true_time() + struct.unpack_from("q", offset)[0]
+    for name, value in _SHORTENED[process].items():
+        _replace(name, lambda _, value=value: value)
+    for name, point in POINTS.items():
+        if point.process == process:
+            _replace(point.function, functools.partial(_with_kill, control, name, point))
+
+
+try:
+    _install(os.environ["FAULTS_CONTROL"], "runner" if "batchctl.runner" in sys.orig_argv else "server")
+except Exception:
+    traceback.print_exc()
+    os._exit(1)  # Python would go on without us.

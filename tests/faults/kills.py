@@ -1,0 +1,81 @@
+"""The faults that end in SIGKILL. Each leaves a server that is serving or starting."""
+
+import signal
+import time
+from functools import partial
+
+from faults.injected.points import POINTS
+from faults.rig import kill, send
+from harness.conditions import until
+
+
+def kill_server(rig, chance):
+    rig.kill_server()
+    rig.launch()
+
+
+def kill_runner(rig, chance):
+    kill(rig.own_runner)
+
+
+def kill_both(rig, chance):
+    _kill_both(rig, chance)
+    rig.launch()
+
+
+def kill_recovering_server(rig, chance):
+    """The second kill comes once the next server has begun to take over."""
+    rig.kill_server()
+    known = set(rig.home.runners.iterdir())
+    rig.launch()
+    until(lambda: set(rig.home.runners.iterdir()) - known)
+    time.sleep(chance.uniform(0, 0.03))
+    kill_server(rig, chance)
+
+
+def kill_server_of_paused_runner(rig, chance):
+    """The next server starts while work for the old runner lies unread in its socket."""
+    runner = rig.own_runner
+    send(signal.SIGSTOP, runner)
+    time.sleep(chance.uniform(0, 0.2))
+    kill_server(rig, chance)
+    rig.wait_until_serving()
+    send(signal.SIGCONT, runner)
+
+
+def tear_journal(rig, chance):
+    _kill_both(rig, chance)
+    for journal in rig.home.runners.glob("*/journal"):
+        before, newline, last = journal.read_bytes().rstrip().rpartition(b"\n")
+        # A header is whole before the file gets its name, and a `began` before anything is done about it.
+        kept = before + newline if newline and b'"began"' not in last else before + newline + last + b"\n"
+        journal.write_bytes(kept + last[: chance.randrange(len(last) or 1)])
+    rig.launch()
+
+
+def kill_at(name, rig, chance):
+    point, runner = POINTS[name], rig.own_runner
+    rig.arm(name)
+    if point.needs_a_dead_runner:
+        kill(runner)
+    until(lambda: rig.has_fired(name))
+    if point.process == "server":
+        kill_server(rig, chance)
+
+
+def _kill_both(rig, chance):
+    if chance.random() < 0.5:
+        kill(rig.own_runner)
+    rig.kill_server()
+    until(lambda: not kill(*rig.runner_pids))
+
+
+AT_RANDOM = {
+    "server": kill_server,
+    "runner": kill_runner,
+    "server and runners": kill_both,
+    "server, and again as it recovers": kill_recovering_server,
+    "server of a paused runner": kill_server_of_paused_runner,
+    "server and runners, with torn journals": tear_journal,
+}
+AT_POINTS = {f"{point.process}: {name}": partial(kill_at, name) for name, point in POINTS.items()}

@@ -1,0 +1,130 @@
+"""Real clients, each on a thread of its own, and all that the server has told them."""
+
+import itertools
+import random
+import threading
+import time
+import traceback
+from dataclasses import dataclass, field
+
+import grpc
+
+from batchctl import BatchctlError, Client, InvalidRequest, Unavailable
+from batchctl.jobs.v1.jobs_pb2_grpc import JobsServiceStub
+from harness.conditions import PATIENCE, until
+from harness.server import OPTIONS, state_of
+
+_LONGEST_REST = 0.3
+_RETRY_DELAY = 0.1
+# Builtins alone, and an empty file: neither a limit on descriptors nor one on file sizes can stop it.
+_NOTE_THE_RUN = ': > "$RUNS/$BATCH_JOB_ID.$BATCH_TASK_INDEX.$BATCH_TASK_RETRY_ATTEMPT-$$"'
+
+
+@dataclass
+class Told:
+    names: dict[int, str] = field(default_factory=dict)  # of the jobs that were acknowledged
+    outcomes: dict[int, str] = field(default_factory=dict)  # the final states that were seen, or promised by a cancel
+    events: list = field(default_factory=list)
+    surprises: list[str] = field(default_factory=list)
+
+
+class Load:
+    def __init__(self, rig, stories, seed):
+        self.rig = rig
+        self.told = Told()
+        self.client = Client(home=rig.home.path, start_server=False)
+        self._numbers = itertools.count()
+        self._is_ending, self._is_closed = threading.Event(), False
+        self._users = [self._start(self._repeat, story, random.Random(f"{seed} {story.__name__}")) for story in stories]
+        self._watcher = self._start(self._watch)
+
+    def wait_for_events(self, count):
+        wanted = len(self.told.events) + count
+        until(lambda: len(self.told.events) >= wanted or self.told.surprises)
+
+    def finish(self):
+        """Lets each user come to the end of their story."""
+        self._is_ending.set()
+        until(lambda: not any(user.is_alive() for user in self._users))
+
+    def close(self):
+        self._is_closed = True
+        self._is_ending.set()
+        self.client.close()
+        for thread in [*self._users, self._watcher]:
+            thread.join(PATIENCE)
+
+    def new_name(self):
+        return f"job-{next(self._numbers)}"
+
+    def script(self, line):
+        return f"export RUNS={self.rig.runs}; {_NOTE_THE_RUN}; {line}"
+
+    def submit(self, line, **options):
+        name, command = self.new_name(), ["sh", "-c", self.script(line)]
+        options |= {"name": name, "request_id": name, "env": {"RUNS": self.rig.runs}, "workdir": "/"}
+        job = self.insist(lambda: self.client.submit(command, **options))
+        self.acknowledged(job.id, name)
+        return job
+
+    def acknowledged(self, job_id, name):
+        assert self.told.names.setdefault(job_id, name) == name, f"the id {job_id} was given twice"
+
+    def saw(self, job_id, outcome):
+        assert self.told.outcomes.setdefault(job_id, outcome) == outcome, f"job {job_id} became {outcome}"
+
+    def wait(self, job):
+        ended = self.insist(job.wait)
+        self.saw(job.id, state_of(ended))
+        return ended
+
+    def sky(self, call):
+        """Calls `jobs.v1` over TCP, as SkyPilot does."""
+
+        def once():
+            if not (address := self.rig.address):
+                raise Unavailable
+            with grpc.insecure_channel(address, OPTIONS) as channel:
+                return call(JobsServiceStub(channel))
+
+        return self.insist(once)
+
+    def insist(self, call):
+        """Repeats a call for as long as it is refused in a way that asks for that."""
+        while not self._is_closed:
+            try:
+                return call()
+            except Unavailable:
+                pass
+            except InvalidRequest as error:
+                if "takes no new jobs" not in str(error):
+                    raise
+            except grpc.RpcError as error:
+                if error.code().name not in ("UNAVAILABLE", "CANCELLED") and "takes no new jobs" not in error.details():
+                    raise
+            time.sleep(_RETRY_DELAY)
+        raise BatchctlError("the load is closed")
+
+    def _repeat(self, story, chance):
+        while not self._is_ending.wait(chance.uniform(0, _LONGEST_REST)):
+            story(self, chance)
+
+    def _watch(self):
+        def follow():
+            after = self.told.events[-1].sequence if self.told.events else 0
+            for event in self.client.events(after_sequence=after, follow=True):
+                self.told.events.append(event)
+
+        self.insist(follow)
+
+    def _start(self, work, *arguments):
+        def run():
+            try:
+                work(*arguments)
+            except Exception:
+                if not self._is_closed:
+                    self.told.surprises.append(traceback.format_exc())
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        return thread

@@ -1,0 +1,134 @@
+"""The server under test, and the handles by which faults get at it and at its runners."""
+
+import mmap
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from batchctl.home import Home
+from harness.cli import Cli
+from harness.conditions import PATIENCE, is_alive, proc_file, until
+
+_INJECTED = Path(__file__).with_name("injected")
+_SQL = """
+import sqlite3, sys
+database = sqlite3.connect(sys.argv[1], timeout=60, isolation_level=None)
+print(*(row[0] for row in database.execute(sys.argv[2])), flush=True)
+sys.stdin.read()
+"""
+
+
+class Rig:
+    def __init__(self, directory, disk):
+        self.disk = disk
+        self.home = Home(disk.path / "home")
+        self.runs = directory / "runs"  # Each run of a task leaves an empty file here.
+        self.output = []  # the lines of all servers so far
+        self.address = None
+        self.log_harm = 0  # It rises as a fault that may cost log bytes starts, and again as it ends.
+        self._cli = Cli(directory, self.home.path)
+        self._control = directory / "control"
+        for made in (self.runs, self._control / "armed", self._control / "fired"):
+            made.mkdir(parents=True)
+        with open(self._control / "clock", "w+b") as file:
+            file.truncate(8)
+            self._clock = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+        self.launch()
+
+    def launch(self):
+        """Starts a server, and does not wait for it."""
+        self.address = None
+        self.server = self._cli.start(
+            *("serve", "--listen", "127.0.0.1:0", "--cpus", 8, "--gpus", 0),
+            under=self.disk.under,
+            env={"PYTHONPATH": str(_INJECTED), "FAULTS_CONTROL": str(self._control)},
+            stdout=subprocess.DEVNULL,
+        )
+        self._listener = threading.Thread(target=self._listen, args=[self.server.stderr])
+        self._listener.start()
+
+    def wait_until_serving(self):
+        until(lambda: self.address or self.server.poll() is not None)
+        assert self.server.poll() is None, "the server has died"
+
+    def kill_server(self):
+        self.server.kill()
+        assert self.server.wait() == -signal.SIGKILL, "the server had left by itself"
+        self._listener.join()
+
+    def stop(self):
+        self.server.terminate()
+        assert self.server.wait(PATIENCE) == 0
+        self._listener.join()
+
+    @property
+    def runner_pids(self):
+        return self._cli.runner_pids
+
+    @property
+    def own_runner(self):
+        """The pid of the runner that gets new work, once there is one."""
+
+        def is_own(pid):
+            return proc_file(pid, "stat").rpartition(b")")[2].split()[1:2] == [b"%d" % self.server.pid]
+
+        return until(lambda: next(filter(is_own, self.runner_pids), None))
+
+    def task_pids(self, job_id=None):
+        wanted = [f"RUNS={self.runs}", *([f"BATCH_JOB_ID={job_id}"] if job_id else [])]
+        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        return [pid for pid in pids if set(map(os.fsencode, wanted)) <= set(proc_file(pid, "environ").split(b"\0"))]
+
+    def arm(self, point):
+        (self._control / "fired" / point).unlink(missing_ok=True)
+        (self._control / "armed" / point).touch()
+
+    def has_fired(self, point):
+        return (self._control / "fired" / point).exists()
+
+    def step_clock(self, seconds):
+        self._clock[0] += seconds
+
+    @contextmanager
+    def harming_logs(self):
+        self.log_harm += 1
+        yield
+        self.log_harm += 1
+
+    @contextmanager
+    def sql(self, statement):
+        """Yields the answer from another program, which keeps its connection meanwhile."""
+        command = [*self.disk.under, sys.executable, "-I", "-c", _SQL, self.home.database, statement]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as outsider:
+            yield outsider.stdout.readline().strip()
+
+    def clean_up(self):
+        self.server.kill()
+        self.server.wait()
+        kill(*self.runner_pids)
+        until(lambda: not kill(*self.task_pids()))
+        self._cli.clean_up()
+
+    def _listen(self, stderr):
+        with stderr:
+            for line in stderr:
+                self.output.append(line)
+                if ready := re.search(r"serves .* on (\S+)\n", line):
+                    self.address = ready[1]
+
+
+def send(number, *pids):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def kill(*pids):
+    send(signal.SIGKILL, *pids)
+    until(lambda: not any(map(is_alive, pids)))
+    return pids

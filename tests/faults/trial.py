@@ -1,0 +1,58 @@
+"""One trial: a server, a load, faults one after another, and the evidence."""
+
+import random
+from collections import Counter
+from contextlib import ExitStack
+
+from faults import evidence
+from faults.load import Load
+from faults.rig import Rig
+from faults.stories import STORIES
+from harness.server import cause_of
+
+_MOST_EVENTS_BETWEEN_FAULTS = 120
+
+
+def plan(seed, kills, hardships, count):
+    """Returns (name, fault) pairs in random order: whole rounds of all kinds, up to `count` kills if that is more."""
+    chance, planned, left = random.Random(seed), [], max(count, len(kills))
+    while left:
+        chosen = chance.sample(list(kills.items()), min(left, len(kills)))
+        left -= len(chosen)
+        planned += chance.sample([*chosen, *hardships.items()], len(chosen) + len(hardships))
+    return planned
+
+
+def run(directory, disk, seed, faults, stories=STORIES):
+    """The seed fixes the faults and what users ask for. It cannot fix how the kernel interleaves them."""
+    chance = random.Random(seed)
+    with ExitStack() as stack:
+        rig = Rig(directory, disk)
+        stack.callback(rig.clean_up)
+        rig.wait_until_serving()
+        load = Load(rig, stories, seed)
+        stack.callback(load.close)
+        try:
+            for number, (name, fault) in enumerate(faults, 1):
+                load.wait_for_events(chance.randint(1, _MOST_EVENTS_BETWEEN_FAULTS))
+                if load.told.surprises:
+                    break
+                print(f"fault {number} of {len(faults)}: {name}", flush=True)
+                fault(rig, chance)
+                rig.wait_until_serving()
+            load.wait_for_events(1)
+            return evidence.gather(rig, load)
+        except Exception as error:
+            error.add_note("".join([*rig.output[-40:], rig.home.server_log.read_text(), *load.told.surprises]))
+            raise
+
+
+def figures(faults, found):
+    return {
+        **dict(sorted(Counter(name for name, _ in faults).items())),
+        "jobs": len(found.jobs),
+        "tasks": sum(job.tasks.total for job in found.jobs.values()),
+        "attempts": len(found.attempts),
+        "lost attempts": sum(cause_of(attempt) == "LOST" for attempt in found.attempts.values()),
+        "events": len(found.events),
+    }
