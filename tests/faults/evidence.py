@@ -41,5 +41,5 @@ def gather(rig, load):
     comes_true(lambda: not rig.runner_pids)
     runs = Counter(tuple(map(int, path.name.partition("-")[0].split("."))) for path in rig.runs.iterdir())
     with rig.sql("PRAGMA integrity_check") as integrity:
-        output = "".join(rig.output) + rig.home.server_log.read_text()
+        output = "".join(rig.output) + rig.runner_output
         return Evidence(told, jobs, attempts, events, runs, processes + rig.runner_pids, integrity, output)

@@ -17,7 +17,7 @@ _DAY = 86_400
 
 @contextmanager
 def paused_server(rig, chance):
-    with _paused(rig.server.pid):
+    with _paused(rig.server_pid):
         yield
 
 
@@ -35,7 +35,7 @@ def locked_database(rig, chance):
 
 @contextmanager
 def unwritable_database(rig, chance):
-    with _failing_commits(rig, _limited(rig.server.pid, resource.RLIMIT_FSIZE, 0)):
+    with _failing_commits(rig, _limited(rig.server_pid, resource.RLIMIT_FSIZE, 0)):
         yield
 
 
@@ -58,7 +58,7 @@ def full_disk(rig, chance):
 
 @contextmanager
 def server_without_descriptors(rig, chance):
-    with _limited(rig.server.pid, resource.RLIMIT_NOFILE, 0):
+    with _limited(rig.server_pid, resource.RLIMIT_NOFILE, 0):
         yield
 
 

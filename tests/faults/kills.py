@@ -11,6 +11,7 @@ from harness.conditions import until
 
 def kill_server(rig, chance):
     rig.kill_server()
+    time.sleep(chance.choice([0, 0, 0.1, 0.6]))  # The longest lets the runner finish and leave.
     rig.launch()
 
 

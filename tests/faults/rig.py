@@ -12,7 +12,7 @@ from pathlib import Path
 
 from batchctl.home import Home
 from harness.cli import Cli
-from harness.conditions import PATIENCE, is_alive, proc_file, until
+from harness.conditions import is_alive, proc_file, until
 
 _INJECTED = Path(__file__).with_name("injected")
 _SQL = """
@@ -29,7 +29,7 @@ class Rig:
         self.home = Home(disk.path / "home")
         self.runs = directory / "runs"  # Each run of a task leaves an empty file here.
         self.output = []  # the lines of all servers so far
-        self.address = None
+        self.server_pid = self.address = self._status = None
         self.log_harm = 0  # It rises as a fault that may cost log bytes starts, and again as it ends.
         self._cli = Cli(directory, self.home.path)
         self._control = directory / "control"
@@ -38,44 +38,47 @@ class Rig:
         with open(self._control / "clock", "w+b") as file:
             file.truncate(8)
             self._clock = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-        self.launch()
-
-    def launch(self):
-        """Starts a server, and does not wait for it."""
-        self.address = None
-        self.server = self._cli.start(
+        self._forker = self._cli.start(
             *("serve", "--listen", "127.0.0.1:0", "--cpus", 8, "--gpus", 0),
-            under=self.disk.under,
+            under=disk.under,
             env={"PYTHONPATH": str(_INJECTED), "FAULTS_CONTROL": str(self._control)},
+            stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
         )
-        self._listener = threading.Thread(target=self._listen, args=[self.server.stderr])
+        self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
+    def launch(self):
+        """Starts a server, and does not wait until it serves."""
+        self.server_pid = self.address = self._status = None
+        os.write(self._forker.stdin.fileno(), b".")
+        until(lambda: self.server_pid or self._forker.poll() is not None)
+        assert self.server_pid, "the server could not be loaded"
+
     def wait_until_serving(self):
-        until(lambda: self.address or self.server.poll() is not None)
-        assert self.server.poll() is None, "the server has died"
+        until(lambda: self.address or self._status is not None)
+        assert self._status is None, "the server has died"
 
     def kill_server(self):
-        self.server.kill()
-        assert self.server.wait() == -signal.SIGKILL, "the server had left by itself"
-        self._listener.join()
+        assert self._end_server(signal.SIGKILL) == signal.SIGKILL, "the server had left by itself"
 
     def stop(self):
-        self.server.terminate()
-        assert self.server.wait(PATIENCE) == 0
-        self._listener.join()
+        assert self._end_server(signal.SIGTERM) == 0
 
     @property
     def runner_pids(self):
         return self._cli.runner_pids
 
     @property
+    def runner_output(self):
+        return self.home.server_log.read_text() if self.home.server_log.exists() else ""
+
+    @property
     def own_runner(self):
         """The pid of the runner that gets new work, once there is one."""
 
         def is_own(pid):
-            return proc_file(pid, "stat").rpartition(b")")[2].split()[1:2] == [b"%d" % self.server.pid]
+            return proc_file(pid, "stat").rpartition(b")")[2].split()[1:2] == [b"%d" % self.server_pid]
 
         return until(lambda: next(filter(is_own, self.runner_pids), None))
 
@@ -108,18 +111,28 @@ class Rig:
             yield outsider.stdout.readline().strip()
 
     def clean_up(self):
-        self.server.kill()
-        self.server.wait()
+        if self.server_pid:
+            kill(self.server_pid)
         kill(*self.runner_pids)
         until(lambda: not kill(*self.task_pids()))
+        self._forker.kill()
+        self._listener.join()
         self._cli.clean_up()
 
-    def _listen(self, stderr):
-        with stderr:
-            for line in stderr:
-                self.output.append(line)
-                if ready := re.search(r"serves .* on (\S+)\n", line):
-                    self.address = ready[1]
+    def _end_server(self, number):
+        send(number, self.server_pid)
+        until(lambda: self._status is not None)
+        return self._status
+
+    def _listen(self):
+        for line in self._forker.stderr:
+            self.output.append(line)
+            if began := re.search(r"rig: began (\d+)", line):
+                self.server_pid = int(began[1])
+            elif ready := re.search(r"serves .* on (\S+)\n", line):
+                self.address = ready[1]
+            elif ended := re.search(r"rig: ended (\d+)", line):
+                self.address, self._status = None, int(ended[1])
 
 
 def send(number, *pids):

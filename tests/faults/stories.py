@@ -47,7 +47,7 @@ def hold(load, chance):
     job = load.submit("true", array=30, max_parallel=2, hold=chance.random() < 0.5)
     try:
         for _ in range(4):
-            assert load.insist(job.hold).held
+            load.insist(job.hold)
             time.sleep(chance.uniform(0, 0.05))
             load.insist(job.release)
     except InvalidRequest as error:

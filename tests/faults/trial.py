@@ -29,10 +29,11 @@ def run(directory, disk, seed, faults, stories=STORIES):
     with ExitStack() as stack:
         rig = Rig(directory, disk)
         stack.callback(rig.clean_up)
-        rig.wait_until_serving()
         load = Load(rig, stories, seed)
         stack.callback(load.close)
         try:
+            rig.launch()
+            rig.wait_until_serving()
             for number, (name, fault) in enumerate(faults, 1):
                 load.wait_for_events(chance.randint(1, _MOST_EVENTS_BETWEEN_FAULTS))
                 if load.told.surprises:
@@ -43,7 +44,7 @@ def run(directory, disk, seed, faults, stories=STORIES):
             load.wait_for_events(1)
             return evidence.gather(rig, load)
         except Exception as error:
-            error.add_note("".join([*rig.output[-40:], rig.home.server_log.read_text(), *load.told.surprises]))
+            error.add_note("".join([*rig.output[-40:], rig.runner_output, *load.told.surprises]))
             raise
 
 

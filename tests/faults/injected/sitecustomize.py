@@ -15,6 +15,7 @@ import time
 import traceback
 
 from points import POINTS
+from restarts import fork_on_request
 
 # So that what is slow or rare happens often.
 _SHORTENED = {
@@ -68,6 +69,8 @@ def _install(control, process):
     for name, point in POINTS.items():
         if point.process == process:
             _replace(point.function, functools.partial(_with_kill, control, name, point))
+    if process == "server":
+        fork_on_request()
 
 
 try:

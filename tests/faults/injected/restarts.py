@@ -1,0 +1,19 @@
+"""Loading takes most of a server's start. So one process loads, runs nothing, and forks each server in turn."""
+
+import importlib
+import os
+
+
+def fork_on_request():
+    """Returns in a new process for each byte on stdin, and tells on stderr when that begins and ends."""
+    for module in ("batchctl.cli.main", "batchctl.cli.serving"):
+        importlib.import_module(module)
+    pid = None
+    while os.read(0, 1):
+        if pid:
+            os.waitpid(pid, 0)  # Only now, so that its pid is no stranger's while the rig may signal it.
+        if not (pid := os.fork()):
+            os.write(2, b"rig: began %d\n" % os.getpid())
+            return
+        os.write(2, b"rig: ended %d\n" % os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status)
+    os._exit(0)
