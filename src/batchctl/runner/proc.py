@@ -1,5 +1,7 @@
 """What /proc says of processes. Any of them can vanish at any moment, and its pid be used again."""
 
+import errno
+import functools
 import os
 import re
 import resource
@@ -8,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from batchctl.runner import linux
 from batchctl.runner.protocol import MARKER, NOBODY
@@ -20,6 +23,11 @@ _CAUGHT = re.compile(rb"^SigCgt:\s+(\w+)", re.MULTILINE)
 _RESIDENT = re.compile(rb"^Rss(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
 _RESIDENT_SHARE = re.compile(rb"^Pss_(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+# How long to wait for a descriptor. Too low loses a runner's attempts to a passing shortage; too high keeps them
+# running, unwatched, under a limit that was lowered for good.
+_DESCRIPTOR_PATIENCE = 60.0
+_DESCRIPTOR_DELAY = 0.05
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +42,7 @@ class Process:
     is_zombie: bool = field(compare=False)
 
 
+@functools.cache
 def boot_id() -> str:
     return _read("/proc/sys/kernel/random/boot_id").decode().strip()
 
@@ -54,7 +63,7 @@ def inspect(pid: int) -> Process | None:
 
 
 def everyone() -> list[Process]:
-    return _inspect_all(int(name) for name in os.listdir("/proc") if name.isdigit())
+    return _inspect_all(int(name) for name in _patiently(lambda: os.listdir("/proc")) if name.isdigit())
 
 
 def own_children() -> list[int]:
@@ -117,7 +126,7 @@ def resident_share(pid: int) -> int:
 def send(process: Process, *signals: int) -> bool:
     """Signals that very process, never another with its pid. False if we have no right to."""
     try:
-        pidfd = linux.pidfd_open(process.pid)
+        pidfd = _patiently(lambda: linux.pidfd_open(process.pid))
     except OSError:
         return True
     try:
@@ -144,7 +153,7 @@ def _children_lookup() -> Callable[[int], list[Process]]:
 
 def _listed_children(pid: int) -> list[Process]:
     try:
-        threads = os.listdir(f"/proc/{pid}/task")
+        threads = _patiently(lambda: os.listdir(f"/proc/{pid}/task"))
     except OSError:
         return []
     lists = (_read(f"/proc/{pid}/task/{thread}/children") for thread in threads)
@@ -157,7 +166,19 @@ def _inspect_all(pids: Iterable[int]) -> list[Process]:
 
 def _read(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
+        with _patiently(lambda: open(path, "rb", buffering=0)) as file:
             return file.readall()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
+
+
+def _patiently(call: Callable[[], _Result]) -> _Result:
+    """Blocks while there is no descriptor, since no answer about a process may be guessed."""
+    for _ in range(int(_DESCRIPTOR_PATIENCE / _DESCRIPTOR_DELAY)):
+        try:
+            return call()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+        time.sleep(_DESCRIPTOR_DELAY)
+    return call()
