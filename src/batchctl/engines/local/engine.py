@@ -9,10 +9,11 @@ import logging
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Collection, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from batchctl.core.decision import Order, Signal
 from batchctl.core.errors import CannotServe
@@ -27,6 +28,7 @@ from batchctl.runner import journal, protocol
 
 logger = logging.getLogger(__name__)
 _RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the server spin
+_Result = TypeVar("_Result")
 
 
 @dataclass(slots=True)
@@ -129,19 +131,12 @@ class LocalEngine:
             await self._attend(runner)
             await runner.reap()
             await asyncio.sleep(born + _RESPAWN_DELAY - time.monotonic())
-            runner = self._own = await self._spawn_patiently()
+            spawn = partial(RunnerHandle.spawn, self._runners, self._runner_output)
+            runner = self._own = await _patiently("start a runner", spawn)
             while self._unsent:
                 launch, assignment = self._unsent.pop(next(iter(self._unsent)))
                 self.start(launch, [assignment])
             self._dismiss_the_idle()
-
-    async def _spawn_patiently(self) -> RunnerHandle:
-        while True:
-            try:
-                return await RunnerHandle.spawn(self._runners, self._runner_output)
-            except OSError as error:
-                logger.error("cannot start a runner, and will try again: %s", error)
-                await asyncio.sleep(_RESPAWN_DELAY)
 
     async def _attend(self, runner: RunnerHandle) -> None:
         was_alive = runner.is_connected
@@ -172,7 +167,13 @@ class LocalEngine:
 
     async def _on_death(self, runner: RunnerHandle, was_alive: bool) -> None:
         self._unheard.add(runner)
-        left = await asyncio.to_thread(remains.examine, runner.directory.name, runner.journal_path, was_alive)
+        fresh_until = time.monotonic() + _RESPAWN_DELAY  # After a wait, a pid from the journal can be a stranger's.
+
+        def examine() -> Awaitable[remains.Remains]:
+            just_died = was_alive and time.monotonic() < fresh_until
+            return asyncio.to_thread(remains.examine, runner.directory.name, runner.journal_path, just_died)
+
+        left = await _patiently("examine a dead runner", examine)
         for report in left.reports:
             self._on_report(runner, report)
         for attempt_id, tracked in list(self._tracked.items()):
@@ -216,3 +217,12 @@ class LocalEngine:
             for runner in self._others - busy:
                 self._others.remove(runner)
                 runner.remove()
+
+
+async def _patiently(what: str, work: Callable[[], Awaitable[_Result]]) -> _Result:
+    while True:
+        try:
+            return await work()
+        except OSError as error:
+            logger.error("cannot %s, and will try again: %s", what, error)
+            await asyncio.sleep(_RESPAWN_DELAY)
