@@ -7,6 +7,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
+from batchctl.app import shortages
 from batchctl.core import errors
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 
 
 async def abort(context: Context, error: Exception) -> NoReturn:
+    error = shortages.refusal_for(error) or error
     code = _CODES.get(type(error))
     if code is None:
         logger.error("a call failed", exc_info=error)

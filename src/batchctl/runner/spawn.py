@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.protocol import Launch, Step
 
-_SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT}
+SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT}
 _SHEBANG_LIMIT = 4096
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
@@ -136,7 +136,7 @@ def blaming(what: str, program: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in _SHORTAGES:
+        if error.errno in SHORTAGES:
             raise Shortage from error
         cause = error.strerror
         if error.errno == errno.ENOEXEC:
