@@ -7,6 +7,7 @@ killed process loses none, and after a reboot the header's boot id tells a reade
 
 import json
 import os
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
@@ -69,14 +70,24 @@ class Contents:
 
 def create(path: str, entries: dict[str, Entry]) -> None:
     """Writes a whole journal, in place of any that is there."""
+    os.close(_replace(path, entries))
+
+
+def _replace(path: str, entries: dict[str, Entry]) -> int:
+    """Returns a descriptor to append with. Opening one afterwards could fail, with the old file gone."""
     header = {"version": VERSION, "boot_id": proc.boot_id()}
     records = [record for entry in entries.values() for record in entry.records()]
-    with open(f"{path}.new", "wb") as file:
-        file.writelines(map(encode, [header, *records]))
+    fd = os.open(f"{path}.new", os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        with open(fd, "ab", closefd=False) as file:
+            file.writelines(map(encode, [header, *records]))
         if any(entry.ended for entry in entries.values()):
-            file.flush()
-            os.fsync(file.fileno())
-    os.replace(f"{path}.new", path)
+            os.fsync(fd)
+        os.replace(f"{path}.new", path)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
 
 
 def load(path: str) -> Contents:
@@ -119,33 +130,44 @@ class Journal:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
         self._written = 0
         self._compact_at = _COMPACT_AT
+        self._owed: deque[Record] = deque()  # for which the disk had no room
 
     def announce(self, record: Began) -> None:
         """Raises OSError unless the record is in the file: what it announces must then not happen."""
+        self._write_the_owed()
         self._write(record)
         _apply(self.entries, record)
 
     def note(self, record: Record) -> None:
-        """Records what has happened. On a full disk it is still in memory, for a server to collect."""
+        """Records what has happened. On a full disk it is in memory, for a server to collect, until there is room."""
         _apply(self.entries, record)
+        self._owed.append(record)
         with suppress(OSError):
-            self._write(record)
+            self._write_the_owed()
             if self._written > self._compact_at:
                 self._compact()
 
-    def sync(self) -> None:
+    def sync(self) -> bool:
+        """Returns whether the file lacks nothing that a server will need."""
+        with suppress(OSError):
+            self._write_the_owed()
         with suppress(OSError):
             os.fsync(self._fd)
+        return not (self._owed and self.entries)
+
+    def _write_the_owed(self) -> None:
+        while self._owed:
+            self._write(self._owed[0])
+            self._owed.popleft()
 
     def _write(self, record: Record) -> None:
         line = b"\n" + encode(record)  # The first newline parts it from a torn record before it.
-        if os.write(self._fd, line) < len(line):
+        if os.write(self._fd, line) < len(line) - 1:  # Without the last, it still reads as whole.
             raise OSError("the journal's disk is full")
         self._written += len(line)
 
     def _compact(self) -> None:
-        create(self._path, self.entries)
-        os.close(self._fd)
-        self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        replaced, self._fd = self._fd, _replace(self._path, self.entries)
+        os.close(replaced)
         self._written = os.fstat(self._fd).st_size
         self._compact_at = 2 * self._written + _COMPACT_AT

@@ -13,7 +13,7 @@ from batchctl.runner.family import Families, Family
 from batchctl.runner.journal import Journal
 from batchctl.runner.link import ServerLink
 from batchctl.runner.protocol import Ended, Hello, ToRunner
-from batchctl.runner.reactor import Reactor
+from batchctl.runner.reactor import Reactor, Timer
 from batchctl.runner.spawn import Spawner
 
 _OWN_DESCRIPTORS = 24
@@ -33,6 +33,7 @@ class Runner:
         self._is_leaving = False
         self._is_watching_backlog = False
         self._has_unsynced_results = False
+        self._retry: Timer | None = None
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
         self._capacity = max(descriptors // DESCRIPTORS_PER_ATTEMPT, 1)
         self._link = ServerLink(self._reactor, listener, self._hello, self._obey)
@@ -53,14 +54,24 @@ class Runner:
         self._reactor.on_signal(signal.SIGCHLD, self._reap)
 
     def run(self) -> None:
-        while self._attempts or (not self._is_leaving and (self._backlog or self._link.is_connected)):
+        while self._attempts or (not self._is_leaving and self._is_needed):
             self._link.flush()
             self._reactor.turn()
             self._begin_what_may()
             if self._has_unsynced_results and not self._link.is_connected:
-                self._journal.sync()
-                self._has_unsynced_results = False
+                self._has_unsynced_results = not self._journal.sync()
+                if self._has_unsynced_results:
+                    self._wake_after_a_shortage()
         self._journal.sync()
+
+    @property
+    def _is_needed(self) -> bool:
+        return bool(self._backlog) or self._link.is_connected or self._has_unsynced_results
+
+    def _wake_after_a_shortage(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        self._retry = self._reactor.after(SHORTAGE_DELAY, lambda: None)
 
     def _hello(self) -> Hello:
         entries = self._journal.entries
@@ -93,7 +104,7 @@ class Runner:
             try:
                 attempt = Attempt(self._host, work)
             except OSError:
-                self._reactor.after(SHORTAGE_DELAY, lambda: None)
+                self._wake_after_a_shortage()
                 return
             self._backlog.occupy(work.assignment)
             self._attempts[attempt.id] = self._by_family[attempt.family] = attempt

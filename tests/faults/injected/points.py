@@ -59,5 +59,5 @@ POINTS = {
     "attempt ended, not journalled": Point("runner", "before", f"{_JOURNAL}.note", _is_record("ended")),
     "result journalled, not told": Point("runner", "after", f"{_JOURNAL}.note", _is_record("ended")),
     "acknowledgement not journalled": Point("runner", "before", f"{_JOURNAL}.note", _is_record("acknowledge")),
-    "journal compacted, not reopened": Point("runner", "after", "runner.journal:create"),
+    "journal compacted": Point("runner", "after", "runner.journal:_replace"),
 }
