@@ -20,6 +20,7 @@ _END_EVENTS = {
     TaskState.FAILED: TaskEventType.FAILED,
     TaskState.CANCELLED: TaskEventType.CLEANUP,
 }
+_FORGOTTEN = Failure(FailureKind.LOST, "lost: its node has no record of it, so its outcome is unknown")
 
 
 def on_report(state: State, report: Report, now: float) -> None:
@@ -62,6 +63,9 @@ def _on_ended(state: State, live: LiveJob, attempt: Attempt, report: Ended, now:
         final = TaskState.CANCELLED
     else:
         final = TaskState.FAILED if report.failure else TaskState.SUCCEEDED
+    if final is TaskState.SUCCEEDED and attempt.state is TaskState.ASSIGNED:  # The news of its start was lost.
+        _on_started(state, live, attempt, Started(attempt.id, report.time, pid=None), now)
+        attempt = live.on_nodes[attempt.id.task_index]
     may_retry = final is TaskState.FAILED and not _is_unwanted(live, attempt)
     attempt = replace(
         attempt,
@@ -111,7 +115,9 @@ def _on_adopted(state: State, live: LiveJob, attempt: Attempt, now: float) -> No
 
 
 def _on_unstarted(state: State, live: LiveJob, attempt: Attempt, now: float) -> None:
-    if _is_unwanted(live, attempt):
+    if attempt.state is TaskState.RUNNING:
+        _on_ended(state, live, attempt, Ended(attempt.id, now, failure=_FORGOTTEN), now)
+    elif _is_unwanted(live, attempt):
         cancel_attempt(state, attempt, now)
         end_if_done(state, live, now, now)
     elif attempt.slot:

@@ -8,7 +8,7 @@ from batchctl.core.records import AttemptId, Failure
 class Started(Struct, frozen=True):
     attempt_id: AttemptId
     time: float
-    pid: int
+    pid: int | None
 
 
 class SetUp(Struct, frozen=True):
