@@ -38,6 +38,7 @@ class Channels:
         self._transport = transport
         self._lock = threading.RLock()  # The garbage collector may end a forgotten stream while it is held.
         self._current: Channel | None = None
+        self._retired: set[Channel] = set()  # Calls are still under way on them.
         self._is_closed = False
 
     @property
@@ -58,6 +59,8 @@ class Channels:
             with self._lock:
                 channel.borrowers -= 1
                 is_unused = channel is not self._current and not channel.borrowers
+                if is_unused:
+                    self._retired.discard(channel)
             if is_unused:
                 await channel.close()
 
@@ -66,11 +69,13 @@ class Channels:
         with self._lock:
             if self._current is channel:
                 self._current = None
+                self._retired.add(channel)
 
     async def close(self) -> None:
         with self._lock:
-            channel, self._current, self._is_closed = self._current, None, True
-        if channel:
+            channels = [self._current, *self._retired]
+            self._current, self._is_closed = None, True
+        for channel in filter(None, channels):
             await channel.close()
 
 
