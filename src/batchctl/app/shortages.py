@@ -2,15 +2,14 @@
 
 from batchctl.core.errors import Unavailable
 from batchctl.runner.spawn import SHORTAGES
+from batchctl.store import schema
 from batchctl.store.store import StoreError
-
-_OF_SQLITE = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_NOMEM")
 
 
 def refusal_for(error: Exception) -> Unavailable | None:
     if isinstance(error, OSError) and error.errno in SHORTAGES:
         cause = error.strerror
-    elif isinstance(error, StoreError) and getattr(error.orig, "sqlite_errorname", "").startswith(_OF_SQLITE):
+    elif isinstance(error, StoreError) and schema.is_shortage(error.orig):
         cause = str(error.orig)
     else:
         return None

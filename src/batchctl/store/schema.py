@@ -12,6 +12,7 @@ from batchctl.store import connections, tables
 # Checking every page takes time in proportion to the file, which a restart may not. Past this size, SQLite
 # still finds a damaged header, a file cut short, and any damaged page that it comes to read.
 _CHECK_WHOLE_BELOW = 64 * 1024 * 1024
+_SHORTAGES = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_NOMEM")
 
 
 def prepare(path: Path) -> None:
@@ -21,7 +22,14 @@ def prepare(path: Path) -> None:
         _migrate(path)
 
 
+def is_shortage(cause: object) -> bool:
+    """Whether an error of SQLite's tells of the machine, and not of what is in the file."""
+    return str(getattr(cause, "sqlite_errorname", "")).startswith(_SHORTAGES)
+
+
 def damaged(path: Path, cause: object) -> CannotServe:
+    if is_shortage(cause):
+        return CannotServe(f"cannot use the database {path} ({cause}). Check its disk, and that nothing locks it.")
     return CannotServe(
         f"the database {path} is damaged ({cause}). Restore it from a backup, or move {path.parent} aside."
     )

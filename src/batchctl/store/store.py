@@ -16,7 +16,10 @@ class Store:
     def __init__(self, path: Path) -> None:
         """Raises CannotServe, with the file untouched, if it is damaged or too new."""
         schema.prepare(path)
-        self.writer = Writer(connections.for_writing(path))
+        try:
+            self.writer = Writer(connections.for_writing(path))
+        except StoreError as error:
+            raise schema.damaged(path, error.orig) from error
         self.reader = Reader(connections.for_reading(path))
 
     def close(self) -> None:
