@@ -7,15 +7,22 @@ killed process loses none, and after a reboot the header's boot id tells a reade
 
 import json
 import os
+import re
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
-from batchctl.runner import proc
+from batchctl.runner import proc, typed
 from batchctl.runner.protocol import VERSION, Acknowledge, Ended, Progress, SetUp, Started, encode
 
 _COMPACT_AT = 1024 * 1024
+_ID = re.compile(r"\d{1,19}\.\d{1,19}\.\d{1,19}", re.ASCII)
+
+
+class _Header(TypedDict):
+    version: int
+    boot_id: str
 
 
 class Began(TypedDict):
@@ -96,11 +103,11 @@ def load(path: str) -> Contents:
     entries: dict[str, Entry] = {}
     with suppress(FileNotFoundError), open(path, "rb") as file:
         for line in file:
-            with suppress(ValueError, KeyError, TypeError):  # a record torn by a crash or a full disk
+            with suppress(ValueError, RecursionError):  # a record torn by a crash or a full disk
                 record = json.loads(line)
-                if "version" in record:
+                if typed.fits(record, _Header):
                     version, boot_id = record["version"], record["boot_id"]
-                else:
+                elif typed.fits(record, Record) and ("id" not in record or _ID.fullmatch(record["id"])):
                     _apply(entries, record)
     return Contents(version, boot_id, entries)
 

@@ -8,6 +8,7 @@ Text that is not UTF-8 travels as lone surrogates, which JSON can escape.
 """
 
 import json
+from contextlib import suppress
 from typing import Any, Literal, TypedDict
 
 VERSION = 1
@@ -169,6 +170,10 @@ def encode(message: object) -> bytes:
     return _to_json(message).encode() + b"\n"
 
 
+class Garbled(Exception):
+    """The other end sent something that is no message. What it meant is unknown, so nobody may go on listening."""
+
+
 class Decoder:
     """Turns a stream of bytes back into messages. A last line that is cut short is never returned."""
 
@@ -182,7 +187,11 @@ class Decoder:
             return []
         lines = b"".join([*self._partial, whole])
         self._partial = [rest]
-        return json.loads(b"[%b]" % lines.replace(b"\n", b","))  # type: ignore[no-any-return]
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            messages: list[Any] = json.loads(b"[%b]" % lines.replace(b"\n", b",\n"))
+            if len([message["type"] for message in messages]) == lines.count(b"\n") + 1:
+                return messages
+        raise Garbled("a line on the runner's socket is not one JSON object with a type")
 
 
 def marker(runner: str, attempt_id: str) -> str:

@@ -1,0 +1,88 @@
+"""Whatever bytes come over the runner's socket or lie in its journal, they are read rightly or not at all."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchctl.core.records import AttemptId
+from batchctl.engines.local.messages import report_from
+from batchctl.runner import journal, protocol
+from batchctl.runner.verdict import Verdict
+
+TEXT = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\n\udc80\udcff"), max_size=8)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=5,
+)
+MESSAGES = st.lists(st.fixed_dictionaries({"type": TEXT, "rest": JSON}), max_size=4)
+NOISE = st.binary(max_size=20) | JSON.map(protocol.encode) | st.sampled_from([b"\n", b"[" * 100_000, b"1,2\n", b"]"])
+FAILURE = {"kind": "exit_code", "message": "exited with code 1", "in_setup": False}
+RECORDS = [
+    {"type": "began", "id": "1.0.0", "stamp": 5, "scratch": None},
+    {"type": "spawned", "id": "1.0.0", "pid": 7, "time": 1.5, "tick": 9},
+    {"type": "began", "id": "2.0.0", "stamp": 6, "scratch": "/scratch"},
+    {"type": "set_up", "id": "1.0.0", "time": 2.5},
+    Verdict("1.0.0").result | {"time": 3.5, "exit_code": 1, "failure": FAILURE},
+    {"type": "acknowledge", "ids": ["2.0.0"]},
+]
+LINES = [protocol.encode(record) for record in [{"version": 1, "boot_id": "boot"}, *RECORDS]]
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("runner") / "journal"
+
+    def load(*parts):
+        path.write_bytes(b"".join(parts))
+        return journal.load(str(path))
+
+    return load
+
+
+@given(MESSAGES, st.lists(st.integers(0, 300), max_size=6))
+def test_messages_arrive_whole_however_the_stream_is_cut(messages, cuts):
+    stream, decoder, cuts = b"".join(map(protocol.encode, messages)), protocol.Decoder(), sorted(cuts)
+    pieces = [stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    assert [message for piece in pieces for message in decoder.feed(piece)] == messages
+
+
+@given(st.lists(NOISE | st.just(b'{"type":"stop"}') | st.just(b'{"type":"stop"}\n'), max_size=4).map(b"".join))
+def test_each_line_is_one_message_or_is_refused(stream):
+    try:
+        messages = protocol.Decoder().feed(stream)
+    except protocol.Garbled:
+        return
+    assert messages == [json.loads(line) for line in stream.split(b"\n")[:-1]]
+    assert all("type" in message for message in messages)
+
+
+def test_a_journal_that_is_cut_anywhere_reads_as_its_whole_records(load):
+    assert load(*LINES).entries["1.0.0"].records() == [record for record in RECORDS if record.get("id") == "1.0.0"]
+    for count, line in enumerate(LINES):
+        without = load(*LINES[:count], *LINES[count + 1 :])
+        for length in range(len(line) - 1):
+            assert load(*LINES[:count], line[:length]) == load(*LINES[:count])
+            assert load(*LINES[:count], line[:length], b"\n", *LINES[count + 1 :]) == without
+
+
+@given(NOISE, st.integers(0, len(LINES)))
+def test_noise_in_a_journal_costs_no_record(load, noise, place):
+    assert load(*LINES[:place], noise, b"\n", *LINES[place:]) == load(*LINES)
+
+
+@given(st.integers(0, len(LINES) - 1), st.data())
+def test_a_record_with_a_wrong_field_cannot_make_its_reader_fail(load, place, data):
+    record = json.loads(LINES[place])
+    name = data.draw(st.sampled_from(list(record)))
+    del record[name]
+    record |= data.draw(st.dictionaries(st.just(name), JSON))
+
+    contents = load(*LINES[:place], protocol.encode(record), *LINES[place + 1 :])
+
+    assert isinstance(contents.version, int)
+    for attempt_id, entry in contents.entries.items():
+        assert all(report_from(report).attempt_id == AttemptId.parse(attempt_id) for report in entry.reports())
+        assert all(isinstance(report["time"], int | float) for report in entry.reports())
