@@ -35,7 +35,7 @@ def locked_database(rig, chance):
 
 @contextmanager
 def unwritable_database(rig, chance):
-    with _failing_commits(rig, _limited(rig.server_pid, resource.RLIMIT_FSIZE, 0)):
+    with _failing_commits(rig, limited(rig.server_pid, resource.RLIMIT_FSIZE, 0)):
         yield
 
 
@@ -46,7 +46,7 @@ def unwritable_journal(rig, chance):
     for journal in rig.home.runners.glob("*/journal"):
         with suppress(FileNotFoundError):
             sizes.append(journal.stat().st_size)
-    with rig.harming_logs(), _limited(runner, resource.RLIMIT_FSIZE, max(sizes) + chance.randrange(500)):
+    with rig.harming_logs(), limited(runner, resource.RLIMIT_FSIZE, max(sizes) + chance.randrange(500)):
         yield
 
 
@@ -58,7 +58,7 @@ def full_disk(rig, chance):
 
 @contextmanager
 def server_without_descriptors(rig, chance):
-    with _limited(rig.server_pid, resource.RLIMIT_NOFILE, 0):
+    with limited(rig.server_pid, resource.RLIMIT_NOFILE, 0):
         yield
 
 
@@ -66,7 +66,7 @@ def server_without_descriptors(rig, chance):
 def runner_without_descriptors(rig, chance):
     runner = rig.own_runner
     # Not none at all, since a task that starts meanwhile inherits the limit.
-    with rig.harming_logs(), _limited(runner, resource.RLIMIT_NOFILE, 12):
+    with rig.harming_logs(), limited(runner, resource.RLIMIT_NOFILE, 12):
         yield
 
 
@@ -124,7 +124,7 @@ def _paused(pid):
 
 
 @contextmanager
-def _limited(pid, limit, soft):
+def limited(pid, limit, soft):
     before = resource.prlimit(pid, limit, (soft, resource.prlimit(pid, limit)[1]))
     yield
     with suppress(ProcessLookupError):

@@ -53,6 +53,7 @@ class Load:
         self.client.close()
         for thread in [*self._users, self._watcher]:
             thread.join(PATIENCE)
+            assert not thread.is_alive()
 
     def new_name(self):
         return f"job-{next(self._numbers)}"

@@ -56,14 +56,18 @@ class Rig:
         assert self.server_pid, "the server could not be loaded"
 
     def wait_until_serving(self):
-        until(lambda: self.address or self._status is not None)
-        assert self._status is None, "the server has died"
+        until(lambda: self.address or self.has_ended)
+        assert not self.has_ended, "the server has died"
 
     def kill_server(self):
         assert self._end_server(signal.SIGKILL) == signal.SIGKILL, "the server had left by itself"
 
     def stop(self):
         assert self._end_server(signal.SIGTERM) == 0
+
+    @property
+    def has_ended(self):
+        return self._status is not None
 
     @property
     def runner_pids(self):
@@ -110,7 +114,7 @@ class Rig:
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as outsider:
             yield outsider.stdout.readline().strip()
 
-    def clean_up(self):
+    def close(self):
         if self.server_pid:
             kill(self.server_pid)
         kill(*self.runner_pids)
@@ -121,7 +125,7 @@ class Rig:
 
     def _end_server(self, number):
         send(number, self.server_pid)
-        until(lambda: self._status is not None)
+        until(lambda: self.has_ended)
         return self._status
 
     def _listen(self):

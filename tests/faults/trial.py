@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import closing
 
 from faults import evidence
 from faults.load import Load
@@ -26,11 +26,7 @@ def plan(seed, kills, hardships, count):
 def run(directory, disk, seed, faults, stories=STORIES):
     """The seed fixes the faults and what users ask for. It cannot fix how the kernel interleaves them."""
     chance = random.Random(seed)
-    with ExitStack() as stack:
-        rig = Rig(directory, disk)
-        stack.callback(rig.clean_up)
-        load = Load(rig, stories, seed)
-        stack.callback(load.close)
+    with closing(Rig(directory, disk)) as rig, closing(Load(rig, stories, seed)) as load:
         try:
             rig.launch()
             rig.wait_until_serving()

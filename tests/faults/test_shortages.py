@@ -1,0 +1,101 @@
+"""What the trials have found, each brought about on purpose: a server or a runner is short of something."""
+
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from batchctl import Client, Unavailable
+from faults.disks import small_disk
+from faults.hardships import full_disk, limited
+from faults.rig import Rig, kill
+from harness.conditions import is_alive, proc_file, until
+from harness.server import cause_of, refused
+
+
+def test_a_runner_without_descriptors_loses_no_attempt(serve, gate):
+    server = serve()
+    job_id = server.submit(f"{gate}; exit 7")
+    [pid], [runner] = gate.wait_until_reached(), server.cli.runner_pids
+
+    with limited(runner, resource.RLIMIT_NOFILE, 0):
+        gate.open()
+        until(lambda: not proc_file(pid, "stat"))  # It is reaped, and the runner looks for what it left.
+        time.sleep(0.2)
+
+    assert server.wait(job_id).exit_code == 7
+
+
+def test_a_server_without_descriptors_gets_over_the_death_of_its_runner(serve, gate):
+    server = serve()
+    job_id = server.submit(gate)
+    [pid] = gate.wait_until_reached()
+
+    with limited(server.process.pid, resource.RLIMIT_NOFILE, 0):
+        kill(*server.cli.runner_pids)
+        until(lambda: "Too many open files" in server.output)
+
+    assert "Traceback" not in server.output
+    assert cause_of(server.wait(job_id)) == "LOST"
+    assert not is_alive(pid)
+    assert server.output_of("echo next") == "next\n"
+
+
+def test_a_server_without_descriptors_asks_its_callers_to_try_again(serve):
+    server = serve()
+    job_id = server.wait(server.submit("echo kept")).job_id
+
+    with limited(server.process.pid, resource.RLIMIT_NOFILE, 0):
+        with refused("UNAVAILABLE", "Too many open files"):
+            server.log(job_id)
+        with refused("UNAVAILABLE", "unable to open database"):
+            server.events()  # It is read on a thread that has no connection yet.
+
+    assert server.log(job_id) == b"kept\n"
+
+
+def test_a_result_that_finds_the_disk_full_and_no_server_is_kept(serve, gate):
+    server = serve()
+    job_id = server.submit(f"{gate}; exit 7")
+    server.wait_until_running(job_id)
+    [pid], [runner] = gate.wait_until_reached(), server.cli.runner_pids
+    server.kill()
+
+    with limited(runner, resource.RLIMIT_FSIZE, 0):
+        gate.open()
+        until(lambda: not proc_file(pid, "stat"))
+        time.sleep(0.2)
+    until(lambda: not is_alive(runner))
+    server.start()
+
+    assert server.wait(job_id).exit_code == 7
+
+
+def test_closing_a_client_ends_its_streams_after_a_refusal_too(serve):
+    server = serve()
+    with ThreadPoolExecutor() as threads, Client(home=server.home, timeout=1) as client:
+        job, events = client.submit("true"), client.events(after_sequence=1, follow=True)
+        job.wait()
+        next(events)
+        watcher = threads.submit(list, events)
+        with limited(server.process.pid, resource.RLIMIT_NOFILE, 0), pytest.raises(Unavailable):
+            list(job.logs())
+        client.close()
+        until(watcher.done)
+
+
+def test_a_server_that_cannot_start_on_a_full_disk_says_so_and_starts_later(tmp_path):
+    with small_disk(tmp_path / "small") as disk, closing(Rig(tmp_path, disk)) as rig:
+        rig.launch()
+        rig.wait_until_serving()
+        rig.stop()
+
+        with full_disk(rig, None):
+            rig.launch()
+            until(lambda: rig.has_ended)
+
+        assert "Check its disk" in rig.output[-2]
+        rig.launch()
+        rig.wait_until_serving()
