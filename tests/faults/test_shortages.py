@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from batchctl import Client, Unavailable
 from faults.disks import small_disk
@@ -54,6 +56,14 @@ def test_a_server_without_descriptors_asks_its_callers_to_try_again(serve):
             server.events()  # It is read on a thread that has no connection yet.
 
     assert server.log(job_id) == b"kept\n"
+
+
+def test_a_server_without_descriptors_does_not_take_its_user_for_a_stranger(serve):
+    server = serve()
+    HealthStub(server.channel).Check(HealthCheckRequest())  # It connects, and nobody asks who calls.
+
+    with limited(server.process.pid, resource.RLIMIT_NOFILE, 0), refused("UNAVAILABLE", "Too many open files"):
+        server.nodes()
 
 
 def test_a_result_that_finds_the_disk_full_and_no_server_is_kept(serve, gate):

@@ -6,6 +6,7 @@ import struct
 from functools import lru_cache
 from urllib.parse import unquote
 
+from batchctl.app import shortages
 from batchctl.app.settings import Address
 
 # From linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
@@ -31,8 +32,10 @@ class Peers:
             return True  # The home's mode has admitted it.
         try:
             return self._owner(_request(peer, self._listening_on)) == self._uid
-        except (OSError, ValueError, struct.error):
+        except (OSError, ValueError, struct.error) as error:
             self.close()  # A reply that came late must not answer the next question.
+            if refusal := shortages.refusal_for(error):
+                raise refusal from None
             return False
 
     def close(self) -> None:
