@@ -73,6 +73,8 @@ def size(value: Size) -> int:
     amount: int = round(float(number) * 1024 ** " KMGT".index((prefix or " ").upper()))
     if not prefix and not byte_sign and 0 < float(number) < _LEAST_SIZE_WITHOUT_UNIT:
         raise InvalidRequest(f"{quoted(value)} would be that many bytes. Add a unit, as in {number}M or {number}G.")
+    if float(number) and not amount:
+        raise InvalidRequest(f"{quoted(value)} is less than a byte. Give more, or 0 for no limit.")
     if amount > _LARGEST_SIZE:
         raise InvalidRequest(f"{quoted(value)} is more than 1024TiB, which is the limit.")
     return amount
