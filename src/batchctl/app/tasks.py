@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby, islice
 
 from batchctl.app.committed import Committed
+from batchctl.core.errors import Invalid
 from batchctl.core.indexes import IndexSet
 from batchctl.core.records import Attempt, AttemptId, Job
 from batchctl.core.states import TaskState
@@ -60,6 +61,8 @@ class Tasks:
     ) -> list[Attempt]:
         """Of one task or of all. `after` is the index and number of an attempt."""
         self._committed.task_index(job_id, index)
+        if after and index not in (None, after[0]):
+            raise Invalid("page_token", "is from the list of another task. Leave it empty to start over.")
         position = AttemptId(job_id, *(after or (index or 0, -1)))
         return await asyncio.to_thread(self._reader.attempts_after, position, limit, index is not None)
 
