@@ -42,7 +42,7 @@ def unwritable_database(rig, chance):
 @contextmanager
 def unwritable_journal(rig, chance):
     """The limit lies a little past the journal's end, and so cuts a record short."""
-    runner, sizes = rig.own_runner, [0]
+    runner, sizes = rig.own_runner, [1000]  # A script that is saved must fit below it.
     for journal in rig.home.runners.glob("*/journal"):
         with suppress(FileNotFoundError):
             sizes.append(journal.stat().st_size)

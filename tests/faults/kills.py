@@ -6,7 +6,7 @@ from functools import partial
 
 from faults.injected.points import POINTS
 from faults.rig import kill, send
-from harness.conditions import until
+from harness.conditions import is_alive, until
 
 
 def kill_server(rig, chance):
@@ -55,13 +55,15 @@ def tear_journal(rig, chance):
 
 
 def kill_at(name, rig, chance):
-    point, runner = POINTS[name], rig.own_runner
+    point, runner, runners = POINTS[name], rig.own_runner, rig.runner_pids
     rig.arm(name)
     if point.needs_a_dead_runner:
         kill(runner)
     until(lambda: rig.has_fired(name))
     if point.process == "server":
         kill_server(rig, chance)
+    else:
+        until(lambda: not all(map(is_alive, runners)))
 
 
 def _kill_both(rig, chance):
