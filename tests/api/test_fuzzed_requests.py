@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchctl.api.skypilot.requests import submission_from
+from batchctl.app.callers import Caller
 from batchctl.core.errors import Invalid
 from batchctl.core.spec import Shape
 from batchctl.jobs.v1.jobs_pb2 import AddJobRequest
+from batchctl.store.tokens import Role
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from harness.cli import Cli
@@ -44,7 +46,8 @@ def listed(tmp_path_factory):
 
 
 def shape_of(resources):
-    return submission_from(AddJobRequest(resources_str=resources)).spec.policy.shape
+    caller = Caller("ada", Role.ADMIN, has_token=False)
+    return submission_from(AddJobRequest(resources_str=resources), caller).spec.policy.shape
 
 
 def answer(method, request):

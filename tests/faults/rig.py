@@ -133,7 +133,7 @@ class Rig:
             self.output.append(line)
             if began := re.search(r"rig: began (\d+)", line):
                 self.server_pid = int(began[1])
-            elif ready := re.search(r"serves .* on (\S+)\n", line):
+            elif ready := re.search(r"serves .* on (\S+:\d+)\D", line):
                 self.address = ready[1]
             elif ended := re.search(r"rig: ended (\d+)", line):
                 self.address, self._status = None, int(ended[1])

@@ -78,19 +78,20 @@ class Connection:
         heard_at = time.monotonic()
         while True:
             try:
-                async with self._channel() as channel:
-                    deadline = None if follow else self.timeout
-                    call = method(channel)(request, timeout=deadline, metadata=self.endpoint.metadata)
-                    try:
-                        async with aclosing(self.transport.replies(call)) as replies:
-                            async for reply in replies:
-                                yield reply
-                                heard_at, self._has_said_away = time.monotonic(), False
-                    finally:
-                        call.cancel()
+                async with aclosing(self._replies(method, request, None if follow else self.timeout)) as replies:
+                    async for reply in replies:
+                        yield reply
+                        heard_at, self._has_said_away = time.monotonic(), False
                 return
             except Unavailable as error:
                 await self.sit_out(error, None if follow else heard_at + self.timeout)
+
+    async def download(self, method: Stream[Request, Reply], request: Request) -> AsyncGenerator[Reply, None]:
+        """A stream that may take any time, and cannot be resumed."""
+        await self.greet()
+        async with aclosing(self._replies(method, request, deadline=None)) as replies:
+            async for reply in replies:
+                yield reply
 
     async def sit_out(self, error: Unavailable, until: float | None) -> None:
         """Pauses before a long call is tried again, or raises `error` if `until` has passed.
@@ -101,7 +102,8 @@ class Connection:
             raise error
         if not self._has_said_away and not isinstance(error, TooSlow):
             self._has_said_away = True
-            logger.warning("the server is away. Running tasks go on, and so will this once it is back.")
+            remedy = " `batchctl ls` starts one." if self.endpoint.is_local else ""
+            logger.warning("the server is away. Running tasks go on, and so will this once it is back.%s", remedy)
         await self.transport.sleep(_RETRY_DELAY)
 
     async def _repeat(self, method: Callable[[Channel], Any], request: Callable[[], object], deadline: float) -> Any:
@@ -118,6 +120,18 @@ class Connection:
                 if time.monotonic() > failing_since + patience:
                     raise
             await self.transport.sleep(_RETRY_DELAY)
+
+    async def _replies(
+        self, method: Stream[Request, Reply], request: Request, deadline: float | None
+    ) -> AsyncGenerator[Reply, None]:
+        async with self._channel() as channel:
+            call = method(channel)(request, timeout=deadline, metadata=self.endpoint.metadata)
+            try:
+                async with aclosing(self.transport.replies(call)) as replies:
+                    async for reply in replies:
+                        yield reply
+            finally:
+                call.cancel()
 
     async def _send(self, method: Callable[[Channel], Any], request: object, deadline: float | None) -> Any:
         async with self._channel() as channel:

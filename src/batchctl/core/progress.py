@@ -31,6 +31,9 @@ def on_report(state: State, report: Report, now: float) -> None:
     attempt = live.on_nodes.get(report.attempt_id.task_index) if live else None
     if live is None or attempt is None or attempt.id != report.attempt_id:
         return
+    if live.unheard and not isinstance(report, Started | SetUp):
+        live.unheard.pop(attempt.id.task_index, None)
+        state.touch(live)
     match report:
         case Started():
             _on_started(state, live, attempt, report, now)
@@ -99,7 +102,7 @@ def _on_task_failed(state: State, live: LiveJob, index: int, failure: Failure, n
     job = live.job
     first = job.failure or (replace(failure, message=f"task {index}: {failure.message}") if job.total > 1 else failure)
     if job.unfinished and job.failed == job.policy.max_failures:
-        message = f"stopped after {units.count(job.failed, 'failed task')}, as max_failures says; {first.message}"
+        message = f"stopped after {units.count(job.failed, 'failed task')}, which is its limit; {first.message}"
         stop(state, live, Failure(FailureKind.MAX_FAILURES, message, first.in_setup), now)
     else:
         state.put_job(replace(job, failure=first))

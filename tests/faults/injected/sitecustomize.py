@@ -20,7 +20,7 @@ from restarts import fork_on_request
 # So that what is slow or rare happens often.
 _SHORTENED = {
     "server": {
-        "store.connections:_BUSY_TIMEOUT": 0.2,
+        "store.connections:BUSY_TIMEOUT": 0.2,
         "app.commits:_RECOVERY_DELAY": 0.1,
         "engines.local.engine:_RESPAWN_DELAY": 0.1,
     },
