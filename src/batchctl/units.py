@@ -59,6 +59,8 @@ def parse_size(text: str) -> int:
     if not prefix and not byte_sign and 0 < float(amount) < _LEAST_SIZE_WITHOUT_UNIT:
         raise ValueError(f"would be that many bytes. Add a unit, as in {amount}M or {amount}G.")
     byte_count: int = round(float(amount) * 1024 ** " KMGT".index((prefix or " ").upper()))
+    if float(amount) and not byte_count:
+        raise ValueError("is less than a byte. Give more, or 0.")
     if byte_count > _LARGEST_SIZE:
         raise ValueError("is more than 1024TiB, which is the limit.")
     return byte_count

@@ -8,6 +8,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
+from batchctl.app import shortages
 from batchctl.core import errors
 
 logger = logging.getLogger(__name__)
@@ -32,13 +33,13 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 
 
 def code_of(error: Exception) -> grpc.StatusCode:
-    return _CODES.get(type(error), grpc.StatusCode.INTERNAL)
+    return _CODES.get(type(shortages.refusal_for(error) or error), grpc.StatusCode.INTERNAL)
 
 
 async def abort(context: Context, error: Exception) -> NoReturn:
     if context.done():
         raise asyncio.CancelledError  # The caller has left, which may well be the error.
-    code = code_of(error)
+    code, error = code_of(error), shortages.refusal_for(error) or error
     if code is grpc.StatusCode.INTERNAL:
         logger.error("a call failed", exc_info=error)
         error = errors.Refusal(f"the server failed with {type(error).__name__}. Its log has the details.")

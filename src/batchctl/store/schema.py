@@ -8,11 +8,13 @@ from sqlalchemy import Connection, inspect, text
 from sqlalchemy.exc import DBAPIError
 
 from batchctl.core.errors import CannotServe, echo
+from batchctl.home import APPLICATION_ID
 from batchctl.store import connections, tables
 
 # Checking every page takes time in proportion to the file, which a restart may not. Past this size, SQLite
 # still finds a damaged header, a file cut short, and any damaged page that it comes to read.
 _CHECK_WHOLE_BELOW = 64 * 1024 * 1024
+_SHORTAGES = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_NOMEM")
 
 
 def prepare(path: Path) -> None:
@@ -51,7 +53,14 @@ def unfinished(path: Path) -> Path:
     return path.with_name(f"{path.name}.new")
 
 
+def is_shortage(cause: object) -> bool:
+    """Whether an error of SQLite's tells of the machine, and not of what is in the file."""
+    return str(getattr(cause, "sqlite_errorname", "")).startswith(_SHORTAGES)
+
+
 def damaged(path: Path, cause: object) -> CannotServe:
+    if is_shortage(cause):
+        return CannotServe(f"cannot use the database {path} ({cause}). Check its disk, and that nothing locks it.")
     return CannotServe(f"the database {path} is damaged ({cause}). Put a sound backup in with `batchctl restore`.")
 
 
@@ -101,6 +110,7 @@ def _migrate(path: Path) -> None:
         with engine.begin() as connection:
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
+            connection.exec_driver_sql(f"PRAGMA application_id={APPLICATION_ID}")
     except DBAPIError as error:
         raise CannotServe(f"cannot write the database {path}: {error.orig}.") from error
     finally:

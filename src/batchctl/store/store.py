@@ -22,7 +22,10 @@ class Store:
     def __init__(self, path: Path) -> None:
         """Raises CannotServe, with the file untouched, if it is damaged or too new."""
         schema.prepare(path)
-        self._writing = connections.for_writing(path).connect()
+        try:
+            self._writing = connections.for_writing(path).connect()
+        except StoreError as error:
+            raise schema.damaged(path, error.orig) from error
         self._reading = Readings(connections.for_reading(path))
         self.writer = Writer(self._writing)
         self.housekeeper = Housekeeper(self._writing)
