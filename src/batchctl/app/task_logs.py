@@ -60,12 +60,12 @@ class TaskLogs:
                 query = replace(query, offset=0, last_lines=None, skip_lines=0)
 
     async def publish(self, job_id: int, directory: str | None) -> list[str]:
-        """Makes the job's directory exist, and links its `run.log` from `directory`. Returns warnings."""
-        if self._committed.job(job_id).state.is_final:
-            return []  # It is a repeat of the call that did so.
+        """Makes `directory` exist, with a link to the job's `run.log` unless it is the job's own. Returns warnings."""
+        if directory is None or self._committed.job(job_id).state.is_final:
+            return []
         own = self.directory(job_id)
         own.mkdir(parents=True, exist_ok=True)
-        if directory is None or directory == str(own):
+        if directory == str(own):
             return []
         # The caller's directory may be on a slow file system.
         return await asyncio.to_thread(_link, Path(layout.log_path(self._logs, job_id, 0, 0)), directory, self._logs)
