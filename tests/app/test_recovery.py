@@ -6,6 +6,7 @@ import signal
 import sqlite3
 from contextlib import closing
 
+from batchctl.v1.job_service_pb2 import ListFailuresRequest
 from harness.conditions import is_alive, pids_running, until
 from harness.server import cause_of, refused, state_of
 
@@ -220,3 +221,24 @@ def test_after_a_restore_a_new_job_does_not_show_an_old_jobs_log(serve):
     server.start()
 
     assert server.output_of("echo new") == "new\n"
+
+
+def test_a_server_leaves_cleanly_amid_queries_whose_callers_have_left(serve):
+    server = serve()
+    job_id = server.wait(server.submit("false")).job_id
+    server.stop()
+    with closing(sqlite3.connect(server.home / "batchctl.db")) as database, database:
+        database.executemany(
+            "INSERT INTO attempts (job_id, task_index, number, state, losses, is_retried, failure)"
+            " SELECT job_id, ?, 0, state, 0, 0, failure FROM attempts WHERE task_index = 0 AND job_id = ?",
+            ((index, job_id) for index in range(1, 200_000)),
+        )
+    server.start()
+    scans = [server.jobs.ListFailures.future(ListFailuresRequest(job_id=job_id)) for _ in range(12)]
+    scans[0].result()
+
+    for scan in scans:
+        scan.cancel()
+    server.stop()
+
+    assert server.process.returncode == 0

@@ -99,6 +99,8 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             for duty in duties:
                 duty.cancel()
             await commits.close()
+            # A query goes on in its thread when its caller is cancelled, and closing its connection would crash.
+            await asyncio.get_running_loop().shutdown_default_executor()
 
 
 def _observe(commits: CommitLoop, settings: Settings) -> "Metrics | None":
