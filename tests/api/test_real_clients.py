@@ -39,7 +39,8 @@ def test_skypilots_client_adds_queues_polls_and_tails(skypilot, tmp_path):
     added = skypilot("AddJob", job_name="train", username="ann", resources_str="1x[CPU:2]", metadata='{"a": 1}')
     job_id = int(added["job_id"])
     script = str(tmp_path / "sky_job_1")
-    skypilot("QueueJob", job_id=job_id, codegen="print(6 * 7)", script_path=script, remote_log_dir=added["log_dir"])
+    codegen = r"import os; os.write(1, b'%d\n' % (6 * 7))"  # One write, and so one chunk. `print` makes two.
+    skypilot("QueueJob", job_id=job_id, codegen=codegen, script_path=script, remote_log_dir=added["log_dir"])
 
     assert skypilot("TailLogs", job_id=job_id, follow=True) == [{"log_line": "42\n"}, {}]
     assert skypilot("GetJobStatus", job_ids=[job_id]) == {"job_statuses": {str(job_id): "JOB_STATUS_SUCCEEDED"}}

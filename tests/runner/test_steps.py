@@ -153,7 +153,7 @@ def test_usr1_reaches_the_program_that_handles_it_and_spares_its_shell(server):
     handle = "import signal; signal.signal(signal.SIGUSR1, lambda *_: exit(print('saved')))"
     program = f"{handle}; print('up'); import time; time.sleep(600)"
     job_id = server.submit(f'python3 -c "{program}"; echo done')
-    until(lambda: server.log(job_id))
+    until(lambda: server.log(job_id) == b"up\n")
 
     assert server.jobs.SignalJob(pb.SignalJobRequest(job_id=job_id, signal="usr1")).task_count == 1
 
