@@ -48,8 +48,7 @@ class SpecWithLists:
         count, lists, names = self._stated_count, {}, {}
         for field, built in self._by_field().items():
             if built.length:
-                if count not in (None, built.length):
-                    raise Invalid(field, f"has {built.length:,} entries for {count:,} tasks. Give one for each.")
+                checks.check_one_a_task(field, built.length, count)
                 count, (digest, chunks) = built.length, built.finish()
                 names[field], lists[digest] = digest, chunks
         if not lists:

@@ -38,9 +38,9 @@ def _check_counts(prepared: Submission) -> dict[str, int]:
     count = message.gang or count
     lengths = {field: sum(len(getattr(part, field)) for part in prepared.lists) for field in ("inputs", "task_env")}
     for field, length in lengths.items():
-        if length and count not in (None, length):
-            raise Invalid(field, f"has {length:,} entries for {count:,} tasks. Give one for each.")
-        count = length or count
+        if length:
+            checks.check_one_a_task(field, length, count)
+            count = length
     if message.lists_omitted and not prepared.lists:
         raise Invalid("lists_omitted", "this spec is from GetJob, which leaves out its inputs. Give them again.")
     return lengths

@@ -101,6 +101,11 @@ def check_limit(field: str, amount: int, noun: str, limit: Limit) -> None:
         raise Invalid(field, problem)
 
 
+def check_one_a_task(field: str, length: int, task_count: int | None) -> None:
+    if task_count not in (None, length):
+        raise Invalid(field, f"has {length:,} entries for {task_count:,} tasks. Give one for each.")
+
+
 def check_not_negative(field: str, number: int) -> None:
     if number < 0:
         raise Invalid(field, f"must be 0 or more, not {number}.")
