@@ -19,6 +19,7 @@ _NETWORK_FILE_SYSTEMS = {
     *("nfs", "nfs4", "cifs", "smb3", "afs", "9p", "ceph", "lustre", "gpfs", "beegfs"),
     *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.s3fs", "fuse.gcsfuse"),
 }
+_TIME_TO_DELETE = 1.0
 
 
 def check_vacant(home: Home) -> None:
@@ -58,7 +59,8 @@ def watch_for_eviction(home: Home, on_evicted: Callable[[], None]) -> None:
 
     def look() -> None:
         if not home.server_lock.exists():
-            on_evicted()
+            # Leaving removes the socket, which would trip whoever is still deleting the rest.
+            asyncio.get_running_loop().call_later(_TIME_TO_DELETE, on_evicted)
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGIO, look)
     with suppress(OSError):  # A kernel can be built without this.
