@@ -7,6 +7,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("harness")
 
 from harness.cli import Cli  # noqa: E402
+from harness.clusters import Network  # noqa: E402
 from harness.gate import Gate  # noqa: E402
 from harness.server import Server  # noqa: E402
 
@@ -21,6 +22,12 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("BATCHCTL_TESTS_MUST_RUN"):
         report.outcome, report.longrepr = "failed", f"must not be skipped: {report.longrepr[2]}"
     return report
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("on_both_engines") and "server" in metafunc.fixturenames:
+        on_ray = pytest.param("ray", marks=pytest.mark.xdist_group("one Ray"))
+        metafunc.parametrize("server", ["local", on_ray], indirect=True)
 
 
 @pytest.fixture
@@ -45,11 +52,28 @@ def serve(cli):
         server.stop(kill=True)
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
+@pytest.fixture
+def server(request):
     """A server with room to spare. Tests share it, so they may not count on its ids or leave jobs waiting."""
+    return request.getfixturevalue(f"{getattr(request, 'param', 'local')}_server")
+
+
+@pytest.fixture(scope="session")
+def local_server(tmp_path_factory):
+    yield from _shared_server(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def ray_server(tmp_path_factory):
+    """On a Ray of its own, whose node shares every directory with it."""
+    with Network() as network:
+        options = ("--engine", "ray", "--set", "shared_paths=/")
+        yield from _shared_server(tmp_path_factory, *options, under=network.enter, is_open=False)
+
+
+def _shared_server(tmp_path_factory, *options, **how):
     cli = Cli(tmp_path_factory.mktemp("shared"))
-    server = Server(cli, "--cpus", "64")
+    server = Server(cli, "--cpus", "64", *options, **how)
     yield server
     server.stop(kill=True)
     cli.clean_up()

@@ -34,6 +34,14 @@ class Home:
         return self.path / "runners"
 
     @property
+    def ray(self) -> Path:
+        return self.path / "ray"
+
+    @property
+    def last_engine(self) -> Path:
+        return self.path / "last-engine"
+
+    @property
     def configuration(self) -> Path:
         return self.path / "config.toml"
 

@@ -3,16 +3,16 @@
 import sys
 
 from batchctl.core import admission, turn
+from batchctl.core.cluster import Capacity, Cluster, Node
 from batchctl.core.progress import on_report
 from batchctl.core.reports import Ended, Started
-from batchctl.core.room import Capacity
 from batchctl.core.spec import JobSpec, Policy, Shape, Submission
 from batchctl.core.state import LiveRecords, State
 
 
 class Machine:
     def __init__(self, cpus):
-        self.state = State({"node": Capacity(cpus * 1000, memory=10**9)}, LiveRecords())
+        self.state = State(Cluster({"node": Node(Capacity(cpus * 1000, memory=10**9))}), LiveRecords())
         self.running = []
 
     def submit(self, user, cpus=1, tasks=1, memory=0):

@@ -31,7 +31,7 @@ def simulate():
 def test_every_promise_holds():
     seen = simulate()
     endings = {"succeeded", "cancelled", "exit_code", "lost", "job_timeout", "max_failures", "dependency"}
-    assert seen.keys() >= {*endings, "never_queued", "leases", "Recall", "Stop"}
+    assert seen.keys() >= {*endings, "never_queued", "leases", "drained", "gang", "Recall", "Stop", "Pass"}
 
 
 def gpus_that_are_never_taken(patch):

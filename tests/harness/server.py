@@ -13,7 +13,7 @@ from batchctl.v1 import job_pb2, spec_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
-from batchctl.v1.node_service_pb2 import ListNodesRequest
+from batchctl.v1.node_service_pb2 import DrainNodeRequest, ListNodesRequest, NodeState, UndrainNodeRequest
 from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
 from batchctl.v1.token_service_pb2 import CreateTokenRequest
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
@@ -106,6 +106,19 @@ class Server:
 
     def nodes(self):
         return NodeServiceStub(self.channel).ListNodes(ListNodesRequest()).nodes
+
+    def node_states(self):
+        return {node.name: NodeState.Name(node.state).removeprefix("NODE_STATE_") for node in self.nodes()}
+
+    def drain(self, name, **fields):
+        return NodeServiceStub(self.channel).DrainNode(DrainNodeRequest(name=name, **fields)).node
+
+    def undrain(self, name):
+        return NodeServiceStub(self.channel).UndrainNode(UndrainNodeRequest(name=name)).node
+
+    def why(self, job_id):
+        reason = self.job(job_id).wait_reason
+        return job_pb2.WaitKind.Name(reason.kind).removeprefix("WAIT_KIND_"), reason.message
 
     def events(self, job_id=None, **fields):
         return [reply.event for reply in self.jobs.WatchEvents(pb.WatchEventsRequest(job_id=job_id, **fields))]

@@ -7,26 +7,37 @@ import random
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
 
-from batchctl.core import admission, control, ending, timers, turn
-from batchctl.core.decision import Recall, Stop
+from batchctl.core import admission, control, ending, nodes, timers, turn
+from batchctl.core.cluster import Capacity, Cluster, Node
+from batchctl.core.decision import Pass, Recall, Stop
 from batchctl.core.errors import Refusal
 from batchctl.core.events import JobEvent
 from batchctl.core.progress import on_report
 from batchctl.core.records import Failure, FailureKind
-from batchctl.core.reports import Adopted, Ended, SetUp, Started, Unstarted
-from batchctl.core.room import Capacity
-from batchctl.core.spec import Condition, Dependency, JobSpec, Policy, Retries, Shape, Submission
+from batchctl.core.reports import Adopted, AtBarrier, Ended, SetUp, Started, Unstarted
+from batchctl.core.spec import (
+    Condition,
+    Dependency,
+    JobSpec,
+    Placement,
+    Policy,
+    Requirement,
+    Retries,
+    Shape,
+    Submission,
+)
 from batchctl.core.state import LiveRecords, State
 from batchctl.core.states import JobState, TaskState
 
 NODES = {"big": Capacity(4000, memory=16, gpus=("0", "1", "2")), "small": Capacity(1500, memory=8)}
+CLUSTER = Cluster({name: Node(capacity, {"size": name}) for name, capacity in NODES.items()})
 LICENCES = 3
 
 
 class Store:
     def __init__(self):
         self.jobs, self.attempts, self.submissions, self.deleted = {}, {}, {}, set()
-        self.totals = {"licence": LICENCES}
+        self.totals, self.drains = {"licence": LICENCES}, {}
         self.job_states, self.task_states = {}, defaultdict(dict)  # as the events alone tell them
 
     def commit(self, decision):
@@ -36,6 +47,7 @@ class Store:
                 records[key] = record
         self.submissions |= decision.submissions
         self.totals |= decision.totals
+        self.drains = {node: drain for node, drain in (self.drains | decision.drains).items() if drain}
         self.deleted |= decision.deleted
         for event in decision.events:
             if isinstance(event, JobEvent):
@@ -53,7 +65,8 @@ class Store:
             if job_id in live and (not attempt.state.is_final or index >= live[job_id].next_task)
         ]
         subsets = {job_id: subset for job_id in live if (subset := self.submissions[job_id].subset)}
-        return LiveRecords(max(self.jobs, default=0), list(live.values()), subsets, attempts, dict(self.totals))
+        last_id = max(self.jobs, default=0)
+        return LiveRecords(last_id, list(live.values()), subsets, attempts, dict(self.totals), dict(self.drains))
 
     def _check_replay(self, job):
         told = Counter(self.task_states[job.id].values())
@@ -69,6 +82,7 @@ class Engine:
     def __init__(self):
         self.slots = {}  # the attempts in each, of which the first may have begun
         self.begun, self.stopping = set(), set()
+        self.arrived, self.passed = set(), set()  # Every gang has one barrier.
         self.unacknowledged = defaultdict(list)
         self.outbox = deque()
 
@@ -76,7 +90,9 @@ class Engine:
         for attempt_id in decision.acknowledged:
             self.unacknowledged.pop(attempt_id, None)
         for order in decision.orders:
-            if order.attempt_id in self.begun and isinstance(order, Stop):
+            if isinstance(order, Pass):
+                self.passed.add(order.attempt_id)
+            elif order.attempt_id in self.begun and isinstance(order, Stop):
                 self.stopping.add(order.attempt_id)
             elif order.attempt_id not in self.begun and isinstance(order, Stop | Recall):
                 self.give_back(order.attempt_id)
@@ -119,7 +135,7 @@ class Simulation:
         self.random = random.Random(seed)
         self.now = 1000.0
         self.store, self.engine = Store(), Engine()
-        self.state = State(NODES, self.store.live_records())
+        self.state = State(CLUSTER, self.store.live_records())
         self.seen = Counter()  # what has happened, so that a test can tell that the run was not trivial
 
     def run(self, steps):
@@ -129,6 +145,7 @@ class Simulation:
             self.retry: 0.5,
             self.meddle: 4,
             self.set_total: 0.3,
+            self.drain_node: 0.6,
             self.work: 40,
             self.deliver: 25,
             self.commit: 20,
@@ -155,7 +172,13 @@ class Simulation:
 
     def retry(self):
         job = self.any_job()
-        if job and job.id not in self.state.live and self.store.jobs[job.id] == job and job.succeeded < job.total:
+        if (
+            job
+            and not job.policy.is_gang
+            and job.id not in self.state.live
+            and self.store.jobs[job.id] == job
+            and job.succeeded < job.total
+        ):
             old = self.store.submissions[job.id].subset or job.policy.indexes
             done = sorted(i for i, state in self.store.task_states[job.id].items() if state is TaskState.SUCCEEDED)
             policy = Policy(job.policy.shape, first_index=job.policy.first_index, task_count=job.policy.task_count)
@@ -182,6 +205,13 @@ class Simulation:
     def set_total(self):
         control.on_set_total(self.state, "licence", self.random.randint(0, LICENCES))
 
+    def drain_node(self):
+        node = self.random.choice(list(NODES))
+        if self.random.random() < 0.7:
+            nodes.on_undrain(self.state, node)
+        else:
+            nodes.on_drain(self.state, node, self.random.choice([None, self.now, self.now + 1]))
+
     def work(self):
         if not self.engine.slots:
             return
@@ -190,15 +220,27 @@ class Simulation:
         self.now += 0.0002
         if attempt_id not in engine.begun:
             self.begin(attempt_id)
+        elif self.store.jobs[attempt_id.job_id].policy.is_gang and self.waits_at_barrier(attempt_id):
+            return
         elif len(waiting) > 1 and self.random.random() < 0.02:
             for leased in waiting[1:]:
                 engine.give_back(leased)
         else:
             code = self.random.choices([0, 1, 2], [20, 2, 1])[0]
             failure = Failure(FailureKind.EXIT_CODE, "failed") if code else None
-            is_stopped = attempt_id in engine.stopping and self.random.random() < 0.8
+            is_waiting = attempt_id in engine.arrived and attempt_id not in engine.passed
+            is_stopped = attempt_id in engine.stopping and (is_waiting or self.random.random() < 0.8)
             engine.remove(attempt_id)
             engine.tell(Ended(attempt_id, self.now, code, None, None if is_stopped else failure, is_stopped))
+
+    def waits_at_barrier(self, attempt_id):
+        engine, count = self.engine, self.store.jobs[attempt_id.job_id].total
+        if attempt_id in engine.passed:
+            assert engine.arrived >= {attempt_id._replace(task_index=n) for n in range(count)}, "a barrier was no bar"
+        elif attempt_id not in engine.arrived:
+            engine.arrived.add(attempt_id)
+            engine.tell(AtBarrier(attempt_id, 0))
+        return attempt_id not in engine.passed | engine.stopping
 
     def begin(self, attempt_id):
         running = {other[:2] for other in self.engine.attempt_ids() if other in self.engine.begun}
@@ -237,19 +279,21 @@ class Simulation:
         """Before a commit, or between one and its effects."""
         if self.random.random() < 0.5:
             self.commit(then_act=False)
-        self.state = State(NODES, self.store.live_records())
+        self.state = State(CLUSTER, self.store.live_records())
         self.engine.reconcile(self.state.attempts_on_nodes())
 
     def drain(self):
         """With nobody holding anything back, every job ends."""
         control.on_set_total(self.state, "licence", LICENCES)
+        for node in NODES:
+            nodes.on_undrain(self.state, node)
         for live in list(self.state.live.values()):
             with suppress(Refusal):
                 control.on_release(self.state, live.job, self.now)
         self.commit()
         while self.state.live:
             if not self.engine.slots and not self.engine.outbox:
-                alarm = timers.next_alarm(self.state)
+                alarm = timers.next_alarm(self.state, self.now)
                 assert alarm is not None, "a job never ends"
                 self.now = max(self.now, alarm)
             self.work()
@@ -282,6 +326,11 @@ class Simulation:
             before = {slot for owner, slot in self.engine.slots if owner == job_id}
             after = before | {attempt.slot for attempt in attempts}
             assert len(after) <= max(policy.most_slots, len(before)), "more run than max_parallel allows"
+            assert not policy.is_gang or (len(after), before) == (policy.task_count, set()), "a gang starts in part"
+            assert max(Counter(slot.node for slot in after).values()) <= (policy.max_per_node or len(after))
+            for node in {attempt.slot.node for attempt in attempts}:
+                assert node not in self.store.drains, "a draining node gets work"
+                assert policy.shape.accepts({"size": node})
 
     def check_history(self):
         tries = defaultdict(list)
@@ -291,7 +340,13 @@ class Simulation:
             tries[attempt_id[:2]].append(attempt)
         for (job_id, _), attempts in tries.items():
             rules = self.store.jobs[job_id].policy.retries
-            retried = Counter(attempt.failure.kind is FailureKind.LOST for attempt in attempts[:-1])
+            kinds = [attempt.failure.kind for attempt in attempts[:-1] if attempt.failure]
+            self.seen.update(kinds)
+            spent = (kind for kind in kinds if kind not in (FailureKind.DRAINED, FailureKind.GANG))
+            retried = Counter(kind is FailureKind.LOST for kind in spent)
+            if self.store.jobs[job_id].policy.is_gang:  # Its retries are spent by the cause, whichever task had it.
+                assert len(attempts) == len(tries[job_id, 0]), "a gang is retried in part"
+                continue
             assert retried <= Counter({True: rules.after_loss, False: rules.after_failure}), "too many retries"
         for job in self.store.jobs.values():
             assert not job.unfinished
@@ -316,7 +371,12 @@ class Simulation:
             memory=pick([0, 0, 0, 4, 16]),
             gpu_milli=pick([0, 0, 0, 0, 300, 700, 1000, 3000]),
             named=pick([(), (), (), (("licence", 1),), (("licence", 2),)]),
+            require=pick([()] * 8 + [(Requirement("size", ("small",), pick([False, True])),)]),
         )
+        laid_out = {"placement": pick([None, None, *Placement]), "max_per_node": pick([None] * 4 + [1, 2])}
+        retries = Retries(pick([0, 2]), pick([0, 1]), delay=pick([0, 1]), never_on=pick([(), (2,)]))
+        if self.random.random() < 0.2:
+            return Policy(shape, task_count=pick([1, 2, 4]), retries=retries, is_gang=True, **laid_out)
         others = [self.any_job() for _ in range(pick([0, 0, 0, 1, 2]))]
         return Policy(
             shape=shape,
@@ -326,10 +386,11 @@ class Simulation:
             max_parallel=pick([None, None, 2]),
             in_order=pick([False] * 9 + [True]),
             max_failures=pick([None, None, None, 2]),
-            retries=Retries(pick([0, 2]), pick([0, 1]), delay=pick([0, 1]), never_on=pick([(), (2,)])),
+            retries=retries,
             job_timeout=pick([None, None, None, 10]),
             held=pick([False] * 9 + [True]),
             start_after=pick([None] * 9 + [self.now + 2]),
             after=tuple(Dependency(other.id, pick(list(Condition))) for other in others if other),
             has_setup=pick([False, True]),
+            **laid_out,
         )

@@ -19,6 +19,8 @@ ESCAPES = {
     "setsid with no variable of ours": "(env -i setsid bash {script} >/dev/null 2>&1 &)",
 }
 
+pytestmark = pytest.mark.on_both_engines
+
 
 @pytest.fixture(params=ESCAPES.values(), ids=ESCAPES)
 def escape(request, gate, tmp_path):

@@ -6,6 +6,8 @@ from batchctl.runner.linux import give_up_oom_protection
 from harness.conditions import stays_asleep, until
 from harness.server import cause_of
 
+pytestmark = pytest.mark.on_both_engines
+
 
 def test_a_task_has_no_stdin_no_descriptor_of_ours_and_default_signals(server):
     assert server.output_of(command=["readlink", "/proc/self/fd/0"]) == "/dev/null\n"

@@ -13,6 +13,8 @@ MIB = 2**20
 HOG = """python3 -c 'import time; x = b"x" * ({mib} << 20); time.sleep(600)'"""
 MOMENT = {"nanos": 300_000_000}
 
+pytestmark = pytest.mark.on_both_engines
+
 
 def run(server, *steps, **spec):
     job = server.wait(server.submit(steps=steps, **spec))

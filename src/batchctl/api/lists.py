@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from batchctl import units
+from batchctl.api.policies import stated_count
 from batchctl.api.specs import env_from, spec_from
-from batchctl.app.intake import Lists
+from batchctl.app.baggage import Lists
 from batchctl.core import checks, limits
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.limits import SpecLimits
@@ -25,7 +26,7 @@ class SpecWithLists:
         self._spec = spec_from(message, defaults, allowed)
         self._most_tasks = allowed.tasks
         self._needs_lists = message.lists_omitted
-        self._stated_count = message.task_count if message.HasField("task_count") else None
+        self._stated_count = stated_count(message)
         self._inputs, self._task_env = ListBuilder(), ListBuilder()
         self.extend(message.inputs, message.task_env)
 

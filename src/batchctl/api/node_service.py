@@ -1,8 +1,11 @@
 """`batchctl.v1.NodeService`."""
 
-from batchctl.api.access import Call, for_readers
+from batchctl.api.access import Call, for_admins, for_readers
 from batchctl.api.policies import shape_to
+from batchctl.api.records import NODE_STATES
+from batchctl.api.times import seconds_from, time_to
 from batchctl.app.app import App
+from batchctl.core.nodes import NodeView
 from batchctl.v1 import node_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["NodeService"]
@@ -10,13 +13,29 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["NodeService"]
 
 class NodeService:
     def __init__(self, app: App) -> None:
-        self._app = app
+        self._nodes = app.nodes
 
     @for_readers
     async def ListNodes(self, request: pb.ListNodesRequest, call: Call) -> pb.ListNodesResponse:
-        return pb.ListNodesResponse(
-            nodes=[
-                pb.Node(name=name, total=shape_to(capacity.shape), used=shape_to(used), gpu_ids=capacity.gpus)
-                for name, capacity, used in self._app.queries.nodes()
-            ]
-        )
+        return pb.ListNodesResponse(nodes=map(_node_to, self._nodes.all()), trouble=self._nodes.trouble or "")
+
+    @for_admins
+    async def DrainNode(self, request: pb.DrainNodeRequest, call: Call) -> pb.DrainNodeResponse:
+        within = seconds_from("deadline", request.deadline) if request.HasField("deadline") else None
+        return pb.DrainNodeResponse(node=_node_to(await self._nodes.drain(request.name, within)))
+
+    @for_admins
+    async def UndrainNode(self, request: pb.UndrainNodeRequest, call: Call) -> pb.UndrainNodeResponse:
+        return pb.UndrainNodeResponse(node=_node_to(await self._nodes.undrain(request.name)))
+
+
+def _node_to(view: NodeView) -> pb.Node:
+    return pb.Node(
+        name=view.name,
+        total=shape_to(view.node.capacity.shape),
+        used=shape_to(view.used),
+        gpu_ids=view.node.capacity.gpus,
+        state=NODE_STATES[view.state],
+        labels=view.node.labels,
+        drain_deadline=time_to(view.drain.deadline if view.drain else None),
+    )

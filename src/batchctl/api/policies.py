@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from batchctl import units
 from batchctl.api.times import duration_to, limit_from, seconds_from, time_from, time_to
-from batchctl.core import checks, limits
+from batchctl.core import checks, labels, limits
 from batchctl.core.errors import Invalid
-from batchctl.core.spec import MILLI, Condition, Dependency, Policy, Retries, Shape
+from batchctl.core.spec import MILLI, Condition, Dependency, Placement, Policy, Retries, Shape
 from batchctl.v1 import spec_pb2
 
 _MOST_CPUS_OR_GPUS = 1_000_000
@@ -16,16 +16,25 @@ _CONDITIONS = {
     Condition.FAILED: spec_pb2.CONDITION_FAILED,
     Condition.FINISHED: spec_pb2.CONDITION_FINISHED,
 }
+_PLACEMENTS = {
+    spec_pb2.PLACEMENT_UNSPECIFIED: None,
+    spec_pb2.PLACEMENT_PACK: Placement.PACK,
+    spec_pb2.PLACEMENT_SPREAD: Placement.SPREAD,
+}
 
 
-def policy_from(message: spec_pb2.JobSpec, shape: Shape) -> Policy:
-    """`shape` gives what the message's resources leave unsaid."""
+def policy_from(message: spec_pb2.JobSpec, defaults: Policy) -> Policy:
+    """`defaults` gives what the message leaves unsaid of the shape, and of a gang."""
+    checks.check_count("require", message.require, limits.REQUIREMENTS)
+    if message.placement not in _PLACEMENTS:
+        raise Invalid("placement", f"{message.placement} is not a placement.")
+    count = stated_count(message)
     checks.check_count("after", message.after, limits.DEPENDENCIES)
     return Policy(
-        shape=shape_from(message.resources, shape),
+        shape=replace(shape_from(message.resources, defaults.shape), require=labels.requirements_from(message.require)),
         priority=message.priority if message.HasField("priority") else Policy().priority,
         first_index=message.first_task_index,
-        task_count=message.task_count if message.HasField("task_count") else 1,
+        task_count=defaults.task_count if count is None else count,
         max_parallel=message.max_parallel or None,
         in_order=message.in_order,
         max_failures=message.max_failures or None,
@@ -34,7 +43,19 @@ def policy_from(message: spec_pb2.JobSpec, shape: Shape) -> Policy:
         held=message.hold,
         start_after=time_from("start_after", message.start_after) if message.HasField("start_after") else None,
         after=tuple(map(_dependency_from, message.after)),
+        is_gang=bool(message.gang) or defaults.is_gang or any(step.HasField("barrier") for step in message.steps),
+        placement=_PLACEMENTS[message.placement],
+        max_per_node=message.max_per_node or None,
     )
+
+
+def stated_count(message: spec_pb2.JobSpec) -> int | None:
+    """How many tasks the message says that there are, apart from its lists."""
+    count = message.task_count if message.HasField("task_count") else None
+    checks.check_not_negative("gang", message.gang)
+    if message.gang and count not in (None, message.gang):
+        raise Invalid("gang", f"is {message.gang:,} tasks, but the job has {count:,}. Give only one of the counts.")
+    return message.gang or count
 
 
 def policy_to(policy: Policy) -> spec_pb2.JobSpec:
@@ -58,6 +79,10 @@ def policy_to(policy: Policy) -> spec_pb2.JobSpec:
         hold=policy.held,
         start_after=time_to(policy.start_after),
         after=[spec_pb2.Dependency(job_id=job.job_id, condition=_CONDITIONS[job.condition]) for job in policy.after],
+        gang=policy.task_count if policy.is_gang else 0,
+        require=map(str, policy.shape.require),
+        placement=next(value for value, placement in _PLACEMENTS.items() if placement is policy.placement),
+        max_per_node=policy.max_per_node or 0,
     )
 
 

@@ -8,12 +8,13 @@ from batchctl.api.times import duration_to, time_to
 from batchctl.app.tasks import Task
 from batchctl.core.events import Event, JobEvent, JobEventType, TaskEventType
 from batchctl.core.explain import WaitKind, WaitReason
+from batchctl.core.nodes import NodeState
 from batchctl.core.records import Attempt, Failure, FailureKind
 from batchctl.core.states import JobState, TaskState
 from batchctl.ostext import to_wire
 from batchctl.store.tokens import Role
 from batchctl.store.views import FailureGroup, JobView
-from batchctl.v1 import event_pb2, job_pb2, token_service_pb2
+from batchctl.v1 import event_pb2, job_pb2, node_service_pb2, token_service_pb2
 
 
 def _wire_values(ours: type[Enum], theirs: Any, prefix: str) -> dict[Any, Any]:
@@ -22,6 +23,7 @@ def _wire_values(ours: type[Enum], theirs: Any, prefix: str) -> dict[Any, Any]:
 
 JOB_STATES = _wire_values(JobState, job_pb2.JobState, "JOB_STATE")
 TASK_STATES = _wire_values(TaskState, job_pb2.TaskState, "TASK_STATE")
+NODE_STATES = _wire_values(NodeState, node_service_pb2.NodeState, "NODE_STATE")
 ROLES = _wire_values(Role, token_service_pb2.Role, "ROLE")
 _FAILURE_KINDS = _wire_values(FailureKind, job_pb2.FailureKind, "FAILURE_KIND")
 _WAIT_KINDS = _wire_values(WaitKind, job_pb2.WaitKind, "WAIT_KIND")

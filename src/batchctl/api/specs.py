@@ -31,7 +31,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         timeout=limit_from("timeout", message.timeout),
         input_root=from_wire(message.input_root),
         output_dir=from_wire(message.output_dir),
-        policy=replace(policy_from(message, defaults.policy.shape), has_setup=steps[0].setup),
+        policy=replace(policy_from(message, defaults.policy), has_setup=steps[0].setup),
     )
 
 
@@ -39,8 +39,6 @@ def beyond_this_server(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
     """A refusal for each thing that a spec can ask for and this server cannot do."""
     containers = "this server cannot run containers. Install the program on its machine, and run it as a command."
     secrets = "this server holds no named secrets. Leave that out, and give the value as a secret of the job."
-    if message.gang:
-        yield Invalid("gang", "this server cannot run tasks as a gang. Run the work as one task, or as separate ones.")
     if message.image:
         yield Invalid("image", containers)
     if message.secret_refs:
@@ -48,9 +46,6 @@ def beyond_this_server(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
     for index, step in enumerate(message.steps):
         if step.HasField("container"):
             yield Invalid(f"steps[{index}].container", containers)
-        if step.HasField("barrier"):
-            problem = "this server cannot hold tasks at a barrier. Split the job there, and run one after the other."
-            yield Invalid(f"steps[{index}].barrier", problem)
         if step.secret_refs:
             yield Invalid(f"steps[{index}].secret_refs", secrets)
     for index, volume in enumerate(message.volumes):
@@ -110,6 +105,8 @@ def _steps_from(message: spec_pb2.JobSpec) -> tuple[Step, ...]:
 
 
 def _step_from(prefix: str, message: spec_pb2.Step) -> Step:
+    if message.HasField("barrier"):
+        return _barrier_from(prefix, message)
     _check_exactly_one(prefix[:-1], command=message.command, run=message.run, script_path=message.script_path)
     step = Step(
         command=tuple(map(from_wire, message.command)),
@@ -127,6 +124,16 @@ def _step_from(prefix: str, message: spec_pb2.Step) -> Step:
     return step
 
 
+def _barrier_from(prefix: str, message: spec_pb2.Step) -> Step:
+    for field, _ in message.ListFields():
+        if field.name not in ("barrier", "setup", "timeout"):
+            raise Invalid(f"{prefix}{field.name}", "means nothing for a barrier, which runs nothing. Leave it out.")
+    checks.check_label(f"{prefix}barrier.name", message.barrier.name)
+    return Step(
+        barrier=message.barrier.name, setup=message.setup, timeout=limit_from(f"{prefix}timeout", message.timeout)
+    )
+
+
 def _step_to(step: Step) -> spec_pb2.Step:
     return spec_pb2.Step(
         command=map(to_wire, step.command),
@@ -139,6 +146,7 @@ def _step_to(step: Step) -> spec_pb2.Step:
         always_run=step.always_run,
         timeout=duration_to(step.timeout),
         env=env_to(step.env),
+        barrier=None if step.barrier is None else spec_pb2.Barrier(name=step.barrier),
     )
 
 

@@ -6,14 +6,16 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from batchctl.app import logbook
+from batchctl.app import engines, logbook
 from batchctl.app.account import Account
 from batchctl.app.backups import Backups
+from batchctl.app.baggage import Baggage
 from batchctl.app.commands import Commands
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
 from batchctl.app.intake import Intake
 from batchctl.app.launches import Launches
+from batchctl.app.nodes import Nodes
 from batchctl.app.queries import Queries
 from batchctl.app.retention import Retention
 from batchctl.app.settings import Settings
@@ -22,9 +24,7 @@ from batchctl.app.task_logs import TaskLogs
 from batchctl.app.tasks import Tasks
 from batchctl.app.tokens import Tokens
 from batchctl.app.watchers import Watchers
-from batchctl.engines.local.engine import LocalEngine
 from batchctl.home import Home
-from batchctl.runner.protocol import LogLimits
 from batchctl.store import schema
 from batchctl.store.store import Store, StoreError
 
@@ -37,6 +37,7 @@ class App:
     intake: Intake
     commands: Commands
     queries: Queries
+    nodes: Nodes
     tasks: Tasks
     logs: TaskLogs
     tokens: Tokens
@@ -64,22 +65,22 @@ class App:
 async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> AsyncIterator[App]:
     """Takes over where the home's last server left off. Without `dispatch`, it starts no task."""
     account, watchers = Account.current(), Watchers()
-    log_limits = LogLimits(cap=settings.max_log_size, disk_floor=settings.min_free_disk)
-    engine = LocalEngine(home.runners, home.server_log, settings.capacity, log_limits)
     with closing(Store(home.database)) as store:
-        committed = Committed(store.reader)
-        launches = Launches(home, account, settings.task_path, engine.nodes, committed)
+        committed, engine = Committed(store.reader), engines.engine_for(home, settings, store.reader)
+        launches = Launches(home, account, settings.task_path, engine, committed)
         try:
             commits = CommitLoop(store, engine, committed, watchers, launches)
             tokens = Tokens(commits, store.tokens)
         except StoreError as error:
             raise schema.damaged(home.database, error.orig) from error
+        engines.check_handover(home, settings, len(commits.state.attempts_on_nodes()))
         commits.is_dispatching = dispatch
         sweeper = Sweeper(commits, store, home.logs)
         app = App(
-            intake=Intake(home, settings, commits, committed, store.reader),
+            intake=Intake(home, settings, Baggage(home, settings, account), commits, committed, store.reader),
             commands=Commands(commits, committed, sweeper),
             queries=Queries(commits, committed, store, watchers),
+            nodes=Nodes(commits),
             tasks=Tasks(committed, store.reader),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),
             tokens=tokens,

@@ -15,9 +15,11 @@ from typing import ParamSpec, TypeVar
 
 from batchctl.app.committed import Committed
 from batchctl.app.launches import Launches
-from batchctl.app.watchers import ANY_JOB, WRITABILITY, Watchers
-from batchctl.core import timers, turn
+from batchctl.app.watchers import ANY_JOB, NODES, WRITABILITY, Watchers
+from batchctl.core import nodes, timers, turn
+from batchctl.core.cluster import Cluster, Demand
 from batchctl.core.decision import Decision
+from batchctl.core.demand import demand
 from batchctl.core.errors import Refusal, Unavailable
 from batchctl.core.progress import on_report
 from batchctl.core.records import AttemptId, Job
@@ -126,6 +128,14 @@ class CommitLoop:
     def on_log_grew(self, attempt_id: AttemptId) -> None:
         self._watchers.wake([attempt_id[:2]])
 
+    def on_cluster(self, cluster: Cluster) -> None:
+        nodes.on_cluster(self.state, cluster)
+        self._watchers.wake([NODES])
+        self._is_due.set()
+
+    def demand(self) -> list[Demand]:
+        return demand(self.state) if self.is_dispatching and not self._fault else []
+
     async def _run(self) -> None:
         while not self._is_closing or self._callers:
             await self._is_due.wait()
@@ -161,7 +171,7 @@ class CommitLoop:
         decision = turn.conclude(self.state, now, may_start=self.is_dispatching)
         if self._alarm:
             self._alarm.cancel()
-        if (alarm := timers.next_alarm(self.state)) is not None:
+        if (alarm := timers.next_alarm(self.state, now)) is not None:
             self._alarm = self._loop.call_later(min(alarm - now, _LONGEST_SLEEP), self._is_due.set)
         return decision
 
@@ -172,11 +182,11 @@ class CommitLoop:
         for order in decision.orders:
             self._engine.obey(order)
         for job_id, attempts in decision.starts.items():
-            self._engine.start(*self._launches.of(job_id, attempts))
+            self._engine.start(*self._launches.of(job_id, attempts, is_pinned=job_id in decision.pinned))
 
     def _load(self) -> State:
         self._under_way = Decision()
-        return State(self._engine.nodes, self._store.reader.live_records())
+        return State(self._engine.cluster, self._store.reader.live_records())
 
     def _resume(self) -> None:
         self._engine.reconcile(self.state.attempts_on_nodes())

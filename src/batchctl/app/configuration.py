@@ -58,6 +58,8 @@ class Invocation(msgspec.Struct, frozen=True):
         in_file = _read_file(Path(self.file or home.configuration)) if self.file or home.configuration.exists() else {}
         texts = {name: _checked(str(home.last_settings), name, text) for name, text in (self.found | self.told).items()}
         texts |= {name: text for name, text in in_file.items() if name not in self.told}
+        if _SETTINGS["ray_address"](texts.get("ray_address", "off")):  # Then this machine offers nothing.
+            texts = {name: text for name, text in texts.items() if name in ("task_path", *self.told, *in_file)}
         settings = Settings(**{name: _SETTINGS[name](text) for name, text in texts.items()})
         settings.check()
         return settings

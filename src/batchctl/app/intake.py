@@ -2,12 +2,13 @@
 
 import asyncio
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
 from batchctl import units
+from batchctl.app.baggage import Baggage, Lists
 from batchctl.app.callers import Caller
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
@@ -20,16 +21,20 @@ from batchctl.core.states import JobState, TaskState
 from batchctl.home import Home
 from batchctl.store.reader import Reader
 
-# The chunks of the lists that a spec names, by hash.
-Lists = Mapping[str, list[bytes]]
-
 
 class Intake:
     def __init__(
-        self, home: Home, settings: Settings, commits: CommitLoop, committed: Committed, reader: Reader
+        self,
+        home: Home,
+        settings: Settings,
+        baggage: Baggage,
+        commits: CommitLoop,
+        committed: Committed,
+        reader: Reader,
     ) -> None:
         self._home = home
         self._settings = settings
+        self._baggage = baggage
         self._commits = commits
         self._committed = committed
         self._reader = reader
@@ -37,6 +42,8 @@ class Intake:
 
     async def submit(self, submission: Submission, lists: Lists) -> int:
         checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
+        spec, lists = await self._baggage.pack(submission.spec, lists)
+        submission = replace(submission, spec=spec)
         if submission.request_id is None:
             return await self._submit(submission, lists)
         # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
@@ -53,10 +60,12 @@ class Intake:
         if not old.spec.steps:
             raise WrongState(f"job_id: job {job_id} was never queued, so it has nothing to run. Add a new job.")
         succeeded = self._reader.task_indexes(job_id, 0, [TaskState.SUCCEEDED])
-        subset = await asyncio.to_thread(old.indexes.without, succeeded)
+        subset = await asyncio.to_thread(old.indexes.without, () if job.policy.is_gang else succeeded)
         # A dependency that has broken may be the very reason for the retry.
         pending = tuple(other for other in job.policy.after if other.job_id in self._commits.state.live)
-        spec = amend(replace(old.spec, policy=replace(job.policy, held=False, start_after=None, after=pending)))
+        spec = amend(
+            replace(old.spec, snapshot=None, policy=replace(job.policy, held=False, start_after=None, after=pending))
+        )
         new = replace(old, spec=spec, request_id=request_id, remarks=None, retry_of=job_id, subset=subset)
         return await self.submit(new, lists={})
 
@@ -75,7 +84,7 @@ class Intake:
         stored = self._committed.submission(job_id).spec
         if not stored.steps:
             raise WrongState(f"job_id: job {job_id} ended as {state.name} before it was queued. Add a new job.")
-        if stored != spec:
+        if replace(stored, snapshot=None) != spec:
             raise WrongState(
                 f"job_id: job {job_id} was already queued with a different codegen, script_path or spec. "
                 "Add a new job for this one."
@@ -83,9 +92,10 @@ class Intake:
 
     async def queue(self, job_id: int, spec: JobSpec, lists: Lists) -> None:
         """For a spec that has passed `check_queueable`. Safe to repeat."""
+        packed, lists = await self._baggage.pack(spec, lists)
 
         def change(state: State, now: float) -> bool:
-            if was_waiting := admission.on_queue(state, job_id, spec, self._commits.find, now):
+            if was_waiting := admission.on_queue(state, job_id, packed, self._commits.find, now):
                 state.decision.lists.update(lists)
             return was_waiting
 
@@ -130,4 +140,4 @@ def _gist_of(submission: Submission) -> object:
     """What a repeated request must have in common with the first. The rest can depend on when it was made."""
     policy = submission.spec.policy
     policy = replace(policy, start_after=None, after=() if submission.retry_of else policy.after)
-    return replace(submission.spec, policy=policy), submission.user, submission.retry_of
+    return replace(submission.spec, policy=policy, snapshot=None), submission.user, submission.retry_of

@@ -3,34 +3,30 @@
 import json
 import os
 import time
-from collections.abc import Mapping
 
 from batchctl.app.account import Account
 from batchctl.app.committed import Committed
 from batchctl.core.errors import echo
 from batchctl.core.records import Attempt
-from batchctl.core.room import Capacity
 from batchctl.core.spec import MILLI, Inheritance, JobSpec
-from batchctl.engines.engine import Assignment, Launch
+from batchctl.engines import gangs
+from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Engine, Launch
 from batchctl.home import Home
 from batchctl.logs.layout import log_path
 from batchctl.runner.protocol import MARKER
 
-_GPUS = "CUDA_VISIBLE_DEVICES"
 _OURS = {"BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT", MARKER}
 # Holds what we set OMP_NUM_THREADS to, so that a job which this task submits can tell ours from its user's.
 _OUR_THREADS = "BATCHCTL_THREADS"
 # These describe the submitter, not the new job. Other BATCH_* names, such as BATCH_SIZE, are the user's.
-_NOT_INHERITED = {*_OURS, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", _GPUS, _OUR_THREADS}
+_NOT_INHERITED = {*_OURS, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", GPUS_VARIABLE, _OUR_THREADS}
 
 
 class Launches:
-    def __init__(
-        self, home: Home, account: Account, path: str, nodes: Mapping[str, Capacity], committed: Committed
-    ) -> None:
+    def __init__(self, home: Home, account: Account, path: str, engine: Engine, committed: Committed) -> None:
         self._logs = home.logs
         self._account = account
-        self._nodes = nodes
+        self._engine = engine
         self._committed = committed
         self._bare = Inheritance(
             env={
@@ -43,10 +39,10 @@ class Launches:
             }
         )
 
-    def of(self, job_id: int, attempts: list[Attempt]) -> tuple[Launch, list[Assignment]]:
+    def of(self, job_id: int, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
         submission = self._committed.submission(job_id)
         spec = submission.spec
-        launch = self._launch(spec, submission.inheritance or self._bare)
+        launch = self._launch(spec, submission.inheritance or self._bare, is_pinned)
         return launch, [self._assignment(spec, attempt) for attempt in attempts]
 
     def make_way(self, job_id: int) -> None:
@@ -56,15 +52,15 @@ class Launches:
 
     def warnings(self, spec: JobSpec) -> list[str]:
         """Of the variables that will not be what was probably meant."""
-        has_gpus = any(node.gpus for node in self._nodes.values())
-        applies = {_GPUS: has_gpus, "BATCH_INPUT": spec.inputs, "BATCH_OUTPUT": spec.output_dir}
-        ours = _OURS | {name for name in applies if applies[name]}
+        has_gpus = any(node.capacity.gpus for node in self._engine.cluster.nodes.values())
+        applies = {GPUS_VARIABLE: has_gpus, "BATCH_INPUT": spec.inputs, "BATCH_OUTPUT": spec.output_dir}
+        ours = _OURS | {name for name in applies if applies[name]} | set(gangs.VARIABLES if spec.policy.is_gang else ())
         theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
         in_vain = [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
         empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
         return in_vain + [f"secrets: {echo(name)} is empty" for name in empty[:1]]
 
-    def _launch(self, spec: JobSpec, inheritance: Inheritance) -> Launch:
+    def _launch(self, spec: JobSpec, inheritance: Inheritance, is_pinned: bool) -> Launch:
         workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape
         env = {"PYTHONUNBUFFERED": "1", **_inherited(inheritance.env), "PWD": workdir, **spec.env, **spec.secrets}
         if "OMP_NUM_THREADS" not in env:
@@ -81,6 +77,10 @@ class Launches:
             grace=spec.grace,
             timeout=spec.timeout,
             memory=shape.memory,
+            shape=shape,
+            is_gang=spec.policy.is_gang,
+            is_pinned=is_pinned,
+            snapshot=spec.snapshot,
         )
 
     def _assignment(self, spec: JobSpec, attempt: Attempt) -> Assignment:
@@ -93,8 +93,8 @@ class Launches:
             "BATCH_TASK_COUNT": str(spec.policy.task_count),
             "BATCH_TASK_RETRY_ATTEMPT": str(number),
         }
-        if self._nodes[attempt.slot.node].gpus:
-            ours[_GPUS] = ",".join(attempt.slot.gpus)
+        if (node := self._engine.cluster.nodes.get(attempt.slot.node)) and node.capacity.gpus:
+            ours[GPUS_VARIABLE] = ",".join(attempt.slot.gpus)
         if spec.inputs:
             ours["BATCH_INPUT"] = self._committed.list_entry(spec.inputs, position)
             if spec.input_root:
@@ -105,6 +105,8 @@ class Launches:
 
 def _inherited(env: dict[str, str]) -> dict[str, str]:
     kept = {key: value for key, value in env.items() if key not in _NOT_INHERITED}
+    if MARKER in env and "BATCH_HOSTS_FILE" in env:  # A task of a gang is the submitter.
+        kept = {key: value for key, value in kept.items() if key not in gangs.VARIABLES}
     if env.get(_OUR_THREADS) == env.get("OMP_NUM_THREADS"):
         kept.pop("OMP_NUM_THREADS", None)
     return kept

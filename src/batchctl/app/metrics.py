@@ -81,7 +81,7 @@ class Metrics(Collector):
             _gauge("tasks", "Unfinished tasks. Those that wait are the depth of the queue.", "state", tasks),
             GaugeMetricFamily("batchctl_store_writable", "Whether commits work.", self._commits.is_writable),
         ]
-        offered, used = [node.shape for node in ledger.nodes.values()], list(map(ledger.used_on, ledger.nodes))
+        offered, used = [node.capacity.shape for node in ledger.nodes.values()], list(map(ledger.used_on, ledger.nodes))
         for name, shapes in (("offered", offered), ("used", used)):
             amounts = {
                 "cpus": sum(shape.cpu_milli for shape in shapes) / MILLI,

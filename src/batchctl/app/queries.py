@@ -13,8 +13,7 @@ from batchctl.core.errors import Pruned, Unavailable, unknown_job
 from batchctl.core.events import Event
 from batchctl.core.explain import WaitReason, wait_reason
 from batchctl.core.records import Job
-from batchctl.core.room import Capacity
-from batchctl.core.spec import JobSpec, Shape
+from batchctl.core.spec import JobSpec
 from batchctl.store.store import Store
 from batchctl.store.views import JobFilter, JobView
 
@@ -58,11 +57,6 @@ class Queries:
 
     def wait_reason(self, job_id: int) -> WaitReason | None:
         return wait_reason(self._commits.state, job_id, time.time())
-
-    def nodes(self) -> list[tuple[str, Capacity, Shape]]:
-        """Each with what is in use on it."""
-        ledger = self._commits.state.ledger
-        return [(name, capacity, ledger.used_on(name)) for name, capacity in sorted(ledger.nodes.items())]
 
     def resources(self) -> list[tuple[str, int, int]]:
         """The named ones, each with its total and how much is in use."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from batchctl.app import tenancy
 from batchctl.core import control
+from batchctl.core.cluster import Cluster
 from batchctl.core.errors import CannotServe
 from batchctl.core.records import AttemptId, Job
 from batchctl.core.state import State
@@ -72,7 +73,7 @@ def _last_numbers(home: Home) -> tuple[int, int]:
 
 
 def _hold_unfinished(store: Store) -> list[int]:
-    state = State({}, store.reader.live_records())
+    state = State(Cluster(), store.reader.live_records())
     jobs = [live.job for live in state.live.values()]
     unheld = [job for job in jobs if job.state is not JobState.CREATED and not job.is_stopping and not job.policy.held]
     for job in unheld:

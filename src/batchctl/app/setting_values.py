@@ -1,11 +1,13 @@
 """Reads the value of one setting from its text. Each raises ValueError, with words that read on from that text."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
 from batchctl import units
+from batchctl.core.labels import KEY, VALUE
 from batchctl.engines.local.machine import is_gpu_id
 
 _Value = TypeVar("_Value")
@@ -44,6 +46,27 @@ def file(text: str) -> str:
     if not text or "\0" in text:
         raise ValueError("is not the path of a file.")
     return os.path.abspath(os.path.expanduser(text))
+
+
+def directories(text: str) -> tuple[str, ...]:
+    paths = tuple(filter(None, (os.path.expanduser(entry.strip()) for entry in text.split(","))))
+    if "\0" in text or not all(map(os.path.isabs, paths)):
+        raise ValueError("is not a list of absolute paths, such as /home,/data.")
+    return tuple(map(os.path.normpath, paths))
+
+
+def labels(text: str) -> tuple[tuple[str, str], ...]:
+    matches = [re.fullmatch(rf"({KEY})=({VALUE})", entry.strip(), re.ASCII) for entry in text.split(",") if entry]
+    if not all(matches):
+        raise ValueError("is not a list of labels, such as zone=a,disk=ssd.")
+    return tuple((match[1], match[2]) for match in matches if match)
+
+
+def host_and_port(text: str) -> str:
+    match = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", text, re.ASCII)
+    if not match or not 0 < int(match[2]) <= 65535:
+        raise ValueError("is not the HOST:PORT of Ray's head, as `ray start --head` prints it.")
+    return text
 
 
 def size_between(least: str, most: str) -> Callable[[str], int]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from batchctl.app import setting_values as read
 from batchctl.app.addresses import Address
+from batchctl.core.cluster import Capacity
 from batchctl.core.errors import CannotServe
 from batchctl.core.limits import Limit, SpecLimits
-from batchctl.core.room import Capacity
 from batchctl.core.spec import MILLI
 from batchctl.engines.local import machine
 from batchctl.units import parse_duration, parse_size
@@ -36,6 +36,17 @@ class Settings:
     log_format: str = _setting("text", read.one_of("text", "json"))
     log_level: str = _setting("info", read.one_of("info", "debug"))
 
+    engine: str = _setting("local", read.one_of("local", "ray"))
+    ray_address: str | None = _setting(None, read.or_off(read.host_and_port))  # None starts a Ray on this machine
+    # How long Ray may be out of reach before its attempts are lost. Too low runs tasks twice for a passing fault of
+    # the network; too high keeps jobs RUNNING whose cluster is gone.
+    ray_patience: float = _setting(120.0, read.not_zero(parse_duration))
+    # Directories that every node sees. A working directory in one is used in place, and any other travels.
+    shared_paths: tuple[str, ...] = _setting((), read.directories)
+    # Too high lets a submission from a large directory stall every commit while it is stored.
+    max_snapshot_size: int = _setting(64 * _MIB, read.size_between("1KiB", "512MiB"))
+
+    labels: tuple[tuple[str, str], ...] = _setting((), read.labels)
     # None offers all that the server finds and may use.
     cpus: float | None = _setting(None, read.cpus)
     memory: int | None = _setting(None, parse_size)
@@ -99,6 +110,11 @@ class Settings:
                 f"will not listen on {self.listen} without TLS: off loopback, anybody on the way could read a token "
                 "and run code with it. Give --tls-cert and --tls-key, or --allow-plaintext if you trust the network."
             )
+        if self.ray_address and self.engine != "ray":
+            raise CannotServe("ray_address means nothing to the local engine. Give --engine ray too.")
+        for name in ("cpus", "memory", "gpus", "gpu_ids", "labels") if self.ray_address else ():
+            if getattr(self, name) not in (None, ()):
+                raise CannotServe(f"{name}: the nodes of a Ray cluster say that themselves. Give it to `ray start`.")
         if self.gpus and self.gpus > len(self.capacity.gpus):
             found = len(self.capacity.gpus)
             raise CannotServe(f"gpus is {self.gpus}, but the server can see {found}. Lower it, or set gpu_ids.")

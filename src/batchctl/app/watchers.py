@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from batchctl.core.errors import Unavailable
 
 ANY_JOB = "any job"
+NODES = "nodes"
 WRITABILITY = "writability"
 
 
@@ -33,7 +34,7 @@ class Watch:
 
 
 class Watchers:
-    """A topic is a job's id, ANY_JOB, WRITABILITY, or the (job id, task index) of a task whose log grew."""
+    """A topic is a job's id, ANY_JOB, NODES, WRITABILITY, or the (job id, task index) of a task whose log grew."""
 
     def __init__(self) -> None:
         self._watches: dict[Hashable, set[Watch]] = defaultdict(set)

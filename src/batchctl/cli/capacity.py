@@ -1,8 +1,8 @@
-"""`nodes` and `resource`: what there is for tasks to hold."""
+"""`nodes`, `drain` and `resource`: what there is for tasks to hold."""
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from batchctl import units
 from batchctl.cli import parsing
@@ -10,8 +10,9 @@ from batchctl.cli.connecting import CommandClient
 from batchctl.cli.output import Json, print_json, print_table, say
 from batchctl.client import values
 from batchctl.v1 import admin_service_pb2 as pb
-from batchctl.v1.node_service_pb2 import ListNodesRequest, Node
+from batchctl.v1.node_service_pb2 import DrainNodeRequest, ListNodesRequest, Node, NodeState, UndrainNodeRequest
 
+NodeName = Annotated[str, Argument(metavar="NODE", help="As `batchctl nodes` calls it.")]
 ResourceName = Annotated[str, Argument(metavar="NAME", help="What --resource calls it.")]
 
 
@@ -22,7 +23,32 @@ def nodes(as_json: Json = False) -> None:
     if as_json:
         print_json(reply)
     else:
-        print_table([("NODE", "CPUS USED", "MEMORY USED", "GPUS USED", "GPU IDS"), *map(_row, reply.nodes)], fit=False)
+        heads = ("NODE", "STATE", "CPUS USED", "MEMORY USED", "GPUS USED", "GPU IDS", "LABELS")
+        print_table([heads, *map(_row, reply.nodes)], fit=False)
+    if reply.trouble:
+        say(f"warning: {reply.trouble}")
+
+
+def drain(
+    node: NodeName,
+    deadline: Annotated[
+        float | None,
+        Option("--deadline", parser=parsing.duration, metavar="D", help="Then requeue what runs. Default: let it end."),
+    ] = None,
+) -> None:
+    """Give a node no new work."""
+    within = None if deadline is None else values.duration(deadline)
+    with CommandClient() as client:
+        client.call(lambda stubs: stubs.nodes.DrainNode, DrainNodeRequest(name=values.text(node), deadline=within))
+    fate = "may finish" if deadline is None else f"has {units.duration(deadline)}, and is then requeued"
+    say(f"draining {node}: what runs there {fate}")
+
+
+def undrain(node: NodeName) -> None:
+    """Let a drained node take work again."""
+    with CommandClient() as client:
+        client.call(lambda stubs: stubs.nodes.UndrainNode, UndrainNodeRequest(name=values.text(node)))
+    say(f"{node} takes work again")
 
 
 def list_resources(as_json: Json = False) -> None:
@@ -59,8 +85,10 @@ def _row(node: Node) -> tuple[str, ...]:
     used, total = node.used, node.total
     return (
         node.name,
+        NodeState.Name(node.state).removeprefix("NODE_STATE_"),
         f"{used.cpus:g} of {total.cpus:g}",
         f"{units.size(used.memory) if used.memory else 0} of {units.size(total.memory)}",
         f"{used.gpus:g} of {total.gpus:g}" if total.gpus else "-",
         ",".join(node.gpu_ids) or "-",
+        ",".join(f"{key}={value}" for key, value in sorted(node.labels.items()) if key != "ray.io/node-id") or "-",
     )

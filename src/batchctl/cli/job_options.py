@@ -94,6 +94,12 @@ class JobFlags:
     memory: Memory = None
     resources: Resources = None
 
+    gang: Annotated[int | None, _count("--gang", "N tasks that start, fail and are retried together.")] = None
+    require: Annotated[list[str] | None, _text("--require", "K=V", "Only on nodes with this label. K!=V: without.")] = (
+        None
+    )
+    placement: Annotated[str | None, _text("--placement", "pack|spread", "On few nodes, or over many.")] = None
+    max_per_node: Annotated[int | None, _count("--max-per-node", "At most this many tasks on one node.")] = None
     retries: Annotated[int | None, _count("--retries", "Try a failed task again, up to N times.")] = None
     lost_retries: Annotated[int | None, _count("--lost-retries", "The same for a lost one. Default: --retries.")] = None
     retry_delay: Annotated[float | None, _duration("--retry-delay", "Before a retry; it doubles. Default: 1s.")] = None
@@ -151,6 +157,10 @@ class JobFlags:
             max_parallel=self.max_parallel,
             in_order=self.in_order,
             max_failures=self.max_failures,
+            gang=self.gang,
+            require=self.require,
+            placement=self.placement,
+            max_per_node=self.max_per_node,
             retries=self.retries,
             lost_retries=self.lost_retries,
             retry_delay=self.retry_delay,

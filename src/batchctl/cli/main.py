@@ -31,7 +31,8 @@ app.command(context_settings=_TAKES_A_COMMAND)(submitting.run)
 for command in (
     *(waiting.wait, logs.logs, status.status, status.why, listing.ls, listing.tasks, listing.events),
     *(control.cancel, submitting.retry, control.hold, control.release, control.update, control.signal, control.rm),
-    *(capacity.nodes, serve.serve, server.stop, server.address, backup.backup, serve.restore),
+    *(capacity.nodes, capacity.drain, capacity.undrain),
+    *(serve.serve, server.stop, server.address, backup.backup, serve.restore),
 ):
     app.command()(command)
 

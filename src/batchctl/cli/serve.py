@@ -26,6 +26,12 @@ def serve(
     gpu_ids: Annotated[
         str | None, Option("--gpu-ids", metavar="A,B", help="Only these, as CUDA_VISIBLE_DEVICES names them.")
     ] = None,
+    engine: Annotated[
+        str | None, Option("--engine", metavar="local|ray", help="Where tasks run. Default: local.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option("--ray-address", metavar="HOST:PORT", help="Ray's head. Default: start a Ray here.")
+    ] = None,
     resources: Annotated[
         list[str] | None, Option("--resource", metavar="NAME=N", help="Set the total of a named resource.")
     ] = None,
@@ -50,6 +56,8 @@ def serve(
         "memory": memory and f"{memory}B",
         "gpus": gpus,
         "gpu_ids": gpu_ids,
+        "engine": engine,
+        "ray_address": ray_address,
         "require_token": require_token or None,
         "tls_cert": tls_cert,
         "tls_key": tls_key,

@@ -75,7 +75,12 @@ def _announce(home: Home, settings: Settings, listening: Listening) -> None:
         logger.info("retention is on, in seconds, bytes and counts", extra=settings.retention)
     if not (settings.tls_cert or settings.listen.is_loopback):
         logger.warning("there is no TLS, so tokens and jobs cross the network in the clear")
+    logger.info("batchctl %s serves %s with %s on %s", __version__, home.path, _offer(settings), listening.grpc)
+
+
+def _offer(settings: Settings) -> str:
+    if settings.ray_address:
+        return f"Ray ({settings.ray_address})"
     capacity = settings.capacity
     cpus, gpus = units.count(capacity.cpu_milli / MILLI, "CPU"), units.count(len(capacity.gpus), "GPU")
-    offer = f"{cpus}, {units.size(capacity.memory)} and {gpus}"
-    logger.info("batchctl %s serves %s with %s on %s", __version__, home.path, offer, listening.grpc)
+    return f"{cpus}, {units.size(capacity.memory)} and {gpus}"

@@ -57,6 +57,11 @@ class JobOptions(Needs, total=False):
     in_order: bool | None
     max_failures: int | None
 
+    gang: int | None
+    require: str | Sequence[str] | None
+    placement: str | None
+    max_per_node: int | None
+
     retries: int | None
     lost_retries: int | None
     retry_delay: Duration | None

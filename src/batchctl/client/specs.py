@@ -11,7 +11,7 @@ from batchctl.client import values
 from batchctl.client.errors import InvalidRequest, quoted
 from batchctl.client.options import After
 from batchctl.client.values import Text
-from batchctl.v1.spec_pb2 import Condition, Dependency, JobSpec, Resources, Step
+from batchctl.v1.spec_pb2 import Condition, Dependency, JobSpec, Placement, Resources, Step
 
 
 def apply(spec: JobSpec, options: Mapping[str, Any]) -> None:
@@ -104,7 +104,9 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     **_named_alike(values.texts, "labels", "env"),
     **_named_alike(values.duration, "grace", "timeout", "job_timeout", "retry_delay", "max_retry_delay"),
     **_named_alike(_as_it_is, "priority", "max_parallel", "max_failures", "retries", "lost_retries"),
-    **_named_alike(_as_it_is, "retry_on", "fail_on", "in_order", "hold"),
+    **_named_alike(_as_it_is, "retry_on", "fail_on", "in_order", "hold", "gang", "max_per_node"),
+    **_named_alike(lambda one: list(map(values.text, [one] if isinstance(one, str) else one)), "require"),
+    **_named_alike(lambda name: values.members(Placement.DESCRIPTOR, name)[0], "placement"),
     **_named_alike(_arguments, "command"),
     **_named_alike(_secrets, "secrets"),
     **_named_alike(_timestamp, "start_after"),

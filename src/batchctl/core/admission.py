@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from batchctl.core import dependencies
+from batchctl.core import dependencies, misfits
 from batchctl.core.dependencies import FindJob
-from batchctl.core.errors import Invalid, unknown_job
+from batchctl.core.errors import unknown_job
 from batchctl.core.events import JobEventType
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Job
@@ -43,8 +43,9 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
 
 
 def _check_fits(state: State, policy: Policy) -> None:
-    if problem := state.ledger.node_misfit(policy.shape) or state.ledger.named_misfit(policy.shape):
-        raise Invalid("resources", problem)
+    of_nodes = misfits.of_nodes(state.ledger, policy) if state.cluster.is_fixed else None
+    if misfit := of_nodes or misfits.of_named(state.ledger, policy):
+        raise misfit
 
 
 def _accept(state: State, submission: Submission, now: float, queue_by: float | None) -> LiveJob:

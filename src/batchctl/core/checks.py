@@ -136,6 +136,15 @@ def _check_policy(policy: Policy) -> None:
     check_not_negative("max_failures", policy.max_failures or 0)
     if policy.in_order and (policy.max_parallel or 1) > 1:
         raise Invalid("in_order", "runs one task at a time, but max_parallel allows more. Give only one of them.")
+    check_not_negative("max_per_node", policy.max_per_node or 0)
+    if policy.is_gang:
+        check_range("gang", policy.task_count, 1, limits.GANG)
+        for field in ("max_parallel", "in_order", "max_failures", "first_index"):
+            if getattr(policy, field):
+                problem = (
+                    "means nothing in a gang, whose tasks count from 0, and start and fail together. Leave it out."
+                )
+                raise Invalid(field.replace("first_", "first_task_"), problem)
     retries = policy.retries
     check_range("retries", retries.after_failure, 0, limits.RETRIES)
     check_range("lost_retries", retries.after_loss, 0, limits.RETRIES)

@@ -17,7 +17,7 @@ from batchctl.core.states import JobState, TaskState
 def on_hold(state: State, job: Job, now: float) -> None:
     live = _going_on(state, job, "held")
     _change_policy(state, live, replace(job.policy, held=True), now, "held")
-    for lease in live.leases.values():
+    for lease in () if job.policy.is_gang else live.leases.values():  # A gang that has its slots starts whole.
         lease.is_sealed = True
         attempts = (live.on_nodes[index] for index in reversed(lease.tasks))
         state.decision.orders += [Recall(attempt.id) for attempt in attempts if attempt.state is TaskState.ASSIGNED]
@@ -36,6 +36,8 @@ def on_update(state: State, job: Job, priority: int | None, max_parallel: int | 
         raise WrongState(f"job_id: job {job.id} is not queued yet, and QueueJob would undo an update. Queue it first.")
     if max_parallel is not None and max_parallel > 1 and job.policy.in_order:
         raise WrongState(f"max_parallel: job {job.id} runs its tasks in order, and so one at a time.")
+    if max_parallel and job.policy.is_gang:
+        raise WrongState(f"max_parallel: job {job.id} is a gang, and so runs all its tasks at once.")
     if priority is not None:
         _change_policy(state, live, replace(live.job.policy, priority=priority), now, f"priority is now {priority}")
     if max_parallel is not None:
@@ -65,7 +67,7 @@ def on_cancel_task(state: State, job: Job, index: int, now: float) -> None:
     live = state.live.get(job.id)
     if live is None or job.is_stopping:
         return
-    if job.total == 1:
+    if job.total == 1 or job.policy.is_gang:
         stop(state, live, None, now)
     elif attempt := live.on_nodes.get(index):
         state.put_attempt(replace(attempt, stopped_at=attempt.stopped_at or now))

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from batchctl.core.cluster import Drain
 from batchctl.core.events import Event
 from batchctl.core.records import Attempt, AttemptId, Job
 from batchctl.core.spec import JobSpec, Submission
@@ -22,7 +23,14 @@ class Signal(Struct, frozen=True):
     number: int
 
 
-Order = Stop | Recall | Signal
+class Pass(Struct, frozen=True):
+    """The attempt may go on, if it waits at the barrier that is this step."""
+
+    attempt_id: AttemptId
+    step: int
+
+
+Order = Stop | Recall | Signal | Pass
 
 
 class Decision(Struct):
@@ -35,12 +43,14 @@ class Decision(Struct):
     new_attempts: set[AttemptId] = set()
     deleted: set[int] = set()
     totals: dict[str, int | None] = {}  # of named resources; None deletes one
+    drains: dict[str, Drain | None] = {}  # by node; None ends one
     events: list[Event] = []
     # To tell the engine afterwards, in this order.
     acknowledged: list[AttemptId] = []  # Their results are stored, so it may forget them.
     orders: list[Order] = []
     starts: dict[int, list[Attempt]] = {}  # by job
+    pinned: set[int] = set()  # the jobs whose new slots must be on the very nodes that they name
 
     @property
     def has_writes(self) -> bool:
-        return bool(self.jobs or self.deleted or self.totals or self.events)
+        return bool(self.jobs or self.deleted or self.totals or self.drains or self.events)

@@ -3,12 +3,18 @@
 A job that has no room keeps what it will need, and those behind it get only what is left. So none can delay it.
 """
 
-from batchctl.core import dependencies, leases
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from batchctl.core import dependencies, leases, misfits
 from batchctl.core.ending import stop
 from batchctl.core.ledger import Ledger
+from batchctl.core.live import LiveJob
+from batchctl.core.placement import Place, gang_places, places
 from batchctl.core.records import Failure, FailureKind, Slot
 from batchctl.core.room import Part, Resource, Room, amounts
-from batchctl.core.spec import Shape
+from batchctl.core.spec import Policy, Shape
 from batchctl.core.state import State
 
 # How many lanes without room are looked past. Too low leaves room idle behind many different shapes that wait;
@@ -18,45 +24,111 @@ _LOOK_PAST = 32
 
 def dispatch(state: State, now: float) -> None:
     """Runs once before each commit, after all its inputs: a slot is never given to a job that they stop."""
-    blocked = state.blocked = []
-    room = state.ledger.room.copy()
+    state.blocked = []
+    if state.queue.first() is not None:
+        _serve_queue(state, state.ledger.room.copy(), now)
+    leases.review(state, now)
+    if state.blocked or state.drains:  # Then some room is kept or closed, which only the ledger knows.
+        state.decision.pinned.update(state.decision.starts)
+
+
+def _serve_queue(state: State, room: Room, now: float) -> None:
+    ledger, blocked = state.ledger, state.blocked
+    searches: dict[int, Iterator[Place]] = {}
     with state.queue.passing_over() as pass_over:
         while len(blocked) < _LOOK_PAST and (job_id := state.queue.first()) is not None:
             live = state.live[job_id]
-            job, shape = live.job, live.job.policy.shape
-            if node := room.node_for(shape):
-                slot = Slot(live.next_slot, node, room.gpus_for(node, shape))
-                room.take(node, slot.gpus, shape)
-                state.queue.note_served(job)
-                leases.extend(state, live, slot, now)
+            job, policy = live.job, live.job.policy
+            if job_id not in searches:
+                searches[job_id] = places(room, policy, live.slots_on)
+            if _has_room_for_all(room, policy) and _start(state, live, searches[job_id], now):
                 continue
+
             # It did fit the nodes of an earlier server. What runs of it may finish first.
-            if not live.on_nodes and (problem := state.ledger.node_misfit(shape)):
-                stop(state, live, Failure(FailureKind.UNSCHEDULABLE, problem), now)
+            if state.cluster.is_fixed and not live.on_nodes and (misfit := misfits.of_nodes(ledger, policy)):
+                stop(state, live, Failure(FailureKind.UNSCHEDULABLE, misfit.problem), now)
                 dependencies.settle(state, now)
                 continue
-            if state.ledger.room.node_for(shape):
+            if blocked and _would_fit(ledger, live):
                 for ahead in blocked:
                     state.queue.give_claim(ahead)
             pass_over(job)
-            if node := state.ledger.likeliest_node(shape):  # Otherwise no slot's end could make room.
+            if _can_get_room(ledger, live):
                 blocked.append(job)
-                if state.ledger.room.is_full:
+                if not ledger.room.open:
                     break
-                _keep_room(state.ledger, room, node, shape)
-    leases.review(state, now)
+                _keep_room(ledger, room, live)
 
 
-def _keep_room(ledger: Ledger, room: Room, node: str, shape: Shape) -> None:
-    """A slot that holds what the shape lacks must end before it can start. What that is sure to free is not kept."""
+def _has_room_for_all(room: Room, policy: Policy) -> bool:
+    return not policy.is_gang or len(gang_places(room, policy)) == policy.task_count
+
+
+def _start(state: State, live: LiveJob, search: Iterator[Place], now: float) -> bool:
+    """Gives the job one more slot, or all those of its gang. Returns whether there was room."""
+    job = live.job
+    for _ in range(job.policy.least_slots):
+        if (place := next(search, None)) is None:
+            return False
+        state.queue.note_served(job)
+        leases.extend(state, live, Slot(live.next_slot, *place), now)
+    if job.policy.placement or job.policy.max_per_node:
+        state.decision.pinned.add(job.id)
+    return True
+
+
+def _would_fit(ledger: Ledger, live: LiveJob) -> bool:
+    """But for the room that is kept."""
+    policy = live.job.policy
+    if policy.is_gang:
+        return _has_room_for_all(ledger.room, policy)
+    return any(live.may_use(node) and ledger.room.fits(node, policy.shape) for node in ledger.room.open)
+
+
+def usable_nodes(ledger: Ledger, live: LiveJob) -> Iterator[str]:
+    """Those on which the job would get its next slot if they had room."""
+    able = ledger.able_nodes(live.job.policy.shape)
+    return (node for node in able if not ledger.room.nodes[node].is_closed and live.may_use(node))
+
+
+def likeliest_node(ledger: Ledger, live: LiveJob) -> str:
+    """Of the usable nodes, the one that is closest to having room."""
+    shape, room = live.job.policy.shape, ledger.room
+    return min(usable_nodes(ledger, live), key=lambda n: (len(room.lacking(n, shape)), -room.nodes[n].cpu_milli))
+
+
+def _can_get_room(ledger: Ledger, live: LiveJob) -> bool:
+    """Whether the end of other slots could make some."""
+    policy = live.job.policy
+    if misfits.of_named(ledger, policy):
+        return False
+    if policy.is_gang:
+        return _has_room_for_all(ledger.idle.copy(usable_nodes(ledger, live)), policy)
+    return any(usable_nodes(ledger, live))
+
+
+def _keep_room(ledger: Ledger, room: Room, live: LiveJob) -> None:
+    policy = live.job.policy
+    if policy.is_gang:
+        freest = sorted(usable_nodes(ledger, live), key=lambda node: -ledger.room.nodes[node].cpu_milli)
+        for place in gang_places(ledger.idle.copy(freest), replace(policy, placement=None)):
+            room.take(*place, policy.shape)
+    else:
+        node = likeliest_node(ledger, live)
+        kept = _not_sure_to_be_freed(ledger, node, policy.shape)
+        gpus = (room.gpus_for(node, kept) or tuple(room.nodes[node].gpu_milli)) if node in room.nodes else ()
+        room.take(node, gpus, kept)
+
+
+def _not_sure_to_be_freed(ledger: Ledger, node: str, shape: Shape) -> Shape:
+    """A slot that holds what the shape lacks must end before it can start. What that will free need not be kept."""
     kept, needed = amounts(shape), amounts(shape)
     for lacking in ledger.room.lacking(node, shape):
         holders = [amounts(holder) for holder in ledger.holders(node, lacking)]
         for resource, amount in needed.items():
             sure_to_be_freed = min((holder.get(resource, 0) for holder in holders), default=0)
             kept[resource] = min(kept[resource], max(amount - sure_to_be_freed, 0))
-    gpus = room.gpus_for(node, shape) or tuple(room.nodes[node].gpu_milli)
-    room.take(node, gpus, _shape_of(kept, shape.gpu_milli))
+    return _shape_of(kept, shape.gpu_milli)
 
 
 def _shape_of(kept: dict[Resource, int], gpu_milli: int) -> Shape:

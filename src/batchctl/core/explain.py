@@ -5,13 +5,18 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 from batchctl import units
+from batchctl.core import misfits
 from batchctl.core.dependencies import VERBS
+from batchctl.core.dispatch import likeliest_node, usable_nodes
 from batchctl.core.ledger import Ledger
 from batchctl.core.live import LiveJob
+from batchctl.core.placement import gang_places
 from batchctl.core.room import Part, Resource, amounts
 from batchctl.core.spec import MILLI, Shape
 from batchctl.core.state import State
 from batchctl.core.states import JobState
+
+_ASKED = "the autoscaler has been asked for one"
 
 
 class WaitKind(StrEnum):
@@ -23,6 +28,10 @@ class WaitKind(StrEnum):
     MAX_PARALLEL = auto()
     RESOURCES = auto()
     QUEUE = auto()
+    DRAINING = auto()
+    NODES_STARTING = auto()
+    NO_NODE = auto()
+    ENGINE = auto()
 
 
 class WaitReason(Struct, frozen=True):
@@ -59,18 +68,48 @@ def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
 
 
 def _reason_in_queue(state: State, live: LiveJob) -> WaitReason | None:
-    ledger, shape, ahead = state.ledger, live.job.policy.shape, state.blocked_before(live.job)
-    node = ledger.likeliest_node(shape) or next(iter(ledger.nodes))
+    ledger, policy, scaling = state.ledger, live.job.policy, state.cluster.scaling
+    if state.cluster.trouble:
+        return WaitReason(WaitKind.ENGINE, f"waits for the engine: {state.cluster.trouble}")
+    may_grow = scaling is not None and policy.shape not in scaling.infeasible
+    starting = scaling.starting if scaling and may_grow else 0
+    growth = f"{units.count(starting, 'node')} {'is' if starting == 1 else 'are'} starting"
+    if misfit := misfits.of_nodes(ledger, policy):
+        if may_grow:
+            return WaitReason(WaitKind.NODES_STARTING, f"{misfit.need}; {growth if starting else _ASKED}")
+        outlook = "no node type can ever hold this" if scaling else "no node can hold this until another joins"
+        return WaitReason(WaitKind.NO_NODE, f"{misfit.need}; {outlook}")
+    reason = _reason_on_nodes(state, live)
+    if reason and starting:
+        return WaitReason(WaitKind.NODES_STARTING, f"{reason.message}; {growth}")
+    return reason
+
+
+def _reason_on_nodes(state: State, live: LiveJob) -> WaitReason | None:
+    ledger, policy, ahead = state.ledger, live.job.policy, state.blocked_before(live.job)
+    shape, able = policy.shape, ledger.able_nodes(policy.shape)
+    if not any(usable_nodes(ledger, live)):
+        if state.drains.keys() >= set(able):
+            return WaitReason(WaitKind.DRAINING, "needs a node that is not draining; `batchctl undrain` opens one")
+        return WaitReason(WaitKind.MAX_PARALLEL, f"runs at most {units.count(policy.max_per_node or 0, 'task')} a node")
+    node = likeliest_node(ledger, live)
+    if policy.is_gang and (room_for := len(gang_places(ledger.room, policy))) < policy.task_count:
+        return WaitReason(
+            WaitKind.RESOURCES, f"needs room for {policy.task_count:,} tasks at once; {room_for:,} would fit"
+        )
     if lacking := ledger.room.lacking(node, shape):
+        is_one_of_many = len(able) > 1 and not isinstance(lacking[0], str)
+        shortage = _shortage(ledger, node, shape, lacking[0])
+        busy = f" on {node}, and all {len(able):,} nodes that could hold it are busy" if is_one_of_many else ""
         rivals = [f"job {other.id} is ahead" for other in ahead if lacking[0] in amounts(other.policy.shape)]
-        return WaitReason(WaitKind.RESOURCES, "; ".join([_shortage(ledger, node, shape, lacking[0]), *rivals[:1]]))
+        return WaitReason(WaitKind.RESOURCES, "; ".join([shortage + busy, *rivals[:1]]))
     if ahead:
         return WaitReason(WaitKind.QUEUE, f"would fit, but the room is kept; job {ahead[0].id} is ahead")
     return None
 
 
 def _shortage(ledger: Ledger, node: str, shape: Shape, resource: Resource) -> str:
-    total, free = ledger.nodes[node], ledger.room.nodes[node]
+    total, free = ledger.nodes[node].capacity, ledger.room.nodes[node]
     if isinstance(resource, str):
         need = f"{dict(shape.named)[resource]} of {resource}"
         return f"needs {need}; {_free_of(ledger.room.named.get(resource, 0), ledger.totals.get(resource, 0))}"

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from batchctl.core.decision import Recall
 from batchctl.core.events import TaskEventType
 from batchctl.core.live import UNKNOWN_PACE, LiveJob
-from batchctl.core.records import Job, Slot
+from batchctl.core.records import Attempt, Job, Slot
+from batchctl.core.reports import Placed
 from batchctl.core.room import amounts
 from batchctl.core.state import State
 from batchctl.core.states import TaskState
@@ -28,6 +29,15 @@ def extend(state: State, live: LiveJob, slot: Slot, now: float) -> bool:
         state.tell_task(TaskEventType.START, attempt, now)
         state.decision.starts.setdefault(live.job.id, []).append(attempt)
     return attempt is not None
+
+
+def move(state: State, live: LiveJob, attempt: Attempt, report: Placed) -> None:
+    """Moves the attempt's slot, with all that is in it, to where the engine has put it."""
+    if (old := attempt.slot) and (new := Slot(old.number, report.node, report.gpus)) != old:
+        lease = live.leases[old]
+        for index in list(lease.tasks):
+            state.put_attempt(replace(live.on_nodes[index], slot=new))
+        live.leases[new].is_sealed = lease.is_sealed
 
 
 def note_duration(state: State, live: LiveJob, seconds: float) -> None:
@@ -69,8 +79,10 @@ def recall(state: State, live: LiveJob) -> None:
 
 
 def _lacks_what_it_holds(state: State, other: Job, job: Job) -> bool:
-    needed, room = amounts(job.policy.shape), state.ledger.room
-    return any(resource in needed for node in room.nodes for resource in room.lacking(node, other.policy.shape))
+    needed, ledger, shape = amounts(job.policy.shape), state.ledger, other.policy.shape
+    if other.policy.is_gang:  # A node can have room for one of its tasks, and lack it for the next.
+        return True
+    return any(resource in needed for node in ledger.able_nodes(shape) for resource in ledger.room.lacking(node, shape))
 
 
 def _renew(state: State, live: LiveJob, now: float) -> None:

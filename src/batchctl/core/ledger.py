@@ -1,31 +1,52 @@
 """What the nodes and the named resources offer, and who holds how much of it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from batchctl import units
+from msgspec.structs import replace
+
+from batchctl.core.cluster import Node
 from batchctl.core.records import Slot
-from batchctl.core.room import Capacity, Part, Resource, Room, amounts
-from batchctl.core.spec import MILLI, Shape
+from batchctl.core.room import NodeRoom, Part, Resource, Room, amounts
+from batchctl.core.spec import Shape
+
+_SHAPES_REMEMBERED = 1024
 
 
 class Ledger:
-    def __init__(self, nodes: Mapping[str, Capacity], totals: Mapping[str, int]) -> None:
-        self.nodes = dict(nodes)
+    def __init__(self, totals: Mapping[str, int]) -> None:
+        self.nodes: dict[str, Node] = {}  # the living
         self.totals = dict(totals)
-        self.room = Room.empty(nodes, totals)
-        self._idle = Room.empty(nodes, totals)
+        self.room = Room(totals)
+        self.idle = Room(totals)  # as it would be with no work and no drain
         self._offered: Counter[Resource] = Counter()
-        for capacity in nodes.values():
-            self._offered.update(amounts(capacity.shape))
-        self._slots: Counter[tuple[str, Shape]] = Counter()  # by node and shape
+        self._slots: dict[str, Counter[tuple[Shape, tuple[str, ...]]]] = defaultdict(Counter)  # by node
         self._held: dict[str, Counter[Resource]] = defaultdict(Counter)  # by user
+        self._able: dict[Shape, list[str]] = {}
+
+    def set_nodes(self, nodes: Mapping[str, Node], closed: Collection[str]) -> None:
+        old, self.nodes = self.nodes, {name: node for name, node in nodes.items() if not node.is_dead}
+        for name in old.keys() - self.nodes.keys():
+            self.room.remove(name)
+            self.idle.remove(name)
+        self._offered.clear()
+        self._able.clear()
+        for name, node in self.nodes.items():
+            self._offered.update(amounts(node.capacity.shape))
+            if node != old.get(name) or self.room.nodes[name].is_closed != (name in closed):
+                self.idle.put(name, NodeRoom.of_idle(node))
+                self._count_anew(name, name in closed)
 
     def take(self, slot: Slot, shape: Shape, user: str, times: int = 1) -> None:
         self.room.take(slot.node, slot.gpus, shape, times)
-        self._slots[slot.node, shape] += times
-        if not self._slots[slot.node, shape]:
-            del self._slots[slot.node, shape]
+        slots = self._slots[slot.node]
+        slots[shape, slot.gpus] += times
+        if not slots[shape, slot.gpus]:
+            del slots[shape, slot.gpus]
+            if not slots:
+                del self._slots[slot.node]
+        if slot.gpus and slot.node in self.nodes and self.nodes[slot.node].taken.gpu_milli:
+            self._count_anew(slot.node, self.room.nodes[slot.node].is_closed)
         held = self._held[user]
         for resource, amount in amounts(shape).items():
             held[resource] += times * amount
@@ -37,7 +58,7 @@ class Ledger:
 
     def set_total(self, name: str, total: int | None) -> None:
         self.room.named[name] = (total or 0) - self.used(name)
-        self._idle.named[name] = total or 0
+        self.idle.named[name] = total or 0
         if total is None:
             self.totals.pop(name, None)
         else:
@@ -47,7 +68,7 @@ class Ledger:
         return self.totals.get(name, 0) - self.room.named.get(name, 0)
 
     def used_on(self, node: str) -> Shape:
-        total, free = self.nodes[node].shape, self.room.nodes[node]
+        total, free = self.nodes[node].capacity.shape, self.room.nodes[node]
         gpu_milli = total.gpu_milli - sum(free.gpu_milli.values())
         return Shape(total.cpu_milli - free.cpu_milli, total.memory - free.memory, gpu_milli)
 
@@ -58,35 +79,32 @@ class Ledger:
 
     def holders(self, node: str, resource: Resource) -> list[Shape]:
         """The shapes of the slots whose end would give some of the resource back to `node`."""
-        near = (shape for where, shape in self._slots if where == node or isinstance(resource, str))
-        return [shape for shape in near if resource in amounts(shape)]
+        near = self._slots.values() if isinstance(resource, str) else [self._slots.get(node, Counter())]
+        return [shape for slots in near for shape, _ in slots if resource in amounts(shape)]
 
-    def likeliest_node(self, shape: Shape) -> str | None:
-        """Of the nodes that could hold `shape` if they were idle, the one that is closest to having room."""
-        able = [node for node in self.nodes if not self._idle.lacking(node, shape)]
-        return min(able, key=lambda node: len(self.room.lacking(node, shape)), default=None)
+    def able_nodes(self, shape: Shape) -> list[str]:
+        """Those that could hold `shape` if they were idle. It leaves out named resources, which no node has."""
+        if shape not in self._able:
+            if len(self._able) >= _SHAPES_REMEMBERED:
+                self._able.clear()
+            on_node = replace(shape, named=())
+            self._able[shape] = [node for node in self.nodes if self.idle.fits(node, on_node)]
+        return self._able[shape]
 
-    def node_misfit(self, shape: Shape) -> str | None:
-        """Why no node could hold `shape` even when idle, if that is so."""
-        on_node = Shape(shape.cpu_milli, shape.memory, shape.gpu_milli)
-        if self._idle.node_for(on_node):
-            return None
-        node = min(self.nodes, key=lambda node: len(self._idle.lacking(node, on_node)))
-        most, lacking = self.nodes[node].shape, self._idle.lacking(node, on_node)[0]
-        if lacking is Part.GPUS:
-            need, has, flag = units.count(shape.gpu_milli / MILLI, "GPU"), f"{most.gpu_milli // MILLI}", "--gpus"
-        elif lacking is Part.MEMORY:
-            need, has, flag = f"{units.size(shape.memory)} of memory", units.size(most.memory), "--memory"
-        else:
-            need, has, flag = units.count(shape.cpu_milli / MILLI, "CPU"), f"{most.cpu_milli / MILLI:g}", "--cpus"
-        return f"job needs {need}, but the largest node has {has}. Lower {flag}, or start the server with more."
-
-    def named_misfit(self, shape: Shape) -> str | None:
-        for name, amount in shape.named:
-            if amount > self.totals.get(name, 0):
-                there_is = f"its total is {self.totals[name]}" if name in self.totals else "there is no such resource"
-                return f"job needs {amount} of {name}, but {there_is}. See to it with `batchctl resource set {name} N`."
-        return None
+    def _count_anew(self, name: str, is_closed: bool) -> None:
+        node = self.nodes[name]
+        free = NodeRoom.of_idle(node, is_closed)
+        free.cpu_milli -= node.taken.cpu_milli
+        free.memory -= node.taken.memory
+        self.room.put(name, free)
+        for (shape, gpus), count in self._slots.get(name, {}).items():
+            self.room.take_on_node(name, gpus, shape, count)
+        # Nobody says which GPUs other work has, but they are among those that we have left free.
+        left = node.taken.gpu_milli
+        for gpu in sorted(free.gpu_milli, key=free.gpu_milli.__getitem__, reverse=True):
+            part = min(left, max(free.gpu_milli[gpu], 0))
+            free.gpu_milli[gpu] -= part
+            left -= part
 
     def _total_of(self, resource: Resource) -> int:
         return self.totals.get(resource, 0) if isinstance(resource, str) else self._offered[resource]

@@ -17,6 +17,8 @@ HIGHEST_INDEX = 2**31 - 2
 # The inputs and variables of all of a job's tasks. They are held in memory, compressed, until their commit.
 LIST_BYTES = 2 * 1024**3
 RETRIES = 10_000
+GANG = 1024
+REQUIREMENTS = 16
 DEPENDENCIES = 10_000
 NAMED_RESOURCES = 16
 NAME_LENGTH = 64  # of a resource or a token

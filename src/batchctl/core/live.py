@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
+from batchctl.core.decision import Order
 from batchctl.core.indexes import IndexSet
 from batchctl.core.ranked import RankedSet
 from batchctl.core.records import Attempt, AttemptId, Job, Slot
+from batchctl.core.reports import Ended, Unstarted
 from batchctl.core.states import JobState
 
 UNKNOWN_PACE = 1.0
@@ -15,12 +17,13 @@ class Lease(Struct):
 
     tasks: dict[int, None] = {}
     is_sealed: bool = False  # It gets no more, and so the slot is free after its last.
+    told: type[Order] | None = None  # what its tasks were last told because of a drain
 
 
 class LiveJob:
     __slots__ = (
-        *("awaited", "clock", "indexes", "job", "leases", "next_slot"),
-        *("on_nodes", "pace", "pending", "pending_order", "skipped", "unheard"),
+        *("awaited", "clock", "indexes", "is_broken", "job", "leases", "next_slot", "on_nodes"),
+        *("pace", "pending", "pending_order", "positions", "results", "skipped", "slots_on", "unheard"),
     )
 
     def __init__(self, job: Job, indexes: IndexSet) -> None:
@@ -28,6 +31,7 @@ class LiveJob:
         self.indexes = indexes
         self.on_nodes: dict[int, Attempt] = {}  # by task index
         self.leases: dict[Slot, Lease] = {}
+        self.slots_on: dict[str, int] = {}  # how many of those each node has
         self.next_slot = 0
         self.pending: dict[int, Attempt] = {}  # handed out before, and waiting again
         self.pending_order: RankedSet[int] = RankedSet()  # by the end of their delay
@@ -36,6 +40,10 @@ class LiveJob:
         self.unheard: dict[int, None] = {}  # tasks that were on nodes at a restart, and may have ended since
         self.clock = 0.0  # The start time and the delays up to here have passed.
         self.pace = UNKNOWN_PACE  # how many seconds its attempts have lately taken
+        # Of a gang, by task index.
+        self.results: dict[int, Ended | Unstarted] = {}  # of those that have left their nodes before the others
+        self.positions: dict[int, float] = {}  # the step at whose barrier each waits
+        self.is_broken = False  # One has failed, and the others were told to stop.
 
     @property
     def has_fresh_tasks(self) -> bool:
@@ -77,6 +85,10 @@ class LiveJob:
         """When the passing of time next makes a difference to it."""
         waits = (time for time in (self.job.policy.start_after, self.next_retry_at) if time and time > self.clock)
         return min(filter(None, (self.deadline, *waits)), default=None)
+
+    def may_use(self, node: str) -> bool:
+        most = self.job.policy.max_per_node
+        return most is None or self.slots_on.get(node, 0) < most
 
     def next_attempt(self) -> Attempt | None:
         """A task that has been waiting again goes before a fresh one."""

@@ -4,8 +4,8 @@ Higher priority goes first. Then a job with a claim, which it earns by having ro
 its place as shares shift, that room would have idled for nothing, and a large shape could wait for ever. Then the
 user with the smallest dominant share; of equal users, the one who was served longest ago. Then the oldest job.
 
-Jobs of one user and one shape form a lane. If the first of a lane has no room, neither has the rest, so the whole
-lane is passed over in one step. No operation takes longer for a longer queue, but by a logarithm.
+Jobs of one user that need the same room form a lane. If the first of a lane has none, neither has the rest,
+so the whole lane is passed over in one step. No operation takes longer for a longer queue, but by a logarithm.
 """
 
 import itertools
@@ -17,14 +17,15 @@ from batchctl.core.ranked import Rank, RankedSet
 from batchctl.core.records import Job
 from batchctl.core.spec import Shape
 
-_Lane = tuple[str, Shape]
+_Need = tuple[Shape, int, int]
+_Lane = tuple[str, _Need]
 
 
 class Queue:
     def __init__(self, share_of: Callable[[str], float]) -> None:
         self._share_of = share_of
         self._jobs_in: dict[_Lane, RankedSet[int]] = {}
-        self._lanes_of: dict[str, RankedSet[Shape]] = {}
+        self._lanes_of: dict[str, RankedSet[_Need]] = {}
         self._users: RankedSet[str] = RankedSet()
         self._passed_over: set[_Lane] = set()
         self._turns = itertools.count(1)
@@ -35,11 +36,15 @@ class Queue:
         first = self._users.first()
         return first[0][-1] if first else None
 
+    def waiting(self) -> Iterator[int]:
+        """All of its jobs, in no order."""
+        return itertools.chain.from_iterable(self._jobs_in.values())
+
     def rank_of(self, job: Job) -> Rank:
         return self._with_user(job.user, self._rank_in_lane(job))
 
     def put(self, job: Job) -> None:
-        lane = job.user, job.policy.shape
+        lane = _lane_of(job)
         if lane not in self._jobs_in:
             self._jobs_in[lane] = RankedSet()
         self._jobs_in[lane].put(job.id, self._rank_in_lane(job))
@@ -47,7 +52,7 @@ class Queue:
 
     def discard(self, job: Job) -> None:
         self._claims.pop(job.id, None)
-        lane = job.user, job.policy.shape
+        lane = _lane_of(job)
         if jobs := self._jobs_in.get(lane):
             jobs.discard(job.id)
             if not jobs:
@@ -72,8 +77,8 @@ class Queue:
         """Gives a function that hides a job's lane from `first`, until the block ends."""
 
         def pass_over(job: Job) -> None:
-            self._passed_over.add((job.user, job.policy.shape))
-            self._rank_lane((job.user, job.policy.shape))
+            self._passed_over.add(_lane_of(job))
+            self._rank_lane(_lane_of(job))
 
         try:
             yield pass_over
@@ -89,12 +94,12 @@ class Queue:
         return priority, claim, self._share_of(user), self._served.get(user, 0), job_id
 
     def _rank_lane(self, lane: _Lane) -> None:
-        user, shape = lane
+        user, need = lane
         jobs = None if lane in self._passed_over else self._jobs_in.get(lane)
         if first := jobs.first() if jobs else None:
-            self._lanes_of.setdefault(user, RankedSet()).put(shape, first[0])
+            self._lanes_of.setdefault(user, RankedSet()).put(need, first[0])
         elif user in self._lanes_of:
-            self._lanes_of[user].discard(shape)
+            self._lanes_of[user].discard(need)
         self._rank_user(user)
 
     def _rank_user(self, user: str) -> None:
@@ -103,3 +108,9 @@ class Queue:
         else:
             self._users.discard(user)
             self._lanes_of.pop(user, None)
+
+
+def _lane_of(job: Job) -> _Lane:
+    """With a limit for each node, a job's room depends on its own slots, so it is alone in its lane."""
+    policy = job.policy
+    return job.user, (policy.shape, policy.least_slots, job.id if policy.max_per_node else 0)

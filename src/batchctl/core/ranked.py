@@ -1,6 +1,7 @@
 """A set whose least member is always at hand."""
 
 import heapq
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 _Member = TypeVar("_Member")
@@ -18,6 +19,9 @@ class RankedSet(Generic[_Member]):
 
     def __len__(self) -> int:
         return len(self._ranks)
+
+    def __iter__(self) -> Iterator[_Member]:
+        return iter(self._ranks)
 
     def put(self, member: _Member, rank: Rank) -> None:
         if self._ranks.get(member) != rank:

@@ -23,6 +23,8 @@ class FailureKind(StrEnum):
     JOB_TIMEOUT = auto()
     MAX_FAILURES = auto()
     DEPENDENCY = auto()
+    DRAINED = auto()
+    GANG = auto()
 
 
 class Failure(Struct, frozen=True):
@@ -94,6 +96,7 @@ class Attempt(Struct, frozen=True):
     id: AttemptId
     state: TaskState = TaskState.PENDING
     losses: int = 0  # how many of the task's earlier attempts were lost
+    requeues: int = 0  # and how many were stopped through no fault of theirs
     not_before: float | None = None
     slot: Slot | None = None
     pid: int | None = None

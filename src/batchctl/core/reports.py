@@ -18,6 +18,13 @@ class SetUp(Struct, frozen=True):
     time: float
 
 
+class AtBarrier(Struct, frozen=True):
+    """It has reached the barrier that is this step, and waits there until it is told to pass."""
+
+    attempt_id: AttemptId
+    step: int
+
+
 class Ended(Struct, frozen=True):
     """Its processes are gone and its log is whole."""
 
@@ -32,6 +39,14 @@ class Ended(Struct, frozen=True):
     cpu_time: float | None = None
 
 
+class Placed(Struct, frozen=True):
+    """The engine has put its slot elsewhere than the ledger expected, or given it other GPUs."""
+
+    attempt_id: AttemptId
+    node: str
+    gpus: tuple[str, ...]
+
+
 class Adopted(Struct, frozen=True):
     """It was found again, still on its node."""
 
@@ -44,5 +59,5 @@ class Unstarted(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-Progress = Started | SetUp | Ended
-Report = Progress | Adopted | Unstarted
+Progress = Started | SetUp | AtBarrier | Ended
+Report = Progress | Placed | Adopted | Unstarted

@@ -1,11 +1,11 @@
 """What is free, on each node and of each named resource, and whether a shape fits in it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
-from typing import Self
 
 from msgspec import Struct
 
+from batchctl.core.cluster import Node
 from batchctl.core.spec import MILLI, Shape
 
 
@@ -18,24 +18,22 @@ class Part(Enum):
 Resource = Part | str  # A string names a resource that all nodes share.
 
 
-class Capacity(Struct, frozen=True):
-    """What one node offers."""
-
-    cpu_milli: int
-    memory: int = 0
-    gpus: tuple[str, ...] = ()
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(self.cpu_milli, self.memory, len(self.gpus) * MILLI)
-
-
 class NodeRoom(Struct):
     """An amount can be negative, as after a restart with less than running tasks hold."""
 
     cpu_milli: int
     memory: int
     gpu_milli: dict[str, int]
+    labels: dict[str, str]
+    is_closed: bool = False
+
+    @classmethod
+    def of_idle(cls, node: Node, is_closed: bool = False) -> "NodeRoom":
+        offer = node.capacity
+        return cls(offer.cpu_milli, offer.memory, dict.fromkeys(offer.gpus, MILLI), node.labels, is_closed)
+
+    def copy(self) -> "NodeRoom":
+        return NodeRoom(self.cpu_milli, self.memory, dict(self.gpu_milli), self.labels, self.is_closed)
 
 
 def amounts(shape: Shape) -> dict[Resource, int]:
@@ -45,26 +43,33 @@ def amounts(shape: Shape) -> dict[Resource, int]:
     return {resource: amount for resource, amount in parts.items() if amount}
 
 
-class Room(Struct):
-    nodes: dict[str, NodeRoom]
-    named: dict[str, int]
+class Room:
+    def __init__(self, named: Mapping[str, int]) -> None:
+        self.nodes: dict[str, NodeRoom] = {}
+        self.named = dict(named)
+        # Those that take work and have some CPU left. No other is looked at for a slot, so a busy cluster costs little.
+        self.open: dict[str, None] = {}
 
-    @classmethod
-    def empty(cls, nodes: Mapping[str, Capacity], totals: Mapping[str, int]) -> Self:
-        """With nothing taken."""
-        rooms = {name: NodeRoom(n.cpu_milli, n.memory, dict.fromkeys(n.gpus, MILLI)) for name, n in nodes.items()}
-        return cls(rooms, dict(totals))
+    def copy(self, nodes: Iterable[str] | None = None) -> "Room":
+        """Of these nodes, in their order, or else of the open ones."""
+        room = Room(self.named)
+        for name in self.open if nodes is None else nodes:
+            room.put(name, self.nodes[name].copy())
+        return room
 
-    def copy(self) -> "Room":
-        rooms = {name: NodeRoom(n.cpu_milli, n.memory, dict(n.gpu_milli)) for name, n in self.nodes.items()}
-        return Room(rooms, dict(self.named))
+    def put(self, name: str, free: NodeRoom) -> None:
+        self.nodes[name] = free
+        if free.cpu_milli > 0 and not free.is_closed:
+            self.open[name] = None
+        else:
+            self.open.pop(name, None)
 
-    @property
-    def is_full(self) -> bool:
-        return all(node.cpu_milli <= 0 for node in self.nodes.values())
+    def remove(self, name: str) -> None:
+        self.nodes.pop(name, None)
+        self.open.pop(name, None)
 
-    def node_for(self, shape: Shape) -> str | None:
-        return next((node for node in self.nodes if not self.lacking(node, shape)), None)
+    def fits(self, node: str, shape: Shape) -> bool:
+        return not self.lacking(node, shape) and shape.accepts(self.nodes[node].labels)
 
     def lacking(self, node: str, shape: Shape) -> list[Resource]:
         free = self.nodes[node]
@@ -86,11 +91,15 @@ class Room(Struct):
         return tuple(fitting[:wanted]) if len(fitting) >= wanted else ()
 
     def take(self, node: str, gpus: tuple[str, ...], shape: Shape, times: int = 1) -> None:
-        """What a slot from before a restart holds may no longer be there, and then does not count."""
         for name, amount in shape.named:
             self.named[name] = self.named.get(name, 0) - times * amount
+        self.take_on_node(node, gpus, shape, times)
+
+    def take_on_node(self, node: str, gpus: tuple[str, ...], shape: Shape, times: int) -> None:
+        """What a slot holds may no longer be there, as after a restart, and then does not count."""
         if free := self.nodes.get(node):
             free.cpu_milli -= times * shape.cpu_milli
             free.memory -= times * shape.memory
             for gpu in free.gpu_milli.keys() & gpus:
                 free.gpu_milli[gpu] -= times * min(shape.gpu_milli, MILLI)
+            self.put(node, free)

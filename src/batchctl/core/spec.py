@@ -1,5 +1,6 @@
 """What a user submits. These classes are stored by field name: a new field needs a default."""
 
+from collections.abc import Mapping
 from enum import StrEnum, auto
 
 from msgspec import Struct
@@ -9,6 +10,17 @@ from batchctl.core.indexes import IndexSet
 MILLI = 1000
 
 
+class Requirement(Struct, frozen=True):
+    """A node's label must have one of the values, or with `is_negated` none of them."""
+
+    key: str
+    values: tuple[str, ...]
+    is_negated: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.key}{'!=' if self.is_negated else '='}{','.join(self.values)}"
+
+
 class Shape(Struct, frozen=True, cache_hash=True):
     """What one task needs. Whole numbers, so that sums are exact."""
 
@@ -16,6 +28,15 @@ class Shape(Struct, frozen=True, cache_hash=True):
     memory: int = 0
     gpu_milli: int = 0  # whole GPUs, or a part of one
     named: tuple[tuple[str, int], ...] = ()  # sorted, so that equal shapes are equal
+    require: tuple[Requirement, ...] = ()  # sorted too, and one for each key
+
+    def accepts(self, labels: Mapping[str, str]) -> bool:
+        return not self.require or all((labels.get(one.key) in one.values) != one.is_negated for one in self.require)
+
+
+class Placement(StrEnum):
+    PACK = auto()
+    SPREAD = auto()
 
 
 class Retries(Struct, frozen=True):
@@ -54,10 +75,17 @@ class Policy(Struct, frozen=True, cache_hash=True):
     start_after: float | None = None
     after: tuple[Dependency, ...] = ()
     has_setup: bool = False
+    is_gang: bool = False
+    placement: Placement | None = None
+    max_per_node: int | None = None
 
     @property
     def indexes(self) -> IndexSet:
         return IndexSet([(self.first_index, self.first_index + self.task_count)])
+
+    @property
+    def least_slots(self) -> int:
+        return self.task_count if self.is_gang else 1
 
     @property
     def most_slots(self) -> int:
@@ -77,6 +105,7 @@ class Step(Struct, frozen=True):
     always_run: bool = False
     timeout: float | None = None
     env: dict[str, str] = {}
+    barrier: str | None = None  # its name, if the step is one and runs nothing
 
 
 class JobSpec(Struct, frozen=True):
@@ -91,6 +120,7 @@ class JobSpec(Struct, frozen=True):
     # Lists with an entry for each task lie apart, under these hashes.
     inputs: str | None = None
     task_env: str | None = None
+    snapshot: str | None = None  # the same for the working directory, if it travels with the job
     input_root: str = ""
     output_dir: str = ""
     policy: Policy = Policy()

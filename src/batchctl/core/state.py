@@ -4,11 +4,10 @@ The queue, the ledger and the timers are derived from the records as they pass t
 is loaded from the store equals the one that was lost, but for hints: claims, turns and paces.
 """
 
-from collections.abc import Mapping
-
 from msgspec import Struct
 from msgspec.structs import replace
 
+from batchctl.core.cluster import Cluster, Drain
 from batchctl.core.decision import Decision
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
 from batchctl.core.indexes import IndexSet
@@ -16,8 +15,7 @@ from batchctl.core.ledger import Ledger
 from batchctl.core.live import Lease, LiveJob
 from batchctl.core.queue import Queue
 from batchctl.core.ranked import RankedSet
-from batchctl.core.records import Attempt, AttemptId, Job
-from batchctl.core.room import Capacity
+from batchctl.core.records import Attempt, AttemptId, Job, Slot
 from batchctl.core.states import JOB_MOVES, TASK_MOVES, TaskState, check_move
 
 _RUNNING = TaskState.RUNNING
@@ -32,13 +30,18 @@ class LiveRecords(Struct, frozen=True):
     # The unfinished ones, and those from their job's `next_task` on.
     attempts: list[Attempt] = []
     totals: dict[str, int] = {}
+    drains: dict[str, Drain] = {}
 
 
 class State:
-    def __init__(self, nodes: Mapping[str, Capacity], records: LiveRecords) -> None:
+    def __init__(self, cluster: Cluster, records: LiveRecords) -> None:
         self.last_job_id = records.last_job_id
         self.live: dict[int, LiveJob] = {}
-        self.ledger = Ledger(nodes, records.totals)
+        self.cluster = cluster
+        self.ledger = Ledger(records.totals)
+        self.asked_drains = dict(records.drains)
+        self.drains: dict[str, Drain] = {}  # those, and the engine's own
+        self.jobs_on: dict[str, dict[int, LiveJob]] = {}  # by node
         self.dependents: dict[int, list[int]] = {}
         self.just_ended: list[Job] = []  # Their dependents have not heard of it yet.
         self.quick_jobs: dict[int, LiveJob] = {}  # Their tasks have proved short.
@@ -47,6 +50,7 @@ class State:
         self._queue = Queue(self.ledger.share_of)
         self._timers: RankedSet[int] = RankedSet()
         self._changed: dict[int, LiveJob] = {}  # since the queue and the timers were brought up to date
+        self.take_stock()
         for job in sorted(records.jobs, key=lambda job: job.id):
             self.admit(job, records.subsets.get(job.id) or job.policy.indexes)
         for attempt in records.attempts:
@@ -67,6 +71,15 @@ class State:
     def timers(self) -> RankedSet[int]:
         self._catch_up()
         return self._timers
+
+    def take_stock(self) -> None:
+        """After a change to the cluster or the drains."""
+        self.drains = dict(self.asked_drains)
+        for name, node in self.cluster.nodes.items():
+            if node.drain:
+                self.drains[name] = min(node.drain, self.drains.get(name, node.drain), key=_urgency)
+        self.ledger.set_nodes(self.cluster.nodes, closed=self.drains)
+        self._queue.rank_users_anew()
 
     def take_decision(self) -> Decision:
         decision, self.decision = self.decision, Decision()
@@ -122,30 +135,43 @@ class State:
 
     def tell_task(self, kind: TaskEventType, attempt: Attempt, now: float, message: str = "", delay: int = 0) -> None:
         state = TaskState.PENDING if attempt.is_retried else attempt.state
-        failures = attempt.id.number + (attempt.state is TaskState.FAILED)
+        failures = attempt.id.number - attempt.requeues + (attempt.state is TaskState.FAILED)
         self.decision.events.append(TaskEvent(kind, now, attempt.id, state, message, failures, attempt.failure, delay))
 
     def _move(self, live: LiveJob, old: Attempt | None, new: Attempt) -> None:
-        index, job = new.id.task_index, live.job
+        index = new.id.task_index
         if old and old.state is TaskState.PENDING:
             del live.pending[index]
             live.pending_order.discard(index)
-        elif old and old.slot and not new.state.is_on_node:
+        elif old and old.slot and (not new.state.is_on_node or new.slot != old.slot):
             tasks = live.leases[old.slot].tasks
             del live.on_nodes[index], tasks[index]
             if not tasks:
-                del live.leases[old.slot]
-                self.ledger.give_back(old.slot, job.policy.shape, job.user)
+                self._give_back(live, old.slot)
         if new.state is TaskState.PENDING:
             live.pending[index] = new
             live.pending_order.put(index, (new.not_before or 0,))
         elif new.slot and new.state.is_on_node:
             if new.slot not in live.leases:
-                live.leases[new.slot] = Lease()
-                live.next_slot = max(live.next_slot, new.slot.number + 1)
-                self.ledger.take(new.slot, job.policy.shape, job.user)
+                self._take(live, new.slot)
             live.leases[new.slot].tasks[index] = None
             live.on_nodes[index] = new
+
+    def _take(self, live: LiveJob, slot: Slot) -> None:
+        live.leases[slot] = Lease()
+        live.next_slot = max(live.next_slot, slot.number + 1)
+        live.slots_on[slot.node] = live.slots_on.get(slot.node, 0) + 1
+        self.jobs_on.setdefault(slot.node, {})[live.job.id] = live
+        self.ledger.take(slot, live.job.policy.shape, live.job.user)
+
+    def _give_back(self, live: LiveJob, slot: Slot) -> None:
+        del live.leases[slot]
+        live.slots_on[slot.node] -= 1
+        if not live.slots_on[slot.node]:
+            del live.slots_on[slot.node], self.jobs_on[slot.node][live.job.id]
+            if not self.jobs_on[slot.node]:
+                del self.jobs_on[slot.node]
+        self.ledger.give_back(slot, live.job.policy.shape, live.job.user)
 
     def _catch_up(self) -> None:
         while self._changed:
@@ -161,6 +187,10 @@ class State:
                 self._timers.discard(job_id)
 
 
+def _urgency(drain: Drain) -> tuple[bool, float]:
+    return drain.deadline is None, drain.deadline or 0
+
+
 def _counted(job: Job, next_task: int, old: Attempt | None, new: Attempt) -> Job:
     running, setting_up, state = job.running, job.setting_up, new.state
     if old and old.state is _RUNNING:
@@ -174,7 +204,7 @@ def _counted(job: Job, next_task: int, old: Attempt | None, new: Attempt) -> Job
         next_task=next_task,
         running=running,
         setting_up=setting_up,
-        succeeded=job.succeeded + (state is TaskState.SUCCEEDED),
+        succeeded=job.succeeded + (state is TaskState.SUCCEEDED and not new.is_retried),
         failed=job.failed + (state is TaskState.FAILED and not new.is_retried),
         cancelled=job.cancelled + (state is TaskState.CANCELLED),
         retried=job.retried + new.is_retried,

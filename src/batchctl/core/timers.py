@@ -1,6 +1,7 @@
 """What happens because time has passed. Deadlines are kept in the records, so they survive a restart."""
 
 from batchctl import units
+from batchctl.core import nodes
 from batchctl.core.ending import stop
 from batchctl.core.events import JobEventType
 from batchctl.core.records import Failure, FailureKind, Job
@@ -8,9 +9,9 @@ from batchctl.core.state import State
 from batchctl.core.states import JobState
 
 
-def next_alarm(state: State) -> float | None:
+def next_alarm(state: State, now: float) -> float | None:
     first = state.timers.first()
-    return first[0][0] if first else None
+    return min(filter(None, (first and first[0][0], nodes.next_deadline(state, now))), default=None)
 
 
 def on_time(state: State, now: float) -> None:

@@ -1,15 +1,17 @@
 """The protocol between `app` and an engine."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
+from batchctl.core.cluster import Cluster, Demand
 from batchctl.core.decision import Order
 from batchctl.core.records import AttemptId, Slot
 from batchctl.core.reports import Report
-from batchctl.core.room import Capacity
-from batchctl.core.spec import Step
+from batchctl.core.spec import Shape, Step
+
+GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Launch(Struct, frozen=True):
@@ -24,6 +26,10 @@ class Launch(Struct, frozen=True):
     grace: float
     timeout: float | None
     memory: int
+    shape: Shape
+    is_gang: bool  # Its attempts come in one call, in the order of their ranks.
+    is_pinned: bool  # New slots must be on the nodes that they name. Otherwise the engine may choose.
+    snapshot: str | None  # of `workdir`, for nodes that cannot see it
 
 
 class Assignment(Struct, frozen=True):
@@ -35,6 +41,7 @@ class Assignment(Struct, frozen=True):
     identity: dict[str, str]  # the variables that nothing overrides
     log: str
     output: str  # its path below the launch's `output_dir`
+    hosts: tuple[str, ...] = ()  # the addresses of its gang, which the engine fills in
 
 
 class Listener(Protocol):
@@ -42,12 +49,16 @@ class Listener(Protocol):
 
     def on_log_grew(self, attempt_id: AttemptId) -> None: ...
 
+    def on_cluster(self, cluster: Cluster) -> None: ...
+
+    def demand(self) -> list[Demand]: ...
+
 
 class Engine(Protocol):
     """Its methods return at once and never fail. What comes of them reaches the listener."""
 
     @property
-    def nodes(self) -> Mapping[str, Capacity]: ...
+    def cluster(self) -> Cluster: ...
 
     async def open(self, listener: Listener) -> None:
         """Finds what earlier servers left running. Raises CannotServe if it cannot take that over."""

@@ -32,7 +32,7 @@ def size(log: str) -> int:
         stored = os.lstat(log).st_size
     except FileNotFoundError:
         stored = 0
-    return max([stored, *(end for _, end in _gaps(log))])
+    return max([stored, *(end for _, end in gaps(log))])
 
 
 def read(log: str, offset: int, limit: int) -> Piece:
@@ -42,7 +42,7 @@ def read(log: str, offset: int, limit: int) -> Piece:
         while True:
             data = b"" if fd is None else os.pread(fd, limit, position)
             # A gap is noted before its bytes are dropped, so looking afterwards cannot miss one.
-            gap = next(((start, end) for start, end in _gaps(log) if end > position), None)
+            gap = next(((start, end) for start, end in gaps(log) if end > position), None)
             if gap is None or gap[0] > position:
                 return Piece(position, data[: gap[0] - position] if gap else data, position - offset)
             position = gap[1]
@@ -90,7 +90,7 @@ def _opened(path: str) -> Iterator[int | None]:
         os.close(fd)
 
 
-def _gaps(log: str) -> list[tuple[int, int]]:
+def gaps(log: str) -> list[tuple[int, int]]:
     try:
         with open(gaps_path(log), "rb") as file:
             return [(start, end) for start, end in json.load(file)]
@@ -100,7 +100,7 @@ def _gaps(log: str) -> list[tuple[int, int]]:
 
 def _blocks_backwards(log: str, end: int) -> Iterator[tuple[int, bytes]]:
     with _opened(log) as fd:
-        for gap_start, gap_end in reversed([(0, 0), *_gaps(log)]):
+        for gap_start, gap_end in reversed([(0, 0), *gaps(log)]):
             while fd is not None and end > gap_end:
                 start = max(gap_end, end - _SCAN_BLOCK)
                 yield start, os.pread(fd, end - start, start)

@@ -18,7 +18,7 @@ from batchctl.runner.link import ServerLink
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.memory import MemoryGuard
 from batchctl.runner.output import OutputPipe
-from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step
+from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, SetUp, Step
 from batchctl.runner.reactor import Callback, Reactor, Timer
 from batchctl.runner.spawn import CannotStart, Shortage, Spawner
 from batchctl.runner.verdict import Verdict
@@ -61,11 +61,15 @@ class Attempt:
         self._steps_by_leader: dict[int, Step] = {}
         self._timers: dict[int | str, Timer] = {}  # a step's by its leader
         self._memory: MemoryGuard | None = None
-        self._staging = None
+        self._staging = self._hosts_file = None
         if launch["output_dir"]:
             name = f"{host.name}-{self.id}"
             self._staging = staging.Staging(launch["output_dir"], assignment["output"], name, launch["umask"])
             self._identity["BATCH_OUTPUT"] = self._staging.path
+        if assignment["hosts"]:
+            self._identity["BATCH_HOSTS_FILE"] = self._hosts_file = f"{host.scripts}/{self.id}.hosts"
+            with open(self._hosts_file, "w") as file:
+                file.writelines(f"{address}\n" for address in assignment["hosts"])
         self.output = OutputPipe(host.reactor, LogWriter(assignment["log"], **log_limits), self._on_log_grew)
         self.family = host.families.found(protocol.marker(host.name, self.id))
         self._identity[protocol.MARKER] = self.family.marker
@@ -82,6 +86,9 @@ class Attempt:
         steps = self._launch["steps"]
         while self._next_step < len(steps):
             step, is_running = steps[self._next_step], False
+            if step["barrier"] is not None and self._verdict.is_good:
+                self._wait_at_barrier(step)
+                return
             if self._verdict.is_good or step["always_run"]:
                 try:
                     self._start(step)
@@ -95,6 +102,13 @@ class Attempt:
             if is_running and not step["background"]:
                 return
         self._end()
+
+    def pass_barrier(self, step: int) -> None:
+        if step == self._next_step and self._launch["steps"][step]["barrier"] is not None and not self.is_ending:
+            if timer := self._timers.pop(_NEXT_MOVE, None):
+                timer.cancel()
+            self._next_step += 1
+            self.proceed()
 
     def on_leader_exit(self, pid: int, status: int) -> None:
         step = self._steps_by_leader.pop(pid)
@@ -123,6 +137,14 @@ class Attempt:
             self._finish()
         elif self._verdict.result["warned_at"]:
             self._host.families.warn(self.family)
+
+    def _wait_at_barrier(self, step: Step) -> None:
+        reached = AtBarrier(type="at_barrier", id=self.id, step=self._next_step)
+        self._host.journal.note(reached)
+        self._host.link.tell(reached)
+        if timeout := step["timeout"]:
+            message = f"timed out after {units.duration(timeout)} at a barrier"
+            self._after(timeout, partial(self.abort, "timeout", message))
 
     def _start(self, step: Step) -> None:
         host, is_first = self._host, not self.family.sessions
@@ -199,7 +221,7 @@ class Attempt:
             timer.cancel()
         self.output.close()
         self._host.families.dissolve(self.family)
-        self._remove_scripts()
+        self._remove_files()
         if self._staging:
             self._settle_output(self._staging)
         result = self._verdict.result
@@ -220,11 +242,11 @@ class Attempt:
                 self._verdict.fail("output", f"cannot move its output into place: {error.strerror}", code=0)
         staging.discard(output.scratch)
 
-    def _remove_scripts(self) -> None:
-        for index, step in enumerate(self._launch["steps"]):
-            if step["script"]:
-                with suppress(OSError):
-                    os.unlink(self._script_file(index))
+    def _remove_files(self) -> None:
+        scripts = (self._script_file(index) for index, step in enumerate(self._launch["steps"]) if step["script"])
+        for path in filter(None, (*scripts, self._hosts_file)):
+            with suppress(OSError):
+                os.unlink(path)
 
     def _after(self, delay: float, callback: Callback, key: int | str = _NEXT_MOVE) -> None:
         if key in self._timers:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from batchctl.runner import proc, typed
-from batchctl.runner.protocol import VERSION, Acknowledge, Ended, Progress, SetUp, Started, encode
+from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Progress, SetUp, Started, encode
 
 _COMPACT_AT = 1024 * 1024
 _ID = re.compile(r"\d{1,19}\.\d{1,19}\.\d{1,19}", re.ASCII)
@@ -40,7 +40,7 @@ class Spawned(TypedDict):
     tick: int  # the process started no later than this, in the kernel's ticks since boot
 
 
-Record = Began | Spawned | SetUp | Ended | Acknowledge
+Record = Began | Spawned | SetUp | AtBarrier | Ended | Acknowledge
 
 
 @dataclass(slots=True)
@@ -50,6 +50,7 @@ class Entry:
     began: Began | None = None
     spawned: list[Spawned] = field(default_factory=list)
     set_up: SetUp | None = None
+    barrier: AtBarrier | None = None  # the latest that it has reached
     ended: Ended | None = None
 
     @property
@@ -60,11 +61,11 @@ class Entry:
         return {"type": "started", "id": first["id"], "time": first["time"], "pid": first["pid"]}
 
     def reports(self) -> list[Progress]:
-        candidates: list[Progress | None] = [self.started, self.set_up, self.ended]
+        candidates: list[Progress | None] = [self.started, self.set_up, self.barrier, self.ended]
         return [report for report in candidates if report]
 
     def records(self) -> list[Record]:
-        candidates: list[Record | None] = [self.began, *self.spawned, self.set_up, self.ended]
+        candidates: list[Record | None] = [self.began, *self.spawned, self.set_up, self.barrier, self.ended]
         return [record for record in candidates if record]
 
 
@@ -124,6 +125,8 @@ def _apply(entries: dict[str, Entry], record: Record) -> None:
         entry.spawned.append(record)
     elif record["type"] == "set_up":
         entry.set_up = record
+    elif record["type"] == "at_barrier":
+        entry.barrier = record
     elif record["type"] == "ended":
         entry.ended = record
 

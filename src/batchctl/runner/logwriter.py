@@ -8,6 +8,7 @@ import os
 import time
 from contextlib import suppress
 
+from batchctl.logs import reader
 from batchctl.logs.layout import TIME_MARK, gaps_path, times_path
 from batchctl.runner import linux
 
@@ -22,16 +23,28 @@ class LogWriter:
         self._cap = cap
         self._disk_floor = disk_floor
         self._fd: int | None = None
+        self._truncation = os.O_TRUNC  # After a restore, an attempt can come a second time.
         self._marked_at = time.monotonic()
         self._check_disk_at = 0
         self._trimmed_to = cap // 2
         self._gaps: list[tuple[int, int]] = []
         self._gaps_are_saved = True
 
-    def write(self, data: bytes) -> None:
+    def resume(self) -> None:
+        """Goes on at the end of what an earlier writer left."""
+        self.size, self._gaps = reader.size(self._path), reader.gaps(self._path)
+        self._truncation = 0
+
+    def skip(self, count: int) -> None:
+        """For bytes that are lost already."""
+        self.size += count
+        self._note_gap(self.size - count, self.size)
+
+    def write(self, data: bytes, written_at: float | None = None) -> None:
+        """`written_at` is for a copy: the time that the original has for these bytes, or 0 for none."""
         start, self.size = self.size, self.size + len(data)
         try:
-            kept = self._store(data, start)
+            kept = self._store(data, start, written_at)
         except OSError:
             kept = 0
         if kept < len(data):
@@ -40,12 +53,14 @@ class LogWriter:
             self._trim()
 
     def close(self) -> None:
+        """A later write opens it again."""
         if not self._gaps_are_saved:
             self._save_gaps()
         if self._fd is not None:
             os.close(self._fd)
+            self._fd, self._truncation = None, 0
 
-    def _store(self, data: bytes, offset: int) -> int:
+    def _store(self, data: bytes, offset: int, written_at: float | None) -> int:
         if self._fd is None:
             self._fd = self._create()
         if offset >= self._check_disk_at:
@@ -55,14 +70,15 @@ class LogWriter:
             self._check_disk_at = offset + _CHECK_DISK_EVERY
         if not self._gaps_are_saved and not self._save_gaps():
             return 0  # Writing past a gap that readers do not know of would show them NUL bytes.
-        if (now := time.monotonic()) - self._marked_at >= _TIME_STEP:
-            self._marked_at = now
+        if written_at is None and (now := time.monotonic()) - self._marked_at >= _TIME_STEP:
+            self._marked_at, written_at = now, time.time()
+        if written_at:
             with open(times_path(self._path), "ab", buffering=0) as times:
-                times.write(TIME_MARK.pack(offset, time.time()))
+                times.write(TIME_MARK.pack(offset, written_at))
         return os.pwrite(self._fd, data, offset)
 
     def _create(self) -> int:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # After a restore, an attempt can come a second time.
+        flags = os.O_WRONLY | os.O_CREAT | self._truncation
         try:
             return os.open(self._path, flags, 0o600)
         except FileNotFoundError:

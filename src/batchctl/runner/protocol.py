@@ -35,6 +35,7 @@ class Step(TypedDict):
     always_run: bool
     timeout: float | None
     env: dict[str, str]
+    barrier: str | None
 
 
 class Launch(TypedDict):
@@ -58,6 +59,7 @@ class Assignment(TypedDict):
     identity: dict[str, str]
     log: str
     output: str  # its path below `output_dir`
+    hosts: list[str]  # of its gang
 
 
 class LogLimits(TypedDict):
@@ -83,6 +85,14 @@ class Signal(TypedDict):
     type: Literal["signal"]
     id: str
     number: int
+
+
+class Pass(TypedDict):
+    """Lets the attempt go on, if it waits at the barrier that is this step."""
+
+    type: Literal["pass"]
+    id: str
+    step: int
 
 
 class Stop(TypedDict):
@@ -116,6 +126,12 @@ class SetUp(TypedDict):
     time: float
 
 
+class AtBarrier(TypedDict):
+    type: Literal["at_barrier"]
+    id: str
+    step: int
+
+
 class Unstarted(TypedDict):
     type: Literal["unstarted"]
     id: str
@@ -143,7 +159,7 @@ class Ended(TypedDict):
     cpu_time: float | None
 
 
-Progress = Started | SetUp | Ended
+Progress = Started | SetUp | AtBarrier | Ended
 
 
 class LogGrew(TypedDict):
@@ -160,7 +176,7 @@ class Hello(TypedDict):
     reports: list[Progress]
 
 
-ToRunner = Start | Stop | Recall | Signal | Acknowledge | WatchLog
+ToRunner = Start | Stop | Recall | Signal | Pass | Acknowledge | WatchLog
 FromRunner = Hello | Progress | Unstarted | LogGrew
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -22,7 +22,8 @@ _SHORT = 0.25
 
 
 class Runner:
-    def __init__(self, directory: str, listener: socket.socket) -> None:
+    def __init__(self, directory: str, listener: socket.socket, is_bound: bool = False) -> None:
+        """One that `is_bound` ends its attempts when its server goes, as no other will come."""
         spawner = Spawner()
         self._reactor = Reactor()
         self._journal = Journal(f"{directory}/{protocol.JOURNAL}")
@@ -30,6 +31,7 @@ class Runner:
         self._backlog = Backlog()
         self._attempts: dict[str, Attempt] = {}
         self._by_family: dict[Family, Attempt] = {}
+        self._is_bound = is_bound
         self._is_leaving = False
         self._is_watching_backlog = False
         self._has_unsynced_results = False
@@ -53,16 +55,20 @@ class Runner:
             self._reactor.on_signal(number, partial(self._leave, number))
         self._reactor.on_signal(signal.SIGCHLD, self._reap)
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Returns whether it was left without a server."""
         while self._attempts or (not self._is_leaving and self._is_needed):
             self._link.flush()
             self._reactor.turn()
+            if self._is_bound and not self._link.is_connected:
+                self._abandon("lost: its node has left the cluster")
             self._begin_what_may()
             if self._has_unsynced_results and not self._link.is_connected:
                 self._has_unsynced_results = not self._journal.sync()
                 if self._has_unsynced_results:
                     self._wake_after_a_shortage()
         self._journal.sync()
+        return not self._link.is_connected
 
     @property
     def _is_needed(self) -> bool:
@@ -90,6 +96,8 @@ class Runner:
                 attempt.stop()
             elif message["type"] == "signal":
                 self._families.send(attempt.family, message["number"])
+            elif message["type"] == "pass":
+                attempt.pass_barrier(message["step"])
             elif message["type"] == "watch_log":
                 attempt.output.watch(message["size"])
         elif message["type"] in ("stop", "recall"):
@@ -132,6 +140,9 @@ class Runner:
         self._link.tell(result, can_wait=self._backlog.vacate(attempt.slot))
 
     def _leave(self, number: signal.Signals) -> None:
+        self._abandon(f"lost: the runner got {number.name}, as it does at a shutdown or a logout")
+
+    def _abandon(self, message: str) -> None:
         self._is_leaving = True
         for attempt in list(self._attempts.values()):
-            attempt.abort("lost", f"lost: the runner got {number.name}, as it does at a shutdown or a logout")
+            attempt.abort("lost", message)

@@ -23,8 +23,7 @@ class Staging:
 
     def prepare(self) -> None:
         try:
-            with _masked(self._umask):
-                os.makedirs(self.scratch, exist_ok=True)
+            make_directory(self.scratch, self._umask)
         except OSError as error:  # Also a full disk: it is the user's, so waiting would not help.
             directory = quoted(os.path.dirname(self.scratch))
             raise CannotStart(f"cannot write in the output directory {directory}: {error.strerror}") from error
@@ -32,6 +31,11 @@ class Staging:
     def publish(self) -> None:
         with _masked(self._umask):
             _move_contents(self.scratch, self._destination)
+
+
+def make_directory(path: str, umask: int) -> None:
+    with _masked(umask):
+        os.makedirs(path, exist_ok=True)
 
 
 def discard(scratch: str) -> None:

@@ -54,3 +54,10 @@ class Verdict:
     def _take_code(self, code: int) -> None:
         self._has_its_code = True
         self.result["exit_code"], self.result["signal"] = (code, None) if code >= 0 else (None, -code)
+
+
+def failed_outright(attempt_id: str, kind: FailureKind, message: str) -> Ended:
+    """The result of an attempt that no runner saw end."""
+    verdict = Verdict(attempt_id)
+    verdict.fail(kind, message)
+    return verdict.result

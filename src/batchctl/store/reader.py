@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
+from batchctl.core.cluster import Drain
 from batchctl.core.events import Event
 from batchctl.core.records import Attempt, AttemptId, Failure, Job
 from batchctl.core.spec import Inheritance, JobSpec, Remarks, Submission
@@ -16,6 +17,7 @@ from batchctl.store.readings import Readings
 from batchctl.store.tables import (
     attempts,
     counters,
+    drains,
     events,
     inheritances,
     jobs,
@@ -76,6 +78,7 @@ class Reader:
             subsets={row.id: subset for row in self._all(subsets) if (subset := rows.subset_from(row.subset))},
             attempts=[rows.attempt_from(row) for row in self._all(live_attempts.order_by(*_ORDER_IN_SLOTS))],
             totals={row.name: row.total for row in self._all(select(resources))},
+            drains={row.node: Drain(row.deadline) for row in self._all(select(drains))},
         )
 
     def jobs(self, job_ids: Sequence[int]) -> list[Job]:
@@ -152,6 +155,10 @@ class Reader:
 
     def list_chunk(self, digest: str, number: int) -> list[str] | None:
         return next((lists.unpack(row.content) for row in self._all(_LIST_CHUNK, hash=digest, number=number)), None)
+
+    def snapshot(self, digest: str) -> bytes:
+        chunks = select(list_chunks.c.content).where(list_chunks.c.hash == digest).order_by(list_chunks.c.number)
+        return b"".join(row.content for row in self._all(chunks))
 
     def events_after(self, sequence: int, job_id: int | None, limit: int) -> list[tuple[int, Event]]:
         query = select(events).where(events.c.sequence > sequence).order_by(events.c.sequence).limit(limit)

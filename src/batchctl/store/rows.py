@@ -60,7 +60,9 @@ def job_from(row: Any) -> Job:
 
 
 def spec_values(spec: JobSpec) -> Values:
-    steps = [step for step in spec.steps if not step.always_run and not step.background] or spec.steps
+    steps = [
+        step for step in spec.steps if not (step.always_run or step.background) and step.barrier is None
+    ] or spec.steps
     return {"name": spec.name, "summary": _summary(steps[-1]) if steps else "", "spec": to_json(spec)}
 
 

@@ -47,6 +47,8 @@ resources = Table(
     "resources", metadata, Column("name", Text, primary_key=True), Column("total", Integer, nullable=False)
 )
 
+drains = Table("drains", metadata, Column("node", Text, primary_key=True), Column("deadline", Double))
+
 # What changes during a job's life. The rows are small, as each commit rewrites some.
 jobs = Table(
     "jobs",
@@ -81,6 +83,7 @@ inheritances = Table(
 )
 
 # Lists with an entry for each task, in the format of `batchctl.store.lists`. A retry shares those of its job.
+# Snapshots of working directories lie here too.
 list_chunks = Table(
     "list_chunks",
     metadata,
@@ -133,6 +136,7 @@ attempts = Table(
     Column("number", Integer, primary_key=True),
     Column("state", Text, nullable=False),
     Column("losses", Integer, nullable=False),
+    Column("requeues", Integer, nullable=False),
     Column("not_before", Double),
     Column("slot", Integer),
     Column("node", Text),

@@ -12,6 +12,7 @@ from batchctl.store.rows import Values
 from batchctl.store.tables import (
     attempts,
     counters,
+    drains,
     endings,
     events,
     inheritances,
@@ -46,6 +47,8 @@ _UPDATE_ATTEMPT = update(attempts).where(
 )
 _DELETE_RESOURCE = delete(resources).where(resources.c.name == _KEY)
 _INSERT_RESOURCE = insert(resources)
+_DELETE_DRAIN = delete(drains).where(drains.c.node == _KEY)
+_INSERT_DRAIN = insert(drains)
 _INSERT_ENDING = insert(endings)
 _INSERT_EVENT = insert(events)
 
@@ -61,6 +64,8 @@ class Writer:
     def commit(self, decision: Decision) -> None:
         """Returns when the decision is on disk. Blocks."""
         with self._connection.begin():
+            for digest, chunks in decision.lists.items():
+                self._store_once(digest, chunks)
             for writes in (_job_writes, _submission_writes, _spec_writes, _attempt_writes, _other_writes):
                 for statement, values in writes(decision):
                     if values:
@@ -73,6 +78,13 @@ class Writer:
         with self._connection.begin():
             for step in (1, -1):  # SQLite skips the write of a page that stays the same.
                 self._connection.execute(update(counters).values(last_job_id=counters.c.last_job_id + step))
+
+    def _store_once(self, digest: str, chunks: list[bytes]) -> None:
+        if not self._connection.scalar(select(exists().where(list_uses.c.hash == digest))):
+            self._execute(_DELETE_LIST, [{"key": digest}])  # One that is no longer in use may be half swept.
+            self._execute(
+                _INSERT_CHUNK, [{"hash": digest, "number": n, "content": one} for n, one in enumerate(chunks)]
+            )
 
     def _delete(self, job_ids: Collection[int]) -> None:
         """Their secrets go at once. What may be large is left for `Housekeeper`."""
@@ -142,12 +154,9 @@ def _spec_writes(decision: Decision) -> _Writes:
     labelled, used = [], []
     for job_id, spec in specs.items():
         labelled += [{"job_id": job_id, "key": key, "value": value} for key, value in spec.labels.items()]
-        used += [{"job_id": job_id, "hash": digest} for digest in {spec.inputs, spec.task_env} if digest]
+        used += [{"job_id": job_id, "hash": digest} for digest in {spec.inputs, spec.task_env, spec.snapshot} if digest]
     yield _INSERT_LABEL, labelled
     yield _INSERT_LIST_USE, used
-    for digest, chunks in decision.lists.items():
-        yield _DELETE_LIST, [{"key": digest}]  # An earlier job may have had the same.
-        yield _INSERT_CHUNK, [{"hash": digest, "number": n, "content": chunk} for n, chunk in enumerate(chunks)]
 
 
 def _attempt_writes(decision: Decision) -> _Writes:
@@ -168,4 +177,6 @@ def _other_writes(decision: Decision) -> _Writes:
     totals = decision.totals
     yield _DELETE_RESOURCE, [{"key": name} for name in totals]
     yield _INSERT_RESOURCE, [{"name": name, "total": total} for name, total in totals.items() if total is not None]
+    yield _DELETE_DRAIN, [{"key": node} for node in decision.drains]
+    yield _INSERT_DRAIN, [{"node": node, "deadline": one.deadline} for node, one in decision.drains.items() if one]
     yield _INSERT_EVENT, [rows.event_values(event) for event in decision.events]

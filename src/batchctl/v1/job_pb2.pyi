@@ -46,6 +46,14 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """There is no room for its shape."""
     WAIT_KIND_QUEUE: _WaitKind.ValueType  # 8
     """There is room, but it is kept for a job that is ahead."""
+    WAIT_KIND_DRAINING: _WaitKind.ValueType  # 9
+    """Every node that could hold it is draining."""
+    WAIT_KIND_NODES_STARTING: _WaitKind.ValueType  # 10
+    """The autoscaler has been asked for nodes, or is starting some."""
+    WAIT_KIND_NO_NODE: _WaitKind.ValueType  # 11
+    """No node can hold it, and no autoscaler can add one that does."""
+    WAIT_KIND_ENGINE: _WaitKind.ValueType  # 12
+    """The engine can start nothing, as while Ray's head is down."""
 
 class WaitKind(_WaitKind, metaclass=_WaitKindEnumTypeWrapper):
     """The reasons for waiting. More may be added."""
@@ -68,6 +76,14 @@ WAIT_KIND_RESOURCES: WaitKind.ValueType  # 7
 """There is no room for its shape."""
 WAIT_KIND_QUEUE: WaitKind.ValueType  # 8
 """There is room, but it is kept for a job that is ahead."""
+WAIT_KIND_DRAINING: WaitKind.ValueType  # 9
+"""Every node that could hold it is draining."""
+WAIT_KIND_NODES_STARTING: WaitKind.ValueType  # 10
+"""The autoscaler has been asked for nodes, or is starting some."""
+WAIT_KIND_NO_NODE: WaitKind.ValueType  # 11
+"""No node can hold it, and no autoscaler can add one that does."""
+WAIT_KIND_ENGINE: WaitKind.ValueType  # 12
+"""The engine can start nothing, as while Ray's head is down."""
 global___WaitKind = WaitKind
 
 class _JobState:
@@ -201,7 +217,7 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_KIND_COULD_NOT_START: _FailureKind.ValueType  # 3
     """No such program, directory or permission."""
     FAILURE_KIND_LOST: _FailureKind.ValueType  # 4
-    """The runner died or the machine restarted, so the outcome is unknown."""
+    """Its runner or its node died, or the machine restarted, so the outcome is unknown."""
     FAILURE_KIND_UNSCHEDULABLE: _FailureKind.ValueType  # 5
     """No node can hold the job's shape any longer."""
     FAILURE_KIND_NEVER_QUEUED: _FailureKind.ValueType  # 6
@@ -220,6 +236,10 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """As many of the job's tasks failed as `max_failures` allows."""
     FAILURE_KIND_DEPENDENCY: _FailureKind.ValueType  # 13
     """A dependency of the job can no longer hold."""
+    FAILURE_KIND_DRAINED: _FailureKind.ValueType  # 20
+    """The attempt was stopped because its node was drained. Its task runs again, with no retry spent."""
+    FAILURE_KIND_GANG: _FailureKind.ValueType  # 21
+    """The attempt was stopped because of another task of its gang."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """The causes of failure. More may be added."""
@@ -233,7 +253,7 @@ FAILURE_KIND_SIGNAL: FailureKind.ValueType  # 2
 FAILURE_KIND_COULD_NOT_START: FailureKind.ValueType  # 3
 """No such program, directory or permission."""
 FAILURE_KIND_LOST: FailureKind.ValueType  # 4
-"""The runner died or the machine restarted, so the outcome is unknown."""
+"""Its runner or its node died, or the machine restarted, so the outcome is unknown."""
 FAILURE_KIND_UNSCHEDULABLE: FailureKind.ValueType  # 5
 """No node can hold the job's shape any longer."""
 FAILURE_KIND_NEVER_QUEUED: FailureKind.ValueType  # 6
@@ -252,6 +272,10 @@ FAILURE_KIND_MAX_FAILURES: FailureKind.ValueType  # 12
 """As many of the job's tasks failed as `max_failures` allows."""
 FAILURE_KIND_DEPENDENCY: FailureKind.ValueType  # 13
 """A dependency of the job can no longer hold."""
+FAILURE_KIND_DRAINED: FailureKind.ValueType  # 20
+"""The attempt was stopped because its node was drained. Its task runs again, with no retry spent."""
+FAILURE_KIND_GANG: FailureKind.ValueType  # 21
+"""The attempt was stopped because of another task of its gang."""
 global___FailureKind = FailureKind
 
 @typing.final

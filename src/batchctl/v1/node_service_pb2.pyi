@@ -7,11 +7,52 @@ import batchctl.v1.spec_pb2
 import builtins
 import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _NodeState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _NodeStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_NodeState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    NODE_STATE_UNSPECIFIED: _NodeState.ValueType  # 0
+    """Never sent."""
+    NODE_STATE_RUNNING: _NodeState.ValueType  # 1
+    """Some of it is in use."""
+    NODE_STATE_IDLE: _NodeState.ValueType  # 2
+    """None of it is in use."""
+    NODE_STATE_DRAINING: _NodeState.ValueType  # 3
+    """It gets no new work."""
+    NODE_STATE_DEAD: _NodeState.ValueType  # 4
+    """It has left the cluster. It is listed for an hour more."""
+
+class NodeState(_NodeState, metaclass=_NodeStateEnumTypeWrapper):
+    """The states of a node."""
+
+NODE_STATE_UNSPECIFIED: NodeState.ValueType  # 0
+"""Never sent."""
+NODE_STATE_RUNNING: NodeState.ValueType  # 1
+"""Some of it is in use."""
+NODE_STATE_IDLE: NodeState.ValueType  # 2
+"""None of it is in use."""
+NODE_STATE_DRAINING: NodeState.ValueType  # 3
+"""It gets no new work."""
+NODE_STATE_DEAD: NodeState.ValueType  # 4
+"""It has left the cluster. It is listed for an hour more."""
+global___NodeState = NodeState
 
 @typing.final
 class Node(google.protobuf.message.Message):
@@ -19,23 +60,52 @@ class Node(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
     USED_FIELD_NUMBER: builtins.int
     GPU_IDS_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    DRAIN_DEADLINE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What `Attempt.node` calls it."""
+    state: global___NodeState.ValueType
+    """What it is doing."""
     @property
     def total(self) -> batchctl.v1.spec_pb2.Resources:
         """What it offers."""
 
     @property
     def used(self) -> batchctl.v1.spec_pb2.Resources:
-        """What tasks hold of that just now."""
+        """What is held of that just now, by tasks and by any other work on Ray."""
 
     @property
     def gpu_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Its GPUs, as CUDA_VISIBLE_DEVICES names them."""
+
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What `JobSpec.require` is compared with."""
+
+    @property
+    def drain_deadline(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """While it is draining: when what still runs there is stopped. Unset if that may finish."""
 
     def __init__(
         self,
@@ -44,9 +114,12 @@ class Node(google.protobuf.message.Message):
         total: batchctl.v1.spec_pb2.Resources | None = ...,
         used: batchctl.v1.spec_pb2.Resources | None = ...,
         gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        state: global___NodeState.ValueType = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        drain_deadline: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["total", b"total", "used", b"used"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["gpu_ids", b"gpu_ids", "name", b"name", "total", b"total", "used", b"used"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["drain_deadline", b"drain_deadline", "total", b"total", "used", b"used"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["drain_deadline", b"drain_deadline", "gpu_ids", b"gpu_ids", "labels", b"labels", "name", b"name", "state", b"state", "total", b"total", "used", b"used"]) -> None: ...
 
 global___Node = Node
 
@@ -69,6 +142,9 @@ class ListNodesResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NODES_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    trouble: builtins.str
+    """Why the engine can start nothing just now, if that is so. It then knows of no node."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Node]:
         """All of them, by name."""
@@ -77,7 +153,93 @@ class ListNodesResponse(google.protobuf.message.Message):
         self,
         *,
         nodes: collections.abc.Iterable[global___Node] | None = ...,
+        trouble: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["nodes", b"nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["nodes", b"nodes", "trouble", b"trouble"]) -> None: ...
 
 global___ListNodesResponse = ListNodesResponse
+
+@typing.final
+class DrainNodeRequest(google.protobuf.message.Message):
+    """The request of DrainNode."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DEADLINE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The node."""
+    @property
+    def deadline(self) -> google.protobuf.duration_pb2.Duration:
+        """How long running work may go on. Default: until it ends."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        deadline: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["deadline", b"deadline"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["deadline", b"deadline", "name", b"name"]) -> None: ...
+
+global___DrainNodeRequest = DrainNodeRequest
+
+@typing.final
+class DrainNodeResponse(google.protobuf.message.Message):
+    """The reply of DrainNode."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    @property
+    def node(self) -> global___Node:
+        """The node, as it is now."""
+
+    def __init__(
+        self,
+        *,
+        node: global___Node | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+
+global___DrainNodeResponse = DrainNodeResponse
+
+@typing.final
+class UndrainNodeRequest(google.protobuf.message.Message):
+    """The request of UndrainNode."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The node."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___UndrainNodeRequest = UndrainNodeRequest
+
+@typing.final
+class UndrainNodeResponse(google.protobuf.message.Message):
+    """The reply of UndrainNode."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    @property
+    def node(self) -> global___Node:
+        """The node, as it is now."""
+
+    def __init__(
+        self,
+        *,
+        node: global___Node | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["node", b"node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+
+global___UndrainNodeResponse = UndrainNodeResponse

@@ -40,6 +40,16 @@ class NodeServiceStub(object):
                 request_serializer=batchctl_dot_v1_dot_node__service__pb2.ListNodesRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_node__service__pb2.ListNodesResponse.FromString,
                 _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/batchctl.v1.NodeService/DrainNode',
+                request_serializer=batchctl_dot_v1_dot_node__service__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_node__service__pb2.DrainNodeResponse.FromString,
+                _registered_method=True)
+        self.UndrainNode = channel.unary_unary(
+                '/batchctl.v1.NodeService/UndrainNode',
+                request_serializer=batchctl_dot_v1_dot_node__service__pb2.UndrainNodeRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_node__service__pb2.UndrainNodeResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer(object):
@@ -53,6 +63,20 @@ class NodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DrainNode(self, request, context):
+        """Gives a node no new work. What still runs there at the deadline is stopped, and waits again with no retry spent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UndrainNode(self, request, context):
+        """Takes back a drain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +84,16 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.ListNodes,
                     request_deserializer=batchctl_dot_v1_dot_node__service__pb2.ListNodesRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_node__service__pb2.ListNodesResponse.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=batchctl_dot_v1_dot_node__service__pb2.DrainNodeRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_node__service__pb2.DrainNodeResponse.SerializeToString,
+            ),
+            'UndrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.UndrainNode,
+                    request_deserializer=batchctl_dot_v1_dot_node__service__pb2.UndrainNodeRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_node__service__pb2.UndrainNodeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +124,60 @@ class NodeService(object):
             '/batchctl.v1.NodeService/ListNodes',
             batchctl_dot_v1_dot_node__service__pb2.ListNodesRequest.SerializeToString,
             batchctl_dot_v1_dot_node__service__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.NodeService/DrainNode',
+            batchctl_dot_v1_dot_node__service__pb2.DrainNodeRequest.SerializeToString,
+            batchctl_dot_v1_dot_node__service__pb2.DrainNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UndrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.NodeService/UndrainNode',
+            batchctl_dot_v1_dot_node__service__pb2.UndrainNodeRequest.SerializeToString,
+            batchctl_dot_v1_dot_node__service__pb2.UndrainNodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

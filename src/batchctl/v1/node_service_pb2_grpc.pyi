@@ -27,6 +27,18 @@ class NodeServiceStub:
     ]
     """Lists the nodes."""
 
+    DrainNode: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.node_service_pb2.DrainNodeRequest,
+        batchctl.v1.node_service_pb2.DrainNodeResponse,
+    ]
+    """Gives a node no new work. What still runs there at the deadline is stopped, and waits again with no retry spent."""
+
+    UndrainNode: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.node_service_pb2.UndrainNodeRequest,
+        batchctl.v1.node_service_pb2.UndrainNodeResponse,
+    ]
+    """Takes back a drain."""
+
 class NodeServiceAsyncStub:
     """Tells of the machines on which tasks run."""
 
@@ -35,6 +47,18 @@ class NodeServiceAsyncStub:
         batchctl.v1.node_service_pb2.ListNodesResponse,
     ]
     """Lists the nodes."""
+
+    DrainNode: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.node_service_pb2.DrainNodeRequest,
+        batchctl.v1.node_service_pb2.DrainNodeResponse,
+    ]
+    """Gives a node no new work. What still runs there at the deadline is stopped, and waits again with no retry spent."""
+
+    UndrainNode: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.node_service_pb2.UndrainNodeRequest,
+        batchctl.v1.node_service_pb2.UndrainNodeResponse,
+    ]
+    """Takes back a drain."""
 
 class NodeServiceServicer(metaclass=abc.ABCMeta):
     """Tells of the machines on which tasks run."""
@@ -46,5 +70,21 @@ class NodeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.node_service_pb2.ListNodesResponse, collections.abc.Awaitable[batchctl.v1.node_service_pb2.ListNodesResponse]]:
         """Lists the nodes."""
+
+    @abc.abstractmethod
+    def DrainNode(
+        self,
+        request: batchctl.v1.node_service_pb2.DrainNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.node_service_pb2.DrainNodeResponse, collections.abc.Awaitable[batchctl.v1.node_service_pb2.DrainNodeResponse]]:
+        """Gives a node no new work. What still runs there at the deadline is stopped, and waits again with no retry spent."""
+
+    @abc.abstractmethod
+    def UndrainNode(
+        self,
+        request: batchctl.v1.node_service_pb2.UndrainNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.node_service_pb2.UndrainNodeResponse, collections.abc.Awaitable[batchctl.v1.node_service_pb2.UndrainNodeResponse]]:
+        """Takes back a drain."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

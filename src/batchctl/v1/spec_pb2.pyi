@@ -21,6 +21,30 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Placement:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PlacementEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Placement.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    PLACEMENT_UNSPECIFIED: _Placement.ValueType  # 0
+    """Wherever there is room."""
+    PLACEMENT_PACK: _Placement.ValueType  # 1
+    """On as few nodes as there is room for."""
+    PLACEMENT_SPREAD: _Placement.ValueType  # 2
+    """Over as many nodes as have room."""
+
+class Placement(_Placement, metaclass=_PlacementEnumTypeWrapper):
+    """How the tasks of a job are laid out over the nodes."""
+
+PLACEMENT_UNSPECIFIED: Placement.ValueType  # 0
+"""Wherever there is room."""
+PLACEMENT_PACK: Placement.ValueType  # 1
+"""On as few nodes as there is room for."""
+PLACEMENT_SPREAD: Placement.ValueType  # 2
+"""Over as many nodes as have room."""
+global___Placement = Placement
+
 class _Condition:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -160,6 +184,9 @@ class JobSpec(google.protobuf.message.Message):
     VOLUMES_FIELD_NUMBER: builtins.int
     SECRET_REFS_FIELD_NUMBER: builtins.int
     GANG_FIELD_NUMBER: builtins.int
+    REQUIRE_FIELD_NUMBER: builtins.int
+    PLACEMENT_FIELD_NUMBER: builtins.int
+    MAX_PER_NODE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A free label. It need not be unique and is never part of a path."""
     run: builtins.str
@@ -204,8 +231,12 @@ class JobSpec(google.protobuf.message.Message):
     """An image: a short form of a `container` in every step that has none. The server refuses it."""
     gang: builtins.int
     """The job is this many tasks, which start together or not at all, and find each other's hosts in the file
-    BATCH_HOSTS_FILE, one a line. Default: no gang. The server refuses it.
+    BATCH_HOSTS_FILE, one a line. They fail and are retried as one. Default: no gang.
     """
+    placement: global___Placement.ValueType
+    """How its tasks are laid out over the nodes. Default: wherever there is room."""
+    max_per_node: builtins.int
+    """At most this many of its tasks run on one node at once. Default: no limit."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Free keys and values by which jobs can be selected."""
@@ -284,6 +315,10 @@ class JobSpec(google.protobuf.message.Message):
     def secret_refs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Variables whose values the server holds: from each variable to the name of a secret. The server refuses it."""
 
+    @property
+    def require(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the labels of a node must say. Each is `KEY=VALUE` or `KEY!=VALUE`, and commas part several values."""
+
     def __init__(
         self,
         *,
@@ -324,9 +359,12 @@ class JobSpec(google.protobuf.message.Message):
         volumes: collections.abc.Iterable[global___Volume] | None = ...,
         secret_refs: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         gang: builtins.int = ...,
+        require: collections.abc.Iterable[builtins.str] | None = ...,
+        placement: global___Placement.ValueType = ...,
+        max_per_node: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "placement", b"placement", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload
@@ -423,7 +461,7 @@ class Step(google.protobuf.message.Message):
 
     @property
     def barrier(self) -> global___Barrier:
-        """It runs nothing, and holds the task until every task of the gang has reached it. The server refuses it."""
+        """It runs nothing, and holds the task until every task of the gang has reached it. It makes the job a gang."""
 
     @property
     def secret_refs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from batchctl.api.lists import SpecWithLists
 from batchctl.api.policies import cpu_milli_from, gpu_milli_from
 from batchctl.app.account import Account
+from batchctl.app.baggage import Lists
 from batchctl.app.callers import Caller
-from batchctl.app.intake import Lists
 from batchctl.app.task_logs import LogQuery
 from batchctl.core import checks, limits
 from batchctl.core.errors import Invalid, echo
@@ -29,7 +29,7 @@ def submission_from(request: pb.AddJobRequest, by: Caller) -> Submission:
         checks.check_label(field, getattr(request, field))
     spec = JobSpec(
         name=request.job_name if request.HasField("job_name") else "-",
-        policy=Policy(shape=_shape_from(request.resources_str)),
+        policy=_policy_from(request.resources_str),
     )
     remarks = Remarks(request.run_timestamp, request.resources_str, _metadata_from(request.metadata))
     if by.has_token:
@@ -82,16 +82,16 @@ def _step_from(request: pb.QueueJobRequest, account: Account, is_repeat: bool) -
     return Step(script_path=path, interpreter=interpreter)
 
 
-def _shape_from(resources: str) -> Shape:
+def _policy_from(resources: str) -> Policy:
     match = _RESOURCES.fullmatch(resources.strip())
     if match is None:
-        return Shape()
-    if int(match["nodes"]) != 1:
-        raise Invalid("resources_str", f"{echo(resources)} asks for a gang, which this server cannot run. Use 1x.")
+        return Policy()
+    checks.check_range("resources_str", nodes := int(match["nodes"]), 1, limits.GANG)
     amounts = {name.upper(): float(amount) for name, amount in re.findall(_AMOUNT, match["amounts"])}
     cpus = amounts.pop("CPU", 1)
     gpus = min(amounts.values(), default=0.0)  # Nodes do not tell their GPUs' models, so any of a choice will do.
-    return Shape(cpu_milli_from("resources_str", cpus), gpu_milli=gpu_milli_from("resources_str", gpus))
+    shape = Shape(cpu_milli_from("resources_str", cpus), gpu_milli=gpu_milli_from("resources_str", gpus))
+    return Policy(shape, task_count=nodes, is_gang=nodes > 1)
 
 
 def _metadata_from(metadata: str) -> str:

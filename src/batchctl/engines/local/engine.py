@@ -9,26 +9,26 @@ import logging
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from batchctl.core.decision import Order, Signal
+from batchctl.core.cluster import Cluster, Node
+from batchctl.core.decision import Order, Recall, Stop
 from batchctl.core.errors import CannotServe
-from batchctl.core.records import AttemptId, Failure
+from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Adopted, Ended, Progress, Unstarted
-from batchctl.core.room import Capacity
+from batchctl.engines import gangs
 from batchctl.engines.engine import Assignment, Launch, Listener
-from batchctl.engines.local import remains
+from batchctl.engines.local import machine, remains
 from batchctl.engines.local.handle import RunnerHandle
 from batchctl.engines.local.messages import order_message, report_from, start_message
 from batchctl.runner import journal, protocol
 
 logger = logging.getLogger(__name__)
 _RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the server spin
-_Result = TypeVar("_Result")
 
 
 @dataclass(slots=True)
@@ -44,8 +44,8 @@ class _Tracked:
 class LocalEngine:
     _listener: Listener
 
-    def __init__(self, runners: Path, runner_output: Path, capacity: Capacity, log_limits: protocol.LogLimits) -> None:
-        self.nodes: Mapping[str, Capacity] = {socket.gethostname(): capacity}
+    def __init__(self, runners: Path, runner_output: Path, node: Node, log_limits: protocol.LogLimits) -> None:
+        self.cluster = Cluster({socket.gethostname(): node})
         self._runners = runners
         self._runner_output = runner_output
         self._log_limits = log_limits
@@ -54,7 +54,7 @@ class LocalEngine:
         self._unheard: set[RunnerHandle] = set()  # those that may have attempts that we do not know of
         self._tracked: dict[AttemptId, _Tracked] = {}
         self._sought: set[AttemptId] = set()  # the store has them on this node; we have not found them yet
-        self._doubt: Failure | None = None  # why one that is not found may have started all the same
+        self._doubt: str | None = None  # why one that is not found may have started all the same
         self._unsent: dict[AttemptId, tuple[Launch, Assignment]] = {}  # while we have no runner
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -82,6 +82,16 @@ class LocalEngine:
         self._account_for_sought()
 
     def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
+        if launch.is_gang:
+            try:
+                assignments = gangs.introduce(assignments, ["127.0.0.1"] * len(assignments), machine.free_port())
+            except OSError:  # We are short of descriptors.
+                for assignment in assignments:
+                    asyncio.get_running_loop().call_later(_RESPAWN_DELAY, self._give_up_on, assignment.attempt_id, None)
+                return
+        self._hand_over(launch, assignments)
+
+    def _hand_over(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
         for assignment in assignments:
             if self._own:
                 self._tracked[assignment.attempt_id] = _Tracked(self._own)
@@ -91,7 +101,7 @@ class LocalEngine:
             self._own.send(start_message(launch, assignments, self._log_limits))
 
     def obey(self, order: Order) -> None:
-        if order.attempt_id in self._unsent and not isinstance(order, Signal):
+        if order.attempt_id in self._unsent and isinstance(order, Stop | Recall):
             del self._unsent[order.attempt_id]
             self._listener.on_report(Unstarted(order.attempt_id))
         self._send(order.attempt_id, order_message(order))
@@ -132,10 +142,10 @@ class LocalEngine:
             await runner.reap()
             await asyncio.sleep(born + _RESPAWN_DELAY - time.monotonic())
             spawn = partial(RunnerHandle.spawn, self._runners, self._runner_output)
-            runner = self._own = await _patiently("start a runner", spawn)
+            runner = self._own = await remains.patiently("start a runner", spawn)
             while self._unsent:
                 launch, assignment = self._unsent.pop(next(iter(self._unsent)))
-                self.start(launch, [assignment])
+                self._hand_over(launch, [assignment])
             self._dismiss_the_idle()
 
     async def _attend(self, runner: RunnerHandle) -> None:
@@ -167,15 +177,9 @@ class LocalEngine:
 
     async def _on_death(self, runner: RunnerHandle, was_alive: bool) -> None:
         self._unheard.add(runner)
-        fresh_until = time.monotonic() + _RESPAWN_DELAY  # After a wait, a pid from the journal can be a stranger's.
-
-        def examine() -> Awaitable[remains.Remains]:
-            just_died = was_alive and time.monotonic() < fresh_until
-            return asyncio.to_thread(remains.examine, runner.directory.name, runner.journal_path, just_died)
-
-        left = await _patiently("examine a dead runner", examine)
-        for report in left.reports:
-            self._on_report(runner, report)
+        left = await remains.of(runner, was_alive)
+        for message in left.reports:
+            self._on_report(runner, report_from(message))
         for attempt_id, tracked in list(self._tracked.items()):
             if tracked.runner is runner and not tracked.has_ended:
                 self._sought.discard(attempt_id)
@@ -190,9 +194,9 @@ class LocalEngine:
             tracked.reports.append(report)
             self._listener.on_report(report)
 
-    def _give_up_on(self, attempt_id: AttemptId, doubt: Failure | None) -> None:
+    def _give_up_on(self, attempt_id: AttemptId, doubt: str | None) -> None:
         if doubt:
-            self._on_report(None, Ended(attempt_id, time.time(), failure=doubt))
+            self._on_report(None, Ended(attempt_id, time.time(), failure=Failure(FailureKind.LOST, doubt)))
         else:
             self._tracked.pop(attempt_id, None)
             self._listener.on_report(Unstarted(attempt_id))
@@ -217,12 +221,3 @@ class LocalEngine:
             for runner in self._others - busy:
                 self._others.remove(runner)
                 runner.remove()
-
-
-async def _patiently(what: str, work: Callable[[], Awaitable[_Result]]) -> _Result:
-    while True:
-        try:
-            return await work()
-        except OSError as error:
-            logger.error("cannot %s, and will try again: %s", what, error)
-            await asyncio.sleep(_RESPAWN_DELAY)

@@ -51,7 +51,8 @@ class RunnerHandle:
         return bool(connections)
 
     @classmethod
-    async def spawn(cls, runners: Path, output: Path) -> Self:
+    async def spawn(cls, runners: Path, output: Path, scratch: Path | None = None) -> Self:
+        """With `scratch`, the runner ends its attempts and removes that directory when we let go of it."""
         directory = _make_directory(runners)
         connection = socket.socket(socket.AF_UNIX)
         try:
@@ -59,7 +60,7 @@ class RunnerHandle:
                 listener.bind(path)
                 listener.listen()
                 connection.connect(path)
-                handle = cls(directory, _start_process(directory, listener, output))
+                handle = cls(directory, _start_process(directory, listener, output, scratch))
         except OSError:
             connection.close()
             shutil.rmtree(directory, ignore_errors=True)
@@ -162,10 +163,13 @@ def _socket_path(directory: Path) -> Iterator[str]:
         os.close(fd)
 
 
-def _start_process(directory: Path, listener: socket.socket, output: Path) -> subprocess.Popen[bytes]:
+def _start_process(
+    directory: Path, listener: socket.socket, output: Path, scratch: Path | None
+) -> subprocess.Popen[bytes]:
+    arguments = filter(None, (directory, listener.fileno(), scratch))
     with open(output, "ab") as file:
         return subprocess.Popen(
-            [sys.executable, "-P", "-Xutf8", "-m", "batchctl.runner", directory, str(listener.fileno())],
+            [sys.executable, "-P", "-Xutf8", "-m", "batchctl.runner", *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
@@ -44,6 +45,12 @@ def visible_gpus(path: str) -> tuple[str, ...]:
             listing = subprocess.run(query, capture_output=True, check=True, timeout=_DRIVER_PATIENCE).stdout
             return tuple(filter(is_gpu_id, listing.decode(errors="replace").split()))
     return ()
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def is_gpu_id(text: str) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import msgspec
 
-from batchctl.core.decision import Order, Recall, Signal, Stop
+from batchctl.core.decision import Order, Pass, Recall, Signal, Stop
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Progress, SetUp, Started
+from batchctl.core.reports import AtBarrier, Ended, Progress, SetUp, Started
 from batchctl.engines.engine import Assignment, Launch
 from batchctl.runner import protocol
 
@@ -24,6 +24,7 @@ def start_message(launch: Launch, assignments: Iterable[Assignment], log_limits:
                 identity=assignment.identity,
                 log=assignment.log,
                 output=assignment.output,
+                hosts=list(assignment.hosts),
             )
             for assignment in assignments
         ],
@@ -36,6 +37,8 @@ def order_message(order: Order) -> protocol.ToRunner:
             return protocol.Stop(type="stop", id=str(order.attempt_id))
         case Recall():
             return protocol.Recall(type="recall", id=str(order.attempt_id))
+        case Pass():
+            return protocol.Pass(type="pass", id=str(order.attempt_id), step=order.step)
         case Signal():
             return protocol.Signal(type="signal", id=str(order.attempt_id), number=order.number)
 
@@ -46,6 +49,8 @@ def report_from(message: protocol.Progress) -> Progress:
         return Started(attempt_id, message["time"], message["pid"])
     if message["type"] == "set_up":
         return SetUp(attempt_id, message["time"])
+    if message["type"] == "at_barrier":
+        return AtBarrier(attempt_id, message["step"])
     failure = message["failure"]
     return Ended(
         attempt_id,

@@ -1,28 +1,53 @@
 """What a dead runner left behind: results in its journal, and processes that nobody watches any more."""
 
+import asyncio
+import logging
 import os
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
+from typing import TypeVar
 
-from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Progress
-from batchctl.engines.local.messages import report_from
+from batchctl.engines.local.handle import RunnerHandle
 from batchctl.runner import cgroup, journal, proc, protocol, staging
+from batchctl.runner.verdict import failed_outright
 
-_RUNNER_DIED = Failure(FailureKind.LOST, "lost: its runner died, so its outcome is unknown")
-_REBOOTED = Failure(FailureKind.LOST, "lost: the machine restarted, so its outcome is unknown")
-NO_JOURNAL = Failure(FailureKind.LOST, "lost: its runner is gone and left no journal")
+logger = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+_RUNNER_DIED = "lost: its runner died, so its outcome is unknown"
+_REBOOTED = "lost: the machine restarted, so its outcome is unknown"
+NO_JOURNAL = "lost: its runner is gone and left no journal"
+_TRY_AGAIN_DELAY = 0.5
 _KILL_AGAIN_DELAY = 0.01
 _KILL_PATIENCE = 10.0  # A process in uninterruptible sleep dies when it wakes, and runs nothing until then.
 
 
 @dataclass(frozen=True, slots=True)
 class Remains:
-    reports: list[Progress]
+    reports: list[protocol.Progress]
     # Why an attempt that the journal does not name may have started all the same. None proves that it did not.
-    doubt: Failure | None
+    doubt: str | None
+
+
+async def of(runner: RunnerHandle, was_alive: bool) -> Remains:
+    fresh_until = time.monotonic() + _TRY_AGAIN_DELAY  # After a wait, a pid from the journal can be a stranger's.
+
+    def in_a_thread() -> Awaitable[Remains]:
+        just_died = was_alive and time.monotonic() < fresh_until
+        return asyncio.to_thread(examine, runner.directory.name, runner.journal_path, just_died)
+
+    return await patiently("examine a dead runner", in_a_thread)
+
+
+async def patiently(what: str, work: Callable[[], Awaitable[_Result]]) -> _Result:
+    while True:
+        try:
+            return await work()
+        except OSError as error:
+            logger.error("cannot %s, and will try again: %s", what, error)
+            await asyncio.sleep(_TRY_AGAIN_DELAY)
 
 
 def examine(runner: str, journal_path: str, just_died: bool) -> Remains:
@@ -33,14 +58,13 @@ def examine(runner: str, journal_path: str, just_died: bool) -> Remains:
     if not rebooted and (unfinished or contents.boot_id is None):
         _kill_survivors(runner, unfinished, just_died)
     cgroup.clear_away(runner, _KILL_PATIENCE)
-    reports: list[Progress] = []
+    reports: list[protocol.Progress] = []
     for attempt_id, entry in contents.entries.items():
-        reports += map(report_from, entry.reports())
+        reports += entry.reports()
         if not entry.ended:
             if entry.began and entry.began["scratch"]:
                 staging.discard(entry.began["scratch"])
-            failure = _REBOOTED if rebooted else _RUNNER_DIED
-            reports.append(Ended(AttemptId.parse(attempt_id), time.time(), failure=failure))
+            reports.append(failed_outright(attempt_id, "lost", _REBOOTED if rebooted else _RUNNER_DIED))
     return Remains(reports, _REBOOTED if rebooted else None if contents.boot_id else NO_JOURNAL)
 
 

@@ -38,6 +38,7 @@ def upgrade() -> None:
         Column("created_at", Double, nullable=False),
     )
     op.create_table("resources", Column("name", Text, primary_key=True), Column("total", Integer, nullable=False))
+    op.create_table("drains", Column("node", Text, primary_key=True), Column("deadline", Double))
     op.create_table(
         "jobs",
         Column("id", Id, primary_key=True, autoincrement=False),
@@ -105,6 +106,7 @@ def upgrade() -> None:
         Column("number", Integer, primary_key=True),
         Column("state", Text, nullable=False),
         Column("losses", Integer, nullable=False),
+        Column("requeues", Integer, nullable=False),
         Column("not_before", Double),
         Column("slot", Integer),
         Column("node", Text),

@@ -1,0 +1,59 @@
+"""What an engine tells of its nodes, and what it is told of the work that waits for more of them."""
+
+from msgspec import Struct
+
+from batchctl.core.spec import MILLI, Shape
+
+NOTHING = Shape(cpu_milli=0)
+
+
+class Capacity(Struct, frozen=True):
+    """What one node offers."""
+
+    cpu_milli: int
+    memory: int = 0
+    gpus: tuple[str, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.cpu_milli, self.memory, len(self.gpus) * MILLI)
+
+
+class Drain(Struct, frozen=True):
+    """A node gets no new work, and what still runs there at the deadline is moved away."""
+
+    deadline: float | None = None
+
+    def is_due(self, now: float) -> bool:
+        return self.deadline is not None and self.deadline <= now
+
+
+class Node(Struct, frozen=True):
+    capacity: Capacity
+    labels: dict[str, str] = {}
+    taken: Shape = NOTHING  # by work that is not ours
+    drain: Drain | None = None  # one that the engine has begun, as before a preemption
+    is_dead: bool = False
+
+
+class Scaling(Struct, frozen=True):
+    """How an autoscaler has answered the demand."""
+
+    starting: int = 0  # nodes
+    infeasible: frozenset[Shape] = frozenset()  # It can add no node for these.
+
+
+class Cluster(Struct, frozen=True):
+    nodes: dict[str, Node] = {}
+    is_fixed: bool = True  # No node will ever join.
+    scaling: Scaling | None = None
+    trouble: str | None = None  # why the engine can start nothing just now
+
+
+class Demand(Struct, frozen=True):
+    """Slots that are wanted, and for which no node has room."""
+
+    shape: Shape
+    count: int
+    is_gang: bool = False
+    max_per_node: int | None = None

@@ -1,0 +1,89 @@
+"""How nodes come, go and are drained."""
+
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+from batchctl.core.cluster import NOTHING, Cluster, Drain, Node
+from batchctl.core.decision import Recall, Stop
+from batchctl.core.errors import NotFound, WrongState, echo
+from batchctl.core.live import Lease, LiveJob
+from batchctl.core.spec import Shape
+from batchctl.core.state import State
+
+
+class NodeState(StrEnum):
+    RUNNING = auto()
+    IDLE = auto()
+    DRAINING = auto()
+    DEAD = auto()
+
+
+class NodeView(Struct, frozen=True):
+    name: str
+    node: Node
+    state: NodeState
+    used: Shape
+    drain: Drain | None
+
+
+def view_of(state: State, name: str) -> NodeView:
+    node, drain = state.cluster.nodes[name], state.drains.get(name)
+    if node.is_dead:
+        return NodeView(name, node, NodeState.DEAD, NOTHING, None)
+    used = state.ledger.used_on(name)
+    is_in = NodeState.DRAINING if drain else NodeState.IDLE if used == NOTHING else NodeState.RUNNING
+    return NodeView(name, node, is_in, used, drain)
+
+
+def on_cluster(state: State, cluster: Cluster) -> None:
+    state.cluster = cluster
+    if cluster.nodes:
+        for forgotten in state.asked_drains.keys() - cluster.nodes.keys() - state.jobs_on.keys():
+            del state.asked_drains[forgotten]
+            state.decision.drains[forgotten] = None
+    state.take_stock()
+
+
+def on_drain(state: State, name: str, deadline: float | None) -> None:
+    _living(state, name)
+    state.asked_drains[name] = state.decision.drains[name] = Drain(deadline)
+    state.take_stock()
+
+
+def on_undrain(state: State, name: str) -> None:
+    if _living(state, name).drain:
+        raise WrongState(f"name: Ray itself is draining {name}, and that cannot be taken back.")
+    if state.asked_drains.pop(name, None):
+        state.decision.drains[name] = None
+        state.take_stock()
+
+
+def enforce_drains(state: State, now: float) -> None:
+    for name in state.drains.keys() & state.jobs_on.keys():
+        for live in state.jobs_on[name].values():
+            for slot, lease in live.leases.items():
+                if slot.node == name:
+                    _wind_down(state, live, lease, state.drains[name].is_due(now))
+
+
+def next_deadline(state: State, now: float) -> float | None:
+    deadlines = (drain.deadline for drain in state.drains.values())
+    return min((deadline for deadline in deadlines if deadline is not None and deadline > now), default=None)
+
+
+def _wind_down(state: State, live: LiveJob, lease: Lease, is_due: bool) -> None:
+    # A gang that has its slots starts whole, or it would have to start over.
+    order = Stop if is_due else None if live.job.policy.is_gang else Recall
+    lease.is_sealed = True
+    if order and order is not lease.told:
+        lease.told = order
+        state.decision.orders += [order(live.on_nodes[index].id) for index in reversed(lease.tasks)]
+
+
+def _living(state: State, name: str) -> Node:
+    if (node := state.cluster.nodes.get(name)) is None:
+        raise NotFound(f"name: there is no node {echo(name)}. `batchctl nodes` lists them.")
+    if node.is_dead:
+        raise WrongState(f"name: the node {name} is dead.")
+    return node

@@ -1,0 +1,34 @@
+"""How the tasks of a gang find each other: by Lightning's variables, SkyPilot's, and Cloud Batch's hosts file."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from batchctl.engines.engine import Assignment
+
+VARIABLES = (
+    *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE", "BATCH_HOSTS_FILE"),
+    *("SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS", "SKYPILOT_NUM_NODES", "SKYPILOT_NUM_GPUS_PER_NODE"),
+)
+
+
+def introduce(assignments: Sequence[Assignment], hosts: Sequence[str], port: int) -> list[Assignment]:
+    """`hosts` has an address for each assignment, and `port` is free at the first."""
+    gpus = len(assignments[0].slot.gpus)
+    shared = {
+        "MASTER_ADDR": hosts[0],
+        "MASTER_PORT": str(port),
+        "NUM_NODES": str(len(hosts)),
+        "WORLD_SIZE": str(len(hosts) * max(gpus, 1)),
+        "SKYPILOT_NODE_IPS": "\n".join(hosts),
+        "SKYPILOT_NUM_NODES": str(len(hosts)),
+        "SKYPILOT_NUM_GPUS_PER_NODE": str(gpus),
+    }
+    return [
+        replace(
+            one,
+            identity={**one.identity, **shared, "NODE_RANK": str(rank), "SKYPILOT_NODE_RANK": str(rank)},
+            hosts=tuple(hosts),
+        )
+        for rank, one in enumerate(assignments)
+    ]

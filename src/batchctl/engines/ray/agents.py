@@ -1,0 +1,172 @@
+"""Starts an agent on each node that has work, finds those of earlier drivers, and ends the idle.
+
+Each agent has a file in the home from before its first errand until all that it knew is stored. So a file with no
+agent means that an attempt which no agent knows may have run all the same.
+"""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError, RuntimeEnvSetupError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from batchctl.core.records import AttemptId, Failure, FailureKind
+from batchctl.core.reports import Ended, Unstarted
+from batchctl.engines.ray.link import Audience, Link
+from batchctl.engines.ray.node.agent import Agent
+from batchctl.engines.ray.survey import Site, Survey
+
+# One takes seconds to start. But while it is there, Ray's autoscaler does not count its node as idle.
+_KEPT_FOR = 10.0
+_GONE = Failure(FailureKind.LOST, "lost: its node died or left Ray while the server was not watching")
+_AgentActor: Any = ray.remote(num_cpus=0, max_restarts=0)(Agent)
+
+
+class Faulty(Exception):
+    """The node lives, and cannot run this."""
+
+
+class Gone(Exception):
+    """The agent died before it was ready."""
+
+
+class Agents:
+    def __init__(self, directory: Path, survey: Survey, audience: Audience, spawn: Callable[[Any], Any]) -> None:
+        """`spawn` runs a coroutine in the background."""
+        self._directory = directory
+        self._survey = survey
+        self._audience = audience
+        self._spawn = spawn
+        self._links: dict[Link, asyncio.Task[RayError]] = {}
+        self._by_node: dict[str, asyncio.Task[Link]] = {}
+        self._unstored: set[AttemptId] = set()  # results that rest on the files of dead agents
+        self._has_heard_all = False
+        self._suffix = secrets.token_hex(4)  # in the names of our own
+        directory.mkdir(exist_ok=True)
+        self._earlier_names = set(os.listdir(directory))
+
+    async def inherit(self, sought: set[AttemptId]) -> None:
+        """Returns when all is known. What the agents claim is to be taken out of `sought` meanwhile."""
+        names, links = self._earlier_names, []
+        for name in await asyncio.to_thread(ray.util.list_named_actors):
+            site = self._survey.by_id.get(name.partition("-")[0])
+            if site and not name.endswith(self._suffix) and (actor := await _actor_named(name)):
+                links.append(self._attend(Link(name, actor, site, self._audience, is_inherited=True)))
+        for link in links:
+            if await self._is_ready(link):
+                names.discard(link.name)
+        for attempt_id in sorted(sought):
+            self._audience.on_report(Ended(attempt_id, time.time(), failure=_GONE) if names else Unstarted(attempt_id))
+        if names:
+            self._unstored |= sought
+        self._has_heard_all = True
+
+    async def on(self, site: Site) -> Link:
+        """Raises Faulty or Gone."""
+        if site.id not in self._by_node:
+            self._by_node[site.id] = self._spawn(self._create(site))
+        link = await asyncio.shield(self._by_node[site.id])
+        link.needed_at = time.monotonic()
+        if link not in self._links:
+            raise Gone
+        attending = self._links[link]
+        if not await self._is_ready(link):
+            raise fault_in(site, attending.result())
+        link.needed_at = time.monotonic()
+        return link
+
+    def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
+        self._unstored.difference_update(attempt_ids)
+
+    async def tidy(self, needed: Collection[Site], kept_for: float = _KEPT_FOR) -> None:
+        for link in list(self._links):
+            is_unneeded = not link.remotes and link.site not in needed and time.monotonic() - link.needed_at >= kept_for
+            if is_unneeded and link in self._links and (link.is_ready.is_set() or not link.is_inherited):
+                self._links[link].cancel()
+                self._let_go(link)
+                (self._directory / link.name).unlink(missing_ok=True)
+                await asyncio.to_thread(ray.kill, link.actor)
+        if self._has_heard_all and not self._unstored:
+            for name in set(os.listdir(self._directory)) - {link.name for link in self._links}:
+                (self._directory / name).unlink()
+
+    async def _create(self, site: Site) -> Link:
+        name, strategy = (
+            f"{site.id}-{secrets.token_hex(4)}{self._suffix}",
+            NodeAffinitySchedulingStrategy(site.id, soft=False),
+        )
+        options = _AgentActor.options(name=name, lifetime="detached", scheduling_strategy=strategy)
+        actor = await asyncio.to_thread(options.remote, site.name)
+        link = self._attend(Link(name, actor, site, self._audience, is_inherited=False))
+        await asyncio.to_thread(_touch_durably, self._directory / name)
+        return link
+
+    def _attend(self, link: Link) -> Link:
+        self._links[link] = self._spawn(self._until_death(link))
+        return link
+
+    async def _is_ready(self, link: Link) -> bool:
+        if link in self._links and not link.is_ready.is_set():
+            ready = asyncio.ensure_future(link.is_ready.wait())
+            await asyncio.wait([ready, self._links[link]], return_when=asyncio.FIRST_COMPLETED)
+            ready.cancel()
+        return link in self._links and link.is_ready.is_set()
+
+    async def _until_death(self, link: Link) -> RayError:
+        try:
+            await link.run()
+        except RayError as error:
+            link.is_ready.clear()
+            await asyncio.to_thread(ray.kill, link.actor)  # If it has only failed, its runner must not go on.
+            await self._survey.refresh()
+            self._mourn(link)
+            return error
+        raise AssertionError("a link runs until it fails")
+
+    def _mourn(self, link: Link) -> None:
+        site = link.site
+        cause = f"its node, {site.name}, died" if site.died_at else f"our Ray actor on its node, {site.name}, died"
+        failure = Failure(FailureKind.LOST, f"lost: {cause}, so its outcome is unknown")
+        self._let_go(link)
+        for remote in link.remotes.values():
+            if not remote.is_sent:
+                self._audience.on_report(Unstarted(remote.id))
+                continue
+            self._unstored.add(remote.id)
+            if not remote.has_ended:
+                self._audience.on_report(Ended(remote.id, time.time(), failure=failure))
+
+    def _let_go(self, link: Link) -> None:
+        del self._links[link]
+        if not link.is_inherited:
+            del self._by_node[link.site.id]
+
+
+def fault_in(site: Site, error: RayError) -> Faulty | Gone:
+    if isinstance(error, RayTaskError | RuntimeEnvSetupError) or (
+        isinstance(error, RayActorError) and error.actor_init_failed
+    ):
+        return Faulty(f"the node {site.name} cannot take it: {str(error).strip().splitlines()[-1]}")
+    return Gone()
+
+
+async def _actor_named(name: str) -> Any:
+    try:
+        return await asyncio.to_thread(ray.get_actor, name)
+    except ValueError:  # It has just died.
+        return None
+
+
+def _touch_durably(path: Path) -> None:
+    path.touch()
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)

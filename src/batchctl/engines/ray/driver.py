@@ -1,0 +1,124 @@
+"""`python -m batchctl.engines.ray.driver FD DIRECTORY`: the process through which a server talks to Ray.
+
+At any error it says why and leaves. The server starts another, which finds everything again.
+"""
+
+import asyncio
+import fcntl
+import logging
+import os
+import re
+import secrets
+import shutil
+import socket
+import sys
+import traceback
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import ray
+
+import batchctl
+from batchctl.core.cluster import Cluster
+from batchctl.engines.ray import pipe
+from batchctl.engines.ray.fleet import Fleet
+
+# All that `engines.ray.node` imports.
+_SHIPPED = ("__init__.py", "units.py", "logs", "runner", "engines")
+_TIME_TO_TIDY = 8.0
+_LONGEST_CAUSE = 400
+
+
+async def _serve(end: socket.socket, directory: Path) -> None:
+    server = await pipe.Pipe.over(end)
+    messages = server.messages()
+    brief: pipe.Brief = await anext(messages)
+    opened: asyncio.Future[Fleet] = asyncio.get_running_loop().create_future()
+    listening = asyncio.create_task(_listen(messages, opened))
+    working = asyncio.create_task(_work(brief, directory, server, opened))
+    await asyncio.wait([listening, working], return_when=asyncio.FIRST_COMPLETED)
+    if error := next((task.exception() for task in (working, listening) if task.done()), None):
+        traceback.print_exception(error)
+        server.send(Cluster(is_fixed=False, trouble=_trouble(brief.address, error, opened.done())))
+        await server.close()
+    elif opened.done():
+        await asyncio.wait_for(opened.result().close(), _TIME_TO_TIDY)
+
+
+async def _listen(messages: AsyncIterator[pipe.ToDriver], opened: asyncio.Future[Fleet]) -> None:
+    """Ends when the server does, even while Ray is still being reached."""
+    early: list[pipe.ToDriver] = []
+
+    def catch_up(_: object = None) -> None:
+        while early:
+            opened.result().obey(early.pop(0))
+
+    opened.add_done_callback(catch_up)
+    async for message in messages:
+        early.append(message)
+        if opened.done():
+            catch_up()
+
+
+async def _work(brief: pipe.Brief, directory: Path, server: pipe.Pipe, opened: asyncio.Future[Fleet]) -> None:
+    namespace = await asyncio.to_thread(_connect, brief.address, directory)
+    fleet = Fleet(brief, namespace, server)
+    await fleet.open()
+    opened.set_result(fleet)
+    await fleet.failure
+
+
+def _connect(address: str, directory: Path) -> str:
+    """Returns the namespace in which this home's actors are."""
+    # The driver of a server that was killed may still be tidying up.
+    fcntl.flock(os.open(directory / "driver.lock", os.O_RDWR | os.O_CREAT), fcntl.LOCK_EX)
+    namespace = _namespace(directory / "namespace")
+    ray.init(
+        address,
+        namespace=namespace,
+        runtime_env={"py_modules": [_pack(directory / "shipped")]},
+        log_to_driver=False,
+        logging_level=logging.WARNING,
+    )
+    return namespace
+
+
+def _namespace(file: Path) -> str:
+    """It is this home's alone, so two servers on one cluster never see each other's actors."""
+    if not file.exists():
+        unfinished = file.with_suffix(".new")
+        unfinished.write_text(f"batchctl-{secrets.token_hex(6)}")
+        unfinished.rename(file)
+    return file.read_text()
+
+
+def _pack(directory: Path) -> str:
+    source, package = Path(batchctl.__file__).parent, directory / "batchctl"
+    shutil.rmtree(directory, ignore_errors=True)
+    package.mkdir(parents=True)
+    for name in _SHIPPED:
+        if (source / name).is_dir():
+            shutil.copytree(source / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(source / name, package)
+    return str(package)
+
+
+def _trouble(address: str, error: BaseException, was_connected: bool) -> str:
+    cause = " ".join(str(error).split())[:_LONGEST_CAUSE] or type(error).__name__
+    if len(versions := re.findall(r"Ray: (\S+) Python: (\S+)", " ".join(str(error).split()))) == 2:
+        theirs, ours = (f"Ray {version} on Python {python}" for version, python in versions)
+        return f"the cluster at {address} has another version, {theirs}, and the server has {ours}. Make them the same"
+    return f"{'lost' if was_connected else 'cannot join'} Ray at {address} ({cause})"
+
+
+async def _main() -> None:
+    try:
+        await _serve(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]))
+    finally:
+        sys.stderr.flush()
+        os._exit(0)  # Threads may be stuck in calls to a head that is gone.
+
+
+if __name__ == "__main__":
+    asyncio.run(_main())

@@ -1,0 +1,202 @@
+"""The server's side of the Ray engine: it keeps a driver running, and passes everything on.
+
+A new driver finds the attempts again just as a new server would, so the death of one is no special case.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from batchctl import units
+from batchctl.core.cluster import Cluster
+from batchctl.core.decision import Order
+from batchctl.core.errors import CannotServe
+from batchctl.core.records import AttemptId, Failure, FailureKind
+from batchctl.core.reports import Ended, Unstarted
+from batchctl.engines.engine import Assignment, Launch, Listener
+from batchctl.engines.ray import pipe
+from batchctl.engines.ray.heads import Head, HeadError
+from batchctl.runner.protocol import LogLimits
+
+logger = logging.getLogger(__name__)
+
+_CONNECTING = "connecting to Ray"
+_FIRST_DELAY, _LONGEST_DELAY = 0.5, 10.0  # between drivers, each of which takes a second of CPU to start
+_TIME_TO_LEAVE = 10.0
+
+
+class RayEngine:
+    _listener: Listener
+
+    def __init__(
+        self,
+        head: Head,
+        directory: Path,
+        logs: Path,
+        log_limits: LogLimits,
+        patience: float,
+        read_snapshot: Callable[[str], bytes],
+    ) -> None:
+        """Attempts are lost once Ray has been out of reach for `patience` seconds."""
+        self.cluster = Cluster(is_fixed=False, trouble=_CONNECTING)
+        self._head = head
+        self._directory = directory
+        self._logs = logs
+        self._log_limits = log_limits
+        self._patience = patience
+        self._read_snapshot = read_snapshot
+        self._outstanding: dict[AttemptId, None] = {}  # on nodes, or ended and not acknowledged
+        self._driver: pipe.Pipe | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._giving_up: asyncio.TimerHandle | None = None
+        self._demand: object = None  # as the driver last heard it
+
+    async def open(self, listener: Listener) -> None:
+        if find_spec("ray") is None:
+            raise CannotServe("--engine ray needs Ray. Install batchctl with its `ray` extra.")
+        self._listener = listener
+        self._directory.mkdir(exist_ok=True)
+
+    def reconcile(self, attempt_ids: Collection[AttemptId]) -> None:
+        self._outstanding = dict.fromkeys(attempt_ids)
+        self._task = asyncio.create_task(self._keep_a_driver(self._task))
+        self._set_trouble(_CONNECTING)
+
+    def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
+        if self._driver:
+            self._outstanding.update((assignment.attempt_id, None) for assignment in assignments)
+            self._driver.send(pipe.Start(launch, list(assignments)))
+        else:
+            for assignment in assignments:
+                self._listener.on_report(Unstarted(assignment.attempt_id))
+
+    def obey(self, order: Order) -> None:
+        self._send(order)
+
+    def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
+        for attempt_id in attempt_ids:
+            self._outstanding.pop(attempt_id, None)
+        if attempt_ids:
+            self._send(pipe.Acknowledge(list(attempt_ids)))
+
+    def watch_log(self, attempt_id: AttemptId, size: int) -> None:
+        self._send(pipe.WatchLog(attempt_id, size))
+
+    async def close(self) -> None:
+        await _cancel(self._task)
+        if self._giving_up:
+            self._giving_up.cancel()
+        if not self._outstanding:
+            await asyncio.to_thread(self._head.release)
+
+    def _send(self, message: pipe.ToDriver) -> None:
+        """Without a driver it is dropped. `core` repeats what matters when the next one has found the attempt."""
+        if self._driver:
+            self._driver.send(message)
+
+    async def _keep_a_driver(self, earlier: asyncio.Task[None] | None) -> None:
+        await _cancel(earlier)
+        delay = _FIRST_DELAY
+        while True:
+            try:
+                address = await self._head.reach()
+                if await self._attend(address):
+                    delay = _FIRST_DELAY
+            except (HeadError, OSError) as error:
+                self._set_trouble(str(error))
+                await asyncio.sleep(_FIRST_DELAY)
+                continue
+            if self.cluster.trouble in (None, _CONNECTING):
+                self._set_trouble(f"the process that talks to Ray has died; see {self._directory}/driver.log")
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+
+    async def _attend(self, address: str) -> bool:
+        """Lasts as long as one driver. Returns whether that reached Ray."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = self._start_driver(theirs)
+        driver, has_reached_ray = await pipe.Pipe.over(ours), False
+        sought = list(self._outstanding)
+        driver.send(pipe.Brief(address, str(self._directory), str(self._logs), self._log_limits, sought))
+        self._driver, self._demand = driver, None
+        try:
+            async for message in driver.messages():
+                has_reached_ray |= isinstance(message, Cluster) and not message.trouble
+                await self._hear(message)
+        finally:
+            self._driver = None
+            await driver.close()
+            await asyncio.to_thread(_see_off, process)
+        return has_reached_ray
+
+    async def _hear(self, message: pipe.FromDriver) -> None:
+        match message:
+            case pipe.LogGrew():
+                self._listener.on_log_grew(message.attempt_id)
+            case pipe.Snapshot():
+                self._send(pipe.Snapshot(message.digest, await asyncio.to_thread(self._read_snapshot, message.digest)))
+            case Cluster():
+                self._set_cluster(message)
+                if (demand := self._listener.demand()) != self._demand:
+                    self._demand = demand
+                    self._send(pipe.Wants(demand))
+            case _:
+                if isinstance(message, Unstarted):
+                    self._outstanding.pop(message.attempt_id, None)
+                self._listener.on_report(message)
+
+    def _start_driver(self, end: socket.socket) -> subprocess.Popen[bytes]:
+        with open(self._directory / "driver.log", "wb") as output:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "batchctl.engines.ray.driver", str(end.fileno()), self._directory],
+                env=os.environ | self._head.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[end.fileno()],
+                start_new_session=True,
+            )
+
+    def _set_trouble(self, trouble: str) -> None:
+        self._set_cluster(Cluster(is_fixed=False, trouble=trouble))
+
+    def _set_cluster(self, cluster: Cluster) -> None:
+        if cluster.trouble and not self._giving_up:
+            self._giving_up = asyncio.get_running_loop().call_later(self._patience, self._give_up)
+        elif not cluster.trouble and self._giving_up:
+            self._giving_up.cancel()
+            self._giving_up = None
+            logger.info("connected to Ray")
+        if cluster.trouble not in (None, _CONNECTING, self.cluster.trouble):
+            logger.error("%s", cluster.trouble)
+        if cluster != self.cluster:
+            self.cluster = cluster
+            self._listener.on_cluster(cluster)
+
+    def _give_up(self) -> None:
+        self._giving_up = None
+        message = f"lost: Ray was out of reach for {units.duration(self._patience)}, so its outcome is unknown"
+        for attempt_id in list(self._outstanding):
+            self._listener.on_report(Ended(attempt_id, time.time(), failure=Failure(FailureKind.LOST, message)))
+
+
+async def _cancel(task: asyncio.Task[None] | None) -> None:
+    if task:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+def _see_off(driver: subprocess.Popen[bytes]) -> None:
+    with suppress(subprocess.TimeoutExpired):
+        driver.wait(_TIME_TO_LEAVE)
+    driver.kill()
+    driver.wait()

@@ -1,0 +1,137 @@
+"""The driver's work once Ray is reached: it does what the server says, and keeps it told of the cluster."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from batchctl.core.cluster import Cluster
+from batchctl.core.decision import Order, Recall, Stop
+from batchctl.core.records import AttemptId
+from batchctl.core.reports import Ended, Report, Unstarted
+from batchctl.engines.local.messages import order_message
+from batchctl.engines.ray import pipe
+from batchctl.engines.ray.agents import Agents
+from batchctl.engines.ray.bookings import Bookings, Desk
+from batchctl.engines.ray.link import Audience, Link
+from batchctl.engines.ray.node.wire import Tag
+from batchctl.engines.ray.reservations import Reservations
+from batchctl.engines.ray.scaling import Scaler
+from batchctl.engines.ray.survey import Survey
+from batchctl.logs.layout import log_path
+from batchctl.runner.logwriter import LogWriter
+
+_SURVEY_EVERY = 0.5
+
+
+class Fleet:
+    def __init__(self, brief: pipe.Brief, namespace: str, server: pipe.Pipe) -> None:
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # of any background task
+        self._brief = brief
+        self._server = server
+        self._sought = set(brief.sought)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._snapshots: dict[str, asyncio.Future[bytes]] = {}
+        self._survey = Survey(brief.address)
+        self._scaler = Scaler(self._survey)
+        self._reservations = Reservations(f"{namespace}-", self._survey)
+        audience = Audience(self._on_report, self._on_log_grew, self._claim, self._new_log)
+        self._agents = Agents(Path(brief.directory, "agents"), self._survey, audience, self._spawn)
+        desk = Desk(brief.log_limits, self._on_report, self._tell_of_cluster, self._snapshot, self._spawn)
+        self._bookings = Bookings(self._survey, self._reservations, self._agents, desk)
+
+    async def open(self) -> None:
+        await self._survey.refresh()
+        await self._reservations.inherit()
+        self._spawn(self._inherit())
+        self._spawn(self._keep_surveying())
+
+    async def close(self) -> None:
+        """Leaves in Ray only what attempts still need."""
+        await self._agents.tidy(needed=(), kept_for=0)
+        await self._reservations.close(but=self._bookings.users)
+
+    def obey(self, message: pipe.ToDriver) -> None:
+        match message:
+            case pipe.Start():
+                self._bookings.start(message.launch, message.assignments)
+            case pipe.Acknowledge():
+                self._acknowledge(message.attempt_ids)
+            case pipe.WatchLog():
+                if link := self._bookings.links.get(message.attempt_id):
+                    link.watch_log(message.attempt_id, message.size)
+            case pipe.Wants():
+                self._scaler.demand = message.demand
+            case pipe.Snapshot():
+                self._snapshots.pop(message.digest).set_result(message.content or b"")
+            case _ if isinstance(message, Order):
+                if link := self._bookings.links.get(message.attempt_id):
+                    link.send(order_message(message))
+                elif isinstance(message, Stop | Recall):
+                    self._bookings.withdraw(message.attempt_id)
+
+    async def _inherit(self) -> None:
+        await self._agents.inherit(self._sought)
+        self._sought.clear()
+        self._reservations.disown(but=self._bookings.users)
+
+    async def _keep_surveying(self) -> None:
+        while True:
+            self._tell_of_cluster()
+            await asyncio.sleep(_SURVEY_EVERY)
+            self._reservations.tidy()
+            await self._agents.tidy(self._bookings.awaited_sites)
+            await self._survey.refresh()
+            await self._scaler.signal()
+
+    def _tell_of_cluster(self) -> None:
+        nodes = self._survey.nodes(self._reservations.group_ids | self._scaler.group_ids)
+        self._server.send(Cluster(nodes, is_fixed=False, scaling=self._scaler.scaling))
+
+    def _acknowledge(self, attempt_ids: list[AttemptId]) -> None:
+        by_link = defaultdict(list)
+        for attempt_id in attempt_ids:
+            if link := self._bookings.links.pop(attempt_id, None):
+                by_link[link].append(attempt_id)
+        for link, own in by_link.items():
+            link.acknowledge(own)
+        self._agents.acknowledge(attempt_ids)
+        self._sought.difference_update(attempt_ids)  # The server has given up on them.
+
+    def _claim(self, link: Link, attempt_id: AttemptId, tag: Tag) -> bool:
+        if attempt_id not in self._sought:
+            return False
+        self._sought.remove(attempt_id)
+        self._bookings.adopt(link, attempt_id, tag)
+        return True
+
+    def _on_report(self, report: Report) -> None:
+        if isinstance(report, Ended | Unstarted):
+            self._bookings.on_left(report.attempt_id)
+        if isinstance(report, Unstarted):
+            self._bookings.links.pop(report.attempt_id, None)
+        self._server.send(report)
+
+    def _on_log_grew(self, attempt_id: AttemptId) -> None:
+        self._server.send(pipe.LogGrew(attempt_id))
+
+    def _new_log(self, attempt_id: AttemptId) -> LogWriter:
+        return LogWriter(log_path(Path(self._brief.logs), *attempt_id), **self._brief.log_limits)
+
+    async def _snapshot(self, digest: str) -> bytes:
+        if digest not in self._snapshots:
+            self._snapshots[digest] = asyncio.get_running_loop().create_future()
+            self._server.send(pipe.Snapshot(digest))
+        return await self._snapshots[digest]
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_done)
+        return task
+
+    def _on_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()) and not self.failure.done():
+            self.failure.set_exception(error)

@@ -1,0 +1,155 @@
+"""The driver's hold on one agent: it sends orders there, and brings back reports and logs."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from ray.exceptions import ActorUnavailableError
+
+from batchctl.core.records import AttemptId
+from batchctl.core.reports import Adopted, Report, Unstarted
+from batchctl.engines.local.messages import report_from
+from batchctl.engines.ray.node import wire
+from batchctl.engines.ray.survey import Site
+from batchctl.runner import protocol
+from batchctl.runner.logwriter import LogWriter
+
+_RETRY_DELAY = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Audience:
+    """Whom a link tells."""
+
+    on_report: Callable[[Report], None]
+    on_log_grew: Callable[[AttemptId], None]
+    claim: Callable[["Link", AttemptId, wire.Tag], bool]  # for an attempt of an earlier driver: whether it is wanted
+    new_log: Callable[[AttemptId], LogWriter]
+
+
+@dataclass(slots=True)
+class Remote:
+    """An attempt that is on the node, or whose result is not stored yet."""
+
+    id: AttemptId
+    log: LogWriter
+    is_sent: bool = True
+    has_ended: bool = False
+    is_watched: bool = False
+
+
+class Link:
+    def __init__(self, name: str, actor: Any, site: Site, audience: Audience, is_inherited: bool) -> None:
+        self.name = name
+        self.actor = actor
+        self.site = site
+        self.is_inherited = is_inherited  # It may be of another version, so it gets no new work.
+        self.is_ready = asyncio.Event()
+        self.needed_at = time.monotonic()
+        self._audience = audience
+        self.remotes: dict[str, Remote] = {}
+        self._outbox: list[wire.ToAgent] = []
+        self._has_mail = asyncio.Event()
+
+    async def run(self) -> None:
+        """Raises RayError when the agent is dead. That it cannot be reached proves nothing: Ray decides."""
+        while True:
+            try:
+                epoch = await self._greet()
+                await _until_one_fails(self._post(epoch), self._fetch(epoch))
+            except ActorUnavailableError:
+                self.is_ready.clear()
+                await asyncio.sleep(_RETRY_DELAY)
+
+    def hand_over(self, errand: wire.Errand, attempt_ids: Collection[AttemptId]) -> None:
+        for attempt_id in attempt_ids:
+            self.remotes[str(attempt_id)] = Remote(attempt_id, self._audience.new_log(attempt_id), is_sent=False)
+        self.send(errand)
+
+    def send(self, message: wire.ToAgent) -> None:
+        self._outbox.append(message)
+        self._has_mail.set()
+
+    def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
+        ids = list(map(str, attempt_ids))
+        for attempt_id in ids:
+            self.remotes.pop(attempt_id, None)
+        self.needed_at = time.monotonic()
+        self.send(protocol.Acknowledge(type="acknowledge", ids=ids))
+
+    def watch_log(self, attempt_id: AttemptId, size: int) -> None:
+        if remote := self.remotes.get(str(attempt_id)):
+            remote.is_watched = remote.log.size <= size
+            if not remote.is_watched:
+                self._audience.on_log_grew(attempt_id)
+
+    async def _greet(self) -> str:
+        """What was sent before may or may not have arrived. The answer says which."""
+        epoch, known = secrets.token_hex(8), dict(self.remotes)
+        self._outbox.clear()
+        held: dict[str, wire.Tag] = await self.actor.hello.remote(epoch)
+        for attempt_id, remote in known.items():
+            if attempt_id not in held and not remote.has_ended:
+                self._on_unstarted(remote)
+        for attempt_id, tag in held.items():
+            if attempt_id not in self.remotes and self._audience.claim(self, own := AttemptId.parse(attempt_id), tag):
+                self.remotes[attempt_id] = Remote(own, self._audience.new_log(own))
+                self.remotes[attempt_id].log.resume()
+            if (found := self.remotes.get(attempt_id)) is None:
+                self.send(wire.Forget(type="forget", id=attempt_id))
+            elif not found.has_ended:
+                self.send(wire.Resume(type="resume", id=attempt_id, offset=found.log.size))
+                self._audience.on_report(Adopted(found.id))
+        self.is_ready.set()
+        return epoch
+
+    async def _post(self, epoch: str) -> None:
+        while await self._has_mail.wait():
+            self._has_mail.clear()
+            messages, self._outbox = self._outbox, []
+            for message in messages:
+                for assignment in message["start"]["assignments"] if message["type"] == "errand" else ():
+                    self.remotes[assignment["id"]].is_sent = True
+            await self.actor.send.remote(epoch, messages)
+
+    async def _fetch(self, epoch: str) -> None:
+        while True:
+            messages: list[wire.FromAgent] = await self.actor.receive.remote(epoch)
+            for message in messages:
+                if remote := self.remotes.get(message["id"]):
+                    self._hear(remote, message)
+            for message in messages:  # A descriptor for each running attempt of a cluster would be too many.
+                if message["type"] == "log_piece" and (remote := self.remotes.get(message["id"])):
+                    remote.log.close()
+
+    def _hear(self, remote: Remote, message: wire.FromAgent) -> None:
+        if message["type"] == "log_piece":
+            if message["dropped"]:
+                remote.log.skip(message["dropped"])
+            remote.log.write(message["data"], message["time"])
+            if remote.is_watched:
+                remote.is_watched = False
+                self._audience.on_log_grew(remote.id)
+        elif message["type"] == "unstarted":
+            self._on_unstarted(remote)
+        else:
+            if message["type"] == "ended":
+                remote.has_ended = True
+                remote.log.close()
+            self._audience.on_report(report_from(message))
+
+    def _on_unstarted(self, remote: Remote) -> None:
+        self.remotes.pop(str(remote.id), None)
+        self._audience.on_report(Unstarted(remote.id))
+
+
+async def _until_one_fails(*loops: Any) -> None:
+    tasks = list(map(asyncio.ensure_future, loops))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

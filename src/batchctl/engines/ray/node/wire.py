@@ -1,0 +1,52 @@
+"""What a driver and an agent say to each other, beside the runner's own messages.
+
+A driver adopts the agents of earlier versions, but sends them no `Errand`. All else must stay readable.
+"""
+
+from typing import Literal, TypedDict
+
+from batchctl.runner import protocol
+
+
+class Tag(TypedDict):
+    """What the next driver must be told of an attempt."""
+
+    reservation: str
+    gpus: list[str]
+
+
+class Errand(TypedDict):
+    """Attempts for one slot."""
+
+    type: Literal["errand"]
+    start: protocol.Start
+    tag: Tag
+    copy: str | None  # the copy of a snapshot in which they run
+    inputs: list[str]  # those of the attempts whose BATCH_INPUT is a path on the server
+
+
+class Resume(TypedDict):
+    """Asks for an attempt's reports, and for its log from `offset` on."""
+
+    type: Literal["resume"]
+    id: str
+    offset: int
+
+
+class Forget(TypedDict):
+    """Nobody waits for the attempt any more."""
+
+    type: Literal["forget"]
+    id: str
+
+
+class LogPiece(TypedDict):
+    type: Literal["log_piece"]
+    id: str
+    data: bytes
+    dropped: int  # bytes that were not kept, just before these
+    time: float  # 0 unless the log has a mark here
+
+
+ToAgent = Errand | Resume | Forget | protocol.ToRunner
+FromAgent = LogPiece | protocol.Progress | protocol.Unstarted

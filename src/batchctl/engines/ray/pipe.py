@@ -1,0 +1,100 @@
+"""The connection between a server and its driver. Both run the same code, so what they send is simply pickled."""
+
+import asyncio
+import pickle
+import socket
+import struct
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any, Self
+
+from msgspec import Struct
+
+from batchctl.core.cluster import Cluster, Demand
+from batchctl.core.decision import Order
+from batchctl.core.records import AttemptId
+from batchctl.core.reports import Report
+from batchctl.engines.engine import Assignment, Launch
+from batchctl.runner.protocol import LogLimits
+
+_LENGTH = struct.Struct("!Q")
+
+
+class Brief(Struct, frozen=True):
+    """A driver's first message."""
+
+    address: str
+    directory: str  # in the home
+    logs: str
+    log_limits: LogLimits
+    sought: list[AttemptId]  # The store has them on nodes.
+
+
+class Start(Struct, frozen=True):
+    launch: Launch
+    assignments: list[Assignment]
+
+
+class Acknowledge(Struct, frozen=True):
+    attempt_ids: list[AttemptId]
+
+
+class WatchLog(Struct, frozen=True):
+    attempt_id: AttemptId
+    size: int
+
+
+class Wants(Struct, frozen=True):
+    demand: list[Demand]
+
+
+class Snapshot(Struct, frozen=True):
+    """The driver asks with no `content`."""
+
+    digest: str
+    content: bytes | None = None
+
+
+class LogGrew(Struct, frozen=True):
+    attempt_id: AttemptId
+
+
+ToDriver = Brief | Start | Order | Acknowledge | WatchLog | Wants | Snapshot
+FromDriver = Report | LogGrew | Cluster | Snapshot
+
+
+class Pipe:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._outbox: list[ToDriver | FromDriver] = []
+
+    @classmethod
+    async def over(cls, end: socket.socket) -> Self:
+        return cls(*await asyncio.open_unix_connection(sock=end))
+
+    def send(self, message: ToDriver | FromDriver) -> None:
+        """Messages of one turn of the event loop go out in one write."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(message)
+
+    async def messages(self) -> AsyncIterator[Any]:
+        """Ends when the other side does."""
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+                for message in pickle.loads(await self._reader.readexactly(length)):
+                    yield message
+
+    async def close(self) -> None:
+        self._flush()
+        self._writer.close()
+        with suppress(ConnectionError, TimeoutError):
+            await asyncio.wait_for(self._writer.wait_closed(), timeout=1)
+
+    def _flush(self) -> None:
+        if self._outbox and not self._writer.is_closing():
+            data = pickle.dumps(self._outbox, pickle.HIGHEST_PROTOCOL)
+            self._writer.write(_LENGTH.pack(len(data)) + data)
+        self._outbox.clear()

@@ -1,0 +1,165 @@
+"""Holds the room of slots in Ray, as placement groups. So Ray places them, and accounts for them beside its other work.
+
+They are named and detached, and outlive the driver.
+"""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from batchctl.core.spec import MILLI, Shape
+from batchctl.engines.ray.survey import Site, Survey, bundle_of, selector_of
+
+NODE_ID = "ray.io/node-id"
+
+# How long one is kept for the next task. Ray takes up to a second to place a group in room that another has just left.
+_KEPT_FOR = 2.0
+_PATIENCE = 10.0
+_CROWDED_AFTER = 0.1
+_FIRST_DELAY, _LONGEST_DELAY = 0.002, 0.1
+_REMEMBERED_FOR = 30.0  # A group that was removed can still show in Ray's figures.
+
+
+class NoRoom(Exception):
+    """Other work was quicker, or the node has gone."""
+
+
+class Berth(NamedTuple):
+    site: Site
+    gpus: tuple[str, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Reservation:
+    name: str
+    group: PlacementGroup
+    reusable_for: Shape | None = None
+    berths: list[Berth] = field(default_factory=list)
+    idle_since: float = 0
+
+
+class Reservations:
+    def __init__(self, prefix: str, survey: Survey) -> None:
+        self._prefix = prefix
+        self._survey = survey
+        self._all: dict[str, Reservation] = {}
+        self._inherited: set[str] = set()
+        self._idle: dict[str, list[Reservation]] = defaultdict(list)  # by node id
+        self._removed: dict[str, float] = {}
+        self._removals: set[asyncio.Future[None]] = set()
+
+    @property
+    def group_ids(self) -> set[str]:
+        return {*self._removed, *(one.group.id.hex() for one in self._all.values())}
+
+    async def inherit(self) -> None:
+        for group_id, entry in (await asyncio.to_thread(placement_group_table)).items():
+            if (name := entry["name"]).startswith(self._prefix) and entry["state"] != "REMOVED":
+                self._all[name] = Reservation(name, PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id))))
+        self._inherited = set(self._all)
+
+    def disown(self, but: Collection[str]) -> None:
+        """Removes what earlier drivers left, and no attempt has."""
+        for name in self._inherited.difference(but):
+            self.give_back(name)
+        self._inherited.clear()
+
+    async def reserve(self, shape: Shape, sites: Sequence[Site], is_pinned: bool) -> Reservation:
+        """For as many slots as there are `sites`, which is where the ledger sees room. Raises NoRoom."""
+        kind = Shape(shape.cpu_milli, shape.memory, shape.gpu_milli) if len(sites) == 1 else None
+        idle = self._idle.get(sites[0].id, [])
+        if found := next((one for one in reversed(idle) if one.reusable_for == kind), None):
+            idle.remove(found)
+            return found
+
+        # A group that could go anywhere, and waits for room that we sit on, would make the autoscaler add a node.
+        is_pinned = is_pinned or any(self._idle.get(site.id) for site in sites)
+        selectors = [{NODE_ID: site.id} if is_pinned else selector_of(shape) for site in sites]
+        name, bundles = f"{self._prefix}{secrets.token_hex(8)}", [bundle_of(shape)] * len(sites)
+        group = await asyncio.to_thread(
+            placement_group, bundles, name=name, lifetime="detached", bundle_label_selector=selectors
+        )
+        reservation = self._all[name] = Reservation(name, group)
+        try:
+            placed = await self._placement_of(group, sites)
+            reservation.berths = await asyncio.gather(*(_berth(group, n, site, shape) for n, site in enumerate(placed)))
+        except BaseException:
+            self._remove(reservation)
+            raise
+        reservation.reusable_for = kind
+        return reservation
+
+    def give_back(self, name: str) -> None:
+        if reservation := self._all.get(name):
+            if reservation.reusable_for:
+                reservation.idle_since = time.monotonic()
+                self._idle[reservation.berths[0].site.id].append(reservation)
+            else:
+                self._remove(reservation)
+
+    def tidy(self) -> None:
+        now = time.monotonic()
+        for node_id in list(self._idle):
+            site = self._survey.by_id[node_id]
+            self._clear(node_id, idle_before=now if site.drain or site.died_at else now - _KEPT_FOR)
+        self._removed = {group: when for group, when in self._removed.items() if now - when < _REMEMBERED_FOR}
+
+    async def close(self, but: Collection[str]) -> None:
+        for name in self._all.keys() - self._inherited.union(but):
+            self._remove(self._all[name])
+        await asyncio.gather(*self._removals, return_exceptions=True)
+
+    async def _placement_of(self, group: PlacementGroup, expected: Sequence[Site]) -> list[Site]:
+        start, delay = time.monotonic(), _FIRST_DELAY
+        while (entry := await asyncio.to_thread(placement_group_table, group))["state"] != "CREATED":
+            waited = time.monotonic() - start
+            if waited > _PATIENCE or any(site.died_at or site.drain for site in expected):
+                raise NoRoom
+            if waited > _CROWDED_AFTER:
+                for site in expected:
+                    self._clear(site.id, idle_before=time.monotonic())
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY)
+        node_ids = [node_id for _, node_id in sorted(entry["bundles_to_node_id"].items())]
+        if set(node_ids) - self._survey.by_id.keys():
+            await self._survey.refresh()
+        return [self._survey.by_id[node_id] for node_id in node_ids]
+
+    def _clear(self, node_id: str, idle_before: float) -> None:
+        for reservation in self._idle.pop(node_id, []):
+            if reservation.idle_since <= idle_before:
+                self._remove(reservation)
+            else:
+                self._idle[node_id].append(reservation)
+
+    def _remove(self, reservation: Reservation) -> None:
+        del self._all[reservation.name]
+        self._removed[reservation.group.id.hex()] = time.monotonic()
+        removal = asyncio.ensure_future(asyncio.to_thread(remove_placement_group, reservation.group))
+        self._removals.add(removal)
+        removal.add_done_callback(self._removals.discard)
+
+
+async def _berth(group: PlacementGroup, bundle: int, site: Site, shape: Shape) -> Berth:
+    """Ray says which GPUs a bundle has only to a task that runs in it."""
+    if not shape.gpu_milli:
+        return Berth(site, ())
+    strategy = PlacementGroupSchedulingStrategy(group, bundle)
+    task = _gpu_ids.options(num_gpus=shape.gpu_milli / MILLI, scheduling_strategy=strategy)
+    answer = asyncio.ensure_future(task.remote())
+    while site.died_at is None:
+        if (await asyncio.wait([answer], timeout=_LONGEST_DELAY))[0]:
+            return Berth(site, tuple(map(str, answer.result())))
+    raise NoRoom
+
+
+# Its worker may be used again, as it never touches a GPU.
+_gpu_ids: Any = ray.remote(num_cpus=0, max_calls=0, max_retries=0)(lambda: ray.get_gpu_ids())  # noqa: PLW0108
