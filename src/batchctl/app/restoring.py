@@ -94,7 +94,7 @@ def _logs_of(job: Job, reader: Reader, home: Home) -> Iterator[str]:
     after = AttemptId(job.id, -1, 0)
     while attempts := reader.attempts_after(after, _ATTEMPTS_A_READ, one_task=False):
         for log in (layout.log_path(home.logs, *attempt.id) for attempt in attempts if attempt.slot):
-            yield from (log, layout.times_path(log), layout.gaps_path(log))
+            yield from (log, layout.times_path(log), layout.gaps_path(log), layout.artifacts_path(log))
         after = attempts[-1].id
 
 

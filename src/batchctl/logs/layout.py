@@ -1,4 +1,4 @@
-"""Where logs lie, and the two small files that can lie beside one.
+"""Where logs lie, and what can lie beside one.
 
 A log holds the task's bytes alone, each at the offset at which the task wrote it.
 
@@ -6,6 +6,8 @@ A log holds the task's bytes alone, each at the offset at which the task wrote i
 the time. Bytes before the first mark were written as the attempt started, so a short task has no such file.
 
 `LOG.gaps` is a JSON list of the `[start, end]` ranges that were not kept. They are holes in the log.
+
+`LOG.artifacts/` holds all that was collected when the attempt ended, in the format of `batchctl.logs.artifacts`.
 """
 
 import struct
@@ -33,3 +35,7 @@ def times_path(log: str) -> str:
 
 def gaps_path(log: str) -> str:
     return f"{log}.gaps"
+
+
+def artifacts_path(log: str) -> str:
+    return f"{log}.artifacts"
