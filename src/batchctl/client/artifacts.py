@@ -1,0 +1,99 @@
+"""Lists, reads and downloads artifacts."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+
+from batchctl import units
+from batchctl.client import calls
+from batchctl.client.connection import Connection, logger
+from batchctl.client.destination import InTheWay, Target
+from batchctl.client.errors import BatchctlError, InvalidRequest, quoted
+from batchctl.ostext import from_wire
+from batchctl.v1 import artifact_service_pb2 as pb
+from batchctl.v1.job_service_pb2 import GetJobRequest
+
+_MOST_WARNINGS = 25
+
+
+def pages(connection: Connection, request: pb.ListArtifactsRequest) -> AsyncGenerator[pb.ListArtifactsResponse, None]:
+    return calls.pages(connection, lambda stubs: stubs.artifacts.ListArtifacts, request)
+
+
+async def listed(connection: Connection, request: pb.ListArtifactsRequest) -> AsyncGenerator[pb.Artifact, None]:
+    """Logs the first warnings. Every task of a large array may have the same."""
+    count = 0
+    async with aclosing(pages(connection, request)) as found:
+        async for page in found:
+            for warning in page.warnings[: max(_MOST_WARNINGS - count, 0)]:
+                logger.warning("task %s, attempt %s: %s", warning.task_index, warning.attempt, warning.message)
+            count += len(page.warnings)
+            for artifact in page.artifacts:
+                yield artifact
+    if count > _MOST_WARNINGS:
+        rest = units.count(count - _MOST_WARNINGS, "more warning")
+        logger.warning("and %s, which `batchctl download %s --list --json` shows", rest, request.job_id)
+
+
+def request_for(artifact: pb.Artifact) -> pb.ReadArtifactRequest:
+    return pb.ReadArtifactRequest(
+        job_id=artifact.job_id, task_index=artifact.task_index, attempt=artifact.attempt, path=artifact.path
+    )
+
+
+async def read(connection: Connection, request: pb.ReadArtifactRequest) -> AsyncGenerator[bytes, None]:
+    """Goes on where a broken stream stopped, and checks the whole at the end."""
+    expected, checksum = None, hashlib.sha256()
+    stream = connection.stream(lambda stubs: stubs.artifacts.ReadArtifact, request, follow=False)
+    async with aclosing(stream) as pieces:
+        async for piece in pieces:
+            if expected is None:
+                expected, request.attempt = piece.artifact.sha256, piece.artifact.attempt
+            request.offset += len(piece.data)
+            checksum.update(piece.data)
+            if piece.data:
+                yield piece.data
+    if checksum.hexdigest() != expected:
+        name = f"{quoted(from_wire(request.path))} of job {request.job_id}"
+        raise BatchctlError(f"the artifact {name} does not match its checksum, so it is damaged. Run the task again.")
+
+
+async def download(
+    connection: Connection, request: pb.ListArtifactsRequest, directory: Path, overwrite: bool
+) -> AsyncGenerator[Path, None]:
+    """Yields each file once it is in place. One whose place is taken holds up no other, and raises at the end."""
+    job = (await connection.call(lambda stubs: stubs.jobs.GetJob, GetJobRequest(job_id=request.job_id))).job
+    is_array = job.spec.task_count > 1  # as first submitted, so that a retry's files join those of its original
+    first_obstacle, blocked = None, 0
+    async with aclosing(listed(connection, request)) as found:
+        async for artifact in found:
+            path = from_wire(artifact.path)
+            target = Target(directory, f"{artifact.task_index}/{path}" if is_array else path, overwrite)
+            try:
+                await _save(connection, artifact, target)
+            except InTheWay as obstacle:
+                first_obstacle, blocked = first_obstacle or obstacle, blocked + 1
+            else:
+                yield target.path
+    if blocked:
+        raise InvalidRequest(
+            f"did not save {units.count(blocked, 'artifact')}. {first_obstacle}, or choose another directory."
+        )
+
+
+async def _save(connection: Connection, artifact: pb.Artifact, target: Target) -> None:
+    offload = connection.transport.offload
+    try:
+        if await offload(partial(target.begin, artifact.size, artifact.sha256, artifact.executable)):
+            async with aclosing(read(connection, request_for(artifact))) as pieces:
+                async for data in pieces:
+                    await offload(partial(target.write, data))
+            await offload(target.finish)
+    except OSError as error:
+        raise BatchctlError(f"cannot save {quoted(str(target.path))}: {error.strerror}.") from error
+    finally:
+        target.close()
