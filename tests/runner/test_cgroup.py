@@ -110,7 +110,14 @@ class Runner:
 
     def start(self, *steps, id="1.0.1", **launch):
         plain = dict.fromkeys(protocol.Step.__annotations__) | {"env": {}}
-        usual = {"env": {"PATH": os.defpath}, "workdir": "/", "output_dir": "", "umask": 0o22, "limits": {}}
+        usual = {
+            "env": {"PATH": os.defpath},
+            "workdir": "/",
+            "output_dir": "",
+            "artifacts": [],
+            "umask": 0o22,
+            "limits": {},
+        }
         usual |= {"steps": [plain | step for step in steps], "grace": 1, "timeout": None, "memory": LIMIT}
         assignment = {"id": id, "slot": id, "env": {}, "identity": {}, "log": str(self.directory / id), "output": ""}
         limits = {"cap": MIB, "disk_floor": 0}

@@ -130,6 +130,7 @@ def _phases_of(attempt: Attempt) -> list[job_pb2.Phase]:
         job_pb2.PHASE_KIND_SETUP: None if attempt.set_up_at == attempt.started_at else attempt.started_at,
         job_pb2.PHASE_KIND_RUN: attempt.set_up_at,
         job_pb2.PHASE_KIND_STOPPING: attempt.stopped_at,
+        job_pb2.PHASE_KIND_COLLECTING: attempt.collecting_at,
     }
     begun = {kind: start for kind, start in starts.items() if start is not None}
     ends = [*list(begun.values())[1:], attempt.ended_at]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from batchctl.app import logbook
 from batchctl.app.account import Account
+from batchctl.app.artifacts import Artifacts
 from batchctl.app.backups import Backups
 from batchctl.app.commands import Commands
 from batchctl.app.commits import CommitLoop
@@ -39,6 +40,7 @@ class App:
     queries: Queries
     tasks: Tasks
     logs: TaskLogs
+    artifacts: Artifacts
     tokens: Tokens
     backups: Backups
     metrics: "Metrics | None"
@@ -68,7 +70,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
     engine = LocalEngine(home.runners, home.server_log, settings.capacity, log_limits)
     with closing(Store(home.database)) as store:
         committed = Committed(store.reader)
-        launches = Launches(home, account, settings.task_path, engine.nodes, committed)
+        launches = Launches(home, account, settings.task_path, engine.nodes, committed, settings.max_artifacts_size)
         try:
             commits = CommitLoop(store, engine, committed, watchers, launches)
             tokens = Tokens(commits, store.tokens)
@@ -82,6 +84,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             queries=Queries(commits, committed, store, watchers),
             tasks=Tasks(committed, store.reader),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),
+            artifacts=Artifacts(home.logs, committed, store),
             tokens=tokens,
             backups=Backups(home, settings.min_free_disk),
             metrics=_observe(commits, settings),

@@ -26,9 +26,17 @@ _NOT_INHERITED = {*_OURS, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", _GPUS
 
 class Launches:
     def __init__(
-        self, home: Home, account: Account, path: str, nodes: Mapping[str, Capacity], committed: Committed
+        self,
+        home: Home,
+        account: Account,
+        path: str,
+        nodes: Mapping[str, Capacity],
+        committed: Committed,
+        max_artifacts_size: int,
     ) -> None:
         self._logs = home.logs
+        self._home = str(home.path)
+        self._max_artifacts_size = max_artifacts_size
         self._account = account
         self._nodes = nodes
         self._committed = committed
@@ -81,6 +89,9 @@ class Launches:
             grace=spec.grace,
             timeout=spec.timeout,
             memory=shape.memory,
+            artifacts=spec.artifacts,
+            max_artifacts_size=self._max_artifacts_size,
+            home=self._home,
         )
 
     def _assignment(self, spec: JobSpec, attempt: Attempt) -> Assignment:

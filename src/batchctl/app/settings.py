@@ -56,6 +56,7 @@ class Settings:
     max_queued_jobs: int = _setting(1_000_000, read.not_zero(read.count))  # Each takes memory.
     max_streams: int = _setting(10_000, read.not_zero(read.count))
     max_log_size: int = _setting(4096 * _MIB, read.size_between("1KiB", "1024TiB"))
+    max_artifacts_size: int = _setting(4096 * _MIB, read.size_between("1KiB", "1024TiB"))  # of one attempt
     # With less free disk than this, new jobs and log writes stop, so that results can still be committed.
     min_free_disk: int = _setting(64 * _MIB, parse_size)
 

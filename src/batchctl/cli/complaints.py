@@ -12,6 +12,7 @@ _SAME_NAME = (
 _OPTIONS = {
     **{field: f"--{field.replace('_', '-')}" for field in _SAME_NAME},
     "run": "-c",
+    "artifacts": "--artifact",
     "labels": "--label",
     "secrets": "--secret",
     "named": "--resource",

@@ -69,6 +69,9 @@ class JobFlags:
     env: Annotated[list[str] | None, _text("--env", "K=V", "Set a variable for the tasks.")] = None
     secrets: Annotated[list[str] | None, _text("--secret", "K", "Pass on this variable, and never show it.")] = None
     workdir: Annotated[str | None, _text("--workdir", "DIR", "Where tasks start. Default: here.")] = None
+    artifacts: Annotated[
+        list[str] | None, _text("--artifact", "'GLOB'", "Keep these files when a task ends, for `batchctl download`.")
+    ] = None
     image: Annotated[str | None, _text("--image", "REF", "A container image. The server refuses it.")] = None
 
     array: Annotated[
@@ -142,6 +145,7 @@ class JobFlags:
             env=parsing.pairs("--env", self.env),
             secrets=self.secrets,
             workdir=self.workdir,
+            artifacts=self.artifacts,
             image=self.image,
             array=self.array,
             each_line=self.each_line,

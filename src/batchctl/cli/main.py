@@ -10,7 +10,20 @@ from typing import Annotated
 import typer
 
 from batchctl import __version__
-from batchctl.cli import backup, capacity, control, listing, logs, serve, server, status, submitting, tokens, waiting
+from batchctl.cli import (
+    backup,
+    capacity,
+    control,
+    download,
+    listing,
+    logs,
+    serve,
+    server,
+    status,
+    submitting,
+    tokens,
+    waiting,
+)
 from batchctl.cli.complaints import complain
 from batchctl.cli.exit_codes import OUR_ERROR
 from batchctl.cli.output import Notices, say
@@ -29,7 +42,7 @@ _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 app.command(context_settings=_TAKES_A_COMMAND)(submitting.submit)
 app.command(context_settings=_TAKES_A_COMMAND)(submitting.run)
 for command in (
-    *(waiting.wait, logs.logs, status.status, status.why, listing.ls, listing.tasks, listing.events),
+    *(waiting.wait, logs.logs, download.download, status.status, status.why, listing.ls, listing.tasks, listing.events),
     *(control.cancel, submitting.retry, control.hold, control.release, control.update, control.signal, control.rm),
     *(capacity.nodes, serve.serve, server.stop, server.address, backup.backup, serve.restore),
 ):

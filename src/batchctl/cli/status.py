@@ -7,6 +7,7 @@ from google.protobuf.duration_pb2 import Duration
 from batchctl import units
 from batchctl.cli import words
 from batchctl.cli.connecting import CommandClient
+from batchctl.cli.download import print_warnings
 from batchctl.cli.failures import print_failures, print_retried
 from batchctl.cli.output import Json, local_time, print_json, print_table, printable
 from batchctl.cli.selecting import OneId, TaskIndex, one_id
@@ -46,6 +47,8 @@ def _show_job(client: CommandClient, job: job_pb2.Job, as_json: bool) -> None:
         print_failures(client, job)
     elif job.tasks.retried and not has_ended(job):
         print_retried(client, job)
+    if job.spec.artifacts:
+        print_warnings(client, job)
 
 
 def _show_task(client: CommandClient, job_id: int, index: int, as_json: bool) -> None:
@@ -97,6 +100,7 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         ("command", job.summary),
         ("directory", spec.workdir),
         ("outputs", spec.output_dir),
+        ("artifacts", _joined(spec.artifacts)),
         ("shape", words.shape(spec.resources)),
         ("limits", _joined(limits)),
         ("priority", str(spec.priority)),

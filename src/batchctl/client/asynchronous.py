@@ -4,10 +4,11 @@ import os
 import time
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
+from pathlib import Path
 from signal import Signals
 from typing import ClassVar, Self, TypeAlias, Unpack
 
-from batchctl.client import calls, submission, values
+from batchctl.client import artifacts, calls, submission, values
 from batchctl.client.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.endpoint import Endpoint
 from batchctl.client.errors import JobFailed, NotFinished, NotFound
@@ -17,6 +18,7 @@ from batchctl.client.transports import AsyncioTransport, Transport
 from batchctl.client.values import Duration, Text
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.artifact_service_pb2 import Artifact, ListArtifactsRequest, ReadArtifactRequest
 from batchctl.v1.event_pb2 import Event
 from batchctl.v1.job_pb2 import Attempt, FailureGroup, Job, Task
 
@@ -143,6 +145,32 @@ class AsyncJobHandle:
             async for piece in pieces:
                 if piece.data:
                     yield piece.data
+
+    def artifacts(self, task: int | None = None, *, attempt: int | None = None) -> AsyncGenerator[Artifact, None]:
+        """Yields the artifacts of one task or of all. Default: those of each task's latest attempt that has ended."""
+        request = ListArtifactsRequest(job_id=self.id, task_index=task, attempt=attempt)
+        return artifacts.listed(self._connection, request)
+
+    def read_artifact(
+        self, artifact: Artifact | Text, task: int | None = None, *, attempt: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """Yields the bytes of a listed artifact, or of one by its path, and raises if they fail their checksum."""
+        if isinstance(artifact, Artifact):
+            return artifacts.read(self._connection, artifacts.request_for(artifact))
+        request = ReadArtifactRequest(job_id=self.id, task_index=task, attempt=attempt, path=values.text(artifact))
+        return artifacts.read(self._connection, request)
+
+    async def download(
+        self,
+        directory: str | os.PathLike[str] = ".",
+        task: int | None = None,
+        *,
+        attempt: int | None = None,
+        overwrite: bool = False,
+    ) -> list[Path]:
+        """Saves what `artifacts` lists, and returns the files. Each task of an array gets `directory/INDEX`."""
+        request = ListArtifactsRequest(job_id=self.id, task_index=task, attempt=attempt)
+        return [path async for path in artifacts.download(self._connection, request, Path(directory), overwrite)]
 
     async def tasks(self, *, state: States = ()) -> AsyncGenerator[Task, None]:
         """Yields the tasks by index, each with its input and its latest attempt."""

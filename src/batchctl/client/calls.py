@@ -12,9 +12,10 @@ from batchctl.client.errors import Unavailable
 from batchctl.client.submission import Submission
 from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.artifact_service_pb2 import ListArtifactsRequest, ListArtifactsResponse
 
-_Query = TypeVar("_Query", pb.ListJobsRequest, pb.ListTasksRequest, pb.ListAttemptsRequest)
-_Page = TypeVar("_Page", pb.ListJobsResponse, pb.ListTasksResponse, pb.ListAttemptsResponse)
+_Query = TypeVar("_Query", pb.ListJobsRequest, pb.ListTasksRequest, pb.ListAttemptsRequest, ListArtifactsRequest)
+_Page = TypeVar("_Page", pb.ListJobsResponse, pb.ListTasksResponse, pb.ListAttemptsResponse, ListArtifactsResponse)
 
 LARGEST_PAGE = 1000
 _LONGEST_WAIT = 60.0

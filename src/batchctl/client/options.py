@@ -44,6 +44,7 @@ class JobOptions(Needs, total=False):
     secrets: Sequence[str] | Mapping[str, str] | None
     workdir: Path | None
     grace: Duration | None
+    artifacts: Path | Iterable[Path] | None
 
     array: int | range | str | None
     inputs: Iterable[Text] | None

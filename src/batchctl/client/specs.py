@@ -69,6 +69,10 @@ def _secrets(secrets: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
     return values.texts({name: os.environ[name] for name in names})
 
 
+def _patterns(patterns: Any) -> list[str]:
+    return list(map(values.text, [patterns] if isinstance(patterns, str | bytes | os.PathLike) else patterns))
+
+
 def _array(array: int | range | str) -> dict[str, int]:
     indexes = values.indexes(array)
     return {"first_task_index": indexes.start, "task_count": len(indexes)}
@@ -107,6 +111,7 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     **_named_alike(_as_it_is, "retry_on", "fail_on", "in_order", "hold"),
     **_named_alike(_arguments, "command"),
     **_named_alike(_secrets, "secrets"),
+    **_named_alike(_patterns, "artifacts"),
     **_named_alike(_timestamp, "start_after"),
     **_named_alike(_dependencies, "after"),
     "steps": lambda steps: {"steps": list(map(_step, steps))},

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence, Sized
+from string import Template
 
 from batchctl.core import limits
 from batchctl.core.errors import Invalid, echo
@@ -34,6 +35,7 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
         check_label(f"labels[{echo(key)}]", value)
     check_text("workdir", spec.workdir, limits.PATH_BYTES)
     check_text("output_dir", spec.output_dir, limits.PATH_BYTES)
+    _check_artifacts(spec.artifacts)
     if spec.input_root and not (spec.inputs and spec.output_dir):
         raise Invalid("input_root", "only says where outputs go. Give inputs and output_dir too, or leave it out.")
     check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
@@ -126,6 +128,20 @@ def check_env(field: str, env: Mapping[str, str]) -> None:
 def _check_no_nul(field: str, text: str) -> None:
     if "\0" in text:
         raise Invalid(field, "holds a NUL character, which no program can be given. Remove it.")
+
+
+def _check_artifacts(patterns: Sequence[str]) -> None:
+    check_count("artifacts", patterns, limits.ARTIFACT_PATTERNS)
+    for pattern in patterns:
+        check_text("artifacts", pattern, limits.PATH_BYTES)
+        if not pattern:
+            raise Invalid("artifacts", "a pattern is empty. Give '.' for all of the working directory.")
+        if f"{pattern}/".startswith(("/", "~/")) or ".." in pattern.split("/"):
+            problem = "could leave the task's working directory. Give a path below it, with no '..'."
+            raise Invalid("artifacts", f"{echo(pattern)} {problem}")
+        if not Template(pattern).is_valid():
+            problem = "has a $ that names no variable. Write $NAME or ${NAME}, or $$ for the sign itself."
+            raise Invalid("artifacts", f"{echo(pattern)} {problem}")
 
 
 def _check_policy(policy: Policy) -> None:

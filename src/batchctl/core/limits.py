@@ -6,6 +6,7 @@ IDS_PER_REQUEST = 10_000
 # A name, a user, a label's key or value, or another remark.
 LABEL_BYTES = 1024
 LABELS = 64
+ARTIFACT_PATTERNS = 100
 METADATA_BYTES = 64 * 1024
 PATH_BYTES = 4095
 # Linux takes no longer argument or variable (MAX_ARG_STRLEN, less the NUL)...

@@ -74,6 +74,7 @@ def _on_ended(state: State, live: LiveJob, attempt: Attempt, report: Ended, now:
         attempt,
         state=final,
         stopped_at=report.warned_at or attempt.stopped_at,
+        collecting_at=report.collecting_at,
         ended_at=report.time,
         exit_code=report.exit_code,
         signal=report.signal,

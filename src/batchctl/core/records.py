@@ -101,6 +101,7 @@ class Attempt(Struct, frozen=True):
     started_at: float | None = None
     set_up_at: float | None = None  # when its setup was over, which without one is when it started
     stopped_at: float | None = None  # when it was cancelled by itself, or its processes were told to end
+    collecting_at: float | None = None  # when its processes were gone, if it had artifacts to collect
     ended_at: float | None = None
     exit_code: int | None = None
     signal: int | None = None

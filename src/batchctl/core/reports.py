@@ -28,6 +28,7 @@ class Ended(Struct, frozen=True):
     failure: Failure | None = None
     stopped: bool = False  # it ended because it was told to
     warned_at: float | None = None  # when its processes got SIGTERM, if they had to
+    collecting_at: float | None = None  # when the collection of its artifacts began
     peak_memory: int | None = None
     cpu_time: float | None = None
 

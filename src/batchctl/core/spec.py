@@ -93,6 +93,7 @@ class JobSpec(Struct, frozen=True):
     task_env: str | None = None
     input_root: str = ""
     output_dir: str = ""
+    artifacts: tuple[str, ...] = ()
     policy: Policy = Policy()
 
 

@@ -24,6 +24,9 @@ class Launch(Struct, frozen=True):
     grace: float
     timeout: float | None
     memory: int
+    artifacts: tuple[str, ...]
+    max_artifacts_size: int
+    home: str  # the server's, from which nothing is collected
 
 
 class Assignment(Struct, frozen=True):

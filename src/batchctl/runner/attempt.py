@@ -10,6 +10,7 @@ from functools import partial
 
 from batchctl import units
 from batchctl.runner import proc, protocol, staging
+from batchctl.runner.artifacts import Collection
 from batchctl.runner.backlog import Work
 from batchctl.runner.cgroup import Subtree
 from batchctl.runner.family import Families
@@ -56,6 +57,7 @@ class Attempt:
         self._launch = launch
         self._env, self._identity = assignment["env"], assignment["identity"]
         self._verdict = Verdict(self.id)
+        self._collection = Collection(host.reactor, host.families, work, self._verdict) if launch["artifacts"] else None
         self._next_step = 0
         self._step: Step = launch["steps"][0]  # the latest that started
         self._steps_by_leader: dict[int, Step] = {}
@@ -111,14 +113,20 @@ class Attempt:
         if not self.is_ending:
             self._verdict.stop()
             self._end_now()
+        elif self._collection:
+            self._collection.hurry()
 
     def abort(self, kind: FailureKind, message: str) -> None:
         if not self.is_ending:
             self._verdict.fail(kind, message, None if kind == "lost" else self._step)
             self._end_now()
+        elif self._collection and kind == "lost":
+            self._collection.abandon(message)
 
     def check(self) -> None:
         """Looks again at an attempt that is ending, since one of the runner's children has gone."""
+        if self._collection and self._collection.has_begun:
+            return
         if self._host.families.is_gone(self.family):
             self._finish()
         elif self._verdict.result["warned_at"]:
@@ -209,7 +217,10 @@ class Attempt:
             self._memory.close()
             result["peak_memory"] = max(self.family.largest, self._memory.peak) or None
         result["time"] = time.time()
-        self._host.on_ended(self, result)
+        if self._collection:
+            self._collection.begin(self.family, partial(self._host.on_ended, self, result))
+        else:
+            self._host.on_ended(self, result)
 
     def _settle_output(self, output: staging.Staging) -> None:
         if self._verdict.is_good:

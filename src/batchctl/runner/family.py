@@ -51,6 +51,10 @@ class Families:
         family.sessions.add(pid)
         self._by_leader[pid] = family
 
+    def spare(self, pid: int) -> None:
+        """For a child that does the runner's own work, and would pass for a stray."""
+        self._by_orphan[pid] = None
+
     def reap(self) -> Iterator[tuple[Family, int, int]]:
         """Collects every child that has ended. Yields the family, pid and wait status of each leader."""
         while True:

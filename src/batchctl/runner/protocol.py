@@ -49,6 +49,9 @@ class Launch(TypedDict):
     grace: float
     timeout: float | None
     memory: int
+    artifacts: list[str]
+    max_artifacts_size: int
+    home: str
 
 
 class Assignment(TypedDict):
@@ -139,6 +142,7 @@ class Ended(TypedDict):
     failure: Failure | None
     stopped: bool
     warned_at: float | None
+    collecting_at: float | None
     peak_memory: int | None
     cpu_time: float | None
 

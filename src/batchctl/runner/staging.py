@@ -11,12 +11,14 @@ from contextlib import contextmanager
 
 from batchctl.runner.spawn import CannotStart, quoted
 
+SCRATCH_PREFIX = ".batchctl-"
+
 
 class Staging:
     def __init__(self, output_dir: str, output: str, name: str, umask: int) -> None:
         """`output` is the final path below `output_dir`, and `name` one that no other attempt has."""
         subdirectory, file_name = os.path.split(output)
-        self.scratch = os.path.join(output_dir, f".batchctl-{name}")
+        self.scratch = os.path.join(output_dir, f"{SCRATCH_PREFIX}{name}")
         self.path = os.path.join(self.scratch, file_name)
         self._destination = os.path.join(output_dir, subdirectory)
         self._umask = umask

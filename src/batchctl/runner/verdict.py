@@ -17,6 +17,7 @@ class Verdict:
             failure=None,
             stopped=False,
             warned_at=None,
+            collecting_at=None,
             peak_memory=None,
             cpu_time=None,
         )

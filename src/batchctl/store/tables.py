@@ -142,6 +142,7 @@ attempts = Table(
     Column("started_at", Double),
     Column("set_up_at", Double),
     Column("stopped_at", Double),
+    Column("collecting_at", Double),
     Column("ended_at", Double),
     Column("exit_code", Integer),
     Column("signal", Integer),

@@ -170,6 +170,8 @@ class _PhaseKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Its other steps ran."""
     PHASE_KIND_STOPPING: _PhaseKind.ValueType  # 4
     """Processes that were left had been told to end."""
+    PHASE_KIND_COLLECTING: _PhaseKind.ValueType  # 6
+    """Its processes were gone, and its artifacts were being copied."""
 
 class PhaseKind(_PhaseKind, metaclass=_PhaseKindEnumTypeWrapper):
     """The phases of an attempt. More may be added."""
@@ -184,6 +186,8 @@ PHASE_KIND_RUN: PhaseKind.ValueType  # 3
 """Its other steps ran."""
 PHASE_KIND_STOPPING: PhaseKind.ValueType  # 4
 """Processes that were left had been told to end."""
+PHASE_KIND_COLLECTING: PhaseKind.ValueType  # 6
+"""Its processes were gone, and its artifacts were being copied."""
 global___PhaseKind = PhaseKind
 
 class _FailureKind:
@@ -213,7 +217,7 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_KIND_MEMORY_LIMIT: _FailureKind.ValueType  # 9
     """An attempt passed its memory limit."""
     FAILURE_KIND_OUTPUT: _FailureKind.ValueType  # 10
-    """An attempt's output could not be moved into place."""
+    """An attempt's output could not be moved into place, or its artifacts could not be kept."""
     FAILURE_KIND_JOB_TIMEOUT: _FailureKind.ValueType  # 11
     """The job passed its `job_timeout`."""
     FAILURE_KIND_MAX_FAILURES: _FailureKind.ValueType  # 12
@@ -245,7 +249,7 @@ FAILURE_KIND_TIMEOUT: FailureKind.ValueType  # 8
 FAILURE_KIND_MEMORY_LIMIT: FailureKind.ValueType  # 9
 """An attempt passed its memory limit."""
 FAILURE_KIND_OUTPUT: FailureKind.ValueType  # 10
-"""An attempt's output could not be moved into place."""
+"""An attempt's output could not be moved into place, or its artifacts could not be kept."""
 FAILURE_KIND_JOB_TIMEOUT: FailureKind.ValueType  # 11
 """The job passed its `job_timeout`."""
 FAILURE_KIND_MAX_FAILURES: FailureKind.ValueType  # 12
@@ -550,7 +554,7 @@ class Attempt(google.protobuf.message.Message):
 
     @property
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When its last process was gone."""
+        """When its last process was gone and its artifacts were collected."""
 
     @property
     def phases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Phase]:

@@ -55,6 +55,7 @@ def report_from(message: protocol.Progress) -> Progress:
         failure=Failure(FailureKind(failure["kind"]), failure["message"], failure["in_setup"]) if failure else None,
         stopped=message["stopped"],
         warned_at=message["warned_at"],
+        collecting_at=message["collecting_at"],
         peak_memory=message["peak_memory"],
         cpu_time=message["cpu_time"],
     )

@@ -114,6 +114,7 @@ def upgrade() -> None:
         Column("started_at", Double),
         Column("set_up_at", Double),
         Column("stopped_at", Double),
+        Column("collecting_at", Double),
         Column("ended_at", Double),
         Column("exit_code", Integer),
         Column("signal", Integer),
