@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from batchctl.app import engines, logbook
 from batchctl.app.account import Account
+from batchctl.app.artifacts import Artifacts
 from batchctl.app.backups import Backups
 from batchctl.app.baggage import Baggage
 from batchctl.app.commands import Commands
@@ -40,6 +41,7 @@ class App:
     nodes: Nodes
     tasks: Tasks
     logs: TaskLogs
+    artifacts: Artifacts
     tokens: Tokens
     backups: Backups
     metrics: "Metrics | None"
@@ -67,7 +69,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
     account, watchers = Account.current(), Watchers()
     with closing(Store(home.database)) as store:
         committed, engine = Committed(store.reader), engines.engine_for(home, settings, store.reader)
-        launches = Launches(home, account, settings.task_path, engine, committed)
+        launches = Launches(home, account, settings, engine, committed)
         try:
             commits = CommitLoop(store, engine, committed, watchers, launches)
             tokens = Tokens(commits, store.tokens)
@@ -83,6 +85,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             nodes=Nodes(commits),
             tasks=Tasks(committed, store.reader),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),
+            artifacts=Artifacts(home.logs, committed, store),
             tokens=tokens,
             backups=Backups(home, settings.min_free_disk),
             metrics=_observe(commits, settings),

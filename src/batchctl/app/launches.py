@@ -6,6 +6,7 @@ import time
 
 from batchctl.app.account import Account
 from batchctl.app.committed import Committed
+from batchctl.app.settings import Settings
 from batchctl.core.errors import echo
 from batchctl.core.records import Attempt
 from batchctl.core.spec import MILLI, Inheritance, JobSpec
@@ -23,14 +24,16 @@ _NOT_INHERITED = {*_OURS, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", GPUS_
 
 
 class Launches:
-    def __init__(self, home: Home, account: Account, path: str, engine: Engine, committed: Committed) -> None:
+    def __init__(self, home: Home, account: Account, settings: Settings, engine: Engine, committed: Committed) -> None:
         self._logs = home.logs
+        self._home = str(home.path)
+        self._max_artifacts_size = settings.max_artifacts_size
         self._account = account
         self._engine = engine
         self._committed = committed
         self._bare = Inheritance(
             env={
-                "PATH": path,
+                "PATH": settings.task_path,
                 "HOME": account.directory,
                 "USER": account.name,
                 "LOGNAME": account.name,
@@ -81,6 +84,9 @@ class Launches:
             is_gang=spec.policy.is_gang,
             is_pinned=is_pinned,
             snapshot=spec.snapshot,
+            artifacts=spec.artifacts,
+            max_artifacts_size=self._max_artifacts_size,
+            home=self._home,
         )
 
     def _assignment(self, spec: JobSpec, attempt: Attempt) -> Assignment:

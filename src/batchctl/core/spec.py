@@ -123,6 +123,7 @@ class JobSpec(Struct, frozen=True):
     snapshot: str | None = None  # the same for the working directory, if it travels with the job
     input_root: str = ""
     output_dir: str = ""
+    artifacts: tuple[str, ...] = ()
     policy: Policy = Policy()
 
 

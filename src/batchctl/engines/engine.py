@@ -26,6 +26,9 @@ class Launch(Struct, frozen=True):
     grace: float
     timeout: float | None
     memory: int
+    artifacts: tuple[str, ...]
+    max_artifacts_size: int
+    home: str  # the server's, from which nothing is collected
     shape: Shape
     is_gang: bool  # Its attempts come in one call, in the order of their ranks.
     is_pinned: bool  # New slots must be on the nodes that they name. Otherwise the engine may choose.

@@ -19,8 +19,6 @@ from batchctl.engines.ray.node.wire import Tag
 from batchctl.engines.ray.reservations import Reservations
 from batchctl.engines.ray.scaling import Scaler
 from batchctl.engines.ray.survey import Survey
-from batchctl.logs.layout import log_path
-from batchctl.runner.logwriter import LogWriter
 
 _SURVEY_EVERY = 0.5
 
@@ -36,7 +34,7 @@ class Fleet:
         self._survey = Survey(brief.address)
         self._scaler = Scaler(self._survey)
         self._reservations = Reservations(f"{namespace}-", self._survey)
-        audience = Audience(self._on_report, self._on_log_grew, self._claim, self._new_log)
+        audience = Audience(self._on_report, self._on_log_grew, self._claim, Path(brief.logs), brief.log_limits)
         self._agents = Agents(Path(brief.directory, "agents"), self._survey, audience, self._spawn)
         desk = Desk(brief.log_limits, self._on_report, self._tell_of_cluster, self._snapshot, self._spawn)
         self._bookings = Bookings(self._survey, self._reservations, self._agents, desk)
@@ -115,9 +113,6 @@ class Fleet:
 
     def _on_log_grew(self, attempt_id: AttemptId) -> None:
         self._server.send(pipe.LogGrew(attempt_id))
-
-    def _new_log(self, attempt_id: AttemptId) -> LogWriter:
-        return LogWriter(log_path(Path(self._brief.logs), *attempt_id), **self._brief.log_limits)
 
     async def _snapshot(self, digest: str) -> bytes:
         if digest not in self._snapshots:

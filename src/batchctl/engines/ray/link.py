@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ray.exceptions import ActorUnavailableError
@@ -12,8 +13,10 @@ from ray.exceptions import ActorUnavailableError
 from batchctl.core.records import AttemptId
 from batchctl.core.reports import Adopted, Report, Unstarted
 from batchctl.engines.local.messages import report_from
+from batchctl.engines.ray import receiving
 from batchctl.engines.ray.node import wire
 from batchctl.engines.ray.survey import Site
+from batchctl.logs.layout import log_path
 from batchctl.runner import protocol
 from batchctl.runner.logwriter import LogWriter
 
@@ -22,12 +25,13 @@ _RETRY_DELAY = 0.5
 
 @dataclass(frozen=True, slots=True)
 class Audience:
-    """Whom a link tells."""
+    """Whom a link tells, and where it puts what it brings."""
 
     on_report: Callable[[Report], None]
     on_log_grew: Callable[[AttemptId], None]
     claim: Callable[["Link", AttemptId, wire.Tag], bool]  # for an attempt of an earlier driver: whether it is wanted
-    new_log: Callable[[AttemptId], LogWriter]
+    logs: Path
+    log_limits: protocol.LogLimits
 
 
 @dataclass(slots=True)
@@ -35,10 +39,12 @@ class Remote:
     """An attempt that is on the node, or whose result is not stored yet."""
 
     id: AttemptId
+    log_path: str
     log: LogWriter
-    is_sent: bool = True
+    is_sent: bool
     has_ended: bool = False
     is_watched: bool = False
+    unsaved: str | None = None  # why its artifacts could not be written
 
 
 class Link:
@@ -66,7 +72,7 @@ class Link:
 
     def hand_over(self, errand: wire.Errand, attempt_ids: Collection[AttemptId]) -> None:
         for attempt_id in attempt_ids:
-            self.remotes[str(attempt_id)] = Remote(attempt_id, self._audience.new_log(attempt_id), is_sent=False)
+            self.remotes[str(attempt_id)] = self._new_remote(attempt_id, is_sent=False)
         self.send(errand)
 
     def send(self, message: wire.ToAgent) -> None:
@@ -96,7 +102,7 @@ class Link:
                 self._on_unstarted(remote)
         for attempt_id, tag in held.items():
             if attempt_id not in self.remotes and self._audience.claim(self, own := AttemptId.parse(attempt_id), tag):
-                self.remotes[attempt_id] = Remote(own, self._audience.new_log(own))
+                self.remotes[attempt_id] = self._new_remote(own, is_sent=True)
                 self.remotes[attempt_id].log.resume()
             if (found := self.remotes.get(attempt_id)) is None:
                 self.send(wire.Forget(type="forget", id=attempt_id))
@@ -119,13 +125,24 @@ class Link:
         while True:
             messages: list[wire.FromAgent] = await self.actor.receive.remote(epoch)
             for message in messages:
-                if remote := self.remotes.get(message["id"]):
+                if (remote := self.remotes.get(message["id"])) is None:
+                    continue
+                if message["type"] == "artifacts_piece":
+                    await self._save(remote, message)
+                else:
                     self._hear(remote, message)
             for message in messages:  # A descriptor for each running attempt of a cluster would be too many.
                 if message["type"] == "log_piece" and (remote := self.remotes.get(message["id"])):
                     remote.log.close()
 
-    def _hear(self, remote: Remote, message: wire.FromAgent) -> None:
+    async def _save(self, remote: Remote, piece: wire.ArtifactsPiece) -> None:
+        try:
+            if not remote.unsaved:
+                await asyncio.to_thread(receiving.save, remote.log_path, piece, self._audience.log_limits["disk_floor"])
+        except OSError as error:
+            remote.unsaved = f"the server cannot keep its artifacts: {error.strerror}"
+
+    def _hear(self, remote: Remote, message: wire.LogPiece | protocol.Progress | protocol.Unstarted) -> None:
         if message["type"] == "log_piece":
             if message["dropped"]:
                 remote.log.skip(message["dropped"])
@@ -139,7 +156,13 @@ class Link:
             if message["type"] == "ended":
                 remote.has_ended = True
                 remote.log.close()
+                if remote.unsaved and not message["failure"] and not message["stopped"]:
+                    message["failure"] = protocol.Failure(kind="output", message=remote.unsaved, in_setup=False)
             self._audience.on_report(report_from(message))
+
+    def _new_remote(self, attempt_id: AttemptId, is_sent: bool) -> Remote:
+        path = log_path(self._audience.logs, *attempt_id)
+        return Remote(attempt_id, path, LogWriter(path, **self._audience.log_limits), is_sent)
 
     def _on_unstarted(self, remote: Remote) -> None:
         self.remotes.pop(str(remote.id), None)

@@ -1,11 +1,13 @@
 """What an agent holds of one attempt until the server has stored its result, and how that is shipped."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
-from batchctl.engines.ray.node.wire import FromAgent, LogPiece, Tag
-from batchctl.logs import layout, reader
+from batchctl.engines.ray.node.wire import ArtifactsPiece, FromAgent, LogPiece, Tag
+from batchctl.logs import artifacts, layout, reader
 from batchctl.runner.protocol import Ended, Progress
 
 _PIECE_SIZE = 1024 * 1024
@@ -27,7 +29,7 @@ class Holding:
         self.offset = offset
         self._told = 0
         self._time = 0.0
-        self._has_told_the_end = False
+        self._rest: Iterator[FromAgent] | None = None  # once the log is shipped whole
 
     def note(self, report: Progress) -> None:
         if report["type"] == "ended":
@@ -36,20 +38,22 @@ class Holding:
             self._reports.append(report)
 
     def news(self) -> Iterator[FromAgent]:
-        """What is not shipped yet. It may be left at any point. The end comes last, so the log is whole by then."""
+        """What is not shipped yet. It may be left at any point. The end comes last, after all files."""
         while self._told < len(self._reports):
             self._told += 1
             yield self._reports[self._told - 1]
-        if not self._has_told_the_end:
+        if self._rest is None:
             yield from self._log_pieces()
             if self.ended:
-                self._has_told_the_end = True
-                yield self.ended
+                self._rest = chain(self._artifacts_pieces() if self.ended["collecting_at"] else (), [self.ended])
+        yield from self._rest or ()
 
     def remove_files(self) -> None:
         for path in (self.log, layout.times_path(self.log), layout.gaps_path(self.log)):
             with suppress(FileNotFoundError):
                 os.unlink(path)
+        if self.ended and self.ended["collecting_at"]:
+            shutil.rmtree(layout.artifacts_path(self.log), ignore_errors=True)
 
     def _log_pieces(self) -> Iterator[LogPiece]:
         while (piece := reader.read(self.log, self.offset, _PIECE_SIZE)).end > self.offset:
@@ -57,3 +61,20 @@ class Holding:
                 mark = part.time if part.time and part.time != self._time else 0.0
                 self.offset, self._time = part.end, part.time or 0.0
                 yield LogPiece(type="log_piece", id=self.id, data=part.data, dropped=part.dropped, time=mark)
+
+    def _artifacts_pieces(self) -> Iterator[ArtifactsPiece]:
+        for name in (artifacts.DATA, artifacts.MANIFEST):
+            is_first, is_last = True, False
+            with suppress(FileNotFoundError), open(f"{layout.artifacts_path(self.log)}/{name}", "rb") as file:
+                while not is_last:
+                    data = file.read(_PIECE_SIZE)
+                    is_last = len(data) < _PIECE_SIZE
+                    yield ArtifactsPiece(
+                        type="artifacts_piece",
+                        id=self.id,
+                        is_manifest=name == artifacts.MANIFEST,
+                        data=data,
+                        is_first=is_first,
+                        is_last=is_last,
+                    )
+                    is_first = False

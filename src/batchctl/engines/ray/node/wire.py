@@ -48,5 +48,16 @@ class LogPiece(TypedDict):
     time: float  # 0 unless the log has a mark here
 
 
+class ArtifactsPiece(TypedDict):
+    """Of one of the two files of `batchctl.logs.artifacts`."""
+
+    type: Literal["artifacts_piece"]
+    id: str
+    is_manifest: bool
+    data: bytes
+    is_first: bool
+    is_last: bool
+
+
 ToAgent = Errand | Resume | Forget | protocol.ToRunner
-FromAgent = LogPiece | protocol.Progress | protocol.Unstarted
+FromAgent = LogPiece | ArtifactsPiece | protocol.Progress | protocol.Unstarted
