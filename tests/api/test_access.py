@@ -52,7 +52,8 @@ def every_method(channel):
     pool = DescriptorPool(database)
     names = [name for name in database.get_services() if not name.startswith(("grpc.health.", "grpc.reflection."))]
     methods = [method for name in names for method in pool.FindServiceByName(name).methods]
-    assert {"AddJob", "CreateJob", "ListNodes", "CreateToken", "Backup"} <= {method.name for method in methods}
+    one_of_each = {"AddJob", "CreateJob", "ListNodes", "CreateToken", "Backup", "GetTask", "GetOperation"}
+    assert one_of_each <= {method.name for method in methods}
     return methods
 
 

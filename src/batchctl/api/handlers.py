@@ -5,7 +5,7 @@ gRPC's own interceptors would do the same at several times the cost.
 """
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -18,9 +18,11 @@ from google.protobuf.message import DecodeError, Message
 from batchctl import units
 from batchctl.api import statuses
 from batchctl.api.access import Call, Gatekeeper, role_needed
+from batchctl.api.extras import Extra
 from batchctl.api.statuses import Context
 from batchctl.app.app import App
 from batchctl.core.errors import Exhausted, Invalid
+from batchctl.store.tokens import Role
 
 
 class Door:
@@ -40,6 +42,25 @@ class Door:
             else:
                 handlers[method.name] = grpc.unary_unary_rpc_method_handler(handle)
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    def handler_for_extra(self, extra: Extra) -> grpc.GenericRpcHandler:
+        """Its methods take one request and give one reply. Which there are shows only once it is loaded."""
+        handles: dict[str, Any] = {}
+
+        async def handle(path: str, sent: bytes, context: Context) -> Any:
+            if path not in handles:
+                try:
+                    self._gatekeeper.admit(context, Role.READ_ONLY)
+                    for service, servicer in (await extra.servicers()).items():
+                        for method in service.methods:
+                            handles.setdefault(f"/{service.full_name}/{method.name}", self._handle(method, servicer))
+                except Exception as error:
+                    await statuses.abort(context, error)
+            if path not in handles:
+                await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this service has no such method.")
+            return await handles[path](sent, context)
+
+        return _EveryMethodOf(extra.service_names, handle)
 
     def _handle(self, method: MethodDescriptor, servicer: object) -> Any:
         behaviour, needed = getattr(servicer, method.name), role_needed(getattr(type(servicer), method.name))
@@ -91,6 +112,18 @@ class Door:
     async def _parse_all(self, request_type: type[Message], stream: AsyncIterator[bytes]) -> AsyncIterator[Message]:
         async for data in stream:
             yield self._parse(request_type, data)
+
+
+class _EveryMethodOf(grpc.GenericRpcHandler):
+    def __init__(self, service_names: Iterable[str], handle: Callable[[str, bytes, Context], Awaitable[Any]]) -> None:
+        self._prefixes = tuple(f"/{name}/" for name in service_names)
+        self._handle = handle
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        if not (path := handler_call_details.method).startswith(self._prefixes):
+            return None
+        handle: Any = partial(self._handle, path)
+        return grpc.unary_unary_rpc_method_handler(handle)
 
 
 async def _write_all(behaviour: Callable[[Any, Call], AsyncGenerator[Message]], request: Any, call: Call) -> None:

@@ -1,35 +1,66 @@
 """Describes the services to grpcurl and other clients that have no stubs."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf.descriptor import Descriptor, FileDescriptor
 from google.rpc import error_details_pb2
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+
+from batchctl.api.extras import Extra
+from batchctl.api.statuses import Context, NotInstalled
 
 
-def enable(server: grpc.aio.Server, service_names: Iterable[str]) -> None:
+def enable(server: grpc.aio.Server, service_names: Iterable[str], extra: Extra) -> None:
+    add: Any = reflection_pb2_grpc.add_ServerReflectionServicer_to_server
+    add(_Reflection(service_names, extra), server)
+
+
+class _Reflection:
     """Python's stubs leave out the fields' JSON names. Without them grpcurl prints `job_id`, where proto3
     JSON, and so `--json`, has `jobId`. So the descriptors are served from a copy that has them."""
-    names = [*service_names, reflection.SERVICE_NAME]
-    files: dict[str, descriptor_pb2.FileDescriptorProto] = {}
-    for name in names:
-        _collect(descriptor_pool.Default().FindServiceByName(name).file, files)
-    _collect(error_details_pb2.DESCRIPTOR, files)  # for the details of a status
-    pool = descriptor_pool.DescriptorPool()
-    for file in files.values():
-        pool.Add(file)
-    reflection.enable_server_reflection(names, server, pool)
 
+    def __init__(self, service_names: Iterable[str], extra: Extra) -> None:
+        names = [*service_names, reflection.SERVICE_NAME]
+        self._extra = extra
+        self._pool = descriptor_pool.DescriptorPool()
+        self._copied: set[str] = set()
+        self._servicer: Any = reflection.aio.ReflectionServicer([*names, *extra.offered], self._pool)
+        for name in names:
+            self._copy(descriptor_pool.Default().FindServiceByName(name).file)
+        self._copy(error_details_pb2.DESCRIPTOR)  # for the details of a status
 
-def _collect(file: FileDescriptor, files: dict[str, descriptor_pb2.FileDescriptorProto]) -> None:
-    if file.name not in files:
-        for dependency in file.dependencies:
-            _collect(dependency, files)
-        copy = files[file.name] = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
-        for message in copy.message_type:
-            _name_fields(message, file.message_types_by_name[message.name])
+    async def ServerReflectionInfo(
+        self, requests: AsyncIterator[ServerReflectionRequest], context: Context
+    ) -> AsyncIterator[Any]:
+        async for reply in self._servicer.ServerReflectionInfo(self._prepared(requests, context), context):
+            yield reply
+
+    async def _prepared(
+        self, requests: AsyncIterator[ServerReflectionRequest], context: Context
+    ) -> AsyncIterator[ServerReflectionRequest]:
+        async for request in requests:
+            if self._extra.holds(request.file_containing_symbol or request.file_by_filename.replace("/", ".")):
+                try:
+                    for service in await self._extra.servicers():
+                        self._copy(service.file)
+                except NotInstalled as error:
+                    # grpcurl would take UNIMPLEMENTED for a server without reflection, and hide the message.
+                    await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            yield request
+
+    def _copy(self, file: FileDescriptor) -> None:
+        if file.name not in self._copied:
+            for dependency in file.dependencies:
+                self._copy(dependency)
+            copy = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
+            for message in copy.message_type:
+                _name_fields(message, file.message_types_by_name[message.name])
+            self._pool.Add(copy)
+            self._copied.add(file.name)
 
 
 def _name_fields(copy: descriptor_pb2.DescriptorProto, original: Descriptor) -> None:

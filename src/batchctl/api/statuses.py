@@ -19,6 +19,10 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _MESSAGE_BYTES = 1000
 
 
+class NotInstalled(errors.Refusal):
+    """The request needs an extra that the server lacks."""
+
+
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     errors.NotFound: grpc.StatusCode.NOT_FOUND,
@@ -29,6 +33,7 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.Pruned: grpc.StatusCode.OUT_OF_RANGE,
     errors.Stranger: grpc.StatusCode.UNAUTHENTICATED,
     errors.Forbidden: grpc.StatusCode.PERMISSION_DENIED,
+    NotInstalled: grpc.StatusCode.UNIMPLEMENTED,
 }
 
 
