@@ -14,6 +14,7 @@ import grpc
 
 from batchctl.api import admin_service, health, job_service, node_service, reflection, tls, token_service
 from batchctl.api.access import Gatekeeper
+from batchctl.api.cloudbatch import loading as cloud_batch
 from batchctl.api.handlers import Door
 from batchctl.api.peers import Peers
 from batchctl.api.skypilot import service as skypilot_service
@@ -122,10 +123,12 @@ def _add_services(server: grpc.aio.Server, app: App, address: Address, gatekeepe
         admin_service.DESCRIPTOR: admin_service.AdminService(app, address),
     }
     door = Door(app, gatekeeper)
-    server.add_generic_rpc_handlers([door.handler_for(service, servicer) for service, servicer in services.items()])
+    extra = cloud_batch.extra_for(app)
+    handlers = [door.handler_for(service, servicer) for service, servicer in services.items()]
+    server.add_generic_rpc_handlers([*handlers, door.handler_for_extra(extra)])
     names = [service.full_name for service in services]
-    reflection.enable(server, [*names, health.SERVICE_NAME])
-    return names
+    reflection.enable(server, [*names, health.SERVICE_NAME], extra)
+    return [*names, *extra.offered]
 
 
 def _free_address(wanted: Address, flag: str, or_any: bool) -> Address:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from batchctl.app import logbook
 from batchctl.app.account import Account
 from batchctl.app.backups import Backups
+from batchctl.app.cloud_jobs import CloudJobs
+from batchctl.app.cloud_operations import Operations
 from batchctl.app.commands import Commands
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
@@ -39,6 +41,8 @@ class App:
     queries: Queries
     tasks: Tasks
     logs: TaskLogs
+    cloud_jobs: CloudJobs
+    operations: Operations
     tokens: Tokens
     backups: Backups
     metrics: "Metrics | None"
@@ -76,11 +80,17 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             raise schema.damaged(home.database, error.orig) from error
         commits.is_dispatching = dispatch
         sweeper = Sweeper(commits, store, home.logs)
+        intake = Intake(home, settings, commits, committed, store.reader)
+        commands, queries = Commands(commits, committed, sweeper), Queries(commits, committed, store, watchers)
+        tasks = Tasks(committed, store.reader)
+        cloud_jobs = CloudJobs(store, tasks)
         app = App(
-            intake=Intake(home, settings, commits, committed, store.reader),
-            commands=Commands(commits, committed, sweeper),
-            queries=Queries(commits, committed, store, watchers),
-            tasks=Tasks(committed, store.reader),
+            intake=intake,
+            commands=commands,
+            queries=queries,
+            tasks=tasks,
+            cloud_jobs=cloud_jobs,
+            operations=Operations(commits, store.operations, cloud_jobs, intake, commands, queries),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),
             tokens=tokens,
             backups=Backups(home, settings.min_free_disk),
@@ -92,7 +102,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
         )
         retention = Retention(settings, commits, store, sweeper, watchers, home.logs)
         await commits.open()
-        duties = [asyncio.create_task(duty) for duty in (sweeper.run(), retention.run())]
+        duties = [asyncio.create_task(duty) for duty in (sweeper.run(), retention.run(), app.operations.run())]
         try:
             yield app
         finally:

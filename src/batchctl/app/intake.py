@@ -57,7 +57,7 @@ class Intake:
         # A dependency that has broken may be the very reason for the retry.
         pending = tuple(other for other in job.policy.after if other.job_id in self._commits.state.live)
         spec = amend(replace(old.spec, policy=replace(job.policy, held=False, start_after=None, after=pending)))
-        new = replace(old, spec=spec, request_id=request_id, remarks=None, retry_of=job_id, subset=subset)
+        new = replace(old, spec=spec, request_id=request_id, remarks=None, cloud=None, retry_of=job_id, subset=subset)
         return await self.submit(new, lists={})
 
     async def add(self, submission: Submission) -> int:

@@ -112,6 +112,16 @@ class Remarks(Struct, frozen=True):
     metadata: str
 
 
+class CloudJob(Struct, frozen=True):
+    """What Cloud Batch's `CreateJob` says of a job beside its spec."""
+
+    project: str
+    location: str
+    name: str  # in full
+    request_id: str | None
+    message: bytes  # kept only to be given back
+
+
 class Submission(Struct, frozen=True):
     """Everything that arrives with a new job."""
 
@@ -123,6 +133,7 @@ class Submission(Struct, frozen=True):
     claimed_user: str | None = None
     retry_of: int | None = None
     subset: IndexSet | None = None  # the tasks to retry
+    cloud: CloudJob | None = None  # It is written with the rest, and read by `store.cloud_jobs` alone.
 
     @property
     def indexes(self) -> IndexSet:

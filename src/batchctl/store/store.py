@@ -5,6 +5,8 @@ from pathlib import Path
 from sqlalchemy.exc import DBAPIError
 
 from batchctl.store import connections, schema
+from batchctl.store.cloud_jobs import CloudJobTable
+from batchctl.store.cloud_operations import OperationTable
 from batchctl.store.housekeeper import Housekeeper
 from batchctl.store.reader import Reader
 from batchctl.store.readings import Readings
@@ -17,7 +19,7 @@ StoreError = DBAPIError
 
 
 class Store:
-    """`writer`, `housekeeper` and `tokens` share the one connection that writes. One thread at a time may use them."""
+    """The parts that write share one connection. One thread at a time may write through them."""
 
     def __init__(self, path: Path) -> None:
         """Raises CannotServe, with the file untouched, if it is damaged or too new."""
@@ -31,6 +33,8 @@ class Store:
         self.housekeeper = Housekeeper(self._writing)
         self.tokens = TokenTable(self._writing, self._reading)
         self.reader = Reader(self._reading)
+        self.cloud_jobs = CloudJobTable(self._reading)
+        self.operations = OperationTable(self._writing, self._reading)
         self.stock = Stock(self._reading)
 
     def close(self) -> None:

@@ -124,6 +124,37 @@ labels = Table(
     sqlite_with_rowid=False,
 )
 
+# The jobs that came by Cloud Batch's service: their names there, and Google's message as it was given.
+cloud_jobs = Table(
+    "cloud_jobs",
+    metadata,
+    Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
+    Column("project", Text, nullable=False),
+    Column("location", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("message", LargeBinary, nullable=False),
+    Index("cloud_jobs_by_name", "name", unique=True),
+    Index("cloud_jobs_by_parent", "project", "location", "job_id"),
+)
+
+# What that service was asked to do to a job. There is no foreign key: a request may be repeated after a delete.
+cloud_operations = Table(
+    "cloud_operations",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("verb", Text, nullable=False),
+    Column("job_id", Id, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("user", Text, nullable=False),
+    Column("request_id", Text),
+    Column("is_shown", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("ended_at", Double),
+    Index("cloud_operations_by_job", "job_id"),
+    Index("cloud_operations_by_request", "request_id"),
+    sqlite_autoincrement=True,
+)
+
 # A task that was never handed out has no row. There is no foreign key: millions cannot go in their job's commit.
 attempts = Table(
     "attempts",

@@ -7,7 +7,7 @@ from operator import itemgetter
 from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, insert, select, update
 
 from batchctl.core.decision import Decision
-from batchctl.store import rows
+from batchctl.store import cloud_jobs, rows
 from batchctl.store.rows import Values
 from batchctl.store.tables import (
     attempts,
@@ -61,7 +61,14 @@ class Writer:
     def commit(self, decision: Decision) -> None:
         """Returns when the decision is on disk. Blocks."""
         with self._connection.begin():
-            for writes in (_job_writes, _submission_writes, _spec_writes, _attempt_writes, _other_writes):
+            for writes in (
+                _job_writes,
+                _submission_writes,
+                cloud_jobs.writes,
+                _spec_writes,
+                _attempt_writes,
+                _other_writes,
+            ):
                 for statement, values in writes(decision):
                     if values:
                         self._execute(statement, values)

@@ -99,6 +99,31 @@ def upgrade() -> None:
     )
     op.create_index("labels_by_content", "labels", ["key", "value", "job_id"])
     op.create_table(
+        "cloud_jobs",
+        Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
+        Column("project", Text, nullable=False),
+        Column("location", Text, nullable=False),
+        Column("name", Text, nullable=False),
+        Column("message", LargeBinary, nullable=False),
+    )
+    op.create_index("cloud_jobs_by_name", "cloud_jobs", ["name"], unique=True)
+    op.create_index("cloud_jobs_by_parent", "cloud_jobs", ["project", "location", "job_id"])
+    op.create_table(
+        "cloud_operations",
+        Column("id", Id, primary_key=True),
+        Column("verb", Text, nullable=False),
+        Column("job_id", Id, nullable=False),
+        Column("target", Text, nullable=False),
+        Column("user", Text, nullable=False),
+        Column("request_id", Text),
+        Column("is_shown", Boolean, nullable=False),
+        Column("created_at", Double, nullable=False),
+        Column("ended_at", Double),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("cloud_operations_by_job", "cloud_operations", ["job_id"])
+    op.create_index("cloud_operations_by_request", "cloud_operations", ["request_id"])
+    op.create_table(
         "attempts",
         Column("job_id", Id, primary_key=True),
         Column("task_index", Integer, primary_key=True),
