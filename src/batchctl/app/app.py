@@ -11,6 +11,8 @@ from batchctl.app.account import Account
 from batchctl.app.artifacts import Artifacts
 from batchctl.app.backups import Backups
 from batchctl.app.baggage import Baggage
+from batchctl.app.cloud_jobs import CloudJobs
+from batchctl.app.cloud_operations import Operations
 from batchctl.app.commands import Commands
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
@@ -42,6 +44,8 @@ class App:
     tasks: Tasks
     logs: TaskLogs
     artifacts: Artifacts
+    cloud_jobs: CloudJobs
+    operations: Operations
     tokens: Tokens
     backups: Backups
     metrics: "Metrics | None"
@@ -78,12 +82,18 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
         engines.check_handover(home, settings, len(commits.state.attempts_on_nodes()))
         commits.is_dispatching = dispatch
         sweeper = Sweeper(commits, store, home.logs)
+        intake = Intake(home, settings, Baggage(home, settings, account), commits, committed, store.reader)
+        commands, queries = Commands(commits, committed, sweeper), Queries(commits, committed, store, watchers)
+        tasks = Tasks(committed, store.reader)
+        cloud_jobs = CloudJobs(store, tasks)
         app = App(
-            intake=Intake(home, settings, Baggage(home, settings, account), commits, committed, store.reader),
-            commands=Commands(commits, committed, sweeper),
-            queries=Queries(commits, committed, store, watchers),
+            intake=intake,
+            commands=commands,
+            queries=queries,
             nodes=Nodes(commits),
-            tasks=Tasks(committed, store.reader),
+            tasks=tasks,
+            cloud_jobs=cloud_jobs,
+            operations=Operations(commits, store.operations, cloud_jobs, intake, commands, queries),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),
             artifacts=Artifacts(home.logs, committed, store),
             tokens=tokens,
@@ -96,7 +106,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
         )
         retention = Retention(settings, commits, store, sweeper, watchers, home.logs)
         await commits.open()
-        duties = [asyncio.create_task(duty) for duty in (sweeper.run(), retention.run())]
+        duties = [asyncio.create_task(duty) for duty in (sweeper.run(), retention.run(), app.operations.run())]
         try:
             yield app
         finally:

@@ -66,7 +66,7 @@ class Intake:
         spec = amend(
             replace(old.spec, snapshot=None, policy=replace(job.policy, held=False, start_after=None, after=pending))
         )
-        new = replace(old, spec=spec, request_id=request_id, remarks=None, retry_of=job_id, subset=subset)
+        new = replace(old, spec=spec, request_id=request_id, remarks=None, cloud=None, retry_of=job_id, subset=subset)
         return await self.submit(new, lists={})
 
     async def add(self, submission: Submission) -> int:
