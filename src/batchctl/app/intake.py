@@ -2,7 +2,8 @@
 
 import asyncio
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from batchctl.app.committed import Committed
 from batchctl.app.settings import Settings
 from batchctl.core import admission, checks
 from batchctl.core.errors import AlreadyExists, Exhausted, WrongState, echo
+from batchctl.core.records import Job
 from batchctl.core.spec import JobSpec, Submission
 from batchctl.core.state import State
 from batchctl.core.states import JobState, TaskState
@@ -36,33 +38,39 @@ class Intake:
         self._request_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def submit(self, submission: Submission, lists: Lists) -> int:
-        checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
+        self.check(submission)
         if submission.request_id is None:
             return await self._submit(submission, lists)
         # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
-        return await asyncio.shield(self._submit_once(submission, lists, submission.request_id))
+        return await asyncio.shield(self._submit_once(submission, lists))
 
     async def retry(self, job_id: int, amend: Callable[[JobSpec], JobSpec], request_id: str | None, by: Caller) -> int:
         """Makes a job of the tasks of another that did not succeed."""
-        job, old = self._committed.job(job_id), self._committed.submission(job_id)
+        job = self._committed.job(job_id)
         by.check_may_change(job)
         if not job.state.is_final:
             raise WrongState(f"job_id: job {job_id} has not ended. Wait for it, or cancel it first.")
         if job.succeeded == job.total:
             raise WrongState(f"job_id: every task of job {job_id} succeeded, so there is nothing to retry.")
+        new = await self.repetition(job, is_whole=False)
+        return await self.submit(replace(new, spec=amend(new.spec), request_id=request_id), lists={})
+
+    async def repetition(self, job: Job, *, is_whole: bool) -> Submission:
+        """What runs a job that has ended again: all of its tasks, or those that did not succeed."""
+        old, subset = self._committed.submission(job.id), None
         if not old.spec.steps:
-            raise WrongState(f"job_id: job {job_id} was never queued, so it has nothing to run. Add a new job.")
-        succeeded = self._reader.task_indexes(job_id, 0, [TaskState.SUCCEEDED])
-        subset = await asyncio.to_thread(old.indexes.without, succeeded)
+            raise WrongState(f"job_id: job {job.id} was never queued, so it has nothing to run. Add a new job.")
+        if not is_whole:
+            succeeded = self._reader.task_indexes(job.id, 0, [TaskState.SUCCEEDED])
+            subset = await asyncio.to_thread(old.indexes.without, succeeded)
         # A dependency that has broken may be the very reason for the retry.
         pending = tuple(other for other in job.policy.after if other.job_id in self._commits.state.live)
-        spec = amend(replace(old.spec, policy=replace(job.policy, held=False, start_after=None, after=pending)))
-        new = replace(old, spec=spec, request_id=request_id, remarks=None, retry_of=job_id, subset=subset)
-        return await self.submit(new, lists={})
+        spec = replace(old.spec, policy=replace(job.policy, held=False, start_after=None, after=pending))
+        return replace(old, spec=spec, request_id=None, remarks=None, retry_of=job.id, subset=subset)
 
     async def add(self, submission: Submission) -> int:
         """Accepts a job that has nothing to run until `queue` follows."""
-        self._check_room()
+        self.check_room()
         patience = self._settings.queue_within
         return await self._commits.apply(lambda state, now: admission.on_add(state, submission, patience, now))
 
@@ -92,30 +100,14 @@ class Intake:
         if not await self._commits.apply(change):
             self.check_queueable(job_id, spec)  # Another call may have come first.
 
-    async def _submit(self, submission: Submission, lists: Lists) -> int:
-        def change(state: State, now: float) -> int:
-            job_id = admission.on_submit(state, submission, self._commits.find, now)
-            state.decision.lists.update(lists)
-            return job_id
+    def check(self, submission: Submission) -> None:
+        checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
 
-        self._check_room()
-        return await self._commits.apply(change)
-
-    async def _submit_once(self, submission: Submission, lists: Lists, request_id: str) -> int:
-        async with self._request_locks.setdefault(request_id, asyncio.Lock()):
-            job_id = self._reader.job_id_of_request(request_id)
-            if job_id is None:
-                return await self._submit(submission, lists)
-        if _gist_of(self._committed.submission(job_id)) != _gist_of(submission):
-            raise AlreadyExists(
-                f"request_id: {echo(request_id)} already made job {job_id}, from a different spec. Use a new id."
-            )
-        return job_id
-
-    def _check_room(self) -> None:
-        if len(self._commits.state.live) >= (most := self._settings.max_queued_jobs):
+    def check_room(self, jobs: int = 1) -> None:
+        if (unfinished := len(self._commits.state.live)) + jobs > (most := self._settings.max_queued_jobs):
+            limit = "which is the limit" if unfinished == most else f"and {jobs:,} more would pass the limit, {most:,}"
             raise Exhausted(
-                f"{most:,} jobs are unfinished, which is the limit. Make one job of many tasks, or wait for some to "
+                f"{unfinished:,} jobs are unfinished, {limit}. Make one job of many tasks, or wait for some to "
                 "end. The server's setting max_queued_jobs raises the limit."
             )
         free, floor = shutil.disk_usage(self._home.path).free, self._settings.min_free_disk
@@ -125,8 +117,39 @@ class Intake:
                 f"{units.size(floor)} (the setting min_free_disk). Make room there, as with `batchctl rm`."
             )
 
+    @asynccontextmanager
+    async def request(self, request_id: str | None) -> AsyncIterator[int | None]:
+        """Gives the first job that this request has made before, if any. Its repeats wait meanwhile."""
+        if request_id is None:
+            yield None
+            return
+        async with self._request_locks.setdefault(request_id, asyncio.Lock()):
+            yield self._reader.job_id_of_request(request_id)
 
-def _gist_of(submission: Submission) -> object:
+    async def _submit(self, submission: Submission, lists: Lists) -> int:
+        def change(state: State, now: float) -> int:
+            job_id = admission.on_submit(state, submission, self._commits.find, now)
+            state.decision.lists.update(lists)
+            return job_id
+
+        self.check_room()
+        return await self._commits.apply(change)
+
+    async def _submit_once(self, submission: Submission, lists: Lists) -> int:
+        async with self.request(submission.request_id) as job_id:
+            if job_id is None:
+                return await self._submit(submission, lists)
+        if gist_of(self._committed.submission(job_id)) != gist_of(submission):
+            raise taken_request_id(submission.request_id, job_id)
+        return job_id
+
+
+def taken_request_id(request_id: str | None, job_id: int) -> AlreadyExists:
+    problem = f"{echo(request_id or '')} already made job {job_id}, from a different spec."
+    return AlreadyExists(f"request_id: {problem} Use a new id.")
+
+
+def gist_of(submission: Submission) -> object:
     """What a repeated request must have in common with the first. The rest can depend on when it was made."""
     policy = submission.spec.policy
     policy = replace(policy, start_after=None, after=() if submission.retry_of else policy.after)

@@ -5,13 +5,14 @@ import time
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from signal import Signals
-from typing import ClassVar, Self, TypeAlias, Unpack
+from typing import Any, ClassVar, Self, TypeAlias, Unpack
 
-from batchctl.client import calls, submission, values
+from batchctl.client import calls, pipelines, submission, values
 from batchctl.client.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.endpoint import Endpoint
 from batchctl.client.errors import JobFailed, NotFinished, NotFound
 from batchctl.client.options import JobOptions, Needs
+from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.tls import Tls
 from batchctl.client.transports import AsyncioTransport, Transport
 from batchctl.client.values import Duration, Text
@@ -71,6 +72,18 @@ class AsyncClient:
         with values.field("job_id"):
             return AsyncJobHandle(self._connection, pb.GetJobRequest(job_id=job_id).job_id)
 
+    async def submit_pipeline(
+        self, jobs: Mapping[str, Mapping[str, Any]], *, request_id: str = ""
+    ) -> AsyncPipelineHandle:
+        """Queues all of the jobs, or none. Each is a name and the arguments of `submit`, where `after` takes names."""
+        is_local = self._connection.endpoint.is_local
+        drafts = await self._transport.offload(lambda: pipelines.prepare(jobs, is_local=is_local))
+        return self.pipeline((await pipelines.create(self._connection, drafts, request_id)).pipeline.pipeline_id)
+
+    def pipeline(self, job_id: int) -> AsyncPipelineHandle:
+        """The handle of the pipeline that a job is in. This asks the server nothing."""
+        return AsyncPipelineHandle(self._connection, job_id)
+
     async def jobs(
         self,
         *,
@@ -124,8 +137,7 @@ class AsyncJobHandle:
         if not calls.has_ended(job):
             raise NotFinished(f"job {self.id} has not ended yet. Wait again, or cancel it.", job)
         if check and job.state != job_pb2.JOB_STATE_SUCCEEDED:
-            outcome = f"failed: {job.failure.message}" if job.state == job_pb2.JOB_STATE_FAILED else "was cancelled"
-            raise JobFailed(f"job {self.id} {outcome}", job)
+            raise JobFailed(f"job {self.id} {calls.misfortune_of(job)}", job)
         return job
 
     async def logs(

@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
 from batchctl.client.connection import DEFAULT_TIMEOUT
+from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.tls import Tls
 from batchctl.client.transports import BlockingTransport, drive, iterate
 from batchctl.client.values import Duration
@@ -29,6 +30,12 @@ def _new_job(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncJobHandle]],
 ) -> Callable[Concatenate[Any, P], "JobHandle"]:
     return _adapted(method, lambda coroutine: JobHandle(drive(coroutine)))
+
+
+def _new_pipeline(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncPipelineHandle]],
+) -> Callable[Concatenate[Any, P], "PipelineHandle"]:
+    return _adapted(method, lambda coroutine: PipelineHandle(drive(coroutine)))
 
 
 def _adapted(
@@ -77,8 +84,13 @@ class Client:
         """The handle of a job that exists already. This asks the server nothing."""
         return JobHandle(self._inner.job(job_id))
 
+    def pipeline(self, job_id: int) -> "PipelineHandle":
+        """The handle of the pipeline that a job is in. This asks the server nothing."""
+        return PipelineHandle(self._inner.pipeline(job_id))
+
     close = _call(AsyncClient.close)
     submit = _new_job(AsyncClient.submit)
+    submit_pipeline = _new_pipeline(AsyncClient.submit_pipeline)
     jobs = _stream(AsyncClient.jobs)
     events = _stream(AsyncClient.events)
 
@@ -110,3 +122,23 @@ class JobHandle:
     signal = _call(AsyncJobHandle.signal)
     retry = _new_job(AsyncJobHandle.retry)
     delete = _call(AsyncJobHandle.delete)
+
+
+class PipelineHandle:
+    """One pipeline on one server. It holds nothing but an id, so every answer is fresh."""
+
+    def __init__(self, inner: AsyncPipelineHandle) -> None:
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def id(self) -> int:
+        return self._inner.id
+
+    get = _call(AsyncPipelineHandle.get)
+    job_id = _call(AsyncPipelineHandle.job_id)
+    wait = _call(AsyncPipelineHandle.wait)
+    cancel = _call(AsyncPipelineHandle.cancel)
+    retry = _call(AsyncPipelineHandle.retry)

@@ -26,6 +26,11 @@ def has_ended(job: job_pb2.Job) -> bool:
     return job.state in _FINAL
 
 
+def misfortune_of(job: job_pb2.Job) -> str:
+    """Of a job that has ended, and did not succeed."""
+    return f"failed: {job.failure.message}" if job.state == job_pb2.JOB_STATE_FAILED else "was cancelled"
+
+
 async def create(connection: Connection, submission: Submission) -> job_pb2.Job:
     reply: pb.CreateJobResponse | pb.CreateLargeJobResponse
     if submission.lists:

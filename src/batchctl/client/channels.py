@@ -13,6 +13,7 @@ from batchctl.home import socket_path
 from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
 from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
+from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
 
 
@@ -24,6 +25,7 @@ class Channel:
         target = str(endpoint.address) if home_fd is None else f"unix:{socket_path(home_fd)}"
         self._channel = transport.open(target, CHANNEL_OPTIONS, endpoint.credentials)
         self.jobs = JobServiceStub(self._channel)
+        self.pipelines = PipelineServiceStub(self._channel)
         self.nodes = NodeServiceStub(self._channel)
         self.admin = AdminServiceStub(self._channel)
         self.tokens = TokenServiceStub(self._channel)

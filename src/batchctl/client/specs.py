@@ -27,7 +27,7 @@ def apply(spec: JobSpec, options: Mapping[str, Any]) -> None:
 
 
 def dependency(after: After) -> Dependency:
-    job, condition = after if isinstance(after, tuple) else (after, "succeeded")
+    job, condition = with_condition(after)
     job_id = getattr(job, "id", job)
     if not isinstance(job_id, int):
         raise InvalidRequest(f"{quoted(job)} is neither a job's id nor its handle.")
@@ -35,10 +35,16 @@ def dependency(after: After) -> Dependency:
     return Dependency(job_id=job_id, condition=member)
 
 
-def _dependencies(after: Any) -> list[Dependency]:
+def with_condition(after: Any) -> tuple[Any, str]:
+    job, condition = after if isinstance(after, tuple) else (after, "succeeded")
+    return job, condition
+
+
+def listed(after: Any) -> list[Any]:
+    """The option `after` is one dependency, or several."""
     is_pair = isinstance(after, tuple) and len(after) == 2 and isinstance(after[1], str)
     is_one = is_pair or isinstance(after, int | str) or hasattr(after, "id")
-    return [dependency(one) for one in ([after] if is_one else after)]
+    return [after] if is_one else list(after)
 
 
 def _arguments(command: Sequence[Text]) -> list[str]:
@@ -108,7 +114,7 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     **_named_alike(_arguments, "command"),
     **_named_alike(_secrets, "secrets"),
     **_named_alike(_timestamp, "start_after"),
-    **_named_alike(_dependencies, "after"),
+    **_named_alike(lambda after: list(map(dependency, listed(after))), "after"),
     "steps": lambda steps: {"steps": list(map(_step, steps))},
     "array": _array,
     "cpus": lambda cpus: {"resources": Resources(cpus=cpus)},

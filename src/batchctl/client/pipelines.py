@@ -1,0 +1,126 @@
+"""Sends a pipeline, and acts on one."""
+
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
+
+from batchctl.client import calls, specs, submission, values
+from batchctl.client.connection import Connection, logger
+from batchctl.client.errors import InvalidRequest, JobFailed, NotFinished, NotFound, quoted
+from batchctl.client.options import JobOptions
+from batchctl.client.submission import Submission
+from batchctl.client.values import Duration
+from batchctl.v1 import job_pb2
+from batchctl.v1 import pipeline_service_pb2 as pb
+from batchctl.v1.spec_pb2 import Condition
+
+_NOT_OF_ONE_JOB = ("name", "request_id")
+
+
+class Draft(NamedTuple):
+    """One job of a pipeline that is yet to be sent."""
+
+    prepared: Submission
+    follows: Sequence[tuple[str, str]]  # names and conditions
+
+
+def prepare(jobs: Mapping[str, Mapping[str, Any]], *, is_local: bool) -> list[Draft]:
+    if not isinstance(jobs, Mapping) or not jobs:
+        raise InvalidRequest("give a mapping from the name of each job to its options, with at least one job.")
+    drafts = []
+    for name, given in jobs.items():
+        with values.field(f"jobs[{quoted(name)}]"):
+            options = dict(given)
+            if stray := options.keys() & _NOT_OF_ONE_JOB:
+                raise InvalidRequest(f"a job of a pipeline takes no `{min(stray)}`. Leave it out.")
+            command, after = options.pop("command", None), options.pop("after", None)
+            pairs = [specs.with_condition(one) for one in specs.listed(() if after is None else after)]
+            options |= {"name": name, "after": [pair for pair in pairs if not isinstance(pair[0], str)] or None}
+            prepared = submission.prepare(command, cast(JobOptions, options), is_local=is_local)
+        drafts.append(Draft(prepared, [(job, how) for job, how in pairs if isinstance(job, str)]))
+    return drafts
+
+
+async def create(connection: Connection, drafts: Sequence[Draft], request_id: str = "") -> pb.CreatePipelineResponse:
+    first = drafts[0].prepared.request
+    inheritance = first.inheritance if first.HasField("inheritance") else None
+    parts = [pb.CreatePipelineRequest(request_id=request_id or str(uuid.uuid4()), inheritance=inheritance)]
+    for prepared, follows in drafts:
+        with values.field("after"):
+            after = [_named_dependency(*one) for one in follows]
+        parts.append(pb.CreatePipelineRequest(jobs=[pb.PipelineJob(spec=prepared.request.spec, after=after)]))
+        parts += [pb.CreatePipelineRequest(inputs=part.inputs, task_env=part.task_env) for part in prepared.lists]
+    parts[-1].last = True
+    reply = await connection.upload(lambda stubs: stubs.pipelines.CreatePipeline, parts)
+    for warning in reply.warnings:
+        logger.warning("%s", warning)
+    return reply
+
+
+def unfinished_jobs(pipeline: pb.Pipeline) -> list[job_pb2.Job]:
+    return [member.job for member in pipeline.members if not calls.has_ended(member.job)]
+
+
+class AsyncPipelineHandle:
+    """One pipeline on one server. It holds nothing but an id, so every answer is fresh."""
+
+    def __init__(self, connection: Connection, job_id: int) -> None:
+        self._connection = connection
+        with values.field("job_id"):
+            self._id = pb.GetPipelineRequest(job_id=job_id).job_id
+
+    def __repr__(self) -> str:
+        return f"<pipeline of job {self.id} on {self._connection.endpoint}>"
+
+    @property
+    def id(self) -> int:
+        return self._id
+
+    async def get(self) -> pb.Pipeline:
+        """The pipeline as it is now, with the newest job of each member."""
+        request = pb.GetPipelineRequest(job_id=self.id)
+        return (await self._connection.call(lambda stubs: stubs.pipelines.GetPipeline, request)).pipeline
+
+    async def job_id(self, name: str) -> int:
+        """Of the newest job of this name."""
+        pipeline = await self.get()
+        for member in pipeline.members:
+            if member.job.name == name:
+                return member.job.job_id
+        raise NotFound(f"pipeline {pipeline.pipeline_id} has no job named {quoted(name)}. `get` lists its jobs.")
+
+    async def wait(self, timeout: Duration | None = None, *, check: bool = False) -> pb.Pipeline:
+        """Returns the pipeline once all of its jobs have ended, also those that a retry adds meanwhile.
+
+        Raises NotFinished after `timeout`, and with `check` JobFailed unless it succeeded. Each has a job at fault.
+        """
+        with values.field("timeout"):
+            until = None if timeout is None else time.monotonic() + values.seconds(timeout)
+        while unfinished := unfinished_jobs(pipeline := await self.get()):
+            if until is not None and time.monotonic() >= until:
+                problem = f"job {unfinished[0].job_id} of pipeline {pipeline.pipeline_id} has not ended yet."
+                raise NotFinished(f"{problem} Wait again, or cancel it.", unfinished[0])
+            with suppress(NotFound):  # It was deleted, and the others go on.
+                await calls.wait(self._connection, unfinished[-1].job_id, until)
+        if check and pipeline.state != job_pb2.JOB_STATE_SUCCEEDED:
+            job = next(one.job for one in pipeline.members if one.job.state == pipeline.state and not one.unneeded)
+            raise JobFailed(f"job {job.job_id} of pipeline {pipeline.pipeline_id} {calls.misfortune_of(job)}", job)
+        return pipeline
+
+    async def cancel(self) -> list[int]:
+        """Cancels every unfinished job, and returns their ids. It does not wait until the processes are gone."""
+        request = pb.CancelPipelineRequest(job_id=self.id)
+        reply = await self._connection.call(lambda stubs: stubs.pipelines.CancelPipeline, request)
+        return list(reply.cancelled_job_ids)
+
+    async def retry(self) -> list[int]:
+        """Runs again what failed or was cancelled, and what follows that. Returns the ids of the new jobs."""
+        request = pb.RetryPipelineRequest(job_id=self.id, request_id=str(uuid.uuid4()))
+        return list((await self._connection.call(lambda stubs: stubs.pipelines.RetryPipeline, request)).job_ids)
+
+
+def _named_dependency(name: str, condition: str) -> pb.NamedDependency:
+    [member] = values.members(Condition.DESCRIPTOR, condition)
+    return pb.NamedDependency(name=values.text(name), condition=member)
