@@ -81,6 +81,7 @@ def schema():
     del keys["lists_omitted"]
     keys["priority"]["maximum"] = 99
     keys["workdir"]["description"] = "The directory in which the task starts. Default: the submitter's."
+    keys["after"]["description"] += " Each is a job's id, `last` or a name, maybe with :failed or :finished."
     keys["after"]["items"] = {"anyOf": [{"type": ["string", "integer"]}, keys["after"]["items"]]}
     keys["task_env"]["items"] = {"anyOf": [keys["task_env"]["items"], {"type": "object", "additionalProperties": TEXT}]}
     keys["secrets"] = {

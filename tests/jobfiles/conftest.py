@@ -2,7 +2,7 @@ import json
 from dataclasses import dataclass
 
 import pytest
-from ruamel.yaml import YAML
+import yaml
 from typer.testing import CliRunner
 
 from batchctl.cli.main import app
@@ -15,7 +15,7 @@ class DryRun:
 
     @property
     def jobs(self):
-        return list(YAML(typ="safe", pure=True).load_all(self.text))
+        return list(yaml.safe_load_all(self.text))
 
     @property
     def job(self):

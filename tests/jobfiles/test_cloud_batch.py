@@ -91,6 +91,7 @@ logsPolicy: {destination: CLOUD_LOGGING}
         "task_count": 4,
         "max_parallel": 2,
         "resources": {"cpus": 0.5, "memory": "64MiB", "gpus": 2},
+        "soft_memory": True,
         "timeout": "1h",
         "secret_refs": {"KEY": "projects/p/secrets/key/versions/1"},
         "steps": [{"command": ["echo hello"], "container": container}],
@@ -138,7 +139,7 @@ def test_the_services_own_exit_codes_keep_their_meaning(action, codes, expected)
         (file(task={"maxRunDuration": "${LIMIT}s"}), "maxRunDuration", "${LIMIT} is a placeholder"),
         (file(group={"taskCont": 2}), "taskCont", "Did you mean taskCount?"),
         (file(allocationPolicy={"location": {"allowedLocation": []}}), "allowedLocation", "allowedLocations?"),
-        (file({"container": {"imageUri": ""}}), "imageUri", "is empty"),
+        (file({"container": {"imageUri": ""}}), "imageUri", "image"),
         (file({"script": {"text": "a", "path": "b"}}), "script", "both text and path"),
         (file({"container": {"imageUri": "a", "commands": ["a", "\0"]}}), "container", "holds a NUL"),
         (file(script("a", background=True)), "runnables", "all are in the background"),
@@ -152,6 +153,24 @@ def test_what_would_change_the_result_is_refused_by_its_line(refusal, tmp_path, 
     [line] = [n for n, text in enumerate((tmp_path / "job").read_text().splitlines(), 1) if f'"{key}"' in text]
     assert complaint.startswith(f"job, line {line}: ")
     assert message in complaint
+
+
+def test_a_flag_gives_the_image_that_a_file_leaves_empty(dry_run):
+    job = dry_run(file({"container": {"imageUri": ""}}), "--image", "busybox").job
+    assert job["steps"] == [{"container": {"image": "busybox"}}]
+
+
+@pytest.mark.parametrize(("machine", "gpus"), [("g4-standard-96", 2), ("a3-megagpu-8g", 8), ("n2-standard-4", None)])
+def test_a_machine_type_brings_its_gpus(dry_run, machine, gpus):
+    job = dry_run(file(allocationPolicy={"instances": [{"policy": {"machineType": machine}}]})).job
+    assert job.get("resources", {}).get("gpus") == gpus
+
+
+def test_a_variable_that_only_the_cloud_sets_is_warned_about(dry_run):
+    job = file(script("echo $BATCH_JOB_UID $BATCH_NODE_INDEX"), group={"requireHostsFile": True})
+    result = dry_run(job)
+    assert "script: uses BATCH_JOB_UID, which is not set here" in result.warnings
+    assert ("NODE_INDEX" in result.warnings, result.job["env"]["BATCH_NODE_INDEX"]) == (False, "0")
 
 
 def test_a_whole_request_names_its_job(dry_run):

@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchctl.jobfiles import formats, writer
+from batchctl.jobfiles import formats, printing, writer
 from batchctl.jobfiles.errors import BadFile, Place
 from batchctl.jobfiles.job import Given, Job
 from batchctl.ostext import to_wire
@@ -51,6 +52,11 @@ BAD = {
     "half a character": ('{"run": "\\ud83d"}', "job, line 1: has a \\u escape"),
     "tab": ("run: a\nenv:\n\tA: b\n", "job, line 3: has a tab"),
     "no-break space": ("name:\xa0a\nrun: b\n", "job, line 1: has a no-break space"),
+    "open quote": ('run: a\nname: "b\n', "job, line 3: is not valid YAML or JSON"),
+    "bare placeholder": ('{"run": "a",\n"hold": ${HOLD}\n}', "job, line 2: hold: ${HOLD} is a placeholder"),
+    "angled placeholder": ("run: a\nretries: <HOW MANY>\n", "job, line 2: retries: <HOW MANY> is a placeholder"),
+    "fence": ("```yaml\nrun: a\n```\n", "job, line 1: is a fence of Markdown"),
+    "no value in braces": ("run: a\nenv: {A: a, B:}\n", "job, line 2: env.B: has no value"),
     "colon": ("name: a\nrun: echo a: b\n", "job, line 2: is not valid YAML or JSON"),
     "template": ("run: a\n%{ if x }\n", "job, line 2: is a directive of a template"),
     "jinja": ("run: a\nname: {{name}}\n", "job, line 2: has a mapping or a list where a key belongs"),
@@ -86,6 +92,12 @@ def test_any_text_survives_being_printed_and_read_again(text):
     spec = JobSpec(command=[to_wire(text)], env={to_wire(f"k{text}"): to_wire(text)})
     [job] = formats.read(writer.write([Job(Place(), spec)]).encode(), "job", Given())
     assert job.spec == spec
+
+
+@given(st.text("01.:-_ebhxyBn#' \t\n", max_size=6) | st.sampled_from(["~", "Null", "k" * 2000, "a \n\tb\n"]))
+def test_another_reader_takes_printed_text_for_the_same_text(text):
+    document = {"steps": [{"env": {text: text}, "command": [text, text]}, {}], "after": [], "hold": True}
+    assert yaml.safe_load(printing.document(document)) == document
 
 
 KEYS = (

@@ -1,5 +1,7 @@
 """SkyPilot's task files."""
 
+import sys
+
 import pytest
 
 
@@ -37,6 +39,7 @@ def test_a_task_needs_no_run(from_file):
     ("resources", "expected"),
     [
         ("{cpus: 0.5+, memory: 4+}", {"cpus": 0.5, "memory": "4GiB"}),
+        ("{instance_type: g2-standard-24, spot_recovery: FAILOVER}", {"gpus": 2}),
         ("{memory: 1.5}", {"memory": "1536MiB"}),
         ("{cpus: 2, memory: 4x}", {"cpus": 2, "memory": "8GiB"}),
         ("{accelerators: T4}", {"gpus": 1}),
@@ -89,8 +92,51 @@ resources: {image_id: 'docker:ubuntu', job_recovery: {max_restarts_on_errors: 3}
 name: second
 secrets: ['secrets:workspace.KEY']
 """).jobs
-    assert (first["name"], first["gang"], first["image"], first["retries"]) == ("whole", 2, "ubuntu", 3)
+    assert (first["name"], first["gang"], first["image"], first["retries"]) == ("whole-0", 2, "ubuntu", 3)
     assert (second["name"], second["secret_refs"]) == ("second", {"KEY": "workspace.KEY"})
+    assert second["after"] == ["whole-0:succeeded"]
+
+
+def test_tasks_run_in_turn_whatever_they_are_named(dry_run):
+    jobs = dry_run("run: a\n---\nname: '7'\nrun: b\n---\nname: '7'\nrun: c\n").jobs
+    assert [(job["name"], job["after"]) for job in jobs] == [
+        ("task-0", []),
+        ("7", ["task-0:succeeded"]),
+        ("7-2", ["7:succeeded"]),
+    ]
+
+
+def test_a_task_may_use_more_memory_than_its_least(from_file):
+    hog = f"{sys.executable} -c 'import time; data = b\"x\" * 80_000_000; time.sleep(PAUSE)'"
+    from_file("run", f"resources: {{memory: 0.02+}}\nrun: {hog.replace('PAUSE', '1.5')}\n")
+    task = f"resources: {{memory: 0.02+}}\nrun: {hog.replace('PAUSE', '60')}\n"
+    assert "memory" in from_file("run", task, "--memory", "20M", code=137).stderr
+
+
+def test_conda_can_activate_and_errors_keep_their_line(from_file, tmp_path):
+    (tmp_path / "etc/profile.d").mkdir(parents=True)
+    (tmp_path / "etc/profile.d/conda.sh").write_text('conda() { echo "function $1"; }')
+    (tmp_path / "conda").write_text(f"#!/bin/sh\necho {tmp_path}")
+    (tmp_path / "conda").chmod(0o755)
+    task = f"envs: {{PATH: '{tmp_path}:/usr/bin:/bin'}}\nrun: |\n  conda activate a\n  echo $LINENO\n"
+    assert from_file("run", task).stdout == "function activate\n2\n"
+
+
+def test_docker_options_are_found_in_their_older_place(dry_run):
+    older = "experimental: {config_overrides: {docker: {run_options: --shm-size 1g}}}"
+    [step] = dry_run(f"{older}\nresources: {{image_id: 'docker:a'}}\nrun: a\n").job["steps"]
+    assert step["container"]["options"] == ["--shm-size", "1g"]
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("resources: {instance_type: p3.2xlarge}", "line 2: resources.instance_type: has GPUs"),
+        ("run: cd ~/sky_workdir", "line 2: run: uses ~/sky_workdir"),
+    ],
+)
+def test_what_a_task_will_not_find_is_warned_about(dry_run, line, warning):
+    assert warning in dry_run(f"num_nodes: 1\n{line}\n").warnings
 
 
 def test_a_registrys_password_is_not_shown_even_from_envs(dry_run):

@@ -12,7 +12,19 @@ from batchctl.cli.complaints import complain
 from batchctl.cli.connecting import CommandClient
 from batchctl.cli.job_options import MaxParallel, Priority
 from batchctl.cli.output import say
-from batchctl.cli.selecting import All, Ids, Labels, Name, OneId, Selection, States, TaskIndex, one_id
+from batchctl.cli.selecting import (
+    All,
+    Ids,
+    Labels,
+    Name,
+    OneId,
+    Selection,
+    States,
+    TaskIndex,
+    WholePipeline,
+    one_id,
+    pipelines_of,
+)
 from batchctl.client.blocking import JobHandle
 from batchctl.client.errors import InvalidRequest, NotFound
 from batchctl.v1 import job_pb2
@@ -24,16 +36,21 @@ _IDS_PER_REQUEST = 10_000
 def cancel(
     ids: Ids = None,
     task: TaskIndex = None,
+    pipeline: WholePipeline = False,
     every: All = False,
     name: Name = None,
     labels: Labels = None,
     states: States = None,
 ) -> None:
     """Cancel jobs: SIGTERM now, and SIGKILL after their grace period."""
+    if pipeline and task is not None:
+        raise typer.BadParameter("--task is one task, and --pipeline is every job. Give only one.")
     selection = Selection.of(ids, every, name, labels, states)
     with CommandClient() as client:
         jobs = selection.changeable(client).resolve(client, unfinished=True)
-        if task is None:
+        if pipeline:
+            _cancel_pipelines(client, jobs)
+        elif task is None:
             _cancel_jobs(client, sorted(jobs))
         else:
             _apply(client, jobs, lambda job: _cancel_task(client, job, task), f"cancelled task {task} of")
@@ -96,6 +113,14 @@ def _cancel_jobs(client: CommandClient, job_ids: list[int]) -> None:
         say(f"nothing to cancel: {words.situation_of(client.job(job_ids[0]).get())}")
     else:
         say(f"cancelled {words.some_jobs(cancelled)}")
+
+
+def _cancel_pipelines(client: CommandClient, jobs: Mapping[int, bool]) -> None:
+    pipeline_ids = sorted((pipeline.pipeline_id for pipeline in pipelines_of(client, jobs)), reverse=True)
+    for pipeline_id in pipeline_ids:
+        say(f"cancelled {words.some_jobs(client.pipeline(pipeline_id).cancel())} of pipeline {pipeline_id}")
+    if not pipeline_ids:
+        say("cancelled no pipeline")
 
 
 def _cancel_task(client: CommandClient, job: JobHandle, index: int) -> bool:

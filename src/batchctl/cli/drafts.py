@@ -1,7 +1,6 @@
 """The jobs that `-f` and the flags describe together, checked as far as that needs no server."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn, cast
@@ -15,38 +14,52 @@ from batchctl.client import specs, submission
 from batchctl.client.errors import BatchctlError, InvalidRequest, NothingToDo, quoted
 from batchctl.client.options import JobOptions
 from batchctl.core.errors import Invalid
-from batchctl.jobfiles import formats, loader
+from batchctl.jobfiles import formats, loader, pipelines
+from batchctl.jobfiles.after import After
 from batchctl.jobfiles.errors import BadFile, Place
-from batchctl.jobfiles.job import After, Given, Job, warnings_of
+from batchctl.jobfiles.job import Given, Job, warnings_of
 from batchctl.v1.spec_pb2 import JobSpec
 
 _STDIN = 0
-_PARTS_OF_A_SHAPE = {"CPU": "resources.cpus", "GPU": "resources.gpus", "memory": "resources.memory"}
 
 
 def jobs_of(flags: JobFlags) -> list[Job]:
     """More than one is a pipeline."""
     options, after = flags.to_options(), flags.dependencies()
     jobs = [Job(Place())] if flags.file is None else _read(flags.file, flags.file_format, options)
+    if len(jobs) > 1 and flags.name is not None:
+        raise typer.BadParameter(
+            "each job of a pipeline has its own name. Mark them with --label.", param_hint="--name"
+        )
     for job in jobs:
         overrides.apply(job, {**options, "command": flags.command})
-    if after:
-        jobs[0].after = [After(*one) for one in after]
-        jobs[0].origins.pop("after", None)
+        if after and not job.follows:
+            job.after = [After(*one) for one in after]
+            job.origins.pop("after", None)
+        for name in job.options.keys() & {"each_line", "each_file"} if job.follows else ():
+            problem = "is read now, before the jobs that this one follows have run."
+            job.cautions.append(f"{job.origin_of(name) or name}: {problem}")
     for warning in warnings_of(jobs):
         say(f"warning: {warning}")
     return jobs
 
 
-def only_job(flags: JobFlags) -> Job:
-    job, *others = jobs_of(flags)
-    if others:
-        problem = f"is the second job of a pipeline of {len(others) + 1}, and batchctl cannot submit a pipeline."
-        _refuse(BadFile(others[0].place, f"{problem} Give each job a file of its own, and chain them with --after."))
-    return job
+def prepare_all(jobs: list[Job], *, is_local: bool) -> list[submission.Submission]:
+    submissions = []
+    for job in jobs:
+        with pointing_into(job):
+            try:
+                submissions.append(_prepare(job, is_local))
+            except NothingToDo as outcome:
+                if len(jobs) == 1:
+                    raise
+                say(f"{job.place}: {outcome} It runs `true`, so that the pipeline goes on.")
+                spec = JobSpec(name=job.spec.name, labels=job.spec.labels, hold=job.spec.hold, command=["true"])
+                submissions.append(_prepare(Job(job.place, spec), is_local))
+    return submissions
 
 
-def prepare(job: Job, *, is_local: bool) -> submission.Submission:
+def _prepare(job: Job, is_local: bool) -> submission.Submission:
     spec = JobSpec()
     spec.CopyFrom(job.spec)
     specs.apply(spec, {"secrets": job.secret_names})
@@ -62,7 +75,7 @@ def prepare(job: Job, *, is_local: bool) -> submission.Submission:
 
 
 @contextmanager
-def pointing_into(job: Job) -> Iterator[None]:
+def pointing_into(*jobs: Job) -> Iterator[None]:
     """An error about a field of the spec is given the line from which that field came."""
     try:
         yield
@@ -71,19 +84,15 @@ def pointing_into(job: Job) -> Iterator[None]:
     except NothingToDo:
         raise
     except (BatchctlError, Invalid) as error:
-        field, _, problem = str(error).partition(": ")
-        if place := _origin(job, field, problem):
+        job, message = pipelines.blamed(list(jobs), str(error))
+        field, _, problem = message.partition(": ")
+        if place := job.origin_of(field):
             _refuse(BadFile(place, problem))
         if job.place.file and isinstance(error, InvalidRequest | Invalid) and (field == "spec" or " " in field):
-            _refuse(BadFile(job.place, problem if field == "spec" else str(error)))
+            _refuse(BadFile(job.place, problem if field == "spec" else message))
+        if message != str(error):
+            _refuse(BadFile(job.place, message))
         raise (error if isinstance(error, BatchctlError) else InvalidRequest(str(error))) from None
-
-
-def _origin(job: Job, field: str, problem: str) -> Place | None:
-    """The server blames `resources` as a whole for a shape that no node holds, and its words say which part."""
-    if field == "resources" and (part := re.search("CPU|GPU|memory", problem)):
-        return job.origins.get(_PARTS_OF_A_SHAPE[part[0]])
-    return job.origin_of(field)
 
 
 def _read(path: str, format_name: str | None, options: JobOptions) -> list[Job]:

@@ -24,11 +24,9 @@ _EXPANDED = ("each_line", "each_file")
 def show(flags: JobFlags) -> None:
     is_local = not os.environ.get("BATCHCTL_SERVER")
     jobs, shown, warnings = drafts.jobs_of(flags), [], []
-    for job in jobs:
-        unset = [name for name in job.secret_names if name.isidentifier() and name not in os.environ]
-        with drafts.pointing_into(job):
-            at_hand = replace(job, secret_names=[name for name in job.secret_names if name not in unset])
-            prepared = drafts.prepare(at_hand, is_local=is_local)
+    at_hand = [replace(job, secret_names=[name for name in job.secret_names if not _is_unset(name)]) for job in jobs]
+    for job, prepared in zip(jobs, drafts.prepare_all(at_hand, is_local=is_local), strict=True):
+        unset = filter(_is_unset, job.secret_names)
         shown.append(_as_submitted(job, prepared))
         lacks = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
         spec = prepared.request.spec
@@ -36,11 +34,13 @@ def show(flags: JobFlags) -> None:
             warnings.append(f"{job.origin_of(lack.field) or lack.field}: {lack.problem}")
         if any(step.container.password for step in spec.steps):
             warnings.append("the registry's password is left out of what is printed.")
-    if len(jobs) > 1:
-        warnings.append(f"{jobs[1].place}: is the second job of a pipeline, and batchctl cannot submit a pipeline.")
     for warning in dict.fromkeys(warnings):
         say(f"warning: {warning}")
     sys.stdout.buffer.write(writer.write(shown).encode())
+
+
+def _is_unset(secret: str) -> bool:
+    return secret.isidentifier() and secret not in os.environ
 
 
 def _as_submitted(job: Job, prepared: Submission) -> Job:
@@ -48,6 +48,8 @@ def _as_submitted(job: Job, prepared: Submission) -> Job:
     spec = JobSpec()
     spec.CopyFrom(prepared.request.spec)
     options = {name: job.options[name] for name in (*_EXPANDED, "skip_existing") if job.options.get(name)}
+    if not prepared.lists:  # `skip_existing` has left this job of a pipeline nothing to do.
+        options.clear()
     for name in options.keys() & _EXPANDED:
         say(f"{name} gives {units.count(sum(len(part.inputs) for part in prepared.lists), 'task')}")
     if "each_file" in options:

@@ -16,6 +16,7 @@ _DISPLACES = {
     "each_file": _WHICH_TASKS,
     "retry_on": ("fail_on",),
     "fail_on": ("retry_on",),
+    "memory": ("soft_memory",),
     "in_order": ("max_parallel",),
     "max_parallel": ("in_order",),
 }
@@ -29,6 +30,8 @@ def apply(job: Job, flags: Mapping[str, Any]) -> None:
         _drop(job, *_DISPLACES.get(name, ()))
         if name not in ("env", "secrets", "labels", "resources"):
             _forget(job, _FIELDS.get(name, name))
+        if name in _FIELDS:
+            _forget(job, "resources")
     if given.get("retries") == 0:
         _drop(job, "retry_on", "fail_on", "lost_retries")
     if "setup" in given:

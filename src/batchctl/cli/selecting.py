@@ -1,7 +1,7 @@
 """Works out which jobs a command is about: by id, range, `last`, or selectors."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
@@ -14,6 +14,7 @@ from batchctl.client import values
 from batchctl.client.errors import NotFound, quoted
 from batchctl.v1.job_pb2 import Job, JobState
 from batchctl.v1.job_service_pb2 import JobFilter
+from batchctl.v1.pipeline_service_pb2 import Pipeline
 
 _ID_OR_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
@@ -26,6 +27,7 @@ All = Annotated[bool, Option("--all", help="Every job.")]
 Name = Annotated[str | None, Option("--name", metavar="GLOB", help="Jobs whose name matches.")]
 Labels = Annotated[list[str] | None, Option("--label", metavar="K=V", help="Jobs with this label.")]
 States = Annotated[list[str] | None, Option("--state", metavar="STATE", help="Jobs in this state.")]
+WholePipeline = Annotated[bool, Option("--pipeline", help="The whole pipeline that the job is in.")]
 TaskIndex = Annotated[
     int | None, Option("--task", parser=parsing.count, metavar="N", help="Only the task with this index.")
 ]
@@ -89,6 +91,24 @@ class Selection:
         if unfinished and not wanted.states:  # No need to list a year of finished jobs.
             wanted.states.extend((JobState.JOB_STATE_CREATED, JobState.JOB_STATE_QUEUED, JobState.JOB_STATE_RUNNING))
         return sorted(job.job_id for page in client.job_pages(wanted) for job in page.jobs if where(job))
+
+
+def pipelines_of(client: CommandClient, jobs: Mapping[int, bool]) -> list[Pipeline]:
+    """Each once. A job that is in none is an error if it was named, and is passed over if it was picked."""
+    found: dict[int, Pipeline] = {}
+    seen: set[int] = set()
+    for job_id, is_named in jobs.items():
+        if job_id in seen:
+            continue
+        try:
+            pipeline = client.pipeline(job_id).get()
+        except NotFound:
+            if is_named:
+                raise
+        else:
+            found[pipeline.pipeline_id] = pipeline
+            seen.update(member.job.job_id for member in pipeline.members)
+    return list(found.values())
 
 
 def one_id(client: CommandClient, text: str) -> int:

@@ -2,26 +2,32 @@
 
 from collections.abc import Iterable
 
+import typer
 from google.protobuf.duration_pb2 import Duration
 
 from batchctl import units
-from batchctl.cli import words
+from batchctl.cli import tree, words
 from batchctl.cli.connecting import CommandClient
 from batchctl.cli.failures import print_failures, print_retried
 from batchctl.cli.output import Json, local_time, print_json, print_table, printable
-from batchctl.cli.selecting import OneId, TaskIndex, one_id
+from batchctl.cli.selecting import OneId, TaskIndex, WholePipeline, one_id
 from batchctl.client.calls import has_ended
 from batchctl.v1 import job_pb2, spec_pb2
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.pipeline_service_pb2 import GetPipelineResponse
 
 _Facts = list[tuple[str, str]]
 
 
-def status(job: OneId, task: TaskIndex = None, as_json: Json = False) -> None:
-    """Show a job and its failures, or one task's attempts."""
+def status(job: OneId, task: TaskIndex = None, pipeline: WholePipeline = False, as_json: Json = False) -> None:
+    """Show a job and its failures, one task's attempts, or a pipeline."""
+    if pipeline and task is not None:
+        raise typer.BadParameter("--task is one task, and --pipeline is every job. Give only one.")
     with CommandClient() as client:
         job_id = one_id(client, job)
-        if task is None:
+        if pipeline:
+            _show_pipeline(client, job_id, as_json)
+        elif task is None:
             _show_job(client, client.job(job_id).get(), as_json)
         else:
             _show_task(client, job_id, task, as_json)
@@ -46,6 +52,18 @@ def _show_job(client: CommandClient, job: job_pb2.Job, as_json: bool) -> None:
         print_failures(client, job)
     elif job.tasks.retried and not has_ended(job):
         print_retried(client, job)
+    if job.pipeline_id:
+        print()
+        _show_pipeline(client, job.pipeline_id, as_json=False)
+
+
+def _show_pipeline(client: CommandClient, job_id: int, as_json: bool) -> None:
+    pipeline = client.pipeline(job_id).get()
+    if as_json:
+        print_json(GetPipelineResponse(pipeline=pipeline))
+    else:
+        print(tree.situation_of(pipeline))
+        tree.print_tree(pipeline)
 
 
 def _show_task(client: CommandClient, job_id: int, index: int, as_json: bool) -> None:

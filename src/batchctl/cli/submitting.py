@@ -1,16 +1,13 @@
 """`submit`, `run` and `retry`."""
 
-import glob
-import re
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
-from batchctl import units
-from batchctl.cli import exit_codes, parsing, words
+from batchctl.cli import parsing
 from batchctl.cli.connecting import CommandClient
+from batchctl.cli.following import follow
 from batchctl.cli.job_options import (
     Cpus,
     Gpus,
@@ -22,25 +19,18 @@ from batchctl.cli.job_options import (
     in_bytes,
     with_job_flags,
 )
-from batchctl.cli.logs import print_log, wait_for_start
 from batchctl.cli.output import say
-from batchctl.cli.selecting import OneId, one_id
-from batchctl.cli.waiting import wait_and_report
-from batchctl.client import calls, specs, submission
-from batchctl.client.errors import BatchctlError, NotFound, NothingToDo, quoted
-from batchctl.client.transports import drive
-from batchctl.v1 import job_pb2
-from batchctl.v1 import job_service_pb2 as pb
-
-_LAST_LOOK_PATIENCE = 1.0
+from batchctl.cli.selecting import OneId, WholePipeline, one_id
+from batchctl.cli.sending import send
+from batchctl.client.errors import NothingToDo
 
 
 @with_job_flags
 def submit(flags: JobFlags) -> None:
-    """Queue a job, and print its id."""
+    """Queue a job, and print its id. Of a pipeline it prints one id a line."""
     _end_if_dry_run(flags)
-    with CommandClient() as client:
-        print(_create(client, flags).job_id)
+    with CommandClient() as client, _unless_nothing_to_do():
+        print(*(job.job_id for job in send(client, flags)), sep="\n")
 
 
 @with_job_flags
@@ -48,24 +38,16 @@ def run(flags: JobFlags) -> None:
     """Queue a job, and follow it to its end.
 
     Of one task it shows the output, and exits with its code. Of many it shows the progress, and exits as
-    `wait` does. Ctrl-C leaves the job running.
+    `wait` does. Of a pipeline it shows each job in turn. Ctrl-C leaves the job running.
     """
     _end_if_dry_run(flags)
-    with CommandClient() as client:
-        job = _create(client, flags)
-        try:
-            client.attach()
-            code = _follow_only_task(client, job) if job.tasks.total == 1 else _follow_tasks(client, job)
-        except KeyboardInterrupt:
-            if sys.stderr.isatty():
-                say("")  # The terminal has echoed ^C.
-            say(_left_behind(job))
-            code = exit_codes.INTERRUPTED
-    raise typer.Exit(code)
+    with CommandClient() as client, _unless_nothing_to_do():
+        raise typer.Exit(follow(client, send(client, flags)[0]))
 
 
 def retry(
     job: OneId,
+    pipeline: WholePipeline = False,
     cpus: Cpus = None,
     gpus: Gpus = None,
     memory: Memory = None,
@@ -75,10 +57,16 @@ def retry(
 ) -> None:
     """Make a new job of the tasks that did not succeed.
 
-    It prints the new id. An option replaces that part of the old job, and 0 drops it.
+    It prints the new id. An option replaces that part of the old job, and 0 drops it. With --pipeline it runs
+    again what failed in the pipeline and what follows that, and prints one id a line.
     """
     named = parsing.amounts("--resource", resources) or None
+    if pipeline and any(change is not None for change in (cpus, gpus, memory, named, timeout, job_timeout)):
+        raise typer.BadParameter("--pipeline changes no job. Retry the one to change first, and then the pipeline.")
     with CommandClient() as client:
+        if pipeline:
+            print(*client.pipeline(one_id(client, job)).retry(), sep="\n")
+            return
         new = client.job(one_id(client, job)).retry(
             cpus=cpus, gpus=gpus, memory=in_bytes(memory), resources=named, timeout=timeout, job_timeout=job_timeout
         )
@@ -94,22 +82,6 @@ def _end_if_dry_run(flags: JobFlags) -> None:
         raise typer.Exit
 
 
-def _create(client: CommandClient, flags: JobFlags) -> job_pb2.Job:
-    is_local = client.connection.endpoint.is_local
-    if flags.file is None:
-        options, dependencies = flags.to_options(), flags.dependencies()
-        with _unless_nothing_to_do():
-            prepared = submission.prepare(flags.command or None, options, is_local=is_local)
-        return _send(client, prepared, dependencies)
-    from batchctl.cli import drafts  # Slow to load.
-
-    job = drafts.only_job(flags)
-    with drafts.pointing_into(job):
-        with _unless_nothing_to_do():
-            prepared = drafts.prepare(job, is_local=is_local)
-        return _send(client, prepared, job.after)
-
-
 @contextmanager
 def _unless_nothing_to_do() -> Iterator[None]:
     try:
@@ -117,51 +89,3 @@ def _unless_nothing_to_do() -> Iterator[None]:
     except NothingToDo as outcome:
         say(str(outcome))
         raise typer.Exit from None
-
-
-def _send(client: CommandClient, prepared: submission.Submission, after: Sequence[tuple[str, str]]) -> job_pb2.Job:
-    # Only now, as `last` needs a server, and bad input is to start none.
-    prepared.request.spec.after.extend(specs.dependency((_job_id(client, job), how)) for job, how in after)
-    try:
-        job = drive(calls.create(client.connection, prepared))
-    except KeyboardInterrupt:
-        say("interrupted while submitting. `batchctl ls` shows whether the job was accepted.")
-        raise typer.Exit(exit_codes.INTERRUPTED) from None
-    if prepared.skipped:
-        say(f"skipped {units.count(prepared.skipped, 'input')} whose output exists")
-    return job
-
-
-def _job_id(client: CommandClient, text: str) -> int:
-    """A file may also give a name, and then means the newest job of that name."""
-    if re.fullmatch(r"last|\d{1,18}", text, re.ASCII):
-        return one_id(client, text)
-    for job in client.jobs(name=glob.escape(text), limit=1):
-        return job.job_id
-    raise NotFound(f"after: no job is named {quoted(text)}. Submit that one first, or give its id with --after.")
-
-
-def _follow_only_task(client: CommandClient, job: job_pb2.Job) -> int:
-    wait_for_start(client, job)
-    print_log(client, pb.ReadLogRequest(job_id=job.job_id, attempt=0, follow=True, through_retries=True))
-    job = client.job(job.job_id).wait()
-    if job.state != job_pb2.JOB_STATE_SUCCEEDED:
-        say(words.outcome_of(job))
-    return exit_codes.of_only_task(job)
-
-
-def _follow_tasks(client: CommandClient, job: job_pb2.Job) -> int:
-    say(f"job {job.job_id} has {units.count(job.tasks.total, 'task')}")
-    return wait_and_report(client, [job.job_id])
-
-
-def _left_behind(job: job_pb2.Job) -> str:
-    job_id, so_far = job.job_id, ""
-    client = CommandClient(timeout=_LAST_LOOK_PATIENCE, start_server=False)
-    with client, suppress(BatchctlError, KeyboardInterrupt):
-        job = client.job(job_id).get()
-        so_far = f" ({words.counts(job.tasks)})" if job.tasks.total > 1 else ""
-    if calls.has_ended(job) or job.state == job_pb2.JOB_STATE_CANCELLING:
-        return words.situation_of(job)
-    follow = f"wait {job_id}" if job.tasks.total > 1 else f"logs -f {job_id}"
-    return f"job {job_id} goes on{so_far}. `batchctl {follow}` follows it, `batchctl cancel {job_id}` ends it."

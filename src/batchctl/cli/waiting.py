@@ -3,21 +3,24 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from batchctl.cli import exit_codes, parsing, words
+from batchctl.cli import exit_codes, parsing, tree, words
 from batchctl.cli.complaints import complain
 from batchctl.cli.connecting import CommandClient
 from batchctl.cli.output import say
 from batchctl.cli.progress import Progress
-from batchctl.cli.selecting import All, Ids, Labels, Name, Selection, States
+from batchctl.cli.selecting import All, Ids, Labels, Name, Selection, States, WholePipeline, pipelines_of
 from batchctl.client.calls import has_ended
 from batchctl.client.errors import NotFound, Unavailable
+from batchctl.client.pipelines import unfinished_jobs
 from batchctl.v1.job_pb2 import Job
+from batchctl.v1.pipeline_service_pb2 import Pipeline
 
 _OTHERS_PER_LOOK = 16
 
@@ -27,6 +30,7 @@ def wait(
     timeout: Annotated[
         float | None, Option("--timeout", parser=parsing.duration, metavar="D", help="Give up after this long.")
     ] = None,
+    pipeline: WholePipeline = False,
     every: All = False,
     name: Name = None,
     labels: Labels = None,
@@ -45,7 +49,12 @@ def wait(
             job_ids = selection.resolve(client)
             if not job_ids and (ids or name or labels):  # A state that no job is in is no mistake.
                 raise NotFound("no job matches. `batchctl ls` lists them.")
-            code = wait_and_report(client, job_ids, until)
+            if not pipeline:
+                code = wait_and_report(client, job_ids, until)
+            elif (found := pipelines_of(client, job_ids)) or not job_ids:
+                code = wait_for_pipelines(client, found, until)
+            else:
+                raise NotFound("none of these jobs is in a pipeline. Leave out --pipeline.")
         except NotFound as error:
             complain(error)
             code = exit_codes.UNKNOWN
@@ -68,6 +77,23 @@ def wait_and_report(client: CommandClient, job_ids: Iterable[int], until: float 
         if len(jobs) == 1 and job.tasks.total > 1 and has_ended(job):
             say(words.next_step(job))
     return exit_codes.worst({exit_codes.of_job(job) for job in jobs.values()})
+
+
+def wait_for_pipelines(client: CommandClient, pipelines: Sequence[Pipeline], until: float | None = None) -> int:
+    """Returns the exit code of `wait`."""
+    # They are read again, as a retry may have added jobs meanwhile.
+    while jobs := {job.job_id: job for pipeline in pipelines for job in unfinished_jobs(pipeline)}:
+        if until is not None and time.monotonic() >= until:
+            break
+        with suppress(NotFound):  # One was deleted, and the others go on.
+            _watch(client, jobs, until)
+        pipelines = [client.pipeline(pipeline.pipeline_id).get() for pipeline in pipelines]
+    for pipeline in pipelines:
+        say(tree.situation_of(pipeline))
+        if exit_codes.of_state(pipeline.state) in (exit_codes.FAILED, exit_codes.CANCELLED):
+            whole = f"--pipeline {pipeline.pipeline_id}"
+            say(f"`batchctl status {whole}` shows why, `batchctl retry {whole}` runs the rest again.")
+    return exit_codes.worst({exit_codes.of_state(pipeline.state) for pipeline in pipelines})
 
 
 def _watch(client: CommandClient, jobs: dict[int, Job], until: float | None) -> None:

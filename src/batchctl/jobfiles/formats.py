@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from enum import StrEnum
 
-from batchctl.jobfiles import loader, native
+from batchctl.jobfiles import loader, native, pipelines
 from batchctl.jobfiles.cloudbatch import job as cloudbatch
 from batchctl.jobfiles.errors import BadFile, Place
 from batchctl.jobfiles.job import Given, Job
@@ -24,7 +25,8 @@ class Format(StrEnum):
 
 def read(data: bytes, file: str, given: Given, form: Format | None = None) -> list[Job]:
     """More than one job is a pipeline. `file` is what messages call the file."""
-    documents = loader.load(data, file)
+    # JSON has no documents, so a list stands for them.
+    documents = [replace(one, path="") for document in loader.load(data, file) for one in document.items()]
     if not documents:
         raise BadFile(Place(file, 1), "holds no job. The smallest is the line `run: echo hello`.")
     for document in documents:
@@ -32,11 +34,14 @@ def read(data: bytes, file: str, given: Given, form: Format | None = None) -> li
             raise document.refusal("is not a job file, which is a mapping of keys such as `run: echo hello`.")
     match form or _detect(documents):
         case Format.CLOUD_BATCH:
-            return list(map(cloudbatch.read, documents))
+            jobs = list(map(cloudbatch.read, documents))
         case Format.SKYPILOT:
-            return task.read(documents, given)
+            jobs = task.read(documents, given)
         case _:
-            return list(map(native.read, documents))
+            jobs = list(map(native.read, documents))
+    if len(jobs) > 1:
+        pipelines.link(jobs)
+    return jobs
 
 
 def _detect(documents: list[Node]) -> Format:
@@ -60,7 +65,8 @@ def _detect(documents: list[Node]) -> Format:
     for_skypilot = len(keys & set(task.KEYS) - set(native.KEYS)) + len(needs - set(_NATIVE_RESOURCES))
     if for_native or for_skypilot:
         return Format.SKYPILOT if for_skypilot > for_native else Format.NATIVE
-    is_skypilot = any(map(_reads_like_skypilot, tops)) or any(map(_has_skypilots_amounts, shapes))
+    # Several jobs with no `after` may count on running in turn, and come to no harm if they do not.
+    is_skypilot = len(tops) > 1 or any(map(_reads_like_skypilot, tops)) or any(map(_has_skypilots_amounts, shapes))
     return Format.SKYPILOT if is_skypilot else Format.NATIVE
 
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from batchctl.jobfiles import machine_types
+from batchctl.jobfiles.after import After
 from batchctl.jobfiles.errors import Place
 from batchctl.jobfiles.nodes import PLACEHOLDER, Node
 from batchctl.v1.spec_pb2 import JobSpec
@@ -18,18 +20,12 @@ class Given:
     gpus: float | None = None
 
 
-class After(NamedTuple):
-    """A dependency that only a server can resolve."""
-
-    job: str  # an id, `last` or a name
-    condition: str  # succeeded, failed or finished
-
-
 @dataclass
 class Job:
     place: Place
     spec: JobSpec = field(default_factory=JobSpec)
-    after: list[After] = field(default_factory=list)
+    after: list[After] = field(default_factory=list)  # Only a server can resolve these.
+    follows: list[After] = field(default_factory=list)  # jobs of the same pipeline
     # What the client expands at submission, by the names of its options.
     options: dict[str, Any] = field(default_factory=dict)
     secret_names: list[str] = field(default_factory=list)  # their values are in the submitter's environment
@@ -53,6 +49,13 @@ class Job:
         if match := PLACEHOLDER.search(node.text()):
             self.caution(node, f"{match[0]} looks like a placeholder that was never filled in.")
         return node.text()
+
+    def gpus_of_machine(self, node: Node) -> int:
+        """Those that come with a machine type."""
+        gpus = machine_types.gpus_of(self.take("resources.gpus", node).text())
+        if gpus is None:
+            self.caution(node, "has GPUs, but batchctl does not know how many, and gives none. Add --gpus N.")
+        return gpus or 0
 
     def origin_of(self, name: str) -> Place | None:
         """Of a field as the server names it, or else of the nearest that holds it."""

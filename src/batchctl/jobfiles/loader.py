@@ -9,10 +9,9 @@ from batchctl import units
 from batchctl.core.errors import echo
 from batchctl.jobfiles.errors import BadFile, Place
 from batchctl.jobfiles.nodes import Node
-from batchctl.jobfiles.tokens import Kind, Token, tokens_of
+from batchctl.jobfiles.tokens import MOST_DEPTH, TOO_DEEP, Kind, Token, tokens_of
 
 MOST_BYTES = 1024 * 1024
-MOST_DEPTH = 32
 # With aliases counted as what they stand for. A file without any cannot reach these.
 MOST_VALUES = 1_000_000
 MOST_CHARACTERS = 16 * MOST_BYTES
@@ -78,7 +77,7 @@ class _Builder:
 
     def _reach(self, token: Token, depth: int) -> None:
         if depth > MOST_DEPTH:
-            raise self._refusal(token, f"nests more than {MOST_DEPTH} deep, which no job needs. Check its brackets.")
+            raise self._refusal(token, TOO_DEEP)
         self._deepest = max(self._deepest, depth)
 
     def _alias(self, token: Token, depth: int) -> Node:

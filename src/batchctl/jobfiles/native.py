@@ -6,7 +6,8 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
-from batchctl.jobfiles.job import After, Job
+from batchctl.jobfiles.after import After
+from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import LARGEST_INT32, Node, required
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1.spec_pb2 import JobSpec, Resources, TaskEnv

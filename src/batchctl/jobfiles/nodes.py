@@ -14,7 +14,7 @@ from batchctl.jobfiles.errors import BadFile, Place
 from batchctl.ostext import to_wire
 
 LARGEST_INT32 = 2**31 - 1
-PLACEHOLDER = re.compile(r"\$\{[^{}\n]{1,80}\}|\$[A-Za-z_]\w{0,80}|\{\{[^{}\n]{1,80}\}\}")
+PLACEHOLDER = re.compile(r"\$\{[^{}\n]{1,80}\}|\$[A-Za-z_]\w{0,80}|\{\{[^{}\n]{1,80}\}\}|<[^<>\n]{1,80}>")
 _NUMBER = re.compile(r"[-+]?(\d{1,20}(\.\d{0,20})?|\.\d{1,20})([eE][-+]?\d{1,2})?", re.ASCII)
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _T = TypeVar("_T")

@@ -1,9 +1,11 @@
 """The job and its one task group."""
 
+import re
 from collections.abc import Mapping
 
+from batchctl.jobfiles.after import After
 from batchctl.jobfiles.cloudbatch import machines, retries, runnables, volumes
-from batchctl.jobfiles.job import After, Job
+from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import Fields, Node, required, snake_case
 
 _OUTPUT_ONLY = ("uid", "status", "create_time", "update_time")
@@ -34,6 +36,7 @@ _CONDITIONS = {
 }
 # The hosts file of a job on one node: Linux keeps that node's name here, as one line.
 _OWN_HOST = "/proc/sys/kernel/hostname"
+_VARIABLES_OF_A_CLOUD = re.compile(r"\bBATCH_(?:JOB_UID|NODE_INDEX|NODE_COUNT|MAIN_NODE_HOSTNAME)\b")
 
 
 def translate(job: Mapping[str, object]) -> Job:
@@ -100,6 +103,7 @@ def _read_group(job: Job, node: Node, of_job: Fields) -> None:
         runnables.read_environment(job, job.spec, environment, "")
     barrier = runnables.read(job, required(task_node, task, "runnables"), is_alone=count == 1)
     _read_gang(job, group, count, barrier)
+    _check_variables(job)
     if limit := task.get("max_run_duration"):
         job.spec.timeout.CopyFrom(runnables.duration(limit))
     retries.read(job, task)
@@ -129,13 +133,24 @@ def _read_tasks(job: Job, group: Fields) -> int:
     return len(spec.task_env) or spec.task_count or 1
 
 
+def _check_variables(job: Job) -> None:
+    """A script that finds one of them empty tends to skip its work, and succeed."""
+    spec = job.spec
+    for index, step in enumerate(spec.steps):
+        named = set(_VARIABLES_OF_A_CLOUD.findall(" ".join([step.run, *step.command])))
+        for name in sorted(named - {*spec.env, *step.env, *(["BATCH_NODE_INDEX"] if spec.gang else [])}):
+            job.cautions.append(
+                f"{job.origins[f'steps[{index}]']}: uses {name}, which is not set here. Add it with --env."
+            )
+
+
 def _read_gang(job: Job, group: Fields, count: int, barrier: Node | None) -> None:
     hosts = group.get("require_hosts_file")
     if hosts and not hosts.flag():
         hosts = None
     if count == 1:
         if hosts:
-            job.spec.env["BATCH_HOSTS_FILE"] = _OWN_HOST
+            job.spec.env.update(BATCH_HOSTS_FILE=_OWN_HOST, BATCH_NODE_INDEX="0")
     elif cause := barrier or hosts:
         if job.spec.in_order or 0 < job.spec.max_parallel < count:
             raise cause.refusal(f"needs all {count} tasks to run at once. Set parallelism to that, and drop IN_ORDER.")

@@ -1,7 +1,5 @@
 """The shape of a task, and the keys that only describe a cloud. Those are still checked for their spelling."""
 
-import re
-
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import Fields, Node
 
@@ -31,11 +29,6 @@ _BELOW = {
     "notification": "pubsub_topic message",
     "notifications": "pubsub_topic message",
     "message": "type new_job_state new_task_state",
-}
-# Some machine types come with GPUs, and a job on them names no accelerator.
-_GPUS_IN_NAME = re.compile(r"a\d\w*-\w+gpu-(\d{1,2})g(-\w+)?")
-_G2_GPUS = {
-    f"g2-standard-{cpus}": gpus for cpus, gpus in {4: 1, 8: 1, 12: 1, 16: 1, 24: 2, 32: 1, 48: 4, 96: 8}.items()
 }
 
 
@@ -95,8 +88,7 @@ def _gpus_of_machine(job: Job, policy: Fields) -> int:
         )
     if total or "machine_type" not in policy:
         return total
-    machine = job.take("resources.gpus", policy["machine_type"]).text()
-    return int(match[1]) if (match := _GPUS_IN_NAME.fullmatch(machine)) else _G2_GPUS.get(machine, 0)
+    return job.gpus_of_machine(policy["machine_type"])
 
 
 def _read_compute(job: Job, node: Node) -> None:
@@ -106,6 +98,7 @@ def _read_compute(job: Job, node: Node) -> None:
         shape.cpus = milli / 1000
     if "memory_mib" in fields and (mib := job.take("resources.memory", fields["memory_mib"]).integer()):
         shape.memory = mib * 1024**2
+        job.spec.soft_memory = True  # It says how many tasks fit a machine, and files give as little as 16.
     if "gpu_count" in fields and (gpus := fields["gpu_count"].integer()):
         job.take("resources.gpus", fields["gpu_count"])
         shape.gpus = gpus

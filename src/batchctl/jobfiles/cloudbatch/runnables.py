@@ -37,7 +37,7 @@ def read(job: Job, runnables: Node, *, is_alone: bool) -> Node | None:
         elif "script" in fields:
             _read_script(step, body)
         else:
-            _read_container(job, step, body)
+            _read_container(job, step, body, f"{path}.container")
         for flag in fields.keys() & _FLAGS:
             setattr(step, flag, fields[flag].flag())
         if "timeout" in fields:
@@ -83,12 +83,13 @@ def _read_script(step: Step, node: Node) -> None:
         raise node.refusal(f"has {'both text and path' if step.script_path else 'nothing to run'}. Give text or path.")
 
 
-def _read_container(job: Job, step: Step, node: Node) -> None:
+def _read_container(job: Job, step: Step, node: Node, path: str) -> None:
     fields, container = node.fields(_CONTAINER_KEYS), step.container
     image = required(node, fields, "image_uri")
     container.image = job.literal(image).strip()
-    if not container.image:
-        raise image.refusal("is empty. Name the image to run.")
+    container.SetInParent()
+    if not container.image:  # That is refused later, unless --image gives one.
+        job.take(path, image)
     container.entrypoint = fields.get("entrypoint", Node("")).text()
     step.command.extend(item.script() for item in fields.get("commands", Node([])).items())
     container.volumes.extend(map(job.literal, fields.get("volumes", Node([])).items()))

@@ -12,6 +12,7 @@ from batchctl.jobfiles.skypilot import mounts
 _CLOUD = (
     *("cloud", "region", "zone", "infra", "instance_type", "use_spot", "disk_size", "disk_tier", "ephemeral_storage"),
     *("network_tier", "local_disk", "max_hourly_cost", "ports", "accelerator_args", "autostop", "priority_class"),
+    "spot_recovery",
     *("_no_missing_accel_warnings", "_is_image_managed", "_requires_fuse", "_cluster_config_overrides"),
 )
 _ONE_CHOICE = (
@@ -35,6 +36,8 @@ def read(job: Job, node: Node) -> None:
     if accelerators := _accelerators(fields):
         spec.resources.gpus = _gpus(job.take("resources.gpus", accelerators))
         job.ignore(replace(accelerators, path=f"the model in {accelerators.path}"))
+    elif (machine := fields.get("instance_type")) and (gpus := job.gpus_of_machine(machine)):
+        spec.resources.gpus = gpus
     if image := fields.get("image_id"):
         _read_image(job, image)
     if labels := fields.get("labels"):
@@ -82,8 +85,7 @@ def _read_memory(job: Job, node: Node) -> None:
     amount, unit, per_cpu, or_more = match.groups()
     factor = (job.spec.resources.cpus or 1) if per_cpu else 1
     job.spec.resources.memory = node.with_text(f"{float(amount) * factor:f}{unit or 'G'}").size()
-    if or_more:
-        job.caution(node, "is a limit here too: a task that uses more is killed. --memory raises it, and 0 drops it.")
+    job.spec.soft_memory = bool(or_more)
 
 
 def _gpus(node: Node) -> float:

@@ -1,5 +1,6 @@
 """A task, or a pipeline of them."""
 
+from batchctl.jobfiles.after import After
 from batchctl.jobfiles.job import Given, Job
 from batchctl.jobfiles.nodes import Fields, Node
 from batchctl.jobfiles.skypilot import mounts, resources, scripts, variables
@@ -15,7 +16,7 @@ _REFUSED = {
 _HEADER_KEYS = ("name", "execution", "primary_tasks", "termination_delay")
 _TASK_KEYS = (
     *("name", "workdir", "setup", "run", "envs", "secrets", "managed_secrets", "num_nodes", "resources"),
-    *("file_mounts", "volumes", "config", *_CLOUD, *_REFUSED),
+    *("file_mounts", "volumes", "config", "experimental", *_CLOUD, *_REFUSED),
 )
 KEYS = (*_TASK_KEYS, *_HEADER_KEYS)
 
@@ -24,7 +25,24 @@ def read(documents: list[Node], given: Given) -> list[Job]:
     name = None
     if len(documents) > 1 and documents[0].entries().keys() <= set(_HEADER_KEYS):
         name, documents = _header(documents[0]), documents[1:]
-    return [_task(document, given, name) for document in documents]
+    jobs = [_task(document, given) for document in documents]
+    if len(jobs) > 1:
+        _chain(jobs, name.text() if name else "task")
+    elif name and not jobs[0].spec.name:
+        jobs[0].spec.name = jobs[0].take("name", name).text()
+    return jobs
+
+
+def _chain(jobs: list[Job], name_of_whole: str) -> None:
+    """SkyPilot's tasks need no names, nor different ones. Here each must name the one before it."""
+    taken: set[str] = set()
+    for index, job in enumerate(jobs):
+        name = job.spec.name or f"{name_of_whole}-{index}"
+        while name in taken:
+            name = f"{name}-{index}"
+        taken.add(name)
+        job.spec.name = name
+        job.follows = [After(jobs[index - 1].spec.name)] if index else []
 
 
 def _header(document: Node) -> Node | None:
@@ -38,13 +56,13 @@ def _header(document: Node) -> Node | None:
     return fields.get("name")
 
 
-def _task(document: Node, given: Given, name_of_whole: Node | None) -> Job:
+def _task(document: Node, given: Given) -> Job:
     job, fields = Job(document.place), document.fields(_TASK_KEYS)
     for key, node in fields.items():
         if key in _REFUSED:
             raise node.refusal(_REFUSED[key])
     job.ignore(*map(fields.get, _CLOUD))
-    if name := fields.get("name", name_of_whole):
+    if name := fields.get("name"):
         job.spec.name = job.take("name", name).text()
     variables.read(job, fields, given)
     if "num_nodes" in fields and (count := job.take("gang", fields["num_nodes"]).integer(least=1)) > 1:
@@ -80,7 +98,8 @@ def _read_container(job: Job, fields: Fields, given: Given) -> None:
 
 def _run_options(job: Job, fields: Fields) -> list[Node]:
     """They are all that matters here of SkyPilot's own configuration."""
-    config = fields.get("config", Node({})).entries()
+    older = fields.get("experimental", Node({})).fields(("config_overrides",)).get("config_overrides", Node({}))
+    config = older.entries() | fields.get("config", Node({})).entries()
     docker = config.pop("docker", Node({})).entries()
     options = docker.pop("run_options", Node([])).items()
     job.ignore(*config.values(), *docker.values())
