@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncClient",
     "AsyncJobHandle",
+    "AsyncPipelineHandle",
     "BatchctlError",
     "Client",
     "Denied",
@@ -16,13 +17,14 @@ __all__ = [
     "NotFinished",
     "NotFound",
     "NothingToDo",
+    "PipelineHandle",
     "Tls",
     "Unavailable",
 ]
 
 if TYPE_CHECKING:
     from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
-    from batchctl.client.blocking import Client, JobHandle
+    from batchctl.client.blocking import Client, JobHandle, PipelineHandle
     from batchctl.client.errors import (
         BatchctlError,
         Denied,
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
         NothingToDo,
         Unavailable,
     )
+    from batchctl.client.pipelines import AsyncPipelineHandle
     from batchctl.client.tls import Tls
 else:
 

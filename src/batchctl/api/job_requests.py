@@ -18,9 +18,11 @@ from batchctl.core.errors import Invalid, echo
 from batchctl.core.spec import JobSpec, Submission
 from batchctl.store.views import JobFilter
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, RetryPipelineRequest
 
 _State = TypeVar("_State")
 _MayNameATask = pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest
+_Repeatable = pb.CreateJobRequest | pb.RetryJobRequest | CreatePipelineRequest | RetryPipelineRequest
 
 
 def submission_from(request: pb.CreateJobRequest, spec: JobSpec, user: str) -> Submission:
@@ -28,7 +30,7 @@ def submission_from(request: pb.CreateJobRequest, spec: JobSpec, user: str) -> S
     return Submission(spec, user, inheritance, request_id_from(request))
 
 
-def request_id_from(request: pb.CreateJobRequest | pb.RetryJobRequest) -> str | None:
+def request_id_from(request: _Repeatable) -> str | None:
     checks.check_label("request_id", request.request_id)
     return request.request_id or None
 

@@ -57,7 +57,7 @@ def policy_to(policy: Policy) -> spec_pb2.JobSpec:
         job_timeout=duration_to(policy.job_timeout),
         hold=policy.held,
         start_after=time_to(policy.start_after),
-        after=[spec_pb2.Dependency(job_id=job.job_id, condition=_CONDITIONS[job.condition]) for job in policy.after],
+        after=map(dependency_to, policy.after),
     )
 
 
@@ -119,7 +119,15 @@ def _retries_from(message: spec_pb2.JobSpec) -> Retries:
 
 
 def _dependency_from(message: spec_pb2.Dependency) -> Dependency:
+    return Dependency(message.job_id, condition_from("after", message.condition))
+
+
+def dependency_to(dependency: Dependency) -> spec_pb2.Dependency:
+    return spec_pb2.Dependency(job_id=dependency.job_id, condition=_CONDITIONS[dependency.condition])
+
+
+def condition_from(field: str, given: int) -> Condition:
     for condition, value in _CONDITIONS.items():
-        if value == (message.condition or spec_pb2.CONDITION_SUCCEEDED):
-            return Dependency(message.job_id, condition)
-    raise Invalid("after", f"{message.condition} is not a condition.")
+        if value == (given or spec_pb2.CONDITION_SUCCEEDED):
+            return condition
+    raise Invalid(field, f"{given} is not a condition.")

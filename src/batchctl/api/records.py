@@ -59,6 +59,7 @@ def job_to(view: JobView, wait_reason: WaitReason | None) -> job_pb2.Job:
         start_time=time_to(job.started_at),
         end_time=time_to(job.ended_at),
         retry_of=job.retry_of,
+        pipeline_id=job.policy.membership.pipeline_id if job.policy.membership else None,
         held=job.policy.held and not job.state.is_final,
     )
     if wait_reason:

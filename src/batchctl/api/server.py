@@ -12,7 +12,16 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from batchctl.api import admin_service, health, job_service, node_service, reflection, tls, token_service
+from batchctl.api import (
+    admin_service,
+    health,
+    job_service,
+    node_service,
+    pipeline_service,
+    reflection,
+    tls,
+    token_service,
+)
 from batchctl.api.access import Gatekeeper
 from batchctl.api.handlers import Door
 from batchctl.api.peers import Peers
@@ -117,6 +126,7 @@ def _add_services(server: grpc.aio.Server, app: App, address: Address, gatekeepe
     services = {
         skypilot_service.DESCRIPTOR: skypilot_service.JobsService(app),
         job_service.DESCRIPTOR: job_service.JobService(app),
+        pipeline_service.DESCRIPTOR: pipeline_service.PipelineService(app),
         node_service.DESCRIPTOR: node_service.NodeService(app),
         token_service.DESCRIPTOR: token_service.TokenService(app),
         admin_service.DESCRIPTOR: admin_service.AdminService(app, address),

@@ -31,6 +31,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         timeout=limit_from("timeout", message.timeout),
         input_root=from_wire(message.input_root),
         output_dir=from_wire(message.output_dir),
+        soft_memory=message.soft_memory,
         policy=replace(policy_from(message, defaults.policy.shape), has_setup=steps[0].setup),
     )
 
@@ -69,6 +70,7 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
         timeout=duration_to(spec.timeout),
         input_root=to_wire(spec.input_root),
         output_dir=to_wire(spec.output_dir),
+        soft_memory=spec.soft_memory,
         lists_omitted=bool(spec.inputs or spec.task_env),
     )
     message.MergeFrom(policy_to(spec.policy))

@@ -14,6 +14,7 @@ from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
 from batchctl.app.intake import Intake
 from batchctl.app.launches import Launches
+from batchctl.app.pipelines import Pipelines
 from batchctl.app.queries import Queries
 from batchctl.app.retention import Retention
 from batchctl.app.settings import Settings
@@ -37,6 +38,7 @@ class App:
     intake: Intake
     commands: Commands
     queries: Queries
+    pipelines: Pipelines
     tasks: Tasks
     logs: TaskLogs
     tokens: Tokens
@@ -76,10 +78,14 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             raise schema.damaged(home.database, error.orig) from error
         commits.is_dispatching = dispatch
         sweeper = Sweeper(commits, store, home.logs)
+        intake = Intake(home, settings, commits, committed, store.reader)
+        commands = Commands(commits, committed, sweeper)
+        queries = Queries(commits, committed, store, watchers)
         app = App(
-            intake=Intake(home, settings, commits, committed, store.reader),
-            commands=Commands(commits, committed, sweeper),
-            queries=Queries(commits, committed, store, watchers),
+            intake=intake,
+            commands=commands,
+            queries=queries,
+            pipelines=Pipelines(intake, commands, queries, commits, committed),
             tasks=Tasks(committed, store.reader),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),
             tokens=tokens,

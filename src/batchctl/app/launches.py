@@ -80,7 +80,7 @@ class Launches:
             limits=inheritance.limits,
             grace=spec.grace,
             timeout=spec.timeout,
-            memory=shape.memory,
+            memory=0 if spec.soft_memory else shape.memory,
         )
 
     def _assignment(self, spec: JobSpec, attempt: Attempt) -> Assignment:

@@ -16,7 +16,11 @@ _BY_TASK_STATE = {job_pb2.TASK_STATE_SUCCEEDED: 0, job_pb2.TASK_STATE_FAILED: FA
 
 
 def of_job(job: job_pb2.Job) -> int:
-    return _BY_STATE.get(job.state, NOT_FINISHED)
+    return of_state(job.state)
+
+
+def of_state(state: job_pb2.JobState.ValueType) -> int:
+    return _BY_STATE.get(state, NOT_FINISHED)
 
 
 def of_only_task(job: job_pb2.Job) -> int:

@@ -13,10 +13,16 @@ from batchctl.core.state import State
 from batchctl.core.states import JobState
 
 
-def on_submit(state: State, submission: Submission, find: FindJob, now: float) -> int:
+def check(state: State, submission: Submission, find: FindJob) -> None:
+    """Raises every refusal that `on_submit` can, and changes nothing."""
     if submission.retry_of and not find(submission.retry_of):
         raise unknown_job(submission.retry_of)  # It has just been deleted, and its lists with it.
     dependencies.check(submission.spec.policy, state.last_job_id + 1, find)
+    _check_fits(state, submission.spec.policy)
+
+
+def on_submit(state: State, submission: Submission, find: FindJob, now: float) -> int:
+    check(state, submission, find)
     live = _accept(state, submission, now, queue_by=None)
     _enqueue(state, live, find, now)
     return live.job.id
@@ -24,6 +30,7 @@ def on_submit(state: State, submission: Submission, find: FindJob, now: float) -
 
 def on_add(state: State, submission: Submission, patience: float, now: float) -> int:
     """Accepts a job that has nothing to run yet. It fails unless it is queued within `patience` seconds."""
+    _check_fits(state, submission.spec.policy)
     return _accept(state, submission, now, queue_by=now + patience).job.id
 
 
@@ -49,7 +56,6 @@ def _check_fits(state: State, policy: Policy) -> None:
 
 def _accept(state: State, submission: Submission, now: float, queue_by: float | None) -> LiveJob:
     policy, indexes = submission.spec.policy, submission.indexes
-    _check_fits(state, policy)
     state.last_job_id += 1
     job = Job(
         id=state.last_job_id,

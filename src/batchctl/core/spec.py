@@ -38,6 +38,14 @@ class Dependency(Struct, frozen=True):
     condition: Condition = Condition.SUCCEEDED
 
 
+class Membership(Struct, frozen=True):
+    """A job's place in a pipeline. A job that retries it has the same."""
+
+    pipeline_id: int
+    position: int
+    after: tuple[tuple[int, Condition], ...] = ()  # the positions that it follows, which are all lower
+
+
 class Policy(Struct, frozen=True, cache_hash=True):
     """The part of a spec that scheduling needs, and so the only part that stays in memory."""
 
@@ -54,6 +62,7 @@ class Policy(Struct, frozen=True, cache_hash=True):
     start_after: float | None = None
     after: tuple[Dependency, ...] = ()
     has_setup: bool = False
+    membership: Membership | None = None
 
     @property
     def indexes(self) -> IndexSet:
@@ -93,6 +102,7 @@ class JobSpec(Struct, frozen=True):
     task_env: str | None = None
     input_root: str = ""
     output_dir: str = ""
+    soft_memory: bool = False
     policy: Policy = Policy()
 
 

@@ -188,6 +188,8 @@ def _conditions(wanted: JobFilter) -> Iterator[ColumnElement[bool]]:
         yield jobs.c.user == wanted.user
     if wanted.username is not None:
         yield func.coalesce(jobs.c.claimed_user, jobs.c.user) == wanted.username
+    if wanted.pipeline_id is not None:
+        yield submissions.c.pipeline_id == wanted.pipeline_id
     if wanted.min_id is not None:
         yield jobs.c.id >= wanted.min_id
     if wanted.max_id is not None:

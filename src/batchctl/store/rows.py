@@ -61,7 +61,9 @@ def job_from(row: Any) -> Job:
 
 def spec_values(spec: JobSpec) -> Values:
     steps = [step for step in spec.steps if not step.always_run and not step.background] or spec.steps
-    return {"name": spec.name, "summary": _summary(steps[-1]) if steps else "", "spec": to_json(spec)}
+    summary, membership = _summary(steps[-1]) if steps else "", spec.policy.membership
+    pipeline_id = membership.pipeline_id if membership else None
+    return {"pipeline_id": pipeline_id, "name": spec.name, "summary": summary, "spec": to_json(spec)}
 
 
 def subset_json(subset: IndexSet | None) -> str | None:

@@ -104,6 +104,7 @@ submissions = Table(
     metadata,
     Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
     Column("request_id", Text),
+    Column("pipeline_id", Id),
     Column("inheritance_hash", Text, ForeignKey("inheritances.hash")),
     Column("name", Text, nullable=False),
     Column("summary", Text, nullable=False),
@@ -111,6 +112,7 @@ submissions = Table(
     Column("spec", Text, nullable=False),
     Column("subset", Text),
     Index("submissions_by_inheritance", "inheritance_hash"),
+    Index("submissions_by_pipeline", "pipeline_id"),
     Index("submissions_by_request", "request_id", unique=True),
 )
 

@@ -17,6 +17,7 @@ class JobFilter:
     username: str | None = None  # see `Job.username`
     min_id: int | None = None
     max_id: int | None = None
+    pipeline_id: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

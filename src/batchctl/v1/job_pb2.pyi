@@ -292,6 +292,7 @@ class Job(google.protobuf.message.Message):
     RETRY_OF_FIELD_NUMBER: builtins.int
     HELD_FIELD_NUMBER: builtins.int
     WAIT_REASON_FIELD_NUMBER: builtins.int
+    PIPELINE_ID_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """Rises from 1 and is never reused."""
     name: builtins.str
@@ -308,6 +309,8 @@ class Job(google.protobuf.message.Message):
     """The job whose unsuccessful tasks this one runs again."""
     held: builtins.bool
     """It starts no task until ReleaseJob."""
+    pipeline_id: builtins.int
+    """The pipeline that it belongs to, also as a retry of one of its jobs."""
     @property
     def failure(self) -> global___Failure:
         """Why it failed, or is being failed. If that is because of its tasks, the failure of the first that failed."""
@@ -359,11 +362,14 @@ class Job(google.protobuf.message.Message):
         retry_of: builtins.int | None = ...,
         held: builtins.bool = ...,
         wait_reason: global___WaitReason | None = ...,
+        pipeline_id: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "tasks", b"tasks", "wait_reason", b"wait_reason"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "pipeline_id", b"pipeline_id", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "tasks", b"tasks", "wait_reason", b"wait_reason"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pipeline_id", b"_pipeline_id"]) -> typing.Literal["pipeline_id"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_retry_of", b"_retry_of"]) -> typing.Literal["retry_of"] | None: ...
 

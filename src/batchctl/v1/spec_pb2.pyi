@@ -160,6 +160,7 @@ class JobSpec(google.protobuf.message.Message):
     VOLUMES_FIELD_NUMBER: builtins.int
     SECRET_REFS_FIELD_NUMBER: builtins.int
     GANG_FIELD_NUMBER: builtins.int
+    SOFT_MEMORY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A free label. It need not be unique and is never part of a path."""
     run: builtins.str
@@ -206,6 +207,8 @@ class JobSpec(google.protobuf.message.Message):
     """The job is this many tasks, which start together or not at all, and find each other's hosts in the file
     BATCH_HOSTS_FILE, one a line. Default: no gang. The server refuses it.
     """
+    soft_memory: builtins.bool
+    """`resources.memory` is only counted, as CPUs are: an attempt that uses more is not killed."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Free keys and values by which jobs can be selected."""
@@ -324,9 +327,10 @@ class JobSpec(google.protobuf.message.Message):
         volumes: collections.abc.Iterable[global___Volume] | None = ...,
         secret_refs: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         gang: builtins.int = ...,
+        soft_memory: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_retry_delay", b"max_retry_delay", "name", b"name", "output_dir", b"output_dir", "priority", b"priority", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "soft_memory", b"soft_memory", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload

@@ -81,6 +81,7 @@ def upgrade() -> None:
         "submissions",
         Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
         Column("request_id", Text),
+        Column("pipeline_id", Id),
         Column("inheritance_hash", Text, ForeignKey("inheritances.hash")),
         Column("name", Text, nullable=False),
         Column("summary", Text, nullable=False),
@@ -89,6 +90,7 @@ def upgrade() -> None:
         Column("subset", Text),
     )
     op.create_index("submissions_by_inheritance", "submissions", ["inheritance_hash"])
+    op.create_index("submissions_by_pipeline", "submissions", ["pipeline_id"])
     op.create_index("submissions_by_request", "submissions", ["request_id"], unique=True)
     op.create_table(
         "labels",
