@@ -19,6 +19,7 @@ from batchctl.app.committed import Committed
 from batchctl.app.intake import Intake
 from batchctl.app.launches import Launches
 from batchctl.app.nodes import Nodes
+from batchctl.app.pipelines import Pipelines
 from batchctl.app.queries import Queries
 from batchctl.app.retention import Retention
 from batchctl.app.settings import Settings
@@ -41,6 +42,7 @@ class App:
     commands: Commands
     queries: Queries
     nodes: Nodes
+    pipelines: Pipelines
     tasks: Tasks
     logs: TaskLogs
     artifacts: Artifacts
@@ -91,6 +93,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             commands=commands,
             queries=queries,
             nodes=Nodes(commits),
+            pipelines=Pipelines(intake, commands, queries, commits, committed),
             tasks=tasks,
             cloud_jobs=cloud_jobs,
             operations=Operations(commits, store.operations, cloud_jobs, intake, commands, queries),

@@ -11,11 +11,12 @@ from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from weakref import WeakValueDictionary
 
+from batchctl.app.baggage import Lists
 from batchctl.app.callers import Caller
 from batchctl.app.cloud_jobs import OWN_NAME, CloudJobs
 from batchctl.app.commands import Commands
 from batchctl.app.commits import CommitLoop
-from batchctl.app.intake import Intake, Lists
+from batchctl.app.intake import Intake
 from batchctl.app.queries import Queries
 from batchctl.core.errors import AlreadyExists, Forbidden, Invalid, NotFound, Unavailable, WrongState, echo
 from batchctl.core.spec import CloudJob, Submission

@@ -79,7 +79,7 @@ class Launches:
             limits=inheritance.limits,
             grace=spec.grace,
             timeout=spec.timeout,
-            memory=shape.memory,
+            memory=0 if spec.soft_memory else shape.memory,
             shape=shape,
             is_gang=spec.policy.is_gang,
             is_pinned=is_pinned,

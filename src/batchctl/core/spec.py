@@ -59,6 +59,14 @@ class Dependency(Struct, frozen=True):
     condition: Condition = Condition.SUCCEEDED
 
 
+class Membership(Struct, frozen=True):
+    """A job's place in a pipeline. A job that retries it has the same."""
+
+    pipeline_id: int
+    position: int
+    after: tuple[tuple[int, Condition], ...] = ()  # the positions that it follows, which are all lower
+
+
 class Policy(Struct, frozen=True, cache_hash=True):
     """The part of a spec that scheduling needs, and so the only part that stays in memory."""
 
@@ -78,6 +86,7 @@ class Policy(Struct, frozen=True, cache_hash=True):
     is_gang: bool = False
     placement: Placement | None = None
     max_per_node: int | None = None
+    membership: Membership | None = None
 
     @property
     def indexes(self) -> IndexSet:
@@ -124,6 +133,7 @@ class JobSpec(Struct, frozen=True):
     input_root: str = ""
     output_dir: str = ""
     artifacts: tuple[str, ...] = ()
+    soft_memory: bool = False
     policy: Policy = Policy()
 
 

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from batchctl.engines.engine import Assignment
 
 VARIABLES = (
-    *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE", "BATCH_HOSTS_FILE"),
+    *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE", "BATCH_HOSTS_FILE", "BATCH_NODE_INDEX"),
     *("SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS", "SKYPILOT_NUM_NODES", "SKYPILOT_NUM_GPUS_PER_NODE"),
 )
+_RANKS = ("NODE_RANK", "SKYPILOT_NODE_RANK", "BATCH_NODE_INDEX")
 
 
 def introduce(assignments: Sequence[Assignment], hosts: Sequence[str], port: int) -> list[Assignment]:
@@ -27,7 +28,7 @@ def introduce(assignments: Sequence[Assignment], hosts: Sequence[str], port: int
     return [
         replace(
             one,
-            identity={**one.identity, **shared, "NODE_RANK": str(rank), "SKYPILOT_NODE_RANK": str(rank)},
+            identity={**one.identity, **shared, **dict.fromkeys(_RANKS, str(rank))},
             hosts=tuple(hosts),
         )
         for rank, one in enumerate(assignments)

@@ -9,7 +9,7 @@ from batchctl.api.cloudbatch import names
 from batchctl.api.cloudbatch.messages import Job, Message
 from batchctl.api.lists import SpecWithLists
 from batchctl.api.times import seconds_from
-from batchctl.app.intake import Lists
+from batchctl.app.baggage import Lists
 from batchctl.core import checks
 from batchctl.core.errors import Invalid
 from batchctl.core.limits import SpecLimits
