@@ -47,7 +47,8 @@ class Network:
 class RayCluster:
     """Calls the functions of ray_keeper.py, in a process of its own."""
 
-    def __init__(self, network):
+    def __init__(self, network, hidden=None):
+        """Its nodes find the directory `hidden` empty."""
         self.network = network
         self._scratch = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # Ray's sockets need a short path.
         self.node_scratch = Path(self._scratch, "nodes")
@@ -63,9 +64,10 @@ class RayCluster:
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_worker_prestart": "0",
         }
+        hiding = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden] if hidden else []
         with open(f"{self._scratch}/keeper.log", "w") as log:
             self._keeper = subprocess.Popen(
-                [*network.enter, sys.executable, "-P", Path(__file__).with_name("ray_keeper.py")],
+                [*network.enter, *hiding, sys.executable, "-P", Path(__file__).with_name("ray_keeper.py")],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -20,7 +20,7 @@ from batchctl.engines.local import machine
 from batchctl.home import Home
 
 _SETTINGS = {setting.name: setting.metadata["read"] for setting in dataclasses.fields(Settings)}
-_FILES = ("tls_cert", "tls_key", "tls_client_ca")
+_FILES = ("tls_cert", "tls_key", "tls_client_ca", "ray_token_file")
 _LARGEST_FILE = 1024 * 1024
 
 

@@ -17,7 +17,11 @@ def engine_for(home: Home, settings: Settings, reader: Reader) -> Engine:
     log_limits = LogLimits(cap=settings.max_log_size, disk_floor=settings.min_free_disk)
     if settings.engine == "local":
         return LocalEngine(home.runners, home.server_log, _this_machine(settings), log_limits)
-    head: Head = GivenHead(settings.ray_address) if settings.ray_address else OwnHead(home.ray, _this_machine(settings))
+    head: Head
+    if settings.ray_address:
+        head = GivenHead(settings.ray_address, settings.ray_token_file)
+    else:
+        head = OwnHead(home.ray, _this_machine(settings))
     return RayEngine(head, home.ray, home.logs, log_limits, settings.ray_patience, reader.snapshot)
 
 

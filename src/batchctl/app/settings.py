@@ -38,6 +38,7 @@ class Settings:
 
     engine: str = _setting("local", read.one_of("local", "ray"))
     ray_address: str | None = _setting(None, read.or_off(read.host_and_port))  # None starts a Ray on this machine
+    ray_token_file: str | None = _setting(None, read.or_off(read.file))  # None looks where Ray does
     # How long Ray may be out of reach before its attempts are lost. Too low runs tasks twice for a passing fault of
     # the network; too high keeps jobs RUNNING whose cluster is gone.
     ray_patience: float = _setting(120.0, read.not_zero(parse_duration))

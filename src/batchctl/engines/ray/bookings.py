@@ -45,7 +45,6 @@ class Desk:
 
     log_limits: LogLimits
     on_report: Callable[[Report], None]
-    on_gpus_known: Callable[[], None]
     snapshot: Callable[[str], Awaitable[bytes]]
     spawn: Callable[[Any], Any]
 
@@ -173,9 +172,7 @@ class Bookings:
         self.users.setdefault(reservation, set()).add(attempt_id)
 
     def _tell_place(self, attempt_id: AttemptId, berth: Berth) -> None:
-        if not berth.site.known_gpus.issuperset(berth.gpus):
-            berth.site.known_gpus.update(berth.gpus)
-            self._desk.on_gpus_known()
+        self._survey.note_gpus(berth.site, berth.gpus)
         self._desk.on_report(Placed(attempt_id, berth.site.name, berth.gpus))
 
     def _turn_away(self, booking: _Booking, attempt_ids: list[AttemptId], failure: Failure | None) -> None:

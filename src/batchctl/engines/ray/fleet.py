@@ -31,17 +31,17 @@ class Fleet:
         self._sought = set(brief.sought)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._snapshots: dict[str, asyncio.Future[bytes]] = {}
-        self._survey = Survey(brief.address)
+        self._survey = Survey(brief.address, self._tell_of_cluster)
         self._scaler = Scaler(self._survey)
         self._reservations = Reservations(f"{namespace}-", self._survey)
         audience = Audience(self._on_report, self._on_log_grew, self._claim, Path(brief.logs), brief.log_limits)
         self._agents = Agents(Path(brief.directory, "agents"), self._survey, audience, self._spawn)
-        desk = Desk(brief.log_limits, self._on_report, self._tell_of_cluster, self._snapshot, self._spawn)
+        desk = Desk(brief.log_limits, self._on_report, self._snapshot, self._spawn)
         self._bookings = Bookings(self._survey, self._reservations, self._agents, desk)
 
     async def open(self) -> None:
-        await self._survey.refresh()
         await self._reservations.inherit()
+        await self._survey.refresh()
         self._spawn(self._inherit())
         self._spawn(self._keep_surveying())
 
@@ -76,7 +76,6 @@ class Fleet:
 
     async def _keep_surveying(self) -> None:
         while True:
-            self._tell_of_cluster()
             await asyncio.sleep(_SURVEY_EVERY)
             self._reservations.tidy()
             await self._agents.tidy(self._bookings.awaited_sites)

@@ -50,10 +50,14 @@ class Head(Protocol):
 
 
 class GivenHead:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, token_file: str | None) -> None:
         self._address = address
-        host = address.rpartition(":")[0].strip("[]")
-        self.environment = _QUIET | (_ON_LOOPBACK if _is_loopback(host) else {})
+        self._token_file = token_file
+
+    @property
+    def environment(self) -> dict[str, str]:
+        host = self._address.rpartition(":")[0].strip("[]")
+        return _QUIET | (_ON_LOOPBACK if _is_loopback(host) else {}) | _authentication(self._token_file)
 
     async def reach(self) -> str:
         await _knock(self._address)
@@ -84,7 +88,7 @@ class OwnHead:
         self._node = node
         self._token = directory / "token"  # Without one, any user of this machine could run code through Ray's port.
         self._child: subprocess.Popen[bytes] | None = None
-        self.environment = _QUIET | _ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self._token)}
+        self.environment = _QUIET | _ON_LOOPBACK | _authentication(str(self._token))
 
     async def reach(self) -> str:
         if (record := self._record()) is None or record.process is None:
@@ -142,6 +146,16 @@ class OwnHead:
         record = _Record(process.pid, process.start_tick, proc.boot_id(), f"127.0.0.1:{port}", scratch)
         (self._directory / "head.json").write_bytes(msgspec.json.encode(record))
         return record
+
+
+def _authentication(token_file: str | None) -> dict[str, str]:
+    """Ray's own default is to demand a token of us, even for a cluster that asks for none."""
+    if token_file:
+        return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": token_file}
+    is_set_up = (
+        any(name.startswith("RAY_AUTH_") for name in os.environ) or Path("~/.ray/auth_token").expanduser().exists()
+    )
+    return {} if is_set_up else {"RAY_AUTH_MODE": "disabled"}
 
 
 def _stop(record: _Record) -> None:

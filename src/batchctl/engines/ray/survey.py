@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,10 +39,11 @@ class Site:
 
 
 class Survey:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, on_news: Callable[[], None]) -> None:
         self.by_id: dict[str, Site] = {}
         self.by_name: dict[str, Site] = {}
         self.autoscaling: Any = None  # None if no autoscaler reports to Ray
+        self._on_news = on_news
         self._gcs = GcsClient(address)
         self._states: list[Any] = []
         self._lock = asyncio.Lock()
@@ -66,6 +67,12 @@ class Survey:
                     site.drain = Drain(deadlines[site.id] / 1000 - _DRAIN_MARGIN if deadlines[site.id] else None)
             self._states = [state for node_id, state in states.items() if node_id in self.by_id]
             self.autoscaling = reply.autoscaling_state if reply.HasField("autoscaling_state") else None
+        self._on_news()
+
+    def note_gpus(self, site: Site, gpus: Collection[str]) -> None:
+        if not site.known_gpus.issuperset(gpus):
+            site.known_gpus.update(gpus)
+            self._on_news()
 
     def nodes(self, our_groups: Collection[str]) -> dict[str, Node]:
         """What those placement groups hold does not count as taken."""

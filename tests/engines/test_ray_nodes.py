@@ -1,0 +1,162 @@
+"""Jobs on a real Ray cluster of several nodes: where they land, and what travels."""
+
+import os
+
+import pytest
+
+from batchctl.v1 import spec_pb2
+from harness.cli import Cli
+from harness.clusters import RayCluster
+from harness.conditions import until
+from harness.server import Server, cause_of, refused
+
+pytestmark = pytest.mark.xdist_group("several nodes")
+
+PACK, SPREAD = spec_pb2.PLACEMENT_PACK, spec_pb2.PLACEMENT_SPREAD
+
+
+@pytest.fixture(scope="module")
+def private(tmp_path_factory):
+    """A directory that only the server's machine has."""
+    return tmp_path_factory.mktemp("private")
+
+
+@pytest.fixture(scope="module")
+def cluster(network, private):
+    with RayCluster(network, hidden=private) as cluster:
+        cluster.start_head()
+        cluster.add_node(cpus=4, labels={"zone": "a"})
+        cluster.add_node(cpus=4, gpus=["5", "7"], labels={"zone": "b"})
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def server(cluster, tmp_path_factory):
+    cli = Cli(tmp_path_factory.mktemp("cluster"))
+    server = cluster.serve(lambda *options, **how: Server(cli, *options, **how), "--set", "max_snapshot_size=1M")
+    until(lambda: len(server.nodes()) == 3)
+    yield server
+    server.stop(kill=True)
+    cli.clean_up()
+
+
+def zones_of(server, job_id):
+    zones = {node.name: node.labels.get("zone") for node in server.nodes()}
+    return sorted(zones[attempt.node] for attempt in server.attempts(job_id))
+
+
+@pytest.mark.parametrize(
+    ("fields", "zones"),
+    [
+        ({"require": ["zone=b"]}, [["b", "b"]]),
+        ({"require": ["zone!=b"]}, [["a", "a"]]),
+        ({"placement": SPREAD}, [["a", "b"]]),
+        ({"placement": PACK}, [["a", "a"], ["b", "b"]]),
+        ({"max_per_node": 1}, [["a", "b"]]),
+    ],
+)
+def test_tasks_land_where_their_job_says(server, gate, fields, zones):
+    job = server.submit(gate, task_count=2, **fields)
+    gate.wait_until_reached(2)
+    gate.open()
+    assert server.outcome(job) == "SUCCEEDED"
+    assert zones_of(server, job) in zones
+
+
+def test_a_barrier_holds_across_nodes(server, tmp_path):
+    steps = [{"run": f"sleep 0.$NODE_RANK; echo >> {tmp_path}/n"}, {"barrier": {}}, {"run": f"wc -l < {tmp_path}/n"}]
+    job = server.submit(steps=steps, gang=6)
+    assert server.outcome(job) == "SUCCEEDED"
+    assert {server.log(job, task_index=rank) for rank in range(6)} == {b"6\n"}
+    assert set(zones_of(server, job)) == {"a", "b"}
+
+
+def test_gpus_are_those_that_ray_hands_out(server, cluster, gate):
+    job = server.submit(f"echo $CUDA_VISIBLE_DEVICES; {gate}", task_count=2, resources={"gpus": 1, "cpus": 1.5})
+    gate.wait_until_reached(2)
+    until(lambda: cluster.usage().items() >= {"CPU": 3, "GPU": 2}.items())
+    waiting = server.submit("echo $CUDA_VISIBLE_DEVICES", resources={"gpus": 0.5})
+    assert server.why(waiting)[0] == "RESOURCES"
+    gate.open()
+    assert server.outcome(job) == server.outcome(waiting) == "SUCCEEDED"
+    told = [server.log(job, task_index=index).decode().strip() for index in range(2)]
+    assert sorted(told) == ["5", "7"]
+    assert [list(attempt.gpu_ids) for attempt in server.attempts(job)] == [[gpu] for gpu in told]
+    assert server.output_of("echo ${CUDA_VISIBLE_DEVICES-unset}.", require=["zone=b"]) == ".\n"
+
+
+def test_other_work_on_ray_is_left_its_room(server, cluster):
+    cluster.occupy(cpus=8)
+    until(lambda: sum(node.used.cpus for node in server.nodes()) == 8)
+    job = server.submit("true")
+    assert "all 2 nodes that could hold it are busy" in server.why(job)[1]
+    cluster.occupy(cpus=0)
+    assert server.outcome(job) == "SUCCEEDED"
+
+
+def test_a_job_that_no_node_holds_waits_and_its_demand_goes_with_it(server, cluster):
+    job = server.submit("true", resources={"cpus": 9})
+    assert server.why(job) == (
+        "NO_NODE",
+        "needs 9 CPUs, but the largest node has 4; no node can hold this until another joins",
+    )
+    until(lambda: cluster.usage().get("asked"))
+    server.cancel(job)
+    assert server.outcome(job) == "CANCELLED"
+    until(lambda: not cluster.usage().get("asked"))
+
+
+def test_nodes_run_the_code_that_was_shipped_to_them(server):
+    script = (
+        "tr '\\0' '\\n' < /proc/$PPID/environ | sed -n 's/^PYTHONPATH=//p' | cut -d: -f1 | xargs -I{} ls {}/batchctl"
+    )
+    assert {"runner", "engines"} <= set(server.output_of(script).split())
+
+
+def test_the_working_directory_travels_as_it_was(server, private):
+    project = private / "project"
+    (project / "sub/build").mkdir(parents=True)
+    (project / ".git").mkdir()
+    files = {".gitignore": "*.log\r\nbuild/\r\n", "sub/.gitignore": "!keep.log", "run.sh": "#!/bin/sh\necho first"}
+    for name, text in (files | dict.fromkeys(("a.log", "sub/keep.log", "sub/build/x", "\udcff"), "")).items():
+        (project / name).write_text(text)
+    (project / "run.sh").chmod(0o755)
+    (project / "link").symlink_to("/nowhere")
+    os.mkfifo(project / "fifo")
+
+    job = server.submit("./run.sh; find . ! -type d | LC_ALL=C sort", workdir=str(project), hold=True)
+    (project / "run.sh").write_text("#!/bin/sh\necho second")
+    server.cli("release", job)
+    assert server.outcome(job) == "SUCCEEDED"
+    assert (
+        server.log(job).split() == b"first ./.gitignore ./link ./run.sh ./sub/.gitignore ./sub/keep.log ./\xff".split()
+    )
+    assert server.output_of("./run.sh", workdir=str(project)) == "second\n"
+
+
+def test_a_working_directory_past_the_limit_is_refused(server, tmp_path):
+    (tmp_path / "data.bin").write_bytes(bytes(2 * 1024**2))
+    with refused("INVALID_ARGUMENT", "data.bin", ".gitignore", "shared_paths"):
+        server.submit("true", workdir=str(tmp_path))
+
+
+def test_artifacts_come_back_from_a_node(server, private, tmp_path):
+    (work := private / "empty").mkdir()
+    job = server.submit("head -c 9000000 /dev/zero > model; exit 3", workdir=str(work), artifacts=["model"])
+    assert server.outcome(job) == "FAILED"
+    server.cli("download", job, tmp_path)
+    assert (tmp_path / "model").read_bytes() == bytes(9_000_000)
+    assert not list(work.iterdir())
+
+
+def test_a_job_is_told_of_paths_that_a_node_cannot_see(server, private):
+    (work := private / "inputs").mkdir()
+    for path in (work / "inside", private / "outside"):
+        path.write_text(path.name)
+    job = server.submit('cat "$BATCH_INPUT"', workdir=str(work), inputs=[f"{work}/inside", f"{private}/outside"])
+    assert f"cannot see the input '{private}/outside'" in server.wait(job).failure.message
+    assert server.log(job, task_index=0) == b"inside"
+
+    job = server.wait(server.submit("true", output_dir=f"{private}/out"))
+    assert cause_of(job) == "COULD_NOT_START"
+    assert "cannot see the output directory" in job.failure.message
