@@ -8,6 +8,7 @@ __all__ = [
     "AsyncClient",
     "AsyncJobHandle",
     "AsyncPipelineHandle",
+    "AsyncPoolHandle",
     "BatchctlError",
     "Client",
     "Denied",
@@ -18,13 +19,14 @@ __all__ = [
     "NotFound",
     "NothingToDo",
     "PipelineHandle",
+    "PoolHandle",
     "Tls",
     "Unavailable",
 ]
 
 if TYPE_CHECKING:
     from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
-    from batchctl.client.blocking import Client, JobHandle, PipelineHandle
+    from batchctl.client.blocking import Client, JobHandle, PipelineHandle, PoolHandle
     from batchctl.client.errors import (
         BatchctlError,
         Denied,
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
         Unavailable,
     )
     from batchctl.client.pipelines import AsyncPipelineHandle
+    from batchctl.client.pools import AsyncPoolHandle
     from batchctl.client.tls import Tls
 else:
 

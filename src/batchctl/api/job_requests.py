@@ -19,13 +19,16 @@ from batchctl.core.spec import JobSpec, Submission
 from batchctl.store.views import JobFilter
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, RetryPipelineRequest
+from batchctl.v1.pool_service_pb2 import CreatePoolRequest
 
 _State = TypeVar("_State")
 _MayNameATask = pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest
-_Repeatable = pb.CreateJobRequest | pb.RetryJobRequest | CreatePipelineRequest | RetryPipelineRequest
+_Repeatable = (
+    CreatePoolRequest | pb.CreateJobRequest | pb.RetryJobRequest | CreatePipelineRequest | RetryPipelineRequest
+)
 
 
-def submission_from(request: pb.CreateJobRequest, spec: JobSpec, user: str) -> Submission:
+def submission_from(request: pb.CreateJobRequest | CreatePoolRequest, spec: JobSpec, user: str) -> Submission:
     inheritance = inheritance_from(request.inheritance) if request.HasField("inheritance") else None
     return Submission(spec, user, inheritance, request_id_from(request))
 
@@ -36,6 +39,8 @@ def request_id_from(request: _Repeatable) -> str | None:
 
 
 def amended(request: pb.RetryJobRequest, spec: JobSpec) -> JobSpec:
+    if spec.policy.pool and request.resources.ListFields():
+        raise Invalid("resources", "are those of the pool's workers. Make another pool, and submit the job again.")
     policy = replace(spec.policy, shape=shape_from(request.resources, spec.policy.shape))
     if request.HasField("job_timeout"):
         policy = replace(policy, job_timeout=limit_from("job_timeout", request.job_timeout))

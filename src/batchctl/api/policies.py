@@ -46,6 +46,7 @@ def policy_from(message: spec_pb2.JobSpec, defaults: Policy) -> Policy:
         is_gang=bool(message.gang) or defaults.is_gang or any(step.HasField("barrier") for step in message.steps),
         placement=_PLACEMENTS[message.placement],
         max_per_node=message.max_per_node or None,
+        pool=message.pool,
     )
 
 
@@ -62,7 +63,7 @@ def policy_to(policy: Policy) -> spec_pb2.JobSpec:
     retries = policy.retries
     may_retry = retries.after_failure or retries.after_loss
     return spec_pb2.JobSpec(
-        resources=shape_to(policy.shape),
+        resources=None if policy.pool else shape_to(policy.shape),
         priority=policy.priority,
         first_task_index=policy.first_index,
         task_count=policy.task_count,
@@ -83,6 +84,7 @@ def policy_to(policy: Policy) -> spec_pb2.JobSpec:
         require=map(str, policy.shape.require),
         placement=next(value for value, placement in _PLACEMENTS.items() if placement is policy.placement),
         max_per_node=policy.max_per_node or 0,
+        pool=policy.pool,
     )
 
 

@@ -1,20 +1,23 @@
 """Jobs, attempts and events, from `core` to the wire. Enum members have the same names on both sides."""
 
+import math
 from enum import Enum
 from typing import Any
 
 from batchctl.api.specs import env_to
 from batchctl.api.times import duration_to, time_to
 from batchctl.app.tasks import Task
-from batchctl.core.events import Event, JobEvent, JobEventType, TaskEventType
+from batchctl.core.events import Event, JobEvent, JobEventType, PoolEvent, PoolEventType, TaskEventType
 from batchctl.core.explain import WaitKind, WaitReason
 from batchctl.core.nodes import NodeState
+from batchctl.core.pools import PoolState
 from batchctl.core.records import Attempt, Failure, FailureKind
+from batchctl.core.spec import MILLI
 from batchctl.core.states import JobState, TaskState
 from batchctl.ostext import to_wire
 from batchctl.store.tokens import Role
 from batchctl.store.views import FailureGroup, JobView
-from batchctl.v1 import event_pb2, job_pb2, node_service_pb2, token_service_pb2
+from batchctl.v1 import event_pb2, job_pb2, node_service_pb2, pool_service_pb2, token_service_pb2
 
 
 def _wire_values(ours: type[Enum], theirs: Any, prefix: str) -> dict[Any, Any]:
@@ -24,12 +27,16 @@ def _wire_values(ours: type[Enum], theirs: Any, prefix: str) -> dict[Any, Any]:
 JOB_STATES = _wire_values(JobState, job_pb2.JobState, "JOB_STATE")
 TASK_STATES = _wire_values(TaskState, job_pb2.TaskState, "TASK_STATE")
 NODE_STATES = _wire_values(NodeState, node_service_pb2.NodeState, "NODE_STATE")
+POOL_STATES = _wire_values(PoolState, pool_service_pb2.PoolState, "POOL_STATE")
 ROLES = _wire_values(Role, token_service_pb2.Role, "ROLE")
 _FAILURE_KINDS = _wire_values(FailureKind, job_pb2.FailureKind, "FAILURE_KIND")
 _WAIT_KINDS = _wire_values(WaitKind, job_pb2.WaitKind, "WAIT_KIND")
 _JOB_EVENT_TYPES = _wire_values(JobEventType, event_pb2.JobEventType, "JOB_EVENT_TYPE")
 _TASK_EVENT_TYPES = _wire_values(TaskEventType, event_pb2.TaskEventType, "TASK_EVENT_TYPE")
+_POOL_EVENT_TYPES = _wire_values(PoolEventType, event_pb2.WarmupEventType, "WARMUP_EVENT_TYPE")
+_MIB = 1024**2
 _QWAK_CODES = {
+    FailureKind.CRASH_LOOP: event_pb2.TASK_FAILURE_CODE_CRASH_LOOP,
     FailureKind.LOST: event_pb2.TASK_FAILURE_CODE_LOST,
     FailureKind.UNSCHEDULABLE: event_pb2.TASK_FAILURE_CODE_UNSCHEDULABLE,
     FailureKind.MEMORY_LIMIT: event_pb2.TASK_FAILURE_CODE_MEMORY_LIMIT,
@@ -39,12 +46,12 @@ _QWAK_CODES = {
 
 def job_to(view: JobView, wait_reason: WaitReason | None) -> job_pb2.Job:
     job = view.job
-    message = job_pb2.Job(
+    return job_pb2.Job(
         job_id=job.id,
         name=view.name,
         user=job.user,
         state=JOB_STATES[job.state],
-        failure=_failure_to(job.failure),
+        failure=failure_to(job.failure),
         exit_code=job.exit_code,
         tasks=job_pb2.TaskCounts(
             total=job.total,
@@ -62,11 +69,13 @@ def job_to(view: JobView, wait_reason: WaitReason | None) -> job_pb2.Job:
         end_time=time_to(job.ended_at),
         retry_of=job.retry_of,
         pipeline_id=job.policy.membership.pipeline_id if job.policy.membership else None,
+        wait_reason=wait_reason_to(wait_reason),
         held=job.policy.held and not job.state.is_final,
     )
-    if wait_reason:
-        message.wait_reason.kind, message.wait_reason.message = _WAIT_KINDS[wait_reason.kind], wait_reason.message
-    return message
+
+
+def wait_reason_to(reason: WaitReason | None) -> job_pb2.WaitReason | None:
+    return job_pb2.WaitReason(kind=_WAIT_KINDS[reason.kind], message=reason.message) if reason else None
 
 
 def task_to(task: Task) -> job_pb2.Task:
@@ -86,7 +95,7 @@ def attempt_to(attempt: Attempt) -> job_pb2.Attempt:
         task_index=attempt.id.task_index,
         attempt=attempt.id.number,
         state=TASK_STATES[attempt.state],
-        failure=_failure_to(attempt.failure),
+        failure=failure_to(attempt.failure),
         exit_code=attempt.exit_code,
         signal=attempt.signal,
         node=attempt.slot.node if attempt.slot else "",
@@ -103,12 +112,16 @@ def attempt_to(attempt: Attempt) -> job_pb2.Attempt:
 
 
 def failure_group_to(group: FailureGroup) -> job_pb2.FailureGroup:
-    failure = _failure_to(group.failure)
+    failure = failure_to(group.failure)
     return job_pb2.FailureGroup(failure=failure, task_count=group.task_count, task_indexes=group.task_indexes)
 
 
 def event_to(sequence: int, event: Event) -> event_pb2.Event:
-    envelope = event_pb2.Event(sequence=sequence, time=time_to(event.time), failure=_failure_to(event.failure))
+    envelope = event_pb2.Event(sequence=sequence, time=time_to(event.time), failure=failure_to(event.failure))
+    if isinstance(event, PoolEvent):
+        envelope.pool, envelope.pool_message = event.rules.name, event.message
+        envelope.warmup.CopyFrom(_warmup_to(event))
+        return envelope
     detail: event_pb2.JobEvent | event_pb2.TaskEvent
     if isinstance(event, JobEvent):
         envelope.job_id, envelope.job_state = event.job_id, JOB_STATES[event.state]
@@ -127,6 +140,22 @@ def event_to(sequence: int, event: Event) -> event_pb2.Event:
     return envelope
 
 
+def _warmup_to(event: PoolEvent) -> event_pb2.WarmupEvent:
+    shape, rules, resources = event.shape, event.rules, event_pb2.WorkerResources()
+    if shape.gpu_milli:
+        resources.gpu.amount = math.ceil(shape.gpu_milli / MILLI)
+    else:
+        resources.cpu.cpus, resources.cpu.memory_units = shape.cpu_milli / MILLI, 1
+        resources.cpu.memory_amount = min(math.ceil(shape.memory / _MIB), 2**31 - 1)
+    timeout = math.ceil(rules.idle_timeout or 0)
+    return event_pb2.WarmupEvent(
+        type=_POOL_EVENT_TYPES[event.type],
+        failures=event.failures,
+        size=event_pb2.WarmupSize(workers=event.size, timeout_seconds=timeout, resources=resources),
+        model=event_pb2.ModelIdentifier(model_id=rules.model_id, build_id=rules.build_id, user_id=event.user),
+    )
+
+
 def _phases_of(attempt: Attempt) -> list[job_pb2.Phase]:
     starts = {
         job_pb2.PHASE_KIND_ASSIGNED: attempt.assigned_at,
@@ -143,7 +172,7 @@ def _phases_of(attempt: Attempt) -> list[job_pb2.Phase]:
     ]
 
 
-def _failure_to(failure: Failure | None) -> job_pb2.Failure | None:
+def failure_to(failure: Failure | None) -> job_pb2.Failure | None:
     if failure is None:
         return None
     return job_pb2.Failure(kind=_FAILURE_KINDS[failure.kind], message=failure.message, in_setup=failure.in_setup)

@@ -20,6 +20,7 @@ from batchctl.app.intake import Intake
 from batchctl.app.launches import Launches
 from batchctl.app.nodes import Nodes
 from batchctl.app.pipelines import Pipelines
+from batchctl.app.pools import Pools
 from batchctl.app.queries import Queries
 from batchctl.app.retention import Retention
 from batchctl.app.settings import Settings
@@ -43,6 +44,7 @@ class App:
     queries: Queries
     nodes: Nodes
     pipelines: Pipelines
+    pools: Pools
     tasks: Tasks
     logs: TaskLogs
     artifacts: Artifacts
@@ -65,6 +67,8 @@ class App:
         try:
             for job_id in await self.commands.cancel_running() if kill else ():
                 await self.queries.wait(job_id)
+            if kill:
+                await self.pools.end_all_workers()
         finally:
             self.should_leave.set()
 
@@ -94,6 +98,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             queries=queries,
             nodes=Nodes(commits),
             pipelines=Pipelines(intake, commands, queries, commits, committed),
+            pools=Pools(intake, commits, committed, watchers, sweeper, home.logs),
             tasks=tasks,
             cloud_jobs=cloud_jobs,
             operations=Operations(commits, store.operations, cloud_jobs, intake, commands, queries),

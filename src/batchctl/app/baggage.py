@@ -29,7 +29,7 @@ class Baggage:
 
     async def pack(self, spec: JobSpec, lists: Lists) -> tuple[JobSpec, Lists]:
         """A directory that the server does not have is taken for one that the nodes have."""
-        if self._snapshots is None or not spec.workdir:
+        if self._snapshots is None or not spec.workdir or spec.policy.pool:
             return spec, lists
         workdir = self._account.resolve(spec.workdir)
         if not await asyncio.to_thread(self._travels, workdir):

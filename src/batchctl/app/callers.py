@@ -18,4 +18,4 @@ class Caller:
 
     def check_may_change(self, job: Job) -> None:
         if not self.may_change(job):
-            raise Forbidden(f"job {job.id} belongs to {echo(job.user)}. Only they or an administrator may change it.")
+            raise Forbidden(f"{job.title} belongs to {echo(job.user)}. Only they or an administrator may change it.")

@@ -37,8 +37,8 @@ class Commands:
         """`also` picks further jobs, of those that the caller may change."""
 
         def change(state: State, now: float) -> list[int]:
-            for job_id in state.live.keys() & job_ids:
-                by.check_may_change(state.live[job_id].job)
+            for job in filter(None, map(self._commits.find, state.live.keys() & job_ids)):
+                by.check_may_change(job)
             picked = [n for n, live in state.live.items() if by.may_change(live.job) and also(live.job)] if also else []
             return ending.on_cancel(state, [*job_ids, *picked], now)
 
@@ -48,7 +48,7 @@ class Commands:
         """Starts nothing more, and cancels every job that has an attempt on a node. Returns all of those."""
 
         def change(state: State, now: float) -> list[int]:
-            running = [live.job.id for live in state.live.values() if live.on_nodes]
+            running = [live.job.id for live in state.live.values() if live.on_nodes and not live.job.policy.of_pool]
             ending.on_cancel(state, running, now)
             return running
 

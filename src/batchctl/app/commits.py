@@ -87,6 +87,10 @@ class CommitLoop:
         await committed
         return result
 
+    async def read(self, look: Callable[[State], _Result]) -> _Result:
+        """For what only memory holds. Returns what `look` saw, once that is on disk."""
+        return await self.apply(lambda state, _: look(state))
+
     async def write(
         self, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
     ) -> _Result:
@@ -106,7 +110,7 @@ class CommitLoop:
     def find(self, job_id: int) -> Job | None:
         """The job as it was last decided, whether or not that is committed yet."""
         if live := self.state.live.get(job_id):
-            return live.job
+            return None if live.job.policy.of_pool else live.job
         for decision in (self.state.decision, self._under_way):
             if job_id in decision.deleted:
                 return None

@@ -53,7 +53,8 @@ class Committed:
     def after_commit(self, decision: Decision) -> None:
         self._under_way = Decision()
         for job in decision.jobs.values():
-            self._jobs.keep(job.id, job)
+            if not job.policy.of_pool:
+                self._jobs.keep(job.id, job)
         for job_id, submission in (decision.submissions | self._submissions_under_way).items():
             self._submissions.keep(job_id, submission)
         for job_id in decision.deleted:

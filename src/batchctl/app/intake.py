@@ -64,7 +64,7 @@ class Intake:
     async def repetition(self, job: Job, *, is_whole: bool) -> Submission:
         """What runs a job that has ended again: all of its tasks, or those that did not succeed."""
         old, subset = self._committed.submission(job.id), None
-        if not old.spec.steps:
+        if not old.spec.has_work:
             raise WrongState(f"job_id: job {job.id} was never queued, so it has nothing to run. Add a new job.")
         if not is_whole and not job.policy.is_gang:
             succeeded = self._reader.task_indexes(job.id, 0, [TaskState.SUCCEEDED])
@@ -87,7 +87,7 @@ class Intake:
         if state is JobState.CREATED:
             return
         stored = self._committed.submission(job_id).spec
-        if not stored.steps:
+        if not stored.has_work:
             raise WrongState(f"job_id: job {job_id} ended as {state.name} before it was queued. Add a new job.")
         if replace(stored, snapshot=None) != spec:
             raise WrongState(

@@ -49,7 +49,7 @@ class Metrics(Collector):
     def on_commit(self, decision: Decision, seconds: float) -> None:
         self._commit_times.observe(seconds)
         for job in decision.jobs.values():
-            if job.state.is_final:
+            if job.state.is_final and not job.policy.of_pool:
                 self._jobs.labels(job.state).inc()
         for event in decision.events:
             if isinstance(event, TaskEvent) and event.type is TaskEventType.RUNNING:
@@ -73,7 +73,7 @@ class Metrics(Collector):
 
     async def _gauges(self) -> list[Metric]:
         state = self._commits.state
-        jobs, ledger = [live.job for live in state.live.values()], state.ledger
+        jobs, ledger = [live.job for live in state.live.values() if not live.job.policy.of_pool], state.ledger
         states, running = Counter(job.state for job in jobs), sum(job.running for job in jobs)
         tasks = {"waiting": sum(job.unfinished for job in jobs) - running, "running": running}
         gauges = [

@@ -74,7 +74,7 @@ def _last_numbers(home: Home) -> tuple[int, int]:
 
 def _hold_unfinished(store: Store) -> list[int]:
     state = State(Cluster(), store.reader.live_records())
-    jobs = [live.job for live in state.live.values()]
+    jobs = [live.job for live in state.live.values() if not live.job.policy.of_pool]
     unheld = [job for job in jobs if job.state is not JobState.CREATED and not job.is_stopping and not job.policy.held]
     for job in unheld:
         control.on_hold(state, job, time.time())

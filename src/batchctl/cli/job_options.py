@@ -21,15 +21,15 @@ from batchctl.client.options import JobOptions
 _AFTER = re.compile(r"(\d{1,18}|last)(?::(succeeded|failed|finished))?", re.ASCII)
 
 
-def _text(flag: str, metavar: str, help: str) -> Any:
+def text(flag: str, metavar: str, help: str) -> Any:
     return Option(flag, metavar=metavar, help=help, show_default=False)
 
 
-def _count(flag: str, help: str) -> Any:
+def count(flag: str, help: str) -> Any:
     return Option(flag, parser=parsing.count, metavar="N", help=help)
 
 
-def _duration(flag: str, help: str) -> Any:
+def duration(flag: str, help: str) -> Any:
     return Option(flag, parser=parsing.duration, metavar="D", help=help)
 
 
@@ -39,82 +39,89 @@ Memory = Annotated[
     int | None,
     Option("--memory", parser=parsing.size, metavar="SIZE", help="Each task's limit, such as 4G."),
 ]
-Resources = Annotated[list[str] | None, _text("--resource", "NAME=N", "Hold N of a named resource.")]
-Timeout = Annotated[float | None, _duration("--timeout", "How long one attempt may run.")]
-JobTimeout = Annotated[float | None, _duration("--job-timeout", "How long the job may take, from its start.")]
-MaxParallel = Annotated[int | None, _count("--max-parallel", "At most this many tasks at once. 0: no limit.")]
+Resources = Annotated[list[str] | None, text("--resource", "NAME=N", "Hold N of a named resource.")]
+Timeout = Annotated[float | None, duration("--timeout", "How long one attempt may run.")]
+JobTimeout = Annotated[float | None, duration("--job-timeout", "How long the job may take, from its start.")]
+MaxParallel = Annotated[int | None, count("--max-parallel", "At most this many tasks at once. 0: no limit.")]
 Priority = Annotated[
     int | None,
     Option("--priority", parser=parsing.priority, metavar="N", help="0 to 99. Higher goes first; 50 is usual."),
 ]
+Command = Annotated[list[str] | None, Argument(metavar="-- PROGRAM ARG", help="Run exactly this, with no shell.")]
+ShellLine = Annotated[str | None, text("-c", "LINE", "Run this line with bash.")]
+Setup = Annotated[str | None, text("--setup", "LINE", "Run this line first, in each attempt.")]
+Env = Annotated[list[str] | None, text("--env", "K=V", "Set a variable for the tasks.")]
+Secrets = Annotated[list[str] | None, text("--secret", "K", "Pass on this variable, and never show it.")]
+Workdir = Annotated[str | None, text("--workdir", "DIR", "Where tasks start. Default: here.")]
+Grace = Annotated[float | None, duration("--grace", "From SIGTERM to SIGKILL. Default: 10s.")]
+Require = Annotated[list[str] | None, text("--require", "K=V", "Only on nodes with this label. K!=V: without.")]
+Placement = Annotated[str | None, text("--placement", "pack|spread", "On few nodes, or over many.")]
+MaxPerNode = Annotated[int | None, count("--max-per-node", "At most this many tasks on one node.")]
 
 
 @dataclass(frozen=True)
 class JobFlags:
-    command: Annotated[
-        list[str] | None, Argument(metavar="-- PROGRAM ARG", help="Run exactly this, with no shell.")
-    ] = None
-    shell_line: Annotated[str | None, _text("-c", "LINE", "Run this line with bash.")] = None
+    command: Command = None
+    shell_line: ShellLine = None
     file: Annotated[
         str | None,
         Option("-f", "--file", metavar="FILE", help="A native, Cloud Batch or SkyPilot job file. - is stdin."),
     ] = None
     file_format: Annotated[
-        str | None, _text("--format", "NAME", "native, cloud-batch or skypilot. Default: by the file's content.")
+        str | None, text("--format", "NAME", "native, cloud-batch or skypilot. Default: by the file's content.")
     ] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the job as a native file, and submit nothing.")] = False
-    setup: Annotated[str | None, _text("--setup", "LINE", "Run this line first, in each attempt.")] = None
-    name: Annotated[str | None, _text("--name", "TEXT", "A free label for the job.")] = None
-    labels: Annotated[list[str] | None, _text("--label", "K=V", "Label the job.")] = None
-    env: Annotated[list[str] | None, _text("--env", "K=V", "Set a variable for the tasks.")] = None
-    secrets: Annotated[list[str] | None, _text("--secret", "K", "Pass on this variable, and never show it.")] = None
-    workdir: Annotated[str | None, _text("--workdir", "DIR", "Where tasks start. Default: here.")] = None
+    setup: Setup = None
+    name: Annotated[str | None, text("--name", "TEXT", "A free label for the job.")] = None
+    labels: Annotated[list[str] | None, text("--label", "K=V", "Label the job.")] = None
+    env: Env = None
+    secrets: Secrets = None
+    workdir: Workdir = None
     artifacts: Annotated[
-        list[str] | None, _text("--artifact", "'GLOB'", "Keep these files when a task ends, for `batchctl download`.")
+        list[str] | None, text("--artifact", "'GLOB'", "Keep these files when a task ends, for `batchctl download`.")
     ] = None
-    image: Annotated[str | None, _text("--image", "REF", "A container image. The server refuses it.")] = None
+    image: Annotated[str | None, text("--image", "REF", "A container image. The server refuses it.")] = None
 
+    pool: Annotated[str | None, text("--pool", "NAME", "Give the tasks to the workers of this pool.")] = None
     array: Annotated[
         range | None,
         Option("--array", parser=parsing.indexes, metavar="N|A-B", help="One task for each $BATCH_TASK_INDEX."),
     ] = None
     each_line: Annotated[
-        str | None, _text("--each-line", "FILE", "One task for each line, as $BATCH_INPUT. - is stdin.")
+        str | None, text("--each-line", "FILE", "One task for each line, as $BATCH_INPUT. - is stdin.")
     ] = None
     each_file: Annotated[
-        str | None, _text("--each-file", "'GLOB'", "One task for each file, as $BATCH_INPUT. Quote the glob.")
+        str | None, text("--each-file", "'GLOB'", "One task for each file, as $BATCH_INPUT. Quote the glob.")
     ] = None
     output_dir: Annotated[
-        str | None, _text("--output-dir", "DIR", "Where $BATCH_OUTPUT goes when its task succeeds.")
+        str | None, text("--output-dir", "DIR", "Where $BATCH_OUTPUT goes when its task succeeds.")
     ] = None
     skip_existing: Annotated[bool, Option("--skip-existing", help="Leave out files whose output exists.")] = False
     max_parallel: MaxParallel = None
     in_order: Annotated[bool, Option("--in-order", help="Run the tasks one after another.")] = False
-    max_failures: Annotated[int | None, _count("--max-failures", "Stop the job once N tasks have failed.")] = None
+    max_failures: Annotated[int | None, count("--max-failures", "Stop the job once N tasks have failed.")] = None
 
     cpus: Cpus = None
     gpus: Gpus = None
     memory: Memory = None
     resources: Resources = None
 
-    gang: Annotated[int | None, _count("--gang", "N tasks that start, fail and are retried together.")] = None
-    require: Annotated[list[str] | None, _text("--require", "K=V", "Only on nodes with this label. K!=V: without.")] = (
-        None
-    )
-    placement: Annotated[str | None, _text("--placement", "pack|spread", "On few nodes, or over many.")] = None
-    max_per_node: Annotated[int | None, _count("--max-per-node", "At most this many tasks on one node.")] = None
-    retries: Annotated[int | None, _count("--retries", "Try a failed task again, up to N times.")] = None
-    lost_retries: Annotated[int | None, _count("--lost-retries", "The same for a lost one. Default: --retries.")] = None
-    retry_delay: Annotated[float | None, _duration("--retry-delay", "Before a retry; it doubles. Default: 1s.")] = None
-    retry_on: Annotated[list[str] | None, _text("--retry-on", "CODES", "Retry only these exit codes: 1,75-78.")] = None
-    fail_on: Annotated[list[str] | None, _text("--fail-on", "CODES", "Never retry these exit codes.")] = None
+    gang: Annotated[int | None, count("--gang", "N tasks that start, fail and are retried together.")] = None
+    require: Require = None
+    placement: Placement = None
+    max_per_node: MaxPerNode = None
+    retries: Annotated[int | None, count("--retries", "Try a failed task again, up to N times.")] = None
+    lost_retries: Annotated[int | None, count("--lost-retries", "The same for a lost one. Default: --retries.")] = None
+    retry_delay: Annotated[float | None, duration("--retry-delay", "Before a retry; it doubles. Default: 1s.")] = None
+    retry_on: Annotated[list[str] | None, text("--retry-on", "CODES", "Retry only these exit codes: 1,75-78.")] = None
+    fail_on: Annotated[list[str] | None, text("--fail-on", "CODES", "Never retry these exit codes.")] = None
     timeout: Timeout = None
     job_timeout: JobTimeout = None
-    grace: Annotated[float | None, _duration("--grace", "From SIGTERM to SIGKILL. Default: 10s.")] = None
+    grace: Grace = None
 
     priority: Priority = None
     after: Annotated[
-        list[str] | None, _text("--after", "ID[:HOW]", "Wait until that job has succeeded, :failed or :finished.")
+        list[str] | None, text("--after", "ID[:HOW]", "Wait until that job has succeeded, :failed or :finished.")
     ] = None
     start_after: Annotated[
         datetime | None,
@@ -125,9 +132,11 @@ class JobFlags:
     def to_options(self) -> JobOptions:
         """All but the command and the dependencies."""
         self._check_glob_was_quoted()
-        ways = bool(self.command) + (self.shell_line is not None)
+        ways = bool(self.command) + (self.shell_line is not None) + (self.pool is not None)
         if ways > 1 or (not ways and self.file is None):
-            raise typer.BadParameter("say what to run: either -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE.")
+            raise typer.BadParameter(
+                "say what to run: either -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE, or --pool NAME."
+            )
         if self.file_format is not None and self.file is None:
             raise typer.BadParameter("--format says how to read a job file. Name one with -f.")
         if self.file == self.each_line == "-":
@@ -153,6 +162,7 @@ class JobFlags:
             workdir=self.workdir,
             artifacts=self.artifacts,
             image=self.image,
+            pool=self.pool,
             array=self.array,
             each_line=self.each_line,
             each_file=self.each_file,
@@ -179,9 +189,11 @@ class JobFlags:
     def dependencies(self) -> list[tuple[str, str]]:
         """Each is an id or `last`, and a condition."""
         found = []
-        for text in self.after or ():
-            if not (match := _AFTER.fullmatch(text.lower())):
-                problem = f"{quoted(text)} is not a job's id or `last`, alone or with :succeeded, :failed or :finished."
+        for given in self.after or ():
+            if not (match := _AFTER.fullmatch(given.lower())):
+                problem = (
+                    f"{quoted(given)} is not a job's id or `last`, alone or with :succeeded, :failed or :finished."
+                )
                 raise typer.BadParameter(problem, param_hint="--after")
             found.append((match[1], match[2] or "succeeded"))
         return found

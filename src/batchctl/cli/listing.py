@@ -24,6 +24,11 @@ _WAITS = {
     job_pb2.WAIT_KIND_BACKOFF: "back-off",
     job_pb2.WAIT_KIND_RESOURCES: "no room",
     job_pb2.WAIT_KIND_QUEUE: "in line",
+    job_pb2.WAIT_KIND_DRAINING: "drain",
+    job_pb2.WAIT_KIND_NODES_STARTING: "new nodes",
+    job_pb2.WAIT_KIND_NO_NODE: "no such node",
+    job_pb2.WAIT_KIND_ENGINE: "engine",
+    job_pb2.WAIT_KIND_POOL: "pool",
 }
 
 
@@ -143,9 +148,13 @@ def _event_line(event: event_pb2.Event) -> str:
         subject = f"job {event.job_id} task {event.task.task_id}"
         kind = words.enum_name(event_pb2.TaskEventType.DESCRIPTOR, event.task.type)
         state = words.task_state(event.task_state)
+    elif event.HasField("warmup"):
+        subject, state = f"pool {event.pool}", ""
+        kind = words.enum_name(event_pb2.WarmupEventType.DESCRIPTOR, event.warmup.type)
     else:
         subject = f"job {event.job_id}"
         kind = words.enum_name(event_pb2.JobEventType.DESCRIPTOR, event.job.type)
         state = words.enum_name(job_pb2.JobState.DESCRIPTOR, event.job_state)
-    when, message = local_time(event.time, "milliseconds"), printable(event.task.message or event.job.message)
+    when = local_time(event.time, "milliseconds")
+    message = printable(event.task.message or event.job.message or event.pool_message)
     return f"{event.sequence:>6}  {when}  {subject:<18}  {kind:<14}  {state:<10}  {message}".rstrip()

@@ -17,6 +17,7 @@ from batchctl.cli import (
     download,
     listing,
     logs,
+    pools,
     serve,
     server,
     status,
@@ -63,6 +64,14 @@ _add_group(
     ls=capacity.list_resources,
     set=capacity.set_resource,
     rm=capacity.delete_resource,
+)
+_add_group(
+    "pool",
+    "Keep workers warm, each with its model loaded.",
+    **{
+        command.__name__: command
+        for command in (pools.create, pools.ls, pools.status, pools.logs, pools.resize, pools.rm)
+    },
 )
 _add_group("token", "Say who may call.", create=tokens.create, ls=tokens.ls, rm=tokens.rm)
 

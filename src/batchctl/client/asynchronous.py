@@ -8,12 +8,13 @@ from pathlib import Path
 from signal import Signals
 from typing import Any, ClassVar, Self, TypeAlias, Unpack
 
-from batchctl.client import artifacts, calls, pipelines, submission, values
+from batchctl.client import artifacts, calls, pipelines, pools, submission, values
 from batchctl.client.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.endpoint import Endpoint
 from batchctl.client.errors import JobFailed, NotFinished, NotFound
-from batchctl.client.options import JobOptions, Needs
+from batchctl.client.options import JobOptions, Needs, PoolOptions
 from batchctl.client.pipelines import AsyncPipelineHandle
+from batchctl.client.pools import AsyncPoolHandle
 from batchctl.client.tls import Tls
 from batchctl.client.transports import AsyncioTransport, Transport
 from batchctl.client.values import Duration, Text
@@ -22,6 +23,7 @@ from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import Artifact, ListArtifactsRequest, ReadArtifactRequest
 from batchctl.v1.event_pb2 import Event
 from batchctl.v1.job_pb2 import Attempt, FailureGroup, Job, Task
+from batchctl.v1.pool_service_pb2 import ListPoolsRequest, Pool
 
 # States by name, such as "failed", or by their values in `batchctl.v1.job_pb2`.
 States: TypeAlias = str | int | Iterable[str | int]
@@ -85,6 +87,21 @@ class AsyncClient:
     def pipeline(self, job_id: int) -> AsyncPipelineHandle:
         """The handle of the pipeline that a job is in. This asks the server nothing."""
         return AsyncPipelineHandle(self._connection, job_id)
+
+    async def create_pool(
+        self, name: str, command: Sequence[Text] | None = None, *, size: int, **options: Unpack[PoolOptions]
+    ) -> AsyncPoolHandle:
+        """Makes a pool of `size` workers that each run `command`. It does not wait for them."""
+        await pools.create(self._connection, name, command, size, options)
+        return self.pool(name)
+
+    def pool(self, name: str) -> AsyncPoolHandle:
+        """The handle of a pool that exists already. This asks the server nothing."""
+        return AsyncPoolHandle(self._connection, name)
+
+    async def pools(self) -> list[Pool]:
+        """All pools, by name."""
+        return list((await self._connection.call(lambda stubs: stubs.pools.ListPools, ListPoolsRequest())).pools)
 
     async def jobs(
         self,

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
 from batchctl.client.connection import DEFAULT_TIMEOUT
 from batchctl.client.pipelines import AsyncPipelineHandle
+from batchctl.client.pools import AsyncPoolHandle
 from batchctl.client.tls import Tls
 from batchctl.client.transports import BlockingTransport, drive, iterate
 from batchctl.client.values import Duration
@@ -26,16 +27,14 @@ def _stream(
     return _adapted(method, iterate)
 
 
-def _new_job(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncJobHandle]],
-) -> Callable[Concatenate[Any, P], "JobHandle"]:
-    return _adapted(method, lambda coroutine: JobHandle(drive(coroutine)))
+def _new(
+    handle: Callable[[Any], T], method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Any]]
+) -> Callable[Concatenate[Any, P], T]:
+    return _adapted(method, lambda coroutine: handle(drive(coroutine)))
 
 
-def _new_pipeline(
-    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, AsyncPipelineHandle]],
-) -> Callable[Concatenate[Any, P], "PipelineHandle"]:
-    return _adapted(method, lambda coroutine: PipelineHandle(drive(coroutine)))
+def _job_handle(inner: AsyncJobHandle) -> "JobHandle":
+    return JobHandle(inner)
 
 
 def _adapted(
@@ -50,49 +49,6 @@ def _adapted(
 
 class _NeverSuspending(AsyncClient):
     _transport = BlockingTransport()
-
-
-class Client:
-    """A client of one server. Threads may share it."""
-
-    def __init__(
-        self,
-        address: str | None = None,
-        *,
-        home: str | os.PathLike[str] | None = None,
-        token: str | None = None,
-        tls: Tls | bool | None = None,
-        timeout: Duration = DEFAULT_TIMEOUT,
-        start_server: bool = True,
-    ) -> None:
-        """Connects on first use: to `address`, `home`, $BATCHCTL_SERVER or $BATCHCTL_HOME, in that order.
-
-        `token` and `tls` stand in for $BATCHCTL_TOKEN and the variables of TLS. `timeout` is the deadline of each
-        call. With `start_server`, a home that has no server gets one.
-        """
-        self._inner = _NeverSuspending(
-            address, home=home, token=token, tls=tls, timeout=timeout, start_server=start_server
-        )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def job(self, job_id: int) -> "JobHandle":
-        """The handle of a job that exists already. This asks the server nothing."""
-        return JobHandle(self._inner.job(job_id))
-
-    def pipeline(self, job_id: int) -> "PipelineHandle":
-        """The handle of the pipeline that a job is in. This asks the server nothing."""
-        return PipelineHandle(self._inner.pipeline(job_id))
-
-    close = _call(AsyncClient.close)
-    submit = _new_job(AsyncClient.submit)
-    submit_pipeline = _new_pipeline(AsyncClient.submit_pipeline)
-    jobs = _stream(AsyncClient.jobs)
-    events = _stream(AsyncClient.events)
 
 
 class JobHandle:
@@ -123,7 +79,7 @@ class JobHandle:
     release = _call(AsyncJobHandle.release)
     update = _call(AsyncJobHandle.update)
     signal = _call(AsyncJobHandle.signal)
-    retry = _new_job(AsyncJobHandle.retry)
+    retry = _new(_job_handle, AsyncJobHandle.retry)
     delete = _call(AsyncJobHandle.delete)
 
 
@@ -145,3 +101,71 @@ class PipelineHandle:
     wait = _call(AsyncPipelineHandle.wait)
     cancel = _call(AsyncPipelineHandle.cancel)
     retry = _call(AsyncPipelineHandle.retry)
+
+
+class PoolHandle:
+    """One pool on one server. It holds nothing but the name, so every answer is fresh."""
+
+    def __init__(self, inner: AsyncPoolHandle) -> None:
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    get = _call(AsyncPoolHandle.get)
+    resize = _call(AsyncPoolHandle.resize)
+    logs = _stream(AsyncPoolHandle.logs)
+    delete = _call(AsyncPoolHandle.delete)
+
+
+class Client:
+    """A client of one server. Threads may share it."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        home: str | os.PathLike[str] | None = None,
+        token: str | None = None,
+        tls: Tls | bool | None = None,
+        timeout: Duration = DEFAULT_TIMEOUT,
+        start_server: bool = True,
+    ) -> None:
+        """Connects on first use: to `address`, `home`, $BATCHCTL_SERVER or $BATCHCTL_HOME, in that order.
+
+        `token` and `tls` stand in for $BATCHCTL_TOKEN and the variables of TLS. `timeout` is the deadline of each
+        call. With `start_server`, a home that has no server gets one.
+        """
+        self._inner = _NeverSuspending(
+            address, home=home, token=token, tls=tls, timeout=timeout, start_server=start_server
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def job(self, job_id: int) -> JobHandle:
+        """The handle of a job that exists already. This asks the server nothing."""
+        return JobHandle(self._inner.job(job_id))
+
+    def pipeline(self, job_id: int) -> PipelineHandle:
+        """The handle of the pipeline that a job is in. This asks the server nothing."""
+        return PipelineHandle(self._inner.pipeline(job_id))
+
+    def pool(self, name: str) -> PoolHandle:
+        """The handle of a pool that exists already. This asks the server nothing."""
+        return PoolHandle(self._inner.pool(name))
+
+    close = _call(AsyncClient.close)
+    submit = _new(JobHandle, AsyncClient.submit)
+    submit_pipeline = _new(PipelineHandle, AsyncClient.submit_pipeline)
+    create_pool = _new(PoolHandle, AsyncClient.create_pool)
+    pools = _call(AsyncClient.pools)
+    jobs = _stream(AsyncClient.jobs)
+    events = _stream(AsyncClient.events)

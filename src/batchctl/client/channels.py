@@ -15,6 +15,7 @@ from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
 from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
 from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
+from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
 
 
@@ -27,6 +28,7 @@ class Channel:
         self._channel = transport.open(target, CHANNEL_OPTIONS, endpoint.credentials)
         self.jobs = JobServiceStub(self._channel)
         self.artifacts = ArtifactServiceStub(self._channel)
+        self.pools = PoolServiceStub(self._channel)
         self.pipelines = PipelineServiceStub(self._channel)
         self.nodes = NodeServiceStub(self._channel)
         self.admin = AdminServiceStub(self._channel)

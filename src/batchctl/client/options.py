@@ -38,6 +38,7 @@ class JobOptions(Needs, total=False):
     steps: Sequence[Step | Mapping[str, Any]] | None
     setup: str | None
     image: str | None
+    pool: str | None
     name: str | None
     labels: Mapping[str, Text] | None
     env: Mapping[str, Text] | None
@@ -74,3 +75,27 @@ class JobOptions(Needs, total=False):
     hold: bool | None
     start_after: datetime | Duration | None
     after: After | Sequence[After] | None
+
+
+class PoolOptions(TypedDict, total=False):
+    idle_timeout: Duration | None
+    start_timeout: Duration | None
+    recycle_after: int | None
+    model_id: str | None
+    build_id: str | None
+
+    # Of each worker, as for a task.
+    run: str | None
+    setup: str | None
+    env: Mapping[str, Text] | None
+    secrets: Sequence[str] | Mapping[str, str] | None
+    workdir: Path | None
+    grace: Duration | None
+    cpus: float | None
+    gpus: float | None
+    memory: Size | None
+    resources: Mapping[str, int] | None
+    priority: int | None
+    require: str | Sequence[str] | None
+    placement: str | None
+    max_per_node: int | None

@@ -110,7 +110,7 @@ _STEP_FIELDS: dict[str, Callable[[Any], Any]] = {
     "env": values.texts,
 }
 _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
-    **_named_alike(values.text, "name", "run", "setup", "image", "workdir"),
+    **_named_alike(values.text, "name", "run", "setup", "image", "pool", "workdir"),
     **_named_alike(values.texts, "labels", "env"),
     **_named_alike(values.duration, "grace", "timeout", "job_timeout", "retry_delay", "max_retry_delay"),
     **_named_alike(_as_it_is, "priority", "max_parallel", "max_failures", "retries", "lost_retries"),

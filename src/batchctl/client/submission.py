@@ -23,13 +23,13 @@ class Submission:
 
 
 def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bool) -> Submission:
-    _check_names(options, JobOptions.__annotations__)
+    check_names(options, JobOptions.__annotations__)
     _check_combination(command, options)
     request = pb.CreateJobRequest(spec=options.get("spec"), request_id=options.get("request_id") or str(uuid.uuid4()))
     spec = request.spec
     specs.apply(spec, {"run" if isinstance(command, str) else "command": command})
     specs.apply(spec, options)
-    if not (spec.command or spec.run or spec.steps):
+    if not (spec.command or spec.run or spec.steps or spec.pool):
         raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
     _set_paths(spec, options, is_local)
     if is_local:
@@ -39,14 +39,14 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
 
 
 def prepare_retry(job_id: int, needs: Needs) -> pb.RetryJobRequest:
-    _check_names(needs, Needs.__annotations__)
+    check_names(needs, Needs.__annotations__)
     changes = JobSpec()
     specs.apply(changes, needs)
     fields = {field.name: value for field, value in changes.ListFields()}
     return pb.RetryJobRequest(job_id=job_id, request_id=str(uuid.uuid4()), **fields)
 
 
-def _check_names(given: Iterable[str], known: Collection[str]) -> None:
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
             advice = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, n=1))

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchctl.core import dependencies, misfits
+from batchctl.core import dependencies, misfits, pools
 from batchctl.core.dependencies import FindJob
 from batchctl.core.errors import unknown_job
 from batchctl.core.events import JobEventType
@@ -50,6 +50,9 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
 
 
 def _check_fits(state: State, policy: Policy) -> None:
+    if policy.pool:
+        pools.check_takes_jobs(state, policy.pool)
+        return
     of_nodes = misfits.of_nodes(state.ledger, policy) if state.cluster.is_fixed else None
     if misfit := of_nodes or misfits.of_named(state.ledger, policy):
         raise misfit

@@ -7,7 +7,7 @@ from string import Template
 from batchctl.core import limits
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.limits import Limit, SpecLimits
-from batchctl.core.spec import Inheritance, JobSpec, Policy, Step
+from batchctl.core.spec import Inheritance, JobSpec, Policy, PoolRules, Step
 
 _POINTER_BYTES = 8
 _NAME = re.compile(rf"[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
@@ -38,7 +38,10 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     _check_artifacts(spec.artifacts)
     if spec.input_root and not (spec.inputs and spec.output_dir):
         raise Invalid("input_root", "only says where outputs go. Give inputs and output_dir too, or leave it out.")
-    check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
+    if spec.policy.of_pool:
+        _check_pool(spec.policy.of_pool, spec.policy.max_parallel or 0)
+    else:
+        check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
     _check_policy(spec.policy)
     check_env("env", spec.env)
     check_env("secrets", spec.secrets)
@@ -47,7 +50,7 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     if inheritance:
         _check_inheritance(inheritance)
     env_bytes = _env_bytes({**(inheritance.env if inheritance else {}), **spec.env, **spec.secrets})
-    for step in spec.steps:
+    for step in spec.steps or [Step()]:
         step_bytes = env_bytes + _env_bytes(step.env)
         check_limit("env", step_bytes, "bytes of variables", allowed.env_bytes)
         _check_room("command" if step.command else "env", step_bytes + _exec_bytes(step.command))
@@ -142,6 +145,14 @@ def _check_artifacts(patterns: Sequence[str]) -> None:
         if not Template(pattern).is_valid():
             problem = "has a $ that names no variable. Write $NAME or ${NAME}, or $$ for the sign itself."
             raise Invalid("artifacts", f"{echo(pattern)} {problem}")
+
+
+def _check_pool(rules: PoolRules, size: int) -> None:
+    check_name("name", rules.name)
+    check_range("size", size, 1, limits.POOL_SIZE)
+    check_not_negative("recycle_after", rules.recycle_after)
+    check_label("model_id", rules.model_id)
+    check_label("build_id", rules.build_id)
 
 
 def _check_policy(policy: Policy) -> None:

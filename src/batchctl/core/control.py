@@ -94,7 +94,7 @@ def on_set_total(state: State, name: str, total: int | None) -> None:
             raise NotFound(f"name: there is no resource {echo(name)}. `batchctl resource ls` lists them.")
         for live in state.live.values():
             if name in dict(live.job.policy.shape.named):
-                raise WrongState(f"name: job {live.job.id} needs {name}. Cancel it first, or wait for it.")
+                raise WrongState(f"name: {live.job.title} needs {name}. Cancel it first, or wait for it.")
     state.ledger.set_total(name, total)
     state.queue.rank_users_anew()
     state.decision.totals[name] = total

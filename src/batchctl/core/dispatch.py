@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from batchctl.core import dependencies, leases, misfits
+from batchctl.core import dependencies, leases, misfits, pools
 from batchctl.core.ending import stop
 from batchctl.core.ledger import Ledger
 from batchctl.core.live import LiveJob
@@ -46,7 +46,11 @@ def _serve_queue(state: State, room: Room, now: float) -> None:
 
             # It did fit the nodes of an earlier server. What runs of it may finish first.
             if state.cluster.is_fixed and not live.on_nodes and (misfit := misfits.of_nodes(ledger, policy)):
-                stop(state, live, Failure(FailureKind.UNSCHEDULABLE, misfit.problem), now)
+                failure = Failure(FailureKind.UNSCHEDULABLE, misfit.problem)
+                if pool := state.pool_of(live):
+                    pools.halt(state, pool, replace(failure, message=f"each worker {misfit.need}"), now)
+                else:
+                    stop(state, live, failure, now)
                 dependencies.settle(state, now)
                 continue
             if blocked and _would_fit(ledger, live):

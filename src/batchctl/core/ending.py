@@ -17,7 +17,7 @@ def on_cancel(state: State, job_ids: Iterable[int], now: float) -> list[int]:
     cancelled = []
     for job_id in job_ids:
         live = state.live.get(job_id)
-        if live and not live.job.is_stopping:
+        if live and not live.job.is_stopping and not live.job.policy.of_pool:
             stop(state, live, None, now)
             cancelled.append(job_id)
     return cancelled

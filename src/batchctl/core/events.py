@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 from batchctl.core.records import AttemptId, Failure
+from batchctl.core.spec import PoolRules, Shape
 from batchctl.core.states import JobState, TaskState
 
 
@@ -25,6 +26,11 @@ class TaskEventType(StrEnum):
     FINISHED = auto()
     FAILED = auto()
     CLEANUP = auto()
+
+
+class PoolEventType(StrEnum):
+    COMMITTED = auto()
+    CANCEL = auto()
 
 
 class JobEvent(Struct, frozen=True):
@@ -48,4 +54,17 @@ class TaskEvent(Struct, frozen=True):
     delay: int
 
 
-Event = JobEvent | TaskEvent
+class PoolEvent(Struct, frozen=True):
+    type: PoolEventType
+    time: float
+    job_id: int  # that of its workers
+    message: str
+    failures: int
+    failure: Failure | None
+    user: str
+    size: int
+    shape: Shape
+    rules: PoolRules
+
+
+Event = JobEvent | TaskEvent | PoolEvent

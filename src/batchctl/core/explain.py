@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 from batchctl import units
-from batchctl.core import misfits
+from batchctl.core import misfits, pools
 from batchctl.core.dependencies import VERBS
 from batchctl.core.dispatch import likeliest_node, usable_nodes
 from batchctl.core.ledger import Ledger
@@ -32,6 +32,7 @@ class WaitKind(StrEnum):
     NODES_STARTING = auto()
     NO_NODE = auto()
     ENGINE = auto()
+    POOL = auto()
 
 
 class WaitReason(Struct, frozen=True):
@@ -43,7 +44,7 @@ def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
     live = state.live.get(job_id)
     if live is None or live.job.is_stopping or not (live.has_fresh_tasks or live.pending):
         return None
-    return _own_reason(live, now) or _reason_in_queue(state, live)
+    return _own_reason(live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(state, live)
 
 
 def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
@@ -65,6 +66,20 @@ def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
         rule = "its tasks in order" if policy.in_order else f"at most {units.count(policy.most_slots, 'task')} at once"
         return WaitReason(WaitKind.MAX_PARALLEL, f"runs {rule}")
     return None
+
+
+def _reason_in_pool(state: State, live: LiveJob) -> WaitReason | None:
+    pool = state.pools[live.job.policy.pool]
+    workers = pool.workers.on_nodes.values()
+    if ready := sum(map(pools.is_ready, workers)):
+        first = state.queue_of(pool.name).first()
+        ahead = f"; job {first} is ahead" if first not in (None, live.job.id) else ""
+        busy = "its worker is busy" if ready == 1 else f"all its {ready:,} workers are busy"
+        return WaitReason(WaitKind.POOL, f"waits for the pool {pool.name}: {busy}{ahead}")
+    reason = None if workers else _reason_in_queue(state, pool.workers)
+    return WaitReason(
+        WaitKind.POOL, f"waits for the pool {pool.name}, which {reason.message if reason else 'warms up'}"
+    )
 
 
 def _reason_in_queue(state: State, live: LiveJob) -> WaitReason | None:
@@ -101,10 +116,10 @@ def _reason_on_nodes(state: State, live: LiveJob) -> WaitReason | None:
         is_one_of_many = len(able) > 1 and not isinstance(lacking[0], str)
         shortage = _shortage(ledger, node, shape, lacking[0])
         busy = f" on {node}, and all {len(able):,} nodes that could hold it are busy" if is_one_of_many else ""
-        rivals = [f"job {other.id} is ahead" for other in ahead if lacking[0] in amounts(other.policy.shape)]
+        rivals = [f"{other.title} is ahead" for other in ahead if lacking[0] in amounts(other.policy.shape)]
         return WaitReason(WaitKind.RESOURCES, "; ".join([shortage + busy, *rivals[:1]]))
     if ahead:
-        return WaitReason(WaitKind.QUEUE, f"would fit, but the room is kept; job {ahead[0].id} is ahead")
+        return WaitReason(WaitKind.QUEUE, f"would fit, but the room is kept; {ahead[0].title} is ahead")
     return None
 
 

@@ -18,6 +18,7 @@ from batchctl.core.states import TaskState
 _SECONDS = 0.1
 # After a reboot, a leased attempt cannot be proved unstarted. So this many a slot can be lost then.
 _MOST_ATTEMPTS = 64
+_MOST_ATTEMPTS_FOR_A_WORKER = 256  # It would be through 64 before the next commit.
 _WEIGHT_OF_THE_LATEST = 0.25
 
 
@@ -62,7 +63,7 @@ def review(state: State, now: float) -> None:
     """Renews or recalls every lease."""
     for live in state.quick_jobs.values():
         job = live.job
-        rivals = [other for other in state.blocked_before(job) if _lacks_what_it_holds(state, other, job)]
+        rivals = _rivals_of(state, job)
         is_overdrawn = any(state.ledger.room.named[name] < 0 for name, _ in job.policy.shape.named)
         if is_overdrawn or any(other.policy.priority > job.policy.priority for other in rivals):
             recall(state, live)
@@ -78,6 +79,14 @@ def recall(state: State, live: LiveJob) -> None:
             state.decision.orders += [Recall(live.on_nodes[index].id) for index in list(lease.tasks)[:0:-1]]
 
 
+def _rivals_of(state: State, job: Job) -> list[Job]:
+    """The jobs that are ahead, and wait for what it holds."""
+    if not job.policy.pool:
+        return [other for other in state.blocked_before(job) if _lacks_what_it_holds(state, other, job)]
+    first = state.queue_of(job.policy.pool).first()
+    return [state.live[first].job] if first is not None and first != job.id else []
+
+
 def _lacks_what_it_holds(state: State, other: Job, job: Job) -> bool:
     needed, ledger, shape = amounts(job.policy.shape), state.ledger, other.policy.shape
     if other.policy.is_gang:  # A node can have room for one of its tasks, and lack it for the next.
@@ -86,7 +95,8 @@ def _lacks_what_it_holds(state: State, other: Job, job: Job) -> bool:
 
 
 def _renew(state: State, live: LiveJob, now: float) -> None:
-    length = int(_SECONDS / max(live.pace, _SECONDS / _MOST_ATTEMPTS))
+    most = _MOST_ATTEMPTS_FOR_A_WORKER if live.job.policy.pool else _MOST_ATTEMPTS
+    length = int(_SECONDS / max(live.pace, _SECONDS / most))
     for slot, lease in live.leases.items():
         while not lease.is_sealed and len(lease.tasks) < length:
             if not extend(state, live, slot, now):

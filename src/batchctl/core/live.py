@@ -1,4 +1,4 @@
-"""What memory holds of one unfinished job: its record, and the attempts that are under way."""
+"""What memory holds of an unfinished job, and of a pool: its record, and the attempts that are under way."""
 
 from msgspec import Struct
 
@@ -7,6 +7,7 @@ from batchctl.core.indexes import IndexSet
 from batchctl.core.ranked import RankedSet
 from batchctl.core.records import Attempt, AttemptId, Job, Slot
 from batchctl.core.reports import Ended, Unstarted
+from batchctl.core.spec import PoolRules
 from batchctl.core.states import JobState
 
 UNKNOWN_PACE = 1.0
@@ -15,6 +16,7 @@ UNKNOWN_PACE = 1.0
 class Lease(Struct):
     """The tasks in one slot, in the order in which they run."""
 
+    job_id: int
     tasks: dict[int, None] = {}
     is_sealed: bool = False  # It gets no more, and so the slot is free after its last.
     told: type[Order] | None = None  # what its tasks were last told because of a drain
@@ -106,3 +108,22 @@ class LiveJob:
             del self.skipped[index]
             index = self.indexes.first_from(index + 1)
         return index
+
+
+class LivePool(Struct):
+    rules: PoolRules
+    workers: LiveJob
+    crashes: int = 0  # since a worker last answered a task
+    idle_since: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.rules.name
+
+    @property
+    def size(self) -> int:
+        return self.workers.job.policy.most_slots
+
+    @property
+    def sleeps_at(self) -> float | None:
+        return self.idle_since and self.rules.idle_timeout and self.idle_since + self.rules.idle_timeout

@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from batchctl.core import gangs, leases, outcomes, retries
+from batchctl.core import gangs, leases, outcomes, pools, retries
 from batchctl.core.decision import Recall, Stop
+from batchctl.core.ending import end_if_done
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Attempt, Failure, FailureKind
@@ -66,6 +67,13 @@ def _on_ended(state: State, live: LiveJob, attempt: Attempt, report: Ended, now:
 
     state.decision.acknowledged.append(attempt.id)
     ended = outcomes.ended(state, live, attempt, report)
+    if live.job.policy.of_pool:  # Its next task replaces it.
+        state.put_attempt(ended)
+        pools.on_worker_ended(state, live, ended, now)
+        end_if_done(state, live, report.time, now)
+        return
+    if live.job.policy.pool:
+        pools.on_task_ended(state, live, ended)
     if attempt.started_at is not None:
         leases.note_duration(state, live, report.time - attempt.started_at)
     may_retry = ended.state is TaskState.FAILED and not outcomes.is_unwanted(live, attempt)

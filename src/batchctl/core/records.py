@@ -25,6 +25,10 @@ class FailureKind(StrEnum):
     DEPENDENCY = auto()
     DRAINED = auto()
     GANG = auto()
+    TASK_FAILED = auto()
+    PROTOCOL = auto()
+    CRASH_LOOP = auto()
+    POOL_REMOVED = auto()
 
 
 class Failure(Struct, frozen=True):
@@ -56,6 +60,10 @@ class Job(Struct, frozen=True):
     failed: int = 0
     cancelled: int = 0
     retried: int = 0  # attempts, not tasks
+
+    @property
+    def title(self) -> str:
+        return f"pool {self.policy.of_pool.name}" if self.policy.of_pool else f"job {self.id}"
 
     @property
     def username(self) -> str:
@@ -90,6 +98,7 @@ class Slot(Struct, frozen=True, cache_hash=True):
     number: int
     node: str
     gpus: tuple[str, ...] = ()
+    worker: str | None = None  # the id of the pool's worker whose room it is
 
 
 class Attempt(Struct, frozen=True):

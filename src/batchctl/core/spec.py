@@ -67,6 +67,15 @@ class Membership(Struct, frozen=True):
     after: tuple[tuple[int, Condition], ...] = ()  # the positions that it follows, which are all lower
 
 
+class PoolRules(Struct, frozen=True):
+    name: str
+    idle_timeout: float | None = None
+    start_timeout: float = 600.0
+    recycle_after: int = 0  # tasks; 0 is never
+    model_id: str = ""
+    build_id: str = ""
+
+
 class Policy(Struct, frozen=True, cache_hash=True):
     """The part of a spec that scheduling needs, and so the only part that stays in memory."""
 
@@ -86,6 +95,8 @@ class Policy(Struct, frozen=True, cache_hash=True):
     is_gang: bool = False
     placement: Placement | None = None
     max_per_node: int | None = None
+    pool: str = ""  # whose workers do its tasks
+    of_pool: PoolRules | None = None  # set if its tasks are those workers; see `batchctl.core.pools`
     membership: Membership | None = None
 
     @property
@@ -135,6 +146,11 @@ class JobSpec(Struct, frozen=True):
     artifacts: tuple[str, ...] = ()
     soft_memory: bool = False
     policy: Policy = Policy()
+
+    @property
+    def has_work(self) -> bool:
+        """One that was only added has none."""
+        return bool(self.steps or self.policy.pool)
 
 
 class Inheritance(Struct, frozen=True):

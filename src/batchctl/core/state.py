@@ -4,6 +4,8 @@ The queue, the ledger and the timers are derived from the records as they pass t
 is loaded from the store equals the one that was lost, but for hints: claims, turns and paces.
 """
 
+from collections import Counter
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -12,7 +14,7 @@ from batchctl.core.decision import Decision
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
 from batchctl.core.indexes import IndexSet
 from batchctl.core.ledger import Ledger
-from batchctl.core.live import Lease, LiveJob
+from batchctl.core.live import Lease, LiveJob, LivePool
 from batchctl.core.queue import Queue
 from batchctl.core.ranked import RankedSet
 from batchctl.core.records import Attempt, AttemptId, Job, Slot
@@ -31,11 +33,15 @@ class LiveRecords(Struct, frozen=True):
     attempts: list[Attempt] = []
     totals: dict[str, int] = {}
     drains: dict[str, Drain] = {}
+    last_pool_id: int = 0
 
 
 class State:
     def __init__(self, cluster: Cluster, records: LiveRecords) -> None:
         self.last_job_id = records.last_job_id
+        self.last_pool_id = records.last_pool_id
+        self.pools: dict[str, LivePool] = {}
+        self.busy_workers: dict[str, Lease] = {}  # by id
         self.live: dict[int, LiveJob] = {}
         self.cluster = cluster
         self.ledger = Ledger(records.totals)
@@ -48,6 +54,8 @@ class State:
         self.blocked: list[Job] = []  # the first in the queue that had no room, at the last dispatch
         self.decision = Decision()
         self._queue = Queue(self.ledger.share_of)
+        self._pool_queues: dict[str, Queue] = {}
+        self._workers_held: Counter[str] = Counter()  # by user
         self._timers: RankedSet[int] = RankedSet()
         self._changed: dict[int, LiveJob] = {}  # since the queue and the timers were brought up to date
         self.take_stock()
@@ -66,6 +74,16 @@ class State:
     def queue(self) -> Queue:
         self._catch_up()
         return self._queue
+
+    def queue_of(self, pool: str) -> Queue:
+        """That of the jobs which wait for this pool's workers, or with no name for room on a node."""
+        self._catch_up()
+        return self._queue_of(pool)
+
+    def pool_of(self, workers: LiveJob) -> LivePool | None:
+        """None once it is being removed."""
+        pool = self.pools.get(workers.job.policy.of_pool.name) if workers.job.policy.of_pool else None
+        return pool if pool and pool.workers is workers else None
 
     @property
     def timers(self) -> RankedSet[int]:
@@ -96,6 +114,8 @@ class State:
         """Makes a job live, or starts it over with other tasks and dependencies while it has no attempt."""
         live = self.live[job.id] = self._changed[job.id] = LiveJob(job, indexes)
         live.awaited = {other.job_id: None for other in job.policy.after if other.job_id in self.live}
+        if job.policy.of_pool and not job.is_stopping:
+            self.pools[job.policy.of_pool.name] = LivePool(job.policy.of_pool, live)
         for other_id in live.awaited:
             self.dependents.setdefault(other_id, []).append(job.id)
         return live
@@ -113,6 +133,8 @@ class State:
             del self.live[job.id]
             self.quick_jobs.pop(job.id, None)
             self.just_ended.append(job)
+            if job.policy.of_pool:
+                self.decision.deleted.add(job.id)
 
     def put_attempt(self, attempt: Attempt) -> None:
         live, index = self.live[attempt.id.job_id], attempt.id.task_index
@@ -130,10 +152,14 @@ class State:
         self.put_job(_counted(live.job, next_task, old, attempt))
 
     def tell_job(self, kind: JobEventType, job: Job, now: float, message: str = "") -> None:
+        if job.id < 0:  # A pool has events of its own.
+            return
         failures = job.failed + job.retried
         self.decision.events.append(JobEvent(kind, now, job.id, job.state, message, failures, job.failure))
 
     def tell_task(self, kind: TaskEventType, attempt: Attempt, now: float, message: str = "", delay: int = 0) -> None:
+        if attempt.id.job_id < 0:
+            return
         state = TaskState.PENDING if attempt.is_retried else attempt.state
         failures = attempt.id.number - attempt.requeues + (attempt.state is TaskState.FAILED)
         self.decision.events.append(TaskEvent(kind, now, attempt.id, state, message, failures, attempt.failure, delay))
@@ -158,11 +184,15 @@ class State:
             live.on_nodes[index] = new
 
     def _take(self, live: LiveJob, slot: Slot) -> None:
-        live.leases[slot] = Lease()
+        live.leases[slot] = Lease(live.job.id)
         live.next_slot = max(live.next_slot, slot.number + 1)
         live.slots_on[slot.node] = live.slots_on.get(slot.node, 0) + 1
         self.jobs_on.setdefault(slot.node, {})[live.job.id] = live
-        self.ledger.take(slot, live.job.policy.shape, live.job.user)
+        if slot.worker:
+            self.busy_workers[slot.worker] = live.leases[slot]
+            self._workers_held[live.job.user] += 1
+        else:
+            self.ledger.take(slot, live.job.policy.shape, live.job.user)
 
     def _give_back(self, live: LiveJob, slot: Slot) -> None:
         del live.leases[slot]
@@ -171,16 +201,25 @@ class State:
             del live.slots_on[slot.node], self.jobs_on[slot.node][live.job.id]
             if not self.jobs_on[slot.node]:
                 del self.jobs_on[slot.node]
-        self.ledger.give_back(slot, live.job.policy.shape, live.job.user)
+        if slot.worker:
+            del self.busy_workers[slot.worker]
+            self._workers_held[live.job.user] -= 1
+        else:
+            self.ledger.give_back(slot, live.job.policy.shape, live.job.user)
+
+    def _queue_of(self, pool: str) -> Queue:
+        if pool and pool not in self._pool_queues:
+            self._pool_queues[pool] = Queue(self._workers_held.__getitem__)
+        return self._pool_queues[pool] if pool else self._queue
 
     def _catch_up(self) -> None:
         while self._changed:
             job_id, live = self._changed.popitem()
-            is_live = job_id in self.live
+            is_live, queue = job_id in self.live, self._queue_of(live.job.policy.pool)
             if is_live and live.wants_a_slot:
-                self._queue.put(live.job)
+                queue.put(live.job)
             else:
-                self._queue.discard(live.job)
+                queue.discard(live.job)
             if is_live and (alarm := live.alarm):
                 self._timers.put(job_id, (alarm,))
             else:

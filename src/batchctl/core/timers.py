@@ -1,7 +1,7 @@
 """What happens because time has passed. Deadlines are kept in the records, so they survive a restart."""
 
 from batchctl import units
-from batchctl.core import nodes
+from batchctl.core import nodes, workers
 from batchctl.core.ending import stop
 from batchctl.core.events import JobEventType
 from batchctl.core.records import Failure, FailureKind, Job
@@ -11,7 +11,8 @@ from batchctl.core.states import JobState
 
 def next_alarm(state: State, now: float) -> float | None:
     first = state.timers.first()
-    return min(filter(None, (first and first[0][0], nodes.next_deadline(state, now))), default=None)
+    alarms = first and first[0][0], nodes.next_deadline(state, now), workers.next_idle_timeout(state)
+    return min(filter(None, alarms), default=None)
 
 
 def on_time(state: State, now: float) -> None:

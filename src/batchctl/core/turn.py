@@ -1,6 +1,6 @@
 """What follows the inputs of each commit."""
 
-from batchctl.core import dependencies, nodes, timers
+from batchctl.core import dependencies, nodes, timers, workers
 from batchctl.core.decision import Decision
 from batchctl.core.dispatch import dispatch
 from batchctl.core.state import State
@@ -10,6 +10,7 @@ def conclude(state: State, now: float, *, may_start: bool = True) -> Decision:
     timers.on_time(state, now)
     dependencies.settle(state, now)
     nodes.enforce_drains(state, now)
+    workers.tend(state, now, may_start)
     if may_start:
         dispatch(state, now)
     return state.take_decision()

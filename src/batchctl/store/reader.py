@@ -29,9 +29,10 @@ from batchctl.store.tables import (
 from batchctl.store.views import FailureGroup, JobFilter, JobView
 
 _IS_LIVE = jobs.c.state.in_([state.value for state in JobState if not state.is_final])
-_JOB = select(jobs).where(jobs.c.id == bindparam("id"))
-_JOBS = select(jobs).where(jobs.c.id.in_(bindparam("ids", expanding=True)))
-_NEWEST_JOB_ID = select(func.max(jobs.c.id))
+IS_SHOWN = jobs.c.id > 0  # The others hold the workers of pools.
+_JOB = select(jobs).where(IS_SHOWN, jobs.c.id == bindparam("id"))
+_JOBS = select(jobs).where(IS_SHOWN, jobs.c.id.in_(bindparam("ids", expanding=True)))
+_NEWEST_JOB_ID = select(func.max(jobs.c.id)).where(IS_SHOWN)
 _REQUESTED_JOB_ID = select(submissions.c.job_id).where(submissions.c.request_id == bindparam("request_id"))
 _SUBMISSION = (
     select(submissions, jobs.c.user, jobs.c.claimed_user, jobs.c.retry_of, inheritances.c.content)
@@ -44,9 +45,11 @@ _PID = (
     .order_by(attempts.c.task_index.desc(), attempts.c.number.desc())
     .limit(1)
 )
-_VIEWS = select(
-    jobs, submissions.c.name, submissions.c.summary, submissions.c.remarks, _PID.scalar_subquery().label("pid")
-).join(submissions)
+_VIEWS = (
+    select(jobs, submissions.c.name, submissions.c.summary, submissions.c.remarks, _PID.scalar_subquery().label("pid"))
+    .join(submissions)
+    .where(IS_SHOWN)
+)
 _VIEW = _VIEWS.where(jobs.c.id == bindparam("id"))
 _LABELS = select(labels).where(labels.c.job_id.in_(bindparam("ids", expanding=True)))
 _TASK_ATTEMPTS = (
@@ -72,8 +75,10 @@ class Reader:
         subsets = (
             select(jobs.c.id, submissions.c.subset).join(submissions).where(_IS_LIVE, jobs.c.retry_of.is_not(None))
         )
+        [counted] = self._all(select(counters))
         return LiveRecords(
-            last_job_id=self._all(select(counters))[0].last_job_id,
+            last_job_id=counted.last_job_id,
+            last_pool_id=counted.last_pool_id,
             jobs=[rows.job_from(row) for row in self._all(select(jobs).where(_IS_LIVE))],
             subsets={row.id: subset for row in self._all(subsets) if (subset := rows.subset_from(row.subset))},
             attempts=[rows.attempt_from(row) for row in self._all(live_attempts.order_by(*_ORDER_IN_SLOTS))],

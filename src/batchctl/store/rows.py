@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import asdict
 
-from batchctl.core.events import Event, JobEvent, JobEventType, TaskEvent, TaskEventType
+from batchctl.core.events import Event, JobEvent, JobEventType, PoolEvent, TaskEvent, TaskEventType
 from batchctl.core.indexes import IndexSet
 from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
 from batchctl.core.spec import JobSpec, Policy, Step
@@ -62,7 +62,10 @@ def job_from(row: Any) -> Job:
 def spec_values(spec: JobSpec) -> Values:
     steps = [step for step in spec.steps if step.barrier is None]
     steps = [step for step in steps if not step.always_run and not step.background] or steps
-    summary, membership = _summary(steps[-1]) if steps else "", spec.policy.membership
+    summary, membership = (
+        _summary(steps[-1]) if steps else spec.policy.pool and f"pool {spec.policy.pool}",
+        spec.policy.membership,
+    )
     pipeline_id = membership.pipeline_id if membership else None
     return {"pipeline_id": pipeline_id, "name": spec.name, "summary": summary, "spec": to_json(spec)}
 
@@ -85,6 +88,7 @@ def attempt_values(attempt: Attempt) -> Values:
         slot=slot and slot.number,
         node=slot and slot.node,
         gpus=slot and ",".join(slot.gpus),
+        worker=slot and slot.worker,
     )
     return values
 
@@ -92,11 +96,11 @@ def attempt_values(attempt: Attempt) -> Values:
 def attempt_from(row: Any) -> Attempt:
     values = row._asdict()
     attempt_id = AttemptId(values.pop("job_id"), values.pop("task_index"), values.pop("number"))
-    node, gpus = values.pop("node"), values.pop("gpus")
+    node, gpus, worker = values.pop("node"), values.pop("gpus"), values.pop("worker")
     values.update(
         state=TaskState(row.state),
         failure=failure_from(row.failure),
-        slot=None if node is None else Slot(row.slot, node, tuple(gpus.split(",")) if gpus else ()),
+        slot=None if node is None else Slot(row.slot, node, tuple(gpus.split(",")) if gpus else (), worker),
     )
     return Attempt(attempt_id, **values)
 
@@ -110,7 +114,8 @@ def event_values(event: Event) -> Values:
     values.update(
         time=event.time,
         type=str(event.type),
-        state=str(event.state),
+        state="" if isinstance(event, PoolEvent) else str(event.state),
+        pool=to_json(event) if isinstance(event, PoolEvent) else None,
         message=event.message,
         failures=event.failures,
         failure=_shared_json(event.failure),
@@ -119,6 +124,8 @@ def event_values(event: Event) -> Values:
 
 
 def event_from(row: Any) -> Event:
+    if row.pool:
+        return from_json(row.pool, PoolEvent)
     details = (row.message, row.failures, failure_from(row.failure))
     if row.task_index is None:
         return JobEvent(JobEventType(row.type), row.time, row.job_id, JobState(row.state), *details)

@@ -27,6 +27,7 @@ counters = Table(
     "counters",
     metadata,
     Column("last_job_id", Id, nullable=False),  # Ids are never reused, even when their jobs are gone.
+    Column("last_pool_id", Id, nullable=False),  # The workers of pool N are the tasks of the hidden job -N.
     # Retention has removed the logs, and the events, of the jobs up to these positions in `endings`.
     Column("logs_pruned_to", Id, nullable=False),
     Column("events_pruned_to", Id, nullable=False),
@@ -174,6 +175,7 @@ attempts = Table(
     Column("slot", Integer),
     Column("node", Text),
     Column("gpus", Text),
+    Column("worker", Text),
     Column("pid", Integer),
     Column("assigned_at", Double),
     Column("started_at", Double),
@@ -205,6 +207,7 @@ events = Table(
     Column("failures", BigInteger, nullable=False),
     Column("failure", Text),
     Column("delay", Integer),
+    Column("pool", Text),  # an event of a pool, whole
     Index("events_by_job", "job_id"),
     sqlite_autoincrement=True,
 )

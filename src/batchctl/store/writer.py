@@ -28,6 +28,7 @@ from batchctl.store.tables import (
 
 _KEY = bindparam("key", type_=Text)
 _SET_LAST_JOB_ID = update(counters)
+_SET_LAST_POOL_ID = update(counters)
 _INSERT_JOB = insert(jobs)
 _UPDATE_JOB = update(jobs).where(jobs.c.id == bindparam("key"))
 _INSERT_INHERITANCE = insert(inheritances).from_select(
@@ -121,7 +122,8 @@ def _picker(names: list[str]) -> _Picker:
 def _job_writes(decision: Decision) -> _Writes:
     new = decision.submissions
     if new:
-        yield _SET_LAST_JOB_ID, [{"last_job_id": max(new)}]
+        yield _SET_LAST_JOB_ID, [{"last_job_id": max(new)}] if max(new) > 0 else []
+        yield _SET_LAST_POOL_ID, [{"last_pool_id": -min(new)}] if min(new) < 0 else []
     yield _INSERT_JOB, [rows.job_values(decision.jobs[job_id]) for job_id in new]
     changed = [rows.job_values(job) for job in decision.jobs.values() if job.id not in new]
     for values in changed:

@@ -103,6 +103,30 @@ TASK_EVENT_TYPE_CLEANUP: TaskEventType.ValueType  # 6
 """It was cancelled, and its processes are gone."""
 global___TaskEventType = TaskEventType
 
+class _WarmupEventType:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _WarmupEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_WarmupEventType.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    WARMUP_EVENT_TYPE_UNSPECIFIED: _WarmupEventType.ValueType  # 0
+    """Never sent."""
+    WARMUP_EVENT_TYPE_COMMITTED: _WarmupEventType.ValueType  # 1
+    """It is to have workers: it was made, resized or woken."""
+    WARMUP_EVENT_TYPE_CANCEL: _WarmupEventType.ValueType  # 2
+    """It is to have none: it was idle, has stopped, or was removed."""
+
+class WarmupEventType(_WarmupEventType, metaclass=_WarmupEventTypeEnumTypeWrapper):
+    """What can happen to a pool."""
+
+WARMUP_EVENT_TYPE_UNSPECIFIED: WarmupEventType.ValueType  # 0
+"""Never sent."""
+WARMUP_EVENT_TYPE_COMMITTED: WarmupEventType.ValueType  # 1
+"""It is to have workers: it was made, resized or woken."""
+WARMUP_EVENT_TYPE_CANCEL: WarmupEventType.ValueType  # 2
+"""It is to have none: it was idle, has stopped, or was removed."""
+global___WarmupEventType = WarmupEventType
+
 class _TaskFailureCode:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -157,7 +181,7 @@ global___TaskFailureCode = TaskFailureCode
 
 @typing.final
 class Event(google.protobuf.message.Message):
-    """One numbered fact in the history of a job or task. It is committed with the change that it reports."""
+    """One numbered fact in the history of a job, task or pool. It is committed with the change that it reports."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -168,18 +192,25 @@ class Event(google.protobuf.message.Message):
     TASK_STATE_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
+    WARMUP_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    POOL_MESSAGE_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Only rises. Resume a watch from the last one seen."""
     job_id: builtins.int
-    """The job that it is about."""
+    """The job that it is about. 0 with `warmup`."""
     job_state: batchctl.v1.job_pb2.JobState.ValueType
     """Set with `job`."""
     task_state: batchctl.v1.job_pb2.TaskState.ValueType
     """Set with `task`."""
     attempt: builtins.int
     """With `task`: the attempt, from 0."""
+    pool: builtins.str
+    """With `warmup`: the pool."""
+    pool_message: builtins.str
+    """With `warmup`: what happened, for people."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it happened."""
@@ -191,6 +222,10 @@ class Event(google.protobuf.message.Message):
     @property
     def task(self) -> global___TaskEvent:
         """It happened to one task."""
+
+    @property
+    def warmup(self) -> global___WarmupEvent:
+        """It happened to a pool."""
 
     @property
     def failure(self) -> batchctl.v1.job_pb2.Failure:
@@ -206,13 +241,16 @@ class Event(google.protobuf.message.Message):
         task_state: batchctl.v1.job_pb2.TaskState.ValueType = ...,
         job: global___JobEvent | None = ...,
         task: global___TaskEvent | None = ...,
+        warmup: global___WarmupEvent | None = ...,
         attempt: builtins.int = ...,
         failure: batchctl.v1.job_pb2.Failure | None = ...,
+        pool: builtins.str = ...,
+        pool_message: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["detail", b"detail", "failure", b"failure", "job", b"job", "job_state", b"job_state", "state", b"state", "task", b"task", "task_state", b"task_state", "time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "detail", b"detail", "failure", b"failure", "job", b"job", "job_id", b"job_id", "job_state", b"job_state", "sequence", b"sequence", "state", b"state", "task", b"task", "task_state", b"task_state", "time", b"time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["detail", b"detail", "failure", b"failure", "job", b"job", "job_state", b"job_state", "state", b"state", "task", b"task", "task_state", b"task_state", "time", b"time", "warmup", b"warmup"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "detail", b"detail", "failure", b"failure", "job", b"job", "job_id", b"job_id", "job_state", b"job_state", "pool", b"pool", "pool_message", b"pool_message", "sequence", b"sequence", "state", b"state", "task", b"task", "task_state", b"task_state", "time", b"time", "warmup", b"warmup"]) -> None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["detail", b"detail"]) -> typing.Literal["job", "task"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["detail", b"detail"]) -> typing.Literal["job", "task", "warmup"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["state", b"state"]) -> typing.Literal["job_state", "task_state"] | None: ...
 
@@ -296,6 +334,168 @@ class TaskEvent(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["delay", b"delay", "failure_reason", b"failure_reason", "failures", b"failures", "job_id", b"job_id", "message", b"message", "task_id", b"task_id", "type", b"type"]) -> None: ...
 
 global___TaskEvent = TaskEvent
+
+@typing.final
+class WarmupEvent(google.protobuf.message.Message):
+    """Something that happened to a pool. Reads as Qwak's `WarmupEventMessage`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: builtins.int
+    DELAY_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    type: global___WarmupEventType.ValueType
+    """What happened."""
+    delay: builtins.int
+    """Seconds until the next try. Always 0: a worker is replaced at once."""
+    failures: builtins.int
+    """How many of its workers have crashed in a row."""
+    @property
+    def size(self) -> global___WarmupSize:
+        """What the pool holds."""
+
+    @property
+    def model(self) -> global___ModelIdentifier:
+        """What its workers load."""
+
+    def __init__(
+        self,
+        *,
+        type: global___WarmupEventType.ValueType = ...,
+        delay: builtins.int = ...,
+        failures: builtins.int = ...,
+        size: global___WarmupSize | None = ...,
+        model: global___ModelIdentifier | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model", "size", b"size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["delay", b"delay", "failures", b"failures", "model", b"model", "size", b"size", "type", b"type"]) -> None: ...
+
+global___WarmupEvent = WarmupEvent
+
+@typing.final
+class WarmupSize(google.protobuf.message.Message):
+    """What a pool holds. Reads as Qwak's message of the same name."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKERS_FIELD_NUMBER: builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
+    workers: builtins.int
+    """How many workers."""
+    timeout_seconds: builtins.int
+    """Its idle timeout in seconds, rounded up. 0 is none."""
+    @property
+    def resources(self) -> global___WorkerResources:
+        """What each worker holds."""
+
+    def __init__(
+        self,
+        *,
+        workers: builtins.int = ...,
+        timeout_seconds: builtins.int = ...,
+        resources: global___WorkerResources | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["resources", b"resources", "timeout_seconds", b"timeout_seconds", "workers", b"workers"]) -> None: ...
+
+global___WarmupSize = WarmupSize
+
+@typing.final
+class WorkerResources(google.protobuf.message.Message):
+    """What a worker holds, in Qwak's terms."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Cpu(google.protobuf.message.Message):
+        """CPUs and memory."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        CPUS_FIELD_NUMBER: builtins.int
+        MEMORY_AMOUNT_FIELD_NUMBER: builtins.int
+        MEMORY_UNITS_FIELD_NUMBER: builtins.int
+        cpus: builtins.float
+        """CPUs."""
+        memory_amount: builtins.int
+        """Memory, in MiB and rounded up."""
+        memory_units: builtins.int
+        """Always 1, which is MiB."""
+        def __init__(
+            self,
+            *,
+            cpus: builtins.float = ...,
+            memory_amount: builtins.int = ...,
+            memory_units: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["cpus", b"cpus", "memory_amount", b"memory_amount", "memory_units", b"memory_units"]) -> None: ...
+
+    @typing.final
+    class Gpu(google.protobuf.message.Message):
+        """GPUs."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        AMOUNT_FIELD_NUMBER: builtins.int
+        amount: builtins.int
+        """How many, rounded up."""
+        def __init__(
+            self,
+            *,
+            amount: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["amount", b"amount"]) -> None: ...
+
+    CPU_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
+    @property
+    def cpu(self) -> global___WorkerResources.Cpu:
+        """For a worker with no GPU."""
+
+    @property
+    def gpu(self) -> global___WorkerResources.Gpu:
+        """For a worker with some."""
+
+    def __init__(
+        self,
+        *,
+        cpu: global___WorkerResources.Cpu | None = ...,
+        gpu: global___WorkerResources.Gpu | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["cpu", b"cpu", "gpu", b"gpu", "resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cpu", b"cpu", "gpu", b"gpu", "resources", b"resources"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["resources", b"resources"]) -> typing.Literal["cpu", "gpu"] | None: ...
+
+global___WorkerResources = WorkerResources
+
+@typing.final
+class ModelIdentifier(google.protobuf.message.Message):
+    """A model. Reads as Qwak's `ModelIdentifierMessage`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_ID_FIELD_NUMBER: builtins.int
+    BUILD_ID_FIELD_NUMBER: builtins.int
+    USER_ID_FIELD_NUMBER: builtins.int
+    model_id: builtins.str
+    """From the pool's spec."""
+    build_id: builtins.str
+    """From the pool's spec."""
+    user_id: builtins.str
+    """Who made the pool."""
+    def __init__(
+        self,
+        *,
+        model_id: builtins.str = ...,
+        build_id: builtins.str = ...,
+        user_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["build_id", b"build_id", "model_id", b"model_id", "user_id", b"user_id"]) -> None: ...
+
+global___ModelIdentifier = ModelIdentifier
 
 @typing.final
 class TaskFailureReason(google.protobuf.message.Message):

@@ -54,6 +54,8 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """No node can hold it, and no autoscaler can add one that does."""
     WAIT_KIND_ENGINE: _WaitKind.ValueType  # 12
     """The engine can start nothing, as while Ray's head is down."""
+    WAIT_KIND_POOL: _WaitKind.ValueType  # 13
+    """No worker of its pool is ready and free."""
 
 class WaitKind(_WaitKind, metaclass=_WaitKindEnumTypeWrapper):
     """The reasons for waiting. More may be added."""
@@ -84,6 +86,8 @@ WAIT_KIND_NO_NODE: WaitKind.ValueType  # 11
 """No node can hold it, and no autoscaler can add one that does."""
 WAIT_KIND_ENGINE: WaitKind.ValueType  # 12
 """The engine can start nothing, as while Ray's head is down."""
+WAIT_KIND_POOL: WaitKind.ValueType  # 13
+"""No worker of its pool is ready and free."""
 global___WaitKind = WaitKind
 
 class _JobState:
@@ -244,6 +248,14 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The attempt was stopped because its node was drained. Its task runs again, with no retry spent."""
     FAILURE_KIND_GANG: _FailureKind.ValueType  # 21
     """The attempt was stopped because of another task of its gang."""
+    FAILURE_KIND_TASK_FAILED: _FailureKind.ValueType  # 22
+    """A pool's worker said that the task has failed."""
+    FAILURE_KIND_PROTOCOL: _FailureKind.ValueType  # 23
+    """A pool's worker broke the protocol, or did not ask for a task in time."""
+    FAILURE_KIND_CRASH_LOOP: _FailureKind.ValueType  # 24
+    """The workers of the job's pool kept crashing."""
+    FAILURE_KIND_POOL_REMOVED: _FailureKind.ValueType  # 25
+    """The job's pool was removed."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """The causes of failure. More may be added."""
@@ -280,6 +292,14 @@ FAILURE_KIND_DRAINED: FailureKind.ValueType  # 20
 """The attempt was stopped because its node was drained. Its task runs again, with no retry spent."""
 FAILURE_KIND_GANG: FailureKind.ValueType  # 21
 """The attempt was stopped because of another task of its gang."""
+FAILURE_KIND_TASK_FAILED: FailureKind.ValueType  # 22
+"""A pool's worker said that the task has failed."""
+FAILURE_KIND_PROTOCOL: FailureKind.ValueType  # 23
+"""A pool's worker broke the protocol, or did not ask for a task in time."""
+FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 24
+"""The workers of the job's pool kept crashing."""
+FAILURE_KIND_POOL_REMOVED: FailureKind.ValueType  # 25
+"""The job's pool was removed."""
 global___FailureKind = FailureKind
 
 @typing.final

@@ -13,6 +13,7 @@ def upgrade() -> None:
     counters = op.create_table(
         "counters",
         Column("last_job_id", Id, nullable=False),
+        Column("last_pool_id", Id, nullable=False),
         Column("logs_pruned_to", Id, nullable=False),
         Column("events_pruned_to", Id, nullable=False),
         Column("pruned_event_count", Id, nullable=False),
@@ -23,6 +24,7 @@ def upgrade() -> None:
         [
             {
                 "last_job_id": 0,
+                "last_pool_id": 0,
                 "logs_pruned_to": 0,
                 "events_pruned_to": 0,
                 "pruned_event_count": 0,
@@ -138,6 +140,7 @@ def upgrade() -> None:
         Column("slot", Integer),
         Column("node", Text),
         Column("gpus", Text),
+        Column("worker", Text),
         Column("pid", Integer),
         Column("assigned_at", Double),
         Column("started_at", Double),
@@ -166,6 +169,7 @@ def upgrade() -> None:
         Column("failures", BigInteger, nullable=False),
         Column("failure", Text),
         Column("delay", Integer),
+        Column("pool", Text),
         sqlite_autoincrement=True,
     )
     op.create_index("events_by_job", "events", ["job_id"])

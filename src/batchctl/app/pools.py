@@ -1,0 +1,144 @@
+"""Makes, reads, resizes and removes pools."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchctl.app.callers import Caller
+from batchctl.app.commits import CommitLoop
+from batchctl.app.committed import Committed
+from batchctl.app.intake import Intake, gist_of
+from batchctl.app.sweeper import Sweeper
+from batchctl.app.watchers import Watchers
+from batchctl.core import checks, limits, pools
+from batchctl.core.errors import AlreadyExists, NotFound, echo
+from batchctl.core.explain import WaitReason, wait_reason
+from batchctl.core.live import LivePool
+from batchctl.core.pools import PoolState
+from batchctl.core.records import Attempt, Job
+from batchctl.core.spec import JobSpec, PoolRules, Submission
+from batchctl.core.state import State
+from batchctl.logs import layout, reader
+
+_PIECE_SIZE = 256 * 1024
+_WORKERS_LOOKED_AT = 100
+
+
+@dataclass(frozen=True, slots=True)
+class PoolView:
+    job: Job  # that of its workers
+    rules: PoolRules
+    state: PoolState
+    wait_reason: WaitReason | None
+    workers: list[tuple[Attempt, int | None]]  # each with the job whose tasks it has
+
+
+class Pools:
+    def __init__(
+        self,
+        intake: Intake,
+        commits: CommitLoop,
+        committed: Committed,
+        watchers: Watchers,
+        sweeper: Sweeper,
+        logs: Path,
+    ) -> None:
+        self._intake = intake
+        self._commits = commits
+        self._committed = committed
+        self._watchers = watchers
+        self._sweeper = sweeper
+        self._logs = logs
+
+    async def all(self) -> list[PoolView]:
+        """Like `get`, it waits for what it has seen to be committed."""
+        return await self._commits.read(lambda state: [_view(state, state.pools[name]) for name in sorted(state.pools)])
+
+    async def get(self, name: str) -> PoolView:
+        return await self._commits.read(lambda state: _view(state, pools.named(state, name)))
+
+    def worker_spec(self, view: PoolView) -> JobSpec:
+        return self._committed.submission(view.job.id).spec
+
+    async def create(self, submission: Submission) -> None:
+        """`submission` is that of its workers' job."""
+        self._intake.check(submission)
+        [submission], lists = await self._intake.pack([submission], {})
+
+        def change(state: State, now: float) -> None:
+            pools.on_create(state, submission, now)
+            state.decision.lists.update(lists)
+
+        async def once() -> None:
+            async with self._intake.request(submission.request_id) as earlier:
+                if earlier is None:
+                    self._intake.check_room()
+                    await self._commits.apply(change)
+                elif gist_of(self._committed.submission(earlier)) != gist_of(submission):
+                    raise AlreadyExists(f"request_id: {echo(submission.request_id or '')} is taken. Use a new id.")
+
+        await asyncio.shield(once())
+
+    async def resize(self, name: str, size: int, by: Caller) -> None:
+        checks.check_range("size", size, 1, limits.POOL_SIZE)
+        await self._commits.apply(lambda state, now: pools.on_resize(state, _to_change(state, name, by), size, now))
+
+    async def remove(self, name: str, by: Caller) -> None:
+        def change(state: State, now: float) -> int:
+            pool = _to_change(state, name, by)
+            pools.on_remove(state, pool, now)
+            return pool.workers.job.id
+
+        async def pool_then_remains() -> None:
+            await self._until_no_workers(await self._commits.apply(change))
+            await self._sweeper.tidy_up()
+
+        await asyncio.shield(pool_then_remains())
+
+    async def end_all_workers(self) -> None:
+        """For a server that starts nothing more. The pools sleep until the next one has a task for them."""
+
+        def change(state: State, now: float) -> list[int]:
+            for pool in state.pools.values():
+                pools.put_to_sleep(state, pool, "the server was stopped", now)
+            return [job_id for job_id, live in state.live.items() if live.job.policy.of_pool]
+
+        for job_id in await self._commits.apply(change):
+            await self._until_no_workers(job_id)
+
+    async def read_log(self, name: str, worker: int | None) -> AsyncIterator[bytes]:
+        job = (await self.get(name)).job
+        if worker is not None and not 0 <= worker < job.next_task:
+            raise NotFound(f"worker: the pool {name} has had no worker {worker}. `batchctl pool status` lists them.")
+        numbers = range(job.next_task)[::-1][:_WORKERS_LOOKED_AT] if worker is None else [worker]
+        log = next(filter(reader.size, (layout.log_path(self._logs, job.id, number, 0) for number in numbers)), None)
+        offset, size = 0, reader.size(log) if log else 0
+        while log and offset < size and (piece := await asyncio.to_thread(reader.read, log, offset, _PIECE_SIZE)).data:
+            yield piece.data
+            offset = piece.end
+
+    async def _until_no_workers(self, job_id: int) -> None:
+        with self._watchers.watch(job_id) as watch:
+            while await self._commits.read(lambda state: job_id in state.live and bool(state.live[job_id].on_nodes)):
+                await watch.changed()
+
+
+def _to_change(state: State, name: str, by: Caller) -> LivePool:
+    pool = pools.named(state, name)
+    by.check_may_change(pool.workers.job)
+    return pool
+
+
+def _view(state: State, pool: LivePool) -> PoolView:
+    live = pool.workers
+    is_short = not live.job.policy.held and len(live.on_nodes) < pool.size
+    leases = ((worker, state.busy_workers.get(str(worker.id))) for _, worker in sorted(live.on_nodes.items()))
+    return PoolView(
+        job=live.job,
+        rules=pool.rules,
+        state=pools.state_of(pool),
+        wait_reason=wait_reason(state, live.job.id, time.time()) if is_short else None,
+        workers=[(worker, lease.job_id if lease else None) for worker, lease in leases],
+    )

@@ -1,0 +1,160 @@
+"""`pool`."""
+
+import sys
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from batchctl import units
+from batchctl.cli import job_options as flags
+from batchctl.cli import parsing, words
+from batchctl.cli.connecting import CommandClient
+from batchctl.cli.output import Json, print_json, print_table, printable, say
+from batchctl.v1 import pool_service_pb2 as pb
+
+PoolName = Annotated[str, Argument(metavar="NAME", help="What `submit --pool` calls it.")]
+
+
+def create(
+    name: PoolName,
+    size: Annotated[int, Option("--size", parser=parsing.count, metavar="N", help="How many workers.")],
+    command: flags.Command = None,
+    shell_line: flags.ShellLine = None,
+    setup: flags.Setup = None,
+    idle_timeout: Annotated[
+        float | None, flags.duration("--idle-timeout", "End the workers after this long with no task.")
+    ] = None,
+    start_timeout: Annotated[
+        float | None, flags.duration("--start-timeout", "How long a worker may take to ask for a task. Default: 10m.")
+    ] = None,
+    recycle_after: Annotated[int | None, flags.count("--recycle-after", "Replace a worker after N tasks.")] = None,
+    model_id: Annotated[str | None, flags.text("--model-id", "TEXT", "Workers see it as $BATCH_MODEL_ID.")] = None,
+    build_id: Annotated[str | None, flags.text("--build-id", "TEXT", "Workers see it as $BATCH_BUILD_ID.")] = None,
+    cpus: flags.Cpus = None,
+    gpus: flags.Gpus = None,
+    memory: flags.Memory = None,
+    resources: flags.Resources = None,
+    env: flags.Env = None,
+    secrets: flags.Secrets = None,
+    workdir: flags.Workdir = None,
+    grace: flags.Grace = None,
+    priority: flags.Priority = None,
+    require: flags.Require = None,
+    placement: flags.Placement = None,
+    max_per_node: flags.MaxPerNode = None,
+) -> None:
+    """Hold slots, each with a worker that stays up and takes one task after another.
+
+    What the options say of a task, they say here of a worker.
+    """
+    if bool(command) == (shell_line is not None):
+        raise typer.BadParameter("say what each worker runs: either -- PROGRAM ARG..., or -c 'SHELL LINE'.")
+    with CommandClient() as client:
+        client.create_pool(
+            name,
+            command or None,
+            size=size,
+            run=shell_line,
+            setup=setup,
+            idle_timeout=idle_timeout,
+            start_timeout=start_timeout,
+            recycle_after=recycle_after,
+            model_id=model_id,
+            build_id=build_id,
+            cpus=cpus,
+            gpus=gpus,
+            memory=flags.in_bytes(memory),
+            resources=parsing.amounts("--resource", resources),
+            env=parsing.pairs("--env", env),
+            secrets=secrets,
+            workdir=workdir,
+            grace=grace,
+            priority=priority,
+            require=require,
+            placement=placement,
+            max_per_node=max_per_node,
+        )
+    say(f"made the pool {name} of {units.count(size, 'worker')}. Give it tasks with `batchctl submit --pool {name}`.")
+
+
+def ls(as_json: Json = False) -> None:
+    """List the pools."""
+    with CommandClient() as client:
+        pools = client.pools()
+    if as_json:
+        print_json(pb.ListPoolsResponse(pools=pools))
+    elif pools:
+        print_table([("NAME", "USER", "STATE", "READY", "BUSY", "MODEL", "NOTE"), *map(_row, pools)])
+    else:
+        say("no pools yet. Try: batchctl pool create --help")
+
+
+def status(name: PoolName, as_json: Json = False) -> None:
+    """Show a pool and its workers."""
+    with CommandClient() as client:
+        pool = client.pool(name).get()
+    if as_json:
+        print_json(pb.GetPoolResponse(pool=pool))
+        return
+    workers = f"{units.count(pool.spec.size, 'worker')} of {words.shape(pool.spec.worker.resources)}"
+    print(printable(f"pool {name} is {_state_of(pool)}, with a size of {workers}"))
+    if note := _note_on(pool):
+        print(printable(note))
+    if pool.workers:
+        print_table([("WORKER", "NODE", "PID", "GPUS", "DOING"), *map(_worker_row, pool.workers)])
+    if pool.HasField("failure"):
+        say(f"`batchctl pool logs {name}` shows more, and `batchctl pool resize {name} {pool.spec.size}` tries again.")
+
+
+def logs(
+    name: PoolName,
+    worker: Annotated[int | None, flags.count("--worker", "Default: the newest that has printed anything.")] = None,
+) -> None:
+    """Print what a worker has printed outside its tasks."""
+    with CommandClient() as client:
+        sys.stdout.buffer.writelines(client.pool(name).logs(worker))
+
+
+def resize(
+    name: PoolName, size: Annotated[int, Argument(parser=parsing.count, metavar="N", help="How many workers.")]
+) -> None:
+    """Change how many workers a pool has. One that has stopped starts again."""
+    with CommandClient() as client:
+        client.pool(name).resize(size)
+    say(f"the size of {name} is now {size}")
+
+
+def rm(name: PoolName) -> None:
+    """Remove a pool. Its unfinished jobs fail."""
+    with CommandClient() as client:
+        client.pool(name).delete()
+    say(f"removed {name}")
+
+
+def _state_of(pool: pb.Pool) -> str:
+    return words.enum_name(pb.PoolState.DESCRIPTOR, pool.state)
+
+
+def _note_on(pool: pb.Pool) -> str:
+    return pool.failure.message or (pool.wait_reason.message and f"a worker {pool.wait_reason.message}")
+
+
+def _row(pool: pb.Pool) -> tuple[str, ...]:
+    spec = pool.spec
+    ready, busy = sum(one.ready for one in pool.workers), sum(one.HasField("job_id") for one in pool.workers)
+    model = "/".join(filter(None, (spec.model_id, spec.build_id)))
+    return (
+        spec.name,
+        pool.user,
+        _state_of(pool),
+        f"{ready} of {spec.size}",
+        str(busy),
+        model or "-",
+        _note_on(pool) or "-",
+    )
+
+
+def _worker_row(worker: pb.Worker) -> tuple[str, ...]:
+    doing = f"job {worker.job_id}" if worker.HasField("job_id") else "waiting" if worker.ready else "not ready"
+    return str(worker.number), worker.node, str(worker.pid or "-"), ",".join(worker.gpu_ids) or "-", doing
