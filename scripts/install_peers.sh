@@ -3,13 +3,39 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-# grpcurl and buf, from conda-forge.
-if [ ! -x .tools/conda/bin/grpcurl ] || [ ! -x .tools/conda/bin/buf ]; then
-    conda=$(command -v micromamba || command -v mamba || command -v conda) || {
-        echo "error: grpcurl and buf come from conda-forge. Install micromamba, mamba or conda." >&2
+from_conda_forge() {
+    prefix=$PWD/.tools/$1
+    shift
+    for program; do
+        [ -x "$prefix/bin/$program" ] && continue
+        conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+            echo "error: $program comes from conda-forge. Install micromamba, mamba or conda." >&2
+            exit 1
+        }
+        "$conda" create --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@"
+    done
+}
+
+from_conda_forge conda grpcurl buf
+from_conda_forge apptainer apptainer
+
+# The tests' image is made of a static BusyBox. Podman and Docker's client check the flags that we give them.
+missing=
+command -v busybox >/dev/null && ! ldd "$(command -v busybox)" >/dev/null 2>&1 || missing="$missing busybox-static"
+command -v podman >/dev/null || missing="$missing podman catatonit"
+command -v docker >/dev/null || missing="$missing docker"
+if [ -n "$missing" ]; then
+    command -v apt-get >/dev/null || {
+        echo "error: the tests need$missing. Install them, as this script knows only apt." >&2
         exit 1
     }
-    "$conda" create --yes --quiet --prefix "$PWD/.tools/conda" --override-channels -c conda-forge grpcurl buf
+    as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+    $as_root apt-get update -qq
+    # Where Debian has the client alone, that will do.
+    client=$(apt-cache show docker-cli >/dev/null 2>&1 && echo docker-cli || echo docker.io)
+    # shellcheck disable=SC2046
+    $as_root env DEBIAN_FRONTEND=noninteractive apt-get install --yes -qq --no-install-recommends \
+        $(echo "$missing" | sed "s/docker$/$client/")
 fi
 
 # The generated clients of SkyPilot and Qwak. The tests load only those files, so no dependency is needed.

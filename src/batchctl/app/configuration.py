@@ -1,11 +1,8 @@
 """Gathers a server's settings: flags over the environment, over the configuration file, over what it finds."""
 
-import codecs
 import dataclasses
 import difflib
 import os
-import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
@@ -13,15 +10,15 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from batchctl import units
+from batchctl.app import provisions
+from batchctl.app.config_file import ConfigFile
 from batchctl.app.settings import Settings
 from batchctl.core.errors import CannotServe, echo
 from batchctl.engines.local import machine
 from batchctl.home import Home
 
-_SETTINGS = {setting.name: setting.metadata["read"] for setting in dataclasses.fields(Settings)}
+_SETTINGS = {setting.name: setting.metadata["read"] for setting in dataclasses.fields(Settings) if setting.metadata}
 _FILES = ("tls_cert", "tls_key", "tls_client_ca")
-_LARGEST_FILE = 1024 * 1024
 
 
 class Invocation(msgspec.Struct, frozen=True):
@@ -55,10 +52,11 @@ class Invocation(msgspec.Struct, frozen=True):
             ) from error
 
     def settings(self, home: Home) -> Settings:
-        in_file = _read_file(Path(self.file or home.configuration)) if self.file or home.configuration.exists() else {}
+        file = Path(self.file or home.configuration)
+        in_file = _read_file(file) if self.file or file.exists() else {}
         texts = {name: _checked(str(home.last_settings), name, text) for name, text in (self.found | self.told).items()}
         texts |= {name: text for name, text in in_file.items() if name not in self.told}
-        settings = Settings(**{name: _SETTINGS[name](text) for name, text in texts.items()})
+        settings = Settings(file=file, **{name: _SETTINGS[name](text) for name, text in texts.items()})
         settings.check()
         return settings
 
@@ -93,38 +91,19 @@ def _checked(where: str, name: str, text: str) -> str:
 
 
 def _read_file(path: Path) -> dict[str, str]:
-    try:
-        source = _text_of(path)
-        values = tomllib.loads(source)
-    except OSError as error:
-        raise CannotServe(f"cannot read {path}: {error.strerror}. Give another --config.") from None
-    except (ValueError, RecursionError) as error:  # tomllib's own message ends with the line.
-        raise CannotServe(f"{path} is not TOML: {error}. Text, such as 30d or 4G, goes in double quotes.") from None
-    texts = {}
-    for name, value in values.items():
-        where, text = f"{path}, line {_line_of(name, source)}", _as_typed(name, value)
+    config, texts = ConfigFile.read(path), {}
+    for name, value in config.values.items():
+        if name in provisions.TABLES:
+            continue
+        where, text = config.where(name), _as_typed(name, value)
         if isinstance(value, dict):
-            raise CannotServe(f"{where}: {echo(name)} starts a section, and this file has none. Remove it.")
+            raise CannotServe(f"{where}: {echo(name)} starts a section, and there are only [volumes] and [secrets].")
         if name in _FILES and text.lower() not in ("", "off", "false"):
             text = os.path.join(path.parent, os.path.expanduser(text))
         texts[name] = _checked(where, name, text)
     return texts
 
 
-def _text_of(path: Path) -> str:
-    with open(path, "rb") as file:
-        data = file.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise CannotServe(f"{path} is larger than {units.size(_LARGEST_FILE)}, so it is no configuration file.")
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-
-
 def _as_typed(name: str, value: object) -> str:
     """A value of TOML as it would be given to a flag."""
     return (":" if name == "task_path" else ",").join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def _line_of(name: str, source: str) -> int:
-    """tomllib keeps no positions."""
-    match = re.search(rf"""^[ \t\[]*["']?{re.escape(name)}["']?[ \t]*[=.\]]""", source, re.MULTILINE)
-    return source.count("\n", 0, match.start()) + 1 if match else 1

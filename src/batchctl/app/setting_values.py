@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from batchctl import units
 from batchctl.engines.local.machine import is_gpu_id
+from batchctl.runner.containers import runtimes
 
 _Value = TypeVar("_Value")
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -44,6 +45,14 @@ def file(text: str) -> str:
     if not text or "\0" in text:
         raise ValueError("is not the path of a file.")
     return os.path.abspath(os.path.expanduser(text))
+
+
+def runtime(text: str) -> str:
+    if text not in ("auto", *runtimes.NAMES) and not (
+        text.startswith("/") and text.rpartition("/")[2] in runtimes.NAMES
+    ):
+        raise ValueError(f"is not auto, off, one of {', '.join(runtimes.NAMES)}, or the whole path of one.")
+    return text
 
 
 def size_between(least: str, most: str) -> Callable[[str], int]:

@@ -2,17 +2,19 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from batchctl.app import setting_values as read
 from batchctl.app.addresses import Address
-from batchctl.core.errors import CannotServe
+from batchctl.app.provisions import Provisions
+from batchctl.core.errors import CannotServe, Invalid
 from batchctl.core.limits import Limit, SpecLimits
 from batchctl.core.room import Capacity
-from batchctl.core.spec import MILLI
+from batchctl.core.spec import MILLI, JobSpec
 from batchctl.engines.local import machine
 from batchctl.units import parse_duration, parse_size
 
@@ -26,6 +28,9 @@ def _setting(default: object, reader: Callable[[str], object]) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
+    # The configuration file, which need not exist. It is no setting itself.
+    file: Path = field(default=Path(os.devnull), compare=False)
+
     listen: Address = _setting(Address("127.0.0.1", 50051), Address.parse)
     require_token: bool = _setting(False, read.switch)
     tls_cert: str | None = _setting(None, read.or_off(read.file))
@@ -43,6 +48,7 @@ class Settings:
     gpu_ids: tuple[str, ...] | None = _setting(None, read.gpu_ids)
     # The PATH of a task that inherits none.
     task_path: str = _setting(f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}", str)
+    container_runtime: str | None = _setting("auto", read.or_off(read.runtime))
     # How long an added job waits for QueueJob. Too low fails jobs whose script is still being uploaded; too
     # high keeps those of clients that died in every listing.
     queue_within: float = _setting(3600.0, parse_duration)
@@ -83,6 +89,10 @@ class Settings:
         return SpecLimits(*(Limit(getattr(self, name), name) for name in ("max_env_size", "max_steps", "max_tasks")))
 
     @cached_property
+    def provisions(self) -> Provisions:
+        return Provisions(self.file)
+
+    @cached_property
     def capacity(self) -> Capacity:
         return Capacity(
             cpu_milli=round((self.cpus or max(machine.usable_cpus(), 1)) * MILLI),
@@ -92,6 +102,7 @@ class Settings:
 
     def check(self) -> None:
         """What no single value shows."""
+        self.provisions.load()
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise CannotServe("TLS needs the server's certificate and its key. Set both tls_cert and tls_key.")
         if not (self.listen.is_loopback or self.tls_cert or self.allow_plaintext):
@@ -102,6 +113,16 @@ class Settings:
         if self.gpus and self.gpus > len(self.capacity.gpus):
             found = len(self.capacity.gpus)
             raise CannotServe(f"gpus is {self.gpus}, but the server can see {found}. Lower it, or set gpu_ids.")
+
+    def lacks(self, spec: JobSpec) -> Iterator[Invalid]:
+        """What a job needs and these settings do not give."""
+        if not self.container_runtime and any(step.container for step in spec.steps):
+            yield Invalid("image", 'this server runs no containers. Set container_runtime = "auto" to let it.')
+        yield from self.provisions.lacks(spec)
+
+    def check_provides(self, spec: JobSpec) -> None:
+        if lack := next(self.lacks(spec), None):
+            raise lack
 
     def _offered_gpus(self) -> tuple[str, ...]:
         if self.gpu_ids is not None or self.gpus == 0:

@@ -1,6 +1,7 @@
 """Puts a job through the server's own checks, with no server. What a server may lack or limit is left to it."""
 
 import sys
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -10,6 +11,7 @@ from batchctl.core import checks
 from batchctl.core.errors import Invalid
 from batchctl.core.limits import Limit, SpecLimits
 from batchctl.core.spec import JobSpec
+from batchctl.home import Home
 from batchctl.v1 import spec_pb2
 
 _NO_LIMIT = Limit(sys.maxsize, "")
@@ -22,11 +24,25 @@ def check(prepared: Submission) -> None:
     lengths = _check_counts(prepared)
     for index, entry in enumerate(entry for part in prepared.lists for entry in part.task_env):
         checks.check_env(f"task_env[{index}]", env_from(entry.env))
-    for index, volume in enumerate(message.volumes):
-        if not volume.mount_path:
-            raise Invalid(f"volumes[{index}]", "has no path to be mounted at. Give one.")
-    spec = spec_from(_on_the_node(message), JobSpec(), _NO_LIMITS)
+    spec = _spec_of(message)
     checks.check_spec(replace(spec, inputs="some" if lengths["inputs"] else None), None, _NO_LIMITS)
+
+
+def lacks_here(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
+    """Of the containers, volumes and named secrets of a job that has passed `check`. It pulls and makes nothing."""
+    spec = _spec_of(message)
+    if spec.volumes or spec.secret_refs or any(step.container or step.secret_refs for step in spec.steps):
+        from batchctl.app import survey  # Slow to load, and only for Linux.
+
+        for lack in survey.lacks(spec, Home.locate()):
+            field = lack.field
+            if field == "image" or (message.image and field.endswith(".container")):
+                field = "image" if message.image else f"steps[{_first_container(message)}].container"
+            yield Invalid(field, lack.problem)
+
+
+def _first_container(message: spec_pb2.JobSpec) -> int:
+    return next(index for index, step in enumerate(message.steps) if step.HasField("container"))
 
 
 def _check_counts(prepared: Submission) -> dict[str, int]:
@@ -46,20 +62,15 @@ def _check_counts(prepared: Submission) -> dict[str, int]:
     return lengths
 
 
-def _on_the_node(message: spec_pb2.JobSpec) -> spec_pb2.JobSpec:
-    """A copy without what the server refuses outright, so that the rest is checked."""
+def _spec_of(message: spec_pb2.JobSpec) -> JobSpec:
+    """Without what the server refuses outright, so that the rest is checked."""
     plain = spec_pb2.JobSpec()
     plain.CopyFrom(message)
-    for name in ("image", "volumes", "secret_refs", "gang"):
-        plain.ClearField(name)
+    plain.ClearField("gang")
     for index, step in enumerate(plain.steps):
-        runs = bool(step.command or step.run or step.script_path)
-        if step.HasField("barrier") and (runs or step.HasField("container")):
-            raise Invalid(f"steps[{index}].barrier", "runs nothing. Give it a step of its own.")
-        if step.HasField("container") and not step.container.image:
-            raise Invalid(f"steps[{index}].container", "has no image. Name one.")
-        if not runs and (step.HasField("barrier") or step.HasField("container")):
+        if step.HasField("barrier"):
+            if step.command or step.run or step.script_path or step.HasField("container"):
+                raise Invalid(f"steps[{index}].barrier", "runs nothing. Give it a step of its own.")
             step.command.append("true")
-        for field in ("container", "barrier", "secret_refs"):
-            step.ClearField(field)
-    return plain
+            step.ClearField("barrier")
+    return spec_from(plain, JobSpec(), _NO_LIMITS)

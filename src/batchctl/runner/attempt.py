@@ -4,23 +4,18 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from batchctl import units
 from batchctl.runner import proc, protocol, staging
 from batchctl.runner.backlog import Work
-from batchctl.runner.cgroup import Subtree
-from batchctl.runner.family import Families
-from batchctl.runner.journal import Journal
-from batchctl.runner.link import ServerLink
+from batchctl.runner.host import Host
 from batchctl.runner.logwriter import LogWriter
-from batchctl.runner.memory import MemoryGuard
 from batchctl.runner.output import OutputPipe
-from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step
-from batchctl.runner.reactor import Callback, Reactor, Timer
-from batchctl.runner.spawn import CannotStart, Shortage, Spawner
+from batchctl.runner.protocol import Ended, FailureKind, Pull, SetUp, Step
+from batchctl.runner.reactor import Callback, Timer
+from batchctl.runner.spawn import CannotStart, Shortage
+from batchctl.runner.starter import Starter
 from batchctl.runner.verdict import Verdict
 
 DESCRIPTORS_PER_ATTEMPT = 3  # both ends of its pipe, and its log
@@ -31,44 +26,29 @@ _KILL_AGAIN_DELAY = 0.1
 _NEXT_MOVE, _TIMEOUT = "next move", "timeout"
 
 
-@dataclass(frozen=True, slots=True)
-class Host:
-    """What attempts share."""
-
-    name: str
-    scripts: str
-    reactor: Reactor
-    journal: Journal
-    families: Families
-    spawner: Spawner
-    subtree: Subtree | None
-    link: ServerLink
-    on_ended: Callable[["Attempt", Ended], None]
-
-
 class Attempt:
-    def __init__(self, host: Host, work: Work) -> None:
+    def __init__(self, host: Host, work: Work, on_ended: Callable[["Attempt", Ended], None]) -> None:
         """Takes what the attempt needs. Raises OSError, with nothing taken, if that cannot be had now."""
         launch, log_limits, assignment = work
         self.id, self.slot = assignment["id"], assignment["slot"]
         self.is_ending = False  # No further step will start.
         self._host = host
+        self._on_ended = on_ended
         self._launch = launch
-        self._env, self._identity = assignment["env"], assignment["identity"]
         self._verdict = Verdict(self.id)
         self._next_step = 0
-        self._step: Step = launch["steps"][0]  # the latest that started
         self._steps_by_leader: dict[int, Step] = {}
         self._timers: dict[int | str, Timer] = {}  # a step's by its leader
-        self._memory: MemoryGuard | None = None
         self._staging = None
         if launch["output_dir"]:
             name = f"{host.name}-{self.id}"
             self._staging = staging.Staging(launch["output_dir"], assignment["output"], name, launch["umask"])
-            self._identity["BATCH_OUTPUT"] = self._staging.path
+            assignment["identity"]["BATCH_OUTPUT"] = self._staging.path
         self.output = OutputPipe(host.reactor, LogWriter(assignment["log"], **log_limits), self._on_log_grew)
         self.family = host.families.found(protocol.marker(host.name, self.id))
-        self._identity[protocol.MARKER] = self.family.marker
+        assignment["identity"][protocol.MARKER] = self.family.marker
+        self._starter = Starter(host, launch, assignment, self.family, self.output.write_end, self._on_excess_memory)
+        self._step = self._starter.steps[0]  # the latest that started
         scratch = self._staging.scratch if self._staging else None
         try:
             host.journal.announce({"type": "began", "id": self.id, "stamp": self.family.stamp, "scratch": scratch})
@@ -79,7 +59,7 @@ class Attempt:
 
     def proceed(self) -> None:
         """Starts steps until one is in the foreground, or none is left."""
-        steps = self._launch["steps"]
+        steps = self._starter.steps
         while self._next_step < len(steps):
             step, is_running = steps[self._next_step], False
             if self._verdict.is_good or step["always_run"]:
@@ -97,12 +77,15 @@ class Attempt:
         self._end()
 
     def on_leader_exit(self, pid: int, status: int) -> None:
-        step = self._steps_by_leader.pop(pid)
+        step = self._steps_by_leader.pop(pid, None)
+        if step is None:  # It only cleaned up.
+            return
         if timer := self._timers.pop(pid, None):
             timer.cancel()
-        if self._memory:
-            self._memory.check()
+        setback = self._starter.on_exit(pid, status, self.is_ending)
         if not (step["background"] and self.is_ending):
+            if setback:
+                self._verdict.fail(setback.kind, str(setback), None if self._starter.is_preparation(step) else step)
             self._verdict.on_exit(step, os.waitstatus_to_exitcode(status))
         if not step["background"] and not self.is_ending:
             self.proceed()
@@ -128,30 +111,34 @@ class Attempt:
         host, is_first = self._host, not self.family.sessions
         if self._staging and is_first:
             self._staging.prepare()
-        env = {**self._launch["env"], **self._env, **step["env"], **self._identity}
-        if (limit := self._launch["memory"]) and not self._memory:
-            cgroup = host.subtree.create(host.name, self.id, limit) if host.subtree else None
-            self._memory = MemoryGuard(host.reactor, host.families, self.family, limit, cgroup, self._on_excess_memory)
-        script_file, cgroup = self._script_file(self._next_step), self._memory.cgroup if self._memory else None
-        proc.stamp_children(self.family.stamp)
-        pid = host.spawner.spawn(step, self._launch, env, script_file, self.output.write_end, cgroup)
-        host.families.add_leader(self.family, pid)
+        pid = self._starter.start(self._next_step)
         self._steps_by_leader[pid] = step
         host.journal.note({"type": "spawned", "id": self.id, "pid": pid, "time": time.time(), "tick": proc.tick_now()})
         if is_first:
             self._on_started()
-        if self._step["setup"] and not step["setup"] and self._verdict.is_good:
-            set_up = SetUp(type="set_up", id=self.id, time=time.time())
-            host.journal.note(set_up)
-            host.link.tell(set_up, can_wait=True)
+        if step is not self._step and self._verdict.is_good:
+            self._on_next_step(step)
         self._step = step
         if step["timeout"]:
             self._after(step["timeout"], partial(self._on_step_timeout, pid, step["timeout"]), pid)
+
+    def _on_next_step(self, step: Step) -> None:
+        now, pull = time.time(), self._host.journal.entries[self.id].pull
+        if pull and not pull["end"]:
+            self._report(Pull(type="pull", id=self.id, time=pull["time"], end=now))
+        if self._step["setup"] and not step["setup"]:
+            self._report(SetUp(type="set_up", id=self.id, time=now))
+
+    def _report(self, news: Pull | SetUp) -> None:
+        self._host.journal.note(news)
+        self._host.link.tell(news, can_wait=True)
 
     def _on_started(self) -> None:
         host, timeout = self._host, self._launch["timeout"]
         if started := host.journal.entries[self.id].started:
             host.link.tell(started, can_wait=True)
+            if self._starter.pulls_images:
+                self._report(Pull(type="pull", id=self.id, time=started["time"], end=None))
         if timeout:
             self._after(timeout, lambda: self.abort("timeout", f"timed out after {units.duration(timeout)}"), _TIMEOUT)
 
@@ -197,19 +184,22 @@ class Attempt:
     def _finish(self) -> None:
         for timer in self._timers.values():
             timer.cancel()
+        try:
+            if not self._starter.clean_up():
+                return
+        except Shortage:
+            self._after(SHORTAGE_DELAY, self.check)
+            return
         self.output.close()
         self._host.families.dissolve(self.family)
-        self._remove_scripts()
         if self._staging:
             self._settle_output(self._staging)
         result = self._verdict.result
         if self.family.sessions:
-            result["cpu_time"], result["peak_memory"] = self.family.cpu_time, self.family.largest
-        if self._memory:
-            self._memory.close()
-            result["peak_memory"] = max(self.family.largest, self._memory.peak) or None
+            result["cpu_time"] = self.family.cpu_time
+            result["peak_memory"] = max(self.family.largest, self._starter.peak_memory)
         result["time"] = time.time()
-        self._host.on_ended(self, result)
+        self._on_ended(self, result)
 
     def _settle_output(self, output: staging.Staging) -> None:
         if self._verdict.is_good:
@@ -220,16 +210,7 @@ class Attempt:
                 self._verdict.fail("output", f"cannot move its output into place: {error.strerror}", code=0)
         staging.discard(output.scratch)
 
-    def _remove_scripts(self) -> None:
-        for index, step in enumerate(self._launch["steps"]):
-            if step["script"]:
-                with suppress(OSError):
-                    os.unlink(self._script_file(index))
-
     def _after(self, delay: float, callback: Callback, key: int | str = _NEXT_MOVE) -> None:
         if key in self._timers:
             self._timers[key].cancel()
         self._timers[key] = self._host.reactor.after(delay, callback)
-
-    def _script_file(self, step: int) -> str:
-        return f"{self._host.scripts}/{self.id}.{step}"

@@ -57,6 +57,11 @@ class Cgroup:
             self.has_every_step = False
         return pid
 
+    def join(self) -> None:
+        """For a fork of the runner that will not become a program at once."""
+        with suppress(OSError):
+            _write(self.path / "cgroup.procs", os.getpid())
+
     def resident(self) -> int:
         """What `proc.resident` counts. `memory.peak` has the page cache too, which any large file fills up."""
         counts = _counts(self.path / "memory.stat")

@@ -12,10 +12,13 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from signal import SIGCONT, SIGTERM, SIGUSR1, SIGUSR2
+from signal import SIGCHLD, SIGCONT, SIGKILL, SIGPIPE, SIGSTOP, SIGTERM, SIGUSR1, SIGUSR2, valid_signals
 
 from batchctl.runner import proc
 from batchctl.runner.protocol import NOBODY
+
+# The signals that a warden passes on to its container.
+RELAYED = valid_signals() - {SIGKILL, SIGSTOP, SIGCONT, SIGCHLD, SIGPIPE}
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +30,8 @@ class Family:
     begin_tick: int
     leaders: set[int] = field(default_factory=set)  # Not yet reaped, so their pids are still theirs.
     sessions: set[int] = field(default_factory=set)
+    wardens: set[int] = field(default_factory=set)  # the leaders that stand for a container
+    chores: set[int] = field(default_factory=set)  # the leaders that clean up, which only SIGKILL may disturb
     warned: set[proc.Process] = field(default_factory=set)  # They have had their SIGTERM.
     cpu_time: float = 0  # of those that have ended
     largest: int = 0  # the most bytes that one of those had resident
@@ -64,7 +69,8 @@ class Families:
                 family.cpu_time += usage.ru_utime + usage.ru_stime
                 family.largest = max(family.largest, 1024 * usage.ru_maxrss)
                 if pid in family.leaders:
-                    family.leaders.remove(pid)
+                    for leaders in (family.leaders, family.wardens, family.chores):
+                        leaders.discard(pid)
                     yield family, pid, status
 
     def is_gone(self, family: Family) -> bool:
@@ -81,7 +87,7 @@ class Families:
         return proc.trees([*family.leaders, *self._orphans_of(family)])
 
     def send(self, family: Family, signal: int) -> None:
-        members = self.members(family)
+        members = self._past_wardens(family, self.members(family), signal)
         # They mean something to one program, and would kill the shell that started it.
         if signal in (SIGUSR1, SIGUSR2) and (handlers := [p for p in members if proc.handles(p.pid, signal)]):
             for process in handlers:
@@ -94,15 +100,25 @@ class Families:
         self._signal(family, proc.trees(p.pid for p in self.members(family) if p.session == leader), *signals)
 
     def _signal(self, family: Family, processes: set[proc.Process], *signals: int) -> None:
-        # A whole group is signalled in one step, which no fork in it can outrun.
-        groups = family.leaders & {process.pid for process in processes}
-        for group in groups:
-            for signal in signals:
+        for signal in signals:
+            reached = self._past_wardens(family, processes, signal)
+            # A whole group is signalled in one step, which no fork in it can outrun.
+            groups = family.leaders & {process.pid for process in reached}
+            for group in groups:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(group, signal)
+            for process in reached:
+                if process.group not in groups:
+                    proc.send(process, signal)
+
+    def _past_wardens(self, family: Family, processes: set[proc.Process], signal: int) -> set[proc.Process]:
+        """Signals the wardens among them, and returns those that no warden or chore answers for."""
+        if signal not in RELAYED or not (family.wardens or family.chores):
+            return processes
         for process in processes:
-            if process.group not in groups:
-                proc.send(process, *signals)
+            if process.pid in family.wardens:
+                proc.send(process, signal)
+        return processes - proc.trees(family.wardens | family.chores)
 
     def _orphans_of(self, family: Family) -> list[int]:
         children = proc.own_children()

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from batchctl.runner import proc, typed
-from batchctl.runner.protocol import VERSION, Acknowledge, Ended, Progress, SetUp, Started, encode
+from batchctl.runner.protocol import VERSION, Acknowledge, Ended, Progress, Pull, SetUp, Started, encode
 
 _COMPACT_AT = 1024 * 1024
 _ID = re.compile(r"\d{1,19}\.\d{1,19}\.\d{1,19}", re.ASCII)
@@ -40,7 +40,7 @@ class Spawned(TypedDict):
     tick: int  # the process started no later than this, in the kernel's ticks since boot
 
 
-Record = Began | Spawned | SetUp | Ended | Acknowledge
+Record = Began | Spawned | Pull | SetUp | Ended | Acknowledge
 
 
 @dataclass(slots=True)
@@ -49,6 +49,7 @@ class Entry:
 
     began: Began | None = None
     spawned: list[Spawned] = field(default_factory=list)
+    pull: Pull | None = None
     set_up: SetUp | None = None
     ended: Ended | None = None
 
@@ -60,11 +61,11 @@ class Entry:
         return {"type": "started", "id": first["id"], "time": first["time"], "pid": first["pid"]}
 
     def reports(self) -> list[Progress]:
-        candidates: list[Progress | None] = [self.started, self.set_up, self.ended]
+        candidates: list[Progress | None] = [self.started, self.pull, self.set_up, self.ended]
         return [report for report in candidates if report]
 
     def records(self) -> list[Record]:
-        candidates: list[Record | None] = [self.began, *self.spawned, self.set_up, self.ended]
+        candidates: list[Record | None] = [self.began, *self.spawned, self.pull, self.set_up, self.ended]
         return [record for record in candidates if record]
 
 
@@ -122,6 +123,8 @@ def _apply(entries: dict[str, Entry], record: Record) -> None:
         entry.began = record
     elif record["type"] == "spawned":
         entry.spawned.append(record)
+    elif record["type"] == "pull":
+        entry.pull = record
     elif record["type"] == "set_up":
         entry.set_up = record
     elif record["type"] == "ended":

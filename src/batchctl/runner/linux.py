@@ -32,6 +32,15 @@ def punch_hole(fd: int, start: int, end: int) -> None:
     _checked(fallocate(fd, mode, ctypes.c_int64(start), ctypes.c_int64(end - start)))
 
 
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags))
+
+
+def mount(source: str | None, target: str, flags: int, kind: str | None = None, options: str | None = None) -> None:
+    texts = [None if text is None else os.fsencode(text) for text in (source, target, kind, options)]
+    _checked(_libc.mount(*texts[:3], ctypes.c_ulong(flags), texts[3]))
+
+
 def pidfd_open(pid: int) -> int:
     return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
 

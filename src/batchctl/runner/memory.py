@@ -54,6 +54,7 @@ class MemoryGuard:
         self._timer.cancel()
         if self._cgroup_to_remove:
             self._cgroup_to_remove.remove()
+            self._cgroup_to_remove = None
 
     def _sample(self) -> None:
         start = time.process_time()

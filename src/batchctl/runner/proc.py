@@ -86,6 +86,11 @@ def trees(roots: Iterable[int]) -> set[Process]:
     return found
 
 
+def name_of(pid: int) -> str:
+    """What its command line starts with."""
+    return os.fsdecode(_read(f"/proc/{pid}/cmdline").partition(b"\0")[0])
+
+
 def marker_of(pid: int) -> str | None:
     for entry in _read(f"/proc/{pid}/environ").split(b"\0"):
         if entry.startswith(_MARKER_PREFIX):

@@ -9,7 +9,9 @@ Text that is not UTF-8 travels as lone surrogates, which JSON can escape.
 
 import json
 from contextlib import suppress
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
+
+from batchctl.runner.containers.plan import Plan
 
 VERSION = 1
 
@@ -17,6 +19,7 @@ VERSION = 1
 SOCKET = "socket"
 JOURNAL = "journal"
 SCRIPTS = "scripts"
+ENCLOSURES = "enclosures"  # with a directory for each attempt that has containers or volumes
 
 # Every process of an attempt inherits this variable, whose value names the runner and the attempt.
 MARKER = "BATCHCTL_ATTEMPT"
@@ -49,6 +52,7 @@ class Launch(TypedDict):
     grace: float
     timeout: float | None
     memory: int
+    enclosure: NotRequired[Plan | None]  # its containers and volumes
 
 
 class Assignment(TypedDict):
@@ -110,6 +114,15 @@ class Started(TypedDict):
     pid: int
 
 
+class Pull(TypedDict):
+    """Sent when the pull of an attempt's images begins, and again when it has succeeded."""
+
+    type: Literal["pull"]
+    id: str
+    time: float
+    end: float | None
+
+
 class SetUp(TypedDict):
     type: Literal["set_up"]
     id: str
@@ -121,7 +134,20 @@ class Unstarted(TypedDict):
     id: str
 
 
-FailureKind = Literal["exit_code", "signal", "could_not_start", "lost", "timeout", "memory_limit", "output"]
+FailureKind = Literal[
+    "exit_code",
+    "signal",
+    "could_not_start",
+    "lost",
+    "timeout",
+    "memory_limit",
+    "output",
+    "image_not_found",
+    "registry_rate_limit",
+    "image_pull",
+    "no_runtime",
+    "container_gone",
+]
 
 
 class Failure(TypedDict):
@@ -143,7 +169,7 @@ class Ended(TypedDict):
     cpu_time: float | None
 
 
-Progress = Started | SetUp | Ended
+Progress = Started | Pull | SetUp | Ended
 
 
 class LogGrew(TypedDict):

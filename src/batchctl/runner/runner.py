@@ -7,9 +7,10 @@ import socket
 from functools import partial
 
 from batchctl.runner import cgroup, protocol
-from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt, Host
+from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt
 from batchctl.runner.backlog import Backlog, Work
 from batchctl.runner.family import Families, Family
+from batchctl.runner.host import Host
 from batchctl.runner.journal import Journal
 from batchctl.runner.link import ServerLink
 from batchctl.runner.protocol import Ended, Hello, ToRunner
@@ -39,14 +40,13 @@ class Runner:
         self._link = ServerLink(self._reactor, listener, self._hello, self._obey)
         self._host = Host(
             name=os.path.basename(directory),
-            scripts=f"{directory}/{protocol.SCRIPTS}",
+            directory=directory,
             reactor=self._reactor,
             journal=self._journal,
             families=self._families,
             spawner=spawner,
             subtree=cgroup.delegated(),
             link=self._link,
-            on_ended=self._on_ended,
         )
         # Before SIGCHLD: at a logout the tasks get SIGTERM along with us, and that is not their failure.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -102,7 +102,7 @@ class Runner:
     def _begin_what_may(self) -> None:
         while len(self._attempts) < self._capacity and not self._is_leaving and (work := self._backlog.next()):
             try:
-                attempt = Attempt(self._host, work)
+                attempt = Attempt(self._host, work, self._on_ended)
             except OSError:
                 self._wake_after_a_shortage()
                 return

@@ -6,6 +6,7 @@ import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.protocol import Launch, Step
@@ -46,16 +47,16 @@ class Spawner:
         self, step: Step, launch: Launch, env: dict[str, str], script_file: str, output: int, cgroup: Cgroup | None
     ) -> int:
         """Returns the pid of a new session's leader. `script_file` is where a script's text may be put."""
-        with _blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
+        with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
             os.chdir(launch["workdir"])
         try:
             argv = _argv(step, env, script_file)
             program = _find_program(argv[0], env)
             if cgroup:
-                with _blaming(f"cannot run {quoted(argv[0])}", program):
-                    return cgroup.spawn(program, argv, env, output, self._as_submitter(launch))
+                with blaming(f"cannot run {quoted(argv[0])}", program):
+                    return cgroup.spawn(program, argv, env, output, self.as_submitter(launch))
             os.dup2(output, self._output, inheritable=False)
-            with _blaming(f"cannot run {quoted(argv[0])}", program), self._as_submitter(launch):
+            with blaming(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
                 return os.posix_spawn(
                     program,
                     argv,
@@ -69,8 +70,18 @@ class Spawner:
             os.dup2(self._null, self._output, inheritable=False)
             os.chdir("/")
 
+    def become(self, step: Step, launch: Launch, env: dict[str, str], script_file: str) -> NoReturn:
+        """The same, for a fork of the runner that is to be the step's process itself."""
+        with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
+            os.chdir(launch["workdir"])
+        argv = _argv(step, env, script_file)
+        program = _find_program(argv[0], env)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        with blaming(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
+            os.execve(program, argv, env)
+
     @contextmanager
-    def _as_submitter(self, launch: Launch) -> Iterator[None]:
+    def as_submitter(self, launch: Launch) -> Iterator[None]:
         own_umask = os.umask(launch["umask"])
         changed = []
         try:
@@ -94,20 +105,23 @@ def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
         return step["command"]
     if step["script"]:
         path, text = script_file, os.fsencode(step["script"])
-        with _blaming("cannot save the script"), open(path, "wb") as file:
+        with blaming("cannot save the script"), open(path, "wb") as file:
             file.write(text)
     else:
         path = os.path.abspath(step["script_path"])
-        with _blaming(f"cannot read the script {quoted(path)}"):
+        with blaming(f"cannot read the script {quoted(path)}"):
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not stall the runner.
             try:
                 text = os.read(fd, _SHEBANG_LIMIT)
             finally:
                 os.close(fd)
-    first_line = text[:_SHEBANG_LIMIT].partition(b"\n")[0].partition(b"\0")[0]
-    if first_line.startswith(b"#!") and (words := first_line[2:].strip().split(None, 1)):
-        return [*map(os.fsdecode, words), path]
-    return [step["interpreter"] or _shell(env), path]
+    return [*(shebang_of(text) or [step["interpreter"] or _shell(env)]), path]
+
+
+def shebang_of(script: bytes) -> list[str]:
+    """The program on its `#!` line, and that one's argument."""
+    first_line = script[:_SHEBANG_LIMIT].partition(b"\n")[0].partition(b"\0")[0]
+    return list(map(os.fsdecode, first_line[2:].strip().split(None, 1))) if first_line.startswith(b"#!") else []
 
 
 def _shell(env: dict[str, str]) -> str:
@@ -132,7 +146,7 @@ def _search(name: str, path: str) -> str | None:
 
 
 @contextmanager
-def _blaming(what: str, program: str | None = None) -> Iterator[None]:
+def blaming(what: str, program: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -23,14 +23,14 @@ class Staging:
 
     def prepare(self) -> None:
         try:
-            with _masked(self._umask):
+            with masked(self._umask):
                 os.makedirs(self.scratch, exist_ok=True)
         except OSError as error:  # Also a full disk: it is the user's, so waiting would not help.
             directory = quoted(os.path.dirname(self.scratch))
             raise CannotStart(f"cannot write in the output directory {directory}: {error.strerror}") from error
 
     def publish(self) -> None:
-        with _masked(self._umask):
+        with masked(self._umask):
             _move_contents(self.scratch, self._destination)
 
 
@@ -51,7 +51,7 @@ def _move_contents(source: str, destination: str) -> None:
 
 
 @contextmanager
-def _masked(umask: int) -> Iterator[None]:
+def masked(umask: int) -> Iterator[None]:
     own = os.umask(umask)
     try:
         yield

@@ -1,16 +1,20 @@
 """What a dead runner left behind: results in its journal, and processes that nobody watches any more."""
 
+import logging
 import os
 import signal
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, Progress
 from batchctl.engines.local.messages import report_from
 from batchctl.runner import cgroup, journal, proc, protocol, staging
+from batchctl.runner.containers import leftovers
 
+logger = logging.getLogger(__name__)
 _RUNNER_DIED = Failure(FailureKind.LOST, "lost: its runner died, so its outcome is unknown")
 _REBOOTED = Failure(FailureKind.LOST, "lost: the machine restarted, so its outcome is unknown")
 NO_JOURNAL = Failure(FailureKind.LOST, "lost: its runner is gone and left no journal")
@@ -26,13 +30,16 @@ class Remains:
 
 
 def examine(runner: str, journal_path: str, just_died: bool) -> Remains:
-    """Kills the runner's processes, and tells what became of its attempts. Blocks."""
+    """Kills the runner's processes, removes its containers, and tells what became of its attempts. Blocks."""
     contents = journal.load(journal_path)
     rebooted = contents.boot_id not in (None, proc.boot_id())
     unfinished = [entry for entry in contents.entries.values() if not entry.ended]
     if not rebooted and (unfinished or contents.boot_id is None):
         _kill_survivors(runner, unfinished, just_died)
     cgroup.clear_away(runner, _KILL_PATIENCE)
+    for enclosure in Path(journal_path).parent.glob(f"{protocol.ENCLOSURES}/*"):
+        for trouble in leftovers.clear_away(enclosure):
+            logger.error("attempt %s may have left a container: %s", enclosure.name, trouble)
     reports: list[Progress] = []
     for attempt_id, entry in contents.entries.items():
         reports += map(report_from, entry.reports())

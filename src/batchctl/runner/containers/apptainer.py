@@ -1,0 +1,154 @@
+"""Apptainer, once called Singularity. Its containers are processes of the attempt, and its images are files."""
+
+import fcntl
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from batchctl.runner import proc
+from batchctl.runner.containers import images, namespace, sif
+from batchctl.runner.containers.box import Box, Seat, mount_flag, not_started
+from batchctl.runner.containers.images import Image
+from batchctl.runner.containers.plan import Container
+from batchctl.runner.containers.tool import Tool, last_words
+from batchctl.runner.containers.warden import Warden
+from batchctl.runner.spawn import CannotStart, quoted
+
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_ITS_OWN_FAILURE = re.compile(r"FATAL:   |ERROR  : ")  # as it pads them
+_ITS_OWN_VARIABLES = ("UID", "EUID", "GID", "IFS", "OPTIND")  # It drops them without a word.
+_FAILED = 255
+_ROOT = ("root", "0", "0:0", "root:root")
+_SAME_FLAGS = ("hostname", "dns", "mount")
+# It has the node's network, and a /dev/shm as large as the node's.
+_ALREADY_SO = {("network", "host"), ("ipc", "host"), ("ipc", "private")}
+
+
+@dataclass(frozen=True, slots=True)
+class Apptainer:
+    name: str  # apptainer or singularity, which is also how its variables begin
+    tool: Tool
+
+    @classmethod
+    def reach(cls, tool: Tool) -> Self:
+        name = "singularity" if os.path.basename(os.path.realpath(tool.program)) == "singularity" else "apptainer"
+        # In a conda environment, the programs that it calls lie beside it.
+        path = f"{tool.env['PATH']}:{os.path.dirname(os.path.realpath(tool.program))}"
+        return cls(name, Tool(tool.program, {**tool.env, "PATH": path}))
+
+    def find(self, reference: str) -> Image | None:
+        path = reference if reference.startswith("/") else str(self._cached(reference))
+        return Image.of(path, sif.oci_config(path)) if os.path.exists(path) else None
+
+    def fetch(self, container: Container, directory: Path) -> Image:
+        reference, is_wanted_anew = container["image"], container["pull"] == "always"
+        if (reference.startswith("/") or not is_wanted_anew) and (image := self.find(reference)):
+            return image
+        if container["pull"] == "never" and not images.archive_of(reference):
+            raise images.absent(reference)
+        path = self._cached(reference)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # The tasks of an array share one pull.
+            if is_wanted_anew or not path.exists():
+                self._pull(container, path, directory)
+        return Image.of(str(path), sif.oci_config(str(path)))
+
+    def run(self, box: Box, warden: Warden) -> int:
+        if odd := [name for name in box.env if not _NAME.fullmatch(name) or name in _ITS_OWN_VARIABLES]:
+            problem = f"{self.name} cannot pass the variable {quoted(odd[0])} to a container."
+            raise CannotStart(f"{problem} Give it another name, of letters, digits and _.")
+        env = {f"{self.name.upper()}ENV_{name}": value for name, value in box.env.items() if name != "HOME"}
+        # An image that was built from a definition file has a script in place of a command.
+        verb = "exec" if box.argv else "run"
+        argv = [self.tool.program, "--silent", verb, *self._flags(box), box.image.name, *box.argv]
+        ending = warden.attend(argv, {**self.tool.env, **env}, _relay)
+        if ending.code == _FAILED and _ITS_OWN_FAILURE.search(ending.tail):
+            raise not_started(self.name, last_words(_ITS_OWN_FAILURE.split(ending.tail)[-1]))
+        return ending.code
+
+    def flags_for(self, options: Iterable[tuple[str, str | None]]) -> list[str]:
+        """Its own words for flags of `docker run`."""
+        flags = []
+        for name, value in options:
+            if name in _SAME_FLAGS:
+                flags.append(f"--{name}={value}")
+            elif name == "user" and value in _ROOT:
+                flags += ["--fakeroot"] if os.geteuid() else []
+            elif name != "shm-size" and (name, value) not in _ALREADY_SO:
+                flag = quoted(f"--{name}" if value is None else f"--{name}={value}")
+                raise CannotStart(
+                    f"{self.name} has nothing like the option {flag}. Remove it, or use Docker or Podman."
+                )
+        return flags
+
+    def _flags(self, box: Box) -> Iterator[str]:
+        # Left to itself, it shares the user's home, /tmp and variables, and has a shell expand the values.
+        yield from ("--contain", "--cleanenv", "--pid", "--no-eval", "--no-mount=tmp,home,cwd")
+        yield from (f"--home={box.env.get('HOME', '/root')}", f"--pwd={box.workdir}", *map(mount_flag, box.binds))
+        yield from [] if ("ipc", "host") in box.options else ["--ipc"]
+        yield from ["--net", "--network=none"] if box.no_network else []
+        yield from self.flags_for(box.options)
+        yield from ["--nv"] if box.gpus else []
+        has_user_namespaces = _has_user_namespaces()
+        yield from ["--userns"] if has_user_namespaces else []
+        yield from self._writable_layer(box.seat, has_user_namespaces)
+
+    def _writable_layer(self, seat: Seat, has_user_namespaces: bool) -> Iterator[str]:
+        if not has_user_namespaces:
+            if seat.is_built_on:
+                problem = f"{self.name} cannot keep what a setup step changes, as its node allows no user namespaces."
+                raise CannotStart(f"{problem} Make the setup part of the step that needs it.")
+            yield "--writable-tmpfs"
+            return
+        below = (seat.directory / f"{index}.layer" for index in seat.builds_on)
+        yield from (f"--overlay={layer}:ro" for layer in below if layer.exists())
+        (own := seat.directory / f"{seat.index}.layer").mkdir()
+        yield f"--overlay={own}"
+
+    def _pull(self, container: Container, path: Path, directory: Path) -> None:
+        reference, prefix = container["image"], self.name.upper()
+        source = reference if "://" in reference or images.archive_of(reference) else f"docker://{reference}"
+        env = {f"{prefix}_TMPDIR": self.tool.env.get(f"{prefix}_TMPDIR", str(directory))}
+        if container["password"]:
+            env[f"{prefix}_DOCKER_USERNAME"] = container["username"]
+            env[f"{prefix}_DOCKER_PASSWORD"] = container["password"]
+        unfinished = path.with_suffix(".new")
+        flags = ["--force", "--disable-cache", *(["--no-https"] if images.is_on_loopback(reference) else [])]
+        reply = self.tool.call(["--quiet", "pull", *flags, str(unfinished), source], None, env)
+        if not reply.is_good:
+            unfinished.unlink(missing_ok=True)
+            raise images.not_pulled(container, reply)
+        unfinished.replace(path)
+
+    def _cached(self, reference: str) -> Path:
+        env, key = self.tool.env, reference
+        if (archive := images.archive_of(reference)) and os.path.exists(archive):
+            key += f" {os.stat(archive).st_mtime_ns}"
+        top = env.get(f"{self.name.upper()}_CACHEDIR") or f"{env.get('HOME') or os.path.expanduser('~')}/.{self.name}"
+        readable = re.sub(r"[^\w-]", "_", os.path.basename(reference), flags=re.ASCII)[:80]
+        return Path(top, "batchctl", f"{readable}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}.sif")
+
+
+def _relay(client: int, number: int) -> bool:
+    """Straight to the container's program, the child of its init: until that runs, the client would drop it."""
+    below = proc.trees([client])
+    inits = {process.pid for process in below if proc.name_of(process.pid) in ("appinit", "sinit")}
+    programs = [process for process in below if process.parent in inits]
+    if programs:
+        proc.send(min(programs, key=lambda process: (process.start_tick, process.pid)), number)
+    return bool(programs)
+
+
+def _has_user_namespaces() -> bool:
+    if not (pid := os.fork()):
+        try:
+            namespace.enter_user_namespace()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return not os.waitpid(pid, 0)[1]

@@ -1,0 +1,142 @@
+"""The container of one step as it is to be made, in terms that every runtime shares."""
+
+import csv
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchctl.runner import spawn
+from batchctl.runner.containers import volumes
+from batchctl.runner.containers.images import Image
+from batchctl.runner.containers.plan import Bind, Container, Plan
+from batchctl.runner.protocol import Launch, Step
+from batchctl.runner.spawn import CannotStart, quoted
+
+GPUS = "CUDA_VISIBLE_DEVICES"
+_SCRIPT = "/.batchctl/script"
+_ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0"; exec /bin/sh "$0"']
+# The node's would hide the image's own programs and libraries.
+_OF_THE_IMAGE = {"/", "/bin", "/sbin", "/lib", "/lib64", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/etc", "/var"}
+_OF_THE_KERNEL = ("/proc/", "/sys/", "/dev/")
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """The place of a step in its attempt."""
+
+    directory: Path  # the attempt's
+    attempt: str  # a name that no other on the node has
+    index: int
+    builds_on: list[int]  # the setup steps whose changes to the image it sees
+    is_built_on: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    seat: Seat
+    image: Image
+    argv: list[str]  # entrypoint and all. Empty if neither the step nor the image names a program.
+    env: dict[str, str]
+    workdir: str
+    binds: list[Bind]
+    options: list[tuple[str, str | None]]
+    no_network: bool
+    cpus: float
+    memory: int
+    gpus: list[str]
+
+
+def box_of(seat: Seat, launch: Launch, plan: Plan, container: Container, image: Image, env: dict[str, str]) -> Box:
+    step = launch["steps"][seat.index]
+    binds = [volumes.located(bind, seat.directory) for bind in container["binds"]]
+    for bind in _implied_binds(launch, plan, container, env):
+        if not _is_reachable(bind, binds):
+            binds.append(bind)
+    if step["script"] or step["script_path"]:
+        script = seat.directory / f"{seat.index}.script"
+        argv = _script_argv(step, container, script)
+        binds.append(Bind(source=str(script), target=_SCRIPT, read_only=True))
+    elif (entrypoint := container["entrypoint"]) is not None:
+        argv = [entrypoint, *step["command"]] if entrypoint else step["command"]
+    else:
+        argv = [*image.entrypoint, *(step["command"] or image.command)]
+    box = Box(
+        seat=seat,
+        image=image,
+        argv=argv,
+        env=env,
+        workdir=container["workdir"] or image.workdir or "/",
+        binds=volumes.outermost_first(binds),
+        options=container["options"],
+        no_network=container["no_network"],
+        cpus=plan["cpus"],
+        memory=launch["memory"],
+        gpus=env[GPUS].split(",") if plan["has_gpus"] and env.get(GPUS) else [],
+    )
+    _check_is_text(box)
+    volumes.make_inner_mount_points(box.binds)
+    return box
+
+
+def mount_flag(bind: Bind) -> str:
+    """All three runtimes read it as a line of CSV, so any path can be said."""
+    line, fields = io.StringIO(), ["type=bind", f"source={bind['source']}", f"destination={bind['target']}"]
+    csv.writer(line).writerow([*fields, "readonly"] if bind["read_only"] else fields)
+    return f"--mount={line.getvalue().removesuffix(csv.excel.lineterminator)}"
+
+
+def not_started(runtime: str, reason: str) -> CannotStart:
+    is_missing = "not found" in reason or "no such file" in reason.lower()
+    return CannotStart(f"{runtime} cannot start its container: {reason}", 127 if is_missing else 126)
+
+
+def _implied_binds(launch: Launch, plan: Plan, container: Container, env: dict[str, str]) -> Iterator[Bind]:
+    """The paths that batchctl itself tells a task of."""
+    if container["shares_workdir"] and not os.path.isdir(launch["workdir"]):
+        raise CannotStart(f"cannot enter the working directory {quoted(launch['workdir'])}: there is none", 127)
+    writable = [launch["workdir"]] if container["shares_workdir"] else []
+    readable = [plan["input_root"], env.get("BATCH_HOSTS_FILE", "")]
+    if os.path.isabs(given := env.get("BATCH_INPUT", "")):
+        readable += [given, os.path.realpath(given)]
+    if launch["output_dir"]:
+        writable.append(os.path.dirname(env["BATCH_OUTPUT"]))
+    for path in (*writable, *readable):
+        target = os.path.normpath(path)
+        is_foreign = target not in _OF_THE_IMAGE and not f"{target}/".startswith(_OF_THE_KERNEL)
+        if os.path.isabs(path) and os.path.exists(path) and (is_foreign or target.startswith("/dev/shm/")):
+            yield Bind(source=path, target=target, read_only=path not in writable)
+
+
+def _is_reachable(wanted: Bind, binds: list[Bind]) -> bool:
+    above = [bind for bind in binds if Path(wanted["target"]).is_relative_to(bind["target"])]
+    nearest = max(above, key=lambda bind: len(bind["target"]), default=None)
+    if nearest is None or nearest["target"] == wanted["target"]:
+        return nearest is not None
+    is_same_tree = os.path.normpath(nearest["source"]) == nearest["target"]
+    return is_same_tree and (wanted["read_only"] or not nearest["read_only"])
+
+
+def _script_argv(step: Step, container: Container, script: Path) -> list[str]:
+    if step["script"]:
+        script.write_bytes(os.fsencode(step["script"]))
+    else:
+        with spawn.blaming(f"cannot read the script {quoted(step['script_path'])}"):
+            shutil.copyfile(script.parent / container["script_path"], script)
+    script.chmod(0o644)  # The image may have a user of its own.
+    chosen = [step["interpreter"]] if step["interpreter"] else _ANY_SHELL
+    return [*(spawn.shebang_of(script.read_bytes()) or chosen), _SCRIPT]
+
+
+def _check_is_text(box: Box) -> None:
+    """Every runtime passes these on as JSON, and would change them without a word."""
+    texts = {f"the variable {quoted(name)}": f"{name}={value}" for name, value in box.env.items()}
+    texts |= {f"the path {quoted(bind[end])}": bind[end] for bind in box.binds for end in ("source", "target")}
+    texts |= {"an argument": "".join(box.argv)}
+    for what, text in texts.items():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise CannotStart(f"{what} is not UTF-8, and no container can be given that. Rename it.") from None

@@ -1,0 +1,72 @@
+"""Runs a function in a copy of the runner, as the leader of a new session. That is safe, as it has one thread."""
+
+import gc
+import os
+import signal
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from batchctl.runner.cgroup import Cgroup
+from batchctl.runner.containers.setback import Setback
+from batchctl.runner.spawn import CannotStart, Shortage
+
+_FAILED = 125
+
+
+def start(work: Callable[[], int | None], output: int, report: Path, cgroup: Cgroup | None = None) -> int:
+    """Returns the pid. The process exits with what `work` returns, and saves what it raises in `report`."""
+    # Until the copy has dropped our handlers, a signal to it would wake the runner as if it were the runner's.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        pid = os.fork()
+    except OSError as error:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        raise Shortage from error
+    if pid:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return pid
+    code = _FAILED
+    try:
+        _part_from_the_runner(output)
+        if cgroup:
+            cgroup.join()
+        code = _outcome(work, report)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _part_from_the_runner(output: int) -> None:
+    gc.freeze()  # The runner's objects must never close a descriptor whose number we have used again.
+    os.setsid()
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    signal.set_wakeup_fd(-1)
+    # Above all the socket: the runner counts as alive for as long as anybody has that open.
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2:
+            with suppress(OSError):
+                os.close(fd)
+    for number in signal.valid_signals():
+        if signal.getsignal(number) not in (signal.SIG_DFL, None) and number != signal.SIGPIPE:
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _outcome(work: Callable[[], int | None], report: Path) -> int:
+    try:
+        return work() or 0
+    except Setback as error:
+        setback = error
+    except CannotStart as error:
+        setback = Setback("could_not_start", str(error), error.exit_code)
+    except (OSError, Shortage) as error:
+        setback = Setback("could_not_start", f"cannot set up its container or volumes: {error.__cause__ or error}")
+    try:
+        setback.save(report)
+    except OSError:
+        os.write(2, f"batchctl: {setback}\n".encode(errors="replace"))
+    return setback.exit_code

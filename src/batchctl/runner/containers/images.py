@@ -1,0 +1,94 @@
+"""References to images, and what it means when one cannot be pulled."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from batchctl.runner.containers.plan import Container
+from batchctl.runner.containers.setback import Setback
+from batchctl.runner.containers.tool import Reply
+from batchctl.runner.spawn import quoted
+
+DOCKER_HUB = "docker.io"
+_ARCHIVES = ("docker-archive:", "oci-archive:")
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
+_RATE_LIMIT = re.compile(r"toomanyrequests|too many requests|(code|status):? 429\b", re.IGNORECASE)
+_DENIED = re.compile(
+    r"unauthorized|denied:|access denied|authentication required|no basic auth|username/password", re.I
+)
+_UNKNOWN = re.compile(r"(manifest|name)[ _]unknown|(:|manifest for \S+|404) not found|no matching manifest", re.I)
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """One that is on the node."""
+
+    name: str  # as its runtime takes it
+    entrypoint: list[str]
+    command: list[str]
+    workdir: str
+
+    @classmethod
+    def of(cls, name: str, config: dict[str, object]) -> "Image":
+        """`config` is that of the OCI image format."""
+        entrypoint, command = (_words(config.get(key)) for key in ("Entrypoint", "Cmd"))
+        return cls(name, entrypoint, command, str(config.get("WorkingDir") or ""))
+
+
+def archive_of(reference: str) -> str | None:
+    """The path, if it names what `docker save` writes."""
+    return reference.partition(":")[2] if reference.startswith(_ARCHIVES) else None
+
+
+def needs_apptainer(reference: str) -> bool:
+    return reference.startswith("/") or "://" in reference
+
+
+def check_file(reference: str) -> None:
+    path = reference if reference.startswith("/") else archive_of(reference)
+    if path and not os.path.exists(path):
+        raise Setback("image_not_found", f"there is no image {quoted(path)} on its node. Check the path.")
+
+
+def registry_of(reference: str) -> str:
+    first, slash, _ = reference.partition("/")
+    return first if slash and (first == "localhost" or "." in first or ":" in first) else DOCKER_HUB
+
+
+def is_on_loopback(reference: str) -> bool:
+    """Docker asks no TLS of such a registry, and the others must be told not to."""
+    return bool(_LOOPBACK.fullmatch(registry_of(reference.removeprefix("oras://"))))
+
+
+def in_full(reference: str) -> str:
+    """With the registry that Docker would take. Podman would ask which one is meant."""
+    registry = registry_of(reference)
+    return reference if reference.startswith(f"{registry}/") else f"{registry}/{reference}"
+
+
+def absent(reference: str) -> Setback:
+    problem = f"the image {quoted(reference)} is not on its node, and `--pull never` forbids a pull."
+    return Setback("image_not_found", f"{problem} Pull it there, or leave that out.")
+
+
+def not_pulled(container: Container, reply: Reply) -> Setback:
+    """Runtimes have no codes for these, but each passes on the registry's words."""
+    image, password = quoted(container["image"]), container["password"]
+    said = reply.complaint.replace(password, "...") if password else reply.complaint
+    errors = reply.errors.replace(container["image"], "")
+    if _RATE_LIMIT.search(errors):
+        advice = "Log in to it, or allow retries with a long retry_delay."
+        return Setback("registry_rate_limit", f"the registry of {image} limits the rate of pulls. {advice} ({said})")
+    if _DENIED.search(errors) and password:
+        problem = f"the registry refused the login for {image}. Check the name, the username and the password."
+        return Setback("image_pull", f"{problem} ({said})")
+    if _DENIED.search(errors):  # A registry does not tell a stranger which it is.
+        problem = f"the image {image} does not exist, or needs a login. Check its name, or give one."
+        return Setback("image_not_found", f"{problem} ({said})")
+    if _UNKNOWN.search(errors):
+        return Setback("image_not_found", f"the image {image} does not exist. Check its name and tag. ({said})")
+    return Setback("image_pull", f"cannot pull the image {image}: {said}")
+
+
+def _words(value: object) -> list[str]:
+    return list(map(str, value)) if isinstance(value, list) else []

@@ -1,0 +1,110 @@
+"""Shows volumes to a step that has no container, by mounts that no other process sees."""
+
+import errno
+import os
+import tempfile
+from pathlib import Path
+
+from batchctl.runner import linux
+from batchctl.runner.containers import volumes
+from batchctl.runner.containers.plan import Bind
+from batchctl.runner.spawn import CannotStart, quoted
+
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_RDONLY, _REMOUNT, _BIND, _MOVE, _REC = 0x1, 0x20, 0x1000, 0x2000, 0x4000
+_UNBINDABLE, _PRIVATE, _SLAVE = 0x20000, 0x40000, 0x80000
+# A user namespace may not drop these from a mount. They have the same values for `statvfs` and `mount`.
+_LOCKED = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC
+_NOT_OURS_TO_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+def is_needed(bind: Bind) -> bool:
+    return bind["read_only"] or os.path.normpath(bind["source"]) != bind["target"]
+
+
+def mount_privately(binds: list[Bind], directory: Path) -> None:
+    """For this process and its children."""
+    binds = volumes.outermost_first(binds)
+    try:
+        _unshare()
+    except OSError as error:
+        raise CannotStart(
+            f"cannot mount a volume at {quoted(binds[0]['target'])}, as its node allows no user namespaces "
+            f"({error.strerror}). Allow them, give the step an image, or use the source's own path."
+        ) from error
+    # Opened first, since one volume may come to hide the source of the next.
+    own, *sources = (os.open(directory / path, os.O_PATH) for path in (".", *(bind["source"] for bind in binds)))
+    stand_ins: list[int] = []
+    for bind, source in zip(binds, map(_path_of, sources), strict=True):
+        try:
+            _make_mount_point(Path(bind["target"]).resolve(), os.path.isdir(source), _path_of(own), stand_ins)
+            linux.mount(source, bind["target"], _BIND | _REC)
+            if bind["read_only"]:
+                _forbid_writing(bind["target"])
+        except (OSError, RuntimeError) as error:  # The second is a loop of links.
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise CannotStart(f"cannot mount a volume at {quoted(bind['target'])}: {reason}") from error
+    for stand_in in stand_ins:
+        _forbid_writing(_path_of(stand_in))  # What was written there would be lost.
+
+
+def enter_user_namespace() -> None:
+    """As the same user, who may mount there until the next `exec`."""
+    uid, gid = os.geteuid(), os.getegid()
+    linux.unshare(_CLONE_NEWUSER | _CLONE_NEWNS)
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        Path("/proc/self", name).write_text(text)
+
+
+def _unshare() -> None:
+    try:
+        linux.unshare(_CLONE_NEWNS)  # Root needs no user namespace, and would lose its rights in one.
+    except PermissionError:
+        enter_user_namespace()
+    linux.mount(None, "/", _SLAVE | _REC)
+
+
+def _make_mount_point(target: Path, is_directory: bool, scratch: str, stand_ins: list[int]) -> None:
+    def make() -> None:
+        (target if is_directory else target.parent).mkdir(parents=True, exist_ok=True)
+        if not is_directory:
+            target.touch()
+
+    if target.exists():
+        return
+    try:
+        make()
+    except OSError as error:
+        if error.errno not in _NOT_OURS_TO_WRITE:
+            raise
+        stand_ins.append(_stand_in_for(next(parent for parent in target.parents if parent.exists()), scratch))
+        make()
+
+
+def _stand_in_for(directory: Path, scratch: str) -> int:
+    """Covers a directory such as /mnt with one that has the same entries, and that we may add to."""
+    new = tempfile.mkdtemp(dir=scratch)
+    linux.mount("tmpfs", new, 0, "tmpfs", "mode=755")
+    linux.mount(None, new, _UNBINDABLE)  # It may lie in one of the entries.
+    for entry in directory.iterdir():
+        twin = Path(new, entry.name)
+        if entry.is_symlink():
+            twin.symlink_to(os.readlink(entry))
+        else:
+            (twin.mkdir if entry.is_dir() else twin.touch)()
+            linux.mount(str(entry), str(twin), _BIND | _REC)
+    linux.mount(None, new, _PRIVATE)
+    top = os.open(new, os.O_PATH)
+    linux.mount(new, str(directory), _MOVE)
+    if directory == directory.parent:  # A process keeps its root, even when that is covered.
+        os.fchdir(top)
+        os.chroot(".")
+    return top
+
+
+def _forbid_writing(path: str) -> None:
+    linux.mount(None, path, _REMOUNT | _BIND | _RDONLY | os.statvfs(path).f_flag & _LOCKED)
+
+
+def _path_of(fd: int) -> str:
+    return f"/proc/self/fd/{fd}"

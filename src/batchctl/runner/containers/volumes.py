@@ -1,0 +1,85 @@
+"""The sources of volumes, on the node."""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from batchctl.runner.containers.plan import Bind, Plan
+from batchctl.runner.spawn import CannotStart, quoted
+from batchctl.runner.staging import masked
+
+_USUAL_UMASK = 0o022
+
+
+def supply(plan: Plan, directory: Path) -> None:
+    """Makes the new ones and the copies, and sees that the others are there."""
+    for root in plan["roots"]:
+        if not os.path.exists(root):
+            raise _missing(root)
+    for one in plan["supplies"]:
+        path, original = directory / one["path"], one["copy_of"]
+        if original:
+            _copy(original, path, directory)
+        else:
+            path.mkdir()
+            path.chmod(0o777)  # The image may have a user of its own. The directories above keep strangers out.
+    for bind in plan["volumes"]:
+        located(bind, directory)
+
+
+def located(bind: Bind, directory: Path) -> Bind:
+    """With an absolute source, which is made if it is not there, as `docker run --volume` does."""
+    source = directory / bind["source"]
+    if not source.exists():
+        try:
+            with masked(_USUAL_UMASK):
+                source.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            problem = f"the volume {quoted(str(source))} is not on its node, and cannot be made: {error.strerror}"
+            raise CannotStart(problem) from error
+    return Bind(source=str(source), target=bind["target"], read_only=bind["read_only"])
+
+
+def outermost_first(binds: Iterable[Bind]) -> list[Bind]:
+    return sorted(binds, key=lambda bind: bind["target"].count("/"))
+
+
+def make_inner_mount_points(binds: list[Bind]) -> None:
+    """For each that lies in another. Docker would make them as root, and Apptainer not at all."""
+    for index, inner in enumerate(binds):
+        target = Path(inner["target"])
+        if outers := [outer for outer in binds[:index] if Path(outer["target"]) in target.parents]:
+            point = Path(outers[-1]["source"], target.relative_to(outers[-1]["target"]))
+            is_directory = os.path.isdir(inner["source"])
+            with suppress(OSError), masked(_USUAL_UMASK):  # The runtime will say so, if it cannot do without.
+                (point if is_directory else point.parent).mkdir(parents=True, exist_ok=True)
+                if not os.path.lexists(point):
+                    point.touch()
+
+
+def _copy(original: str, path: Path, directory: Path) -> None:
+    def left_out(parent: str, names: list[str]) -> list[str]:
+        """Sockets and pipes cannot be copied, and a copy that lies in its original would have no end."""
+        found = {name: os.lstat(os.path.join(parent, name)) for name in names}
+        kinds = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+        return [n for n, one in found.items() if stat.S_IFMT(one.st_mode) not in kinds or os.path.samestat(one, ours)]
+
+    ours = directory.parent.stat()
+    if not os.path.exists(original):
+        raise _missing(original)
+    try:
+        if os.path.isdir(original):
+            shutil.copytree(original, path, symlinks=True, ignore=left_out)
+        else:
+            shutil.copy2(original, path)
+    except OSError as error:
+        # `copytree` gathers its errors, each as the two paths and a reason.
+        reason = error.args[0][0][2] if isinstance(error.args[0], list) else error.strerror or error
+        raise CannotStart(f"cannot copy the volume {quoted(original)}: {reason}") from error
+
+
+def _missing(source: str) -> CannotStart:
+    return CannotStart(f"the volume {quoted(source)} is not on its node. Make it, or correct the path.", 127)

@@ -1,0 +1,82 @@
+"""Starts the steps of one attempt, each with its variables, under its memory limit and in its container."""
+
+import os
+from contextlib import suppress
+
+from batchctl.runner import proc, protocol
+from batchctl.runner.cgroup import Cgroup
+from batchctl.runner.containers.enclosure import Enclosure
+from batchctl.runner.containers.setback import Setback
+from batchctl.runner.family import Family
+from batchctl.runner.host import Host
+from batchctl.runner.memory import MemoryGuard
+from batchctl.runner.protocol import Assignment, Launch, Step
+from batchctl.runner.reactor import Callback
+
+
+class Starter:
+    def __init__(
+        self, host: Host, launch: Launch, assignment: Assignment, family: Family, output: int, on_excess: Callback
+    ) -> None:
+        """`on_excess` is called when the attempt passes its memory limit."""
+        self._host = host
+        self._launch = launch
+        self._assignment = assignment
+        self._family = family
+        self._output = output
+        self._on_excess = on_excess
+        self._memory: MemoryGuard | None = None
+        plan = launch.get("enclosure")
+        self._enclosure = Enclosure(host, assignment["id"], launch, plan, family, output) if plan else None
+        self.steps = self._enclosure.steps if self._enclosure else launch["steps"]
+
+    @property
+    def pulls_images(self) -> bool:
+        return self._enclosure is not None and self._enclosure.has_images
+
+    @property
+    def peak_memory(self) -> int:
+        return self._memory.peak if self._memory else 0
+
+    def is_preparation(self, step: Step) -> bool:
+        """Whether it is ours, and not the user's."""
+        return self._enclosure is not None and step is self.steps[0]
+
+    def start(self, position: int) -> int:
+        """Returns the step's leader. Raises CannotStart or Shortage."""
+        step = self.steps[position]
+        own_env = {**self._assignment["env"], **step["env"], **self._assignment["identity"]}
+        env = {**self._launch["env"], **own_env}
+        cgroup = None if self.is_preparation(step) else self._guard_memory()
+        proc.stamp_children(self._family.stamp)
+        pid = self._enclosure.start(position, env, own_env, cgroup) if self._enclosure else None
+        if pid is None:
+            pid = self._host.spawner.spawn(step, self._launch, env, self._script_file(position), self._output, cgroup)
+        self._host.families.add_leader(self._family, pid)
+        return pid
+
+    def on_exit(self, pid: int, status: int, is_ending: bool) -> Setback | None:
+        """Returns why that leader failed, if it was not by its program's own doing."""
+        if self._memory:
+            self._memory.check()
+        return self._enclosure.on_exit(pid, status, is_ending) if self._enclosure else None
+
+    def clean_up(self) -> bool:
+        """Once the attempt's processes are gone. False if that takes one more of them. Raises Shortage."""
+        if self._memory:
+            self._memory.close()
+        for position, step in enumerate(self.steps):
+            if step["script"]:
+                with suppress(OSError):
+                    os.unlink(self._script_file(position))
+        return not (self._enclosure and self._enclosure.take_down())
+
+    def _guard_memory(self) -> Cgroup | None:
+        host = self._host
+        if (limit := self._launch["memory"]) and not self._memory:
+            cgroup = host.subtree.create(host.name, self._assignment["id"], limit) if host.subtree else None
+            self._memory = MemoryGuard(host.reactor, host.families, self._family, limit, cgroup, self._on_excess)
+        return self._memory.cgroup if self._memory else None
+
+    def _script_file(self, position: int) -> str:
+        return f"{self._host.directory}/{protocol.SCRIPTS}/{self._assignment['id']}.{position}"

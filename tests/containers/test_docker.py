@@ -1,0 +1,153 @@
+"""The real `docker` client, against an engine that the tests play. It shows what a real engine would be asked."""
+
+import os
+import signal
+
+import pytest
+from google.protobuf.duration_pb2 import Duration
+
+from batchctl.v1 import event_pb2
+from batchctl.v1.spec_pb2 import Resources, Step, Volume
+from harness import outside, runtimes
+from harness.conditions import pids_running, until
+from harness.docker_engine import Engine
+from harness.runtimes import leftovers, runner_of, step
+from harness.server import cause_of
+
+IMAGE = "registry.test/tool:1"
+NO_GRACE = Duration(nanos=200_000_000)
+
+
+@pytest.fixture(scope="module")
+def engine_and_server(tmp_path_factory):
+    with runtimes.short_directory() as directory:
+        engine = Engine(directory / "docker.sock")
+        program, env = outside.program("docker"), {"DOCKER_HOST": engine.host}
+        with runtimes.server_with(program, tmp_path_factory.mktemp("docker"), env, "--gpu-ids", "4,5") as server:
+            yield engine, server
+        engine.close()
+
+
+@pytest.fixture
+def server(engine_and_server):
+    return engine_and_server[1]
+
+
+@pytest.fixture
+def engine(engine_and_server, server):
+    """Nothing may be left in it."""
+    engine = engine_and_server[0]
+    yield engine
+    assert (engine.containers, leftovers(server)) == ({}, [])
+    assert not [image for image in engine.images if image.startswith("batchctl-")]
+
+
+def qwak_code_of(server, job_id):
+    tasks = (event.task for event in server.events(job_id))
+    return next(task.failure_reason.code for task in tasks if task.type == event_pb2.TASK_EVENT_TYPE_FAILED)
+
+
+def test_the_engine_is_asked_for_all_that_the_step_says(server, engine, tmp_path):
+    (source := tmp_path / 'a,b:"c"').mkdir()
+    env = {"LINES": "a\nb,$(c)", "PATH": "/opt/bin", "DOCKER_HOST": "for the task", "a.b": "1"}
+    job_id = server.submit(
+        steps=[step(IMAGE, "a b", entrypoint="tool", workdir="/w", no_network=True, options=["--shm-size", "1g"])],
+        env=env,
+        secrets={"TOKEN": "hush-of-docker"},
+        volumes=[Volume(source=str(source), mount_path="/data", read_only=True)],
+        resources=Resources(cpus=0.5, memory=2**28, gpus=2),
+    )
+    container = engine.running()
+    request, host = container.request, container.request["HostConfig"]
+    is_on_a_command_line = pids_running("hush-of-docker")
+    container.end(3, b"its output\n")
+
+    assert (server.wait(job_id).exit_code, server.log(job_id), is_on_a_command_line) == (3, b"its output\n", [])
+    assert (request["Entrypoint"], request["Cmd"], request["WorkingDir"]) == (["tool"], ["a b"], "/w")
+    given = dict(entry.split("=", 1) for entry in request["Env"])
+    assert given.items() >= {**env, "TOKEN": "hush-of-docker", "CUDA_VISIBLE_DEVICES": "0,1"}.items()
+    assert "HOME" not in given
+    assert host["Mounts"] == [{"Type": "bind", "Source": str(source), "Target": "/data", "ReadOnly": True}]
+    assert (host["NanoCpus"], host["Memory"], host["MemorySwap"], host["ShmSize"]) == (5 * 10**8, 2**28, 2**28, 2**30)
+    assert (host["NetworkMode"], host["Init"], host["DeviceRequests"][0]["DeviceIDs"]) == ("none", True, ["4", "5"])
+
+
+def test_a_login_goes_with_its_own_pull_alone(server, engine):
+    (server.home / "config.toml").write_text('[secrets]\npassword = "hush"')
+    for image, login in (
+        ("registry.test/a:1", {"username": "me", "password_ref": "password"}),
+        ("registry.test/b:1", {}),
+    ):
+        job_id = server.submit(steps=[step(image, **login)])
+        engine.running().end()
+        assert server.outcome(job_id) == "SUCCEEDED"
+    assert [(login.get("username"), login.get("password")) for login in engine.logins[-2:]] == [
+        ("me", "hush"),
+        (None, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("missing", "IMAGE_NOT_FOUND"), ("hidden", "IMAGE_NOT_FOUND"), ("limited", "REGISTRY_RATE_LIMIT")],
+)
+def test_each_failure_of_a_pull_has_its_own_cause(server, engine, name, cause):
+    assert cause_of(server.wait(server.submit(image=f"registry.test/{name}:1"))) == cause
+
+
+@pytest.mark.parametrize(("was_killed", "cause"), [(True, "MEMORY_LIMIT"), (False, "EXIT_CODE")])
+def test_only_the_engines_word_proves_a_memory_kill(server, engine, was_killed, cause):
+    job_id = server.submit(image=IMAGE, resources=Resources(memory=2**28))
+    engine.running().end(137, OOMKilled=was_killed)
+    job = server.wait(job_id)
+    assert (cause_of(job), job.exit_code) == (cause, 137)
+
+
+def test_a_container_that_somebody_removes_has_vanished(server, engine):
+    job_id = server.submit(image=IMAGE)
+    engine.remove(engine.running().name)
+    assert (cause_of(server.wait(job_id)), qwak_code_of(server, job_id)) == ("CONTAINER_GONE", 2)
+
+
+def test_a_container_that_does_not_start_says_why(server, engine, monkeypatch):
+    monkeypatch.setattr(engine, "start_error", 'exec: "tool": executable file not found in $PATH')
+    job = server.wait(server.submit(image=IMAGE))
+    assert (cause_of(job), job.exit_code, engine.start_error in job.failure.message) == ("COULD_NOT_START", 127, True)
+
+
+def test_a_limit_that_the_engine_cannot_keep_is_refused(server, engine, monkeypatch):
+    monkeypatch.setitem(engine.info, "MemoryLimit", False)
+    job = server.wait(server.submit(image=IMAGE, resources=Resources(memory=2**28)))
+    assert "docker cannot limit memory" in job.failure.message
+
+
+def test_a_cancel_warns_the_container_and_then_removes_it(server, engine):
+    job_id = server.submit(image=IMAGE, grace=Duration(seconds=2))
+    container = engine.running()
+    server.cancel(job_id)
+    assert (server.outcome(job_id), container.signals.count("15")) == ("CANCELLED", 1)
+
+
+def test_a_container_that_timed_out_does_not_run_beside_the_next_step(server, engine, gate):
+    steps = [step(IMAGE, timeout=Duration(seconds=1)), Step(run=str(gate), always_run=True)]
+    job_id = server.submit(steps=steps, grace=NO_GRACE)
+    gate.wait_until_reached()
+    until(lambda: not engine.containers)
+    gate.open()
+    assert cause_of(server.wait(job_id)) == "TIMEOUT"
+
+
+def test_a_run_starts_from_what_its_setup_left_and_a_dead_runner_leaves_neither(server, engine):
+    job_id = server.submit("run", setup="install", image=IMAGE)
+    setup = engine.running()
+    setup.end()
+    assert engine.running().request["Image"] == setup.name
+    assert setup.name in engine.images
+    os.kill(runner_of(server), signal.SIGKILL)
+    assert cause_of(server.wait(job_id)) == "LOST"
+    until(lambda: not pids_running("--attach", setup.name.rpartition("-")[0]))
+
+
+def test_an_engine_that_does_not_answer_is_no_runtime(server, engine, tmp_path):
+    result = server.cli("run", "--image", IMAGE, env={"DOCKER_HOST": f"unix://{tmp_path}/none"}, code=125)
+    assert "docker is installed but does not work" in result.stderr
