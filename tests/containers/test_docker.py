@@ -97,7 +97,7 @@ def test_each_failure_of_a_pull_has_its_own_cause(server, engine, name, cause):
 
 @pytest.mark.parametrize(("was_killed", "cause"), [(True, "MEMORY_LIMIT"), (False, "EXIT_CODE")])
 def test_only_the_engines_word_proves_a_memory_kill(server, engine, was_killed, cause):
-    job_id = server.submit(image=IMAGE, resources=Resources(memory=2**28))
+    job_id = server.submit(image=IMAGE, resources=Resources(memory=6 * 2**20))  # less than the client takes
     engine.running().end(137, OOMKilled=was_killed)
     job = server.wait(job_id)
     assert (cause_of(job), job.exit_code) == (cause, 137)

@@ -36,7 +36,7 @@ def one_step(*command, **fields):
         (one_step(volumes=["/a:b"]), "container.volumes[0]: '/a:b' is not a volume"),
         (one_step(volumes=["/a:/b:fast"]), "is not a volume"),
         (one_step(options=["-itd"]), "options: --detach would end the step"),
-        (one_step(options=["--name=a"]), "options: --name would clash"),
+        (one_step(options=["--restart=always"]), "options: --restart would run the step twice"),
         (one_step(options=["--privileged", "other"]), "'other' is not a flag"),
         (one_step(options=["--shm-size"]), "'--shm-size' has no value"),
         (one_step(options=["--net=host"], no_network=True), "at odds with no_network"),
@@ -79,9 +79,11 @@ def test_a_spec_comes_back_as_it_was_given(server, spec):
 
 
 def test_what_will_have_no_effect_is_warned_of(server):
-    spec = JobSpec(hold=True, **one_step(options=["--gpus", "all"], username="me"))
-    first, second = server.jobs.CreateJob(pb.CreateJobRequest(spec=spec)).warnings
-    assert ("asks for none" in first, "there is no login" in second) == (True, True)
+    spec = JobSpec(hold=True, **one_step(options=["--gpus", "all", "--name=a"], username="me"))
+    name, gpus, login = server.jobs.CreateJob(pb.CreateJobRequest(spec=spec)).warnings
+    assert "--name has no effect" in name
+    assert "asks for none" in gpus
+    assert "there is no login" in login
 
 
 @pytest.mark.parametrize(
@@ -139,3 +141,9 @@ def test_a_dry_run_says_what_this_machine_lacks_and_pulls_nothing(server, regist
     assert 'add the line: "gs://b" = ' in warnings
     assert "line 6: volumes[1]: this machine has no '/no/such'" in warnings
     assert not registry.requests
+
+
+def test_a_dry_run_only_warns_of_an_image_that_is_a_placeholder(server):
+    file = '{"taskGroups": [{"taskSpec": {"runnables": [{"container": {"imageUri": "${IMAGE}"}}]}}]}'
+    assert "cannot run until" in server.cli("submit", "--dry-run", "-f", "-", input=file).stderr
+    assert "'${IMAGE}' is not an image" in server.cli("submit", "-f", "-", input=file, code=125).stderr

@@ -256,6 +256,10 @@ def test_a_container_is_killed_at_its_memory_limit(server, image):
     assert cause_of(job) == "MEMORY_LIMIT", job.failure
 
 
+def test_the_runtime_does_not_count_towards_the_memory_limit(server, image):
+    assert server.output_of("sleep 0.5; echo ran", image=image, resources=Resources(memory=8 * 1024**2)) == "ran\n"
+
+
 def test_what_cannot_start_says_why(server, image):
     job = server.wait(server.submit(steps=[step(image, entrypoint="nowhere")]))
     assert (state_of(job), job.exit_code) == ("FAILED", 127)

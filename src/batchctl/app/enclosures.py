@@ -55,8 +55,10 @@ def launch(spec: JobSpec, launch_of: Callable[[JobSpec], Launch], account: Accou
 def warnings(spec: JobSpec) -> Iterator[str]:
     for index, step in enumerate(spec.steps):
         if container := step.container:
-            field = f"steps[{index}].container"
-            if run_options.parse(container.options).wants_gpus and not spec.policy.shape.gpu_milli:
+            field, options = f"steps[{index}].container", run_options.parse(container.options)
+            if options.wants_a_name:
+                yield f"{field}.options: --name has no effect, as tasks share a node and their names would clash"
+            if options.wants_gpus and not spec.policy.shape.gpu_milli:
                 yield f"{field}.options: --gpus gives only the task's own GPUs, and it asks for none"
             has_password = bool(container.password or container.password_ref)  # A spec from GetJob has lost its own.
             if has_password != bool(container.username or container.username_ref):

@@ -12,6 +12,7 @@ from batchctl.core.errors import Invalid
 from batchctl.core.limits import Limit, SpecLimits
 from batchctl.core.spec import JobSpec
 from batchctl.home import Home
+from batchctl.jobfiles.nodes import PLACEHOLDER
 from batchctl.v1 import spec_pb2
 
 _NO_LIMIT = Limit(sys.maxsize, "")
@@ -30,6 +31,9 @@ def check(prepared: Submission) -> None:
 
 def lacks_here(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
     """Of the containers, volumes and named secrets of a job that has passed `check`. It pulls and makes nothing."""
+    for index, step in enumerate(message.steps):
+        if _is_a_template(step.container):
+            yield Invalid(f"steps[{index}].container", "cannot run until its placeholders are filled in.")
     spec = _spec_of(message)
     if spec.volumes or spec.secret_refs or any(step.container or step.secret_refs for step in spec.steps):
         from batchctl.app import survey  # Slow to load, and only for Linux.
@@ -39,6 +43,11 @@ def lacks_here(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
             if field == "image" or (message.image and field.endswith(".container")):
                 field = "image" if message.image else f"steps[{_first_container(message)}].container"
             yield Invalid(field, lack.problem)
+
+
+def _is_a_template(container: spec_pb2.Container) -> bool:
+    """The file is valid as its format has it, so a dry run only warns."""
+    return any(map(PLACEHOLDER.search, (container.image, *container.volumes)))
 
 
 def _first_container(message: spec_pb2.JobSpec) -> int:
@@ -73,4 +82,7 @@ def _spec_of(message: spec_pb2.JobSpec) -> JobSpec:
                 raise Invalid(f"steps[{index}].barrier", "runs nothing. Give it a step of its own.")
             step.command.append("true")
             step.ClearField("barrier")
+        if _is_a_template(step.container):
+            step.ClearField("container")
+            step.command.extend([] if step.command or step.run or step.script_path else ["true"])
     return spec_from(plain, JobSpec(), _NO_LIMITS)

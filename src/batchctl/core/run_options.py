@@ -39,7 +39,6 @@ _NEEDLESS = {"attach", "init", "interactive", "quiet", "rm", "sig-proxy", "tty"}
 _REFUSED = {
     "detach": "would end the step at once. Put the step in the background instead.",
     "help": "runs nothing. Remove it.",
-    "name": "would clash between tasks, and batchctl names containers itself. Remove it.",
     "restart": "would run the step twice, unseen. Allow the job retries instead.",
 }
 _PULLS = ("missing", "always", "never")
@@ -54,6 +53,7 @@ class RunOptions(Struct):
     pull: str = "missing"
     no_network: bool = False
     wants_gpus: bool = False
+    wants_a_name: bool = False
     others: list[Flag] = field(default_factory=list)
 
 
@@ -89,6 +89,8 @@ def _take(options: RunOptions, name: str, value: str | None) -> None:
             options.no_network = True
         case ("gpus", _) | ("runtime", "nvidia"):
             options.wants_gpus = True
+        case "name", _:
+            options.wants_a_name = True
         case _:
             options.others.append((name, value))
 

@@ -196,8 +196,7 @@ class Attempt:
             self._settle_output(self._staging)
         result = self._verdict.result
         if self.family.sessions:
-            result["cpu_time"] = self.family.cpu_time
-            result["peak_memory"] = max(self.family.largest, self._starter.peak_memory)
+            result["cpu_time"], result["peak_memory"] = self.family.cpu_time, self._starter.peak_memory
         result["time"] = time.time()
         self._on_ended(self, result)
 

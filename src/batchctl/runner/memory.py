@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from batchctl.runner import proc
 from batchctl.runner.cgroup import Cgroup
+from batchctl.runner.containers import inside
 from batchctl.runner.family import Families, Family
 from batchctl.runner.reactor import Callback, Reactor
 
@@ -70,7 +71,11 @@ class MemoryGuard:
         if self.cgroup and self.cgroup.has_every_step:
             with suppress(OSError):
                 return min(self.cgroup.resident(), self._limit)  # Its counts are not exact, and its limit is.
-        pids = [process.pid for process in self._families.members(self._family)]
+        members = self._families.members(self._family)
+        if self._family.wardens or self._family.chores:  # A runtime alone can take more than a small job's limit.
+            ours = proc.trees(self._family.wardens | self._family.chores)
+            members = (members - ours) | proc.trees(program.pid for program in inside.programs(ours))
+        pids = [process.pid for process in members]
         used = sum(map(proc.resident, pids))
         if used > min(self.peak, self._limit) and len(pids) > 1:
             used = sum(map(proc.resident_share, pids))  # Forked workers share most of what they seem to have.

@@ -35,8 +35,9 @@ class Starter:
         return self._enclosure is not None and self._enclosure.has_images
 
     @property
-    def peak_memory(self) -> int:
-        return self._memory.peak if self._memory else 0
+    def peak_memory(self) -> int | None:
+        # With a container, the largest process may be the runtime's.
+        return max(0 if self.pulls_images else self._family.largest, self._memory.peak if self._memory else 0) or None
 
     def is_preparation(self, step: Step) -> bool:
         """Whether it is ours, and not the user's."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from batchctl.runner import proc
-from batchctl.runner.containers import images, namespace, sif
+from batchctl.runner.containers import images, inside, namespace, sif
 from batchctl.runner.containers.box import Box, Seat, mount_flag, not_started
 from batchctl.runner.containers.images import Image
 from batchctl.runner.containers.plan import Container
@@ -136,11 +136,8 @@ class Apptainer:
 
 def _relay(client: int, number: int) -> bool:
     """Straight to the container's program, the child of its init: until that runs, the client would drop it."""
-    below = proc.trees([client])
-    inits = {process.pid for process in below if proc.name_of(process.pid) in ("appinit", "sinit")}
-    programs = [process for process in below if process.parent in inits]
-    if programs:
-        proc.send(min(programs, key=lambda process: (process.start_tick, process.pid)), number)
+    if programs := inside.programs(proc.trees([client])):
+        proc.send(programs[0], number)
     return bool(programs)
 
 

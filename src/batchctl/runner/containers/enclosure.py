@@ -47,7 +47,9 @@ class Enclosure:
             pid = self._fork(self._stages.prepare, index)
         elif container := self._plan["containers"][index]:
             env = {**container["env"], **self._plan["env"], **own_env}
-            pid = self._fork(partial(self._stages.run_in_container, index, container, env), index, cgroup)
+            pid = self._fork(partial(self._stages.run_in_container, index, container, env), index)
+            if cgroup:  # It would be charged for the runtime too.
+                cgroup.has_every_step = False
             self._family.wardens.add(pid)
         elif self._plan["problem"] or any(map(namespace.is_needed, self._plan["volumes"])):
             pid = self._fork(partial(self._stages.run_among_volumes, index, env), index, cgroup)
