@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from batchctl import units
 from batchctl.engines.local.machine import is_gpu_id
-from batchctl.runner.containers import runtimes
+from batchctl.runner.containers.plan import RUNTIMES
 
 _Value = TypeVar("_Value")
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -48,10 +48,8 @@ def file(text: str) -> str:
 
 
 def runtime(text: str) -> str:
-    if text not in ("auto", *runtimes.NAMES) and not (
-        text.startswith("/") and text.rpartition("/")[2] in runtimes.NAMES
-    ):
-        raise ValueError(f"is not auto, off, one of {', '.join(runtimes.NAMES)}, or the whole path of one.")
+    if text not in ("auto", *RUNTIMES) and not (text.startswith("/") and text.rpartition("/")[2] in RUNTIMES):
+        raise ValueError(f"is not auto, off, one of {', '.join(RUNTIMES)}, or the whole path of one.")
     return text
 
 

@@ -5,6 +5,9 @@ A relative `source` or `path` lies in the attempt's own directory.
 
 from typing import TypedDict
 
+# In the order in which they are tried. On a shared cluster, Podman often lacks the range of user ids that it needs.
+RUNTIMES: tuple[str, ...] = ("docker", "apptainer", "singularity", "podman")
+
 
 class Supply(TypedDict):
     """A volume that is made anew for each attempt."""

@@ -7,18 +7,17 @@ from collections.abc import Collection, Mapping
 from batchctl.runner.containers import images, tool
 from batchctl.runner.containers.apptainer import Apptainer
 from batchctl.runner.containers.docker import Docker
+from batchctl.runner.containers.plan import RUNTIMES
 from batchctl.runner.containers.setback import Setback
 from batchctl.runner.spawn import quoted
 
 Runtime = Docker | Apptainer
-# Where both are installed, as on a shared cluster, Podman often lacks the range of user ids that it needs.
-NAMES: tuple[str, ...] = ("docker", "apptainer", "singularity", "podman")
 _APPTAINERS = ("apptainer", "singularity")
 
 
 def choose(setting: str, submitter_env: Mapping[str, str], references: Collection[str]) -> Runtime:
     """The first that is installed, answers, and can run these images. Blocks."""
-    env, wanted = tool.environment(submitter_env), NAMES if setting == "auto" else (setting,)
+    env, wanted = tool.environment(submitter_env), RUNTIMES if setting == "auto" else (setting,)
     need = "no container runtime"
     if special := next(filter(images.needs_apptainer, references), None):
         wanted = tuple(name for name in wanted if os.path.basename(name) in _APPTAINERS)
