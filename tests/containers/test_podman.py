@@ -11,7 +11,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from batchctl.v1.spec_pb2 import Resources, Volume
 from harness import outside, runtimes
-from harness.conditions import until
+from harness.conditions import pids_running, until
 from harness.registry import PASSWORD, USERNAME, archive
 from harness.runtimes import leftovers, runner_of, step
 from harness.server import cause_of
@@ -21,7 +21,8 @@ from harness.server import cause_of
 def server(tmp_path_factory):
     directory = tmp_path_factory.mktemp("podman")
     real = shlex.quote(outside.program("podman"))
-    (directory / "podman").write_text(f'#!/bin/sh\n[ "$1" = start ] && echo held && exec sleep 60\nexec {real} "$@"\n')
+    held = f'echo held; while {real} container exists "$3"; do sleep 0.5; done; exit 137'
+    (directory / "podman").write_text(f'#!/bin/sh\nif [ "$1" = start ]; then {held}; fi\nexec {real} "$@"\n')
     (directory / "podman").chmod(0o755)
     with (
         runtimes.short_directory() as storage,
@@ -79,6 +80,7 @@ def test_a_dead_runner_leaves_no_container(server, tmp_path):
     assert containers(server)
     os.kill(runner_of(server), signal.SIGKILL)
     assert (cause_of(server.wait(job_id)), containers(server), leftovers(server)) == ("LOST", [], [])
+    until(lambda: not pids_running(server.cli.directory / "podman", "--attach"))
 
 
 @pytest.mark.parametrize(
