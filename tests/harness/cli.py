@@ -20,6 +20,7 @@ class Cli:
             "HOME": str(directory),
             "LANG": "C.UTF-8",
             "BATCHCTL_HOME": str(self.home),
+            "BATCHCTL_CONTAINER_RUNTIME": "off",  # No test may pull from a real registry by accident.
         }
         self._started = []
 

@@ -35,6 +35,7 @@ def submit_here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BATCHCTL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PATH", str(tmp_path))  # It finds no container runtime.
     monkeypatch.delenv("BATCHCTL_SERVER", raising=False)
 
     def submit(content, *flags):

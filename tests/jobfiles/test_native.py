@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import batchctl
-from batchctl.v1.spec_pb2 import Barrier, Container, JobSpec, Step, Volume
+from batchctl.v1.spec_pb2 import Barrier, JobSpec, Step
 from harness import outside
 
 
@@ -112,7 +112,7 @@ def test_a_dry_run_warns_of_what_this_machine_lacks(dry_run):
     assert "line 2: workdir: this machine has no directory" in warnings
     assert "line 3: resources.gpus: needs 1 GPU, and this machine has none" in warnings
     assert "line 3: resources.cpus: needs 9,999 CPUs" in warnings
-    assert "line 4: image: this server cannot run containers" in warnings
+    assert "line 4: image: no container runtime works on this machine" in warnings
     assert "line 5: secrets: NOT_SET is not set" in warnings
 
 
@@ -127,11 +127,7 @@ def test_a_dry_run_counts_a_list_and_does_not_print_it(dry_run, tmp_path):
     [
         ("image", JobSpec(run="a", image="a")),
         ("gang", JobSpec(run="a", gang=2)),
-        ("secret_refs", JobSpec(run="a", secret_refs={"A": "a"})),
-        ("volumes[0]", JobSpec(run="a", volumes=[Volume(source="gs://a", mount_path="/a")])),
-        ("steps[0].container", JobSpec(steps=[Step(container=Container(image="a"))])),
         ("steps[0].barrier", JobSpec(steps=[Step(barrier=Barrier())])),
-        ("steps[0].secret_refs", JobSpec(steps=[Step(run="a", secret_refs={"A": "a"})])),
     ],
 )
 def test_the_server_refuses_by_name_what_it_cannot_run(server, field, spec):
@@ -143,7 +139,7 @@ def test_the_server_refuses_by_name_what_it_cannot_run(server, field, spec):
 @pytest.mark.parametrize(
     ("file", "message"),
     [
-        ("run: a\nimage: a\n", "job, line 2: image: this server cannot run containers"),
+        ("run: a\nimage: a\n", "job, line 2: image: this server runs no containers"),
         ("run: a\nresources:\n  cpus: 9999\n", "job, line 3: resources.cpus: "),
         ("run: a\n---\nrun: b\n", "job, line 3: is the second job of a pipeline of 2"),
         ("run: a\nafter: [nobody]\n", "job, line 2: after: no job is named 'nobody'"),

@@ -97,7 +97,7 @@ def test_a_registrys_password_is_not_shown_even_from_envs(dry_run):
     login = "SKYPILOT_DOCKER_USERNAME: me, SKYPILOT_DOCKER_PASSWORD: hush, SKYPILOT_DOCKER_SERVER: registry.test"
     result = dry_run(f"envs: {{{login}}}\nresources: {{image_id: 'docker:tool'}}\nrun: a\n")
     assert "hush" not in result.text + result.warnings
-    assert result.job["steps"][0]["container"] == {"image": "registry.test/tool", "username": "me"}
+    assert result.job["steps"][0]["container"] == {"image": "registry.test/tool", "username": "me", "workdir": "."}
 
 
 def test_a_file_that_fits_both_formats_is_native_unless_told(dry_run):

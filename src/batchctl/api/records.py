@@ -32,6 +32,10 @@ _QWAK_CODES = {
     FailureKind.UNSCHEDULABLE: event_pb2.TASK_FAILURE_CODE_UNSCHEDULABLE,
     FailureKind.MEMORY_LIMIT: event_pb2.TASK_FAILURE_CODE_MEMORY_LIMIT,
     FailureKind.COULD_NOT_START: event_pb2.TASK_FAILURE_CODE_COULD_NOT_START,
+    FailureKind.NO_RUNTIME: event_pb2.TASK_FAILURE_CODE_COULD_NOT_START,
+    FailureKind.CONTAINER_GONE: event_pb2.TASK_FAILURE_CODE_CONTAINER_GONE,
+    FailureKind.IMAGE_NOT_FOUND: event_pb2.TASK_FAILURE_CODE_IMAGE_NOT_FOUND,
+    FailureKind.REGISTRY_RATE_LIMIT: event_pb2.TASK_FAILURE_CODE_REGISTRY_RATE_LIMIT,
 }
 
 
@@ -125,9 +129,11 @@ def event_to(sequence: int, event: Event) -> event_pb2.Event:
 
 
 def _phases_of(attempt: Attempt) -> list[job_pb2.Phase]:
+    ready_at = attempt.started_at if attempt.pull_started_at is None else attempt.pulled_at
     starts = {
         job_pb2.PHASE_KIND_ASSIGNED: attempt.assigned_at,
-        job_pb2.PHASE_KIND_SETUP: None if attempt.set_up_at == attempt.started_at else attempt.started_at,
+        job_pb2.PHASE_KIND_PULL: attempt.pull_started_at,
+        job_pb2.PHASE_KIND_SETUP: None if attempt.set_up_at == ready_at else ready_at,
         job_pb2.PHASE_KIND_RUN: attempt.set_up_at,
         job_pb2.PHASE_KIND_STOPPING: attempt.stopped_at,
     }

@@ -68,7 +68,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
     engine = LocalEngine(home.runners, home.server_log, settings.capacity, log_limits)
     with closing(Store(home.database)) as store:
         committed = Committed(store.reader)
-        launches = Launches(home, account, settings.task_path, engine.nodes, committed)
+        launches = Launches(home, account, settings, engine.nodes, committed)
         try:
             commits = CommitLoop(store, engine, committed, watchers, launches)
             tokens = Tokens(commits, store.tokens)

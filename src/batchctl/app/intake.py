@@ -37,6 +37,7 @@ class Intake:
 
     async def submit(self, submission: Submission, lists: Lists) -> int:
         checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
+        self._settings.check_provides(submission.spec)
         if submission.request_id is None:
             return await self._submit(submission, lists)
         # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
@@ -71,6 +72,7 @@ class Intake:
         checks.check_spec(spec, None, self._settings.spec_limits)
         state = self._committed.job(job_id).state
         if state is JobState.CREATED:
+            self._settings.check_provides(spec)
             return
         stored = self._committed.submission(job_id).spec
         if not stored.steps:

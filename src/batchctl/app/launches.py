@@ -4,9 +4,12 @@ import json
 import os
 import time
 from collections.abc import Mapping
+from functools import partial
 
+from batchctl.app import enclosures
 from batchctl.app.account import Account
 from batchctl.app.committed import Committed
+from batchctl.app.settings import Settings
 from batchctl.core.errors import echo
 from batchctl.core.records import Attempt
 from batchctl.core.room import Capacity
@@ -26,15 +29,16 @@ _NOT_INHERITED = {*_OURS, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", _GPUS
 
 class Launches:
     def __init__(
-        self, home: Home, account: Account, path: str, nodes: Mapping[str, Capacity], committed: Committed
+        self, home: Home, account: Account, settings: Settings, nodes: Mapping[str, Capacity], committed: Committed
     ) -> None:
         self._logs = home.logs
         self._account = account
+        self._settings = settings
         self._nodes = nodes
         self._committed = committed
         self._bare = Inheritance(
             env={
-                "PATH": path,
+                "PATH": settings.task_path,
                 "HOME": account.directory,
                 "USER": account.name,
                 "LOGNAME": account.name,
@@ -46,7 +50,8 @@ class Launches:
     def of(self, job_id: int, attempts: list[Attempt]) -> tuple[Launch, list[Assignment]]:
         submission = self._committed.submission(job_id)
         spec = submission.spec
-        launch = self._launch(spec, submission.inheritance or self._bare)
+        launch_of = partial(self._launch, inheritance=submission.inheritance or self._bare)
+        launch = enclosures.launch(spec, launch_of, self._account, self._settings)
         return launch, [self._assignment(spec, attempt) for attempt in attempts]
 
     def make_way(self, job_id: int) -> None:
@@ -62,7 +67,7 @@ class Launches:
         theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
         in_vain = [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
         empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
-        return in_vain + [f"secrets: {echo(name)} is empty" for name in empty[:1]]
+        return in_vain + [f"secrets: {echo(name)} is empty" for name in empty[:1]] + list(enclosures.warnings(spec))
 
     def _launch(self, spec: JobSpec, inheritance: Inheritance) -> Launch:
         workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape

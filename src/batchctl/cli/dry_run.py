@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from batchctl import units
 from batchctl.api.specs import beyond_this_server
-from batchctl.cli import drafts
+from batchctl.cli import drafts, preflight
 from batchctl.cli.job_options import JobFlags
 from batchctl.cli.output import say
 from batchctl.client.inheritance import working_directory
@@ -65,11 +65,8 @@ def _as_submitted(job: Job, prepared: Submission) -> Job:
 def _lacking_here(spec: JobSpec) -> Iterator[Invalid]:
     if not os.path.isdir(workdir := from_wire(spec.workdir)):
         yield Invalid("workdir", f"this machine has no directory {echo(workdir)}.")
-    for index, volume in enumerate(spec.volumes):
-        source = from_wire(volume.source)
-        if source and "://" not in source and not os.path.exists(os.path.join(workdir, source)):
-            yield Invalid(f"volumes[{index}]", f"this machine has no {echo(source)}.")
     if sys.platform == "linux":
+        yield from preflight.lacks_here(spec)
         yield from _lacking_room(spec.resources)
 
 

@@ -69,7 +69,7 @@ class JobFlags:
     env: Annotated[list[str] | None, _text("--env", "K=V", "Set a variable for the tasks.")] = None
     secrets: Annotated[list[str] | None, _text("--secret", "K", "Pass on this variable, and never show it.")] = None
     workdir: Annotated[str | None, _text("--workdir", "DIR", "Where tasks start. Default: here.")] = None
-    image: Annotated[str | None, _text("--image", "REF", "A container image. The server refuses it.")] = None
+    image: Annotated[str | None, _text("--image", "REF", "Run in a container of this image.")] = None
 
     array: Annotated[
         range | None,
@@ -117,7 +117,7 @@ class JobFlags:
         """All but the command and the dependencies."""
         self._check_glob_was_quoted()
         ways = bool(self.command) + (self.shell_line is not None)
-        if ways > 1 or (not ways and self.file is None):
+        if ways > 1 or (not ways and self.file is None and not self.image):
             raise typer.BadParameter("say what to run: either -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE.")
         if self.file_format is not None and self.file is None:
             raise typer.BadParameter("--format says how to read a job file. Name one with -f.")

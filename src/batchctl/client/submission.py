@@ -29,7 +29,7 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     spec = request.spec
     specs.apply(spec, {"run" if isinstance(command, str) else "command": command})
     specs.apply(spec, options)
-    if not (spec.command or spec.run or spec.steps):
+    if not (spec.command or spec.run or spec.steps or spec.image):
         raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
     _set_paths(spec, options, is_local)
     if is_local:

@@ -55,7 +55,7 @@ def check_step(prefix: str, step: Step) -> None:
     """`prefix` is where the request holds the step: `steps[2].`, or nothing."""
     for index, argument in enumerate(step.command):
         check_text(f"{prefix}command[{index}]", argument, limits.ARGUMENT_BYTES)
-    if step.command and not step.command[0]:
+    if step.command and not step.command[0] and not step.container:
         raise Invalid(f"{prefix}command[0]", "the program's name is empty.")
     check_script(f"{prefix}run", step.script)
     check_text(f"{prefix}script_path", step.script_path, limits.PATH_BYTES)

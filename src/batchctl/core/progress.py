@@ -11,7 +11,7 @@ from batchctl.core.ending import cancel_attempt, end_if_done, stop
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Attempt, Failure, FailureKind
-from batchctl.core.reports import Adopted, Ended, Report, SetUp, Started, Unstarted
+from batchctl.core.reports import Adopted, Ended, Pull, Report, SetUp, Started, Unstarted
 from batchctl.core.state import State
 from batchctl.core.states import JobState, TaskState
 
@@ -31,7 +31,7 @@ def on_report(state: State, report: Report, now: float) -> None:
     attempt = live.on_nodes.get(report.attempt_id.task_index) if live else None
     if live is None or attempt is None or attempt.id != report.attempt_id:
         return
-    if live.unheard and not isinstance(report, Started | SetUp):
+    if live.unheard and not isinstance(report, Started | Pull | SetUp):
         live.unheard.pop(attempt.id.task_index, None)
         state.touch(live)
     match report:
@@ -39,6 +39,8 @@ def on_report(state: State, report: Report, now: float) -> None:
             _on_started(state, live, attempt, report, now)
         case Ended():
             _on_ended(state, live, attempt, report, now)
+        case Pull():
+            state.put_attempt(replace(attempt, pull_started_at=report.time, pulled_at=report.end))
         case SetUp():
             state.put_attempt(replace(attempt, set_up_at=report.time))
         case Adopted():

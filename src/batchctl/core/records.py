@@ -23,6 +23,11 @@ class FailureKind(StrEnum):
     JOB_TIMEOUT = auto()
     MAX_FAILURES = auto()
     DEPENDENCY = auto()
+    IMAGE_NOT_FOUND = auto()
+    REGISTRY_RATE_LIMIT = auto()
+    IMAGE_PULL = auto()
+    NO_RUNTIME = auto()
+    CONTAINER_GONE = auto()
 
 
 class Failure(Struct, frozen=True):
@@ -99,6 +104,8 @@ class Attempt(Struct, frozen=True):
     pid: int | None = None
     assigned_at: float | None = None
     started_at: float | None = None
+    pull_started_at: float | None = None
+    pulled_at: float | None = None
     set_up_at: float | None = None  # when its setup was over, which without one is when it started
     stopped_at: float | None = None  # when it was cancelled by itself, or its processes were told to end
     ended_at: float | None = None

@@ -11,6 +11,14 @@ class Started(Struct, frozen=True):
     pid: int | None
 
 
+class Pull(Struct, frozen=True):
+    """Its images are being pulled, or with an `end`, are there."""
+
+    attempt_id: AttemptId
+    time: float
+    end: float | None
+
+
 class SetUp(Struct, frozen=True):
     """Its setup steps have succeeded."""
 
@@ -44,5 +52,5 @@ class Unstarted(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-Progress = Started | SetUp | Ended
+Progress = Started | Pull | SetUp | Ended
 Report = Progress | Adopted | Unstarted

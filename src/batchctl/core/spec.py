@@ -4,6 +4,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
+from batchctl.core.containers import Container, Volume
 from batchctl.core.indexes import IndexSet
 
 MILLI = 1000
@@ -65,7 +66,7 @@ class Policy(Struct, frozen=True, cache_hash=True):
 
 
 class Step(Struct, frozen=True):
-    """Exactly one of `command`, `script` and `script_path` is set."""
+    """Exactly one of `command`, `script` and `script_path` is set, or none in a container."""
 
     command: tuple[str, ...] = ()
     script: str = ""
@@ -77,6 +78,8 @@ class Step(Struct, frozen=True):
     always_run: bool = False
     timeout: float | None = None
     env: dict[str, str] = {}
+    secret_refs: dict[str, str] = {}
+    container: Container | None = None
 
 
 class JobSpec(Struct, frozen=True):
@@ -85,6 +88,8 @@ class JobSpec(Struct, frozen=True):
     steps: tuple[Step, ...] = ()
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
+    secret_refs: dict[str, str] = {}
+    volumes: tuple[Volume, ...] = ()
     workdir: str = ""
     grace: float = 10.0
     timeout: float | None = None

@@ -10,6 +10,7 @@ from batchctl.core.records import AttemptId, Slot
 from batchctl.core.reports import Report
 from batchctl.core.room import Capacity
 from batchctl.core.spec import Step
+from batchctl.runner.containers.plan import Plan
 
 
 class Launch(Struct, frozen=True):
@@ -24,6 +25,7 @@ class Launch(Struct, frozen=True):
     grace: float
     timeout: float | None
     memory: int
+    enclosure: Plan | None = None  # its containers and volumes
 
 
 class Assignment(Struct, frozen=True):

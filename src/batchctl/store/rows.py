@@ -129,5 +129,6 @@ def _summary(step: Step) -> str:
         text = "; ".join(line for line in lines if line and not line.startswith("#"))
     else:
         text = shlex.join(word[:_SUMMARY_LENGTH] for word in step.command[:_SUMMARY_LENGTH] or [step.script_path])
+        text = step.container.image if step.container and not (step.command or step.script_path) else text
     text = text.encode(errors="surrogateescape").decode(errors="replace")
     return text if len(text) <= _SUMMARY_LENGTH else f"{text[: _SUMMARY_LENGTH - 3]}..."

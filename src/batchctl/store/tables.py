@@ -140,6 +140,8 @@ attempts = Table(
     Column("pid", Integer),
     Column("assigned_at", Double),
     Column("started_at", Double),
+    Column("pull_started_at", Double),
+    Column("pulled_at", Double),
     Column("set_up_at", Double),
     Column("stopped_at", Double),
     Column("ended_at", Double),

@@ -170,6 +170,8 @@ class _PhaseKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Its other steps ran."""
     PHASE_KIND_STOPPING: _PhaseKind.ValueType  # 4
     """Processes that were left had been told to end."""
+    PHASE_KIND_PULL: _PhaseKind.ValueType  # 5
+    """Its images were pulled, or found on the node. It comes before SETUP."""
 
 class PhaseKind(_PhaseKind, metaclass=_PhaseKindEnumTypeWrapper):
     """The phases of an attempt. More may be added."""
@@ -184,6 +186,8 @@ PHASE_KIND_RUN: PhaseKind.ValueType  # 3
 """Its other steps ran."""
 PHASE_KIND_STOPPING: PhaseKind.ValueType  # 4
 """Processes that were left had been told to end."""
+PHASE_KIND_PULL: PhaseKind.ValueType  # 5
+"""Its images were pulled, or found on the node. It comes before SETUP."""
 global___PhaseKind = PhaseKind
 
 class _FailureKind:
@@ -220,6 +224,16 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """As many of the job's tasks failed as `max_failures` allows."""
     FAILURE_KIND_DEPENDENCY: _FailureKind.ValueType  # 13
     """A dependency of the job can no longer hold."""
+    FAILURE_KIND_IMAGE_NOT_FOUND: _FailureKind.ValueType  # 14
+    """An image does not exist, or is hidden from those who have not logged in."""
+    FAILURE_KIND_REGISTRY_RATE_LIMIT: _FailureKind.ValueType  # 15
+    """An image's registry refused the pull, as there have been too many."""
+    FAILURE_KIND_IMAGE_PULL: _FailureKind.ValueType  # 16
+    """An image could not be pulled for another reason, such as a wrong password or a registry that is down."""
+    FAILURE_KIND_NO_RUNTIME: _FailureKind.ValueType  # 17
+    """The node has no container runtime that works."""
+    FAILURE_KIND_CONTAINER_GONE: _FailureKind.ValueType  # 18
+    """A container was removed while it ran, or its engine went away, so the outcome is unknown."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """The causes of failure. More may be added."""
@@ -252,6 +266,16 @@ FAILURE_KIND_MAX_FAILURES: FailureKind.ValueType  # 12
 """As many of the job's tasks failed as `max_failures` allows."""
 FAILURE_KIND_DEPENDENCY: FailureKind.ValueType  # 13
 """A dependency of the job can no longer hold."""
+FAILURE_KIND_IMAGE_NOT_FOUND: FailureKind.ValueType  # 14
+"""An image does not exist, or is hidden from those who have not logged in."""
+FAILURE_KIND_REGISTRY_RATE_LIMIT: FailureKind.ValueType  # 15
+"""An image's registry refused the pull, as there have been too many."""
+FAILURE_KIND_IMAGE_PULL: FailureKind.ValueType  # 16
+"""An image could not be pulled for another reason, such as a wrong password or a registry that is down."""
+FAILURE_KIND_NO_RUNTIME: FailureKind.ValueType  # 17
+"""The node has no container runtime that works."""
+FAILURE_KIND_CONTAINER_GONE: FailureKind.ValueType  # 18
+"""A container was removed while it ran, or its engine went away, so the outcome is unknown."""
 global___FailureKind = FailureKind
 
 @typing.final

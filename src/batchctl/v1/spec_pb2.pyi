@@ -201,7 +201,9 @@ class JobSpec(google.protobuf.message.Message):
     lists_omitted: builtins.bool
     """Set by GetJob where it has left out `inputs` or `task_env`. Such a spec is refused unless it is given lists again."""
     image: builtins.str
-    """An image: a short form of a `container` in every step that has none. The server refuses it."""
+    """An image: a short form of a `container` with the `workdir` "." in every step that has none. With
+    nothing else to run, the job runs the image's own command.
+    """
     gang: builtins.int
     """The job is this many tasks, which start together or not at all, and find each other's hosts in the file
     BATCH_HOSTS_FILE, one a line. Default: no gang. The server refuses it.
@@ -278,11 +280,11 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def volumes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Volume]:
-        """Storage that each task finds at a path. The server refuses it."""
+        """Storage that each task finds at a path."""
 
     @property
     def secret_refs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Variables whose values the server holds: from each variable to the name of a secret. The server refuses it."""
+        """Variables whose values the server holds: from each variable to the name of a secret."""
 
     def __init__(
         self,
@@ -419,7 +421,7 @@ class Step(google.protobuf.message.Message):
 
     @property
     def container(self) -> global___Container:
-        """The container in which it runs. `command` is then what follows the entrypoint. The server refuses it."""
+        """The container in which it runs. `command` is then what follows the entrypoint, and a script replaces both."""
 
     @property
     def barrier(self) -> global___Barrier:
@@ -427,7 +429,7 @@ class Step(google.protobuf.message.Message):
 
     @property
     def secret_refs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """As the job's `secret_refs`, for this step. The server refuses it."""
+        """As the job's `secret_refs`, for this step."""
 
     def __init__(
         self,
@@ -468,11 +470,15 @@ class Container(google.protobuf.message.Message):
     USERNAME_REF_FIELD_NUMBER: builtins.int
     PASSWORD_REF_FIELD_NUMBER: builtins.int
     image: builtins.str
-    """A reference such as `python:3.13` or `ghcr.io/team/tool@sha256:...`."""
+    """A reference such as `python:3.13` or `ghcr.io/team/tool@sha256:...`; `docker-archive:PATH`; or for
+    Apptainer, the path of a `.sif` file.
+    """
     entrypoint: builtins.str
     """The program that replaces the image's entrypoint."""
     workdir: builtins.str
-    """The directory inside in which the step starts. Default: the image's."""
+    """The directory inside in which the step starts. A relative one starts from the job's `workdir`, which is then
+    mounted at its own path. Default: the image's.
+    """
     no_network: builtins.bool
     """It can reach no network outside itself."""
     username: builtins.str

@@ -6,7 +6,7 @@ import msgspec
 
 from batchctl.core.decision import Order, Recall, Signal, Stop
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Progress, SetUp, Started
+from batchctl.core.reports import Ended, Progress, Pull, SetUp, Started
 from batchctl.engines.engine import Assignment, Launch
 from batchctl.runner import protocol
 
@@ -44,6 +44,8 @@ def report_from(message: protocol.Progress) -> Progress:
     attempt_id = AttemptId.parse(message["id"])
     if message["type"] == "started":
         return Started(attempt_id, message["time"], message["pid"])
+    if message["type"] == "pull":
+        return Pull(attempt_id, message["time"], message["end"])
     if message["type"] == "set_up":
         return SetUp(attempt_id, message["time"])
     failure = message["failure"]

@@ -33,5 +33,7 @@ def _prelude(job: Job, given: Given) -> str:
     """One line. `setup` hands things to `run` through ~/.bashrc, which may not change the task's own variables."""
     names = {*job.spec.env, *job.spec.secrets, *job.spec.secret_refs, *given.env, *given.secrets}
     kept = " ".join(["PWD", *sorted(filter(NAME.fullmatch, names))])
-    bashrc = f'_sky=$(declare -p {kept}); [ -f ~/.bashrc ] && . ~/.bashrc; eval "$_sky"; unset _sky; cd "$PWD"'
+    bashrc = (
+        f'_sky=$(declare -p {kept} 2>/dev/null); [ -f ~/.bashrc ] && . ~/.bashrc; eval "$_sky"; unset _sky; cd "$PWD"'
+    )
     return f"{bashrc}; export {_IDS}{f' {_NODES}' if job.spec.gang else ''}"

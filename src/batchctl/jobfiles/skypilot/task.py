@@ -69,7 +69,7 @@ def _read_container(job: Job, fields: Fields, given: Given) -> None:
         spec.image = f"{registry}/{spec.image}"
     if user or password or options:
         words = [word for option in options for word in option.words()]
-        container = Container(image=spec.image, username=user, password=password, options=words)
+        container = Container(image=spec.image, workdir=".", username=user, password=password, options=words)
         if spec.setup:
             spec.steps.add(run=spec.setup, setup=True, container=container)
         spec.steps.append(Step(run=spec.run, command=spec.command, container=container))
