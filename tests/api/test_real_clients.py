@@ -106,14 +106,28 @@ def test_json_output_is_what_grpcurl_prints(grpcurl, server):
 
 
 def read_with_qwak(events):
-    lines = [
-        f"BatchTaskEventMessage {event.task.SerializeToString().hex()}"
-        if event.HasField("task")
-        else f"BatchJobEventMessage {event.job.SerializeToString().hex()}"
-        for event in events
-    ]
+    names = {"job": "BatchJobEventMessage", "task": "BatchTaskEventMessage", "warmup": "WarmupEventMessage"}
+    details = [(event.WhichOneof("detail"), event) for event in events]
+    lines = [f"{names[kind]} {getattr(event, kind).SerializeToString().hex()}" for kind, event in details]
     command = [sys.executable, "-P", outside.ROOT / "tests/harness/qwak_reader.py", outside.wheel("frogml-core")]
     return list(map(json.loads, subprocess.check_output(command, input="\n".join(lines), text=True).splitlines()))
+
+
+def test_qwaks_classes_read_the_events_of_a_pool(server):
+    flags = ["--size", 2, "--cpus", 1.5, "--memory", "1G", "--idle-timeout", "1h", "--model-id", "m", "--build-id", "b"]
+    server.cli("pool", "create", "qwak", *flags, "--", "sleep", 600)
+    server.cli("pool", "rm", "qwak")
+
+    created, removed = read_with_qwak(event for event in server.events() if event.pool == "qwak")
+
+    assert "COMMITTED" in created["warmup_job_event_type"]
+    assert "CANCEL" in removed["warmup_job_event_type"]
+    assert created["model_identifier"].items() >= {"model_id": "m", "build_id": "b"}.items()
+    size = created["warmup_size"]
+    assert (size["num_of_pods"], size["timeout_seconds"]) == (2, 3600)
+    assert size["pod_compute_resources"] == {
+        "cpu_resources": {"cpu": 1.5, "memory_amount": 1024, "memory_units": "MIB"}
+    }
 
 
 def test_qwaks_classes_read_our_events(server):

@@ -115,11 +115,13 @@ class Runner:
             "workdir": "/",
             "output_dir": "",
             "artifacts": [],
+            "worker": None,
             "umask": 0o22,
             "limits": {},
         }
         usual |= {"steps": [plain | step for step in steps], "grace": 1, "timeout": None, "memory": LIMIT}
         assignment = {"id": id, "slot": id, "env": {}, "identity": {}, "log": str(self.directory / id), "output": ""}
+        assignment |= {"hosts": [], "is_for_worker": False}
         limits = {"cap": MIB, "disk_floor": 0}
         message = {"type": "start", "launch": usual | launch, "log_limits": limits, "assignments": [assignment]}
         self._stream.write(protocol.encode(message))

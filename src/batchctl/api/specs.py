@@ -1,31 +1,41 @@
 """Job specs, between the wire and `core`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from batchctl.api.containers import container_from, container_to, volume_to, volumes_from
 from batchctl.api.policies import policy_from, policy_to
 from batchctl.api.times import duration_to, limit_from, seconds_from
-from batchctl.core import checks
-from batchctl.core.errors import Invalid, echo
+from batchctl.core import checks, container_checks
+from batchctl.core.containers import Container
+from batchctl.core.errors import Invalid
 from batchctl.core.limits import SpecLimits
 from batchctl.core.spec import Inheritance, JobSpec, Step
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import spec_pb2
 
+_NOT_FOR_A_POOL = {
+    *("command", "run", "steps", "setup", "image", "volumes", "artifacts", "grace"),
+    *("resources", "soft_memory", "gang", "require", "placement", "max_per_node"),
+}
+
 
 def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits) -> JobSpec:
     """All but its lists, which `batchctl.api.lists` takes."""
     checks.check_limit("steps", len(message.steps), "steps", allowed.steps)
-    if refusal := next(beyond_this_server(message), None):
-        raise refusal
-    steps = _steps_from(message)
+    if message.pool:
+        _check_suits_a_pool(message)
+    steps = () if message.pool else _steps_from(message)
+    has_setup = any(step.setup or step.container for step in steps)  # A pull counts as one.
     return JobSpec(
         name=message.name or defaults.name,
         labels=dict(message.labels),
         steps=steps,
         env=env_from(message.env),
         secrets=env_from(message.secrets),
+        secret_refs=_secret_refs_from("", message.secret_refs, {**message.env, **message.secrets}),
+        volumes=volumes_from(message.volumes),
         workdir=from_wire(message.workdir),
         grace=seconds_from("grace", message.grace) if message.HasField("grace") else defaults.grace,
         timeout=limit_from("timeout", message.timeout),
@@ -33,26 +43,8 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         output_dir=from_wire(message.output_dir),
         soft_memory=message.soft_memory,
         artifacts=tuple(map(from_wire, message.artifacts)),
-        policy=replace(policy_from(message, defaults.policy), has_setup=steps[0].setup),
+        policy=replace(policy_from(message, defaults.policy), has_setup=has_setup),
     )
-
-
-def beyond_this_server(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
-    """A refusal for each thing that a spec can ask for and this server cannot do."""
-    containers = "this server cannot run containers. Install the program on its machine, and run it as a command."
-    secrets = "this server holds no named secrets. Leave that out, and give the value as a secret of the job."
-    if message.image:
-        yield Invalid("image", containers)
-    if message.secret_refs:
-        yield Invalid("secret_refs", secrets)
-    for index, step in enumerate(message.steps):
-        if step.HasField("container"):
-            yield Invalid(f"steps[{index}].container", containers)
-        if step.secret_refs:
-            yield Invalid(f"steps[{index}].secret_refs", secrets)
-    for index, volume in enumerate(message.volumes):
-        what = f"{echo(volume.source) if volume.source else 'a volume'} at {echo(volume.mount_path)}"
-        yield Invalid(f"volumes[{index}]", f"this server cannot mount {what}. Use a path of its machine in the job.")
 
 
 def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
@@ -61,8 +53,10 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
         labels=spec.labels,
         env=env_to(spec.env),
         secrets=dict.fromkeys(map(to_wire, spec.secrets), ""),
+        secret_refs=env_to(spec.secret_refs),
+        volumes=map(volume_to, spec.volumes),
         workdir=to_wire(spec.workdir),
-        grace=duration_to(spec.grace),
+        grace=None if spec.policy.pool else duration_to(spec.grace),
         timeout=duration_to(spec.timeout),
         input_root=to_wire(spec.input_root),
         output_dir=to_wire(spec.output_dir),
@@ -72,7 +66,13 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
     )
     message.MergeFrom(policy_to(spec.policy))
     steps = spec.steps
-    if len(steps) > 1 and steps[0] == Step(script=steps[0].script, setup=True):
+    if (
+        steps
+        and (first := steps[0].container)
+        and {step.container for step in steps} == {Container.of_job(first.image)}
+    ):
+        message.image, steps = to_wire(first.image), tuple(replace(step, container=None) for step in steps)
+    if len(steps) > 1 and steps[0].script and steps[0] == Step(script=steps[0].script, setup=True):
         message.setup, steps = to_wire(steps[0].script), steps[1:]
     match steps:
         case [step] if step == Step(command=step.command):
@@ -97,21 +97,36 @@ def env_to(env: Mapping[str, str]) -> dict[str, str]:
     return {to_wire(key): to_wire(value) for key, value in env.items()}
 
 
+def _check_suits_a_pool(message: spec_pb2.JobSpec) -> None:
+    checks.check_name("pool", message.pool)
+    for field, value in message.ListFields():
+        if field.name in _NOT_FOR_A_POOL and (field.name != "resources" or value.ListFields()):
+            raise Invalid(
+                field.name, "means nothing in a job for a pool, whose workers are running already. Leave it out."
+            )
+
+
 def _steps_from(message: spec_pb2.JobSpec) -> tuple[Step, ...]:
-    _check_exactly_one("spec", command=message.command, run=message.run, steps=message.steps)
-    steps = [_step_from(f"steps[{index}].", step) for index, step in enumerate(message.steps)]
-    steps = steps or [_step_from("", spec_pb2.Step(command=message.command, run=message.run))]
+    image = message.image
+    if image:
+        container_checks.check_image("image", from_wire(image))
+    _check_one_of("spec", bool(image), command=message.command, run=message.run, steps=message.steps)
+    steps = [_step_from(f"steps[{index}].", step, image) for index, step in enumerate(message.steps)]
+    steps = steps or [_step_from("", spec_pb2.Step(command=message.command, run=message.run), image)]
     checks.check_order(steps)
     if message.setup:
         checks.check_script("setup", from_wire(message.setup))
-        steps.insert(0, Step(script=from_wire(message.setup), setup=True))
+        steps.insert(0, _step_from("", spec_pb2.Step(run=message.setup, setup=True), image))
     return tuple(steps)
 
 
-def _step_from(prefix: str, message: spec_pb2.Step) -> Step:
+def _step_from(prefix: str, message: spec_pb2.Step, image: str) -> Step:
     if message.HasField("barrier"):
         return _barrier_from(prefix, message)
-    _check_exactly_one(prefix[:-1], command=message.command, run=message.run, script_path=message.script_path)
+    container = container_from(prefix, message, image)
+    _check_one_of(
+        prefix[:-1], bool(container), command=message.command, run=message.run, script_path=message.script_path
+    )
     step = Step(
         command=tuple(map(from_wire, message.command)),
         script=from_wire(message.run),
@@ -123,6 +138,8 @@ def _step_from(prefix: str, message: spec_pb2.Step) -> Step:
         always_run=message.always_run,
         timeout=limit_from(f"{prefix}timeout", message.timeout),
         env=env_from(message.env),
+        secret_refs=_secret_refs_from(prefix, message.secret_refs, message.env),
+        container=container,
     )
     checks.check_step(prefix, step)
     return step
@@ -151,12 +168,19 @@ def _step_to(step: Step) -> spec_pb2.Step:
         timeout=duration_to(step.timeout),
         env=env_to(step.env),
         barrier=None if step.barrier is None else spec_pb2.Barrier(name=step.barrier),
+        secret_refs=env_to(step.secret_refs),
+        container=container_to(step.container) if step.container else None,
     )
 
 
-def _check_exactly_one(field: str, **choices: object) -> None:
+def _secret_refs_from(prefix: str, references: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+    container_checks.check_secret_refs(f"{prefix}secret_refs", references, env)
+    return env_from(references)
+
+
+def _check_one_of(field: str, may_be_none: bool, **choices: object) -> None:
     given = [name for name, value in choices.items() if value]
-    if not given:
+    if not given and not may_be_none:
         raise Invalid(field, f"there is nothing to run. Give one of {', '.join(choices)}.")
     if len(given) > 1:
         raise Invalid(field, f"has both {given[0]} and {given[1]}. Give only one.")

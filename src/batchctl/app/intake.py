@@ -85,6 +85,7 @@ class Intake:
         checks.check_spec(spec, None, self._settings.spec_limits)
         state = self._committed.job(job_id).state
         if state is JobState.CREATED:
+            self._settings.check_provides(spec)
             return
         stored = self._committed.submission(job_id).spec
         if not stored.has_work:
@@ -109,6 +110,7 @@ class Intake:
 
     def check(self, submission: Submission) -> None:
         checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
+        self._settings.check_provides(submission.spec)
 
     async def pack(self, submissions: Sequence[Submission], lists: Lists) -> tuple[list[Submission], Lists]:
         """Adds the snapshots of the working directories that travel."""

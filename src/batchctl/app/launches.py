@@ -3,24 +3,27 @@
 import json
 import os
 import time
+from functools import partial
 
+from batchctl.app import enclosures
 from batchctl.app.account import Account
 from batchctl.app.committed import Committed
 from batchctl.app.settings import Settings
 from batchctl.core.errors import echo
-from batchctl.core.records import Attempt
-from batchctl.core.spec import MILLI, Inheritance, JobSpec
+from batchctl.core.records import Attempt, AttemptId
+from batchctl.core.spec import MILLI, Inheritance, JobSpec, Policy
 from batchctl.engines import gangs
 from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Engine, Launch
 from batchctl.home import Home
 from batchctl.logs.layout import log_path
-from batchctl.runner.protocol import MARKER
+from batchctl.runner.protocol import MARKER, WORKER_FD
 
 _OURS = {"BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT", MARKER}
+_OF_A_WORKER = ("BATCH_POOL", "BATCH_POOL_FD", "BATCH_POOL_WORKER", "BATCH_MODEL_ID", "BATCH_BUILD_ID")
 # Holds what we set OMP_NUM_THREADS to, so that a job which this task submits can tell ours from its user's.
 _OUR_THREADS = "BATCHCTL_THREADS"
 # These describe the submitter, not the new job. Other BATCH_* names, such as BATCH_SIZE, are the user's.
-_NOT_INHERITED = {*_OURS, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", GPUS_VARIABLE, _OUR_THREADS}
+_NOT_INHERITED = {*_OURS, *_OF_A_WORKER, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", GPUS_VARIABLE, _OUR_THREADS}
 
 
 class Launches:
@@ -29,6 +32,7 @@ class Launches:
         self._home = str(home.path)
         self._max_artifacts_size = settings.max_artifacts_size
         self._account = account
+        self._settings = settings
         self._engine = engine
         self._committed = committed
         self._bare = Inheritance(
@@ -45,7 +49,8 @@ class Launches:
     def of(self, job_id: int, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
         submission = self._committed.submission(job_id)
         spec = submission.spec
-        launch = self._launch(spec, submission.inheritance or self._bare, is_pinned)
+        launch_of = partial(self._launch, inheritance=submission.inheritance or self._bare, is_pinned=is_pinned)
+        launch = enclosures.launch(spec, launch_of, self._account, self._settings)
         return launch, [self._assignment(spec, attempt) for attempt in attempts]
 
     def make_way(self, job_id: int) -> None:
@@ -61,18 +66,13 @@ class Launches:
         theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
         in_vain = [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
         empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
-        return in_vain + [f"secrets: {echo(name)} is empty" for name in empty[:1]]
+        return in_vain + [f"secrets: {echo(name)} is empty" for name in empty[:1]] + list(enclosures.warnings(spec))
 
     def _launch(self, spec: JobSpec, inheritance: Inheritance, is_pinned: bool) -> Launch:
         workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape
-        env = {"PYTHONUNBUFFERED": "1", **_inherited(inheritance.env), "PWD": workdir, **spec.env, **spec.secrets}
-        if "OMP_NUM_THREADS" not in env:
-            env["OMP_NUM_THREADS"] = env[_OUR_THREADS] = str(max(shape.cpu_milli // MILLI, 1))
-        if shape.gpu_milli:
-            env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # Makes CUDA number them as nvidia-smi does.
         return Launch(
             steps=spec.steps,
-            env=env,
+            env=spec.env | spec.secrets if spec.policy.pool else _environment(spec, inheritance, workdir),
             workdir=workdir,
             output_dir=spec.output_dir and self._account.resolve(spec.output_dir, start=workdir),
             umask=inheritance.umask,
@@ -80,6 +80,7 @@ class Launches:
             grace=spec.grace,
             timeout=spec.timeout,
             memory=0 if spec.soft_memory else shape.memory,
+            worker=spec.policy.of_pool,
             shape=shape,
             is_gang=spec.policy.is_gang,
             is_pinned=is_pinned,
@@ -91,14 +92,9 @@ class Launches:
 
     def _assignment(self, spec: JobSpec, attempt: Attempt) -> Assignment:
         assert attempt.slot
-        job_id, index, number = attempt.id
+        index = attempt.id.task_index
         position, output = index - spec.policy.first_index, str(index)
-        ours = {
-            "BATCH_JOB_ID": str(job_id),
-            "BATCH_TASK_INDEX": str(index),
-            "BATCH_TASK_COUNT": str(spec.policy.task_count),
-            "BATCH_TASK_RETRY_ATTEMPT": str(number),
-        }
+        ours = _identity(spec.policy, attempt.id)
         if (node := self._engine.cluster.nodes.get(attempt.slot.node)) and node.capacity.gpus:
             ours[GPUS_VARIABLE] = ",".join(attempt.slot.gpus)
         if spec.inputs:
@@ -107,6 +103,29 @@ class Launches:
                 output = os.path.normpath(ours["BATCH_INPUT"].removeprefix(spec.input_root).lstrip("/"))
         own = json.loads(self._committed.list_entry(spec.task_env, position)) if spec.task_env else {}
         return Assignment(attempt.id, attempt.slot, own, ours, log_path(self._logs, *attempt.id), output)
+
+
+def _environment(spec: JobSpec, inheritance: Inheritance, workdir: str) -> dict[str, str]:
+    env = {"PYTHONUNBUFFERED": "1", **_inherited(inheritance.env), "PWD": workdir, **spec.env, **spec.secrets}
+    if "OMP_NUM_THREADS" not in env:
+        env["OMP_NUM_THREADS"] = env[_OUR_THREADS] = str(max(spec.policy.shape.cpu_milli // MILLI, 1))
+    if spec.policy.shape.gpu_milli:
+        env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # Makes CUDA number them as nvidia-smi does.
+    return env
+
+
+def _identity(policy: Policy, attempt_id: AttemptId) -> dict[str, str]:
+    if policy.pool:  # Its worker is told who it is.
+        return {}
+    if rules := policy.of_pool:
+        values = rules.name, str(WORKER_FD), str(attempt_id.task_index), rules.model_id, rules.build_id
+        return dict(zip(_OF_A_WORKER, values, strict=True))
+    return {
+        "BATCH_JOB_ID": str(attempt_id.job_id),
+        "BATCH_TASK_INDEX": str(attempt_id.task_index),
+        "BATCH_TASK_COUNT": str(policy.task_count),
+        "BATCH_TASK_RETRY_ATTEMPT": str(attempt_id.number),
+    }
 
 
 def _inherited(env: dict[str, str]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import TypeVar
 from batchctl import units
 from batchctl.core.labels import KEY, VALUE
 from batchctl.engines.local.machine import is_gpu_id
+from batchctl.runner.containers.plan import RUNTIMES
 
 _Value = TypeVar("_Value")
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -66,6 +67,12 @@ def host_and_port(text: str) -> str:
     match = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", text, re.ASCII)
     if not match or not 0 < int(match[2]) <= 65535:
         raise ValueError("is not the HOST:PORT of Ray's head, as `ray start --head` prints it.")
+    return text
+
+
+def runtime(text: str) -> str:
+    if text not in ("auto", *RUNTIMES) and not (text.startswith("/") and text.rpartition("/")[2] in RUNTIMES):
+        raise ValueError(f"is not auto, off, one of {', '.join(RUNTIMES)}, or the whole path of one.")
     return text
 
 

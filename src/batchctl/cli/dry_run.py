@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from batchctl import units
-from batchctl.api.specs import beyond_this_server
-from batchctl.cli import drafts
+from batchctl.cli import drafts, preflight
 from batchctl.cli.job_options import JobFlags
 from batchctl.cli.output import say
 from batchctl.client.inheritance import working_directory
@@ -30,7 +29,7 @@ def show(flags: JobFlags) -> None:
         shown.append(_as_submitted(job, prepared))
         lacks = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
         spec = prepared.request.spec
-        for lack in (*lacks, *beyond_this_server(spec), *(_lacking_here(spec) if is_local else ())):
+        for lack in (*lacks, *(_lacking_here(spec) if is_local else ())):
             warnings.append(f"{job.origin_of(lack.field) or lack.field}: {lack.problem}")
         if any(step.container.password for step in spec.steps):
             warnings.append("the registry's password is left out of what is printed.")
@@ -67,11 +66,8 @@ def _as_submitted(job: Job, prepared: Submission) -> Job:
 def _lacking_here(spec: JobSpec) -> Iterator[Invalid]:
     if not os.path.isdir(workdir := from_wire(spec.workdir)):
         yield Invalid("workdir", f"this machine has no directory {echo(workdir)}.")
-    for index, volume in enumerate(spec.volumes):
-        source = from_wire(volume.source)
-        if source and "://" not in source and not os.path.exists(os.path.join(workdir, source)):
-            yield Invalid(f"volumes[{index}]", f"this machine has no {echo(source)}.")
     if sys.platform == "linux":
+        yield from preflight.lacks_here(spec)
         yield from _lacking_room(spec.resources)
 
 

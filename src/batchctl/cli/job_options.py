@@ -80,7 +80,7 @@ class JobFlags:
     artifacts: Annotated[
         list[str] | None, text("--artifact", "'GLOB'", "Keep these files when a task ends, for `batchctl download`.")
     ] = None
-    image: Annotated[str | None, text("--image", "REF", "A container image. The server refuses it.")] = None
+    image: Annotated[str | None, text("--image", "REF", "Run in a container of this image.")] = None
 
     pool: Annotated[str | None, text("--pool", "NAME", "Give the tasks to the workers of this pool.")] = None
     array: Annotated[
@@ -133,7 +133,7 @@ class JobFlags:
         """All but the command and the dependencies."""
         self._check_glob_was_quoted()
         ways = bool(self.command) + (self.shell_line is not None) + (self.pool is not None)
-        if ways > 1 or (not ways and self.file is None):
+        if ways > 1 or (not ways and self.file is None and not self.image):
             raise typer.BadParameter(
                 "say what to run: either -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE, or --pool NAME."
             )

@@ -8,7 +8,7 @@ from batchctl.core.ending import end_if_done
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Attempt, Failure, FailureKind
-from batchctl.core.reports import Adopted, AtBarrier, Ended, Placed, Report, SetUp, Started, Unstarted
+from batchctl.core.reports import Adopted, AtBarrier, Ended, Placed, Pull, Report, SetUp, Started, Unstarted
 from batchctl.core.state import State
 from batchctl.core.states import JobState, TaskState
 
@@ -31,6 +31,8 @@ def on_report(state: State, report: Report, now: float) -> None:
             _on_started(state, live, attempt, report, now)
         case Ended():
             _on_ended(state, live, attempt, report, now)
+        case Pull():
+            state.put_attempt(replace(attempt, pull_started_at=report.time, pulled_at=report.end))
         case SetUp():
             state.put_attempt(replace(attempt, set_up_at=report.time))
         case Placed():

@@ -11,6 +11,14 @@ class Started(Struct, frozen=True):
     pid: int | None
 
 
+class Pull(Struct, frozen=True):
+    """Its images are being pulled, or with an `end`, are there."""
+
+    attempt_id: AttemptId
+    time: float
+    end: float | None
+
+
 class SetUp(Struct, frozen=True):
     """Its setup steps have succeeded."""
 
@@ -60,5 +68,5 @@ class Unstarted(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-Progress = Started | SetUp | AtBarrier | Ended
+Progress = Started | Pull | SetUp | AtBarrier | Ended
 Report = Progress | Placed | Adopted | Unstarted

@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
+from batchctl.core.containers import Container, Volume
 from batchctl.core.indexes import IndexSet
 
 MILLI = 1000
@@ -113,7 +114,7 @@ class Policy(Struct, frozen=True, cache_hash=True):
 
 
 class Step(Struct, frozen=True):
-    """Exactly one of `command`, `script` and `script_path` is set."""
+    """Exactly one of `command`, `script` and `script_path` is set, or none in a container."""
 
     command: tuple[str, ...] = ()
     script: str = ""
@@ -125,6 +126,8 @@ class Step(Struct, frozen=True):
     always_run: bool = False
     timeout: float | None = None
     env: dict[str, str] = {}
+    secret_refs: dict[str, str] = {}
+    container: Container | None = None
     barrier: str | None = None  # its name, if the step is one and runs nothing
 
 
@@ -134,6 +137,8 @@ class JobSpec(Struct, frozen=True):
     steps: tuple[Step, ...] = ()
     env: dict[str, str] = {}
     secrets: dict[str, str] = {}
+    secret_refs: dict[str, str] = {}
+    volumes: tuple[Volume, ...] = ()
     workdir: str = ""
     grace: float = 10.0
     timeout: float | None = None

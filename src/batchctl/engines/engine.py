@@ -9,7 +9,8 @@ from batchctl.core.cluster import Cluster, Demand
 from batchctl.core.decision import Order
 from batchctl.core.records import AttemptId, Slot
 from batchctl.core.reports import Report
-from batchctl.core.spec import Shape, Step
+from batchctl.core.spec import PoolRules, Shape, Step
+from batchctl.runner.containers.plan import Plan
 
 GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -29,10 +30,12 @@ class Launch(Struct, frozen=True):
     artifacts: tuple[str, ...]
     max_artifacts_size: int
     home: str  # the server's, from which nothing is collected
+    worker: PoolRules | None  # set if they are the workers of a pool
     shape: Shape
     is_gang: bool  # Its attempts come in one call, in the order of their ranks.
     is_pinned: bool  # New slots must be on the nodes that they name. Otherwise the engine may choose.
     snapshot: str | None  # of `workdir`, for nodes that cannot see it
+    enclosure: Plan | None = None  # its containers and volumes
 
 
 class Assignment(Struct, frozen=True):
@@ -71,7 +74,10 @@ class Engine(Protocol):
         that is not acknowledged. Each of them ends up adopted, ended, or proved unstarted."""
 
     def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
-        """Each begins when those before it in its slot have ended."""
+        """Each begins when those before it in its slot have ended.
+
+        One whose slot is a worker's goes to that worker, or is reported as unstarted.
+        """
 
     def obey(self, order: Order) -> None:
         """An attempt that is stopped or recalled before it has begun is reported as unstarted."""
@@ -83,3 +89,11 @@ class Engine(Protocol):
 
     async def close(self) -> None:
         """Lets go of the attempts, which keep running."""
+
+
+def by_worker(assignments: Sequence[Assignment]) -> dict[AttemptId, list[Assignment]]:
+    """Empty unless they are the tasks of a pool."""
+    groups: dict[str, list[Assignment]] = {}
+    for assignment in assignments if assignments[0].slot.worker else ():
+        groups.setdefault(assignment.slot.worker or "", []).append(assignment)
+    return {AttemptId.parse(worker): own for worker, own in groups.items()}

@@ -1,7 +1,7 @@
 """The attempts that a runner was sent and has not begun. Those of one slot run one after another."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from batchctl.runner.protocol import Assignment, Launch, LogLimits
@@ -45,16 +45,23 @@ class Backlog:
             self._ready.pop(slot, None)
         return True
 
-    def next(self) -> Work | None:
+    def next(self, may_begin: Callable[[Work], bool]) -> Work | None:
         """One that may begin."""
         for slot in self._ready:
-            return next(iter(self._waiting[slot].values()))
+            if may_begin(work := next(iter(self._waiting[slot].values()))):
+                return work
         return None
 
     def occupy(self, assignment: Assignment) -> None:
         self.remove(assignment["id"])
-        self._ready.pop(assignment["slot"], None)
-        self._busy_since[assignment["slot"]] = time.monotonic()
+        self.block(assignment["slot"])
+
+    def block(self, slot: str) -> None:
+        self._ready.pop(slot, None)
+        self._busy_since[slot] = time.monotonic()
+
+    def behind(self, slot: str) -> Collection[str]:
+        return self._waiting.get(slot, ())
 
     def vacate(self, slot: str) -> bool:
         """Returns whether the slot has more to do."""

@@ -35,7 +35,12 @@ class Cgroup:
         self._leaf = leaf
 
     def spawn(
-        self, program: str, argv: list[str], env: dict[str, str], output: int, guise: AbstractContextManager[None]
+        self,
+        program: str,
+        argv: list[str],
+        env: dict[str, str],
+        descriptors: dict[int, int],
+        guise: AbstractContextManager[None],
     ) -> int:
         """Like `posix_spawn` within `guise`, but the process joins us before it becomes the program.
 
@@ -46,7 +51,7 @@ class Cgroup:
         with open(read_end, "rb") as pipe:
             try:
                 if not (pid := os.fork()):
-                    self._become(program, argv, env, output, guise, write_end)
+                    self._become(program, argv, env, descriptors, guise, write_end)
             finally:
                 os.close(write_end)
             complaints = pipe.read()  # It ends when the program starts.
@@ -56,6 +61,11 @@ class Cgroup:
         if complaints:
             self.has_every_step = False
         return pid
+
+    def join(self) -> None:
+        """For a fork of the runner that will not become a program at once."""
+        with suppress(OSError):
+            _write(self.path / "cgroup.procs", os.getpid())
 
     def resident(self) -> int:
         """What `proc.resident` counts. `memory.peak` has the page cache too, which any large file fills up."""
@@ -94,15 +104,15 @@ class Cgroup:
         program: str,
         argv: list[str],
         env: dict[str, str],
-        output: int,
+        descriptors: dict[int, int],
         guise: AbstractContextManager[None],
         complaints: int,
     ) -> NoReturn:
         try:
             signal.set_wakeup_fd(-1)  # The runner would take our signals for its own.
             os.setsid()
-            os.dup2(output, 1)
-            os.dup2(output, 2)
+            for theirs, ours in descriptors.items():
+                os.dup2(ours, theirs)
             try:
                 _write(self.path / "cgroup.procs", os.getpid())
             except OSError:

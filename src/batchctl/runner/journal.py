@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from batchctl.runner import proc, typed
-from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Progress, SetUp, Started, encode
+from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Progress, Pull, SetUp, Started, encode
 
 _COMPACT_AT = 1024 * 1024
-_ID = re.compile(r"\d{1,19}\.\d{1,19}\.\d{1,19}", re.ASCII)
+_ID = re.compile(r"-?\d{1,19}\.\d{1,19}\.\d{1,19}", re.ASCII)
 
 
 class _Header(TypedDict):
@@ -40,7 +40,7 @@ class Spawned(TypedDict):
     tick: int  # the process started no later than this, in the kernel's ticks since boot
 
 
-Record = Began | Spawned | SetUp | AtBarrier | Ended | Acknowledge
+Record = Began | Spawned | Pull | SetUp | AtBarrier | Ended | Acknowledge
 
 
 @dataclass(slots=True)
@@ -49,6 +49,7 @@ class Entry:
 
     began: Began | None = None
     spawned: list[Spawned] = field(default_factory=list)
+    pull: Pull | None = None
     set_up: SetUp | None = None
     barrier: AtBarrier | None = None  # the latest that it has reached
     ended: Ended | None = None
@@ -61,11 +62,11 @@ class Entry:
         return {"type": "started", "id": first["id"], "time": first["time"], "pid": first["pid"]}
 
     def reports(self) -> list[Progress]:
-        candidates: list[Progress | None] = [self.started, self.set_up, self.barrier, self.ended]
+        candidates: list[Progress | None] = [self.started, self.pull, self.set_up, self.barrier, self.ended]
         return [report for report in candidates if report]
 
     def records(self) -> list[Record]:
-        candidates: list[Record | None] = [self.began, *self.spawned, self.set_up, self.barrier, self.ended]
+        candidates: list[Record | None] = [self.began, *self.spawned, self.pull, self.set_up, self.barrier, self.ended]
         return [record for record in candidates if record]
 
 
@@ -123,6 +124,8 @@ def _apply(entries: dict[str, Entry], record: Record) -> None:
         entry.began = record
     elif record["type"] == "spawned":
         entry.spawned.append(record)
+    elif record["type"] == "pull":
+        entry.pull = record
     elif record["type"] == "set_up":
         entry.set_up = record
     elif record["type"] == "at_barrier":

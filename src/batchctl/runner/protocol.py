@@ -1,15 +1,18 @@
 """What a server and a runner say to each other: one JSON object a line, over a Unix socket.
 
-A server sends new work only to the runner that it started itself, so `Start` and its parts may change
-freely. Everything else must stay readable across versions, since a server looks after the runners that
-older ones left. VERSION rises when an older server could misread a newer runner.
+A server sends new work only to the runner that it started itself, so `Start` and its parts may change freely, but
+for what `worker.py` reads of them: a pool's task goes to the runner of its worker. Everything else must stay readable
+across versions, since a server looks after the runners that older ones left. VERSION rises when an older server could
+misread a newer runner.
 
 Text that is not UTF-8 travels as lone surrogates, which JSON can escape.
 """
 
 import json
 from contextlib import suppress
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
+
+from batchctl.runner.containers.plan import Plan
 
 VERSION = 1
 
@@ -17,11 +20,15 @@ VERSION = 1
 SOCKET = "socket"
 JOURNAL = "journal"
 SCRIPTS = "scripts"
+ENCLOSURES = "enclosures"  # with a directory for each attempt that has containers or volumes
 
 # Every process of an attempt inherits this variable, whose value names the runner and the attempt.
 MARKER = "BATCHCTL_ATTEMPT"
 # Its value in a server that a task started by calling batchctl. That server is not the task's to end.
 NOBODY = "none"
+
+
+WORKER_FD = 3  # on which a pool's worker asks for tasks
 
 
 class Step(TypedDict):
@@ -36,6 +43,11 @@ class Step(TypedDict):
     timeout: float | None
     env: dict[str, str]
     barrier: str | None
+
+
+class WorkerRules(TypedDict):
+    start_timeout: float
+    recycle_after: int
 
 
 class Launch(TypedDict):
@@ -53,6 +65,8 @@ class Launch(TypedDict):
     artifacts: list[str]
     max_artifacts_size: int
     home: str
+    worker: WorkerRules | None  # set if they are the workers of a pool
+    enclosure: NotRequired[Plan | None]  # its containers and volumes
 
 
 class Assignment(TypedDict):
@@ -63,6 +77,7 @@ class Assignment(TypedDict):
     log: str
     output: str  # its path below `output_dir`
     hosts: list[str]  # of its gang
+    is_for_worker: bool  # `slot` is then the id of the worker that is to do it
 
 
 class LogLimits(TypedDict):
@@ -123,6 +138,15 @@ class Started(TypedDict):
     pid: int
 
 
+class Pull(TypedDict):
+    """Sent when the pull of an attempt's images begins, and again when it has succeeded."""
+
+    type: Literal["pull"]
+    id: str
+    time: float
+    end: float | None
+
+
 class SetUp(TypedDict):
     type: Literal["set_up"]
     id: str
@@ -140,7 +164,22 @@ class Unstarted(TypedDict):
     id: str
 
 
-FailureKind = Literal["exit_code", "signal", "could_not_start", "lost", "timeout", "memory_limit", "output"]
+FailureKind = Literal[
+    "exit_code",
+    "signal",
+    "could_not_start",
+    "lost",
+    "timeout",
+    "memory_limit",
+    "output",
+    "task_failed",
+    "protocol",
+    "image_not_found",
+    "registry_rate_limit",
+    "image_pull",
+    "no_runtime",
+    "container_gone",
+]
 
 
 class Failure(TypedDict):
@@ -163,7 +202,7 @@ class Ended(TypedDict):
     cpu_time: float | None
 
 
-Progress = Started | SetUp | AtBarrier | Ended
+Progress = Started | Pull | SetUp | AtBarrier | Ended
 
 
 class LogGrew(TypedDict):

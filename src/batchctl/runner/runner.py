@@ -7,14 +7,16 @@ import socket
 from functools import partial
 
 from batchctl.runner import cgroup, protocol
-from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt, Host
+from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt
 from batchctl.runner.backlog import Backlog, Work
 from batchctl.runner.family import Families, Family
+from batchctl.runner.host import Host
 from batchctl.runner.journal import Journal
 from batchctl.runner.link import ServerLink
 from batchctl.runner.protocol import Ended, Hello, ToRunner
 from batchctl.runner.reactor import Reactor, Timer
 from batchctl.runner.spawn import Spawner
+from batchctl.runner.worker import PoolTask, Worker
 
 _OWN_DESCRIPTORS = 24
 # Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
@@ -30,6 +32,7 @@ class Runner:
         self._families = Families()
         self._backlog = Backlog()
         self._attempts: dict[str, Attempt] = {}
+        self._pool_tasks: dict[str, PoolTask] = {}
         self._by_family: dict[Family, Attempt] = {}
         self._is_bound = is_bound
         self._is_leaving = False
@@ -41,14 +44,13 @@ class Runner:
         self._link = ServerLink(self._reactor, listener, self._hello, self._obey)
         self._host = Host(
             name=os.path.basename(directory),
-            scripts=f"{directory}/{protocol.SCRIPTS}",
+            directory=directory,
             reactor=self._reactor,
             journal=self._journal,
             families=self._families,
             spawner=spawner,
             subtree=cgroup.delegated(),
             link=self._link,
-            on_ended=self._on_ended,
         )
         # Before SIGCHLD: at a logout the tasks get SIGTERM along with us, and that is not their failure.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -87,19 +89,24 @@ class Runner:
     def _obey(self, message: ToRunner) -> None:
         if message["type"] == "start":
             for assignment in message["assignments"]:
-                if assignment["id"] not in self._journal.entries:
+                if assignment["is_for_worker"] and assignment["slot"] not in self._attempts:
+                    self._link.tell({"type": "unstarted", "id": assignment["id"]})
+                elif assignment["id"] not in self._journal.entries:
                     self._backlog.add(Work(message["launch"], message["log_limits"], assignment))
         elif message["type"] == "acknowledge":
             self._journal.note(message)
-        elif attempt := self._attempts.get(message["id"]):
-            if message["type"] == "stop":
+        elif found := self._attempts.get(message["id"]) or self._pool_tasks.get(message["id"]):
+            attempt = found.worker if isinstance(found, PoolTask) else found
+            if message["type"] == "stop" and isinstance(found, PoolTask):
+                found.worker.cancel(found)
+            elif message["type"] == "stop":
                 attempt.stop()
             elif message["type"] == "signal":
                 self._families.send(attempt.family, message["number"])
             elif message["type"] == "pass":
                 attempt.pass_barrier(message["step"])
             elif message["type"] == "watch_log":
-                attempt.output.watch(message["size"])
+                found.log.watch(message["size"])
         elif message["type"] in ("stop", "recall"):
             self._give_back(message["id"])
 
@@ -108,18 +115,38 @@ class Runner:
             self._link.tell({"type": "unstarted", "id": attempt_id})
 
     def _begin_what_may(self) -> None:
-        while len(self._attempts) < self._capacity and not self._is_leaving and (work := self._backlog.next()):
-            try:
-                attempt = Attempt(self._host, work)
-            except OSError:
-                self._wake_after_a_shortage()
-                return
-            self._backlog.occupy(work.assignment)
-            self._attempts[attempt.id] = self._by_family[attempt.family] = attempt
-            attempt.proceed()
+        try:
+            while not self._is_leaving and (work := self._backlog.next(self._may_begin)):
+                if work.assignment["is_for_worker"]:
+                    self._give_to_worker(work)
+                else:
+                    self._begin(work)
+        except OSError:
+            self._wake_after_a_shortage()
+            return
         if self._backlog and not self._is_watching_backlog:
             self._is_watching_backlog = True
             self._reactor.after(_SHORT / 2, self._give_back_the_stuck)
+
+    def _may_begin(self, work: Work) -> bool:
+        return work.assignment["is_for_worker"] or len(self._attempts) < self._capacity
+
+    def _begin(self, work: Work) -> None:
+        attempt: Attempt
+        if work.launch["worker"]:
+            attempt = Worker(self._host, work, self._backlog, self._on_worker_ended, self._on_task_ended)
+        else:
+            attempt = Attempt(self._host, work, self._on_ended)
+        self._backlog.occupy(work.assignment)
+        self._attempts[attempt.id] = self._by_family[attempt.family] = attempt
+        attempt.proceed()
+
+    def _give_to_worker(self, work: Work) -> None:
+        worker = self._attempts[work.assignment["slot"]]
+        assert isinstance(worker, Worker)
+        task = self._pool_tasks[work.assignment["id"]] = worker.admit(work)
+        self._backlog.occupy(work.assignment)
+        worker.give(task, work)
 
     def _give_back_the_stuck(self) -> None:
         self._is_watching_backlog = False
@@ -135,9 +162,22 @@ class Runner:
 
     def _on_ended(self, attempt: Attempt, result: Ended) -> None:
         del self._attempts[attempt.id], self._by_family[attempt.family]
+        self._publish(result, can_wait=self._backlog.vacate(attempt.slot))
+
+    def _on_worker_ended(self, worker: Attempt, result: Ended) -> None:
+        self._on_ended(worker, result)
+        for attempt_id in list(self._backlog.behind(worker.id)):
+            self._give_back(attempt_id)
+        self._backlog.vacate(worker.id)
+
+    def _on_task_ended(self, task: PoolTask, result: Ended) -> None:
+        del self._pool_tasks[task.id]
+        self._publish(result, can_wait=bool(self._backlog.behind(task.slot)))
+
+    def _publish(self, result: Ended, can_wait: bool) -> None:
         self._journal.note(result)
         self._has_unsynced_results = True
-        self._link.tell(result, can_wait=self._backlog.vacate(attempt.slot))
+        self._link.tell(result, can_wait)
 
     def _leave(self, number: signal.Signals) -> None:
         self._abandon(f"lost: the runner got {number.name}, as it does at a shutdown or a logout")

@@ -6,9 +6,10 @@ import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from batchctl.runner.cgroup import Cgroup
-from batchctl.runner.protocol import Launch, Step
+from batchctl.runner.protocol import WORKER_FD, Launch, Step
 
 SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT}
 _SHEBANG_LIMIT = 4096
@@ -33,7 +34,7 @@ class Spawner:
     def __init__(self) -> None:
         # Made early, to have a low number: the C library refuses a descriptor past the task's limit.
         self._null = os.open(os.devnull, os.O_RDONLY)
-        self._output = os.dup(self._null)
+        self._stand_ins = os.dup(self._null), os.dup(self._null)
         # Starting a program resets every other signal.
         self._ignored_signals = [int(n) for n in signal.valid_signals() if signal.getsignal(n) is signal.SIG_IGN]
         self._limits = {
@@ -43,34 +44,57 @@ class Spawner:
         }
 
     def spawn(
-        self, step: Step, launch: Launch, env: dict[str, str], script_file: str, output: int, cgroup: Cgroup | None
+        self,
+        step: Step,
+        launch: Launch,
+        env: dict[str, str],
+        script_file: str,
+        output: int,
+        cgroup: Cgroup | None,
+        channel: int | None = None,
     ) -> int:
         """Returns the pid of a new session's leader. `script_file` is where a script's text may be put."""
-        with _blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
+        with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
             os.chdir(launch["workdir"])
+        descriptors = {1: output, 2: output} | ({} if channel is None else {WORKER_FD: channel})
+        stand_ins = dict(zip(filter(None, (output, channel)), self._stand_ins, strict=False))
         try:
             argv = _argv(step, env, script_file)
             program = _find_program(argv[0], env)
             if cgroup:
-                with _blaming(f"cannot run {quoted(argv[0])}", program):
-                    return cgroup.spawn(program, argv, env, output, self._as_submitter(launch))
-            os.dup2(output, self._output, inheritable=False)
-            with _blaming(f"cannot run {quoted(argv[0])}", program), self._as_submitter(launch):
+                with blaming(f"cannot run {quoted(argv[0])}", program):
+                    return cgroup.spawn(program, argv, env, descriptors, self.as_submitter(launch))
+            for fd, stand_in in stand_ins.items():
+                os.dup2(fd, stand_in, inheritable=False)
+            with blaming(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
                 return os.posix_spawn(
                     program,
                     argv,
                     env,
-                    file_actions=[(os.POSIX_SPAWN_DUP2, self._output, fd) for fd in (1, 2)],
+                    file_actions=[
+                        (os.POSIX_SPAWN_DUP2, stand_ins[ours], theirs) for theirs, ours in descriptors.items()
+                    ],
                     setsid=True,
                     setsigmask=(),
                     setsigdef=self._ignored_signals,
                 )
         finally:
-            os.dup2(self._null, self._output, inheritable=False)
+            for stand_in in stand_ins.values():
+                os.dup2(self._null, stand_in, inheritable=False)
             os.chdir("/")
 
+    def become(self, step: Step, launch: Launch, env: dict[str, str], script_file: str) -> NoReturn:
+        """The same, for a fork of the runner that is to be the step's process itself."""
+        with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
+            os.chdir(launch["workdir"])
+        argv = _argv(step, env, script_file)
+        program = _find_program(argv[0], env)
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        with blaming(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
+            os.execve(program, argv, env)
+
     @contextmanager
-    def _as_submitter(self, launch: Launch) -> Iterator[None]:
+    def as_submitter(self, launch: Launch) -> Iterator[None]:
         own_umask = os.umask(launch["umask"])
         changed = []
         try:
@@ -94,20 +118,23 @@ def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
         return step["command"]
     if step["script"]:
         path, text = script_file, os.fsencode(step["script"])
-        with _blaming("cannot save the script"), open(path, "wb") as file:
+        with blaming("cannot save the script"), open(path, "wb") as file:
             file.write(text)
     else:
         path = os.path.abspath(step["script_path"])
-        with _blaming(f"cannot read the script {quoted(path)}"):
+        with blaming(f"cannot read the script {quoted(path)}"):
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not stall the runner.
             try:
                 text = os.read(fd, _SHEBANG_LIMIT)
             finally:
                 os.close(fd)
-    first_line = text[:_SHEBANG_LIMIT].partition(b"\n")[0].partition(b"\0")[0]
-    if first_line.startswith(b"#!") and (words := first_line[2:].strip().split(None, 1)):
-        return [*map(os.fsdecode, words), path]
-    return [step["interpreter"] or _shell(env), path]
+    return [*(shebang_of(text) or [step["interpreter"] or _shell(env)]), path]
+
+
+def shebang_of(script: bytes) -> list[str]:
+    """The program on its `#!` line, and that one's argument."""
+    first_line = script[:_SHEBANG_LIMIT].partition(b"\n")[0].partition(b"\0")[0]
+    return list(map(os.fsdecode, first_line[2:].strip().split(None, 1))) if first_line.startswith(b"#!") else []
 
 
 def _shell(env: dict[str, str]) -> str:
@@ -132,7 +159,7 @@ def _search(name: str, path: str) -> str | None:
 
 
 @contextmanager
-def _blaming(what: str, program: str | None = None) -> Iterator[None]:
+def blaming(what: str, program: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:

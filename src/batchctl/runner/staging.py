@@ -9,7 +9,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from batchctl.runner.protocol import Assignment, Launch
 from batchctl.runner.spawn import CannotStart, quoted
+from batchctl.runner.verdict import Verdict
 
 SCRATCH_PREFIX = ".batchctl-"
 
@@ -30,13 +32,26 @@ class Staging:
             directory = quoted(os.path.dirname(self.scratch))
             raise CannotStart(f"cannot write in the output directory {directory}: {error.strerror}") from error
 
-    def publish(self) -> None:
-        with _masked(self._umask):
-            _move_contents(self.scratch, self._destination)
+    def settle(self, verdict: Verdict) -> None:
+        """Moves the output into place if the attempt has succeeded, and otherwise drops it."""
+        if verdict.is_good:
+            try:
+                with masked(self._umask):
+                    _move_contents(self.scratch, self._destination)
+                return
+            except OSError as error:
+                verdict.fail("output", f"cannot move its output into place: {error.strerror}", code=0)
+        discard(self.scratch)
+
+
+def of(launch: Launch, assignment: Assignment, runner: str) -> Staging | None:
+    if not launch["output_dir"]:
+        return None
+    return Staging(launch["output_dir"], assignment["output"], f"{runner}-{assignment['id']}", launch["umask"])
 
 
 def make_directory(path: str, umask: int) -> None:
-    with _masked(umask):
+    with masked(umask):
         os.makedirs(path, exist_ok=True)
 
 
@@ -57,7 +72,7 @@ def _move_contents(source: str, destination: str) -> None:
 
 
 @contextmanager
-def _masked(umask: int) -> Iterator[None]:
+def masked(umask: int) -> Iterator[None]:
     own = os.umask(umask)
     try:
         yield

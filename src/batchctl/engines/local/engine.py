@@ -1,7 +1,8 @@
 """Keeps track of which runner has which attempt.
 
 Every server starts a runner of its own and sends it all new work. The runners of earlier servers only finish
-what they have. So an upgrade needs no special case, and tasks never inherit from a server that is gone.
+what they have, and serve the workers that they have. So an upgrade needs no special case, and tasks never inherit
+from a server that is gone.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ from batchctl.core.errors import CannotServe
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Adopted, Ended, Progress, Unstarted
 from batchctl.engines import gangs
-from batchctl.engines.engine import Assignment, Launch, Listener
+from batchctl.engines.engine import Assignment, Launch, Listener, by_worker
 from batchctl.engines.local import machine, remains
 from batchctl.engines.local.handle import RunnerHandle
 from batchctl.engines.local.messages import order_message, report_from, start_message
@@ -82,6 +83,10 @@ class LocalEngine:
         self._account_for_sought()
 
     def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
+        if workers := by_worker(assignments):
+            for worker, own in workers.items():
+                self._feed(worker, launch, own)
+            return
         if launch.is_gang:
             try:
                 assignments = gangs.introduce(assignments, ["127.0.0.1"] * len(assignments), machine.free_port())
@@ -90,6 +95,15 @@ class LocalEngine:
                     asyncio.get_running_loop().call_later(_RESPAWN_DELAY, self._give_up_on, assignment.attempt_id, None)
                 return
         self._hand_over(launch, assignments)
+
+    def _feed(self, worker: AttemptId, launch: Launch, assignments: Sequence[Assignment]) -> None:
+        tracked = self._tracked.get(worker)
+        if tracked and tracked.runner and not tracked.has_ended:
+            self._tracked.update((assignment.attempt_id, _Tracked(tracked.runner)) for assignment in assignments)
+            tracked.runner.send(start_message(launch, assignments, self._log_limits))
+        else:
+            for assignment in assignments:
+                self._listener.on_report(Unstarted(assignment.attempt_id))
 
     def _hand_over(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
         for assignment in assignments:

@@ -6,7 +6,7 @@ import msgspec
 
 from batchctl.core.decision import Order, Pass, Recall, Signal, Stop
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import AtBarrier, Ended, Progress, SetUp, Started
+from batchctl.core.reports import AtBarrier, Ended, Progress, Pull, SetUp, Started
 from batchctl.engines.engine import Assignment, Launch
 from batchctl.runner import protocol
 
@@ -19,11 +19,12 @@ def start_message(launch: Launch, assignments: Iterable[Assignment], log_limits:
         assignments=[
             protocol.Assignment(
                 id=str(assignment.attempt_id),
-                slot=f"{assignment.attempt_id.job_id}.{assignment.slot.number}",
+                slot=assignment.slot.worker or f"{assignment.attempt_id.job_id}.{assignment.slot.number}",
                 env=assignment.env,
                 identity=assignment.identity,
                 log=assignment.log,
                 output=assignment.output,
+                is_for_worker=bool(assignment.slot.worker),
                 hosts=list(assignment.hosts),
             )
             for assignment in assignments
@@ -47,6 +48,8 @@ def report_from(message: protocol.Progress) -> Progress:
     attempt_id = AttemptId.parse(message["id"])
     if message["type"] == "started":
         return Started(attempt_id, message["time"], message["pid"])
+    if message["type"] == "pull":
+        return Pull(attempt_id, message["time"], message["end"])
     if message["type"] == "set_up":
         return SetUp(attempt_id, message["time"])
     if message["type"] == "at_barrier":

@@ -7,10 +7,12 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from batchctl.engines.local.handle import RunnerHandle
 from batchctl.runner import cgroup, journal, proc, protocol, staging
+from batchctl.runner.containers import leftovers
 from batchctl.runner.verdict import failed_outright
 
 logger = logging.getLogger(__name__)
@@ -51,13 +53,16 @@ async def patiently(what: str, work: Callable[[], Awaitable[_Result]]) -> _Resul
 
 
 def examine(runner: str, journal_path: str, just_died: bool) -> Remains:
-    """Kills the runner's processes, and tells what became of its attempts. Blocks."""
+    """Kills the runner's processes, removes its containers, and tells what became of its attempts. Blocks."""
     contents = journal.load(journal_path)
     rebooted = contents.boot_id not in (None, proc.boot_id())
     unfinished = [entry for entry in contents.entries.values() if not entry.ended]
     if not rebooted and (unfinished or contents.boot_id is None):
         _kill_survivors(runner, unfinished, just_died)
     cgroup.clear_away(runner, _KILL_PATIENCE)
+    for enclosure in Path(journal_path).parent.glob(f"{protocol.ENCLOSURES}/*"):
+        for trouble in leftovers.clear_away(enclosure):
+            logger.error("attempt %s may have left a container: %s", enclosure.name, trouble)
     reports: list[protocol.Progress] = []
     for attempt_id, entry in contents.entries.items():
         reports += entry.reports()

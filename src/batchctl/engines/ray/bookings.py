@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, Placed, Report, Unstarted
 from batchctl.engines import gangs
-from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Launch
+from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Launch, by_worker
 from batchctl.engines.local.messages import start_message
 from batchctl.engines.ray.agents import Agents, Faulty, Gone, fault_in
 from batchctl.engines.ray.link import Link
@@ -66,6 +66,10 @@ class Bookings:
         return {site for booking in self._waiting.values() for site in booking.sites}
 
     def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
+        if workers := by_worker(assignments):
+            for worker, own in workers.items():
+                self._feed(worker, launch, own)
+            return
         touched = {}
         for assignment in assignments:
             key = assignment.attempt_id.job_id, (assignments[0] if launch.is_gang else assignment).slot.number
@@ -84,8 +88,10 @@ class Bookings:
             self._turn_away(booking, list(booking.waiting) if booking.launch.is_gang else [attempt_id], None)
 
     def adopt(self, link: Link, attempt_id: AttemptId, tag: wire.Tag) -> None:
-        self._hold(attempt_id, link, tag["reservation"], None)
-        self._tell_place(attempt_id, Berth(link.site, tuple(tag["gpus"])))
+        self.links[attempt_id] = link
+        if tag["reservation"]:
+            self._hold(attempt_id, tag["reservation"], None)
+            self._tell_place(attempt_id, Berth(link.site, tuple(tag["gpus"])))
 
     def on_left(self, attempt_id: AttemptId) -> None:
         if attempt_id in self._holding:
@@ -147,27 +153,33 @@ class Bookings:
         return link
 
     def _hand_over(self, booking: _Booking, groups: list[list[Assignment]]) -> None:
-        launch, reservation = booking.launch, booking.reservation
+        reservation = booking.reservation
         assert reservation
+        for assignments, berth, link in zip(groups, reservation.berths, booking.links, strict=True):
+            tag = wire.Tag(reservation=reservation.name, gpus=list(berth.gpus))
+            self._send(link, booking.launch, [_with_gpus(one, berth) for one in assignments], tag, _copy_of(booking))
+            for one in assignments:
+                del booking.waiting[one.attempt_id], self._waiting[one.attempt_id]
+                self._hold(one.attempt_id, reservation.name, booking)
+
+    def _feed(self, worker: AttemptId, launch: Launch, assignments: list[Assignment]) -> None:
+        if worker in self._holding:
+            self._send(self.links[worker], launch, assignments, wire.Tag(reservation="", gpus=[]), copy=None)
+        else:
+            for assignment in assignments:
+                self._desk.on_report(Unstarted(assignment.attempt_id))
+
+    def _send(self, link: Link, launch: Launch, assignments: list[Assignment], tag: wire.Tag, copy: str | None) -> None:
         if launch.output_dir:
             with suppress(OSError):  # The node will say that it cannot see it.
                 make_directory(launch.output_dir, launch.umask)
-        for assignments, berth, link in zip(groups, reservation.berths, booking.links, strict=True):
-            own = [_with_gpus(assignment, berth) for assignment in assignments]
-            errand = wire.Errand(
-                type="errand",
-                start=start_message(launch, own, self._desk.log_limits),
-                tag=wire.Tag(reservation=reservation.name, gpus=list(berth.gpus)),
-                copy=_copy_of(booking),
-                inputs=[str(one.attempt_id) for one in own if _is_path(one.identity.get("BATCH_INPUT", ""))],
-            )
-            link.hand_over(errand, [one.attempt_id for one in own])
-            for one in own:
-                del booking.waiting[one.attempt_id], self._waiting[one.attempt_id]
-                self._hold(one.attempt_id, link, reservation.name, booking)
+        start = start_message(launch, assignments, self._desk.log_limits)
+        inputs = [one["id"] for one in start["assignments"] if _is_path(one["identity"].get("BATCH_INPUT", ""))]
+        attempt_ids = [one.attempt_id for one in assignments]
+        link.hand_over(wire.Errand(type="errand", start=start, tag=tag, copy=copy, inputs=inputs), attempt_ids)
+        self.links.update(dict.fromkeys(attempt_ids, link))
 
-    def _hold(self, attempt_id: AttemptId, link: Link, reservation: str, booking: _Booking | None) -> None:
-        self.links[attempt_id] = link
+    def _hold(self, attempt_id: AttemptId, reservation: str, booking: _Booking | None) -> None:
         self._holding[attempt_id] = reservation, booking
         self.users.setdefault(reservation, set()).add(attempt_id)
 

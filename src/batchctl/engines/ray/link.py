@@ -52,7 +52,7 @@ class Link:
         self.name = name
         self.actor = actor
         self.site = site
-        self.is_inherited = is_inherited  # It may be of another version, so it gets no new work.
+        self.is_inherited = is_inherited  # It may be of another version, so it gets no new slots.
         self.is_ready = asyncio.Event()
         self.needed_at = time.monotonic()
         self._audience = audience

@@ -91,15 +91,16 @@ class Agent:
     def _begin(self, errand: Errand) -> None:
         start, launch = errand["start"], errand["start"]["launch"]
         workdir, copy = launch["workdir"], errand["copy"] and self._copies.path_of(errand["copy"])
-        launch = start["launch"] = launch | {"env": dict(launch["env"])}  # Errands may share theirs.
-        paths.settle_in(launch, copy)
-        startable, for_all = [], paths.check_output_dir(launch)
+        if not start["assignments"][0]["is_for_worker"]:
+            launch = start["launch"] = paths.fitted(launch, copy)
+        startable, inputs = [], set(errand["inputs"])
+        for_all = paths.check_output_dir(launch)
         for assignment in start["assignments"]:
             attempt_id = assignment["id"]
             assignment["log"] = f"{self._directory}/logs/{attempt_id}.log"
             self._holdings[attempt_id] = Holding(attempt_id, assignment["log"], errand["tag"], errand["copy"])
             self._followed.add(attempt_id)
-            if problem := for_all or (attempt_id in errand["inputs"] and paths.find_input(assignment, workdir, copy)):
+            if problem := for_all or (attempt_id in inputs and paths.find_input(assignment, workdir, copy)):
                 self._note(failed_outright(attempt_id, "could_not_start", f"the node {self._node} {problem}"))
             else:
                 startable.append(assignment)

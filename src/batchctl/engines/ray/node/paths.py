@@ -1,22 +1,34 @@
 """Fits the paths of a launch, which are the server's, to this node."""
 
 import os
+from typing import Any
 
 from batchctl.runner.protocol import Assignment, Launch
 from batchctl.runner.spawn import quoted
 
+# The keys, at any depth of a launch, whose values are paths.
+_PATHS = {"workdir", "script_path", "source", "target", "copy_of", "roots", "PWD"}
 
-def settle_in(launch: Launch, copy: str | None) -> None:
-    env = launch["env"]
-    if not os.path.isdir(env.get("HOME", "/")):
-        if launch["workdir"].rstrip("/") == env["HOME"].rstrip("/"):
-            copy = copy or os.path.expanduser("~")
-        env["HOME"] = os.path.expanduser("~")
-    if copy:
-        launch["workdir"] = env["PWD"] = copy
+
+def fitted(launch: Launch, copy: str | None) -> Launch:
+    """`copy` takes the place of the working directory."""
+    env, workdir = launch["env"], launch["workdir"].rstrip("/")
     # The node's programs, such as its Python, may lie elsewhere than the submitter's.
     directories = [*env.get("PATH", os.defpath).split(":"), *os.environ.get("PATH", os.defpath).split(":")]
-    env["PATH"] = ":".join(dict.fromkeys(directories))
+    own = {"PATH": ":".join(dict.fromkeys(directories))}
+    if not os.path.isdir(env.get("HOME", "/")):
+        own["HOME"] = os.path.expanduser("~")
+        copy = copy or (own["HOME"] if workdir == env["HOME"].rstrip("/") else None)
+    moved: Launch = _moved(launch, workdir, copy, is_path=False) if copy else launch
+    return moved | {"env": moved["env"] | own}
+
+
+def _moved(value: Any, old: str, new: str, is_path: bool) -> Any:
+    if isinstance(value, dict):
+        return {key: _moved(part, old, new, key in _PATHS) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_moved(part, old, new, is_path) for part in value]
+    return f"{new}{value.removeprefix(old)}" if is_path and f"{value}/".startswith(f"{old}/") and value else value
 
 
 def find_input(assignment: Assignment, workdir: str, copy: str | None) -> str | None:

@@ -1,6 +1,7 @@
 """What a driver and an agent say to each other, beside the runner's own messages.
 
-A driver adopts the agents of earlier versions, but sends them no `Errand`. All else must stay readable.
+A driver adopts the agents of earlier versions, and sends them no `Errand` but a pool's tasks. So all of this must stay
+readable.
 """
 
 from typing import Literal, TypedDict
@@ -11,7 +12,7 @@ from batchctl.runner import protocol
 class Tag(TypedDict):
     """What the next driver must be told of an attempt."""
 
-    reservation: str
+    reservation: str  # empty for a pool's task, which runs in its worker's
     gpus: list[str]
 
 

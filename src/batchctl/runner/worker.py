@@ -1,0 +1,236 @@
+"""A pool's worker: an attempt that stays, and asks for one task after another on a descriptor of its own.
+
+docs/pools.md has the protocol. While it has a task, what it prints goes into that task's log.
+"""
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from batchctl import units
+from batchctl.runner import protocol, staging
+from batchctl.runner.attempt import Attempt
+from batchctl.runner.backlog import Backlog, Work
+from batchctl.runner.host import Host
+from batchctl.runner.logwriter import LogWriter
+from batchctl.runner.output import WatchedLog
+from batchctl.runner.protocol import Ended, SetUp, Step
+from batchctl.runner.spawn import CannotStart, quoted
+from batchctl.runner.verdict import Verdict
+
+_LONGEST_LINE = 64 * 1024
+_LONGEST_MESSAGE = 1000
+# A task that is cancelled may end by itself for this long, which spares its worker the loading of its model.
+_LAST_CHANCE = 0.1
+_ASKING, _TASK = "asking", "task"
+
+
+class PoolTask:
+    def __init__(self, host: Host, work: Work, worker: "Worker") -> None:
+        launch, log_limits, assignment = work
+        self.id, self.slot = assignment["id"], assignment["slot"]
+        self.worker = worker
+        self.verdict = Verdict(self.id)
+        self.log = WatchedLog(LogWriter(assignment["log"], **log_limits), host.link, self.id)
+        self.staging = staging.of(launch, assignment, host.name)
+
+
+class Worker(Attempt):
+    def __init__(
+        self,
+        host: Host,
+        work: Work,
+        backlog: Backlog,
+        on_ended: Callable[[Attempt, Ended], None],
+        on_task_ended: Callable[[PoolTask, Ended], None],
+    ) -> None:
+        self._channel, self._their_end = socket.socketpair()
+        super().__init__(host, work, self._on_gone, self._their_end.fileno())
+        assert work.launch["worker"]
+        self._rules = work.launch["worker"]
+        self._backlog = backlog
+        self._pass_on_end, self._on_task_ended = on_ended, on_task_ended
+        self._task: PoolTask | None = None
+        self._answered = 0
+        self._is_ready = self._is_asking = self._is_dismissed = self._is_backed_up = False
+        self._unread = self._unsent = b""
+        self._channel.setblocking(False)
+        host.reactor.watch(self._channel.fileno(), self._listen)
+        backlog.block(self.id)
+        self._expect_asking()
+
+    def admit(self, work: Work) -> PoolTask:
+        """Raises OSError if the journal has no room."""
+        task = PoolTask(self._host, work, self)
+        scratch = task.staging.scratch if task.staging else None
+        self._host.journal.announce({"type": "began", "id": task.id, "stamp": self.family.stamp, "scratch": scratch})
+        return task
+
+    def give(self, task: PoolTask, work: Work) -> None:
+        launch, _, assignment = work
+        try:
+            if enclosure := launch.get("enclosure"):
+                raise CannotStart(enclosure["problem"])
+            if task.staging:
+                task.staging.prepare()
+        except CannotStart as error:
+            task.verdict.fail("could_not_start", str(error), code=error.exit_code)
+            self._backlog.vacate(self.id)
+            self._conclude(task)
+            return
+        journal, now = self._host.journal, time.time()
+        leader = journal.entries[self.id].spawned[-1]
+        journal.note({"type": "spawned", "id": task.id, "pid": leader["pid"], "time": now, "tick": leader["tick"]})
+        self._host.link.tell({"type": "started", "id": task.id, "time": now, "pid": leader["pid"]}, can_wait=True)
+        self._task, self._is_asking, self.output.log = task, False, task.log
+        if timeout := launch["timeout"]:
+            self._after(timeout, partial(self._time_out, task, timeout), _TASK)
+        job_id, index, attempt = map(int, task.id.split("."))
+        self._unsent = protocol.encode(
+            {
+                "job_id": job_id,
+                "index": index,
+                "attempt": attempt,
+                "input": assignment["identity"].get("BATCH_INPUT", ""),
+                "output": task.staging.path if task.staging else "",
+                "env": launch["env"] | assignment["env"],
+            }
+        )
+        self._send()
+
+    def cancel(self, task: PoolTask) -> None:
+        if task.verdict.is_good:
+            task.verdict.stop()
+            self._after(_LAST_CHANCE, super().stop, _TASK)
+
+    def stop(self) -> None:
+        if self._is_asking and not self.is_ending:
+            self._dismiss()
+        else:
+            super().stop()
+
+    def on_leader_exit(self, pid: int, status: int) -> None:
+        self._listen()  # It may have answered just before.
+        super().on_leader_exit(pid, status)
+
+    def _stop_taking_steps(self) -> None:
+        super()._stop_taking_steps()
+        self._is_asking = False
+        self._backlog.block(self.id)
+
+    def _on_next_step(self, step: Step) -> None:
+        """Its setup lasts until it asks for a task."""
+
+    def _listen(self) -> None:
+        if self._unsent:
+            self._send()
+        try:
+            data = self._channel.recv(_LONGEST_LINE)
+        except BlockingIOError:
+            return
+        self.output.drain()
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in [*lines, *([self._unread] if len(self._unread) > _LONGEST_LINE else [])]:
+            if not self.is_ending and not self._is_dismissed:
+                self._hear(line.strip())
+        if lines and not (self._task or self._is_asking or self._is_dismissed or self.is_ending):
+            self._expect_asking()
+
+    def _hear(self, line: bytes) -> None:
+        word, _, rest = line.partition(b" ")
+        if (task := self._task) and (line == b"done" or word == b"fail"):
+            if word == b"fail":
+                message = " ".join(rest[:_LONGEST_MESSAGE].decode(errors="replace").split())
+                task.verdict.fail("task_failed", message or "its worker failed it, and gave no reason", code=1)
+            self._answered += 1
+            self._conclude(task)
+        elif line == b"next" and not task and not self._is_asking:
+            self._on_asking()
+        elif line:
+            allowed = "`done` or `fail`" if task else "nothing" if self._is_asking else "`next`"
+            said = quoted(line[:100].decode(errors="replace"))
+            self.abort("protocol", f"wrote {said} on descriptor {protocol.WORKER_FD}, where the protocol has {allowed}")
+
+    def _on_asking(self) -> None:
+        self._forget_timer(_ASKING)
+        if not self._is_ready:
+            self._is_ready = True
+            ready = SetUp(type="set_up", id=self.id, time=time.time())
+            self._host.journal.note(ready)
+            self._host.link.tell(ready)
+        if 0 < self._rules["recycle_after"] <= self._answered:
+            self._dismiss()
+        else:
+            self._is_asking = True
+            self._backlog.vacate(self.id)
+
+    def _dismiss(self) -> None:
+        """It reads the end of its tasks, and has its grace period to leave by itself."""
+        self._is_asking, self._is_dismissed = False, True
+        self._backlog.block(self.id)
+        self._channel.shutdown(socket.SHUT_WR)
+        self._after(self._launch["grace"], super().stop, _ASKING)
+
+    def _expect_asking(self) -> None:
+        patience = self._rules["start_timeout"]
+        message = f"did not ask for a task within {units.duration(patience)}"
+        self._after(patience, partial(self.abort, "protocol", message), _ASKING)
+
+    def _time_out(self, task: PoolTask, timeout: float) -> None:
+        task.verdict.fail("timeout", f"timed out after {units.duration(timeout)}")
+        super().stop()
+
+    def _send(self) -> None:
+        was_backed_up = self._is_backed_up
+        with suppress(BlockingIOError):
+            self._unsent = self._unsent[self._channel.send(self._unsent) :]
+        self._is_backed_up = bool(self._unsent)
+        if self._is_backed_up != was_backed_up:
+            self._host.reactor.watch_writable(self._channel.fileno(), self._is_backed_up)
+
+    def _conclude(self, task: PoolTask) -> None:
+        self._forget_timer(_TASK)
+        self._task, self.output.log = None, self.log
+        task.log.close()
+        if task.staging:
+            task.staging.settle(task.verdict)
+        result = task.verdict.result
+        if task.verdict.is_good:
+            result["exit_code"] = 0
+        result["time"] = time.time()
+        self._on_task_ended(task, result)
+
+    def _on_gone(self, _: Attempt, result: Ended) -> None:
+        self._host.reactor.forget(self._channel.fileno())
+        self._channel.close()
+        self._their_end.close()
+        if self._verdict.is_good and not self._is_dismissed and (self._task or not self._answered):
+            when = "answering its task" if self._task else "doing a task" if self._is_ready else "asking for a task"
+            self._verdict.fail("protocol", f"exited without {when}", code=0)
+        if task := self._task:
+            if result["failure"] and self.output.tail:
+                self.log.write(self.output.tail)  # so that `pool logs` has its last words, too
+            _inherit(task.verdict, result)
+            self._conclude(task)
+        self.log.close()
+        if (failure := result["failure"]) and (last := self.output.tail.strip().rpartition(b"\n")[2]):
+            failure["message"] += f". Its last output: {quoted(last.decode(errors='replace'))}"
+        self._pass_on_end(self, result)
+
+
+def _inherit(verdict: Verdict, of_worker: Ended) -> None:
+    if not verdict.is_good:
+        return
+    if failure := of_worker["failure"]:
+        verdict.fail(
+            failure["kind"], failure["message"] if failure["kind"] == "lost" else f"its worker {_deed(failure)}"
+        )
+        verdict.result["exit_code"], verdict.result["signal"] = of_worker["exit_code"] or None, of_worker["signal"]
+    else:
+        verdict.stop()
+
+
+def _deed(failure: protocol.Failure) -> str:
+    return f"was {failure['message']}" if failure["kind"] == "signal" else failure["message"]
