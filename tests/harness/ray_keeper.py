@@ -43,6 +43,7 @@ class Keeper:
             "max_workers": sum(kind["max_workers"] for kind in types.values()),
             "idle_timeout_minutes": 0.1,
             "upscaling_speed": 1.0,
+            "cluster_synced_files": [],
             **{name: {} for name in ("auth", "docker", "file_mounts")},
             **{f"{name}_commands": [] for name in commands},
         }
