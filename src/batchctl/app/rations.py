@@ -1,0 +1,70 @@
+"""Rations scans whose results are looked at again and again, so that no number of viewers can slow the tasks.
+
+One scan runs at a time, and all who ask share its result. A scan is not repeated while nothing has changed, nor
+before it has rested many times as long as it took. Nobody waits long for one: they get the last result instead.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+_Value = TypeVar("_Value")
+_REST_PER_WORK = 19
+_LONGEST_REST = 60.0
+_PATIENCE = 0.3
+_KEPT = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Finding(Generic[_Value]):
+    value: _Value | None  # None until the first scan is through
+    is_current: bool  # If not, ask again soon.
+
+
+@dataclass(slots=True)
+class _Ration:
+    value: Any = None
+    version: object = None
+    rested_at: float = 0.0
+    scan: asyncio.Task[None] | None = None
+    error: Exception | None = None  # It is for the next who asks, as the last may not have waited.
+
+
+class Rations:
+    def __init__(self) -> None:
+        self._rations: OrderedDict[Hashable, _Ration] = OrderedDict()
+        self._turn = asyncio.Lock()
+
+    async def get(self, key: Hashable, version: object, scan: Callable[[], _Value]) -> Finding[_Value]:
+        """`scan` runs in a thread. `version` is anything but None that differs whenever its result would."""
+        ration = self._rations.setdefault(key, _Ration())
+        self._rations.move_to_end(key)
+        if len(self._rations) > _KEPT and (dropped := self._rations.popitem(last=False)[1].scan):
+            dropped.cancel()
+        if ration.version != version:
+            if ration.scan is None and ration.error is None and time.monotonic() >= ration.rested_at:
+                ration.scan = asyncio.create_task(self._renew(ration, version, scan))
+            if ration.scan:
+                await asyncio.wait([ration.scan], timeout=_PATIENCE)
+        if error := ration.error:
+            ration.error = None
+            raise error
+        return Finding(ration.value, ration.version == version)
+
+    async def _renew(self, ration: _Ration, version: object, scan: Callable[[], object]) -> None:
+        async with self._turn:
+            try:
+                ration.value, work = await asyncio.to_thread(_timed, scan)
+            except Exception as error:
+                ration.error = error
+            else:
+                ration.version, ration.rested_at = version, time.monotonic() + min(work * _REST_PER_WORK, _LONGEST_REST)
+            ration.scan = None
+
+
+def _timed(scan: Callable[[], object]) -> tuple[object, float]:
+    start = time.thread_time()
+    return scan(), time.thread_time() - start

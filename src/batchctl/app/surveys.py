@@ -1,0 +1,127 @@
+"""What can be said of many jobs or tasks at once. Whatever has to scan for it is rationed."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from batchctl.app import task_map, usage
+from batchctl.app.commits import CommitLoop
+from batchctl.app.committed import Committed
+from batchctl.app.rations import Finding, Rations
+from batchctl.core.errors import Pruned
+from batchctl.core.events import Event
+from batchctl.core.records import Attempt, Job
+from batchctl.core.states import JobState
+from batchctl.store.store import Store
+from batchctl.store.surveyor import Measure
+from batchctl.store.views import FailureGroup
+
+_FAILURE_GROUPS = 20
+_EXAMPLES = 5
+_SAMPLE_SIZE = 10_000
+_EXTREMES = 3
+_USAGE_STEPS = 120
+# The pace is taken over several rounds of a job's slots, so that it does not swing with each.
+_PACE_ROUNDS, _LEAST_FOR_PACE = 5, 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Measures:
+    """Of the attempts that ran to their end."""
+
+    durations: list[float]  # in order, like the peaks of memory
+    peaks: list[int]
+    is_whole: bool  # Otherwise those are of a sample.
+    slowest: list[Measure]  # of all, like the largest
+    largest: list[Measure]
+
+
+class Surveys:
+    def __init__(self, commits: CommitLoop, committed: Committed, store: Store) -> None:
+        self._commits = commits
+        self._committed = committed
+        self._reader = store.reader
+        self._stock = store.stock
+        self._surveyor = store.surveyor
+        self._rations = Rations()
+
+    async def job_counts(self) -> Finding[dict[JobState, int]]:
+        # Retention removes jobs without an event, so time alone also makes a new version.
+        version = self._stock.last_sequence(), time.monotonic() // 5
+        return await self._rations.get("job counts", version, self._surveyor.job_counts)
+
+    def first_task(self, job: Job) -> int:
+        return self._committed.task_index(job.id, None)
+
+    async def task_map(self, job: Job, first: int, last: int) -> Finding[list[task_map.Cell]]:
+        indexes = self._committed.submission(job.id).indexes
+        return await self._rations.get(
+            ("map", job.id, first, last), job, lambda: task_map.cells_of(job, indexes, first, last, self._surveyor)
+        )
+
+    async def failures(self, job: Job) -> Finding[list[FailureGroup]]:
+        if not job.failed:
+            return Finding([], is_current=True)
+        return await self._rations.get(
+            ("failures", job.id), job.failed, lambda: self._reader.failure_groups(job.id, _FAILURE_GROUPS, _EXAMPLES)
+        )
+
+    async def measures(self, job: Job) -> Finding[Measures]:
+        ended, surveyor = job.succeeded + job.failed + job.retried, self._surveyor
+
+        def scan() -> Measures:
+            sample = surveyor.measures(job.id, share=_SAMPLE_SIZE / max(ended, 1))
+            return Measures(
+                durations=sorted(one.duration for one in sample),
+                peaks=sorted(one.peak_memory for one in sample if one.peak_memory),
+                is_whole=ended <= _SAMPLE_SIZE,
+                slowest=surveyor.slowest(job.id, _EXTREMES),
+                largest=surveyor.largest(job.id, _EXTREMES),
+            )
+
+        return await self._rations.get(("measures", job.id), ended, scan)
+
+    async def expected_ends(self, jobs: Iterable[Job]) -> dict[int, float]:
+        """When the jobs will end if they go on at their latest pace, for those that have one. It may be past."""
+        going = [job for job in jobs if job.running and job.succeeded + job.failed]
+        going = [job for job in going if not (job.is_stopping or job.policy.held)]
+        ends = await asyncio.to_thread(lambda: [self._expected_end(job) for job in going]) if going else []
+        return {job.id: end for job, end in zip(going, ends, strict=True) if end}
+
+    async def placed_attempts(self, job: Job, last: int, limit: int) -> list[Attempt]:
+        """Those that have started or ended on a node, from the task `last` backwards."""
+        return await asyncio.to_thread(self._surveyor.placed_attempts, job.id, last, limit)
+
+    def current_attempts(self, job: Job, limit: int) -> list[Attempt]:
+        """The first in each of the job's slots, by how long they have been there."""
+        live = self._commits.state.live.get(job.id)
+        current = [live.on_nodes[next(iter(lease.tasks))] for lease in live.leases.values()] if live else []
+        return sorted(current, key=lambda attempt: attempt.started_at or attempt.assigned_at or 0)[:limit]
+
+    async def events_before(self, job: Job, sequence: int, limit: int) -> list[tuple[int, Event]]:
+        """Newest first."""
+        if self._stock.has_lost_events(job.id):
+            raise Pruned(f"retention has removed the events of job {job.id}.")
+        return await asyncio.to_thread(self._surveyor.events_before, job.id, sequence, limit)
+
+    def holders(self, node: str | None) -> list[usage.Holder]:
+        return usage.holders_in(self._commits.state, node)
+
+    async def usage(self, node: str | None, span: float) -> Finding[usage.Usage]:
+        """Of one node or of all, in the last `span` seconds. It is worked out from the attempts that are kept."""
+        step = span / _USAGE_STEPS
+        until = time.time() // min(step, 60) * min(step, 60)
+
+        def scan() -> usage.Usage:
+            runs = self._surveyor.runs(until - span, until, step, node)
+            return usage.Usage(until - span, step, usage.means_of(runs, _USAGE_STEPS))
+
+        return await self._rations.get(("usage", node, span), until, scan)
+
+    def _expected_end(self, job: Job) -> float | None:
+        pace = self._surveyor.pace(job.id, max(_PACE_ROUNDS * job.running, _LEAST_FOR_PACE))
+        if pace is None:
+            return None
+        seconds_per_task = (pace.last_end - pace.first_start) / pace.task_count
+        return pace.last_end + max(job.unfinished * seconds_per_task, pace.mean_duration)
