@@ -39,6 +39,12 @@ def role_needed(method: object) -> Role:
     return _ROLES_NEEDED[method]
 
 
+def check_role(caller: Caller, needed: Role) -> None:
+    if caller.role < needed:
+        kind = "an administrator's" if needed is Role.ADMIN else "a read-write"
+        raise Forbidden(f"this needs {kind} token, which that of {caller.user} is not. Ask an administrator.")
+
+
 class Gatekeeper:
     def __init__(self, tokens: Tokens, own_user: str, peers: Peers | None) -> None:
         """Without `peers`, only the home's socket admits a caller who has no token."""
@@ -48,20 +54,24 @@ class Gatekeeper:
 
     def admit(self, context: Context, needed: Role) -> Caller:
         caller = self._identify(context)
-        if caller.role < needed:
-            kind = "an administrator's" if needed is Role.ADMIN else "a read-write"
-            raise Forbidden(f"this needs {kind} token, which that of {caller.user} is not. Ask an administrator.")
+        check_role(caller, needed)
         return caller
+
+    def bearer_of(self, authorization: str) -> Caller:
+        scheme, _, secret = authorization.partition(" ")
+        if scheme.lower() != "bearer":
+            raise Stranger("a token is sent as the metadata `authorization: Bearer TOKEN`.")
+        return self._tokens.caller_with(secret.strip())
+
+    def own_user_at(self, peer: str) -> Caller | None:
+        # On the Unix socket, the home's mode has done the admitting.
+        is_own = peer.startswith("unix") or (self._peers and self._peers.is_own_user(peer))
+        return self._own_user if is_own else None
 
     def _identify(self, context: Context) -> Caller:
         for key, value in context.invocation_metadata() or ():
             if key == "authorization":
-                scheme, _, secret = str(value).partition(" ")
-                if scheme.lower() != "bearer":
-                    raise Stranger("a token is sent as the metadata `authorization: Bearer TOKEN`.")
-                return self._tokens.caller_with(secret.strip())
-        peer = context.peer()
-        # On the Unix socket, the home's mode has done the admitting.
-        if peer.startswith("unix") or (self._peers and self._peers.is_own_user(peer)):
-            return self._own_user
+                return self.bearer_of(str(value))
+        if caller := self.own_user_at(context.peer()):
+            return caller
         raise Stranger("this server needs a token. Put it in BATCHCTL_TOKEN, or send `authorization: Bearer TOKEN`.")

@@ -14,9 +14,10 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["AdminService"]
 
 
 class AdminService:
-    def __init__(self, app: App, address: Address) -> None:
+    def __init__(self, app: App, address: Address, web_url: str) -> None:
         self._app = app
         self._address = address
+        self._web_url = web_url
 
     @for_readers
     async def GetServer(self, request: pb.GetServerRequest, call: Call) -> pb.GetServerResponse:
@@ -26,6 +27,7 @@ class AdminService:
             pid=os.getpid(),
             user=call.by.user,
             role=ROLES[call.by.role],
+            web_url=self._web_url,
         )
 
     @for_admins

@@ -52,6 +52,11 @@ class Peers:
         return uid if kind == _SOCK_DIAG_BY_FAMILY and is_the_caller else None
 
 
+def peer_name(address: Address) -> str:
+    """What gRPC would call a caller at that address."""
+    return f"{'ipv6' if ':' in address.host else 'ipv4'}:{address}"
+
+
 @lru_cache(maxsize=4096)
 def _request(peer: str, server: Address) -> bytes:
     """Asks for the socket from `peer` to `server`. For IPv4, that also finds IPv6 sockets with mapped addresses."""

@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, closing
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
 from dataclasses import dataclass, field
 
 import grpc
@@ -20,7 +20,7 @@ from batchctl.api.skypilot import service as skypilot_service
 from batchctl.app import tenancy
 from batchctl.app.addresses import Address
 from batchctl.app.app import App, running_app
-from batchctl.app.settings import Settings
+from batchctl.app.settings import DEFAULT_WEB, Settings
 from batchctl.core.errors import CannotServe
 from batchctl.home import Home, socket_path
 
@@ -46,11 +46,14 @@ _LEAST_SIZE_FOR_GRPC_TO_REFUSE = 16 * 1024 * 1024
 class Listening:
     grpc: Address
     metrics: Address | None
+    web_url: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Startup:
     on_ready: Callable[[Listening], None]
+    # Serves the dashboard at an address, or near it if that is taken, and yields its URL.
+    dashboard: Callable[[Home, App, Address], AbstractAsyncContextManager[str]]
     on_demand: bool = False  # A server that a client starts takes free ports if its own are taken.
     dispatch: bool = True
     totals: Mapping[str, int] = field(default_factory=dict)  # of named resources, to set first
@@ -69,6 +72,8 @@ def serve(home: Home, settings: Settings, startup: Startup) -> None:
             _free_address(settings.listen, "--listen", startup.on_demand),
             settings.metrics and _free_address(settings.metrics, "--metrics", startup.on_demand),
         )
+        if settings.web:
+            _free_address(settings.web, "--web", startup.on_demand or settings.web is DEFAULT_WEB)
         tenancy.occupy(home)
         os.chdir("/")
         asyncio.run(_serve(home, settings, startup, wanted, credentials))
@@ -86,7 +91,8 @@ async def _serve(
     async with AsyncExitStack() as stack:
         app = await stack.enter_async_context(running_app(home, settings, dispatch=startup.dispatch))
         peers = None if settings.needs_token else stack.enter_context(closing(Peers(address)))
-        names = _add_services(server, app, address, Gatekeeper(app.tokens, app.account.name, peers))
+        web_url = await stack.enter_async_context(startup.dashboard(home, app, settings.web)) if settings.web else ""
+        names = _add_services(server, app, address, web_url, Gatekeeper(app.tokens, app.account.name, peers))
         stack.callback(health.start(server, names, app).cancel)
         server.add_insecure_port(f"unix:{socket_path(home.open())}")
         metrics = stack.enter_context(app.metrics.served_on(wanted.metrics)) if app.metrics and wanted.metrics else None
@@ -97,7 +103,7 @@ async def _serve(
             await app.commands.set_total(name, total)
         await server.start()
         stack.push_async_callback(server.stop, _LEAVING_GRACE)
-        startup.on_ready(Listening(address, metrics))
+        startup.on_ready(Listening(address, metrics, web_url))
         await app.should_leave.wait()
         app.watchers.close()
 
@@ -112,14 +118,16 @@ def _add_port(server: grpc.aio.Server, wanted: Address, credentials: grpc.Server
     return wanted._replace(port=port)
 
 
-def _add_services(server: grpc.aio.Server, app: App, address: Address, gatekeeper: Gatekeeper) -> list[str]:
+def _add_services(
+    server: grpc.aio.Server, app: App, address: Address, web_url: str, gatekeeper: Gatekeeper
+) -> list[str]:
     """Returns their names."""
     services = {
         skypilot_service.DESCRIPTOR: skypilot_service.JobsService(app),
         job_service.DESCRIPTOR: job_service.JobService(app),
         node_service.DESCRIPTOR: node_service.NodeService(app),
         token_service.DESCRIPTOR: token_service.TokenService(app),
-        admin_service.DESCRIPTOR: admin_service.AdminService(app, address),
+        admin_service.DESCRIPTOR: admin_service.AdminService(app, address, web_url),
     }
     door = Door(app, gatekeeper)
     server.add_generic_rpc_handlers([door.handler_for(service, servicer) for service, servicer in services.items()])

@@ -30,6 +30,18 @@ def credentials(settings: Settings) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([(key, cert)], client_ca, require_client_auth=client_ca is not None)
 
 
+def context(settings: Settings) -> ssl.SSLContext | None:
+    """The same terms for the dashboard, from files that `credentials` has accepted."""
+    if not settings.tls_cert:
+        return None
+    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    made.load_cert_chain(settings.tls_cert, settings.tls_key)
+    if settings.tls_client_ca:
+        made.load_verify_locations(settings.tls_client_ca)
+        made.verify_mode = ssl.CERT_REQUIRED
+    return made
+
+
 def _read(setting: str, path: str) -> bytes:
     try:
         return Path(path).read_bytes()

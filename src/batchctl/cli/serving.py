@@ -18,6 +18,7 @@ from batchctl.core.checks import check_name
 from batchctl.core.errors import CannotServe, Refusal
 from batchctl.core.spec import MILLI
 from batchctl.home import Home
+from batchctl.web.listener import dashboard
 
 
 def serve_in_foreground(home: Home, config: str | None, flags: dict[str, str], totals: dict[str, int]) -> None:
@@ -31,7 +32,7 @@ def serve_in_foreground(home: Home, config: str | None, flags: dict[str, str], t
         for name in totals:
             check_name("--resource", name)
         logbook.set_up(settings.log_format, settings.log_level)
-        serve(home, settings, Startup(on_ready, totals=totals))
+        serve(home, settings, Startup(on_ready, dashboard, totals=totals))
 
 
 def serve_on_demand(home_path: str, dispatch: bool, handicaps: list[str]) -> None:
@@ -46,7 +47,7 @@ def serve_on_demand(home_path: str, dispatch: bool, handicaps: list[str]) -> Non
     home = Home.locate(home_path)
     try:
         settings = Invocation.of_last_serve(home).settings(home)
-        serve(home, settings, Startup(on_ready, on_demand=True, dispatch=dispatch))
+        serve(home, settings, Startup(on_ready, dashboard, on_demand=True, dispatch=dispatch))
     except CannotServe as error:
         sys.exit(str(error))
 
@@ -73,9 +74,10 @@ def _announce(home: Home, settings: Settings, listening: Listening) -> None:
         logger.info("metrics are at http://%s/metrics", listening.metrics)
     if settings.retention:
         logger.info("retention is on, in seconds, bytes and counts", extra=settings.retention)
-    if not (settings.tls_cert or settings.listen.is_loopback):
+    if not (settings.tls_cert or all(address.is_loopback for address in settings.addresses)):
         logger.warning("there is no TLS, so tokens and jobs cross the network in the clear")
     capacity = settings.capacity
     cpus, gpus = units.count(capacity.cpu_milli / MILLI, "CPU"), units.count(len(capacity.gpus), "GPU")
     offer = f"{cpus}, {units.size(capacity.memory)} and {gpus}"
-    logger.info("batchctl %s serves %s with %s on %s", __version__, home.path, offer, listening.grpc)
+    web = f": the dashboard at {listening.web_url} and gRPC" if listening.web_url else ""
+    logger.info("batchctl %s serves %s with %s%s on %s", __version__, home.path, offer, web, listening.grpc)

@@ -36,6 +36,7 @@ class GetServerResponse(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    WEB_URL_FIELD_NUMBER: builtins.int
     version: builtins.str
     """The version of batchctl that it runs."""
     address: builtins.str
@@ -46,6 +47,8 @@ class GetServerResponse(google.protobuf.message.Message):
     """Who it takes the caller for, as in `Job.user`."""
     role: batchctl.v1.token_service_pb2.Role.ValueType
     """What the caller may do."""
+    web_url: builtins.str
+    """Where it serves the dashboard, such as `http://127.0.0.1:8551/`. Empty if that is off."""
     def __init__(
         self,
         *,
@@ -54,8 +57,9 @@ class GetServerResponse(google.protobuf.message.Message):
         pid: builtins.int = ...,
         user: builtins.str = ...,
         role: batchctl.v1.token_service_pb2.Role.ValueType = ...,
+        web_url: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "pid", b"pid", "role", b"role", "user", b"user", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "pid", b"pid", "role", b"role", "user", b"user", "version", b"version", "web_url", b"web_url"]) -> None: ...
 
 global___GetServerResponse = GetServerResponse
 

@@ -1,0 +1,88 @@
+"""Listens for browsers. Until the first one comes, nothing else of the dashboard is loaded."""
+
+import asyncio
+import importlib
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+
+import msgspec
+
+from batchctl.api import tls
+from batchctl.api.access import Gatekeeper
+from batchctl.api.peers import Peers
+from batchctl.app.addresses import Address
+from batchctl.app.app import App
+from batchctl.app.logbook import logger
+from batchctl.app.settings import DEFAULT_WEB
+from batchctl.core.errors import CannotServe
+from batchctl.home import Home
+
+
+class _LastRun(msgspec.Struct, frozen=True):
+    """What lets a page that is open go on with the home's next server."""
+
+    wanted: str = ""
+    port: int = 0
+    session_key: str = msgspec.field(default_factory=secrets.token_hex)
+
+
+@asynccontextmanager
+async def dashboard(home: Home, app: App, wanted: Address) -> AsyncIterator[str]:
+    """Yields its URL. It takes a free port if the one wanted is taken."""
+    last, context = _recall(home), tls.context(app.settings)
+    ports = [wanted.port, last.port] if last.wanted == str(wanted) else [wanted.port]
+    listener = _listen(wanted.host, ports[::-1] if wanted is DEFAULT_WEB or not wanted.port else ports)
+    address = wanted._replace(port=listener.getsockname()[1])
+    if (this := _LastRun(str(wanted), address.port, last.session_key)) != last:
+        with suppress(OSError):  # A full disk must not keep the server from starting.
+            home.last_web.write_bytes(msgspec.json.encode(this))
+    peers = Peers(address)
+    needs_token = app.settings.needs_token or address.is_wildcard
+    gatekeeper = Gatekeeper(app.tokens, app.account.name, None if needs_token else peers)
+
+    async def serve() -> None:
+        try:
+            await _until_called(listener)
+            server = await asyncio.to_thread(importlib.import_module, "batchctl.web.server")
+            await server.serve(app, gatekeeper, this.session_key, listener, context)
+        except Exception as error:
+            logger.error("the dashboard failed", exc_info=error)
+            listener.close()
+
+    with listener, closing(peers):
+        serving = asyncio.create_task(serve())
+        try:
+            yield f"{'https' if context else 'http'}://{address}/"
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
+
+def _recall(home: Home) -> _LastRun:
+    try:
+        return msgspec.json.decode(home.last_web.read_bytes(), type=_LastRun)
+    except (OSError, msgspec.DecodeError):
+        return _LastRun()
+
+
+def _listen(host: str, ports: list[int]) -> socket.socket:
+    """On the first of the ports that is free, or else on any."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in ports:
+        with suppress(OSError, OverflowError):
+            return socket.create_server((host, port), family=family)
+    try:
+        return socket.create_server((host, 0), family=family)
+    except OSError as error:
+        raise CannotServe(f"cannot listen on {host}: {error.strerror}. Choose another --web.") from None
+
+
+async def _until_called(listener: socket.socket) -> None:
+    loop, called = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, called.set)
+    try:
+        await called.wait()
+    finally:
+        loop.remove_reader(listener)

@@ -1,0 +1,1 @@
+"""One module a page, with its `ROUTES`. `batchctl.web.server` lists them."""

@@ -1,0 +1,88 @@
+"""A job's attempts and their phases over time, by node."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from batchctl.api.access import for_readers
+from batchctl.api.records import attempt_to
+from batchctl.core.records import Attempt
+from batchctl.v1.job_pb2 import PhaseKind
+from batchctl.web.charts import Axis
+from batchctl.web.pages import frame
+from batchctl.web.visits import LARGEST_NUMBER, Visit, route
+
+_ATTEMPTS = 200
+_RUNNING = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Phase:
+    name: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    attempt: Attempt
+    phases: list[Phase]
+
+
+@for_readers
+async def show(visit: Visit) -> Response:
+    job, surveys = frame.job_of(visit), visit.app.surveys
+    found = await surveys.placed_attempts(job, visit.number("to", LARGEST_NUMBER), _ATTEMPTS + 1)
+    attempts = {attempt.id: attempt for attempt in found[:_ATTEMPTS]}
+    earlier = min(found[-1].id.task_index, found[0].id.task_index - 1) if len(found) > _ATTEMPTS else -1
+    # Short tasks are assigned long before they start, which matters only for a job's first.
+    starts = [one.started_at for one in attempts.values() if earlier >= 0 and one.started_at]
+    if not visit.text("to"):  # A task that hangs would soon be left behind by the latest.
+        attempts |= {attempt.id: attempt for attempt in surveys.current_attempts(job, _RUNNING)}
+    now = time.time()
+    spans = [span for attempt in attempts.values() if (span := _span_of(attempt, now)).phases]
+    start = min(starts or [span.phases[0].start for span in spans], default=now)
+    return await frame.render(
+        visit,
+        "timeline.html",
+        job,
+        nodes=_lanes_by_node(spans),
+        shown=len(spans),
+        earlier=earlier if earlier >= 0 else None,
+        start=start,
+        axis=Axis.of_time(max((span.phases[-1].end for span in spans), default=now) - start),
+        phases=list(dict.fromkeys(phase.name for span in spans for phase in span.phases)),
+    )
+
+
+def _span_of(attempt: Attempt, now: float) -> Span:
+    """The phases are those of the API, so that a new kind shows here by its name."""
+    phases = [
+        Phase(
+            PhaseKind.Name(phase.kind).removeprefix("PHASE_KIND_").lower(),
+            phase.start_time.ToMicroseconds() / 1e6,
+            phase.end_time.ToMicroseconds() / 1e6 or now,
+        )
+        for phase in attempt_to(attempt).phases
+    ]
+    return Span(attempt, phases)
+
+
+def _lanes_by_node(spans: list[Span]) -> dict[str, list[list[Span]]]:
+    """A lane holds one slot after another. Within a slot, a short task is assigned while those before it still run."""
+    slots: dict[tuple[str, int], list[Span]] = defaultdict(list)
+    for span in sorted(spans, key=lambda span: (span.phases[0].start, span.attempt.id)):
+        if slot := span.attempt.slot:
+            slots[slot.node, slot.number].append(span)
+    nodes: dict[str, list[list[Span]]] = defaultdict(list)
+    for (node, _), in_slot in slots.items():
+        lane = next((lane for lane in nodes[node] if lane[-1].phases[-1].end <= in_slot[0].phases[0].start), None)
+        if lane is None:
+            nodes[node].append(lane := [])
+        lane += in_slot
+    return dict(sorted(nodes.items()))
+
+
+ROUTES = [route("/jobs/{job_id}/timeline", show)]

@@ -1,0 +1,65 @@
+// Lists the lines of a log that hold some text. The server searches, a stretch of the log for each request.
+
+import { highlighted } from "./terminal.js";
+
+const LINES_AT_ONCE = 100;
+
+export class LogSearch {
+  #log;
+  #searching = new AbortController();
+
+  constructor(log) {
+    const form = log.querySelector("form");
+    const input = form.elements.q;
+    this.#log = log;
+    this.#begin((input.value = new URLSearchParams(location.search).get("q") ?? ""));
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      this.#begin(input.value);
+    };
+    input.oninput = () => input.value || this.#begin("");
+  }
+
+  stop() {
+    this.#searching.abort();
+  }
+
+  #begin(text) {
+    const { matches, lines } = this.#log.parts;
+    this.stop();
+    this.#searching = new AbortController();
+    this.text = text.trim();
+    this.#log.remember("q", this.text || null);
+    lines.replaceChildren();
+    matches.hidden = !this.text;
+    if (this.text) this.#search(0, this.#searching.signal);
+  }
+
+  async #search(offset, signal) {
+    const { lines, tally, more } = this.#log.parts;
+    const enough = lines.childElementCount + LINES_AT_ONCE;
+    const count = () => `${lines.childElementCount || "No"} ${lines.childElementCount > 1 ? "lines match" : "line matches"}`;
+    more.hidden = true;
+    try {
+      while (offset !== null && lines.childElementCount < enough) {
+        tally.textContent = offset ? `${count()} in the first ${Math.round(offset / 2 ** 20)}MiB…` : "Searching…";
+        const { data } = await this.#log.ask("search", { q: this.text, offset }, signal);
+        const found = JSON.parse(new TextDecoder().decode(data));
+        lines.append(...found.lines.map((line) => this.#button(line)));
+        offset = found.resumeAt;
+      }
+      tally.textContent = offset === null ? count() : `${count()} so far`;
+      more.hidden = offset === null;
+      more.onclick = () => this.#search(offset, signal);
+    } catch (error) {
+      if (!signal.aborted) tally.textContent = error.message;
+    }
+  }
+
+  #button({ offset, text }) {
+    const button = document.createElement("button");
+    button.append(highlighted(text, this.text));
+    button.onclick = () => this.#log.show(offset);
+    return button;
+  }
+}

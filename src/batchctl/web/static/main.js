@@ -1,0 +1,4 @@
+import "./forms.js";
+import "./keys.js";
+import "./live.js";
+import "./log.js";

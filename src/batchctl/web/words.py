@@ -1,0 +1,65 @@
+"""Puts values into words, for the templates."""
+
+import re
+from datetime import UTC, datetime
+
+from batchctl import units
+from batchctl.core.records import Job
+from batchctl.core.spec import MILLI, Shape
+
+_ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?|[ -/]*[0-~])?|[\x00-\x08\x0b-\x1f]")
+
+
+def duration(seconds: float) -> str:
+    """In two units at most. static/clock.js writes it the same way."""
+    if seconds < 0.9995:
+        return f"{max(seconds, 0) * 1000:.3g}ms" if seconds > 0 else "0s"
+    if seconds < 59.95:
+        return f"{round(seconds, 1):g}s"
+    whole = round(seconds)
+    smallest = 1 if whole < 3600 else 60 if whole < 86_400 else 3600
+    return units.duration(whole - whole % smallest)
+
+
+def moment(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")
+
+
+def spoken(name: str) -> str:
+    """Any member of an enum, so that a new one needs no change here."""
+    return name.lower().replace("_", " ")
+
+
+def sentence(message: str) -> str:
+    return message if re.match(r"\S+:", message) else message[:1].upper() + message[1:]
+
+
+def shape(needs: Shape) -> str:
+    parts = [
+        units.count(needs.cpu_milli / MILLI, "CPU"),
+        f"{units.size(needs.memory)} of memory" if needs.memory else "",
+        units.count(needs.gpu_milli / MILLI, "GPU") if needs.gpu_milli else "",
+        *(f"{amount} of {name}" for name, amount in needs.named),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:.3f}%"
+
+
+def task_counts(job: Job) -> dict[str, int]:
+    """In the order of a progress bar, and without those that are zero."""
+    counts = {
+        "succeeded": job.succeeded,
+        "failed": job.failed,
+        "cancelled": job.cancelled,
+        "running": job.running,
+        "waiting": job.unfinished - job.running,
+    }
+    return {state: count for state, count in counts.items() if count}
+
+
+def plain(output: bytes) -> str:
+    """A piece of a log, without what is meant for a terminal."""
+    return _ESCAPE.sub("", output.decode(errors="replace"))
