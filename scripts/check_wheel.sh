@@ -23,4 +23,8 @@ cd "$scratch"
 "$batchctl" status last --json | grep -q JOB_STATE_SUCCEEDED
 "$batchctl" ls | grep -q SUCCEEDED
 "$batchctl" submit --help | grep -q -e --cpus
+"$scratch/venv/bin/python" - "$(BROWSER=true "$batchctl" web)" <<'PYTHON' | grep -q 'echo hello'
+import sys, urllib.request as request
+print(request.build_opener(request.ProxyHandler({})).open(sys.argv[1]).read().decode())
+PYTHON
 echo "The wheel works on the oldest dependencies."

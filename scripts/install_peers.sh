@@ -12,6 +12,16 @@ if [ ! -x .tools/conda/bin/grpcurl ] || [ ! -x .tools/conda/bin/buf ]; then
     "$conda" create --yes --quiet --prefix "$PWD/.tools/conda" --override-channels -c conda-forge grpcurl buf
 fi
 
+# The browser in which the dashboard is tested. It is the one thing that goes outside .tools/.
+if ! command -v chromium >/dev/null && ! command -v chromium-browser >/dev/null && ! command -v google-chrome >/dev/null; then
+    if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null
+    else
+        echo "warning: the dashboard's tests need Chromium. Install it, as with: sudo apt-get install chromium" >&2
+    fi
+fi
+
 # The generated clients of SkyPilot and Qwak. The tests load only those files, so no dependency is needed.
 for wheel in skypilot==0.14.1 frogml-core==0.0.121; do
     target=.tools/${wheel%==*}

@@ -42,6 +42,10 @@ class Home:
         return self.path / "last-serve.json"
 
     @property
+    def last_web(self) -> Path:
+        return self.path / "last-web.json"
+
+    @property
     def server_log(self) -> Path:
         return self.path / "server.log"
 

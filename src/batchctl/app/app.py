@@ -17,6 +17,7 @@ from batchctl.app.launches import Launches
 from batchctl.app.queries import Queries
 from batchctl.app.retention import Retention
 from batchctl.app.settings import Settings
+from batchctl.app.surveys import Surveys
 from batchctl.app.sweeper import Sweeper
 from batchctl.app.task_logs import TaskLogs
 from batchctl.app.tasks import Tasks
@@ -38,6 +39,7 @@ class App:
     commands: Commands
     queries: Queries
     tasks: Tasks
+    surveys: Surveys
     logs: TaskLogs
     tokens: Tokens
     backups: Backups
@@ -81,6 +83,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             commands=Commands(commits, committed, sweeper),
             queries=Queries(commits, committed, store, watchers),
             tasks=Tasks(committed, store.reader),
+            surveys=Surveys(commits, committed, store),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),
             tokens=tokens,
             backups=Backups(home, settings.min_free_disk),

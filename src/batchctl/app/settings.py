@@ -16,6 +16,7 @@ from batchctl.core.spec import MILLI
 from batchctl.engines.local import machine
 from batchctl.units import parse_duration, parse_size
 
+DEFAULT_WEB = Address("127.0.0.1", 8551)  # Unlike an address that was asked for, it may be taken.
 _MIB = 1024**2
 _AGE, _COUNT, _SIZE = (read.or_off(read.not_zero(reader)) for reader in (read.age, read.count, parse_size))
 
@@ -27,6 +28,7 @@ def _setting(default: object, reader: Callable[[str], object]) -> Any:
 @dataclass(frozen=True)
 class Settings:
     listen: Address = _setting(Address("127.0.0.1", 50051), Address.parse)
+    web: Address | None = _setting(DEFAULT_WEB, read.or_off(Address.parse))
     require_token: bool = _setting(False, read.switch)
     tls_cert: str | None = _setting(None, read.or_off(read.file))
     tls_key: str | None = _setting(None, read.or_off(read.file))
@@ -74,6 +76,11 @@ class Settings:
         return self.require_token or self.listen.is_wildcard
 
     @property
+    def addresses(self) -> list[Address]:
+        """Those at which callers show their tokens."""
+        return [self.listen, self.web] if self.web else [self.listen]
+
+    @property
     def retention(self) -> dict[str, float]:
         """The rules that are in force."""
         return {name: value for name, value in asdict(self).items() if name.startswith("keep_") and value is not None}
@@ -94,9 +101,10 @@ class Settings:
         """What no single value shows."""
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise CannotServe("TLS needs the server's certificate and its key. Set both tls_cert and tls_key.")
-        if not (self.listen.is_loopback or self.tls_cert or self.allow_plaintext):
+        exposed = [address for address in self.addresses if not address.is_loopback]
+        if exposed and not (self.tls_cert or self.allow_plaintext):
             raise CannotServe(
-                f"will not listen on {self.listen} without TLS: off loopback, anybody on the way could read a token "
+                f"will not listen on {exposed[0]} without TLS: off loopback, anybody on the way could read a token "
                 "and run code with it. Give --tls-cert and --tls-key, or --allow-plaintext if you trust the network."
             )
         if self.gpus and self.gpus > len(self.capacity.gpus):

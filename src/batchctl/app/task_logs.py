@@ -6,7 +6,7 @@ that stalls or leaves costs nobody anything.
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,7 +47,7 @@ class TaskLogs:
     def directory(self, job_id: int) -> Path:
         return layout.job_directory(self._logs, job_id)
 
-    async def read(self, query: LogQuery) -> AsyncIterator[tuple[int, Piece]]:
+    async def read(self, query: LogQuery) -> AsyncGenerator[tuple[int, Piece]]:
         """Yields an attempt's number with each piece of its log. An attempt's first piece may be empty."""
         attempt_id = self._choose(query)
         with self._watchers.watch(query.job_id, attempt_id[:2]) as watch:

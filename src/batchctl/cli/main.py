@@ -14,6 +14,7 @@ from batchctl.cli import backup, capacity, control, listing, logs, serve, server
 from batchctl.cli.complaints import complain
 from batchctl.cli.exit_codes import OUR_ERROR
 from batchctl.cli.output import Notices, say
+from batchctl.cli.web import web
 from batchctl.client.connection import logger
 from batchctl.client.errors import BatchctlError
 
@@ -31,7 +32,7 @@ app.command(context_settings=_TAKES_A_COMMAND)(submitting.run)
 for command in (
     *(waiting.wait, logs.logs, status.status, status.why, listing.ls, listing.tasks, listing.events),
     *(control.cancel, submitting.retry, control.hold, control.release, control.update, control.signal, control.rm),
-    *(capacity.nodes, serve.serve, server.stop, server.address, backup.backup, serve.restore),
+    *(capacity.nodes, web, serve.serve, server.stop, server.address, backup.backup, serve.restore),
 ):
     app.command()(command)
 

@@ -20,6 +20,9 @@ def serve(
     listen: Annotated[
         str | None, Option("--listen", metavar="HOST:PORT", help="Port 0 takes a free one. Default: 127.0.0.1:50051.")
     ] = None,
+    web: Annotated[
+        str | None, Option("--web", metavar="HOST:PORT|off", help="The dashboard. Default: 127.0.0.1:8551, if free.")
+    ] = None,
     cpus: Annotated[float | None, Option("--cpus", parser=parsing.cpus, metavar="N", help=_ALL)] = None,
     memory: Annotated[int | None, Option("--memory", parser=parsing.size, metavar="SIZE", help=_ALL)] = None,
     gpus: Annotated[int | None, Option("--gpus", min=0, metavar="N", help="Default: all that it finds.")] = None,
@@ -46,6 +49,7 @@ def serve(
         raise typer.BadParameter("give either --gpus or --gpu-ids.")
     named = {
         "listen": listen,
+        "web": web,
         "cpus": cpus,
         "memory": memory and f"{memory}B",
         "gpus": gpus,

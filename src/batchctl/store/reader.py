@@ -188,6 +188,12 @@ def _conditions(wanted: JobFilter) -> Iterator[ColumnElement[bool]]:
         yield jobs.c.user == wanted.user
     if wanted.username is not None:
         yield func.coalesce(jobs.c.claimed_user, jobs.c.user) == wanted.username
+    if wanted.text is not None:
+        labelled = select(labels.c.job_id).where(labels.c.value.icontains(wanted.text, autoescape=True))
+        name, summary = (text.icontains(wanted.text, autoescape=True) for text in submissions.c["name", "summary"])
+        yield name | summary | jobs.c.id.in_(labelled)
+    if wanted.label_key is not None:
+        yield jobs.c.id.in_(select(labels.c.job_id).where(labels.c.key == wanted.label_key))
     if wanted.min_id is not None:
         yield jobs.c.id >= wanted.min_id
     if wanted.max_id is not None:

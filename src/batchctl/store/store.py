@@ -9,6 +9,7 @@ from batchctl.store.housekeeper import Housekeeper
 from batchctl.store.reader import Reader
 from batchctl.store.readings import Readings
 from batchctl.store.stock import Stock
+from batchctl.store.surveyor import Surveyor
 from batchctl.store.tokens import TokenTable
 from batchctl.store.writer import Writer
 
@@ -32,6 +33,7 @@ class Store:
         self.tokens = TokenTable(self._writing, self._reading)
         self.reader = Reader(self._reading)
         self.stock = Stock(self._reading)
+        self.surveyor = Surveyor(self._reading)
 
     def close(self) -> None:
         self._reading.close()
