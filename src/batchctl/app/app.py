@@ -24,6 +24,7 @@ from batchctl.app.pools import Pools
 from batchctl.app.queries import Queries
 from batchctl.app.retention import Retention
 from batchctl.app.settings import Settings
+from batchctl.app.surveys import Surveys
 from batchctl.app.sweeper import Sweeper
 from batchctl.app.task_logs import TaskLogs
 from batchctl.app.tasks import Tasks
@@ -46,6 +47,7 @@ class App:
     pipelines: Pipelines
     pools: Pools
     tasks: Tasks
+    surveys: Surveys
     logs: TaskLogs
     artifacts: Artifacts
     cloud_jobs: CloudJobs
@@ -100,6 +102,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             pipelines=Pipelines(intake, commands, queries, commits, committed),
             pools=Pools(intake, commits, committed, watchers, sweeper, home.logs),
             tasks=tasks,
+            surveys=Surveys(commits, committed, store),
             cloud_jobs=cloud_jobs,
             operations=Operations(commits, store.operations, cloud_jobs, intake, commands, queries),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),

@@ -28,6 +28,7 @@ from batchctl.cli import (
 from batchctl.cli.complaints import complain
 from batchctl.cli.exit_codes import OUR_ERROR
 from batchctl.cli.output import Notices, say
+from batchctl.cli.web import web
 from batchctl.client.connection import logger
 from batchctl.client.errors import BatchctlError
 
@@ -46,7 +47,7 @@ for command in (
     *(waiting.wait, logs.logs, download.download, status.status, status.why, listing.ls, listing.tasks, listing.events),
     *(control.cancel, submitting.retry, control.hold, control.release, control.update, control.signal, control.rm),
     *(capacity.nodes, capacity.drain, capacity.undrain),
-    *(serve.serve, server.stop, server.address, backup.backup, serve.restore),
+    *(web, serve.serve, server.stop, server.address, backup.backup, serve.restore),
 ):
     app.command()(command)
 

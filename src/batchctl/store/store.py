@@ -11,6 +11,7 @@ from batchctl.store.housekeeper import Housekeeper
 from batchctl.store.reader import Reader
 from batchctl.store.readings import Readings
 from batchctl.store.stock import Stock
+from batchctl.store.surveyor import Surveyor
 from batchctl.store.tokens import TokenTable
 from batchctl.store.writer import Writer
 
@@ -36,6 +37,7 @@ class Store:
         self.cloud_jobs = CloudJobTable(self._reading)
         self.operations = OperationTable(self._writing, self._reading)
         self.stock = Stock(self._reading)
+        self.surveyor = Surveyor(self._reading)
 
     def close(self) -> None:
         self._reading.close()
