@@ -47,3 +47,8 @@ def test_the_examples_of_tokens_tls_and_backups_work_as_typed(cli):
     assert "hello" in cli.shell(f"set -e\n{tokens}").stdout
     assert "restored" in cli.shell(f"set -e\n{backups}").stderr
     assert "JOB_STATUS_SUCCEEDED" in cli.shell(f"set -e\n{tls}", env=path).stdout
+
+
+@pytest.mark.parametrize(("page", "output"), [("docs/pools.md", "TWO"), ("docs/clusters.md", "rank 1 of 2")])
+def test_the_examples_of_pools_gangs_and_drains_work_as_typed(cli, page, output):
+    assert output in cli.shell("\n".join(["set -e", *shell_blocks(page)])).stdout
