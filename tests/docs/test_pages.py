@@ -1,0 +1,86 @@
+"""The manual says what the code does, and leaves nothing out."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from batchctl.cli.main import app
+from batchctl.client.options import JobOptions
+from batchctl.core.states import JOB_MOVES, TASK_MOVES
+from harness import manual, outside
+from harness.outside import ROOT
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", manual.prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings}
+
+
+def test_the_references_are_up_to_date():
+    outside.program("buf")
+    result = subprocess.run(
+        [sys.executable, ROOT / "scripts/gen_references.py", "--check"], capture_output=True, check=False
+    )
+    assert result.returncode == 0, result.stderr.decode()
+
+
+def test_every_rpc_has_a_grpcurl_line_that_is_run():
+    declared = set()
+    for proto in (path.read_text() for path in ROOT.glob("proto/**/*.proto")):
+        package = re.search(r"^package (\S+);", proto, re.MULTILINE)[1]
+        for service, body in re.findall(r"^service (\w+) \{(.*?)^\}", proto, re.MULTILINE | re.DOTALL):
+            declared |= {f"{package}.{service}/{name}" for name in re.findall(r"^ *rpc (\w+)", body, re.MULTILINE)}
+    script = "".join(code for _, code in manual.blocks("docs/api.md", "sh"))
+
+    assert {"batchctl.v1.JobService/CreateJob", "jobs.v1.JobsService/TailLogs"} <= declared
+    assert set(re.findall(r'^grpcurl .* "\$server" (\S+/\w+)', script, re.MULTILINE)) == declared
+
+
+@pytest.mark.parametrize("moves", [JOB_MOVES, TASK_MOVES], ids=["jobs", "attempts"])
+def test_the_tables_of_states_are_those_of_the_code(moves):
+    rows = [f"| {old.name} | {', '.join(new.name for new in moves[old])} |\n" for old in moves if moves[old]]
+    assert f"|---|---|\n{''.join(rows)}\n" in manual.prose("docs/concepts.md")
+
+
+def test_the_page_of_the_sdk_names_every_option():
+    assert [name for name in JobOptions.__annotations__ if f"`{name}`" not in manual.prose("docs/sdk.md")] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = manual.prose("README.md")
+    assert [page for page in manual.PAGES if page.startswith("docs/") and f"]({page})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", manual.PAGES)
+def test_every_link_leads_somewhere(page):
+    broken = []
+    for path, anchor in set(re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", manual.prose(page))):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
+
+
+def test_commands_that_are_only_quoted_exist_with_their_options():
+    top, unknown = typer.main.get_command(app), []
+    for page in manual.PAGES:
+        quoted = re.findall(r"`([^`\n]+)`", manual.prose(page))
+        shown = [line for _, code in manual.blocks(page, "text") for line in code.replace("\\\n", "").splitlines()]
+        for line in (line for line in quoted + shown if re.match(r"batchctl [a-z]", line)):
+            command, words = top, re.split(r" (?:--|-c|\||#) ", line)[0].split()[1:]
+            while command and hasattr(command, "commands") and words:
+                command = command.commands.get(words.pop(0))
+            flags = {flag for parameter in command.params for flag in parameter.opts} if command else set()
+            if not command or any(re.fullmatch(r"--?[a-z-]+", word) and word not in flags for word in words):
+                unknown.append((page, line))
+    assert unknown == []
+
+
+def test_the_guide_for_contributors_names_code_that_is_there():
+    links = re.findall(r"\[`([\w.]+)`\]\(([^)]+\.py)\)", manual.prose("CONTRIBUTING.md"))
+    names = [(name.rpartition(".")[2], path) for name, path in links if not name.endswith(".py")]
+    assert names
+    assert [(name, path) for name, path in names if not re.search(rf"\b{name}\b", (ROOT / path).read_text())] == []
