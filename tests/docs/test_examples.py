@@ -32,6 +32,7 @@ PRINTS = {
 }
 TOO_LARGE_TO_INSTALL = re.compile(r"^(from|import) (airflow|torch)\b", re.MULTILINE)
 CHANGES_THE_SERVER = re.compile(r"BATCHCTL_HOME|batchctl (serve|stop|drain|resource|token)")
+# An example with a README of its own needs torch or a model, and is run on demand.
 RUNNABLE = [page for page in manual.PAGES if manual.blocks(page, "sh", "python") and not page.startswith("examples/")]
 SCRIPTS = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("examples/*.py"))]
 
