@@ -7,6 +7,7 @@ attempt and its events committed. xargs starts `sh -c 'echo hi'`, as in array_ra
 import sys
 
 from array_rate import SLOTS, xargs_rate
+
 from batchctl import Client
 from harness import batchctl_server, print_machine, seconds, spread
 

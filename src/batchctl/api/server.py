@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import os
 import resource
 import signal
@@ -50,6 +51,7 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 ]
 _DESCRIPTORS_WANTED = 65_536
+_ALLOCATIONS_A_COLLECTION = 20_000
 _LEAVING_GRACE = 1.0
 _LEAST_SIZE_FOR_GRPC_TO_REFUSE = 16 * 1024 * 1024
 
@@ -113,6 +115,7 @@ async def _serve(
         tenancy.watch_for_eviction(home, app.should_leave.set)
         for name, total in startup.totals.items():
             await app.commands.set_total(name, total)
+        _calm_the_collector()
         await server.start()
         stack.push_async_callback(server.stop, _LEAVING_GRACE)
         startup.on_ready(Listening(address, metrics, web_url))
@@ -175,3 +178,9 @@ def _port_taken(address: Address, flag: str) -> CannotServe:
 def _raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS_WANTED)), hard))
+
+
+def _calm_the_collector() -> None:
+    """Each commit holds thousands of short-lived records, for which Python would walk all modules again and again."""
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)

@@ -40,7 +40,6 @@ class Decision(Struct):
     specs: dict[int, JobSpec] = {}  # that replace the submitted ones
     lists: dict[str, list[bytes]] = {}  # that those name, in chunks
     attempts: dict[AttemptId, Attempt] = {}
-    new_attempts: set[AttemptId] = set()
     deleted: set[int] = set()
     totals: dict[str, int | None] = {}  # of named resources; None deletes one
     drains: dict[str, Drain | None] = {}  # by node; None ends one

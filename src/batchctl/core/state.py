@@ -142,7 +142,6 @@ class State:
         check_move(TASK_MOVES, old.state if old else TaskState.PENDING, attempt.state)
         next_task = live.job.next_task
         if old is None:
-            self.decision.new_attempts.add(attempt.id)
             if index == next_task:
                 next_task = live.task_after(index)
             elif index > next_task:

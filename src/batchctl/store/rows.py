@@ -3,6 +3,7 @@
 import json
 import shlex
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,12 +14,31 @@ from batchctl.core.indexes import IndexSet
 from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
 from batchctl.core.spec import JobSpec, Policy, Step
 from batchctl.core.states import JobState, TaskState
+from batchctl.store.bulk import Row
 from batchctl.store.tables import jobs
 
 Values = dict[str, Any]
 _Stored = TypeVar("_Stored")
 _SUMMARY_LENGTH = 200
 _JOB_COLUMNS = jobs.c.keys()
+_PLAIN_PARTS = [name for name in Attempt.__struct_fields__ if name not in ("id", "state", "failure", "slot")]
+_plain_parts_of = attrgetter(*_PLAIN_PARTS)
+ATTEMPT_COLUMNS = (
+    "job_id",
+    "task_index",
+    "number",
+    "state",
+    "failure",
+    "slot",
+    "node",
+    "gpus",
+    "worker",
+    *_PLAIN_PARTS,
+)
+EVENT_COLUMNS = (
+    *("time", "type", "message", "failures", "failure"),
+    *("job_id", "task_index", "attempt", "delay", "state", "pool"),
+)
 
 
 def to_json(value: object) -> str:
@@ -78,19 +98,11 @@ def subset_from(text: str | None) -> IndexSet | None:
     return IndexSet(json.loads(text)) if text else None
 
 
-def attempt_values(attempt: Attempt) -> Values:
-    """Without its key."""
-    values, slot = asdict(attempt), attempt.slot
-    del values["id"]
-    values.update(
-        state=str(attempt.state),
-        failure=_shared_json(attempt.failure),
-        slot=slot and slot.number,
-        node=slot and slot.node,
-        gpus=slot and ",".join(slot.gpus),
-        worker=slot and slot.worker,
-    )
-    return values
+def attempt_row(attempt: Attempt) -> Row:
+    """Has the ATTEMPT_COLUMNS."""
+    slot, failure = attempt.slot, attempt.failure and _shared_json(attempt.failure)
+    place = (slot.number, slot.node, ",".join(slot.gpus), slot.worker) if slot else (None,) * 4
+    return *attempt.id, str(attempt.state), failure, *place, *_plain_parts_of(attempt)
 
 
 def attempt_from(row: Any) -> Attempt:
@@ -105,22 +117,14 @@ def attempt_from(row: Any) -> Attempt:
     return Attempt(attempt_id, **values)
 
 
-def event_values(event: Event) -> Values:
+def event_row(event: Event) -> Row:
+    """Has the EVENT_COLUMNS."""
+    common = event.time, str(event.type), event.message, event.failures, event.failure and _shared_json(event.failure)
     if isinstance(event, TaskEvent):
-        job_id, task_index, attempt = event.attempt_id
-        values: Values = {"job_id": job_id, "task_index": task_index, "attempt": attempt, "delay": event.delay}
-    else:
-        values = {"job_id": event.job_id, "task_index": None, "attempt": None, "delay": None}
-    values.update(
-        time=event.time,
-        type=str(event.type),
-        state="" if isinstance(event, PoolEvent) else str(event.state),
-        pool=to_json(event) if isinstance(event, PoolEvent) else None,
-        message=event.message,
-        failures=event.failures,
-        failure=_shared_json(event.failure),
-    )
-    return values
+        return *common, *event.attempt_id, event.delay, str(event.state), None
+    if isinstance(event, JobEvent):
+        return *common, event.job_id, None, None, None, str(event.state), None
+    return *common, event.job_id, None, None, None, "", to_json(event)
 
 
 def event_from(row: Any) -> Event:

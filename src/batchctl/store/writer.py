@@ -7,7 +7,7 @@ from operator import itemgetter
 from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, insert, select, update
 
 from batchctl.core.decision import Decision
-from batchctl.store import cloud_jobs, rows
+from batchctl.store import bulk, cloud_jobs, rows
 from batchctl.store.rows import Values
 from batchctl.store.tables import (
     attempts,
@@ -40,12 +40,7 @@ _INSERT_LIST_USE = insert(list_uses)
 _INSERT_SUBMISSION = insert(submissions)
 _UPDATE_SUBMISSION = update(submissions).where(submissions.c.job_id == bindparam("key"))
 _INSERT_LABEL = insert(labels)
-_INSERT_ATTEMPT = insert(attempts)
-_UPDATE_ATTEMPT = update(attempts).where(
-    attempts.c.job_id == bindparam("key_job"),
-    attempts.c.task_index == bindparam("key_task"),
-    attempts.c.number == bindparam("key_number"),
-)
+_PUT_ATTEMPT = insert(attempts).prefix_with("OR REPLACE")
 _DELETE_RESOURCE = delete(resources).where(resources.c.name == _KEY)
 _INSERT_RESOURCE = insert(resources)
 _DELETE_DRAIN = delete(drains).where(drains.c.node == _KEY)
@@ -67,17 +62,13 @@ class Writer:
         with self._connection.begin():
             for digest, chunks in decision.lists.items():
                 self._store_once(digest, chunks)
-            for writes in (
-                _job_writes,
-                _submission_writes,
-                cloud_jobs.writes,
-                _spec_writes,
-                _attempt_writes,
-                _other_writes,
-            ):
+            for writes in (_job_writes, _submission_writes, cloud_jobs.writes, _spec_writes, _other_writes):
                 for statement, values in writes(decision):
                     if values:
                         self._execute(statement, values)
+            attempt_rows = list(map(rows.attempt_row, decision.attempts.values()))
+            bulk.write(self._connection, _PUT_ATTEMPT, rows.ATTEMPT_COLUMNS, attempt_rows)
+            bulk.write(self._connection, _INSERT_EVENT, rows.EVENT_COLUMNS, list(map(rows.event_row, decision.events)))
             if decision.deleted:
                 self._delete(decision.deleted)
 
@@ -168,24 +159,9 @@ def _spec_writes(decision: Decision) -> _Writes:
     yield _INSERT_LIST_USE, used
 
 
-def _attempt_writes(decision: Decision) -> _Writes:
-    new, changed = [], []
-    for attempt in decision.attempts.values():
-        values = rows.attempt_values(attempt)
-        if attempt.id in decision.new_attempts:
-            values["job_id"], values["task_index"], values["number"] = attempt.id
-            new.append(values)
-        else:
-            values["key_job"], values["key_task"], values["key_number"] = attempt.id
-            changed.append(values)
-    yield _INSERT_ATTEMPT, new
-    yield _UPDATE_ATTEMPT, changed
-
-
 def _other_writes(decision: Decision) -> _Writes:
     totals = decision.totals
     yield _DELETE_RESOURCE, [{"key": name} for name in totals]
     yield _INSERT_RESOURCE, [{"name": name, "total": total} for name, total in totals.items() if total is not None]
     yield _DELETE_DRAIN, [{"key": node} for node in decision.drains]
     yield _INSERT_DRAIN, [{"node": node, "deadline": one.deadline} for node, one in decision.drains.items() if one]
-    yield _INSERT_EVENT, [rows.event_values(event) for event in decision.events]
