@@ -169,7 +169,7 @@ def script_with(**fields):
         ({"job": job_of("a\0b")}, f"{TASK}.runnables[0].script"),
         ({"job": job_of(task={"runnables": [{}]})}, f"{TASK}.runnables[0]"),
         ({"job": script_with(environment={"variables": {"A=": ""}})}, f"{TASK}.runnables[0].environment.variables"),
-        ({"job": job_of(task={"compute_resource": {"cpu_milli": 10**6}})}, f"{TASK}.compute_resource"),
+        ({"job": job_of(task={"compute_resource": {"cpu_milli": 10**6}})}, f"{TASK}.compute_resource.cpu_milli"),
         ({"job": job_of(task={"volumes": [{"gcs": {"remote_path": "b"}, "mount_path": "/b"}]})}, f"{TASK}.volumes[0]"),
         (
             {"job": job_of(allocation_policy={"instances": [{"policy": {"accelerators": [{"count": 999}]}}]})},

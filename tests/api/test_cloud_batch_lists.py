@@ -10,9 +10,9 @@ from harness.conditions import until
 
 
 @pytest.fixture(scope="module")
-def listed(server):
+def listed(local_server):
     """Four jobs that have ended, made in this order."""
-    batch = CloudBatch(server)
+    batch = CloudBatch(local_server)
     batch.jobs = {
         "c": batch.run(job_of(labels={"team": "vision", "job-id": "x y"}), job_id="c"),
         "a": batch.run(job_of("false", labels={"team": "speech"}), job_id="a"),
@@ -150,3 +150,11 @@ def test_tasks_are_listed_by_state_before_and_after_a_cancel(server, gate):
     assert (stopped.task_execution.exit_code, "cancellation" in stopped.description) == (143, True)
     with refused("InvalidArgument", "filter: ", "UNEXECUTED"):
         indexes("State=CANCELLED")
+
+
+def test_the_workers_of_a_pool_are_no_job(server):
+    server.cli("pool", "create", "unlisted", "--size", "1", "--", "sleep", "600")
+    jobs = CloudBatch(server).client.list_jobs(parent="projects/-/locations/-")
+    uids = [job.uid for job in jobs]
+    server.cli("pool", "rm", "unlisted")
+    assert [uid for uid in uids if not uid.removeprefix("job-").isdigit()] == []

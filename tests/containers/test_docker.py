@@ -72,6 +72,17 @@ def test_the_engine_is_asked_for_all_that_the_step_says(server, engine, tmp_path
     assert (host["NetworkMode"], host["Init"], host["DeviceRequests"][0]["DeviceIDs"]) == ("none", True, ["4", "5"])
 
 
+def test_a_gang_has_its_nodes_network_and_its_hosts_file(server, engine):
+    job_id = server.submit(steps=[step(IMAGE, "train")], gang=1, resources=Resources(memory=2**28), soft_memory=True)
+    container = engine.running()
+    given, host = dict(entry.split("=", 1) for entry in container.request["Env"]), container.request["HostConfig"]
+    container.end()
+
+    assert server.outcome(job_id) == "SUCCEEDED"
+    assert (host["NetworkMode"], given["MASTER_ADDR"], host["Memory"]) == ("host", "127.0.0.1", 0)
+    assert [mount["Target"] for mount in host["Mounts"]] == [given["BATCH_HOSTS_FILE"]]
+
+
 def test_a_login_goes_with_its_own_pull_alone(server, engine):
     (server.home / "config.toml").write_text('[secrets]\npassword = "hush"')
     for image, login in (

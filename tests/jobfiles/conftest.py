@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -6,6 +7,8 @@ import yaml
 from typer.testing import CliRunner
 
 from batchctl.cli.main import app
+
+collect_ignore = [] if os.environ.get("BATCHCTL_SAMPLES") else ["test_samples.py"]
 
 
 @dataclass

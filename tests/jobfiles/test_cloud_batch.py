@@ -110,6 +110,8 @@ logsPolicy: {destination: CLOUD_LOGGING}
 def test_tasks_with_a_barrier_are_a_gang(dry_run):
     job = dry_run(file(SCRIPT, BARRIER, group={"taskCount": 3})).job
     assert (job["gang"], job["steps"][1]) == (3, BARRIER)
+    job = dry_run(file(SCRIPT, BARRIER, group={"schedulingPolicy": "IN_ORDER"}), "--gang", "2").job
+    assert (job["gang"], job["steps"][1]) == (2, BARRIER)
 
 
 def test_tasks_that_share_a_machine_share_its_gpus(dry_run):
@@ -122,7 +124,8 @@ def test_tasks_that_share_a_machine_share_its_gpus(dry_run):
     [
         ("RETRY_TASK", [50001], (0, 3, [], [])),
         ("RETRY_TASK", [7], (3, 0, [7], [])),
-        ("RETRY_TASK", [50005], (3, 0, [137, 143], [])),
+        ("RETRY_TASK", [50005], (3, 0, [50005], [])),
+        ("FAIL_TASK", [50000], (3, 3, [], [50000])),
         ("FAIL_TASK", [7], (3, 3, [], [7])),
         ("FAIL_TASK", [50002], (3, 0, [], [])),
     ],
@@ -170,7 +173,19 @@ def test_a_variable_that_only_the_cloud_sets_is_warned_about(dry_run):
     job = file(script("echo $BATCH_JOB_UID $BATCH_NODE_INDEX"), group={"requireHostsFile": True})
     result = dry_run(job)
     assert "script: uses BATCH_JOB_UID, which is not set here" in result.warnings
-    assert ("NODE_INDEX" in result.warnings, result.job["env"]["BATCH_NODE_INDEX"]) == (False, "0")
+    assert ("NODE_INDEX" in result.warnings, result.job["gang"]) == (False, 1)
+
+
+def test_what_means_nothing_here_is_warned_about(dry_run):
+    policy = {"action": "FAIL_TASK", "actionCondition": {"exitCodes": [1, 300]}}
+    task = {"maxRetryCount": 1, "lifecyclePolicies": [policy]}
+    warnings = dry_run(file(script("cat /etc/cloudbatch-taskgroup-hosts"), task=task)).warnings
+    assert "no failure has the code 300" in warnings
+    assert "Write $BATCH_HOSTS_FILE" in warnings
+
+
+def test_a_job_with_no_priority_ranks_below_one_that_has_some(dry_run):
+    assert [dry_run(file(**given)).job["priority"] for given in ({}, {"priority": 1})] == [0, 1]
 
 
 def test_a_whole_request_names_its_job(dry_run):

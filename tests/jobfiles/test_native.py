@@ -7,8 +7,6 @@ import sys
 
 import pytest
 
-import batchctl
-from batchctl.v1.spec_pb2 import Barrier, JobSpec, Step
 from harness import outside
 
 
@@ -123,17 +121,24 @@ def test_a_dry_run_counts_a_list_and_does_not_print_it(dry_run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("field", "spec"),
+    ("file", "warning"),
     [
-        ("image", JobSpec(run="a", image="a")),
-        ("gang", JobSpec(run="a", gang=2)),
-        ("steps[0].barrier", JobSpec(steps=[Step(barrier=Barrier())])),
+        ("run: a\ngang: 999", "line 2: gang: needs 999 CPUs for its gang of 999, and this machine has"),
+        ("run: a\nartifacts: [out/*]\nvolumes: [{mount_path: out}]", "none is collected from the volume at 'out'"),
+        ("run: a\nartifacts: [a]\nworkdir: /d/e\nvolumes: [{source: /s, mount_path: /d}]", "the volume at '/d'"),
+        ("steps: [{container: {image: a}}]\nartifacts: [out]", "line 2: artifacts: they are collected from the job's"),
+        ("gang: 2\nsteps: [{container: {image: a, options: [-p, '80']}}]", "--publish gives a container of Docker"),
+        ("run: a\nvolumes: [{source: 'disk://projects/p/disks/d', mount_path: /d}]", '"disk://projects/p/disks/d" ='),
     ],
 )
-def test_the_server_refuses_by_name_what_it_cannot_run(server, field, spec):
-    refused = pytest.raises(batchctl.InvalidRequest, match=rf"^{re.escape(field)}: this server")
-    with batchctl.Client(home=server.cli.home) as client, refused:
-        client.submit(spec=spec)
+def test_a_dry_run_warns_where_the_parts_of_a_job_do_not_fit(dry_run, file, warning):
+    assert warning in dry_run(file).warnings
+
+
+def test_a_gang_by_flag_takes_the_place_of_the_files_count(dry_run):
+    job = dry_run("run: a\narray: 4\nmax_parallel: 2", "--gang", "3").job
+    assert (job["gang"], job.keys() & {"task_count", "max_parallel"}) == (3, set())
+    assert "SKYPILOT_NUM_NODES" not in dry_run("run: echo $SKYPILOT_NUM_NODES", "--gang", "2").job["env"]
 
 
 @pytest.mark.parametrize(
@@ -141,6 +146,7 @@ def test_the_server_refuses_by_name_what_it_cannot_run(server, field, spec):
     [
         ("run: a\nimage: a\n", "job, line 2: image: this server runs no containers"),
         ("run: a\nresources:\n  cpus: 9999\n", "job, line 3: resources.cpus: "),
+        ("run: a\ngang: 65\n", "job, line 2: gang: job needs"),
         ("run: a\nafter: [nobody]\n", "job, line 2: after: no job is named 'nobody'"),
     ],
 )

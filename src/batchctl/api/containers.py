@@ -24,7 +24,9 @@ def container_from(prefix: str, step: spec_pb2.Step, image_of_job: str) -> Conta
         username_ref=message.username_ref,
         password_ref=message.password_ref,
     )
-    container_checks.check_container(f"{prefix}container", container, bool(step.run or step.script_path))
+    container_checks.check_container(
+        f"{prefix}container", container, runs_a_script=bool(step.run or step.script_path), in_background=step.background
+    )
     return container
 
 

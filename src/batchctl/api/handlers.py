@@ -34,7 +34,7 @@ class Door:
     def handler_for(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for method in service.methods:
-            handle = self._handle(method, servicer)
+            handle = self._handle(method, servicer, counted_as=method.name)
             if method.server_streaming:
                 handlers[method.name] = grpc.unary_stream_rpc_method_handler(handle)
             elif method.client_streaming:
@@ -53,7 +53,9 @@ class Door:
                     self._gatekeeper.admit(context, Role.READ_ONLY)
                     for service, servicer in (await extra.servicers()).items():
                         for method in service.methods:
-                            handles.setdefault(f"/{service.full_name}/{method.name}", self._handle(method, servicer))
+                            # Its short names are also those of our own methods.
+                            one = self._handle(method, servicer, counted_as=f"{service.name}.{method.name}")
+                            handles.setdefault(f"/{service.full_name}/{method.name}", one)
                 except Exception as error:
                     await statuses.abort(context, error)
             if path not in handles:
@@ -62,7 +64,7 @@ class Door:
 
         return _EveryMethodOf(extra.service_names, handle)
 
-    def _handle(self, method: MethodDescriptor, servicer: object) -> Any:
+    def _handle(self, method: MethodDescriptor, servicer: object, counted_as: str) -> Any:
         behaviour, needed = getattr(servicer, method.name), role_needed(getattr(type(servicer), method.name))
         request_type = message_factory.GetMessageClass(method.input_type)
         parse = partial(self._parse_all if method.client_streaming else self._parse, request_type)
@@ -85,7 +87,7 @@ class Door:
                 await statuses.abort(context, error)
             finally:
                 if metrics:
-                    metrics.on_call(method.name, code.name, None if is_stream else time.perf_counter() - start)
+                    metrics.on_call(counted_as, code.name, None if is_stream else time.perf_counter() - start)
 
         return handle
 

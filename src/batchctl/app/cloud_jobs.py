@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from batchctl.app.tasks import Task, Tasks
 from batchctl.core.errors import NotFound, echo
-from batchctl.core.records import Attempt, Job
+from batchctl.core.records import Attempt, FailureKind, Job
 from batchctl.core.spec import JobSpec
 from batchctl.core.states import JobState, TaskState
 from batchctl.store.cloud_jobs import OWN_PREFIX, NamedJob, Order, Parent
@@ -73,9 +73,7 @@ class CloudJobs:
             if (submission := self._reader.submission(job.id)) is None:
                 return None
             given = submission.spec
-        has_failed = job.state is JobState.FAILED and job.failed
-        failed = self._reader.latest_attempts(job.id, 0, [TaskState.FAILED], 1) if has_failed else []
-        return Details(given, self._counts(job), next(iter(failed), None))
+        return Details(given, self._counts(job), self._culprit(job))
 
     async def task(self, named: NamedJob, index: int) -> CloudTask:
         try:
@@ -104,6 +102,13 @@ class CloudJobs:
             after = (task.index, task.attempt.id.number - earlier - 1)
             attempts[:0] = await self._tasks.attempts(task.job_id, task.index, after, earlier)
         return CloudTask(task.index, _state_of(task), attempts)
+
+    def _culprit(self, job: Job) -> Attempt | None:
+        """That of the lowest task which failed by itself, and not with its gang."""
+        if job.state is not JobState.FAILED or not job.failed:
+            return None
+        failed = self._reader.latest_attempts(job.id, 0, [TaskState.FAILED], job.failed if job.policy.is_gang else 1)
+        return min(failed, key=lambda one: bool(one.failure and one.failure.kind is FailureKind.GANG), default=None)
 
     def _counts(self, job: Job) -> dict[CloudTaskState, int]:
         waiting = job.unfinished - job.running

@@ -1,6 +1,6 @@
 """Turns a job's containers, volumes and named secrets into what a runner needs. It looks at no node."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -8,7 +8,6 @@ from batchctl.app.account import Account
 from batchctl.app.layout import Layout
 from batchctl.app.provisions import Provisions
 from batchctl.app.settings import Settings
-from batchctl.core import run_options
 from batchctl.core.errors import Invalid
 from batchctl.core.spec import MILLI, JobSpec, Step
 from batchctl.engines.engine import Launch
@@ -50,19 +49,6 @@ def launch(spec: JobSpec, launch_of: Callable[[JobSpec], Launch], account: Accou
     if shape.gpu_milli:
         enclosure["env"].setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return replace(plain, output_dir=output_dir, enclosure=enclosure)
-
-
-def warnings(spec: JobSpec) -> Iterator[str]:
-    for index, step in enumerate(spec.steps):
-        if container := step.container:
-            field, options = f"steps[{index}].container", run_options.parse(container.options)
-            if options.wants_a_name:
-                yield f"{field}.options: --name has no effect, as tasks share a node and their names would clash"
-            if options.wants_gpus and not spec.policy.shape.gpu_milli:
-                yield f"{field}.options: --gpus gives only the task's own GPUs, and it asks for none"
-            has_password = bool(container.password or container.password_ref)  # A spec from GetJob has lost its own.
-            if has_password != bool(container.username or container.username_ref):
-                yield f"{field}.{'username' if has_password else 'password'}: is empty, so there is no login"
 
 
 def _with_secrets(spec: JobSpec, provisions: Provisions) -> JobSpec:

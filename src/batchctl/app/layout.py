@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from batchctl.app.account import Account
 from batchctl.app.provisions import Provisions
 from batchctl.core import run_options
-from batchctl.core.containers import JOB_WORKDIR, Binding, Container
+from batchctl.core.containers import HOSTS_FILE_OF_A_CLOUD, JOB_WORKDIR, Binding, Container
 from batchctl.core.errors import Invalid
 from batchctl.core.spec import JobSpec, Step
 from batchctl.runner.containers import plan
@@ -80,6 +80,8 @@ class Layout:
     def _binds_of(self, binding: Binding) -> list[Bind]:
         """Its source is a path as the steps with no container see it, so with the job's volumes in place."""
         target = os.path.normpath(binding.target)
+        if binding.source == HOSTS_FILE_OF_A_CLOUD and self._spec.policy.is_gang:
+            return [Bind(source=plan.HOSTS_FILE, target=target, read_only=True)]
         if "/" not in binding.source and binding.source not in (".", "..", "~"):
             name = f"named-{binding.source}"
             self.supplies[name] = ""

@@ -56,8 +56,9 @@ class Provisions:
         for count in range(len(parts), 0, -1):
             if directory := self._directories.get(f"{scheme}://{'/'.join(parts[:count])}"):
                 return directory, "/".join(parts[count:])
-        # A share is mounted by its path, and a bucket as a whole.
-        whole = f"{scheme}://{'/'.join(parts if scheme == 'nfs' else parts[:1])}"
+        # A bucket is mounted as a whole. A share is named by its path, and so is a disk of Compute Engine.
+        is_path = scheme == "nfs" or (scheme == "disk" and parts[0] in ("projects", "zones", "regions", "global"))
+        whole = f"{scheme}://{'/'.join(parts if is_path else parts[:1])}"
         advice = self._advice("volumes", whole, '"/path/to/directory"')
         raise Invalid(field, f"{echo(url)} is mapped to no directory. {advice}")
 

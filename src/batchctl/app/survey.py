@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from batchctl.app import enclosure_warnings
 from batchctl.app.account import Account
 from batchctl.app.configuration import Invocation
 from batchctl.app.layout import image_in_full
@@ -24,6 +25,7 @@ def lacks(spec: JobSpec, home: Home) -> Iterator[Invalid]:
     except CannotServe as error:
         yield Invalid("server", str(error))
         return
+    yield from enclosure_warnings.of(spec)
     yield from settings.lacks(spec)
     yield from _lacking_sources(spec, account, settings)
     if settings.container_runtime:

@@ -103,7 +103,7 @@ def _read(path: str, format_name: str | None, options: JobOptions) -> list[Job]:
     flags = JobSpec()
     specs.apply(flags, {"secrets": options.get("secrets")})
     env = {name: str(value) for name, value in (options.get("env") or {}).items()}
-    given = Given(env, dict(flags.secrets), options.get("gpus"))
+    given = Given(env, dict(flags.secrets), options.get("gpus"), options.get("gang"))
     name = "stdin" if path == "-" else path
     try:
         return formats.read(_content(path, name), name, given, formats.Format(format_name) if format_name else None)

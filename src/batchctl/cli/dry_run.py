@@ -68,19 +68,20 @@ def _lacking_here(spec: JobSpec) -> Iterator[Invalid]:
         yield Invalid("workdir", f"this machine has no directory {echo(workdir)}.")
     if sys.platform == "linux":
         yield from preflight.lacks_here(spec)
-        yield from _lacking_room(spec.resources)
+        yield from _lacking_room(spec.resources, spec.gang or 1)
 
 
-def _lacking_room(shape: Resources) -> Iterator[Invalid]:
+def _lacking_room(shape: Resources, gang: int) -> Iterator[Invalid]:
     from batchctl.engines.local import machine  # Only for Linux.
 
-    if shape.cpus > (cpus := machine.usable_cpus()):
-        yield Invalid("resources.cpus", f"needs {units.count(shape.cpus, 'CPU')}, and this machine has {cpus:g}.")
-    if shape.memory > (memory := machine.usable_memory()):
-        yield Invalid(
-            "resources.memory", f"needs {units.size(shape.memory)}, and this machine has {units.size(memory)}."
-        )
-    if shape.gpus and shape.gpus > (gpus := len(machine.visible_gpus(os.environ.get("PATH", os.defpath)))):
-        yield Invalid(
-            "resources.gpus", f"needs {units.count(shape.gpus, 'GPU')}, and this machine has {gpus or 'none'}."
-        )
+    def lack(part: str, need: str, has: str) -> Invalid:
+        whose = f" for its gang of {gang:,}" if gang > 1 else ""
+        field = f"resources.{part}" if getattr(shape, part) else "gang"
+        return Invalid(field, f"needs {need}{whose}, and this machine has {has}.")
+
+    if (cpus := (shape.cpus or 1) * gang) > (has_cpus := machine.usable_cpus()):
+        yield lack("cpus", units.count(cpus, "CPU"), f"{has_cpus:g}")
+    if (memory := shape.memory * gang) > (has_memory := machine.usable_memory()):
+        yield lack("memory", units.size(memory), units.size(has_memory))
+    if (gpus := shape.gpus * gang) and gpus > (has := len(machine.visible_gpus(os.environ.get("PATH", os.defpath)))):
+        yield lack("gpus", units.count(gpus, "GPU"), str(has or "none"))

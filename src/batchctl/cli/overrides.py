@@ -14,6 +14,7 @@ _DISPLACES = {
     **dict.fromkeys(("command", "run"), _WHAT_RUNS),
     **dict.fromkeys(("array", "each_line"), (*_WHICH_TASKS, "skip_existing")),
     "each_file": _WHICH_TASKS,
+    "gang": ("array", "task_count", "first_task_index", "max_parallel", "in_order"),
     "retry_on": ("fail_on",),
     "fail_on": ("retry_on",),
     "memory": ("soft_memory",),

@@ -26,7 +26,7 @@ def check_image(field: str, image: str) -> None:
         raise Invalid(field, f"{echo(image)} is not an image. Write it as {forms}.")
 
 
-def check_container(field: str, container: Container, runs_a_script: bool) -> None:
+def check_container(field: str, container: Container, *, runs_a_script: bool, in_background: bool) -> None:
     check_image(field, container.image)
     for name in ("entrypoint", "workdir", "username", "username_ref", "password_ref"):
         checks.check_text(f"{field}.{name}", getattr(container, name), limits.PATH_BYTES)
@@ -48,6 +48,8 @@ def check_container(field: str, container: Container, runs_a_script: bool) -> No
     except ValueError as error:
         raise Invalid(f"{field}.options", str(error)) from None
     checks.check_env(f"{field}.options", options.env)
+    if options.detaches and not in_background:
+        raise Invalid(f"{field}.options", "--detach would end the step at once. Put the step in the background.")
     if container.no_network and any(name == "network" for name, _ in options.others):
         raise Invalid(f"{field}.options", "--network is at odds with no_network. Give only one of them.")
     if runs_a_script and (container.entrypoint or options.entrypoint):

@@ -7,6 +7,8 @@ from msgspec import Struct
 from batchctl.core.errors import echo
 
 JOB_WORKDIR = "."
+# Where Cloud Batch's machines have it. As the source of a container's volume, it stands for the gang's own.
+HOSTS_FILE_OF_A_CLOUD = "/etc/cloudbatch-taskgroup-hosts"
 _MODES = {"ro", "rw", "z", "Z", "cached", "delegated", "consistent"}  # All but the first two are hints to Docker.
 
 

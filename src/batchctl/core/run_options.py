@@ -37,7 +37,6 @@ _SWITCHES = {
 # Every container has an init, no terminal, the GPUs of its task and its output in the log, and is removed.
 _NEEDLESS = {"attach", "init", "interactive", "quiet", "rm", "sig-proxy", "tty"}
 _REFUSED = {
-    "detach": "would end the step at once. Put the step in the background instead.",
     "help": "runs nothing. Remove it.",
     "restart": "would run the step twice, unseen. Allow the job retries instead.",
 }
@@ -54,6 +53,7 @@ class RunOptions(Struct):
     no_network: bool = False
     wants_gpus: bool = False
     wants_a_name: bool = False
+    detaches: bool = False
     others: list[Flag] = field(default_factory=list)
 
 
@@ -91,6 +91,8 @@ def _take(options: RunOptions, name: str, value: str | None) -> None:
             options.wants_gpus = True
         case "name", _:
             options.wants_a_name = True
+        case "detach", _:
+            options.detaches = value != "false"
         case _:
             options.others.append((name, value))
 

@@ -18,6 +18,7 @@ class Given:
     env: Mapping[str, str] = field(default_factory=dict)
     secrets: Mapping[str, str] = field(default_factory=dict)
     gpus: float | None = None
+    gang: int | None = None
 
 
 @dataclass

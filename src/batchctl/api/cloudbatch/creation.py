@@ -41,7 +41,6 @@ class Creation:
         except BadFile as error:
             raise Invalid(f"job.{error.place.path}".rstrip("."), error.problem) from None
         self._read.spec.name = self._job_id
-        self._read.spec.priority = self._given.priority  # Left at our default, 0 would outrank 1 to 49.
         self.warnings = warnings_of([self._read])
         if self._given.ByteSize() < size:
             self.warnings.insert(0, "ignored the fields that are newer than the server's google-cloud-batch package")
@@ -74,14 +73,8 @@ class Creation:
         except Invalid as error:
             if error.field == "job_id":
                 raise
-            raise Invalid(self._origin_of(error), error.problem) from None
-
-    def _origin_of(self, error: Invalid) -> str:
-        if error.field == "resources":  # The shape is refused as a whole, and the words say for which part.
-            gpus = self._read.origin_of("resources.gpus") if "GPU" in error.problem else None
-            return f"job.{gpus.path}" if gpus else "job.task_groups[0].task_spec.compute_resource"
-        place = self._read.origin_of(error.field)
-        return f"job.{place.path}" if place else "job"
+            place = self._read.origin_of(error.field)
+            raise Invalid(f"job.{place.path}" if place else "job", error.problem) from None
 
 
 def _without_outputs(job: Message) -> Message:

@@ -35,9 +35,9 @@ def _job_from_spec(stored: JobSpec, policy: Policy) -> Message:
     """Of what the message has a place for. It goes by the native one, which holds nothing that is write-only."""
     spec = spec_to(stored)
     steps = [spec_pb2.Step(run=spec.setup)] if spec.setup else []
-    steps += [spec_pb2.Step(command=spec.command, run=spec.run)] if spec.command or spec.run else spec.steps
+    steps += [spec_pb2.Step(command=spec.command, run=spec.run)] if stored.steps and not spec.steps else spec.steps
     task = {
-        "runnables": map(_runnable_from, steps),
+        "runnables": [_runnable_from(step, step.container.image or spec.image) for step in steps],
         "compute_resource": {"cpu_milli": policy.shape.cpu_milli, "memory_mib": -(-policy.shape.memory // _MIB)},
         "max_run_duration": spec.timeout if stored.timeout else None,
         "max_retry_count": policy.retries.after_failure,
@@ -50,7 +50,7 @@ def _job_from_spec(stored: JobSpec, policy: Policy) -> Message:
     return job
 
 
-def _runnable_from(step: spec_pb2.Step) -> Message:
+def _runnable_from(step: spec_pb2.Step, image: str) -> Message:
     runnable = Runnable(
         ignore_exit_status=step.ignore_exit_status,
         background=step.background,
@@ -60,9 +60,12 @@ def _runnable_from(step: spec_pb2.Step) -> Message:
     )
     if step.HasField("barrier"):
         runnable.barrier.name = step.barrier.name
-    elif step.HasField("container"):
-        runnable.container.image_uri, runnable.container.entrypoint = step.container.image, step.container.entrypoint
-        runnable.container.commands.extend(step.command)
+    elif image:
+        # Google's containers take no script, so one is shown as the command that would run it.
+        script = ["-c", step.run] if step.run else [step.script_path] if step.script_path else []
+        runnable.container.image_uri = image
+        runnable.container.entrypoint = (step.interpreter or "/bin/sh") if script else step.container.entrypoint
+        runnable.container.commands.extend(script or step.command)
     elif step.script_path:
         runnable.script.path = step.script_path
     else:

@@ -12,13 +12,11 @@ from batchctl.api.cloudbatch import names
 from batchctl.api.cloudbatch.messages import JobStatus, Message, StatusEvent, Task
 from batchctl.api.times import duration_to, time_to
 from batchctl.app.cloud_jobs import CloudTask, CloudTaskState, Details
+from batchctl.core import failure_codes
 from batchctl.core.records import Attempt, FailureKind, Job
 from batchctl.core.states import JobState, TaskState
 from batchctl.store.cloud_jobs import NamedJob
 
-_OTHER_FAILURE = 50000
-# Google's codes for a machine that no longer reports, and for a task or runnable that ran out of time.
-_RESERVED_CODES = {FailureKind.LOST: 50002, FailureKind.TIMEOUT: 50005}
 _UID_PREFIX = "job-"
 
 
@@ -101,9 +99,7 @@ def _end_of(attempt: Attempt, new: str) -> Message:
     old = "RUNNING" if attempt.started_at is not None else "PENDING" if attempt.slot is None else "ASSIGNED"
     if new in ("SUCCEEDED", "UNEXECUTED"):
         return _event(attempt, old, new, attempt.ended_at)
-    failure = attempt.failure
-    code = (failure and _RESERVED_CODES.get(failure.kind)) or attempt.shell_exit_code or _OTHER_FAILURE
-    cause = ""
+    failure, code, cause = attempt.failure, failure_codes.of(attempt), ""
     if attempt.state is TaskState.CANCELLED:
         cause = " due to cancellation"
     elif failure and failure.kind is not FailureKind.EXIT_CODE:

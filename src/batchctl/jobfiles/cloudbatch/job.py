@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from batchctl.core.containers import HOSTS_FILE_OF_A_CLOUD
 from batchctl.jobfiles.after import After
 from batchctl.jobfiles.cloudbatch import machines, retries, runnables, volumes
 from batchctl.jobfiles.job import Job
@@ -34,8 +35,6 @@ _CONDITIONS = {
     "2": "failed",
     "3": "finished",
 }
-# The hosts file of a job on one node: Linux keeps that node's name here, as one line.
-_OWN_HOST = "/proc/sys/kernel/hostname"
 _VARIABLES_OF_A_CLOUD = re.compile(r"\bBATCH_(?:JOB_UID|NODE_INDEX|NODE_COUNT|MAIN_NODE_HOSTNAME)\b")
 
 
@@ -70,8 +69,8 @@ def _job(document: Node) -> Job:
         raise groups[1].refusal("a job has one task group, as in Cloud Batch. Make a job of each.")
     if node := fields.get("name"):
         job.spec.name = job.take("name", node).text().rpartition("/")[2]
-    if node := fields.get("priority"):
-        job.spec.priority = node.integer(most=99)
+    # Left at our default, a job with no priority would outrank those with 1 to 49.
+    job.spec.priority = fields.get("priority", Node("0")).integer(most=99)
     if node := fields.get("scheduling_policy"):
         node.choice(_AT_ONCE)
     if node := fields.get("dependencies"):
@@ -101,7 +100,7 @@ def _read_group(job: Job, node: Node, of_job: Fields) -> None:
         job.spec.env.update(job.take("env", variables).texts())
     if environment := task.get("environment"):
         runnables.read_environment(job, job.spec, environment, "")
-    barrier = runnables.read(job, required(task_node, task, "runnables"), is_alone=count == 1)
+    barrier = runnables.read(job, required(task_node, task, "runnables"))
     _read_gang(job, group, count, barrier)
     _check_variables(job)
     if limit := task.get("max_run_duration"):
@@ -137,24 +136,22 @@ def _check_variables(job: Job) -> None:
     """A script that finds one of them empty tends to skip its work, and succeed."""
     spec = job.spec
     for index, step in enumerate(spec.steps):
-        named = set(_VARIABLES_OF_A_CLOUD.findall(" ".join([step.run, *step.command])))
-        for name in sorted(named - {*spec.env, *step.env, *(["BATCH_NODE_INDEX"] if spec.gang else [])}):
-            job.cautions.append(
-                f"{job.origins[f'steps[{index}]']}: uses {name}, which is not set here. Add it with --env."
-            )
+        place, text = job.origins[f"steps[{index}]"], " ".join([step.run, *step.command])
+        given = {*spec.env, *step.env, *(["BATCH_NODE_INDEX"] if spec.gang else [])}
+        for name in sorted(set(_VARIABLES_OF_A_CLOUD.findall(text)) - given):
+            job.cautions.append(f"{place}: uses {name}, which is not set here. Add it with --env.")
+        if HOSTS_FILE_OF_A_CLOUD in step.run:
+            job.cautions.append(f"{place}: uses {HOSTS_FILE_OF_A_CLOUD}, which is not made. Write $BATCH_HOSTS_FILE.")
 
 
 def _read_gang(job: Job, group: Fields, count: int, barrier: Node | None) -> None:
     hosts = group.get("require_hosts_file")
     if hosts and not hosts.flag():
         hosts = None
-    if count == 1:
-        if hosts:
-            job.spec.env.update(BATCH_HOSTS_FILE=_OWN_HOST, BATCH_NODE_INDEX="0")
-    elif cause := barrier or hosts:
-        if job.spec.in_order or 0 < job.spec.max_parallel < count:
+    if cause := barrier or hosts:
+        if 0 < (1 if job.spec.in_order else job.spec.max_parallel) < count:
             raise cause.refusal(f"needs all {count} tasks to run at once. Set parallelism to that, and drop IN_ORDER.")
         job.take("gang", cause)
         job.spec.gang = count
-        job.spec.ClearField("task_count")
-        job.spec.ClearField("max_parallel")
+        for name in ("task_count", "max_parallel", "in_order"):
+            job.spec.ClearField(name)

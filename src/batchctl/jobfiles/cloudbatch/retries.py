@@ -1,14 +1,12 @@
 """`maxRetryCount` and the lifecycle policy."""
 
-from batchctl.core import limits
+from batchctl.core import failure_codes, limits
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import Fields, Node, required
 
 # Cloud Batch's own codes for a machine that was preempted, fell silent, rebooted or was replaced.
 _LOST = {50001, 50002, 50003, 50004, 50006}
-_TIMED_OUT = 50005
-# What an attempt ends with here at its time limit: SIGTERM, or SIGKILL after the grace period.
-_CODES_OF_A_TIMEOUT = {143, 137}
+_LISTABLE = {*range(1, 256), *failure_codes.LISTABLE}
 _RETRIES_THESE = {"RETRY_TASK": True, "FAIL_TASK": False, "1": True, "2": False}
 
 
@@ -25,7 +23,9 @@ def read(job: Job, task: Fields) -> None:
     if not spec.retries:
         job.caution(policies[0], "has no effect, as maxRetryCount allows no retry.")
         return
-    own = sorted({code for code in codes if 0 < code < 256} | (_CODES_OF_A_TIMEOUT if _TIMED_OUT in codes else set()))
+    if others := sorted(codes - _LISTABLE - _LOST):
+        job.caution(policies[0], f"no failure has the code {others[0]}, so listing it has no effect.")
+    own = sorted(codes & _LISTABLE)
     spec.lost_retries = spec.retries if bool(codes & _LOST) == retries_these else 0
     (spec.retry_on if retries_these else spec.fail_on).extend(own)
     if retries_these and not own:

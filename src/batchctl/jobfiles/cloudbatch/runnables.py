@@ -19,8 +19,8 @@ _SECRET_NAME = re.compile(r"projects/[^/]+/secrets/[^/]+/versions/[^/]+")
 _SHELL = "/bin/sh"
 
 
-def read(job: Job, runnables: Node, *, is_alone: bool) -> Node | None:
-    """Returns the first barrier. A task that is alone has nobody to wait for, so its barriers are left out."""
+def read(job: Job, runnables: Node) -> Node | None:
+    """Returns the first barrier."""
     barriers = []
     for node in job.take("steps", runnables).items():
         fields, step, path = node.fields(_KEYS), Step(), f"steps[{len(job.spec.steps)}]"
@@ -31,8 +31,6 @@ def read(job: Job, runnables: Node, *, is_alone: bool) -> Node | None:
         body = job.take(path, fields[kinds[0]])
         if "barrier" in fields:
             step.barrier.name = body.fields(("name",)).get("name", Node("")).text()
-            if is_alone:
-                continue
             barriers.append(body)
         elif "script" in fields:
             _read_script(step, body)
@@ -45,7 +43,7 @@ def read(job: Job, runnables: Node, *, is_alone: bool) -> Node | None:
         if "environment" in fields:
             read_environment(job, step, fields["environment"], f"{path}.")
         job.spec.steps.append(step)
-    if not job.spec.steps:
+    if len(barriers) == len(job.spec.steps):
         raise runnables.refusal("has nothing to run. Add a script or a container.")
     return barriers[0] if barriers else None
 

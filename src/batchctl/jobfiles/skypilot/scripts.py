@@ -20,7 +20,7 @@ def read(job: Job, fields: Fields, given: Given) -> None:
     spec = job.spec
     gpus = str(math.ceil(spec.resources.gpus if given.gpus is None else given.gpus))
     spec.env["SKYPILOT_SETUP_NUM_GPUS_PER_NODE"] = gpus
-    if not spec.gang:  # The server tells the tasks of a gang.
+    if not (spec.gang if given.gang is None else given.gang):  # The server tells the tasks of a gang.
         spec.env.update(_ONE_NODE, SKYPILOT_NUM_GPUS_PER_NODE=gpus)
     setup, run = (_script(job, fields, name) for name in ("setup", "run"))
     if setup or run:

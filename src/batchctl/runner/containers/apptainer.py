@@ -24,8 +24,8 @@ _ITS_OWN_VARIABLES = ("UID", "EUID", "GID", "IFS", "OPTIND")  # It drops them wi
 _FAILED = 255
 _ROOT = ("root", "0", "0:0", "root:root")
 _SAME_FLAGS = ("hostname", "dns", "mount")
-# It has the node's network, and a /dev/shm as large as the node's.
-_ALREADY_SO = {("network", "host"), ("ipc", "host"), ("ipc", "private")}
+# It has the node's network and name, and a /dev/shm as large as the node's.
+_ALREADY_SO = {("network", "host"), ("uts", "host"), ("ipc", "host"), ("ipc", "private")}
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,11 +11,12 @@ from pathlib import Path
 from batchctl.runner import spawn
 from batchctl.runner.containers import volumes
 from batchctl.runner.containers.images import Image
-from batchctl.runner.containers.plan import Bind, Container, Plan
+from batchctl.runner.containers.plan import HOSTS_FILE, Bind, Container, Plan
 from batchctl.runner.protocol import Launch, Step
 from batchctl.runner.spawn import CannotStart, quoted
 
 GPUS = "CUDA_VISIBLE_DEVICES"
+_HOSTS = "BATCH_HOSTS_FILE"
 _SCRIPT = "/.batchctl/script"
 _ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0"; exec /bin/sh "$0"']
 # The node's would hide the image's own programs and libraries.
@@ -51,7 +52,10 @@ class Box:
 
 def box_of(seat: Seat, launch: Launch, plan: Plan, container: Container, image: Image, env: dict[str, str]) -> Box:
     step = launch["steps"][seat.index]
-    binds = [volumes.located(bind, seat.directory) for bind in container["binds"]]
+    binds: list[Bind] = [
+        {**bind, "source": env[_HOSTS]} if bind["source"] == HOSTS_FILE else volumes.located(bind, seat.directory)
+        for bind in container["binds"]
+    ]
     for bind in _implied_binds(launch, plan, container, env):
         if not _is_reachable(bind, binds):
             binds.append(bind)
@@ -98,7 +102,7 @@ def _implied_binds(launch: Launch, plan: Plan, container: Container, env: dict[s
     if container["shares_workdir"] and not os.path.isdir(launch["workdir"]):
         raise CannotStart(f"cannot enter the working directory {quoted(launch['workdir'])}: there is none", 127)
     writable = [launch["workdir"]] if container["shares_workdir"] else []
-    readable = [plan["input_root"], env.get("BATCH_HOSTS_FILE", "")]
+    readable = [plan["input_root"], env.get(_HOSTS, "")]
     if os.path.isabs(given := env.get("BATCH_INPUT", "")):
         readable += [given, os.path.realpath(given)]
     if launch["output_dir"]:

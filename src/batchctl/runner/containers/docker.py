@@ -14,7 +14,7 @@ from batchctl import units
 from batchctl.runner.containers import images, leftovers
 from batchctl.runner.containers.box import GPUS, Box, Seat, mount_flag, not_started
 from batchctl.runner.containers.images import Image
-from batchctl.runner.containers.plan import Container
+from batchctl.runner.containers.plan import OWN_NETWORK, Container
 from batchctl.runner.containers.setback import Setback
 from batchctl.runner.containers.tool import Tool, last_words, would_steer
 from batchctl.runner.containers.warden import Exit, Warden
@@ -26,7 +26,6 @@ _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _LINE = re.compile(r"[^\s#][^\s=]*=[^\r\n]*")
 _LOADED = re.compile(r"^Loaded image[^:]*: ([^\s,]+)", re.MULTILINE)
 _HUB_LOGIN = "https://index.docker.io/v1/"
-_OWN_NETWORK = {"network", "publish", "publish-all", "hostname", "dns", "ip", "mac-address", "link"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +111,7 @@ class Docker:
         # Without an init, the program is process 1, which a signal that it does not handle cannot end.
         yield from ("--init", "--pull=never", "--log-driver=none", f"--label=batchctl.attempt={box.seat.attempt}")
         yield from (f"--workdir={box.workdir}", *map(mount_flag, box.binds))
-        if box.no_network or not _OWN_NETWORK & {name for name, _ in box.options}:
+        if box.no_network or not OWN_NETWORK & {name for name, _ in box.options}:
             yield f"--network={'none' if box.no_network else 'host'}"
         if box.memory:
             yield from (f"--memory={box.memory}", f"--memory-swap={box.memory}")

@@ -7,6 +7,9 @@ from typing import TypedDict
 
 # In the order in which they are tried. On a shared cluster, Podman often lacks the range of user ids that it needs.
 RUNTIMES: tuple[str, ...] = ("docker", "apptainer", "singularity", "podman")
+# With any of these options, Docker and Podman choose the network. Otherwise a container has its node's.
+OWN_NETWORK = {"network", "publish", "publish-all", "hostname", "dns", "ip", "mac-address", "link"}
+HOSTS_FILE = "hosts"  # the source that stands for the gang's hosts file
 
 
 class Supply(TypedDict):
