@@ -10,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import outside
+from harness.cloud_batch import CloudBatch
 from harness.conditions import until
 from harness.server import refused
 
@@ -28,6 +29,7 @@ def test_metrics_show_the_queue_the_outcomes_and_the_times(serve, gate):
     until(lambda: server.job(job_id).tasks.running == 2)
     with refused("NOT_FOUND"):
         server.job(99)
+    CloudBatch(server).ids()
 
     families, values = scrape(server)
 
@@ -45,6 +47,7 @@ def test_metrics_show_the_queue_the_outcomes_and_the_times(serve, gate):
             ("batchctl_task_run_seconds_count",): 2,
             ("batchctl_rpc_seconds_count", "CreateJob"): 2,
             ("batchctl_rpcs_total", "NOT_FOUND", "GetJob"): 1,
+            ("batchctl_rpcs_total", "OK", "BatchService.ListJobs"): 1,
             ("batchctl_store_writable",): 1,
         }.items()
     )

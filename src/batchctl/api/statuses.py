@@ -38,7 +38,8 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 
 
 def code_of(error: Exception) -> grpc.StatusCode:
-    return _CODES.get(type(shortages.refusal_for(error) or error), grpc.StatusCode.INTERNAL)
+    kinds = type(shortages.refusal_for(error) or error).__mro__
+    return next((_CODES[kind] for kind in kinds if kind in _CODES), grpc.StatusCode.INTERNAL)
 
 
 async def abort(context: Context, error: Exception) -> NoReturn:

@@ -5,7 +5,7 @@ import os
 import time
 from functools import partial
 
-from batchctl.app import enclosures
+from batchctl.app import enclosure_warnings, enclosures
 from batchctl.app.account import Account
 from batchctl.app.committed import Committed
 from batchctl.app.settings import Settings
@@ -66,7 +66,8 @@ class Launches:
         theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
         in_vain = [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
         empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
-        return in_vain + [f"secrets: {echo(name)} is empty" for name in empty[:1]] + list(enclosures.warnings(spec))
+        in_vain += [f"secrets: {echo(name)} is empty" for name in empty[:1]]
+        return [*in_vain, *map(str, enclosure_warnings.of(spec))]
 
     def _launch(self, spec: JobSpec, inheritance: Inheritance, is_pinned: bool) -> Launch:
         workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape

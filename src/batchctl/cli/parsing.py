@@ -12,6 +12,7 @@ from google.protobuf.descriptor import EnumDescriptor
 
 from batchctl.client import values
 from batchctl.client.errors import InvalidRequest, quoted
+from batchctl.core import failure_codes
 
 _CODES = re.compile(r"(\d{1,3})(?:-(\d{1,3}))?", re.ASCII)
 _HIGHEST_EXIT_CODE = 255
@@ -93,6 +94,9 @@ def amounts(option: str, texts: Iterable[str] | None) -> dict[str, int]:
 def exit_codes(option: str, texts: Iterable[str] | None) -> list[int]:
     found: set[int] = set()
     for text in _listed(texts):
+        if text.strip() in map(str, failure_codes.LISTABLE):
+            found.add(int(text))
+            continue
         match = _CODES.fullmatch(text.strip())
         if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= _HIGHEST_EXIT_CODE:
             problem = f"{quoted(text)} is not an exit code from 1 to 255. Write them as 1,75,130-143."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence, Sized
 from string import Template
 
-from batchctl.core import limits
+from batchctl.core import failure_codes, limits
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.limits import Limit, SpecLimits
 from batchctl.core.spec import Inheritance, JobSpec, Policy, PoolRules, Step
@@ -179,7 +179,8 @@ def _check_policy(policy: Policy) -> None:
         raise Invalid("retry_on", "rules out every other code, so fail_on would mean nothing. Give only one of them.")
     for field, codes in (("retry_on", retries.only_on), ("fail_on", retries.never_on)):
         for code in codes:
-            check_range(field, code, 1, 255)
+            if code not in failure_codes.LISTABLE:
+                check_range(field, code, 1, 255)
         if codes and not retries.after_failure:
             raise Invalid(field, "says when to retry, but there are no retries. Allow some, or leave it out.")
 

@@ -2,6 +2,7 @@
 
 import zlib
 
+from batchctl.core import failure_codes
 from batchctl.core.records import Attempt, FailureKind
 from batchctl.core.spec import Retries
 
@@ -26,7 +27,7 @@ def successor(rules: Retries, failed: Attempt, now: float) -> Attempt | None:
 
 
 def _may_follow_failure(rules: Retries, failed: Attempt) -> bool:
-    code = failed.shell_exit_code
+    code = failure_codes.of(failed)
     is_ruled_out = code in rules.never_on or (bool(rules.only_on) and code not in rules.only_on)
     return failed.id.number - failed.losses - failed.requeues < rules.after_failure and not is_ruled_out
 

@@ -15,6 +15,7 @@ from batchctl.core.records import Job
 from batchctl.core.states import TaskState
 from batchctl.store import rows
 from batchctl.store.cloud_operations import Verb
+from batchctl.store.reader import IS_SHOWN
 from batchctl.store.readings import Readings
 from batchctl.store.tables import attempts, cloud_jobs, cloud_operations, jobs, labels
 
@@ -86,7 +87,7 @@ class CloudJobTable:
         key: Any = cloud_jobs.c.name if order.by_name else cloud_jobs.c.job_id
         if parent.covers(OWN_PARENT):
             is_there, key = or_(is_there, cloud_jobs.c.job_id.is_(None)), _NAME if order.by_name else jobs.c.id
-        query = _NAMED.where(is_there).order_by(key.desc() if order.descending else key).limit(limit)
+        query = _NAMED.where(is_there, IS_SHOWN).order_by(key.desc() if order.descending else key).limit(limit)
         return self._found(query if after is None else query.where(key < after if order.descending else key > after))
 
     def message(self, job_id: int) -> bytes | None:

@@ -294,7 +294,9 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def retry_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Retry only after these exit codes. A signal counts as 128 plus its number."""
+        """Retry only after these exit codes. A signal counts as 128 plus its number, a timeout as 50005, and a failure that
+        left no code as 50000.
+        """
 
     @property
     def fail_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
