@@ -14,9 +14,11 @@ esac
 
 
 @pytest.fixture(scope="module")
-def flaky(server):
-    job_id = server.submit(FLAKY, inputs=["good", "bad one", "killed", "bad two"], retries=1, retry_delay={"nanos": 1})
-    return server.wait(job_id).job_id
+def flaky(local_server):
+    job_id = local_server.submit(
+        FLAKY, inputs=["good", "bad one", "killed", "bad two"], retries=1, retry_delay={"nanos": 1}
+    )
+    return local_server.wait(job_id).job_id
 
 
 def test_status_groups_failures_by_cause_with_the_end_of_one_log_each(b, flaky):
