@@ -26,7 +26,7 @@ async def show(visit: Visit) -> Response:
         by_id=_job_with_id(visit, wanted.text or ""),
         states=JobState,
         counts=visit.latest(await surveys.job_counts()),
-        totals=totals_of(queries.nodes()),
+        totals=totals_of(visit.app.nodes.all()),
         ends=await surveys.expected_ends(view.job for view in views),
         waits={view.job.id: queries.wait_reason(view.job.id) for view in views if not view.job.running},
     )

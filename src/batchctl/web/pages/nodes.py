@@ -10,8 +10,8 @@ from batchctl import units
 from batchctl.api.access import for_readers
 from batchctl.app.usage import Holder, Usage
 from batchctl.core.errors import NotFound, echo
+from batchctl.core.nodes import NodeView
 from batchctl.core.records import Job
-from batchctl.core.room import Capacity
 from batchctl.core.spec import MILLI, Shape
 from batchctl.store.views import JobView
 from batchctl.web.visits import Visit, route
@@ -19,8 +19,6 @@ from batchctl.web.visits import Visit, route
 _SPANS = {"10m": 600, "1h": 3600, "6h": 6 * 3600, "24h": 86_400, "7d": 7 * 86_400}
 _NODES_SHOWN = 50
 _HOLDERS_SHOWN = 50
-
-_Node = tuple[str, Capacity, Shape]
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +52,9 @@ _RESOURCES: list[tuple[str, Callable[[Shape], int], Callable[[int], str]]] = [
 ]
 
 
-def totals_of(nodes: Sequence[_Node]) -> list[Total]:
+def totals_of(nodes: Sequence[NodeView]) -> list[Total]:
     """Of the resources that they offer."""
-    offered, used = [capacity.shape for _, capacity, _ in nodes], [used for _, _, used in nodes]
+    offered, used = [view.node.capacity.shape for view in nodes], [view.used for view in nodes]
     totals = (Total(name, of, words, sum(map(of, used)), sum(map(of, offered))) for name, of, words in _RESOURCES)
     return [total for total in totals if total.offered]
 
@@ -64,7 +62,7 @@ def totals_of(nodes: Sequence[_Node]) -> list[Total]:
 @for_readers
 async def show(visit: Visit) -> Response:
     queries, name = visit.app.queries, visit.text("node") or None
-    nodes = [node for node in queries.nodes() if name in (None, node[0])]
+    nodes = [node for node in visit.app.nodes.all() if name in (None, node.name)]
     if name and not nodes:
         raise NotFound(f"there is no node {echo(name)}. `batchctl nodes` lists the nodes.")
     holders, start = visit.app.surveys.holders(name), visit.number("from")
@@ -72,7 +70,7 @@ async def show(visit: Visit) -> Response:
         "nodes.html",
         name=name,
         node_count=len(nodes),
-        nodes={node[0]: totals_of([node]) for node in nodes[start : start + _NODES_SHOWN]},
+        nodes={node.name: totals_of([node]) for node in nodes[start : start + _NODES_SHOWN]},
         later=start + _NODES_SHOWN if len(nodes) > start + _NODES_SHOWN else None,
         totals=totals_of(nodes),
         gpus=_holders_by_gpu(nodes[0], holders) if len(nodes) == 1 else {},
@@ -92,12 +90,12 @@ def _views_of(visit: Visit, holders: list[Holder]) -> dict[int, JobView]:
     return {job_id: queries.view(job_id) for job_id in queries.find([holder.job.id for holder in holders])}
 
 
-def _holders_by_gpu(node: _Node, holders: list[Holder]) -> dict[str, list[Job]]:
+def _holders_by_gpu(node: NodeView, holders: list[Holder]) -> dict[str, list[Job]]:
     jobs: dict[str, dict[int, Job]] = defaultdict(dict)
     for holder in holders:
         for gpu in {gpu for slot in holder.slots for gpu in slot.gpus}:
             jobs[gpu][holder.job.id] = holder.job
-    return {gpu: list(jobs[gpu].values()) for gpu in node[1].gpus}
+    return {gpu: list(jobs[gpu].values()) for gpu in node.node.capacity.gpus}
 
 
 ROUTES = [route("/nodes", show), route("/nodes/{node:path}", show)]
