@@ -9,8 +9,9 @@ from batchctl.api.access import for_readers
 from batchctl.api.specs import spec_to
 from batchctl.core.spec import JobSpec
 from batchctl.jobfiles import writer
+from batchctl.jobfiles.after import After
 from batchctl.jobfiles.errors import Place
-from batchctl.jobfiles.job import After, Job
+from batchctl.jobfiles.job import Job
 from batchctl.web.pages import frame
 from batchctl.web.visits import Visit, route
 
