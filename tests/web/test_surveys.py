@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from batchctl.app import usage
-from batchctl.app.rations import Finding, Rations
+from batchctl.app.dashboard import usage
+from batchctl.app.dashboard.rations import Finding, Rations
 from batchctl.core.spec import Shape
 from batchctl.store.surveyor import Runs
 from batchctl.web.charts import Axis, Histogram, stacked

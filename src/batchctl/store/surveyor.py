@@ -9,6 +9,7 @@ from batchctl.core.records import Attempt
 from batchctl.core.spec import Policy, Shape
 from batchctl.core.states import JobState, TaskState
 from batchctl.store import rows
+from batchctl.store.reader import IS_SHOWN
 from batchctl.store.readings import Readings
 from batchctl.store.tables import attempts, events, jobs
 
@@ -32,6 +33,12 @@ class Pace(NamedTuple):
     mean_duration: float
 
 
+class Period(NamedTuple):
+    since: float
+    until: float
+    step: float
+
+
 class Runs(NamedTuple):
     """Attempts of one shape that started within one step of time, and ended within one."""
 
@@ -48,7 +55,7 @@ class Surveyor:
         self._all = readings.all
 
     def job_counts(self) -> dict[JobState, int]:
-        counts = self._all(select(jobs.c.state, func.count()).group_by(jobs.c.state))
+        counts = self._all(select(jobs.c.state, func.count()).where(IS_SHOWN).group_by(jobs.c.state))
         return {JobState(state): count for state, count in counts}
 
     def unsuccessful_tasks(self, job_id: int, first: int, last: int) -> dict[TaskState, list[int]]:
@@ -91,8 +98,20 @@ class Surveyor:
         found = self._all(query.order_by(events.c.sequence.desc()).limit(limit))
         return [(row.sequence, rows.event_from(row)) for row in found]
 
-    def runs(self, since: float, until: float, step: float, node: str | None) -> list[Runs]:
-        """What ran in that time, on one node or on all. Steps count from `since`."""
+    def runs_on(self, node: str | None, period: Period) -> list[Runs]:
+        """What held room on one node or on any. A pool's tasks hold none: their workers do."""
+        return self._runs(period, attempts.c.worker.is_(None), *([] if node is None else [attempts.c.node == node]))
+
+    def runs_of(self, job_id: int, period: Period) -> list[Runs]:
+        return self._runs(period, attempts.c.job_id == job_id)
+
+    def runs_in_workers(self, job_id: int, period: Period) -> list[Runs]:
+        """The tasks that were done by the workers which are that job's attempts."""
+        return self._runs(period, attempts.c.worker.startswith(f"{job_id}."))
+
+    def _runs(self, period: Period, *conditions: ColumnElement[bool]) -> list[Runs]:
+        """Steps count from the start of the period."""
+        since, until, step = period
 
         def in_steps(time: ColumnElement[Any]) -> ColumnElement[float]:
             return (case((time < since, since), (time < until, time), else_=until) - since) / step
@@ -105,7 +124,7 @@ class Surveyor:
             attempts.c.job_id.in_(recent_jobs),
             attempts.c.started_at < until,
             func.coalesce(attempts.c.ended_at, until) > since,
-            *([] if node is None else [attempts.c.node == node]),
+            *conditions,
         )
         by_job = ran.group_by(attempts.c.job_id, first, last).subquery()
         group = jobs.c.policy, by_job.c.first, by_job.c.last

@@ -11,7 +11,7 @@ from contextlib import suppress
 from starlette.responses import Response, StreamingResponse
 
 from batchctl.api.access import for_readers
-from batchctl.app.watchers import ANY_JOB
+from batchctl.app.watchers import ANY_JOB, NODES
 from batchctl.core.errors import Unavailable
 from batchctl.web.visits import Visit, route
 
@@ -22,9 +22,10 @@ _HEARTBEAT = 10.0  # static/live.js takes a longer silence for a lost connection
 @for_readers
 async def stream(visit: Visit) -> Response:
     job_id = visit.optional_number("job")
+    topics = (ANY_JOB, NODES) if job_id is None else (job_id,)
 
     async def messages() -> AsyncIterator[str]:
-        with visit.app.watchers.watch(ANY_JOB if job_id is None else job_id) as watch, suppress(Unavailable):
+        with visit.app.watchers.watch(*topics) as watch, suppress(Unavailable):
             news = "changed"  # The first, for whatever happened between the page and this stream.
             while True:
                 yield f"data: {news}\n\n"

@@ -21,6 +21,7 @@ _ROUND_DURATIONS = (
 )
 _ORDERS_OF_DURATION = (0.0001, 0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 36_000, 4 * _DAY, 40 * _DAY, 4000 * _DAY)
 _WIDE_SPREAD = 20
+SPANS = {"10m": 600, "1h": 3600, "6h": 6 * 3600, "24h": _DAY, "7d": 7 * _DAY}
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,27 @@ class Histogram:
             title = f"{low} to {high}: {units.count(amount, 'attempt')}"
             bars.append(Bar(number / _BINS, 0.88 / _BINS, max(amount / tallest, 0.03), title))
         return cls(axis, bars, ordered[len(ordered) // 2])
+
+
+@dataclass(frozen=True)
+class Area:
+    """An amount over time, in even steps from `since` until now."""
+
+    since: float
+    amounts: Sequence[float]
+    whole: float
+
+    @property
+    def outline(self) -> str:
+        """The points of a polygon, in a box that is one unit wide for each step and one unit high."""
+        top = max(self.whole, *self.amounts)  # There may have been more nodes or workers than there are now.
+        ys = (f"{1 - amount / top:.3f}" for amount in self.amounts)
+        corners = (f"{step},{y} {step + 1},{y}" for step, y in enumerate(ys))
+        return f"0,1 {' '.join(corners)} {len(self.amounts)},1"
+
+    @property
+    def mean_share(self) -> float:
+        return sum(self.amounts) / len(self.amounts) / self.whole
 
 
 def stacked(amounts: Mapping[str, int]) -> list[Bar]:

@@ -1,6 +1,7 @@
 """The one door into the dashboard: who is calling, from where, and what an exception becomes."""
 
 import logging
+import re
 
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -20,6 +21,7 @@ from batchctl.web.sessions import Sessions
 
 logger = logging.getLogger(__name__)
 
+_FIELD_OF_THE_API = re.compile(r"^(job_id|task_index|name): ")  # No URL has these.
 _STATUSES: dict[type[Exception], int] = {
     errors.Invalid: 400,
     errors.Stranger: 401,
@@ -88,7 +90,7 @@ def _explain(error: Exception) -> tuple[int, str]:
         return error.status_code, "there is no such page." if error.status_code == 404 else error.detail
     error = shortages.refusal_for(error) or error
     if status := _STATUSES.get(type(error)):
-        return status, str(error).removeprefix("job_id: ").removeprefix("task_index: ")  # There is no such field here.
+        return status, _FIELD_OF_THE_API.sub("", str(error))
     logger.error("a page failed", exc_info=error)
     return 500, f"the server failed with {type(error).__name__}. Its log has the details."
 

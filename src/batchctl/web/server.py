@@ -12,10 +12,27 @@ from batchctl.api.access import Gatekeeper
 from batchctl.app.app import App
 from batchctl.web import assets, changes
 from batchctl.web.door import Door
-from batchctl.web.pages import actions, events, job, jobs, login, logs, nodes, spec, tasks, timeline
+from batchctl.web.pages import (
+    actions,
+    artifacts,
+    events,
+    job,
+    jobs,
+    login,
+    logs,
+    nodes,
+    pipeline,
+    pools,
+    spec,
+    tasks,
+    timeline,
+)
 from batchctl.web.sessions import Sessions
 
-_MODULES = (assets, changes, actions, events, job, jobs, login, logs, nodes, spec, tasks, timeline)
+_MODULES = (
+    *(assets, changes, actions, login, jobs, nodes, pools),
+    *(job, tasks, logs, timeline, pipeline, artifacts, spec, events),
+)
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 

@@ -6,7 +6,6 @@ import jinja2
 from starlette.responses import HTMLResponse
 
 from batchctl import __version__, units
-from batchctl.core.spec import MILLI
 from batchctl.store.tokens import Role
 from batchctl.web import assets, charts, words
 
@@ -18,7 +17,7 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.globals.update(static=assets.PREFIX, version=__version__, Role=Role, MILLI=MILLI)
+_ENVIRONMENT.globals.update(static=assets.PREFIX, version=__version__, Role=Role, SPANS=charts.SPANS)
 _ENVIRONMENT.filters.update(
     size=units.size,
     number=units.number,
@@ -28,6 +27,7 @@ _ENVIRONMENT.filters.update(
     spoken=words.spoken,
     sentence=words.sentence,
     shape=words.shape,
+    job_title=words.title,
     percent=words.percent,
     task_counts=words.task_counts,
     stacked=charts.stacked,

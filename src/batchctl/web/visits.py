@@ -13,10 +13,13 @@ from starlette.routing import Route
 from batchctl.api.access import check_role, role_needed
 from batchctl.app.app import App
 from batchctl.app.callers import Caller
-from batchctl.app.rations import Finding
+from batchctl.app.dashboard.rations import Finding
 from batchctl.core import checks
 from batchctl.core.errors import Invalid, Stranger, echo
+from batchctl.core.records import Job
+from batchctl.store.tokens import Role
 from batchctl.web import templating
+from batchctl.web.charts import SPANS
 
 _Value = TypeVar("_Value")
 LARGEST_NUMBER = 10**18 - 1  # The store and the files take 63 bits.
@@ -49,6 +52,14 @@ class Visit:
         if (text := self.text(name)) and text not in choices:
             raise Invalid(name, f"{echo(text)} is not one of {', '.join(choices)}.")
         return choices.get(text, default)
+
+    @property
+    def span(self) -> int:
+        """How many seconds the charts of use go back."""
+        return self.choice("span", SPANS, SPANS["1h"])
+
+    def may_change(self, job: Job) -> bool:
+        return self.by.role >= Role.READ_WRITE and self.by.may_change(job)
 
     def latest(self, finding: Finding[_Value]) -> _Value | None:
         self.is_behind |= not finding.is_current

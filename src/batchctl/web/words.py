@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from batchctl import units
 from batchctl.core.records import Job
 from batchctl.core.spec import MILLI, Shape
+from batchctl.store.views import JobView
 
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?|[ -/]*[0-~])?|[\x00-\x08\x0b-\x1f]")
 
@@ -41,7 +42,13 @@ def shape(needs: Shape) -> str:
         units.count(needs.gpu_milli / MILLI, "GPU") if needs.gpu_milli else "",
         *(f"{amount} of {name}" for name, amount in needs.named),
     ]
-    return ", ".join(filter(None, parts))
+    labels = (f"{one.key}{'!=' if one.is_negated else '='}{','.join(sorted(one.values))}" for one in needs.require)
+    return ", ".join(filter(None, parts)) + (f", on a node with {' and '.join(labels)}" if needs.require else "")
+
+
+def title(view: JobView) -> str:
+    """A job need have neither a name nor a command."""
+    return view.name.strip() or view.summary or "no name"
 
 
 def percent(share: float) -> str:

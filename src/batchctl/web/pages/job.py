@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from batchctl.api.access import for_readers
-from batchctl.app import log_windows
-from batchctl.app.surveys import Measures
+from batchctl.app.dashboard import log_windows
+from batchctl.app.dashboard.surveys import Measures
+from batchctl.app.dashboard.task_map import Cell
 from batchctl.app.task_logs import LogQuery
-from batchctl.app.task_map import Cell
 from batchctl.core.errors import Pruned
 from batchctl.core.records import Job
 from batchctl.core.states import TaskState
@@ -36,10 +36,9 @@ class Tile:
 @for_readers
 async def show(visit: Visit) -> Response:
     job, surveys = frame.job_of(visit), visit.app.surveys
-    spec = visit.app.queries.spec(job.id)
     if job.total == 1:
         task = await tasks.details(visit, job, surveys.first_task(job))
-        return await frame.render(visit, "job_of_one.html", job, spec=spec, task=task)
+        return await frame.render(visit, "job_of_one.html", job, task=task)
     cells = visit.latest(await surveys.task_map(job, visit.number("from"), visit.number("to", LARGEST_NUMBER)))
     failures = visit.latest(await surveys.failures(job))
     measures = visit.latest(await surveys.measures(job))
@@ -48,7 +47,6 @@ async def show(visit: Visit) -> Response:
         visit,
         "job.html",
         job,
-        spec=spec,
         cells=cells,
         tiles=[_tile(cell, job) for cell in cells or ()],
         failures=failures,

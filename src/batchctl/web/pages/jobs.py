@@ -5,7 +5,7 @@ from starlette.responses import Response
 from batchctl.api.access import for_readers
 from batchctl.core.states import JobState
 from batchctl.store.views import JobFilter
-from batchctl.web.pages.nodes import totals_of
+from batchctl.web.totals import totals_of
 from batchctl.web.visits import Visit, route
 
 _PAGE_SIZE = 50
@@ -18,6 +18,8 @@ async def show(visit: Visit) -> Response:
     wanted = _filter_of(visit)
     found = await queries.views(wanted, _PAGE_SIZE + 1)
     views = found[:_PAGE_SIZE]
+    waiting = [view.job.id for view in views if not (view.job.running or view.job.state.is_final)]
+    waits = visit.latest(await surveys.wait_reasons(visit.link(), waiting)) or {}
     return visit.render(
         "jobs.html",
         views=views,
@@ -28,7 +30,8 @@ async def show(visit: Visit) -> Response:
         counts=visit.latest(await surveys.job_counts()),
         totals=totals_of(visit.app.nodes.all()),
         ends=await surveys.expected_ends(view.job for view in views),
-        waits={view.job.id: queries.wait_reason(view.job.id) for view in views if not view.job.running},
+        waits={job_id: waits.get(job_id) for job_id in waiting},
+        trouble=visit.app.nodes.trouble,
     )
 
 

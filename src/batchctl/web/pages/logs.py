@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 
 from batchctl.api.access import for_readers
-from batchctl.app import log_windows
+from batchctl.app.dashboard import log_windows
 from batchctl.app.task_logs import LogQuery
 from batchctl.core.errors import Invalid
-from batchctl.web import words
+from batchctl.web import downloads, words
 from batchctl.web.visits import Visit, route
 
 _LARGEST_WINDOW = 64 * 1024
@@ -21,7 +21,7 @@ _MATCHES = 100
 @for_readers
 async def download(visit: Visit) -> Response:
     query = _query_of(visit)
-    attempt, _ = await log_windows.extent(visit.app.logs, query)  # Its refusals come while there can be a status.
+    attempt, _ = await log_windows.extent(visit.app.logs, query)
 
     async def contents() -> AsyncIterator[bytes]:
         async with aclosing(visit.app.logs.read(replace(query, attempt=attempt))) as pieces:
@@ -30,9 +30,7 @@ async def download(visit: Visit) -> Response:
                     yield f"\n[{piece.dropped:,} bytes were not kept]\n".encode()
                 yield piece.data
 
-    name = f"job-{query.job_id}-task-{query.task_index}-attempt-{attempt}.log"
-    headers = {"content-disposition": f'attachment; filename="{name}"'}
-    return StreamingResponse(contents(), media_type="application/octet-stream", headers=headers)
+    return await downloads.of(contents(), f"job-{query.job_id}-task-{query.task_index}-attempt-{attempt}.log")
 
 
 @for_readers

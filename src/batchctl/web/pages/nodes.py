@@ -1,101 +1,79 @@
-"""All nodes together, or one: how much is in use now and was over time, and which jobs hold it."""
+"""All nodes together, or one: how much is in use now and was over time, and who holds it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
 
 from starlette.responses import Response
 
-from batchctl import units
 from batchctl.api.access import for_readers
-from batchctl.app.usage import Holder, Usage
+from batchctl.app.dashboard.usage import Holder
 from batchctl.core.errors import NotFound, echo
-from batchctl.core.nodes import NodeView
+from batchctl.core.nodes import NodeState, NodeView
 from batchctl.core.records import Job
-from batchctl.core.spec import MILLI, Shape
-from batchctl.store.views import JobView
+from batchctl.web.totals import totals_of
 from batchctl.web.visits import Visit, route
 
-_SPANS = {"10m": 600, "1h": 3600, "6h": 6 * 3600, "24h": 86_400, "7d": 7 * 86_400}
-_NODES_SHOWN = 50
-_HOLDERS_SHOWN = 50
+_PAGE_SIZE = 50
+_HOLDERS_SHOWN = 20
+_STATES = {str(state): state for state in NodeState}
 
 
-@dataclass(frozen=True, slots=True)
-class Total:
-    """One resource of some nodes."""
-
-    name: str
-    amount_in: Callable[[Shape], int]
-    words: Callable[[int], str]
-    used: int
-    offered: int
-
-    def outline(self, usage: Usage) -> str:
-        """The points of a polygon, in a box that is one unit wide for each step and one unit high."""
-        shares = [min(self.amount_in(mean) / self.offered, 1) for mean in usage.means]
-        corners = (f"{step},{1 - share:.3f} {step + 1},{1 - share:.3f}" for step, share in enumerate(shares))
-        return f"0,1 {' '.join(corners)} {len(shares)},1"
-
-    def mean(self, usage: Usage) -> float:
-        return sum(map(self.amount_in, usage.means)) / len(usage.means) / self.offered
-
-
-def _wholes(milli: int) -> str:
-    return units.number(milli / MILLI)
-
-
-_RESOURCES: list[tuple[str, Callable[[Shape], int], Callable[[int], str]]] = [
-    ("CPUs", lambda shape: shape.cpu_milli, _wholes),
-    ("Memory", lambda shape: shape.memory, units.size),
-    ("GPUs", lambda shape: shape.gpu_milli, _wholes),
-]
-
-
-def totals_of(nodes: Sequence[NodeView]) -> list[Total]:
-    """Of the resources that they offer."""
-    offered, used = [view.node.capacity.shape for view in nodes], [view.used for view in nodes]
-    totals = (Total(name, of, words, sum(map(of, used)), sum(map(of, offered))) for name, of, words in _RESOURCES)
-    return [total for total in totals if total.offered]
+@for_readers
+async def show_all(visit: Visit) -> Response:
+    nodes, start = visit.app.nodes.all(), visit.number("from")
+    state, text = visit.choice("state", _STATES, None), visit.text("q").lower()
+    found = [view for view in nodes if state in (None, view.state) and _matches(view, text)]
+    return await _render(
+        visit,
+        "nodes.html",
+        nodes,
+        None,
+        counts=Counter(view.state for view in nodes),
+        states=NodeState,
+        found=len(found),
+        rows=[(view, totals_of([view])) for view in found[start : start + _PAGE_SIZE]],
+        later=start + _PAGE_SIZE if len(found) > start + _PAGE_SIZE else None,
+        resources=visit.app.queries.resources(),
+    )
 
 
 @for_readers
 async def show(visit: Visit) -> Response:
-    queries, name = visit.app.queries, visit.text("node") or None
-    nodes = [node for node in visit.app.nodes.all() if name in (None, node.name)]
-    if name and not nodes:
+    name = visit.text("node")
+    if not (nodes := [view for view in visit.app.nodes.all() if view.name == name]):
         raise NotFound(f"there is no node {echo(name)}. `batchctl nodes` lists the nodes.")
-    holders, start = visit.app.surveys.holders(name), visit.number("from")
+    return await _render(visit, "node.html", nodes, name)
+
+
+async def _render(visit: Visit, template: str, nodes: list[NodeView], name: str | None, **values: object) -> Response:
+    """For a template that imports node_parts.html."""
+    queries, holders = visit.app.queries, visit.app.surveys.holders(name)
+    gpus = _holders_by_gpu(nodes[0], holders) if len(nodes) == 1 and nodes[0].state is not NodeState.DEAD else {}
+    shown = holders[:_HOLDERS_SHOWN]
     return visit.render(
-        "nodes.html",
-        name=name,
-        node_count=len(nodes),
-        nodes={node.name: totals_of([node]) for node in nodes[start : start + _NODES_SHOWN]},
-        later=start + _NODES_SHOWN if len(nodes) > start + _NODES_SHOWN else None,
+        template,
+        nodes=nodes,
+        trouble=visit.app.nodes.trouble,
         totals=totals_of(nodes),
-        gpus=_holders_by_gpu(nodes[0], holders) if len(nodes) == 1 else {},
-        holders=holders[:_HOLDERS_SHOWN],
+        gpus=gpus,
+        holders=shown,
         holder_count=len(holders),
-        views=_views_of(visit, holders[:_HOLDERS_SHOWN]),
-        resources=[] if name else queries.resources(),
-        spans=_SPANS,
-        span=(span := visit.choice("span", _SPANS, _SPANS["1h"])),
-        usage=visit.latest(await visit.app.surveys.usage(name, span)),
+        # A pool has no view, and a job can hold a slot an instant before it has one.
+        views={job_id: queries.view(job_id) for job_id in queries.find([holder.job.id for holder in shown])},
+        usage=visit.latest(await visit.app.surveys.usage(name, visit.span)),
+        **values,
     )
 
 
-def _views_of(visit: Visit, holders: list[Holder]) -> dict[int, JobView]:
-    """A job can hold a slot an instant before it is committed, and has no view then."""
-    queries = visit.app.queries
-    return {job_id: queries.view(job_id) for job_id in queries.find([holder.job.id for holder in holders])}
+def _matches(view: NodeView, text: str) -> bool:
+    return text in view.name.lower() or any(text in f"{key}={value}".lower() for key, value in view.node.labels.items())
 
 
-def _holders_by_gpu(node: NodeView, holders: list[Holder]) -> dict[str, list[Job]]:
-    jobs: dict[str, dict[int, Job]] = defaultdict(dict)
+def _holders_by_gpu(view: NodeView, holders: list[Holder]) -> dict[str, list[Job]]:
+    jobs: dict[str, list[Job]] = defaultdict(list)
     for holder in holders:
         for gpu in {gpu for slot in holder.slots for gpu in slot.gpus}:
-            jobs[gpu][holder.job.id] = holder.job
-    return {gpu: list(jobs[gpu].values()) for gpu in node.node.capacity.gpus}
+            jobs[gpu].append(holder.job)
+    return {gpu: jobs[gpu] for gpu in view.node.capacity.gpus}
 
 
-ROUTES = [route("/nodes", show), route("/nodes/{node:path}", show)]
+ROUTES = [route("/nodes", show_all), route("/nodes/{node:path}", show)]

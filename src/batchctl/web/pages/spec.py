@@ -20,7 +20,7 @@ from batchctl.web.visits import Visit, route
 async def show(visit: Visit) -> Response:
     job = frame.job_of(visit)
     spec = replace(visit.app.queries.spec(job.id), policy=job.policy)
-    return await frame.render(visit, "spec.html", job, spec=spec, text=await asyncio.to_thread(_as_file, spec))
+    return await frame.render(visit, "spec.html", job, text=await asyncio.to_thread(_as_file, spec))
 
 
 def _as_file(spec: JobSpec) -> str:

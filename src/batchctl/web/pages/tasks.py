@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from starlette.responses import RedirectResponse, Response
 
 from batchctl.api.access import for_readers
-from batchctl.app import log_windows
+from batchctl.app.dashboard import log_windows
 from batchctl.app.task_logs import LogQuery
 from batchctl.app.tasks import Task
 from batchctl.core import limits

@@ -7,11 +7,14 @@ before it has rested many times as long as it took. Nobody waits long for one: t
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
+_Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
+_TimedScan = Callable[[], Awaitable[tuple[object, float]]]  # It also returns the CPU time that it took.
 _REST_PER_WORK = 19
 _LONGEST_REST = 60.0
 _PATIENCE = 0.3
@@ -40,6 +43,24 @@ class Rations:
 
     async def get(self, key: Hashable, version: object, scan: Callable[[], _Value]) -> Finding[_Value]:
         """`scan` runs in a thread. `version` is anything but None that differs whenever its result would."""
+        return await self._get(key, version, lambda: asyncio.to_thread(_timed, scan))
+
+    async def get_each(
+        self, key: Hashable, version: object, look: Callable[[_Item], _Value], items: Sequence[_Item]
+    ) -> Finding[dict[_Item, _Value]]:
+        """For what only the event loop may look at. Other work gets its turn after each item."""
+
+        async def scan() -> tuple[object, float]:
+            found, work = {}, 0.0
+            for item in items:
+                found[item], more = _timed(partial(look, item))
+                work += more
+                await asyncio.sleep(0)
+            return found, work
+
+        return await self._get(key, version, scan)
+
+    async def _get(self, key: Hashable, version: object, scan: _TimedScan) -> Finding[Any]:
         ration = self._rations.setdefault(key, _Ration())
         self._rations.move_to_end(key)
         if len(self._rations) > _KEPT and (dropped := self._rations.popitem(last=False)[1].scan):
@@ -54,10 +75,10 @@ class Rations:
             raise error
         return Finding(ration.value, ration.version == version)
 
-    async def _renew(self, ration: _Ration, version: object, scan: Callable[[], object]) -> None:
+    async def _renew(self, ration: _Ration, version: object, scan: _TimedScan) -> None:
         async with self._turn:
             try:
-                ration.value, work = await asyncio.to_thread(_timed, scan)
+                ration.value, work = await scan()
             except Exception as error:
                 ration.error = error
             else:

@@ -2,19 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
-from batchctl.app import task_map, usage
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
-from batchctl.app.rations import Finding, Rations
+from batchctl.app.dashboard import task_map
+from batchctl.app.dashboard.rations import Finding, Rations
+from batchctl.app.dashboard.usage import Holder, Usage, holders_in
+from batchctl.core.decision import Decision
 from batchctl.core.errors import Pruned
 from batchctl.core.events import Event
+from batchctl.core.explain import WaitReason, wait_reason
 from batchctl.core.records import Attempt, Job
 from batchctl.core.states import JobState
 from batchctl.store.store import Store
-from batchctl.store.surveyor import Measure
+from batchctl.store.surveyor import Measure, Period, Runs
 from batchctl.store.views import FailureGroup
 
 _FAILURE_GROUPS = 20
@@ -45,11 +49,24 @@ class Surveys:
         self._stock = store.stock
         self._surveyor = store.surveyor
         self._rations = Rations()
+        self._rations_of_waits = Rations()  # Apart, so that they do not queue behind a long scan.
+        self._commit_count = 0
+        commits.observers.append(self._count_commit)
 
     async def job_counts(self) -> Finding[dict[JobState, int]]:
         # Retention removes jobs without an event, so time alone also makes a new version.
         version = self._stock.last_sequence(), time.monotonic() // 5
         return await self._rations.get("job counts", version, self._surveyor.job_counts)
+
+    async def wait_reasons(self, listing: Hashable, job_ids: list[int]) -> Finding[dict[int, WaitReason | None]]:
+        """Each may look at every node. `listing` stays the same while the jobs in it come and go."""
+
+        def look(job_id: int) -> WaitReason | None:
+            return wait_reason(self._commits.state, job_id, time.time())
+
+        # Some reasons count down.
+        version = job_ids, self._commit_count, self._commits.state.cluster, time.monotonic() // 5
+        return await self._rations_of_waits.get_each(listing, version, look, job_ids)
 
     def first_task(self, job: Job) -> int:
         return self._committed.task_index(job.id, None)
@@ -102,22 +119,32 @@ class Surveys:
     async def events_before(self, job: Job, sequence: int, limit: int) -> list[tuple[int, Event]]:
         """Newest first."""
         if self._stock.has_lost_events(job.id):
-            raise Pruned(f"retention has removed the events of job {job.id}.")
+            raise Pruned(f"retention has removed the events of {job.title}.")
         return await asyncio.to_thread(self._surveyor.events_before, job.id, sequence, limit)
 
-    def holders(self, node: str | None) -> list[usage.Holder]:
-        return usage.holders_in(self._commits.state, node)
+    def holders(self, node: str | None) -> list[Holder]:
+        return holders_in(self._commits.state, node)
 
-    async def usage(self, node: str | None, span: float) -> Finding[usage.Usage]:
+    async def usage(self, node: str | None, span: float) -> Finding[Usage]:
         """Of one node or of all, in the last `span` seconds. It is worked out from the attempts that are kept."""
+        return await self._usage(("usage", node), span, partial(self._surveyor.runs_on, node))
+
+    async def workers_running(self, workers: Job, span: float) -> Finding[Usage]:
+        return await self._usage(("running", workers.id), span, partial(self._surveyor.runs_of, workers.id))
+
+    async def workers_busy(self, workers: Job, span: float) -> Finding[Usage]:
+        return await self._usage(("busy", workers.id), span, partial(self._surveyor.runs_in_workers, workers.id))
+
+    async def _usage(self, key: Hashable, span: float, runs_in: Callable[[Period], list[Runs]]) -> Finding[Usage]:
         step = span / _USAGE_STEPS
         until = time.time() // min(step, 60) * min(step, 60)
+        period = Period(until - span, until, step)
+        return await self._rations.get(
+            (key, span), until, lambda: Usage.of(runs_in(period), period.since, _USAGE_STEPS)
+        )
 
-        def scan() -> usage.Usage:
-            runs = self._surveyor.runs(until - span, until, step, node)
-            return usage.Usage(until - span, step, usage.means_of(runs, _USAGE_STEPS))
-
-        return await self._rations.get(("usage", node, span), until, scan)
+    def _count_commit(self, decision: Decision, seconds: float) -> None:
+        self._commit_count += 1
 
     def _expected_end(self, job: Job) -> float | None:
         pace = self._surveyor.pace(job.id, max(_PACE_ROUNDS * job.running, _LEAST_FOR_PACE))
