@@ -3,6 +3,7 @@ import shutil
 import pytest
 from playwright import sync_api
 
+import batchctl
 from harness.conditions import PATIENCE
 from harness.dashboard import Dashboard
 
@@ -13,6 +14,13 @@ _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--
 @pytest.fixture
 def web(server):
     return Dashboard(server)
+
+
+@pytest.fixture
+def client(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with batchctl.Client(home=server.home, start_server=False) as client:
+        yield client
 
 
 # Not for the session: while Playwright runs, no other test of this process can start an event loop.

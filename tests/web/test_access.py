@@ -35,8 +35,8 @@ def statuses(web, method, job_id, **headers):
 
 
 @pytest.fixture
-def held(server):
-    job_id = server.submit("true", hold=True)
+def held(server, client):
+    job_id = client.submit_pipeline({"only": {"run": "true", "hold": True}}).job_id("only")
     yield job_id
     assert server.job(job_id).held
     server.cancel(job_id)
@@ -83,6 +83,8 @@ def test_readers_and_other_users_get_no_buttons_and_cannot_act(server, web, held
     for name, role in (("web-reader", "READ_ONLY"), ("web-writer", "READ_WRITE")):
         cookie = web.log_in(server.new_token(name, role))
         assert "Release" not in web.page(f"/jobs/{held}", cookie=cookie).text
+        assert "Cancel" not in web.page(f"/jobs/{held}/pipeline", cookie=cookie).text
+        assert "Drain" not in web.page("/nodes", cookie=cookie).text
         assert statuses(web, "POST", held, cookie=cookie) == {403}
 
 
@@ -107,8 +109,11 @@ def test_secrets_and_the_inherited_environment_are_on_no_page(server, web):
     env = {"KEY": "secret-value", "INHERITED": "inherited-value"}
     job_id = server.cli.submit("--secret", "KEY", "--env", "SHOWN=shown-value", "--array", 2, "false", env=env)
     server.wait(job_id)
+    server.cli("pool", "create", "web-secret", "--size", 1, "--secret", "KEY", "-c", "sleep 600", env=env)
+    pool = web.page("/pools/web-secret").html
+    server.cli("pool", "rm", "web-secret")
     tabs = ("", "/tasks", "/tasks/0", "/timeline", "/spec", "/events")
-    pages = "".join(web.page(f"/jobs/{job_id}{tab}").html for tab in tabs)
+    pages = pool + "".join(web.page(f"/jobs/{job_id}{tab}").html for tab in tabs)
     assert [word for word in ("shown-value", "KEY", "INHERITED", *env.values()) if word in pages] == [
         "shown-value",
         "KEY",

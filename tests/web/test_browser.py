@@ -58,6 +58,25 @@ def test_an_array_is_released_explored_by_keyboard_and_retried(server, web, page
     assert server.wait(int(page.url.rpartition("/")[2])).retry_of == job_id
 
 
+def test_a_pipeline_is_drawn_retried_and_its_artifact_is_saved_and_not_run(web, client, page, tmp_path):
+    make = {"run": "echo '<script>window.hacked = 1</script>' > page.html; test -e mended", "artifacts": ["page.html"]}
+    pipeline = client.submit_pipeline({"make": make, HOSTILE: {"run": "true", "after": "make"}})
+    page.goto(f"{web.url}/jobs/{pipeline.job_id('make')}/pipeline")
+    expect(page.locator(".member .state")).to_have_text(["failed", "did not run"])
+    (tmp_path / "mended").touch()
+    page.get_by_role("button", name="Retry 2 jobs").click()
+    expect(page.locator(".member .state")).to_have_text(["succeeded"] * 2)
+    expect(page.locator(".member").last).to_contain_text(HOSTILE[:40])
+
+    page.get_by_role("navigation").get_by_role("link", name="Artifacts").click()
+    link = page.get_by_role("link", name="page.html")
+    link.evaluate("link => link.removeAttribute('download')")  # As when its address is pasted.
+    with page.expect_download() as download:
+        link.click()
+    assert download.value.suggested_filename == "page.html"
+    assert page.evaluate("window.hacked") is None
+
+
 def test_a_filter_applies_as_it_is_typed_has_a_url_and_survives_updates(server, web, page):
     server.wait(server.submit("true", name="needle one"))
     server.wait(server.submit("true", name="hay"))

@@ -133,6 +133,13 @@ def test_search_finds_each_match_once_wherever_the_pieces_of_a_log_are_cut(serve
         ("/nodes/a/%3Cb", 404, "there is no node"),
         ("/nodes?from=999999999999999999", 200, "Nodes"),
         ("/static/../../etc", 404, "no such page"),
+        ("/nodes?state=gone", 400, "is not one of"),
+        ("/pools/none", 404, "there is no pool"),
+        ("/pools/none/log", 404, "there is no pool"),
+        ("JOB/pipeline", 404, "is in no pipeline"),
+        ("JOB/artifacts", 200, "There are none."),
+        ("JOB/artifacts?after=1.2", 400, "no place in the list"),
+        ("JOB/tasks/0/artifact?path=../../batchctl.db", 404, "has no artifact"),
         ("JOB/tasks/2", 404, "has no task 2"),
         ("JOB/tasks/0?attempt=1", 404, "has no attempt 1"),
         ("JOB/tasks?from=999999999999999999", 200, "No task matches"),
@@ -167,3 +174,27 @@ def test_a_job_that_was_never_queued_or_has_odd_bytes_has_all_its_pages(server, 
             assert f"Job {job_id}" in web.page(f"/jobs/{job_id}{tab}").text
     server.cancel(added)
     assert "never queued" in web.post(f"/jobs/{added}/retry").text
+
+
+def test_artifacts_are_listed_in_pages_and_only_ever_downloaded(server, web, tmp_path):
+    script = "mkdir -p out; touch $(seq -f out/%03.0f 100); echo '<script>' > 'out/é \"&#.html '"
+    job_id = server.wait(server.submit(script, artifacts=["out", "none*"], workdir=str(tmp_path))).job_id
+    first = web.page(f"/jobs/{job_id}/artifacts")
+    assert "Left out: the pattern 'none*' matches no file out/001 0B" in first.text
+    second = web.page(f"/jobs/{job_id}/artifacts" + re.search(r'href="([^"]*)">Next', first.html)[1])
+    links = [re.findall(r'href="([^"]*/artifact\?[^"]*)"', page.html) for page in (first, second)]
+    assert list(map(len, links)) == [99, 2]
+
+    reply = web.get(links[1][1].replace("&amp;", "&"))
+    assert (reply.data, reply.headers["content-type"]) == (b"<script>\n", "application/octet-stream")
+    assert reply.headers["content-disposition"] == "attachment; filename*=UTF-8''%C3%A9%20%22%26%23.html%20"
+    assert reply.headers["x-content-type-options"] == "nosniff"
+
+
+def test_a_long_pipeline_opens_at_the_part_that_has_the_job(server, web, client):
+    jobs = {f"step{n}": {"run": "true", "after": f"step{n - 1}"} for n in range(1, 103)}
+    pipeline = client.submit_pipeline({"step0": {"run": "true", "hold": True}, **jobs})
+    path = f"/jobs/{pipeline.job_id('step101')}/pipeline"
+    assert web.post(f"{path}/cancel").status == 204
+    assert re.findall(r"(step\d+) cancelled", web.page(path).text.partition("jobs succeeded")[2]) == [*jobs][-3:]
+    assert web.page(f"{path}?from=0").html.count("<foreignObject") == 100

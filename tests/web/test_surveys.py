@@ -1,13 +1,21 @@
 """The parts behind the pages whose results a real server's timing would blur."""
 
 import asyncio
+import itertools
 import time
 
-from batchctl.app.dashboard import usage
+from hypothesis import given
+from hypothesis import strategies as st
+
 from batchctl.app.dashboard.rations import Finding, Rations
-from batchctl.core.spec import Shape
+from batchctl.app.dashboard.usage import Usage
+from batchctl.core.pipelines import Member
+from batchctl.core.records import Job
+from batchctl.core.spec import Condition, Dependency, Policy, Shape
+from batchctl.core.states import JobState
 from batchctl.store.surveyor import Runs
 from batchctl.web.charts import Axis, Histogram, stacked
+from batchctl.web.graphs import Graph
 
 
 def test_many_viewers_share_one_scan_which_then_rests():
@@ -31,10 +39,49 @@ def test_many_viewers_share_one_scan_which_then_rests():
     assert scans == [0]
 
 
+def test_a_scan_on_the_event_loop_lets_other_work_in_and_then_rests():
+    seen = []
+
+    def look(item):
+        start = time.thread_time()
+        while time.thread_time() < start + 0.1:
+            pass
+        seen.append(item)
+        asyncio.get_running_loop().call_soon(seen.append, "other work")
+        return item.upper()
+
+    async def story():
+        rations = Rations()
+        while not (await rations.get_each("key", 1, look, "abc")).is_current:
+            pass
+        return await rations.get_each("key", 2, look, "abc")
+
+    assert asyncio.run(story()) == Finding({"a": "A", "b": "B", "c": "C"}, False)
+    assert seen == ["a", "other work", "b", "other work", "c", "other work"]
+
+
+@given(st.lists(st.sets(st.integers(-1, 12), max_size=3), min_size=1, max_size=14))
+def test_in_a_graph_no_job_lies_on_another_or_on_an_edge(followed):
+    members = [
+        Member(
+            Job(job_id, "ann", JobState.QUEUED, Policy(), 0, 1, 0),
+            tuple(Dependency(other, Condition.SUCCEEDED) for other in others if other < job_id),
+            False,
+        )
+        for job_id, others in enumerate(followed)
+    ]
+    boxes = Graph.of(members).boxes
+    assert len({(box.x, box.y) for box in boxes}) == len(members)
+    for source, target in itertools.product(boxes, boxes):
+        if any(other.job_id == source.member.job.id for other in target.member.after):
+            assert source.x < target.x
+            assert not any(source.x < box.x < target.x and box.y == source.y for box in boxes)
+
+
 def test_use_over_time_counts_the_part_of_each_step_that_was_run():
     two_long = Runs(Shape(cpu_milli=1000), 0, 2, attempt_count=2, sum_of_starts=0.5 + 0.75, sum_of_ends=2.0 + 2.5)
     one_short = Runs(Shape(cpu_milli=4000, gpu_milli=1000), 3, 3, attempt_count=1, sum_of_starts=3.25, sum_of_ends=3.5)
-    means = usage.means_of([two_long, one_short], 5)
+    means = Usage.of([two_long, one_short], 0, 5).held
     assert [(mean.cpu_milli, mean.gpu_milli) for mean in means] == [(750, 0), (2000, 0), (500, 0), (1000, 250), (0, 0)]
 
 

@@ -6,6 +6,7 @@ import jinja2
 from starlette.responses import HTMLResponse
 
 from batchctl import __version__, units
+from batchctl.core.dependencies import VERBS
 from batchctl.store.tokens import Role
 from batchctl.web import assets, charts, words
 
@@ -17,7 +18,7 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.globals.update(static=assets.PREFIX, version=__version__, Role=Role, SPANS=charts.SPANS)
+_ENVIRONMENT.globals.update(static=assets.PREFIX, version=__version__, Role=Role, VERBS=VERBS, SPANS=charts.SPANS)
 _ENVIRONMENT.filters.update(
     size=units.size,
     number=units.number,
@@ -28,6 +29,7 @@ _ENVIRONMENT.filters.update(
     sentence=words.sentence,
     shape=words.shape,
     job_title=words.title,
+    job_state=words.job_state,
     percent=words.percent,
     task_counts=words.task_counts,
     stacked=charts.stacked,

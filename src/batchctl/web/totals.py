@@ -39,3 +39,11 @@ def totals_of(nodes: Sequence[NodeView]) -> list[Total]:
     offered, used = [view.node.capacity.shape for view in living], [view.used for view in living]
     totals = (Total(name, of, words, sum(map(of, used)), sum(map(of, offered))) for name, of, words in _RESOURCES)
     return [total for total in totals if total.offered]
+
+
+def taken_of(nodes: Sequence[NodeView]) -> Shape:
+    """What work that is not ours holds."""
+    taken = [view.node.taken for view in nodes if view.state is not NodeState.DEAD]
+    return Shape(
+        sum(one.cpu_milli for one in taken), sum(one.memory for one in taken), sum(one.gpu_milli for one in taken)
+    )

@@ -51,6 +51,10 @@ def title(view: JobView) -> str:
     return view.name.strip() or view.summary or "no name"
 
 
+def job_state(job: Job) -> str:
+    return "held" if job.policy.held and not (job.is_stopping or job.state.is_final) else job.state
+
+
 def percent(share: float) -> str:
     return f"{share * 100:.3f}%"
 

@@ -6,15 +6,12 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
 from batchctl.app.dashboard import task_map
 from batchctl.app.dashboard.rations import Finding, Rations
-from batchctl.app.dashboard.usage import Holder, Usage, holders_in
-from batchctl.core.decision import Decision
+from batchctl.app.dashboard.usage import Usage
 from batchctl.core.errors import Pruned
 from batchctl.core.events import Event
-from batchctl.core.explain import WaitReason, wait_reason
 from batchctl.core.records import Attempt, Job
 from batchctl.core.states import JobState
 from batchctl.store.store import Store
@@ -42,31 +39,17 @@ class Measures:
 
 
 class Surveys:
-    def __init__(self, commits: CommitLoop, committed: Committed, store: Store) -> None:
-        self._commits = commits
+    def __init__(self, committed: Committed, store: Store) -> None:
         self._committed = committed
         self._reader = store.reader
         self._stock = store.stock
         self._surveyor = store.surveyor
         self._rations = Rations()
-        self._rations_of_waits = Rations()  # Apart, so that they do not queue behind a long scan.
-        self._commit_count = 0
-        commits.observers.append(self._count_commit)
 
     async def job_counts(self) -> Finding[dict[JobState, int]]:
         # Retention removes jobs without an event, so time alone also makes a new version.
         version = self._stock.last_sequence(), time.monotonic() // 5
         return await self._rations.get("job counts", version, self._surveyor.job_counts)
-
-    async def wait_reasons(self, listing: Hashable, job_ids: list[int]) -> Finding[dict[int, WaitReason | None]]:
-        """Each may look at every node. `listing` stays the same while the jobs in it come and go."""
-
-        def look(job_id: int) -> WaitReason | None:
-            return wait_reason(self._commits.state, job_id, time.time())
-
-        # Some reasons count down.
-        version = job_ids, self._commit_count, self._commits.state.cluster, time.monotonic() // 5
-        return await self._rations_of_waits.get_each(listing, version, look, job_ids)
 
     def first_task(self, job: Job) -> int:
         return self._committed.task_index(job.id, None)
@@ -110,20 +93,11 @@ class Surveys:
         """Those that have started or ended on a node, from the task `last` backwards."""
         return await asyncio.to_thread(self._surveyor.placed_attempts, job.id, last, limit)
 
-    def current_attempts(self, job: Job, limit: int) -> list[Attempt]:
-        """The first in each of the job's slots, by how long they have been there."""
-        live = self._commits.state.live.get(job.id)
-        current = [live.on_nodes[next(iter(lease.tasks))] for lease in live.leases.values()] if live else []
-        return sorted(current, key=lambda attempt: attempt.started_at or attempt.assigned_at or 0)[:limit]
-
     async def events_before(self, job: Job, sequence: int, limit: int) -> list[tuple[int, Event]]:
         """Newest first."""
         if self._stock.has_lost_events(job.id):
             raise Pruned(f"retention has removed the events of {job.title}.")
         return await asyncio.to_thread(self._surveyor.events_before, job.id, sequence, limit)
-
-    def holders(self, node: str | None) -> list[Holder]:
-        return holders_in(self._commits.state, node)
 
     async def usage(self, node: str | None, span: float) -> Finding[Usage]:
         """Of one node or of all, in the last `span` seconds. It is worked out from the attempts that are kept."""
@@ -142,9 +116,6 @@ class Surveys:
         return await self._rations.get(
             (key, span), until, lambda: Usage.of(runs_in(period), period.since, _USAGE_STEPS)
         )
-
-    def _count_commit(self, decision: Decision, seconds: float) -> None:
-        self._commit_count += 1
 
     def _expected_end(self, job: Job) -> float | None:
         pace = self._surveyor.pace(job.id, max(_PACE_ROUNDS * job.running, _LEAST_FOR_PACE))

@@ -51,7 +51,7 @@ async def show(visit: Visit) -> Response:
         tiles=[_tile(cell, job) for cell in cells or ()],
         failures=failures,
         last_words={index: await _last_words(visit, job, index) for index in examples},
-        running=surveys.current_attempts(job, _RUNNING_SHOWN),
+        running=visit.app.glances.current_attempts(job, _RUNNING_SHOWN),
         measures=measures,
         durations=measures and _durations(measures),
         memory=measures and _memory(measures, job.policy.shape.memory),

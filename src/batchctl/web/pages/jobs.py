@@ -19,7 +19,7 @@ async def show(visit: Visit) -> Response:
     found = await queries.views(wanted, _PAGE_SIZE + 1)
     views = found[:_PAGE_SIZE]
     waiting = [view.job.id for view in views if not (view.job.running or view.job.state.is_final)]
-    waits = visit.latest(await surveys.wait_reasons(visit.link(), waiting)) or {}
+    waits = visit.latest(await visit.app.glances.wait_reasons(visit.link(), waiting)) or {}
     return visit.render(
         "jobs.html",
         views=views,

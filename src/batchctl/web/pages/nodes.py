@@ -9,7 +9,7 @@ from batchctl.app.dashboard.usage import Holder
 from batchctl.core.errors import NotFound, echo
 from batchctl.core.nodes import NodeState, NodeView
 from batchctl.core.records import Job
-from batchctl.web.totals import totals_of
+from batchctl.web.totals import taken_of, totals_of
 from batchctl.web.visits import Visit, route
 
 _PAGE_SIZE = 50
@@ -46,7 +46,7 @@ async def show(visit: Visit) -> Response:
 
 async def _render(visit: Visit, template: str, nodes: list[NodeView], name: str | None, **values: object) -> Response:
     """For a template that imports node_parts.html."""
-    queries, holders = visit.app.queries, visit.app.surveys.holders(name)
+    queries, holders = visit.app.queries, visit.app.glances.holders(name)
     gpus = _holders_by_gpu(nodes[0], holders) if len(nodes) == 1 and nodes[0].state is not NodeState.DEAD else {}
     shown = holders[:_HOLDERS_SHOWN]
     return visit.render(
@@ -54,6 +54,7 @@ async def _render(visit: Visit, template: str, nodes: list[NodeView], name: str 
         nodes=nodes,
         trouble=visit.app.nodes.trouble,
         totals=totals_of(nodes),
+        taken=taken_of(nodes),
         gpus=gpus,
         holders=shown,
         holder_count=len(holders),

@@ -1,5 +1,6 @@
 """The list of pools, and one pool with its workers."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.responses import Response
@@ -7,6 +8,7 @@ from starlette.responses import Response
 from batchctl.api.access import for_readers
 from batchctl.app.dashboard.usage import Usage
 from batchctl.app.pools import PoolView
+from batchctl.core.errors import NotFound
 from batchctl.core.pools import is_ready
 from batchctl.core.records import Attempt
 from batchctl.web import downloads
@@ -26,13 +28,16 @@ class Worker:
 
 @for_readers
 async def show_all(visit: Visit) -> Response:
-    return visit.render("pools.html", pools=[(pool, _workers_of(pool)) for pool in await visit.app.pools.all()])
+    found = visit.latest(await visit.app.glances.pools()) or {}
+    return visit.render("pools.html", pools=[(pool, _workers_of(pool)) for pool in found.values() if pool])
 
 
 @for_readers
 async def show(visit: Visit) -> Response:
-    pool, surveys, start = await visit.app.pools.get(visit.text("pool")), visit.app.surveys, visit.number("from")
-    spec, workers = visit.app.pools.worker_spec(pool), _workers_of(pool)
+    pool, surveys, start = visit.app.glances.pool(visit.text("pool")), visit.app.surveys, visit.number("from")
+    spec, workers = None, _workers_of(pool)
+    with suppress(NotFound):  # It is not committed yet.
+        spec = visit.app.pools.worker_spec(pool)
     return visit.render(
         "pool.html",
         pool=pool,
@@ -42,14 +47,14 @@ async def show(visit: Visit) -> Response:
         later=start + _PAGE_SIZE if len(workers) > start + _PAGE_SIZE else None,
         running=_area(pool, visit.latest(await surveys.workers_running(pool.job, visit.span))),
         busy=_area(pool, visit.latest(await surveys.workers_busy(pool.job, visit.span))),
-        events=await surveys.events_before(pool.job, LARGEST_NUMBER, _EVENTS_SHOWN),
+        events=await surveys.events_before(pool.job, LARGEST_NUMBER, _EVENTS_SHOWN) if spec else [],
     )
 
 
 @for_readers
 async def download_log(visit: Visit) -> Response:
     """What one worker has printed outside its tasks, or else the newest that has printed anything."""
-    pool, number = await visit.app.pools.get(visit.text("pool")), visit.optional_number("worker")
+    pool, number = visit.app.glances.pool(visit.text("pool")), visit.optional_number("worker")
     name = f"pool-{pool.rules.name}{'' if number is None else f'-worker-{number}'}.log"
     return await downloads.of(visit.app.pools.read_log(pool.rules.name, number), name)
 

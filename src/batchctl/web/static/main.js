@@ -1,4 +1,5 @@
 import "./forms.js";
+import "./graph.js";
 import "./keys.js";
 import "./live.js";
 import "./log.js";
