@@ -16,6 +16,8 @@ from batchctl.app.cloud_operations import Operations
 from batchctl.app.commands import Commands
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
+from batchctl.app.dashboard.glances import Glances
+from batchctl.app.dashboard.surveys import Surveys
 from batchctl.app.intake import Intake
 from batchctl.app.launches import Launches
 from batchctl.app.nodes import Nodes
@@ -24,7 +26,6 @@ from batchctl.app.pools import Pools
 from batchctl.app.queries import Queries
 from batchctl.app.retention import Retention
 from batchctl.app.settings import Settings
-from batchctl.app.surveys import Surveys
 from batchctl.app.sweeper import Sweeper
 from batchctl.app.task_logs import TaskLogs
 from batchctl.app.tasks import Tasks
@@ -48,6 +49,7 @@ class App:
     pools: Pools
     tasks: Tasks
     surveys: Surveys
+    glances: Glances
     logs: TaskLogs
     artifacts: Artifacts
     cloud_jobs: CloudJobs
@@ -102,7 +104,8 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             pipelines=Pipelines(intake, commands, queries, commits, committed),
             pools=Pools(intake, commits, committed, watchers, sweeper, home.logs),
             tasks=tasks,
-            surveys=Surveys(commits, committed, store),
+            surveys=Surveys(committed, store),
+            glances=Glances(commits),
             cloud_jobs=cloud_jobs,
             operations=Operations(commits, store.operations, cloud_jobs, intake, commands, queries),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),

@@ -54,10 +54,12 @@ class Pools:
 
     async def all(self) -> list[PoolView]:
         """Like `get`, it waits for what it has seen to be committed."""
-        return await self._commits.read(lambda state: [_view(state, state.pools[name]) for name in sorted(state.pools)])
+        return await self._commits.read(
+            lambda state: [view_of(state, state.pools[name]) for name in sorted(state.pools)]
+        )
 
     async def get(self, name: str) -> PoolView:
-        return await self._commits.read(lambda state: _view(state, pools.named(state, name)))
+        return await self._commits.read(lambda state: view_of(state, pools.named(state, name)))
 
     def worker_spec(self, view: PoolView) -> JobSpec:
         return self._committed.submission(view.job.id).spec
@@ -131,7 +133,7 @@ def _to_change(state: State, name: str, by: Caller) -> LivePool:
     return pool
 
 
-def _view(state: State, pool: LivePool) -> PoolView:
+def view_of(state: State, pool: LivePool) -> PoolView:
     live = pool.workers
     is_short = not live.job.policy.held and len(live.on_nodes) < pool.size
     leases = ((worker, state.busy_workers.get(str(worker.id))) for _, worker in sorted(live.on_nodes.items()))
