@@ -55,7 +55,7 @@ class CommitLoop:
         self._is_due = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
         self._fault: Exception | None = None  # Memory cannot be trusted until it is reloaded.
-        self._is_closing = False
+        self._is_idle = self._is_closing = False
 
     async def open(self) -> None:
         await self._engine.open(self)
@@ -89,6 +89,8 @@ class CommitLoop:
 
     async def read(self, look: Callable[[State], _Result]) -> _Result:
         """For what only memory holds. Returns what `look` saw, once that is on disk."""
+        if self._is_idle and not self._is_due.is_set():
+            return look(self.state)
         return await self.apply(lambda state, _: look(state))
 
     async def write(
@@ -142,7 +144,9 @@ class CommitLoop:
 
     async def _run(self) -> None:
         while not self._is_closing or self._callers:
+            self._is_idle = True
             await self._is_due.wait()
+            self._is_idle = False
             self._is_due.clear()
             callers, self._callers = self._callers, []
             try:

@@ -10,7 +10,7 @@ from batchctl.core.limits import Limit, SpecLimits
 from batchctl.core.spec import Inheritance, JobSpec, Policy, PoolRules, Step
 
 _POINTER_BYTES = 8
-_NAME = re.compile(rf"[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
+_NAME = re.compile(rf"(?!\.+$)[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
 # The runner takes on a submitter's limits while it starts the task, and needs this much itself.
 _LEAST_LIMITS = {
     "as": 64 * 1024 * 1024,
@@ -73,7 +73,7 @@ def check_step(prefix: str, step: Step) -> None:
 def check_name(field: str, name: str) -> None:
     """Of a resource or a token."""
     if not _NAME.fullmatch(name):
-        rule = f"up to {limits.NAME_LENGTH} letters, digits, '_', '.', '@' and '-'"
+        rule = f"up to {limits.NAME_LENGTH} letters, digits, '_', '.', '@' and '-', and not only dots"
         raise Invalid(field, f"{echo(name)} cannot be a name. Use {rule}.")
 
 

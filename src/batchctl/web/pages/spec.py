@@ -9,8 +9,9 @@ from batchctl.api.access import for_readers
 from batchctl.api.specs import spec_to
 from batchctl.core.spec import JobSpec
 from batchctl.jobfiles import writer
+from batchctl.jobfiles.after import After
 from batchctl.jobfiles.errors import Place
-from batchctl.jobfiles.job import After, Job
+from batchctl.jobfiles.job import Job
 from batchctl.web.pages import frame
 from batchctl.web.visits import Visit, route
 
@@ -19,7 +20,7 @@ from batchctl.web.visits import Visit, route
 async def show(visit: Visit) -> Response:
     job = frame.job_of(visit)
     spec = replace(visit.app.queries.spec(job.id), policy=job.policy)
-    return await frame.render(visit, "spec.html", job, spec=spec, text=await asyncio.to_thread(_as_file, spec))
+    return await frame.render(visit, "spec.html", job, text=await asyncio.to_thread(_as_file, spec))
 
 
 def _as_file(spec: JobSpec) -> str:

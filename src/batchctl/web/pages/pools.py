@@ -1,0 +1,76 @@
+"""The list of pools, and one pool with its workers."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from batchctl.api.access import for_readers
+from batchctl.app.dashboard.usage import Usage
+from batchctl.app.pools import PoolView
+from batchctl.core.errors import NotFound
+from batchctl.core.pools import is_ready
+from batchctl.core.records import Attempt
+from batchctl.web import downloads
+from batchctl.web.charts import Area
+from batchctl.web.visits import LARGEST_NUMBER, Visit, route
+
+_PAGE_SIZE = 100
+_EVENTS_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    attempt: Attempt
+    state: str
+    job_id: int | None  # whose tasks it has
+
+
+@for_readers
+async def show_all(visit: Visit) -> Response:
+    found = visit.latest(await visit.app.glances.pools()) or {}
+    return visit.render("pools.html", pools=[(pool, _workers_of(pool)) for pool in found.values() if pool])
+
+
+@for_readers
+async def show(visit: Visit) -> Response:
+    pool, surveys, start = visit.app.glances.pool(visit.text("pool")), visit.app.surveys, visit.number("from")
+    spec, workers = None, _workers_of(pool)
+    with suppress(NotFound):  # It is not committed yet.
+        spec = visit.app.pools.worker_spec(pool)
+    return visit.render(
+        "pool.html",
+        pool=pool,
+        spec=spec,
+        workers=workers,
+        rows=workers[start : start + _PAGE_SIZE],
+        later=start + _PAGE_SIZE if len(workers) > start + _PAGE_SIZE else None,
+        running=_area(pool, visit.latest(await surveys.workers_running(pool.job, visit.span))),
+        busy=_area(pool, visit.latest(await surveys.workers_busy(pool.job, visit.span))),
+        events=await surveys.events_before(pool.job, LARGEST_NUMBER, _EVENTS_SHOWN) if spec else [],
+    )
+
+
+@for_readers
+async def download_log(visit: Visit) -> Response:
+    """What one worker has printed outside its tasks, or else the newest that has printed anything."""
+    pool, number = visit.app.glances.pool(visit.text("pool")), visit.optional_number("worker")
+    name = f"pool-{pool.rules.name}{'' if number is None else f'-worker-{number}'}.log"
+    return await downloads.of(visit.app.pools.read_log(pool.rules.name, number), name)
+
+
+def _workers_of(pool: PoolView) -> list[Worker]:
+    return [Worker(attempt, _state_of(attempt, job_id), job_id) for attempt, job_id in pool.workers]
+
+
+def _state_of(worker: Attempt, job_id: int | None) -> str:
+    if worker.stopped_at:
+        return "leaving"
+    return "busy" if job_id else "idle" if is_ready(worker) else "warming"
+
+
+def _area(pool: PoolView, usage: Usage | None) -> Area | None:
+    return Area(usage.since, usage.attempts, pool.job.policy.most_slots) if usage else None
+
+
+ROUTES = [route("/pools", show_all), route("/pools/{pool}", show), route("/pools/{pool}/log", download_log)]
