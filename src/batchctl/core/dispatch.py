@@ -34,14 +34,16 @@ def dispatch(state: State, now: float) -> None:
 
 def _serve_queue(state: State, room: Room, now: float) -> None:
     ledger, blocked = state.ledger, state.blocked
-    searches: dict[int, Iterator[Place]] = {}
+    searches: dict[int | Shape, Iterator[Place]] = {}
     with state.queue.passing_over() as pass_over:
         while len(blocked) < _LOOK_PAST and (job_id := state.queue.first()) is not None:
             live = state.live[job_id]
             job, policy = live.job, live.job.policy
-            if job_id not in searches:
-                searches[job_id] = places(room, policy, live.slots_on)
-            if _has_room_for_all(room, policy) and _start(state, live, searches[job_id], now):
+            # Jobs of one shape share a search if any node will do, or each would go through the full ones again.
+            seeker = job_id if _minds_where(policy) else policy.shape
+            if seeker not in searches:
+                searches[seeker] = places(room, policy, live.slots_on)
+            if _has_room_for_all(room, policy) and _start(state, live, searches[seeker], now):
                 continue
 
             # It did fit the nodes of an earlier server. What runs of it may finish first.
@@ -59,9 +61,13 @@ def _serve_queue(state: State, room: Room, now: float) -> None:
             pass_over(job)
             if _can_get_room(ledger, live):
                 blocked.append(job)
-                if not ledger.room.open:
+                if not ledger.room.open or state.queue.first() is None:
                     break
                 _keep_room(ledger, room, live)
+
+
+def _minds_where(policy: Policy) -> bool:
+    return bool(policy.placement or policy.max_per_node)
 
 
 def _has_room_for_all(room: Room, policy: Policy) -> bool:
@@ -76,7 +82,7 @@ def _start(state: State, live: LiveJob, search: Iterator[Place], now: float) -> 
             return False
         state.queue.note_served(job)
         leases.extend(state, live, Slot(live.next_slot, *place), now)
-    if job.policy.placement or job.policy.max_per_node:
+    if _minds_where(job.policy):
         state.decision.pinned.add(job.id)
     return True
 
@@ -97,8 +103,7 @@ def usable_nodes(ledger: Ledger, live: LiveJob) -> Iterator[str]:
 
 def likeliest_node(ledger: Ledger, live: LiveJob) -> str:
     """Of the usable nodes, the one that is closest to having room."""
-    shape, room = live.job.policy.shape, ledger.room
-    return min(usable_nodes(ledger, live), key=lambda n: (len(room.lacking(n, shape)), -room.nodes[n].cpu_milli))
+    return next(filter(live.may_use, ledger.likeliest_nodes(live.job.policy.shape)))
 
 
 def _can_get_room(ledger: Ledger, live: LiveJob) -> bool:
@@ -120,8 +125,7 @@ def _keep_room(ledger: Ledger, room: Room, live: LiveJob) -> None:
     else:
         node = likeliest_node(ledger, live)
         kept = _not_sure_to_be_freed(ledger, node, policy.shape)
-        gpus = (room.gpus_for(node, kept) or tuple(room.nodes[node].gpu_milli)) if node in room.nodes else ()
-        room.take(node, gpus, kept)
+        room.take(node, room.gpus_for(node, kept) or tuple(room.nodes[node].gpu_milli), kept)
 
 
 def _not_sure_to_be_freed(ledger: Ledger, node: str, shape: Shape) -> Shape:

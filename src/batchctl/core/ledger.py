@@ -23,6 +23,7 @@ class Ledger:
         self._slots: dict[str, Counter[tuple[Shape, tuple[str, ...]]]] = defaultdict(Counter)  # by node
         self._held: dict[str, Counter[Resource]] = defaultdict(Counter)  # by user
         self._able: dict[Shape, list[str]] = {}
+        self._likeliest: dict[Shape, list[str]] = {}  # A listing asks again for every job that waits.
 
     def set_nodes(self, nodes: Mapping[str, Node], closed: Collection[str]) -> None:
         old, self.nodes = self.nodes, {name: node for name, node in nodes.items() if not node.is_dead}
@@ -31,6 +32,7 @@ class Ledger:
             self.idle.remove(name)
         self._offered.clear()
         self._able.clear()
+        self._likeliest.clear()
         for name, node in self.nodes.items():
             self._offered.update(amounts(node.capacity.shape))
             if node != old.get(name) or self.room.nodes[name].is_closed != (name in closed):
@@ -39,6 +41,7 @@ class Ledger:
 
     def take(self, slot: Slot, shape: Shape, user: str, times: int = 1) -> None:
         self.room.take(slot.node, slot.gpus, shape, times)
+        self._likeliest.clear()
         slots = self._slots[slot.node]
         slots[shape, slot.gpus] += times
         if not slots[shape, slot.gpus]:
@@ -91,20 +94,30 @@ class Ledger:
             self._able[shape] = [node for node in self.nodes if self.idle.fits(node, on_node)]
         return self._able[shape]
 
+    def likeliest_nodes(self, shape: Shape) -> list[str]:
+        """The able nodes that take work, with those first that are closest to having room for `shape`."""
+        if shape not in self._likeliest:
+            if len(self._likeliest) >= _SHAPES_REMEMBERED:
+                self._likeliest.clear()
+            room = self.room
+            self._likeliest[shape] = sorted(
+                (node for node in self.able_nodes(shape) if not room.nodes[node].is_closed),
+                key=lambda node: (len(room.lacking(node, shape)), -room.nodes[node].cpu_milli),
+            )
+        return self._likeliest[shape]
+
     def _count_anew(self, name: str, is_closed: bool) -> None:
         node = self.nodes[name]
-        free = NodeRoom.of_idle(node, is_closed)
-        free.cpu_milli -= node.taken.cpu_milli
-        free.memory -= node.taken.memory
-        self.room.put(name, free)
+        free = NodeRoom.of_idle(node, is_closed).less(node.taken)
         for (shape, gpus), count in self._slots.get(name, {}).items():
-            self.room.take_on_node(name, gpus, shape, count)
+            free = free.less(shape, gpus, count)
         # Nobody says which GPUs other work has, but they are among those that we have left free.
         left = node.taken.gpu_milli
         for gpu in sorted(free.gpu_milli, key=free.gpu_milli.__getitem__, reverse=True):
             part = min(left, max(free.gpu_milli[gpu], 0))
-            free.gpu_milli[gpu] -= part
+            free = free.less(Shape(cpu_milli=0, gpu_milli=part), (gpu,))
             left -= part
+        self.room.put(name, free)
 
     def _total_of(self, resource: Resource) -> int:
         return self.totals.get(resource, 0) if isinstance(resource, str) else self._offered[resource]

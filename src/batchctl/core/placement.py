@@ -20,10 +20,10 @@ def places(room: Room, policy: Policy, slots_on: Mapping[str, int]) -> Iterator[
 
     `slots_on` counts the slots that the job has on each node so far.
     """
-    shape, held = policy.shape, Counter(slots_on)
+    shape, held, most = policy.shape, Counter(slots_on), policy.max_per_node
 
     def has_room(node: str) -> bool:
-        return held[node] < (policy.max_per_node or policy.task_count) and room.fits(node, shape)
+        return room.fits(node, shape) and not (most and held[node] >= most)
 
     def take(node: str) -> Place:
         place = Place(node, room.gpus_for(node, shape))

@@ -18,8 +18,11 @@ class Part(Enum):
 Resource = Part | str  # A string names a resource that all nodes share.
 
 
-class NodeRoom(Struct):
-    """An amount can be negative, as after a restart with less than running tasks hold."""
+class NodeRoom(Struct, frozen=True):
+    """It is replaced and never changed, so copies of a room share it.
+
+    An amount can be negative, as after a restart with less than running tasks hold.
+    """
 
     cpu_milli: int
     memory: int
@@ -32,8 +35,13 @@ class NodeRoom(Struct):
         offer = node.capacity
         return cls(offer.cpu_milli, offer.memory, dict.fromkeys(offer.gpus, MILLI), node.labels, is_closed)
 
-    def copy(self) -> "NodeRoom":
-        return NodeRoom(self.cpu_milli, self.memory, dict(self.gpu_milli), self.labels, self.is_closed)
+    def less(self, shape: Shape, gpus: tuple[str, ...] = (), times: int = 1) -> "NodeRoom":
+        """`gpus` says of which the shape takes its part."""
+        part, left = times * min(shape.gpu_milli, MILLI), self.gpu_milli
+        if gpus:
+            left = left | {gpu: left[gpu] - part for gpu in gpus if gpu in left}
+        cpu_milli, memory = self.cpu_milli - times * shape.cpu_milli, self.memory - times * shape.memory
+        return NodeRoom(cpu_milli, memory, left, self.labels, self.is_closed)
 
 
 def amounts(shape: Shape) -> dict[Resource, int]:
@@ -51,10 +59,10 @@ class Room:
         self.open: dict[str, None] = {}
 
     def copy(self, nodes: Iterable[str] | None = None) -> "Room":
-        """Of these nodes, in their order, or else of the open ones."""
+        """If `nodes` are given, no others are open in it, and those in their order."""
         room = Room(self.named)
-        for name in self.open if nodes is None else nodes:
-            room.put(name, self.nodes[name].copy())
+        room.nodes = self.nodes.copy()
+        room.open = self.open.copy() if nodes is None else {name: None for name in nodes if name in self.open}
         return room
 
     def put(self, name: str, free: NodeRoom) -> None:
@@ -73,7 +81,9 @@ class Room:
 
     def lacking(self, node: str, shape: Shape) -> list[Resource]:
         free = self.nodes[node]
-        lacking: list[Resource] = [name for name, amount in shape.named if amount > self.named.get(name, 0)]
+        lacking: list[Resource] = []
+        if shape.named:
+            lacking += [name for name, amount in shape.named if amount > self.named.get(name, 0)]
         if shape.gpu_milli and not self.gpus_for(node, shape):
             lacking.append(Part.GPUS)
         if shape.memory and shape.memory > free.memory:
@@ -84,22 +94,16 @@ class Room:
 
     def gpus_for(self, node: str, shape: Shape) -> tuple[str, ...]:
         """None, unless there are enough. A fraction goes where it fits best, which leaves whole GPUs whole."""
-        if not shape.gpu_milli:
+        free = self.nodes[node].gpu_milli
+        if not (shape.gpu_milli and any(free.values())):
             return ()
-        free, wanted = self.nodes[node].gpu_milli, max(shape.gpu_milli // MILLI, 1)
+        wanted = max(shape.gpu_milli // MILLI, 1)
         fitting = sorted((gpu for gpu in free if free[gpu] >= min(shape.gpu_milli, MILLI)), key=free.__getitem__)
         return tuple(fitting[:wanted]) if len(fitting) >= wanted else ()
 
     def take(self, node: str, gpus: tuple[str, ...], shape: Shape, times: int = 1) -> None:
         for name, amount in shape.named:
             self.named[name] = self.named.get(name, 0) - times * amount
-        self.take_on_node(node, gpus, shape, times)
-
-    def take_on_node(self, node: str, gpus: tuple[str, ...], shape: Shape, times: int) -> None:
-        """What a slot holds may no longer be there, as after a restart, and then does not count."""
+        # What a slot holds may no longer be there, as after a restart, and then does not count.
         if free := self.nodes.get(node):
-            free.cpu_milli -= times * shape.cpu_milli
-            free.memory -= times * shape.memory
-            for gpu in free.gpu_milli.keys() & gpus:
-                free.gpu_milli[gpu] -= times * min(shape.gpu_milli, MILLI)
-            self.put(node, free)
+            self.put(node, free.less(shape, gpus, times))

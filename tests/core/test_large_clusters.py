@@ -1,0 +1,60 @@
+"""One commit on a large cluster does no work that is the product of its nodes and its jobs."""
+
+from unittest import mock
+
+from batchctl.core import admission, turn
+from batchctl.core.cluster import Capacity, Cluster, Node
+from batchctl.core.explain import wait_reason
+from batchctl.core.progress import on_report
+from batchctl.core.reports import Ended, Started
+from batchctl.core.room import Room
+from batchctl.core.spec import JobSpec, Policy, Shape, Submission
+from batchctl.core.state import LiveRecords, State
+
+NODES = 200
+ONE_GPU = Policy(Shape(gpu_milli=1000))
+
+
+def cluster_with(policies):
+    node = Node(Capacity(4000, gpus=("0",)))
+    state = State(Cluster({f"node{number}": node for number in range(NODES)}), LiveRecords())
+    for policy in policies:
+        admission.on_submit(state, Submission(JobSpec(policy=policy), "ann"), lambda _: None, 0)
+    return state
+
+
+def starts_of(state):
+    return [attempt for attempts in turn.conclude(state, 0).starts.values() for attempt in attempts]
+
+
+def finish(state, attempt, seconds):
+    on_report(state, Started(attempt.id, 0, 1), 0)
+    on_report(state, Ended(attempt.id, seconds, 0), 0)
+
+
+def looks_at_nodes():
+    return mock.patch.object(Room, "lacking", autospec=True, side_effect=Room.lacking)
+
+
+def test_jobs_of_one_shape_do_not_each_go_through_the_full_nodes():
+    state = cluster_with([ONE_GPU] * NODES)
+    with looks_at_nodes() as look:
+        assert len({attempt.slot.node for attempt in starts_of(state)}) == NODES
+    assert look.call_count < 5 * NODES
+
+
+def test_a_listing_of_jobs_that_wait_goes_through_the_nodes_once():
+    state = cluster_with([ONE_GPU] * 2 * NODES)
+    starts_of(state)
+    with looks_at_nodes() as look:
+        reasons = {wait_reason(state, job_id, 0).message for job_id in range(NODES + 1, 2 * NODES + 1)}
+    assert all(reason.startswith("needs 1 GPU; 0 of 1") for reason in reasons)
+    assert look.call_count < 5 * NODES
+
+
+def test_the_node_that_is_named_as_the_likeliest_follows_the_room():
+    state = cluster_with([Policy(task_count=4 * NODES), Policy(Shape(4000))])
+    last = starts_of(state)[-1]
+    assert "on node0," in wait_reason(state, 2, 0).message
+    finish(state, last, seconds=60)
+    assert f"1 of 4 is free on {last.slot.node}," in wait_reason(state, 2, 0).message
