@@ -42,8 +42,9 @@ def batchctl_server(*options: str) -> Iterator[Server]:
                 address = announcement.split()[-1]
                 with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
                     yield Server(address, channel, home, process.pid)
-                subprocess.run([*command, "stop", "--kill"], env=env, check=True)
             finally:
+                # Also after a failure, as tasks and workers outlive their server.
+                subprocess.run([*command, "stop", "--kill"], env=env, check=False)
                 process.terminate()
 
 
