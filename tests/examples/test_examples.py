@@ -33,8 +33,15 @@ def sums_in(output):
 
 
 @pytest.fixture
-def cluster():
-    with Network() as network, RayCluster(network) as cluster:
+def network():
+    """torchrun listens on every address, so it is given none but loopback."""
+    with Network() as network:
+        yield network
+
+
+@pytest.fixture
+def cluster(network):
+    with RayCluster(network) as cluster:
         yield cluster
 
 
@@ -55,8 +62,8 @@ def test_a_pool_embeds_texts_as_a_plain_loop_does(cli, serve):
     assert "latin.txt" in cli("status", "last").stdout
 
 
-def test_torchrun_reduces_over_a_gang(cli, serve):
-    serve("--cpus", "2")
+def test_torchrun_reduces_over_a_gang(network, cli, serve):
+    serve("--cpus", "2", under=network.enter, is_open=False)
     directory, (on_one_machine, _) = copy_of("torchrun", cli)
     assert sums_in(cli.shell(on_one_machine, cwd=directory).stdout) == SUMS
 
