@@ -58,3 +58,10 @@ def test_the_node_that_is_named_as_the_likeliest_follows_the_room():
     assert "on node0," in wait_reason(state, 2, 0).message
     finish(state, last, seconds=60)
     assert f"1 of 4 is free on {last.slot.node}," in wait_reason(state, 2, 0).message
+
+
+def test_the_leases_of_a_large_cluster_are_shorter():
+    state = cluster_with([Policy(task_count=1_000_000)])
+    for attempt in starts_of(state)[:50]:
+        finish(state, attempt, seconds=0.001)
+    assert 4 * NODES < len(starts_of(state)) <= 8192

@@ -19,6 +19,8 @@ _SECONDS = 0.1
 # After a reboot, a leased attempt cannot be proved unstarted. So this many a slot can be lost then.
 _MOST_ATTEMPTS = 64
 _MOST_ATTEMPTS_FOR_A_WORKER = 256  # It would be through 64 before the next commit.
+# Over all slots. Too low makes slots wait for commits; too high makes one commit of a large cluster take seconds.
+_MOST_ATTEMPTS_IN_ALL = 8192
 _WEIGHT_OF_THE_LATEST = 0.25
 
 
@@ -61,14 +63,15 @@ def note_returned(state: State, live: LiveJob, slot: Slot) -> None:
 
 def review(state: State, now: float) -> None:
     """Renews or recalls every lease."""
+    share = _MOST_ATTEMPTS_IN_ALL // (sum(len(live.leases) for live in state.quick_jobs.values()) or 1)
     for live in state.quick_jobs.values():
         job = live.job
         rivals = _rivals_of(state, job)
         is_overdrawn = any(state.ledger.room.named[name] < 0 for name, _ in job.policy.shape.named)
         if is_overdrawn or any(other.policy.priority > job.policy.priority for other in rivals):
             recall(state, live)
-        elif not rivals and live.may_start_tasks and len(live.leases) <= job.policy.most_slots:
-            _renew(state, live, now)
+        elif share > 1 and not rivals and live.may_start_tasks and len(live.leases) <= job.policy.most_slots:
+            _renew(state, live, share, now)
 
 
 def recall(state: State, live: LiveJob) -> None:
@@ -94,8 +97,8 @@ def _lacks_what_it_holds(state: State, other: Job, job: Job) -> bool:
     return any(resource in needed for node in ledger.able_nodes(shape) for resource in ledger.room.lacking(node, shape))
 
 
-def _renew(state: State, live: LiveJob, now: float) -> None:
-    most = _MOST_ATTEMPTS_FOR_A_WORKER if live.job.policy.pool else _MOST_ATTEMPTS
+def _renew(state: State, live: LiveJob, share: int, now: float) -> None:
+    most = min(_MOST_ATTEMPTS_FOR_A_WORKER if live.job.policy.pool else _MOST_ATTEMPTS, share)
     length = int(_SECONDS / max(live.pace, _SECONDS / most))
     for slot, lease in live.leases.items():
         while not lease.is_sealed and len(lease.tasks) < length:
