@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence, Sized
 from string import Template
 
-from batchctl.core import limits
+from batchctl.core import failure_codes, limits
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.limits import Limit, SpecLimits
 from batchctl.core.spec import Inheritance, JobSpec, Policy, PoolRules, Step
 
 _POINTER_BYTES = 8
-_NAME = re.compile(rf"[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
+_NAME = re.compile(rf"(?!\.+$)[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
 # The runner takes on a submitter's limits while it starts the task, and needs this much itself.
 _LEAST_LIMITS = {
     "as": 64 * 1024 * 1024,
@@ -73,7 +73,7 @@ def check_step(prefix: str, step: Step) -> None:
 def check_name(field: str, name: str) -> None:
     """Of a resource or a token."""
     if not _NAME.fullmatch(name):
-        rule = f"up to {limits.NAME_LENGTH} letters, digits, '_', '.', '@' and '-'"
+        rule = f"up to {limits.NAME_LENGTH} letters, digits, '_', '.', '@' and '-', and not only dots"
         raise Invalid(field, f"{echo(name)} cannot be a name. Use {rule}.")
 
 
@@ -179,7 +179,8 @@ def _check_policy(policy: Policy) -> None:
         raise Invalid("retry_on", "rules out every other code, so fail_on would mean nothing. Give only one of them.")
     for field, codes in (("retry_on", retries.only_on), ("fail_on", retries.never_on)):
         for code in codes:
-            check_range(field, code, 1, 255)
+            if code not in failure_codes.LISTABLE:
+                check_range(field, code, 1, 255)
         if codes and not retries.after_failure:
             raise Invalid(field, "says when to retry, but there are no retries. Allow some, or leave it out.")
 

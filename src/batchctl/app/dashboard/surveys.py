@@ -2,19 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
-from batchctl.app import task_map, usage
-from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
-from batchctl.app.rations import Finding, Rations
+from batchctl.app.dashboard import task_map
+from batchctl.app.dashboard.rations import Finding, Rations
+from batchctl.app.dashboard.usage import Usage
 from batchctl.core.errors import Pruned
 from batchctl.core.events import Event
 from batchctl.core.records import Attempt, Job
 from batchctl.core.states import JobState
 from batchctl.store.store import Store
-from batchctl.store.surveyor import Measure
+from batchctl.store.surveyor import Measure, Period, Runs
 from batchctl.store.views import FailureGroup
 
 _FAILURE_GROUPS = 20
@@ -38,8 +39,7 @@ class Measures:
 
 
 class Surveys:
-    def __init__(self, commits: CommitLoop, committed: Committed, store: Store) -> None:
-        self._commits = commits
+    def __init__(self, committed: Committed, store: Store) -> None:
         self._committed = committed
         self._reader = store.reader
         self._stock = store.stock
@@ -93,31 +93,29 @@ class Surveys:
         """Those that have started or ended on a node, from the task `last` backwards."""
         return await asyncio.to_thread(self._surveyor.placed_attempts, job.id, last, limit)
 
-    def current_attempts(self, job: Job, limit: int) -> list[Attempt]:
-        """The first in each of the job's slots, by how long they have been there."""
-        live = self._commits.state.live.get(job.id)
-        current = [live.on_nodes[next(iter(lease.tasks))] for lease in live.leases.values()] if live else []
-        return sorted(current, key=lambda attempt: attempt.started_at or attempt.assigned_at or 0)[:limit]
-
     async def events_before(self, job: Job, sequence: int, limit: int) -> list[tuple[int, Event]]:
         """Newest first."""
         if self._stock.has_lost_events(job.id):
-            raise Pruned(f"retention has removed the events of job {job.id}.")
+            raise Pruned(f"retention has removed the events of {job.title}.")
         return await asyncio.to_thread(self._surveyor.events_before, job.id, sequence, limit)
 
-    def holders(self, node: str | None) -> list[usage.Holder]:
-        return usage.holders_in(self._commits.state, node)
-
-    async def usage(self, node: str | None, span: float) -> Finding[usage.Usage]:
+    async def usage(self, node: str | None, span: float) -> Finding[Usage]:
         """Of one node or of all, in the last `span` seconds. It is worked out from the attempts that are kept."""
+        return await self._usage(("usage", node), span, partial(self._surveyor.runs_on, node))
+
+    async def workers_running(self, workers: Job, span: float) -> Finding[Usage]:
+        return await self._usage(("running", workers.id), span, partial(self._surveyor.runs_of, workers.id))
+
+    async def workers_busy(self, workers: Job, span: float) -> Finding[Usage]:
+        return await self._usage(("busy", workers.id), span, partial(self._surveyor.runs_in_workers, workers.id))
+
+    async def _usage(self, key: Hashable, span: float, runs_in: Callable[[Period], list[Runs]]) -> Finding[Usage]:
         step = span / _USAGE_STEPS
         until = time.time() // min(step, 60) * min(step, 60)
-
-        def scan() -> usage.Usage:
-            runs = self._surveyor.runs(until - span, until, step, node)
-            return usage.Usage(until - span, step, usage.means_of(runs, _USAGE_STEPS))
-
-        return await self._rations.get(("usage", node, span), until, scan)
+        period = Period(until - span, until, step)
+        return await self._rations.get(
+            (key, span), until, lambda: Usage.of(runs_in(period), period.since, _USAGE_STEPS)
+        )
 
     def _expected_end(self, job: Job) -> float | None:
         pace = self._surveyor.pace(job.id, max(_PACE_ROUNDS * job.running, _LEAST_FOR_PACE))
