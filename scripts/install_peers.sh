@@ -54,3 +54,10 @@ for wheel in skypilot==0.14.1 frogml-core==0.0.121; do
     [ -d "$target" ] || scripts/dev.sh python -m pip install --quiet --no-deps --no-compile \
         --ignore-requires-python --target "$target" "$wheel"
 done
+
+# The packages of the example client for Node.js.
+if command -v npm >/dev/null; then
+    [ -d examples/node/node_modules ] || npm --prefix examples/node ci --silent --no-audit --no-fund
+else
+    echo "warning: the test of examples/node needs Node.js 20 and npm." >&2
+fi

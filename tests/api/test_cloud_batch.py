@@ -8,7 +8,6 @@ import signal
 import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import pytest
@@ -310,17 +309,6 @@ def test_a_token_on_a_tls_channel_goes_with_every_call(serve, tmp_path, gate):
         gate.wait_until_reached()
         client.cancel_job(name=job.name).result()
     assert (server.job(1).user, server.state(1)) == ("ann", "CANCELLED")
-
-
-def test_the_examples_in_the_manual_work_as_typed(cli):
-    page = (outside.ROOT / "docs/cloud-batch.md").read_text()
-    (cli.directory / "example.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    [shell] = (block for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) if "grpcurl" in block)
-    path = {"PATH": f"{cli.env['PATH']}:{Path(outside.program('grpcurl')).parent}"}
-
-    assert cli.shell("python example.py").stdout == "SUCCEEDED {'SUCCEEDED': 3}\n"
-    output = cli.shell(f"set -eo pipefail\n{shell}", env=path).stdout
-    assert all(part in output for part in ('"taskGroups"', '"type": "STATUS_CHANGED"', '"verb": "delete"'))
 
 
 def test_googles_package_is_loaded_only_once_its_service_is_asked_for(serve, cli):

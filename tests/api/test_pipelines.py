@@ -1,7 +1,6 @@
 """Pipelines, through the SDK and on the wire."""
 
 import asyncio
-import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,6 @@ import batchctl
 from batchctl.v1 import pipeline_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
 from batchctl.v1.spec_pb2 import JobSpec
-from harness import outside
 from harness.server import refused, state_of
 
 FINE = {"run": "true"}
@@ -192,8 +190,3 @@ def test_a_pipeline_outlives_the_server_and_keeps_to_its_owner_and_the_limit(ser
             return await pipeline.wait()
 
     assert states_of(asyncio.run(story())) == {"a": "SUCCEEDED", "b": "SUCCEEDED"}
-
-
-def test_the_python_example_of_the_manual_runs(server, tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", (outside.ROOT / "docs/pipelines.md").read_text(), re.DOTALL)
-    assert server.cli.shell("python -", input=example, cwd=tmp_path).stdout.split() == ["0", "1", "4", "9"]

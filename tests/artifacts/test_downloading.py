@@ -4,13 +4,11 @@ import asyncio
 import hashlib
 import json
 import os
-import re
 
 import pytest
 
 from batchctl import AsyncClient, BatchctlError, InvalidRequest
 from batchctl.client.destination import InTheWay, Target
-from harness import outside
 from harness.artifacts import kept_in, tree
 
 
@@ -161,11 +159,3 @@ def test_the_asyncio_client_lists_reads_and_downloads(server, work, to):
 
     assert asyncio.run(story()) == ([b"1\n"], [to / "a"])
     assert tree(to) == {"a": "1\n"}
-
-
-def test_the_examples_of_the_manual_work_as_typed(server, work):
-    page = (outside.ROOT / "docs/artifacts.md").read_text()
-    [shell], [python] = (re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("sh", "python"))
-    server.cli.shell(f"set -e\n{shell}", cwd=work)
-    assert tree(work / "results") == {f"{index}/square-{index}.txt": f"{index**2}\n" for index in range(3)}
-    assert "report.txt 3" in server.cli.shell("python -", input=python, cwd=work).stdout

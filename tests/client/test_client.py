@@ -14,7 +14,6 @@ import pytest
 from batchctl import BatchctlError, Client, InvalidRequest, JobFailed, NotFinished, NotFound
 from batchctl.v1.spec_pb2 import CONDITION_FAILED, CONDITION_SUCCEEDED, JobSpec, Resources, Step
 from harness.conditions import until
-from harness.outside import ROOT
 from harness.server import state_of
 
 
@@ -225,13 +224,3 @@ def test_clients_that_nobody_closes_leave_no_descriptor(server, client):
 def test_importing_the_package_loads_no_dependency():
     code = "import sys, batchctl; assert 'grpc' not in sys.modules; batchctl.Client; assert 'grpc' in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_the_example_runs_on_a_home_that_has_no_server_yet(cli):
-    assert cli.shell(f"python {ROOT}/examples/squares.py").stdout.splitlines() == [
-        "3 of 4 succeeded",
-        "1 squared is 1",
-        "2 squared is 4",
-        "4 squared is 16",
-        "3 exited with code 1: I do not like 3",
-    ]
