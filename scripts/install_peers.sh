@@ -1,7 +1,11 @@
 #!/bin/sh
-# Installs into .tools/ the outside programs and clients that the tests and CI use.
+# Installs the outside programs and clients that the tests and CI use: Debian's into the system, the rest into .tools/.
 set -eu
 cd "$(dirname "$0")/.."
+
+has() {
+    command -v "$1" >/dev/null
+}
 
 from_conda_forge() {
     prefix=$PWD/.tools/$1
@@ -16,16 +20,17 @@ from_conda_forge() {
     done
 }
 
-from_conda_forge conda grpcurl buf
-from_conda_forge apptainer apptainer
-
-# The tests' image is made of a static BusyBox. Podman and Docker's client check the flags that we give them.
-missing=
-command -v busybox >/dev/null && ! ldd "$(command -v busybox)" >/dev/null 2>&1 || missing="$missing busybox-static"
-command -v podman >/dev/null || missing="$missing podman catatonit"
-command -v docker >/dev/null || missing="$missing docker"
-if [ -n "$missing" ]; then
-    command -v apt-get >/dev/null || {
+# The tests' image is made of a static BusyBox. Podman and Docker's client check the flags that we give them. The
+# dashboard is tested in Chromium, and `ip` gives each Ray a network with nothing but loopback.
+from_debian() {
+    missing=
+    has busybox && ! ldd "$(command -v busybox)" >/dev/null 2>&1 || missing="$missing busybox-static"
+    has podman || missing="$missing podman catatonit"
+    has chromium || has chromium-browser || has google-chrome || missing="$missing chromium fonts-dejavu-core"
+    has ip || missing="$missing iproute2"
+    has docker || missing="$missing docker"
+    [ -n "$missing" ] || return 0
+    has apt-get || {
         echo "error: the tests need$missing. Install them, as this script knows only apt." >&2
         exit 1
     }
@@ -35,29 +40,34 @@ if [ -n "$missing" ]; then
     client=$(apt-cache show docker-cli >/dev/null 2>&1 && echo docker-cli || echo docker.io)
     # shellcheck disable=SC2046
     $as_root env DEBIAN_FRONTEND=noninteractive apt-get install --yes -qq --no-install-recommends \
-        $(echo "$missing" | sed "s/docker$/$client/")
-fi
-
-# The browser in which the dashboard is tested. It is the one thing that goes outside .tools/.
-if ! command -v chromium >/dev/null && ! command -v chromium-browser >/dev/null && ! command -v google-chrome >/dev/null; then
-    if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-        apt-get update -qq
-        DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null
-    else
-        echo "warning: the dashboard's tests need Chromium. Install it, as with: sudo apt-get install chromium" >&2
-    fi
-fi
+        $(echo "$missing" | sed "s/docker$/$client/") >/dev/null
+}
 
 # The generated clients of SkyPilot and Qwak. The tests load only those files, so no dependency is needed.
-for wheel in skypilot==0.14.1 frogml-core==0.0.121; do
-    target=.tools/${wheel%==*}
-    [ -d "$target" ] || scripts/dev.sh python -m pip install --quiet --no-deps --no-compile \
-        --ignore-requires-python --target "$target" "$wheel"
-done
+from_pypi() {
+    for wheel in skypilot==0.14.1 frogml-core==0.0.121; do
+        target=.tools/${wheel%==*}
+        [ -d "$target" ] || scripts/dev.sh python -m pip install --quiet --no-deps --no-compile \
+            --ignore-requires-python --target "$target" "$wheel"
+    done
+}
 
-# The packages of the example client for Node.js.
-if command -v npm >/dev/null; then
-    [ -d examples/node/node_modules ] || npm --prefix examples/node ci --silent --no-audit --no-fund
-else
-    echo "warning: the test of examples/node needs Node.js 20 and npm." >&2
-fi
+from_npm() {
+    if has npm; then
+        [ -d examples/node/node_modules ] || npm --prefix examples/node ci --silent --no-audit --no-fund
+    else
+        echo "warning: the test of examples/node needs Node.js 20 and npm." >&2
+    fi
+}
+
+# Side by side, as each spends much of its time waiting for downloads.
+(from_conda_forge conda grpcurl buf && from_conda_forge apptainer apptainer) &
+conda=$!
+from_debian &
+debian=$!
+from_npm &
+npm=$!
+from_pypi
+for installer in $conda $debian $npm; do
+    wait "$installer"
+done

@@ -84,6 +84,7 @@ def test_every_method_refuses_a_stranger_and_whoever_has_too_low_a_role(serve):
     server = serve("--require-token", is_open=False)
     reader, writer = server.new_token("reader", "READ_ONLY"), server.new_token("writer")
     for_admins = {"FailAllInProgressJobs", "StopServer", "Backup", "SetResource", "DeleteResource"}
+    for_admins |= {"DrainNode", "UndrainNode"}
 
     with server.connect() as channel:
         for method in every_method(channel):

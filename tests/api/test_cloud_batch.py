@@ -329,7 +329,7 @@ def test_without_the_extra_a_call_says_how_to_get_it(serve, tmp_path):
     server = serve(env={"PYTHONPATH": str(tmp_path)})
     grpcurl = [outside.program("grpcurl"), "-plaintext", server.address]
 
-    with refused("MethodNotImplemented", "pip install 'batchctl[cloudbatch]'"):
+    with refused("MethodNotImplemented", "pip install '.[cloudbatch]'"):
         CloudBatch(server).ids()
     assert b"google" not in subprocess.check_output([*grpcurl, "list"])
     called = subprocess.run([*grpcurl, "google.cloud.batch.v1.BatchService/ListJobs"], capture_output=True, check=False)

@@ -1,5 +1,12 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from alembic.operations import Operations
 
 from batchctl.store import connections, schema, tables
 
@@ -30,3 +37,23 @@ def test_a_database_is_backed_up_before_it_is_migrated(tmp_path, monkeypatch):
     schema.prepare(tmp_path / "db")
 
     assert schema.check(tmp_path / f"db.schema-{revision}.backup", thoroughly=True) == revision
+
+
+def test_a_migration_that_rebuilds_the_jobs_keeps_their_specs(tmp_path, monkeypatch):
+    def rebuild(config, _):
+        operations = Operations(MigrationContext.configure(config.attributes["connection"]))
+        with operations.batch_alter_table("jobs", recreate="always"):
+            pass
+
+    def specs():
+        with closing(sqlite3.connect(tmp_path / "db")) as connection:
+            return connection.execute("SELECT spec FROM submissions").fetchall()
+
+    shutil.copy(Path(__file__).with_name("formats") / f"{tables.REVISION}/home/batchctl.db", tmp_path / "db")
+    before = specs()
+    monkeypatch.setattr(tables, "REVISION", tables.REVISION + 1)
+    monkeypatch.setattr(command, "upgrade", rebuild)
+
+    schema.prepare(tmp_path / "db")
+
+    assert specs() == before != []

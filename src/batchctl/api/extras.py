@@ -28,8 +28,8 @@ class Extra:
     async def servicers(self) -> Servicers:
         if not self.offered:
             raise NotInstalled(
-                f"this server lacks the extra {self._name}. Run `pip install 'batchctl[{self._name}]'` "
-                "where it is installed, and restart it."
+                f"this server lacks the extra {self._name}. Run `pip install '.[{self._name}]'` "
+                "in batchctl's source, with the server's Python, and restart it."
             )
         if self._loading is None:
             self._loading = asyncio.create_task(asyncio.to_thread(self._load))

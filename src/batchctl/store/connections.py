@@ -13,14 +13,13 @@ _WRITING = (
     "auto_vacuum=INCREMENTAL",  # It lets free pages be given back, and can be chosen only while the file is empty.
     "journal_mode=WAL",
     "synchronous=FULL",
-    "foreign_keys=ON",
     "secure_delete=ON",  # Otherwise the secrets of a deleted job would stay in the file's free pages.
     f"journal_size_limit={16 * 1024 * 1024}",
 )
 
 
-def for_writing(path: Path) -> Engine:
-    engine = _engine(path, "mode=rwc", _WRITING)
+def for_writing(path: Path, *, foreign_keys: bool = True) -> Engine:
+    engine = _engine(path, "mode=rwc", [*_WRITING, f"foreign_keys={foreign_keys}"])
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:

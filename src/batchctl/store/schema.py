@@ -105,7 +105,8 @@ def _migrate(path: Path) -> None:
 
     config = Config()
     config.set_main_option("script_location", "batchctl.store:migrations")
-    engine = connections.for_writing(path)
+    # SQLite changes a column by copying its table, and dropping the old one would delete the rows that refer to it.
+    engine = connections.for_writing(path, foreign_keys=False)
     try:
         with engine.begin() as connection:
             config.attributes["connection"] = connection
