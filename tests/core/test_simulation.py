@@ -6,22 +6,23 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from batchctl.core import control, dependencies
+from batchctl.core import control, dependencies, workers
 from batchctl.core.live import LiveJob
 from batchctl.core.room import Room
 from batchctl.core.state import State
 from batchctl.core.states import TaskState
+from harness.simulated.pools import PoolSimulation
 from harness.simulation import Simulation
 
 SEEDS = range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "20")))
 STEPS = 2000
 
 
-def simulate():
+def simulate(kind=Simulation, seeds=SEEDS):
     seen = Counter()
-    for seed in SEEDS:
+    for seed in seeds:
         print("seed", seed)
-        simulation = Simulation(seed)
+        simulation = kind(seed)
         simulation.run(STEPS)
         seen += simulation.seen
     return seen
@@ -32,6 +33,13 @@ def test_every_promise_holds():
     seen = simulate()
     endings = {"succeeded", "cancelled", "exit_code", "lost", "job_timeout", "max_failures", "dependency"}
     assert seen.keys() >= {*endings, "never_queued", "leases", "drained", "gang", "Recall", "Stop", "Pass"}
+
+
+@pytest.mark.timeout(0)
+def test_every_promise_holds_with_pools():
+    seen = simulate(PoolSimulation, SEEDS[::3])
+    of_pools = {"created", "resized", "idle", "woken", "stopped,", "removed", "recycled"}
+    assert seen.keys() >= {*of_pools, "succeeded", "task_failed", "crash_loop", "pool_removed", "drained", "leases"}
 
 
 def gpus_that_are_never_taken(patch):
@@ -78,3 +86,9 @@ def test_a_planted_fault_is_caught(monkeypatch, plant, finding):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=finding):
         simulate()
+
+
+def test_a_planted_fault_of_pools_is_caught(monkeypatch):
+    monkeypatch.setattr(workers, "_is_busy", lambda state, worker: False)
+    with pytest.raises(AssertionError, match="two tasks at once"):
+        simulate(PoolSimulation)

@@ -4,17 +4,15 @@ It stands in for the store and for an engine. Both keep their own books, so the 
 """
 
 import random
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 from batchctl.core import admission, control, ending, nodes, timers, turn
 from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.decision import Pass, Recall, Stop
 from batchctl.core.errors import Refusal
-from batchctl.core.events import JobEvent
 from batchctl.core.progress import on_report
 from batchctl.core.records import Failure, FailureKind
-from batchctl.core.reports import Adopted, AtBarrier, Ended, SetUp, Started, Unstarted
+from batchctl.core.reports import AtBarrier, Ended, SetUp, Started
 from batchctl.core.spec import (
     Condition,
     Dependency,
@@ -26,108 +24,13 @@ from batchctl.core.spec import (
     Shape,
     Submission,
 )
-from batchctl.core.state import LiveRecords, State
+from batchctl.core.state import State
 from batchctl.core.states import JobState, TaskState
+from harness.simulated.engine import Engine
+from harness.simulated.store import LICENCES, Store
 
 NODES = {"big": Capacity(4000, memory=16, gpus=("0", "1", "2")), "small": Capacity(1500, memory=8)}
 CLUSTER = Cluster({name: Node(capacity, {"size": name}) for name, capacity in NODES.items()})
-LICENCES = 3
-
-
-class Store:
-    def __init__(self):
-        self.jobs, self.attempts, self.submissions, self.deleted = {}, {}, {}, set()
-        self.totals, self.drains = {"licence": LICENCES}, {}
-        self.job_states, self.task_states = {}, defaultdict(dict)  # as the events alone tell them
-
-    def commit(self, decision):
-        for records, new in ((self.jobs, decision.jobs), (self.attempts, decision.attempts)):
-            for key, record in new.items():
-                assert key not in records or not records[key].state.is_final, "a final state changed"
-                records[key] = record
-        self.submissions |= decision.submissions
-        self.totals |= decision.totals
-        self.drains = {node: drain for node, drain in (self.drains | decision.drains).items() if drain}
-        self.deleted |= decision.deleted
-        for event in decision.events:
-            if isinstance(event, JobEvent):
-                self.job_states[event.job_id] = event.state
-            else:
-                self.task_states[event.attempt_id.job_id][event.attempt_id.task_index] = event.state
-        for job in decision.jobs.values():
-            self._check_replay(job)
-
-    def live_records(self):
-        live = {job.id: job for job in self.jobs.values() if not job.state.is_final}
-        attempts = [
-            attempt
-            for (job_id, index, _), attempt in self.attempts.items()
-            if job_id in live and (not attempt.state.is_final or index >= live[job_id].next_task)
-        ]
-        subsets = {job_id: subset for job_id in live if (subset := self.submissions[job_id].subset)}
-        last_id = max(self.jobs, default=0)
-        return LiveRecords(last_id, list(live.values()), subsets, attempts, dict(self.totals), dict(self.drains))
-
-    def _check_replay(self, job):
-        told = Counter(self.task_states[job.id].values())
-        told[TaskState.CANCELLED if job.is_stopping else TaskState.PENDING] += job.total - told.total()
-        states = (TaskState.RUNNING, TaskState.SUCCEEDED, TaskState.FAILED, TaskState.CANCELLED)
-        replayed = (self.job_states[job.id], *(told[state] for state in states))
-        assert replayed == (job.state, job.running, job.succeeded, job.failed, job.cancelled), "events do not replay"
-
-
-class Engine:
-    """Runs the attempts of each slot one after another. It outlives the server."""
-
-    def __init__(self):
-        self.slots = {}  # the attempts in each, of which the first may have begun
-        self.begun, self.stopping = set(), set()
-        self.arrived, self.passed = set(), set()  # Every gang has one barrier.
-        self.unacknowledged = defaultdict(list)
-        self.outbox = deque()
-
-    def obey(self, decision):
-        for attempt_id in decision.acknowledged:
-            self.unacknowledged.pop(attempt_id, None)
-        for order in decision.orders:
-            if isinstance(order, Pass):
-                self.passed.add(order.attempt_id)
-            elif order.attempt_id in self.begun and isinstance(order, Stop):
-                self.stopping.add(order.attempt_id)
-            elif order.attempt_id not in self.begun and isinstance(order, Stop | Recall):
-                self.give_back(order.attempt_id)
-        for job_id, attempts in decision.starts.items():
-            for attempt in attempts:
-                self.slots.setdefault((job_id, attempt.slot), []).append(attempt.id)
-
-    def give_back(self, attempt_id):
-        if self.remove(attempt_id):
-            self.outbox.append(Unstarted(attempt_id))
-
-    def remove(self, attempt_id):
-        for key, waiting in self.slots.items():
-            if attempt_id in waiting:
-                waiting.remove(attempt_id)
-                if not waiting:
-                    del self.slots[key]
-                return True
-        return False
-
-    def tell(self, report):
-        self.unacknowledged[report.attempt_id].append(report)
-        self.outbox.append(report)
-
-    def reconcile(self, attempt_ids):
-        self.outbox = deque(report for reports in self.unacknowledged.values() for report in reports)
-        here = self.attempt_ids()
-        for attempt_id in attempt_ids:
-            if attempt_id in here:
-                self.outbox.append(Adopted(attempt_id))
-            elif attempt_id not in self.unacknowledged:
-                self.outbox.append(Unstarted(attempt_id))
-
-    def attempt_ids(self):
-        return [attempt_id for waiting in self.slots.values() for attempt_id in waiting]
 
 
 class Simulation:
@@ -138,8 +41,8 @@ class Simulation:
         self.state = State(CLUSTER, self.store.live_records())
         self.seen = Counter()  # what has happened, so that a test can tell that the run was not trivial
 
-    def run(self, steps):
-        moves = {
+    def moves(self):
+        return {
             self.submit: 4,
             self.add: 0.5,
             self.retry: 0.5,
@@ -153,6 +56,9 @@ class Simulation:
             self.crash: 1,
             self.lose_node: 0.3,
         }
+
+    def run(self, steps):
+        moves = self.moves()
         for move in self.random.choices(list(moves), list(moves.values()), k=steps):
             with suppress(Refusal):
                 move()
@@ -160,8 +66,8 @@ class Simulation:
         self.drain()
         self.check_history()
 
-    def submit(self):
-        submission = Submission(JobSpec(policy=self.any_policy()), self.random.choice("abc"))
+    def submit(self, policy=None):
+        submission = Submission(JobSpec(policy=policy or self.any_policy()), self.random.choice("abc"))
         admission.on_submit(self.state, submission, self.find, self.now)
 
     def add(self):
@@ -215,9 +121,12 @@ class Simulation:
     def work(self):
         if not self.engine.slots:
             return
-        engine, waiting = self.engine, self.random.choice(list(self.engine.slots.values()))
-        attempt_id = waiting[0]
+        (_, slot), waiting = self.random.choice(list(self.engine.slots.items()))
         self.now += 0.0002
+        self.work_in(slot, waiting)
+
+    def work_in(self, slot, waiting):
+        engine, attempt_id = self.engine, waiting[0]
         if attempt_id not in engine.begun:
             self.begin(attempt_id)
         elif self.store.jobs[attempt_id.job_id].policy.is_gang and self.waits_at_barrier(attempt_id):
@@ -247,7 +156,7 @@ class Simulation:
         assert attempt_id[:2] not in running, "a task runs twice at once"
         self.engine.begun.add(attempt_id)
         self.engine.tell(Started(attempt_id, self.now, pid=1))
-        if self.store.jobs[attempt_id.job_id].policy.has_setup:
+        if attempt_id.job_id > 0 and self.store.jobs[attempt_id.job_id].policy.has_setup:
             self.engine.tell(SetUp(attempt_id, self.now))
 
     def lose_node(self):
@@ -287,12 +196,21 @@ class Simulation:
         control.on_set_total(self.state, "licence", LICENCES)
         for node in NODES:
             nodes.on_undrain(self.state, node)
-        for live in list(self.state.live.values()):
+        for live in self.jobs_left():
             with suppress(Refusal):
                 control.on_release(self.state, live.job, self.now)
         self.commit()
-        while self.state.live:
-            if not self.engine.slots and not self.engine.outbox:
+        self.finish()
+
+    def finish(self):
+        self.work_while(lambda: self.state.live)
+
+    def jobs_left(self):
+        return [live for live in self.state.live.values() if live.job.id > 0]
+
+    def work_while(self, condition):
+        while condition():
+            if self.engine.is_idle():
                 alarm = timers.next_alarm(self.state, self.now)
                 assert alarm is not None, "a job never ends"
                 self.now = max(self.now, alarm)
@@ -303,7 +221,7 @@ class Simulation:
 
     def check_room(self):
         held = Counter()
-        for job_id, slot in self.engine.slots:
+        for job_id, slot in (key for key in self.engine.slots if not key[1].worker):
             shape = self.store.jobs[job_id].policy.shape
             held.update({(slot.node, "cpu"): shape.cpu_milli, (slot.node, "memory"): shape.memory, **dict(shape.named)})
             held.update({(slot.node, gpu): shape.gpu_milli // len(slot.gpus) for gpu in slot.gpus})
@@ -361,7 +279,7 @@ class Simulation:
         return live.job if live else self.state.decision.jobs.get(job_id) or self.store.jobs.get(job_id)
 
     def any_job(self):
-        recent = [job.id for job in self.store.jobs.values()][-12:]
+        recent = [job_id for job_id in self.store.jobs if job_id > 0][-12:]
         return self.find(self.random.choice(recent)) if recent else None
 
     def any_policy(self):

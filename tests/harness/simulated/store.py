@@ -1,0 +1,60 @@
+"""Stands in for the store, and checks that each commit's events tell what its records do."""
+
+from collections import Counter, defaultdict
+
+from batchctl.core.events import JobEvent, PoolEvent, PoolEventType
+from batchctl.core.state import LiveRecords
+from batchctl.core.states import TaskState
+
+LICENCES = 3
+
+
+class Store:
+    def __init__(self):
+        self.jobs, self.attempts, self.submissions, self.deleted = {}, {}, {}, set()
+        self.totals, self.drains = {"licence": LICENCES}, {}
+        self.job_states, self.task_states = {}, defaultdict(dict)  # as the events alone tell them
+        self.pool_sizes = {}  # likewise, and 0 unless it is up
+
+    def commit(self, decision):
+        for records, new in ((self.jobs, decision.jobs), (self.attempts, decision.attempts)):
+            for key, record in new.items():
+                assert key not in records or not records[key].state.is_final, "a final state changed"
+                records[key] = record
+        self.submissions |= decision.submissions
+        self.totals |= decision.totals
+        self.drains = {node: drain for node, drain in (self.drains | decision.drains).items() if drain}
+        self.deleted |= decision.deleted
+        for event in decision.events:
+            if isinstance(event, JobEvent):
+                self.job_states[event.job_id] = event.state
+            elif isinstance(event, PoolEvent):
+                self.pool_sizes[event.job_id] = event.size if event.type is PoolEventType.COMMITTED else 0
+            else:
+                self.task_states[event.attempt_id.job_id][event.attempt_id.task_index] = event.state
+        for job in decision.jobs.values():
+            self._check_replay(job)
+
+    def live_records(self):
+        live = {job.id: job for job in self.jobs.values() if not job.state.is_final}
+        attempts = [
+            attempt
+            for (job_id, index, _), attempt in self.attempts.items()
+            if job_id in live and (not attempt.state.is_final or index >= live[job_id].next_task)
+        ]
+        subsets = {job_id: subset for job_id in live if (subset := self.submissions[job_id].subset)}
+        last_id, last_pool_id = max([0, *self.jobs]), -min([0, *self.jobs])
+        totals, drains = dict(self.totals), dict(self.drains)
+        return LiveRecords(last_id, list(live.values()), subsets, attempts, totals, drains, last_pool_id)
+
+    def _check_replay(self, job):
+        if job.policy.of_pool:
+            assert job.id not in self.job_states.keys() | self.task_states.keys(), "events tell of a hidden job"
+            size = 0 if job.policy.held or job.is_stopping else job.policy.most_slots
+            assert self.pool_sizes[job.id] == size, "a pool's events do not replay"
+            return
+        told = Counter(self.task_states[job.id].values())
+        told[TaskState.CANCELLED if job.is_stopping else TaskState.PENDING] += job.total - told.total()
+        states = (TaskState.RUNNING, TaskState.SUCCEEDED, TaskState.FAILED, TaskState.CANCELLED)
+        replayed = (self.job_states[job.id], *(told[state] for state in states))
+        assert replayed == (job.state, job.running, job.succeeded, job.failed, job.cancelled), "events do not replay"
