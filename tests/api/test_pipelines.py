@@ -1,6 +1,7 @@
 """Pipelines, through the SDK and on the wire."""
 
 import asyncio
+import os
 import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from batchctl.v1 import pipeline_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
 from batchctl.v1.spec_pb2 import JobSpec
 from harness import outside
+from harness.conditions import until
 from harness.server import refused, state_of
 
 FINE = {"run": "true"}
@@ -100,6 +102,17 @@ def test_a_cancel_starts_nothing_and_a_retry_undoes_it(client, gate, tmp_path):
     gate.open()
     pipeline.retry()
     assert state_of(pipeline.wait()) == "SUCCEEDED"
+
+
+def test_a_job_that_was_cancelled_as_its_last_task_succeeded_runs_again_whole(client, gate):
+    pipeline = client.submit_pipeline({"late": {"run": f"trap '' TERM; ({gate}) &"}, "next": FINE | {"after": "late"}})
+    [leader] = gate.wait_until_reached()
+    until(lambda: not os.path.exists(f"/proc/{leader}"))
+    pipeline.cancel()
+    gate.open()
+    assert pipeline.wait().members[0].job.tasks.succeeded == 1
+    pipeline.retry()
+    assert states_of(pipeline.wait()) == {"late": "SUCCEEDED", "next": "SUCCEEDED"}
 
 
 def test_a_deleted_job_leaves_its_pipeline(client):

@@ -114,7 +114,9 @@ class Pipelines:
     async def _again(self, member: Member, replaced: set[int], view: PipelineView) -> Submission:
         kept = tuple(other for other in member.after if other.job_id not in replaced)
         # What it made of the results of a job that runs again is out of date, even where it succeeded.
-        new = await self._intake.repetition(member.job, is_whole=len(kept) < len(member.after))
+        is_stale = len(kept) < len(member.after)
+        has_nothing_left = member.job.succeeded == member.job.total  # It was stopped just as its last task succeeded.
+        new = await self._intake.repetition(member.job, is_whole=is_stale or has_nothing_left)
         outside = (other for other in new.spec.policy.after if other.job_id not in view.jobs)
         return replace(new, spec=replace(new.spec, policy=replace(new.spec.policy, after=(*outside, *kept))))
 

@@ -112,6 +112,10 @@ def _watch(client: CommandClient, jobs: dict[int, Job], until: float | None) -> 
                 others = (job_id for job_id in itertools.islice(in_turn, len(jobs)) if not has_ended(jobs[job_id]))
                 for job_id in set(itertools.islice(others, _OTHERS_PER_LOOK)) - {first}:
                     jobs[job_id] = client.poll(job_id, 0, until)
+                # Only the first was read just now, and what the others wait for is often just their turn.
+                for job in jobs.values():
+                    if job.job_id != first:
+                        job.ClearField("wait_reason")
                 progress.show(jobs.values())
                 next_look_at = time.monotonic() + progress.pause / 2
     for job_id in unfinished:
