@@ -14,8 +14,9 @@ docs/pools.md has the protocol.
 
 import json
 import os
+import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 __all__ = ["Task", "tasks"]
@@ -50,21 +51,39 @@ class Task:
 
 def tasks() -> Iterator[Task]:
     """Yields the tasks that the pool gives this worker, and ends when the worker is to leave."""
-    if not os.environ.get(_DESCRIPTOR, "").isdecimal():
-        raise SystemExit(
-            "error: this program is a pool's worker. Start it with `batchctl pool create NAME -- PROGRAM`."
-        )
-    descriptor = int(os.environ[_DESCRIPTOR])
-    os.set_inheritable(descriptor, False)
-    answer = b""
+    descriptor, flush_c_streams, answer = _descriptor(), _c_flusher(), b""
     with open(descriptor, "rb", closefd=False) as lines, suppress(ConnectionError):
         while True:
             # What a task has printed must be in the pipe before its answer, or it would land in the next one's log.
             for stream in (sys.stdout, sys.stderr):
-                if stream and not stream.closed:
+                if stream and not getattr(stream, "closed", False):
                     stream.flush()
+            flush_c_streams(None)
             os.write(descriptor, answer + b"next\n")
             if not (line := lines.readline()):
                 return
             yield (task := Task(line))
             answer = task._answer
+
+
+def _descriptor() -> int:
+    if not (number := os.environ.get(_DESCRIPTOR, "")).isdecimal():
+        raise SystemExit(
+            "error: this program is a pool's worker. Start it with `batchctl pool create NAME -- PROGRAM`."
+        )
+    with suppress(OSError):
+        # If it was closed on the way here, the number may be that of one of the program's own files by now.
+        if stat.S_ISSOCK(os.fstat(descriptor := int(number)).st_mode):
+            os.set_inheritable(descriptor, False)
+            return descriptor
+    raise SystemExit(f"error: descriptor {number}, on which tasks come, was closed. Pass it on to this program.")
+
+
+def _c_flusher() -> Callable[[None], object]:
+    """Native libraries print through C's buffers, of which Python knows nothing."""
+    try:
+        import ctypes  # Some builds of Python lack it.
+
+        return ctypes.CDLL(None).fflush
+    except (ImportError, OSError, AttributeError):
+        return lambda _: None

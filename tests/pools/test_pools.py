@@ -118,6 +118,22 @@ def test_a_bad_pool_is_refused(client, name, options, words):
         client.create_pool(name, ["true"], **{"size": 1} | options)
 
 
+def test_a_program_that_cannot_start_is_told_of_at_once(server):
+    told = server.cli("pool", "create", "typo", "--size", 1, "--", "no-such-program", code=100).stderr
+    assert "no program 'no-such-program'" in told
+    with batchctl.Client(home=server.home, start_server=False) as client:
+        client.pool("typo").delete()
+
+
+def test_a_job_file_may_name_a_pool_and_learns_of_its_removal(server, new_pool, gate):
+    pool = new_pool(f"os.system({str(gate)!r})")
+    jobs = json.dumps([{"name": "score", "pool": pool.name, "array": 2}, {"after": "score", "run": "true"}])
+    first = server.cli("submit", "-f", "-", input=jobs).stdout.split()[0]
+    gate.wait_until_reached()
+    pool.delete()
+    assert f"its pool, {pool.name}, was removed" in server.cli("wait", first, code=100).stderr
+
+
 def test_a_worker_that_is_run_by_hand_says_how_to_run_it(cli):
     result = cli.shell("python -c 'import batchctl.worker; next(batchctl.worker.tasks())'", code=1)
     assert "batchctl pool create" in result.stderr

@@ -58,18 +58,25 @@ def test_a_task_larger_than_a_socket_buffer_arrives_whole(server, new_pool):
         ("os.kill(os.getpid(), 9)", "SIGNAL", "its worker was killed by signal 9"),
         ("break", "PROTOCOL", "its worker exited without answering its task"),
         ("os.write(3, b'hello\\n'); time.sleep(600)", "PROTOCOL", "its worker wrote 'hello' on descriptor 3"),
-        ("time.sleep(600)", "TIMEOUT", "timed out after 2s"),
     ],
 )
 def test_a_mishap_costs_only_the_current_task(server, new_pool, mishap, cause, words):
     pool = new_pool(f"if task.index == 50: {mishap}")
-    job = server.wait(server.submit(pool=pool.name, task_count=100, timeout={"seconds": 2}))
+    job = server.wait(server.submit(pool=pool.name, task_count=100))
     assert counts_of(job) == {"total": 100, "succeeded": 99, "failed": 1}
     assert cause_of(job) == cause
     assert f"task 50: {words}" in job.failure.message
     first, *_, last = pids_of(server, job.job_id)
     assert not is_alive(first)
     assert is_alive(last)
+
+
+def test_a_task_that_hangs_times_out_and_its_worker_is_replaced(server, new_pool):
+    pool = new_pool("time.sleep(float(task.input))")
+    hung = server.wait(server.submit(pool=pool.name, inputs=["600"], timeout={"nanos": 100_000_000}))
+    assert (cause_of(hung), hung.failure.message) == ("TIMEOUT", "timed out after 0.1s")
+    assert not is_alive(pids_of(server, hung.job_id)[0])
+    assert server.outcome(server.submit(pool=pool.name, inputs=["0"])) == "SUCCEEDED"
 
 
 def test_a_cancelled_task_takes_its_worker_along_and_another_comes(server, new_pool):
@@ -96,12 +103,11 @@ def test_a_worker_is_recycled_after_its_tasks(server, new_pool):
     [
         ("echo no model here; exit 3", "exited with code 3. Its last output: 'no model here'"),
         ("true", "exited without asking for a task"),
-        ("exec sleep 600", "did not ask for a task within"),
         ("echo done >&3; exec sleep 600", "wrote 'done' on descriptor 3, where the protocol has `next`"),
     ],
 )
 def test_a_worker_that_keeps_crashing_stops_the_pool(server, new_pool, gate, script, words):
-    pool = new_pool(run=f"{gate}; {script}", start_timeout=0.5)
+    pool = new_pool(run=f"{gate}; {script}")
     waiting = server.submit(pool=pool.name)
     gate.open()
     job = server.wait(waiting)
@@ -110,6 +116,11 @@ def test_a_worker_that_keeps_crashing_stops_the_pool(server, new_pool, gate, scr
     assert pool.get().state == pb.POOL_STATE_STOPPED
     with refused("FAILED_PRECONDITION", "has stopped", f"pool resize {pool.name} 1"):
         server.submit(pool=pool.name)
+
+
+def test_a_worker_that_never_asks_for_a_task_is_ended(new_pool):
+    pool = new_pool(run="while :; do echo >&3; sleep 0.01; done", start_timeout=0.05)
+    assert "did not ask for a task within" in until(lambda: pool.get().failure.message)
 
 
 def test_an_idle_pool_sleeps_and_a_task_wakes_it(server, new_pool, tmp_path):

@@ -14,7 +14,7 @@ from batchctl.app.sweeper import Sweeper
 from batchctl.app.watchers import Watchers
 from batchctl.core import checks, limits, pools
 from batchctl.core.errors import AlreadyExists, NotFound, echo
-from batchctl.core.explain import WaitReason, wait_reason
+from batchctl.core.explain import WaitKind, WaitReason, wait_reason
 from batchctl.core.live import LivePool
 from batchctl.core.pools import PoolState
 from batchctl.core.records import Attempt, Job
@@ -131,14 +131,24 @@ def _to_change(state: State, name: str, by: Caller) -> LivePool:
     return pool
 
 
+def _why_short(state: State, pool: LivePool) -> WaitReason | None:
+    live = pool.workers
+    if live.job.policy.held or sum(map(pools.is_ready, live.on_nodes.values())) >= pool.size:
+        return None
+    if len(live.on_nodes) < pool.size and not live.is_early:
+        return wait_reason(state, live.job.id, time.time())
+    if pool.false_starts and pool.last_crash:
+        return WaitReason(WaitKind.BACKOFF, f"replaces one that crashed: {pool.last_crash.message}")
+    return None
+
+
 def _view(state: State, pool: LivePool) -> PoolView:
     live = pool.workers
-    is_short = not live.job.policy.held and len(live.on_nodes) < pool.size
     leases = ((worker, state.busy_workers.get(str(worker.id))) for _, worker in sorted(live.on_nodes.items()))
     return PoolView(
         job=live.job,
         rules=pool.rules,
         state=pools.state_of(pool),
-        wait_reason=wait_reason(state, live.job.id, time.time()) if is_short else None,
+        wait_reason=_why_short(state, pool),
         workers=[(worker, lease.job_id if lease else None) for worker, lease in leases],
     )

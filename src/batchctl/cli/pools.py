@@ -1,17 +1,21 @@
 """`pool`."""
 
 import sys
+import time
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from batchctl import units
+from batchctl.cli import exit_codes, parsing, words
 from batchctl.cli import job_options as flags
-from batchctl.cli import parsing, words
 from batchctl.cli.connecting import CommandClient
 from batchctl.cli.output import Json, print_json, print_table, printable, say
+from batchctl.v1 import job_pb2
 from batchctl.v1 import pool_service_pb2 as pb
+
+_FIRST_LOOK, _LONGEST_LOOK, _LOOK_EVERY = 2.0, 10.0, 0.05
 
 PoolName = Annotated[str, Argument(metavar="NAME", help="What `submit --pool` calls it.")]
 
@@ -75,7 +79,14 @@ def create(
             placement=placement,
             max_per_node=max_per_node,
         )
+        pool = _after_its_start(client, name)
+    if pool.HasField("failure"):
+        say(printable(f"the pool {name} has stopped, as {pool.failure.message}"))
+        say(f"`batchctl pool logs {name}` shows any output, and `batchctl pool rm {name}` makes way for another try.")
+        raise typer.Exit(exit_codes.FAILED)
     say(f"made the pool {name} of {units.count(size, 'worker')}. Give it tasks with `batchctl submit --pool {name}`.")
+    if note := _note_on(pool):
+        say(printable(note))
 
 
 def ls(as_json: Json = False) -> None:
@@ -130,6 +141,19 @@ def rm(name: PoolName) -> None:
     with CommandClient() as client:
         client.pool(name).delete()
     say(f"removed {name}")
+
+
+def _after_its_start(client: CommandClient, name: str) -> pb.Pool:
+    """Watches for a moment, which is all that a mistyped program or a missing module takes to show."""
+    began = time.monotonic()
+    while (pool := client.pool(name).get()).state == pb.POOL_STATE_WARMING:
+        has_crashed = pool.wait_reason.kind == job_pb2.WAIT_KIND_BACKOFF
+        has_no_room = pool.HasField("wait_reason") and not has_crashed and not pool.workers
+        is_loading = not has_crashed and any(worker.pid for worker in pool.workers)
+        if has_no_room or time.monotonic() > began + (_FIRST_LOOK if is_loading else _LONGEST_LOOK):
+            break
+        time.sleep(_LOOK_EVERY)
+    return pool
 
 
 def _state_of(pool: pb.Pool) -> str:

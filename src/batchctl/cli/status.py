@@ -115,11 +115,11 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         f"{units.duration(_seconds(spec.job_timeout))} in all" if spec.job_timeout.ByteSize() else "",
     )
     return [
-        ("command", job.summary),
-        ("directory", spec.workdir),
+        ("pool", spec.pool) if spec.pool else ("command", job.summary),
+        ("directory", "" if spec.pool else spec.workdir),
         ("outputs", spec.output_dir),
         ("artifacts", _joined(spec.artifacts)),
-        ("shape", words.shape(spec.resources)),
+        ("shape", "" if spec.pool else words.shape(spec.resources)),
         ("limits", _joined(limits)),
         ("priority", str(spec.priority)),
         ("after", _joined(map(_dependency, spec.after))),

@@ -23,6 +23,9 @@ from batchctl.core.states import JobState, TaskState
 
 # Beyond one for each worker, as all of them may meet the same mishap at once.
 _CRASHES_FORGIVEN = 3
+# Before a worker that never got ready is replaced. It doubles, as the others' answers can keep such a pool going.
+_FIRST_PAUSE, _MOST_DOUBLINGS = 0.02, 10
+_CRASHES = (FailureKind.EXIT_CODE, FailureKind.SIGNAL, FailureKind.MEMORY_LIMIT, FailureKind.PROTOCOL)
 
 
 class PoolState(StrEnum):
@@ -53,7 +56,7 @@ def check_takes_jobs(state: State, name: str) -> None:
     pool = named(state, name, "pool")
     if failure := pool.workers.job.failure:
         remedy = f"`batchctl pool resize {name} {pool.size}` starts it again."
-        raise WrongState(f"pool: {name} has stopped, as {failure.message}. {remedy}")
+        raise WrongState(f"pool: {name} has stopped, as {failure.message.removesuffix('.')}. {remedy}")
 
 
 def on_create(state: State, submission: Submission, now: float) -> None:
@@ -74,10 +77,10 @@ def on_create(state: State, submission: Submission, now: float) -> None:
 
 def on_resize(state: State, pool: LivePool, size: int, now: float) -> None:
     job = pool.workers.job
-    policy = replace(job.policy, max_parallel=size, held=False)
+    policy = replace(job.policy, max_parallel=size, held=False, start_after=None)
     _check_fits(state, policy)
     state.put_job(replace(job, policy=policy, failure=None))
-    pool.crashes, pool.idle_since = 0, None
+    pool.crashes, pool.false_starts, pool.last_crash, pool.idle_since = 0, 0, None, None
     _tell(state, pool, PoolEventType.COMMITTED, f"resized to {size:,}", now)
 
 
@@ -111,19 +114,26 @@ def on_worker_ended(state: State, live: LiveJob, worker: Attempt, now: float) ->
     pool, failure = state.pool_of(live), worker.failure
     if pool is None or failure is None or worker.state is not TaskState.FAILED or live.job.policy.held:
         return
-    if failure.kind not in (FailureKind.LOST, FailureKind.DRAINED):
-        pool.crashes += 1
-        if pool.crashes > pool.size + _CRASHES_FORGIVEN:
-            crashes = f"{units.count(pool.crashes, 'worker')} in a row crashed. The last one: {failure.message}"
-            halt(state, pool, Failure(FailureKind.CRASH_LOOP, crashes), now)
+    if failure.kind in (FailureKind.LOST, FailureKind.DRAINED):
+        return
+    pool.crashes, pool.last_crash = pool.crashes + 1, failure
+    if pool.crashes > pool.size + _CRASHES_FORGIVEN:
+        crashes = f"{units.count(pool.crashes, 'worker')} in a row crashed. The last one: {failure.message}"
+        halt(state, pool, Failure(FailureKind.CRASH_LOOP, crashes), now)
+    elif worker.set_up_at is None:
+        pool.false_starts += 1
+        pause = _FIRST_PAUSE * 2 ** min(pool.false_starts // pool.size, _MOST_DOUBLINGS)
+        state.put_job(replace(live.job, policy=replace(live.job.policy, start_after=now + pause)))
 
 
 def on_task_ended(state: State, live: LiveJob, attempt: Attempt) -> None:
-    was_answered = attempt.state is TaskState.SUCCEEDED or (
-        attempt.failure is not None and attempt.failure.kind is FailureKind.TASK_FAILED
-    )
-    if was_answered and (pool := state.pools.get(live.job.policy.pool)):
+    if (pool := state.pools.get(live.job.policy.pool)) is None:
+        return
+    kind = attempt.failure.kind if attempt.failure else None
+    if attempt.state is TaskState.SUCCEEDED or kind is FailureKind.TASK_FAILED:
         pool.crashes = 0
+    elif kind in _CRASHES and attempt.id.number > attempt.losses + attempt.requeues:
+        pool.crashes -= 1  # The end of its worker adds it again. So one bad input counts once, however often retried.
 
 
 def _check_fits(state: State, policy: Policy) -> None:

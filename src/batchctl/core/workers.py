@@ -17,6 +17,8 @@ def tend(state: State, now: float, may_start: bool) -> None:
         else:
             pool.idle_since = None
         kept = _retire_surplus(state, pool, now)
+        if pool.false_starts and sum(map(pools.is_ready, kept)) == pool.size:
+            pool.false_starts, pool.last_crash = 0, None
         if may_start:
             _feed(state, pool, kept, now)
 
@@ -61,14 +63,20 @@ def _retire_surplus(state: State, pool: LivePool, now: float) -> list[Attempt]:
 
 
 def _feed(state: State, pool: LivePool, workers: list[Attempt], now: float) -> None:
-    for worker in workers:
-        is_free = pools.is_ready(worker) and not _is_busy(state, worker)
-        if worker.slot and is_free and worker.id.task_index not in pool.workers.unheard:
-            if (job_id := (queue := state.queue_of(pool.name)).first()) is None:
-                return
-            live = state.live[job_id]
-            queue.note_served(live.job)
-            leases.extend(state, live, Slot(live.next_slot, worker.slot.node, worker.slot.gpus, str(worker.id)), now)
+    if state.queue_of(pool.name).first() is None:
+        return
+    free = [
+        (str(worker.id), worker.slot)
+        for worker in workers
+        if worker.slot and pools.is_ready(worker) and not _is_busy(state, worker)
+        if worker.id.task_index not in pool.workers.unheard
+    ]
+    while free and (job_id := (queue := state.queue_of(pool.name)).first()) is not None:
+        live = state.live[job_id]
+        # In turns: a worker that is slow to ask or to leave gives its task back, and another must get it then.
+        worker_id, room = free.pop(live.next_slot % len(free))
+        queue.note_served(live.job)
+        leases.extend(state, live, Slot(live.next_slot, room.node, room.gpus, worker_id), now)
 
 
 def _is_busy(state: State, worker: Attempt) -> bool:

@@ -32,6 +32,7 @@ class Runner:
         self._families = Families()
         self._backlog = Backlog()
         self._attempts: dict[str, Attempt] = {}
+        self._worker_count = 0
         self._pool_tasks: dict[str, PoolTask] = {}
         self._by_family: dict[Family, Attempt] = {}
         self._is_bound = is_bound
@@ -129,12 +130,14 @@ class Runner:
             self._reactor.after(_SHORT / 2, self._give_back_the_stuck)
 
     def _may_begin(self, work: Work) -> bool:
-        return work.assignment["is_for_worker"] or len(self._attempts) < self._capacity
+        # A worker counts twice, for its channel and its task's log.
+        return work.assignment["is_for_worker"] or len(self._attempts) + self._worker_count < self._capacity
 
     def _begin(self, work: Work) -> None:
         attempt: Attempt
         if work.launch["worker"]:
             attempt = Worker(self._host, work, self._backlog, self._on_worker_ended, self._on_task_ended)
+            self._worker_count += 1
         else:
             attempt = Attempt(self._host, work, self._on_ended)
         self._backlog.occupy(work.assignment)
@@ -165,6 +168,7 @@ class Runner:
         self._publish(result, can_wait=self._backlog.vacate(attempt.slot))
 
     def _on_worker_ended(self, worker: Attempt, result: Ended) -> None:
+        self._worker_count -= 1
         self._on_ended(worker, result)
         for attempt_id in list(self._backlog.behind(worker.id)):
             self._give_back(attempt_id)

@@ -3,16 +3,15 @@
 docs/pools.md has the protocol. While it has a task, what it prints goes into that task's log.
 """
 
-import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from batchctl import units
 from batchctl.runner import protocol, staging
 from batchctl.runner.attempt import Attempt
 from batchctl.runner.backlog import Backlog, Work
+from batchctl.runner.channel import Channel
 from batchctl.runner.host import Host
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.output import WatchedLog
@@ -20,11 +19,11 @@ from batchctl.runner.protocol import Ended, SetUp, Step
 from batchctl.runner.spawn import CannotStart, quoted
 from batchctl.runner.verdict import Verdict
 
-_LONGEST_LINE = 64 * 1024
 _LONGEST_MESSAGE = 1000
 # A task that is cancelled may end by itself for this long, which spares its worker the loading of its model.
 _LAST_CHANCE = 0.1
-_ASKING, _TASK = "asking", "task"
+_LEAST_TO_EXIT = 1.0
+_ASKING, _TASK, _LEAVING = "asking", "task", "leaving"
 
 
 class PoolTask:
@@ -46,18 +45,19 @@ class Worker(Attempt):
         on_ended: Callable[[Attempt, Ended], None],
         on_task_ended: Callable[[PoolTask, Ended], None],
     ) -> None:
-        self._channel, self._their_end = socket.socketpair()
-        super().__init__(host, work, self._on_gone, self._their_end.fileno())
+        self._channel = Channel(host.reactor, self._on_lines, self._on_silence)
+        try:
+            super().__init__(host, work, self._on_gone, self._channel.their_end.fileno())
+        except OSError:
+            self._channel.close()
+            raise
         assert work.launch["worker"]
         self._rules = work.launch["worker"]
         self._backlog = backlog
         self._pass_on_end, self._on_task_ended = on_ended, on_task_ended
         self._task: PoolTask | None = None
         self._answered = 0
-        self._is_ready = self._is_asking = self._is_dismissed = self._is_backed_up = False
-        self._unread = self._unsent = b""
-        self._channel.setblocking(False)
-        host.reactor.watch(self._channel.fileno(), self._listen)
+        self._is_ready = self._is_asking = self._is_dismissed = False
         backlog.block(self.id)
         self._expect_asking()
 
@@ -84,11 +84,11 @@ class Worker(Attempt):
         leader = journal.entries[self.id].spawned[-1]
         journal.note({"type": "spawned", "id": task.id, "pid": leader["pid"], "time": now, "tick": leader["tick"]})
         self._host.link.tell({"type": "started", "id": task.id, "time": now, "pid": leader["pid"]}, can_wait=True)
-        self._task, self._is_asking, self.output.log = task, False, task.log
+        self._task, self._is_asking, self.output.log, self.output.tail = task, False, task.log, b""
         if timeout := launch["timeout"]:
             self._after(timeout, partial(self._time_out, task, timeout), _TASK)
         job_id, index, attempt = map(int, task.id.split("."))
-        self._unsent = protocol.encode(
+        line = protocol.encode(
             {
                 "job_id": job_id,
                 "index": index,
@@ -98,7 +98,7 @@ class Worker(Attempt):
                 "env": launch["env"] | assignment["env"],
             }
         )
-        self._send()
+        self._channel.send(line)
 
     def cancel(self, task: PoolTask) -> None:
         if task.verdict.is_good:
@@ -112,8 +112,13 @@ class Worker(Attempt):
             super().stop()
 
     def on_leader_exit(self, pid: int, status: int) -> None:
-        self._listen()  # It may have answered just before.
+        self._channel.listen()  # It may have answered just before.
         super().on_leader_exit(pid, status)
+
+    def _start(self, step: Step) -> None:
+        super()._start(step)
+        if step is self._starter.steps[-1]:
+            self._channel.their_end.close()  # Or we could not tell when the worker closes its own.
 
     def _stop_taking_steps(self) -> None:
         super()._stop_taking_steps()
@@ -123,20 +128,21 @@ class Worker(Attempt):
     def _on_next_step(self, step: Step) -> None:
         """Its setup lasts until it asks for a task."""
 
-    def _listen(self) -> None:
-        if self._unsent:
-            self._send()
-        try:
-            data = self._channel.recv(_LONGEST_LINE)
-        except BlockingIOError:
-            return
+    def _on_lines(self, lines: list[bytes]) -> None:
         self.output.drain()
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        for line in [*lines, *([self._unread] if len(self._unread) > _LONGEST_LINE else [])]:
+        for line in lines:
             if not self.is_ending and not self._is_dismissed:
                 self._hear(line.strip())
-        if lines and not (self._task or self._is_asking or self._is_dismissed or self.is_ending):
+        if not (self._task or self._is_asking or self._is_dismissed or self.is_ending or _ASKING in self._timers):
             self._expect_asking()
+
+    def _on_silence(self) -> None:
+        """It is probably about to exit, and how it does so tells more."""
+        if not self.is_ending and not self._is_dismissed:
+            self._is_asking = False
+            self._backlog.block(self.id)
+            message = f"closed descriptor {protocol.WORKER_FD}, and did not exit"
+            self._after(max(self._launch["grace"], _LEAST_TO_EXIT), partial(self.abort, "protocol", message), _LEAVING)
 
     def _hear(self, line: bytes) -> None:
         word, _, rest = line.partition(b" ")
@@ -170,7 +176,7 @@ class Worker(Attempt):
         """It reads the end of its tasks, and has its grace period to leave by itself."""
         self._is_asking, self._is_dismissed = False, True
         self._backlog.block(self.id)
-        self._channel.shutdown(socket.SHUT_WR)
+        self._channel.finish_sending()
         self._after(self._launch["grace"], super().stop, _ASKING)
 
     def _expect_asking(self) -> None:
@@ -181,14 +187,6 @@ class Worker(Attempt):
     def _time_out(self, task: PoolTask, timeout: float) -> None:
         task.verdict.fail("timeout", f"timed out after {units.duration(timeout)}")
         super().stop()
-
-    def _send(self) -> None:
-        was_backed_up = self._is_backed_up
-        with suppress(BlockingIOError):
-            self._unsent = self._unsent[self._channel.send(self._unsent) :]
-        self._is_backed_up = bool(self._unsent)
-        if self._is_backed_up != was_backed_up:
-            self._host.reactor.watch_writable(self._channel.fileno(), self._is_backed_up)
 
     def _conclude(self, task: PoolTask) -> None:
         self._forget_timer(_TASK)
@@ -203,10 +201,10 @@ class Worker(Attempt):
         self._on_task_ended(task, result)
 
     def _on_gone(self, _: Attempt, result: Ended) -> None:
-        self._host.reactor.forget(self._channel.fileno())
         self._channel.close()
-        self._their_end.close()
-        if self._verdict.is_good and not self._is_dismissed and (self._task or not self._answered):
+        if self._is_dismissed:
+            self._verdict.stop()  # Many take the end of the file for an error, and that is no crash.
+        elif self._verdict.is_good and (self._task or not self._answered):
             when = "answering its task" if self._task else "doing a task" if self._is_ready else "asking for a task"
             self._verdict.fail("protocol", f"exited without {when}", code=0)
         if task := self._task:

@@ -1,0 +1,25 @@
+"""What `core` does about workers that crash."""
+
+import pytest
+
+from batchctl.core import limits, pools, timers, turn
+from batchctl.core.progress import on_report
+from batchctl.core.reports import Ended
+from batchctl.core.spec import JobSpec, Policy, PoolRules, Submission
+from batchctl.core.state import LiveRecords, State
+from harness.simulated.pools import CRASH
+from harness.simulation import CLUSTER
+
+
+def test_workers_that_never_get_ready_are_replaced_ever_more_slowly():
+    state, now, pauses = State(CLUSTER, LiveRecords()), 1000.0, []
+    policy = Policy(of_pool=PoolRules("p"), task_count=limits.HIGHEST_INDEX, max_parallel=1, has_setup=True)
+    pools.on_create(state, Submission(JobSpec(policy=policy), "a"), now)
+    for _ in range(4):
+        [[worker]] = turn.conclude(state, now).starts.values()
+        on_report(state, Ended(worker.id, now, failure=CRASH), now)
+        assert not turn.conclude(state, now).starts
+        alarm = timers.next_alarm(state, now)
+        pauses.append(alarm - now)
+        now = alarm
+    assert pauses == pytest.approx([0.04, 0.08, 0.16, 0.32])
