@@ -162,7 +162,8 @@ class Intake:
 
 
 def taken_request_id(request_id: str | None, job_id: int) -> AlreadyExists:
-    problem = f"{echo(request_id or '')} already made job {job_id}, from a different spec."
+    made = f"job {job_id}, from a different spec" if job_id > 0 else "a pool"
+    problem = f"{echo(request_id or '')} already made {made}."
     return AlreadyExists(f"request_id: {problem} Use a new id.")
 
 

@@ -57,7 +57,7 @@ class Metrics(Collector):
                 since = attempt.not_before or decision.jobs[attempt.id.job_id].created_at
                 self._waits.observe(max((attempt.started_at or since) - since, 0))
         for attempt in decision.attempts.values():
-            if attempt.ended_at is not None:
+            if attempt.ended_at is not None and attempt.id.job_id > 0:  # The others are pools' workers.
                 self._attempts.labels(attempt.failure.kind if attempt.failure else attempt.state).inc()
                 if attempt.started_at is not None:
                     self._runs.observe(max(attempt.ended_at - attempt.started_at, 0))

@@ -22,7 +22,7 @@ _OPTIONS = {
 _FIELD = re.compile(r"(?:[a-z_]+\.)*([a-z_]+)(\[.*?\])?(?:\.[a-z_]+)?: (.*)", re.DOTALL)
 # These say which thing a command is about, which the sentence after them does too.
 _SUBJECTS = ("job_id", "job_ids", "task_index", "attempt", "resources", "name", "signal")
-_NEEDS_A_SUBJECT = ("has ", "holds ", "is ", "must ")
+_NEEDS_A_SUBJECT = ("are ", "has ", "holds ", "is ", "means ", "must ")
 # Quoted text is the user's, and comes first so that nothing in it is taken for a field.
 _MENTION = re.compile(r"""(?<!\w)'.*?'(?!\w)|".*?"|(?<![\w/])`?([a-z]+(?:_[a-z]+)+)`?(?![\w/])""")
 

@@ -63,7 +63,7 @@ def _prepare(job: Job, is_local: bool) -> submission.Submission:
     spec = JobSpec()
     spec.CopyFrom(job.spec)
     specs.apply(spec, {"secrets": job.secret_names})
-    if not (spec.command or spec.run or spec.steps or spec.image):
+    if not (spec.command or spec.run or spec.steps or spec.image or spec.pool):
         if not job.place.file:
             raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
         raise BadFile(job.place, "there is nothing to run. Give one of run, command and steps.")

@@ -5,7 +5,7 @@ from msgspec import Struct
 from batchctl.core.decision import Order
 from batchctl.core.indexes import IndexSet
 from batchctl.core.ranked import RankedSet
-from batchctl.core.records import Attempt, AttemptId, Job, Slot
+from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
 from batchctl.core.reports import Ended, Unstarted
 from batchctl.core.spec import PoolRules
 from batchctl.core.states import JobState
@@ -114,6 +114,8 @@ class LivePool(Struct):
     rules: PoolRules
     workers: LiveJob
     crashes: int = 0  # since a worker last answered a task
+    last_crash: Failure | None = None
+    false_starts: int = 0  # workers that crashed before they were ready, since all were
     idle_since: float | None = None
 
     @property

@@ -101,6 +101,8 @@ def _pack(directory: Path) -> str:
             shutil.copytree(source / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(source / name, package)
+    (package / "lent/batchctl").mkdir(parents=True)  # see `node.paths`
+    shutil.copy(source / "worker.py", package / "lent/batchctl")
     return str(package)
 
 

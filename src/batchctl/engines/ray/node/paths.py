@@ -1,6 +1,7 @@
 """Fits the paths of a launch, which are the server's, to this node."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from batchctl.runner.protocol import Assignment, Launch
@@ -8,6 +9,8 @@ from batchctl.runner.spawn import quoted
 
 # The keys, at any depth of a launch, whose values are paths.
 _PATHS = {"workdir", "script_path", "source", "target", "copy_of", "roots", "PWD"}
+# Has `batchctl/worker.py` and no `__init__.py`, so Python prefers a full installation wherever on its path that is.
+_LENT = str(Path(__file__).parents[3] / "lent")
 
 
 def fitted(launch: Launch, copy: str | None) -> Launch:
@@ -16,6 +19,8 @@ def fitted(launch: Launch, copy: str | None) -> Launch:
     # The node's programs, such as its Python, may lie elsewhere than the submitter's.
     directories = [*env.get("PATH", os.defpath).split(":"), *os.environ.get("PATH", os.defpath).split(":")]
     own = {"PATH": ":".join(dict.fromkeys(directories))}
+    if launch["worker"]:
+        own["PYTHONPATH"] = ":".join(filter(None, (env.get("PYTHONPATH"), _LENT)))
     if not os.path.isdir(env.get("HOME", "/")):
         own["HOME"] = os.path.expanduser("~")
         copy = copy or (own["HOME"] if workdir == env["HOME"].rstrip("/") else None)
