@@ -2,6 +2,13 @@
 
 import pytest
 
+from batchctl.core import admission, turn
+from batchctl.core.cluster import Capacity, Cluster, Node
+from batchctl.core.decision import Pass
+from batchctl.core.progress import on_report
+from batchctl.core.reports import AtBarrier
+from batchctl.core.spec import JobSpec, Policy, Submission
+from batchctl.core.state import LiveRecords, State
 from batchctl.v1 import job_service_pb2 as pb
 from harness.conditions import is_alive, until
 from harness.server import cause_of, counts_of, refused, state_of
@@ -110,6 +117,22 @@ def test_a_barrier_can_time_out(server, gate):
 def test_what_cannot_be_meant_is_refused(server, fields, words):
     with refused("INVALID_ARGUMENT", words):
         server.submit("true", **fields)
+
+
+def test_a_task_that_missed_the_order_to_pass_a_barrier_gets_it_again():
+    state = State(Cluster({"node": Node(Capacity(2000))}), LiveRecords())
+    admission.on_submit(state, Submission(JobSpec(policy=Policy(task_count=2, is_gang=True)), "ann"), lambda _: None, 0)
+    one, other = (attempt.id for attempt in turn.conclude(state, 0).starts[1])
+
+    def orders_after(attempt_id, step):
+        on_report(state, AtBarrier(attempt_id, step), 0)
+        return state.take_decision().orders
+
+    assert orders_after(one, 1) == []
+    assert orders_after(other, 1) == [Pass(one, 1), Pass(other, 1)]
+    assert orders_after(other, 1) == [Pass(other, 1)]
+    assert orders_after(one, 3) == orders_after(one, 1) == []
+    assert orders_after(other, 3) == [Pass(one, 3), Pass(other, 3)]
 
 
 @pytest.fixture

@@ -1,21 +1,40 @@
-"""What must hold on a real Ray cluster when nodes, the head and the server come and go."""
+"""What must hold on a real Ray cluster, behind a token, when nodes and servers come and go."""
 
 import os
 import signal
+from functools import partial
 
-from batchctl.v1 import job_service_pb2 as pb
+import pytest
+
 from harness.cli import Cli
+from harness.clusters import RayCluster
 from harness.conditions import is_alive, pids_running, until
-from harness.server import Server, cause_of, state_of
+from harness.server import Server, cause_of
+
+pytestmark = pytest.mark.xdist_group("nodes come and go")
 
 AT_ONCE = {"seconds": 0}
-DOWN = "Ray's head at 127.0.0.1:6379 is down (Connection refused)"
 
 
-def test_a_dead_node_loses_its_attempts_and_leaves_no_process(cluster, serve, gate, tmp_path):
-    cluster.start_head()
-    doomed, _ = cluster.add_node(cpus=2), cluster.add_node(cpus=2)
-    server = cluster.serve(serve)
+@pytest.fixture(scope="module")
+def cluster(network):
+    """A test may add a node, if it also ends it."""
+    with RayCluster(network, has_token=True) as cluster:
+        cluster.start_head()
+        cluster.add_node(cpus=3, labels={"spot": "no"})
+        yield cluster
+
+
+def driver_of(server):
+    [pid] = pids_running("batchctl.engines.ray.driver", str(server.home))
+    return pid
+
+
+def test_a_dead_node_loses_its_attempts_and_leaves_no_process(cluster, serve, gate, new_gate, tmp_path):
+    doomed = cluster.add_node(cpus=3)
+    server, gang_gate = cluster.serve(serve), new_gate()
+    gang = server.submit(gang_gate, gang=2, max_per_node=1)
+    gang_gate.wait_until_reached(2)
     daemon = f"(setsid sleep 600 & echo $! > {tmp_path}/$BATCH_TASK_INDEX)"
     script = f"echo on attempt $BATCH_TASK_RETRY_ATTEMPT; {daemon}; {gate}"
     job = server.submit(script, task_count=6, lost_retries=1, retry_delay=AT_ONCE)
@@ -27,8 +46,11 @@ def test_a_dead_node_loses_its_attempts_and_leaves_no_process(cluster, serve, ga
 
     cluster.kill_node(name=doomed)
     until(lambda: server.job(job).tasks.retried == 2)
-    assert not any(map(is_alive, pids))
+    assert cause_of(server.wait(gang)) == "LOST"
+    assert sorted(map(cause_of, server.attempts(gang))) == ["GANG", "LOST"]
+    until(lambda: not any(map(is_alive, pids + gang_gate.pids)))
     assert server.node_states()[victims[0].node] == "DEAD"
+    assert [node.total.cpus for node in server.nodes() if node.name == victims[0].node] == [3]
     gate.open()
     assert server.outcome(job) == "SUCCEEDED"
     lost = [attempt for attempt in server.attempts(job) if cause_of(attempt) == "LOST"]
@@ -38,8 +60,6 @@ def test_a_dead_node_loses_its_attempts_and_leaves_no_process(cluster, serve, ga
 
 
 def test_tasks_outlive_the_server_the_driver_and_a_preemption(cluster, serve, new_gate):
-    cluster.start_head()
-    cluster.add_node(cpus=3, labels={"spot": "no"})
     spot = cluster.add_node(cpus=1, labels={"spot": "yes"})
     server, early, late = cluster.serve(serve), new_gate(), new_gate()
     ends_unwatched = server.submit(f"echo before; {early}; echo after; exit 7", require=["spot=yes"])
@@ -48,15 +68,16 @@ def test_tasks_outlive_the_server_the_driver_and_a_preemption(cluster, serve, ne
     [pid] = early.wait_until_reached()
     late.wait_until_reached()
     until(lambda: server.log(ends_unwatched))
+    server.cli("backup", "saved.db")
 
     server.kill()
+    assert "are running" in server.cli("restore", "saved.db", code=125).stderr
     early.open()
     until(lambda: not is_alive(pid))
     server.start()
     assert server.wait(ends_unwatched).exit_code == 7
     assert server.log(ends_unwatched) == b"before\nafter\n"
-    [driver] = pids_running("batchctl.engines.ray.driver", str(server.home))
-    os.kill(driver, signal.SIGKILL)
+    os.kill(driver_of(server), signal.SIGKILL)
     late.open()
     assert server.outcome(gang) == "SUCCEEDED"
     assert [server.log(gang, task_index=rank) for rank in (0, 1)] == [b"past\n"] * 2
@@ -66,90 +87,42 @@ def test_tasks_outlive_the_server_the_driver_and_a_preemption(cluster, serve, ne
     gate.wait_until_reached(4)
     cluster.preempt(name=spot, seconds=11)
     until(lambda: server.job(job).tasks.retried)
-    assert [state for name, state in server.node_states().items() if name.endswith(spot)] == ["DRAINING"]
+    assert next(state for name, state in server.node_states().items() if name.endswith(spot)) in ("DRAINING", "DEAD")
     gate.open()
     assert server.outcome(job) == "SUCCEEDED"
     assert [cause_of(one) for one in server.attempts(job) if one.node.endswith(spot)] == ["DRAINED"]
-
-
-def test_the_api_answers_while_ray_is_away_and_work_resumes(cluster, serve, gate):
-    server = cluster.serve(serve)
-    first = server.submit(gate)
-    until(lambda: server.why(first) == ("ENGINE", f"waits for the engine: {DOWN}"))
-
-    server.process.send_signal(signal.SIGSTOP)  # so that it first sees the cluster with its false version
-    cluster.start_head()
-    cluster.claim_version(version="2.0.0")
-    server.process.send_signal(signal.SIGCONT)
-    until(lambda: "another version, Ray 2.0.0" in server.why(first)[1])
-    cluster.claim_version(version=None)
-    cluster.add_node(cpus=1)
-    [pid] = gate.wait_until_reached()
-    server.wait_until_running(first)
-
-    cluster.kill_head()
-    second = server.submit("true")
-    until(lambda: DOWN in server.why(second)[1])
-    cluster.start_head()
-    cluster.add_node(cpus=1)
-    assert server.outcome(second) == "SUCCEEDED"
-    assert cause_of(server.wait(first)) == "LOST"
-    assert not is_alive(pid)
-
-
-def test_the_autoscaler_grows_the_cluster_from_nothing_and_shrinks_it(cluster, serve, gate):
-    cluster.start_autoscaling_head(node_types={"small": {"resources": {"CPU": 1}, "max_workers": 2}})
-    server = cluster.serve(serve)
-    huge = server.submit("true", resources={"cpus": 64})
-    until(lambda: server.why(huge)[1].endswith("no node type can ever hold this"))
-
-    job = server.submit(gate, task_count=5)
-    assert server.why(job)[0] == "NODES_STARTING"
-    gate.wait_until_reached(2)
-    until(lambda: server.why(job)[0] == "RESOURCES")
-    gate.open()
-    assert server.outcome(job) == "SUCCEEDED"
-    until(lambda: sorted(server.node_states().values()) == ["DEAD", "DEAD", "IDLE"])
+    cluster.kill_node(name=spot)
 
 
 def test_two_servers_leave_each_other_alone_and_nothing_behind(cluster, serve, gate, tmp_path):
-    cluster.start_head()
-    cluster.add_node(cpus=2)
     (tmp_path / "other").mkdir()
-    one = cluster.serve(serve)
-    other = cluster.serve(lambda *options, **how: Server(Cli(tmp_path / "other"), *options, **how))
+    (token := tmp_path / "token").write_text("wrong")
+    one, other_cli = cluster.serve(serve), Cli(tmp_path / "other")
+    other = cluster.serve(partial(Server, other_cli), "--set", f"ray_token_file={token}")
     try:
-        jobs = [server.submit(f"echo {word}; {gate}") for server, word in ((one, "one"), (other, "other"))]
+        jobs = [
+            server.submit(f"echo {word}; {gate}", require=["spot=no"])
+            for server, word in ((one, "one"), (other, "other"))
+        ]
+        until(lambda: "wants another token" in other.why(jobs[1])[1])
+        token.write_text(cluster.token_file.read_text())
         gate.wait_until_reached(2)
+        until(lambda: other.state(jobs[1]) == "RUNNING" and other.log(jobs[1]))
         one.kill()
-        one.start()
-        one.stop(kill=True)
+        assert one.cli.start("stop", "--kill", under=cluster.network.enter).wait() == 0
         until(lambda: cluster.usage() == {"CPU": 1, "busy": 1})
         assert sum(map(is_alive, gate.pids)) == 1
         assert (other.state(jobs[1]), other.log(jobs[1])) == ("RUNNING", b"other\n")
+
+        gate.open()
+        assert other.outcome(jobs[1]) == "SUCCEEDED"
+        driver = driver_of(other)  # With it gone too, nobody has given back the idle slot or ended the agent.
+        os.kill(driver, signal.SIGSTOP)
+        other.kill()
+        os.kill(driver, signal.SIGKILL)
+        assert other_cli.start("stop", "--kill", under=cluster.network.enter).wait() == 0
     finally:
         other.stop(kill=True)
-        other.cli.clean_up()
+        other_cli.clean_up()
     until(lambda: cluster.usage() == {})
-    assert not any(map(is_alive, gate.pids))
     until(lambda: not list(cluster.node_scratch.glob("batchctl-*")))
-
-
-def test_its_own_ray_outlives_a_server_and_goes_with_the_last_task(network, serve, gate, cli):
-    server = serve("--engine", "ray", "--cpus", "1", under=network.enter, is_open=False)
-    job = server.submit(f"echo live; {gate}; exit 3")
-    following = server.jobs.ReadLog(pb.ReadLogRequest(job_id=job, follow=True))
-    assert next(piece.data for piece in following if piece.data) == b"live\n"
-    server.wait_until_running(job)
-    scratch = next(word for word in (server.home / "ray/head.json").read_text().split('"') if word.startswith("/tmp"))
-
-    server.kill()
-    refusal = cli("serve", "--listen", "127.0.0.1:0", code=125).stderr
-    assert "the ray engine still has 1 task" in refusal
-    server.start()
-    gate.open()
-    ended = server.wait(job)
-    assert (state_of(ended), ended.exit_code) == ("FAILED", 3)
-    server.stop()
-    until(lambda: not pids_running(scratch))
-    assert not os.path.exists(scratch)

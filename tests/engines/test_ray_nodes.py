@@ -1,13 +1,16 @@
 """Jobs on a real Ray cluster of several nodes: where they land, and what travels."""
 
 import os
+import signal
+import sys
 
 import pytest
 
 from batchctl.v1 import spec_pb2
+from batchctl.v1.job_service_pb2 import CreateJobRequest
 from harness.cli import Cli
 from harness.clusters import RayCluster
-from harness.conditions import until
+from harness.conditions import is_alive, until
 from harness.server import Server, cause_of, refused
 
 pytestmark = pytest.mark.xdist_group("several nodes")
@@ -23,7 +26,7 @@ def private(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(network, private):
-    with RayCluster(network, hidden=private) as cluster:
+    with RayCluster(network, hidden=[private]) as cluster:
         cluster.start_head()
         cluster.add_node(cpus=4, labels={"zone": "a"})
         cluster.add_node(cpus=4, gpus=["5", "7"], labels={"zone": "b"})
@@ -95,7 +98,9 @@ def test_other_work_on_ray_is_left_its_room(server, cluster):
 
 
 def test_a_job_that_no_node_holds_waits_and_its_demand_goes_with_it(server, cluster):
-    job = server.submit("true", resources={"cpus": 9})
+    created = server.jobs.CreateJob(CreateJobRequest(spec={"run": "true", "resources": {"cpus": 9}}))
+    [warning], job = created.warnings, created.job.job_id
+    assert warning == "resources.cpus: job needs 9 CPUs, but the largest node has 4. It waits until other nodes join."
     assert server.why(job) == (
         "NO_NODE",
         "needs 9 CPUs, but the largest node has 4; no node can hold this until another joins",
@@ -106,11 +111,41 @@ def test_a_job_that_no_node_holds_waits_and_its_demand_goes_with_it(server, clus
     until(lambda: not cluster.usage().get("asked"))
 
 
-def test_nodes_run_the_code_that_was_shipped_to_them(server):
-    script = (
-        "tr '\\0' '\\n' < /proc/$PPID/environ | sed -n 's/^PYTHONPATH=//p' | cut -d: -f1 | xargs -I{} ls {}/batchctl"
-    )
-    assert {"runner", "engines"} <= set(server.output_of(script).split())
+def test_the_largest_requests_do_not_upset_ray(server, cluster):
+    domain = ".".join(["a" * 63] * 3)
+    shapes = [{"resources": {"memory": 1024**5}}, {"require": [f"{domain}/key=value"]}, {"gang": 1024}]
+    jobs = [server.submit("true", **shape) for shape in shapes]
+    until(lambda: cluster.usage().get("asked", 0) > 1000)
+    assert server.output_of("echo fine") == "fine\n"
+    assert {server.why(job)[0] for job in jobs} == {"NO_NODE"}
+    for job in jobs:
+        server.cancel(job)
+    with refused("INVALID_ARGUMENT", "require"):
+        server.submit("true", require=[f"{'a' * 64}/key=value"])
+
+
+def test_what_is_shipped_to_a_node_needs_the_standard_library_only(server):
+    """These nodes cannot see batchctl. But they have the packages that it needs, which `-S` takes away."""
+    program = """if True:
+        import importlib, os, pkgutil, sys
+        environment = dict(one.partition("=")[::2] for one in open(f"/proc/{sys.argv[1]}/environ").read().split("\\0"))
+        sys.path.append(environment["PYTHONPATH"].split(":")[0])
+        for package in map(importlib.import_module, ("batchctl.runner", "batchctl.engines.ray.node")):
+            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+                print(importlib.import_module(module.name).__name__)"""
+    imported = server.output_of(f"{sys.executable} -I -S -c '{program}' $PPID").split()
+    assert {"batchctl.engines.ray.node.agent", "batchctl.runner.__main__"} <= set(imported)
+
+
+def test_a_runner_that_is_killed_loses_its_attempt_and_is_replaced(server, gate):
+    job = server.submit(f"echo $PPID; {gate}", lost_retries=1, retry_delay={"seconds": 0})
+    [first] = gate.wait_until_reached()
+    os.kill(int(until(lambda: server.log(job))), signal.SIGKILL)
+    gate.wait_until_reached(2)
+    assert not is_alive(first)
+    gate.open()
+    assert server.outcome(job) == "SUCCEEDED"
+    assert "its runner died" in server.attempts(job)[0].failure.message
 
 
 def test_the_working_directory_travels_as_it_was(server, private):
@@ -132,6 +167,10 @@ def test_the_working_directory_travels_as_it_was(server, private):
         server.log(job).split() == b"first ./.gitignore ./link ./run.sh ./sub/.gitignore ./sub/keep.log ./\xff".split()
     )
     assert server.output_of("./run.sh", workdir=str(project)) == "second\n"
+
+
+def test_the_servers_home_never_travels(server):
+    assert server.output_of("pwd", workdir=str(server.home)) == f"{server.home}\n"
 
 
 def test_a_working_directory_past_the_limit_is_refused(server, tmp_path):

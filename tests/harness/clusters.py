@@ -2,6 +2,8 @@
 
 import json
 import os
+import secrets
+import shlex
 import shutil
 import signal
 import subprocess
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+import batchctl
 from batchctl.runner import proc
 from harness import outside
 from harness.conditions import until
@@ -47,24 +50,29 @@ class Network:
 class RayCluster:
     """Calls the functions of ray_keeper.py, in a process of its own."""
 
-    def __init__(self, network, hidden=None):
-        """Its nodes find the directory `hidden` empty."""
+    def __init__(self, network, hidden=(), has_token=False):
+        """Its nodes find the directories in `hidden` empty, and batchctl's too: they run what is shipped to them."""
         self.network = network
         self._scratch = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # Ray's sockets need a short path.
         self.node_scratch = Path(self._scratch, "nodes")
         self.node_scratch.mkdir()
+        self.token_file = Path(self._scratch, "token")
+        self.token_file.write_text(secrets.token_hex(32))
+        self._options = ("--set", f"ray_token_file={self.token_file}") if has_token else ()
         environment = {
             "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
             "HOME": self._scratch,
             "TMPDIR": str(self.node_scratch),
             "RAY_TMPDIR": self._scratch,
-            "RAY_AUTH_MODE": "disabled",
+            "RAY_AUTH_MODE": "token" if has_token else "disabled",
+            "RAY_AUTH_TOKEN_PATH": str(self.token_file),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_worker_prestart": "0",
         }
-        hiding = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden] if hidden else []
+        mounts = (f"mount -t tmpfs none {shlex.quote(str(path))}" for path in (*hidden, *batchctl.__path__))
+        hiding = ["unshare", "--mount", "sh", "-c", f'{" && ".join(mounts)} && exec "$@"', "sh"]
         with open(f"{self._scratch}/keeper.log", "w") as log:
             self._keeper = subprocess.Popen(
                 [*network.enter, *hiding, sys.executable, "-P", Path(__file__).with_name("ray_keeper.py")],
@@ -85,7 +93,8 @@ class RayCluster:
         return call
 
     def serve(self, serve, *options):
-        return serve("--engine", "ray", "--ray-address", ADDRESS, *options, under=self.network.enter, is_open=False)
+        options = ("--engine", "ray", "--ray-address", ADDRESS, *(options or self._options))
+        return serve(*options, under=self.network.enter, is_open=False)
 
     def __enter__(self):
         return self

@@ -1,5 +1,6 @@
 """Keeps a Ray cluster for a test. Each line on stdin calls a function, whose answer is a line on stdout."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -13,9 +14,10 @@ from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE
 from ray.cluster_utils import Cluster
 from ray.core.generated import autoscaler_pb2
 
-from batchctl.runner import linux
-
+PR_SET_CHILD_SUBREAPER = 36
 ADDRESS = "127.0.0.1:6379"
+HEAD_TYPE = "ray.head.default"  # The fake provider says so, if the autoscaler asks before the head has joined.
+HAS_TOKEN = os.environ["RAY_AUTH_MODE"] == "token"
 STORE = 80 * 1024 * 1024
 QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_timeout_ms": 10_000}
 
@@ -24,7 +26,7 @@ class Keeper:
     def start_head(self):
         head = {"num_cpus": 0, "gcs_server_port": 6379, "include_dashboard": False, "object_store_memory": STORE}
         head |= {"_system_config": QUICK_TO_NOTICE, "no_monitor": True}
-        self._cluster = Cluster(initialize_head=True, head_node_args=head, enable_token_auth=False)
+        self._cluster = Cluster(initialize_head=True, head_node_args=head, enable_token_auth=HAS_TOKEN)
         self._nodes, self._others = {}, []
 
     def start_autoscaling_head(self, node_types):
@@ -38,8 +40,11 @@ class Keeper:
         config = {
             "cluster_name": "test",
             "provider": {"type": "external", "module": provider, "head_node_id": FAKE_HEAD_NODE_ID},
-            "available_node_types": {"head": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}, **types},
-            "head_node_type": "head",
+            "available_node_types": {
+                HEAD_TYPE: {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+                **types,
+            },
+            "head_node_type": HEAD_TYPE,
             "max_workers": sum(kind["max_workers"] for kind in types.values()),
             "idle_timeout_minutes": 0.1,
             "upscaling_speed": 1.0,
@@ -110,7 +115,7 @@ class Keeper:
 
 
 def main():
-    linux.become_subreaper()
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     answers, keeper = os.fdopen(os.dup(1), "w"), Keeper()
     os.dup2(2, 1)
     for line in sys.stdin:

@@ -20,7 +20,7 @@ class Baggage:
     def __init__(self, home: Home, settings: Settings, account: Account) -> None:
         self._home = home
         self._account = account
-        self._shared = settings.shared_paths
+        self._in_place = [*settings.shared_paths, str(home.path)]  # The home holds everybody's secrets.
         self._snapshots = None
         if settings.engine == "ray":
             from batchctl.app.snapshots import Snapshots  # It needs the `ray` extra.
@@ -43,4 +43,4 @@ class Baggage:
 
     def _travels(self, workdir: str) -> bool:
         real = Path(os.path.realpath(workdir))
-        return real.is_dir() and not any(real.is_relative_to(os.path.realpath(path)) for path in self._shared)
+        return real.is_dir() and not any(real.is_relative_to(os.path.realpath(path)) for path in self._in_place)

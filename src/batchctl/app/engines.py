@@ -1,13 +1,16 @@
 """Makes the engine that the settings ask for."""
 
+from importlib.util import find_spec
+
 from batchctl import units
 from batchctl.app.settings import Settings
 from batchctl.core.cluster import Node
 from batchctl.core.errors import CannotServe
 from batchctl.engines.engine import Engine
 from batchctl.engines.local.engine import LocalEngine
+from batchctl.engines.ray import markers, own_head
 from batchctl.engines.ray.engine import RayEngine
-from batchctl.engines.ray.heads import GivenHead, Head, OwnHead
+from batchctl.engines.ray.heads import GivenHead, Head
 from batchctl.home import Home
 from batchctl.runner.protocol import LogLimits
 from batchctl.store.reader import Reader
@@ -17,24 +20,39 @@ def engine_for(home: Home, settings: Settings, reader: Reader) -> Engine:
     log_limits = LogLimits(cap=settings.max_log_size, disk_floor=settings.min_free_disk)
     if settings.engine == "local":
         return LocalEngine(home.runners, home.server_log, _this_machine(settings), log_limits)
+    if not (find_spec("ray") and find_spec("pathspec")):
+        raise CannotServe("--engine ray needs Ray. Install batchctl with its `ray` extra.")
     head: Head
     if settings.ray_address:
         head = GivenHead(settings.ray_address, settings.ray_token_file)
     else:
-        head = OwnHead(home.ray, _this_machine(settings))
+        head = own_head.OwnHead(home.ray, _this_machine(settings))
     return RayEngine(head, home.ray, home.logs, log_limits, settings.ray_patience, reader.snapshot)
 
 
 def check_handover(home: Home, settings: Settings, attempts_on_nodes: int) -> None:
-    """One engine can neither find nor stop the attempts of the other."""
-    last = home.last_engine.read_text() if home.last_engine.exists() else "local"
+    """One engine can neither find nor stop the attempts of the other, and nor can one Ray those of another."""
+    last, tasks = last_engine(home), units.count(attempts_on_nodes, "task")
+    remedy = "until they end, or end them with `batchctl stop --kill`."
+    if attempts_on_nodes and last not in (None, settings.engine):
+        raise CannotServe(f"the {last} engine still has {tasks} of this home. Serve with --engine {last} {remedy}")
+    if settings.engine != "ray" or settings.ray_address:
+        if attempts_on_nodes and own_head.is_there(home.ray):
+            raise CannotServe(f"the home's own Ray still has {tasks}. Serve with no --ray-address {remedy}")
+        own_head.end(home.ray)
     if last != settings.engine:
-        if attempts_on_nodes:
-            raise CannotServe(
-                f"the {last} engine still has {units.count(attempts_on_nodes, 'task')} of this home. Serve with "
-                f"--engine {last} until they end, or end them with `batchctl stop --kill`."
-            )
         home.last_engine.write_text(settings.engine)
+
+
+def last_engine(home: Home) -> str | None:
+    """None after a restore: then no engine has the attempts that the database holds to be on nodes."""
+    return home.last_engine.read_text() or None if home.last_engine.exists() else "local"
+
+
+def disown_attempts(home: Home) -> None:
+    """For a restore. The agents have forgotten what was stored since the backup, and would "prove" it unstarted."""
+    markers.add(home.ray, "restored")
+    home.last_engine.write_text("")
 
 
 def _this_machine(settings: Settings) -> Node:

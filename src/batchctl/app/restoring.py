@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from batchctl.app import tenancy
+from batchctl.app import engines, tenancy
 from batchctl.core import control
 from batchctl.core.cluster import Cluster
 from batchctl.core.errors import CannotServe
@@ -33,7 +33,7 @@ def restore(home: Home, backup: Path) -> tuple[list[int], Path | None]:
     os.umask(0o077)
     schema.check(backup, thoroughly=True)
     tenancy.occupy(home)
-    if RunnerHandle.any_alive(home.runners):
+    if RunnerHandle.any_alive(home.runners) or _has_tasks_on_ray(home):
         raise CannotServe(f"tasks of {home.path} are running. Wait for them, or end them with `batchctl stop --kill`.")
     new = schema.unfinished(home.database)
     _copy(backup, new)
@@ -43,8 +43,17 @@ def restore(home: Home, backup: Path) -> tuple[list[int], Path | None]:
         newer_logs = list(_logs_unknown_to(store.reader, home))
     # The journals go too. They have forgotten what was stored since, and would "prove" it unstarted.
     aside = _move_aside(home, [*newer_logs, home.runners, *_files_of(home.database)])
+    engines.disown_attempts(home)
     schema.put_in_place(new, home.database)
     return held, aside
+
+
+def _has_tasks_on_ray(home: Home) -> bool:
+    """With a database that cannot be read, nobody can tell. The next server then stops those that it does not know."""
+    if engines.last_engine(home) == "ray" and home.database.exists():
+        with suppress(CannotServe, StoreError), closing(Store(home.database)) as store:
+            return bool(State(Cluster(), store.reader.live_records()).attempts_on_nodes())
+    return False
 
 
 def _files_of(database: Path) -> list[Path]:

@@ -6,28 +6,22 @@ import io
 import os
 import stat
 import tarfile
+import time
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec
-
 from batchctl import units
+from batchctl.app import ignores
 from batchctl.core.errors import Invalid, echo
 
 _CHUNK_SIZE = 256 * 1024
 _ENTRY_SIZE = 512  # what tar spends on each, so that empty files count too
-_LARGEST_RULES = 1024 * 1024
+_CLOCK_STEP = 2.0  # A file that changes twice within a step of its file system's clock looks unchanged.
 
 
 class Snapshot(NamedTuple):
     digest: str
     chunks: list[bytes]
-
-
-class _Rules(NamedTuple):
-    directory: str
-    spec: GitIgnoreSpec
 
 
 _Listing = list[tuple[str, os.stat_result]]
@@ -45,7 +39,9 @@ class Snapshots:
             listing = self._list(root, {os.path.realpath(path) for path in but})
             signature = root, [(path, entry.st_ino, entry.st_size, entry.st_ctime_ns) for path, entry in listing]
             if (last := self._last) is None or last[0] != signature:
-                last = self._last = signature, _pack(root, listing)
+                is_settled = all(entry.st_ctime < time.time() - _CLOCK_STEP for _, entry in listing)
+                last = signature, _pack(root, listing)
+                self._last = last if is_settled else None
         except OSError as error:
             problem = f"cannot read {echo(error.filename or root)} for its snapshot: {error.strerror or error}."
             raise Invalid("workdir", f"{problem} Add it to .gitignore, or submit again.") from error
@@ -53,7 +49,7 @@ class Snapshots:
 
     def _list(self, root: str, but: Collection[str]) -> _Listing:
         listing, size = [], 0
-        for path, entry in _walk(root, _rules_above(root), but):
+        for path, entry in _walk(root, but):
             listing.append((path, entry))
             size += _ENTRY_SIZE + (entry.st_size if stat.S_ISREG(entry.st_mode) else 0)
             if size > self._most_bytes:
@@ -67,53 +63,19 @@ class Snapshots:
         return listing
 
 
-def _walk(root: str, rules: list[_Rules], but: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
-    waiting = [(root, rules)]
+def _walk(root: str, but: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
+    waiting = [(root, ignores.rules_above(root))]
     while waiting:
         directory, above = waiting.pop()
-        rules = [*above, *_rules_in(directory, ".gitignore")]
+        rules = [*above, *ignores.rules_in(directory)]
         for entry in sorted(os.scandir(directory), key=lambda entry: entry.name):
             is_directory = entry.is_dir(follow_symlinks=False)
             is_packable = is_directory or entry.is_symlink() or entry.is_file()
-            if is_packable and entry.name != ".git" and entry.path not in but:  # noqa: SIM102
-                if not _is_ignored(entry.path + "/" * is_directory, rules):
-                    yield entry.path, entry.stat(follow_symlinks=False)
-                    if is_directory:
-                        waiting.append((entry.path, rules))
-
-
-def _is_ignored(path: str, rules: list[_Rules]) -> bool:
-    """The nearest file that says anything about it decides."""
-    verdicts = (one.spec.check_file(path[len(one.directory) :].lstrip("/")).include for one in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
-
-
-def _rules_above(root: str) -> list[_Rules]:
-    """Those of the repository that `root` lies in, unless they ignore `root` itself."""
-    top = next((path for path in (Path(root), *Path(root).parents) if (path / ".git").exists()), None)
-    if top is None:
-        return []
-    between = [path for path in reversed(Path(root).parents) if path.is_relative_to(top)]
-    rules = _rules_in(str(top), ".git/info/exclude") + [
-        one for at in between for one in _rules_in(str(at), ".gitignore")
-    ]
-    return [] if between and _is_ignored(f"{root}/", rules) else rules
-
-
-def _rules_in(directory: str, name: str) -> list[_Rules]:
-    if not (file := Path(directory, name)).is_file():
-        return []
-    with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
-        return [_Rules(directory, GitIgnoreSpec.from_lines(filter(_is_pattern, text.read(_LARGEST_RULES).split("\n"))))]
-
-
-def _is_pattern(line: str) -> bool:
-    """Git passes over a line that makes no sense."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
+            is_left_out = entry.name == ".git" or entry.path in but
+            if is_packable and not is_left_out and not ignores.is_ignored(entry.path, is_directory, rules):
+                yield entry.path, entry.stat(follow_symlinks=False)
+                if is_directory:
+                    waiting.append((entry.path, rules))
 
 
 def _pack(root: str, listing: _Listing) -> Snapshot:

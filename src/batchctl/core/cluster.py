@@ -40,7 +40,7 @@ class Scaling(Struct, frozen=True):
     """How an autoscaler has answered the demand."""
 
     starting: int = 0  # nodes
-    infeasible: frozenset[Shape] = frozenset()  # It can add no node for these.
+    infeasible: frozenset[tuple[Shape, int]] = frozenset()  # It cannot add room for so many of these slots at once.
 
 
 class Cluster(Struct, frozen=True):

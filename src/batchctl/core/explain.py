@@ -1,18 +1,21 @@
 """Says what a job waits for. Each message reads on from "job 7 "."""
 
+from collections.abc import Iterable
 from enum import StrEnum, auto
+from itertools import islice
 
 from msgspec import Struct
 
 from batchctl import units
 from batchctl.core import misfits, pools
+from batchctl.core.cluster import Cluster, Node, Scaling
 from batchctl.core.dependencies import VERBS
 from batchctl.core.dispatch import likeliest_node, usable_nodes
 from batchctl.core.ledger import Ledger
 from batchctl.core.live import LiveJob
 from batchctl.core.placement import gang_places
 from batchctl.core.room import Part, Resource, amounts
-from batchctl.core.spec import MILLI, Shape
+from batchctl.core.spec import MILLI, Policy, Shape
 from batchctl.core.state import State
 from batchctl.core.states import JobState
 
@@ -45,6 +48,22 @@ def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
     if live is None or live.job.is_stopping or not (live.has_fresh_tasks or live.pending):
         return None
     return _own_reason(live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(state, live)
+
+
+def warnings(cluster: Cluster, policy: Policy) -> list[str]:
+    """For a job that is accepted only because nodes may join. With an autoscaler, that is the usual thing."""
+    if cluster.is_fixed or cluster.trouble or cluster.scaling or policy.pool:
+        return []
+    living = {name: node for name, node in cluster.nodes.items() if node.capacity.cpu_milli and not node.is_dead}
+    # A large cluster is gone through only if its first nodes will not do.
+    misfit = _misfit_of(islice(living.items(), policy.least_slots), policy) and _misfit_of(living.items(), policy)
+    return [f"{misfit.field}: job {misfit.need}. It waits until other nodes join."] if misfit else []
+
+
+def _misfit_of(nodes: Iterable[tuple[str, Node]], policy: Policy) -> misfits.Misfit | None:
+    ledger = Ledger({})
+    ledger.set_nodes(dict(nodes), closed=())
+    return misfits.of_nodes(ledger, policy)
 
 
 def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
@@ -86,18 +105,28 @@ def _reason_in_queue(state: State, live: LiveJob) -> WaitReason | None:
     ledger, policy, scaling = state.ledger, live.job.policy, state.cluster.scaling
     if state.cluster.trouble:
         return WaitReason(WaitKind.ENGINE, f"waits for the engine: {state.cluster.trouble}")
-    may_grow = scaling is not None and policy.shape not in scaling.infeasible
+    may_grow = _may_grow(scaling, ledger, policy)
     starting = scaling.starting if scaling and may_grow else 0
     growth = f"{units.count(starting, 'node')} {'is' if starting == 1 else 'are'} starting"
     if misfit := misfits.of_nodes(ledger, policy):
         if may_grow:
             return WaitReason(WaitKind.NODES_STARTING, f"{misfit.need}; {growth if starting else _ASKED}")
-        outlook = "no node type can ever hold this" if scaling else "no node can hold this until another joins"
+        never = (
+            "the autoscaler cannot add room for all its tasks" if policy.is_gang else "no node type can ever hold this"
+        )
+        outlook = never if scaling else "no node can hold this until another joins"
         return WaitReason(WaitKind.NO_NODE, f"{misfit.need}; {outlook}")
     reason = _reason_on_nodes(state, live)
     if reason and starting:
         return WaitReason(WaitKind.NODES_STARTING, f"{reason.message}; {growth}")
     return reason
+
+
+def _may_grow(scaling: Scaling | None, ledger: Ledger, policy: Policy) -> bool:
+    if scaling is None:
+        return False
+    at_once = policy.task_count - len(gang_places(ledger.room, policy)) if policy.is_gang else 1
+    return (policy.shape, at_once) not in scaling.infeasible
 
 
 def _reason_on_nodes(state: State, live: LiveJob) -> WaitReason | None:

@@ -38,7 +38,7 @@ def on_barrier(state: State, live: LiveJob, report: AtBarrier) -> None:
 
 def on_left(state: State, live: LiveJob, report: Ended | Unstarted, now: float) -> None:
     index = report.attempt_id.task_index
-    live.results[index] = report
+    report = live.results.setdefault(index, report)  # The first is the true one, even if its node dies afterwards.
     if len(live.results) == len(live.on_nodes):
         _conclude(state, live, now)
     elif isinstance(report, Ended) and not report.failure and not report.stopped:
@@ -49,14 +49,18 @@ def on_left(state: State, live: LiveJob, report: Ended | Unstarted, now: float) 
 
 
 def _note_position(state: State, live: LiveJob, index: int, step: float) -> None:
-    """After a restart, some may be past a barrier at which others still wait."""
-    positions = live.positions
-    positions[index] = step
-    if len(positions) == len(live.on_nodes):
-        hindmost = min(positions.values())
-        for waiting in [n for n, position in positions.items() if position == hindmost]:
-            del positions[waiting]
-            state.decision.orders.append(Pass(live.on_nodes[waiting].id, int(hindmost)))
+    """A node that was out of reach tells of its barriers again, and may have missed the order to pass the last."""
+    was_open = _open_barrier(live)
+    live.positions[index] = max(step, live.positions.get(index, step))
+    is_open = _open_barrier(live)
+    for n in live.positions if is_open != was_open else [index]:
+        if live.positions[n] == is_open and n not in live.results:
+            state.decision.orders.append(Pass(live.on_nodes[n].id, int(live.positions[n])))
+
+
+def _open_barrier(live: LiveJob) -> float | None:
+    """The last that all have reached."""
+    return min(live.positions.values()) if len(live.positions) == len(live.on_nodes) else None
 
 
 def _conclude(state: State, live: LiveJob, now: float) -> None:

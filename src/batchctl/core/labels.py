@@ -7,7 +7,8 @@ from batchctl.core.errors import Invalid, echo
 from batchctl.core.spec import Requirement
 
 _WORD = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
-KEY = rf"(?:[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_WORD}"
+_DOMAIN_PART = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+KEY = rf"(?:(?=[^/]{{1,253}}/){_DOMAIN_PART}(?:\.{_DOMAIN_PART})*/)?{_WORD}"
 VALUE = _WORD
 _REQUIREMENT = re.compile(rf"({KEY})(!?)=({VALUE}(?:,{VALUE}){{0,255}})", re.ASCII)
 

@@ -1,11 +1,7 @@
-"""Starts an agent on each node that has work, finds those of earlier drivers, and ends the idle.
-
-Each agent has a file in the home from before its first errand until all that it knew is stored. So a file with no
-agent means that an attempt which no agent knows may have run all the same.
-"""
+"""Starts an agent on each node that has work, finds those of earlier drivers, and ends the idle."""
 
 import asyncio
-import os
+import logging
 import secrets
 import time
 from collections.abc import Callable, Collection
@@ -18,12 +14,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, Unstarted
+from batchctl.engines.ray import markers
 from batchctl.engines.ray.link import Audience, Link
 from batchctl.engines.ray.node.agent import Agent
 from batchctl.engines.ray.survey import Site, Survey
 
-# One takes seconds to start. But while it is there, Ray's autoscaler does not count its node as idle.
-_KEPT_FOR = 10.0
+logger = logging.getLogger(__name__)
+
+_KEPT_FOR = 60.0  # One takes seconds to start.
+_KEPT_IF_IN_THE_WAY = 10.0  # While it is there its node is not idle, for which an autoscaler or a drain waits.
 _GONE = Failure(FailureKind.LOST, "lost: its node died or left Ray while the server was not watching")
 _AgentActor: Any = ray.remote(num_cpus=0, max_restarts=0)(Agent)
 
@@ -46,10 +45,10 @@ class Agents:
         self._links: dict[Link, asyncio.Task[RayError]] = {}
         self._by_node: dict[str, asyncio.Task[Link]] = {}
         self._unstored: set[AttemptId] = set()  # results that rest on the files of dead agents
-        self._has_heard_all = False
+        self._has_heard_all = self._is_closed = False
+        self._tidying = asyncio.Lock()  # So `close` waits for a kill that is under way.
         self._suffix = secrets.token_hex(4)  # in the names of our own
-        directory.mkdir(exist_ok=True)
-        self._earlier_names = set(os.listdir(directory))
+        self._earlier_names = markers.names(directory)
 
     async def inherit(self, sought: set[AttemptId]) -> None:
         """Returns when all is known. What the agents claim is to be taken out of `sought` meanwhile."""
@@ -69,6 +68,8 @@ class Agents:
 
     async def on(self, site: Site) -> Link:
         """Raises Faulty or Gone."""
+        if self._is_closed:
+            raise Gone
         if site.id not in self._by_node:
             self._by_node[site.id] = self._spawn(self._create(site))
         link = await asyncio.shield(self._by_node[site.id])
@@ -77,24 +78,39 @@ class Agents:
             raise Gone
         attending = self._links[link]
         if not await self._is_ready(link):
-            raise fault_in(site, attending.result())
+            raise fault_in(site, attending.result()) if attending.done() and not attending.cancelled() else Gone()
         link.needed_at = time.monotonic()
         return link
 
     def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
         self._unstored.difference_update(attempt_ids)
 
-    async def tidy(self, needed: Collection[Site], kept_for: float = _KEPT_FOR) -> None:
-        for link in list(self._links):
-            is_unneeded = not link.remotes and link.site not in needed and time.monotonic() - link.needed_at >= kept_for
-            if is_unneeded and link in self._links and (link.is_ready.is_set() or not link.is_inherited):
-                self._links[link].cancel()
-                self._let_go(link)
-                (self._directory / link.name).unlink(missing_ok=True)
-                await asyncio.to_thread(ray.kill, link.actor)
+    async def tidy(self, needed: Callable[[], Collection[Site]]) -> None:
+        async with self._tidying:
+            for link in list(self._links):
+                if link in self._links and self._has_idled_enough(link) and link.site not in needed():
+                    self._links[link].cancel()
+                    self._let_go(link)
+                    await asyncio.to_thread(ray.kill, link.actor)
+                    markers.remove(self._directory, link.name)
+            self._remove_spent_files()
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await asyncio.gather(*self._by_node.values())
+        await self.tidy(needed=tuple)
+
+    def _has_idled_enough(self, link: Link) -> bool:
+        if link.remotes or (link.is_inherited and not link.is_ready.is_set()):
+            return False
+        is_in_the_way = link.is_inherited or link.site.drain or self._survey.autoscaling is not None
+        kept_for = _KEPT_IF_IN_THE_WAY if is_in_the_way else _KEPT_FOR
+        return self._is_closed or time.monotonic() - link.needed_at >= kept_for
+
+    def _remove_spent_files(self) -> None:
         if self._has_heard_all and not self._unstored:
-            for name in set(os.listdir(self._directory)) - {link.name for link in self._links}:
-                (self._directory / name).unlink()
+            for name in markers.names(self._directory) - {link.name for link in self._links}:
+                markers.remove(self._directory, name)
 
     async def _create(self, site: Site) -> Link:
         name, strategy = (
@@ -104,7 +120,7 @@ class Agents:
         options = _AgentActor.options(name=name, lifetime="detached", scheduling_strategy=strategy)
         actor = await asyncio.to_thread(options.remote, site.name)
         link = self._attend(Link(name, actor, site, self._audience, is_inherited=False))
-        await asyncio.to_thread(_touch_durably, self._directory / name)
+        await asyncio.to_thread(markers.add, self._directory, name)
         return link
 
     def _attend(self, link: Link) -> Link:
@@ -123,6 +139,7 @@ class Agents:
             await link.run()
         except RayError as error:
             link.is_ready.clear()
+            logger.warning("the agent on %s has ended: %s", link.site.name, error)
             await asyncio.to_thread(ray.kill, link.actor)  # If it has only failed, its runner must not go on.
             await self._survey.refresh()
             self._mourn(link)
@@ -161,12 +178,3 @@ async def _actor_named(name: str) -> Any:
         return await asyncio.to_thread(ray.get_actor, name)
     except ValueError:  # It has just died.
         return None
-
-
-def _touch_durably(path: Path) -> None:
-    path.touch()
-    directory = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)

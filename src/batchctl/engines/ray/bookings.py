@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +16,11 @@ from batchctl.core.reports import Ended, Placed, Report, Unstarted
 from batchctl.engines import gangs
 from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Launch, by_worker
 from batchctl.engines.local.messages import start_message
-from batchctl.engines.ray.agents import Agents, Faulty, Gone, fault_in
+from batchctl.engines.ray.agents import Agents, Faulty, Gone
 from batchctl.engines.ray.link import Link
 from batchctl.engines.ray.node import wire
 from batchctl.engines.ray.reservations import Berth, NoRoom, Reservation, Reservations
+from batchctl.engines.ray.shipping import Shipping
 from batchctl.engines.ray.survey import Site, Survey
 from batchctl.runner.protocol import LogLimits
 from batchctl.runner.staging import make_directory
@@ -45,7 +46,7 @@ class Desk:
 
     log_limits: LogLimits
     on_report: Callable[[Report], None]
-    snapshot: Callable[[str], Awaitable[bytes]]
+    shipping: Shipping
     spawn: Callable[[Any], Any]
 
 
@@ -61,7 +62,6 @@ class Bookings:
         self._waiting: dict[AttemptId, _Booking] = {}
         self._holding: dict[AttemptId, tuple[str, _Booking | None]] = {}  # each one's reservation
 
-    @property
     def awaited_sites(self) -> set[Site]:
         return {site for booking in self._waiting.values() for site in booking.sites}
 
@@ -86,6 +86,10 @@ class Bookings:
         """Gives back an attempt that has not been handed over, with the rest of its gang."""
         if booking := self._waiting.get(attempt_id):
             self._turn_away(booking, list(booking.waiting) if booking.launch.is_gang else [attempt_id], None)
+
+    def withdraw_all(self) -> None:
+        for attempt_id in list(self._waiting):
+            self.withdraw(attempt_id)
 
     def adopt(self, link: Link, attempt_id: AttemptId, tag: wire.Tag) -> None:
         self.links[attempt_id] = link
@@ -127,6 +131,8 @@ class Bookings:
             raise NoRoom
         booking.sites = list(filter(None, wished))
         booking.reservation = await self._reservations.reserve(launch.shape, booking.sites, launch.is_pinned)
+        if not booking.waiting:
+            return []
         berths = booking.reservation.berths
         booking.sites = [berth.site for berth in berths]
         for assignment, berth in zip(list(booking.waiting.values()), berths, strict=False):
@@ -144,12 +150,9 @@ class Bookings:
         return [waiting]
 
     async def _furnish(self, site: Site, booking: _Booking) -> Link:
-        link, snapshot = await self._agents.on(site), booking.launch.snapshot
-        try:
-            if snapshot and not await link.actor.make_copy.remote(_copy_of(booking), snapshot, None):
-                await link.actor.make_copy.remote(_copy_of(booking), snapshot, await self._desk.snapshot(snapshot))
-        except RayError as error:
-            raise fault_in(site, error) from error
+        link = await self._agents.on(site)
+        if (snapshot := booking.launch.snapshot) and (copy := _copy_of(booking)):
+            await self._desk.shipping.make_copy(link, copy, snapshot)
         return link
 
     def _hand_over(self, booking: _Booking, groups: list[list[Assignment]]) -> None:

@@ -15,18 +15,21 @@ import sys
 import traceback
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
 import ray
 
 import batchctl
 from batchctl.core.cluster import Cluster
-from batchctl.engines.ray import pipe
+from batchctl.engines.ray import markers, pipe
 from batchctl.engines.ray.fleet import Fleet
 
 # All that `engines.ray.node` imports.
 _SHIPPED = ("__init__.py", "units.py", "logs", "runner", "engines")
-_TIME_TO_TIDY = 8.0
+_TIME_TO_TIDY = 15.0
+_TIME_TO_JOIN = 20.0
 _LONGEST_CAUSE = 400
+_CHECK_ADDRESS = "Is that the address which `ray start --head` printed, and is this machine a node of its cluster?"
 
 
 async def _serve(end: socket.socket, directory: Path) -> None:
@@ -41,8 +44,12 @@ async def _serve(end: socket.socket, directory: Path) -> None:
         traceback.print_exception(error)
         server.send(Cluster(is_fixed=False, trouble=_trouble(brief.address, error, opened.done())))
         await server.close()
-    elif opened.done():
-        await asyncio.wait_for(opened.result().close(), _TIME_TO_TIDY)
+    elif opened.done() or (markers.names(directory) and not brief.sought):  # Then only we can remove those agents.
+        async with asyncio.timeout(_TIME_TO_TIDY):
+            either: list[asyncio.Future[Any]] = [opened, working]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if opened.done():
+                await opened.result().close()
 
 
 async def _listen(messages: AsyncIterator[pipe.ToDriver], opened: asyncio.Future[Fleet]) -> None:
@@ -61,8 +68,10 @@ async def _listen(messages: AsyncIterator[pipe.ToDriver], opened: asyncio.Future
 
 
 async def _work(brief: pipe.Brief, directory: Path, server: pipe.Pipe, opened: asyncio.Future[Fleet]) -> None:
-    namespace = await asyncio.to_thread(_connect, brief.address, directory)
-    fleet = Fleet(brief, namespace, server)
+    joining = asyncio.ensure_future(asyncio.to_thread(_connect, brief.address, directory))
+    if not (await asyncio.wait([joining], timeout=_TIME_TO_JOIN))[0]:  # Ray goes on trying for minutes.
+        server.send(Cluster(is_fixed=False, trouble=f"cannot join Ray at {brief.address} so far. {_CHECK_ADDRESS}"))
+    fleet = Fleet(brief, await joining, server)
     await fleet.open()
     opened.set_result(fleet)
     await fleet.failure
@@ -109,6 +118,8 @@ def _trouble(address: str, error: BaseException, was_connected: bool) -> str:
     if len(versions := re.findall(r"Ray: (\S+) Python: (\S+)", " ".join(str(error).split()))) == 2:
         theirs, ours = (f"Ray {version} on Python {python}" for version, python in versions)
         return f"the cluster at {address} has another version, {theirs}, and the server has {ours}. Make them the same"
+    if "InvalidAuthToken" in cause:
+        return f"Ray at {address} wants another token. Put what `ray get-auth-token` prints there in ray_token_file"
     return f"{'lost' if was_connected else 'cannot join'} Ray at {address} ({cause})"
 
 

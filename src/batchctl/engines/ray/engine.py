@@ -12,25 +12,24 @@ import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 from batchctl import units
 from batchctl.core.cluster import Cluster
 from batchctl.core.decision import Order
-from batchctl.core.errors import CannotServe
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, Unstarted
 from batchctl.engines.engine import Assignment, Launch, Listener
 from batchctl.engines.ray import pipe
-from batchctl.engines.ray.heads import Head, HeadError
+from batchctl.engines.ray.heads import Head, HeadDown, HeadError
 from batchctl.runner.protocol import LogLimits
 
 logger = logging.getLogger(__name__)
 
 _CONNECTING = "connecting to Ray"
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 10.0  # between drivers, each of which takes a second of CPU to start
-_TIME_TO_LEAVE = 10.0
+_TIME_TO_LEAVE = 20.0
+_LONGEST_LOG = 1024 * 1024
 
 
 class RayEngine:
@@ -60,8 +59,6 @@ class RayEngine:
         self._demand: object = None  # as the driver last heard it
 
     async def open(self, listener: Listener) -> None:
-        if find_spec("ray") is None:
-            raise CannotServe("--engine ray needs Ray. Install batchctl with its `ray` extra.")
         self._listener = listener
         self._directory.mkdir(exist_ok=True)
 
@@ -107,13 +104,16 @@ class RayEngine:
         delay = _FIRST_DELAY
         while True:
             try:
-                address = await self._head.reach()
-                if await self._attend(address):
+                if await self._attend(await self._head.reach()):
                     delay = _FIRST_DELAY
+            except HeadDown as error:
+                self._set_trouble(str(error))
+                delay = _FIRST_DELAY  # To knock again costs nothing.
             except (HeadError, OSError) as error:
                 self._set_trouble(str(error))
-                await asyncio.sleep(_FIRST_DELAY)
-                continue
+            except Exception:
+                logger.exception("internal error; connecting to Ray anew")
+                self._set_trouble("it had an internal error, which the server's log shows")
             if self.cluster.trouble in (None, _CONNECTING):
                 self._set_trouble(f"the process that talks to Ray has died; see {self._directory}/driver.log")
             await asyncio.sleep(delay)
@@ -155,7 +155,9 @@ class RayEngine:
                 self._listener.on_report(message)
 
     def _start_driver(self, end: socket.socket) -> subprocess.Popen[bytes]:
-        with open(self._directory / "driver.log", "wb") as output:
+        with open(self._directory / "driver.log", "ab") as output:  # It tells why the last one left.
+            if output.tell() > _LONGEST_LOG:
+                output.truncate(0)
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", "batchctl.engines.ray.driver", str(end.fileno()), self._directory],
                 env=os.environ | self._head.environment,

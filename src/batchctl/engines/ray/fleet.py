@@ -18,36 +18,42 @@ from batchctl.engines.ray.link import Audience, Link
 from batchctl.engines.ray.node.wire import Tag
 from batchctl.engines.ray.reservations import Reservations
 from batchctl.engines.ray.scaling import Scaler
+from batchctl.engines.ray.shipping import Shipping
 from batchctl.engines.ray.survey import Survey
 
 _SURVEY_EVERY = 0.5
+_TIME_TO_INHERIT = 3.0  # when closing. A node that does not answer must not keep the others from being tidied.
 
 
 class Fleet:
+    _inheriting: asyncio.Task[None]
+
     def __init__(self, brief: pipe.Brief, namespace: str, server: pipe.Pipe) -> None:
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # of any background task
         self._brief = brief
         self._server = server
         self._sought = set(brief.sought)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._snapshots: dict[str, asyncio.Future[bytes]] = {}
+        self._shipping = Shipping(lambda digest: server.send(pipe.Snapshot(digest)))
         self._survey = Survey(brief.address, self._tell_of_cluster)
         self._scaler = Scaler(self._survey)
-        self._reservations = Reservations(f"{namespace}-", self._survey)
+        self._reservations = Reservations(f"{namespace}-", self._survey, self._spawn)
         audience = Audience(self._on_report, self._on_log_grew, self._claim, Path(brief.logs), brief.log_limits)
-        self._agents = Agents(Path(brief.directory, "agents"), self._survey, audience, self._spawn)
-        desk = Desk(brief.log_limits, self._on_report, self._snapshot, self._spawn)
+        self._agents = Agents(Path(brief.directory), self._survey, audience, self._spawn)
+        desk = Desk(brief.log_limits, self._on_report, self._shipping, self._spawn)
         self._bookings = Bookings(self._survey, self._reservations, self._agents, desk)
 
     async def open(self) -> None:
         await self._reservations.inherit()
         await self._survey.refresh()
-        self._spawn(self._inherit())
+        self._inheriting = self._spawn(self._inherit())
         self._spawn(self._keep_surveying())
 
     async def close(self) -> None:
         """Leaves in Ray only what attempts still need."""
-        await self._agents.tidy(needed=(), kept_for=0)
+        self._bookings.withdraw_all()
+        await asyncio.wait([self._inheriting], timeout=_TIME_TO_INHERIT)
+        await self._agents.close()
         await self._reservations.close(but=self._bookings.users)
 
     def obey(self, message: pipe.ToDriver) -> None:
@@ -62,7 +68,7 @@ class Fleet:
             case pipe.Wants():
                 self._scaler.demand = message.demand
             case pipe.Snapshot():
-                self._snapshots.pop(message.digest).set_result(message.content or b"")
+                self._shipping.on_content(message.digest, message.content or b"")
             case _ if isinstance(message, Order):
                 if link := self._bookings.links.get(message.attempt_id):
                     link.send(order_message(message))
@@ -91,6 +97,7 @@ class Fleet:
         for attempt_id in attempt_ids:
             if link := self._bookings.links.pop(attempt_id, None):
                 by_link[link].append(attempt_id)
+                self._bookings.on_left(attempt_id)  # It has already, unless the server has given up on it.
         for link, own in by_link.items():
             link.acknowledge(own)
         self._agents.acknowledge(attempt_ids)
@@ -112,12 +119,6 @@ class Fleet:
 
     def _on_log_grew(self, attempt_id: AttemptId) -> None:
         self._server.send(pipe.LogGrew(attempt_id))
-
-    async def _snapshot(self, digest: str) -> bytes:
-        if digest not in self._snapshots:
-            self._snapshots[digest] = asyncio.get_running_loop().create_future()
-            self._server.send(pipe.Snapshot(digest))
-        return await self._snapshots[digest]
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,12 +64,11 @@ class Link:
     async def run(self) -> None:
         """Raises RayError when the agent is dead. That it cannot be reached proves nothing: Ray decides."""
         while True:
-            try:
+            with suppress(ActorUnavailableError):
                 epoch = await self._greet()
-                await _until_one_fails(self._post(epoch), self._fetch(epoch))
-            except ActorUnavailableError:
-                self.is_ready.clear()
-                await asyncio.sleep(_RETRY_DELAY)
+                await _until_one_ends(self._post(epoch), self._fetch(epoch))
+            self.is_ready.clear()
+            await asyncio.sleep(_RETRY_DELAY)
 
     def hand_over(self, errand: wire.Errand, attempt_ids: Collection[AttemptId]) -> None:
         for attempt_id in attempt_ids:
@@ -81,10 +81,12 @@ class Link:
 
     def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
         ids = list(map(str, attempt_ids))
-        for attempt_id in ids:
-            self.remotes.pop(attempt_id, None)
+        # The server may have given up on one just as we found it again.
+        unended = {one for one in ids if (remote := self.remotes.pop(one, None)) and not remote.has_ended}
+        for attempt_id in unended:
+            self.send(wire.Forget(type="forget", id=attempt_id))
         self.needed_at = time.monotonic()
-        self.send(protocol.Acknowledge(type="acknowledge", ids=ids))
+        self.send(protocol.Acknowledge(type="acknowledge", ids=[one for one in ids if one not in unended]))
 
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         if remote := self.remotes.get(str(attempt_id)):
@@ -118,12 +120,14 @@ class Link:
             messages, self._outbox = self._outbox, []
             for message in messages:
                 for assignment in message["start"]["assignments"] if message["type"] == "errand" else ():
-                    self.remotes[assignment["id"]].is_sent = True
+                    if remote := self.remotes.get(assignment["id"]):
+                        remote.is_sent = True
             await self.actor.send.remote(epoch, messages)
 
     async def _fetch(self, epoch: str) -> None:
-        while True:
-            messages: list[wire.FromAgent] = await self.actor.receive.remote(epoch)
+        """Ends if an earlier greeting has arrived late, and taken the place of ours."""
+        messages: list[wire.FromAgent]
+        while messages := await self.actor.receive.remote(epoch):
             for message in messages:
                 if (remote := self.remotes.get(message["id"])) is None:
                     continue
@@ -169,10 +173,10 @@ class Link:
         self._audience.on_report(Unstarted(remote.id))
 
 
-async def _until_one_fails(*loops: Any) -> None:
+async def _until_one_ends(*loops: Any) -> None:
     tasks = list(map(asyncio.ensure_future, loops))
     try:
-        await asyncio.gather(*tasks)
+        await next(asyncio.as_completed(tasks))
     finally:
         for task in tasks:
             task.cancel()

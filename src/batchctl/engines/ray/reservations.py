@@ -7,9 +7,9 @@ import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
@@ -19,6 +19,7 @@ from batchctl.core.spec import MILLI, Shape
 from batchctl.engines.ray.survey import Site, Survey, bundle_of, selector_of
 
 NODE_ID = "ray.io/node-id"
+_Result = TypeVar("_Result")
 
 # How long one is kept for the next task. Ray takes up to a second to place a group in room that another has just left.
 _KEPT_FOR = 2.0
@@ -47,14 +48,17 @@ class Reservation:
 
 
 class Reservations:
-    def __init__(self, prefix: str, survey: Survey) -> None:
+    def __init__(self, prefix: str, survey: Survey, spawn: Callable[[Any], asyncio.Task[Any]]) -> None:
+        """`spawn` runs a coroutine in the background."""
+        self._spawn = spawn
         self._prefix = prefix
         self._survey = survey
         self._all: dict[str, Reservation] = {}
         self._inherited: set[str] = set()
         self._idle: dict[str, list[Reservation]] = defaultdict(list)  # by node id
         self._removed: dict[str, float] = {}
-        self._removals: set[asyncio.Future[None]] = set()
+        self._calls: set[asyncio.Future[Any]] = set()  # that make or remove a group
+        self._is_closed = False
 
     @property
     def group_ids(self) -> set[str]:
@@ -74,6 +78,8 @@ class Reservations:
 
     async def reserve(self, shape: Shape, sites: Sequence[Site], is_pinned: bool) -> Reservation:
         """For as many slots as there are `sites`, which is where the ledger sees room. Raises NoRoom."""
+        if self._is_closed:
+            raise NoRoom
         kind = Shape(shape.cpu_milli, shape.memory, shape.gpu_milli) if len(sites) == 1 else None
         idle = self._idle.get(sites[0].id, [])
         if found := next((one for one in reversed(idle) if one.reusable_for == kind), None):
@@ -83,11 +89,8 @@ class Reservations:
         # A group that could go anywhere, and waits for room that we sit on, would make the autoscaler add a node.
         is_pinned = is_pinned or any(self._idle.get(site.id) for site in sites)
         selectors = [{NODE_ID: site.id} if is_pinned else selector_of(shape) for site in sites]
-        name, bundles = f"{self._prefix}{secrets.token_hex(8)}", [bundle_of(shape)] * len(sites)
-        group = await asyncio.to_thread(
-            placement_group, bundles, name=name, lifetime="detached", bundle_label_selector=selectors
-        )
-        reservation = self._all[name] = Reservation(name, group)
+        reservation = await self._call(self._create([bundle_of(shape)] * len(sites), selectors))
+        group = reservation.group
         try:
             placed = await self._placement_of(group, sites)
             reservation.berths = await asyncio.gather(*(_berth(group, n, site, shape) for n, site in enumerate(placed)))
@@ -113,9 +116,19 @@ class Reservations:
         self._removed = {group: when for group, when in self._removed.items() if now - when < _REMEMBERED_FOR}
 
     async def close(self, but: Collection[str]) -> None:
+        self._is_closed = True
+        await asyncio.gather(*self._calls, return_exceptions=True)
         for name in self._all.keys() - self._inherited.union(but):
             self._remove(self._all[name])
-        await asyncio.gather(*self._removals, return_exceptions=True)
+        await asyncio.gather(*self._calls, return_exceptions=True)
+
+    async def _create(self, bundles: list[dict[str, float]], selectors: list[dict[str, str]]) -> Reservation:
+        name = f"{self._prefix}{secrets.token_hex(8)}"
+        group = await asyncio.to_thread(
+            placement_group, bundles, name=name, lifetime="detached", bundle_label_selector=selectors
+        )
+        self._all[name] = Reservation(name, group)
+        return self._all[name]
 
     async def _placement_of(self, group: PlacementGroup, expected: Sequence[Site]) -> list[Site]:
         start, delay = time.monotonic(), _FIRST_DELAY
@@ -141,11 +154,15 @@ class Reservations:
                 self._idle[node_id].append(reservation)
 
     def _remove(self, reservation: Reservation) -> None:
-        del self._all[reservation.name]
-        self._removed[reservation.group.id.hex()] = time.monotonic()
-        removal = asyncio.ensure_future(asyncio.to_thread(remove_placement_group, reservation.group))
-        self._removals.add(removal)
-        removal.add_done_callback(self._removals.discard)
+        if self._all.pop(reservation.name, None):
+            self._removed[reservation.group.id.hex()] = time.monotonic()
+            self._call(asyncio.to_thread(remove_placement_group, reservation.group))
+
+    def _call(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        call = self._spawn(work)
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        return call
 
 
 async def _berth(group: PlacementGroup, bundle: int, site: Site, shape: Shape) -> Berth:

@@ -45,10 +45,10 @@ class Scaler:
         if (state := self._survey.autoscaling) is None:
             return None
         refused = {request.details.partition(":")[0] for request in state.infeasible_gang_resource_requests}
-        firsts = {signal.shape: group for signal, group in self._groups.items() if signal.part == 0}
+        firsts = (signal for signal, group in self._groups.items() if signal.part == 0 and group.id.hex() in refused)
         return Scaling(
             starting=len(state.pending_instances) + sum(request.count for request in state.pending_instance_requests),
-            infeasible=frozenset(shape for shape, group in firsts.items() if group.id.hex() in refused),
+            infeasible=frozenset((signal.shape, signal.size) for signal in firsts),
         )
 
     async def signal(self) -> None:

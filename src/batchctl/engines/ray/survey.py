@@ -18,6 +18,7 @@ _PATIENCE = 10
 _DEAD_SHOWN_FOR = 3600.0
 # Work is stopped this long before Ray's own deadline, when the node goes, so that it can save its state.
 _DRAIN_MARGIN = 10.0
+_MOST_MEMORY = 2**49  # Ray counts ten-thousandths in 64 bits.
 
 
 @dataclass(eq=False, slots=True)
@@ -45,7 +46,7 @@ class Survey:
         self.autoscaling: Any = None  # None if no autoscaler reports to Ray
         self._on_news = on_news
         self._gcs = GcsClient(address)
-        self._states: list[Any] = []
+        self._states: dict[str, Any] = {}  # by node id
         self._lock = asyncio.Lock()
 
     @property
@@ -65,7 +66,11 @@ class Survey:
                     site.died_at = time.time()
                 elif site.id in deadlines:
                     site.drain = Drain(deadlines[site.id] / 1000 - _DRAIN_MARGIN if deadlines[site.id] else None)
-            self._states = [state for node_id, state in states.items() if node_id in self.by_id]
+            self._states = {  # Ray forgets what a dead node had.
+                node_id: self._states.get(node_id, state) if self.by_id[node_id].died_at else state
+                for node_id, state in states.items()
+                if node_id in self.by_id
+            }
             self.autoscaling = reply.autoscaling_state if reply.HasField("autoscaling_state") else None
         self._on_news()
 
@@ -77,8 +82,8 @@ class Survey:
     def nodes(self, our_groups: Collection[str]) -> dict[str, Node]:
         """What those placement groups hold does not count as taken."""
         found = {}
-        for state in self._states:
-            site, total = self.by_id[state.node_id.hex()], _shape_of(state.total_resources)
+        for node_id, state in self._states.items():
+            site, total = self.by_id[node_id], _shape_of(state.total_resources)
             capacity = Capacity(total.cpu_milli, total.memory, site.gpus)
             if site.died_at is None:
                 found[site.name] = Node(capacity, dict(state.labels), _taken(state, our_groups), site.drain)
@@ -95,7 +100,11 @@ class Survey:
 
 
 def bundle_of(shape: Shape) -> dict[str, float]:
-    amounts = {"CPU": shape.cpu_milli / MILLI, "memory": shape.memory, "GPU": shape.gpu_milli / MILLI}
+    amounts = {
+        "CPU": shape.cpu_milli / MILLI,
+        "memory": min(shape.memory, _MOST_MEMORY),
+        "GPU": shape.gpu_milli / MILLI,
+    }
     return {name: amount for name, amount in amounts.items() if amount}
 
 

@@ -25,25 +25,24 @@ _RESPAWN_DELAY = 0.5
 
 class Agent:
     _runner: RunnerHandle
+    _directory: Path
+    _copies: Copies
 
     def __init__(self, node: str) -> None:
         self._node = node
-        self._directory = Path(tempfile.mkdtemp(prefix="batchctl-node-"))  # The runner removes it when we go.
-        self._copies = Copies(self._directory / "copies")
         self._holdings: dict[str, Holding] = {}
         self._followed: set[str] = set()  # those that this driver has asked for
         self._due: dict[str, None] = {}  # of those, the ones that may have news
         self._returned: list[FromAgent] = []
         self._epoch = ""
         self._has_news = asyncio.Event()
-        self._runner_lock, self._copies_lock = asyncio.Lock(), asyncio.Lock()
-        self._duties: list[asyncio.Task[None]] = []
+        self._runner_lock = asyncio.Lock()
+        self._duties: asyncio.Future[tuple[None, None]] | None = None
 
     async def hello(self, epoch: str) -> dict[str, Tag]:
         async with self._runner_lock:
             if not self._duties:
-                await self._spawn()
-                self._duties = [asyncio.create_task(duty) for duty in (self._keep_a_runner(), self._sweep())]
+                await self._open()
             self._epoch, self._followed, self._due, self._returned = epoch, set(), {}, []
             self._has_news.set()
             return {one.id: one.tag for one in self._holdings.values() if not one.is_forgotten}
@@ -54,8 +53,10 @@ class Agent:
                 self._obey(message)
 
     async def receive(self, epoch: str) -> list[FromAgent]:
-        """Waits until there is something to tell."""
+        """Waits until there is something to tell. If a duty has failed it raises that, and the driver ends us."""
         while epoch == self._epoch:
+            if self._duties and self._duties.done():
+                self._duties.result()
             if news := self._news():
                 return news
             self._has_news.clear()
@@ -63,11 +64,17 @@ class Agent:
         return []
 
     async def make_copy(self, name: str, snapshot: str, content: bytes | None) -> bool:
-        async with self._copies_lock:
-            return await asyncio.to_thread(self._copies.make, name, snapshot, content)
+        return await self._copies.make(name, snapshot, content)
 
     async def free_port(self) -> int:
         return machine.free_port()
+
+    async def _open(self) -> None:
+        self._directory = Path(tempfile.mkdtemp(prefix="batchctl-node-"))  # The runner removes it when we go.
+        self._copies = Copies(self._directory / "copies")
+        await self._spawn()
+        self._duties = asyncio.gather(self._keep_a_runner(), self._sweep())
+        self._duties.add_done_callback(lambda _: self._has_news.set())
 
     def _obey(self, message: ToAgent) -> None:
         if message["type"] == "errand":
@@ -90,6 +97,10 @@ class Agent:
 
     def _begin(self, errand: Errand) -> None:
         start, launch = errand["start"], errand["start"]["launch"]
+        if errand["copy"] and not self._copies.has(errand["copy"]):  # It went while a gang waited for another node.
+            for assignment in start["assignments"]:
+                self._give_back(assignment["id"])
+            return
         workdir, copy = launch["workdir"], errand["copy"] and self._copies.path_of(errand["copy"])
         if not start["assignments"][0]["is_for_worker"]:
             launch = start["launch"] = paths.fitted(launch, copy)
@@ -181,6 +192,4 @@ class Agent:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_EVERY)
-            async with self._copies_lock:
-                in_use = {holding.copy for holding in self._holdings.values() if holding.copy}
-                await asyncio.to_thread(self._copies.sweep, in_use)
+            await self._copies.sweep(lambda: (one.copy for one in self._holdings.values() if one.copy))

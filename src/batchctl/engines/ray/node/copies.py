@@ -1,54 +1,62 @@
 """A node's copies of working directories. The tasks of a job share one, as they would share the original."""
 
-import io
+import asyncio
 import os
 import shutil
 import tarfile
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _KEPT_FOR = 60.0
 
 
 class Copies:
-    """Its methods block, and only one may run at a time."""
-
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._wanted_at: dict[Path, float] = {}
+        self._wanted_at: dict[str, float] = {}  # of the copies and the archives that are whole
+        self._lock = asyncio.Lock()
 
     def path_of(self, name: str) -> str:
         return str(self._directory / name)
 
-    def make(self, name: str, snapshot: str, content: bytes | None) -> bool:
+    def has(self, name: str) -> bool:
+        return name in self._wanted_at
+
+    async def make(self, name: str, snapshot: str, content: bytes | None) -> bool:
         """Returns False if it needs the snapshot's `content`."""
-        archive, copy = self._directory / f"{snapshot}.tar.gz", self._directory / name
-        self._directory.mkdir(exist_ok=True)
-        if copy not in self._wanted_at:
-            if archive not in self._wanted_at and content is None:
-                return False
-            if content is not None:
-                archive.write_bytes(content)
-            self._wanted_at[archive] = time.monotonic()
-            _unpack(archive.read_bytes(), copy)
-        self._wanted_at[copy] = time.monotonic()
-        return True
+        archive = f"{snapshot}.tar.gz"
+        async with self._lock:
+            if not self.has(name):
+                if not self.has(archive):
+                    if content is None:
+                        return False
+                    await asyncio.to_thread(_save, content, self._directory / archive)
+                self._wanted_at[archive] = time.monotonic()
+                await asyncio.to_thread(_unpack, self._directory / archive, self._directory / name)
+            self._wanted_at[name] = time.monotonic()
+            return True
 
-    def sweep(self, in_use: Collection[str]) -> None:
-        now = time.monotonic()
-        for path, wanted_at in list(self._wanted_at.items()):
-            if path.name in in_use:
-                self._wanted_at[path] = now
-            elif now - wanted_at > _KEPT_FOR:
-                del self._wanted_at[path]
-                _remove(path)
+    async def sweep(self, in_use: Callable[[], Iterable[str]]) -> None:
+        async with self._lock:
+            now = time.monotonic()
+            self._wanted_at.update(dict.fromkeys(filter(self.has, in_use()), now))
+            unwanted = [name for name, wanted_at in self._wanted_at.items() if now - wanted_at > _KEPT_FOR]
+            for name in unwanted:  # All before the first wait, in which an attempt could begin in one of them.
+                del self._wanted_at[name]
+            for name in unwanted:
+                await asyncio.to_thread(_remove, self._directory / name)
 
 
-def _unpack(content: bytes, copy: Path) -> None:
+def _save(content: bytes, archive: Path) -> None:
+    archive.parent.mkdir(exist_ok=True)
+    archive.write_bytes(content)
+
+
+def _unpack(packed: Path, copy: Path) -> None:
     _remove(copy)
     copy.mkdir()
-    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+    with tarfile.open(packed) as archive:
         archive.extraction_filter = lambda member, _: member  # The server made it, and its links may lead anywhere.
         members, now = archive.getmembers(), time.time()
         for member in members:  # A snapshot has neither owners nor times.
