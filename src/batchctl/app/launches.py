@@ -9,6 +9,7 @@ from batchctl.app import enclosures
 from batchctl.app.account import Account
 from batchctl.app.committed import Committed
 from batchctl.app.settings import Settings
+from batchctl.core import explain
 from batchctl.core.errors import echo
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.core.spec import MILLI, Inheritance, JobSpec, Policy
@@ -59,14 +60,15 @@ class Launches:
             os.rename(directory, f"{directory}.before-{time.time_ns()}")
 
     def warnings(self, spec: JobSpec) -> list[str]:
-        """Of the variables that will not be what was probably meant."""
+        """Of what will not be what was probably meant."""
         has_gpus = any(node.capacity.gpus for node in self._engine.cluster.nodes.values())
         applies = {GPUS_VARIABLE: has_gpus, "BATCH_INPUT": spec.inputs, "BATCH_OUTPUT": spec.output_dir}
         ours = _OURS | {name for name in applies if applies[name]} | set(gangs.VARIABLES if spec.policy.is_gang else ())
         theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
         in_vain = [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
         empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
-        return in_vain + [f"secrets: {echo(name)} is empty" for name in empty[:1]] + list(enclosures.warnings(spec))
+        of_secrets = [f"secrets: {echo(name)} is empty" for name in empty[:1]]
+        return [*in_vain, *of_secrets, *enclosures.warnings(spec), *explain.warnings(self._engine.cluster, spec.policy)]
 
     def _launch(self, spec: JobSpec, inheritance: Inheritance, is_pinned: bool) -> Launch:
         workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape
