@@ -229,8 +229,8 @@ def test_a_server_leaves_cleanly_amid_queries_whose_callers_have_left(serve):
     server.stop()
     with closing(sqlite3.connect(server.home / "batchctl.db")) as database, database:
         database.executemany(
-            "INSERT INTO attempts (job_id, task_index, number, state, losses, is_retried, failure)"
-            " SELECT job_id, ?, 0, state, 0, 0, failure FROM attempts WHERE task_index = 0 AND job_id = ?",
+            "INSERT INTO attempts (job_id, task_index, number, state, losses, requeues, is_retried, failure)"
+            " SELECT job_id, ?, 0, state, 0, 0, 0, failure FROM attempts WHERE task_index = 0 AND job_id = ?",
             ((index, job_id) for index in range(1, 200_000)),
         )
     server.start()

@@ -145,8 +145,8 @@ def test_a_large_job_is_swept_away_in_steps_that_go_on_after_a_kill(serve):
     server.stop()
     with closing(sqlite3.connect(server.home / "batchctl.db")) as database, database:
         database.executemany(
-            "INSERT INTO attempts (job_id, task_index, number, state, losses, is_retried)"
-            " VALUES (?, ?, 0, 'cancelled', 0, 0)",
+            "INSERT INTO attempts (job_id, task_index, number, state, losses, requeues, is_retried)"
+            " VALUES (?, ?, 0, 'cancelled', 0, 0, 0)",
             ((job_id, -index) for index in range(1, 300_000)),
         )
     server.start()

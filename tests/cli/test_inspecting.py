@@ -73,7 +73,7 @@ def test_nodes_show_what_is_in_use(serve, gate):
     server.cli.submit("--cpus", 1.5, "--gpus", 0.5, "-c", gate)
     gate.wait_until_reached()
 
-    assert re.search(r"1\.5 of 4 .* 0\.5 of 2 +2,3$", server.cli("nodes").stdout)
+    assert re.search(r"RUNNING +1\.5 of 4 .* 0\.5 of 2 +2,3 +-$", server.cli("nodes").stdout)
 
 
 def completions(cli, line):

@@ -69,7 +69,10 @@ def test_a_pool_holds_its_room_and_says_so(serve, cli, worker_of):
     cli("pool", "create", "first", "--size", 2, "--", *worker_of("pass"))
     cli("pool", "create", "second", "--size", 1, "--", *worker_of("pass"))
     job = server.submit(pool="second")
-    assert server.why(job) == ("POOL", "waits for the pool second, which needs 1 CPU; 0 of 2 are free")
+    assert server.why(job) == (
+        "POOL",
+        "waits for the pool second, which needs 1 CPU; 0 of 2 are free; pool first holds some",
+    )
     cli("pool", "resize", "first", 1)
     assert server.outcome(job) == "SUCCEEDED"
 

@@ -46,14 +46,22 @@ def _follow_pipeline(client: CommandClient, pipeline_id: int) -> int:
 
 def _follow_job(client: CommandClient, job: job_pb2.Job) -> int:
     if job.tasks.total > 1:
-        say(f"job {job.job_id} has {units.count(job.tasks.total, 'task')}")
+        is_gang = client.job(job.job_id).get().spec.gang
+        tasks = units.count(job.tasks.total, "task")
+        say(f"job {job.job_id} has {tasks}{'. This is the output of the first' if is_gang else ''}")
+        if is_gang:
+            _follow_first_task(client, job)
         return wait_and_report(client, [job.job_id])
-    wait_for_start(client, job)
-    print_log(client, pb.ReadLogRequest(job_id=job.job_id, attempt=0, follow=True, through_retries=True))
+    _follow_first_task(client, job)
     job = client.job(job.job_id).wait()
     if job.state != job_pb2.JOB_STATE_SUCCEEDED:
         say(words.outcome_of(job))
     return exit_codes.of_only_task(job)
+
+
+def _follow_first_task(client: CommandClient, job: job_pb2.Job) -> None:
+    wait_for_start(client, job)
+    print_log(client, pb.ReadLogRequest(job_id=job.job_id, attempt=0, follow=True, through_retries=True))
 
 
 def _left_behind(job: job_pb2.Job) -> str:

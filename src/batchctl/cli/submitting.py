@@ -37,8 +37,9 @@ def submit(flags: JobFlags) -> None:
 def run(flags: JobFlags) -> None:
     """Queue a job, and follow it to its end.
 
-    Of one task it shows the output, and exits with its code. Of many it shows the progress, and exits as
-    `wait` does. Of a pipeline it shows each job in turn. Ctrl-C leaves the job running.
+    Of one task it shows the output, and exits with its code. Of many it shows the progress, or of a gang the first
+    task's output, and exits as `wait` does.
+    Of a pipeline it shows each job in turn. Ctrl-C leaves the job running.
     """
     _end_if_dry_run(flags)
     with CommandClient() as client, _unless_nothing_to_do():

@@ -10,7 +10,7 @@ from batchctl.runner.containers.tool import Reply
 from batchctl.runner.spawn import quoted
 
 DOCKER_HUB = "docker.io"
-_ARCHIVES = ("docker-archive:", "oci-archive:")
+ARCHIVES = ("docker-archive:", "oci-archive:")
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")
 _RATE_LIMIT = re.compile(r"toomanyrequests|too many requests|(code|status):? 429\b", re.IGNORECASE)
 _DENIED = re.compile(
@@ -37,7 +37,7 @@ class Image:
 
 def archive_of(reference: str) -> str | None:
     """The path, if it names what `docker save` writes."""
-    return reference.partition(":")[2] if reference.startswith(_ARCHIVES) else None
+    return reference.partition(":")[2] if reference.startswith(ARCHIVES) else None
 
 
 def needs_apptainer(reference: str) -> bool:

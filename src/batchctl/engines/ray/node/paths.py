@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from batchctl.runner.containers.images import ARCHIVES
+from batchctl.runner.containers.plan import Bind, Container, Plan
 from batchctl.runner.protocol import Assignment, Launch
 from batchctl.runner.spawn import quoted
 
-# The keys, at any depth of a launch, whose values are paths.
-_PATHS = {"workdir", "script_path", "source", "target", "copy_of", "roots", "PWD"}
 # Has `batchctl/worker.py` and no `__init__.py`, so Python prefers a full installation wherever on its path that is.
 _LENT = str(Path(__file__).parents[3] / "lent")
 
@@ -24,16 +24,49 @@ def fitted(launch: Launch, copy: str | None) -> Launch:
     if not os.path.isdir(env.get("HOME", "/")):
         own["HOME"] = os.path.expanduser("~")
         copy = copy or (own["HOME"] if workdir == env["HOME"].rstrip("/") else None)
-    moved: Launch = _moved(launch, workdir, copy, is_path=False) if copy else launch
-    return moved | {"env": moved["env"] | own}
+    launch = launch | {"env": env | own}
+    return _Move(workdir, copy).launch(launch) if copy else launch
 
 
-def _moved(value: Any, old: str, new: str, is_path: bool) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(part, old, new, key in _PATHS) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [_moved(part, old, new, is_path) for part in value]
-    return f"{new}{value.removeprefix(old)}" if is_path and f"{value}/".startswith(f"{old}/") and value else value
+class _Move(NamedTuple):
+    """Of paths on the node. Those inside a container stay as their user wrote them."""
+
+    old: str
+    new: str
+
+    def launch(self, launch: Launch) -> Launch:
+        plan = launch.get("enclosure")
+        return launch | {
+            "workdir": self.new,
+            "env": launch["env"] | {"PWD": self.new},
+            "steps": [step | {"script_path": self._path(step["script_path"])} for step in launch["steps"]],
+            "enclosure": self._plan(plan) if plan else None,
+        }
+
+    def _plan(self, plan: Plan) -> Plan:
+        return plan | {
+            "containers": [self._container(container) if container else None for container in plan["containers"]],
+            "roots": list(map(self._path, plan["roots"])),
+            "supplies": [supply | {"copy_of": self._path(supply["copy_of"])} for supply in plan["supplies"]],
+            "volumes": [self._bind(bind) | {"target": self._path(bind["target"])} for bind in plan["volumes"]],
+        }
+
+    def _container(self, container: Container) -> Container:
+        kind, _, archive = container["image"].partition(":")
+        workdir = [Bind(source=self.new, target=self.old, read_only=False)] if container["shares_workdir"] else []
+        return container | {
+            "image": f"{kind}:{self._path(archive)}" if f"{kind}:" in ARCHIVES else self._path(container["image"]),
+            "shares_workdir": False,
+            "binds": [*workdir, *map(self._bind, container["binds"])],
+            "script_path": self._path(container["script_path"]),
+        }
+
+    def _bind(self, bind: Bind) -> Bind:
+        return bind | {"source": self._path(bind["source"])}
+
+    def _path(self, path: str) -> str:
+        is_below = path and f"{path}/".startswith(f"{self.old}/")
+        return f"{self.new}{path.removeprefix(self.old)}" if is_below else path
 
 
 def find_input(assignment: Assignment, workdir: str, copy: str | None) -> str | None:
