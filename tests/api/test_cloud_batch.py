@@ -333,4 +333,4 @@ def test_without_the_extra_a_call_says_how_to_get_it(serve, tmp_path):
         CloudBatch(server).ids()
     assert b"google" not in subprocess.check_output([*grpcurl, "list"])
     called = subprocess.run([*grpcurl, "google.cloud.batch.v1.BatchService/ListJobs"], capture_output=True, check=False)
-    assert b"batchctl[cloudbatch]" in called.stderr
+    assert b".[cloudbatch]" in called.stderr

@@ -34,7 +34,7 @@ def test_jobs_are_filtered_searched_and_paged(server, web):
     ]
     for query in ("state=failed", f"state=failed&user={user}", "q=odd+o", f"q={quote('%_')}"):
         assert job_ids(web.page(f"/?label=web-suite&{query}")) == [odd], query
-    for query in ("user=nobody", "label=web-suite%3Da", "label=web-suite&q=o_d"):
+    for query in ("user=no-such-user", "label=web-suite%3Da", "label=web-suite&q=o_d"):
         assert "No job matches" in web.page(f"/?{query}").text, query
     assert f"Go to job {odd}." in web.page(f"/?q={odd}").text
 

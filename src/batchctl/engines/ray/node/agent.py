@@ -14,6 +14,7 @@ from batchctl.engines.local.handle import RunnerHandle
 from batchctl.engines.ray.node import paths
 from batchctl.engines.ray.node.copies import Copies
 from batchctl.engines.ray.node.holding import Holding
+from batchctl.engines.ray.node.pace import Pace
 from batchctl.engines.ray.node.wire import Errand, FromAgent, Tag, ToAgent
 from batchctl.runner import protocol
 from batchctl.runner.verdict import failed_outright
@@ -35,7 +36,7 @@ class Agent:
         self._due: dict[str, None] = {}  # of those, the ones that may have news
         self._returned: list[FromAgent] = []
         self._epoch = ""
-        self._has_news = asyncio.Event()
+        self._pace = Pace()
         self._runner_lock = asyncio.Lock()
         self._duties: asyncio.Future[tuple[None, None]] | None = None
 
@@ -44,7 +45,7 @@ class Agent:
             if not self._duties:
                 await self._open()
             self._epoch, self._followed, self._due, self._returned = epoch, set(), {}, []
-            self._has_news.set()
+            self._pace.now()
             return {one.id: one.tag for one in self._holdings.values() if not one.is_forgotten}
 
     async def send(self, epoch: str, messages: list[ToAgent]) -> None:
@@ -55,12 +56,13 @@ class Agent:
     async def receive(self, epoch: str) -> list[FromAgent]:
         """Waits until there is something to tell. If a duty has failed it raises that, and the driver ends us."""
         while epoch == self._epoch:
+            await self._pace.wait()
             if self._duties and self._duties.done():
                 self._duties.result()
-            if news := self._news():
+            if epoch != self._epoch:
+                self._pace.now()  # It may have been meant for the call that has taken our place.
+            elif news := self._news():
                 return news
-            self._has_news.clear()
-            await self._has_news.wait()
         return []
 
     async def make_copy(self, name: str, snapshot: str, content: bytes | None) -> bool:
@@ -74,7 +76,7 @@ class Agent:
         self._copies = Copies(self._directory / "copies")
         await self._spawn()
         self._duties = asyncio.gather(self._keep_a_runner(), self._sweep())
-        self._duties.add_done_callback(lambda _: self._has_news.set())
+        self._duties.add_done_callback(lambda _: self._pace.now())
 
     def _obey(self, message: ToAgent) -> None:
         if message["type"] == "errand":
@@ -111,6 +113,7 @@ class Agent:
             assignment["log"] = f"{self._directory}/logs/{attempt_id}.log"
             self._holdings[attempt_id] = Holding(attempt_id, assignment["log"], errand["tag"], errand["copy"])
             self._followed.add(attempt_id)
+            self._pace.on_arrival(attempt_id, assignment["slot"])
             if problem := for_all or (attempt_id in inputs and paths.find_input(assignment, workdir, copy)):
                 self._note(failed_outright(attempt_id, "could_not_start", f"the node {self._node} {problem}"))
             else:
@@ -135,6 +138,7 @@ class Agent:
                 size += len(message.get("data", b""))  # type: ignore[arg-type]
                 if size >= _REPLY_SIZE:
                     self._due[attempt_id] = None  # At the back, so that a loud task holds up no other.
+                    self._pace.now()
                     return news
             if not holding.ended:
                 self._runner.send(protocol.WatchLog(type="watch_log", id=attempt_id, size=holding.offset))
@@ -143,19 +147,24 @@ class Agent:
     def _make_due(self, attempt_id: str) -> None:
         if attempt_id in self._followed:
             self._due[attempt_id] = None
-            self._has_news.set()
+            self._pace.soon()
 
     def _note(self, report: protocol.Progress) -> None:
         if holding := self._holdings.get(report["id"]):
             holding.note(report)
             self._make_due(holding.id)
+            if holding.ended:
+                self._pace.on_end(holding.id)
+            elif report["type"] == "at_barrier":
+                self._pace.now()
             if holding.ended and holding.is_forgotten:
                 self._drop([holding.id])
 
     def _give_back(self, attempt_id: str) -> None:
         self._drop([attempt_id])
         self._returned.append(protocol.Unstarted(type="unstarted", id=attempt_id))
-        self._has_news.set()
+        self._pace.on_end(attempt_id)
+        self._pace.now()
 
     async def _spawn(self) -> None:
         directory = self._directory
