@@ -3,6 +3,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
@@ -11,13 +12,15 @@ from alembic.operations import Operations
 from batchctl.store import connections, schema, tables
 
 
-def test_the_migrations_make_the_tables_that_the_code_expects(tmp_path):
-    schema.prepare(tmp_path / "db")
+@pytest.mark.parametrize("make", [schema.prepare, schema._migrate], ids=["a new home", "the migrations"])
+def test_the_tables_are_those_that_the_code_expects(tmp_path, make):
+    make(tmp_path / "db")
     engine = connections.for_writing(tmp_path / "db")
     with engine.connect() as connection:
         context = MigrationContext.configure(connection)
         assert compare_metadata(context, tables.metadata) == []
         assert context.get_current_revision() == str(tables.REVISION)
+        assert [set(row) for row in connection.execute(tables.counters.select())] == [{0}]
     engine.dispose()
 
 

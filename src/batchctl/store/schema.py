@@ -2,9 +2,11 @@
 
 import os
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import Connection, inspect, text
+from sqlalchemy import Column, Connection, MetaData, String, Table, insert, inspect, text
 from sqlalchemy.exc import DBAPIError
 
 from batchctl.core.errors import CannotServe, echo
@@ -14,6 +16,7 @@ from batchctl.store import connections, tables
 # Checking every page takes time in proportion to the file, which a restart may not. Past this size, SQLite
 # still finds a damaged header, a file cut short, and any damaged page that it comes to read.
 _CHECK_WHOLE_BELOW = 64 * 1024 * 1024
+_VERSION = Table("alembic_version", MetaData(), Column("version_num", String(32), primary_key=True))
 _SHORTAGES = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_NOMEM")
 
 
@@ -66,7 +69,13 @@ def damaged(path: Path, cause: object) -> CannotServe:
 
 def _create(path: Path) -> None:
     new = unfinished(path)
-    _migrate(new)
+    with _changing(new) as connection:
+        # Not by the migrations, since loading Alembic would delay the first job. A test shows that both make the same.
+        tables.metadata.create_all(connection)
+        connection.execute(insert(tables.counters).values(dict.fromkeys(tables.counters.c.keys(), 0)))
+        _VERSION.create(connection)
+        connection.execute(insert(_VERSION).values(version_num=str(tables.REVISION)))
+        connection.exec_driver_sql(f"PRAGMA application_id={APPLICATION_ID}")
     put_in_place(new, path)
 
 
@@ -105,13 +114,17 @@ def _migrate(path: Path) -> None:
 
     config = Config()
     config.set_main_option("script_location", "batchctl.store:migrations")
+    with _changing(path) as config.attributes["connection"]:
+        command.upgrade(config, "head")
+
+
+@contextmanager
+def _changing(path: Path) -> Iterator[Connection]:
     # SQLite changes a column by copying its table, and dropping the old one would delete the rows that refer to it.
     engine = connections.for_writing(path, foreign_keys=False)
     try:
         with engine.begin() as connection:
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
-            connection.exec_driver_sql(f"PRAGMA application_id={APPLICATION_ID}")
+            yield connection
     except DBAPIError as error:
         raise CannotServe(f"cannot write the database {path}: {error.orig}.") from error
     finally:
