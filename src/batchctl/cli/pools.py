@@ -50,7 +50,8 @@ def create(
 ) -> None:
     """Hold slots, each with a worker that stays up and takes one task after another.
 
-    In Python a worker is one loop: `for task in batchctl.worker.tasks():`. What the options say of a task, they say here of a worker.
+    In Python a worker is one loop: `for task in batchctl.worker.tasks():`.
+    What the options say of a task, they say here of a worker.
     """
     if bool(command) == (shell_line is not None):
         raise typer.BadParameter("say what each worker runs: either -- PROGRAM ARG..., or -c 'SHELL LINE'.")
