@@ -18,15 +18,15 @@ ROUNDS = 7
 SLOTS = len(os.sched_getaffinity(0))
 
 
-def our_rate(server: Server) -> float:
+def our_rate(server: Server, count: int = TASKS) -> float:
     stub, jobs = JobServiceStub(server.channel), []
 
     def run() -> None:
-        job_id = stub.CreateJob(pb.CreateJobRequest(spec={"command": COMMAND, "task_count": TASKS})).job.job_id
+        job_id = stub.CreateJob(pb.CreateJobRequest(spec={"command": COMMAND, "task_count": count})).job.job_id
         jobs.append(stub.WaitJob(pb.WaitJobRequest(job_id=job_id)).job)
 
-    rate = TASKS / seconds(run)
-    assert [log.read_text() for log in server.home.glob(f"logs/{jobs[0].job_id}/*.log")] == ["hi\n"] * TASKS
+    rate = count / seconds(run)
+    assert [log.read_text() for log in server.home.glob(f"logs/{jobs[0].job_id}/**/*.log")] == ["hi\n"] * count
     return rate
 
 

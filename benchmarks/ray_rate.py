@@ -17,11 +17,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
-from batchctl.v1 import job_service_pb2 as pb
-from batchctl.v1.job_service_pb2_grpc import JobServiceStub
-from harness import Server, batchctl_server, print_machine, seconds, spread
+from array_rate import COMMAND, our_rate
 
-COMMAND = ["sh", "-c", "echo hi"]
+from harness import batchctl_server, print_machine, seconds, spread
+
 OUTER_NETWORK = "BATCHCTL_BENCHMARK_OUTER_NETWORK"
 STORE = 80 * 1024 * 1024
 WARM_UP = 200
@@ -57,18 +56,6 @@ def ray_cluster(nodes: int, cpus: int) -> Iterator[str]:
         finally:
             ray.shutdown()
             cluster.shutdown()
-
-
-def our_rate(server: Server, count: int) -> float:
-    stub, jobs = JobServiceStub(server.channel), []
-
-    def run() -> None:
-        job_id = stub.CreateJob(pb.CreateJobRequest(spec={"command": COMMAND, "task_count": count})).job.job_id
-        jobs.append(stub.WaitJob(pb.WaitJobRequest(job_id=job_id)).job)
-
-    rate = count / seconds(run)
-    assert [log.read_text() for log in server.home.glob(f"logs/{jobs[0].job_id}/**/*.log")] == ["hi\n"] * count
-    return rate
 
 
 def compare(nodes: int, tasks: int, rounds: int) -> list[tuple[float, float]]:
