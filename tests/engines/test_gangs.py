@@ -176,3 +176,4 @@ def test_an_unknown_node_cannot_be_drained(server):
 
 def test_run_shows_the_output_of_a_gangs_first_task(server):
     assert server.cli("run", "--gang", 2, "-c", "echo rank $NODE_RANK").stdout == "rank 0\n"
+    assert "runs the gang again" in server.cli("run", "--gang", 2, "-c", "exit $NODE_RANK", code=100).stderr

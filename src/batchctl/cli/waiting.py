@@ -75,7 +75,7 @@ def wait_and_report(client: CommandClient, job_ids: Iterable[int], until: float 
         if exit_codes.of_job(job) or job.tasks.total > 1:
             say(words.situation_of(job))
         if len(jobs) == 1 and job.tasks.total > 1 and has_ended(job):
-            say(words.next_step(job))
+            say(words.next_step(job, is_gang=_is_gang(client, job)))
     return exit_codes.worst({exit_codes.of_job(job) for job in jobs.values()})
 
 
@@ -120,3 +120,9 @@ def _watch(client: CommandClient, jobs: dict[int, Job], until: float | None) -> 
                 next_look_at = time.monotonic() + progress.pause / 2
     for job_id in unfinished:
         jobs[job_id] = client.poll(job_id, 0, until)
+
+
+def _is_gang(client: CommandClient, job: Job) -> bool:
+    with suppress(NotFound):  # It has just been deleted.
+        return bool(client.job(job.job_id).get().spec.gang)
+    return False

@@ -71,12 +71,12 @@ def reason_of(job: Job) -> str:
     return job.failure.message if job.tasks.total <= 1 or job.failure.kind in _STOPS_A_JOB else ""
 
 
-def next_step(job: Job) -> str:
+def next_step(job: Job, *, is_gang: bool) -> str:
     """What to type next about a job of many tasks that has ended."""
     job_id, left = job.job_id, job.tasks.total - job.tasks.succeeded
     if not left:
         return f"`batchctl logs {job_id} --all` prints what the tasks wrote."
-    again = f"`batchctl retry {job_id}` runs {units.count(left, 'task')} again."
+    again = f"`batchctl retry {job_id}` runs {'the gang' if is_gang else units.count(left, 'task')} again."
     return f"`batchctl status {job_id}` shows why, {again}" if job.tasks.failed else again
 
 
