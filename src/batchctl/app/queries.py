@@ -25,7 +25,7 @@ class Queries:
         self._commits = commits
         self._committed = committed
         self._reader = store.reader
-        self._stock = store.stock
+        self._events = store.events
         self._watchers = watchers
 
     def job(self, job_id: int) -> Job:
@@ -72,7 +72,7 @@ class Queries:
 
     async def events(self, job_id: int | None, after: int, follow: bool) -> AsyncIterator[tuple[int, Event]]:
         # Who names no place to start asks for what is kept, and so cannot miss what was removed before.
-        forgiven = 0 if after or job_id is not None else self._stock.last_pruned_sequence()
+        forgiven = 0 if after or job_id is not None else self._events.last_pruned_sequence()
         with self._watchers.watch(ANY_JOB if job_id is None else job_id) as watch:
             while True:
                 # Looked at before the read: a job's last events are committed along with its final state.
@@ -93,10 +93,10 @@ class Queries:
                 await watch.changed()
 
     def _read_events(self, job_id: int | None, after: int, forgiven: int) -> list[tuple[int, Event]]:
-        events = self._reader.events_after(after, job_id, _SCAN_SIZE)
-        if (pruned := self._stock.last_pruned_sequence()) > max(after, forgiven):
+        events = self._events.after(after, job_id, _SCAN_SIZE)
+        if (pruned := self._events.last_pruned_sequence()) > max(after, forgiven):
             if job_id is None:
                 raise Pruned(f"after_sequence: retention has removed events after {after}. Go on from {pruned}.")
-            if self._stock.has_lost_events(job_id):
+            if self._events.has_lost_some(job_id):
                 raise Pruned(f"job_id: retention has removed the events of job {job_id}.")
         return events

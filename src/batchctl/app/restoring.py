@@ -77,7 +77,7 @@ def _last_numbers(home: Home) -> tuple[int, int]:
     last_job_id = max(_job_directories(home), default=0)
     if home.database.exists():
         with suppress(CannotServe, StoreError), closing(Store(home.database)) as store:
-            return max(last_job_id, store.reader.live_records().last_job_id), store.stock.last_sequence()
+            return max(last_job_id, store.reader.live_records().last_job_id), store.events.last_sequence()
     return last_job_id, 0
 
 

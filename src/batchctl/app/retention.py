@@ -38,6 +38,7 @@ class Retention:
         self._commits = commits
         self._housekeeper = store.housekeeper
         self._stock = store.stock
+        self._events = store.events
         self._sweeper = sweeper
         self._watchers = watchers
         self._logs = logs
@@ -108,9 +109,9 @@ class Retention:
         if age is None and count is None:
             return False
         oldest = self._stock.endings_after(self._stock.events_pruned_to(), _JOBS_A_STEP)
-        if count is not None and self._stock.event_count() > count:
-            counts = await asyncio.to_thread(self._stock.event_counts, [ending.job_id for ending in oldest])
-            surplus = await self._surplus(oldest, count, self._stock.event_count, lambda n: counts.get(n.job_id, 0))
+        if count is not None and self._events.count() > count:
+            counts = await asyncio.to_thread(self._events.counts_of, [ending.job_id for ending in oldest])
+            surplus = await self._surplus(oldest, count, self._events.count, lambda n: counts.get(n.job_id, 0))
         if ended := self._due(oldest, age, surplus):
             await self._remove_events(ended)
         return len(ended) == _JOBS_A_STEP

@@ -1,4 +1,7 @@
-"""The facts in the history of a job. Their kinds are Qwak's; docs/concepts.md gives their order."""
+"""The facts in the history of a job. Their kinds are Qwak's; docs/concepts.md gives their order.
+
+They are stored by position: a new field comes last, and needs a default.
+"""
 
 from enum import StrEnum, auto
 
@@ -33,7 +36,7 @@ class PoolEventType(StrEnum):
     CANCEL = auto()
 
 
-class JobEvent(Struct, frozen=True):
+class JobEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="job"):
     type: JobEventType
     time: float
     job_id: int
@@ -43,7 +46,7 @@ class JobEvent(Struct, frozen=True):
     failure: Failure | None
 
 
-class TaskEvent(Struct, frozen=True):
+class TaskEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="task"):
     type: TaskEventType
     time: float
     attempt_id: AttemptId
@@ -53,8 +56,12 @@ class TaskEvent(Struct, frozen=True):
     failure: Failure | None
     delay: int
 
+    @property
+    def job_id(self) -> int:
+        return self.attempt_id.job_id
 
-class PoolEvent(Struct, frozen=True):
+
+class PoolEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="pool"):
     type: PoolEventType
     time: float
     job_id: int  # that of its workers

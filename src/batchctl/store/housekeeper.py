@@ -8,13 +8,15 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, exists, func, select, text, tuple_, update
+from sqlalchemy import Connection, bindparam, delete, exists, select, tuple_, update
 
 from batchctl.store.connections import BUSY_TIMEOUT
+from batchctl.store.event_log import LAST_SEQUENCE
 from batchctl.store.stock import Ending
-from batchctl.store.tables import attempts, counters, endings, events, list_chunks, list_uses, swept_jobs, swept_lists
+from batchctl.store.tables import attempts, counters, endings, event_runs, list_chunks, list_uses, swept_jobs, swept_lists
 
 _ROWS = 2000
+_RUNS = 500
 _CHUNKS = 256
 _PAGES = 256
 
@@ -47,15 +49,16 @@ class Housekeeper:
         return bool(swept)
 
     def prune_events(self, ended: Sequence[Ending]) -> bool:
-        of_them = events.c.job_id.in_([ending.job_id for ending in ended])
+        job_id, last = event_runs.c.job_id, event_runs.c.last_sequence
+        of_them = select(last, event_runs.c.length).where(job_id.in_([ending.job_id for ending in ended]))
         with self._connection.begin():
-            some = select(events.c.sequence).where(of_them).order_by(events.c.job_id, events.c.sequence).limit(_ROWS)
-            sequences = self._run(some).scalars().all()
-            self._run(delete(events).where(events.c.sequence.in_(some)))
+            runs = self._run(of_them.order_by(job_id, last).limit(_RUNS)).all()
+            sequences = [run.last_sequence for run in runs]
+            self._run(delete(event_runs).where(last.in_(sequences)))
             counted = self._run(select(counters)).one()
-            done_to = ended[-1].position if len(sequences) < _ROWS else 0
+            done_to = ended[-1].position if len(runs) < _RUNS else 0
             self._count(
-                pruned_event_count=counted.pruned_event_count + len(sequences),
+                pruned_event_count=counted.pruned_event_count + sum(run.length for run in runs),
                 last_pruned_sequence=max([counted.last_pruned_sequence, *sequences]),
                 events_pruned_to=max(counted.events_pruned_to, done_to),
             )
@@ -79,12 +82,10 @@ class Housekeeper:
         with self._connection.begin():
             counted = self._run(select(counters)).one()
             self._count(last_job_id=max(counted.last_job_id, last_job_id))
-            own = max(self._run(select(func.max(events.c.sequence))).scalar() or 0, counted.last_pruned_sequence)
+            own = max(self._run(LAST_SEQUENCE).one())
             if last_sequence > own:
                 skipped = counted.pruned_event_count + last_sequence - own
                 self._count(pruned_event_count=skipped, last_pruned_sequence=last_sequence)
-                self._run(text("DELETE FROM sqlite_sequence WHERE name = 'events'"))
-                self._run(text("INSERT INTO sqlite_sequence VALUES ('events', :last)"), {"last": last_sequence})
 
     def give_back_space(self) -> bool:
         """Shortens the file by some free pages. After the last, it empties the write-ahead log too."""

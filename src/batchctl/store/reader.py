@@ -7,7 +7,6 @@ from typing import Any
 from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl.core.cluster import Drain
-from batchctl.core.events import Event
 from batchctl.core.records import Attempt, AttemptId, Failure, Job
 from batchctl.core.spec import Inheritance, JobSpec, Remarks, Submission
 from batchctl.core.state import LiveRecords
@@ -18,7 +17,6 @@ from batchctl.store.tables import (
     attempts,
     counters,
     drains,
-    events,
     inheritances,
     jobs,
     labels,
@@ -164,12 +162,6 @@ class Reader:
     def snapshot(self, digest: str) -> bytes:
         chunks = select(list_chunks.c.content).where(list_chunks.c.hash == digest).order_by(list_chunks.c.number)
         return b"".join(row.content for row in self._all(chunks))
-
-    def events_after(self, sequence: int, job_id: int | None, limit: int) -> list[tuple[int, Event]]:
-        query = select(events).where(events.c.sequence > sequence).order_by(events.c.sequence).limit(limit)
-        if job_id is not None:
-            query = query.where(events.c.job_id == job_id)
-        return [(row.sequence, rows.event_from(row)) for row in self._all(query)]
 
     def _views_from(self, found: Sequence[Any]) -> list[JobView]:
         labels_of: dict[int, dict[str, str]] = defaultdict(dict)

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import asdict
 
-from batchctl.core.events import Event, JobEvent, JobEventType, PoolEvent, TaskEvent, TaskEventType
 from batchctl.core.indexes import IndexSet
 from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
 from batchctl.core.spec import JobSpec, Policy, Step
@@ -19,6 +18,8 @@ from batchctl.store.tables import jobs
 
 Values = dict[str, Any]
 _Stored = TypeVar("_Stored")
+LARGEST_INTEGER = 2**63 - 1
+_ENCODER = msgspec.json.Encoder(order="deterministic")
 _SUMMARY_LENGTH = 200
 _JOB_COLUMNS = jobs.c.keys()
 _PLAIN_PARTS = [name for name in Attempt.__struct_fields__ if name not in ("id", "state", "failure", "slot")]
@@ -35,15 +36,13 @@ ATTEMPT_COLUMNS = (
     "worker",
     *_PLAIN_PARTS,
 )
-EVENT_COLUMNS = (
-    *("time", "type", "message", "failures", "failure"),
-    *("job_id", "task_index", "attempt", "delay", "state", "pool"),
-)
 
 
 def to_json(value: object) -> str:
-    # The standard library's JSON can hold the lone surrogates that stand for bytes which are not UTF-8.
-    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"), sort_keys=True)
+    try:
+        return _ENCODER.encode(value).decode()
+    except UnicodeEncodeError:  # Only the standard library writes the lone surrogates of bytes that are not UTF-8.
+        return json.dumps(msgspec.to_builtins(value, order="deterministic"), separators=(",", ":"))
 
 
 def from_json(text: str, kind: type[_Stored]) -> _Stored:
@@ -115,26 +114,6 @@ def attempt_from(row: Any) -> Attempt:
         slot=None if node is None else Slot(row.slot, node, tuple(gpus.split(",")) if gpus else (), worker),
     )
     return Attempt(attempt_id, **values)
-
-
-def event_row(event: Event) -> Row:
-    """Has the EVENT_COLUMNS."""
-    common = event.time, str(event.type), event.message, event.failures, event.failure and _shared_json(event.failure)
-    if isinstance(event, TaskEvent):
-        return *common, *event.attempt_id, event.delay, str(event.state), None
-    if isinstance(event, JobEvent):
-        return *common, event.job_id, None, None, None, str(event.state), None
-    return *common, event.job_id, None, None, None, "", to_json(event)
-
-
-def event_from(row: Any) -> Event:
-    if row.pool:
-        return from_json(row.pool, PoolEvent)
-    details = (row.message, row.failures, failure_from(row.failure))
-    if row.task_index is None:
-        return JobEvent(JobEventType(row.type), row.time, row.job_id, JobState(row.state), *details)
-    attempt_id = AttemptId(row.job_id, row.task_index, row.attempt)
-    return TaskEvent(TaskEventType(row.type), row.time, attempt_id, TaskState(row.state), *details, row.delay)
 
 
 def _summary(step: Step) -> str:

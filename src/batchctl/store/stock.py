@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from sqlalchemy import func, select, text
 
-from batchctl.core.events import JobEventType
 from batchctl.store.readings import Readings
-from batchctl.store.tables import counters, endings, events, jobs, submissions, swept_jobs
+from batchctl.store.tables import counters, endings, jobs, submissions, swept_jobs
 
 SMALL_JOB_BYTES = 16 * 1024
 
@@ -32,10 +31,6 @@ class Stock:
     def ended_job_count(self) -> int:
         return self._number(select(func.count()).where(~endings.c.is_deleted))
 
-    def event_counts(self, job_ids: Collection[int]) -> dict[int, int]:
-        counts = select(events.c.job_id, func.count()).where(events.c.job_id.in_(job_ids)).group_by(events.c.job_id)
-        return dict(map(tuple, self._all(counts)))
-
     def large_jobs(self, job_ids: Collection[int]) -> set[int]:
         """Those that may take more than SMALL_JOB_BYTES."""
         is_large = (jobs.c.total + jobs.c.retried > 1) | (func.length(submissions.c.spec) > SMALL_JOB_BYTES // 4)
@@ -52,15 +47,6 @@ class Stock:
     def events_pruned_to(self) -> int:
         return self._number(select(counters.c.events_pruned_to))
 
-    def last_pruned_sequence(self) -> int:
-        return self._number(select(counters.c.last_pruned_sequence))
-
-    def last_sequence(self) -> int:
-        return max(self._number(select(func.max(events.c.sequence))), self.last_pruned_sequence())
-
-    def event_count(self) -> int:
-        return self.last_sequence() - self._number(select(counters.c.pruned_event_count))
-
     def log_bytes(self) -> int:
         """Of the ended jobs whose logs are measured and kept."""
         return self._number(select(func.sum(endings.c.log_bytes)).where(endings.c.position > self.logs_pruned_to()))
@@ -73,11 +59,6 @@ class Stock:
     def has_lost_logs(self, job_id: int) -> bool:
         is_pruned = endings.c.position <= select(counters.c.logs_pruned_to).scalar_subquery()
         return bool(self._all(select(endings).where(endings.c.job_id == job_id, is_pruned)))
-
-    def has_lost_events(self, job_id: int) -> bool:
-        """They are removed from the first on."""
-        first = select(events.c.type).where(events.c.job_id == job_id).order_by(events.c.sequence).limit(1)
-        return [row.type for row in self._all(first)] != [JobEventType.COMMITTED]
 
     def jobs_to_sweep(self, limit: int) -> list[int]:
         return [row.job_id for row in self._all(select(swept_jobs).order_by(swept_jobs.c.job_id).limit(limit))]

@@ -7,6 +7,7 @@ from sqlalchemy.exc import DBAPIError
 from batchctl.store import connections, schema
 from batchctl.store.cloud_jobs import CloudJobTable
 from batchctl.store.cloud_operations import OperationTable
+from batchctl.store.event_log import EventLog
 from batchctl.store.housekeeper import Housekeeper
 from batchctl.store.reader import Reader
 from batchctl.store.readings import Readings
@@ -34,6 +35,7 @@ class Store:
         self.housekeeper = Housekeeper(self._writing)
         self.tokens = TokenTable(self._writing, self._reading)
         self.reader = Reader(self._reading)
+        self.events = EventLog(self._reading)
         self.cloud_jobs = CloudJobTable(self._reading)
         self.operations = OperationTable(self._writing, self._reading)
         self.stock = Stock(self._reading)

@@ -4,14 +4,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Integer, case, cast, func, select
 
-from batchctl.core.events import Event
 from batchctl.core.records import Attempt
 from batchctl.core.spec import Policy, Shape
 from batchctl.core.states import JobState, TaskState
 from batchctl.store import rows
 from batchctl.store.reader import IS_SHOWN
 from batchctl.store.readings import Readings
-from batchctl.store.tables import attempts, events, jobs
+from batchctl.store.tables import attempts, jobs
 
 _INDEX = attempts.c.task_index
 _DURATION = attempts.c.ended_at - attempts.c.started_at
@@ -91,12 +90,6 @@ class Surveyor:
         query = query.where(attempts.c.state != str(TaskState.ASSIGNED))
         query = query.order_by(_INDEX.desc(), attempts.c.number.desc()).limit(limit)
         return [rows.attempt_from(row) for row in self._all(query)]
-
-    def events_before(self, job_id: int, sequence: int, limit: int) -> list[tuple[int, Event]]:
-        """Newest first."""
-        query = select(events).where(events.c.job_id == job_id, events.c.sequence < sequence)
-        found = self._all(query.order_by(events.c.sequence.desc()).limit(limit))
-        return [(row.sequence, rows.event_from(row)) for row in found]
 
     def runs_on(self, node: str | None, period: Period) -> list[Runs]:
         """What held room on one node or on any. A pool's tasks hold none: their workers do."""

@@ -194,24 +194,15 @@ attempts = Table(
     sqlite_with_rowid=False,
 )
 
-# An event of a job has no task_index. There is no foreign key: history may outlive its job.
-events = Table(
-    "events",
+# See `batchctl.store.event_log`. There is no foreign key: history may outlive its job.
+event_runs = Table(
+    "event_runs",
     metadata,
-    Column("sequence", Id, primary_key=True),
-    Column("time", Double, nullable=False),
+    Column("last_sequence", Id, primary_key=True, autoincrement=False),
     Column("job_id", Id, nullable=False),
-    Column("task_index", Integer),
-    Column("attempt", Integer),
-    Column("type", Text, nullable=False),
-    Column("state", Text, nullable=False),
-    Column("message", Text, nullable=False),
-    Column("failures", BigInteger, nullable=False),
-    Column("failure", Text),
-    Column("delay", Integer),
-    Column("pool", Text),  # an event of a pool, whole
-    Index("events_by_job", "job_id"),
-    sqlite_autoincrement=True,
+    Column("length", Integer, nullable=False),
+    Column("events", Text, nullable=False),
+    Index("event_runs_by_job", "job_id"),
 )
 
 # The jobs in the order in which they ended, which is the order in which retention takes them.

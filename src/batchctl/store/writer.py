@@ -7,14 +7,14 @@ from operator import itemgetter
 from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, insert, select, update
 
 from batchctl.core.decision import Decision
-from batchctl.store import bulk, cloud_jobs, rows
+from batchctl.store import bulk, cloud_jobs, event_log, rows
 from batchctl.store.rows import Values
 from batchctl.store.tables import (
     attempts,
     counters,
     drains,
     endings,
-    events,
+    event_runs,
     inheritances,
     jobs,
     labels,
@@ -46,7 +46,7 @@ _INSERT_RESOURCE = insert(resources)
 _DELETE_DRAIN = delete(drains).where(drains.c.node == _KEY)
 _INSERT_DRAIN = insert(drains)
 _INSERT_ENDING = insert(endings)
-_INSERT_EVENT = insert(events)
+_INSERT_RUN = insert(event_runs)
 
 _Writes = Iterator[tuple[UpdateBase, list[Values]]]
 _Picker = Callable[[Values], tuple[object, ...]]
@@ -68,7 +68,9 @@ class Writer:
                         self._execute(statement, values)
             attempt_rows = list(map(rows.attempt_row, decision.attempts.values()))
             bulk.write(self._connection, _PUT_ATTEMPT, rows.ATTEMPT_COLUMNS, attempt_rows)
-            bulk.write(self._connection, _INSERT_EVENT, rows.EVENT_COLUMNS, list(map(rows.event_row, decision.events)))
+            if decision.events:
+                last_sequence = max(self._connection.execute(event_log.LAST_SEQUENCE).one())
+                self._execute(_INSERT_RUN, list(event_log.runs_of(decision.events, last_sequence)))
             if decision.deleted:
                 self._delete(decision.deleted)
 

@@ -42,13 +42,13 @@ class Surveys:
     def __init__(self, committed: Committed, store: Store) -> None:
         self._committed = committed
         self._reader = store.reader
-        self._stock = store.stock
+        self._events = store.events
         self._surveyor = store.surveyor
         self._rations = Rations()
 
     async def job_counts(self) -> Finding[dict[JobState, int]]:
         # Retention removes jobs without an event, so time alone also makes a new version.
-        version = self._stock.last_sequence(), time.monotonic() // 5
+        version = self._events.last_sequence(), time.monotonic() // 5
         return await self._rations.get("job counts", version, self._surveyor.job_counts)
 
     def first_task(self, job: Job) -> int:
@@ -95,9 +95,9 @@ class Surveys:
 
     async def events_before(self, job: Job, sequence: int, limit: int) -> list[tuple[int, Event]]:
         """Newest first."""
-        if self._stock.has_lost_events(job.id):
+        if self._events.has_lost_some(job.id):
             raise Pruned(f"retention has removed the events of {job.title}.")
-        return await asyncio.to_thread(self._surveyor.events_before, job.id, sequence, limit)
+        return await asyncio.to_thread(self._events.before, sequence, job.id, limit)
 
     async def usage(self, node: str | None, span: float) -> Finding[Usage]:
         """Of one node or of all, in the last `span` seconds. It is worked out from the attempts that are kept."""

@@ -1,0 +1,80 @@
+"""Events. Those that follow one another in a commit and are of one job share a row, which is called a run.
+
+Every task has three events, and a row for each would cost more than all else that is stored of it.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby, islice
+from operator import attrgetter
+from typing import Any
+
+from sqlalchemy import Select, bindparam, func, select
+
+from batchctl.core.events import Event, JobEventType
+from batchctl.store import rows
+from batchctl.store.readings import Readings
+from batchctl.store.tables import counters, event_runs
+
+_LONGEST_RUN = 100  # A reader decodes a whole run, however few of its events it wants.
+_RUNS_A_QUERY = 32
+_LAST = event_runs.c.last_sequence
+# Retention may have removed the newest events, and their numbers must not come again.
+LAST_SEQUENCE = select(func.coalesce(select(func.max(_LAST)).scalar_subquery(), 0), counters.c.last_pruned_sequence)
+_RUNS_AFTER = select(event_runs).where(_LAST > bindparam("sequence")).order_by(_LAST).limit(_RUNS_A_QUERY)
+_RUNS_BEFORE = select(event_runs).where(_LAST < bindparam("sequence")).order_by(_LAST.desc()).limit(_RUNS_A_QUERY)
+
+Numbered = tuple[int, Event]
+
+
+def runs_of(events: Sequence[Event], last_sequence: int) -> Iterator[rows.Values]:
+    for job_id, of_job in groupby(events, attrgetter("job_id")):
+        while run := list(islice(of_job, _LONGEST_RUN)):  # noqa: B031
+            last_sequence += len(run)
+            yield {"last_sequence": last_sequence, "job_id": job_id, "length": len(run), "events": rows.to_json(run)}
+
+
+class EventLog:
+    def __init__(self, readings: Readings) -> None:
+        self._all = readings.all
+        self._number = readings.number
+
+    def after(self, sequence: int, job_id: int | None, limit: int) -> list[Numbered]:
+        query = _RUNS_AFTER if job_id is None else _RUNS_AFTER.where(event_runs.c.job_id == job_id)
+        events = (event for run in self._runs(query, sequence) for event in _events_of(run))
+        return list(islice((event for event in events if event[0] > sequence), limit))
+
+    def before(self, sequence: int, job_id: int, limit: int) -> list[Numbered]:
+        """Newest first."""
+        query = _RUNS_BEFORE.where(event_runs.c.job_id == job_id)
+        past_its_run = min(sequence + _LONGEST_RUN, rows.LARGEST_INTEGER)
+        events = (event for run in self._runs(query, past_its_run) for event in reversed(_events_of(run)))
+        return list(islice((event for event in events if event[0] < sequence), limit))
+
+    def last_sequence(self) -> int:
+        return int(max(self._all(LAST_SEQUENCE)[0]))
+
+    def last_pruned_sequence(self) -> int:
+        return self._number(select(counters.c.last_pruned_sequence))
+
+    def count(self) -> int:
+        return self.last_sequence() - self._number(select(counters.c.pruned_event_count))
+
+    def counts_of(self, job_ids: Collection[int]) -> dict[int, int]:
+        job_id = event_runs.c.job_id
+        counts = select(job_id, func.sum(event_runs.c.length)).where(job_id.in_(job_ids)).group_by(job_id)
+        return dict(map(tuple, self._all(counts)))
+
+    def has_lost_some(self, job_id: int) -> bool:
+        """They are removed from the first on."""
+        return [event.type for _, event in self.after(0, job_id, limit=1)] != [JobEventType.COMMITTED]
+
+    def _runs(self, query: Select[Any], sequence: int) -> Iterator[Any]:
+        while True:
+            yield from (runs := self._all(query, sequence=sequence))
+            if len(runs) < _RUNS_A_QUERY:
+                return
+            sequence = runs[-1].last_sequence
+
+
+def _events_of(run: Any) -> list[Numbered]:
+    return list(enumerate(rows.from_json(run.events, list[Event]), start=run.last_sequence - run.length + 1))
