@@ -27,6 +27,11 @@ def test_what_a_dry_run_prints_runs_from_stdin_and_shows_nothing_private(server,
     assert server.cli("run", "-f", "-", input=printed.stdout, env=private).stdout == "no hush\n"
 
 
+@pytest.mark.parametrize("given", ["spread", "PLACEMENT_SPREAD"])
+def test_a_placement_is_read_and_printed_as_a_word(dry_run, given):
+    assert dry_run(f"run: a\nplacement: {given}").job["placement"] == "spread"
+
+
 def test_values_read_as_people_type_them(dry_run):
     job = dry_run(
         "steps: [{command: [sleep, 1], timeout: 90, alwaysRun: yes}]\nresources: {memory: 1.5G, named: {db: 1}}\n"
@@ -57,6 +62,7 @@ def test_values_read_as_people_type_them(dry_run):
         ("timeout: soon", "timeout: 'soon' is not a duration"),
         ("priority: 100", "priority: '100' is not a whole number from 0 to 99"),
         ("hold: maybe", "hold: 'maybe' is neither true nor false"),
+        ("placement: wide", "placement: 'wide' is not known. Give one of pack, spread."),
         ("env: {A: }", "env.A: has no value"),
         ("env: [A=b]", "env: must be a mapping, but is a list"),
         ('env: {A: "\\0"}', "env.A: holds a NUL"),

@@ -1,18 +1,19 @@
 """Reads a native job file: the message JobSpec, with values as people type them. The proto gives the keys."""
 
+import re
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
+from batchctl.core import limits
 from batchctl.jobfiles.after import After
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import LARGEST_INT32, Node, required
 from batchctl.ostext import from_wire, to_wire
-from batchctl.v1.spec_pb2 import JobSpec, Resources, TaskEnv
+from batchctl.v1.spec_pb2 import Condition, JobSpec, Resources, TaskEnv
 
-CONDITIONS = ("succeeded", "failed", "finished")
 SIZES = {Resources.DESCRIPTOR.fields_by_name["memory"].full_name}
 # The client reads these, as it reads the flags of the same names.
 OPTIONS = ("array", "each_line", "each_file", "skip_existing", "output_dir", "start_after")
@@ -52,6 +53,11 @@ def is_map(field: Any) -> bool:
 def is_list(field: Any) -> bool:
     # Protobuf 7 has dropped `label`, and 5 has no `is_repeated`.
     return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == FieldDescriptor.LABEL_REPEATED)
+
+
+def words_of(enum: Any) -> dict[int, str]:
+    """How a file spells the values of an enum: `pack` for PLACEMENT_PACK."""
+    return {value.number: value.name.partition("_")[2].lower() for value in enum.values if value.number}
 
 
 def _set(job: Job, message: Message, name: str, node: Node, path: str) -> None:
@@ -97,7 +103,15 @@ def _scalar(field: Any, node: Node) -> Any:
             return node.flag()
         case FieldDescriptor.TYPE_DOUBLE:
             return node.number()
-    return node.integer(most=99 if field.name == "priority" else LARGEST_INT32)
+        case FieldDescriptor.TYPE_ENUM:
+            return _enum_value(field.enum_type, node)
+    return node.integer(most=limits.HIGHEST_PRIORITY if field.name == "priority" else LARGEST_INT32)
+
+
+def _enum_value(enum: Any, node: Node) -> int:
+    """The proto's own name for it is taken too."""
+    word = node.with_text(re.sub(f"(?i)^{enum.name}_", "", node.text()))
+    return word.choice({name: number for number, name in words_of(enum).items()})
 
 
 def _read_secrets(job: Job, node: Node) -> None:
@@ -116,10 +130,11 @@ def _after(node: Node) -> After:
         job, colon, condition = node.text().rpartition(":")
         if not (job if colon else condition):
             raise node.refusal("names no job. Give an id, a name or `last`.")
-        if not colon:
-            return After(node.text(), CONDITIONS[0])
-        return After(job, node.with_text(condition).choice({one: one for one in CONDITIONS}))
+        return After(job, _condition(node.with_text(condition))) if colon else After(node.text())
     fields = node.fields(("job_id", "condition"))
-    names = {prefix + one: one for prefix in ("", "condition_") for one in CONDITIONS}
-    condition = fields["condition"].choice(names) if "condition" in fields else CONDITIONS[0]
-    return After(str(required(node, fields, "job_id").integer(1, 10**18 - 1)), condition)
+    job = str(required(node, fields, "job_id").integer(1, 10**18 - 1))
+    return After(job, _condition(fields["condition"])) if "condition" in fields else After(job)
+
+
+def _condition(node: Node) -> str:
+    return words_of(Condition.DESCRIPTOR)[_enum_value(Condition.DESCRIPTOR, node)]

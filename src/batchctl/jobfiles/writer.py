@@ -41,6 +41,8 @@ def _message(message: Message) -> dict[str, Any]:
             document[field.name] = list(map(_value, value))
         elif field.full_name in native.SIZES:
             document[field.name] = _size(value)
+        elif field.enum_type:
+            document[field.name] = native.words_of(field.enum_type)[value]
         elif field.full_name != _PASSWORD:
             document[field.name] = _value(value)
     return document
