@@ -7,6 +7,7 @@ from urllib.parse import quote
 import pytest
 
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.admin_service_pb2 import DeleteResourceRequest, SetResourceRequest
 from harness.conditions import until
 from harness.dashboard import Dashboard
 
@@ -189,6 +190,20 @@ def test_artifacts_are_listed_in_pages_and_only_ever_downloaded(server, web, tmp
     assert (reply.data, reply.headers["content-type"]) == (b"<script>\n", "application/octet-stream")
     assert reply.headers["content-disposition"] == "attachment; filename*=UTF-8''%C3%A9%20%22%26%23.html%20"
     assert reply.headers["x-content-type-options"] == "nosniff"
+
+
+def test_an_artifact_whose_name_is_not_utf8_is_listed_and_downloaded(server, web, tmp_path):
+    job_id = server.wait(server.submit(r"echo hi > $'caf\xe9'", artifacts=["."], workdir=str(tmp_path))).job_id
+    [link] = re.findall(r'href="([^"]*/artifact\?[^"]*)"', web.page(f"/jobs/{job_id}/artifacts").html)
+    assert web.get(link.replace("&amp;", "&")).data == b"hi\n"
+
+
+def test_the_retry_of_a_job_that_no_longer_fits_is_refused_with_the_reason(server, web):
+    server.admin.SetResource(SetResourceRequest(name="lathes", total=1))
+    job_id = server.wait(server.submit("false", resources={"named": {"lathes": 1}})).job_id
+    server.admin.DeleteResource(DeleteResourceRequest(name="lathes"))
+    reply = web.post(f"/jobs/{job_id}/retry")
+    assert (reply.status, "there is no such resource" in reply.text) == (400, True)
 
 
 def test_a_long_pipeline_opens_at_the_part_that_has_the_job(server, web, client):

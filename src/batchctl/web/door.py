@@ -89,8 +89,9 @@ def _explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, "there is no such page." if error.status_code == 404 else error.detail
     error = shortages.refusal_for(error) or error
-    if status := _STATUSES.get(type(error)):
-        return status, _FIELD_OF_THE_API.sub("", str(error))
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return status, _FIELD_OF_THE_API.sub("", str(error))
     logger.error("a page failed", exc_info=error)
     return 500, f"the server failed with {type(error).__name__}. Its log has the details."
 

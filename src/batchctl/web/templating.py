@@ -5,8 +5,9 @@ from pathlib import Path
 import jinja2
 from starlette.responses import HTMLResponse
 
-from batchctl import __version__, units
+from batchctl import units
 from batchctl.core.dependencies import VERBS
+from batchctl.ostext import to_wire
 from batchctl.store.tokens import Role
 from batchctl.web import assets, charts, words
 
@@ -18,7 +19,7 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.globals.update(static=assets.PREFIX, version=__version__, Role=Role, VERBS=VERBS, SPANS=charts.SPANS)
+_ENVIRONMENT.globals.update(static=assets.PREFIX, Role=Role, VERBS=VERBS, SPANS=charts.SPANS)
 _ENVIRONMENT.filters.update(
     size=units.size,
     number=units.number,
@@ -33,6 +34,7 @@ _ENVIRONMENT.filters.update(
     percent=words.percent,
     task_counts=words.task_counts,
     stacked=charts.stacked,
+    to_wire=to_wire,
 )
 
 

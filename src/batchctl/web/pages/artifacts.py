@@ -7,6 +7,7 @@ from starlette.responses import Response
 from batchctl.api.access import for_readers
 from batchctl.app.artifacts import Position
 from batchctl.core.errors import Invalid, echo
+from batchctl.ostext import from_wire
 from batchctl.web import downloads
 from batchctl.web.pages import frame
 from batchctl.web.visits import Visit, route
@@ -25,7 +26,7 @@ async def show(visit: Visit) -> Response:
 
 @for_readers
 async def download(visit: Visit) -> Response:
-    artifacts, path = visit.app.artifacts, visit.request.query_params.get("path", "")  # Its spaces count.
+    artifacts, path = visit.app.artifacts, from_wire(visit.request.query_params.get("path", ""))  # Its spaces count.
     found = await artifacts.find(visit.number("job_id"), visit.number("task"), visit.optional_number("attempt"), path)
     return await downloads.of(artifacts.read(found), path.rpartition("/")[2], found.entry.size)
 
