@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from batchctl import __version__
 from batchctl.api.access import Call, for_admins, for_readers
-from batchctl.api.records import ROLES
+from batchctl.api.enums import ROLES
 from batchctl.app.addresses import Address
 from batchctl.app.app import App
 from batchctl.v1 import admin_service_pb2 as pb

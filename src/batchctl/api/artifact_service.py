@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from batchctl.api import pages
+from batchctl.api import paging
 from batchctl.api.access import Call, for_readers
 from batchctl.app.app import App
 from batchctl.app.artifacts import Artifact, Omission
@@ -18,15 +18,14 @@ class ArtifactService:
 
     @for_readers
     async def ListArtifacts(self, request: pb.ListArtifactsRequest, call: Call) -> pb.ListArtifactsResponse:
-        size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 3)
+        size, after = paging.page_size(request.page_size), paging.position_in(request.page_token, 3)
         found = await self._artifacts.after(request.job_id, *_task_and_attempt(request), after, size + 1)
         messages = [_warning_to(item) if isinstance(item, Omission) else _artifact_to(item) for _, item in found]
-        positions = {id(message): position for message, (position, _) in zip(messages, found, strict=True)}
-        page, token = pages.page_of(messages, size, lambda last: positions[id(last)])
+        page, has_more = paging.cut(messages, size)
         return pb.ListArtifactsResponse(
             artifacts=[message for message in page if isinstance(message, pb.Artifact)],
             warnings=[message for message in page if isinstance(message, pb.ArtifactWarning)],
-            next_page_token=token,
+            next_page_token=paging.token_for(found[len(page) - 1][0]) if has_more else "",
         )
 
     @for_readers

@@ -1,15 +1,13 @@
 """What the requests of `batchctl.v1.JobService` mean."""
 
 import signal
-from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from batchctl.api import pages
+from batchctl.api import paging
+from batchctl.api.enums import JOB_STATES, states_from
 from batchctl.api.policies import shape_from
-from batchctl.api.records import JOB_STATES
 from batchctl.api.specs import inheritance_from
 from batchctl.api.times import limit_from
 from batchctl.app.task_logs import LogQuery
@@ -21,7 +19,6 @@ from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, RetryPipelineRequest
 from batchctl.v1.pool_service_pb2 import CreatePoolRequest
 
-_State = TypeVar("_State")
 _MayNameATask = pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest
 _Repeatable = (
     CreatePoolRequest | pb.CreateJobRequest | pb.RetryJobRequest | CreatePipelineRequest | RetryPipelineRequest
@@ -56,18 +53,12 @@ def signal_from(text: str) -> int:
     raise Invalid("signal", f"{echo(text)} is not a signal. Give a name such as USR1 or TERM, or its number.")
 
 
-def states_from(field: str, given: Collection[int], known: Mapping[_State, int]) -> list[_State]:
-    if unknown := set(given) - set(known.values()):
-        raise Invalid(field, f"{min(unknown)} is not a state.")
-    return [ours for ours, theirs in known.items() if theirs in given]
-
-
 def filter_from(request: pb.ListJobsRequest) -> JobFilter:
     wanted = request.filter
     checks.check_label("filter.name", wanted.name)
     checks.check_count("filter.labels", wanted.labels, limits.LABELS)
     highest = [wanted.max_job_id] if wanted.HasField("max_job_id") else []
-    if last_seen := pages.position_in(request.page_token, 1):
+    if last_seen := paging.position_in(request.page_token, 1):
         highest.append(last_seen[0] - 1)
     return JobFilter(
         states=states_from("filter.states", wanted.states, JOB_STATES),

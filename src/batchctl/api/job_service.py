@@ -1,21 +1,21 @@
 """`batchctl.v1.JobService`."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 
 from msgspec.structs import replace
 
 from batchctl.api import job_requests as requests
-from batchctl.api import pages
+from batchctl.api import paging, uploads
 from batchctl.api.access import Call, for_readers, for_writers
+from batchctl.api.enums import TASK_STATES, states_from
+from batchctl.api.events import event_to
 from batchctl.api.lists import SpecWithLists
-from batchctl.api.records import TASK_STATES, attempt_to, event_to, failure_group_to, job_to, task_to
+from batchctl.api.records import attempt_to, failure_group_to, job_to, task_to
 from batchctl.api.specs import spec_to
 from batchctl.api.times import seconds_from, time_to
 from batchctl.app.app import App
 from batchctl.core import checks, limits
-from batchctl.core.errors import Invalid
 from batchctl.core.spec import JobSpec
 from batchctl.store.views import JobView
 from batchctl.v1 import job_pb2
@@ -30,27 +30,15 @@ class JobService:
 
     @for_writers
     async def CreateJob(self, request: pb.CreateJobRequest, call: Call) -> pb.CreateJobResponse:
-        return await self._create(request, self._spec_of(request), call)
+        submitted = SpecWithLists(request.spec, JobSpec(), self._app.settings.spec_limits)
+        return await self._create(request, submitted, call)
 
     @for_writers
     async def CreateLargeJob(
         self, parts: AsyncIterator[pb.CreateLargeJobRequest], call: Call
     ) -> pb.CreateLargeJobResponse:
-        part = await anext(parts, None)
-        if part is None or not part.HasField("job"):
-            raise Invalid("job", "must be in the first message.")
-        request, lists = part.job, self._spec_of(part.job)
-        while True:
-            await asyncio.to_thread(lists.extend, part.inputs, part.task_env)
-            if part.last:
-                break
-            if (part := await anext(parts, None)) is None:
-                raise Invalid("last", "the stream ended without it, so the lists may be cut short. Set it at the end.")
-            if part.HasField("job"):
-                raise Invalid("job", "may be only in the first message.")
-        if lists.is_empty:
-            raise Invalid("inputs", "the list is empty, so there is nothing to run. Give at least one.")
-        created = await self._create(request, lists, call)
+        request, submitted = await uploads.read_job(parts, self._app.settings.spec_limits)
+        created = await self._create(request, submitted, call)
         return pb.CreateLargeJobResponse(job=created.job, warnings=created.warnings)
 
     @for_writers
@@ -68,9 +56,9 @@ class JobService:
 
     @for_readers
     async def ListJobs(self, request: pb.ListJobsRequest, call: Call) -> pb.ListJobsResponse:
-        size = pages.page_size(request.page_size)
+        size = paging.page_size(request.page_size)
         views = await self._app.queries.views(requests.filter_from(request), size + 1)
-        jobs, token = pages.page_of(map(self._job_to, views), size, lambda job: (job.job_id,))
+        jobs, token = paging.page_of(map(self._job_to, views), size, lambda job: (job.job_id,))
         return pb.ListJobsResponse(jobs=jobs, next_page_token=token)
 
     @for_readers
@@ -121,11 +109,10 @@ class JobService:
 
     @for_readers
     async def ListTasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
-        size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 1)
-        states = requests.states_from("states", request.states, TASK_STATES) or list(TASK_STATES)
-        start = min(after[0], limits.HIGHEST_INDEX) + 1 if after else 0
+        size, start = paging.page_size(request.page_size), paging.first_task_in(request.page_token)
+        states = states_from("states", request.states, TASK_STATES) or list(TASK_STATES)
         found = await self._app.tasks.find(request.job_id, requests.task_index_from(request), start, states, size + 1)
-        tasks, token = pages.page_of(map(task_to, found), size, lambda task: (task.task_index,))
+        tasks, token = paging.page_of(map(task_to, found), size, lambda task: (task.task_index,))
         return pb.ListTasksResponse(tasks=tasks, next_page_token=token)
 
     @for_readers
@@ -134,9 +121,9 @@ class JobService:
 
     @for_readers
     async def ListAttempts(self, request: pb.ListAttemptsRequest, call: Call) -> pb.ListAttemptsResponse:
-        size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 2)
+        size, after = paging.page_size(request.page_size), paging.position_in(request.page_token, 2)
         found = await self._app.tasks.attempts(request.job_id, requests.task_index_from(request), after, size + 1)
-        attempts, token = pages.page_of(map(attempt_to, found), size, lambda last: (last.task_index, last.attempt))
+        attempts, token = paging.page_of(map(attempt_to, found), size, lambda last: (last.task_index, last.attempt))
         return pb.ListAttemptsResponse(attempts=attempts, next_page_token=token)
 
     @for_readers
@@ -167,6 +154,3 @@ class JobService:
 
     def _job_to(self, view: JobView) -> job_pb2.Job:
         return job_to(view, self._app.queries.wait_reason(view.job.id))
-
-    def _spec_of(self, request: pb.CreateJobRequest) -> SpecWithLists:
-        return SpecWithLists(request.spec, JobSpec(), self._app.settings.spec_limits)

@@ -1,11 +1,10 @@
 """`batchctl.v1.TokenService`."""
 
 from batchctl.api.access import Call, for_admins
-from batchctl.api.records import ROLES
+from batchctl.api.enums import ROLES, role_from
 from batchctl.api.times import time_to
 from batchctl.app.app import App
-from batchctl.core.errors import Invalid
-from batchctl.store.tokens import Role, Token
+from batchctl.store.tokens import Token
 from batchctl.v1 import token_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["TokenService"]
@@ -17,7 +16,7 @@ class TokenService:
 
     @for_admins
     async def CreateToken(self, request: pb.CreateTokenRequest, call: Call) -> pb.CreateTokenResponse:
-        token, secret = await self._tokens.create(request.name, _role_from(request.role), call.by)
+        token, secret = await self._tokens.create(request.name, role_from(request.role), call.by)
         return pb.CreateTokenResponse(token=_token_to(token), secret=secret)
 
     @for_admins
@@ -28,13 +27,6 @@ class TokenService:
     async def DeleteToken(self, request: pb.DeleteTokenRequest, call: Call) -> pb.DeleteTokenResponse:
         await self._tokens.revoke(request.name, call.by)
         return pb.DeleteTokenResponse()
-
-
-def _role_from(value: int) -> Role:
-    for role in Role:
-        if ROLES[role] == (value or pb.ROLE_READ_WRITE):
-            return role
-    raise Invalid("role", f"{value} is not a role.")
 
 
 def _token_to(token: Token) -> pb.Token:

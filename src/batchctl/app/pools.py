@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from batchctl.app.callers import Caller
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
@@ -93,11 +95,11 @@ class Pools:
             pools.on_remove(state, pool, now)
             return pool.workers.job.id
 
-        async def pool_then_remains() -> None:
+        async def remove_and_sweep() -> None:
             await self._until_no_workers(await self._commits.apply(change))
             await self._sweeper.tidy_up()
 
-        await asyncio.shield(pool_then_remains())
+        await asyncio.shield(remove_and_sweep())
 
     async def end_all_workers(self) -> None:
         """For a server that starts nothing more. The pools sleep until the next one has a task for them."""
@@ -127,13 +129,19 @@ class Pools:
                 await watch.changed()
 
 
+def spec_of_workers(worker: JobSpec, rules: PoolRules, size: int) -> JobSpec:
+    """The hidden job whose tasks are a pool's workers: `size` at a time, and a new one for each that ends."""
+    policy = replace(worker.policy, of_pool=rules, task_count=limits.HIGHEST_INDEX, max_parallel=size, has_setup=True)
+    return replace(worker, policy=policy)
+
+
 def _to_change(state: State, name: str, by: Caller) -> LivePool:
     pool = pools.named(state, name)
     by.check_may_change(pool.workers.job)
     return pool
 
 
-def _why_short(state: State, pool: LivePool) -> WaitReason | None:
+def _why_workers_are_missing(state: State, pool: LivePool) -> WaitReason | None:
     live = pool.workers
     if live.job.policy.held or sum(map(pools.is_ready, live.on_nodes.values())) >= pool.size:
         return None
@@ -151,6 +159,6 @@ def view_of(state: State, pool: LivePool) -> PoolView:
         job=live.job,
         rules=pool.rules,
         state=pools.state_of(pool),
-        wait_reason=_why_short(state, pool),
+        wait_reason=_why_workers_are_missing(state, pool),
         workers=[(worker, lease.job_id if lease else None) for worker, lease in leases],
     )

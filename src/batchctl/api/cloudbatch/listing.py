@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 
-from batchctl.api import pages
+from batchctl.api import paging
 from batchctl.api.cloudbatch import expressions, names, progress
 from batchctl.api.cloudbatch.expressions import Comparison, Test
 from batchctl.api.cloudbatch.messages import JobStatus, Message
@@ -41,18 +41,19 @@ def order_from(text: str) -> Order:
 
 def position_in(token: str, order: Order) -> str | int | None:
     if not order.by_name or not token:
-        return next(iter(pages.position_in(token, 1) or ()), None)
+        return next(iter(paging.position_in(token, 1) or ()), None)
     try:
         return names.job_from(base64.b64decode(token, altchars=b"-_", validate=True).decode())
     except (ValueError, Invalid):
-        problem = f"{echo(token)} is not the next_page_token of this list. Leave it empty to start over."
-        raise Invalid("page_token", problem) from None
+        raise paging.bad_token(token) from None
 
 
 def page_of(jobs: Iterable[Message], size: int, order: Order) -> tuple[list[Message], str]:
     """By name, a token holds the name itself: its job may be deleted before the next page is asked for."""
-    page, token = pages.page_of(jobs, size, lambda job: (progress.job_id_in(job.uid),))
-    return page, base64.urlsafe_b64encode(page[-1].name.encode()).decode() if token and order.by_name else token
+    if not order.by_name:
+        return paging.page_of(jobs, size, lambda job: (progress.job_id_in(job.uid),))
+    page, has_more = paging.cut(jobs, size)
+    return page, base64.urlsafe_b64encode(page[-1].name.encode()).decode() if has_more else ""
 
 
 def job_filter_from(text: str) -> Test[NamedJob]:

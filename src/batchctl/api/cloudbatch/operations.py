@@ -2,7 +2,7 @@
 
 from google.protobuf.empty_pb2 import Empty
 
-from batchctl.api import pages
+from batchctl.api import paging
 from batchctl.api.access import Call, for_readers, for_writers
 from batchctl.api.cloudbatch import listing, messages, names
 from batchctl.api.cloudbatch.messages import Message
@@ -22,9 +22,9 @@ class OperationsService:
     @for_readers
     async def ListOperations(self, request: Message, call: Call) -> Message:
         parent = names.parent_from("name", request.name.removesuffix("/operations"))
-        size, (after,) = pages.page_size(request.page_size), pages.position_in(request.page_token, 1) or (0,)
+        size, (after,) = paging.page_size(request.page_size), paging.position_in(request.page_token, 1) or (0,)
         found = await self._operations.in_parent(parent, listing.doneness_from(request.filter), after, size + 1)
-        page, token = pages.page_of(map(operation_to, found), size, lambda last: (names.operation_from(last.name)[1],))
+        page, token = paging.page_of(map(operation_to, found), size, lambda last: (names.operation_from(last.name)[1],))
         return messages.ListOperationsResponse(operations=page, next_page_token=token)
 
     @for_readers

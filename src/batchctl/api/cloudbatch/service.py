@@ -2,7 +2,7 @@
 
 import asyncio
 
-from batchctl.api import pages, statuses
+from batchctl.api import paging, statuses
 from batchctl.api.access import Call, for_readers, for_writers
 from batchctl.api.cloudbatch import listing, names
 from batchctl.api.cloudbatch.creation import Creation
@@ -12,7 +12,6 @@ from batchctl.api.cloudbatch.operations import operation_to
 from batchctl.api.cloudbatch.progress import task_to
 from batchctl.app.app import App
 from batchctl.app.cloud_jobs import no_such_job
-from batchctl.core import limits
 from batchctl.store.cloud_jobs import NamedJob
 from batchctl.store.cloud_operations import Verb
 
@@ -58,14 +57,11 @@ class BatchService:
 
     @for_readers
     async def ListTasks(self, request: Message, call: Call) -> Message:
-        size, after = pages.page_size(request.page_size), pages.position_in(request.page_token, 1)
-        start, states = (
-            min(after[0], limits.HIGHEST_INDEX) + 1 if after else 0,
-            listing.task_states_from(request.filter),
-        )
+        size, start = paging.page_size(request.page_size), paging.first_task_in(request.page_token)
+        states = listing.task_states_from(request.filter)
         named = self._jobs.named(names.job_of_group(request.parent), "parent")
         found = (task_to(named.name, task) for task in await self._jobs.tasks(named.job.id, start, states, size + 1))
-        tasks, token = pages.page_of(found, size, lambda task: (names.task_from(task.name)[1],))
+        tasks, token = paging.page_of(found, size, lambda task: (names.task_from(task.name)[1],))
         return ListTasksResponse(tasks=tasks, next_page_token=token)
 
     async def _stop(self, verb: Verb, request: Message, call: Call) -> Message:
@@ -78,12 +74,10 @@ class BatchService:
         return job_to(named, details)
 
     def _list_jobs(self, request: Message) -> Message:
-        parent, order = (
-            names.parent_from("parent", request.parent, may_be_any=True),
-            listing.order_from(request.order_by),
-        )
+        parent = names.parent_from("parent", request.parent, may_be_any=True)
+        order = listing.order_from(request.order_by)
         after, is_wanted = listing.position_in(request.page_token, order), listing.job_filter_from(request.filter)
         matching = self._jobs.matching(parent, order, after, is_wanted)
         found = (job_to(named, details) for named in matching if (details := self._jobs.details(named.job)))
-        jobs, token = listing.page_of(found, pages.page_size(request.page_size), order)
+        jobs, token = listing.page_of(found, paging.page_size(request.page_size), order)
         return ListJobsResponse(jobs=jobs, next_page_token=token)

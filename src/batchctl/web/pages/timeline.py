@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from batchctl.api.access import for_readers
-from batchctl.api.records import attempt_to
+from batchctl.app.phases import phases_of
 from batchctl.core.records import Attempt
-from batchctl.v1.job_pb2 import PhaseKind
 from batchctl.web.charts import Axis
 from batchctl.web.pages import frame
 from batchctl.web.visits import LARGEST_NUMBER, Visit, route
@@ -19,7 +18,9 @@ _RUNNING = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Phase:
+class Segment:
+    """A phase as it is drawn: one that still lasts ends now."""
+
     name: str
     start: float
     end: float
@@ -28,7 +29,7 @@ class Phase:
 @dataclass(frozen=True, slots=True)
 class Span:
     attempt: Attempt
-    phases: list[Phase]
+    phases: list[Segment]
 
 
 @for_readers
@@ -58,16 +59,7 @@ async def show(visit: Visit) -> Response:
 
 
 def _span_of(attempt: Attempt, now: float) -> Span:
-    """The phases are those of the API, so that a new kind shows here by its name."""
-    phases = [
-        Phase(
-            PhaseKind.Name(phase.kind).removeprefix("PHASE_KIND_").lower(),
-            phase.start_time.ToMicroseconds() / 1e6,
-            phase.end_time.ToMicroseconds() / 1e6 or now,
-        )
-        for phase in attempt_to(attempt).phases
-    ]
-    return Span(attempt, phases)
+    return Span(attempt, [Segment(kind, start, end or now) for kind, start, end in phases_of(attempt)])
 
 
 def _lanes_by_node(spans: list[Span]) -> dict[str, list[list[Span]]]:
