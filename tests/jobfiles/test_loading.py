@@ -10,7 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchctl.jobfiles import formats, printing, writer
+from batchctl.jobfiles import formats, writer, yaml_printer
 from batchctl.jobfiles.errors import BadFile, Place
 from batchctl.jobfiles.job import Given, Job
 from batchctl.ostext import to_wire
@@ -97,7 +97,7 @@ def test_any_text_survives_being_printed_and_read_again(text):
 @given(st.text("01.:-_ebhxyBn#' \t\n", max_size=6) | st.sampled_from(["~", "Null", "k" * 2000, "a \n\tb\n"]))
 def test_another_reader_takes_printed_text_for_the_same_text(text):
     document = {"steps": [{"env": {text: text}, "command": [text, text]}, {}], "after": [], "hold": True}
-    assert yaml.safe_load(printing.document(document)) == document
+    assert yaml.safe_load(yaml_printer.document(document)) == document
 
 
 KEYS = (

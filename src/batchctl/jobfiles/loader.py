@@ -9,12 +9,12 @@ from batchctl import units
 from batchctl.core.errors import echo
 from batchctl.jobfiles.errors import BadFile, Place
 from batchctl.jobfiles.nodes import Node
-from batchctl.jobfiles.tokens import MOST_DEPTH, TOO_DEEP, Kind, Token, tokens_of
+from batchctl.jobfiles.syntax import MOST_DEPTH, TOO_DEEP, Kind, Token, tokens_of
 
 MOST_BYTES = 1024 * 1024
 # With aliases counted as what they stand for. A file without any cannot reach these.
-MOST_VALUES = 1_000_000
-MOST_CHARACTERS = 16 * MOST_BYTES
+_MOST_VALUES = 1_000_000
+_MOST_CHARACTERS = 16 * MOST_BYTES
 _MERGE = "<<"
 
 
@@ -88,8 +88,8 @@ class _Builder:
         self._reach(token, depth + anchor.height)
         self._values += anchor.values
         self._characters += anchor.characters
-        if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
-            limit = f"{MOST_VALUES:,} values or {units.size(MOST_CHARACTERS)}"
+        if self._values > _MOST_VALUES or self._characters > _MOST_CHARACTERS:
+            limit = f"{_MOST_VALUES:,} values or {units.size(_MOST_CHARACTERS)}"
             raise self._refusal(token, f"aliases make the file grow past {limit}, which is the limit. Use fewer.")
         return replace(anchor.node, line=token.line)
 

@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from batchctl import units
-from batchctl.jobfiles import native, printing
+from batchctl.jobfiles import native, yaml_printer
 from batchctl.jobfiles.job import Job
 from batchctl.ostext import from_wire
 from batchctl.v1.spec_pb2 import Container
@@ -20,7 +20,7 @@ def write(jobs: Sequence[Job]) -> str:
     documents = list(map(_document, jobs))
     if len(jobs) > 1:
         documents[0].setdefault("after", [])  # Or the file might read as SkyPilot's, whose jobs run in turn.
-    return "---\n".join(map(printing.document, documents))
+    return "---\n".join(map(yaml_printer.document, documents))
 
 
 def _document(job: Job) -> dict[str, Any]:

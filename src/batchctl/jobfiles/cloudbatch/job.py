@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 
 from batchctl.core.containers import HOSTS_FILE_OF_A_CLOUD
+from batchctl.core.limits import HIGHEST_PRIORITY
 from batchctl.jobfiles.after import After
-from batchctl.jobfiles.cloudbatch import machines, retries, runnables, volumes
+from batchctl.jobfiles.cloudbatch import cloud_keys, machines, retries, runnables, volumes
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import Fields, Node, required, snake_case
 
@@ -70,14 +71,14 @@ def _job(document: Node) -> Job:
     if node := fields.get("name"):
         job.spec.name = job.take("name", node).text().rpartition("/")[2]
     # Left at our default, a job with no priority would outrank those with 1 to 49.
-    job.spec.priority = fields.get("priority", Node("0")).integer(most=99)
+    job.spec.priority = fields.get("priority", Node("0")).integer(most=HIGHEST_PRIORITY)
     if node := fields.get("scheduling_policy"):
         node.choice(_AT_ONCE)
     if node := fields.get("dependencies"):
         job.after = [after for one in job.take("after", node).items() for after in _dependencies(one)]
     job.ignore(*map(fields.get, _OUTPUT_ONLY))
     for name in _CLOUD:
-        machines.pass_over(job, fields, name)
+        cloud_keys.ignore(job, fields, name)
     _read_group(job, groups[0], fields)
     return job
 
@@ -94,7 +95,7 @@ def _read_group(job: Job, node: Node, of_job: Fields) -> None:
     for labels in filter(None, (of_job.get("labels"), group.get("labels"))):
         job.spec.labels.update(job.take("labels", labels).texts())
     for name in _GROUP_CLOUD:
-        machines.pass_over(job, group, name)
+        cloud_keys.ignore(job, group, name)
     count = _read_tasks(job, group)
     if variables := task.get("environments"):
         job.spec.env.update(job.take("env", variables).texts())

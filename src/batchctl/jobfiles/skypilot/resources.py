@@ -43,7 +43,8 @@ def read(job: Job, node: Node) -> None:
     if labels := fields.get("labels"):
         spec.labels.update(job.take("labels", labels).texts())
     if priority := fields.get("priority"):
-        spec.priority = min(50 + round(priority.integer(-_PRIORITIES, _PRIORITIES) * 50 / _PRIORITIES), 99)
+        scaled = 50 + round(priority.integer(-_PRIORITIES, _PRIORITIES) * 50 / _PRIORITIES)
+        spec.priority = min(scaled, limits.HIGHEST_PRIORITY)
     if recovery := fields.get("job_recovery"):
         _read_recovery(job, recovery)
     for disk in fields.get("volumes", Node([])).items():
