@@ -1,6 +1,7 @@
 """Where a server listens."""
 
 import ipaddress
+import socket
 from contextlib import suppress
 from typing import NamedTuple, Self
 
@@ -20,6 +21,10 @@ class Address(NamedTuple):
             if port.isdecimal() and int(port) <= 65535:
                 return cls(str(address), int(port))
         raise ValueError("is not HOST:PORT with an IP address, such as 127.0.0.1:50051 or 0.0.0.0:50051.")
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
     @property
     def is_loopback(self) -> bool:

@@ -38,7 +38,7 @@ class Omission:
 
 
 Position = tuple[int, ...]  # a task's index, an attempt's number, and a place in its manifest
-Listed = tuple[Position, Artifact | Omission]
+_Listed = tuple[Position, Artifact | Omission]
 
 
 class Artifacts:
@@ -52,7 +52,7 @@ class Artifacts:
 
     async def after(
         self, job_id: int, index: int | None, number: int | None, position: Position | None, limit: int
-    ) -> list[Listed]:
+    ) -> list[_Listed]:
         """Of one task or of all: by task, and then the omissions and the artifacts by path."""
         first = self._committed.task_index(job_id, index)
         checks.check_not_negative("attempt", number or 0)
@@ -73,7 +73,7 @@ class Artifacts:
         if attempt is None:
             which = "no attempt has" if number is None else f"attempt {number} has not"
             raise NotFound(f"attempt: {which} run and ended in task {index} of job {job_id}, so it has no artifacts.")
-        if entry := await self._look(attempt.id, path, lambda directory: artifacts.find(directory, path)):
+        if entry := await self._in_directory(attempt.id, path, lambda directory: artifacts.find(directory, path)):
             return Artifact(attempt.id, entry)
         raise _no_such_artifact(attempt.id, path)
 
@@ -82,23 +82,25 @@ class Artifacts:
         entry = artifact.entry
         checks.check_range("offset", offset, 0, entry.size)
         while True:
-            piece = await self._look(
+            piece = await self._in_directory(
                 artifact.attempt_id, entry.path, partial(artifacts.read, entry=entry, start=offset, most=_PIECE_SIZE)
             )
             yield piece
             if (offset := offset + len(piece)) == entry.size:
                 return
 
-    async def _look(self, attempt_id: AttemptId, path: str, into: Callable[[str], _Result]) -> _Result:
+    async def _in_directory(self, attempt_id: AttemptId, path: str, read: Callable[[str], _Result]) -> _Result:
         try:
-            return await asyncio.to_thread(into, self._directory(attempt_id))
+            return await asyncio.to_thread(read, self._directory(attempt_id))
         except FileNotFoundError:
             self._check_not_pruned(attempt_id.job_id)
             raise _no_such_artifact(attempt_id, path) from None
         except Damaged:
             raise WrongState(f"{_named(attempt_id)}: {_DAMAGED}. Run the task again.") from None
 
-    def _after(self, job_id: int, index: int | None, number: int | None, position: Position | None) -> Iterator[Listed]:
+    def _after(
+        self, job_id: int, index: int | None, number: int | None, position: Position | None
+    ) -> Iterator[_Listed]:
         start = index or 0
         if position:
             # The page before may have stopped within an attempt that is no longer its task's latest.
@@ -112,7 +114,7 @@ class Artifacts:
             if attempt := _chosen(list(of_task), number):
                 yield from self._items(attempt, 0)
 
-    def _items(self, attempt: Attempt, after: int) -> Iterator[Listed]:
+    def _items(self, attempt: Attempt, after: int) -> Iterator[_Listed]:
         try:
             for place, item in artifacts.items_after(self._directory(attempt.id), after):
                 found = Omission(attempt.id, item) if isinstance(item, str) else Artifact(attempt.id, item)

@@ -73,13 +73,15 @@ class CloudJobs:
             if (submission := self._reader.submission(job.id)) is None:
                 return None
             given = submission.spec
-        return Details(given, self._counts(job), self._culprit(job))
+        return Details(given, self._counts(job), self._failed_attempt(job))
 
     async def task(self, named: NamedJob, index: int) -> CloudTask:
         try:
             [task] = await self._tasks.find(named.job.id, index, 0, list(TaskState), 1)
         except NotFound:
-            raise NotFound(f"name: the job {_short(named.name)} has no task {index}. ListTasks lists them.") from None
+            raise NotFound(
+                f"name: the job {_quoted_id(named.name)} has no task {index}. ListTasks lists them."
+            ) from None
         return await self._with_attempts(task)
 
     async def tasks(self, job_id: int, start: int, states: Collection[CloudTaskState], limit: int) -> list[CloudTask]:
@@ -103,7 +105,7 @@ class CloudJobs:
             attempts[:0] = await self._tasks.attempts(task.job_id, task.index, after, earlier)
         return CloudTask(task.index, _state_of(task), attempts)
 
-    def _culprit(self, job: Job) -> Attempt | None:
+    def _failed_attempt(self, job: Job) -> Attempt | None:
         """That of the lowest task which failed by itself, and not with its gang."""
         if job.state is not JobState.FAILED or not job.failed:
             return None
@@ -127,10 +129,10 @@ class CloudJobs:
 
 def no_such_job(name: str, field: str = "name") -> NotFound:
     parent = name.rpartition("/jobs/")[0]
-    return NotFound(f"{field}: there is no job {_short(name)} in {parent}. ListJobs lists those that are there.")
+    return NotFound(f"{field}: there is no job {_quoted_id(name)} in {parent}. ListJobs lists those that are there.")
 
 
-def _short(name: str) -> str:
+def _quoted_id(name: str) -> str:
     return echo(name.rpartition("/")[2])
 
 

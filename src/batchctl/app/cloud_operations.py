@@ -140,10 +140,10 @@ class Operations:
         return [operation for operation in found if operation.verb is verb and operation.user == user]
 
     def _start(self, operation: Operation) -> None:
-        task = self._under_way[operation.id] = asyncio.create_task(self._see_through(operation))
+        task = self._under_way[operation.id] = asyncio.create_task(self._carry_out_until_done(operation))
         task.add_done_callback(lambda _: self._under_way.pop(operation.id))
 
-    async def _see_through(self, operation: Operation) -> None:
+    async def _carry_out_until_done(self, operation: Operation) -> None:
         while True:
             try:
                 return await self._carry_out(operation)

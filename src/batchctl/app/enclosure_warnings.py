@@ -43,12 +43,12 @@ def _of_artifacts(spec: JobSpec) -> Iterator[Invalid]:
         if is_elsewhere and any((workdir / pattern).is_relative_to(target) for pattern in spec.artifacts):
             yield Invalid("artifacts", f"none is collected from the volume at {echo(volume.mount_path)}")
     containers = [step.container for step in spec.steps if step.barrier is None]
-    if not spec.volumes and all(one and _is_shut_in(one, spec) for one in containers):
+    if not spec.volumes and all(one and _sees_no_files_of_the_node(one, spec) for one in containers):
         problem = "they are collected from the job's working directory, which no container sees"
         yield Invalid("artifacts", f"{problem}. Give the job a workdir, and its containers the workdir .")
 
 
-def _is_shut_in(container: Container, spec: JobSpec) -> bool:
+def _sees_no_files_of_the_node(container: Container, spec: JobSpec) -> bool:
     options = run_options.parse(container.options)
     workdir = options.workdir or container.workdir
     shares_workdir = spec.workdir and workdir and not workdir.startswith(("/", "~"))

@@ -25,7 +25,7 @@ def launch(spec: JobSpec, launch_of: Callable[[JobSpec], Launch], account: Accou
         layout = Layout(spec, account, settings.provisions)
         output_dir = layout.output_dir()
     except Invalid as lack:  # as when the configuration has changed since the job was accepted
-        return replace(launch_of(spec), enclosure=_doomed(spec, lack))
+        return replace(launch_of(spec), enclosure=_plan_that_fails(spec, lack))
     plain, shape = launch_of(spec), spec.policy.shape
     if not (has_containers or spec.volumes):
         return plain
@@ -66,7 +66,7 @@ def _with_secrets(spec: JobSpec, provisions: Provisions) -> JobSpec:
     return replace(spec, secrets={**spec.secrets, **values(spec.secret_refs)}, steps=tuple(map(filled, spec.steps)))
 
 
-def _doomed(spec: JobSpec, lack: Invalid) -> Plan:
+def _plan_that_fails(spec: JobSpec, lack: Invalid) -> Plan:
     return Plan(
         problem=lack.problem,
         runtime="",

@@ -2,6 +2,7 @@
 
 from batchctl.app.commits import CommitLoop
 from batchctl.core import nodes
+from batchctl.core.errors import NotFound, echo
 from batchctl.core.nodes import NodeView
 from batchctl.core.state import State
 
@@ -17,6 +18,11 @@ class Nodes:
     def all(self) -> list[NodeView]:
         state = self._commits.state
         return [nodes.view_of(state, name) for name in sorted(state.cluster.nodes)]
+
+    def named(self, name: str) -> NodeView:
+        if name not in self._commits.state.cluster.nodes:
+            raise NotFound(f"name: there is no node {echo(name)}. `batchctl nodes` lists them.")
+        return nodes.view_of(self._commits.state, name)
 
     async def drain(self, name: str, within: float | None) -> NodeView:
         def change(state: State, now: float) -> NodeView:

@@ -100,7 +100,7 @@ class Pipelines:
                 return sorted(n for n, one in view.jobs.items() if one.job.created_at == first.created_at)
             members = view.pipeline.to_retry()
             replaced = {member.job.id for member in members}
-            first_new, *others = [await self._again(member, replaced, view) for member in members]
+            first_new, *others = [await self._repetition(member, replaced, view) for member in members]
             submissions, lists = await self._intake.pack([replace(first_new, request_id=request_id), *others], {})
 
             def change(state: State, now: float) -> list[int]:
@@ -111,7 +111,7 @@ class Pipelines:
             self._intake.check_room(len(submissions))
             return await self._commits.apply(change)
 
-    async def _again(self, member: Member, replaced: set[int], view: PipelineView) -> Submission:
+    async def _repetition(self, member: Member, replaced: set[int], view: PipelineView) -> Submission:
         kept = tuple(other for other in member.after if other.job_id not in replaced)
         # What it made of the results of a job that runs again is out of date, even where it succeeded.
         is_stale = len(kept) < len(member.after)

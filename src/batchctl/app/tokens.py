@@ -30,9 +30,12 @@ class Tokens:
     def all(self) -> list[Token]:
         return sorted(self._by_hash.values(), key=lambda token: token.name)
 
+    def named(self, name: str) -> Token | None:
+        return next((token for token in self._by_hash.values() if token.name == name), None)
+
     def caller_with(self, secret: str) -> Caller:
         if token := self._by_hash.get(_hash_of(secret)):
-            return Caller(token.name, token.role, has_token=True)
+            return bearer_of(token)
         raise Stranger("that token is unknown or revoked. An administrator makes one with `batchctl token create`.")
 
     async def until_revoked(self, caller: Caller, call: Awaitable[_Result]) -> _Result:
@@ -61,7 +64,7 @@ class Tokens:
 
     async def _add(self, token: Token, by: Caller) -> None:
         async with self._changing:
-            if self._named(token.name):
+            if self.named(token.name):
                 raise AlreadyExists(f"name: there is a token {token.name} already. Revoke it, or choose another name.")
             await self._commits.write(self._table.add, token)
             self._by_hash[token.hash] = token
@@ -69,7 +72,7 @@ class Tokens:
 
     async def _remove(self, name: str, by: Caller, spared: asyncio.Task[Any] | None) -> None:
         async with self._changing:
-            if (token := self._named(name)) is None:
+            if (token := self.named(name)) is None:
                 raise NotFound(f"name: there is no token {echo(name)}. `batchctl token ls` lists them.")
             await self._commits.write(self._table.remove, name)
             del self._by_hash[token.hash]
@@ -78,8 +81,9 @@ class Tokens:
                 end.reschedule(0)
         logger.info("revoked a token", extra={"token": name, "by": by.user})
 
-    def _named(self, name: str) -> Token | None:
-        return next((token for token in self._by_hash.values() if token.name == name), None)
+
+def bearer_of(token: Token) -> Caller:
+    return Caller(token.name, token.role, has_token=True)
 
 
 def _hash_of(secret: str) -> str:

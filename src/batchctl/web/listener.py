@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import logging
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -14,10 +15,11 @@ from batchctl.api.access import Gatekeeper
 from batchctl.api.peers import Peers
 from batchctl.app.addresses import Address
 from batchctl.app.app import App
-from batchctl.app.logbook import logger
 from batchctl.app.settings import DEFAULT_WEB
 from batchctl.core.errors import CannotServe
 from batchctl.home import Home
+
+logger = logging.getLogger(__name__)
 
 
 class _LastRun(msgspec.Struct, frozen=True):
@@ -31,9 +33,9 @@ class _LastRun(msgspec.Struct, frozen=True):
 @asynccontextmanager
 async def dashboard(home: Home, app: App, wanted: Address) -> AsyncIterator[str]:
     """Yields its URL. It takes a free port if the one wanted is taken."""
-    last, context = _recall(home), tls.context(app.settings)
+    last, context = _last_run_of(home), tls.context(app.settings)
     ports = [wanted.port, last.port] if last.wanted == str(wanted) else [wanted.port]
-    listener = _listen(wanted.host, ports[::-1] if wanted is DEFAULT_WEB or not wanted.port else ports)
+    listener = _listen(wanted, ports[::-1] if wanted is DEFAULT_WEB or not wanted.port else ports)
     address = wanted._replace(port=listener.getsockname()[1])
     if (this := _LastRun(str(wanted), address.port, last.session_key)) != last:
         with suppress(OSError):  # A full disk must not keep the server from starting.
@@ -60,16 +62,16 @@ async def dashboard(home: Home, app: App, wanted: Address) -> AsyncIterator[str]
             await asyncio.wait([serving])
 
 
-def _recall(home: Home) -> _LastRun:
+def _last_run_of(home: Home) -> _LastRun:
     try:
         return msgspec.json.decode(home.last_web.read_bytes(), type=_LastRun)
     except (OSError, msgspec.DecodeError):
         return _LastRun()
 
 
-def _listen(host: str, ports: list[int]) -> socket.socket:
+def _listen(wanted: Address, ports: list[int]) -> socket.socket:
     """On the first of the ports that is free, or else on any."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    host, family = wanted.host, wanted.family
     for port in ports:
         with suppress(OSError, OverflowError):
             return socket.create_server((host, port), family=family)

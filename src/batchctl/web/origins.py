@@ -8,7 +8,7 @@ from starlette.requests import Request
 from batchctl.core.errors import Forbidden
 
 # Our scripts send it. Another origin's would have to ask leave first, and we give none.
-ACTION_HEADER = "x-batchctl-action"
+_ACTION_HEADER = "x-batchctl-action"
 
 RESPONSE_HEADERS = {
     "content-security-policy": (
@@ -30,7 +30,7 @@ def check(request: Request) -> None:
     origin = headers.get("origin")
     if not (is_ours or is_link) or (origin is not None and origin.partition("://")[2] != headers.get("host")):
         raise Forbidden("this request comes from another site. If that is your proxy, let it pass `Host` on unchanged.")
-    if not is_reading and (origin is None or ACTION_HEADER not in headers):
+    if not is_reading and (origin is None or _ACTION_HEADER not in headers):
         raise Forbidden("only the dashboard's own pages may act here. Programs use the gRPC API.")
 
 

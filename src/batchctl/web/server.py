@@ -36,7 +36,7 @@ _MODULES = (
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 
-class _Guest(uvicorn.Server):
+class _EmbeddedServer(uvicorn.Server):
     """Leaves signals to the process, and does not wake ten times a second to see whether it should stop."""
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
@@ -73,4 +73,4 @@ async def serve(
     )
     config.load()
     config.ssl = context
-    await _Guest(config).serve([listener])
+    await _EmbeddedServer(config).serve([listener])

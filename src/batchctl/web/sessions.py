@@ -7,7 +7,7 @@ A session is good for the dashboard only, outlives a restart, and ends with its 
 import hmac
 
 from batchctl.app.callers import Caller
-from batchctl.app.tokens import Tokens
+from batchctl.app.tokens import Tokens, bearer_of
 from batchctl.store.tokens import Token
 
 
@@ -18,13 +18,14 @@ class Sessions:
         self.cookie = f"batchctl-{self._sign('cookie')[:8]}"  # Each home has its own, as several can share a host.
 
     def of(self, caller: Caller) -> str:
-        return next(self._session(token) for token in self._tokens.all() if token.name == caller.user)
+        token = self._tokens.named(caller.user)
+        assert token  # The caller has just shown it.
+        return self._session(token)
 
     def caller_with(self, session: str) -> Caller | None:
-        name = session.rpartition(".")[0]
-        for token in self._tokens.all():
-            if token.name == name and session.isascii() and hmac.compare_digest(session, self._session(token)):
-                return Caller(token.name, token.role, has_token=True)
+        token = self._tokens.named(session.rpartition(".")[0])
+        if token and session.isascii() and hmac.compare_digest(session, self._session(token)):
+            return bearer_of(token)
         return None
 
     def _session(self, token: Token) -> str:

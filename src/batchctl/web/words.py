@@ -42,8 +42,8 @@ def shape(needs: Shape) -> str:
         units.count(needs.gpu_milli / MILLI, "GPU") if needs.gpu_milli else "",
         *(f"{amount} of {name}" for name, amount in needs.named),
     ]
-    labels = (f"{one.key}{'!=' if one.is_negated else '='}{','.join(sorted(one.values))}" for one in needs.require)
-    return ", ".join(filter(None, parts)) + (f", on a node with {' and '.join(labels)}" if needs.require else "")
+    labels = " and ".join(map(str, needs.require))
+    return ", ".join(filter(None, parts)) + (f", on a node with {labels}" if labels else "")
 
 
 def title(view: JobView) -> str:

@@ -61,7 +61,10 @@ async def undrain(visit: Visit) -> Response:
 
 
 ROUTES = [
-    *(route(f"/jobs/{{job_id}}/{action.__name__}", action, "POST") for action in (cancel, hold, release, retry)),
+    route("/jobs/{job_id}/cancel", cancel, "POST"),
+    route("/jobs/{job_id}/hold", hold, "POST"),
+    route("/jobs/{job_id}/release", release, "POST"),
+    route("/jobs/{job_id}/retry", retry, "POST"),
     route("/jobs/{job_id}/tasks/{task}/cancel", cancel_task, "POST"),
     route("/jobs/{job_id}/pipeline/cancel", cancel_pipeline, "POST"),
     route("/jobs/{job_id}/pipeline/retry", retry_pipeline, "POST"),

@@ -50,7 +50,7 @@ async def show(visit: Visit) -> Response:
         cells=cells,
         tiles=[_tile(cell, job) for cell in cells or ()],
         failures=failures,
-        last_words={index: await _last_words(visit, job, index) for index in examples},
+        log_tails={index: await _log_tail(visit, job, index) for index in examples},
         running=visit.app.glances.current_attempts(job, _RUNNING_SHOWN),
         measures=measures,
         durations=measures and _durations(measures),
@@ -71,7 +71,7 @@ def _tile(cell: Cell, job: Job) -> Tile:
     return Tile(f"?from={cell.first}&to={cell.last}", look, f"Tasks {cell.first} to {cell.last}: {title}")
 
 
-async def _last_words(visit: Visit, job: Job, index: int) -> str:
+async def _log_tail(visit: Visit, job: Job, index: int) -> str:
     with suppress(Pruned):
         window = await log_windows.window(visit.app.logs, LogQuery(job.id, index, offset=-_OUTPUT_BYTES), _OUTPUT_BYTES)
         lines = (words.plain(line.rstrip().rpartition(b"\r")[2]) for line in window.piece.data.split(b"\n"))

@@ -6,7 +6,6 @@ from starlette.responses import Response
 
 from batchctl.api.access import for_readers
 from batchctl.app.dashboard.usage import Holder
-from batchctl.core.errors import NotFound, echo
 from batchctl.core.nodes import NodeState, NodeView
 from batchctl.core.records import Job
 from batchctl.web.totals import taken_of, totals_of
@@ -38,10 +37,8 @@ async def show_all(visit: Visit) -> Response:
 
 @for_readers
 async def show(visit: Visit) -> Response:
-    name = visit.text("node")
-    if not (nodes := [view for view in visit.app.nodes.all() if view.name == name]):
-        raise NotFound(f"there is no node {echo(name)}. `batchctl nodes` lists the nodes.")
-    return await _render(visit, "node.html", nodes, name)
+    view = visit.app.nodes.named(visit.text("node"))
+    return await _render(visit, "node.html", [view], view.name)
 
 
 async def _render(visit: Visit, template: str, nodes: list[NodeView], name: str | None, **values: object) -> Response:
