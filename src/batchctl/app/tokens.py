@@ -35,7 +35,7 @@ class Tokens:
 
     def caller_with(self, secret: str) -> Caller:
         if token := self._by_hash.get(_hash_of(secret)):
-            return bearer_of(token)
+            return caller_of(token)
         raise Stranger("that token is unknown or revoked. An administrator makes one with `batchctl token create`.")
 
     async def until_revoked(self, caller: Caller, call: Awaitable[_Result]) -> _Result:
@@ -82,7 +82,7 @@ class Tokens:
         logger.info("revoked a token", extra={"token": name, "by": by.user})
 
 
-def bearer_of(token: Token) -> Caller:
+def caller_of(token: Token) -> Caller:
     return Caller(token.name, token.role, has_token=True)
 
 

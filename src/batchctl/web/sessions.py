@@ -7,7 +7,7 @@ A session is good for the dashboard only, outlives a restart, and ends with its 
 import hmac
 
 from batchctl.app.callers import Caller
-from batchctl.app.tokens import Tokens, bearer_of
+from batchctl.app.tokens import Tokens, caller_of
 from batchctl.store.tokens import Token
 
 
@@ -25,7 +25,7 @@ class Sessions:
     def caller_with(self, session: str) -> Caller | None:
         token = self._tokens.named(session.rpartition(".")[0])
         if token and session.isascii() and hmac.compare_digest(session, self._session(token)):
-            return bearer_of(token)
+            return caller_of(token)
         return None
 
     def _session(self, token: Token) -> str:

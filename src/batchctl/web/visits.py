@@ -13,7 +13,7 @@ from starlette.routing import Route
 from batchctl.api.access import check_role, role_needed
 from batchctl.app.app import App
 from batchctl.app.callers import Caller
-from batchctl.app.dashboard.rations import Finding
+from batchctl.app.dashboard.scans import ScanResult
 from batchctl.core import checks
 from batchctl.core.errors import Invalid, Stranger, echo
 from batchctl.core.records import Job
@@ -61,9 +61,9 @@ class Visit:
     def may_change(self, job: Job) -> bool:
         return self.by.role >= Role.READ_WRITE and self.by.may_change(job)
 
-    def latest(self, finding: Finding[_Value]) -> _Value | None:
-        self.is_behind |= not finding.is_current
-        return finding.value
+    def latest(self, result: ScanResult[_Value]) -> _Value | None:
+        self.is_behind |= not result.is_current
+        return result.value
 
     def link(self, **changes: object) -> str:
         """To this page with other values. None leaves one out."""

@@ -12,7 +12,7 @@ _PAGE_SIZE = 100
 @for_readers
 async def show(visit: Visit) -> Response:
     job = frame.job_of(visit)
-    found = await visit.app.surveys.events_before(job, visit.number("before", LARGEST_NUMBER), _PAGE_SIZE + 1)
+    found = await visit.app.summaries.events_before(job, visit.number("before", LARGEST_NUMBER), _PAGE_SIZE + 1)
     older = found[_PAGE_SIZE - 1][0] if len(found) > _PAGE_SIZE else None
     return await frame.render(visit, "events.html", job, events=found[:_PAGE_SIZE], older=older)
 

@@ -19,7 +19,7 @@ async def render(visit: Visit, template: str, job: Job, **values: object) -> Res
         view=queries.view(job.id),
         spec=queries.spec(job.id),
         wait=queries.wait_reason(job.id),
-        end=(await visit.app.surveys.expected_ends([job])).get(job.id),
-        first_task=visit.app.surveys.first_task(job),
+        end=(await visit.app.summaries.expected_ends([job])).get(job.id),
+        first_task=visit.app.summaries.first_task(job),
         **values,
     )

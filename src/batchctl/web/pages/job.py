@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from batchctl.api.access import for_readers
 from batchctl.app.dashboard import log_windows
-from batchctl.app.dashboard.surveys import Measures
+from batchctl.app.dashboard.summaries import Measures
 from batchctl.app.dashboard.task_map import Cell
 from batchctl.app.task_logs import LogQuery
 from batchctl.core.errors import Pruned
@@ -35,13 +35,13 @@ class Tile:
 
 @for_readers
 async def show(visit: Visit) -> Response:
-    job, surveys = frame.job_of(visit), visit.app.surveys
+    job, summaries = frame.job_of(visit), visit.app.summaries
     if job.total == 1:
-        task = await tasks.details(visit, job, surveys.first_task(job))
+        task = await tasks.details(visit, job, summaries.first_task(job))
         return await frame.render(visit, "job_of_one.html", job, task=task)
-    cells = visit.latest(await surveys.task_map(job, visit.number("from"), visit.number("to", LARGEST_NUMBER)))
-    failures = visit.latest(await surveys.failures(job))
-    measures = visit.latest(await surveys.measures(job))
+    cells = visit.latest(await summaries.task_map(job, visit.number("from"), visit.number("to", LARGEST_NUMBER)))
+    failures = visit.latest(await summaries.failures(job))
+    measures = visit.latest(await summaries.measures(job))
     examples = [group.task_indexes[0] for group in (failures or ())[:_GROUPS_WITH_OUTPUT] if group.task_indexes]
     return await frame.render(
         visit,
@@ -51,7 +51,7 @@ async def show(visit: Visit) -> Response:
         tiles=[_tile(cell, job) for cell in cells or ()],
         failures=failures,
         log_tails={index: await _log_tail(visit, job, index) for index in examples},
-        running=visit.app.glances.current_attempts(job, _RUNNING_SHOWN),
+        running=visit.app.live_views.current_attempts(job, _RUNNING_SHOWN),
         measures=measures,
         durations=measures and _durations(measures),
         memory=measures and _memory(measures, job.policy.shape.memory),

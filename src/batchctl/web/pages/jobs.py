@@ -14,12 +14,12 @@ _STATES = {str(state): state for state in JobState}
 
 @for_readers
 async def show(visit: Visit) -> Response:
-    queries, surveys = visit.app.queries, visit.app.surveys
+    queries, summaries = visit.app.queries, visit.app.summaries
     wanted = _filter_of(visit)
     found = await queries.views(wanted, _PAGE_SIZE + 1)
     views = found[:_PAGE_SIZE]
     waiting = [view.job.id for view in views if not (view.job.running or view.job.state.is_final)]
-    waits = visit.latest(await visit.app.glances.wait_reasons(visit.link(), waiting)) or {}
+    waits = visit.latest(await visit.app.live_views.wait_reasons(visit.link(), waiting)) or {}
     return visit.render(
         "jobs.html",
         views=views,
@@ -27,9 +27,9 @@ async def show(visit: Visit) -> Response:
         is_empty=not views and queries.newest_job_id() is None,
         by_id=_job_with_id(visit, wanted.text or ""),
         states=JobState,
-        counts=visit.latest(await surveys.job_counts()),
+        counts=visit.latest(await summaries.job_counts()),
         totals=totals_of(visit.app.nodes.all()),
-        ends=await surveys.expected_ends(view.job for view in views),
+        ends=await summaries.expected_ends(view.job for view in views),
         waits={job_id: waits.get(job_id) for job_id in waiting},
         trouble=visit.app.nodes.trouble,
     )

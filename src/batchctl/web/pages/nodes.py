@@ -43,7 +43,7 @@ async def show(visit: Visit) -> Response:
 
 async def _render(visit: Visit, template: str, nodes: list[NodeView], name: str | None, **values: object) -> Response:
     """For a template that imports node_parts.html."""
-    queries, holders = visit.app.queries, visit.app.glances.holders(name)
+    queries, holders = visit.app.queries, visit.app.live_views.holders(name)
     gpus = _holders_by_gpu(nodes[0], holders) if len(nodes) == 1 and nodes[0].state is not NodeState.DEAD else {}
     shown = holders[:_HOLDERS_SHOWN]
     return visit.render(
@@ -57,7 +57,7 @@ async def _render(visit: Visit, template: str, nodes: list[NodeView], name: str 
         holder_count=len(holders),
         # A pool has no view, and a job can hold a slot an instant before it has one.
         views={job_id: queries.view(job_id) for job_id in queries.find([holder.job.id for holder in shown])},
-        usage=visit.latest(await visit.app.surveys.usage(name, visit.span)),
+        usage=visit.latest(await visit.app.summaries.usage(name, visit.span)),
         **values,
     )
 

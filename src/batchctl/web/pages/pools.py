@@ -28,13 +28,13 @@ class Worker:
 
 @for_readers
 async def show_all(visit: Visit) -> Response:
-    found = visit.latest(await visit.app.glances.pools()) or {}
+    found = visit.latest(await visit.app.live_views.pools()) or {}
     return visit.render("pools.html", pools=[(pool, _workers_of(pool)) for pool in found.values() if pool])
 
 
 @for_readers
 async def show(visit: Visit) -> Response:
-    pool, surveys, start = visit.app.glances.pool(visit.text("pool")), visit.app.surveys, visit.number("from")
+    pool, summaries, start = visit.app.live_views.pool(visit.text("pool")), visit.app.summaries, visit.number("from")
     spec, workers = None, _workers_of(pool)
     with suppress(NotFound):  # It is not committed yet.
         spec = visit.app.pools.worker_spec(pool)
@@ -45,16 +45,16 @@ async def show(visit: Visit) -> Response:
         workers=workers,
         rows=workers[start : start + _PAGE_SIZE],
         later=start + _PAGE_SIZE if len(workers) > start + _PAGE_SIZE else None,
-        running=_area(pool, visit.latest(await surveys.workers_running(pool.job, visit.span))),
-        busy=_area(pool, visit.latest(await surveys.workers_busy(pool.job, visit.span))),
-        events=await surveys.events_before(pool.job, LARGEST_NUMBER, _EVENTS_SHOWN) if spec else [],
+        running=_area(pool, visit.latest(await summaries.workers_running(pool.job, visit.span))),
+        busy=_area(pool, visit.latest(await summaries.workers_busy(pool.job, visit.span))),
+        events=await summaries.events_before(pool.job, LARGEST_NUMBER, _EVENTS_SHOWN) if spec else [],
     )
 
 
 @for_readers
 async def download_log(visit: Visit) -> Response:
     """What one worker has printed outside its tasks, or else the newest that has printed anything."""
-    pool, number = visit.app.glances.pool(visit.text("pool")), visit.optional_number("worker")
+    pool, number = visit.app.live_views.pool(visit.text("pool")), visit.optional_number("worker")
     name = f"pool-{pool.rules.name}{'' if number is None else f'-worker-{number}'}.log"
     return await downloads.of(visit.app.pools.read_log(pool.rules.name, number), name)
 

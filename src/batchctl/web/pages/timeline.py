@@ -35,13 +35,13 @@ class Span:
 @for_readers
 async def show(visit: Visit) -> Response:
     job = frame.job_of(visit)
-    found = await visit.app.surveys.placed_attempts(job, visit.number("to", LARGEST_NUMBER), _ATTEMPTS + 1)
+    found = await visit.app.summaries.placed_attempts(job, visit.number("to", LARGEST_NUMBER), _ATTEMPTS + 1)
     attempts = {attempt.id: attempt for attempt in found[:_ATTEMPTS]}
     earlier = min(found[-1].id.task_index, found[0].id.task_index - 1) if len(found) > _ATTEMPTS else -1
     # Short tasks are assigned long before they start, which matters only for a job's first.
     starts = [one.started_at for one in attempts.values() if earlier >= 0 and one.started_at]
     if not visit.text("to"):  # A task that hangs would soon be left behind by the latest.
-        attempts |= {attempt.id: attempt for attempt in visit.app.glances.current_attempts(job, _RUNNING)}
+        attempts |= {attempt.id: attempt for attempt in visit.app.live_views.current_attempts(job, _RUNNING)}
     now = time.time()
     spans = [span for attempt in attempts.values() if (span := _span_of(attempt, now)).phases]
     start = min(starts or [span.phases[0].start for span in spans], default=now)

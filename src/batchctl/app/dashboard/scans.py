@@ -1,4 +1,4 @@
-"""Rations scans whose results are looked at again and again, so that no number of viewers can slow the tasks.
+"""Caches the scans that pages ask for again and again, so that no number of viewers can slow the tasks.
 
 One scan runs at a time, and all who ask share its result. A scan is not repeated while nothing has changed, nor
 before it has rested many times as long as it took. Nobody waits long for one: they get the last result instead.
@@ -22,13 +22,13 @@ _KEPT = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Finding(Generic[_Value]):
+class ScanResult(Generic[_Value]):
     value: _Value | None  # None until the first scan is through
     is_current: bool  # If not, ask again soon.
 
 
 @dataclass(slots=True)
-class _Ration:
+class _Entry:
     value: Any = None
     version: object = None
     rested_at: float = 0.0
@@ -36,18 +36,18 @@ class _Ration:
     error: Exception | None = None  # It is for the next who asks, as the last may not have waited.
 
 
-class Rations:
+class ScanCache:
     def __init__(self) -> None:
-        self._rations: OrderedDict[Hashable, _Ration] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._turn = asyncio.Lock()
 
-    async def get(self, key: Hashable, version: object, scan: Callable[[], _Value]) -> Finding[_Value]:
+    async def get(self, key: Hashable, version: object, scan: Callable[[], _Value]) -> ScanResult[_Value]:
         """`scan` runs in a thread. `version` is anything but None that differs whenever its result would."""
         return await self._get(key, version, lambda: asyncio.to_thread(_timed, scan))
 
     async def get_each(
         self, key: Hashable, version: object, look: Callable[[_Item], _Value], items: Sequence[_Item]
-    ) -> Finding[dict[_Item, _Value]]:
+    ) -> ScanResult[dict[_Item, _Value]]:
         """For what only the event loop may look at. Other work gets its turn after each item."""
 
         async def scan() -> tuple[object, float]:
@@ -60,30 +60,30 @@ class Rations:
 
         return await self._get(key, version, scan)
 
-    async def _get(self, key: Hashable, version: object, scan: _TimedScan) -> Finding[Any]:
-        ration = self._rations.setdefault(key, _Ration())
-        self._rations.move_to_end(key)
-        if len(self._rations) > _KEPT and (dropped := self._rations.popitem(last=False)[1].scan):
+    async def _get(self, key: Hashable, version: object, scan: _TimedScan) -> ScanResult[Any]:
+        entry = self._entries.setdefault(key, _Entry())
+        self._entries.move_to_end(key)
+        if len(self._entries) > _KEPT and (dropped := self._entries.popitem(last=False)[1].scan):
             dropped.cancel()
-        if ration.version != version:
-            if ration.scan is None and ration.error is None and time.monotonic() >= ration.rested_at:
-                ration.scan = asyncio.create_task(self._renew(ration, version, scan))
-            if ration.scan:
-                await asyncio.wait([ration.scan], timeout=_PATIENCE)
-        if error := ration.error:
-            ration.error = None
+        if entry.version != version:
+            if entry.scan is None and entry.error is None and time.monotonic() >= entry.rested_at:
+                entry.scan = asyncio.create_task(self._renew(entry, version, scan))
+            if entry.scan:
+                await asyncio.wait([entry.scan], timeout=_PATIENCE)
+        if error := entry.error:
+            entry.error = None
             raise error
-        return Finding(ration.value, ration.version == version)
+        return ScanResult(entry.value, entry.version == version)
 
-    async def _renew(self, ration: _Ration, version: object, scan: _TimedScan) -> None:
+    async def _renew(self, entry: _Entry, version: object, scan: _TimedScan) -> None:
         async with self._turn:
             try:
-                ration.value, work = await scan()
+                entry.value, work = await scan()
             except Exception as error:
-                ration.error = error
+                entry.error = error
             else:
-                ration.version, ration.rested_at = version, time.monotonic() + min(work * _REST_PER_WORK, _LONGEST_REST)
-            ration.scan = None
+                entry.version, entry.rested_at = version, time.monotonic() + min(work * _REST_PER_WORK, _LONGEST_REST)
+            entry.scan = None
 
 
 def _timed(scan: Callable[[], object]) -> tuple[object, float]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Hashable
 
 from batchctl.app.commits import CommitLoop
-from batchctl.app.dashboard.rations import Finding, Rations
+from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.dashboard.usage import Holder, holders_in
 from batchctl.app.pools import PoolView, view_of
 from batchctl.core import pools
@@ -16,28 +16,28 @@ from batchctl.core.explain import WaitReason, wait_reason
 from batchctl.core.records import Attempt, Job
 
 
-class Glances:
+class LiveViews:
     def __init__(self, commits: CommitLoop) -> None:
         self._commits = commits
-        self._rations = Rations()  # To say why one job or pool waits may take a look at every node.
+        self._scans = ScanCache()  # To say why one job or pool waits may take a look at every node.
         self._commit_count = 0
         commits.observers.append(self._count_commit)
 
-    async def wait_reasons(self, listing: Hashable, job_ids: list[int]) -> Finding[dict[int, WaitReason | None]]:
+    async def wait_reasons(self, listing: Hashable, job_ids: list[int]) -> ScanResult[dict[int, WaitReason | None]]:
         """`listing` stays the same while the jobs in it come and go."""
 
         def look(job_id: int) -> WaitReason | None:
             return wait_reason(self._commits.state, job_id, time.time())
 
-        return await self._rations.get_each(("waits", listing), (job_ids, self._version()), look, job_ids)
+        return await self._scans.get_each(("waits", listing), (job_ids, self._version()), look, job_ids)
 
-    async def pools(self) -> Finding[dict[str, PoolView | None]]:
+    async def pools(self) -> ScanResult[dict[str, PoolView | None]]:
         """None stands for one that was removed meanwhile."""
 
         def look(name: str) -> PoolView | None:
             return self.pool(name) if name in self._commits.state.pools else None
 
-        return await self._rations.get_each("pools", self._version(), look, sorted(self._commits.state.pools))
+        return await self._scans.get_each("pools", self._version(), look, sorted(self._commits.state.pools))
 
     def pool(self, name: str) -> PoolView:
         return view_of(self._commits.state, pools.named(self._commits.state, name))

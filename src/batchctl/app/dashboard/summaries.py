@@ -1,4 +1,4 @@
-"""What can be said of many jobs or tasks at once. Whatever has to scan for it is rationed."""
+"""What can be said of many jobs or tasks at once. Whatever has to scan for it is cached."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from functools import partial
 
 from batchctl.app.committed import Committed
 from batchctl.app.dashboard import task_map
-from batchctl.app.dashboard.rations import Finding, Rations
+from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.dashboard.usage import Usage
 from batchctl.core.errors import Pruned
 from batchctl.core.events import Event
@@ -38,36 +38,36 @@ class Measures:
     largest: list[Measure]
 
 
-class Surveys:
+class Summaries:
     def __init__(self, committed: Committed, store: Store) -> None:
         self._committed = committed
         self._reader = store.reader
         self._events = store.events
         self._surveyor = store.surveyor
-        self._rations = Rations()
+        self._scans = ScanCache()
 
-    async def job_counts(self) -> Finding[dict[JobState, int]]:
+    async def job_counts(self) -> ScanResult[dict[JobState, int]]:
         # Retention removes jobs without an event, so time alone also makes a new version.
         version = self._events.last_sequence(), time.monotonic() // 5
-        return await self._rations.get("job counts", version, self._surveyor.job_counts)
+        return await self._scans.get("job counts", version, self._surveyor.job_counts)
 
     def first_task(self, job: Job) -> int:
         return self._committed.task_index(job.id, None)
 
-    async def task_map(self, job: Job, first: int, last: int) -> Finding[list[task_map.Cell]]:
+    async def task_map(self, job: Job, first: int, last: int) -> ScanResult[list[task_map.Cell]]:
         indexes = self._committed.submission(job.id).indexes
-        return await self._rations.get(
+        return await self._scans.get(
             ("map", job.id, first, last), job, lambda: task_map.cells_of(job, indexes, first, last, self._surveyor)
         )
 
-    async def failures(self, job: Job) -> Finding[list[FailureGroup]]:
+    async def failures(self, job: Job) -> ScanResult[list[FailureGroup]]:
         if not job.failed:
-            return Finding([], is_current=True)
-        return await self._rations.get(
+            return ScanResult([], is_current=True)
+        return await self._scans.get(
             ("failures", job.id), job.failed, lambda: self._reader.failure_groups(job.id, _FAILURE_GROUPS, _EXAMPLES)
         )
 
-    async def measures(self, job: Job) -> Finding[Measures]:
+    async def measures(self, job: Job) -> ScanResult[Measures]:
         ended, surveyor = job.succeeded + job.failed + job.retried, self._surveyor
 
         def scan() -> Measures:
@@ -80,7 +80,7 @@ class Surveys:
                 largest=surveyor.largest(job.id, _EXTREMES),
             )
 
-        return await self._rations.get(("measures", job.id), ended, scan)
+        return await self._scans.get(("measures", job.id), ended, scan)
 
     async def expected_ends(self, jobs: Iterable[Job]) -> dict[int, float]:
         """When the jobs will end if they go on at their latest pace, for those that have one. It may be past."""
@@ -99,23 +99,21 @@ class Surveys:
             raise Pruned(f"retention has removed the events of {job.title}.")
         return await asyncio.to_thread(self._events.before, sequence, job.id, limit)
 
-    async def usage(self, node: str | None, span: float) -> Finding[Usage]:
+    async def usage(self, node: str | None, span: float) -> ScanResult[Usage]:
         """Of one node or of all, in the last `span` seconds. It is worked out from the attempts that are kept."""
         return await self._usage(("usage", node), span, partial(self._surveyor.runs_on, node))
 
-    async def workers_running(self, workers: Job, span: float) -> Finding[Usage]:
+    async def workers_running(self, workers: Job, span: float) -> ScanResult[Usage]:
         return await self._usage(("running", workers.id), span, partial(self._surveyor.runs_of, workers.id))
 
-    async def workers_busy(self, workers: Job, span: float) -> Finding[Usage]:
+    async def workers_busy(self, workers: Job, span: float) -> ScanResult[Usage]:
         return await self._usage(("busy", workers.id), span, partial(self._surveyor.runs_in_workers, workers.id))
 
-    async def _usage(self, key: Hashable, span: float, runs_in: Callable[[Period], list[Runs]]) -> Finding[Usage]:
+    async def _usage(self, key: Hashable, span: float, runs_in: Callable[[Period], list[Runs]]) -> ScanResult[Usage]:
         step = span / _USAGE_STEPS
         until = time.time() // min(step, 60) * min(step, 60)
         period = Period(until - span, until, step)
-        return await self._rations.get(
-            (key, span), until, lambda: Usage.of(runs_in(period), period.since, _USAGE_STEPS)
-        )
+        return await self._scans.get((key, span), until, lambda: Usage.of(runs_in(period), period.since, _USAGE_STEPS))
 
     def _expected_end(self, job: Job) -> float | None:
         pace = self._surveyor.pace(job.id, max(_PACE_ROUNDS * job.running, _LEAST_FOR_PACE))

@@ -7,7 +7,7 @@ import time
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchctl.app.dashboard.rations import Finding, Rations
+from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.dashboard.usage import Usage
 from batchctl.core.pipelines import Member
 from batchctl.core.records import Job
@@ -29,11 +29,11 @@ def test_many_viewers_share_one_scan_which_then_rests():
         return "found"
 
     async def story():
-        rations = Rations()
-        assert await asyncio.gather(*(rations.get("key", 1, scan) for _ in range(9))) == [Finding(None, False)] * 9
-        while not (await rations.get("key", 1, scan)).is_current:
+        scans = ScanCache()
+        assert await asyncio.gather(*(scans.get("key", 1, scan) for _ in range(9))) == [ScanResult(None, False)] * 9
+        while not (await scans.get("key", 1, scan)).is_current:
             pass
-        assert await rations.get("key", 2, scan) == Finding("found", False)
+        assert await scans.get("key", 2, scan) == ScanResult("found", False)
 
     asyncio.run(story())
     assert scans == [0]
@@ -51,12 +51,12 @@ def test_a_scan_on_the_event_loop_lets_other_work_in_and_then_rests():
         return item.upper()
 
     async def story():
-        rations = Rations()
-        while not (await rations.get_each("key", 1, look, "abc")).is_current:
+        scans = ScanCache()
+        while not (await scans.get_each("key", 1, look, "abc")).is_current:
             pass
-        return await rations.get_each("key", 2, look, "abc")
+        return await scans.get_each("key", 2, look, "abc")
 
-    assert asyncio.run(story()) == Finding({"a": "A", "b": "B", "c": "C"}, False)
+    assert asyncio.run(story()) == ScanResult({"a": "A", "b": "B", "c": "C"}, False)
     assert seen == ["a", "other work", "b", "other work", "c", "other work"]
 
 
