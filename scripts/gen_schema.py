@@ -66,7 +66,7 @@ def of_value(field, words):
     if field.full_name in native.SIZES:
         return SIZE
     if field.enum_type:
-        return {"enum": list(native.CONDITIONS)}
+        return {"enum": list(native.words_of(field.enum_type).values())}
     if not field.message_type:
         return SCALARS[field.type]
     known = {"Duration": DURATION, "Timestamp": TEXT}

@@ -16,8 +16,8 @@ from batchctl.app.cloud_operations import Operations
 from batchctl.app.commands import Commands
 from batchctl.app.commits import CommitLoop
 from batchctl.app.committed import Committed
-from batchctl.app.dashboard.glances import Glances
-from batchctl.app.dashboard.surveys import Surveys
+from batchctl.app.dashboard.live_views import LiveViews
+from batchctl.app.dashboard.summaries import Summaries
 from batchctl.app.intake import Intake
 from batchctl.app.launches import Launches
 from batchctl.app.nodes import Nodes
@@ -48,8 +48,8 @@ class App:
     pipelines: Pipelines
     pools: Pools
     tasks: Tasks
-    surveys: Surveys
-    glances: Glances
+    summaries: Summaries
+    live_views: LiveViews
     logs: TaskLogs
     artifacts: Artifacts
     cloud_jobs: CloudJobs
@@ -104,8 +104,8 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             pipelines=Pipelines(intake, commands, queries, commits, committed),
             pools=Pools(intake, commits, committed, watchers, sweeper, home.logs),
             tasks=tasks,
-            surveys=Surveys(committed, store),
-            glances=Glances(commits),
+            summaries=Summaries(committed, store),
+            live_views=LiveViews(commits),
             cloud_jobs=cloud_jobs,
             operations=Operations(commits, store.operations, cloud_jobs, intake, commands, queries),
             logs=TaskLogs(home.logs, committed, store, watchers, engine),
