@@ -6,7 +6,6 @@ from starlette.responses import Response
 
 from batchctl.api.access import for_readers
 from batchctl.app.dashboard.usage import Holder
-from batchctl.core.errors import NotFound, echo
 from batchctl.core.nodes import NodeState, NodeView
 from batchctl.core.records import Job
 from batchctl.web.totals import taken_of, totals_of
@@ -38,15 +37,13 @@ async def show_all(visit: Visit) -> Response:
 
 @for_readers
 async def show(visit: Visit) -> Response:
-    name = visit.text("node")
-    if not (nodes := [view for view in visit.app.nodes.all() if view.name == name]):
-        raise NotFound(f"there is no node {echo(name)}. `batchctl nodes` lists the nodes.")
-    return await _render(visit, "node.html", nodes, name)
+    view = visit.app.nodes.named(visit.text("node"))
+    return await _render(visit, "node.html", [view], view.name)
 
 
 async def _render(visit: Visit, template: str, nodes: list[NodeView], name: str | None, **values: object) -> Response:
     """For a template that imports node_parts.html."""
-    queries, holders = visit.app.queries, visit.app.glances.holders(name)
+    queries, holders = visit.app.queries, visit.app.live_views.holders(name)
     gpus = _holders_by_gpu(nodes[0], holders) if len(nodes) == 1 and nodes[0].state is not NodeState.DEAD else {}
     shown = holders[:_HOLDERS_SHOWN]
     return visit.render(
@@ -60,7 +57,7 @@ async def _render(visit: Visit, template: str, nodes: list[NodeView], name: str 
         holder_count=len(holders),
         # A pool has no view, and a job can hold a slot an instant before it has one.
         views={job_id: queries.view(job_id) for job_id in queries.find([holder.job.id for holder in shown])},
-        usage=visit.latest(await visit.app.surveys.usage(name, visit.span)),
+        usage=visit.latest(await visit.app.summaries.usage(name, visit.span)),
         **values,
     )
 

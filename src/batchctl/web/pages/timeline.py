@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from batchctl.api.access import for_readers
-from batchctl.api.records import attempt_to
+from batchctl.app.phases import phases_of
 from batchctl.core.records import Attempt
-from batchctl.v1.job_pb2 import PhaseKind
 from batchctl.web.charts import Axis
 from batchctl.web.pages import frame
 from batchctl.web.visits import LARGEST_NUMBER, Visit, route
@@ -19,7 +18,9 @@ _RUNNING = 100
 
 
 @dataclass(frozen=True, slots=True)
-class Phase:
+class Segment:
+    """A phase as it is drawn: one that still lasts ends now."""
+
     name: str
     start: float
     end: float
@@ -28,19 +29,19 @@ class Phase:
 @dataclass(frozen=True, slots=True)
 class Span:
     attempt: Attempt
-    phases: list[Phase]
+    phases: list[Segment]
 
 
 @for_readers
 async def show(visit: Visit) -> Response:
     job = frame.job_of(visit)
-    found = await visit.app.surveys.placed_attempts(job, visit.number("to", LARGEST_NUMBER), _ATTEMPTS + 1)
+    found = await visit.app.summaries.placed_attempts(job, visit.number("to", LARGEST_NUMBER), _ATTEMPTS + 1)
     attempts = {attempt.id: attempt for attempt in found[:_ATTEMPTS]}
     earlier = min(found[-1].id.task_index, found[0].id.task_index - 1) if len(found) > _ATTEMPTS else -1
     # Short tasks are assigned long before they start, which matters only for a job's first.
     starts = [one.started_at for one in attempts.values() if earlier >= 0 and one.started_at]
     if not visit.text("to"):  # A task that hangs would soon be left behind by the latest.
-        attempts |= {attempt.id: attempt for attempt in visit.app.glances.current_attempts(job, _RUNNING)}
+        attempts |= {attempt.id: attempt for attempt in visit.app.live_views.current_attempts(job, _RUNNING)}
     now = time.time()
     spans = [span for attempt in attempts.values() if (span := _span_of(attempt, now)).phases]
     start = min(starts or [span.phases[0].start for span in spans], default=now)
@@ -58,16 +59,7 @@ async def show(visit: Visit) -> Response:
 
 
 def _span_of(attempt: Attempt, now: float) -> Span:
-    """The phases are those of the API, so that a new kind shows here by its name."""
-    phases = [
-        Phase(
-            PhaseKind.Name(phase.kind).removeprefix("PHASE_KIND_").lower(),
-            phase.start_time.ToMicroseconds() / 1e6,
-            phase.end_time.ToMicroseconds() / 1e6 or now,
-        )
-        for phase in attempt_to(attempt).phases
-    ]
-    return Span(attempt, phases)
+    return Span(attempt, [Segment(kind, start, end or now) for kind, start, end in phases_of(attempt)])
 
 
 def _lanes_by_node(spans: list[Span]) -> dict[str, list[list[Span]]]:
