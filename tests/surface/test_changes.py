@@ -1,0 +1,98 @@
+"""The check of the public surface tells a break from an addition."""
+
+import shutil
+from typing import Annotated
+
+import pytest
+import typer
+
+from harness import outside
+from surface import commands, facts, protos, sdk
+
+
+def verdict(old, new):
+    changes = facts.compare(facts.from_text(facts.to_text(old)), new)
+    return "break" if changes.breaks else "addition" if changes.additions else "same"
+
+
+@pytest.mark.parametrize(
+    ("signature", "expected"),
+    [
+        ("(job: int, task: int = 0, *, follow: bool = False) -> bytes", "same"),
+        ("(job: int, task: int = 0, *, tail: int = 0, follow: bool = False) -> bytes", "addition"),
+        ("(job: int | str, task: int = 0, *, follow: bool = False) -> bytes", "addition"),
+        ("(job: int = 1, task: int = 0, *, follow: bool = False) -> bytes", "addition"),
+        ("(job: int, task: int = 0, follow: bool = False) -> bytes", "addition"),
+        ("(job: int, task: int = 0) -> bytes", "break"),
+        ("(job_id: int, task: int = 0, *, follow: bool = False) -> bytes", "break"),
+        ("(job: int, tail: int = 0, task: int = 0, *, follow: bool = False) -> bytes", "break"),
+        ("(job: int, *, task: int = 0, follow: bool = False) -> bytes", "break"),
+        ("(job: int, task: int, *, follow: bool = False) -> bytes", "break"),
+        ("(job: int, task: int = 0, *, follow: bool = False, tail: int) -> bytes", "break"),
+        ("(job: int, task: int = 0, *, follow: bool = True) -> bytes", "break"),
+        ("(job: str, task: int = 0, *, follow: bool = False) -> bytes", "break"),
+        ("(job: int, task: int = 0, *, follow: bool = False) -> bytes | None", "break"),
+    ],
+)
+def test_a_change_of_a_signature(signature, expected):
+    def surface(signature):
+        exec(f"def logs{signature}: ...", defined := {})
+        return sdk.of_function("logs", defined["logs"])
+
+    old = surface("(job: int, task: int = 0, *, follow: bool = False) -> bytes")
+    assert verdict(old, surface(signature)) == expected
+
+
+Follow = Annotated[bool, typer.Option("--follow", "-f")]
+
+
+def logs(job: str, follow: Follow = False): ...
+def with_another_inner_name(job_id: str, wanted: Follow = False): ...
+def with_another_option(job: str, follow: Follow = False, tail: int = 10): ...
+def with_a_required_option(job: str, tail: Annotated[int, typer.Option()], follow: Follow = False): ...
+def with_another_argument(job: str, task: int, follow: Follow = False): ...
+def without_the_short_form(job: str, follow: Annotated[bool, typer.Option("--follow")] = False): ...
+def with_a_value_for_the_switch(job: str, follow: Annotated[str, typer.Option("--follow", "-f")] = ""): ...
+
+
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [
+        ({"logs": with_another_inner_name}, "same"),
+        ({"logs": with_another_option}, "addition"),
+        ({"logs": logs, "tail": with_a_required_option}, "addition"),
+        ({"log": logs}, "break"),
+        ({"logs": with_a_required_option}, "break"),
+        ({"logs": with_another_argument}, "break"),
+        ({"logs": without_the_short_form}, "break"),
+        ({"logs": with_a_value_for_the_switch}, "break"),
+    ],
+)
+def test_a_change_of_a_command(new, expected):
+    def surface(functions):
+        app = typer.Typer()
+        for word, function in {"other": logs, **functions}.items():
+            app.command(word)(function)
+        return commands.of_app("tool", app)
+
+    assert verdict(surface({"logs": logs}), surface(new)) == expected
+
+
+def test_a_change_of_a_proto(tmp_path):
+    buf, recorded = outside.program("buf"), tmp_path / "recorded.binpb"
+    shutil.copy(outside.ROOT / "buf.yaml", tmp_path)
+    (tmp_path / "proto").mkdir()
+
+    def declare(fields):
+        (tmp_path / "proto/job.proto").write_text(f'syntax = "proto3";\nmessage Job {{\n{fields}\n}}\n')
+
+    def changes(fields):
+        declare(fields)
+        return protos.compare(buf, tmp_path, recorded)
+
+    declare("int32 size = 1;")
+    recorded.write_bytes(protos.read(buf, tmp_path))
+
+    assert changes("// A comment.\nint32 size = 1;") == facts.Changes()
+    assert changes("int32 size = 1; string name = 2;") == facts.Changes(additions=["proto/job.proto has changed"])
+    assert 'changed name from "size" to "count"' in changes("int32 count = 1;").breaks[-1]
