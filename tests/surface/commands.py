@@ -1,22 +1,24 @@
 """The commands, with their options and arguments. Help is text for people, and is left out."""
 
-import typer
-
 from batchctl.cli.main import app
 
 from .facts import REQUIRED
 
 
 def read():
-    return of_app("batchctl", app)
+    if hasattr(app, "list_commands"):
+        return of_program("batchctl", app)
+    import typer
+
+    return of_program("batchctl", typer.main.get_command(app))
 
 
-def of_app(name, typer_app):
-    return dict(_of_command(name, typer.main.get_command(typer_app), None))
+def of_program(name, group):
+    return dict(_of_command(name, group, None))
 
 
 def _of_command(name, command, parent):
-    context = typer.Context(command, parent, **command.context_settings)
+    context = command.context_class(command, parent, **command.context_settings)
     yield name, []
     parameters = command.get_params(context)
     for position, argument in enumerate((one for one in parameters if one.param_type_name == "argument"), start=1):
@@ -35,4 +37,4 @@ def _facts(parameter):
     if parameter.required:
         return [*facts, REQUIRED]
     has_default = parameter.default is not False and isinstance(parameter.default, str | int | float)
-    return [*facts, f"default {parameter.default!r}"] if has_default else facts
+    return [*facts, f"default {parameter.default}"] if has_default else facts

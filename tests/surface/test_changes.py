@@ -1,10 +1,9 @@
 """The check of the public surface tells a break from an addition."""
 
 import shutil
-from typing import Annotated
 
 import pytest
-import typer
+from click import Argument, Command, Group, Option
 
 from harness import outside
 from surface import commands, facts, protos, sdk
@@ -43,39 +42,28 @@ def test_a_change_of_a_signature(signature, expected):
     assert verdict(old, surface(signature)) == expected
 
 
-Follow = Annotated[bool, typer.Option("--follow", "-f")]
-
-
-def logs(job: str, follow: Follow = False): ...
-def with_another_inner_name(job_id: str, wanted: Follow = False): ...
-def with_another_option(job: str, follow: Follow = False, tail: int = 10): ...
-def with_a_required_option(job: str, tail: Annotated[int, typer.Option()], follow: Follow = False): ...
-def with_another_argument(job: str, task: int, follow: Follow = False): ...
-def without_the_short_form(job: str, follow: Annotated[bool, typer.Option("--follow")] = False): ...
-def with_a_value_for_the_switch(job: str, follow: Annotated[str, typer.Option("--follow", "-f")] = ""): ...
+JOB, FOLLOW = Argument(["job"]), Option(["--follow", "-f"], is_flag=True)
 
 
 @pytest.mark.parametrize(
     ("new", "expected"),
     [
-        ({"logs": with_another_inner_name}, "same"),
-        ({"logs": with_another_option}, "addition"),
-        ({"logs": logs, "tail": with_a_required_option}, "addition"),
-        ({"log": logs}, "break"),
-        ({"logs": with_a_required_option}, "break"),
-        ({"logs": with_another_argument}, "break"),
-        ({"logs": without_the_short_form}, "break"),
-        ({"logs": with_a_value_for_the_switch}, "break"),
+        ({"logs": [Argument(["job_id"]), FOLLOW]}, "same"),
+        ({"logs": [JOB, FOLLOW, Option(["--tail"])]}, "addition"),
+        ({"logs": [Argument(["job"], required=False), FOLLOW]}, "addition"),
+        ({"logs": [JOB, FOLLOW], "tail": [JOB]}, "addition"),
+        ({"log": [JOB, FOLLOW]}, "break"),
+        ({"logs": [JOB, FOLLOW, Option(["--tail"], required=True)]}, "break"),
+        ({"logs": [JOB, Argument(["task"]), FOLLOW]}, "break"),
+        ({"logs": [JOB, Option(["--follow"], is_flag=True)]}, "break"),
+        ({"logs": [JOB, Option(["--follow", "-f"])]}, "break"),
     ],
 )
 def test_a_change_of_a_command(new, expected):
-    def surface(functions):
-        app = typer.Typer()
-        for word, function in {"other": logs, **functions}.items():
-            app.command(word)(function)
-        return commands.of_app("tool", app)
+    def surface(table):
+        return commands.of_program("tool", Group(commands=[Command(word, params=table[word]) for word in table]))
 
-    assert verdict(surface({"logs": logs}), surface(new)) == expected
+    assert verdict(surface({"logs": [JOB, FOLLOW]}), surface(new)) == expected
 
 
 def test_a_change_of_a_proto(tmp_path):
