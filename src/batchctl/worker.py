@@ -28,12 +28,12 @@ _LONGEST_MESSAGE = 1000
 class Task:
     """One task. It succeeds when the loop comes round to the next, unless `fail` was called."""
 
-    __slots__ = ("_answer", "attempt", "env", "index", "input", "job_id", "output")
+    __slots__ = ("_answer", "attempt", "env", "input", "job_id", "output", "task_index")
 
     def __init__(self, line: bytes) -> None:
-        fields = json.loads(line)
+        fields = json.loads(line.decode())
         self.job_id: int = fields["job_id"]
-        self.index: int = fields["index"]
+        self.task_index: int = fields["task_index"]
         self.attempt: int = fields["attempt"]
         self.input: str = fields["input"]  # its line or file; empty if the job has none
         self.output: str = fields["output"]  # where to write; empty if the job has no output directory
@@ -41,7 +41,7 @@ class Task:
         self._answer = b"done\n"
 
     def __repr__(self) -> str:
-        return f"<task {self.index} of job {self.job_id}>"
+        return f"<task {self.task_index} of job {self.job_id}>"
 
     def fail(self, message: object = "") -> None:
         """Fails this task, with a message or an exception. The worker goes on."""

@@ -3,6 +3,7 @@
 With SCRATCH it is bound to whoever started it. When they go, it ends its attempts and removes that directory.
 """
 
+import gc
 import os
 import shutil
 import signal
@@ -24,7 +25,9 @@ def main() -> None:
     # We take on each submitter's limits for an instant, and may have used more CPU time than they allow.
     signal.signal(signal.SIGXCPU, signal.SIG_IGN)
     linux.give_up_oom_protection()
-    if Runner(directory, listener, is_bound=bool(scratch)).run() and scratch:
+    runner = Runner(directory, listener, is_bound=bool(scratch))
+    gc.freeze()
+    if runner.run() and scratch:
         shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -11,6 +11,7 @@ from batchctl.runner import proc, protocol, staging
 from batchctl.runner.artifacts import Collection
 from batchctl.runner.backlog import Work
 from batchctl.runner.host import Host
+from batchctl.runner.link import LINGER
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.output import OutputPipe, WatchedLog
 from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Pull, SetUp, Step
@@ -53,9 +54,7 @@ class Attempt:
         self.output = OutputPipe(host.reactor, self.log)
         self.family = host.families.found(protocol.marker(host.name, self.id))
         assignment["identity"][protocol.MARKER] = self.family.marker
-        self._starter = Starter(
-            host, launch, assignment, self.family, self.output.write_end, channel, self._on_excess_memory
-        )
+        self._starter = Starter(host, launch, assignment, self.family, self.output.write_end, channel)
         self._step = self._starter.steps[0]  # the latest that started
         scratch = self._staging.scratch if self._staging else None
         try:
@@ -141,7 +140,7 @@ class Attempt:
         host, is_first = self._host, not self.family.sessions
         if self._staging and is_first:
             self._staging.prepare()
-        pid = self._starter.start(self._next_step)
+        pid = self._starter.start(self._next_step, self._on_excess_memory)
         self._steps_by_leader[pid] = step
         host.journal.note({"type": "spawned", "id": self.id, "pid": pid, "time": time.time(), "tick": proc.tick_now()})
         if is_first:
@@ -161,12 +160,12 @@ class Attempt:
 
     def _report(self, news: Pull | SetUp) -> None:
         self._host.journal.note(news)
-        self._host.link.tell(news, can_wait=True)
+        self._host.link.tell(news, LINGER)
 
     def _on_started(self) -> None:
         host, timeout = self._host, self._launch["timeout"]
         if started := host.journal.entries[self.id].started:
-            host.link.tell(started, can_wait=True)
+            host.tell_start(started, self.slot)
             if self._starter.pulls_images:
                 self._report(Pull(type="pull", id=self.id, time=started["time"], end=None))
         if timeout:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from batchctl.runner.protocol import Assignment, Launch, LogLimits
 
+MOST_SLACK = 0.05  # Too high, and `status` lags behind an array.
+
 
 class Work(NamedTuple):
     launch: Launch
@@ -63,12 +65,16 @@ class Backlog:
     def behind(self, slot: str) -> Collection[str]:
         return self._waiting.get(slot, ())
 
-    def vacate(self, slot: str) -> bool:
-        """Returns whether the slot has more to do."""
+    def vacate(self, slot: str) -> None:
         del self._busy_since[slot]
         if slot in self._waiting:
             self._ready[slot] = None
-        return slot in self._waiting
+
+    def slack(self, slot: str) -> float:
+        """For how long the server need not hear that the slot's attempt has ended: half of the work behind it."""
+        if slot not in self._waiting:
+            return 0
+        return min((time.monotonic() - self._busy_since[slot]) * len(self._waiting[slot]) / 2, MOST_SLACK)
 
     def stuck_for(self, seconds: float) -> list[str]:
         """Those behind an attempt that has run for that long."""

@@ -39,6 +39,7 @@ class Family:
 
 class Families:
     def __init__(self) -> None:
+        self._children = proc.OwnChildren()
         self._living: dict[str, Family] = {}
         self._by_leader: dict[int, Family] = {}
         self._by_orphan: dict[int, Family | None] = {}  # None: nobody's to end
@@ -125,8 +126,8 @@ class Families:
         return processes - proc.trees(family.wardens | family.chores)
 
     def _orphans_of(self, family: Family) -> list[int]:
-        children = proc.own_children()
-        return [pid for pid in children if pid not in self._by_leader and self._owns(family, pid)]
+        orphans = self._children.pids() - self._by_leader.keys()
+        return [pid for pid in sorted(orphans) if self._owns(family, pid)] if orphans else []
 
     def _owns(self, family: Family, pid: int) -> bool:
         if pid not in self._by_orphan:

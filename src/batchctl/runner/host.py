@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from batchctl.runner.backlog import MOST_SLACK, Backlog
 from batchctl.runner.cgroup import Subtree
 from batchctl.runner.family import Families
 from batchctl.runner.journal import Journal
-from batchctl.runner.link import ServerLink
+from batchctl.runner.link import LINGER, ServerLink
+from batchctl.runner.protocol import Started
 from batchctl.runner.reactor import Reactor
 from batchctl.runner.spawn import Spawner
 
@@ -16,7 +18,11 @@ class Host:
     directory: str
     reactor: Reactor
     journal: Journal
+    backlog: Backlog
     families: Families
     spawner: Spawner
     subtree: Subtree | None
     link: ServerLink
+
+    def tell_start(self, news: Started, slot: str) -> None:
+        self.link.tell(news, MOST_SLACK if self.backlog.behind(slot) else LINGER)

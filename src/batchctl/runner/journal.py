@@ -45,13 +45,13 @@ Record = Began | Spawned | Pull | SetUp | AtBarrier | Ended | Acknowledge
 
 @dataclass(slots=True)
 class Entry:
-    """What the journal holds of one attempt."""
+    """What the journal holds of one attempt. Each field has the name of a type of record."""
 
     began: Began | None = None
     spawned: list[Spawned] = field(default_factory=list)
     pull: Pull | None = None
     set_up: SetUp | None = None
-    barrier: AtBarrier | None = None  # the latest that it has reached
+    at_barrier: AtBarrier | None = None  # the latest that it has reached
     ended: Ended | None = None
 
     @property
@@ -62,12 +62,16 @@ class Entry:
         return {"type": "started", "id": first["id"], "time": first["time"], "pid": first["pid"]}
 
     def reports(self) -> list[Progress]:
-        candidates: list[Progress | None] = [self.started, self.pull, self.set_up, self.barrier, self.ended]
+        candidates: list[Progress | None] = [self.started, *self._later]
         return [report for report in candidates if report]
 
     def records(self) -> list[Record]:
-        candidates: list[Record | None] = [self.began, *self.spawned, self.pull, self.set_up, self.barrier, self.ended]
+        candidates: list[Record | None] = [self.began, *self.spawned, *self._later]
         return [record for record in candidates if record]
+
+    @property
+    def _later(self) -> list[Pull | SetUp | AtBarrier | Ended | None]:
+        return [self.pull, self.set_up, self.at_barrier, self.ended]
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,18 +124,10 @@ def _apply(entries: dict[str, Entry], record: Record) -> None:
             entries.pop(attempt_id, None)
         return
     entry = entries.get(record["id"]) or entries.setdefault(record["id"], Entry())
-    if record["type"] == "began":
-        entry.began = record
-    elif record["type"] == "spawned":
+    if record["type"] == "spawned":
         entry.spawned.append(record)
-    elif record["type"] == "pull":
-        entry.pull = record
-    elif record["type"] == "set_up":
-        entry.set_up = record
-    elif record["type"] == "at_barrier":
-        entry.barrier = record
-    elif record["type"] == "ended":
-        entry.ended = record
+    else:
+        setattr(entry, record["type"], record)
 
 
 class Journal:
@@ -143,22 +139,25 @@ class Journal:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
         self._written = 0
         self._compact_at = _COMPACT_AT
-        self._owed: deque[Record] = deque()  # for which the disk had no room
+        self._owed: deque[bytes] = deque()  # the records for which the disk had no room
 
-    def announce(self, record: Began) -> None:
-        """Raises OSError unless the record is in the file: what it announces must then not happen."""
-        self._write_the_owed()
-        self._write(record)
-        _apply(self.entries, record)
+    def announce(self, began: Began, spawned: Spawned | None = None) -> None:
+        """Raises OSError unless the records are in the file: what they announce must then not happen."""
+        if self._owed:
+            self._write_the_owed()
+        self._write(encode(began) + encode(spawned) if spawned else encode(began))
+        self.entries[began["id"]] = Entry(began, [spawned] if spawned else [])
 
     def note(self, record: Record) -> None:
         """Records what has happened. On a full disk it is in memory, for a server to collect, until there is room."""
         _apply(self.entries, record)
-        self._owed.append(record)
-        with suppress(OSError):
+        self._owed.append(encode(record))
+        try:
             self._write_the_owed()
             if self._written > self._compact_at:
                 self._compact()
+        except OSError:
+            pass
 
     def sync(self) -> bool:
         """Returns whether the file lacks nothing that a server will need."""
@@ -173,11 +172,11 @@ class Journal:
             self._write(self._owed[0])
             self._owed.popleft()
 
-    def _write(self, record: Record) -> None:
-        line = b"\n" + encode(record)  # The first newline parts it from a torn record before it.
-        if os.write(self._fd, line) < len(line) - 1:  # Without the last, it still reads as whole.
+    def _write(self, lines: bytes) -> None:
+        # The first newline parts them from a torn record. Without the last, they still read as whole.
+        if os.write(self._fd, b"\n" + lines) < len(lines):
             raise OSError("the journal's disk is full")
-        self._written += len(line)
+        self._written += len(lines)
 
     def _compact(self) -> None:
         replaced, self._fd = self._fd, _replace(self._path, self.entries)

@@ -1,15 +1,17 @@
 """The runner's end of its socket. It never blocks, so a server that stalls holds back no task."""
 
+import math
 import socket
+import time
 from collections.abc import Callable
 
 from batchctl.runner.protocol import Decoder, FromRunner, Hello, ToRunner, encode
-from batchctl.runner.reactor import Reactor, Timer
+from batchctl.runner.reactor import Reactor
 
 _READ_SIZE = 64 * 1024
-# How long news that no slot waits for is held back, so that much of it shares a commit. Too high, and `status`
-# lags behind what runs, and leases run out before they are renewed.
-_LINGER = 0.01
+# How long news that no slot waits for is held back, so that a short task starts and ends in one commit. Too high,
+# and `status` lags behind what runs.
+LINGER = 0.01
 
 
 class ServerLink:
@@ -32,10 +34,9 @@ class ServerLink:
         self._on_message = on_message
         self._server: socket.socket | None = None
         self._decoder = Decoder()
-        self._outbox = bytearray()
-        self._is_backed_up = False
-        self._is_due = False
-        self._timer: Timer | None = None
+        self._news: list[FromRunner] = []
+        self._unsent = bytearray()
+        self.due_at = math.inf  # when `flush` must next be called, on the monotonic clock
         listener.setblocking(False)
         reactor.watch(listener.fileno(), self._accept)
         self._accept()  # The server that started us connected before it did so.
@@ -44,32 +45,27 @@ class ServerLink:
     def is_connected(self) -> bool:
         return self._server is not None
 
-    def tell(self, message: FromRunner, can_wait: bool = False) -> None:
+    def tell(self, message: FromRunner, within: float = 0) -> None:
+        """The message may wait for others for that many seconds, and must not be changed meanwhile."""
         if self._server:
-            if not can_wait:
-                self._is_due = True
-            elif not self._outbox:
-                self._timer = self._reactor.after(_LINGER, self._make_due)
-            self._outbox += encode(message)
+            self._news.append(message)
+            if (due_at := time.monotonic() + within) < self.due_at:
+                self.due_at = due_at
 
     def flush(self) -> None:
-        if not self._server or not self._outbox or not self._is_due:
+        was_backed_up = bool(self._unsent)
+        if not self._server or (not was_backed_up and time.monotonic() < self.due_at):
             return
-        if self._timer:
-            self._timer.cancel()
+        self._unsent += b"".join(map(encode, self._news))
+        self._news, self.due_at = [], math.inf
         try:
-            del self._outbox[: self._server.send(self._outbox)]
+            del self._unsent[: self._server.send(self._unsent)]
         except BlockingIOError:
             pass
         except OSError:
-            self._outbox.clear()  # The server is gone, which reading will find.
-        self._is_due = bool(self._outbox)
-        if self._is_backed_up != bool(self._outbox):
-            self._is_backed_up = bool(self._outbox)
-            self._reactor.watch_writable(self._server.fileno(), self._is_backed_up)
-
-    def _make_due(self) -> None:
-        self._is_due = True
+            self._unsent.clear()  # The server is gone, which reading will find.
+        if was_backed_up != bool(self._unsent):
+            self._reactor.watch_writable(self._server.fileno(), not was_backed_up)
 
     def _accept(self) -> None:
         try:
@@ -77,7 +73,6 @@ class ServerLink:
         except OSError:
             return
         self._server.setblocking(False)
-        self._decoder, self._outbox, self._is_backed_up = Decoder(), bytearray(), False
         self._reactor.forget(self._listener.fileno())
         self._reactor.watch(self._server.fileno(), self._receive)
         self.tell(self._hello())
@@ -96,5 +91,6 @@ class ServerLink:
         if not data:
             self._reactor.forget(self._server.fileno())
             self._server.close()
-            self._server = None
+            self._server, self._decoder, self._news, self._unsent = None, Decoder(), [], bytearray()
+            self.due_at = math.inf
             self._reactor.watch(self._listener.fileno(), self._accept)

@@ -1,7 +1,6 @@
 """The pipe into which an attempt's processes write, and its copying into the log."""
 
 import os
-from contextlib import suppress
 
 from batchctl.runner.link import ServerLink
 from batchctl.runner.logwriter import LogWriter
@@ -65,12 +64,14 @@ class OutputPipe:
 
     def _copy(self, limit: int = _READ_SIZE) -> None:
         """Bounded, so that one loud task cannot keep the runner from the others."""
-        with suppress(BlockingIOError):
-            while limit > 0:
+        while limit > 0:
+            try:
                 data = os.read(self._read_end, _READ_SIZE)
-                self.log.write(data)
-                self.tail = (self.tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
-                limit = limit - len(data) if len(data) == _READ_SIZE else 0
+            except BlockingIOError:
+                return
+            self.log.write(data)
+            self.tail = (self.tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
+            limit = limit - len(data) if len(data) == _READ_SIZE else 0
 
     def _close_ends(self) -> None:
         os.close(self._read_end)

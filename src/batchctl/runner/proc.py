@@ -8,7 +8,6 @@ import resource
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -18,6 +17,8 @@ from batchctl.runner.protocol import MARKER, NOBODY
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _MARKER_PREFIX = f"{MARKER}=".encode()
 _RLIMIT_LOCKS = 10
+_LEAST_PAGE = 4096
+_MAY_STAMP = resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
 _STAMP = re.compile(rb"^Max file locks +(\d+)", re.MULTILINE)
 _CAUGHT = re.compile(rb"^SigCgt:\s+(\w+)", re.MULTILINE)
 _RESIDENT = re.compile(rb"^Rss(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
@@ -66,11 +67,19 @@ def everyone() -> list[Process]:
     return _inspect_all(int(name) for name in _patiently(lambda: os.listdir("/proc")) if name.isdigit())
 
 
-def own_children() -> list[int]:
-    """The children of a process that has one thread."""
-    if _KERNEL_LISTS_CHILDREN:
-        return [int(pid) for pid in _read("/proc/thread-self/children").split()]
-    return [process.pid for process in everyone() if process.parent == os.getpid()]
+class OwnChildren:
+    """The children of a process that has one thread. It is asked as each task ends, so it keeps its file open."""
+
+    def __init__(self) -> None:
+        self._fd = os.open("/proc/thread-self/children", os.O_RDONLY) if _KERNEL_LISTS_CHILDREN else None
+
+    def pids(self) -> set[int]:
+        if self._fd is None:
+            return {process.pid for process in everyone() if process.parent == os.getpid()}
+        listed = piece = os.pread(self._fd, _LEAST_PAGE, 0)
+        while len(piece) > _LEAST_PAGE // 2:  # A read gives whole numbers, and a page of them at most.
+            listed += (piece := os.pread(self._fd, _LEAST_PAGE, len(listed)))
+        return set(map(int, listed.split()))
 
 
 def trees(roots: Iterable[int]) -> set[Process]:
@@ -103,7 +112,7 @@ def stamp_children(stamp: int) -> None:
 
     A daemon loses the marker in its environment when it sets its title, as nginx, Redis and PostgreSQL do.
     """
-    with suppress(ValueError):  # Somebody has set a hard limit.
+    if _MAY_STAMP:
         resource.setrlimit(_RLIMIT_LOCKS, (stamp, resource.RLIM_INFINITY))
 
 

@@ -222,11 +222,18 @@ class Hello(TypedDict):
 ToRunner = Start | Stop | Recall | Signal | Pass | Acknowledge | WatchLog
 FromRunner = Hello | Progress | Unstarted | LogGrew
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_OPTIONS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+try:
+    # `encode` makes one of these anew for each message, which costs more than the encoding.
+    _chunks_of = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+        None, _OPTIONS.default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+    )
+except (AttributeError, TypeError):  # It is not documented, so another Python may lack it.
+    _chunks_of = _OPTIONS.iterencode
 
 
 def encode(message: object) -> bytes:
-    return _to_json(message).encode() + b"\n"
+    return "".join(_chunks_of(message, False)).encode() + b"\n"
 
 
 class Garbled(Exception):

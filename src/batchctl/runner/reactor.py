@@ -5,6 +5,7 @@ asyncio would do, but it costs a task about as much as everything else that the 
 
 import heapq
 import itertools
+import math
 import os
 import select
 import signal
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 
 Callback = Callable[[], None]
 _LONGEST_SLEEP = 86_400.0  # epoll takes its timeout as a C int of milliseconds
+_EVENTS_A_TURN = 32  # epoll goes round, so the others come next.
 
 
 @dataclass(slots=True)
@@ -62,10 +64,12 @@ class Reactor:
         signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
-    def turn(self) -> None:
-        """Sleeps until something is due, and calls it."""
-        wait = min(max(self._timers[0][0] - time.monotonic(), 0), _LONGEST_SLEEP) if self._timers else None
-        for fd, _ in self._epoll.poll(wait):
+    def turn(self, until: float) -> None:
+        """Sleeps until something is due, and calls it. `until` is the latest, on the monotonic clock."""
+        if self._timers and self._timers[0][0] < until:
+            until = self._timers[0][0]
+        wait = None if until == math.inf else min(max(until - time.monotonic(), 0), _LONGEST_SLEEP)
+        for fd, _ in self._epoll.poll(wait, _EVENTS_A_TURN):
             if callback := self._watched.get(fd):
                 callback()
         while self._timers and (self._timers[0][0] <= time.monotonic() or not self._timers[0][2].callback):

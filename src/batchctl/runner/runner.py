@@ -5,6 +5,7 @@ import resource
 import signal
 import socket
 from functools import partial
+from operator import attrgetter
 
 from batchctl.runner import cgroup, protocol
 from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt
@@ -21,6 +22,7 @@ from batchctl.runner.worker import PoolTask, Worker
 _OWN_DESCRIPTORS = 24
 # Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
 _SHORT = 0.25
+_IS_ENDING = attrgetter("is_ending")
 
 
 class Runner:
@@ -48,6 +50,7 @@ class Runner:
             directory=directory,
             reactor=self._reactor,
             journal=self._journal,
+            backlog=self._backlog,
             families=self._families,
             spawner=spawner,
             subtree=cgroup.delegated(),
@@ -62,7 +65,7 @@ class Runner:
         """Returns whether it was left without a server."""
         while self._attempts or (not self._is_leaving and self._is_needed):
             self._link.flush()
-            self._reactor.turn()
+            self._reactor.turn(self._link.due_at)
             if self._is_bound and not self._link.is_connected:
                 self._abandon("lost: its node has left the cluster")
             self._begin_what_may()
@@ -136,7 +139,7 @@ class Runner:
     def _begin(self, work: Work) -> None:
         attempt: Attempt
         if work.launch["worker"]:
-            attempt = Worker(self._host, work, self._backlog, self._on_worker_ended, self._on_task_ended)
+            attempt = Worker(self._host, work, self._on_worker_ended, self._on_task_ended)
             self._worker_count += 1
         else:
             attempt = Attempt(self._host, work, self._on_ended)
@@ -160,12 +163,13 @@ class Runner:
     def _reap(self) -> None:
         for family, pid, status in self._families.reap():
             self._by_family[family].on_leader_exit(pid, status)
-        for attempt in [attempt for attempt in self._attempts.values() if attempt.is_ending]:
+        for attempt in list(filter(_IS_ENDING, self._attempts.values())):
             attempt.check()
 
     def _on_ended(self, attempt: Attempt, result: Ended) -> None:
         del self._attempts[attempt.id], self._by_family[attempt.family]
-        self._publish(result, can_wait=self._backlog.vacate(attempt.slot))
+        self._publish(result, attempt.slot)
+        self._backlog.vacate(attempt.slot)
 
     def _on_worker_ended(self, worker: Attempt, result: Ended) -> None:
         self._worker_count -= 1
@@ -176,12 +180,12 @@ class Runner:
 
     def _on_task_ended(self, task: PoolTask, result: Ended) -> None:
         del self._pool_tasks[task.id]
-        self._publish(result, can_wait=bool(self._backlog.behind(task.slot)))
+        self._publish(result, task.slot)
 
-    def _publish(self, result: Ended, can_wait: bool) -> None:
+    def _publish(self, result: Ended, slot: str) -> None:
         self._journal.note(result)
         self._has_unsynced_results = True
-        self._link.tell(result, can_wait)
+        self._link.tell(result, self._backlog.slack(slot))
 
     def _leave(self, number: signal.Signals) -> None:
         self._abandon(f"lost: the runner got {number.name}, as it does at a shutdown or a logout")

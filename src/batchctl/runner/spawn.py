@@ -2,14 +2,15 @@
 
 import errno
 import os
-import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NoReturn
 
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.protocol import WORKER_FD, Launch, Step
+from batchctl.runner.submitter import Submitter, own_limits
 
 SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT}
 _SHEBANG_LIMIT = 4096
@@ -34,14 +35,13 @@ class Spawner:
     def __init__(self) -> None:
         # Made early, to have a low number: the C library refuses a descriptor past the task's limit.
         self._null = os.open(os.devnull, os.O_RDONLY)
-        self._stand_ins = os.dup(self._null), os.dup(self._null)
+        self._output, self._channel = os.dup(self._null), os.dup(self._null)
+        self._with_output = [(os.POSIX_SPAWN_DUP2, self._output, fd) for fd in (1, 2)]
+        self._with_channel = [*self._with_output, (os.POSIX_SPAWN_DUP2, self._channel, WORKER_FD)]
         # Starting a program resets every other signal.
         self._ignored_signals = [int(n) for n in signal.valid_signals() if signal.getsignal(n) is signal.SIG_IGN]
-        self._limits = {
-            name.removeprefix("RLIMIT_").lower(): (number, *resource.getrlimit(number))
-            for name, number in vars(resource).items()
-            if name.startswith("RLIMIT_")
-        }
+        self._own_limits = own_limits()
+        self._latest = Submitter(self._own_limits, 0, {})
 
     def spawn(
         self,
@@ -54,68 +54,66 @@ class Spawner:
         channel: int | None = None,
     ) -> int:
         """Returns the pid of a new session's leader. `script_file` is where a script's text may be put."""
-        with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
-            os.chdir(launch["workdir"])
-        descriptors = {1: output, 2: output} | ({} if channel is None else {WORKER_FD: channel})
-        stand_ins = dict(zip(filter(None, (output, channel)), self._stand_ins, strict=False))
+        _enter(launch["workdir"])
         try:
-            argv = _argv(step, env, script_file)
+            argv = step["command"] or _argv(step, env, script_file)
             program = _find_program(argv[0], env)
-            if cgroup:
-                with blaming(f"cannot run {quoted(argv[0])}", program):
+            try:
+                if cgroup:
+                    descriptors = {1: output, 2: output} | ({} if channel is None else {WORKER_FD: channel})
                     return cgroup.spawn(program, argv, env, descriptors, self.as_submitter(launch))
-            for fd, stand_in in stand_ins.items():
-                os.dup2(fd, stand_in, inheritable=False)
-            with blaming(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
-                return os.posix_spawn(
-                    program,
-                    argv,
-                    env,
-                    file_actions=[
-                        (os.POSIX_SPAWN_DUP2, stand_ins[ours], theirs) for theirs, ours in descriptors.items()
-                    ],
-                    setsid=True,
-                    setsigmask=(),
-                    setsigdef=self._ignored_signals,
-                )
+                return self._posix_spawn(program, argv, env, launch, output, channel)
+            except OSError as error:
+                raise _blame(error, f"cannot run {quoted(argv[0])}", program) from error
         finally:
-            for stand_in in stand_ins.values():
-                os.dup2(self._null, stand_in, inheritable=False)
             os.chdir("/")
 
     def become(self, step: Step, launch: Launch, env: dict[str, str], script_file: str) -> NoReturn:
         """The same, for a fork of the runner that is to be the step's process itself."""
-        with blaming(f"cannot enter the working directory {quoted(launch['workdir'])}"):
-            os.chdir(launch["workdir"])
-        argv = _argv(step, env, script_file)
+        _enter(launch["workdir"])
+        argv = step["command"] or _argv(step, env, script_file)
         program = _find_program(argv[0], env)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         with blaming(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
             os.execve(program, argv, env)
 
-    @contextmanager
-    def as_submitter(self, launch: Launch) -> Iterator[None]:
-        own_umask = os.umask(launch["umask"])
-        changed = []
+    def as_submitter(self, launch: Launch) -> Submitter:
+        if self._latest.umask != launch["umask"] or self._latest.limits != launch["limits"]:
+            self._latest = Submitter(self._own_limits, launch["umask"], launch["limits"])
+        return self._latest
+
+    def _posix_spawn(
+        self, program: str, argv: list[str], env: dict[str, str], launch: Launch, output: int, channel: int | None
+    ) -> int:
+        os.dup2(output, self._output, False)
+        if channel:
+            os.dup2(channel, self._channel, False)
         try:
-            for name, wanted in launch["limits"].items():
-                number, soft, hard = self._limits[name]
-                if hard != resource.RLIM_INFINITY and not 0 <= wanted <= hard:
-                    wanted = hard  # noqa: PLW2901
-                if wanted != soft:
-                    changed.append((number, (soft, hard)))
-                    resource.setrlimit(number, (wanted, hard))
-            yield
+            with self.as_submitter(launch):
+                return os.posix_spawn(
+                    program,
+                    argv,
+                    env,
+                    file_actions=self._with_channel if channel else self._with_output,
+                    setsid=True,
+                    setsigmask=(),
+                    setsigdef=self._ignored_signals,
+                )
         finally:
-            for number, own in changed:
-                resource.setrlimit(number, own)
-            os.umask(own_umask)
+            os.dup2(self._null, self._output, False)
+            if channel:
+                os.dup2(self._null, self._channel, False)
+
+
+def _enter(directory: str) -> None:
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        raise _blame(error, f"cannot enter the working directory {quoted(directory)}") from error
 
 
 def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
     """Scripts go by file, whatever their size. Reading `#!` here spares them the right to be executed."""
-    if step["command"]:
-        return step["command"]
     if step["script"]:
         path, text = script_file, os.fsencode(step["script"])
         with blaming("cannot save the script"), open(path, "wb") as file:
@@ -151,11 +149,15 @@ def _find_program(name: str, env: dict[str, str]) -> str:
 
 
 def _search(name: str, path: str) -> str | None:
-    for directory in path.split(":"):
-        candidate = f"{directory or '.'}/{name}"
+    for candidate in _candidates(name, path):
         if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
             return candidate
     return None
+
+
+@lru_cache(maxsize=16)
+def _candidates(name: str, path: str) -> list[str]:
+    return [f"{directory or '.'}/{name}" for directory in path.split(":")]
 
 
 @contextmanager
@@ -163,15 +165,18 @@ def blaming(what: str, program: str | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in SHORTAGES:
-            raise Shortage from error
-        cause = error.strerror
-        if error.errno == errno.ENOEXEC:
-            cause = "it is no program for this machine, and has no #! line"
-        elif error.errno == errno.ENOENT and program and os.path.exists(program):
-            cause = "the interpreter on its #! line does not exist. Check that line, also for a CRLF ending"
-        code = _NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE
-        raise CannotStart(f"{what}: {cause}", code) from error
+        raise _blame(error, what, program) from error
+
+
+def _blame(error: OSError, what: str, program: str | None = None) -> CannotStart | Shortage:
+    if error.errno in SHORTAGES:
+        return Shortage()
+    cause = error.strerror
+    if error.errno == errno.ENOEXEC:
+        cause = "it is no program for this machine, and has no #! line"
+    elif error.errno == errno.ENOENT and program and os.path.exists(program):
+        cause = "the interpreter on its #! line does not exist. Check that line, also for a CRLF ending"
+    return CannotStart(f"{what}: {cause}", _NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE)
 
 
 def quoted(text: str) -> str:

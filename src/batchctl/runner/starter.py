@@ -19,24 +19,16 @@ _HOSTS = "BATCH_HOSTS_FILE"
 
 class Starter:
     def __init__(
-        self,
-        host: Host,
-        launch: Launch,
-        assignment: Assignment,
-        family: Family,
-        output: int,
-        channel: int | None,
-        on_excess: Callback,
+        self, host: Host, launch: Launch, assignment: Assignment, family: Family, output: int, channel: int | None
     ) -> None:
-        """`on_excess` is called when the attempt passes its memory limit."""
         self._host = host
         self._launch = launch
         self._assignment = assignment
         self._family = family
         self._output = output
         self._channel = channel
-        self._on_excess = on_excess
         self._memory: MemoryGuard | None = None
+        self._files: list[str] = []  # that may have been written for it
         plan = launch.get("enclosure")
         self._enclosure = Enclosure(host, assignment["id"], launch, plan, family, output) if plan else None
         self.steps = self._enclosure.steps if self._enclosure else launch["steps"]
@@ -54,20 +46,22 @@ class Starter:
         """Whether it is ours, and not the user's."""
         return self._enclosure is not None and step is self.steps[0]
 
-    def start(self, position: int) -> int:
-        """Returns the step's leader. Raises CannotStart or Shortage."""
+    def start(self, position: int, on_excess: Callback) -> int:
+        """Returns the step's leader. Raises CannotStart or Shortage.
+
+        `on_excess` is called when the attempt passes its memory limit.
+        """
         step = self.steps[position]
         if self._assignment["hosts"] and _HOSTS not in self._assignment["identity"]:
-            self._write_hosts(self._script_file("hosts"))
+            self._write_hosts(self._new_file("hosts"))
         own_env = {**self._assignment["env"], **step["env"], **self._assignment["identity"]}
         env = {**self._launch["env"], **own_env}
-        cgroup = None if self.is_preparation(step) else self._guard_memory()
+        cgroup = self._guard_memory(on_excess) if self._launch["memory"] and not self.is_preparation(step) else None
         proc.stamp_children(self._family.stamp)
         pid = self._enclosure.start(position, env, own_env, cgroup) if self._enclosure else None
         if pid is None:
-            pid = self._host.spawner.spawn(
-                step, self._launch, env, self._script_file(position), self._output, cgroup, self._channel
-            )
+            script_file = self._new_file(position) if step["script"] else ""
+            pid = self._host.spawner.spawn(step, self._launch, env, script_file, self._output, cgroup, self._channel)
         self._host.families.add_leader(self._family, pid)
         return pid
 
@@ -81,10 +75,9 @@ class Starter:
         """Once the attempt's processes are gone. False if that takes one more of them. Raises Shortage."""
         if self._memory:
             self._memory.close()
-        names = [str(position) for position, step in enumerate(self.steps) if step["script"]]
-        for name in [*names, "hosts"] if self._assignment["hosts"] else names:
+        while self._files:
             with suppress(OSError):
-                os.unlink(self._script_file(name))
+                os.unlink(self._files.pop())
         return not (self._enclosure and self._enclosure.take_down())
 
     def _write_hosts(self, path: str) -> None:
@@ -93,12 +86,13 @@ class Starter:
             file.writelines(f"{address}\n" for address in self._assignment["hosts"])
         self._assignment["identity"][_HOSTS] = path
 
-    def _guard_memory(self) -> Cgroup | None:
-        host = self._host
-        if (limit := self._launch["memory"]) and not self._memory:
+    def _guard_memory(self, on_excess: Callback) -> Cgroup | None:
+        if not self._memory:
+            host, limit = self._host, self._launch["memory"]
             cgroup = host.subtree.create(host.name, self._assignment["id"], limit) if host.subtree else None
-            self._memory = MemoryGuard(host.reactor, host.families, self._family, limit, cgroup, self._on_excess)
-        return self._memory.cgroup if self._memory else None
+            self._memory = MemoryGuard(host.reactor, host.families, self._family, limit, cgroup, on_excess)
+        return self._memory.cgroup
 
-    def _script_file(self, name: int | str) -> str:
-        return f"{self._host.directory}/{protocol.SCRIPTS}/{self._assignment['id']}.{name}"
+    def _new_file(self, name: int | str) -> str:
+        self._files.append(f"{self._host.directory}/{protocol.SCRIPTS}/{self._assignment['id']}.{name}")
+        return self._files[-1]

@@ -10,7 +10,7 @@ from functools import partial
 from batchctl import units
 from batchctl.runner import protocol, staging
 from batchctl.runner.attempt import Attempt
-from batchctl.runner.backlog import Backlog, Work
+from batchctl.runner.backlog import Work
 from batchctl.runner.channel import Channel
 from batchctl.runner.host import Host
 from batchctl.runner.logwriter import LogWriter
@@ -41,7 +41,6 @@ class Worker(Attempt):
         self,
         host: Host,
         work: Work,
-        backlog: Backlog,
         on_ended: Callable[[Attempt, Ended], None],
         on_task_ended: Callable[[PoolTask, Ended], None],
     ) -> None:
@@ -53,19 +52,24 @@ class Worker(Attempt):
             raise
         assert work.launch["worker"]
         self._rules = work.launch["worker"]
-        self._backlog = backlog
+        self._backlog = host.backlog
         self._pass_on_end, self._on_task_ended = on_ended, on_task_ended
         self._task: PoolTask | None = None
         self._answered = 0
         self._is_ready = self._is_asking = self._is_dismissed = False
-        backlog.block(self.id)
+        self._backlog.block(self.id)
         self._expect_asking()
 
     def admit(self, work: Work) -> PoolTask:
         """Raises OSError if the journal has no room."""
         task = PoolTask(self._host, work, self)
         scratch = task.staging.scratch if task.staging else None
-        self._host.journal.announce({"type": "began", "id": task.id, "stamp": self.family.stamp, "scratch": scratch})
+        journal = self._host.journal
+        leader = journal.entries[self.id].spawned[-1]
+        journal.announce(
+            {"type": "began", "id": task.id, "stamp": self.family.stamp, "scratch": scratch},
+            {"type": "spawned", "id": task.id, "pid": leader["pid"], "time": time.time(), "tick": leader["tick"]},
+        )
         return task
 
     def give(self, task: PoolTask, work: Work) -> None:
@@ -77,21 +81,19 @@ class Worker(Attempt):
                 task.staging.prepare()
         except CannotStart as error:
             task.verdict.fail("could_not_start", str(error), code=error.exit_code)
-            self._backlog.vacate(self.id)
             self._conclude(task)
+            self._backlog.vacate(self.id)
             return
-        journal, now = self._host.journal, time.time()
-        leader = journal.entries[self.id].spawned[-1]
-        journal.note({"type": "spawned", "id": task.id, "pid": leader["pid"], "time": now, "tick": leader["tick"]})
-        self._host.link.tell({"type": "started", "id": task.id, "time": now, "pid": leader["pid"]}, can_wait=True)
+        if started := self._host.journal.entries[task.id].started:
+            self._host.tell_start(started, task.slot)
         self._task, self._is_asking, self.output.log, self.output.tail = task, False, task.log, b""
         if timeout := launch["timeout"]:
             self._after(timeout, partial(self._time_out, task, timeout), _TASK)
-        job_id, index, attempt = map(int, task.id.split("."))
+        job_id, task_index, attempt = map(int, task.id.split("."))
         line = protocol.encode(
             {
                 "job_id": job_id,
-                "index": index,
+                "task_index": task_index,
                 "attempt": attempt,
                 "input": assignment["identity"].get("BATCH_INPUT", ""),
                 "output": task.staging.path if task.staging else "",
@@ -131,7 +133,7 @@ class Worker(Attempt):
     def _on_lines(self, lines: list[bytes]) -> None:
         self.output.drain()
         for line in lines:
-            if not self.is_ending and not self._is_dismissed:
+            if not (self.is_ending or self._is_dismissed):
                 self._hear(line.strip())
         if not (self._task or self._is_asking or self._is_dismissed or self.is_ending or _ASKING in self._timers):
             self._expect_asking()

@@ -20,15 +20,15 @@ _RUNS_A_QUERY = 32
 _LAST = event_runs.c.last_sequence
 # Retention may have removed the newest events, and their numbers must not come again.
 LAST_SEQUENCE = select(func.coalesce(select(func.max(_LAST)).scalar_subquery(), 0), counters.c.last_pruned_sequence)
-_RUNS_AFTER = select(event_runs).where(_LAST > bindparam("sequence")).order_by(_LAST).limit(_RUNS_A_QUERY)
-_RUNS_BEFORE = select(event_runs).where(_LAST < bindparam("sequence")).order_by(_LAST.desc()).limit(_RUNS_A_QUERY)
+_RUNS_AFTER = select(event_runs).where(bindparam("sequence") < _LAST).order_by(_LAST).limit(_RUNS_A_QUERY)
+_RUNS_BEFORE = select(event_runs).where(bindparam("sequence") > _LAST).order_by(_LAST.desc()).limit(_RUNS_A_QUERY)
 
 Numbered = tuple[int, Event]
 
 
 def runs_of(events: Sequence[Event], last_sequence: int) -> Iterator[rows.Values]:
     for job_id, of_job in groupby(events, attrgetter("job_id")):
-        while run := list(islice(of_job, _LONGEST_RUN)):  # noqa: B031
+        while run := list(islice(of_job, _LONGEST_RUN)):
             last_sequence += len(run)
             yield {"last_sequence": last_sequence, "job_id": job_id, "length": len(run), "events": rows.to_json(run)}
 

@@ -13,7 +13,16 @@ from sqlalchemy import Connection, bindparam, delete, exists, select, tuple_, up
 from batchctl.store.connections import BUSY_TIMEOUT
 from batchctl.store.event_log import LAST_SEQUENCE
 from batchctl.store.stock import Ending
-from batchctl.store.tables import attempts, counters, endings, event_runs, list_chunks, list_uses, swept_jobs, swept_lists
+from batchctl.store.tables import (
+    attempts,
+    counters,
+    endings,
+    event_runs,
+    list_chunks,
+    list_uses,
+    swept_jobs,
+    swept_lists,
+)
 
 _ROWS = 2000
 _RUNS = 500
