@@ -5,21 +5,25 @@ thread in each, and writes the same files. Both pools have loaded the model befo
 from the submission until the job has ended. Beside them, a job with no pool loads the model for every file.
 """
 
-import argparse
 import multiprocessing
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from batchctl import Client
-from harness import batchctl_server, print_machine, seconds, spread
+from benchmarks.figures import Figure, Target
+from benchmarks.isolation import ROOT
+from benchmarks.machine import SLOTS
+from benchmarks.plan import Plan, seconds
+from benchmarks.server import serving
 
-EXAMPLE = Path(__file__).resolve().parents[1] / "examples/batch_inference"
-SLOTS = len(os.sched_getaffinity(0))
+EXAMPLE = ROOT / "examples/batch_inference"
+TEXTS = 200
+COLD_TEXTS = 6  # how many of them get a process of their own
 ONE_FILE = "import os, model; model.Model().embed_file(os.environ['BATCH_INPUT'], os.environ['BATCH_OUTPUT'])"
 
 model = None
@@ -27,6 +31,7 @@ model = None
 
 def load_model() -> None:
     global model  # noqa: PLW0603
+    os.environ["OMP_NUM_THREADS"] = "1"  # as batchctl sets it for a task
     sys.path.insert(0, str(EXAMPLE))
     from model import Model
 
@@ -54,16 +59,14 @@ def rate(embed: Callable[[Path, Path], object], texts: Path, expected: dict[str,
     return len(names) / took
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--texts", type=int, default=200)
-    parser.add_argument("--cold-texts", type=int, default=6, help="how many of them get a process of their own")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    print_machine()
-    os.environ["OMP_NUM_THREADS"] = "1"  # as batchctl sets it for a task
+def measure(plan: Plan) -> Iterator[Figure]:
+    count, scratch = plan.size(TEXTS), plan.directory()
+    texts, few = make_texts(scratch / "texts", count), make_texts(scratch / "few", min(COLD_TEXTS, count))
+    loop = [sys.executable, EXAMPLE / "loop.py", scratch / "expected", *texts.iterdir()]
+    subprocess.run(loop, env={**os.environ, "OMP_NUM_THREADS": "1"}, check=True)
+    expected = contents(scratch / "expected")
     with (
-        batchctl_server("--cpus", str(2 * SLOTS)) as server,  # The workers hold half, also while they idle.
+        serving(plan.directory(), "--cpus", str(2 * SLOTS)) as server,  # The workers hold half, also while they idle.
         Client(home=server.home, start_server=False) as client,
         multiprocessing.get_context("spawn").Pool(SLOTS, load_model) as processes,
     ):
@@ -75,22 +78,15 @@ def main() -> None:
             # One at a time, as larger chunks would leave a process idle at the end.
             processes.starmap(embed_file, [(file, output / file.name) for file in texts.iterdir()], chunksize=1)
 
-        scratch = server.home.parent
-        texts = make_texts(scratch / "texts", options.texts)
-        few = make_texts(scratch / "few", min(options.cold_texts, options.texts))
-        subprocess.run([sys.executable, EXAMPLE / "loop.py", scratch / "expected", *texts.iterdir()], check=True)
-        expected = contents(scratch / "expected")
         client.create_pool("minilm", [sys.executable, "worker.py"], size=SLOTS, workdir=EXAMPLE)
         by_processes = partial(by_job, command=[sys.executable, "-c", ONE_FILE], workdir=EXAMPLE, max_parallel=SLOTS)
-        sides = [(partial(by_job, pool="minilm"), texts), (by_hand, texts), (by_processes, few)]
-        rounds = [[rate(*side, expected) for side in sides] for _ in range(options.rounds + 1)][1:]
-    ours, theirs, cold = zip(*rounds, strict=True)
-    print(f"a batchctl pool       {spread(ours, ',.1f')} texts/s")
-    print(f"multiprocessing.Pool  {spread(theirs, ',.1f')} texts/s")
-    print(f"a process per file    {spread(cold, ',.1f')} texts/s")
-    print(f"ratio of the pools    {spread([pool / peer for pool, peer, _ in rounds])}; target: 0.85 or more")
-    print(f"ratio to no pool      {spread([pool / peer for pool, _, peer in rounds], '.0f')}")
-
-
-if __name__ == "__main__":
-    main()
+        sides = {
+            "ours": partial(rate, partial(by_job, pool="minilm"), texts, expected),
+            "theirs": partial(rate, by_hand, texts, expected),
+            "cold": partial(rate, by_processes, few, expected),
+        }
+        sides["ours"](), sides["theirs"]()
+        ours, theirs, cold = plan.take_turns(sides).values()
+    work = f"Embedding {count:,} texts with MiniLM, in a pool"
+    yield Figure(work, "texts/s", ours, "`multiprocessing.Pool`, preloaded", theirs, Target("at least", 0.85))
+    yield Figure("The same", "texts/s", ours, "A process for each file", cold)

@@ -1,0 +1,1 @@
+"""Measures batchctl beside its peers. docs/benchmarks.md has the methods."""

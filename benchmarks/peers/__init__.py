@@ -1,0 +1,1 @@
+"""What batchctl is measured against."""

@@ -1,0 +1,10 @@
+"""One module for each piece of work.
+
+Its `measure(plan)` yields figures. If the work has a size, `cost(plan)` does our side alone, for `--growth`.
+"""
+
+DEFAULT = (
+    *("array", "jobs", "latency", "status", "p99", "tail", "output"),
+    *("pool", "cli", "restart", "memory", "large-array"),
+)
+WHEN_NAMED = ("ray", "inference", "cluster", "dashboard", "soak")
