@@ -11,9 +11,11 @@ SERVER_DIRECTORY = os.path.abspath("server")
 
 
 def serve(slots: int) -> None:
-    """The worker is a thread of this process, and forks it for each task. So the job is built in another."""
+    """The workers are threads of this process, and fork it for each task. So the job is built in another."""
     os.mkdir(SERVER_DIRECTORY)
-    with LocalCluster(SERVER_DIRECTORY, WorkerConfig(cores=slots)):
+    with LocalCluster(SERVER_DIRECTORY) as cluster:
+        for _ in range(slots):  # One large worker is slower: it leaves the cores idle for longer.
+            cluster.start_worker(WorkerConfig(cores=1))
         subprocess.run([sys.executable, "-I", __file__, "submit", *sys.argv[2:]], check=True)
 
 
