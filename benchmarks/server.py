@@ -50,7 +50,9 @@ class Server:
         return job.job_id
 
     def command(self, *arguments: str) -> str:
-        return subprocess.check_output([BATCHCTL, *arguments], env=_environment(self.home), text=True)
+        done = _run(self.home, *arguments)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     def first_log(self, job_id: int) -> Path:
         return self.home / f"logs/{job_id}/run.log"
@@ -81,9 +83,13 @@ def serving(home: Path, *options: str) -> Iterator[Server]:
             yield Server(address, channel, home, process.pid)
     finally:
         # Also after a failure, as tasks and workers outlive their server.
-        subprocess.run([BATCHCTL, "stop", "--kill"], env=_environment(home), capture_output=True, check=False)
+        _run(home, "stop", "--kill")
         process.terminate()
         process.wait()
+
+
+def _run(home: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([BATCHCTL, *arguments], env=_environment(home), capture_output=True, text=True, check=False)
 
 
 def _environment(home: Path) -> dict[str, str]:
