@@ -9,10 +9,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+from batchctl.app.commit_thread import CommitThread
 from batchctl.app.committed import Committed
 from batchctl.app.launches import Launches
 from batchctl.app.watchers import ANY_JOB, NODES, WRITABILITY, Watchers
@@ -49,7 +49,7 @@ class CommitLoop:
         self._watchers = watchers
         self._launches = launches
         self._loop = asyncio.get_running_loop()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="commit")
+        self._thread = CommitThread()
         self.state = self._load()  # It is ahead of the store, so it may only advise a reply.
         self._callers: list[asyncio.Future[None]] = []
         self._is_due = asyncio.Event()
@@ -68,7 +68,7 @@ class CommitLoop:
         self._is_due.set()
         await self._task
         await self._engine.close()
-        self._thread.shutdown()
+        self._thread.close()
 
     async def apply(self, change: Callable[[State, float], _Result]) -> _Result:
         """Gives `core` an input, and returns its answer once that, and all before it, is on disk."""
@@ -100,7 +100,7 @@ class CommitLoop:
         if self._fault or self._is_closing:
             raise _unavailable(self._fault)
         try:
-            return await self._loop.run_in_executor(self._thread, partial(work, *args, **kwargs))
+            return await self._thread.run(partial(work, *args, **kwargs))
         except StoreError as error:
             self._fail(error)
             raise _unavailable(error) from error
@@ -166,7 +166,7 @@ class CommitLoop:
         if decision.has_writes:
             self._committed.before_commit(decision)
             start = time.perf_counter()
-            await self._loop.run_in_executor(self._thread, self._store.writer.commit, decision)
+            await self._thread.run(partial(self._store.writer.commit, decision))
             for observe in self.observers:
                 observe(decision, time.perf_counter() - start)
             self._committed.after_commit(decision)
@@ -214,7 +214,7 @@ class CommitLoop:
         while not self._is_closing:
             await asyncio.sleep(_RECOVERY_DELAY)
             try:
-                await self._loop.run_in_executor(self._thread, self._store.writer.probe)
+                await self._thread.run(self._store.writer.probe)
                 self.state = self._load()
             except StoreError as error:
                 self._fail(error)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
 
+from batchctl.store import prepared
+
 # How long a statement waits for a lock that another program holds. Within the server there is one writer.
 BUSY_TIMEOUT = 5.0
 _WRITING = (
@@ -24,7 +26,7 @@ def for_writing(path: Path, *, foreign_keys: bool = True) -> Engine:
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
         # Left to itself, Python's driver begins late, and not at all for a change of schema.
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        prepared.run(prepared.driver_of(connection), "BEGIN IMMEDIATE")
 
     return engine
 

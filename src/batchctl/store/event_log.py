@@ -3,6 +3,7 @@
 Every task has three events, and a row for each would cost more than all else that is stored of it.
 """
 
+import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, islice
 from operator import attrgetter
@@ -12,6 +13,7 @@ from sqlalchemy import Select, bindparam, func, select
 
 from batchctl.core.events import Event, JobEventType
 from batchctl.store import rows
+from batchctl.store.prepared import Query, Values
 from batchctl.store.readings import Readings
 from batchctl.store.tables import counters, event_runs
 
@@ -19,24 +21,31 @@ _LONGEST_RUN = 100  # A reader decodes a whole run, however few of its events it
 _RUNS_A_QUERY = 32
 _LAST = event_runs.c.last_sequence
 # Retention may have removed the newest events, and their numbers must not come again.
-LAST_SEQUENCE = select(func.coalesce(select(func.max(_LAST)).scalar_subquery(), 0), counters.c.last_pruned_sequence)
+_LAST_SEQUENCES = Query(select(select(func.max(_LAST)).scalar_subquery(), counters.c.last_pruned_sequence))
 _RUNS_AFTER = select(event_runs).where(bindparam("sequence") < _LAST).order_by(_LAST).limit(_RUNS_A_QUERY)
 _RUNS_BEFORE = select(event_runs).where(bindparam("sequence") > _LAST).order_by(_LAST.desc()).limit(_RUNS_A_QUERY)
 
 Numbered = tuple[int, Event]
 
 
-def runs_of(events: Sequence[Event], last_sequence: int) -> Iterator[rows.Values]:
+def last_sequence(driver: sqlite3.Connection) -> int:
+    [(kept, pruned)] = _LAST_SEQUENCES.all(driver, {})
+    return int(max(kept or 0, pruned))
+
+
+def runs_of(events: Sequence[Event], sequence: int) -> Iterator[Values]:
+    """They are numbered on from `sequence`."""
     for job_id, of_job in groupby(events, attrgetter("job_id")):
         while run := list(islice(of_job, _LONGEST_RUN)):
-            last_sequence += len(run)
-            yield {"last_sequence": last_sequence, "job_id": job_id, "length": len(run), "events": rows.to_json(run)}
+            sequence += len(run)
+            yield {"last_sequence": sequence, "job_id": job_id, "length": len(run), "events": rows.to_json(run)}
 
 
 class EventLog:
     def __init__(self, readings: Readings) -> None:
         self._all = readings.all
         self._number = readings.number
+        self._driver = readings.driver
 
     def after(self, sequence: int, job_id: int | None, limit: int) -> list[Numbered]:
         query = _RUNS_AFTER if job_id is None else _RUNS_AFTER.where(event_runs.c.job_id == job_id)
@@ -51,7 +60,7 @@ class EventLog:
         return list(islice((event for event in events if event[0] < sequence), limit))
 
     def last_sequence(self) -> int:
-        return int(max(self._all(LAST_SEQUENCE)[0]))
+        return last_sequence(self._driver())
 
     def last_pruned_sequence(self) -> int:
         return self._number(select(counters.c.last_pruned_sequence))

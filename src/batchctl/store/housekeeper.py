@@ -6,12 +6,12 @@ One that returns a bool returns whether there is more of the same to do.
 import sqlite3
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, exists, select, tuple_, update
 
+from batchctl.store import event_log
 from batchctl.store.connections import BUSY_TIMEOUT
-from batchctl.store.event_log import LAST_SEQUENCE
+from batchctl.store.prepared import driver_of
 from batchctl.store.stock import Ending
 from batchctl.store.tables import (
     attempts,
@@ -91,7 +91,7 @@ class Housekeeper:
         with self._connection.begin():
             counted = self._run(select(counters)).one()
             self._count(last_job_id=max(counted.last_job_id, last_job_id))
-            own = max(self._run(LAST_SEQUENCE).one())
+            own = event_log.last_sequence(driver_of(self._connection))
             if last_sequence > own:
                 skipped = counted.pruned_event_count + last_sequence - own
                 self._count(pruned_event_count=skipped, last_pruned_sequence=last_sequence)
@@ -99,7 +99,7 @@ class Housekeeper:
     def give_back_space(self) -> bool:
         """Shortens the file by some free pages. After the last, it empties the write-ahead log too."""
         # Through the driver: these cannot be in a transaction, and only a script is stepped to its end.
-        driver: Any = self._connection.connection.driver_connection
+        driver = driver_of(self._connection)
         with suppress(sqlite3.OperationalError):  # The disk is full, or somebody is reading. Next time, then.
             try:
                 driver.executescript(f"PRAGMA busy_timeout=0; PRAGMA incremental_vacuum({_PAGES})")

@@ -12,6 +12,7 @@ from batchctl.core.spec import Inheritance, JobSpec, Remarks, Submission
 from batchctl.core.state import LiveRecords
 from batchctl.core.states import JobState, TaskState
 from batchctl.store import lists, rows
+from batchctl.store.prepared import Query
 from batchctl.store.readings import Readings
 from batchctl.store.tables import (
     attempts,
@@ -28,11 +29,11 @@ from batchctl.store.views import FailureGroup, JobFilter, JobView
 
 _IS_LIVE = jobs.c.state.in_([state.value for state in JobState if not state.is_final])
 IS_SHOWN = jobs.c.id > 0  # The others hold the workers of pools.
-_JOB = select(jobs).where(IS_SHOWN, jobs.c.id == bindparam("id"))
+_JOB = Query(select(jobs).where(IS_SHOWN, jobs.c.id == bindparam("id")))
 _JOBS = select(jobs).where(IS_SHOWN, jobs.c.id.in_(bindparam("ids", expanding=True)))
-_NEWEST_JOB_ID = select(func.max(jobs.c.id)).where(IS_SHOWN)
-_REQUESTED_JOB_ID = select(submissions.c.job_id).where(submissions.c.request_id == bindparam("request_id"))
-_SUBMISSION = (
+_NEWEST_JOB_ID = Query(select(func.max(jobs.c.id)).where(IS_SHOWN))
+_REQUESTED_JOB_ID = Query(select(submissions.c.job_id).where(submissions.c.request_id == bindparam("request_id")))
+_SUBMISSION = Query(
     select(submissions, jobs.c.user, jobs.c.claimed_user, jobs.c.retry_of, inheritances.c.content)
     .select_from(submissions.join(jobs).outerjoin(inheritances))
     .where(submissions.c.job_id == bindparam("id"))
@@ -48,9 +49,10 @@ _VIEWS = (
     .join(submissions)
     .where(IS_SHOWN)
 )
-_VIEW = _VIEWS.where(jobs.c.id == bindparam("id"))
+_VIEW = Query(_VIEWS.where(jobs.c.id == bindparam("id")))
 _LABELS = select(labels).where(labels.c.job_id.in_(bindparam("ids", expanding=True)))
-_TASK_ATTEMPTS = (
+_LABELS_OF_ONE = Query(select(labels).where(labels.c.job_id == bindparam("id")))
+_TASK_ATTEMPTS = Query(
     select(attempts)
     .where(attempts.c.job_id == bindparam("id"), attempts.c.task_index == bindparam("task_index"))
     .order_by(attempts.c.number)
@@ -165,7 +167,8 @@ class Reader:
 
     def _views_from(self, found: Sequence[Any]) -> list[JobView]:
         labels_of: dict[int, dict[str, str]] = defaultdict(dict)
-        for label in self._all(_LABELS, ids=[row.id for row in found]):
+        job_ids = [row.id for row in found]
+        for label in self._all(_LABELS_OF_ONE, id=job_ids[0]) if len(found) == 1 else self._all(_LABELS, ids=job_ids):
             labels_of[label.job_id][label.key] = label.value
         return [
             JobView(rows.job_from(row), row.name, row.summary, labels_of[row.id], _remarks_from(row), row.pid)

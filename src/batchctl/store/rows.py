@@ -7,21 +7,21 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from batchctl.core.indexes import IndexSet
 from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
 from batchctl.core.spec import JobSpec, Policy, Step
 from batchctl.core.states import JobState, TaskState
 from batchctl.store.bulk import Row
-from batchctl.store.tables import jobs
+from batchctl.store.prepared import Values
 
-Values = dict[str, Any]
 _Stored = TypeVar("_Stored")
 LARGEST_INTEGER = 2**63 - 1
 _ENCODER = msgspec.json.Encoder(order="deterministic")
 _SUMMARY_LENGTH = 200
-_JOB_COLUMNS = jobs.c.keys()
+_JOB_WIDTH = len(Job.__struct_fields__)
+_JOB_STATES = {state.value: state for state in JobState}
 _PLAIN_PARTS = [name for name in Attempt.__struct_fields__ if name not in ("id", "state", "failure", "slot")]
 _plain_parts_of = attrgetter(*_PLAIN_PARTS)
 ATTEMPT_COLUMNS = (
@@ -61,7 +61,7 @@ def _policy_from(text: str) -> Policy:
 
 
 @lru_cache(maxsize=1024)
-def failure_from(text: str | None) -> Failure | None:
+def _failure_from(text: str | None) -> Failure | None:
     return None if text is None else from_json(text, Failure)
 
 
@@ -72,10 +72,10 @@ def job_values(job: Job) -> Values:
 
 
 def job_from(row: Any) -> Job:
-    """The row starts with the columns of `jobs`."""
-    values = dict(zip(_JOB_COLUMNS, row, strict=False))
-    values.update(state=JobState(row.state), policy=_policy_from(row.policy), failure=failure_from(row.failure))
-    return Job(**values)
+    """The row starts with the columns of `jobs`, which are in the order of the fields."""
+    job_id, user, state, policy, *rest = row[:_JOB_WIDTH]
+    job = Job(job_id, user, _JOB_STATES[state], _policy_from(policy), *rest)
+    return replace(job, failure=_failure_from(row.failure)) if job.failure else job
 
 
 def spec_values(spec: JobSpec) -> Values:
@@ -110,7 +110,8 @@ def attempt_from(row: Any) -> Attempt:
     node, gpus, worker = values.pop("node"), values.pop("gpus"), values.pop("worker")
     values.update(
         state=TaskState(row.state),
-        failure=failure_from(row.failure),
+        failure=_failure_from(row.failure),
+        is_retried=bool(row.is_retried),
         slot=None if node is None else Slot(row.slot, node, tuple(gpus.split(",")) if gpus else (), worker),
     )
     return Attempt(attempt_id, **values)

@@ -12,6 +12,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    text,
 )
 
 # The newest file in migrations/versions. Naming it here spares a start the import of Alembic.
@@ -115,9 +116,10 @@ submissions = Table(
     Column("remarks", Text),
     Column("spec", Text, nullable=False),
     Column("subset", Text),
-    Index("submissions_by_inheritance", "inheritance_hash"),
-    Index("submissions_by_pipeline", "pipeline_id"),
-    Index("submissions_by_request", "request_id", unique=True),
+    # They leave NULL out, as each index that a commit touches costs it a page.
+    Index("submissions_by_inheritance", "inheritance_hash", sqlite_where=text("inheritance_hash IS NOT NULL")),
+    Index("submissions_by_pipeline", "pipeline_id", sqlite_where=text("pipeline_id IS NOT NULL")),
+    Index("submissions_by_request", "request_id", unique=True, sqlite_where=text("request_id IS NOT NULL")),
 )
 
 labels = Table(

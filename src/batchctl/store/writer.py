@@ -1,14 +1,13 @@
 """Commits a decision: its records and its events, in one transaction."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator
-from operator import itemgetter
+from collections.abc import Collection, Iterator
 
-from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, insert, select, update
+from sqlalchemy import Connection, Text, bindparam, delete, exists, insert, select, update
 
 from batchctl.core.decision import Decision
 from batchctl.store import bulk, cloud_jobs, event_log, rows
-from batchctl.store.rows import Values
+from batchctl.store.prepared import Change, Values, driver_of
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -27,35 +26,36 @@ from batchctl.store.tables import (
 )
 
 _KEY = bindparam("key", type_=Text)
-_SET_LAST_JOB_ID = update(counters)
-_SET_LAST_POOL_ID = update(counters)
-_INSERT_JOB = insert(jobs)
-_UPDATE_JOB = update(jobs).where(jobs.c.id == bindparam("key"))
-_INSERT_INHERITANCE = insert(inheritances).from_select(
-    ["hash", "content"], select(_KEY, bindparam("text")).where(~exists().where(inheritances.c.hash == _KEY))
+_SET_LAST_JOB_ID = Change(update(counters))
+_SET_LAST_POOL_ID = Change(update(counters))
+_INSERT_JOB = Change(insert(jobs))
+_UPDATE_JOB = Change(update(jobs).where(jobs.c.id == bindparam("key")))
+_INSERT_INHERITANCE = Change(
+    insert(inheritances).from_select(
+        ["hash", "content"], select(_KEY, bindparam("text")).where(~exists().where(inheritances.c.hash == _KEY))
+    )
 )
-_DELETE_LIST = delete(list_chunks).where(list_chunks.c.hash == _KEY)
-_INSERT_CHUNK = insert(list_chunks)
-_INSERT_LIST_USE = insert(list_uses)
-_INSERT_SUBMISSION = insert(submissions)
-_UPDATE_SUBMISSION = update(submissions).where(submissions.c.job_id == bindparam("key"))
-_INSERT_LABEL = insert(labels)
+_DELETE_LIST = Change(delete(list_chunks).where(list_chunks.c.hash == _KEY))
+_INSERT_CHUNK = Change(insert(list_chunks))
+_INSERT_LIST_USE = Change(insert(list_uses))
+_INSERT_SUBMISSION = Change(insert(submissions))
+_UPDATE_SUBMISSION = Change(update(submissions).where(submissions.c.job_id == bindparam("key")))
+_INSERT_LABEL = Change(insert(labels))
 _PUT_ATTEMPT = insert(attempts).prefix_with("OR REPLACE")
-_DELETE_RESOURCE = delete(resources).where(resources.c.name == _KEY)
-_INSERT_RESOURCE = insert(resources)
-_DELETE_DRAIN = delete(drains).where(drains.c.node == _KEY)
-_INSERT_DRAIN = insert(drains)
-_INSERT_ENDING = insert(endings)
-_INSERT_RUN = insert(event_runs)
+_DELETE_RESOURCE = Change(delete(resources).where(resources.c.name == _KEY))
+_INSERT_RESOURCE = Change(insert(resources))
+_DELETE_DRAIN = Change(delete(drains).where(drains.c.node == _KEY))
+_INSERT_DRAIN = Change(insert(drains))
+_INSERT_ENDING = Change(insert(endings))
+_INSERT_RUN = Change(insert(event_runs))
 
-_Writes = Iterator[tuple[UpdateBase, list[Values]]]
-_Picker = Callable[[Values], tuple[object, ...]]
+_Writes = Iterator[tuple[Change, list[Values]]]
 
 
 class Writer:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._compiled: dict[UpdateBase, tuple[str, _Picker]] = {}
+        self._driver = driver_of(connection)
 
     def commit(self, decision: Decision) -> None:
         """Returns when the decision is on disk. Blocks."""
@@ -67,9 +67,9 @@ class Writer:
                     if values:
                         self._execute(statement, values)
             attempt_rows = list(map(rows.attempt_row, decision.attempts.values()))
-            bulk.write(self._connection, _PUT_ATTEMPT, rows.ATTEMPT_COLUMNS, attempt_rows)
+            bulk.write(self._driver, _PUT_ATTEMPT, rows.ATTEMPT_COLUMNS, attempt_rows)
             if decision.events:
-                last_sequence = max(self._connection.execute(event_log.LAST_SEQUENCE).one())
+                last_sequence = event_log.last_sequence(self._driver)
                 self._execute(_INSERT_RUN, list(event_log.runs_of(decision.events, last_sequence)))
             if decision.deleted:
                 self._delete(decision.deleted)
@@ -98,18 +98,8 @@ class Writer:
         is_in_use = exists().where(submissions.c.inheritance_hash == inheritances.c.hash)
         run(delete(inheritances).where(inheritances.c.hash.in_(inherited), ~is_in_use))
 
-    def _execute(self, statement: UpdateBase, values: list[Values]) -> None:
-        """Compiles each statement once and binds its values here. SQLAlchemy's binding, which our plain
-        types do not need, costs more than SQLite's write."""
-        if statement not in self._compiled:
-            compiled = statement.compile(self._connection, column_keys=list(values[0]))
-            self._compiled[statement] = compiled.string, _picker(compiled.positiontup or [])
-        sql, in_order = self._compiled[statement]
-        self._connection.exec_driver_sql(sql, list(map(in_order, values)))
-
-
-def _picker(names: list[str]) -> _Picker:
-    return itemgetter(*names) if len(names) > 1 else lambda row: (row[names[0]],)
+    def _execute(self, change: Change, values: list[Values]) -> None:
+        change.apply(self._driver, values)
 
 
 def _job_writes(decision: Decision) -> _Writes:

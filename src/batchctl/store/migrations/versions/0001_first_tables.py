@@ -1,7 +1,7 @@
 """The first tables."""
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, LargeBinary, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, LargeBinary, Text, text
 
 revision = "1"
 down_revision = None
@@ -92,9 +92,22 @@ def upgrade() -> None:
         Column("spec", Text, nullable=False),
         Column("subset", Text),
     )
-    op.create_index("submissions_by_inheritance", "submissions", ["inheritance_hash"])
-    op.create_index("submissions_by_pipeline", "submissions", ["pipeline_id"])
-    op.create_index("submissions_by_request", "submissions", ["request_id"], unique=True)
+    op.create_index(
+        "submissions_by_inheritance",
+        "submissions",
+        ["inheritance_hash"],
+        sqlite_where=text("inheritance_hash IS NOT NULL"),
+    )
+    op.create_index(
+        "submissions_by_pipeline", "submissions", ["pipeline_id"], sqlite_where=text("pipeline_id IS NOT NULL")
+    )
+    op.create_index(
+        "submissions_by_request",
+        "submissions",
+        ["request_id"],
+        unique=True,
+        sqlite_where=text("request_id IS NOT NULL"),
+    )
     op.create_table(
         "labels",
         Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),

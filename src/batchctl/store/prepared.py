@@ -1,0 +1,64 @@
+"""Statements that SQLAlchemy compiles once, and that the driver then runs by itself.
+
+On the paths that every job or call takes, SQLAlchemy's own execution costs several times what SQLite does. The price
+is that values pass unconverted: a boolean comes back as 0 or 1.
+"""
+
+import sqlite3
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from sqlalchemy import Connection, Select, UpdateBase
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.exc import DBAPIError
+
+Values = dict[str, Any]
+
+
+def driver_of(connection: Connection) -> sqlite3.Connection:
+    driver = connection.connection.driver_connection
+    assert isinstance(driver, sqlite3.Connection)
+    return driver
+
+
+def run(driver: sqlite3.Connection, sql: str, parameters: Sequence[object] | Mapping[str, object] = ()) -> list[Any]:
+    """Returns all its rows, and raises what SQLAlchemy would."""
+    try:
+        return driver.execute(sql, parameters).fetchall()
+    except sqlite3.Error as error:
+        raise DBAPIError(sql, None, error) from error
+
+
+class Query:
+    """Its rows are named tuples."""
+
+    def __init__(self, select: Select[Any]) -> None:
+        self._select = select
+
+    def all(self, driver: sqlite3.Connection, parameters: Mapping[str, object]) -> list[Any]:
+        sql, constants, make_row = self._compiled
+        return list(map(make_row, run(driver, sql, {**constants, **parameters})))
+
+    @cached_property
+    def _compiled(self) -> tuple[str, Mapping[str, object], "partial[Any]"]:
+        compiled = self._select.compile(dialect=sqlite.dialect(paramstyle="named"))
+        row_type = namedtuple("Row", self._select.selected_columns.keys(), rename=True)  # type: ignore[misc]
+        return compiled.string, compiled.params, partial(tuple.__new__, row_type)
+
+
+class Change:
+    """An insert, update or delete. Every call must give it the same names."""
+
+    def __init__(self, statement: UpdateBase) -> None:
+        self._statement = statement
+        self._sql = ""
+        self._names: Sequence[str] = ()
+
+    def apply(self, driver: sqlite3.Connection, rows: Sequence[Values]) -> None:
+        if not self._sql:
+            compiled = self._statement.compile(dialect=sqlite.dialect(), column_keys=list(rows[0]))
+            self._sql, self._names = compiled.string, compiled.positiontup or ()
+        for row in rows:
+            run(driver, self._sql, list(map(row.__getitem__, self._names)))
