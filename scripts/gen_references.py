@@ -11,7 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import typer
 from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorSet
 
 from batchctl.api.access import role_needed
@@ -164,29 +163,24 @@ def commands_of(group, words=()):
             yield " ".join((*words, word)), command
 
 
-def usage_of(parameter):
-    """It is put together here, as Typer's own way of writing it differs between versions."""
-    value = parameter.metavar or parameter.name.upper()
-    if parameter.param_type_name == "option":
-        usage = ", ".join(parameter.opts) + ("" if parameter.is_flag else f" {value}")
-        return f"{usage} ..." if parameter.multiple else usage
-    value = f"{value.rstrip('.')}..." if parameter.nargs == -1 else value
-    return value if parameter.required or value.startswith("[") else f"[{value}]"
+def usage_of(option):
+    usage = ", ".join(option.opts) + ("" if option.is_flag else f" {option.metavar}")
+    return f"{usage} ..." if option.multiple else usage
 
 
 def cli_reference():
-    commands = {
-        name: (inspect.cleandoc(each.help), each.params) for name, each in commands_of(typer.main.get_command(app))
-    }
-    yield from ("# Command reference", NOTICE.format("the commands in src/batchctl/cli/"), CLI_OPENING)
-    index = [(link(f"`{name}`", name), re.split(r"(?<=\.)\s", text)[0]) for name, (text, _) in commands.items()]
+    commands = dict(commands_of(app))
+    yield from ("# Command reference", NOTICE.format("the commands in src/batchctl/cli/commands/"), CLI_OPENING)
+    index = [(link(f"`{name}`", name), re.split(r"(?<=\.)\s", each.help)[0]) for name, each in commands.items()]
     yield table(["Command", "What it does"], index)
     first_with = {}
-    for name, (text, parameters) in commands.items():
-        arguments = [usage_of(each) for each in parameters if each.param_type_name == "argument"]
-        options = ["[OPTIONS]"] if len(arguments) < len(parameters) else []
-        yield from (f"## {name}", f"`{' '.join(['batchctl', name, *options, *arguments])}`", text)
-        rows = tuple((f"`{usage_of(each)}`", each.help) for each in parameters if each.help and not each.hidden)
+    for name, command in commands.items():
+        arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
+        options = [(usage_of(each), each.help) for each in command.params if each.param_type_name == "option"]
+        usage = " ".join(["batchctl", name, *(["[OPTIONS]"] if options else []), *arguments])
+        yield from (f"## {name}", f"`{usage}`", command.help)
+        meanings = [*zip(arguments, (each.help for each in command.arguments), strict=True), *options]
+        rows = tuple((f"`{what}`", meaning) for what, meaning in meanings)
         if len(rows) > 2 and (twin := first_with.setdefault(rows, name)) != name:
             yield f"It takes the same as {link(f'`{twin}`', twin)}."
         else:

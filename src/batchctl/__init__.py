@@ -25,7 +25,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
+    from batchctl.client.asynchronous import AsyncClient
     from batchctl.client.blocking import Client, JobHandle, PipelineHandle, PoolHandle
     from batchctl.client.errors import (
         BatchctlError,
@@ -37,14 +37,15 @@ if TYPE_CHECKING:
         NothingToDo,
         Unavailable,
     )
+    from batchctl.client.jobs import AsyncJobHandle
     from batchctl.client.pipelines import AsyncPipelineHandle
     from batchctl.client.pools import AsyncPoolHandle
-    from batchctl.client.tls import Tls
+    from batchctl.client.wire.tls import Tls
 else:
 
     def __getattr__(name):
         # Loaded on first use: the runner imports this package too, and must not load gRPC.
-        for module in ("errors", "tls", "asynchronous", "blocking") if name in __all__ else ():
+        for module in ("errors", "wire.tls", "asynchronous", "blocking") if name in __all__ else ():
             if found := getattr(importlib.import_module(f"batchctl.client.{module}"), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import platformdirs
-
 # What the header of an SQLite file says if it is a database of ours.
 APPLICATION_ID = int.from_bytes(b"bctl")
 
@@ -18,7 +16,7 @@ class Home:
     @classmethod
     def locate(cls, path: str | os.PathLike[str] | None = None) -> Self:
         """The home at `path`, else at $BATCHCTL_HOME, else in the user's state directory."""
-        chosen = path or os.environ.get("BATCHCTL_HOME") or platformdirs.user_state_dir("batchctl")
+        chosen = path or os.environ.get("BATCHCTL_HOME") or _usual_place()
         return cls(Path(os.path.abspath(os.path.expanduser(chosen))))
 
     @property
@@ -95,3 +93,9 @@ class Home:
 def socket_path(home_fd: int) -> str:
     """The server's Unix socket, named through a descriptor: such a path ends near 107 bytes."""
     return f"/proc/self/fd/{home_fd}/server.sock"
+
+
+def _usual_place() -> str:
+    """By the XDG rules, which pass over a relative path. No other system than Linux has a server, or a home."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(state if os.path.isabs(state) else "~/.local/state", "batchctl")

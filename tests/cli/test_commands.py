@@ -136,6 +136,8 @@ def test_ctrl_c_on_run_says_what_became_of_the_job(b, gate):
         (["submit", "--retry-on", "1,x", "true"], "not an exit code"),
         (["submit", "--resource", "downloads", "true"], "NAME=N"),
         (["submit", "--start-after", "25:00", "true"], "not a time"),
+        (["ls", "--limit", "0"], "from 1 on"),
+        (["stat"], "Did you mean 'status'?"),
         (["update", "1"], "say what to change"),
         (["wait"], "name the jobs"),
         (["cancel", "7-3"], "rising range"),
@@ -176,6 +178,29 @@ def test_a_server_older_than_the_command_gets_one_line(cli):
 def test_waiting_for_what_matches_no_job_is_an_error(b):
     b("wait", "--name", "a typo", code=102)
     b("wait", "900000-900099", code=102)
+
+
+def test_help_lists_every_command_and_explains_arguments(cli):
+    assert re.search(r"(?s)\n  submit +Queue a job.*\n  token +Say who may call", cli("--help").stdout)
+    assert "Arguments:\n  ID  A job's id, or `last`.\n" in cli("status", "-h").stdout
+
+
+def test_ctrl_c_on_any_command_exits_130(server, b, gate):
+    follower = b.start("events", "-f", server.submit(gate))
+    assert follower.stdout.readline()
+
+    follower.send_signal(signal.SIGINT)
+
+    assert (follower.wait(), follower.stderr.read()) == (130, "")
+
+
+def test_without_a_home_named_the_state_directory_has_it(cli):
+    def home(state):
+        env = {"BATCHCTL_HOME": "", "XDG_STATE_HOME": state}
+        return cli.shell("python -c 'from batchctl.home import Home; print(Home.locate().path)'", env=env).stdout
+
+    assert home("/state") == "/state/batchctl\n"
+    assert home("") == home("relative") == f"{cli.directory}/.local/state/batchctl\n"
 
 
 def test_a_closed_stdout_is_no_error(b):

@@ -1,4 +1,4 @@
-"""`status`, `why`, `ls`, `tasks` and `nodes`, and completion."""
+"""`status`, `why`, `ls`, `tasks` and `nodes`."""
 
 import json
 import re
@@ -74,25 +74,3 @@ def test_nodes_show_what_is_in_use(serve, gate):
     gate.wait_until_reached()
 
     assert re.search(r"RUNNING +1\.5 of 4 .* 0\.5 of 2 +2,3 +-$", server.cli("nodes").stdout)
-
-
-def completions(cli, line):
-    script = f"""
-        eval "$(_BATCHCTL_COMPLETE=source_bash batchctl)"
-        COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
-        _batchctl_completion batchctl; echo "${{COMPREPLY[@]}}"
-    """
-    return cli.shell(script).stdout.split()
-
-
-def test_bash_completes_commands_options_and_ids(server, b):
-    job_id = server.submit("true")
-
-    assert completions(b, "batchctl re") == ["retry", "release", "restore", "resource"]
-    assert completions(b, "batchctl run --each") == ["--each-line", "--each-file"]
-    assert str(job_id) in completions(b, "batchctl logs ''")
-
-
-def test_completion_starts_no_server(cli):
-    assert completions(cli, "batchctl cancel ''") == []
-    assert not cli.home.exists()

@@ -116,3 +116,8 @@ def test_retry_prints_the_new_id_alone_and_changes_only_what_it_is_told(server, 
     spec = server.job(new.job_id).spec
     assert (new.retry_of, new.tasks.total) == (old, 2)
     assert (spec.resources.cpus, spec.resources.memory, spec.timeout.seconds) == (2, 1 << 30, 0)
+
+
+def test_a_warning_about_a_job_of_a_pipeline_calls_it_by_name(b, tmp_path):
+    (tmp_path / "two.yaml").write_text("name: a\nrun: echo\n---\nname: b\nrun: echo\nenv: {BATCH_JOB_ID: 1}\n")
+    assert b("submit", "-f", tmp_path / "two.yaml").stderr.startswith("job 'b': env: BATCH_JOB_ID has no effect")

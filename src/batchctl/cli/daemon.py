@@ -1,4 +1,4 @@
-"""`python -m batchctl.cli.daemon HOME`: the server that a client starts. See `batchctl.client.autostart`.
+"""`python -m batchctl.cli.daemon HOME`: the server that a client starts. See `batchctl.client.wire.autostart`.
 
 Until it is ready, its stderr is the client's pipe. Then it is the home's log, which tells the client so.
 """
@@ -20,7 +20,7 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     handicaps = _shed_handicaps()
 
-    from batchctl.cli.serving import serve_on_demand
+    from batchctl.cli.server_process import serve_on_demand
 
     serve_on_demand(sys.argv[1], "--no-dispatch" not in sys.argv[2:], handicaps)
 

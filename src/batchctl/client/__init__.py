@@ -3,3 +3,7 @@
 Everything is written once, as coroutines over a transport. `asynchronous` is the SDK, and `blocking` drives
 the same code over a transport that never suspends. What is public is what the `batchctl` package exports.
 """
+
+import logging
+
+logger = logging.getLogger(__name__)

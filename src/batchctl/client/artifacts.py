@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from batchctl import units
-from batchctl.client import calls
-from batchctl.client.connection import Connection, logger
+from batchctl.client import calls, logger
 from batchctl.client.destination import InTheWay, Target
 from batchctl.client.errors import BatchctlError, InvalidRequest, quoted
+from batchctl.client.wire.connection import Connection
 from batchctl.ostext import from_wire
 from batchctl.v1 import artifact_service_pb2 as pb
 from batchctl.v1.job_service_pb2 import GetJobRequest

@@ -1,17 +1,18 @@
-"""The blocking SDK. Each method drives its namesake in `asynchronous`, and has its signature and description."""
+"""The blocking SDK. Each method drives its namesake for asyncio, and has its signature and description."""
 
 import functools
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from batchctl.client.asynchronous import AsyncClient, AsyncJobHandle
-from batchctl.client.connection import DEFAULT_TIMEOUT
+from batchctl.client.asynchronous import AsyncClient
+from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
-from batchctl.client.tls import Tls
-from batchctl.client.transports import BlockingTransport, drive, iterate
 from batchctl.client.values import Duration
+from batchctl.client.wire.connection import DEFAULT_TIMEOUT
+from batchctl.client.wire.tls import Tls
+from batchctl.client.wire.transports import BlockingTransport, drive, iterate
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,14 +52,16 @@ class _NeverSuspending(AsyncClient):
     _transport = BlockingTransport()
 
 
-class JobHandle:
-    """One job on one server. It holds nothing but the id, so every answer is fresh."""
-
-    def __init__(self, inner: AsyncJobHandle) -> None:
+class _Handle(Generic[T]):
+    def __init__(self, inner: T, /) -> None:
         self._inner = inner
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+
+class JobHandle(_Handle[AsyncJobHandle]):
+    """One job on one server. It holds nothing but the id, so every answer is fresh."""
 
     @property
     def id(self) -> int:
@@ -83,14 +86,8 @@ class JobHandle:
     delete = _call(AsyncJobHandle.delete)
 
 
-class PipelineHandle:
+class PipelineHandle(_Handle[AsyncPipelineHandle]):
     """One pipeline on one server. It holds nothing but an id, so every answer is fresh."""
-
-    def __init__(self, inner: AsyncPipelineHandle) -> None:
-        self._inner = inner
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
 
     @property
     def id(self) -> int:
@@ -103,14 +100,8 @@ class PipelineHandle:
     retry = _call(AsyncPipelineHandle.retry)
 
 
-class PoolHandle:
+class PoolHandle(_Handle[AsyncPoolHandle]):
     """One pool on one server. It holds nothing but the name, so every answer is fresh."""
-
-    def __init__(self, inner: AsyncPoolHandle) -> None:
-        self._inner = inner
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
 
     @property
     def name(self) -> str:

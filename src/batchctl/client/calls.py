@@ -7,9 +7,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TypeVar
 
-from batchctl.client.connection import Connection, Unary, logger
+from batchctl.client import logger
 from batchctl.client.errors import Unavailable
-from batchctl.client.submission import Submission
+from batchctl.client.submitting.submission import Submission
+from batchctl.client.wire.connection import Connection, Unary
 from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import ListArtifactsRequest, ListArtifactsResponse

@@ -17,6 +17,8 @@ class HasId(Protocol):
 Path: TypeAlias = str | os.PathLike[str]
 # A job, which must succeed, or a job and one of "succeeded", "failed" and "finished".
 After: TypeAlias = int | HasId | tuple[int | HasId, str]
+# States by name, such as "failed", or by their values in `batchctl.v1.job_pb2`.
+States: TypeAlias = str | int | Iterable[str | int]
 
 
 class Needs(TypedDict, total=False):

@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from batchctl.client import calls, specs, submission, values
-from batchctl.client.connection import Connection, logger
+from batchctl.client import calls, logger, values
 from batchctl.client.errors import InvalidRequest, JobFailed, NotFinished, NotFound, quoted
 from batchctl.client.options import JobOptions
-from batchctl.client.submission import Submission
+from batchctl.client.submitting import specs, submission
+from batchctl.client.submitting.submission import Submission
 from batchctl.client.values import Duration
+from batchctl.client.wire.connection import Connection
+from batchctl.ostext import from_wire
 from batchctl.v1 import job_pb2
 from batchctl.v1 import pipeline_service_pb2 as pb
 from batchctl.v1.spec_pb2 import Condition
@@ -54,8 +56,10 @@ async def create(connection: Connection, drafts: Sequence[Draft], request_id: st
         parts += [pb.CreatePipelineRequest(inputs=part.inputs, task_env=part.task_env) for part in prepared.lists]
     parts[-1].last = True
     reply = await connection.upload(lambda stubs: stubs.pipelines.CreatePipeline, parts)
+    names = {f"jobs[{index}]": from_wire(draft.prepared.request.spec.name) for index, draft in enumerate(drafts)}
     for warning in reply.warnings:
-        logger.warning("%s", warning)
+        place, _, rest = warning.partition(".spec.")  # The server knows a job by its place in the request.
+        logger.warning("%s", f"job {quoted(names[place])}: {rest}" if names.get(place) else warning)
     return reply
 
 
@@ -66,7 +70,7 @@ def unfinished_jobs(pipeline: pb.Pipeline) -> list[job_pb2.Job]:
 class AsyncPipelineHandle:
     """One pipeline on one server. It holds nothing but an id, so every answer is fresh."""
 
-    def __init__(self, connection: Connection, job_id: int) -> None:
+    def __init__(self, connection: Connection, job_id: int, /) -> None:
         self._connection = connection
         with values.field("job_id"):
             self._id = pb.GetPipelineRequest(job_id=job_id).job_id
@@ -96,8 +100,7 @@ class AsyncPipelineHandle:
 
         Raises NotFinished after `timeout`, and with `check` JobFailed unless it succeeded. Each has a job at fault.
         """
-        with values.field("timeout"):
-            until = None if timeout is None else time.monotonic() + values.seconds(timeout)
+        until = values.deadline(timeout)
         while unfinished := unfinished_jobs(pipeline := await self.get()):
             if until is not None and time.monotonic() >= until:
                 problem = f"job {unfinished[0].job_id} of pipeline {pipeline.pipeline_id} has not ended yet."

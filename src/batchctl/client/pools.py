@@ -1,13 +1,14 @@
-"""Pools, for asyncio."""
+"""Makes a pool, and acts on one."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from batchctl.client import submission, values
-from batchctl.client.connection import Connection, logger
+from batchctl.client import logger, values
 from batchctl.client.options import JobOptions, PoolOptions
+from batchctl.client.submitting import submission
 from batchctl.client.values import Text
+from batchctl.client.wire.connection import Connection
 from batchctl.v1 import pool_service_pb2 as pb
 
 _OWN_FIELDS: dict[str, Any] = {
@@ -39,7 +40,7 @@ async def create(
 class AsyncPoolHandle:
     """One pool on one server. It holds nothing but the name, so every answer is fresh."""
 
-    def __init__(self, connection: Connection, name: str) -> None:
+    def __init__(self, connection: Connection, name: str, /) -> None:
         self._connection = connection
         with values.field("name"):
             self._name = values.text(name)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime, time, timedelta
+from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.descriptor import EnumDescriptor
@@ -52,6 +53,12 @@ def duration(value: Duration | None) -> DurationMessage | None:
     message = DurationMessage()
     message.FromMicroseconds(round(seconds(value) * 1e6))
     return message
+
+
+def deadline(timeout: Duration | None) -> float | None:
+    """On the monotonic clock."""
+    with field("timeout"):
+        return None if timeout is None else monotonic() + seconds(timeout)
 
 
 def size(value: Size) -> int:

@@ -1,0 +1,121 @@
+"""Makes a Click command of a function, whose docstring is its help.
+
+Each parameter is `Annotated` with an `Option` or an `Argument`, or is a dataclass whose fields are. A `bool` is a flag,
+a `list` may be repeated, and one without a default is required. Any other is text, unless it has a `parser`.
+
+Typer does the like, but loads Pydantic for it, which takes about as long as a whole command may.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
+from typing import Any, get_args, get_origin
+
+import click
+from click.shell_completion import CompletionItem
+
+_Parser = Callable[[str], object]
+_Choices = Callable[[str], list[CompletionItem]]
+
+
+class Option:
+    def __init__(self, *flags: str, help: str, metavar: str | None = None, parser: _Parser | None = None) -> None:
+        self.flags = flags
+        self.help = help
+        self.metavar = metavar
+        self.parser = parser
+
+
+class Argument:
+    def __init__(
+        self,
+        metavar: str,
+        *,
+        help: str,
+        parser: _Parser | None = None,
+        choices: _Choices | None = None,
+        is_program: bool = False,
+    ) -> None:
+        """`choices` completes it. If the first argument `is_program`, all that follows is the program's."""
+        self.metavar = metavar
+        self.help = help
+        self.parser = parser
+        self.choices = choices
+        self.is_program = is_program
+
+
+class Command(click.Command):
+    def __init__(self, name: str, function: Callable[..., None]) -> None:
+        super().__init__(name, help=inspect.getdoc(function), callback=lambda **given: _call(function, given))
+        self.arguments: list[Argument] = []
+        for parameter in _parameters(function):
+            kind, declared = get_args(parameter.annotation)
+            if isinstance(declared, Argument):
+                self.arguments.append(declared)
+                self.params.append(_argument(parameter, kind, declared))
+            else:
+                self.params.append(_option(parameter, kind, declared))
+        self.allow_interspersed_args = not (self.arguments and self.arguments[0].is_program)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if self.arguments:
+            with formatter.section("Arguments"):
+                formatter.write_dl([(argument.metavar, argument.help) for argument in self.arguments])
+        super().format_options(ctx, formatter)
+
+
+def _parameters(function: Any) -> Iterator[inspect.Parameter]:
+    for parameter in inspect.signature(function).parameters.values():
+        yield from _parameters(parameter.annotation) if _is_bundle(parameter) else [parameter]
+
+
+def _call(function: Any, given: dict[str, object]) -> object:
+    values = []
+    for parameter in inspect.signature(function).parameters.values():
+        value = _call(parameter.annotation, given) if _is_bundle(parameter) else given[parameter.name]
+        values.append((list(value) or None) if isinstance(value, tuple) else value)
+    return function(*values)
+
+
+def _is_bundle(parameter: inspect.Parameter) -> bool:
+    return is_dataclass(parameter.annotation)
+
+
+def _option(parameter: inspect.Parameter, kind: object, declared: Option) -> click.Option:
+    names = [*declared.flags, parameter.name]
+    if kind is bool:
+        return click.Option(names, is_flag=True, help=declared.help)
+    is_required = parameter.default is parameter.empty
+    default: dict[str, Any] = {} if is_required or parameter.default is None else {"default": str(parameter.default)}
+    return click.Option(
+        names,
+        type=declared.parser,
+        metavar=declared.metavar,
+        help=declared.help,
+        required=is_required,
+        multiple=_is_list(kind),
+        show_default=True,
+        shell_complete=None if declared.parser else lambda _, __, start: _files(start),
+        **default,
+    )
+
+
+def _argument(parameter: inspect.Parameter, kind: object, declared: Argument) -> click.Argument:
+    is_required = parameter.default is parameter.empty
+    return click.Argument(
+        [parameter.name],
+        type=declared.parser,
+        metavar=(declared.metavar if is_required else f"[{declared.metavar}]") + ("..." if _is_list(kind) else ""),
+        required=is_required,
+        nargs=-1 if _is_list(kind) else 1,
+        shell_complete=None if declared.parser else lambda _, __, start: (declared.choices or _files)(start),
+    )
+
+
+def _is_list(kind: object) -> bool:
+    return any(get_origin(one) is list for one in (kind, *get_args(kind)))
+
+
+def _files(start: str) -> list[CompletionItem]:
+    """Leaves it to the shell."""
+    return [CompletionItem(start, type="file")]

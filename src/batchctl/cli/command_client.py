@@ -1,0 +1,69 @@
+"""The SDK's client, with what only commands need: whole replies, and the services beside that of jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from functools import cached_property
+
+from batchctl.client import calls
+from batchctl.client.blocking import Client
+from batchctl.client.wire.connection import Connection, Reply, Request, Unary
+from batchctl.client.wire.transports import drive, iterate
+from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.admin_service_pb2 import GetServerRequest, GetServerResponse
+from batchctl.v1.job_pb2 import Job, Task
+from batchctl.v1.token_service_pb2 import ROLE_ADMIN, ROLE_READ_ONLY
+
+_IDS_PER_REQUEST = 10_000
+
+
+class CommandClient(Client):
+    @property
+    def connection(self) -> Connection:
+        return self._inner._connection
+
+    @property
+    def submitter(self) -> str:
+        """The user whose jobs our token makes. Empty without a token that can."""
+        has_token = bool(self.connection.endpoint.metadata)
+        return self.server.user if has_token and self.server.role != ROLE_READ_ONLY else ""
+
+    @property
+    def confined_to(self) -> str:
+        """The only user whose jobs we may change, if there is just one."""
+        return self.submitter if self.submitter and self.server.role != ROLE_ADMIN else ""
+
+    @cached_property
+    def server(self) -> GetServerResponse:
+        return self.call(lambda stubs: stubs.admin.GetServer, GetServerRequest())
+
+    def attach(self) -> None:
+        """For a command that watches: from now on it starts no server, since whoever stops this one means to."""
+        drive(self.connection.greet())
+        self.connection.starts_server = False
+
+    def call(self, method: Unary[Request, Reply], request: Request) -> Reply:
+        return drive(self.connection.call(method, request))
+
+    def poll(self, job_id: int, seconds: float, until: float | None = None) -> Job:
+        return drive(calls.poll(self.connection, job_id, seconds, until))
+
+    def task(self, job_id: int, index: int | None = None) -> Task:
+        """Default: the job's first."""
+        request = pb.ListTasksRequest(job_id=job_id, task_index=index, page_size=1)
+        return self.call(lambda stubs: stubs.jobs.ListTasks, request).tasks[0]
+
+    def cancel_jobs(self, job_ids: list[int]) -> list[int]:
+        """Takes rising ids, and returns those that it cancelled."""
+        cancelled: list[int] = []
+        # From the newest down: the jobs that wait go before those that would free a slot for them.
+        for end in range(len(job_ids), 0, -_IDS_PER_REQUEST):
+            request = pb.BatchCancelJobsRequest(job_ids=job_ids[max(end - _IDS_PER_REQUEST, 0) : end])
+            cancelled += self.call(lambda stubs: stubs.jobs.BatchCancelJobs, request).cancelled_job_ids
+        return cancelled
+
+    def job_pages(self, wanted: pb.JobFilter, limit: int | None = None) -> Generator[pb.ListJobsResponse, None, None]:
+        return iterate(calls.job_pages(self.connection, wanted, limit))
+
+    def read_log(self, request: pb.ReadLogRequest) -> Generator[pb.ReadLogResponse, None, None]:
+        return iterate(calls.read_log(self.connection, request))

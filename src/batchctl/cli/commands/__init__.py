@@ -1,0 +1,66 @@
+"""The table of commands. Each is a function in this package, and its module is loaded only when it is asked for."""
+
+import importlib
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from batchctl.cli.arguments.signatures import Command
+
+
+class Group(click.Group):
+    def __init__(self, help: str, commands: Mapping[str, "str | Group"], **settings: Any) -> None:
+        """A command is named as `module.function`."""
+        super().__init__(help=help, commands=_LoadedOnDemand(commands), **settings)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # Click would sort them.
+
+
+class _LoadedOnDemand(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> click.Command:
+        if isinstance(entry := self.data[name], Group):
+            return entry
+        module, function = entry.split(".")
+        return Command(name, getattr(importlib.import_module(f"{__name__}.{module}"), function))
+
+
+# In the order of the help.
+TABLE: dict[str, str | Group] = {
+    "submit": "submit.submit",
+    "run": "submit.run",
+    "wait": "wait.wait",
+    "logs": "logs.logs",
+    "download": "download.download",
+    "status": "status.status",
+    "why": "status.why",
+    "ls": "listing.ls",
+    "tasks": "listing.tasks",
+    "events": "events.events",
+    "cancel": "control.cancel",
+    "retry": "retry.retry",
+    "hold": "control.hold",
+    "release": "control.release",
+    "update": "control.update",
+    "signal": "control.signal",
+    "rm": "control.rm",
+    "nodes": "nodes.nodes",
+    "drain": "nodes.drain",
+    "undrain": "nodes.undrain",
+    "web": "addresses.web",
+    "serve": "serve.serve",
+    "stop": "stop.stop",
+    "address": "addresses.address",
+    "backup": "backup.backup",
+    "restore": "serve.restore",
+    "resource": Group(
+        "Set limits that all jobs share.", {"ls": "resources.ls", "set": "resources.set_total", "rm": "resources.rm"}
+    ),
+    "pool": Group(
+        "Keep workers warm, each with its model loaded.",
+        {name: f"pools.{name}" for name in ("create", "ls", "status", "logs", "resize", "rm")},
+    ),
+    "token": Group("Say who may call.", {name: f"tokens.{name}" for name in ("create", "ls", "rm")}),
+}

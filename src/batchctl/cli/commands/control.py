@@ -1,0 +1,138 @@
+"""`cancel`, `hold`, `release`, `rm`, `update` and `signal`."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Annotated
+
+import click
+
+from batchctl import units
+from batchctl.cli import exit_codes
+from batchctl.cli.arguments.options import MaxParallel, Priority
+from batchctl.cli.arguments.selection import (
+    OneId,
+    Selection,
+    TaskIndex,
+    WholePipeline,
+    check_task_or_pipeline,
+    one_id,
+    pipelines_of,
+)
+from batchctl.cli.arguments.signatures import Argument
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display import words
+from batchctl.cli.display.complaints import complain
+from batchctl.cli.display.output import say
+from batchctl.client.blocking import JobHandle
+from batchctl.client.errors import InvalidRequest, NotFound
+from batchctl.v1 import job_pb2
+
+
+def cancel(selection: Selection, task: TaskIndex = None, pipeline: WholePipeline = False) -> None:
+    """Cancel jobs: SIGTERM now, and SIGKILL after their grace period."""
+    check_task_or_pipeline(task, pipeline)
+    with CommandClient() as client:
+        jobs = selection.resolve(client, user=client.confined_to, unfinished=True)
+        if pipeline:
+            _cancel_pipelines(client, jobs)
+        elif task is None:
+            _cancel_jobs(client, sorted(jobs))
+        else:
+            _apply(client, jobs, lambda job: _cancel_task(client, job, task), f"cancelled task {task} of")
+
+
+def hold(selection: Selection) -> None:
+    """Make jobs start no more tasks. Those that run go on."""
+    with CommandClient() as client:
+        jobs = selection.resolve(client, user=client.confined_to, unfinished=True, where=lambda job: not job.held)
+        _apply(client, jobs, JobHandle.hold, "held")
+
+
+def release(selection: Selection) -> None:
+    """Let held jobs go on."""
+    with CommandClient() as client:
+        jobs = selection.resolve(client, user=client.confined_to, unfinished=True, where=lambda job: job.held)
+        _apply(client, jobs, _release, "released")
+
+
+def rm(selection: Selection) -> None:
+    """Delete ended or unstarted jobs, with their logs."""
+    with CommandClient() as client:
+        # From the newest down: a job goes before the one that it waits for.
+        jobs = dict(sorted(selection.resolve(client, user=client.confined_to).items(), reverse=True))
+        _apply(client, jobs, JobHandle.delete, "deleted")
+
+
+def update(job: OneId, priority: Priority = None, max_parallel: MaxParallel = None) -> None:
+    """Change a job's priority, or how many of its tasks run at once."""
+    if priority is None and max_parallel is None:
+        raise click.BadParameter("say what to change, with --priority or --max-parallel.")
+    with CommandClient() as client:
+        updated = client.job(one_id(client, job)).update(priority=priority, max_parallel=max_parallel)
+    say(f"updated job {updated.job_id}")
+
+
+def signal(
+    job: OneId,
+    name: Annotated[str, Argument("SIGNAL", help="Such as USR1, SIGINT or 15.")],
+    task: TaskIndex = None,
+) -> None:
+    """Send a signal to a job's running tasks."""
+    with CommandClient() as client:
+        handle = client.job(one_id(client, job))
+        say(f"sent {name} to {units.count(handle.signal(name, task), 'task')} of job {handle.id}")
+
+
+def _cancel_jobs(client: CommandClient, job_ids: list[int]) -> None:
+    cancelled = client.cancel_jobs(job_ids)
+    if len(job_ids) == 1 and not cancelled:
+        say(f"nothing to cancel: {words.situation_of(client.job(job_ids[0]).get())}")
+    else:
+        say(f"cancelled {words.some_jobs(cancelled)}")
+
+
+def _cancel_pipelines(client: CommandClient, jobs: Mapping[int, bool]) -> None:
+    pipeline_ids = sorted((pipeline.pipeline_id for pipeline in pipelines_of(client, jobs)), reverse=True)
+    for pipeline_id in pipeline_ids:
+        say(f"cancelled {words.some_jobs(client.pipeline(pipeline_id).cancel())} of pipeline {pipeline_id}")
+    if not pipeline_ids:
+        say("cancelled no pipeline")
+
+
+def _cancel_task(client: CommandClient, job: JobHandle, index: int) -> bool:
+    job.cancel(index)
+    state = client.task(job.id, index).state
+    if had_ended := state in (job_pb2.TASK_STATE_SUCCEEDED, job_pb2.TASK_STATE_FAILED):
+        say(f"nothing to cancel: task {index} of job {job.id} {words.task_state(state).lower()}")
+    return not had_ended
+
+
+def _release(job: JobHandle) -> bool:
+    if not job.get().held:
+        say(f"nothing to release: job {job.id} is not held")
+        return False
+    job.release()
+    return True
+
+
+def _apply(client: CommandClient, jobs: Mapping[int, bool], action: Callable[[JobHandle], object], verb: str) -> None:
+    """A job to which the action does not apply is an error if it was named, and is passed over if it was picked.
+
+    The action returns False where it has changed nothing, and said so.
+    """
+    changed, passed_over, has_failed = [], 0, False
+    for job_id, is_named in jobs.items():
+        try:
+            if action(client.job(job_id)) is not False:
+                changed.append(job_id)
+        except (InvalidRequest, NotFound) as error:
+            if is_named:
+                complain(error)
+                has_failed = True
+            else:
+                passed_over += 1
+    if changed or passed_over or not jobs:
+        rest = f", and passed over {passed_over:,} to which it does not apply" if passed_over else ""
+        say(f"{verb} {words.some_jobs(changed)}{rest}")
+    if has_failed:
+        sys.exit(exit_codes.OUR_ERROR)

@@ -1,0 +1,54 @@
+"""`ls` and `tasks`."""
+
+from typing import Annotated
+
+from batchctl.cli.arguments import parsing
+from batchctl.cli.arguments.options import Json
+from batchctl.cli.arguments.selection import All, Labels, Name, OneId, States, job_filter, one_id
+from batchctl.cli.arguments.signatures import Option
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display import job_tables
+from batchctl.cli.display.output import print_json, say
+from batchctl.v1 import job_pb2
+from batchctl.v1 import job_service_pb2 as pb
+
+
+def ls(
+    every: All = False,
+    name: Name = None,
+    labels: Labels = None,
+    states: States = None,
+    limit: Annotated[
+        int, Option("--limit", parser=parsing.limit, metavar="N", help="At most this many, unless --all.")
+    ] = 100,
+    as_json: Json = False,
+) -> None:
+    """List jobs, newest first."""
+    wanted, listing = job_filter(name, labels, states), pb.ListJobsResponse()
+    with CommandClient() as client:
+        for page in client.job_pages(wanted, None if every else limit):
+            listing.jobs.extend(page.jobs)
+            listing.next_page_token = page.next_page_token
+    if as_json:
+        print_json(listing)
+    elif listing.jobs:
+        job_tables.print_jobs(listing.jobs)
+    else:
+        say("no job matches." if wanted.ByteSize() else "no jobs yet. Try: batchctl run -- echo hello")
+    if listing.next_page_token:
+        say(f"these are the newest {len(listing.jobs)}. Add --all for the rest.")
+
+
+def tasks(
+    job: OneId,
+    states: Annotated[list[str] | None, Option("--state", metavar="STATE", help="Tasks in this state.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the tasks of a job, by index."""
+    wanted = parsing.states(job_pb2.TaskState.DESCRIPTOR, states)
+    with CommandClient() as client:
+        found = client.job(one_id(client, job)).tasks(state=wanted)
+        if as_json:
+            print_json(pb.ListTasksResponse(tasks=found))
+        elif not job_tables.print_tasks(found):
+            say("no task matches.")

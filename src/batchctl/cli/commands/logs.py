@@ -1,0 +1,86 @@
+"""`logs`."""
+
+import itertools
+import sys
+from typing import Annotated
+
+import click
+
+from batchctl.cli import exit_codes
+from batchctl.cli.arguments.options import count
+from batchctl.cli.arguments.selection import OneId, TaskIndex, one_id
+from batchctl.cli.arguments.signatures import Option
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display.complaints import complain
+from batchctl.cli.display.output import say
+from batchctl.cli.watching.logs import print_log
+from batchctl.cli.watching.waiting import wait_and_report
+from batchctl.client.calls import has_ended
+from batchctl.client.errors import NotFound
+from batchctl.v1 import job_service_pb2 as pb
+
+
+def logs(
+    job: OneId,
+    task: TaskIndex = None,
+    every: Annotated[bool, Option("--all", help="Every task's log, by index.")] = False,
+    attempt: Annotated[int | None, count("--attempt", "From 0. Default: the latest.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until it ends, and exit as `wait` does.")] = False,
+    tail: Annotated[int | None, count("--tail", "Only the last lines.")] = None,
+    timestamps: Annotated[bool, Option("--timestamps", help="Start each line with its time.")] = False,
+) -> None:
+    """Print what a task wrote to stdout and stderr, byte for byte."""
+    if every and (task is not None or attempt is not None):
+        raise click.BadParameter("--all is the latest attempt of every task. Leave out --task and --attempt.")
+    request = pb.ReadLogRequest(task_index=task, attempt=attempt, follow=follow, timestamps=timestamps)
+    request.through_retries = follow and attempt is None
+    if tail is not None:
+        request.tail_lines = tail
+    with CommandClient() as client:
+        try:
+            request.job_id = one_id(client, job)
+            client.attach()
+            if every:
+                _print_all(client, request)
+            else:
+                if task is None:
+                    _note_other_tasks(client, request.job_id)
+                print_log(client, request)
+            if follow:
+                ended = wait_and_report(client, [request.job_id]) if task is None else _wait_for_task(client, request)
+                sys.exit(ended)
+        except NotFound as error:
+            if not follow:
+                raise
+            complain(error)
+            sys.exit(exit_codes.UNKNOWN)
+
+
+def _note_other_tasks(client: CommandClient, job_id: int) -> None:
+    if (total := client.poll(job_id, 0).tasks.total) > 1:
+        first = client.task(job_id).task_index
+        say(f"this is task {first}, the first of {total:,}. For others, add --task N or --all.")
+
+
+def _print_all(client: CommandClient, template: pb.ReadLogRequest) -> None:
+    job = client.job(template.job_id)
+    # Of ten million tasks, only a few may ever have started.
+    is_growing = template.follow and not has_ended(client.poll(job.id, 0))
+    for index, _ in itertools.groupby(found.task_index for found in (job.tasks() if is_growing else job.attempts())):
+        if sys.stdout.isatty():
+            say(f"==> task {index} <==")
+        request = pb.ReadLogRequest(task_index=index)
+        request.MergeFrom(template)
+        print_log(client, request)
+
+
+def _wait_for_task(client: CommandClient, request: pb.ReadLogRequest) -> int:
+    job, index = client.job(request.job_id), request.task_index
+    if not request.through_retries:
+        for _ in job.logs(index, follow=True, tail=0):  # It ends when the task has.
+            pass
+    task = client.task(job.id, index)
+    if code := exit_codes.of_ended_task(task):
+        outcome = f"failed: {task.attempt.failure.message}" if code == exit_codes.FAILED else "was cancelled"
+        say(f"task {index} of job {job.id} {outcome}")
+    return code

@@ -1,0 +1,58 @@
+"""`nodes`, `drain` and `undrain`."""
+
+from typing import Annotated
+
+from batchctl import units
+from batchctl.cli.arguments.options import Json, duration
+from batchctl.cli.arguments.signatures import Argument
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display.output import print_json, print_table, say
+from batchctl.client import values
+from batchctl.v1.node_service_pb2 import DrainNodeRequest, ListNodesRequest, Node, NodeState, UndrainNodeRequest
+
+NodeName = Annotated[str, Argument("NODE", help="As `batchctl nodes` calls it.")]
+
+
+def nodes(as_json: Json = False) -> None:
+    """List the nodes, and how much of each is in use."""
+    with CommandClient() as client:
+        reply = client.call(lambda stubs: stubs.nodes.ListNodes, ListNodesRequest())
+    if as_json:
+        print_json(reply)
+    else:
+        heads = ("NODE", "STATE", "CPUS USED", "MEMORY USED", "GPUS USED", "GPU IDS", "LABELS")
+        print_table([heads, *map(_row, reply.nodes)], fit=False)
+    if reply.trouble:
+        say(f"warning: {reply.trouble}")
+
+
+def drain(
+    node: NodeName,
+    deadline: Annotated[float | None, duration("--deadline", "Then requeue what runs. Default: let it end.")] = None,
+) -> None:
+    """Give a node no new work."""
+    request = DrainNodeRequest(name=values.text(node), deadline=values.duration(deadline))
+    with CommandClient() as client:
+        client.call(lambda stubs: stubs.nodes.DrainNode, request)
+    fate = "may finish" if deadline is None else f"has {units.duration(deadline)}, and is then requeued"
+    say(f"draining {node}: what runs there {fate}")
+
+
+def undrain(node: NodeName) -> None:
+    """Let a drained node take work again."""
+    with CommandClient() as client:
+        client.call(lambda stubs: stubs.nodes.UndrainNode, UndrainNodeRequest(name=values.text(node)))
+    say(f"{node} takes work again")
+
+
+def _row(node: Node) -> tuple[str, ...]:
+    used, total = node.used, node.total
+    return (
+        node.name,
+        NodeState.Name(node.state).removeprefix("NODE_STATE_"),
+        f"{used.cpus:g} of {total.cpus:g}",
+        f"{units.size(used.memory) if used.memory else 0} of {units.size(total.memory)}",
+        f"{used.gpus:g} of {total.gpus:g}" if total.gpus else "-",
+        ",".join(node.gpu_ids) or "-",
+        ",".join(f"{key}={value}" for key, value in sorted(node.labels.items()) if key != "ray.io/node-id") or "-",
+    )

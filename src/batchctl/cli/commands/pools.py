@@ -1,0 +1,152 @@
+"""`pool`."""
+
+import sys
+import time
+from typing import Annotated
+
+import click
+
+from batchctl import units
+from batchctl.cli import exit_codes
+from batchctl.cli.arguments import options, parsing
+from batchctl.cli.arguments.options import Json
+from batchctl.cli.arguments.signatures import Argument, Option
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display import pool_tables
+from batchctl.cli.display.output import print_json, say
+from batchctl.v1 import job_pb2
+from batchctl.v1 import pool_service_pb2 as pb
+
+_FIRST_LOOK, _LONGEST_LOOK, _LOOK_EVERY = 2.0, 10.0, 0.05
+
+PoolName = Annotated[str, Argument("NAME", help="What `submit --pool` calls it.")]
+
+
+def create(
+    name: PoolName,
+    size: Annotated[int, Option("--size", parser=parsing.count, metavar="N", help="How many workers.")],
+    command: options.Command = None,
+    shell_line: options.ShellLine = None,
+    setup: options.Setup = None,
+    idle_timeout: Annotated[
+        float | None, options.duration("--idle-timeout", "End the workers after this long with no task.")
+    ] = None,
+    start_timeout: Annotated[
+        float | None, options.duration("--start-timeout", "How long a worker may take to ask for a task. Default: 10m.")
+    ] = None,
+    recycle_after: Annotated[int | None, options.count("--recycle-after", "Replace a worker after N tasks.")] = None,
+    model_id: Annotated[str | None, options.text("--model-id", "TEXT", "Workers see it as $BATCH_MODEL_ID.")] = None,
+    build_id: Annotated[str | None, options.text("--build-id", "TEXT", "Workers see it as $BATCH_BUILD_ID.")] = None,
+    cpus: options.Cpus = None,
+    gpus: options.Gpus = None,
+    memory: options.Memory = None,
+    resources: options.Resources = None,
+    env: options.Env = None,
+    secrets: options.Secrets = None,
+    workdir: options.Workdir = None,
+    grace: options.Grace = None,
+    priority: options.Priority = None,
+    require: options.Require = None,
+    placement: options.Placement = None,
+    max_per_node: options.MaxPerNode = None,
+) -> None:
+    """Hold slots, each with a worker that stays up and takes one task after another.
+
+    In Python a worker is one loop: `for task in batchctl.worker.tasks():`.
+    What the options say of a task, they say here of a worker.
+    """
+    if bool(command) == (shell_line is not None):
+        raise click.BadParameter("say what each worker runs: either -- PROGRAM ARG..., or -c 'SHELL LINE'.")
+    with CommandClient() as client:
+        client.create_pool(
+            name,
+            command or None,
+            size=size,
+            run=shell_line,
+            setup=setup,
+            idle_timeout=idle_timeout,
+            start_timeout=start_timeout,
+            recycle_after=recycle_after,
+            model_id=model_id,
+            build_id=build_id,
+            cpus=cpus,
+            gpus=gpus,
+            memory=options.in_bytes(memory),
+            resources=parsing.amounts("--resource", resources),
+            env=parsing.pairs("--env", env),
+            secrets=secrets,
+            workdir=workdir,
+            grace=grace,
+            priority=priority,
+            require=require,
+            placement=placement,
+            max_per_node=max_per_node,
+        )
+        pool = _after_its_start(client, name)
+    if pool.HasField("failure"):
+        say(f"the pool {name} has stopped, as {pool.failure.message}")
+        say(f"`batchctl pool logs {name}` shows any output, and `batchctl pool rm {name}` makes way for another try.")
+        sys.exit(exit_codes.FAILED)
+    say(f"made the pool {name} of {units.count(size, 'worker')}. Give it tasks with `batchctl submit --pool {name}`.")
+    if note := pool_tables.note_on(pool):
+        say(note)
+
+
+def ls(as_json: Json = False) -> None:
+    """List the pools."""
+    with CommandClient() as client:
+        pools = client.pools()
+    if as_json:
+        print_json(pb.ListPoolsResponse(pools=pools))
+    elif pools:
+        pool_tables.print_pools(pools)
+    else:
+        say("no pools yet. Try: batchctl pool create --help")
+
+
+def status(name: PoolName, as_json: Json = False) -> None:
+    """Show a pool and its workers."""
+    with CommandClient() as client:
+        pool = client.pool(name).get()
+    if as_json:
+        print_json(pb.GetPoolResponse(pool=pool))
+        return
+    pool_tables.print_pool(pool)
+    if pool.HasField("failure"):
+        say(f"`batchctl pool logs {name}` shows more, and `batchctl pool resize {name} {pool.spec.size}` tries again.")
+
+
+def logs(
+    name: PoolName,
+    worker: Annotated[int | None, options.count("--worker", "Default: the newest that has printed anything.")] = None,
+) -> None:
+    """Print what a worker has printed outside its tasks."""
+    with CommandClient() as client:
+        sys.stdout.buffer.writelines(client.pool(name).logs(worker))
+
+
+def resize(name: PoolName, size: Annotated[int, Argument("N", parser=parsing.count, help="How many workers.")]) -> None:
+    """Change how many workers a pool has. One that has stopped starts again."""
+    with CommandClient() as client:
+        client.pool(name).resize(size)
+    say(f"the size of {name} is now {size}")
+
+
+def rm(name: PoolName) -> None:
+    """Remove a pool. Its unfinished jobs fail."""
+    with CommandClient() as client:
+        client.pool(name).delete()
+    say(f"removed {name}")
+
+
+def _after_its_start(client: CommandClient, name: str) -> pb.Pool:
+    """Watches for a moment, which is all that a mistyped program or a missing module takes to show."""
+    began = time.monotonic()
+    while (pool := client.pool(name).get()).state == pb.POOL_STATE_WARMING:
+        has_crashed = pool.wait_reason.kind == job_pb2.WAIT_KIND_BACKOFF
+        has_no_room = pool.HasField("wait_reason") and not has_crashed and not pool.workers
+        is_loading = not has_crashed and any(worker.pid for worker in pool.workers)
+        if has_no_room or time.monotonic() > began + (_FIRST_LOOK if is_loading else _LONGEST_LOOK):
+            break
+        time.sleep(_LOOK_EVERY)
+    return pool

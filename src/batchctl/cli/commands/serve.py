@@ -1,0 +1,91 @@
+"""`serve` and `restore`, which work on a home in this process."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import click
+
+from batchctl.cli.arguments import parsing
+from batchctl.cli.arguments.signatures import Argument, Option
+from batchctl.home import Home
+
+HomeOption = Annotated[str | None, Option("--home", metavar="DIR", help="Default: $BATCHCTL_HOME.")]
+_BACKUP = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
+_ALL = "Default: all that it may use."
+
+
+def serve(
+    home: HomeOption = None,
+    config: Annotated[str | None, Option("--config", metavar="FILE", help="Default: config.toml in the home.")] = None,
+    listen: Annotated[
+        str | None, Option("--listen", metavar="HOST:PORT", help="Port 0 takes a free one. Default: 127.0.0.1:50051.")
+    ] = None,
+    web: Annotated[
+        str | None, Option("--web", metavar="HOST:PORT|off", help="The dashboard. Default: 127.0.0.1:8551, if free.")
+    ] = None,
+    cpus: Annotated[float | None, Option("--cpus", parser=parsing.cpus, metavar="N", help=_ALL)] = None,
+    memory: Annotated[int | None, Option("--memory", parser=parsing.size, metavar="SIZE", help=_ALL)] = None,
+    gpus: Annotated[
+        int | None, Option("--gpus", parser=parsing.count, metavar="N", help="Default: all that it finds.")
+    ] = None,
+    gpu_ids: Annotated[
+        str | None, Option("--gpu-ids", metavar="A,B", help="Only these, as CUDA_VISIBLE_DEVICES names them.")
+    ] = None,
+    engine: Annotated[
+        str | None, Option("--engine", metavar="local|ray", help="Where tasks run. Default: local.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option("--ray-address", metavar="HOST:PORT", help="Ray's head. Default: start a Ray here.")
+    ] = None,
+    resources: Annotated[
+        list[str] | None, Option("--resource", metavar="NAME=N", help="Set the total of a named resource.")
+    ] = None,
+    require_token: Annotated[bool, Option("--require-token", help="Even of our own user, as behind a proxy.")] = False,
+    tls_cert: Annotated[str | None, Option("--tls-cert", metavar="FILE", help="Speak TLS, as this.")] = None,
+    tls_key: Annotated[str | None, Option("--tls-key", metavar="FILE", help="The certificate's key.")] = None,
+    tls_client_ca: Annotated[
+        str | None, Option("--tls-client-ca", metavar="FILE", help="Demand client certificates that this has signed.")
+    ] = None,
+    allow_plaintext: Annotated[bool, Option("--allow-plaintext", help="Listen off loopback without TLS.")] = False,
+    metrics: Annotated[str | None, Option("--metrics", metavar="HOST:PORT", help="Serve Prometheus there.")] = None,
+    others: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting of the configuration file.")
+    ] = None,
+) -> None:
+    """Run the server in the foreground. Servers that start on demand later get the same settings."""
+    if gpus is not None and gpu_ids is not None:
+        raise click.BadParameter("give either --gpus or --gpu-ids.")
+    named = {
+        "listen": listen,
+        "web": web,
+        "cpus": cpus,
+        "memory": memory and f"{memory}B",
+        "gpus": gpus,
+        "gpu_ids": gpu_ids,
+        "engine": engine,
+        "ray_address": ray_address,
+        "require_token": require_token or None,
+        "tls_cert": tls_cert,
+        "tls_key": tls_key,
+        "tls_client_ca": tls_client_ca,
+        "allow_plaintext": allow_plaintext or None,
+        "metrics": metrics,
+    }
+    flags = parsing.pairs("--set", others) | {name: str(value) for name, value in named.items() if value is not None}
+    totals = {name: parsing.count(total) for name, total in parsing.pairs("--resource", resources).items()}
+
+    from batchctl.cli.server_process import serve_in_foreground
+
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    serve_in_foreground(Home.locate(home), config, flags, totals)
+
+
+def restore(
+    backup: Annotated[Path, Argument("FILE", parser=_BACKUP, help="What `batchctl backup` saved.")],
+    home: HomeOption = None,
+) -> None:
+    """Put a backup in place of the home's database, while no server runs."""
+    from batchctl.cli.server_process import restore_home
+
+    restore_home(Home.locate(home), backup)

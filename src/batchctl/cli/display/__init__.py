@@ -1,0 +1,1 @@
+"""Puts replies and errors into words and tables."""

@@ -1,0 +1,109 @@
+"""Writes for people and for programs. Users' text stays text: it cannot move the cursor or forge a row."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TextIO
+
+import click
+from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from batchctl.ostext import from_wire
+
+_COLOURS = {"RUNNING": "cyan", "SUCCEEDED": "green", "FAILED": "red", "CANCELLING": "yellow", "CANCELLED": "yellow"}
+_GAP = "  "
+_LEAST_LAST_COLUMN = 16
+
+
+class Notices(logging.Handler):
+    """Passes on what the SDK has to say."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else _escaped(char) for char in from_wire(text))
+
+
+def print_json(reply: Message, *, one_line: bool = False) -> None:
+    from google.protobuf import json_format  # Slow to load, and most commands do without.
+
+    content = json_format.MessageToDict(reply)
+    ascii_only = sys.stdout.encoding.lower() != "utf-8"
+    print(json.dumps(content, indent=None if one_line else 2, ensure_ascii=ascii_only), flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]], state_column: int | None = None, fit: bool = True) -> None:
+    """On a terminal, states are coloured and, with `fit`, the last column is cut at its edge."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    columns = terminal_width() if fit else None
+    room = columns and max(columns - sum(width + len(_GAP) for width in widths[:-1]), _LEAST_LAST_COLUMN)
+    for *first, last in rows:
+        cells = [cell + " " * (width - _width(cell)) for cell, width in zip(first, widths, strict=False)]
+        cells.append(cut(last, room) if room else last)
+        if state_column is not None:
+            cells[state_column] = coloured(cells[state_column])
+        print(_GAP.join(cells).rstrip())
+
+
+def terminal_width() -> int | None:
+    return (os.get_terminal_size().columns or None) if sys.stdout.isatty() else None
+
+
+def cut(text: str, width: int) -> str:
+    if _width(text) <= width:
+        return text
+    text = text[: width - 3]
+    while _width(text) > width - 3:
+        text = text[:-1]
+    return f"{text}..."
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def coloured(state: str) -> str:
+    colour = _COLOURS.get(state.strip())
+    wanted = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+    return click.style(state, fg=colour) if colour and wanted else state
+
+
+def seconds_of(time: Timestamp) -> float:
+    return time.seconds + time.nanos / 1e9
+
+
+def local_time(time: Timestamp, precision: str = "seconds") -> str:
+    return datetime.fromtimestamp(seconds_of(time)).isoformat(" ", precision)
+
+
+def short_time(time: Timestamp) -> str:
+    """The time of day if that was today, and otherwise the date."""
+    moment = datetime.fromtimestamp(seconds_of(time))
+    return f"{moment:%H:%M:%S}" if moment.date() == datetime.now().date() else f"{moment:%Y-%m-%d}"
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # Slow to load.
+
+    return cell_len(text)
+
+
+def _escaped(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char.encode("unicode_escape").decode()

@@ -1,0 +1,84 @@
+"""Shows a pipeline as a tree."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+from batchctl import units
+from batchctl.cli.display import words
+from batchctl.cli.display.output import cut, print_table
+from batchctl.client.calls import has_ended
+from batchctl.v1 import job_pb2, spec_pb2
+from batchctl.v1.pipeline_service_pb2 import Pipeline, PipelineMember
+
+_LINES = ("├─ ", "└─ ", "│  ", "   ")
+_ASCII_LINES = ("|- ", "`- ", "|  ", "   ")
+_DEEPEST = 12
+_NAME_WIDTH = 40
+
+
+def print_tree(pipeline: Pipeline) -> None:
+    names = {member.job.job_id: _name_of(member.job) for member in pipeline.members}
+    rows = [("NAME", "JOB", "STATE", "TIME", "NOTE")]
+    for lines, member, parent in _branches(pipeline):
+        job = member.job
+        links = [one for one in member.after if one.job_id != parent or one.condition != spec_pb2.CONDITION_SUCCEEDED]
+        after = ", ".join(names[one.job_id] + _condition_of(one) for one in (member.after if links else ()))
+        notes = (f"after {after}" if after else "", *_notes_on(member))
+        cells = (str(job.job_id), words.state_of(job), words.run_time_of(job), "; ".join(filter(None, notes)))
+        rows.append((lines + names[job.job_id], *cells))
+    print_table(rows, state_column=2)
+
+
+def situation_of(pipeline: Pipeline) -> str:
+    """One sentence on how far it is, or what it came to."""
+    needed = [member.job for member in pipeline.members if not member.unneeded]
+    succeeded = sum(job.state == job_pb2.JOB_STATE_SUCCEEDED for job in needed)
+    state = words.enum_name(job_pb2.JobState.DESCRIPTOR, pipeline.state).lower()
+    verb = {"succeeded": "", "failed": "", "cancelled": "was "}.get(state, "is ") + state
+    unneeded = len(pipeline.members) - len(needed)
+    rest = f", {unneeded:,} not needed" if unneeded else ""
+    return (
+        f"pipeline {pipeline.pipeline_id} {verb} ({succeeded:,} of {units.count(len(needed), 'job')} succeeded{rest})"
+    )
+
+
+def _branches(pipeline: Pipeline) -> Iterator[tuple[str, PipelineMember, int | None]]:
+    """Each member below the deepest of those that it follows, with the lines that lead to it and that job's id."""
+    depths: dict[int | None, int] = {None: 0}
+    below: dict[int | None, list[PipelineMember]] = defaultdict(list)
+    for member in pipeline.members:
+        parent = max((one.job_id for one in reversed(member.after)), key=depths.__getitem__, default=None)
+        depths[member.job.job_id] = depths[parent] + 1
+        below[parent].append(member)
+    fork, corner, line, gap = _LINES if sys.stdout.encoding.lower() == "utf-8" else _ASCII_LINES
+    stack: list[tuple[str, PipelineMember, int | None]] = [("", member, None) for member in reversed(below[None])]
+    while stack:
+        lead, member, parent = stack.pop()
+        is_last, depth = member is below[parent][-1], depths[member.job.job_id]
+        # A long chain stops moving to the right, and from there on its notes say what each job follows.
+        yield lead + (corner if is_last else fork), member, parent if depth <= _DEEPEST else None
+        if depth < _DEEPEST:
+            lead += gap if is_last else line
+        stack += [(lead, child, member.job.job_id) for child in reversed(below[member.job.job_id])]
+
+
+def _notes_on(member: PipelineMember) -> Iterator[str]:
+    job = member.job
+    if job.HasField("retry_of"):
+        yield f"retry of job {job.retry_of}"
+    if member.unneeded:
+        yield "not needed"
+    elif job.failure.kind == job_pb2.FAILURE_KIND_DEPENDENCY:
+        yield "did not run"
+    else:
+        yield words.counts(job.tasks) if job.tasks.total > 1 else ""
+        yield words.reason_of(job) if has_ended(job) else job.wait_reason.message
+
+
+def _name_of(job: job_pb2.Job) -> str:
+    return cut(job.name or job.summary, _NAME_WIDTH)
+
+
+def _condition_of(dependency: spec_pb2.Dependency) -> str:
+    return "" if dependency.condition == spec_pb2.CONDITION_SUCCEEDED else f":{words.condition_of(dependency)}"

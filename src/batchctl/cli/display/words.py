@@ -1,0 +1,130 @@
+"""Puts jobs into words."""
+
+import time
+from collections.abc import Sequence
+
+from google.protobuf.descriptor import EnumDescriptor
+
+from batchctl import units
+from batchctl.cli.display.output import seconds_of
+from batchctl.client.calls import has_ended
+from batchctl.client.values import short_names
+from batchctl.v1 import job_pb2, spec_pb2
+from batchctl.v1.job_pb2 import Attempt, Job, TaskCounts
+
+# Causes that are the job's own. Any other is that of one task, and says little about many.
+_STOPS_A_JOB = (
+    job_pb2.FAILURE_KIND_UNSCHEDULABLE,
+    job_pb2.FAILURE_KIND_NEVER_QUEUED,
+    job_pb2.FAILURE_KIND_ABORTED,
+    job_pb2.FAILURE_KIND_JOB_TIMEOUT,
+    job_pb2.FAILURE_KIND_MAX_FAILURES,
+    job_pb2.FAILURE_KIND_DEPENDENCY,
+    job_pb2.FAILURE_KIND_CRASH_LOOP,
+    job_pb2.FAILURE_KIND_POOL_REMOVED,
+)
+
+
+def state_of(job: Job) -> str:
+    return enum_name(job_pb2.JobState.DESCRIPTOR, job.state)
+
+
+def task_state(state: int) -> str:
+    return enum_name(job_pb2.TaskState.DESCRIPTOR, state)
+
+
+def condition_of(dependency: spec_pb2.Dependency) -> str:
+    return enum_name(spec_pb2.Condition.DESCRIPTOR, dependency.condition or spec_pb2.CONDITION_SUCCEEDED).lower()
+
+
+def enum_name(enum: EnumDescriptor, value: int) -> str:
+    """A newer server may send a value that has no name here."""
+    return short_names(enum).get(value, str(value))
+
+
+def situation_of(job: Job) -> str:
+    """One sentence on what the job waits for, is doing, or came to."""
+    subject, tasks = f"job {job.job_id}", job.tasks
+    if has_ended(job):
+        return outcome_of(job)
+    if job.state == job_pb2.JOB_STATE_CANCELLING:
+        return f"{subject} was cancelled, and waits for its processes to end"
+    if job.failure.kind in _STOPS_A_JOB:
+        return f"{subject} is being stopped: {job.failure.message}"
+    so_far = f" ({counts(tasks)})" if tasks.total > 1 and job.HasField("start_time") else ""
+    if job.HasField("wait_reason"):
+        return f"{subject} {job.wait_reason.message}{so_far}"
+    if not job.HasField("start_time"):
+        return f"{subject} is starting"
+    return f"{subject} has been running for {run_time_of(job)}{so_far}"
+
+
+def outcome_of(job: Job) -> str:
+    """Of a job that has ended."""
+    verb = "was cancelled" if job.state == job_pb2.JOB_STATE_CANCELLED else state_of(job).lower()
+    sentence = f"job {job.job_id} {verb}"
+    if job.tasks.total > 1 and job.HasField("start_time"):
+        sentence += f" after {run_time_of(job)} ({counts(job.tasks)})"
+    elif job.tasks.total > 1 and job.tasks.failed:
+        return f"{sentence} ({counts(job.tasks)}): {job.failure.message}"
+    return f"{sentence}: {reason}" if (reason := reason_of(job)) else sentence
+
+
+def reason_of(job: Job) -> str:
+    return job.failure.message if job.tasks.total <= 1 or job.failure.kind in _STOPS_A_JOB else ""
+
+
+def next_step(job: Job, *, is_gang: bool) -> str:
+    """What to type next about a job of many tasks that has ended."""
+    job_id, left = job.job_id, job.tasks.total - job.tasks.succeeded
+    if not left:
+        return f"`batchctl logs {job_id} --all` prints what the tasks wrote."
+    again = f"`batchctl retry {job_id}` runs {'the gang' if is_gang else units.count(left, 'task')} again."
+    return f"`batchctl status {job_id}` shows why, {again}" if job.tasks.failed else again
+
+
+def counts(tasks: TaskCounts) -> str:
+    others = {name: getattr(tasks, name) for name in ("failed", "cancelled", "running", "waiting")}
+    parts = [f"{tasks.succeeded:,} of {units.count(tasks.total, 'task')} succeeded"]
+    return ", ".join(parts + [f"{number:,} {name}" for name, number in others.items() if number])
+
+
+def shape(resources: spec_pb2.Resources) -> str:
+    parts = [
+        units.count(resources.cpus, "CPU"),
+        f"{units.size(resources.memory)} of memory" if resources.memory else "",
+        units.count(resources.gpus, "GPU") if resources.gpus else "",
+        *(f"{amount} of {name}" for name, amount in sorted(resources.named.items())),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def exit_of(attempt: Attempt) -> str:
+    if attempt.HasField("signal"):
+        return f"signal {attempt.signal}"
+    return str(attempt.exit_code) if attempt.HasField("exit_code") else ""
+
+
+def run_time_of(run: Job | Attempt | job_pb2.Phase) -> str:
+    if not run.HasField("start_time"):
+        return ""
+    end = seconds_of(run.end_time) if run.HasField("end_time") else time.time()
+    return duration(end - seconds_of(run.start_time))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{max(seconds, 0):.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 24:
+        return f"{hours // 24}d{hours % 24:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
+
+
+def input_of(task: job_pb2.Task) -> str:
+    return task.input or " ".join(f"{name}={value}" for name, value in sorted(task.env.items()))
+
+
+def some_jobs(job_ids: Sequence[int]) -> str:
+    return f"job {job_ids[0]}" if len(job_ids) == 1 else units.count(len(job_ids), "job")

@@ -1,0 +1,88 @@
+"""Runs a server in this process. It is imported only then, as the server takes long to load."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from batchctl import __version__, units
+from batchctl.api.server import Listening, Startup, serve
+from batchctl.app import logbook, restoring
+from batchctl.app.configuration import Invocation
+from batchctl.app.logbook import logger
+from batchctl.app.settings import Settings
+from batchctl.cli.display.output import say
+from batchctl.client.errors import BatchctlError
+from batchctl.core.checks import check_name
+from batchctl.core.errors import CannotServe, Refusal
+from batchctl.core.spec import MILLI
+from batchctl.home import Home
+from batchctl.web.listener import dashboard
+
+
+def serve_in_foreground(home: Home, config: str | None, flags: dict[str, str], totals: dict[str, int]) -> None:
+    def on_ready(listening: Listening) -> None:
+        invocation.remember(home)
+        _announce(home, settings, listening)
+
+    with _refusals_as_errors():
+        invocation = Invocation.of_serve(config, flags)
+        settings = invocation.settings(home)
+        for name in totals:
+            check_name("--resource", name)
+        logbook.set_up(settings.log_format, settings.log_level)
+        serve(home, settings, Startup(on_ready, dashboard, totals=totals))
+
+
+def serve_on_demand(home_path: str, dispatch: bool, handicaps: list[str]) -> None:
+    def on_ready(listening: Listening) -> None:
+        logbook.set_up(settings.log_format, settings.log_level, home.server_log)
+        with open(home.server_log, "ab") as log:
+            os.dup2(log.fileno(), sys.stderr.fileno())
+        _announce(home, settings, listening)
+        for handicap in handicaps:
+            logger.warning("tasks keep %s of the shell that started this server, until `batchctl stop`", handicap)
+
+    home = Home.locate(home_path)
+    try:
+        settings = Invocation.of_last_serve(home).settings(home)
+        serve(home, settings, Startup(on_ready, dashboard, on_demand=True, dispatch=dispatch))
+    except CannotServe as error:
+        sys.exit(str(error))
+
+
+def restore_home(home: Home, backup: Path) -> None:
+    with _refusals_as_errors():
+        held, aside = restoring.restore(home, backup)
+    say(f"restored {home.database}" + (f". What it replaced is in {aside}" if aside else ""))
+    if held:
+        jobs = units.count(len(held), "unfinished job")
+        say(f"held {jobs}, whose tasks may have run since the backup. `batchctl release --all` lets them go on.")
+
+
+@contextmanager
+def _refusals_as_errors() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as error:
+        raise BatchctlError(str(error)) from None
+
+
+def _announce(home: Home, settings: Settings, listening: Listening) -> None:
+    if listening.metrics:
+        logger.info("metrics are at http://%s/metrics", listening.metrics)
+    if settings.retention:
+        logger.info("retention is on, in seconds, bytes and counts", extra=settings.retention)
+    if not (settings.tls_cert or all(address.is_loopback for address in settings.addresses)):
+        logger.warning("there is no TLS, so tokens and jobs cross the network in the clear")
+    web = f": the dashboard at {listening.web_url} and gRPC" if listening.web_url else ""
+    logger.info("batchctl %s serves %s with %s%s on %s", __version__, home.path, _offer(settings), web, listening.grpc)
+
+
+def _offer(settings: Settings) -> str:
+    if settings.ray_address:
+        return f"Ray ({settings.ray_address})"
+    capacity = settings.capacity
+    cpus, gpus = units.count(capacity.cpu_milli / MILLI, "CPU"), units.count(len(capacity.gpus), "GPU")
+    return f"{cpus}, {units.size(capacity.memory)} and {gpus}"

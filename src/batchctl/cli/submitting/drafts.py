@@ -1,0 +1,126 @@
+"""The jobs that `-f` and the flags describe together, checked as far as that needs no server."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn, cast
+
+import click
+
+from batchctl.cli import exit_codes
+from batchctl.cli.arguments.job_flags import JobFlags
+from batchctl.cli.display.output import say
+from batchctl.cli.submitting import overrides, preflight
+from batchctl.client.errors import BatchctlError, InvalidRequest, NothingToDo, quoted
+from batchctl.client.options import JobOptions
+from batchctl.client.submitting import specs, submission
+from batchctl.core.errors import Invalid
+from batchctl.jobfiles import formats, loader, pipelines
+from batchctl.jobfiles.after import After
+from batchctl.jobfiles.errors import BadFile, Place
+from batchctl.jobfiles.job import Given, Job, warnings_of
+from batchctl.v1.spec_pb2 import JobSpec
+
+_STDIN = 0
+
+
+def jobs_of(flags: JobFlags) -> list[Job]:
+    """More than one is a pipeline."""
+    options, after = flags.to_options(), flags.dependencies()
+    jobs = [Job(Place())] if flags.file is None else _read(flags.file, flags.file_format, options)
+    if len(jobs) > 1 and flags.name is not None:
+        raise click.BadParameter(
+            "each job of a pipeline has its own name. Mark them with --label.", param_hint="--name"
+        )
+    for job in jobs:
+        overrides.apply(job, {**options, "command": flags.command})
+        if after and not job.follows:
+            job.after = [After(*one) for one in after]
+            job.origins.pop("after", None)
+        for name in job.options.keys() & {"each_line", "each_file"} if job.follows else ():
+            problem = "is read now, before the jobs that this one follows have run."
+            job.cautions.append(f"{job.origin_of(name) or name}: {problem}")
+    for warning in warnings_of(jobs):
+        say(f"warning: {warning}")
+    return jobs
+
+
+def prepare_all(jobs: list[Job], *, is_local: bool) -> list[submission.Submission]:
+    submissions = []
+    for job in jobs:
+        with pointing_into(job):
+            try:
+                submissions.append(_prepare(job, is_local))
+            except NothingToDo as outcome:
+                if len(jobs) == 1:
+                    raise
+                say(f"{job.place}: {outcome} It runs `true`, so that the pipeline goes on.")
+                spec = JobSpec(name=job.spec.name, labels=job.spec.labels, hold=job.spec.hold, command=["true"])
+                submissions.append(_prepare(Job(job.place, spec), is_local))
+    return submissions
+
+
+def _prepare(job: Job, is_local: bool) -> submission.Submission:
+    spec = JobSpec()
+    spec.CopyFrom(job.spec)
+    specs.apply(spec, {"secrets": job.secret_names})
+    if job.place.file and not submission.runs_anything(spec):
+        raise BadFile(job.place, "there is nothing to run. Give one of run, command and steps.")
+    if job.options.get("each_line") == "-" and job.place.file == "stdin":
+        raise InvalidRequest("each_line: stdin holds the job file. Put one of them in a file.")
+    prepared = submission.prepare(None, cast(JobOptions, {"spec": spec, **job.options}), is_local=is_local)
+    preflight.check(prepared)
+    return prepared
+
+
+@contextmanager
+def pointing_into(*jobs: Job) -> Iterator[None]:
+    """An error about a field of the spec is given the line from which that field came."""
+    try:
+        yield
+    except BadFile as error:
+        _refuse(error)
+    except NothingToDo:
+        raise
+    except (BatchctlError, Invalid) as error:
+        job, message = pipelines.blamed(list(jobs), str(error))
+        field, _, problem = message.partition(": ")
+        if place := job.origin_of(field):
+            _refuse(BadFile(place, problem))
+        if job.place.file and isinstance(error, InvalidRequest | Invalid) and (field == "spec" or " " in field):
+            _refuse(BadFile(job.place, problem if field == "spec" else message))
+        if message != str(error):
+            _refuse(BadFile(job.place, message))
+        raise (error if isinstance(error, BatchctlError) else InvalidRequest(str(error))) from None
+
+
+def _read(path: str, format_name: str | None, options: JobOptions) -> list[Job]:
+    if format_name is not None and format_name not in list(formats.Format):
+        raise click.BadParameter(
+            f"{quoted(format_name)} is not one of {', '.join(formats.Format)}.", param_hint="--format"
+        )
+    flags = JobSpec()
+    specs.apply(flags, {"secrets": options.get("secrets")})
+    env = {name: str(value) for name, value in (options.get("env") or {}).items()}
+    given = Given(env, dict(flags.secrets), options.get("gpus"), options.get("gang"))
+    name = "stdin" if path == "-" else path
+    try:
+        return formats.read(_content(path, name), name, given, formats.Format(format_name) if format_name else None)
+    except BadFile as error:
+        _refuse(error)
+
+
+def _content(path: str, name: str) -> bytes:
+    is_stdin = path == "-"
+    try:
+        with open(_STDIN if is_stdin else os.path.expanduser(path), "rb", closefd=not is_stdin) as file:
+            return file.read(loader.MOST_BYTES + 1)
+    except OSError as error:
+        raise BadFile(Place(name), f"cannot be read: {error.strerror}. Name a job file.") from None
+
+
+def _refuse(error: BadFile) -> NoReturn:
+    """Not through `complain`, which would turn the file's keys into flags."""
+    say(f"error: {error}")
+    sys.exit(exit_codes.OUR_ERROR)

@@ -1,0 +1,44 @@
+"""Puts a job through the server's own checks, with no server. What a server may lack or limit is left to it."""
+
+import sys
+
+from msgspec.structs import replace
+
+from batchctl.api.policies import listed_count
+from batchctl.api.specs import env_from, spec_from
+from batchctl.client.submitting.submission import Submission
+from batchctl.core import checks
+from batchctl.core.limits import Limit, SpecLimits
+from batchctl.core.spec import JobSpec
+from batchctl.jobfiles.nodes import PLACEHOLDER
+from batchctl.v1 import spec_pb2
+
+_NO_LIMIT = Limit(sys.maxsize, "")
+_NO_LIMITS = SpecLimits(env_bytes=_NO_LIMIT, steps=_NO_LIMIT, tasks=_NO_LIMIT)
+
+
+def check(prepared: Submission) -> None:
+    """Raises Invalid."""
+    message = prepared.request.spec
+    lengths = {field: sum(len(getattr(part, field)) for part in prepared.lists) for field in ("inputs", "task_env")}
+    listed_count(message, lengths)
+    for index, entry in enumerate(entry for part in prepared.lists for entry in part.task_env):
+        checks.check_env(f"task_env[{index}]", env_from(entry.env))
+    spec = spec_of(message)
+    checks.check_spec(replace(spec, inputs="some" if lengths["inputs"] else None), None, _NO_LIMITS)
+
+
+def is_a_template(container: spec_pb2.Container) -> bool:
+    """The file is valid as its format has it, so a dry run only warns."""
+    return any(map(PLACEHOLDER.search, (container.image, *container.volumes)))
+
+
+def spec_of(message: spec_pb2.JobSpec) -> JobSpec:
+    """Without the containers that are only templates, so that the rest is checked."""
+    plain = spec_pb2.JobSpec()
+    plain.CopyFrom(message)
+    for step in plain.steps:
+        if is_a_template(step.container):
+            step.ClearField("container")
+            step.command.extend([] if step.command or step.run or step.script_path else ["true"])
+    return spec_from(plain, JobSpec(), _NO_LIMITS)

@@ -1,0 +1,79 @@
+"""Sends what the flags and a job file describe."""
+
+import glob
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from batchctl import units
+from batchctl.cli import exit_codes
+from batchctl.cli.arguments.job_flags import JobFlags
+from batchctl.cli.arguments.selection import one_id
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display.output import say
+from batchctl.client import calls, pipelines
+from batchctl.client.errors import NotFound, quoted
+from batchctl.client.submitting import specs, submission
+from batchctl.client.submitting.submission import Submission
+from batchctl.client.wire.transports import drive
+from batchctl.v1.job_pb2 import Job
+
+if TYPE_CHECKING:
+    from batchctl.jobfiles.after import After
+
+
+def send(client: CommandClient, flags: JobFlags) -> list[Job]:
+    """Returns the job, or those of a pipeline in the order of its file."""
+    is_local = client.connection.endpoint.is_local
+    if flags.file is None:
+        options, after = flags.to_options(), flags.dependencies()
+        prepared = submission.prepare(flags.command or None, options, is_local=is_local)
+        # Only now, as `last` needs a server, and bad input is to start none.
+        prepared.request.spec.after.extend(specs.dependency((one_id(client, job), how)) for job, how in after)
+        return [_send_job(client, prepared)]
+    from batchctl.cli.submitting import drafts  # Slow to load.
+
+    jobs = drafts.jobs_of(flags)
+    submissions = drafts.prepare_all(jobs, is_local=is_local)
+    for job, prepared in zip(jobs, submissions, strict=True):
+        with drafts.pointing_into(job):
+            prepared.request.spec.after.extend(
+                specs.dependency((_job_id(client, one), one.condition)) for one in job.after
+            )
+    with drafts.pointing_into(*jobs):
+        if len(jobs) == 1:
+            return [_send_job(client, submissions[0])]
+        return _send_pipeline(client, list(map(pipelines.Draft, submissions, (job.follows for job in jobs))))
+
+
+def _send_job(client: CommandClient, prepared: Submission) -> Job:
+    with _sending([prepared]):
+        return drive(calls.create(client.connection, prepared))
+
+
+def _send_pipeline(client: CommandClient, drafts: Sequence[pipelines.Draft]) -> list[Job]:
+    with _sending([draft.prepared for draft in drafts]):
+        reply = drive(pipelines.create(client.connection, drafts))
+    # Ids are all that a caller needs of these, and a member may have been retried or deleted already.
+    return [Job(job_id=job_id, pipeline_id=reply.pipeline.pipeline_id) for job_id in reply.job_ids]
+
+
+@contextmanager
+def _sending(submissions: Sequence[Submission]) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("interrupted while submitting. `batchctl ls` shows whether the job was accepted.")
+        sys.exit(exit_codes.INTERRUPTED)
+    if skipped := sum(prepared.skipped for prepared in submissions):
+        say(f"skipped {units.count(skipped, 'input')} whose output exists")
+
+
+def _job_id(client: CommandClient, after: "After") -> int:
+    """A name means the newest job of that name."""
+    if not after.is_by_name:
+        return one_id(client, after.job)
+    for job in client.jobs(name=glob.escape(after.job), limit=1):
+        return job.job_id
+    raise NotFound(f"after: no job is named {quoted(after.job)}. Submit that one first, or give its id with --after.")

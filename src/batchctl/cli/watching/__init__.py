@@ -1,0 +1,1 @@
+"""Stays with jobs while they run, for `run`, `wait` and `logs`."""

@@ -1,0 +1,82 @@
+"""What `run` does once its job or pipeline is accepted. Each returns the exit code."""
+
+import sys
+from contextlib import suppress
+
+from batchctl import units
+from batchctl.cli import exit_codes
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display import words
+from batchctl.cli.display.output import say
+from batchctl.cli.watching.logs import print_log
+from batchctl.cli.watching.waiting import wait_and_report, wait_for_pipelines, wait_for_start
+from batchctl.client import calls
+from batchctl.client.errors import BatchctlError, NotFound, quoted
+from batchctl.v1 import job_pb2
+from batchctl.v1 import job_service_pb2 as pb
+
+_LAST_LOOK_PATIENCE = 1.0
+
+
+def follow(client: CommandClient, job: job_pb2.Job) -> int:
+    """Follows the whole pipeline, if the job is in one."""
+    try:
+        client.attach()
+        if job.pipeline_id:
+            return _follow_pipeline(client, job.pipeline_id)
+        return _follow_job(client, job)
+    except KeyboardInterrupt:
+        if sys.stderr.isatty():
+            say("")  # The terminal has echoed ^C.
+        say(_pipeline_left_behind(job.pipeline_id) if job.pipeline_id else _left_behind(job))
+        return exit_codes.INTERRUPTED
+
+
+def _follow_pipeline(client: CommandClient, pipeline_id: int) -> int:
+    """One job after another, so that the output of those that run together is not mixed."""
+    members = client.pipeline(pipeline_id).get().members
+    say(f"pipeline {pipeline_id} has {units.count(len(members), 'job')}")
+    for member in members:
+        with suppress(NotFound):  # It was deleted, and the others go on.
+            job = client.poll(member.job.job_id, 0)
+            if job.HasField("start_time") or not calls.has_ended(job):
+                say(f"==> job {job.job_id}{f' {quoted(job.name)}' if job.name else ''} <==")
+                _follow_job(client, job)
+    return wait_for_pipelines(client, [client.pipeline(pipeline_id).get()])
+
+
+def _follow_job(client: CommandClient, job: job_pb2.Job) -> int:
+    if job.tasks.total > 1:
+        is_gang = client.job(job.job_id).get().spec.gang
+        tasks = units.count(job.tasks.total, "task")
+        say(f"job {job.job_id} has {tasks}{'. This is the output of the first' if is_gang else ''}")
+        if is_gang:
+            _follow_first_task(client, job)
+        return wait_and_report(client, [job.job_id])
+    _follow_first_task(client, job)
+    job = client.job(job.job_id).wait()
+    if job.state != job_pb2.JOB_STATE_SUCCEEDED:
+        say(words.outcome_of(job))
+    return exit_codes.of_only_task(job)
+
+
+def _follow_first_task(client: CommandClient, job: job_pb2.Job) -> None:
+    wait_for_start(client, job)
+    print_log(client, pb.ReadLogRequest(job_id=job.job_id, attempt=0, follow=True, through_retries=True))
+
+
+def _left_behind(job: job_pb2.Job) -> str:
+    job_id, so_far = job.job_id, ""
+    client = CommandClient(timeout=_LAST_LOOK_PATIENCE, start_server=False)
+    with client, suppress(BatchctlError, KeyboardInterrupt):
+        job = client.job(job_id).get()
+        so_far = f" ({words.counts(job.tasks)})" if job.tasks.total > 1 else ""
+    if calls.has_ended(job) or job.state == job_pb2.JOB_STATE_CANCELLING:
+        return words.situation_of(job)
+    command = f"wait {job_id}" if job.tasks.total > 1 else f"logs -f {job_id}"
+    return f"job {job_id} goes on{so_far}. `batchctl {command}` follows it, `batchctl cancel {job_id}` ends it."
+
+
+def _pipeline_left_behind(pipeline_id: int) -> str:
+    whole = f"--pipeline {pipeline_id}"
+    return f"pipeline {pipeline_id} goes on. `batchctl wait {whole}` follows it, `batchctl cancel {whole}` ends it."

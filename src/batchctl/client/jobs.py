@@ -1,0 +1,163 @@
+"""Acts on one job."""
+
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from pathlib import Path
+from signal import Signals
+from typing import Unpack
+
+from batchctl.client import artifacts, calls, values
+from batchctl.client.errors import JobFailed, NotFinished, NotFound
+from batchctl.client.options import Needs, States
+from batchctl.client.submitting import submission
+from batchctl.client.values import Duration, Text
+from batchctl.client.wire.connection import Connection
+from batchctl.v1 import job_pb2
+from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.artifact_service_pb2 import Artifact, ListArtifactsRequest, ReadArtifactRequest
+from batchctl.v1.event_pb2 import Event
+from batchctl.v1.job_pb2 import Attempt, FailureGroup, Job, Task
+
+
+class AsyncJobHandle:
+    """One job on one server. It holds nothing but the id, so every answer is fresh."""
+
+    def __init__(self, connection: Connection, job_id: int, /) -> None:
+        self._connection = connection
+        with values.field("job_id"):
+            self._id = pb.GetJobRequest(job_id=job_id).job_id
+
+    def __repr__(self) -> str:
+        return f"<job {self.id} on {self._connection.endpoint}>"
+
+    @property
+    def id(self) -> int:
+        return self._id
+
+    async def get(self) -> Job:
+        """The job as it is now, with its spec."""
+        return (await self._connection.call(lambda stubs: stubs.jobs.GetJob, pb.GetJobRequest(job_id=self.id))).job
+
+    async def wait(self, timeout: Duration | None = None, *, check: bool = False) -> Job:
+        """Returns the job once it has ended, however long the server is away meanwhile.
+
+        Raises NotFinished after `timeout`, and with `check` JobFailed unless the job succeeded.
+        """
+        until = values.deadline(timeout)
+        job = await calls.wait(self._connection, self.id, until)
+        if not calls.has_ended(job):
+            raise NotFinished(f"job {self.id} has not ended yet. Wait again, or cancel it.", job)
+        if check and job.state != job_pb2.JOB_STATE_SUCCEEDED:
+            raise JobFailed(f"job {self.id} {calls.misfortune_of(job)}", job)
+        return job
+
+    async def logs(
+        self, task: int | None = None, *, attempt: int | None = None, follow: bool = False, tail: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """Yields what a task wrote, in pieces. Default: the first task's latest attempt.
+
+        With `follow` it goes on until the task has ended, through its retries unless `attempt` is given.
+        """
+        request = pb.ReadLogRequest(job_id=self.id, task_index=task, attempt=attempt, follow=follow)
+        request.through_retries = follow and attempt is None
+        if tail is not None:
+            request.tail_lines = tail
+        async with aclosing(calls.read_log(self._connection, request)) as pieces:
+            async for piece in pieces:
+                if piece.data:
+                    yield piece.data
+
+    def artifacts(self, task: int | None = None, *, attempt: int | None = None) -> AsyncGenerator[Artifact, None]:
+        """Yields the artifacts of one task or of all. Default: those of each task's latest attempt that has ended."""
+        request = ListArtifactsRequest(job_id=self.id, task_index=task, attempt=attempt)
+        return artifacts.listed(self._connection, request)
+
+    def read_artifact(
+        self, artifact: Artifact | Text, task: int | None = None, *, attempt: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """Yields the bytes of a listed artifact, or of one by its path, and raises if they fail their checksum."""
+        if isinstance(artifact, Artifact):
+            return artifacts.read(self._connection, artifacts.request_for(artifact))
+        request = ReadArtifactRequest(job_id=self.id, task_index=task, attempt=attempt, path=values.text(artifact))
+        return artifacts.read(self._connection, request)
+
+    async def download(
+        self,
+        directory: str | os.PathLike[str] = ".",
+        task: int | None = None,
+        *,
+        attempt: int | None = None,
+        overwrite: bool = False,
+    ) -> list[Path]:
+        """Saves what `artifacts` lists, and returns the files. Each task of an array gets `directory/INDEX`."""
+        request = ListArtifactsRequest(job_id=self.id, task_index=task, attempt=attempt)
+        return [path async for path in artifacts.download(self._connection, request, Path(directory), overwrite)]
+
+    async def tasks(self, *, state: States = ()) -> AsyncGenerator[Task, None]:
+        """Yields the tasks by index, each with its input and its latest attempt."""
+        with values.field("state"):
+            states = values.members(job_pb2.TaskState.DESCRIPTOR, state)
+        request = pb.ListTasksRequest(job_id=self.id, states=states)
+        async with aclosing(calls.pages(self._connection, lambda stubs: stubs.jobs.ListTasks, request)) as pages:
+            async for page in pages:
+                for task in page.tasks:
+                    yield task
+
+    async def attempts(self, task: int | None = None) -> AsyncGenerator[Attempt, None]:
+        """Yields the attempts of one task or of all, by index and then by number."""
+        request = pb.ListAttemptsRequest(job_id=self.id, task_index=task)
+        async with aclosing(calls.pages(self._connection, lambda stubs: stubs.jobs.ListAttempts, request)) as pages:
+            async for page in pages:
+                for attempt in page.attempts:
+                    yield attempt
+
+    async def failures(self) -> list[FailureGroup]:
+        """The failed tasks by cause, the commonest first."""
+        request = pb.ListFailuresRequest(job_id=self.id)
+        return list((await self._connection.call(lambda stubs: stubs.jobs.ListFailures, request)).groups)
+
+    def events(self, *, after_sequence: int = 0, follow: bool = False) -> AsyncGenerator[Event, None]:
+        """Yields the job's events in order. With `follow` it goes on until the job's last."""
+        request = pb.WatchEventsRequest(job_id=self.id, after_sequence=after_sequence, follow=follow)
+        return calls.watch_events(self._connection, request)
+
+    async def cancel(self, task: int | None = None) -> Job:
+        """Cancels the job, or one task of it. It does not wait until the processes are gone."""
+        request = pb.CancelJobRequest(job_id=self.id, task_index=task)
+        return (await self._connection.call(lambda stubs: stubs.jobs.CancelJob, request)).job
+
+    async def hold(self) -> Job:
+        """Makes the job start no more tasks until `release`."""
+        request = pb.HoldJobRequest(job_id=self.id)
+        return (await self._connection.call(lambda stubs: stubs.jobs.HoldJob, request)).job
+
+    async def release(self) -> Job:
+        """Undoes a hold."""
+        request = pb.ReleaseJobRequest(job_id=self.id)
+        return (await self._connection.call(lambda stubs: stubs.jobs.ReleaseJob, request)).job
+
+    async def update(self, *, priority: int | None = None, max_parallel: int | None = None) -> Job:
+        """Changes how the job is scheduled. A `max_parallel` of 0 lifts that limit."""
+        request = pb.UpdateJobRequest(job_id=self.id, priority=priority, max_parallel=max_parallel)
+        return (await self._connection.call(lambda stubs: stubs.jobs.UpdateJob, request)).job
+
+    async def signal(self, signal: str | int, task: int | None = None) -> int:
+        """Sends a signal to the running tasks, or to one, and returns to how many. It is never sent twice."""
+        name = signal.name if isinstance(signal, Signals) else str(signal)  # Numbers differ between systems.
+        request = pb.SignalJobRequest(job_id=self.id, signal=values.text(name), task_index=task)
+        await self._connection.greet()
+        reply = await self._connection.call_once(lambda stubs: stubs.jobs.SignalJob, request, self._connection.timeout)
+        return reply.task_count
+
+    async def retry(self, **needs: Unpack[Needs]) -> "AsyncJobHandle":
+        """Makes a new job of the tasks that did not succeed, with another shape or timeout if given."""
+        request = submission.prepare_retry(self.id, needs)
+        reply = await self._connection.call(lambda stubs: stubs.jobs.RetryJob, request)
+        return AsyncJobHandle(self._connection, reply.job.job_id)
+
+    async def delete(self) -> None:
+        """Deletes a job that has ended or has not started, with its logs and secrets."""
+        await self.get()
+        with suppress(NotFound):  # It was just there, so this answers the repeat of a call that got through.
+            await self._connection.call(lambda stubs: stubs.jobs.DeleteJob, pb.DeleteJobRequest(job_id=self.id))

@@ -1,0 +1,113 @@
+"""Prepares what is sent to make a job. It needs no server, so bad input starts none."""
+
+import difflib
+import os
+import uuid
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from batchctl.client import values
+from batchctl.client.errors import InvalidRequest, quoted
+from batchctl.client.options import JobOptions, Needs
+from batchctl.client.submitting import each_file, each_line, inheritance, lists, specs
+from batchctl.client.values import Text
+from batchctl.ostext import from_wire, to_wire
+from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.spec_pb2 import JobSpec
+
+
+@dataclass(frozen=True)
+class Submission:
+    request: pb.CreateJobRequest
+    lists: list[pb.CreateLargeJobRequest]
+    skipped: int = 0  # inputs whose output exists
+
+
+def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bool) -> Submission:
+    check_names(options, JobOptions.__annotations__)
+    _check_combination(command, options)
+    request = pb.CreateJobRequest(spec=options.get("spec"), request_id=options.get("request_id") or str(uuid.uuid4()))
+    spec = request.spec
+    specs.apply(spec, {"run" if isinstance(command, str) else "command": command})
+    specs.apply(spec, options)
+    if not runs_anything(spec):
+        raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
+    _set_paths(spec, options, is_local)
+    if is_local:
+        request.inheritance.CopyFrom(inheritance.of_this_process())
+    inputs, skipped = _inputs(spec, options)
+    return Submission(request, inputs + _task_env(spec, options), skipped)
+
+
+def prepare_retry(job_id: int, needs: Needs) -> pb.RetryJobRequest:
+    check_names(needs, Needs.__annotations__)
+    changes = JobSpec()
+    specs.apply(changes, needs)
+    fields = {field.name: value for field, value in changes.ListFields()}
+    return pb.RetryJobRequest(job_id=job_id, request_id=str(uuid.uuid4()), **fields)
+
+
+def runs_anything(spec: JobSpec) -> bool:
+    return bool(spec.command or spec.run or spec.steps or spec.image or spec.pool)
+
+
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            advice = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, n=1))
+            raise TypeError(f"there is no option {name!r}.{advice}")
+
+
+def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> None:
+    given = {
+        name for name, value in {**options, "command": command}.items() if value is not None and value is not False
+    }
+    exclusive = (("command", "run", "steps"), ("inputs", "each_line", "each_file"), ("each_file", "input_root"))
+    for names in exclusive:
+        if len(both := [name for name in names if name in given]) > 1:
+            raise InvalidRequest(f"give `{both[0]}` or `{both[1]}`, not both.")
+    if "skip_existing" in given and not {"each_file", "output_dir"} <= given:
+        raise InvalidRequest("`skip_existing` needs `each_file` and `output_dir`, which say what an output is called.")
+
+
+def _set_paths(spec: JobSpec, options: JobOptions, is_local: bool) -> None:
+    if is_local:
+        spec.workdir = to_wire(inheritance.absolute(from_wire(spec.workdir)))
+    if (input_root := options.get("input_root")) is not None:
+        spec.input_root = values.text(input_root)
+    if (given := options.get("output_dir")) is not None:
+        output_dir = inheritance.absolute(given)
+        if not os.fspath(given) or (os.path.exists(output_dir) and not os.path.isdir(output_dir)):
+            raise InvalidRequest(f"output_dir: {quoted(os.fspath(given))} is not a directory. Name one, new or not.")
+        spec.output_dir = to_wire(output_dir)
+
+
+def _inputs(spec: JobSpec, options: JobOptions) -> tuple[list[pb.CreateLargeJobRequest], int]:
+    """Returns the messages, and how many inputs were skipped."""
+    inputs = options.get("inputs")
+    if inputs is None and spec.inputs:
+        inputs = list(map(from_wire, spec.inputs))
+    spec.ClearField("inputs")
+    if (glob := options.get("each_file")) is not None:
+        output_dir = None if options.get("output_dir") is None else from_wire(spec.output_dir)
+        with values.field("each_file"):
+            found = wanted = each_file.find(glob, output_dir)
+            if output_dir:
+                spec.input_root = to_wire(found.root)
+                if options.get("skip_existing"):
+                    wanted = each_file.without_existing(found, output_dir)
+            return lists.of_inputs(wanted.paths), len(found.paths) - len(wanted.paths)
+    if (path := options.get("each_line")) is not None:
+        with values.field("each_line"):
+            return lists.of_inputs(each_line.read(path)), 0
+    with values.field("inputs"):
+        return [] if inputs is None else lists.of_inputs(inputs), 0
+
+
+def _task_env(spec: JobSpec, options: JobOptions) -> list[pb.CreateLargeJobRequest]:
+    task_env = options.get("task_env")
+    if task_env is None and spec.task_env:
+        task_env = [{from_wire(name): from_wire(value) for name, value in one.env.items()} for one in spec.task_env]
+    spec.ClearField("task_env")
+    with values.field("task_env"):
+        return [] if task_env is None else lists.of_task_env(task_env)
