@@ -1,5 +1,6 @@
 """The way in, and the one place where an error becomes an exit code."""
 
+import gc
 import io
 import os
 import signal
@@ -14,7 +15,7 @@ from batchctl.cli.arguments import completion_scripts
 from batchctl.cli.display.complaints import complain
 from batchctl.cli.display.output import Notices, say
 from batchctl.client import logger
-from batchctl.client.errors import BatchctlError
+from batchctl.client.errors import BatchctlError, NothingToDo
 
 
 def _instead_of_a_command(flag: str, action: Callable[[], None], help: str) -> click.Option:
@@ -30,6 +31,8 @@ class _Program(commands.Group):
     def invoke(self, ctx: click.Context) -> None:
         try:
             super().invoke(ctx)
+        except NothingToDo as outcome:
+            say(str(outcome))
         except KeyboardInterrupt:  # Click would exit with 1.
             sys.exit(exit_codes.INTERRUPTED)
 
@@ -68,3 +71,5 @@ def main() -> None:
     except Exception as error:
         say(f"error: batchctl has a bug, and met {error!r}. Please report it, with the command.")
         sys.exit(exit_codes.OUR_ERROR)
+    finally:
+        gc.freeze()  # Python would spend a tenth of a command's time on collecting garbage as it exits.

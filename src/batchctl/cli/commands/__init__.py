@@ -30,7 +30,7 @@ class _LoadedOnDemand(UserDict[str, Any]):
 # In the order of the help.
 TABLE: dict[str, str | Group] = {
     "submit": "submit.submit",
-    "run": "submit.run",
+    "run": "run.run",
     "wait": "wait.wait",
     "logs": "logs.logs",
     "download": "download.download",

@@ -47,6 +47,13 @@ def send(client: CommandClient, flags: JobFlags) -> list[Job]:
         return _send_pipeline(client, list(map(pipelines.Draft, submissions, (job.follows for job in jobs))))
 
 
+def show_only(flags: JobFlags) -> None:
+    """In place of `send`, for `--dry-run`."""
+    from batchctl.cli.submitting import dry_run  # Slow to load.
+
+    dry_run.show(flags)
+
+
 def _send_job(client: CommandClient, prepared: Submission) -> Job:
     with _sending([prepared]):
         return drive(calls.create(client.connection, prepared))
