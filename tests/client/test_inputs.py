@@ -115,3 +115,10 @@ def test_a_glob_or_an_output_directory_that_cannot_be_meant_is_refused(inputs_of
     os.symlink("in", "link")
     with pytest.raises(InvalidRequest, match=words):
         inputs_of(each_file=glob, output_dir=output_dir)
+
+
+def test_a_spec_from_the_server_must_be_given_its_inputs_again(client):
+    spec = client.submit("true", inputs=["a", "b"]).get().spec
+    assert client.submit(spec=spec, inputs=["c", "d"]).wait().tasks.succeeded == 2
+    with pytest.raises(InvalidRequest, match="from GetJob"):
+        client.submit(spec=spec)
