@@ -159,22 +159,13 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_table(
-        "events",
-        Column("sequence", Id, primary_key=True),
-        Column("time", Double, nullable=False),
+        "event_runs",
+        Column("last_sequence", Id, primary_key=True, autoincrement=False),
         Column("job_id", Id, nullable=False),
-        Column("task_index", Integer),
-        Column("attempt", Integer),
-        Column("type", Text, nullable=False),
-        Column("state", Text, nullable=False),
-        Column("message", Text, nullable=False),
-        Column("failures", BigInteger, nullable=False),
-        Column("failure", Text),
-        Column("delay", Integer),
-        Column("pool", Text),
-        sqlite_autoincrement=True,
+        Column("length", Integer, nullable=False),
+        Column("events", Text, nullable=False),
     )
-    op.create_index("events_by_job", "events", ["job_id"])
+    op.create_index("event_runs_by_job", "event_runs", ["job_id"])
     op.create_table(
         "endings",
         Column("position", Id, primary_key=True),

@@ -1,0 +1,91 @@
+"""Caches the scans that pages ask for again and again, so that no number of viewers can slow the tasks.
+
+One scan runs at a time, and all who ask share its result. A scan is not repeated while nothing has changed, nor
+before it has rested many times as long as it took. Nobody waits long for one: they get the last result instead.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+_Item = TypeVar("_Item")
+_Value = TypeVar("_Value")
+_TimedScan = Callable[[], Awaitable[tuple[object, float]]]  # It also returns the CPU time that it took.
+_REST_PER_WORK = 19
+_LONGEST_REST = 60.0
+_PATIENCE = 0.3
+_KEPT = 64
+
+
+@dataclass(frozen=True, slots=True)
+class ScanResult(Generic[_Value]):
+    value: _Value | None  # None until the first scan is through
+    is_current: bool  # If not, ask again soon.
+
+
+@dataclass(slots=True)
+class _Entry:
+    value: Any = None
+    version: object = None
+    rested_at: float = 0.0
+    scan: asyncio.Task[None] | None = None
+    error: Exception | None = None  # It is for the next who asks, as the last may not have waited.
+
+
+class ScanCache:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._turn = asyncio.Lock()
+
+    async def get(self, key: Hashable, version: object, scan: Callable[[], _Value]) -> ScanResult[_Value]:
+        """`scan` runs in a thread. `version` is anything but None that differs whenever its result would."""
+        return await self._get(key, version, lambda: asyncio.to_thread(_timed, scan))
+
+    async def get_each(
+        self, key: Hashable, version: object, look: Callable[[_Item], _Value], items: Sequence[_Item]
+    ) -> ScanResult[dict[_Item, _Value]]:
+        """For what only the event loop may look at. Other work gets its turn after each item."""
+
+        async def scan() -> tuple[object, float]:
+            found, work = {}, 0.0
+            for item in items:
+                found[item], more = _timed(partial(look, item))
+                work += more
+                await asyncio.sleep(0)
+            return found, work
+
+        return await self._get(key, version, scan)
+
+    async def _get(self, key: Hashable, version: object, scan: _TimedScan) -> ScanResult[Any]:
+        entry = self._entries.setdefault(key, _Entry())
+        self._entries.move_to_end(key)
+        if len(self._entries) > _KEPT and (dropped := self._entries.popitem(last=False)[1].scan):
+            dropped.cancel()
+        if entry.version != version:
+            if entry.scan is None and entry.error is None and time.monotonic() >= entry.rested_at:
+                entry.scan = asyncio.create_task(self._renew(entry, version, scan))
+            if entry.scan:
+                await asyncio.wait([entry.scan], timeout=_PATIENCE)
+        if error := entry.error:
+            entry.error = None
+            raise error
+        return ScanResult(entry.value, entry.version == version)
+
+    async def _renew(self, entry: _Entry, version: object, scan: _TimedScan) -> None:
+        async with self._turn:
+            try:
+                entry.value, work = await scan()
+            except Exception as error:
+                entry.error = error
+            else:
+                entry.version, entry.rested_at = version, time.monotonic() + min(work * _REST_PER_WORK, _LONGEST_REST)
+            entry.scan = None
+
+
+def _timed(scan: Callable[[], object]) -> tuple[object, float]:
+    start = time.thread_time()
+    return scan(), time.thread_time() - start
