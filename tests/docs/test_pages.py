@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import typer
 
 from batchctl.cli.main import app
 from batchctl.client.options import JobOptions
@@ -65,7 +64,7 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_commands_that_are_only_quoted_exist_with_their_options():
-    top, unknown = typer.main.get_command(app), []
+    top, unknown = app, []
     for page in manual.PAGES:
         quoted = re.findall(r"`([^`\n]+)`", manual.prose(page))
         shown = [line for _, code in manual.blocks(page, "text") for line in code.replace("\\\n", "").splitlines()]

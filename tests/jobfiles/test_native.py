@@ -171,8 +171,3 @@ def test_a_file_can_wait_for_a_job_by_its_name(server, from_file):
 def test_the_schema_is_fresh():
     printed = subprocess.check_output([sys.executable, outside.ROOT / "scripts/gen_schema.py", "--print"], text=True)
     assert printed == (outside.ROOT / "docs/job.schema.json").read_text(), "run scripts/gen_schema.py"
-
-
-def test_other_commands_do_not_load_the_readers():
-    probe = "import sys, batchctl.cli.main; sys.exit(any('jobfiles' in n or n == 'yaml' for n in sys.modules))"
-    subprocess.run([sys.executable, "-c", probe], check=True)

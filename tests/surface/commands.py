@@ -6,11 +6,7 @@ from .facts import REQUIRED
 
 
 def read():
-    if hasattr(app, "list_commands"):
-        return of_program("batchctl", app)
-    import typer
-
-    return of_program("batchctl", typer.main.get_command(app))
+    return of_program("batchctl", app)
 
 
 def of_program(name, group):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.api.policies import stated_count
+from batchctl.api.policies import listed_count
 from batchctl.api.specs import env_from, spec_from
 from batchctl.app.baggage import Lists
 from batchctl.core import checks, limits
@@ -25,8 +25,7 @@ class SpecWithLists:
     def __init__(self, message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits) -> None:
         self._spec = spec_from(message, defaults, allowed)
         self._most_tasks = allowed.tasks
-        self._needs_lists = message.lists_omitted
-        self._stated_count = stated_count(message)
+        self._message = message
         self._inputs, self._task_env = ListBuilder(), ListBuilder()
         self.extend(message.inputs, message.task_env)
 
@@ -46,15 +45,13 @@ class SpecWithLists:
 
     def finish(self) -> tuple[JobSpec, Lists]:
         """Returns the spec with its lists named, and the lists."""
-        count, lists, names = self._stated_count, {}, {}
+        count = listed_count(self._message, {field: built.length for field, built in self._by_field().items()})
+        lists, names = {}, {}
         for field, built in self._by_field().items():
             if built.length:
-                checks.check_one_a_task(field, built.length, count)
-                count, (digest, chunks) = built.length, built.finish()
+                digest, chunks = built.finish()
                 names[field], lists[digest] = digest, chunks
         if not lists:
-            if self._needs_lists:
-                raise Invalid("inputs", "this spec is from GetJob, which leaves them out. Give them again.")
             return self._spec, lists
         return replace(self._spec, policy=replace(self._spec.policy, task_count=count), **names), lists
 

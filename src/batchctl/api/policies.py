@@ -1,5 +1,7 @@
 """The fields of a job spec that scheduling reads, between the wire and `core`."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from batchctl import units
@@ -57,6 +59,18 @@ def stated_count(message: spec_pb2.JobSpec) -> int | None:
     if message.gang and count not in (None, message.gang):
         raise Invalid("gang", f"is {message.gang:,} tasks, but the job has {count:,}. Give only one of the counts.")
     return message.gang or count
+
+
+def listed_count(message: spec_pb2.JobSpec, lengths: Mapping[str, int]) -> int | None:
+    """How many tasks there are, given the lengths of the message's lists by their fields."""
+    count = stated_count(message)
+    for field, length in lengths.items():
+        if length:
+            checks.check_one_a_task(field, length, count)
+            count = length
+    if message.lists_omitted and not any(lengths.values()):
+        raise Invalid("lists_omitted", "this spec is from GetJob, which leaves out its inputs. Give them again.")
+    return count
 
 
 def policy_to(policy: Policy) -> spec_pb2.JobSpec:
