@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from batchctl.core.cluster import Capacity, Cluster, Node
 from batchctl.core.records import AttemptId, Slot
 from batchctl.core.reports import Ended, Started
-from batchctl.core.spec import MILLI, Step
+from batchctl.core.specs.spec import MILLI, Step
 from batchctl.engines.engine import Assignment, Launch, Listener
 
 SLOTS_A_NODE = 8

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from unittest import mock
 
 from batchctl.app.app import App, running_app
-from batchctl.app.settings import Settings
-from batchctl.core.spec import MILLI, JobSpec, Placement, Policy, Shape, Submission
+from batchctl.app.config.settings import Settings
+from batchctl.core.specs.spec import MILLI, JobSpec, Placement, Policy, Shape, Submission
 from batchctl.home import Home
 from benchmarks import machine
 from benchmarks.figures import Figure

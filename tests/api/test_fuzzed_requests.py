@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from batchctl.api.skypilot.requests import submission_from
 from batchctl.app.callers import Caller
 from batchctl.core.errors import Invalid
-from batchctl.core.spec import Shape
+from batchctl.core.specs.spec import Shape
 from batchctl.jobs.v1.jobs_pb2 import AddJobRequest
 from batchctl.store.tokens import Role
 from batchctl.v1 import job_pb2

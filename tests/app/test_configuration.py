@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from batchctl.app.configuration import Invocation
-from batchctl.app.settings import Settings
+from batchctl.app.config.settings import Settings
+from batchctl.app.config.sources import Invocation
 from batchctl.core.errors import CannotServe
 from batchctl.home import Home
 from batchctl.v1 import job_service_pb2 as pb

@@ -2,11 +2,12 @@
 
 import sys
 
-from batchctl.core import admission, turn
+from batchctl.core import turn
+from batchctl.core.attempts.progress import on_report
 from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.progress import on_report
+from batchctl.core.jobs import admission
 from batchctl.core.reports import Ended, Started
-from batchctl.core.spec import JobSpec, Policy, Shape, Submission
+from batchctl.core.specs.spec import JobSpec, Policy, Shape, Submission
 from batchctl.core.state import LiveRecords, State
 
 

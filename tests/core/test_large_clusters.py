@@ -2,13 +2,14 @@
 
 from unittest import mock
 
-from batchctl.core import admission, turn
+from batchctl.core import turn
+from batchctl.core.attempts.progress import on_report
 from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.explain import wait_reason
-from batchctl.core.progress import on_report
+from batchctl.core.jobs import admission
 from batchctl.core.reports import Ended, Started
-from batchctl.core.room import Room
-from batchctl.core.spec import JobSpec, Policy, Shape, Submission
+from batchctl.core.scheduling.room import Room
+from batchctl.core.scheduling.wait_reasons import wait_reason
+from batchctl.core.specs.spec import JobSpec, Policy, Shape, Submission
 from batchctl.core.state import LiveRecords, State
 
 NODES = 200

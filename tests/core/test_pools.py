@@ -2,10 +2,12 @@
 
 import pytest
 
-from batchctl.core import limits, pools, timers, turn
-from batchctl.core.progress import on_report
+from batchctl.core import pools, turn
+from batchctl.core.attempts.progress import on_report
+from batchctl.core.jobs import timers
 from batchctl.core.reports import Ended
-from batchctl.core.spec import JobSpec, Policy, PoolRules, Submission
+from batchctl.core.specs import limits
+from batchctl.core.specs.spec import JobSpec, Policy, PoolRules, Submission
 from batchctl.core.state import LiveRecords, State
 from harness.simulated.pools import CRASH
 from harness.simulation import CLUSTER

@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from batchctl.core import control, dependencies, workers
+from batchctl.core.jobs import control, dependencies
 from batchctl.core.live import LiveJob
-from batchctl.core.room import Room
+from batchctl.core.scheduling.room import Room
 from batchctl.core.state import State
-from batchctl.core.states import TaskState
+from batchctl.core.transitions import TaskState
 from harness.simulated.pools import PoolSimulation
 from harness.simulation import Simulation
 
@@ -39,7 +39,7 @@ def test_every_promise_holds():
 def test_every_promise_holds_with_pools():
     seen = simulate(PoolSimulation, SEEDS[::3])
     of_pools = {"created", "resized", "idle", "woken", "stopped,", "removed", "recycled"}
-    assert seen.keys() >= {*of_pools, "succeeded", "task_failed", "crash_loop", "pool_removed", "drained", "leases"}
+    assert seen.keys() >= {*of_pools, "succeeded", "worker_reported", "crash_loop", "pool_removed", "drained", "leases"}
 
 
 def gpus_that_are_never_taken(patch):
@@ -89,6 +89,6 @@ def test_a_planted_fault_is_caught(monkeypatch, plant, finding):
 
 
 def test_a_planted_fault_of_pools_is_caught(monkeypatch):
-    monkeypatch.setattr(workers, "_is_busy", lambda state, worker: False)
+    monkeypatch.setattr(pool_workers, "_is_busy", lambda state, worker: False)
     with pytest.raises(AssertionError, match="two tasks at once"):
         simulate(PoolSimulation)

@@ -8,7 +8,7 @@ import pytest
 
 from batchctl.cli.main import app
 from batchctl.client.options import JobOptions
-from batchctl.core.states import JOB_MOVES, TASK_MOVES
+from batchctl.core.transitions import JOB_MOVES, TASK_MOVES
 from harness import manual, outside
 from harness.outside import ROOT
 

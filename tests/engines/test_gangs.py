@@ -2,12 +2,13 @@
 
 import pytest
 
-from batchctl.core import admission, turn
+from batchctl.core import turn
+from batchctl.core.attempts.progress import on_report
 from batchctl.core.cluster import Capacity, Cluster, Node
 from batchctl.core.decision import Pass
-from batchctl.core.progress import on_report
+from batchctl.core.jobs import admission
 from batchctl.core.reports import AtBarrier
-from batchctl.core.spec import JobSpec, Policy, Submission
+from batchctl.core.specs.spec import JobSpec, Policy, Submission
 from batchctl.core.state import LiveRecords, State
 from batchctl.v1 import job_service_pb2 as pb
 from harness.conditions import is_alive, until

@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("pathspec", reason="needs the `ray` extra")
 
-from batchctl.app.snapshots import Snapshots
+from batchctl.app.workdirs.snapshots import Snapshots
 from batchctl.engines.ray.node import paths
 
 FILES = ("key", "a/key", "a/x.py", "a/b/key")

@@ -7,13 +7,14 @@ import random
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from batchctl.core import admission, control, ending, nodes, timers, turn
+from batchctl.core import nodes, turn
+from batchctl.core.attempts.progress import on_report
 from batchctl.core.cluster import Capacity, Cluster, Node
 from batchctl.core.errors import Refusal
-from batchctl.core.progress import on_report
+from batchctl.core.jobs import admission, control, ending, timers
 from batchctl.core.records import Failure, FailureKind
 from batchctl.core.reports import AtBarrier, Ended, SetUp, Started
-from batchctl.core.spec import (
+from batchctl.core.specs.spec import (
     Condition,
     Dependency,
     JobSpec,
@@ -25,7 +26,7 @@ from batchctl.core.spec import (
     Submission,
 )
 from batchctl.core.state import State
-from batchctl.core.states import JobState, TaskState
+from batchctl.core.transitions import JobState, TaskState
 from harness.simulated.engine import Engine
 from harness.simulated.store import LICENCES, Store
 

@@ -50,7 +50,7 @@ def test_a_pool_outlives_the_server_without_loading_again(serve, gate, worker_of
     with Network() as network:
         server = serve("--engine", engine, "--cpus", "2", under=network.enter, is_open=False)
         loading = f"print(file=open('{tmp_path}/loads', 'a'), flush=True)"
-        body = f"print(task.index); task.index == 100 and os.system({str(gate)!r})"
+        body = f"print(task.task_index); task.task_index == 100 and os.system({str(gate)!r})"
         server.cli("pool", "create", "warm", "--size", 1, "--", *worker_of(body, loading))
         job = server.submit(pool="warm", task_count=200)
         gate.wait_until_reached()

@@ -15,7 +15,7 @@ def pids_of(server, job_id):
 
 def test_one_worker_does_many_tasks_each_with_its_own_log_and_output(server, new_pool, tmp_path):
     body = """
-        print("doing", task.input, task.index, task.env)
+        print("doing", task.input, task.task_index, task.env)
         print("next\\ndone", file=sys.stderr)
         open(task.output, "w").write(task.input.upper())"""
     pool = new_pool(body, before="print('loading', os.environ['BATCH_MODEL_ID'])", model_id="tiny")
@@ -32,10 +32,12 @@ def test_one_worker_does_many_tasks_each_with_its_own_log_and_output(server, new
 
 
 def test_a_worker_fails_one_task_and_goes_on(server, new_pool):
-    pool = new_pool("if task.index == 1 and not task.attempt or task.index == 2: task.fail(ValueError('not\\nthis'))")
+    pool = new_pool(
+        "if task.task_index == 1 and not task.attempt or task.task_index == 2: task.fail(ValueError('not\\nthis'))"
+    )
     job = server.wait(server.submit(pool=pool.name, task_count=4, retries=1, retry_delay={"seconds": 0}))
     assert counts_of(job) == {"total": 4, "succeeded": 3, "failed": 1, "retried": 2}
-    assert (cause_of(job), job.failure.message) == ("TASK_FAILED", "task 2: not this")
+    assert (cause_of(job), job.failure.message) == ("WORKER_REPORTED", "task 2: not this")
     assert len(set(pids_of(server, job.job_id))) == 1
 
 
@@ -43,7 +45,7 @@ def test_any_language_can_speak_the_protocol(server, new_pool):
     pool = new_pool(run='while echo next >&3 && read -r task <&3; do echo "$task"; echo done >&3; done')
     job = server.submit(pool=pool.name, inputs=["a b"])
     assert server.outcome(job) == "SUCCEEDED"
-    assert server.log(job) == b'{"job_id":%d,"index":0,"attempt":0,"input":"a b","output":"","env":{}}\n' % job
+    assert server.log(job) == b'{"job_id":%d,"task_index":0,"attempt":0,"input":"a b","output":"","env":{}}\n' % job
 
 
 def test_a_task_larger_than_a_socket_buffer_arrives_whole(server, new_pool):
@@ -61,7 +63,7 @@ def test_a_task_larger_than_a_socket_buffer_arrives_whole(server, new_pool):
     ],
 )
 def test_a_mishap_costs_only_the_current_task(server, new_pool, mishap, cause, words):
-    pool = new_pool(f"if task.index == 50: {mishap}")
+    pool = new_pool(f"if task.task_index == 50: {mishap}")
     job = server.wait(server.submit(pool=pool.name, task_count=100))
     assert counts_of(job) == {"total": 100, "succeeded": 99, "failed": 1}
     assert cause_of(job) == cause

@@ -11,7 +11,7 @@ import sys
 import pytest
 import trustme
 
-from batchctl.app.addresses import Address
+from batchctl.app.config.addresses import Address
 from batchctl.v1.token_service_pb2 import DeleteTokenRequest
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
 from batchctl.web.server import ROUTES

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.dashboard.usage import Usage
-from batchctl.core.pipelines import Member
+from batchctl.core.jobs.pipelines import Member
 from batchctl.core.records import Job
-from batchctl.core.spec import Condition, Dependency, Policy, Shape
-from batchctl.core.states import JobState
-from batchctl.store.surveyor import Runs
+from batchctl.core.specs.spec import Condition, Dependency, Policy, Shape
+from batchctl.core.transitions import JobState
+from batchctl.store.summary_queries import Runs
 from batchctl.web.charts import Axis, Histogram, stacked
 from batchctl.web.graphs import Graph
 

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from batchctl import __version__
 from batchctl.api.access import Call, for_admins, for_readers
 from batchctl.api.enums import ROLES
-from batchctl.app.addresses import Address
 from batchctl.app.app import App
+from batchctl.app.config.addresses import Address
 from batchctl.v1 import admin_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["AdminService"]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from batchctl.core import container_checks
-from batchctl.core.containers import Container, Volume
+from batchctl.core.specs import container_checks
+from batchctl.core.specs.containers import Container, Volume
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import spec_pb2
 

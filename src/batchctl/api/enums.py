@@ -4,14 +4,14 @@ from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Any, TypeVar
 
-from batchctl.app.phases import PhaseKind
 from batchctl.core.errors import Invalid
 from batchctl.core.events import JobEventType, PoolEventType, TaskEventType
-from batchctl.core.explain import WaitKind
 from batchctl.core.nodes import NodeState
+from batchctl.core.phases import PhaseKind
 from batchctl.core.pools import PoolState
 from batchctl.core.records import FailureKind
-from batchctl.core.states import JobState, TaskState
+from batchctl.core.scheduling.wait_reasons import WaitKind
+from batchctl.core.transitions import JobState, TaskState
 from batchctl.store.tokens import Role
 from batchctl.v1 import event_pb2, job_pb2, node_service_pb2, pool_service_pb2, token_service_pb2
 

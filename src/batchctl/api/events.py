@@ -7,7 +7,7 @@ from batchctl.api.records import failure_to
 from batchctl.api.times import time_to
 from batchctl.core.events import Event, JobEvent, PoolEvent
 from batchctl.core.records import FailureKind
-from batchctl.core.spec import MILLI
+from batchctl.core.specs.spec import MILLI
 from batchctl.v1 import event_pb2
 
 _MIB = 1024**2

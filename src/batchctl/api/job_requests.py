@@ -10,10 +10,10 @@ from batchctl.api.enums import JOB_STATES, states_from
 from batchctl.api.policies import shape_from
 from batchctl.api.specs import inheritance_from
 from batchctl.api.times import limit_from
-from batchctl.app.task_logs import LogQuery
-from batchctl.core import checks, limits
+from batchctl.app.jobs.logs import LogQuery
 from batchctl.core.errors import Invalid, echo
-from batchctl.core.spec import JobSpec, Submission
+from batchctl.core.specs import checks, limits
+from batchctl.core.specs.spec import JobSpec, Submission
 from batchctl.store.views import JobFilter
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, RetryPipelineRequest

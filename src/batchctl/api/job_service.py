@@ -15,8 +15,8 @@ from batchctl.api.records import attempt_to, failure_group_to, job_to, task_to
 from batchctl.api.specs import spec_to
 from batchctl.api.times import seconds_from, time_to
 from batchctl.app.app import App
-from batchctl.core import checks, limits
-from batchctl.core.spec import JobSpec
+from batchctl.core.specs import checks, limits
+from batchctl.core.specs.spec import JobSpec
 from batchctl.store.views import JobView
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb

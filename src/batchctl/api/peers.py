@@ -7,7 +7,7 @@ from functools import lru_cache
 from urllib.parse import unquote
 
 from batchctl.app import shortages
-from batchctl.app.addresses import Address
+from batchctl.app.config.addresses import Address
 
 # From linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
 _NETLINK_SOCK_DIAG = 4

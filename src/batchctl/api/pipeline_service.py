@@ -10,7 +10,7 @@ from batchctl.api.records import job_to
 from batchctl.api.specs import inheritance_from
 from batchctl.api.uploads import PipelineUpload
 from batchctl.app.app import App
-from batchctl.core.spec import Submission
+from batchctl.core.specs.spec import Submission
 from batchctl.v1 import pipeline_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["PipelineService"]

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from batchctl import units
 from batchctl.api.times import duration_to, limit_from, seconds_from, time_from, time_to
-from batchctl.core import checks, labels, limits
 from batchctl.core.errors import Invalid
-from batchctl.core.spec import MILLI, Condition, Dependency, Placement, Policy, Retries, Shape
+from batchctl.core.specs import checks, labels, limits
+from batchctl.core.specs.spec import MILLI, Condition, Dependency, Placement, Policy, Retries, Shape
 from batchctl.v1 import spec_pb2
 
 _MOST_CPUS_OR_GPUS = 1_000_000

@@ -8,8 +8,8 @@ from batchctl.api.times import duration_to, limit_from, time_to
 from batchctl.app.pools import PoolView, spec_of_workers
 from batchctl.core import pools
 from batchctl.core.errors import Invalid
-from batchctl.core.limits import SpecLimits
-from batchctl.core.spec import JobSpec, PoolRules
+from batchctl.core.specs.limits import SpecLimits
+from batchctl.core.specs.spec import JobSpec, PoolRules
 from batchctl.v1 import pool_service_pb2 as pb
 from batchctl.v1 import spec_pb2
 

@@ -3,10 +3,10 @@
 from batchctl.api.enums import FAILURE_KINDS, JOB_STATES, PHASE_KINDS, TASK_STATES, WAIT_KINDS
 from batchctl.api.specs import env_to
 from batchctl.api.times import duration_to, time_to
-from batchctl.app.phases import Phase, phases_of
-from batchctl.app.tasks import Task
-from batchctl.core.explain import WaitReason
+from batchctl.app.jobs.tasks import Task
+from batchctl.core.phases import Phase, phases_of
 from batchctl.core.records import Attempt, Failure
+from batchctl.core.scheduling.wait_reasons import WaitReason
 from batchctl.ostext import to_wire
 from batchctl.store.views import FailureGroup, JobView
 from batchctl.v1 import job_pb2

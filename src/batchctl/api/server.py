@@ -30,10 +30,10 @@ from batchctl.api.cloudbatch import loading as cloud_batch
 from batchctl.api.handlers import Door
 from batchctl.api.peers import Peers
 from batchctl.api.skypilot import service as skypilot_service
-from batchctl.app import tenancy
-from batchctl.app.addresses import Address
+from batchctl.app import home_lock
 from batchctl.app.app import App, running_app
-from batchctl.app.settings import DEFAULT_WEB, Settings
+from batchctl.app.config.addresses import Address
+from batchctl.app.config.settings import DEFAULT_WEB, Settings
 from batchctl.core.errors import CannotServe
 from batchctl.home import Home, socket_path
 
@@ -79,8 +79,8 @@ def serve(home: Home, settings: Settings, startup: Startup) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or any stranger could fill the log with failed handshakes.
     _raise_descriptor_limit()
     try:
-        tenancy.check_vacant(home)
-        tenancy.check_whole(home)
+        home_lock.check_no_server(home)
+        home_lock.check_whole(home)
         credentials = tls.credentials(settings)
         wanted = Listening(
             _free_address(settings.listen, "--listen", startup.on_demand),
@@ -88,7 +88,7 @@ def serve(home: Home, settings: Settings, startup: Startup) -> None:
         )
         if settings.web:
             _free_address(settings.web, "--web", startup.on_demand or settings.web is DEFAULT_WEB)
-        tenancy.occupy(home)
+        home_lock.lock(home)
         os.chdir("/")
         asyncio.run(_serve(home, settings, startup, wanted, credentials))
     except OSError as error:
@@ -112,7 +112,7 @@ async def _serve(
         metrics = stack.enter_context(app.metrics.served_on(wanted.metrics)) if app.metrics and wanted.metrics else None
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, app.should_leave.set)
-        tenancy.watch_for_eviction(home, app.should_leave.set)
+        home_lock.watch_for_deletion(home, app.should_leave.set)
         for name, total in startup.totals.items():
             await app.commands.set_total(name, total)
         _calm_the_collector()

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from batchctl.api.containers import container_from, container_to, volume_to, volumes_from
 from batchctl.api.policies import policy_from, policy_to
 from batchctl.api.times import duration_to, limit_from, seconds_from
-from batchctl.core import checks, container_checks
-from batchctl.core.containers import Container
 from batchctl.core.errors import Invalid
-from batchctl.core.limits import SpecLimits
-from batchctl.core.spec import Inheritance, JobSpec, Step
+from batchctl.core.specs import checks, container_checks
+from batchctl.core.specs.containers import Container
+from batchctl.core.specs.limits import SpecLimits
+from batchctl.core.specs.spec import Inheritance, JobSpec, Step
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import spec_pb2
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import grpc
 
-from batchctl.app.settings import Settings
+from batchctl.app.config.settings import Settings
 from batchctl.core.errors import CannotServe
 
 

@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator
 from batchctl import units
 from batchctl.api.lists import SpecWithLists
 from batchctl.api.policies import condition_from
-from batchctl.core import limits, pipeline_plans
 from batchctl.core.errors import Invalid
-from batchctl.core.limits import SpecLimits
-from batchctl.core.pipeline_plans import Link, about_job
-from batchctl.core.spec import JobSpec
+from batchctl.core.jobs import pipeline_plans
+from batchctl.core.jobs.pipeline_plans import Link, about_job
+from batchctl.core.specs import limits
+from batchctl.core.specs.limits import SpecLimits
+from batchctl.core.specs.spec import JobSpec
 from batchctl.v1.job_service_pb2 import CreateJobRequest, CreateLargeJobRequest
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest
 

@@ -6,37 +6,38 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from batchctl.app import engines, logbook
-from batchctl.app.account import Account
-from batchctl.app.artifacts import Artifacts
-from batchctl.app.backups import Backups
-from batchctl.app.baggage import Baggage
-from batchctl.app.cloud_jobs import CloudJobs
-from batchctl.app.cloud_operations import Operations
-from batchctl.app.commands import Commands
-from batchctl.app.commits import CommitLoop
-from batchctl.app.committed import Committed
+from batchctl.app import engines
+from batchctl.app.cloudbatch.jobs import CloudJobs
+from batchctl.app.cloudbatch.operations import Operations
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import Watchers
+from batchctl.app.config.settings import Settings
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
-from batchctl.app.intake import Intake
-from batchctl.app.launches import Launches
+from batchctl.app.jobs.artifacts import Artifacts
+from batchctl.app.jobs.commands import Commands
+from batchctl.app.jobs.intake import Intake
+from batchctl.app.jobs.logs import TaskLogs
+from batchctl.app.jobs.pipelines import Pipelines
+from batchctl.app.jobs.queries import Queries
+from batchctl.app.jobs.tasks import Tasks
+from batchctl.app.launching.account import Account
+from batchctl.app.launching.launches import Launches
+from batchctl.app.monitoring import server_log
 from batchctl.app.nodes import Nodes
-from batchctl.app.pipelines import Pipelines
 from batchctl.app.pools import Pools
-from batchctl.app.queries import Queries
-from batchctl.app.retention import Retention
-from batchctl.app.settings import Settings
-from batchctl.app.sweeper import Sweeper
-from batchctl.app.task_logs import TaskLogs
-from batchctl.app.tasks import Tasks
 from batchctl.app.tokens import Tokens
-from batchctl.app.watchers import Watchers
+from batchctl.app.upkeep.backups import Backups
+from batchctl.app.upkeep.retention import Retention
+from batchctl.app.upkeep.sweeper import Sweeper
+from batchctl.app.workdirs.packing import WorkdirPacker
 from batchctl.home import Home
 from batchctl.store import schema
 from batchctl.store.store import Store, StoreError
 
 if TYPE_CHECKING:
-    from batchctl.app.metrics import Metrics
+    from batchctl.app.monitoring.metrics import Metrics
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
         engines.check_handover(home, settings, len(commits.state.attempts_on_nodes()))
         commits.is_dispatching = dispatch
         sweeper = Sweeper(commits, store, home.logs)
-        intake = Intake(home, settings, Baggage(home, settings, account), commits, committed, store.reader)
+        intake = Intake(home, settings, WorkdirPacker(home, settings, account), commits, committed, store.reader)
         commands, queries = Commands(commits, committed, sweeper), Queries(commits, committed, store, watchers)
         tasks = Tasks(committed, store.reader)
         cloud_jobs = CloudJobs(store, tasks)
@@ -133,10 +134,10 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
 
 def _observe(commits: CommitLoop, settings: Settings) -> "Metrics | None":
     if settings.log_level == "debug":
-        commits.observers.append(logbook.note_jobs)
+        commits.observers.append(server_log.note_jobs)
     if not settings.metrics:
         return None
-    from batchctl.app.metrics import Metrics  # Slow to load, and most servers do without.
+    from batchctl.app.monitoring.metrics import Metrics  # Slow to load, and most servers do without.
 
     metrics = Metrics(commits)
     commits.observers.append(metrics.on_commit)

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from batchctl import units
-from batchctl.app.settings import Settings
+from batchctl.app.config.settings import Settings
 from batchctl.core.cluster import Node
 from batchctl.core.errors import CannotServe
 from batchctl.engines.engine import Engine

@@ -1,6 +1,6 @@
 """Tells of the nodes, and drains them."""
 
-from batchctl.app.commits import CommitLoop
+from batchctl.app.commits.loop import CommitLoop
 from batchctl.core import nodes
 from batchctl.core.errors import NotFound, echo
 from batchctl.core.nodes import NodeView

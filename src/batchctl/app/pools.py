@@ -9,18 +9,19 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from batchctl.app.callers import Caller
-from batchctl.app.commits import CommitLoop
-from batchctl.app.committed import Committed
-from batchctl.app.intake import Intake, gist_of
-from batchctl.app.sweeper import Sweeper
-from batchctl.app.watchers import Watchers
-from batchctl.core import checks, limits, pools
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import Watchers
+from batchctl.app.jobs.intake import Intake, gist_of
+from batchctl.app.upkeep.sweeper import Sweeper
+from batchctl.core import pools
 from batchctl.core.errors import AlreadyExists, NotFound, echo
-from batchctl.core.explain import WaitKind, WaitReason, wait_reason
 from batchctl.core.live import LivePool
 from batchctl.core.pools import PoolState
 from batchctl.core.records import Attempt, Job
-from batchctl.core.spec import JobSpec, PoolRules, Submission
+from batchctl.core.scheduling.wait_reasons import WaitKind, WaitReason, wait_reason
+from batchctl.core.specs import checks, limits
+from batchctl.core.specs.spec import JobSpec, PoolRules, Submission
 from batchctl.core.state import State
 from batchctl.logs import layout, reader
 

@@ -10,9 +10,9 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from batchctl.app.callers import Caller
-from batchctl.app.commits import CommitLoop
-from batchctl.core import checks
+from batchctl.app.commits.loop import CommitLoop
 from batchctl.core.errors import AlreadyExists, NotFound, Stranger, echo
+from batchctl.core.specs import checks
 from batchctl.store.tokens import Role, Token, TokenTable
 
 logger = logging.getLogger(__name__)

@@ -8,15 +8,16 @@ from pathlib import Path
 
 from batchctl import __version__, units
 from batchctl.api.server import Listening, Startup, serve
-from batchctl.app import logbook, restoring
-from batchctl.app.configuration import Invocation
-from batchctl.app.logbook import logger
-from batchctl.app.settings import Settings
+from batchctl.app.config.settings import Settings
+from batchctl.app.config.sources import Invocation
+from batchctl.app.monitoring import server_log
+from batchctl.app.monitoring.server_log import logger
+from batchctl.app.upkeep import restore
 from batchctl.cli.display.output import say
 from batchctl.client.errors import BatchctlError
-from batchctl.core.checks import check_name
 from batchctl.core.errors import CannotServe, Refusal
-from batchctl.core.spec import MILLI
+from batchctl.core.specs.checks import check_name
+from batchctl.core.specs.spec import MILLI
 from batchctl.home import Home
 from batchctl.web.listener import dashboard
 
@@ -31,13 +32,13 @@ def serve_in_foreground(home: Home, config: str | None, flags: dict[str, str], t
         settings = invocation.settings(home)
         for name in totals:
             check_name("--resource", name)
-        logbook.set_up(settings.log_format, settings.log_level)
+        server_log.set_up(settings.log_format, settings.log_level)
         serve(home, settings, Startup(on_ready, dashboard, totals=totals))
 
 
 def serve_on_demand(home_path: str, dispatch: bool, handicaps: list[str]) -> None:
     def on_ready(listening: Listening) -> None:
-        logbook.set_up(settings.log_format, settings.log_level, home.server_log)
+        server_log.set_up(settings.log_format, settings.log_level, home.server_log)
         with open(home.server_log, "ab") as log:
             os.dup2(log.fileno(), sys.stderr.fileno())
         _announce(home, settings, listening)
@@ -54,7 +55,7 @@ def serve_on_demand(home_path: str, dispatch: bool, handicaps: list[str]) -> Non
 
 def restore_home(home: Home, backup: Path) -> None:
     with _refusals_as_errors():
-        held, aside = restoring.restore(home, backup)
+        held, aside = restore.restore(home, backup)
     say(f"restored {home.database}" + (f". What it replaced is in {aside}" if aside else ""))
     if held:
         jobs = units.count(len(held), "unfinished job")

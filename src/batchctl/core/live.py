@@ -3,12 +3,12 @@
 from msgspec import Struct
 
 from batchctl.core.decision import Order
-from batchctl.core.indexes import IndexSet
-from batchctl.core.ranked import RankedSet
 from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
 from batchctl.core.reports import Ended, Unstarted
-from batchctl.core.spec import PoolRules
-from batchctl.core.states import JobState
+from batchctl.core.scheduling.ranked_set import RankedSet
+from batchctl.core.specs.indexes import IndexSet
+from batchctl.core.specs.spec import PoolRules
+from batchctl.core.transitions import JobState
 
 UNKNOWN_PACE = 1.0
 

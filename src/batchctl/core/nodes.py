@@ -8,7 +8,7 @@ from batchctl.core.cluster import NOTHING, Cluster, Drain, Node
 from batchctl.core.decision import Recall, Stop
 from batchctl.core.errors import NotFound, WrongState, echo
 from batchctl.core.live import Lease, LiveJob
-from batchctl.core.spec import Shape
+from batchctl.core.specs.spec import Shape
 from batchctl.core.state import State
 
 

@@ -10,16 +10,17 @@ from enum import StrEnum, auto
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.core import limits, misfits
-from batchctl.core.ending import stop
 from batchctl.core.errors import AlreadyExists, Exhausted, Invalid, NotFound, WrongState, echo
 from batchctl.core.events import PoolEvent, PoolEventType
-from batchctl.core.indexes import IndexSet
+from batchctl.core.jobs.ending import stop
 from batchctl.core.live import LiveJob, LivePool
 from batchctl.core.records import Attempt, Failure, FailureKind, Job
-from batchctl.core.spec import Policy, Submission
+from batchctl.core.scheduling import misfits
+from batchctl.core.specs import limits
+from batchctl.core.specs.indexes import IndexSet
+from batchctl.core.specs.spec import Policy, Submission
 from batchctl.core.state import State
-from batchctl.core.states import JobState, TaskState
+from batchctl.core.transitions import JobState, TaskState
 
 # Beyond one for each worker, as all of them may meet the same mishap at once.
 _CRASHES_FORGIVEN = 3
@@ -130,7 +131,7 @@ def on_task_ended(state: State, live: LiveJob, attempt: Attempt) -> None:
     if (pool := state.pools.get(live.job.policy.pool)) is None:
         return
     kind = attempt.failure.kind if attempt.failure else None
-    if attempt.state is TaskState.SUCCEEDED or kind is FailureKind.TASK_FAILED:
+    if attempt.state is TaskState.SUCCEEDED or kind is FailureKind.WORKER_REPORTED:
         pool.crashes = 0
     elif kind in _CRASHES and attempt.id.number > attempt.losses + attempt.requeues:
         pool.crashes -= 1  # The end of its worker adds it again. So one bad input counts once, however often retried.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from batchctl.core.spec import Policy
-from batchctl.core.states import JobState, TaskState
+from batchctl.core.specs.spec import Policy
+from batchctl.core.transitions import JobState, TaskState
 
 
 class FailureKind(StrEnum):
@@ -30,7 +30,7 @@ class FailureKind(StrEnum):
     CONTAINER_GONE = auto()
     DRAINED = auto()
     GANG = auto()
-    TASK_FAILED = auto()
+    WORKER_REPORTED = auto()
     PROTOCOL = auto()
     CRASH_LOOP = auto()
     POOL_REMOVED = auto()

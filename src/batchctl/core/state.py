@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from batchctl.core.cluster import Cluster, Drain
 from batchctl.core.decision import Decision
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
-from batchctl.core.indexes import IndexSet
-from batchctl.core.ledger import Ledger
 from batchctl.core.live import Lease, LiveJob, LivePool
-from batchctl.core.queue import Queue
-from batchctl.core.ranked import RankedSet
 from batchctl.core.records import Attempt, AttemptId, Job, Slot
-from batchctl.core.states import JOB_MOVES, TASK_MOVES, TaskState, check_move
+from batchctl.core.scheduling.ledger import Ledger
+from batchctl.core.scheduling.queue import Queue
+from batchctl.core.scheduling.ranked_set import RankedSet
+from batchctl.core.specs.indexes import IndexSet
+from batchctl.core.transitions import JOB_MOVES, TASK_MOVES, TaskState, check_move
 
 _RUNNING = TaskState.RUNNING
 

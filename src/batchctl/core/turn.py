@@ -1,8 +1,9 @@
 """What follows the inputs of each commit."""
 
-from batchctl.core import dependencies, nodes, timers, workers
+from batchctl.core import nodes, pool_workers
 from batchctl.core.decision import Decision
-from batchctl.core.dispatch import dispatch
+from batchctl.core.jobs import dependencies, timers
+from batchctl.core.scheduling.dispatch import dispatch
 from batchctl.core.state import State
 
 
@@ -10,7 +11,7 @@ def conclude(state: State, now: float, *, may_start: bool = True) -> Decision:
     timers.on_time(state, now)
     dependencies.settle(state, now)
     nodes.enforce_drains(state, now)
-    workers.tend(state, now, may_start)
+    pool_workers.tend(state, now, may_start)
     if may_start:
         dispatch(state, now)
     return state.take_decision()

@@ -9,7 +9,7 @@ from batchctl.core.cluster import Cluster, Demand
 from batchctl.core.decision import Order
 from batchctl.core.records import AttemptId, Slot
 from batchctl.core.reports import Report
-from batchctl.core.spec import PoolRules, Shape, Step
+from batchctl.core.specs.spec import PoolRules, Shape, Step
 from batchctl.runner.containers.plan import Plan
 
 GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"

@@ -7,7 +7,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
-from batchctl.core import limits
+from batchctl.core.specs import limits
 from batchctl.jobfiles.after import After
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import LARGEST_INT32, Node, required

@@ -2,10 +2,10 @@
 
 import re
 
-from batchctl.core import pipeline_plans
 from batchctl.core.errors import Invalid
-from batchctl.core.pipeline_plans import Link, Outline
-from batchctl.core.spec import Condition
+from batchctl.core.jobs import pipeline_plans
+from batchctl.core.jobs.pipeline_plans import Link, Outline
+from batchctl.core.specs.spec import Condition
 from batchctl.jobfiles.errors import BadFile
 from batchctl.jobfiles.job import Job
 

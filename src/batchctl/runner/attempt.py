@@ -8,14 +8,14 @@ from functools import partial
 
 from batchctl import units
 from batchctl.runner import proc, protocol, staging
-from batchctl.runner.artifacts import Collection
+from batchctl.runner.artifacts.collection import Collection
 from batchctl.runner.backlog import Work
 from batchctl.runner.host import Host
-from batchctl.runner.link import LINGER
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.output import OutputPipe, WatchedLog
 from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Pull, SetUp, Step
 from batchctl.runner.reactor import Callback, Timer
+from batchctl.runner.server_link import LINGER
 from batchctl.runner.spawn import CannotStart, Shortage
 from batchctl.runner.starter import Starter
 from batchctl.runner.verdict import Verdict

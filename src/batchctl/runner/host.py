@@ -6,9 +6,9 @@ from batchctl.runner.backlog import MOST_SLACK, Backlog
 from batchctl.runner.cgroup import Subtree
 from batchctl.runner.family import Families
 from batchctl.runner.journal import Journal
-from batchctl.runner.link import LINGER, ServerLink
 from batchctl.runner.protocol import Started
 from batchctl.runner.reactor import Reactor
+from batchctl.runner.server_link import LINGER, ServerLink
 from batchctl.runner.spawn import Spawner
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
-from batchctl.runner import proc, typed
+from batchctl.runner import json_types, proc
 from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Progress, Pull, SetUp, Started, encode
 
 _COMPACT_AT = 1024 * 1024
@@ -111,9 +111,9 @@ def load(path: str) -> Contents:
         for line in file:
             with suppress(ValueError, RecursionError):  # a record torn by a crash or a full disk
                 record = json.loads(line)
-                if typed.fits(record, _Header):
+                if json_types.fits(record, _Header):
                     version, boot_id = record["version"], record["boot_id"]
-                elif typed.fits(record, Record) and ("id" not in record or _ID.fullmatch(record["id"])):
+                elif json_types.fits(record, Record) and ("id" not in record or _ID.fullmatch(record["id"])):
                     _apply(entries, record)
     return Contents(version, boot_id, entries)
 

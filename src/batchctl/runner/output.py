@@ -2,9 +2,9 @@
 
 import os
 
-from batchctl.runner.link import ServerLink
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.reactor import Reactor
+from batchctl.runner.server_link import ServerLink
 
 _LARGEST_PIPE = 1024 * 1024
 _READ_SIZE = 64 * 1024

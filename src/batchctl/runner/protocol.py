@@ -172,7 +172,7 @@ FailureKind = Literal[
     "timeout",
     "memory_limit",
     "output",
-    "task_failed",
+    "worker_reported",
     "protocol",
     "image_not_found",
     "registry_rate_limit",

@@ -13,9 +13,9 @@ from batchctl.runner.backlog import Backlog, Work
 from batchctl.runner.family import Families, Family
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Journal
-from batchctl.runner.link import ServerLink
 from batchctl.runner.protocol import Ended, Hello, ToRunner
 from batchctl.runner.reactor import Reactor, Timer
+from batchctl.runner.server_link import ServerLink
 from batchctl.runner.spawn import Spawner
 from batchctl.runner.worker import PoolTask, Worker
 

@@ -11,13 +11,13 @@ from batchctl import units
 from batchctl.runner import protocol, staging
 from batchctl.runner.attempt import Attempt
 from batchctl.runner.backlog import Work
-from batchctl.runner.channel import Channel
 from batchctl.runner.host import Host
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.output import WatchedLog
 from batchctl.runner.protocol import Ended, SetUp, Step
 from batchctl.runner.spawn import CannotStart, quoted
 from batchctl.runner.verdict import Verdict
+from batchctl.runner.worker_channel import Channel
 
 _LONGEST_MESSAGE = 1000
 # A task that is cancelled may end by itself for this long, which spares its worker the loading of its model.
@@ -151,7 +151,7 @@ class Worker(Attempt):
         if (task := self._task) and (line == b"done" or word == b"fail"):
             if word == b"fail":
                 message = " ".join(rest[:_LONGEST_MESSAGE].decode(errors="replace").split())
-                task.verdict.fail("task_failed", message or "its worker failed it, and gave no reason", code=1)
+                task.verdict.fail("worker_reported", message or "its worker failed it, and gave no reason", code=1)
             self._answered += 1
             self._conclude(task)
         elif line == b"next" and not task and not self._is_asking:

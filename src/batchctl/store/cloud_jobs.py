@@ -12,12 +12,12 @@ from sqlalchemy import Select, Text, and_, bindparam, cast, func, insert, or_, s
 
 from batchctl.core.decision import Decision
 from batchctl.core.records import Job
-from batchctl.core.states import TaskState
+from batchctl.core.transitions import TaskState
 from batchctl.store import rows
 from batchctl.store.cloud_operations import Verb
 from batchctl.store.prepared import Change, Values
+from batchctl.store.read_connections import ReadConnections
 from batchctl.store.reader import IS_SHOWN
-from batchctl.store.readings import Readings
 from batchctl.store.tables import attempts, cloud_jobs, cloud_operations, jobs, labels
 
 ANY = "-"
@@ -72,8 +72,8 @@ _INSERT_OPERATION = Change(insert(cloud_operations))
 
 
 class CloudJobTable:
-    def __init__(self, readings: Readings) -> None:
-        self._all = readings.all
+    def __init__(self, connections: ReadConnections) -> None:
+        self._all = connections.all
 
     def with_id(self, job_id: int) -> NamedJob | None:
         return next(iter(self._found(_BY_ID, id=job_id)), None)

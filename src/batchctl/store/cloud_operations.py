@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Executable, delete, false, insert, or_, select, update
 
-from batchctl.store.readings import Readings
+from batchctl.store.read_connections import ReadConnections
 from batchctl.store.tables import cloud_operations as operations
 
 
@@ -35,9 +35,9 @@ class Operation:
 
 
 class OperationTable:
-    def __init__(self, connection: Connection, readings: Readings) -> None:
+    def __init__(self, connection: Connection, connections: ReadConnections) -> None:
         self._connection = connection
-        self._readings = readings
+        self._readings = connections
 
     def with_id(self, operation_id: int) -> Operation | None:
         return next(iter(self._where(operations.c.id == operation_id)), None)

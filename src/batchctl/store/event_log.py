@@ -14,7 +14,7 @@ from sqlalchemy import Select, bindparam, func, select
 from batchctl.core.events import Event, JobEventType
 from batchctl.store import rows
 from batchctl.store.prepared import Query, Values
-from batchctl.store.readings import Readings
+from batchctl.store.read_connections import ReadConnections
 from batchctl.store.tables import counters, event_runs
 
 _LONGEST_RUN = 100  # A reader decodes a whole run, however few of its events it wants.
@@ -42,10 +42,10 @@ def runs_of(events: Sequence[Event], sequence: int) -> Iterator[Values]:
 
 
 class EventLog:
-    def __init__(self, readings: Readings) -> None:
-        self._all = readings.all
-        self._number = readings.number
-        self._driver = readings.driver
+    def __init__(self, connections: ReadConnections) -> None:
+        self._all = connections.all
+        self._number = connections.number
+        self._driver = connections.driver
 
     def after(self, sequence: int, job_id: int | None, limit: int) -> list[Numbered]:
         query = _RUNS_AFTER if job_id is None else _RUNS_AFTER.where(event_runs.c.job_id == job_id)

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, delete, exists, select, tuple_, up
 from batchctl.store import event_log
 from batchctl.store.connections import BUSY_TIMEOUT
 from batchctl.store.prepared import driver_of
-from batchctl.store.stock import Ending
+from batchctl.store.retention_queries import Ending
 from batchctl.store.tables import (
     attempts,
     counters,

@@ -8,12 +8,12 @@ from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl.core.cluster import Drain
 from batchctl.core.records import Attempt, AttemptId, Failure, Job
-from batchctl.core.spec import Inheritance, JobSpec, Remarks, Submission
+from batchctl.core.specs.spec import Inheritance, JobSpec, Remarks, Submission
 from batchctl.core.state import LiveRecords
-from batchctl.core.states import JobState, TaskState
+from batchctl.core.transitions import JobState, TaskState
 from batchctl.store import lists, rows
 from batchctl.store.prepared import Query
-from batchctl.store.readings import Readings
+from batchctl.store.read_connections import ReadConnections
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -65,8 +65,8 @@ _BATCH = 10_000
 
 
 class Reader:
-    def __init__(self, readings: Readings) -> None:
-        self._all = readings.all
+    def __init__(self, connections: ReadConnections) -> None:
+        self._all = connections.all
 
     def live_records(self) -> LiveRecords:
         unfinished = attempts.c.state.in_([state.value for state in TaskState if not state.is_final])

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import asdict, replace
 
-from batchctl.core.indexes import IndexSet
 from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
-from batchctl.core.spec import JobSpec, Policy, Step
-from batchctl.core.states import JobState, TaskState
+from batchctl.core.specs.indexes import IndexSet
+from batchctl.core.specs.spec import JobSpec, Policy, Step
+from batchctl.core.transitions import JobState, TaskState
 from batchctl.store.bulk import Row
 from batchctl.store.prepared import Values
 

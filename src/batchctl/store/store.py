@@ -9,10 +9,10 @@ from batchctl.store.cloud_jobs import CloudJobTable
 from batchctl.store.cloud_operations import OperationTable
 from batchctl.store.event_log import EventLog
 from batchctl.store.housekeeper import Housekeeper
+from batchctl.store.read_connections import ReadConnections
 from batchctl.store.reader import Reader
-from batchctl.store.readings import Readings
-from batchctl.store.stock import Stock
-from batchctl.store.surveyor import Surveyor
+from batchctl.store.retention_queries import RetentionQueries
+from batchctl.store.summary_queries import SummaryQueries
 from batchctl.store.tokens import TokenTable
 from batchctl.store.writer import Writer
 
@@ -30,7 +30,7 @@ class Store:
             self._writing = connections.for_writing(path).connect()
         except StoreError as error:
             raise schema.damaged(path, error.orig) from error
-        self._reading = Readings(connections.for_reading(path))
+        self._reading = ReadConnections(connections.for_reading(path))
         self.writer = Writer(self._writing)
         self.housekeeper = Housekeeper(self._writing)
         self.tokens = TokenTable(self._writing, self._reading)
@@ -38,8 +38,8 @@ class Store:
         self.events = EventLog(self._reading)
         self.cloud_jobs = CloudJobTable(self._reading)
         self.operations = OperationTable(self._writing, self._reading)
-        self.stock = Stock(self._reading)
-        self.surveyor = Surveyor(self._reading)
+        self.retention = RetentionQueries(self._reading)
+        self.summaries = SummaryQueries(self._reading)
 
     def close(self) -> None:
         self._reading.close()

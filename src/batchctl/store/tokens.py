@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from sqlalchemy import Connection, delete, insert, select
 
-from batchctl.store.readings import Readings
+from batchctl.store.read_connections import ReadConnections
 from batchctl.store.tables import tokens
 
 
@@ -26,9 +26,9 @@ class Token:
 
 
 class TokenTable:
-    def __init__(self, connection: Connection, readings: Readings) -> None:
+    def __init__(self, connection: Connection, connections: ReadConnections) -> None:
         self._connection = connection
-        self._readings = readings
+        self._readings = connections
 
     def all(self) -> list[Token]:
         return [Token(row.name, row.hash, Role[row.role], row.created_at) for row in self._readings.all(select(tokens))]

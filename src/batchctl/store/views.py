@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from batchctl.core.records import Failure, Job
-from batchctl.core.spec import Remarks
-from batchctl.core.states import JobState
+from batchctl.core.specs.spec import Remarks
+from batchctl.core.transitions import JobState
 
 
 @dataclass(frozen=True, slots=True)

@@ -262,7 +262,7 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The attempt was stopped because its node was drained. Its task runs again, with no retry spent."""
     FAILURE_KIND_GANG: _FailureKind.ValueType  # 21
     """The attempt was stopped because of another task of its gang."""
-    FAILURE_KIND_TASK_FAILED: _FailureKind.ValueType  # 22
+    FAILURE_KIND_WORKER_REPORTED: _FailureKind.ValueType  # 22
     """A pool's worker said that the task has failed."""
     FAILURE_KIND_PROTOCOL: _FailureKind.ValueType  # 23
     """A pool's worker broke the protocol, or did not ask for a task in time."""
@@ -316,7 +316,7 @@ FAILURE_KIND_DRAINED: FailureKind.ValueType  # 20
 """The attempt was stopped because its node was drained. Its task runs again, with no retry spent."""
 FAILURE_KIND_GANG: FailureKind.ValueType  # 21
 """The attempt was stopped because of another task of its gang."""
-FAILURE_KIND_TASK_FAILED: FailureKind.ValueType  # 22
+FAILURE_KIND_WORKER_REPORTED: FailureKind.ValueType  # 22
 """A pool's worker said that the task has failed."""
 FAILURE_KIND_PROTOCOL: FailureKind.ValueType  # 23
 """A pool's worker broke the protocol, or did not ask for a task in time."""

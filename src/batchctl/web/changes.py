@@ -11,7 +11,7 @@ from contextlib import suppress
 from starlette.responses import Response, StreamingResponse
 
 from batchctl.api.access import for_readers
-from batchctl.app.watchers import ANY_JOB, NODES
+from batchctl.app.commits.watchers import ANY_JOB, NODES
 from batchctl.core.errors import Unavailable
 from batchctl.web.visits import Visit, route
 

@@ -12,9 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from batchctl.api.access import Gatekeeper
 from batchctl.api.peers import peer_name
 from batchctl.app import shortages
-from batchctl.app.addresses import Address
 from batchctl.app.app import App
 from batchctl.app.callers import Caller
+from batchctl.app.config.addresses import Address
 from batchctl.core import errors
 from batchctl.web import origins, templating
 from batchctl.web.sessions import Sessions

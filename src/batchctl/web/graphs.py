@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import ClassVar, Self
 
-from batchctl.core.pipelines import Member
-from batchctl.core.spec import Condition
+from batchctl.core.jobs.pipelines import Member
+from batchctl.core.specs.spec import Condition
 
 _WIDTH, _HEIGHT = 184, 54
 _ACROSS, _DOWN = _WIDTH + 48, _HEIGHT + 12

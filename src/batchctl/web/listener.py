@@ -13,9 +13,9 @@ import msgspec
 from batchctl.api import tls
 from batchctl.api.access import Gatekeeper
 from batchctl.api.peers import Peers
-from batchctl.app.addresses import Address
 from batchctl.app.app import App
-from batchctl.app.settings import DEFAULT_WEB
+from batchctl.app.config.addresses import Address
+from batchctl.app.config.settings import DEFAULT_WEB
 from batchctl.core.errors import CannotServe
 from batchctl.home import Home
 

@@ -6,7 +6,7 @@ import jinja2
 from starlette.responses import HTMLResponse
 
 from batchctl import units
-from batchctl.core.dependencies import VERBS
+from batchctl.core.jobs.dependencies import VERBS
 from batchctl.ostext import to_wire
 from batchctl.store.tokens import Role
 from batchctl.web import assets, charts, words

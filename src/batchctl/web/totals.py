@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from batchctl import units
 from batchctl.app.dashboard.usage import Usage
 from batchctl.core.nodes import NodeState, NodeView
-from batchctl.core.spec import MILLI, Shape
+from batchctl.core.specs.spec import MILLI, Shape
 from batchctl.web.charts import Area
 
 

@@ -14,9 +14,9 @@ from batchctl.api.access import check_role, role_needed
 from batchctl.app.app import App
 from batchctl.app.callers import Caller
 from batchctl.app.dashboard.scans import ScanResult
-from batchctl.core import checks
 from batchctl.core.errors import Invalid, Stranger, echo
 from batchctl.core.records import Job
+from batchctl.core.specs import checks
 from batchctl.store.tokens import Role
 from batchctl.web import templating
 from batchctl.web.charts import SPANS

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from batchctl import units
 from batchctl.core.records import Job
-from batchctl.core.spec import MILLI, Shape
+from batchctl.core.specs.spec import MILLI, Shape
 from batchctl.store.views import JobView
 
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)?|[ -/]*[0-~])?|[\x00-\x08\x0b-\x1f]")

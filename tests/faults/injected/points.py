@@ -44,7 +44,7 @@ POINTS = {
     "attempt sent": Point("server", "after", f"{_HANDLE}._flush", _sends_a_start),
     "stop committed, not sent": Point("server", "before", f"{_ENGINE}.obey", _is_order("Stop")),
     "recall committed, not sent": Point("server", "before", f"{_ENGINE}.obey", _is_order("Recall")),
-    "result heard, not committed": Point("server", "after", "app.commits:CommitLoop.on_report", _is_result),
+    "result heard, not committed": Point("server", "after", "app.commits.loop:CommitLoop.on_report", _is_result),
     "result committed, not acknowledged": Point("server", "before", f"{_ENGINE}.acknowledge", lambda _, ids: ids),
     "remains examined, not reported": Point(
         "server", "after", "engines.local.remains:examine", needs_a_dead_runner=True

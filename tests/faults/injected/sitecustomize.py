@@ -21,7 +21,7 @@ from restarts import fork_on_request
 _SHORTENED = {
     "server": {
         "store.connections:BUSY_TIMEOUT": 0.2,
-        "app.commits:_RECOVERY_DELAY": 0.1,
+        "app.commits.loop:_RECOVERY_DELAY": 0.1,
         "engines.local.engine:_RESPAWN_DELAY": 0.1,
     },
     "runner": {"runner.journal:_COMPACT_AT": 16 * 1024},

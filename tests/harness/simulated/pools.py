@@ -4,11 +4,12 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from batchctl.core import limits, pools
+from batchctl.core import pools
 from batchctl.core.events import PoolEvent
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, SetUp
-from batchctl.core.spec import JobSpec, Policy, PoolRules, Shape, Submission
+from batchctl.core.specs import limits
+from batchctl.core.specs.spec import JobSpec, Policy, PoolRules, Shape, Submission
 from harness.simulation import Simulation
 
 NAMES = ("x", "y")
@@ -86,7 +87,7 @@ class PoolSimulation(Simulation):
             self.end_worker(worker, CRASH)
         else:
             is_stopped = task in engine.stopping
-            failure = Failure(FailureKind.TASK_FAILED, "failed") if chance < 0.1 and not is_stopped else None
+            failure = Failure(FailureKind.WORKER_REPORTED, "failed") if chance < 0.1 and not is_stopped else None
             engine.remove(task)
             engine.tell(Ended(task, self.now, int(bool(failure)), None, failure, is_stopped))
             self.answered[worker] += 1

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from batchctl.core.events import JobEvent, PoolEvent, PoolEventType
 from batchctl.core.state import LiveRecords
-from batchctl.core.states import TaskState
+from batchctl.core.transitions import TaskState
 
 LICENCES = 3
 

@@ -6,8 +6,8 @@ from batchctl.api.cloudbatch import names, progress
 from batchctl.api.cloudbatch.messages import Job, Message, Runnable
 from batchctl.api.specs import spec_to
 from batchctl.api.times import time_to
-from batchctl.app.cloud_jobs import Details
-from batchctl.core.spec import JobSpec, Policy
+from batchctl.app.cloudbatch.jobs import Details
+from batchctl.core.specs.spec import JobSpec, Policy
 from batchctl.store.cloud_jobs import NamedJob
 from batchctl.v1 import spec_pb2
 

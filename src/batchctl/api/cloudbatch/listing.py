@@ -10,7 +10,7 @@ from batchctl.api import paging
 from batchctl.api.cloudbatch import expressions, names, progress
 from batchctl.api.cloudbatch.expressions import Comparison, Test
 from batchctl.api.cloudbatch.messages import JobStatus, Message
-from batchctl.app.cloud_jobs import CloudTaskState
+from batchctl.app.cloudbatch.jobs import CloudTaskState
 from batchctl.core.errors import Invalid, echo
 from batchctl.store.cloud_jobs import NamedJob, Order
 

@@ -4,8 +4,8 @@ import re
 import uuid
 from contextlib import suppress
 
-from batchctl.core import limits
 from batchctl.core.errors import Invalid, NotFound, echo
+from batchctl.core.specs import limits
 from batchctl.store.cloud_jobs import ANY, Parent
 
 GROUP = "group0"

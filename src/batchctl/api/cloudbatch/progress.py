@@ -11,10 +11,10 @@ from itertools import accumulate, pairwise
 from batchctl.api.cloudbatch import names
 from batchctl.api.cloudbatch.messages import JobStatus, Message, StatusEvent, Task
 from batchctl.api.times import duration_to, time_to
-from batchctl.app.cloud_jobs import CloudTask, CloudTaskState, Details
-from batchctl.core import failure_codes
+from batchctl.app.cloudbatch.jobs import CloudTask, CloudTaskState, Details
+from batchctl.core.attempts import failure_codes
 from batchctl.core.records import Attempt, FailureKind, Job
-from batchctl.core.states import JobState, TaskState
+from batchctl.core.transitions import JobState, TaskState
 from batchctl.store.cloud_jobs import NamedJob
 
 _UID_PREFIX = "job-"

@@ -11,7 +11,7 @@ from batchctl.api.cloudbatch.messages import ListJobsResponse, ListTasksResponse
 from batchctl.api.cloudbatch.operations import operation_to
 from batchctl.api.cloudbatch.progress import task_to
 from batchctl.app.app import App
-from batchctl.app.cloud_jobs import no_such_job
+from batchctl.app.cloudbatch.jobs import no_such_job
 from batchctl.store.cloud_jobs import NamedJob
 from batchctl.store.cloud_operations import Verb
 

@@ -1,8 +1,8 @@
 """How our jobs look to SkyPilot's clients."""
 
 from batchctl.core.records import FailureKind, Job
-from batchctl.core.spec import MILLI, Remarks
-from batchctl.core.states import JobState
+from batchctl.core.specs.spec import MILLI, Remarks
+from batchctl.core.transitions import JobState
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.store.views import JobView
 

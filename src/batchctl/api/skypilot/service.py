@@ -7,11 +7,11 @@ from batchctl.api.skypilot import replies, requests
 from batchctl.api.skypilot.text import text_of
 from batchctl.api.statuses import warn
 from batchctl.app.app import App
-from batchctl.core import checks, limits
 from batchctl.core.errors import Exhausted, Invalid, NotFound, Pruned
-from batchctl.core.misfits import Misfit
 from batchctl.core.records import FailureKind, Job
-from batchctl.core.states import JobState
+from batchctl.core.scheduling.misfits import Misfit
+from batchctl.core.specs import checks, limits
+from batchctl.core.transitions import JobState
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.ostext import to_wire
 from batchctl.store.views import JobFilter

@@ -6,14 +6,14 @@ To wait would make the scheduler take a turn for every fetch of a page.
 import time
 from collections.abc import Hashable
 
-from batchctl.app.commits import CommitLoop
+from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.dashboard.usage import Holder, holders_in
 from batchctl.app.pools import PoolView, view_of
 from batchctl.core import pools
 from batchctl.core.decision import Decision
-from batchctl.core.explain import WaitReason, wait_reason
 from batchctl.core.records import Attempt, Job
+from batchctl.core.scheduling.wait_reasons import WaitReason, wait_reason
 
 
 class LiveViews:

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 
-from batchctl.app.task_logs import LogQuery, TaskLogs
+from batchctl.app.jobs.logs import LogQuery, TaskLogs
 from batchctl.logs.reader import Piece
 
 _BYTES_PER_SEARCH = 32 * 1024 * 1024

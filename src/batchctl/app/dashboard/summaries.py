@@ -6,16 +6,16 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from batchctl.app.committed import Committed
+from batchctl.app.commits.committed import Committed
 from batchctl.app.dashboard import task_map
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.dashboard.usage import Usage
 from batchctl.core.errors import Pruned
 from batchctl.core.events import Event
 from batchctl.core.records import Attempt, Job
-from batchctl.core.states import JobState
+from batchctl.core.transitions import JobState
 from batchctl.store.store import Store
-from batchctl.store.surveyor import Measure, Period, Runs
+from batchctl.store.summary_queries import Measure, Period, Runs
 from batchctl.store.views import FailureGroup
 
 _FAILURE_GROUPS = 20
@@ -43,13 +43,13 @@ class Summaries:
         self._committed = committed
         self._reader = store.reader
         self._events = store.events
-        self._surveyor = store.surveyor
+        self._summaries = store.summaries
         self._scans = ScanCache()
 
     async def job_counts(self) -> ScanResult[dict[JobState, int]]:
         # Retention removes jobs without an event, so time alone also makes a new version.
         version = self._events.last_sequence(), time.monotonic() // 5
-        return await self._scans.get("job counts", version, self._surveyor.job_counts)
+        return await self._scans.get("job counts", version, self._summaries.job_counts)
 
     def first_task(self, job: Job) -> int:
         return self._committed.task_index(job.id, None)
@@ -57,7 +57,7 @@ class Summaries:
     async def task_map(self, job: Job, first: int, last: int) -> ScanResult[list[task_map.Cell]]:
         indexes = self._committed.submission(job.id).indexes
         return await self._scans.get(
-            ("map", job.id, first, last), job, lambda: task_map.cells_of(job, indexes, first, last, self._surveyor)
+            ("map", job.id, first, last), job, lambda: task_map.cells_of(job, indexes, first, last, self._summaries)
         )
 
     async def failures(self, job: Job) -> ScanResult[list[FailureGroup]]:
@@ -68,7 +68,7 @@ class Summaries:
         )
 
     async def measures(self, job: Job) -> ScanResult[Measures]:
-        ended, surveyor = job.succeeded + job.failed + job.retried, self._surveyor
+        ended, surveyor = job.succeeded + job.failed + job.retried, self._summaries
 
         def scan() -> Measures:
             sample = surveyor.measures(job.id, share=_SAMPLE_SIZE / max(ended, 1))
@@ -91,7 +91,7 @@ class Summaries:
 
     async def placed_attempts(self, job: Job, last: int, limit: int) -> list[Attempt]:
         """Those that have started or ended on a node, from the task `last` backwards."""
-        return await asyncio.to_thread(self._surveyor.placed_attempts, job.id, last, limit)
+        return await asyncio.to_thread(self._summaries.placed_attempts, job.id, last, limit)
 
     async def events_before(self, job: Job, sequence: int, limit: int) -> list[tuple[int, Event]]:
         """Newest first."""
@@ -101,13 +101,13 @@ class Summaries:
 
     async def usage(self, node: str | None, span: float) -> ScanResult[Usage]:
         """Of one node or of all, in the last `span` seconds. It is worked out from the attempts that are kept."""
-        return await self._usage(("usage", node), span, partial(self._surveyor.runs_on, node))
+        return await self._usage(("usage", node), span, partial(self._summaries.runs_on, node))
 
     async def workers_running(self, workers: Job, span: float) -> ScanResult[Usage]:
-        return await self._usage(("running", workers.id), span, partial(self._surveyor.runs_of, workers.id))
+        return await self._usage(("running", workers.id), span, partial(self._summaries.runs_of, workers.id))
 
     async def workers_busy(self, workers: Job, span: float) -> ScanResult[Usage]:
-        return await self._usage(("busy", workers.id), span, partial(self._surveyor.runs_in_workers, workers.id))
+        return await self._usage(("busy", workers.id), span, partial(self._summaries.runs_in_workers, workers.id))
 
     async def _usage(self, key: Hashable, span: float, runs_in: Callable[[Period], list[Runs]]) -> ScanResult[Usage]:
         step = span / _USAGE_STEPS
@@ -116,7 +116,7 @@ class Summaries:
         return await self._scans.get((key, span), until, lambda: Usage.of(runs_in(period), period.since, _USAGE_STEPS))
 
     def _expected_end(self, job: Job) -> float | None:
-        pace = self._surveyor.pace(job.id, max(_PACE_ROUNDS * job.running, _LEAST_FOR_PACE))
+        pace = self._summaries.pace(job.id, max(_PACE_ROUNDS * job.running, _LEAST_FOR_PACE))
         if pace is None:
             return None
         seconds_per_task = (pace.last_end - pace.first_start) / pace.task_count

@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate, count
 
-from batchctl.core.indexes import IndexSet
 from batchctl.core.records import Job
-from batchctl.core.states import TaskState
-from batchctl.store.surveyor import Surveyor
+from batchctl.core.specs.indexes import IndexSet
+from batchctl.core.transitions import TaskState
+from batchctl.store.summary_queries import SummaryQueries
 
 _MOST_CELLS = 1000
 _TASKS_PER_READ = 50_000
@@ -23,7 +23,7 @@ class Cell:
     counts: Counter[TaskState]
 
 
-def cells_of(job: Job, indexes: IndexSet, first: int, last: int, surveyor: Surveyor) -> list[Cell]:
+def cells_of(job: Job, indexes: IndexSet, first: int, last: int, surveyor: SummaryQueries) -> list[Cell]:
     """Of the tasks from `first` to `last`.
 
     Most tasks succeed, so only the others are read. Any task before `job.next_task` that is not among them has

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from batchctl.core.records import Job, Slot
-from batchctl.core.spec import Shape
+from batchctl.core.specs.spec import Shape
 from batchctl.core.state import State
-from batchctl.store.surveyor import Runs
+from batchctl.store.summary_queries import Runs
 
 
 @dataclass(frozen=True, slots=True)

@@ -116,7 +116,7 @@ def states(enum: EnumDescriptor, texts: Iterable[str] | None) -> list[Any]:
 
 
 def _is_reserved_code(text: str) -> bool:
-    from batchctl.core import failure_codes  # Slow to load.
+    from batchctl.core.attempts import failure_codes
 
     return text in map(str, failure_codes.LISTABLE)
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from batchctl.api.policies import listed_count
 from batchctl.api.specs import env_from, spec_from
 from batchctl.client.submitting.submission import Submission
-from batchctl.core import checks
-from batchctl.core.limits import Limit, SpecLimits
-from batchctl.core.spec import JobSpec
+from batchctl.core.specs import checks
+from batchctl.core.specs.limits import Limit, SpecLimits
+from batchctl.core.specs.spec import JobSpec
 from batchctl.jobfiles.nodes import PLACEHOLDER
 from batchctl.v1 import spec_pb2
 

@@ -43,9 +43,9 @@ def _lacking_enclosures(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
             yield Invalid(f"steps[{index}].container", "cannot run until its placeholders are filled in.")
     spec = preflight.spec_of(message)
     if spec.volumes or spec.secret_refs or any(step.container or step.secret_refs for step in spec.steps):
-        from batchctl.app import survey  # Slow to load, and only for Linux.
+        from batchctl.app.launching import dry_run
 
-        for lack in survey.lacks(spec, Home.locate()):
+        for lack in dry_run.lacks(spec, Home.locate()):
             field = lack.field
             if field == "image" or (message.image and field.endswith(".container")):
                 field = "image" if message.image else f"steps[{_first_container(message)}].container"

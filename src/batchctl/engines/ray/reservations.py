@@ -15,7 +15,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from batchctl.core.spec import MILLI, Shape
+from batchctl.core.specs.spec import MILLI, Shape
 from batchctl.engines.ray.survey import Site, Survey, bundle_of, selector_of
 
 NODE_ID = "ray.io/node-id"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from batchctl.core.cluster import Demand, Scaling
-from batchctl.core.spec import Shape
+from batchctl.core.specs.spec import Shape
 from batchctl.engines.ray.reservations import NODE_ID
 from batchctl.engines.ray.survey import Survey, bundle_of, selector_of
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from batchctl.core.containers import HOSTS_FILE_OF_A_CLOUD
-from batchctl.core.limits import HIGHEST_PRIORITY
+from batchctl.core.specs.containers import HOSTS_FILE_OF_A_CLOUD
+from batchctl.core.specs.limits import HIGHEST_PRIORITY
 from batchctl.jobfiles.after import After
 from batchctl.jobfiles.cloudbatch import cloud_keys, machines, retries, runnables, volumes
 from batchctl.jobfiles.job import Job

@@ -1,6 +1,7 @@
 """`maxRetryCount` and the lifecycle policy."""
 
-from batchctl.core import failure_codes, limits
+from batchctl.core.attempts import failure_codes
+from batchctl.core.specs import limits
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import Fields, Node, required
 

@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from batchctl.core import limits
 from batchctl.core.errors import echo
+from batchctl.core.specs import limits
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import Fields, Node
 from batchctl.jobfiles.skypilot import mounts

@@ -5,7 +5,7 @@ import re
 from starlette.responses import Response
 
 from batchctl.api.access import for_readers
-from batchctl.app.artifacts import Position
+from batchctl.app.jobs.artifacts import Position
 from batchctl.core.errors import Invalid, echo
 from batchctl.ostext import from_wire
 from batchctl.web import downloads

@@ -10,10 +10,10 @@ from batchctl.api.access import for_readers
 from batchctl.app.dashboard import log_windows
 from batchctl.app.dashboard.summaries import Measures
 from batchctl.app.dashboard.task_map import Cell
-from batchctl.app.task_logs import LogQuery
+from batchctl.app.jobs.logs import LogQuery
 from batchctl.core.errors import Pruned
 from batchctl.core.records import Job
-from batchctl.core.states import TaskState
+from batchctl.core.transitions import TaskState
 from batchctl.web import words
 from batchctl.web.charts import Axis, Histogram
 from batchctl.web.pages import frame, tasks

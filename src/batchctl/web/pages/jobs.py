@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from batchctl.api.access import for_readers
-from batchctl.core.states import JobState
+from batchctl.core.transitions import JobState
 from batchctl.store.views import JobFilter
 from batchctl.web.totals import totals_of
 from batchctl.web.visits import Visit, route

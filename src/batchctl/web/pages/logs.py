@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse, Response
 
 from batchctl.api.access import for_readers
 from batchctl.app.dashboard import log_windows
-from batchctl.app.task_logs import LogQuery
+from batchctl.app.jobs.logs import LogQuery
 from batchctl.core.errors import Invalid
 from batchctl.web import downloads, words
 from batchctl.web.visits import Visit, route

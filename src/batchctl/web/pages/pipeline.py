@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from batchctl.api.access import for_readers
 from batchctl.core.errors import WrongState
-from batchctl.core.pipelines import Pipeline
+from batchctl.core.jobs.pipelines import Pipeline
 from batchctl.web.graphs import Graph
 from batchctl.web.pages import frame
 from batchctl.web.visits import Visit, route

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from batchctl.api.access import for_readers
 from batchctl.api.specs import spec_to
-from batchctl.core.spec import JobSpec
+from batchctl.core.specs.spec import JobSpec
 from batchctl.jobfiles import writer
 from batchctl.jobfiles.after import After
 from batchctl.jobfiles.errors import Place

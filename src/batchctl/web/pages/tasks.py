@@ -6,12 +6,12 @@ from starlette.responses import RedirectResponse, Response
 
 from batchctl.api.access import for_readers
 from batchctl.app.dashboard import log_windows
-from batchctl.app.task_logs import LogQuery
-from batchctl.app.tasks import Task
-from batchctl.core import limits
+from batchctl.app.jobs.logs import LogQuery
+from batchctl.app.jobs.tasks import Task
 from batchctl.core.errors import Pruned
 from batchctl.core.records import Attempt, Job
-from batchctl.core.states import TaskState
+from batchctl.core.specs import limits
+from batchctl.core.transitions import TaskState
 from batchctl.web.pages import frame
 from batchctl.web.visits import Visit, route
 

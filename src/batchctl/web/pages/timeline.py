@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from batchctl.api.access import for_readers
-from batchctl.app.phases import phases_of
+from batchctl.core.phases import phases_of
 from batchctl.core.records import Attempt
 from batchctl.web.charts import Axis
 from batchctl.web.pages import frame

@@ -1,0 +1,1 @@
+"""What Cloud Batch's service keeps beside a job."""

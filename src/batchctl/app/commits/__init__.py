@@ -1,0 +1,1 @@
+"""The commit loop, and what reads and waits beside it."""

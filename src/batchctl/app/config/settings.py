@@ -1,0 +1,159 @@
+"""What a server is started with. docs/operating.md describes each setting for operators."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from batchctl.app.config import values as read
+from batchctl.app.config.addresses import Address
+from batchctl.app.config.provisions import Provisions
+from batchctl.core.cluster import Capacity
+from batchctl.core.errors import CannotServe, Invalid
+from batchctl.core.specs.limits import Limit, SpecLimits
+from batchctl.core.specs.spec import MILLI, JobSpec
+from batchctl.engines.local import machine
+from batchctl.units import parse_duration, parse_size
+
+DEFAULT_WEB = Address("127.0.0.1", 8551)  # Unlike an address that was asked for, it may be taken.
+_MIB = 1024**2
+_AGE, _COUNT, _SIZE = (read.or_off(read.not_zero(reader)) for reader in (read.age, read.count, parse_size))
+
+
+def _setting(default: object, reader: Callable[[str], object]) -> Any:
+    return field(default=default, metadata={"read": reader})
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The configuration file, which need not exist. It is no setting itself.
+    file: Path = field(default=Path(os.devnull), compare=False)
+
+    listen: Address = _setting(Address("127.0.0.1", 50051), Address.parse)
+    web: Address | None = _setting(DEFAULT_WEB, read.or_off(Address.parse))
+    require_token: bool = _setting(False, read.switch)
+    tls_cert: str | None = _setting(None, read.or_off(read.file))
+    tls_key: str | None = _setting(None, read.or_off(read.file))
+    tls_client_ca: str | None = _setting(None, read.or_off(read.file))
+    allow_plaintext: bool = _setting(False, read.switch)
+    metrics: Address | None = _setting(None, read.or_off(Address.parse))
+    log_format: str = _setting("text", read.one_of("text", "json"))
+    log_level: str = _setting("info", read.one_of("info", "debug"))
+
+    engine: str = _setting("local", read.one_of("local", "ray"))
+    ray_address: str | None = _setting(None, read.or_off(read.host_and_port))  # None starts a Ray on this machine
+    ray_token_file: str | None = _setting(None, read.or_off(read.file))  # None looks where Ray does
+    # How long Ray may be out of reach before its attempts are lost. Too low runs tasks twice for a passing fault of
+    # the network; too high keeps jobs RUNNING whose cluster is gone.
+    ray_patience: float = _setting(120.0, read.not_zero(parse_duration))
+    # Directories that every node sees. A working directory in one is used in place, and any other travels.
+    shared_paths: tuple[str, ...] = _setting((), read.directories)
+    # Too high lets a submission from a large directory stall every commit while it is stored.
+    max_snapshot_size: int = _setting(64 * _MIB, read.size_between("1KiB", "512MiB"))
+
+    labels: tuple[tuple[str, str], ...] = _setting((), read.labels)
+    # None offers all that the server finds and may use.
+    cpus: float | None = _setting(None, read.cpus)
+    memory: int | None = _setting(None, parse_size)
+    gpus: int | None = _setting(None, read.count)
+    gpu_ids: tuple[str, ...] | None = _setting(None, read.gpu_ids)
+    # The PATH of a task that inherits none.
+    task_path: str = _setting(f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}", str)
+    container_runtime: str | None = _setting("auto", read.or_off(read.runtime))
+    # How long an added job waits for QueueJob. Too low fails jobs whose script is still being uploaded; too
+    # high keeps those of clients that died in every listing.
+    queue_within: float = _setting(3600.0, parse_duration)
+
+    # Too low refuses the SDK's lists, which come in messages of 1 MiB. Too high, and the reply of GetJob can
+    # pass the 4 MiB that other clients accept.
+    max_request_size: int = _setting(3 * _MIB, read.size_between("1KiB", "512MiB"))
+    max_env_size: int = _setting(_MIB, parse_size)
+    max_steps: int = _setting(100, read.not_zero(read.count))
+    max_tasks: int = _setting(10_000_000, read.not_zero(read.count))
+    max_queued_jobs: int = _setting(1_000_000, read.not_zero(read.count))  # Each takes memory.
+    max_streams: int = _setting(10_000, read.not_zero(read.count))
+    max_log_size: int = _setting(4096 * _MIB, read.size_between("1KiB", "1024TiB"))
+    max_artifacts_size: int = _setting(4096 * _MIB, read.size_between("1KiB", "1024TiB"))  # of one attempt
+    # With less free disk than this, new jobs and log writes stop, so that results can still be committed.
+    min_free_disk: int = _setting(64 * _MIB, parse_size)
+
+    # Retention. None keeps everything.
+    keep_jobs_for: float | None = _setting(None, _AGE)
+    keep_jobs_count: int | None = _setting(None, _COUNT)
+    keep_database_size: int | None = _setting(None, _SIZE)
+    keep_logs_for: float | None = _setting(None, _AGE)
+    keep_logs_size: int | None = _setting(None, _SIZE)
+    keep_events_for: float | None = _setting(None, _AGE)
+    keep_events_count: int | None = _setting(None, _COUNT)
+
+    @property
+    def needs_token(self) -> bool:
+        # On a wildcard address we cannot tell which of ours a caller connected to, and so which socket is theirs.
+        return self.require_token or self.listen.is_wildcard
+
+    @property
+    def addresses(self) -> list[Address]:
+        """Those at which callers show their tokens."""
+        return [self.listen, self.web] if self.web else [self.listen]
+
+    @property
+    def retention(self) -> dict[str, float]:
+        """The rules that are in force."""
+        return {name: value for name, value in asdict(self).items() if name.startswith("keep_") and value is not None}
+
+    @cached_property
+    def spec_limits(self) -> SpecLimits:
+        return SpecLimits(*(Limit(getattr(self, name), name) for name in ("max_env_size", "max_steps", "max_tasks")))
+
+    @cached_property
+    def provisions(self) -> Provisions:
+        return Provisions(self.file)
+
+    @cached_property
+    def capacity(self) -> Capacity:
+        return Capacity(
+            cpu_milli=round((self.cpus or max(machine.usable_cpus(), 1)) * MILLI),
+            memory=machine.usable_memory() if self.memory is None else self.memory,
+            gpus=self._offered_gpus(),
+        )
+
+    def check(self) -> None:
+        """What no single value shows."""
+        self.provisions.load()
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise CannotServe("TLS needs the server's certificate and its key. Set both tls_cert and tls_key.")
+        exposed = [address for address in self.addresses if not address.is_loopback]
+        if exposed and not (self.tls_cert or self.allow_plaintext):
+            raise CannotServe(
+                f"will not listen on {exposed[0]} without TLS: off loopback, anybody on the way could read a token "
+                "and run code with it. Give --tls-cert and --tls-key, or --allow-plaintext if you trust the network."
+            )
+        if self.ray_address and self.engine != "ray":
+            raise CannotServe("ray_address means nothing to the local engine. Give --engine ray too.")
+        for name in ("cpus", "memory", "gpus", "gpu_ids", "labels") if self.ray_address else ():
+            if getattr(self, name) not in (None, ()):
+                raise CannotServe(f"{name}: the nodes of a Ray cluster say that themselves. Give it to `ray start`.")
+        if self.gpus and self.gpus > len(self.capacity.gpus):
+            found = len(self.capacity.gpus)
+            raise CannotServe(f"gpus is {self.gpus}, but the server can see {found}. Lower it, or set gpu_ids.")
+
+    def lacks(self, spec: JobSpec) -> Iterator[Invalid]:
+        """What a job needs and these settings do not give."""
+        if not self.container_runtime and any(step.container for step in spec.steps):
+            yield Invalid("image", 'this server runs no containers. Set container_runtime = "auto" to let it.')
+        yield from self.provisions.lacks(spec)
+
+    def check_provides(self, spec: JobSpec) -> None:
+        if lack := next(self.lacks(spec), None):
+            raise lack
+
+    def _offered_gpus(self) -> tuple[str, ...]:
+        if self.gpu_ids is not None or self.gpus == 0:
+            return (self.gpu_ids or ())[: self.gpus]
+        found = machine.visible_gpus(self.task_path)
+        if self.gpus and not found and "CUDA_VISIBLE_DEVICES" not in os.environ:
+            return tuple(map(str, range(min(self.gpus, 1024))))  # With no driver to ask, the operator's word stands.
+        return found[: self.gpus]

@@ -1,0 +1,111 @@
+"""Gathers a server's settings: flags over the environment, over the configuration file, over what it finds."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from batchctl.app.config import provisions
+from batchctl.app.config.file import ConfigFile
+from batchctl.app.config.settings import Settings
+from batchctl.core.errors import CannotServe, echo
+from batchctl.engines.local import machine
+from batchctl.home import Home
+
+_SETTINGS = {setting.name: setting.metadata["read"] for setting in dataclasses.fields(Settings) if setting.metadata}
+_FILES = ("tls_cert", "tls_key", "tls_client_ca", "ray_token_file")
+
+
+class Invocation(msgspec.Struct, frozen=True):
+    """What `serve` was told and what it found, as text. A server that starts on demand gets that of the last."""
+
+    file: str | None = None  # None is the home's, if it has one
+    told: dict[str, str] = {}
+    found: dict[str, str] = {}
+
+    @classmethod
+    def of_serve(cls, file: str | None, flags: Mapping[str, str]) -> Self:
+        variables = {name: f"BATCHCTL_{name.upper()}" for name in _SETTINGS}
+        told = {
+            name: _checked(variable, name, text)
+            for name, variable in variables.items()
+            if (text := os.getenv(variable))
+        }
+        told |= {name: _checked("a flag", name, text) for name, text in flags.items()}
+        file = file or os.getenv("BATCHCTL_CONFIG")
+        return cls(os.path.abspath(file) if file else None, told, {"task_path": os.getenv("PATH", Settings.task_path)})
+
+    @classmethod
+    def of_last_serve(cls, home: Home) -> Self:
+        try:
+            return msgspec.json.decode(home.last_settings.read_bytes(), type=cls)
+        except FileNotFoundError:
+            return cls()
+        except msgspec.DecodeError as error:
+            raise CannotServe(
+                f"{home.last_settings} is damaged ({error}). Delete it, or run `batchctl serve` to write it anew."
+            ) from error
+
+    def settings(self, home: Home) -> Settings:
+        file = Path(self.file or home.configuration)
+        in_file = _read_file(file) if self.file or file.exists() else {}
+        texts = {name: _checked(str(home.last_settings), name, text) for name, text in (self.found | self.told).items()}
+        texts |= {name: text for name, text in in_file.items() if name not in self.told}
+        if _SETTINGS["ray_address"](texts.get("ray_address", "off")):  # Then this machine offers nothing.
+            texts = {name: text for name, text in texts.items() if name in ("task_path", *self.told, *in_file)}
+        settings = Settings(file=file, **{name: _SETTINGS[name](text) for name, text in texts.items()})
+        settings.check()
+        return settings
+
+    def remember(self, home: Home) -> None:
+        """With what this server was confined to, as those that start on demand will not be."""
+        found = dict(self.found)
+        if "CUDA_VISIBLE_DEVICES" in os.environ:
+            found["gpu_ids"] = ",".join(machine.visible_gpus(found["task_path"]))
+        if machine.usable_cpus() < (os.cpu_count() or 1):
+            found["cpus"] = str(max(machine.usable_cpus(), 1))
+        if machine.usable_memory() < machine.installed_memory():
+            found["memory"] = f"{machine.usable_memory()}B"
+        unfinished = home.last_settings.with_suffix(".new")
+        with open(unfinished, "wb") as file:
+            file.write(msgspec.json.encode(replace(self, found=found)))
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(home.last_settings)
+
+
+def _checked(where: str, name: str, text: str) -> str:
+    """Returns the text, with a path made absolute."""
+    if name not in _SETTINGS:
+        near = difflib.get_close_matches(name[:100].replace("-", "_"), _SETTINGS, n=1)
+        remedy = f"Did you mean {near[0]}?" if near else "docs/operating.md lists them."
+        raise CannotServe(f"{where}: there is no setting {echo(name)}. {remedy}")
+    try:
+        value = _SETTINGS[name](text)
+    except ValueError as error:
+        raise CannotServe(f"{where}: {name}: {echo(text)} {error}") from None
+    return str(value) if value and name in _FILES else text
+
+
+def _read_file(path: Path) -> dict[str, str]:
+    config, texts = ConfigFile.read(path), {}
+    for name, value in config.values.items():
+        if name in provisions.TABLES:
+            continue
+        where, text = config.where(name), _as_typed(name, value)
+        if isinstance(value, dict):
+            raise CannotServe(f"{where}: {echo(name)} starts a section, and there are only [volumes] and [secrets].")
+        if name in _FILES and text.lower() not in ("", "off", "false"):
+            text = os.path.join(path.parent, os.path.expanduser(text))
+        texts[name] = _checked(where, name, text)
+    return texts
+
+
+def _as_typed(name: str, value: object) -> str:
+    """A value of TOML as it would be given to a flag."""
+    return (":" if name == "task_path" else ",").join(map(str, value)) if isinstance(value, list) else str(value)

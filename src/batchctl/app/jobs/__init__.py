@@ -1,0 +1,1 @@
+"""What callers can do with jobs, whichever API they come by."""

@@ -1,0 +1,161 @@
+"""Lists and reads artifacts. The store says which attempts have ended, and their directories say the rest."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TypeVar
+
+from batchctl.app.commits.committed import Committed
+from batchctl.core.errors import Invalid, NotFound, Pruned, WrongState, echo
+from batchctl.core.records import Attempt, AttemptId
+from batchctl.core.specs import checks, limits
+from batchctl.logs import artifacts, layout
+from batchctl.logs.artifacts import Damaged, Entry
+from batchctl.store.store import Store
+
+_PIECE_SIZE = 1024 * 1024
+_ATTEMPTS_A_READ = 200
+_PAST_THE_END = 2**62
+_DAMAGED = "its artifacts are incomplete or damaged on the server"
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    attempt_id: AttemptId
+    entry: Entry
+
+
+@dataclass(frozen=True, slots=True)
+class Omission:
+    """Something that was declared and not collected."""
+
+    attempt_id: AttemptId
+    message: str
+
+
+Position = tuple[int, ...]  # a task's index, an attempt's number, and a place in its manifest
+_Listed = tuple[Position, Artifact | Omission]
+
+
+class Artifacts:
+    """Where the number of an attempt is None, it is the task's latest that has run and ended."""
+
+    def __init__(self, logs: Path, committed: Committed, store: Store) -> None:
+        self._logs = logs
+        self._committed = committed
+        self._reader = store.reader
+        self._retention = store.retention
+
+    async def after(
+        self, job_id: int, index: int | None, number: int | None, position: Position | None, limit: int
+    ) -> list[_Listed]:
+        """Of one task or of all: by task, and then the omissions and the artifacts by path."""
+        first = self._committed.task_index(job_id, index)
+        checks.check_not_negative("attempt", number or 0)
+        if position and (index not in (None, position[0]) or number not in (None, position[1])):
+            raise Invalid("page_token", "is from the list of another task or attempt. Leave it empty to start over.")
+        if not self._committed.submission(job_id).spec.artifacts:
+            return []
+        self._check_not_pruned(job_id)
+        if number is not None and (index is not None or self._committed.job(job_id).total == 1):
+            self._attempts_of(job_id, first, number)
+        found = await asyncio.to_thread(lambda: list(islice(self._after(job_id, index, number, position), limit)))
+        self._check_not_pruned(job_id)
+        return found
+
+    async def find(self, job_id: int, index: int | None, number: int | None, path: str) -> Artifact:
+        index = self._committed.task_index(job_id, index)
+        attempt = _chosen(self._attempts_of(job_id, index, number), number)
+        if attempt is None:
+            which = "no attempt has" if number is None else f"attempt {number} has not"
+            raise NotFound(f"attempt: {which} run and ended in task {index} of job {job_id}, so it has no artifacts.")
+        if entry := await self._in_directory(attempt.id, path, lambda directory: artifacts.find(directory, path)):
+            return Artifact(attempt.id, entry)
+        raise _no_such_artifact(attempt.id, path)
+
+    async def read(self, artifact: Artifact, offset: int = 0) -> AsyncIterator[bytes]:
+        """Yields at least one piece. It holds nothing open in between, so a reader that stalls costs nothing."""
+        entry = artifact.entry
+        checks.check_range("offset", offset, 0, entry.size)
+        while True:
+            piece = await self._in_directory(
+                artifact.attempt_id, entry.path, partial(artifacts.read, entry=entry, start=offset, most=_PIECE_SIZE)
+            )
+            yield piece
+            if (offset := offset + len(piece)) == entry.size:
+                return
+
+    async def _in_directory(self, attempt_id: AttemptId, path: str, read: Callable[[str], _Result]) -> _Result:
+        try:
+            return await asyncio.to_thread(read, self._directory(attempt_id))
+        except FileNotFoundError:
+            self._check_not_pruned(attempt_id.job_id)
+            raise _no_such_artifact(attempt_id, path) from None
+        except Damaged:
+            raise WrongState(f"{_named(attempt_id)}: {_DAMAGED}. Run the task again.") from None
+
+    def _after(
+        self, job_id: int, index: int | None, number: int | None, position: Position | None
+    ) -> Iterator[_Listed]:
+        start = index or 0
+        if position:
+            # The page before may have stopped within an attempt that is no longer its task's latest.
+            start = min(position[0], limits.HIGHEST_INDEX) + 1
+            if attempt := _chosen(self._reader.task_attempts(job_id, position[0]), position[1]):
+                yield from self._items(attempt, position[2])
+            if index is not None:
+                return
+        attempts = self._attempts_from(AttemptId(job_id, start, -1), one_task=index is not None)
+        for _, of_task in groupby(attempts, lambda attempt: attempt.id.task_index):
+            if attempt := _chosen(list(of_task), number):
+                yield from self._items(attempt, 0)
+
+    def _items(self, attempt: Attempt, after: int) -> Iterator[_Listed]:
+        try:
+            for place, item in artifacts.items_after(self._directory(attempt.id), after):
+                found = Omission(attempt.id, item) if isinstance(item, str) else Artifact(attempt.id, item)
+                yield (*attempt.id[1:], place), found
+        except (FileNotFoundError, Damaged) as error:
+            cause = f" ({attempt.failure.message})" if attempt.failure else ""
+            message = _DAMAGED if isinstance(error, Damaged) else f"nothing was collected{cause}"
+            if after < _PAST_THE_END:
+                yield (*attempt.id[1:], _PAST_THE_END), Omission(attempt.id, message)
+
+    def _attempts_from(self, after: AttemptId, one_task: bool) -> Iterator[Attempt]:
+        while attempts := self._reader.attempts_after(after, _ATTEMPTS_A_READ, one_task):
+            yield from attempts
+            after = attempts[-1].id
+
+    def _attempts_of(self, job_id: int, index: int, number: int | None) -> list[Attempt]:
+        """Checks that `number` is among them."""
+        attempts = self._reader.task_attempts(job_id, index)
+        latest = max(len(attempts) - 1, 0)
+        if not 0 <= (number or 0) <= latest:
+            raise NotFound(f"attempt: task {index} of job {job_id} has no attempt {number}. Its last is {latest}.")
+        return attempts
+
+    def _check_not_pruned(self, job_id: int) -> None:
+        is_gone = self._committed.job(job_id).state.is_final and not layout.job_directory(self._logs, job_id).exists()
+        if is_gone and self._retention.has_lost_logs(job_id):
+            raise Pruned(f"job_id: retention has removed the artifacts of job {job_id}, along with its logs.")
+
+    def _directory(self, attempt_id: AttemptId) -> str:
+        return layout.artifacts_path(layout.log_path(self._logs, *attempt_id))
+
+
+def _chosen(of_task: list[Attempt], number: int | None) -> Attempt | None:
+    over = (attempt for attempt in reversed(of_task) if attempt.state.is_final)
+    return next((one for one in over if (one.started_at or one.failure) and number in (None, one.id.number)), None)
+
+
+def _no_such_artifact(attempt_id: AttemptId, path: str) -> NotFound:
+    advice = f"`batchctl download {attempt_id.job_id} --list` shows those that there are."
+    return NotFound(f"path: {_named(attempt_id)} has no artifact {echo(path)}. {advice}")
+
+
+def _named(attempt_id: AttemptId) -> str:
+    return f"attempt {attempt_id.number} of task {attempt_id.task_index} of job {attempt_id.job_id}"

@@ -1,0 +1,175 @@
+"""How jobs come in. Each call returns once its job is committed."""
+
+import asyncio
+import shutil
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from batchctl import units
+from batchctl.app.callers import Caller
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.config.settings import Settings
+from batchctl.app.workdirs.packing import Lists, WorkdirPacker
+from batchctl.core.errors import AlreadyExists, Exhausted, WrongState, echo
+from batchctl.core.jobs import admission
+from batchctl.core.records import Job
+from batchctl.core.specs import checks
+from batchctl.core.specs.spec import JobSpec, Submission
+from batchctl.core.state import State
+from batchctl.core.transitions import JobState, TaskState
+from batchctl.home import Home
+from batchctl.store.reader import Reader
+
+
+class Intake:
+    def __init__(
+        self,
+        home: Home,
+        settings: Settings,
+        packer: WorkdirPacker,
+        commits: CommitLoop,
+        committed: Committed,
+        reader: Reader,
+    ) -> None:
+        self._home = home
+        self._settings = settings
+        self._packer = packer
+        self._commits = commits
+        self._committed = committed
+        self._reader = reader
+        self._request_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def submit(self, submission: Submission, lists: Lists) -> int:
+        self.check(submission)
+        [submission], lists = await self.pack([submission], lists)
+        if submission.request_id is None:
+            return await self._submit(submission, lists)
+        # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
+        return await asyncio.shield(self._submit_once(submission, lists))
+
+    async def retry(self, job_id: int, amend: Callable[[JobSpec], JobSpec], request_id: str | None, by: Caller) -> int:
+        """Makes a job of the tasks of another that did not succeed."""
+        job = self._committed.job(job_id)
+        by.check_may_change(job)
+        if not job.state.is_final:
+            raise WrongState(f"job_id: job {job_id} has not ended. Wait for it, or cancel it first.")
+        if job.succeeded == job.total:
+            raise WrongState(f"job_id: every task of job {job_id} succeeded, so there is nothing to retry.")
+        new = await self.repetition(job, is_whole=False)
+        return await self.submit(replace(new, spec=amend(new.spec), request_id=request_id), lists={})
+
+    async def repetition(self, job: Job, *, is_whole: bool) -> Submission:
+        """What runs a job that has ended again: all of its tasks, or those that did not succeed."""
+        old, subset = self._committed.submission(job.id), None
+        if not old.spec.has_work:
+            raise WrongState(f"job_id: job {job.id} was never queued, so it has nothing to run. Add a new job.")
+        if not is_whole and not job.policy.is_gang:
+            succeeded = self._reader.task_indexes(job.id, 0, [TaskState.SUCCEEDED])
+            subset = await asyncio.to_thread(old.indexes.without, succeeded)
+        # A dependency that has broken may be the very reason for the retry.
+        pending = tuple(other for other in job.policy.after if other.job_id in self._commits.state.live)
+        spec = replace(old.spec, snapshot=None, policy=replace(job.policy, held=False, start_after=None, after=pending))
+        return replace(old, spec=spec, request_id=None, remarks=None, cloud=None, retry_of=job.id, subset=subset)
+
+    async def add(self, submission: Submission) -> int:
+        """Accepts a job that has nothing to run until `queue` follows."""
+        self.check_room()
+        patience = self._settings.queue_within
+        return await self._commits.apply(lambda state, now: admission.on_add(state, submission, patience, now))
+
+    def check_queueable(self, job_id: int, spec: JobSpec) -> None:
+        """Passes for a job that waits for its spec, and for one that has this very spec."""
+        checks.check_spec(spec, None, self._settings.spec_limits)
+        state = self._committed.job(job_id).state
+        if state is JobState.CREATED:
+            self._settings.check_provides(spec)
+            return
+        stored = self._committed.submission(job_id).spec
+        if not stored.has_work:
+            raise WrongState(f"job_id: job {job_id} ended as {state.name} before it was queued. Add a new job.")
+        if replace(stored, snapshot=None) != spec:
+            raise WrongState(
+                f"job_id: job {job_id} was already queued with a different codegen, script_path or spec. "
+                "Add a new job for this one."
+            )
+
+    async def queue(self, job_id: int, spec: JobSpec, lists: Lists) -> None:
+        """For a spec that has passed `check_queueable`. Safe to repeat."""
+        packed, lists = await self._packer.pack(spec, lists)
+
+        def change(state: State, now: float) -> bool:
+            if was_waiting := admission.on_queue(state, job_id, packed, self._commits.find, now):
+                state.decision.lists.update(lists)
+            return was_waiting
+
+        if not await self._commits.apply(change):
+            self.check_queueable(job_id, spec)  # Another call may have come first.
+
+    def check(self, submission: Submission) -> None:
+        checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
+        self._settings.check_provides(submission.spec)
+
+    async def pack(self, submissions: Sequence[Submission], lists: Lists) -> tuple[list[Submission], Lists]:
+        """Adds the snapshots of the working directories that travel."""
+        packed = []
+        for submission in submissions:
+            spec, lists = await self._packer.pack(submission.spec, lists)
+            packed.append(replace(submission, spec=spec))
+        return packed, lists
+
+    def check_room(self, jobs: int = 1) -> None:
+        if (unfinished := len(self._commits.state.live)) + jobs > (most := self._settings.max_queued_jobs):
+            limit = "which is the limit" if unfinished == most else f"and {jobs:,} more would pass the limit, {most:,}"
+            raise Exhausted(
+                f"{unfinished:,} jobs are unfinished, {limit}. Make one job of many tasks, or wait for some to "
+                "end. The server's setting max_queued_jobs raises the limit."
+            )
+        free, floor = shutil.disk_usage(self._home.path).free, self._settings.min_free_disk
+        if free < floor:
+            raise Exhausted(
+                f"the server's disk has {units.size(free)} free, and it takes no new jobs below "
+                f"{units.size(floor)} (the setting min_free_disk). Make room there, as with `batchctl rm`."
+            )
+
+    @asynccontextmanager
+    async def request(self, request_id: str | None) -> AsyncIterator[int | None]:
+        """Gives the first job that this request has made before, if any. Its repeats wait meanwhile."""
+        if request_id is None:
+            yield None
+            return
+        async with self._request_locks.setdefault(request_id, asyncio.Lock()):
+            yield self._reader.job_id_of_request(request_id)
+
+    async def _submit(self, submission: Submission, lists: Lists) -> int:
+        def change(state: State, now: float) -> int:
+            job_id = admission.on_submit(state, submission, self._commits.find, now)
+            state.decision.lists.update(lists)
+            return job_id
+
+        self.check_room()
+        return await self._commits.apply(change)
+
+    async def _submit_once(self, submission: Submission, lists: Lists) -> int:
+        async with self.request(submission.request_id) as job_id:
+            if job_id is None:
+                return await self._submit(submission, lists)
+        if gist_of(self._committed.submission(job_id)) != gist_of(submission):
+            raise taken_request_id(submission.request_id, job_id)
+        return job_id
+
+
+def taken_request_id(request_id: str | None, job_id: int) -> AlreadyExists:
+    made = f"job {job_id}, from a different spec" if job_id > 0 else "a pool"
+    problem = f"{echo(request_id or '')} already made {made}."
+    return AlreadyExists(f"request_id: {problem} Use a new id.")
+
+
+def gist_of(submission: Submission) -> object:
+    """What a repeated request must have in common with the first. The rest can depend on when it was made."""
+    policy = submission.spec.policy
+    policy = replace(policy, start_after=None, after=() if submission.retry_of else policy.after)
+    return replace(submission.spec, policy=policy, snapshot=None), submission.user, submission.retry_of

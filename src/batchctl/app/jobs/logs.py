@@ -1,0 +1,166 @@
+"""Reads and follows the logs of tasks.
+
+A follower pulls: it reads the next piece only when the last was taken, and holds nothing in between. So one
+that stalls or leaves costs nobody anything.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.watchers import Watch, Watchers
+from batchctl.core.errors import Invalid, NotFound, Pruned, echo
+from batchctl.core.records import Attempt, AttemptId
+from batchctl.engines.engine import Engine
+from batchctl.logs import layout, reader
+from batchctl.logs.reader import Piece
+from batchctl.store.store import Store
+
+_PIECE_SIZE = 256 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class LogQuery:
+    job_id: int
+    task_index: int | None = None  # None is the first
+    attempt: int | None = None  # None is the latest that has run
+    offset: int = 0
+    last_lines: int | None = None
+    skip_lines: int = 0  # of those that are at the end when the reading starts
+    follow: bool = False
+    through_retries: bool = False
+    timestamps: bool = False
+
+
+class TaskLogs:
+    def __init__(self, logs: Path, committed: Committed, store: Store, watchers: Watchers, engine: Engine) -> None:
+        self._logs = logs
+        self._committed = committed
+        self._store = store.reader
+        self._retention = store.retention
+        self._watchers = watchers
+        self._engine = engine
+
+    def directory(self, job_id: int) -> Path:
+        return layout.job_directory(self._logs, job_id)
+
+    async def read(self, query: LogQuery) -> AsyncGenerator[tuple[int, Piece]]:
+        """Yields an attempt's number with each piece of its log. An attempt's first piece may be empty."""
+        attempt_id = self._choose(query)
+        with self._watchers.watch(query.job_id, attempt_id[:2]) as watch:
+            while True:
+                async for piece in self._read_attempt(attempt_id, query, watch):
+                    yield attempt_id.number, piece
+                if not (query.through_retries and self._is_retried(attempt_id)):
+                    return
+                attempt_id = attempt_id._replace(number=attempt_id.number + 1)
+                query = replace(query, offset=0, last_lines=None, skip_lines=0)
+
+    async def publish(self, job_id: int, directory: str | None) -> list[str]:
+        """Makes `directory` exist, with a link to the job's `run.log` unless it is the job's own. Returns warnings."""
+        if directory is None or self._committed.job(job_id).state.is_final:
+            return []
+        own = self.directory(job_id)
+        own.mkdir(parents=True, exist_ok=True)
+        if directory == str(own):
+            return []
+        # The caller's directory may be on a slow file system.
+        return await asyncio.to_thread(_link, Path(layout.log_path(self._logs, job_id, 0, 0)), directory, self._logs)
+
+    def _choose(self, query: LogQuery) -> AttemptId:
+        job, index = self._committed.job(query.job_id), self._committed.task_index(query.job_id, query.task_index)
+        if job.state.is_final and not self.directory(job.id).exists() and self._retention.has_lost_logs(job.id):
+            raise Pruned(f"job_id: retention has removed the logs of job {job.id}.")
+        attempts = self._store.task_attempts(job.id, index) if job.retried else []
+        latest = max(len(attempts) - 1, 0)
+        if query.attempt is None:
+            has_run = not attempts or attempts[-1].started_at or attempts[-1].failure
+            return AttemptId(job.id, index, latest if has_run else max(latest - 1, 0))
+        if not 0 <= query.attempt <= latest:
+            raise NotFound(
+                f"attempt: task {index} of job {job.id} has no attempt {query.attempt}. Its last is {latest}."
+            )
+        return AttemptId(job.id, index, query.attempt)
+
+    async def _read_attempt(self, attempt_id: AttemptId, query: LogQuery, watch: Watch) -> AsyncIterator[Piece]:
+        log = layout.log_path(self._logs, *attempt_id)
+        size = reader.size(log)
+        start, stop = query.offset, size
+        if query.last_lines is not None or query.skip_lines:
+            start, stop = await asyncio.to_thread(_lines, log, query, size)
+        yield Piece(start, b"")
+        while True:
+            async for piece in self._pieces(attempt_id, log, start, stop, query.timestamps):
+                yield piece
+                start = piece.end
+            if not query.follow:
+                return
+            start = max(start, size)
+            # Looked at before the size: a log is whole before its attempt shows as ended.
+            has_ended = self._has_ended(attempt_id)
+            stop = size = reader.size(log)
+            if stop <= start:
+                if has_ended:
+                    return
+                self._engine.watch_log(attempt_id, start)
+                await watch.changed()
+
+    async def _pieces(
+        self, attempt_id: AttemptId, log: str, start: int, stop: int, timestamps: bool
+    ) -> AsyncIterator[Piece]:
+        while start < stop:
+            piece = await asyncio.to_thread(reader.read, log, start, min(_PIECE_SIZE, stop - start))
+            if piece.end == start:
+                if self._committed.job(attempt_id.job_id).state.is_final and not os.path.lexists(log):  # noqa: ASYNC240
+                    raise Pruned(f"job_id: retention has removed the logs of job {attempt_id.job_id} during this read.")
+                return
+            start = piece.end
+            if timestamps:
+                for part in reader.with_times(log, piece, self._start_time(attempt_id)):
+                    yield part
+            else:
+                yield piece
+
+    def _attempt(self, attempt_id: AttemptId) -> Attempt:
+        attempts = self._store.task_attempts(attempt_id.job_id, attempt_id.task_index)
+        return next((attempt for attempt in attempts if attempt.id == attempt_id), Attempt(attempt_id))
+
+    def _has_ended(self, attempt_id: AttemptId) -> bool:
+        job = self._committed.job(attempt_id.job_id)
+        has_other_attempts = job.total > 1 or job.retried > 0
+        return job.state.is_final or (has_other_attempts and self._attempt(attempt_id).state.is_final)
+
+    def _is_retried(self, attempt_id: AttemptId) -> bool:
+        return self._committed.job(attempt_id.job_id).retried > 0 and self._attempt(attempt_id).is_retried
+
+    def _start_time(self, attempt_id: AttemptId) -> float:
+        attempt = self._attempt(attempt_id)
+        return attempt.started_at or attempt.assigned_at or 0.0
+
+
+def _lines(log: str, query: LogQuery, size: int) -> tuple[int, int]:
+    """Where the lines that `query` asks for start and stop."""
+    stop = reader.start_of_last_lines(log, query.skip_lines, size)
+    return query.offset if query.last_lines is None else reader.start_of_last_lines(log, query.last_lines, stop), stop
+
+
+def _link(log: Path, directory: str, logs: Path) -> list[str]:
+    link = Path(os.path.realpath(directory), log.name)
+    if link == log.resolve():
+        return []
+    if link.is_relative_to(logs.parent.resolve()):
+        raise Invalid("remote_log_dir", "lies in the server's home. Give AddJob's log_dir, or a directory outside.")
+    log.touch(0o600)  # A task that prints nothing would leave the link dangling.
+    try:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if link.is_symlink() and link.readlink().is_relative_to(logs):
+            link.unlink(missing_ok=True)
+        if os.path.lexists(link):
+            return [f"remote_log_dir: its run.log exists and was left as it is. The log is {log}"]
+        link.symlink_to(log)
+    except OSError as error:
+        raise Invalid("remote_log_dir", f"cannot link the log into {echo(directory)}: {error.strerror}.") from error
+    return []

@@ -1,0 +1,138 @@
+"""Submits, reads, cancels and retries pipelines. Each change is one commit."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from batchctl.app.callers import Caller
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.jobs.commands import Commands
+from batchctl.app.jobs.intake import Intake, gist_of, taken_request_id
+from batchctl.app.jobs.queries import Queries
+from batchctl.app.workdirs.packing import Lists
+from batchctl.core.errors import NotFound, unknown_job
+from batchctl.core.jobs import pipeline_plans
+from batchctl.core.jobs.pipeline_plans import Link, Outline
+from batchctl.core.jobs.pipelines import Member, Pipeline
+from batchctl.core.specs.spec import Submission
+from batchctl.core.state import State
+from batchctl.store.views import JobFilter, JobView
+
+
+@dataclass(frozen=True, slots=True)
+class PipelineView:
+    pipeline: Pipeline
+    jobs: dict[int, JobView]  # by id, with those that a retry has replaced
+
+
+class Pipelines:
+    def __init__(
+        self, intake: Intake, commands: Commands, queries: Queries, commits: CommitLoop, committed: Committed
+    ) -> None:
+        self._intake = intake
+        self._commands = commands
+        self._queries = queries
+        self._commits = commits
+        self._committed = committed
+        # Held from reading a pipeline until its change is committed, so that no cancel misses the jobs of a retry.
+        self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+
+    async def submit(
+        self, jobs: Sequence[tuple[Submission, Sequence[Link]]], lists: Lists, request_id: str | None
+    ) -> list[int]:
+        """Returns the id of each job."""
+        places = pipeline_plans.memberships([Outline(one.spec.name, after) for one, after in jobs])
+        submissions = []
+        for index, ((one, _), place) in enumerate(zip(jobs, places, strict=True)):
+            with pipeline_plans.about_job(index):
+                self._intake.check(one)
+            spec = replace(one.spec, policy=replace(one.spec.policy, membership=place))
+            submissions.append(replace(one, spec=spec, request_id=None if place.position else request_id))
+        submissions, lists = await self._intake.pack(submissions, lists)
+        # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
+        pipeline_id = await asyncio.shield(self._submit_once(submissions, lists, request_id))
+        return [pipeline_id + place.position for place in places]
+
+    async def view(self, job_id: int) -> PipelineView:
+        """Of the pipeline that has this job, or this id."""
+        pipeline_id = self._id_of(job_id)
+        jobs = {view.job.id: view async for view in self._queries.all_views(JobFilter(pipeline_id=pipeline_id))}
+        if not jobs:
+            raise unknown_job(job_id)
+        return PipelineView(Pipeline.of(pipeline_id, (view.job for view in jobs.values())), jobs)
+
+    async def cancel(self, job_id: int, by: Caller) -> list[int]:
+        """Returns the jobs that had not been stopped yet."""
+        async with self._lock_of(job_id):
+            view = await self._to_change(job_id, by)
+            return await self._commands.cancel_known(sorted(view.jobs), by)
+
+    async def retry(self, job_id: int, request_id: str | None, by: Caller) -> list[int]:
+        """Returns the new jobs."""
+        return await asyncio.shield(self._retry_once(job_id, request_id, by))
+
+    async def _submit_once(self, submissions: list[Submission], lists: Lists, request_id: str | None) -> int:
+        def change(state: State, now: float) -> int:
+            pipeline_id = pipeline_plans.on_create(state, submissions, self._commits.find, now)
+            state.decision.lists.update(lists)
+            return pipeline_id
+
+        async with self._intake.request(request_id) as earlier:
+            if earlier is None:
+                self._intake.check_room(len(submissions))
+                return await self._commits.apply(change)
+        made = [view async for view in self._queries.all_views(JobFilter(pipeline_id=earlier))]
+        stored = [self._committed.submission(view.job.id) for view in reversed(made) if not view.job.retry_of]
+        if list(map(gist_of, stored)) != list(map(gist_of, pipeline_plans.placed(submissions, earlier))):
+            raise taken_request_id(request_id, earlier)
+        return earlier
+
+    async def _retry_once(self, job_id: int, request_id: str | None, by: Caller) -> list[int]:
+        async with self._intake.request(request_id) as earlier, self._lock_of(job_id):
+            view = await self._to_change(job_id, by)
+            if earlier is not None:
+                if earlier not in view.jobs or not (first := view.jobs[earlier].job).retry_of:
+                    raise taken_request_id(request_id, earlier)
+                return sorted(n for n, one in view.jobs.items() if one.job.created_at == first.created_at)
+            members = view.pipeline.to_retry()
+            replaced = {member.job.id for member in members}
+            first_new, *others = [await self._repetition(member, replaced, view) for member in members]
+            submissions, lists = await self._intake.pack([replace(first_new, request_id=request_id), *others], {})
+
+            def change(state: State, now: float) -> list[int]:
+                job_ids = pipeline_plans.on_retry(state, submissions, self._commits.find, now)
+                state.decision.lists.update(lists)
+                return job_ids
+
+            self._intake.check_room(len(submissions))
+            return await self._commits.apply(change)
+
+    async def _repetition(self, member: Member, replaced: set[int], view: PipelineView) -> Submission:
+        kept = tuple(other for other in member.after if other.job_id not in replaced)
+        # What it made of the results of a job that runs again is out of date, even where it succeeded.
+        is_stale = len(kept) < len(member.after)
+        has_nothing_left = member.job.succeeded == member.job.total  # It was stopped just as its last task succeeded.
+        new = await self._intake.repetition(member.job, is_whole=is_stale or has_nothing_left)
+        outside = (other for other in new.spec.policy.after if other.job_id not in view.jobs)
+        return replace(new, spec=replace(new.spec, policy=replace(new.spec.policy, after=(*outside, *kept))))
+
+    async def _to_change(self, job_id: int, by: Caller) -> PipelineView:
+        view = await self.view(job_id)
+        for member in view.pipeline.members:
+            by.check_may_change(member.job)
+        return view
+
+    def _lock_of(self, job_id: int) -> asyncio.Lock:
+        return self._locks.setdefault(self._id_of(job_id), asyncio.Lock())
+
+    def _id_of(self, job_id: int) -> int:
+        job = self._committed.find([job_id]).get(job_id)
+        if job is None:
+            return job_id  # The first job may be deleted while the others go on.
+        if job.policy.membership is None:
+            raise NotFound(f"job_id: job {job_id} is in no pipeline. Act on the job itself.")
+        return job.policy.membership.pipeline_id

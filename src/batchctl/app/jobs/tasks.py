@@ -1,0 +1,98 @@
+"""Reads the tasks and attempts of one job. A task that was never handed out has no row, and is made up here."""
+
+import asyncio
+import heapq
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+
+from batchctl.app.commits.committed import Committed
+from batchctl.core.errors import Invalid
+from batchctl.core.records import Attempt, AttemptId, Job
+from batchctl.core.specs.indexes import IndexSet
+from batchctl.core.transitions import TaskState
+from batchctl.store.reader import Reader
+from batchctl.store.views import FailureGroup
+
+_FAILURE_GROUPS = 20
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    job_id: int
+    index: int
+    state: TaskState
+    attempt: Attempt | None  # the latest
+    input: str | None
+    env: dict[str, str]
+
+
+class Tasks:
+    def __init__(self, committed: Committed, reader: Reader) -> None:
+        self._committed = committed
+        self._reader = reader
+
+    async def find(
+        self, job_id: int, only: int | None, start: int, states: Collection[TaskState], limit: int
+    ) -> Iterator[Task]:
+        """The tasks from the index `start` on, or `only` that one."""
+        job, submission = self._committed.job(job_id), self._committed.submission(job_id)
+        spec, entry = submission.spec, self._committed.list_entry
+        if only is not None:
+            start, limit = self._committed.task_index(job_id, only), 1
+        found = await asyncio.to_thread(self._find, job, submission.indexes, start, states, limit)
+        return (
+            Task(
+                job_id=job_id,
+                index=index,
+                state=attempt.state if attempt else _state_without_attempt(job),
+                attempt=attempt,
+                input=entry(spec.inputs, index - spec.policy.first_index) if spec.inputs else None,
+                env=json.loads(entry(spec.task_env, index - spec.policy.first_index)) if spec.task_env else {},
+            )
+            for index, attempt in found
+            if only in (None, index)
+        )
+
+    async def attempts(
+        self, job_id: int, index: int | None, after: tuple[int, ...] | None, limit: int
+    ) -> list[Attempt]:
+        """Of one task or of all. `after` is the index and number of an attempt."""
+        self._committed.task_index(job_id, index)
+        if after and index not in (None, after[0]):
+            raise Invalid("page_token", "is from the list of another task. Leave it empty to start over.")
+        position = AttemptId(job_id, *(after or (index or 0, -1)))
+        return await asyncio.to_thread(self._reader.attempts_after, position, limit, index is not None)
+
+    async def failures(self, job_id: int) -> list[FailureGroup]:
+        if not self._committed.job(job_id).failed:
+            return []
+        return await asyncio.to_thread(self._reader.failure_groups, job_id, _FAILURE_GROUPS, _EXAMPLES)
+
+    async def exit_codes(self, job: Job) -> list[int | None]:
+        """One a task, once the job has ended."""
+        if not job.state.is_final:
+            return []
+        if job.total == 1:
+            return [job.exit_code]
+        indexes = self._committed.submission(job.id).indexes
+        return await asyncio.to_thread(lambda: list(map(self._reader.exit_codes(job.id).get, indexes.all_from(0))))
+
+    def _find(
+        self, job: Job, indexes: IndexSet, start: int, states: Collection[TaskState], limit: int
+    ) -> list[tuple[int, Attempt | None]]:
+        fresh: Iterator[int] = iter(())
+        if _state_without_attempt(job) in states:
+            first = max(start, job.next_task)
+            # Read before the attempts: a task that gets its first in between is then found twice, not never.
+            with_rows = set(self._reader.task_indexes(job.id, first, list(TaskState)))
+            fresh = (index for index in indexes.all_from(first) if index not in with_rows)
+        latest = {found.id.task_index: found for found in self._reader.latest_attempts(job.id, start, states, limit)}
+        in_order = (index for index, _ in groupby(heapq.merge(latest, fresh)))
+        return [(index, latest.get(index)) for index in islice(in_order, limit)]
+
+
+def _state_without_attempt(job: Job) -> TaskState:
+    return TaskState.CANCELLED if job.is_stopping else TaskState.PENDING

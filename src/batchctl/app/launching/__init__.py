@@ -1,0 +1,1 @@
+"""Works out what an attempt starts with: its environment, containers and volumes."""

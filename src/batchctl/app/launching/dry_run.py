@@ -1,0 +1,67 @@
+"""What this machine lacks for a job, as its server and its runner would find. It starts no server and makes nothing."""
+
+import os
+from collections.abc import Iterator
+
+from batchctl.app.config.settings import Settings
+from batchctl.app.config.sources import Invocation
+from batchctl.app.launching import enclosure_warnings
+from batchctl.app.launching.account import Account
+from batchctl.app.launching.mounts import image_in_full
+from batchctl.core.errors import CannotServe, Invalid, echo
+from batchctl.core.specs import run_options
+from batchctl.core.specs.spec import JobSpec
+from batchctl.home import Home
+from batchctl.runner.containers import images, runtimes
+from batchctl.runner.containers.apptainer import Apptainer
+from batchctl.runner.containers.setback import Setback
+from batchctl.runner.spawn import CannotStart
+
+
+def lacks(spec: JobSpec, home: Home) -> Iterator[Invalid]:
+    account = Account.current()
+    try:
+        settings = Invocation.of_last_serve(home).settings(home)
+    except CannotServe as error:
+        yield Invalid("server", str(error))
+        return
+    yield from enclosure_warnings.of(spec)
+    yield from settings.lacks(spec)
+    yield from _lacking_sources(spec, account, settings)
+    if settings.container_runtime:
+        yield from _lacking_images(spec, account, settings.container_runtime)
+
+
+def _lacking_sources(spec: JobSpec, account: Account, settings: Settings) -> Iterator[Invalid]:
+    for index, volume in enumerate(spec.volumes):
+        field, root = f"volumes[{index}]", account.resolve(volume.source, start=account.resolve(spec.workdir))
+        if volume.is_remote:
+            try:
+                root, _ = settings.provisions.place_of(field, volume.source)
+            except Invalid:
+                continue  # The settings have said so.
+        if volume.source and not os.path.exists(root):
+            yield Invalid(field, f"this machine has no {echo(root)}.")
+
+
+def _lacking_images(spec: JobSpec, account: Account, setting: str) -> Iterator[Invalid]:
+    workdir = account.resolve(spec.workdir)
+    containers = {f"steps[{i}].container": step.container for i, step in enumerate(spec.steps) if step.container}
+    references = {field: image_in_full(one.image, account, workdir) for field, one in containers.items()}
+    if not containers:
+        return
+    try:
+        runtime = runtimes.choose(setting, os.environ, references.values())
+    except Setback as setback:
+        yield Invalid("image", str(setback))
+        return
+    for field, reference in references.items():
+        try:
+            images.check_file(reference)
+            if isinstance(runtime, Apptainer):
+                runtime.flags_for(run_options.parse(containers[field].options).others)
+        except (Setback, CannotStart) as error:
+            yield Invalid(field, str(error))
+        else:
+            if not images.archive_of(reference) and not runtime.find(reference):
+                yield Invalid(field, f"{runtime.name} does not have {echo(reference)} yet, and would have to pull it.")

@@ -1,0 +1,143 @@
+"""Works out what an attempt starts with. Its environment is built from empty, never from the server's."""
+
+import json
+import os
+import time
+from functools import partial
+
+from batchctl.app.commits.committed import Committed
+from batchctl.app.config.settings import Settings
+from batchctl.app.launching import enclosure_warnings, enclosures
+from batchctl.app.launching.account import Account
+from batchctl.core.errors import echo
+from batchctl.core.records import Attempt, AttemptId
+from batchctl.core.scheduling import wait_reasons
+from batchctl.core.specs.spec import MILLI, Inheritance, JobSpec, Policy
+from batchctl.engines import gangs
+from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Engine, Launch
+from batchctl.home import Home
+from batchctl.logs.layout import log_path
+from batchctl.runner.protocol import MARKER, WORKER_FD
+
+_OURS = {"BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT", MARKER}
+_OF_A_WORKER = ("BATCH_POOL", "BATCH_POOL_FD", "BATCH_POOL_WORKER", "BATCH_MODEL_ID", "BATCH_BUILD_ID")
+# Holds what we set OMP_NUM_THREADS to, so that a job which this task submits can tell ours from its user's.
+_OUR_THREADS = "BATCHCTL_THREADS"
+# These describe the submitter, not the new job. Other BATCH_* names, such as BATCH_SIZE, are the user's.
+_NOT_INHERITED = {*_OURS, *_OF_A_WORKER, "BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", GPUS_VARIABLE, _OUR_THREADS}
+
+
+class Launches:
+    def __init__(self, home: Home, account: Account, settings: Settings, engine: Engine, committed: Committed) -> None:
+        self._logs = home.logs
+        self._home = str(home.path)
+        self._max_artifacts_size = settings.max_artifacts_size
+        self._account = account
+        self._settings = settings
+        self._engine = engine
+        self._committed = committed
+        self._bare = Inheritance(
+            env={
+                "PATH": settings.task_path,
+                "HOME": account.directory,
+                "USER": account.name,
+                "LOGNAME": account.name,
+                "LANG": "C.UTF-8",
+                "BATCHCTL_HOME": str(home.path),
+            }
+        )
+
+    def of(self, job_id: int, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
+        submission = self._committed.submission(job_id)
+        spec = submission.spec
+        launch_of = partial(self._launch, inheritance=submission.inheritance or self._bare, is_pinned=is_pinned)
+        launch = enclosures.launch(spec, launch_of, self._account, self._settings)
+        return launch, [self._assignment(spec, attempt) for attempt in attempts]
+
+    def make_way(self, job_id: int) -> None:
+        """After a restore from a backup, an id can come again. Its logs must not pass for the new job's."""
+        if os.path.lexists(directory := f"{self._logs}/{job_id}"):
+            os.rename(directory, f"{directory}.before-{time.time_ns()}")
+
+    def warnings(self, spec: JobSpec) -> list[str]:
+        """Of what will not be what was probably meant."""
+        has_gpus = any(node.capacity.gpus for node in self._engine.cluster.nodes.values())
+        applies = {GPUS_VARIABLE: has_gpus, "BATCH_INPUT": spec.inputs, "BATCH_OUTPUT": spec.output_dir}
+        ours = _OURS | {name for name in applies if applies[name]} | set(gangs.VARIABLES if spec.policy.is_gang else ())
+        theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
+        in_vain = [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
+        empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
+        in_vain += [f"secrets: {echo(name)} is empty" for name in empty[:1]]
+        return [
+            *in_vain,
+            *map(str, enclosure_warnings.of(spec)),
+            *wait_reasons.warnings(self._engine.cluster, spec.policy),
+        ]
+
+    def _launch(self, spec: JobSpec, inheritance: Inheritance, is_pinned: bool) -> Launch:
+        workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape
+        return Launch(
+            steps=spec.steps,
+            env=spec.env | spec.secrets if spec.policy.pool else _environment(spec, inheritance, workdir),
+            workdir=workdir,
+            output_dir=spec.output_dir and self._account.resolve(spec.output_dir, start=workdir),
+            umask=inheritance.umask,
+            limits=inheritance.limits,
+            grace=spec.grace,
+            timeout=spec.timeout,
+            memory=0 if spec.soft_memory else shape.memory,
+            worker=spec.policy.of_pool,
+            shape=shape,
+            is_gang=spec.policy.is_gang,
+            is_pinned=is_pinned,
+            snapshot=spec.snapshot,
+            artifacts=spec.artifacts,
+            max_artifacts_size=self._max_artifacts_size,
+            home=self._home,
+        )
+
+    def _assignment(self, spec: JobSpec, attempt: Attempt) -> Assignment:
+        assert attempt.slot
+        index = attempt.id.task_index
+        position, output = index - spec.policy.first_index, str(index)
+        ours = _identity(spec.policy, attempt.id)
+        if (node := self._engine.cluster.nodes.get(attempt.slot.node)) and node.capacity.gpus:
+            ours[GPUS_VARIABLE] = ",".join(attempt.slot.gpus)
+        if spec.inputs:
+            ours["BATCH_INPUT"] = self._committed.list_entry(spec.inputs, position)
+            if spec.input_root:
+                output = os.path.normpath(ours["BATCH_INPUT"].removeprefix(spec.input_root).lstrip("/"))
+        own = json.loads(self._committed.list_entry(spec.task_env, position)) if spec.task_env else {}
+        return Assignment(attempt.id, attempt.slot, own, ours, log_path(self._logs, *attempt.id), output)
+
+
+def _environment(spec: JobSpec, inheritance: Inheritance, workdir: str) -> dict[str, str]:
+    env = {"PYTHONUNBUFFERED": "1", **_inherited(inheritance.env), "PWD": workdir, **spec.env, **spec.secrets}
+    if "OMP_NUM_THREADS" not in env:
+        env["OMP_NUM_THREADS"] = env[_OUR_THREADS] = str(max(spec.policy.shape.cpu_milli // MILLI, 1))
+    if spec.policy.shape.gpu_milli:
+        env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # Makes CUDA number them as nvidia-smi does.
+    return env
+
+
+def _identity(policy: Policy, attempt_id: AttemptId) -> dict[str, str]:
+    if policy.pool:  # Its worker is told who it is.
+        return {}
+    if rules := policy.of_pool:
+        values = rules.name, str(WORKER_FD), str(attempt_id.task_index), rules.model_id, rules.build_id
+        return dict(zip(_OF_A_WORKER, values, strict=True))
+    return {
+        "BATCH_JOB_ID": str(attempt_id.job_id),
+        "BATCH_TASK_INDEX": str(attempt_id.task_index),
+        "BATCH_TASK_COUNT": str(policy.task_count),
+        "BATCH_TASK_RETRY_ATTEMPT": str(attempt_id.number),
+    }
+
+
+def _inherited(env: dict[str, str]) -> dict[str, str]:
+    kept = {key: value for key, value in env.items() if key not in _NOT_INHERITED}
+    if MARKER in env and "BATCH_HOSTS_FILE" in env:  # A task of a gang is the submitter.
+        kept = {key: value for key, value in kept.items() if key not in gangs.VARIABLES}
+    if env.get(_OUR_THREADS) == env.get("OMP_NUM_THREADS"):
+        kept.pop("OMP_NUM_THREADS", None)
+    return kept

@@ -1,0 +1,122 @@
+"""Where the files of one job's volumes lie, and where each step finds them. It works on names, and opens no file."""
+
+import os
+from pathlib import PurePosixPath
+
+from batchctl.app.config.provisions import Provisions
+from batchctl.app.launching.account import Account
+from batchctl.core.errors import Invalid
+from batchctl.core.specs import run_options
+from batchctl.core.specs.containers import HOSTS_FILE_OF_A_CLOUD, JOB_WORKDIR, Binding, Container
+from batchctl.core.specs.spec import JobSpec, Step
+from batchctl.runner.containers import plan
+from batchctl.runner.containers.plan import Bind
+
+_ACCOUNT_INSIDE = Account("root", "/root")
+
+
+class Layout:
+    def __init__(self, spec: JobSpec, account: Account, provisions: Provisions) -> None:
+        """Raises Invalid."""
+        self._spec = spec
+        self._account = account
+        self._workdir = os.path.normpath(account.resolve(spec.workdir))
+        self.roots: list[str] = []
+        self.supplies: dict[str, str] = {}  # by path, with what each is a copy of
+        self.volumes: list[Bind] = []
+        for index, volume in enumerate(spec.volumes):
+            source = volume.source and self._on_node(volume.source)
+            root = source
+            if volume.is_remote:
+                root, below = provisions.place_of(f"volumes[{index}]", volume.source)
+                source = os.path.normpath(os.path.join(root, below))
+            self.roots += [root] if root else []
+            if volume.copy or not source:
+                self.supplies[f"volume-{index}"], source = source, f"volume-{index}"
+            target = self._on_node(volume.mount_path)
+            self.volumes.append(Bind(source=source, target=target, read_only=volume.read_only))
+
+    def output_dir(self) -> str:
+        """Where it is for the runner, which sees no volume. Raises Invalid."""
+        if not self._spec.output_dir:
+            return ""
+        found = self._through_volumes(self._on_node(self._spec.output_dir))
+        if found["read_only"] or not os.path.isabs(found["source"]):
+            raise Invalid("output_dir", "its output_dir lies in a volume that keeps nothing. Name another.")
+        return found["source"]
+
+    def container(self, step: Step, container: Container, submitter_env: dict[str, str]) -> plan.Container:
+        options = run_options.parse(container.options)
+        workdir = options.workdir or container.workdir
+        if workdir == JOB_WORKDIR and not self._spec.workdir:
+            workdir = ""  # Nobody asked for the home directory of the server's user.
+        shares_workdir = bool(workdir) and not workdir.startswith(("/", "~"))
+        binds = [] if container.volumes else self._volumes_inside()
+        if shares_workdir and (shown := self._through_volumes(self._workdir))["source"] != self._workdir:
+            binds, shares_workdir = [shown, *binds], False
+        for binding in (*map(Binding.parse, container.volumes), *options.bindings):
+            binds += self._binds_of(binding)
+        passed = {name: submitter_env[name] for name in options.passed_env if name in submitter_env}
+        script = self._through_volumes(self._on_node(step.script_path)) if step.script_path else None
+        return plan.Container(
+            image=image_in_full(container.image, self._account, self._workdir),
+            pull=options.pull,
+            entrypoint=(container.entrypoint or None) if options.entrypoint is None else options.entrypoint,
+            workdir=workdir and self._inside(workdir),
+            shares_workdir=shares_workdir,
+            binds=list({bind["target"]: bind for bind in binds}.values()),
+            env={**passed, **options.env},
+            options=options.others,
+            no_network=container.no_network or options.no_network,
+            username=container.username,
+            password=container.password if container.username else "",
+            script_path=script["source"] if script else "",
+        )
+
+    def _volumes_inside(self) -> list[Bind]:
+        pairs = zip(self._spec.volumes, self.volumes, strict=True)
+        return [{**bind, "target": self._inside(volume.mount_path)} for volume, bind in pairs]
+
+    def _binds_of(self, binding: Binding) -> list[Bind]:
+        """Its source is a path as the steps with no container see it, so with the job's volumes in place."""
+        target = os.path.normpath(binding.target)
+        if binding.source == HOSTS_FILE_OF_A_CLOUD and self._spec.policy.is_gang:
+            return [Bind(source=plan.HOSTS_FILE, target=target, read_only=True)]
+        if "/" not in binding.source and binding.source not in (".", "..", "~"):
+            name = f"named-{binding.source}"
+            self.supplies[name] = ""
+            return [Bind(source=name, target=target, read_only=binding.read_only)]
+        path = self._on_node(binding.source)
+        below = [volume for volume in self.volumes if PurePosixPath(path) in PurePosixPath(volume["target"]).parents]
+        return [
+            Bind(
+                source=bind["source"],
+                target=os.path.normpath(os.path.join(target, os.path.relpath(bind["target"], path))),
+                read_only=bind["read_only"] or binding.read_only,
+            )
+            for bind in (self._through_volumes(path), *below)
+        ]
+
+    def _through_volumes(self, path: str) -> Bind:
+        above = [volume for volume in self.volumes if PurePosixPath(path).is_relative_to(volume["target"])]
+        if not above:
+            return Bind(source=path, target=path, read_only=False)
+        nearest = max(above, key=lambda volume: len(volume["target"]))
+        source = os.path.normpath(os.path.join(nearest["source"], os.path.relpath(path, nearest["target"])))
+        return Bind(source=source, target=path, read_only=nearest["read_only"])
+
+    def _on_node(self, path: str) -> str:
+        return os.path.normpath(self._account.resolve(path, start=self._workdir))
+
+    def _inside(self, path: str) -> str:
+        return os.path.normpath(_ACCOUNT_INSIDE.resolve(path, start=self._workdir))
+
+
+def image_in_full(image: str, account: Account, workdir: str) -> str:
+    """With an absolute path, if it is a file."""
+    kind, colon, path = image.partition(":")
+    if colon and kind in ("docker-archive", "oci-archive"):
+        return f"{kind}:{os.path.normpath(account.resolve(path, start=workdir))}"
+    if image.startswith(("/", "./", "../", "~/")) or (image.endswith(".sif") and "://" not in image):
+        return os.path.normpath(account.resolve(image, start=workdir))
+    return image.removeprefix("docker://")

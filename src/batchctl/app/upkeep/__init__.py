@@ -1,0 +1,1 @@
+"""Retention, sweeping, backups and restoring."""

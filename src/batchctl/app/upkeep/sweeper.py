@@ -1,0 +1,69 @@
+"""Clears away what deleted jobs leave: their logs, attempts and lists, and the space that those took.
+
+The store remembers what is left to do, so a sweep that is cut short goes on under the next server.
+"""
+
+import asyncio
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.core.errors import Unavailable
+from batchctl.logs.layout import job_directory
+from batchctl.store.store import Store, StoreError
+
+_JOBS_A_STEP = 100
+_PATIENCE = 3.0
+
+
+class Sweeper:
+    def __init__(self, commits: CommitLoop, store: Store, logs: Path) -> None:
+        self._commits = commits
+        self._housekeeper = store.housekeeper
+        self._retention = store.retention
+        self._logs = logs
+        self._sweeping = asyncio.Lock()
+        self._is_due = asyncio.Event()
+        self._next_sweep = asyncio.Event()  # set once it is over
+
+    async def run(self) -> None:
+        """Tidies up after the last server, and after each job that a user deletes."""
+        self._is_due.set()
+        while await self._is_due.wait():
+            self._is_due.clear()
+            waiting, self._next_sweep = self._next_sweep, asyncio.Event()
+            try:
+                await self.sweep()
+                await self.give_back_space()
+            except (Unavailable, StoreError):  # The commit loop has said why.
+                await asyncio.sleep(_PATIENCE)
+                self._is_due.set()
+            waiting.set()
+
+    async def tidy_up(self) -> None:
+        """Waits for a sweep, unless it is a long one."""
+        self._is_due.set()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._next_sweep.wait(), _PATIENCE)
+
+    async def sweep(self) -> None:
+        async with self._sweeping:
+            while job_ids := self._retention.jobs_to_sweep(_JOBS_A_STEP):
+                await self.remove_logs(job_ids)
+                while await self._commits.write(self._housekeeper.sweep_attempts, job_ids):
+                    pass
+            while await self._commits.write(self._housekeeper.sweep_lists):
+                pass
+
+    async def give_back_space(self) -> None:
+        while await self._commits.write(self._housekeeper.give_back_space):
+            pass
+
+    async def remove_logs(self, job_ids: Iterable[int]) -> None:
+        def remove() -> None:
+            for job_id in job_ids:
+                shutil.rmtree(job_directory(self._logs, job_id), ignore_errors=True)  # It follows no link.
+
+        await asyncio.to_thread(remove)

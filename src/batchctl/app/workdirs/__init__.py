@@ -1,0 +1,1 @@
+"""Working directories that travel with their jobs."""

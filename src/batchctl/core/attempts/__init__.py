@@ -1,0 +1,1 @@
+"""How attempts move on, and what follows their end."""

@@ -1,0 +1,1 @@
+"""How jobs come in, are changed and end."""

@@ -1,0 +1,1 @@
+"""Which task is next, and where there is room for it."""

@@ -1,0 +1,1 @@
+"""Collects an attempt's artifacts when it ends."""

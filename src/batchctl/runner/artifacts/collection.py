@@ -1,0 +1,133 @@
+"""Collects an attempt's artifacts in a child process, so that the runner never waits for a large file or a slow disk.
+
+The child is a fork. The runner has one thread, and starting an interpreter would cost a short task many times more.
+"""
+
+import gc
+import os
+import signal
+import time
+from typing import NoReturn
+
+from batchctl import units
+from batchctl.runner import proc
+from batchctl.runner.artifacts.copy import Copy
+from batchctl.runner.backlog import Work
+from batchctl.runner.family import Families, Family
+from batchctl.runner.reactor import Callback, Reactor, Timer
+from batchctl.runner.verdict import Verdict
+
+_SHORTAGE_DELAY = 0.2
+# What a collection gets after a cancel, if the job's grace is less. Too low loses the checkpoint of a cancelled task;
+# too high makes a cancel wait for a file system that hangs.
+_LEAST_PATIENCE = 30.0
+_LONGEST_ANSWER = 4096  # A pipe delivers this much in one piece.
+
+
+class Collection:
+    _family: Family
+    _on_done: Callback
+
+    def __init__(self, reactor: Reactor, families: Families, work: Work, verdict: Verdict) -> None:
+        self.has_begun = False
+        self._reactor = reactor
+        self._families = families
+        self._work = work
+        self._verdict = verdict
+        self._child: proc.Process | None = None
+        self._pipe: int | None = None
+        self._retry: Timer | None = None
+        self._deadline: Timer | None = None
+
+    def begin(self, family: Family, on_done: Callback) -> None:
+        """For when the attempt's processes are gone. The verdict is complete by the time of `on_done`."""
+        self.has_begun, self._family, self._on_done = True, family, on_done
+        result = self._verdict.result
+        # If nothing ran, all that matches is older. And an attempt is lost because the runner has to leave now.
+        if not family.sessions or (result["failure"] and result["failure"]["kind"] == "lost"):
+            on_done()
+            return
+        result["collecting_at"] = result["time"]
+        if result["stopped"]:
+            self.hurry()
+        self._start()
+
+    def hurry(self) -> None:
+        """Puts a limit on the time of a collection that has begun."""
+        if self.has_begun and not self._deadline:
+            patience = max(self._work.launch["grace"], _LEAST_PATIENCE)
+            failure = f"its artifacts were not collected within {units.duration(patience)} of being stopped"
+            self._deadline = self._reactor.after(patience, lambda: self._end(failure))
+
+    def abandon(self, message: str) -> None:
+        """Ends a collection that has begun, and its attempt as lost."""
+        if self.has_begun:
+            self._verdict.fail("lost", message)
+            self._end("")
+
+    def _start(self) -> None:
+        try:
+            self._pipe, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            try:
+                self._reactor.watch(self._pipe, self._on_answer)
+            except OSError:
+                os.close(self._pipe)
+                self._pipe = None
+                raise
+            else:
+                pid = os.fork() or _collect(self._work, self._family.stamp, write_end)
+            finally:
+                os.close(write_end)
+        except OSError:  # Our own shortage delays an attempt, and does not fail it.
+            self._close_pipe()
+            self._retry = self._reactor.after(_SHORTAGE_DELAY, self._start)
+        else:
+            self._families.spare(pid)
+            self._child = proc.inspect(pid)
+
+    def _on_answer(self) -> None:
+        assert self._pipe is not None
+        try:
+            answer = os.read(self._pipe, _LONGEST_ANSWER).decode()
+        except BlockingIOError:
+            return
+        self._end(answer.strip() if answer else "the process that collected its artifacts died")
+
+    def _end(self, failure: str) -> None:
+        for timer in filter(None, (self._retry, self._deadline)):
+            timer.cancel()
+        self._close_pipe()
+        if self._child:
+            proc.send(self._child, signal.SIGKILL)
+        if failure:
+            self._verdict.fail("output", failure, code=0)
+        self._verdict.result["time"] = time.time()
+        self._on_done()
+
+    def _close_pipe(self) -> None:
+        if self._pipe is not None:
+            self._reactor.forget(self._pipe)
+            os.close(self._pipe)
+            self._pipe = None
+
+
+def _collect(work: Work, stamp: int, pipe: int) -> NoReturn:
+    """The child. It answers with one line, which is empty unless the attempt must fail.
+
+    It keeps the runner's handlers, which do nothing: at a logout, the runner says what has become of the attempt.
+    """
+    try:
+        gc.freeze()  # What the runner has dropped may still name descriptors, whose numbers we are about to reuse.
+        signal.set_wakeup_fd(-1)
+        # Above all its socket: a runner counts as alive for as long as that can be connected to.
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            if fd > 2 and fd != pipe:
+                os.closerange(fd, fd + 1)
+        # If the runner dies, the server then ends this along with the attempt's other processes.
+        os.setsid()
+        proc.stamp_children(stamp)
+        os.write(pipe, f"{Copy(work).run()}\n".encode())
+    except Exception as error:
+        os.write(pipe, f"cannot collect its artifacts: {ascii(error)[:200]}\n".encode())
+    finally:
+        os._exit(0)

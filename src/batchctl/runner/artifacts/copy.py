@@ -1,0 +1,117 @@
+"""Copies one attempt's artifacts into their directory, in the format of `batchctl.logs.artifacts`. It blocks.
+
+What is not there to be copied makes a warning. A file that is there and cannot be kept also fails the attempt.
+"""
+
+import hashlib
+import os
+import shutil
+import stat
+from typing import BinaryIO
+
+from batchctl import units
+from batchctl.logs import artifacts
+from batchctl.logs.layout import artifacts_path
+from batchctl.runner.artifacts.search import LeftOut, Search
+from batchctl.runner.backlog import Work
+from batchctl.runner.spawn import quoted
+
+_MOST_FILES = 100_000  # Their entries are held in memory.
+_MOST_WARNINGS = 20
+_PIECE_SIZE = 1024 * 1024
+
+
+class _NoRoom(Exception):
+    """The message reads on from "cannot keep all its artifacts: "."""
+
+
+class Copy:
+    def __init__(self, work: Work) -> None:
+        launch, log_limits, assignment = work
+        self._patterns, self._most_bytes = launch["artifacts"], launch["max_artifacts_size"]
+        self._env = {**launch["env"], **assignment["env"], **assignment["identity"]}
+        self._disk_floor = log_limits["disk_floor"]
+        self._directory = artifacts_path(assignment["log"])
+        # A home holds tokens and secrets, and often lies below the directory in which tasks start.
+        private = [launch["home"], os.path.dirname(self._directory)]
+        self._search = Search(launch["workdir"], private, self._warn)
+        self._entries: list[artifacts.Entry] = []
+        self._warnings: dict[str, None] = {}  # in order, and each once
+        self._failure = ""
+
+    def run(self) -> str:
+        """Returns why the attempt must fail, if it must."""
+        shutil.rmtree(self._directory, ignore_errors=True)  # After a restore, an attempt can come a second time.
+        try:
+            os.makedirs(self._directory)
+            with open(f"{self._directory}/{artifacts.DATA}", "wb") as data:
+                for path in self._paths():
+                    self._add(path, data)
+                _sync(data)
+                self._write_manifest(data.tell())
+        except OSError as error:
+            shutil.rmtree(self._directory, ignore_errors=True)
+            return f"cannot keep its artifacts: {error.strerror}"
+        return self._failure
+
+    def _paths(self) -> list[str]:
+        """In the order of the patterns, so that the first get the room if there is too little."""
+        paths: dict[str, None] = {}
+        for pattern in self._patterns:
+            for path in self._search.matches(pattern, self._env):
+                if len(paths) == _MOST_FILES and path not in paths:
+                    self._fail(path, f"they are more than {_MOST_FILES:,} files, the limit. Pack them with tar")
+                    return list(paths)
+                paths[path] = None
+        return list(paths)
+
+    def _add(self, path: str, data: BinaryIO) -> None:
+        start = data.tell()
+        try:
+            with self._search.open(path) as source:
+                self._entries.append(self._append(path, source, data))
+                return
+        except LeftOut as reason:
+            self._warn(f"{quoted(path)} {reason}")
+        except _NoRoom as reason:
+            self._fail(path, str(reason))
+        except OSError as error:
+            self._fail(path, f"a copy failed: {error.strerror}")
+        data.seek(start)
+        data.truncate()
+
+    def _append(self, path: str, source: BinaryIO, data: BinaryIO) -> artifacts.Entry:
+        status, start, checksum = os.fstat(source.fileno()), data.tell(), hashlib.sha256()
+        left = status.st_size  # No further, though another task may still be adding to it.
+        if start + left > self._most_bytes:
+            limit = units.size(self._most_bytes)
+            raise _NoRoom(f"they pass the limit of {limit}. The server's setting max_artifacts_size raises it")
+        while left and (piece := source.read(min(left, _PIECE_SIZE))):
+            disk = os.fstatvfs(data.fileno())
+            if disk.f_blocks and disk.f_bavail * disk.f_frsize - left < self._disk_floor:
+                raise _NoRoom("they would leave less free disk than the server's setting min_free_disk. Make room")
+            checksum.update(piece)
+            left -= data.write(piece)
+        is_executable = bool(status.st_mode & stat.S_IXUSR)
+        return artifacts.Entry(path, data.tell() - start, checksum.hexdigest(), is_executable, start)
+
+    def _write_manifest(self, data_size: int) -> None:
+        warnings, path = list(self._warnings), f"{self._directory}/{artifacts.MANIFEST}"
+        if len(warnings) > _MOST_WARNINGS:
+            warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS:,} more paths or patterns were left out"]
+        with open(path, "wb") as manifest:
+            manifest.write(artifacts.manifest_of(warnings, self._entries, data_size))
+            _sync(manifest)
+
+    def _fail(self, path: str, reason: str) -> None:
+        # Without the path, so that the tasks of an array which fail alike are shown as one group.
+        self._failure = self._failure or f"cannot keep all its artifacts: {reason}"
+        self._warn(f"{quoted(path)} was not kept: {reason}")
+
+    def _warn(self, warning: str) -> None:
+        self._warnings[warning] = None
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
