@@ -16,9 +16,9 @@ def ids_of(server):
     return sorted(job.job_id for job in server.jobs.ListJobs(pb.ListJobsRequest(page_size=1000)).jobs)
 
 
-def rows_in(server, *tables):
+def rows_in(server, *tables, counted="count(*)"):
     with closing(sqlite3.connect(server.home / "batchctl.db")) as database:
-        return sum(database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables)
+        return sum(database.execute(f"SELECT {counted} FROM {table}").fetchone()[0] for table in tables)
 
 
 def disk_of_database(server):
@@ -67,8 +67,8 @@ def test_no_more_events_go_than_must(serve):
     for _ in range(5):
         server.output_of("true")
 
-    until(lambda: rows_in(server, "events") < 45 and stays_asleep(server.process.pid))
-    assert rows_in(server, "events") == 36
+    until(lambda: rows_in(server, "event_runs", counted="total(length)") < 45 and stays_asleep(server.process.pid))
+    assert rows_in(server, "event_runs", counted="total(length)") == 36
 
 
 def test_a_reader_whose_log_goes_under_it_is_told(serve):
@@ -127,7 +127,7 @@ def test_a_watcher_who_asks_for_events_that_went_is_told_so(serve, setting):
     live = server.submit("true", hold=True)
     old = server.wait(server.submit(command=["true"], task_count=1000)).job_id
 
-    until(lambda: rows_in(server, "events") == 3)
+    until(lambda: rows_in(server, "event_runs", counted="total(length)") == 3)
 
     assert [event.job_id for event in server.events()] == [live] * 3
     assert len(server.events(live)) == 3
@@ -170,4 +170,4 @@ def test_of_many_jobs_with_lists_of_their_own_no_row_is_left(serve):
 
     server.jobs.BatchCancelJobs(pb.BatchCancelJobsRequest(job_ids=job_ids))
 
-    until(lambda: not rows_in(server, "jobs", "events", "endings", "list_chunks", "list_uses", "swept_lists"))
+    until(lambda: not rows_in(server, "jobs", "event_runs", "endings", "list_chunks", "list_uses", "swept_lists"))

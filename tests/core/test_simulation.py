@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from batchctl.core import pool_workers
 from batchctl.core.jobs import control, dependencies
 from batchctl.core.live import LiveJob
 from batchctl.core.scheduling.room import Room
