@@ -94,7 +94,8 @@ class AttemptId(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "AttemptId":
-        return cls(*map(int, text.split(".")))
+        job_id, task_index, number = text.split(".")
+        return tuple.__new__(cls, (int(job_id), int(task_index), int(number)))  # Twice as quick as `cls(...)`.
 
 
 class Slot(Struct, frozen=True, cache_hash=True):

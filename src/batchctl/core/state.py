@@ -20,7 +20,9 @@ from batchctl.core.scheduling.ranked_set import RankedSet
 from batchctl.core.specs.indexes import IndexSet
 from batchctl.core.transitions import JOB_MOVES, TASK_MOVES, TaskState, check_move
 
-_RUNNING = TaskState.RUNNING
+# Each attempt is compared with these many times, and a member is slow to get from its enum.
+_PENDING, _ASSIGNED, _RUNNING = TaskState.PENDING, TaskState.ASSIGNED, TaskState.RUNNING
+_SUCCEEDED, _FAILED = TaskState.SUCCEEDED, TaskState.FAILED
 
 
 class LiveRecords(Struct, frozen=True):
@@ -137,18 +139,20 @@ class State:
                 self.decision.deleted.add(job.id)
 
     def put_attempt(self, attempt: Attempt) -> None:
-        live, index = self.live[attempt.id.job_id], attempt.id.task_index
+        job_id, index, _ = attempt.id
+        live = self._changed[job_id] = self.live[job_id]
         old = live.on_nodes.get(index) or live.pending.get(index)
-        check_move(TASK_MOVES, old.state if old else TaskState.PENDING, attempt.state)
-        next_task = live.job.next_task
+        check_move(TASK_MOVES, old.state if old else _PENDING, attempt.state)
+        job = live.job
         if old is None:
-            if index == next_task:
-                next_task = live.task_after(index)
-            elif index > next_task:
+            if index == job.next_task:
+                job = replace(job, next_task=live.task_after(index))
+            elif index > job.next_task:
                 live.skipped[index] = None
         self._move(live, old, attempt)
         self.decision.attempts[attempt.id] = attempt
-        self.put_job(_counted(live.job, next_task, old, attempt))
+        is_counted = attempt.state is not _ASSIGNED and attempt.state is not _PENDING
+        live.job = self.decision.jobs[job_id] = _counted(job, old, attempt) if is_counted else job
 
     def tell_job(self, kind: JobEventType, job: Job, now: float, message: str = "") -> None:
         if job.id < 0:  # A pool has events of its own.
@@ -159,13 +163,13 @@ class State:
     def tell_task(self, kind: TaskEventType, attempt: Attempt, now: float, message: str = "", delay: int = 0) -> None:
         if attempt.id.job_id < 0:
             return
-        state = TaskState.PENDING if attempt.is_retried else attempt.state
-        failures = attempt.id.number - attempt.requeues + (attempt.state is TaskState.FAILED)
+        state = _PENDING if attempt.is_retried else attempt.state
+        failures = attempt.id.number - attempt.requeues + (attempt.state is _FAILED)
         self.decision.events.append(TaskEvent(kind, now, attempt.id, state, message, failures, attempt.failure, delay))
 
     def _move(self, live: LiveJob, old: Attempt | None, new: Attempt) -> None:
         index = new.id.task_index
-        if old and old.state is TaskState.PENDING:
+        if old and old.state is _PENDING:
             del live.pending[index]
             live.pending_order.discard(index)
         elif old and old.slot and (not new.state.is_on_node or new.slot != old.slot):
@@ -173,7 +177,7 @@ class State:
             del live.on_nodes[index], tasks[index]
             if not tasks:
                 self._give_back(live, old.slot)
-        if new.state is TaskState.PENDING:
+        if new.state is _PENDING:
             live.pending[index] = new
             live.pending_order.put(index, (new.not_before or 0,))
         elif new.slot and new.state.is_on_node:
@@ -229,21 +233,17 @@ def _urgency(drain: Drain) -> tuple[bool, float]:
     return drain.deadline is None, drain.deadline or 0
 
 
-def _counted(job: Job, next_task: int, old: Attempt | None, new: Attempt) -> Job:
-    running, setting_up, state = job.running, job.setting_up, new.state
+def _counted(job: Job, old: Attempt | None, new: Attempt) -> Job:
+    """For an attempt that runs or has ended."""
+    running, setting_up = job.running, job.setting_up
     if old and old.state is _RUNNING:
         running, setting_up = running - 1, setting_up - (old.set_up_at is None)
-    if state is _RUNNING:
-        running, setting_up = running + 1, setting_up + (new.set_up_at is None)
-    if not state.is_final:
-        return replace(job, next_task=next_task, running=running, setting_up=setting_up)
-    return replace(
-        job,
-        next_task=next_task,
-        running=running,
-        setting_up=setting_up,
-        succeeded=job.succeeded + (state is TaskState.SUCCEEDED and not new.is_retried),
-        failed=job.failed + (state is TaskState.FAILED and not new.is_retried),
-        cancelled=job.cancelled + (state is TaskState.CANCELLED),
-        retried=job.retried + new.is_retried,
-    )
+    if new.state is _RUNNING:
+        return replace(job, running=running + 1, setting_up=setting_up + (new.set_up_at is None))
+    if new.is_retried:
+        return replace(job, running=running, setting_up=setting_up, retried=job.retried + 1)
+    if new.state is _SUCCEEDED:
+        return replace(job, running=running, setting_up=setting_up, succeeded=job.succeeded + 1)
+    if new.state is _FAILED:
+        return replace(job, running=running, setting_up=setting_up, failed=job.failed + 1)
+    return replace(job, running=running, setting_up=setting_up, cancelled=job.cancelled + 1)

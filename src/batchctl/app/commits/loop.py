@@ -159,6 +159,8 @@ class CommitLoop:
                 await self._recover()
             else:
                 _answer(callers, None)
+                if self._is_due.is_set():
+                    await asyncio.sleep(0)  # What this commit has started goes out before the next is decided.
 
     async def _commit(self) -> None:
         if self._fault:

@@ -19,7 +19,7 @@ from batchctl.logs import layout, reader
 from batchctl.logs.reader import Piece
 from batchctl.store.store import Store
 
-_PIECE_SIZE = 256 * 1024
+_PIECE_SIZE = 512 * 1024
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,10 +11,11 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Collection, Coroutine, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from batchctl.core.cluster import Cluster, Node
 from batchctl.core.decision import Order, Recall, Stop
@@ -32,14 +33,10 @@ logger = logging.getLogger(__name__)
 _RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the server spin
 
 
-@dataclass(slots=True)
-class _Tracked:
+class _Tracked(Struct):
     runner: RunnerHandle | None
-    reports: list[Progress] = field(default_factory=list)
-
-    @property
-    def has_ended(self) -> bool:
-        return bool(self.reports) and isinstance(self.reports[-1], Ended)
+    reports: list[Progress] = []
+    has_ended: bool = False
 
 
 class LocalEngine:
@@ -206,6 +203,7 @@ class LocalEngine:
         tracked = self._tracked.get(report.attempt_id) or self._tracked.setdefault(report.attempt_id, _Tracked(runner))
         if not tracked.has_ended:
             tracked.reports.append(report)
+            tracked.has_ended = isinstance(report, Ended)
             self._listener.on_report(report)
 
     def _give_up_on(self, attempt_id: AttemptId, doubt: str | None) -> None:
