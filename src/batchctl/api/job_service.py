@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator
 from functools import partial
 
-from msgspec.structs import replace
-
 from batchctl.api import job_requests as requests
 from batchctl.api import paging, uploads
 from batchctl.api.access import Call, for_readers, for_writers
@@ -15,7 +13,6 @@ from batchctl.api.records import attempt_to, failure_group_to, job_to, task_to
 from batchctl.api.specs import spec_to
 from batchctl.api.times import seconds_from, time_to
 from batchctl.app.app import App
-from batchctl.core.specs import checks, limits
 from batchctl.core.specs.spec import JobSpec
 from batchctl.store.views import JobView
 from batchctl.v1 import job_pb2
@@ -51,7 +48,7 @@ class JobService:
     async def GetJob(self, request: pb.GetJobRequest, call: Call) -> pb.GetJobResponse:
         view = self._app.queries.view(request.job_id)
         job = self._job_to(view)
-        job.spec.CopyFrom(spec_to(replace(self._app.queries.spec(request.job_id), policy=view.job.policy)))
+        job.spec.CopyFrom(spec_to(self._app.queries.current_spec(view.job)))
         return pb.GetJobResponse(job=job)
 
     @for_readers
@@ -84,7 +81,6 @@ class JobService:
 
     @for_writers
     async def BatchCancelJobs(self, request: pb.BatchCancelJobsRequest, call: Call) -> pb.BatchCancelJobsResponse:
-        checks.check_count("job_ids", request.job_ids, limits.IDS_PER_REQUEST)
         return pb.BatchCancelJobsResponse(cancelled_job_ids=await self._app.commands.cancel(request.job_ids, call.by))
 
     @for_writers
@@ -139,7 +135,6 @@ class JobService:
 
     @for_readers
     async def WatchEvents(self, request: pb.WatchEventsRequest, call: Call) -> AsyncIterator[pb.WatchEventsResponse]:
-        checks.check_not_negative("after_sequence", request.after_sequence)
         job_id = request.job_id if request.HasField("job_id") else None
         async for sequence, event in self._app.queries.events(job_id, request.after_sequence, request.follow):
             yield pb.WatchEventsResponse(event=event_to(sequence, event))

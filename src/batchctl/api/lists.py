@@ -8,11 +8,10 @@ from msgspec.structs import replace
 from batchctl import units
 from batchctl.api.policies import listed_count
 from batchctl.api.specs import env_from, spec_from
-from batchctl.app.workdirs.packing import Lists
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.specs import checks, limits
 from batchctl.core.specs.limits import SpecLimits
-from batchctl.core.specs.spec import JobSpec
+from batchctl.core.specs.spec import JobSpec, Lists
 from batchctl.ostext import from_wire
 from batchctl.store.lists import ListBuilder
 from batchctl.v1 import spec_pb2

@@ -5,9 +5,9 @@ from batchctl.api.policies import shape_to
 from batchctl.api.records import failure_to, wait_reason_to
 from batchctl.api.specs import spec_from, spec_to
 from batchctl.api.times import duration_to, limit_from, time_to
-from batchctl.app.pools import PoolView, spec_of_workers
 from batchctl.core import pools
 from batchctl.core.errors import Invalid
+from batchctl.core.pool_views import PoolView
 from batchctl.core.specs.limits import SpecLimits
 from batchctl.core.specs.spec import JobSpec, PoolRules
 from batchctl.v1 import pool_service_pb2 as pb
@@ -33,7 +33,7 @@ def workers_from(message: pb.PoolSpec, allowed: SpecLimits) -> JobSpec:
         model_id=message.model_id,
         build_id=message.build_id,
     )
-    return spec_of_workers(spec_from(message.worker, JobSpec(), allowed), rules, message.size)
+    return pools.spec_of_workers(spec_from(message.worker, JobSpec(), allowed), rules, message.size)
 
 
 def worker_to(spec: JobSpec) -> spec_pb2.JobSpec:

@@ -8,7 +8,7 @@ from batchctl.core.cluster import Node
 from batchctl.core.errors import CannotServe
 from batchctl.engines.engine import Engine
 from batchctl.engines.local.engine import LocalEngine
-from batchctl.engines.ray import markers, own_head
+from batchctl.engines.ray import agent_files, own_head
 from batchctl.engines.ray.engine import RayEngine
 from batchctl.engines.ray.heads import GivenHead, Head
 from batchctl.home import Home
@@ -51,7 +51,7 @@ def last_engine(home: Home) -> str | None:
 
 def disown_attempts(home: Home) -> None:
     """For a restore. The agents have forgotten what was stored since the backup, and would "prove" it unstarted."""
-    markers.add(home.ray, "restored")
+    agent_files.add(home.ray, "restored")
     home.last_engine.write_text("")
 
 

@@ -2,7 +2,6 @@
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.core import nodes
-from batchctl.core.errors import NotFound, echo
 from batchctl.core.nodes import NodeView
 from batchctl.core.state import State
 
@@ -20,8 +19,6 @@ class Nodes:
         return [nodes.view_of(state, name) for name in sorted(state.cluster.nodes)]
 
     def named(self, name: str) -> NodeView:
-        if name not in self._commits.state.cluster.nodes:
-            raise NotFound(f"name: there is no node {echo(name)}. `batchctl nodes` lists them.")
         return nodes.view_of(self._commits.state, name)
 
     async def drain(self, name: str, within: float | None) -> NodeView:

@@ -3,10 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from batchctl.app.callers import Caller
 from batchctl.app.commits.committed import Committed
@@ -17,25 +14,14 @@ from batchctl.app.upkeep.sweeper import Sweeper
 from batchctl.core import pools
 from batchctl.core.errors import AlreadyExists, NotFound, echo
 from batchctl.core.live import LivePool
-from batchctl.core.pools import PoolState
-from batchctl.core.records import Attempt, Job
-from batchctl.core.scheduling.wait_reasons import WaitKind, WaitReason, wait_reason
+from batchctl.core.pool_views import PoolView, view_of
 from batchctl.core.specs import checks, limits
-from batchctl.core.specs.spec import JobSpec, PoolRules, Submission
+from batchctl.core.specs.spec import JobSpec, Submission
 from batchctl.core.state import State
 from batchctl.logs import layout, reader
 
 _PIECE_SIZE = 256 * 1024
 _WORKERS_LOOKED_AT = 100
-
-
-@dataclass(frozen=True, slots=True)
-class PoolView:
-    job: Job  # that of its workers
-    rules: PoolRules
-    state: PoolState
-    wait_reason: WaitReason | None
-    workers: list[tuple[Attempt, int | None]]  # each with the job whose tasks it has
 
 
 class Pools:
@@ -58,11 +44,11 @@ class Pools:
     async def all(self) -> list[PoolView]:
         """Like `get`, it waits for what it has seen to be committed."""
         return await self._commits.read(
-            lambda state: [view_of(state, state.pools[name]) for name in sorted(state.pools)]
+            lambda state: [view_of(state, name, time.time()) for name in sorted(state.pools)]
         )
 
     async def get(self, name: str) -> PoolView:
-        return await self._commits.read(lambda state: view_of(state, pools.named(state, name)))
+        return await self._commits.read(lambda state: view_of(state, name, time.time()))
 
     def worker_spec(self, view: PoolView) -> JobSpec:
         return self._committed.submission(view.job.id).spec
@@ -72,15 +58,10 @@ class Pools:
         self._intake.check(submission)
         [submission], lists = await self._intake.pack([submission], {})
 
-        def change(state: State, now: float) -> None:
-            pools.on_create(state, submission, now)
-            state.decision.lists.update(lists)
-
         async def once() -> None:
             async with self._intake.request(submission.request_id) as earlier:
                 if earlier is None:
-                    self._intake.check_room()
-                    await self._commits.apply(change)
+                    await self._intake.admit(lambda state, now: pools.on_create(state, submission, now), lists)
                 elif gist_of(self._committed.submission(earlier)) != gist_of(submission):
                     raise AlreadyExists(f"request_id: {echo(submission.request_id or '')} is taken. Use a new id.")
 
@@ -130,36 +111,7 @@ class Pools:
                 await watch.changed()
 
 
-def spec_of_workers(worker: JobSpec, rules: PoolRules, size: int) -> JobSpec:
-    """The hidden job whose tasks are a pool's workers: `size` at a time, and a new one for each that ends."""
-    policy = replace(worker.policy, of_pool=rules, task_count=limits.HIGHEST_INDEX, max_parallel=size, has_setup=True)
-    return replace(worker, policy=policy)
-
-
 def _to_change(state: State, name: str, by: Caller) -> LivePool:
     pool = pools.named(state, name)
     by.check_may_change(pool.workers.job)
     return pool
-
-
-def _why_workers_are_missing(state: State, pool: LivePool) -> WaitReason | None:
-    live = pool.workers
-    if live.job.policy.held or sum(map(pools.is_ready, live.on_nodes.values())) >= pool.size:
-        return None
-    if len(live.on_nodes) < pool.size and not live.is_early:
-        return wait_reason(state, live.job.id, time.time())
-    if pool.false_starts and pool.last_crash:
-        return WaitReason(WaitKind.BACKOFF, f"replaces one that crashed: {pool.last_crash.message}")
-    return None
-
-
-def view_of(state: State, pool: LivePool) -> PoolView:
-    live = pool.workers
-    leases = ((worker, state.busy_workers.get(str(worker.id))) for _, worker in sorted(live.on_nodes.items()))
-    return PoolView(
-        job=live.job,
-        rules=pool.rules,
-        state=pools.state_of(pool),
-        wait_reason=_why_workers_are_missing(state, pool),
-        workers=[(worker, lease.job_id if lease else None) for worker, lease in leases],
-    )

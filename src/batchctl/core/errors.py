@@ -60,6 +60,10 @@ def unknown_task(job_id: int, index: int) -> NotFound:
     return NotFound(f"task_index: job {job_id} has no task {index}. `batchctl tasks {job_id}` lists its tasks.")
 
 
+def unknown_attempt(job_id: int, index: int, number: int, last: int) -> NotFound:
+    return NotFound(f"attempt: task {index} of job {job_id} has no attempt {number}. Its last is {last}.")
+
+
 def echo(value: str) -> str:
     """Quotes a user's text for a message: escaped, and cut, since gRPC drops an overlong status."""
     return repr(value) if len(value) <= _ECHO_LIMIT else f"{value[:_ECHO_LIMIT]!r}..."

@@ -28,12 +28,12 @@ class NodeView(Struct, frozen=True):
 
 
 def view_of(state: State, name: str) -> NodeView:
-    node, drain = state.cluster.nodes[name], state.drains.get(name)
+    node, drain = _named(state, name), state.drains.get(name)
     if node.is_dead:
         return NodeView(name, node, NodeState.DEAD, NOTHING, None)
     used = state.ledger.used_on(name)
-    is_in = NodeState.DRAINING if drain else NodeState.IDLE if used == NOTHING else NodeState.RUNNING
-    return NodeView(name, node, is_in, used, drain)
+    node_state = NodeState.DRAINING if drain else NodeState.IDLE if used == NOTHING else NodeState.RUNNING
+    return NodeView(name, node, node_state, used, drain)
 
 
 def on_cluster(state: State, cluster: Cluster) -> None:
@@ -81,9 +81,13 @@ def _wind_down(state: State, live: LiveJob, lease: Lease, is_due: bool) -> None:
         state.decision.orders += [order(live.on_nodes[index].id) for index in reversed(lease.tasks)]
 
 
-def _living(state: State, name: str) -> Node:
+def _named(state: State, name: str) -> Node:
     if (node := state.cluster.nodes.get(name)) is None:
         raise NotFound(f"name: there is no node {echo(name)}. `batchctl nodes` lists them.")
-    if node.is_dead:
+    return node
+
+
+def _living(state: State, name: str) -> Node:
+    if (node := _named(state, name)).is_dead:
         raise WrongState(f"name: the node {name} is dead.")
     return node

@@ -18,7 +18,7 @@ from batchctl.core.records import Attempt, Failure, FailureKind, Job
 from batchctl.core.scheduling import misfits
 from batchctl.core.specs import limits
 from batchctl.core.specs.indexes import IndexSet
-from batchctl.core.specs.spec import Policy, Submission
+from batchctl.core.specs.spec import JobSpec, Policy, PoolRules, Submission
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState
 
@@ -58,6 +58,12 @@ def check_takes_jobs(state: State, name: str) -> None:
     if failure := pool.workers.job.failure:
         remedy = f"`batchctl pool resize {name} {pool.size}` starts it again."
         raise WrongState(f"pool: {name} has stopped, as {failure.message.removesuffix('.')}. {remedy}")
+
+
+def spec_of_workers(worker: JobSpec, rules: PoolRules, size: int) -> JobSpec:
+    """The hidden job whose tasks are a pool's workers: `size` at a time, and a new one for each that ends."""
+    policy = replace(worker.policy, of_pool=rules, task_count=limits.HIGHEST_INDEX, max_parallel=size, has_setup=True)
+    return replace(worker, policy=policy)
 
 
 def on_create(state: State, submission: Submission, now: float) -> None:
@@ -139,12 +145,11 @@ def on_task_ended(state: State, live: LiveJob, attempt: Attempt) -> None:
 
 def _check_fits(state: State, policy: Policy) -> None:
     all_at_once = replace(policy, is_gang=True, task_count=policy.most_slots)
-    of_nodes = misfits.of_nodes(state.ledger, all_at_once) if state.cluster.is_fixed else None
-    if misfit := of_nodes or misfits.of_named(state.ledger, all_at_once):
+    if misfit := misfits.to_refuse(state.ledger, all_at_once, are_nodes_fixed=state.cluster.is_fixed):
         if misfit.field == "gang":
-            need = misfit.need.replace("tasks", "workers")
-            raise Invalid("size", f"the pool {need}. Lower its size, or ask for less for each worker, as with --cpus.")
-        raise Invalid(misfit.field, misfit.problem.replace("job ", "the pool ", 1))
+            remedy = "Lower its size, or ask for less for each worker, as with --cpus."
+            raise Invalid("size", f"the pool {misfit.need}. {remedy}")
+        raise Invalid(misfit.field, f"the pool {misfit.need}. {misfit.remedy}")
 
 
 def _fail_jobs(state: State, pool: LivePool, failure: Failure, now: float) -> None:

@@ -97,10 +97,10 @@ class Attempt:
         if step is None:  # It only cleaned up.
             return
         self._forget_timer(pid)
-        setback = self._starter.on_exit(pid, status, self.is_ending)
+        failure = self._starter.on_exit(pid, status, self.is_ending)
         if not (step["background"] and self.is_ending):
-            if setback:
-                self._verdict.fail(setback.kind, str(setback), None if self._starter.is_preparation(step) else step)
+            if failure:
+                self._verdict.fail(failure.kind, str(failure), None if self._starter.is_preparation(step) else step)
             self._verdict.on_exit(step, os.waitstatus_to_exitcode(status))
         if not step["background"] and not self.is_ending:
             self.proceed()

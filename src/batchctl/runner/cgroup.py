@@ -149,9 +149,6 @@ class Subtree:
             return None
         return cgroup
 
-    def cgroups_of(self, runner: str) -> list[Cgroup]:
-        return [Cgroup(path, self.leaf) for path in self.top.glob(f"{_ATTEMPT}{runner}-*")]
-
     def _enable_memory(self) -> None:
         if not _lists_memory(self.top / "cgroup.subtree_control"):
             self.leaf.mkdir(exist_ok=True)
@@ -178,7 +175,8 @@ def delegated(root: Path = Path("/")) -> Subtree | None:
 def clear_away(runner: str, patience: float, root: Path = Path("/")) -> None:
     """Kills and removes the cgroups of a runner that is dead. Blocks."""
     if subtree := delegated(root):
-        for cgroup in subtree.cgroups_of(runner):
+        for path in subtree.top.glob(f"{_ATTEMPT}{runner}-*"):
+            cgroup = Cgroup(path, subtree.leaf)
             cgroup.kill(patience)
             cgroup.remove()
 

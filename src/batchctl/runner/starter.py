@@ -6,7 +6,7 @@ from contextlib import suppress
 from batchctl.runner import proc, protocol
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.containers.enclosure import Enclosure
-from batchctl.runner.containers.setback import Setback
+from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.family import Family
 from batchctl.runner.host import Host
 from batchctl.runner.memory import MemoryGuard
@@ -65,7 +65,7 @@ class Starter:
         self._host.families.add_leader(self._family, pid)
         return pid
 
-    def on_exit(self, pid: int, status: int, is_ending: bool) -> Setback | None:
+    def on_exit(self, pid: int, status: int, is_ending: bool) -> StepFailure | None:
         """Returns why that leader failed, if it was not by its program's own doing."""
         if self._memory:
             self._memory.check()

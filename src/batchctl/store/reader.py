@@ -61,6 +61,8 @@ _LIST_CHUNK = select(list_chunks.c.content).where(
     list_chunks.c.hash == bindparam("hash"), list_chunks.c.number == bindparam("number")
 )
 _ORDER_IN_SLOTS = (attempts.c.started_at.is_(None), attempts.c.assigned_at, attempts.c.task_index)
+_ATTEMPTS_A_READ = 200
+_FAILURE_GROUPS, _FAILURE_EXAMPLES = 20, 5
 _BATCH = 10_000
 
 
@@ -129,6 +131,11 @@ class Reader:
             query = query.where(attempts.c.task_index == after.task_index)
         return [rows.attempt_from(row) for row in self._all(query.order_by(*position).limit(limit))]
 
+    def all_attempts_after(self, after: AttemptId, one_task: bool) -> Iterator[Attempt]:
+        while found := self.attempts_after(after, _ATTEMPTS_A_READ, one_task):
+            yield from found
+            after = found[-1].id
+
     def latest_attempts(self, job_id: int, start: int, states: Collection[TaskState], limit: int) -> list[Attempt]:
         """One for each task from `start` on that has any, and is in one of the states."""
         query = select(attempts).where(*_latest_of(job_id, states), attempts.c.task_index >= start)
@@ -147,14 +154,16 @@ class Reader:
         query = select(attempts.c.task_index, code).where(*_latest_of(job_id, list(TaskState)), code.is_not(None))
         return dict(map(tuple, self._all(query)))
 
-    def failure_groups(self, job_id: int, limit: int, examples: int) -> list[FailureGroup]:
+    def failure_groups(self, job_id: int) -> list[FailureGroup]:
         """The commonest first."""
         failed, index, cause = _latest_of(job_id, [TaskState.FAILED]), attempts.c.task_index, attempts.c.failure
         counts = select(cause, func.count(), func.min(index)).where(*failed).group_by(cause)
         groups = []
-        for text, count, first in self._all(counts.order_by(func.count().desc(), func.min(index)).limit(limit)):
+        for text, count, first in self._all(
+            counts.order_by(func.count().desc(), func.min(index)).limit(_FAILURE_GROUPS)
+        ):
             lowest = select(index).where(*failed, cause == text, index >= first).order_by(index)
-            indexes = [row.task_index for row in self._all(lowest.limit(min(examples, count)))]
+            indexes = [row.task_index for row in self._all(lowest.limit(min(_FAILURE_EXAMPLES, count)))]
             groups.append(FailureGroup(rows.from_json(text, Failure), count, indexes))
         return groups
 

@@ -9,11 +9,10 @@ from batchctl.api.cloudbatch import names
 from batchctl.api.cloudbatch.messages import Job, Message
 from batchctl.api.lists import SpecWithLists
 from batchctl.api.times import seconds_from
-from batchctl.app.workdirs.packing import Lists
 from batchctl.core.errors import Invalid
 from batchctl.core.specs import checks
 from batchctl.core.specs.limits import SpecLimits
-from batchctl.core.specs.spec import CloudJob, JobSpec, Submission
+from batchctl.core.specs.spec import CloudJob, JobSpec, Lists, Submission
 from batchctl.jobfiles.cloudbatch.job import translate
 from batchctl.jobfiles.errors import BadFile
 from batchctl.jobfiles.job import warnings_of

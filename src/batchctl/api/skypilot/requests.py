@@ -11,11 +11,10 @@ from batchctl.api.policies import cpu_milli_from, gpu_milli_from
 from batchctl.app.callers import Caller
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.app.launching.account import Account
-from batchctl.app.workdirs.packing import Lists
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.specs import checks, limits
 from batchctl.core.specs.limits import SpecLimits
-from batchctl.core.specs.spec import JobSpec, Policy, Remarks, Shape, Step, Submission
+from batchctl.core.specs.spec import JobSpec, Lists, Policy, Remarks, Shape, Step, Submission
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.ostext import from_wire
 

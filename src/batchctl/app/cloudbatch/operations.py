@@ -17,9 +17,8 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.commands import Commands
 from batchctl.app.jobs.intake import Intake
 from batchctl.app.jobs.queries import Queries
-from batchctl.app.workdirs.packing import Lists
 from batchctl.core.errors import AlreadyExists, Forbidden, Invalid, NotFound, Unavailable, WrongState, echo
-from batchctl.core.specs.spec import CloudJob, Submission
+from batchctl.core.specs.spec import CloudJob, Lists, Submission
 from batchctl.store.cloud_jobs import OWN_PARENT, OWN_PREFIX, NamedJob, Parent
 from batchctl.store.cloud_operations import Operation, OperationTable, Verb
 from batchctl.store.store import StoreError

@@ -9,9 +9,8 @@ from collections.abc import Hashable
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.dashboard.usage import Holder, holders_in
-from batchctl.app.pools import PoolView, view_of
-from batchctl.core import pools
 from batchctl.core.decision import Decision
+from batchctl.core.pool_views import PoolView, view_of
 from batchctl.core.records import Attempt, Job
 from batchctl.core.scheduling.wait_reasons import WaitReason, wait_reason
 
@@ -40,7 +39,7 @@ class LiveViews:
         return await self._scans.get_each("pools", self._version(), look, sorted(self._commits.state.pools))
 
     def pool(self, name: str) -> PoolView:
-        return view_of(self._commits.state, pools.named(self._commits.state, name))
+        return view_of(self._commits.state, name, time.time())
 
     def holders(self, node: str | None) -> list[Holder]:
         return holders_in(self._commits.state, node)

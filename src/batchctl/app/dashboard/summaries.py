@@ -18,8 +18,6 @@ from batchctl.store.store import Store
 from batchctl.store.summary_queries import Measure, Period, Runs
 from batchctl.store.views import FailureGroup
 
-_FAILURE_GROUPS = 20
-_EXAMPLES = 5
 _SAMPLE_SIZE = 10_000
 _EXTREMES = 3
 _USAGE_STEPS = 120
@@ -63,21 +61,19 @@ class Summaries:
     async def failures(self, job: Job) -> ScanResult[list[FailureGroup]]:
         if not job.failed:
             return ScanResult([], is_current=True)
-        return await self._scans.get(
-            ("failures", job.id), job.failed, lambda: self._reader.failure_groups(job.id, _FAILURE_GROUPS, _EXAMPLES)
-        )
+        return await self._scans.get(("failures", job.id), job.failed, lambda: self._reader.failure_groups(job.id))
 
     async def measures(self, job: Job) -> ScanResult[Measures]:
-        ended, surveyor = job.succeeded + job.failed + job.retried, self._summaries
+        ended, queries = job.succeeded + job.failed + job.retried, self._summaries
 
         def scan() -> Measures:
-            sample = surveyor.measures(job.id, share=_SAMPLE_SIZE / max(ended, 1))
+            sample = queries.measures(job.id, share=_SAMPLE_SIZE / max(ended, 1))
             return Measures(
                 durations=sorted(one.duration for one in sample),
                 peaks=sorted(one.peak_memory for one in sample if one.peak_memory),
                 is_whole=ended <= _SAMPLE_SIZE,
-                slowest=surveyor.slowest(job.id, _EXTREMES),
-                largest=surveyor.largest(job.id, _EXTREMES),
+                slowest=queries.slowest(job.id, _EXTREMES),
+                largest=queries.largest(job.id, _EXTREMES),
             )
 
         return await self._scans.get(("measures", job.id), ended, scan)

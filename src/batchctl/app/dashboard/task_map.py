@@ -23,7 +23,7 @@ class Cell:
     counts: Counter[TaskState]
 
 
-def cells_of(job: Job, indexes: IndexSet, first: int, last: int, surveyor: SummaryQueries) -> list[Cell]:
+def cells_of(job: Job, indexes: IndexSet, first: int, last: int, queries: SummaryQueries) -> list[Cell]:
     """Of the tasks from `first` to `last`.
 
     Most tasks succeed, so only the others are read. Any task before `job.next_task` that is not among them has
@@ -41,7 +41,7 @@ def cells_of(job: Job, indexes: IndexSet, first: int, last: int, surveyor: Summa
     width = next(n * 10**power for power in count() for n in (1, 2, 5) if n * 10**power * _MOST_CELLS >= total)
     cells = []
     for batch in _cut(range(total), max(_TASKS_PER_READ, width)):
-        found = surveyor.unsuccessful_tasks(job.id, index_at(batch[0]), index_at(batch[-1]))
+        found = queries.unsuccessful_tasks(job.id, index_at(batch[0]), index_at(batch[-1]))
         for part in _cut(batch, width):
             low, high = index_at(part[0]), index_at(part[-1])
             counts = Counter({state: _between(tasks, low, high) for state, tasks in found.items()})

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from batchctl.app.commits.committed import Committed
-from batchctl.core.errors import Invalid, NotFound, Pruned, WrongState, echo
+from batchctl.app.upkeep.retention import has_removed_logs
+from batchctl.core.errors import Invalid, NotFound, Pruned, WrongState, echo, unknown_attempt
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.core.specs import checks, limits
 from batchctl.logs import artifacts, layout
@@ -17,7 +18,6 @@ from batchctl.logs.artifacts import Damaged, Entry
 from batchctl.store.store import Store
 
 _PIECE_SIZE = 1024 * 1024
-_ATTEMPTS_A_READ = 200
 _PAST_THE_END = 2**62
 _DAMAGED = "its artifacts are incomplete or damaged on the server"
 _Result = TypeVar("_Result")
@@ -109,7 +109,7 @@ class Artifacts:
                 yield from self._items(attempt, position[2])
             if index is not None:
                 return
-        attempts = self._attempts_from(AttemptId(job_id, start, -1), one_task=index is not None)
+        attempts = self._reader.all_attempts_after(AttemptId(job_id, start, -1), one_task=index is not None)
         for _, of_task in groupby(attempts, lambda attempt: attempt.id.task_index):
             if attempt := _chosen(list(of_task), number):
                 yield from self._items(attempt, 0)
@@ -125,22 +125,16 @@ class Artifacts:
             if after < _PAST_THE_END:
                 yield (*attempt.id[1:], _PAST_THE_END), Omission(attempt.id, message)
 
-    def _attempts_from(self, after: AttemptId, one_task: bool) -> Iterator[Attempt]:
-        while attempts := self._reader.attempts_after(after, _ATTEMPTS_A_READ, one_task):
-            yield from attempts
-            after = attempts[-1].id
-
     def _attempts_of(self, job_id: int, index: int, number: int | None) -> list[Attempt]:
         """Checks that `number` is among them."""
         attempts = self._reader.task_attempts(job_id, index)
         latest = max(len(attempts) - 1, 0)
-        if not 0 <= (number or 0) <= latest:
-            raise NotFound(f"attempt: task {index} of job {job_id} has no attempt {number}. Its last is {latest}.")
+        if number is not None and not 0 <= number <= latest:
+            raise unknown_attempt(job_id, index, number, latest)
         return attempts
 
     def _check_not_pruned(self, job_id: int) -> None:
-        is_gone = self._committed.job(job_id).state.is_final and not layout.job_directory(self._logs, job_id).exists()
-        if is_gone and self._retention.has_lost_logs(job_id):
+        if has_removed_logs(self._committed.job(job_id), self._logs, self._retention):
             raise Pruned(f"job_id: retention has removed the artifacts of job {job_id}, along with its logs.")
 
     def _directory(self, attempt_id: AttemptId) -> str:

@@ -26,6 +26,7 @@ class Commands:
 
     async def cancel(self, job_ids: Collection[int], by: Caller) -> list[int]:
         """Cancels all of the jobs, or none if one is unknown. Returns those that had not been stopped yet."""
+        checks.check_count("job_ids", job_ids, limits.IDS_PER_REQUEST)
         if unknown := sorted(set(job_ids) - self._committed.find(job_ids).keys()):
             shown = ", ".join(map(str, unknown[:_IDS_ECHOED]))
             more = f" and {len(unknown) - _IDS_ECHOED:,} more" if len(unknown) > _IDS_ECHOED else ""

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -13,16 +14,18 @@ from batchctl.app.callers import Caller
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
-from batchctl.app.workdirs.packing import Lists, WorkdirPacker
+from batchctl.app.workdirs.packing import WorkdirPacker
 from batchctl.core.errors import AlreadyExists, Exhausted, WrongState, echo
 from batchctl.core.jobs import admission
 from batchctl.core.records import Job
 from batchctl.core.specs import checks
-from batchctl.core.specs.spec import JobSpec, Submission
+from batchctl.core.specs.spec import JobSpec, Lists, Submission
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.home import Home
 from batchctl.store.reader import Reader
+
+_Result = TypeVar("_Result")
 
 
 class Intake:
@@ -77,9 +80,8 @@ class Intake:
 
     async def add(self, submission: Submission) -> int:
         """Accepts a job that has nothing to run until `queue` follows."""
-        self.check_room()
         patience = self._settings.queue_within
-        return await self._commits.apply(lambda state, now: admission.on_add(state, submission, patience, now))
+        return await self.admit(lambda state, now: admission.on_add(state, submission, patience, now), lists={})
 
     def check_queueable(self, job_id: int, spec: JobSpec) -> None:
         """Passes for a job that waits for its spec, and for one that has this very spec."""
@@ -121,7 +123,27 @@ class Intake:
             packed.append(replace(submission, spec=spec))
         return packed, lists
 
-    def check_room(self, jobs: int = 1) -> None:
+    async def admit(self, enter: Callable[[State, float], _Result], lists: Lists, jobs: int = 1) -> _Result:
+        """If there is room for so many jobs, commits those that `enter` makes, with the lists that they name."""
+
+        def change(state: State, now: float) -> _Result:
+            result = enter(state, now)
+            state.decision.lists.update(lists)
+            return result
+
+        self._check_room(jobs)
+        return await self._commits.apply(change)
+
+    @asynccontextmanager
+    async def request(self, request_id: str | None) -> AsyncIterator[int | None]:
+        """Gives the first job that this request has made before, if any. Its repeats wait meanwhile."""
+        if request_id is None:
+            yield None
+            return
+        async with self._request_locks.setdefault(request_id, asyncio.Lock()):
+            yield self._reader.job_id_of_request(request_id)
+
+    def _check_room(self, jobs: int) -> None:
         if (unfinished := len(self._commits.state.live)) + jobs > (most := self._settings.max_queued_jobs):
             limit = "which is the limit" if unfinished == most else f"and {jobs:,} more would pass the limit, {most:,}"
             raise Exhausted(
@@ -135,23 +157,10 @@ class Intake:
                 f"{units.size(floor)} (the setting min_free_disk). Make room there, as with `batchctl rm`."
             )
 
-    @asynccontextmanager
-    async def request(self, request_id: str | None) -> AsyncIterator[int | None]:
-        """Gives the first job that this request has made before, if any. Its repeats wait meanwhile."""
-        if request_id is None:
-            yield None
-            return
-        async with self._request_locks.setdefault(request_id, asyncio.Lock()):
-            yield self._reader.job_id_of_request(request_id)
-
     async def _submit(self, submission: Submission, lists: Lists) -> int:
-        def change(state: State, now: float) -> int:
-            job_id = admission.on_submit(state, submission, self._commits.find, now)
-            state.decision.lists.update(lists)
-            return job_id
-
-        self.check_room()
-        return await self._commits.apply(change)
+        return await self.admit(
+            lambda state, now: admission.on_submit(state, submission, self._commits.find, now), lists
+        )
 
     async def _submit_once(self, submission: Submission, lists: Lists) -> int:
         async with self.request(submission.request_id) as job_id:

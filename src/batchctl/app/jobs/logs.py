@@ -12,7 +12,8 @@ from pathlib import Path
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.watchers import Watch, Watchers
-from batchctl.core.errors import Invalid, NotFound, Pruned, echo
+from batchctl.app.upkeep.retention import has_removed_logs
+from batchctl.core.errors import Invalid, Pruned, echo, unknown_attempt
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.engines.engine import Engine
 from batchctl.logs import layout, reader
@@ -72,7 +73,7 @@ class TaskLogs:
 
     def _choose(self, query: LogQuery) -> AttemptId:
         job, index = self._committed.job(query.job_id), self._committed.task_index(query.job_id, query.task_index)
-        if job.state.is_final and not self.directory(job.id).exists() and self._retention.has_lost_logs(job.id):
+        if has_removed_logs(job, self._logs, self._retention):
             raise Pruned(f"job_id: retention has removed the logs of job {job.id}.")
         attempts = self._store.task_attempts(job.id, index) if job.retried else []
         latest = max(len(attempts) - 1, 0)
@@ -80,9 +81,7 @@ class TaskLogs:
             has_run = not attempts or attempts[-1].started_at or attempts[-1].failure
             return AttemptId(job.id, index, latest if has_run else max(latest - 1, 0))
         if not 0 <= query.attempt <= latest:
-            raise NotFound(
-                f"attempt: task {index} of job {job.id} has no attempt {query.attempt}. Its last is {latest}."
-            )
+            raise unknown_attempt(job.id, index, query.attempt, latest)
         return AttemptId(job.id, index, query.attempt)
 
     async def _read_attempt(self, attempt_id: AttemptId, query: LogQuery, watch: Watch) -> AsyncIterator[Piece]:

@@ -13,12 +13,11 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.commands import Commands
 from batchctl.app.jobs.intake import Intake, gist_of, taken_request_id
 from batchctl.app.jobs.queries import Queries
-from batchctl.app.workdirs.packing import Lists
 from batchctl.core.errors import NotFound, unknown_job
 from batchctl.core.jobs import pipeline_plans
 from batchctl.core.jobs.pipeline_plans import Link, Outline
 from batchctl.core.jobs.pipelines import Member, Pipeline
-from batchctl.core.specs.spec import Submission
+from batchctl.core.specs.spec import Lists, Submission
 from batchctl.core.state import State
 from batchctl.store.views import JobFilter, JobView
 
@@ -76,15 +75,12 @@ class Pipelines:
         return await asyncio.shield(self._retry_once(job_id, request_id, by))
 
     async def _submit_once(self, submissions: list[Submission], lists: Lists, request_id: str | None) -> int:
-        def change(state: State, now: float) -> int:
-            pipeline_id = pipeline_plans.on_create(state, submissions, self._commits.find, now)
-            state.decision.lists.update(lists)
-            return pipeline_id
+        def enter(state: State, now: float) -> int:
+            return pipeline_plans.on_create(state, submissions, self._commits.find, now)
 
         async with self._intake.request(request_id) as earlier:
             if earlier is None:
-                self._intake.check_room(len(submissions))
-                return await self._commits.apply(change)
+                return await self._intake.admit(enter, lists, len(submissions))
         made = [view async for view in self._queries.all_views(JobFilter(pipeline_id=earlier))]
         stored = [self._committed.submission(view.job.id) for view in reversed(made) if not view.job.retry_of]
         if list(map(gist_of, stored)) != list(map(gist_of, pipeline_plans.placed(submissions, earlier))):
@@ -103,13 +99,10 @@ class Pipelines:
             first_new, *others = [await self._repetition(member, replaced, view) for member in members]
             submissions, lists = await self._intake.pack([replace(first_new, request_id=request_id), *others], {})
 
-            def change(state: State, now: float) -> list[int]:
-                job_ids = pipeline_plans.on_retry(state, submissions, self._commits.find, now)
-                state.decision.lists.update(lists)
-                return job_ids
+            def enter(state: State, now: float) -> list[int]:
+                return pipeline_plans.on_retry(state, submissions, self._commits.find, now)
 
-            self._intake.check_room(len(submissions))
-            return await self._commits.apply(change)
+            return await self._intake.admit(enter, lists, len(submissions))
 
     async def _repetition(self, member: Member, replaced: set[int], view: PipelineView) -> Submission:
         kept = tuple(other for other in member.after if other.job_id not in replaced)

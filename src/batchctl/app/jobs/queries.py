@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import suppress
 from dataclasses import replace
 
+from msgspec import structs
+
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers
@@ -13,6 +15,7 @@ from batchctl.core.errors import Pruned, Unavailable, unknown_job
 from batchctl.core.events import Event
 from batchctl.core.records import Job
 from batchctl.core.scheduling.wait_reasons import WaitReason, wait_reason
+from batchctl.core.specs import checks
 from batchctl.core.specs.spec import JobSpec
 from batchctl.store.store import Store
 from batchctl.store.views import JobFilter, JobView
@@ -43,7 +46,12 @@ class Queries:
         raise unknown_job(job_id)
 
     def spec(self, job_id: int) -> JobSpec:
+        """As it was submitted."""
         return self._committed.submission(job_id).spec
+
+    def current_spec(self, job: Job) -> JobSpec:
+        """With what holds, releases and updates have changed since."""
+        return structs.replace(self.spec(job.id), policy=job.policy)
 
     async def views(self, wanted: JobFilter, limit: int) -> list[JobView]:
         """Newest first."""
@@ -71,6 +79,7 @@ class Queries:
                     await watch.changed()
 
     async def events(self, job_id: int | None, after: int, follow: bool) -> AsyncIterator[tuple[int, Event]]:
+        checks.check_not_negative("after_sequence", after)
         # Who names no place to start asks for what is kept, and so cannot miss what was removed before.
         forgiven = 0 if after or job_id is not None else self._events.last_pruned_sequence()
         with self._watchers.watch(ANY_JOB if job_id is None else job_id) as watch:

@@ -15,9 +15,6 @@ from batchctl.core.transitions import TaskState
 from batchctl.store.reader import Reader
 from batchctl.store.views import FailureGroup
 
-_FAILURE_GROUPS = 20
-_EXAMPLES = 5
-
 
 @dataclass(frozen=True, slots=True)
 class Task:
@@ -69,7 +66,7 @@ class Tasks:
     async def failures(self, job_id: int) -> list[FailureGroup]:
         if not self._committed.job(job_id).failed:
             return []
-        return await asyncio.to_thread(self._reader.failure_groups, job_id, _FAILURE_GROUPS, _EXAMPLES)
+        return await asyncio.to_thread(self._reader.failure_groups, job_id)
 
     async def exit_codes(self, job: Job) -> list[int | None]:
         """One a task, once the job has ended."""

@@ -14,7 +14,7 @@ from batchctl.core.specs.spec import JobSpec
 from batchctl.home import Home
 from batchctl.runner.containers import images, runtimes
 from batchctl.runner.containers.apptainer import Apptainer
-from batchctl.runner.containers.setback import Setback
+from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.spawn import CannotStart
 
 
@@ -52,15 +52,15 @@ def _lacking_images(spec: JobSpec, account: Account, setting: str) -> Iterator[I
         return
     try:
         runtime = runtimes.choose(setting, os.environ, references.values())
-    except Setback as setback:
-        yield Invalid("image", str(setback))
+    except StepFailure as failure:
+        yield Invalid("image", str(failure))
         return
     for field, reference in references.items():
         try:
             images.check_file(reference)
             if isinstance(runtime, Apptainer):
                 runtime.flags_for(run_options.parse(containers[field].options).others)
-        except (Setback, CannotStart) as error:
+        except (StepFailure, CannotStart) as error:
             yield Invalid(field, str(error))
         else:
             if not images.archive_of(reference) and not runtime.find(reference):

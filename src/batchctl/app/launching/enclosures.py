@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from batchctl.app.config.provisions import Provisions
 from batchctl.app.config.settings import Settings
+from batchctl.app.launching import defaults
 from batchctl.app.launching.account import Account
 from batchctl.app.launching.mounts import Layout
 from batchctl.core.errors import Invalid
@@ -40,14 +41,12 @@ def launch(spec: JobSpec, launch_of: Callable[[JobSpec], Launch], account: Accou
         roots=layout.roots,
         supplies=[Supply(path=path, copy_of=original) for path, original in layout.supplies.items()],
         volumes=layout.volumes,
-        env={"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(max(shape.cpu_milli // MILLI, 1)), **own},
+        env=defaults.variables(shape) | own,
         submitter_env=outside,
         input_root=spec.input_root,
         cpus=shape.cpu_milli / MILLI,
         has_gpus=bool(shape.gpu_milli),
     )
-    if shape.gpu_milli:
-        enclosure["env"].setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return replace(plain, output_dir=output_dir, enclosure=enclosure)
 
 

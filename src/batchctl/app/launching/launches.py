@@ -7,12 +7,12 @@ from functools import partial
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
-from batchctl.app.launching import enclosure_warnings, enclosures
+from batchctl.app.launching import defaults, enclosure_warnings, enclosures
 from batchctl.app.launching.account import Account
 from batchctl.core.errors import echo
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.core.scheduling import wait_reasons
-from batchctl.core.specs.spec import MILLI, Inheritance, JobSpec, Policy
+from batchctl.core.specs.spec import Inheritance, JobSpec, Policy
 from batchctl.engines import gangs
 from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Engine, Launch
 from batchctl.home import Home
@@ -112,12 +112,11 @@ class Launches:
 
 
 def _environment(spec: JobSpec, inheritance: Inheritance, workdir: str) -> dict[str, str]:
-    env = {"PYTHONUNBUFFERED": "1", **_inherited(inheritance.env), "PWD": workdir, **spec.env, **spec.secrets}
+    env = {**_inherited(inheritance.env), "PWD": workdir, **spec.env, **spec.secrets}
+    ours = defaults.variables(spec.policy.shape)
     if "OMP_NUM_THREADS" not in env:
-        env["OMP_NUM_THREADS"] = env[_OUR_THREADS] = str(max(spec.policy.shape.cpu_milli // MILLI, 1))
-    if spec.policy.shape.gpu_milli:
-        env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # Makes CUDA number them as nvidia-smi does.
-    return env
+        env[_OUR_THREADS] = ours["OMP_NUM_THREADS"]
+    return ours | env
 
 
 def _identity(policy: Policy, attempt_id: AttemptId) -> dict[str, str]:

@@ -22,8 +22,6 @@ from batchctl.store import connections, schema
 from batchctl.store.reader import Reader
 from batchctl.store.store import Store, StoreError
 
-_ATTEMPTS_A_READ = 10_000
-
 
 def restore(home: Home, backup: Path) -> tuple[list[int], Path | None]:
     """Returns the jobs that it held, and where what it replaced lies now.
@@ -101,11 +99,9 @@ def _logs_unknown_to(reader: Reader, home: Home) -> Iterator[Path]:
 
 
 def _logs_of(job: Job, reader: Reader, home: Home) -> Iterator[str]:
-    after = AttemptId(job.id, -1, 0)
-    while attempts := reader.attempts_after(after, _ATTEMPTS_A_READ, one_task=False):
-        for log in (layout.log_path(home.logs, *attempt.id) for attempt in attempts if attempt.slot):
-            yield from (log, layout.times_path(log), layout.gaps_path(log), layout.artifacts_path(log))
-        after = attempts[-1].id
+    attempts = reader.all_attempts_after(AttemptId(job.id, -1, 0), one_task=False)
+    for log in (layout.log_path(home.logs, *attempt.id) for attempt in attempts if attempt.slot):
+        yield from (log, layout.times_path(log), layout.gaps_path(log), layout.artifacts_path(log))
 
 
 def _move_aside(home: Home, paths: list[Path]) -> Path | None:

@@ -18,8 +18,9 @@ from batchctl.app.commits.watchers import ANY_JOB, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.upkeep.sweeper import Sweeper
 from batchctl.core.errors import Unavailable
+from batchctl.core.records import Job
 from batchctl.logs.layout import job_directory
-from batchctl.store.retention_queries import SMALL_JOB_BYTES, Ending
+from batchctl.store.retention_queries import SMALL_JOB_BYTES, Ending, RetentionQueries
 from batchctl.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -154,6 +155,11 @@ class Retention:
         while self._measured_to < last and (sizes := await asyncio.to_thread(measure)):
             await self._commits.write(self._housekeeper.note_log_bytes, sizes)
             self._measured_to = max(sizes)
+
+
+def has_removed_logs(job: Job, logs: Path, retention: RetentionQueries) -> bool:
+    """A job that printed nothing has no directory either."""
+    return job.state.is_final and not job_directory(logs, job.id).exists() and retention.has_lost_logs(job.id)
 
 
 def _disk_usage(directory: Path) -> Iterator[int]:

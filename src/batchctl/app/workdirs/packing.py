@@ -2,18 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.account import Account
-from batchctl.core.specs.spec import JobSpec
+from batchctl.core.specs.spec import JobSpec, Lists
 from batchctl.home import Home
-
-# The chunks of the lists and of the snapshot that a spec names, by hash.
-Lists = Mapping[str, list[bytes]]
 
 
 class WorkdirPacker:

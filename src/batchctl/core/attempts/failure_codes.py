@@ -5,18 +5,18 @@
 
 from batchctl.core.records import Attempt, FailureKind
 
-UNEXPLAINED, PREEMPTED, SILENT, TIMED_OUT = 50000, 50001, 50002, 50005
+_UNEXPLAINED, _PREEMPTED, _SILENT, _TIMED_OUT = 50000, 50001, 50002, 50005
 # Those that a job may list beside exit codes. A loss has a count of its own, and a drain spends no retry.
-LISTABLE = (UNEXPLAINED, TIMED_OUT)
+LISTABLE = (_UNEXPLAINED, _TIMED_OUT)
 
 # What these exit with says only how they took our signal.
 _OF_A_KIND = {
-    FailureKind.GANG: UNEXPLAINED,
-    FailureKind.DRAINED: PREEMPTED,
-    FailureKind.LOST: SILENT,
-    FailureKind.TIMEOUT: TIMED_OUT,
+    FailureKind.GANG: _UNEXPLAINED,
+    FailureKind.DRAINED: _PREEMPTED,
+    FailureKind.LOST: _SILENT,
+    FailureKind.TIMEOUT: _TIMED_OUT,
 }
 
 
 def of(failed: Attempt) -> int:
-    return (failed.failure and _OF_A_KIND.get(failed.failure.kind)) or failed.shell_exit_code or UNEXPLAINED
+    return (failed.failure and _OF_A_KIND.get(failed.failure.kind)) or failed.shell_exit_code or _UNEXPLAINED

@@ -54,9 +54,7 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
 def _check_fits(state: State, policy: Policy) -> None:
     if policy.pool:
         pools.check_takes_jobs(state, policy.pool)
-        return
-    of_nodes = misfits.of_nodes(state.ledger, policy) if state.cluster.is_fixed else None
-    if misfit := of_nodes or misfits.of_named(state.ledger, policy):
+    elif misfit := misfits.to_refuse(state.ledger, policy, are_nodes_fixed=state.cluster.is_fixed):
         raise misfit
 
 

@@ -14,7 +14,7 @@ from batchctl.core.specs import limits
 from batchctl.core.specs.spec import Condition, Dependency, Membership, Submission
 from batchctl.core.state import State
 
-MOST_JOBS = 1000
+_MOST_JOBS = 1000
 _NAMES_ECHOED = 8
 
 
@@ -47,8 +47,8 @@ def memberships(jobs: Sequence[Outline]) -> list[Membership]:
 
 
 def check_size(count: int) -> None:
-    if count > MOST_JOBS:
-        raise Invalid("jobs", f"a pipeline has at most {MOST_JOBS:,} jobs. Make one job of many tasks, or split it.")
+    if count > _MOST_JOBS:
+        raise Invalid("jobs", f"a pipeline has at most {_MOST_JOBS:,} jobs. Make one job of many tasks, or split it.")
 
 
 @contextmanager
@@ -82,19 +82,19 @@ def on_retry(state: State, submissions: Sequence[Submission], find: FindJob, now
             admission.check(state, submission, find)
         except Invalid as error:
             raise Invalid(error.field, f"job {submission.retry_of} cannot run again: {error.problem}") from None
-    ids = {membership_of(one).position: job_id for job_id, one in enumerate(submissions, state.last_job_id + 1)}
-    _enter(state, [_linked(one, membership_of(one), ids) for one in submissions], find, now)
+    ids = {_membership_of(one).position: job_id for job_id, one in enumerate(submissions, state.last_job_id + 1)}
+    _enter(state, [_linked(one, _membership_of(one), ids) for one in submissions], find, now)
     return list(ids.values())
 
 
 def placed(submissions: Sequence[Submission], pipeline_id: int) -> list[Submission]:
     """The jobs of a new pipeline as they are stored, by position. Their ids are consecutive."""
     ids = {position: pipeline_id + position for position in range(len(submissions))}
-    ordered = sorted(submissions, key=lambda one: membership_of(one).position)
-    return [_linked(one, replace(membership_of(one), pipeline_id=pipeline_id), ids) for one in ordered]
+    ordered = sorted(submissions, key=lambda one: _membership_of(one).position)
+    return [_linked(one, replace(_membership_of(one), pipeline_id=pipeline_id), ids) for one in ordered]
 
 
-def membership_of(submission: Submission) -> Membership:
+def _membership_of(submission: Submission) -> Membership:
     assert submission.spec.policy.membership
     return submission.spec.policy.membership
 

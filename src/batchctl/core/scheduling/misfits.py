@@ -15,6 +15,12 @@ class Misfit(Invalid):
         """`need` reads on from "job "."""
         super().__init__(field, f"job {need}. {remedy}")
         self.need = need
+        self.remedy = remedy
+
+
+def to_refuse(ledger: Ledger, policy: Policy, *, are_nodes_fixed: bool) -> Misfit | None:
+    """Where nodes may join, a job waits for one that fits."""
+    return (of_nodes(ledger, policy) if are_nodes_fixed else None) or of_named(ledger, policy)
 
 
 def of_nodes(ledger: Ledger, policy: Policy) -> Misfit | None:
@@ -23,7 +29,8 @@ def of_nodes(ledger: Ledger, policy: Policy) -> Misfit | None:
     if policy.is_gang:
         on_nodes = replace(policy, shape=replace(policy.shape, named=()))
         if (most := len(gang_places(ledger.idle, on_nodes))) < policy.task_count:
-            need = f"needs room for {policy.task_count:,} tasks at once, but there is room for {most:,} at most"
+            noun = "workers" if policy.of_pool else "tasks"
+            need = f"needs room for {policy.task_count:,} {noun} at once, but there is room for {most:,} at most"
             return Misfit("gang", need, "Make the gang smaller, or ask for less for each task, as with --cpus.")
     return None
 

@@ -9,6 +9,8 @@ from batchctl.core.specs.containers import Container, Volume
 from batchctl.core.specs.indexes import IndexSet
 
 MILLI = 1000
+# The chunks of the lists and of the snapshot that a spec names, by hash.
+Lists = Mapping[str, list[bytes]]
 
 
 class Requirement(Struct, frozen=True):

@@ -12,35 +12,40 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from batchctl import units
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, Unstarted
-from batchctl.engines.ray import markers
-from batchctl.engines.ray.link import Audience, Link
+from batchctl.engines.ray import agent_files
+from batchctl.engines.ray.cluster_view import ClusterView, RayNode
+from batchctl.engines.ray.link import Link, Recipient
 from batchctl.engines.ray.node.agent import Agent
-from batchctl.engines.ray.survey import Site, Survey
 
 logger = logging.getLogger(__name__)
 
+_START_PATIENCE = 300.0  # Ray starts a worker again and again, if it dies before it has said that it is there.
 _KEPT_FOR = 60.0  # One takes seconds to start.
 _KEPT_IF_IN_THE_WAY = 10.0  # While it is there its node is not idle, for which an autoscaler or a drain waits.
+_LONGEST_CAUSE = 300
 _GONE = Failure(FailureKind.LOST, "lost: its node died or left Ray while the server was not watching")
 _AgentActor: Any = ray.remote(num_cpus=0, max_restarts=0)(Agent)
 
 
-class Faulty(Exception):
+class NodeFault(Exception):
     """The node lives, and cannot run this."""
 
 
-class Gone(Exception):
-    """The agent died before it was ready."""
+class AgentGone(Exception):
+    """The agent died before it had the attempts. Another may do better."""
 
 
 class Agents:
-    def __init__(self, directory: Path, survey: Survey, audience: Audience, spawn: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, directory: Path, cluster: ClusterView, recipient: Recipient, spawn: Callable[[Any], Any]
+    ) -> None:
         """`spawn` runs a coroutine in the background."""
         self._directory = directory
-        self._survey = survey
-        self._audience = audience
+        self._cluster = cluster
+        self._recipient = recipient
         self._spawn = spawn
         self._links: dict[Link, asyncio.Task[RayError]] = {}
         self._by_node: dict[str, asyncio.Task[Link]] = {}
@@ -48,51 +53,56 @@ class Agents:
         self._has_heard_all = self._is_closed = False
         self._tidying = asyncio.Lock()  # So `close` waits for a kill that is under way.
         self._suffix = secrets.token_hex(4)  # in the names of our own
-        self._earlier_names = markers.names(directory)
+        self._earlier_names = agent_files.names(directory)
 
     async def inherit(self, sought: set[AttemptId]) -> None:
         """Returns when all is known. What the agents claim is to be taken out of `sought` meanwhile."""
         names, links = self._earlier_names, []
         for name in await asyncio.to_thread(ray.util.list_named_actors):
-            site = self._survey.by_id.get(name.partition("-")[0])
-            if site and not name.endswith(self._suffix) and (actor := await _actor_named(name)):
-                links.append(self._attend(Link(name, actor, site, self._audience, is_inherited=True)))
+            node = self._cluster.by_id.get(name.partition("-")[0])
+            if node and not name.endswith(self._suffix) and (actor := await _actor_named(name)):
+                links.append(self._attend(Link(name, actor, node, self._recipient, is_inherited=True)))
         for link in links:
             if await self._is_ready(link):
                 names.discard(link.name)
         for attempt_id in sorted(sought):
-            self._audience.on_report(Ended(attempt_id, time.time(), failure=_GONE) if names else Unstarted(attempt_id))
+            self._recipient.on_report(Ended(attempt_id, time.time(), failure=_GONE) if names else Unstarted(attempt_id))
         if names:
             self._unstored |= sought
         self._has_heard_all = True
 
-    async def on(self, site: Site) -> Link:
-        """Raises Faulty or Gone."""
+    async def on(self, node: RayNode) -> Link:
+        """Raises NodeFault or AgentGone."""
         if self._is_closed:
-            raise Gone
-        if site.id not in self._by_node:
-            self._by_node[site.id] = self._spawn(self._create(site))
-        link = await asyncio.shield(self._by_node[site.id])
-        link.needed_at = time.monotonic()
+            raise AgentGone("the driver is leaving")
+        if node.id not in self._by_node:
+            self._by_node[node.id] = self._spawn(self._create(node))
+        link = await asyncio.shield(self._by_node[node.id])
+        link.needed_at = asked_at = time.monotonic()
         if link not in self._links:
-            raise Gone
+            raise AgentGone("its actor was lost")
         attending = self._links[link]
-        if not await self._is_ready(link):
-            raise fault_in(site, attending.result()) if attending.done() and not attending.cancelled() else Gone()
-        link.needed_at = time.monotonic()
-        return link
+        if await self._is_ready(link, _START_PATIENCE):
+            link.needed_at = time.monotonic()
+            return link
+        if attending.done() and not attending.cancelled():
+            raise fault_in(node, attending.result())
+        if link in self._links and time.monotonic() - asked_at >= _START_PATIENCE:
+            problem = f"our Ray actor on the node {node.name} has not answered for {units.duration(_START_PATIENCE)}"
+            raise NodeFault(f"{problem}. Repair the node, or drain it.")
+        raise AgentGone("its actor was lost")
 
     def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
         self._unstored.difference_update(attempt_ids)
 
-    async def tidy(self, needed: Callable[[], Collection[Site]]) -> None:
+    async def tidy(self, needed: Callable[[], Collection[RayNode]]) -> None:
         async with self._tidying:
             for link in list(self._links):
-                if link in self._links and self._has_idled_enough(link) and link.site not in needed():
+                if link in self._links and self._has_idled_enough(link) and link.node not in needed():
                     self._links[link].cancel()
                     self._let_go(link)
                     await asyncio.to_thread(ray.kill, link.actor)
-                    markers.remove(self._directory, link.name)
+                    agent_files.remove(self._directory, link.name)
             self._remove_spent_files()
 
     async def close(self) -> None:
@@ -101,36 +111,36 @@ class Agents:
         await self.tidy(needed=tuple)
 
     def _has_idled_enough(self, link: Link) -> bool:
-        if link.remotes or (link.is_inherited and not link.is_ready.is_set()):
+        if link.attempts or (link.is_inherited and not link.is_ready.is_set()):
             return False
-        is_in_the_way = link.is_inherited or link.site.drain or self._survey.autoscaling is not None
+        is_in_the_way = link.is_inherited or link.node.drain or self._cluster.autoscaling is not None
         kept_for = _KEPT_IF_IN_THE_WAY if is_in_the_way else _KEPT_FOR
         return self._is_closed or time.monotonic() - link.needed_at >= kept_for
 
     def _remove_spent_files(self) -> None:
         if self._has_heard_all and not self._unstored:
-            for name in markers.names(self._directory) - {link.name for link in self._links}:
-                markers.remove(self._directory, name)
+            for name in agent_files.names(self._directory) - {link.name for link in self._links}:
+                agent_files.remove(self._directory, name)
 
-    async def _create(self, site: Site) -> Link:
+    async def _create(self, node: RayNode) -> Link:
         name, strategy = (
-            f"{site.id}-{secrets.token_hex(4)}{self._suffix}",
-            NodeAffinitySchedulingStrategy(site.id, soft=False),
+            f"{node.id}-{secrets.token_hex(4)}{self._suffix}",
+            NodeAffinitySchedulingStrategy(node.id, soft=False),
         )
         options = _AgentActor.options(name=name, lifetime="detached", scheduling_strategy=strategy)
-        actor = await asyncio.to_thread(options.remote, site.name)
-        link = self._attend(Link(name, actor, site, self._audience, is_inherited=False))
-        await asyncio.to_thread(markers.add, self._directory, name)
+        actor = await asyncio.to_thread(options.remote, node.name)
+        link = self._attend(Link(name, actor, node, self._recipient, is_inherited=False))
+        await asyncio.to_thread(agent_files.add, self._directory, name)
         return link
 
     def _attend(self, link: Link) -> Link:
         self._links[link] = self._spawn(self._until_death(link))
         return link
 
-    async def _is_ready(self, link: Link) -> bool:
+    async def _is_ready(self, link: Link, patience: float | None = None) -> bool:
         if link in self._links and not link.is_ready.is_set():
             ready = asyncio.ensure_future(link.is_ready.wait())
-            await asyncio.wait([ready, self._links[link]], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([ready, self._links[link]], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
             ready.cancel()
         return link in self._links and link.is_ready.is_set()
 
@@ -139,38 +149,43 @@ class Agents:
             await link.run()
         except RayError as error:
             link.is_ready.clear()
-            logger.warning("the agent on %s has ended: %s", link.site.name, error)
+            logger.warning("the agent on %s has ended: %s", link.node.name, error)
             await asyncio.to_thread(ray.kill, link.actor)  # If it has only failed, its runner must not go on.
-            await self._survey.refresh()
-            self._mourn(link)
+            await self._cluster.refresh()
+            self._report_losses(link)
             return error
         raise AssertionError("a link runs until it fails")
 
-    def _mourn(self, link: Link) -> None:
-        site = link.site
-        cause = f"its node, {site.name}, died" if site.died_at else f"our Ray actor on its node, {site.name}, died"
+    def _report_losses(self, link: Link) -> None:
+        node = link.node
+        cause = f"its node, {node.name}, died" if node.died_at else f"our Ray actor on its node, {node.name}, died"
         failure = Failure(FailureKind.LOST, f"lost: {cause}, so its outcome is unknown")
         self._let_go(link)
-        for remote in link.remotes.values():
+        for remote in link.attempts.values():
             if not remote.is_sent:
-                self._audience.on_report(Unstarted(remote.id))
+                self._recipient.on_report(Unstarted(remote.id))
                 continue
             self._unstored.add(remote.id)
             if not remote.has_ended:
-                self._audience.on_report(Ended(remote.id, time.time(), failure=failure))
+                self._recipient.on_report(Ended(remote.id, time.time(), failure=failure))
 
     def _let_go(self, link: Link) -> None:
         del self._links[link]
         if not link.is_inherited:
-            del self._by_node[link.site.id]
+            del self._by_node[link.node.id]
 
 
-def fault_in(site: Site, error: RayError) -> Faulty | Gone:
+def fault_in(node: RayNode, error: RayError) -> NodeFault | AgentGone:
     if isinstance(error, RayTaskError | RuntimeEnvSetupError) or (
         isinstance(error, RayActorError) and error.actor_init_failed
     ):
-        return Faulty(f"the node {site.name} cannot take it: {str(error).strip().splitlines()[-1]}")
-    return Gone()
+        return NodeFault(f"the node {node.name} cannot take it: {cause_of(error)}")
+    return AgentGone(cause_of(error))
+
+
+def cause_of(error: Exception) -> str:
+    """Ray's errors end with it, after a traceback or a description of the actor."""
+    return str(error).strip().rpartition("\n")[2][:_LONGEST_CAUSE] or type(error).__name__
 
 
 async def _actor_named(name: str) -> Any:

@@ -1,31 +1,27 @@
 """Gets each slot what it needs: room in Ray, an agent, and the working directory. Then it sends the attempts."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec.structs import replace
 from ray.exceptions import RayError
 
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Placed, Report, Unstarted
+from batchctl.core.reports import Ended, Placed, Unstarted
 from batchctl.engines import gangs
-from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Launch, by_worker
-from batchctl.engines.local.messages import start_message
-from batchctl.engines.ray.agents import Agents, Faulty, Gone
-from batchctl.engines.ray.link import Link
+from batchctl.engines.engine import Assignment, Launch, by_worker
+from batchctl.engines.ray.agents import AgentGone, Agents, NodeFault, cause_of
+from batchctl.engines.ray.assigning import assign_message, with_gpus
+from batchctl.engines.ray.cluster_view import ClusterView, RayNode
+from batchctl.engines.ray.link import Link, Recipient
 from batchctl.engines.ray.node import wire
-from batchctl.engines.ray.reservations import Berth, NoRoom, Reservation, Reservations
+from batchctl.engines.ray.reservations import NoRoom, Place, Reservation, Reservations
 from batchctl.engines.ray.shipping import Shipping
-from batchctl.engines.ray.survey import Site, Survey
-from batchctl.runner.protocol import LogLimits
-from batchctl.runner.staging import make_directory
 
 _GIVE_BACK_DELAY = 0.5  # so that the ledger hears what is in the way before it tries again
+_MOST_FALSE_STARTS = 3  # A node that is dying has one or two, until Ray knows.
 
 
 @dataclass(eq=False, slots=True)
@@ -35,35 +31,37 @@ class _Booking:
     key: tuple[int, int]
     launch: Launch
     waiting: dict[AttemptId, Assignment]
-    sites: list[Site] = field(default_factory=list)
+    nodes: list[RayNode] = field(default_factory=list)
     reservation: Reservation | None = None
     links: list[Link] = field(default_factory=list)  # once all are ready
-
-
-@dataclass(frozen=True, slots=True)
-class Desk:
-    """What bookings need of the driver."""
-
-    log_limits: LogLimits
-    on_report: Callable[[Report], None]
-    shipping: Shipping
-    spawn: Callable[[Any], Any]
+    began_at: float = field(default_factory=time.monotonic)
 
 
 class Bookings:
-    def __init__(self, survey: Survey, reservations: Reservations, agents: Agents, desk: Desk) -> None:
+    def __init__(
+        self,
+        cluster: ClusterView,
+        reservations: Reservations,
+        agents: Agents,
+        shipping: Shipping,
+        recipient: Recipient,
+        spawn: Callable[[Any], Any],
+    ) -> None:
+        """`spawn` runs a coroutine in the background."""
         self.links: dict[AttemptId, Link] = {}  # of the attempts that were handed over, until they are acknowledged
         self.users: dict[str, set[AttemptId]] = {}  # of each reservation
-        self._survey = survey
+        self._cluster = cluster
         self._reservations = reservations
         self._agents = agents
-        self._desk = desk
+        self._shipping = shipping
+        self._recipient = recipient
+        self._spawn = spawn
         self._by_slot: dict[tuple[int, int], _Booking] = {}
         self._waiting: dict[AttemptId, _Booking] = {}
         self._holding: dict[AttemptId, tuple[str, _Booking | None]] = {}  # each one's reservation
 
-    def awaited_sites(self) -> set[Site]:
-        return {site for booking in self._waiting.values() for site in booking.sites}
+    def awaited_nodes(self) -> set[RayNode]:
+        return {node for booking in self._waiting.values() for node in booking.nodes}
 
     def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
         if workers := by_worker(assignments):
@@ -75,7 +73,7 @@ class Bookings:
             key = assignment.attempt_id.job_id, (assignments[0] if launch.is_gang else assignment).slot.number
             if (booking := self._by_slot.get(key)) is None:
                 booking = self._by_slot[key] = _Booking(key, launch, {})
-                self._desk.spawn(self._prepare(booking))
+                self._spawn(self._prepare(booking))
             booking.waiting[assignment.attempt_id] = assignment
             self._waiting[assignment.attempt_id] = touched[key] = booking
         for booking in touched.values():
@@ -91,11 +89,11 @@ class Bookings:
         for attempt_id in list(self._waiting):
             self.withdraw(attempt_id)
 
-    def adopt(self, link: Link, attempt_id: AttemptId, tag: wire.Tag) -> None:
+    def adopt(self, link: Link, attempt_id: AttemptId, room: wire.Room) -> None:
         self.links[attempt_id] = link
-        if tag["reservation"]:
-            self._hold(attempt_id, tag["reservation"], None)
-            self._tell_place(attempt_id, Berth(link.site, tuple(tag["gpus"])))
+        if room["reservation"]:
+            self._hold(attempt_id, room["reservation"], None)
+            self._tell_place(attempt_id, Place(link.node, tuple(room["gpus"])))
 
     def on_left(self, attempt_id: AttemptId) -> None:
         if attempt_id in self._holding:
@@ -111,12 +109,17 @@ class Bookings:
         failure = None
         try:
             groups = await self._get_ready(booking)
-        except Faulty as fault:
+        except NodeFault as fault:
             failure = Failure(FailureKind.COULD_NOT_START, str(fault))
-        except (NoRoom, Gone, RayError):
+        except NoRoom:
             await asyncio.sleep(_GIVE_BACK_DELAY)
+        except (AgentGone, RayError) as error:
+            await asyncio.sleep(_GIVE_BACK_DELAY)
+            failure = _note_false_start(booking, error)
         else:
             if booking.waiting:
+                for node in booking.nodes:
+                    node.false_starts = 0
                 self._hand_over(booking, groups)
                 return
         self._turn_away(booking, list(booking.waiting), failure)
@@ -124,76 +127,77 @@ class Bookings:
             self._reservations.give_back(booking.reservation.name)
 
     async def _get_ready(self, booking: _Booking) -> list[list[Assignment]]:
-        """Returns the assignments for each berth."""
+        """Returns the assignments for each place."""
         launch, first = booking.launch, list(booking.waiting.values())
-        wished = [self._survey.by_name.get(one.slot.node) for one in (first if launch.is_gang else first[:1])]
+        wished = [self._cluster.by_name.get(one.slot.node) for one in (first if launch.is_gang else first[:1])]
         if not wished or None in wished:
             raise NoRoom
-        booking.sites = list(filter(None, wished))
-        booking.reservation = await self._reservations.reserve(launch.shape, booking.sites, launch.is_pinned)
+        booking.nodes = list(filter(None, wished))
+        booking.reservation = await self._reservations.reserve(launch.shape, booking.nodes, launch.is_pinned)
         if not booking.waiting:
             return []
-        berths = booking.reservation.berths
-        booking.sites = [berth.site for berth in berths]
-        for assignment, berth in zip(list(booking.waiting.values()), berths, strict=False):
-            if (berth.site.name, berth.gpus) != (assignment.slot.node, assignment.slot.gpus):
-                self._tell_place(assignment.attempt_id, berth)
+        places = booking.reservation.places
+        booking.nodes = [place.node for place in places]
+        for assignment, place in zip(list(booking.waiting.values()), places, strict=False):
+            if (place.node.name, place.gpus) != (assignment.slot.node, assignment.slot.gpus):
+                self._tell_place(assignment.attempt_id, place)
 
-        sites = list(dict.fromkeys(booking.sites))
-        links = dict(zip(sites, await asyncio.gather(*(self._furnish(site, booking) for site in sites)), strict=True))
-        port = await links[sites[0]].actor.free_port.remote() if launch.is_gang else 0
+        nodes = list(dict.fromkeys(booking.nodes))
+        links = dict(
+            zip(nodes, await asyncio.gather(*(self._prepare_node(node, booking) for node in nodes)), strict=True)
+        )
+        port = await links[nodes[0]].actor.free_port.remote() if launch.is_gang else 0
         if not all(link.is_ready.is_set() for link in links.values()):
-            raise Gone
-        booking.links, waiting = [links[site] for site in booking.sites], list(booking.waiting.values())
+            raise AgentGone("its actor was lost")
+        booking.links, waiting = [links[node] for node in booking.nodes], list(booking.waiting.values())
         if launch.is_gang and waiting:
-            return [[one] for one in gangs.introduce(waiting, [site.address for site in booking.sites], port)]
+            return [[one] for one in gangs.introduce(waiting, [node.address for node in booking.nodes], port)]
         return [waiting]
 
-    async def _furnish(self, site: Site, booking: _Booking) -> Link:
-        link = await self._agents.on(site)
+    async def _prepare_node(self, node: RayNode, booking: _Booking) -> Link:
+        link = await self._agents.on(node)
         if (snapshot := booking.launch.snapshot) and (copy := _copy_of(booking)):
-            await self._desk.shipping.make_copy(link, copy, snapshot)
+            await self._shipping.make_copy(link, copy, snapshot)
         return link
 
     def _hand_over(self, booking: _Booking, groups: list[list[Assignment]]) -> None:
         reservation = booking.reservation
         assert reservation
-        for assignments, berth, link in zip(groups, reservation.berths, booking.links, strict=True):
-            tag = wire.Tag(reservation=reservation.name, gpus=list(berth.gpus))
-            self._send(link, booking.launch, [_with_gpus(one, berth) for one in assignments], tag, _copy_of(booking))
+        for assignments, place, link in zip(groups, reservation.places, booking.links, strict=True):
+            room = wire.Room(reservation=reservation.name, gpus=list(place.gpus))
+            self._send(link, booking.launch, [with_gpus(one, place) for one in assignments], room, _copy_of(booking))
             for one in assignments:
                 del booking.waiting[one.attempt_id], self._waiting[one.attempt_id]
                 self._hold(one.attempt_id, reservation.name, booking)
 
     def _feed(self, worker: AttemptId, launch: Launch, assignments: list[Assignment]) -> None:
         if worker in self._holding:
-            self._send(self.links[worker], launch, assignments, wire.Tag(reservation="", gpus=[]), copy=None)
+            self._send(self.links[worker], launch, assignments, wire.Room(reservation="", gpus=[]), copy=None)
         else:
             for assignment in assignments:
-                self._desk.on_report(Unstarted(assignment.attempt_id))
+                self._recipient.on_report(Unstarted(assignment.attempt_id))
 
-    def _send(self, link: Link, launch: Launch, assignments: list[Assignment], tag: wire.Tag, copy: str | None) -> None:
-        if launch.output_dir:
-            with suppress(OSError):  # The node will say that it cannot see it.
-                make_directory(launch.output_dir, launch.umask)
-        start = start_message(launch, assignments, self._desk.log_limits)
-        inputs = [one["id"] for one in start["assignments"] if _is_path(one["identity"].get("BATCH_INPUT", ""))]
+    def _send(
+        self, link: Link, launch: Launch, assignments: list[Assignment], room: wire.Room, copy: str | None
+    ) -> None:
         attempt_ids = [one.attempt_id for one in assignments]
-        link.hand_over(wire.Errand(type="errand", start=start, tag=tag, copy=copy, inputs=inputs), attempt_ids)
+        link.hand_over(assign_message(launch, assignments, self._recipient.log_limits, room, copy), attempt_ids)
         self.links.update(dict.fromkeys(attempt_ids, link))
 
     def _hold(self, attempt_id: AttemptId, reservation: str, booking: _Booking | None) -> None:
         self._holding[attempt_id] = reservation, booking
         self.users.setdefault(reservation, set()).add(attempt_id)
 
-    def _tell_place(self, attempt_id: AttemptId, berth: Berth) -> None:
-        self._survey.note_gpus(berth.site, berth.gpus)
-        self._desk.on_report(Placed(attempt_id, berth.site.name, berth.gpus))
+    def _tell_place(self, attempt_id: AttemptId, place: Place) -> None:
+        self._cluster.note_gpus(place.node, place.gpus)
+        self._recipient.on_report(Placed(attempt_id, place.node.name, place.gpus))
 
     def _turn_away(self, booking: _Booking, attempt_ids: list[AttemptId], failure: Failure | None) -> None:
         for attempt_id in attempt_ids:
             del booking.waiting[attempt_id], self._waiting[attempt_id]
-            self._desk.on_report(Ended(attempt_id, time.time(), failure=failure) if failure else Unstarted(attempt_id))
+            self._recipient.on_report(
+                Ended(attempt_id, time.time(), failure=failure) if failure else Unstarted(attempt_id)
+            )
         if not booking.waiting:
             self._forget(booking)
 
@@ -202,15 +206,19 @@ class Bookings:
             del self._by_slot[booking.key]
 
 
+def _note_false_start(booking: _Booking, error: Exception) -> Failure | None:
+    """Returns a failure once it is clear that giving the attempts back would go on for ever."""
+    if any(node.died_at or node.drain for node in booking.nodes):
+        return None
+    for node in booking.nodes:
+        if node.last_false_start < booking.began_at:  # The slots that waited for one agent count once.
+            node.false_starts, node.last_false_start = node.false_starts + 1, time.monotonic()
+    names = dict.fromkeys(node.name for node in booking.nodes if node.false_starts >= _MOST_FALSE_STARTS)
+    if not names:
+        return None
+    problem = f"our work in Ray keeps failing on the node {' or '.join(list(names)[:3])} ({cause_of(error)})"
+    return Failure(FailureKind.COULD_NOT_START, f"{problem}. Repair the node, or drain it.")
+
+
 def _copy_of(booking: _Booking) -> str | None:
     return booking.launch.snapshot and f"{booking.key[0]}-{booking.launch.snapshot[:12]}"
-
-
-def _with_gpus(assignment: Assignment, berth: Berth) -> Assignment:
-    if not berth.site.gpu_count:
-        return assignment
-    return replace(assignment, identity=assignment.identity | {GPUS_VARIABLE: ",".join(berth.gpus)})
-
-
-def _is_path(text: str) -> bool:
-    return text.startswith("/") and os.path.lexists(text)

@@ -21,8 +21,8 @@ import ray
 
 import batchctl
 from batchctl.core.cluster import Cluster
-from batchctl.engines.ray import markers, pipe
-from batchctl.engines.ray.fleet import Fleet
+from batchctl.engines.ray import agent_files, pipe
+from batchctl.engines.ray.coordinator import Coordinator
 
 # All that `engines.ray.node` imports.
 _SHIPPED = ("__init__.py", "units.py", "logs", "runner", "engines")
@@ -35,16 +35,16 @@ _CHECK_ADDRESS = "Is that the address which `ray start --head` printed, and is t
 async def _serve(end: socket.socket, directory: Path) -> None:
     server = await pipe.Pipe.over(end)
     messages = server.messages()
-    brief: pipe.Brief = await anext(messages)
-    opened: asyncio.Future[Fleet] = asyncio.get_running_loop().create_future()
+    setup: pipe.Setup = await anext(messages)
+    opened: asyncio.Future[Coordinator] = asyncio.get_running_loop().create_future()
     listening = asyncio.create_task(_listen(messages, opened))
-    working = asyncio.create_task(_work(brief, directory, server, opened))
+    working = asyncio.create_task(_work(setup, directory, server, opened))
     await asyncio.wait([listening, working], return_when=asyncio.FIRST_COMPLETED)
     if error := next((task.exception() for task in (working, listening) if task.done()), None):
         traceback.print_exception(error)
-        server.send(Cluster(is_fixed=False, trouble=_trouble(brief.address, error, opened.done())))
+        server.send(Cluster(is_fixed=False, trouble=_trouble(setup.address, error, opened.done())))
         await server.close()
-    elif opened.done() or (markers.names(directory) and not brief.sought):  # Then only we can remove those agents.
+    elif opened.done() or (agent_files.names(directory) and not setup.sought):  # Then only we can remove those agents.
         async with asyncio.timeout(_TIME_TO_TIDY):
             either: list[asyncio.Future[Any]] = [opened, working]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -52,7 +52,7 @@ async def _serve(end: socket.socket, directory: Path) -> None:
                 await opened.result().close()
 
 
-async def _listen(messages: AsyncIterator[pipe.ToDriver], opened: asyncio.Future[Fleet]) -> None:
+async def _listen(messages: AsyncIterator[pipe.ToDriver], opened: asyncio.Future[Coordinator]) -> None:
     """Ends when the server does, even while Ray is still being reached."""
     early: list[pipe.ToDriver] = []
 
@@ -67,14 +67,14 @@ async def _listen(messages: AsyncIterator[pipe.ToDriver], opened: asyncio.Future
             catch_up()
 
 
-async def _work(brief: pipe.Brief, directory: Path, server: pipe.Pipe, opened: asyncio.Future[Fleet]) -> None:
-    joining = asyncio.ensure_future(asyncio.to_thread(_connect, brief.address, directory))
+async def _work(setup: pipe.Setup, directory: Path, server: pipe.Pipe, opened: asyncio.Future[Coordinator]) -> None:
+    joining = asyncio.ensure_future(asyncio.to_thread(_connect, setup.address, directory))
     if not (await asyncio.wait([joining], timeout=_TIME_TO_JOIN))[0]:  # Ray goes on trying for minutes.
-        server.send(Cluster(is_fixed=False, trouble=f"cannot join Ray at {brief.address} so far. {_CHECK_ADDRESS}"))
-    fleet = Fleet(brief, await joining, server)
-    await fleet.open()
-    opened.set_result(fleet)
-    await fleet.failure
+        server.send(Cluster(is_fixed=False, trouble=f"cannot join Ray at {setup.address} so far. {_CHECK_ADDRESS}"))
+    coordinator = Coordinator(setup, await joining, server)
+    await coordinator.open()
+    opened.set_result(coordinator)
+    await coordinator.failure
 
 
 def _connect(address: str, directory: Path) -> str:

@@ -126,7 +126,7 @@ class RayEngine:
             process = self._start_driver(theirs)
         driver, has_reached_ray = await pipe.Pipe.over(ours), False
         sought = list(self._outstanding)
-        driver.send(pipe.Brief(address, str(self._directory), str(self._logs), self._log_limits, sought))
+        driver.send(pipe.Setup(address, str(self._directory), str(self._logs), self._log_limits, sought))
         self._driver, self._demand = driver, None
         try:
             async for message in driver.messages():
@@ -135,7 +135,7 @@ class RayEngine:
         finally:
             self._driver = None
             await driver.close()
-            await asyncio.to_thread(_see_off, process)
+            await asyncio.to_thread(_wait_or_kill, process)
         return has_reached_ray
 
     async def _hear(self, message: pipe.FromDriver) -> None:
@@ -148,7 +148,7 @@ class RayEngine:
                 self._set_cluster(message)
                 if (demand := self._listener.demand()) != self._demand:
                     self._demand = demand
-                    self._send(pipe.Wants(demand))
+                    self._send(pipe.Demands(demand))
             case _:
                 if isinstance(message, Unstarted):
                     self._outstanding.pop(message.attempt_id, None)
@@ -197,7 +197,7 @@ async def _cancel(task: asyncio.Task[None] | None) -> None:
         await asyncio.wait([task])
 
 
-def _see_off(driver: subprocess.Popen[bytes]) -> None:
+def _wait_or_kill(driver: subprocess.Popen[bytes]) -> None:
     with suppress(subprocess.TimeoutExpired):
         driver.wait(_TIME_TO_LEAVE)
     driver.kill()

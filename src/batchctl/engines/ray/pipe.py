@@ -20,7 +20,7 @@ from batchctl.runner.protocol import LogLimits
 _LENGTH = struct.Struct("!Q")
 
 
-class Brief(Struct, frozen=True):
+class Setup(Struct, frozen=True):
     """A driver's first message."""
 
     address: str
@@ -44,7 +44,7 @@ class WatchLog(Struct, frozen=True):
     size: int
 
 
-class Wants(Struct, frozen=True):
+class Demands(Struct, frozen=True):
     demand: list[Demand]
 
 
@@ -59,7 +59,7 @@ class LogGrew(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-ToDriver = Brief | Start | Order | Acknowledge | WatchLog | Wants | Snapshot
+ToDriver = Setup | Start | Order | Acknowledge | WatchLog | Demands | Snapshot
 FromDriver = Report | LogGrew | Cluster | Snapshot
 
 

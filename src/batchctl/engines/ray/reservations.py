@@ -16,7 +16,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from batchctl.core.specs.spec import MILLI, Shape
-from batchctl.engines.ray.survey import Site, Survey, bundle_of, selector_of
+from batchctl.engines.ray.cluster_view import ClusterView, RayNode, bundle_of, selector_of
 
 NODE_ID = "ray.io/node-id"
 _Result = TypeVar("_Result")
@@ -33,8 +33,8 @@ class NoRoom(Exception):
     """Other work was quicker, or the node has gone."""
 
 
-class Berth(NamedTuple):
-    site: Site
+class Place(NamedTuple):
+    node: RayNode
     gpus: tuple[str, ...]
 
 
@@ -43,16 +43,16 @@ class Reservation:
     name: str
     group: PlacementGroup
     reusable_for: Shape | None = None
-    berths: list[Berth] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
     idle_since: float = 0
 
 
 class Reservations:
-    def __init__(self, prefix: str, survey: Survey, spawn: Callable[[Any], asyncio.Task[Any]]) -> None:
+    def __init__(self, prefix: str, cluster: ClusterView, spawn: Callable[[Any], asyncio.Task[Any]]) -> None:
         """`spawn` runs a coroutine in the background."""
         self._spawn = spawn
         self._prefix = prefix
-        self._survey = survey
+        self._cluster = cluster
         self._all: dict[str, Reservation] = {}
         self._inherited: set[str] = set()
         self._idle: dict[str, list[Reservation]] = defaultdict(list)  # by node id
@@ -70,30 +70,32 @@ class Reservations:
                 self._all[name] = Reservation(name, PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id))))
         self._inherited = set(self._all)
 
-    def disown(self, but: Collection[str]) -> None:
+    def remove_unclaimed(self, but: Collection[str]) -> None:
         """Removes what earlier drivers left, and no attempt has."""
         for name in self._inherited.difference(but):
             self.give_back(name)
         self._inherited.clear()
 
-    async def reserve(self, shape: Shape, sites: Sequence[Site], is_pinned: bool) -> Reservation:
-        """For as many slots as there are `sites`, which is where the ledger sees room. Raises NoRoom."""
+    async def reserve(self, shape: Shape, nodes: Sequence[RayNode], is_pinned: bool) -> Reservation:
+        """For as many slots as there are `nodes`, which is where the ledger sees room. Raises NoRoom."""
         if self._is_closed:
             raise NoRoom
-        kind = Shape(shape.cpu_milli, shape.memory, shape.gpu_milli) if len(sites) == 1 else None
-        idle = self._idle.get(sites[0].id, [])
+        kind = Shape(shape.cpu_milli, shape.memory, shape.gpu_milli) if len(nodes) == 1 else None
+        idle = self._idle.get(nodes[0].id, [])
         if found := next((one for one in reversed(idle) if one.reusable_for == kind), None):
             idle.remove(found)
             return found
 
         # A group that could go anywhere, and waits for room that we sit on, would make the autoscaler add a node.
-        is_pinned = is_pinned or any(self._idle.get(site.id) for site in sites)
-        selectors = [{NODE_ID: site.id} if is_pinned else selector_of(shape) for site in sites]
-        reservation = await self._call(self._create([bundle_of(shape)] * len(sites), selectors))
+        is_pinned = is_pinned or any(self._idle.get(node.id) for node in nodes)
+        selectors = [{NODE_ID: node.id} if is_pinned else selector_of(shape) for node in nodes]
+        reservation = await self._call(self._create([bundle_of(shape)] * len(nodes), selectors))
         group = reservation.group
         try:
-            placed = await self._placement_of(group, sites)
-            reservation.berths = await asyncio.gather(*(_berth(group, n, site, shape) for n, site in enumerate(placed)))
+            placed = await self._placement_of(group, nodes)
+            reservation.places = await asyncio.gather(
+                *(_place_of(group, n, node, shape) for n, node in enumerate(placed))
+            )
         except BaseException:
             self._remove(reservation)
             raise
@@ -104,15 +106,15 @@ class Reservations:
         if reservation := self._all.get(name):
             if reservation.reusable_for:
                 reservation.idle_since = time.monotonic()
-                self._idle[reservation.berths[0].site.id].append(reservation)
+                self._idle[reservation.places[0].node.id].append(reservation)
             else:
                 self._remove(reservation)
 
     def tidy(self) -> None:
         now = time.monotonic()
         for node_id in list(self._idle):
-            site = self._survey.by_id[node_id]
-            self._clear(node_id, idle_before=now if site.drain or site.died_at else now - _KEPT_FOR)
+            node = self._cluster.by_id[node_id]
+            self._clear(node_id, idle_before=now if node.drain or node.died_at else now - _KEPT_FOR)
         self._removed = {group: when for group, when in self._removed.items() if now - when < _REMEMBERED_FOR}
 
     async def close(self, but: Collection[str]) -> None:
@@ -130,21 +132,21 @@ class Reservations:
         self._all[name] = Reservation(name, group)
         return self._all[name]
 
-    async def _placement_of(self, group: PlacementGroup, expected: Sequence[Site]) -> list[Site]:
+    async def _placement_of(self, group: PlacementGroup, expected: Sequence[RayNode]) -> list[RayNode]:
         start, delay = time.monotonic(), _FIRST_DELAY
         while (entry := await asyncio.to_thread(placement_group_table, group))["state"] != "CREATED":
             waited = time.monotonic() - start
-            if waited > _PATIENCE or any(site.died_at or site.drain for site in expected):
+            if waited > _PATIENCE or any(node.died_at or node.drain for node in expected):
                 raise NoRoom
             if waited > _CROWDED_AFTER:
-                for site in expected:
-                    self._clear(site.id, idle_before=time.monotonic())
+                for node in expected:
+                    self._clear(node.id, idle_before=time.monotonic())
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_DELAY)
         node_ids = [node_id for _, node_id in sorted(entry["bundles_to_node_id"].items())]
-        if set(node_ids) - self._survey.by_id.keys():
-            await self._survey.refresh()
-        return [self._survey.by_id[node_id] for node_id in node_ids]
+        if set(node_ids) - self._cluster.by_id.keys():
+            await self._cluster.refresh()
+        return [self._cluster.by_id[node_id] for node_id in node_ids]
 
     def _clear(self, node_id: str, idle_before: float) -> None:
         for reservation in self._idle.pop(node_id, []):
@@ -165,16 +167,16 @@ class Reservations:
         return call
 
 
-async def _berth(group: PlacementGroup, bundle: int, site: Site, shape: Shape) -> Berth:
+async def _place_of(group: PlacementGroup, bundle: int, node: RayNode, shape: Shape) -> Place:
     """Ray says which GPUs a bundle has only to a task that runs in it."""
     if not shape.gpu_milli:
-        return Berth(site, ())
+        return Place(node, ())
     strategy = PlacementGroupSchedulingStrategy(group, bundle)
     task = _gpu_ids.options(num_gpus=shape.gpu_milli / MILLI, scheduling_strategy=strategy)
     answer = asyncio.ensure_future(task.remote())
-    while site.died_at is None:
+    while node.died_at is None:
         if (await asyncio.wait([answer], timeout=_LONGEST_DELAY))[0]:
-            return Berth(site, tuple(map(str, answer.result())))
+            return Place(node, tuple(map(str, answer.result())))
     raise NoRoom
 
 

@@ -11,10 +11,10 @@ from typing import Self
 
 from batchctl.runner import proc
 from batchctl.runner.containers import images, inside, namespace, sif
-from batchctl.runner.containers.box import Box, Seat, mount_flag, not_started
+from batchctl.runner.containers.client import Client, last_words
+from batchctl.runner.containers.container_spec import ContainerSpec, StepPlace, mount_flag, not_started
 from batchctl.runner.containers.images import Image
 from batchctl.runner.containers.plan import Container
-from batchctl.runner.containers.tool import Tool, last_words
 from batchctl.runner.containers.warden import Warden
 from batchctl.runner.spawn import CannotStart, quoted
 
@@ -31,14 +31,14 @@ _ALREADY_SO = {("network", "host"), ("uts", "host"), ("ipc", "host"), ("ipc", "p
 @dataclass(frozen=True, slots=True)
 class Apptainer:
     name: str  # apptainer or singularity, which is also how its variables begin
-    tool: Tool
+    client: Client
 
     @classmethod
-    def reach(cls, tool: Tool) -> Self:
-        name = "singularity" if os.path.basename(os.path.realpath(tool.program)) == "singularity" else "apptainer"
+    def reach(cls, client: Client) -> Self:
+        name = "singularity" if os.path.basename(os.path.realpath(client.program)) == "singularity" else "apptainer"
         # In a conda environment, the programs that it calls lie beside it.
-        path = f"{tool.env['PATH']}:{os.path.dirname(os.path.realpath(tool.program))}"
-        return cls(name, Tool(tool.program, {**tool.env, "PATH": path}))
+        path = f"{client.env['PATH']}:{os.path.dirname(os.path.realpath(client.program))}"
+        return cls(name, Client(client.program, {**client.env, "PATH": path}))
 
     def find(self, reference: str) -> Image | None:
         path = reference if reference.startswith("/") else str(self._cached(reference))
@@ -58,15 +58,15 @@ class Apptainer:
                 self._pull(container, path, directory)
         return Image.of(str(path), sif.oci_config(str(path)))
 
-    def run(self, box: Box, warden: Warden) -> int:
-        if odd := [name for name in box.env if not _NAME.fullmatch(name) or name in _ITS_OWN_VARIABLES]:
+    def run(self, spec: ContainerSpec, warden: Warden) -> int:
+        if odd := [name for name in spec.env if not _NAME.fullmatch(name) or name in _ITS_OWN_VARIABLES]:
             problem = f"{self.name} cannot pass the variable {quoted(odd[0])} to a container."
             raise CannotStart(f"{problem} Give it another name, of letters, digits and _.")
-        env = {f"{self.name.upper()}ENV_{name}": value for name, value in box.env.items() if name != "HOME"}
+        env = {f"{self.name.upper()}ENV_{name}": value for name, value in spec.env.items() if name != "HOME"}
         # An image that was built from a definition file has a script in place of a command.
-        verb = "exec" if box.argv else "run"
-        argv = [self.tool.program, "--silent", verb, *self._flags(box), box.image.name, *box.argv]
-        ending = warden.attend(argv, {**self.tool.env, **env}, _relay)
+        verb = "exec" if spec.argv else "run"
+        argv = [self.client.program, "--silent", verb, *self._flags(spec), spec.image.name, *spec.argv]
+        ending = warden.attend(argv, {**self.client.env, **env}, _relay)
         if ending.code == _FAILED and _ITS_OWN_FAILURE.search(ending.tail):
             raise not_started(self.name, last_words(_ITS_OWN_FAILURE.split(ending.tail)[-1]))
         return ending.code
@@ -86,47 +86,47 @@ class Apptainer:
                 )
         return flags
 
-    def _flags(self, box: Box) -> Iterator[str]:
+    def _flags(self, spec: ContainerSpec) -> Iterator[str]:
         # Left to itself, it shares the user's home, /tmp and variables, and has a shell expand the values.
         yield from ("--contain", "--cleanenv", "--pid", "--no-eval", "--no-mount=tmp,home,cwd")
-        yield from (f"--home={box.env.get('HOME', '/root')}", f"--pwd={box.workdir}", *map(mount_flag, box.binds))
-        yield from [] if ("ipc", "host") in box.options else ["--ipc"]
-        yield from ["--net", "--network=none"] if box.no_network else []
-        yield from self.flags_for(box.options)
-        yield from ["--nv"] if box.gpus else []
+        yield from (f"--home={spec.env.get('HOME', '/root')}", f"--pwd={spec.workdir}", *map(mount_flag, spec.binds))
+        yield from [] if ("ipc", "host") in spec.options else ["--ipc"]
+        yield from ["--net", "--network=none"] if spec.no_network else []
+        yield from self.flags_for(spec.options)
+        yield from ["--nv"] if spec.gpus else []
         has_user_namespaces = _has_user_namespaces()
         yield from ["--userns"] if has_user_namespaces else []
-        yield from self._writable_layer(box.seat, has_user_namespaces)
+        yield from self._writable_layer(spec.place, has_user_namespaces)
 
-    def _writable_layer(self, seat: Seat, has_user_namespaces: bool) -> Iterator[str]:
+    def _writable_layer(self, place: StepPlace, has_user_namespaces: bool) -> Iterator[str]:
         if not has_user_namespaces:
-            if seat.is_built_on:
+            if place.is_built_on:
                 problem = f"{self.name} cannot keep what a setup step changes, as its node allows no user namespaces."
                 raise CannotStart(f"{problem} Make the setup part of the step that needs it.")
             yield "--writable-tmpfs"
             return
-        below = (seat.directory / f"{index}.layer" for index in seat.builds_on)
+        below = (place.directory / f"{index}.layer" for index in place.builds_on)
         yield from (f"--overlay={layer}:ro" for layer in below if layer.exists())
-        (own := seat.directory / f"{seat.index}.layer").mkdir()
+        (own := place.directory / f"{place.index}.layer").mkdir()
         yield f"--overlay={own}"
 
     def _pull(self, container: Container, path: Path, directory: Path) -> None:
         reference, prefix = container["image"], self.name.upper()
         source = reference if "://" in reference or images.archive_of(reference) else f"docker://{reference}"
-        env = {f"{prefix}_TMPDIR": self.tool.env.get(f"{prefix}_TMPDIR", str(directory))}
+        env = {f"{prefix}_TMPDIR": self.client.env.get(f"{prefix}_TMPDIR", str(directory))}
         if container["password"]:
             env[f"{prefix}_DOCKER_USERNAME"] = container["username"]
             env[f"{prefix}_DOCKER_PASSWORD"] = container["password"]
         unfinished = path.with_suffix(".new")
         flags = ["--force", "--disable-cache", *(["--no-https"] if images.is_on_loopback(reference) else [])]
-        reply = self.tool.call(["--quiet", "pull", *flags, str(unfinished), source], None, env)
+        reply = self.client.call(["--quiet", "pull", *flags, str(unfinished), source], None, env)
         if not reply.is_good:
             unfinished.unlink(missing_ok=True)
             raise images.not_pulled(container, reply)
         unfinished.replace(path)
 
     def _cached(self, reference: str) -> Path:
-        env, key = self.tool.env, reference
+        env, key = self.client.env, reference
         if (archive := images.archive_of(reference)) and os.path.exists(archive):
             key += f" {os.stat(archive).st_mtime_ns}"
         top = env.get(f"{self.name.upper()}_CACHEDIR") or f"{env.get('HOME') or os.path.expanduser('~')}/.{self.name}"
@@ -134,9 +134,9 @@ class Apptainer:
         return Path(top, "batchctl", f"{readable}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}.sif")
 
 
-def _relay(client: int, number: int) -> bool:
+def _relay(client_pid: int, number: int) -> bool:
     """Straight to the container's program, the child of its init: until that runs, the client would drop it."""
-    if programs := inside.programs(proc.trees([client])):
+    if programs := inside.programs(proc.trees([client_pid])):
         proc.send(programs[0], number)
     return bool(programs)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from batchctl.runner import proc, protocol
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.containers import forks, namespace
+from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.containers.plan import Plan
-from batchctl.runner.containers.setback import Setback
 from batchctl.runner.containers.stages import Stages
 from batchctl.runner.family import Family
 from batchctl.runner.host import Host
@@ -58,7 +58,7 @@ class Enclosure:
         self._index_of[pid] = index
         return pid
 
-    def on_exit(self, pid: int, status: int, is_ending: bool) -> Setback | None:
+    def on_exit(self, pid: int, status: int, is_ending: bool) -> StepFailure | None:
         """Returns why that leader failed, if it was not by its program's own doing."""
         index = self._index_of.pop(pid, None)
         if index is None or not status:
@@ -66,7 +66,7 @@ class Enclosure:
         if index >= 0 and self._plan["containers"][index] and os.WIFSIGNALED(status) and not is_ending:
             with suppress(Shortage):  # The container has outlived its warden, and must not run beside the next step.
                 self._start_chore(partial(self._stages.remove_container, index))
-        return Setback.load(self._report_of(index))
+        return StepFailure.load(self._report_of(index))
 
     def take_down(self) -> bool:
         """Once the attempt's processes are gone. Returns whether there is now one more to wait for."""
@@ -78,7 +78,7 @@ class Enclosure:
 
     def _start_chore(self, work: Callable[[], None]) -> None:
         proc.stamp_children(self._family.stamp)
-        pid = forks.start(work, self._output, self._directory / "chore.setback")
+        pid = forks.start(work, self._output, self._directory / "chore.failure")
         self._families.add_leader(self._family, pid)
         self._family.chores.add(pid)
 
@@ -86,7 +86,7 @@ class Enclosure:
         return forks.start(work, self._output, self._report_of(index), cgroup)
 
     def _report_of(self, index: int) -> Path:
-        return self._directory / f"{index}.setback"
+        return self._directory / f"{index}.failure"
 
 
 def _own_step(setup: bool) -> Step:

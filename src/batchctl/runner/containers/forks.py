@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from batchctl.runner.cgroup import Cgroup
-from batchctl.runner.containers.setback import Setback
+from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.spawn import CannotStart, Shortage
 
 _FAILED = 125
@@ -59,14 +59,14 @@ def _part_from_the_runner(output: int) -> None:
 def _outcome(work: Callable[[], int | None], report: Path) -> int:
     try:
         return work() or 0
-    except Setback as error:
-        setback = error
+    except StepFailure as error:
+        failure = error
     except CannotStart as error:
-        setback = Setback("could_not_start", str(error), error.exit_code)
+        failure = StepFailure("could_not_start", str(error), error.exit_code)
     except (OSError, Shortage) as error:
-        setback = Setback("could_not_start", f"cannot set up its container or volumes: {error.__cause__ or error}")
+        failure = StepFailure("could_not_start", f"cannot set up its container or volumes: {error.__cause__ or error}")
     try:
-        setback.save(report)
+        failure.save(report)
     except OSError:
-        os.write(2, f"batchctl: {setback}\n".encode(errors="replace"))
-    return setback.exit_code
+        os.write(2, f"batchctl: {failure}\n".encode(errors="replace"))
+    return failure.exit_code

@@ -4,9 +4,9 @@ import os
 import re
 from dataclasses import dataclass
 
+from batchctl.runner.containers.client import Reply
+from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.containers.plan import Container
-from batchctl.runner.containers.setback import Setback
-from batchctl.runner.containers.tool import Reply
 from batchctl.runner.spawn import quoted
 
 DOCKER_HUB = "docker.io"
@@ -47,7 +47,7 @@ def needs_apptainer(reference: str) -> bool:
 def check_file(reference: str) -> None:
     path = reference if reference.startswith("/") else archive_of(reference)
     if path and not os.path.exists(path):
-        raise Setback("image_not_found", f"there is no image {quoted(path)} on its node. Check the path.")
+        raise StepFailure("image_not_found", f"there is no image {quoted(path)} on its node. Check the path.")
 
 
 def registry_of(reference: str) -> str:
@@ -66,28 +66,30 @@ def in_full(reference: str) -> str:
     return reference if reference.startswith(f"{registry}/") else f"{registry}/{reference}"
 
 
-def absent(reference: str) -> Setback:
+def absent(reference: str) -> StepFailure:
     problem = f"the image {quoted(reference)} is not on its node, and `--pull never` forbids a pull."
-    return Setback("image_not_found", f"{problem} Pull it there, or leave that out.")
+    return StepFailure("image_not_found", f"{problem} Pull it there, or leave that out.")
 
 
-def not_pulled(container: Container, reply: Reply) -> Setback:
+def not_pulled(container: Container, reply: Reply) -> StepFailure:
     """Runtimes have no codes for these, but each passes on the registry's words."""
     image, password = quoted(container["image"]), container["password"]
     said = reply.complaint.replace(password, "...") if password else reply.complaint
     errors = reply.errors.replace(container["image"], "")
     if _RATE_LIMIT.search(errors):
         advice = "Log in to it, or allow retries with a long retry_delay."
-        return Setback("registry_rate_limit", f"the registry of {image} limits the rate of pulls. {advice} ({said})")
+        return StepFailure(
+            "registry_rate_limit", f"the registry of {image} limits the rate of pulls. {advice} ({said})"
+        )
     if _DENIED.search(errors) and password:
         problem = f"the registry refused the login for {image}. Check the name, the username and the password."
-        return Setback("image_pull", f"{problem} ({said})")
+        return StepFailure("image_pull", f"{problem} ({said})")
     if _DENIED.search(errors):  # A registry does not tell a stranger which it is.
         problem = f"the image {image} does not exist, or needs a login. Check its name, or give one."
-        return Setback("image_not_found", f"{problem} ({said})")
+        return StepFailure("image_not_found", f"{problem} ({said})")
     if _UNKNOWN.search(errors):
-        return Setback("image_not_found", f"the image {image} does not exist. Check its name and tag. ({said})")
-    return Setback("image_pull", f"cannot pull the image {image}: {said}")
+        return StepFailure("image_not_found", f"the image {image} does not exist. Check its name and tag. ({said})")
+    return StepFailure("image_pull", f"cannot pull the image {image}: {said}")
 
 
 def _words(value: object) -> list[str]:

@@ -1,6 +1,7 @@
 """Whatever is made outside an attempt's directory is first noted in it, with the command that removes it.
 
 So one function cleans up after a cancel, a timeout, a dead runner and a reboot, and needs to know no runtime.
+A server clears up after the runners of earlier versions too, so the notes must stay readable.
 """
 
 import json
@@ -12,35 +13,38 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from batchctl.runner.containers.tool import Tool
+from batchctl.runner.containers.client import Client
 
-NO_SUCH = re.compile(r"no such (container|object|image)|no container with|image not known", re.IGNORECASE)
+_NO_SUCH = re.compile(r"no such (container|object|image)|no container with|image not known", re.IGNORECASE)
 _SUFFIX = ".undo"
 _TRIES, _PAUSE, _PATIENCE = 4, 0.5, 30.0
 
 
-def note(directory: Path, name: str, tool: Tool, arguments: Sequence[str]) -> None:
+def note(directory: Path, name: str, client: Client, arguments: Sequence[str]) -> None:
     """Things are removed in the order of their names."""
-    (directory / f"{name}{_SUFFIX}").write_text(json.dumps([tool.program, tool.env, arguments]))
+    command = {"program": client.program, "arguments": arguments, "env": client.env}
+    (directory / f"{name}{_SUFFIX}").write_text(json.dumps(command))
 
 
 def remove(directory: Path, name: str) -> str | None:
     """Blocks. Returns what to tell the user, if it is still there."""
     path = directory / f"{name}{_SUFFIX}"
     try:
-        program, env, arguments = json.loads(path.read_text())
+        command = json.loads(path.read_text())
     except (OSError, ValueError):  # The note is not whole, so the thing was never made.
         return None
+    client, arguments = Client(command["program"], command["env"]), command["arguments"]
     deadline = time.monotonic() + _PATIENCE
     for _ in range(_TRIES):
-        reply = Tool(program, env).call(arguments, _PATIENCE)
-        if reply.is_good or NO_SUCH.search(reply.errors):
+        reply = client.call(arguments, _PATIENCE)
+        if reply.is_good or _NO_SUCH.search(reply.errors):
             path.unlink(missing_ok=True)
             return None
         if time.monotonic() > deadline:
             break
         time.sleep(_PAUSE)  # Somebody else may be removing it.
-    return f"`{os.path.basename(program)} {' '.join(arguments)}` failed, so run it by hand: {reply.complaint}"
+    line = " ".join([os.path.basename(client.program), *arguments])
+    return f"`{line}` failed, so run it by hand: {reply.complaint}"
 
 
 def clear_away(directory: Path) -> list[str]:

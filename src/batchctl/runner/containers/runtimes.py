@@ -4,11 +4,11 @@ import os
 import shutil
 from collections.abc import Collection, Mapping
 
-from batchctl.runner.containers import images, tool
+from batchctl.runner.containers import client, images
 from batchctl.runner.containers.apptainer import Apptainer
 from batchctl.runner.containers.docker import Docker
+from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.containers.plan import RUNTIMES
-from batchctl.runner.containers.setback import Setback
 from batchctl.runner.spawn import quoted
 
 Runtime = Docker | Apptainer
@@ -17,7 +17,7 @@ _APPTAINERS = ("apptainer", "singularity")
 
 def choose(setting: str, submitter_env: Mapping[str, str], references: Collection[str]) -> Runtime:
     """The first that is installed, answers, and can run these images. Blocks."""
-    env, wanted = tool.environment(submitter_env), RUNTIMES if setting == "auto" else (setting,)
+    env, wanted = client.environment(submitter_env), RUNTIMES if setting == "auto" else (setting,)
     need = "no container runtime"
     if special := next(filter(images.needs_apptainer, references), None):
         wanted = tuple(name for name in wanted if os.path.basename(name) in _APPTAINERS)
@@ -25,7 +25,7 @@ def choose(setting: str, submitter_env: Mapping[str, str], references: Collectio
     troubles = []
     for name in wanted:
         if program := shutil.which(name, path=env["PATH"]):
-            found = tool.Tool(os.path.abspath(program), env)
+            found = client.Client(os.path.abspath(program), env)
             runtime = Apptainer.reach(found) if os.path.basename(name) in _APPTAINERS else Docker.reach(found)
             if not isinstance(runtime, str):
                 return runtime
@@ -36,4 +36,4 @@ def choose(setting: str, submitter_env: Mapping[str, str], references: Collectio
         advice = f"Install {'it' if special else 'Docker, Podman or Apptainer'}, or put it in the PATH."
     else:
         advice = f"The setting container_runtime is {quoted(setting)}. Install that, or change the setting."
-    raise Setback("no_runtime", f"{need} works on this machine. {advice}")
+    raise StepFailure("no_runtime", f"{need} works on this machine. {advice}")

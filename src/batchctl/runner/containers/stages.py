@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from batchctl.runner.containers import images, leftovers, namespace, runtimes, volumes
-from batchctl.runner.containers.box import Seat, box_of
+from batchctl.runner.containers.container_spec import StepPlace, spec_of
 from batchctl.runner.containers.images import Image
 from batchctl.runner.containers.plan import Container, Plan
 from batchctl.runner.containers.warden import Warden
@@ -46,8 +46,8 @@ class Stages:
         warden = Warden(partial(self.spawner.as_submitter, self.launch))
         runtime, found = self._prepared()
         inside = {name: value for name, value in env.items() if name != MARKER}
-        box = box_of(self._seat(index), self.launch, self.plan, container, found[container["image"]], inside)
-        return runtime.run(box, warden)
+        spec = spec_of(self._place_of(index), self.launch, self.plan, container, found[container["image"]], inside)
+        return runtime.run(spec, warden)
 
     def run_among_volumes(self, index: int, env: dict[str, str]) -> NoReturn:
         self._prepared()
@@ -74,10 +74,10 @@ class Stages:
             raise CannotStart("its images and volumes are not there") from None
         return runtime, found
 
-    def _seat(self, index: int) -> Seat:
+    def _place_of(self, index: int) -> StepPlace:
         """What a setup step installs must be there for the steps that follow in the same image."""
         steps, image_of = self.launch["steps"], [one and one["image"] for one in self.plan["containers"]]
         alike = [other for other, image in enumerate(image_of) if image == image_of[index]]
         setups = [other for other in alike if steps[other]["setup"] and not steps[other]["background"]]
         builds_on = [other for other in setups if other < index]
-        return Seat(self.directory, self.attempt, index, builds_on, index in setups and index < alike[-1])
+        return StepPlace(self.directory, self.attempt, index, builds_on, index in setups and index < alike[-1])

@@ -7,8 +7,8 @@ from starlette.responses import Response
 
 from batchctl.api.access import for_readers
 from batchctl.app.dashboard.usage import Usage
-from batchctl.app.pools import PoolView
 from batchctl.core.errors import NotFound
+from batchctl.core.pool_views import PoolView
 from batchctl.core.pools import is_ready
 from batchctl.core.records import Attempt
 from batchctl.web import downloads

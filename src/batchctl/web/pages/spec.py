@@ -2,7 +2,6 @@
 
 import asyncio
 
-from msgspec.structs import replace
 from starlette.responses import Response
 
 from batchctl.api.access import for_readers
@@ -19,7 +18,7 @@ from batchctl.web.visits import Visit, route
 @for_readers
 async def show(visit: Visit) -> Response:
     job = frame.job_of(visit)
-    spec = replace(visit.app.queries.spec(job.id), policy=job.policy)
+    spec = visit.app.queries.current_spec(job)
     return await frame.render(visit, "spec.html", job, text=await asyncio.to_thread(_as_file, spec))
 
 

@@ -1,7 +1,8 @@
 """What a driver and an agent say to each other, beside the runner's own messages.
 
-A driver adopts the agents of earlier versions, and sends them no `Errand` but a pool's tasks. So all of this must stay
-readable.
+A driver adopts the agents of earlier versions. It calls their `hello`, `send` and `receive`, and assigns them nothing
+but the tasks of their workers. So those three methods and all of this must stay readable: plain dicts, to which a later
+version may add keys that a reader can do without.
 """
 
 from typing import Literal, TypedDict
@@ -9,21 +10,27 @@ from typing import Literal, TypedDict
 from batchctl.runner import protocol
 
 
-class Tag(TypedDict):
-    """What the next driver must be told of an attempt."""
+class Room(TypedDict):
+    """What an attempt's slot holds in Ray. The agent keeps it for the next driver."""
 
     reservation: str  # empty for a pool's task, which runs in its worker's
     gpus: list[str]
 
 
-class Errand(TypedDict):
+class Hello(TypedDict):
+    """An agent's answer to a new driver."""
+
+    attempts: dict[str, Room]  # all that it has and the server has not stored, by id
+
+
+class Assign(TypedDict):
     """Attempts for one slot."""
 
-    type: Literal["errand"]
+    type: Literal["assign"]
     start: protocol.Start
-    tag: Tag
-    copy: str | None  # the copy of a snapshot in which they run
-    inputs: list[str]  # those of the attempts whose BATCH_INPUT is a path on the server
+    room: Room
+    workdir_copy: str | None  # the name of the copy in which they run
+    ids_with_input_path: list[str]  # the attempts whose BATCH_INPUT is a path on the server
 
 
 class Resume(TypedDict):
@@ -46,7 +53,7 @@ class LogPiece(TypedDict):
     id: str
     data: bytes
     dropped: int  # bytes that were not kept, just before these
-    time: float  # 0 unless the log has a mark here
+    time: float  # when these bytes arrived, or 0 if the log notes no time here
 
 
 class ArtifactsPiece(TypedDict):
@@ -60,5 +67,5 @@ class ArtifactsPiece(TypedDict):
     is_last: bool
 
 
-ToAgent = Errand | Resume | Forget | protocol.ToRunner
+ToAgent = Assign | Resume | Forget | protocol.ToRunner
 FromAgent = LogPiece | ArtifactsPiece | protocol.Progress | protocol.Unstarted

@@ -25,7 +25,7 @@ _OF_THE_KERNEL = ("/proc/", "/sys/", "/dev/")
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class StepPlace:
     """The place of a step in its attempt."""
 
     directory: Path  # the attempt's
@@ -36,8 +36,8 @@ class Seat:
 
 
 @dataclass(frozen=True, slots=True)
-class Box:
-    seat: Seat
+class ContainerSpec:
+    place: StepPlace
     image: Image
     argv: list[str]  # entrypoint and all. Empty if neither the step nor the image names a program.
     env: dict[str, str]
@@ -50,25 +50,27 @@ class Box:
     gpus: list[str]
 
 
-def box_of(seat: Seat, launch: Launch, plan: Plan, container: Container, image: Image, env: dict[str, str]) -> Box:
-    step = launch["steps"][seat.index]
+def spec_of(
+    place: StepPlace, launch: Launch, plan: Plan, container: Container, image: Image, env: dict[str, str]
+) -> ContainerSpec:
+    step = launch["steps"][place.index]
     binds: list[Bind] = [
-        {**bind, "source": env[_HOSTS]} if bind["source"] == HOSTS_FILE else volumes.located(bind, seat.directory)
+        {**bind, "source": env[_HOSTS]} if bind["source"] == HOSTS_FILE else volumes.located(bind, place.directory)
         for bind in container["binds"]
     ]
     for bind in _implied_binds(launch, plan, container, env):
         if not _is_reachable(bind, binds):
             binds.append(bind)
     if step["script"] or step["script_path"]:
-        script = seat.directory / f"{seat.index}.script"
+        script = place.directory / f"{place.index}.script"
         argv = _script_argv(step, container, script)
         binds.append(Bind(source=str(script), target=_SCRIPT, read_only=True))
     elif (entrypoint := container["entrypoint"]) is not None:
         argv = [entrypoint, *step["command"]] if entrypoint else step["command"]
     else:
         argv = [*image.entrypoint, *(step["command"] or image.command)]
-    box = Box(
-        seat=seat,
+    spec = ContainerSpec(
+        place=place,
         image=image,
         argv=argv,
         env=env,
@@ -80,9 +82,9 @@ def box_of(seat: Seat, launch: Launch, plan: Plan, container: Container, image: 
         memory=launch["memory"],
         gpus=env[GPUS].split(",") if plan["has_gpus"] and env.get(GPUS) else [],
     )
-    _check_is_text(box)
-    volumes.make_inner_mount_points(box.binds)
-    return box
+    _check_is_text(spec)
+    volumes.make_inner_mount_points(spec.binds)
+    return spec
 
 
 def mount_flag(bind: Bind) -> str:
@@ -134,11 +136,11 @@ def _script_argv(step: Step, container: Container, script: Path) -> list[str]:
     return [*(spawn.shebang_of(script.read_bytes()) or chosen), _SCRIPT]
 
 
-def _check_is_text(box: Box) -> None:
+def _check_is_text(spec: ContainerSpec) -> None:
     """Every runtime passes these on as JSON, and would change them without a word."""
-    texts = {f"the variable {quoted(name)}": f"{name}={value}" for name, value in box.env.items()}
-    texts |= {f"the path {quoted(bind[end])}": bind[end] for bind in box.binds for end in ("source", "target")}
-    texts |= {"an argument": "".join(box.argv)}
+    texts = {f"the variable {quoted(name)}": f"{name}={value}" for name, value in spec.env.items()}
+    texts |= {f"the path {quoted(bind[end])}": bind[end] for bind in spec.binds for end in ("source", "target")}
+    texts |= {"an argument": "".join(spec.argv)}
     for what, text in texts.items():
         try:
             text.encode()

@@ -10,7 +10,7 @@ from batchctl.runner.protocol import FailureKind
 _RUNTIME_FAILED = 125  # as `docker run` has it
 
 
-class Setback(Exception):
+class StepFailure(Exception):
     def __init__(self, kind: FailureKind, message: str, exit_code: int = _RUNTIME_FAILED) -> None:
         super().__init__(message)
         self.kind = kind

@@ -13,41 +13,41 @@ from batchctl.core.reports import Ended, Report, Unstarted
 from batchctl.engines.local.messages import order_message
 from batchctl.engines.ray import pipe
 from batchctl.engines.ray.agents import Agents
-from batchctl.engines.ray.bookings import Bookings, Desk
-from batchctl.engines.ray.link import Audience, Link
-from batchctl.engines.ray.node.wire import Tag
+from batchctl.engines.ray.bookings import Bookings
+from batchctl.engines.ray.cluster_view import ClusterView
+from batchctl.engines.ray.link import Link, Recipient
+from batchctl.engines.ray.node.wire import Room
 from batchctl.engines.ray.reservations import Reservations
 from batchctl.engines.ray.scaling import Scaler
 from batchctl.engines.ray.shipping import Shipping
-from batchctl.engines.ray.survey import Survey
 
-_SURVEY_EVERY = 0.5
+_REFRESH_EVERY = 0.5
 _TIME_TO_INHERIT = 3.0  # when closing. A node that does not answer must not keep the others from being tidied.
 
 
-class Fleet:
+class Coordinator:
     _inheriting: asyncio.Task[None]
 
-    def __init__(self, brief: pipe.Brief, namespace: str, server: pipe.Pipe) -> None:
+    def __init__(self, setup: pipe.Setup, namespace: str, server: pipe.Pipe) -> None:
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # of any background task
-        self._brief = brief
         self._server = server
-        self._sought = set(brief.sought)
+        self._sought = set(setup.sought)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._shipping = Shipping(lambda digest: server.send(pipe.Snapshot(digest)))
-        self._survey = Survey(brief.address, self._tell_of_cluster)
-        self._scaler = Scaler(self._survey)
-        self._reservations = Reservations(f"{namespace}-", self._survey, self._spawn)
-        audience = Audience(self._on_report, self._on_log_grew, self._claim, Path(brief.logs), brief.log_limits)
-        self._agents = Agents(Path(brief.directory), self._survey, audience, self._spawn)
-        desk = Desk(brief.log_limits, self._on_report, self._shipping, self._spawn)
-        self._bookings = Bookings(self._survey, self._reservations, self._agents, desk)
+        self._cluster = ClusterView(setup.address, self._tell_of_cluster)
+        self._scaler = Scaler(self._cluster)
+        self._reservations = Reservations(f"{namespace}-", self._cluster, self._spawn)
+        recipient = Recipient(self._on_report, self._on_log_grew, self._claim, Path(setup.logs), setup.log_limits)
+        self._agents = Agents(Path(setup.directory), self._cluster, recipient, self._spawn)
+        self._bookings = Bookings(
+            self._cluster, self._reservations, self._agents, self._shipping, recipient, self._spawn
+        )
 
     async def open(self) -> None:
         await self._reservations.inherit()
-        await self._survey.refresh()
+        await self._cluster.refresh()
         self._inheriting = self._spawn(self._inherit())
-        self._spawn(self._keep_surveying())
+        self._spawn(self._keep_up())
 
     async def close(self) -> None:
         """Leaves in Ray only what attempts still need."""
@@ -65,7 +65,7 @@ class Fleet:
             case pipe.WatchLog():
                 if link := self._bookings.links.get(message.attempt_id):
                     link.watch_log(message.attempt_id, message.size)
-            case pipe.Wants():
+            case pipe.Demands():
                 self._scaler.demand = message.demand
             case pipe.Snapshot():
                 self._shipping.on_content(message.digest, message.content or b"")
@@ -78,18 +78,18 @@ class Fleet:
     async def _inherit(self) -> None:
         await self._agents.inherit(self._sought)
         self._sought.clear()
-        self._reservations.disown(but=self._bookings.users)
+        self._reservations.remove_unclaimed(but=self._bookings.users)
 
-    async def _keep_surveying(self) -> None:
+    async def _keep_up(self) -> None:
         while True:
-            await asyncio.sleep(_SURVEY_EVERY)
+            await asyncio.sleep(_REFRESH_EVERY)
             self._reservations.tidy()
-            await self._agents.tidy(self._bookings.awaited_sites)
-            await self._survey.refresh()
-            await self._scaler.signal()
+            await self._agents.tidy(self._bookings.awaited_nodes)
+            await self._cluster.refresh()
+            await self._scaler.show_demand()
 
     def _tell_of_cluster(self) -> None:
-        nodes = self._survey.nodes(self._reservations.group_ids | self._scaler.group_ids)
+        nodes = self._cluster.nodes(self._reservations.group_ids | self._scaler.group_ids)
         self._server.send(Cluster(nodes, is_fixed=False, scaling=self._scaler.scaling))
 
     def _acknowledge(self, attempt_ids: list[AttemptId]) -> None:
@@ -103,11 +103,11 @@ class Fleet:
         self._agents.acknowledge(attempt_ids)
         self._sought.difference_update(attempt_ids)  # The server has given up on them.
 
-    def _claim(self, link: Link, attempt_id: AttemptId, tag: Tag) -> bool:
+    def _claim(self, link: Link, attempt_id: AttemptId, room: Room) -> bool:
         if attempt_id not in self._sought:
             return False
         self._sought.remove(attempt_id)
-        self._bookings.adopt(link, attempt_id, tag)
+        self._bookings.adopt(link, attempt_id, room)
         return True
 
     def _on_report(self, report: Report) -> None:

@@ -1,4 +1,4 @@
-"""The program of a runtime, with the environment in which it is called."""
+"""A runtime's client: its program, such as `docker`, with the environment in which it is called."""
 
 import os
 import re
@@ -28,7 +28,7 @@ class Reply:
 
 
 @dataclass(frozen=True, slots=True)
-class Tool:
+class Client:
     program: str
     env: dict[str, str]
 

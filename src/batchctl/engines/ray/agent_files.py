@@ -1,4 +1,4 @@
-"""Each agent has a file in the home from before its first errand until all that it knew is stored.
+"""Each agent has a file in the home from before its first attempt until all that it knew is stored.
 
 So a file with no agent means that an attempt which no agent knows may have run all the same.
 """

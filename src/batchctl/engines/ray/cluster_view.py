@@ -22,7 +22,7 @@ _MOST_MEMORY = 2**49  # Ray counts ten-thousandths in 64 bits.
 
 
 @dataclass(eq=False, slots=True)
-class Site:
+class RayNode:
     """One of Ray's nodes."""
 
     id: str
@@ -32,6 +32,8 @@ class Site:
     known_gpus: set[str] = field(default_factory=set)  # Ray tells only how many there are, until it hands one out.
     drain: Drain | None = None
     died_at: float | None = None
+    false_starts: int = 0  # how often in a row a slot could not be got ready on it
+    last_false_start: float = 0.0  # on the monotonic clock
 
     @property
     def gpus(self) -> tuple[str, ...]:
@@ -39,10 +41,10 @@ class Site:
         return tuple(sorted([*self.known_gpus, *guesses][: self.gpu_count], key=lambda gpu: (len(gpu), gpu)))
 
 
-class Survey:
+class ClusterView:
     def __init__(self, address: str, on_news: Callable[[], None]) -> None:
-        self.by_id: dict[str, Site] = {}
-        self.by_name: dict[str, Site] = {}
+        self.by_id: dict[str, RayNode] = {}
+        self.by_name: dict[str, RayNode] = {}
         self.autoscaling: Any = None  # None if no autoscaler reports to Ray
         self._on_news = on_news
         self._gcs = GcsClient(address)
@@ -50,8 +52,8 @@ class Survey:
         self._lock = asyncio.Lock()
 
     @property
-    def living(self) -> list[Site]:
-        return [site for site in self.by_id.values() if site.died_at is None]
+    def living(self) -> list[RayNode]:
+        return [node for node in self.by_id.values() if node.died_at is None]
 
     async def refresh(self) -> None:
         async with self._lock:
@@ -61,11 +63,11 @@ class Survey:
                 self._add(await asyncio.to_thread(ray.nodes))
             is_any_draining = any(state.status == NodeStatus.DRAINING for state in states.values())
             deadlines = await asyncio.to_thread(global_state.get_draining_nodes) if is_any_draining else {}
-            for site in self.living:
-                if site.id in states and states[site.id].status == NodeStatus.DEAD:
-                    site.died_at = time.time()
-                elif site.id in deadlines:
-                    site.drain = Drain(deadlines[site.id] / 1000 - _DRAIN_MARGIN if deadlines[site.id] else None)
+            for node in self.living:
+                if node.id in states and states[node.id].status == NodeStatus.DEAD:
+                    node.died_at = time.time()
+                elif node.id in deadlines:
+                    node.drain = Drain(deadlines[node.id] / 1000 - _DRAIN_MARGIN if deadlines[node.id] else None)
             self._states = {  # Ray forgets what a dead node had.
                 node_id: self._states.get(node_id, state) if self.by_id[node_id].died_at else state
                 for node_id, state in states.items()
@@ -74,29 +76,29 @@ class Survey:
             self.autoscaling = reply.autoscaling_state if reply.HasField("autoscaling_state") else None
         self._on_news()
 
-    def note_gpus(self, site: Site, gpus: Collection[str]) -> None:
-        if not site.known_gpus.issuperset(gpus):
-            site.known_gpus.update(gpus)
+    def note_gpus(self, node: RayNode, gpus: Collection[str]) -> None:
+        if not node.known_gpus.issuperset(gpus):
+            node.known_gpus.update(gpus)
             self._on_news()
 
     def nodes(self, our_groups: Collection[str]) -> dict[str, Node]:
         """What those placement groups hold does not count as taken."""
         found = {}
         for node_id, state in self._states.items():
-            site, total = self.by_id[node_id], _shape_of(state.total_resources)
-            capacity = Capacity(total.cpu_milli, total.memory, site.gpus)
-            if site.died_at is None:
-                found[site.name] = Node(capacity, dict(state.labels), _taken(state, our_groups), site.drain)
-            elif time.time() - site.died_at < _DEAD_SHOWN_FOR:
-                found[site.name] = Node(capacity, dict(state.labels), NOTHING, site.drain, is_dead=True)
+            node, total = self.by_id[node_id], _shape_of(state.total_resources)
+            capacity = Capacity(total.cpu_milli, total.memory, node.gpus)
+            if node.died_at is None:
+                found[node.name] = Node(capacity, dict(state.labels), _taken(state, our_groups), node.drain)
+            elif time.time() - node.died_at < _DEAD_SHOWN_FOR:
+                found[node.name] = Node(capacity, dict(state.labels), NOTHING, node.drain, is_dead=True)
         return found
 
     def _add(self, entries: list[dict[str, Any]]) -> None:
         for entry in entries:
             if (node_id := entry["NodeID"]) not in self.by_id:
                 name = f"{entry['NodeManagerHostname']}-{node_id[-6:]}"  # One machine can have several, or come again.
-                site = Site(node_id, name, entry["NodeManagerAddress"], int(entry["Resources"].get("GPU", 0)))
-                self.by_id[node_id] = self.by_name[name] = site
+                node = RayNode(node_id, name, entry["NodeManagerAddress"], int(entry["Resources"].get("GPU", 0)))
+                self.by_id[node_id] = self.by_name[name] = node
 
 
 def bundle_of(shape: Shape) -> dict[str, float]:

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
-from batchctl.engines.ray.node.wire import ArtifactsPiece, FromAgent, LogPiece, Tag
+from batchctl.engines.ray.node.wire import ArtifactsPiece, FromAgent, LogPiece, Room
 from batchctl.logs import artifacts, layout, reader
 from batchctl.runner.protocol import Ended, Progress
 
 _PIECE_SIZE = 1024 * 1024
 
 
-class Holding:
-    def __init__(self, attempt_id: str, log: str, tag: Tag, copy: str | None) -> None:
+class NodeAttempt:
+    def __init__(self, attempt_id: str, log: str, room: Room, workdir_copy: str | None) -> None:
         self.id = attempt_id
         self.log = log
-        self.tag = tag
-        self.copy = copy
+        self.room = room
+        self.workdir_copy = workdir_copy
         self.ended: Ended | None = None
         self.is_forgotten = False
         self._reports: list[Progress] = []
