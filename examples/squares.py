@@ -17,4 +17,4 @@ with Client() as client:
         print(f"{task.input} squared is {int(b''.join(job.logs(task.task_index)))}")
     for task in job.tasks(state="failed"):
         log = b"".join(job.logs(task.task_index, tail=1)).decode().strip()
-        print(f"{task.input} {task.attempt.failure.message}: {log}")
+        print(f"{task.input} {task.latest_attempt.failure.message}: {log}")

@@ -30,7 +30,7 @@ def fill(client: Client) -> None:
     line = 'echo "$BATCH_INPUT $RATE $KEY"; [ $BATCH_INPUT = a ]'
     options = {"task_env": [{"RATE": 1}, {"RATE": 2}], "secrets": {"KEY": "k"}, "retries": 1, "retry_delay": 0}
     client.submit(line, inputs=["a", "b"], setup="true", **options).wait()
-    held = client.submit("echo $BATCH_TASK_INDEX", array=3, hold=True, resources={"downloads": 1})
+    held = client.submit("echo $BATCH_TASK_INDEX", array=3, hold=True, named_resources={"downloads": 1})
     held.cancel(task=1)
     client.submit("echo after", after=(held, "finished"))
     # This one's result will be in the runner's journal only.

@@ -34,7 +34,7 @@ def milliseconds(server: Server, tasks: int) -> list[float]:
 
 def measure(plan: Plan) -> Iterator[Figure]:
     tasks = plan.size(TASKS)
-    with serving(plan.directory(), "--cpus", "1", "--set", f"max_tasks={tasks}") as server:
+    with serving(plan.directory(), "--cpus", "1", "--set", f"max_task_count={tasks}") as server:
         life_of(server, 1)
         before = server.peak_megabytes()
         sides = {"large": partial(milliseconds, server, tasks), "small": partial(milliseconds, server, 1)}

@@ -29,7 +29,7 @@ def fill(plan: Plan, count: int) -> Filling:
             request = pb.CreateJobRequest(spec={"name": f"job-{number}", "command": ["echo", str(number)]})
             yield NATIVE + "CreateJob", request.SerializeToString()
 
-    options = "--cpus", "1", "--set", f"max_queued_jobs={count + 1}"
+    options = "--cpus", "1", "--set", f"max_unfinished_jobs={count + 1}"
     with serving(plan.directory(), *options) as server, Connection(server.address) as connection:
         server.run(command=["true"])
         idle = machine.megabytes(server.pid, "VmHWM")

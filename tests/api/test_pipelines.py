@@ -184,13 +184,13 @@ def test_a_job_alone_is_no_pipeline(client):
 
 def test_a_pipeline_outlives_the_server_and_keeps_to_its_owner_and_the_limit(serve, cli, gate):
     cli.home.mkdir(mode=0o700)
-    (cli.home / "config.toml").write_text("max_queued_jobs = 3\n")
+    (cli.home / "config.toml").write_text("max_unfinished_jobs = 3\n")
     server, jobs = serve(), {"a": {"run": str(gate)}, "b": {**FINE, "after": "a"}}
 
     async def story():
         async with batchctl.AsyncClient(home=server.home, start_server=False) as client:
             pipeline = await client.submit_pipeline(jobs)
-            with pytest.raises(batchctl.InvalidRequest, match="2 more would pass the limit"):
+            with pytest.raises(batchctl.LimitReached, match="2 more would pass the limit"):
                 await client.submit_pipeline(jobs)
             async with batchctl.AsyncClient(server.address, token=server.new_token("other")) as other:
                 for change in (other.pipeline(pipeline.id).cancel, other.pipeline(pipeline.id).retry):

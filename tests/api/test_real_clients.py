@@ -106,7 +106,7 @@ def test_json_output_is_what_grpcurl_prints(grpcurl, server):
 
 
 def read_with_qwak(events):
-    names = {"job": "BatchJobEventMessage", "task": "BatchTaskEventMessage", "warmup": "WarmupEventMessage"}
+    names = {"job": "BatchJobEventMessage", "task": "BatchTaskEventMessage", "pool": "WarmupEventMessage"}
     details = [(event.WhichOneof("detail"), event) for event in events]
     lines = [f"{names[kind]} {getattr(event, kind).SerializeToString().hex()}" for kind, event in details]
     command = [sys.executable, "-P", outside.ROOT / "tests/harness/qwak_reader.py", outside.wheel("frogml-core")]
@@ -118,7 +118,7 @@ def test_qwaks_classes_read_the_events_of_a_pool(server):
     server.cli("pool", "create", "qwak", *flags, "--", "sleep", 600)
     server.cli("pool", "rm", "qwak")
 
-    created, removed = read_with_qwak(event for event in server.events() if event.pool == "qwak")
+    created, removed = read_with_qwak(event for event in server.events() if event.pool_name == "qwak")
 
     assert "COMMITTED" in created["warmup_job_event_type"]
     assert "CANCEL" in removed["warmup_job_event_type"]

@@ -36,11 +36,11 @@ def test_the_command_the_sdk_and_grpcurl_work(serve, cli, tmp_path, is_mutual):
     )
     env = {
         "BATCHCTL_SERVER": server.address,
-        "BATCHCTL_CA": "ca.pem",
-        "BATCHCTL_CLIENT_CERT": str(cert),
-        "BATCHCTL_CLIENT_KEY": str(key),
+        "BATCHCTL_TLS_CA": "ca.pem",
+        "BATCHCTL_TLS_CLIENT_CERT": str(cert),
+        "BATCHCTL_TLS_CLIENT_KEY": str(key),
     }
-    tls = batchctl.Tls(tmp_path / "ca.pem", cert, key)
+    tls = batchctl.Tls(ca=tmp_path / "ca.pem", cert=cert, key=key)
 
     result = cli("run", "echo", "hi", env=env | {"BATCHCTL_TOKEN": token})
     assert (result.stdout, result.stderr) == ("hi\n", "")
@@ -70,11 +70,11 @@ def test_the_command_the_sdk_and_grpcurl_work(serve, cli, tmp_path, is_mutual):
 @pytest.mark.parametrize(
     ("options", "env", "advice"),
     [
-        (SERVER, {}, "BATCHCTL_CA"),
+        (SERVER, {}, "BATCHCTL_TLS_CA"),
         (SERVER, {"BATCHCTL_TLS": "on"}, "not trusted"),
-        ((*SERVER, "--tls-client-ca", "ca.pem"), {"BATCHCTL_CA": "ca.pem"}, "BATCHCTL_CLIENT_CERT"),
-        (("--tls-cert", "elsewhere.pem", "--tls-key", "elsewhere.key"), {"BATCHCTL_CA": "ca.pem"}, "another name"),
-        ((), {"BATCHCTL_CA": "ca.pem"}, "BATCHCTL_TLS=off"),
+        ((*SERVER, "--tls-client-ca", "ca.pem"), {"BATCHCTL_TLS_CA": "ca.pem"}, "BATCHCTL_TLS_CLIENT_CERT"),
+        (("--tls-cert", "elsewhere.pem", "--tls-key", "elsewhere.key"), {"BATCHCTL_TLS_CA": "ca.pem"}, "another name"),
+        ((), {"BATCHCTL_TLS_CA": "ca.pem"}, "BATCHCTL_TLS=off"),
     ],
     ids=["plain text", "unknown authority", "no client certificate", "wrong name", "no TLS there"],
 )
@@ -104,7 +104,7 @@ def test_files_that_will_not_do_stop_serve_with_one_line(cli, options, words):
 def test_a_server_on_demand_speaks_tls_if_the_last_did(serve, cli):
     serve(*SERVER, is_open=False).stop()
     address = cli("address", cwd="/").stdout.strip()
-    cli("ls", env={"BATCHCTL_SERVER": address, "BATCHCTL_CA": "ca.pem"})
+    cli("ls", env={"BATCHCTL_SERVER": address, "BATCHCTL_TLS_CA": "ca.pem"})
 
 
 @pytest.mark.parametrize("leave", [{"allow_plaintext": True}, {"tls_cert": "a", "tls_key": "b"}])

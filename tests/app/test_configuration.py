@@ -94,7 +94,7 @@ def test_the_manual_names_every_setting_and_its_example_is_valid(tmp_path):
 
 
 def test_past_a_limit_the_refusal_names_it_and_its_setting(serve):
-    limits = {"request_size": "8K", "env_size": "2K", "steps": 2, "tasks": 5, "queued_jobs": 2, "streams": 3}
+    limits = {"request_size": "8K", "env_size": "2K", "steps": 2, "task_count": 5, "unfinished_jobs": 2, "streams": 3}
     server = serve(*(f"--set=max_{name}={most}" for name, most in limits.items()))
 
     for spec, code, words in (
@@ -102,14 +102,14 @@ def test_past_a_limit_the_refusal_names_it_and_its_setting(serve):
         ({"run": "#" * 9_000_000}, "RESOURCE_EXHAUSTED", ("8KiB", "max_request_size")),
         ({"run": "true", "env": {"A": "x" * 3000}}, "INVALID_ARGUMENT", ("2,048", "max_env_size")),
         ({"steps": [{"run": "true"}] * 3}, "INVALID_ARGUMENT", ("is 2", "max_steps")),
-        ({"run": "true", "task_count": 6}, "INVALID_ARGUMENT", ("is 5", "max_tasks")),
-        ({"run": "true", "inputs": list("abcdef")}, "INVALID_ARGUMENT", ("is 5", "max_tasks")),
+        ({"run": "true", "task_count": 6}, "INVALID_ARGUMENT", ("is 5", "max_task_count")),
+        ({"run": "true", "inputs": list("abcdef")}, "INVALID_ARGUMENT", ("is 5", "max_task_count")),
     ):
         with refused(code, *words):
             server.submit(**spec)
 
     held, _ = server.submit("true", hold=True, task_count=5), server.add()
-    with refused("RESOURCE_EXHAUSTED", "2 jobs", "max_queued_jobs"):
+    with refused("RESOURCE_EXHAUSTED", "2 jobs", "max_unfinished_jobs"):
         server.submit("true")
 
     streams = [server.jobs.ReadLog(pb.ReadLogRequest(job_id=held, follow=True)) for _ in range(3)]

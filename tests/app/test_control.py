@@ -74,7 +74,7 @@ def test_a_signal_goes_to_one_task_or_to_all_that_run(server, gate):
     assert call(server, "SignalJob", job_id, signal="15").task_count == 2
 
     server.wait(job_id)
-    assert [task.attempt.signal for task in server.tasks(job_id)] == [signal.SIGTERM, signal.SIGHUP, signal.SIGTERM]
+    assert [task.latest_attempt.signal for task in server.tasks(job_id)] == [signal.SIGTERM, signal.SIGHUP, signal.SIGTERM]
     with refused("FAILED_PRECONDITION", "no running task"):
         call(server, "SignalJob", job_id, signal="TERM")
 

@@ -39,19 +39,20 @@ def test_metrics_show_the_queue_the_outcomes_and_the_times(serve, gate):
             ("batchctl_tasks", "waiting"): 8,
             ("batchctl_tasks", "running"): 2,
             ("batchctl_jobs", "running"): 1,
-            ("batchctl_resources_used", "cpus"): 2,
+            ("batchctl_cpus_used",): 2,
+            ("batchctl_memory_used_bytes",): 0,
             ("batchctl_jobs_ended_total", "failed"): 1,
             ("batchctl_attempts_ended_total", "succeeded"): 1,
             ("batchctl_attempts_ended_total", "exit_code"): 1,
-            ("batchctl_task_wait_seconds_count",): 4,
-            ("batchctl_task_run_seconds_count",): 2,
+            ("batchctl_attempt_wait_seconds_count",): 4,
+            ("batchctl_attempt_run_seconds_count",): 2,
             ("batchctl_rpc_seconds_count", "CreateJob"): 2,
             ("batchctl_rpcs_total", "NOT_FOUND", "GetJob"): 1,
             ("batchctl_rpcs_total", "OK", "BatchService.ListJobs"): 1,
             ("batchctl_store_writable",): 1,
         }.items()
     )
-    assert values["batchctl_task_run_seconds_sum",] > 0.1
+    assert values["batchctl_attempt_run_seconds_sum",] > 0.1
     assert values["batchctl_commit_seconds_count",] >= 4
     manual = (outside.ROOT / "docs/operating.md").read_text()
     ours = [f.name for f in families if f.name.startswith("batchctl_") and not f.name.endswith("_created")]

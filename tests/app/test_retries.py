@@ -71,7 +71,7 @@ def test_a_task_that_backs_off_says_so_holds_no_slot_and_shows_its_last_log(serv
 def test_exit_codes_can_decide_what_is_retried(server, rule, attempts):
     line = "[ $BATCH_TASK_INDEX = 3 ] && kill $$; exit $BATCH_TASK_INDEX"
     job = server.wait(server.submit(line, first_task_index=1, task_count=3, retries=1, **AT_ONCE, **rule))
-    assert [task.attempt.attempt + 1 for task in server.tasks(job.job_id)] == attempts
+    assert [task.latest_attempt.attempt + 1 for task in server.tasks(job.job_id)] == attempts
 
 
 def test_an_attempt_that_timed_out_is_retried(server):
@@ -117,7 +117,7 @@ def test_timers_survive_a_restart(serve, new_gate):
     assert [cause_of(server.wait(job_id)) for job_id in (attempt_timeout, job_timeout)] == ["TIMEOUT", "JOB_TIMEOUT"]
     assert server.outcome(backing_off) == "SUCCEEDED"
     assert server.wait(late).start_time.ToNanoseconds() >= start.ToNanoseconds()
-    assert server.job(much_later).wait_reason.kind == job_pb2.WAIT_KIND_START_TIME
+    assert server.job(much_later).wait_reason.kind == job_pb2.WAIT_KIND_START_AFTER
 
 
 def test_retry_makes_a_new_job_of_the_tasks_that_did_not_succeed(server, tmp_path):

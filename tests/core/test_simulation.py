@@ -40,7 +40,7 @@ def test_every_promise_holds():
 def test_every_promise_holds_with_pools():
     seen = simulate(PoolSimulation, SEEDS[::3])
     of_pools = {"created", "resized", "idle", "woken", "stopped,", "removed", "recycled"}
-    assert seen.keys() >= {*of_pools, "succeeded", "worker_reported", "crash_loop", "pool_removed", "drained", "leases"}
+    assert seen.keys() >= {*of_pools, "succeeded", "worker_reported", "crash_loop", "pool_deleted", "drained", "leases"}
 
 
 def gpus_that_are_never_taken(patch):

@@ -48,7 +48,7 @@ def test_the_api_answers_while_ray_is_away_and_work_resumes(cluster, serve, gate
 
     server.kill()
     cluster.kill_head()
-    impatient = cluster.serve(serve, "--set", "ray_patience=0.1s")
+    impatient = cluster.serve(serve, "--set", "ray_timeout=0.1s")
     assert "Ray was out of reach" in impatient.wait(second).failure.message
     until(lambda: not any(map(is_alive, gate.pids)))
 

@@ -130,7 +130,7 @@ def test_an_idle_pool_sleeps_and_a_task_wakes_it(server, new_pool, tmp_path):
     until(lambda: (now := pool.get()).state == pb.POOL_STATE_ASLEEP and not now.workers)
     assert (tmp_path / "left").exists()
     assert server.outcome(server.submit(pool=pool.name)) == "SUCCEEDED"
-    told = [event.pool_message for event in server.events() if event.pool == pool.name]
+    told = [event.pool_message for event in server.events() if event.pool_name == pool.name]
     assert [message.split()[0] for message in told[:3]] == ["created", "idle", "woken"]
 
 

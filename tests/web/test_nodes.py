@@ -5,7 +5,7 @@ from harness.dashboard import Dashboard
 
 
 def test_a_node_is_drained_emptied_and_undrained(serve, gate):
-    server = serve("--set", "labels=zone=north")
+    server = serve("--set", "node_labels=zone=north")
     web, job_id, name = Dashboard(server), server.submit(gate), server.nodes()[0].name
     gate.wait_until_reached()
     assert "zone=north Drain" in web.page("/nodes?q=ZONE%3Dnor&state=running").text

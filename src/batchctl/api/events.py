@@ -28,8 +28,8 @@ _QWAK_CODES = {
 def event_to(sequence: int, event: Event) -> event_pb2.Event:
     envelope = event_pb2.Event(sequence=sequence, time=time_to(event.time), failure=failure_to(event.failure))
     if isinstance(event, PoolEvent):
-        envelope.pool, envelope.pool_message = event.rules.name, event.message
-        envelope.warmup.CopyFrom(_warmup_to(event))
+        envelope.pool_name, envelope.pool_message = event.rules.name, event.message
+        envelope.pool.CopyFrom(_warmup_to(event))
         return envelope
     detail: event_pb2.JobEvent | event_pb2.TaskEvent
     if isinstance(event, JobEvent):
@@ -37,10 +37,11 @@ def event_to(sequence: int, event: Event) -> event_pb2.Event:
         detail = envelope.job
         detail.type = JOB_EVENT_TYPES[event.type]
     else:
-        envelope.job_id, task_index, envelope.attempt = event.attempt_id
+        envelope.job_id, envelope.task_index, envelope.attempt = event.attempt_id
         envelope.task_state = TASK_STATES[event.state]
         detail = envelope.task
-        detail.type, detail.task_id, detail.delay = TASK_EVENT_TYPES[event.type], str(task_index), event.delay
+        detail.type, detail.delay = TASK_EVENT_TYPES[event.type], event.delay
+        detail.task_id = str(envelope.task_index)
         if event.failure:
             detail.failure_reason.code = _QWAK_CODES.get(event.failure.kind, event_pb2.TASK_FAILURE_CODE_OTHER)
             detail.failure_reason.details = event.failure.message

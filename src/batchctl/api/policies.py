@@ -116,7 +116,7 @@ def shape_from(message: spec_pb2.Resources, shape: Shape) -> Shape:
         shape = replace(shape, memory=message.memory)
     checks.check_count("resources.named", message.named, limits.NAMED_RESOURCES)
     for name, amount in message.named.items():
-        checks.check_name("resources.named", name)
+        checks.check_resource_name("resources.named", name)
         checks.check_not_negative(f"resources.named[{name!r}]", amount)
     named = dict(shape.named) | dict(message.named)
     return replace(shape, named=tuple(sorted((name, amount) for name, amount in named.items() if amount)))
@@ -149,6 +149,11 @@ def _retries_from(message: spec_pb2.JobSpec) -> Retries:
     max_delay = max(usual.max_delay, delay)
     if message.HasField("max_retry_delay"):
         max_delay = seconds_from("max_retry_delay", message.max_retry_delay)
+        if message.HasField("retry_delay") and delay > max_delay:
+            raise Invalid("retry_delay", "is longer than max_retry_delay, where its doubling stops. Raise that one.")
+    for field in ("retry_delay", "max_retry_delay"):
+        if message.HasField(field) and not (message.retries or message.lost_retries):
+            raise Invalid(field, checks.NO_RETRIES)
     return Retries(
         after_failure=message.retries,
         after_loss=message.lost_retries if message.HasField("lost_retries") else message.retries,

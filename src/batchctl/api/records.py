@@ -53,7 +53,7 @@ def task_to(task: Task) -> job_pb2.Task:
         state=TASK_STATES[task.state],
         input=task.input and to_wire(task.input),
         env=env_to(task.env),
-        attempt=attempt_to(task.attempt) if task.attempt else None,
+        latest_attempt=attempt_to(task.attempt) if task.attempt else None,
     )
 
 

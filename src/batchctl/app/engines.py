@@ -27,7 +27,7 @@ def engine_for(home: Home, settings: Settings, reader: Reader) -> Engine:
         head = GivenHead(settings.ray_address, settings.ray_token_file)
     else:
         head = own_head.OwnHead(home.ray, _this_machine(settings))
-    return RayEngine(head, home.ray, home.logs, log_limits, settings.ray_patience, reader.snapshot)
+    return RayEngine(head, home.ray, home.logs, log_limits, settings.ray_timeout, reader.snapshot)
 
 
 def check_handover(home: Home, settings: Settings, attempts_on_nodes: int) -> None:
@@ -56,4 +56,4 @@ def disown_attempts(home: Home) -> None:
 
 
 def _this_machine(settings: Settings) -> Node:
-    return Node(settings.capacity, dict(settings.labels))
+    return Node(settings.capacity, dict(settings.node_labels))

@@ -31,7 +31,7 @@ def serve_in_foreground(home: Home, config: str | None, flags: dict[str, str], t
         invocation = Invocation.of_serve(config, flags)
         settings = invocation.settings(home)
         for name in totals:
-            check_name("--resource", name)
+            check_resource_name("--resource", name)
         server_log.set_up(settings.log_format, settings.log_level)
         serve(home, settings, Startup(on_ready, dashboard, totals=totals))
 

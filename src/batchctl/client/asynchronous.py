@@ -70,7 +70,7 @@ class AsyncClient:
         return AsyncJobHandle(self._connection, job_id)
 
     async def submit_pipeline(
-        self, jobs: Mapping[str, Mapping[str, Any]], *, request_id: str = ""
+        self, jobs: Mapping[str, Mapping[str, Any]], *, request_id: str | None = None
     ) -> AsyncPipelineHandle:
         """Queues all of the jobs, or none. Each is a name and the arguments of `submit`, where `after` takes names."""
         is_local = self._connection.endpoint.is_local

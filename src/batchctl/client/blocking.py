@@ -87,11 +87,7 @@ class JobHandle(_Handle[AsyncJobHandle]):
 
 
 class PipelineHandle(_Handle[AsyncPipelineHandle]):
-    """One pipeline on one server. It holds nothing but an id, so every answer is fresh."""
-
-    @property
-    def id(self) -> int:
-        return self._inner.id
+    """One pipeline on one server. It holds nothing but the id of one of its jobs, so every answer is fresh."""
 
     get = _call(AsyncPipelineHandle.get)
     job_id = _call(AsyncPipelineHandle.job_id)

@@ -16,6 +16,10 @@ class InvalidRequest(BatchctlError):
     """The request is wrong, or does not apply to its job. Sending it again will not help."""
 
 
+class LimitReached(BatchctlError):
+    """The server has no room for this: too many jobs or streams, too little disk, or too large a request."""
+
+
 class NothingToDo(BatchctlError):
     """`skip_existing` left no input, so no job was made."""
 

@@ -150,9 +150,9 @@ class AsyncJobHandle:
         reply = await self._connection.call_once(lambda stubs: stubs.jobs.SignalJob, request, self._connection.timeout)
         return reply.task_count
 
-    async def retry(self, **needs: Unpack[Needs]) -> "AsyncJobHandle":
+    async def retry(self, *, request_id: str | None = None, **needs: Unpack[Needs]) -> "AsyncJobHandle":
         """Makes a new job of the tasks that did not succeed, with another shape or timeout if given."""
-        request = submission.prepare_retry(self.id, needs)
+        request = submission.prepare_retry(self.id, needs, request_id)
         reply = await self._connection.call(lambda stubs: stubs.jobs.RetryJob, request)
         return AsyncJobHandle(self._connection, reply.job.job_id)
 

@@ -27,7 +27,7 @@ class Needs(TypedDict, total=False):
     cpus: float | None
     gpus: float | None
     memory: Size | None
-    resources: Mapping[str, int] | None
+    named_resources: Mapping[str, int] | None
     timeout: Duration | None
     job_timeout: Duration | None
 
@@ -85,6 +85,7 @@ class PoolOptions(TypedDict, total=False):
     recycle_after: int | None
     model_id: str | None
     build_id: str | None
+    request_id: str | None
 
     # Of each worker, as for a task.
     run: str | None
@@ -96,7 +97,7 @@ class PoolOptions(TypedDict, total=False):
     cpus: float | None
     gpus: float | None
     memory: Size | None
-    resources: Mapping[str, int] | None
+    named_resources: Mapping[str, int] | None
     priority: int | None
     require: str | Sequence[str] | None
     placement: str | None

@@ -1,7 +1,6 @@
 """Sends a pipeline, and acts on one."""
 
 import time
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
@@ -45,10 +44,10 @@ def prepare(jobs: Mapping[str, Mapping[str, Any]], *, is_local: bool) -> list[Dr
     return drafts
 
 
-async def create(connection: Connection, drafts: Sequence[Draft], request_id: str = "") -> pb.CreatePipelineResponse:
+async def create(connection: Connection, drafts: Sequence[Draft], request_id: str | None) -> pb.CreatePipelineResponse:
     first = drafts[0].prepared.request
     inheritance = first.inheritance if first.HasField("inheritance") else None
-    parts = [pb.CreatePipelineRequest(request_id=request_id or str(uuid.uuid4()), inheritance=inheritance)]
+    parts = [pb.CreatePipelineRequest(request_id=submission.request_id_of(request_id), inheritance=inheritance)]
     for prepared, follows in drafts:
         with values.field("after"):
             after = [_named_dependency(*one) for one in follows]
@@ -68,23 +67,19 @@ def unfinished_jobs(pipeline: pb.Pipeline) -> list[job_pb2.Job]:
 
 
 class AsyncPipelineHandle:
-    """One pipeline on one server. It holds nothing but an id, so every answer is fresh."""
+    """One pipeline on one server. It holds nothing but the id of one of its jobs, so every answer is fresh."""
 
     def __init__(self, connection: Connection, job_id: int, /) -> None:
         self._connection = connection
         with values.field("job_id"):
-            self._id = pb.GetPipelineRequest(job_id=job_id).job_id
+            self._job_id = pb.GetPipelineRequest(job_id=job_id).job_id
 
     def __repr__(self) -> str:
-        return f"<pipeline of job {self.id} on {self._connection.endpoint}>"
-
-    @property
-    def id(self) -> int:
-        return self._id
+        return f"<pipeline of job {self._job_id} on {self._connection.endpoint}>"
 
     async def get(self) -> pb.Pipeline:
         """The pipeline as it is now, with the newest job of each member."""
-        request = pb.GetPipelineRequest(job_id=self.id)
+        request = pb.GetPipelineRequest(job_id=self._job_id)
         return (await self._connection.call(lambda stubs: stubs.pipelines.GetPipeline, request)).pipeline
 
     async def job_id(self, name: str) -> int:
@@ -114,13 +109,13 @@ class AsyncPipelineHandle:
 
     async def cancel(self) -> list[int]:
         """Cancels every unfinished job, and returns their ids. It does not wait until the processes are gone."""
-        request = pb.CancelPipelineRequest(job_id=self.id)
+        request = pb.CancelPipelineRequest(job_id=self._job_id)
         reply = await self._connection.call(lambda stubs: stubs.pipelines.CancelPipeline, request)
         return list(reply.cancelled_job_ids)
 
-    async def retry(self) -> list[int]:
+    async def retry(self, *, request_id: str | None = None) -> list[int]:
         """Runs again what failed or was cancelled, and what follows that. Returns the ids of the new jobs."""
-        request = pb.RetryPipelineRequest(job_id=self.id, request_id=str(uuid.uuid4()))
+        request = pb.RetryPipelineRequest(job_id=self._job_id, request_id=submission.request_id_of(request_id))
         return list((await self._connection.call(lambda stubs: stubs.pipelines.RetryPipeline, request)).job_ids)
 
 

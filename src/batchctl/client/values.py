@@ -15,6 +15,7 @@ from google.protobuf.duration_pb2 import Duration as DurationMessage
 from batchctl import units
 from batchctl.client.errors import InvalidRequest, quoted
 from batchctl.ostext import to_wire
+from batchctl.v1.job_pb2 import TaskState
 
 Duration: TypeAlias = str | float | timedelta
 Size: TypeAlias = str | int
@@ -121,13 +122,15 @@ def short_names(enum: EnumDescriptor) -> dict[int, str]:
 
 def members(enum: EnumDescriptor, given: str | int | Iterable[str | int]) -> list[Any]:
     """The values of an enum, from values or from short names in any case."""
-    known = {name.lower(): number for number, name in short_names(enum).items()}
+    known = {name.lower(): [number] for number, name in short_names(enum).items()}
+    if enum is TaskState.DESCRIPTOR:  # The word under which TaskCounts has these two.
+        known["waiting"] = known["pending"] + known["assigned"]
     found = []
     for member in [given] if isinstance(given, str | int) else given:
-        number = known.get(member.strip().lower()) if isinstance(member, str) else member
-        if number is None or number not in known.values():
+        numbers = known.get(member.strip().lower()) if isinstance(member, str) else [member]
+        if numbers is None or numbers not in known.values():
             raise InvalidRequest(f"{quoted(member)} is not one of {', '.join(known)}.")
-        found.append(number)
+        found += numbers
     return found
 
 

@@ -86,7 +86,7 @@ def on_resize(state: State, pool: LivePool, size: int, now: float) -> None:
 
 
 def on_remove(state: State, pool: LivePool, now: float) -> None:
-    _fail_jobs(state, pool, Failure(FailureKind.POOL_REMOVED, f"its pool, {pool.name}, was removed"), now)
+    _fail_jobs(state, pool, Failure(FailureKind.POOL_DELETED, f"its pool, {pool.name}, was removed"), now)
     _tell(state, pool, PoolEventType.CANCEL, "removed", now)
     del state.pools[pool.name]
     stop(state, pool.workers, None, now)

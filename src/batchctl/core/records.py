@@ -33,7 +33,7 @@ class FailureKind(StrEnum):
     WORKER_REPORTED = auto()
     PROTOCOL = auto()
     CRASH_LOOP = auto()
-    POOL_REMOVED = auto()
+    POOL_DELETED = auto()
 
 
 class Failure(Struct, frozen=True):

@@ -48,13 +48,13 @@ class Settings:
     ray_token_file: str | None = _setting(None, read.or_off(read.file))  # None looks where Ray does
     # How long Ray may be out of reach before its attempts are lost. Too low runs tasks twice for a passing fault of
     # the network; too high keeps jobs RUNNING whose cluster is gone.
-    ray_patience: float = _setting(120.0, read.not_zero(parse_duration))
+    ray_timeout: float = _setting(120.0, read.not_zero(parse_duration))
     # Directories that every node sees. A working directory in one is used in place, and any other travels.
     shared_paths: tuple[str, ...] = _setting((), read.directories)
     # Too high lets a submission from a large directory stall every commit while it is stored.
     max_snapshot_size: int = _setting(64 * _MIB, read.size_between("1KiB", "512MiB"))
 
-    labels: tuple[tuple[str, str], ...] = _setting((), read.labels)
+    node_labels: tuple[tuple[str, str], ...] = _setting((), read.labels)
     # None offers all that the server finds and may use.
     cpus: float | None = _setting(None, read.cpus)
     memory: int | None = _setting(None, parse_size)
@@ -72,8 +72,8 @@ class Settings:
     max_request_size: int = _setting(3 * _MIB, read.size_between("1KiB", "512MiB"))
     max_env_size: int = _setting(_MIB, parse_size)
     max_steps: int = _setting(100, read.not_zero(read.count))
-    max_tasks: int = _setting(10_000_000, read.not_zero(read.count))
-    max_queued_jobs: int = _setting(1_000_000, read.not_zero(read.count))  # Each takes memory.
+    max_task_count: int = _setting(10_000_000, read.not_zero(read.count))
+    max_unfinished_jobs: int = _setting(1_000_000, read.not_zero(read.count))  # Each takes memory.
     max_streams: int = _setting(10_000, read.not_zero(read.count))
     max_log_size: int = _setting(4096 * _MIB, read.size_between("1KiB", "1024TiB"))
     max_artifacts_size: int = _setting(4096 * _MIB, read.size_between("1KiB", "1024TiB"))  # of one attempt
@@ -106,7 +106,7 @@ class Settings:
 
     @cached_property
     def spec_limits(self) -> SpecLimits:
-        return SpecLimits(*(Limit(getattr(self, name), name) for name in ("max_env_size", "max_steps", "max_tasks")))
+        return SpecLimits(*(Limit(getattr(self, name), name) for name in ("max_env_size", "max_steps", "max_task_count")))
 
     @cached_property
     def provisions(self) -> Provisions:
@@ -133,7 +133,7 @@ class Settings:
             )
         if self.ray_address and self.engine != "ray":
             raise CannotServe("ray_address means nothing to the local engine. Give --engine ray too.")
-        for name in ("cpus", "memory", "gpus", "gpu_ids", "labels") if self.ray_address else ():
+        for name in ("cpus", "memory", "gpus", "gpu_ids", "node_labels") if self.ray_address else ():
             if getattr(self, name) not in (None, ()):
                 raise CannotServe(f"{name}: the nodes of a Ray cluster say that themselves. Give it to `ray start`.")
         if self.gpus and self.gpus > len(self.capacity.gpus):

@@ -88,7 +88,7 @@ class Commands:
 
     async def set_total(self, name: str, total: int | None) -> None:
         """Sets how much there is of a named resource. None deletes it."""
-        checks.check_name("name", name)
+        checks.check_resource_name("name", name)
         checks.check_not_negative("total", total or 0)
         await self._commits.apply(lambda state, _: control.on_set_total(state, name, total))
 

@@ -122,11 +122,11 @@ class Intake:
         return packed, lists
 
     def check_room(self, jobs: int = 1) -> None:
-        if (unfinished := len(self._commits.state.live)) + jobs > (most := self._settings.max_queued_jobs):
+        if (unfinished := len(self._commits.state.live)) + jobs > (most := self._settings.max_unfinished_jobs):
             limit = "which is the limit" if unfinished == most else f"and {jobs:,} more would pass the limit, {most:,}"
             raise Exhausted(
                 f"{unfinished:,} jobs are unfinished, {limit}. Make one job of many tasks, or wait for some to "
-                "end. The server's setting max_queued_jobs raises the limit."
+                "end. The server's setting max_unfinished_jobs raises the limit."
             )
         free, floor = shutil.disk_usage(self._home.path).free, self._settings.min_free_disk
         if free < floor:

@@ -61,11 +61,19 @@ class Launches:
 
     def warnings(self, spec: JobSpec) -> list[str]:
         """Of what will not be what was probably meant."""
-        has_gpus = any(node.capacity.gpus for node in self._engine.cluster.nodes.values())
-        applies = {GPUS_VARIABLE: has_gpus, "BATCH_INPUT": spec.inputs, "BATCH_OUTPUT": spec.output_dir}
-        ours = _OURS | {name for name in applies if applies[name]} | set(gangs.VARIABLES if spec.policy.is_gang else ())
-        theirs = {*spec.env, *spec.secrets, *(name for step in spec.steps for name in step.env)}
-        in_vain = [f"env: {name} has no effect, as batchctl sets it for each task" for name in sorted(ours & theirs)]
+        ours = self._variables_of(spec)
+        theirs = {
+            "env": {*spec.env, *(name for step in spec.steps for name in step.env)},
+            "secrets": {*spec.secrets},
+            "secret_refs": {*spec.secret_refs, *(name for step in spec.steps for name in step.secret_refs)},
+        }
+        in_vain = [
+            f"{field}: {name} has no effect, as batchctl sets it for each {'worker' if spec.policy.of_pool else 'task'}"
+            for field, names in theirs.items()
+            for name in sorted(ours & names)
+        ]
+        if spec.soft_memory and not spec.policy.shape.memory:
+            in_vain.append("soft_memory: has no effect, as resources.memory asks for none")
         empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
         in_vain += [f"secrets: {echo(name)} is empty" for name in empty[:1]]
         return [
@@ -73,6 +81,16 @@ class Launches:
             *map(str, enclosure_warnings.of(spec)),
             *wait_reasons.warnings(self._engine.cluster, spec.policy),
         ]
+
+    def _variables_of(self, spec: JobSpec) -> set[str]:
+        """Those that we set for its processes, whatever the spec says."""
+        if spec.policy.pool:  # It starts none. Its worker is handed the spec's variables as they are.
+            return set()
+        has_gpus = any(node.capacity.gpus for node in self._engine.cluster.nodes.values())
+        applies = {GPUS_VARIABLE: has_gpus, "BATCH_INPUT": spec.inputs, "BATCH_OUTPUT": spec.output_dir}
+        identity = {*_OF_A_WORKER, MARKER} if spec.policy.of_pool else _OURS
+        of_a_gang = gangs.VARIABLES if spec.policy.is_gang else ()
+        return {*identity, *of_a_gang, *(name for name in applies if applies[name])}
 
     def _launch(self, spec: JobSpec, inheritance: Inheritance, is_pinned: bool) -> Launch:
         workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape

@@ -13,7 +13,7 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.addresses import Address
 from batchctl.core.decision import Decision
 from batchctl.core.events import TaskEvent, TaskEventType
-from batchctl.core.specs.spec import MILLI
+from batchctl.core.specs.spec import MILLI, Shape
 from batchctl.core.transitions import JobState
 
 _QUICK = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
@@ -31,8 +31,8 @@ class Metrics(Collector):
         self._jobs = self._counter("jobs_ended", "Jobs that reached a final state.", "state")
         self._attempts = self._counter("attempts_ended", "Attempts, by how they ended or why they failed.", "outcome")
         self._calls = self._counter("rpcs", "Calls that were answered.", "method", "code")
-        self._waits = self._histogram("task_wait", "From a job's creation, or a retry's due time, to a start.", _SLOW)
-        self._runs = self._histogram("task_run", "From an attempt's start to its end.", _SLOW)
+        self._waits = self._histogram("attempt_wait", "From a job's creation, or a retry's time, to a start.", _SLOW)
+        self._runs = self._histogram("attempt_run", "From an attempt's start to its end.", _SLOW)
         self._commit_times = self._histogram("commit", "How long a commit took.", _QUICK)
         self._call_times = self._histogram("rpc", "How long a call took, but for streams.", _QUICK, "method")
 
@@ -83,12 +83,7 @@ class Metrics(Collector):
         ]
         offered, used = [node.capacity.shape for node in ledger.nodes.values()], list(map(ledger.used_on, ledger.nodes))
         for name, shapes in (("offered", offered), ("used", used)):
-            amounts = {
-                "cpus": sum(shape.cpu_milli for shape in shapes) / MILLI,
-                "memory_bytes": sum(shape.memory for shape in shapes),
-                "gpus": sum(shape.gpu_milli for shape in shapes) / MILLI,
-            }
-            gauges.append(_gauge(f"resources_{name}", f"What is {name} on all nodes.", "resource", amounts))
+            gauges += _amounts(name, shapes)
         return list(gauges)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
@@ -105,3 +100,13 @@ def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> 
     for key, value in values.items():
         gauge.add_metric([key], value)
     return gauge
+
+
+def _amounts(how: str, shapes: list[Shape]) -> list[GaugeMetricFamily]:
+    """One metric for each unit, so that any sum over one of them means something."""
+    amounts = (
+        (f"cpus_{how}", "CPUs", sum(shape.cpu_milli for shape in shapes) / MILLI),
+        (f"gpus_{how}", "GPUs", sum(shape.gpu_milli for shape in shapes) / MILLI),
+        (f"memory_{how}_bytes", "Memory", sum(shape.memory for shape in shapes)),
+    )
+    return [GaugeMetricFamily(f"batchctl_{name}", f"{what} {how} on all nodes.", value) for name, what, value in amounts]

@@ -30,6 +30,7 @@ class JobFlags:
         str | None, text("--format", "NAME", "native, cloud-batch or skypilot. Default: by the file's content.")
     ] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the job as a native file, and submit nothing.")] = False
+    request_id: options.RequestId = None
     setup: options.Setup = None
     name: Annotated[str | None, text("--name", "TEXT", "A free label for the job.")] = None
     labels: Annotated[list[str] | None, text("--label", "K=V", "Label the job.")] = None
@@ -72,6 +73,7 @@ class JobFlags:
     retries: Annotated[int | None, count("--retries", "Try a failed task again, up to N times.")] = None
     lost_retries: Annotated[int | None, count("--lost-retries", "The same for a lost one. Default: --retries.")] = None
     retry_delay: Annotated[float | None, duration("--retry-delay", "Before a retry; it doubles. Default: 1s.")] = None
+    max_retry_delay: Annotated[float | None, duration("--max-retry-delay", "Where the doubling stops. Default: 5m.")] = None
     retry_on: Annotated[list[str] | None, text("--retry-on", "CODES", "Retry only these exit codes: 1,75-78.")] = None
     fail_on: Annotated[list[str] | None, text("--fail-on", "CODES", "Never retry these exit codes.")] = None
     timeout: options.Timeout = None
@@ -109,9 +111,10 @@ class JobFlags:
             cpus=self.cpus,
             gpus=self.gpus,
             memory=options.in_bytes(self.memory),
-            resources=parsing.amounts("--resource", self.resources),
+            named_resources=parsing.amounts("--resource", self.resources),
             timeout=self.timeout,
             job_timeout=self.job_timeout,
+            request_id=self.request_id,
             run=self.shell_line,
             setup=self.setup,
             name=self.name,
@@ -137,6 +140,7 @@ class JobFlags:
             retries=self.retries,
             lost_retries=self.lost_retries,
             retry_delay=self.retry_delay,
+            max_retry_delay=self.max_retry_delay,
             retry_on=parsing.exit_codes("--retry-on", self.retry_on),
             fail_on=parsing.exit_codes("--fail-on", self.fail_on),
             grace=self.grace,

@@ -19,6 +19,7 @@ def duration(flag: str, help: str) -> Option:
 
 
 Json = Annotated[bool, Option("--json", help="Print the server's reply as JSON.")]
+RequestId = Annotated[str | None, text("--request-id", "TEXT", "The same command with the same id makes nothing new.")]
 
 # Of a job's tasks, or of a pool's workers.
 Cpus = Annotated[float | None, Option("--cpus", parser=parsing.cpus, metavar="X", help="CPUs for each task.")]

@@ -90,7 +90,7 @@ def pairs(option: str, texts: Iterable[str] | None) -> dict[str, str]:
 def amounts(option: str, texts: Iterable[str] | None) -> dict[str, int]:
     found = {}
     for text in texts or ():
-        if not (match := re.fullmatch(r"([\w.-]+)=(\d{1,9})", text, re.ASCII)):
+        if not (match := re.fullmatch(r"([\w.@-]+)=(\d{1,9})", text, re.ASCII)):
             raise click.BadParameter(f"{quoted(text)} is not NAME=N, such as downloads=1.", param_hint=option)
         found[match[1]] = int(match[2])
     return found

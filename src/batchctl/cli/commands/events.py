@@ -32,12 +32,12 @@ def events(
 
 def _event_line(event: event_pb2.Event) -> str:
     if event.HasField("task"):
-        subject = f"job {event.job_id} task {event.task.task_id}"
+        subject = f"job {event.job_id} task {event.task_index}"
         kind = words.enum_name(event_pb2.TaskEventType.DESCRIPTOR, event.task.type)
         state = words.task_state(event.task_state)
-    elif event.HasField("warmup"):
-        subject, state = f"pool {event.pool}", ""
-        kind = words.enum_name(event_pb2.WarmupEventType.DESCRIPTOR, event.warmup.type)
+    elif event.HasField("pool"):
+        subject, state = f"pool {event.pool_name}", ""
+        kind = words.enum_name(event_pb2.WarmupEventType.DESCRIPTOR, event.pool.type)
     else:
         subject = f"job {event.job_id}"
         kind = words.enum_name(event_pb2.JobEventType.DESCRIPTOR, event.job.type)

@@ -9,8 +9,11 @@ from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import job_tables
 from batchctl.cli.display.output import print_json, say
+from batchctl.client import values
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
+
+_USUAL = 100
 
 
 def ls(
@@ -18,15 +21,18 @@ def ls(
     name: Name = None,
     labels: Labels = None,
     states: States = None,
+    user: Annotated[str | None, Option("--user", metavar="NAME", help="Jobs that this user submitted.")] = None,
     limit: Annotated[
-        int, Option("--limit", parser=parsing.limit, metavar="N", help="At most this many, unless --all.")
-    ] = 100,
+        int | None,
+        Option("--limit", parser=parsing.limit, metavar="N", help=f"At most this many. Default: {_USUAL}, unless --all."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first."""
     wanted, listing = job_filter(name, labels, states), pb.ListJobsResponse()
+    wanted.user = values.text(user or "")
     with CommandClient() as client:
-        for page in client.job_pages(wanted, None if every else limit):
+        for page in client.job_pages(wanted, limit or (None if every else _USUAL)):
             listing.jobs.extend(page.jobs)
             listing.next_page_token = page.next_page_token
     if as_json:
@@ -36,12 +42,13 @@ def ls(
     else:
         say("no job matches." if wanted.ByteSize() else "no jobs yet. Try: batchctl run -- echo hello")
     if listing.next_page_token:
-        say(f"these are the newest {len(listing.jobs)}. Add --all for the rest.")
+        remedy = "Raise --limit for more" if limit else "Add --all for the rest"
+        say(f"these are the newest {len(listing.jobs)}. {remedy}.")
 
 
 def tasks(
     job: OneId,
-    states: Annotated[list[str] | None, Option("--state", metavar="STATE", help="Tasks in this state.")] = None,
+    states: Annotated[list[str] | None, Option("--state", metavar="STATE", help="Tasks in this state. `waiting` is pending or assigned.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the tasks of a job, by index."""

@@ -81,6 +81,6 @@ def _wait_for_task(client: CommandClient, request: pb.ReadLogRequest) -> int:
             pass
     task = client.task(job.id, index)
     if code := exit_codes.of_ended_task(task):
-        outcome = f"failed: {task.attempt.failure.message}" if code == exit_codes.FAILED else "was cancelled"
+        outcome = f"failed: {task.latest_attempt.failure.message}" if code == exit_codes.FAILED else "was cancelled"
         say(f"task {index} of job {job.id} {outcome}")
     return code

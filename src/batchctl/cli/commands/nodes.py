@@ -28,13 +28,13 @@ def nodes(as_json: Json = False) -> None:
 
 def drain(
     node: NodeName,
-    deadline: Annotated[float | None, duration("--deadline", "Then requeue what runs. Default: let it end.")] = None,
+    deadline: Annotated[float | None, duration("--deadline", "Then what runs is stopped, and waits again. Default: let it end.")] = None,
 ) -> None:
     """Give a node no new work."""
     request = DrainNodeRequest(name=values.text(node), deadline=values.duration(deadline))
     with CommandClient() as client:
         client.call(lambda stubs: stubs.nodes.DrainNode, request)
-    fate = "may finish" if deadline is None else f"has {units.duration(deadline)}, and is then requeued"
+    fate = "may finish" if deadline is None else f"has {units.duration(deadline)}, and then waits again"
     say(f"draining {node}: what runs there {fate}")
 
 

@@ -49,6 +49,7 @@ def create(
     require: options.Require = None,
     placement: options.Placement = None,
     max_per_node: options.MaxPerNode = None,
+    request_id: options.RequestId = None,
 ) -> None:
     """Hold slots, each with a worker that stays up and takes one task after another.
 
@@ -72,7 +73,7 @@ def create(
             cpus=cpus,
             gpus=gpus,
             memory=options.in_bytes(memory),
-            resources=parsing.amounts("--resource", resources),
+            named_resources=parsing.amounts("--resource", resources),
             env=parsing.pairs("--env", env),
             secrets=secrets,
             workdir=workdir,
@@ -81,6 +82,7 @@ def create(
             require=require,
             placement=placement,
             max_per_node=max_per_node,
+            request_id=request_id,
         )
         pool = _after_its_start(client, name)
     if pool.HasField("failure"):

@@ -3,7 +3,7 @@
 import click
 
 from batchctl.cli.arguments import parsing
-from batchctl.cli.arguments.options import Cpus, Gpus, JobTimeout, Memory, Resources, Timeout, in_bytes
+from batchctl.cli.arguments.options import Cpus, Gpus, JobTimeout, Memory, RequestId, Resources, Timeout, in_bytes
 from batchctl.cli.arguments.selection import OneId, WholePipeline, one_id
 from batchctl.cli.command_client import CommandClient
 
@@ -17,6 +17,7 @@ def retry(
     resources: Resources = None,
     timeout: Timeout = None,
     job_timeout: JobTimeout = None,
+    request_id: RequestId = None,
 ) -> None:
     """Make a new job of the tasks that did not succeed.
 
@@ -28,9 +29,9 @@ def retry(
         raise click.BadParameter("--pipeline changes no job. Retry the one to change first, and then the pipeline.")
     with CommandClient() as client:
         if pipeline:
-            print(*client.pipeline(one_id(client, job)).retry(), sep="\n")
+            print(*client.pipeline(one_id(client, job)).retry(request_id=request_id), sep="\n")
             return
         new = client.job(one_id(client, job)).retry(
-            cpus=cpus, gpus=gpus, memory=in_bytes(memory), resources=named, timeout=timeout, job_timeout=job_timeout
+            cpus=cpus, gpus=gpus, memory=in_bytes(memory), named_resources=named, timeout=timeout, job_timeout=job_timeout, request_id=request_id
         )
     print(new.id)

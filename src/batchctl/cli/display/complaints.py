@@ -5,9 +5,10 @@ import re
 from batchctl.cli.display.output import say
 
 _SAME_NAME = (
-    *("name", "setup", "image", "env", "workdir", "array", "each_line", "each_file", "output_dir", "skip_existing"),
+    *("setup", "image", "env", "workdir", "array", "each_line", "each_file", "output_dir", "skip_existing"),
     *("max_parallel", "in_order", "max_failures", "cpus", "gpus", "memory", "retries", "lost_retries"),
-    *("retry_delay", "retry_on", "fail_on", "timeout", "job_timeout", "grace", "priority", "after", "start_after"),
+    *("retry_delay", "max_retry_delay", "retry_on", "fail_on", "timeout", "job_timeout", "grace", "priority"),
+    *("after", "start_after", "request_id"),
     *("gang", "require", "placement", "max_per_node", "size", "recycle_after", "idle_timeout", "start_timeout"),
 )
 _OPTIONS = {
@@ -17,14 +18,14 @@ _OPTIONS = {
     "labels": "--label",
     "secrets": "--secret",
     "named": "--resource",
+    "named_resources": "--resource",
     "task_count": "--array",
     "first_task_index": "--array",
 }
 _FIELD = re.compile(r"(?:[a-z_]+\.)*([a-z_]+)(\[.*?\])?(?:\.[a-z_]+)?: (.*)", re.DOTALL)
 # These say which thing a command is about, which the sentence after them does too.
-_SUBJECTS = ("job_id", "job_ids", "task_index", "attempt", "resources", "name", "signal")
-_OF_A_MISFIT = ("job needs ", "the pool needs ")  # These go on to name the option.
-_NEEDS_A_SUBJECT = ("are ", "has ", "holds ", "is ", "means ", "must ")
+_SUBJECTS = ("job_id", "job_ids", "task_index", "attempt", "name", "signal")
+_FLAG = re.compile(r"(?<= )--[a-z-]+")
 # Quoted text is the user's, and comes first so that nothing in it is taken for a field.
 _MENTION = re.compile(r"""(?<!\w)'.*?'(?!\w)|".*?"|(?<![\w/])`?([a-z]+(?:_[a-z]+)+)`?(?![\w/])""")
 
@@ -40,8 +41,9 @@ def _reworded(message: str) -> str:
     lead = ""
     if match := _FIELD.fullmatch(message):
         field, key, problem = match.groups()
-        if problem.startswith(_OF_A_MISFIT) or (field in _SUBJECTS and not problem.startswith(_NEEDS_A_SUBJECT)):
+        option = _OPTIONS.get(field)
+        if field in _SUBJECTS or option in _FLAG.findall(problem):  # An option is named once.
             message = problem
-        elif field in _OPTIONS:
-            lead, message = f"{_OPTIONS[field]}{f' {key[1:-1]}' if key else ''}: ", problem
+        elif option:
+            lead, message = f"{option}{f' {key[1:-1]}' if key else ''}: ", problem
     return lead + _MENTION.sub(lambda mention: _OPTIONS.get(mention[1], mention[0]), message)

@@ -15,7 +15,7 @@ _TASKS_PER_TABLE = 10_000
 _WAITS = {
     job_pb2.WAIT_KIND_HELD: "held",
     job_pb2.WAIT_KIND_DEPENDENCY: "dependency",
-    job_pb2.WAIT_KIND_START_TIME: "start time",
+    job_pb2.WAIT_KIND_START_AFTER: "start time",
     job_pb2.WAIT_KIND_BACKOFF: "back-off",
     job_pb2.WAIT_KIND_RESOURCES: "no room",
     job_pb2.WAIT_KIND_QUEUE: "in line",
@@ -68,12 +68,12 @@ def _job_row(job: job_pb2.Job) -> tuple[str, ...]:
 
 
 def _task_row(task: job_pb2.Task) -> tuple[str, ...]:
-    attempt = task.attempt
+    attempt = task.latest_attempt
     is_told_by_exit = attempt.failure.kind == job_pb2.FAILURE_KIND_EXIT_CODE and not attempt.failure.in_setup
     return (
         str(task.task_index),
         words.task_state(task.state),
-        str(attempt.attempt) if task.HasField("attempt") else "",
+        str(attempt.attempt) if task.HasField("latest_attempt") else "",
         words.exit_of(attempt),
         words.run_time_of(attempt),
         "" if is_told_by_exit else cut(attempt.failure.message, 60),

@@ -12,7 +12,7 @@ from batchctl.cli import exit_codes
 from batchctl.cli.arguments.job_flags import JobFlags
 from batchctl.cli.display.output import say
 from batchctl.cli.submitting import overrides, preflight
-from batchctl.client.errors import BatchctlError, InvalidRequest, NothingToDo, quoted
+from batchctl.client.errors import BatchctlError, InvalidRequest, LimitReached, NothingToDo, quoted
 from batchctl.client.options import JobOptions
 from batchctl.client.submitting import specs, submission
 from batchctl.core.errors import Invalid
@@ -20,6 +20,7 @@ from batchctl.jobfiles import formats, loader, pipelines
 from batchctl.jobfiles.after import After
 from batchctl.jobfiles.errors import BadFile, Place
 from batchctl.jobfiles.job import Given, Job, warnings_of
+from batchctl.ostext import from_wire
 from batchctl.v1.spec_pb2 import JobSpec
 
 _STDIN = 0
@@ -69,7 +70,9 @@ def _prepare(job: Job, is_local: bool) -> submission.Submission:
         raise BadFile(job.place, "there is nothing to run. Give one of run, command and steps.")
     if job.options.get("each_line") == "-" and job.place.file == "stdin":
         raise InvalidRequest("each_line: stdin holds the job file. Put one of them in a file.")
-    prepared = submission.prepare(None, cast(JobOptions, {"spec": spec, **job.options}), is_local=is_local)
+    # A `spec` may be from GetJob, with a directory that nobody chose. That of a file was written there.
+    options = {"spec": spec, "pool": spec.pool or None, "workdir": from_wire(spec.workdir) or None, **job.options}
+    prepared = submission.prepare(None, cast(JobOptions, options), is_local=is_local)
     preflight.check(prepared)
     return prepared
 
@@ -88,7 +91,8 @@ def pointing_into(*jobs: Job) -> Iterator[None]:
         field, _, problem = message.partition(": ")
         if place := job.origin_of(field):
             _refuse(BadFile(place, problem))
-        if job.place.file and isinstance(error, InvalidRequest | Invalid) and (field == "spec" or " " in field):
+        is_refusal = isinstance(error, InvalidRequest | LimitReached | Invalid)
+        if job.place.file and is_refusal and (field == "spec" or " " in field):
             _refuse(BadFile(job.place, problem if field == "spec" else message))
         if message != str(error):
             _refuse(BadFile(job.place, message))

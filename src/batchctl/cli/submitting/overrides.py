@@ -30,12 +30,14 @@ def apply(job: Job, flags: Mapping[str, Any]) -> None:
     given = {name: value for name, value in flags.items() if value not in (None, [], {}) and value is not False}
     for name in given:
         _drop(job, *_DISPLACES.get(name, ()))
-        if name not in ("env", "secrets", "labels", "resources"):
+        if name not in ("env", "secrets", "labels", "named_resources"):
             _forget(job, _FIELDS.get(name, name))
         if name in _FIELDS:
             _forget(job, "resources")
     if given.get("retries") == 0:
         _drop(job, "retry_on", "fail_on", "lost_retries")
+    if given.keys() & {"retries", "lost_retries"} and not _has_retries(job, given):
+        _drop(job, "retry_delay", "max_retry_delay")
     if "setup" in given:
         rest = [step for step in job.spec.steps if not step.setup]
         if len(rest) < len(job.spec.steps):
@@ -49,6 +51,10 @@ def apply(job: Job, flags: Mapping[str, Any]) -> None:
             container.image = image
     job.options |= {name: given.pop(name) for name in native.OPTIONS if name in given}
     specs.apply(job.spec, given)
+
+
+def _has_retries(job: Job, given: Mapping[str, Any]) -> bool:
+    return any(given.get(name, getattr(job.spec, name)) for name in ("retries", "lost_retries"))
 
 
 def _drop(job: Job, *names: str) -> None:

@@ -43,8 +43,10 @@ def send(client: CommandClient, flags: JobFlags) -> list[Job]:
             )
     with drafts.pointing_into(*jobs):
         if len(jobs) == 1:
+            submissions[0].request.request_id = submission.request_id_of(flags.request_id)
             return [_send_job(client, submissions[0])]
-        return _send_pipeline(client, list(map(pipelines.Draft, submissions, (job.follows for job in jobs))))
+        members = list(map(pipelines.Draft, submissions, (job.follows for job in jobs)))
+        return _send_pipeline(client, members, flags.request_id)
 
 
 def show_only(flags: JobFlags) -> None:
@@ -59,9 +61,9 @@ def _send_job(client: CommandClient, prepared: Submission) -> Job:
         return drive(calls.create(client.connection, prepared))
 
 
-def _send_pipeline(client: CommandClient, drafts: Sequence[pipelines.Draft]) -> list[Job]:
+def _send_pipeline(client: CommandClient, drafts: Sequence[pipelines.Draft], request_id: str | None) -> list[Job]:
     with _sending([draft.prepared for draft in drafts]):
-        reply = drive(pipelines.create(client.connection, drafts))
+        reply = drive(pipelines.create(client.connection, drafts, request_id))
     # Ids are all that a caller needs of these, and a member may have been retried or deleted already.
     return [Job(job_id=job_id, pipeline_id=reply.pipeline.pipeline_id) for job_id in reply.job_ids]
 

@@ -127,6 +127,6 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "cpus": lambda cpus: {"resources": Resources(cpus=cpus)},
     "gpus": lambda gpus: {"resources": Resources(gpus=gpus)},
     "memory": lambda memory: {"resources": Resources(memory=values.size(memory))},
-    "resources": lambda named: {"resources": Resources(named=named)},
+    "named_resources": lambda named: {"resources": Resources(named=named)},
 }
 _MERGED = {"labels", "env", "secrets", "resources"}

@@ -26,7 +26,7 @@ class Submission:
 def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bool) -> Submission:
     check_names(options, JobOptions.__annotations__)
     _check_combination(command, options)
-    request = pb.CreateJobRequest(spec=options.get("spec"), request_id=options.get("request_id") or str(uuid.uuid4()))
+    request = pb.CreateJobRequest(spec=options.get("spec"), request_id=request_id_of(options.get("request_id")))
     spec = request.spec
     specs.apply(spec, {"run" if isinstance(command, str) else "command": command})
     specs.apply(spec, options)
@@ -39,12 +39,18 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     return Submission(request, inputs + _task_env(spec, options), skipped)
 
 
-def prepare_retry(job_id: int, needs: Needs) -> pb.RetryJobRequest:
+def prepare_retry(job_id: int, needs: Needs, request_id: str | None) -> pb.RetryJobRequest:
     check_names(needs, Needs.__annotations__)
     changes = JobSpec()
     specs.apply(changes, needs)
     fields = {field.name: value for field, value in changes.ListFields()}
-    return pb.RetryJobRequest(job_id=job_id, request_id=str(uuid.uuid4()), **fields)
+    return pb.RetryJobRequest(job_id=job_id, request_id=request_id_of(request_id), **fields)
+
+
+def request_id_of(given: str | None) -> str:
+    """Every request that makes something has one, so that it can be sent again."""
+    with values.field("request_id"):
+        return values.text(given or str(uuid.uuid4()))
 
 
 def runs_anything(spec: JobSpec) -> bool:
@@ -66,6 +72,8 @@ def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> N
     for names in exclusive:
         if len(both := [name for name in names if name in given]) > 1:
             raise InvalidRequest(f"give `{both[0]}` or `{both[1]}`, not both.")
+    if {"pool", "workdir"} <= given:
+        raise InvalidRequest("workdir: means nothing in a job for a pool, whose workers have their own. Leave it out.")
     if "skip_existing" in given and not {"each_file", "output_dir"} <= given:
         raise InvalidRequest("`skip_existing` needs `each_file` and `output_dir`, which say what an output is called.")
 

@@ -2,14 +2,14 @@
 
 import grpc
 
-from batchctl.client.errors import BatchctlError, Denied, InvalidRequest, NotFound, Unavailable
+from batchctl.client.errors import BatchctlError, Denied, InvalidRequest, LimitReached, NotFound, Unavailable
 from batchctl.client.wire.endpoint import Endpoint
 
 _ERRORS: dict[grpc.StatusCode, type[BatchctlError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest,
     grpc.StatusCode.ALREADY_EXISTS: InvalidRequest,
     grpc.StatusCode.FAILED_PRECONDITION: InvalidRequest,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequest,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: LimitReached,
     grpc.StatusCode.NOT_FOUND: NotFound,
     grpc.StatusCode.OUT_OF_RANGE: NotFound,
     grpc.StatusCode.UNAUTHENTICATED: Denied,
@@ -45,12 +45,12 @@ def _advice(server: Endpoint, details: str) -> str:
     if server.is_local or "refused" in details:
         return "Check that it runs."
     if not server.credentials:
-        return "Check that it runs. If it speaks TLS, set BATCHCTL_CA to its authority's certificate."
+        return "Check that it runs. If it speaks TLS, set BATCHCTL_TLS_CA to its authority's certificate."
     if "CERTIFICATE_VERIFY_FAILED" in details:
-        return "Its certificate is not trusted. Set BATCHCTL_CA to that of its authority."
+        return "Its certificate is not trusted. Set BATCHCTL_TLS_CA to that of its authority."
     if "verification" in details or "not in peer certificate" in details:
         return "Its certificate is for another name. Call it by the name that the certificate has."
     return (
-        "If it runs, TLS failed. Set BATCHCTL_CLIENT_CERT and BATCHCTL_CLIENT_KEY if it demands a certificate, "
-        "or BATCHCTL_TLS=off if it speaks none."
+        "If it runs, TLS failed. Set BATCHCTL_TLS_CLIENT_CERT and BATCHCTL_TLS_CLIENT_KEY if it demands a "
+        "certificate, or BATCHCTL_TLS=off if it speaks none."
     )

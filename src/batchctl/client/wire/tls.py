@@ -13,7 +13,7 @@ _File = str | os.PathLike[str] | None
 _SWITCHES = {"on": True, "off": False}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tls:
     """Files in PEM format. Without `ca`, the server's certificate must be signed by a public authority."""
 
@@ -44,8 +44,8 @@ def _from_environment() -> Tls | bool | None:
     switch = os.environ.get("BATCHCTL_TLS", "")
     if switch and switch not in _SWITCHES:
         raise InvalidRequest(f"BATCHCTL_TLS: {quoted(switch)} is neither on nor off.")
-    files = [os.environ.get(f"BATCHCTL_{name}") or None for name in ("CA", "CLIENT_CERT", "CLIENT_KEY")]
-    return Tls(*files) if any(files) and switch != "off" else _SWITCHES.get(switch)
+    ca, cert, key = (os.environ.get(f"BATCHCTL_TLS_{name}") or None for name in ("CA", "CLIENT_CERT", "CLIENT_KEY"))
+    return Tls(ca=ca, cert=cert, key=key) if (ca or cert or key) and switch != "off" else _SWITCHES.get(switch)
 
 
 def _read(path: _File) -> bytes | None:

@@ -27,7 +27,7 @@ class WaitKind(StrEnum):
     NOT_QUEUED = auto()
     HELD = auto()
     DEPENDENCY = auto()
-    START_TIME = auto()
+    START_AFTER = auto()
     BACKOFF = auto()
     MAX_PARALLEL = auto()
     RESOURCES = auto()
@@ -78,7 +78,7 @@ def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
         message = f"waits for job {awaited[0].job_id} to {VERBS[awaited[0].condition]}{more}"
         return WaitReason(WaitKind.DEPENDENCY, message)
     if live.is_early:
-        return WaitReason(WaitKind.START_TIME, f"waits for its start time, in {_left(policy.start_after, now)}")
+        return WaitReason(WaitKind.START_AFTER, f"waits for its start time, in {_left(policy.start_after, now)}")
     if live.next_attempt() is None and (first := live.pending_order.first()):
         task = f"task {first[1]}" if job.total > 1 else "its task"
         return WaitReason(WaitKind.BACKOFF, f"backs off, and retries {task} in {_left(live.next_retry_at, now)}")

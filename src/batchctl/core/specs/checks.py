@@ -10,6 +10,7 @@ from batchctl.core.specs import limits
 from batchctl.core.specs.limits import Limit, SpecLimits
 from batchctl.core.specs.spec import Inheritance, JobSpec, Policy, PoolRules, Step
 
+NO_RETRIES = "says when to retry, but there are no retries. Allow some, or leave it out."
 _POINTER_BYTES = 8
 _NAME = re.compile(rf"(?!\.+$)[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
 # The runner takes on a submitter's limits while it starts the task, and needs this much itself.
@@ -78,6 +79,12 @@ def check_name(field: str, name: str) -> None:
         raise Invalid(field, f"{echo(name)} cannot be a name. Use {rule}.")
 
 
+def check_resource_name(field: str, name: str) -> None:
+    check_name(field, name)
+    if name in ("cpus", "gpus", "memory"):
+        raise Invalid(field, f"{echo(name)} cannot be a named resource, as nodes offer it. Use the option {name}.")
+
+
 def check_script(field: str, script: str) -> None:
     _check_no_nul(field, script)
     if script.isspace():
@@ -85,7 +92,9 @@ def check_script(field: str, script: str) -> None:
 
 
 def check_label(field: str, text: str) -> None:
-    check_text(field, text, limits.LABEL_BYTES)
+    _check_no_nul(field, text)
+    if (size := _bytes(text)) > limits.LABEL_BYTES:
+        raise Invalid(field, f"{echo(text)} has {size:,} bytes, and the limit is {limits.LABEL_BYTES:,}. Shorten it.")
 
 
 def check_text(field: str, text: str, most_bytes: int) -> None:
@@ -183,7 +192,7 @@ def _check_policy(policy: Policy) -> None:
             if code not in failure_codes.LISTABLE:
                 check_range(field, code, 1, 255)
         if codes and not retries.after_failure:
-            raise Invalid(field, "says when to retry, but there are no retries. Allow some, or leave it out.")
+            raise Invalid(field, NO_RETRIES)
 
 
 def check_order(steps: Sequence[Step]) -> None:
