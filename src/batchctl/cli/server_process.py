@@ -16,7 +16,6 @@ from batchctl.app.upkeep import restore
 from batchctl.cli.display.output import say
 from batchctl.client.errors import BatchctlError
 from batchctl.core.errors import CannotServe, Refusal
-from batchctl.core.specs.checks import check_name
 from batchctl.core.specs.spec import MILLI
 from batchctl.home import Home
 from batchctl.web.listener import dashboard
@@ -31,7 +30,7 @@ def serve_in_foreground(home: Home, config: str | None, flags: dict[str, str], t
         invocation = Invocation.of_serve(config, flags)
         settings = invocation.settings(home)
         for name in totals:
-            check_name("--resource", name)
+            check_resource_name("--resource", name)
         server_log.set_up(settings.log_format, settings.log_level)
         serve(home, settings, Startup(on_ready, dashboard, totals=totals))
 

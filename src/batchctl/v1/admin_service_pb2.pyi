@@ -125,7 +125,9 @@ global___BackupResponse = BackupResponse
 
 @typing.final
 class NamedResource(google.protobuf.message.Message):
-    """Something countable that all jobs share, such as downloads or licences."""
+    """Something countable that all jobs share, such as downloads or licences. Amounts end at 2^31 - 1, so count
+    space in MiB rather than bytes.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -190,7 +192,7 @@ class SetResourceRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Up to 64 letters, digits, `_`, `.`, `@` and `-`."""
+    """Up to 64 letters, digits, `_`, `.`, `@` and `-`. Not `cpus`, `gpus` or `memory`."""
     total: builtins.int
     """How much there is from now on."""
     def __init__(

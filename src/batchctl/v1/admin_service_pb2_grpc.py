@@ -93,7 +93,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListResources(self, request, context):
-        """Lists the named resources.
+        """Lists all named resources, in one reply. A later `page_size` will mean all when it is 0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

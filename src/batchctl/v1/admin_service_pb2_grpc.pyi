@@ -43,7 +43,7 @@ class AdminServiceStub:
         batchctl.v1.admin_service_pb2.ListResourcesRequest,
         batchctl.v1.admin_service_pb2.ListResourcesResponse,
     ]
-    """Lists the named resources."""
+    """Lists all named resources, in one reply. A later `page_size` will mean all when it is 0."""
 
     SetResource: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.SetResourceRequest,
@@ -82,7 +82,7 @@ class AdminServiceAsyncStub:
         batchctl.v1.admin_service_pb2.ListResourcesRequest,
         batchctl.v1.admin_service_pb2.ListResourcesResponse,
     ]
-    """Lists the named resources."""
+    """Lists all named resources, in one reply. A later `page_size` will mean all when it is 0."""
 
     SetResource: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.SetResourceRequest,
@@ -129,7 +129,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.admin_service_pb2.ListResourcesRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.admin_service_pb2.ListResourcesResponse, collections.abc.Awaitable[batchctl.v1.admin_service_pb2.ListResourcesResponse]]:
-        """Lists the named resources."""
+        """Lists all named resources, in one reply. A later `page_size` will mean all when it is 0."""
 
     @abc.abstractmethod
     def SetResource(

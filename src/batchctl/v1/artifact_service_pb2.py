@@ -24,25 +24,25 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"batchctl/v1/artifact_service.proto\x12\x0b\x62\x61tchctl.v1\"\x7f\n\x08\x41rtifact\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x12\n\ntask_index\x18\x02 \x01(\x05\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x05\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06sha256\x18\x06 \x01(\t\x12\x12\n\nexecutable\x18\x07 \x01(\x08\"G\n\x0f\x41rtifactWarning\x12\x12\n\ntask_index\x18\x01 \x01(\x05\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x0f\n\x07message\x18\x03 \x01(\t\"\x97\x01\n\x14ListArtifactsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x11\n\tpage_size\x18\x04 \x01(\x05\x12\x12\n\npage_token\x18\x05 \x01(\tB\r\n\x0b_task_indexB\n\n\x08_attempt\"\x8a\x01\n\x15ListArtifactsResponse\x12(\n\tartifacts\x18\x01 \x03(\x0b\x32\x15.batchctl.v1.Artifact\x12.\n\x08warnings\x18\x02 \x03(\x0b\x32\x1c.batchctl.v1.ArtifactWarning\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"\x8d\x01\n\x13ReadArtifactRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0e\n\x06offset\x18\x05 \x01(\x03\x42\r\n\x0b_task_indexB\n\n\x08_attempt\"]\n\x14ReadArtifactResponse\x12\'\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Artifact\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x32\xc0\x01\n\x0f\x41rtifactService\x12V\n\rListArtifacts\x12!.batchctl.v1.ListArtifactsRequest\x1a\".batchctl.v1.ListArtifactsResponse\x12U\n\x0cReadArtifact\x12 .batchctl.v1.ReadArtifactRequest\x1a!.batchctl.v1.ReadArtifactResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"batchctl/v1/artifact_service.proto\x12\x0b\x62\x61tchctl.v1\"\xa4\x01\n\x08\x41rtifact\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06sha256\x18\x06 \x01(\t\x12\x12\n\nexecutable\x18\x07 \x01(\x08\x42\r\n\x0b_task_indexB\n\n\x08_attempt\"l\n\x0f\x41rtifactWarning\x12\x17\n\ntask_index\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07message\x18\x03 \x01(\tB\r\n\x0b_task_indexB\n\n\x08_attempt\"\x97\x01\n\x14ListArtifactsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x11\n\tpage_size\x18\x04 \x01(\x05\x12\x12\n\npage_token\x18\x05 \x01(\tB\r\n\x0b_task_indexB\n\n\x08_attempt\"\x8a\x01\n\x15ListArtifactsResponse\x12(\n\tartifacts\x18\x01 \x03(\x0b\x32\x15.batchctl.v1.Artifact\x12.\n\x08warnings\x18\x02 \x03(\x0b\x32\x1c.batchctl.v1.ArtifactWarning\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"\x8d\x01\n\x13ReadArtifactRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x0c\n\x04path\x18\x04 \x01(\t\x12\x0e\n\x06offset\x18\x05 \x01(\x03\x42\r\n\x0b_task_indexB\n\n\x08_attempt\"]\n\x14ReadArtifactResponse\x12\'\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Artifact\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x32\xc0\x01\n\x0f\x41rtifactService\x12V\n\rListArtifacts\x12!.batchctl.v1.ListArtifactsRequest\x1a\".batchctl.v1.ListArtifactsResponse\x12U\n\x0cReadArtifact\x12 .batchctl.v1.ReadArtifactRequest\x1a!.batchctl.v1.ReadArtifactResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'batchctl.v1.artifact_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ARTIFACT']._serialized_start=51
-  _globals['_ARTIFACT']._serialized_end=178
-  _globals['_ARTIFACTWARNING']._serialized_start=180
-  _globals['_ARTIFACTWARNING']._serialized_end=251
-  _globals['_LISTARTIFACTSREQUEST']._serialized_start=254
-  _globals['_LISTARTIFACTSREQUEST']._serialized_end=405
-  _globals['_LISTARTIFACTSRESPONSE']._serialized_start=408
-  _globals['_LISTARTIFACTSRESPONSE']._serialized_end=546
-  _globals['_READARTIFACTREQUEST']._serialized_start=549
-  _globals['_READARTIFACTREQUEST']._serialized_end=690
-  _globals['_READARTIFACTRESPONSE']._serialized_start=692
-  _globals['_READARTIFACTRESPONSE']._serialized_end=785
-  _globals['_ARTIFACTSERVICE']._serialized_start=788
-  _globals['_ARTIFACTSERVICE']._serialized_end=980
+  _globals['_ARTIFACT']._serialized_start=52
+  _globals['_ARTIFACT']._serialized_end=216
+  _globals['_ARTIFACTWARNING']._serialized_start=218
+  _globals['_ARTIFACTWARNING']._serialized_end=326
+  _globals['_LISTARTIFACTSREQUEST']._serialized_start=329
+  _globals['_LISTARTIFACTSREQUEST']._serialized_end=480
+  _globals['_LISTARTIFACTSRESPONSE']._serialized_start=483
+  _globals['_LISTARTIFACTSRESPONSE']._serialized_end=621
+  _globals['_READARTIFACTREQUEST']._serialized_start=624
+  _globals['_READARTIFACTREQUEST']._serialized_end=765
+  _globals['_READARTIFACTRESPONSE']._serialized_start=767
+  _globals['_READARTIFACTRESPONSE']._serialized_end=860
+  _globals['_ARTIFACTSERVICE']._serialized_start=863
+  _globals['_ARTIFACTSERVICE']._serialized_end=1055
 # @@protoc_insertion_point(module_scope)

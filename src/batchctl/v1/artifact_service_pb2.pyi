@@ -28,9 +28,9 @@ class Artifact(google.protobuf.message.Message):
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
-    """The task's index in the job."""
+    """The task's index in the job. Always set."""
     attempt: builtins.int
-    """The attempt's number, from 0."""
+    """The attempt's number, from 0. Always set."""
     path: builtins.str
     """Where it lay below the task's working directory. Bytes that are not UTF-8 travel as in `JobSpec`."""
     size: builtins.int
@@ -43,14 +43,19 @@ class Artifact(google.protobuf.message.Message):
         self,
         *,
         job_id: builtins.int = ...,
-        task_index: builtins.int = ...,
-        attempt: builtins.int = ...,
+        task_index: builtins.int | None = ...,
+        attempt: builtins.int | None = ...,
         path: builtins.str = ...,
         size: builtins.int = ...,
         sha256: builtins.str = ...,
         executable: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "executable", b"executable", "job_id", b"job_id", "path", b"path", "sha256", b"sha256", "size", b"size", "task_index", b"task_index"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "executable", b"executable", "job_id", b"job_id", "path", b"path", "sha256", b"sha256", "size", b"size", "task_index", b"task_index"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___Artifact = Artifact
 
@@ -64,19 +69,24 @@ class ArtifactWarning(google.protobuf.message.Message):
     ATTEMPT_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     task_index: builtins.int
-    """The task's index in the job."""
+    """The task's index in the job. Always set."""
     attempt: builtins.int
-    """The attempt's number, from 0."""
+    """The attempt's number, from 0. Always set."""
     message: builtins.str
     """What is missing, and why."""
     def __init__(
         self,
         *,
-        task_index: builtins.int = ...,
-        attempt: builtins.int = ...,
+        task_index: builtins.int | None = ...,
+        attempt: builtins.int | None = ...,
         message: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "message", b"message", "task_index", b"task_index"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "message", b"message", "task_index", b"task_index"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___ArtifactWarning = ArtifactWarning
 

@@ -192,25 +192,28 @@ class Event(google.protobuf.message.Message):
     TASK_STATE_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
-    WARMUP_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    TASK_INDEX_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
-    POOL_FIELD_NUMBER: builtins.int
+    POOL_NAME_FIELD_NUMBER: builtins.int
     POOL_MESSAGE_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Only rises. Resume a watch from the last one seen."""
     job_id: builtins.int
-    """The job that it is about. 0 with `warmup`."""
+    """The job that it is about. 0 with `pool`."""
     job_state: batchctl.v1.job_pb2.JobState.ValueType
     """Set with `job`."""
     task_state: batchctl.v1.job_pb2.TaskState.ValueType
     """Set with `task`."""
+    task_index: builtins.int
+    """With `task`: its index."""
     attempt: builtins.int
     """With `task`: the attempt, from 0."""
-    pool: builtins.str
-    """With `warmup`: the pool."""
+    pool_name: builtins.str
+    """With `pool`: its name."""
     pool_message: builtins.str
-    """With `warmup`: what happened, for people."""
+    """With `pool`: what happened, for people."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it happened."""
@@ -224,7 +227,7 @@ class Event(google.protobuf.message.Message):
         """It happened to one task."""
 
     @property
-    def warmup(self) -> global___WarmupEvent:
+    def pool(self) -> global___WarmupEvent:
         """It happened to a pool."""
 
     @property
@@ -241,16 +244,21 @@ class Event(google.protobuf.message.Message):
         task_state: batchctl.v1.job_pb2.TaskState.ValueType = ...,
         job: global___JobEvent | None = ...,
         task: global___TaskEvent | None = ...,
-        warmup: global___WarmupEvent | None = ...,
-        attempt: builtins.int = ...,
+        pool: global___WarmupEvent | None = ...,
+        task_index: builtins.int | None = ...,
+        attempt: builtins.int | None = ...,
         failure: batchctl.v1.job_pb2.Failure | None = ...,
-        pool: builtins.str = ...,
+        pool_name: builtins.str = ...,
         pool_message: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["detail", b"detail", "failure", b"failure", "job", b"job", "job_state", b"job_state", "state", b"state", "task", b"task", "task_state", b"task_state", "time", b"time", "warmup", b"warmup"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "detail", b"detail", "failure", b"failure", "job", b"job", "job_id", b"job_id", "job_state", b"job_state", "pool", b"pool", "pool_message", b"pool_message", "sequence", b"sequence", "state", b"state", "task", b"task", "task_state", b"task_state", "time", b"time", "warmup", b"warmup"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "detail", b"detail", "failure", b"failure", "job", b"job", "job_state", b"job_state", "pool", b"pool", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "detail", b"detail", "failure", b"failure", "job", b"job", "job_id", b"job_id", "job_state", b"job_state", "pool", b"pool", "pool_message", b"pool_message", "pool_name", b"pool_name", "sequence", b"sequence", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["detail", b"detail"]) -> typing.Literal["job", "task", "warmup"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["detail", b"detail"]) -> typing.Literal["job", "task", "pool"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["state", b"state"]) -> typing.Literal["job_state", "task_state"] | None: ...
 

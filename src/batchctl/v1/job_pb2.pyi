@@ -36,7 +36,7 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """It is held."""
     WAIT_KIND_DEPENDENCY: _WaitKind.ValueType  # 3
     """A job in `JobSpec.after` has not ended."""
-    WAIT_KIND_START_TIME: _WaitKind.ValueType  # 4
+    WAIT_KIND_START_AFTER: _WaitKind.ValueType  # 4
     """`JobSpec.start_after` has not come."""
     WAIT_KIND_BACKOFF: _WaitKind.ValueType  # 5
     """The delay before a retry has not passed."""
@@ -68,7 +68,7 @@ WAIT_KIND_HELD: WaitKind.ValueType  # 2
 """It is held."""
 WAIT_KIND_DEPENDENCY: WaitKind.ValueType  # 3
 """A job in `JobSpec.after` has not ended."""
-WAIT_KIND_START_TIME: WaitKind.ValueType  # 4
+WAIT_KIND_START_AFTER: WaitKind.ValueType  # 4
 """`JobSpec.start_after` has not come."""
 WAIT_KIND_BACKOFF: WaitKind.ValueType  # 5
 """The delay before a retry has not passed."""
@@ -258,17 +258,17 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The node has no container runtime that works."""
     FAILURE_KIND_CONTAINER_GONE: _FailureKind.ValueType  # 18
     """A container was removed while it ran, or its engine went away, so the outcome is unknown."""
-    FAILURE_KIND_DRAINED: _FailureKind.ValueType  # 20
+    FAILURE_KIND_DRAINED: _FailureKind.ValueType  # 19
     """The attempt was stopped because its node was drained. Its task runs again, with no retry spent."""
-    FAILURE_KIND_GANG: _FailureKind.ValueType  # 21
+    FAILURE_KIND_GANG: _FailureKind.ValueType  # 20
     """The attempt was stopped because of another task of its gang."""
-    FAILURE_KIND_WORKER_REPORTED: _FailureKind.ValueType  # 22
+    FAILURE_KIND_WORKER_REPORTED: _FailureKind.ValueType  # 21
     """A pool's worker said that the task has failed."""
-    FAILURE_KIND_PROTOCOL: _FailureKind.ValueType  # 23
+    FAILURE_KIND_PROTOCOL: _FailureKind.ValueType  # 22
     """A pool's worker broke the protocol, or did not ask for a task in time."""
-    FAILURE_KIND_CRASH_LOOP: _FailureKind.ValueType  # 24
+    FAILURE_KIND_CRASH_LOOP: _FailureKind.ValueType  # 23
     """The workers of the job's pool kept crashing."""
-    FAILURE_KIND_POOL_REMOVED: _FailureKind.ValueType  # 25
+    FAILURE_KIND_POOL_DELETED: _FailureKind.ValueType  # 24
     """The job's pool was removed."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
@@ -312,17 +312,17 @@ FAILURE_KIND_NO_RUNTIME: FailureKind.ValueType  # 17
 """The node has no container runtime that works."""
 FAILURE_KIND_CONTAINER_GONE: FailureKind.ValueType  # 18
 """A container was removed while it ran, or its engine went away, so the outcome is unknown."""
-FAILURE_KIND_DRAINED: FailureKind.ValueType  # 20
+FAILURE_KIND_DRAINED: FailureKind.ValueType  # 19
 """The attempt was stopped because its node was drained. Its task runs again, with no retry spent."""
-FAILURE_KIND_GANG: FailureKind.ValueType  # 21
+FAILURE_KIND_GANG: FailureKind.ValueType  # 20
 """The attempt was stopped because of another task of its gang."""
-FAILURE_KIND_WORKER_REPORTED: FailureKind.ValueType  # 22
+FAILURE_KIND_WORKER_REPORTED: FailureKind.ValueType  # 21
 """A pool's worker said that the task has failed."""
-FAILURE_KIND_PROTOCOL: FailureKind.ValueType  # 23
+FAILURE_KIND_PROTOCOL: FailureKind.ValueType  # 22
 """A pool's worker broke the protocol, or did not ask for a task in time."""
-FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 24
+FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 23
 """The workers of the job's pool kept crashing."""
-FAILURE_KIND_POOL_REMOVED: FailureKind.ValueType  # 25
+FAILURE_KIND_POOL_DELETED: FailureKind.ValueType  # 24
 """The job's pool was removed."""
 global___FailureKind = FailureKind
 
@@ -538,11 +538,11 @@ class Task(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     INPUT_FIELD_NUMBER: builtins.int
     ENV_FIELD_NUMBER: builtins.int
-    ATTEMPT_FIELD_NUMBER: builtins.int
+    LATEST_ATTEMPT_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
-    """Its index."""
+    """Its index. Always set."""
     state: global___TaskState.ValueType
     """The state of its latest attempt. Without one: PENDING, or CANCELLED if the job was stopped."""
     input: builtins.str
@@ -552,22 +552,25 @@ class Task(google.protobuf.message.Message):
         """Its entry in `JobSpec.task_env`."""
 
     @property
-    def attempt(self) -> global___Attempt:
+    def latest_attempt(self) -> global___Attempt:
         """Its latest attempt, if it has one."""
 
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
-        task_index: builtins.int = ...,
+        task_index: builtins.int | None = ...,
         state: global___TaskState.ValueType = ...,
         input: builtins.str | None = ...,
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        attempt: global___Attempt | None = ...,
+        latest_attempt: global___Attempt | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_input", b"_input", "attempt", b"attempt", "input", b"input"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_input", b"_input", "attempt", b"attempt", "env", b"env", "input", b"input", "job_id", b"job_id", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_input", b"_input", "_task_index", b"_task_index", "input", b"input", "latest_attempt", b"latest_attempt", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_input", b"_input", "_task_index", b"_task_index", "env", b"env", "input", b"input", "job_id", b"job_id", "latest_attempt", b"latest_attempt", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_input", b"_input"]) -> typing.Literal["input"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___Task = Task
 
@@ -597,9 +600,9 @@ class Attempt(google.protobuf.message.Message):
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
-    """The task's index in the job."""
+    """The task's index in the job. Always set."""
     attempt: builtins.int
-    """Which try it is, from 0."""
+    """Which try it is, from 0. Always set."""
     state: global___TaskState.ValueType
     """Where it is in its life."""
     exit_code: builtins.int
@@ -650,8 +653,8 @@ class Attempt(google.protobuf.message.Message):
         self,
         *,
         job_id: builtins.int = ...,
-        task_index: builtins.int = ...,
-        attempt: builtins.int = ...,
+        task_index: builtins.int | None = ...,
+        attempt: builtins.int | None = ...,
         state: global___TaskState.ValueType = ...,
         failure: global___Failure | None = ...,
         exit_code: builtins.int | None = ...,
@@ -667,8 +670,10 @@ class Attempt(google.protobuf.message.Message):
         peak_memory: builtins.int | None = ...,
         cpu_time: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "assign_time", b"assign_time", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "peak_memory", b"peak_memory", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "job_id", b"job_id", "node", b"node", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "peak_memory", b"peak_memory", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "job_id", b"job_id", "node", b"node", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload
@@ -677,6 +682,8 @@ class Attempt(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_pid", b"_pid"]) -> typing.Literal["pid"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_signal", b"_signal"]) -> typing.Literal["signal"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___Attempt = Attempt
 

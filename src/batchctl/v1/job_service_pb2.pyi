@@ -924,7 +924,7 @@ class ReadLogResponse(google.protobuf.message.Message):
     offset: builtins.int
     """The offset of the first of them in the log. To resume, ask for this plus their length."""
     attempt: builtins.int
-    """The attempt that wrote them."""
+    """The attempt that wrote them. Always set."""
     dropped_bytes: builtins.int
     """How many bytes just before `offset` were not kept, as the log passed its cap or the disk was full."""
     @property
@@ -936,12 +936,13 @@ class ReadLogResponse(google.protobuf.message.Message):
         *,
         data: builtins.bytes = ...,
         offset: builtins.int = ...,
-        attempt: builtins.int = ...,
+        attempt: builtins.int | None = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         dropped_bytes: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "data", b"data", "dropped_bytes", b"dropped_bytes", "offset", b"offset", "time", b"time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "data", b"data", "dropped_bytes", b"dropped_bytes", "offset", b"offset", "time", b"time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
 
 global___ReadLogResponse = ReadLogResponse
 

@@ -238,7 +238,7 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListFailures(self, request, context):
-        """Groups the failed tasks of a job by cause.
+        """Groups the failed tasks of a job by cause, in one reply.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -114,7 +114,7 @@ class JobServiceStub:
         batchctl.v1.job_service_pb2.ListFailuresRequest,
         batchctl.v1.job_service_pb2.ListFailuresResponse,
     ]
-    """Groups the failed tasks of a job by cause."""
+    """Groups the failed tasks of a job by cause, in one reply."""
 
     ListAttempts: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.ListAttemptsRequest,
@@ -230,7 +230,7 @@ class JobServiceAsyncStub:
         batchctl.v1.job_service_pb2.ListFailuresRequest,
         batchctl.v1.job_service_pb2.ListFailuresResponse,
     ]
-    """Groups the failed tasks of a job by cause."""
+    """Groups the failed tasks of a job by cause, in one reply."""
 
     ListAttempts: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.ListAttemptsRequest,
@@ -376,7 +376,7 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.job_service_pb2.ListFailuresRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.job_service_pb2.ListFailuresResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.ListFailuresResponse]]:
-        """Groups the failed tasks of a job by cause."""
+        """Groups the failed tasks of a job by cause, in one reply."""
 
     @abc.abstractmethod
     def ListAttempts(

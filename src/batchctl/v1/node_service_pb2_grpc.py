@@ -57,7 +57,7 @@ class NodeServiceServicer(object):
     """
 
     def ListNodes(self, request, context):
-        """Lists the nodes.
+        """Lists all nodes, in one reply. A later `page_size` will mean all when it is 0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

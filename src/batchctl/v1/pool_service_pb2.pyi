@@ -174,7 +174,7 @@ class Worker(google.protobuf.message.Message):
     READY_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
     number: builtins.int
-    """Rises from 0 with each worker that the pool starts."""
+    """Rises from 0 with each worker that the pool starts. Always set."""
     node: builtins.str
     """Where it runs."""
     pid: builtins.int
@@ -190,17 +190,19 @@ class Worker(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        number: builtins.int = ...,
+        number: builtins.int | None = ...,
         node: builtins.str = ...,
         pid: builtins.int | None = ...,
         gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
         ready: builtins.bool = ...,
         job_id: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_job_id", b"_job_id", "_pid", b"_pid", "job_id", b"job_id", "pid", b"pid"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_job_id", b"_job_id", "_pid", b"_pid", "gpu_ids", b"gpu_ids", "job_id", b"job_id", "node", b"node", "number", b"number", "pid", b"pid", "ready", b"ready"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_job_id", b"_job_id", "_number", b"_number", "_pid", b"_pid", "job_id", b"job_id", "number", b"number", "pid", b"pid"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_job_id", b"_job_id", "_number", b"_number", "_pid", b"_pid", "gpu_ids", b"gpu_ids", "job_id", b"job_id", "node", b"node", "number", b"number", "pid", b"pid", "ready", b"ready"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_job_id", b"_job_id"]) -> typing.Literal["job_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_number", b"_number"]) -> typing.Literal["number"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pid", b"_pid"]) -> typing.Literal["pid"] | None: ...
 

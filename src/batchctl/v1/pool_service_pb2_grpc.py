@@ -86,7 +86,7 @@ class PoolServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListPools(self, request, context):
-        """Lists the pools.
+        """Lists all pools, in one reply. A later `page_size` will mean all when it is 0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,7 @@ class PoolServiceStub:
         batchctl.v1.pool_service_pb2.ListPoolsRequest,
         batchctl.v1.pool_service_pb2.ListPoolsResponse,
     ]
-    """Lists the pools."""
+    """Lists all pools, in one reply. A later `page_size` will mean all when it is 0."""
 
     ResizePool: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.pool_service_pb2.ResizePoolRequest,
@@ -78,7 +78,7 @@ class PoolServiceAsyncStub:
         batchctl.v1.pool_service_pb2.ListPoolsRequest,
         batchctl.v1.pool_service_pb2.ListPoolsResponse,
     ]
-    """Lists the pools."""
+    """Lists all pools, in one reply. A later `page_size` will mean all when it is 0."""
 
     ResizePool: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.pool_service_pb2.ResizePoolRequest,
@@ -125,7 +125,7 @@ class PoolServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.pool_service_pb2.ListPoolsRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.pool_service_pb2.ListPoolsResponse, collections.abc.Awaitable[batchctl.v1.pool_service_pb2.ListPoolsResponse]]:
-        """Lists the pools."""
+        """Lists all pools, in one reply. A later `page_size` will mean all when it is 0."""
 
     @abc.abstractmethod
     def ResizePool(

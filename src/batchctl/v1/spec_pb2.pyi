@@ -196,7 +196,8 @@ class JobSpec(google.protobuf.message.Message):
     """A script. Its `#!` line chooses the interpreter; without one it is bash."""
     workdir: builtins.str
     """The directory in which the task starts. Default: the home directory of the server's user,
-    which is also what `~` and a relative path start from.
+    which is also what `~` and a relative path start from. A task of a `pool` runs in its worker's directory,
+    so there this is only where a relative `output_dir` starts.
     """
     priority: builtins.int
     """From 0 to 99; higher goes first. Default: 50."""
@@ -285,12 +286,14 @@ class JobSpec(google.protobuf.message.Message):
     @property
     def retry_delay(self) -> google.protobuf.duration_pb2.Duration:
         """The wait before a task's first retry. It doubles with each, and up to a quarter is added at random.
-        Default: 1 second.
+        It needs `retries` or `lost_retries`. Default: 1 second.
         """
 
     @property
     def max_retry_delay(self) -> google.protobuf.duration_pb2.Duration:
-        """Where the doubling stops. Default: 5 minutes, or `retry_delay` if that is longer."""
+        """Where the doubling stops: no less than a `retry_delay` that is given. It needs retries too.
+        Default: 5 minutes, or `retry_delay` if that is longer.
+        """
 
     @property
     def retry_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -714,7 +717,7 @@ class Resources(google.protobuf.message.Message):
     """A whole number of GPUs, or a fraction of one. Fractions are counted, not enforced."""
     @property
     def named(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """Amounts of named resources, whose totals `AdminService.SetResource` sets."""
+        """Amounts of named resources, whose totals `AdminService.SetResource` sets. Count space in MiB rather than bytes."""
 
     def __init__(
         self,

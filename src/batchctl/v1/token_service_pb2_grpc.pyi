@@ -34,7 +34,7 @@ class TokenServiceStub:
         batchctl.v1.token_service_pb2.ListTokensRequest,
         batchctl.v1.token_service_pb2.ListTokensResponse,
     ]
-    """Lists the tokens."""
+    """Lists all tokens, in one reply. A later `page_size` will mean all when it is 0."""
 
     DeleteToken: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.token_service_pb2.DeleteTokenRequest,
@@ -58,7 +58,7 @@ class TokenServiceAsyncStub:
         batchctl.v1.token_service_pb2.ListTokensRequest,
         batchctl.v1.token_service_pb2.ListTokensResponse,
     ]
-    """Lists the tokens."""
+    """Lists all tokens, in one reply. A later `page_size` will mean all when it is 0."""
 
     DeleteToken: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.token_service_pb2.DeleteTokenRequest,
@@ -86,7 +86,7 @@ class TokenServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.token_service_pb2.ListTokensRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.token_service_pb2.ListTokensResponse, collections.abc.Awaitable[batchctl.v1.token_service_pb2.ListTokensResponse]]:
-        """Lists the tokens."""
+        """Lists all tokens, in one reply. A later `page_size` will mean all when it is 0."""
 
     @abc.abstractmethod
     def DeleteToken(
