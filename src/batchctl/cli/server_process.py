@@ -16,6 +16,7 @@ from batchctl.app.upkeep import restore
 from batchctl.cli.display.output import say
 from batchctl.client.errors import BatchctlError
 from batchctl.core.errors import CannotServe, Refusal
+from batchctl.core.specs.checks import check_resource_name
 from batchctl.core.specs.spec import MILLI
 from batchctl.home import Home
 from batchctl.web.listener import dashboard
