@@ -52,7 +52,7 @@ def test_a_server_without_descriptors_asks_its_callers_to_try_again(serve):
     with limited(server.process.pid, resource.RLIMIT_NOFILE, 0):
         with refused("UNAVAILABLE", "Too many open files"):
             server.log(job_id)
-        with refused("UNAVAILABLE", "unable to open database"):
+        with refused("UNAVAILABLE", "Try again"):
             server.events()  # It is read on a thread that has no connection yet.
 
     assert server.log(job_id) == b"kept\n"

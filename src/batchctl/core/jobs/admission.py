@@ -10,7 +10,7 @@ from batchctl.core.jobs.dependencies import FindJob
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Job
 from batchctl.core.scheduling import misfits
-from batchctl.core.specs.spec import JobSpec, Policy, Submission
+from batchctl.core.specs.spec import JobSpec, Policy, Submission, shared
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState
 
@@ -45,7 +45,7 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
     dependencies.check(spec.policy, job_id, find)
     state.decision.specs[job_id] = spec
     # A hold that came between the two calls stays.
-    policy = replace(spec.policy, held=True) if live.job.policy.held else spec.policy
+    policy = shared(replace(spec.policy, held=True) if live.job.policy.held else spec.policy)
     job = replace(live.job, policy=policy, total=policy.task_count, next_task=policy.first_index)
     _enqueue(state, state.admit(job, policy.indexes), find, now)
     return True
@@ -59,7 +59,7 @@ def _check_fits(state: State, policy: Policy) -> None:
 
 
 def _accept(state: State, submission: Submission, now: float, queue_by: float | None) -> LiveJob:
-    policy, indexes = submission.spec.policy, submission.indexes
+    policy, indexes = shared(submission.spec.policy), submission.indexes
     state.last_job_id += 1
     job = Job(
         id=state.last_job_id,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import StrEnum, auto
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -104,7 +105,7 @@ class Policy(Struct, frozen=True, cache_hash=True):
 
     @property
     def indexes(self) -> IndexSet:
-        return IndexSet([(self.first_index, self.first_index + self.task_count)])
+        return _indexes(self.first_index, self.task_count)
 
     @property
     def least_slots(self) -> int:
@@ -113,6 +114,17 @@ class Policy(Struct, frozen=True, cache_hash=True):
     @property
     def most_slots(self) -> int:
         return 1 if self.in_order else self.max_parallel or self.task_count
+
+
+@lru_cache(maxsize=1024)
+def shared(policy: Policy) -> Policy:
+    """An equal one that is in memory already, if any. Jobs that wait in their thousands have only a few."""
+    return policy
+
+
+@lru_cache(maxsize=1024)
+def _indexes(first: int, count: int) -> IndexSet:
+    return IndexSet([(first, first + count)])
 
 
 class Step(Struct, frozen=True):
