@@ -4,9 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from batchctl import Client
-from batchctl.store import tables
+from batchctl.core.specs.spec import JobSpec
+from batchctl.store import rows, tables
 from harness.server import counts_of
 
 FORMATS = Path(__file__).parent / "formats"
@@ -29,3 +32,24 @@ def test_a_home_of_this_format_opens_and_its_jobs_go_on(serve, cli, revision):
     assert counts_of(server.wait(3)) == {"total": 3, "succeeded": 2, "cancelled": 1}
     assert server.outcome(4) == "SUCCEEDED"
     assert (retried.id, server.log(server.wait(retried.id).job_id)) == (6, b"b 2 k\n")
+
+
+def test_what_a_stored_spec_leaves_out_keeps_its_meaning():
+    spec = rows.from_json('{"steps": [{}]}', JobSpec)
+
+    assert not_empty(spec) == {
+        "steps": [{}],
+        "grace": 10,
+        "policy": {
+            "shape": {"cpu_milli": 1000},
+            "priority": 50,
+            "task_count": 1,
+            "retries": {"delay": 1, "max_delay": 300},
+        },
+    }
+
+
+def not_empty(value):
+    if isinstance(value, Struct):
+        return {name: not_empty(field) for name, field in asdict(value).items() if field}
+    return list(map(not_empty, value)) if isinstance(value, tuple) else value

@@ -1,4 +1,8 @@
-"""What a user submits. These classes are stored by field name: a new field needs a default."""
+"""What a user submits.
+
+These classes are stored by field name, and most without the fields that have their default. So a new field needs a
+default, and no default may ever change.
+"""
 
 from collections.abc import Mapping
 from enum import StrEnum, auto
@@ -25,7 +29,7 @@ class Requirement(Struct, frozen=True):
         return f"{self.key}{'!=' if self.is_negated else '='}{','.join(self.values)}"
 
 
-class Shape(Struct, frozen=True, cache_hash=True):
+class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """What one task needs. Whole numbers, so that sums are exact."""
 
     cpu_milli: int = MILLI
@@ -43,7 +47,7 @@ class Placement(StrEnum):
     SPREAD = auto()
 
 
-class Retries(Struct, frozen=True):
+class Retries(Struct, frozen=True, omit_defaults=True):
     after_failure: int = 0
     after_loss: int = 0
     delay: float = 1.0
@@ -80,7 +84,7 @@ class PoolRules(Struct, frozen=True):
     build_id: str = ""
 
 
-class Policy(Struct, frozen=True, cache_hash=True):
+class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """The part of a spec that scheduling needs, and so the only part that stays in memory."""
 
     shape: Shape = Shape()
@@ -127,7 +131,7 @@ def _indexes(first: int, count: int) -> IndexSet:
     return IndexSet([(first, first + count)])
 
 
-class Step(Struct, frozen=True):
+class Step(Struct, frozen=True, omit_defaults=True):
     """Exactly one of `command`, `script` and `script_path` is set, or none in a container."""
 
     command: tuple[str, ...] = ()
@@ -145,7 +149,7 @@ class Step(Struct, frozen=True):
     barrier: str | None = None  # its name, if the step is one and runs nothing
 
 
-class JobSpec(Struct, frozen=True):
+class JobSpec(Struct, frozen=True, omit_defaults=True):
     name: str = ""
     labels: dict[str, str] = {}
     steps: tuple[Step, ...] = ()
