@@ -131,7 +131,7 @@ def _indexes(first: int, count: int) -> IndexSet:
     return IndexSet([(first, first + count)])
 
 
-class Step(Struct, frozen=True, omit_defaults=True):
+class Step(Struct, frozen=True):  # Runners are sent every field.
     """Exactly one of `command`, `script` and `script_path` is set, or none in a container."""
 
     command: tuple[str, ...] = ()
