@@ -25,6 +25,8 @@ def write(jobs: Sequence[Job]) -> str:
 
 def _document(job: Job) -> dict[str, Any]:
     document = _message(job.spec)
+    if job.spec.pool:  # That is only where it was submitted. Its tasks run in their workers' directory.
+        document.pop("workdir", None)
     if names := sorted({*job.spec.secrets, *job.secret_names}):
         document["secrets"] = list(map(from_wire, names))
     if dependencies := job.after + job.follows:

@@ -70,7 +70,7 @@ def _prepare(job: Job, is_local: bool) -> submission.Submission:
         raise BadFile(job.place, "there is nothing to run. Give one of run, command and steps.")
     if job.options.get("each_line") == "-" and job.place.file == "stdin":
         raise InvalidRequest("each_line: stdin holds the job file. Put one of them in a file.")
-    # A `spec` may be from GetJob, with a directory that nobody chose. That of a file was written there.
+    # As options, so that a file may not give both. The SDK lets that pass in a `spec`, which may be from GetJob.
     options = {"spec": spec, "pool": spec.pool or None, "workdir": from_wire(spec.workdir) or None, **job.options}
     prepared = submission.prepare(None, cast(JobOptions, options), is_local=is_local)
     preflight.check(prepared)

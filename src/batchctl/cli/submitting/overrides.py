@@ -36,8 +36,6 @@ def apply(job: Job, flags: Mapping[str, Any]) -> None:
             _forget(job, "resources")
     if given.get("retries") == 0:
         _drop(job, "retry_on", "fail_on", "lost_retries")
-    if given.keys() & {"retries", "lost_retries"} and not _has_retries(job, given):
-        _drop(job, "retry_delay", "max_retry_delay")
     if "setup" in given:
         rest = [step for step in job.spec.steps if not step.setup]
         if len(rest) < len(job.spec.steps):
@@ -51,10 +49,6 @@ def apply(job: Job, flags: Mapping[str, Any]) -> None:
             container.image = image
     job.options |= {name: given.pop(name) for name in native.OPTIONS if name in given}
     specs.apply(job.spec, given)
-
-
-def _has_retries(job: Job, given: Mapping[str, Any]) -> bool:
-    return any(given.get(name, getattr(job.spec, name)) for name in ("retries", "lost_retries"))
 
 
 def _drop(job: Job, *names: str) -> None:
