@@ -5,6 +5,7 @@ from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
 from batchctl.jobs.v1 import jobs_pb2 as sky
+from batchctl.v1 import admin_service_pb2 as admin
 from batchctl.v1 import job_service_pb2 as pb
 from harness.server import cause_of, refused
 
@@ -79,6 +80,12 @@ def test_an_unknown_id_is_not_found_in_skypilots_service(server, method):
         ({"run": "true", "max_parallel": 2, "in_order": True}, "in_order"),
         ({"run": "true", "retries": -1}, "retries"),
         ({"run": "true", "retry_on": [3]}, "retry_on"),
+        ({"run": "true", "retry_delay": {"seconds": 5}}, "retry_delay"),
+        ({"run": "true", "lost_retries": 0, "max_retry_delay": {"seconds": 5}}, "max_retry_delay"),
+        (
+            {"run": "true", "retries": 1, "retry_delay": {"seconds": 6}, "max_retry_delay": {"seconds": 5}},
+            "retry_delay",
+        ),
         ({"run": "true", "retries": 1, "retry_on": [3], "fail_on": [4]}, "retry_on"),
         ({"run": "true", "retries": 1, "fail_on": [256]}, "fail_on"),
         ({"run": "true", "timeout": {"seconds": -1}}, "timeout"),
@@ -187,3 +194,33 @@ def test_bytes_that_are_no_request_are_refused(server):
 def test_a_page_token_that_we_did_not_make_is_refused(server, token):
     with refused("INVALID_ARGUMENT", "page_token"):
         server.jobs.ListJobs(pb.ListJobsRequest(page_token=token))
+
+
+@pytest.mark.parametrize("name", ["cpus", "gpus", "memory"])
+def test_what_nodes_offer_cannot_be_a_named_resource(server, name):
+    with refused("INVALID_ARGUMENT", f"name: '{name}' cannot be a named resource"):
+        server.admin.SetResource(admin.SetResourceRequest(name=name, total=1))
+    with refused("INVALID_ARGUMENT", f"resources.named: '{name}' cannot be a named resource"):
+        server.submit("true", resources={"named": {name: 1}})
+
+
+@pytest.mark.parametrize(
+    ("spec", "starts"),
+    [
+        ({"soft_memory": True}, ["soft_memory: has no effect"]),
+        ({"soft_memory": True, "resources": {"memory": 2**30}}, []),
+        ({"env": {"BATCH_JOB_ID": "1", "BATCH_POOL": "mine"}}, ["env: BATCH_JOB_ID has no effect"]),
+        ({"secrets": {"BATCH_TASK_INDEX": "1"}}, ["secrets: BATCH_TASK_INDEX has no effect"]),
+    ],
+)
+def test_a_field_with_no_effect_is_warned_of(server, spec, starts):
+    reply = server.jobs.CreateJob(pb.CreateJobRequest(spec={"command": ["true"], **spec}))
+    assert [warning.partition(",")[0] for warning in reply.warnings] == starts
+
+
+def test_a_named_secret_that_batchctl_overrides_is_warned_of(serve, cli):
+    cli.home.mkdir(mode=0o700)
+    (cli.home / "config.toml").write_text('[secrets]\nkey = "hush"\n')
+    spec = {"command": ["true"], "secret_refs": {"BATCH_JOB_ID": "key"}}
+    [warning] = serve().jobs.CreateJob(pb.CreateJobRequest(spec=spec)).warnings
+    assert warning.startswith("secret_refs: BATCH_JOB_ID has no effect")

@@ -65,7 +65,7 @@ def test_a_retry_runs_only_what_failed_and_what_follows_it(client, tmp_path):
 def test_a_job_that_is_retried_alone_keeps_its_place(client, gate, tmp_path):
     pipeline = client.submit_pipeline({"a": {"run": str(gate), "timeout": 0.05}, "b": {**FINE, "after": "a"}})
     pipeline.wait()
-    again = client.job(pipeline.id).retry(timeout=0)
+    again = client.job(pipeline.job_id("a")).retry(timeout=0)
     [b] = pipeline.retry()
     assert f"waits for job {again.id}" in client.job(b).get().wait_reason.message
     gate.open()
@@ -76,9 +76,9 @@ def test_a_failed_branch_can_be_retried_while_another_runs_but_not_under_a_runni
     free = client.submit_pipeline({"a": {"run": "false"}, "slow": {"run": str(gate)}})
     bound = client.submit_pipeline({"a": {"run": "false"}, "slow": {"run": str(gate), "after": ("a", "finished")}})
     for pipeline in (free, bound):
-        client.job(pipeline.id).wait()
+        client.job(pipeline.job_id("a")).wait()
     assert len(free.retry()) == 1
-    with pytest.raises(batchctl.InvalidRequest, match=f"job {bound.id + 1} follows one that did not succeed"):
+    with pytest.raises(batchctl.InvalidRequest, match=f"job {bound.job_id('slow')} follows one that did not succeed"):
         bound.retry()
     with pytest.raises(batchctl.NotFinished):
         bound.wait(0.01)
@@ -95,7 +95,8 @@ def test_a_branch_for_a_failure_that_did_not_come_fails_nothing(client):
 def test_a_cancel_starts_nothing_and_a_retry_undoes_it(client, gate, tmp_path):
     pipeline = client.submit_pipeline({"a": {"run": str(gate)}, "tidy": logged("tidy", after=("a", "finished"))})
     gate.wait_until_reached()
-    assert client.pipeline(pipeline.id + 1).cancel() == [pipeline.id, pipeline.id + 1]
+    a, tidy = map(pipeline.job_id, ("a", "tidy"))
+    assert client.pipeline(tidy).cancel() == [a, tidy]
     assert (state_of(pipeline.wait()), (tmp_path / "ran").exists()) == ("CANCELLED", False)
     gate.open()
     pipeline.retry()
@@ -115,11 +116,12 @@ def test_a_job_that_was_cancelled_as_its_last_task_succeeded_runs_again_whole(cl
 
 def test_a_deleted_job_leaves_its_pipeline(client):
     pipeline = client.submit_pipeline({"a": {**FINE, "hold": True}, "b": {**FINE, "after": "a"}})
-    client.job(pipeline.id).delete()
+    a, b = map(pipeline.job_id, "ab")
+    client.job(a).delete()
     assert states_of(pipeline.wait()) == {"b": "FAILED"}
     [again] = pipeline.retry()
     assert states_of(pipeline.wait()) == {"b": "SUCCEEDED"}
-    for job_id in (pipeline.id + 1, again):
+    for job_id in (b, again):
         client.job(job_id).delete()
     with pytest.raises(batchctl.NotFound):
         pipeline.get()
@@ -147,13 +149,18 @@ def test_one_bad_job_keeps_all_out(client, last, message):
 
 def test_a_repeated_request_makes_nothing_new(server, client):
     jobs, request_id = {"b": {**FINE, "after": "a"}, "a": {"run": "false", "inputs": ["x"]}}, str(uuid.uuid4())
+
+    def submit(_=None):
+        return client.submit_pipeline(jobs, request_id=request_id).get().pipeline_id
+
     with ThreadPoolExecutor() as pool:
-        [first] = set(pool.map(lambda _: client.submit_pipeline(jobs, request_id=request_id).id, range(4)))
+        [first] = set(pool.map(submit, range(4)))
         client.pipeline(first).wait()
         retry = pb.RetryPipelineRequest(job_id=first, request_id=str(uuid.uuid4()))
         replies = pool.map(PipelineServiceStub(server.channel).RetryPipeline, [retry] * 4)
         [new] = {tuple(reply.job_ids) for reply in replies}
-    assert (len(new), client.submit_pipeline(jobs, request_id=request_id).id) == (2, first)
+    assert (len(new), submit()) == (2, first)
+    assert client.pipeline(first).retry(request_id=retry.request_id) == list(new)
     with pytest.raises(batchctl.InvalidRequest, match="already made job"):
         client.submit_pipeline({**jobs, "b": FINE}, request_id=request_id)
     with refused("ALREADY_EXISTS"):
@@ -193,7 +200,8 @@ def test_a_pipeline_outlives_the_server_and_keeps_to_its_owner_and_the_limit(ser
             with pytest.raises(batchctl.LimitReached, match="2 more would pass the limit"):
                 await client.submit_pipeline(jobs)
             async with batchctl.AsyncClient(server.address, token=server.new_token("other")) as other:
-                for change in (other.pipeline(pipeline.id).cancel, other.pipeline(pipeline.id).retry):
+                theirs = other.pipeline(await pipeline.job_id("a"))
+                for change in (theirs.cancel, theirs.retry):
                     with pytest.raises(batchctl.Denied):
                         await change()
             gate.wait_until_reached()

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from batchctl import Client
+
 FLAKY = r"""
 case $BATCH_INPUT in
   bad*) seq 20; printf '10%%\r\033[31m100%%\033[0m \033]0;title\007 %s\n' "$BATCH_INPUT"; exit 3;;
@@ -46,6 +48,37 @@ def test_tasks_are_listed_with_their_inputs(b, flaky):
     assert [row.split()[0] for row in rows] == ["1", "2", "3"]
     assert re.fullmatch(r"3 +FAILED +1 +3 .* bad two", rows[2])
     assert [task["input"] for task in listing["tasks"]] == ["good", "bad one", "killed", "bad two"]
+    assert [task["taskIndex"] for task in listing["tasks"]] == [0, 1, 2, 3]
+    assert [task["latestAttempt"]["attempt"] for task in listing["tasks"]] == [0, 1, 1, 1]
+
+
+def test_the_tasks_that_status_counts_as_waiting_can_be_listed(server, b, gate):
+    job_id = server.submit(gate, task_count=3, in_order=True)
+    gate.wait_until_reached()
+    _, *rows = b("tasks", job_id, "--state", "waiting").stdout.splitlines()
+    server.cancel(job_id)
+
+    assert [row.split()[0] for row in rows] == ["1", "2"]
+
+
+def test_ls_picks_a_users_jobs_and_keeps_to_a_limit_that_is_given(server, b):
+    server.submit("true")
+    with Client(server.address, token=server.new_token("lister")) as client:
+        ids = [client.submit(["true"]).id for _ in range(3)]
+
+    def listed(*options):
+        result = b("ls", "--user", "lister", *options)
+        return [int(row.split()[0]) for row in result.stdout.splitlines()[1:]], result.stderr
+
+    assert listed() == (ids[::-1], "")
+    assert listed("--all", "--limit", 2) == (ids[:0:-1], "these are the newest 2. Raise --limit for more.\n")
+
+
+def test_events_in_json_name_task_0_and_attempt_0_and_only_where_they_are_meant(b, flaky):
+    events = [json.loads(line)["event"] for line in b("events", flaky, "--json").stdout.splitlines()]
+
+    assert next((event["taskIndex"], event["attempt"]) for event in events if "task" in event) == (0, 0)
+    assert {"taskIndex", "attempt"}.isdisjoint(key for event in events if "job" in event for key in event)
 
 
 def test_why_and_ls_follow_a_job_from_held_to_its_end(server, b, gate, tmp_path):

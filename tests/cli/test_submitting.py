@@ -2,6 +2,7 @@
 
 import json
 import time
+import uuid
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -14,6 +15,7 @@ def test_every_option_reaches_the_spec(server, b, tmp_path):
         --array 3-7 --output-dir out --max-parallel 2 --max-failures 4 --cpus 0.5 --memory 1.5G --resource licences=1
         --retries 3 --lost-retries 5 --retry-delay 2s --retry-on 1,75-77 --timeout 5m --job-timeout 1h30m --hold
         --after last --after {other}:finished --secret TOKEN --setup true --start-after 2040-01-01T00:00Z
+        --max-retry-delay 1m
     """
 
     job_id = b.submit(*options.split(), "true", cwd=tmp_path, env={"TOKEN": "hush"})
@@ -30,6 +32,7 @@ def test_every_option_reaches_the_spec(server, b, tmp_path):
         "retries": 3,
         "lostRetries": 5,
         "retryDelay": "2s",
+        "maxRetryDelay": "60s",
         "retryOn": [1, 75, 76, 77],
         "timeout": "300s",
         "jobTimeout": "5400s",
@@ -85,6 +88,7 @@ def test_a_second_run_that_skips_existing_outputs_has_nothing_to_do(b, tmp_path)
         ("touch a; batchctl submit --each-file '*' --output-dir . true", 125, "Choose another --output-dir."),
         ("touch {a,b}.jpg; batchctl submit --each-file *.jpg -c true", 2, "Quote it, as in '*.jpg'"),
         ("batchctl submit --secret TOKEN true", 125, "error: --secret: TOKEN is not set"),
+        ("batchctl submit --pool warm --workdir .", 125, "error: --workdir: means nothing in a job for a pool"),
     ],
 )
 def test_bad_input_is_refused_with_the_fix_and_starts_no_server(cli, line, code, words):
@@ -102,6 +106,9 @@ def test_a_secret_that_is_given_with_its_value_is_not_echoed(cli):
         (["--cpus", "1000"], "error: job needs 1"),
         (["--after", "1000000000"], "error: --after: there is no job 1000000000"),
         (["--retries=1", "--retry-on=1", "--fail-on=2"], "error: --retry-on: rules out every other code, so --fail-on"),
+        (["--retries=1", "--retry-delay=2m", "--max-retry-delay=1m"], "error: --retry-delay: is longer than --max-"),
+        (["--retries=0", "--retry-delay=5s"], "error: --retry-delay: says when to retry, but there are no retries"),
+        (["--resource", "cpus=2"], "error: --resource: 'cpus' cannot be a named resource"),
     ],
 )
 def test_the_servers_refusals_speak_of_options(b, options, start):
@@ -121,3 +128,26 @@ def test_retry_prints_the_new_id_alone_and_changes_only_what_it_is_told(server, 
 def test_a_warning_about_a_job_of_a_pipeline_calls_it_by_name(b, tmp_path):
     (tmp_path / "two.yaml").write_text("name: a\nrun: echo\n---\nname: b\nrun: echo\nenv: {BATCH_JOB_ID: 1}\n")
     assert b("submit", "-f", tmp_path / "two.yaml").stderr.startswith("job 'b': env: BATCH_JOB_ID has no effect")
+
+
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [("false", ""), ("--file=-", "run: exit 1"), ("--file=-", "- {name: a, run: exit 1}\n- {after: a, run: echo}")],
+    ids=["flags", "file", "pipeline"],
+)
+def test_a_command_that_is_repeated_with_its_request_id_makes_nothing_new(server, b, source, file):
+    def twice(command, *arguments):
+        flag = f"--request-id={uuid.uuid4()}"
+        [ids] = {b(command, flag, *arguments, input=file).stdout for _ in range(2)}
+        return [server.wait(int(job_id)) for job_id in ids.split()]
+
+    old = twice("submit", source)
+    new = twice("retry", old[0].job_id, *(["--pipeline"] if old[0].pipeline_id else []))
+
+    assert [job.retry_of for job in new] == [job.job_id for job in old] != []
+
+
+def test_a_request_id_cannot_stand_for_two_jobs(b):
+    flag = f"--request-id={uuid.uuid4()}"
+    first = b.submit(flag, "true")
+    assert f"already made job {first}, from a different spec" in b("submit", flag, "false", code=125).stderr

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from batchctl import BatchctlError, Client, InvalidRequest, JobFailed, NotFinished, NotFound
+from batchctl import BatchctlError, Client, InvalidRequest, JobFailed, LimitReached, NotFinished, NotFound
 from batchctl.v1.spec_pb2 import CONDITION_FAILED, CONDITION_SUCCEEDED, JobSpec, Resources, Step
 from harness.conditions import until
 from harness.server import state_of
@@ -87,6 +87,40 @@ def test_options_go_on_top_of_a_raw_spec_and_leave_it_as_it_was(client):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"retries": 1, "retry_delay": 0, "max_retry_delay": 0},
+        {"retries": 1, "max_retry_delay": 0.1},
+        {"lost_retries": 1, "retry_delay": "1h"},
+    ],
+)
+def test_a_spec_that_was_read_back_runs_again_with_its_retries_or_without(client, options):
+    job = client.submit("true", hold=True, **options)
+    job.cancel()
+    spec = job.get().spec
+
+    same = client.submit(spec=spec, hold=False)
+    bare = client.submit(spec=spec, hold=False, retries=0, lost_retries=0)
+
+    for again in (same, job.retry()):
+        again.wait(check=True)
+        new = again.get().spec
+        assert (new.retry_delay, new.max_retry_delay) == (spec.retry_delay, spec.max_retry_delay)
+    assert not bare.get().spec.HasField("retry_delay")
+
+
+def test_a_limit_is_told_from_a_wrong_request_as_waiting_can_lift_it(serve):
+    with Client(home=serve("--set", "max_unfinished_jobs=1").home) as client:
+        held = client.submit(["true"], hold=True)
+        with pytest.raises(LimitReached, match="max_unfinished_jobs") as caught:
+            client.submit(["true"])
+        held.cancel()
+        client.submit(["true"]).wait(check=True)
+    assert not isinstance(caught.value, InvalidRequest)
+
+
+@pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"timeout": "5 parsecs"}, "timeout: '5 parsecs' is not a duration"),
@@ -103,6 +137,7 @@ def test_options_go_on_top_of_a_raw_spec_and_leave_it_as_it_was(client):
         ({"secrets": ["NOT_SET_ANYWHERE"]}, "NOT_SET_ANYWHERE is not set"),
         ({"after": (1, "exploded")}, "not one of succeeded, failed, finished"),
         ({"steps": [{"run": "true"}]}, "not both"),
+        ({"pool": "warm", "workdir": "."}, "workdir: means nothing in a job for a pool"),
         ({"skip_existing": True}, "needs `each_file` and `output_dir`"),
     ],
 )
@@ -115,6 +150,8 @@ def test_bad_input_is_refused_before_a_server_is_started(tmp_path, options, word
 def test_a_misspelt_option_is_not_ignored(client):
     with pytest.raises(TypeError, match="Did you mean 'retries'"):
         client.submit("true", retrys=3)
+    with pytest.raises(TypeError, match="Did you mean 'named_resources'"):
+        client.submit("true", resources={"cpus": 2})
 
 
 def test_only_the_homes_server_gets_the_callers_directory_and_environment(server, client, monkeypatch, tmp_path):

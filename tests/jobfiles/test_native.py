@@ -67,6 +67,8 @@ def test_values_read_as_people_type_them(dry_run):
         ("env: [A=b]", "env: must be a mapping, but is a list"),
         ('env: {A: "\\0"}', "env.A: holds a NUL"),
         ("retry_on: [1]", "retry_on: says when to retry, but there are no retries"),
+        ("retry_delay: 5s", "retry_delay: says when to retry, but there are no retries"),
+        ("workdir: /\npool: warm", "workdir: means nothing in a job for a pool"),
         ("inputs: [a, b]", "inputs: has 2 entries for 1 tasks"),
         ("each_file: '*.jpg'", "each_file: no file matches"),
         ("start_after: never", "start_after: 'never' is not a time"),
@@ -85,6 +87,9 @@ def test_a_wrong_value_is_refused_by_its_line(refusal, line, message):
         ("hold: true\nretries: 1\nretry_on: [3]", "--name b", {"name": "b", "hold": True, "retry_on": [3]}),
         ("retries: 1\nretry_on: [3]", "--fail-on 4", {"retry_on": None, "fail_on": [4]}),
         ("retries: 1\nretry_on: [3]", "--retries 0", {"retry_on": None, "retries": None}),
+        ("retries: 1\nlost_retries: 2\nretry_delay: 5s", "--retries 0", {"retry_delay": None}),
+        ("retries: 1\nretry_delay: 5s", "--retries 0 --lost-retries 1", {"retry_delay": "5s"}),
+        ("lost_retries: 1\nmax_retry_delay: 5s", "--lost-retries 0", {"max_retry_delay": None}),
         ("resources: {cpus: 2, gpus: 1}", "--cpus 1", {"resources": {"cpus": 1, "gpus": 1}}),
         ("env: {A: a, B: b}", "--env A=x", {"env": {"A": "x", "B": "b"}}),
         ("env: {PATH: a}", "--secret PATH", {"env": None, "secrets": ["PATH"]}),
@@ -97,6 +102,10 @@ def test_a_wrong_value_is_refused_by_its_line(refusal, line, message):
 def test_flags_override_the_file_and_leave_the_rest(dry_run, lines, flags, expected):
     job = dry_run(f"run: a\n{lines}\n", *flags.split()).job
     assert {key: job.get(key) for key in expected} == expected
+
+
+def test_a_job_for_a_pool_is_printed_with_no_directory(dry_run):
+    assert dry_run("pool: warm\n").job == {"pool": "warm"}
 
 
 def test_a_flag_reaches_into_steps(dry_run):

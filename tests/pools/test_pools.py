@@ -9,6 +9,7 @@ from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.v1 import job_service_pb2 as pb
 from harness.clusters import Network
 from harness.conditions import is_alive, until
+from harness.dashboard import Dashboard
 from harness.server import counts_of, refused
 
 
@@ -119,6 +120,25 @@ def test_what_a_worker_could_not_honour_is_refused(server, field):
 def test_a_bad_pool_is_refused(client, name, options, words):
     with pytest.raises(batchctl.InvalidRequest, match=words):
         client.create_pool(name, ["true"], **{"size": 1} | options)
+
+
+def test_a_pool_is_made_once_for_a_request_id_and_warns_of_variables_that_are_not_its_to_set(server, client, worker_of):
+    options = ("--size=1", "--request-id=one pool", "--env=BATCH_MODEL_ID=a", "--env=BATCH_JOB_ID=1")
+    for _ in range(2):
+        told = server.cli("pool", "create", "once", *options, "--", *worker_of("pass")).stderr
+    client.pool("once").delete()
+
+    assert "env: BATCH_MODEL_ID has no effect, as batchctl sets it for each worker" in told
+    assert "BATCH_JOB_ID" not in told
+
+
+def test_the_spec_of_a_job_for_a_pool_can_be_submitted_again(server, client, new_pool):
+    job = client.submit(pool=new_pool("pass").name)
+    client.submit(spec=job.get().spec).wait(check=True)
+    shown = Dashboard(server).page(f"/jobs/{job.id}/spec").text
+
+    assert "pool: " in shown
+    assert "workdir" not in shown
 
 
 def test_a_program_that_cannot_start_is_told_of_at_once(server):
