@@ -25,9 +25,10 @@ def test_the_command_lists_and_saves_what_a_failed_job_left(server, work, to):
     checksum, warning = hashlib.sha256(b"1\n").hexdigest(), "the pattern '*.core' matches no file"
 
     assert b("download", job, "--list").stdout.splitlines()[1].split() == ["0", "0", "2B", checksum, "out/a"]
+    first = {"taskIndex": 0, "attempt": 0}
     assert json.loads(b("download", job, "--list", "--json").stdout) == {
-        "artifacts": [{"jobId": str(job), "path": "out/a", "size": "2", "sha256": checksum}],
-        "warnings": [{"message": warning}],
+        "artifacts": [{"jobId": str(job), **first, "path": "out/a", "size": "2", "sha256": checksum}],
+        "warnings": [{**first, "message": warning}],
     }
     assert warning in b("status", job).stderr
     saved = b("download", job, to)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from batchctl import BatchctlError, Client, InvalidRequest, Unavailable
+from batchctl import BatchctlError, Client, LimitReached, Unavailable
 from batchctl.jobs.v1.jobs_pb2_grpc import JobsServiceStub
 from harness.conditions import PATIENCE, until
 from harness.server import OPTIONS, state_of
@@ -97,7 +97,7 @@ class Load:
                 return call()
             except Unavailable:
                 pass
-            except InvalidRequest as error:
+            except LimitReached as error:
                 if "takes no new jobs" not in str(error):
                     raise
             except grpc.RpcError as error:
