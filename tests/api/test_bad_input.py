@@ -80,8 +80,6 @@ def test_an_unknown_id_is_not_found_in_skypilots_service(server, method):
         ({"run": "true", "max_parallel": 2, "in_order": True}, "in_order"),
         ({"run": "true", "retries": -1}, "retries"),
         ({"run": "true", "retry_on": [3]}, "retry_on"),
-        ({"run": "true", "retry_delay": {"seconds": 5}}, "retry_delay"),
-        ({"run": "true", "lost_retries": 0, "max_retry_delay": {"seconds": 5}}, "max_retry_delay"),
         (
             {"run": "true", "retries": 1, "retry_delay": {"seconds": 6}, "max_retry_delay": {"seconds": 5}},
             "retry_delay",
@@ -207,6 +205,9 @@ def test_what_nodes_offer_cannot_be_a_named_resource(server, name):
 @pytest.mark.parametrize(
     ("spec", "starts"),
     [
+        ({"retry_delay": {"seconds": 600}}, ["retry_delay: has no effect"]),
+        ({"lost_retries": 0, "max_retry_delay": {"nanos": 5}}, ["max_retry_delay: has no effect"]),
+        ({"lost_retries": 1, "retry_delay": {"seconds": 5}}, []),
         ({"soft_memory": True}, ["soft_memory: has no effect"]),
         ({"soft_memory": True, "resources": {"memory": 2**30}}, []),
         ({"env": {"BATCH_JOB_ID": "1", "BATCH_POOL": "mine"}}, ["env: BATCH_JOB_ID has no effect"]),

@@ -10,7 +10,9 @@ SLOW = (
 REPORT_IMPORTS = {"PYTHONVERBOSE": "1"}
 
 
-@pytest.mark.parametrize("command", ["status {}", "ls --name loading", "submit true", "wait {}", "logs {}", "cancel {}"])
+@pytest.mark.parametrize(
+    "command", ["status {}", "ls --name loading", "submit true", "wait {}", "logs {}", "cancel {}"]
+)
 def test_a_common_command_loads_no_other_and_nothing_slow(server, b, command):
     job_id = server.wait(server.submit("true", name="loading")).job_id
 

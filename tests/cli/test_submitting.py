@@ -107,7 +107,6 @@ def test_a_secret_that_is_given_with_its_value_is_not_echoed(cli):
         (["--after", "1000000000"], "error: --after: there is no job 1000000000"),
         (["--retries=1", "--retry-on=1", "--fail-on=2"], "error: --retry-on: rules out every other code, so --fail-on"),
         (["--retries=1", "--retry-delay=2m", "--max-retry-delay=1m"], "error: --retry-delay: is longer than --max-"),
-        (["--retries=0", "--retry-delay=5s"], "error: --retry-delay: says when to retry, but there are no retries"),
         (["--resource", "cpus=2"], "error: --resource: 'cpus' cannot be a named resource"),
     ],
 )

@@ -19,8 +19,8 @@ def single_job(load, chance):
 
 
 def array_of_short_tasks(load, chance):
-    retries = chance.choice([{}, {"lost_retries": 5, **_QUICKLY}])
-    load.wait(load.submit("true", array=chance.randint(30, 80), max_parallel=2, **retries))
+    retries = chance.choice([0, 5])
+    load.wait(load.submit("true", array=chance.randint(30, 80), max_parallel=2, lost_retries=retries, **_QUICKLY))
 
 
 def retries(load, chance):

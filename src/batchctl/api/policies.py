@@ -151,9 +151,6 @@ def _retries_from(message: spec_pb2.JobSpec) -> Retries:
         max_delay = seconds_from("max_retry_delay", message.max_retry_delay)
         if message.HasField("retry_delay") and delay > max_delay:
             raise Invalid("retry_delay", "is longer than max_retry_delay, where its doubling stops. Raise that one.")
-    for field in ("retry_delay", "max_retry_delay"):
-        if message.HasField(field) and not (message.retries or message.lost_retries):
-            raise Invalid(field, checks.NO_RETRIES)
     return Retries(
         after_failure=message.retries,
         after_loss=message.lost_retries if message.HasField("lost_retries") else message.retries,

@@ -286,12 +286,12 @@ class JobSpec(google.protobuf.message.Message):
     @property
     def retry_delay(self) -> google.protobuf.duration_pb2.Duration:
         """The wait before a task's first retry. It doubles with each, and up to a quarter is added at random.
-        It needs `retries` or `lost_retries`. Default: 1 second.
+        Default: 1 second.
         """
 
     @property
     def max_retry_delay(self) -> google.protobuf.duration_pb2.Duration:
-        """Where the doubling stops: no less than a `retry_delay` that is given. It needs retries too.
+        """Where the doubling stops: no less than a `retry_delay` that is given.
         Default: 5 minutes, or `retry_delay` if that is longer.
         """
 

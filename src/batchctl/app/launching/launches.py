@@ -7,7 +7,7 @@ from functools import partial
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
-from batchctl.app.launching import defaults, enclosure_warnings, enclosures
+from batchctl.app.launching import defaults, enclosures, spec_warnings
 from batchctl.app.launching.account import Account
 from batchctl.core.errors import echo
 from batchctl.core.records import Attempt, AttemptId
@@ -72,13 +72,11 @@ class Launches:
             for field, names in theirs.items()
             for name in sorted(ours & names)
         ]
-        if spec.soft_memory and not spec.policy.shape.memory:
-            in_vain.append("soft_memory: has no effect, as resources.memory asks for none")
         empty = [name for name, value in spec.secrets.items() if not value]  # as in a spec from GetJob
         in_vain += [f"secrets: {echo(name)} is empty" for name in empty[:1]]
         return [
             *in_vain,
-            *map(str, enclosure_warnings.of(spec)),
+            *map(str, spec_warnings.of(spec)),
             *wait_reasons.warnings(self._engine.cluster, spec.policy),
         ]
 

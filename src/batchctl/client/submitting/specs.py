@@ -24,11 +24,6 @@ def apply(spec: JobSpec, options: Mapping[str, Any]) -> None:
             for replaced in fields.keys() - _MERGED:
                 spec.ClearField(replaced)  # type: ignore[arg-type]
             spec.MergeFrom(part)
-    if 0 in (options.get("retries"), options.get("lost_retries")) and not (spec.retries or spec.lost_retries):
-        # The spec's own delays go with its retries, or the server would refuse what the caller never gave.
-        for delay in ("retry_delay", "max_retry_delay"):
-            if options.get(delay) is None:
-                spec.ClearField(delay)
 
 
 def dependency(after: After) -> Dependency:

@@ -10,7 +10,6 @@ from batchctl.core.specs import limits
 from batchctl.core.specs.limits import Limit, SpecLimits
 from batchctl.core.specs.spec import Inheritance, JobSpec, Policy, PoolRules, Step
 
-NO_RETRIES = "says when to retry, but there are no retries. Allow some, or leave it out."
 _POINTER_BYTES = 8
 _NAME = re.compile(rf"(?!\.+$)[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
 # The runner takes on a submitter's limits while it starts the task, and needs this much itself.
@@ -192,7 +191,7 @@ def _check_policy(policy: Policy) -> None:
             if code not in failure_codes.LISTABLE:
                 check_range(field, code, 1, 255)
         if codes and not retries.after_failure:
-            raise Invalid(field, NO_RETRIES)
+            raise Invalid(field, "says when to retry, but there are no retries. Allow some, or leave it out.")
 
 
 def check_order(steps: Sequence[Step]) -> None:
