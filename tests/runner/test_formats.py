@@ -86,3 +86,24 @@ def test_a_record_with_a_wrong_field_cannot_make_its_reader_fail(load, place, da
     for attempt_id, entry in contents.entries.items():
         assert all(report_from(report).attempt_id == AttemptId.parse(attempt_id) for report in entry.reports())
         assert all(isinstance(report["time"], int | float) for report in entry.reports())
+
+
+def test_each_record_of_the_first_format_is_still_read(load):
+    """One that is skipped makes an attempt pass for never started, and so run twice. Never change this text."""
+    lines = b"""{"version":1,"boot_id":"boot"}
+        {"type":"began","id":"-1.0.0","stamp":5,"scratch":"/caf\\udce9"}
+        {"type":"spawned","id":"-1.0.0","pid":7,"time":1.5,"tick":9}
+        {"type":"pull","id":"-1.0.0","time":1.5,"end":null}
+        {"type":"set_up","id":"-1.0.0","time":2.5}
+        {"type":"at_barrier","id":"-1.0.0","step":2}
+        {"type":"ended","id":"-1.0.0","time":3.5,"exit_code":null,"signal":9,"stopped":false,"warned_at":3.0,\
+            "failure":{"kind":"timeout","message":"why","in_setup":true},\
+            "collecting_at":null,"peak_memory":4096,"cpu_time":0.5}
+        {"type":"began","id":"2.0.0","stamp":6,"scratch":null}
+        {"type":"acknowledge","ids":["2.0.0"]}""".splitlines(keepends=True)
+
+    contents = load(*lines)
+
+    [entry] = contents.entries.values()
+    assert (contents.boot_id, entry.records()) == ("boot", [json.loads(line) for line in lines[1:7]])
+    assert len([report_from(report) for report in entry.reports()]) == 5

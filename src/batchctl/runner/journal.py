@@ -3,6 +3,8 @@
 It is a header and then one JSON record a line. A record is written before the step that it announces, so
 within one boot, an attempt that is not in the journal never started. Records are not synced one by one: a
 killed process loses none, and after a reboot the header's boot id tells a reader not to trust an absence.
+
+A record that lacks a field reads as a torn one. So a field that is added later must be optional to `load`.
 """
 
 import json
@@ -174,7 +176,9 @@ class Journal:
 
     def _write(self, lines: bytes) -> None:
         # The first newline parts them from a torn record. Without the last, they still read as whole.
-        if os.write(self._fd, b"\n" + lines) < len(lines):
+        if (written := os.write(self._fd, b"\n" + lines)) < len(lines):
+            # The first of them may be whole, and would announce what is now not going to happen.
+            os.ftruncate(self._fd, os.fstat(self._fd).st_size - written)
             raise OSError("the journal's disk is full")
         self._written += len(lines)
 

@@ -5,7 +5,6 @@ import resource
 import signal
 import socket
 from functools import partial
-from operator import attrgetter
 
 from batchctl.runner import cgroup, protocol
 from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt
@@ -22,7 +21,6 @@ from batchctl.runner.worker import PoolTask, Worker
 _OWN_DESCRIPTORS = 24
 # Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
 _SHORT = 0.25
-_IS_ENDING = attrgetter("is_ending")
 
 
 class Runner:
@@ -163,7 +161,7 @@ class Runner:
     def _reap(self) -> None:
         for family, pid, status in self._families.reap():
             self._by_family[family].on_leader_exit(pid, status)
-        for attempt in list(filter(_IS_ENDING, self._attempts.values())):
+        for attempt in [attempt for attempt in self._attempts.values() if attempt.is_ending]:
             attempt.check()
 
     def _on_ended(self, attempt: Attempt, result: Ended) -> None:

@@ -60,10 +60,10 @@ class ServerLink:
         self._news, self.due_at = [], math.inf
         try:
             del self._unsent[: self._server.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
+        except ConnectionError:
             self._unsent.clear()  # The server is gone, which reading will find.
+        except OSError:  # The socket has no room, or the kernel no memory. A server that stays never asks again.
+            pass
         if was_backed_up != bool(self._unsent):
             self._reactor.watch_writable(self._server.fileno(), not was_backed_up)
 

@@ -12,6 +12,7 @@ from batchctl.runner import protocol, staging
 from batchctl.runner.attempt import Attempt
 from batchctl.runner.backlog import Work
 from batchctl.runner.host import Host
+from batchctl.runner.journal import Began, Spawned
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.output import WatchedLog
 from batchctl.runner.protocol import Ended, SetUp, Step
@@ -64,12 +65,10 @@ class Worker(Attempt):
         """Raises OSError if the journal has no room."""
         task = PoolTask(self._host, work, self)
         scratch = task.staging.scratch if task.staging else None
-        journal = self._host.journal
-        leader = journal.entries[self.id].spawned[-1]
-        journal.announce(
-            {"type": "began", "id": task.id, "stamp": self.family.stamp, "scratch": scratch},
-            {"type": "spawned", "id": task.id, "pid": leader["pid"], "time": time.time(), "tick": leader["tick"]},
-        )
+        began: Began = {"type": "began", "id": task.id, "stamp": self.family.stamp, "scratch": scratch}
+        # One write does for both records, unless `give` may yet find that the task cannot start.
+        is_sure = not task.staging and not work.launch.get("enclosure")
+        self._host.journal.announce(began, self._spawned(task) if is_sure else None)
         return task
 
     def give(self, task: PoolTask, work: Work) -> None:
@@ -84,7 +83,10 @@ class Worker(Attempt):
             self._conclude(task)
             self._backlog.vacate(self.id)
             return
-        if started := self._host.journal.entries[task.id].started:
+        entry = self._host.journal.entries[task.id]
+        if not entry.spawned:
+            self._host.journal.note(self._spawned(task))
+        if started := entry.started:
             self._host.tell_start(started, task.slot)
         self._task, self._is_asking, self.output.log, self.output.tail = task, False, task.log, b""
         if timeout := launch["timeout"]:
@@ -116,6 +118,10 @@ class Worker(Attempt):
     def on_leader_exit(self, pid: int, status: int) -> None:
         self._channel.listen()  # It may have answered just before.
         super().on_leader_exit(pid, status)
+
+    def _spawned(self, task: PoolTask) -> Spawned:
+        leader = self._host.journal.entries[self.id].spawned[-1]
+        return {"type": "spawned", "id": task.id, "pid": leader["pid"], "time": time.time(), "tick": leader["tick"]}
 
     def _start(self, step: Step) -> None:
         super()._start(step)
