@@ -10,7 +10,6 @@ from functools import lru_cache
 from itertools import chain
 
 from sqlalchemy import Insert
-from sqlalchemy.dialects import sqlite
 
 from batchctl.store import prepared
 
@@ -25,22 +24,16 @@ def write(driver: sqlite3.Connection, statement: Insert, names: Sequence[str], r
         return
     nulls = (None,) * len(rows)
     columns = {name: column for name, column in zip(names, zip(*rows, strict=True), strict=True) if column != nulls}
-    head, one_row, order = _compiled(statement, tuple(columns))
+    for_one, order = prepared.compile_change(statement, tuple(columns))
     values, start = tuple(chain.from_iterable(zip(*map(columns.__getitem__, order), strict=True))), 0
     for size in _ROWS_A_STATEMENT:
         width = size * len(order)
         while start + width <= len(values):
-            prepared.run(driver, _sql(head, one_row, size), values[start : start + width])
+            prepared.run(driver, _for_many(for_one, size), values[start : start + width])
             start += width
 
 
 @lru_cache(maxsize=256)
-def _sql(head: str, one_row: str, count: int) -> str:
+def _for_many(for_one: str, count: int) -> str:
+    head, _, one_row = for_one.partition(" VALUES ")
     return f"{head} VALUES {', '.join([one_row] * count)}"
-
-
-@lru_cache(maxsize=256)
-def _compiled(statement: Insert, names: tuple[str, ...]) -> tuple[str, str, list[str]]:
-    compiled = statement.compile(dialect=sqlite.dialect(), column_keys=names)
-    head, _, one_row = compiled.string.partition(" VALUES ")
-    return head, one_row, compiled.positiontup or []

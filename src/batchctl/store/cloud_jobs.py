@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Select, Text, and_, bindparam, cast, func, insert, or_, select, true
+from sqlalchemy import Select, Text, UpdateBase, and_, bindparam, cast, func, insert, or_, select, true
 
 from batchctl.core.decision import Decision
 from batchctl.core.records import Job
 from batchctl.core.transitions import TaskState
 from batchctl.store import rows
 from batchctl.store.cloud_operations import Verb
-from batchctl.store.prepared import Change, Values
+from batchctl.store.prepared import Values
 from batchctl.store.read_connections import ReadConnections
 from batchctl.store.reader import IS_SHOWN
 from batchctl.store.tables import attempts, cloud_jobs, cloud_operations, jobs, labels
@@ -67,8 +67,8 @@ _COUNTS = select(
     func.count().filter(attempts.c.state == TaskState.ASSIGNED.value),
     func.count().filter(attempts.c.state == TaskState.CANCELLED.value, _HAS_RUN),
 ).where(attempts.c.job_id == bindparam("id"))
-_INSERT_JOB = Change(insert(cloud_jobs))
-_INSERT_OPERATION = Change(insert(cloud_operations))
+_INSERT_JOB = insert(cloud_jobs)
+_INSERT_OPERATION = insert(cloud_operations)
 
 
 class CloudJobTable:
@@ -107,7 +107,7 @@ class CloudJobTable:
         return [NamedJob(row.name, rows.job_from(row), labels_of[row.id], row.deleting_since) for row in found]
 
 
-def writes(decision: Decision) -> Iterator[tuple[Change, list[Values]]]:
+def writes(decision: Decision) -> Iterator[tuple[UpdateBase, list[Values]]]:
     """A name and a request's id go into the commit that makes their job, so that no crash parts them."""
     named, requested = [], []
     for job_id, submission in decision.submissions.items():

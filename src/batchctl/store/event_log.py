@@ -1,11 +1,12 @@
 """Events. Those that follow one another in a commit and are of one job share a row, which is called a run.
 
-Every task has three events, and a row for each would cost more than all else that is stored of it.
+Every task has three events, and a row for each would cost more than all else that is stored of it. A run is
+a JSON array of `core.events`, whose numbers go up by one and end at its `last_sequence`.
 """
 
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +18,9 @@ from batchctl.store.prepared import Query, Values
 from batchctl.store.read_connections import ReadConnections
 from batchctl.store.tables import counters, event_runs
 
-_LONGEST_RUN = 100  # A reader decodes a whole run, however few of its events it wants.
+# A reader decodes a whole run, however few of its events it wants. Never lower this: `before` counts on no stored run
+# being longer.
+_LONGEST_RUN = 100
 _RUNS_A_QUERY = 32
 _LAST = event_runs.c.last_sequence
 # Retention may have removed the newest events, and their numbers must not come again.
@@ -49,15 +52,15 @@ class EventLog:
 
     def after(self, sequence: int, job_id: int | None, limit: int) -> list[Numbered]:
         query = _RUNS_AFTER if job_id is None else _RUNS_AFTER.where(event_runs.c.job_id == job_id)
-        events = (event for run in self._runs(query, sequence) for event in _events_of(run))
-        return list(islice((event for event in events if event[0] > sequence), limit))
+        events = chain.from_iterable(map(_events_of, self._runs(query, sequence)))
+        return list(islice(((number, event) for number, event in events if number > sequence), limit))
 
     def before(self, sequence: int, job_id: int, limit: int) -> list[Numbered]:
         """Newest first."""
         query = _RUNS_BEFORE.where(event_runs.c.job_id == job_id)
         past_its_run = min(sequence + _LONGEST_RUN, rows.LARGEST_INTEGER)
-        events = (event for run in self._runs(query, past_its_run) for event in reversed(_events_of(run)))
-        return list(islice((event for event in events if event[0] < sequence), limit))
+        events = chain.from_iterable(reversed(_events_of(run)) for run in self._runs(query, past_its_run))
+        return list(islice(((number, event) for number, event in events if number < sequence), limit))
 
     def last_sequence(self) -> int:
         return last_sequence(self._driver())
@@ -79,7 +82,8 @@ class EventLog:
 
     def _runs(self, query: Select[Any], sequence: int) -> Iterator[Any]:
         while True:
-            yield from (runs := self._all(query, sequence=sequence))
+            runs = self._all(query, sequence=sequence)
+            yield from runs
             if len(runs) < _RUNS_A_QUERY:
                 return
             sequence = runs[-1].last_sequence

@@ -6,6 +6,7 @@ One that returns a bool returns whether there is more of the same to do.
 import sqlite3
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 from sqlalchemy import Connection, bindparam, delete, exists, select, tuple_, update
 
@@ -26,6 +27,7 @@ from batchctl.store.tables import (
 
 _ROWS = 2000
 _RUNS = 500
+_EVENTS = 5000  # in those runs
 _CHUNKS = 256
 _PAGES = 256
 
@@ -61,11 +63,12 @@ class Housekeeper:
         job_id, last = event_runs.c.job_id, event_runs.c.last_sequence
         of_them = select(last, event_runs.c.length).where(job_id.in_([ending.job_id for ending in ended]))
         with self._connection.begin():
-            runs = self._run(of_them.order_by(job_id, last).limit(_RUNS)).all()
+            found = self._run(of_them.order_by(job_id, last).limit(_RUNS)).all()
+            runs = found[: sum(so_far <= _EVENTS for so_far in accumulate(run.length for run in found))]
             sequences = [run.last_sequence for run in runs]
             self._run(delete(event_runs).where(last.in_(sequences)))
             counted = self._run(select(counters)).one()
-            done_to = ended[-1].position if len(runs) < _RUNS else 0
+            done_to = ended[-1].position if len(runs) == len(found) < _RUNS else 0
             self._count(
                 pruned_event_count=counted.pruned_event_count + sum(run.length for run in runs),
                 last_pruned_sequence=max([counted.last_pruned_sequence, *sequences]),
@@ -100,7 +103,8 @@ class Housekeeper:
         """Shortens the file by some free pages. After the last, it empties the write-ahead log too."""
         # Through the driver: these cannot be in a transaction, and only a script is stepped to its end.
         driver = driver_of(self._connection)
-        with suppress(sqlite3.OperationalError):  # The disk is full, or somebody is reading. Next time, then.
+        # If the disk is full or somebody is reading, next time will do. Damage is left for a commit to report.
+        with suppress(sqlite3.DatabaseError):
             try:
                 driver.executescript(f"PRAGMA busy_timeout=0; PRAGMA incremental_vacuum({_PAGES})")
                 if driver.execute("PRAGMA freelist_count").fetchall()[0][0]:

@@ -7,7 +7,7 @@ is that values pass unconverted: a boolean comes back as 0 or 1.
 import sqlite3
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from sqlalchemy import Connection, Select, UpdateBase
@@ -48,17 +48,15 @@ class Query:
         return compiled.string, compiled.params, partial(tuple.__new__, row_type)
 
 
-class Change:
-    """An insert, update or delete. Every call must give it the same names."""
+def run_for_each(driver: sqlite3.Connection, statement: UpdateBase, rows: Sequence[Values]) -> None:
+    """The rows all have the same names. Make the statement once: one that is made anew is compiled anew."""
+    sql, order = compile_change(statement, tuple(rows[0]))
+    for row in rows:
+        run(driver, sql, list(map(row.__getitem__, order)))
 
-    def __init__(self, statement: UpdateBase) -> None:
-        self._statement = statement
-        self._sql = ""
-        self._names: Sequence[str] = ()
 
-    def apply(self, driver: sqlite3.Connection, rows: Sequence[Values]) -> None:
-        if not self._sql:
-            compiled = self._statement.compile(dialect=sqlite.dialect(), column_keys=list(rows[0]))
-            self._sql, self._names = compiled.string, compiled.positiontup or ()
-        for row in rows:
-            run(driver, self._sql, list(map(row.__getitem__, self._names)))
+@lru_cache(maxsize=256)
+def compile_change(statement: UpdateBase, names: tuple[str, ...]) -> tuple[str, Sequence[str]]:
+    """Returns its SQL for values of these names, and the order in which that takes them."""
+    compiled = statement.compile(dialect=sqlite.dialect(), column_keys=names)
+    return compiled.string, compiled.positiontup or ()

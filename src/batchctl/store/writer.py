@@ -3,11 +3,11 @@
 import hashlib
 from collections.abc import Collection, Iterator
 
-from sqlalchemy import Connection, Text, bindparam, delete, exists, insert, select, update
+from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, insert, select, update
 
 from batchctl.core.decision import Decision
 from batchctl.store import bulk, cloud_jobs, event_log, rows
-from batchctl.store.prepared import Change, Values, driver_of
+from batchctl.store.prepared import Values, driver_of, run_for_each
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -26,30 +26,27 @@ from batchctl.store.tables import (
 )
 
 _KEY = bindparam("key", type_=Text)
-_SET_LAST_JOB_ID = Change(update(counters))
-_SET_LAST_POOL_ID = Change(update(counters))
-_INSERT_JOB = Change(insert(jobs))
-_UPDATE_JOB = Change(update(jobs).where(jobs.c.id == bindparam("key")))
-_INSERT_INHERITANCE = Change(
-    insert(inheritances).from_select(
-        ["hash", "content"], select(_KEY, bindparam("text")).where(~exists().where(inheritances.c.hash == _KEY))
-    )
+_UPDATE_COUNTERS = update(counters)
+_INSERT_JOB = insert(jobs)
+_UPDATE_JOB = update(jobs).where(jobs.c.id == bindparam("key"))
+_INSERT_INHERITANCE = insert(inheritances).from_select(
+    ["hash", "content"], select(_KEY, bindparam("text")).where(~exists().where(inheritances.c.hash == _KEY))
 )
-_DELETE_LIST = Change(delete(list_chunks).where(list_chunks.c.hash == _KEY))
-_INSERT_CHUNK = Change(insert(list_chunks))
-_INSERT_LIST_USE = Change(insert(list_uses))
-_INSERT_SUBMISSION = Change(insert(submissions))
-_UPDATE_SUBMISSION = Change(update(submissions).where(submissions.c.job_id == bindparam("key")))
-_INSERT_LABEL = Change(insert(labels))
+_DELETE_LIST = delete(list_chunks).where(list_chunks.c.hash == _KEY)
+_INSERT_CHUNK = insert(list_chunks)
+_INSERT_LIST_USE = insert(list_uses)
+_INSERT_SUBMISSION = insert(submissions)
+_UPDATE_SUBMISSION = update(submissions).where(submissions.c.job_id == bindparam("key"))
+_INSERT_LABEL = insert(labels)
 _PUT_ATTEMPT = insert(attempts).prefix_with("OR REPLACE")
-_DELETE_RESOURCE = Change(delete(resources).where(resources.c.name == _KEY))
-_INSERT_RESOURCE = Change(insert(resources))
-_DELETE_DRAIN = Change(delete(drains).where(drains.c.node == _KEY))
-_INSERT_DRAIN = Change(insert(drains))
-_INSERT_ENDING = Change(insert(endings))
-_INSERT_RUN = Change(insert(event_runs))
+_DELETE_RESOURCE = delete(resources).where(resources.c.name == _KEY)
+_INSERT_RESOURCE = insert(resources)
+_DELETE_DRAIN = delete(drains).where(drains.c.node == _KEY)
+_INSERT_DRAIN = insert(drains)
+_INSERT_ENDING = insert(endings)
+_INSERT_RUN = insert(event_runs)
 
-_Writes = Iterator[tuple[Change, list[Values]]]
+_Writes = Iterator[tuple[UpdateBase, list[Values]]]
 
 
 class Writer:
@@ -83,9 +80,8 @@ class Writer:
     def _store_once(self, digest: str, chunks: list[bytes]) -> None:
         if not self._connection.scalar(select(exists().where(list_uses.c.hash == digest))):
             self._execute(_DELETE_LIST, [{"key": digest}])  # One that is no longer in use may be half swept.
-            self._execute(
-                _INSERT_CHUNK, [{"hash": digest, "number": n, "content": one} for n, one in enumerate(chunks)]
-            )
+            numbered = [{"hash": digest, "number": number, "content": one} for number, one in enumerate(chunks)]
+            self._execute(_INSERT_CHUNK, numbered)
 
     def _delete(self, job_ids: Collection[int]) -> None:
         """Their secrets go at once. What may be large is left for `Housekeeper`."""
@@ -98,15 +94,15 @@ class Writer:
         is_in_use = exists().where(submissions.c.inheritance_hash == inheritances.c.hash)
         run(delete(inheritances).where(inheritances.c.hash.in_(inherited), ~is_in_use))
 
-    def _execute(self, change: Change, values: list[Values]) -> None:
-        change.apply(self._driver, values)
+    def _execute(self, statement: UpdateBase, values: list[Values]) -> None:
+        run_for_each(self._driver, statement, values)
 
 
 def _job_writes(decision: Decision) -> _Writes:
     new = decision.submissions
     if new:
-        yield _SET_LAST_JOB_ID, [{"last_job_id": max(new)}] if max(new) > 0 else []
-        yield _SET_LAST_POOL_ID, [{"last_pool_id": -min(new)}] if min(new) < 0 else []
+        yield _UPDATE_COUNTERS, [{"last_job_id": max(new)}] if max(new) > 0 else []
+        yield _UPDATE_COUNTERS, [{"last_pool_id": -min(new)}] if min(new) < 0 else []
     yield _INSERT_JOB, [rows.job_values(decision.jobs[job_id]) for job_id in new]
     changed = [rows.job_values(job) for job in decision.jobs.values() if job.id not in new]
     for values in changed:

@@ -1,0 +1,107 @@
+"""Events share rows, and no reader can tell."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from batchctl.core.decision import Decision
+from batchctl.core.events import JobEvent, JobEventType, PoolEvent, PoolEventType, TaskEvent, TaskEventType
+from batchctl.core.records import AttemptId, Failure, FailureKind
+from batchctl.core.specs.spec import PoolRules, Shape
+from batchctl.core.transitions import JobState, TaskState
+from batchctl.store.retention_queries import Ending
+from batchctl.store.store import Store
+
+# As the first release wrote it. Fields are told apart by their places alone, so never change this text.
+FIRST_FORMAT = """[
+    ["job","check_finished",1.5,7,"failed","why",2,{"kind":"exit_code","message":"how","in_setup":true}],
+    ["task","failed",2.5,[7,3,1],"pending","why",2,null,4],
+    ["pool","committed",3.5,-1,"why",2,null,"ann",5,
+        {"cpu_milli":500,"memory":6,"gpu_milli":0,"named":[["disk",1]],"require":[]},
+        {"name":"small","idle_timeout":null,"start_timeout":9.0,"recycle_after":0,"model_id":"m","build_id":"b"}]
+]"""
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store(tmp_path / "db")) as store:
+        yield store
+
+
+def events_of(job_id, count, message=""):
+    return [
+        TaskEvent(TaskEventType.START, 1.0, AttemptId(job_id, index, 0), TaskState.ASSIGNED, message, 0, None, 0)
+        for index in range(count)
+    ]
+
+
+def test_a_reader_can_start_at_any_event(store):
+    interleaved = [event for _ in range(40) for job_id in (1, 2) for event in events_of(job_id, 1)]
+    commits = [events_of(1, 201), interleaved, events_of(2, 100) + events_of(1, 2)]
+    for events in commits:
+        store.writer.commit(Decision(events=events))
+    everything = list(enumerate((event for events in commits for event in events), start=1))
+    of_one = [(number, event) for number, event in everything if event.job_id == 1]
+
+    for place in (0, 1, 2, 99, 100, 101, 102, 200, 201, 202, 250, 281, 282, 381, 382, 383, 384, 2**63 - 1):
+        for limit in (1, 150):
+            assert store.events.after(place, None, limit) == everything[place:][:limit]
+            assert store.events.after(place, 1, limit) == [one for one in of_one if one[0] > place][:limit]
+            assert store.events.before(place, 1, limit) == [one for one in of_one[::-1] if one[0] < place][:limit]
+
+
+@pytest.mark.parametrize("message", ["a\0b", "caf\udce9", '\u2028"\\\n\U0001f600'])
+def test_any_text_comes_back(store, message):
+    events = events_of(1, 2, message)
+    store.writer.commit(Decision(events=events))
+    assert store.events.after(0, 1, 10) == list(enumerate(events, start=1))
+
+
+def test_the_events_of_a_large_job_go_in_short_steps_and_their_numbers_never_return(store):
+    store.writer.commit(Decision(events=events_of(2, 1) + events_of(1, 12_000)))
+    ended = [Ending(position=1, job_id=1, ended_at=1.0, is_deleted=False, log_bytes=None)]
+
+    assert store.housekeeper.prune_events(ended)
+    assert 1 < store.events.count() == len(store.events.after(0, None, 12_001)) < 12_001
+    while store.housekeeper.prune_events(ended):
+        pass
+
+    store.writer.commit(Decision(events=events_of(3, 1)))
+    assert [number for number, _ in store.events.after(0, None, 10)] == [1, 12_002]
+    assert (store.events.count(), store.retention.events_pruned_to()) == (2, 1)
+
+
+def test_events_of_the_first_format_keep_their_meaning(store, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db", isolation_level=None)) as database:
+        database.execute(
+            "INSERT INTO event_runs (last_sequence, job_id, length, events) VALUES (3, 7, 3, ?)", [FIRST_FORMAT]
+        )
+    failure = Failure(FailureKind.EXIT_CODE, "how", in_setup=True)
+    shape = Shape(cpu_milli=500, memory=6, named=(("disk", 1),))
+    rules = PoolRules(name="small", start_timeout=9.0, model_id="m", build_id="b")
+    both = {"message": "why", "failures": 2}
+
+    assert [event for _, event in store.events.after(0, None, 10)] == [
+        JobEvent(type=JobEventType.CHECK_FINISHED, time=1.5, job_id=7, state=JobState.FAILED, failure=failure, **both),
+        TaskEvent(
+            type=TaskEventType.FAILED,
+            time=2.5,
+            attempt_id=AttemptId(job_id=7, task_index=3, number=1),
+            state=TaskState.PENDING,
+            failure=None,
+            delay=4,
+            **both,
+        ),
+        PoolEvent(
+            type=PoolEventType.COMMITTED,
+            time=3.5,
+            job_id=-1,
+            failure=None,
+            user="ann",
+            size=5,
+            shape=shape,
+            rules=rules,
+            **both,
+        ),
+    ]
