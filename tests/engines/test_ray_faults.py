@@ -14,6 +14,14 @@ from harness.server import Server, cause_of
 pytestmark = pytest.mark.xdist_group("nodes come and go")
 
 AT_ONCE = {"seconds": 0}
+AGENTS_DIE = """import os, sys
+sys.addaudithook(lambda event, details: event == "tempfile.mkdtemp" and "batchctl-node" in details[0] and os._exit(1))
+"""
+RUNNERS_DIE = """import os, sys
+if "batchctl.runner" in sys.orig_argv:
+    os.write(2, b"a library is missing\\n")
+    os._exit(1)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +100,21 @@ def test_tasks_outlive_the_server_the_driver_and_a_preemption(cluster, serve, ne
     assert server.outcome(job) == "SUCCEEDED"
     assert [cause_of(one) for one in server.attempts(job) if one.node.endswith(spot)] == ["DRAINED"]
     cluster.kill_node(name=spot)
+
+
+def test_a_node_that_can_start_nothing_fails_its_jobs_until_it_is_repaired(cluster, serve):
+    server = cluster.serve(serve)
+    try:
+        for damage, complaint in ((AGENTS_DIE, "a Ray worker going"), (RUNNERS_DIE, "(a library is missing)")):
+            cluster.startup_file.write_text(damage)
+            job = server.submit("true")
+            assert cause_of(server.wait(job)) == "COULD_NOT_START"
+            [attempt] = server.attempts(job)
+            assert f"the node {attempt.node} cannot keep" in attempt.failure.message
+            assert complaint in attempt.failure.message
+    finally:
+        cluster.startup_file.unlink()
+    until(lambda: server.outcome(server.submit("true")) == "SUCCEEDED")  # Its last broken runner may take one more.
 
 
 def test_two_servers_leave_each_other_alone_and_nothing_behind(cluster, serve, gate, tmp_path):

@@ -56,11 +56,14 @@ class RayCluster:
         self._scratch = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # Ray's sockets need a short path.
         self.node_scratch = Path(self._scratch, "nodes")
         self.node_scratch.mkdir()
+        self.startup_file = Path(self._scratch, "site", "sitecustomize.py")  # for every Python on its nodes
+        self.startup_file.parent.mkdir()
         self.token_file = Path(self._scratch, "token")
         self.token_file.write_text(secrets.token_hex(32))
         self._options = ("--set", f"ray_token_file={self.token_file}") if has_token else ()
         environment = {
             "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
+            "PYTHONPATH": str(self.startup_file.parent),
             "HOME": self._scratch,
             "TMPDIR": str(self.node_scratch),
             "RAY_TMPDIR": self._scratch,

@@ -9,33 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError, RuntimeEnvSetupError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from batchctl import units
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, Unstarted
-from batchctl.engines.ray import agent_files
+from batchctl.engines.ray import agent_files, faults
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode
 from batchctl.engines.ray.link import Link, Recipient
 from batchctl.engines.ray.node.agent import Agent
 
 logger = logging.getLogger(__name__)
 
-_START_PATIENCE = 300.0  # Ray starts a worker again and again, if it dies before it has said that it is there.
 _KEPT_FOR = 60.0  # One takes seconds to start.
 _KEPT_IF_IN_THE_WAY = 10.0  # While it is there its node is not idle, for which an autoscaler or a drain waits.
-_LONGEST_CAUSE = 300
 _GONE = Failure(FailureKind.LOST, "lost: its node died or left Ray while the server was not watching")
 _AgentActor: Any = ray.remote(num_cpus=0, max_restarts=0)(Agent)
-
-
-class NodeFault(Exception):
-    """The node lives, and cannot run this."""
-
-
-class AgentGone(Exception):
-    """The agent died before it had the attempts. Another may do better."""
 
 
 class Agents:
@@ -72,25 +61,24 @@ class Agents:
         self._has_heard_all = True
 
     async def on(self, node: RayNode) -> Link:
-        """Raises NodeFault or AgentGone."""
+        """Raises NodeFault or Interrupted."""
         if self._is_closed:
-            raise AgentGone("the driver is leaving")
+            raise faults.Interrupted
         if node.id not in self._by_node:
             self._by_node[node.id] = self._spawn(self._create(node))
         link = await asyncio.shield(self._by_node[node.id])
         link.needed_at = asked_at = time.monotonic()
         if link not in self._links:
-            raise AgentGone("its actor was lost")
+            raise faults.Interrupted
         attending = self._links[link]
-        if await self._is_ready(link, _START_PATIENCE):
+        if await self._is_ready(link, faults.START_PATIENCE):
             link.needed_at = time.monotonic()
             return link
         if attending.done() and not attending.cancelled():
-            raise fault_in(node, attending.result())
-        if link in self._links and time.monotonic() - asked_at >= _START_PATIENCE:
-            problem = f"our Ray actor on the node {node.name} has not answered for {units.duration(_START_PATIENCE)}"
-            raise NodeFault(f"{problem}. Repair the node, or drain it.")
-        raise AgentGone("its actor was lost")
+            raise faults.FalseStart(node, attending.result())
+        if time.monotonic() - asked_at >= faults.START_PATIENCE:
+            raise faults.NoAnswer(node)
+        raise faults.Interrupted
 
     def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
         self._unstored.difference_update(attempt_ids)
@@ -173,19 +161,6 @@ class Agents:
         del self._links[link]
         if not link.is_inherited:
             del self._by_node[link.node.id]
-
-
-def fault_in(node: RayNode, error: RayError) -> NodeFault | AgentGone:
-    if isinstance(error, RayTaskError | RuntimeEnvSetupError) or (
-        isinstance(error, RayActorError) and error.actor_init_failed
-    ):
-        return NodeFault(f"the node {node.name} cannot take it: {cause_of(error)}")
-    return AgentGone(cause_of(error))
-
-
-def cause_of(error: Exception) -> str:
-    """Ray's errors end with it, after a traceback or a description of the actor."""
-    return str(error).strip().rpartition("\n")[2][:_LONGEST_CAUSE] or type(error).__name__
 
 
 async def _actor_named(name: str) -> Any:

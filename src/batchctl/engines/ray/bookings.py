@@ -8,11 +8,12 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from batchctl.core.records import AttemptId, Failure, FailureKind
+from batchctl.core.records import AttemptId, Failure
 from batchctl.core.reports import Ended, Placed, Unstarted
 from batchctl.engines import gangs
 from batchctl.engines.engine import Assignment, Launch, by_worker
-from batchctl.engines.ray.agents import AgentGone, Agents, NodeFault, cause_of
+from batchctl.engines.ray import faults
+from batchctl.engines.ray.agents import Agents
 from batchctl.engines.ray.assigning import assign_message, with_gpus
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode
 from batchctl.engines.ray.link import Link, Recipient
@@ -20,8 +21,7 @@ from batchctl.engines.ray.node import wire
 from batchctl.engines.ray.reservations import NoRoom, Place, Reservation, Reservations
 from batchctl.engines.ray.shipping import Shipping
 
-_GIVE_BACK_DELAY = 0.5  # so that the ledger hears what is in the way before it tries again
-_MOST_FALSE_STARTS = 3  # A node that is dying has one or two, until Ray knows.
+_GIVE_BACK_DELAY = 0.5  # so that we and the ledger hear what is in the way, before it tries again
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +34,6 @@ class _Booking:
     nodes: list[RayNode] = field(default_factory=list)
     reservation: Reservation | None = None
     links: list[Link] = field(default_factory=list)  # once all are ready
-    began_at: float = field(default_factory=time.monotonic)
 
 
 class Bookings:
@@ -106,16 +105,14 @@ class Bookings:
                     self._forget(booking)
 
     async def _prepare(self, booking: _Booking) -> None:
-        failure = None
+        failure, tried_at = None, time.monotonic()
         try:
             groups = await self._get_ready(booking)
-        except NodeFault as fault:
-            failure = Failure(FailureKind.COULD_NOT_START, str(fault))
-        except NoRoom:
+        except (NoRoom, faults.Interrupted, RayError):
             await asyncio.sleep(_GIVE_BACK_DELAY)
-        except (AgentGone, RayError) as error:
+        except faults.NodeFault as fault:
             await asyncio.sleep(_GIVE_BACK_DELAY)
-            failure = _note_false_start(booking, error)
+            failure = faults.judge(fault, tried_at)
         else:
             if booking.waiting:
                 for node in booking.nodes:
@@ -146,9 +143,9 @@ class Bookings:
         links = dict(
             zip(nodes, await asyncio.gather(*(self._prepare_node(node, booking) for node in nodes)), strict=True)
         )
-        port = await links[nodes[0]].actor.free_port.remote() if launch.is_gang else 0
+        port = await _free_port(links[nodes[0]]) if launch.is_gang else 0
         if not all(link.is_ready.is_set() for link in links.values()):
-            raise AgentGone("its actor was lost")
+            raise faults.Interrupted
         booking.links, waiting = [links[node] for node in booking.nodes], list(booking.waiting.values())
         if launch.is_gang and waiting:
             return [[one] for one in gangs.introduce(waiting, [node.address for node in booking.nodes], port)]
@@ -206,18 +203,11 @@ class Bookings:
             del self._by_slot[booking.key]
 
 
-def _note_false_start(booking: _Booking, error: Exception) -> Failure | None:
-    """Returns a failure once it is clear that giving the attempts back would go on for ever."""
-    if any(node.died_at or node.drain for node in booking.nodes):
-        return None
-    for node in booking.nodes:
-        if node.last_false_start < booking.began_at:  # The slots that waited for one agent count once.
-            node.false_starts, node.last_false_start = node.false_starts + 1, time.monotonic()
-    names = dict.fromkeys(node.name for node in booking.nodes if node.false_starts >= _MOST_FALSE_STARTS)
-    if not names:
-        return None
-    problem = f"our work in Ray keeps failing on the node {' or '.join(list(names)[:3])} ({cause_of(error)})"
-    return Failure(FailureKind.COULD_NOT_START, f"{problem}. Repair the node, or drain it.")
+async def _free_port(link: Link) -> int:
+    try:
+        return int(await link.actor.free_port.remote())
+    except RayError as error:
+        raise faults.of_call(link.node, error) from error
 
 
 def _copy_of(booking: _Booking) -> str | None:

@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from batchctl.core.specs.spec import MILLI, Shape
+from batchctl.engines.ray import faults
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode, bundle_of, selector_of
 
 NODE_ID = "ray.io/node-id"
@@ -77,7 +79,7 @@ class Reservations:
         self._inherited.clear()
 
     async def reserve(self, shape: Shape, nodes: Sequence[RayNode], is_pinned: bool) -> Reservation:
-        """For as many slots as there are `nodes`, which is where the ledger sees room. Raises NoRoom."""
+        """For as many slots as there are `nodes`, which is where the ledger sees room. Raises NoRoom or NodeFault."""
         if self._is_closed:
             raise NoRoom
         kind = Shape(shape.cpu_milli, shape.memory, shape.gpu_milli) if len(nodes) == 1 else None
@@ -173,10 +175,15 @@ async def _place_of(group: PlacementGroup, bundle: int, node: RayNode, shape: Sh
         return Place(node, ())
     strategy = PlacementGroupSchedulingStrategy(group, bundle)
     task = _gpu_ids.options(num_gpus=shape.gpu_milli / MILLI, scheduling_strategy=strategy)
-    answer = asyncio.ensure_future(task.remote())
+    answer, asked_at = asyncio.ensure_future(task.remote()), time.monotonic()
     while node.died_at is None:
         if (await asyncio.wait([answer], timeout=_LONGEST_DELAY))[0]:
-            return Place(node, tuple(map(str, answer.result())))
+            try:
+                return Place(node, tuple(map(str, answer.result())))
+            except RayError as error:
+                raise faults.FalseStart(node, error) from error
+        if time.monotonic() - asked_at >= faults.START_PATIENCE:
+            raise faults.NoAnswer(node)
     raise NoRoom
 
 

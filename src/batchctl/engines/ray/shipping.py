@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from ray.exceptions import RayError
 
-from batchctl.engines.ray.agents import AgentGone, fault_in
+from batchctl.engines.ray import faults
 from batchctl.engines.ray.link import Link
 
 _AT_ONCE = 4  # Each takes its size in our memory, and in Ray's object store.
@@ -20,14 +20,14 @@ class Shipping:
         self._under_way = asyncio.Semaphore(_AT_ONCE)
 
     async def make_copy(self, link: Link, name: str, snapshot: str) -> None:
-        """Raises NodeFault or AgentGone."""
+        """Raises NodeFault or Interrupted."""
         try:
             async with self._turns.setdefault(link, asyncio.Lock()):
                 if not await link.actor.make_copy.remote(name, snapshot, None):
                     async with self._under_way:
                         await link.actor.make_copy.remote(name, snapshot, await self._content_of(snapshot))
         except RayError as error:
-            raise fault_in(link.node, error) from error
+            raise faults.of_call(link.node, error) from error
 
     def on_content(self, snapshot: str, content: bytes) -> None:
         self._asked.pop(snapshot).set_result(content)
@@ -37,5 +37,5 @@ class Shipping:
             self._asked[snapshot] = asyncio.get_running_loop().create_future()
             self._ask_server(snapshot)
         if not (content := await self._asked[snapshot]):
-            raise AgentGone("the snapshot is gone")  # Its job was deleted meanwhile.
+            raise faults.Interrupted  # Its job was deleted meanwhile.
         return content

@@ -72,15 +72,18 @@ class Supervisor:
 
     async def _listen_to(self, runner: RunnerHandle) -> None:
         async for message in runner.messages():
-            if message["type"] not in ("hello", "unstarted"):
-                self._false_starts = 0
-            self._on_message(message)
+            self._hear(message)
+
+    def _hear(self, message: protocol.FromRunner) -> None:
+        if message["type"] not in ("hello", "unstarted"):
+            self._false_starts = 0
+        self._on_message(message)
 
     async def _bury(self, runner: RunnerHandle) -> str | None:
         """Returns why an attempt of which nothing is known may have started all the same."""
         left = await remains.of(runner, was_alive=True)
         for report in left.reports:
-            self._on_message(report)
+            self._hear(report)
         self._runner = None
         runner.remove()
         return left.doubt
