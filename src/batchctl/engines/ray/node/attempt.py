@@ -56,7 +56,10 @@ class NodeAttempt:
             shutil.rmtree(layout.artifacts_path(self.log), ignore_errors=True)
 
     def _log_pieces(self) -> Iterator[LogPiece]:
-        while (piece := reader.read(self.log, self.offset, _PIECE_SIZE)).end > self.offset:
+        size = reader.size(self.log)  # Most are tiny, and a read costs by how much it asks for.
+        while (wanted := min(size - self.offset, _PIECE_SIZE)) > 0:
+            if (piece := reader.read(self.log, self.offset, wanted)).end <= self.offset:
+                return
             for part in reader.with_times(self.log, piece, start_time=0.0):
                 mark = part.time if part.time and part.time != self._time else 0.0
                 self.offset, self._time = part.end, part.time or 0.0
