@@ -61,7 +61,8 @@ def judge(fault: NodeFault, tried_at: float) -> Failure | None:
         return None
     if isinstance(fault, FalseStart):
         if node.last_false_start < tried_at:  # The slots that tried together count once.
-            node.false_starts, node.last_false_start = node.false_starts + 1, time.monotonic()
+            node.false_starts = node.false_starts % _MOST_FALSE_STARTS + 1  # After a failure it may have been repaired.
+            node.last_false_start = time.monotonic()
         if node.false_starts < _MOST_FALSE_STARTS:
             return None
     return Failure(FailureKind.COULD_NOT_START, str(fault))
