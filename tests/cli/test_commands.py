@@ -122,7 +122,7 @@ def test_ctrl_c_on_run_says_what_became_of_the_job(b, gate):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["submit"], "say what to run"),
+        (["submit"], "Error: say what to run"),
         (["submit", "-c", "true", "--", "true"], "say what to run"),
         (["submit", "--grace", "5 parsecs", "true"], "not a duration"),
         (["submit", "--cpus", "lots", "true"], "not a number of CPUs"),
@@ -136,6 +136,7 @@ def test_ctrl_c_on_run_says_what_became_of_the_job(b, gate):
         (["submit", "--retry-on", "1,x", "true"], "not an exit code"),
         (["submit", "--resource", "downloads", "true"], "NAME=N"),
         (["submit", "--start-after", "25:00", "true"], "not a time"),
+        (["submit", "--placement", "wide", "true"], "pack, spread"),
         (["ls", "--limit", "0"], "from 1 on"),
         (["stat"], "Did you mean 'status'?"),
         (["update", "1"], "say what to change"),
@@ -205,6 +206,23 @@ def test_without_a_home_named_the_state_directory_has_it(cli):
 
 def test_a_closed_stdout_is_no_error(b):
     assert not b.shell("batchctl run -- echo hi >&-").stderr
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_a_stderr_that_takes_nothing_changes_neither_stdout_nor_the_exit_code(b, redirection):
+    assert not b.shell(f"batchctl status {10**9} {redirection}", code=125).stdout
+    assert b.shell(f"batchctl run -c 'echo hi; exit 7' {redirection}", code=7).stdout == "hi\n"
+
+
+@pytest.mark.parametrize("command", ["--help", "submit true", "run echo hi"])
+def test_a_full_disk_under_stdout_is_one_line_and_exit_125(b, command):
+    result = b.shell(f"PYTHONUNBUFFERED= batchctl {command} >/dev/full", code=125)
+    assert result.stderr == "error: cannot use the output: No space left on device.\n"
+
+
+def test_an_error_names_only_options_that_the_command_has(b):
+    assert b("pool", "resize", "any", 0, code=125).stderr.count("--size") == 0
+    assert "--memory" in b("submit", "--pool", "any", "--memory", "1G", code=125).stderr
 
 
 def test_all_logs_of_a_huge_job_skip_the_tasks_that_never_started(server, b, gate):

@@ -34,9 +34,20 @@ def test_a_second_server_on_one_home(serve, cli):
     assert cli("run", "echo", "hi").stdout == "hi\n"
 
 
-@pytest.mark.parametrize("address", ["50051", "127.0.0.1:port", "127.0.0.1:70000"])
-def test_an_address_that_is_none(cli, address):
-    assert "HOST:PORT" in refusal(cli, address)
+@pytest.mark.parametrize(
+    ("option", "value", "words"),
+    [
+        ("--listen", "50051", "HOST:PORT"),
+        ("--listen", "127.0.0.1:port", "HOST:PORT"),
+        ("--web", "127.0.0.1:70000", "HOST:PORT"),
+        ("--engine", "steam", "local, ray"),
+    ],
+)
+def test_a_value_that_is_none_is_wrong_usage(cli, option, value, words):
+    complaint = cli("serve", "--listen", "127.0.0.1:0", option, value, code=2).stderr.splitlines()[-1]
+    assert option in complaint
+    assert words in complaint
+    assert not cli.home.exists()
 
 
 def test_a_home_that_is_a_file(cli):

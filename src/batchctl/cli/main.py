@@ -53,18 +53,31 @@ app = _Program(
 )
 
 
+def _drop_what_cannot_be_written() -> None:
+    """Or Python would try again as it exits, complain, and exit with 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def main() -> None:
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
     if os.environ.get("BATCHCTL_SERVER"):  # Then no job inherits our environment.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say ourselves why a handshake failed.
-    if sys.stdout is None:
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # It is closed. What is printed to None would go to stdout.
+            setattr(sys, stream, open(os.devnull, "w", errors="backslashreplace"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     logger.addHandler(Notices())
     try:
-        app(prog_name="batchctl")
+        try:
+            app(prog_name="batchctl")
+        finally:
+            sys.stdout.flush()  # While a full disk can still be reported.
     except (BatchctlError, OSError) as error:
         complain(error)
         sys.exit(exit_codes.OUR_ERROR)
@@ -72,4 +85,5 @@ def main() -> None:
         say(f"error: batchctl has a bug, and met {error!r}. Please report it, with the command.")
         sys.exit(exit_codes.OUR_ERROR)
     finally:
+        _drop_what_cannot_be_written()
         gc.freeze()  # Python would spend a tenth of a command's time on collecting garbage as it exits.

@@ -1,10 +1,13 @@
 """Runs a server in this process. It is imported only then, as the server takes long to load."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import click
 
 from batchctl import __version__, units
 from batchctl.api.server import Listening, Startup, serve
@@ -14,12 +17,20 @@ from batchctl.app.monitoring import server_log
 from batchctl.app.monitoring.server_log import logger
 from batchctl.app.upkeep import restore
 from batchctl.cli.display.output import say
-from batchctl.client.errors import BatchctlError
+from batchctl.client.errors import BatchctlError, quoted
 from batchctl.core.errors import CannotServe, Refusal
 from batchctl.core.specs.checks import check_resource_name
 from batchctl.core.specs.spec import MILLI
 from batchctl.home import Home
 from batchctl.web.listener import dashboard
+
+
+def check_setting(name: str, text: str) -> None:
+    [setting] = (one for one in dataclasses.fields(Settings) if one.name == name)
+    try:
+        setting.metadata["read"](text)
+    except ValueError as error:
+        raise click.BadParameter(f"{quoted(text)} {error}") from None
 
 
 def serve_in_foreground(home: Home, config: str | None, flags: dict[str, str], totals: dict[str, int]) -> None:

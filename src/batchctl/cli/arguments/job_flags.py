@@ -97,18 +97,18 @@ class JobFlags:
         self._check_glob_was_quoted()
         ways = bool(self.command) + (self.shell_line is not None) + (self.pool is not None)
         if ways > 1 or (not ways and self.file is None and not self.image):
-            raise click.BadParameter(
+            raise click.UsageError(
                 "say what to run: either -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE, or --pool NAME."
             )
         if self.file_format is not None and self.file is None:
-            raise click.BadParameter("--format says how to read a job file. Name one with -f.")
+            raise click.UsageError("--format says how to read a job file. Name one with -f.")
         if self.file == self.each_line == "-":
-            raise click.BadParameter("-f and --each-line cannot both read stdin. Put one of them in a file.")
+            raise click.UsageError("-f and --each-line cannot both read stdin. Put one of them in a file.")
         lists = {"--array": self.array, "--each-line": self.each_line, "--each-file": self.each_file}
         if len(given := [flag for flag, value in lists.items() if value is not None]) > 1:
-            raise click.BadParameter(f"{given[0]} and {given[1]} both say which tasks there are. Give only one.")
+            raise click.UsageError(f"{given[0]} and {given[1]} both say which tasks there are. Give only one.")
         if self.skip_existing and self.file is None and (self.each_file is None or self.output_dir is None):
-            raise click.BadParameter("--skip-existing needs --each-file and --output-dir, which name the outputs.")
+            raise click.UsageError("--skip-existing needs --each-file and --output-dir, which name the outputs.")
         return JobOptions(
             cpus=self.cpus,
             gpus=self.gpus,

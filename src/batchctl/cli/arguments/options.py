@@ -46,7 +46,10 @@ Secrets = Annotated[list[str] | None, text("--secret", "K", "Pass on this variab
 Workdir = Annotated[str | None, text("--workdir", "DIR", "Where tasks start. Default: here.")]
 Grace = Annotated[float | None, duration("--grace", "From SIGTERM to SIGKILL. Default: 10s.")]
 Require = Annotated[list[str] | None, text("--require", "K=V", "Only on nodes with this label. K!=V: without.")]
-Placement = Annotated[str | None, text("--placement", "pack|spread", "On few nodes, or over many.")]
+Placement = Annotated[
+    str | None,
+    Option("--placement", parser=parsing.placement, metavar="pack|spread", help="On few nodes, or over many."),
+]
 MaxPerNode = Annotated[int | None, count("--max-per-node", "At most this many tasks on one node.")]
 
 

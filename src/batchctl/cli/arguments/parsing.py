@@ -12,6 +12,7 @@ from google.protobuf.descriptor import EnumDescriptor
 
 from batchctl.client import values
 from batchctl.client.errors import InvalidRequest, quoted
+from batchctl.v1.spec_pb2 import Placement
 
 _CODES = re.compile(r"(\d{1,3})(?:-(\d{1,3}))?", re.ASCII)
 _HIGHEST_EXIT_CODE = 255
@@ -75,6 +76,12 @@ def gpus(text: str) -> float:
     if not 0 <= amount <= _MOST_UNITS or (amount > 1 and not amount.is_integer()):
         raise click.BadParameter(f"{quoted(text)} is not a number of GPUs. Give a whole number, or a fraction of one.")
     return amount
+
+
+def placement(text: str) -> str:
+    with _as_usage():
+        values.members(Placement.DESCRIPTOR, text)
+    return text
 
 
 def pairs(option: str, texts: Iterable[str] | None) -> dict[str, str]:

@@ -54,7 +54,7 @@ class Selection:
 
     def __post_init__(self) -> None:
         if not (self._filter().ByteSize() or self.ids or self.every):
-            raise click.BadParameter("name the jobs by ID, or with --all, --name, --label or --state.")
+            raise click.UsageError("name the jobs by ID, or with --all, --name, --label or --state.")
         for text in self.ids or ():
             if text != "last":
                 _bounds(text)
@@ -90,7 +90,7 @@ class Selection:
 
 def check_task_or_pipeline(task: int | None, pipeline: bool) -> None:
     if pipeline and task is not None:
-        raise click.BadParameter("--task is one task, and --pipeline is every job. Give only one.")
+        raise click.UsageError("--task is one task, and --pipeline is every job. Give only one.")
 
 
 def pipelines_of(client: CommandClient, jobs: Mapping[int, bool]) -> list[Pipeline]:

@@ -38,6 +38,8 @@ def backup(file: Annotated[Path, Argument("FILE", parser=_FILE, help="Where to p
 def _check_replaceable(file: Path) -> None:
     if not file.parent.is_dir():
         raise InvalidRequest(f"there is no directory {file.parent}. Make it, or choose another place.")
+    if not os.access(file.parent, os.W_OK):
+        raise InvalidRequest(f"the directory {file.parent} cannot be written. Choose another place.")
     if file == (home := Home(file.parent)).database and home.server_lock.exists():
         raise InvalidRequest(f"{file} is the database of a home. Choose another name.")
     if file.exists() and not (file.is_file() and _is_ours_or_empty(file)):

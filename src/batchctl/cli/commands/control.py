@@ -66,7 +66,7 @@ def rm(selection: Selection) -> None:
 def update(job: OneId, priority: Priority = None, max_parallel: MaxParallel = None) -> None:
     """Change a job's priority, or how many of its tasks run at once."""
     if priority is None and max_parallel is None:
-        raise click.BadParameter("say what to change, with --priority or --max-parallel.")
+        raise click.UsageError("say what to change, with --priority or --max-parallel.")
     with CommandClient() as client:
         updated = client.job(one_id(client, job)).update(priority=priority, max_parallel=max_parallel)
     say(f"updated job {updated.job_id}")

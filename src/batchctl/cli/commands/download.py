@@ -32,9 +32,9 @@ def download(
 ) -> None:
     """Save a job's artifacts. Those of an array go into DIR/INDEX."""
     if only_list and (directory is not None or overwrite):
-        raise click.BadParameter("--list saves nothing. Leave out DIR and --overwrite.")
+        raise click.UsageError("--list saves nothing. Leave out DIR and --overwrite.")
     if as_json and not only_list:
-        raise click.BadParameter("--json prints the list of artifacts. Add --list.")
+        raise click.UsageError("--json prints the list of artifacts. Add --list.")
     with CommandClient() as client:
         found = client.job(one_id(client, job)).get()
         client.attach()

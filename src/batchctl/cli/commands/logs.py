@@ -31,7 +31,7 @@ def logs(
 ) -> None:
     """Print what a task wrote to stdout and stderr, byte for byte."""
     if every and (task is not None or attempt is not None):
-        raise click.BadParameter("--all is the latest attempt of every task. Leave out --task and --attempt.")
+        raise click.UsageError("--all is the latest attempt of every task. Leave out --task and --attempt.")
     request = pb.ReadLogRequest(task_index=task, attempt=attempt, follow=follow, timestamps=timestamps)
     request.through_retries = follow and attempt is None
     if tail is not None:

@@ -57,7 +57,7 @@ def create(
     What the options say of a task, they say here of a worker.
     """
     if bool(command) == (shell_line is not None):
-        raise click.BadParameter("say what each worker runs: either -- PROGRAM ARG..., or -c 'SHELL LINE'.")
+        raise click.UsageError("say what each worker runs: either -- PROGRAM ARG..., or -c 'SHELL LINE'.")
     with CommandClient() as client:
         client.create_pool(
             name,

@@ -26,7 +26,7 @@ def retry(
     """
     named = parsing.amounts("--resource", resources) or None
     if pipeline and any(change is not None for change in (cpus, gpus, memory, named, timeout, job_timeout)):
-        raise click.BadParameter("--pipeline changes no job. Retry the one to change first, and then the pipeline.")
+        raise click.UsageError("--pipeline changes no job. Retry the one to change first, and then the pipeline.")
     with CommandClient() as client:
         if pipeline:
             print(*client.pipeline(one_id(client, job)).retry(request_id=request_id), sep="\n")

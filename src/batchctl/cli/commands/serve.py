@@ -15,14 +15,26 @@ _BACKUP = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=P
 _ALL = "Default: all that it may use."
 
 
+def _setting(name: str, metavar: str, help: str) -> Option:
+    """The option for a setting, whose value is checked as the server will read it."""
+
+    def checked(text: str) -> str:
+        from batchctl.cli.server_process import check_setting
+
+        check_setting(name, text)
+        return text
+
+    return Option(f"--{name.replace('_', '-')}", parser=checked, metavar=metavar, help=help)
+
+
 def serve(
     home: HomeOption = None,
     config: Annotated[str | None, Option("--config", metavar="FILE", help="Default: config.toml in the home.")] = None,
     listen: Annotated[
-        str | None, Option("--listen", metavar="HOST:PORT", help="Port 0 takes a free one. Default: 127.0.0.1:50051.")
+        str | None, _setting("listen", "HOST:PORT", "Port 0 takes a free one. Default: 127.0.0.1:50051.")
     ] = None,
     web: Annotated[
-        str | None, Option("--web", metavar="HOST:PORT|off", help="The dashboard. Default: 127.0.0.1:8551, if free.")
+        str | None, _setting("web", "HOST:PORT|off", "The dashboard. Default: 127.0.0.1:8551, if free.")
     ] = None,
     cpus: Annotated[float | None, Option("--cpus", parser=parsing.cpus, metavar="N", help=_ALL)] = None,
     memory: Annotated[int | None, Option("--memory", parser=parsing.size, metavar="SIZE", help=_ALL)] = None,
@@ -30,13 +42,11 @@ def serve(
         int | None, Option("--gpus", parser=parsing.count, metavar="N", help="Default: all that it finds.")
     ] = None,
     gpu_ids: Annotated[
-        str | None, Option("--gpu-ids", metavar="A,B", help="Only these, as CUDA_VISIBLE_DEVICES names them.")
+        str | None, _setting("gpu_ids", "A,B", "Only these, as CUDA_VISIBLE_DEVICES names them.")
     ] = None,
-    engine: Annotated[
-        str | None, Option("--engine", metavar="local|ray", help="Where tasks run. Default: local.")
-    ] = None,
+    engine: Annotated[str | None, _setting("engine", "local|ray", "Where tasks run. Default: local.")] = None,
     ray_address: Annotated[
-        str | None, Option("--ray-address", metavar="HOST:PORT", help="Ray's head. Default: start a Ray here.")
+        str | None, _setting("ray_address", "HOST:PORT", "Ray's head. Default: start a Ray here.")
     ] = None,
     resources: Annotated[
         list[str] | None, Option("--resource", metavar="NAME=N", help="Set the total of a named resource.")
@@ -48,14 +58,14 @@ def serve(
         str | None, Option("--tls-client-ca", metavar="FILE", help="Demand client certificates that this has signed.")
     ] = None,
     allow_plaintext: Annotated[bool, Option("--allow-plaintext", help="Listen off loopback without TLS.")] = False,
-    metrics: Annotated[str | None, Option("--metrics", metavar="HOST:PORT", help="Serve Prometheus there.")] = None,
+    metrics: Annotated[str | None, _setting("metrics", "HOST:PORT", "Serve Prometheus there.")] = None,
     others: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting of the configuration file.")
     ] = None,
 ) -> None:
     """Run the server in the foreground. Servers that start on demand later get the same settings."""
     if gpus is not None and gpu_ids is not None:
-        raise click.BadParameter("give either --gpus or --gpu-ids.")
+        raise click.UsageError("give either --gpus or --gpu-ids.")
     named = {
         "listen": listen,
         "web": web,

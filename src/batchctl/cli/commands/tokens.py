@@ -22,7 +22,7 @@ def create(
 ) -> None:
     """Make a token, and print its secret. Unless it is read-only, it can run code as the server's user."""
     if read_only and admin:
-        raise click.BadParameter("give either --read-only or --admin.")
+        raise click.UsageError("give either --read-only or --admin.")
     role = pb.ROLE_READ_ONLY if read_only else pb.ROLE_ADMIN if admin else pb.ROLE_READ_WRITE
     request = pb.CreateTokenRequest(name=values.text(name), role=role)
     with CommandClient() as client:

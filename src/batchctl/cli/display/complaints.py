@@ -9,7 +9,7 @@ _SAME_NAME = (
     *("max_parallel", "in_order", "max_failures", "cpus", "gpus", "memory", "retries", "lost_retries"),
     *("retry_delay", "max_retry_delay", "retry_on", "fail_on", "timeout", "job_timeout", "grace", "priority"),
     *("after", "start_after", "request_id"),
-    *("gang", "require", "placement", "max_per_node", "size", "recycle_after", "idle_timeout", "start_timeout"),
+    *("gang", "require", "placement", "max_per_node", "recycle_after", "idle_timeout", "start_timeout"),
 )
 _OPTIONS = {
     **{field: f"--{field.replace('_', '-')}" for field in _SAME_NAME},
@@ -19,6 +19,7 @@ _OPTIONS = {
     "secrets": "--secret",
     "named": "--resource",
     "named_resources": "--resource",
+    "resources": "--cpus, --gpus, --memory or --resource",
     "task_count": "--array",
     "first_task_index": "--array",
 }

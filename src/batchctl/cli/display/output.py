@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import TextIO
 
@@ -27,7 +28,8 @@ class Notices(logging.Handler):
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    with suppress(OSError):  # A full disk under stderr must not change what a command does, or its exit code.
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:
