@@ -206,6 +206,12 @@ def test_the_retry_of_a_job_that_no_longer_fits_is_refused_with_the_reason(serve
     assert (reply.status, "there is no such resource" in reply.text) == (400, True)
 
 
+def test_a_pipeline_counts_apart_the_jobs_that_were_not_needed(web, client):
+    pipeline = client.submit_pipeline({"work": {"run": "true"}, "alert": {"run": "true", "after": ("work", "failed")}})
+    pipeline.wait()
+    assert "1 of 1 job succeeded, 1 not needed" in web.page(f"/jobs/{pipeline.job_id('work')}/pipeline").text
+
+
 def test_a_long_pipeline_opens_at_the_part_that_has_the_job(server, web, client):
     jobs = {f"step{n}": {"run": "true", "after": f"step{n - 1}"} for n in range(1, 103)}
     pipeline = client.submit_pipeline({"step0": {"run": "true", "hold": True}, **jobs})
