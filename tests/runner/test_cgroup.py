@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from batchctl.runner import __main__ as runner_main
-from batchctl.runner import cgroup, journal, protocol
+from batchctl.runner import cgroup, journal, json_lines, protocol
 from harness.conditions import PATIENCE, is_alive, until
 
 MIB = 2**20
@@ -124,11 +124,11 @@ class Runner:
         assignment |= {"hosts": [], "is_for_worker": False}
         limits = {"cap": MIB, "disk_floor": 0}
         message = {"type": "start", "launch": usual | launch, "log_limits": limits, "assignments": [assignment]}
-        self._stream.write(protocol.encode(message))
+        self._stream.write(json_lines.encode(message))
         self._stream.flush()
 
     def next(self, kind):
-        messages = (protocol.Decoder().feed(line)[0] for line in self._stream)
+        messages = (json_lines.Decoder().feed(line)[0] for line in self._stream)
         return next(message for message in messages if message["type"] == kind)
 
     def run(self, *steps, **launch):

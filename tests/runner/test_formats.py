@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from batchctl.core.records import AttemptId
 from batchctl.engines.local.messages import report_from
-from batchctl.runner import journal, protocol
+from batchctl.runner import journal, json_lines
 from batchctl.runner.verdict import Verdict
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\n\udc80\udcff"), max_size=8)
@@ -18,7 +18,7 @@ JSON = st.recursive(
     max_leaves=5,
 )
 MESSAGES = st.lists(st.fixed_dictionaries({"type": TEXT, "rest": JSON}), max_size=4)
-NOISE = st.binary(max_size=20) | JSON.map(protocol.encode) | st.sampled_from([b"\n", b"[" * 100_000, b"1,2\n", b"]"])
+NOISE = st.binary(max_size=20) | JSON.map(json_lines.encode) | st.sampled_from([b"\n", b"[" * 100_000, b"1,2\n", b"]"])
 FAILURE = {"kind": "exit_code", "message": "exited with code 1", "in_setup": False}
 RECORDS = [
     {"type": "began", "id": "1.0.0", "stamp": 5, "scratch": None},
@@ -28,7 +28,7 @@ RECORDS = [
     Verdict("1.0.0").result | {"time": 3.5, "exit_code": 1, "failure": FAILURE},
     {"type": "acknowledge", "ids": ["2.0.0"]},
 ]
-LINES = [protocol.encode(record) for record in [{"version": 1, "boot_id": "boot"}, *RECORDS]]
+LINES = [json_lines.encode(record) for record in [{"version": 1, "boot_id": "boot"}, *RECORDS]]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def load(tmp_path_factory):
 
 @given(MESSAGES, st.lists(st.integers(0, 300), max_size=6))
 def test_messages_arrive_whole_however_the_stream_is_cut(messages, cuts):
-    stream, decoder, cuts = b"".join(map(protocol.encode, messages)), protocol.Decoder(), sorted(cuts)
+    stream, decoder, cuts = b"".join(map(json_lines.encode, messages)), json_lines.Decoder(), sorted(cuts)
     pieces = [stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
     assert [message for piece in pieces for message in decoder.feed(piece)] == messages
 
@@ -52,8 +52,8 @@ def test_messages_arrive_whole_however_the_stream_is_cut(messages, cuts):
 @given(st.lists(NOISE | st.just(b'{"type":"stop"}') | st.just(b'{"type":"stop"}\n'), max_size=4).map(b"".join))
 def test_each_line_is_one_message_or_is_refused(stream):
     try:
-        messages = protocol.Decoder().feed(stream)
-    except protocol.Garbled:
+        messages = json_lines.Decoder().feed(stream)
+    except json_lines.Garbled:
         return
     assert messages == [json.loads(line) for line in stream.split(b"\n")[:-1]]
     assert all("type" in message for message in messages)
@@ -80,7 +80,7 @@ def test_a_record_with_a_wrong_field_cannot_make_its_reader_fail(load, place, da
     del record[name]
     record |= data.draw(st.dictionaries(st.just(name), JSON))
 
-    contents = load(*LINES[:place], protocol.encode(record), *LINES[place + 1 :])
+    contents = load(*LINES[:place], json_lines.encode(record), *LINES[place + 1 :])
 
     assert isinstance(contents.version, int)
     for attempt_id, entry in contents.entries.items():

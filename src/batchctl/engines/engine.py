@@ -12,8 +12,6 @@ from batchctl.core.reports import Report
 from batchctl.core.specs.spec import PoolRules, Shape, Step
 from batchctl.runner.containers.plan import Plan
 
-GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
-
 
 class Launch(Struct, frozen=True):
     """What the attempts of a job have in common."""

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from batchctl.engines.engine import Assignment
+from batchctl.runner.protocol import HOSTS_VARIABLE
 
 VARIABLES = (
-    *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE", "BATCH_HOSTS_FILE", "BATCH_NODE_INDEX"),
+    *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE", HOSTS_VARIABLE, "BATCH_NODE_INDEX"),
     *("SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS", "SKYPILOT_NUM_NODES", "SKYPILOT_NUM_GPUS_PER_NODE"),
 )
 _RANKS = ("NODE_RANK", "SKYPILOT_NODE_RANK", "BATCH_NODE_INDEX")

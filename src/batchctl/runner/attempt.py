@@ -10,18 +10,17 @@ from batchctl import units
 from batchctl.runner import proc, protocol, staging
 from batchctl.runner.artifacts.collection import Collection
 from batchctl.runner.backlog import Work
+from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
 from batchctl.runner.host import Host
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.output import OutputPipe, WatchedLog
 from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Pull, SetUp, Step
 from batchctl.runner.reactor import Callback, Timer
 from batchctl.runner.server_link import LINGER
-from batchctl.runner.spawn import CannotStart, Shortage
 from batchctl.runner.starter import Starter
 from batchctl.runner.verdict import Verdict
 
 DESCRIPTORS_PER_ATTEMPT = 3  # both ends of its pipe, and its log
-SHORTAGE_DELAY = 0.2
 # Lets what the last step left behind finish by itself, such as the `tee` of `> >(tee file)`.
 _SETTLE_DELAY = 0.1
 _KILL_AGAIN_DELAY = 0.1
@@ -52,7 +51,7 @@ class Attempt:
             assignment["identity"]["BATCH_OUTPUT"] = self._staging.path
         self.log = WatchedLog(LogWriter(assignment["log"], **log_limits), host.link, self.id)
         self.output = OutputPipe(host.reactor, self.log)
-        self.family = host.families.found(protocol.marker(host.name, self.id))
+        self.family = host.families.create(protocol.marker(host.name, self.id))
         assignment["identity"][protocol.MARKER] = self.family.marker
         self._starter = Starter(host, launch, assignment, self.family, self.output.write_end, channel)
         self._step = self._starter.steps[0]  # the latest that started

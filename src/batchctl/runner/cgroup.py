@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from batchctl.runner import proc
+from batchctl.runner.errors import NOT_RUNNABLE
 
 _LEAF, _ATTEMPT = "main", "attempt-"
 _DELEGATION_MARKS = ("user.delegate", "trusted.delegate")
@@ -126,7 +127,7 @@ class Cgroup:
         except OSError as error:
             os.write(complaints, str(error.errno).encode())
         finally:
-            os._exit(126)
+            os._exit(NOT_RUNNABLE)
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,7 +45,7 @@ class Families:
         self._by_orphan: dict[int, Family | None] = {}  # None: nobody's to end
         self._stamps = itertools.count(2**61 + int.from_bytes(os.urandom(7)))  # far from any other runner's
 
-    def found(self, marker: str) -> Family:
+    def create(self, marker: str) -> Family:
         family = self._living[marker] = Family(marker, next(self._stamps), proc.tick_now())
         return family
 

@@ -16,7 +16,8 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from batchctl.runner import json_types, proc
-from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Progress, Pull, SetUp, Started, encode
+from batchctl.runner.json_lines import encode
+from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Progress, Pull, SetUp, Started
 
 _COMPACT_AT = 1024 * 1024
 _ID = re.compile(r"-?\d{1,19}\.\d{1,19}\.\d{1,19}", re.ASCII)

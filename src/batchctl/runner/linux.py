@@ -1,7 +1,9 @@
 """What the runner needs of Linux and Python lacks, or has only in some builds."""
 
 import ctypes
+import gc
 import os
+import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +28,19 @@ def give_up_oom_protection(score_file: str = "/proc/self/oom_score_adj") -> None
             Path(score_file).write_text("0")
 
 
+def let_go_after_fork(keep: int | None = None) -> None:
+    """Closes the runner's descriptors in a fork of it, but for the standard three and `keep`.
+
+    Above all its socket: a runner counts as alive for as long as anybody has that open.
+    """
+    gc.freeze()  # The runner's objects must never close a descriptor whose number we have used again.
+    signal.set_wakeup_fd(-1)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2 and fd != keep:
+            with suppress(OSError):
+                os.close(fd)
+
+
 def punch_hole(fd: int, start: int, end: int) -> None:
     fallocate = getattr(_libc, "fallocate64", None) or _libc.fallocate
     mode = _FALLOC_FL_PUNCH_HOLE | _FALLOC_FL_KEEP_SIZE
@@ -45,8 +60,8 @@ def pidfd_open(pid: int) -> int:
     return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
 
 
-def pidfd_send_signal(pidfd: int, signal: int) -> None:
-    _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, pidfd, signal, 0, 0))))
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))))
 
 
 def _checked(result: int) -> int:

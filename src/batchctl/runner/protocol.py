@@ -1,16 +1,12 @@
-"""What a server and a runner say to each other: one JSON object a line, over a Unix socket.
+"""What a server and a runner say to each other: these messages, as `json_lines`, over a Unix socket.
 
 A server sends new work only to the runner that it started itself, so `Start` and its parts may change freely, but
 for what `worker.py` reads of them: a pool's task goes to the runner of its worker. Everything else must stay readable
 across versions, since a server looks after the runners that older ones left. VERSION rises when an older server could
 misread a newer runner.
-
-Text that is not UTF-8 travels as lone surrogates, which JSON can escape.
 """
 
-import json
-from contextlib import suppress
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from batchctl.runner.containers.plan import Plan
 
@@ -26,7 +22,8 @@ ENCLOSURES = "enclosures"  # with a directory for each attempt that has containe
 MARKER = "BATCHCTL_ATTEMPT"
 # Its value in a server that a task started by calling batchctl. That server is not the task's to end.
 NOBODY = "none"
-
+GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
+HOSTS_VARIABLE = "BATCH_HOSTS_FILE"  # The runner sets it, as it writes that file.
 
 WORKER_FD = 3  # on which a pool's worker asks for tasks
 
@@ -221,43 +218,6 @@ class Hello(TypedDict):
 
 ToRunner = Start | Stop | Recall | Signal | Pass | Acknowledge | WatchLog
 FromRunner = Hello | Progress | Unstarted | LogGrew
-
-_OPTIONS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
-try:
-    # `encode` makes one of these anew for each message, which costs more than the encoding.
-    _chunks_of = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-        None, _OPTIONS.default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
-    )
-except (AttributeError, TypeError):  # It is not documented, so another Python may lack it.
-    _chunks_of = _OPTIONS.iterencode
-
-
-def encode(message: object) -> bytes:
-    return "".join(_chunks_of(message, False)).encode() + b"\n"
-
-
-class Garbled(Exception):
-    """The other end sent something that is no message. What it meant is unknown, so nobody may go on listening."""
-
-
-class Decoder:
-    """Turns a stream of bytes back into messages. A last line that is cut short is never returned."""
-
-    def __init__(self) -> None:
-        self._partial: list[bytes] = []
-
-    def feed(self, data: bytes) -> list[Any]:
-        whole, newline, rest = data.rpartition(b"\n")
-        if not newline:
-            self._partial.append(data)
-            return []
-        lines = b"".join([*self._partial, whole])
-        self._partial = [rest]
-        with suppress(ValueError, TypeError, KeyError, RecursionError):
-            messages: list[Any] = json.loads(b"[%b]" % lines.replace(b"\n", b",\n"))
-            if len([message["type"] for message in messages]) == lines.count(b"\n") + 1:
-                return messages
-        raise Garbled("a line on the runner's socket is not one JSON object with a type")
 
 
 def marker(runner: str, attempt_id: str) -> str:

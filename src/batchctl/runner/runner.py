@@ -7,8 +7,9 @@ import socket
 from functools import partial
 
 from batchctl.runner import cgroup, protocol
-from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, SHORTAGE_DELAY, Attempt
+from batchctl.runner.attempt import DESCRIPTORS_PER_ATTEMPT, Attempt
 from batchctl.runner.backlog import Backlog, Work
+from batchctl.runner.errors import SHORTAGE_DELAY
 from batchctl.runner.family import Families, Family
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Journal

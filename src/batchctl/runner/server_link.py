@@ -5,7 +5,8 @@ import socket
 import time
 from collections.abc import Callable
 
-from batchctl.runner.protocol import Decoder, FromRunner, Hello, ToRunner, encode
+from batchctl.runner.json_lines import Decoder, encode
+from batchctl.runner.protocol import FromRunner, Hello, ToRunner
 from batchctl.runner.reactor import Reactor
 
 _READ_SIZE = 64 * 1024

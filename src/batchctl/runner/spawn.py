@@ -1,32 +1,16 @@
 """Starts the process of one step, as a shell would have for whoever submitted it."""
 
-import errno
 import os
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import NoReturn
 
 from batchctl.runner.cgroup import Cgroup
+from batchctl.runner.errors import NOT_FOUND, CannotStart, blame, blaming, quoted
 from batchctl.runner.protocol import WORKER_FD, Launch, Step
 from batchctl.runner.submitter import Submitter, own_limits
 
-SHORTAGES = {errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT}
 _SHEBANG_LIMIT = 4096
-_NOT_FOUND, _NOT_RUNNABLE = 127, 126
-
-
-class CannotStart(Exception):
-    """The step itself is at fault, so trying again would not help."""
-
-    def __init__(self, message: str, exit_code: int = _NOT_RUNNABLE) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
-
-
-class Shortage(Exception):
-    """The machine is out of processes, memory, descriptors or disk for now."""
 
 
 class Spawner:
@@ -64,7 +48,7 @@ class Spawner:
                     return cgroup.spawn(program, argv, env, descriptors, self.as_submitter(launch))
                 return self._posix_spawn(program, argv, env, launch, output, channel)
             except OSError as error:
-                raise _blame(error, f"cannot run {quoted(argv[0])}", program) from error
+                raise blame(error, f"cannot run {quoted(argv[0])}", program) from error
         finally:
             os.chdir("/")
 
@@ -109,7 +93,7 @@ def _enter(directory: str) -> None:
     try:
         os.chdir(directory)
     except OSError as error:
-        raise _blame(error, f"cannot enter the working directory {quoted(directory)}") from error
+        raise blame(error, f"cannot enter the working directory {quoted(directory)}") from error
 
 
 def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
@@ -145,7 +129,7 @@ def _find_program(name: str, env: dict[str, str]) -> str:
     if found := _search(name, env.get("PATH", os.defpath)):
         return found
     hint = "To run a shell line, use -c." if " " in name else "Check its spelling, or give its path."
-    raise CannotStart(f"no program {quoted(name)} in the task's PATH. {hint}", _NOT_FOUND)
+    raise CannotStart(f"no program {quoted(name)} in the task's PATH. {hint}", NOT_FOUND)
 
 
 def _search(name: str, path: str) -> str | None:
@@ -158,26 +142,3 @@ def _search(name: str, path: str) -> str | None:
 @lru_cache(maxsize=16)
 def _candidates(name: str, path: str) -> list[str]:
     return [f"{directory or '.'}/{name}" for directory in path.split(":")]
-
-
-@contextmanager
-def blaming(what: str, program: str | None = None) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _blame(error, what, program) from error
-
-
-def _blame(error: OSError, what: str, program: str | None = None) -> CannotStart | Shortage:
-    if error.errno in SHORTAGES:
-        return Shortage()
-    cause = error.strerror
-    if error.errno == errno.ENOEXEC:
-        cause = "it is no program for this machine, and has no #! line"
-    elif error.errno == errno.ENOENT and program and os.path.exists(program):
-        cause = "the interpreter on its #! line does not exist. Check that line, also for a CRLF ending"
-    return CannotStart(f"{what}: {cause}", _NOT_FOUND if error.errno == errno.ENOENT else _NOT_RUNNABLE)
-
-
-def quoted(text: str) -> str:
-    return repr(text) if len(text) <= 300 else f"{text[:300]!r}..."

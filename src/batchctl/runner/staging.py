@@ -9,8 +9,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from batchctl.runner.errors import CannotStart, quoted
 from batchctl.runner.protocol import Assignment, Launch
-from batchctl.runner.spawn import CannotStart, quoted
 from batchctl.runner.verdict import Verdict
 
 SCRATCH_PREFIX = ".batchctl-"

@@ -7,14 +7,12 @@ from batchctl.runner import proc, protocol
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.containers.enclosure import Enclosure
 from batchctl.runner.containers.failure import StepFailure
+from batchctl.runner.errors import blaming
 from batchctl.runner.family import Family
 from batchctl.runner.host import Host
 from batchctl.runner.memory import MemoryGuard
-from batchctl.runner.protocol import Assignment, Launch, Step
+from batchctl.runner.protocol import HOSTS_VARIABLE, Assignment, Launch, Step
 from batchctl.runner.reactor import Callback
-from batchctl.runner.spawn import blaming
-
-_HOSTS = "BATCH_HOSTS_FILE"
 
 
 class Starter:
@@ -52,7 +50,7 @@ class Starter:
         `on_excess` is called when the attempt passes its memory limit.
         """
         step = self.steps[position]
-        if self._assignment["hosts"] and _HOSTS not in self._assignment["identity"]:
+        if self._assignment["hosts"] and HOSTS_VARIABLE not in self._assignment["identity"]:
             self._write_hosts(self._new_file("hosts"))
         own_env = {**self._assignment["env"], **step["env"], **self._assignment["identity"]}
         env = {**self._launch["env"], **own_env}
@@ -84,7 +82,7 @@ class Starter:
         with blaming("cannot save the hosts file"), open(path, "w") as file:
             os.fchmod(file.fileno(), 0o644)  # A container may run as another user.
             file.writelines(f"{address}\n" for address in self._assignment["hosts"])
-        self._assignment["identity"][_HOSTS] = path
+        self._assignment["identity"][HOSTS_VARIABLE] = path
 
     def _guard_memory(self, on_excess: Callback) -> Cgroup | None:
         if not self._memory:

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from functools import partial
 
 from batchctl import units
-from batchctl.runner import protocol, staging
+from batchctl.runner import json_lines, protocol, staging
 from batchctl.runner.attempt import Attempt
 from batchctl.runner.backlog import Work
+from batchctl.runner.errors import CannotStart, quoted
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Began, Spawned
 from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.output import WatchedLog
 from batchctl.runner.protocol import Ended, SetUp, Step
-from batchctl.runner.spawn import CannotStart, quoted
 from batchctl.runner.verdict import Verdict
 from batchctl.runner.worker_channel import Channel
 
@@ -92,7 +92,7 @@ class Worker(Attempt):
         if timeout := launch["timeout"]:
             self._after(timeout, partial(self._time_out, task, timeout), _TASK)
         job_id, task_index, attempt = map(int, task.id.split("."))
-        line = protocol.encode(
+        line = json_lines.encode(
             {
                 "job_id": job_id,
                 "task_index": task_index,

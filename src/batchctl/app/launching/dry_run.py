@@ -15,7 +15,7 @@ from batchctl.home import Home
 from batchctl.runner.containers import images, runtimes
 from batchctl.runner.containers.apptainer import Apptainer
 from batchctl.runner.containers.failure import StepFailure
-from batchctl.runner.spawn import CannotStart
+from batchctl.runner.errors import CannotStart
 
 
 def lacks(spec: JobSpec, home: Home) -> Iterator[Invalid]:

@@ -14,10 +14,10 @@ from batchctl.core.records import Attempt, AttemptId
 from batchctl.core.scheduling import wait_reasons
 from batchctl.core.specs.spec import Inheritance, JobSpec, Policy
 from batchctl.engines import gangs
-from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Engine, Launch
+from batchctl.engines.engine import Assignment, Engine, Launch
 from batchctl.home import Home
 from batchctl.logs.layout import log_path
-from batchctl.runner.protocol import MARKER, WORKER_FD
+from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_VARIABLE, MARKER, WORKER_FD
 
 _OURS = {"BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT", MARKER}
 _OF_A_WORKER = ("BATCH_POOL", "BATCH_POOL_FD", "BATCH_POOL_WORKER", "BATCH_MODEL_ID", "BATCH_BUILD_ID")
@@ -151,7 +151,7 @@ def _identity(policy: Policy, attempt_id: AttemptId) -> dict[str, str]:
 
 def _inherited(env: dict[str, str]) -> dict[str, str]:
     kept = {key: value for key, value in env.items() if key not in _NOT_INHERITED}
-    if MARKER in env and "BATCH_HOSTS_FILE" in env:  # A task of a gang is the submitter.
+    if MARKER in env and HOSTS_VARIABLE in env:  # A task of a gang is the submitter.
         kept = {key: value for key, value in kept.items() if key not in gangs.VARIABLES}
     if env.get(_OUR_THREADS) == env.get("OMP_NUM_THREADS"):
         kept.pop("OMP_NUM_THREADS", None)

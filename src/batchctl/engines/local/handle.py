@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from batchctl.runner import journal, protocol
+from batchctl.runner import journal, json_lines, protocol
 
 _READ_SIZE = 64 * 1024
 _UNFINISHED = ".new"
@@ -78,7 +78,7 @@ class RunnerHandle:
 
     async def messages(self) -> AsyncIterator[protocol.FromRunner]:
         """Ends when the runner does, or at `disconnect`."""
-        decoder = protocol.Decoder()
+        decoder = json_lines.Decoder()
         with suppress(ConnectionError):
             while self._reader and (data := await self._reader.read(_READ_SIZE)):
                 for message in decoder.feed(data):
@@ -89,7 +89,7 @@ class RunnerHandle:
         """Messages of one turn of the event loop go out in one write."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append(protocol.encode(message))
+        self._outbox.append(json_lines.encode(message))
 
     async def disconnect(self) -> None:
         self._flush()

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from batchctl.engines.engine import GPUS_VARIABLE, Assignment, Launch
+from batchctl.engines.engine import Assignment, Launch
 from batchctl.engines.local.messages import start_message
 from batchctl.engines.ray.node import wire
 from batchctl.engines.ray.reservations import Place
-from batchctl.runner.protocol import LogLimits
+from batchctl.runner.protocol import GPUS_VARIABLE, LogLimits
 from batchctl.runner.staging import make_directory
 
 

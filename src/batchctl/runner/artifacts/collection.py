@@ -3,21 +3,20 @@
 The child is a fork. The runner has one thread, and starting an interpreter would cost a short task many times more.
 """
 
-import gc
 import os
 import signal
 import time
 from typing import NoReturn
 
 from batchctl import units
-from batchctl.runner import proc
+from batchctl.runner import linux, proc
 from batchctl.runner.artifacts.copy import Copy
 from batchctl.runner.backlog import Work
+from batchctl.runner.errors import SHORTAGE_DELAY
 from batchctl.runner.family import Families, Family
 from batchctl.runner.reactor import Callback, Reactor, Timer
 from batchctl.runner.verdict import Verdict
 
-_SHORTAGE_DELAY = 0.2
 # What a collection gets after a cancel, if the job's grace is less. Too low loses the checkpoint of a cancelled task;
 # too high makes a cancel wait for a file system that hangs.
 _LEAST_PATIENCE = 30.0
@@ -80,7 +79,7 @@ class Collection:
                 os.close(write_end)
         except OSError:  # Our own shortage delays an attempt, and does not fail it.
             self._close_pipe()
-            self._retry = self._reactor.after(_SHORTAGE_DELAY, self._start)
+            self._retry = self._reactor.after(SHORTAGE_DELAY, self._start)
         else:
             self._families.spare(pid)
             self._child = proc.inspect(pid)
@@ -117,12 +116,7 @@ def _collect(work: Work, stamp: int, pipe: int) -> NoReturn:
     It keeps the runner's handlers, which do nothing: at a logout, the runner says what has become of the attempt.
     """
     try:
-        gc.freeze()  # What the runner has dropped may still name descriptors, whose numbers we are about to reuse.
-        signal.set_wakeup_fd(-1)
-        # Above all its socket: a runner counts as alive for as long as that can be connected to.
-        for fd in map(int, os.listdir("/proc/self/fd")):
-            if fd > 2 and fd != pipe:
-                os.closerange(fd, fd + 1)
+        linux.let_go_after_fork(keep=pipe)
         # If the runner dies, the server then ends this along with the attempt's other processes.
         os.setsid()
         proc.stamp_children(stamp)

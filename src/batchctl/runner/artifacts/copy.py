@@ -14,7 +14,7 @@ from batchctl.logs import artifacts
 from batchctl.logs.layout import artifacts_path
 from batchctl.runner.artifacts.search import LeftOut, Search
 from batchctl.runner.backlog import Work
-from batchctl.runner.spawn import quoted
+from batchctl.runner.errors import quoted
 
 _MOST_FILES = 100_000  # Their entries are held in memory.
 _MOST_WARNINGS = 20

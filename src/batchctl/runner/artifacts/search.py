@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from string import Template
 from typing import BinaryIO
 
-from batchctl.runner.spawn import quoted
+from batchctl.runner.errors import quoted
 from batchctl.runner.staging import SCRATCH_PREFIX
 
 _ANY_DEPTH = "**"

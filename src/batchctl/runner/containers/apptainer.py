@@ -16,7 +16,7 @@ from batchctl.runner.containers.container_spec import ContainerSpec, StepPlace, 
 from batchctl.runner.containers.images import Image
 from batchctl.runner.containers.plan import Container
 from batchctl.runner.containers.warden import Warden
-from batchctl.runner.spawn import CannotStart, quoted
+from batchctl.runner.errors import CannotStart, quoted
 
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _ITS_OWN_FAILURE = re.compile(r"FATAL:   |ERROR  : ")  # as it pads them

@@ -12,11 +12,9 @@ from batchctl.runner import spawn
 from batchctl.runner.containers import volumes
 from batchctl.runner.containers.images import Image
 from batchctl.runner.containers.plan import HOSTS_FILE, Bind, Container, Plan
-from batchctl.runner.protocol import Launch, Step
-from batchctl.runner.spawn import CannotStart, quoted
+from batchctl.runner.errors import NOT_FOUND, NOT_RUNNABLE, CannotStart, blaming, quoted
+from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_VARIABLE, Launch, Step
 
-GPUS = "CUDA_VISIBLE_DEVICES"
-_HOSTS = "BATCH_HOSTS_FILE"
 _SCRIPT = "/.batchctl/script"
 _ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0"; exec /bin/sh "$0"']
 # The node's would hide the image's own programs and libraries.
@@ -55,7 +53,9 @@ def spec_of(
 ) -> ContainerSpec:
     step = launch["steps"][place.index]
     binds: list[Bind] = [
-        {**bind, "source": env[_HOSTS]} if bind["source"] == HOSTS_FILE else volumes.located(bind, place.directory)
+        {**bind, "source": env[HOSTS_VARIABLE]}
+        if bind["source"] == HOSTS_FILE
+        else volumes.located(bind, place.directory)
         for bind in container["binds"]
     ]
     for bind in _implied_binds(launch, plan, container, env):
@@ -80,7 +80,7 @@ def spec_of(
         no_network=container["no_network"],
         cpus=plan["cpus"],
         memory=launch["memory"],
-        gpus=env[GPUS].split(",") if plan["has_gpus"] and env.get(GPUS) else [],
+        gpus=env[GPUS_VARIABLE].split(",") if plan["has_gpus"] and env.get(GPUS_VARIABLE) else [],
     )
     _check_is_text(spec)
     volumes.make_inner_mount_points(spec.binds)
@@ -96,15 +96,15 @@ def mount_flag(bind: Bind) -> str:
 
 def not_started(runtime: str, reason: str) -> CannotStart:
     is_missing = "not found" in reason or "no such file" in reason.lower()
-    return CannotStart(f"{runtime} cannot start its container: {reason}", 127 if is_missing else 126)
+    return CannotStart(f"{runtime} cannot start its container: {reason}", NOT_FOUND if is_missing else NOT_RUNNABLE)
 
 
 def _implied_binds(launch: Launch, plan: Plan, container: Container, env: dict[str, str]) -> Iterator[Bind]:
     """The paths that batchctl itself tells a task of."""
     if container["shares_workdir"] and not os.path.isdir(launch["workdir"]):
-        raise CannotStart(f"cannot enter the working directory {quoted(launch['workdir'])}: there is none", 127)
+        raise CannotStart(f"cannot enter the working directory {quoted(launch['workdir'])}: there is none", NOT_FOUND)
     writable = [launch["workdir"]] if container["shares_workdir"] else []
-    readable = [plan["input_root"], env.get(_HOSTS, "")]
+    readable = [plan["input_root"], env.get(HOSTS_VARIABLE, "")]
     if os.path.isabs(given := env.get("BATCH_INPUT", "")):
         readable += [given, os.path.realpath(given)]
     if launch["output_dir"]:
@@ -129,7 +129,7 @@ def _script_argv(step: Step, container: Container, script: Path) -> list[str]:
     if step["script"]:
         script.write_bytes(os.fsencode(step["script"]))
     else:
-        with spawn.blaming(f"cannot read the script {quoted(step['script_path'])}"):
+        with blaming(f"cannot read the script {quoted(step['script_path'])}"):
             shutil.copyfile(script.parent / container["script_path"], script)
     script.chmod(0o644)  # The image may have a user of its own.
     chosen = [step["interpreter"]] if step["interpreter"] else _ANY_SHELL

@@ -13,13 +13,13 @@ from typing import Any, Self
 from batchctl import units
 from batchctl.runner.containers import images, leftovers
 from batchctl.runner.containers.client import Client, last_words, would_steer
-from batchctl.runner.containers.container_spec import GPUS, ContainerSpec, StepPlace, mount_flag, not_started
+from batchctl.runner.containers.container_spec import ContainerSpec, StepPlace, mount_flag, not_started
 from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.containers.images import Image
 from batchctl.runner.containers.plan import OWN_NETWORK, Container
 from batchctl.runner.containers.warden import Exit, Warden
-from batchctl.runner.protocol import MARKER, NOBODY
-from batchctl.runner.spawn import CannotStart, quoted
+from batchctl.runner.errors import CannotStart, quoted
+from batchctl.runner.protocol import GPUS_VARIABLE, MARKER, NOBODY
 
 _PATIENCE = 60.0
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -171,7 +171,7 @@ def _pass_variables(spec: ContainerSpec, env_file: Path) -> dict[str, str]:
     """Returns those that the client is to take from its own environment, where any value fits. The rest go by file."""
     env = dict(spec.env)
     if spec.gpus:  # A container has only its own, and numbers them from 0.
-        env[GPUS] = ",".join(map(str, range(len(spec.gpus))))
+        env[GPUS_VARIABLE] = ",".join(map(str, range(len(spec.gpus))))
     lines = {name: f"{name}={value}" for name, value in env.items() if would_steer(name) or not _NAME.fullmatch(name)}
     for name, line in lines.items():
         if not _LINE.fullmatch(line):

@@ -12,10 +12,10 @@ from batchctl.runner.containers import forks, namespace
 from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.containers.plan import Plan
 from batchctl.runner.containers.stages import Stages
+from batchctl.runner.errors import Shortage, blaming
 from batchctl.runner.family import Family
 from batchctl.runner.host import Host
 from batchctl.runner.protocol import Launch, Step
-from batchctl.runner.spawn import Shortage, blaming
 
 
 class Enclosure:
@@ -23,8 +23,8 @@ class Enclosure:
 
     def __init__(self, host: Host, attempt_id: str, launch: Launch, plan: Plan, family: Family, output: int) -> None:
         self.has_images = any(plan["containers"])
-        self.preparation = _own_step(setup=self.has_images or launch["steps"][0]["setup"])
-        self.steps = [self.preparation, *launch["steps"]]
+        preparation = _own_step(setup=self.has_images or launch["steps"][0]["setup"])
+        self.steps = [preparation, *launch["steps"]]
         self._plan = plan
         self._families = host.families
         self._family = family

@@ -5,13 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from batchctl.runner.errors import RUNTIME_FAILED
 from batchctl.runner.protocol import FailureKind
-
-_RUNTIME_FAILED = 125  # as `docker run` has it
 
 
 class StepFailure(Exception):
-    def __init__(self, kind: FailureKind, message: str, exit_code: int = _RUNTIME_FAILED) -> None:
+    def __init__(self, kind: FailureKind, message: str, exit_code: int = RUNTIME_FAILED) -> None:
         super().__init__(message)
         self.kind = kind
         self.exit_code = exit_code

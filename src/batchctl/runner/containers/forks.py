@@ -1,18 +1,15 @@
 """Runs a function in a copy of the runner, as the leader of a new session. That is safe, as it has one thread."""
 
-import gc
 import os
 import signal
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
+from batchctl.runner import linux
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.containers.failure import StepFailure
-from batchctl.runner.spawn import CannotStart, Shortage
-
-_FAILED = 125
+from batchctl.runner.errors import RUNTIME_FAILED, CannotStart, Shortage
 
 
 def start(work: Callable[[], int | None], output: int, report: Path, cgroup: Cgroup | None = None) -> int:
@@ -27,7 +24,7 @@ def start(work: Callable[[], int | None], output: int, report: Path, cgroup: Cgr
     if pid:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return pid
-    code = _FAILED
+    code = RUNTIME_FAILED
     try:
         _part_from_the_runner(output)
         if cgroup:
@@ -40,16 +37,10 @@ def start(work: Callable[[], int | None], output: int, report: Path, cgroup: Cgr
 
 
 def _part_from_the_runner(output: int) -> None:
-    gc.freeze()  # The runner's objects must never close a descriptor whose number we have used again.
     os.setsid()
     os.dup2(output, 1)
     os.dup2(output, 2)
-    signal.set_wakeup_fd(-1)
-    # Above all the socket: the runner counts as alive for as long as anybody has that open.
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd > 2:
-            with suppress(OSError):
-                os.close(fd)
+    linux.let_go_after_fork()
     for number in signal.valid_signals():
         if signal.getsignal(number) not in (signal.SIG_DFL, None) and number != signal.SIGPIPE:
             signal.signal(number, signal.SIG_DFL)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from batchctl.runner.containers.client import Reply
 from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.containers.plan import Container
-from batchctl.runner.spawn import quoted
+from batchctl.runner.errors import quoted
 
 DOCKER_HUB = "docker.io"
 ARCHIVES = ("docker-archive:", "oci-archive:")

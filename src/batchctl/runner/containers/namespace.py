@@ -8,7 +8,7 @@ from pathlib import Path
 from batchctl.runner import linux
 from batchctl.runner.containers import volumes
 from batchctl.runner.containers.plan import Bind
-from batchctl.runner.spawn import CannotStart, quoted
+from batchctl.runner.errors import CannotStart, quoted
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _RDONLY, _REMOUNT, _BIND, _MOVE, _REC = 0x1, 0x20, 0x1000, 0x2000, 0x4000

@@ -9,7 +9,7 @@ from batchctl.runner.containers.apptainer import Apptainer
 from batchctl.runner.containers.docker import Docker
 from batchctl.runner.containers.failure import StepFailure
 from batchctl.runner.containers.plan import RUNTIMES
-from batchctl.runner.spawn import quoted
+from batchctl.runner.errors import quoted
 
 Runtime = Docker | Apptainer
 _APPTAINERS = ("apptainer", "singularity")

@@ -12,8 +12,9 @@ from batchctl.runner.containers.container_spec import StepPlace, spec_of
 from batchctl.runner.containers.images import Image
 from batchctl.runner.containers.plan import Container, Plan
 from batchctl.runner.containers.warden import Warden
+from batchctl.runner.errors import CannotStart
 from batchctl.runner.protocol import MARKER, Launch
-from batchctl.runner.spawn import CannotStart, Spawner
+from batchctl.runner.spawn import Spawner
 from batchctl.runner.staging import masked
 
 _PREPARED = "prepared"

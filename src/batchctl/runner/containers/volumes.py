@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from batchctl.runner.containers.plan import Bind, Plan
-from batchctl.runner.spawn import CannotStart, quoted
+from batchctl.runner.errors import NOT_FOUND, CannotStart, quoted
 from batchctl.runner.staging import masked
 
 _USUAL_UMASK = 0o022
@@ -82,4 +82,4 @@ def _copy(original: str, path: Path, directory: Path) -> None:
 
 
 def _missing(source: str) -> CannotStart:
-    return CannotStart(f"the volume {quoted(source)} is not on its node. Make it, or correct the path.", 127)
+    return CannotStart(f"the volume {quoted(source)} is not on its node. Make it, or correct the path.", NOT_FOUND)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from batchctl.runner.containers.images import ARCHIVES
 from batchctl.runner.containers.plan import Bind, Container, Plan
+from batchctl.runner.errors import quoted
 from batchctl.runner.protocol import Assignment, Launch
-from batchctl.runner.spawn import quoted
 
 # Has `batchctl/worker.py` and no `__init__.py`, so Python prefers a full installation wherever on its path that is.
 _LENT = str(Path(__file__).parents[3] / "lent")

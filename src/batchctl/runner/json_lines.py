@@ -1,0 +1,45 @@
+"""Writes and reads one JSON object a line, as the runner's socket, its journal and a worker's tasks have it.
+
+Text that is not UTF-8 travels as lone surrogates, which JSON can escape.
+"""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+_OPTIONS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+try:
+    # `encode` makes one of these anew for each message, which costs more than the encoding.
+    _chunks_of = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+        None, _OPTIONS.default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+    )
+except (AttributeError, TypeError):  # It is not documented, so another Python may lack it.
+    _chunks_of = _OPTIONS.iterencode
+
+
+def encode(message: object) -> bytes:
+    return "".join(_chunks_of(message, False)).encode() + b"\n"
+
+
+class Garbled(Exception):
+    """The other end sent something that is no message. What it meant is unknown, so nobody may go on listening."""
+
+
+class Decoder:
+    """Turns a stream of bytes back into messages. A last line that is cut short is never returned."""
+
+    def __init__(self) -> None:
+        self._partial: list[bytes] = []
+
+    def feed(self, data: bytes) -> list[Any]:
+        whole, newline, rest = data.rpartition(b"\n")
+        if not newline:
+            self._partial.append(data)
+            return []
+        lines = b"".join([*self._partial, whole])
+        self._partial = [rest]
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            messages: list[Any] = json.loads(b"[%b]" % lines.replace(b"\n", b",\n"))
+            if len([message["type"] for message in messages]) == lines.count(b"\n") + 1:
+                return messages
+        raise Garbled("a line on the runner's socket is not one JSON object with a type")
