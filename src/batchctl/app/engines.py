@@ -1,4 +1,4 @@
-"""Makes the engine that the settings ask for."""
+"""Makes the engine that the settings ask for, and sees that no attempt of the home is left with another."""
 
 from importlib.util import find_spec
 

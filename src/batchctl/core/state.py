@@ -161,7 +161,7 @@ class State:
         self.decision.events.append(JobEvent(kind, now, job.id, job.state, message, failures, job.failure))
 
     def tell_task(self, kind: TaskEventType, attempt: Attempt, now: float, message: str = "", delay: int = 0) -> None:
-        if attempt.id.job_id < 0:
+        if attempt.id.job_id < 0:  # It is a pool's worker.
             return
         state = _PENDING if attempt.is_retried else attempt.state
         failures = attempt.id.number - attempt.requeues + (attempt.state is _FAILED)

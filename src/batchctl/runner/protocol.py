@@ -1,9 +1,9 @@
 """What a server and a runner say to each other: these messages, as `json_lines`, over a Unix socket.
 
 A server sends new work only to the runner that it started itself, so `Start` and its parts may change freely, but
-for what `worker.py` reads of them: a pool's task goes to the runner of its worker. Everything else must stay readable
-across versions, since a server looks after the runners that older ones left. VERSION rises when an older server could
-misread a newer runner.
+for what `runner.worker` reads of them: a pool's task goes to the runner of its worker. Everything else must stay
+readable across versions, since a server looks after the runners that older ones left. VERSION rises when an older
+server could misread a newer runner.
 """
 
 from typing import Literal, NotRequired, TypedDict

@@ -3,7 +3,6 @@
 A job that came in another way has no row of its own here. It lies in `OWN_PARENT`, and is named for its id.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,8 +16,8 @@ from batchctl.store import rows
 from batchctl.store.cloud_operations import Verb
 from batchctl.store.prepared import Values
 from batchctl.store.read_connections import ReadConnections
-from batchctl.store.reader import IS_SHOWN
-from batchctl.store.tables import attempts, cloud_jobs, cloud_operations, jobs, labels
+from batchctl.store.reader import IS_SHOWN, labels_of
+from batchctl.store.tables import attempts, cloud_jobs, cloud_operations, jobs
 
 ANY = "-"
 
@@ -60,7 +59,6 @@ _NAMED = select(jobs, _NAME.label("name"), _DELETING_SINCE.scalar_subquery().lab
 )
 _BY_ID = _NAMED.where(jobs.c.id == bindparam("id"))
 _BY_NAME = _NAMED.where(cloud_jobs.c.name == bindparam("name"))
-_LABELS = select(labels).where(labels.c.job_id.in_(bindparam("ids", expanding=True)))
 _MESSAGE = select(cloud_jobs.c.message).where(cloud_jobs.c.job_id == bindparam("id"))
 _HAS_RUN = attempts.c.started_at.is_not(None) | (attempts.c.number > 0)
 _COUNTS = select(
@@ -73,6 +71,7 @@ _INSERT_OPERATION = insert(cloud_operations)
 
 class CloudJobTable:
     def __init__(self, connections: ReadConnections) -> None:
+        self._connections = connections
         self._all = connections.all
 
     def with_id(self, job_id: int) -> NamedJob | None:
@@ -101,10 +100,8 @@ class CloudJobTable:
 
     def _found(self, query: Select[Any], **parameters: object) -> list[NamedJob]:
         found = self._all(query, **parameters)
-        labels_of: dict[int, dict[str, str]] = defaultdict(dict)
-        for label in self._all(_LABELS, ids=[row.id for row in found]):
-            labels_of[label.job_id][label.key] = label.value
-        return [NamedJob(row.name, rows.job_from(row), labels_of[row.id], row.deleting_since) for row in found]
+        labels = labels_of(self._connections, [row.id for row in found])
+        return [NamedJob(row.name, rows.job_from(row), labels[row.id], row.deleting_since) for row in found]
 
 
 def writes(decision: Decision) -> Iterator[tuple[UpdateBase, list[Values]]]:

@@ -68,6 +68,7 @@ _BATCH = 10_000
 
 class Reader:
     def __init__(self, connections: ReadConnections) -> None:
+        self._connections = connections
         self._all = connections.all
 
     def live_records(self) -> LiveRecords:
@@ -175,14 +176,19 @@ class Reader:
         return b"".join(row.content for row in self._all(chunks))
 
     def _views_from(self, found: Sequence[Any]) -> list[JobView]:
-        labels_of: dict[int, dict[str, str]] = defaultdict(dict)
-        job_ids = [row.id for row in found]
-        for label in self._all(_LABELS_OF_ONE, id=job_ids[0]) if len(found) == 1 else self._all(_LABELS, ids=job_ids):
-            labels_of[label.job_id][label.key] = label.value
+        labelled = labels_of(self._connections, [row.id for row in found])
         return [
-            JobView(rows.job_from(row), row.name, row.summary, labels_of[row.id], _remarks_from(row), row.pid)
+            JobView(rows.job_from(row), row.name, row.summary, labelled[row.id], _remarks_from(row), row.pid)
             for row in found
         ]
+
+
+def labels_of(connections: ReadConnections, job_ids: Sequence[int]) -> defaultdict[int, dict[str, str]]:
+    query = connections.all
+    by_job: defaultdict[int, dict[str, str]] = defaultdict(dict)
+    for label in query(_LABELS_OF_ONE, id=job_ids[0]) if len(job_ids) == 1 else query(_LABELS, ids=job_ids):
+        by_job[label.job_id][label.key] = label.value
+    return by_job
 
 
 def _remarks_from(row: Any) -> Remarks | None:

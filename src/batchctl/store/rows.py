@@ -1,7 +1,6 @@
 """Turns `core`'s records into rows, and back. A column has the name of its field."""
 
 import json
-import shlex
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -11,7 +10,8 @@ from msgspec.structs import asdict, replace
 
 from batchctl.core.records import Attempt, AttemptId, Failure, Job, Slot
 from batchctl.core.specs.indexes import IndexSet
-from batchctl.core.specs.spec import JobSpec, Policy, Step
+from batchctl.core.specs.spec import JobSpec, Policy
+from batchctl.core.specs.summary import summary_of
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.store.bulk import Row
 from batchctl.store.prepared import Values
@@ -19,7 +19,6 @@ from batchctl.store.prepared import Values
 _Stored = TypeVar("_Stored")
 LARGEST_INTEGER = 2**63 - 1
 _ENCODER = msgspec.json.Encoder(order="deterministic")
-_SUMMARY_LENGTH = 200
 _JOB_WIDTH = len(Job.__struct_fields__)
 _JOB_STATES = {state.value: state for state in JobState}
 _PLAIN_PARTS = [name for name in Attempt.__struct_fields__ if name not in ("id", "state", "failure", "slot")]
@@ -79,14 +78,8 @@ def job_from(row: Any) -> Job:
 
 
 def spec_values(spec: JobSpec) -> Values:
-    steps = [step for step in spec.steps if step.barrier is None]
-    steps = [step for step in steps if not step.always_run and not step.background] or steps
-    summary, membership = (
-        _summary(steps[-1]) if steps else spec.policy.pool and f"pool {spec.policy.pool}",
-        spec.policy.membership,
-    )
-    pipeline_id = membership.pipeline_id if membership else None
-    return {"pipeline_id": pipeline_id, "name": spec.name, "summary": summary, "spec": to_json(spec)}
+    pipeline_id = spec.policy.membership.pipeline_id if spec.policy.membership else None
+    return {"pipeline_id": pipeline_id, "name": spec.name, "summary": summary_of(spec), "spec": to_json(spec)}
 
 
 def subset_json(subset: IndexSet | None) -> str | None:
@@ -115,14 +108,3 @@ def attempt_from(row: Any) -> Attempt:
         slot=None if node is None else Slot(row.slot, node, tuple(gpus.split(",")) if gpus else (), worker),
     )
     return Attempt(attempt_id, **values)
-
-
-def _summary(step: Step) -> str:
-    if step.script:
-        lines = (line.strip() for line in step.script[: 20 * _SUMMARY_LENGTH].splitlines())
-        text = "; ".join(line for line in lines if line and not line.startswith("#"))
-    else:
-        text = shlex.join(word[:_SUMMARY_LENGTH] for word in step.command[:_SUMMARY_LENGTH] or [step.script_path])
-        text = step.container.image if step.container and not (step.command or step.script_path) else text
-    text = text.encode(errors="surrogateescape").decode(errors="replace")
-    return text if len(text) <= _SUMMARY_LENGTH else f"{text[: _SUMMARY_LENGTH - 3]}..."

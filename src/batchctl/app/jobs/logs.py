@@ -1,4 +1,4 @@
-"""Reads and follows the logs of tasks.
+"""Reads and follows the logs of tasks, and links a job's log to where SkyPilot's clients look for it.
 
 A follower pulls: it reads the next piece only when the last was taken, and holds nothing in between. So one
 that stalls or leaves costs nobody anything.

@@ -72,7 +72,7 @@ def check_step(prefix: str, step: Step) -> None:
 
 
 def check_name(field: str, name: str) -> None:
-    """Of a resource or a token."""
+    """Of a resource, a pool or a token."""
     if not _NAME.fullmatch(name):
         rule = f"up to {limits.NAME_LENGTH} letters, digits, '_', '.', '@' and '-', and not only dots"
         raise Invalid(field, f"{echo(name)} cannot be a name. Use {rule}.")

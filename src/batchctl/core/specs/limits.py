@@ -24,7 +24,7 @@ POOL_SIZE = 4096
 REQUIREMENTS = 16
 DEPENDENCIES = 10_000
 NAMED_RESOURCES = 16
-NAME_LENGTH = 64  # of a resource or a token
+NAME_LENGTH = 64  # of a resource, a pool or a token
 
 
 class Limit(Struct, frozen=True):
