@@ -90,9 +90,15 @@ def test_a_backup_overwrites_only_an_earlier_backup(server, path, words):
 def test_a_backup_replaces_an_earlier_one_and_no_other_database(server, tmp_path):
     with closing(sqlite3.connect(tmp_path / "theirs.db")) as theirs:
         theirs.execute("CREATE TABLE precious (x)")
+    precious = (tmp_path / "theirs.db").read_bytes()
     server.cli("backup", tmp_path / "theirs.db", code=125)
-    for _ in range(2):
-        server.cli("backup", tmp_path / "ours.db")
+    assert (tmp_path / "theirs.db").read_bytes() == precious
+
+    server.cli("backup", tmp_path / "ours.db")
+    job_id = server.wait(server.submit("true")).job_id
+    server.cli("backup", tmp_path / "ours.db")
+    with closing(sqlite3.connect(tmp_path / "ours.db")) as ours:
+        assert ours.execute("SELECT id FROM jobs WHERE id = ?", [job_id]).fetchall() == [(job_id,)]
 
 
 def test_the_database_of_a_crashed_server_restores_with_its_newest_commits(serve, tmp_path):

@@ -9,8 +9,8 @@ from batchctl.core.reports import Ended
 from batchctl.core.specs import limits
 from batchctl.core.specs.spec import JobSpec, Policy, PoolRules, Submission
 from batchctl.core.state import LiveRecords, State
+from harness.simulated.cluster import CLUSTER
 from harness.simulated.pools import CRASH
-from harness.simulation import CLUSTER
 
 
 def test_workers_that_never_get_ready_are_replaced_ever_more_slowly():

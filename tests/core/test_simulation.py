@@ -12,8 +12,8 @@ from batchctl.core.live import LiveJob
 from batchctl.core.scheduling.room import Room
 from batchctl.core.state import State
 from batchctl.core.transitions import TaskState
+from harness.simulated.jobs import Simulation
 from harness.simulated.pools import PoolSimulation
-from harness.simulation import Simulation
 
 SEEDS = range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "20")))
 STEPS = 2000

@@ -64,7 +64,7 @@ def archive():
 
 class Registry(ThreadingHTTPServer):
     """Every repository holds the image, but that `missing` has none, `limited` is past its rate, `private` needs a
-    login, and `slow` answers only after `let_through`."""
+    login, and `slow` answers only once `is_open` is set."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)

@@ -1,1 +1,1 @@
-"""The parts of the simulation in `harness.simulation`."""
+"""A seeded simulation of all that surrounds `core`. `jobs` drives it, and `pools` adds pools to that."""

@@ -10,7 +10,7 @@ from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, SetUp
 from batchctl.core.specs import limits
 from batchctl.core.specs.spec import JobSpec, Policy, PoolRules, Shape, Submission
-from harness.simulation import Simulation
+from harness.simulated.jobs import Simulation
 
 NAMES = ("x", "y")
 CRASH = Failure(FailureKind.EXIT_CODE, "crashed")

@@ -4,34 +4,22 @@ It stands in for the store and for an engine. Both keep their own books, so the 
 """
 
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 
 from batchctl.core import nodes, turn
 from batchctl.core.attempts.progress import on_report
-from batchctl.core.cluster import Capacity, Cluster, Node
 from batchctl.core.errors import Refusal
 from batchctl.core.jobs import admission, control, ending, timers
 from batchctl.core.records import Failure, FailureKind
 from batchctl.core.reports import AtBarrier, Ended, SetUp, Started
-from batchctl.core.specs.spec import (
-    Condition,
-    Dependency,
-    JobSpec,
-    Placement,
-    Policy,
-    Requirement,
-    Retries,
-    Shape,
-    Submission,
-)
+from batchctl.core.specs.spec import JobSpec, Policy, Submission
 from batchctl.core.state import State
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.transitions import TaskState
+from harness.simulated import promises
+from harness.simulated.cluster import CLUSTER, NODES, any_policy
 from harness.simulated.engine import Engine
 from harness.simulated.store import LICENCES, Store
-
-NODES = {"big": Capacity(4000, memory=16, gpus=("0", "1", "2")), "small": Capacity(1500, memory=8)}
-CLUSTER = Cluster({name: Node(capacity, {"size": name}) for name, capacity in NODES.items()})
 
 
 class Simulation:
@@ -64,8 +52,8 @@ class Simulation:
             with suppress(Refusal):
                 move()
             self.check_room()
-        self.drain()
-        self.check_history()
+        self.let_all_end()
+        promises.check_history(self.store, self.engine, self.seen)
 
     def submit(self, policy=None):
         submission = Submission(JobSpec(policy=policy or self.any_policy()), self.random.choice("abc"))
@@ -192,7 +180,7 @@ class Simulation:
         self.state = State(CLUSTER, self.store.live_records())
         self.engine.reconcile(self.state.attempts_on_nodes())
 
-    def drain(self):
+    def let_all_end(self):
         """With nobody holding anything back, every job ends."""
         control.on_set_total(self.state, "licence", LICENCES)
         for node in NODES:
@@ -221,56 +209,10 @@ class Simulation:
             self.check_room()
 
     def check_room(self):
-        held = Counter()
-        for job_id, slot in (key for key in self.engine.slots if not key[1].worker):
-            shape = self.store.jobs[job_id].policy.shape
-            held.update({(slot.node, "cpu"): shape.cpu_milli, (slot.node, "memory"): shape.memory, **dict(shape.named)})
-            held.update({(slot.node, gpu): shape.gpu_milli // len(slot.gpus) for gpu in slot.gpus})
-            assert bool(slot.gpus) == bool(shape.gpu_milli)
-        offered = Counter(licence=LICENCES)
-        for name, node in NODES.items():
-            offered.update({(name, "cpu"): node.cpu_milli, (name, "memory"): node.memory})
-            offered.update({(name, gpu): 1000 for gpu in node.gpus})
-        assert held <= offered, "a node is over-committed"
+        promises.check_room(self.store, self.engine)
 
     def check_starts(self, decision):
-        for job_id, attempts in decision.starts.items():
-            policy = self.store.jobs[job_id].policy
-            assert not policy.held, "a held job started"
-            assert not self.engine.begun & {attempt.id for attempt in attempts}, "an attempt runs twice"
-            for other in policy.after:
-                outcome = self.store.jobs[other.job_id].state
-                assert outcome.is_final, "a dependency was not awaited"
-                assert other.condition in (Condition.FINISHED, str(outcome)), "a dependency broke"
-            before = {slot for owner, slot in self.engine.slots if owner == job_id}
-            after = before | {attempt.slot for attempt in attempts}
-            assert len(after) <= max(policy.most_slots, len(before)), "more run than max_parallel allows"
-            assert not policy.is_gang or (len(after), before) == (policy.task_count, set()), "a gang starts in part"
-            assert max(Counter(slot.node for slot in after).values()) <= (policy.max_per_node or len(after))
-            for node in {attempt.slot.node for attempt in attempts}:
-                assert node not in self.store.drains, "a draining node gets work"
-                assert policy.shape.accepts({"size": node})
-
-    def check_history(self):
-        tries = defaultdict(list)
-        for attempt_id, attempt in sorted(self.store.attempts.items()):
-            assert attempt.state.is_final
-            assert (attempt.started_at is not None) == (attempt_id in self.engine.begun), "a run went unrecorded"
-            tries[attempt_id[:2]].append(attempt)
-        for (job_id, _), attempts in tries.items():
-            rules = self.store.jobs[job_id].policy.retries
-            kinds = [attempt.failure.kind for attempt in attempts[:-1] if attempt.failure]
-            self.seen.update(kinds)
-            spent = (kind for kind in kinds if kind not in (FailureKind.DRAINED, FailureKind.GANG))
-            retried = Counter(kind is FailureKind.LOST for kind in spent)
-            if self.store.jobs[job_id].policy.is_gang:  # Its retries are spent by the cause, whichever task had it.
-                assert len(attempts) == len(tries[job_id, 0]), "a gang is retried in part"
-                continue
-            assert retried <= Counter({True: rules.after_loss, False: rules.after_failure}), "too many retries"
-        for job in self.store.jobs.values():
-            assert not job.unfinished
-            assert (job.state is JobState.SUCCEEDED) == (job.succeeded == job.total and not job.is_stopping)
-            self.seen[job.failure.kind if job.failure else job.state] += 1
+        promises.check_starts(self.store, self.engine, decision)
 
     def find(self, job_id):
         """As the commit loop does."""
@@ -284,32 +226,4 @@ class Simulation:
         return self.find(self.random.choice(recent)) if recent else None
 
     def any_policy(self):
-        pick = self.random.choice
-        shape = Shape(
-            cpu_milli=pick([250, 1000, 1000, 1000, 1500, 4000]),
-            memory=pick([0, 0, 0, 4, 16]),
-            gpu_milli=pick([0, 0, 0, 0, 300, 700, 1000, 3000]),
-            named=pick([(), (), (), (("licence", 1),), (("licence", 2),)]),
-            require=pick([()] * 8 + [(Requirement("size", ("small",), pick([False, True])),)]),
-        )
-        laid_out = {"placement": pick([None, None, *Placement]), "max_per_node": pick([None] * 4 + [1, 2])}
-        retries = Retries(pick([0, 2]), pick([0, 1]), delay=pick([0, 1]), never_on=pick([(), (2,)]))
-        if self.random.random() < 0.2:
-            return Policy(shape, task_count=pick([1, 2, 4]), retries=retries, is_gang=True, **laid_out)
-        others = [self.any_job() for _ in range(pick([0, 0, 0, 1, 2]))]
-        return Policy(
-            shape=shape,
-            priority=pick([50, 50, 50, 60]),
-            first_index=pick([0, 7]),
-            task_count=pick([1, 1, 1, 3, 8, 60]),
-            max_parallel=pick([None, None, 2]),
-            in_order=pick([False] * 9 + [True]),
-            max_failures=pick([None, None, None, 2]),
-            retries=retries,
-            job_timeout=pick([None, None, None, 10]),
-            held=pick([False] * 9 + [True]),
-            start_after=pick([None] * 9 + [self.now + 2]),
-            after=tuple(Dependency(other.id, pick(list(Condition))) for other in others if other),
-            has_setup=pick([False, True]),
-            **laid_out,
-        )
+        return any_policy(self.random, self.now, self.any_job)
