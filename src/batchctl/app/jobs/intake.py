@@ -18,7 +18,7 @@ from batchctl.app.workdirs.packing import WorkdirPacker
 from batchctl.core.errors import AlreadyExists, Exhausted, WrongState, echo
 from batchctl.core.jobs import admission
 from batchctl.core.records import Job
-from batchctl.core.specs import checks
+from batchctl.core.specs import spec_checks
 from batchctl.core.specs.spec import JobSpec, Lists, Submission
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState
@@ -85,7 +85,7 @@ class Intake:
 
     def check_queueable(self, job_id: int, spec: JobSpec) -> None:
         """Passes for a job that waits for its spec, and for one that has this very spec."""
-        checks.check_spec(spec, None, self._settings.spec_limits)
+        spec_checks.check_spec(spec, None, self._settings.spec_limits)
         state = self._committed.job(job_id).state
         if state is JobState.CREATED:
             self._settings.check_provides(spec)
@@ -112,7 +112,7 @@ class Intake:
             self.check_queueable(job_id, spec)  # Another call may have come first.
 
     def check(self, submission: Submission) -> None:
-        checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
+        spec_checks.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
         self._settings.check_provides(submission.spec)
 
     async def pack(self, submissions: Sequence[Submission], lists: Lists) -> tuple[list[Submission], Lists]:

@@ -1,74 +1,13 @@
-"""Refuses what could never run, before anything is stored. Field names are those of the API."""
+"""Refuses one value of a request: a name, a text, a number or variables. Field names are those of the API."""
 
 import re
-from collections.abc import Mapping, Sequence, Sized
-from string import Template
+from collections.abc import Mapping, Sized
 
-from batchctl.core.attempts import failure_codes
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.specs import limits
-from batchctl.core.specs.limits import Limit, SpecLimits
-from batchctl.core.specs.spec import Inheritance, JobSpec, Policy, PoolRules, Step
+from batchctl.core.specs.limits import Limit
 
-_POINTER_BYTES = 8
 _NAME = re.compile(rf"(?!\.+$)[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
-# The runner takes on a submitter's limits while it starts the task, and needs this much itself.
-_LEAST_LIMITS = {
-    "as": 64 * 1024 * 1024,
-    "data": 64 * 1024 * 1024,
-    "stack": 128 * 1024,
-    "nofile": 16,
-    "nproc": 8,
-    "core": 0,
-    "cpu": 1,
-    "fsize": 0,
-    "memlock": 0,
-}
-
-
-def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimits) -> None:
-    check_label("name", spec.name)
-    check_count("labels", spec.labels, limits.LABELS)
-    for key, value in spec.labels.items():
-        if not key:
-            raise Invalid("labels", "a label needs a key, as in team=vision.")
-        check_label("labels", key)
-        check_label(f"labels[{echo(key)}]", value)
-    check_text("workdir", spec.workdir, limits.PATH_BYTES)
-    check_text("output_dir", spec.output_dir, limits.PATH_BYTES)
-    _check_artifacts(spec.artifacts)
-    if spec.input_root and not (spec.inputs and spec.output_dir):
-        raise Invalid("input_root", "only says where outputs go. Give inputs and output_dir too, or leave it out.")
-    if spec.policy.of_pool:
-        _check_pool(spec.policy.of_pool, spec.policy.max_parallel or 0)
-    else:
-        check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
-    _check_policy(spec.policy)
-    check_env("env", spec.env)
-    check_env("secrets", spec.secrets)
-    if twice := spec.secrets.keys() & spec.env.keys():
-        raise Invalid("secrets", f"{echo(min(twice))} is in env too, where its value would be shown. Remove it there.")
-    if inheritance:
-        _check_inheritance(inheritance)
-    env_bytes = _env_bytes({**(inheritance.env if inheritance else {}), **spec.env, **spec.secrets})
-    for step in spec.steps or [Step()]:
-        step_bytes = env_bytes + _env_bytes(step.env)
-        check_limit("env", step_bytes, "bytes of variables", allowed.env_bytes)
-        _check_room("command" if step.command else "env", step_bytes + _exec_bytes(step.command))
-
-
-def check_step(prefix: str, step: Step) -> None:
-    """`prefix` is where the request holds the step: `steps[2].`, or nothing."""
-    for index, argument in enumerate(step.command):
-        check_text(f"{prefix}command[{index}]", argument, limits.ARGUMENT_BYTES)
-    if step.command and not step.command[0] and not step.container:
-        raise Invalid(f"{prefix}command[0]", "the program's name is empty.")
-    check_script(f"{prefix}run", step.script)
-    check_text(f"{prefix}script_path", step.script_path, limits.PATH_BYTES)
-    check_text(f"{prefix}interpreter", step.interpreter, limits.PATH_BYTES)
-    if step.command and step.interpreter:
-        raise Invalid(f"{prefix}interpreter", "only a script has one. Put it at the start of the command.")
-    check_env(f"{prefix}env", step.env)
 
 
 def check_name(field: str, name: str) -> None:
@@ -92,13 +31,13 @@ def check_script(field: str, script: str) -> None:
 
 def check_label(field: str, text: str) -> None:
     _check_no_nul(field, text)
-    if (size := _bytes(text)) > limits.LABEL_BYTES:
+    if (size := bytes_in(text)) > limits.LABEL_BYTES:
         raise Invalid(field, f"{echo(text)} has {size:,} bytes, and the limit is {limits.LABEL_BYTES:,}. Shorten it.")
 
 
 def check_text(field: str, text: str, most_bytes: int) -> None:
     _check_no_nul(field, text)
-    if (size := _bytes(text)) > most_bytes:
+    if (size := bytes_in(text)) > most_bytes:
         raise Invalid(field, f"has {size:,} bytes, and the limit is {most_bytes:,}. Put long data in a file.")
 
 
@@ -137,99 +76,10 @@ def check_env(field: str, env: Mapping[str, str]) -> None:
         check_text(f"{field}[{echo(key)}]", f"{key}={value}", limits.ARGUMENT_BYTES)
 
 
+def bytes_in(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogateescape"))
+
+
 def _check_no_nul(field: str, text: str) -> None:
     if "\0" in text:
         raise Invalid(field, "holds a NUL character, which no program can be given. Remove it.")
-
-
-def _check_artifacts(patterns: Sequence[str]) -> None:
-    check_count("artifacts", patterns, limits.ARTIFACT_PATTERNS)
-    for pattern in patterns:
-        check_text("artifacts", pattern, limits.PATH_BYTES)
-        if not pattern:
-            raise Invalid("artifacts", "a pattern is empty. Give '.' for all of the working directory.")
-        if f"{pattern}/".startswith(("/", "~/")) or ".." in pattern.split("/"):
-            problem = "could leave the task's working directory. Give a path below it, with no '..'."
-            raise Invalid("artifacts", f"{echo(pattern)} {problem}")
-        if not Template(pattern).is_valid():
-            problem = "has a $ that names no variable. Write $NAME or ${NAME}, or $$ for the sign itself."
-            raise Invalid("artifacts", f"{echo(pattern)} {problem}")
-
-
-def _check_pool(rules: PoolRules, size: int) -> None:
-    check_name("name", rules.name)
-    check_range("size", size, 1, limits.POOL_SIZE)
-    check_not_negative("recycle_after", rules.recycle_after)
-    check_label("model_id", rules.model_id)
-    check_label("build_id", rules.build_id)
-
-
-def _check_policy(policy: Policy) -> None:
-    check_range("priority", policy.priority, 0, limits.HIGHEST_PRIORITY)
-    check_range("task_count", policy.task_count, 1, limits.HIGHEST_INDEX + 1)
-    check_range("first_task_index", policy.first_index, 0, limits.HIGHEST_INDEX + 1 - policy.task_count)
-    check_not_negative("max_parallel", policy.max_parallel or 0)
-    check_not_negative("max_failures", policy.max_failures or 0)
-    if policy.in_order and (policy.max_parallel or 1) > 1:
-        raise Invalid("in_order", "runs one task at a time, but max_parallel allows more. Give only one of them.")
-    check_not_negative("max_per_node", policy.max_per_node or 0)
-    if policy.is_gang:
-        check_range("gang", policy.task_count, 1, limits.GANG)
-        for field in ("max_parallel", "in_order", "max_failures", "first_index"):
-            if getattr(policy, field):
-                problem = (
-                    "means nothing in a gang, whose tasks count from 0, and start and fail together. Leave it out."
-                )
-                raise Invalid(field.replace("first_", "first_task_"), problem)
-    retries = policy.retries
-    check_range("retries", retries.after_failure, 0, limits.RETRIES)
-    check_range("lost_retries", retries.after_loss, 0, limits.RETRIES)
-    if retries.only_on and retries.never_on:
-        raise Invalid("retry_on", "rules out every other code, so fail_on would mean nothing. Give only one of them.")
-    for field, codes in (("retry_on", retries.only_on), ("fail_on", retries.never_on)):
-        for code in codes:
-            if code not in failure_codes.LISTABLE:
-                check_range(field, code, 1, 255)
-        if codes and not retries.after_failure:
-            raise Invalid(field, "says when to retry, but there are no retries. Allow some, or leave it out.")
-
-
-def check_order(steps: Sequence[Step]) -> None:
-    for index in range(1, len(steps)):
-        if steps[index].setup and not steps[index - 1].setup:
-            raise Invalid(f"steps[{index}].setup", "setup steps come first. Move it up.")
-    if all(step.background for step in steps):
-        raise Invalid("steps", "all are in the background, so they would be ended at once. Leave one out of it.")
-
-
-def _check_inheritance(inheritance: Inheritance) -> None:
-    check_env("inheritance.env", inheritance.env)
-    if not 0 <= inheritance.umask <= 0o777:
-        raise Invalid("inheritance.umask", f"must be from 0 to 511 (octal 777), not {inheritance.umask}.")
-    for name, value in inheritance.limits.items():
-        if name not in _LEAST_LIMITS:
-            raise Invalid("inheritance.limits", f"{echo(name)} is not one of {', '.join(sorted(_LEAST_LIMITS))}.")
-        if value != -1 and value < _LEAST_LIMITS[name]:
-            problem = f"must be -1 or at least {_LEAST_LIMITS[name]:,}, not {value:,}. Raise it with ulimit."
-            raise Invalid(f"inheritance.limits[{name!r}]", problem)
-
-
-def _check_room(field: str, size: int) -> None:
-    if size > limits.ARGUMENTS_BYTES:
-        raise Invalid(
-            field,
-            f"arguments and environment take {size:,} bytes together, and Linux leaves room for "
-            f"{limits.ARGUMENTS_BYTES:,}. Put long data in a file.",
-        )
-
-
-def _env_bytes(env: Mapping[str, str]) -> int:
-    return _exec_bytes([f"{key}={value}" for key, value in env.items()])
-
-
-def _exec_bytes(strings: Sequence[str]) -> int:
-    return sum(_bytes(text) + 1 + _POINTER_BYTES for text in strings)
-
-
-def _bytes(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode(errors="surrogateescape"))

@@ -1,0 +1,158 @@
+"""Refuses a spec that could never run, before anything is stored. Field names are those of the API."""
+
+from collections.abc import Mapping, Sequence
+from string import Template
+
+from batchctl.core.attempts import failure_codes
+from batchctl.core.errors import Invalid, echo
+from batchctl.core.specs import checks, limits
+from batchctl.core.specs.limits import SpecLimits
+from batchctl.core.specs.spec import Inheritance, JobSpec, Policy, PoolRules, Step
+
+_POINTER_BYTES = 8
+# The runner takes on a submitter's limits while it starts the task, and needs this much itself.
+_LEAST_LIMITS = {
+    "as": 64 * 1024 * 1024,
+    "data": 64 * 1024 * 1024,
+    "stack": 128 * 1024,
+    "nofile": 16,
+    "nproc": 8,
+    "core": 0,
+    "cpu": 1,
+    "fsize": 0,
+    "memlock": 0,
+}
+
+
+def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimits) -> None:
+    checks.check_label("name", spec.name)
+    checks.check_count("labels", spec.labels, limits.LABELS)
+    for key, value in spec.labels.items():
+        if not key:
+            raise Invalid("labels", "a label needs a key, as in team=vision.")
+        checks.check_label("labels", key)
+        checks.check_label(f"labels[{echo(key)}]", value)
+    checks.check_text("workdir", spec.workdir, limits.PATH_BYTES)
+    checks.check_text("output_dir", spec.output_dir, limits.PATH_BYTES)
+    _check_artifacts(spec.artifacts)
+    if spec.input_root and not (spec.inputs and spec.output_dir):
+        raise Invalid("input_root", "only says where outputs go. Give inputs and output_dir too, or leave it out.")
+    if spec.policy.of_pool:
+        _check_pool(spec.policy.of_pool, spec.policy.max_parallel or 0)
+    else:
+        checks.check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
+    _check_policy(spec.policy)
+    checks.check_env("env", spec.env)
+    checks.check_env("secrets", spec.secrets)
+    if twice := spec.secrets.keys() & spec.env.keys():
+        raise Invalid("secrets", f"{echo(min(twice))} is in env too, where its value would be shown. Remove it there.")
+    if inheritance:
+        _check_inheritance(inheritance)
+    env_bytes = _env_bytes({**(inheritance.env if inheritance else {}), **spec.env, **spec.secrets})
+    for step in spec.steps or [Step()]:
+        step_bytes = env_bytes + _env_bytes(step.env)
+        checks.check_limit("env", step_bytes, "bytes of variables", allowed.env_bytes)
+        _check_room("command" if step.command else "env", step_bytes + _exec_bytes(step.command))
+
+
+def check_step(prefix: str, step: Step) -> None:
+    """`prefix` is where the request holds the step: `steps[2].`, or nothing."""
+    for index, argument in enumerate(step.command):
+        checks.check_text(f"{prefix}command[{index}]", argument, limits.ARGUMENT_BYTES)
+    if step.command and not step.command[0] and not step.container:
+        raise Invalid(f"{prefix}command[0]", "the program's name is empty.")
+    checks.check_script(f"{prefix}run", step.script)
+    checks.check_text(f"{prefix}script_path", step.script_path, limits.PATH_BYTES)
+    checks.check_text(f"{prefix}interpreter", step.interpreter, limits.PATH_BYTES)
+    if step.command and step.interpreter:
+        raise Invalid(f"{prefix}interpreter", "only a script has one. Put it at the start of the command.")
+    checks.check_env(f"{prefix}env", step.env)
+
+
+def check_order(steps: Sequence[Step]) -> None:
+    for index in range(1, len(steps)):
+        if steps[index].setup and not steps[index - 1].setup:
+            raise Invalid(f"steps[{index}].setup", "setup steps come first. Move it up.")
+    if all(step.background for step in steps):
+        raise Invalid("steps", "all are in the background, so they would be ended at once. Leave one out of it.")
+
+
+def _check_artifacts(patterns: Sequence[str]) -> None:
+    checks.check_count("artifacts", patterns, limits.ARTIFACT_PATTERNS)
+    for pattern in patterns:
+        checks.check_text("artifacts", pattern, limits.PATH_BYTES)
+        if not pattern:
+            raise Invalid("artifacts", "a pattern is empty. Give '.' for all of the working directory.")
+        if f"{pattern}/".startswith(("/", "~/")) or ".." in pattern.split("/"):
+            problem = "could leave the task's working directory. Give a path below it, with no '..'."
+            raise Invalid("artifacts", f"{echo(pattern)} {problem}")
+        if not Template(pattern).is_valid():
+            problem = "has a $ that names no variable. Write $NAME or ${NAME}, or $$ for the sign itself."
+            raise Invalid("artifacts", f"{echo(pattern)} {problem}")
+
+
+def _check_pool(rules: PoolRules, size: int) -> None:
+    checks.check_name("name", rules.name)
+    checks.check_range("size", size, 1, limits.POOL_SIZE)
+    checks.check_not_negative("recycle_after", rules.recycle_after)
+    checks.check_label("model_id", rules.model_id)
+    checks.check_label("build_id", rules.build_id)
+
+
+def _check_policy(policy: Policy) -> None:
+    checks.check_range("priority", policy.priority, 0, limits.HIGHEST_PRIORITY)
+    checks.check_range("task_count", policy.task_count, 1, limits.HIGHEST_INDEX + 1)
+    checks.check_range("first_task_index", policy.first_index, 0, limits.HIGHEST_INDEX + 1 - policy.task_count)
+    checks.check_not_negative("max_parallel", policy.max_parallel or 0)
+    checks.check_not_negative("max_failures", policy.max_failures or 0)
+    if policy.in_order and (policy.max_parallel or 1) > 1:
+        raise Invalid("in_order", "runs one task at a time, but max_parallel allows more. Give only one of them.")
+    checks.check_not_negative("max_per_node", policy.max_per_node or 0)
+    if policy.is_gang:
+        checks.check_range("gang", policy.task_count, 1, limits.GANG)
+        for field in ("max_parallel", "in_order", "max_failures", "first_index"):
+            if getattr(policy, field):
+                problem = (
+                    "means nothing in a gang, whose tasks count from 0, and start and fail together. Leave it out."
+                )
+                raise Invalid(field.replace("first_", "first_task_"), problem)
+    retries = policy.retries
+    checks.check_range("retries", retries.after_failure, 0, limits.RETRIES)
+    checks.check_range("lost_retries", retries.after_loss, 0, limits.RETRIES)
+    if retries.only_on and retries.never_on:
+        raise Invalid("retry_on", "rules out every other code, so fail_on would mean nothing. Give only one of them.")
+    for field, codes in (("retry_on", retries.only_on), ("fail_on", retries.never_on)):
+        for code in codes:
+            if code not in failure_codes.LISTABLE:
+                checks.check_range(field, code, 1, 255)
+        if codes and not retries.after_failure:
+            raise Invalid(field, "says when to retry, but there are no retries. Allow some, or leave it out.")
+
+
+def _check_inheritance(inheritance: Inheritance) -> None:
+    checks.check_env("inheritance.env", inheritance.env)
+    if not 0 <= inheritance.umask <= 0o777:
+        raise Invalid("inheritance.umask", f"must be from 0 to 511 (octal 777), not {inheritance.umask}.")
+    for name, value in inheritance.limits.items():
+        if name not in _LEAST_LIMITS:
+            raise Invalid("inheritance.limits", f"{echo(name)} is not one of {', '.join(sorted(_LEAST_LIMITS))}.")
+        if value != -1 and value < _LEAST_LIMITS[name]:
+            problem = f"must be -1 or at least {_LEAST_LIMITS[name]:,}, not {value:,}. Raise it with ulimit."
+            raise Invalid(f"inheritance.limits[{name!r}]", problem)
+
+
+def _check_room(field: str, size: int) -> None:
+    if size > limits.ARGUMENTS_BYTES:
+        raise Invalid(
+            field,
+            f"arguments and environment take {size:,} bytes together, and Linux leaves room for "
+            f"{limits.ARGUMENTS_BYTES:,}. Put long data in a file.",
+        )
+
+
+def _env_bytes(env: Mapping[str, str]) -> int:
+    return _exec_bytes([f"{key}={value}" for key, value in env.items()])
+
+
+def _exec_bytes(strings: Sequence[str]) -> int:
+    return sum(checks.bytes_in(text) + 1 + _POINTER_BYTES for text in strings)
