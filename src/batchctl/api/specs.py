@@ -8,7 +8,7 @@ from batchctl.api.containers import container_from, container_to, volume_to, vol
 from batchctl.api.policies import policy_from, policy_to
 from batchctl.api.times import duration_to, limit_from, seconds_from
 from batchctl.core.errors import Invalid
-from batchctl.core.specs import checks, container_checks
+from batchctl.core.specs import checks, container_checks, spec_checks
 from batchctl.core.specs.containers import Container
 from batchctl.core.specs.limits import SpecLimits
 from batchctl.core.specs.spec import Inheritance, JobSpec, Step
@@ -113,7 +113,7 @@ def _steps_from(message: spec_pb2.JobSpec) -> tuple[Step, ...]:
     _check_one_of("spec", bool(image), command=message.command, run=message.run, steps=message.steps)
     steps = [_step_from(f"steps[{index}].", step, image) for index, step in enumerate(message.steps)]
     steps = steps or [_step_from("", spec_pb2.Step(command=message.command, run=message.run), image)]
-    checks.check_order(steps)
+    spec_checks.check_order(steps)
     if message.setup:
         checks.check_script("setup", from_wire(message.setup))
         steps.insert(0, _step_from("", spec_pb2.Step(run=message.setup, setup=True), image))
@@ -141,7 +141,7 @@ def _step_from(prefix: str, message: spec_pb2.Step, image: str) -> Step:
         secret_refs=_secret_refs_from(prefix, message.secret_refs, message.env),
         container=container,
     )
-    checks.check_step(prefix, step)
+    spec_checks.check_step(prefix, step)
     return step
 
 
