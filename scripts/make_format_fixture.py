@@ -14,18 +14,31 @@ import tempfile
 import time
 from pathlib import Path
 
+import grpc
+from google.cloud import batch_v1
+from google.cloud.batch_v1.services.batch_service.transports import BatchServiceGrpcTransport
+
 from batchctl import Client
 from batchctl.home import Home
 from batchctl.store import connections, tables
+from batchctl.v1.pool_service_pb2 import POOL_STATE_ASLEEP
 
 FIXTURE = Path(__file__).parents[1] / f"tests/store/formats/{tables.REVISION}"
+WORKER = "while echo next >&3 && read -r task <&3; do echo pooled; echo done >&3; done"
 
 
 def command(*words: str) -> str:
     return subprocess.check_output(["batchctl", *words], text=True).strip()
 
 
-def fill(client: Client) -> None:
+def submit_as_google() -> None:
+    job = batch_v1.Job(task_groups=[{"task_spec": {"runnables": [{"script": {"text": "true"}}]}}])
+    with grpc.insecure_channel(command("address")) as channel:
+        client = batch_v1.BatchServiceClient(transport=BatchServiceGrpcTransport(channel=channel))
+        client.create_job(parent="projects/demo/locations/here", job_id="cloud", job=job)
+
+
+def fill(client: Client, workdir: str) -> None:
     client.submit("echo hello", name="succeeded", labels={"team": "vision"}).wait()
     line = 'echo "$BATCH_INPUT $RATE $KEY"; [ $BATCH_INPUT = a ]'
     options = {"task_env": [{"RATE": 1}, {"RATE": 2}], "secrets": {"KEY": "k"}, "retries": 1, "retry_delay": 0}
@@ -33,6 +46,14 @@ def fill(client: Client) -> None:
     held = client.submit("echo $BATCH_TASK_INDEX", array=3, hold=True, named_resources={"downloads": 1})
     held.cancel(task=1)
     client.submit("echo after", after=(held, "finished"))
+    client.submit("echo kept > result.txt", workdir=workdir, artifacts=["result.txt"]).wait()
+    client.submit_pipeline({"first": {"run": "true"}, "second": {"run": "false", "after": "first"}}).wait()
+    pool = client.create_pool("warm", ["sh", "-c", WORKER], size=1, idle_timeout=0.2)
+    client.submit(pool="warm").wait()
+    while (now := pool.get()).state != POOL_STATE_ASLEEP or now.workers:
+        time.sleep(0.1)
+    submit_as_google()
+    command("wait", "last")
     # This one's result will be in the runner's journal only.
     next(client.submit("echo started; sleep 1; exit 7").logs(follow=True))
 
@@ -45,7 +66,7 @@ def main() -> None:
         command("resource", "set", "downloads", "2")
         token = command("token", "create", "ann")
         with Client(command("address"), token=token) as client:  # Over TCP, it sends no environment.
-            fill(client)
+            fill(client, directory)
         os.kill(int(home.server_pid()), signal.SIGKILL)
         while not any('"exit_code":7' in journal.read_text() for journal in home.runners.glob("*/journal")):
             time.sleep(0.1)

@@ -3,7 +3,10 @@
 import shutil
 from pathlib import Path
 
+import grpc
 import pytest
+from google.cloud import batch_v1
+from google.cloud.batch_v1.services.batch_service.transports import BatchServiceGrpcTransport
 from msgspec import Struct
 from msgspec.structs import asdict
 
@@ -16,7 +19,7 @@ FORMATS = Path(__file__).parent / "formats"
 
 
 @pytest.mark.parametrize("revision", range(1, tables.REVISION + 1))
-def test_a_home_of_this_format_opens_and_its_jobs_go_on(serve, cli, revision):
+def test_a_home_of_this_format_opens_and_its_jobs_go_on(serve, cli, tmp_path, revision):
     shutil.copytree(FORMATS / f"{revision}/home", cli.home)
     server = serve()
 
@@ -24,14 +27,25 @@ def test_a_home_of_this_format_opens_and_its_jobs_go_on(serve, cli, revision):
     assert counts_of(server.job(2)) == {"total": 2, "succeeded": 1, "failed": 1, "retried": 1}
     assert server.log(2, task_index=1, attempt=1) == b"b 2 k\n"
     assert len(server.events(1)) == 9
-    assert (server.wait(5).exit_code, server.log(5)) == (7, b"started\n")
+    assert (server.wait(10).exit_code, server.log(10)) == (7, b"started\n")
 
     with Client(server.address, token=(FORMATS / f"{revision}/token").read_text()) as client:
         client.job(3).release()
         retried = client.job(2).retry()
+        client.job(5).download(tmp_path / "out")
+        assert len(client.pipeline(6).retry()) == 1
+        pooled = client.submit(pool="warm")
+    assert [path.read_text() for path in (tmp_path / "out").rglob("result.txt")] == ["kept\n"]
+    assert (server.log(8), server.log(server.wait(pooled.id).job_id)) == (b"pooled\n", b"pooled\n")
+    assert google_job(server, "projects/demo/locations/here/jobs/cloud").status.state.name == "SUCCEEDED"
     assert counts_of(server.wait(3)) == {"total": 3, "succeeded": 2, "cancelled": 1}
     assert server.outcome(4) == "SUCCEEDED"
-    assert (retried.id, server.log(server.wait(retried.id).job_id)) == (6, b"b 2 k\n")
+    assert (retried.id, server.log(server.wait(retried.id).job_id)) == (11, b"b 2 k\n")
+
+
+def google_job(server, name):
+    with grpc.insecure_channel(server.address) as channel:
+        return batch_v1.BatchServiceClient(transport=BatchServiceGrpcTransport(channel=channel)).get_job(name=name)
 
 
 def test_what_a_stored_spec_leaves_out_keeps_its_meaning():
