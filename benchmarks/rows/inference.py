@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -60,6 +61,7 @@ def rate(embed: Callable[[Path, Path], object], texts: Path, expected: dict[str,
 
 
 def measure(plan: Plan) -> Iterator[Figure]:
+    assert find_spec("onnxruntime"), "install examples/batch_inference/requirements.txt first"
     count, scratch = plan.size(TEXTS), plan.directory()
     texts, few = make_texts(scratch / "texts", count), make_texts(scratch / "few", min(COLD_TEXTS, count))
     loop = [sys.executable, EXAMPLE / "loop.py", scratch / "expected", *texts.iterdir()]

@@ -3,16 +3,14 @@
 import shutil
 from pathlib import Path
 
-import grpc
 import pytest
-from google.cloud import batch_v1
-from google.cloud.batch_v1.services.batch_service.transports import BatchServiceGrpcTransport
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from batchctl import Client
 from batchctl.core.specs.spec import JobSpec
 from batchctl.store import rows, tables
+from harness.cloud_batch import CloudBatch
 from harness.server import counts_of
 
 FORMATS = Path(__file__).parent / "formats"
@@ -37,15 +35,11 @@ def test_a_home_of_this_format_opens_and_its_jobs_go_on(serve, cli, tmp_path, re
         pooled = client.submit(pool="warm")
     assert [path.read_text() for path in (tmp_path / "out").rglob("result.txt")] == ["kept\n"]
     assert (server.log(8), server.log(server.wait(pooled.id).job_id)) == (b"pooled\n", b"pooled\n")
-    assert google_job(server, "projects/demo/locations/here/jobs/cloud").status.state.name == "SUCCEEDED"
+    cloud_job = CloudBatch(server).client.get_job(name="projects/demo/locations/here/jobs/cloud")
+    assert cloud_job.status.state.name == "SUCCEEDED"
     assert counts_of(server.wait(3)) == {"total": 3, "succeeded": 2, "cancelled": 1}
     assert server.outcome(4) == "SUCCEEDED"
     assert (retried.id, server.log(server.wait(retried.id).job_id)) == (11, b"b 2 k\n")
-
-
-def google_job(server, name):
-    with grpc.insecure_channel(server.address) as channel:
-        return batch_v1.BatchServiceClient(transport=BatchServiceGrpcTransport(channel=channel)).get_job(name=name)
 
 
 def test_what_a_stored_spec_leaves_out_keeps_its_meaning():
