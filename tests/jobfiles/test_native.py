@@ -134,6 +134,8 @@ def test_a_dry_run_counts_a_list_and_does_not_print_it(dry_run, tmp_path):
 @pytest.mark.parametrize(
     ("file", "warning"),
     [
+        ("run: a\nretry_delay: 3s", "line 2: retry_delay: has no effect"),
+        ("run: a\nsoft_memory: true", "line 2: soft_memory: has no effect"),
         ("run: a\ngang: 999", "line 2: gang: needs 999 CPUs for its gang of 999, and this machine has"),
         ("run: a\nartifacts: [out/*]\nvolumes: [{mount_path: out}]", "none is collected from the volume at 'out'"),
         ("run: a\nartifacts: [a]\nworkdir: /d/e\nvolumes: [{source: /s, mount_path: /d}]", "the volume at '/d'"),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from batchctl.app.config.settings import Settings
 from batchctl.app.config.sources import Invocation
-from batchctl.app.launching import spec_warnings
+from batchctl.app.launching import enclosure_warnings
 from batchctl.app.launching.account import Account
 from batchctl.app.launching.mounts import image_in_full
 from batchctl.core.errors import CannotServe, Invalid, echo
@@ -25,7 +25,7 @@ def lacks(spec: JobSpec, home: Home) -> Iterator[Invalid]:
     except CannotServe as error:
         yield Invalid("server", str(error))
         return
-    yield from spec_warnings.of(spec)
+    yield from enclosure_warnings.of(spec)
     yield from settings.lacks(spec)
     yield from _lacking_sources(spec, account, settings)
     if settings.container_runtime:

@@ -7,11 +7,12 @@ from functools import partial
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
-from batchctl.app.launching import defaults, enclosures, spec_warnings
+from batchctl.app.launching import defaults, enclosure_warnings, enclosures
 from batchctl.app.launching.account import Account
 from batchctl.core.errors import echo
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.core.scheduling import wait_reasons
+from batchctl.core.specs import idle_fields
 from batchctl.core.specs.spec import Inheritance, JobSpec, Policy
 from batchctl.engines import gangs
 from batchctl.engines.engine import Assignment, Engine, Launch
@@ -76,7 +77,8 @@ class Launches:
         in_vain += [f"secrets: {echo(name)} is empty" for name in empty[:1]]
         return [
             *in_vain,
-            *map(str, spec_warnings.of(spec)),
+            *map(str, idle_fields.of(spec)),
+            *map(str, enclosure_warnings.of(spec)),
             *wait_reasons.warnings(self._engine.cluster, spec.policy),
         ]
 

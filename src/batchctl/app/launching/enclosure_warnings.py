@@ -1,4 +1,4 @@
-"""What a spec will do, or will not, that was probably not meant."""
+"""What a job's containers and volumes will do that was probably not meant."""
 
 import os
 from collections.abc import Iterator
@@ -7,28 +7,11 @@ from pathlib import PurePosixPath
 from batchctl.core.errors import Invalid, echo
 from batchctl.core.specs import run_options
 from batchctl.core.specs.containers import Container
-from batchctl.core.specs.spec import JobSpec, Policy, Retries
+from batchctl.core.specs.spec import JobSpec, Policy
 from batchctl.runner.containers.plan import OWN_NETWORK
 
 
 def of(spec: JobSpec) -> Iterator[Invalid]:
-    if spec.soft_memory and not spec.policy.shape.memory:
-        yield Invalid("soft_memory", "has no effect, as resources.memory asks for none")
-    yield from _of_delays(spec.policy.retries)
-    yield from _of_enclosure(spec)
-
-
-def _of_delays(retries: Retries) -> Iterator[Invalid]:
-    usual = Retries()
-    if retries.after_failure or retries.after_loss:
-        return
-    if retries.delay != min(usual.delay, retries.max_delay):
-        yield Invalid("retry_delay", "has no effect, as there are no retries")
-    if retries.max_delay != max(usual.max_delay, retries.delay):
-        yield Invalid("max_retry_delay", "has no effect, as there are no retries")
-
-
-def _of_enclosure(spec: JobSpec) -> Iterator[Invalid]:
     for index, step in enumerate(spec.steps):
         if step.container:
             yield from _of_container(f"steps[{index}].container", step.container, spec.policy)
