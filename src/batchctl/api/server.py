@@ -158,7 +158,7 @@ def _add_services(
 
 def _free_address(wanted: Address, flag: str, or_any: bool) -> Address:
     """Tried before anything is touched, and because gRPC's own refusal is a page of logging with no cause."""
-    with socket.socket(socket.AF_INET6 if ":" in wanted.host else socket.AF_INET) as probe:
+    with socket.socket(wanted.family) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind(wanted)

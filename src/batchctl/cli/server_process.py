@@ -1,6 +1,5 @@
 """Runs a server in this process. It is imported only then, as the server takes long to load."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import click
 from batchctl import __version__, units
 from batchctl.api.server import Listening, Startup, serve
 from batchctl.app.config.settings import Settings
-from batchctl.app.config.sources import Invocation
+from batchctl.app.config.sources import READERS, Invocation
 from batchctl.app.monitoring import server_log
 from batchctl.app.monitoring.server_log import logger
 from batchctl.app.upkeep import restore
@@ -26,9 +25,8 @@ from batchctl.web.listener import dashboard
 
 
 def check_setting(name: str, text: str) -> None:
-    [setting] = (one for one in dataclasses.fields(Settings) if one.name == name)
     try:
-        setting.metadata["read"](text)
+        READERS[name](text)
     except ValueError as error:
         raise click.BadParameter(f"{quoted(text)} {error}") from None
 

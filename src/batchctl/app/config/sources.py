@@ -17,7 +17,7 @@ from batchctl.core.errors import CannotServe, echo
 from batchctl.engines.local import machine
 from batchctl.home import Home
 
-_SETTINGS = {setting.name: setting.metadata["read"] for setting in dataclasses.fields(Settings) if setting.metadata}
+READERS = {setting.name: setting.metadata["read"] for setting in dataclasses.fields(Settings) if setting.metadata}
 _FILES = ("tls_cert", "tls_key", "tls_client_ca", "ray_token_file")
 
 
@@ -30,7 +30,7 @@ class Invocation(msgspec.Struct, frozen=True):
 
     @classmethod
     def of_serve(cls, file: str | None, flags: Mapping[str, str]) -> Self:
-        variables = {name: f"BATCHCTL_{name.upper()}" for name in _SETTINGS}
+        variables = {name: f"BATCHCTL_{name.upper()}" for name in READERS}
         told = {
             name: _checked(variable, name, text)
             for name, variable in variables.items()
@@ -56,9 +56,9 @@ class Invocation(msgspec.Struct, frozen=True):
         in_file = _read_file(file) if self.file or file.exists() else {}
         texts = {name: _checked(str(home.last_settings), name, text) for name, text in (self.found | self.told).items()}
         texts |= {name: text for name, text in in_file.items() if name not in self.told}
-        if _SETTINGS["ray_address"](texts.get("ray_address", "off")):  # Then this machine offers nothing.
+        if READERS["ray_address"](texts.get("ray_address", "off")):  # Then this machine offers nothing.
             texts = {name: text for name, text in texts.items() if name in ("task_path", *self.told, *in_file)}
-        settings = Settings(file=file, **{name: _SETTINGS[name](text) for name, text in texts.items()})
+        settings = Settings(file=file, **{name: READERS[name](text) for name, text in texts.items()})
         settings.check()
         return settings
 
@@ -81,12 +81,12 @@ class Invocation(msgspec.Struct, frozen=True):
 
 def _checked(where: str, name: str, text: str) -> str:
     """Returns the text, with a path made absolute."""
-    if name not in _SETTINGS:
-        near = difflib.get_close_matches(name[:100].replace("-", "_"), _SETTINGS, n=1)
+    if name not in READERS:
+        near = difflib.get_close_matches(name[:100].replace("-", "_"), READERS, n=1)
         remedy = f"Did you mean {near[0]}?" if near else "docs/operating.md lists them."
         raise CannotServe(f"{where}: there is no setting {echo(name)}. {remedy}")
     try:
-        value = _SETTINGS[name](text)
+        value = READERS[name](text)
     except ValueError as error:
         raise CannotServe(f"{where}: {name}: {echo(text)} {error}") from None
     return str(value) if value and name in _FILES else text

@@ -36,7 +36,10 @@ _RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the se
 class _Tracked(Struct):
     runner: RunnerHandle | None
     reports: list[Progress] = []
-    has_ended: bool = False
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.reports) and isinstance(self.reports[-1], Ended)
 
 
 class LocalEngine:
@@ -203,7 +206,6 @@ class LocalEngine:
         tracked = self._tracked.get(report.attempt_id) or self._tracked.setdefault(report.attempt_id, _Tracked(runner))
         if not tracked.has_ended:
             tracked.reports.append(report)
-            tracked.has_ended = isinstance(report, Ended)
             self._listener.on_report(report)
 
     def _give_up_on(self, attempt_id: AttemptId, doubt: str | None) -> None:
