@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from batchctl.app.jobs.tasks import Task
 from batchctl.compat.qwak import events as qwak
 from batchctl.core.controllers.pools import PoolState
-from batchctl.core.events import Event, JobEvent, TaskEvent
+from batchctl.core.events import Event, JobEvent, JobEventType, TaskEvent
 from batchctl.core.nodes import NodeState
 from batchctl.core.principal import Role
 from batchctl.core.records import Attempt, Failure, FailureKind, Phase, PhaseKind, phases_of
@@ -127,6 +127,7 @@ def event_to(sequence: int, event: Event) -> event_pb2.Event:
     elif isinstance(event, JobEvent):
         envelope.job_id, envelope.job_state = event.job_id, JOB_STATES[event.state]
         envelope.job.CopyFrom(qwak.job_event_to(event))
+        envelope.final = event.type is JobEventType.ENDED
     else:
         envelope.pool_name, envelope.pool_message = event.rules.name, event.message
         envelope.pool.CopyFrom(qwak.pool_event_to(event))

@@ -33,6 +33,17 @@ class Pass(Struct, frozen=True):
 Order = Stop | Recall | Signal | Pass
 
 
+class Alert(Struct, frozen=True):
+    """A failure of a service or a schedule, for the notifiers that its spec names."""
+
+    kind: str  # "service" or "schedule"
+    name: str
+    user: str
+    notify: tuple[str, ...]
+    message: str
+    attempt_id: AttemptId | None = None  # whose log explains it
+
+
 class Decision(Struct):
     # To commit.
     jobs: dict[int, Job] = {}
@@ -45,6 +56,7 @@ class Decision(Struct):
     totals: dict[str, int | None] = {}  # of named resources; None deletes one
     drains: dict[str, Drain | None] = {}  # by node; None ends one
     events: list[Event] = []
+    alerts: list[Alert] = []  # Each goes with a change of its object's record.
     extra_rows: list[tuple[str, dict[str, object]]] = []  # by table name, for tables that `core` does not know
     # To send to the engine afterwards, in this order.
     acknowledged: list[AttemptId] = []  # The results of these are stored, so the engine may forget them.

@@ -45,6 +45,10 @@ NAMED_RESOURCES = 16
 NAME_LENGTH = 64  # of a resource, a pool or a token
 
 
+NOTIFIERS_PER_JOB = 16
+NOTIFIERS_PER_USER = 100
+
+
 class Limit(NamedTuple):
     """A limit that a setting of the server can change."""
 

@@ -135,6 +135,10 @@ class JobOptions(WorkerOptions, Needs, total=False):
     image: Annotated[str | None, Field(Kind.TEXT, "Run in a container of this image.", "REF", is_for_pool_jobs=False)]
     pool: Annotated[str | None, Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME")]
     name: Annotated[str | None, Field(Kind.LABEL, "A free label for the job.")]
+    notify: Annotated[
+        str | Sequence[str] | None,
+        Field(Kind.TEXTS, "Report to this notifier: see `batchctl notifier`.", "NAME", most=limits.NOTIFIERS_PER_JOB),
+    ]
     labels: Annotated[
         Mapping[str, Text] | None, Field(Kind.LABELS, "Label the job.", flag="--label", most=limits.LABELS)
     ]

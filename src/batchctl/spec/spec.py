@@ -132,6 +132,7 @@ class Membership(Struct, frozen=True):
     pipeline_id: int
     position: int
     after: tuple[tuple[int, Condition], ...] = ()  # the positions that it follows, which are all lower
+    notify: tuple[str, ...] = ()  # the notifiers that all of the jobs name, which hear of the pipeline as a whole
 
 
 class PoolRules(Struct, frozen=True):
@@ -164,6 +165,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     max_per_node: int | None = None
     pool: str = ""  # whose workers do its tasks
     membership: Membership | None = None
+    notify: tuple[str, ...] = ()  # the names of notifiers
     time_limit: float | None = None  # Set at admission: see `JobSpec.time_limit`.
 
     @property

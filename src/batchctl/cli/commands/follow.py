@@ -9,7 +9,7 @@ import click
 
 from batchctl.cli import exit_codes
 from batchctl.cli.arguments import completion
-from batchctl.cli.arguments.parsing import count_option, duration_option
+from batchctl.cli.arguments.parsing import count, count_option, duration_option
 from batchctl.cli.arguments.selection import OneId, Selection, TaskIndex, WholePipeline, one_id, pipelines_of
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
@@ -150,12 +150,22 @@ def events(
         Argument("ID", help="A job's id, or `last`. Default: all jobs.", choices=completion.job_ids),
     ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new events.")] = False,
+    after_sequence: Annotated[
+        int,
+        Option(
+            "--after-sequence",
+            "--after",
+            metavar="N",
+            parser=lambda text: count(text, 10**18 - 1),
+            help="Go on after the event with this number, which starts its line.",
+        ),
+    ] = 0,
     as_json: Annotated[bool, Option("--json", help="Print each as one line of JSON.")] = False,
 ) -> None:
     """Print the history of one job, or of all."""
     with CommandClient() as client:
-        found = client.events(follow=follow) if job is None else client.job(one_id(client, job)).events(follow=follow)
-        for event in found:
+        source = client if job is None else client.job(one_id(client, job))
+        for event in source.events(after_sequence=after_sequence, follow=follow):
             if as_json:
                 print_json(pb.WatchEventsResponse(event=event), one_line=True)
             else:

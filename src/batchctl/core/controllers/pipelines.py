@@ -197,7 +197,8 @@ def placed(submissions: Sequence[Submission], pipeline_id: int) -> list[Submissi
     """The jobs of a new pipeline as they are stored, by position. Their ids are consecutive."""
     ids = {position: pipeline_id + position for position in range(len(submissions))}
     ordered = sorted(submissions, key=lambda one: _membership_of(one).position)
-    return [_linked(one, replace(_membership_of(one), pipeline_id=pipeline_id), ids) for one in ordered]
+    notify = tuple(sorted(set.intersection(*(set(one.spec.policy.notify) for one in ordered))))
+    return [_linked(one, replace(_membership_of(one), pipeline_id=pipeline_id, notify=notify), ids) for one in ordered]
 
 
 def _membership_of(submission: Submission) -> Membership:
