@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
+from batchctl import os_users
 from batchctl.core.principal import Account, Principal, Role
 from batchctl.errors import Exhausted, quoted
 
@@ -18,6 +19,13 @@ def own_user() -> Principal:
     with suppress(KeyError):  # A container may run as a user who has no name.
         name = pwd.getpwuid(os.geteuid()).pw_name
     return Principal(name, Role.ADMIN, Account(name, directory if os.path.isdir(directory) else "/"))
+
+
+def account_of(os_user: str | None) -> Account:
+    """Where the paths of that OS user's jobs start. None is the server's own user. Raises WrongState."""
+    if os_user is None:
+        return own_user().account
+    return Account(os_user, os_users.named(os_user).directory)
 
 
 class StreamLimit:

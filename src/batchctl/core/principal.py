@@ -2,7 +2,7 @@
 
 import posixpath
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from batchctl.core.records import Job
 from batchctl.errors import Forbidden, quoted
@@ -30,15 +30,50 @@ class Account(NamedTuple):
         return posixpath.join(start, path) if path else start
 
 
+class Owned(Protocol):
+    """A job or a declared object. Both names identify its owner, since a token may have the name of an OS user."""
+
+    @property
+    def user(self) -> str: ...
+
+    @property
+    def os_user(self) -> str | None: ...
+
+
 class Principal(NamedTuple):
     user: str
     role: Role
-    account: Account  # Its jobs run as this OS user.
+    account: Account  # The paths that it names start from here.
     has_token: bool = False
+    os_user: str | None = None  # Its jobs run as this OS user. None is the server's own.
+    is_trusted: bool = True  # It may read what belongs to others.
 
-    def may_change(self, job: Job) -> bool:
-        return self.role is Role.ADMIN or job.user == self.user
+    def owns(self, owned: Owned) -> bool:
+        return owned.user == self.user and owned.os_user == self.os_user
 
-    def check_may_change(self, job: Job) -> None:
-        if not self.may_change(job):
-            raise Forbidden(f"{job.title} belongs to {quoted(job.user)}. Only they or an administrator may change it.")
+    @property
+    def may_read_all(self) -> bool:
+        return self.is_trusted or self.role is Role.ADMIN
+
+    def may_read(self, owned: Owned) -> bool:
+        """Whether it may see more than everybody does, which is the id, name, user, state and needs."""
+        return self.may_read_all or self.owns(owned)
+
+    def may_change(self, owned: Owned) -> bool:
+        return self.role is Role.ADMIN or self.owns(owned)
+
+    def check_may_read(self, owned: Owned, title: str = "") -> None:
+        """`title` is for what is no job, as in "schedule nightly"."""
+        if not self.may_read(owned):
+            raise self._refusal(owned, title, "read")
+
+    def check_may_change(self, owned: Owned, title: str = "") -> None:
+        if not self.may_change(owned):
+            raise self._refusal(owned, title, "change")
+
+    def _refusal(self, owned: Owned, title: str, verb: str) -> Forbidden:
+        title = title or (owned.title if isinstance(owned, Job) else "it")
+        owner = quoted(owned.user)
+        if owned.user == self.user:
+            owner += f" as the OS user {owned.os_user}" if owned.os_user else " as the server's OS user"
+        return Forbidden(f"{title} belongs to {owner}. Only they or an administrator may {verb} it.")
