@@ -255,6 +255,7 @@ def _accept(state: State, submission: Submission, now: float, queue_by: float | 
         total=len(indexes),
         next_task=indexes.start,
         claimed_user=submission.claimed_user,
+        os_user=submission.os_user,
         retry_of=submission.retry_of,
         queue_by=queue_by,
     )

@@ -87,6 +87,7 @@ class Job(Struct, frozen=True):
     retried: int = 0  # attempts, not tasks
     retried_by: int | None = None  # the newest job that retries it, which may have been deleted since
     is_unneeded: bool = False  # The job failed without running, because it depended on a failure that did not happen.
+    os_user: str | None = None  # that its tasks run as; None is the server's own
     kind: JobKind = JobKind.BATCH
     owner: str = ""  # the name of the object, such as a pool, whose controller made the job
     # If set, this many tasks are kept running. They are not expected to end, and the next index replaces one that does.

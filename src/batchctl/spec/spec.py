@@ -264,6 +264,7 @@ class Submission(Struct, frozen=True):
     request_id: str | None = None
     annotations: dict[str, str] | None = None  # of the API that it came through, stored only to be returned
     claimed_user: str | None = None
+    os_user: str | None = None  # that its tasks run as; None is the server's own
     retry_of: int | None = None
     subset: IndexSet | None = None  # the tasks to retry
     requested_by: str | None = None  # whose `request_id` it is, if not `user`'s

@@ -41,7 +41,7 @@ _REQUESTED_JOB_ID = Query(
     .where(submissions.c.request_id == bindparam("request_id"), bindparam("user") == REQUESTER)
 )
 _SUBMISSION = Query(
-    select(submissions, jobs.c.user, jobs.c.claimed_user, jobs.c.retry_of, inheritances.c.content, pools.c.record)
+    select(submissions, *jobs.c["user", "claimed_user", "os_user", "retry_of"], inheritances.c.content, pools.c.record)
     .select_from(submissions.join(jobs).outerjoin(inheritances).outerjoin(pools))
     .where(submissions.c.job_id == bindparam("id"))
 )
@@ -153,6 +153,7 @@ class Reader:
                 request_id=row.request_id,
                 annotations=_annotations_from(row),
                 claimed_user=row.claimed_user,
+                os_user=row.os_user,
                 retry_of=row.retry_of,
                 subset=rows.subset_from(row.subset),
                 pool=rows.from_json(row.record, Pool).rules if row.record else None,

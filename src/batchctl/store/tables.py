@@ -46,6 +46,7 @@ tokens = Table(
     Column("hash", Text, nullable=False),
     Column("role", Text, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("os_user", Text),  # Without one, the token is trusted.
 )
 
 resources = Table(
@@ -81,6 +82,7 @@ jobs = Table(
     Column("retried", BigInteger, nullable=False),
     Column("retried_by", Id),
     Column("is_unneeded", Boolean, nullable=False, server_default=text("0")),
+    Column("os_user", Text),
     Column("kind", Text, nullable=False, server_default="batch"),
     Column("owner", Text, nullable=False, server_default=""),
     Column("replicas", Integer),

@@ -190,6 +190,8 @@ class Submissions:
         submit_to_core: Callable[[State, Sequence[Submission], float], _Result],
     ) -> _Result:
         """Commits the jobs that `submit_to_core` makes of checked submissions, with their lists and snapshots."""
+        if by.os_user:  # A retry runs as the job that it retries did, whoever asks for it.
+            submissions = [one if one.retry_of else replace(one, os_user=by.os_user) for one in submissions]
 
         def change(state: State, specs: list[JobSpec], now: float) -> _Result:
             self._check_limits(len(state.live), len(specs))

@@ -198,7 +198,7 @@ def on_create(state: State, submission: Submission, now: float) -> None:
     policy = replace(submission.spec.policy, task_count=limits.HIGHEST_INDEX, max_parallel=None)
     job_id = state.new_job_id(JobKind.POOL)
     job = Job(job_id, submission.user, JobState.QUEUED, policy, now, policy.task_count, next_task=0)
-    job = replace(job, kind=JobKind.POOL, owner=rules.name, replicas=0)
+    job = replace(job, os_user=submission.os_user, kind=JobKind.POOL, owner=rules.name, replicas=0)
     state.admit(job, policy.indexes)
     state.put_job(job)
     state.decision.submissions[job_id] = submission

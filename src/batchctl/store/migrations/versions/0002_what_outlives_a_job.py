@@ -17,6 +17,8 @@ def upgrade() -> None:
     op.create_table("home", Column("id", Text, primary_key=True))
     op.add_column("attempts", Column("has_log", Boolean))
     op.add_column("attempts", Column("stop_reason", Text))
+    op.add_column("jobs", Column("os_user", Text))
+    op.add_column("tokens", Column("os_user", Text))
     _add_dependencies()
     _add_retried_by()
     _add_is_unneeded()
