@@ -222,6 +222,9 @@ class Pool(Struct, frozen=True):
         return not self.is_asleep and self.failure is None
 
 
+Declared = Pool  # an object that a user declares, and a controller looks after
+
+
 class PhaseKind(StrEnum):
     ASSIGNED = auto()
     PULL = auto()

@@ -16,7 +16,7 @@ from batchctl.core.decision import Decision, Stop
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
 from batchctl.core.live import LiveJob, LiveSlot
 from batchctl.core.ranked_set import RankedSet
-from batchctl.core.records import Attempt, AttemptId, Failure, Job, JobKind, Pool, Slot, StopReason
+from batchctl.core.records import Attempt, AttemptId, Declared, Failure, Job, JobKind, Pool, Slot, StopReason
 from batchctl.core.scheduler.ledger import Ledger
 from batchctl.core.scheduler.queue import Cause, Queue
 from batchctl.core.scheduler.reservations import Reservation, Reservations
@@ -98,6 +98,9 @@ class State:
         """The jobs that wait for this pool's workers. With an empty name, those that wait for capacity on a node."""
         self._reindex()
         return self._queue_of(pool)
+
+    def live_job(self, job_id: int) -> Job | None:
+        return live.job if (live := self.live.get(job_id)) else None
 
     def pool(self, name: str, field: str = "name") -> Pool:
         if name not in self.pools:
@@ -190,8 +193,10 @@ class State:
             if job.is_internal:
                 self.decision.deleted.add(job.id)
 
-    def put_pool(self, pool: Pool) -> None:
-        self.pools[pool.name] = self.decision.pools[pool.job_id] = pool
+    def put_declared(self, record: Declared) -> None:
+        match record:
+            case Pool():
+                self.pools[record.name] = self.decision.pools[record.job_id] = record
 
     def put_attempt(self, attempt: Attempt) -> None:
         job_id, index, _ = attempt.id

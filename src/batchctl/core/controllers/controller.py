@@ -14,12 +14,19 @@ from msgspec.structs import replace
 
 from batchctl.core.dispatch import fill_workers
 from batchctl.core.events import Event
-from batchctl.core.jobs import stop
-from batchctl.core.records import Attempt, Failure, Pool, StopReason
+from batchctl.core.jobs import on_submit, stop
+from batchctl.core.records import Attempt, Declared, Failure, StopReason
 from batchctl.core.state import State
+from batchctl.spec.spec import Submission
 
 _Desired = TypeVar("_Desired")
 _Observed = TypeVar("_Observed")
+
+
+class Submit(Struct, frozen=True):
+    """Makes a job, which gets the next id. It must pass `jobs.check`, and may wait only for live jobs."""
+
+    submission: Submission
 
 
 class Release(Struct, frozen=True):
@@ -63,11 +70,11 @@ class OfferWorkers(Struct, frozen=True):
 class Update(Struct, frozen=True):
     """Stores a declared object's new record, with the events that describe the change."""
 
-    record: Pool
+    record: Declared
     events: Sequence[Event] = ()
 
 
-Action = Release | Fail | FailJobsOfPool | Scale | Retire | OfferWorkers | Update
+Action = Submit | Release | Fail | FailJobsOfPool | Scale | Retire | OfferWorkers | Update
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,8 @@ class Controller(Generic[_Desired, _Observed]):
 
 def apply(state: State, action: Action, now: float) -> None:
     match action:
+        case Submit(submission):
+            on_submit(state, submission, state.live_job, now)
         case Release(job_id, dependency_id):
             del state.live[job_id].awaited[dependency_id]
             state.touch(state.live[job_id])
@@ -107,5 +116,5 @@ def apply(state: State, action: Action, now: float) -> None:
         case OfferWorkers(pool, workers):
             fill_workers(state, pool, workers, now)
         case Update(record, events):
-            state.put_pool(record)
+            state.put_declared(record)
             state.decision.events += events
