@@ -11,7 +11,8 @@ from batchctl.runner import proc, protocol
 from batchctl.runner.artifacts.collection import Collection
 from batchctl.runner.backlog import Work
 from batchctl.runner.channels import REPORT_DELAY
-from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
+from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, NotRunning, Shortage
+from batchctl.runner.execs import Exec
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Began
 from batchctl.runner.logwriter import LogWriter, OutputPipe, WatchedLog
@@ -20,6 +21,7 @@ from batchctl.runner.outputs import staging
 from batchctl.runner.outputs.writers import Writers
 from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Pull, SetUp, Step
 from batchctl.runner.reactor import Callback, Timer
+from batchctl.runner.spawn import Stdio
 from batchctl.runner.starter import Starter
 
 # Lets what the last step left behind finish by itself, such as the `tee` of `> >(tee file)`.
@@ -58,6 +60,7 @@ class Attempt:
             self._collection = Collection(host.reactor, host.process_trees, host.siblings, work, self._outcome)
         self._next_step = 0
         self._steps_by_leader: dict[int, Step] = {}
+        self._execs: dict[int, Exec] = {}  # by leader
         self._timers: dict[int | str, Timer] = {}  # A step's timeout has its leader's pid as its key.
         self._staging = host.publishers.staging_for(launch, assignment)
         self._identity = assignment["identity"]
@@ -105,9 +108,19 @@ class Attempt:
             self._next_step += 1
             self.proceed()
 
+    def exec(self, command: list[str], env: dict[str, str], stdio: Stdio, on_exit: Callable[[int], None]) -> Exec:
+        """Starts a program beside the steps, with `env` added to their variables. Raises CannotStart or Shortage."""
+        if self.is_ending or not self.tree.sessions:
+            raise NotRunning("is ending" if self.is_ending else "has not started yet")
+        pid = self.starter.exec(command, env, stdio)
+        self._execs[pid] = Exec(self._host, self.tree, pid, self._launch["grace"], on_exit)
+        return self._execs[pid]
+
     def on_leader_exit(self, pid: int, status: int) -> None:
+        if pid in self._execs:
+            self._execs.pop(pid).on_exit(status)
         step = self._steps_by_leader.pop(pid, None)
-        if step is None:  # The process was a sandbox's cleanup, not a step.
+        if step is None:  # The process was an exec or a sandbox's cleanup.
             return
         self._cancel_timer(pid)
         failure = self.starter.on_exit(pid, status, self.is_ending)
@@ -208,6 +221,8 @@ class Attempt:
 
     def _stop_taking_steps(self) -> None:
         self.is_ending = True
+        for process in self._execs.values():
+            process.hang_up()
 
     def _end(self) -> None:
         self._stop_taking_steps()
@@ -220,7 +235,8 @@ class Attempt:
             self._after(_LEFTOVER_DELAY, self._terminate)
 
     def _wait_for(self, writers: Writers) -> None:
-        processes = [p for p in self._host.process_trees.members(self.tree) if p.session not in self._background]
+        others = self._background | self._execs.keys()
+        processes = [p for p in self._host.process_trees.members(self.tree) if p.session not in others]
         if writers.are_awaited(processes, self.tree.sessions):
             self._after(_WRITERS_INTERVAL, partial(self._wait_for, writers))
             return

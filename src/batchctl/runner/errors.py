@@ -19,6 +19,10 @@ class CannotStart(Exception):
         self.exit_code = exit_code
 
 
+class NotRunning(CannotStart):
+    """The attempt has no step just now beside which a program could run."""
+
+
 class Shortage(Exception):
     """The machine is out of processes, memory, descriptors or disk for now."""
 

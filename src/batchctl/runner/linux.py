@@ -2,9 +2,11 @@
 
 import ctypes
 import errno
+import fcntl
 import gc
 import os
 import signal
+import termios
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +33,12 @@ def give_up_oom_protection(score_file: str = "/proc/self/oom_score_adj") -> None
     with suppress(OSError):
         if int(Path(score_file).read_text()) < 0:
             Path(score_file).write_text("0")
+
+
+def take_terminal() -> None:
+    """Makes stdin, if it is a terminal, that of the session which this process leads. Ctrl-C then reaches it."""
+    with suppress(OSError):
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
 def close_inherited_fds(keep: int | None = None) -> None:

@@ -129,6 +129,12 @@ def writes_in(pid: int, directory: str) -> bool:
     return False
 
 
+def environment_of(pid: int) -> dict[str, str]:
+    """The variables with which it started."""
+    entries = os.fsdecode(_read(f"/proc/{pid}/environ")).split("\0")
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
 def marker_of(pid: int) -> str | None:
     _, found, rest = (b"\0" + _read(f"/proc/{pid}/environ")).partition(_MARKER_PREFIX)
     return os.fsdecode(rest.partition(b"\0")[0]) if found else None

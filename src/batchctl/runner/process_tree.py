@@ -81,6 +81,12 @@ class ProcessTrees:
         tree.sessions.add(pid)
         self._by_child[pid] = self._by_trait[pid] = tree
 
+    def remove_session(self, tree: ProcessTree, leader: int) -> None:
+        """For a leader that was reaped. Its orphans are still traced by their stamp or their marker."""
+        tree.sessions.discard(leader)
+        if self._by_trait.get(leader) is tree:
+            del self._by_trait[leader]
+
     def exclude(self, pid: int) -> None:
         """Keeps a child that does the runner's own work from being taken for a stray."""
         self._by_child[pid] = None

@@ -12,9 +12,10 @@ import sys
 from _posixsubprocess import fork_exec
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from batchctl.errors import quoted
+from batchctl.runner import linux
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.errors import NOT_FOUND, CannotStart, as_start_error, start_error
 from batchctl.runner.protocol import WORKER_FD, Launch, Step
@@ -22,6 +23,14 @@ from batchctl.runner.protocol import WORKER_FD, Launch, Step
 _SHEBANG_LIMIT = 4096
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()  # Python 3.14 dropped this last argument.
 _NOT_JOINED = b"!"
+
+
+class Stdio(NamedTuple):
+    """The runner's descriptors that become those of a new process."""
+
+    stdin: int  # -1 for /dev/null. A terminal becomes that of the process's session.
+    stdout: int
+    stderr: int
 
 
 class Submitter:
@@ -68,7 +77,7 @@ class Spawner:
         launch: Launch,
         env: dict[str, str],
         script_file: str,
-        output: int,
+        stdio: Stdio,
         cgroup: Cgroup | None,
         channel: int | None = None,
     ) -> int:
@@ -81,7 +90,7 @@ class Spawner:
                 if channel:
                     os.dup2(channel, WORKER_FD, inheritable=False)
                 kept = (WORKER_FD,) if channel else ()
-                return _start(program, argv, env, output, kept, self.as_submitter(launch), cgroup)
+                return _start(program, argv, env, stdio, kept, self.as_submitter(launch), cgroup)
             except OSError as error:
                 raise start_error(error, f"cannot run {quoted(argv[0])}", program) from error
         finally:
@@ -95,6 +104,7 @@ class Spawner:
         argv = step["command"] or _argv(step, env, script_file)
         program = _find_program(argv[0], env)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        linux.take_terminal()
         with as_start_error(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
             os.execve(program, argv, env)
 
@@ -108,7 +118,7 @@ def _start(
     program: str,
     argv: list[str],
     env: dict[str, str],
-    output: int,
+    stdio: Stdio,
     kept: tuple[int, ...],
     submitter: Submitter,
     cgroup: Cgroup | None,
@@ -125,7 +135,7 @@ def _start(
             argv, [executable],
             False, kept,  # All our descriptors close on exec, so the child need not close them one by one.
             None, variables,  # type: ignore[arg-type]
-            -1, -1, -1, output, -1, output,  # the two ends of stdin, of stdout and of stderr
+            stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
             read_end, write_end,
             True, True,  # default actions for the signals that Python ignores, and a new session
             -1, None, None, None, -1,  # our own process group, gid, groups, uid and umask
@@ -135,8 +145,8 @@ def _start(
 
     try:
         try:
-            if cgroup:
-                pid = start(partial(_join, cgroup, submitter, write_end))
+            if cgroup or (stdio.stdin >= 0 and os.isatty(stdio.stdin)):
+                pid = start(partial(_set_up_child, cgroup, submitter, write_end))
             else:
                 with submitter:
                     pid = start(None)
@@ -156,10 +166,11 @@ def _start(
     return pid
 
 
-def _join(cgroup: Cgroup, submitter: Submitter, report: int) -> None:
-    """Runs in the child before it becomes the program. Moved any later, it could have forked already."""
+def _set_up_child(cgroup: Cgroup | None, submitter: Submitter, report: int) -> None:
+    """Runs in the child before it becomes the program. Moved to its cgroup any later, it could have forked already."""
     signal.set_wakeup_fd(-1)  # The runner would take the child's signals for its own.
-    if not cgroup.join():
+    linux.take_terminal()
+    if cgroup and not cgroup.join():
         os.write(report, _NOT_JOINED)
     submitter.__enter__()
 

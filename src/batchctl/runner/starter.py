@@ -7,12 +7,13 @@ from batchctl.runner import gpus, proc, protocol
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.containers.forks import StepFailure
 from batchctl.runner.containers.sandbox import Sandbox
-from batchctl.runner.errors import as_start_error
+from batchctl.runner.errors import NotRunning, as_start_error
 from batchctl.runner.host import Host
 from batchctl.runner.memory import MemoryGuard
 from batchctl.runner.process_tree import ProcessTree
 from batchctl.runner.protocol import HOSTS_VARIABLE, Assignment, Launch, Step
 from batchctl.runner.reactor import Callback
+from batchctl.runner.spawn import Stdio
 
 
 class Starter:
@@ -23,7 +24,8 @@ class Starter:
         self._launch = launch
         self._assignment = assignment
         self._tree = tree
-        self._output = output
+        self._stdio = Stdio(-1, output, output)
+        self._position = 0  # of the latest step that has started
         self._channel = channel
         self._memory: MemoryGuard | None = None
         self._files: list[str] = []  # that may have been written for it
@@ -44,22 +46,37 @@ class Starter:
         """Whether this is the step that the sandbox adds before the user's steps."""
         return self._sandbox is not None and step is self.steps[0]
 
-    def start(self, position: int, on_excess: Callback) -> int:
+    def start(self, position: int, on_excess: Callback, stdio: Stdio | None = None) -> int:
         """Returns the step's leader. Raises CannotStart or Shortage.
 
-        `on_excess` is called when the attempt passes its memory limit.
+        `on_excess` is called when the attempt passes its memory limit. Without `stdio`, the step writes to the log.
         """
-        step = self.steps[position]
+        step, stdio = self.steps[position], stdio or self._stdio
         if self._assignment["hosts"] and HOSTS_VARIABLE not in self._assignment["identity"]:
             self._write_hosts(self._new_file("hosts"))
-        own_env = {**self._assignment["env"], **step["env"], **self._assignment["identity"]}
-        env = gpus.confine({**self._launch["env"], **own_env}, self._assignment["identity"])
+        env, own_env = self._variables_of(step)
         cgroup = self._guard_memory(on_excess) if self._launch["memory"] and not self.is_preparation(step) else None
         proc.stamp_children(self._tree.stamp)
-        pid = self._sandbox.start(position, env, own_env, cgroup) if self._sandbox else None
+        pid = self._sandbox.start(position, env, own_env, cgroup, stdio) if self._sandbox else None
         if pid is None:
             script_file = self._new_file(position) if step["script"] else ""
-            pid = self._host.spawner.spawn(step, self._launch, env, script_file, self._output, cgroup, self._channel)
+            pid = self._host.spawner.spawn(step, self._launch, env, script_file, stdio, cgroup, self._channel)
+        self._host.process_trees.add_leader(self._tree, pid)
+        self._position = position
+        return pid
+
+    def exec(self, command: list[str], more_env: dict[str, str], stdio: Stdio) -> int:
+        """Starts a program where the latest step runs, and returns its leader. Raises CannotStart or Shortage."""
+        step = self.steps[self._position]
+        if self.is_preparation(step):
+            raise NotRunning("is still pulling its images or making its volumes. Try again when it has")
+        env, own_env = self._variables_of(step)
+        step = step | {"command": command, "env": more_env}
+        cgroup = self._memory.cgroup if self._memory else None
+        proc.stamp_children(self._tree.stamp)
+        pid = self._sandbox.exec(self._position, step, env, own_env, cgroup, stdio) if self._sandbox else None
+        if pid is None:
+            pid = self._host.spawner.spawn(step, self._launch, env | more_env, "", stdio, cgroup)
         self._host.process_trees.add_leader(self._tree, pid)
         return pid
 
@@ -77,6 +94,11 @@ class Starter:
             with suppress(OSError):
                 os.unlink(self._files.pop())
         return not (self._sandbox and self._sandbox.take_down())
+
+    def _variables_of(self, step: Step) -> tuple[dict[str, str], dict[str, str]]:
+        """All that the step has on the node, and those of them that the launch does not hold."""
+        own_env = {**self._assignment["env"], **step["env"], **self._assignment["identity"]}
+        return gpus.confine({**self._launch["env"], **own_env}, self._assignment["identity"]), own_env
 
     def _write_hosts(self, path: str) -> None:
         with as_start_error("cannot save the hosts file"), open(path, "w") as file:

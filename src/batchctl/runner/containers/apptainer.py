@@ -27,7 +27,7 @@ from batchctl.runner.containers.container_spec import (
 )
 from batchctl.runner.containers.forks import ContainerMonitor
 from batchctl.runner.containers.images import Image
-from batchctl.runner.errors import CannotStart
+from batchctl.runner.errors import CannotStart, as_start_error
 from batchctl.runner.process_tree import container_programs
 from batchctl.runner.protocol import Bind, Container
 
@@ -105,6 +105,23 @@ class Apptainer:
         if ending.code == _FAILED and _FATAL_PREFIX.search(ending.tail):
             raise not_started(self.name, error_line(_FATAL_PREFIX.split(ending.tail)[-1]))
         return ending.code
+
+    def exec(
+        self, leader: int, command: list[str], env: dict[str, str], workdir: str, monitor: ContainerMonitor
+    ) -> int | None:
+        """Runs a program in the container below the monitor `leader`. Returns None if that has not started yet.
+
+        Apptainer itself can join only the containers that it runs as instances.
+        """
+        if not (programs := container_programs(proc.trees([leader]))):
+            return None
+        env = proc.environment_of(programs[0].pid) | env  # Only the container has the image's variables.
+        with as_start_error(f"cannot enter the container of {self.name}"):
+            namespace.enter(leader)  # It has the internal network, which the container's user namespace does not own.
+            namespace.enter(programs[0].pid)
+            os.chdir(workdir)
+        with as_start_error(f"cannot run {quoted(command[0])}"):
+            return monitor.run_client(command, env, _signal_group).code
 
     def flags_for(self, options: Iterable[tuple[str, str | None]]) -> list[str]:
         """Translates flags of `docker run`."""
@@ -194,6 +211,12 @@ def _relay(has_init_script: bool, client_pid: int, number: int) -> bool:
         for process in processes if number == signal.SIGTERM else program:
             proc.send(process, number)
     return bool(program)
+
+
+def _signal_group(leader: int, number: int) -> bool:
+    with suppress(ProcessLookupError):
+        os.killpg(leader, number)
+    return True
 
 
 def _has_user_namespaces() -> bool:

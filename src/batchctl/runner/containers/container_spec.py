@@ -91,7 +91,7 @@ def spec_of(
     for bind in _implied_binds(launch, plan, container, env):
         if not _is_reachable(bind, binds):
             binds.append(bind)
-    workdir = container["workdir"] or image.workdir or "/"
+    workdir = workdir_of(container, image)
     if step["script"] or step["script_path"]:
         script = context.directory / f"{context.index}.script"
         argv = _script_argv(step, container, script)
@@ -120,13 +120,17 @@ def spec_of(
         memory=launch["memory"],
         gpus=env[GPUS_VARIABLE].split(",") if plan["has_gpus"] and env.get(GPUS_VARIABLE) else [],
         grace=launch["grace"],
-        runs_a_shell=runs_a_shell,
+        runs_a_shell=runs_a_shell and not os.isatty(0),  # The init script would keep a terminal from the program.
         output_directory=writable_directory(env["BATCH_OUTPUT"]) if launch["output_dir"] and not step["setup"] else "",
         temporary_directories=list(_temporary_directories(context, launch, plan, env)),
     )
     _check_is_text(spec)
     volumes.make_inner_mount_points(spec.binds)
     return spec
+
+
+def workdir_of(container: Container, image: Image) -> str:
+    return container["workdir"] or image.workdir or "/"
 
 
 def with_init_script(spec: ContainerSpec, relays_signals: bool, exports: Mapping[str, str]) -> ContainerSpec:

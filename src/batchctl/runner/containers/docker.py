@@ -4,6 +4,8 @@ import base64
 import json
 import os
 import re
+import signal
+import stat
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -39,6 +41,14 @@ _OLDEST_PODMAN = (4, 3)
 _PATHS_PER_CHOWN = 200  # So many fit on a command line, however long they are.
 _FALSE = ("0", "f", "F", "false", "False", "FALSE")  # as a switch of `docker run` takes it
 _HUB_LOGIN = "https://index.docker.io/v1/"
+# An engine cannot signal what its `exec` started. So those processes have this variable, by which a script finds them.
+_EXEC_VARIABLE = "BATCHCTL_EXEC"
+_SIGNAL_MARKED = """\
+for process in /proc/[0-9]*; do
+    case $(cat "$process/environ") in *"$1"*) kill "-$2" "${process#/proc/}" ;; esac
+done 2>/dev/null
+exit 0
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +113,8 @@ class Docker:
         def relay(_: int, number: int) -> bool:
             return self.client.call(["kill", f"--signal={number}", name], _TIMEOUT).succeeded
 
-        ending = monitor.run_client([self.client.program, "start", "--attach", name], self.client.env, relay)
+        argv = [self.client.program, "start", "--attach", *_stdin_flags()[:1], name]
+        ending = monitor.run_client(argv, self.client.env, relay)
         try:
             code = self._exit_code(spec, ending, monitor.got_sigterm)
             if context.keeps_changes and not monitor.got_sigterm:
@@ -111,6 +122,25 @@ class Docker:
             return code
         finally:
             cleanup.undo(context.directory, f"container-{context.index}")
+
+    def exec(
+        self, context: StepContext, command: list[str], env: dict[str, str], monitor: ContainerMonitor
+    ) -> int | None:
+        """Runs a program in a step's container, with `env` added. Returns None if that has not started yet."""
+        name, mark = _name_of(context, context.index), f"{_EXEC_VARIABLE}={os.urandom(8).hex()}"
+        state = _json(self.client.call(["container", "inspect", name], _TIMEOUT).output).get("State") or {}
+        if state.get("Status") != "running":
+            return None
+
+        def relay(client_pid: int, number: int) -> bool:
+            script = ["exec", name, "/bin/sh", "-c", _SIGNAL_MARKED, "sh", mark, str(int(number))]
+            if not self.client.call(script, _TIMEOUT).succeeded:  # The image has no shell, so we can only leave.
+                os.kill(client_pid, signal.SIGKILL)
+            return True
+
+        variables = [f"--env={entry}" for entry in (mark, *map("=".join, env.items()))]
+        argv = [self.client.program, "exec", *_stdin_flags(), *variables, name, *command]
+        return monitor.run_client(argv, self.client.env, relay).code
 
     def _create(self, spec: ContainerSpec) -> None:
         context, name = spec.context, _name_of(spec.context, spec.context.index)
@@ -122,7 +152,7 @@ class Docker:
         kept = [index for index in context.earlier_setups if (context.directory / f"{index}.kept").exists()]
         image = _name_of(context, kept[-1]) if kept else spec.image.name
         variables, client_env = self._pass_variables(spec, kept)
-        flags = [f"--name={name}", *variables, *self._flags(spec)]
+        flags = [f"--name={name}", *variables, *self._flags(spec), *_stdin_flags()]
         at_once = ["--time=0"] if self.name == "podman" else []
         cleanup.record(
             context.directory, f"container-{context.index}", self.client, ["rm", "-f", "--volumes", *at_once, name]
@@ -297,6 +327,13 @@ class Docker:
                 (directory / name).symlink_to(self._config_directory() / name)
         own = {key: value for key, value in self._config().items() if key in ("currentContext", "HttpHeaders")}
         (directory / "config.json").write_text(json.dumps(own | settings))
+
+
+def _stdin_flags() -> list[str]:
+    """Those that pass on the stdin of this fork, which is the step's."""
+    if os.isatty(0):
+        return ["--interactive", "--tty"]
+    return ["--interactive"] if stat.S_ISFIFO(os.fstat(0).st_mode) else []
 
 
 def _variables_of(spec: ContainerSpec) -> dict[str, str]:

@@ -20,6 +20,10 @@ from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.errors import RUNTIME_FAILED, CannotStart, Shortage
 from batchctl.runner.process_tree import RELAYED
 from batchctl.runner.protocol import FailureKind
+from batchctl.runner.spawn import Stdio
+
+# Asks a monitor to relay SIGKILL, which it could not catch itself.
+KILL_PROGRAM = signal.SIGRTMAX
 
 _READ_SIZE, _LARGEST_PIPE, _TAIL = 64 * 1024, 1024 * 1024, 4096
 _RETRY_DELAY = 0.1
@@ -43,8 +47,8 @@ class StepFailure(Exception):
         return None
 
 
-def start(work: Callable[[], int | None], output: int, report: Path, cgroup: Cgroup | None = None) -> int:
-    """Returns the pid. The process exits with what `work` returns, and saves what it raises in `report`."""
+def start(work: Callable[[], int | None], stdio: Stdio, report: Path | None, cgroup: Cgroup | None = None) -> int:
+    """Returns the pid. It exits with what `work` returns, and saves what that raises in `report`, or else prints it."""
     # Until the child has dropped our handlers, a signal to it would write to the runner's wakeup pipe.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
@@ -57,7 +61,7 @@ def start(work: Callable[[], int | None], output: int, report: Path, cgroup: Cgr
         return pid
     code = RUNTIME_FAILED
     try:
-        _detach(output)
+        _detach(stdio)
         if cgroup:
             cgroup.join()
         code = _exit_code_of(work, report)
@@ -67,10 +71,11 @@ def start(work: Callable[[], int | None], output: int, report: Path, cgroup: Cgr
         os._exit(code)
 
 
-def _detach(output: int) -> None:
+def _detach(stdio: Stdio) -> None:
     os.setsid()
-    os.dup2(output, 1)
-    os.dup2(output, 2)
+    for number, fd in enumerate(stdio):
+        if fd >= 0:
+            os.dup2(fd, number)
     linux.close_inherited_fds()
     for number in signal.valid_signals():
         if signal.getsignal(number) not in (signal.SIG_DFL, None) and number != signal.SIGPIPE:
@@ -78,7 +83,7 @@ def _detach(output: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _exit_code_of(work: Callable[[], int | None], report: Path) -> int:
+def _exit_code_of(work: Callable[[], int | None], report: Path | None) -> int:
     try:
         return work() or 0
     except StepFailure as error:
@@ -87,10 +92,11 @@ def _exit_code_of(work: Callable[[], int | None], report: Path) -> int:
         failure = StepFailure("could_not_start", str(error), error.exit_code)
     except (OSError, Shortage) as error:
         failure = StepFailure("could_not_start", f"cannot set up its container or volumes: {error.__cause__ or error}")
-    try:
-        failure.save(report)
-    except OSError:
-        os.write(2, f"batchctl: {failure}\n".encode(errors="replace"))
+    with suppress(OSError):
+        if report:
+            failure.save(report)
+            return failure.exit_code
+    os.write(2, f"batchctl: {failure}\n".encode(errors="replace"))
     return failure.exit_code
 
 
@@ -107,8 +113,12 @@ class ContainerMonitor:
     still needs in its grace period.
     """
 
-    def __init__(self, as_submitter: Callable[[], AbstractContextManager[None]]) -> None:
-        """Queues signals for the container from now on. The client starts within `as_submitter`."""
+    def __init__(self, as_submitter: Callable[[], AbstractContextManager[None]], shares_stdio: bool) -> None:
+        """Queues signals for the container from now on. The client starts within `as_submitter`.
+
+        With `shares_stdio`, it gets our own stdout and stderr, and our terminal. Its `Exit` then has no tail.
+        """
+        self._shares_stdio = shares_stdio
         self.got_sigterm = False
         self._as_submitter = as_submitter
         self._pending: list[int] = []
@@ -126,7 +136,10 @@ class ContainerMonitor:
         pipe, output = os.pipe()
         os.set_blocking(pipe, False)
         with self._as_submitter():
-            client = subprocess.Popen(argv, env=env, stdout=output, stderr=output)
+            if self._shares_stdio:
+                client = subprocess.Popen(argv, env=env, start_new_session=True, preexec_fn=linux.take_terminal)  # noqa: PLW1509
+            else:
+                client = subprocess.Popen(argv, env=env, stdout=output, stderr=output)
         tail = b""
         while client.poll() is None:
             ready = select.select([pipe, self._wakeups], [], [], _RETRY_DELAY if self._pending else None)[0]
@@ -140,7 +153,7 @@ class ContainerMonitor:
         return Exit(code if code >= 0 else 128 - code, tail.decode(errors="replace"))
 
     def _on_signal(self, number: int, _: object) -> None:
-        self._pending.append(number)
+        self._pending.append(signal.SIGKILL if number == KILL_PROGRAM else number)
         self.got_sigterm |= number == signal.SIGTERM
 
 

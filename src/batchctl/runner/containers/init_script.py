@@ -55,7 +55,7 @@ if [ -p /proc/self/fd/8 ]; then
     code=137
     wait_for_program() {{ read -r line <&8 && code=$line; }}
 else
-    (trap - INT QUIT; exec "$@" 2>&9 8<&- 9>&-) &
+    {{ (trap - INT QUIT; exec "$@" <&5 2>&9 5<&- 8<&- 9>&-) & }} 5<&0
     program=$!
     wait_for_program() {{ wait "$program"; code=$?; }}
 fi

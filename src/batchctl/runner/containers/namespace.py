@@ -65,6 +65,19 @@ def enter_user_namespace() -> None:
         Path("/proc/self", name).write_text(text)
 
 
+def enter(pid: int) -> None:
+    """Moves this process to the namespaces of another, and to its root. Only our children join its PID namespace."""
+    kinds = ("user", "mnt", "net", "ipc", "uts", "pid")  # The first gives the right to join the others.
+    foreign = [kind for kind in kinds if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}")]
+    root, directory = (os.open(f"/proc/{pid}/{name}", os.O_PATH) for name in ("root", "cwd"))
+    for fd in [os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in foreign]:
+        linux.setns(fd, 0)
+    if "mnt" in foreign:
+        os.fchdir(root)
+        os.chroot(".")
+        os.fchdir(directory)
+
+
 def join_internal_network(directory: Path) -> None:
     """Moves this process to a network with only a loopback, which all callers with this directory share."""
     with open(directory / "network-members", "a+") as members:

@@ -6,6 +6,7 @@
 import os
 import pickle
 import shutil
+import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,20 +19,21 @@ from batchctl.runner import gpus, proc, protocol
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.containers import cleanup, client, forks, images, namespace, volumes
 from batchctl.runner.containers.apptainer import Apptainer
-from batchctl.runner.containers.container_spec import StepContext, check_output_is_finished, spec_of
+from batchctl.runner.containers.container_spec import StepContext, check_output_is_finished, spec_of, workdir_of
 from batchctl.runner.containers.docker import Docker
 from batchctl.runner.containers.forks import ContainerMonitor, StepFailure
 from batchctl.runner.containers.images import Image
-from batchctl.runner.errors import CannotStart, Shortage, as_start_error
+from batchctl.runner.errors import CannotStart, NotRunning, Shortage, as_start_error
 from batchctl.runner.files import masked
 from batchctl.runner.host import Host
 from batchctl.runner.process_tree import ProcessTree
 from batchctl.runner.protocol import MARKER, RUNTIMES, Container, Launch, Plan, Step
-from batchctl.runner.spawn import Spawner
+from batchctl.runner.spawn import Spawner, Stdio
 
 Runtime = Docker | Apptainer
 _APPTAINERS = ("apptainer", "singularity")
 _PREPARED = "prepared"
+_START_POLL_INTERVAL = 0.05
 
 
 def choose_runtime(setting: str, submitter_env: Mapping[str, str], references: Collection[str]) -> Runtime:
@@ -89,7 +91,7 @@ class _ForkedWork:
         (self.directory / _PREPARED).write_bytes(pickle.dumps((runtime, found)))
 
     def run_in_container(self, index: int, container: Container, env: dict[str, str]) -> int:
-        monitor = ContainerMonitor(partial(self.spawner.as_submitter, self.launch))
+        monitor = ContainerMonitor(partial(self.spawner.as_submitter, self.launch), shares_stdio=os.isatty(0))
         runtime, found = self._prepared()
         inside = {name: value for name, value in env.items() if name != MARKER}
         spec = spec_of(self._context_of(index), self.launch, self.plan, container, found[container["image"]], inside)
@@ -119,6 +121,30 @@ class _ForkedWork:
             is_hidden = bool(step["script"]) and not os.path.exists(script.name)
             os.set_inheritable(script.fileno(), is_hidden)
             self.spawner.become(step, launch, env, f"/dev/fd/{script.fileno()}" if is_hidden else script.name)
+
+    def exec_in_container(self, index: int, container: Container, leader: int, step: Step, env: dict[str, str]) -> int:
+        """`step` has the command and the further variables. It waits for the container below `leader` to start."""
+        monitor = ContainerMonitor(partial(self.spawner.as_submitter, self.launch), shares_stdio=True)
+        runtime, found = self._prepared()
+        workdir = workdir_of(container, found[container["image"]])
+        inside = {name: value for name, value in env.items() if name != MARKER} | step["env"]
+        while proc.inspect(leader):
+            if isinstance(runtime, Docker):
+                code = runtime.exec(self._context_of(index), step["command"], step["env"], monitor)
+            else:
+                code = runtime.exec(leader, step["command"], inside, workdir, monitor)
+            if code is not None:
+                return code
+            time.sleep(_START_POLL_INTERVAL)
+        raise CannotStart("the task's container has ended")
+
+    def exec_with_volumes(self, leader: int, step: Step, env: dict[str, str]) -> NoReturn:
+        while proc.is_fork(leader):  # It is still mounting them.
+            time.sleep(_START_POLL_INTERVAL)
+        with as_start_error("cannot reach the task's volumes"):
+            namespace.enter(leader)
+        launch = self.launch if os.path.isdir(self.launch["workdir"]) else self.launch | {"workdir": "."}
+        self.spawner.become(step, launch, env | step["env"], "")
 
     def remove_container(self, index: int) -> None:
         cleanup.undo(self.directory, f"container-{index}")
@@ -154,13 +180,15 @@ class Sandbox:
         self._plan = plan
         self._process_trees = host.process_trees
         self._tree = tree
-        self._output = output
+        self._stdio = Stdio(-1, output, output)
         self._directory = Path(host.directory, protocol.SANDBOXES, attempt_id)
         self._forked = _ForkedWork(launch, plan, self._directory, f"{host.name}-{attempt_id}", host.spawner)
         self._index_of: dict[int, int] = {}  # by leader; that of the preparation is -1
         self._needs_cleanup = False
 
-    def start(self, position: int, env: dict[str, str], own_env: dict[str, str], cgroup: Cgroup | None) -> int | None:
+    def start(
+        self, position: int, env: dict[str, str], own_env: dict[str, str], cgroup: Cgroup | None, stdio: Stdio
+    ) -> int | None:
         """Returns the leader of `steps[position]`, or None if that step needs nothing of ours.
 
         `env` is what it would have on the node, and `own_env` the part of that which the launch does not hold.
@@ -170,18 +198,42 @@ class Sandbox:
             with as_start_error("cannot make a directory for its containers and volumes"):
                 self._directory.mkdir(parents=True, exist_ok=True)
             self._needs_cleanup = True
-            pid = self._fork(self._forked.prepare, index)
+            pid = self._fork(self._forked.prepare, index, stdio)
         elif container := self._plan["containers"][index]:
-            env = gpus.confine({**container["env"], **self._plan["env"], **own_env}, own_env)
-            pid = self._fork(partial(self._forked.run_in_container, index, container, env), index)
+            env = self._variables_in(container, own_env)
+            pid = self._fork(partial(self._forked.run_in_container, index, container, env), index, stdio)
             if cgroup:  # It would be charged for the runtime too.
                 cgroup.has_every_step = False
             self._tree.monitors.add(pid)
         elif self._plan["problem"] or any(map(namespace.is_needed, self._plan["volumes"])):
-            pid = self._fork(partial(self._forked.run_with_volumes, index, env), index, cgroup)
+            pid = self._fork(partial(self._forked.run_with_volumes, index, env), index, stdio, cgroup)
         else:
             return None
         self._index_of[pid] = index
+        return pid
+
+    def exec(
+        self,
+        position: int,
+        step: Step,
+        env: dict[str, str],
+        own_env: dict[str, str],
+        cgroup: Cgroup | None,
+        stdio: Stdio,
+    ) -> int | None:
+        """As `start`, for a `step` that is to run beside `steps[position]`, in its container or with its volumes."""
+        index = position - 1
+        container = self._plan["containers"][index]
+        if not (container or any(map(namespace.is_needed, self._plan["volumes"]))):
+            return None
+        leader = next((pid for pid, own in self._index_of.items() if own == index), None)
+        if leader is None:
+            raise NotRunning("is between two steps. Try again when the next has started")
+        if not container:
+            return forks.start(partial(self._forked.exec_with_volumes, leader, step, env), stdio, None, cgroup)
+        env = self._variables_in(container, own_env)
+        pid = forks.start(partial(self._forked.exec_in_container, index, container, leader, step, env), stdio, None)
+        self._tree.monitors.add(pid)
         return pid
 
     def on_exit(self, pid: int, status: int, is_ending: bool) -> StepFailure | None:
@@ -204,12 +256,15 @@ class Sandbox:
 
     def _start_cleaner(self, work: Callable[[], None]) -> None:
         proc.stamp_children(self._tree.stamp)
-        pid = forks.start(work, self._output, self._directory / "cleanup.failure")
+        pid = forks.start(work, self._stdio, self._directory / "cleanup.failure")
         self._process_trees.add_leader(self._tree, pid)
         self._tree.cleaners.add(pid)
 
-    def _fork(self, work: Callable[[], int | None], index: int, cgroup: Cgroup | None = None) -> int:
-        return forks.start(work, self._output, self._report_of(index), cgroup)
+    def _variables_in(self, container: Container, own_env: dict[str, str]) -> dict[str, str]:
+        return gpus.confine({**container["env"], **self._plan["env"], **own_env}, own_env)
+
+    def _fork(self, work: Callable[[], int | None], index: int, stdio: Stdio, cgroup: Cgroup | None = None) -> int:
+        return forks.start(work, stdio, self._report_of(index), cgroup)
 
     def _report_of(self, index: int) -> Path:
         return self._directory / f"{index}.failure"
