@@ -11,7 +11,8 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchctl.core.cluster import Node
+from batchctl.core.cluster import Gpu, Node
+from batchctl.spec import gpu_types
 from batchctl.spec.spec import MILLI, Placement, Policy, Shape
 
 
@@ -24,6 +25,7 @@ class NodeResource(IntEnum):  # It hashes much faster than a plain Enum.
 CPUS, MEMORY, GPUS = NodeResource
 Resource = NodeResource | str  # A string is a named resource, which all nodes share.
 Amounts = dict[Resource, int]
+_UNKNOWN_GPU = Gpu()
 
 
 @lru_cache(maxsize=1024)
@@ -49,33 +51,64 @@ class NodeFree(Struct, frozen=True):
     memory: int
     gpu_milli: dict[str, int]
     labels: dict[str, str]
+    gpus: dict[str, Gpu]  # Their `free_memory` is what no slot has asked for.
     is_draining: bool = False
 
     @classmethod
     def of_idle(cls, node: Node, is_draining: bool = False) -> "NodeFree":
+        """As the node would be if nobody used it."""
+        gpus = {gpu_id: Gpu(gpu.model, gpu.memory, gpu.memory) for gpu_id, gpu in node.gpus.items()}
         offer = node.capacity
-        return cls(offer.cpu_milli, offer.memory, dict.fromkeys(offer.gpus, MILLI), node.labels, is_draining)
+        return cls(offer.cpu_milli, offer.memory, dict.fromkeys(offer.gpus, MILLI), node.labels, gpus, is_draining)
+
+    @classmethod
+    def without_tasks(cls, node: Node, is_draining: bool) -> "NodeFree":
+        """As the node would be if our own tasks had ended."""
+        gpus = {one: replace(gpu, free_memory=gpu.free_memory + gpu.task_memory) for one, gpu in node.gpus.items()}
+        return replace(cls.of_idle(node, is_draining), gpus=gpus).less(node.taken)
+
+    def at_most_as_measured(self, node: Node) -> "NodeFree":
+        """Tasks that share a GPU may hold more of its memory than they asked for."""
+        gpus = {
+            gpu_id: replace(gpu, free_memory=min(gpu.free_memory, node.gpus[gpu_id].free_memory))
+            for gpu_id, gpu in self.gpus.items()
+            if 0 < self.gpu_milli[gpu_id] < MILLI
+        }
+        return replace(self, gpus=self.gpus | gpus)
 
     def less(self, shape: Shape, gpus: tuple[str, ...] = (), times: int = 1) -> "NodeFree":
         """`gpus` names the GPUs of which the shape takes its part."""
-        part, left = times * min(shape.gpu_milli, MILLI), self.gpu_milli
+        part, left, known = times * min(shape.gpu_milli, MILLI), self.gpu_milli, self.gpus
         if gpus:
             left = left | {gpu: left[gpu] - part for gpu in gpus if gpu in left}
+            for gpu in known.keys() & gpus if shape.gpu_memory else ():
+                known = known | {
+                    gpu: replace(known[gpu], free_memory=known[gpu].free_memory - times * shape.gpu_memory)
+                }
         cpu_milli, memory = self.cpu_milli - times * shape.cpu_milli, self.memory - times * shape.memory
-        return NodeFree(cpu_milli, memory, left, self.labels, self.is_draining)
+        return NodeFree(cpu_milli, memory, left, self.labels, known, self.is_draining)
 
     def usable_gpu_milli(self, shape: Shape) -> int:
-        """Leaves out the rest of each GPU that is too small for the shape."""
-        part = min(shape.gpu_milli, MILLI)
-        return sum(milli - milli % part for milli in self.gpu_milli.values() if milli > 0)
+        """Leaves out the GPUs that do not suit the shape, and the rest of each that is too small for it."""
+        return min(shape.gpu_milli, MILLI) * sum(self._room_on(gpu, shape) for gpu in self.gpu_milli)
 
     def gpus_for(self, shape: Shape) -> tuple[str, ...]:
         """Empty unless there are enough. A fraction goes where it fits best, which leaves whole GPUs whole."""
         if not shape.gpu_milli:
             return ()
         free, wanted = self.gpu_milli, max(shape.gpu_milli // MILLI, 1)
-        fitting = sorted((gpu for gpu in free if free[gpu] >= min(shape.gpu_milli, MILLI)), key=free.__getitem__)
+        fitting = sorted((gpu for gpu in free if self._room_on(gpu, shape)), key=free.__getitem__)
         return tuple(fitting[:wanted]) if len(fitting) >= wanted else ()
+
+    def is_of_type(self, gpu_id: str, shape: Shape) -> bool:
+        return gpu_types.matches(shape.gpu_type, self.gpus.get(gpu_id, _UNKNOWN_GPU).model)
+
+    def _room_on(self, gpu_id: str, shape: Shape) -> int:
+        """For how many tasks of this shape."""
+        gpu, room = self.gpus.get(gpu_id, _UNKNOWN_GPU), self.gpu_milli[gpu_id] // min(shape.gpu_milli, MILLI)
+        if room <= 0 or gpu.outside or gpu.is_stale or (shape.gpu_type and not self.is_of_type(gpu_id, shape)):
+            return 0
+        return min(room, max(gpu.free_memory, 0) // shape.gpu_memory) if shape.gpu_memory else room
 
     def fits(self, shape: Shape) -> bool:
         return (
@@ -172,16 +205,17 @@ class FreeCapacity:
             self.put(node, free.less(shape, gpus, times))
 
     def withhold(self, node: str, withheld: Amounts, shape: Shape) -> None:
-        """Sets these amounts aside for `shape`. While it lacks GPUs, that includes the rest of every GPU in use."""
+        """Sets these amounts aside for `shape`. While it lacks GPUs, that includes the rest of each of its type."""
         for resource, amount in withheld.items():
             if isinstance(resource, str):
                 self.named[resource] = self.named.get(resource, 0) - amount
         free = self.nodes[node].less(Shape(withheld.get(CPUS, 0), withheld.get(MEMORY, 0)))
         part = min(shape.gpu_milli, MILLI)
         for _ in range(0, withheld[GPUS], part) if GPUS in withheld else ():
-            one_gpu = Shape(cpu_milli=0, gpu_milli=part)
+            one_gpu = replace(shape, cpu_milli=0, memory=0, gpu_milli=part)
             if not (gpus := free.gpus_for(one_gpu)):
-                free = replace(free, gpu_milli=dict.fromkeys(free.gpu_milli, 0))
+                suitable = [gpu for gpu in free.gpu_milli if free.is_of_type(gpu, shape)]
+                free = replace(free, gpu_milli=free.gpu_milli | dict.fromkeys(suitable, 0))
                 break
             free = free.less(one_gpu, gpus)
         self.put(node, free)
