@@ -75,7 +75,7 @@ class UsageQueries:
         return any(row[0] is not None for row in self._connections.all(first.limit(1)))
 
     def between(self, since: float, until: float, period: float, grouping: Grouping) -> list[Entry]:
-        """Rows that lie within one period are summed here. One that spans several comes alone, to be divided. Blocks."""
+        """Rows that lie within one period are summed here. One that spans several comes alone. Blocks."""
 
         def period_of(time: ColumnElement[float]) -> ColumnElement[int]:
             return cast((time - since) / period, Integer)
