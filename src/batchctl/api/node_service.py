@@ -3,6 +3,7 @@
 from batchctl.api.auth import Call, for_admins, for_readers
 from batchctl.api.records import NODE_STATES
 from batchctl.app.app import App
+from batchctl.core.cluster import Gpu
 from batchctl.core.nodes import NodeView
 from batchctl.spec.wire import seconds_from, shape_to, time_to
 from batchctl.v1 import node_service_pb2 as pb
@@ -37,4 +38,15 @@ def _node_to(view: NodeView) -> pb.Node:
         state=NODE_STATES[view.state],
         labels=view.node.labels,
         drain_deadline=time_to(view.drain.deadline if view.drain else None),
+        gpus=map(_gpu_to, view.node.gpus, view.node.gpus.values()),
+    )
+
+
+def _gpu_to(gpu_id: str, gpu: Gpu) -> pb.Gpu:
+    return pb.Gpu(
+        gpu_id=gpu_id,
+        model=gpu.model,
+        memory=gpu.memory,
+        free_memory=gpu.free_memory,
+        outside_processes=(pb.GpuProcess(pid=one.pid, user=one.user) for one in gpu.outside),
     )

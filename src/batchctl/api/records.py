@@ -115,6 +115,8 @@ def attempt_to(attempt: Attempt) -> job_pb2.Attempt:
         phases=map(_phase_to, phases_of(attempt)),
         peak_memory=attempt.peak_memory,
         cpu_time=duration_to(attempt.cpu_time),
+        peak_gpu_memory=attempt.peak_gpu_memory,
+        gpu_utilization=attempt.gpu_utilization,
     )
 
 

@@ -28,12 +28,32 @@ class Drain(Struct, frozen=True):
         return self.deadline is not None and self.deadline <= now
 
 
+class GpuProcess(Struct, frozen=True):
+    pid: int
+    user: str  # empty if the process is hidden from us
+
+    def __str__(self) -> str:
+        return f"pid {self.pid} of {self.user}" if self.user else f"pid {self.pid}"
+
+
+class Gpu(Struct, frozen=True):
+    """What the driver last said of one GPU."""
+
+    model: str = ""
+    memory: int = 0  # 0 if that is not known
+    free_memory: int = 0
+    task_memory: int = 0  # what our own tasks hold
+    outside: tuple[GpuProcess, ...] = ()  # They compute on it, and are of no task that was granted it.
+    is_stale: bool = False  # Nothing is sampled while no job needs a GPU. It is granted only after the next sample.
+
+
 class Node(Struct, frozen=True):
     capacity: Capacity
     labels: dict[str, str] = {}
     taken: Shape = NOTHING  # by other users of the cluster, not by batchctl
     drain: Drain | None = None  # one that the engine has begun, as before a preemption
     is_dead: bool = False
+    gpus: dict[str, Gpu] = {}  # by id, for those of `capacity` of which more is known
 
 
 class Scaling(Struct, frozen=True):

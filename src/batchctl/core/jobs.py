@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from batchctl.core import prefetch
 from batchctl.core.decision import Recall, Signal, Stop
 from batchctl.core.events import JobEventType, TaskEventType
+from batchctl.core.gpus import with_type_settled
 from batchctl.core.live import LiveJob
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, StopReason
@@ -52,6 +53,7 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
     state.decision.specs[job_id] = spec
     # A hold that came between the two calls stays.
     policy = shared(replace(spec.policy, held=spec.policy.held or live.job.policy.held, time_limit=spec.time_limit))
+    policy = with_type_settled(state.ledger, policy)
     job = replace(live.job, policy=policy, total=policy.task_count, next_task=policy.first_index)
     _enqueue(state, state.admit(job, policy.indexes), find, now)
     return True
@@ -245,7 +247,7 @@ def _check_fits(state: State, policy: Policy) -> None:
 
 def _accept(state: State, submission: Submission, now: float, queue_by: float | None) -> LiveJob:
     spec, indexes = submission.spec, submission.indexes
-    policy = shared(replace(spec.policy, time_limit=spec.time_limit))
+    policy = with_type_settled(state.ledger, shared(replace(spec.policy, time_limit=spec.time_limit)))
     job = Job(
         id=state.new_job_id(JobKind.BATCH),
         user=submission.user,

@@ -34,6 +34,7 @@ class FailureKind(StrEnum):
     PROTOCOL = auto()
     CRASH_LOOP = auto()
     POOL_DELETED = auto()
+    STALLED = auto()
 
 
 _UNEXPLAINED = 50000
@@ -43,6 +44,7 @@ _RESERVED_CODES = {
     FailureKind.DRAINED: 50001,
     FailureKind.LOST: 50002,
     FailureKind.TIMEOUT: 50005,
+    FailureKind.STALLED: 50005,
 }
 
 
@@ -179,6 +181,8 @@ class Attempt(Struct, frozen=True):
     cpu_time: float | None = None
     has_log: bool | None = None  # whether it had one when it ended; None if that is not known
     stop_reason: StopReason | None = None
+    peak_gpu_memory: int | None = None  # on any one of its GPUs
+    gpu_utilization: float | None = None  # the mean over its time and its GPUs, from 0 to 1
 
     @property
     def is_ready(self) -> bool:

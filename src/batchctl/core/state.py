@@ -72,6 +72,7 @@ class State:
         self._workers_held: Counter[str] = Counter()  # by user
         self._prefetching: dict[int, LiveJob] = {}
         self._unschedulable: dict[int, LiveJob] = {}
+        self._gpu_jobs: dict[int, LiveJob] = {}
         self._slots: dict[Slot, LiveSlot] = {}
         self._changes: defaultdict[JobKind, defaultdict[str, Changes]] = defaultdict(lambda: defaultdict(Changes))
         self._timers: RankedSet[int] = RankedSet()
@@ -117,6 +118,12 @@ class State:
         """The jobs that have slots, and whose tasks have proved short."""
         self._reindex()
         return self._prefetching
+
+    @property
+    def gpu_jobs(self) -> dict[int, LiveJob]:
+        """The jobs that hold GPUs, or would take them now."""
+        self._reindex()
+        return self._gpu_jobs
 
     def changes_for(self, job: Job) -> Changes | None:
         """Where the controller that has to know about this job will look, if there is one."""
@@ -322,6 +329,10 @@ class State:
                 self._prefetching[job_id] = live
             else:
                 self._prefetching.pop(job_id, None)
+            if policy.shape.gpu_milli and is_live and (live.slots or live.wants_a_slot):
+                self._gpu_jobs[job_id] = live
+            else:
+                self._gpu_jobs.pop(job_id, None)
             if is_live and (timer := live.next_timer):
                 self._timers.put(job_id, (timer,))
             else:

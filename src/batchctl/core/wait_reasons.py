@@ -8,6 +8,7 @@ from itertools import islice
 from msgspec import Struct
 
 from batchctl import units
+from batchctl.core import gpus
 from batchctl.core.cluster import Cluster, Node, Scaling
 from batchctl.core.jobs import VERBS
 from batchctl.core.live import LiveJob
@@ -200,6 +201,8 @@ def _shortage(ledger: Ledger, node: str, shape: Shape, resource: Resource) -> st
     if resource is CPUS:
         need = units.count(shape.cpu_milli / MILLI, "CPU")
         return f"needs {need}; {_free_of(free.cpu_milli / MILLI, total.cpu_milli / MILLI)}"
+    if explained := gpus.shortage(ledger, node, shape):
+        return explained
     if shape.gpu_milli < MILLI:
         most = max([0, *free.gpu_milli.values()])
         return f"needs {units.number(shape.gpu_milli / MILLI)} of a GPU; none has more than {most / MILLI:g} free"

@@ -33,10 +33,11 @@ _KEPT_AFTER: dict[FailureKind, staging.Action] = {
     "output": "keep",
     "lost": "keep_partial",
     "timeout": "keep_partial",
+    "stalled": "keep_partial",
     "memory_limit": "keep_partial",
     "container_gone": "keep_partial",
 }
-_NEXT_ACTION, _TIMEOUT = "next action", "timeout"
+_NEXT_ACTION, _TIMEOUT, STALL = "next action", "timeout", "stall"
 
 
 class Attempt:
@@ -161,6 +162,7 @@ class Attempt:
         return began
 
     def _wait_at_barrier(self, step: Step) -> None:
+        self._cancel_timer(STALL)  # The others are the slow ones.
         self._report(AtBarrier(type="at_barrier", id=self.id, step=self._next_step), within=0)
         if timeout := step["timeout"]:
             message = f"timed out after {units.duration(timeout)} at a barrier"
@@ -180,6 +182,10 @@ class Attempt:
         if step is not self._step and self._outcome.is_good:
             self._on_next_step(step)
         self._step = step
+        if (limit := self._launch["stall_timeout"]) and not (
+            STALL in self._timers or self.starter.is_preparation(step)
+        ):
+            self._expect_output(limit, partial(self.abort, "stalled"))
         if step["timeout"]:
             self._after(step["timeout"], partial(self._on_step_timeout, pid, step["timeout"]), pid)
 
@@ -202,6 +208,18 @@ class Attempt:
                 self._report(Pull(type="pull", id=self.id, time=started["time"], end=None))
         if timeout:
             self._after(timeout, lambda: self.abort("timeout", f"timed out after {units.duration(timeout)}"), _TIMEOUT)
+
+    def _expect_output(self, limit: float, on_stall: Callable[[str], None]) -> None:
+        """The timer is set anew only when it fires, so a task that prints a lot costs no more for it."""
+
+        def check() -> None:
+            self.output.drain()
+            if (left := self.output.silent_since + limit - time.monotonic()) > 0:
+                self._after(left, check, STALL)
+            else:
+                on_stall(f"stalled: it printed nothing for {units.duration(limit)}")
+
+        self._after(limit, check, STALL)
 
     def _on_step_timeout(self, leader: int, timeout: float) -> None:
         if self.is_ending:
@@ -303,7 +321,7 @@ class Attempt:
         def on_answer(message: str) -> None:
             if message and action == "publish":
                 outcome.fail("output", message, code=0)
-            elif message and failure and failure["kind"] not in ("timeout", "memory_limit"):
+            elif message and failure and failure["kind"] not in ("timeout", "stalled", "memory_limit"):
                 failure["message"] += f". {message}"
             elif message:  # A stop has no message, and tasks that passed one limit are grouped by theirs.
                 log.add_notice(f"the task did not finish. {message}")

@@ -220,6 +220,7 @@ class OutputPipe:
         self._is_open = True
         self.log = log
         self.tail = b""  # the last bytes that were copied
+        self.silent_since = 0.0  # on the monotonic clock
 
     def drain(self) -> None:
         self._copy(_LARGEST_PIPE)
@@ -242,6 +243,7 @@ class OutputPipe:
                 data = os.read(self._read_end, _READ_SIZE)
             except BlockingIOError:
                 return
+            self.silent_since = time.monotonic()
             self.log.write(data)
             self.tail = (self.tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
             limit = limit - len(data) if len(data) == _READ_SIZE else 0

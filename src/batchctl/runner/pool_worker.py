@@ -10,7 +10,7 @@ from functools import partial
 from batchctl import units
 from batchctl.errors import quoted
 from batchctl.runner import json_lines, protocol
-from batchctl.runner.attempt import Attempt
+from batchctl.runner.attempt import STALL, Attempt
 from batchctl.runner.backlog import Work
 from batchctl.runner.channels import Channel
 from batchctl.runner.errors import CannotStart
@@ -18,7 +18,7 @@ from batchctl.runner.host import Host
 from batchctl.runner.journal import Spawned
 from batchctl.runner.logwriter import LogWriter, WatchedLog
 from batchctl.runner.outcome import Outcome
-from batchctl.runner.protocol import Ended, SetUp, Step
+from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step
 
 _LONGEST_MESSAGE = 1000
 # A task that is cancelled may end by itself for this long, which spares its worker the loading of its model.
@@ -89,7 +89,10 @@ class Worker(Attempt):
             self._host.report_start(started, task.slot)
         self._task, self._is_asking, self.output.log, self.output.tail = task, False, task.log, b""
         if timeout := launch["timeout"]:
-            self._after(timeout, partial(self._time_out, task, timeout), _TASK)
+            message = f"timed out after {units.duration(timeout)}"
+            self._after(timeout, partial(self._give_up, task, "timeout", message), _TASK)
+        if limit := launch["stall_timeout"]:
+            self._expect_output(limit, partial(self._give_up, task, "stalled"))
         job_id, task_index, attempt = map(int, task.id.split("."))
         line = json_lines.encode(
             {
@@ -191,12 +194,13 @@ class Worker(Attempt):
         message = f"did not ask for a task within {units.duration(timeout)}"
         self._after(timeout, partial(self.abort, "protocol", message), _ASKING)
 
-    def _time_out(self, task: PoolTask, timeout: float) -> None:
-        task.outcome.fail("timeout", f"timed out after {units.duration(timeout)}")
+    def _give_up(self, task: PoolTask, kind: FailureKind, message: str) -> None:
+        task.outcome.fail(kind, message)
         super().stop()
 
     def _end_task(self, task: PoolTask) -> None:
         self._cancel_timer(_TASK)
+        self._cancel_timer(STALL)
         self._task, self.output.log = None, self.log
         task.log.close()
         result = task.outcome.result

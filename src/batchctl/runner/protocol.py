@@ -124,6 +124,7 @@ class PlainOptions(TypedDict):
 
     grace: float
     timeout: float | None
+    stall_timeout: float | None
     input_root: str
     snapshot: str | None  # of `workdir`, for nodes that cannot see it
 
@@ -253,6 +254,7 @@ FailureKind = Literal[
     "could_not_start",
     "lost",
     "timeout",
+    "stalled",
     "memory_limit",
     "output",
     "worker_reported",

@@ -91,6 +91,13 @@ class _Process(TypedDict, total=False):
 class _Shape(TypedDict, total=False):
     cpus: Annotated[float | None, Field(Kind.CPUS, "CPUs for each task.", proto="resources.cpus", default=1.0)]
     gpus: Annotated[float | None, Field(Kind.GPUS, "GPUs, or a fraction of one.", proto="resources.gpus")]
+    gpu_memory: Annotated[
+        Size | None, Field(Kind.SIZE, "Only GPUs with this much free, such as 20G.", proto="resources.gpu_memory")
+    ]
+    gpu_type: Annotated[
+        str | None,
+        Field(Kind.LABEL, "Only GPUs of this model: A100, or A100,H100.", "MODEL", proto="resources.gpu_type"),
+    ]
     memory: Annotated[Size | None, Field(Kind.SIZE, "Each task's limit, such as 4G.", proto="resources.memory")]
     named_resources: Annotated[
         Mapping[str, int] | None,
@@ -127,6 +134,7 @@ class Needs(_Shape, total=False):
 
     timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long one attempt may run.")]
     job_timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long the job may take, from its start.")]
+    stall_timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long an attempt may print nothing.")]
 
 
 class JobOptions(WorkerOptions, Needs, total=False):

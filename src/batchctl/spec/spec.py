@@ -13,6 +13,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from batchctl import units
 from batchctl.errors import quoted
 from batchctl.spec.indexes import IndexSet
 
@@ -96,6 +97,16 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     gpu_milli: int = 0  # whole GPUs, or a part of one
     named: tuple[tuple[str, int], ...] = ()  # sorted, so that equal shapes are equal
     require: tuple[Requirement, ...] = ()  # sorted too, and one for each key
+    gpu_memory: int = 0  # on each of its GPUs
+    gpu_type: str = ""  # see `spec.gpu_types`
+
+    @property
+    def gpus_in_words(self) -> str:
+        """As in "2 GPUs of the type A100 with 20GiB free"."""
+        count = self.gpu_milli / MILLI
+        amount = f"{units.number(count)} of a GPU" if count < 1 else units.count(count, "GPU")
+        model = f" of the type {self.gpu_type}" if self.gpu_type else ""
+        return amount + model + (f" with {units.size(self.gpu_memory)} free" if self.gpu_memory else "")
 
     def accepts(self, labels: Mapping[str, str]) -> bool:
         return not self.require or all((labels.get(one.key) in one.values) != one.is_negated for one in self.require)
@@ -221,6 +232,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     workdir: str = ""
     grace: float = 10.0
     timeout: float | None = None
+    stall_timeout: float | None = None
     # The lists that have an entry for each task are stored separately, under these hashes.
     inputs: str | None = None
     task_env: str | None = None

@@ -17,7 +17,7 @@ from msgspec.structs import asdict, replace
 from batchctl import units
 from batchctl.errors import Invalid, quoted
 from batchctl.ostext import from_wire, to_wire
-from batchctl.spec import checks, limits, validation
+from batchctl.spec import checks, gpu_types, limits, validation
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.options import FIELDS, Kind, WorkerOptions
 from batchctl.spec.spec import (
@@ -352,11 +352,9 @@ def shape_from(message: spec_pb2.Resources, shape: Shape) -> Shape:
     if message.HasField("gpus"):
         shape = replace(shape, gpu_milli=gpu_milli_from("resources.gpus", message.gpus))
     if message.HasField("memory"):
-        if message.memory and message.memory < _LEAST_MEMORY:
-            raise Invalid(
-                "resources.memory", f"counts bytes, and {message.memory} is below {units.size(_LEAST_MEMORY)}."
-            )
-        shape = replace(shape, memory=message.memory)
+        shape = replace(shape, memory=_bytes_from("resources.memory", message.memory))
+    if shape.gpu_memory or shape.gpu_type or message.gpu_memory or message.gpu_type:
+        shape = _with_kind_of_gpus(message, shape)
     if not message.named:
         return shape
     checks.check_count("resources.named", message.named, limits.NAMED_RESOURCES)
@@ -367,11 +365,32 @@ def shape_from(message: spec_pb2.Resources, shape: Shape) -> Shape:
     return replace(shape, named=tuple(sorted((name, amount) for name, amount in named.items() if amount)))
 
 
+def _with_kind_of_gpus(message: spec_pb2.Resources, shape: Shape) -> Shape:
+    if message.HasField("gpu_memory"):
+        shape = replace(shape, gpu_memory=_bytes_from("resources.gpu_memory", message.gpu_memory))
+    if message.HasField("gpu_type"):
+        shape = replace(shape, gpu_type=gpu_types.parse("resources.gpu_type", message.gpu_type))
+    if not message.HasField("gpus") and (shape.gpu_memory or shape.gpu_type):
+        return replace(shape, gpu_milli=shape.gpu_milli or MILLI)
+    if not shape.gpu_milli and (message.gpu_memory or not gpu_types.matches(message.gpu_type, model="")):
+        field = "resources.gpu_memory" if message.gpu_memory else "resources.gpu_type"
+        raise Invalid(field, "is for a job with GPUs, and `gpus` is 0. Leave one of them out.", mentions=["gpus"])
+    return shape if shape.gpu_milli else replace(shape, gpu_memory=0, gpu_type="")
+
+
+def _bytes_from(field: str, count: int) -> int:
+    if count and count < _LEAST_MEMORY:
+        raise Invalid(field, f"counts bytes, and {count} is below {units.size(_LEAST_MEMORY)}.")
+    return count
+
+
 def shape_to(shape: Shape) -> spec_pb2.Resources:
     return spec_pb2.Resources(
         cpus=shape.cpu_milli / MILLI,
         memory=shape.memory or None,
         gpus=shape.gpu_milli / MILLI or None,
+        gpu_memory=shape.gpu_memory or None,
+        gpu_type=shape.gpu_type or None,
         named=dict(shape.named),
     )
 

@@ -12,6 +12,7 @@ from batchctl.store.reader import Reader
 from batchctl.store.restorer import Restorer
 from batchctl.store.summary_queries import SummaryQueries
 from batchctl.store.tokens import TokenTable
+from batchctl.store.usage import UsageQueries
 from batchctl.store.writer import Writer
 
 # What any read or write can raise. Its `orig` is SQLite's own error.
@@ -37,6 +38,7 @@ class Store:
         self.retention = RetentionQueries(self.reading)
         self.restorer = Restorer(self.writing, self.reading)
         self.summaries = SummaryQueries(self.reading)
+        self.usage = UsageQueries(self.reading)
 
     def close(self) -> None:
         self.reading.close()

@@ -246,6 +246,25 @@ attempts = Table(
     Column("cpu_time", Double),
     Column("has_log", Boolean),
     Column("stop_reason", Text),
+    Column("peak_gpu_memory", BigInteger),
+    Column("gpu_utilization", Double),
+    sqlite_with_rowid=False,
+)
+
+# See `batchctl.store.usage`, and `core.accounting.Usage` for the figures.
+usage = Table(
+    "usage",
+    metadata,
+    Column("job_id", Id, primary_key=True),
+    Column("hour", Integer, primary_key=True),  # since 1970
+    Column("user", Text, nullable=False),
+    Column("os_user", Text),
+    *(Column(name, BigInteger, nullable=False) for name in ("jobs", "attempts", "peak_memory", "peak_gpu_memory")),
+    *(Column(name, Double, nullable=False) for name in ("started_at", "ended_at", "wait_time", "run_time")),
+    *(Column(f"{name}_granted", Double, nullable=False) for name in ("cpus", "gpus", "memory")),
+    *(Column(f"{name}_used", Double, nullable=False) for name in ("cpus", "gpus")),
+    Column("name", Text, nullable=False),
+    Column("labels", Text, nullable=False),
     sqlite_with_rowid=False,
 )
 

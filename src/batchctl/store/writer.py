@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, 
 
 from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt
-from batchctl.store import deleted_jobs, event_log, prepared, rows
+from batchctl.store import deleted_jobs, event_log, prepared, rows, usage
 from batchctl.store.prepared import Values, driver_of, run_for_each
 from batchctl.store.tables import (
     attempts,
@@ -176,6 +176,7 @@ def _spec_writes(decision: Decision) -> _Writes:
 
 def _other_writes(decision: Decision) -> _Writes:
     totals = decision.totals
+    yield usage.ADD, usage.rows_of(decision)
     yield _DELETE_POOL, [{"key": job_id} for job_id in decision.pools]
     yield _INSERT_POOL, [{"job_id": n, "record": rows.to_json(pool)} for n, pool in decision.pools.items() if pool]
     yield _DELETE_RESOURCE, [{"key": name} for name in totals]

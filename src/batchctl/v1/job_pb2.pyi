@@ -270,6 +270,8 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The workers of the job's pool kept crashing."""
     FAILURE_KIND_POOL_DELETED: _FailureKind.ValueType  # 24
     """The job's pool was removed."""
+    FAILURE_KIND_STALLED: _FailureKind.ValueType  # 28
+    """An attempt printed nothing for its `stall_timeout`."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """The causes of failure. More may be added."""
@@ -324,6 +326,8 @@ FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 23
 """The workers of the job's pool kept crashing."""
 FAILURE_KIND_POOL_DELETED: FailureKind.ValueType  # 24
 """The job's pool was removed."""
+FAILURE_KIND_STALLED: FailureKind.ValueType  # 28
+"""An attempt printed nothing for its `stall_timeout`."""
 global___FailureKind = FailureKind
 
 @typing.final
@@ -607,6 +611,8 @@ class Attempt(google.protobuf.message.Message):
     GPU_IDS_FIELD_NUMBER: builtins.int
     PEAK_MEMORY_FIELD_NUMBER: builtins.int
     CPU_TIME_FIELD_NUMBER: builtins.int
+    PEAK_GPU_MEMORY_FIELD_NUMBER: builtins.int
+    GPU_UTILIZATION_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
@@ -627,6 +633,10 @@ class Attempt(google.protobuf.message.Message):
     """Once it has ended: the most bytes that were resident. With a memory limit that is of all its processes
     together, and otherwise of the largest.
     """
+    peak_gpu_memory: builtins.int
+    """The most bytes that its processes have held on one of its GPUs, in samples a second apart. Unset without NVML."""
+    gpu_utilization: builtins.float
+    """The part of the time for which it has kept its GPUs busy, from 0 to 1, as the mean of those samples."""
     @property
     def failure(self) -> global___Failure:
         """Why it failed."""
@@ -679,13 +689,19 @@ class Attempt(google.protobuf.message.Message):
         gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
         peak_memory: builtins.int | None = ...,
         cpu_time: google.protobuf.duration_pb2.Duration | None = ...,
+        peak_gpu_memory: builtins.int | None = ...,
+        gpu_utilization: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "peak_memory", b"peak_memory", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "job_id", b"job_id", "node", b"node", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_gpu_memory", b"_peak_gpu_memory", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_utilization", b"gpu_utilization", "peak_gpu_memory", b"peak_gpu_memory", "peak_memory", b"peak_memory", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_gpu_memory", b"_peak_gpu_memory", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "gpu_utilization", b"gpu_utilization", "job_id", b"job_id", "node", b"node", "peak_gpu_memory", b"peak_gpu_memory", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_utilization", b"_gpu_utilization"]) -> typing.Literal["gpu_utilization"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peak_gpu_memory", b"_peak_gpu_memory"]) -> typing.Literal["peak_gpu_memory"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_peak_memory", b"_peak_memory"]) -> typing.Literal["peak_memory"] | None: ...
     @typing.overload

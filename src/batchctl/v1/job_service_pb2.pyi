@@ -545,6 +545,7 @@ class RetryJobRequest(google.protobuf.message.Message):
     JOB_TIMEOUT_FIELD_NUMBER: builtins.int
     AGAIN_FIELD_NUMBER: builtins.int
     IGNORE_DEPENDENCIES_FIELD_NUMBER: builtins.int
+    STALL_TIMEOUT_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The old job."""
     request_id: builtins.str
@@ -565,6 +566,10 @@ class RetryJobRequest(google.protobuf.message.Message):
     def job_timeout(self) -> google.protobuf.duration_pb2.Duration:
         """Replaces `JobSpec.job_timeout`. 0 lifts it."""
 
+    @property
+    def stall_timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """Replaces `JobSpec.stall_timeout`. 0 lifts it."""
+
     def __init__(
         self,
         *,
@@ -575,9 +580,10 @@ class RetryJobRequest(google.protobuf.message.Message):
         job_timeout: google.protobuf.duration_pb2.Duration | None = ...,
         again: builtins.bool = ...,
         ignore_dependencies: builtins.bool = ...,
+        stall_timeout: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job_timeout", b"job_timeout", "resources", b"resources", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["again", b"again", "ignore_dependencies", b"ignore_dependencies", "job_id", b"job_id", "job_timeout", b"job_timeout", "request_id", b"request_id", "resources", b"resources", "timeout", b"timeout"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job_timeout", b"job_timeout", "resources", b"resources", "stall_timeout", b"stall_timeout", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["again", b"again", "ignore_dependencies", b"ignore_dependencies", "job_id", b"job_id", "job_timeout", b"job_timeout", "request_id", b"request_id", "resources", b"resources", "stall_timeout", b"stall_timeout", "timeout", b"timeout"]) -> None: ...
 
 global___RetryJobRequest = RetryJobRequest
 

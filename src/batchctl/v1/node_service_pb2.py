@@ -27,7 +27,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x62\x61tchctl/v1/node_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x16\x62\x61tchctl/v1/spec.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xab\x02\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05total\x18\x02 \x01(\x0b\x32\x16.batchctl.v1.Resources\x12$\n\x04used\x18\x03 \x01(\x0b\x32\x16.batchctl.v1.Resources\x12\x0f\n\x07gpu_ids\x18\x04 \x03(\t\x12%\n\x05state\x18\x05 \x01(\x0e\x32\x16.batchctl.v1.NodeState\x12-\n\x06labels\x18\x06 \x03(\x0b\x32\x1d.batchctl.v1.Node.LabelsEntry\x12\x32\n\x0e\x64rain_deadline\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x12\n\x10ListNodesRequest\"F\n\x11ListNodesResponse\x12 \n\x05nodes\x18\x01 \x03(\x0b\x32\x11.batchctl.v1.Node\x12\x0f\n\x07trouble\x18\x02 \x01(\t\"M\n\x10\x44rainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"4\n\x11\x44rainNodeResponse\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.batchctl.v1.Node\"\"\n\x12UndrainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"6\n\x13UndrainNodeResponse\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.batchctl.v1.Node*\x82\x01\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12NODE_STATE_RUNNING\x10\x01\x12\x13\n\x0fNODE_STATE_IDLE\x10\x02\x12\x17\n\x13NODE_STATE_DRAINING\x10\x03\x12\x13\n\x0fNODE_STATE_DEAD\x10\x04\x32\xf7\x01\n\x0bNodeService\x12J\n\tListNodes\x12\x1d.batchctl.v1.ListNodesRequest\x1a\x1e.batchctl.v1.ListNodesResponse\x12J\n\tDrainNode\x12\x1d.batchctl.v1.DrainNodeRequest\x1a\x1e.batchctl.v1.DrainNodeResponse\x12P\n\x0bUndrainNode\x12\x1f.batchctl.v1.UndrainNodeRequest\x1a .batchctl.v1.UndrainNodeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x62\x61tchctl/v1/node_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x16\x62\x61tchctl/v1/spec.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcb\x02\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05total\x18\x02 \x01(\x0b\x32\x16.batchctl.v1.Resources\x12$\n\x04used\x18\x03 \x01(\x0b\x32\x16.batchctl.v1.Resources\x12\x0f\n\x07gpu_ids\x18\x04 \x03(\t\x12%\n\x05state\x18\x05 \x01(\x0e\x32\x16.batchctl.v1.NodeState\x12-\n\x06labels\x18\x06 \x03(\x0b\x32\x1d.batchctl.v1.Node.LabelsEntry\x12\x32\n\x0e\x64rain_deadline\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1e\n\x04gpus\x18\x08 \x03(\x0b\x32\x10.batchctl.v1.Gpu\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"}\n\x03Gpu\x12\x0e\n\x06gpu_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06memory\x18\x03 \x01(\x03\x12\x13\n\x0b\x66ree_memory\x18\x04 \x01(\x03\x12\x32\n\x11outside_processes\x18\x05 \x03(\x0b\x32\x17.batchctl.v1.GpuProcess\"\'\n\nGpuProcess\x12\x0b\n\x03pid\x18\x01 \x01(\x03\x12\x0c\n\x04user\x18\x02 \x01(\t\"\x12\n\x10ListNodesRequest\"F\n\x11ListNodesResponse\x12 \n\x05nodes\x18\x01 \x03(\x0b\x32\x11.batchctl.v1.Node\x12\x0f\n\x07trouble\x18\x02 \x01(\t\"M\n\x10\x44rainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"4\n\x11\x44rainNodeResponse\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.batchctl.v1.Node\"\"\n\x12UndrainNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"6\n\x13UndrainNodeResponse\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.batchctl.v1.Node*\x82\x01\n\tNodeState\x12\x1a\n\x16NODE_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12NODE_STATE_RUNNING\x10\x01\x12\x13\n\x0fNODE_STATE_IDLE\x10\x02\x12\x17\n\x13NODE_STATE_DRAINING\x10\x03\x12\x13\n\x0fNODE_STATE_DEAD\x10\x04\x32\xf7\x01\n\x0bNodeService\x12J\n\tListNodes\x12\x1d.batchctl.v1.ListNodesRequest\x1a\x1e.batchctl.v1.ListNodesResponse\x12J\n\tDrainNode\x12\x1d.batchctl.v1.DrainNodeRequest\x1a\x1e.batchctl.v1.DrainNodeResponse\x12P\n\x0bUndrainNode\x12\x1f.batchctl.v1.UndrainNodeRequest\x1a .batchctl.v1.UndrainNodeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,24 +36,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NODE_LABELSENTRY']._loaded_options = None
   _globals['_NODE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_NODESTATE']._serialized_start=756
-  _globals['_NODESTATE']._serialized_end=886
+  _globals['_NODESTATE']._serialized_start=956
+  _globals['_NODESTATE']._serialized_end=1086
   _globals['_NODE']._serialized_start=137
-  _globals['_NODE']._serialized_end=436
-  _globals['_NODE_LABELSENTRY']._serialized_start=391
-  _globals['_NODE_LABELSENTRY']._serialized_end=436
-  _globals['_LISTNODESREQUEST']._serialized_start=438
-  _globals['_LISTNODESREQUEST']._serialized_end=456
-  _globals['_LISTNODESRESPONSE']._serialized_start=458
-  _globals['_LISTNODESRESPONSE']._serialized_end=528
-  _globals['_DRAINNODEREQUEST']._serialized_start=530
-  _globals['_DRAINNODEREQUEST']._serialized_end=607
-  _globals['_DRAINNODERESPONSE']._serialized_start=609
-  _globals['_DRAINNODERESPONSE']._serialized_end=661
-  _globals['_UNDRAINNODEREQUEST']._serialized_start=663
-  _globals['_UNDRAINNODEREQUEST']._serialized_end=697
-  _globals['_UNDRAINNODERESPONSE']._serialized_start=699
-  _globals['_UNDRAINNODERESPONSE']._serialized_end=753
-  _globals['_NODESERVICE']._serialized_start=889
-  _globals['_NODESERVICE']._serialized_end=1136
+  _globals['_NODE']._serialized_end=468
+  _globals['_NODE_LABELSENTRY']._serialized_start=423
+  _globals['_NODE_LABELSENTRY']._serialized_end=468
+  _globals['_GPU']._serialized_start=470
+  _globals['_GPU']._serialized_end=595
+  _globals['_GPUPROCESS']._serialized_start=597
+  _globals['_GPUPROCESS']._serialized_end=636
+  _globals['_LISTNODESREQUEST']._serialized_start=638
+  _globals['_LISTNODESREQUEST']._serialized_end=656
+  _globals['_LISTNODESRESPONSE']._serialized_start=658
+  _globals['_LISTNODESRESPONSE']._serialized_end=728
+  _globals['_DRAINNODEREQUEST']._serialized_start=730
+  _globals['_DRAINNODEREQUEST']._serialized_end=807
+  _globals['_DRAINNODERESPONSE']._serialized_start=809
+  _globals['_DRAINNODERESPONSE']._serialized_end=861
+  _globals['_UNDRAINNODEREQUEST']._serialized_start=863
+  _globals['_UNDRAINNODEREQUEST']._serialized_end=897
+  _globals['_UNDRAINNODERESPONSE']._serialized_start=899
+  _globals['_UNDRAINNODERESPONSE']._serialized_end=953
+  _globals['_NODESERVICE']._serialized_start=1089
+  _globals['_NODESERVICE']._serialized_end=1336
 # @@protoc_insertion_point(module_scope)

@@ -83,6 +83,7 @@ class Node(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     DRAIN_DEADLINE_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What `Attempt.node` calls it."""
     state: global___NodeState.ValueType
@@ -107,6 +108,10 @@ class Node(google.protobuf.message.Message):
     def drain_deadline(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """While it is draining: when what still runs there is stopped. Unset if that may finish."""
 
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gpu]:
+        """Those of its GPUs of which more is known than their ids."""
+
     def __init__(
         self,
         *,
@@ -117,11 +122,70 @@ class Node(google.protobuf.message.Message):
         state: global___NodeState.ValueType = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         drain_deadline: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        gpus: collections.abc.Iterable[global___Gpu] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["drain_deadline", b"drain_deadline", "total", b"total", "used", b"used"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["drain_deadline", b"drain_deadline", "gpu_ids", b"gpu_ids", "labels", b"labels", "name", b"name", "state", b"state", "total", b"total", "used", b"used"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drain_deadline", b"drain_deadline", "gpu_ids", b"gpu_ids", "gpus", b"gpus", "labels", b"labels", "name", b"name", "state", b"state", "total", b"total", "used", b"used"]) -> None: ...
 
 global___Node = Node
+
+@typing.final
+class Gpu(google.protobuf.message.Message):
+    """One GPU, as its driver describes it. On Ray only the model is known."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GPU_ID_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    FREE_MEMORY_FIELD_NUMBER: builtins.int
+    OUTSIDE_PROCESSES_FIELD_NUMBER: builtins.int
+    gpu_id: builtins.str
+    """Its entry in `Node.gpu_ids`."""
+    model: builtins.str
+    """What `Resources.gpu_type` is compared with."""
+    memory: builtins.int
+    """Its bytes of memory, if they are known."""
+    free_memory: builtins.int
+    """How many of them are free."""
+    @property
+    def outside_processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuProcess]:
+        """The processes from outside the queue that compute on it. While there is one, it is not granted."""
+
+    def __init__(
+        self,
+        *,
+        gpu_id: builtins.str = ...,
+        model: builtins.str = ...,
+        memory: builtins.int = ...,
+        free_memory: builtins.int = ...,
+        outside_processes: collections.abc.Iterable[global___GpuProcess] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["free_memory", b"free_memory", "gpu_id", b"gpu_id", "memory", b"memory", "model", b"model", "outside_processes", b"outside_processes"]) -> None: ...
+
+global___Gpu = Gpu
+
+@typing.final
+class GpuProcess(google.protobuf.message.Message):
+    """A process that computes on a GPU."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PID_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    """Its id, as the driver gives it."""
+    user: builtins.str
+    """Its OS user. Empty if the server cannot see the process."""
+    def __init__(
+        self,
+        *,
+        pid: builtins.int = ...,
+        user: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pid", b"pid", "user", b"user"]) -> None: ...
+
+global___GpuProcess = GpuProcess
 
 @typing.final
 class ListNodesRequest(google.protobuf.message.Message):

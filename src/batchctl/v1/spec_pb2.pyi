@@ -176,6 +176,7 @@ class JobSpec(google.protobuf.message.Message):
     FAIL_ON_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
     JOB_TIMEOUT_FIELD_NUMBER: builtins.int
+    STALL_TIMEOUT_FIELD_NUMBER: builtins.int
     HOLD_FIELD_NUMBER: builtins.int
     START_AFTER_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
@@ -316,6 +317,10 @@ class JobSpec(google.protobuf.message.Message):
         """How long the job may take, from the start of its first process. Default, and 0: no limit."""
 
     @property
+    def stall_timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """Ends an attempt that has printed nothing for this long. Pulls and barriers do not count. Default, and 0: never."""
+
+    @property
     def start_after(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Start nothing before this time."""
 
@@ -378,6 +383,7 @@ class JobSpec(google.protobuf.message.Message):
         fail_on: collections.abc.Iterable[builtins.int] | None = ...,
         timeout: google.protobuf.duration_pb2.Duration | None = ...,
         job_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        stall_timeout: google.protobuf.duration_pb2.Duration | None = ...,
         hold: builtins.bool = ...,
         start_after: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         after: collections.abc.Iterable[global___Dependency] | None = ...,
@@ -394,8 +400,8 @@ class JobSpec(google.protobuf.message.Message):
         notify: collections.abc.Iterable[builtins.str] | None = ...,
         soft_memory: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "notify", b"notify", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "soft_memory", b"soft_memory", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "notify", b"notify", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload
@@ -722,12 +728,20 @@ class Resources(google.protobuf.message.Message):
     MEMORY_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
     NAMED_FIELD_NUMBER: builtins.int
+    GPU_MEMORY_FIELD_NUMBER: builtins.int
+    GPU_TYPE_FIELD_NUMBER: builtins.int
     cpus: builtins.float
     """CPUs, in steps of 0.001. They are counted, not enforced. Default: 1."""
     memory: builtins.int
     """Bytes of memory. An attempt that uses more is killed. Default: not counted and not limited."""
     gpus: builtins.float
     """A whole number of GPUs, or a fraction of one. Fractions are counted, not enforced."""
+    gpu_memory: builtins.int
+    """Bytes that must be free on each of its GPUs. They are counted, not enforced. Without `gpus`, it asks for one."""
+    gpu_type: builtins.str
+    """The model of its GPUs, such as `A100`, or several with commas. Without `gpus`, it asks for one. If one of them is
+    `any`, the job takes other models where no node has those that it names.
+    """
     @property
     def named(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Amounts of named resources, whose totals `AdminService.SetResource` sets. Count space in MiB rather than bytes."""
@@ -739,11 +753,17 @@ class Resources(google.protobuf.message.Message):
         memory: builtins.int | None = ...,
         gpus: builtins.float | None = ...,
         named: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        gpu_memory: builtins.int | None = ...,
+        gpu_type: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpus", b"_gpus", "_memory", b"_memory", "cpus", b"cpus", "gpus", b"gpus", "memory", b"memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpus", b"_gpus", "_memory", b"_memory", "cpus", b"cpus", "gpus", b"gpus", "memory", b"memory", "named", b"named"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpu_memory", b"_gpu_memory", "_gpu_type", b"_gpu_type", "_gpus", b"_gpus", "_memory", b"_memory", "cpus", b"cpus", "gpu_memory", b"gpu_memory", "gpu_type", b"gpu_type", "gpus", b"gpus", "memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpu_memory", b"_gpu_memory", "_gpu_type", b"_gpu_type", "_gpus", b"_gpus", "_memory", b"_memory", "cpus", b"cpus", "gpu_memory", b"gpu_memory", "gpu_type", b"gpu_type", "gpus", b"gpus", "memory", b"memory", "named", b"named"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cpus", b"_cpus"]) -> typing.Literal["cpus"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_memory", b"_gpu_memory"]) -> typing.Literal["gpu_memory"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_type", b"_gpu_type"]) -> typing.Literal["gpu_type"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gpus", b"_gpus"]) -> typing.Literal["gpus"] | None: ...
     @typing.overload

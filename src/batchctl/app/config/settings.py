@@ -152,6 +152,9 @@ class Settings:
         """What a job needs and these settings do not give."""
         if not self.container_runtime and any(step.container for step in spec.steps):
             yield Invalid("image", 'this server runs no containers. Set container_runtime = "auto" to let it.')
+        if self.engine == "ray" and spec.policy.shape.gpu_memory:
+            problem = "is not supported on Ray, which chooses a task's GPUs itself. Name a model with `gpu_type`."
+            yield Invalid("resources.gpu_memory", problem, mentions=["gpu_type"])
         yield from self.named_tables.lacks(spec)
 
     def check_provides(self, spec: JobSpec) -> None:

@@ -266,7 +266,7 @@ class Submissions:
 
 
 def _amendable_parts(spec: JobSpec) -> object:
-    return spec.policy.shape, spec.policy.job_timeout, spec.timeout
+    return spec.policy.shape, spec.policy.job_timeout, spec.timeout, spec.stall_timeout
 
 
 def request_fingerprint(submission: Submission) -> object:

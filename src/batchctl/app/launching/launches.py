@@ -86,7 +86,7 @@ class Launches:
             worker=to_builtins(submission.pool),
             sandbox=None,
             shape=to_builtins(shape),
-            is_pinned=is_pinned,
+            is_pinned=is_pinned or bool(shape.gpu_type),  # Only the scheduler knows which nodes have that model.
         )
 
     def _outputs(self, job_id: int, artifacts: tuple[str, ...]) -> _Outputs:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from batchctl import patterns
 from batchctl.app.launching import environment
-from batchctl.core import wait_reasons
+from batchctl.core import gpus, wait_reasons
 from batchctl.core.cluster import Cluster
 from batchctl.errors import Invalid, quoted
 from batchctl.runner.protocol import OWN_NETWORK
@@ -18,6 +18,7 @@ def about_job(spec: JobSpec, cluster: Cluster, is_worker: bool) -> list[str]:
     found = (
         *_about_variables(spec, cluster, is_worker),
         *_about_shared_artifacts(spec, has_several_nodes=len(cluster.nodes) > 1),
+        *gpus.warnings(cluster, spec.policy),
         *validation.warnings_of(spec),
         *about_sandboxes(spec),
     )

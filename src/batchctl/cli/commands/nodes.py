@@ -10,7 +10,7 @@ from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import print_json, print_table, say
 from batchctl.client import values
 from batchctl.v1 import admin_service_pb2 as pb
-from batchctl.v1.node_service_pb2 import DrainNodeRequest, ListNodesRequest, Node, NodeState, UndrainNodeRequest
+from batchctl.v1.node_service_pb2 import DrainNodeRequest, Gpu, ListNodesRequest, Node, NodeState, UndrainNodeRequest
 
 NodeName = Annotated[str, Argument("NODE", help="A name from `batchctl nodes`.")]
 ResourceName = Annotated[str, Argument("NAME", help="The name that jobs give to --resource.")]
@@ -25,6 +25,9 @@ def nodes(as_json: Json = False) -> None:
     else:
         heads = ("NODE", "STATE", "CPUS USED", "MEMORY USED", "GPUS USED", "GPU IDS", "LABELS")
         print_table([heads, *map(_row, reply.nodes)], fit=False)
+        if gpus := [_gpu_row(node, gpu) for node in reply.nodes for gpu in node.gpus]:
+            print()
+            print_table([("NODE", "GPU", "MODEL", "MEMORY FREE", "USED OUTSIDE THE QUEUE BY"), *gpus], fit=False)
     if reply.trouble:
         say(f"warning: {reply.trouble}")
 
@@ -61,6 +64,12 @@ def _row(node: Node) -> tuple[str, ...]:
         ",".join(node.gpu_ids) or "-",
         ",".join(f"{key}={value}" for key, value in sorted(node.labels.items()) if key != "ray.io/node-id") or "-",
     )
+
+
+def _gpu_row(node: Node, gpu: Gpu) -> tuple[str, ...]:
+    free = f"{units.size(gpu.free_memory)} of {units.size(gpu.memory)}" if gpu.memory else "-"
+    outside = (f"pid {one.pid} of {one.user}" if one.user else f"pid {one.pid}" for one in gpu.outside_processes)
+    return node.name, gpu.gpu_id, gpu.model, free, ", ".join(outside) or "-"
 
 
 def ls(as_json: Json = False) -> None:

@@ -21,7 +21,11 @@ _LINES = 5
 _BYTES = 8192
 _WIDEST_LINE = 300
 _MARGIN = "  | "
-_REMEDIES = {job_pb2.FAILURE_KIND_MEMORY_LIMIT: " --memory SIZE", job_pb2.FAILURE_KIND_TIMEOUT: " --timeout D"}
+_REMEDIES = {
+    job_pb2.FAILURE_KIND_MEMORY_LIMIT: " --memory SIZE",
+    job_pb2.FAILURE_KIND_TIMEOUT: " --timeout D",
+    job_pb2.FAILURE_KIND_STALLED: " --stall-timeout D",
+}
 
 
 def print_job(job: job_pb2.Job) -> None:
@@ -70,6 +74,7 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         f"stops after {units.count(spec.max_failures, 'failure')}" if spec.max_failures else "",
         f"{units.duration(_seconds(spec.timeout))} per attempt" if spec.timeout.ByteSize() else "",
         f"{units.duration(_seconds(spec.job_timeout))} in total" if spec.job_timeout.ByteSize() else "",
+        f"{units.duration(_seconds(spec.stall_timeout))} without output" if spec.stall_timeout.ByteSize() else "",
     )
     return [
         ("pool", spec.pool) if spec.pool else ("command", job.summary),
@@ -114,6 +119,8 @@ def _attempt_facts(attempt: job_pb2.Attempt) -> _Facts:
         ("phases", _joined(map(_phase, attempt.phases))),
         ("peak memory", units.size(attempt.peak_memory) if attempt.HasField("peak_memory") else ""),
         ("CPU time", formatting.duration(_seconds(attempt.cpu_time)) if attempt.HasField("cpu_time") else ""),
+        ("peak GPU memory", units.size(attempt.peak_gpu_memory) if attempt.HasField("peak_gpu_memory") else ""),
+        ("GPU utilisation", f"{attempt.gpu_utilization:.0%}" if attempt.HasField("gpu_utilization") else ""),
     ]
 
 

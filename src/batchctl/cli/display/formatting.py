@@ -102,7 +102,8 @@ def shape(resources: spec_pb2.Resources) -> str:
     parts = [
         units.count(resources.cpus, "CPU"),
         f"{units.size(resources.memory)} of memory" if resources.memory else "",
-        units.count(resources.gpus, "GPU") if resources.gpus else "",
+        units.count(resources.gpus, f"{resources.gpu_type} GPU".lstrip()) if resources.gpus else "",
+        f"{units.size(resources.gpu_memory)} of GPU memory" if resources.gpu_memory else "",
         *(f"{amount} of {name}" for name, amount in sorted(resources.named.items())),
     ]
     return ", ".join(filter(None, parts))

@@ -28,6 +28,7 @@ def upgrade() -> None:
     _add_kinds_and_pools()
     _number_slots_across_jobs()
     _record_stops_of_drains()
+    _add_usage()
 
 
 def _add_dependencies() -> None:
@@ -154,3 +155,47 @@ def _record_stops_of_drains() -> None:
     is_due = "node IN (SELECT node FROM drains WHERE deadline <= :now)"
     stop = text(f"UPDATE attempts SET stop_reason = 'drained' WHERE {_IS_ON_NODE} AND {is_due}")
     op.get_bind().execute(stop, {"now": time.time()})
+
+
+def _add_usage() -> None:
+    """Counts the attempts and the ended jobs that the home still holds."""
+    op.add_column("attempts", Column("peak_gpu_memory", BigInteger))
+    op.add_column("attempts", Column("gpu_utilization", Double))
+    op.create_table(
+        "usage",
+        Column("job_id", Id, primary_key=True),
+        Column("hour", Integer, primary_key=True),
+        Column("user", Text, nullable=False),
+        Column("os_user", Text),
+        *(Column(name, BigInteger, nullable=False) for name in ("jobs", "attempts", "peak_memory", "peak_gpu_memory")),
+        *(Column(name, Double, nullable=False) for name in ("started_at", "ended_at", "wait_time", "run_time")),
+        *(Column(f"{name}_granted", Double, nullable=False) for name in ("cpus", "gpus", "memory")),
+        *(Column(f"{name}_used", Double, nullable=False) for name in ("cpus", "gpus")),
+        Column("name", Text, nullable=False),
+        Column("labels", Text, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.execute("""
+        INSERT INTO usage
+        SELECT id, hour, user, NULL, job_count, attempt_count, peak, 0, first, last, waited, ran,
+            held * coalesce(json_extract(policy, '$.shape.cpu_milli'), 1000) / 1000,
+            held * coalesce(json_extract(policy, '$.shape.gpu_milli'), 0) / 1000,
+            held * coalesce(json_extract(policy, '$.shape.memory'), 0),
+            used, 0, CASE WHEN id < 0 THEN 'pool ' || owner ELSE name END,
+            (SELECT json_group_object(key, value) FROM labels WHERE labels.job_id = jobs.id)
+        FROM (
+            SELECT job_id, CAST(ended_at / 3600 AS INTEGER) AS hour, sum(is_job) AS job_count,
+                sum(NOT is_job) AS attempt_count, coalesce(max(peak_memory), 0) AS peak, min(started_at) AS first,
+                max(ended_at) AS last, total(waited) AS waited, total(max(ended_at - started_at, 0)) AS ran,
+                total(max(ended_at - started_at, 0) * (worker IS NULL)) AS held, total(cpu_time) AS used
+            FROM (
+                SELECT job_id, 0 AS is_job, started_at, ended_at, 0 AS waited, worker, peak_memory, cpu_time
+                FROM attempts WHERE started_at IS NOT NULL AND ended_at IS NOT NULL
+                UNION ALL
+                SELECT id, 1, ended_at, ended_at,
+                    max(started_at - max(created_at, coalesce(json_extract(policy, '$.start_after'), 0)), 0),
+                    NULL, NULL, NULL
+                FROM jobs WHERE id > 0 AND started_at IS NOT NULL AND ended_at IS NOT NULL
+            ) GROUP BY 1, 2
+        ) JOIN submissions USING (job_id) JOIN jobs ON id = job_id
+    """)
