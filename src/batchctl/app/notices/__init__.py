@@ -1,0 +1,1 @@
+"""Notifiers: which notices a commit queues, what they say, and their delivery."""

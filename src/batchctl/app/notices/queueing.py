@@ -1,0 +1,103 @@
+"""Which notices a commit queues. They are stored with their events, so a crash loses neither without the other."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+
+from batchctl.core.controllers.pipelines import Pipeline
+from batchctl.core.decision import Decision
+from batchctl.core.events import JobEvent, JobEventType
+from batchctl.core.principal import Owned
+from batchctl.core.records import FailureKind, Job
+from batchctl.core.transitions import JobState
+from batchctl.store.notifiers import Notice, NoticeType, Notifier
+from batchctl.store.reader import JobFilter, Reader
+from batchctl.store.rows import LARGEST_INTEGER
+
+_REPORTED = (JobEventType.STARTED, JobEventType.ENDED)
+_UNFINISHED = [state for state in JobState if not state.is_final]
+_ENDS = [state for state in JobState if state.is_final]
+
+
+def notices_of(
+    decision: Decision, notifiers: dict[str, Notifier], reader: Reader, now: float
+) -> Iterator[tuple[Notifier, Notice]]:
+    """`reader` has the state before this decision."""
+
+    def wanting(names: Iterable[str], owned: Owned, kind: NoticeType) -> list[Notifier]:
+        return [one for one in map(notifiers.get, names) if one and kind in one.on and one.serves(owned)]
+
+    events = [event for event in decision.events if type(event) is JobEvent and event.type in _REPORTED]
+    for_all_jobs = {name for name, one in notifiers.items() if one.all_jobs} if events else set()
+    pipelines: dict[int, tuple[str, ...]] = {}
+    for event in events:
+        job = decision.jobs[event.job_id]
+        names, kind = {*for_all_jobs, *job.policy.notify}, NoticeType.STARTED
+        if event.type is JobEventType.ENDED:
+            kind = NoticeType(job.state)
+            if (place := job.policy.membership) and place.notify:
+                pipelines[place.pipeline_id] = place.notify
+                names.difference_update(place.notify)
+        # A job that was not needed is FAILED only because it never ran.
+        if not job.is_unneeded and (wanted := wanting(names, job, kind)):
+            notice = _of_job(job, kind, event.time, decision, reader)
+            yield from ((notifier, notice) for notifier in wanted)
+    for pipeline_id, named in pipelines.items():
+        if pipeline := _if_ended(pipeline_id, decision, reader):
+            notice = _of_pipeline(pipeline, now, decision, reader)
+            wanted = wanting(named, pipeline.members[0].job, NoticeType(notice.type))
+            yield from ((notifier, notice) for notifier in wanted)
+    for alert in decision.alerts:
+        facts = alert.kind, NoticeType.FAILED, now, alert.user, alert.name
+        notice = Notice(*facts, failure=alert.message, failed_attempt=alert.attempt_id)
+        yield from ((notifier, notice) for notifier in wanting(set(alert.notify), alert, NoticeType.FAILED))
+
+
+def _of_job(job: Job, kind: NoticeType, time: float, decision: Decision, reader: Reader) -> Notice:
+    name, labels = _name_and_labels(job.id, decision, reader)
+    if kind is NoticeType.STARTED:  # A short job has ended in the same commit.
+        return Notice("job", kind, time, job.user, name, job.id, labels, {"total": job.total})
+    counts = {"total": job.total, "succeeded": job.succeeded, "failed": job.failed, "cancelled": job.cancelled}
+    failure, failed_job = job.failure.message if job.failure else "", job.id if job.failed else None
+    return Notice("job", kind, time, job.user, name, job.id, labels, counts, job.exit_code, failure, failed_job)
+
+
+def _if_ended(pipeline_id: int, decision: Decision, reader: Reader) -> Pipeline | None:
+    changed = {
+        job.id: job
+        for job in decision.jobs.values()
+        if job.policy.membership and job.policy.membership.pipeline_id == pipeline_id
+    }
+    # Asked first, so that the jobs of a long pipeline are not all read each time that one ends.
+    unfinished = reader.views(JobFilter(states=_UNFINISHED, pipeline_id=pipeline_id), len(changed) + 1)
+    if any(view.job.id not in changed for view in unfinished):
+        return None
+    stored = {view.job.id: view.job for view in reader.views(JobFilter(pipeline_id=pipeline_id), LARGEST_INTEGER)}
+    deleted = [job for job, _ in reader.deleted.of_pipeline(pipeline_id)]
+    pipeline = Pipeline.of(pipeline_id, (stored | changed).values(), deleted)
+    return pipeline if pipeline.state.is_final else None
+
+
+def _of_pipeline(pipeline: Pipeline, now: float, decision: Decision, reader: Reader) -> Notice:
+    jobs = [member.job for member in (*pipeline.members, *pipeline.deleted) if not member.is_unneeded]
+    states = Counter(job.state for job in jobs)
+    counts = {"total": len(jobs), **{str(state): states[state] for state in _ENDS}}
+    failure, failed_job = "", None
+    if (cause := _first_to_fail(jobs)) and cause.failure:
+        name, _ = _name_and_labels(cause.id, decision, reader)
+        failure = f"job {cause.id}{f' ({name})' if name else ''}: {cause.failure.message}"
+        failed_job = cause.id if cause.failed else None
+    kind, user = NoticeType(pipeline.state), pipeline.members[0].job.user
+    return Notice(
+        "pipeline", kind, now, user, number=pipeline.id, counts=counts, failure=failure, failed_job=failed_job
+    )
+
+
+def _first_to_fail(jobs: Collection[Job]) -> Job | None:
+    """By a fault of its own."""
+    return next((job for job in jobs if job.failure and job.failure.kind is not FailureKind.DEPENDENCY), None)
+
+
+def _name_and_labels(job_id: int, decision: Decision, reader: Reader) -> tuple[str, dict[str, str]]:
+    submission = decision.submissions.get(job_id)
+    known = decision.specs.get(job_id) or (submission.spec if submission else reader.view(job_id))
+    return (known.name, dict(known.labels)) if known else ("", {})

@@ -1,0 +1,87 @@
+"""`notifier`."""
+
+import os
+import sys
+from typing import Annotated
+
+from batchctl.cli.arguments.parsing import Json
+from batchctl.cli.arguments.signatures import Argument, Option
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display import formatting
+from batchctl.cli.display.output import print_json, print_table, say, short_time
+from batchctl.v1 import notifier_service_pb2 as pb
+
+NotifierName = Annotated[str, Argument("NAME", help="What `--notify` calls it.")]
+_HEADS = ("NAME", "STATE", "USER", "TARGET", "ON", "JOBS", "PENDING", "DELIVERED", "LAST", "ERROR")
+
+
+def create(
+    name: NotifierName,
+    url: Annotated[
+        str, Argument("URL", help="An http(s) URL, or one of Apprise's. - reads it from stdin, where `ps` shows none.")
+    ],
+    on: Annotated[
+        list[str] | None,
+        Option("--on", metavar="WHAT", help="Some of succeeded,failed,cancelled,started. Default: the three ends."),
+    ] = None,
+    all_jobs: Annotated[bool, Option("--all-jobs", help="Also report the jobs that do not name it.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Create a notifier. For an http(s) URL, print the secret that signs its notices."""
+    if url == "-":
+        url = os.fsdecode(sys.stdin.buffer.readline(2**16)).strip()
+    kinds = [kind for given in on or () for kind in given.split(",")]
+    with CommandClient() as client:
+        reply = client.create_notifier(name, url, on=kinds, all_jobs=all_jobs)
+    if as_json:
+        print_json(reply)
+    elif reply.secret:
+        print(reply.secret)
+    shown_once = " Its signing secret is not shown again." if reply.secret else ""
+    say(f"made the notifier {name}.{shown_once} Try it: batchctl notifier test {name}")
+
+
+def ls(as_json: Json = False) -> None:
+    """List the notifiers, and how their deliveries go."""
+    with CommandClient() as client:
+        notifiers = client.notifiers()
+    if as_json:
+        print_json(pb.ListNotifiersResponse(notifiers=notifiers))
+    elif notifiers:
+        print_table([_HEADS, *map(_row, notifiers)])
+    else:
+        say("no notifiers yet. Try: batchctl notifier create NAME URL")
+
+
+def test(name: NotifierName, as_json: Json = False) -> None:  # noqa: PT028
+    """Send one notice now, and fail if it is not delivered."""
+    with CommandClient() as client:
+        client.test_notifier(name)
+    if as_json:
+        print_json(pb.TestNotifierResponse())
+    say(f"{name} delivered a notice")
+
+
+def rm(name: NotifierName, as_json: Json = False) -> None:
+    """Remove a notifier, with the notices that it has not delivered."""
+    with CommandClient() as client:
+        client.delete_notifier(name)
+    if as_json:
+        print_json(pb.DeleteNotifierResponse())
+    say(f"removed {name}")
+
+
+def _row(notifier: pb.Notifier) -> list[str]:
+    row = [notifier.name, formatting.enum_name(pb.NotifierState.DESCRIPTOR, notifier.state), notifier.user]
+    if not notifier.target:  # It is another user's.
+        return row + [""] * (len(_HEADS) - len(row))
+    return [
+        *row,
+        notifier.target,
+        ",".join(formatting.enum_name(pb.NoticeType.DESCRIPTOR, kind).lower() for kind in notifier.on),
+        "all" if notifier.all_jobs else "named",
+        f"{notifier.pending:,}",
+        f"{notifier.delivered:,}",
+        short_time(notifier.last_delivery_time) if notifier.delivered else "",
+        notifier.last_error,
+    ]

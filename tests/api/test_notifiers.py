@@ -1,0 +1,189 @@
+import itertools
+import json
+from contextlib import ExitStack, closing
+
+import pytest
+from standardwebhooks import Webhook
+
+import batchctl
+from batchctl.v1 import notifier_service_pb2 as pb
+from harness.conditions import until
+from harness.dashboard import Dashboard
+from harness.receiver import SILENCE, Receiver
+
+_NUMBERS = itertools.count()
+
+
+@pytest.fixture
+def client(server):
+    with batchctl.Client(home=server.home, start_server=False) as client:
+        yield client
+
+
+@pytest.fixture
+def receiver():
+    with closing(Receiver()) as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def make(client, receiver):
+    """Makes a notifier, and returns its name and its secret."""
+    with ExitStack() as stack:
+
+        def make(url=receiver.url, **options):
+            name = f"hook-{next(_NUMBERS)}"
+            secret = client.create_notifier(name, url, **options).secret
+            stack.callback(client.delete_notifier, name)
+            return name, secret
+
+        yield make
+
+
+def listed(client, name):
+    return next(one for one in client.notifiers() if one.name == name)
+
+
+def delivered(client, name, receiver):
+    """All that the notifier has queued so far."""
+    until(lambda: not listed(client, name).pending)
+    return [post.json for post in receiver.posts]
+
+
+def test_an_array_gives_one_signed_notice_with_its_commonest_failure(server, client, make, receiver):
+    name, secret = make()
+    line = "case $BATCH_TASK_INDEX in 0) ;; 1) exit 9;; *) echo start; echo ValueError: no model; exit 1;; esac"
+    job = client.submit(run=line, array=5, name="nightly", labels={"team": "a"}, notify=name)
+    job.wait()
+    [notice] = delivered(client, name, receiver)
+    assert Webhook(secret).verify(receiver.posts[0].body, receiver.posts[0].headers) == notice
+    data = notice["data"]
+    assert (notice["type"], data["job_id"], data["name"]) == ("job.failed", job.id, "nightly")
+    assert data["labels"] == {"team": "a"}
+    assert data["tasks"] == {"total": 5, "succeeded": 1, "failed": 4, "cancelled": 0}
+    assert data["commonest_failure"]["task_count"] == 3
+    assert data["last_lines"] == ["start", "ValueError: no model"]
+    assert data["url"] == f"{Dashboard(server).url}/jobs/{job.id}"
+    assert (listed(client, name).state, listed(client, name).delivered) == (pb.NOTIFIER_STATE_OK, 1)
+
+
+def test_a_notifier_reports_what_it_is_on_and_for_the_jobs_that_it_is_for(client, make, receiver):
+    name, _ = make(on=["failed", "started"])
+    client.submit(run="exit 1").wait()
+    client.submit(run="true", notify=[name, name]).wait()
+    assert [notice["type"] for notice in delivered(client, name, receiver)] == ["job.started"]
+    for_all, _ = make(all_jobs=True)
+    job = client.submit(run="true", hold=True, name="gone")
+    job.delete()
+    ours = [notice for notice in delivered(client, for_all, receiver) if notice["data"]["job_id"] == job.id]
+    assert [(notice["type"], notice["data"]["name"]) for notice in ours] == [("job.cancelled", "gone")]
+
+
+def test_a_pipeline_gives_one_notice_each_time_it_ends(client, make, receiver, tmp_path):
+    name, _ = make()
+    jobs = {
+        "fetch": {"run": "true"},
+        "train": {"run": f"ls {tmp_path}/data", "after": "fetch"},
+        "publish": {"run": "true", "after": "train"},
+        "alarm": {"run": "true", "after": ("fetch", "failed")},
+    }
+    pipeline = client.submit_pipeline({key: {**job, "notify": name} for key, job in jobs.items()})
+    pipeline.wait()
+    [notice] = delivered(client, name, receiver)
+    assert notice["type"] == "pipeline.failed"
+    assert notice["data"]["jobs"] == {"total": 3, "succeeded": 1, "failed": 2, "cancelled": 0}
+    assert "(train)" in notice["data"]["failure"]
+    assert "No such file" in notice["data"]["last_lines"][0]
+    (tmp_path / "data").touch()
+    pipeline.retry()
+    pipeline.wait()
+    assert [notice["type"] for notice in delivered(client, name, receiver)][1:] == ["pipeline.succeeded"]
+
+
+def test_a_refused_notice_comes_again_with_its_id_and_blocks_no_other(client, make, receiver):
+    name, secret = make()
+    receiver.answer = lambda headers: 500 if len(receiver.posts) == 0 else 200
+    first = client.submit(run="true", notify=name)
+    refused = receiver.wait_for(1)
+    first.delete()
+    client.submit(run="exit 1", notify=name).wait()
+    assert len(delivered(client, name, receiver)) == 3
+    [again] = [post for post in receiver.posts[1:] if post.id == refused.id]
+    assert Webhook(secret).verify(again.body, again.headers) == refused.json
+
+
+@pytest.mark.parametrize("scheme", ["http", "json"])
+def test_a_redirect_is_a_failure_that_shows_without_the_url(server, client, make, receiver, scheme):
+    receiver.answer = lambda headers: 307
+    name, _ = make(receiver.url.replace("http", scheme))
+    with pytest.raises(batchctl.InvalidRequest, match="could not deliver") as caught:
+        client.test_notifier(name)
+    assert [post.path for post in receiver.posts] == ["/hook/s3cret"]
+    notifier, page = listed(client, name), Dashboard(server).get("/notifiers").text
+    assert notifier.state == pb.NOTIFIER_STATE_FAILING
+    assert name in page
+    assert "s3cret" not in f"{caught.value}{notifier}{page}{server.output}"
+
+
+def test_people_get_text_through_apprise_in_which_users_text_stays_text(client, make, receiver):
+    name, secret = make(f"json://{receiver.host}/")
+    job = client.submit(run="printf '\\e[31m@everyone <b>\\n'; exit 3", name="a\r\nBcc: x", array=2, notify=name)
+    job.wait()
+    [notice] = delivered(client, name, receiver)
+    assert not secret
+    assert notice["title"] == f"batchctl: job {job.id} (a  Bcc: x) failed"
+    assert "2 tasks: 2 failed" in notice["message"]
+    assert "\n  @\N{ZERO WIDTH SPACE}everyone <b>\n" in notice["message"]
+    assert notice["message"].endswith(f"/jobs/{job.id}")
+
+
+@pytest.mark.parametrize(
+    "url", ["", "s3cret", "http://", "http://h:99999/s3cret", "http://[::1/s3cret", "http://h/s3cret x", "no://s3cret"]
+)
+def test_a_bad_url_is_refused_and_not_repeated(client, url):
+    with pytest.raises(batchctl.InvalidRequest) as caught:
+        client.create_notifier("bad", url)
+    assert caught.value.field == "url"
+    assert "s3cret" not in str(caught.value)
+
+
+def test_a_job_cannot_name_a_notifier_that_does_not_exist(client):
+    with pytest.raises(batchctl.NotFound, match="no notifier 'nobody'"):
+        client.submit(run="true", notify="nobody")
+
+
+def test_a_silent_receiver_delays_nothing_and_gets_its_notice_again_after_a_kill(cli, serve, receiver):
+    server = serve()
+    receiver.answer = lambda headers: SILENCE
+    secret = cli("notifier", "create", "ops", "-", "--on", "failed,succeeded", input=receiver.url).stdout.strip()
+    cli("run", "--notify", "ops", "-c", "true")
+    unanswered = receiver.wait_for(1)
+    assert server.outcome(server.submit("exit 1", notify=["ops"])) == "FAILED"
+    assert json.loads(cli("notifier", "ls", "--json").stdout)["notifiers"][0]["pending"] == "2"
+    server.kill()
+    receiver.answer = lambda headers: 200
+    server.start()
+    receiver.wait_for(3)
+    assert receiver.posts[1].id == unanswered.id != receiver.posts[2].id
+    assert Webhook(secret).verify(receiver.posts[2].body, receiver.posts[2].headers)["type"] == "job.failed"
+    assert f"http://{receiver.host} " in cli("notifier", "ls").stdout
+
+
+def test_users_may_make_webhooks_only_for_allowed_hosts_and_their_own_jobs(serve, receiver):
+    server = serve("--set", f"notify_hosts={receiver.host}", "--set", "public_url=https://batch.example/")
+    with (
+        batchctl.Client(server.address, token=server.new_token("ann")) as ann,
+        batchctl.Client(server.address, token=server.new_token("bob")) as bob,
+    ):
+        for url in ("http://127.0.0.1/", f"json://{receiver.host}/", f"http://{receiver.host}@127.0.0.1/"):
+            with pytest.raises(batchctl.Denied, match="notify_hosts"):
+                ann.create_notifier("hers", url)
+        ann.create_notifier("hers", receiver.url, all_jobs=True)
+        for refused in (bob.test_notifier, bob.delete_notifier, lambda name: bob.submit(run="true", notify=name)):
+            with pytest.raises(batchctl.Denied, match="belongs to 'ann'"):
+                refused("hers")
+        bob.submit(run="true").wait()
+        job = ann.submit(run="true")
+        job.wait()
+        urls = [notice["data"]["url"] for notice in delivered(ann, "hers", receiver)]
+        assert urls == [f"https://batch.example/jobs/{job.id}"]
