@@ -28,9 +28,10 @@ from batchctl import units
 from batchctl.api import statuses
 from batchctl.api.auth import Authenticator, Call, is_open_to_all, role_needed
 from batchctl.api.statuses import Context
+from batchctl.app import tracing
 from batchctl.app.app import App
 from batchctl.app.config.settings import Settings
-from batchctl.core.principal import Principal
+from batchctl.core.principal import Principal, Role
 from batchctl.errors import Exhausted, Invalid
 from batchctl.spec import limits
 
@@ -38,13 +39,16 @@ _READS_AT_ONCE = 16
 # Large messages are converted in threads. More of those at once would not be quicker, and would keep the GIL from the
 # event loop, which answers everybody else.
 _LARGE_MESSAGES_AT_ONCE = 2
-_SMALL_MESSAGE = 64 * 1024
+SMALL_MESSAGE = 64 * 1024
 # A sender that is slower than this goes on without its turn, so that it cannot block its user's other calls.
 _LONGEST_TURN = 0.5
 
 
 class Middleware:
     def __init__(self, app: App, authenticator: Authenticator) -> None:
+        self.served: dict[
+            tuple[str, str], tuple[MethodDescriptor, object]
+        ] = {}  # with its servicer, by service and name
         self._app = app
         self._authenticator = authenticator
         self._usage: dict[Principal, Usage] = defaultdict(Usage)
@@ -56,6 +60,7 @@ class Middleware:
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for name in methods or service.methods_by_name:
             method = service.methods_by_name[name]
+            self.served[service.full_name, name] = method, servicer
             handle = self.method_handler(method, servicer, counted_as=name)
             if method.server_streaming:
                 handlers[name] = grpc.stream_stream_rpc_method_handler(handle)
@@ -63,8 +68,11 @@ class Middleware:
                 handlers[name] = grpc.stream_unary_rpc_method_handler(handle)
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
-    def method_handler(self, method: MethodDescriptor, servicer: object, counted_as: str) -> Any:
-        """`counted_as` is the method's name in the metrics."""
+    def method_handler(
+        self, method: MethodDescriptor, servicer: object, counted_as: str, authenticator: Authenticator | None = None
+    ) -> Any:
+        """`counted_as` is the method's name in the metrics. `authenticator` is for calls on another port."""
+        authenticator = authenticator or self._authenticator
         behaviour, declared = getattr(servicer, method.name), getattr(type(servicer), method.name)
         request_type, takes_stream = message_factory.GetMessageClass(method.input_type), method.client_streaming
         if method.server_streaming:
@@ -73,11 +81,15 @@ class Middleware:
             behaviour = partial(self._as_stream, behaviour)
         tokens, settings = self._app.tokens, self._app.settings
         if is_open_to_all(declared):  # Probes of health would drown the real calls in the metrics.
-            admit, metrics = partial(self._authenticator.admit_anybody, to_stream=is_stream), None
+            admit, metrics = partial(authenticator.admit_anybody, to_stream=is_stream), None
         else:
-            admit, metrics = partial(self._authenticator.admit, needed=role_needed(declared)), self._app.metrics
+            admit, metrics = partial(authenticator.admit, needed=role_needed(declared)), self._app.metrics
+
+        may_make_jobs = not is_open_to_all(declared) and role_needed(declared) is Role.READ_WRITE
 
         async def serve(by: Principal, context: Context) -> Any:
+            if may_make_jobs:
+                tracing.note_call(metadata_of(context))
             with closing(RequestReader(context, self._usage[by], settings)) as reader:
                 request = reader.all(request_type) if takes_stream else await reader.one(request_type)
                 return await behaviour(request, Call(by, context, reader.hold))
@@ -102,6 +114,10 @@ class Middleware:
     async def _as_stream(self, behaviour: Callable[[Any, Call], Awaitable[Any]], request: Any, call: Call) -> Any:
         with self._app.streams.stream_of(call.by):
             return await behaviour(request, call)
+
+
+def metadata_of(context: Context) -> dict[str, str]:
+    return {key: str(value) for key, value in context.invocation_metadata() or ()}
 
 
 async def _write_all(behaviour: Callable[[Any, Call], AsyncGenerator[Message]], request: Any, call: Call) -> None:
@@ -180,7 +196,7 @@ class RequestReader:
                 "or send inputs with CreateLargeJob. The server's setting max_request_size raises the limit.",
                 setting="max_request_size",
             )
-        if len(data) <= _SMALL_MESSAGE:  # A larger one keeps its turn until it has been dealt with.
+        if len(data) <= SMALL_MESSAGE:  # A larger one keeps its turn until it has been dealt with.
             self._end_turn()
         else:
             if is_kept:

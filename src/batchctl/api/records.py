@@ -16,8 +16,9 @@ from batchctl.core.wait_reasons import WaitKind, WaitReason
 from batchctl.errors import Invalid
 from batchctl.ostext import to_wire
 from batchctl.spec.wire import duration_to, env_to, time_to
+from batchctl.store.notifiers import NoticeType, NotifierState
 from batchctl.store.reader import FailureGroup, JobView
-from batchctl.v1 import event_pb2, job_pb2, node_service_pb2, pool_service_pb2, token_service_pb2
+from batchctl.v1 import event_pb2, job_pb2, node_service_pb2, notifier_service_pb2, pool_service_pb2, token_service_pb2
 
 _Member = TypeVar("_Member", bound=Enum)
 
@@ -31,6 +32,8 @@ TASK_STATES = _wire_values(TaskState, job_pb2.TaskState, "TASK_STATE")
 NODE_STATES = _wire_values(NodeState, node_service_pb2.NodeState, "NODE_STATE")
 POOL_STATES = _wire_values(PoolState, pool_service_pb2.PoolState, "POOL_STATE")
 ROLES = _wire_values(Role, token_service_pb2.Role, "ROLE")
+NOTIFIER_STATES = _wire_values(NotifierState, notifier_service_pb2.NotifierState, "NOTIFIER_STATE")
+NOTICE_TYPES = _wire_values(NoticeType, notifier_service_pb2.NoticeType, "NOTICE_TYPE")
 FAILURE_KINDS = _wire_values(FailureKind, job_pb2.FailureKind, "FAILURE_KIND")
 WAIT_KINDS = _wire_values(WaitKind, job_pb2.WaitKind, "WAIT_KIND")
 PHASE_KINDS = _wire_values(PhaseKind, job_pb2.PhaseKind, "PHASE_KIND")

@@ -28,6 +28,7 @@ from batchctl.app.maintenance.retention import Retention
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.app.monitoring import server_log
 from batchctl.app.nodes import Nodes
+from batchctl.app.notices.notifiers import Notifiers
 from batchctl.app.pools import Pools
 from batchctl.app.principals import StreamLimit, own_user
 from batchctl.app.tokens import Tokens
@@ -52,6 +53,7 @@ class App:
     pipelines: Pipelines
     pools: Pools
     nodes: Nodes
+    notifiers: Notifiers
     tokens: Tokens
     backups: Backups
 
@@ -94,12 +96,14 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
         engines.check_handover(home, settings, len(app.commits.state.attempts_on_nodes()))
         app.commits.is_dispatching = dispatch
         await app.commits.open()
+        app.notifiers.open()
         background = [asyncio.create_task(duties.run_forever(duty, app.watchers)) for duty in all_duties]
         try:
             yield app
         finally:
             for task in background:
                 task.cancel()
+            app.notifiers.close()
             await app.commits.close()
             # A query goes on in its thread when its caller is cancelled, and closing its connection would crash.
             await asyncio.get_running_loop().shutdown_default_executor()
@@ -114,6 +118,8 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
     sweeper = Sweeper(home, store, logs, blobs, commits, watchers)
     commits.preparers += [sweeper.set_aside_stale_files, partial(record_which_have_logs, logs)]
     submissions = Submissions(home, settings, store, blobs, committed, commits, launches)
+    notifiers = Notifiers(settings, store, logs, commits, watchers)
+    submissions.checks.append(notifiers.check_named)
     jobs = Jobs(store, committed, commits, watchers, submissions, sweeper)
     app = App(
         jobs=jobs,
@@ -123,6 +129,7 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
         pipelines=Pipelines(submissions, jobs, commits, committed),
         pools=Pools(submissions, commits, committed, store.reader, watchers, sweeper, logs),
         nodes=Nodes(commits),
+        notifiers=notifiers,
         tokens=Tokens(commits, store.tokens, home),
         backups=Backups(home, store.restorer.home_id(), settings.min_free_disk),
         summaries=Summaries(committed, store, logs),

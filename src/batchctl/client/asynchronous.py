@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self, Unpack
 
 from batchctl.client import calls, pipelines, pools, values
 from batchctl.client.jobs import AsyncJobHandle
+from batchctl.client.notifiers import NotifierCalls
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
 from batchctl.client.submitting import submission
@@ -21,7 +22,7 @@ from batchctl.v1.job_pb2 import Job
 from batchctl.v1.pool_service_pb2 import ListPoolsRequest, Pool
 
 
-class AsyncClient:
+class AsyncClient(NotifierCalls):
     """A client of one server, for use within one event loop."""
 
     _transport: ClassVar[Transport] = AsyncioTransport()

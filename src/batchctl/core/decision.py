@@ -42,6 +42,7 @@ class Alert(Struct, frozen=True):
     notify: tuple[str, ...]
     message: str
     attempt_id: AttemptId | None = None  # whose log explains it
+    os_user: str | None = None
 
 
 class Decision(Struct):

@@ -18,6 +18,7 @@ from batchctl.api import (
     health,
     job_service,
     node_service,
+    notifier_service,
     pipeline_service,
     pool_service,
     reflection,
@@ -71,7 +72,7 @@ class Listening:
 class Startup:
     on_ready: Callable[[Listening], None]
     # Serves the dashboard at an address, or near it if that is taken, and yields its URL.
-    dashboard: Callable[[Home, App, Address], AbstractAsyncContextManager[str]]
+    dashboard: Callable[[Home, App, Middleware, Address], AbstractAsyncContextManager[str]]
     on_demand: bool = False  # A server that a client starts takes a free port if the default one is taken.
     service_advice: str = ""  # how to start the server, if a service manager runs it
     dispatch: bool = True
@@ -114,8 +115,12 @@ async def _serve(
     async with AsyncExitStack() as stack:
         app = await stack.enter_async_context(running_app(home, settings, dispatch=startup.dispatch))
         peers = None if settings.needs_token else stack.enter_context(closing(Peers(address)))
-        web_url = await stack.enter_async_context(startup.dashboard(home, app, settings.web)) if settings.web else ""
-        stack.enter_context(_services(server, app, address, web_url, Authenticator(app.tokens, peers)))
+        authenticator = Authenticator(app.tokens, peers)
+        middleware, web_url = Middleware(app, authenticator), ""
+        if settings.web:
+            web_url = await stack.enter_async_context(startup.dashboard(home, app, middleware, settings.web))
+        app.notifiers.web_url = web_url
+        stack.enter_context(_services(server, app, address, web_url, middleware, authenticator))
         server.add_insecure_port(f"unix:{socket_path(home.open())}")
         metrics = stack.enter_context(app.metrics.served_on(wanted.metrics)) if app.metrics and wanted.metrics else None
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -143,7 +148,12 @@ def _add_port(server: grpc.aio.Server, wanted: Address, credentials: grpc.Server
 
 @contextmanager
 def _services(
-    server: grpc.aio.Server, app: App, address: Address, web_url: str, authenticator: Authenticator
+    server: grpc.aio.Server,
+    app: App,
+    address: Address,
+    web_url: str,
+    middleware: Middleware,
+    authenticator: Authenticator,
 ) -> Iterator[None]:
     services = {
         skypilot_service.DESCRIPTOR: skypilot_service.JobsService(app),
@@ -152,10 +162,10 @@ def _services(
         pipeline_service.DESCRIPTOR: pipeline_service.PipelineService(app),
         pool_service.DESCRIPTOR: pool_service.PoolService(app),
         node_service.DESCRIPTOR: node_service.NodeService(app),
+        notifier_service.DESCRIPTOR: notifier_service.NotifierService(app),
         token_service.DESCRIPTOR: token_service.TokenService(app),
         admin_service.DESCRIPTOR: admin_service.AdminService(app, address, web_url),
     }
-    middleware = Middleware(app, authenticator)
     cloud_batch = CloudBatch(app, middleware, authenticator)
     names = [service.full_name for service in services]
     described = reflection.Reflection([*names, health.DESCRIPTOR.full_name], cloud_batch)

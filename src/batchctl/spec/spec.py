@@ -240,6 +240,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     input_root: str = ""
     output_dir: str = ""
     artifacts: tuple[str, ...] = ()
+    trace: dict[str, str] = {}  # TRACEPARENT and TRACESTATE, from the call that made the job
     soft_memory: bool = False
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
     policy: Policy = Policy()

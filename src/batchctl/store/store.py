@@ -8,6 +8,7 @@ from batchctl.store import connections, schema
 from batchctl.store.connections import ReadConnections
 from batchctl.store.event_log import EventLog
 from batchctl.store.maintenance import Pruner, RetentionQueries
+from batchctl.store.notifiers import NotifierTable
 from batchctl.store.reader import Reader
 from batchctl.store.restorer import Restorer
 from batchctl.store.summary_queries import SummaryQueries
@@ -34,6 +35,7 @@ class Store:
         self.pruner = Pruner(self.writing)
         self.tokens = TokenTable(self.writing, self.reading)
         self.reader = Reader(self.reading)
+        self.notifiers = NotifierTable(self.writing, self.reading)
         self.events = EventLog(self.reading)
         self.retention = RetentionQueries(self.reading)
         self.restorer = Restorer(self.writing, self.reading)

@@ -296,3 +296,18 @@ endings = Table(
 # What deleted jobs have left to be swept away in small steps: their attempts and logs, and perhaps their lists.
 swept_jobs = Table("swept_jobs", metadata, Column("job_id", Id, primary_key=True, autoincrement=False))
 swept_lists = Table("swept_lists", metadata, Column("id", Id, primary_key=True), Column("hash", Text, nullable=False))
+
+notifiers = Table("notifiers", metadata, Column("name", Text, primary_key=True), Column("record", Text, nullable=False))
+
+# Those that have not been delivered yet.
+notices = Table(
+    "notices",
+    metadata,
+    Column("position", Id, primary_key=True),
+    Column("notifier", Text, ForeignKey("notifiers.name", ondelete="CASCADE"), nullable=False),
+    Column("id", Text, nullable=False),
+    Column("tries", Integer, nullable=False),
+    Column("due_at", Double, nullable=False),  # 0 before the first try
+    Column("record", Text, nullable=False),
+    Index("notices_by_time", "notifier", "due_at"),
+)

@@ -11,6 +11,7 @@ import msgspec
 
 from batchctl.api import tls
 from batchctl.api.auth import Authenticator, Peers
+from batchctl.api.middleware import Middleware
 from batchctl.app.app import App
 from batchctl.app.config.settings import DEFAULT_WEB
 from batchctl.app.config.values import Address
@@ -28,7 +29,7 @@ class _LastRun(msgspec.Struct, frozen=True):
 
 
 @asynccontextmanager
-async def dashboard(home: Home, app: App, wanted: Address) -> AsyncIterator[str]:
+async def dashboard(home: Home, app: App, rpcs: Middleware, wanted: Address) -> AsyncIterator[str]:
     """Yields its URL. It takes a free port if the one wanted is taken."""
     last, context = _last_run_of(home), tls.context(app.settings)
     ports = [wanted.port, last.port] if last.wanted == str(wanted) else [wanted.port]
@@ -45,7 +46,7 @@ async def dashboard(home: Home, app: App, wanted: Address) -> AsyncIterator[str]
         try:
             await _first_connection(listener)
             server = await asyncio.to_thread(importlib.import_module, "batchctl.web.server")
-            await server.serve(home, app, authenticator, listener, context)
+            await server.serve(home, app, rpcs, authenticator, listener, context)
         except Exception as error:
             logger.error("the dashboard failed", exc_info=error)
             listener.close()

@@ -25,7 +25,7 @@ _LONGEST_QUERY = 32 * 1024  # An artifact's path has up to 4,095 bytes, and a UR
 _MOST_PARAMETERS = 16
 # Our scripts send it. A script of another origin would need a CORS preflight for it, and we answer none.
 _ACTION_HEADER = "x-batchctl-action"
-_SECURITY_HEADERS = {
+SECURITY_HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -65,7 +65,7 @@ class Middleware:
             nonlocal has_started
             if message["type"] == "http.response.start":
                 has_started, headers = True, MutableHeaders(scope=message)
-                headers.update(_SECURITY_HEADERS)
+                headers.update(SECURITY_HEADERS)
                 headers.setdefault("cache-control", "no-store")
             await send(message)
 
@@ -87,7 +87,7 @@ class Middleware:
             return self._authenticator.bearer_of(authorization)
         if caller := self._sessions.principal_of(request):
             return caller
-        if request.client and _host_is_an_address(request):
+        if request.client and host_is_an_address(request):
             return self._authenticator.own_user_at(peer_name(Address(*request.client)))
         return None
 
@@ -102,10 +102,10 @@ def _check_origin(request: Request) -> None:
         remedy = "If that is your proxy, let it pass `Host` on unchanged."
         raise errors.Forbidden(f"this request comes from another site. {remedy}")
     if not is_reading and (origin is None or _ACTION_HEADER not in headers):
-        raise errors.Forbidden("only the dashboard's own pages may act here. Programs use the gRPC API.")
+        raise errors.Forbidden("only the dashboard's own pages may act here. Programs use the API.")
 
 
-def _host_is_an_address(request: Request) -> bool:
+def host_is_an_address(request: Request) -> bool:
     """With DNS rebinding, any site can make its own name lead here. It cannot do so with an IP address or localhost."""
     try:
         host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""

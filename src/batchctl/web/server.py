@@ -11,13 +11,15 @@ from starlette.routing import Router
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from batchctl.api.auth import Authenticator
+from batchctl.api.middleware import Middleware as RpcMiddleware
 from batchctl.app.app import App
 from batchctl.home import Home
 from batchctl.web import sessions, templating
+from batchctl.web.connect import Connect
 from batchctl.web.middleware import Middleware
-from batchctl.web.pages import changes, job, job_tabs, jobs, nodes, output, pipeline, pools
+from batchctl.web.pages import changes, job, job_tabs, jobs, nodes, notifiers, output, pipeline, pools
 
-_MODULES = (templating, sessions, changes, jobs, job, job_tabs, output, pipeline, nodes, pools)
+_MODULES = (templating, sessions, changes, jobs, job, job_tabs, output, pipeline, nodes, notifiers, pools)
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 _LARGEST_HEAD = 64 * 1024  # the request line and the headers
@@ -33,6 +35,11 @@ class _BoundedProtocol(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._start_timer()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self.cycle and self.cycle.more_body and not self.cycle.response_complete:
+            self._start_timer()  # An upload may take any time while it moves. A stranger's has had its answer by now.
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -79,12 +86,18 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 async def serve(
-    home: Home, app: App, authenticator: Authenticator, listener: socket.socket, context: ssl.SSLContext | None
+    home: Home,
+    app: App,
+    rpcs: RpcMiddleware,
+    authenticator: Authenticator,
+    listener: socket.socket,
+    context: ssl.SSLContext | None,
 ) -> None:
     """Runs until it is cancelled."""
     router = Router(ROUTES, redirect_slashes=False)
+    pages = Middleware(app, authenticator, sessions.Sessions(app.tokens, home.web_sessions), router)
     config = uvicorn.Config(
-        Middleware(app, authenticator, sessions.Sessions(app.tokens, home.web_sessions), router),
+        Connect(rpcs, authenticator, app.settings.max_request_size, pages),
         http=_BoundedProtocol,
         h11_max_incomplete_event_size=_LARGEST_HEAD,
         ws="none",

@@ -40,6 +40,10 @@ class Settings:
     tls_client_ca: str | None = _setting(None, values.or_off(values.file))
     allow_plaintext: bool = _setting(False, values.switch)
     metrics: Address | None = _setting(None, values.or_off(Address.parse))
+    # The dashboard's URL for the links in notices. None is the address that it listens on.
+    public_url: str | None = _setting(None, values.or_off(values.web_url))
+    # Those for which anybody may make a webhook. Each lets users make the server send requests there.
+    notify_hosts: tuple[str, ...] = _setting((), values.hosts)
     log_format: str = _setting("text", values.one_of("text", "json"))
     log_level: str = _setting("info", values.one_of("info", "debug"))
 

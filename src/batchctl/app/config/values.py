@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Self, TypeVar
+from urllib.parse import urlsplit
 
 from batchctl import units
 from batchctl.engines.local.machine import is_gpu_id
@@ -98,6 +99,20 @@ def host_and_port(text: str) -> str:
     match = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", text, re.ASCII)
     if not match or not 0 < int(match[2]) <= 65535:
         raise ValueError("is not the HOST:PORT of Ray's head, as `ray start --head` prints it.")
+    return text
+
+
+def hosts(text: str) -> tuple[str, ...]:
+    entries = tuple(filter(None, (entry.strip() for entry in text.split(","))))
+    with suppress(ValueError):
+        if all(re.fullmatch(r"[\w.:\[\]-]+", one, re.ASCII) and urlsplit(f"//{one}").port != 0 for one in entries):
+            return entries
+    raise ValueError("is not a list of hosts, each with or without a port, such as hooks.example.com,10.0.0.5:8080.")
+
+
+def web_url(text: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", text):
+        raise ValueError("is not a URL such as https://batch.example.com.")
     return text
 
 

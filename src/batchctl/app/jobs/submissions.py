@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from batchctl import units
+from batchctl.app import tracing
 from batchctl.app.blobs import Blobs
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
@@ -43,6 +44,7 @@ class Submissions:
         commits: CommitLoop,
         launches: Launches,
     ) -> None:
+        self.checks: list[Callable[[JobSpec, Principal], None]] = []  # of what a new job names, such as notifiers
         self._home = home
         self._settings = settings
         self._reader = store.reader
@@ -120,7 +122,7 @@ class Submissions:
         remaining = self._committed.find([other.job_id for other in rerun.after])
         after = tuple(other for other in rerun.after if other.job_id in remaining)
         policy = replace(job.policy, held=False, start_after=None, after=after, time_limit=None)
-        spec = replace(old.spec, snapshot=None, policy=policy)
+        spec = replace(old.spec, snapshot=None, trace={}, policy=policy)
         new = replace(old, spec=spec, annotations=None, retry_of=job.id, subset=subset)
         return replace(new, request_id=request_id, requested_by=None if by.user == job.user else by.user)
 
@@ -136,11 +138,23 @@ class Submissions:
         return self._retry_locks.setdefault(pipeline_or_job_id, asyncio.Lock())
 
     async def add(self, submission: Submission, by: Principal) -> int:
-        """Accepts a job that has nothing to run until `queue` follows."""
-        timeout = self._settings.queue_within
-        return await self.create(
-            [submission], {}, by, lambda state, _, now: jobs.on_add(state, submission, timeout, now)
-        )
+        """Accepts a job that has nothing to run until `queue` follows. A repeated request id gets the first job."""
+
+        def add_to_core(state: State, submissions: Sequence[Submission], now: float) -> int:
+            return jobs.on_add(state, submissions[0], self._settings.queue_within, now)
+
+        async def once() -> int:
+            async with self.lock_request_id(submission.request_id, submission.user) as job_id:
+                if job_id is None:
+                    return await self.create([submission], {}, by, add_to_core)
+            # Once that job is queued, its spec is no longer the one that was added.
+            first = self._committed.submission(job_id)
+            is_renamed = not first.spec.has_work and first.spec.name != submission.spec.name
+            if is_renamed or first.annotations != submission.annotations:
+                raise self.taken_request_id(submission.request_id, job_id)
+            return job_id
+
+        return await (asyncio.shield(once()) if submission.request_id else once())  # The lock must outlast the commit.
 
     def check_queueable(self, job_id: int, spec: JobSpec, by: Principal) -> None:
         """Raises unless the job still waits for its spec, or was already queued with the same spec."""
@@ -149,6 +163,7 @@ class Submissions:
         validation.check_spec(spec, None, self._settings.spec_limits)
         if job.state is JobState.CREATED:
             self._settings.check_provides(spec)
+            self._check_named(spec, by)
             scratch.check_paths(spec, self._home, by.account)
             return
         stored = self._committed.submission(job_id).spec
@@ -156,7 +171,7 @@ class Submissions:
             raise WrongState(
                 f"job {job_id} ended as {job.state.name} before it was queued. Add a new job.", field="job_id"
             )
-        if replace(stored, snapshot=None) != spec:
+        if replace(stored, snapshot=None, trace=spec.trace) != spec:
             raise WrongState(
                 f"job {job_id} was already queued with a different codegen, script_path or spec. "
                 "Add a new job for this one.",
@@ -171,12 +186,15 @@ class Submissions:
                 state.decision.lists.update(lists)
             return was_waiting
 
+        spec = replace(spec, trace=self._committed.submission(job_id).spec.trace)
         if not await self._apply_with_snapshots([spec], by, change):
             self.check_queueable(job_id, spec, by)  # Another call may have come first.
 
     def check(self, submission: Submission, by: Principal) -> None:
         validation.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
         self._settings.check_provides(submission.spec)
+        if not submission.retry_of:  # A retry cannot leave out what has been removed since.
+            self._check_named(submission.spec, by)
         scratch.check_paths(submission.spec, self._home, by.account)
 
     def warnings(self, spec: JobSpec, is_worker: bool = False) -> list[str]:
@@ -230,6 +248,7 @@ class Submissions:
         self, specs: list[JobSpec], by: Principal, change: Callable[[State, list[JobSpec], float], _Result]
     ) -> _Result:
         """Commits `change`. On Ray, a spec whose working directory is copied first gets its snapshot's hash."""
+        specs = list(map(tracing.traced, specs))
         if (snapshots := self._snapshots) is None:
             return await self._commits.apply(lambda state, now: change(state, specs, now), by)
 
@@ -239,6 +258,10 @@ class Submissions:
                 return await self._commits.apply(lambda state, now: change(state, packed, now), by)
 
         return await asyncio.shield(pin_and_apply())  # The pins must last until the commit.
+
+    def _check_named(self, spec: JobSpec, by: Principal) -> None:
+        for check in self.checks:
+            check(spec, by)
 
     def _check_same_retry(
         self, earlier: int, job_id: int, amend: Callable[[JobSpec], JobSpec], request_id: str | None
@@ -272,4 +295,8 @@ def _amendable_parts(spec: JobSpec) -> object:
 def request_fingerprint(submission: Submission) -> object:
     """What a repeated request must have in common with the first. The rest depends on the time or the release."""
     policy = replace(submission.spec.policy, start_after=None)
-    return replace(submission.spec, policy=policy, snapshot=None, soft_cpus=False), submission.retry_of, submission.pool
+    return (
+        replace(submission.spec, policy=policy, snapshot=None, trace={}, soft_cpus=False),
+        submission.retry_of,
+        submission.pool,
+    )

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple, cast
 
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
@@ -47,6 +48,8 @@ class Launches:
         submission = self._committed.submission(job_id)
         assignments = [self._assignment(submission, attempt) for attempt in attempts]
         spec = scratch.with_workdir(submission.spec, job_id, self._home, self._account)
+        if spec.trace:
+            spec = replace(spec, env=spec.trace | spec.env)
         if not sandboxes.needs_settings(spec):
             return self._launch(job_id, submission, spec, is_pinned), assignments
         try:

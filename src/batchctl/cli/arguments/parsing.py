@@ -51,7 +51,7 @@ def indexes(text: str) -> range:
 
 
 def count(text: str, most: int = limits.LARGEST_INT32) -> int:
-    if not re.fullmatch(r"\d{1,10}", text, re.ASCII) or int(text) > most:
+    if not re.fullmatch(r"\d{1,18}", text, re.ASCII) or int(text) > most:
         raise click.BadParameter(f"{quoted(text)} is not a whole number from 0 to {most:,}.")
     return int(text)
 

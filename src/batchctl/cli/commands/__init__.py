@@ -80,5 +80,9 @@ TABLE: dict[str, str | Group] = {
         "Manage pools of workers that keep a model loaded.",
         {name: f"pools.{name}" for name in ("create", "ls", "status", "logs", "resize", "rm")},
     ),
+    "notifier": Group(
+        "Manage notifiers, which report the ends of jobs.",
+        {name: f"notifiers.{name}" for name in ("create", "ls", "test", "rm")},
+    ),
     "token": Group("Manage access tokens.", {name: f"tokens.{name}" for name in ("create", "ls", "rm")}),
 }

@@ -3,9 +3,13 @@
 import asyncio
 import codecs
 import os
+import re
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from batchctl.api.auth import Call
+from batchctl.api.middleware import metadata_of
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.data.log_files import Piece
@@ -16,7 +20,45 @@ from batchctl.spec import checks
 _CHUNK_BYTES = 64 * 1024
 
 
-def log_query_from(request: pb.TailLogsRequest, job_id: int) -> LogQuery:
+# The metadata with which a caller resumes, as the messages are SkyPilot's: how many bytes of `log_line` it has had,
+# and where they began. The last lines of a log move as it grows, so a call with `tail` is sent the second.
+_RECEIVED, _START = "batchctl-received-bytes", "batchctl-log-start"
+
+
+async def tail(request: pb.TailLogsRequest, job_id: int, call: Call, app: App) -> AsyncIterator[str]:
+    metadata, query = metadata_of(call.context), _query_from(request, job_id)
+    if not re.fullmatch(r"[0-9]{1,18}", received := metadata.get(_RECEIVED, "0")):
+        raise Invalid(_RECEIVED, f"{quoted(received)} is not a whole number. Give the bytes of `log_line` so far.")
+    if start := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,18})", metadata.get(_START, "")):
+        query = replace(query, attempt=int(start[1]), offset=int(start[2]), last_lines=None)
+    elif _START in metadata or (int(received) and query.attempt is None):
+        raise Invalid(_START, "must be what the first call sent in its initial metadata, to resume with `tail`.")
+
+    async def pieces() -> AsyncIterator[Piece]:
+        must_send_start = bool(request.tail or request.tail_offset)
+        async for attempt, piece in app.logs.read(query):
+            if must_send_start:
+                must_send_start = False
+                await call.context.send_initial_metadata([(_START, f"{attempt}:{piece.offset}")])
+            yield piece
+
+    skip = int(received)
+    async for text, length in _text_of(pieces()):
+        if not skip:
+            yield text
+        elif length:
+            # The caller may have had these bytes before they were dropped. Text is rather repeated than lost.
+            if length > skip:
+                yield text
+            skip = max(skip - length, 0)
+        else:
+            data = text.encode()
+            if rest := data[skip:].decode(errors="ignore"):
+                yield rest
+            skip = max(skip - len(data), 0)
+
+
+def _query_from(request: pb.TailLogsRequest, job_id: int) -> LogQuery:
     checks.check_not_negative("tail", request.tail)
     checks.check_not_negative("tail_offset", request.tail_offset)
     return LogQuery(
@@ -29,17 +71,21 @@ def log_query_from(request: pb.TailLogsRequest, job_id: int) -> LogQuery:
     )
 
 
-async def text_of(pieces: AsyncIterator[tuple[int, Piece]]) -> AsyncIterator[str]:
-    """A character that is split between pieces stays whole, and invalid UTF-8 becomes U+FFFD."""
+async def _text_of(pieces: AsyncIterator[Piece]) -> AsyncIterator[tuple[str, int]]:
+    """A character that is split between pieces stays whole, and invalid UTF-8 becomes U+FFFD.
+
+    The note in place of a gap comes with the length of the gap or of itself, whichever is more. Other text has 0.
+    """
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    async for _, piece in pieces:
+    async for piece in pieces:
         if piece.dropped:
-            yield f"{decoder.decode(b'', final=True)}\n[batchctl: {piece.dropped:,} bytes were not kept]\n"
+            note = f"{decoder.decode(b'', final=True)}\n[batchctl: {piece.dropped:,} bytes were not kept]\n"
+            yield note, max(piece.dropped, len(note.encode()))
         for start in range(0, len(piece.data), _CHUNK_BYTES):
             for chunk in _chunks(decoder.decode(piece.data[start : start + _CHUNK_BYTES])):
-                yield chunk
+                yield chunk, 0
     if rest := decoder.decode(b"", final=True):
-        yield rest
+        yield rest, 0
 
 
 def _chunks(text: str) -> Iterator[str]:

@@ -2,14 +2,17 @@
 
 from collections.abc import AsyncIterator, Sequence
 
+from msgspec.structs import replace
+
 from batchctl.api.auth import Call, for_admins, for_readers, for_writers
+from batchctl.api.middleware import metadata_of
 from batchctl.api.statuses import warn
 from batchctl.app.app import App
 from batchctl.compat.skypilot import logs, messages
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.scheduler.ledger import Unsatisfiable
 from batchctl.core.transitions import JobState
-from batchctl.errors import Exhausted, Invalid, NotFound, Pruned, with_field
+from batchctl.errors import AlreadyExists, Exhausted, Invalid, NotFound, Pruned, with_field
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits
@@ -19,6 +22,7 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobsService"]
 
 _REPLY_BYTES = 4 * 1024 * 1024  # what gRPC clients accept unless told otherwise
 _ENTRY_OVERHEAD = 4
+_IDEMPOTENCY_KEY = "idempotency-key"  # in the metadata, as the messages are SkyPilot's
 # With these the log is empty, and TailLogs is the only place where this service can say why.
 _SILENT_FAILURES = {
     *(FailureKind.COULD_NOT_START, FailureKind.UNSCHEDULABLE),
@@ -36,8 +40,12 @@ class JobsService:
 
     @for_writers
     async def AddJob(self, request: pb.AddJobRequest, call: Call) -> pb.AddJobResponse:
+        checks.check_label(_IDEMPOTENCY_KEY, key := metadata_of(call.context).get(_IDEMPOTENCY_KEY, ""))
         try:
-            job_id = await self._app.submissions.add(messages.submission_from(request, call.by), call.by)
+            submission = replace(messages.submission_from(request, call.by), request_id=key or None)
+            job_id = await self._app.submissions.add(submission, call.by)
+        except AlreadyExists as error:
+            raise with_field(error, _IDEMPOTENCY_KEY) from None
         except Invalid as error:
             raise with_field(error, "resources_str") if isinstance(error, Unsatisfiable) else error from None
         return pb.AddJobResponse(job_id=job_id, log_dir=self._log_dir(job_id))
@@ -104,7 +112,7 @@ class JobsService:
             yield pb.TailLogsResponse(exit_code=messages.UNKNOWN_JOB)
             return
         try:
-            async for text in logs.text_of(self._app.logs.read(logs.log_query_from(request, job_id))):
+            async for text in logs.tail(request, job_id, call, self._app):
                 yield pb.TailLogsResponse(log_line=text)
         except Pruned as error:
             yield pb.TailLogsResponse(log_line=f"[batchctl: {error.problem}]\n")

@@ -12,6 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from batchctl.api.auth import for_readers
 from batchctl.app.commits.watchers import ANY_JOB, NODES
+from batchctl.app.notices.notifiers import NOTIFIERS
 from batchctl.errors import Unavailable
 from batchctl.web.request import PageRequest, route
 
@@ -22,7 +23,7 @@ _HEARTBEAT = 10.0  # static/live.js takes a longer silence for a lost connection
 @for_readers
 async def stream(request: PageRequest) -> Response:
     job_id = request.optional_number("job")
-    topics = (ANY_JOB, NODES) if job_id is None else (job_id,)
+    topics = (ANY_JOB, NODES, NOTIFIERS) if job_id is None else (job_id,)
 
     async def messages() -> AsyncIterator[str]:
         with request.app.watchers.watch(*topics) as watch, suppress(Unavailable):

@@ -28,6 +28,7 @@ def upgrade() -> None:
     _add_kinds_and_pools()
     _number_slots_across_jobs()
     _record_stops_of_drains()
+    _add_notifiers()
     _add_usage()
 
 
@@ -199,3 +200,17 @@ def _add_usage() -> None:
             ) GROUP BY 1, 2
         ) JOIN submissions USING (job_id) JOIN jobs ON id = job_id
     """)
+
+
+def _add_notifiers() -> None:
+    op.create_table("notifiers", Column("name", Text, primary_key=True), Column("record", Text, nullable=False))
+    op.create_table(
+        "notices",
+        Column("position", Id, primary_key=True),
+        Column("notifier", Text, ForeignKey("notifiers.name", ondelete="CASCADE"), nullable=False),
+        Column("id", Text, nullable=False),
+        Column("tries", Integer, nullable=False),
+        Column("due_at", Double, nullable=False),
+        Column("record", Text, nullable=False),
+    )
+    op.create_index("notices_by_time", "notices", ["notifier", "due_at"])
