@@ -1,18 +1,19 @@
 """Hands free capacity to waiting jobs, in the order of the queue, and sums up what is left for an autoscaler.
 
-A blocked job reserves what it will need, and the jobs behind it get the rest. Jobs that can neither start nor reserve
+A blocked job evicts or reserves what it will need, and the jobs behind it get the rest. Jobs that can do none of that
 are skipped, so a dispatch does not take longer for a longer queue.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 
 from batchctl.core import prefetch
 from batchctl.core.cluster import Demand
 from batchctl.core.live import LiveJob
+from batchctl.core.preemption import Preemption
 from batchctl.core.records import Attempt, Slot
-from batchctl.core.scheduler.capacity import FreeCapacity, Place, gang_places, places
+from batchctl.core.scheduler.capacity import FreeCapacity, Place, Resource, amounts, gang_places, places
 from batchctl.core.scheduler.lanes import Need
 from batchctl.core.scheduler.queue import Cause
 from batchctl.core.state import State
@@ -26,8 +27,10 @@ def dispatch(state: State, now: float) -> None:
     """Starts queued tasks. It runs after all of a commit's inputs, so no job that they stop gets a slot."""
     for name in state.decision.totals:
         state.queue.wake((Cause.NAMED_RESOURCE, name))
-    if state.queue.first() is not None:
-        _Dispatch(state, now).run()
+    if state.fair_share.decay(now):
+        state.queue.rerank_users()
+    if (first := state.queue.first()) is not None:
+        _Dispatch(state, state.live[first].job.policy.priority, now).run()
     prefetch.review(state, now)
     # The engine knows nothing of reservations or drains, so it must not choose the nodes.
     if state.reservations.made or state.drains:
@@ -35,8 +38,10 @@ def dispatch(state: State, now: float) -> None:
 
 
 class _Dispatch:
-    def __init__(self, state: State, now: float) -> None:
+    def __init__(self, state: State, priority: int, now: float) -> None:
         self._state = state
+        self._priority = priority  # No job that is still to come has a higher one.
+        self._preemption = Preemption(state, now) if state.preemptible else None
         self._now = now
         self._reservations = state.reservations
         self._available = state.reservations.available
@@ -49,8 +54,12 @@ class _Dispatch:
         state, unserved = self._state, []
         while (job_id := state.queue.search(self._accepts)) is not None:
             live = state.live[job_id]
+            self._priority = live.job.policy.priority
             try:
-                if self._start(live) or self._backfill(live):
+                if self._is_limit_promised(live):
+                    state.queue.skip(live.job)
+                    continue
+                if self._start(live) or self._backfill(live) or self._evict_for(live):
                     continue
                 state.queue.skip(live.job)
                 reservation = self._reservations.reserve(live)
@@ -62,14 +71,16 @@ class _Dispatch:
             # The blocked jobs ahead keep their places too, or this one would overtake them.
             for one in self._reservations.made if reservation.withheld else ():
                 state.queue.note_reserved(one.live.job)
-            if not state.ledger.free.open:
+            if not state.ledger.free.open and not self._may_evict(self._priority):
                 break
         for job_id in (*unserved, *state.queue.end_search()):
-            if causes := _what_it_waits_for(state, state.live[job_id]):
-                state.queue.park(state.live[job_id].job, causes)
+            live = state.live[job_id]
+            # The end of any task could make an eviction enough, so a job that may evict is not parked.
+            if not self._may_evict(live.job.policy.priority) and (causes := _what_it_waits_for(state, live)):
+                state.queue.park(live.job, causes)
 
     def _accepts(self, need: Need) -> bool:
-        """Whether a job with this need could start or reserve."""
+        """Whether a job with this need could start, evict or reserve."""
         if need in self._rejected:
             return False
         if self._fits(need) or self._reservations.could_reserve(need):
@@ -78,8 +89,25 @@ class _Dispatch:
             need.shape, need.slots
         ):
             return True
+        if self._preemption and self._preemption.could_help(need, self._priority):
+            return True
         self._rejected.add(need)
         return False
+
+    def _may_evict(self, priority: int) -> bool:
+        return self._preemption is not None and self._preemption.is_open_to(priority)
+
+    def _is_limit_promised(self, live: LiveJob) -> bool:
+        """Whether the job would use up the part of its user's limit that a job needs for which tasks were evicted."""
+        return self._preemption is not None and self._preemption.slots_left(live) < live.job.policy.least_slots
+
+    def _evict_for(self, live: LiveJob) -> bool:
+        if not (self._preemption and self._preemption.make_room(live)):
+            return False
+        for one in self._reservations.made:
+            self._state.queue.note_reserved(one.live.job)
+        self._state.queue.set_aside(live.job)  # The next job of its lane may evict too.
+        return True
 
     def _fits(self, need: Need) -> bool:
         if need.slots > 1:
@@ -127,6 +155,8 @@ class _Dispatch:
         state, slot = self._state, Slot(self._state.next_slot, *place)
         state.queue.note_served(live.job)
         self._reservations.on_started(live, place.node)
+        if self._preemption:
+            self._preemption.note_started(place, live.job.policy.shape)
         prefetch.assign(state, live, slot, self._now)
         if _has_placement_rule(live.job.policy):
             state.decision.pinned.add(live.job.id)
@@ -176,16 +206,19 @@ def demand(state: State) -> list[Demand]:
     alike: Counter[Shape] = Counter()
     others = []
     named = dict(state.ledger.free.named)
+    asked: defaultdict[str, Counter[Resource]] = defaultdict(Counter)  # by user
     for job_id in islice(state.queue.waiting(), _JOBS_IN_DEMAND):
         live = state.live[job_id]
         policy = live.job.policy
         wanted = min(live.job.unfinished - len(live.on_nodes), live.job.max_slots - len(live.slots))
-        # No new node helps a task that waits for a named resource.
+        # No new node helps a task that waits for its user's limit, or for a named resource.
+        wanted = min(wanted, state.limits.slots_left(live.job.user, policy.shape, asked[live.job.user]))
         count = min([wanted, *(named.get(name, 0) // each for name, each in policy.shape.named)])
         if count < policy.least_slots:
             continue
         for name, each in policy.shape.named:
             named[name] -= count * each
+        asked[live.job.user].update({one: count * each for one, each in amounts(policy.shape).items()})
         if policy.is_gang:
             count -= len(gang_places(state.ledger.free, policy))
         if policy.is_gang or policy.max_per_node:

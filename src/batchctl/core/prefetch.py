@@ -2,7 +2,8 @@
 slot at once, so that no slot waits for a commit.
 
 A slot gets a tenth of a second of work. It gets no more while a job that is ahead wants its capacity. The work is
-recalled for a job of higher priority, or if the total of a named resource is lowered below what is held.
+recalled for a job of higher priority, or if a user's limit or the total of a named resource is lowered below what is
+held.
 """
 
 from msgspec.structs import replace
@@ -74,6 +75,7 @@ def review(state: State, now: float) -> None:
         job = live.job
         rivals = _rivals_of(state, job)
         is_overdrawn = any(state.ledger.free.named[name] < 0 for name, _ in job.policy.shape.named)
+        is_overdrawn |= not job.policy.pool and state.limits.slots_left(job.user, job.policy.shape) < 0
         if is_overdrawn or any(other.policy.priority > job.policy.priority for other in rivals):
             recall(state, live)
         elif share > 1 and not rivals and live.may_start_tasks and len(live.slots) <= job.max_slots:
@@ -94,11 +96,20 @@ def _rivals_of(state: State, job: Job) -> list[Job]:
         first = state.queue_of(job.policy.pool).first()
         return [state.live[first].job] if first is not None and first != job.id else []
     # A node can fit one task of a gang and not the next, so a gang counts whatever it seems to lack.
-    return [
+    return _rivals_for_the_limit(state, job) + [
         ahead.live.job
         for ahead in state.reservations_before(job)
         if ahead.live.job.policy.is_gang or not ahead.lacking_anywhere.isdisjoint(amounts(job.policy.shape))
     ]
+
+
+def _rivals_for_the_limit(state: State, job: Job) -> list[Job]:
+    """The user's first job, if it is ahead and waits for their limit. Such a job has no reservation."""
+    limits, queue = state.limits, state.queue
+    if not limits.ceilings(job.user) or (first_id := queue.first_of(job.user)) is None:
+        return []
+    first = state.live[first_id].job
+    return [first] if queue.rank_of(first) < queue.rank_of(job) and limits.could_allow_later(first) else []
 
 
 def _refill(state: State, live: LiveJob, share: int, now: float) -> None:

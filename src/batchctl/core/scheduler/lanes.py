@@ -1,6 +1,6 @@
-"""One user's waiting jobs, indexed so that the first one that can start is found without looking at the others.
+"""Waiting jobs, indexed so that the first one that can start is found without looking at the others.
 
-Jobs with the same need form a lane: if the first of them cannot start, none can. The lanes form a treap, a search tree
+One user's jobs with the same need form a lane: if the first of them cannot start, none can. The lanes form a treap, a search tree
 that random weights keep balanced, in which similar needs are neighbours. Each subtree knows its first job and a lower
 bound of its needs. If that bound does not fit, the whole subtree is skipped. So 10,000 shapes that all wait for a
 licence, or all for memory, cost one test.
@@ -16,6 +16,8 @@ from msgspec import Struct
 from batchctl.core.ranked_set import Rank, RankedSet
 from batchctl.core.records import Job
 from batchctl.spec.spec import Shape
+
+Kind = tuple[bool, ...]
 
 _WEIGHTS = random.Random(0)  # They shape the tree, and change no result.
 
@@ -47,6 +49,15 @@ class Need(Struct, frozen=True, cache_hash=True):
         )
         return Need(shape, min(self.slots, other.slots), min(self.time_limit, other.time_limit))
 
+    def is_at_least(self, other: "Need") -> bool:
+        """Whether `other` fits wherever this does."""
+        return self.slots >= other.slots and (self.shape == other.shape or other.lower_bound(self).shape == other.shape)
+
+    @property
+    def kind(self) -> Kind:
+        """Needs of different kinds usually lack different things, so their common lower bound rules out little."""
+        return bool(self.shape.gpu_milli), bool(self.shape.memory), bool(self.shape.named), self.slots > 1
+
     def sort_key(self) -> tuple[Any, ...]:
         """Fields with few distinct values come first, so that neighbouring lanes lack the same resources."""
         shape = self.shape
@@ -57,16 +68,20 @@ class Need(Struct, frozen=True, cache_hash=True):
 
 
 class Lane:
-    __slots__ = ("_bound", "first", "jobs", "key", "left", "need", "parked_on", "rank", "right", "user", "weight")
+    __slots__ = (
+        *("_bound", "first", "jobs", "key", "kind", "left"),
+        *("need", "parked_on", "rank", "right", "user", "weight"),
+    )
 
-    def __init__(self, user: str, need: Need) -> None:
+    def __init__(self, user: str, need: Need, kind: Kind) -> None:
         self.user = user
+        self.kind = kind
         self.need = need
         self.jobs: RankedSet[int] = RankedSet()
         self.rank: Rank = ()  # that of its first job, or empty while searches leave it out
         self.parked_on: list[Hashable] = []
         # Of the subtree that it is the root of.
-        self.key = need.sort_key()
+        self.key = kind, need.sort_key(), user
         self.weight = _WEIGHTS.random()
         self.left: Lane | None = None
         self.right: Lane | None = None

@@ -112,9 +112,23 @@ class Ledger:
     def share_of(self, user: str) -> float:
         """The user's dominant share: the largest part of any one resource that their tasks hold."""
         if user not in self._shares:
-            parts = (amount / (self._total_of(one) or amount) for one, amount in self._held.get(user, {}).items())
-            self._shares[user] = max(parts, default=0)
+            self._shares[user] = self.dominant_share(self._held.get(user, {}))
         return self._shares[user]
+
+    def dominant_share(self, held: Mapping[Resource, int]) -> float:
+        return max(self._parts(held), default=0)
+
+    def total_share(self, held: Mapping[Resource, int]) -> float:
+        """The sum of its parts of each resource."""
+        return sum(self._parts(held))
+
+    @property
+    def users(self) -> Collection[str]:
+        """Those who have slots."""
+        return self._held.keys()
+
+    def held_by(self, user: str, resource: Resource) -> int:
+        return self._held[user][resource] if user in self._held else 0
 
     def holders(self, node: str, resource: Resource) -> SlotsByShape:
         """The slots whose end would make more of the resource free for a task on `node`."""
@@ -236,6 +250,9 @@ class Ledger:
             free, reservable, left = free.less(part, (gpu,)), reservable.less(part, (gpu,)), left - part.gpu_milli
         self.free.put(name, free)
         self.reservable.put(name, reservable)
+
+    def _parts(self, held: Mapping[Resource, int]) -> Iterator[float]:
+        return (amount / (self._total_of(resource) or amount) for resource, amount in held.items())
 
     def _total_of(self, resource: Resource) -> int:
         return self.totals.get(resource, 0) if isinstance(resource, str) else self._offered[resource]

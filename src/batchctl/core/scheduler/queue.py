@@ -2,8 +2,12 @@
 
 1. The higher priority.
 2. A job that has reserved capacity. If it lost its place as shares shift, that capacity would have idled for nothing.
-3. The user with the smallest dominant share. Of equal users, the one who was served longest ago.
+3. The user with the smallest share, as `fair_share` has it. Of equal users, the one who was served longest ago.
 4. The oldest job.
+
+Each user has a tree of `lanes` for each kind of need. One more tree holds the heads of all those: a head is a lane with
+no jobs, whose need is the lower bound of its tree, and whose rank includes its user's share. So a search skips the
+users whose jobs are all blocked without visiting them. A job that its user's limit keeps back is in no head's rank.
 
 Searches leave out a lane that is parked. That is for lanes which wait for many different things, such as a lock or a
 node each, since no lower bound rules those out together.
@@ -13,11 +17,13 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum, auto
+from functools import partial
 
-from batchctl.core.ranked_set import Rank, RankedSet
+from batchctl.core.ranked_set import Rank
 from batchctl.core.records import Job
 from batchctl.core.scheduler import lanes
-from batchctl.core.scheduler.lanes import Lane, Need
+from batchctl.core.scheduler.lanes import Kind, Lane, Need
+from batchctl.core.scheduler.limits import Limits
 
 
 class Cause(Enum):
@@ -29,23 +35,31 @@ class Cause(Enum):
 
 
 class Queue:
-    def __init__(self, share_of: Callable[[str], float]) -> None:
+    def __init__(self, share_of: Callable[[str], float], limits: Limits | None = None) -> None:
         self._share_of = share_of
+        self._limits = limits
         self._lanes: dict[tuple[str, Need], Lane] = {}
-        self._trees: dict[str, Lane] = {}  # the root of each user's
-        self._users: RankedSet[str] = RankedSet()
+        self._trees: dict[str, dict[Kind, Lane]] = {}  # the roots of each user's
+        self._heads: dict[tuple[str, Kind], Lane] = {}
+        self._root: Lane | None = None  # of the heads
         self._turns = itertools.count(1)
         self._reserved: dict[int, int] = {}  # the turn in which each job first reserved capacity
         self._served: dict[str, int] = {}  # the turn in which each user last got a slot
         self._parked: dict[Hashable, dict[Lane, None]] = {}  # by what they wait for
         # The state of the current search.
         self._skipped: dict[Lane, None] = {}
+        self._set_aside: dict[int, Job] = {}
         self._rejected: dict[Lane, None] = {}
+        self._rejected_heads: dict[Lane, None] = {}
         self._searched_users: dict[str, None] = {}
 
     def first(self) -> int | None:
-        first = self._users.first()
-        return first[0][-1] if first else None
+        return self._root.first.rank[-1] if self._root and self._root.first else None
+
+    def first_of(self, user: str) -> int | None:
+        """The user's first job, even if their limit keeps it back."""
+        ranks = [root.first.rank for root in self._trees.get(user, {}).values() if root.first]
+        return min(ranks)[-1] if ranks else None
 
     def waiting(self) -> Iterator[int]:
         """All jobs in the queue, in no order."""
@@ -59,27 +73,19 @@ class Queue:
         return self._with_user(job.user, self._rank_in_lane(job))
 
     def put(self, job: Job) -> None:
+        if job.id in self._set_aside:
+            return
         key = job.user, Need.of(job)
         if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = Lane(*key)
-            self._trees[job.user] = lanes.insert(self._trees.get(job.user), lane)
+            lane = self._lanes[key] = Lane(*key, key[1].kind)
+            self._replace_tree(lane, lanes.insert(self._tree_of(lane), lane))
         lane.jobs.put(job.id, self._rank_in_lane(job))
         self._unpark(lane)
         self._rank_lane(lane)
 
     def discard(self, job: Job) -> None:
         self._reserved.pop(job.id, None)
-        key = job.user, Need.of(job)
-        if lane := self._lanes.get(key):
-            lane.jobs.discard(job.id)
-            if lane.jobs:
-                self._rank_lane(lane)
-                return
-            del self._lanes[key]
-            self._unpark(lane)
-            if root := lanes.remove(self._trees.pop(job.user), lane):
-                self._trees[job.user] = root
-        self._rank_user(job.user)
+        self._take_out(job)
 
     def note_reserved(self, job: Job) -> None:
         if job.id not in self._reserved:
@@ -100,18 +106,21 @@ class Queue:
 
         Until `end_search`, `accepts` must keep rejecting a need that it has rejected once.
         """
-        while first := self._users.first():
-            rank, user = first
-            lane = lanes.first_accepted(self._trees[user], accepts, self._rejected)
-            if lane and lane.rank[-1] == rank[-1]:
-                return int(rank[-1])
-            # The user's first job is rejected, so another user's may now be ahead.
-            self._searched_users[user] = None
-            if lane:
-                self._users.put(user, self._with_user(user, lane.rank))
-            else:
-                self._users.discard(user)
+        while self._root and (head := lanes.first_accepted(self._root, accepts, self._rejected_heads)):
+            is_allowed = self._limit_of(head.user)
+            test = partial(_both, is_allowed, accepts) if is_allowed else accepts
+            lane = lanes.first_accepted(self._trees[head.user][head.kind], test, self._rejected)
+            if lane and lane.rank[-1] == head.rank[-1]:
+                return int(head.rank[-1])
+            # The tree's first job is rejected, so that of another may now be ahead.
+            self._searched_users[head.user] = None
+            self._rank_head(head, lane)
         return None
+
+    def set_aside(self, job: Job) -> None:
+        """Leaves out the job, but not the rest of its lane, until `end_search`."""
+        self._set_aside[job.id] = job
+        self._take_out(job)
 
     def skip(self, job: Job) -> None:
         """Leaves out the job's lane until `end_search`."""
@@ -121,11 +130,16 @@ class Queue:
 
     def end_search(self) -> list[int]:
         """Returns the first jobs of some lanes that were rejected, which may be worth parking."""
+        while self._set_aside:
+            self.put(self._set_aside.popitem()[1])
         while self._skipped:
             self._rank_lane(self._skipped.popitem()[0])
         while self._searched_users:
             self._rank_user(self._searched_users.popitem()[0])
         rejected, self._rejected = self._rejected, {}
+        while self._rejected_heads:
+            if (root := self._tree_of(self._rejected_heads.popitem()[0])) and root.first:
+                rejected[root.first] = None
         return [first[1] for lane in rejected if (first := lane.jobs.first())]
 
     def park(self, job: Job, causes: Iterable[Hashable]) -> None:
@@ -142,6 +156,39 @@ class Queue:
             for lane in list(self._parked[cause]):
                 self._unpark(lane)
                 self._rank_lane(lane)
+
+    def _take_out(self, job: Job) -> None:
+        key = job.user, Need.of(job)
+        if lane := self._lanes.get(key):
+            lane.jobs.discard(job.id)
+            if lane.jobs:
+                self._rank_lane(lane)
+                return
+            del self._lanes[key]
+            self._unpark(lane)
+            self._replace_tree(lane, lanes.remove(self._tree_of(lane), lane))
+        self._rank_user(job.user)
+
+    def _tree_of(self, lane: Lane) -> Lane | None:
+        return self._trees.get(lane.user, {}).get(lane.kind)
+
+    def _replace_tree(self, lane: Lane, root: Lane | None) -> None:
+        """After the lane has entered or left its tree. A new head has no rank yet."""
+        user, kind = key = lane.user, lane.kind
+        if (head := self._heads.get(key)) and not (root and root.bound == head.need):
+            self._root = lanes.remove(self._root, self._heads.pop(key))
+        if root:
+            self._trees.setdefault(user, {})[kind] = root
+            if key not in self._heads:
+                self._heads[key] = Lane(user, root.bound, kind)
+                self._root = lanes.insert(self._root, self._heads[key])
+            return
+        del self._trees[user][kind]
+        if not self._trees[user]:
+            del self._trees[user]
+
+    def _limit_of(self, user: str) -> Callable[[Need], bool] | None:
+        return partial(self._limits.allows, user) if self._limits and self._limits.ceilings(user) else None
 
     def _unpark(self, lane: Lane) -> None:
         while lane.parked_on:
@@ -160,11 +207,21 @@ class Queue:
         first = None if lane.parked_on or lane in self._skipped else lane.jobs.first()
         if (rank := first[0] if first else ()) != lane.rank:
             lane.rank = rank
-            lanes.note_new_rank(self._trees.get(lane.user), lane)
+            lanes.note_new_rank(self._tree_of(lane), lane)
         self._rank_user(lane.user)
 
     def _rank_user(self, user: str) -> None:
-        if first := self._trees[user].first if user in self._trees else None:
-            self._users.put(user, self._with_user(user, first.rank))
-        else:
-            self._users.discard(user)
+        if user in self._trees:
+            is_allowed = self._limit_of(user)
+            for kind, root in self._trees[user].items():
+                first = lanes.first_accepted(root, is_allowed, {}) if is_allowed else root.first
+                self._rank_head(self._heads[user, kind], first)
+
+    def _rank_head(self, head: Lane, first: Lane | None) -> None:
+        if (rank := self._with_user(head.user, first.rank) if first else ()) != head.rank:
+            head.rank = rank
+            lanes.note_new_rank(self._root, head)
+
+
+def _both(one: Callable[[Need], bool], other: Callable[[Need], bool], need: Need) -> bool:
+    return one(need) and other(need)

@@ -5,6 +5,7 @@ Each dispatch makes the reservations afresh, in the order of the queue. These ru
 - A blocked job reserves only what running tasks will not release before it starts. One that waits for a GPU cannot
   start before a task with a GPU ends, so it need not reserve the CPUs which that task frees.
 - A job that must also wait for a blocked job ahead of it reserves only the resource that they compete for.
+- Once two users wait with the same need, only the first reserves, and no job behind them that needs as much or more.
 - Backfill: a task may use reserved capacity if its time limit ends before the time limits of the running tasks would
   let the blocked job start.
 - A reservation that waits for tasks with no time limit times out. Those tasks are then marked as long-running, and no
@@ -14,7 +15,7 @@ Each dispatch makes the reservations afresh, in the order of the queue. These ru
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 
@@ -42,6 +43,7 @@ class Reservation:
         self.slots_on = slots_on
         self.withheld: dict[str, Amounts] = {}  # by node; only what would be free for others otherwise
         self.times_out_at = math.inf
+        self.is_promised = False  # The tasks in its way are being stopped.
         self._ledger = ledger
         self._now = now
 
@@ -79,12 +81,15 @@ class Reservation:
         """Infinite if it has to wait for a task with no time limit."""
         return self._start(without_limit=math.inf)
 
-    def not_sure_to_be_released(self, node: str) -> Amounts:
-        """What it needs on the node, less what the tasks that it waits for will release in any case."""
+    def not_sure_to_be_released(self, node: str, ignoring: Collection[Resource] = ()) -> Amounts:
+        """What it needs on the node, less what the tasks that it waits for will release in any case.
+
+        It is not taken to wait for the resources in `ignoring`.
+        """
         needs = self.needs(node)
         released = dict.fromkeys(needs, 0)
         for lacking, missing in self.shortfall(self._ledger.free, node).items():
-            holders = list(self._held_with(node, lacking))
+            holders = [] if lacking in ignoring else list(self._held_with(node, lacking))
             for resource in needs if holders else ():
                 # At least one holder ends, and so do enough of them to make up for what is missing.
                 least = min(held.get(resource, 0) * max(missing, frees) // frees for held, frees in holders)
@@ -140,6 +145,7 @@ class Reservations:
         self._timeouts: dict[str, float] = {}  # the longest of the reservations on each node
         self._was_idle_since = previous._idle_since if previous else {}
         self._had_nodes = {_lane_of(one.live): one.slots_on for one in previous.made} if previous else {}
+        self._needs: dict[Need, bool] = {}  # those that have reserved, with whether another user has come with it
         self._freed_nodes, ledger.freed_nodes = ledger.freed_nodes, {}
 
     def renewed(self, now: float) -> "Reservations":
@@ -158,19 +164,35 @@ class Reservations:
         """Whether the need is expected to be met when tasks end, and the limit on reservations is not reached."""
         if len(self.made) >= _MOST_RESERVATIONS:
             return False
+        if any(is_repeated and need.is_at_least(other) for other, is_repeated in self._needs.items()):
+            return False
         capacity = self._ledger.reservable if len(self.made) < _MOST_IF_COMPETING else self._uncontested
         return capacity.holds(need.shape, need.slots)
 
     def reserve(self, live: LiveJob) -> Reservation | None:
         """None if the job needs more than is expected to become free."""
-        if not self.could_reserve(Need.of(live.job)):
+        if (need := Need.of(live.job)) in self._needs and not need.job_id:
+            self._needs[need] = True
+        if not self.could_reserve(need):
             return None
         while reservation := self._choose_nodes(live):
             reservation.withheld = dict(self._to_withhold(reservation))
             if not reservation.withheld or not self._time_out(reservation):
                 self._add(reservation)
+                self._needs[need] = False
                 break
         return reservation
+
+    def promise(self, live: LiveJob, slots_on: dict[str, int], future: FreeCapacity) -> None:
+        """Reserves for a job that starts once some stopped tasks have gone. `future` is what is free after that."""
+        reservation, shape = Reservation(self._ledger, live, slots_on, self._now), live.job.policy.shape
+        reservation.is_promised, reservation.earliest_start, reservation.latest_start = True, self._now, math.inf
+        for node in slots_on:
+            excess = ((one, self.available.amount(node, one) - future.amount(node, one)) for one in amounts(shape))
+            if withheld := {one: amount for one, amount in excess if amount > 0}:
+                reservation.withheld[node] = withheld
+                self.available.withhold(node, withheld, shape)
+        self.made.append(reservation)
 
     def backfill_capacity(self, time_limit: float) -> FreeCapacity | None:
         """What a task with this time limit may use. None if that is no more than `available`."""

@@ -1,0 +1,61 @@
+"""What administrators do to users' limits, and how much of each limit is in use. `scheduler.limits` enforces them."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchctl.core.events import JobEventType
+from batchctl.core.jobs import change_policy
+from batchctl.core.records import Limit
+from batchctl.core.scheduler.capacity import CPUS, GPUS, MEMORY
+from batchctl.core.scheduler.limits import DEFAULT, overridden
+from batchctl.core.state import State
+from batchctl.errors import NotFound, quoted
+from batchctl.spec.spec import Shape
+
+
+class LimitView(Struct, frozen=True):
+    user: str
+    limit: Limit  # with what it takes over from the default
+    is_declared: bool  # Otherwise the user is shown only for having work.
+    held: Shape
+    queued: int
+
+
+def view_of(state: State, user: str) -> LimitView:
+    held = Shape(*(state.ledger.held_by(user, resource) for resource in (CPUS, MEMORY, GPUS)))
+    limits = state.limits
+    return LimitView(user, limits.of(user), user in limits.declared, held, len(limits.queued.get(user, ())))
+
+
+def views(state: State) -> list[LimitView]:
+    """The declared limits, and the users with work to whom the default applies."""
+    limits, users = state.limits, set(state.limits.declared)
+    if DEFAULT in users:
+        users.update(state.ledger.users, (user for user, jobs in limits.queued.items() if jobs))
+    return [view_of(state, user) for user in sorted(users)]
+
+
+def on_set(state: State, user: str, changes: Limit, now: float) -> None:
+    """Changes the fields that `changes` has. Running tasks go on, even beyond the new limit."""
+    _put(state, user, overridden(state.limits.declared.get(user, Limit()), changes), now)
+
+
+def on_remove(state: State, user: str, now: float) -> None:
+    if user not in state.limits.declared:
+        problem = "there is no default limit" if user == DEFAULT else f"{quoted(user)} has no limit of their own"
+        raise NotFound(f"{problem}. `batchctl limit ls` lists the limits.", field="user")
+    _put(state, user, None, now)
+
+
+def _put(state: State, user: str, limit: Limit | None, now: float) -> None:
+    limits = state.limits
+    old = {name: limits.of(name).priority for name in {live.job.user for live in state.live.values()}}
+    limits.put(user, limit)
+    state.decision.limits[user] = limit
+    state.queue.rerank_users()
+    changed = {name: most for name in old if (most := limits.of(name).priority) not in (None, old[name])}
+    for live in state.live.values() if changed else ():
+        policy, most = live.job.policy, changed.get(live.job.user)
+        if most is not None and policy.priority > most and not live.job.is_stopping:
+            message = f"priority is now {most}, which is the limit of {live.job.user}"
+            change_policy(state, live, replace(policy, priority=most), JobEventType.UPDATED, message, now)
