@@ -24,15 +24,13 @@ class LimitView(Struct, frozen=True):
 def view_of(state: State, user: str) -> LimitView:
     held = Shape(*(state.ledger.held_by(user, resource) for resource in (CPUS, MEMORY, GPUS)))
     limits = state.limits
-    return LimitView(user, limits.of(user), user in limits.declared, held, len(limits.queued.get(user, ())))
+    return LimitView(user, limits.of(user), user in limits.declared, held, state.queued_by(user))
 
 
 def views(state: State) -> list[LimitView]:
     """The declared limits, and the users with work to whom the default applies."""
-    limits, users = state.limits, set(state.limits.declared)
-    if DEFAULT in users:
-        users.update(state.ledger.users, (user for user, jobs in limits.queued.items() if jobs))
-    return [view_of(state, user) for user in sorted(users)]
+    declared = state.limits.declared
+    return [view_of(state, user) for user in sorted({*declared, *(state.users if DEFAULT in declared else ())})]
 
 
 def on_set(state: State, user: str, changes: Limit, now: float) -> None:

@@ -38,7 +38,7 @@ def assign(state: State, live: LiveJob, slot: Slot, now: float) -> bool:
     """Puts the job's next attempt at the end of the slot. Returns whether it had one."""
     try:
         if attempt := live.next_attempt():
-            attempt = replace(attempt, state=TaskState.ASSIGNED, slot=slot, assigned_at=now)
+            attempt = replace(attempt, state=TaskState.ASSIGNED, slot=slot, assigned_at=now, stopped_by=None)
             state.put_attempt(attempt)
             state.emit_task_event(TaskEventType.ASSIGNED, attempt, now)
             state.decision.starts.setdefault(live.job.id, []).append(attempt)

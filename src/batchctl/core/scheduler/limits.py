@@ -5,7 +5,7 @@ twice. The other limits are checked when a job is accepted.
 """
 
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 
 from msgspec.structs import asdict, replace
@@ -27,8 +27,7 @@ _REMEDY = "ask an administrator, who can change it with `batchctl limit set`."
 class Limits:
     def __init__(self, ledger: Ledger, declared: Mapping[str, Limit], default_timeout: float | None = None) -> None:
         self.declared = dict(declared)
-        self.default_timeout = default_timeout
-        self.queued: defaultdict[str, set[int]] = defaultdict(set)  # by user, the jobs of which no task has begun
+        self._default_timeout = default_timeout
         self._ledger = ledger
         self._ceilings: dict[str, Amounts] = {}
 
@@ -93,17 +92,16 @@ class Limits:
         if (most := self.of(user).priority) is not None and priority > most:
             raise Invalid("priority", f"is {priority}, but the limit of {user} is {most}. Lower it, or {_REMEDY}")
 
-    def check_queued(self, user: str, jobs: int) -> None:
-        """Refuses that many more jobs."""
-        if (most := self.of(user).queued) is not None and (queued := len(self.queued[user])) + jobs > most:
+    def check_queued(self, user: str, queued: int, jobs: int) -> None:
+        if (most := self.of(user).queued) is not None and queued + jobs > most:
             problem = f"{user} has {units.count(queued, 'queued job')}, and {jobs:,} more would pass their limit"
             raise Exhausted(f"{problem} of {most:,}. Make one job of many tasks, wait for some to start, or {_REMEDY}")
 
-    def check(self, submission: Submission, subject: str = "job") -> None:
+    def check(self, submission: Submission) -> None:
         """Refuses a spec that its user's limit could never let run."""
         user, spec, policy = submission.user, submission.spec, submission.spec.policy
         if not policy.pool:
-            self.check_fits(user, policy.shape, policy.least_slots, subject)
+            self.check_fits(user, policy.shape, policy.least_slots)
         # `admitted` lowers these two instead: the user did not choose the first, and a retry cannot change its priority.
         if policy.priority != FIELDS["priority"].default and not submission.retry_of:
             self.check_priority(user, policy.priority)
@@ -114,7 +112,7 @@ class Limits:
     def admitted(self, user: str, spec: JobSpec, *, is_replica: bool = False) -> Policy:
         """The policy of a new job, which gets from its user's limit what its spec leaves open."""
         limit, policy = self.of(user), spec.policy
-        timeouts = limit.timeout, self.default_timeout if spec.time_limit is None else None
+        timeouts = limit.timeout, self._default_timeout if spec.time_limit is None else None
         timeout = None if spec.timeout or is_replica else min(filter(None, timeouts), default=None)
         return shared(
             replace(
@@ -122,7 +120,7 @@ class Limits:
                 priority=policy.priority if limit.priority is None else min(policy.priority, limit.priority),
                 time_limit=(replace(spec, timeout=timeout) if timeout else spec).time_limit,
                 imposed_timeout=timeout,
-                imposed_memory=None if policy.shape.memory and not spec.soft_memory else limit.memory,
+                imposed_memory=None if policy.pool or (policy.shape.memory and not spec.soft_memory) else limit.memory,
             )
         )
 

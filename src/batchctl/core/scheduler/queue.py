@@ -157,6 +157,10 @@ class Queue:
                 self._unpark(lane)
                 self._rank_lane(lane)
 
+    def wake_all(self) -> None:
+        for cause in list(self._parked):
+            self.wake(cause)
+
     def _take_out(self, job: Job) -> None:
         key = job.user, Need.of(job)
         if lane := self._lanes.get(key):
