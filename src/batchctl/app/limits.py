@@ -29,7 +29,9 @@ class Limits:
         key = _key_of(user)
         if changes == Limit():
             names = ("cpus", "gpus", "memory", "queued", "priority", "timeout")
-            raise Invalid("limit", f"sets nothing. Give one of {', '.join(f'`{one}`' for one in names)}.", mentions=names)
+            raise Invalid(
+                "limit", f"sets nothing. Give one of {', '.join(f'`{one}`' for one in names)}.", mentions=names
+            )
         return await self._commits.apply(change, by)
 
     async def remove(self, user: str | None, by: Principal) -> None:

@@ -206,7 +206,9 @@ class _Plan:
     def _claim_of(self, reservation: Reservation, node: str) -> tuple[Amounts, Shape]:
         own_node = node if node in reservation.slots_on else next(iter(reservation.slots_on))
         wanted = reservation.not_sure_to_be_released(own_node, ignoring=amounts(self._shape))
-        claim = {one: amount for one, amount in wanted.items() if amount > 0 and (own_node == node or isinstance(one, str))}
+        claim = {
+            one: amount for one, amount in wanted.items() if amount > 0 and (own_node == node or isinstance(one, str))
+        }
         return claim, reservation.live.job.policy.shape
 
 
@@ -269,6 +271,8 @@ def _is_alike(one: _Victim, other: _Victim) -> bool:
     """Whether the two free the same, so that a search need try only the cheaper in the other's place."""
 
     def frees(victim: _Victim) -> list[object]:
-        return [(slot.shape, slot.record.node, slot.shape.gpu_milli % MILLI and slot.record.gpus) for slot in victim.slots]
+        return [
+            (slot.shape, slot.record.node, slot.shape.gpu_milli % MILLI and slot.record.gpus) for slot in victim.slots
+        ]
 
     return frees(one) == frees(other)

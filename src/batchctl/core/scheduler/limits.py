@@ -71,7 +71,10 @@ class Limits:
     def obstacle(self, user: str, policy: Policy) -> str | None:
         """Which limit keeps the job from its next slot, in words that follow "job 7"."""
         for resource, most in self.ceilings(user).items():
-            need, held = amounts(policy.shape).get(resource, 0) * policy.least_slots, self._ledger.held_by(user, resource)
+            need, held = (
+                amounts(policy.shape).get(resource, 0) * policy.least_slots,
+                self._ledger.held_by(user, resource),
+            )
             if need and held + need > most:
                 limit = f"needs {_spelled(resource, need)}, and the limit of {user} is {_spelled(resource, most)}"
                 if need > most:
@@ -86,7 +89,9 @@ class Limits:
                 option, at_once = resource.name.lower(), " in all" if slots > 1 else ""
                 problem = f"{subject} needs {_spelled(resource, need)}{at_once}, but the limit of {user} is"
                 remedy = f"Lower `{option}`, or {_REMEDY}"
-                raise Invalid(f"resources.{option}", f"{problem} {_spelled(resource, most)}. {remedy}", mentions=[option])
+                raise Invalid(
+                    f"resources.{option}", f"{problem} {_spelled(resource, most)}. {remedy}", mentions=[option]
+                )
 
     def check_priority(self, user: str, priority: int) -> None:
         if (most := self.of(user).priority) is not None and priority > most:
