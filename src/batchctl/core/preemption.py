@@ -239,7 +239,7 @@ def _cost_of(victims: Sequence[_Victim]) -> _Cost:
 
 
 def _cheapest(candidates: Sequence[_Victim], makes_room: Callable[[Sequence[_Victim]], bool]) -> list[_Victim] | None:
-    """Searches the subsets of the candidates depth first. They are sorted by cost, so the first path is the greedy one."""
+    """Searches their subsets depth first. The candidates are sorted by cost, so the first path is the greedy one."""
     best: list[_Victim] | None = None
     path: list[int] = []
     position = 0

@@ -1,9 +1,9 @@
 """Waiting jobs, indexed so that the first one that can start is found without looking at the others.
 
-One user's jobs with the same need form a lane: if the first of them cannot start, none can. The lanes form a treap, a search tree
-that random weights keep balanced, in which similar needs are neighbours. Each subtree knows its first job and a lower
-bound of its needs. If that bound does not fit, the whole subtree is skipped. So 10,000 shapes that all wait for a
-licence, or all for memory, cost one test.
+One user's jobs with the same need form a lane: if the first of them cannot start, none can. The lanes form a treap, a
+search tree that random weights keep balanced, in which similar needs are neighbours. Each subtree knows its first job
+and a lower bound of its needs. If that bound does not fit, the whole subtree is skipped. So 10,000 shapes that all wait
+for a licence, or all for memory, cost one test.
 """
 
 import math

@@ -107,7 +107,7 @@ class Limits:
         user, spec, policy = submission.user, submission.spec, submission.spec.policy
         if not policy.pool:
             self.check_fits(user, policy.shape, policy.least_slots)
-        # `admitted` lowers these two instead: the user did not choose the first, and a retry cannot change its priority.
+        # `admitted` lowers the default priority, which the user did not choose, and that of a retry.
         if policy.priority != FIELDS["priority"].default and not submission.retry_of:
             self.check_priority(user, policy.priority)
         if (most := self.of(user).timeout) and spec.timeout and spec.timeout > most:
