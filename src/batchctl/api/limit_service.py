@@ -34,6 +34,8 @@ class LimitService:
 
 
 def _user_from(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> str | None:
+    if request.is_default and request.user:
+        raise Invalid("user", "is given beside `is_default`. Give only one of them.", mentions=["is_default"])
     return None if request.is_default else request.user
 
 

@@ -1,5 +1,7 @@
 """What administrators do to users' limits, and how much of each limit is in use. `scheduler.limits` enforces them."""
 
+from functools import partial
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -22,8 +24,8 @@ class LimitView(Struct, frozen=True):
 
 
 def view_of(state: State, user: str) -> LimitView:
-    held = Shape(*(state.ledger.held_by(user, resource) for resource in (CPUS, MEMORY, GPUS)))
-    limits = state.limits
+    held_by, limits = partial(state.ledger.held_by, user), state.limits
+    held = Shape(held_by(CPUS), held_by(MEMORY), held_by(GPUS))
     return LimitView(user, limits.of(user), user in limits.declared, held, state.queued_by(user))
 
 

@@ -16,7 +16,7 @@ from batchctl.core.scheduler.capacity import CPUS, GPUS, MEMORY, Amounts, Resour
 from batchctl.core.scheduler.lanes import Need
 from batchctl.core.scheduler.ledger import Ledger
 from batchctl.errors import Exhausted, Invalid
-from batchctl.spec.options import FIELDS
+from batchctl.spec.limits import DEFAULT_PRIORITY
 from batchctl.spec.spec import MILLI, JobSpec, Policy, Shape, Submission, shared
 
 DEFAULT = ""  # in place of a user's name: the limit of every user, in each field that their own leaves out
@@ -108,7 +108,7 @@ class Limits:
         if not policy.pool:
             self.check_fits(user, policy.shape, policy.least_slots)
         # `admitted` lowers the default priority, which the user did not choose, and that of a retry.
-        if policy.priority != FIELDS["priority"].default and not submission.retry_of:
+        if policy.priority != DEFAULT_PRIORITY and not submission.retry_of:
             self.check_priority(user, policy.priority)
         if (most := self.of(user).timeout) and spec.timeout and spec.timeout > most:
             problem = f"is {units.duration(spec.timeout)}, but the limit of {user} is {units.duration(most)}."
