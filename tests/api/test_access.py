@@ -87,6 +87,7 @@ def test_every_method_refuses_an_unknown_caller_and_too_low_a_role(serve):
     reader, writer = server.new_token("reader", "READ_ONLY"), server.new_token("writer")
     for_admins = {"FailAllInProgressJobs", "StopServer", "Backup", "SetResource", "DeleteResource"}
     for_admins |= {"DrainNode", "UndrainNode"}
+    for_admins |= {"SetLimit", "DeleteLimit"}
 
     with server.connect() as channel:
         for method in every_method(channel):

@@ -125,6 +125,8 @@ def attempt_to(attempt: Attempt) -> job_pb2.Attempt:
 
 def event_to(sequence: int, event: Event) -> event_pb2.Event:
     envelope = event_pb2.Event(sequence=sequence, time=time_to(event.time), failure=failure_to(event.failure))
+    if event.by is not None:
+        envelope.caused_by = event.by or "the server"
     if isinstance(event, TaskEvent):
         envelope.job_id, envelope.task_index, envelope.attempt = event.attempt_id
         envelope.task_state = TASK_STATES[event.state]

@@ -22,6 +22,7 @@ from batchctl.app.jobs.pipelines import Pipelines
 from batchctl.app.jobs.submissions import Submissions
 from batchctl.app.jobs.tasks import Tasks
 from batchctl.app.launching.launches import Launches
+from batchctl.app.limits import Limits
 from batchctl.app.maintenance import duties
 from batchctl.app.maintenance.backups import Backups
 from batchctl.app.maintenance.retention import Retention
@@ -33,6 +34,7 @@ from batchctl.app.pools import Pools
 from batchctl.app.principals import StreamLimit, own_user
 from batchctl.app.tokens import Tokens
 from batchctl.core.principal import Principal
+from batchctl.core.state import State
 from batchctl.data.blob_store import BlobStore
 from batchctl.data.log_store import LogStore
 from batchctl.home import Home
@@ -53,6 +55,7 @@ class App:
     pipelines: Pipelines
     pools: Pools
     nodes: Nodes
+    limits: Limits
     notifiers: Notifiers
     tokens: Tokens
     backups: Backups
@@ -114,7 +117,13 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
     committed, watchers = Committed(store.reader), Watchers()
     engine = engines.engine_for(home, settings, blobs.read)
     launches = Launches(home, own_user().account, settings, engine, committed)
-    commits = CommitLoop(store, engine, committed, watchers, launches, settings.reservation_timeout)
+    new_state = partial(
+        State,
+        reservation_timeout=settings.reservation_timeout,
+        half_life=settings.fair_share_half_life,
+        default_timeout=settings.default_timeout,
+    )
+    commits = CommitLoop(store, engine, committed, watchers, launches, new_state)
     sweeper = Sweeper(home, store, logs, blobs, commits, watchers)
     commits.preparers += [sweeper.set_aside_stale_files, partial(record_which_have_logs, logs)]
     submissions = Submissions(home, settings, store, blobs, committed, commits, launches)
@@ -129,6 +138,7 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
         pipelines=Pipelines(submissions, jobs, commits, committed),
         pools=Pools(submissions, commits, committed, store.reader, watchers, sweeper, logs),
         nodes=Nodes(commits),
+        limits=Limits(commits),
         notifiers=notifiers,
         tokens=Tokens(commits, store.tokens, home),
         backups=Backups(home, store.restorer.home_id(), settings.min_free_disk),

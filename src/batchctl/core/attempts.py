@@ -29,7 +29,8 @@ _END_EVENTS = {
     TaskState.FAILED: TaskEventType.FAILED,
     TaskState.CANCELLED: TaskEventType.CANCELLED,
 }
-_BLAMELESS = (FailureKind.DRAINED, FailureKind.GANG)  # After these a task runs again at once, and no retry is spent.
+# After these a task is queued again at once, and no retry is spent.
+_BLAMELESS = (FailureKind.DRAINED, FailureKind.PREEMPTED, FailureKind.GANG)
 _JITTER = 0.25
 _MOST_DOUBLINGS = 64
 
@@ -190,6 +191,8 @@ def _interruption(state: State, live: LiveJob, attempt: Attempt, report: Ended) 
         return None
     if reason is StopReason.DRAINED:
         return Failure(FailureKind.DRAINED, f"its node, {node}, was drained")
+    if reason is StopReason.PREEMPTED:
+        return Failure(FailureKind.PREEMPTED, f"preempted for {attempt.stopped_by}")
     if reason is StopReason.GANG:
         return Failure(FailureKind.GANG, "stopped with its gang")
     # A replica may leave by itself, as a pool's worker does when it is recycled.
@@ -210,7 +213,8 @@ def _successor(rules: Retries, failed: Attempt, now: float) -> Attempt | None:
     kind = failed.failure and failed.failure.kind
     attempt_id = failed.id._replace(number=failed.id.number + 1)
     if kind in _BLAMELESS:
-        return Attempt(attempt_id, losses=failed.losses, requeues=failed.requeues + 1)
+        preempted_for = failed.stopped_by if kind is FailureKind.PREEMPTED else None
+        return Attempt(attempt_id, losses=failed.losses, requeues=failed.requeues + 1, stopped_by=preempted_for)
     was_lost = kind is FailureKind.LOST
     if not (failed.losses < rules.after_loss if was_lost else _may_follow_failure(rules, failed)):
         return None
@@ -238,7 +242,7 @@ class _Blame(IntEnum):
     A task that loses a peer fails too, often before the loss is reported, so a loss ranks above a failure.
     """
 
-    DRAINED = auto()
+    EVICTED = auto()
     LOST = auto()
     FAILED = auto()
     UNSTARTED = auto()
@@ -320,7 +324,7 @@ def _blame(attempt: Attempt) -> _Blame:
             return _Blame.LOST
         case FailureKind.GANG:
             return _Blame.UNSTARTED if attempt.failure is _NOT_STARTED else _Blame.STOPPED
-        case FailureKind.DRAINED:
-            return _Blame.DRAINED
+        case FailureKind.DRAINED | FailureKind.PREEMPTED:
+            return _Blame.EVICTED
         case _:
             return _Blame.FAILED

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from batchctl.core.cluster import Drain
 from batchctl.core.events import Event
-from batchctl.core.records import Attempt, AttemptId, Job, Pool
+from batchctl.core.records import Attempt, AttemptId, Job, Limit, Pool, RecentUse
 from batchctl.spec.spec import JobSpec, Submission
 
 
@@ -56,6 +56,8 @@ class Decision(Struct):
     deleted: set[int] = set()
     totals: dict[str, int | None] = {}  # of named resources; None deletes one
     drains: dict[str, Drain | None] = {}  # by node; None ends one
+    limits: dict[str, Limit | None] = {}  # by user; None removes one
+    recent_use: dict[str, RecentUse] = {}  # by user; it goes with the end of an attempt
     events: list[Event] = []
     alerts: list[Alert] = []  # Each goes with a change of its object's record.
     extra_rows: list[tuple[str, dict[str, object]]] = []  # by table name, for tables that `core` does not know
@@ -72,4 +74,4 @@ class Decision(Struct):
 
     @property
     def has_writes(self) -> bool:
-        return bool(self.jobs or self.pools or self.deleted or self.totals or self.drains or self.events)
+        return bool(self.jobs or self.pools or self.deleted or self.totals or self.drains or self.limits or self.events)

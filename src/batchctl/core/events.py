@@ -1,6 +1,9 @@
 """The facts in the history of a job or a pool. `compat.qwak` translates them for the wire.
 
 They are stored by position: a new field comes last, and needs a default.
+
+`by` says who caused an event: a user, a job that preempted another, or with an empty string the server itself. It is
+None in the events of format 1.
 """
 
 from enum import StrEnum, auto
@@ -54,6 +57,7 @@ class JobEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="job"):
     message: str
     failures: int
     failure: Failure | None
+    by: str | None = None
 
 
 class TaskEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="task"):
@@ -65,6 +69,7 @@ class TaskEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="task"
     failures: int
     failure: Failure | None
     delay: int
+    by: str | None = None
 
     @property
     def job_id(self) -> int:
@@ -82,6 +87,7 @@ class PoolEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="pool"
     size: int
     shape: Shape
     rules: PoolRules
+    by: str | None = None
 
 
 Event = JobEvent | TaskEvent | PoolEvent

@@ -9,12 +9,12 @@ from batchctl.core.decision import Recall, Signal, Stop
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.gpus import with_type_settled
 from batchctl.core.live import LiveJob
-from batchctl.core.principal import Principal
+from batchctl.core.principal import Principal, Role
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, StopReason
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState
-from batchctl.errors import Invalid, NotFound, WrongState, quoted, unknown_job
-from batchctl.spec.spec import Condition, JobSpec, Policy, Submission, shared
+from batchctl.errors import Forbidden, Invalid, NotFound, WrongState, quoted, unknown_job
+from batchctl.spec.spec import Condition, JobSpec, Policy, Submission
 
 # Finds any job as it was last decided, also one that has ended.
 FindJob = Callable[[int], Job | None]
@@ -22,12 +22,13 @@ FindJob = Callable[[int], Job | None]
 VERBS = {Condition.SUCCEEDED: "succeed", Condition.FAILED: "fail", Condition.FINISHED: "finish"}
 
 
-def check(state: State, submission: Submission, find: FindJob) -> None:
-    """Raises every refusal that `on_submit` can, and changes nothing."""
+def check(state: State, submission: Submission, find: FindJob, ahead: int = 0) -> None:
+    """Raises every refusal that `on_submit` can, and changes nothing. `ahead` jobs will be submitted before it."""
     if submission.retry_of and not find(submission.retry_of):
         raise unknown_job(submission.retry_of)  # The job that it retries has just been deleted, with its lists.
     _check_dependencies(submission.spec.policy, state.last_job_id + 1, find)
     _check_fits(state, submission.spec.policy)
+    _check_limit(state, submission, ahead)
 
 
 def on_submit(state: State, submission: Submission, find: FindJob, now: float) -> int:
@@ -40,6 +41,7 @@ def on_submit(state: State, submission: Submission, find: FindJob, now: float) -
 def on_add(state: State, submission: Submission, queue_within: float, now: float) -> int:
     """Accepts a job that has nothing to run yet. It fails unless it is queued within `queue_within` seconds."""
     _check_fits(state, submission.spec.policy)
+    _check_limit(state, submission)
     return _accept(state, submission, now, queue_by=now + queue_within).job.id
 
 
@@ -49,10 +51,13 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
     if live is None or live.job.state is not JobState.CREATED:
         return False
     _check_fits(state, spec.policy)
+    state.limits.check(Submission(spec, live.job.user))
     _check_dependencies(spec.policy, job_id, find)
     state.decision.specs[job_id] = spec
     # A hold that came between the two calls stays.
-    policy = shared(replace(spec.policy, held=spec.policy.held or live.job.policy.held, time_limit=spec.time_limit))
+    policy = state.limits.admitted(live.job.user, spec)
+    if live.job.policy.held:
+        policy = replace(policy, held=True, held_by=live.job.policy.held_by)
     policy = with_type_settled(state.ledger, policy)
     job = replace(live.job, policy=policy, total=policy.task_count, next_task=policy.first_index)
     _enqueue(state, state.admit(job, policy.indexes), find, now)
@@ -73,7 +78,8 @@ def on_cancel(state: State, job_ids: Iterable[int], by: Principal, now: float) -
 def on_hold(state: State, job: Job, by: Principal, now: float) -> None:
     by.check_may_change(job)
     live = _changeable(state, job, "held")
-    _change_policy(state, live, replace(job.policy, held=True), JobEventType.HELD, "held", now)
+    held_by = job.policy.held_by if by.user == job.user else by.user
+    change_policy(state, live, replace(job.policy, held=True, held_by=held_by), JobEventType.HELD, "held", now)
     for slot in () if job.policy.is_gang else live.slots.values():  # Once a gang has its slots, all of its tasks start.
         slot.is_sealed = True
         attempts = reversed(slot.attempts(live))
@@ -85,7 +91,11 @@ def on_release(state: State, job: Job, by: Principal, now: float) -> None:
     by.check_may_change(job)
     if job.policy.held:
         live = _changeable(state, job, "released")
-        _change_policy(state, live, replace(job.policy, held=False), JobEventType.RELEASED, "released", now)
+        if job.policy.held_by and by.role is not Role.ADMIN:
+            raise Forbidden(
+                f"job {job.id} is held by {quoted(job.policy.held_by)}. Only an administrator may release it."
+            )
+        change_policy(state, live, replace(job.policy, held=False, held_by=""), JobEventType.RELEASED, "released", now)
 
 
 def on_update(
@@ -103,12 +113,14 @@ def on_update(
     if max_parallel and job.policy.is_gang:
         raise WrongState(f"job {job.id} is a gang, and so runs all its tasks at once.", field="max_parallel")
     if priority is not None:
+        if by.role is not Role.ADMIN and priority > job.policy.priority:
+            state.limits.check_priority(job.user, priority)
         policy = replace(live.job.policy, priority=priority)
-        _change_policy(state, live, policy, JobEventType.UPDATED, f"priority is now {priority}", now)
+        change_policy(state, live, policy, JobEventType.UPDATED, f"priority is now {priority}", now)
     if max_parallel is not None:
         policy = replace(live.job.policy, max_parallel=max_parallel or None)
         message = f"max_parallel is now {max_parallel or 'unlimited'}"
-        _change_policy(state, live, policy, JobEventType.UPDATED, message, now)
+        change_policy(state, live, policy, JobEventType.UPDATED, message, now)
         if len(live.slots) > policy.most_slots:
             prefetch.recall(state, live)
 
@@ -138,7 +150,8 @@ def on_cancel_task(state: State, job: Job, index: int, by: Principal, now: float
     if job.total == 1 or job.policy.is_gang:
         stop(state, live, None, now)
     elif attempt := live.on_nodes.get(index):
-        state.put_attempt(replace(attempt, stopped_at=attempt.stopped_at or now, stop_reason=StopReason.CANCELLED))
+        attempt = replace(attempt, stopped_at=attempt.stopped_at or now, stop_reason=StopReason.CANCELLED)
+        state.put_attempt(replace(attempt, stopped_by=by.user))
         state.decision.orders.append(Stop(attempt.id))
     elif index in live.pending or (index >= job.next_task and index not in live.skipped):
         cancel_attempt(state, live.pending.get(index) or Attempt(AttemptId(job.id, index, 0)), now)
@@ -196,6 +209,7 @@ def stop(
         job,
         state=JobState.CANCELLING if live.on_nodes and failure is None else job.state,
         stopped_at=now,
+        stopped_by=state.by or None,
         failure=failure,
         cancelled=job.cancelled + never_assigned,
     )
@@ -245,9 +259,15 @@ def _check_fits(state: State, policy: Policy) -> None:
         raise refusal
 
 
+def _check_limit(state: State, submission: Submission, ahead: int = 0) -> None:
+    if state.limits.declared:
+        state.limits.check(submission)
+        state.limits.check_queued(submission.user, state.queued_by(submission.user), ahead + 1)
+
+
 def _accept(state: State, submission: Submission, now: float, queue_by: float | None) -> LiveJob:
     spec, indexes = submission.spec, submission.indexes
-    policy = with_type_settled(state.ledger, shared(replace(spec.policy, time_limit=spec.time_limit)))
+    policy = with_type_settled(state.ledger, state.limits.admitted(submission.user, spec))
     job = Job(
         id=state.new_job_id(JobKind.BATCH),
         user=submission.user,
@@ -285,8 +305,10 @@ def _changeable(state: State, job: Job, verb: str) -> LiveJob:
     return state.live[job.id]
 
 
-def _change_policy(state: State, live: LiveJob, policy: Policy, event: JobEventType, message: str, now: float) -> None:
+def change_policy(state: State, live: LiveJob, policy: Policy, event: JobEventType, message: str, now: float) -> None:
     if policy != live.job.policy:
+        if policy.preemptible and policy.priority < live.job.policy.priority:
+            state.queue.wake_all()  # A parked job may now be able to evict it.
         state.put_job(replace(live.job, policy=policy))
         state.emit_job_event(event, live.job, now, message)
 

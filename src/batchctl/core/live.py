@@ -23,6 +23,8 @@ class LiveSlot(Struct, eq=False):
     shape: Shape
     user: str
     has_replica: bool
+    used_since: float = 0
+    used_until: float = 0  # when its latest attempt ended
     queue: dict[AttemptId, "LiveJob"] = {}  # in the order in which they run; all but the first are prefetched
     is_sealed: bool = False  # A sealed slot gets no more attempts, and is freed when its last one ends.
     is_long_running: bool = False  # A reservation timed out while it waited for this slot's task.
@@ -45,6 +47,12 @@ class LiveSlot(Struct, eq=False):
     def is_resident(self) -> bool:
         """Whether the slot's task is not expected to end."""
         return self.is_long_running or self.has_replica
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether all its attempts are being stopped."""
+        live = self.live
+        return live.job.is_stopping or live.is_broken or all(attempt.stop_reason for attempt in self.attempts())
 
     def attempts(self, of: "LiveJob | None" = None) -> list[Attempt]:
         """The slot's attempts in order: all, or those of one job."""

@@ -34,6 +34,7 @@ class FailureKind(StrEnum):
     PROTOCOL = auto()
     CRASH_LOOP = auto()
     POOL_DELETED = auto()
+    PREEMPTED = auto()
     STALLED = auto()
 
 
@@ -42,6 +43,7 @@ _UNEXPLAINED = 50000
 _RESERVED_CODES = {
     FailureKind.GANG: _UNEXPLAINED,
     FailureKind.DRAINED: 50001,
+    FailureKind.PREEMPTED: 50001,
     FailureKind.LOST: 50002,
     FailureKind.TIMEOUT: 50005,
     FailureKind.STALLED: 50005,
@@ -89,6 +91,7 @@ class Job(Struct, frozen=True):
     retried: int = 0  # attempts, not tasks
     retried_by: int | None = None  # the newest job that retries it, which may have been deleted since
     is_unneeded: bool = False  # The job failed without running, because it depended on a failure that did not happen.
+    stopped_by: str | None = None  # the user who asked for its stop
     os_user: str | None = None  # that its tasks run as; None is the server's own
     kind: JobKind = JobKind.BATCH
     owner: str = ""  # the name of the object, such as a pool, whose controller made the job
@@ -154,6 +157,7 @@ class StopReason(StrEnum):
     CANCELLED = auto()
     DRAINED = auto()
     GANG = auto()  # Another task of its gang failed.
+    PREEMPTED = auto()
     RETIRED = auto()  # It is a replica that its job's controller no longer needs.
 
 
@@ -181,6 +185,9 @@ class Attempt(Struct, frozen=True):
     cpu_time: float | None = None
     has_log: bool | None = None  # whether it had one when it ended; None if that is not known
     stop_reason: StopReason | None = None
+    # The user who cancelled it, or the title of the job that preempted it. The attempt that waits to follow a
+    # preempted one has that title too.
+    stopped_by: str | None = None
     peak_gpu_memory: int | None = None  # on any one of its GPUs
     gpu_utilization: float | None = None  # the mean over its time and its GPUs, from 0 to 1
 
@@ -227,6 +234,24 @@ class Pool(Struct, frozen=True):
 
 
 Declared = Pool  # an object that a user declares, and a controller looks after
+
+
+class Limit(Struct, frozen=True, omit_defaults=True):
+    """The most that one user may hold at once, or ask for. None is no limit."""
+
+    cpu_milli: int | None = None
+    gpu_milli: int | None = None
+    memory: int | None = None
+    queued: int | None = None
+    priority: int | None = None
+    timeout: float | None = None
+
+
+class RecentUse(NamedTuple):
+    """A user's share of the cluster, averaged over the time up to `at`."""
+
+    share: float
+    at: float
 
 
 class PhaseKind(StrEnum):

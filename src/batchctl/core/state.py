@@ -16,8 +16,23 @@ from batchctl.core.decision import Decision, Stop
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
 from batchctl.core.live import LiveJob, LiveSlot
 from batchctl.core.ranked_set import RankedSet
-from batchctl.core.records import Attempt, AttemptId, Declared, Failure, Job, JobKind, Pool, Slot, StopReason
+from batchctl.core.records import (
+    Attempt,
+    AttemptId,
+    Declared,
+    Failure,
+    FailureKind,
+    Job,
+    JobKind,
+    Limit,
+    Pool,
+    RecentUse,
+    Slot,
+    StopReason,
+)
+from batchctl.core.scheduler.fair_share import FairShare
 from batchctl.core.scheduler.ledger import Ledger
+from batchctl.core.scheduler.limits import Limits
 from batchctl.core.scheduler.queue import Cause, Queue
 from batchctl.core.scheduler.reservations import Reservation, Reservations
 from batchctl.core.transitions import JOB_MOVES, TASK_MOVES, TaskState, check_move
@@ -41,6 +56,8 @@ class LiveRecords(Struct, frozen=True):
     drains: dict[str, Drain] = {}
     last_internal_id: int = 0
     pools: list[Pool] = []
+    limits: dict[str, Limit] = {}
+    recent_use: dict[str, RecentUse] = {}
 
 
 class Changes(Struct):
@@ -51,7 +68,14 @@ class Changes(Struct):
 
 
 class State:
-    def __init__(self, cluster: Cluster, records: LiveRecords, reservation_timeout: float = math.inf) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        records: LiveRecords,
+        reservation_timeout: float = math.inf,
+        half_life: float | None = None,
+        default_timeout: float | None = None,
+    ) -> None:
         self.last_job_id = records.last_job_id
         self.last_internal_id = records.last_internal_id
         self.next_slot = 0
@@ -60,6 +84,9 @@ class State:
         self.live: dict[int, LiveJob] = {}
         self.cluster = cluster
         self.ledger = Ledger(records.totals)
+        self.limits = Limits(self.ledger, records.limits, default_timeout)
+        self.fair_share = FairShare(self.ledger, half_life, records.recent_use)
+        self.by = ""  # the user whose input is being applied, for its events
         self.asked_drains = dict(records.drains)
         self.drains: dict[str, Drain] = {}  # those, and the engine's own
         self.slots_on: dict[str, dict[LiveSlot, None]] = {}  # by node
@@ -67,10 +94,12 @@ class State:
         self.ended_dependencies: list[tuple[int, Job]] = []  # each after the id of a job that still waits for it
         self.reservations = Reservations(self.ledger, reservation_timeout, now=0)  # of the last dispatch
         self.decision = Decision()
-        self._queue = Queue(self.ledger.share_of)
+        self._queue = Queue(self.fair_share.share_of, self.limits)
         self._pool_queues: dict[str, Queue] = {}
         self._workers_held: Counter[str] = Counter()  # by user
+        self._queued: defaultdict[str, set[int]] = defaultdict(set)  # by user
         self._prefetching: dict[int, LiveJob] = {}
+        self._preemptible: RankedSet[int] = RankedSet()
         self._unschedulable: dict[int, LiveJob] = {}
         self._gpu_jobs: dict[int, LiveJob] = {}
         self._slots: dict[Slot, LiveSlot] = {}
@@ -124,6 +153,23 @@ class State:
         """The jobs that hold GPUs, or would take them now."""
         self._reindex()
         return self._gpu_jobs
+
+    @property
+    def preemptible(self) -> RankedSet[int]:
+        """The preemptible jobs that have slots, by priority."""
+        self._reindex()
+        return self._preemptible
+
+    def queued_by(self, user: str) -> int:
+        """How many jobs the user has of which no task has begun."""
+        self._reindex()
+        return len(self._queued.get(user, ()))
+
+    @property
+    def users(self) -> set[str]:
+        """Those who have slots or queued jobs."""
+        self._reindex()
+        return {*self.ledger.users, *(user for user, jobs in self._queued.items() if jobs)}
 
     def changes_for(self, job: Job) -> Changes | None:
         """Where the controller that has to know about this job will look, if there is one."""
@@ -221,25 +267,31 @@ class State:
         is_counted = attempt.state is not _ASSIGNED and attempt.state is not _PENDING
         live.job = self.decision.jobs[job_id] = _counted(job, old, attempt) if is_counted else job
 
-    def stop_attempt(self, attempt: Attempt, reason: StopReason) -> None:
+    def stop_attempt(self, attempt: Attempt, reason: StopReason, by: str | None = None) -> None:
         """Orders the stop and records why. An earlier reason stays."""
-        self.put_attempt(replace(attempt, stop_reason=attempt.stop_reason or reason))
+        self.put_attempt(attempt if attempt.stop_reason else replace(attempt, stop_reason=reason, stopped_by=by))
         self.decision.orders.append(Stop(attempt.id))
 
     def emit_job_event(self, kind: JobEventType, job: Job, now: float, message: str = "") -> None:
         if job.is_internal:
             return
         failures = job.failed + job.retried
-        self.decision.events.append(JobEvent(kind, now, job.id, job.state, message, failures, job.failure))
+        by = self.by or job.stopped_by or ""
+        self.decision.events.append(JobEvent(kind, now, job.id, job.state, message, failures, job.failure, by))
 
     def emit_task_event(
         self, kind: TaskEventType, attempt: Attempt, now: float, message: str = "", delay: int = 0
     ) -> None:
-        if self.live[attempt.id.job_id].job.kind is not _BATCH:
+        if (job := self.live[attempt.id.job_id].job).kind is not _BATCH:
             return
         state = _PENDING if attempt.is_retried else attempt.state
         failures = attempt.id.number - attempt.requeues + (attempt.state is _FAILED)
-        self.decision.events.append(TaskEvent(kind, now, attempt.id, state, message, failures, attempt.failure, delay))
+        by = self.by
+        if not by and (attempt.stop_reason or job.stopped_by) and _was_stopped(attempt):
+            by = (attempt.stop_reason and attempt.stopped_by) or job.stopped_by or ""
+        self.decision.events.append(
+            TaskEvent(kind, now, attempt.id, state, message, failures, attempt.failure, delay, by)
+        )
 
     def _move(self, live: LiveJob, old: Attempt | None, new: Attempt) -> None:
         index = new.id.task_index
@@ -248,13 +300,16 @@ class State:
             live.pending_order.discard(index)
         elif old and old.slot and (not new.state.is_on_node or new.slot != old.slot):
             del live.on_nodes[index]
-            self._leave_slot(live, old.id, live.slots[old.slot])
+            slot = live.slots[old.slot]
+            slot.used_until = new.ended_at or slot.used_until
+            self._leave_slot(live, old.id, slot)
         if new.state is _PENDING:
             live.pending[index] = new
             live.pending_order.put(index, (new.not_before or 0,))
         elif new.slot and new.state.is_on_node:
             if new.slot not in live.slots:
                 self._join_slot(live, new.slot)
+                live.slots[new.slot].used_since = new.assigned_at or 0
             live.slots[new.slot].queue[new.id] = live
             live.on_nodes[index] = new
 
@@ -301,6 +356,8 @@ class State:
             self._workers_held[slot.user] -= 1
         else:
             self.ledger.release(slot)
+            if use := self.fair_share.charge(slot):
+                self.decision.recent_use[slot.user] = use
 
     def _find_oversized(self) -> None:
         for live in self.live.values() if self.cluster.is_fixed else ():
@@ -325,6 +382,14 @@ class State:
             else:
                 queue.discard(live.job)
                 self._unschedulable.pop(job_id, None)
+            if is_live and live.job.started_at is None and not live.slots and not live.job.is_internal:
+                self._queued[live.job.user].add(job_id)
+            else:
+                self._queued[live.job.user].discard(job_id)
+            if policy.preemptible and live.slots:
+                self._preemptible.put(job_id, (policy.priority,))
+            elif policy.preemptible:
+                self._preemptible.discard(job_id)
             if live.slots and live.prefetches:
                 self._prefetching[job_id] = live
             else:
@@ -337,6 +402,13 @@ class State:
                 self._timers.put(job_id, (timer,))
             else:
                 self._timers.discard(job_id)
+
+
+def _was_stopped(attempt: Attempt) -> bool:
+    """Whether it ended because of its stop, and not by itself in the meantime."""
+    return attempt.state is TaskState.CANCELLED or bool(
+        attempt.failure and attempt.failure.kind is FailureKind.PREEMPTED
+    )
 
 
 def _by_deadline(drain: Drain) -> tuple[bool, float]:

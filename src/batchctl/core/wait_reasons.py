@@ -12,6 +12,7 @@ from batchctl.core import gpus
 from batchctl.core.cluster import Cluster, Node, Scaling
 from batchctl.core.jobs import VERBS
 from batchctl.core.live import LiveJob
+from batchctl.core.records import StopReason
 from batchctl.core.scheduler.capacity import CPUS, MEMORY, Resource, amounts, gang_places
 from batchctl.core.scheduler.ledger import Ledger, Unsatisfiable
 from batchctl.core.scheduler.reservations import Reservation
@@ -36,6 +37,8 @@ class WaitKind(StrEnum):
     NO_NODE = auto()
     ENGINE = auto()
     POOL = auto()
+    LIMIT = auto()
+    PREEMPTION = auto()
 
 
 class WaitReason(Struct, frozen=True):
@@ -45,9 +48,16 @@ class WaitReason(Struct, frozen=True):
 
 def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
     live = state.live.get(job_id)
-    if live is None or live.job.is_stopping or not (live.has_fresh_tasks or live.pending):
+    if live is None or live.job.is_stopping:
         return None
-    return _own_reason(live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(state, live, now)
+    if live.job.policy.preemptible and (reason := _reason_in_eviction(live)):
+        return reason
+    if not (live.has_fresh_tasks or live.pending):
+        return None
+    reason = _own_reason(live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(state, live, now)
+    if reason and live.pending and (attempt := live.next_attempt()) and attempt.stopped_by:
+        return WaitReason(reason.kind, f"was preempted for {attempt.stopped_by}, and {reason.message}")
+    return reason
 
 
 def warnings(cluster: Cluster, policy: Policy) -> list[str]:
@@ -66,10 +76,21 @@ def _exceeds(nodes: Iterable[tuple[str, Node]], policy: Policy) -> Unsatisfiable
     return ledger.exceeds_nodes(policy)
 
 
+def _reason_in_eviction(live: LiveJob) -> WaitReason | None:
+    for attempt in (slot.first for slot in live.slots.values()):
+        if attempt.stop_reason is StopReason.PREEMPTED:
+            return WaitReason(
+                WaitKind.PREEMPTION, f"is being preempted for {attempt.stopped_by}, and is then queued again"
+            )
+    return None
+
+
 def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
     job, policy = live.job, live.job.policy
     if job.state is JobState.CREATED:
         return WaitReason(WaitKind.NOT_QUEUED, "was added, and waits for QueueJob")
+    if policy.held_by:
+        return WaitReason(WaitKind.HELD, f"is held by {policy.held_by}; only an administrator can release it")
     if policy.held:
         return WaitReason(WaitKind.HELD, f"is held; `batchctl release {job.id}` lets it go on")
     if live.awaited:
@@ -108,6 +129,10 @@ def _reason_in_queue(state: State, live: LiveJob, now: float) -> WaitReason | No
     ledger, policy, scaling = state.ledger, live.job.policy, state.cluster.scaling
     if state.cluster.trouble:
         return WaitReason(WaitKind.ENGINE, f"waits for the engine: {state.cluster.trouble}")
+    if obstacle := state.limits.obstacle(live.job.user, policy):
+        return WaitReason(WaitKind.LIMIT, obstacle)
+    if promise := next((one for one in state.reservations.made if one.is_promised and one.live is live), None):
+        return WaitReason(WaitKind.PREEMPTION, _eviction_for(state, promise))
     may_grow = _may_grow(scaling, ledger, policy)
     starting = scaling.starting if scaling and may_grow else 0
     growth = f"{units.count(starting, 'node')} {'is' if starting == 1 else 'are'} starting"
@@ -125,6 +150,15 @@ def _reason_in_queue(state: State, live: LiveJob, now: float) -> WaitReason | No
     if reason and starting:
         return WaitReason(WaitKind.NODES_STARTING, f"{reason.message}; {growth}")
     return reason
+
+
+def _eviction_for(state: State, promise: Reservation) -> str:
+    slots = (slot for node in promise.slots_on for slot in state.slots_on.get(node, ()))
+    titles = [*{slot.live.job.title: None for slot in slots if slot.first.stop_reason is StopReason.PREEMPTED}]
+    if not titles:
+        return "waits for tasks that are being stopped"
+    more = f" and of {units.count(len(titles) - 1, 'other job')}" if titles[1:] else ""
+    return f"waits for the preempted tasks of {titles[0]}{more} to end"
 
 
 def _may_grow(scaling: Scaling | None, ledger: Ledger, policy: Policy) -> bool:

@@ -21,6 +21,7 @@ ARGUMENTS_BYTES = 2 * 1024 * 1024 - 64 * 1024
 ARGUMENTS = ARGUMENTS_BYTES // 9  # Each takes a pointer and a NUL, so no more can fit, and no more variables.
 LARGEST_INT32 = 2**31 - 1
 HIGHEST_PRIORITY = 99
+DEFAULT_PRIORITY = 50
 HIGHEST_INDEX = 2**31 - 2
 # The inputs and variables of all of a job's tasks. They are held in memory, compressed, until their commit.
 LIST_BYTES = 2 * 1024**3

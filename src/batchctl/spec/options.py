@@ -107,7 +107,8 @@ class _Shape(TypedDict, total=False):
 
 class _Scheduling(TypedDict, total=False):
     priority: Annotated[
-        int | None, Field(Kind.COUNT, "0 to 99. Higher goes first.", default=50, most=limits.HIGHEST_PRIORITY)
+        int | None,
+        Field(Kind.COUNT, "0 to 99. Higher goes first.", default=limits.DEFAULT_PRIORITY, most=limits.HIGHEST_PRIORITY),
     ]
     require: Annotated[
         str | Sequence[str] | None,
@@ -202,6 +203,10 @@ class JobOptions(WorkerOptions, Needs, total=False):
     ]
     start_after: Annotated[datetime | Duration | None, Field(Kind.TIME, "2h, 23:30 or 2030-01-31T23:30.")]
     hold: Annotated[bool | None, Field(Kind.SWITCH, "Start nothing until `batchctl release`.")]
+    preemptible: Annotated[
+        bool | None,
+        Field(Kind.SWITCH, "Let a higher priority evict its tasks, which then run again.", is_for_pool_jobs=False),
+    ]
 
 
 class PoolOptions(WorkerOptions, total=False):

@@ -178,6 +178,11 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     membership: Membership | None = None
     notify: tuple[str, ...] = ()  # the names of notifiers
     time_limit: float | None = None  # Set at admission: see `JobSpec.time_limit`.
+    preemptible: bool = False
+    held_by: str = ""  # the administrator whose hold the job's user cannot release
+    # Set at admission, from the user's limit or the server's default, where the spec sets no such bound on attempts.
+    imposed_timeout: float | None = None
+    imposed_memory: int | None = None
 
     @property
     def indexes(self) -> IndexSet:

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl import patterns
 from batchctl.core.cluster import Drain
-from batchctl.core.records import Attempt, AttemptId, Failure, Job, JobKind, Pool
+from batchctl.core.records import Attempt, AttemptId, Failure, Job, JobKind, Limit, Pool, RecentUse
 from batchctl.core.state import LiveRecords
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import Inheritance, JobSpec, Submission
@@ -24,8 +24,10 @@ from batchctl.store.tables import (
     inheritances,
     jobs,
     labels,
+    limits,
     list_chunks,
     pools,
+    recent_use,
     resources,
     submissions,
 )
@@ -128,6 +130,8 @@ class Reader:
             attempts=[rows.attempt_from(row) for row in self._all(live_attempts.order_by(*_ORDER_IN_SLOTS))],
             totals={row.name: row.total for row in self._all(select(resources))},
             drains={row.node: Drain(row.deadline) for row in self._all(select(drains))},
+            limits={row.user: rows.from_json(row.record, Limit) for row in self._all(select(limits))},
+            recent_use={row.user: RecentUse(row.share, row.at) for row in self._all(select(recent_use))},
         )
 
     def jobs(self, job_ids: Sequence[int]) -> list[Job]:

@@ -55,6 +55,18 @@ resources = Table(
 
 drains = Table("drains", metadata, Column("node", Text, primary_key=True), Column("deadline", Double))
 
+# The default limit has an empty `user`.
+limits = Table("limits", metadata, Column("user", Text, primary_key=True), Column("record", Text, nullable=False))
+
+recent_use = Table(
+    "recent_use",
+    metadata,
+    Column("user", Text, primary_key=True),
+    Column("share", Double, nullable=False),
+    Column("at", Double, nullable=False),
+    sqlite_with_rowid=False,
+)
+
 # What changes during a job's life. The rows are small, as each commit rewrites some.
 jobs = Table(
     "jobs",
@@ -82,6 +94,7 @@ jobs = Table(
     Column("retried", BigInteger, nullable=False),
     Column("retried_by", Id),
     Column("is_unneeded", Boolean, nullable=False, server_default=text("0")),
+    Column("stopped_by", Text),
     Column("os_user", Text),
     Column("kind", Text, nullable=False, server_default="batch"),
     Column("owner", Text, nullable=False, server_default=""),
@@ -246,6 +259,7 @@ attempts = Table(
     Column("cpu_time", Double),
     Column("has_log", Boolean),
     Column("stop_reason", Text),
+    Column("stopped_by", Text),
     Column("peak_gpu_memory", BigInteger),
     Column("gpu_utilization", Double),
     sqlite_with_rowid=False,

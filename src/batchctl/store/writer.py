@@ -20,10 +20,12 @@ from batchctl.store.tables import (
     inheritances,
     jobs,
     labels,
+    limits,
     list_chunks,
     list_uses,
     metadata,
     pools,
+    recent_use,
     resources,
     submissions,
     swept_jobs,
@@ -49,6 +51,9 @@ _DELETE_RESOURCE = delete(resources).where(resources.c.name == _KEY)
 _INSERT_RESOURCE = insert(resources)
 _DELETE_DRAIN = delete(drains).where(drains.c.node == _KEY)
 _INSERT_DRAIN = insert(drains)
+_DELETE_LIMIT = delete(limits).where(limits.c.user == _KEY)
+_INSERT_LIMIT = insert(limits)
+_PUT_RECENT_USE = insert(recent_use).prefix_with("OR REPLACE")
 _DELETE_POOL = delete(pools).where(pools.c.job_id == bindparam("key"))
 _INSERT_POOL = insert(pools)
 _INSERT_ENDING = insert(endings)
@@ -183,3 +188,6 @@ def _other_writes(decision: Decision) -> _Writes:
     yield _INSERT_RESOURCE, [{"name": name, "total": total} for name, total in totals.items() if total is not None]
     yield _DELETE_DRAIN, [{"key": node} for node in decision.drains]
     yield _INSERT_DRAIN, [{"node": node, "deadline": one.deadline} for node, one in decision.drains.items() if one]
+    yield _DELETE_LIMIT, [{"key": user} for user in decision.limits]
+    yield _INSERT_LIMIT, [{"user": user, "record": rows.to_json(one)} for user, one in decision.limits.items() if one]
+    yield _PUT_RECENT_USE, [{"user": user, **use._asdict()} for user, use in decision.recent_use.items()]

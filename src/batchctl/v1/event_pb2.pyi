@@ -198,6 +198,7 @@ class Event(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     POOL_NAME_FIELD_NUMBER: builtins.int
     POOL_MESSAGE_FIELD_NUMBER: builtins.int
+    CAUSED_BY_FIELD_NUMBER: builtins.int
     FINAL_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """It only increases. Resume a watch from the last one seen."""
@@ -215,6 +216,10 @@ class Event(google.protobuf.message.Message):
     """With `pool`: its name."""
     pool_message: builtins.str
     """With `pool`: what happened, for people."""
+    caused_by: builtins.str
+    """Who caused it: a user's name, "the server", or what a task was preempted for, as in "job 7". Empty in events
+    that an earlier release stored.
+    """
     final: builtins.bool
     """This is the one event that reports its job's end. Others around it have the final state too, so count these."""
     @property
@@ -253,10 +258,11 @@ class Event(google.protobuf.message.Message):
         failure: batchctl.v1.job_pb2.Failure | None = ...,
         pool_name: builtins.str = ...,
         pool_message: builtins.str = ...,
+        caused_by: builtins.str = ...,
         final: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "detail", b"detail", "failure", b"failure", "job", b"job", "job_state", b"job_state", "pool", b"pool", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "detail", b"detail", "failure", b"failure", "final", b"final", "job", b"job", "job_id", b"job_id", "job_state", b"job_state", "pool", b"pool", "pool_message", b"pool_message", "pool_name", b"pool_name", "sequence", b"sequence", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "caused_by", b"caused_by", "detail", b"detail", "failure", b"failure", "final", b"final", "job", b"job", "job_id", b"job_id", "job_state", b"job_state", "pool", b"pool", "pool_message", b"pool_message", "pool_name", b"pool_name", "sequence", b"sequence", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload

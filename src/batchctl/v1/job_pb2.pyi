@@ -56,6 +56,10 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """The engine can start nothing, as while Ray's head is down."""
     WAIT_KIND_POOL: _WaitKind.ValueType  # 13
     """No worker of its pool is ready and free."""
+    WAIT_KIND_LIMIT: _WaitKind.ValueType  # 20
+    """Its user's limit leaves too little."""
+    WAIT_KIND_PREEMPTION: _WaitKind.ValueType  # 21
+    """Preempted tasks are in their grace period: its own, or those that make room for it."""
 
 class WaitKind(_WaitKind, metaclass=_WaitKindEnumTypeWrapper):
     """The reasons for waiting. More may be added."""
@@ -88,6 +92,10 @@ WAIT_KIND_ENGINE: WaitKind.ValueType  # 12
 """The engine can start nothing, as while Ray's head is down."""
 WAIT_KIND_POOL: WaitKind.ValueType  # 13
 """No worker of its pool is ready and free."""
+WAIT_KIND_LIMIT: WaitKind.ValueType  # 20
+"""Its user's limit leaves too little."""
+WAIT_KIND_PREEMPTION: WaitKind.ValueType  # 21
+"""Preempted tasks are in their grace period: its own, or those that make room for it."""
 global___WaitKind = WaitKind
 
 class _JobState:
@@ -270,6 +278,8 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The workers of the job's pool kept crashing."""
     FAILURE_KIND_POOL_DELETED: _FailureKind.ValueType  # 24
     """The job's pool was removed."""
+    FAILURE_KIND_PREEMPTED: _FailureKind.ValueType  # 35
+    """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
     FAILURE_KIND_STALLED: _FailureKind.ValueType  # 28
     """An attempt printed nothing for its `stall_timeout`."""
 
@@ -326,6 +336,8 @@ FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 23
 """The workers of the job's pool kept crashing."""
 FAILURE_KIND_POOL_DELETED: FailureKind.ValueType  # 24
 """The job's pool was removed."""
+FAILURE_KIND_PREEMPTED: FailureKind.ValueType  # 35
+"""The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
 FAILURE_KIND_STALLED: FailureKind.ValueType  # 28
 """An attempt printed nothing for its `stall_timeout`."""
 global___FailureKind = FailureKind

@@ -31,7 +31,7 @@ from batchctl.core.prefetch import SchedulingError
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job
 from batchctl.core.reports import Adopted, Ended, Report, Unstarted
-from batchctl.core.state import State
+from batchctl.core.state import LiveRecords, State
 from batchctl.engines.engine import Assignment, Engine
 from batchctl.errors import Unavailable, UserError
 from batchctl.runner.protocol import Launch
@@ -52,7 +52,7 @@ _NOT_RECORDED = Failure(FailureKind.LOST, f"lost: its outcome could not be recor
 class LaunchBuilder(Protocol):
     """What the loop needs of `app.launching.launches.Launches`, which imports this package."""
 
-    def of(self, job_id: int, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]: ...
+    def of(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]: ...
 
 
 class _Input(Struct):
@@ -70,7 +70,7 @@ class CommitLoop:
         committed: Committed,
         watchers: Watchers,
         launches: LaunchBuilder,
-        reservation_timeout: float,
+        new_state: Callable[[Cluster, LiveRecords], State],
     ) -> None:
         self.is_dispatching = True
         self.preparers: list[Callable[[Decision], None]] = []  # Each may add to a decision before its commit.
@@ -80,7 +80,7 @@ class CommitLoop:
         self._committed = committed
         self._watchers = watchers
         self._launches = launches
-        self._reservation_timeout = reservation_timeout
+        self._new_state = new_state
         self._loop = asyncio.get_running_loop()
         self._thread = _CommitThread()
         self.state = self._load()  # The state is ahead of the store, so no reply may depend on it alone.
@@ -176,6 +176,7 @@ class CommitLoop:
     def _apply_now(self, one: _Input) -> None:
         try:
             if not self._is_stale:
+                self.state.by = one.by.user if one.by else ""
                 one.result = one.change(self.state, time.time())
         except UserError as refusal:
             _answer([one], refusal)
@@ -186,6 +187,8 @@ class CommitLoop:
             _answer([one], error)
         else:
             self._inputs.append(one)
+        finally:
+            self.state.by = ""
         self._is_due.set()
 
     def _end_attempt(self, report: Report) -> None:
@@ -272,7 +275,7 @@ class CommitLoop:
     def _launch(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> None:
         prepared = None
         try:
-            prepared = self._launches.of(job.id, attempts, is_pinned=is_pinned)
+            prepared = self._launches.of(job, attempts, is_pinned=is_pinned)
             self._engine.start(*prepared)
         except StoreError:
             raise
@@ -295,7 +298,7 @@ class CommitLoop:
 
     def _load(self) -> State:
         self._in_progress = Decision()
-        return State(self._engine.cluster, self._store.reader.live_records(), self._reservation_timeout)
+        return self._new_state(self._engine.cluster, self._store.reader.live_records())
 
     def _reload(self) -> None:
         self.state, self._is_stale = self._load(), False

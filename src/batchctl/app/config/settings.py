@@ -21,6 +21,7 @@ from batchctl.units import parse_duration, parse_size
 DEFAULT_WEB = Address("127.0.0.1", 8551)  # If this default port is taken, a free one is used.
 _MIB = 1024**2
 _AGE, _COUNT, _SIZE = (values.or_off(values.not_zero(reader)) for reader in (values.age, values.count, parse_size))
+_DURATION = values.or_off(values.not_zero(parse_duration))
 
 
 def _setting(default: object, reader: Callable[[str], object]) -> Any:
@@ -73,6 +74,11 @@ class Settings:
     # How long a blocked job keeps capacity idle while it waits for a task with no time limit. Too low lets small
     # jobs overtake a large one; too high idles the machine behind a task that never ends.
     reservation_timeout: float = _setting(600.0, parse_duration)
+    # The timeout of a job that has no time limit. Too low ends work that nobody expected to be cut short.
+    default_timeout: float | None = _setting(None, _DURATION)
+    # After this long, a user's past use counts half. Too low forgets a heavy user between two jobs; too high keeps
+    # them behind for what they ran long ago.
+    fair_share_half_life: float | None = _setting(86_400.0, _DURATION)
 
     # Too low refuses the SDK's lists, which come in messages of 1 MiB. Too high, and the reply of GetJob can
     # pass the 4 MiB that other clients accept.

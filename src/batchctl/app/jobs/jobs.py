@@ -147,8 +147,9 @@ class Jobs:
         return self._committed.submission(job_id).spec
 
     def current_spec(self, job: Job) -> JobSpec:
-        """The job's spec with the changes of later holds, releases and updates."""
-        return structs.replace(self.spec(job.id), policy=job.policy)
+        """The job's spec with the changes of its admission, and of later holds, releases and updates."""
+        spec = self.spec(job.id)
+        return structs.replace(spec, policy=job.policy, timeout=spec.timeout or job.policy.imposed_timeout)
 
     async def views(self, wanted: JobFilter, limit: int) -> list[JobView]:
         """Newest first."""

@@ -122,6 +122,7 @@ class Submissions:
         remaining = self._committed.find([other.job_id for other in rerun.after])
         after = tuple(other for other in rerun.after if other.job_id in remaining)
         policy = replace(job.policy, held=False, start_after=None, after=after, time_limit=None)
+        policy = replace(policy, held_by="", imposed_timeout=None, imposed_memory=None)
         spec = replace(old.spec, snapshot=None, trace={}, policy=policy)
         new = replace(old, spec=spec, annotations=None, retry_of=job.id, subset=subset)
         return replace(new, request_id=request_id, requested_by=None if by.user == job.user else by.user)

@@ -13,7 +13,7 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, warnings
 from batchctl.core.principal import Account
-from batchctl.core.records import Attempt
+from batchctl.core.records import Attempt, Job
 from batchctl.data.log_store import LogStore
 from batchctl.engines.engine import Assignment, Engine
 from batchctl.errors import Invalid
@@ -44,7 +44,13 @@ class Launches:
         self._cached_outputs = lru_cache(maxsize=256)(self._outputs)
         self._minimal_inheritance = environment.minimal_inheritance(self._account, settings.task_path, home)
 
-    def of(self, job_id: int, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
+    def of(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
+        launch, assignments = self._as_submitted(job.id, attempts, is_pinned)
+        launch["timeout"] = job.policy.imposed_timeout or launch["timeout"]
+        launch["memory"] = job.policy.imposed_memory or launch["memory"]
+        return launch, assignments
+
+    def _as_submitted(self, job_id: int, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
         submission = self._committed.submission(job_id)
         assignments = [self._assignment(submission, attempt) for attempt in attempts]
         spec = scratch.with_workdir(submission.spec, job_id, self._home, self._account)

@@ -204,7 +204,7 @@ def _hold_unfinished(store: Store) -> Unfinished:
     jobs = [live.job for live in state.live.values() if not live.job.is_internal]
     for job in jobs:
         if job.state is not JobState.CREATED and not job.is_stopping:
-            on_hold(state, job, own_user(), now)
+            on_hold(state, job, own_user()._replace(user=job.user), now)  # So that its user can release it.
     pools.on_sleep_all(state, "a backup was restored", now)
     lost = state.attempts_on_nodes()
     for attempt_id in lost:

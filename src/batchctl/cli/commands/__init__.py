@@ -76,6 +76,10 @@ TABLE: dict[str, str | Group] = {
         "Manage named resources, which all jobs share.",
         {"ls": "nodes.ls", "set": "nodes.set_total", "rm": "nodes.rm"},
     ),
+    "limit": Group(
+        "Manage what each user may hold and ask for.",
+        {"set": "limits.set_limit", "ls": "limits.ls", "rm": "limits.rm"},
+    ),
     "pool": Group(
         "Manage pools of workers that keep a model loaded.",
         {name: f"pools.{name}" for name in ("create", "ls", "status", "logs", "resize", "rm")},

@@ -181,6 +181,8 @@ def _event_line(event: event_pb2.Event) -> str:
         subject, state = f"job {event.job_id}", formatting.enum_name(job_pb2.JobState.DESCRIPTOR, event.job_state)
     when = local_time(event.time, "milliseconds")
     message = printable(event.task.message or event.job.message or event.pool_message)
+    if event.caused_by:
+        message = f"{message} (by {printable(event.caused_by)})".lstrip()
     return f"{event.sequence:>6}  {when}  {subject:<18}  {_event_name(event):<10}  {state:<10}  {message}".rstrip()
 
 

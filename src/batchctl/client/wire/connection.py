@@ -33,6 +33,7 @@ from batchctl.v1.admin_service_pb2 import GetServerRequest
 from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
 from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
+from batchctl.v1.limit_service_pb2_grpc import LimitServiceStub
 from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
 from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
 from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
@@ -65,6 +66,7 @@ class Channel:
         self.pools = PoolServiceStub(self._channel)
         self.pipelines = PipelineServiceStub(self._channel)
         self.nodes = NodeServiceStub(self._channel)
+        self.limits = LimitServiceStub(self._channel)
         self.notifiers = NotifierServiceStub(self._channel)
         self.admin = AdminServiceStub(self._channel)
         self.tokens = TokenServiceStub(self._channel)

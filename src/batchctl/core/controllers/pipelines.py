@@ -174,7 +174,7 @@ def on_create(state: State, submissions: Sequence[Submission], find: FindJob, no
     """Each has its membership. Returns the pipeline's id."""
     for index, submission in enumerate(submissions):
         with about_job(index):
-            check(state, submission, find)
+            check(state, submission, find, ahead=index)
     pipeline_id = state.last_job_id + 1
     _submit_all(state, placed(submissions, pipeline_id), find, now)
     return pipeline_id
@@ -182,9 +182,9 @@ def on_create(state: State, submissions: Sequence[Submission], find: FindJob, no
 
 def on_retry(state: State, submissions: Sequence[Submission], find: FindJob, now: float) -> list[int]:
     """They are by position, and each has yet to be linked to those among them that it follows."""
-    for submission in submissions:
+    for index, submission in enumerate(submissions):
         try:
-            check(state, submission, find)
+            check(state, submission, find, ahead=index)
         except Invalid as error:
             problem = f"job {submission.retry_of} cannot run again: {error.problem}"
             raise Invalid(error.field, problem, mentions=error.mentions) from None

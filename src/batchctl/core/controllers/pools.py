@@ -174,9 +174,9 @@ def _events_between(old: Pool, new: Pool, job: Job, now: float) -> list[PoolEven
     return []
 
 
-def _event(kind: PoolEventType, message: str, pool: Pool, job: Job, now: float) -> PoolEvent:
+def _event(kind: PoolEventType, message: str, pool: Pool, job: Job, now: float, by: str = "") -> PoolEvent:
     return PoolEvent(
-        kind, now, job.id, message, pool.crashes, pool.failure, job.user, pool.size, job.policy.shape, pool.rules
+        kind, now, job.id, message, pool.crashes, pool.failure, job.user, pool.size, job.policy.shape, pool.rules, by
     )
 
 
@@ -194,8 +194,10 @@ def on_create(state: State, submission: Submission, now: float) -> None:
         raise AlreadyExists(f"there is a pool {rules.name} already. Remove it, or choose another name.", field="name")
     if len(state.pools) >= limits.POOLS:
         raise Exhausted(f"there are {limits.POOLS} pools, which is the limit. Remove some with `batchctl pool rm`.")
-    _check_fits(state, submission.spec.policy, size)
-    policy = replace(submission.spec.policy, task_count=limits.HIGHEST_INDEX, max_parallel=None)
+    _check_fits(state, submission.user, submission.spec.policy, size)
+    state.limits.check(submission)
+    policy = state.limits.admitted(submission.user, submission.spec, is_replica=True)
+    policy = replace(policy, task_count=limits.HIGHEST_INDEX, max_parallel=None)
     job_id = state.new_job_id(JobKind.POOL)
     job = Job(job_id, submission.user, JobState.QUEUED, policy, now, policy.task_count, next_task=0)
     job = replace(job, os_user=submission.os_user, kind=JobKind.POOL, owner=rules.name, replicas=0)
@@ -211,7 +213,7 @@ def on_resize(state: State, name: str, size: int, by: Principal, now: float) -> 
     pool = state.pool(name)
     job = state.live[pool.job_id].job
     by.check_may_change(job)
-    _check_fits(state, job.policy, size)
+    _check_fits(state, job.user, job.policy, size)
     _declare(state, Pool(pool.rules, size, job.id), PoolEventType.RESIZED, f"resized to {size:,}", now)
 
 
@@ -221,7 +223,7 @@ def on_remove(state: State, name: str, by: Principal, now: float) -> int:
     workers = state.live[pool.job_id]
     by.check_may_change(workers.job)
     apply(state, FailJobsOfPool(name, Failure(FailureKind.POOL_DELETED, f"its pool, {name}, was removed")), now)
-    state.decision.events.append(_event(PoolEventType.REMOVED, "removed", pool, workers.job, now))
+    state.decision.events.append(_event(PoolEventType.REMOVED, "removed", pool, workers.job, now, state.by))
     del state.pools[name]
     state.decision.pools[pool.job_id] = None
     stop(state, workers, None, now)
@@ -236,11 +238,12 @@ def on_sleep_all(state: State, why: str, now: float) -> None:
 
 def _declare(state: State, pool: Pool, event: PoolEventType, message: str, now: float) -> None:
     workers = state.live[pool.job_id]
-    apply(state, Update(pool, [_event(event, message, pool, workers.job, now)]), now)
+    apply(state, Update(pool, [_event(event, message, pool, workers.job, now, state.by)]), now)
     state.touch(workers)
 
 
-def _check_fits(state: State, policy: Policy, size: int) -> None:
+def _check_fits(state: State, user: str, policy: Policy, size: int) -> None:
+    state.limits.check_fits(user, policy.shape, size, "the pool")
     all_at_once = replace(policy, is_gang=True, task_count=size)
     if refusal := state.ledger.refusal(all_at_once, are_nodes_fixed=state.cluster.is_fixed, noun="workers"):
         if refusal.field == "gang":

@@ -28,8 +28,22 @@ def upgrade() -> None:
     _add_kinds_and_pools()
     _number_slots_across_jobs()
     _record_stops_of_drains()
+    _add_limits()
     _add_notifiers()
     _add_usage()
+
+
+def _add_limits() -> None:
+    op.create_table("limits", Column("user", Text, primary_key=True), Column("record", Text, nullable=False))
+    op.create_table(
+        "recent_use",
+        Column("user", Text, primary_key=True),
+        Column("share", Double, nullable=False),
+        Column("at", Double, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.add_column("jobs", Column("stopped_by", Text))
+    op.add_column("attempts", Column("stopped_by", Text))
 
 
 def _add_dependencies() -> None:
