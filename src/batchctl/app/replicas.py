@@ -1,0 +1,79 @@
+"""What pools and services share: the logs of their replicas, and waiting for those to end."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import Watchers
+from batchctl.app.jobs import failures
+from batchctl.core.records import AttemptId, Job
+from batchctl.core.state import State
+from batchctl.data.log_store import LogStore
+from batchctl.engines.engine import Engine
+from batchctl.errors import NotFound, Pruned
+from batchctl.store.reader import Reader
+
+_PIECE_SIZE = 64 * 1024
+_REPLICAS_LOOKED_AT = 100
+
+
+class Replicas:
+    def __init__(self, commits: CommitLoop, store: Reader, watchers: Watchers, logs: LogStore, engine: Engine) -> None:
+        self._commits = commits
+        self._store = store
+        self._watchers = watchers
+        self._logs = logs
+        self._engine = engine
+
+    def choose(self, job: Job, number: int | None, noun: str) -> AttemptId | None:
+        """The replica whose log to read: by default the newest that has printed anything.
+
+        `noun` is what users call a replica of this job, and the field in which they name one.
+        """
+        if number is not None and not 0 <= number < job.next_task:
+            problem = f"the {job.title} has had no {noun} {number}. `batchctl {job.kind} status` lists them."
+            raise NotFound(problem, field=noun)
+        numbers = range(job.next_task)[::-1][:_REPLICAS_LOOKED_AT] if number is None else [number]
+        ids = [AttemptId(job.id, number, 0) for number in numbers]
+        if found := next((one for one in ids if self._logs.log(one).size()), None):
+            return found
+        if ids and all(attempt.has_log for attempt in self._store.task_attempts(job.id, numbers[0])):
+            raise Pruned(
+                f"the log of {noun} {numbers[0]} of the {job.title} is gone. "
+                "Retention has removed it, or the restored backup did not have it.",
+                field=noun,
+            )
+        return None
+
+    async def read_log(
+        self, replica: AttemptId, *, follow: bool = False, last_lines: int | None = None
+    ) -> AsyncIterator[bytes]:
+        log, offset = self._logs.log(replica), 0
+        if last_lines is not None:
+            offset = await asyncio.to_thread(log.start_of_last_lines, last_lines, log.size())
+        with self._watchers.watch(replica[:2]) as watch:
+            while True:
+                # Checked before the size: a log is whole before its replica shows as ended.
+                is_last_round = not follow or not await self._commits.read(lambda state: _is_on_node(state, replica))
+                size = log.size()
+                while offset < size and (piece := await asyncio.to_thread(log.read, offset, _PIECE_SIZE)).end > offset:
+                    if piece.dropped:
+                        yield f"\n[batchctl: {piece.dropped:,} bytes were not kept]\n".encode()
+                    yield piece.data
+                    offset = piece.end
+                if is_last_round:
+                    return
+                self._engine.watch_log(replica, offset)
+                await watch.changed()
+
+    async def last_lines(self, replica: AttemptId, count: int) -> list[str]:
+        return await asyncio.to_thread(failures.last_lines, self._logs.log(replica), count)
+
+    async def until_gone(self, job_id: int) -> None:
+        with self._watchers.watch(job_id) as watch:
+            while await self._commits.read(lambda state: job_id in state.live and bool(state.live[job_id].on_nodes)):
+                await watch.changed()
+
+
+def _is_on_node(state: State, replica: AttemptId) -> bool:
+    return replica.job_id in state.live and replica.task_index in state.live[replica.job_id].on_nodes

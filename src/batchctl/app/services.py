@@ -1,0 +1,122 @@
+"""Makes, reads, updates and removes services."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.jobs.submissions import Submissions
+from batchctl.app.maintenance.sweeper import Sweeper
+from batchctl.app.replicas import Replicas
+from batchctl.core.controllers import service_inputs
+from batchctl.core.controllers.service_inputs import NewService, ServiceView, rules_of, view_of
+from batchctl.core.principal import Principal
+from batchctl.core.records import AttemptId, ReplicaFailure
+from batchctl.core.state import State
+from batchctl.errors import NotFound
+from batchctl.spec.spec import Inheritance, JobSpec, ServiceRules, Submission
+
+_LINES_OF_A_FAILURE = 10
+
+# Makes a service's new rules and spec from its present ones.
+Amend = Callable[[ServiceRules, JobSpec], tuple[ServiceRules, JobSpec]]
+
+
+class ReplicaLogQuery(NamedTuple):
+    replica: int | None = None
+    revision: int | None = None
+    follow: bool = False
+    last_lines: int | None = None
+
+
+class Services:
+    def __init__(
+        self, submissions: Submissions, commits: CommitLoop, committed: Committed, sweeper: Sweeper, replicas: Replicas
+    ) -> None:
+        self._submissions = submissions
+        self._commits = commits
+        self._committed = committed
+        self._sweeper = sweeper
+        self._replicas = replicas
+
+    async def all(self) -> list[ServiceView]:
+        """Like `get`, it waits for what it has seen to be committed."""
+        return await self._commits.read(lambda state: service_inputs.listed(state, time.time()))
+
+    async def get(self, name: str) -> ServiceView:
+        return await self._commits.read(lambda state: view_of(state, name, time.time()))
+
+    def spec(self, view: ServiceView) -> JobSpec:
+        return self._committed.submission(view.job.id).spec
+
+    async def last_lines(self, failed: ReplicaFailure) -> list[str]:
+        return await self._replicas.last_lines(failed.attempt_id, _LINES_OF_A_FAILURE) if failed.attempt_id else []
+
+    async def create(self, new: NewService, by: Principal) -> None:
+        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
+            service_inputs.on_create(state, new._replace(submission=packed[0]), now)
+
+        await self._submissions.create_once(new.submission, by, submit_to_core)
+
+    async def update(
+        self, name: str, amend: Amend, inheritance: Inheritance | None, request_id: str | None, by: Principal
+    ) -> tuple[int, JobSpec]:
+        """Returns the new revision's number and spec. Its replicas run as the owner, whoever asks."""
+        view = await self._to_change(name, by)
+        service, old = view.record, self._committed.submission(view.job.id)
+        rules, spec = amend(rules_of(service), old.spec)
+        new = replace(old, spec=spec, request_id=request_id, requested_by=None if by.owns(service) else by.user)
+        if inheritance and by.owns(service):
+            new = replace(new, inheritance=inheritance)
+
+        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
+            changed = NewService(rules, replace(packed[0], os_user=service.os_user))
+            service_inputs.on_update(state, service.name, changed, view.job.id, by, now)
+
+        await self._submissions.create_once(new, by, submit_to_core)
+        return (await self.get(service.name)).record.last_revision, spec
+
+    async def set_rules(self, name: str, amend: Amend, by: Principal) -> None:
+        """For a change that needs no new replicas."""
+        view = await self._to_change(name, by)
+        rules = replace(amend(rules_of(view.record), self.spec(view))[0], name=view.record.name)
+        await self._commits.apply(lambda state, now: service_inputs.on_set_rules(state, rules, by, now), by)
+
+    async def scale(self, name: str, replicas: int, by: Principal) -> None:
+        await self._commits.apply(lambda state, now: service_inputs.on_scale(state, name, replicas, by, now), by)
+
+    async def remove(self, name: str, by: Principal) -> None:
+        async def remove_and_sweep() -> None:
+            for job_id in await self._commits.apply(
+                lambda state, now: service_inputs.on_remove(state, name, by, now), by
+            ):
+                await self._replicas.until_gone(job_id)
+            await self._sweeper.wait_for_sweep()
+
+        await asyncio.shield(remove_and_sweep())
+
+    async def stop_all_replicas(self) -> None:
+        for job_id in await self._commits.apply(service_inputs.on_stop_replicas):
+            await self._replicas.until_gone(job_id)
+
+    async def read_log(self, name: str, query: ReplicaLogQuery, by: Principal) -> AsyncIterator[bytes]:
+        view = await self.get(name)
+        by.check_may_read(view.record, view.record.title)
+        if (job := view.jobs.get(query.revision or view.record.revision.number)) is None:
+            kept = ", ".join(map(str, sorted(view.jobs)))
+            raise NotFound(f"{view.record.title} has no revision {query.revision}. It has {kept}.", field="revision")
+        replica = self._replicas.choose(job, query.replica, "replica")
+        if query.follow and job.next_task:  # It may have printed nothing yet.
+            replica = AttemptId(job.id, job.next_task - 1 if query.replica is None else query.replica, 0)
+        if replica:
+            async for data in self._replicas.read_log(replica, follow=query.follow, last_lines=query.last_lines):
+                yield data
+
+    async def _to_change(self, name: str, by: Principal) -> ServiceView:
+        view = await self.get(name)
+        by.check_may_change(view.record, view.record.title)
+        return view

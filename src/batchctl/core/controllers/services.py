@@ -1,0 +1,320 @@
+"""The controller that keeps a service's replicas running, and replaces them in an update.
+
+Each revision of a service is one internal job, whose tasks are its replicas. So they are queued, placed, drained and
+adopted like any other task. The controller keeps replicas of the wanted revision, and as many older ones as those
+have not yet relieved. It routes new tasks to the ready ones, and stops any other once no task has its address.
+
+A failed update is no special case: the fallback becomes the wanted revision again.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchctl import units
+from batchctl.core.controllers.controller import (
+    Action,
+    Cancel,
+    Controller,
+    Fail,
+    RemoveService,
+    Retire,
+    Route,
+    Scale,
+    Update,
+)
+from batchctl.core.decision import Alert
+from batchctl.core.events import ServiceEvent, ServiceEventType
+from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, ReplicaFailure, Service
+from batchctl.core.scheduler.capacity import amounts
+from batchctl.core.services import LiveService
+from batchctl.core.state import Changes, State
+from batchctl.core.transitions import TaskState
+from batchctl.spec.spec import Shape
+
+_FIRST_BACKOFF, _MOST_DOUBLINGS = 0.25, 8  # up to about a minute
+_STABLE_AFTER = 60.0  # A replica that fails after it has been ready for this long was not part of a crash loop.
+_CRASHES_ALLOWED_IN_A_PIPELINE = 5  # for each replica. A pipeline must end, so its jobs do not wait for ever.
+_KEPT_FOR_A_RETRY = 7 * 24 * 3600.0
+
+
+class Observed(Struct, frozen=True):
+    jobs: Mapping[int, Job]  # those of its revisions
+    replicas: Sequence[Attempt]
+    changes: Changes
+    in_use: Collection[str]  # the addresses that tasks have
+    unconfirmed: Collection[AttemptId]  # the replicas on which no engine has reported since a restart
+    draining: Collection[str]  # nodes
+    active_jobs: Collection[int]
+    has_members: bool  # Its pipeline has unfinished jobs.
+    has_failed_member: bool
+    needs_room: bool  # One more replica fits only if older ones go.
+    may_start: bool
+
+
+class _Plan(NamedTuple):
+    kept: list[Attempt]
+    wanted: dict[int, int]  # by job: up to how many replicas it should start
+
+
+def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Service, Observed]]:
+    changed = state.take_changes(JobKind.SERVICE)
+    touched, state.services.changed = state.services.changed, {}
+    for service in list(state.services):
+        record = service.record
+        is_due = (deadline := _deadline(record)) is not None and deadline <= now
+        # In an update, any job's start or end may change whether a new replica fits.
+        if record.name in changed or record.name in touched or is_due or record.fallback:
+            yield record, _observed(state, service, changed.get(record.name) or Changes(), may_start)
+
+
+def reconcile(desired: Service, observed: Observed, now: float) -> list[Action]:
+    service, events = desired, list[ServiceEvent]()
+    alerts: list[Alert] = []
+
+    def note(kind: ServiceEventType, message: str, failure: Failure | None = None) -> None:
+        events.append(event_of(service, kind, message, now, failure))
+
+    def alert(message: str, failed: ReplicaFailure) -> None:
+        if notify := observed.jobs[failed.revision.job_id].policy.notify:
+            alerts.append(
+                Alert("service", service.name, service.user, notify, message, failed.attempt_id, service.os_user)
+            )
+
+    for failed, ready_for in _failures(desired, observed.changes, now):
+        if service.fallback and failed.revision == service.revision and failed.failure.kind is not FailureKind.LOST:
+            service = _rolled_back(service, failed)
+            message = f"the update to revision {failed.revision.number} is given up, as {failed}"
+            note(ServiceEventType.UPDATE_FAILED, message, failed.failure)
+            alert(message, failed)
+        elif failed.revision not in service.retired:
+            service = _backed_off(service, failed, ready_for, now)
+            note(ServiceEventType.REPLICA_FAILED, str(failed), failed.failure)
+            if service.crashes == 1:
+                alert(str(failed), failed)
+    if service.backoff_until and service.backoff_until <= now:
+        service = replace(service, backoff_until=None)
+
+    if service.pipeline_id:
+        service = _with_pipeline(service, observed, now)
+        if service.ended_at and not desired.ended_at:
+            note(ServiceEventType.ENDED, "ended with its pipeline")
+        if service.ended_at and (not service.has_failed_job or service.ended_at + _KEPT_FOR_A_RETRY <= now):
+            return [Update(service, events, alerts), RemoveService(service.name)]
+    if abandoned := _abandoned_jobs(service, observed):
+        return [Update(replace(_afresh(service), is_asleep=True), events, alerts), *abandoned]
+
+    was_asleep, service = service.is_asleep, _sleep_or_wake(service, observed, now)
+    if service.is_asleep and not was_asleep:
+        note(ServiceEventType.SLEPT, f"idle for {units.duration(service.idle_timeout or 0)}")
+    elif was_asleep and not service.is_asleep:
+        note(ServiceEventType.WOKEN, "woken by a job")
+
+    service = _with_room(service, observed)
+    plan = _plan(service, observed)
+    proven = [replica for replica in plan.kept if replica.set_up_at is not None]
+    if proven and not service.is_serving:
+        note(ServiceEventType.READY, f"ready at {proven[0].address}")
+    service = replace(service, is_serving=bool(proven))
+    relieved = sum(replica.id.job_id == service.revision.job_id for replica in proven)
+    if service.fallback and (relieved >= service.size or service.ended_at):
+        retired = (*service.retired, service.fallback)
+        service = replace(_afresh(service), fallback=None, retired=retired, last_failure=None, restarts=0)
+        note(ServiceEventType.UPDATED, f"updated to revision {service.revision.number}")
+
+    unused = _unused_jobs(service, observed)
+    service = replace(service, retired=tuple(one for one in service.retired if one.job_id not in unused))
+    update = [Update(service, events, alerts)] if service != desired else []
+    return [*update, *_carry_out(service, plan, observed), *map(Cancel, unused)]
+
+
+def next_deadline(state: State) -> float | None:
+    return min(filter(None, (_deadline(service.record) for service in state.services)), default=None)
+
+
+CONTROLLER = Controller(observe, reconcile, next_deadline)
+
+
+def event_of(
+    service: Service, kind: ServiceEventType, message: str, now: float, failure: Failure | None = None, by: str = ""
+) -> ServiceEvent:
+    return ServiceEvent(kind, now, service.revision.job_id, message, failure, service.name, service.user, by)
+
+
+def _observed(state: State, service: LiveService, changes: Changes, may_start: bool) -> Observed:
+    lives = [state.live[revision.job_id] for revision in service.record.revisions]
+    has_failed_member, service.has_failed_member = service.has_failed_member, False
+    return Observed(
+        jobs={live.job.id: live.job for live in lives},
+        replicas=[replica for live in lives for replica in live.on_nodes.values()],
+        changes=changes,
+        in_use=service.load,
+        unconfirmed={live.on_nodes[index].id for live in lives for index in live.unconfirmed},
+        draining=state.drains,
+        active_jobs=service.active,
+        has_members=bool(service.members),
+        has_failed_member=has_failed_member,
+        needs_room=_needs_room(state, service.record),
+        may_start=may_start,
+    )
+
+
+def _needs_room(state: State, service: Service) -> bool:
+    """Capacity that tasks hold counts as room, as they will end. So does a node that an autoscaler can add."""
+    wanted, *others = (state.live[revision.job_id] for revision in service.revisions)
+    slots = [slot for live in others for slot in live.slots.values()]
+    shape, scaling = wanted.job.policy.shape, state.cluster.scaling
+    if not slots:
+        return False
+    if _is_at_limit(state, service.user, shape):
+        return True
+    if (scaling and (shape, 1) not in scaling.infeasible) or state.ledger.reservable.holds(shape, 1):
+        return False
+    capacity = state.ledger.reservable.copy()
+    for slot in slots:
+        capacity.take(slot.record.node, slot.record.gpus, slot.shape, times=-1)
+    return capacity.holds(shape, 1)
+
+
+def _is_at_limit(state: State, user: str, shape: Shape) -> bool:
+    """Whether the user's replicas leave too little of their limit for one more."""
+    if not (ceilings := state.limits.ceilings(user)):
+        return False
+    job_ids = [revision.job_id for service in state.services for revision in service.record.revisions]
+    held = Counter(amounts(shape))
+    for live in map(state.live.__getitem__, [*job_ids, *(pool.job_id for pool in state.pools.values())]):
+        for _ in live.slots if live.job.user == user else ():
+            held.update(amounts(live.job.policy.shape))
+    return any(held[resource] > most for resource, most in ceilings.items() if resource in amounts(shape))
+
+
+def _deadline(service: Service) -> float | None:
+    if service.ended_at:
+        return service.ended_at + _KEPT_FOR_A_RETRY
+    sleeps_at = service.idle_since and service.idle_since + (service.idle_timeout or 0)
+    return min(filter(None, (sleeps_at, service.backoff_until)), default=None)
+
+
+def _failures(service: Service, changes: Changes, now: float) -> Iterator[tuple[ReplicaFailure, float]]:
+    """Each with how long its replica had been ready. A drain is no fault of the replica's."""
+    revisions = {revision.job_id: revision for revision in service.revisions}
+    for replica in changes.ended if service.is_up else ():
+        revision, failure, ended_at = revisions.get(replica.id.job_id), replica.failure, replica.ended_at or now
+        if revision and failure and replica.state is TaskState.FAILED and failure.kind is not FailureKind.DRAINED:
+            yield ReplicaFailure(revision, replica.id, failure, ended_at), ended_at - (replica.set_up_at or ended_at)
+    if changes.start_failure:
+        yield ReplicaFailure(service.revision, None, changes.start_failure, now), 0
+
+
+def _rolled_back(service: Service, failed: ReplicaFailure) -> Service:
+    assert service.fallback
+    retired = (*service.retired, service.revision)
+    return replace(
+        service, revision=service.fallback, fallback=None, retired=retired, displaced=0, failed_update=failed
+    )
+
+
+def _backed_off(service: Service, failed: ReplicaFailure, ready_for: float, now: float) -> Service:
+    earlier = 0 if ready_for >= _STABLE_AFTER else service.crashes
+    backoff = _FIRST_BACKOFF * 2.0 ** min(earlier // max(service.size, 1), _MOST_DOUBLINGS)
+    restarts = service.restarts + 1
+    return replace(service, crashes=earlier + 1, restarts=restarts, backoff_until=now + backoff, last_failure=failed)
+
+
+def _afresh(service: Service) -> Service:
+    return replace(service, crashes=0, backoff_until=None, idle_since=None)
+
+
+def _with_pipeline(service: Service, observed: Observed, now: float) -> Service:
+    if service.ended_at and observed.has_members:  # The pipeline is retried.
+        service = replace(_afresh(service), ended_at=None, has_failed_job=False)
+    service = replace(service, has_failed_job=service.has_failed_job or observed.has_failed_member)
+    return service if observed.has_members else replace(_afresh(service), ended_at=service.ended_at or now)
+
+
+def _abandoned_jobs(service: Service, observed: Observed) -> list[Fail]:
+    is_hopeless = service.crashes >= _CRASHES_ALLOWED_IN_A_PIPELINE * max(service.size, 1)
+    if not (service.pipeline_id and is_hopeless and service.last_failure) or service.is_serving:
+        return []
+    cause = service.last_failure.failure.message
+    message = f"{service.crashes} replicas in a row of its service, {service.name}, failed. The last one: {cause}"
+    return [Fail(job_id, Failure(FailureKind.CRASH_LOOP, message)) for job_id in observed.active_jobs]
+
+
+def _sleep_or_wake(service: Service, observed: Observed, now: float) -> Service:
+    if not observed.may_start or service.ended_at:
+        return replace(service, idle_since=None)
+    if observed.active_jobs:
+        return replace(service, is_asleep=False, idle_since=None)
+    # A model that is still loading is not idle yet. One that never gets ready must give its GPU back all the same.
+    is_starting = service.size and not (service.is_serving or service.crashes)
+    if service.idle_timeout is None or service.is_asleep or service.fallback or is_starting:
+        return replace(service, idle_since=None)
+    idle_since = service.idle_since or now
+    if idle_since + service.idle_timeout <= now:
+        return replace(_afresh(service), is_asleep=True)
+    return replace(service, idle_since=idle_since)
+
+
+def _with_room(service: Service, observed: Observed) -> Service:
+    """Gives up one more old replica, if the next new one would otherwise never start."""
+    plan, job_id = _plan(service, observed), service.revision.job_id
+    old = sum(replica.id.job_id != job_id for replica in plan.kept)
+    if not old:
+        return service if service.fallback else replace(service, displaced=0)
+    is_stuck = observed.needs_room and len(plan.kept) - old < plan.wanted[job_id]
+    is_any_leaving = len(plan.kept) < len(observed.replicas)
+    return replace(service, displaced=service.size - old + 1) if is_stuck and not is_any_leaving else service
+
+
+def _plan(service: Service, observed: Observed) -> _Plan:
+    size, revision, fallback = service.size if service.is_up else 0, service.revision, service.fallback
+    usable = [
+        replica
+        for replica in observed.replicas
+        if replica.stopped_at is None and replica.slot and replica.slot.node not in observed.draining
+    ]
+    usable.sort(key=lambda replica: (not replica.is_ready, replica.address not in observed.in_use, replica.id))
+    new = [replica for replica in usable if replica.id.job_id == revision.job_id][:size]
+    proven = sum(replica.set_up_at is not None for replica in new)
+
+    # Two revisions cannot listen on one port, so there the old replicas go first.
+    rivals = {other.job_id for other in service.revisions[1:] if other.port and other.port == revision.port}
+    most_old = max(size - max(proven, service.displaced), 0)
+    old = [
+        replica
+        for replica in usable
+        if replica.id.job_id not in (revision.job_id, *rivals)
+        and (replica.set_up_at is not None or (fallback and replica.id.job_id == fallback.job_id))
+    ][:most_old]
+
+    wanted = dict.fromkeys(observed.jobs, 0)
+    if not any(replica.id.job_id in rivals for replica in observed.replicas):
+        wanted[revision.job_id] = min(size, max(proven + 1, size - len(old))) if fallback else size
+    if fallback and fallback.job_id not in rivals:
+        wanted[fallback.job_id] = most_old - sum(replica.id.job_id != fallback.job_id for replica in old)
+    if service.backoff_until:  # An update is often the cure for a crash loop, so it does not wait.
+        wanted[(fallback or revision).job_id] = 0
+    return _Plan(new + old, wanted)
+
+
+def _unused_jobs(service: Service, observed: Observed) -> list[int]:
+    """A job's logs are deleted with it, so one stays for as long as a failure points to it."""
+    used = {replica.id.job_id for replica in observed.replicas}
+    used |= {failed.revision.job_id for failed in (service.last_failure, service.failed_update) if failed}
+    return [revision.job_id for revision in service.retired if revision.job_id not in used]
+
+
+def _carry_out(service: Service, plan: _Plan, observed: Observed) -> Iterator[Action]:
+    kept_ids = {replica.id for replica in plan.kept}
+    retiring = [replica for replica in observed.replicas if replica.id not in kept_ids]
+    ready = (one.address for one in plan.kept if one.is_ready and one.id not in observed.unconfirmed)
+    yield Route(service.name, sorted(filter(None, ready)), [replica.id for replica in retiring])
+    yield from (Retire(one) for one in retiring if one.stopped_at is None and one.address not in observed.in_use)
+    placed, kept = (Counter(replica.id.job_id for replica in some) for some in (observed.replicas, plan.kept))
+    for job_id, job in observed.jobs.items():
+        if (replicas := placed[job_id] + max(plan.wanted[job_id] - kept[job_id], 0)) != job.replicas:
+            yield Scale(job_id, replicas)

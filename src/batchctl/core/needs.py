@@ -1,0 +1,69 @@
+"""Checks that the services which a job needs exist, and that it can run beside them."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from batchctl import units
+from batchctl.core.principal import Owned
+from batchctl.core.records import Service
+from batchctl.core.scheduler.capacity import amounts, places
+from batchctl.core.services import unknown_service
+from batchctl.core.state import State
+from batchctl.errors import Forbidden, Invalid, quoted
+from batchctl.spec.spec import Policy
+
+
+class Footprint(NamedTuple):
+    """What a service holds while it is up."""
+
+    name: str
+    user: str
+    policy: Policy  # of each replica
+    size: int
+
+
+def footprint_of(state: State, service: Service) -> Footprint:
+    return Footprint(service.name, service.user, state.live[service.revision.job_id].job.policy, service.size)
+
+
+def check(state: State, owner: Owned, policy: Policy, new: Sequence[Footprint] = ()) -> None:
+    """`new` has the services that are made together with the job."""
+    footprints = []
+    for name in policy.needs:
+        if own := [service for service in new if service.name == name]:
+            footprints += own
+        elif not (service := state.services.find_need(name, policy)):
+            raise unknown_service(name, "needs")
+        elif service.record.os_user != owner.os_user:
+            problem = f"{service.record.title} belongs to {quoted(service.record.user)}, and serves only their jobs."
+            raise Forbidden(f"{problem} Create one of your own.", field="needs")
+        else:
+            footprints.append(footprint_of(state, service.record))
+    if footprints and not fits_beside(state, owner.user, policy, footprints):
+        raise too_large("needs", "the job", footprints)
+
+
+def fits_beside(state: State, user: str, policy: Policy, services: Sequence[Footprint]) -> bool:
+    """Whether the user's job could start if nothing but these services ran. Where nodes may join, one may hold it."""
+    own = [service for service in services if service.user == user]
+    for totals, holders in ((state.ledger.totals.items(), services), (state.limits.ceilings(user).items(), own)):
+        for resource, total in totals:
+            need = amounts(policy.shape).get(resource, 0) * policy.least_slots
+            held = sum(amounts(service.policy.shape).get(resource, 0) * service.size for service in holders)
+            if need and held and need + held > total:
+                return False
+    if not services or not state.cluster.is_fixed or state.ledger.exceeds_nodes(policy):  # That has its own refusal.
+        return True
+    capacity = state.ledger.idle.copy()
+    for service in services:
+        if len(list(islice(places(capacity, service.policy, {}), service.size))) < service.size:
+            return False
+    return capacity.holds(policy.shape, policy.least_slots, policy.max_per_node)
+
+
+def too_large(field: str, job: str, services: Sequence[Footprint]) -> Invalid:
+    held = " and ".join(f"{units.count(one.size, 'replica')} of the service {one.name}" for one in services)
+    problem = f"{job} could never fit beside {held}, as together they need more than the server has or allows."
+    remedy = "Ask for less for either, as with `cpus` or `gpus`, or have fewer replicas."
+    return Invalid(field, f"{problem} {remedy}", mentions=["cpus", "gpus"])
