@@ -31,10 +31,17 @@ from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, RetryPipelineRequest
 from batchctl.v1.pool_service_pb2 import CreatePoolRequest
+from batchctl.v1.service_service_pb2 import CreateServiceRequest, UpdateServiceRequest
 
 _MayNameATask = pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest
 _Repeatable = (
-    CreatePoolRequest | pb.CreateJobRequest | pb.RetryJobRequest | CreatePipelineRequest | RetryPipelineRequest
+    CreateServiceRequest
+    | UpdateServiceRequest
+    | CreatePoolRequest
+    | pb.CreateJobRequest
+    | pb.RetryJobRequest
+    | CreatePipelineRequest
+    | RetryPipelineRequest
 )
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobService"]
 

@@ -7,6 +7,7 @@ from batchctl.api.job_service import request_id_from
 from batchctl.api.records import JOB_STATES, job_to
 from batchctl.api.uploads import PipelineUpload
 from batchctl.app.app import App
+from batchctl.core.controllers.service_inputs import NewService
 from batchctl.spec.spec import Submission
 from batchctl.spec.wire import dependency_to, inheritance_from
 from batchctl.store.reader import JobView
@@ -27,7 +28,8 @@ class PipelineService:
         first = await upload.read(parts, call.hold)
         inheritance = inheritance_from(first.inheritance) if first.HasField("inheritance") else None
         jobs = [(Submission(spec, call.by.user, inheritance), after) for spec, after in upload.jobs]
-        job_ids = await self._app.pipelines.submit(jobs, upload.lists, request_id_from(first), call.by)
+        services = [NewService(rules, Submission(spec, call.by.user, inheritance)) for rules, spec in upload.services]
+        job_ids = await self._app.pipelines.submit(jobs, services, upload.lists, request_id_from(first), call.by)
         warnings = [
             f"jobs[{index}].spec.{warning}"
             for index, (spec, _) in enumerate(upload.jobs)

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from batchctl.app.jobs.tasks import Task
 from batchctl.compat.qwak import events as qwak
 from batchctl.core.controllers.pools import PoolState
-from batchctl.core.events import Event, JobEvent, JobEventType, TaskEvent
+from batchctl.core.controllers.service_inputs import ServiceState
+from batchctl.core.events import Event, JobEvent, JobEventType, ServiceEvent, ServiceEventType, TaskEvent
 from batchctl.core.nodes import NodeState
 from batchctl.core.principal import Role
 from batchctl.core.records import Attempt, Failure, FailureKind, Phase, PhaseKind, phases_of
@@ -18,7 +19,15 @@ from batchctl.ostext import to_wire
 from batchctl.spec.wire import duration_to, env_to, time_to
 from batchctl.store.notifiers import NoticeType, NotifierState
 from batchctl.store.reader import FailureGroup, JobView
-from batchctl.v1 import event_pb2, job_pb2, node_service_pb2, notifier_service_pb2, pool_service_pb2, token_service_pb2
+from batchctl.v1 import (
+    event_pb2,
+    job_pb2,
+    node_service_pb2,
+    notifier_service_pb2,
+    pool_service_pb2,
+    service_service_pb2,
+    token_service_pb2,
+)
 
 _Member = TypeVar("_Member", bound=Enum)
 
@@ -31,6 +40,8 @@ JOB_STATES = _wire_values(JobState, job_pb2.JobState, "JOB_STATE")
 TASK_STATES = _wire_values(TaskState, job_pb2.TaskState, "TASK_STATE")
 NODE_STATES = _wire_values(NodeState, node_service_pb2.NodeState, "NODE_STATE")
 POOL_STATES = _wire_values(PoolState, pool_service_pb2.PoolState, "POOL_STATE")
+SERVICE_STATES = _wire_values(ServiceState, service_service_pb2.ServiceState, "SERVICE_STATE")
+_SERVICE_EVENTS = _wire_values(ServiceEventType, event_pb2.ServiceEventType, "SERVICE_EVENT_TYPE")
 ROLES = _wire_values(Role, token_service_pb2.Role, "ROLE")
 NOTIFIER_STATES = _wire_values(NotifierState, notifier_service_pb2.NotifierState, "NOTIFIER_STATE")
 NOTICE_TYPES = _wire_values(NoticeType, notifier_service_pb2.NoticeType, "NOTICE_TYPE")
@@ -131,6 +142,9 @@ def event_to(sequence: int, event: Event) -> event_pb2.Event:
         envelope.job_id, envelope.task_index, envelope.attempt = event.attempt_id
         envelope.task_state = TASK_STATES[event.state]
         envelope.task.CopyFrom(qwak.task_event_to(event))
+    elif isinstance(event, ServiceEvent):
+        envelope.service.type = _SERVICE_EVENTS[event.type]
+        envelope.service.name, envelope.service.message = event.name, event.message
     elif isinstance(event, JobEvent):
         envelope.job_id, envelope.job_state = event.job_id, JOB_STATES[event.state]
         envelope.job.CopyFrom(qwak.job_event_to(event))

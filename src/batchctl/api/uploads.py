@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from batchctl import units
 from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.pipelines import Link, about_job
+from batchctl.core.controllers.service_inputs import about_service
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits
-from batchctl.spec.spec import JobSpec, Lists
+from batchctl.spec.services import service_from
+from batchctl.spec.spec import JobSpec, Lists, ServiceRules
 from batchctl.spec.wire import DEFAULTS, condition_from, inputs_from, listed_count, spec_from, task_env_from
 from batchctl.store.lists import ListBuilder
 from batchctl.v1 import spec_pb2
@@ -115,6 +117,7 @@ class PipelineUpload:
 
     def __init__(self, allowed: SpecLimits) -> None:
         self.jobs: list[tuple[JobSpec, list[Link]]] = []
+        self.services: list[tuple[ServiceRules, JobSpec]] = []
         self.lists: dict[str, list[bytes]] = {}
         self._allowed = allowed
         self._open: tuple[SpecWithLists, list[Link]] | None = None
@@ -137,6 +140,11 @@ class PipelineUpload:
         raise Invalid("last", "the stream ended without it, so jobs may be missing. Set it in the last message.")
 
     def _take(self, part: CreatePipelineRequest) -> None:
+        for service in part.services:
+            checks.check_range("services", len(self.services) + 1, 0, limits.SERVICES)
+            self._count(PipelineJob(spec=service.replica))
+            with about_service(len(self.services)):
+                self.services.append(service_from(service, self._allowed))
         for job in part.jobs:
             self._close_job()
             index = len(self.jobs)

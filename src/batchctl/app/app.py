@@ -32,6 +32,8 @@ from batchctl.app.nodes import Nodes
 from batchctl.app.notices.notifiers import Notifiers
 from batchctl.app.pools import Pools
 from batchctl.app.principals import StreamLimit, own_user
+from batchctl.app.replicas import Replicas
+from batchctl.app.services import Services
 from batchctl.app.tokens import Tokens
 from batchctl.core.principal import Principal
 from batchctl.core.state import State
@@ -54,6 +56,7 @@ class App:
     artifacts: Artifacts
     pipelines: Pipelines
     pools: Pools
+    services: Services
     nodes: Nodes
     limits: Limits
     notifiers: Notifiers
@@ -80,7 +83,7 @@ class App:
             try:
                 if kill:
                     await self.jobs.cancel_running(by)
-                    await self.pools.end_all_workers()
+                    await asyncio.gather(self.pools.end_all_workers(), self.services.stop_all_replicas())
             finally:
                 self.stopping.set()
 
@@ -130,13 +133,15 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
     notifiers = Notifiers(settings, store, logs, commits, watchers)
     submissions.checks.append(notifiers.check_named)
     jobs = Jobs(store, committed, commits, watchers, submissions, sweeper)
+    replicas = Replicas(commits, store.reader, watchers, logs, engine)
     app = App(
         jobs=jobs,
         tasks=Tasks(committed, store, logs),
         logs=TaskLogs(logs, committed, store, watchers, engine),
         artifacts=Artifacts(logs, committed, store),
         pipelines=Pipelines(submissions, jobs, commits, committed),
-        pools=Pools(submissions, commits, committed, store.reader, watchers, sweeper, logs),
+        pools=Pools(submissions, commits, committed, sweeper, replicas),
+        services=Services(submissions, commits, committed, sweeper, replicas),
         nodes=Nodes(commits),
         limits=Limits(commits),
         notifiers=notifiers,

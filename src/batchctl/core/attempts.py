@@ -16,7 +16,7 @@ from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.jobs import cancel_attempt, end_if_done, stop
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Attempt, Failure, FailureKind, StopReason
-from batchctl.core.reports import Adopted, AtBarrier, Ended, Placed, Pull, Report, SetUp, Started, Unstarted
+from batchctl.core.reports import Adopted, AtBarrier, Ended, Placed, Probed, Pull, Report, SetUp, Started, Unstarted
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import Retries
@@ -56,6 +56,9 @@ def on_report(state: State, report: Report, now: float) -> None:
             state.put_attempt(replace(attempt, pull_started_at=report.time, pulled_at=report.end))
         case SetUp():
             state.put_attempt(replace(attempt, set_up_at=report.time))
+        case Probed():
+            set_up_at = attempt.set_up_at or (None if report.error else report.time)
+            state.put_attempt(replace(attempt, set_up_at=set_up_at, address=report.address, probe_error=report.error))
         case Placed():
             prefetch.move(state, live, attempt, report)
         case AtBarrier():

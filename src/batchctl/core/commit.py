@@ -4,18 +4,19 @@ from typing import Any
 
 from batchctl import units
 from batchctl.core import nodes
-from batchctl.core.controllers import pipelines, pools
+from batchctl.core.controllers import pipelines, pools, services
 from batchctl.core.controllers.controller import Controller
 from batchctl.core.decision import Decision
 from batchctl.core.dispatch import dispatch
 from batchctl.core.events import JobEventType
 from batchctl.core.jobs import stop
 from batchctl.core.live import LiveJob
-from batchctl.core.records import Failure, FailureKind, Job
+from batchctl.core.records import Failure, FailureKind, Job, JobKind
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState
 
-CONTROLLERS: tuple[Controller[Any, Any], ...] = (pipelines.CONTROLLER, pools.CONTROLLER)
+_REPLICA_NOUNS = {JobKind.POOL: "worker", JobKind.SERVICE: "replica"}
+CONTROLLERS: tuple[Controller[Any, Any], ...] = (pipelines.CONTROLLER, pools.CONTROLLER, services.CONTROLLER)
 
 
 def finish_commit(state: State, now: float, *, may_start: bool = True) -> Decision:
@@ -25,7 +26,9 @@ def finish_commit(state: State, now: float, *, may_start: bool = True) -> Decisi
         for controller in CONTROLLERS:
             controller.run(state, now, may_start)
         # A controller or `_fail_unschedulable` can end jobs. Repeat, so that the controllers see those in this commit.
-        if not (may_start and _fail_unschedulable(state, now)) and not state.ended_dependencies:
+        if not (may_start and _fail_unschedulable(state, now)) and not (
+            state.ended_dependencies or state.has_changed_services
+        ):
             break
     state.reservations = state.reservations.renewed(now)
     if may_start:
@@ -69,7 +72,9 @@ def _fail_unschedulable(state: State, now: float) -> bool:
     has_failed = False
     while live := state.next_unschedulable():
         if problem := state.ledger.exceeds_nodes(live.job.policy):
-            message = problem.problem if live.job.replicas is None else f"each worker {problem.need}"
+            message = (
+                problem.problem if live.job.replicas is None else f"each {_REPLICA_NOUNS[live.job.kind]} {problem.need}"
+            )
             fail_to_start(state, live, Failure(FailureKind.UNSCHEDULABLE, message), now)
             has_failed = True
     return has_failed

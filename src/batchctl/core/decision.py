@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from batchctl.core.cluster import Drain
 from batchctl.core.events import Event
-from batchctl.core.records import Attempt, AttemptId, Job, Limit, Pool, RecentUse
+from batchctl.core.records import Attempt, AttemptId, Job, Limit, Pool, RecentUse, Service
 from batchctl.spec.spec import JobSpec, Submission
 
 
@@ -53,6 +53,7 @@ class Decision(Struct):
     lists: dict[str, list[bytes]] = {}  # the lists that those submissions and specs name, in chunks
     attempts: dict[AttemptId, Attempt] = {}
     pools: dict[int, Pool | None] = {}  # by `job_id`; None removes one
+    services: dict[str, Service | None] = {}  # by name; None removes one
     deleted: set[int] = set()
     totals: dict[str, int | None] = {}  # of named resources; None deletes one
     drains: dict[str, Drain | None] = {}  # by node; None ends one
@@ -74,4 +75,13 @@ class Decision(Struct):
 
     @property
     def has_writes(self) -> bool:
-        return bool(self.jobs or self.pools or self.deleted or self.totals or self.drains or self.limits or self.events)
+        return bool(
+            self.jobs
+            or self.services
+            or self.pools
+            or self.deleted
+            or self.totals
+            or self.drains
+            or self.limits
+            or self.events
+        )

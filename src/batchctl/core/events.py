@@ -49,6 +49,20 @@ class PoolEventType(StrEnum):
     REMOVED = auto()
 
 
+class ServiceEventType(StrEnum):
+    CREATED = auto()
+    SCALED = auto()
+    UPDATING = auto()
+    UPDATED = auto()
+    UPDATE_FAILED = auto()
+    READY = auto()
+    REPLICA_FAILED = auto()
+    SLEPT = auto()
+    WOKEN = auto()
+    ENDED = auto()
+    REMOVED = auto()
+
+
 class JobEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="job"):
     type: JobEventType
     time: float
@@ -90,4 +104,15 @@ class PoolEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="pool"
     by: str | None = None
 
 
-Event = JobEvent | TaskEvent | PoolEvent
+class ServiceEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="service"):
+    type: ServiceEventType
+    time: float
+    job_id: int  # that of its revision
+    message: str
+    failure: Failure | None
+    name: str
+    user: str
+    by: str
+
+
+Event = JobEvent | TaskEvent | ServiceEvent | PoolEvent

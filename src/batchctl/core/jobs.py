@@ -1,10 +1,10 @@
 """What users do to jobs: submit, hold, update, cancel and delete them. Also how a job ends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from batchctl.core import prefetch
+from batchctl.core import needs, prefetch
 from batchctl.core.decision import Recall, Signal, Stop
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.gpus import with_type_settled
@@ -14,6 +14,7 @@ from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job,
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.errors import Forbidden, Invalid, NotFound, WrongState, quoted, unknown_job
+from batchctl.spec import limits
 from batchctl.spec.spec import Condition, JobSpec, Policy, Submission
 
 # Finds any job as it was last decided, also one that has ended.
@@ -22,11 +23,14 @@ FindJob = Callable[[int], Job | None]
 VERBS = {Condition.SUCCEEDED: "succeed", Condition.FAILED: "fail", Condition.FINISHED: "finish"}
 
 
-def check(state: State, submission: Submission, find: FindJob, ahead: int = 0) -> None:
+def check(
+    state: State, submission: Submission, find: FindJob, ahead: int = 0, new_services: Sequence[needs.Footprint] = ()
+) -> None:
     """Raises every refusal that `on_submit` can, and changes nothing. `ahead` jobs will be submitted before it."""
     if submission.retry_of and not find(submission.retry_of):
         raise unknown_job(submission.retry_of)  # The job that it retries has just been deleted, with its lists.
     _check_dependencies(submission.spec.policy, state.last_job_id + 1, find)
+    needs.check(state, submission, submission.spec.policy, new_services)
     _check_fits(state, submission.spec.policy)
     _check_limit(state, submission, ahead)
 
@@ -53,6 +57,7 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
     _check_fits(state, spec.policy)
     state.limits.check(Submission(spec, live.job.user))
     _check_dependencies(spec.policy, job_id, find)
+    needs.check(state, live.job, spec.policy)
     state.decision.specs[job_id] = spec
     # A hold that came between the two calls stays.
     policy = state.limits.admitted(live.job.user, spec)
@@ -62,6 +67,18 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
     job = replace(live.job, policy=policy, total=policy.task_count, next_task=policy.first_index)
     _enqueue(state, state.admit(job, policy.indexes), find, now)
     return True
+
+
+def add_replicated(state: State, kind: JobKind, owner: str, submission: Submission, now: float) -> int:
+    """Makes the job whose tasks are the replicas of a pool or a service. It has none until its controller scales it."""
+    policy = with_type_settled(state.ledger, state.limits.admitted(submission.user, submission.spec, is_replica=True))
+    policy = replace(policy, task_count=limits.HIGHEST_INDEX, max_parallel=None)
+    job = Job(state.new_job_id(kind), submission.user, JobState.QUEUED, policy, now, policy.task_count, next_task=0)
+    job = replace(job, os_user=submission.os_user, kind=kind, owner=owner, replicas=0)
+    state.admit(job, policy.indexes)
+    state.put_job(job)
+    state.decision.submissions[job.id] = submission
+    return job.id
 
 
 def on_cancel(state: State, job_ids: Iterable[int], by: Principal, now: float) -> list[int]:

@@ -8,6 +8,7 @@ from batchctl.core.decision import Order
 from batchctl.core.ranked_set import RankedSet
 from batchctl.core.records import Attempt, AttemptId, Job, Slot
 from batchctl.core.reports import Ended, Unstarted
+from batchctl.core.services import LiveService
 from batchctl.core.transitions import JobState
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import Condition, Shape
@@ -74,7 +75,7 @@ class LiveJob:
     __slots__ = (
         *("awaited", "clock", "conditions", "first_timeout_at", "indexes", "is_broken", "is_oversized", "job"),
         *("mean_duration", "on_nodes", "pending", "pending_order", "positions", "results", "skipped"),
-        *("slots", "slots_on", "times_overtaken", "unconfirmed"),
+        *("needs", "slots", "slots_on", "times_overtaken", "unconfirmed"),
     )
 
     def __init__(self, job: Job, indexes: IndexSet) -> None:
@@ -90,6 +91,7 @@ class LiveJob:
         for other in job.policy.after:
             self.conditions.setdefault(other.job_id, []).append(other.condition)
         self.awaited: dict[int, None] = {}  # the jobs that it depends on and that have not ended
+        self.needs: tuple[LiveService, ...] = ()
         self.unconfirmed: dict[int, None] = {}  # tasks that were on nodes at a restart, and may have ended since
         self.clock = 0.0  # Timers up to this time (`start_after` and retry delays) have fired.
         self.mean_duration = UNKNOWN_DURATION  # of its latest attempts, in seconds
@@ -106,6 +108,8 @@ class LiveJob:
     @property
     def prefetches(self) -> bool:
         policy = self.job.policy
+        if policy.needs:  # A prefetched task would start with the address of a replica that may have failed since.
+            return False
         # With either of these, how one task ends decides whether the next may start.
         return self.mean_duration <= _SHORT_DURATION and not policy.in_order and not policy.max_failures
 
@@ -130,7 +134,13 @@ class LiveJob:
         )
 
     @property
+    def awaited_service(self) -> LiveService | None:
+        return next((service for service in self.needs if not service.addresses), None)
+
+    @property
     def wants_a_slot(self) -> bool:
+        if self.needs and self.awaited_service:
+            return False
         is_below_limit = len(self.slots) < self.job.max_slots
         return is_below_limit and self.may_start_tasks and self.next_attempt() is not None
 

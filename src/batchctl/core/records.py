@@ -34,6 +34,8 @@ class FailureKind(StrEnum):
     PROTOCOL = auto()
     CRASH_LOOP = auto()
     POOL_DELETED = auto()
+    PROBE = auto()
+    SERVICE_DELETED = auto()
     PREEMPTED = auto()
     STALLED = auto()
 
@@ -61,6 +63,7 @@ class JobKind(StrEnum):
 
     BATCH = auto()  # A user submitted it.
     POOL = auto()  # Its tasks are the workers of a pool.
+    SERVICE = auto()  # Its tasks are the replicas of one revision of a service.
 
 
 _BATCH = JobKind.BATCH  # Cached, because looking up an enum's member is slow.
@@ -185,6 +188,9 @@ class Attempt(Struct, frozen=True):
     cpu_time: float | None = None
     has_log: bool | None = None  # whether it had one when it ended; None if that is not known
     stop_reason: StopReason | None = None
+    endpoints: str | None = None  # for each service that its job needs, the HOST:PORT that it got; parted by spaces
+    address: str | None = None  # HOST:PORT, if it is a service's replica and has been probed
+    probe_error: str | None = None  # why its last probe did not pass
     # The user who cancelled it, or the title of the job that preempted it. The attempt that waits to follow a
     # preempted one has that title too.
     stopped_by: str | None = None
@@ -193,8 +199,8 @@ class Attempt(Struct, frozen=True):
 
     @property
     def is_ready(self) -> bool:
-        """Whether its setup is over and it is not being stopped."""
-        return self.set_up_at is not None and self.stopped_at is None
+        """Whether its setup is over, its probe passes if it has one, and it is not being stopped."""
+        return self.set_up_at is not None and self.stopped_at is None and not self.probe_error
 
     @property
     def shell_exit_code(self) -> int | None:
@@ -233,7 +239,65 @@ class Pool(Struct, frozen=True):
         return not self.is_asleep and self.failure is None
 
 
-Declared = Pool  # an object that a user declares, and a controller looks after
+class Revision(Struct, frozen=True):
+    """One version of a service's spec."""
+
+    number: int
+    job_id: int  # the job that has this spec, and whose tasks are the replicas
+    port: int  # 0 if each replica gets a free one
+
+
+class ReplicaFailure(Struct, frozen=True):
+    revision: Revision
+    attempt_id: AttemptId | None  # None if the replica could not be placed
+    failure: Failure
+    time: float
+
+    def __str__(self) -> str:
+        which = f"replica {self.attempt_id.task_index}" if self.attempt_id else "a replica"
+        return f"{which} failed: {self.failure.message}"
+
+
+class Service(Struct, frozen=True):
+    """What a user declared, and what `controllers.services` has observed since."""
+
+    name: str  # See `services.qualified`.
+    user: str
+    os_user: str | None
+    created_at: float
+    size: int
+    idle_timeout: float | None
+    revision: Revision  # the one that the replicas are to have
+    last_revision: int = 1  # the highest number so far
+    fallback: Revision | None = None  # during an update: the one to go back to
+    retired: tuple[Revision, ...] = ()  # others that still have replicas, or the log of a failure
+    displaced: int = 0  # how many old replicas must go before their successors are ready, for lack of capacity
+    is_asleep: bool = False
+    idle_since: float | None = None  # only with an idle timeout
+    is_serving: bool = False  # It has a replica that has been ready.
+    crashes: int = 0  # replicas that failed, since one last ran for long
+    restarts: int = 0
+    backoff_until: float | None = None
+    last_failure: ReplicaFailure | None = None
+    failed_update: ReplicaFailure | None = None
+    pipeline_id: int | None = None
+    has_failed_job: bool = False  # in its pipeline, which may therefore be retried
+    ended_at: float | None = None  # when its pipeline ended
+
+    @property
+    def title(self) -> str:
+        return f"service {self.name}"
+
+    @property
+    def is_up(self) -> bool:
+        return not self.is_asleep and self.ended_at is None
+
+    @property
+    def revisions(self) -> list[Revision]:
+        return [self.revision, *filter(None, [self.fallback]), *self.retired]
+
+
+Declared = Service | Pool  # an object that a user declares, and a controller looks after
 
 
 class Limit(Struct, frozen=True, omit_defaults=True):

@@ -26,6 +26,15 @@ class SetUp(Struct, frozen=True):
     time: float
 
 
+class Probed(Struct, frozen=True):
+    """The probe of a service's replica has another result than before."""
+
+    attempt_id: AttemptId
+    time: float
+    address: str
+    error: str  # empty if it has passed
+
+
 class AtBarrier(Struct, frozen=True):
     """The attempt has reached the barrier at this step, and waits there for a `Pass` order."""
 
@@ -68,5 +77,5 @@ class Unstarted(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-Progress = Started | Pull | SetUp | AtBarrier | Ended
+Progress = Started | Pull | SetUp | Probed | AtBarrier | Ended
 Report = Progress | Placed | Adopted | Unstarted

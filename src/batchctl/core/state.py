@@ -27,6 +27,7 @@ from batchctl.core.records import (
     Limit,
     Pool,
     RecentUse,
+    Service,
     Slot,
     StopReason,
 )
@@ -35,6 +36,7 @@ from batchctl.core.scheduler.ledger import Ledger
 from batchctl.core.scheduler.limits import Limits
 from batchctl.core.scheduler.queue import Cause, Queue
 from batchctl.core.scheduler.reservations import Reservation, Reservations
+from batchctl.core.services import LiveServices, note_attempt
 from batchctl.core.transitions import JOB_MOVES, TASK_MOVES, TaskState, check_move
 from batchctl.errors import NotFound, quoted
 from batchctl.spec.indexes import IndexSet
@@ -56,6 +58,7 @@ class LiveRecords(Struct, frozen=True):
     drains: dict[str, Drain] = {}
     last_internal_id: int = 0
     pools: list[Pool] = []
+    services: list[Service] = []
     limits: dict[str, Limit] = {}
     recent_use: dict[str, RecentUse] = {}
 
@@ -80,6 +83,7 @@ class State:
         self.last_internal_id = records.last_internal_id
         self.next_slot = 0
         self.pools = {pool.name: pool for pool in records.pools}
+        self.services = LiveServices(records.services)
         self.busy_workers: dict[AttemptId, LiveSlot] = {}  # with the slot inside each
         self.live: dict[int, LiveJob] = {}
         self.cluster = cluster
@@ -131,6 +135,16 @@ class State:
 
     def live_job(self, job_id: int) -> Job | None:
         return live.job if (live := self.live.get(job_id)) else None
+
+    def jobs_needing(self, service: str) -> list[int]:
+        self._reindex()
+        return list(self.services.named(service).jobs)
+
+    @property
+    def has_changed_services(self) -> bool:
+        """Whether the jobs of a service have changed since its controller last ran."""
+        self._reindex()
+        return bool(self.services.changed)
 
     def pool(self, name: str, field: str = "name") -> Pool:
         if name not in self.pools:
@@ -198,6 +212,7 @@ class State:
             self._queue.wake((Cause.NODE, name))
         if has_new_layout:
             self._queue.wake(Cause.LAYOUT)
+            self.services.changed |= dict.fromkeys(service.record.name for service in self.services)
             for pool in self.pools.values() if self.live else ():
                 self.touch(self.live[pool.job_id])
         self._queue.rerank_users()
@@ -227,6 +242,8 @@ class State:
         """Makes a job live, or starts it over with other tasks and dependencies while it has no attempt."""
         live = self.live[job.id] = self._changed[job.id] = LiveJob(job, indexes)
         live.awaited = {other_id: None for other_id in live.conditions if other_id in self.live}
+        if job.policy.needs:
+            live.needs = self.services.needed_by(job.policy)
         for other_id in live.awaited:
             self.dependents.setdefault(other_id, []).append(job.id)
         return live
@@ -248,6 +265,9 @@ class State:
 
     def put_declared(self, record: Declared) -> None:
         match record:
+            case Service():
+                self.services.put(record)
+                self.decision.services[record.name] = record
             case Pool():
                 self.pools[record.name] = self.decision.pools[record.job_id] = record
 
@@ -295,6 +315,8 @@ class State:
 
     def _move(self, live: LiveJob, old: Attempt | None, new: Attempt) -> None:
         index = new.id.task_index
+        if live.needs:
+            note_attempt(live.needs, new)
         if old and old.state is _PENDING:
             del live.pending[index]
             live.pending_order.discard(index)
@@ -375,6 +397,8 @@ class State:
             policy = live.job.policy
             is_live, queue = job_id in self.live, self._queue_of(policy.pool)
             self.changes_for(live.job)  # Even an empty entry makes its controller run.
+            if live.needs or policy.membership:
+                self.services.note_job(live.job, live.needs, is_active=bool(live.on_nodes) or live.may_start_tasks)
             if is_live and live.wants_a_slot:
                 queue.put(live.job)
                 if live.is_oversized and not live.on_nodes:

@@ -12,7 +12,7 @@ from batchctl.core import gpus
 from batchctl.core.cluster import Cluster, Node, Scaling
 from batchctl.core.jobs import VERBS
 from batchctl.core.live import LiveJob
-from batchctl.core.records import StopReason
+from batchctl.core.records import Service, StopReason
 from batchctl.core.scheduler.capacity import CPUS, MEMORY, Resource, amounts, gang_places
 from batchctl.core.scheduler.ledger import Ledger, Unsatisfiable
 from batchctl.core.scheduler.reservations import Reservation
@@ -37,6 +37,7 @@ class WaitKind(StrEnum):
     NO_NODE = auto()
     ENGINE = auto()
     POOL = auto()
+    SERVICE = auto()
     LIMIT = auto()
     PREEMPTION = auto()
 
@@ -54,7 +55,9 @@ def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
         return reason
     if not (live.has_fresh_tasks or live.pending):
         return None
-    reason = _own_reason(live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(state, live, now)
+    reason = _own_reason(state, live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(
+        state, live, now
+    )
     if reason and live.pending and (attempt := live.next_attempt()) and attempt.stopped_by:
         return WaitReason(reason.kind, f"was preempted for {attempt.stopped_by}, and {reason.message}")
     return reason
@@ -85,7 +88,24 @@ def _reason_in_eviction(live: LiveJob) -> WaitReason | None:
     return None
 
 
-def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
+def reason_of_service(state: State, service: Service, now: float) -> WaitReason:
+    """Why it has too few ready replicas."""
+    live, name = state.live[service.revision.job_id], service.name
+    if not service.size:
+        return WaitReason(WaitKind.SERVICE, f"is scaled to 0; `batchctl service scale {name} 1` starts it")
+    last = f"; {service.last_failure}" if service.last_failure and service.crashes and not service.fallback else ""
+    if unready := next((one for one in live.on_nodes.values() if not one.is_ready and not one.stopped_at), None):
+        why = f"is not ready: {unready.probe_error}" if unready.probe_error else "is starting"
+        return WaitReason(WaitKind.SERVICE, why + last)
+    if service.backoff_until and not service.fallback:
+        return WaitReason(WaitKind.BACKOFF, f"starts its next replica in {_left(service.backoff_until, now)}{last}")
+    if state.services.named(name).retiring:
+        return WaitReason(WaitKind.SERVICE, "stops an old replica first, once no task uses it")
+    queued = _reason_in_queue(state, live, now) if live.wants_a_slot else None
+    return queued or WaitReason(WaitKind.SERVICE, "is starting")
+
+
+def _own_reason(state: State, live: LiveJob, now: float) -> WaitReason | None:
     job, policy = live.job, live.job.policy
     if job.state is JobState.CREATED:
         return WaitReason(WaitKind.NOT_QUEUED, "was added, and waits for QueueJob")
@@ -100,6 +120,9 @@ def _own_reason(live: LiveJob, now: float) -> WaitReason | None:
         return WaitReason(WaitKind.DEPENDENCY, message)
     if live.is_early:
         return WaitReason(WaitKind.START_AFTER, f"waits for its start time, in {_left(policy.start_after, now)}")
+    if service := live.awaited_service:
+        why = reason_of_service(state, service.record, now).message
+        return WaitReason(WaitKind.SERVICE, f"waits for the {service.record.title}, which {why}")
     if live.next_attempt() is None and (first := live.pending_order.first()):
         task = f"task {first[1]}" if job.total > 1 else "its task"
         return WaitReason(WaitKind.BACKOFF, f"backs off, and retries {task} in {_left(live.next_retry_at, now)}")

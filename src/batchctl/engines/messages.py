@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from batchctl.core.decision import Order, Pass, Recall, Signal, Stop
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import AtBarrier, Ended, Progress, Pull, SetUp, Started
+from batchctl.core.reports import AtBarrier, Ended, Probed, Progress, Pull, SetUp, Started
 from batchctl.engines.engine import Assignment
 from batchctl.runner import protocol
 
@@ -52,6 +52,8 @@ def report_from(message: protocol.Progress) -> Progress:
         return Pull(attempt_id, message["time"], message["end"])
     if message["type"] == "set_up":
         return SetUp(attempt_id, message["time"])
+    if message["type"] == "probed":
+        return Probed(attempt_id, message["time"], message["address"], message["error"])
     if message["type"] == "at_barrier":
         return AtBarrier(attempt_id, message["step"])
     failure = message["failure"]

@@ -19,7 +19,7 @@ from batchctl.runner.logwriter import LogWriter, OutputPipe, WatchedLog
 from batchctl.runner.outcome import Outcome
 from batchctl.runner.outputs import staging
 from batchctl.runner.outputs.writers import Writers
-from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Pull, SetUp, Step
+from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Probed, Pull, SetUp, Step
 from batchctl.runner.reactor import Callback, Timer
 from batchctl.runner.spawn import Stdio
 from batchctl.runner.starter import Starter
@@ -196,7 +196,7 @@ class Attempt:
         if self._step["setup"] and not step["setup"]:
             self._report(SetUp(type="set_up", id=self.id, time=now))
 
-    def _report(self, report: Pull | SetUp | AtBarrier, within: float = REPORT_DELAY) -> None:
+    def _report(self, report: Pull | SetUp | Probed | AtBarrier, within: float = REPORT_DELAY) -> None:
         self._host.journal.note(report)
         self._host.link.send(report, within)
 

@@ -17,7 +17,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from batchctl.runner import json_lines, proc
 from batchctl.runner.json_lines import encode
-from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Progress, Pull, SetUp, Started
+from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Probed, Progress, Pull, SetUp, Started
 
 _COMPACT_AT = 1024 * 1024
 _LONGEST_LINE = 4 * 1024 * 1024  # The longest record, which acknowledges all that a runner can hold, has under half.
@@ -45,7 +45,7 @@ class Spawned(TypedDict):
     tick: int  # the process started no later than this, in the kernel's ticks since boot
 
 
-Record = Began | Spawned | Pull | SetUp | AtBarrier | Ended | Acknowledge
+Record = Began | Spawned | Pull | SetUp | Probed | AtBarrier | Ended | Acknowledge
 
 
 @dataclass(slots=True)
@@ -56,6 +56,7 @@ class Entry:
     spawned: list[Spawned] = field(default_factory=list)
     pull: Pull | None = None
     set_up: SetUp | None = None
+    probed: Probed | None = None  # the latest
     at_barrier: AtBarrier | None = None  # the latest that it has reached
     ended: Ended | None = None
 
@@ -75,8 +76,8 @@ class Entry:
         return [record for record in candidates if record]
 
     @property
-    def _later(self) -> list[Pull | SetUp | AtBarrier | Ended | None]:
-        return [self.pull, self.set_up, self.at_barrier, self.ended]
+    def _later(self) -> list[Pull | SetUp | Probed | AtBarrier | Ended | None]:
+        return [self.pull, self.set_up, self.probed, self.at_barrier, self.ended]
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,8 @@ NOBODY = "none"
 GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 HOSTS_VARIABLE = "BATCH_HOSTS_FILE"  # The runner sets it, as it writes that file.
 
+HOST_VARIABLE, PORT_VARIABLE = "BATCH_HOST", "BATCH_PORT"  # where a service's replica is to listen
+
 WORKER_FD = 3  # on which a pool's worker asks for tasks
 
 # In the order in which they are tried. On a shared cluster, Podman often lacks the range of user ids that it needs.
@@ -100,6 +102,22 @@ class WorkerRules(TypedDict):
     recycle_after: int
 
 
+class Probe(TypedDict):
+    """The fields of `spec.Probe`."""
+
+    port: int
+    ready_http: str
+    ready_tcp: bool
+    ready_exec: str
+    ready_body: str
+    ready_headers: dict[str, str]
+    ready_delay: float
+    ready_period: float
+    ready_timeout: float
+    ready_failures: int
+    start_timeout: float | None
+
+
 class Component(TypedDict):
     """What one name in a path must be."""
 
@@ -147,6 +165,7 @@ class Launch(PlainOptions):
     home: str  # the server's, from which nothing is collected
     is_gang: bool  # Its attempts come in one call, in the order of their ranks.
     worker: WorkerRules | None  # set if they are the workers of a pool
+    probe: NotRequired[Probe | None]  # set if they are the replicas of a service
     sandbox: NotRequired[Plan | None]  # its containers and volumes
     # For an engine that has to reserve slots. The runner reads neither.
     shape: dict[str, object]  # the fields of a `Shape`
@@ -237,6 +256,16 @@ class SetUp(TypedDict):
     time: float
 
 
+class Probed(TypedDict):
+    """Sent whenever the result of a replica's probe changes."""
+
+    type: Literal["probed"]
+    id: str
+    time: float
+    address: str
+    error: str  # empty if it has passed
+
+
 class AtBarrier(TypedDict):
     type: Literal["at_barrier"]
     id: str
@@ -259,6 +288,7 @@ FailureKind = Literal[
     "output",
     "worker_reported",
     "protocol",
+    "probe",
     "image_not_found",
     "registry_rate_limit",
     "image_pull",
@@ -287,7 +317,7 @@ class Ended(TypedDict):
     cpu_time: float | None
 
 
-Progress = Started | Pull | SetUp | AtBarrier | Ended
+Progress = Started | Pull | SetUp | Probed | AtBarrier | Ended
 
 
 class LogGrew(TypedDict):

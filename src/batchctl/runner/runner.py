@@ -26,6 +26,7 @@ from batchctl.runner.pool_worker import PoolTask, Worker
 from batchctl.runner.process_tree import ProcessTree, ProcessTrees
 from batchctl.runner.protocol import Ended, FailureKind, Hello, ToRunner
 from batchctl.runner.reactor import EventLoop, Reactor, Timer
+from batchctl.runner.replica import Replica
 from batchctl.runner.spawn import Spawner
 
 # Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
@@ -186,6 +187,8 @@ class Runner:
         if work.launch["worker"]:
             attempt = Worker(host, work, self._on_ended, self._on_task_ended)
             self._worker_count += 1
+        elif work.launch.get("probe"):
+            attempt = Replica(host, work, self._on_ended)
         else:
             attempt = Attempt(host, work, self._on_ended)
         self._backlog.occupy(work.assignment)

@@ -23,6 +23,7 @@ from batchctl.api import (
     pipeline_service,
     pool_service,
     reflection,
+    service_service,
     tls,
     token_service,
 )
@@ -162,6 +163,7 @@ def _services(
         artifact_service.DESCRIPTOR: artifact_service.ArtifactService(app),
         pipeline_service.DESCRIPTOR: pipeline_service.PipelineService(app),
         pool_service.DESCRIPTOR: pool_service.PoolService(app),
+        service_service.DESCRIPTOR: service_service.ServiceService(app),
         node_service.DESCRIPTOR: node_service.NodeService(app),
         limit_service.DESCRIPTOR: limit_service.LimitService(app),
         notifier_service.DESCRIPTOR: notifier_service.NotifierService(app),

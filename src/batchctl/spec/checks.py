@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sized
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import limits
 from batchctl.spec.limits import Limit
-from batchctl.spec.spec import Requirement
+from batchctl.spec.spec import Requirement, service_variable
 
 _NAME = re.compile(rf"(?!\.+$)[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
 _WORD = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
@@ -21,6 +21,21 @@ def check_name(field: str, name: str) -> None:
     if not _NAME.fullmatch(name):
         rule = f"up to {limits.NAME_LENGTH} letters, digits, '_', '.', '@' and '-', and not only dots"
         raise Invalid(field, f"{quoted(name)} cannot be a name. Use {rule}.")
+
+
+def check_service_name(field: str, name: str) -> None:
+    if not re.fullmatch(rf"\w[\w-]{{0,{limits.NAME_LENGTH - 1}}}", name, re.ASCII):
+        rule = f"Use up to {limits.NAME_LENGTH} letters, digits, '_' and inner '-', as it is part of a variable's name."
+        raise Invalid(field, f"{quoted(name)} cannot name a service. {rule}")
+
+
+def check_needs(names: Iterable[str]) -> None:
+    variables = set()
+    for name in names:
+        check_service_name("needs", name)
+        if (variable := service_variable(name)) in variables:
+            raise Invalid("needs", f"two of them would set {variable}. Name each once, or rename a service.")
+        variables.add(variable)
 
 
 def check_resource_name(field: str, name: str) -> None:

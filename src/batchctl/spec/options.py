@@ -138,16 +138,29 @@ class Needs(_Shape, total=False):
     stall_timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long an attempt may print nothing.")]
 
 
-class JobOptions(WorkerOptions, Needs, total=False):
-    spec: Annotated[JobSpec | None, Field(Kind.OTHER)]
+class _JobOrService(WorkerOptions, total=False):
     steps: Annotated[Sequence[Step | Mapping[str, Any]] | None, Field(Kind.STEPS, is_for_pool_jobs=False)]
     image: Annotated[str | None, Field(Kind.TEXT, "Run in a container of this image.", "REF", is_for_pool_jobs=False)]
-    pool: Annotated[str | None, Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME")]
-    name: Annotated[str | None, Field(Kind.LABEL, "A free label for the job.")]
     notify: Annotated[
         str | Sequence[str] | None,
         Field(Kind.TEXTS, "Report to this notifier: see `batchctl notifier`.", "NAME", most=limits.NOTIFIERS_PER_JOB),
     ]
+
+
+class JobOptions(_JobOrService, Needs, total=False):
+    spec: Annotated[JobSpec | None, Field(Kind.OTHER)]
+    pool: Annotated[str | None, Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME")]
+    needs: Annotated[
+        str | Sequence[str] | None,
+        Field(
+            Kind.TEXTS,
+            "Wait for this service, and get its address as $BATCH_SERVICE_<NAME>.",
+            "NAME",
+            most=limits.NEEDS,
+            is_for_pool_jobs=False,
+        ),
+    ]
+    name: Annotated[str | None, Field(Kind.LABEL, "A free label for the job.")]
     labels: Annotated[
         Mapping[str, Text] | None, Field(Kind.LABELS, "Label the job.", flag="--label", most=limits.LABELS)
     ]
@@ -209,11 +222,39 @@ class JobOptions(WorkerOptions, Needs, total=False):
     ]
 
 
-class PoolOptions(WorkerOptions, total=False):
-    idle_timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "End the workers after this long with no task.")]
+class _PoolOrService(TypedDict, total=False):
+    idle_timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "Stop its processes after this long with no task.")]
     start_timeout: Annotated[
-        Duration | None, Field(Kind.TIMEOUT, "How long a worker may take to ask for a task.", default=600.0)
+        Duration | None, Field(Kind.TIMEOUT, "How long a new process may take to become ready.", default=600.0)
     ]
+
+
+class _Serving(TypedDict, total=False):
+    replicas: Annotated[int | None, Field(Kind.COUNT, "How many replicas.", default=1, most=limits.REPLICAS)]
+    port: Annotated[
+        int | None, Field(Kind.COUNT, "For a program that cannot take its port from $BATCH_PORT.", most=65535)
+    ]
+    ready_http: Annotated[str | None, Field(Kind.TEXT, "Ready when a GET of this path succeeds.", "PATH")]
+    ready_tcp: Annotated[bool | None, Field(Kind.SWITCH, "Ready when its port accepts a connection.")]
+    ready_exec: Annotated[str | None, Field(Kind.TEXT, "Ready when this line, run beside it, exits with 0.", "LINE")]
+    ready_body: Annotated[str | None, Field(Kind.TEXT, "POST this to the path, in place of the GET.", "JSON")]
+    ready_headers: Annotated[
+        Mapping[str, Text] | None,
+        Field(Kind.LABELS, "Send this header to the path.", flag="--ready-header", most=limits.LABELS),
+    ]
+    ready_delay: Annotated[Duration | None, Field(Kind.DURATION, "Before the first probe.")]
+    ready_period: Annotated[Duration | None, Field(Kind.DURATION, "Between two probes.", default=2.0)]
+    ready_timeout: Annotated[Duration | None, Field(Kind.DURATION, "How long one probe may take.", default=10.0)]
+    ready_failures: Annotated[
+        int | None, Field(Kind.COUNT, "Restart a replica that was ready after N failed probes in a row.", default=3)
+    ]
+
+
+class ServiceOptions(_Serving, _PoolOrService, _JobOrService, total=False):
+    """Those of a job's task apply to each replica."""
+
+
+class PoolOptions(WorkerOptions, _PoolOrService, total=False):
     recycle_after: Annotated[int | None, Field(Kind.COUNT, "Replace a worker after N tasks.")]
     model_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_MODEL_ID.")]
     build_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_BUILD_ID.")]
@@ -226,7 +267,9 @@ def _described(name: str, field: Field) -> Field:
 
 FIELDS = {
     name: _described(name, annotation.__metadata__[0])
-    for name, annotation in (JobOptions.__annotations__ | PoolOptions.__annotations__).items()
+    for name, annotation in (
+        JobOptions.__annotations__ | PoolOptions.__annotations__ | ServiceOptions.__annotations__
+    ).items()
 }
 # The flag for each name that an error may give: that of an option, or of a field of the proto.
 FLAGS = {key: field.flag for name, field in FIELDS.items() if field.flag for key in (name, field.proto)}

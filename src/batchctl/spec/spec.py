@@ -155,6 +155,35 @@ class PoolRules(Struct, frozen=True):
     build_id: str = ""
 
 
+class ServiceRules(Struct, frozen=True):
+    """The part of a service's spec that can change without new replicas."""
+
+    name: str
+    replicas: int
+    idle_timeout: float | None
+
+
+class Probe(Struct, frozen=True):  # Runners are sent every field.
+    """Where a service's replica listens, and how it shows that it is ready."""
+
+    port: int = 0  # 0 is a free one
+    ready_http: str = ""
+    ready_tcp: bool = False
+    ready_exec: str = ""
+    ready_body: str = ""
+    ready_headers: dict[str, str] = {}
+    ready_delay: float = 0.0
+    ready_period: float = 2.0
+    ready_timeout: float = 10.0
+    ready_failures: int = 3
+    start_timeout: float | None = None
+
+
+def service_variable(name: str) -> str:
+    """In which a task gets the address of a service that it needs."""
+    return f"BATCH_SERVICE_{name.upper().replace('-', '_')}"
+
+
 class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """The part of a spec that scheduling needs, and so the only part that stays in memory."""
 
@@ -175,6 +204,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     placement: Placement | None = None
     max_per_node: int | None = None
     pool: str = ""  # whose workers do its tasks
+    needs: tuple[str, ...] = ()  # the names of services
     membership: Membership | None = None
     notify: tuple[str, ...] = ()  # the names of notifiers
     time_limit: float | None = None  # Set at admission: see `JobSpec.time_limit`.
@@ -246,6 +276,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     output_dir: str = ""
     artifacts: tuple[str, ...] = ()
     trace: dict[str, str] = {}  # TRACEPARENT and TRACESTATE, from the call that made the job
+    probe: Probe | None = None  # set if the job's tasks are the replicas of a service
     soft_memory: bool = False
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
     policy: Policy = Policy()

@@ -114,6 +114,7 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
         raise Invalid("input_root", problem, mentions=["output_dir"])
     checks.check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
     _check_policy(spec.policy)
+    checks.check_needs(spec.policy.needs)
     if twice := spec.secrets.keys() & spec.env.keys():
         raise Invalid(
             "secrets", f"{quoted(min(twice))} is in env too, where its value would be shown. Remove it there."

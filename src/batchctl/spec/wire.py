@@ -65,7 +65,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
     checks.check_limit("steps", len(message.steps), "steps", allowed.steps)
     if message.pool:
         _check_suits_a_pool(message)
-    given = _options_from(message)
+    given = options_from(message)
     options = _DEFAULT_OPTIONS | {"name": defaults.name} | given
     steps = () if message.pool else _steps_from(message)
     has_containers = any(step.container for step in steps)
@@ -101,7 +101,7 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
     if retries.after_failure or retries.after_loss:
         options |= {"retries": retries.after_failure, "lost_retries": retries.after_loss}
         options |= {"retry_delay": retries.delay, "max_retry_delay": retries.max_delay}
-    fields = {name: _CONVERSIONS[name].write(value) for name, value in options.items() if value is not None}
+    fields = options_to(options)
     fields["resources"] = shape_to(policy.shape)
     return spec_pb2.JobSpec(
         **(_only(fields.keys() - _NOT_FOR_POOL_JOBS, fields) if policy.pool else fields),
@@ -122,7 +122,7 @@ def amended(request: RetryJobRequest, spec: JobSpec) -> JobSpec:
     """The spec with the changes that a retry asks for."""
     if spec.policy.pool and request.resources.ListFields():
         raise Invalid("resources", "are those of the pool's workers. Make another pool, and submit the job again.")
-    given = _options_from(request)
+    given = options_from(request)
     policy = replace(spec.policy, **_only(_IN_POLICY, given), shape=shape_from(request.resources, spec.policy.shape))
     soft_cpus = spec.soft_cpus and not request.resources.HasField("cpus")
     return replace(spec, **_only(_IN_SPEC, given), soft_cpus=soft_cpus, policy=policy)
@@ -136,7 +136,7 @@ def pool_from(message: PoolSpec, allowed: SpecLimits) -> tuple[PoolRules, JobSpe
             remedy = "Start a container in its command, if need be." if is_elsewhere else "Give it with each job."
             raise Invalid(f"worker.{field.name}", f"is not an option of a pool's workers. {remedy}")
     checks.check_name("name", message.name)
-    given = {name: value for name, value in _options_from(message).items() if value is not None}
+    given = {name: value for name, value in options_from(message).items() if value is not None}
     rules = PoolRules(**_only(PoolRules.__struct_fields__, _DEFAULT_OPTIONS | given))
     return rules, spec_from(message.worker, DEFAULTS, allowed)
 
@@ -156,7 +156,12 @@ def inheritance_from(message: spec_pb2.Inheritance) -> Inheritance:
     return inheritance
 
 
-def _options_from(message: Message) -> dict[str, Any]:
+def options_to(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a message for those of the options that have a value."""
+    return {name: _CONVERSIONS[name].write(value) for name, value in options.items() if value is not None}
+
+
+def options_from(message: Message) -> dict[str, Any]:
     """The options that the message sets, converted and checked."""
     return {
         field.name: _CONVERSIONS[field.name].read(field.name, value)

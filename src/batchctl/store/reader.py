@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl import patterns
 from batchctl.core.cluster import Drain
-from batchctl.core.records import Attempt, AttemptId, Failure, Job, JobKind, Limit, Pool, RecentUse
+from batchctl.core.records import Attempt, AttemptId, Failure, Job, JobKind, Limit, Pool, RecentUse, Service
 from batchctl.core.state import LiveRecords
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import Inheritance, JobSpec, Submission
@@ -29,6 +29,7 @@ from batchctl.store.tables import (
     pools,
     recent_use,
     resources,
+    services,
     submissions,
 )
 
@@ -125,6 +126,7 @@ class Reader:
             last_job_id=counted.last_job_id,
             last_internal_id=-counted.last_pool_id,
             pools=[rows.from_json(row.record, Pool) for row in self._all(select(pools))],
+            services=[rows.from_json(row.record, Service) for row in self._all(select(services))],
             jobs=[rows.job_from(row) for row in self._all(select(jobs).where(_IS_LIVE))],
             subsets={row.id: subset for row in self._all(subsets) if (subset := rows.subset_from(row.subset))},
             attempts=[rows.attempt_from(row) for row in self._all(live_attempts.order_by(*_ORDER_IN_SLOTS))],

@@ -109,6 +109,8 @@ pools = Table(
     Column("record", Text, nullable=False),
 )
 
+services = Table("services", metadata, Column("name", Text, primary_key=True), Column("record", Text, nullable=False))
+
 # The jobs that each names in `after`.
 dependencies = Table(
     "dependencies",
@@ -259,6 +261,9 @@ attempts = Table(
     Column("cpu_time", Double),
     Column("has_log", Boolean),
     Column("stop_reason", Text),
+    Column("endpoints", Text),
+    Column("address", Text),
+    Column("probe_error", Text),
     Column("stopped_by", Text),
     Column("peak_gpu_memory", BigInteger),
     Column("gpu_utilization", Double),

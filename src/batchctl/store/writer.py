@@ -27,6 +27,7 @@ from batchctl.store.tables import (
     pools,
     recent_use,
     resources,
+    services,
     submissions,
     swept_jobs,
     swept_lists,
@@ -56,6 +57,8 @@ _INSERT_LIMIT = insert(limits)
 _PUT_RECENT_USE = insert(recent_use).prefix_with("OR REPLACE")
 _DELETE_POOL = delete(pools).where(pools.c.job_id == bindparam("key"))
 _INSERT_POOL = insert(pools)
+_DELETE_SERVICE = delete(services).where(services.c.name == _KEY)
+_INSERT_SERVICE = insert(services)
 _INSERT_ENDING = insert(endings)
 _INSERT_RUN = insert(event_runs)
 
@@ -184,6 +187,11 @@ def _other_writes(decision: Decision) -> _Writes:
     yield usage.ADD, usage.rows_of(decision)
     yield _DELETE_POOL, [{"key": job_id} for job_id in decision.pools]
     yield _INSERT_POOL, [{"job_id": n, "record": rows.to_json(pool)} for n, pool in decision.pools.items() if pool]
+    yield _DELETE_SERVICE, [{"key": name} for name in decision.services]
+    yield (
+        _INSERT_SERVICE,
+        [{"name": one.name, "record": rows.to_json(one)} for one in decision.services.values() if one],
+    )
     yield _DELETE_RESOURCE, [{"key": name} for name in totals]
     yield _INSERT_RESOURCE, [{"name": name, "total": total} for name, total in totals.items() if total is not None]
     yield _DELETE_DRAIN, [{"key": node} for node in decision.drains]

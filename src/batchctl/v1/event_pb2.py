@@ -26,39 +26,43 @@ from batchctl.v1 import job_pb2 as batchctl_dot_v1_dot_job__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61tchctl/v1/event.proto\x12\x0b\x62\x61tchctl.v1\x1a\x15\x62\x61tchctl/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf4\x03\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06job_id\x18\x03 \x01(\x03\x12*\n\tjob_state\x18\x04 \x01(\x0e\x32\x15.batchctl.v1.JobStateH\x00\x12,\n\ntask_state\x18\x05 \x01(\x0e\x32\x16.batchctl.v1.TaskStateH\x00\x12$\n\x03job\x18\x06 \x01(\x0b\x32\x15.batchctl.v1.JobEventH\x01\x12&\n\x04task\x18\x07 \x01(\x0b\x32\x16.batchctl.v1.TaskEventH\x01\x12(\n\x04pool\x18\n \x01(\x0b\x32\x18.batchctl.v1.WarmupEventH\x01\x12\x17\n\ntask_index\x18\r \x01(\x05H\x02\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x08 \x01(\x05H\x03\x88\x01\x01\x12%\n\x07\x66\x61ilure\x18\t \x01(\x0b\x32\x14.batchctl.v1.Failure\x12\x11\n\tpool_name\x18\x0b \x01(\t\x12\x14\n\x0cpool_message\x18\x0c \x01(\t\x12\x11\n\tcaused_by\x18\x19 \x01(\t\x12\r\n\x05\x66inal\x18\x14 \x01(\x08\x42\x07\n\x05stateB\x08\n\x06\x64\x65tailB\r\n\x0b_task_indexB\n\n\x08_attempt\"u\n\x08JobEvent\x12\'\n\x04type\x18\x01 \x01(\x0e\x32\x19.batchctl.v1.JobEventType\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05\x64\x65lay\x18\x04 \x01(\x05\x12\x10\n\x08\x66\x61ilures\x18\x05 \x01(\x05\"\xc0\x01\n\tTaskEvent\x12(\n\x04type\x18\x01 \x01(\x0e\x32\x1a.batchctl.v1.TaskEventType\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\r\n\x05\x64\x65lay\x18\x05 \x01(\x05\x12\x10\n\x08\x66\x61ilures\x18\x06 \x01(\x05\x12\x36\n\x0e\x66\x61ilure_reason\x18\x07 \x01(\x0b\x32\x1e.batchctl.v1.TaskFailureReason\"\xae\x01\n\x0bWarmupEvent\x12*\n\x04type\x18\x01 \x01(\x0e\x32\x1c.batchctl.v1.WarmupEventType\x12\r\n\x05\x64\x65lay\x18\x02 \x01(\x05\x12\x10\n\x08\x66\x61ilures\x18\x03 \x01(\x05\x12%\n\x04size\x18\x04 \x01(\x0b\x32\x17.batchctl.v1.WarmupSize\x12+\n\x05model\x18\x05 \x01(\x0b\x32\x1c.batchctl.v1.ModelIdentifier\"s\n\nWarmupSize\x12\x0f\n\x07workers\x18\x04 \x01(\x05\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x05\x12/\n\tresources\x18\x07 \x01(\x0b\x32\x1c.batchctl.v1.WorkerResourcesJ\x04\x08\x01\x10\x04J\x04\x08\x06\x10\x07\"\xeb\x01\n\x0fWorkerResources\x12/\n\x03\x63pu\x18\x02 \x01(\x0b\x32 .batchctl.v1.WorkerResources.CpuH\x00\x12/\n\x03gpu\x18\x03 \x01(\x0b\x32 .batchctl.v1.WorkerResources.GpuH\x00\x1a@\n\x03\x43pu\x12\x0c\n\x04\x63pus\x18\x01 \x01(\x02\x12\x15\n\rmemory_amount\x18\x02 \x01(\x05\x12\x14\n\x0cmemory_units\x18\x03 \x01(\x05\x1a\x1b\n\x03Gpu\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x05J\x04\x08\x01\x10\x02\x42\x0b\n\tresourcesJ\x04\x08\x01\x10\x02J\x04\x08\x04\x10\x05\"X\n\x0fModelIdentifier\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x03 \x01(\t\x12\x0f\n\x07user_id\x18\x04 \x01(\tJ\x04\x08\x02\x10\x03J\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07\"P\n\x11TaskFailureReason\x12*\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x1c.batchctl.v1.TaskFailureCode\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t*\x8a\x02\n\x0cJobEventType\x12\x1e\n\x1aJOB_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1c\n\x18JOB_EVENT_TYPE_COMMITTED\x10\x01\x12 \n\x1cJOB_EVENT_TYPE_TASKS_CREATED\x10\x02\x12\x1c\n\x18JOB_EVENT_TYPE_CANCELLED\x10\x03\x12\x1a\n\x16JOB_EVENT_TYPE_CLEANUP\x10\x04\x12!\n\x1dJOB_EVENT_TYPE_CHECK_FINISHED\x10\x05\x12 \n\x1cJOB_EVENT_TYPE_CHECK_TIMEOUT\x10\x06\x12\x1b\n\x17JOB_EVENT_TYPE_PREPARED\x10\x07*\xe1\x01\n\rTaskEventType\x12\x1f\n\x1bTASK_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1b\n\x17TASK_EVENT_TYPE_RUNNING\x10\x01\x12\x1c\n\x18TASK_EVENT_TYPE_FINISHED\x10\x02\x12\x1a\n\x16TASK_EVENT_TYPE_FAILED\x10\x03\x12 \n\x1cTASK_EVENT_TYPE_CHECK_STATUS\x10\x04\x12\x19\n\x15TASK_EVENT_TYPE_START\x10\x05\x12\x1b\n\x17TASK_EVENT_TYPE_CLEANUP\x10\x06*s\n\x0fWarmupEventType\x12!\n\x1dWARMUP_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1f\n\x1bWARMUP_EVENT_TYPE_COMMITTED\x10\x01\x12\x1c\n\x18WARMUP_EVENT_TYPE_CANCEL\x10\x02*\xf7\x02\n\x0fTaskFailureCode\x12!\n\x1dTASK_FAILURE_CODE_UNSPECIFIED\x10\x00\x12\x1a\n\x16TASK_FAILURE_CODE_LOST\x10\x01\x12$\n TASK_FAILURE_CODE_CONTAINER_GONE\x10\x02\x12#\n\x1fTASK_FAILURE_CODE_UNSCHEDULABLE\x10\x03\x12%\n!TASK_FAILURE_CODE_IMAGE_NOT_FOUND\x10\x04\x12\"\n\x1eTASK_FAILURE_CODE_MEMORY_LIMIT\x10\x05\x12 \n\x1cTASK_FAILURE_CODE_CRASH_LOOP\x10\x06\x12%\n!TASK_FAILURE_CODE_COULD_NOT_START\x10\x07\x12\x1b\n\x17TASK_FAILURE_CODE_OTHER\x10\x08\x12)\n%TASK_FAILURE_CODE_REGISTRY_RATE_LIMIT\x10\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x61tchctl/v1/event.proto\x12\x0b\x62\x61tchctl.v1\x1a\x15\x62\x61tchctl/v1/job.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa2\x04\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06job_id\x18\x03 \x01(\x03\x12*\n\tjob_state\x18\x04 \x01(\x0e\x32\x15.batchctl.v1.JobStateH\x00\x12,\n\ntask_state\x18\x05 \x01(\x0e\x32\x16.batchctl.v1.TaskStateH\x00\x12$\n\x03job\x18\x06 \x01(\x0b\x32\x15.batchctl.v1.JobEventH\x01\x12&\n\x04task\x18\x07 \x01(\x0b\x32\x16.batchctl.v1.TaskEventH\x01\x12(\n\x04pool\x18\n \x01(\x0b\x32\x18.batchctl.v1.WarmupEventH\x01\x12,\n\x07service\x18\x32 \x01(\x0b\x32\x19.batchctl.v1.ServiceEventH\x01\x12\x17\n\ntask_index\x18\r \x01(\x05H\x02\x88\x01\x01\x12\x14\n\x07\x61ttempt\x18\x08 \x01(\x05H\x03\x88\x01\x01\x12%\n\x07\x66\x61ilure\x18\t \x01(\x0b\x32\x14.batchctl.v1.Failure\x12\x11\n\tpool_name\x18\x0b \x01(\t\x12\x14\n\x0cpool_message\x18\x0c \x01(\t\x12\x11\n\tcaused_by\x18\x19 \x01(\t\x12\r\n\x05\x66inal\x18\x14 \x01(\x08\x42\x07\n\x05stateB\x08\n\x06\x64\x65tailB\r\n\x0b_task_indexB\n\n\x08_attempt\"u\n\x08JobEvent\x12\'\n\x04type\x18\x01 \x01(\x0e\x32\x19.batchctl.v1.JobEventType\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05\x64\x65lay\x18\x04 \x01(\x05\x12\x10\n\x08\x66\x61ilures\x18\x05 \x01(\x05\"\xc0\x01\n\tTaskEvent\x12(\n\x04type\x18\x01 \x01(\x0e\x32\x1a.batchctl.v1.TaskEventType\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\r\n\x05\x64\x65lay\x18\x05 \x01(\x05\x12\x10\n\x08\x66\x61ilures\x18\x06 \x01(\x05\x12\x36\n\x0e\x66\x61ilure_reason\x18\x07 \x01(\x0b\x32\x1e.batchctl.v1.TaskFailureReason\"Z\n\x0cServiceEvent\x12+\n\x04type\x18\x01 \x01(\x0e\x32\x1d.batchctl.v1.ServiceEventType\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"\xae\x01\n\x0bWarmupEvent\x12*\n\x04type\x18\x01 \x01(\x0e\x32\x1c.batchctl.v1.WarmupEventType\x12\r\n\x05\x64\x65lay\x18\x02 \x01(\x05\x12\x10\n\x08\x66\x61ilures\x18\x03 \x01(\x05\x12%\n\x04size\x18\x04 \x01(\x0b\x32\x17.batchctl.v1.WarmupSize\x12+\n\x05model\x18\x05 \x01(\x0b\x32\x1c.batchctl.v1.ModelIdentifier\"s\n\nWarmupSize\x12\x0f\n\x07workers\x18\x04 \x01(\x05\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x05\x12/\n\tresources\x18\x07 \x01(\x0b\x32\x1c.batchctl.v1.WorkerResourcesJ\x04\x08\x01\x10\x04J\x04\x08\x06\x10\x07\"\xeb\x01\n\x0fWorkerResources\x12/\n\x03\x63pu\x18\x02 \x01(\x0b\x32 .batchctl.v1.WorkerResources.CpuH\x00\x12/\n\x03gpu\x18\x03 \x01(\x0b\x32 .batchctl.v1.WorkerResources.GpuH\x00\x1a@\n\x03\x43pu\x12\x0c\n\x04\x63pus\x18\x01 \x01(\x02\x12\x15\n\rmemory_amount\x18\x02 \x01(\x05\x12\x14\n\x0cmemory_units\x18\x03 \x01(\x05\x1a\x1b\n\x03Gpu\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x05J\x04\x08\x01\x10\x02\x42\x0b\n\tresourcesJ\x04\x08\x01\x10\x02J\x04\x08\x04\x10\x05\"X\n\x0fModelIdentifier\x12\x10\n\x08model_id\x18\x01 \x01(\t\x12\x10\n\x08\x62uild_id\x18\x03 \x01(\t\x12\x0f\n\x07user_id\x18\x04 \x01(\tJ\x04\x08\x02\x10\x03J\x04\x08\x05\x10\x06J\x04\x08\x06\x10\x07\"P\n\x11TaskFailureReason\x12*\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x1c.batchctl.v1.TaskFailureCode\x12\x0f\n\x07\x64\x65tails\x18\x02 \x01(\t*\x8a\x02\n\x0cJobEventType\x12\x1e\n\x1aJOB_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1c\n\x18JOB_EVENT_TYPE_COMMITTED\x10\x01\x12 \n\x1cJOB_EVENT_TYPE_TASKS_CREATED\x10\x02\x12\x1c\n\x18JOB_EVENT_TYPE_CANCELLED\x10\x03\x12\x1a\n\x16JOB_EVENT_TYPE_CLEANUP\x10\x04\x12!\n\x1dJOB_EVENT_TYPE_CHECK_FINISHED\x10\x05\x12 \n\x1cJOB_EVENT_TYPE_CHECK_TIMEOUT\x10\x06\x12\x1b\n\x17JOB_EVENT_TYPE_PREPARED\x10\x07*\xe1\x01\n\rTaskEventType\x12\x1f\n\x1bTASK_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1b\n\x17TASK_EVENT_TYPE_RUNNING\x10\x01\x12\x1c\n\x18TASK_EVENT_TYPE_FINISHED\x10\x02\x12\x1a\n\x16TASK_EVENT_TYPE_FAILED\x10\x03\x12 \n\x1cTASK_EVENT_TYPE_CHECK_STATUS\x10\x04\x12\x19\n\x15TASK_EVENT_TYPE_START\x10\x05\x12\x1b\n\x17TASK_EVENT_TYPE_CLEANUP\x10\x06*\x9b\x03\n\x10ServiceEventType\x12\"\n\x1eSERVICE_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1e\n\x1aSERVICE_EVENT_TYPE_CREATED\x10\x01\x12\x1d\n\x19SERVICE_EVENT_TYPE_SCALED\x10\x02\x12\x1f\n\x1bSERVICE_EVENT_TYPE_UPDATING\x10\x03\x12\x1e\n\x1aSERVICE_EVENT_TYPE_UPDATED\x10\x04\x12$\n SERVICE_EVENT_TYPE_UPDATE_FAILED\x10\x05\x12\x1c\n\x18SERVICE_EVENT_TYPE_READY\x10\x06\x12%\n!SERVICE_EVENT_TYPE_REPLICA_FAILED\x10\x07\x12\x1c\n\x18SERVICE_EVENT_TYPE_SLEPT\x10\x08\x12\x1c\n\x18SERVICE_EVENT_TYPE_WOKEN\x10\t\x12\x1c\n\x18SERVICE_EVENT_TYPE_ENDED\x10\n\x12\x1e\n\x1aSERVICE_EVENT_TYPE_REMOVED\x10\x0b*s\n\x0fWarmupEventType\x12!\n\x1dWARMUP_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1f\n\x1bWARMUP_EVENT_TYPE_COMMITTED\x10\x01\x12\x1c\n\x18WARMUP_EVENT_TYPE_CANCEL\x10\x02*\xf7\x02\n\x0fTaskFailureCode\x12!\n\x1dTASK_FAILURE_CODE_UNSPECIFIED\x10\x00\x12\x1a\n\x16TASK_FAILURE_CODE_LOST\x10\x01\x12$\n TASK_FAILURE_CODE_CONTAINER_GONE\x10\x02\x12#\n\x1fTASK_FAILURE_CODE_UNSCHEDULABLE\x10\x03\x12%\n!TASK_FAILURE_CODE_IMAGE_NOT_FOUND\x10\x04\x12\"\n\x1eTASK_FAILURE_CODE_MEMORY_LIMIT\x10\x05\x12 \n\x1cTASK_FAILURE_CODE_CRASH_LOOP\x10\x06\x12%\n!TASK_FAILURE_CODE_COULD_NOT_START\x10\x07\x12\x1b\n\x17TASK_FAILURE_CODE_OTHER\x10\x08\x12)\n%TASK_FAILURE_CODE_REGISTRY_RATE_LIMIT\x10\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'batchctl.v1.event_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_JOBEVENTTYPE']._serialized_start=1618
-  _globals['_JOBEVENTTYPE']._serialized_end=1884
-  _globals['_TASKEVENTTYPE']._serialized_start=1887
-  _globals['_TASKEVENTTYPE']._serialized_end=2112
-  _globals['_WARMUPEVENTTYPE']._serialized_start=2114
-  _globals['_WARMUPEVENTTYPE']._serialized_end=2229
-  _globals['_TASKFAILURECODE']._serialized_start=2232
-  _globals['_TASKFAILURECODE']._serialized_end=2607
+  _globals['_JOBEVENTTYPE']._serialized_start=1756
+  _globals['_JOBEVENTTYPE']._serialized_end=2022
+  _globals['_TASKEVENTTYPE']._serialized_start=2025
+  _globals['_TASKEVENTTYPE']._serialized_end=2250
+  _globals['_SERVICEEVENTTYPE']._serialized_start=2253
+  _globals['_SERVICEEVENTTYPE']._serialized_end=2664
+  _globals['_WARMUPEVENTTYPE']._serialized_start=2666
+  _globals['_WARMUPEVENTTYPE']._serialized_end=2781
+  _globals['_TASKFAILURECODE']._serialized_start=2784
+  _globals['_TASKFAILURECODE']._serialized_end=3159
   _globals['_EVENT']._serialized_start=97
-  _globals['_EVENT']._serialized_end=597
-  _globals['_JOBEVENT']._serialized_start=599
-  _globals['_JOBEVENT']._serialized_end=716
-  _globals['_TASKEVENT']._serialized_start=719
-  _globals['_TASKEVENT']._serialized_end=911
-  _globals['_WARMUPEVENT']._serialized_start=914
-  _globals['_WARMUPEVENT']._serialized_end=1088
-  _globals['_WARMUPSIZE']._serialized_start=1090
-  _globals['_WARMUPSIZE']._serialized_end=1205
-  _globals['_WORKERRESOURCES']._serialized_start=1208
-  _globals['_WORKERRESOURCES']._serialized_end=1443
-  _globals['_WORKERRESOURCES_CPU']._serialized_start=1325
-  _globals['_WORKERRESOURCES_CPU']._serialized_end=1389
-  _globals['_WORKERRESOURCES_GPU']._serialized_start=1391
-  _globals['_WORKERRESOURCES_GPU']._serialized_end=1418
-  _globals['_MODELIDENTIFIER']._serialized_start=1445
-  _globals['_MODELIDENTIFIER']._serialized_end=1533
-  _globals['_TASKFAILUREREASON']._serialized_start=1535
-  _globals['_TASKFAILUREREASON']._serialized_end=1615
+  _globals['_EVENT']._serialized_end=643
+  _globals['_JOBEVENT']._serialized_start=645
+  _globals['_JOBEVENT']._serialized_end=762
+  _globals['_TASKEVENT']._serialized_start=765
+  _globals['_TASKEVENT']._serialized_end=957
+  _globals['_SERVICEEVENT']._serialized_start=959
+  _globals['_SERVICEEVENT']._serialized_end=1049
+  _globals['_WARMUPEVENT']._serialized_start=1052
+  _globals['_WARMUPEVENT']._serialized_end=1226
+  _globals['_WARMUPSIZE']._serialized_start=1228
+  _globals['_WARMUPSIZE']._serialized_end=1343
+  _globals['_WORKERRESOURCES']._serialized_start=1346
+  _globals['_WORKERRESOURCES']._serialized_end=1581
+  _globals['_WORKERRESOURCES_CPU']._serialized_start=1463
+  _globals['_WORKERRESOURCES_CPU']._serialized_end=1527
+  _globals['_WORKERRESOURCES_GPU']._serialized_start=1529
+  _globals['_WORKERRESOURCES_GPU']._serialized_end=1556
+  _globals['_MODELIDENTIFIER']._serialized_start=1583
+  _globals['_MODELIDENTIFIER']._serialized_end=1671
+  _globals['_TASKFAILUREREASON']._serialized_start=1673
+  _globals['_TASKFAILUREREASON']._serialized_end=1753
 # @@protoc_insertion_point(module_scope)

@@ -103,6 +103,66 @@ TASK_EVENT_TYPE_CLEANUP: TaskEventType.ValueType  # 6
 """It was cancelled, and its processes are gone."""
 global___TaskEventType = TaskEventType
 
+class _ServiceEventType:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ServiceEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ServiceEventType.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SERVICE_EVENT_TYPE_UNSPECIFIED: _ServiceEventType.ValueType  # 0
+    """Never sent."""
+    SERVICE_EVENT_TYPE_CREATED: _ServiceEventType.ValueType  # 1
+    """It was made."""
+    SERVICE_EVENT_TYPE_SCALED: _ServiceEventType.ValueType  # 2
+    """Its number of replicas or its idle timeout was set."""
+    SERVICE_EVENT_TYPE_UPDATING: _ServiceEventType.ValueType  # 3
+    """An update or a restart began."""
+    SERVICE_EVENT_TYPE_UPDATED: _ServiceEventType.ValueType  # 4
+    """All replicas of the new revision have become ready."""
+    SERVICE_EVENT_TYPE_UPDATE_FAILED: _ServiceEventType.ValueType  # 5
+    """A replica of the new revision failed, so it goes back to the old one."""
+    SERVICE_EVENT_TYPE_READY: _ServiceEventType.ValueType  # 6
+    """A replica became ready, when it had no other."""
+    SERVICE_EVENT_TYPE_REPLICA_FAILED: _ServiceEventType.ValueType  # 7
+    """A replica failed, and will be replaced."""
+    SERVICE_EVENT_TYPE_SLEPT: _ServiceEventType.ValueType  # 8
+    """It has no replicas until a job needs it."""
+    SERVICE_EVENT_TYPE_WOKEN: _ServiceEventType.ValueType  # 9
+    """A job needs it again."""
+    SERVICE_EVENT_TYPE_ENDED: _ServiceEventType.ValueType  # 10
+    """Its pipeline has ended."""
+    SERVICE_EVENT_TYPE_REMOVED: _ServiceEventType.ValueType  # 11
+    """It was removed."""
+
+class ServiceEventType(_ServiceEventType, metaclass=_ServiceEventTypeEnumTypeWrapper):
+    """What can happen to a service."""
+
+SERVICE_EVENT_TYPE_UNSPECIFIED: ServiceEventType.ValueType  # 0
+"""Never sent."""
+SERVICE_EVENT_TYPE_CREATED: ServiceEventType.ValueType  # 1
+"""It was made."""
+SERVICE_EVENT_TYPE_SCALED: ServiceEventType.ValueType  # 2
+"""Its number of replicas or its idle timeout was set."""
+SERVICE_EVENT_TYPE_UPDATING: ServiceEventType.ValueType  # 3
+"""An update or a restart began."""
+SERVICE_EVENT_TYPE_UPDATED: ServiceEventType.ValueType  # 4
+"""All replicas of the new revision have become ready."""
+SERVICE_EVENT_TYPE_UPDATE_FAILED: ServiceEventType.ValueType  # 5
+"""A replica of the new revision failed, so it goes back to the old one."""
+SERVICE_EVENT_TYPE_READY: ServiceEventType.ValueType  # 6
+"""A replica became ready, when it had no other."""
+SERVICE_EVENT_TYPE_REPLICA_FAILED: ServiceEventType.ValueType  # 7
+"""A replica failed, and will be replaced."""
+SERVICE_EVENT_TYPE_SLEPT: ServiceEventType.ValueType  # 8
+"""It has no replicas until a job needs it."""
+SERVICE_EVENT_TYPE_WOKEN: ServiceEventType.ValueType  # 9
+"""A job needs it again."""
+SERVICE_EVENT_TYPE_ENDED: ServiceEventType.ValueType  # 10
+"""Its pipeline has ended."""
+SERVICE_EVENT_TYPE_REMOVED: ServiceEventType.ValueType  # 11
+"""It was removed."""
+global___ServiceEventType = ServiceEventType
+
 class _WarmupEventType:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -193,6 +253,7 @@ class Event(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
+    SERVICE_FIELD_NUMBER: builtins.int
     TASK_INDEX_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
@@ -239,6 +300,10 @@ class Event(google.protobuf.message.Message):
         """It happened to a pool."""
 
     @property
+    def service(self) -> global___ServiceEvent:
+        """It happened to a service. Qwak has no such message."""
+
+    @property
     def failure(self) -> batchctl.v1.job_pb2.Failure:
         """The precise cause, if it reports a failure."""
 
@@ -253,6 +318,7 @@ class Event(google.protobuf.message.Message):
         job: global___JobEvent | None = ...,
         task: global___TaskEvent | None = ...,
         pool: global___WarmupEvent | None = ...,
+        service: global___ServiceEvent | None = ...,
         task_index: builtins.int | None = ...,
         attempt: builtins.int | None = ...,
         failure: batchctl.v1.job_pb2.Failure | None = ...,
@@ -261,14 +327,14 @@ class Event(google.protobuf.message.Message):
         caused_by: builtins.str = ...,
         final: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "detail", b"detail", "failure", b"failure", "job", b"job", "job_state", b"job_state", "pool", b"pool", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "caused_by", b"caused_by", "detail", b"detail", "failure", b"failure", "final", b"final", "job", b"job", "job_id", b"job_id", "job_state", b"job_state", "pool", b"pool", "pool_message", b"pool_message", "pool_name", b"pool_name", "sequence", b"sequence", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "detail", b"detail", "failure", b"failure", "job", b"job", "job_state", b"job_state", "pool", b"pool", "service", b"service", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_task_index", b"_task_index", "attempt", b"attempt", "caused_by", b"caused_by", "detail", b"detail", "failure", b"failure", "final", b"final", "job", b"job", "job_id", b"job_id", "job_state", b"job_state", "pool", b"pool", "pool_message", b"pool_message", "pool_name", b"pool_name", "sequence", b"sequence", "service", b"service", "state", b"state", "task", b"task", "task_index", b"task_index", "task_state", b"task_state", "time", b"time"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["detail", b"detail"]) -> typing.Literal["job", "task", "pool"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["detail", b"detail"]) -> typing.Literal["job", "task", "pool", "service"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["state", b"state"]) -> typing.Literal["job_state", "task_state"] | None: ...
 
@@ -352,6 +418,32 @@ class TaskEvent(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["delay", b"delay", "failure_reason", b"failure_reason", "failures", b"failures", "job_id", b"job_id", "message", b"message", "task_id", b"task_id", "type", b"type"]) -> None: ...
 
 global___TaskEvent = TaskEvent
+
+@typing.final
+class ServiceEvent(google.protobuf.message.Message):
+    """Something that happened to a service."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    type: global___ServiceEventType.ValueType
+    """What happened."""
+    name: builtins.str
+    """The service's name."""
+    message: builtins.str
+    """What happened, for people."""
+    def __init__(
+        self,
+        *,
+        type: global___ServiceEventType.ValueType = ...,
+        name: builtins.str = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "name", b"name", "type", b"type"]) -> None: ...
+
+global___ServiceEvent = ServiceEvent
 
 @typing.final
 class WarmupEvent(google.protobuf.message.Message):

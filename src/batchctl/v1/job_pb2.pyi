@@ -56,6 +56,8 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """The engine can start nothing, as while Ray's head is down."""
     WAIT_KIND_POOL: _WaitKind.ValueType  # 13
     """No worker of its pool is ready and free."""
+    WAIT_KIND_SERVICE: _WaitKind.ValueType  # 40
+    """A service in `JobSpec.needs` has no ready replica."""
     WAIT_KIND_LIMIT: _WaitKind.ValueType  # 20
     """Its user's limit leaves too little."""
     WAIT_KIND_PREEMPTION: _WaitKind.ValueType  # 21
@@ -92,6 +94,8 @@ WAIT_KIND_ENGINE: WaitKind.ValueType  # 12
 """The engine can start nothing, as while Ray's head is down."""
 WAIT_KIND_POOL: WaitKind.ValueType  # 13
 """No worker of its pool is ready and free."""
+WAIT_KIND_SERVICE: WaitKind.ValueType  # 40
+"""A service in `JobSpec.needs` has no ready replica."""
 WAIT_KIND_LIMIT: WaitKind.ValueType  # 20
 """Its user's limit leaves too little."""
 WAIT_KIND_PREEMPTION: WaitKind.ValueType  # 21
@@ -275,9 +279,13 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_KIND_PROTOCOL: _FailureKind.ValueType  # 22
     """A pool's worker broke the protocol, or did not ask for a task in time."""
     FAILURE_KIND_CRASH_LOOP: _FailureKind.ValueType  # 23
-    """The workers of the job's pool kept crashing."""
+    """The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
     FAILURE_KIND_POOL_DELETED: _FailureKind.ValueType  # 24
     """The job's pool was removed."""
+    FAILURE_KIND_PROBE: _FailureKind.ValueType  # 50
+    """A service's replica did not become ready in time, or kept failing its probe."""
+    FAILURE_KIND_SERVICE_DELETED: _FailureKind.ValueType  # 51
+    """A service that the job needs was removed."""
     FAILURE_KIND_PREEMPTED: _FailureKind.ValueType  # 35
     """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
     FAILURE_KIND_STALLED: _FailureKind.ValueType  # 28
@@ -333,9 +341,13 @@ FAILURE_KIND_WORKER_REPORTED: FailureKind.ValueType  # 21
 FAILURE_KIND_PROTOCOL: FailureKind.ValueType  # 22
 """A pool's worker broke the protocol, or did not ask for a task in time."""
 FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 23
-"""The workers of the job's pool kept crashing."""
+"""The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
 FAILURE_KIND_POOL_DELETED: FailureKind.ValueType  # 24
 """The job's pool was removed."""
+FAILURE_KIND_PROBE: FailureKind.ValueType  # 50
+"""A service's replica did not become ready in time, or kept failing its probe."""
+FAILURE_KIND_SERVICE_DELETED: FailureKind.ValueType  # 51
+"""A service that the job needs was removed."""
 FAILURE_KIND_PREEMPTED: FailureKind.ValueType  # 35
 """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
 FAILURE_KIND_STALLED: FailureKind.ValueType  # 28

@@ -23,40 +23,41 @@ _sym_db = _symbol_database.Default()
 
 
 from batchctl.v1 import job_pb2 as batchctl_dot_v1_dot_job__pb2
+from batchctl.v1 import service_service_pb2 as batchctl_dot_v1_dot_service__service__pb2
 from batchctl.v1 import spec_pb2 as batchctl_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"batchctl/v1/pipeline_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x15\x62\x61tchctl/v1/job.proto\x1a\x16\x62\x61tchctl/v1/spec.proto\"\xa9\x01\n\x08Pipeline\x12\x13\n\x0bpipeline_id\x18\x01 \x01(\x03\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.batchctl.v1.JobState\x12,\n\x07members\x18\x03 \x03(\x0b\x32\x1b.batchctl.v1.PipelineMember\x12\x34\n\x0f\x64\x65leted_members\x18\x04 \x03(\x0b\x32\x1b.batchctl.v1.PipelineMember\"i\n\x0ePipelineMember\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.batchctl.v1.Job\x12&\n\x05\x61\x66ter\x18\x02 \x03(\x0b\x32\x17.batchctl.v1.Dependency\x12\x10\n\x08unneeded\x18\x03 \x01(\x08\"^\n\x0bPipelineJob\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.JobSpec\x12+\n\x05\x61\x66ter\x18\x02 \x03(\x0b\x32\x1c.batchctl.v1.NamedDependency\"J\n\x0fNamedDependency\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\tcondition\x18\x02 \x01(\x0e\x32\x16.batchctl.v1.Condition\"\xc8\x01\n\x15\x43reatePipelineRequest\x12&\n\x04jobs\x18\x01 \x03(\x0b\x32\x18.batchctl.v1.PipelineJob\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12&\n\x08task_env\x18\x03 \x03(\x0b\x32\x14.batchctl.v1.TaskEnv\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12-\n\x0binheritance\x18\x05 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\x12\x0c\n\x04last\x18\x06 \x01(\x08\"d\n\x16\x43reatePipelineResponse\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Pipeline\x12\x0f\n\x07job_ids\x18\x02 \x03(\x03\x12\x10\n\x08warnings\x18\x03 \x03(\t\"$\n\x12GetPipelineRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\">\n\x13GetPipelineResponse\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Pipeline\"\'\n\x15\x43\x61ncelPipelineRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\"\\\n\x16\x43\x61ncelPipelineResponse\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Pipeline\x12\x19\n\x11\x63\x61ncelled_job_ids\x18\x02 \x03(\x03\":\n\x14RetryPipelineRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"Q\n\x15RetryPipelineResponse\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Pipeline\x12\x0f\n\x07job_ids\x18\x02 \x03(\x03\x32\xf3\x02\n\x0fPipelineService\x12[\n\x0e\x43reatePipeline\x12\".batchctl.v1.CreatePipelineRequest\x1a#.batchctl.v1.CreatePipelineResponse(\x01\x12P\n\x0bGetPipeline\x12\x1f.batchctl.v1.GetPipelineRequest\x1a .batchctl.v1.GetPipelineResponse\x12Y\n\x0e\x43\x61ncelPipeline\x12\".batchctl.v1.CancelPipelineRequest\x1a#.batchctl.v1.CancelPipelineResponse\x12V\n\rRetryPipeline\x12!.batchctl.v1.RetryPipelineRequest\x1a\".batchctl.v1.RetryPipelineResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"batchctl/v1/pipeline_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x15\x62\x61tchctl/v1/job.proto\x1a!batchctl/v1/service_service.proto\x1a\x16\x62\x61tchctl/v1/spec.proto\"\xa9\x01\n\x08Pipeline\x12\x13\n\x0bpipeline_id\x18\x01 \x01(\x03\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.batchctl.v1.JobState\x12,\n\x07members\x18\x03 \x03(\x0b\x32\x1b.batchctl.v1.PipelineMember\x12\x34\n\x0f\x64\x65leted_members\x18\x04 \x03(\x0b\x32\x1b.batchctl.v1.PipelineMember\"i\n\x0ePipelineMember\x12\x1d\n\x03job\x18\x01 \x01(\x0b\x32\x10.batchctl.v1.Job\x12&\n\x05\x61\x66ter\x18\x02 \x03(\x0b\x32\x17.batchctl.v1.Dependency\x12\x10\n\x08unneeded\x18\x03 \x01(\x08\"^\n\x0bPipelineJob\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.JobSpec\x12+\n\x05\x61\x66ter\x18\x02 \x03(\x0b\x32\x1c.batchctl.v1.NamedDependency\"J\n\x0fNamedDependency\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\tcondition\x18\x02 \x01(\x0e\x32\x16.batchctl.v1.Condition\"\xf4\x01\n\x15\x43reatePipelineRequest\x12&\n\x04jobs\x18\x01 \x03(\x0b\x32\x18.batchctl.v1.PipelineJob\x12\x0e\n\x06inputs\x18\x02 \x03(\t\x12&\n\x08task_env\x18\x03 \x03(\x0b\x32\x14.batchctl.v1.TaskEnv\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12-\n\x0binheritance\x18\x05 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\x12\x0c\n\x04last\x18\x06 \x01(\x08\x12*\n\x08services\x18\n \x03(\x0b\x32\x18.batchctl.v1.ServiceSpec\"d\n\x16\x43reatePipelineResponse\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Pipeline\x12\x0f\n\x07job_ids\x18\x02 \x03(\x03\x12\x10\n\x08warnings\x18\x03 \x03(\t\"$\n\x12GetPipelineRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\">\n\x13GetPipelineResponse\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Pipeline\"\'\n\x15\x43\x61ncelPipelineRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\"\\\n\x16\x43\x61ncelPipelineResponse\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Pipeline\x12\x19\n\x11\x63\x61ncelled_job_ids\x18\x02 \x03(\x03\":\n\x14RetryPipelineRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"Q\n\x15RetryPipelineResponse\x12\'\n\x08pipeline\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Pipeline\x12\x0f\n\x07job_ids\x18\x02 \x03(\x03\x32\xf3\x02\n\x0fPipelineService\x12[\n\x0e\x43reatePipeline\x12\".batchctl.v1.CreatePipelineRequest\x1a#.batchctl.v1.CreatePipelineResponse(\x01\x12P\n\x0bGetPipeline\x12\x1f.batchctl.v1.GetPipelineRequest\x1a .batchctl.v1.GetPipelineResponse\x12Y\n\x0e\x43\x61ncelPipeline\x12\".batchctl.v1.CancelPipelineRequest\x1a#.batchctl.v1.CancelPipelineResponse\x12V\n\rRetryPipeline\x12!.batchctl.v1.RetryPipelineRequest\x1a\".batchctl.v1.RetryPipelineResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'batchctl.v1.pipeline_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PIPELINE']._serialized_start=99
-  _globals['_PIPELINE']._serialized_end=268
-  _globals['_PIPELINEMEMBER']._serialized_start=270
-  _globals['_PIPELINEMEMBER']._serialized_end=375
-  _globals['_PIPELINEJOB']._serialized_start=377
-  _globals['_PIPELINEJOB']._serialized_end=471
-  _globals['_NAMEDDEPENDENCY']._serialized_start=473
-  _globals['_NAMEDDEPENDENCY']._serialized_end=547
-  _globals['_CREATEPIPELINEREQUEST']._serialized_start=550
-  _globals['_CREATEPIPELINEREQUEST']._serialized_end=750
-  _globals['_CREATEPIPELINERESPONSE']._serialized_start=752
-  _globals['_CREATEPIPELINERESPONSE']._serialized_end=852
-  _globals['_GETPIPELINEREQUEST']._serialized_start=854
-  _globals['_GETPIPELINEREQUEST']._serialized_end=890
-  _globals['_GETPIPELINERESPONSE']._serialized_start=892
-  _globals['_GETPIPELINERESPONSE']._serialized_end=954
-  _globals['_CANCELPIPELINEREQUEST']._serialized_start=956
-  _globals['_CANCELPIPELINEREQUEST']._serialized_end=995
-  _globals['_CANCELPIPELINERESPONSE']._serialized_start=997
-  _globals['_CANCELPIPELINERESPONSE']._serialized_end=1089
-  _globals['_RETRYPIPELINEREQUEST']._serialized_start=1091
-  _globals['_RETRYPIPELINEREQUEST']._serialized_end=1149
-  _globals['_RETRYPIPELINERESPONSE']._serialized_start=1151
-  _globals['_RETRYPIPELINERESPONSE']._serialized_end=1232
-  _globals['_PIPELINESERVICE']._serialized_start=1235
-  _globals['_PIPELINESERVICE']._serialized_end=1606
+  _globals['_PIPELINE']._serialized_start=134
+  _globals['_PIPELINE']._serialized_end=303
+  _globals['_PIPELINEMEMBER']._serialized_start=305
+  _globals['_PIPELINEMEMBER']._serialized_end=410
+  _globals['_PIPELINEJOB']._serialized_start=412
+  _globals['_PIPELINEJOB']._serialized_end=506
+  _globals['_NAMEDDEPENDENCY']._serialized_start=508
+  _globals['_NAMEDDEPENDENCY']._serialized_end=582
+  _globals['_CREATEPIPELINEREQUEST']._serialized_start=585
+  _globals['_CREATEPIPELINEREQUEST']._serialized_end=829
+  _globals['_CREATEPIPELINERESPONSE']._serialized_start=831
+  _globals['_CREATEPIPELINERESPONSE']._serialized_end=931
+  _globals['_GETPIPELINEREQUEST']._serialized_start=933
+  _globals['_GETPIPELINEREQUEST']._serialized_end=969
+  _globals['_GETPIPELINERESPONSE']._serialized_start=971
+  _globals['_GETPIPELINERESPONSE']._serialized_end=1033
+  _globals['_CANCELPIPELINEREQUEST']._serialized_start=1035
+  _globals['_CANCELPIPELINEREQUEST']._serialized_end=1074
+  _globals['_CANCELPIPELINERESPONSE']._serialized_start=1076
+  _globals['_CANCELPIPELINERESPONSE']._serialized_end=1168
+  _globals['_RETRYPIPELINEREQUEST']._serialized_start=1170
+  _globals['_RETRYPIPELINEREQUEST']._serialized_end=1228
+  _globals['_RETRYPIPELINERESPONSE']._serialized_start=1230
+  _globals['_RETRYPIPELINERESPONSE']._serialized_end=1311
+  _globals['_PIPELINESERVICE']._serialized_start=1314
+  _globals['_PIPELINESERVICE']._serialized_end=1685
 # @@protoc_insertion_point(module_scope)

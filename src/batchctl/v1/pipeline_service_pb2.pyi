@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 import batchctl.v1.job_pb2
+import batchctl.v1.service_service_pb2
 import batchctl.v1.spec_pb2
 import builtins
 import collections.abc
@@ -142,6 +143,7 @@ class CreatePipelineRequest(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     INHERITANCE_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
+    SERVICES_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """As in CreateJobRequest. Only in the first message."""
     last: builtins.bool
@@ -162,6 +164,10 @@ class CreatePipelineRequest(google.protobuf.message.Message):
     def inheritance(self) -> batchctl.v1.spec_pb2.Inheritance:
         """As in CreateJobRequest, for every job. Only in the first message."""
 
+    @property
+    def services(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.service_service_pb2.ServiceSpec]:
+        """More services, which end with the pipeline. One that jobs name in `needs` starts when the first of those can."""
+
     def __init__(
         self,
         *,
@@ -171,9 +177,10 @@ class CreatePipelineRequest(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         inheritance: batchctl.v1.spec_pb2.Inheritance | None = ...,
         last: builtins.bool = ...,
+        services: collections.abc.Iterable[batchctl.v1.service_service_pb2.ServiceSpec] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["inheritance", b"inheritance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["inheritance", b"inheritance", "inputs", b"inputs", "jobs", b"jobs", "last", b"last", "request_id", b"request_id", "task_env", b"task_env"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inheritance", b"inheritance", "inputs", b"inputs", "jobs", b"jobs", "last", b"last", "request_id", b"request_id", "services", b"services", "task_env", b"task_env"]) -> None: ...
 
 global___CreatePipelineRequest = CreatePipelineRequest
 

@@ -190,6 +190,7 @@ class JobSpec(google.protobuf.message.Message):
     MAX_PER_NODE_FIELD_NUMBER: builtins.int
     POOL_FIELD_NUMBER: builtins.int
     ARTIFACTS_FIELD_NUMBER: builtins.int
+    NEEDS_FIELD_NUMBER: builtins.int
     NOTIFY_FIELD_NUMBER: builtins.int
     SOFT_MEMORY_FIELD_NUMBER: builtins.int
     PREEMPTIBLE_FIELD_NUMBER: builtins.int
@@ -351,6 +352,12 @@ class JobSpec(google.protobuf.message.Message):
         """
 
     @property
+    def needs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Services, by name. A task starts only while each has a ready replica, and gets the HOST:PORT of one as
+        BATCH_SERVICE_<NAME>, in upper case and with `_` for `-`.
+        """
+
+    @property
     def notify(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The notifiers that hear of it, by name. One that every job of a pipeline names hears of the pipeline instead."""
 
@@ -400,12 +407,13 @@ class JobSpec(google.protobuf.message.Message):
         max_per_node: builtins.int = ...,
         pool: builtins.str = ...,
         artifacts: collections.abc.Iterable[builtins.str] | None = ...,
+        needs: collections.abc.Iterable[builtins.str] | None = ...,
         notify: collections.abc.Iterable[builtins.str] | None = ...,
         soft_memory: builtins.bool = ...,
         preemptible: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "notify", b"notify", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "env", b"env", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload

@@ -14,6 +14,7 @@ from batchctl.app.jobs.submissions import Submissions, request_fingerprint
 from batchctl.core import reruns
 from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
+from batchctl.core.controllers.service_inputs import NewService, about_service
 from batchctl.core.principal import Principal
 from batchctl.core.reruns import Rerun
 from batchctl.core.state import State
@@ -37,10 +38,18 @@ class Pipelines:
         self._committed = committed
 
     async def submit(
-        self, jobs: Sequence[tuple[Submission, Sequence[Link]]], lists: Lists, request_id: str | None, by: Principal
+        self,
+        jobs: Sequence[tuple[Submission, Sequence[Link]]],
+        services: Sequence[NewService],
+        lists: Lists,
+        request_id: str | None,
+        by: Principal,
     ) -> list[int]:
         """Returns the id of each job."""
         places = pipelines.memberships([Outline(one.spec.name, after) for one, after in jobs])
+        for index, service in enumerate(services):
+            with about_service(index):
+                self._submissions.check(service.submission, by)
         submissions = []
         for index, ((one, _), place) in enumerate(zip(jobs, places, strict=True)):
             with pipelines.about_job(index):
@@ -48,7 +57,7 @@ class Pipelines:
             spec = replace(one.spec, policy=replace(one.spec.policy, membership=place))
             submissions.append(replace(one, spec=spec, request_id=None if place.position else request_id))
         # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
-        pipeline_id = await asyncio.shield(self._submit_once(submissions, lists, request_id, by))
+        pipeline_id = await asyncio.shield(self._submit_once(submissions, services, lists, request_id, by))
         return [pipeline_id + place.position for place in places]
 
     async def view(self, job_id: int) -> PipelineView:
@@ -77,14 +86,21 @@ class Pipelines:
         return reruns.of_pipeline(view.pipeline, own_ids, self._submissions.find_or_deleted)
 
     async def _submit_once(
-        self, submissions: list[Submission], lists: Lists, request_id: str | None, by: Principal
+        self,
+        submissions: list[Submission],
+        services: Sequence[NewService],
+        lists: Lists,
+        request_id: str | None,
+        by: Principal,
     ) -> int:
-        def submit_to_core(state: State, submissions: Sequence[Submission], now: float) -> int:
-            return pipelines.on_create(state, submissions, self._commits.find, now)
+        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> int:
+            own = [NewService(service.rules, one) for service, one in zip(services, packed, strict=False)]
+            return pipelines.on_create(state, packed[len(own) :], self._commits.find, now, own)
 
         async with self._submissions.lock_request_id(request_id, submissions[0].user) as earlier:
             if earlier is None:
-                return await self._submissions.create(submissions, lists, by, submit_to_core)
+                everything = [*(service.submission for service in services), *submissions]
+                return await self._submissions.create(everything, lists, by, submit_to_core)
         made = {view.job.id: view.job async for view in self._jobs.all_views(JobFilter(pipeline_id=earlier))}
         stored = {n: request_fingerprint(self._committed.submission(n)) for n, job in made.items() if not job.retry_of}
         deleted = {job.id for job, _ in await self._jobs.deleted_from_pipeline(earlier)}

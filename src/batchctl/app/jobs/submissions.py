@@ -221,6 +221,24 @@ class Submissions:
 
         return await self._apply_with_snapshots([one.spec for one in submissions], by, change)
 
+    async def create_once(
+        self,
+        submission: Submission,
+        by: Principal,
+        submit_to_core: Callable[[State, Sequence[Submission], float], None],
+    ) -> None:
+        """Checks and commits the job of a pool or a service, unless the same request has done so before."""
+        self.check(submission, by)
+
+        async def once() -> None:
+            async with self.lock_request_id(submission.request_id, by.user) as earlier:
+                if earlier is None:
+                    await self.create([submission], {}, by, submit_to_core)
+                elif request_fingerprint(self._committed.submission(earlier)) != request_fingerprint(submission):
+                    raise self.taken_request_id(submission.request_id, earlier)
+
+        await asyncio.shield(once())
+
     @asynccontextmanager
     async def lock_request_id(self, request_id: str | None, user: str) -> AsyncIterator[int | None]:
         """Locks a user's request id, and yields the first job that it has made, if any."""

@@ -5,11 +5,12 @@ from batchctl.core.records import AttemptId
 from batchctl.engines import gangs
 from batchctl.home import Home
 from batchctl.runner import gpus
-from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_VARIABLE, MARKER, WORKER_FD
-from batchctl.spec.spec import MILLI, Inheritance, JobSpec, Shape, Submission
+from batchctl.runner.protocol import GPUS_VARIABLE, HOST_VARIABLE, HOSTS_VARIABLE, MARKER, PORT_VARIABLE, WORKER_FD
+from batchctl.spec.spec import MILLI, Inheritance, JobSpec, Shape, Submission, service_variable
 
 _TASK_IDENTITY = ("BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT")
 _WORKER_IDENTITY = ("BATCH_POOL", "BATCH_POOL_FD", "BATCH_POOL_WORKER", "BATCH_MODEL_ID", "BATCH_BUILD_ID")
+_REPLICA_IDENTITY = ("BATCH_SERVICE", "BATCH_REPLICA", HOST_VARIABLE, PORT_VARIABLE)
 # Holds what we set OMP_NUM_THREADS to, so that a job which this task submits can distinguish ours from its user's.
 _OUR_THREADS = "BATCHCTL_THREADS"
 # These describe the submitter, not the new job. Other BATCH_* names, such as BATCH_SIZE, are the user's.
@@ -46,6 +47,8 @@ def identity(submission: Submission, attempt_id: AttemptId) -> dict[str, str]:
     policy = submission.spec.policy
     if policy.pool:  # The worker gets these in the message that hands it the task.
         return {}
+    if submission.spec.probe:  # The engine and the runner add where it listens.
+        return {"BATCH_SERVICE": submission.spec.name, "BATCH_REPLICA": str(attempt_id.task_index)}
     if rules := submission.pool:
         values = rules.name, str(WORKER_FD), str(attempt_id.task_index), rules.model_id, rules.build_id
         return dict(zip(_WORKER_IDENTITY, values, strict=True))
@@ -63,7 +66,8 @@ def reserved(spec: JobSpec, *, is_worker: bool, has_gpus: bool) -> set[str]:
         return set()
     return {
         MARKER,
-        *(_WORKER_IDENTITY if is_worker else _TASK_IDENTITY),
+        *(_WORKER_IDENTITY if is_worker else _REPLICA_IDENTITY if spec.probe else _TASK_IDENTITY),
+        *map(service_variable, spec.policy.needs),
         *(["BATCH_INPUT"] if spec.inputs else ()),
         *(["BATCH_OUTPUT"] if spec.output_dir else ()),
         *(gpus.VARIABLES if has_gpus else ()),
@@ -75,6 +79,8 @@ def _passed_on(env: dict[str, str]) -> dict[str, str]:
     kept = {key: value for key, value in env.items() if key not in _NOT_INHERITED}
     if MARKER in env and HOSTS_VARIABLE in env:  # A task of a gang is the submitter.
         kept = {key: value for key, value in kept.items() if key not in gangs.VARIABLES}
+    if MARKER in env and "BATCH_REPLICA" in env:  # A service's replica is the submitter.
+        kept = {key: value for key, value in kept.items() if key not in _REPLICA_IDENTITY}
     if env.get(_OUR_THREADS) == env.get("OMP_NUM_THREADS"):
         kept.pop("OMP_NUM_THREADS", None)
     return kept

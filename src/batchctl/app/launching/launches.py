@@ -20,7 +20,7 @@ from batchctl.errors import Invalid
 from batchctl.home import Home
 from batchctl.runner import files
 from batchctl.runner.protocol import GPUS_VARIABLE, ArtifactPattern, Launch, PlainOptions
-from batchctl.spec.spec import JobSpec, Submission
+from batchctl.spec.spec import JobSpec, Submission, service_variable
 
 _START_LAG = 0.05  # A start is recorded after the spawn, and by then a quick task has written its files.
 
@@ -93,6 +93,7 @@ class Launches:
             home=str(self._home.path),
             is_gang=spec.policy.is_gang,
             worker=to_builtins(submission.pool),
+            probe=to_builtins(spec.probe),
             sandbox=None,
             shape=to_builtins(shape),
             is_pinned=is_pinned or bool(shape.gpu_type),  # Only the scheduler knows which nodes have that model.
@@ -114,6 +115,8 @@ class Launches:
         identity = environment.identity(submission, attempt.id)
         if (node := self._engine.cluster.nodes.get(attempt.slot.node)) and node.capacity.gpus:
             identity[GPUS_VARIABLE] = ",".join(attempt.slot.gpus)
+        if attempt.endpoints:
+            identity.update(zip(map(service_variable, spec.policy.needs), attempt.endpoints.split(), strict=True))
         if spec.inputs:
             identity["BATCH_INPUT"] = self._committed.list_entry(spec.inputs, position)
             if spec.input_root:

@@ -23,7 +23,7 @@ from batchctl.app.principals import own_user
 from batchctl.core import commit
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Cluster
-from batchctl.core.controllers import pools
+from batchctl.core.controllers import pools, service_inputs
 from batchctl.core.jobs import on_hold
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended
@@ -206,6 +206,7 @@ def _hold_unfinished(store: Store) -> Unfinished:
         if job.state is not JobState.CREATED and not job.is_stopping:
             on_hold(state, job, own_user()._replace(user=job.user), now)  # So that its user can release it.
     pools.on_sleep_all(state, "a backup was restored", now)
+    service_inputs.on_sleep_all(state, "a backup was restored", now)
     lost = state.attempts_on_nodes()
     for attempt_id in lost:
         on_report(state, Ended(attempt_id, now, failure=_LOST), now)

@@ -175,12 +175,14 @@ def events(
 def _event_line(event: event_pb2.Event) -> str:
     if event.HasField("task"):
         subject, state = f"job {event.job_id} task {event.task_index}", formatting.task_state(event.task_state)
+    elif event.HasField("service"):
+        subject, state = f"service {event.service.name}", ""
     elif event.HasField("pool"):
         subject, state = f"pool {event.pool_name}", ""
     else:
         subject, state = f"job {event.job_id}", formatting.enum_name(job_pb2.JobState.DESCRIPTOR, event.job_state)
     when = local_time(event.time, "milliseconds")
-    message = printable(event.task.message or event.job.message or event.pool_message)
+    message = printable(event.task.message or event.job.message or event.service.message or event.pool_message)
     if event.caused_by:
         message = f"{message} (by {printable(event.caused_by)})".lstrip()
     return f"{event.sequence:>6}  {when}  {subject:<18}  {_event_name(event):<10}  {state:<10}  {message}".rstrip()
@@ -188,6 +190,8 @@ def _event_line(event: event_pb2.Event) -> str:
 
 def _event_name(event: event_pb2.Event) -> str:
     """The types on the wire are Qwak's, and some of them stand for several things."""
+    if event.HasField("service"):
+        return formatting.enum_name(event_pb2.ServiceEventType.DESCRIPTOR, event.service.type).lower()
     if event.HasField("pool"):
         return "starting" if event.pool.type == event_pb2.WARMUP_EVENT_TYPE_COMMITTED else "stopping"
     if event.HasField("task"):

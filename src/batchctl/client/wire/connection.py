@@ -38,6 +38,7 @@ from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
 from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
 from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
 from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
+from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
 
 Request = TypeVar("Request")
@@ -64,6 +65,7 @@ class Channel:
         self.jobs = JobServiceStub(self._channel)
         self.artifacts = ArtifactServiceStub(self._channel)
         self.pools = PoolServiceStub(self._channel)
+        self.services = ServiceServiceStub(self._channel)
         self.pipelines = PipelineServiceStub(self._channel)
         self.nodes = NodeServiceStub(self._channel)
         self.limits = LimitServiceStub(self._channel)

@@ -12,10 +12,11 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from batchctl.core.decision import Alert, Recall
 from batchctl.core.dispatch import fill_workers
 from batchctl.core.events import Event
 from batchctl.core.jobs import on_submit, stop
-from batchctl.core.records import Attempt, Declared, Failure, StopReason
+from batchctl.core.records import Attempt, AttemptId, Declared, Failure, StopReason
 from batchctl.core.state import State
 from batchctl.spec.spec import Submission
 
@@ -40,6 +41,22 @@ class Fail(Struct, frozen=True):
     job_id: int
     failure: Failure
     is_unneeded: bool = False
+
+
+class Cancel(Struct, frozen=True):
+    job_id: int
+
+
+class Route(Struct, frozen=True):
+    """New tasks get only these addresses of the service. One that has another and has not begun is recalled."""
+
+    service: str
+    addresses: Sequence[str]
+    retiring: Sequence[AttemptId]
+
+
+class RemoveService(Struct, frozen=True):
+    name: str
 
 
 class FailJobsOfPool(Struct, frozen=True):
@@ -72,9 +89,12 @@ class Update(Struct, frozen=True):
 
     record: Declared
     events: Sequence[Event] = ()
+    alerts: Sequence[Alert] = ()
 
 
-Action = Submit | Release | Fail | FailJobsOfPool | Scale | Retire | OfferWorkers | Update
+Action = (
+    Submit | Release | Fail | Cancel | Route | RemoveService | FailJobsOfPool | Scale | Retire | OfferWorkers | Update
+)
 
 
 @dataclass(frozen=True)
@@ -102,6 +122,14 @@ def apply(state: State, action: Action, now: float) -> None:
         case Fail(job_id, failure, is_unneeded):
             state.put_job(replace(state.live[job_id].job, is_unneeded=is_unneeded))
             stop(state, state.live[job_id], failure, now)
+        case Cancel(job_id):
+            stop(state, state.live[job_id], None, now)
+        case Route():
+            _route(state, action)
+        case RemoveService(name):
+            for revision in state.services.remove(name).revisions:
+                stop(state, state.live[revision.job_id], None, now)
+            state.decision.services[name] = None
         case FailJobsOfPool(pool, failure):
             for live in list(state.live.values()):
                 if live.job.policy.pool == pool and not live.job.is_stopping:
@@ -115,6 +143,20 @@ def apply(state: State, action: Action, now: float) -> None:
                 state.stop_attempt(replace(replica, stopped_at=now), StopReason.RETIRED)
         case OfferWorkers(pool, workers):
             fill_workers(state, pool, workers, now)
-        case Update(record, events):
+        case Update(record, events, alerts):
+            state.decision.alerts += alerts
             state.put_declared(record)
             state.decision.events += events
+
+
+def _route(state: State, route: Route) -> None:
+    service = state.services.named(route.service)
+    if bool(service.addresses) != bool(route.addresses):
+        for job_id in filter(state.live.__contains__, service.active):
+            state.touch(state.live[job_id])
+    dropped = set(service.addresses).difference(route.addresses)
+    service.addresses, service.retiring = route.addresses, route.retiring
+    for attempt_id, address in service.tasks.items() if dropped else ():
+        live = state.live[attempt_id.job_id]
+        if address in dropped and not live.job.policy.is_gang and not live.on_nodes[attempt_id.task_index].started_at:
+            state.decision.orders.append(Recall(attempt_id))

@@ -15,7 +15,9 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from batchctl.core.controllers import service_inputs
 from batchctl.core.controllers.controller import Action, Controller, Fail, Release
+from batchctl.core.controllers.service_inputs import NewService
 from batchctl.core.jobs import VERBS, FindJob, check, on_submit
 from batchctl.core.records import Failure, FailureKind, Job
 from batchctl.core.state import State
@@ -170,12 +172,17 @@ def about_job(index: int) -> Iterator[None]:
         raise with_field(error, f"jobs[{index}].{field}") from None
 
 
-def on_create(state: State, submissions: Sequence[Submission], find: FindJob, now: float) -> int:
+def on_create(
+    state: State, submissions: Sequence[Submission], find: FindJob, now: float, services: Sequence[NewService] = ()
+) -> int:
     """Each has its membership. Returns the pipeline's id."""
+    policies, footprints = [one.spec.policy for one in submissions], [one.footprint for one in services]
+    service_inputs.check_for_pipeline(state, services, policies)
     for index, submission in enumerate(submissions):
         with about_job(index):
-            check(state, submission, find, ahead=index)
+            check(state, submission, find, ahead=index, new_services=footprints)
     pipeline_id = state.last_job_id + 1
+    service_inputs.add_to_pipeline(state, services, policies, pipeline_id, now)
     _submit_all(state, placed(submissions, pipeline_id), find, now)
     return pipeline_id
 

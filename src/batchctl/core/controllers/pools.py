@@ -22,12 +22,12 @@ from batchctl.core.controllers.controller import (
     apply,
 )
 from batchctl.core.events import PoolEvent, PoolEventType
-from batchctl.core.jobs import stop
+from batchctl.core.jobs import add_replicated, stop
 from batchctl.core.live import LiveSlot
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, Pool
 from batchctl.core.state import Changes, State
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.transitions import TaskState
 from batchctl.core.wait_reasons import WaitKind, WaitReason, wait_reason
 from batchctl.errors import AlreadyExists, Exhausted, Invalid
 from batchctl.spec import checks, limits
@@ -196,14 +196,7 @@ def on_create(state: State, submission: Submission, now: float) -> None:
         raise Exhausted(f"there are {limits.POOLS} pools, which is the limit. Remove some with `batchctl pool rm`.")
     _check_fits(state, submission.user, submission.spec.policy, size)
     state.limits.check(submission)
-    policy = state.limits.admitted(submission.user, submission.spec, is_replica=True)
-    policy = replace(policy, task_count=limits.HIGHEST_INDEX, max_parallel=None)
-    job_id = state.new_job_id(JobKind.POOL)
-    job = Job(job_id, submission.user, JobState.QUEUED, policy, now, policy.task_count, next_task=0)
-    job = replace(job, os_user=submission.os_user, kind=JobKind.POOL, owner=rules.name, replicas=0)
-    state.admit(job, policy.indexes)
-    state.put_job(job)
-    state.decision.submissions[job_id] = submission
+    job_id = add_replicated(state, JobKind.POOL, rules.name, submission, now)
     _declare(state, Pool(rules, size, job_id), PoolEventType.CREATED, "created", now)
 
 

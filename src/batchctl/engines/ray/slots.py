@@ -23,7 +23,7 @@ from batchctl.engines.ray.cluster_view import ClusterView, RayNode
 from batchctl.engines.ray.node import wire
 from batchctl.engines.ray.placement_groups import Bundle, Groups, NoCapacity, Spawn
 from batchctl.runner.files import make_directory
-from batchctl.runner.protocol import GPUS_VARIABLE, Launch
+from batchctl.runner.protocol import GPUS_VARIABLE, HOST_VARIABLE, Launch
 from batchctl.spec.spec import Shape
 
 _REQUEUE_DELAY = 0.5  # so that the scheduler sees what has changed in the cluster before it tries again
@@ -178,6 +178,9 @@ class Slots:
         batches = [assignments]
         if launch["is_gang"]:
             batches = [[one] for one in gangs.introduce(assignments, [node.address for node in allocation.nodes], port)]
+        if launch.get("probe"):
+            host = {HOST_VARIABLE: allocation.nodes[0].address}
+            batches = [[replace(one, identity=one.identity | host) for one in assignments]]
         for batch, bundle, client in zip(batches, allocation.bundles, allocation.clients, strict=True):
             placement = wire.Placement(reservation=allocation.group, gpus=list(bundle.gpus))
             self._send(client, launch, [_with_gpus(one, bundle) for one in batch], placement, allocation.workdir_copy)

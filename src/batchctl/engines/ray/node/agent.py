@@ -196,7 +196,7 @@ class Agent:
             self._mark_changed(attempt.id)
             if attempt.ended:
                 self._reply.on_end(attempt.id)
-            elif report["type"] == "at_barrier":
+            elif report["type"] in ("at_barrier", "probed"):
                 self._reply.now()
             if attempt.ended and attempt.is_forgotten:
                 self._drop([attempt.id])

@@ -26,6 +26,7 @@ def upgrade() -> None:
     _give_requests_to_users()
     _add_endings_of_workers()
     _add_kinds_and_pools()
+    _add_services()
     _number_slots_across_jobs()
     _record_stops_of_drains()
     _add_limits()
@@ -150,6 +151,12 @@ def _add_kinds_and_pools() -> None:
     op.execute("""
         UPDATE submissions SET spec = json_remove(spec, '$.policy.of_pool', '$.policy.task_count') WHERE job_id < 0
     """)
+
+
+def _add_services() -> None:
+    op.create_table("services", Column("name", Text, primary_key=True), Column("record", Text, nullable=False))
+    for name in ("endpoints", "address", "probe_error"):
+        op.add_column("attempts", Column(name, Text))
 
 
 def _number_slots_across_jobs() -> None:
