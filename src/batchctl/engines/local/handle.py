@@ -104,6 +104,15 @@ class RunnerHandle:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(line)
 
+    def hand_over(self, end: socket.socket) -> None:
+        """Gives the runner a copy of one end of a stream. Does nothing while the runner is behind with reading.
+
+        A descriptor needs a byte to carry it. That is a space between two lines, which JSON ignores.
+        """
+        if self._writer and not self._writer.transport.get_write_buffer_size():
+            with suppress(OSError), self._writer.get_extra_info("socket").dup() as link:
+                socket.send_fds(link, [b" "], [end.fileno()])
+
     async def disconnect(self) -> None:
         self._flush()
         if writer := self._writer:
