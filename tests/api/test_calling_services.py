@@ -87,3 +87,8 @@ def test_the_trace_of_add_job_reaches_the_task_unless_queue_job_has_one(server):
         for _ in range(2):
             server.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, codegen="echo $TRACEPARENT"), metadata=metadata)
         assert server.tail(job_id)[0] == f"{expected}\n"
+
+
+def test_the_command_sends_its_own_trace(server):
+    env = {"TRACEPARENT": PARENT, "TRACESTATE": "not\nvalid", "BATCHCTL_SERVER": server.address}
+    assert server.cli("run", "-c", "echo $TRACEPARENT", env=env).stdout == f"{PARENT}\n"

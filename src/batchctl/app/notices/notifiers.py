@@ -180,12 +180,14 @@ class Notifiers:
 
     async def _deliver_round(self, name: str) -> float | None:
         """Returns the time of the next round, if any notice waits."""
+        if not self._commits.is_writable:  # The same notices would be sent in every round.
+            return time.time() + _FIRST_DELAY
         waiting = self._table.next_deliveries(name, _ROUND_LENGTH)
-        if not waiting or waiting[0].due_at > time.time():
+        if not waiting or not _is_due(waiting[0]):
             return waiting[0].due_at if waiting else None
         delivered, postponed, end = [], None, time.monotonic() + _ROUND_SECONDS
         for delivery in waiting:
-            if postponed or delivery.due_at > time.time() or time.monotonic() > end:
+            if postponed or not _is_due(delivery) or time.monotonic() > end:
                 break
             error = await self._send(self._by_name[name], delivery.id, delivery.notice)
             self._note(self._by_name[name], error)
@@ -245,8 +247,16 @@ def _new_id() -> str:
 
 
 def _postponed(delivery: Delivery) -> Delivery:
-    delay = min(_FIRST_DELAY * 2 ** min(delivery.tries, 32), _LONGEST_DELAY)
-    return delivery._replace(tries=delivery.tries + 1, due_at=time.time() + delay)
+    return delivery._replace(tries=delivery.tries + 1, due_at=time.time() + _delay_after(delivery.tries + 1))
+
+
+def _delay_after(tries: int) -> float:
+    return min(_FIRST_DELAY * 2.0 ** min(tries - 1, 32), _LONGEST_DELAY)
+
+
+def _is_due(delivery: Delivery) -> bool:
+    """Also if it is further away than its delay, since the clock has been set back."""
+    return not 0 < delivery.due_at - time.time() <= _delay_after(delivery.tries)
 
 
 async def _in_own_thread(work: Callable[[], object]) -> None:
