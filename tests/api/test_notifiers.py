@@ -127,13 +127,15 @@ def test_a_redirect_is_a_failure_that_shows_without_the_url(server, client, make
 
 def test_people_get_text_through_apprise_in_which_users_text_stays_text(client, make, receiver):
     name, secret = make(f"json://{receiver.host}/")
-    job = client.submit(run="printf '\\e[31m@everyone <b>\\n'; exit 3", name="a\r\nBcc: x", array=2, notify=name)
+    job = client.submit(
+        run="printf '\\e[31m@everyone <!here> [a](b) <b>\\n'; exit 3", name="a\r\nBcc: x", array=2, notify=name
+    )
     job.wait()
     [notice] = delivered(client, name, receiver)
     assert not secret
     assert notice["title"] == f"batchctl: job {job.id} (a  Bcc: x) failed"
     assert "2 tasks: 2 failed" in notice["message"]
-    assert "\n  @\N{ZERO WIDTH SPACE}everyone <b>\n" in notice["message"]
+    assert "\n  @|everyone <|!here> [a]|(b) <b>\n" in notice["message"].replace("\N{ZERO WIDTH SPACE}", "|")
     assert notice["message"].endswith(f"/jobs/{job.id}")
 
 

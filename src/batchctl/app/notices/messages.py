@@ -18,8 +18,8 @@ _PAGES = {"job": "jobs/{}", "pipeline": "jobs/{}/pipeline", "service": "services
 _COUNTED = {"job": "task", "pipeline": "job"}
 _VERBS = {"cancelled": "was cancelled", "tested": "works"}
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# Chat services page people for @everyone even in plain text, and Apprise escapes only markup.
-_MENTION = re.compile(r"(?<!\w)@(?=\S)")
+# The starts of @everyone, <!channel> and [a](link). Some chat services act on them even in what they call plain text.
+_CHAT_MARKUP = re.compile(r"(?<!\w)@(?=\S)|<(?=[!#])|\](?=\()")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Message:
             lines.append(f"{total}: {ends}" if ends else total)
         if notice.failure:
             lines.append(f"Failure: {notice.failure}")
-        if commonest and commonest.message != notice.failure:
+        if commonest and (commonest.task_count > 1 or commonest.message not in notice.failure):
             lines.append(f"Commonest failure, in {units.count(commonest.task_count, 'task')}: {commonest.message}")
         if self.last_lines:
             lines.append(f"Last lines of task {commonest.task_index}:" if commonest else "Last lines:")
@@ -94,5 +94,5 @@ def message_for(notice: Notice, web_url: str, store: Store, logs: LogStore) -> M
 
 
 def _as_text(line: str) -> str:
-    """One line, which can neither start a header nor mention anybody."""
-    return _MENTION.sub("@\N{ZERO WIDTH SPACE}", _UNPRINTABLE.sub(" ", line))
+    """One line, which cannot start a header, mention anybody or disguise a link."""
+    return _CHAT_MARKUP.sub("\\g<0>\N{ZERO WIDTH SPACE}", _UNPRINTABLE.sub(" ", line))
