@@ -20,6 +20,7 @@ nav:
   - Run jobs:
       - guides/many-inputs.md
       - guides/failures.md
+      - guides/notices.md
       - guides/resources.md
       - guides/job-files.md
       - guides/pipelines.md
@@ -32,6 +33,7 @@ nav:
       - guides/scripts.md
       - guides/python.md
       - guides/grpc.md
+      - guides/calling-services.md
       - guides/cloud-batch.md
   - Operate a server:
       - guides/server.md
@@ -60,6 +62,7 @@ nav:
       - reference/grpc.md
       - reference/api.md
       - reference/events.md
+      - reference/notices.md
       - reference/skypilot-protocol.md
       - reference/cloud-batch-service.md
       - reference/settings.md

@@ -72,6 +72,8 @@ def no_event_is_missing(evidence):
         yield "the sequence has a gap"
     if evidence.observed.events != evidence.events:
         yield "the watcher saw other events than are stored"
+    if sorted(event.job_id for event in evidence.events if event.final) != sorted(evidence.jobs):
+        yield "not every job has exactly one final event"
     of_jobs, of_attempts = defaultdict(list), defaultdict(list)
     for event in evidence.events:
         if event.HasField("job"):

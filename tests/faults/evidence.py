@@ -24,9 +24,6 @@ def gather(rig, load):
     """Stops the server."""
     client, observed = load.client, load.observed
     load.finish()
-    for job in list(client.jobs(state="created")):
-        if job.job_id not in observed.names:  # AddJob has no request id, so a repeat adds another.
-            load.retry(client.job(job.job_id).cancel)
     comes_true(lambda: all(map(has_ended, client.jobs())))
     jobs = {job.job_id: job for job in client.jobs()}
     attempts = {

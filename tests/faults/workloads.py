@@ -78,7 +78,8 @@ def log_follower(load, chance):
 
 def skypilot(load, chance):
     name = load.new_name()
-    job_id = load.sky(lambda stub: stub.AddJob(sky.AddJobRequest(job_name=name))).job_id
+    key = [("idempotency-key", name)]
+    job_id = load.sky(lambda stub: stub.AddJob(sky.AddJobRequest(job_name=name), metadata=key)).job_id
     load.acknowledged(job_id, name)
     script = load.script("echo hello; sleep 0.1")
     try:

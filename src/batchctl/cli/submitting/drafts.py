@@ -81,6 +81,7 @@ def prepare_all(flags: JobFlags, jobs: list[Job], *, is_local: bool) -> list[sub
                     raise
                 say(f"{job.place}: {outcome} It runs `true`, so that the pipeline goes on.")
                 spec = JobSpec(name=job.spec.name, labels=job.spec.labels, hold=job.spec.hold, command=["true"])
+                spec.notify.extend(job.spec.notify)
                 submissions.append(_prepare(Job(job.place, spec), is_local))
             entries += sum(len(part.inputs) + len(part.task_env) for part in submissions[-1].lists)
             size += sum(part.ByteSize() for part in submissions[-1].lists) if len(jobs) > 1 else 0

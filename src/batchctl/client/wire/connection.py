@@ -242,7 +242,7 @@ class Connection:
         self, method: Stream[Request, Reply], request: Request, deadline: float | None
     ) -> AsyncGenerator[Reply, None]:
         async with self._channel() as channel:
-            call = method(channel)(request, timeout=deadline, metadata=self.endpoint.metadata)
+            call = method(channel)(request, timeout=deadline, metadata=self._metadata())
             try:
                 async with aclosing(self.transport.replies(call)) as replies:
                     async for reply in replies:
@@ -252,10 +252,15 @@ class Connection:
 
     async def _send(self, method: Callable[[Channel], Any], request: object, deadline: float | None) -> Any:
         async with self._channel() as channel:
-            result = method(channel)(request, timeout=deadline, metadata=self.endpoint.metadata)
+            result = method(channel)(request, timeout=deadline, metadata=self._metadata())
             reply = await self.transport.finish(result)
         self._has_been_answered, self._has_warned = True, False
         return reply
+
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        trace = ((key, os.environ.get(key.upper(), "")) for key in ("traceparent", "tracestate"))
+        sendable = ((key, value) for key, value in trace if 0 < len(value) <= 512 and value.isascii())
+        return (*self.endpoint.metadata, *((key, value) for key, value in sendable if value.isprintable()))
 
     @asynccontextmanager
     async def _channel(self) -> AsyncIterator[Channel]:
