@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from batchctl.api.auth import for_readers, for_writers
+from batchctl.api.auth import for_readers
 from batchctl.web.request import PageRequest, route
 
 
@@ -11,10 +11,4 @@ async def show_all(request: PageRequest) -> Response:
     return request.render("notifiers.html", notifiers=await request.app.notifiers.all(request.by))
 
 
-@for_writers
-async def test(request: PageRequest) -> Response:
-    await request.app.notifiers.test(request.text("notifier"), request.by)
-    return Response(status_code=204)
-
-
-ROUTES = [route("/notifiers", show_all), route("/notifiers/{notifier}/test", test, "POST")]
+ROUTES = [route("/notifiers", show_all)]
