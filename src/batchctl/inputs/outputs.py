@@ -1,4 +1,4 @@
-"""Looks at the output directory before a job is made: which inputs are done, and whether any could be overwritten."""
+"""Looks at the output directory before a job runs: which inputs are done, and whether any could be overwritten."""
 
 import functools
 import os
@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from batchctl import provenance
-from batchctl.client import logger
-from batchctl.client.errors import InvalidRequest, NothingToDo
-from batchctl.errors import quoted
+from batchctl.errors import Invalid, quoted
+from batchctl.inputs import Warn
 from batchctl.provenance import Provenance
 
 _MOST_LINKS = 40  # as Linux follows
@@ -46,24 +45,24 @@ def check_inputs_are_safe(inputs: Iterable[str], root: str, output_dir: str, wor
             problem = f"an output could overwrite the input {quoted(given)}, which lies in the output directory"
         else:
             continue
-        raise InvalidRequest(f"{problem}. Choose another `output_dir`.", mentions=["output_dir"])
+        raise Invalid("", f"{problem}. Choose another `output_dir`.", mentions=["output_dir"])
 
 
-def without_existing(inputs: Sequence[str], root: str, output_dir: str, command: str) -> list[str]:
+def without_existing(inputs: Sequence[str], root: str, output_dir: str, command: str, warn: Warn) -> list[str]:
     """The inputs whose output is not whole in `output_dir`. `command` is the text of what the job runs."""
+    check_inputs_are_safe(inputs, root, output_dir, workdir="")
     names = [_below(root, path) for path in inputs]
-    done = _Existing(names, output_dir, command).done()
-    if len(done) == len(names):
-        raise NothingToDo(f"nothing to do: every input has its output in {output_dir}.")
+    done = _Existing(names, output_dir, command, warn).done()
     return [path for path, name in zip(inputs, names, strict=True) if name not in done]
 
 
 class _Existing:
     """Finds outputs by their provenance. Those that have none are recognized by their names."""
 
-    def __init__(self, names: list[str], output_dir: str, command: str) -> None:
+    def __init__(self, names: list[str], output_dir: str, command: str, warn: Warn) -> None:
         """`names` are the inputs' paths below their root."""
         self._output_dir = output_dir
+        self._warn = warn
         self._names = {provenance.source_of(name): name for name in names}
         self._directories = {os.path.dirname(name) for name in names}
         self._endings = set(_ENDING.findall(command)) - {""}
@@ -141,7 +140,7 @@ class _Existing:
         if endings and not done:
             name = min(endings)
             problem = "has a file of a similar name in the output directory, but no job has published that for it"
-            logger.warning("skip_existing: %s %s, so it is not skipped", quoted(name), problem)
+            self._warn(f"skip_existing: {quoted(name)} {problem}, so it is not skipped")
         return done
 
 

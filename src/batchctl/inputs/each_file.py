@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchctl import patterns, provenance
-from batchctl.client import logger
-from batchctl.client.errors import InvalidRequest
-from batchctl.client.submitting.inheritance import absolute
-from batchctl.client.values import MOST_TASKS, too_many_tasks
-from batchctl.errors import quoted
+from batchctl.errors import Invalid, quoted
+from batchctl.inputs import Warn, too_many_tasks
+from batchctl.spec.limits import MOST_TASKS
 
 _MOST_WARNINGS = 10
 _MISSING = "there is no such file"
@@ -34,52 +32,64 @@ class Files:
     paths: list[str]  # absolute, below the root, and sorted
 
 
-def find(glob: str | os.PathLike[str], output_dir: str | None) -> Files:
-    """The regular files that match, except those in `output_dir`, which is absolute."""
-    pattern = os.fspath(glob)
-    if pattern.endswith(_ONLY_DIRECTORIES) and not os.path.isdir(os.path.expanduser(pattern)):
-        raise InvalidRequest(f"{quoted(pattern)} matches directories only. End it with `*` for the files in them.")
+def find(pattern: str, cwd: str, output_dir: str, warn: Warn, *, may_be_none: bool = False) -> Files:
+    """The regular files that match, except those in `output_dir`. That and `cwd` are absolute.
+
+    With `may_be_none`, a directory that exists may have no match.
+    """
+    if pattern.endswith(_ONLY_DIRECTORIES) and not _is_directory(pattern, cwd):
+        raise Invalid("", f"{quoted(pattern)} matches directories only. End it with `*` for the files in them.")
     walk, paths = _Walk(output_dir), set()
     try:
-        globs = _globs(pattern)
+        globs = _globs(pattern, cwd)
         for path in itertools.chain.from_iterable(map(walk.files, globs)):
             paths.add(path)
             if len(paths) > MOST_TASKS:
                 raise too_many_tasks()
     except patterns.PatternError as error:
-        raise InvalidRequest(str(error)) from None
-    root = os.path.commonpath({glob.directory for glob in globs} or [absolute("")])
-    if not paths:
-        _warn_of({path: reason for path, reason in walk.skipped.items() if reason != _MISSING})
-        raise InvalidRequest(f"no file matches {quoted(pattern)}. {_advice(pattern, root)}")
-    _warn_of(walk.skipped)
+        raise Invalid("", str(error)) from None
+    root = os.path.commonpath({glob.directory for glob in globs} or [cwd])
+    unreadable = {path: reason for path, reason in walk.skipped.items() if reason != _MISSING}
+    if not paths and not (may_be_none and os.path.isdir(root) and not unreadable):
+        _warn_of(unreadable, warn)
+        raise Invalid("", f"no file matches {quoted(pattern)}. {_advice(pattern, cwd, root)}")
+    _warn_of(walk.skipped, warn)
     return Files(root, sorted(paths))
 
 
-def _globs(pattern: str) -> list[_Glob]:
+def normalized(path: str) -> str:
+    """Of an absolute path. Links are resolved only where `..` requires it."""
+    return os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.normpath(path)
+
+
+def _is_directory(pattern: str, cwd: str) -> bool:
+    return os.path.isdir(os.path.join(cwd, os.path.expanduser(pattern)))
+
+
+def _globs(pattern: str, cwd: str) -> list[_Glob]:
     """One for each pattern that its braces stand for. A file that is really called `a[1].txt` is no pattern."""
-    whole = _split("", pattern)
+    whole = _split("", pattern, cwd)
     rest = "/".join(whole.components)
     if "*" not in rest and os.path.isfile(os.path.join(whole.directory, rest)):
         return [_Glob(whole.directory, tuple(map(patterns.escape, whole.components)))]
     start = whole.directory if pattern.removesuffix(rest) else ""  # Otherwise a word may be absolute, or start with ~.
     globs = [
-        _split(start, word) for word in patterns.expand_braces(rest) if word and not word.endswith(_ONLY_DIRECTORIES)
+        _split(start, word, cwd) for word in patterns.expand_braces(rest) if word and not word.endswith(_ONLY_DIRECTORIES)
     ]
     if any(os.pardir in glob.components[:-1] for glob in globs):
-        raise InvalidRequest(f"{quoted(pattern)} has `..` after a wildcard. Name the directory that it leads to.")
+        raise Invalid("", f"{quoted(pattern)} has `..` after a wildcard. Name the directory that it leads to.")
     return globs
 
 
-def _split(start: str, pattern: str) -> _Glob:
+def _split(start: str, pattern: str, cwd: str) -> _Glob:
     if not start:
         pattern = os.path.expanduser(pattern)
-        start = "/" if os.path.isabs(pattern) else ""
+        start = "/" if os.path.isabs(pattern) else cwd
     components = [part for part in pattern.split("/") if part not in ("", os.curdir)] or [os.curdir]
     while len(components) > 1 and (name := _directory_name(start, components[0])):
         start = os.path.join(start, name)
         del components[0]
-    return _Glob(absolute(start), tuple(components))
+    return _Glob(normalized(start), tuple(components))
 
 
 def _directory_name(parent: str, component: str) -> str | None:
@@ -92,7 +102,7 @@ def _directory_name(parent: str, component: str) -> str | None:
 class _Walk:
     """Finds the files of several globs, and lists no directory twice."""
 
-    def __init__(self, excluded: str | None) -> None:
+    def __init__(self, excluded: str) -> None:
         self._excluded = os.stat(excluded) if excluded and os.path.isdir(excluded) else None
         self._listings: dict[str, dict[str, os.DirEntry[str]]] = {}
         self.skipped: dict[str, str] = {}  # the reason, by path
@@ -155,23 +165,23 @@ class _Walk:
 
 def _is_input(entry: os.DirEntry[str]) -> bool:
     if entry.is_symlink() and not os.path.exists(entry.path):
-        raise InvalidRequest(
-            f"the input {quoted(entry.path)} is a link to {quoted(os.readlink(entry.path))}, which cannot be reached. "
+        raise Invalid(
+            "", f"the input {quoted(entry.path)} is a link to {quoted(os.readlink(entry.path))}, which cannot be reached. "
             "Restore or mount that, remove the link, or narrow the pattern."
         )
     return entry.is_file()
 
 
-def _warn_of(skipped: dict[str, str]) -> None:
+def _warn_of(skipped: dict[str, str], warn: Warn) -> None:
     for path, reason in sorted(skipped.items())[:_MOST_WARNINGS]:
-        logger.warning("%s is left out: %s", quoted(path), reason)
+        warn(f"{quoted(path)} is left out: {reason}")
     if len(skipped) > _MOST_WARNINGS:
-        logger.warning("%s more paths are left out", f"{len(skipped) - _MOST_WARNINGS:,}")
+        warn(f"{len(skipped) - _MOST_WARNINGS:,} more paths are left out")
 
 
-def _advice(pattern: str, root: str) -> str:
+def _advice(pattern: str, cwd: str, root: str) -> str:
     if not os.path.isdir(root):
         return f"There is no directory {quoted(root)}."
-    if os.path.isdir(os.path.expanduser(pattern)):
+    if _is_directory(pattern, cwd):
         return f"It is a directory: {quoted(os.path.join(pattern, '**'))} matches every file below it."
     return f"It was looked for in {quoted(root)}. Case matters, and `**/` reaches into subdirectories."

@@ -1,0 +1,103 @@
+"""Lists the inputs of the jobs with `expand_at_start` that have become ready, each as its owner.
+
+Nothing is stored until a list is whole. So a new server, or this one after a failed commit, simply lists them again.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from functools import partial
+
+from msgspec.structs import replace
+
+from batchctl import os_users, units
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import EXPANDABLE, Watchers
+from batchctl.app.principals import account_of
+from batchctl.core import expansion
+from batchctl.errors import Unavailable, UserError
+from batchctl.spec import checks, validation
+from batchctl.spec.limits import SpecLimits
+from batchctl.spec.spec import JobSpec, Lists, Submission
+from batchctl.store.lists import ListBuilder
+
+logger = logging.getLogger(__name__)
+
+_AT_ONCE = 2  # for each OS user, so that one user's slow file system delays no other's jobs
+_RETRY_DELAY = 3.0
+
+
+class Expansions:
+    def __init__(self, commits: CommitLoop, committed: Committed, watchers: Watchers, allowed: SpecLimits) -> None:
+        self._commits = commits
+        self._committed = committed
+        self._watchers = watchers
+        self._allowed = allowed
+        self._under_way: dict[int, asyncio.Task[None]] = {}
+        self._slots: defaultdict[str | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
+
+    async def start_due(self) -> None:
+        """A duty. It also gives up on the jobs that no longer wait, which ends their owners' processes."""
+        due = await self._commits.read(lambda state: {*state.expandable})
+        for job_id in self._under_way.keys() - due:
+            self._under_way[job_id].cancel()
+        for job_id in sorted(due - self._under_way.keys()) if self._commits.is_dispatching else ():
+            self._under_way[job_id] = asyncio.create_task(self._expand(job_id))
+            self._under_way[job_id].add_done_callback(partial(self._forget, job_id))
+
+    def _forget(self, job_id: int, _: object) -> None:
+        del self._under_way[job_id]
+        self._watchers.wake([EXPANDABLE])  # The job may still wait, as after a failed commit.
+
+    async def _expand(self, job_id: int) -> None:
+        try:
+            await self._list_and_commit(job_id)
+        except Unavailable:
+            await asyncio.sleep(_RETRY_DELAY)
+
+    async def _list_and_commit(self, job_id: int) -> None:
+        try:
+            submission = self._committed.submission(job_id)
+            async with self._slots[submission.os_user]:
+                inputs, root, warnings = await _listing_of(submission)
+                spec, lists = await asyncio.to_thread(self._with_inputs, submission.spec, inputs, root)
+        except (UserError, OSError) as error:
+            problem = f"its inputs could not be listed: {error}"
+        except Exception:
+            logger.exception("internal error; the job fails", extra={"job_id": job_id})
+            problem = "its inputs could not be listed because of an error in the server, which its log shows"
+        else:
+            note = "; ".join([f"found {units.count(len(inputs), 'input')} to process", *warnings])
+            await self._commits.apply(lambda state, now: expansion.on_listed(state, job_id, spec, lists, note, now))
+            return
+        await self._commits.apply(lambda state, now: expansion.on_not_listed(state, job_id, problem, now))
+
+    def _with_inputs(self, spec: JobSpec, inputs: list[str], root: str) -> tuple[JobSpec, Lists]:
+        if not inputs:
+            return spec, {}
+        checks.check_limit("inputs", len(inputs), "entries", self._allowed.tasks)
+        validation.check_inputs(inputs, 0, root)
+        builder = ListBuilder()
+        builder.extend(inputs)
+        digest, chunks = builder.finish()
+        spec = replace(spec, inputs=digest, input_root=root, policy=replace(spec.policy, task_count=len(inputs)))
+        validation.check_spec(spec, None, self._allowed)
+        return spec, {digest: chunks}
+
+
+async def _listing_of(submission: Submission) -> tuple[list[str], str, list[str]]:
+    from batchctl.inputs import at_start  # Slow to load.
+
+    spec, account = submission.spec, account_of(submission.os_user)
+    workdir = account.resolve(spec.workdir)
+    output_dir = spec.output_dir and account.resolve(spec.output_dir, workdir)
+    if spec.each_line:
+        path = account.resolve(spec.each_line, workdir)
+        return await os_users.call_as(
+            submission.os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root
+        )
+    command = "\n".join(text for step in spec.steps for text in (step.script, *step.command))
+    return await os_users.call_as(
+        submission.os_user, at_start.list_files, spec.each_file, workdir, output_dir, command, skip_existing=spec.skip_existing
+    )

@@ -1,0 +1,214 @@
+"""Makes, reads, changes and removes schedules."""
+
+import asyncio
+import heapq
+import os
+import pwd
+import re
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.jobs.submissions import Submissions, request_fingerprint
+from batchctl.app.maintenance.sweeper import Sweeper
+from batchctl.core.controllers import pipelines, schedules
+from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
+from batchctl.core.principal import Principal
+from batchctl.core.records import Fire, Schedule
+from batchctl.core.state import State
+from batchctl.core.transitions import JobState
+from batchctl.errors import Forbidden
+from batchctl.home import Home
+from batchctl.spec.schedules import ScheduleRules
+from batchctl.spec.spec import Inheritance, JobSpec, Lists, Submission
+from batchctl.store.reader import JobFilter, Reader
+
+_UNIT_DIRECTORIES = ("/etc/systemd/system", "/usr/lib/systemd/system")
+_USER_UNIT_DIRECTORIES = ("~/.config/systemd/user", "/etc/systemd/user")
+_LINGERING_USERS = Path("/var/lib/systemd/linger")
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What each fire submits. Without `links` it is one job, and otherwise a pipeline."""
+
+    specs: Sequence[JobSpec]
+    links: Sequence[Sequence[Link]] | None
+    lists: Lists
+    inheritance: Inheritance | None
+
+
+@dataclass(frozen=True, slots=True)
+class FireView:
+    fire: Fire
+    job_state: JobState | None  # of its job or pipeline, unless that has been deleted
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleView:
+    schedule: Schedule
+    is_readable: bool  # If not, only its name, its owner and whether it is paused may be shown.
+    fires: Sequence[FireView] = ()  # newest first
+    specs: Sequence[JobSpec] = ()
+
+
+class Schedules:
+    def __init__(
+        self,
+        home: Home,
+        submissions: Submissions,
+        commits: CommitLoop,
+        committed: Committed,
+        reader: Reader,
+        sweeper: Sweeper,
+    ) -> None:
+        self._home = home
+        self._submissions = submissions
+        self._commits = commits
+        self._committed = committed
+        self._reader = reader
+        self._sweeper = sweeper
+        self._changing = asyncio.Lock()  # held from reading a schedule's templates until they may be replaced
+
+    async def get(self, name: str, fire_count: int, by: Principal) -> ScheduleView:
+        async with self._changing:
+            schedule = await self._record(name)
+            if not by.may_read(schedule):
+                return ScheduleView(schedule, is_readable=False)
+            specs = [self._committed.submission(job_id).spec for job_id in schedule.template_ids]
+        fires = await asyncio.to_thread(lambda: list(map(self.view_of, self._reader.fires(schedule.id, fire_count))))
+        return ScheduleView(schedule, True, fires, specs)
+
+    async def page(self, after: str, limit: int, by: Principal) -> list[ScheduleView]:
+        """By name, each with its last fire."""
+
+        def look(state: State) -> list[Schedule]:
+            names = heapq.nsmallest(limit, (name for name in state.timetable.by_name if name > after))
+            return list(map(state.timetable.named, names))
+
+        def view_of(schedule: Schedule) -> ScheduleView:
+            fire = schedule.last_fire if by.may_read(schedule) else None
+            return ScheduleView(schedule, by.may_read(schedule), [self.view_of(fire)] if fire else [])
+
+        found = await self._commits.read(look)
+        return await asyncio.to_thread(lambda: list(map(view_of, found)))
+
+    def view_of(self, fire: Fire) -> FireView:
+        if fire.job_count > 1:  # Retries add jobs to a pipeline, and take the place of those that failed.
+            views = self._reader.views(JobFilter(pipeline_id=fire.first_job_id), sys.maxsize)
+            return FireView(fire, Pipeline.of(fire.first_job_id, (one.job for one in views)).state if views else None)
+        return FireView(fire, next((job.state for job in self._reader.jobs(fire.job_ids)), None) if fire.job_ids else None)
+
+    async def create(self, rules: ScheduleRules, work: Work, request_id: str | None, by: Principal) -> None:
+        templates = self._templates_of(work, by)
+        templates[0] = replace(templates[0], request_id=request_id)
+
+        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
+            schedules.on_create(state, rules, packed, now)
+
+        async def once() -> None:
+            async with self._submissions.lock_request_id(request_id, by.user) as earlier:
+                if earlier is None:
+                    await self._submissions.create(templates, work.lists, by, submit_to_core)
+                elif not await self._was_made_by(earlier, rules, templates[0]):
+                    raise self._submissions.taken_request_id(request_id, earlier)
+
+        await asyncio.shield(once())  # The lock must be kept until the commit.
+
+    async def update(
+        self,
+        name: str,
+        change_rules: Callable[[ScheduleRules], ScheduleRules],
+        change_work: Work | Callable[[JobSpec], JobSpec] | None,
+        by: Principal,
+    ) -> None:
+        """`change_work` replaces what the schedule runs, or changes each of its jobs."""
+
+        async def locked() -> None:
+            async with self._changing:
+                schedule = await self._record(name)
+                by.check_may_change(schedule, schedule.title)
+                rules = change_rules(schedule.rules)
+
+                def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
+                    schedules.on_update(state, name, rules, packed, by, now)
+
+                if change_work is None:
+                    await self._commits.apply(lambda state, now: submit_to_core(state, (), now), by)
+                    return
+                if not by.owns(schedule):  # Its jobs would get another user's environment and directory.
+                    raise Forbidden(f"only its owner may change what {schedule.title} runs. Pause or remove it instead.")
+                if isinstance(change_work, Work):
+                    templates, lists = self._templates_of(change_work, by), change_work.lists
+                else:
+                    old, lists = map(self._committed.submission, schedule.template_ids), {}
+                    templates = [self._template(change_work(one.spec), one.inheritance, by) for one in old]
+                await self._submissions.create(templates, lists, by, submit_to_core)
+            await self._sweeper.wait_for_sweep()
+
+        await asyncio.shield(locked())
+
+    async def set_paused(self, name: str, is_paused: bool, by: Principal) -> None:
+        await self._commits.apply(lambda state, now: schedules.on_set_paused(state, name, is_paused, by, now), by)
+
+    async def trigger(self, name: str, request_id: str | None, by: Principal) -> Fire:
+        return await self._commits.apply(lambda state, now: schedules.on_trigger(state, name, request_id, by, now), by)
+
+    async def remove(self, name: str, by: Principal) -> None:
+        async with self._changing:
+            await self._commits.apply(lambda state, _: schedules.on_remove(state, name, by), by)
+        await self._sweeper.wait_for_sweep()
+
+    def reboot_warnings(self) -> list[str]:
+        if remedy := _how_to_start_at_boot(self._home):
+            return [f"nothing starts this server after a reboot, and schedules fire only while it runs. {remedy}"]
+        return []
+
+    async def _record(self, name: str) -> Schedule:
+        return await self._commits.read(lambda state: state.timetable.named(name))
+
+    async def _was_made_by(self, template_id: int, rules: ScheduleRules, first: Submission) -> bool:
+        made = await self._commits.read(lambda state: state.timetable.by_name.get(rules.name))
+        if made is None or made.id != template_id:
+            return False
+        stored = self._committed.submission(template_id)
+        has_same_job = bool(first.spec.policy.membership) or request_fingerprint(stored) == request_fingerprint(first)
+        return has_same_job and replace(made.rules, timing=replace(made.rules.timing, origin=0)) == rules
+
+    def _templates_of(self, work: Work, by: Principal) -> list[Submission]:
+        if work.links is None:
+            return [self._template(work.specs[0], work.inheritance, by)]
+        places = pipelines.memberships(list(map(Outline, (spec.name for spec in work.specs), work.links)))
+        templates = {}
+        for index, (spec, place) in enumerate(zip(work.specs, places, strict=True)):
+            with pipelines.about_job(index):
+                placed = replace(spec, policy=replace(spec.policy, membership=place))
+                templates[place.position] = self._template(placed, work.inheritance, by)
+        return [templates[position] for position in sorted(templates)]
+
+    def _template(self, spec: JobSpec, inheritance: Inheritance | None, by: Principal) -> Submission:
+        template = Submission(schedules.template_of(spec), by.user, inheritance, os_user=by.os_user)
+        self._submissions.check(template, by)
+        return template
+
+
+def _how_to_start_at_boot(home: Home) -> str:
+    """Empty if a service manager does that, as far as can be told."""
+    if not home.service.exists():
+        serve = shlex.join([sys.executable, "-m", "batchctl", "serve", "--service", "--home", str(home.path)])
+        return f"Run `batchctl serve` from an enabled systemd unit, or add this with `crontab -e`: @reboot {serve}"
+    if not (command := re.search(r"`systemctl (--user )?start ([^`]+)`", home.service.read_text(errors="replace"))):
+        return ""
+    of_user, unit = command[1] or "", command[2]
+    directories = [Path(one).expanduser() for one in (_USER_UNIT_DIRECTORIES if of_user else _UNIT_DIRECTORIES)]
+    if not any((wants / unit).is_symlink() for one in directories for wants in one.glob("*.wants")):
+        return f"Run `systemctl {of_user}enable {unit}`."
+    if of_user and not (_LINGERING_USERS / (user := pwd.getpwuid(os.geteuid()).pw_name)).exists():
+        return f"Run `loginctl enable-linger {user}`, so that it starts without a login."
+    return ""

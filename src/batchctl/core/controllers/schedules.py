@@ -1,0 +1,264 @@
+"""Schedules: what users do to them, and the controller that fires them.
+
+A schedule's record holds the time of its next fire. That moves on in the commit that makes the fire's job, and never
+moves back. So no kill, restart or step of the clock can fire a time twice, or lose one without a record.
+
+What a schedule runs is stored as templates: internal jobs that are never live. So their specs, secrets, lists and
+snapshots are stored, backed up and removed like those of any job, and take no memory between fires.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchctl import cron, units
+from batchctl.core import jobs
+from batchctl.core.controllers import pipelines
+from batchctl.core.controllers.controller import Action, Cancel, Controller, Submit, Update, apply
+from batchctl.core.decision import Alert
+from batchctl.core.principal import Principal
+from batchctl.core.records import Fire, FireOutcome, Job, JobKind, Schedule
+from batchctl.core.state import State
+from batchctl.core.timetable import Runs
+from batchctl.core.transitions import JobState
+from batchctl.errors import AlreadyExists, Exhausted, Invalid, UserError
+from batchctl.spec import limits
+from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules
+from batchctl.spec.spec import SCHEDULED_TIME_VARIABLE, JobSpec, Policy, Submission, summary_of
+
+# How late a fire may be before it counts as missed. The server notices a suspend only after up to a minute.
+_GRACE = 90.0
+_GRACE_IF_NEXT_IS_DUE = 5.0
+_JOBS_A_COMMIT = 200  # so that callers are answered while thousands of schedules fire
+
+
+class Observed(Struct, frozen=True):
+    templates: Sequence[Submission]
+    runs: Runs
+    may_have_ended: bool  # The oldest run was on nodes at a restart, and no engine has reported on it since.
+    next_job_id: int
+    refusal: str  # why the server would not accept the jobs now, if so
+    firing_since: float
+
+
+def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Schedule, Observed]]:
+    timetable, budget = state.timetable, _JOBS_A_COMMIT
+    timetable.firing_since = (timetable.firing_since or now) if may_start else None
+    while budget > 0 and (schedule := timetable.first()) and (schedule.next_time or 0) <= now:
+        budget -= len(schedule.template_ids)
+        yield schedule, _observed(state, schedule, now)
+
+
+def reconcile(desired: Schedule, observed: Observed, now: float) -> list[Action]:
+    """Takes one step: it fires once, or decides on the missed fires. It runs again while the schedule is due."""
+    schedule, time, timing = desired, desired.next_time, desired.rules.timing
+    assert time is not None
+    if time > schedule.caught_up_to:
+        due = timing.times_between(time, int(now), limits.RUNS_PER_SCHEDULE + 1)
+        on_time_from = max(observed.firing_since, now - _GRACE, min(due[-1], now - _GRACE_IF_NEXT_IS_DUE))
+        if time < on_time_from:
+            return [Update(_caught_up(schedule, due, bisect_left(due, on_time_from), observed))]
+    overlap = schedule.rules.overlap
+    if time <= schedule.caught_up_to and schedule.rules.catch_up is CatchUp.ALL and overlap is not Overlap.ALLOW:
+        overlap = Overlap.QUEUE  # They all come at once, so they would skip or replace each other.
+    if overlap is Overlap.SKIP and observed.may_have_ended and len(observed.runs) == 1:
+        overlap = Overlap.QUEUE  # A job that ended during an outage must not cost the next one.
+    schedule = replace(schedule, next_time=timing.next_after(time), fired_to=time)
+    return _fire(schedule, Fire(FireOutcome.SUBMITTED, time, time), overlap, observed)
+
+
+def next_deadline(state: State) -> float | None:
+    return schedule.next_time if (schedule := state.timetable.first()) else None
+
+
+CONTROLLER = Controller(observe, reconcile, next_deadline)
+
+
+def _observed(state: State, schedule: Schedule, now: float) -> Observed:
+    templates, refusal = list(map(state.submission, schedule.template_ids)), ""
+    try:
+        state.intake.check_room(len(state.live), len(templates))
+        _check_accepted(state, templates)
+    except UserError as error:
+        refusal = str(error)
+    runs = state.timetable.runs_of(schedule)
+    may_have_ended = any(state.live[job_id].unconfirmed for job_id in next(iter(runs.values()), ()))
+    return Observed(templates, runs, may_have_ended, state.last_job_id + 1, refusal, state.timetable.firing_since or now)
+
+
+def _check_accepted(state: State, templates: Sequence[Submission]) -> None:
+    for template in templates:
+        jobs.check(state, template, state.live_job)
+
+
+def _caught_up(schedule: Schedule, due: Sequence[int], late: int, observed: Observed) -> Schedule:
+    """Moves past the missed fires that get no job, and records them. The first `late` of those due were missed."""
+    catch_up, first = schedule.rules.catch_up, schedule.next_time or 0
+    dropped = {
+        CatchUp.NONE: late,
+        CatchUp.LAST: min(late, len(due) - 1),
+        CatchUp.ALL: max(len(due) - limits.RUNS_PER_SCHEDULE, 0),
+    }[catch_up]
+    schedule = replace(schedule, caught_up_to=due[-1])
+    if not dropped:
+        return schedule
+    cause = "the server was not running"
+    if first >= observed.firing_since:
+        cause = "the server was suspended or too busy, or its clock jumped"
+    rule = f"stops at {limits.RUNS_PER_SCHEDULE:,} fires" if catch_up is CatchUp.ALL else f"is {catch_up}"
+    last, count = due[dropped - 1], dropped if due[0] == first else None
+    schedule = replace(schedule, next_time=schedule.rules.timing.next_after(last), fired_to=last)
+    return _with_fire(schedule, Fire(FireOutcome.MISSED, first, last, count, f"{cause}, and catch-up {rule}"))
+
+
+def _fire(schedule: Schedule, fire: Fire, overlap: Overlap, observed: Observed) -> list[Action]:
+    runs = observed.runs
+    if runs and overlap is Overlap.SKIP:
+        reason = f"job {next(iter(runs.values()))[0]} had not ended, and overlap is skip"
+        return [Update(_with_fire(schedule, replace(fire, outcome=FireOutcome.SKIPPED, reason=reason)))]
+    if len(runs) >= limits.RUNS_PER_SCHEDULE and overlap is not Overlap.REPLACE:
+        reason = f"the jobs of {len(runs):,} earlier fires had not ended, which is the limit"
+        return [Update(_with_fire(schedule, replace(fire, outcome=FireOutcome.SKIPPED, reason=reason)))]
+    if observed.refusal:
+        fire = replace(fire, outcome=FireOutcome.REFUSED, reason=observed.refusal)
+        return [Update(_with_fire(schedule, fire)), *_alerts(schedule, observed)]
+    new = [_for_fire(one, schedule, fire.time, overlap) for one in observed.templates]
+    if new[0].spec.policy.membership:
+        new = pipelines.placed(new, observed.next_job_id)
+    replaced = [job_id for run in runs.values() for job_id in run] if overlap is Overlap.REPLACE else []
+    fire = replace(fire, first_job_id=observed.next_job_id, job_count=len(new))
+    return [*map(Cancel, replaced), *map(Submit, new), Update(_with_fire(schedule, fire))]
+
+
+def _alerts(schedule: Schedule, observed: Observed) -> list[Alert]:
+    """Only the first of a row of refusals is reported."""
+    notify = tuple(sorted({name for one in observed.templates for name in one.spec.policy.notify}))
+    if not notify or (schedule.last_fire and schedule.last_fire.outcome is FireOutcome.REFUSED):
+        return []
+    return [Alert("schedule", schedule.name, schedule.user, notify, f"its job was refused: {observed.refusal}")]
+
+
+def _for_fire(template: Submission, schedule: Schedule, time: int, overlap: Overlap) -> Submission:
+    spec = template.spec
+    policy = replace(spec.policy, schedule=schedule.name, takes_turns=overlap is not Overlap.ALLOW)
+    env = {**spec.env, SCHEDULED_TIME_VARIABLE: cron.rfc3339(time)}
+    spec = replace(spec, name=spec.name or schedule.name, env=env, policy=policy)
+    return replace(template, spec=spec, request_id=None)
+
+
+def _with_fire(schedule: Schedule, fire: Fire) -> Schedule:
+    """A row of fires that made no job for the same reason is one entry, or it would push all others out."""
+    last = schedule.last_fire
+    if last and fire.reason and (last.reason, last.is_triggered) == (fire.reason, fire.is_triggered):
+        fire = replace(last, last_time=fire.last_time, count=last.count and fire.count and last.count + fire.count)
+    else:
+        fire = replace(fire, number=last.number + 1 if last else 1)
+    return replace(schedule, last_fire=fire)
+
+
+# What users do
+
+
+def template_of(spec: JobSpec) -> JobSpec:
+    """The spec to store for a schedule. Raises Invalid for what can apply to one submission only."""
+    once = {
+        "after": spec.policy.after and "A pipeline can order jobs within one fire.",
+        "start_after": spec.policy.start_after and "The schedule says when its jobs start.",
+        "unless_running": spec.unless_running and "The overlap `skip` does that.",
+    }
+    for field, remedy in once.items():
+        if remedy:
+            raise Invalid(field, f"means nothing in a schedule. Leave it out. {remedy}")
+    return replace(spec, expand_at_start=bool(spec.each_file or spec.each_line))
+
+
+def on_create(state: State, rules: ScheduleRules, templates: Sequence[Submission], now: float) -> None:
+    if rules.name in state.timetable.by_name:
+        problem = f"there is a schedule {rules.name} already. Update or remove it, or choose another name."
+        raise AlreadyExists(problem, field="name")
+    if len(state.timetable.by_name) >= limits.SCHEDULES:
+        problem = f"there are {limits.SCHEDULES:,} schedules, which is the limit."
+        raise Exhausted(f"{problem} Remove some with `batchctl schedule rm`.")
+    ids, owner = _store_templates(state, rules.name, templates, now), templates[0]
+    schedule = Schedule(ids[0], _starting(rules, now), owner.user, owner.os_user, now, ids, _summary_of(templates))
+    state.put_declared(_with_next_time(schedule, now))
+
+
+def on_update(
+    state: State, name: str, rules: ScheduleRules, templates: Sequence[Submission], by: Principal, now: float
+) -> None:
+    """Without `templates`, it keeps those that it has. The jobs of earlier fires stay as they are."""
+    schedule = _to_change(state, name, by)
+    if templates:
+        ids = _store_templates(state, name, templates, now)
+        state.decision.deleted.update(schedule.template_ids)
+        schedule = replace(schedule, template_ids=ids, summary=_summary_of(templates))
+    if rules.timing == schedule.rules.timing:
+        state.put_declared(replace(schedule, rules=rules))
+    else:
+        state.put_declared(_with_next_time(replace(schedule, rules=_starting(rules, now)), now))
+
+
+def on_set_paused(state: State, name: str, is_paused: bool, by: Principal, now: float) -> None:
+    """The times that pass during a pause are no fires, so none is missed."""
+    schedule = _to_change(state, name, by)
+    if schedule.is_paused != is_paused:
+        state.put_declared(_with_next_time(replace(schedule, is_paused=is_paused), now))
+
+
+def on_trigger(state: State, name: str, request_id: str | None, by: Principal, now: float) -> Fire:
+    """Fires now, even if it is paused. Its next fire stays when it is."""
+    schedule = _to_change(state, name, by)
+    if request_id and schedule.last_trigger and schedule.last_trigger[0] == request_id:
+        return schedule.last_trigger[1]
+    fire = Fire(FireOutcome.SUBMITTED, int(now), int(now), is_triggered=True)
+    for action in _fire(schedule, fire, schedule.rules.overlap, _observed(state, schedule, now)):
+        apply(state, action, now)
+    schedule = state.timetable.named(name)
+    assert schedule.last_fire
+    state.put_declared(replace(schedule, last_trigger=(request_id or "", schedule.last_fire)))
+    return schedule.last_fire
+
+
+def on_remove(state: State, name: str, by: Principal) -> None:
+    """The jobs that it has made go on."""
+    schedule = _to_change(state, name, by)
+    state.timetable.remove(name)
+    state.decision.schedules[schedule.id] = None
+    state.decision.deleted.update(schedule.template_ids)
+
+
+def _to_change(state: State, name: str, by: Principal) -> Schedule:
+    schedule = state.timetable.named(name)
+    by.check_may_change(schedule, schedule.title)
+    return schedule
+
+
+def _summary_of(templates: Sequence[Submission]) -> str:
+    first = templates[0].spec
+    return f"a pipeline of {units.count(len(templates), 'job')}" if first.policy.membership else summary_of(first)
+
+
+def _starting(rules: ScheduleRules, now: float) -> ScheduleRules:
+    return replace(rules, timing=replace(rules.timing, origin=int(now))) if rules.timing.every else rules
+
+
+def _with_next_time(schedule: Schedule, now: float) -> Schedule:
+    after = max(now, schedule.fired_to)  # The clock may have been set back.
+    next_time = None if schedule.is_paused else schedule.rules.timing.next_after(after)
+    return replace(schedule, next_time=next_time, caught_up_to=0)
+
+
+def _store_templates(state: State, name: str, templates: Sequence[Submission], now: float) -> tuple[int, ...]:
+    _check_accepted(state, templates)
+    ids = tuple(state.new_job_id(JobKind.SCHEDULE) for _ in templates)
+    for job_id, template in zip(ids, templates, strict=True):
+        spec = template.spec
+        if place := spec.policy.membership:
+            spec = replace(spec, policy=replace(spec.policy, membership=replace(place, pipeline_id=ids[0])))
+        job = Job(job_id, template.user, JobState.CREATED, Policy(), now, total=0, next_task=0)
+        state.decision.jobs[job_id] = replace(job, os_user=template.os_user, kind=JobKind.SCHEDULE, owner=name)
+        state.decision.submissions[job_id] = replace(template, spec=spec)
+    return ids

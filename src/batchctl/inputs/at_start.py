@@ -1,0 +1,37 @@
+"""Lists the inputs of a job with `expand_at_start`. The server calls this as the job's owner.
+
+The owner may be unable to read Python's files, so what would be loaded on first use is imported here.
+"""
+
+import os
+
+import encodings.utf_16  # noqa: F401
+import bracex  # noqa: F401
+import wcmatch.fnmatch  # noqa: F401
+
+from batchctl.errors import Invalid, quoted
+from batchctl.inputs import each_file, each_line, outputs
+
+# The inputs, the `input_root` that they need, and warnings. Only built-in types can leave another user's process.
+Listing = tuple[list[str], str, list[str]]
+
+
+def list_files(pattern: str, workdir: str, output_dir: str, command: str, *, skip_existing: bool) -> Listing:
+    """With `skip_existing` the job processes whatever is new, so an empty directory is no error."""
+    warnings: list[str] = []
+    found = each_file.find(pattern, workdir, output_dir, warnings.append, may_be_none=skip_existing)
+    paths = found.paths
+    if skip_existing:
+        paths = outputs.without_existing(paths, found.root, output_dir, command, warnings.append)
+    if output_dir:
+        outputs.check_inputs_are_safe(paths, found.root, output_dir, workdir)
+    return paths, found.root if output_dir else "", warnings
+
+
+def list_lines(path: str, workdir: str, output_dir: str, input_root: str) -> Listing:
+    if os.path.exists(path) and not os.path.isfile(path):  # Reading a pipe could block for ever.
+        raise Invalid("", f"{quoted(path)} is not a regular file. Name a file with one input a line.")
+    lines = list(each_line.read_lines(path))
+    if output_dir:
+        outputs.check_inputs_are_safe(lines, input_root, output_dir, workdir)
+    return lines, input_root, []
