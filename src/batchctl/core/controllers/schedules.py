@@ -137,7 +137,8 @@ def _alerts(schedule: Schedule, observed: Observed) -> list[Alert]:
     notify = tuple(sorted({name for one in observed.templates for name in one.spec.policy.notify}))
     if not notify or (schedule.last_fire and schedule.last_fire.outcome is FireOutcome.REFUSED):
         return []
-    return [Alert("schedule", schedule.name, schedule.user, notify, f"its job was refused: {observed.refusal}")]
+    message = f"its job was refused: {observed.refusal}"
+    return [Alert("schedule", schedule.name, schedule.user, notify, message, os_user=schedule.os_user)]
 
 
 def _for_fire(template: Submission, schedule: Schedule, time: int, overlap: Overlap) -> Submission:
