@@ -103,7 +103,9 @@ class Schedules:
         if fire.job_count > 1:  # Retries add jobs to a pipeline, and take the place of those that failed.
             views = self._reader.views(JobFilter(pipeline_id=fire.first_job_id), sys.maxsize)
             return FireView(fire, Pipeline.of(fire.first_job_id, (one.job for one in views)).state if views else None)
-        return FireView(fire, next((job.state for job in self._reader.jobs(fire.job_ids)), None) if fire.job_ids else None)
+        return FireView(
+            fire, next((job.state for job in self._reader.jobs(fire.job_ids)), None) if fire.job_ids else None
+        )
 
     async def create(self, rules: ScheduleRules, work: Work, request_id: str | None, by: Principal) -> None:
         templates = self._templates_of(work, by)
@@ -143,7 +145,9 @@ class Schedules:
                     await self._commits.apply(lambda state, now: submit_to_core(state, (), now), by)
                     return
                 if not by.owns(schedule):  # Its jobs would get another user's environment and directory.
-                    raise Forbidden(f"only its owner may change what {schedule.title} runs. Pause or remove it instead.")
+                    raise Forbidden(
+                        f"only its owner may change what {schedule.title} runs. Pause or remove it instead."
+                    )
                 if isinstance(change_work, Work):
                     templates, lists = self._templates_of(change_work, by), change_work.lists
                 else:

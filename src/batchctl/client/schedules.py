@@ -81,7 +81,11 @@ async def create(
 
 
 async def update(
-    connection: Connection, spec: pb.ScheduleSpec, drafts: Sequence[Draft], command: Sequence[Text] | None, changes: JobOptions
+    connection: Connection,
+    spec: pb.ScheduleSpec,
+    drafts: Sequence[Draft],
+    command: Sequence[Text] | None,
+    changes: JobOptions,
 ) -> pb.UpdateScheduleResponse:
     """`drafts` replace what the schedule runs. Without any, `command` and `changes` apply to that."""
     request = pb.UpdateScheduleRequest(spec=spec)
@@ -165,4 +169,6 @@ class AsyncScheduleHandle:
         """Removes the schedule. Its jobs go on."""
         await self._connection.connect()
         request = pb.DeleteScheduleRequest(name=self.name)
-        await self._connection.call_once(lambda stubs: stubs.schedules.DeleteSchedule, request, self._connection.timeout)
+        await self._connection.call_once(
+            lambda stubs: stubs.schedules.DeleteSchedule, request, self._connection.timeout
+        )

@@ -3,9 +3,9 @@
 The owner may be unable to read Python's files, so what would be loaded on first use is imported here.
 """
 
+import encodings.utf_16  # noqa: F401
 import os
 
-import encodings.utf_16  # noqa: F401
 import bracex  # noqa: F401
 import wcmatch.fnmatch  # noqa: F401
 

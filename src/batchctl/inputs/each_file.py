@@ -74,7 +74,9 @@ def _globs(pattern: str, cwd: str) -> list[_Glob]:
         return [_Glob(whole.directory, tuple(map(patterns.escape, whole.components)))]
     start = whole.directory if pattern.removesuffix(rest) else ""  # Otherwise a word may be absolute, or start with ~.
     globs = [
-        _split(start, word, cwd) for word in patterns.expand_braces(rest) if word and not word.endswith(_ONLY_DIRECTORIES)
+        _split(start, word, cwd)
+        for word in patterns.expand_braces(rest)
+        if word and not word.endswith(_ONLY_DIRECTORIES)
     ]
     if any(os.pardir in glob.components[:-1] for glob in globs):
         raise Invalid("", f"{quoted(pattern)} has `..` after a wildcard. Name the directory that it leads to.")
@@ -166,8 +168,9 @@ class _Walk:
 def _is_input(entry: os.DirEntry[str]) -> bool:
     if entry.is_symlink() and not os.path.exists(entry.path):
         raise Invalid(
-            "", f"the input {quoted(entry.path)} is a link to {quoted(os.readlink(entry.path))}, which cannot be reached. "
-            "Restore or mount that, remove the link, or narrow the pattern."
+            "",
+            f"the input {quoted(entry.path)} is a link to {quoted(os.readlink(entry.path))}, which cannot be reached. "
+            "Restore or mount that, remove the link, or narrow the pattern.",
         )
     return entry.is_file()
 

@@ -64,7 +64,9 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
     if lists := names & {"inputs", "task_env"}:
         raise Invalid(min(lists), "cannot be changed by itself. Give the whole job again, as with a job file.")
     changes_steps = bool(names & {*_WHAT_RUNS, "setup", "image"})
-    if changes_steps and (spec.policy.membership or any(one.container and one.container.password for one in spec.steps)):
+    if changes_steps and (
+        spec.policy.membership or any(one.container and one.container.password for one in spec.steps)
+    ):
         raise Invalid("job_changes", "what this schedule runs can only be replaced whole. Give its job file again.")
     message = wire.spec_to(spec)
     message.secrets.update(wire.env_to(spec.secrets))

@@ -81,7 +81,8 @@ class Expansions:
         builder = ListBuilder()
         builder.extend(inputs)
         digest, chunks = builder.finish()
-        spec = replace(spec, inputs=digest, input_root=root, policy=replace(spec.policy, task_count=len(inputs)))
+        policy = replace(spec.policy, task_count=len(inputs), awaits_inputs=False)
+        spec = replace(spec, inputs=digest, input_root=root, policy=policy)
         validation.check_spec(spec, None, self._allowed)
         return spec, {digest: chunks}
 
@@ -99,5 +100,11 @@ async def _listing_of(submission: Submission) -> tuple[list[str], str, list[str]
         )
     command = "\n".join(text for step in spec.steps for text in (step.script, *step.command))
     return await os_users.call_as(
-        submission.os_user, at_start.list_files, spec.each_file, workdir, output_dir, command, skip_existing=spec.skip_existing
+        submission.os_user,
+        at_start.list_files,
+        spec.each_file,
+        workdir,
+        output_dir,
+        command,
+        skip_existing=spec.skip_existing,
     )

@@ -108,7 +108,9 @@ def ls(as_json: Json = False) -> None:
 
 def status(
     schedule: ScheduleName,
-    fire_count: Annotated[int | None, parsing.count_option("--fire-count", "Show this many fires. Default: 20.")] = None,
+    fire_count: Annotated[
+        int | None, parsing.count_option("--fire-count", "Show this many fires. Default: 20.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show a schedule and its latest fires, with the reason for each that made no job."""
@@ -242,6 +244,8 @@ def _row(schedule: pb.Schedule) -> tuple[str, ...]:
 def _fire_row(fire: pb.Fire) -> tuple[str, ...]:
     ids, notes = fire.job_ids, ["triggered"] if fire.triggered else []
     if fire.count != 1:
-        notes.append(f"{units.count(fire.count, 'fire') if fire.count else 'all'} until {local_time(fire.last_scheduled_time)}")
+        notes.append(
+            f"{units.count(fire.count, 'fire') if fire.count else 'all'} until {local_time(fire.last_scheduled_time)}"
+        )
     jobs = f"{ids[0]}-{ids[-1]}" if len(ids) > 1 else "".join(map(str, ids))
     return local_time(fire.scheduled_time), _outcome(fire), jobs, ": ".join(filter(None, [*notes, fire.reason]))

@@ -85,12 +85,14 @@ def _observed(state: State, schedule: Schedule, now: float) -> Observed:
         refusal = str(error)
     runs = state.timetable.runs_of(schedule)
     may_have_ended = any(state.live[job_id].unconfirmed for job_id in next(iter(runs.values()), ()))
-    return Observed(templates, runs, may_have_ended, state.last_job_id + 1, refusal, state.timetable.firing_since or now)
+    return Observed(
+        templates, runs, may_have_ended, state.last_job_id + 1, refusal, state.timetable.firing_since or now
+    )
 
 
 def _check_accepted(state: State, templates: Sequence[Submission]) -> None:
-    for template in templates:
-        jobs.check(state, template, state.live_job)
+    for ahead, template in enumerate(templates):
+        jobs.check(state, template, state.live_job, ahead)
 
 
 def _caught_up(schedule: Schedule, due: Sequence[int], late: int, observed: Observed) -> Schedule:
