@@ -19,6 +19,7 @@ from batchctl.spec.schedule_wire import changed_job, preview, rules_from, rules_
 from batchctl.spec.spec import Dependency, JobSpec
 from batchctl.spec.wire import dependency_to, inheritance_from, spec_to, time_to
 from batchctl.v1 import schedule_service_pb2 as pb
+from batchctl.v1.job_pb2 import JOB_STATE_UNSPECIFIED
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, PipelineJob
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ScheduleService"]
@@ -56,7 +57,7 @@ def fire_to(view: FireView) -> pb.Fire:
         outcome=FIRE_OUTCOMES[fire.outcome],
         reason=to_wire(fire.reason),
         job_ids=fire.job_ids,
-        job_state=JOB_STATES[view.job_state] if view.job_state else None,
+        job_state=JOB_STATES[view.job_state] if view.job_state else JOB_STATE_UNSPECIFIED,
         triggered=fire.is_triggered,
     )
 

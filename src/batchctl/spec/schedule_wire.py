@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import Any, TypeVar
 
+from google.protobuf.timestamp_pb2 import Timestamp
 from msgspec.structs import replace
 
 from batchctl import cron
@@ -53,7 +54,7 @@ def preview(request: pb.PreviewScheduleRequest, now: float) -> pb.PreviewSchedul
     checks.check_range("count", count, 1, limits.FIRES)
     after = wire.time_from("from_time", request.from_time) if request.HasField("from_time") else now
     times = islice(_cron_from(request.cron, request.time_zone).times_after(after), count)
-    return pb.PreviewScheduleResponse(times=[{"seconds": time} for time in times])
+    return pb.PreviewScheduleResponse(times=[Timestamp(seconds=time) for time in times])
 
 
 def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str], allowed: SpecLimits) -> JobSpec:
