@@ -59,7 +59,7 @@ def preview(request: pb.PreviewScheduleRequest, now: float) -> pb.PreviewSchedul
 
 def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str], allowed: SpecLimits) -> JobSpec:
     """`changes` apply as flags do over a job file."""
-    if unknown := set(mask) - changes.DESCRIPTOR.fields_by_name.keys():
+    if unknown := set(mask).difference(changes.DESCRIPTOR.fields_by_name):
         raise Invalid("job_mask", f"{quoted(min(unknown))} is not a field of a job.")
     names = {*mask, *(field.name for field, _ in changes.ListFields())}
     if lists := names & {"inputs", "task_env"}:
@@ -76,6 +76,7 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
     for name in names - _MERGED:
         message.ClearField(name)  # type: ignore[arg-type]
     message.MergeFrom(changes)
+    message.skip_existing &= bool(message.each_file) or changes.skip_existing
     new = wire.spec_from(message, wire.DEFAULTS, allowed)
     new = replace(new, policy=replace(new.policy, membership=spec.policy.membership))
     if not changes_steps:
