@@ -9,6 +9,7 @@ __all__ = [
     "AsyncJobHandle",
     "AsyncPipelineHandle",
     "AsyncPoolHandle",
+    "AsyncScheduleHandle",
     "BatchctlError",
     "Client",
     "Denied",
@@ -21,13 +22,14 @@ __all__ = [
     "NothingToDo",
     "PipelineHandle",
     "PoolHandle",
+    "ScheduleHandle",
     "Tls",
     "Unavailable",
 ]
 
 if TYPE_CHECKING:
     from batchctl.client.asynchronous import AsyncClient
-    from batchctl.client.blocking import Client, JobHandle, PipelineHandle, PoolHandle
+    from batchctl.client.blocking import Client, JobHandle, PipelineHandle, PoolHandle, ScheduleHandle
     from batchctl.client.errors import (
         BatchctlError,
         Denied,
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from batchctl.client.jobs import AsyncJobHandle
     from batchctl.client.pipelines import AsyncPipelineHandle
     from batchctl.client.pools import AsyncPoolHandle
+    from batchctl.client.schedules import AsyncScheduleHandle
     from batchctl.client.wire.endpoint import Tls
 else:
 

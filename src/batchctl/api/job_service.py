@@ -31,6 +31,7 @@ from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, RetryPipelineRequest
 from batchctl.v1.pool_service_pb2 import CreatePoolRequest
+from batchctl.v1.schedule_service_pb2 import CreateScheduleRequest, TriggerScheduleRequest
 from batchctl.v1.service_service_pb2 import CreateServiceRequest, UpdateServiceRequest
 
 _MayNameATask = pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest
@@ -42,6 +43,8 @@ _Repeatable = (
     | pb.RetryJobRequest
     | CreatePipelineRequest
     | RetryPipelineRequest
+    | CreateScheduleRequest
+    | TriggerScheduleRequest
 )
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobService"]
 

@@ -11,7 +11,7 @@ from batchctl.core.controllers.service_inputs import ServiceState
 from batchctl.core.events import Event, JobEvent, JobEventType, ServiceEvent, ServiceEventType, TaskEvent
 from batchctl.core.nodes import NodeState
 from batchctl.core.principal import Role
-from batchctl.core.records import Attempt, Failure, FailureKind, Phase, PhaseKind, phases_of
+from batchctl.core.records import Attempt, Failure, FailureKind, FireOutcome, Phase, PhaseKind, phases_of
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.core.wait_reasons import WaitKind, WaitReason
 from batchctl.errors import Invalid
@@ -25,6 +25,7 @@ from batchctl.v1 import (
     node_service_pb2,
     notifier_service_pb2,
     pool_service_pb2,
+    schedule_service_pb2,
     service_service_pb2,
     token_service_pb2,
 )
@@ -48,6 +49,7 @@ NOTICE_TYPES = _wire_values(NoticeType, notifier_service_pb2.NoticeType, "NOTICE
 FAILURE_KINDS = _wire_values(FailureKind, job_pb2.FailureKind, "FAILURE_KIND")
 WAIT_KINDS = _wire_values(WaitKind, job_pb2.WaitKind, "WAIT_KIND")
 PHASE_KINDS = _wire_values(PhaseKind, job_pb2.PhaseKind, "PHASE_KIND")
+FIRE_OUTCOMES = _wire_values(FireOutcome, schedule_service_pb2.FireOutcome, "FIRE_OUTCOME")
 
 
 def states_from(field: str, given: Collection[int], known: Mapping[_Member, int]) -> list[_Member]:
@@ -89,6 +91,8 @@ def job_to(view: JobView, wait_reason: WaitReason | None) -> job_pb2.Job:
         retry_of=job.retry_of,
         retried_by=job.retried_by,
         unneeded=job.is_unneeded,
+        schedule=job.policy.schedule,
+        awaits_inputs=job.policy.awaits_inputs,
         pipeline_id=job.policy.membership.pipeline_id if job.policy.membership else None,
         wait_reason=wait_reason_to(wait_reason),
         held=job.policy.held and not job.state.is_final,

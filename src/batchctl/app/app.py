@@ -11,11 +11,12 @@ from batchctl.app import engines
 from batchctl.app.blobs import Blobs
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.commits.watchers import Watchers
+from batchctl.app.commits.watchers import EXPANDABLE, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
 from batchctl.app.jobs.artifacts import Artifacts
+from batchctl.app.jobs.expansions import Expansions
 from batchctl.app.jobs.jobs import Jobs
 from batchctl.app.jobs.logs import TaskLogs, record_which_have_logs
 from batchctl.app.jobs.pipelines import Pipelines
@@ -33,6 +34,7 @@ from batchctl.app.notices.notifiers import Notifiers
 from batchctl.app.pools import Pools
 from batchctl.app.principals import StreamLimit, own_user
 from batchctl.app.replicas import Replicas
+from batchctl.app.schedules import Schedules
 from batchctl.app.services import Services
 from batchctl.app.tokens import Tokens
 from batchctl.core.principal import Principal
@@ -56,6 +58,7 @@ class App:
     artifacts: Artifacts
     pipelines: Pipelines
     pools: Pools
+    schedules: Schedules
     services: Services
     nodes: Nodes
     limits: Limits
@@ -132,6 +135,8 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
     submissions = Submissions(home, settings, store, blobs, committed, commits, launches)
     notifiers = Notifiers(settings, store, logs, commits, watchers)
     submissions.checks.append(notifiers.check_named)
+    commits.intake.check_room = submissions.check_room
+    expansions = Expansions(commits, committed, watchers, settings.spec_limits)
     jobs = Jobs(store, committed, commits, watchers, submissions, sweeper)
     replicas = Replicas(commits, store.reader, watchers, logs, engine)
     app = App(
@@ -142,6 +147,7 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
         pipelines=Pipelines(submissions, jobs, commits, committed),
         pools=Pools(submissions, commits, committed, sweeper, replicas),
         services=Services(submissions, commits, committed, sweeper, replicas),
+        schedules=Schedules(home, submissions, commits, committed, store.reader, sweeper),
         nodes=Nodes(commits),
         limits=Limits(commits),
         notifiers=notifiers,
@@ -158,7 +164,10 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
         streams=StreamLimit(settings.max_streams),
         metrics=_observe(commits, settings),
     )
-    return app, duties.all_duties(settings, sweeper, Retention(settings, store, logs, commits, sweeper))
+    return app, [
+        duties.Duty("the listing of inputs", expansions.start_due, EXPANDABLE),
+        *duties.all_duties(settings, sweeper, Retention(settings, store, logs, commits, sweeper)),
+    ]
 
 
 def _observe(commits: CommitLoop, settings: Settings) -> "Metrics | None":

@@ -157,6 +157,12 @@ def _follow_pipeline(client: CommandClient, pipeline_id: int) -> int:
 
 
 def _follow_job(client: CommandClient, job: job_pb2.Job) -> int:
+    if job.awaits_inputs:  # The number of its tasks decides how it is followed.
+        wait_for_start(client, job)
+        job = client.poll(job.job_id, 0)
+    if not job.tasks.total:
+        say(formatting.outcome_of(job))
+        return exit_codes.of_job(job)
     if job.tasks.total > 1:
         is_gang = client.job(job.job_id).get().spec.gang
         tasks = units.count(job.tasks.total, "task")

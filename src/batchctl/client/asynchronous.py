@@ -3,13 +3,15 @@
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
+from datetime import UTC, datetime
 from typing import Any, ClassVar, Self, Unpack
 
-from batchctl.client import calls, pipelines, pools, values
+from batchctl.client import calls, pipelines, pools, schedules, values
 from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.notifiers import NotifierCalls
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
+from batchctl.client.schedules import AsyncScheduleHandle, ScheduleOptions
 from batchctl.client.submitting import submission
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.wire.endpoint import Endpoint, Tls
@@ -21,6 +23,7 @@ from batchctl.v1 import limit_service_pb2 as limit_pb
 from batchctl.v1.event_pb2 import Event
 from batchctl.v1.job_pb2 import Job
 from batchctl.v1.pool_service_pb2 import ListPoolsRequest, Pool
+from batchctl.v1.schedule_service_pb2 import ListSchedulesRequest, Schedule
 
 
 class AsyncClient(NotifierCalls):
@@ -127,6 +130,32 @@ class AsyncClient(NotifierCalls):
         with values.field("user"):
             request = limit_pb.DeleteLimitRequest(user=user or "", is_default=user is None)
         await self._connection.call(lambda stubs: stubs.limits.DeleteLimit, request)
+
+    async def create_schedule(
+        self, name: str, /, command: Sequence[Text] | None = None, **options: Unpack[ScheduleOptions]
+    ) -> AsyncScheduleHandle:
+        """Makes a schedule that submits a job, or a `pipeline`, at the times of `cron` or `every`."""
+        spec, is_local = schedules.spec_of(name, options), self._connection.endpoint.is_local
+        drafts = await self._transport.offload(lambda: schedules.prepare(command, options, is_local=is_local))
+        await schedules.create(self._connection, spec, drafts, options.get("request_id"))
+        return self.schedule(name)
+
+    def schedule(self, name: str) -> AsyncScheduleHandle:
+        """The handle of a schedule that exists already. This asks the server nothing."""
+        return AsyncScheduleHandle(self._connection, name)
+
+    async def schedules(self) -> list[Schedule]:
+        """All schedules, by name, each with its last fire."""
+        pages = calls.pages(self._connection, lambda stubs: stubs.schedules.ListSchedules, ListSchedulesRequest())
+        return [schedule async for page in pages for schedule in page.schedules]
+
+    async def preview_schedule(
+        self, cron: str, *, tz: str | None = None, start: datetime | None = None, count: int = 5
+    ) -> list[datetime]:
+        """The times after `start`, by default now, at which a cron expression would fire. They are in UTC."""
+        request = schedules.preview_request(cron, tz, start, count)
+        reply = await self._connection.call(lambda stubs: stubs.schedules.PreviewSchedule, request)
+        return [time.ToDatetime(UTC) for time in reply.times]
 
     async def jobs(
         self,

@@ -9,6 +9,7 @@ from batchctl.client.asynchronous import AsyncClient
 from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
+from batchctl.client.schedules import AsyncScheduleHandle
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT
 from batchctl.client.wire.endpoint import Tls
 from batchctl.client.wire.transports import BlockingTransport, drive, iterate
@@ -109,6 +110,21 @@ class PoolHandle(_Handle[AsyncPoolHandle]):
     delete = _call(AsyncPoolHandle.delete)
 
 
+class ScheduleHandle(_Handle[AsyncScheduleHandle]):
+    """One schedule on one server. It holds nothing but the name, so every answer is fresh."""
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    get = _call(AsyncScheduleHandle.get)
+    update = _call(AsyncScheduleHandle.update)
+    pause = _call(AsyncScheduleHandle.pause)
+    resume = _call(AsyncScheduleHandle.resume)
+    trigger = _call(AsyncScheduleHandle.trigger)
+    delete = _call(AsyncScheduleHandle.delete)
+
+
 class Client:
     """A client of one server. Threads may share it."""
 
@@ -149,11 +165,18 @@ class Client:
         """The handle of a pool that exists already. This asks the server nothing."""
         return PoolHandle(self._inner.pool(name))
 
+    def schedule(self, name: str) -> ScheduleHandle:
+        """The handle of a schedule that exists already. This asks the server nothing."""
+        return ScheduleHandle(self._inner.schedule(name))
+
     close = _call(AsyncClient.close)
     submit = _new(JobHandle, AsyncClient.submit)
     submit_pipeline = _new(PipelineHandle, AsyncClient.submit_pipeline)
     create_pool = _new(PoolHandle, AsyncClient.create_pool)
     pools = _call(AsyncClient.pools)
+    create_schedule = _new(ScheduleHandle, AsyncClient.create_schedule)
+    schedules = _call(AsyncClient.schedules)
+    preview_schedule = _call(AsyncClient.preview_schedule)
     limits = _call(AsyncClient.limits)
     set_limit = _call(AsyncClient.set_limit)
     delete_limit = _call(AsyncClient.delete_limit)

@@ -15,9 +15,24 @@ from batchctl.client.wire.connection import Connection, Unary
 from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import ListArtifactsRequest, ListArtifactsResponse
+from batchctl.v1.schedule_service_pb2 import ListSchedulesRequest, ListSchedulesResponse
 
-_Query = TypeVar("_Query", pb.ListJobsRequest, pb.ListTasksRequest, pb.ListAttemptsRequest, ListArtifactsRequest)
-_Page = TypeVar("_Page", pb.ListJobsResponse, pb.ListTasksResponse, pb.ListAttemptsResponse, ListArtifactsResponse)
+_Query = TypeVar(
+    "_Query",
+    pb.ListJobsRequest,
+    pb.ListTasksRequest,
+    pb.ListAttemptsRequest,
+    ListSchedulesRequest,
+    ListArtifactsRequest,
+)
+_Page = TypeVar(
+    "_Page",
+    pb.ListJobsResponse,
+    pb.ListTasksResponse,
+    pb.ListAttemptsResponse,
+    ListSchedulesResponse,
+    ListArtifactsResponse,
+)
 
 LARGEST_PAGE = 1000
 _LONGEST_WAIT = 60.0

@@ -25,7 +25,7 @@ class LimitReached(BatchctlError):
 
 
 class NothingToDo(BatchctlError):
-    """`skip_existing` left no input, so no job was made."""
+    """`skip_existing` left no input, or `unless_running` found a job that has not ended, so no job was made."""
 
 
 class NotFound(BatchctlError):

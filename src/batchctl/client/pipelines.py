@@ -51,7 +51,7 @@ async def create(connection: Connection, drafts: Sequence[Draft], request_id: st
     parts = [pb.CreatePipelineRequest(request_id=submission.request_id_of(request_id), inheritance=inherited)]
     for prepared, follows in drafts:
         with values.field("after"):
-            after = [_named_dependency(*one) for one in follows]
+            after = [named_dependency(*one) for one in follows]
         parts.append(pb.CreatePipelineRequest(jobs=[pb.PipelineJob(spec=prepared.request.spec, after=after)]))
         parts += [pb.CreatePipelineRequest(inputs=part.inputs, task_env=part.task_env) for part in prepared.lists]
     parts[-1].last = True
@@ -121,6 +121,6 @@ class AsyncPipelineHandle:
         return list((await self._connection.call(lambda stubs: stubs.pipelines.RetryPipeline, request)).job_ids)
 
 
-def _named_dependency(name: str, condition: str) -> pb.NamedDependency:
+def named_dependency(name: str, condition: str) -> pb.NamedDependency:
     [member] = values.members(Condition.DESCRIPTOR, condition)
     return pb.NamedDependency(name=values.text(name), condition=member)

@@ -14,17 +14,15 @@ from google.protobuf.duration_pb2 import Duration as DurationMessage
 
 from batchctl import units
 from batchctl.client.errors import InvalidRequest
-from batchctl.errors import quoted, with_field
+from batchctl.errors import Invalid, quoted, with_field
+from batchctl.inputs import too_many_tasks
 from batchctl.ostext import to_wire
-from batchctl.spec.limits import LARGEST_INT32
+from batchctl.spec.limits import LARGEST_INT32, MOST_TASKS
 from batchctl.spec.options import Duration, Size, Text
 from batchctl.v1.job_pb2 import TaskState
 
 _Amount = TypeVar("_Amount", int, float)
 
-MOST_TASKS = 10_000_000
-MOST_INPUT_BYTES = 128 * 1024
-MOST_LIST_BYTES = 2 * 1024**3
 _TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?", re.ASCII)
 _INDEXES = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
@@ -36,6 +34,8 @@ def field(name: str) -> Iterator[None]:
         yield
     except InvalidRequest as error:
         raise with_field(error, f"{name}.{error.field}" if error.field else name) from None
+    except Invalid as error:
+        raise InvalidRequest(error.problem, field=name, mentions=error.mentions) from None
     except (TypeError, ValueError, OverflowError) as error:  # Protobuf's own checks of types and ranges.
         raise InvalidRequest(f"cannot be used as it is given: {error}", field=name) from None
 
@@ -118,17 +118,6 @@ def indexes(value: int | range | str) -> range:
     if found.start < 0 or found[-1] > LARGEST_INT32:
         raise InvalidRequest(f"an index is from 0 to {LARGEST_INT32:,}.")
     return found
-
-
-def too_many_tasks() -> InvalidRequest:
-    return InvalidRequest(f"that is more than {MOST_TASKS:,} tasks, the limit of one job. Split it into several.")
-
-
-def list_too_large() -> InvalidRequest:
-    limit = units.size(MOST_LIST_BYTES)
-    return InvalidRequest(
-        f"the list is larger than {limit}, the limit of one job. Split it, or put long data in files."
-    )
 
 
 @functools.cache

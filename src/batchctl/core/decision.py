@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from batchctl.core.cluster import Drain
 from batchctl.core.events import Event
-from batchctl.core.records import Attempt, AttemptId, Job, Limit, Pool, RecentUse, Service
+from batchctl.core.records import Attempt, AttemptId, Fire, Job, Limit, Pool, RecentUse, Schedule, Service
 from batchctl.spec.spec import JobSpec, Submission
 
 
@@ -54,6 +54,8 @@ class Decision(Struct):
     attempts: dict[AttemptId, Attempt] = {}
     pools: dict[int, Pool | None] = {}  # by `job_id`; None removes one
     services: dict[str, Service | None] = {}  # by name; None removes one
+    schedules: dict[int, Schedule | None] = {}  # by id; None removes one, with its fires
+    fires: list[tuple[int, Fire]] = []  # each after its schedule's id
     deleted: set[int] = set()
     totals: dict[str, int | None] = {}  # of named resources; None deletes one
     drains: dict[str, Drain | None] = {}  # by node; None ends one
@@ -79,6 +81,7 @@ class Decision(Struct):
             self.jobs
             or self.services
             or self.pools
+            or self.schedules
             or self.deleted
             or self.totals
             or self.drains

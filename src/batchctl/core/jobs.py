@@ -37,6 +37,10 @@ def check(
 
 def on_submit(state: State, submission: Submission, find: FindJob, now: float) -> int:
     check(state, submission, find)
+    return submit_checked(state, submission, find, now)
+
+
+def submit_checked(state: State, submission: Submission, find: FindJob, now: float) -> int:
     live = _accept(state, submission, now, queue_by=None)
     _enqueue(state, live, find, now)
     return live.job.id

@@ -75,7 +75,7 @@ class LiveJob:
     __slots__ = (
         *("awaited", "clock", "conditions", "first_timeout_at", "indexes", "is_broken", "is_oversized", "job"),
         *("mean_duration", "on_nodes", "pending", "pending_order", "positions", "results", "skipped"),
-        *("needs", "slots", "slots_on", "times_overtaken", "unconfirmed"),
+        *("needs", "slots", "slots_on", "times_overtaken", "is_behind", "unconfirmed"),
     )
 
     def __init__(self, job: Job, indexes: IndexSet) -> None:
@@ -91,6 +91,7 @@ class LiveJob:
         for other in job.policy.after:
             self.conditions.setdefault(other.job_id, []).append(other.condition)
         self.awaited: dict[int, None] = {}  # the jobs that it depends on and that have not ended
+        self.is_behind = False  # It waits for the jobs of an earlier fire of its schedule.
         self.needs: tuple[LiveService, ...] = ()
         self.unconfirmed: dict[int, None] = {}  # tasks that were on nodes at a restart, and may have ended since
         self.clock = 0.0  # Timers up to this time (`start_after` and retry delays) have fired.
@@ -130,7 +131,12 @@ class LiveJob:
     def may_start_tasks(self) -> bool:
         job = self.job
         return not (
-            job.state is JobState.CREATED or job.is_stopping or job.policy.held or self.awaited or self.is_early
+            job.state is JobState.CREATED
+            or job.is_stopping
+            or job.policy.held
+            or self.awaited
+            or self.is_early
+            or self.is_behind
         )
 
     @property
@@ -142,7 +148,12 @@ class LiveJob:
         if self.needs and self.awaited_service:
             return False
         is_below_limit = len(self.slots) < self.job.max_slots
-        return is_below_limit and self.may_start_tasks and self.next_attempt() is not None
+        return (
+            is_below_limit
+            and not self.job.policy.awaits_inputs
+            and self.may_start_tasks
+            and self.next_attempt() is not None
+        )
 
     @property
     def deadline(self) -> float | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from batchctl.core.transitions import JobState, TaskState
+from batchctl.spec.schedules import ScheduleRules
 from batchctl.spec.spec import Policy, PoolRules
 
 
@@ -34,6 +35,7 @@ class FailureKind(StrEnum):
     PROTOCOL = auto()
     CRASH_LOOP = auto()
     POOL_DELETED = auto()
+    INPUTS = auto()
     PROBE = auto()
     SERVICE_DELETED = auto()
     PREEMPTED = auto()
@@ -63,6 +65,7 @@ class JobKind(StrEnum):
 
     BATCH = auto()  # A user submitted it.
     POOL = auto()  # Its tasks are the workers of a pool.
+    SCHEDULE = auto()  # It is never live, and only holds what a schedule submits.
     SERVICE = auto()  # Its tasks are the replicas of one revision of a service.
 
 
@@ -297,7 +300,58 @@ class Service(Struct, frozen=True):
         return [self.revision, *filter(None, [self.fallback]), *self.retired]
 
 
-Declared = Service | Pool  # an object that a user declares, and a controller looks after
+class FireOutcome(StrEnum):
+    SUBMITTED = auto()
+    SKIPPED = auto()
+    MISSED = auto()
+    REFUSED = auto()
+
+
+class Fire(Struct, frozen=True, omit_defaults=True):
+    """One time at which a schedule was due, or several in a row that made no job for the same reason."""
+
+    outcome: FireOutcome
+    time: int
+    last_time: int
+    count: int | None = 1  # None if there were too many to count
+    reason: str = ""  # why it made no job
+    first_job_id: int = 0
+    job_count: int = 0
+    is_triggered: bool = False
+    number: int = 0  # rises from 1 in each schedule
+
+    @property
+    def job_ids(self) -> range:
+        return range(self.first_job_id, self.first_job_id + self.job_count)
+
+
+class Schedule(Struct, frozen=True, omit_defaults=True):
+    """What a user declared, and how far `controllers.schedules` has fired it."""
+
+    id: int  # Unlike its name, it is never used again.
+    rules: ScheduleRules
+    user: str
+    os_user: str | None
+    created_at: float
+    template_ids: tuple[int, ...]  # the internal jobs that hold what each fire submits
+    summary: str
+    is_paused: bool = False
+    next_time: int | None = None
+    fired_to: int = 0  # No time up to this one fires again.
+    caught_up_to: int = 0  # The fires from `next_time` to this one were missed, and still get their jobs.
+    last_fire: Fire | None = None
+    last_trigger: tuple[str, Fire] | None = None  # with its request id
+
+    @property
+    def name(self) -> str:
+        return self.rules.name
+
+    @property
+    def title(self) -> str:
+        return f"schedule {self.name}"
+
+
+Declared = Schedule | Service | Pool  # an object that a user declares, and a controller looks after
 
 
 class Limit(Struct, frozen=True, omit_defaults=True):

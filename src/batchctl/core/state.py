@@ -5,8 +5,8 @@ equals the one that was lost, except for the reservations, whose turn it is, and
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ from batchctl.core.records import (
     Limit,
     Pool,
     RecentUse,
+    Schedule,
     Service,
     Slot,
     StopReason,
@@ -37,9 +38,11 @@ from batchctl.core.scheduler.limits import Limits
 from batchctl.core.scheduler.queue import Cause, Queue
 from batchctl.core.scheduler.reservations import Reservation, Reservations
 from batchctl.core.services import LiveServices, note_attempt
+from batchctl.core.timetable import Timetable
 from batchctl.core.transitions import JOB_MOVES, TASK_MOVES, TaskState, check_move
 from batchctl.errors import NotFound, quoted
 from batchctl.spec.indexes import IndexSet
+from batchctl.spec.spec import Submission
 
 # Cached, because every attempt is compared with these many times, and looking up an enum's member is slow.
 _PENDING, _ASSIGNED, _RUNNING = TaskState.PENDING, TaskState.ASSIGNED, TaskState.RUNNING
@@ -58,9 +61,18 @@ class LiveRecords(Struct, frozen=True):
     drains: dict[str, Drain] = {}
     last_internal_id: int = 0
     pools: list[Pool] = []
+    schedules: list[Schedule] = []
     services: list[Service] = []
     limits: dict[str, Limit] = {}
     recent_use: dict[str, RecentUse] = {}
+
+
+class Intake(Struct):
+    """What a controller needs from outside `core` in order to submit a job."""
+
+    read_submission: Callable[[int], Submission] = dict[int, Submission]().__getitem__  # of an earlier decision's job
+    # Given the numbers of live and of new jobs, it raises if the server's settings allow no more.
+    check_room: Callable[[int, int], None] = lambda live, new: None
 
 
 class Changes(Struct):
@@ -83,6 +95,10 @@ class State:
         self.last_internal_id = records.last_internal_id
         self.next_slot = 0
         self.pools = {pool.name: pool for pool in records.pools}
+        self.timetable = Timetable(records.schedules)
+        self.intake = Intake()
+        self.ended_with_follow_ups: deque[Job] = deque()
+        self._expandable: dict[int, None] = {}
         self.services = LiveServices(records.services)
         self.busy_workers: dict[AttemptId, LiveSlot] = {}  # with the slot inside each
         self.live: dict[int, LiveJob] = {}
@@ -132,6 +148,16 @@ class State:
         """The jobs that wait for this pool's workers. With an empty name, those that wait for capacity on a node."""
         self._reindex()
         return self._queue_of(pool)
+
+    @property
+    def expandable(self) -> dict[int, None]:
+        """The jobs that wait for nothing but the list of their inputs."""
+        self._reindex()
+        return self._expandable
+
+    def submission(self, job_id: int) -> Submission:
+        submission = self.decision.submissions.get(job_id) or self.intake.read_submission(job_id)
+        return replace(submission, spec=self.decision.specs.get(job_id, submission.spec))
 
     def live_job(self, job_id: int) -> Job | None:
         return live.job if (live := self.live.get(job_id)) else None
@@ -246,6 +272,8 @@ class State:
             live.needs = self.services.needed_by(job.policy)
         for other_id in live.awaited:
             self.dependents.setdefault(other_id, []).append(job.id)
+        if job.policy.schedule:
+            live.is_behind = self.timetable.add_job(job) is not None
         return live
 
     def touch(self, live: LiveJob) -> None:
@@ -260,6 +288,11 @@ class State:
         if job.state.is_final:
             del self.live[job.id]
             self.ended_dependencies += [(dependent, job) for dependent in self.dependents.pop(job.id, ())]
+            if job.policy.has_follow_up:
+                self.ended_with_follow_ups.append(job)
+            for next_id in self.timetable.remove_job(job) if job.policy.schedule else ():
+                self.live[next_id].is_behind = False
+                self.touch(self.live[next_id])
             if job.is_internal:
                 self.decision.deleted.add(job.id)
 
@@ -268,6 +301,12 @@ class State:
             case Service():
                 self.services.put(record)
                 self.decision.services[record.name] = record
+            case Schedule():
+                old = self.timetable.by_name.get(record.name)
+                if record.last_fire and not (old and old.last_fire is record.last_fire):
+                    self.decision.fires.append((record.id, record.last_fire))
+                self.timetable.put(record)
+                self.decision.schedules[record.id] = record
             case Pool():
                 self.pools[record.name] = self.decision.pools[record.job_id] = record
 
@@ -414,6 +453,10 @@ class State:
                 self._preemptible.put(job_id, (policy.priority,))
             elif policy.preemptible:
                 self._preemptible.discard(job_id)
+            if policy.awaits_inputs and is_live and live.may_start_tasks:
+                self._expandable[job_id] = None
+            else:
+                self._expandable.pop(job_id, None)
             if live.slots and live.prefetches:
                 self._prefetching[job_id] = live
             else:

@@ -45,7 +45,8 @@ class TaskState(StrEnum):
 
 JOB_MOVES: Mapping[JobState, tuple[JobState, ...]] = {
     JobState.CREATED: (JobState.QUEUED, JobState.FAILED, JobState.CANCELLED),
-    JobState.QUEUED: (JobState.RUNNING, JobState.CANCELLING, JobState.FAILED, JobState.CANCELLED),
+    # A job succeeds without running if its inputs are listed at its start, and none is left to process.
+    JobState.QUEUED: (JobState.RUNNING, JobState.CANCELLING, JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED),
     JobState.RUNNING: (JobState.CANCELLING, JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED),
     JobState.CANCELLING: (JobState.CANCELLED,),
     JobState.SUCCEEDED: (),

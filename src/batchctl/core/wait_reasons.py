@@ -37,6 +37,8 @@ class WaitKind(StrEnum):
     NO_NODE = auto()
     ENGINE = auto()
     POOL = auto()
+    INPUTS = auto()
+    SCHEDULE = auto()
     SERVICE = auto()
     LIMIT = auto()
     PREEMPTION = auto()
@@ -55,6 +57,11 @@ def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
         return reason
     if not (live.has_fresh_tasks or live.pending):
         return None
+    if live.is_behind and not live.job.policy.held:
+        ahead = f"job {state.timetable.run_ahead_of(live.job)}, of an earlier fire"
+        return WaitReason(WaitKind.SCHEDULE, f"waits for {ahead} of the schedule {live.job.policy.schedule}")
+    if job_id in state.expandable:
+        return WaitReason(WaitKind.INPUTS, "waits while its inputs are listed")
     reason = _own_reason(state, live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(
         state, live, now
     )

@@ -18,7 +18,7 @@ from batchctl.v1.spec_pb2 import Condition, JobSpec, Resources, TaskEnv
 SIZES = {Resources.DESCRIPTOR.fields_by_name[name].full_name for name in ("memory", "gpu_memory")}
 # The client reads these, as it reads the flags of the same names.
 OPTIONS = ("array", "each_line", "each_file", "skip_existing", "output_dir", "start_after")
-KEYS = (*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS)
+KEYS = tuple(dict.fromkeys((*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS)))
 _MOST_ENTRIES = 10_000
 _TASK_LISTS = ("inputs", "each_line", "each_file")
 

@@ -23,6 +23,7 @@ LARGEST_INT32 = 2**31 - 1
 HIGHEST_PRIORITY = 99
 DEFAULT_PRIORITY = 50
 HIGHEST_INDEX = 2**31 - 2
+MOST_TASKS = 10_000_000  # of one job, whatever the server's setting allows
 # The inputs and variables of all of a job's tasks. They are held in memory, compressed, until their commit.
 LIST_BYTES = 2 * 1024**3
 # The specs of a pipeline together, without their lists. Many small entries take far more memory than their bytes.
@@ -36,6 +37,9 @@ RESERVED_CODES = (50000, 50005)
 GANG = 1024
 POOLS = 256
 POOL_SIZE = 4096
+SCHEDULES = 100_000
+RUNS_PER_SCHEDULE = 1000  # fires whose jobs have not ended, and so also the fires that are caught up on
+FIRES = 1000  # that are kept of a schedule, or previewed
 SERVICES = 256
 REPLICAS = 256  # of one service
 NEEDS = 16  # the services of one job

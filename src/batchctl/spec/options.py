@@ -180,14 +180,17 @@ class JobOptions(_JobOrService, Needs, total=False):
         int | range | str | None, Field(Kind.INDEXES, "One task for each $BATCH_TASK_INDEX.", proto="task_count")
     ]
     inputs: Annotated[Iterable[Text] | None, Field(Kind.OTHER)]
-    each_line: Annotated[Path | None, Field(Kind.OTHER, "One task for each line, as $BATCH_INPUT. - is stdin.", "FILE")]
+    each_line: Annotated[Path | None, Field(Kind.PATH, "One task for each line, as $BATCH_INPUT. - is stdin.", "FILE")]
     each_file: Annotated[
-        Path | None, Field(Kind.OTHER, "One task for each file, as $BATCH_INPUT. Quote the glob.", "'GLOB'")
+        Path | None, Field(Kind.PATH, "One task for each file, as $BATCH_INPUT. Quote the glob.", "'GLOB'")
     ]
     task_env: Annotated[Iterable[Mapping[str, Text]] | None, Field(Kind.OTHER)]
     output_dir: Annotated[Path | None, Field(Kind.PATH, "Where $BATCH_OUTPUT goes when its task succeeds.", "DIR")]
     input_root: Annotated[Path | None, Field(Kind.PATH)]
     skip_existing: Annotated[bool | None, Field(Kind.SWITCH, "Leave out files whose output exists.")]
+    expand_at_start: Annotated[
+        bool | None, Field(Kind.SWITCH, "Read --each-file or --each-line when the job is ready, and not now.")
+    ]
     max_parallel: Annotated[int | None, Field(Kind.LIMIT, "At most this many tasks at once. 0: no limit.")]
     in_order: Annotated[bool | None, Field(Kind.SWITCH, "Run the tasks one after another.")]
     max_failures: Annotated[int | None, Field(Kind.LIMIT, "Stop the job once N tasks have failed.")]
@@ -216,6 +219,9 @@ class JobOptions(_JobOrService, Needs, total=False):
     ]
     start_after: Annotated[datetime | Duration | None, Field(Kind.TIME, "2h, 23:30 or 2030-01-31T23:30.")]
     hold: Annotated[bool | None, Field(Kind.SWITCH, "Start nothing until `batchctl release`.")]
+    unless_running: Annotated[bool | None, Field(Kind.SWITCH, "Submit nothing if a job of this --name has not ended.")]
+    on_failure: Annotated[str | None, Field(Kind.TEXT, "If the job fails, run this line as a new job.", "LINE")]
+    on_success: Annotated[str | None, Field(Kind.TEXT, "If the job succeeds, run this line as a new job.", "LINE")]
     preemptible: Annotated[
         bool | None,
         Field(Kind.SWITCH, "Let a higher priority evict its tasks, which then run again.", is_for_pool_jobs=False),
@@ -274,3 +280,4 @@ FIELDS = {
 # The flag for each name that an error may give: that of an option, or of a field of the proto.
 FLAGS = {key: field.flag for name, field in FIELDS.items() if field.flag for key in (name, field.proto)}
 FLAGS["first_task_index"] = FLAGS["array"]
+FLAGS |= {"time_zone": "--tz", "from_time": "--from"}

@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchctl import units
 from batchctl.errors import quoted
@@ -22,6 +23,8 @@ JOB_WORKDIR = "."
 CLOUD_BATCH_HOSTS_FILE = "/etc/cloudbatch-taskgroup-hosts"
 _MODES = {"ro", "rw", "z", "Z", "cached", "delegated", "consistent"}  # The last three matter only on macOS.
 MILLI = 1000
+SCHEDULED_TIME_VARIABLE = "BATCH_SCHEDULED_TIME"
+ENDED_JOB_VARIABLE = "BATCH_ENDED_JOB_ID"
 # The chunks of the lists that a spec names, by hash.
 Lists = Mapping[str, list[bytes]]
 _LENGTH = 200
@@ -207,6 +210,10 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     needs: tuple[str, ...] = ()  # the names of services
     membership: Membership | None = None
     notify: tuple[str, ...] = ()  # the names of notifiers
+    schedule: str = ""  # that made it
+    takes_turns: bool = False  # It waits until the jobs of that schedule's earlier fires have ended.
+    has_follow_up: bool = False  # Its spec has `on_failure` or `on_success`.
+    awaits_inputs: bool = False  # The server has yet to list its `each_file` or `each_line`.
     time_limit: float | None = None  # Set at admission: see `JobSpec.time_limit`.
     preemptible: bool = False
     held_by: str = ""  # the administrator whose hold the job's user cannot release
@@ -279,7 +286,24 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     probe: Probe | None = None  # set if the job's tasks are the replicas of a service
     soft_memory: bool = False
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
+    # With `expand_at_start`, the server makes `inputs` of one of these two.
+    each_file: str = ""
+    each_line: str = ""
+    expand_at_start: bool = False
+    skip_existing: bool = False
+    unless_running: bool = False
+    on_failure: str = ""
+    on_success: str = ""
     policy: Policy = Policy()
+
+    def unexpanded(self) -> "JobSpec":
+        """As it was submitted, before the server listed its inputs."""
+        if not (self.each_file or self.each_line):
+            return self
+        input_root = "" if self.each_file else self.input_root
+        return replace(
+            self, inputs=None, input_root=input_root, policy=replace(self.policy, task_count=1, awaits_inputs=True)
+        )
 
     @property
     def has_work(self) -> bool:

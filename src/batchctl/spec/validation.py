@@ -109,7 +109,12 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     """Checks fields against each other. Each has passed its own check in `spec.wire`, and so has the inheritance."""
     _check_artifacts(spec.artifacts)
     _check_mount_count(spec)
-    if spec.input_root and not (spec.inputs and spec.output_dir):
+    _check_expansion(spec)
+    checks.check_script("on_failure", spec.on_failure)
+    checks.check_script("on_success", spec.on_success)
+    if spec.unless_running and not spec.name:
+        raise Invalid("unless_running", "looks for a job of the same name. Give `name` too.", mentions=["name"])
+    if spec.input_root and not ((spec.inputs or spec.each_line) and spec.output_dir):
         problem = "only says where outputs go. Give inputs and `output_dir` too, or leave it out."
         raise Invalid("input_root", problem, mentions=["output_dir"])
     checks.check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
@@ -163,6 +168,19 @@ def check_order(steps: Sequence[Step]) -> None:
             raise Invalid(f"steps[{index}].setup", "setup steps come first. Move it up.")
     if all(step.background for step in steps):
         raise Invalid("steps", "all are in the background, so they would be ended at once. Leave one out of it.")
+
+
+def _check_expansion(spec: JobSpec) -> None:
+    field = "each_file" if spec.each_file else "each_line"
+    if spec.skip_existing and not (spec.each_file and spec.output_dir):
+        problem = "needs `each_file` and `output_dir`, which determine the name of each output."
+        raise Invalid("skip_existing", problem, mentions=["each_file", "output_dir"])
+    if (spec.each_file or spec.each_line) and not spec.expand_at_start:
+        problem = "is listed by the server only with `expand_at_start`. Set that, or give the inputs themselves."
+        raise Invalid(field, problem, mentions=["expand_at_start"])
+    has_other_tasks = spec.policy.task_count > 1 or spec.policy.is_gang or spec.task_env or spec.inputs
+    if (spec.each_file and spec.each_line) or (spec.policy.awaits_inputs and has_other_tasks):
+        raise Invalid(field, "says which tasks there are, and so does another option. Give only one of them.")
 
 
 def _check_mount_count(spec: JobSpec) -> None:

@@ -78,6 +78,8 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         task_count=defaults.policy.task_count if count is None else count,
         retries=_retries_from(given),
         held=message.hold,
+        has_follow_up=bool(message.on_failure or message.on_success),
+        awaits_inputs=bool(message.each_file or message.each_line),
         has_setup=has_containers or any(step.setup for step in steps),  # A pull counts as setup.
         is_gang=bool(message.gang) or defaults.policy.is_gang or any(step.barrier is not None for step in steps),
     )

@@ -9,7 +9,19 @@ from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl import patterns
 from batchctl.core.cluster import Drain
-from batchctl.core.records import Attempt, AttemptId, Failure, Job, JobKind, Limit, Pool, RecentUse, Service
+from batchctl.core.records import (
+    Attempt,
+    AttemptId,
+    Failure,
+    Fire,
+    Job,
+    JobKind,
+    Limit,
+    Pool,
+    RecentUse,
+    Schedule,
+    Service,
+)
 from batchctl.core.state import LiveRecords
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import Inheritance, JobSpec, Submission
@@ -21,6 +33,7 @@ from batchctl.store.tables import (
     attempts,
     counters,
     drains,
+    fires,
     inheritances,
     jobs,
     labels,
@@ -29,11 +42,13 @@ from batchctl.store.tables import (
     pools,
     recent_use,
     resources,
+    schedules,
     services,
     submissions,
 )
 
-_IS_LIVE = jobs.c.state.in_([state.value for state in JobState if not state.is_final])
+_IS_UNFINISHED = jobs.c.state.in_([state.value for state in JobState if not state.is_final])
+_IS_LIVE = _IS_UNFINISHED & (jobs.c.kind != JobKind.SCHEDULE.value)
 IS_SHOWN = jobs.c.kind == JobKind.BATCH.value
 _JOB = Query(select(jobs).where(IS_SHOWN, jobs.c.id == bindparam("id")))
 _JOBS = select(jobs).where(IS_SHOWN, jobs.c.id.in_(bindparam("ids", expanding=True)))
@@ -126,6 +141,7 @@ class Reader:
             last_job_id=counted.last_job_id,
             last_internal_id=-counted.last_pool_id,
             pools=[rows.from_json(row.record, Pool) for row in self._all(select(pools))],
+            schedules=[rows.from_json(row.record, Schedule) for row in self._all(select(schedules))],
             services=[rows.from_json(row.record, Service) for row in self._all(select(services))],
             jobs=[rows.job_from(row) for row in self._all(select(jobs).where(_IS_LIVE))],
             subsets={row.id: subset for row in self._all(subsets) if (subset := rows.subset_from(row.subset))},
@@ -139,6 +155,11 @@ class Reader:
     def jobs(self, job_ids: Sequence[int]) -> list[Job]:
         found = self._all(_JOB, id=job_ids[0]) if len(job_ids) == 1 else self._all(_JOBS, ids=job_ids)
         return [rows.job_from(row) for row in found]
+
+    def fires(self, schedule_id: int, limit: int) -> list[Fire]:
+        """Newest first."""
+        query = select(fires.c.record).where(fires.c.schedule_id == schedule_id).order_by(fires.c.number.desc())
+        return [rows.from_json(row.record, Fire) for row in self._all(query.limit(limit))]
 
     def newest_job_id(self) -> int | None:
         return next((row.id for row in self._all(_NEWEST_JOB_ID)), None)

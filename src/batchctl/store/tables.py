@@ -111,6 +111,23 @@ pools = Table(
 
 services = Table("services", metadata, Column("name", Text, primary_key=True), Column("record", Text, nullable=False))
 
+schedules = Table(
+    "schedules",
+    metadata,
+    Column("id", Id, primary_key=True, autoincrement=False),
+    Column("record", Text, nullable=False),
+)
+
+# The latest of each schedule.
+fires = Table(
+    "fires",
+    metadata,
+    Column("schedule_id", Id, primary_key=True),
+    Column("number", Id, primary_key=True),
+    Column("record", Text, nullable=False),
+    sqlite_with_rowid=False,
+)
+
 # The jobs that each names in `after`.
 dependencies = Table(
     "dependencies",

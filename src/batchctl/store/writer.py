@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, 
 
 from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt
+from batchctl.spec.limits import FIRES
 from batchctl.store import deleted_jobs, event_log, prepared, rows, usage
 from batchctl.store.prepared import Values, driver_of, run_for_each
 from batchctl.store.tables import (
@@ -17,6 +18,7 @@ from batchctl.store.tables import (
     drains,
     endings,
     event_runs,
+    fires,
     inheritances,
     jobs,
     labels,
@@ -27,6 +29,7 @@ from batchctl.store.tables import (
     pools,
     recent_use,
     resources,
+    schedules,
     services,
     submissions,
     swept_jobs,
@@ -42,11 +45,12 @@ _INSERT_INHERITANCE = insert(inheritances).from_select(
 )
 _DELETE_LIST = delete(list_chunks).where(list_chunks.c.hash == _KEY)
 _INSERT_CHUNK = insert(list_chunks)
-_INSERT_LIST_USE = insert(list_uses)
+_INSERT_LIST_USE = insert(list_uses).prefix_with("OR REPLACE")
 _INSERT_SUBMISSION = insert(submissions)
 _UPDATE_SUBMISSION = update(submissions).where(submissions.c.job_id == bindparam("key"))
-_INSERT_LABEL = insert(labels)
-_INSERT_DEPENDENCY = insert(dependencies)
+# A spec is written again when its job's inputs have been listed.
+_INSERT_LABEL = insert(labels).prefix_with("OR REPLACE")
+_INSERT_DEPENDENCY = insert(dependencies).prefix_with("OR REPLACE")
 _PUT_ATTEMPT = insert(attempts).prefix_with("OR REPLACE")
 _DELETE_RESOURCE = delete(resources).where(resources.c.name == _KEY)
 _INSERT_RESOURCE = insert(resources)
@@ -57,6 +61,10 @@ _INSERT_LIMIT = insert(limits)
 _PUT_RECENT_USE = insert(recent_use).prefix_with("OR REPLACE")
 _DELETE_POOL = delete(pools).where(pools.c.job_id == bindparam("key"))
 _INSERT_POOL = insert(pools)
+_PUT_SCHEDULE = insert(schedules).prefix_with("OR REPLACE")
+_DELETE_SCHEDULE = delete(schedules).where(schedules.c.id == bindparam("key"))
+_PUT_FIRE = insert(fires).prefix_with("OR REPLACE")
+_DELETE_FIRES = delete(fires).where(fires.c.schedule_id == bindparam("key"), fires.c.number <= bindparam("last"))
 _DELETE_SERVICE = delete(services).where(services.c.name == _KEY)
 _INSERT_SERVICE = insert(services)
 _INSERT_ENDING = insert(endings)
@@ -184,6 +192,8 @@ def _spec_writes(decision: Decision) -> _Writes:
 
 def _other_writes(decision: Decision) -> _Writes:
     totals = decision.totals
+    if decision.schedules:
+        yield from _schedule_writes(decision)
     yield usage.ADD, usage.rows_of(decision)
     yield _DELETE_POOL, [{"key": job_id} for job_id in decision.pools]
     yield _INSERT_POOL, [{"job_id": n, "record": rows.to_json(pool)} for n, pool in decision.pools.items() if pool]
@@ -199,3 +209,16 @@ def _other_writes(decision: Decision) -> _Writes:
     yield _DELETE_LIMIT, [{"key": user} for user in decision.limits]
     yield _INSERT_LIMIT, [{"user": user, "record": rows.to_json(one)} for user, one in decision.limits.items() if one]
     yield _PUT_RECENT_USE, [{"user": user, **use._asdict()} for user, use in decision.recent_use.items()]
+
+
+def _schedule_writes(decision: Decision) -> _Writes:
+    kept = [schedule for schedule in decision.schedules.values() if schedule]
+    removed = [schedule_id for schedule_id, schedule in decision.schedules.items() if not schedule]
+    yield _PUT_SCHEDULE, [{"id": one.id, "record": rows.to_json(one)} for one in kept]
+    yield (
+        _PUT_FIRE,
+        [{"schedule_id": n, "number": one.number, "record": rows.to_json(one)} for n, one in decision.fires],
+    )
+    yield _DELETE_FIRES, [{"key": n, "last": one.number - FIRES} for n, one in decision.fires]
+    yield _DELETE_FIRES, [{"key": n, "last": rows.LARGEST_INTEGER} for n in removed]
+    yield _DELETE_SCHEDULE, [{"key": n} for n in removed]

@@ -56,6 +56,10 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """The engine can start nothing, as while Ray's head is down."""
     WAIT_KIND_POOL: _WaitKind.ValueType  # 13
     """No worker of its pool is ready and free."""
+    WAIT_KIND_INPUTS: _WaitKind.ValueType  # 60
+    """Its inputs are being listed, for `JobSpec.expand_at_start`."""
+    WAIT_KIND_SCHEDULE: _WaitKind.ValueType  # 61
+    """A job of an earlier fire of its schedule has not ended."""
     WAIT_KIND_SERVICE: _WaitKind.ValueType  # 40
     """A service in `JobSpec.needs` has no ready replica."""
     WAIT_KIND_LIMIT: _WaitKind.ValueType  # 20
@@ -94,6 +98,10 @@ WAIT_KIND_ENGINE: WaitKind.ValueType  # 12
 """The engine can start nothing, as while Ray's head is down."""
 WAIT_KIND_POOL: WaitKind.ValueType  # 13
 """No worker of its pool is ready and free."""
+WAIT_KIND_INPUTS: WaitKind.ValueType  # 60
+"""Its inputs are being listed, for `JobSpec.expand_at_start`."""
+WAIT_KIND_SCHEDULE: WaitKind.ValueType  # 61
+"""A job of an earlier fire of its schedule has not ended."""
 WAIT_KIND_SERVICE: WaitKind.ValueType  # 40
 """A service in `JobSpec.needs` has no ready replica."""
 WAIT_KIND_LIMIT: WaitKind.ValueType  # 20
@@ -282,6 +290,8 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
     FAILURE_KIND_POOL_DELETED: _FailureKind.ValueType  # 24
     """The job's pool was removed."""
+    FAILURE_KIND_INPUTS: _FailureKind.ValueType  # 60
+    """The inputs of a job with `expand_at_start` could not be listed, or there were none."""
     FAILURE_KIND_PROBE: _FailureKind.ValueType  # 50
     """A service's replica did not become ready in time, or kept failing its probe."""
     FAILURE_KIND_SERVICE_DELETED: _FailureKind.ValueType  # 51
@@ -344,6 +354,8 @@ FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 23
 """The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
 FAILURE_KIND_POOL_DELETED: FailureKind.ValueType  # 24
 """The job's pool was removed."""
+FAILURE_KIND_INPUTS: FailureKind.ValueType  # 60
+"""The inputs of a job with `expand_at_start` could not be listed, or there were none."""
 FAILURE_KIND_PROBE: FailureKind.ValueType  # 50
 """A service's replica did not become ready in time, or kept failing its probe."""
 FAILURE_KIND_SERVICE_DELETED: FailureKind.ValueType  # 51
@@ -395,6 +407,8 @@ class Job(google.protobuf.message.Message):
     PIPELINE_ID_FIELD_NUMBER: builtins.int
     RETRIED_BY_FIELD_NUMBER: builtins.int
     UNNEEDED_FIELD_NUMBER: builtins.int
+    SCHEDULE_FIELD_NUMBER: builtins.int
+    AWAITS_INPUTS_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """Rises from 1 and is never reused. After a restore it can jump past 2^32, but stays below 2^53."""
     name: builtins.str
@@ -417,6 +431,10 @@ class Job(google.protobuf.message.Message):
     """The newest job that retries this one. It stays when that job is deleted."""
     unneeded: builtins.bool
     """It is FAILED without having run, as it only waited for a failure that did not come."""
+    schedule: builtins.str
+    """The schedule that made it, or the job that it retries."""
+    awaits_inputs: builtins.bool
+    """It has `expand_at_start`, and its inputs have not been listed. So `tasks` does not have their number."""
     @property
     def failure(self) -> global___Failure:
         """Why it failed, or is being failed. If that is because of its tasks, the failure of the first that failed."""
@@ -471,9 +489,11 @@ class Job(google.protobuf.message.Message):
         pipeline_id: builtins.int | None = ...,
         retried_by: builtins.int | None = ...,
         unneeded: builtins.bool = ...,
+        schedule: builtins.str = ...,
+        awaits_inputs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "pipeline_id", b"pipeline_id", "retried_by", b"retried_by", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "tasks", b"tasks", "wait_reason", b"wait_reason"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "retried_by", b"retried_by", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "unneeded", b"unneeded", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "awaits_inputs", b"awaits_inputs", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "retried_by", b"retried_by", "retry_of", b"retry_of", "schedule", b"schedule", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "unneeded", b"unneeded", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

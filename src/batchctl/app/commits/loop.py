@@ -21,7 +21,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 from msgspec import Struct
 
 from batchctl.app.commits.committed import Committed
-from batchctl.app.commits.watchers import NODES, WRITABILITY, Watchers
+from batchctl.app.commits.watchers import EXPANDABLE, NODES, WRITABILITY, Watchers
 from batchctl.core import commit, nodes
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Cluster, Demand
@@ -31,10 +31,11 @@ from batchctl.core.prefetch import SchedulingError
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job
 from batchctl.core.reports import Adopted, Ended, Report, Unstarted
-from batchctl.core.state import LiveRecords, State
+from batchctl.core.state import Intake, LiveRecords, State
 from batchctl.engines.engine import Assignment, Engine
 from batchctl.errors import Unavailable, UserError
 from batchctl.runner.protocol import Launch
+from batchctl.spec.spec import Submission
 from batchctl.store.store import Store, StoreError
 
 logger = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ class CommitLoop:
         new_state: Callable[[Cluster, LiveRecords], State],
     ) -> None:
         self.is_dispatching = True
+        self.intake = Intake(self._read_submission)
         self.preparers: list[Callable[[Decision], None]] = []  # Each may add to a decision before its commit.
         self.observers: list[Callable[[Decision, float], None]] = []  # Each gets every commit, and its duration.
         self._store = store
@@ -84,6 +86,7 @@ class CommitLoop:
         self._loop = asyncio.get_running_loop()
         self._thread = _CommitThread()
         self.state = self._load()  # The state is ahead of the store, so no reply may depend on it alone.
+        self._was_expanding = False
         self._inputs: list[_Input] = []  # for the next commit
         self._is_due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -264,6 +267,9 @@ class CommitLoop:
             self._timer = self._loop.call_later(min(deadline - now, _LONGEST_SLEEP), self._is_due.set)
 
     def _act(self, decision: Decision) -> None:
+        if self.state.expandable or self._was_expanding:
+            self._was_expanding = bool(self.state.expandable)
+            self._watchers.wake([EXPANDABLE])
         self._engine.acknowledge(decision.acknowledged)
         for attempt_id in decision.acknowledged if self._failed_reports else ():
             del self._failed_reports[attempt_id]
@@ -298,7 +304,12 @@ class CommitLoop:
 
     def _load(self) -> State:
         self._in_progress = Decision()
-        return self._new_state(self._engine.cluster, self._store.reader.live_records())
+        state = self._new_state(self._engine.cluster, self._store.reader.live_records())
+        state.intake = self.intake
+        return state
+
+    def _read_submission(self, job_id: int) -> Submission:
+        return self._in_progress.submissions.get(job_id) or self._committed.submission(job_id)
 
     def _reload(self) -> None:
         self.state, self._is_stale = self._load(), False

@@ -10,6 +10,7 @@ from batchctl.errors import Unavailable
 
 ANY_JOB = "any job"
 NODES = "nodes"
+EXPANDABLE = "expandable"  # `State.expandable` has changed.
 WRITABILITY = "writability"
 
 

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from batchctl import units
+from batchctl import patterns, units
 from batchctl.app import tracing
 from batchctl.app.blobs import Blobs
 from batchctl.app.commits.committed import Committed
@@ -27,6 +27,7 @@ from batchctl.errors import AlreadyExists, Exhausted, WrongState, quoted
 from batchctl.home import Home
 from batchctl.spec import validation
 from batchctl.spec.spec import JobSpec, Lists, Submission
+from batchctl.store.reader import JobFilter
 from batchctl.store.store import Store
 
 _Result = TypeVar("_Result")
@@ -53,6 +54,7 @@ class Submissions:
         self._launches = launches
         self._request_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._retry_locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+        self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._snapshots = None
         if settings.engine == "ray":
             from batchctl.app.jobs.snapshots import WorkdirSnapshots  # It needs the `ray` extra.
@@ -115,7 +117,13 @@ class Submissions:
         old, subset = self._committed.submission(job.id), None
         if not old.spec.has_work:
             raise WrongState(f"job {job.id} was never queued, so it has nothing to run. Add a new job.", field="job_id")
-        if not rerun.is_whole and not job.policy.is_gang:
+        if old.spec.policy.awaits_inputs or (rerun.is_whole and (old.spec.each_file or old.spec.each_line)):
+            # Its inputs are listed anew, as the job before it may make others this time.
+            old, job = (
+                replace(old, spec=old.spec.unexpanded()),
+                replace(job, policy=replace(job.policy, task_count=1, awaits_inputs=True)),
+            )
+        elif not rerun.is_whole and not job.policy.is_gang:
             succeeded = self._reader.task_indexes(job.id, 0, [TaskState.SUCCEEDED])
             subset = await asyncio.to_thread(old.indexes.without, succeeded)
         # A dependency on a deleted job was met, or the retry would have been refused. So it can be dropped.
@@ -213,13 +221,29 @@ class Submissions:
             submissions = [one if one.retry_of else replace(one, os_user=by.os_user) for one in submissions]
 
         def change(state: State, specs: list[JobSpec], now: float) -> _Result:
-            self._check_limits(len(state.live), len(specs))
+            self.check_room(len(state.live), len(specs))
             with_snapshots = [replace(one, spec=spec) for one, spec in zip(submissions, specs, strict=True)]
             result = submit_to_core(state, with_snapshots, now)
             state.decision.lists.update(lists)
             return result
 
-        return await self._apply_with_snapshots([one.spec for one in submissions], by, change)
+        async def commit() -> _Result:
+            return await self._apply_with_snapshots([one.spec for one in submissions], by, change)
+
+        async def commit_unless_running() -> _Result:
+            async with self._name_locks.setdefault(submissions[0].user, asyncio.Lock()):
+                await asyncio.to_thread(self._check_none_runs, guarded)
+                return await commit()
+
+        guarded = [one for one in submissions if one.spec.unless_running]
+        return await (asyncio.shield(commit_unless_running()) if guarded else commit())
+
+    def _check_none_runs(self, submissions: Sequence[Submission]) -> None:
+        unfinished = [state for state in JobState if not state.is_final]
+        for one in submissions:
+            for view in self._reader.views(JobFilter(unfinished, patterns.escape(one.spec.name), user=one.user), 1):
+                problem = f"job {view.job.id} is named {quoted(view.name)} and has not ended, so nothing was submitted."
+                raise AlreadyExists(problem, field="unless_running")
 
     async def create_once(
         self,
@@ -290,7 +314,7 @@ class Submissions:
         if made.retry_of != job_id or _amendable_parts(amend(old.spec)) != _amendable_parts(made.spec):
             raise self.taken_request_id(request_id, earlier)
 
-    def _check_limits(self, unfinished: int, jobs: int) -> None:
+    def check_room(self, unfinished: int, jobs: int) -> None:
         if unfinished + jobs > (most := self._settings.max_unfinished_jobs):
             limit = "which is the limit" if unfinished == most else f"and {jobs:,} more would pass the limit, {most:,}"
             raise Exhausted(
@@ -313,9 +337,10 @@ def _amendable_parts(spec: JobSpec) -> object:
 
 def request_fingerprint(submission: Submission) -> object:
     """What a repeated request must have in common with the first. The rest depends on the time or the release."""
-    policy = replace(submission.spec.policy, start_after=None)
+    spec = submission.spec.unexpanded()
+    policy = replace(spec.policy, start_after=None)
     return (
-        replace(submission.spec, policy=policy, snapshot=None, trace={}, soft_cpus=False),
+        replace(spec, policy=policy, snapshot=None, trace={}, soft_cpus=False),
         submission.retry_of,
         submission.pool,
     )

@@ -85,7 +85,7 @@ class Tasks:
         self, job: Job, indexes: IndexSet, start: int, states: Collection[TaskState], limit: int
     ) -> list[tuple[int, Attempt | None]]:
         fresh: Iterator[int] = iter(())
-        if _state_without_attempt(job) in states:
+        if job.total and _state_without_attempt(job) in states:
             first = max(start, job.next_task)
             # Read before the attempts: a task that gets its first in between is then found twice, not never.
             with_rows = set(self._reader.task_indexes(job.id, first, list(TaskState)))

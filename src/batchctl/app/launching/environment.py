@@ -6,7 +6,16 @@ from batchctl.engines import gangs
 from batchctl.home import Home
 from batchctl.runner import gpus
 from batchctl.runner.protocol import GPUS_VARIABLE, HOST_VARIABLE, HOSTS_VARIABLE, MARKER, PORT_VARIABLE, WORKER_FD
-from batchctl.spec.spec import MILLI, Inheritance, JobSpec, Shape, Submission, service_variable
+from batchctl.spec.spec import (
+    ENDED_JOB_VARIABLE,
+    MILLI,
+    SCHEDULED_TIME_VARIABLE,
+    Inheritance,
+    JobSpec,
+    Shape,
+    Submission,
+    service_variable,
+)
 
 _TASK_IDENTITY = ("BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT")
 _WORKER_IDENTITY = ("BATCH_POOL", "BATCH_POOL_FD", "BATCH_POOL_WORKER", "BATCH_MODEL_ID", "BATCH_BUILD_ID")
@@ -15,6 +24,7 @@ _REPLICA_IDENTITY = ("BATCH_SERVICE", "BATCH_REPLICA", HOST_VARIABLE, PORT_VARIA
 _OUR_THREADS = "BATCHCTL_THREADS"
 # These describe the submitter, not the new job. Other BATCH_* names, such as BATCH_SIZE, are the user's.
 _NOT_INHERITED = {
+    *(SCHEDULED_TIME_VARIABLE, ENDED_JOB_VARIABLE),
     *_TASK_IDENTITY,
     *_WORKER_IDENTITY,
     *("BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", GPUS_VARIABLE, MARKER, _OUR_THREADS),
@@ -68,7 +78,7 @@ def reserved(spec: JobSpec, *, is_worker: bool, has_gpus: bool) -> set[str]:
         MARKER,
         *(_WORKER_IDENTITY if is_worker else _REPLICA_IDENTITY if spec.probe else _TASK_IDENTITY),
         *map(service_variable, spec.policy.needs),
-        *(["BATCH_INPUT"] if spec.inputs else ()),
+        *(["BATCH_INPUT"] if spec.inputs or spec.policy.awaits_inputs else ()),
         *(["BATCH_OUTPUT"] if spec.output_dir else ()),
         *(gpus.VARIABLES if has_gpus else ()),
         *(gangs.VARIABLES if spec.policy.is_gang else ()),

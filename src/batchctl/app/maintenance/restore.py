@@ -23,7 +23,7 @@ from batchctl.app.principals import own_user
 from batchctl.core import commit
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Cluster
-from batchctl.core.controllers import pools, service_inputs
+from batchctl.core.controllers import pools, schedules, service_inputs
 from batchctl.core.jobs import on_hold
 from batchctl.core.records import AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended
@@ -59,6 +59,7 @@ class Unfinished:
     held_before: list[int]
     ended: list[int]
     lost_attempts: int
+    paused_schedules: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,10 +207,14 @@ def _hold_unfinished(store: Store) -> Unfinished:
         if job.state is not JobState.CREATED and not job.is_stopping:
             on_hold(state, job, own_user()._replace(user=job.user), now)  # So that its user can release it.
     pools.on_sleep_all(state, "a backup was restored", now)
+    active = sorted(name for name, schedule in state.timetable.by_name.items() if not schedule.is_paused)
+    for name in active:  # Their next times may have fired since the backup.
+        schedules.on_set_paused(state, name, True, own_user(), now)
     service_inputs.on_sleep_all(state, "a backup was restored", now)
     lost = state.attempts_on_nodes()
     for attempt_id in lost:
         on_report(state, Ended(attempt_id, now, failure=_LOST), now)
+    state.ended_with_follow_ups.clear()  # They would start unasked, and may have run since the backup.
     store.writer.commit(commit.finish_commit(state, now, may_start=False))
     held = [job for job in jobs if job.id in state.live and state.live[job.id].job.policy.held]
     job_ids = {job.id for job in jobs}
@@ -218,6 +223,7 @@ def _hold_unfinished(store: Store) -> Unfinished:
         held_before=[job.id for job in held if job.policy.held],
         ended=[job.id for job in jobs if job.id not in state.live],
         lost_attempts=sum(attempt_id.job_id in job_ids for attempt_id in lost),
+        paused_schedules=active,
     )
 
 

@@ -88,5 +88,12 @@ TABLE: dict[str, str | Group] = {
         "Manage notifiers, which report the ends of jobs.",
         {name: f"notifiers.{name}" for name in ("create", "ls", "test", "rm")},
     ),
+    "schedule": Group(
+        "Manage schedules, which submit jobs at set times.",
+        {
+            name: f"schedules.{name}"
+            for name in ("create", "ls", "status", "update", "pause", "resume", "trigger", "rm", "preview")
+        },
+    ),
     "token": Group("Manage access tokens.", {name: f"tokens.{name}" for name in ("create", "ls", "rm")}),
 }

@@ -73,6 +73,9 @@ def _report(unfinished: "Unfinished") -> None:
         say(f"lost {units.count(lost, 'attempt')} that had not ended when the backup was made.")
     if unfinished.ended:
         say(f"ended {_listed(unfinished.ended, 'job')} that cannot go on. `batchctl why ID` says why.")
+    if paused := unfinished.paused_schedules:
+        which = units.count(len(paused), "schedule")
+        say(f"paused {which}, which may have fired since the backup. `batchctl schedule resume NAME` resumes one.")
     if held := unfinished.held:
         # --all would also release the jobs that somebody had held on purpose.
         which = " ".join(map(str, held)) if unfinished.held_before else "--all"

@@ -60,6 +60,7 @@ def _state_facts(job: job_pb2.Job) -> _Facts:
         ("tasks", formatting.counts(job.tasks) + retried if is_many else ""),
         ("attempts", str(job.tasks.retried + 1) if job.tasks.retried and not is_many else ""),
         ("exit code", str(job.exit_code) if job.HasField("exit_code") else ""),
+        ("schedule", job.schedule),
         ("retry of", f"job {job.retry_of}" if job.HasField("retry_of") else ""),
         ("retried by", f"job {job.retried_by}" if job.retried_by else ""),
     ]

@@ -69,6 +69,8 @@ def outcome_of(job: Job) -> str:
     """One sentence on how a finished job ended."""
     if job.unneeded:
         return f"job {job.job_id} was not needed: {job.failure.message}"
+    if not job.tasks.total:
+        return f"job {job.job_id} had nothing to do: it found no input without an output"
     verb = "was cancelled" if job.state == job_pb2.JOB_STATE_CANCELLED else state_of(job).lower()
     sentence = f"job {job.job_id} {verb}"
     if job.tasks.total > 1 and job.HasField("start_time"):

@@ -28,6 +28,8 @@ _WAITS = {
     job_pb2.WAIT_KIND_NO_NODE: "no such node",
     job_pb2.WAIT_KIND_ENGINE: "engine",
     job_pb2.WAIT_KIND_POOL: "pool",
+    job_pb2.WAIT_KIND_INPUTS: "inputs",
+    job_pb2.WAIT_KIND_SCHEDULE: "earlier fire",
     job_pb2.WAIT_KIND_SERVICE: "service",
 }
 _LINES = ("├─ ", "└─ ", "│  ", "   ")

@@ -20,11 +20,12 @@ from batchctl.jobfiles import loader, native
 from batchctl.jobfiles.job import After, Given, Job, blamed, warnings_of
 from batchctl.jobfiles.nodes import BadFile, Place
 from batchctl.ostext import from_wire
+from batchctl.spec.limits import LIST_BYTES, MOST_TASKS
 from batchctl.spec.options import JobOptions
 from batchctl.v1.spec_pb2 import JobSpec
 
 _STDIN = 0
-_MOST_PIPELINE_ENTRIES = 2 * values.MOST_TASKS
+_MOST_PIPELINE_ENTRIES = 2 * MOST_TASKS
 _WHAT_RUNS = ("command", "run", "steps")
 _WHICH_TASKS = ("array", "each_line", "each_file", "inputs", "input_root", "task_count", "first_task_index")
 # The keys of the file that a flag replaces, in addition to the key of its own name.
@@ -61,8 +62,10 @@ def jobs_of(flags: JobFlags) -> list[Job]:
         if after and not job.follows:
             job.after = [After(*one) for one in after]
             job.origins.pop("after", None)
-        for name in job.options.keys() & {"each_line", "each_file"} if job.follows else ():
-            problem = "is read now, before the jobs that this one follows have run."
+        for name in (
+            job.options.keys() & {"each_line", "each_file"} if job.follows and not job.spec.expand_at_start else ()
+        ):
+            problem = "is read now, before the jobs that this one follows have run. expand_at_start waits."
             job.warnings.append(f"{job.origin_of(name) or name}: {problem}")
     for warning in warnings_of(jobs):
         say(f"warning: {warning}")
@@ -85,8 +88,8 @@ def prepare_all(flags: JobFlags, jobs: list[Job], *, is_local: bool) -> list[sub
                 submissions.append(_prepare(Job(job.place, spec), is_local))
             entries += sum(len(part.inputs) + len(part.task_env) for part in submissions[-1].lists)
             size += sum(part.ByteSize() for part in submissions[-1].lists) if len(jobs) > 1 else 0
-            if entries > _MOST_PIPELINE_ENTRIES or size > values.MOST_LIST_BYTES:
-                limit = f"{_MOST_PIPELINE_ENTRIES:,} entries or {units.size(values.MOST_LIST_BYTES)}"
+            if entries > _MOST_PIPELINE_ENTRIES or size > LIST_BYTES:
+                limit = f"{_MOST_PIPELINE_ENTRIES:,} entries or {units.size(LIST_BYTES)}"
                 raise BadFile(job.place, f"the lists of the pipeline's jobs pass {limit} together. Split the pipeline.")
     unread_input.warn(flags, submissions, (job.options.get("each_line") for job in jobs))
     return submissions

@@ -5,13 +5,16 @@ import os
 import uuid
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from batchctl.client import values
-from batchctl.client.errors import InvalidRequest
-from batchctl.client.submitting import each_file, inheritance, lists, outputs, specs
+from batchctl import patterns
+from batchctl.client import logger, values
+from batchctl.client.errors import InvalidRequest, NothingToDo
+from batchctl.client.submitting import inheritance, lists, specs
 from batchctl.errors import quoted
+from batchctl.inputs import each_file, each_line, outputs
 from batchctl.ostext import from_wire, to_wire
-from batchctl.spec.options import JobOptions, Needs, Text
+from batchctl.spec.options import FIELDS, JobOptions, Needs, Text
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import JobSpec
 
@@ -35,11 +38,26 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     _set_paths(spec, options, is_local)
     if is_local:
         request.inheritance.CopyFrom(inheritance.of_this_process())
-    inputs, skipped = _inputs(spec, options)
+    if is_deferred := spec.expand_at_start and bool(spec.each_file or spec.each_line):
+        _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
+    inputs, skipped = ([], 0) if is_deferred else _inputs(spec, options)
     if inputs and os.path.isabs(output_dir := from_wire(spec.output_dir)):
         listed = (from_wire(one) for message in inputs for one in message.inputs)
-        outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
+        with values.field(""):
+            outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
     return Submission(request, inputs + _task_env(spec, options), skipped)
+
+
+def prepare_changes(
+    command: Sequence[Text] | None, options: JobOptions, *, is_local: bool
+) -> tuple[JobSpec, list[str]]:
+    """For the job of a schedule. Returns the fields that change, and their names, as some may be set to nothing."""
+    spec, given = JobSpec(), {"run" if isinstance(command, str) else "command": command, **options}
+    specs.apply(spec, given)
+    _set_paths(spec, options, is_local and "workdir" in options)
+    _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
+    fields = {FIELDS[name].proto.partition(".")[0] for name in options}
+    return spec, sorted(fields.intersection(spec.DESCRIPTOR.fields_by_name))
 
 
 def prepare_retry(job_id: int, needs: Needs, request_id: str | None) -> pb.RetryJobRequest:
@@ -103,21 +121,36 @@ def _inputs(spec: JobSpec, options: JobOptions) -> tuple[list[pb.CreateLargeJobR
         inputs = list(map(from_wire, spec.inputs))
     spec.ClearField("inputs")
     if (glob := options.get("each_file")) is not None:
-        output_dir = None if options.get("output_dir") is None else from_wire(spec.output_dir)
+        spec.each_file, spec.skip_existing = "", False
+        output_dir = "" if options.get("output_dir") is None else from_wire(spec.output_dir)
         with values.field("each_file"):
-            found = each_file.find(glob, output_dir)
+            warn = partial(logger.warning, "%s")
+            found = each_file.find(os.fspath(glob), inheritance.working_directory(), output_dir, warn)
             wanted = found.paths
             if output_dir:
                 spec.input_root = to_wire(found.root)
-                if options.get("skip_existing"):
-                    outputs.check_inputs_are_safe(found.paths, found.root, output_dir, workdir="")
-                    wanted = outputs.without_existing(found.paths, found.root, output_dir, _text_of(spec))
+            if options.get("skip_existing"):
+                wanted = outputs.without_existing(found.paths, found.root, output_dir, _text_of(spec), warn)
+            if not wanted:
+                raise NothingToDo(f"nothing to do: every input has its output in {output_dir}.")
             return lists.of_inputs(wanted), len(found.paths) - len(wanted)
     if (path := options.get("each_line")) is not None:
+        spec.each_line = ""
         with values.field("each_line"):
-            return lists.of_inputs(lists.read_lines(path)), 0
+            return lists.of_inputs(each_line.read_lines(path)), 0
     with values.field("inputs"):
         return [] if inputs is None else lists.of_inputs(inputs), 0
+
+
+def _leave_listing_to_the_server(spec: JobSpec, here: str) -> None:
+    """The server starts a relative path from the job's `workdir`, and a user means it from `here`."""
+    if spec.each_line == "-":
+        raise InvalidRequest("stdin cannot be read when the job starts. Put the list in a file.", field="each_line")
+    if here and spec.each_line:
+        spec.each_line = to_wire(inheritance.absolute(from_wire(spec.each_line)))
+    if here and spec.each_file:
+        start = "" if here == from_wire(spec.workdir) else patterns.escape(here)
+        spec.each_file = to_wire(os.path.join(start, os.path.expanduser(from_wire(spec.each_file))))
 
 
 def _text_of(spec: JobSpec) -> str:

@@ -20,6 +20,7 @@ from batchctl.client.errors import (
     InvalidRequest,
     LimitReached,
     NotFound,
+    NothingToDo,
     Retriable,
     Unavailable,
     Unreachable,
@@ -38,6 +39,7 @@ from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
 from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
 from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
 from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
+from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
 from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
 
@@ -65,6 +67,7 @@ class Channel:
         self.jobs = JobServiceStub(self._channel)
         self.artifacts = ArtifactServiceStub(self._channel)
         self.pools = PoolServiceStub(self._channel)
+        self.schedules = ScheduleServiceStub(self._channel)
         self.services = ServiceServiceStub(self._channel)
         self.pipelines = PipelineServiceStub(self._channel)
         self.nodes = NodeServiceStub(self._channel)
@@ -287,6 +290,8 @@ def _error_from(error: grpc.RpcError, server: Endpoint) -> BatchctlError:
         return Unreachable(f"cannot reach {server}. {_advice(server, details)}")
     field, mentions, setting = ((names or {}).get(key, "") for key in ("field", "mentions", "setting"))
     problem = details.removeprefix(f"{field}: ")
+    if code is grpc.StatusCode.ALREADY_EXISTS and field == "unless_running":
+        return NothingToDo(problem)
     kind = Retriable if code is grpc.StatusCode.UNAVAILABLE else _ERRORS.get(code, BatchctlError)
     return kind(problem, field=field, mentions=filter(None, mentions.split(",")), setting=setting)
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchctl.core.decision import Alert, Recall
 from batchctl.core.dispatch import fill_workers
 from batchctl.core.events import Event
-from batchctl.core.jobs import on_submit, stop
+from batchctl.core.jobs import stop, submit_checked
 from batchctl.core.records import Attempt, AttemptId, Declared, Failure, StopReason
 from batchctl.core.state import State
 from batchctl.spec.spec import Submission
@@ -25,7 +25,7 @@ _Observed = TypeVar("_Observed")
 
 
 class Submit(Struct, frozen=True):
-    """Makes a job, which gets the next id. It must pass `jobs.check`, and may wait only for live jobs."""
+    """Makes a job, which gets the next id. It is never refused, so check it first. It may wait only for live jobs."""
 
     submission: Submission
 
@@ -93,7 +93,18 @@ class Update(Struct, frozen=True):
 
 
 Action = (
-    Submit | Release | Fail | Cancel | Route | RemoveService | FailJobsOfPool | Scale | Retire | OfferWorkers | Update
+    Submit
+    | Alert
+    | Release
+    | Fail
+    | Cancel
+    | Route
+    | RemoveService
+    | FailJobsOfPool
+    | Scale
+    | Retire
+    | OfferWorkers
+    | Update
 )
 
 
@@ -115,7 +126,9 @@ class Controller(Generic[_Desired, _Observed]):
 def apply(state: State, action: Action, now: float) -> None:
     match action:
         case Submit(submission):
-            on_submit(state, submission, state.live_job, now)
+            submit_checked(state, submission, state.live_job, now)
+        case Alert():
+            state.decision.alerts.append(action)
         case Release(job_id, dependency_id):
             del state.live[job_id].awaited[dependency_id]
             state.touch(state.live[job_id])
@@ -123,7 +136,8 @@ def apply(state: State, action: Action, now: float) -> None:
             state.put_job(replace(state.live[job_id].job, is_unneeded=is_unneeded))
             stop(state, state.live[job_id], failure, now)
         case Cancel(job_id):
-            stop(state, state.live[job_id], None, now)
+            if not state.live[job_id].job.is_stopping:
+                stop(state, state.live[job_id], None, now)
         case Route():
             _route(state, action)
         case RemoveService(name):

@@ -29,6 +29,7 @@ def upgrade() -> None:
     _add_services()
     _number_slots_across_jobs()
     _record_stops_of_drains()
+    _add_schedules()
     _add_limits()
     _add_notifiers()
     _add_usage()
@@ -235,3 +236,16 @@ def _add_notifiers() -> None:
         Column("record", Text, nullable=False),
     )
     op.create_index("notices_by_time", "notices", ["notifier", "due_at"])
+
+
+def _add_schedules() -> None:
+    op.create_table(
+        "schedules", Column("id", Id, primary_key=True, autoincrement=False), Column("record", Text, nullable=False)
+    )
+    op.create_table(
+        "fires",
+        Column("schedule_id", Id, primary_key=True),
+        Column("number", Id, primary_key=True),
+        Column("record", Text, nullable=False),
+        sqlite_with_rowid=False,
+    )
