@@ -25,11 +25,11 @@ def tail(server, job_id, metadata, **fields):
 def test_add_job_with_a_key_makes_one_job(server):
     with ThreadPoolExecutor(4) as pool:
         [job_id] = set(pool.map(lambda _: add(server, "once", job_name="a"), range(4)))
+    server.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, codegen="true"))
+    assert add(server, "once", job_name="a") == job_id
     for different in ({"job_name": "b"}, {"job_name": "a", "metadata": "[]"}):
         with refused("ALREADY_EXISTS", "idempotency-key", f"job {job_id}"):
             add(server, "once", **different)
-    server.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, codegen="true"))
-    assert add(server, "once", job_name="a") == job_id
 
 
 def test_a_key_and_a_tail_both_resume_after_a_kill(serve, gate):

@@ -78,6 +78,17 @@ def test_curl_sends_a_stream(server):
     assert end["error"]["code"] == "invalid_argument"
 
 
+def test_a_connect_client_reads_streams_and_errors(server):
+    def buf(method, request):
+        url = f"{Dashboard(server).url}/batchctl.v1.JobService/{method}"
+        line = [outside.program("buf"), "curl", "--schema", outside.ROOT, "-d", json.dumps(request), url]
+        return subprocess.run(line, capture_output=True, text=True, check=False)
+
+    log = buf("ReadLog", {"job_id": server.submit("echo hi"), "follow": True})
+    assert (log.returncode, '"aGkK"' in log.stdout) == (0, True)
+    assert json.loads(buf("GetJob", {"job_id": 10**9}).stderr)["code"] == "not_found"
+
+
 def test_protobuf_and_gzip_are_taken_too(server):
     job_id = server.submit("true")
     request = gzip.compress(pb.WaitJobRequest(job_id=job_id).SerializeToString())

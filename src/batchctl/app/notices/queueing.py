@@ -67,6 +67,8 @@ def _if_ended(pipeline_id: int, decision: Decision, reader: Reader) -> Pipeline 
         for job in decision.jobs.values()
         if job.policy.membership and job.policy.membership.pipeline_id == pipeline_id
     }
+    if not all(job.state.is_final for job in changed.values()):
+        return None
     # Asked first, so that the jobs of a long pipeline are not all read each time that one ends.
     unfinished = reader.views(JobFilter(states=_UNFINISHED, pipeline_id=pipeline_id), len(changed) + 1)
     if any(view.job.id not in changed for view in unfinished):

@@ -77,7 +77,8 @@ def apprise_for(url: str) -> "Apprise":
         remedy = "Install it where the server runs, with `pip install 'batchctl[notify]'`, or give an https URL."
         raise Invalid("url", f"{scheme} needs Apprise. {remedy}") from None
     logging.getLogger("apprise").propagate = False  # Its warnings quote URLs.
-    asset = apprise.AppriseAsset(app_id="batchctl", async_mode=False, http_redirects=False)
+    # With a timeout of its own it would use a thread that delays the server's exit. Its sockets have timeouts anyway.
+    asset = apprise.AppriseAsset(app_id="batchctl", async_mode=False, service_timeout=0, http_redirects=False)
     if (service := apprise.Apprise.instantiate(url, asset)) is None:
         raise Invalid("url", f"Apprise knows no service {scheme}, or cannot read the rest. Its manual has each form.")
     service.redirects = False  # whatever the URL asks for
