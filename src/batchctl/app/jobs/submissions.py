@@ -156,10 +156,8 @@ class Submissions:
             async with self.lock_request_id(submission.request_id, submission.user) as job_id:
                 if job_id is None:
                     return await self.create([submission], {}, by, add_to_core)
-            # Once that job is queued, its spec is no longer the one that was added.
-            first = self._committed.submission(job_id)
-            is_renamed = not first.spec.has_work and first.spec.name != submission.spec.name
-            if is_renamed or first.annotations != submission.annotations:
+            # The annotations have the whole request. The spec is another once the job is queued.
+            if self._committed.submission(job_id).annotations != submission.annotations:
                 raise self.taken_request_id(submission.request_id, job_id)
             return job_id
 

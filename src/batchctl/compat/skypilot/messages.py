@@ -52,6 +52,7 @@ def submission_from(request: pb.AddJobRequest, by: Principal) -> Submission:
         policy=_policy_from(request.resources_str),
     )
     annotations = {
+        "job_name": request.job_name,
         "run_timestamp": request.run_timestamp,
         "resources": request.resources_str,
         "metadata": _metadata_from(request.metadata),
