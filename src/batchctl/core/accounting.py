@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -37,13 +37,20 @@ class Usage(Struct):
     peak_memory: int = 0
     peak_gpu_memory: int = 0
 
+    @classmethod
+    def total(cls, parts: Iterable["Usage"]) -> "Usage":
+        whole = cls()
+        for part in parts:
+            whole.add(part)
+        return whole
+
     def add(self, other: "Usage", start: float = -math.inf, end: float = math.inf) -> None:
         """Adds the part of `other` that lies between these times, as if it had been spread evenly."""
         first, last = max(other.started_at, start), min(other.ended_at, end)
         length = other.ended_at - other.started_at
         part = max(last - first, 0) / length if length > 0 else 1
         self.started_at, self.ended_at = min(self.started_at, first), max(self.ended_at, last)
-        for name in COUNTS if other.ended_at <= end else ():
+        for name in COUNTS if start < other.ended_at <= end else ():
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in AMOUNTS:
             setattr(self, name, getattr(self, name) + part * getattr(other, name))
@@ -93,11 +100,12 @@ def of_attempts(job: Job, attempts: Sequence[Attempt]) -> Usage:
     return usage
 
 
-def count_job(usage: Usage, job: Job) -> None:
+def count_job(usage: Usage, job: Job) -> Usage:
     """A job waits from its submission, or from the start time that it asked for, until its first process."""
     if job.started_at is not None and not job.is_internal:
         usage.jobs += 1
         usage.wait_time += max(job.started_at - max(job.created_at, job.policy.start_after or 0), 0)
+    return usage
 
 
 def overrequests(job: Job, usage: Usage, *, sees_processes: bool, sees_gpus: bool) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """What `core` makes of the driver's word on GPUs: which model a job gets, what it used, and why it waits."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from batchctl import units
@@ -33,10 +35,12 @@ def warnings(cluster: Cluster, policy: Policy) -> list[Invalid]:
     return [Invalid("resources.gpu_type", f"no node is known to have enough of {named}, so the job takes any model")]
 
 
-def on_sampled(state: State, attempt_id: AttemptId, peak_memory: int | None, utilization: float | None) -> None:
-    live = state.live.get(attempt_id.job_id)
-    if live and (attempt := live.on_nodes.get(attempt_id.task_index)) and attempt.id == attempt_id:
-        state.put_attempt(replace(attempt, peak_gpu_memory=peak_memory, gpu_utilization=utilization))
+def on_sampled(state: State, figures: Mapping[AttemptId, tuple[int | None, float | None]]) -> None:
+    """Records each attempt's peak memory and mean utilisation so far."""
+    for attempt_id, (peak_memory, utilization) in figures.items():
+        live = state.live.get(attempt_id.job_id)
+        if live and (attempt := live.on_nodes.get(attempt_id.task_index)) and attempt.id == attempt_id:
+            state.put_attempt(replace(attempt, peak_gpu_memory=peak_memory, gpu_utilization=utilization))
 
 
 def seal_shared_slots(state: State) -> None:

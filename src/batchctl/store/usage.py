@@ -4,6 +4,8 @@ A row has its own copy of the job's owner, name and labels, and is never deleted
 in the commit that ends those attempts, which costs one statement for each job, however many of its tasks have ended.
 """
 
+import json
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
@@ -57,8 +59,8 @@ def rows_of(decision: Decision) -> list[Values]:
     rows = []
     for (job_id, hour), used in accounting.of_decision(decision).items():
         job = decision.jobs[job_id]
-        title = job.title if job.is_internal else None
-        rows.append(asdict(used) | dict(job_id=job_id, hour=hour, user=job.user, os_user=job.os_user, title=title))  # noqa: C408
+        owner = {"user": job.user, "os_user": job.os_user, "title": job.title if job.is_internal else None}
+        rows.append({"job_id": job_id, "hour": hour, **owner, **asdict(used)})
     return rows
 
 
@@ -73,6 +75,15 @@ class UsageQueries:
         """Whether its first attempt that ran has any. Without NVML none has."""
         first = select(attempts.c.gpu_utilization).where(attempts.c.job_id == job_id, attempts.c.cpu_time.is_not(None))
         return any(row[0] is not None for row in self._connections.all(first.limit(1)))
+
+    def keys_of(self, job_ids: Collection[int], grouping: Grouping) -> dict[int, str]:
+        """The names, or the values of a label, of those jobs that still exist."""
+        ids = select(func.json_each(json.dumps(list(job_ids))).table_valued("value"))
+        if grouping.label:
+            query = select(labels.c.job_id, labels.c.value).where(labels.c.key == grouping.label)
+        else:
+            query = select(submissions.c.job_id, submissions.c.name)
+        return dict(map(tuple, self._connections.all(query.where(query.selected_columns.job_id.in_(ids)))))
 
     def between(self, since: float, until: float, period: float, grouping: Grouping) -> list[Entry]:
         """Rows that lie within one period are summed here. One that spans several comes alone. Blocks."""

@@ -47,6 +47,11 @@ class Axis:
         return cls(ticks, formatting.duration, is_logarithmic=True)
 
     @classmethod
+    def of_hours(cls, most: float) -> Self:
+        steps = (digit * 10.0**power for power in count(-4) for digit in (1, 2, 5))
+        return cls(_multiples(next(step for step in steps if step * _MOST_STEPS >= most), most), "{:,g}".format)
+
+    @classmethod
     def of_sizes(cls, most: float) -> Self:
         step = next(2**power for power in count() if 2**power * _MOST_STEPS >= most)
         return cls(_multiples(step, most), lambda size: units.size(round(size)))
@@ -117,6 +122,26 @@ class Area:
     @property
     def mean_share(self) -> float:
         return sum(self.amounts) / len(self.amounts) / self.whole
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Hours in each of some equal periods. Those that were used are drawn in front of those that were granted."""
+
+    axis: Axis
+    granted: list[Bar]
+    used: list[Bar]
+
+    @classmethod
+    def of(cls, periods: Sequence[tuple[str, float, float]]) -> Self:
+        """Each period has a name, the hours granted and the hours used."""
+        axis, width = Axis.of_hours(max(max(hours) for _, *hours in periods)), 1 / len(periods)
+        granted, used = [], []
+        for number, (name, given, spent) in enumerate(periods):
+            title = f"{name}: {units.hours(given)} hours granted, {units.hours(spent)} used"
+            granted.append(Bar((number + 0.05) * width, 0.9 * width, axis.place_of(given), title))
+            used.append(Bar((number + 0.25) * width, 0.5 * width, axis.place_of(spent), title))
+        return cls(axis, granted, used)
 
 
 def stacked(amounts: Mapping[str, int]) -> list[Bar]:

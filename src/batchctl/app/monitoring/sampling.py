@@ -1,0 +1,136 @@
+"""Samples running attempts: their GPUs every second while a job holds or wants one, and the rest when asked."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.core import gpus
+from batchctl.core.records import Attempt, AttemptId, Job
+from batchctl.core.state import State
+from batchctl.core.transitions import TaskState
+from batchctl.engines.engine import Engine
+from batchctl.engines.local.sampling import Sample
+
+# NVML's utilisation covers up to this long. Too high, and a GPU is granted on older news of who uses it.
+_GPU_PERIOD = 1.0
+_CPU_INTERVAL = 0.5  # Linux counts CPU time in hundredths of a second.
+
+
+class Running(NamedTuple):
+    job: Job
+    attempt: Attempt
+    sample: Sample
+    cpus: float | None = None  # how many it has just kept busy
+
+
+class _GpuHistory(Struct):
+    peak_memory: int | None
+    utilization: float | None
+    samples: float  # how many the mean is of
+
+    @classmethod
+    def of(cls, attempt: Attempt, now: float) -> "_GpuHistory":
+        """It goes on from what an earlier server has recorded."""
+        age = 0 if attempt.gpu_utilization is None else now - (attempt.started_at or now)
+        return cls(attempt.peak_gpu_memory, attempt.gpu_utilization, max(age, 0) / _GPU_PERIOD)
+
+    def add(self, sample: Sample) -> None:
+        if "gpu_memory" in sample:
+            self.peak_memory = max(self.peak_memory or 0, sample["gpu_memory"])
+        if "gpu_utilization" in sample:
+            self.samples += 1
+            mean = self.utilization or 0
+            self.utilization = mean + (sample["gpu_utilization"] - mean) / self.samples
+
+    @property
+    def to_record(self) -> tuple[int | None, float | None]:
+        """Rounded, so that a steady task soon needs no more commits."""
+        return self.peak_memory, self.utilization and round(self.utilization, 2)
+
+
+class Sampling:
+    def __init__(self, commits: CommitLoop, engine: Engine) -> None:
+        self._commits = commits
+        self._engine = engine
+        self._histories: dict[AttemptId, _GpuHistory] = {}
+        self._recent: dict[AttemptId, Sample] = {}
+        self._recent_at = -math.inf
+        self._rates: asyncio.Task[list[Running]] | None = None
+
+    async def watch_gpus(self) -> float | None:
+        """Returns the time of its next run."""
+        if not self._commits.state.gpu_jobs:
+            self._histories = {}
+            self._engine.expire_gpus()
+            return None
+        histories, changed, now = {}, {}, time.time()
+        for _, attempt, sample, _ in await self.running(with_processes=False):
+            history = histories[attempt.id] = self._histories.get(attempt.id) or _GpuHistory.of(attempt, now)
+            history.add(sample)
+            if history.to_record != (attempt.peak_gpu_memory, attempt.gpu_utilization):
+                changed[attempt.id] = history.to_record
+        self._histories = histories
+        if changed:
+            await self._commits.apply(lambda state, _: gpus.on_sampled(state, changed))
+        return time.time() + _GPU_PERIOD
+
+    async def refresh_gpus(self) -> None:
+        """For a caller who wants to see them, perhaps on an idle server."""
+        if any(gpu.is_stale for node in self._engine.cluster.nodes.values() for gpu in node.gpus.values()):
+            await self.running(with_processes=False)
+
+    async def running(self, *, with_processes: bool) -> list[Running]:
+        """Without processes, only the attempts that have GPUs. A pool's tasks are left out, and its workers are not."""
+        found = list(_begun(self._commits.state, only_gpus=not with_processes))
+        try:
+            samples = await self._engine.sample([attempt for _, attempt in found], with_processes)
+        finally:
+            if not self._commits.state.gpu_jobs:
+                self._engine.expire_gpus()
+        return _running(found, samples)
+
+    async def recent(self, max_age: float) -> list[Running]:
+        """The attempts that run now, with their processes as they were at most this long ago."""
+        if time.monotonic() > self._recent_at + max_age:
+            self._recent_at = time.monotonic()
+            self._recent = {one.attempt.id: one.sample for one in await self.running(with_processes=True)}
+        return _running(_begun(self._commits.state, only_gpus=False), self._recent)
+
+    async def with_cpus(self) -> list[Running]:
+        """It takes two samples, which callers share."""
+        if self._rates is None or self._rates.done():
+            self._rates = asyncio.create_task(self._sample_twice())
+        return await asyncio.shield(self._rates)
+
+    async def _sample_twice(self) -> list[Running]:
+        earlier = {one.attempt.id: one.sample for one in await self.running(with_processes=True)}
+        await asyncio.sleep(_CPU_INTERVAL if earlier else 0)
+        later = await self.running(with_processes=True)
+        return [one._replace(cpus=_cpus_between(earlier.get(one.attempt.id, {}), one.sample)) for one in later]
+
+
+def _begun(state: State, only_gpus: bool) -> Iterator[tuple[Job, Attempt]]:
+    """An attempt may have begun although no report says so yet."""
+    if only_gpus:
+        slots = {slot: None for live in state.gpu_jobs.values() for slot in live.slots.values()}
+    else:
+        slots = {slot: None for on_node in state.slots_on.values() for slot in on_node}
+    for slot in slots:
+        for attempt in () if slot.record.worker else slot.attempts():
+            yield state.live[attempt.id.job_id].job, attempt
+
+
+def _running(begun: Iterable[tuple[Job, Attempt]], samples: Mapping[AttemptId, Sample]) -> list[Running]:
+    return [Running(job, one, samples.get(one.id, {})) for job, one in begun if one.state is TaskState.RUNNING]
+
+
+def _cpus_between(earlier: Sample, later: Sample) -> float | None:
+    """The total falls when a step ends, as it is the runner that waits for that process."""
+    if "cpu_time" not in earlier or "cpu_time" not in later or later["time"] <= earlier["time"]:
+        return None
+    return max(later["cpu_time"] - earlier["cpu_time"], 0) / (later["time"] - earlier["time"])

@@ -1,0 +1,46 @@
+"""Keeps the local node's GPUs up to date: their models from the start, and who uses them with each sample."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+
+from batchctl.core.cluster import Gpu, GpuProcess
+from batchctl.engines.local import nvml
+from batchctl.engines.local.sampling import GpuUse, Sample, Sampler, Target
+
+
+class LocalGpus:
+    def __init__(self, gpu_ids: Collection[str], ignored_programs: Collection[str]) -> None:
+        """Blocks, since a job must be checked against the models before the server accepts it."""
+        self.known = {
+            gpu_id: Gpu(device.model, device.memory, device.free_memory) for gpu_id, device in nvml.read(gpu_ids).items()
+        }
+        self._ignored_programs = ignored_programs
+        self._thread = ThreadPoolExecutor(1, "sampling")  # A driver that hangs must not take the threads of queries.
+        if gpu_ids:
+            self.expire()
+
+    async def sample(self, targets: Mapping[str, Target], with_processes: bool) -> dict[str, Sample]:
+        def read() -> dict[str, GpuUse]:
+            if with_processes:
+                sampler.read_processes()
+            return sampler.read_gpus(self.known, self._ignored_programs) if self.known else {}
+
+        sampler = Sampler(targets)
+        uses = await asyncio.get_running_loop().run_in_executor(self._thread, read)
+        self.known = {gpu_id: _updated(gpu, uses.get(gpu_id)) for gpu_id, gpu in self.known.items()}
+        return sampler.samples
+
+    def expire(self) -> None:
+        self.known = {gpu_id: replace(gpu, is_stale=True) for gpu_id, gpu in self.known.items()}
+        self._thread.submit(nvml.close)
+
+
+def _updated(gpu: Gpu, use: GpuUse | None) -> Gpu:
+    """A GPU of which the driver says nothing is granted as it would be without NVML."""
+    if use is None:
+        return Gpu(gpu.model, gpu.memory, gpu.memory)
+    outside = tuple(GpuProcess(pid, user) for pid, user in sorted(use.outside.items()))
+    return Gpu(gpu.model, gpu.memory, use.device.free_memory, use.task_memory, outside)

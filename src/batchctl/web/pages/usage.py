@@ -1,0 +1,61 @@
+"""What was granted and used over a span of time: in charts, and by user, name or label."""
+
+import time
+from collections.abc import Sequence
+
+from starlette.responses import Response
+
+from batchctl.api.auth import for_readers
+from batchctl.app.accounts import Group, Span, grouping_from
+from batchctl.core.accounting import HOUR, Usage
+from batchctl.web.charts import Columns
+from batchctl.web.request import PageRequest, route
+
+_DAY = 24 * HOUR
+# How many columns each span has, and how long each is.
+_SPANS = {"24h": (24, HOUR), "7d": (28, 6 * HOUR), "30d": (30, _DAY), "90d": (90, _DAY), "1y": (52, 7 * _DAY)}
+_DEFAULT_SPAN = "30d"
+_PAGE_SIZE = 50
+
+
+@for_readers
+async def show(request: PageRequest) -> Response:
+    label, start = request.text("label"), request.number("from")
+    grouping = grouping_from(f"label:{label}" if label else request.text("by"))
+    span = _ending_soon(*request.choice("since", _SPANS, _SPANS[_DEFAULT_SPAN]))
+    groups = request.latest(await request.app.accounts.cached_report(span, grouping, request.by)) or []
+    periods = _periods_of(groups, span)
+    charts = {
+        "CPU": Columns.of([(name, one.cpus_granted / HOUR, one.cpus_used / HOUR) for name, one in periods]),
+        "GPU": Columns.of([(name, one.gpus_granted / HOUR, one.gpus_used / HOUR) for name, one in periods]),
+    }
+    return request.render(
+        "usage.html",
+        spans=list(_SPANS),
+        since=request.text("since") or _DEFAULT_SPAN,
+        grouping=grouping,
+        charts=charts,
+        period_names=[name for name, _ in periods],
+        total=Usage.total(usage for _, usage in periods),
+        groups=groups[start : start + _PAGE_SIZE],
+        later=start + _PAGE_SIZE if len(groups) > start + _PAGE_SIZE else None,
+    )
+
+
+def _ending_soon(periods: int, length: int) -> Span:
+    """Its days begin at the server's midnight. It stays the same for a while, so viewers share one scan."""
+    step, offset = min(length, _DAY), time.localtime().tm_gmtoff
+    until = ((time.time() + offset) // step + 1) * step - offset
+    return Span(until - periods * length, until, periods)
+
+
+def _periods_of(groups: Sequence[Group], span: Span) -> list[tuple[str, Usage]]:
+    totals = [Usage() for _ in range(span.periods)]
+    for group in groups:
+        for number, usage in group.periods.items():
+            totals[number].add(usage)
+    pattern = "%b %d" if span.period >= _DAY else "%b %d %H:%M"
+    return [(time.strftime(pattern, time.localtime(span.start_of(n))), total) for n, total in enumerate(totals)]
+
+
+ROUTES = [route("/usage", show)]
