@@ -32,7 +32,7 @@ def named(gpu_type: str) -> str:
 
 def preferring(names: list[str]) -> str:
     """The list for another system's file, which names what to rent and may well be run on other GPUs."""
-    return ",".join([*list(dict.fromkeys(filter(is_valid, names)))[: MOST - 1], ANY]) if names else ""
+    return ",".join([*list(dict.fromkeys(names))[: MOST - 1], ANY])
 
 
 def words_of(name: str) -> list[str]:

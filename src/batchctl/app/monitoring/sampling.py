@@ -64,9 +64,9 @@ class Sampling:
 
     async def watch_gpus(self) -> float | None:
         """Returns the time of its next run."""
-        if not self._commits.state.gpu_jobs:
+        self._engine.watch_gpus(is_needed := bool(self._commits.state.gpu_jobs))
+        if not is_needed:
             self._histories = {}
-            self._engine.expire_gpus()
             return None
         histories, changed, now = {}, {}, time.time()
         for _, attempt, sample, _ in await self.running(with_processes=False):
@@ -87,12 +87,9 @@ class Sampling:
     async def running(self, *, with_processes: bool) -> list[Running]:
         """Without processes, only the attempts that have GPUs. A pool's tasks are left out, and its workers are not."""
         found = list(_begun(self._commits.state, only_gpus=not with_processes))
-        try:
-            samples = await self._engine.sample([attempt for _, attempt in found], with_processes)
-        finally:
-            if not self._commits.state.gpu_jobs:
-                self._engine.expire_gpus()
-        return _running(found, samples)
+        if with_processes and not found:
+            return []
+        return _running(found, await self._engine.sample([attempt for _, attempt in found], with_processes))
 
     async def recent(self, max_age: float) -> list[Running]:
         """The attempts that run now, with their processes as they were at most this long ago."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,28 +15,28 @@ from batchctl.engines.local.sampling import GpuUse, Sample, Sampler, Target
 class LocalGpus:
     def __init__(self, gpu_ids: Collection[str], ignored_programs: Collection[str]) -> None:
         """Blocks, since a job must be checked against the models before the server accepts it."""
-        self.known = {
-            gpu_id: Gpu(device.model, device.memory, device.free_memory) for gpu_id, device in nvml.read(gpu_ids).items()
-        }
+        self.known = {one: Gpu(device.model, device.memory) for one, device in nvml.read(gpu_ids).items()}
         self._ignored_programs = ignored_programs
         self._thread = ThreadPoolExecutor(1, "sampling")  # A driver that hangs must not take the threads of queries.
-        if gpu_ids:
-            self.expire()
+        self._is_watched = False
+        self._expire()
+
+    def watch(self, is_watched: bool) -> None:
+        self._is_watched = is_watched
+        self._expire()
 
     async def sample(self, targets: Mapping[str, Target], with_processes: bool) -> dict[str, Sample]:
-        def read() -> dict[str, GpuUse]:
-            if with_processes:
-                sampler.read_processes()
-            return sampler.read_gpus(self.known, self._ignored_programs) if self.known else {}
-
         sampler = Sampler(targets)
+        read = partial(sampler.read, with_processes, self.known, self._ignored_programs)
         uses = await asyncio.get_running_loop().run_in_executor(self._thread, read)
         self.known = {gpu_id: _updated(gpu, uses.get(gpu_id)) for gpu_id, gpu in self.known.items()}
+        self._expire()
         return sampler.samples
 
-    def expire(self) -> None:
-        self.known = {gpu_id: replace(gpu, is_stale=True) for gpu_id, gpu in self.known.items()}
-        self._thread.submit(nvml.close)
+    def _expire(self) -> None:
+        if self.known and not self._is_watched:
+            self.known = {gpu_id: replace(gpu, is_stale=True) for gpu_id, gpu in self.known.items()}
+            self._thread.submit(nvml.close)
 
 
 def _updated(gpu: Gpu, use: GpuUse | None) -> Gpu:

@@ -45,7 +45,20 @@ class Sampler:
         self._by_session = {target["pid"]: marker for marker, target in targets.items()}
         self._owners: dict[int, str | None] = {}
 
-    def read_processes(self) -> None:
+    def read(
+        self, with_processes: bool, other_gpus: Collection[str] = (), ignored_programs: Collection[str] = ()
+    ) -> dict[str, GpuUse]:
+        """Fills in the samples, and returns who uses the attempts' GPUs and the others."""
+        if with_processes:
+            self._read_processes()
+        holders: dict[str, list[str]] = {gpu_id: [] for gpu_id in other_gpus}
+        for marker, target in self._targets.items():
+            for gpu_id in target["gpus"]:
+                holders.setdefault(gpu_id, []).append(marker)
+        devices = nvml.read(holders)
+        return {one: self._divide(device, holders[one], ignored_programs) for one, device in devices.items()}
+
+    def _read_processes(self) -> None:
         members = defaultdict(list)
         for process in proc.all_processes():
             if owner := self._owner_of(process.pid):
@@ -54,15 +67,6 @@ class Sampler:
             resident = proc.resident_share if pids[1:] else proc.resident  # Forks share most of what they seem to have.
             cpu_time, now = sum(map(proc.cpu_time, pids)), time.time()
             self.samples[marker].update(time=now, cpu_time=cpu_time, memory=sum(map(resident, pids)))
-
-    def read_gpus(self, others: Collection[str] = (), ignored_programs: Collection[str] = ()) -> dict[str, GpuUse]:
-        """Reads those of the attempts, and `others`."""
-        holders: dict[str, list[str]] = {gpu_id: [] for gpu_id in others}
-        for marker, target in self._targets.items():
-            for gpu_id in target["gpus"]:
-                holders.setdefault(gpu_id, []).append(marker)
-        devices = nvml.read(holders)
-        return {one: self._divide(device, holders[one], ignored_programs) for one, device in devices.items()}
 
     def _divide(self, device: nvml.Device, holders: list[str], ignored_programs: Collection[str]) -> GpuUse:
         """NVML has one utilisation for a whole GPU, so all who compute on it get equal parts."""
