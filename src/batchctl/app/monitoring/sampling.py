@@ -64,8 +64,8 @@ class Sampling:
 
     async def watch_gpus(self) -> float | None:
         """Returns the time of its next run."""
-        self._engine.watch_gpus(is_needed := bool(self._commits.state.gpu_jobs))
-        if not is_needed:
+        self._engine.watch_gpus(self._commits.has_gpu_jobs)
+        if not self._commits.has_gpu_jobs:
             self._histories = {}
             return None
         histories, changed, now = {}, {}, time.time()
