@@ -140,7 +140,7 @@ def test_output_and_barriers_keep_an_attempt_from_stalling(client):
 
 def test_a_pools_task_stalls_by_its_own_limit(client):
     name = uuid.uuid4().hex
-    pool = client.create_pool(name, "echo next >&3; read -r task <&3; sleep 600", size=1)
+    pool = client.create_pool(name, "echo next >&3; read -r task <&3 && sleep 600", size=1)
     assert cause_of(client.submit(pool=name, stall_timeout=0.1).wait()) == "STALLED"
     pool.delete()
     assert group_of(client, f"pool {name}", by="name").cpu_hours_granted
