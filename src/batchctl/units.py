@@ -37,6 +37,11 @@ def number(amount: float) -> str:
     return f"{amount:,.3f}".rstrip("0").rstrip(".")
 
 
+def hours(amount: float) -> str:
+    """With more decimals for less, so that a few seconds still show."""
+    return f"{amount:,.{1 if amount >= 10 else 2 if amount >= 0.1 else 4}f}" if amount else "0"
+
+
 def parse_duration(text: str) -> float:
     """Raises ValueError, whose message follows the quoted text, as in "is not a ..."."""
     spelled = text.strip()

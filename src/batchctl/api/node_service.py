@@ -17,6 +17,7 @@ class NodeService:
 
     @for_readers
     async def ListNodes(self, request: pb.ListNodesRequest, call: Call) -> pb.ListNodesResponse:
+        await self._nodes.refresh_gpus()
         return pb.ListNodesResponse(nodes=map(_node_to, self._nodes.all()), trouble=self._nodes.trouble or "")
 
     @for_admins

@@ -8,10 +8,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from batchctl.app import engines
+from batchctl.app.accounts import Accounts
 from batchctl.app.blobs import Blobs
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.commits.watchers import EXPANDABLE, Watchers
+from batchctl.app.commits.watchers import EXPANDABLE, GPU_JOBS, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
@@ -29,6 +30,7 @@ from batchctl.app.maintenance.backups import Backups
 from batchctl.app.maintenance.retention import Retention
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.app.monitoring import server_log
+from batchctl.app.monitoring.sampling import Sampling
 from batchctl.app.nodes import Nodes
 from batchctl.app.notices.notifiers import Notifiers
 from batchctl.app.pools import Pools
@@ -61,6 +63,7 @@ class App:
     schedules: Schedules
     services: Services
     nodes: Nodes
+    accounts: Accounts
     limits: Limits
     notifiers: Notifiers
     tokens: Tokens
@@ -139,6 +142,7 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
     expansions = Expansions(commits, committed, watchers, settings.spec_limits)
     jobs = Jobs(store, committed, commits, watchers, submissions, sweeper)
     replicas = Replicas(commits, store.reader, watchers, logs, engine)
+    sampling = Sampling(commits, engine)
     app = App(
         jobs=jobs,
         tasks=Tasks(committed, store, logs),
@@ -148,7 +152,8 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
         pools=Pools(submissions, commits, committed, sweeper, replicas),
         services=Services(submissions, commits, committed, sweeper, replicas),
         schedules=Schedules(home, submissions, commits, committed, store.reader, sweeper),
-        nodes=Nodes(commits),
+        nodes=Nodes(commits, sampling),
+        accounts=Accounts(store, committed, commits, sampling),
         limits=Limits(commits),
         notifiers=notifiers,
         tokens=Tokens(commits, store.tokens, home),
@@ -166,6 +171,7 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
     )
     return app, [
         duties.Duty("the listing of inputs", expansions.start_due, EXPANDABLE),
+        duties.Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS),
         *duties.all_duties(settings, sweeper, Retention(settings, store, logs, commits, sweeper)),
     ]
 

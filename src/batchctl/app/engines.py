@@ -8,6 +8,7 @@ from batchctl.app.config.settings import Settings
 from batchctl.core.cluster import Node
 from batchctl.engines.engine import Engine
 from batchctl.engines.local.engine import LocalEngine
+from batchctl.engines.local.gpus import LocalGpus
 from batchctl.engines.ray import heads
 from batchctl.engines.ray.engine import RayEngine
 from batchctl.engines.ray.heads import GivenHead, Head
@@ -21,7 +22,8 @@ _RAY_SERIES = "2.61"  # The driver imports Ray's internals, which change between
 def engine_for(home: Home, settings: Settings, read_blob: Callable[[str], bytes]) -> Engine:
     log_limits = LogLimits(cap=settings.max_log_size, disk_floor=settings.min_free_disk)
     if settings.engine == "local":
-        return LocalEngine(home.runners, home.server_log, _this_machine(settings), log_limits)
+        gpus = LocalGpus(settings.capacity.gpus, settings.ignored_gpu_programs)
+        return LocalEngine(home.runners, home.server_log, _this_machine(settings), gpus, log_limits)
     _check_ray()
     head: Head
     if settings.ray_address:

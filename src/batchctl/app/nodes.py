@@ -1,6 +1,7 @@
 """Lists and drains nodes, and sets the totals of named resources."""
 
 from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.monitoring.sampling import Sampling
 from batchctl.core import jobs, nodes
 from batchctl.core.nodes import NodeView
 from batchctl.core.principal import Principal
@@ -9,7 +10,8 @@ from batchctl.spec import checks
 
 
 class Nodes:
-    def __init__(self, commits: CommitLoop) -> None:
+    def __init__(self, commits: CommitLoop, sampling: Sampling) -> None:
+        self.refresh_gpus = sampling.refresh_gpus
         self._commits = commits
 
     @property

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Self, Unpack
 
-from batchctl.client import calls, pipelines, pools, schedules, values
+from batchctl.client import calls, pipelines, pools, schedules, usage, values
 from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.notifiers import NotifierCalls
 from batchctl.client.pipelines import AsyncPipelineHandle
@@ -24,6 +24,7 @@ from batchctl.v1.event_pb2 import Event
 from batchctl.v1.job_pb2 import Job
 from batchctl.v1.pool_service_pb2 import ListPoolsRequest, Pool
 from batchctl.v1.schedule_service_pb2 import ListSchedulesRequest, Schedule
+from batchctl.v1.usage_service_pb2 import Load, Usage
 
 
 class AsyncClient(NotifierCalls):
@@ -156,6 +157,16 @@ class AsyncClient(NotifierCalls):
         request = schedules.preview_request(cron, tz, start, count)
         reply = await self._connection.call(lambda stubs: stubs.schedules.PreviewSchedule, request)
         return [time.ToDatetime(UTC) for time in reply.times]
+
+    async def usage(
+        self, *, since: datetime | Duration = "30d", until: datetime | Duration | None = None, by: str = "user"
+    ) -> list[Usage]:
+        """What jobs were granted and used, by `user`, `name` or `label:KEY`. A duration counts back from now."""
+        return await usage.report(self._connection, since, until, by)
+
+    async def top(self) -> list[Load]:
+        """What each running task uses now, the busiest first. It measures for half a second."""
+        return await usage.loads(self._connection)
 
     async def jobs(
         self,

@@ -17,6 +17,7 @@ from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import Artifact, ListArtifactsRequest, ReadArtifactRequest
 from batchctl.v1.event_pb2 import Event
 from batchctl.v1.job_pb2 import Attempt, FailureGroup, Job, Task
+from batchctl.v1.usage_service_pb2 import GetJobUsageRequest, GetJobUsageResponse
 
 
 class AsyncJobHandle:
@@ -148,6 +149,10 @@ class AsyncJobHandle:
         await self._connection.connect()
         reply = await self._connection.call_once(lambda stubs: stubs.jobs.SignalJob, request, self._connection.timeout)
         return reply.task_count
+
+    async def usage(self) -> GetJobUsageResponse:
+        """What its ended attempts were granted and used, and what it asked for far too much of."""
+        return await self._connection.call(lambda stubs: stubs.usage.GetJobUsage, GetJobUsageRequest(job_id=self.id))
 
     async def retry(
         self,

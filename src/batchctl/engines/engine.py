@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from batchctl.core.cluster import Cluster, Demand
 from batchctl.core.decision import Order
-from batchctl.core.records import AttemptId, Slot
+from batchctl.core.records import Attempt, AttemptId, Slot
 from batchctl.core.reports import Report
+from batchctl.engines.local.sampling import Sample, Target
 from batchctl.runner.protocol import Launch
 
 
@@ -64,8 +65,21 @@ class Engine(Protocol):
         If the log has been deleted, what it held is first marked as a gap.
         """
 
+    async def sample(self, attempts: Collection[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
+        """Measures their GPUs, and perhaps their processes. It leaves out those that it cannot reach.
+
+        They include all that have GPUs. What else it finds on those reaches the listener with the cluster.
+        """
+
+    def watch_gpus(self, is_watched: bool) -> None:
+        """Says whether samples come every second. While they do not, what the last one found is stale."""
+
     async def close(self) -> None:
         """Detaches from the attempts, which keep running."""
+
+
+def target_of(attempt: Attempt) -> Target:
+    return Target(pid=attempt.pid, gpus=list(attempt.slot.gpus if attempt.slot else ()))
 
 
 def by_worker(assignments: Sequence[Assignment]) -> dict[AttemptId, list[Assignment]]:

@@ -28,6 +28,7 @@ _STAMP = re.compile(rb"^Max file locks +(\d+)", re.MULTILINE)
 _CAUGHT = re.compile(rb"^SigCgt:\s+(\w+)", re.MULTILINE)
 _RESIDENT = re.compile(rb"^Rss(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
 _RESIDENT_SHARE = re.compile(rb"^Pss_(?:Anon|Shmem):\s+(\d+)", re.MULTILINE)
+_SEVERAL_PIDS = re.compile(rb"^NSpid:\t\d+\t", re.MULTILINE)
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 # How long to wait for a descriptor. Too low loses a runner's attempts to a passing shortage; too high keeps them
 # running, unwatched, under a limit that was lowered for good.
@@ -169,6 +170,11 @@ def stamp_children(stamp: int) -> None:
 def stamp_of(pid: int) -> int | None:
     match = _STAMP.search(_read(f"/proc/{pid}/limits"))
     return int(match[1]) if match else None
+
+
+def is_in_container(pid: int) -> bool:
+    """Whether it has a pid in a namespace below ours too."""
+    return _SEVERAL_PIDS.search(_read(f"/proc/{pid}/status")) is not None
 
 
 def handles(pid: int, signal: int) -> bool:

@@ -27,6 +27,7 @@ from batchctl.api import (
     service_service,
     tls,
     token_service,
+    usage_service,
 )
 from batchctl.api.auth import Authenticator, Peers
 from batchctl.api.middleware import Middleware
@@ -167,6 +168,7 @@ def _services(
         schedule_service.DESCRIPTOR: schedule_service.ScheduleService(app),
         service_service.DESCRIPTOR: service_service.ServiceService(app),
         node_service.DESCRIPTOR: node_service.NodeService(app),
+        usage_service.DESCRIPTOR: usage_service.UsageService(app),
         limit_service.DESCRIPTOR: limit_service.LimitService(app),
         notifier_service.DESCRIPTOR: notifier_service.NotifierService(app),
         token_service.DESCRIPTOR: token_service.TokenService(app),

@@ -38,7 +38,7 @@ def shape(needs: Shape) -> str:
     parts = [
         units.count(needs.cpu_milli / MILLI, "CPU"),
         f"{units.size(needs.memory)} of memory" if needs.memory else "",
-        units.count(needs.gpu_milli / MILLI, "GPU") if needs.gpu_milli else "",
+        needs.gpus_in_words if needs.gpu_milli else "",
         *(f"{amount} of {name}" for name, amount in needs.named),
     ]
     labels = " and ".join(map(str, needs.require))

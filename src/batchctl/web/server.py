@@ -17,9 +17,23 @@ from batchctl.home import Home
 from batchctl.web import sessions, templating
 from batchctl.web.connect import Connect
 from batchctl.web.middleware import Middleware
-from batchctl.web.pages import changes, job, job_tabs, jobs, nodes, notifiers, output, pipeline, pools, schedules
+from batchctl.web.pages import changes, job, job_tabs, jobs, nodes, notifiers, output, pipeline, pools, schedules, usage
 
-_MODULES = (templating, sessions, changes, jobs, job, job_tabs, output, pipeline, nodes, notifiers, pools, schedules)
+_MODULES = (
+    templating,
+    sessions,
+    changes,
+    jobs,
+    job,
+    job_tabs,
+    output,
+    pipeline,
+    nodes,
+    usage,
+    notifiers,
+    pools,
+    schedules,
+)
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
 _LARGEST_HEAD = 64 * 1024  # the request line and the headers

@@ -36,6 +36,7 @@ _ENVIRONMENT.globals.update(static=_PREFIX, Role=Role, VERBS=VERBS, SPANS=charts
 _ENVIRONMENT.filters.update(
     size=units.size,
     number=units.number,
+    hours=lambda seconds: units.hours(seconds / 3600),
     counted=units.count,
     duration=formatting.duration,
     moment=formatting.moment,

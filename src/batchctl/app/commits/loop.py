@@ -21,7 +21,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 from msgspec import Struct
 
 from batchctl.app.commits.committed import Committed
-from batchctl.app.commits.watchers import EXPANDABLE, NODES, WRITABILITY, Watchers
+from batchctl.app.commits.watchers import EXPANDABLE, GPU_JOBS, NODES, WRITABILITY, Watchers
 from batchctl.core import commit, nodes
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Cluster, Demand
@@ -94,6 +94,7 @@ class CommitLoop:
         self._is_stale = False  # Memory cannot be trusted until it is reloaded.
         self._failed_reports: Counter[AttemptId] = Counter()  # how often each attempt's reports have run into a bug
         self._is_idle = self._is_closing = False
+        self.has_gpu_jobs = False  # as of the last decision
 
     async def open(self) -> None:
         await self._engine.open(self)
@@ -258,6 +259,9 @@ class CommitLoop:
                 self._is_stale = True
             else:
                 self._set_timer(now)
+                if self.has_gpu_jobs != bool(self.state.gpu_jobs):
+                    self.has_gpu_jobs = not self.has_gpu_jobs
+                    self._watchers.wake([GPU_JOBS])
                 return decision
 
     def _set_timer(self, now: float) -> None:

@@ -65,6 +65,10 @@ class Settings:
     memory: int | None = _setting(None, parse_size)
     gpus: int | None = _setting(None, values.count)
     gpu_ids: tuple[str, ...] | None = _setting(None, values.gpu_ids)
+    # Programs that may compute on a GPU without keeping it from jobs. These two run all the time where they are used.
+    ignored_gpu_programs: tuple[str, ...] = _setting(
+        ("nvidia-cuda-mps-server", "gnome-remote-desktop-daemon"), lambda text: tuple(text.replace(",", " ").split())
+    )
     # The PATH of a task that inherits none.
     task_path: str = _setting(f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}", str)
     container_runtime: str | None = _setting("auto", values.or_off(values.runtime))

@@ -55,6 +55,8 @@ TABLE: dict[str, str | Group] = {
     "why": "status.why",
     "ls": "status.ls",
     "tasks": "status.tasks",
+    "top": "usage.top",
+    "usage": "usage.usage",
     "events": "follow.events",
     "cancel": "control.cancel",
     "retry": "submit.retry",

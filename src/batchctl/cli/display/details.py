@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from contextlib import suppress
 
 from google.protobuf.duration_pb2 import Duration
 
@@ -10,7 +11,7 @@ from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
 from batchctl.cli.display.output import cut, local_time, print_table, printable, terminal_width
 from batchctl.client.calls import has_ended
-from batchctl.client.errors import NotFound
+from batchctl.client.errors import BatchctlError, NotFound
 from batchctl.data import terminal
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
@@ -135,6 +136,12 @@ def _seconds(duration: Duration) -> float:
 
 def _joined(parts: Iterable[str]) -> str:
     return ", ".join(filter(None, parts))
+
+
+def print_overrequests(client: CommandClient, job: job_pb2.Job) -> None:
+    with suppress(BatchctlError):  # The job may be another user's, or the server an older one.
+        if found := client.job(job.job_id).usage().overrequests:
+            print("", *(f"job {job.job_id} {printable(one)}" for one in found), sep="\n")
 
 
 def print_failures(client: CommandClient, job: job_pb2.Job) -> None:

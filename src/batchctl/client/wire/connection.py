@@ -42,6 +42,7 @@ from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
 from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
 from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
+from batchctl.v1.usage_service_pb2_grpc import UsageServiceStub
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -71,6 +72,7 @@ class Channel:
         self.services = ServiceServiceStub(self._channel)
         self.pipelines = PipelineServiceStub(self._channel)
         self.nodes = NodeServiceStub(self._channel)
+        self.usage = UsageServiceStub(self._channel)
         self.limits = LimitServiceStub(self._channel)
         self.notifiers = NotifierServiceStub(self._channel)
         self.admin = AdminServiceStub(self._channel)

@@ -7,6 +7,7 @@ from batchctl.compat import machine_types
 from batchctl.errors import quoted
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import Fields, Node, required
+from batchctl.spec import gpu_types
 
 _DISK = "image snapshot type size_gb disk_interface"
 _POLICY = (
@@ -69,10 +70,16 @@ def _instance_policy(job: Job, allocation: Node) -> Fields:
 
 
 def _gpus_of_machine(job: Job, policy: Fields) -> int:
-    total = 0
+    total, models = 0, []
     for node in policy.get("accelerators", Node([])).items():
-        accelerator = _ignore_all_but(job, "accelerators", job.take("resources.gpus", node), "count")
+        accelerator = _ignore_all_but(job, "accelerators", job.take("resources.gpus", node), "count", "type")
         total += accelerator.get("count", Node("1")).integer()
+        if (model := accelerator.get("type")) and gpu_types.is_valid(model.text()):
+            models.append(job.take("resources.gpu_type", model).text())
+        else:
+            job.ignore(model)
+    if total and models:
+        job.spec.resources.gpu_type = gpu_types.preferring(models)
     if total or "machine_type" not in policy:
         return total
     return machine_types.gpus_of(job, policy["machine_type"])

@@ -9,7 +9,7 @@ from batchctl.compat.skypilot import mounts
 from batchctl.errors import quoted
 from batchctl.jobfiles.job import Job
 from batchctl.jobfiles.nodes import Fields, Node
-from batchctl.spec import limits
+from batchctl.spec import gpu_types, limits
 
 _CLOUD = (
     *("cloud", "region", "zone", "infra", "instance_type", "use_spot", "disk_size", "disk_tier", "ephemeral_storage"),
@@ -24,6 +24,7 @@ _ONE_CHOICE = (
 KEYS = (*_ONE_CHOICE, "any_of", "ordered")
 _MEMORY = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+) ?(?:([KMGT])I?B?|(X))?(\+?)", re.ASCII | re.IGNORECASE)
 _COUNT = re.compile(r"\d{1,2}|\d?\.\d+", re.ASCII)  # Longer numbers are models, such as 4090.
+_GPU_MEMORY = re.compile(r"(\w+:)?[\d.]+ ?[MGT]B\+?", re.ASCII | re.IGNORECASE)
 _DOCKER = "docker:"
 _PRIORITIES = 1000
 
@@ -36,8 +37,7 @@ def read(job: Job, node: Node) -> None:
     if memory := fields.get("memory"):
         _read_memory(job, job.take("resources.memory", memory))
     if (accelerators := fields.get("accelerators")) and accelerators.value:
-        spec.resources.gpus = _gpus(job.take("resources.gpus", accelerators))
-        job.ignore(replace(accelerators, path=f"the model in {accelerators.path}"))
+        _read_gpus(job, job.take("resources.gpus", accelerators))
     elif (machine := fields.get("instance_type")) and (gpus := machine_types.gpus_of(job, machine)):
         spec.resources.gpus = gpus
     if image := fields.get("image_id"):
@@ -98,14 +98,28 @@ def _read_memory(job: Job, node: Node) -> None:
     job.spec.soft_memory = bool(or_more)
 
 
+def _read_gpus(job: Job, node: Node) -> None:
+    """A choice may give an amount of memory in the place of a model, as in 16GB+ or NVIDIA:32GB."""
+    job.spec.resources.gpus = count = _gpus(node)
+    models = [model for model, needed in _counts(node) if needed <= count]
+    if any(_GPU_MEMORY.fullmatch(model) for model in models):
+        job.ignore(replace(node, path=f"the memory in {node.path}"))
+    elif all(map(gpu_types.is_valid, models)):
+        job.take("resources.gpu_type", node)
+        job.spec.resources.gpu_type = gpu_types.preferring(models)
+    elif all(models):
+        job.ignore(replace(node, path=f"the model in {node.path}"))
+
+
 def _gpus(node: Node) -> float:
     """The first of a list, which is in order of preference, or the least of a set."""
-    if not (counts := _counts(node)):
+    if not (counts := [count for _, count in _counts(node)]):
         raise node.refusal("asks for a TPU, and batchctl hands out only GPUs. Name a GPU, as in A100:1.")
     return min(counts) if node.is_mapping else counts[0]
 
 
-def _counts(node: Node) -> list[float]:
+def _counts(node: Node) -> list[tuple[str, float]]:
+    """Each after its model, which may be empty."""
     if node.is_mapping:
         choices = [
             one.with_text(key if one.value is None else f"{key}:{one.text()}") for key, one in node.entries().items()
@@ -118,7 +132,7 @@ def _counts(node: Node) -> list[float]:
         if not (colon or _COUNT.fullmatch(count)) or count.upper().endswith(("GB", "GB+")):
             model, count = count, "1"
         if not model.lower().startswith("tpu"):
-            counts.append(choice.with_text(count).number())
+            counts.append((model, choice.with_text(count).number()))
     return counts
 
 

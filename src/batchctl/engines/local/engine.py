@@ -20,15 +20,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchctl.core.cluster import Cluster, Node
 from batchctl.core.decision import Order, Recall, Stop
-from batchctl.core.records import AttemptId, Failure, FailureKind
+from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind
 from batchctl.core.reports import Adopted, Ended, Progress, Unstarted
 from batchctl.engines import gangs
-from batchctl.engines.engine import Assignment, Listener, by_worker
+from batchctl.engines.engine import Assignment, Listener, by_worker, target_of
 from batchctl.engines.local import machine, recovery
+from batchctl.engines.local.gpus import LocalGpus
 from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.sampling import Sample
 from batchctl.engines.messages import order_message, report_from, start_message
 from batchctl.errors import CannotServe
 from batchctl.runner import journal, protocol
@@ -61,8 +64,11 @@ class LocalEngine:
     _slots_a_runner: int
     _most_runners: int
 
-    def __init__(self, runners: Path, runner_output: Path, node: Node, log_limits: protocol.LogLimits) -> None:
-        self.cluster = Cluster({socket.gethostname(): node})
+    def __init__(
+        self, runners: Path, runner_output: Path, node: Node, gpus: LocalGpus, log_limits: protocol.LogLimits
+    ) -> None:
+        self.cluster = Cluster({socket.gethostname(): replace(node, gpus=gpus.known)})
+        self._gpus = gpus
         self._runners = runners
         self._runner_output = runner_output
         self._log_limits = log_limits
@@ -189,6 +195,26 @@ class LocalEngine:
 
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         self._send(attempt_id, protocol.WatchLog(type="watch_log", id=str(attempt_id), size=size))
+
+    async def sample(self, attempts: Collection[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
+        by_marker = {
+            protocol.marker(tracked.runner.directory.name, str(attempt.id)): attempt
+            for attempt in attempts
+            if (tracked := self._tracked.get(attempt.id)) and tracked.runner
+        }
+        samples = await self._gpus.sample({marker: target_of(one) for marker, one in by_marker.items()}, with_processes)
+        self._report_gpus()
+        return {by_marker[marker].id: sample for marker, sample in samples.items()}
+
+    def watch_gpus(self, is_watched: bool) -> None:
+        self._gpus.watch(is_watched)
+        self._report_gpus()
+
+    def _report_gpus(self) -> None:
+        [(name, node)] = self.cluster.nodes.items()
+        if node.gpus != self._gpus.known:
+            self.cluster = Cluster({name: replace(node, gpus=self._gpus.known)})
+            self._listener.on_cluster(self.cluster)
 
     async def close(self) -> None:
         for task in self._tasks:

@@ -18,6 +18,7 @@ from batchctl.core.records import AttemptId
 from batchctl.core.reports import Adopted, Report, Unstarted
 from batchctl.data import artifacts, log_files
 from batchctl.data.log_files import log_path
+from batchctl.engines.local.sampling import Sample, Target
 from batchctl.engines.messages import report_from
 from batchctl.engines.ray import faults
 from batchctl.engines.ray.cluster_view import RayNode
@@ -27,6 +28,7 @@ from batchctl.runner import logwriter, protocol
 from batchctl.runner.artifacts.copy import sync_directories
 
 _RETRY_DELAY = 0.5
+_SAMPLE_TIMEOUT = 3.0
 _MOST_TRANSFERS = 4  # of snapshots. Each takes its size in our memory, and in Ray's object store.
 
 
@@ -118,6 +120,13 @@ class AgentClient:
             remote.is_watched = remote.log.size <= size
             if not remote.is_watched:
                 self._listener.on_log_grew(attempt_id)
+
+    async def sample(self, targets: dict[str, Target], with_processes: bool) -> dict[str, Sample]:
+        """Empty if the node does not answer in time, or its agent is of a version that takes no samples."""
+        with suppress(RayError, TimeoutError):
+            if hasattr(self.actor, "sample"):
+                return dict(await asyncio.wait_for(self.actor.sample.remote(targets, with_processes), _SAMPLE_TIMEOUT))
+        return {}
 
     async def free_port(self) -> int:
         """Raises NodeFault or Interrupted."""

@@ -11,10 +11,12 @@ from ray._private.state import state as global_state
 from ray._raylet import GcsClient
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
 
-from batchctl.core.cluster import NOTHING, Capacity, Drain, Node
+from batchctl.core.cluster import NOTHING, Capacity, Drain, Gpu, Node
+from batchctl.spec import gpu_types
 from batchctl.spec.spec import MILLI, Shape
 
 _TIMEOUT = 10
+_GPU_MODEL = "ray.io/accelerator-type"  # a label that Ray gives a node by itself
 _DEAD_SHOWN_FOR = 3600.0
 # Work is stopped this long before Ray's own deadline, when the node goes, so that it can save its state.
 _DRAIN_MARGIN = 10.0
@@ -88,7 +90,9 @@ class ClusterView:
             node, total = self.by_id[node_id], _shape_of(state.total_resources)
             capacity = Capacity(total.cpu_milli, total.memory, node.gpus)
             if node.died_at is None:
-                found[node.name] = Node(capacity, dict(state.labels), _taken(state, our_groups), node.drain)
+                labels = dict(state.labels)
+                gpus = dict.fromkeys(node.gpus, Gpu(labels[_GPU_MODEL])) if _GPU_MODEL in labels else {}
+                found[node.name] = Node(capacity, labels, _taken(state, our_groups), node.drain, gpus=gpus)
             elif time.time() - node.died_at < _DEAD_SHOWN_FOR:
                 found[node.name] = Node(capacity, dict(state.labels), NOTHING, node.drain, is_dead=True)
         return found
@@ -111,7 +115,11 @@ def bundle_of(shape: Shape) -> dict[str, float]:
 
 
 def selector_of(shape: Shape) -> dict[str, str]:
-    return {one.key: f"{'!' if one.is_negated else ''}in({','.join(one.values)})" for one in shape.require}
+    selector = {one.key: f"{'!' if one.is_negated else ''}in({','.join(one.values)})" for one in shape.require}
+    if shape.gpu_type:
+        models = ("-".join(gpu_types.words_of(name)).upper() for name in shape.gpu_type.split(","))
+        selector[_GPU_MODEL] = f"in({','.join(models)})"
+    return selector
 
 
 def _shape_of(amounts: Any) -> Shape:

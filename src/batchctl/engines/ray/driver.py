@@ -15,6 +15,7 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from batchctl.core.cluster import Cluster
 from batchctl.core.decision import Order, Recall, Stop
 from batchctl.core.records import AttemptId
 from batchctl.core.reports import Ended, Report, Unstarted
+from batchctl.engines.local.sampling import Target
 from batchctl.engines.messages import order_message
 from batchctl.engines.ray import heads, pipe
 from batchctl.engines.ray.agent_client import AgentClient, AgentListener, SnapshotSender
@@ -83,6 +85,8 @@ class Coordinator:
             case pipe.WatchLog():
                 if client := self._slots.clients.get(message.attempt_id):
                     client.watch_log(message.attempt_id, message.size)
+            case pipe.TakeSamples():
+                self._spawn(self._take_samples(message))
             case pipe.Demands():
                 self._scaler.demand = message.demand
             case pipe.Snapshot():
@@ -92,6 +96,15 @@ class Coordinator:
                     client.send(order_message(message))
                 elif isinstance(message, Stop | Recall):
                     self._slots.withdraw(message.attempt_id)
+
+    async def _take_samples(self, request: pipe.TakeSamples) -> None:
+        by_client: dict[AgentClient, dict[str, Target]] = defaultdict(dict)
+        for attempt_id, target in request.targets.items():
+            if client := self._slots.clients.get(attempt_id):
+                by_client[client][str(attempt_id)] = target
+        answers = await asyncio.gather(*(one.sample(own, request.with_processes) for one, own in by_client.items()))
+        samples = {AttemptId.parse(attempt_id): sample for answer in answers for attempt_id, sample in answer.items()}
+        self._server.send(pipe.Samples(request.number, samples))
 
     async def _recover(self) -> None:
         await self._agents.recover(self._expected)
@@ -205,7 +218,7 @@ def _connect(address: str, directory: Path) -> str:
     ray.init(
         address,
         namespace=namespace,
-        runtime_env={"py_modules": [_pack(directory / "shipped")]},
+        runtime_env={"py_modules": [_pack(directory / "shipped"), import_module("pynvml").__file__]},
         log_to_driver=False,
         logging_level=logging.WARNING,
     )

@@ -4,6 +4,7 @@ A new driver recovers the attempts just as it does for a new server, so a driver
 """
 
 import asyncio
+import itertools
 import logging
 import socket
 import subprocess
@@ -16,9 +17,10 @@ from pathlib import Path
 from batchctl import units
 from batchctl.core.cluster import Cluster
 from batchctl.core.decision import Order
-from batchctl.core.records import AttemptId, Failure, FailureKind
+from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind
 from batchctl.core.reports import Ended, Unstarted
-from batchctl.engines.engine import Assignment, Listener
+from batchctl.engines.engine import Assignment, Listener, target_of
+from batchctl.engines.local.sampling import Sample
 from batchctl.engines.ray import pipe
 from batchctl.engines.ray.heads import Head, HeadDown, HeadError
 from batchctl.runner.protocol import Launch, LogLimits
@@ -28,6 +30,7 @@ logger = logging.getLogger(__name__)
 _CONNECTING = "connecting to Ray"
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 10.0  # between drivers, each of which takes a second of CPU to start
 _EXIT_TIMEOUT = 20.0
+_SAMPLE_TIMEOUT = 5.0
 _LONGEST_LOG = 1024 * 1024
 
 
@@ -56,6 +59,8 @@ class RayEngine:
         self._task: asyncio.Task[None] | None = None
         self._timeout_timer: asyncio.TimerHandle | None = None
         self._demand: object = None  # as it was last sent to the driver
+        self._samples: dict[int, asyncio.Future[dict[AttemptId, Sample]]] = {}  # that are awaited, by number
+        self._sample_numbers = itertools.count()
 
     async def open(self, listener: Listener) -> None:
         self._listener = listener
@@ -85,6 +90,20 @@ class RayEngine:
 
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         self._send(pipe.WatchLog(attempt_id, size))
+
+    async def sample(self, attempts: Collection[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
+        if not (attempts and self._driver):
+            return {}
+        answer = self._samples[number := next(self._sample_numbers)] = asyncio.get_running_loop().create_future()
+        self._send(pipe.TakeSamples(number, {one.id: target_of(one) for one in attempts}, with_processes))
+        try:
+            await asyncio.wait([answer], timeout=_SAMPLE_TIMEOUT)
+        finally:
+            self._samples.pop(number, None)
+        return answer.result() if answer.done() else {}
+
+    def watch_gpus(self, is_watched: bool) -> None:
+        """Ray chooses a task's GPUs, so no choice of ours depends on a sample."""
 
     async def close(self) -> None:
         await _cancel(self._task)
@@ -139,6 +158,9 @@ class RayEngine:
 
     async def _on_message(self, message: pipe.FromDriver) -> None:
         match message:
+            case pipe.Samples():
+                if answer := self._samples.pop(message.number, None):
+                    answer.set_result(message.samples)
             case pipe.LogGrew():
                 self._listener.on_log_grew(message.attempt_id)
             case pipe.Snapshot():

@@ -15,6 +15,7 @@ from batchctl.core.decision import Order
 from batchctl.core.records import AttemptId
 from batchctl.core.reports import Report
 from batchctl.engines.engine import Assignment
+from batchctl.engines.local.sampling import Sample, Target
 from batchctl.runner.protocol import Launch, LogLimits
 
 _LENGTH = struct.Struct("!Q")
@@ -55,12 +56,23 @@ class Snapshot(Struct, frozen=True):
     content: bytes | None = None
 
 
+class TakeSamples(Struct, frozen=True):
+    number: int  # which the answer repeats
+    targets: dict[AttemptId, Target]
+    with_processes: bool
+
+
+class Samples(Struct, frozen=True):
+    number: int
+    samples: dict[AttemptId, Sample]
+
+
 class LogGrew(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-ToDriver = Setup | Start | Order | Acknowledge | WatchLog | Demands | Snapshot
-FromDriver = Report | LogGrew | Cluster | Snapshot
+ToDriver = Setup | Start | Order | Acknowledge | WatchLog | Demands | Snapshot | TakeSamples
+FromDriver = Report | LogGrew | Cluster | Snapshot | Samples
 
 
 class Pipe:

@@ -64,6 +64,7 @@ def _taken_of(nodes: Sequence[NodeView]) -> Shape:
 
 @for_readers
 async def show_all(request: PageRequest) -> Response:
+    await request.app.nodes.refresh_gpus()
     nodes, start = request.app.nodes.all(), request.number("from")
     state, text = request.choice("state", _STATES, None), request.text("q").casefold()
     matching = [view for view in nodes if _matches(view, text)]
@@ -84,6 +85,7 @@ async def show_all(request: PageRequest) -> Response:
 
 @for_readers
 async def show(request: PageRequest) -> Response:
+    await request.app.nodes.refresh_gpus()
     view = request.app.nodes.named(request.text("node"))
     return await _render(request, "node.html", [view], view.name)
 

@@ -7,9 +7,11 @@ earlier epochs. So an attempt that `hello` leaves out never started here, and ne
 import asyncio
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from batchctl.engines.local import machine
+from batchctl.engines.local.sampling import Sample, Sampler, Target
 from batchctl.engines.ray.node import workdirs
 from batchctl.engines.ray.node.attempt import NodeAttempt
 from batchctl.engines.ray.node.supervisor import Supervisor
@@ -72,6 +74,7 @@ class Agent:
         self._unstarted: list[FromAgent] = []
         self._epoch = ""
         self._reply = _ReplyTimer()
+        self._sampling = ThreadPoolExecutor(1)
         self._runner_lock = asyncio.Lock()
         self._background: asyncio.Future[tuple[None, None]] | None = None
 
@@ -102,6 +105,12 @@ class Agent:
 
     async def make_copy(self, name: str, snapshot: str, content: bytes | None) -> bool:
         return await self._copies.make(name, snapshot, content)
+
+    async def sample(self, targets: dict[str, Target], with_processes: bool) -> dict[str, Sample]:
+        ids = {protocol.marker(self._runner.name, attempt_id): attempt_id for attempt_id in targets}
+        sampler = Sampler({marker: targets[attempt_id] for marker, attempt_id in ids.items()})
+        await asyncio.get_running_loop().run_in_executor(self._sampling, sampler.read, with_processes)
+        return {ids[marker]: sample for marker, sample in sampler.samples.items()}
 
     async def free_port(self) -> int:
         return machine.free_port()

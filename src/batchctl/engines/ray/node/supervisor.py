@@ -39,6 +39,10 @@ class Supervisor:
         self._start_failures = 0
         self._spawn_error = ""
 
+    @property
+    def name(self) -> str:
+        return self._runner.directory.name if self._runner else ""
+
     def send(self, message: protocol.ToRunner) -> None:
         if self._runner:
             self._runner.send(message)
