@@ -12,6 +12,7 @@ from batchctl.client.errors import InvalidRequest
 from batchctl.client.wire import autostart
 from batchctl.client.wire.connection import Connection
 from batchctl.home import Home
+from batchctl.inputs.each_file import normalized
 from batchctl.ostext import to_wire
 from batchctl.v1.spec_pb2 import Inheritance
 
@@ -55,11 +56,11 @@ def working_directory() -> str:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """Makes the path absolute from the working directory. Links are resolved only where `..` requires it."""
+    """Makes the path absolute from the working directory."""
     whole = os.path.expanduser(path)
     if not os.path.isabs(whole):
         whole = os.path.join(working_directory(), whole)
-    return os.path.realpath(whole) if os.pardir in whole.split(os.sep) else os.path.normpath(whole)
+    return normalized(whole)
 
 
 async def ensure_rlimits(connection: Connection, inheritance: Inheritance) -> None:
