@@ -63,18 +63,19 @@ class NodeFree(Struct, frozen=True):
 
     @classmethod
     def without_tasks(cls, node: Node, is_draining: bool) -> "NodeFree":
-        """As the node would be if our own tasks had ended."""
-        gpus = {one: replace(gpu, free_memory=gpu.free_memory + gpu.task_memory) for one, gpu in node.gpus.items()}
-        return replace(cls.of_idle(node, is_draining), gpus=gpus).less(node.taken)
+        """As the node would be if our own tasks had ended. A stale GPU is hoped to be free, so a job keeps its place."""
+        idle = cls.of_idle(node, is_draining)
+        sampled = {one: gpu for one, gpu in node.gpus.items() if not gpu.is_stale}
+        gpus = {one: replace(gpu, free_memory=gpu.free_memory + gpu.task_memory) for one, gpu in sampled.items()}
+        return replace(idle, gpus=idle.gpus | gpus).less(node.taken)
 
     def at_most_as_measured(self, node: Node) -> "NodeFree":
-        """Tasks that share a GPU may hold more of its memory than they asked for."""
-        gpus = {
-            gpu_id: replace(gpu, free_memory=min(gpu.free_memory, node.gpus[gpu_id].free_memory))
-            for gpu_id, gpu in self.gpus.items()
-            if 0 < self.gpu_milli[gpu_id] < MILLI
-        }
-        return replace(self, gpus=self.gpus | gpus)
+        """A stale GPU is not granted, and tasks that share one may hold more of its memory than they asked for."""
+        gpus = dict(self.gpus)
+        for gpu_id, gpu in node.gpus.items():
+            if gpu.is_stale or (0 < self.gpu_milli[gpu_id] < MILLI and gpu.free_memory < gpus[gpu_id].free_memory):
+                gpus[gpu_id] = gpu
+        return replace(self, gpus=gpus)
 
     def less(self, shape: Shape, gpus: tuple[str, ...] = (), times: int = 1) -> "NodeFree":
         """`gpus` names the GPUs of which the shape takes its part."""

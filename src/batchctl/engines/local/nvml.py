@@ -27,7 +27,8 @@ def read(gpu_ids: Iterable[str]) -> dict[str, Device]:
             processes = _ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
             found[gpu_id] = Device(
                 _ask(nvml.nvmlDeviceGetName, handle) or "",
-                *((memory.total, memory.free) if memory else (0, 0)),
+                memory.total if memory else 0,
+                memory.free if memory else 0,
                 rates.gpu / 100 if rates else None,
                 {process.pid: process.usedGpuMemory for process in processes},
             )

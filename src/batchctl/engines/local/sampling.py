@@ -66,7 +66,7 @@ class Sampler:
         for marker, pids in members.items():
             resident = proc.resident_share if pids[1:] else proc.resident  # Forks share most of what they seem to have.
             cpu_time, now = sum(map(proc.cpu_time, pids)), time.time()
-            self.samples[marker].update(time=now, cpu_time=cpu_time, memory=sum(map(resident, pids)))
+            self.samples[marker] = Sample(time=now, cpu_time=cpu_time, memory=sum(map(resident, pids)))
 
     def _divide(self, device: nvml.Device, holders: list[str], ignored_programs: Collection[str]) -> GpuUse:
         """NVML has one utilisation for a whole GPU, so all who compute on it get equal parts."""
