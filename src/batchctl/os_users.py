@@ -4,6 +4,7 @@ It uses the standard library only, as the runner and Ray's nodes need it too.
 """
 
 import asyncio
+import grp
 import io
 import os
 import pickle
@@ -11,7 +12,7 @@ import pwd
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -44,6 +45,12 @@ def named(name: str) -> OsUser:
     return OsUser(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, entry.pw_shell or "/bin/sh")
 
 
+def from_list(fields: list[Any]) -> OsUser:
+    """Of a user that has been through JSON."""
+    user = OsUser(*fields)
+    return user._replace(groups=tuple(user.groups))
+
+
 def other(name: str | None) -> OsUser | None:
     """The user whom a process must become to act as `name`. None if it is that user already. Raises WrongState."""
     if name is None or (user := named(name)).uid == os.geteuid():
@@ -52,6 +59,17 @@ def other(name: str | None) -> OsUser | None:
         problem = f"batchctl does not run as root on {socket.gethostname()}, so it cannot run anything as {name} there."
         raise WrongState(f"{problem} Start it as root.", field="os_user")
     return user
+
+
+def is_listed(name: str, entries: Collection[str]) -> bool:
+    """An entry is the name of a user, or @ and that of a group."""
+    if name in entries:
+        return True
+    for group in (entry[1:] for entry in entries if entry.startswith("@")):
+        with suppress(KeyError, WrongState):
+            if grp.getgrnam(group).gr_gid in named(name).groups:
+                return True
+    return False
 
 
 def become(user: OsUser) -> None:
@@ -67,15 +85,19 @@ def python_environment() -> dict[str, str]:
 
 
 async def call_as(
-    name: str | None, function: Callable[_Arguments, _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    who: OsUser | str | None,
+    function: Callable[_Arguments, _Result],
+    /,
+    *args: _Arguments.args,
+    **kwargs: _Arguments.kwargs,
 ) -> _Result:
     """Calls a function that blocks, with the rights of that OS user and no others. None is the server's own user.
 
-    For another user it runs in a new process, which takes some 0.1 s and ends if the caller is cancelled. So the function
-    must be at the top level of a module, import nothing while it runs, and return only built-in types: None, numbers,
-    str, bytes, and tuples, lists, sets and dicts of those. A UserError or an OSError that it raises is raised here.
+    For another user it runs in a new process, which ends if the caller is cancelled. So the function must be at the top
+    level of a module, import nothing while it runs, and return only built-in types: None, numbers, str, bytes, and
+    tuples, lists, sets and dicts of those. A UserError or an OSError that it raises is raised here.
     """
-    if (user := other(name)) is None:
+    if (user := who if isinstance(who, OsUser) else other(who)) is None:
         return await asyncio.to_thread(function, *args, **kwargs)
     # Unlike a pipe, a socket cannot be opened again by a path that the user names, such as /proc/self/fd/0.
     ours, theirs = socket.socketpair()
@@ -114,6 +136,7 @@ def answer_call() -> None:
     with socket.socket(fileno=0) as channel, channel.makefile("rb") as requests:
         user, function, args, kwargs = pickle.load(requests)
         become(user)
+        os.umask(0o022)
         try:
             reply = "result", function(*args, **kwargs)
         except UserError as error:

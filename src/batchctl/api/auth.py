@@ -1,10 +1,11 @@
 """Authenticates callers, by their token or by the OS user at the other end of their socket, and checks their roles."""
 
+import asyncio
 import os
 import socket
 import struct
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
@@ -12,11 +13,11 @@ from urllib.parse import unquote
 
 from batchctl.api import statuses
 from batchctl.api.statuses import Context
+from batchctl.app.app import App
 from batchctl.app.config.values import Address
-from batchctl.app.principals import own_user
-from batchctl.app.tokens import Tokens
 from batchctl.core.principal import Account, Principal, Role
-from batchctl.errors import Forbidden, Unauthenticated, UserError
+from batchctl.errors import CannotServe, Forbidden, Unauthenticated, UserError
+from batchctl.home import JOB_HEADER, announcement_of
 
 # From linux/netlink.h, linux/sock_diag.h and linux/inet_diag.h.
 _NETLINK_SOCK_DIAG = 4
@@ -30,6 +31,16 @@ _PORTS_IN_REQUEST = slice(24, 28)
 _Method = TypeVar("_Method", bound=Callable[..., object])
 _ROLES_NEEDED: dict[object, Role] = {}
 _OPEN_TO_ALL: set[object] = set()
+# A proxy owns the socket, and its OS user is not the caller's. These are how headers that it adds begin.
+_FORWARDING = (
+    "forwarded",
+    "x-forwarded",
+    "x-original-forwarded",
+    "x-real-ip",
+    "x-client-ip",
+    "true-client-ip",
+    "x-envoy-",
+)
 # All unauthenticated callers count as one caller for the limits.
 _ANONYMOUS = Principal("(anonymous)", Role.READ_ONLY, Account("nobody", "/"))
 
@@ -37,18 +48,17 @@ _ANONYMOUS = Principal("(anonymous)", Role.READ_ONLY, Account("nobody", "/"))
 class Peers:
     def __init__(self, listening_on: Address) -> None:
         self._listening_on = listening_on
-        self._uid = os.geteuid()
         self._netlink: socket.socket | None = None
 
-    def is_own_user(self, peer: str) -> bool:
-        """Whether the caller is the server's OS user. `peer` is gRPC's name for it. In doubt, returns False."""
+    def uid_of(self, peer: str) -> int | None:
+        """Who owns the caller's socket. `peer` is gRPC's name for it. In doubt, returns None."""
         try:
-            return self._owner(_request(peer, self._listening_on)) == self._uid
+            return self._owner(_request(peer, self._listening_on))
         except (OSError, ValueError, struct.error) as error:
             self.close()  # A reply that came late must not answer the next question.
             if refusal := statuses.refusal_for(error):
                 raise refusal from None
-            return False
+            return None
 
     def close(self) -> None:
         if self._netlink:
@@ -64,6 +74,28 @@ class Peers:
         # With no such connection the kernel can answer with a listener, and a closed socket reads as uid 0.
         is_the_caller = state == _TCP_ESTABLISHED and ports == request[_PORTS_IN_REQUEST] and inode != 0
         return uid if kind == _SOCK_DIAG_BY_FAMILY and is_the_caller else None
+
+
+@contextmanager
+def announced(address: Address) -> Iterator[None]:
+    """Lets a client on this machine see that root itself serves the address, before it sends its environment there."""
+
+    def accept() -> None:
+        with suppress(OSError):
+            listener.accept()[0].close()
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as listener:
+        try:
+            listener.bind(announcement_of(str(address)))
+        except OSError as error:
+            problem = f"cannot listen on the socket @batchctl/{address}: {error.strerror}."
+            raise CannotServe(f"{problem} `ss -xlp` shows who has it.") from None
+        listener.listen(socket.SOMAXCONN)
+        asyncio.get_running_loop().add_reader(listener, accept)
+        try:
+            yield
+        finally:
+            asyncio.get_running_loop().remove_reader(listener)
 
 
 def peer_name(address: Address) -> str:
@@ -123,15 +155,23 @@ def role_needed(method: object) -> Role:
 
 
 def check_role(caller: Principal, needed: Role) -> None:
-    if caller.role < needed:
-        kind = "an administrator's" if needed is Role.ADMIN else "a read-write"
-        raise Forbidden(f"this needs {kind} token, which that of {caller.user} is not. Ask an administrator.")
+    if caller.role >= needed:
+        return
+    if not caller.has_token:
+        setting = "admins" if needed is Role.ADMIN else "submitters"
+        problem = (
+            "only an administrator may do this" if needed is Role.ADMIN else f"{caller.user} may only look at jobs"
+        )
+        raise Forbidden(f"{problem}. The server's setting {setting} names who may.", setting=setting)
+    kind = "an administrator's" if needed is Role.ADMIN else "a read-write"
+    raise Forbidden(f"this needs {kind} token, which that of {caller.user} is not. Ask an administrator.")
 
 
 class Authenticator:
-    def __init__(self, tokens: Tokens, peers: Peers | None) -> None:
+    def __init__(self, app: App, peers: Peers | None) -> None:
         """Without `peers`, only the home's socket admits a caller who has no token."""
-        self._tokens = tokens
+        self._tokens = app.tokens
+        self._users = app.users
         self._peers = peers
 
     def admit(self, context: Context, needed: Role) -> Principal:
@@ -152,16 +192,19 @@ class Authenticator:
             raise Unauthenticated("a token is sent as the metadata `authorization: Bearer TOKEN`.")
         return self._tokens.principal_with(secret.strip())
 
-    def own_user_at(self, peer: str) -> Principal | None:
+    def os_user_at(self, peer: str, headers: Mapping[str, object]) -> Principal | None:
+        """The caller as the kernel names it. The names of the headers are in lower case."""
+        if any(name == "via" or name.startswith(_FORWARDING) for name in headers):
+            return None
         # Only the home's owner can reach the Unix socket.
-        is_own = peer.startswith("unix") or (self._peers and self._peers.is_own_user(peer))
-        return own_user() if is_own else None
+        uid = os.geteuid() if peer.startswith("unix") else self._peers.uid_of(peer) if self._peers else None
+        return None if uid is None else self._users.principal_of(uid, str(headers.get(JOB_HEADER, "")))
 
     def _identify(self, context: Context) -> Principal:
-        for key, value in context.invocation_metadata() or ():
-            if key == "authorization":
-                return self.bearer_of(str(value))
-        if caller := self.own_user_at(context.peer()):
+        metadata: dict[str, object] = dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
+        if "authorization" in metadata:
+            return self.bearer_of(str(metadata["authorization"]))
+        if caller := self.os_user_at(context.peer(), metadata):
             return caller
         raise Unauthenticated(
             "this server needs a token. Put it in BATCHCTL_TOKEN, or send `authorization: Bearer TOKEN`."

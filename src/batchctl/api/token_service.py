@@ -3,6 +3,7 @@
 from batchctl.api.auth import Call, for_admins
 from batchctl.api.records import ROLES, role_from
 from batchctl.app.app import App
+from batchctl.core.principal import Role
 from batchctl.spec.wire import time_to
 from batchctl.store.tokens import Token
 from batchctl.v1 import token_service_pb2 as pb
@@ -13,10 +14,12 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["TokenService"]
 class TokenService:
     def __init__(self, app: App) -> None:
         self._tokens = app.tokens
+        self._users = app.users
 
     @for_admins
     async def CreateToken(self, request: pb.CreateTokenRequest, call: Call) -> pb.CreateTokenResponse:
-        token, secret = await self._tokens.create(request.name, role_from(request.role), call.by)
+        role, os_user = role_from(request.role), request.os_user or None
+        token, secret = await self._tokens.create(request.name, role, os_user, request.trusted, call.by)
         return pb.CreateTokenResponse(token=_token_to(token), secret=secret)
 
     @for_admins
@@ -28,6 +31,17 @@ class TokenService:
         await self._tokens.revoke(request.name, call.by)
         return pb.DeleteTokenResponse()
 
+    @for_admins
+    async def AssignOsUser(self, request: pb.AssignOsUserRequest, call: Call) -> pb.AssignOsUserResponse:
+        done = await self._users.assign(request.user, request.os_user, call.by)
+        return pb.AssignOsUserResponse(token_assigned=done.has_token, job_count=done.jobs, running=done.running)
+
 
 def _token_to(token: Token) -> pb.Token:
-    return pb.Token(name=token.name, role=ROLES[token.role], create_time=time_to(token.created_at))
+    return pb.Token(
+        name=token.name,
+        role=ROLES[token.role],
+        create_time=time_to(token.created_at),
+        os_user=token.os_user,
+        trusted=token.os_user is None and token.role > Role.READ_ONLY,
+    )

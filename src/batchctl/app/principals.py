@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from batchctl import os_users
 from batchctl.core.principal import Account, Principal, Role
 from batchctl.errors import Exhausted, quoted
 
 
 @cache
 def own_user() -> Principal:
-    """The OS user that runs the server. It is an administrator, and all jobs run as it."""
+    """The OS user that runs the server. It is an administrator."""
     name, directory = str(os.geteuid()), os.path.expanduser("~")
     with suppress(KeyError):  # A container may run as a user who has no name.
         name = pwd.getpwuid(os.geteuid()).pw_name
@@ -22,10 +21,13 @@ def own_user() -> Principal:
 
 
 def account_of(os_user: str | None) -> Account:
-    """Where the paths of that OS user's jobs start. None is the server's own user. Raises WrongState."""
+    """Where the paths of that OS user's jobs start. None is the server's own user."""
     if os_user is None:
         return own_user().account
-    return Account(os_user, os_users.named(os_user).directory)
+    try:
+        return Account(os_user, pwd.getpwnam(os_user).pw_dir)
+    except KeyError:  # Whatever tries to become that user will say so.
+        return Account(os_user, "/")
 
 
 class StreamLimit:

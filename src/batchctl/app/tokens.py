@@ -8,12 +8,14 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from batchctl import os_users
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.principals import own_user
+from batchctl.app.principals import account_of, own_user
 from batchctl.core.principal import Principal, Role
-from batchctl.errors import AlreadyExists, NotFound, Unauthenticated, quoted
+from batchctl.errors import AlreadyExists, Forbidden, Invalid, NotFound, Unauthenticated, quoted
 from batchctl.home import Home
 from batchctl.runner import files
 from batchctl.spec import checks
@@ -24,7 +26,9 @@ _Result = TypeVar("_Result")
 
 
 class Tokens:
-    def __init__(self, commits: CommitLoop, table: TokenTable, home: Home) -> None:
+    def __init__(self, commits: CommitLoop, table: TokenTable, home: Home, needs_os_users: bool) -> None:
+        """With `needs_os_users`, no token runs code as the server's user, or reads everything, for lack of one."""
+        self._needs_os_users = needs_os_users
         self._home = home
         self._commits = commits
         self._table = table
@@ -41,10 +45,31 @@ class Tokens:
 
     def principal_with(self, secret: str) -> Principal:
         if token := self._by_hash.get(hash_of(secret)):
-            return principal_of(token)
+            return self.principal_of(token)
         raise Unauthenticated(
             "that token is unknown or revoked. An administrator makes one with `batchctl token create`."
         )
+
+    def principal_of(self, token: Token) -> Principal:
+        return self.principal_for(token.name, token.role, token.os_user)
+
+    def principal_for(self, user: str, role: Role, os_user: str | None) -> Principal:
+        """Raises Forbidden."""
+        if self._needs_os_users and os_user is None and role > Role.READ_ONLY:
+            raise Forbidden(
+                f"{quoted(user)} has no OS user, and this server runs each job as its submitter. "
+                f"An administrator names one with `batchctl user assign {user} --os-user USER`."
+            )
+        is_trusted = os_user is None and not self._needs_os_users
+        return Principal(user, role, account_of(os_user), has_token=True, os_user=os_user, is_trusted=is_trusted)
+
+    def note_assigned(self, name: str, os_user: str) -> bool:
+        """Follows `TokenTable.assign`. Returns whether there was such a token."""
+        if (token := self.named(name)) is None or token.os_user:
+            return False
+        self._by_hash[token.hash] = replace(token, os_user=os_user)
+        self._end_calls(name)  # They still have its old rights.
+        return True
 
     async def until_revoked(self, caller: Principal, call: Awaitable[_Result]) -> _Result:
         """Awaits the call, and cancels it if the caller's token is revoked meanwhile."""
@@ -60,16 +85,36 @@ class Tokens:
         finally:
             self._open_calls[caller.user].pop(end, None)
 
-    async def create(self, name: str, role: Role, by: Principal) -> tuple[Token, str]:
+    async def create(
+        self, name: str, role: Role, os_user: str | None, is_trusted: bool, by: Principal
+    ) -> tuple[Token, str]:
         """Returns the token and its secret."""
         checks.check_name("name", name)
+        self._check_os_user(role, os_user, is_trusted)
         secret = f"bctl_{secrets.token_hex(32)}"
-        token = Token(name, hash_of(secret), role, time.time())
+        token = Token(name, hash_of(secret), role, time.time(), os_user)
         await asyncio.shield(self._add(token, by))  # Memory must follow the store, even if the caller hangs up.
         return token, secret
 
     async def revoke(self, name: str, by: Principal) -> None:
         await asyncio.shield(self._remove(name, by, revoking_call=asyncio.current_task()))
+
+    def _check_os_user(self, role: Role, os_user: str | None, is_trusted: bool) -> None:
+        both = "os_user", "trusted"
+        if os_user and is_trusted:
+            raise Invalid("", "give either `os_user` or `trusted`.", mentions=both)
+        if os_user:
+            os_users.other(os_user)
+        elif self._needs_os_users and (is_trusted or role > Role.READ_ONLY):
+            problem = "a token needs an OS user on this server, which runs each job as its submitter. Give `os_user`."
+            raise Invalid("", f"{problem} `trusted` would run code as root: for that, name root.", mentions=both)
+        elif role > Role.READ_ONLY and not is_trusted:
+            raise Invalid(
+                "",
+                "a token that may submit runs code. Give `os_user` to run its jobs as that OS user, or `trusted` to run "
+                f"them as {own_user().user}, who can read every secret and is an administrator.",
+                mentions=both,
+            )
 
     async def _add(self, token: Token, by: Principal) -> None:
         async with self._changing:
@@ -88,10 +133,13 @@ class Tokens:
             await asyncio.to_thread(note_revoked, self._home, [token.hash])
             await self._commits.write(self._table.remove, name)
             del self._by_hash[token.hash]
-        for end, task in self._open_calls.pop(name, {}).items():
-            if task is not revoking_call:
-                end.reschedule(0)
+        self._end_calls(name, but=revoking_call)
         logger.info("revoked a token", extra={"token": name, "by": by.user})
+
+    def _end_calls(self, name: str, but: asyncio.Task[Any] | None = None) -> None:
+        for end, task in self._open_calls.pop(name, {}).items():
+            if task is not but:
+                end.reschedule(0)
 
 
 def revoked_in(home: Home) -> set[str]:
@@ -115,10 +163,6 @@ def note_revoked(home: Home, hashes: Iterable[str]) -> None:
         file.flush()
         os.fsync(file.fileno())
     files.sync(str(home.path))
-
-
-def principal_of(token: Token) -> Principal:
-    return Principal(token.name, token.role, own_user().account, has_token=True)
 
 
 def hash_of(secret: str) -> str:

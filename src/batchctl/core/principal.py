@@ -40,6 +40,11 @@ class Owned(Protocol):
     def os_user(self) -> str | None: ...
 
 
+class Owner(NamedTuple):
+    user: str
+    os_user: str | None
+
+
 class Principal(NamedTuple):
     user: str
     role: Role
@@ -54,6 +59,11 @@ class Principal(NamedTuple):
     @property
     def may_read_all(self) -> bool:
         return self.is_trusted or self.role is Role.ADMIN
+
+    @property
+    def confined_to(self) -> Owner | None:
+        """Whose jobs it may search by more than their public fields. None is everybody's."""
+        return None if self.may_read_all else Owner(self.user, self.os_user)
 
     def may_read(self, owned: Owned) -> bool:
         """Whether it may see more than everybody does, which is the id, name, user, state and needs."""

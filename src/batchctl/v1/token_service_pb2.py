@@ -25,29 +25,33 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x61tchctl/v1/token_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"g\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x04role\x18\x02 \x01(\x0e\x32\x11.batchctl.v1.Role\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"C\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x04role\x18\x02 \x01(\x0e\x32\x11.batchctl.v1.Role\"H\n\x13\x43reateTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.batchctl.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x13\n\x11ListTokensRequest\"8\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.batchctl.v1.Token\"\"\n\x12\x44\x65leteTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteTokenResponse*U\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x12\n\x0eROLE_READ_ONLY\x10\x01\x12\x13\n\x0fROLE_READ_WRITE\x10\x02\x12\x0e\n\nROLE_ADMIN\x10\x03\x32\x81\x02\n\x0cTokenService\x12P\n\x0b\x43reateToken\x12\x1f.batchctl.v1.CreateTokenRequest\x1a .batchctl.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.batchctl.v1.ListTokensRequest\x1a\x1f.batchctl.v1.ListTokensResponse\x12P\n\x0b\x44\x65leteToken\x12\x1f.batchctl.v1.DeleteTokenRequest\x1a .batchctl.v1.DeleteTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x62\x61tchctl/v1/token_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x04role\x18\x02 \x01(\x0e\x32\x11.batchctl.v1.Role\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07os_user\x18\x04 \x01(\t\x12\x0f\n\x07trusted\x18\x05 \x01(\x08\"e\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x04role\x18\x02 \x01(\x0e\x32\x11.batchctl.v1.Role\x12\x0f\n\x07os_user\x18\x03 \x01(\t\x12\x0f\n\x07trusted\x18\x04 \x01(\x08\"H\n\x13\x43reateTokenResponse\x12!\n\x05token\x18\x01 \x01(\x0b\x32\x12.batchctl.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x13\n\x11ListTokensRequest\"8\n\x12ListTokensResponse\x12\"\n\x06tokens\x18\x01 \x03(\x0b\x32\x12.batchctl.v1.Token\"\"\n\x12\x44\x65leteTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteTokenResponse\"4\n\x13\x41ssignOsUserRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0f\n\x07os_user\x18\x02 \x01(\t\"R\n\x14\x41ssignOsUserResponse\x12\x16\n\x0etoken_assigned\x18\x01 \x01(\x08\x12\x11\n\tjob_count\x18\x02 \x01(\x03\x12\x0f\n\x07running\x18\x03 \x03(\t*U\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x12\n\x0eROLE_READ_ONLY\x10\x01\x12\x13\n\x0fROLE_READ_WRITE\x10\x02\x12\x0e\n\nROLE_ADMIN\x10\x03\x32\xd6\x02\n\x0cTokenService\x12P\n\x0b\x43reateToken\x12\x1f.batchctl.v1.CreateTokenRequest\x1a .batchctl.v1.CreateTokenResponse\x12M\n\nListTokens\x12\x1e.batchctl.v1.ListTokensRequest\x1a\x1f.batchctl.v1.ListTokensResponse\x12P\n\x0b\x44\x65leteToken\x12\x1f.batchctl.v1.DeleteTokenRequest\x1a .batchctl.v1.DeleteTokenResponse\x12S\n\x0c\x41ssignOsUser\x12 .batchctl.v1.AssignOsUserRequest\x1a!.batchctl.v1.AssignOsUserResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'batchctl.v1.token_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=467
-  _globals['_ROLE']._serialized_end=552
-  _globals['_TOKEN']._serialized_start=81
-  _globals['_TOKEN']._serialized_end=184
-  _globals['_CREATETOKENREQUEST']._serialized_start=186
-  _globals['_CREATETOKENREQUEST']._serialized_end=253
-  _globals['_CREATETOKENRESPONSE']._serialized_start=255
-  _globals['_CREATETOKENRESPONSE']._serialized_end=327
-  _globals['_LISTTOKENSREQUEST']._serialized_start=329
-  _globals['_LISTTOKENSREQUEST']._serialized_end=348
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=350
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=406
-  _globals['_DELETETOKENREQUEST']._serialized_start=408
-  _globals['_DELETETOKENREQUEST']._serialized_end=442
-  _globals['_DELETETOKENRESPONSE']._serialized_start=444
-  _globals['_DELETETOKENRESPONSE']._serialized_end=465
-  _globals['_TOKENSERVICE']._serialized_start=555
-  _globals['_TOKENSERVICE']._serialized_end=812
+  _globals['_ROLE']._serialized_start=674
+  _globals['_ROLE']._serialized_end=759
+  _globals['_TOKEN']._serialized_start=82
+  _globals['_TOKEN']._serialized_end=219
+  _globals['_CREATETOKENREQUEST']._serialized_start=221
+  _globals['_CREATETOKENREQUEST']._serialized_end=322
+  _globals['_CREATETOKENRESPONSE']._serialized_start=324
+  _globals['_CREATETOKENRESPONSE']._serialized_end=396
+  _globals['_LISTTOKENSREQUEST']._serialized_start=398
+  _globals['_LISTTOKENSREQUEST']._serialized_end=417
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=419
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=475
+  _globals['_DELETETOKENREQUEST']._serialized_start=477
+  _globals['_DELETETOKENREQUEST']._serialized_end=511
+  _globals['_DELETETOKENRESPONSE']._serialized_start=513
+  _globals['_DELETETOKENRESPONSE']._serialized_end=534
+  _globals['_ASSIGNOSUSERREQUEST']._serialized_start=536
+  _globals['_ASSIGNOSUSERREQUEST']._serialized_end=588
+  _globals['_ASSIGNOSUSERRESPONSE']._serialized_start=590
+  _globals['_ASSIGNOSUSERRESPONSE']._serialized_end=672
+  _globals['_TOKENSERVICE']._serialized_start=762
+  _globals['_TOKENSERVICE']._serialized_end=1104
 # @@protoc_insertion_point(module_scope)

@@ -29,9 +29,9 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     ROLE_UNSPECIFIED: _Role.ValueType  # 0
     """In CreateToken: READ_WRITE."""
     ROLE_READ_ONLY: _Role.ValueType  # 1
-    """Read every job, log and event."""
+    """Read jobs, logs and events."""
     ROLE_READ_WRITE: _Role.ValueType  # 2
-    """Submit jobs, which run code as the server's OS user, and change its own."""
+    """Submit jobs, and change its own."""
     ROLE_ADMIN: _Role.ValueType  # 3
     """Change any job, and manage the server."""
 
@@ -41,9 +41,9 @@ class Role(_Role, metaclass=_RoleEnumTypeWrapper):
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 """In CreateToken: READ_WRITE."""
 ROLE_READ_ONLY: Role.ValueType  # 1
-"""Read every job, log and event."""
+"""Read jobs, logs and events."""
 ROLE_READ_WRITE: Role.ValueType  # 2
-"""Submit jobs, which run code as the server's OS user, and change its own."""
+"""Submit jobs, and change its own."""
 ROLE_ADMIN: Role.ValueType  # 3
 """Change any job, and manage the server."""
 global___Role = Role
@@ -57,10 +57,16 @@ class Token(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
+    OS_USER_FIELD_NUMBER: builtins.int
+    TRUSTED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The user whose jobs it makes and may change."""
     role: global___Role.ValueType
     """What it may do."""
+    os_user: builtins.str
+    """The OS user that its jobs run as. It then reads no more of others' jobs than their id, name, user, state and needs."""
+    trusted: builtins.bool
+    """It may submit and has no OS user, so its jobs run as the server's."""
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was made."""
@@ -71,9 +77,11 @@ class Token(google.protobuf.message.Message):
         name: builtins.str = ...,
         role: global___Role.ValueType = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        os_user: builtins.str = ...,
+        trusted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "name", b"name", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "name", b"name", "os_user", b"os_user", "role", b"role", "trusted", b"trusted"]) -> None: ...
 
 global___Token = Token
 
@@ -85,17 +93,27 @@ class CreateTokenRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
+    OS_USER_FIELD_NUMBER: builtins.int
+    TRUSTED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Up to 64 letters, digits, `_`, `.`, `@` and `-`."""
     role: global___Role.ValueType
     """What it may do."""
+    os_user: builtins.str
+    """The OS user that its jobs run as. For any but its own, the server must be root."""
+    trusted: builtins.bool
+    """Run its jobs as the server's OS user, who can read every secret. A token that may submit needs this or `os_user`.
+    A server with `--run-as submitter` refuses it.
+    """
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         role: global___Role.ValueType = ...,
+        os_user: builtins.str = ...,
+        trusted: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "os_user", b"os_user", "role", b"role", "trusted", b"trusted"]) -> None: ...
 
 global___CreateTokenRequest = CreateTokenRequest
 
@@ -185,3 +203,53 @@ class DeleteTokenResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___DeleteTokenResponse = DeleteTokenResponse
+
+@typing.final
+class AssignOsUserRequest(google.protobuf.message.Message):
+    """The request of AssignOsUser."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USER_FIELD_NUMBER: builtins.int
+    OS_USER_FIELD_NUMBER: builtins.int
+    user: builtins.str
+    """As in `Job.user` and `Token.name`."""
+    os_user: builtins.str
+    """The OS user that their jobs are to run as."""
+    def __init__(
+        self,
+        *,
+        user: builtins.str = ...,
+        os_user: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["os_user", b"os_user", "user", b"user"]) -> None: ...
+
+global___AssignOsUserRequest = AssignOsUserRequest
+
+@typing.final
+class AssignOsUserResponse(google.protobuf.message.Message):
+    """The reply of AssignOsUser."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_ASSIGNED_FIELD_NUMBER: builtins.int
+    JOB_COUNT_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    token_assigned: builtins.bool
+    """Whether the token of that name got the OS user."""
+    job_count: builtins.int
+    """How many jobs and declared objects got it."""
+    @property
+    def running(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that were left out because they have running tasks, such as `job 7`. Call again when those have ended."""
+
+    def __init__(
+        self,
+        *,
+        token_assigned: builtins.bool = ...,
+        job_count: builtins.int = ...,
+        running: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_count", b"job_count", "running", b"running", "token_assigned", b"token_assigned"]) -> None: ...
+
+global___AssignOsUserResponse = AssignOsUserResponse

@@ -52,6 +52,11 @@ class TokenServiceStub(object):
                 request_serializer=batchctl_dot_v1_dot_token__service__pb2.DeleteTokenRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_token__service__pb2.DeleteTokenResponse.FromString,
                 _registered_method=True)
+        self.AssignOsUser = channel.unary_unary(
+                '/batchctl.v1.TokenService/AssignOsUser',
+                request_serializer=batchctl_dot_v1_dot_token__service__pb2.AssignOsUserRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_token__service__pb2.AssignOsUserResponse.FromString,
+                _registered_method=True)
 
 
 class TokenServiceServicer(object):
@@ -81,6 +86,14 @@ class TokenServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AssignOsUser(self, request, context):
+        """Gives an OS user to a user's token, jobs and declared objects that have none. A server with `--run-as submitter`
+        refuses or holds those until then. It changes none that has an OS user. NOT_FOUND if there is nothing of that user.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TokenServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -98,6 +111,11 @@ def add_TokenServiceServicer_to_server(servicer, server):
                     servicer.DeleteToken,
                     request_deserializer=batchctl_dot_v1_dot_token__service__pb2.DeleteTokenRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_token__service__pb2.DeleteTokenResponse.SerializeToString,
+            ),
+            'AssignOsUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.AssignOsUser,
+                    request_deserializer=batchctl_dot_v1_dot_token__service__pb2.AssignOsUserRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_token__service__pb2.AssignOsUserResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -184,6 +202,33 @@ class TokenService(object):
             '/batchctl.v1.TokenService/DeleteToken',
             batchctl_dot_v1_dot_token__service__pb2.DeleteTokenRequest.SerializeToString,
             batchctl_dot_v1_dot_token__service__pb2.DeleteTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AssignOsUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.TokenService/AssignOsUser',
+            batchctl_dot_v1_dot_token__service__pb2.AssignOsUserRequest.SerializeToString,
+            batchctl_dot_v1_dot_token__service__pb2.AssignOsUserResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,14 @@ class TokenServiceStub:
     ]
     """Revokes a token, and ends its open calls. Its jobs keep running."""
 
+    AssignOsUser: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.token_service_pb2.AssignOsUserRequest,
+        batchctl.v1.token_service_pb2.AssignOsUserResponse,
+    ]
+    """Gives an OS user to a user's token, jobs and declared objects that have none. A server with `--run-as submitter`
+    refuses or holds those until then. It changes none that has an OS user. NOT_FOUND if there is nothing of that user.
+    """
+
 class TokenServiceAsyncStub:
     """Manages access tokens. Only administrators may use it.
 
@@ -65,6 +73,14 @@ class TokenServiceAsyncStub:
         batchctl.v1.token_service_pb2.DeleteTokenResponse,
     ]
     """Revokes a token, and ends its open calls. Its jobs keep running."""
+
+    AssignOsUser: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.token_service_pb2.AssignOsUserRequest,
+        batchctl.v1.token_service_pb2.AssignOsUserResponse,
+    ]
+    """Gives an OS user to a user's token, jobs and declared objects that have none. A server with `--run-as submitter`
+    refuses or holds those until then. It changes none that has an OS user. NOT_FOUND if there is nothing of that user.
+    """
 
 class TokenServiceServicer(metaclass=abc.ABCMeta):
     """Manages access tokens. Only administrators may use it.
@@ -95,5 +111,15 @@ class TokenServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.token_service_pb2.DeleteTokenResponse, collections.abc.Awaitable[batchctl.v1.token_service_pb2.DeleteTokenResponse]]:
         """Revokes a token, and ends its open calls. Its jobs keep running."""
+
+    @abc.abstractmethod
+    def AssignOsUser(
+        self,
+        request: batchctl.v1.token_service_pb2.AssignOsUserRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.token_service_pb2.AssignOsUserResponse, collections.abc.Awaitable[batchctl.v1.token_service_pb2.AssignOsUserResponse]]:
+        """Gives an OS user to a user's token, jobs and declared objects that have none. A server with `--run-as submitter`
+        refuses or holds those until then. It changes none that has an OS user. NOT_FOUND if there is nothing of that user.
+        """
 
 def add_TokenServiceServicer_to_server(servicer: TokenServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -20,9 +20,9 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from batchctl.app.tokens import Tokens, hash_of, principal_of
+from batchctl.app.tokens import Tokens, hash_of
 from batchctl.core.principal import Principal
-from batchctl.errors import Invalid, Unauthenticated
+from batchctl.errors import Forbidden, Invalid, Unauthenticated
 from batchctl.web import templating
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,9 @@ class Sessions:
     def _caller_with(self, session: _Session) -> Principal | None:
         token = self._tokens.named(session.token_name)
         is_valid = token and token.hash == session.token_hash and time.time() < session.expires_at
-        return principal_of(token) if token and is_valid else None
+        with suppress(Forbidden):  # It has no OS user, which logging in again will say.
+            return self._tokens.principal_of(token) if token and is_valid else None
+        return None
 
     async def _end(self, *keys: str) -> None:
         for key in keys:

@@ -9,31 +9,49 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from batchctl import os_users
+from batchctl.app.config.settings import Settings
+from batchctl.app.principals import own_user
 from batchctl.core.principal import Account
-from batchctl.errors import Invalid, quoted
+from batchctl.engines.local.user_files import UserFiles, give
+from batchctl.errors import Invalid, WrongState, quoted
 from batchctl.home import Home
-from batchctl.spec.spec import JOB_WORKDIR, JobSpec, Step
+from batchctl.spec.spec import JOB_WORKDIR, JobSpec, Step, Submission
 
 
 def account_of_jobs(account: Account, home: Home) -> Account:
     """Gives jobs another home directory if that of the server's user is the server's home."""
-    is_shared = os.path.realpath(account.directory) == os.path.realpath(home.path)
+    is_shared = account.name == own_user().user and os.path.realpath(account.directory) == os.path.realpath(home.path)
     return account._replace(directory=str(home.jobs_home)) if is_shared else account
 
 
-def with_workdir(spec: JobSpec, job_id: int, home: Home, account: Account) -> JobSpec:
-    """Makes the directories that the job needs in the home. The result is for one launch, and is never stored."""
+def user_files_of(home: Home, settings: Settings) -> UserFiles:
+    return UserFiles(home.logs, home.users, Path(settings.users_directory))
+
+
+def directory_of(job_id: int, home: Home, os_user: str | None, settings: Settings) -> str:
+    """Makes the job's scratch directory. If that fails, its attempts will say that they cannot enter it."""
+    directory = home.scratch / str(job_id)
+    with suppress(OSError, WrongState):
+        if user := os_users.other(os_user):
+            directory = user_files_of(home, settings).path_of("scratch", str(job_id))
+            give(directory, user)
+        else:
+            directory.mkdir(parents=True, exist_ok=True)
+    return str(directory)
+
+
+def with_workdir(submission: Submission, job_id: int, home: Home, account: Account, settings: Settings) -> JobSpec:
+    """Makes the directories that the job needs. The result is for one launch, and is never stored."""
+    spec = submission.spec
     if account.directory == str(home.jobs_home):
         with suppress(OSError):  # At each launch, since a job may have removed it.
             home.jobs_home.mkdir(exist_ok=True)
     if spec.workdir or spec.policy.pool:  # A task of a pool runs in its worker's directory.
         return spec
-    directory = f"{home.scratch}/{job_id}"
-    with suppress(OSError):  # The attempt will fail, saying that it cannot enter the directory.
-        os.makedirs(directory, exist_ok=True)
     return replace(
         spec,
-        workdir=directory,
+        workdir=directory_of(job_id, home, submission.os_user, settings),
         # Outputs must outlive the job, and the scratch directory does not.
         output_dir=spec.output_dir and account.resolve(spec.output_dir),
         steps=tuple(map(_in_workdir_of_image, spec.steps)),
@@ -42,6 +60,8 @@ def with_workdir(spec: JobSpec, job_id: int, home: Home, account: Account) -> Jo
 
 def check_paths(spec: JobSpec, home: Home, account: Account) -> None:
     """Refuses a relative path that leads into the server's home, which its user cannot foresee. Absolute ones pass."""
+    if account.name != own_user().user:  # The kernel keeps that user out, and root must not follow their links.
+        return
     account = account_of_jobs(account, home)
     start = account.resolve(spec.workdir)
     for field, given in (("workdir", spec.workdir), ("output_dir", spec.output_dir)):

@@ -1,14 +1,16 @@
-"""`token`."""
+"""`token` and `user`."""
 
 from typing import Annotated
 
 import click
 
+from batchctl import units
 from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import local_time, print_json, print_table, say
 from batchctl.client import values
+from batchctl.client.errors import BatchctlError
 from batchctl.v1 import token_service_pb2 as pb
 
 TokenName = Annotated[str, Argument("NAME", help="The user that it submits jobs as.")]
@@ -19,12 +21,18 @@ def create(
     name: TokenName,
     read_only: Annotated[bool, Option("--read-only", help="Allow reading only.")] = False,
     admin: Annotated[bool, Option("--admin", help="Allow changing any job, and managing the server.")] = False,
+    os_user: Annotated[str | None, Option("--os-user", metavar="USER", help="Run its jobs as this OS user.")] = None,
+    trusted: Annotated[
+        bool, Option("--trusted", help="Run its jobs as the server's user, who can read every secret.")
+    ] = False,
 ) -> None:
-    """Create a token, and print its secret. Unless it is read-only, it can run code as the server's user."""
+    """Create a token, and print its secret. Unless it is read-only, it needs --os-user or --trusted."""
     if read_only and admin:
         raise click.UsageError("give either --read-only or --admin.")
     role = pb.ROLE_READ_ONLY if read_only else pb.ROLE_ADMIN if admin else pb.ROLE_READ_WRITE
-    request = pb.CreateTokenRequest(name=values.text(name), role=role)
+    request = pb.CreateTokenRequest(
+        name=values.text(name), role=role, os_user=values.text(os_user or ""), trusted=trusted
+    )
     with CommandClient() as client:
         print(client.call(lambda stubs: stubs.tokens.CreateToken, request).secret)
     say(f"made the {_ROLES[role]} token {name}. It is not shown again: put it in BATCHCTL_TOKEN.")
@@ -37,10 +45,14 @@ def ls(as_json: Json = False) -> None:
     if as_json:
         print_json(reply)
     elif reply.tokens:
-        rows = [(one.name, _ROLES.get(one.role, str(one.role)), local_time(one.create_time)) for one in reply.tokens]
-        print_table([("NAME", "ROLE", "CREATED"), *rows])
+        print_table([("NAME", "ROLE", "OS USER", "CREATED"), *map(_row_of, reply.tokens)])
     else:
-        say("no tokens yet. Try: batchctl token create NAME")
+        say("no tokens yet. Try: batchctl token create NAME --os-user USER")
+
+
+def _row_of(token: pb.Token) -> tuple[str, ...]:
+    os_user = token.os_user or ("(trusted)" if token.trusted else "-")
+    return token.name, _ROLES.get(token.role, str(token.role)), os_user, local_time(token.create_time)
 
 
 def rm(name: TokenName) -> None:
@@ -48,3 +60,23 @@ def rm(name: TokenName) -> None:
     with CommandClient() as client:
         client.call(lambda stubs: stubs.tokens.DeleteToken, pb.DeleteTokenRequest(name=values.text(name)))
     say(f"revoked {name}")
+
+
+def assign(
+    name: Annotated[str, Argument("NAME", help="The user, as `ls` and `token ls` show them.")],
+    os_user: Annotated[
+        str | None, Option("--os-user", metavar="USER", help="The OS user. Default: the one of that name.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Give an OS user to a user's token, jobs and pools that have none, which `serve --run-as submitter` holds."""
+    request = pb.AssignOsUserRequest(user=values.text(name), os_user=values.text(os_user or name))
+    with CommandClient() as client:
+        reply = client.call(lambda stubs: stubs.tokens.AssignOsUser, request)
+    if as_json:
+        print_json(reply)
+    token = "the token and " if reply.token_assigned else ""
+    say(f"gave {token}{units.count(reply.job_count, 'job')} of {name} the OS user {request.os_user}")
+    if reply.running:
+        problem = f"{reply.running[0]} has running tasks, and still has no OS user."
+        raise BatchctlError(f"{problem} Run this again when they have ended.")

@@ -3,6 +3,9 @@
 import ipaddress
 import os
 import re
+import socket
+import struct
+import sys
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -10,7 +13,7 @@ import grpc
 
 from batchctl.client.errors import InvalidRequest
 from batchctl.errors import quoted
-from batchctl.home import Home
+from batchctl.home import JOB_HEADER, JOB_VARIABLE, Home, announcement_of
 
 _File = str | os.PathLike[str] | None
 _LARGEST_FILE = 4 * 1024 * 1024  # A bundle of all public authorities has a quarter of a megabyte.
@@ -23,6 +26,8 @@ CHANNEL_OPTIONS = (
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_CREDENTIALS = struct.Struct("iII")  # a pid, a uid and a gid
+_PROBE_TIMEOUT = 5
 _TOKEN = re.compile(r"[!-~]{1,1000}")
 _HOST_AND_PORT = re.compile(r"[\w.:%\[\]-]+:\d{1,5}", re.ASCII)
 
@@ -81,7 +86,7 @@ def _read(path: _File) -> bytes | None:
 class Endpoint:
     home: Home
     address: str | None  # None is the socket in the home
-    metadata: tuple[tuple[str, str], ...] = field(repr=False)  # sent with every call: the token, if there is one
+    metadata: tuple[tuple[str, str], ...] = field(repr=False)  # sent with every call: the token, or else our job
     credentials: grpc.ChannelCredentials | None
 
     @classmethod
@@ -104,11 +109,54 @@ class Endpoint:
             source = "BATCHCTL_TOKEN" if token is None else "token"
             raise InvalidRequest("is not a token. Give what `batchctl token create` printed.", field=source)
         metadata = (("authorization", f"Bearer {secret}"),) if secret else ()
+        if not secret and _TOKEN.fullmatch(job := os.environ.get(JOB_VARIABLE, "")):
+            metadata = ((JOB_HEADER, job),)
         return cls(Home.locate(home), chosen, metadata, credentials(chosen, tls) if chosen else None)
 
     @property
     def is_local(self) -> bool:
         return self.address is None
 
+    @property
+    def has_token(self) -> bool:
+        return any(key == "authorization" for key, _ in self.metadata)
+
+    @property
+    def may_run_jobs_as_us(self) -> bool:
+        """With a token, jobs run as that token's OS user, who must not get our environment."""
+        return bool(self.address and not self.has_token and is_loopback(self.address.rpartition(":")[0]))
+
+    def verified_address(self) -> str | None:
+        """The server's IP address and port, if the kernel shows that it runs here, as root or as us, with `--run-as`.
+
+        A tunnel or a proxy listens at an address that no such server has announced. `localhost` is two addresses, and
+        anybody could listen at the other one.
+        """
+        if not (self.address and self.may_run_jobs_as_us and sys.platform == "linux"):
+            return None
+        host, _, port = self.address.rpartition(":")
+        candidates = (f"127.0.0.1:{port}", f"[::1]:{port}") if host == "localhost" else (self.address,)
+        return next((one for one in candidates if _announcer_of(one) in (0, os.geteuid())), None)
+
+    def is_verified_at(self, address: str | None) -> bool:
+        """Of the address that a channel was opened with."""
+        verified = self.verified_address()
+        return verified is not None and (verified == address or self.credentials is not None)
+
     def __str__(self) -> str:
         return f"the server of {self.home.path}" if self.is_local else f"the server at {self.address}"
+
+
+def _announcer_of(address: str) -> int | None:
+    """The uid of the process that says that it serves this address."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        # Unlike a timeout of Python's, this one also waits while the listener's queue is full.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _PROBE_TIMEOUT, 0))
+        try:
+            probe.connect(announcement_of(address))
+            uid: int = _CREDENTIALS.unpack(probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[
+                1
+            ]
+        except OSError:
+            return None
+    return uid

@@ -2,9 +2,13 @@
 
 Only the runner keeps its socket listening. So it is alive exactly as long as it can be talked to, and there
 is no pid to mistake.
+
+The runner of another OS user is that user's process, which they can stop, debug or replace. So its socket lies where
+they cannot write, its own files lie elsewhere, and its messages are checked before anything else sees them.
 """
 
 import asyncio
+import json
 import logging
 import os
 import secrets
@@ -17,7 +21,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from batchctl import units
+from batchctl import os_users, units
+from batchctl.engines.local import untrusted
+from batchctl.engines.local.user_files import PASSABLE, UserFiles, give
+from batchctl.os_users import OsUser
 from batchctl.runner import journal, json_lines, protocol
 from batchctl.runner.files import remove_tree
 
@@ -31,6 +38,7 @@ _NAMES = "[0-9a-f]" * 2 * _NAME_BYTES  # Anything else there is not ours to remo
 class RunnerHandle:
     def __init__(self, directory: Path, process: subprocess.Popen[bytes] | None = None) -> None:
         self.directory = directory
+        self.user, self.files = _user_and_files(directory)  # The user is None if it is ours.
         self._process = process
         self._reader: asyncio.StreamReader | None = None
         self._writer: asyncio.StreamWriter | None = None
@@ -55,7 +63,9 @@ class RunnerHandle:
         return bool(connections)
 
     @classmethod
-    async def spawn(cls, runners: Path, output: Path, scratch: Path | None = None) -> Self:
+    async def spawn(
+        cls, runners: Path, output: Path, scratch: Path | None = None, as_user: tuple[OsUser, UserFiles] | None = None
+    ) -> Self:
         """With `scratch`, the runner ends its attempts and removes that directory when we disconnect."""
         directory = _make_directory(runners)
         connection = socket.socket(socket.AF_UNIX)
@@ -64,17 +74,25 @@ class RunnerHandle:
                 listener.bind(path)
                 listener.listen()
                 connection.connect(path)
-                handle = cls(directory, _start_process(directory, listener, output, scratch))
+                if as_user:
+                    _prepare_for_user(directory, *as_user)
+                    output = output.with_name(f"{output.name}.{as_user[0].uid}")  # They could write into ours.
+                handle = cls(directory, _start_process(directory, listener, output, scratch, is_ours=not as_user))
         except OSError:
             connection.close()
-            remove_tree(directory)
+            cls(directory).remove()
             raise
         await handle._attach(connection)
         return handle
 
     @property
-    def journal_path(self) -> str:
-        return str(self.directory / protocol.JOURNAL)
+    def os_user(self) -> str | None:
+        return self.user.name if self.user else None
+
+    @property
+    def format(self) -> int:
+        """That of its messages and its journal. For another user's runner, this reads the header that we wrote."""
+        return journal.load(str(self.directory / protocol.JOURNAL)).version
 
     @property
     def is_connected(self) -> bool:
@@ -86,7 +104,7 @@ class RunnerHandle:
         try:
             while self._reader and (data := await self._reader.read(_READ_SIZE)):
                 for message in decoder.feed(data):
-                    yield message
+                    yield untrusted.checked(message) if self.user else message
         except ConnectionError:
             pass
         except json_lines.Garbled as error:  # It now counts as dead. Without its socket it starts nothing, and exits.
@@ -121,6 +139,11 @@ class RunnerHandle:
             with suppress(ConnectionError, TimeoutError):
                 await asyncio.wait_for(writer.wait_closed(), timeout=1)
 
+    def kill(self) -> None:
+        """For another user's runner that we have given up. They could keep it stopped for ever."""
+        if self._process:
+            self._process.kill()
+
     async def reap(self) -> None:
         if self._process:
             await asyncio.to_thread(self._process.wait)
@@ -130,6 +153,8 @@ class RunnerHandle:
         self._flush()
         if self._writer:
             self._writer.close()
+        if self.user:  # They may have put any number of files there.
+            asyncio.get_running_loop().run_in_executor(None, remove_tree, self.files)
         doomed = self.directory.with_suffix(_UNFINISHED)
         with suppress(OSError):
             self.directory.rename(doomed)
@@ -152,11 +177,11 @@ def _directories(runners: Path) -> list[Path]:
 
 
 def _connect(directory: Path) -> socket.socket | None:
-    connection = socket.socket(socket.AF_UNIX)
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         with _socket_path(directory) as path:
             connection.connect(path)
-    except (ConnectionRefusedError, FileNotFoundError):
+    except (ConnectionRefusedError, FileNotFoundError, BlockingIOError):  # The last has long ceased to accept any.
         connection.close()
         return None
     return connection
@@ -175,6 +200,27 @@ def _make_directory(runners: Path) -> Path:
         raise
 
 
+def _prepare_for_user(directory: Path, user: OsUser, user_files: UserFiles) -> None:
+    """The runner reads the record before it gives up root. So does every later server."""
+    own = user_files.path_of("runners", directory.name)
+    record = protocol.UserRecord(user=list(user), files=str(own), logs=str(user_files.logs))
+    (directory / protocol.USER).write_text(json.dumps(record))
+    (own / protocol.SCRIPTS).mkdir(parents=True)
+    journal.create(str(own / protocol.JOURNAL), {})
+    give(own, user)
+    directory.chmod(PASSABLE)  # The runner looks whether its socket is still there.
+    user_files.logs.mkdir(exist_ok=True)
+    user_files.logs.chmod(0o755)  # It syncs that directory. Those inside are closed to it, but for its own.
+
+
+def _user_and_files(directory: Path) -> tuple[OsUser | None, Path]:
+    try:
+        record: protocol.UserRecord = json.loads((directory / protocol.USER).read_bytes())
+    except (FileNotFoundError, ValueError):  # With an unfinished record, no runner has started.
+        return None, directory
+    return os_users.from_list(record["user"]), Path(record["files"])
+
+
 @contextmanager
 def _socket_path(directory: Path) -> Iterator[str]:
     """A short name for the socket, however long the directory's is."""
@@ -186,7 +232,7 @@ def _socket_path(directory: Path) -> Iterator[str]:
 
 
 def _start_process(
-    directory: Path, listener: socket.socket, output: Path, scratch: Path | None
+    directory: Path, listener: socket.socket, output: Path, scratch: Path | None, is_ours: bool
 ) -> subprocess.Popen[bytes]:
     arguments = filter(None, (directory, listener.fileno(), scratch))
     with open(output, "ab") as file:
@@ -195,6 +241,7 @@ def _start_process(
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
+            env=None if is_ours else os_users.python_environment(),
             pass_fds=[listener.fileno()],
             start_new_session=True,
         )

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from batchctl import os_users
+from batchctl.engines.local import untrusted
 from batchctl.engines.local.handle import RunnerHandle
 from batchctl.runner import cgroup, journal, proc, protocol
 from batchctl.runner.containers import cleanup
@@ -39,11 +41,26 @@ class Recovered:
 async def of(runner: RunnerHandle, was_alive: bool) -> Recovered:
     fresh_until = time.monotonic() + _TRY_AGAIN_DELAY  # After a wait, a pid from the journal may have been reused.
 
-    def in_a_thread() -> Awaitable[Recovered]:
+    async def examine() -> Recovered:
         just_died = was_alive and time.monotonic() < fresh_until
-        return asyncio.to_thread(recover, runner.directory.name, runner.journal_path, just_died)
+        name, journal_path = runner.directory.name, str(runner.files / protocol.JOURNAL)
+        # As its user, who may have written any pid, path or command in its files.
+        reports, lost_reason = await os_users.call_as(runner.user, recover, name, journal_path, just_died)
+        if runner.user:
+            await asyncio.to_thread(cgroup.remove_leftovers, name, _KILL_TIMEOUT)
+            reports = list(map(untrusted.checked, reports))
+        return Recovered(reports, lost_reason)
 
-    return await retry_until_done("examine a dead runner", in_a_thread)
+    return await retry_until_done("examine a dead runner", examine)
+
+
+async def of_all(runners: Path) -> None:
+    """For a home whose runners are all dead, and that has no server."""
+    for path in runners.glob(f"*/{protocol.JOURNAL}"):
+        runner = RunnerHandle(path.parent)
+        await of(runner, was_alive=False)
+        if runner.user:
+            runner.remove()
 
 
 async def retry_until_done(what: str, work: Callable[[], Awaitable[_Result]]) -> _Result:
@@ -55,8 +72,8 @@ async def retry_until_done(what: str, work: Callable[[], Awaitable[_Result]]) ->
             await asyncio.sleep(_TRY_AGAIN_DELAY)
 
 
-def recover(runner: str, journal_path: str, just_died: bool) -> Recovered:
-    """Kills the runner's processes, removes its containers, and returns the results of its attempts. Blocks."""
+def recover(runner: str, journal_path: str, just_died: bool) -> tuple[list[protocol.Progress], str | None]:
+    """Kills the runner's processes, removes its containers, and returns the fields of `Recovered`. Blocks."""
     contents = journal.load(journal_path)
     rebooted = contents.boot_id not in (None, proc.boot_id())
     unfinished = [entry for entry in contents.entries.values() if not entry.ended]
@@ -84,7 +101,7 @@ def recover(runner: str, journal_path: str, just_died: bool) -> Recovered:
     with _logging_errors(f"the scratch directories of runner {runner}"):
         scratches = [entry.began["scratch"] for entry in unfinished if entry.began and entry.began["scratch"]]
         publisher.discard_spares(runner, scratches if publishers_are_gone else [])
-    return Recovered(reports, _REBOOTED if rebooted else None if contents.boot_id else NO_JOURNAL)
+    return reports, _REBOOTED if rebooted else None if contents.boot_id else NO_JOURNAL
 
 
 @contextmanager

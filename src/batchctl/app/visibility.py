@@ -1,0 +1,42 @@
+"""What a caller sees of the jobs and pools of others: id, name, user, state and needs, as in Slurm's `squeue`.
+
+Each function builds a new record from the public fields. So a field that is added later is private until it is named here.
+"""
+
+from batchctl.core.controllers.pools import PoolView
+from batchctl.core.principal import Principal
+from batchctl.core.records import Job
+from batchctl.spec.spec import JobSpec, Policy, PoolRules
+from batchctl.store.reader import JobView
+
+# The times and the counts of tasks are part of its state.
+_OF_A_JOB = (
+    *("id", "user", "claimed_user", "os_user", "kind", "owner", "state", "is_unneeded"),
+    *("created_at", "started_at", "stopped_at", "ended_at"),
+    *("total", "next_task", "running", "setting_up", "succeeded", "failed", "cancelled"),
+)
+_OF_A_POLICY = ("shape", "task_count", "is_gang", "priority", "held")
+
+
+def job_for(by: Principal, job: Job) -> Job:
+    if by.may_read(job):
+        return job
+    policy = Policy(**{name: getattr(job.policy, name) for name in _OF_A_POLICY})
+    return Job(**{name: getattr(job, name) for name in _OF_A_JOB}, policy=policy)
+
+
+def view_for(by: Principal, view: JobView) -> JobView:
+    if by.may_read(view.job):
+        return view
+    return JobView(job_for(by, view.job), view.name, "", {}, None, None, is_redacted=True)
+
+
+def public_spec(view: JobView) -> JobSpec:
+    """Of a view that is redacted."""
+    return JobSpec(name=view.name, policy=view.job.policy)
+
+
+def pool_for(by: Principal, view: PoolView) -> PoolView:
+    if by.may_read(view.job):
+        return view
+    return PoolView(job_for(by, view.job), PoolRules(view.rules.name), view.size, view.state, None, None, [])

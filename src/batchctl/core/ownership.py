@@ -1,0 +1,37 @@
+"""Work that has no OS user, on a server that runs jobs as their submitters. It waits until an administrator names one.
+
+Such work was submitted while the server ran everything as its own user. That user is now root.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from batchctl.core.events import JobEventType
+from batchctl.core.records import StopReason
+from batchctl.core.state import State
+
+
+class Assigned(NamedTuple):
+    jobs: int  # with pools and other declared objects
+    running: list[str]  # the titles of those that stay as they are, since their tasks run as root
+    has_token: bool = False
+
+
+def on_require_os_users(state: State, now: float) -> None:
+    """Stops the replicas that have no OS user, as they would otherwise run as root for ever."""
+    for live in state.live.values():
+        if live.lacks_os_user and live.job.replicas is not None:
+            for attempt in [attempt for attempt in live.on_nodes.values() if attempt.stopped_at is None]:
+                state.stop_attempt(replace(attempt, stopped_at=now), StopReason.RETIRED)
+
+
+def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
+    """A job with tasks on nodes is left out: root would go on writing logs in a directory that the user can change."""
+    found = [live for live in state.live.values() if live.job.user == user and live.job.os_user is None]
+    idle = [live for live in found if not live.on_nodes]
+    for live in idle:
+        live.lacks_os_user = False
+        state.put_job(replace(live.job, os_user=os_user))
+        state.emit_job_event(JobEventType.UPDATED, live.job, now, f"now runs as the OS user {os_user}")
+    return Assigned(len(idle), [live.job.title for live in found if live.on_nodes])
