@@ -111,8 +111,8 @@ class Tokens:
         elif role > Role.READ_ONLY and not is_trusted:
             raise Invalid(
                 "",
-                "a token that may submit runs code. Give `os_user` to run its jobs as that OS user, or `trusted` to run "
-                f"them as {own_user().user}, who can read every secret and is an administrator.",
+                "a token that may submit runs code. Give `os_user` to run its jobs as that OS user, or `trusted` to "
+                f"run them as {own_user().user}, who can read every secret and is an administrator.",
                 mentions=both,
             )
 

@@ -1,6 +1,6 @@
 """What a caller sees of the jobs and pools of others: id, name, user, state and needs, as in Slurm's `squeue`.
 
-Each function builds a new record from the public fields. So a field that is added later is private until it is named here.
+Each function builds a new record from the public fields. So a new field is private until it is named here.
 """
 
 from batchctl.core.controllers.pools import PoolView

@@ -1,6 +1,6 @@
 """Checks the messages of another OS user's runner, so that no value in them can fail a commit or another's call.
 
-A message that passes may still be a lie, such as a wrong exit code. The engine accepts it only for that user's attempts.
+A message that passes may still be a lie, such as a wrong exit code. It counts only for that user's attempts.
 """
 
 import re
