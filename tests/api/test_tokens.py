@@ -28,9 +28,9 @@ def new_user(server):
 
 def test_a_token_is_shown_once_stored_hashed_and_survives_a_restart(serve, cli):
     server = serve()
-    token = cli("token", "create", "ann").stdout.strip()
+    token = cli("token", "create", "ann", "--trusted").stdout.strip()
     cli("token", "create", "watcher", "--read-only")
-    assert "already" in cli("token", "create", "ann", code=125).stderr
+    assert "already" in cli("token", "create", "ann", "--trusted", code=125).stderr
     server.stop()
     server.start()
 
