@@ -103,15 +103,7 @@ async def call_as(
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-Xutf8", "-c", f"import {__name__}; {__name__}.answer_call()"],
-                stdin=theirs,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env=python_environment(),
-                start_new_session=True,
-            )
+            process = _start_process(theirs)
         try:
             reply = await _exchange(ours, pickle.dumps((user, function, args, kwargs)))
         finally:
@@ -119,6 +111,18 @@ async def call_as(
             await asyncio.to_thread(process.wait)
     result: _Result = _result_in(reply, user)
     return result
+
+
+def _start_process(channel: socket.socket) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-Xutf8", "-c", f"import {__name__}; {__name__}.answer_call()"],
+        stdin=channel.fileno(),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env=python_environment(),
+        start_new_session=True,
+    )
 
 
 async def _exchange(channel: socket.socket, request: bytes) -> bytes:

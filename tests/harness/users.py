@@ -115,7 +115,13 @@ class TeamServer(Server):
         env = {"PATH": self.cli.env["PATH"], "BATCHCTL_SERVER": self.address, "LANG": "C.UTF-8"}
         command = [*self.machine.become(user), "sh", "-c", line]
         done = subprocess.run(
-            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=4 * WAIT_TIMEOUT
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=4 * WAIT_TIMEOUT,
+            check=False,
         )
         assert done.returncode == code, done.stderr
         return done

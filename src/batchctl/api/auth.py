@@ -201,7 +201,7 @@ class Authenticator:
         return None if uid is None else self._users.principal_of(uid, str(headers.get(JOB_HEADER, "")))
 
     def _identify(self, context: Context) -> Principal:
-        metadata: dict[str, object] = dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
+        metadata: dict[str, object] = dict(context.invocation_metadata() or ())
         if "authorization" in metadata:
             return self.bearer_of(str(metadata["authorization"]))
         if caller := self.os_user_at(context.peer(), metadata):

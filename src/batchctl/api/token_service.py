@@ -42,6 +42,6 @@ def _token_to(token: Token) -> pb.Token:
         name=token.name,
         role=ROLES[token.role],
         create_time=time_to(token.created_at),
-        os_user=token.os_user,
+        os_user=token.os_user or "",
         trusted=token.os_user is None and token.role > Role.READ_ONLY,
     )

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,9 +54,9 @@ async def of(runner: RunnerHandle, was_alive: bool) -> Recovered:
     return await retry_until_done("examine a dead runner", examine)
 
 
-async def of_all(runners: Path) -> None:
+async def of_all(journals: Iterable[Path]) -> None:
     """For a home whose runners are all dead, and that has no server."""
-    for path in runners.glob(f"*/{protocol.JOURNAL}"):
+    for path in journals:
         runner = RunnerHandle(path.parent)
         await of(runner, was_alive=False)
         if runner.user:
