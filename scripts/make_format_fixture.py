@@ -66,7 +66,7 @@ def main() -> None:
         home.create()
         (home.path / "config.toml").write_text('listen = "127.0.0.1:0"\nweb = "off"\n')
         command("resource", "set", "downloads", "2")
-        token = command("token", "create", "ann")
+        token = command("token", "create", "ann", "--trusted")
         with Client(command("address"), token=token) as client:  # Over TCP, it sends no environment.
             fill(client, directory)
         os.kill(int(home.server_pid()), signal.SIGKILL)

@@ -10,12 +10,13 @@ from harness.cli import Cli  # noqa: E402
 from harness.clusters import Network  # noqa: E402
 from harness.gate import Gate  # noqa: E402
 from harness.server import Server  # noqa: E402
+from harness.users import Machine, TeamServer  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # A test is slow if it needs Ray, or a home, a browser or a network of its own, or lies in one of these directories.
-_SLOW_FIXTURES = {"cli", "browser", "network"}
+_SLOW_FIXTURES = {"cli", "browser", "network", "machine"}
 _SLOW_DIRECTORIES = {
     "artifacts",
     "benchmarks",
@@ -90,6 +91,22 @@ def ray_server(tmp_path_factory):
     with Network() as network:
         options = ("--engine", "ray", "--set", "shared_paths=/")
         yield from _shared_server(tmp_path_factory, *options, under=network.enter, is_open=False)
+
+
+@pytest.fixture(scope="session")
+def machine():
+    """Has the OS users ann, bob and cat. A test that uses it is skipped unless it runs as root."""
+    machine = Machine()
+    yield machine
+    machine.close()
+
+
+@pytest.fixture(scope="session")
+def team(machine, tmp_path_factory):
+    """A shared server that runs jobs as their submitters. cat may only look."""
+    server = TeamServer(machine, tmp_path_factory.mktemp("team"), "--set", "submitters=@ml,bob")
+    yield server
+    server.close()
 
 
 def _shared_server(tmp_path_factory, *options, **how):

@@ -8,6 +8,8 @@ from typing import Self
 
 # What the header of an SQLite file says if it is a database of ours.
 APPLICATION_ID = int.from_bytes(b"bctl")
+# A task has the variable, and a client sends its value as the header, so that the call acts as the job's owner.
+JOB_VARIABLE, JOB_HEADER = "BATCHCTL_JOB", "batchctl-job"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Home:
     def scratch(self) -> Path:
         """Holds the working directory of each job that names none, under the job's id."""
         return self.path / "scratch"
+
+    @property
+    def users(self) -> Path:
+        """A link to the directory, outside the home, in which the runners and jobs of other OS users work."""
+        return self.path / "users"
 
     @property
     def jobs_home(self) -> Path:
@@ -128,6 +135,11 @@ class Home:
 def socket_path(home_fd: int) -> str:
     """The server's Unix socket, named through a descriptor: such a path ends near 107 bytes."""
     return f"/proc/self/fd/{home_fd}/server.sock"
+
+
+def announcement_of(address: str) -> str:
+    """The abstract Unix socket of a server that runs jobs as their submitters. The kernel says whose it is."""
+    return f"\0batchctl/{address}"
 
 
 def _usual_place() -> str:

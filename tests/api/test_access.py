@@ -86,7 +86,7 @@ def test_every_method_refuses_an_unknown_caller_and_too_low_a_role(serve):
     server = serve("--require-token", is_open=False)
     reader, writer = server.new_token("reader", "READ_ONLY"), server.new_token("writer")
     for_admins = {"FailAllInProgressJobs", "StopServer", "Backup", "SetResource", "DeleteResource"}
-    for_admins |= {"DrainNode", "UndrainNode"}
+    for_admins |= {"DrainNode", "UndrainNode", "AssignOsUser"}
     for_admins |= {"SetLimit", "DeleteLimit"}
 
     with server.connect() as channel:
@@ -119,11 +119,11 @@ def test_only_an_established_socket_with_the_callers_very_address_counts():
         peers = Peers(Address(*listener.getsockname()))
         with socket.create_connection(listener.getsockname()) as caller, listener.accept()[0]:
             name = f"ipv4:127.0.0.1:{caller.getsockname()[1]}"
-            assert peers.is_own_user(name)
+            assert peers.uid_of(name) == os.geteuid()
             caller.close()
-            assert not peers.is_own_user(name)
-        assert not peers.is_own_user(f"ipv4:127.0.0.1:{other.getsockname()[1]}")
-        assert not peers.is_own_user("nonsense")
+            assert peers.uid_of(name) is None
+        assert peers.uid_of(f"ipv4:127.0.0.1:{other.getsockname()[1]}") is None
+        assert peers.uid_of("nonsense") is None
         peers.close()
 
 

@@ -41,15 +41,19 @@ class Server:
         ready = until(lambda: re.search(r"serves .* on (\S+:\d+)\D", self.output) or self.process.poll() is not None)
         assert self.process.poll() is None, self.output
         self.address = ready[1]
-        self.channel = self.connect(None if self._is_open else f"unix:{self.home}/server.sock")
+        self.use(self.connect(None if self._is_open else f"unix:{self.home}/server.sock"))
+
+    def use(self, channel):
+        self.channel = channel
         self.jobs, self.sky = JobServiceStub(self.channel), JobsServiceStub(self.channel)
         self.admin = AdminServiceStub(self.channel)
 
     def connect(self, address=None):
         return grpc.insecure_channel(address or self.address, OPTIONS)
 
-    def new_token(self, name, role="READ_WRITE"):
-        request = CreateTokenRequest(name=name, role=f"ROLE_{role}")
+    def new_token(self, name, role="READ_WRITE", os_user=None):
+        trusted = os_user is None and role != "READ_ONLY"
+        request = CreateTokenRequest(name=name, role=f"ROLE_{role}", os_user=os_user, trusted=trusted)
         return TokenServiceStub(self.channel).CreateToken(request).secret
 
     def kill(self):

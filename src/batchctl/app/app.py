@@ -24,6 +24,7 @@ from batchctl.app.jobs.pipelines import Pipelines
 from batchctl.app.jobs.submissions import Submissions
 from batchctl.app.jobs.tasks import Tasks
 from batchctl.app.launching.launches import Launches
+from batchctl.app.launching.scratch import user_files_of
 from batchctl.app.limits import Limits
 from batchctl.app.maintenance import duties
 from batchctl.app.maintenance.backups import Backups
@@ -34,11 +35,12 @@ from batchctl.app.monitoring.sampling import Sampling
 from batchctl.app.nodes import Nodes
 from batchctl.app.notices.notifiers import Notifiers
 from batchctl.app.pools import Pools
-from batchctl.app.principals import StreamLimit, own_user
+from batchctl.app.principals import StreamLimit
 from batchctl.app.replicas import Replicas
 from batchctl.app.schedules import Schedules
 from batchctl.app.services import Services
 from batchctl.app.tokens import Tokens
+from batchctl.app.users import Users
 from batchctl.core.principal import Principal
 from batchctl.core.state import State
 from batchctl.data.blob_store import BlobStore
@@ -67,6 +69,7 @@ class App:
     limits: Limits
     notifiers: Notifiers
     tokens: Tokens
+    users: Users
     backups: Backups
 
     # The dashboard's statistics, from the store and from memory.
@@ -98,16 +101,19 @@ class App:
 
 
 @asynccontextmanager
-async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> AsyncIterator[App]:
+async def running_app(home: Home, settings: Settings, *, dispatch: bool, address: str = "") -> AsyncIterator[App]:
     """Takes over where the home's last server left off. Without `dispatch`, it starts no task."""
     with closing(Store(home.database)) as store:
         try:
-            app, all_duties = _assemble(home, settings, store)
+            app, all_duties = _assemble(home, settings, store, address)
         except StoreError as error:
             raise schema.damaged(home.database, error.orig) from error
         engines.check_handover(home, settings, len(app.commits.state.attempts_on_nodes()))
         app.commits.is_dispatching = dispatch
+        if settings.runs_as_submitter:
+            user_files_of(home, settings).top()  # Its error should stop the start, and not the first job.
         await app.commits.open()
+        await app.users.open()
         app.notifiers.open()
         background = [asyncio.create_task(duties.run_forever(duty, app.watchers)) for duty in all_duties]
         try:
@@ -121,16 +127,17 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool) -> Asyn
             await asyncio.get_running_loop().shutdown_default_executor()
 
 
-def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[duties.Duty]]:
+def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tuple[App, list[duties.Duty]]:
     logs, blobs = LogStore(home.logs), Blobs(BlobStore(home.blobs), store)
     committed, watchers = Committed(store.reader), Watchers()
     engine = engines.engine_for(home, settings, blobs.read)
-    launches = Launches(home, own_user().account, settings, engine, committed)
+    launches = Launches(home, address, settings, engine, committed)
     new_state = partial(
         State,
         reservation_timeout=settings.reservation_timeout,
         half_life=settings.fair_share_half_life,
         default_timeout=settings.default_timeout,
+        needs_os_users=settings.runs_as_submitter,
     )
     commits = CommitLoop(store, engine, committed, watchers, launches, new_state)
     sweeper = Sweeper(home, store, logs, blobs, commits, watchers)
@@ -143,6 +150,7 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
     jobs = Jobs(store, committed, commits, watchers, submissions, sweeper)
     replicas = Replicas(commits, store.reader, watchers, logs, engine)
     sampling = Sampling(commits, engine)
+    tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
     app = App(
         jobs=jobs,
         tasks=Tasks(committed, store, logs),
@@ -156,7 +164,8 @@ def _assemble(home: Home, settings: Settings, store: Store) -> tuple[App, list[d
         accounts=Accounts(store, committed, commits, sampling),
         limits=Limits(commits),
         notifiers=notifiers,
-        tokens=Tokens(commits, store.tokens, home),
+        tokens=tokens,
+        users=Users(settings, tokens, store.tokens, commits, committed),
         backups=Backups(home, store.restorer.home_id(), settings.min_free_disk),
         summaries=Summaries(committed, store, logs),
         live_views=LiveViews(commits),

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from batchctl import units
 from batchctl.app.config.settings import Settings
+from batchctl.app.launching.scratch import user_files_of
 from batchctl.core.cluster import Node
 from batchctl.engines.engine import Engine
 from batchctl.engines.local.engine import LocalEngine
@@ -23,7 +24,8 @@ def engine_for(home: Home, settings: Settings, read_blob: Callable[[str], bytes]
     log_limits = LogLimits(cap=settings.max_log_size, disk_floor=settings.min_free_disk)
     if settings.engine == "local":
         gpus = LocalGpus(settings.capacity.gpus, settings.ignored_gpu_programs)
-        return LocalEngine(home.runners, home.server_log, _this_machine(settings), gpus, log_limits)
+        user_files = user_files_of(home, settings)
+        return LocalEngine(home.runners, home.server_log, user_files, _this_machine(settings), gpus, log_limits)
     _check_ray()
     head: Head
     if settings.ray_address:

@@ -24,9 +24,10 @@ class CommandClient(Client):
 
     @property
     def submitter(self) -> str:
-        """The user that our token submits jobs as. Empty if there is no token, or a read-only one."""
-        has_token = bool(self.connection.endpoint.metadata)
-        return self.server.user if has_token and self.server.role != ROLE_READ_ONLY else ""
+        """The user that we submit jobs as. Empty if we only read, or the server is all ours."""
+        endpoint = self.connection.endpoint
+        is_one_of_many = endpoint.metadata or endpoint.verified_address()
+        return self.server.user if is_one_of_many and self.server.role != ROLE_READ_ONLY else ""
 
     @property
     def confined_to(self) -> str:

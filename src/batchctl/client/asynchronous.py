@@ -65,7 +65,7 @@ class AsyncClient(NotifierCalls):
 
     async def submit(self, command: Sequence[Text] | None = None, **options: Unpack[JobOptions]) -> AsyncJobHandle:
         """Queues a job. A list is a program and its arguments, run with no shell; a string is a line for bash."""
-        is_local = self._connection.endpoint.is_local
+        is_local = await self._connection.is_local()
         prepared = await self._transport.offload(lambda: submission.prepare(command, options, is_local=is_local))
         return self.job((await calls.create(self._connection, prepared)).job_id)
 
@@ -77,7 +77,7 @@ class AsyncClient(NotifierCalls):
         self, jobs: Mapping[str, Mapping[str, Any]], *, request_id: str | None = None
     ) -> AsyncPipelineHandle:
         """Queues all of the jobs, or none. Each is a name and the arguments of `submit`, where `after` takes names."""
-        is_local = self._connection.endpoint.is_local
+        is_local = await self._connection.is_local()
         drafts = await self._transport.offload(lambda: pipelines.prepare(jobs, is_local=is_local))
         return self.pipeline((await pipelines.create(self._connection, drafts, request_id)).pipeline.pipeline_id)
 

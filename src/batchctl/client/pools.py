@@ -16,7 +16,7 @@ async def create(
 ) -> pb.Pool:
     submission.check_names(options, PoolOptions.__annotations__)
     of_workers: Any = {key: value for key, value in options.items() if key in JobOptions.__annotations__}
-    job = submission.prepare(command, of_workers, is_local=connection.endpoint.is_local).request
+    job = submission.prepare(command, of_workers, is_local=await connection.is_local()).request
     request = pb.CreatePoolRequest(spec=pb.PoolSpec(worker=job.spec), request_id=job.request_id)
     if job.HasField("inheritance"):
         request.inheritance.CopyFrom(job.inheritance)

@@ -29,6 +29,7 @@ def check(
     """Raises every refusal that `on_submit` can, and changes nothing. `ahead` jobs will be submitted before it."""
     if submission.retry_of and not find(submission.retry_of):
         raise unknown_job(submission.retry_of)  # The job that it retries has just been deleted, with its lists.
+    _check_pool_is_theirs(state, submission.spec.policy, submission.os_user)
     _check_dependencies(submission.spec.policy, state.last_job_id + 1, find)
     needs.check(state, submission, submission.spec.policy, new_services)
     _check_fits(state, submission.spec.policy)
@@ -58,6 +59,7 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
     live = state.live.get(job_id)
     if live is None or live.job.state is not JobState.CREATED:
         return False
+    _check_pool_is_theirs(state, spec.policy, live.job.os_user)
     _check_fits(state, spec.policy)
     state.limits.check(Submission(spec, live.job.user))
     _check_dependencies(spec.policy, job_id, find)
@@ -257,6 +259,13 @@ def end_if_done(state: State, live: LiveJob, end_time: float, now: float) -> Non
         job = _final(live.job, end_time)
         state.put_job(job)
         _emit_end(state, job, now)
+
+
+def _check_pool_is_theirs(state: State, policy: Policy, os_user: str | None) -> None:
+    """Also for an administrator, since a worker sees its tasks' inputs and secrets, and runs them as its own user."""
+    if policy.pool and (workers := state.live[state.pool(policy.pool, "pool").job_id].job).os_user != os_user:
+        problem = f"{workers.title} belongs to {quoted(workers.user)}, and takes only jobs that run as its OS user."
+        raise Forbidden(f"{problem} Create a pool of your own.", field="pool")
 
 
 def _check_dependencies(policy: Policy, job_id: int, find: FindJob) -> None:

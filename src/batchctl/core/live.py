@@ -73,6 +73,7 @@ class LiveSlot(Struct, eq=False):
 
 class LiveJob:
     __slots__ = (
+        "lacks_os_user",
         *("awaited", "clock", "conditions", "first_timeout_at", "indexes", "is_broken", "is_oversized", "job"),
         *("mean_duration", "on_nodes", "pending", "pending_order", "positions", "results", "skipped"),
         *("needs", "slots", "slots_on", "times_overtaken", "is_behind", "unconfirmed"),
@@ -97,6 +98,7 @@ class LiveJob:
         self.clock = 0.0  # Timers up to this time (`start_after` and retry delays) have fired.
         self.mean_duration = UNKNOWN_DURATION  # of its latest attempts, in seconds
         self.is_oversized = False  # The job fitted the nodes of an earlier server, but not the present ones.
+        self.lacks_os_user = False  # See `core.ownership`.
         # Since it last got a slot: when its reservation first timed out, and how often it has timed out again behind
         # tasks that started after that.
         self.first_timeout_at: float | None = None
@@ -130,7 +132,7 @@ class LiveJob:
     @property
     def may_start_tasks(self) -> bool:
         job = self.job
-        return not (
+        return not self.lacks_os_user and not (
             job.state is JobState.CREATED
             or job.is_stopping
             or job.policy.held

@@ -90,7 +90,10 @@ class State:
         reservation_timeout: float = math.inf,
         half_life: float | None = None,
         default_timeout: float | None = None,
+        needs_os_users: bool = False,
     ) -> None:
+        """With `needs_os_users`, a job that has none starts no task."""
+        self._needs_os_users = needs_os_users
         self.last_job_id = records.last_job_id
         self.last_internal_id = records.last_internal_id
         self.next_slot = 0
@@ -267,6 +270,7 @@ class State:
     def admit(self, job: Job, indexes: IndexSet) -> LiveJob:
         """Makes a job live, or starts it over with other tasks and dependencies while it has no attempt."""
         live = self.live[job.id] = self._changed[job.id] = LiveJob(job, indexes)
+        live.lacks_os_user = self._needs_os_users and job.os_user is None
         live.awaited = {other_id: None for other_id in live.conditions if other_id in self.live}
         if job.policy.needs:
             live.needs = self.services.needed_by(job.policy)

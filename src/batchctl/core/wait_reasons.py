@@ -1,6 +1,7 @@
 """Says what a job waits for. Each message completes a sentence that starts with "job 7"."""
 
 import math
+import shlex
 from collections.abc import Iterable
 from enum import StrEnum, auto
 from itertools import islice
@@ -120,6 +121,9 @@ def _own_reason(state: State, live: LiveJob, now: float) -> WaitReason | None:
         return WaitReason(WaitKind.HELD, f"is held by {policy.held_by}; only an administrator can release it")
     if policy.held:
         return WaitReason(WaitKind.HELD, f"is held; `batchctl release {job.id}` lets it go on")
+    if live.lacks_os_user:
+        remedy = f"`batchctl user assign {shlex.quote(job.user)} --os-user USER`"
+        return WaitReason(WaitKind.HELD, f"is held, as it has no OS user; an administrator names one with {remedy}")
     if live.awaited:
         first_id, others = next(iter(live.awaited)), len(live.awaited) - 1
         more = f", and for {units.count(others, 'other job')}" if others else ""

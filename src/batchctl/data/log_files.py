@@ -14,6 +14,7 @@ import bisect
 import errno
 import json
 import os
+import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,10 +66,8 @@ class Piece:
 
 def size(log: str) -> int:
     """How much the task has written, whether or not it was kept."""
-    try:
-        stored = os.lstat(log).st_size
-    except FileNotFoundError:
-        stored = 0
+    with _opened(log) as fd:
+        stored = 0 if fd is None else os.fstat(fd).st_size
     return max([stored, *(end for _, end in gaps(log))])
 
 
@@ -111,13 +110,33 @@ def with_times(log: str, piece: Piece, start_time: float) -> Iterator[Piece]:
     yield Piece(offset, piece.data[offset - piece.offset :], dropped, time)
 
 
+def open_plain(directory: str, *names: str) -> int:
+    """Opens a file for reading, below a directory in which a task may have left a link, a FIFO or another's file.
+
+    Raises OSError, with ELOOP or ENOTDIR for any of those. The directory's own parents are trusted.
+    """
+    fd = os.open(directory, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        owner = os.fstat(fd).st_uid
+        for name in names:
+            parent, fd = fd, os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd)
+            os.close(parent)
+        status = os.fstat(fd)
+        # A hard link would get the directory's owner a file that only we can read.
+        if not stat.S_ISREG(status.st_mode) or owner not in (status.st_uid, os.geteuid()):
+            raise OSError(errno.ELOOP, "it is no plain file of the task's", os.path.join(directory, *names))
+        return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_NONBLOCK)
+    finally:
+        os.close(fd)
+
+
 @contextmanager
 def _opened(path: str) -> Iterator[int | None]:
     try:
-        # A task could leave a link or a FIFO in a log's place. A reader is shown nothing but logs.
-        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        fd = open_plain(*os.path.split(path))
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ELOOP):
+        # With EAGAIN, the file's owner has taken a lease on it.
+        if error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EAGAIN):
             raise
         yield None
         return

@@ -79,9 +79,13 @@ class LogStore:
         return _disk_usage(self._files_of(attempt))
 
     def remove(self, attempt: AttemptKey) -> None:
-        for path in self._files_of(attempt):
-            with suppress(OSError):
-                os.unlink(path)
+        paths = self._files_of(attempt)
+        with suppress(OSError):
+            parent = os.open(os.path.dirname(paths[0]), os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+            for path in paths:
+                with suppress(OSError):
+                    os.unlink(os.path.basename(path), dir_fd=parent)
+            os.close(parent)
 
     def files_of_other_attempts(self, job_id: int, attempts: Iterable[AttemptKey]) -> Iterator[Path]:
         """The job's logs and artifacts that belong to none of these attempts."""

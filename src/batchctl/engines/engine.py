@@ -34,6 +34,9 @@ class Listener(Protocol):
 
     def demand(self) -> list[Demand]: ...
 
+    def os_user_of(self, job_id: int) -> str | None:
+        """None also if the job has ended."""
+
 
 class Engine(Protocol):
     """Its methods return at once and never fail. Results and errors reach the listener as reports."""

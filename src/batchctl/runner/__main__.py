@@ -1,15 +1,18 @@
 """`python -m batchctl.runner DIRECTORY FD [SCRATCH]`: runs on the listening socket FD, with its journal in DIRECTORY.
 
 A Ray node passes SCRATCH. When its connection closes, the runner ends its attempts and removes that directory.
+If DIRECTORY names a user, the runner gives up root before it reads its first message.
 """
 
 import fcntl
 import gc
+import json
 import os
 import signal
 import socket
 import sys
 
+from batchctl import os_users
 from batchctl.runner import linux, proc, protocol
 from batchctl.runner.files import remove_tree
 from batchctl.runner.runner import Runner
@@ -27,10 +30,33 @@ def main() -> None:
     proc.unmark_forks()
     _reset_signals()
     linux.give_up_oom_protection()
-    runner = Runner(directory, listener, is_bound=bool(scratch))
+    socket_directory, logs = _open_directory(directory), None
+    if os.path.exists(record := f"{directory}/{protocol.USER}"):
+        with open(record) as file:
+            directory, logs = _become(json.load(file))
+    runner = Runner(directory, listener, socket_directory, logs, is_bound=bool(scratch))
     gc.freeze()
     if runner.run() and scratch:
         remove_tree(scratch)
+
+
+def _open_directory(path: str) -> int:
+    """Under a number above WORKER_FD, which the runner takes for itself."""
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, protocol.WORKER_FD + 1)
+    finally:
+        os.close(fd)
+
+
+def _become(record: protocol.UserRecord) -> tuple[str, tuple[str, str]]:
+    """Returns the user's directory, and the path of the logs with the one by which we and our forks now reach them."""
+    user, logs = os_users.from_list(record["user"]), _open_directory(record["logs"])
+    os.chdir("/")
+    os_users.become(user)
+    linux.become_dumpable()
+    os.environ.update(HOME=user.directory, USER=user.name, LOGNAME=user.name)
+    return record["files"], (record["logs"], f"/proc/{os.getpid()}/fd/{logs}")
 
 
 def _reset_signals() -> None:

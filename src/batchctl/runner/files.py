@@ -10,34 +10,58 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _CLOCK_REALTIME_COARSE = 5
-_LONGEST_PATH = 3800  # in bytes. One more name then stays within the kernel's 4,096.
+_MOST_OPEN_LEVELS = 8
 
 
 def remove_tree(top: str | os.PathLike[str]) -> None:
-    """Removes all that it can, and follows no link. `shutil.rmtree` gives up on deep and on read-only directories."""
-    root = os.fsencode(top)
-    if os.path.islink(root):
-        return
-    waiting, emptied, numbers = [root], [], itertools.count()
-    while waiting:
-        directory = waiting.pop()
-        with suppress(OSError):
-            if not os.access(directory, os.R_OK | os.W_OK | os.X_OK):
-                os.chmod(directory, stat.S_IRWXU)
-        with suppress(OSError):
-            if len(directory) > _LONGEST_PATH:
-                os.rename(directory, nearer := b"%b/.batchctl-%d-%d" % (root, os.getpid(), next(numbers)))
-                directory = nearer
-            emptied.append(directory)
+    """Removes all that it can. `shutil.rmtree` gives up on deep and on read-only directories.
+
+    It follows no link, even one that takes a directory's place meanwhile. So root may use it on a user's tree.
+    """
+    with suppress(OSError), _entered(os.fspath(top), None) as root:
+        names = (f".batchctl-{os.getpid()}-{number}" for number in itertools.count())
+        moved_up: list[str] = []
+
+        def empty(directory: int, depth: int) -> None:
             for entry in list(os.scandir(directory)):
                 with suppress(OSError):
                     if entry.is_dir(follow_symlinks=False):
-                        waiting.append(entry.path)
+                        remove(entry.name, directory, depth + 1)
                     else:
-                        os.unlink(entry.path)
-    for directory in reversed(emptied):
-        with suppress(OSError):
-            os.rmdir(directory)
+                        os.unlink(entry.name, dir_fd=directory)
+
+        def remove(name: str, parent: int, depth: int) -> None:
+            with _entered(name, parent) as directory:
+                if depth > _MOST_OPEN_LEVELS:
+                    os.rename(name, nearer := next(names), src_dir_fd=parent, dst_dir_fd=root)
+                    moved_up.append(nearer)
+                    return
+                empty(directory, depth)
+            os.rmdir(name, dir_fd=parent)
+
+        empty(root, 0)
+        while moved_up:
+            with suppress(OSError):
+                remove(moved_up.pop(), root, 1)
+    with suppress(OSError):
+        os.rmdir(top)
+
+
+@contextmanager
+def _entered(name: str, parent: int | None) -> Iterator[int]:
+    """Opens a directory, and first gives its owner the rights to empty it."""
+    handle = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        if not os.access(path := f"/proc/self/fd/{handle}", os.R_OK | os.W_OK | os.X_OK):
+            with suppress(OSError):
+                os.chmod(path, stat.S_IRWXU)
+        directory = os.open(path, os.O_RDONLY)
+    finally:
+        os.close(handle)
+    try:
+        yield directory
+    finally:
+        os.close(directory)
 
 
 def sync(path: str) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
+_PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _FALLOC_FL_KEEP_SIZE = 1
 _FALLOC_FL_PUNCH_HOLE = 2
@@ -21,6 +22,11 @@ _SYS_PIDFD_SEND_SIGNAL = 424
 _SYS_PIDFD_OPEN = 434
 _SYS_CLOSE_RANGE = 436
 _HIGHEST_FD = 2**31 - 1
+
+
+def become_dumpable() -> None:
+    """After a change of uid, a process's files in /proc stay root's until it asks for them."""
+    _checked(_libc.prctl(_PR_SET_DUMPABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))))
 
 
 def become_subreaper() -> None:

@@ -6,12 +6,13 @@ readable across versions, since a server adopts the runners that older ones left
 server could misread a newer runner.
 """
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 VERSION = 1
 
 # In the directory of one runner.
 SOCKET = "socket"
+USER = "user"  # a UserRecord, if it runs as another OS user than its server
 JOURNAL = "journal"
 SCRIPTS = "scripts"
 SANDBOXES = "enclosures"  # with a directory for each attempt that has containers or volumes
@@ -32,6 +33,12 @@ RUNTIMES: tuple[str, ...] = ("docker", "apptainer", "singularity", "podman")
 # With any of these options, Docker and Podman choose the network. Otherwise a container has its node's.
 OWN_NETWORK = {"network", "publish", "publish-all", "hostname", "dns", "ip", "mac-address", "link"}
 HOSTS_FILE = "hosts"  # the source that stands for the gang's hosts file
+
+
+class UserRecord(TypedDict):
+    user: list[Any]  # the fields of an OsUser
+    files: str  # the directory that has its journal, scripts and containers, since it cannot write in its own
+    logs: str  # above those of all its attempts
 
 
 class Supply(TypedDict):
@@ -169,6 +176,7 @@ class Launch(PlainOptions):
     sandbox: NotRequired[Plan | None]  # its containers and volumes
     # For an engine that has to reserve slots. The runner reads neither.
     shape: dict[str, object]  # the fields of a `Shape`
+    os_user: NotRequired[str | None]  # whose runner the engine must choose
     is_pinned: bool  # New slots must be on the nodes that they name. Otherwise the engine may choose.
 
 

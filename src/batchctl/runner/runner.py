@@ -39,12 +39,23 @@ class _Running(NamedTuple):
 
 
 class Runner:
-    def __init__(self, directory: str, listener: socket.socket, is_bound: bool = False) -> None:
-        """With `is_bound`, it ends its attempts when its server disconnects, as no other server will come."""
+    def __init__(
+        self,
+        directory: str,
+        listener: socket.socket,
+        socket_directory: int,
+        logs: tuple[str, str] | None,
+        is_bound: bool,
+    ) -> None:
+        """`logs` is the server's path of the logs and ours, if they differ.
+
+        With `is_bound`, it ends its attempts when its server disconnects, as no other server will come.
+        """
         spawner = Spawner()
         self._loop = EventLoop()
         self._reactor = Reactor(self._loop)
-        self._directory = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        self._directory = socket_directory
+        self._logs = logs
         self._journal = Journal(f"{directory}/{protocol.JOURNAL}")
         self._process_trees = ProcessTrees()
         self._backlog = Backlog()
@@ -121,6 +132,8 @@ class Runner:
     def _on_message(self, message: ToRunner) -> None:
         if message["type"] == "start":
             for assignment in message["assignments"]:
+                if self._logs:
+                    assignment["log"] = assignment["log"].replace(*self._logs, 1)
                 if assignment["is_for_worker"] and assignment["slot"] not in self._attempts:
                     self._link.send({"type": "unstarted", "id": assignment["id"]})
                 elif assignment["id"] not in self._journal.entries:

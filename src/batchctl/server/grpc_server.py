@@ -29,7 +29,7 @@ from batchctl.api import (
     token_service,
     usage_service,
 )
-from batchctl.api.auth import Authenticator, Peers
+from batchctl.api.auth import Authenticator, Peers, announced
 from batchctl.api.middleware import Middleware
 from batchctl.app import home_lock
 from batchctl.app.app import App, running_app
@@ -117,9 +117,10 @@ async def _serve(
     server = grpc.aio.server(options=[*_OPTIONS, ("grpc.max_receive_message_length", largest)])
     address = _add_port(server, wanted.grpc, credentials)
     async with AsyncExitStack() as stack:
-        app = await stack.enter_async_context(running_app(home, settings, dispatch=startup.dispatch))
+        running = running_app(home, settings, dispatch=startup.dispatch, address=str(address))
+        app = await stack.enter_async_context(running)
         peers = None if settings.needs_token else stack.enter_context(closing(Peers(address)))
-        authenticator = Authenticator(app.tokens, peers)
+        authenticator = Authenticator(app, peers)
         middleware, web_url = Middleware(app, authenticator), ""
         if settings.web:
             web_url = await stack.enter_async_context(startup.dashboard(home, app, middleware, settings.web))
@@ -135,6 +136,8 @@ async def _serve(
         _tune_garbage_collector()
         await server.start()
         stack.push_async_callback(server.stop, _SHUTDOWN_GRACE)
+        if peers and settings.runs_as_submitter:
+            stack.enter_context(announced(address))  # Last, so that it ends before anybody else can take the port.
         startup.on_ready(Listening(address, metrics, web_url))
         await app.stopping.wait()
         app.watchers.close()

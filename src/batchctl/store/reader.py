@@ -113,6 +113,7 @@ class JobView:
     labels: Mapping[str, str]
     annotations: Mapping[str, str] | None
     pid: int | None  # of the latest attempt that started, if the job has one task
+    is_redacted: bool = False  # It has only what everybody may see.
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,7 @@ async def dashboard(home: Home, app: App, rpcs: Middleware, wanted: Address) -> 
             home.last_web.write_bytes(msgspec.json.encode(this))
     peers = Peers(address)
     needs_token = app.settings.needs_token or address.is_wildcard
-    authenticator = Authenticator(app.tokens, None if needs_token else peers)
+    authenticator = Authenticator(app, None if needs_token else peers)
 
     async def serve() -> None:
         try:

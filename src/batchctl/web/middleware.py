@@ -88,7 +88,7 @@ class Middleware:
         if caller := self._sessions.principal_of(request):
             return caller
         if request.client and host_is_an_address(request):
-            return self._authenticator.own_user_at(peer_name(Address(*request.client)))
+            return self._authenticator.os_user_at(peer_name(Address(*request.client)), request.headers)
         return None
 
 

@@ -65,6 +65,11 @@ class Committed:
             self._jobs.pop(job_id, None)
             self._submissions.pop(job_id, None)
 
+    def forget(self) -> None:
+        """For a change that is too rare to follow in the cache."""
+        self._jobs.clear()
+        self._submissions.clear()
+
     def find(self, job_ids: Collection[int]) -> dict[int, Job]:
         """Returns the jobs with these ids, leaving out any that do not exist."""
         found = {job_id: job for job_id in job_ids if (job := self._jobs.get(job_id))}

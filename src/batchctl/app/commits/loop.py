@@ -174,6 +174,10 @@ class CommitLoop:
         self._watchers.wake([NODES])
         self._is_due.set()
 
+    def os_user_of(self, job_id: int) -> str | None:
+        live = self.state.live.get(job_id)
+        return live.job.os_user if live else None
+
     def demand(self) -> list[Demand]:
         return demand(self.state) if self.is_dispatching and not (self._fault or self._is_stale) else []
 

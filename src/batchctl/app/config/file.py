@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from batchctl import units
+from batchctl import os_users, units
 from batchctl.errors import CannotServe, Invalid, quoted
 from batchctl.spec import limits
 from batchctl.spec.spec import JobSpec
@@ -78,12 +78,17 @@ def _text_of(path: Path) -> str:
     return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
+class _Secret(NamedTuple):
+    held: str | Path  # its value, or the file that has it
+    users: tuple[str, ...]  # the OS users and @groups whose jobs may have it, beside the server's own user
+
+
 class NamedTables:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._version: object = None
         self._directories: dict[str, str] = {}
-        self._secrets: dict[str, str | Path] = {}
+        self._secrets: dict[str, _Secret] = {}
 
     def load(self) -> None:
         """Raises CannotServe."""
@@ -120,24 +125,29 @@ class NamedTables:
 
     def secret(self, field: str, name: str) -> str:
         """Raises Invalid."""
-        self._refresh(field)
-        shorter = match.groups() if (match := _IN_SECRET_MANAGER.fullmatch(name)) else ()
-        for candidate in (name, *shorter):
-            if (held := self._secrets.get(candidate)) is not None:
-                return held if isinstance(held, str) else _read_secret(field, name, held)
+        if secret := self._find_secret(field, name):
+            return secret.held if isinstance(secret.held, str) else _read_secret(field, name, secret.held)
         advice = self._advice("secrets", name, '{ file = "/path/to/file" }')
         raise Invalid(field, f"the server holds no secret {quoted(name)}. {advice}")
+
+    def check_grants(self, spec: JobSpec, os_user: str | None) -> None:
+        """Refuses a secret that is not for that OS user exactly as it does one that does not exist."""
+        for field, name in _secret_refs_in(spec) if os_user not in (None, "root") else ():
+            secret = self._find_secret(field, name)
+            if not (os_user and secret and os_users.is_listed(os_user, secret.users)):
+                advice = self._advice("secrets", name, f'{{ file = "/path/to/file", users = ["{os_user}"] }}')
+                raise Invalid(field, f"the server holds no secret {quoted(name)} for {os_user}. {advice}")
+
+    def _find_secret(self, field: str, name: str) -> _Secret | None:
+        self._refresh(field)
+        shorter = match.groups() if (match := _IN_SECRET_MANAGER.fullmatch(name)) else ()
+        return next(filter(None, map(self._secrets.get, (name, *shorter))), None)
 
     def _look_ups(self, spec: JobSpec) -> Iterator[Callable[[], object]]:
         for index, volume in enumerate(spec.volumes):
             if volume.is_remote:
                 yield partial(self.place_of, f"volumes[{index}]", volume.source)
-        yield from (partial(self.secret, "secret_refs", name) for name in spec.secret_refs.values())
-        for index, step in enumerate(spec.steps):
-            yield from (partial(self.secret, f"steps[{index}].secret_refs", name) for name in step.secret_refs.values())
-            for part in ("username_ref", "password_ref"):
-                if name := getattr(step.container, part, ""):
-                    yield partial(self.secret, f"steps[{index}].container.{part}", name)
+        yield from (partial(self.secret, field, name) for field, name in _secret_refs_in(spec))
 
     def _refresh(self, field: str) -> None:
         try:
@@ -158,16 +168,32 @@ def _directories_in(config: ConfigFile) -> Iterator[tuple[str, str]]:
         yield url.rstrip("/"), str(_beside(config, directory))
 
 
-def _secrets_in(config: ConfigFile) -> Iterator[tuple[str, str | Path]]:
-    for name, held in _table(config, "secrets").items():
-        match held:
-            case str() if "\0" not in held and len(held.encode()) <= _LARGEST_SECRET:
-                yield name, held
-            case {"file": path, **rest} if _is_path(path) and not rest:
-                yield name, _beside(config, path)
+def _secret_refs_in(spec: JobSpec) -> Iterator[tuple[str, str]]:
+    """The name of each secret, after the field that has it."""
+    yield from (("secret_refs", name) for name in spec.secret_refs.values())
+    for index, step in enumerate(spec.steps):
+        yield from ((f"steps[{index}].secret_refs", name) for name in step.secret_refs.values())
+        for part in ("username_ref", "password_ref"):
+            if name := getattr(step.container, part, ""):
+                yield f"steps[{index}].container.{part}", name
+
+
+def _secrets_in(config: ConfigFile) -> Iterator[tuple[str, _Secret]]:
+    for name, entry in _table(config, "secrets").items():
+        fields = {"users": [], **(entry if isinstance(entry, dict) else {"value": entry})}
+        users = fields.pop("users")
+        are_names = isinstance(users, list) and all(isinstance(one, str) for one in users)
+        match list(fields.items()):
+            case [("value", str(value))] if are_names and "\0" not in value and len(value.encode()) <= _LARGEST_SECRET:
+                yield name, _Secret(value, tuple(users))
+            case [("file", path)] if are_names and _is_path(path):
+                yield name, _Secret(_beside(config, path), tuple(users))
             case _:
                 forms = '"NAME" = "VALUE" or "NAME" = { file = "PATH" }, with the quotes'
-                raise CannotServe(f"{config.where(name)}: {quoted(name)} is no secret. Write the line as {forms}.")
+                sharing = 'In the braces, users = ["ann", "@ml"] shares it'
+                raise CannotServe(
+                    f"{config.where(name)}: {quoted(name)} is no secret. Write the line as {forms}. {sharing}."
+                )
 
 
 def _table(config: ConfigFile, name: str) -> dict[str, object]:

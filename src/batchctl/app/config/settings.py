@@ -48,6 +48,13 @@ class Settings:
     log_format: str = _setting("text", values.one_of("text", "json"))
     log_level: str = _setting("info", values.one_of("info", "debug"))
 
+    run_as: str = _setting("server", values.one_of("server", "submitter"))
+    # OS users and @groups, for `run_as = "submitter"`. Root is always an administrator, and None lets everybody submit.
+    admins: tuple[str, ...] = _setting((), values.users)
+    submitters: tuple[str, ...] | None = _setting(None, values.users)
+    # Holds the scripts and scratch directories of jobs that run as other OS users, who cannot enter the home.
+    users_directory: str = _setting("/var/lib/batchctl-users", values.directory)
+
     engine: str = _setting("local", values.one_of("local", "ray"))
     ray_address: str | None = _setting(None, values.or_off(values.host_and_port))  # None starts a Ray on this machine
     ray_token_file: str | None = _setting(None, values.or_off(values.file))  # None looks where Ray does
@@ -110,6 +117,10 @@ class Settings:
     keep_events_count: int | None = _setting(None, _COUNT)
 
     @property
+    def runs_as_submitter(self) -> bool:
+        return self.run_as == "submitter"
+
+    @property
     def needs_token(self) -> bool:
         # On a wildcard address we cannot tell which of ours a caller connected to, and so which socket is theirs.
         return self.require_token or self.listen.is_wildcard
@@ -153,6 +164,10 @@ class Settings:
                 f"will not listen on {exposed[0]} without TLS: off loopback, anybody on the way could read a token "
                 "and run code with it. Give --tls-cert and --tls-key, or --allow-plaintext if you trust the network."
             )
+        if self.runs_as_submitter and os.geteuid() != 0:
+            raise CannotServe("only root can run jobs as their submitters. Start it as root, or with --run-as server.")
+        if not self.runs_as_submitter and (self.admins or self.submitters is not None):
+            raise CannotServe("admins and submitters mean nothing without --run-as submitter. Give that too.")
         if self.ray_address and self.engine != "ray":
             raise CannotServe("ray_address means nothing to the local engine. Give --engine ray too.")
         for name in ("cpus", "memory", "gpus", "gpu_ids", "node_labels") if self.ray_address else ():

@@ -88,6 +88,19 @@ def directories(text: str) -> tuple[str, ...]:
     return tuple(map(os.path.normpath, paths))
 
 
+def directory(text: str) -> str:
+    if "\0" in text or not os.path.isabs(text):
+        raise ValueError("is not an absolute path.")
+    return os.path.normpath(text)
+
+
+def users(text: str) -> tuple[str, ...]:
+    entries = tuple(filter(None, map(str.strip, text.split(","))))
+    if not all(re.fullmatch(r"@?[^\0:@][^\0:]*", entry) for entry in entries):
+        raise ValueError("is not a list of OS users and @groups, such as ann,@ml.")
+    return entries
+
+
 def labels(text: str) -> tuple[tuple[str, str], ...]:
     matches = [re.fullmatch(rf"({KEY})=({VALUE})", entry.strip(), re.ASCII) for entry in text.split(",") if entry]
     if not all(matches):

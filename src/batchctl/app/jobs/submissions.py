@@ -17,6 +17,7 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import scratch
 from batchctl.app.launching.launches import Launches
+from batchctl.app.principals import account_of
 from batchctl.core import jobs, reruns
 from batchctl.core.principal import Principal
 from batchctl.core.records import Job
@@ -169,9 +170,8 @@ class Submissions:
         by.check_may_change(job)
         validation.check_spec(spec, None, self._settings.spec_limits)
         if job.state is JobState.CREATED:
-            self._settings.check_provides(spec)
+            self._check_for_os_user(spec, job.os_user)
             self._check_named(spec, by)
-            scratch.check_paths(spec, self._home, by.account)
             return
         stored = self._committed.submission(job_id).spec
         if not stored.has_work:
@@ -199,10 +199,14 @@ class Submissions:
 
     def check(self, submission: Submission, by: Principal) -> None:
         validation.check_spec(submission.spec, submission.inheritance, self._settings.spec_limits)
-        self._settings.check_provides(submission.spec)
+        self._check_for_os_user(submission.spec, submission.os_user if submission.retry_of else by.os_user)
         if not submission.retry_of:  # A retry cannot leave out what has been removed since.
             self._check_named(submission.spec, by)
-        scratch.check_paths(submission.spec, self._home, by.account)
+
+    def _check_for_os_user(self, spec: JobSpec, os_user: str | None) -> None:
+        self._settings.named_tables.check_grants(spec, os_user)
+        self._settings.check_provides(spec)
+        scratch.check_paths(spec, self._home, account_of(os_user))
 
     def warnings(self, spec: JobSpec, is_worker: bool = False) -> list[str]:
         return self._launches.warnings(spec, is_worker)

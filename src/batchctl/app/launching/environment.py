@@ -1,9 +1,9 @@
 """The variables that a task gets. Its environment is built from empty, never from the server's."""
 
 from batchctl.core.principal import Account
-from batchctl.core.records import AttemptId
+from batchctl.core.records import AttemptId, Job
 from batchctl.engines import gangs
-from batchctl.home import Home
+from batchctl.home import JOB_VARIABLE, Home
 from batchctl.runner import gpus
 from batchctl.runner.protocol import GPUS_VARIABLE, HOST_VARIABLE, HOSTS_VARIABLE, MARKER, PORT_VARIABLE, WORKER_FD
 from batchctl.spec.spec import (
@@ -27,14 +27,21 @@ _NOT_INHERITED = {
     *(SCHEDULED_TIME_VARIABLE, ENDED_JOB_VARIABLE),
     *_TASK_IDENTITY,
     *_WORKER_IDENTITY,
+    JOB_VARIABLE,
     *("BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", GPUS_VARIABLE, MARKER, _OUR_THREADS),
 }
 
 
-def minimal_inheritance(account: Account, task_path: str, home: Home) -> Inheritance:
-    """For a job whose submitter sent none, as a remote client does."""
+def minimal_inheritance(account: Account, task_path: str, home: Home, address: str = "") -> Inheritance:
+    """For a job whose submitter sent none, as a remote client does. Only our own user needs no `address`."""
     user = {"HOME": account.directory, "USER": account.name, "LOGNAME": account.name}
-    return Inheritance({"PATH": task_path, **user, "LANG": "C.UTF-8", "BATCHCTL_HOME": str(home.path)})
+    server = {"BATCHCTL_SERVER": address} if address else {"BATCHCTL_HOME": str(home.path)}
+    return Inheritance({"PATH": task_path, **user, "LANG": "C.UTF-8", **server})
+
+
+def job_reference(job: Job) -> str:
+    """No secret: the server believes it only of the job's OS user. The time tells the jobs of two homes apart."""
+    return f"{job.id}@{job.created_at}"
 
 
 def defaults(shape: Shape) -> dict[str, str]:

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, warnings
+from batchctl.app.principals import account_of, own_user
 from batchctl.core.principal import Account
 from batchctl.core.records import Attempt, Job
 from batchctl.data.log_store import LogStore
 from batchctl.engines.engine import Assignment, Engine
 from batchctl.errors import Invalid
-from batchctl.home import Home
+from batchctl.home import JOB_VARIABLE, Home
 from batchctl.runner import files
 from batchctl.runner.protocol import GPUS_VARIABLE, ArtifactPattern, Launch, PlainOptions
 from batchctl.spec.spec import JobSpec, Submission, service_variable
@@ -34,55 +35,65 @@ class _Outputs(NamedTuple):
 
 
 class Launches:
-    def __init__(self, home: Home, account: Account, settings: Settings, engine: Engine, committed: Committed) -> None:
+    def __init__(self, home: Home, address: str, settings: Settings, engine: Engine, committed: Committed) -> None:
+        """`address` is where the server listens."""
         self._home = home
-        self._account = scratch.account_of_jobs(account, home)
+        self._address = address
+        self._own_account = scratch.account_of_jobs(own_user().account, home)
         self._settings = settings
         self._engine = engine
         self._committed = committed
         self._logs = LogStore(home.logs)
         self._cached_outputs = lru_cache(maxsize=256)(self._outputs)
-        self._minimal_inheritance = environment.minimal_inheritance(self._account, settings.task_path, home)
 
     def of(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
-        launch, assignments = self._as_submitted(job.id, attempts, is_pinned)
+        launch, assignments = self._as_submitted(job, attempts, is_pinned)
         launch["timeout"] = job.policy.imposed_timeout or launch["timeout"]
         launch["memory"] = job.policy.imposed_memory or launch["memory"]
         return launch, assignments
 
-    def _as_submitted(self, job_id: int, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
-        submission = self._committed.submission(job_id)
+    def _as_submitted(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
+        submission = self._committed.submission(job.id)
+        account = account_of(job.os_user) if job.os_user else self._own_account
         assignments = [self._assignment(submission, attempt) for attempt in attempts]
-        spec = scratch.with_workdir(submission.spec, job_id, self._home, self._account)
+        spec = scratch.with_workdir(submission, job.id, self._home, account, self._settings)
         if spec.trace:
             spec = replace(spec, env=spec.trace | spec.env)
         if not sandboxes.needs_settings(spec):
-            return self._launch(job_id, submission, spec, is_pinned), assignments
+            return self._launch(job, account, submission, spec, is_pinned), assignments
         try:
+            self._settings.named_tables.check_grants(spec, job.os_user)
             self._settings.check_provides(spec)
             spec = sandboxes.with_secrets(spec, self._settings.named_tables)
-            launch = self._launch(job_id, submission, spec, is_pinned)
-            return sandboxes.with_sandbox(launch, spec, self._account, self._settings), assignments
+            launch = self._launch(job, account, submission, spec, is_pinned)
+            return sandboxes.with_sandbox(launch, spec, account, self._settings), assignments
         except Invalid as error:  # The settings may have changed since the job was accepted.
-            launch = self._launch(job_id, submission, spec, is_pinned)
+            launch = self._launch(job, account, submission, spec, is_pinned)
             return launch | {"sandbox": sandboxes.failing_plan(spec, error)}, assignments
 
     def warnings(self, spec: JobSpec, is_worker: bool = False) -> list[str]:
         return warnings.about_job(spec, self._engine.cluster, is_worker)
 
-    def _launch(self, job_id: int, submission: Submission, spec: JobSpec, is_pinned: bool) -> Launch:
+    def _launch(self, job: Job, account: Account, submission: Submission, spec: JobSpec, is_pinned: bool) -> Launch:
         """`spec` is the submission's, with its scratch directory and its secrets filled in."""
-        inheritance = submission.inheritance or self._minimal_inheritance
-        outputs = self._cached_outputs(job_id, spec.artifacts) if spec.output_dir or spec.artifacts else _Outputs()
-        workdir, shape = self._account.resolve(spec.workdir), spec.policy.shape
+        address = "" if account.name == self._own_account.name else self._address
+        inheritance = submission.inheritance or environment.minimal_inheritance(
+            account, self._settings.task_path, self._home, address
+        )
+        outputs = self._cached_outputs(job.id, spec.artifacts) if spec.output_dir or spec.artifacts else _Outputs()
+        workdir, shape = account.resolve(spec.workdir), spec.policy.shape
+        env = environment.of_job(spec, inheritance.env, workdir)
+        if not spec.policy.pool and (job.os_user or job.user != account.name):
+            env[JOB_VARIABLE] = environment.job_reference(job)
         plain = cast(PlainOptions, {name: getattr(spec, name) for name in PlainOptions.__annotations__})
         return Launch(
             **plain,
             steps=list(to_builtins(spec.steps)),
-            env=environment.of_job(spec, inheritance.env, workdir),
+            os_user=job.os_user,
+            env=env,
             workdir=workdir,
             is_scratch=spec.workdir != submission.spec.workdir,
-            output_dir=spec.output_dir and self._account.resolve(spec.output_dir, start=workdir),
+            output_dir=spec.output_dir and account.resolve(spec.output_dir, start=workdir),
             run=outputs.run,
             shared_since=outputs.shared_since,
             umask=inheritance.umask,

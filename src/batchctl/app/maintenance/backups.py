@@ -32,6 +32,7 @@ from typing import BinaryIO
 import msgspec
 
 from batchctl import units
+from batchctl.data import log_files
 from batchctl.data.blob_store import DIGEST, BlobStore
 from batchctl.data.log_store import JOB_DIRECTORY
 from batchctl.errors import CannotServe, Exhausted, quoted
@@ -108,7 +109,7 @@ def pack(database: BinaryIO, home: Home, *, with_logs: bool) -> Iterator[bytes]:
     for digest in BlobStore(home.blobs).digests():
         yield from packer.file(home.path, f"{home.blobs.name}/{digest}")
     for name in _log_files(home) if with_logs else ():
-        yield from packer.file(home.path, name)
+        yield from packer.file(home.path, name, trusted_parts=2)
     manifest = msgspec.json.encode(_Manifest(_VERSION, with_logs, packer.checksum))
     yield from packer.member(_MANIFEST, io.BytesIO(manifest), 0, len(manifest))
     yield bytes(2 * tarfile.BLOCKSIZE)
@@ -144,10 +145,17 @@ class _Packer:
     def __init__(self) -> None:
         self.checksum = 0
 
-    def file(self, directory: Path, name: str) -> Iterator[bytes]:
-        """As long as it is now. Retention may just have removed it, and a task may have left anything in its place."""
+    def file(self, directory: Path, name: str, trusted_parts: int | None = None) -> Iterator[bytes]:
+        """As long as it is now. Retention may just have removed it.
+
+        A task may have left anything in the place of the parts of `name` that follow the trusted ones.
+        """
+        parts = name.split("/")
         try:
-            fd = os.open(directory / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            if trusted_parts is None:
+                fd = os.open(directory / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            else:
+                fd = log_files.open_plain(str(directory.joinpath(*parts[:trusted_parts])), *parts[trusted_parts:])
         except OSError as error:
             _leave_out(error)
             return

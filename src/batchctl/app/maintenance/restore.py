@@ -3,6 +3,7 @@
 The backup is unpacked, checked and adjusted in a directory of its own. The home changes only after that.
 """
 
+import asyncio
 import operator
 import os
 import secrets
@@ -128,8 +129,7 @@ def _tasks_are_running(home: Home) -> CannotServe:
 
 def _end_orphans(home: Home) -> None:
     """Kills what dead runners have left, as the next server would if the restore did not take their journals away."""
-    for journal in home.runners.glob(f"*/{protocol.JOURNAL}"):
-        recovery.recover(journal.parent.name, str(journal), just_died=False)
+    asyncio.run(recovery.of_all(home.runners.glob(f"*/{protocol.JOURNAL}")))
 
 
 @contextmanager

@@ -29,6 +29,7 @@ class Sweeper:
         self, home: Home, store: Store, logs: LogStore, blobs: Blobs, commits: CommitLoop, watchers: Watchers
     ) -> None:
         self._scratch = home.scratch
+        self._users_scratch = home.users / home.scratch.name
         self._pruner = store.pruner
         self._retention = store.retention
         self._logs = logs
@@ -85,5 +86,5 @@ class Sweeper:
                 for directory in filter(Path.exists, self._directories_of(job_id)):
                     directory.rename(f"{directory}.before-{time.time_ns()}")
 
-    def _directories_of(self, job_id: int) -> tuple[Path, Path]:
-        return self._logs.job_directory(job_id), self._scratch / str(job_id)
+    def _directories_of(self, job_id: int) -> tuple[Path, ...]:
+        return self._logs.job_directory(job_id), self._scratch / str(job_id), self._users_scratch / str(job_id)

@@ -98,4 +98,5 @@ TABLE: dict[str, str | Group] = {
         },
     ),
     "token": Group("Manage access tokens.", {name: f"tokens.{name}" for name in ("create", "ls", "rm")}),
+    "user": Group("Manage the OS users that jobs run as.", {"assign": "tokens.assign"}),
 }

@@ -78,6 +78,9 @@ def serve(
     resources: Annotated[
         list[str] | None, Option("--resource", metavar="NAME=N", help="Set the total of a named resource.")
     ] = None,
+    run_as: Annotated[
+        str | None, _setting("run_as", "server|submitter", "Whose OS user a job gets. `submitter` needs root.")
+    ] = None,
     require_token: Annotated[
         bool, Option("--require-token", help="Require a token of the server's own user too.")
     ] = False,
@@ -113,6 +116,7 @@ def serve(
         "gpu_ids": gpu_ids,
         "engine": engine,
         "ray_address": ray_address,
+        "run_as": run_as,
         "require_token": require_token or None,
         "tls_cert": tls_cert,
         "tls_key": tls_key,

@@ -11,6 +11,7 @@ from batchctl.cli.display.output import say
 from batchctl.cli.submitting import drafts, preflight
 from batchctl.client.submitting.inheritance import working_directory
 from batchctl.client.submitting.submission import Submission
+from batchctl.client.wire.endpoint import Endpoint
 from batchctl.errors import Invalid, quoted
 from batchctl.home import Home
 from batchctl.jobfiles import writer
@@ -24,7 +25,7 @@ _EXPANDED = ("each_line", "each_file")
 
 
 def show(flags: JobFlags) -> None:
-    is_local = not os.environ.get("BATCHCTL_SERVER")
+    is_local = not os.environ.get("BATCHCTL_SERVER") or bool(Endpoint.locate().verified_address())
     jobs, shown, warnings = drafts.jobs_of(flags), [], []
     without_unset = [
         replace(job, secret_names=[name for name in job.secret_names if not _is_unset(name)]) for job in jobs

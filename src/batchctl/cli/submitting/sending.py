@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def send(client: CommandClient, flags: JobFlags) -> list[Job]:
     """Returns the job, or those of a pipeline in the order of its file."""
-    is_local = client.connection.endpoint.is_local
+    is_local = drive(client.connection.is_local())
     if flags.file is None:
         options, after = flags.to_options(), flags.dependencies()
         prepared = submission.prepare(flags.command or None, options, is_local=is_local)

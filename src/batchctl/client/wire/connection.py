@@ -63,7 +63,9 @@ class Channel:
         home_fd = _open_home(endpoint) if endpoint.is_local else None
         self._close_home = weakref.finalize(self, _close_home, home_fd)  # Also for a client that nobody closes.
         self._transport = transport
-        target = str(endpoint.address) if home_fd is None else f"unix:{socket_path(home_fd)}"
+        # With TLS the certificate names the server, and that name must stay.
+        self.address = (not endpoint.credentials and endpoint.verified_address()) or endpoint.address
+        target = str(self.address) if home_fd is None else f"unix:{socket_path(home_fd)}"
         self._channel = transport.open(target, CHANNEL_OPTIONS, endpoint.credentials)
         self.jobs = JobServiceStub(self._channel)
         self.artifacts = ArtifactServiceStub(self._channel)
@@ -162,10 +164,19 @@ class Connection:
         self.starts_server = start_server and endpoint.is_local
         self._channels = Channels(endpoint, transport)
         self._has_been_answered = False
+        self._sends_environment = False  # over TCP
         self._has_warned = False
 
     async def close(self) -> None:
         await self._channels.close()
+
+    async def is_local(self) -> bool:
+        """Whether jobs run on this machine as our OS user, and so get our directory and environment."""
+        if self.endpoint.may_run_jobs_as_us and not self._sends_environment:
+            if not self.endpoint.verified_address():
+                await self.connect()  # It may be just starting.
+            self._sends_environment = bool(self.endpoint.verified_address())
+        return self.endpoint.is_local or self._sends_environment
 
     async def call(self, method: Unary[Request, Reply], request: Request) -> Reply:
         """Makes a short call that is safe to repeat, starting the home's server if need be."""
@@ -270,6 +281,10 @@ class Connection:
     @asynccontextmanager
     async def _channel(self) -> AsyncIterator[Channel]:
         async with self._channels.use() as channel:
+            # Before every call: while the server restarts, anybody can take its port, and gRPC reconnects by itself.
+            if self._sends_environment and not self.endpoint.is_verified_at(channel.address):
+                self._channels.retire(channel)
+                raise Unreachable(f"cannot reach {self.endpoint}. Check that it runs, with --run-as submitter.")
             try:
                 yield channel
             except grpc.RpcError as error:

@@ -7,6 +7,7 @@ import re
 from msgspec.structs import replace
 
 from batchctl.api.uploads import SpecWithLists
+from batchctl.app.principals import own_user
 from batchctl.core.principal import Account, Principal
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.transitions import JobState
@@ -57,7 +58,7 @@ def submission_from(request: pb.AddJobRequest, by: Principal) -> Submission:
         "resources": request.resources_str,
         "metadata": _metadata_from(request.metadata),
     }
-    if by.has_token:
+    if by != own_user():
         return Submission(spec, by.user, annotations=annotations, claimed_user=request.username)
     return Submission(spec, request.username, annotations=annotations)
 

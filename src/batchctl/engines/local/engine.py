@@ -6,6 +6,9 @@ from a server that is gone.
 
 It starts further runners when more slots are in use than one should hold. So no task waits for a file descriptor
 that another job's tasks hold.
+
+Jobs of another OS user go to runners of that user, which start on demand and leave when idle. Such a runner is believed
+only about that user's attempts, and nobody else waits for it.
 """
 
 import asyncio
@@ -13,7 +16,7 @@ import logging
 import resource
 import socket
 import time
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Coroutine, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,6 +25,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from batchctl import os_users
 from batchctl.core.cluster import Cluster, Node
 from batchctl.core.decision import Order, Recall, Stop
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind
@@ -32,10 +36,13 @@ from batchctl.engines.local import machine, recovery
 from batchctl.engines.local.gpus import LocalGpus
 from batchctl.engines.local.handle import RunnerHandle
 from batchctl.engines.local.sampling import Sample
+from batchctl.engines.local.user_files import UserFiles, give, why_not_as_user
 from batchctl.engines.messages import order_message, report_from, start_message
-from batchctl.errors import CannotServe
-from batchctl.runner import journal, protocol
+from batchctl.errors import CannotServe, WrongState
+from batchctl.os_users import OsUser
+from batchctl.runner import protocol
 from batchctl.runner.backlog import capacity
+from batchctl.runner.errors import SHORTAGES
 from batchctl.runner.protocol import Launch
 
 logger = logging.getLogger(__name__)
@@ -45,6 +52,7 @@ _RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the se
 _MOST_SLOTS_A_RUNNER = 1000
 _DESCRIPTORS_A_RUNNER = 4  # It takes one of the server's, which needs most of them for its callers.
 _MOST_ASSIGNMENTS_A_MESSAGE = 64
+_IDLE_CHECK = 60.0  # Too low makes a user's next job wait for a new runner, and too high keeps one for every user.
 
 _Key = TypeVar("_Key")
 
@@ -65,7 +73,13 @@ class LocalEngine:
     _most_runners: int
 
     def __init__(
-        self, runners: Path, runner_output: Path, node: Node, gpus: LocalGpus, log_limits: protocol.LogLimits
+        self,
+        runners: Path,
+        runner_output: Path,
+        user_files: UserFiles,
+        node: Node,
+        gpus: LocalGpus,
+        log_limits: protocol.LogLimits,
     ) -> None:
         self.cluster = Cluster({socket.gethostname(): replace(node, gpus=gpus.known)})
         self._gpus = gpus
@@ -74,26 +88,28 @@ class LocalEngine:
         self._log_limits = log_limits
         self._own: dict[RunnerHandle, Counter[int]] = {}  # how many tracked attempts each slot has
         self._retired: set[RunnerHandle] = set()  # those that get no new work, alive or dead
+        self._user_files = user_files
+        self._wanted: set[OsUser | None] = set()  # those for whom a runner is to be started; None is our own user
         self._needs_runner = asyncio.Event()
         self._spawn_after = 0.0  # on the monotonic clock
         self._unexamined: set[RunnerHandle] = set()  # runners that may have attempts which we do not know of
         self._tracked: dict[AttemptId, _Tracked] = {}
         self._tracked_counts: Counter[RunnerHandle | None] = Counter()
         self._missing: set[AttemptId] = set()  # the store has them on this node; we have not found them yet
-        self._doubt: str | None = None  # why an attempt that is not found may still have started
-        self._queued: OrderedDict[AttemptId, tuple[Launch, Assignment]] = OrderedDict()  # until a runner is there
+        self._doubts: dict[str | None, str] = {}  # by OS user, why an attempt that is not found may still have started
+        self._queued: dict[AttemptId, tuple[Launch, Assignment, OsUser | None]] = {}  # until a runner is there
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def open(self, listener: Listener) -> None:
         self._listener = listener
         earlier = await RunnerHandle.find_all(self._runners)
         for runner in earlier:
-            if (version := journal.load(runner.journal_path).version) > protocol.VERSION:
+            if (version := runner.format) > protocol.VERSION:
                 raise CannotServe(
                     f"{runner.directory} is the runner of a newer batchctl (format {version}, and this one "
                     f"reads up to {protocol.VERSION}). Upgrade batchctl."
                 )
-        self._doubt = None if earlier else recovery.NO_JOURNAL
+        self._doubts = {} if earlier else {None: recovery.NO_JOURNAL}
         self._retired, self._unexamined = set(earlier), set(earlier)
         self._slots_a_runner = min(max(capacity() // 2, 1), _MOST_SLOTS_A_RUNNER)  # Any of them may hold a worker.
         self._most_runners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_A_RUNNER
@@ -110,6 +126,12 @@ class LocalEngine:
         self._resolve_missing()
 
     def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
+        try:
+            if user := os_users.other(launch.get("os_user")):
+                give(self._user_files.logs / str(assignments[0].attempt_id.job_id), user)
+        except (WrongState, OSError) as error:
+            self._refuse([assignment.attempt_id for assignment in assignments], error)
+            return
         if workers := by_worker(assignments):
             for worker, own in workers.items():
                 self._send_to_worker(worker, launch, own)
@@ -123,8 +145,18 @@ class LocalEngine:
                         _RESPAWN_DELAY, self._report_missing, assignment.attempt_id, None
                     )
                 return
-        self._queued.update((assignment.attempt_id, (launch, assignment)) for assignment in assignments)
+        self._queued.update((assignment.attempt_id, (launch, assignment, user)) for assignment in assignments)
         self._send_queued()
+
+    def _refuse(self, attempt_ids: Collection[AttemptId], error: WrongState | OSError) -> None:
+        """For attempts that cannot run as their OS user. After a shortage they wait again."""
+        for attempt_id in attempt_ids:
+            self._queued.pop(attempt_id, None)
+            if isinstance(error, OSError) and error.errno in SHORTAGES:
+                asyncio.get_running_loop().call_later(_RESPAWN_DELAY, self._report_missing, attempt_id, None)
+            else:
+                failure = Failure(FailureKind.COULD_NOT_START, why_not_as_user(error))
+                self._on_report(None, Ended(attempt_id, time.time(), failure=failure))
 
     def _send_to_worker(self, worker: AttemptId, launch: Launch, assignments: Sequence[Assignment]) -> None:
         tracked = self._tracked.get(worker)
@@ -138,33 +170,39 @@ class LocalEngine:
 
     def _send_queued(self) -> None:
         batches: dict[tuple[RunnerHandle, int], tuple[Launch, list[Assignment]]] = {}
-        while self._queued:
-            attempt_id, (launch, assignment) = next(iter(self._queued.items()))
+        waiting: set[OsUser | None] = set()
+        for attempt_id, (launch, assignment, user) in list(self._queued.items()):
             slot = assignment.slot.number
-            if not (runner := self._runner_for(slot)):
-                break
+            if user in waiting or not (runner := self._runner_for(slot, user)):
+                waiting.add(user)
+                continue
             del self._queued[attempt_id]
             self._track(attempt_id, runner, slot)
             batches.setdefault((runner, id(launch)), (launch, []))[1].append(assignment)
         for (runner, _), (launch, assignments) in batches.items():
             self._send_start(runner, launch, assignments)
 
-    def _runner_for(self, slot: int) -> RunnerHandle | None:
+    def _runner_for(self, slot: int, user: OsUser | None) -> RunnerHandle | None:
         """None until another has started, or until the processes that a dead one left in the slot are gone."""
         for runner, slots in self._own.items():
-            if slot in slots:
+            if slot in slots and runner.os_user == (user and user.name):
                 return runner if runner.is_connected else None
-        connected = self._connected()
+        connected = self._connected(user)
         for runner in connected:
             if len(self._own[runner]) < self._slots_a_runner:
                 return runner
-        if len(connected) >= self._most_runners:  # It waits in that runner if need be.
+        if connected and len(self._own) >= self._most_runners:  # It waits in that runner if need be.
             return min(connected, key=lambda runner: len(self._own[runner]))
-        self._needs_runner.set()
+        self._want_runner(user)
         return None
 
-    def _connected(self) -> list[RunnerHandle]:
-        return [runner for runner in self._own if runner.is_connected]
+    def _connected(self, user: OsUser | None = None) -> list[RunnerHandle]:
+        """A user whose groups have changed gets a new runner."""
+        return [runner for runner in self._own if runner.is_connected and runner.user == user]
+
+    def _want_runner(self, user: OsUser | None) -> None:
+        self._wanted.add(user)
+        self._needs_runner.set()
 
     def _send_start(self, runner: RunnerHandle, launch: Launch, assignments: Sequence[Assignment]) -> None:
         for first in range(0, len(assignments), _MOST_ASSIGNMENTS_A_MESSAGE):
@@ -250,7 +288,15 @@ class LocalEngine:
         spawn = partial(RunnerHandle.spawn, self._runners, self._runner_output)
         while await self._needs_runner.wait():
             await asyncio.sleep(self._spawn_after - time.monotonic())
-            self._add_runner(await recovery.retry_until_done("start a runner", spawn))
+            while self._wanted:
+                if (user := next(iter(self._wanted))) is None:
+                    self._add_runner(await recovery.retry_until_done("start a runner", spawn))
+                else:
+                    try:
+                        self._add_runner(await spawn(as_user=(user, self._user_files)))
+                    except OSError as error:
+                        self._refuse([one for one, (_, _, whose) in self._queued.items() if whose == user], error)
+                self._wanted.remove(user)
             self._needs_runner.clear()
             self._send_queued()
             self._remove_idle_runners()
@@ -258,18 +304,30 @@ class LocalEngine:
     def _add_runner(self, runner: RunnerHandle) -> None:
         self._own[runner] = Counter()
         self._in_background(self._watch_own(runner))
+        if runner.user:
+            self._in_background(self._remove_when_idle(runner))
+
+    async def _remove_when_idle(self, runner: RunnerHandle) -> None:
+        while runner.is_connected:
+            await asyncio.sleep(_IDLE_CHECK)
+            if runner.is_connected and runner not in self._tracked_counts:
+                del self._own[runner]
+                runner.remove()
+                return
 
     async def _watch_own(self, runner: RunnerHandle) -> None:
         born = time.monotonic()
         await self._receive_from(runner)
+        if runner.user:
+            runner.kill()
         if runner in self._own:
             logger.warning("the runner died; starting another")
             self._spawn_after = born + _RESPAWN_DELAY
             await self._on_death(runner, was_alive=True)
             del self._own[runner]
             self._retired.add(runner)
-            if not self._own:
-                self._needs_runner.set()
+            if all(other.user for other in self._own):
+                self._want_runner(None)
             self._send_queued()
             self._remove_idle_runners()
         await runner.reap()
@@ -284,6 +342,8 @@ class LocalEngine:
         async for message in runner.messages():
             if message["type"] == "hello":
                 self._on_hello(runner, message)
+            elif not self._is_believed(runner, message["id"]):
+                continue
             elif message["type"] == "log_grew":
                 self._listener.on_log_grew(AttemptId.parse(message["id"]))
             elif message["type"] == "unstarted":
@@ -292,12 +352,26 @@ class LocalEngine:
             else:
                 self._on_report(runner, report_from(message))
 
+    def _is_believed(self, runner: RunnerHandle, text: str) -> bool:
+        """Whether the runner may report on that attempt."""
+        if not runner.user:
+            return True
+        if tracked := self._tracked.get(attempt_id := AttemptId.parse(text)):
+            return tracked.runner is runner
+        return self._listener.os_user_of(attempt_id.job_id) == runner.os_user
+
+    def _on_reports(self, runner: RunnerHandle, messages: list[protocol.Progress]) -> None:
+        for message in messages:
+            if self._is_believed(runner, message["id"]):
+                self._on_report(runner, report_from(message))
+            elif message["type"] == "ended":  # An earlier server may have stored it, and ended the job.
+                runner.send(protocol.Acknowledge(type="acknowledge", ids=[message["id"]]))
+
     def _on_hello(self, runner: RunnerHandle, hello: protocol.Hello) -> None:
-        for attempt_id in map(AttemptId.parse, hello["attempts"]):
-            if attempt_id not in self._tracked:
+        for text in hello["attempts"]:
+            if self._is_believed(runner, text) and (attempt_id := AttemptId.parse(text)) not in self._tracked:
                 self._track(attempt_id, runner)
-        for message in hello["reports"]:
-            self._on_report(runner, report_from(message))
+        self._on_reports(runner, hello["reports"])
         self._unexamined.discard(runner)
         self._resolve_missing()
 
@@ -308,13 +382,13 @@ class LocalEngine:
         except Exception:  # Its attempts must end all the same, or they would hold their slots for ever.
             logger.exception("cannot examine the dead runner %s", runner.directory.name)
             left = recovery.Recovered([], "lost: its runner died, and what it left cannot be read. See server.log")
-        for message in left.reports:
-            self._on_report(runner, report_from(message))
+        self._on_reports(runner, left.reports)
         for attempt_id, tracked in list(self._tracked.items()):
             if tracked.runner is runner and not tracked.has_ended:
                 self._missing.discard(attempt_id)
                 self._report_missing(attempt_id, left.lost_reason or (recovery.NO_JOURNAL if tracked.reports else None))
-        self._doubt = self._doubt or left.lost_reason
+        if left.lost_reason:
+            self._doubts.setdefault(runner.os_user, left.lost_reason)
         self._unexamined.discard(runner)
         self._resolve_missing()
 
@@ -336,10 +410,13 @@ class LocalEngine:
             self._missing.remove(attempt_id)
             if not self._tracked[attempt_id].has_ended:
                 self._listener.on_report(Adopted(attempt_id))
-        if not self._unexamined:
-            missing, lost_reason, self._missing, self._doubt = self._missing, self._doubt, set(), None
-            for attempt_id in sorted(missing):
-                self._report_missing(attempt_id, lost_reason)
+        awaited = {runner.os_user for runner in self._unexamined}
+        for attempt_id in () if None in awaited else sorted(self._missing):
+            if (os_user := self._listener.os_user_of(attempt_id.job_id)) not in awaited:
+                self._missing.discard(attempt_id)
+                self._report_missing(attempt_id, self._doubts.get(None) or self._doubts.get(os_user))
+        if None not in awaited:
+            self._doubts = {os_user: why for os_user, why in self._doubts.items() if os_user in awaited}
             self._remove_idle_runners()
 
     def _remove_idle_runners(self) -> None:
