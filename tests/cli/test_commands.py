@@ -115,7 +115,7 @@ def test_ctrl_c_on_run_says_what_became_of_the_job(b, gate):
 
     run.send_signal(signal.SIGINT)
 
-    assert run.wait() == 130
+    assert run.wait() == -signal.SIGINT
     assert "goes on" in run.stderr.read()
     assert is_alive(pid)
 
@@ -187,13 +187,13 @@ def test_help_lists_every_command_and_explains_arguments(cli):
     assert "Arguments:\n  ID  A job's id, or `last`.\n" in cli("status", "-h").stdout
 
 
-def test_ctrl_c_on_any_command_exits_130(server, b, gate):
+def test_ctrl_c_ends_any_command_by_that_signal(server, b, gate):
     follower = b.start("events", "-f", server.submit(gate))
     assert follower.stdout.readline()
 
     follower.send_signal(signal.SIGINT)
 
-    assert (follower.wait(), follower.stderr.read()) == (130, "")
+    assert (follower.wait(), follower.stderr.read()) == (-signal.SIGINT, "")
 
 
 def test_without_a_home_named_the_state_directory_has_it(cli):

@@ -99,7 +99,7 @@ def test_ctrl_c_on_a_run_of_many_tasks_says_how_far_they_are(b, gate):
 
     run.send_signal(signal.SIGINT)
 
-    assert run.wait() == 130
+    assert run.wait() == -signal.SIGINT
     assert re.search(r"job (\d+) goes on \(0 of 2 tasks succeeded.*`batchctl cancel \1`", run.stderr.read())
 
 

@@ -49,7 +49,7 @@ def test_a_variable_that_would_have_no_value_is_named(cli, script, how, warning)
 
 
 def test_piped_data_is_named_and_stays_unread(server):
-    result = server.cli.shell("printf 'a\\nb\\n' | { batchctl run -- cat; echo left; cat; }")
+    result = server.cli.shell("printf 'a\\nb\\n' | { batchctl run -- true; echo left; cat; }")
     assert (result.stdout, "stdin is not passed to the job" in result.stderr) == ("left\na\nb\n", True)
 
 

@@ -1,4 +1,7 @@
-"""Warns of parts of a submission that have no effect: `#SBATCH` lines, data on stdin, and variables with no value."""
+"""Warns of parts of a submission that have no effect: `#SBATCH` lines, data on stdin, and variables with no value.
+
+A job that is not given the data on stdin must not succeed on an empty input, so its reads of stdin are made to fail.
+"""
 
 import itertools
 import os
@@ -10,6 +13,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import click
 
 from batchctl.cli.arguments.job_flags import JobFlags
 from batchctl.cli.display.output import say
@@ -29,17 +34,26 @@ _ONLY_A_VARIABLE = re.compile(r"\$\{?BATCH_\w+\S*\Z")
 _LAUNCHER = re.compile(r"(.*/)?((ba|da|k|z)?sh|env|python[\d.]*)|exec|source|\.|time|-.*|\w+=.*")
 
 
-def warn(flags: JobFlags, submissions: Sequence[Submission], each_lines: Iterable[str | None]) -> None:
-    """`each_lines` are the files from which the jobs have read their inputs."""
+def review(flags: JobFlags, submissions: Sequence[Submission], each_lines: Iterable[str | None]) -> None:
+    """Warns, and marks the jobs whose reads of stdin are to fail. `each_lines` are the files of their inputs."""
     specs = [prepared.request.spec for prepared in submissions]
     scripts = dict.fromkeys(("the job's script", from_wire(text)) for spec in specs for text in _scripts(spec))
     for name, text in (*scripts, *_script_files(specs)):
         warn_of_directives(name, text)
     for warning in dict.fromkeys(warning for prepared in submissions for warning in _empty_variables(prepared)):
         say(f"warning: {warning}")
-    if not any(map(_is_stdin, (flags.file, *each_lines))) and _has_input() and not _is_read_by_the_caller():
-        fix = "Redirect inside the job, as in -c 'PROGRAM < FILE', or make a task of each line with --each-line -."
-        say(f"warning: the data on stdin is not passed to the job. {fix}")
+    is_taken = any(map(_is_stdin, (flags.file, *each_lines)))
+    if any(spec.stdin or spec.tty for spec in specs):
+        if len(specs) > 1:
+            raise click.UsageError("--stdin and -t are for one job, and this is a pipeline.")
+        if is_taken:
+            raise click.UsageError("stdin cannot both go to the job and hold its file or its list. Put that in a file.")
+    elif not is_taken and _is_pipe_or_file():
+        for spec in () if flags.dry_run else specs:
+            spec.unreadable_stdin = not spec.pool
+        if _has_input() and not _is_read_by_the_caller():
+            fix = "Pass it with `batchctl run --stdin`, or make a task of each line with --each-line -."
+            say(f"warning: the data on stdin is not passed to the job. {fix}")
 
 
 def warn_of_directives(name: str, script: str) -> None:
@@ -101,6 +115,10 @@ def _is_stdin(path: str | None) -> bool:
     with suppress(OSError, ValueError):
         return path is not None and (path == "-" or os.path.samestat(os.stat(path), os.fstat(_STDIN)))
     return False
+
+
+def _is_pipe_or_file() -> bool:
+    return sys.stdin is not None and stat.S_IFMT(os.fstat(_STDIN).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
 
 
 def _has_input() -> bool:

@@ -1,0 +1,78 @@
+"""`batchctl.v1.ExecService`."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+from batchctl.api.auth import Call, for_writers
+from batchctl.api.job_service import signal_from
+from batchctl.app.app import App
+from batchctl.app.jobs.execs import Input, Program, Reply
+from batchctl.engines.streams import Output
+from batchctl.errors import Invalid
+from batchctl.ostext import from_wire, to_wire
+from batchctl.runner import frames
+from batchctl.spec import checks
+from batchctl.spec.wire import env_from
+from batchctl.v1 import exec_service_pb2 as pb
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ExecService"]
+_ROWS, _COLUMNS, _LARGEST_SIZE = 24, 80, 65_535
+
+
+class ExecService:
+    def __init__(self, app: App) -> None:
+        self._execs = app.execs
+
+    @for_writers
+    async def Exec(self, requests: AsyncIterator[pb.ExecRequest], call: Call) -> AsyncIterator[pb.ExecResponse]:
+        first = await anext(requests, pb.ExecRequest())
+        inputs = (_input_from(request) async for request in requests)
+        if first.HasField("start"):
+            replies = self._execs.exec(_program_from(first.start), _size_from(first.start.size), inputs, call.by)
+        elif first.HasField("attach"):
+            replies = self._execs.attach(first.attach.job_id, _size_from(first.attach.size), inputs, call.by)
+        else:
+            raise Invalid("request", "the first must be `start` or `attach`.")
+        async with aclosing(replies):
+            async for reply in replies:
+                yield _reply_to(reply)
+
+
+def _program_from(start: pb.ExecStart) -> Program:
+    index = start.task_index if start.HasField("task_index") else None
+    return Program(
+        start.job_id, index, list(map(from_wire, start.command)), env_from(start.env), start.stdin, start.tty
+    )
+
+
+def _size_from(size: pb.WindowSize) -> frames.Resize:
+    checks.check_range("size.rows", size.rows, 0, _LARGEST_SIZE)
+    checks.check_range("size.columns", size.columns, 0, _LARGEST_SIZE)
+    return frames.Resize(type="resize", rows=size.rows or _ROWS, columns=size.columns or _COLUMNS)
+
+
+def _input_from(request: pb.ExecRequest) -> Input:
+    match request.WhichOneof("message"):
+        case "stdin":
+            return request.stdin
+        case "close_stdin" if request.close_stdin:
+            return frames.CloseStdin(type="close_stdin")
+        case "resize":
+            return _size_from(request.resize)
+        case "signal":
+            return frames.Signal(type="signal", number=int(signal_from(request.signal)))
+    raise Invalid("request", "each after the first must be `stdin`, `close_stdin`, `resize` or `signal`.")
+
+
+def _reply_to(reply: Reply) -> pb.ExecResponse:
+    if isinstance(reply, Output):
+        is_stderr = reply.kind is frames.Kind.STDERR
+        return pb.ExecResponse(stderr=reply.data) if is_stderr else pb.ExecResponse(stdout=reply.data)
+    if reply["type"] == "opened":
+        return pb.ExecResponse(started=pb.ExecStarted(stdin_offset=reply["offset"]))
+    if reply["type"] == "confirmed":
+        return pb.ExecResponse(stdin_offset=reply["offset"])
+    code, message = reply["code"], to_wire(reply["message"])
+    return pb.ExecResponse(
+        exit=pb.ExecExit(exit_code=code if code >= 0 else 128 - code, signal=max(-code, 0), message=message)
+    )

@@ -1,0 +1,242 @@
+"""Joins a caller to a program that runs beside a task, or to the stdin or terminal of a job.
+
+Nothing is buffered here. Input is taken from the caller only while the runner confirms it, and output from the runner
+only while the caller takes it.
+"""
+
+import asyncio
+import shlex
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, closing, suppress
+from dataclasses import dataclass
+
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import Watch, Watchers
+from batchctl.core import execs
+from batchctl.core.principal import Principal
+from batchctl.core.records import AttemptId, Job
+from batchctl.core.transitions import JobState
+from batchctl.engines.engine import Engine
+from batchctl.engines.streams import Output, RunnerStream
+from batchctl.errors import Invalid, Unavailable, WrongState
+from batchctl.runner import frames
+from batchctl.spec import checks, validation
+from batchctl.spec.spec import Step
+
+Input = bytes | frames.Resize | frames.Signal | frames.CloseStdin
+Reply = Output | frames.Opened | frames.Confirmed | frames.Exited
+
+_LARGEST_INPUT = 1024 * 1024
+# An attempt is committed before it reaches its runner, and a new server has to find the runner first.
+_FIRST_DELAY, _LONGEST_DELAY = 0.02, 0.5
+_REACH_TIMEOUT = 20.0
+_FAILED = 1  # the exit code of a job that has none
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    job_id: int
+    task_index: int | None  # None is the first
+    command: list[str]
+    env: dict[str, str]
+    has_stdin: bool
+    has_terminal: bool
+
+
+class Execs:
+    def __init__(
+        self, commits: CommitLoop, committed: Committed, watchers: Watchers, engine: Engine, stopping: asyncio.Event
+    ) -> None:
+        self._commits = commits
+        self._committed = committed
+        self._watchers = watchers
+        self._engine = engine
+        self._stopping = stopping
+        self._attached: set[int] = set()
+
+    async def exec(
+        self, program: Program, size: frames.Resize, inputs: AsyncIterator[Input], by: Principal
+    ) -> AsyncGenerator[Reply]:
+        _check(program)
+        job = self._committed.job(program.job_id)
+        by.check_may_change(job)  # First, as which tasks there are is its owner's business.
+        index, line = self._committed.task_index(job.id, program.task_index), shlex.join(program.command)
+        attempt_id = await self._commits.apply(lambda state, now: execs.on_exec(state, job, index, line, by, now), by)
+        asked = _opening(attempt_id, size) | {
+            "command": program.command,
+            "env": program.env,
+            "tty": program.has_terminal,
+        }
+        until, delay = time.monotonic() + _REACH_TIMEOUT, _FIRST_DELAY
+        while not (relay := await self._open(attempt_id, asked)):
+            if await self._attempt_of(job.id, index) != attempt_id:
+                raise execs.not_running(self._committed.job(job.id), index)
+            if time.monotonic() > until:
+                raise WrongState(
+                    f"the task of job {job.id} cannot be reached. It is still waiting on its node, or a release of "
+                    "batchctl without exec started it.",
+                    field="job_id",
+                )
+            delay = await _pause(delay)
+        async with aclosing(relay.run(inputs, program.has_stdin)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def attach(
+        self, job_id: int, size: frames.Resize, inputs: AsyncIterator[Input], by: Principal
+    ) -> AsyncGenerator[Reply]:
+        execs.check_may_attach(self._committed.job(job_id), by)
+        if job_id in self._attached:
+            raise WrongState(f"another client is attached to job {job_id}.", field="job_id")
+        has_terminal, relay = self._committed.submission(job_id).spec.tty, None
+        self._attached.add(job_id)
+        try:
+            with self._watchers.watch(job_id) as watch:
+                if relay := await self._open_when_started(job_id, size, watch):
+                    async with aclosing(relay.run(inputs, has_stdin=True)) as replies:
+                        async for reply in replies:
+                            if isinstance(reply, Output) or reply["type"] != "exited":
+                                yield reply
+                while not (job := self._committed.job(job_id)).state.is_final:
+                    await watch.changed()
+        except Unavailable:  # The caller will attach again.
+            raise
+        except BaseException:
+            if relay:
+                is_needed = not relay.has_exited and (has_terminal or not relay.has_whole_input)
+            else:  # If it has started, only its runner knows whether it has all of its input.
+                is_needed = (waiting := self._commits.find(job_id)) is not None and waiting.started_at is None
+            if is_needed and not self._stopping.is_set():
+                with suppress(Unavailable):  # The runner then ends the attempt, a little later.
+                    await self._commits.apply(lambda state, now: execs.on_disconnect(state, job_id, has_terminal, now))
+            raise
+        finally:
+            self._attached.remove(job_id)
+        yield _exit_of(job)
+
+    async def _open_when_started(self, job_id: int, size: frames.Resize, watch: Watch) -> "_Relay | None":
+        """None if the job ends first."""
+        index, delay = self._committed.task_index(job_id, None), _FIRST_DELAY
+        while not self._committed.job(job_id).state.is_final:
+            if not (attempt_id := await self._attempt_of(job_id, index)):
+                await watch.changed()
+            elif relay := await self._open(attempt_id, _opening(attempt_id, size)):
+                return relay
+            else:
+                delay = await _pause(delay)
+        return None
+
+    async def _attempt_of(self, job_id: int, index: int) -> AttemptId | None:
+        return await self._commits.read(lambda state: execs.attempt_on_node(state, job_id, index))
+
+    async def _open(self, attempt_id: AttemptId, asked: frames.Open) -> "_Relay | None":
+        """None if the attempt is not with a runner that we can reach. Nothing has been started then."""
+        stream, relay = RunnerStream(self._engine, attempt_id), None
+        try:
+            if not await stream.receive():
+                return None
+            await stream.send(asked)
+            match await stream.receive():
+                case {"type": "opened", "offset": int(offset), "is_whole": bool(is_whole)}:
+                    relay = _Relay(stream, offset, is_whole)
+                    return relay
+                case {"type": "absent"}:
+                    return None
+                case {"type": "refused", "problem": str(problem)}:
+                    raise WrongState(f"the task of job {attempt_id.job_id} {problem}.", field="job_id")
+            raise _broken()
+        finally:
+            if not relay:
+                stream.close()
+
+
+class _Relay:
+    def __init__(self, stream: RunnerStream, offset: int, has_whole_input: bool) -> None:
+        self.has_whole_input = has_whole_input
+        self.has_exited = False
+        self._stream = stream
+        self._sent = self._confirmed = offset
+        self._has_room = asyncio.Event()
+
+    async def run(self, inputs: AsyncIterator[Input], has_stdin: bool) -> AsyncGenerator[Reply]:
+        opened = frames.Opened(type="opened", offset=self._sent, is_whole=self.has_whole_input)
+        sending = asyncio.create_task(self._send_all(inputs, has_stdin))
+        with closing(self._stream):
+            try:
+                yield opened
+                while not self.has_exited:
+                    yield await self._receive(sending)
+            finally:
+                sending.cancel()
+                await asyncio.gather(sending, return_exceptions=True)
+
+    async def _receive(self, sending: asyncio.Task[None]) -> Reply:
+        reply = await self._stream.receive()
+        if isinstance(reply, Output):
+            return reply
+        if reply and reply["type"] == "confirmed":
+            self._confirmed = reply["offset"]
+            self._has_room.set()
+            return reply
+        if reply and reply["type"] == "exited":
+            self.has_exited = True
+            return reply
+        raise (sending.done() and sending.exception()) or _broken()
+
+    async def _send_all(self, inputs: AsyncIterator[Input], has_stdin: bool) -> None:
+        try:
+            if not has_stdin:
+                await self._send({"type": "close_stdin"})
+            async for one in inputs:
+                await self._send(one)
+            if not self.has_whole_input:
+                raise Invalid("close_stdin", "was not sent before the requests ended, so the input may be cut short.")
+        except Exception:
+            self._stream.interrupt()
+            raise
+
+    async def _send(self, one: Input) -> None:
+        if not isinstance(one, bytes):
+            await self._stream.send(one)
+            self.has_whole_input |= one["type"] == "close_stdin"
+        elif self.has_whole_input:
+            raise Invalid("stdin", "is closed. Set `start.stdin`, and send `close_stdin` after the last input.")
+        elif len(one) > _LARGEST_INPUT:
+            raise Invalid("stdin", f"has {len(one):,} bytes, and the limit is {_LARGEST_INPUT:,}. Send it in pieces.")
+        elif one:
+            while self._sent - self._confirmed >= frames.STDIN_WINDOW:
+                self._has_room.clear()
+                await self._has_room.wait()
+            self._sent += len(one)
+            await self._stream.send(one)
+
+
+def _check(program: Program) -> None:
+    if not program.command:
+        raise Invalid("command", "is empty. Name a program.")
+    step = Step(command=tuple(program.command), env=program.env)
+    validation.check_step("", step)
+    validation.check_exec_size("command", validation.env_bytes(program.env) + checks.bytes_in("".join(step.command)))
+
+
+def _opening(attempt_id: AttemptId, size: frames.Resize) -> frames.Open:
+    return frames.Open(type="open", id=str(attempt_id), command=[], env={}, tty=False, size=size)
+
+
+async def _pause(delay: float) -> float:
+    """Returns the next delay."""
+    await asyncio.sleep(delay)
+    return min(2 * delay, _LONGEST_DELAY)
+
+
+def _exit_of(job: Job) -> frames.Exited:
+    if job.state is JobState.SUCCEEDED:
+        return frames.Exited(type="exited", code=0, message="")
+    message = job.failure.message if job.failure else "the job was cancelled"
+    return frames.Exited(type="exited", code=job.exit_code or _FAILED, message=message)
+
+
+def _broken() -> Unavailable:
+    return Unavailable("the server has lost its connection to the task's node.")

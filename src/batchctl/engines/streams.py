@@ -1,0 +1,58 @@
+"""The server's end of a stream to a runner, whose frames `runner.frames` describes."""
+
+import asyncio
+import json
+import socket
+from contextlib import suppress
+from typing import NamedTuple
+
+from batchctl.core.records import AttemptId
+from batchctl.engines.engine import Engine
+from batchctl.runner import frames, json_lines
+from batchctl.runner.frames import HEADER, Kind
+
+
+class Output(NamedTuple):
+    kind: Kind
+    data: bytes
+
+
+class RunnerStream:
+    def __init__(self, engine: Engine, attempt_id: AttemptId) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        engine.connect(attempt_id, theirs)
+
+    async def send(self, message: frames.ToRunner | bytes) -> None:
+        """Bytes are stdin. If the runner is gone, `receive` finds that."""
+        frame = frames.of_data(Kind.STDIN, message) if isinstance(message, bytes) else frames.of_message(message)
+        with suppress(ConnectionError):
+            await self._loop.sock_sendall(self._socket, frame)
+
+    async def receive(self) -> frames.FromRunner | Output | None:
+        """None once the stream has ended, or holds what is no frame: a runner is only its user's process."""
+        with suppress(EOFError, ConnectionError, ValueError, RecursionError):
+            kind, length = HEADER.unpack(await self._read(HEADER.size))
+            if length <= frames.LARGEST_OUTPUT:
+                data = await self._read(length)
+                if kind != Kind.MESSAGE:
+                    return Output(Kind(kind), data)
+                message: frames.FromRunner = json.loads(data)
+                return message if json_lines.fits(message, frames.FromRunner) else None
+        return None
+
+    def interrupt(self) -> None:
+        """Ends the stream, and so a `receive` that is waiting."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    async def _read(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (piece := await self._loop.sock_recv(self._socket, count - len(data))):
+                raise EOFError
+            data += piece
+        return data
