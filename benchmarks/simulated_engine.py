@@ -5,6 +5,7 @@ After each commit it ends a few running tasks, chosen at random.
 
 import asyncio
 import random
+import socket
 from collections.abc import Collection, Sequence
 
 from batchctl.core.cluster import Capacity, Cluster, Node
@@ -61,6 +62,9 @@ class SimulatedEngine:
 
     def reconcile(self, attempt_ids: Collection[AttemptId]) -> None:
         assert not self.placed, "a commit has failed"
+
+    def connect(self, attempt_id: AttemptId, end: socket.socket) -> None:
+        end.close()
 
     async def close(self) -> None:
         pass

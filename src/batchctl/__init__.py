@@ -9,6 +9,7 @@ __all__ = [
     "AsyncJobHandle",
     "AsyncPipelineHandle",
     "AsyncPoolHandle",
+    "AsyncProcess",
     "AsyncScheduleHandle",
     "BatchctlError",
     "Client",
@@ -22,6 +23,7 @@ __all__ = [
     "NothingToDo",
     "PipelineHandle",
     "PoolHandle",
+    "Process",
     "ScheduleHandle",
     "Tls",
     "Unavailable",
@@ -29,7 +31,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from batchctl.client.asynchronous import AsyncClient
-    from batchctl.client.blocking import Client, JobHandle, PipelineHandle, PoolHandle, ScheduleHandle
+    from batchctl.client.blocking import Client, JobHandle, PipelineHandle, PoolHandle, Process, ScheduleHandle
     from batchctl.client.errors import (
         BatchctlError,
         Denied,
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from batchctl.client.jobs import AsyncJobHandle
     from batchctl.client.pipelines import AsyncPipelineHandle
     from batchctl.client.pools import AsyncPoolHandle
+    from batchctl.client.processes import AsyncProcess
     from batchctl.client.schedules import AsyncScheduleHandle
     from batchctl.client.wire.endpoint import Tls
 else:

@@ -80,6 +80,8 @@ class Middleware:
         if is_stream := takes_stream or method.server_streaming:
             behaviour = partial(self._as_stream, behaviour)
         tokens, settings = self._app.tokens, self._app.settings
+        # A caller's stdin is idle or stalled for as long as it likes, and must not keep a turn from its other calls.
+        takes_turns = not (takes_stream and method.server_streaming) or is_open_to_all(declared)
         if is_open_to_all(declared):  # Probes of health would drown the real calls in the metrics.
             admit, metrics = partial(authenticator.admit_anybody, to_stream=is_stream), None
         else:
@@ -90,7 +92,7 @@ class Middleware:
         async def serve(by: Principal, context: Context) -> Any:
             if may_make_jobs:
                 tracing.note_call(metadata_of(context))
-            with closing(RequestReader(context, self._usage[by], settings)) as reader:
+            with closing(RequestReader(context, self._usage[by], settings, takes_turns)) as reader:
                 request = reader.all(request_type) if takes_stream else await reader.one(request_type)
                 return await behaviour(request, Call(by, context, reader.hold))
 
@@ -144,13 +146,14 @@ class Usage:
 class RequestReader:
     """Reads for one call. It must be closed when the call ends."""
 
-    def __init__(self, context: Context, usage: Usage, settings: Settings) -> None:
+    def __init__(self, context: Context, usage: Usage, settings: Settings, takes_turns: bool) -> None:
         if usage.calls >= limits.CALLS_PER_CALLER:
             raise Exhausted(f"you have {usage.calls:,} calls under way, the limit. Wait for some to end.")
         usage.calls += 1
         self._context = context
         self._usage = usage
         self._settings = settings
+        self._takes_turns = takes_turns
         self._turns: list[asyncio.Semaphore] = []  # those that it holds
         self._memory = 0
 
@@ -208,8 +211,9 @@ class RequestReader:
             raise Invalid("request", f"is no valid {request_type.DESCRIPTOR.full_name} message.") from None
 
     async def _wait_for_turn(self, turns: asyncio.Semaphore) -> None:
-        await turns.acquire()
-        self._turns.append(turns)
+        if self._takes_turns:
+            await turns.acquire()
+            self._turns.append(turns)
 
     def _end_turn(self) -> None:
         while self._turns:

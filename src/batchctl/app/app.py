@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from batchctl.app.config.settings import Settings
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
 from batchctl.app.jobs.artifacts import Artifacts
+from batchctl.app.jobs.execs import Execs
 from batchctl.app.jobs.expansions import Expansions
 from batchctl.app.jobs.jobs import Jobs
 from batchctl.app.jobs.logs import TaskLogs, record_which_have_logs
@@ -59,6 +60,7 @@ class App:
     jobs: Jobs
     tasks: Tasks
     logs: TaskLogs
+    execs: Execs
     artifacts: Artifacts
     pipelines: Pipelines
     pools: Pools
@@ -85,7 +87,7 @@ class App:
     submissions: Submissions
     streams: StreamLimit
     metrics: "Metrics | None"
-    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    stopping: asyncio.Event
 
     async def stop(self, kill: bool, by: Principal) -> None:
         async def end_tasks_and_stop() -> None:
@@ -151,7 +153,10 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     replicas = Replicas(commits, store.reader, watchers, logs, engine)
     sampling = Sampling(commits, engine)
     tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
+    stopping = asyncio.Event()
     app = App(
+        execs=Execs(commits, committed, watchers, engine, stopping),
+        stopping=stopping,
         jobs=jobs,
         tasks=Tasks(committed, store, logs),
         logs=TaskLogs(logs, committed, store, watchers, engine),

@@ -4,7 +4,7 @@ import itertools
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from batchctl import units
@@ -129,8 +129,8 @@ def _with_timestamps(pieces: Iterable[pb.ReadLogResponse]) -> Iterator[bytes]:
             at_line_start = data.endswith(b"\n")
 
 
-def follow(client: CommandClient, job: job_pb2.Job) -> int:
-    """Follows the whole pipeline, if the job is in one."""
+def follow(client: CommandClient, job: job_pb2.Job, goes_on: Callable[[], bool] = lambda: True) -> int:
+    """Follows the whole pipeline, if the job is in one. `goes_on` says whether the job can do without this command."""
     try:
         client.attach()
         if job.pipeline_id:
@@ -139,8 +139,11 @@ def follow(client: CommandClient, job: job_pb2.Job) -> int:
     except KeyboardInterrupt:
         if sys.stderr.isatty():
             say("")  # The terminal has echoed ^C.
-        say(_pipeline_detached_message(job.pipeline_id) if job.pipeline_id else _detached_message(job))
-        return exit_codes.INTERRUPTED
+        if goes_on():
+            say(_pipeline_detached_message(job.pipeline_id) if job.pipeline_id else _detached_message(job))
+        else:
+            say(f"job {job.job_id} fails, as its input is cut short.")
+        raise
 
 
 def _follow_pipeline(client: CommandClient, pipeline_id: int) -> int:
@@ -171,7 +174,12 @@ def _follow_job(client: CommandClient, job: job_pb2.Job) -> int:
             _follow_first_task(client, job)
         return wait_and_report(client, [job.job_id])
     _follow_first_task(client, job)
-    job = client.job(job.job_id).wait()
+    return outcome_of_only_task(client, job.job_id)
+
+
+def outcome_of_only_task(client: CommandClient, job_id: int) -> int:
+    """Waits for the job, says how it ended unless it succeeded, and returns the exit code of `run`."""
+    job = client.job(job_id).wait()
     if job.state != job_pb2.JOB_STATE_SUCCEEDED:
         say(formatting.outcome_of(job))
     return exit_codes.of_only_task(job)

@@ -31,6 +31,10 @@ class _Program(commands.Group):
         try:
             super().invoke(ctx)
         except KeyboardInterrupt:  # Click would exit with 1.
+            # A shell stops its loop or script only if the command has died of the signal.
+            _discard_unwritable_output()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
             sys.exit(exit_codes.INTERRUPTED)
 
 

@@ -9,6 +9,7 @@ from batchctl.client.asynchronous import AsyncClient
 from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
+from batchctl.client.processes import AsyncProcess
 from batchctl.client.schedules import AsyncScheduleHandle
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT
 from batchctl.client.wire.endpoint import Tls
@@ -61,6 +62,23 @@ class _Handle(Generic[T]):
         return repr(self._inner)
 
 
+class Process(_Handle[AsyncProcess]):
+    """A process in a task. Read its output or wait for it, or it stalls. Closing it early ends the process."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    output = _stream(AsyncProcess.output)
+    read = _call(AsyncProcess.read)
+    wait = _call(AsyncProcess.wait)
+    signal = _call(AsyncProcess.signal)
+    resize = _call(AsyncProcess.resize)
+    close = _call(AsyncProcess.close)
+
+
 class JobHandle(_Handle[AsyncJobHandle]):
     """One job on one server. It holds nothing but the id, so every answer is fresh."""
 
@@ -84,6 +102,8 @@ class JobHandle(_Handle[AsyncJobHandle]):
     release = _call(AsyncJobHandle.release)
     update = _call(AsyncJobHandle.update)
     signal = _call(AsyncJobHandle.signal)
+    exec = _new(Process, AsyncJobHandle.exec)
+    attach = _new(Process, AsyncJobHandle.attach)
     retry = _new(_job_handle, AsyncJobHandle.retry)
     delete = _call(AsyncJobHandle.delete)
 

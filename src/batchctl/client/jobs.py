@@ -1,21 +1,22 @@
 """Acts on one job."""
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
-from signal import Signals
 from typing import Unpack
 
-from batchctl.client import artifacts, calls, values
+from batchctl.client import artifacts, calls, processes, values
 from batchctl.client.errors import JobFailed, NotFinished, NotFound
-from batchctl.client.submitting import submission
+from batchctl.client.processes import AsyncProcess, Input
+from batchctl.client.submitting import specs, submission
 from batchctl.client.wire.connection import Connection
 from batchctl.spec.options import Duration, Needs, States, Text
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import Artifact, ListArtifactsRequest, ReadArtifactRequest
 from batchctl.v1.event_pb2 import Event
+from batchctl.v1.exec_service_pb2 import ExecAttach, ExecRequest, ExecStart
 from batchctl.v1.job_pb2 import Attempt, FailureGroup, Job, Task
 from batchctl.v1.usage_service_pb2 import GetJobUsageRequest, GetJobUsageResponse
 
@@ -144,8 +145,7 @@ class AsyncJobHandle:
 
     async def signal(self, signal: str | int, task: int | None = None) -> int:
         """Sends a signal to the running tasks, or to one, and returns to how many. It is never sent twice."""
-        name = signal.name if isinstance(signal, Signals) else str(signal)  # Numbers differ between systems.
-        request = pb.SignalJobRequest(job_id=self.id, signal=values.text(name), task_index=task)
+        request = pb.SignalJobRequest(job_id=self.id, signal=values.signal_name(signal), task_index=task)
         await self._connection.connect()
         reply = await self._connection.call_once(lambda stubs: stubs.jobs.SignalJob, request, self._connection.timeout)
         return reply.task_count
@@ -153,6 +153,38 @@ class AsyncJobHandle:
     async def usage(self) -> GetJobUsageResponse:
         """What its ended attempts were granted and used, and what it asked for far too much of."""
         return await self._connection.call(lambda stubs: stubs.usage.GetJobUsage, GetJobUsageRequest(job_id=self.id))
+
+    async def exec(
+        self,
+        command: Sequence[Text],
+        task: int | None = None,
+        *,
+        stdin: Input = b"",
+        env: Mapping[str, Text] | None = None,
+        tty: bool = False,
+        size: tuple[int, int] | None = None,
+    ) -> AsyncProcess:
+        """Starts a program beside a running task, with its user, directory, variables, GPUs and container.
+
+        `stdin` is read only as fast as the program takes it. If reading it raises, the program is ended, and never
+        sees an end of its input. With `tty` it gets a terminal, whose `size` is rows and columns.
+        """
+        start = ExecStart(job_id=self.id, stdin=True, tty=bool(tty), size=processes.window_size(size))
+        with values.field("command"):
+            start.command.extend(specs.arguments(command))
+        with values.field("env"):
+            start.env.update(values.texts(env or {}))
+        with values.field("task"):
+            start.MergeFrom(ExecStart(task_index=task))
+        return await processes.start(self._connection, ExecRequest(start=start), stdin)
+
+    async def attach(self, stdin: Input, *, size: tuple[int, int] | None = None) -> AsyncProcess:
+        """Gives a job that was submitted with `stdin` or `tty` its input. Returns once the job has started.
+
+        It goes on after a restart of the server. The process has the terminal's output, and `logs` has all output.
+        """
+        first = ExecRequest(attach=ExecAttach(job_id=self.id, size=processes.window_size(size)))
+        return await processes.start(self._connection, first, stdin)
 
     async def retry(
         self,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, time, timedelta
+from signal import Signals
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -148,6 +149,10 @@ def text(value: Text) -> str:
     if not hasattr(value, "__float__"):
         raise InvalidRequest(f"{quoted(value)} is not text, a path or a number.")
     return str(value)
+
+
+def signal_name(signal: str | int) -> str:
+    return text(signal.name if isinstance(signal, Signals) else str(signal))  # Numbers differ between systems.
 
 
 def texts(mapping: Mapping[str, Text]) -> dict[str, str]:

@@ -102,7 +102,7 @@ def _on_ended(state: State, live: LiveJob, attempt: Attempt, report: Ended, now:
         return
     if attempt.started_at is not None:
         prefetch.note_duration(live, report.time - attempt.started_at)
-    may_retry = ended.state is TaskState.FAILED and not _is_unwanted(live, attempt)
+    may_retry = ended.state is TaskState.FAILED and not (_is_unwanted(live, attempt) or live.job.policy.is_interactive)
     _store(state, live, ended, _successor(live.job.policy.retries, ended, now) if may_retry else None, now)
 
 

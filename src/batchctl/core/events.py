@@ -35,6 +35,7 @@ class TaskEventType(StrEnum):
     STARTED = auto()
     ADOPTED = auto()  # A new server found it on its node.
     REQUEUED = auto()  # Its node returned it unstarted.
+    EXEC = auto()  # Somebody ran a program beside it.
     SUCCEEDED = auto()
     FAILED = auto()
     CANCELLED = auto()

@@ -35,6 +35,7 @@ class FailureKind(StrEnum):
     PROTOCOL = auto()
     CRASH_LOOP = auto()
     POOL_DELETED = auto()
+    DISCONNECTED = auto()
     INPUTS = auto()
     PROBE = auto()
     SERVICE_DELETED = auto()

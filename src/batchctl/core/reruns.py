@@ -23,6 +23,8 @@ def of_job(job: Job, find: FindJob, *, again: bool, ignore_dependencies: bool) -
         raise WrongState(f"job {job.id} has not ended. Wait for it, or cancel it first.", field="job_id")
     if job.succeeded == job.total:
         raise WrongState(f"every task of job {job.id} succeeded, so there is nothing to retry.", field="job_id")
+    if job.policy.is_interactive:
+        raise WrongState(f"job {job.id} read a client's stdin, which is not kept. Run it anew.", field="job_id")
     if job.retried_by and not again:
         raise WrongState(
             f"job {job.id} was already retried by job {job.retried_by}. To run the same tasks once more, use `again`.",

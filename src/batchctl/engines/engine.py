@@ -1,5 +1,6 @@
 """The protocol between `app` and an engine."""
 
+import socket
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
@@ -76,6 +77,12 @@ class Engine(Protocol):
 
     def watch_gpus(self, is_watched: bool) -> None:
         """Says whether samples come every second. While they do not, what the last one found is stale."""
+
+    def connect(self, attempt_id: AttemptId, end: socket.socket) -> None:
+        """Makes the attempt's runner the other party of this end of a stream, or else closes it.
+
+        The bytes are `runner.frames`. They must stay in order, and be taken only as fast as the other side reads.
+        """
 
     async def close(self) -> None:
         """Detaches from the attempts, which keep running."""

@@ -11,6 +11,7 @@ from batchctl.runner import proc, protocol
 from batchctl.runner.artifacts.collection import Collection
 from batchctl.runner.backlog import Work
 from batchctl.runner.channels import REPORT_DELAY
+from batchctl.runner.console import Console
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, NotRunning, Shortage
 from batchctl.runner.execs import Exec
 from batchctl.runner.host import Host
@@ -28,6 +29,7 @@ from batchctl.runner.starter import Starter
 _LEFTOVER_DELAY = 0.1
 _WRITERS_INTERVAL = 0.25
 _KILL_AGAIN_DELAY = 0.1
+_UNREAD_STDIN = ". If it reads stdin, pass that on with `batchctl run --stdin`"
 # What happens to the output after each kind of failure. After any other, the task has failed by itself.
 _KEPT_AFTER: dict[FailureKind, staging.Action] = {
     "output": "keep",
@@ -74,15 +76,21 @@ class Attempt:
         assignment["identity"][protocol.MARKER] = self.tree.marker
         self.starter = Starter(host, launch, assignment, self.tree, self.output.write_end, channel)
         self._step = self.starter.steps[0]  # the latest that started
+        self.console: Console | None = None
         try:
+            if launch.get("stdin") or launch.get("tty"):
+                send, give_up = partial(host.process_trees.send, self.tree), partial(self.abort, "disconnected")
+                self.console = Console(host, launch["tty"], self.output, send, self.proceed, give_up)
             host.journal.announce(self._began(self.id, self._staging))
         except OSError:
-            self.output.close()
+            self.close_output()
             host.process_trees.remove(self.tree)
             raise
 
     def proceed(self) -> None:
         """Starts steps until one is in the foreground, or none is left."""
+        if self.console and not self.console.has_had_caller:
+            return
         steps = self.starter.steps
         while self._next_step < len(steps):
             step, is_running = steps[self._next_step], False
@@ -155,6 +163,12 @@ class Attempt:
         elif self._outcome.result["warned_at"]:
             self._host.process_trees.terminate(self.tree)
 
+    def close_output(self) -> None:
+        if console := self.console:
+            self.console = None
+            console.close()
+        self.output.close()
+
     def _began(self, attempt_id: str, output: staging.Staging | None) -> Began:
         began: Began = {"type": "began", "id": attempt_id, "stamp": self.tree.stamp, "scratch": None}
         if output:
@@ -172,7 +186,8 @@ class Attempt:
         host, is_first = self._host, not self.tree.sessions
         if self._staging and is_first:
             self._identity["BATCH_OUTPUT"] = self._staging.prepare()
-        pid = self.starter.start(self._next_step, self._on_excess_memory)
+        stdio = self.console.stdio_of(step) if self.console else None
+        pid = self.starter.start(self._next_step, self._on_excess_memory, stdio)
         self._steps_by_leader[pid] = step
         if step["background"]:
             self._background.add(pid)
@@ -275,6 +290,8 @@ class Attempt:
     def _terminate(self) -> None:
         self._writers = None
         self._outcome.result["warned_at"] = time.time()
+        if self._launch.get("tty"):  # An interactive shell ignores SIGTERM.
+            self._host.process_trees.send(self.tree, signal.SIGHUP)
         self._host.process_trees.terminate(self.tree)
         self._after(self._launch["grace"], self._kill)
 
@@ -293,13 +310,15 @@ class Attempt:
         except Shortage:
             self._after(SHORTAGE_DELAY, self.check)
             return
-        self.output.close()
+        self.close_output()
         self._host.process_trees.remove(self.tree)
         self._is_finished = True
         result = self._outcome.result
         if self.tree.sessions:
             result["cpu_time"], result["peak_memory"] = self.tree.cpu_time, self.starter.peak_memory
         result["time"] = time.time()
+        if (failure := result["failure"]) and failure["kind"] == "exit_code" and self._launch.get("unreadable_stdin"):
+            failure["message"] += _UNREAD_STDIN
         if not (self._staging and self._staging.exists):
             self._collect()
             return

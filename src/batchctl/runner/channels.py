@@ -2,6 +2,7 @@
 
 import math
 import socket
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ _READ_SIZE = 64 * 1024
 # `status` lags behind what runs.
 REPORT_DELAY = 0.01
 _LONGEST_LINE = 64 * 1024
+_ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 
 
 class ServerLink:
@@ -30,7 +32,10 @@ class ServerLink:
         listener: socket.socket,
         hello: Callable[[], Hello],
         on_message: Callable[[ToRunner], None],
+        on_stream: Callable[[socket.socket], None],
     ) -> None:
+        """`on_stream` gets each socket that the server hands over."""
+        self._on_stream = on_stream
         self._reactor = reactor
         self._listener = listener
         self._hello = hello
@@ -84,13 +89,16 @@ class ServerLink:
         if not self._server:
             return
         try:
-            data = self._server.recv(_READ_SIZE)
+            data, passed, _, _ = self._server.recvmsg(_READ_SIZE, _ONE_DESCRIPTOR, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return
         except OSError:
-            data = b""
+            data, passed = b"", []
         for message in self._decoder.feed(data):
             self._on_message(message)
+        for _, _, fd in passed:
+            if fd:  # It is dropped if we have no descriptor left.
+                self._on_stream(socket.socket(fileno=int.from_bytes(fd, sys.byteorder)))
         if not data:
             self._reactor.forget(self._server.fileno())
             self._server.close()

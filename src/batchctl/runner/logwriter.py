@@ -222,6 +222,12 @@ class OutputPipe:
         self.tail = b""  # the last bytes that were copied
         self.silent_since = 0.0  # on the monotonic clock
 
+    def add(self, data: bytes) -> None:
+        """Also for output that has come another way, as from a terminal."""
+        self.silent_since = time.monotonic()
+        self.log.write(data)
+        self.tail = (self.tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
+
     def drain(self) -> None:
         self._copy(_LARGEST_PIPE)
 
@@ -243,9 +249,7 @@ class OutputPipe:
                 data = os.read(self._read_end, _READ_SIZE)
             except BlockingIOError:
                 return
-            self.silent_since = time.monotonic()
-            self.log.write(data)
-            self.tail = (self.tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
+            self.add(data)
             limit = limit - len(data) if len(data) == _READ_SIZE else 0
 
     def _close_ends(self) -> None:

@@ -150,6 +150,9 @@ class PlainOptions(TypedDict):
     grace: float
     timeout: float | None
     stall_timeout: float | None
+    stdin: NotRequired[bool]
+    tty: NotRequired[bool]
+    unreadable_stdin: NotRequired[bool]
     input_root: str
     snapshot: str | None  # of `workdir`, for nodes that cannot see it
 
@@ -302,6 +305,7 @@ FailureKind = Literal[
     "image_pull",
     "no_runtime",
     "container_gone",
+    "disconnected",
 ]
 
 

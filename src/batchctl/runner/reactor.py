@@ -41,8 +41,8 @@ class EventLoop:
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         self.watch(self._signal_pipe, self._deliver_signals)
 
-    def watch(self, fd: int, callback: Callback) -> None:
-        self._epoll.register(fd, select.EPOLLIN)
+    def watch(self, fd: int, callback: Callback, events: int = select.EPOLLIN) -> None:
+        self._epoll.register(fd, events)
         self._watched[fd] = callback
 
     def watch_writable(self, fd: int, wanted: bool) -> None:
@@ -98,9 +98,9 @@ class Reactor:
         self._watched: set[int] = set()
         self._has_failed = False
 
-    def watch(self, fd: int, callback: Callback) -> None:
-        """Calls back while `fd` is readable, and now and then when it is not: reads must not block."""
-        self._loop.watch(fd, partial(self.call, callback))
+    def watch(self, fd: int, callback: Callback, events: int = select.EPOLLIN) -> None:
+        """Calls back while `fd` is ready, and now and then when it is not: reads and writes must not block."""
+        self._loop.watch(fd, partial(self.call, callback), events)
         self._watched.add(fd)
 
     def watch_writable(self, fd: int, wanted: bool) -> None:

@@ -28,6 +28,7 @@ from batchctl.runner.protocol import Ended, FailureKind, Hello, ToRunner
 from batchctl.runner.reactor import EventLoop, Reactor, Timer
 from batchctl.runner.replica import Replica
 from batchctl.runner.spawn import Spawner
+from batchctl.runner.streams import Streams
 
 # Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
 _LONGEST_PREFETCH_WAIT = 0.25
@@ -69,7 +70,8 @@ class Runner:
         self._has_unsynced_results = False
         self._retry: Timer | None = None
         self._capacity = capacity()
-        self._link = ServerLink(self._reactor, listener, self._hello, self._on_message)
+        self._streams = Streams(self._loop, self._attempts.get)
+        self._link = ServerLink(self._reactor, listener, self._hello, self._on_message, self._streams.add)
         self._host = Host(
             name=os.path.basename(directory),
             directory=directory,
@@ -95,7 +97,7 @@ class Runner:
 
     def run(self) -> bool:
         """Returns whether it was left without a server."""
-        while self._attempts or (not self._is_exiting and self._is_needed):
+        while self._attempts or self._streams or (not self._is_exiting and self._is_needed):
             self._link.flush()
             self._loop.turn(self._link.due_at)
             if not (self._link.is_connected or self._is_exiting):
@@ -276,7 +278,8 @@ class Runner:
             return
         self._process_trees.remove(tree)
         with suppress(Exception):
-            attempt.output.close()
+            self._streams.close_those_of(attempt)
+            attempt.close_output()
         kind: FailureKind
         kind, message = ("lost", f"lost: {message}") if tree.sessions else ("could_not_start", message)
         for task in [task for task in self._pool_tasks.values() if task.worker is attempt]:

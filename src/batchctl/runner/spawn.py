@@ -70,6 +70,7 @@ class Spawner:
         """Takes WORKER_FD for itself, since a child gets a descriptor only under the number that it has here."""
         os.dup2(0, WORKER_FD, inheritable=False)
         self._latest = Submitter(0, {})
+        self.unreadable = os.open(os.devnull, os.O_WRONLY)  # a stdin whose reads fail
 
     def spawn(
         self,

@@ -24,7 +24,7 @@ class Starter:
         self._launch = launch
         self._assignment = assignment
         self._tree = tree
-        self._stdio = Stdio(-1, output, output)
+        self._stdio = Stdio(host.spawner.unreadable if launch.get("unreadable_stdin") else -1, output, output)
         self._position = 0  # of the latest step that has started
         self._channel = channel
         self._memory: MemoryGuard | None = None

@@ -15,6 +15,7 @@ import grpc
 from batchctl.api import (
     admin_service,
     artifact_service,
+    exec_service,
     health,
     job_service,
     limit_service,
@@ -165,6 +166,7 @@ def _services(
     services = {
         skypilot_service.DESCRIPTOR: skypilot_service.JobsService(app),
         job_service.DESCRIPTOR: job_service.JobService(app),
+        exec_service.DESCRIPTOR: exec_service.ExecService(app),
         artifact_service.DESCRIPTOR: artifact_service.ArtifactService(app),
         pipeline_service.DESCRIPTOR: pipeline_service.PipelineService(app),
         pool_service.DESCRIPTOR: pool_service.PoolService(app),

@@ -219,6 +219,11 @@ class JobOptions(_JobOrService, Needs, total=False):
     ]
     start_after: Annotated[datetime | Duration | None, Field(Kind.TIME, "2h, 23:30 or 2030-01-31T23:30.")]
     hold: Annotated[bool | None, Field(Kind.SWITCH, "Start nothing until `batchctl release`.")]
+
+    # Only `run` has flags for the first two, as they need a client that stays.
+    stdin: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
+    tty: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
+    unreadable_stdin: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
     unless_running: Annotated[bool | None, Field(Kind.SWITCH, "Submit nothing if a job of this --name has not ended.")]
     on_failure: Annotated[str | None, Field(Kind.TEXT, "If the job fails, run this line as a new job.", "LINE")]
     on_success: Annotated[str | None, Field(Kind.TEXT, "If the job succeeds, run this line as a new job.", "LINE")]

@@ -204,6 +204,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     after: tuple[Dependency, ...] = ()
     has_setup: bool = False
     is_gang: bool = False
+    is_interactive: bool = False  # It has a caller's stdin or terminal, which no second attempt could get again.
     placement: Placement | None = None
     max_per_node: int | None = None
     pool: str = ""  # whose workers do its tasks
@@ -284,6 +285,9 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     artifacts: tuple[str, ...] = ()
     trace: dict[str, str] = {}  # TRACEPARENT and TRACESTATE, from the call that made the job
     probe: Probe | None = None  # set if the job's tasks are the replicas of a service
+    stdin: bool = False
+    tty: bool = False
+    unreadable_stdin: bool = False
     soft_memory: bool = False
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
     # With `expand_at_start`, the server makes `inputs` of one of these two.

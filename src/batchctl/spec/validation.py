@@ -119,6 +119,8 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
         raise Invalid("input_root", problem, mentions=["output_dir"])
     checks.check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
     _check_policy(spec.policy)
+    if spec.policy.is_interactive:
+        _check_interactive("tty" if spec.tty else "stdin", spec)
     checks.check_needs(spec.policy.needs)
     if twice := spec.secrets.keys() & spec.env.keys():
         raise Invalid(
@@ -226,6 +228,19 @@ def _check_expanded_size(expanded: Sequence[str]) -> None:
         raise Invalid("artifacts", f"stand for more than {limit} together, the limit. Use a wildcard such as `*`.")
     if sum(pattern.count("[:") for pattern in expanded) > limits.ARTIFACT_CLASSES:
         raise Invalid("artifacts", f"have more than {limits.ARTIFACT_CLASSES} classes such as [:alpha:]. Use `?`.")
+
+
+def _check_interactive(field: str, spec: JobSpec) -> None:
+    policy = spec.policy
+    if policy.task_count > 1 or policy.is_gang:
+        raise Invalid(field, "is for a job of one task, and no gang. Put the data in a file that each task reads.")
+    if policy.retries.after_failure or policy.retries.after_loss:
+        problem = "can be read only once, so `retries` would get no input. Leave them out, or put the data in a file."
+        raise Invalid(field, problem, mentions=["retries"])
+    if spec.unreadable_stdin:
+        raise Invalid(
+            field, "is at odds with `unreadable_stdin`. Give only one of them.", mentions=["unreadable_stdin"]
+        )
 
 
 def _check_policy(policy: Policy) -> None:

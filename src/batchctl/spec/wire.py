@@ -78,6 +78,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         task_count=defaults.policy.task_count if count is None else count,
         retries=_retries_from(given),
         held=message.hold,
+        is_interactive=message.stdin or message.tty,
         has_follow_up=bool(message.on_failure or message.on_success),
         awaits_inputs=bool(message.each_file or message.each_line),
         has_setup=has_containers or any(step.setup for step in steps),  # A pull counts as setup.

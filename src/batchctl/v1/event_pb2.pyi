@@ -78,7 +78,9 @@ class _TaskEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     TASK_EVENT_TYPE_FAILED: _TaskEventType.ValueType  # 3
     """An attempt failed. The new state is PENDING if the task will be tried again."""
     TASK_EVENT_TYPE_CHECK_STATUS: _TaskEventType.ValueType  # 4
-    """An attempt was looked at again: it still runs after a restart, or it never started and waits again."""
+    """An attempt was looked at again: it still runs after a restart, or it never started and waits again. Or somebody
+    ran a program beside it, and the message starts with `exec`.
+    """
     TASK_EVENT_TYPE_START: _TaskEventType.ValueType  # 5
     """It was handed to a node."""
     TASK_EVENT_TYPE_CLEANUP: _TaskEventType.ValueType  # 6
@@ -96,7 +98,9 @@ TASK_EVENT_TYPE_FINISHED: TaskEventType.ValueType  # 2
 TASK_EVENT_TYPE_FAILED: TaskEventType.ValueType  # 3
 """An attempt failed. The new state is PENDING if the task will be tried again."""
 TASK_EVENT_TYPE_CHECK_STATUS: TaskEventType.ValueType  # 4
-"""An attempt was looked at again: it still runs after a restart, or it never started and waits again."""
+"""An attempt was looked at again: it still runs after a restart, or it never started and waits again. Or somebody
+ran a program beside it, and the message starts with `exec`.
+"""
 TASK_EVENT_TYPE_START: TaskEventType.ValueType  # 5
 """It was handed to a node."""
 TASK_EVENT_TYPE_CLEANUP: TaskEventType.ValueType  # 6

@@ -290,6 +290,8 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
     FAILURE_KIND_POOL_DELETED: _FailureKind.ValueType  # 24
     """The job's pool was removed."""
+    FAILURE_KIND_DISCONNECTED: _FailureKind.ValueType  # 40
+    """The client that held the job's terminal went away, or the one that sent its stdin did so before the end."""
     FAILURE_KIND_INPUTS: _FailureKind.ValueType  # 60
     """The inputs of a job with `expand_at_start` could not be listed, or there were none."""
     FAILURE_KIND_PROBE: _FailureKind.ValueType  # 50
@@ -354,6 +356,8 @@ FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 23
 """The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
 FAILURE_KIND_POOL_DELETED: FailureKind.ValueType  # 24
 """The job's pool was removed."""
+FAILURE_KIND_DISCONNECTED: FailureKind.ValueType  # 40
+"""The client that held the job's terminal went away, or the one that sent its stdin did so before the end."""
 FAILURE_KIND_INPUTS: FailureKind.ValueType  # 60
 """The inputs of a job with `expand_at_start` could not be listed, or there were none."""
 FAILURE_KIND_PROBE: FailureKind.ValueType  # 50

@@ -193,6 +193,9 @@ class JobSpec(google.protobuf.message.Message):
     NEEDS_FIELD_NUMBER: builtins.int
     NOTIFY_FIELD_NUMBER: builtins.int
     SOFT_MEMORY_FIELD_NUMBER: builtins.int
+    STDIN_FIELD_NUMBER: builtins.int
+    TTY_FIELD_NUMBER: builtins.int
+    UNREADABLE_STDIN_FIELD_NUMBER: builtins.int
     EXPAND_AT_START_FIELD_NUMBER: builtins.int
     EACH_FILE_FIELD_NUMBER: builtins.int
     EACH_LINE_FIELD_NUMBER: builtins.int
@@ -259,6 +262,14 @@ class JobSpec(google.protobuf.message.Message):
     """The pool whose workers do its tasks. The job then has nothing of its own to run, and no `resources`."""
     soft_memory: builtins.bool
     """`resources.memory` is only counted, as CPUs are: an attempt that uses more is not killed."""
+    stdin: builtins.bool
+    """The task reads the stdin of a caller of `ExecService.Exec`, and starts when one has attached. It needs a job of
+    one task with no retries. Steps of the setup and of the background do not get it.
+    """
+    tty: builtins.bool
+    """As `stdin`, but the task gets a terminal, and fails when its caller goes."""
+    unreadable_stdin: builtins.bool
+    """Reads of stdin fail, as under `nohup`. Otherwise a task without `stdin` reads an empty input."""
     expand_at_start: builtins.bool
     """The server lists `each_file` or `each_line` when the job becomes ready, with the rights of the job's OS user. Until
     then the job counts as one task. If that leaves no input to process, it succeeds with no task.
@@ -433,6 +444,9 @@ class JobSpec(google.protobuf.message.Message):
         needs: collections.abc.Iterable[builtins.str] | None = ...,
         notify: collections.abc.Iterable[builtins.str] | None = ...,
         soft_memory: builtins.bool = ...,
+        stdin: builtins.bool = ...,
+        tty: builtins.bool = ...,
+        unreadable_stdin: builtins.bool = ...,
         expand_at_start: builtins.bool = ...,
         each_file: builtins.str = ...,
         each_line: builtins.str = ...,
@@ -443,7 +457,7 @@ class JobSpec(google.protobuf.message.Message):
         preemptible: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "unless_running", b"unless_running", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stdin", b"stdin", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload

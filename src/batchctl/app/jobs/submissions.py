@@ -342,7 +342,7 @@ def request_fingerprint(submission: Submission) -> object:
     spec = submission.spec.unexpanded()
     policy = replace(spec.policy, start_after=None)
     return (
-        replace(spec, policy=policy, snapshot=None, trace={}, soft_cpus=False),
+        replace(spec, policy=policy, snapshot=None, trace={}, soft_cpus=False, unreadable_stdin=False),
         submission.retry_of,
         submission.pool,
     )

@@ -64,6 +64,7 @@ TABLE: dict[str, str | Group] = {
     "release": "control.release",
     "update": "control.update",
     "signal": "control.signal",
+    "exec": "execs.exec_",
     "rm": "control.rm",
     "nodes": "nodes.nodes",
     "drain": "nodes.drain",

@@ -1,5 +1,7 @@
 """`submit`, `run` and `retry`."""
 
+import dataclasses
+import os
 import sys
 from typing import Annotated
 
@@ -23,18 +25,36 @@ def submit(flags: JobFlags) -> None:
         print(*(job.job_id for job in send(client, flags)), sep="\n")
 
 
-def run(flags: JobFlags) -> None:
+def run(
+    flags: JobFlags,
+    stdin: Annotated[bool, Option("--stdin", help="Pass stdin to the job, which must have one task.")] = False,
+    tty: Annotated[bool, Option("-t", "--tty", help="Give the task a terminal. The job ends when that goes.")] = False,
+) -> None:
     """Queue a job, and follow it to its end.
 
     For a single task, print its output and exit with its code. For an array, show the progress, and for a gang, the
     first task's output; both exit as `wait` does. For a pipeline, follow each job in turn. Ctrl-C leaves the job
-    running.
+    running, unless it still reads stdin.
     """
+    if tty:
+        # A container, and a job on another machine, inherit no variables.
+        env = ({"TERM": os.environ["TERM"]} if "TERM" in os.environ else {}) | flags.given.get("env", {})
+        flags = dataclasses.replace(flags, given=flags.given | {"tty": True, "env": env})
+    elif stdin:
+        flags = dataclasses.replace(flags, given=flags.given | {"stdin": True})
     if flags.dry_run:
         show_only(flags)
         return
     with CommandClient() as client:
-        sys.exit(follow(client, send(client, flags)[0]))
+        job = send(client, flags)[0]
+        if flags.file and not job.pipeline_id:  # It may ask for either itself.
+            spec = client.job(job.job_id).get().spec
+            stdin, tty = spec.stdin, spec.tty
+        if not (stdin or tty):
+            sys.exit(follow(client, job))
+        from batchctl.cli import relaying  # Most runs do without it.
+
+        sys.exit(relaying.run_with_terminal(client, job) if tty else relaying.run_with_stdin(client, job))
 
 
 def retry(

@@ -91,7 +91,7 @@ def prepare_all(flags: JobFlags, jobs: list[Job], *, is_local: bool) -> list[sub
             if entries > _MOST_PIPELINE_ENTRIES or size > LIST_BYTES:
                 limit = f"{_MOST_PIPELINE_ENTRIES:,} entries or {units.size(LIST_BYTES)}"
                 raise BadFile(job.place, f"the lists of the pipeline's jobs pass {limit} together. Split the pipeline.")
-    unread_input.warn(flags, submissions, (job.options.get("each_line") for job in jobs))
+    unread_input.review(flags, submissions, (job.options.get("each_line") for job in jobs))
     return submissions
 
 

@@ -1,12 +1,10 @@
 """Sends what the flags and a job file describe."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from batchctl import patterns, units
-from batchctl.cli import exit_codes
 from batchctl.cli.arguments.job_flags import JobFlags
 from batchctl.cli.arguments.selection import one_id
 from batchctl.cli.command_client import CommandClient
@@ -30,7 +28,7 @@ def send(client: CommandClient, flags: JobFlags) -> list[Job]:
     if flags.file is None:
         options, after = flags.to_options(), flags.dependencies()
         prepared = submission.prepare(flags.command or None, options, is_local=is_local)
-        unread_input.warn(flags, [prepared], [flags.given.get("each_line")])
+        unread_input.review(flags, [prepared], [flags.given.get("each_line")])
         # After the checks: `last` needs a server, and bad input must not start one.
         prepared.request.spec.after.extend(specs.dependency((one_id(client, job), how)) for job, how in after)
         return [_send_job(client, prepared)]
@@ -76,7 +74,7 @@ def _sending(submissions: Sequence[Submission]) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         say("interrupted while submitting. `batchctl ls` shows whether the job was accepted.")
-        sys.exit(exit_codes.INTERRUPTED)
+        raise
     if skipped := sum(prepared.skipped for prepared in submissions):
         say(f"skipped {units.count(skipped, 'input')} whose output exists")
 

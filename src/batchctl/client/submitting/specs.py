@@ -34,7 +34,7 @@ def value_to(name: str, value: Any) -> Any:
 
 def _fields_for(name: str, value: Any) -> dict[str, Any]:
     if name == "command":
-        return {name: _arguments(value)}
+        return {name: arguments(value)}
     if name == "array":
         indexes = values.indexes(value)
         return {"first_task_index": indexes.start, "task_count": len(indexes)}
@@ -65,7 +65,7 @@ def listed(after: Any) -> list[Any]:
     return [after] if is_one else list(after)
 
 
-def _arguments(command: Sequence[Text]) -> list[str]:
+def arguments(command: Sequence[Text]) -> list[str]:
     if isinstance(command, str | bytes):
         raise InvalidRequest("a command is a list of arguments. Give a shell line as `run`.")
     return list(map(values.text, command))
@@ -109,7 +109,7 @@ def _as_it_is(value: Any) -> Any:
 
 _STEP_FIELDS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("run", "script_path", "interpreter"), values.text),
-    "command": _arguments,
+    "command": arguments,
     "timeout": values.duration,
     "env": values.texts,
 }

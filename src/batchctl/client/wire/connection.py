@@ -33,6 +33,7 @@ from batchctl.home import socket_path
 from batchctl.v1.admin_service_pb2 import GetServerRequest
 from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
 from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
+from batchctl.v1.exec_service_pb2_grpc import ExecServiceStub
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
 from batchctl.v1.limit_service_pb2_grpc import LimitServiceStub
 from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
@@ -68,6 +69,7 @@ class Channel:
         target = str(self.address) if home_fd is None else f"unix:{socket_path(home_fd)}"
         self._channel = transport.open(target, CHANNEL_OPTIONS, endpoint.credentials)
         self.jobs = JobServiceStub(self._channel)
+        self.execs = ExecServiceStub(self._channel)
         self.artifacts = ArtifactServiceStub(self._channel)
         self.pools = PoolServiceStub(self._channel)
         self.schedules = ScheduleServiceStub(self._channel)
@@ -224,6 +226,10 @@ class Connection:
         async with aclosing(self._replies(method, request, deadline=None)) as replies:
             async for reply in replies:
                 yield reply
+
+    def exchange(self, method: Callable[[Channel], Any], outbox: Any) -> AsyncGenerator[Any, None]:
+        """A stream in both directions, which sends what is put in a queue of the transport. It is not repeated."""
+        return self._replies(method, self.transport.requests(outbox), deadline=None)
 
     async def wait_to_retry(self, error: Unavailable, until: float | None) -> None:
         """Pauses before a long call is tried again, or raises `error` if `until` has passed.

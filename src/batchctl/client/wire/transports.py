@@ -2,9 +2,11 @@
 
 import asyncio
 import sys
+import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 import grpc
@@ -30,6 +32,15 @@ class Transport(Protocol):
 
     async def sleep(self, seconds: float) -> None: ...
 
+    def queue(self) -> Any:
+        """It has `put_nowait`, and a `get` that `finish` completes."""
+
+    def requests(self, queue: Any) -> Any:
+        """The requests of a streaming call, which are the queue's items up to a None."""
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
+        """Runs it beside the caller. Returns a function that cancels it, as far as that can be done."""
+
 
 class AsyncioTransport:
     def open(self, target: str, options: _Options, credentials: grpc.ChannelCredentials | None) -> Any:
@@ -52,6 +63,16 @@ class AsyncioTransport:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    def queue(self) -> Any:
+        return asyncio.Queue()
+
+    async def requests(self, queue: Any) -> Any:
+        while (request := await queue.get()) is not None:
+            yield request
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
+        return asyncio.create_task(work).cancel
+
 
 class BlockingTransport:
     """Blocks where the other would suspend, so that `drive` can run a coroutine to its end in one go."""
@@ -73,6 +94,16 @@ class BlockingTransport:
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
+
+    def queue(self) -> Any:
+        return SimpleQueue()
+
+    def requests(self, queue: Any) -> Any:
+        return iter(queue.get, None)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
+        threading.Thread(target=drive, args=[work], daemon=True).start()
+        return lambda: None
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:

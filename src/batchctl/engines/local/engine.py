@@ -254,6 +254,11 @@ class LocalEngine:
             self.cluster = Cluster({name: replace(node, gpus=self._gpus.known)})
             self._listener.on_cluster(self.cluster)
 
+    def connect(self, attempt_id: AttemptId, end: socket.socket) -> None:
+        with end:
+            if (tracked := self._tracked.get(attempt_id)) and tracked.runner:
+                tracked.runner.hand_over(end)
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()

@@ -1,4 +1,4 @@
-"""`python -m batchctl.engines.ray.driver FD DIRECTORY`: the process through which a server talks to Ray.
+"""`python -m batchctl.engines.ray.driver PIPE_FD HANDOVER_FD DIRECTORY`: how a server talks to Ray.
 
 At any error it reports the cause and exits. The server starts another, which recovers everything.
 """
@@ -28,7 +28,7 @@ from batchctl.core.records import AttemptId
 from batchctl.core.reports import Ended, Report, Unstarted
 from batchctl.engines.local.sampling import Target
 from batchctl.engines.messages import order_message
-from batchctl.engines.ray import heads, pipe
+from batchctl.engines.ray import heads, pipe, streams
 from batchctl.engines.ray.agent_client import AgentClient, AgentListener, SnapshotSender
 from batchctl.engines.ray.agents import Agents
 from batchctl.engines.ray.cluster_view import ClusterView
@@ -63,11 +63,12 @@ class Coordinator:
         self._agents = Agents(Path(setup.directory), self._cluster, listener, self._spawn)
         self._slots = Slots(self._cluster, self._groups, self._agents, self._snapshots, listener, self._spawn)
 
-    async def open(self) -> None:
+    async def open(self, handover: socket.socket) -> None:
         await self._groups.recover()
         await self._cluster.refresh()
         self._recovering = self._spawn(self._recover())
         self._spawn(self._refresh_loop())
+        self._spawn(self._carry_streams(handover))
 
     async def close(self) -> None:
         """Leaves in Ray only what attempts still need."""
@@ -119,6 +120,13 @@ class Coordinator:
             await self._cluster.refresh()
             await self._scaler.show_demand()
 
+    async def _carry_streams(self, handover: socket.socket) -> None:
+        async for attempt_id, end in streams.handed_over(handover):
+            if (client := self._slots.clients.get(attempt_id)) and client.is_ready.is_set():
+                self._spawn(streams.carry(end, client.actor))
+            else:
+                end.close()
+
     def _send_cluster(self) -> None:
         nodes = self._cluster.nodes(self._groups.group_ids | self._scaler.group_ids)
         self._server.send(Cluster(nodes, is_fixed=False, scaling=self._scaler.scaling))
@@ -163,13 +171,13 @@ class Coordinator:
             self.failure.set_exception(error)
 
 
-async def _run_driver(end: socket.socket, directory: Path) -> None:
+async def _run_driver(end: socket.socket, handover: socket.socket, directory: Path) -> None:
     server = await pipe.Pipe.over(end)
     messages = server.messages()
     setup: pipe.Setup = await anext(messages)
     opened: asyncio.Future[Coordinator] = asyncio.get_running_loop().create_future()
     listening = asyncio.create_task(_listen(messages, opened))
-    working = asyncio.create_task(_run_coordinator(setup, directory, server, opened))
+    working = asyncio.create_task(_run_coordinator(setup, directory, server, handover, opened))
     await asyncio.wait([listening, working], return_when=asyncio.FIRST_COMPLETED)
     if error := next((task.exception() for task in (working, listening) if task.done()), None):
         traceback.print_exception(error)
@@ -199,13 +207,13 @@ async def _listen(messages: AsyncIterator[pipe.ToDriver], opened: asyncio.Future
 
 
 async def _run_coordinator(
-    setup: pipe.Setup, directory: Path, server: pipe.Pipe, opened: asyncio.Future[Coordinator]
+    setup: pipe.Setup, directory: Path, server: pipe.Pipe, handover: socket.socket, opened: asyncio.Future[Coordinator]
 ) -> None:
     joining = asyncio.ensure_future(asyncio.to_thread(_connect, setup.address, directory))
     if not (await asyncio.wait([joining], timeout=_JOIN_WARNING_DELAY))[0]:  # Ray keeps trying for minutes.
         server.send(Cluster(is_fixed=False, trouble=f"cannot join Ray at {setup.address} so far. {_CHECK_ADDRESS}"))
     coordinator = Coordinator(setup, await joining, server)
-    await coordinator.open()
+    await coordinator.open(handover)
     opened.set_result(coordinator)
     await coordinator.failure
 
@@ -259,7 +267,8 @@ def _describe(address: str, error: BaseException, was_connected: bool) -> str:
 
 async def _main() -> None:
     try:
-        await _run_driver(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[2]))
+        end, handover = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:3])
+        await _run_driver(end, handover, Path(sys.argv[3]))
     finally:
         sys.stderr.flush()
         os._exit(0)  # Threads may be stuck in calls to a head that is gone.

@@ -56,6 +56,7 @@ class RayEngine:
         self._read_snapshot = read_snapshot
         self._outstanding: dict[AttemptId, None] = {}  # on nodes, or ended and not acknowledged
         self._driver: pipe.Pipe | None = None
+        self._handover: socket.socket | None = None  # on which the driver gets the ends of streams
         self._task: asyncio.Task[None] | None = None
         self._timeout_timer: asyncio.TimerHandle | None = None
         self._demand: object = None  # as it was last sent to the driver
@@ -105,6 +106,11 @@ class RayEngine:
     def watch_gpus(self, is_watched: bool) -> None:
         """Ray chooses a task's GPUs, so no choice of ours depends on a sample."""
 
+    def connect(self, attempt_id: AttemptId, end: socket.socket) -> None:
+        with end, suppress(OSError):
+            if self._handover and not self.cluster.trouble:
+                socket.send_fds(self._handover, [str(attempt_id).encode()], [end.fileno()])
+
     async def close(self) -> None:
         await _cancel(self._task)
         if self._timeout_timer:
@@ -140,8 +146,10 @@ class RayEngine:
     async def _run_driver(self, address: str) -> bool:
         """Returns, when the driver has exited, whether it reached Ray."""
         ours, theirs = socket.socketpair()
-        with theirs:
-            process = self._start_driver(theirs)
+        self._handover, their_handover = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._handover.setblocking(False)
+        with theirs, their_handover:
+            process = self._start_driver(theirs.fileno(), their_handover.fileno())
         driver, has_reached_ray = await pipe.Pipe.over(ours), False
         expected = list(self._outstanding)
         driver.send(pipe.Setup(address, str(self._directory), str(self._logs), self._log_limits, expected))
@@ -152,6 +160,7 @@ class RayEngine:
                 await self._on_message(message)
         finally:
             self._driver = None
+            self._handover.close()
             await driver.close()
             await asyncio.to_thread(_wait_or_kill, process)
         return has_reached_ray
@@ -175,17 +184,17 @@ class RayEngine:
                     self._outstanding.pop(message.attempt_id, None)
                 self._listener.on_report(message)
 
-    def _start_driver(self, end: socket.socket) -> subprocess.Popen[bytes]:
+    def _start_driver(self, *ends: int) -> subprocess.Popen[bytes]:
         with open(self._directory / "driver.log", "ab") as output:  # It shows why the last driver exited.
             if output.tell() > _LONGEST_LOG:
                 output.truncate(0)
             return subprocess.Popen(
-                [sys.executable, "-P", "-m", "batchctl.engines.ray.driver", str(end.fileno()), self._directory],
+                [sys.executable, "-P", "-m", "batchctl.engines.ray.driver", *map(str, ends), self._directory],
                 env=self._head.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[end.fileno()],
+                pass_fds=ends,
                 start_new_session=True,
             )
 

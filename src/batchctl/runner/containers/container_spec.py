@@ -1,6 +1,7 @@
 """The container of one step as it is to be made, in terms that every runtime shares."""
 
 import csv
+import fcntl
 import io
 import os
 import shutil
@@ -138,6 +139,8 @@ def with_init_script(spec: ContainerSpec, relays_signals: bool, exports: Mapping
     if not spec.runs_a_shell:
         return spec
     script = init_script.text(spec.grace, spec.output_directory, spec.context.is_last, relays_signals, exports)
+    if fcntl.fcntl(0, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:  # Docker would make that an empty input.
+        script = f"exec 0>/dev/null\n{script}"
     spec.file("init").write_bytes(script.encode())
     spec.file("init").chmod(0o644)  # The image may have a user of its own.
     binds = [*spec.binds, Bind(source=str(spec.file("init")), target=init_script.PATH, read_only=True)]

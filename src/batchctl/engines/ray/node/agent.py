@@ -15,6 +15,7 @@ from batchctl.engines.local.sampling import Sample, Sampler, Target
 from batchctl.engines.ray.node import workdirs
 from batchctl.engines.ray.node.attempt import NodeAttempt
 from batchctl.engines.ray.node.supervisor import Supervisor
+from batchctl.engines.ray.node.tunnels import Tunnels
 from batchctl.engines.ray.node.wire import Assign, FromAgent, Hello, ToAgent
 from batchctl.engines.ray.node.workdirs import Copies
 from batchctl.runner import protocol
@@ -74,6 +75,7 @@ class Agent:
         self._unstarted: list[FromAgent] = []
         self._epoch = ""
         self._reply = _ReplyTimer()
+        self._tunnels = Tunnels()
         self._sampling = ThreadPoolExecutor(1)
         self._runner_lock = asyncio.Lock()
         self._background: asyncio.Future[tuple[None, None]] | None = None
@@ -83,6 +85,7 @@ class Agent:
             if not self._background:
                 await self._open()
             self._epoch, self._followed, self._changed, self._unstarted = epoch, set(), {}, []
+            self._tunnels.close_all()
             self._reply.now()
             return Hello(attempts={one.id: one.placement for one in self._attempts.values() if not one.is_forgotten})
 
@@ -111,6 +114,18 @@ class Agent:
         sampler = Sampler({marker: targets[attempt_id] for marker, attempt_id in ids.items()})
         await asyncio.get_running_loop().run_in_executor(self._sampling, sampler.read, with_processes)
         return {ids[marker]: sample for marker, sample in sampler.samples.items()}
+
+    async def open_stream(self, name: str) -> None:
+        self._runner.connect(self._tunnels.open(name))
+
+    async def read_stream(self, name: str) -> bytes:
+        return await self._tunnels.read(name)
+
+    async def write_stream(self, name: str, data: bytes) -> None:
+        await self._tunnels.write(name, data)
+
+    async def close_stream(self, name: str) -> None:
+        self._tunnels.close(name)
 
     async def free_port(self) -> int:
         return machine.free_port()

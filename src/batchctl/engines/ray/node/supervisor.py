@@ -1,6 +1,7 @@
 """Keeps a runner running on the node, and decides what becomes of its attempts when it dies."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -46,6 +47,11 @@ class Supervisor:
     def send(self, message: protocol.ToRunner) -> None:
         if self._runner:
             self._runner.send(message)
+
+    def connect(self, end: socket.socket) -> None:
+        with end:
+            if self._runner:
+                self._runner.hand_over(end)
 
     async def spawn(self) -> None:
         self._runner = await RunnerHandle.spawn(self._directory / "runners", self._output, scratch=self._directory)
