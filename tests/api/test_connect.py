@@ -147,9 +147,10 @@ def test_a_malformed_request_is_told_what_is_wrong(server, method, body, kind, s
         ("origin: null", 403),
         ("sec-fetch-site: same-site", 403),
         ("host: rebound.example", 401),
+        ("x-forwarded-for: 127.0.0.1", 401),
     ],
 )
-def test_a_web_page_cannot_call(server, header, status):
+def test_neither_a_web_page_nor_a_proxy_calls_as_the_servers_user(server, header, status):
     assert call(server, "JobService/ListJobs", {}, header).status == status
 
 

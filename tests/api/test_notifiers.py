@@ -7,6 +7,8 @@ from standardwebhooks import Webhook
 
 import batchctl
 from batchctl.v1 import notifier_service_pb2 as pb
+from batchctl.v1.service_service_pb2 import CreateServiceRequest, DeleteServiceRequest
+from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
 from harness.conditions import until
 from harness.dashboard import Dashboard
 from harness.receiver import SILENCE, Receiver
@@ -98,6 +100,30 @@ def test_a_pipeline_gives_one_notice_each_time_it_ends(client, make, receiver, t
     pipeline.retry()
     pipeline.wait()
     assert [notice["type"] for notice in delivered(client, name, receiver)][1:] == ["pipeline.succeeded"]
+
+
+def test_a_schedules_jobs_report(client, make, receiver):
+    name, _ = make()
+    schedule = client.create_schedule("reporting", run="exit 1", every="24h", notify=name)
+    schedule.trigger()
+    assert receiver.wait_for(1).json["type"] == "job.failed"
+    schedule.delete()
+
+
+def test_a_service_reports_a_crash(server, client, make, receiver):
+    name, _ = make()
+    spec = {"name": "crashing", "replica": {"run": "echo no port; exit 1", "notify": [name]}}
+    services = ServiceServiceStub(server.channel)
+    services.CreateService(CreateServiceRequest(spec=spec))
+    notice = receiver.wait_for(1).json
+    services.DeleteService(DeleteServiceRequest(name="crashing"))
+    assert (notice["type"], notice["data"]["last_lines"]) == ("service.failed", ["no port"])
+
+
+def test_a_webhook_to_the_servers_own_port_is_a_stranger_there(server, client, make):
+    name, _ = make(f"{Dashboard(server).url}/batchctl.v1.JobService/ListJobs")
+    with pytest.raises(batchctl.InvalidRequest, match="HTTP 401"):
+        client.test_notifier(name)
 
 
 def test_a_refused_notice_comes_again_with_its_id_and_blocks_no_other(client, make, receiver):

@@ -118,6 +118,7 @@ def _signed_headers(secret: str, delivery_id: str, body: bytes) -> dict[str, str
 def _post(url: str, body: bytes, headers: dict[str, str]) -> None:
     parts = urlsplit(url)
     headers = headers | {"content-type": "application/json", "user-agent": f"batchctl/{__version__}"}
+    headers["via"] = "1.1 batchctl"  # Otherwise our own port would take the request for one by the server's user.
     if parts.username:
         credentials = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["authorization"] = f"Basic {base64.b64encode(credentials.encode()).decode()}"
