@@ -34,4 +34,7 @@ def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
         live.lacks_os_user = False
         state.put_job(replace(live.job, os_user=os_user))
         state.emit_job_event(JobEventType.UPDATED, live.job, now, f"now runs as the OS user {os_user}")
-    return Assigned(len(idle), [live.job.title for live in found if live.on_nodes])
+    schedules = [one for one in state.timetable.by_name.values() if one.user == user and one.os_user is None]
+    for schedule in schedules:
+        state.put_declared(replace(schedule, os_user=os_user))
+    return Assigned(len(idle) + len(schedules), [live.job.title for live in found if live.on_nodes])
