@@ -45,7 +45,9 @@ class Services:
 
     async def all(self) -> list[ServiceView]:
         """Like `get`, it waits for what it has seen to be committed."""
-        return await self._commits.read(lambda state: service_inputs.listed(state, time.time()))
+        return await self._commits.read(
+            lambda state: [view_of(state, name, time.time()) for name in service_inputs.listed(state)]
+        )
 
     async def get(self, name: str) -> ServiceView:
         return await self._commits.read(lambda state: view_of(state, name, time.time()))

@@ -265,6 +265,5 @@ def _state_of(live: LiveService) -> ServiceState:
     return ServiceState.FAILING if service.crashes and not service.is_serving else ServiceState.STARTING
 
 
-def listed(state: State, now: float) -> list[ServiceView]:
-    names = sorted(live.record.name for live in state.services if live.record.ended_at is None)
-    return [view_of(state, name, now) for name in names]
+def listed(state: State) -> list[str]:
+    return sorted(live.record.name for live in state.services if live.record.ended_at is None)

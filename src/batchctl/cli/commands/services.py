@@ -1,0 +1,143 @@
+"""`service`."""
+
+import dataclasses
+import sys
+from typing import Annotated, Any
+
+import click
+
+from batchctl import units
+from batchctl.cli.arguments import parsing
+from batchctl.cli.arguments.job_flags import Command, JobFlags, flags_for
+from batchctl.cli.arguments.parsing import Json
+from batchctl.cli.arguments.signatures import Argument, Option
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display.output import print_json, say
+from batchctl.cli.display.services import print_service, print_services
+from batchctl.cli.submitting import services
+from batchctl.client.submitting import service_specs
+from batchctl.spec.options import ServiceOptions
+from batchctl.v1 import service_service_pb2 as pb
+
+ServiceName = Annotated[str, Argument("NAME", help="The name that jobs give to --needs.")]
+Timeout = Annotated[float | None, parsing.duration_option("--timeout", "Stop waiting after this long.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class ServiceFlags:
+    command: Command = None
+    file: Annotated[
+        str | None, Option("-f", "--file", metavar="FILE", help="A native or SkyPilot file. - is stdin.")
+    ] = None
+    given: Annotated[dict[str, Any], flags_for(ServiceOptions)] = dataclasses.field(default_factory=dict)
+
+    def check(self, *, must_run: bool) -> None:
+        ways = bool(self.command) + ("run" in self.given)
+        if ways > 1 or (must_run and not ways and self.file is None and "image" not in self.given):
+            raise click.UsageError("say what each replica runs: -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE.")
+
+    def to_request(self, name: str, *, is_local: bool) -> pb.CreateServiceRequest:
+        if self.file is None:
+            return service_specs.prepare(name, self.command, self.given, is_local=is_local)
+        from batchctl.cli.submitting import drafts  # Slow to load.
+
+        flags = JobFlags(self.command, self.file, given=service_specs.for_replicas(self.given) | {"name": name})
+        return drafts.one_service(flags, self.given, is_local=is_local)
+
+
+def create(
+    name: ServiceName,
+    flags: ServiceFlags,
+    wait: Annotated[
+        bool, Option("--wait", help="Wait until all replicas are ready, and exit with 100 if one fails.")
+    ] = False,
+) -> None:
+    """Start replicas that are probed, and restarted if they fail.
+
+    Each must listen on $BATCH_HOST and $BATCH_PORT. The options of a job's task apply here to each replica.
+    """
+    flags.check(must_run=True)
+    with CommandClient() as client:
+        services.create(client, flags.to_request(name, is_local=client.connection.endpoint.is_local), wait=wait)
+
+
+def ls(as_json: Json = False) -> None:
+    """List the services."""
+    with CommandClient() as client:
+        found = client.services()
+    if as_json:
+        print_json(pb.ListServicesResponse(services=found))
+    elif found:
+        print_services(found)
+    else:
+        say("no services yet. Try: batchctl service create --help")
+
+
+def status(name: ServiceName, as_json: Json = False) -> None:
+    """Show a service, its replicas, and its last error with the end of that log."""
+    with CommandClient() as client:
+        service = client.service(name).get()
+    if as_json:
+        print_json(pb.GetServiceResponse(service=service))
+    else:
+        print_service(service)
+
+
+def logs(
+    name: ServiceName,
+    replica: Annotated[
+        int | None, parsing.count_option("--replica", "This replica. Default: the newest with any output.")
+    ] = None,
+    revision: Annotated[
+        int | None, parsing.count_option("--revision", "Of this revision, if not the service's.")
+    ] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Follow the log until the replica ends.")] = False,
+    tail: Annotated[int | None, parsing.count_option("--tail", "Only the last N lines.")] = None,
+) -> None:
+    """Print a replica's stdout and stderr."""
+    with CommandClient() as client:
+        for piece in client.service(name).logs(replica, revision=revision, follow=follow, tail=tail):
+            sys.stdout.buffer.write(piece)
+            sys.stdout.buffer.flush()
+
+
+def update(name: ServiceName, flags: ServiceFlags, timeout: Timeout = None) -> None:
+    """Change a service, and replace its replicas one by one.
+
+    What is not given stays as it is, but a file replaces everything. An old replica is stopped when a new one is ready,
+    or before that if there is no room for both. Exits with 100 if a new one fails, and the old revision stays.
+    """
+    flags.check(must_run=False)
+    if not (flags.command or flags.given or flags.file is not None):
+        raise click.UsageError(f"say what to change. `batchctl service restart {name}` needs no change.")
+    with CommandClient() as client:
+        is_local = client.connection.endpoint.is_local
+        if flags.file is None:
+            request = service_specs.prepare_update(name, flags.command, flags.given, is_local=is_local)
+        else:
+            whole = flags.to_request(name.partition("@")[0], is_local=is_local)
+            fields = {field.name: value for field, value in whole.ListFields()}
+            request = pb.UpdateServiceRequest(name=name, replace=True, **fields)
+        services.update(client, request, timeout)
+
+
+def scale(
+    name: ServiceName, replicas: Annotated[int, Argument("N", parser=parsing.count, help="How many replicas.")]
+) -> None:
+    """Change how many replicas a service has. One is stopped only when no task uses it."""
+    with CommandClient() as client:
+        client.service(name).scale(replicas)
+    say(f"{name} is scaled to {units.count(replicas, 'replica')}")
+
+
+def restart(name: ServiceName, timeout: Timeout = None) -> None:
+    """Replace a service's replicas one by one, as `update` does."""
+    with CommandClient() as client:
+        services.update(client, service_specs.prepare_update(name, None, {}, is_local=False), timeout)
+
+
+def rm(name: ServiceName) -> None:
+    """Remove a service. The unfinished jobs that need it fail."""
+    with CommandClient() as client:
+        client.service(name).delete()
+    say(f"removed {name}")

@@ -1,0 +1,88 @@
+"""Makes and updates services, and reports how their replicas start."""
+
+import sys
+import time
+from collections.abc import Generator
+from contextlib import closing, suppress
+
+from batchctl import units
+from batchctl.cli import exit_codes
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display.output import say
+from batchctl.cli.display.services import log_of
+from batchctl.client import services, values
+from batchctl.client.errors import NotReady
+from batchctl.client.wire.transports import drive, iterate
+from batchctl.spec.options import Duration
+from batchctl.v1 import job_pb2
+from batchctl.v1 import service_service_pb2 as pb
+
+_FIRST_LOOK = 2.0  # Long enough to catch a mistyped program or a missing module.
+_QUIET_FOR = 2.0
+_MOVING = (job_pb2.WAIT_KIND_UNSPECIFIED, job_pb2.WAIT_KIND_SERVICE)
+
+
+def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: bool = False) -> None:
+    """With `wait`, it exits with FAILED if a replica fails before all are ready."""
+    service = drive(services.create(client.connection, request))
+    name, size = service.name, service.spec.replicas
+    say(f"made the service {name} of {units.count(size, 'replica')}. Jobs use it with --needs {name}.")
+
+    def is_settled(now: pb.Service) -> bool:
+        is_queued = now.wait_reason.kind not in _MOVING
+        return (
+            now.HasField("last_failure") or sum(one.ready for one in now.replicas) >= size or (is_queued and not wait)
+        )
+
+    with suppress(NotReady), closing(_watch(client, name, None if wait else _FIRST_LOOK, is_loud=wait)) as states:
+        while not is_settled(service := next(states)):
+            pass
+    if service.HasField("last_failure"):
+        say(f"warning: a replica has failed, and is restarted with back-off: {service.last_failure.failure.message}")
+        _say_log(service, service.last_failure)
+        if wait:
+            sys.exit(exit_codes.FAILED)
+    else:
+        _say_state(service)
+
+
+def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Duration | None) -> None:
+    revision = drive(services.begin_update(client.connection, request))
+    service = pb.Service()
+    try:
+        with closing(_watch(client, request.name, timeout, is_loud=True)) as states:
+            while not services.is_updated(service := next(states), revision):
+                pass
+    except NotReady as error:
+        say(f"error: {error}")
+        if service.failed_update.revision == revision:
+            _say_log(service, service.failed_update)
+        sys.exit(exit_codes.NOT_FINISHED if service.revision == revision else exit_codes.FAILED)
+    except KeyboardInterrupt:
+        say(f"the update goes on. `batchctl service status {request.name}` shows it.")
+        sys.exit(exit_codes.INTERRUPTED)
+    say(f"{service.name} is at revision {revision}")
+    _say_state(service)
+
+
+def _watch(
+    client: CommandClient, name: str, timeout: Duration | None, *, is_loud: bool
+) -> Generator[pb.Service, None, None]:
+    """If it `is_loud`, it says what the service waits for, once that takes a while."""
+    said, quiet_until = "", time.monotonic() + _QUIET_FOR
+    with closing(iterate(services.watch(client.connection, name, values.deadline(timeout)))) as states:
+        for service in states:
+            yield service
+            if is_loud and service.wait_reason.message not in (said, "") and time.monotonic() > quiet_until:
+                said, quiet_until = service.wait_reason.message, time.monotonic() + _QUIET_FOR
+                say(services.situation_of(service))
+
+
+def _say_state(service: pb.Service) -> None:
+    addresses = [replica.address for replica in service.replicas if replica.ready]
+    say(f"it is ready at {', '.join(addresses)}" if addresses else services.situation_of(service))
+
+
+def _say_log(service: pb.Service, failed: pb.ReplicaFailure) -> None:
+    for line in log_of(service, failed):
+        say(line)

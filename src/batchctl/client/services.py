@@ -1,0 +1,144 @@
+"""Makes a service, and acts on one."""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import Unpack
+
+from batchctl.client import logger, values
+from batchctl.client.errors import NotReady, Unavailable
+from batchctl.client.submitting import inheritance, service_specs
+from batchctl.client.wire.connection import Connection
+from batchctl.spec.options import Duration, ServiceOptions, Text
+from batchctl.v1 import service_service_pb2 as pb
+
+_FIRST_POLL, _LONGEST_POLL = 0.02, 0.5
+
+
+async def create(connection: Connection, request: pb.CreateServiceRequest) -> pb.Service:
+    await inheritance.ensure_rlimits(connection, request.inheritance)
+    reply = await connection.call(lambda stubs: stubs.services.CreateService, request)
+    _warn(reply.warnings)
+    return reply.service
+
+
+async def begin_update(connection: Connection, request: pb.UpdateServiceRequest) -> int:
+    """Returns the revision to wait for."""
+    reply = await connection.call(lambda stubs: stubs.services.UpdateService, request)
+    _warn(reply.warnings)
+    return reply.revision
+
+
+async def watch(connection: Connection, name: str, until: float | None) -> AsyncGenerator[pb.Service, None]:
+    """Yields the service again and again, also across a restart of the server. Raises NotReady at `until`."""
+    request, pause = pb.GetServiceRequest(name=name), _FIRST_POLL
+    await connection.connect()
+    while True:
+        try:
+            reply = await connection.call_once(lambda stubs: stubs.services.GetService, request, connection.timeout)
+        except Unavailable as error:
+            await connection.wait_to_retry(error, until)
+            continue
+        yield reply.service
+        if until is not None and time.monotonic() >= until:
+            raise NotReady(f"the time to wait has run out: {situation_of(reply.service)}")
+        await connection.transport.sleep(pause)
+        pause = min(pause * 1.2, _LONGEST_POLL)
+
+
+def situation_of(service: pb.Service) -> str:
+    state = values.short_names(pb.ServiceState.DESCRIPTOR).get(service.state, "unknown").lower()
+    return f"the service {service.name} {service.wait_reason.message or f'is {state}'}"
+
+
+def is_updated(service: pb.Service, revision: int) -> bool:
+    """Whether the update is over, and the old replicas that no task uses are gone. Raises NotReady if it has failed."""
+    if service.failed_update.revision == revision:
+        problem = f"its replica failed: {service.failed_update.failure.message.removesuffix('.')}"
+        raise NotReady(
+            f"the update of {service.name} is given up, as {problem}. It stays at revision {service.revision}."
+        )
+    if service.revision != revision:
+        raise NotReady(f"the update of {service.name} was replaced by a later one before it had finished.")
+    return not service.updating and not any(one.retiring and not one.tasks for one in service.replicas)
+
+
+def _warn(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        logger.warning("%s", warning)
+
+
+class AsyncServiceHandle:
+    """One service on one server. It holds nothing but the name, so every answer is fresh."""
+
+    def __init__(self, connection: Connection, name: str, /) -> None:
+        self._connection = connection
+        with values.field("name"):
+            self._name = values.text(name)
+
+    def __repr__(self) -> str:
+        return f"<service {self.name} on {self._connection.endpoint}>"
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    async def get(self) -> pb.Service:
+        """The service as it is now, with its replicas and their addresses."""
+        request = pb.GetServiceRequest(name=self.name)
+        return (await self._connection.call(lambda stubs: stubs.services.GetService, request)).service
+
+    async def wait(self, timeout: Duration | None = None) -> pb.Service:
+        """Returns the service once all its replicas are ready. Raises NotReady after `timeout`."""
+        return await self._until(lambda now: sum(one.ready for one in now.replicas) >= now.spec.replicas, timeout)
+
+    async def update(
+        self,
+        command: Sequence[Text] | None = None,
+        *,
+        timeout: Duration | None = None,
+        **options: Unpack[ServiceOptions],
+    ) -> pb.Service:
+        """Changes what is given, and replaces the replicas one by one. Returns when the new ones are ready.
+
+        Raises NotReady if one of them fails, and the old ones stay. After `timeout` it raises that too, while the update
+        goes on.
+        """
+        request = service_specs.prepare_update(self.name, command, options, is_local=self._connection.endpoint.is_local)
+        revision = await begin_update(self._connection, request)
+        return await self._until(lambda now: is_updated(now, revision), timeout)
+
+    async def restart(self, *, timeout: Duration | None = None) -> pb.Service:
+        """An update that changes nothing."""
+        return await self.update(timeout=timeout)
+
+    async def scale(self, replicas: int) -> pb.Service:
+        """Changes how many replicas it has, and does not wait for them."""
+        with values.field("replicas"):
+            request = pb.ScaleServiceRequest(name=self.name, replicas=replicas)
+        return (await self._connection.call(lambda stubs: stubs.services.ScaleService, request)).service
+
+    async def logs(
+        self, replica: int | None = None, *, revision: int | None = None, follow: bool = False, tail: int | None = None
+    ) -> AsyncGenerator[bytes, None]:
+        """Yields what a replica has printed: by default the newest that has printed anything."""
+        with values.field("replica"):
+            request = pb.ReadReplicaLogRequest(
+                name=self.name, replica=replica, revision=revision or 0, follow=follow, last_lines=tail
+            )
+        async with aclosing(self._connection.download(lambda stubs: stubs.services.ReadReplicaLog, request)) as pieces:
+            async for piece in pieces:
+                yield piece.data
+
+    async def delete(self) -> None:
+        """Removes the service, and fails the unfinished jobs that need it. Returns when its replicas are gone."""
+        await self._connection.connect()
+        request = pb.DeleteServiceRequest(name=self.name)
+        # With no deadline, as a grace period may be of any length.
+        await self._connection.call_once(lambda stubs: stubs.services.DeleteService, request, None)
+
+    async def _until(self, is_done: Callable[[pb.Service], bool], timeout: Duration | None) -> pb.Service:
+        async with aclosing(watch(self._connection, self.name, values.deadline(timeout))) as states:
+            while not is_done(service := await anext(states)):
+                pass
+        return service

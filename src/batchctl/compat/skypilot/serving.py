@@ -1,0 +1,75 @@
+"""`service`: the readiness probe, the replicas and the port of SkyServe."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+from string import Template
+
+from batchctl.jobfiles.job import Job
+from batchctl.jobfiles.nodes import Fields, Node, required
+from batchctl.v1.service_service_pb2 import ServiceSpec
+
+# SkyPilot's defaults, in seconds. Its initial delay is the time in which failed probes are ignored.
+_TIMES = {
+    "initial_delay_seconds": ("start_timeout", 1200),
+    "timeout_seconds": ("ready_timeout", 15),
+    "endpoint_probe_interval_seconds": ("ready_period", None),
+}
+_DOWNSCALE_DELAY = 1200
+_OF_ITS_LOAD_BALANCER = ("load_balancing_policy", "load_balancer", "tls")
+_KEYS = ("readiness_probe", "replicas", "replica_policy", "ports", *_OF_ITS_LOAD_BALANCER)
+
+
+def read(job: Job, task: Fields, loaded: Callable[[Node], object]) -> None:
+    """Call it last. `loaded` gives a value as SkyPilot's YAML reader does."""
+    fields = task["service"].fields(_KEYS)
+    service = job.service = ServiceSpec()
+    job.ignore(*map(fields.get, _OF_ITS_LOAD_BALANCER))
+    job.spec.name = job.spec.name or re.sub(r"\W", "-", PurePath(job.place.file).stem, flags=re.ASCII).strip("-")
+    _read_probe(job, service, required(task["service"], fields, "readiness_probe"), loaded)
+    if replicas := fields.get("replicas"):
+        if "replica_policy" in fields:
+            raise replicas.refusal("cannot stand beside replica_policy. Give only one of them.")
+        service.replicas = job.take("replicas", replicas).integer()
+    elif policy := fields.get("replica_policy"):
+        _read_policy(job, service, policy)
+    resources = task["resources"].entries() if "resources" in task else {}
+    ports = fields.get("ports") or resources.get("ports")
+    if ports and ports.value and "BATCH_PORT" not in task.get("run", Node("")).text():
+        first, *others = ports.items()
+        if others or "-" in first.text():
+            raise ports.refusal("a service has one port. Name it as `ports` under `service`.")
+        service.port = job.take("port", first).integer(1, 65535)
+        job.ignored = [place for place in job.ignored if place != ports.place]
+
+
+def _read_probe(job: Job, service: ServiceSpec, node: Node, loaded: Callable[[Node], object]) -> None:
+    fields = {"path": node}
+    if node.is_mapping:
+        fields = node.fields(("path", "post_data", "headers", "consecutive_failure_threshold_timeout", *_TIMES))
+    path = job.take("ready_http", required(node, fields, "path")).text()
+    service.ready_http = Template(path).safe_substitute(job.spec.env)
+    for key, (name, default) in _TIMES.items():
+        if (seconds := job.take(name, fields[key]).seconds() if key in fields else default) is not None:
+            getattr(service, name).FromMicroseconds(round(seconds * 1e6))
+    if body := fields.get("post_data"):
+        job.take("ready_body", body)
+        service.ready_body = json.dumps(loaded(body), default=str) if body.is_mapping else body.text()
+    if headers := fields.get("headers"):
+        service.ready_headers.update(job.take("ready_headers", headers).texts())
+    if threshold := fields.get("consecutive_failure_threshold_timeout"):
+        job.warn(threshold, "has no effect, as batchctl counts failed probes. Use --ready-failures.")
+
+
+def _read_policy(job: Job, service: ServiceSpec, node: Node) -> None:
+    fields = node.entries()
+    least = job.take("replicas", required(node, fields, "min_replicas")).integer()
+    service.replicas = max(least, 1)
+    del fields["min_replicas"]
+    if not least:
+        delay = fields.pop("downscale_delay_seconds", None)
+        service.idle_timeout.FromMicroseconds(round((delay.seconds() if delay else _DOWNSCALE_DELAY) * 1e6))
+    if fields:
+        problem = f"batchctl does not scale by load, so it keeps {service.replicas} and ignores {', '.join(fields)}."
+        job.warn(node, f"{problem} `batchctl service scale` changes the number.")
