@@ -101,8 +101,8 @@ class AsyncServiceHandle:
     ) -> pb.Service:
         """Changes what is given, and replaces the replicas one by one. Returns when the new ones are ready.
 
-        Raises NotReady if one of them fails, and the old ones stay. After `timeout` it raises that too, while the update
-        goes on.
+        Raises NotReady if one of them fails, and the old ones stay. After `timeout` it raises that too, while the
+        update goes on.
         """
         request = service_specs.prepare_update(self.name, command, options, is_local=self._connection.endpoint.is_local)
         revision = await begin_update(self._connection, request)
