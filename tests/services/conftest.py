@@ -20,7 +20,8 @@ while True:
         if request := peer.recv(65536):
             open(os.environ.get("REQUESTS", os.devnull), "wb").write(request)
             status = 503 if os.path.exists(os.environ.get("SICK", "")) else 200
-            peer.sendall(f"HTTP/1.0 {status} X\\r\\n\\r\\n{os.environ.get('WORD')} {os.environ['BATCH_REPLICA']}".encode())
+            body = f"{os.environ.get('WORD')} {os.environ['BATCH_REPLICA']}"
+            peer.sendall(f"HTTP/1.0 {status} X\\r\\n\\r\\n{body}".encode())
 """
 SERVER = [sys.executable, "-ISc", _SERVER]
 
@@ -36,7 +37,7 @@ def fetch():
 
     def line(name):
         address = f"BATCH_SERVICE_{name.upper().replace('-', '_')}"
-        return f"exec 3<>/dev/tcp/${{{address}/://}}; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; tail -1 <&3"
+        return f"exec 3<>/dev/tcp/${{{address}/://}}; printf GET >&3; tail -1 <&3"
 
     return line
 

@@ -43,7 +43,7 @@ def test_old_replica_serves_until_the_new_one_is_ready_and_its_tasks_have_ended(
 def test_failed_update_leaves_the_old_replica_serving(server, new_service, answer):
     service = new_service(env={"WORD": "old"})
     [old] = service.wait(WAIT_TIMEOUT).replicas
-    with pytest.raises(batchctl.NotReady, match="exited with code 7. It stays at revision 1"):
+    with pytest.raises(batchctl.NotReady, match=r"exited with code 7\. It stays at revision 1"):
         service.update("echo no such model; exit 7", timeout=WAIT_TIMEOUT)
     now = service.get()
     assert (list(now.replicas), now.failed_update.last_lines) == ([old], ["no such model"])

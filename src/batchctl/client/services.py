@@ -104,7 +104,7 @@ class AsyncServiceHandle:
         Raises NotReady if one of them fails, and the old ones stay. After `timeout` it raises that too, while the
         update goes on.
         """
-        request = service_specs.prepare_update(self.name, command, options, is_local=self._connection.endpoint.is_local)
+        request = service_specs.prepare_update(self.name, command, options, is_local=await self._connection.is_local())
         revision = await begin_update(self._connection, request)
         return await self._until(lambda now: is_updated(now, revision), timeout)
 

@@ -16,6 +16,7 @@ from batchctl.cli.display.output import print_json, say
 from batchctl.cli.display.services import print_service, print_services
 from batchctl.cli.submitting import services
 from batchctl.client.submitting import service_specs
+from batchctl.client.wire.transports import drive
 from batchctl.spec.options import ServiceOptions
 from batchctl.v1 import service_service_pb2 as pb
 
@@ -58,7 +59,7 @@ def create(
     """
     flags.check(must_run=True)
     with CommandClient() as client:
-        services.create(client, flags.to_request(name, is_local=client.connection.endpoint.is_local), wait=wait)
+        services.create(client, flags.to_request(name, is_local=drive(client.connection.is_local())), wait=wait)
 
 
 def ls(as_json: Json = False) -> None:
@@ -111,7 +112,7 @@ def update(name: ServiceName, flags: ServiceFlags, timeout: Timeout = None) -> N
     if not (flags.command or flags.given or flags.file is not None):
         raise click.UsageError(f"say what to change. `batchctl service restart {name}` needs no change.")
     with CommandClient() as client:
-        is_local = client.connection.endpoint.is_local
+        is_local = drive(client.connection.is_local())
         if flags.file is None:
             request = service_specs.prepare_update(name, flags.command, flags.given, is_local=is_local)
         else:
