@@ -51,7 +51,7 @@ class LiveServices:
     """`State` tells it of each change to a job or an attempt that concerns a service."""
 
     def __init__(self, records: Iterable[Service]) -> None:
-        self.changed: dict[str, None] = {}  # the services whose jobs have changed since the controller last ran
+        self.changed: dict[str, None] = {}  # the services whose records or jobs have changed since the controller ran
         self._by_name: dict[str, LiveService] = {}
         self._by_pipeline: dict[int, list[LiveService]] = {}
         for record in records:
@@ -84,6 +84,7 @@ class LiveServices:
         return tuple(filter(None, (self.find_need(name, policy) for name in policy.needs)))
 
     def put(self, record: Service) -> None:
+        self.changed[record.name] = None
         if service := self.get(record.name):
             service.record = record
             return

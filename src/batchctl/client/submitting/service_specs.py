@@ -33,6 +33,7 @@ def request_for(service: pb.ServiceSpec, replica: Submission) -> pb.CreateServic
     request.spec.name = job.spec.name
     request.spec.replica.CopyFrom(job.spec)
     request.spec.replica.ClearField("name")
+    request.spec.replica.ClearField("unreadable_stdin")  # That is for jobs that might mean to read the caller's.
     if job.HasField("inheritance"):
         request.inheritance.CopyFrom(job.inheritance)
     return request

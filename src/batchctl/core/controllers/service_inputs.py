@@ -198,7 +198,6 @@ def _new_revision(state: State, name: str, number: int, submission: Submission, 
 
 def _declare(state: State, service: Service, event: ServiceEventType, message: str, now: float) -> None:
     apply(state, Update(service, [event_of(service, event, message, now, by=state.by)]), now)
-    state.touch(state.live[service.revision.job_id])
 
 
 class ServiceState(StrEnum):

@@ -37,7 +37,7 @@ from batchctl.spec.spec import Shape
 
 _FIRST_BACKOFF, _MOST_DOUBLINGS = 0.25, 8  # up to about a minute
 _STABLE_AFTER = 60.0  # A replica that fails after it has been ready for this long was not part of a crash loop.
-_CRASHES_ALLOWED_IN_A_PIPELINE = 5  # for each replica. A pipeline must end, so its jobs do not wait for ever.
+_CRASHES_ALLOWED_IN_A_PIPELINE = 4  # for each replica. A pipeline must end, so its jobs do not wait for ever.
 _KEPT_FOR_A_RETRY = 7 * 24 * 3600.0
 
 
