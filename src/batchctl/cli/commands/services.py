@@ -42,8 +42,8 @@ class ServiceFlags:
             return service_specs.prepare(name, self.command, self.given, is_local=is_local)
         from batchctl.cli.submitting import drafts  # Slow to load.
 
-        flags = JobFlags(self.command, self.file, given=service_specs.for_replicas(self.given) | {"name": name})
-        return drafts.one_service(flags, self.given, is_local=is_local)
+        flags = JobFlags(self.command, self.file, given=service_specs.for_replicas(self.given))
+        return drafts.one_service(name, flags, self.given, is_local=is_local)
 
 
 def create(
