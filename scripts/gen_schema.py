@@ -9,6 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from batchctl.jobfiles import native
 from batchctl.spec.limits import LARGEST_INT32
+from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import JobSpec
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +39,7 @@ OPTIONS = {
 def comments():
     """By `Message` and `Message.field`."""
     found, message = {}, ""
-    proto = (ROOT / "proto/batchctl/v1/spec.proto").read_text()
+    proto = "".join((ROOT / f"proto/batchctl/v1/{name}.proto").read_text() for name in ("spec", "service_service"))
     for comment, line in re.findall(r"((?:^ *//.*\n)+)(.*)", proto, re.MULTILINE):
         if opening := re.match(r"(?:message|enum) (\w+)", line):
             name = message = opening[1]
@@ -80,6 +81,9 @@ def schema():
     keys = job["properties"]
     keys |= {name: OPTIONS[name] for name in native.OPTIONS}
     del keys["lists_omitted"]
+    keys["kind"] = {"description": "What the document describes. Default: a job.", "enum": ["job", "service"]}
+    of_services = of_message(ServiceSpec.DESCRIPTOR, words)["properties"]
+    keys |= {name: of_services[name] for name in native.SERVICE_KEYS}
     for name, key in keys.items():
         if (most := native.most_of(name)) < LARGEST_INT32:
             key["maximum"] = most

@@ -11,6 +11,7 @@ __all__ = [
     "AsyncPoolHandle",
     "AsyncProcess",
     "AsyncScheduleHandle",
+    "AsyncServiceHandle",
     "BatchctlError",
     "Client",
     "Denied",
@@ -20,18 +21,28 @@ __all__ = [
     "LimitReached",
     "NotFinished",
     "NotFound",
+    "NotReady",
     "NothingToDo",
     "PipelineHandle",
     "PoolHandle",
     "Process",
     "ScheduleHandle",
+    "ServiceHandle",
     "Tls",
     "Unavailable",
 ]
 
 if TYPE_CHECKING:
     from batchctl.client.asynchronous import AsyncClient
-    from batchctl.client.blocking import Client, JobHandle, PipelineHandle, PoolHandle, Process, ScheduleHandle
+    from batchctl.client.blocking import (
+        Client,
+        JobHandle,
+        PipelineHandle,
+        PoolHandle,
+        Process,
+        ScheduleHandle,
+        ServiceHandle,
+    )
     from batchctl.client.errors import (
         BatchctlError,
         Denied,
@@ -41,6 +52,7 @@ if TYPE_CHECKING:
         NotFinished,
         NotFound,
         NothingToDo,
+        NotReady,
         Unavailable,
     )
     from batchctl.client.jobs import AsyncJobHandle
@@ -48,6 +60,7 @@ if TYPE_CHECKING:
     from batchctl.client.pools import AsyncPoolHandle
     from batchctl.client.processes import AsyncProcess
     from batchctl.client.schedules import AsyncScheduleHandle
+    from batchctl.client.services import AsyncServiceHandle
     from batchctl.client.wire.endpoint import Tls
 else:
 

@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 
 from batchctl.core import jobs
-from batchctl.core.controllers import pipelines, pools
+from batchctl.core.controllers import pipelines, pools, services
+from batchctl.core.events import ServiceEventType
 from batchctl.core.live import LiveJob
 from batchctl.core.scheduler.capacity import FreeCapacity
 from batchctl.core.scheduler.queue import Queue
@@ -16,6 +17,7 @@ from batchctl.core.state import State
 from batchctl.core.transitions import TaskState
 from harness.simulated.jobs import Simulation
 from harness.simulated.pools import PoolSimulation
+from harness.simulated.services import ServiceSimulation
 
 SEEDS = range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "12")))
 STEPS = 2000
@@ -44,6 +46,12 @@ def test_every_promise_holds_with_pools():
     seen = simulate(PoolSimulation, SEEDS[::2])
     of_pools = {"created", "resized", "idle", "woken", "stopped,", "removed", "recycled"}
     assert seen.keys() >= {*of_pools, "succeeded", "worker_reported", "crash_loop", "pool_deleted", "prefetched"}
+
+
+@pytest.mark.timeout(0)
+def test_every_promise_holds_with_services():
+    seen = +simulate(ServiceSimulation, SEEDS[::2])
+    assert seen.keys() >= {*ServiceEventType, "routed", "displaced", "service_deleted"}
 
 
 def gpus_that_are_never_taken(patch):
@@ -100,6 +108,13 @@ def test_a_planted_fault_is_caught(monkeypatch, plant, finding):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=finding):
         simulate()
+
+
+def test_a_planted_fault_of_services_is_caught(monkeypatch):
+    observed = services.Observed
+    monkeypatch.setattr(services, "Observed", lambda **fields: replace(observed(**fields), in_use=()))
+    with pytest.raises(AssertionError, match="a replica in use is stopped"):
+        simulate(ServiceSimulation)
 
 
 def test_a_planted_fault_of_pools_is_caught(monkeypatch):

@@ -10,6 +10,7 @@ import grpc
 from batchctl import InvalidRequest, NotFound
 from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.v1 import job_pb2
+from faults.services import service
 from harness.conditions import until
 from harness.server import state_of
 
@@ -146,5 +147,5 @@ def container(load, chance):
 
 
 PLAIN = [single_job, array_of_short_tasks, retries, dependency, cancel, hold, log_follower, skypilot]
-BEYOND_PLAIN_JOBS = [array_of_short_tasks, outputs, gang, pool, container]
-ON_RAY = [array_of_short_tasks, retries, dependency, log_follower, outputs, gang, pool]
+BEYOND_PLAIN_JOBS = [array_of_short_tasks, outputs, gang, pool, service, container]
+ON_RAY = [array_of_short_tasks, retries, dependency, log_follower, outputs, gang, pool, service]

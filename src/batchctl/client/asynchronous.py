@@ -6,17 +6,18 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Self, Unpack
 
-from batchctl.client import calls, pipelines, pools, schedules, usage, values
+from batchctl.client import calls, pipelines, pools, schedules, services, usage, values
 from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.notifiers import NotifierCalls
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
 from batchctl.client.schedules import AsyncScheduleHandle, ScheduleOptions
-from batchctl.client.submitting import submission
+from batchctl.client.services import AsyncServiceHandle
+from batchctl.client.submitting import service_specs, submission
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.wire.endpoint import Endpoint, Tls
 from batchctl.client.wire.transports import AsyncioTransport, Transport
-from batchctl.spec.options import Duration, JobOptions, PoolOptions, Size, States, Text
+from batchctl.spec.options import Duration, JobOptions, PoolOptions, ServiceOptions, Size, States, Text
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1 import limit_service_pb2 as limit_pb
@@ -24,6 +25,7 @@ from batchctl.v1.event_pb2 import Event
 from batchctl.v1.job_pb2 import Job
 from batchctl.v1.pool_service_pb2 import ListPoolsRequest, Pool
 from batchctl.v1.schedule_service_pb2 import ListSchedulesRequest, Schedule
+from batchctl.v1.service_service_pb2 import ListServicesRequest, Service
 from batchctl.v1.usage_service_pb2 import Load, Usage
 
 
@@ -76,10 +78,14 @@ class AsyncClient(NotifierCalls):
     async def submit_pipeline(
         self, jobs: Mapping[str, Mapping[str, Any]], *, request_id: str | None = None
     ) -> AsyncPipelineHandle:
-        """Queues all of the jobs, or none. Each is a name and the arguments of `submit`, where `after` takes names."""
+        """Queues all of the jobs, or none. Each is a name and the arguments of `submit`, where `after` takes names.
+
+        One whose `kind` is "service" has the arguments of `create_service`, and ends with the pipeline.
+        """
         is_local = await self._connection.is_local()
+        jobs, own = service_specs.split_off(jobs, is_local=is_local)
         drafts = await self._transport.offload(lambda: pipelines.prepare(jobs, is_local=is_local))
-        return self.pipeline((await pipelines.create(self._connection, drafts, request_id)).pipeline.pipeline_id)
+        return self.pipeline((await pipelines.create(self._connection, drafts, request_id, own)).pipeline.pipeline_id)
 
     def pipeline(self, job_id: int) -> AsyncPipelineHandle:
         """The handle of the pipeline that a job is in. This asks the server nothing."""
@@ -95,6 +101,23 @@ class AsyncClient(NotifierCalls):
     def pool(self, name: str) -> AsyncPoolHandle:
         """The handle of a pool that exists already. This asks the server nothing."""
         return AsyncPoolHandle(self._connection, name)
+
+    async def create_service(
+        self, name: str, command: Sequence[Text] | None = None, **options: Unpack[ServiceOptions]
+    ) -> AsyncServiceHandle:
+        """Makes a service whose replicas each run `command`. It does not wait for them."""
+        request = service_specs.prepare(name, command, options, is_local=await self._connection.is_local())
+        await services.create(self._connection, request)
+        return self.service(name)
+
+    def service(self, name: str) -> AsyncServiceHandle:
+        """The handle of a service that exists already. This asks the server nothing."""
+        return AsyncServiceHandle(self._connection, name)
+
+    async def services(self) -> list[Service]:
+        """All services, by name."""
+        reply = await self._connection.call(lambda stubs: stubs.services.ListServices, ListServicesRequest())
+        return list(reply.services)
 
     async def pools(self) -> list[Pool]:
         """All pools, by name."""

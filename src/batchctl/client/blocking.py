@@ -11,6 +11,7 @@ from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
 from batchctl.client.processes import AsyncProcess
 from batchctl.client.schedules import AsyncScheduleHandle
+from batchctl.client.services import AsyncServiceHandle
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT
 from batchctl.client.wire.endpoint import Tls
 from batchctl.client.wire.transports import BlockingTransport, drive, iterate
@@ -146,6 +147,22 @@ class ScheduleHandle(_Handle[AsyncScheduleHandle]):
     delete = _call(AsyncScheduleHandle.delete)
 
 
+class ServiceHandle(_Handle[AsyncServiceHandle]):
+    """One service on one server. It holds nothing but the name, so every answer is fresh."""
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    get = _call(AsyncServiceHandle.get)
+    wait = _call(AsyncServiceHandle.wait)
+    update = _call(AsyncServiceHandle.update)
+    restart = _call(AsyncServiceHandle.restart)
+    scale = _call(AsyncServiceHandle.scale)
+    logs = _stream(AsyncServiceHandle.logs)
+    delete = _call(AsyncServiceHandle.delete)
+
+
 class Client:
     """A client of one server. Threads may share it."""
 
@@ -190,11 +207,17 @@ class Client:
         """The handle of a schedule that exists already. This asks the server nothing."""
         return ScheduleHandle(self._inner.schedule(name))
 
+    def service(self, name: str) -> ServiceHandle:
+        """The handle of a service that exists already. This asks the server nothing."""
+        return ServiceHandle(self._inner.service(name))
+
     close = _call(AsyncClient.close)
     submit = _new(JobHandle, AsyncClient.submit)
     submit_pipeline = _new(PipelineHandle, AsyncClient.submit_pipeline)
     create_pool = _new(PoolHandle, AsyncClient.create_pool)
     pools = _call(AsyncClient.pools)
+    create_service = _new(ServiceHandle, AsyncClient.create_service)
+    services = _call(AsyncClient.services)
     create_schedule = _new(ScheduleHandle, AsyncClient.create_schedule)
     schedules = _call(AsyncClient.schedules)
     preview_schedule = _call(AsyncClient.preview_schedule)

@@ -32,6 +32,10 @@ class NotFound(BatchctlError):
     """There is no such job, task or attempt, or retention has removed its log or its events."""
 
 
+class NotReady(BatchctlError):
+    """A service did not become ready in time, or its update has failed."""
+
+
 class Denied(BatchctlError):
     """The token is missing, unknown or revoked, or does not allow this."""
 

@@ -15,6 +15,7 @@ from batchctl.ostext import from_wire
 from batchctl.spec.options import Duration, JobOptions
 from batchctl.v1 import job_pb2
 from batchctl.v1 import pipeline_service_pb2 as pb
+from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import Condition
 
 _NOT_FOR_MEMBERS = ("name", "request_id")
@@ -44,7 +45,9 @@ def prepare(jobs: Mapping[str, Mapping[str, Any]], *, is_local: bool) -> list[Dr
     return drafts
 
 
-async def create(connection: Connection, drafts: Sequence[Draft], request_id: str | None) -> pb.CreatePipelineResponse:
+async def create(
+    connection: Connection, drafts: Sequence[Draft], request_id: str | None, services: Sequence[ServiceSpec] = ()
+) -> pb.CreatePipelineResponse:
     first = drafts[0].prepared.request
     await inheritance.ensure_rlimits(connection, first.inheritance)
     inherited = first.inheritance if first.HasField("inheritance") else None
@@ -54,6 +57,7 @@ async def create(connection: Connection, drafts: Sequence[Draft], request_id: st
             after = [named_dependency(*one) for one in follows]
         parts.append(pb.CreatePipelineRequest(jobs=[pb.PipelineJob(spec=prepared.request.spec, after=after)]))
         parts += [pb.CreatePipelineRequest(inputs=part.inputs, task_env=part.task_env) for part in prepared.lists]
+    parts += [pb.CreatePipelineRequest(services=[service]) for service in services]
     parts[-1].last = True
     reply = await connection.upload(lambda stubs: stubs.pipelines.CreatePipeline, parts)
     names = {f"jobs[{index}]": from_wire(draft.prepared.request.spec.name) for index, draft in enumerate(drafts)}

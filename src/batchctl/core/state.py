@@ -171,7 +171,7 @@ class State:
 
     @property
     def has_changed_services(self) -> bool:
-        """Whether the jobs of a service have changed since its controller last ran."""
+        """Whether a service or its jobs have changed since its controller last ran."""
         self._reindex()
         return bool(self.services.changed)
 

@@ -10,10 +10,11 @@ from batchctl.core.controllers.pipelines import Link, Outline
 from batchctl.errors import Invalid
 from batchctl.jobfiles.nodes import PLACEHOLDER, BadFile, Node, Place
 from batchctl.spec.spec import Condition
+from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import JobSpec
 
 _LONGEST_FIELD = 1000
-_OF_ONE_JOB = re.compile(r"jobs\[(\d+)\]\.(?:spec\.)?(.*)", re.DOTALL)
+_OF_ONE_JOB = re.compile(r"(jobs|services)\[(\d+)\]\.?(?:spec\.)?(.*)", re.DOTALL)
 
 
 class After(NamedTuple):
@@ -47,6 +48,7 @@ class Job:
     origins: dict[str, Place] = field(default_factory=dict)  # by field of the spec, such as `steps[2].env`
     ignored: list[Place] = field(default_factory=list)  # the keys that only describe a cloud
     warnings: list[str] = field(default_factory=list)
+    service: ServiceSpec | None = None  # Set if it is a service. `spec` then has its name and its replica.
 
     def take(self, name: str, node: Node) -> Node:
         """Notes that the spec's field `name` comes from `node`."""
@@ -84,6 +86,8 @@ def warnings_of(jobs: list[Job]) -> list[str]:
 
 def link(jobs: list[Job]) -> None:
     """A name in `after` is that of a job in the file: a misspelt one must not find an old job on the server."""
+    if not (jobs := _without_services(jobs)):
+        return
     names = {job.spec.name for job in jobs}
     for job in jobs:
         outside = [after for after in job.after if after.job not in names and not after.is_by_name]
@@ -100,4 +104,25 @@ def link(jobs: list[Job]) -> None:
 def blamed(jobs: list[Job], path: str) -> tuple[Job, str]:
     """Splits a field such as `jobs[2].spec.env` into that job and the rest. Any other field is the first job's."""
     match = _OF_ONE_JOB.fullmatch(path)
-    return (jobs[int(match[1])], match[2]) if match else (jobs[0], path)
+    if not match:
+        return jobs[0], path
+    return [job for job in jobs if bool(job.service) == (match[1] == "services")][int(match[2])], match[3]
+
+
+def _without_services(documents: list[Job]) -> list[Job]:
+    """A service starts with the first job that needs it. So to wait for a job, it passes its `after` on to those."""
+    jobs = [job for job in documents if not job.service]
+    for service in (job for job in documents if job.service):
+        name, after = service.spec.name, service.after + service.follows
+        users = [job for job in jobs if name in job.spec.needs]
+        if after and not users:
+            problem = "no job needs this service, so it starts at once. Name it in a job's `needs`, or remove `after`."
+            raise BadFile(service.origin_of("after") or service.place, problem)
+        service.after, service.follows = [], []
+        for job in users:
+            job.after += after
+        for job in jobs if all(job.spec.name != name for job in jobs) else ():
+            if any(other.job == name for other in job.after + job.follows):
+                problem = f"{name} is a service, which ends only with the pipeline. Write `needs: [{name}]` instead."
+                raise BadFile(job.origin_of("after") or job.place, problem)
+    return jobs

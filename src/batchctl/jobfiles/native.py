@@ -13,12 +13,15 @@ from batchctl.jobfiles.nodes import Fields, Node, required, snake_case
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.limits import LARGEST_INT32
 from batchctl.spec.options import FIELDS, Kind
+from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import Condition, JobSpec, Resources, TaskEnv
 
 SIZES = {Resources.DESCRIPTOR.fields_by_name[name].full_name for name in ("memory", "gpu_memory")}
 # The client reads these, as it reads the flags of the same names.
 OPTIONS = ("array", "each_line", "each_file", "skip_existing", "output_dir", "start_after")
-KEYS = tuple(dict.fromkeys((*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS)))
+# What a document with `kind: service` has beside the keys of its replica.
+SERVICE_KEYS = tuple(name for name in ServiceSpec.DESCRIPTOR.fields_by_name if name not in ("name", "replica"))
+KEYS = tuple(dict.fromkeys((*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS, "kind", *SERVICE_KEYS)))
 _MOST_ENTRIES = 10_000
 _TASK_LISTS = ("inputs", "each_line", "each_file")
 
@@ -31,6 +34,7 @@ def read(document: Node) -> Job:
         if len(both := [fields[name] for name in names if name in fields]) > 1:
             raise both[1].refusal(f"says which tasks there are, and so does {both[0].path}. Give only one.")
     _check_has_tasks(own, fields)
+    _read_service(job, fields)
     for name, node in fields.items():
         job.take(name, node)
         if name in ("after", "steps") and isinstance(node.value, list) and len(node.value) > _MOST_ENTRIES:
@@ -44,6 +48,20 @@ def read(document: Node) -> Job:
         else:
             _set(job, job.spec, name, node, name)
     return job
+
+
+def _read_service(job: Job, fields: Fields) -> None:
+    """Takes the keys that it reads out of `fields`."""
+    if "kind" in fields and fields.pop("kind").choice({"job": False, "service": True}):
+        job.service = ServiceSpec()
+    for name in filter(fields.__contains__, SERVICE_KEYS):
+        node = job.take(name, fields.pop(name))
+        if not job.service:
+            raise node.refusal("is a key of a service. Add `kind: service`, or remove it.")
+        probe = job.service.WhichOneof("probe")
+        _set(job, job.service, name, node, name)
+        if probe and probe != job.service.WhichOneof("probe"):
+            raise node.refusal(f"is a probe, and so is {probe}. Give only one.")
 
 
 def _check_has_tasks(own: Fields, fields: Fields) -> None:

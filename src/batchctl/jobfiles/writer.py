@@ -85,6 +85,8 @@ def _text(text: str) -> yaml.ScalarEvent:
 
 def _document(job: Job) -> dict[str, Any]:
     document = _message(job.spec)
+    if job.service:
+        document = {"kind": "service", **document, **_message(job.service)}
     if job.spec.pool:  # That is only where it was submitted. Its tasks run in their workers' directory.
         document.pop("workdir", None)
     if names := sorted({*job.spec.secrets, *job.secret_names}):

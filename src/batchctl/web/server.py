@@ -17,7 +17,20 @@ from batchctl.home import Home
 from batchctl.web import sessions, templating
 from batchctl.web.connect import Connect
 from batchctl.web.middleware import Middleware
-from batchctl.web.pages import changes, job, job_tabs, jobs, nodes, notifiers, output, pipeline, pools, schedules, usage
+from batchctl.web.pages import (
+    changes,
+    job,
+    job_tabs,
+    jobs,
+    nodes,
+    notifiers,
+    output,
+    pipeline,
+    pools,
+    schedules,
+    services,
+    usage,
+)
 
 _MODULES = (
     templating,
@@ -32,6 +45,7 @@ _MODULES = (
     usage,
     notifiers,
     pools,
+    services,
     schedules,
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]

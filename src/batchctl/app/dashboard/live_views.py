@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
+from batchctl.core.controllers import service_inputs
 from batchctl.core.controllers.pools import PoolView, view_of
+from batchctl.core.controllers.service_inputs import ServiceView
 from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt, Job, Slot
 from batchctl.core.wait_reasons import WaitReason, wait_reason
@@ -50,6 +52,18 @@ class LiveViews:
             return self.pool(name) if name in self._commits.state.pools else None
 
         return await self._scans.get_each("pools", self._version(), look, sorted(self._commits.state.pools))
+
+    async def services(self) -> ScanResult[dict[str, ServiceView | None]]:
+        """None stands for one that was removed meanwhile."""
+
+        def look(name: str) -> ServiceView | None:
+            return self.service(name) if self._commits.state.services.get(name) else None
+
+        names = service_inputs.listed(self._commits.state)
+        return await self._scans.get_each("services", self._version(), look, names)
+
+    def service(self, name: str) -> ServiceView:
+        return service_inputs.view_of(self._commits.state, name, time.time())
 
     def pool(self, name: str) -> PoolView:
         return view_of(self._commits.state, name, time.time())

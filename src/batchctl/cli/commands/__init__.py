@@ -83,6 +83,10 @@ TABLE: dict[str, str | Group] = {
         "Manage what each user may hold and ask for.",
         {"set": "limits.set_limit", "ls": "limits.ls", "rm": "limits.rm"},
     ),
+    "service": Group(
+        "Manage servers that jobs can wait for and call.",
+        {name: f"services.{name}" for name in ("create", "ls", "status", "logs", "update", "scale", "restart", "rm")},
+    ),
     "pool": Group(
         "Manage pools of workers that keep a model loaded.",
         {name: f"pools.{name}" for name in ("create", "ls", "status", "logs", "resize", "rm")},

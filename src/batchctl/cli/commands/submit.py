@@ -22,7 +22,8 @@ def submit(flags: JobFlags) -> None:
         show_only(flags)
         return
     with CommandClient() as client:
-        print(*(job.job_id for job in send(client, flags)), sep="\n")
+        for job in send(client, flags):
+            print(job.job_id)
 
 
 def run(
@@ -46,7 +47,8 @@ def run(
         show_only(flags)
         return
     with CommandClient() as client:
-        job = send(client, flags)[0]
+        if (job := next(iter(send(client, flags, wait_for_services=True)), None)) is None:
+            return
         if flags.file and not job.pipeline_id:  # It may ask for either itself.
             spec = client.job(job.job_id).get().spec
             stdin, tty = spec.stdin, spec.tty

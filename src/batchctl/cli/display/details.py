@@ -80,6 +80,7 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
     )
     return [
         ("pool", spec.pool) if spec.pool else ("command", job.summary),
+        ("needs", ", ".join(spec.needs)),
         ("directory", "" if spec.pool else spec.workdir),
         ("outputs", spec.output_dir),
         ("artifacts", _joined(spec.artifacts)),

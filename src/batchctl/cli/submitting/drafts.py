@@ -13,7 +13,7 @@ from batchctl.cli.display.output import say
 from batchctl.cli.submitting import preflight, unread_input
 from batchctl.client import values
 from batchctl.client.errors import BatchctlError, InvalidRequest, LimitReached, NothingToDo
-from batchctl.client.submitting import specs, submission
+from batchctl.client.submitting import service_specs, specs, submission
 from batchctl.compat import formats
 from batchctl.errors import Invalid, quoted, with_field
 from batchctl.jobfiles import loader, native
@@ -22,11 +22,13 @@ from batchctl.jobfiles.nodes import BadFile, Place
 from batchctl.ostext import from_wire
 from batchctl.spec.limits import LIST_BYTES, MOST_TASKS
 from batchctl.spec.options import JobOptions
+from batchctl.v1.service_service_pb2 import CreateServiceRequest, ServiceSpec
 from batchctl.v1.spec_pb2 import JobSpec
 
 _STDIN = 0
 _MOST_PIPELINE_ENTRIES = 2 * MOST_TASKS
 _WHAT_RUNS = ("command", "run", "steps")
+_ALSO_FOR_SERVICES = ("env", "secrets", "workdir", "labels", "priority", "require")  # of a pipeline's flags
 _WHICH_TASKS = ("array", "each_line", "each_file", "inputs", "input_root", "task_count", "first_task_index")
 # The keys of the file that a flag replaces, in addition to the key of its own name.
 _DISPLACES = {
@@ -42,8 +44,8 @@ _DISPLACES = {
 }
 
 
-def jobs_of(flags: JobFlags) -> list[Job]:
-    """Returns one job, or those of a pipeline."""
+def jobs_of(flags: JobFlags, *, with_services: bool = False) -> list[Job]:
+    """Returns one job, or those of a pipeline. `with_services`, some of them may be services."""
     options, after = flags.to_options(), flags.dependencies()
     jobs = [Job(Place())] if flags.file is None else _read(flags.file, flags.file_format, options)
     if (
@@ -58,7 +60,14 @@ def jobs_of(flags: JobFlags) -> list[Job]:
             "each job of a pipeline has its own name. Mark them with --label.", param_hint="--name"
         )
     for job in jobs:
+        if job.service and not with_services:
+            raise BadFile(job.place, "is a service, which this cannot make. Use `batchctl service create`.")
+        if job.service and len(jobs) > 1:
+            _apply_flags(job, {name: options.get(name) for name in _ALSO_FOR_SERVICES})
+            continue
         _apply_flags(job, {**options, "command": flags.command})
+        if job.service and (after or job.after):
+            raise BadFile(job.place, "a service cannot wait for a job, except in a pipeline. Leave out `after`.")
         if after and not job.follows:
             job.after = [After(*one) for one in after]
             job.origins.pop("after", None)
@@ -95,6 +104,21 @@ def prepare_all(flags: JobFlags, jobs: list[Job], *, is_local: bool) -> list[sub
     return submissions
 
 
+def one_service(name: str, flags: JobFlags, options: Mapping[str, Any], *, is_local: bool) -> CreateServiceRequest:
+    """The service of a file, which need not say that it is one. `options` has the flags that only a service has."""
+    job, *others = jobs_of(flags, with_services=True)
+    if others:
+        raise BadFile(others[0].place, "is a second document, and this takes one service. Use `batchctl submit -f`.")
+    _apply_flags(job, {"name": name})
+    job.service = job.service or ServiceSpec()
+    service_specs.apply(job.service, options)
+    for option in options.keys() - JobOptions.__annotations__.keys():
+        _forget(job, option)
+    [prepared] = prepare_all(flags, [job], is_local=is_local)
+    prepared.request.request_id = submission.request_id_of(options.get("request_id"))
+    return service_specs.request_for(job.service, prepared)
+
+
 def _prepare(job: Job, is_local: bool) -> submission.Submission:
     spec = JobSpec()
     spec.CopyFrom(job.spec)
@@ -107,6 +131,8 @@ def _prepare(job: Job, is_local: bool) -> submission.Submission:
     options = {"spec": spec, "pool": spec.pool or None, "workdir": from_wire(spec.workdir) or None, **job.options}
     prepared = submission.prepare(None, cast(JobOptions, options), is_local=is_local)
     preflight.check(prepared)
+    if job.service:
+        preflight.check_service(service_specs.request_for(job.service, prepared).spec)
     return prepared
 
 

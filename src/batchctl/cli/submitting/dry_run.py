@@ -26,7 +26,7 @@ _EXPANDED = ("each_line", "each_file")
 
 def show(flags: JobFlags) -> None:
     is_local = not os.environ.get("BATCHCTL_SERVER") or bool(Endpoint.locate().verified_address())
-    jobs, shown, warnings = drafts.jobs_of(flags), [], []
+    jobs, shown, warnings = drafts.jobs_of(flags, with_services=True), [], []
     without_unset = [
         replace(job, secret_names=[name for name in job.secret_names if not _is_unset(name)]) for job in jobs
     ]

@@ -8,9 +8,11 @@ from batchctl.client.submitting.submission import Submission
 from batchctl.jobfiles.nodes import PLACEHOLDER
 from batchctl.spec import validation
 from batchctl.spec.limits import Limit, SpecLimits
+from batchctl.spec.services import service_from
 from batchctl.spec.spec import JobSpec
 from batchctl.spec.wire import DEFAULTS, listed_count, spec_from, task_env_from
 from batchctl.v1 import spec_pb2
+from batchctl.v1.service_service_pb2 import ServiceSpec
 
 _NO_LIMIT = Limit(sys.maxsize, "")
 _NO_LIMITS = SpecLimits(env_bytes=_NO_LIMIT, steps=_NO_LIMIT, tasks=_NO_LIMIT)
@@ -25,6 +27,10 @@ def check(prepared: Submission) -> None:
         task_env_from(entry, index)
     spec = spec_of(message)
     validation.check_spec(replace(spec, inputs="some" if lengths["inputs"] else None), None, _NO_LIMITS)
+
+
+def check_service(message: ServiceSpec) -> None:
+    service_from(message, _NO_LIMITS)
 
 
 def is_a_template(container: spec_pb2.Container) -> bool:

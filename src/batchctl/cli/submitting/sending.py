@@ -12,18 +12,19 @@ from batchctl.cli.display.output import say
 from batchctl.cli.submitting import unread_input
 from batchctl.client import calls, pipelines
 from batchctl.client.errors import NotFound
-from batchctl.client.submitting import specs, submission
+from batchctl.client.submitting import service_specs, specs, submission
 from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.transports import drive
 from batchctl.errors import quoted
 from batchctl.v1.job_pb2 import Job
+from batchctl.v1.service_service_pb2 import ServiceSpec
 
 if TYPE_CHECKING:
     from batchctl.jobfiles.job import After
 
 
-def send(client: CommandClient, flags: JobFlags) -> list[Job]:
-    """Returns the job, or those of a pipeline in the order of its file."""
+def send(client: CommandClient, flags: JobFlags, *, wait_for_services: bool = False) -> list[Job]:
+    """Returns the job, or those of a pipeline in the order of its file. A file may also have only services."""
     is_local = drive(client.connection.is_local())
     if flags.file is None:
         options, after = flags.to_options(), flags.dependencies()
@@ -32,21 +33,29 @@ def send(client: CommandClient, flags: JobFlags) -> list[Job]:
         # After the checks: `last` needs a server, and bad input must not start one.
         prepared.request.spec.after.extend(specs.dependency((one_id(client, job), how)) for job, how in after)
         return [_send_job(client, prepared)]
-    from batchctl.cli.submitting import drafts  # Slow to load.
+    from batchctl.cli.submitting import drafts, services  # Slow to load.
 
-    jobs = drafts.jobs_of(flags)
-    submissions = drafts.prepare_all(flags, jobs, is_local=is_local)
+    documents = drafts.jobs_of(flags, with_services=True)
+    pairs = list(zip(documents, drafts.prepare_all(flags, documents, is_local=is_local), strict=True))
+    requests = [service_specs.request_for(job.service, prepared) for job, prepared in pairs if job.service]
+    jobs, submissions = [job for job in documents if not job.service], [one for job, one in pairs if not job.service]
+    if not jobs:
+        for document, request in zip(documents, requests, strict=True):
+            with drafts.pointing_into(document):
+                services.create(client, request, wait=wait_for_services)
+            print(request.spec.name)
+        return []
     for job, prepared in zip(jobs, submissions, strict=True):
         with drafts.pointing_into(job):
             prepared.request.spec.after.extend(
                 specs.dependency((_job_id(client, one), one.condition)) for one in job.after
             )
-    with drafts.pointing_into(*jobs):
-        if len(jobs) == 1:
+    with drafts.pointing_into(*documents):
+        if len(documents) == 1:
             submissions[0].request.request_id = submission.request_id_of(flags.given.get("request_id"))
             return [_send_job(client, submissions[0])]
         members = list(map(pipelines.Draft, submissions, (job.follows for job in jobs)))
-        return _send_pipeline(client, members, flags.given.get("request_id"))
+        return _send_pipeline(client, members, [one.spec for one in requests], flags.given.get("request_id"))
 
 
 def show_only(flags: JobFlags) -> None:
@@ -61,9 +70,11 @@ def _send_job(client: CommandClient, prepared: Submission) -> Job:
         return drive(calls.create(client.connection, prepared))
 
 
-def _send_pipeline(client: CommandClient, drafts: Sequence[pipelines.Draft], request_id: str | None) -> list[Job]:
+def _send_pipeline(
+    client: CommandClient, drafts: Sequence[pipelines.Draft], services: Sequence[ServiceSpec], request_id: str | None
+) -> list[Job]:
     with _sending([draft.prepared for draft in drafts]):
-        reply = drive(pipelines.create(client.connection, drafts, request_id))
+        reply = drive(pipelines.create(client.connection, drafts, request_id, services))
     # Callers need only the ids, and fetching a member could fail: it may be deleted already.
     return [Job(job_id=job_id, pipeline_id=reply.pipeline.pipeline_id) for job_id in reply.job_ids]
 

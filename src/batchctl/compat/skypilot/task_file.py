@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import yaml
 
-from batchctl.compat.skypilot import mounts, resources
+from batchctl.compat.skypilot import mounts, resources, serving
 from batchctl.jobfiles.job import After, Given, Job
 from batchctl.jobfiles.nodes import Fields, Node
 from batchctl.ostext import to_wire
@@ -32,7 +32,6 @@ _CONDA = 'set -a; { . "$(conda info --base)/etc/profile.d/conda.sh"; } 2>/dev/nu
 _PRELUDE = "SKY_PRELUDE"
 _CLOUD = ("inputs", "outputs", "api_server_access", "file_mounts_mapping", "_metadata")
 _REFUSED = {
-    "service": "batchctl runs jobs to their end, and serves no replicas. Remove this to run the task once.",
     "pool": "batchctl keeps no pool of SkyPilot's workers. Remove this to run the task once.",
     "event_callback": "batchctl runs no callback. Remove it, and follow the job with `batchctl events -f`.",
     "volume_mounts": "is SkyPilot's inner form of `volumes`. Write that instead.",
@@ -40,7 +39,7 @@ _REFUSED = {
 _HEADER_KEYS = ("name", "execution", "primary_tasks", "termination_delay")
 _TASK_KEYS = (
     *("name", "workdir", "setup", "run", "envs", "secrets", "managed_secrets", "num_nodes", "resources"),
-    *("file_mounts", "volumes", "config", "experimental", *_CLOUD, *_REFUSED),
+    *("service", "file_mounts", "volumes", "config", "experimental", *_CLOUD, *_REFUSED),
 )
 KEYS = (*_TASK_KEYS, *_HEADER_KEYS)
 
@@ -108,6 +107,8 @@ def _task(document: Node, given: Given) -> Job:
     mounts.read(job, fields, given)
     _read_scripts(job, fields, given)
     _read_container(job, fields, given)
+    if "service" in fields:
+        serving.read(job, fields, _loaded)
     return job
 
 
