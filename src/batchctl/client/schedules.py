@@ -92,7 +92,7 @@ async def update(
     if drafts:
         await _add_jobs(connection, request, drafts)
     else:
-        message, fields = submission.prepare_changes(command, changes, is_local=connection.endpoint.is_local)
+        message, fields = submission.prepare_changes(command, changes, is_local=await connection.is_local())
         request.job_changes.CopyFrom(message)
         request.job_mask.paths.extend(fields)
     reply = await connection.call(lambda stubs: stubs.schedules.UpdateSchedule, request)
@@ -147,7 +147,7 @@ class AsyncScheduleHandle:
         """Changes what is given, and keeps the rest. A `pipeline` or a `spec` replaces all that the schedule runs."""
         spec, drafts = spec_of(self.name, options), []
         if options.get("pipeline") is not None or options.get("spec") is not None:
-            drafts = prepare(command, options, is_local=self._connection.endpoint.is_local)
+            drafts = prepare(command, options, is_local=await self._connection.is_local())
         return (await update(self._connection, spec, drafts, command, job_options_in(options))).schedule
 
     async def pause(self) -> pb.Schedule:

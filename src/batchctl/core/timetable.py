@@ -15,8 +15,8 @@ class Timetable:
         self.by_name: dict[str, Schedule] = {}
         self.firing_since: float | None = None  # None while this server starts no tasks
         self._due: RankedSet[str] = RankedSet()
-        # By owner too: another user may take the name of a removed schedule whose jobs still run.
-        self._runs: dict[tuple[str, str | None, str], dict[int, list[int]]] = {}
+        # By user too: another may take the name of a removed schedule whose jobs still run.
+        self._runs: dict[tuple[str, str], dict[int, list[int]]] = {}
         for schedule in schedules:
             self.put(schedule)
 
@@ -42,7 +42,7 @@ class Timetable:
         return self.by_name[first[1]] if first else None
 
     def runs_of(self, schedule: Schedule) -> Runs:
-        return self._runs.get((schedule.user, schedule.os_user, schedule.name), {})
+        return self._runs.get((schedule.user, schedule.name), {})
 
     def add_job(self, job: Job) -> int | None:
         """Returns the oldest of the schedule's live runs, if the job has to wait for it."""
@@ -65,8 +65,8 @@ class Timetable:
         return () if _run_of(job) in runs else next(iter(runs.values()), ())
 
 
-def _key_of(job: Job) -> tuple[str, str | None, str]:
-    return job.user, job.os_user, job.policy.schedule
+def _key_of(job: Job) -> tuple[str, str]:
+    return job.user, job.policy.schedule
 
 
 def _run_of(job: Job) -> int:

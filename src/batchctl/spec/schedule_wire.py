@@ -68,7 +68,7 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
     if changes_steps and (
         spec.policy.membership or any(one.container and one.container.password for one in spec.steps)
     ):
-        raise Invalid("job_changes", "what this schedule runs can only be replaced whole. Give its job file again.")
+        raise Invalid("", "what this schedule runs can only be replaced whole. Give its job file again.")
     message = wire.spec_to(spec)
     message.secrets.update(wire.env_to(spec.secrets))
     for group in (_WHAT_RUNS, _WHICH_TASKS):

@@ -19,7 +19,7 @@ from batchctl.core import expansion
 from batchctl.errors import Unavailable, UserError
 from batchctl.spec import checks, validation
 from batchctl.spec.limits import SpecLimits
-from batchctl.spec.spec import JobSpec, Lists, Submission
+from batchctl.spec.spec import JobSpec, Lists
 from batchctl.store.lists import ListBuilder
 
 logger = logging.getLogger(__name__)
@@ -58,10 +58,10 @@ class Expansions:
 
     async def _list_and_commit(self, job_id: int) -> None:
         try:
-            submission = self._committed.submission(job_id)
-            async with self._slots[submission.os_user]:
-                inputs, root, warnings = await _listing_of(submission)
-                spec, lists = await asyncio.to_thread(self._with_inputs, submission.spec, inputs, root)
+            os_user, submitted = self._committed.job(job_id).os_user, self._committed.submission(job_id).spec
+            async with self._slots[os_user]:
+                inputs, root, warnings = await _listing_of(submitted, os_user)
+                spec, lists = await asyncio.to_thread(self._with_inputs, submitted, inputs, root)
         except (UserError, OSError) as error:
             problem = f"its inputs could not be listed: {error}"
         except Exception:
@@ -87,20 +87,18 @@ class Expansions:
         return spec, {digest: chunks}
 
 
-async def _listing_of(submission: Submission) -> tuple[list[str], str, list[str]]:
+async def _listing_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], str, list[str]]:
     from batchctl.inputs import at_start  # Slow to load.
 
-    spec, account = submission.spec, account_of(submission.os_user)
+    account = account_of(os_user)
     workdir = account.resolve(spec.workdir)
     output_dir = spec.output_dir and account.resolve(spec.output_dir, workdir)
     if spec.each_line:
         path = account.resolve(spec.each_line, workdir)
-        return await os_users.call_as(
-            submission.os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root
-        )
+        return await os_users.call_as(os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root)
     command = "\n".join(text for step in spec.steps for text in (step.script, *step.command))
     return await os_users.call_as(
-        submission.os_user,
+        os_user,
         at_start.list_files,
         spec.each_file,
         workdir,

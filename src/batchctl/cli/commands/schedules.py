@@ -24,6 +24,7 @@ from batchctl.cli.submitting.sending import show_only
 from batchctl.client import schedules
 from batchctl.client.pipelines import Draft
 from batchctl.client.wire.transports import drive
+from batchctl.errors import UserError, quoted, with_field
 from batchctl.spec.options import JobOptions
 from batchctl.v1 import job_pb2
 from batchctl.v1 import schedule_service_pb2 as pb
@@ -31,6 +32,7 @@ from batchctl.v1 import schedule_service_pb2 as pb
 ScheduleName = Annotated[str, Argument("NAME", help="The schedule's name.")]
 _CRON = Option("--cron", metavar="EXPR", help="Fire at these times, as in crontab: '30 2 * * MON-FRI'.")
 Zone = Annotated[str | None, Option("--tz", metavar="ZONE", help="Of --cron, such as Europe/Berlin. Default: UTC.")]
+_NO_DEPENDENCIES = "a schedule's jobs cannot wait for others with --after. Put them in one pipeline."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +60,12 @@ def create(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
     """
     from batchctl.spec.schedule_wire import rules_from  # Slow to load.
 
-    rules_from(spec := rules.to_spec(schedule))  # Bad input must not start a server.
+    with _naming(schedule):
+        rules_from(spec := rules.to_spec(schedule))  # Bad input must not start a server.
     if flags.dry_run:
         show_only(_expanded_at_start(flags))
         return
-    with CommandClient() as client, _drafts_of(client, flags) as drafts:
+    with CommandClient() as client, _drafts_of(client, flags) as drafts, _naming(schedule):
         reply = drive(schedules.create(client.connection, spec, drafts, flags.given.get("request_id")))
     if as_json:
         print_json(reply)
@@ -81,7 +84,9 @@ def update(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
         raise click.UsageError("--dry-run shows a whole job. Use it with `batchctl schedule create`.")
     if rules == RuleFlags() and flags == JobFlags():
         raise click.UsageError("say what to change, as with --cron, --every, -c or -f.")
-    with CommandClient() as client:
+    if flags.dependencies():
+        raise click.UsageError(_NO_DEPENDENCIES)
+    with CommandClient() as client, _naming(schedule):
         if flags.file is None:
             changes = cast(JobOptions, flags.given)
             reply = drive(schedules.update(client.connection, spec, [], flags.command, changes))
@@ -196,6 +201,16 @@ def preview(
         print(cron_times.rfc3339(one.seconds), *([cron_times.rfc3339(one.seconds, tz)] if tz else []), sep="  ")
 
 
+@contextmanager
+def _naming(schedule: str) -> Iterator[None]:
+    """An error about the schedule's name must not blame --name, which is that of its jobs."""
+    try:
+        yield
+    except UserError as error:
+        is_about_it = error.field == "name" and (schedule in error.problem or quoted(schedule) in error.problem)
+        raise (with_field(error, "") if is_about_it else error) from None
+
+
 def _expanded_at_start(flags: JobFlags) -> JobFlags:
     return dataclasses.replace(flags, given=flags.given | {"expand_at_start": True})
 
@@ -207,8 +222,8 @@ def _drafts_of(client: CommandClient, flags: JobFlags) -> Iterator[list[Draft]]:
 
     jobs = drafts.jobs_of(flags := _expanded_at_start(flags))
     if any(job.after for job in jobs):
-        raise click.UsageError("a schedule's jobs cannot wait for others with --after. Put them in one pipeline.")
-    prepared = drafts.prepare_all(flags, jobs, is_local=client.connection.endpoint.is_local)
+        raise click.UsageError(_NO_DEPENDENCIES)
+    prepared = drafts.prepare_all(flags, jobs, is_local=drive(client.connection.is_local()))
     with drafts.pointing_into(*jobs):
         yield list(map(Draft, prepared, (job.follows for job in jobs)))
 

@@ -9,6 +9,7 @@ snapshots are stored, backed up and removed like those of any job, and take no m
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,6 +39,7 @@ class Observed(Struct, frozen=True):
     templates: Sequence[Submission]
     runs: Runs
     may_have_ended: bool  # The oldest run was on nodes at a restart, and no engine has reported on it since.
+    to_replace: Sequence[int]  # the jobs of those runs, if a fire cancels them
     next_job_id: int
     refusal: str  # why the server would not accept the jobs now, if so
     firing_since: float
@@ -85,8 +87,11 @@ def _observed(state: State, schedule: Schedule, now: float) -> Observed:
         refusal = str(error)
     runs = state.timetable.runs_of(schedule)
     may_have_ended = any(state.live[job_id].unconfirmed for job_id in next(iter(runs.values()), ()))
+    # A token and an OS user can have the same name, and neither may cancel the other's jobs.
+    earlier = chain.from_iterable(runs.values()) if schedule.rules.overlap is Overlap.REPLACE else ()
+    to_replace = [job_id for job_id in earlier if state.live[job_id].job.os_user == schedule.os_user]
     return Observed(
-        templates, runs, may_have_ended, state.last_job_id + 1, refusal, state.timetable.firing_since or now
+        templates, runs, may_have_ended, to_replace, state.last_job_id + 1, refusal, state.timetable.firing_since or now
     )
 
 
@@ -129,7 +134,7 @@ def _fire(schedule: Schedule, fire: Fire, overlap: Overlap, observed: Observed) 
     new = [_for_fire(one, schedule, fire.time, overlap) for one in observed.templates]
     if new[0].spec.policy.membership:
         new = pipelines.placed(new, observed.next_job_id)
-    replaced = [job_id for run in runs.values() for job_id in run] if overlap is Overlap.REPLACE else []
+    replaced = observed.to_replace if overlap is Overlap.REPLACE else ()
     fire = replace(fire, first_job_id=observed.next_job_id, job_count=len(new))
     return [*map(Cancel, replaced), *map(Submit, new), Update(_with_fire(schedule, fire))]
 
@@ -148,7 +153,7 @@ def _for_fire(template: Submission, schedule: Schedule, time: int, overlap: Over
     policy = replace(spec.policy, schedule=schedule.name, takes_turns=overlap is not Overlap.ALLOW)
     env = {**spec.env, SCHEDULED_TIME_VARIABLE: cron.rfc3339(time)}
     spec = replace(spec, name=spec.name or schedule.name, env=env, policy=policy)
-    return replace(template, spec=spec, request_id=None)
+    return replace(template, spec=spec, request_id=None, os_user=schedule.os_user)
 
 
 def _with_fire(schedule: Schedule, fire: Fire) -> Schedule:
