@@ -74,7 +74,7 @@ def _empty_variables(prepared: Submission) -> Iterator[str]:
     used -= {*spec.env, *(name for step in spec.steps for name in step.env)}
     if "BATCH_OUTPUT" in used and not spec.output_dir:
         yield "the job uses $BATCH_OUTPUT, which is not set. Add --output-dir DIR."
-    if "BATCH_INPUT" in used and not prepared.lists:
+    if "BATCH_INPUT" in used and not (prepared.lists or spec.each_file or spec.each_line):
         yield "the job uses $BATCH_INPUT, which is not set. Add --each-file 'GLOB' or --each-line FILE."
 
 
