@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from batchctl.core.records import AttemptId
@@ -19,16 +20,21 @@ class Output(NamedTuple):
 
 class RunnerStream:
     def __init__(self, engine: Engine, attempt_id: AttemptId) -> None:
+        _keep_freed_buffers()
         self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, frames.STDIN_WINDOW // 4)
         engine.connect(attempt_id, theirs)
 
     async def send(self, message: frames.ToRunner | bytes) -> None:
         """Bytes are stdin. If the runner is gone, `receive` finds that."""
-        frame = frames.of_data(Kind.STDIN, message) if isinstance(message, bytes) else frames.of_message(message)
         with suppress(ConnectionError):
-            await self._loop.sock_sendall(self._socket, frame)
+            if isinstance(message, bytes):  # Joining it to its header would cost a copy.
+                await self._loop.sock_sendall(self._socket, HEADER.pack(Kind.STDIN, len(message)))
+                await self._loop.sock_sendall(self._socket, message)
+            else:
+                await self._loop.sock_sendall(self._socket, frames.of_message(message))
 
     async def receive(self) -> frames.FromRunner | Output | None:
         """None once the stream has ended, or holds what is no frame: a runner is only its user's process."""
@@ -56,3 +62,13 @@ class RunnerStream:
                 raise EOFError
             data += piece
         return data
+
+
+@cache
+def _keep_freed_buffers() -> None:
+    """Spares the page faults of each large message, which would halve the rate of stdin.
+
+    glibc gives freed memory back to the kernel unless it has seen a larger block freed: see M_MMAP_THRESHOLD in
+    mallopt(3). This block is never touched.
+    """
+    bytes(frames.STDIN_WINDOW)
