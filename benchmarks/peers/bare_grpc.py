@@ -11,6 +11,8 @@ import grpc
 
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.jobs.v1 import jobs_pb2_grpc as rpc
+from batchctl.v1 import exec_service_pb2_grpc
+from batchctl.v1.exec_service_pb2 import ExecResponse
 from benchmarks.isolation import ROOT
 
 _CHUNK = 64 * 1024  # the most that a message of our TailLogs holds
@@ -26,6 +28,11 @@ class _Service(rpc.JobsServiceServicer):
                 yield pb.TailLogsResponse(log_line=chunk)
 
 
+class _Sink(exec_service_pb2_grpc.ExecServiceServicer):
+    async def Exec(self, requests, context):
+        yield ExecResponse(stdin_offset=sum([len(request.stdin) async for request in requests]))
+
+
 @contextmanager
 def serving(log: Path | str = "") -> Iterator[str]:
     """Gives its address."""
@@ -39,6 +46,7 @@ def serving(log: Path | str = "") -> Iterator[str]:
 async def _serve() -> None:
     server = grpc.aio.server()
     rpc.add_JobsServiceServicer_to_server(_Service(), server)
+    exec_service_pb2_grpc.add_ExecServiceServicer_to_server(_Sink(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     print(f"127.0.0.1:{port}", flush=True)

@@ -4,7 +4,7 @@ Its `measure(plan)` yields figures. If the work has a size, `cost(plan)` does ou
 """
 
 DEFAULT = (
-    *("array", "jobs", "latency", "status", "p99", "tail", "output"),
+    *("array", "jobs", "latency", "status", "p99", "tail", "output", "exec"),
     *("pool", "cli", "restart", "memory", "large-array", "notifier"),
 )
 WHEN_NAMED = ("ray", "inference", "cluster", "dashboard", "soak")
