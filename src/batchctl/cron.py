@@ -4,10 +4,12 @@
 wildcard in the minute or the hour the library would drop a skipped time and fire twice at a repeated one.
 """
 
+import errno
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
+from functools import cache
 
 from batchctl.errors import Invalid, quoted
 
@@ -55,12 +57,15 @@ def rfc3339(time: float, zone: str = "") -> str:
     return text if zone else text.replace("+00:00", "Z")
 
 
+@cache
 def _zone(name: str) -> tzinfo:
     from zoneinfo import ZoneInfo  # Slow to load.
 
     try:
         return ZoneInfo(name) if name else UTC
-    except (KeyError, ValueError, OSError):
+    except (KeyError, ValueError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
         problem = f"{quoted(name)} is not a time zone. Give a name such as Europe/Berlin or UTC."
         raise Invalid("time_zone", problem) from None
 

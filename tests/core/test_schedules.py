@@ -122,6 +122,14 @@ def test_a_refused_job_is_recorded_and_reported_once():
     assert (server.fires, alerts) == ([("refused", 1, 2)], ["its job was refused: the disk is full"])
 
 
+def test_a_schedule_whose_zone_is_gone_is_paused_and_stops_nothing_else():
+    server = Server(Timing(cron="0 * * * *"))
+    schedule = server.state.timetable.named("s0")
+    server.state.put_declared(replace(schedule, rules=replace(schedule.rules, timing=Timing("0 * * * *", "Gone"))))
+    server.run_at(START + HOUR)
+    assert (server.fires, server.store.schedules[-1].is_paused) == ([("refused", 1, 1)], True)
+
+
 def test_a_commit_looks_only_at_the_schedules_that_are_due(monkeypatch):
     server = Server(Timing(every=HOUR), count=500)
     monkeypatch.setattr(jobs, "check", None)

@@ -3,6 +3,7 @@
 An error is an `Invalid` with no field, which the caller knows. A warning goes to a function that the caller gives.
 """
 
+import errno
 from collections.abc import Callable
 
 from batchctl import units
@@ -10,6 +11,12 @@ from batchctl.errors import Invalid
 from batchctl.spec.limits import LIST_BYTES, MOST_TASKS
 
 Warn = Callable[[str], None]
+
+
+def raise_if_shortage(error: OSError) -> None:
+    """A lack of descriptors or memory says nothing about a path, so no input may be left out or blamed for it."""
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        raise error
 
 
 def too_many_tasks() -> Invalid:

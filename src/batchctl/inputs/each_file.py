@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from batchctl import patterns, provenance
 from batchctl.errors import Invalid, quoted
-from batchctl.inputs import Warn, too_many_tasks
+from batchctl.inputs import Warn, raise_if_shortage, too_many_tasks
 from batchctl.spec.limits import MOST_TASKS
 
 _MOST_WARNINGS = 10
@@ -149,6 +149,7 @@ class _Walk:
             except (FileNotFoundError, NotADirectoryError):
                 pass
             except OSError as error:
+                raise_if_shortage(error)
                 self.skipped[directory] = str(error.strerror)
         return self._listings[directory]
 

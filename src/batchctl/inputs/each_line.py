@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 
 from batchctl.errors import Invalid, quoted
-from batchctl.inputs import list_too_large, too_many_tasks
+from batchctl.inputs import list_too_large, raise_if_shortage, too_many_tasks
 from batchctl.spec.limits import LIST_BYTES, MOST_TASKS
 
 _MOST_LINE_BYTES = 128 * 1024
@@ -30,6 +30,7 @@ def _within_limits(path: str | os.PathLike[str]) -> Iterator[list[str]]:
             sizes = [spool.write("\n".join(lines).encode(errors="surrogateescape")) for lines in _blocks(path)]
             spool.seek(0)
         except OSError as error:
+            raise_if_shortage(error)
             problem = f"cannot keep the list in {quoted(tempfile.gettempdir())}: {error.strerror}."
             raise Invalid("", f"{problem} Set TMPDIR to a directory with more space.") from None
         for size in filter(None, sizes):
@@ -61,6 +62,7 @@ def _blocks(path: str | os.PathLike[str]) -> Iterator[list[str]]:
                     raise list_too_large()
                 yield inputs
     except OSError as error:
+        raise_if_shortage(error)
         raise Invalid("", f"cannot read {name}: {error.strerror}. Name a file with one input a line.") from None
     except UnicodeError:
         raise Invalid("", f"{name} starts as UTF-16, but is not that throughout. Save it as UTF-8.") from None

@@ -17,10 +17,12 @@ from batchctl.app.commits.watchers import EXPANDABLE, Watchers
 from batchctl.app.principals import account_of
 from batchctl.core import expansion
 from batchctl.errors import Unavailable, UserError
+from batchctl.inputs import raise_if_shortage
 from batchctl.spec import checks, validation
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import JobSpec, Lists
 from batchctl.store.lists import ListBuilder
+from batchctl.store.store import StoreError
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ class Expansions:
     async def _expand(self, job_id: int) -> None:
         try:
             await self._list_and_commit(job_id)
-        except Unavailable:
+        except (Unavailable, StoreError, OSError):
             await asyncio.sleep(_RETRY_DELAY)
 
     async def _list_and_commit(self, job_id: int) -> None:
@@ -62,7 +64,11 @@ class Expansions:
             async with self._slots[os_user]:
                 inputs, root, warnings = await _listing_of(submitted, os_user)
                 spec, lists = await asyncio.to_thread(self._with_inputs, submitted, inputs, root)
+        except StoreError:
+            raise
         except (UserError, OSError) as error:
+            if isinstance(error, OSError):
+                raise_if_shortage(error)
             problem = f"its inputs could not be listed: {error}"
         except Exception:
             logger.exception("internal error; the job fails", extra={"job_id": job_id})

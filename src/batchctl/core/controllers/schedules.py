@@ -55,8 +55,17 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Schedul
 
 def reconcile(desired: Schedule, observed: Observed, now: float) -> list[Action]:
     """Takes one step: it fires once, or decides on the missed fires. It runs again while the schedule is due."""
-    schedule, time, timing = desired, desired.next_time, desired.rules.timing
+    time = desired.next_time
     assert time is not None
+    try:
+        return _step(desired, time, observed, now)
+    except Invalid as error:  # Its zone may be unknown here, if the home has come from another machine.
+        paused = replace(desired, is_paused=True, next_time=None)
+        return [Update(_with_fire(paused, Fire(FireOutcome.REFUSED, time, time, reason=str(error))))]
+
+
+def _step(schedule: Schedule, time: int, observed: Observed, now: float) -> list[Action]:
+    timing = schedule.rules.timing
     if time > schedule.caught_up_to:
         due = timing.times_between(time, int(now), limits.RUNS_PER_SCHEDULE + 1)
         on_time_from = max(observed.firing_since, now - _GRACE, min(due[-1], now - _GRACE_IF_NEXT_IS_DUE))
