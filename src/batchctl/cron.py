@@ -43,7 +43,12 @@ def times_after(expression: str, zone_name: str, after: float) -> Iterator[int]:
     with suppress(OverflowError):  # Python's dates end with the year 9999.
         try:
             readings = CronSim(text, _reading(after, zone))
-        except (CronSimError, TypeError, ValueError) as error:
+        except (
+            CronSimError,
+            AssertionError,
+            TypeError,
+            ValueError,
+        ) as error:  # The others are for forms such as 1#2/2.
             cause = str(error).lower() if isinstance(error, CronSimError) else "bad field"
             raise Invalid("cron", f"{quoted(expression)} has a {cause}. {_FORM}") from None
         for reading in readings:

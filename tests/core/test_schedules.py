@@ -154,5 +154,5 @@ def test_every_promise_holds_with_schedules():
 
 def test_a_planted_fault_of_schedules_is_caught(monkeypatch):
     monkeypatch.setattr(schedules, "_with_next_time", lambda one, now: replace(one, next_time=int(now) - 100))
-    with pytest.raises(AssertionError, match="fired twice|has no record"):
+    with pytest.raises(AssertionError, match=r"fired twice|has no record"):
         set(simulate(range(4)))
