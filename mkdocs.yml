@@ -25,6 +25,7 @@ nav:
       - guides/job-files.md
       - guides/pipelines.md
       - guides/artifacts.md
+      - guides/schedules.md
       - guides/pools.md
       - guides/containers.md
       - guides/gangs.md

@@ -92,7 +92,9 @@ def test_every_method_refuses_an_unknown_caller_and_too_low_a_role(serve):
     with server.connect() as channel:
         for method in every_method(channel):
             needs_admin = method.name in for_admins or "Token" in method.name
-            writes = not method.name.startswith(("Get", "List", "Wait", "Watch", "Read", "Tail", "UpdateStatus"))
+            writes = not method.name.startswith(
+                ("Get", "List", "Wait", "Watch", "Read", "Preview", "Tail", "UpdateStatus")
+            )
             denied = [status_of(channel, method, token) == "PERMISSION_DENIED" for token in (reader, writer)]
             assert denied == [needs_admin or writes, needs_admin], method.name
             assert status_of(channel, method) == status_of(channel, method, "bctl_guess") == "UNAUTHENTICATED"

@@ -21,7 +21,7 @@ def every_acknowledged_job_exists_once(evidence):
     for job_id, name in evidence.observed.names.items():
         if job_id not in evidence.jobs or evidence.jobs[job_id].name != name:
             yield f"job {job_id} is gone"
-    for name, count in Counter(job.name for job in evidence.jobs.values() if job.summary).items():
+    for name, count in Counter(job.name for job in evidence.jobs.values() if job.summary and not job.schedule).items():
         if count > 1:
             yield f"{name} was made {count} times"
 

@@ -8,6 +8,7 @@ import pytest
 from faults import checks, kills, outages, trial, workloads
 from faults.deliveries import deliveries
 from faults.disks import Disk, small_disk
+from faults.fires import fires, follow_up_of_late_inputs
 from faults.rig import RayRig, Rig
 from harness import outside, runtimes
 from harness.clusters import Network, RayCluster
@@ -32,14 +33,16 @@ def keeps_every_promise(rig, faults, load):
 def test_no_fault_breaks_a_promise(tmp_path):
     all_kills = kills.AT_RANDOM | kills.AT_POINTS | outages.WITH_A_KILL
     faults = trial.plan(SEED, all_kills, outages.ENDURED, KILLS)
-    keeps_every_promise(Rig(tmp_path, Disk(tmp_path)), faults, [*workloads.PLAIN, deliveries])
+    keeps_every_promise(
+        Rig(tmp_path, Disk(tmp_path)), faults, [*workloads.PLAIN, fires, follow_up_of_late_inputs, deliveries]
+    )
 
 
 def test_a_full_disk_breaks_no_promise(tmp_path):
     all_kills, endured = outages.WITH_A_KILL_ON_A_SMALL_DISK, outages.ENDURED_ON_A_SMALL_DISK
     with small_disk(tmp_path / "small") as disk:
         faults = trial.plan(SEED, all_kills, endured, KILLS_ON_A_SMALL_DISK)
-        keeps_every_promise(Rig(tmp_path, disk), faults, [*workloads.PLAIN, deliveries])
+        keeps_every_promise(Rig(tmp_path, disk), faults, [*workloads.PLAIN, fires, deliveries])
 
 
 def test_no_kill_breaks_a_promise_of_outputs_gangs_pools_or_containers(tmp_path):

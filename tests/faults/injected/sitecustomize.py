@@ -47,11 +47,11 @@ def _with_kill(control, name, point, function):
         os.kill(os.getpid(), signal.SIGKILL)
 
     @functools.wraps(function)
-    def wrapper(*arguments):
+    def wrapper(*arguments, **options):
         is_due = os.access(armed, os.F_OK) and point.applies(*arguments)
         if is_due and point.when == "before":
             fire()
-        result = function(*arguments)
+        result = function(*arguments, **options)
         if is_due:
             fire()
         return result
