@@ -1,40 +1,400 @@
-"""Keeps a blob for as long as a job uses it, or a submission that will use it is on its way to a commit."""
+"""Takes blobs in within their owners' quotas, reads them, and removes them once nothing uses them.
+
+A blob's file is in place before its row is written, and is removed after its row. So a crash can only leave a file
+too many, which the next server removes.
+"""
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+import os
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
 
-from batchctl.data.blob_store import Blob, BlobStore
-from batchctl.runner.files import remove_tree
+from batchctl import trees, units
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import Watchers
+from batchctl.app.config.settings import Settings
+from batchctl.core.principal import Owned
+from batchctl.data.blob_store import BlobStore, Incoming, Piece, check_digest
+from batchctl.errors import Exhausted, Invalid, NotFound
+from batchctl.runner import files, linux
+from batchctl.spec import checks
+from batchctl.store.blobs import STEP, Blob, TreeState, owner_key
 from batchctl.store.store import Store
+
+BLOBS_ADDED = "blobs added"
+_MOST_ASKED_FOR = 10_000
+_MOST_SINGLE_SYNCS = 16  # For more files than this, one sync of their file system is quicker.
+_Item = TypeVar("_Item")
+
+
+def owner_of(owned: Owned) -> str:
+    return owner_key(owned.user, owned.os_user)
+
+
+def artifacts_of(job_id: int) -> str:
+    """A holder of blobs, as `outputs_of` and the hash of a tree are."""
+    return f"artifacts {job_id}"
+
+
+def outputs_of(job_id: int) -> str:
+    return f"outputs {job_id}"
+
+
+def in_steps(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    """As many at a time as one transaction should take."""
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, STEP)), [])
+
+
+def pieces_of(digest: str, size: int, content: Iterable[bytes]) -> Iterator[Piece]:
+    """Raises Invalid if the content is shorter than `size`."""
+    offset = 0
+    for data in content if size else [b""]:
+        yield Piece(digest, size, offset, data)
+        offset += len(data)
+    if offset < size:
+        raise Invalid("sha256", f"the content of {digest} is cut short.")
 
 
 class Blobs:
-    def __init__(self, files: BlobStore, store: Store) -> None:
-        self._files = files
-        self._store = store
+    def __init__(
+        self, store: BlobStore, database: Store, settings: Settings, commits: CommitLoop, watchers: Watchers
+    ) -> None:
+        self.files = store
+        self._table = database.blobs
+        self._settings = settings
+        self._write = commits.write
+        self._watchers = watchers
+        self._changing = asyncio.Lock()  # Nothing is removed while a blob is named, held or pinned.
         self._pins: Counter[str] = Counter()
-        for leftover in files.unfinished():
-            remove_tree(leftover)
-        self.remove_unused(files.digests())
+        self._stored_bytes: dict[str, int] = {}  # of the owners who have been asked about
+        self._arriving_bytes: Counter[str] = Counter()
+        self._in_use: set[Path] = set()  # the directories of unfinished blobs that are being written
+        self._has_looked_for_strays = False
+
+    async def usage(self, owner: str) -> int:
+        if owner not in self._stored_bytes:
+            async with self._changing:
+                self._stored_bytes[owner] = await asyncio.to_thread(self._table.bytes_of, owner)
+        return self._stored_bytes[owner]
+
+    async def missing(self, owner: str, plain: Sequence[str], tops: Sequence[str]) -> AsyncIterator[dict[str, int]]:
+        """Yields what the owner lacks of plain blobs and of trees, each with how many of its bytes have arrived."""
+        checks.check_count("blobs", asked := [*plain, *tops], _MOST_ASKED_FOR)
+        for digest in asked:
+            check_digest("sha256", digest)
+        async with self._changing:
+            if found := self._table.find(owner, asked):
+                await self._write(self._table.change, owner, found, check_at=self._expiry())
+                self._watchers.wake([BLOBS_ADDED])
+        absent = [digest for digest in asked if digest not in found]
+        unproven = [found[top] for top in tops if top in found and found[top].tree_state != TreeState.COMPLETE]
+        begun = await asyncio.to_thread(self.files.beginnings, owner) if absent or unproven else {}
+
+        def with_lengths(digests: list[str]) -> dict[str, int]:
+            return {digest: begun[digest][0] if digest in begun else 0 for digest in digests}
+
+        if absent:
+            yield with_lengths(absent)
+        for tree in unproven:
+            async for page in self._missing_files(tree):
+                yield with_lengths(page)
+
+    async def write(self, owner: str, messages: AsyncIterator[Sequence[Piece]], holder: str | None = None) -> None:
+        """Stores the blobs that arrive whole, even if `messages` then fails."""
+        await self.usage(owner)
+        with _disk_errors():
+            incoming = Incoming(self.files, owner)
+        self._in_use.add(incoming.directory)
+        arriving: dict[str, int] = {}
+        writing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
+
+        async def store_whole() -> None:
+            for digest, size in (await self._store_whole(owner, incoming, holder)).items():
+                arriving.pop(digest, None)
+                self._arriving_bytes[owner] -= size
+
+        async def finish() -> None:
+            try:
+                await asyncio.wait([writing])
+                await store_whole()
+            finally:
+                incoming.close()
+                self._in_use.discard(incoming.directory)
+                self._arriving_bytes[owner] -= sum(arriving.values())
+                await asyncio.to_thread(self._trim_unfinished, owner)
+            writing.result()
+
+        try:
+            async for pieces in messages:  # The next one arrives while a thread writes the last.
+                await asyncio.shield(writing)
+                if len(incoming.whole) >= STEP:
+                    await asyncio.shield(writing := asyncio.ensure_future(store_whole()))
+                if new := {piece.digest: max(piece.size, 0) for piece in pieces if piece.digest not in arriving}:
+                    self._check_space(owner, new, sum(new.values()))
+                    arriving |= new
+                    self._arriving_bytes[owner] += sum(new.values())
+                writing = asyncio.ensure_future(asyncio.to_thread(_add_all, incoming, pieces))
+        finally:
+            await asyncio.shield(finish())
+
+    async def write_from(self, owner: str, pieces: Iterator[Piece], holder: str | None = None) -> None:
+        """`write` for an iterator that blocks."""
+
+        def next_message() -> list[Piece]:
+            message, size = [], 0
+            while size < trees.PIECE_SIZE and len(message) < STEP and (piece := next(pieces, None)):
+                message.append(piece)
+                size += len(piece.data)
+            return message
+
+        async def messages() -> AsyncIterator[list[Piece]]:
+            while message := await asyncio.to_thread(next_message):
+                yield message
+
+        await self.write(owner, messages(), holder)
+
+    def sizes(self, owner: str, digests: Collection[str]) -> dict[str, int]:
+        """Raises NotFound unless the owner has them all."""
+        found = self._table.find(owner, digests)
+        for digest in digests:
+            if digest not in found:
+                check_digest("sha256", digest)
+                raise unknown_blob(digest)
+        return {digest: blob.size for digest, blob in found.items()}
+
+    async def read(self, owner: str, digest: str, offset: int) -> AsyncIterator[bytes]:
+        """It holds nothing open between pieces, so a reader that stalls costs nothing."""
+        size = self.sizes(owner, [digest])[digest]
+        checks.check_range("offset", offset, 0, size)
+        for start in range(offset, size, trees.PIECE_SIZE):
+            yield await self.read_ranges([(digest, start, min(trees.PIECE_SIZE, size - start))])
+
+    async def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> bytes:
+        """Each is a hash, an offset and a length. The caller has checked who may read them."""
+        parts: list[bytes] = []
+
+        def read() -> None:
+            for digest, offset, length in ranges:
+                if len(data := self.files.read(digest, offset, length)) < length:
+                    return
+                parts.append(data)
+
+        with suppress(FileNotFoundError):
+            await asyncio.to_thread(read)
+        if len(parts) < len(ranges):
+            await self.verify(digest := ranges[len(parts)][0])
+            raise unknown_blob(digest)
+        return b"".join(parts)
+
+    async def verify(self, digest: str) -> None:
+        """Forgets the blob if its file is damaged or gone, so that it is not taken for sent."""
+        if not await asyncio.to_thread(self.files.is_intact, digest):
+            async with self._changing:
+                await self._write(self._table.forget_damaged, digest)
+                self.files.remove(digest)
+                for owner in self._stored_bytes:
+                    self._stored_bytes[owner] = await asyncio.to_thread(self._table.bytes_of, owner)
 
     @asynccontextmanager
-    async def pinned(self, blob: Blob) -> AsyncIterator[None]:
-        """Stores the blob. It is removed again on leaving, unless a job that uses it has been committed by then."""
-        self._pins[blob.digest] += 1
+    async def pinned(self, owner: str, tree: str, field: str) -> AsyncIterator[None]:
+        """Keeps a tree until the job that names it is committed. Raises NotFound if any of it is missing."""
+        check_digest(field, tree)
+        self._pins[tree] += 1
         try:
-            await asyncio.to_thread(self._files.put, blob)
+            async with self._changing:
+                blob = self._table.find(owner, [tree]).get(tree)
+            if not blob or (blob.tree_state != TreeState.COMPLETE and await anext(self._missing_files(blob), None)):
+                raise NotFound("some of its files are not on the server. Send them, and submit again.", field=field)
             yield
         finally:
-            self._pins -= Counter([blob.digest])
-            self.remove_unused([blob.digest])
+            self._pins -= Counter([tree])
 
-    def read(self, digest: str) -> bytes:
-        """Empty if it is gone. Homes of format 1 kept snapshots in the database. Blocks."""
-        return self._files.read(digest) or self._store.reader.snapshot(digest)
+    async def delete(self, owner: str, digest: str) -> None:
+        check_digest("sha256", digest)
+        await self._write(self._table.change, owner, [digest], check_at=0)
+        await self.remove_unused()
 
-    def remove_unused(self, digests: Iterable[str]) -> None:
-        """It never awaits, so no submission can pin a blob between the check and the removal."""
-        for digest in self._store.retention.unused_hashes({*digests} - self._pins.keys()):
-            self._files.remove(digest)
+    async def release(self, holders: Collection[str]) -> None:
+        """The caller goes on with `remove_unused`."""
+        for holder in self._table.holding(holders):
+            while await self._write(self._table.release, holder, None):
+                pass
+
+    async def release_named(self, digests: Collection[str]) -> None:
+        """For the hashes that deleted jobs named. Most are those of lists."""
+        if owned := {*digests} - self._table.unowned(digests):
+            await self._write(self._table.check_soon, owned)
+
+    async def remove_unused(self) -> float | None:
+        """Returns when more may be."""
+        while (next_check := self._table.next_check()) is not None and next_check <= time.time():
+            async with self._changing:
+                await self._check(await asyncio.to_thread(self._table.due, time.time()))
+        return next_check
+
+    async def clean_up(self) -> float | None:
+        """A duty. It also removes what broken streams and crashes have left."""
+        if not self._has_looked_for_strays:
+            pages = in_steps(self.files.digests())
+            while page := await asyncio.to_thread(next, pages, None):
+                async with self._changing:
+                    await asyncio.to_thread(self._remove_files, page)
+            self._has_looked_for_strays = True
+        times = [await self.remove_unused(), await asyncio.to_thread(self._remove_old_unfinished)]
+        return min(filter(None, times), default=None)
+
+    def check_fits(self, owner: str, size: int) -> None:
+        """Raises Exhausted. `usage` must have been called for the owner."""
+        self._check_space(owner, (), size)
+
+    def _check_space(self, owner: str, digests: Collection[str], size: int) -> None:
+        quota, used = self._settings.blob_quota, self._stored_bytes[owner] + self._arriving_bytes[owner]
+        # What is sent again adds nothing.
+        if used + size > quota and (more := size - sum(one.size for one in self._table.find(owner, digests).values())):
+            if used + more > quota:
+                raise Exhausted(
+                    f"{units.size(more)} more would pass your quota for uploads, outputs and artifacts, which is "
+                    f"{units.size(quota)} with {units.size(used)} in use. Remove old jobs with `batchctl rm`, or send "
+                    "less. The server's setting blob_quota raises the limit.",
+                    setting="blob_quota",
+                )
+        if (free := shutil.disk_usage(self.files.directory).free) - size < self._settings.min_free_disk:
+            problem = f"the server's disk has {units.size(free)} free, which is too little for {units.size(size)} more."
+            raise Exhausted(f"{problem} Free some space there, as with `batchctl rm`.", setting="min_free_disk")
+
+    async def _missing_files(self, tree: Blob) -> AsyncIterator[list[str]]:
+        owner, top, after = tree.owner, tree.hash, ""
+        if tree.tree_state == TreeState.UNREAD:
+            try:
+                await self._hold_files(owner, top)
+            except FileNotFoundError:
+                await self.verify(top)
+                yield [top]
+                return
+        await self.usage(owner)
+        if size := await asyncio.to_thread(self._table.missing_bytes, owner, top):
+            try:
+                self.check_fits(owner, size - min(size, self._arriving_bytes[owner]))  # before hours are spent on it
+            except Exhausted:
+                await self.delete(owner, top)
+                raise
+        while page := await asyncio.to_thread(self._table.missing_files, owner, top, after):
+            yield page
+            after = page[-1]
+        if not after:
+            await self._write(self._table.change, owner, [top], tree_state=TreeState.COMPLETE)
+
+    async def _hold_files(self, owner: str, top: str) -> None:
+        with self.files.path(top).open("rb") as file:
+            pages = in_steps((entry.content, entry.size) for entry in trees.read(file) if entry.is_file)
+            async with self._changing:
+                try:
+                    while page := await asyncio.to_thread(next, pages, None):
+                        await self._write(self._table.hold, owner, top, dict(page))
+                except trees.Damaged as error:
+                    raise Invalid("trees", f"{top} is no valid tree: {error}.") from None
+                await self._write(self._table.change, owner, [top], tree_state=TreeState.HOLDS_ITS_FILES)
+
+    async def _store_whole(self, owner: str, incoming: Incoming, holder: str | None) -> dict[str, int]:
+        if not incoming.whole:
+            return {}
+        with _disk_errors():
+            await asyncio.to_thread(_sync, incoming)
+            async with self._changing:
+                sizes = await asyncio.to_thread(self._name, incoming)
+                for page in map(dict, in_steps(sizes.items())):
+                    known = self._table.find(owner, page)
+                    await self._write(self._table.add, owner, page, self._expiry(), holder)
+                    self._stored_bytes[owner] += sum(size for digest, size in page.items() if digest not in known)
+        self._watchers.wake([BLOBS_ADDED])
+        return sizes
+
+    def _name(self, incoming: Incoming) -> dict[str, int]:
+        sizes = incoming.name_whole()
+        files.sync(str(self.files.directory))
+        files.sync(str(self.files.directory.parent))
+        return sizes
+
+    async def _check(self, due: list[tuple[Blob, bool]]) -> None:
+        by_owner: dict[str, list[tuple[Blob, bool]]] = defaultdict(list)
+        for one in due:
+            by_owner[one[0].owner].append(one)
+        for owner, own in by_owner.items():
+            pinned = [blob.hash for blob, _ in own if blob.hash in self._pins]
+            unused = {blob.hash: blob.size for blob, is_used in own if not is_used and blob.hash not in pinned}
+            await self._write(self._table.change, owner, [blob.hash for blob, is_used in own if is_used], check_at=None)
+            await self._write(self._table.change, owner, pinned, check_at=self._expiry())
+            for tree in self._table.holding(unused):
+                await self._write(self._table.change, owner, [tree], tree_state=TreeState.UNREAD)
+                while await self._write(self._table.release, tree, owner):
+                    pass
+            await self._write(self._table.remove, owner, unused)
+            if owner in self._stored_bytes:
+                self._stored_bytes[owner] -= sum(unused.values())
+            await asyncio.to_thread(self._remove_files, unused)
+
+    def _remove_files(self, digests: Collection[str]) -> None:
+        for digest in self._table.unowned(digests):
+            self.files.remove(digest)
+
+    def _trim_unfinished(self, owner: str) -> None:
+        """Removes the beginnings of blobs that have since arrived. The others may take as much again as the quota."""
+        space = self._settings.blob_quota
+        for directory in {*self.files.unfinished(owner)} - self._in_use:
+            with suppress(OSError):
+                for path in list(directory.iterdir()):
+                    if (size := path.stat().st_size) > space or self._table.find(owner, [path.name]):
+                        path.unlink()
+                    else:
+                        space -= size
+                directory.rmdir()
+
+    def _remove_old_unfinished(self) -> float | None:
+        expiries = []
+        for directory in {*self.files.unfinished()} - self._in_use:
+            with suppress(FileNotFoundError):
+                if (expiry := directory.stat().st_mtime + self._settings.unused_blob_timeout) > time.time():
+                    expiries.append(expiry)
+                else:
+                    files.remove_tree(directory)
+        return min(expiries, default=None)
+
+    def _expiry(self) -> float:
+        return time.time() + self._settings.unused_blob_timeout
+
+
+def unknown_blob(digest: str) -> NotFound:
+    return NotFound(f"you have no blob {digest}. It was never sent, has been removed, or was damaged.", field="sha256")
+
+
+def _add_all(incoming: Incoming, pieces: Sequence[Piece]) -> None:
+    with _disk_errors():
+        for piece in pieces:
+            incoming.add(piece)
+
+
+def _sync(incoming: Incoming) -> None:
+    if len(incoming.whole) <= _MOST_SINGLE_SYNCS:
+        for digest in incoming.whole:
+            files.sync(f"{incoming.directory}/{digest}")
+        return
+    fd = os.open(incoming.directory, os.O_RDONLY)
+    try:
+        linux.syncfs(fd)
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Exhausted(f"the server cannot store a blob: {error.strerror}. Check its disk.") from error

@@ -21,6 +21,7 @@ from batchctl.client.errors import BatchctlError, InvalidRequest
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
 from batchctl.ostext import from_wire
+from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.v1 import artifact_service_pb2 as pb
 from batchctl.v1.job_service_pb2 import GetJobRequest
 
@@ -36,28 +37,55 @@ class Target:
         """`path` comes from a server, which is not trusted with it."""
         *self._parents, self._name = parts = path.split("/")
         if "\0" in path or not {"", ".", ".."}.isdisjoint(parts):
-            raise BatchctlError(f"the server named an artifact {quoted(path)}, which would not lie in {directory}.")
+            raise BatchctlError(f"the server named a file {quoted(path)}, which would not lie in {directory}.")
         self.path = directory / path
         self._directory = directory
         self._overwrite = overwrite
         self._parent: int | None = None
-        self._unfinished = f".batchctl-{os.urandom(8).hex()}"
+        self._unfinished = f"{SCRATCH_PREFIX}{os.urandom(8).hex()}"
+        self._kept = ""  # the name under which a broken download leaves its beginning
         self._file: BinaryIO | None = None
 
-    def begin(self, size: int, sha256: str, executable: bool) -> bool:
-        """Returns False if a file with the same content exists already."""
-        self._enter()
+    def begin(self, size: int, sha256: str, mode: int, resumes: bool = False) -> bool:
+        """Returns False if a file with the same content exists already. The umask applies to `mode`."""
+        self._enter(self._parents)
         with suppress(FileNotFoundError):
             status = os.lstat(self._name, dir_fd=self._parent)
             if stat.S_ISREG(status.st_mode) and status.st_size == size and self._checksum() == sha256:
                 return False
-            if stat.S_ISDIR(status.st_mode):
-                raise PathConflict(f"{quoted(str(self.path))} is a directory. Move it away")
-            if not self._overwrite:
-                raise self._differs()
-        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666  # less the umask
-        self._file = open(os.open(self._unfinished, flags, mode, dir_fd=self._parent), "wb")  # noqa: SIM115
+            self._check_may_replace(status)
+        self._kept = f"{SCRATCH_PREFIX}{hashlib.sha256(os.fsencode(self._name + sha256)).hexdigest()[:16]}"
+        if resumes:
+            with suppress(FileNotFoundError):  # Under a name of our own, so that no other download writes it too.
+                self._rename(self._kept, self._unfinished)
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        self._file = open(os.open(self._unfinished, flags, mode, dir_fd=self._parent), "r+b")  # noqa: SIM115
         return True
+
+    def beginning(self) -> tuple[int, hashlib._Hash]:
+        """The length and the checksum of what an earlier download has kept."""
+        assert self._file
+        checksum = hashlib.file_digest(self._file, "sha256")  # type: ignore[arg-type]
+        return self._file.tell(), checksum
+
+    def keep_beginning(self) -> None:
+        with suppress(OSError):
+            self._rename(self._unfinished, self._kept)
+
+    def link(self, target: str) -> bool:
+        """Returns False if the same link exists already."""
+        self._enter(self._parents)
+        with suppress(FileNotFoundError):
+            status = os.lstat(self._name, dir_fd=self._parent)
+            if stat.S_ISLNK(status.st_mode) and os.readlink(self._name, dir_fd=self._parent) == target:
+                return False
+            self._check_may_replace(status)
+            os.unlink(self._name, dir_fd=self._parent)
+        os.symlink(target, self._name, dir_fd=self._parent)
+        return True
+
+    def make_directory(self) -> None:
+        self._enter([*self._parents, self._name])
 
     def write(self, data: bytes) -> None:
         assert self._file
@@ -75,7 +103,7 @@ class Target:
                 raise self._differs() from None
             except OSError:  # The file system has no hard links.
                 pass
-        os.replace(self._unfinished, self._name, src_dir_fd=self._parent, dst_dir_fd=self._parent)
+        self._rename(self._unfinished, self._name)
 
     def close(self) -> None:
         if self._file:
@@ -86,13 +114,22 @@ class Target:
         if self._parent is not None:
             os.close(self._parent)
 
-    def _enter(self) -> None:
+    def _rename(self, old: str, new: str) -> None:
+        os.replace(old, new, src_dir_fd=self._parent, dst_dir_fd=self._parent)
+
+    def _check_may_replace(self, status: os.stat_result) -> None:
+        if stat.S_ISDIR(status.st_mode):
+            raise PathConflict(f"{quoted(str(self.path))} is a directory. Move it away")
+        if not self._overwrite:
+            raise self._differs()
+
+    def _enter(self, names: list[str]) -> None:
         if os.open not in os.supports_dir_fd:
             raise BatchctlError("this system cannot save files safely from links. Use the SDK's `read_artifact`.")
         with suppress(FileExistsError):  # Opening it gives the better error.
             self._directory.mkdir(parents=True)
         self._parent, reached = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY), self._directory
-        for name in self._parents:
+        for name in names:
             reached /= name
             with suppress(FileExistsError):
                 os.mkdir(name, dir_fd=self._parent)
@@ -185,7 +222,7 @@ async def download(
 async def _save(connection: Connection, artifact: pb.Artifact, target: Target) -> None:
     offload = connection.transport.offload
     try:
-        if await offload(partial(target.begin, artifact.size, artifact.sha256, artifact.executable)):
+        if await offload(partial(target.begin, artifact.size, artifact.sha256, 0o777 if artifact.executable else 0o666)):
             async with aclosing(read(connection, request_for(artifact))) as pieces:
                 async for data in pieces:
                     await offload(partial(target.write, data))

@@ -1,66 +1,154 @@
-"""Content that is stored once, in a file that is named for its SHA-256. The database says which jobs use each."""
+"""Content that is stored once, in a file that is named for its SHA-256. The database says who has and uses each.
+
+    HASH                          a blob. It gets its name only when it is whole, verified and synced
+    unfinished/OWNER-RANDOM/HASH  what one stream of that owner's has sent so far
+    unfinished/outputs/           the outputs that runners are sending
+
+Everything here blocks.
+"""
 
 import hashlib
 import os
 import re
-import tempfile
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import BinaryIO, NamedTuple
+
+from batchctl import trees
+from batchctl.errors import Invalid, Unavailable, quoted
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
-_UNFINISHED = "unfinished-"
 
 
-class Blob(NamedTuple):
+class Piece(NamedTuple):
     digest: str
-    content: bytes
+    size: int  # of the whole blob
+    offset: int
+    data: bytes
 
-    @classmethod
-    def of(cls, content: bytes) -> Self:
-        return cls(hashlib.sha256(content).hexdigest(), content)
+
+def check_digest(field: str, digest: str) -> None:
+    if not DIGEST.fullmatch(digest):
+        raise Invalid(field, f"{quoted(digest)} is no SHA-256. Give 64 hexadecimal digits, in lower case.")
 
 
 class BlobStore:
-    """Its methods block."""
-
     def __init__(self, directory: Path) -> None:
-        self._directory = directory
+        self.directory = directory
+        self._unfinished = directory / "unfinished"
 
     def path(self, digest: str) -> Path:
-        return self._directory / digest
+        return self.directory / digest
 
-    def put(self, blob: Blob) -> None:
-        """Returns once the blob would survive a power cut. It gets its name only when it is whole."""
-        self._directory.mkdir(exist_ok=True)
-        if not self.path(blob.digest).exists():
-            with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=self._directory) as staging:
-                unfinished = Path(staging, blob.digest)
-                unfinished.write_bytes(blob.content)
-                _sync(unfinished)
-                unfinished.replace(self.path(blob.digest))
-        _sync(self._directory)
-        _sync(self._directory.parent)
+    def read(self, digest: str, offset: int, most: int) -> bytes:
+        """Raises FileNotFoundError."""
+        with open(f"{self.directory}/{digest}", "rb", buffering=0) as file:
+            return os.pread(file.fileno(), most, offset)
 
-    def read(self, digest: str) -> bytes | None:
-        try:
-            return self.path(digest).read_bytes()
-        except FileNotFoundError:
-            return None
+    def is_intact(self, digest: str) -> bool:
+        with suppress(FileNotFoundError), open(self.path(digest), "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == digest
+        return False
 
     def remove(self, digest: str) -> None:
         self.path(digest).unlink(missing_ok=True)
 
-    def digests(self) -> set[str]:
-        return {path.name for path in self._directory.glob("*") if DIGEST.fullmatch(path.name)}
+    def digests(self) -> Iterator[str]:
+        with suppress(FileNotFoundError), os.scandir(self.directory) as entries:
+            yield from (entry.name for entry in entries if DIGEST.fullmatch(entry.name))
 
-    def unfinished(self) -> list[Path]:
-        """The directories of puts that are under way, or that a crash has cut short."""
-        return list(self._directory.glob(f"{_UNFINISHED}*"))
+    def new_unfinished(self, owner: str) -> Path:
+        directory = self._unfinished / f"{_prefix(owner)}-{secrets.token_hex(8)}"
+        directory.mkdir(parents=True)
+        return directory
+
+    def spool(self, name: str) -> Path:
+        """A file for an output that is on its way here."""
+        return self._unfinished / "outputs" / name
+
+    def unfinished(self, owner: str | None = None) -> list[Path]:
+        """The directories of streams that are under way or broke off. Default: everybody's."""
+        return list(self._unfinished.glob("*" if owner is None else f"{_prefix(owner)}-*"))
+
+    def beginnings(self, owner: str) -> dict[str, tuple[int, Path]]:
+        """By hash, the length and the file of the longest beginning that the owner has sent."""
+        found: dict[str, tuple[int, Path]] = {}
+        for directory in self.unfinished(owner):
+            with suppress(FileNotFoundError):  # Its stream has just ended.
+                for path in directory.iterdir():
+                    found[path.name] = max((path.stat().st_size, path), found.get(path.name, (0, path)))
+        return found
 
 
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+def _prefix(owner: str) -> str:
+    return hashlib.blake2b(os.fsencode(owner), digest_size=8).hexdigest()
+
+
+class Incoming:
+    """Writes and verifies the blobs of one stream. One thread at a time may use it."""
+
+    def __init__(self, store: BlobStore, owner: str) -> None:
+        self.directory = store.new_unfinished(owner)
+        self.whole: dict[str, int] = {}  # the sizes of those that are verified, and not named yet
+        self._store = store
+        self._owner = owner
+        self._file: BinaryIO | None = None
+        self._expected = ("", 0, 0)  # the hash, size and offset of the next piece, while there is a file
+        self._checksum = hashlib.sha256()
+
+    def add(self, piece: Piece) -> None:
+        digest, size, offset, data = piece
+        end = offset + len(data)
+        if not 0 <= offset <= end <= size:
+            raise Invalid("offset", f"a piece of {digest} does not lie within its {size:,} bytes.")
+        if self._file and piece[:3] != self._expected:
+            raise Invalid("pieces", f"the blob {self._expected[0]} breaks off. Send its pieces in order.")
+        file = self._file or self._begin(digest, offset)
+        self._write(file, data)
+        self._expected = digest, size, end
+        if end < size:
+            # Starts the writing to disk, so that the sync at the end has little left to wait for.
+            os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
+            return
+        file.close()
+        self._file = None
+        if self._checksum.hexdigest() != digest:
+            self.whole.pop(digest, None)
+            for directory in self._store.unfinished(self._owner):
+                (directory / digest).unlink(missing_ok=True)
+            raise Invalid("sha256", f"the content of {digest} has another hash. If a file has changed, send it again.")
+        self.whole[digest] = size
+
+    def name_whole(self) -> dict[str, int]:
+        """Moves the whole ones into the store, and returns their sizes. They must have been synced."""
+        named, self.whole = self.whole, {}
+        for digest in named:
+            os.replace(f"{self.directory}/{digest}", f"{self._store.directory}/{digest}")
+        return named
+
+    def close(self) -> None:
+        """What is unfinished stays, for a later stream."""
+        with suppress(OSError):
+            if self._file:
+                self._file.close()
+            self.directory.rmdir()
+
+    def _begin(self, digest: str, offset: int) -> BinaryIO:
+        """A beginning is copied, since the stream that sent it may not know yet that it is broken."""
+        check_digest("sha256", digest)
+        self.whole.pop(digest, None)
+        length, beginning = self._store.beginnings(self._owner).get(digest, (0, None)) if offset else (0, None)
+        if length < offset:
+            raise Unavailable(f"the server has only {length:,} bytes of {digest}. Ask again what is missing.")
+        file = self._file = open(f"{self.directory}/{digest}", "wb")  # noqa: SIM115
+        self._checksum = hashlib.sha256()
+        if beginning:
+            for data in trees.pieces_of(str(beginning), 0, offset):
+                self._write(file, data)
+        return file
+
+    def _write(self, file: BinaryIO, data: bytes) -> None:
+        self._checksum.update(data)
+        file.write(data)

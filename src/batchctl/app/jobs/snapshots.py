@@ -1,39 +1,30 @@
-"""Takes a snapshot of a job's working directory, for Ray's nodes that cannot see it, and stores that as a blob."""
+"""Takes a snapshot of a job's working directory, for Ray's nodes that cannot see it, and stores that as blobs."""
 
 import asyncio
-import errno
-import gzip
+import hashlib
 import io
 import os
-import re
 import stat
 import tarfile
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
-from pathspec import GitIgnoreSpec
 
-from batchctl import units
-from batchctl.app.blobs import Blobs
+from batchctl import os_users, snapshots, trees, units
+from batchctl.app.blobs import Blobs, owner_of, pieces_of
 from batchctl.app.config.settings import Settings
-from batchctl.core.principal import Account
-from batchctl.data.blob_store import Blob
+from batchctl.app.principals import account_of
+from batchctl.core.principal import Owned
 from batchctl.errors import Invalid, quoted
 from batchctl.home import Home
+from batchctl.runner.files import lies_in
 from batchctl.spec.spec import JobSpec
 
-_ENTRY_SIZE = 512  # what tar spends on each, so that empty files count too
-_CLOCK_STEP = 2.0  # A file that changes twice within a step of its file system's clock looks unchanged.
-_Listing = list[tuple[str, os.stat_result]]
-_LARGEST_RULES = 1024 * 1024
-# In pathspec, a pattern for a directory also decides on all that is in it, so `!*/` would bring back every secret that
-# a file further up ignores. In Git it does not. With one of these after every path and pattern, only the path matches.
-_FILE, _DIRECTORY = "\x01", "\x02"
-_UNCLOSED = re.compile(r"(?<!\\)\[[^\]]*$")
+_ENTRY_SIZE = 512  # so that empty files count too
+# Inputs in the working directory that take more than this together are left out, and go to the nodes one by one.
+_MOST_BYTES_OF_INPUTS = 1024 * 1024
 
 
 class WorkdirSnapshots:
@@ -41,147 +32,105 @@ class WorkdirSnapshots:
         self._home = str(home.path)
         self._blobs = blobs
         self._in_place = [*settings.shared_paths, self._home]  # The home holds everybody's secrets.
-        self._snapshots = Snapshots(settings.max_snapshot_size)
+        self._most_bytes = settings.max_snapshot_size
+        self._last: tuple[object, bytes] = None, b""  # the stamps of a directory, which the next job often has too
 
-    async def add_to(self, spec: JobSpec, account: Account, pins: AsyncExitStack) -> JobSpec:
+    async def add_to(self, spec: JobSpec, inputs: Iterable[str], owned: Owned, pins: AsyncExitStack) -> JobSpec:
         """The snapshot is pinned until `pins` closes. A directory that the server lacks is left to the nodes."""
+        if not spec.workdir or spec.policy.pool or spec.workdir_tree:
+            return spec
+        account, owner = account_of(owned.os_user), owner_of(owned)
         workdir = account.resolve(spec.workdir)
-        if not spec.workdir or spec.policy.pool or not await asyncio.to_thread(self._travels, workdir):
+        if not (root := await os_users.call_as(owned.os_user, _unless_in_place, workdir, self._in_place)):
             return spec
         left_out = [self._home, *([account.resolve(spec.output_dir, workdir)] if spec.output_dir else [])]
-        snapshot = await asyncio.to_thread(self._snapshots.take, workdir, left_out)
-        await pins.enter_async_context(self._blobs.pinned(snapshot))
-        return replace(spec, snapshot=snapshot.digest)
-
-    def _travels(self, workdir: str) -> bool:
-        real = Path(os.path.realpath(workdir))
-        return real.is_dir() and not any(real.is_relative_to(os.path.realpath(path)) for path in self._in_place)
-
-
-class Snapshots:
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
-        self._last: tuple[object, Blob] | None = None  # Consecutive jobs often have the same directory.
-
-    def take(self, workdir: str, excluded: Collection[str]) -> Blob:
-        """Leaves out the directories in `excluded`, `.git`, and what Git would ignore. Blocks."""
-        root = os.path.realpath(workdir)
+        below = await asyncio.to_thread(lambda: [one for one in inputs if lies_in(workdir, one)])
+        earlier = self._last[1] if self._last[0] == (owner, root) else b""
         try:
-            listing = self._list(root, {os.path.realpath(path) for path in excluded})
-            signature = root, [(path, entry.st_ino, entry.st_size, entry.st_ctime_ns) for path, entry in listing]
-            if (last := self._last) is None or last[0] != signature:
-                is_settled = all(entry.st_ctime < time.time() - _CLOCK_STEP for _, entry in listing)
-                last = signature, _pack(root, listing)
-                self._last = last if is_settled else None
+            take = _take, workdir, left_out, below, earlier, self._most_bytes
+            stamps, tree = await os_users.call_as(owned.os_user, *take)
+            self._last = (owner, root), stamps
+            top = hashlib.sha256(tree).hexdigest()
+            if await self._missing(owner, top) == {top}:
+                await self._blobs.write_from(owner, pieces_of(top, len(tree), [tree]))
+            if missing := await self._missing(owner, top):
+                await self._store(owner, await os_users.call_as(owned.os_user, _contents, root, tree, missing))
         except OSError as error:
-            problem = f"cannot read {quoted(error.filename or root)} for its snapshot: {error.strerror or error}."
-            advice = "Shorten it." if error.errno == errno.EFBIG else "Add it to .gitignore, or submit again."
-            raise Invalid("workdir", f"{problem} {advice}") from error
-        return last[1]
+            raise Invalid("workdir", snapshots.problem_with(error)) from error
+        await pins.enter_async_context(self._blobs.pinned(owner, top, "workdir"))
+        return replace(spec, snapshot=top)
 
-    def _list(self, root: str, excluded: Collection[str]) -> _Listing:
-        listing, size = [], 0
-        for path, entry in _walk(root, excluded):
-            listing.append((path, entry))
-            size += _ENTRY_SIZE + (entry.st_size if stat.S_ISREG(entry.st_mode) else 0)
-            if size > self._most_bytes:
-                raise Invalid(
-                    "workdir",
-                    f"{quoted(root)} travels to the nodes, and passes the limit of {units.size(self._most_bytes)} at "
-                    f"{quoted(os.path.relpath(path, root))}. Leave data out with .gitignore, or give a smaller "
-                    "--workdir. If the nodes share it, name it in the server's setting shared_paths. The setting "
-                    "max_snapshot_size raises the limit.",
-                    setting="max_snapshot_size",
-                )
-        return sorted(listing)
+    async def convert(self, owner: str, archive: bytes) -> str:
+        """Stores a snapshot of format 1, which is a tar file, as a tree. Returns the tree's hash."""
+        tree, contents = await asyncio.to_thread(_from_archive, archive)
+        await self._store(owner, contents | {(top := hashlib.sha256(tree).hexdigest()): tree})
+        return top
+
+    async def _missing(self, owner: str, top: str) -> set[str]:
+        return {digest async for page in self._blobs.missing(owner, [], [top]) for digest in page}
+
+    async def _store(self, owner: str, contents: dict[str, bytes]) -> None:
+        pieces = (piece for digest, data in contents.items() for piece in pieces_of(digest, len(data), [data]))
+        await self._blobs.write_from(owner, pieces)
 
 
-def _walk(root: str, excluded: Collection[str]) -> Iterator[tuple[str, os.stat_result]]:
-    waiting = [(root, _rules_above(root))]
-    while waiting:
-        directory, above = waiting.pop()
-        rules = [*above, *_rules_in(directory)]
-        with os.scandir(directory) as entries:  # Unsorted, so that the limit is met before a huge one is in memory.
-            for entry in entries:
-                is_directory = entry.is_dir(follow_symlinks=False)
-                is_packable = is_directory or entry.is_symlink() or entry.is_file()
-                is_left_out = entry.name == ".git" or entry.path in excluded
-                if is_packable and not is_left_out and not _is_ignored(entry.path, is_directory, rules):
-                    yield entry.path, entry.stat(follow_symlinks=False)
-                    if is_directory:
-                        waiting.append((entry.path, rules))
+def _unless_in_place(workdir: str, in_place: list[str]) -> str:
+    """Its real path, if it travels."""
+    real = Path(os.path.realpath(workdir))
+    travels = real.is_dir() and not any(real.is_relative_to(os.path.realpath(path)) for path in in_place)
+    return str(real) if travels else ""
 
 
-def _pack(root: str, listing: _Listing) -> Blob:
-    packed = io.BytesIO()
-    with (
-        gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1, mtime=0) as compressed,
-        tarfile.open(fileobj=compressed, mode="w") as archive,
-    ):
-        for path, entry in listing:
-            member = tarfile.TarInfo(os.path.relpath(path, root))
-            member.mode = stat.S_IMODE(entry.st_mode) & 0o777 | 0o600
-            if stat.S_ISREG(entry.st_mode):
-                member.size = entry.st_size
-                with open(path, "rb") as file:
-                    archive.addfile(member, file)
-                continue
-            if stat.S_ISLNK(entry.st_mode):
-                member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
-            else:
-                member.type = tarfile.DIRTYPE
-            archive.addfile(member)
-    return Blob.of(packed.getvalue())
+def _take(workdir: str, left_out: list[str], inputs: list[str], earlier: bytes, most: int) -> tuple[bytes, bytes]:
+    """Returns the stamps and the tree."""
+    root, stamps, tree = os.path.realpath(workdir), io.BytesIO(), io.BytesIO()
+    paths = [*map(os.path.realpath, left_out), *(root + path.removeprefix(workdir) for path in _if_large(inputs))]
+    found = _within_limit(root, snapshots.of_directory(root, paths), most)
+    snapshots.write(root, found, io.BytesIO(earlier), stamps, tree)
+    return stamps.getvalue(), tree.getvalue()
 
 
-class _Rules(NamedTuple):
-    directory: str
-    spec: GitIgnoreSpec
+def _if_large(inputs: list[str]) -> list[str]:
+    sizes = {}
+    for path in inputs:
+        with suppress(OSError):
+            if stat.S_ISREG((status := os.stat(path)).st_mode):
+                sizes[path] = _ENTRY_SIZE + status.st_size
+    return list(sizes) if sum(sizes.values()) > _MOST_BYTES_OF_INPUTS else []
 
 
-def _is_ignored(path: str, is_directory: bool, rules: list[_Rules]) -> bool:
-    """The nearest file that says anything about it decides."""
-    path += _DIRECTORY if is_directory else _FILE
-    verdicts = (one.spec.check_file(path[len(one.directory) :].lstrip("/")).include for one in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _within_limit(root: str, found: Iterable[trees.Found], most: int) -> Iterator[trees.Found]:
+    size = 0
+    for path, status in found:
+        size += _ENTRY_SIZE + (status.st_size if stat.S_ISREG(status.st_mode) else 0)
+        if size > most:
+            raise Invalid(
+                "workdir",
+                f"{quoted(root)} travels to the nodes, and passes the limit of {units.size(most)} at "
+                f"{quoted(os.fsdecode(path))}. Leave data out with .batchignore, or give a smaller --workdir. If the "
+                "nodes share it, name it in the server's setting shared_paths. The setting max_snapshot_size raises "
+                "the limit.",
+                setting="max_snapshot_size",
+            )
+        yield path, status
 
 
-def _rules_above(root: str) -> list[_Rules]:
-    """Those of the repository that `root` lies in, unless they ignore `root` itself."""
-    lineage = [Path(root), *Path(root).parents]
-    if (top := next((path for path in lineage if (path / ".git").exists()), None)) is None:
-        return []
-    rules = _rules_in(str(top), ".git/info/exclude")
-    for path in reversed(lineage[: lineage.index(top)]):
-        rules += _rules_in(str(path.parent))
-        if _is_ignored(str(path), True, rules):
-            return []
-    return rules
+def _contents(root: str, tree: bytes, digests: Collection[str]) -> dict[str, bytes]:
+    entries = {one.content: one for one in trees.read(io.BytesIO(tree)) if one.is_file and one.content in digests}
+    return {key: b"".join(trees.pieces_of(os.path.join(root, one.name), 0, one.size)) for key, one in entries.items()}
 
 
-def _rules_in(directory: str, name: str = ".gitignore") -> list[_Rules]:
-    if not (file := Path(directory, name)).is_file():
-        return []
-    if file.stat().st_size > _LARGEST_RULES:  # With only some of its rules, files that it ignores would travel.
-        raise OSError(errno.EFBIG, f"it is larger than {units.size(_LARGEST_RULES)}", str(file))
-    with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
-        return [_Rules(directory, GitIgnoreSpec.from_lines(_patterns(text.read(_LARGEST_RULES))))]
-
-
-def _patterns(text: str) -> Iterator[str]:
-    for line in text.split("\n"):
-        if pattern := _marked(line):
-            with suppress(ValueError, re.error):  # Git skips an invalid line.
-                GitIgnoreSpec.from_lines([pattern])
-                yield pattern
-
-
-def _marked(line: str) -> str | None:
-    stripped = line.rstrip(" ")
-    line = line[: len(stripped) + stripped.endswith("\\")]
-    pattern = line.removesuffix("/")
-    if pattern in ("", "!") or pattern.endswith("\\") or _UNCLOSED.search(pattern):
-        return None
-    if pattern.endswith("/**"):
-        pattern += "/*"
-    return pattern + (_DIRECTORY if line.endswith("/") else f"[{_FILE}{_DIRECTORY}]")
+def _from_archive(packed: bytes) -> tuple[bytes, dict[str, bytes]]:
+    entries, contents = [], {}
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        for member in archive:
+            path = os.fsencode(member.name)
+            if member.isdir():
+                entries.append(trees.Entry(path + b"/", stat.S_IFDIR | member.mode, 0, ""))
+            elif member.issym():
+                entries.append(trees.Entry(path, stat.S_IFLNK | 0o777, 0, os.fsencode(member.linkname).hex()))
+            elif file := archive.extractfile(member):
+                data = file.read()
+                contents[digest := hashlib.sha256(data).hexdigest()] = data
+                entries.append(trees.Entry(path, stat.S_IFREG | member.mode, member.size, digest))
+    return b"".join(entry.record() for entry in sorted(entries)), contents

@@ -11,20 +11,27 @@ from batchctl.cli.arguments.selection import OneId, TaskIndex, one_id
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import print_json, print_table, printable, say
-from batchctl.client import artifacts
+from batchctl.cli.transfers import TransferProgress
+from batchctl.client import artifacts, outputs
 from batchctl.client.calls import has_ended
 from batchctl.client.errors import NotFound
-from batchctl.client.wire.transports import iterate
+from batchctl.client.wire.transports import drive, iterate
 from batchctl.v1 import artifact_service_pb2 as pb
+from batchctl.v1.blob_service_pb2 import WatchOutputsResponse
 from batchctl.v1.job_pb2 import Job
+
+_DIRECTORY_HELP = "Where to save them. Default: the current directory, or for outputs the job's --output-dir."
 
 
 def download(
     job: OneId,
     directory: Annotated[
         Path | None,
-        Argument("DIR", parser=click.Path(path_type=Path), help="Where to save them. Default: the current directory."),
+        Argument("DIR", parser=click.Path(path_type=Path), help=_DIRECTORY_HELP),
     ] = None,
+    of_outputs: Annotated[
+        bool, Option("--outputs", help="Fetch the missing outputs of a job with --upload, and no artifacts.")
+    ] = False,
     task: TaskIndex = None,
     attempt: Annotated[
         int | None, count_option("--attempt", "Only this attempt. Default: the latest that has ended.")
@@ -33,16 +40,22 @@ def download(
     only_list: Annotated[bool, Option("--list", help="Show sizes and checksums, and save nothing.")] = False,
     as_json: Annotated[bool, Option("--json", help="With --list: print the server's reply as JSON.")] = False,
 ) -> None:
-    """Save a job's artifacts. Those of an array go into DIR/INDEX."""
+    """Save a job's artifacts, or its outputs. The artifacts of an array go into DIR/INDEX."""
+    if of_outputs and (task is not None or attempt is not None):
+        raise click.UsageError("--outputs fetches those of every task that has succeeded. Leave out --task and --attempt.")
     if only_list and (directory is not None or overwrite):
         raise click.UsageError("--list saves nothing. Leave out DIR and --overwrite.")
     if as_json and not only_list:
-        raise click.UsageError("--json prints the list of artifacts. Add --list.")
+        raise click.UsageError("--json prints the list of files. Add --list.")
     with CommandClient() as client:
         found = client.job(one_id(client, job)).get()
         client.attach()
         request = pb.ListArtifactsRequest(job_id=found.job_id, task_index=task, attempt=attempt)
-        if as_json:
+        if of_outputs and only_list:
+            _print_outputs(client, found, as_json)
+        elif of_outputs:
+            _save_outputs(client, found, directory, overwrite)
+        elif as_json:
             _print_reply(client, request)
         elif only_list:
             _print_list(client, found, request)
@@ -60,6 +73,34 @@ def _save(client: CommandClient, job: Job, request: pb.ListArtifactsRequest, dir
     say(f"{units.count(saved, 'artifact')} in {directory.absolute()}")
     if not has_ended(job) and not request.HasField("task_index"):
         say(f"job {job.job_id} has not ended, so more may follow")
+
+
+def _save_outputs(client: CommandClient, job: Job, given: Path | None, overwrite: bool) -> None:
+    directory = drive(outputs.directory_for(client.connection, job, given))
+    if not job.spec.store_outputs:
+        say(f"job {job.job_id} writes its outputs straight into {directory}, so there is nothing to fetch")
+        return
+    known = 0
+    with TransferProgress("downloading") as progress:
+        how = outputs.download(client.connection, job, directory, follow=False, overwrite=overwrite, on_progress=progress)
+        for path, is_new in iterate(how):
+            known += not is_new
+            if is_new:
+                progress.clear()
+                print(printable(str(path)))
+    say(f"downloaded {progress.summary} into {directory.absolute()}{f', and {known:,} were there' if known else ''}")
+    if not has_ended(job):
+        say(f"job {job.job_id} has not ended, so more may follow")
+
+
+def _print_outputs(client: CommandClient, job: Job, as_json: bool) -> None:
+    drive(outputs.directory_for(client.connection, job, "." if job.spec.store_outputs else None))
+    found = iterate(outputs.listed(client.connection, job.job_id, follow=False))
+    if as_json:
+        print_json(WatchOutputsResponse(outputs=found))
+    else:
+        rows = [(str(one.task_index), units.size(one.size), one.sha256 or "-", one.path) for one in found]
+        print_table([("TASK", "SIZE", "SHA256", "PATH"), *rows], fit=False)
 
 
 def _print_reply(client: CommandClient, request: pb.ListArtifactsRequest) -> None:
@@ -82,6 +123,8 @@ def _print_list(client: CommandClient, job: Job, request: pb.ListArtifactsReques
 
 
 def _why_none(job: Job) -> str:
+    if not job.spec.artifacts and job.spec.store_outputs:
+        return f"job {job.job_id} declares no artifacts. `batchctl download {job.job_id} --outputs` fetches its outputs."
     if not job.spec.artifacts:
         return f"job {job.job_id} declares no artifacts. Name them with --artifact when you submit."
     if not has_ended(job):

@@ -1,0 +1,240 @@
+"""Takes in the outputs that runners send: into the blob store for a client to download, or into a directory here.
+
+An output arrives in pieces, as the length of its tree, the tree, and the contents of its files. All but the last piece
+wait in a spool file. Nothing of it is visible until it is whole, and its attempt is found to be still on its node.
+"""
+
+import asyncio
+import io
+import os
+import stat
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import IO
+
+from batchctl import os_users, trees
+from batchctl.app.blobs import Blobs, in_steps, outputs_of, owner_of, pieces_of, unknown_blob
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import Watchers
+from batchctl.core.principal import Principal
+from batchctl.core.records import AttemptId, Job
+from batchctl.core.transitions import TaskState
+from batchctl.data.blob_store import Piece
+from batchctl.errors import Unavailable, WrongState, quoted
+from batchctl.provenance import SCRATCH_PREFIX
+from batchctl.runner import files
+from batchctl.runner.outputs import publisher, staging
+from batchctl.runner.protocol import TREE_LENGTH, Assignment, Launch
+from batchctl.store.blobs import Output
+from batchctl.store.store import Store
+
+_LARGEST_TREE = 256 * 1024 * 1024
+_OWN_UMASK = 0o077  # The server's. Its threads share it, so nothing here may change it.
+
+
+@dataclass(slots=True)
+class _Spool:
+    path: str
+    os_user: str | None  # who writes it
+    is_written: bool = False
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # A request may be sent again while it is being answered.
+
+
+class Outputs:
+    def __init__(
+        self, blobs: Blobs, store: Store, committed: Committed, commits: CommitLoop, watchers: Watchers
+    ) -> None:
+        self._blobs = blobs
+        self._table = store.blobs
+        self._reader = store.reader
+        self._committed = committed
+        self._commits = commits
+        self._watchers = watchers
+        self._spools: dict[AttemptId, _Spool] = {}
+        self._cleaners: set[asyncio.Task[None]] = set()
+        self._recording = asyncio.Lock()  # so that two tasks cannot both be the first to have a path
+
+    async def watch(
+        self, job_id: int, after: int, by: Principal, *, follow: bool
+    ) -> AsyncIterator[list[tuple[int, Output]]]:
+        """Yields pages of the outputs of attempts that have succeeded, each with its sequence number."""
+        by.check_may_read(self._committed.job(job_id))
+        with self._watchers.watch(job_id) as watch:
+            while True:
+                has_ended, ready, is_waiting = self._committed.job(job_id).state.is_final, [], False
+                page = self._table.outputs_after(job_id, after)
+                states = {key: self._state_of(AttemptId(*key)) for key in {output[:3] for _, output in page}}
+                for sequence, output in page:
+                    # An output is stored just before its attempt ends.
+                    if is_waiting := follow and not states[output[:3]].is_final:
+                        break
+                    after = sequence
+                    ready += [(sequence, output)] if states[output[:3]] is TaskState.SUCCEEDED else []
+                if ready:
+                    yield ready
+                if not page and (has_ended or not follow):
+                    return
+                await (watch.changed() if is_waiting or not page else asyncio.sleep(0))
+
+    def read(self, job_id: int, digest: str, offset: int, by: Principal) -> AsyncIterator[bytes]:
+        by.check_may_read(job := self._committed.job(job_id))
+        if not self._table.holds(outputs_of(job_id), digest):
+            raise unknown_blob(digest)
+        return self._blobs.read(owner_of(job), digest, offset)
+
+    async def receive(
+        self,
+        job: Job,
+        launch: Launch,
+        assignment: Assignment,
+        piece: tuple[int, bytes, bool],
+        check_is_running: Callable[[], object],
+    ) -> bool:
+        """`piece` is an offset, bytes, and whether they are the last. Returns False if the beginning is missing."""
+        offset, data, is_last = piece
+        attempt_id, is_blob = AttemptId.parse(assignment["id"]), self._committed.submission(job.id).spec.store_outputs
+        spool = self._spools.get(attempt_id) or self._new_spool(job, attempt_id, "" if is_blob else launch["output_dir"])
+        async with spool.lock:
+            if offset or not is_last:
+                if is_blob:
+                    await self._blobs.usage(owner_of(job))
+                    self._blobs.check_fits(owner_of(job), offset + len(data))
+                spool.is_written = True
+                if not await os_users.call_as(spool.os_user, _append, spool.path, offset, data, launch["umask"]):
+                    return False
+            if is_last:
+                packed = spool.path if offset else data
+                if is_blob:
+                    await self._keep(job, attempt_id, assignment["output"], packed)
+                else:
+                    await _publish(job, launch, assignment, packed, check_is_running)
+        return True
+
+    async def _keep(self, job: Job, attempt_id: AttemptId, task_output: str, packed: str | bytes) -> None:
+        with _opened(packed) as file:
+            entries = await asyncio.to_thread(_entries_in, file)
+
+            def contents() -> Iterator[Piece]:
+                for entry in (entry for entry in entries if entry.is_file):
+                    yield from pieces_of(entry.content, entry.size, trees.take(file, entry.size))
+
+            await self._blobs.write_from(owner_of(job), contents(), outputs_of(job.id))
+        name = os.fsencode(task_output)
+        count = sum(os.path.dirname(entry.name) == os.path.dirname(task_output) for entry in entries)
+        async with self._recording:
+            await asyncio.to_thread(self._check_no_collision, attempt_id, entries)
+            for page in in_steps(Output(*attempt_id, name, count, *entry) for entry in entries):
+                await self._commits.write(self._table.add_outputs, page)
+
+    def _check_no_collision(self, attempt_id: AttemptId, entries: list[trees.Entry]) -> None:
+        for page in in_steps(entries):
+            contents = {entry.path.rstrip(b"/"): entry.content for entry in page}
+            for other in self._table.outputs_at(attempt_id.job_id, [*contents, *(path + b"/" for path in contents)]):
+                state = self._state_of(AttemptId(*other[:3]))
+                counts = other.task_index != attempt_id.task_index and (state is TaskState.SUCCEEDED or not state.is_final)
+                if counts and other.content != contents[other.path.rstrip(b"/")]:
+                    problem = f"task {other.task_index} has written {quoted(os.fsdecode(other.path))} too"
+                    raise WrongState(f'{problem}. Give each its own name, such as "$BATCH_OUTPUT.EXT".')
+
+    def _state_of(self, attempt_id: AttemptId) -> TaskState:
+        attempts = self._reader.task_attempts(attempt_id.job_id, attempt_id.task_index)
+        return next((one.state for one in attempts if one.id == attempt_id), TaskState.CANCELLED)
+
+    def _new_spool(self, job: Job, attempt_id: AttemptId, output_dir: str) -> _Spool:
+        """It lies where the output is going, and is removed when the attempt has ended."""
+        name = f"{SCRATCH_PREFIX}arriving-{attempt_id}"
+        if output_dir:
+            spool = _Spool(f"{output_dir}/{name}", job.os_user)
+        else:
+            spool = _Spool(str(self._blobs.files.spool(name)), None)
+        self._spools[attempt_id] = spool
+        self._cleaners.add(cleaner := asyncio.create_task(self._remove_after_end(attempt_id, spool)))
+        cleaner.add_done_callback(self._cleaners.discard)
+        return spool
+
+    async def _remove_after_end(self, attempt_id: AttemptId, spool: _Spool) -> None:
+        with self._watchers.watch(attempt_id[:2]) as watch, suppress(Unavailable, OSError):
+            while self._commits.state.attempt_on_node(attempt_id):
+                await watch.changed()
+            async with spool.lock:
+                del self._spools[attempt_id]
+                if spool.is_written:
+                    await os_users.call_as(spool.os_user, os.unlink, spool.path)
+
+
+async def _publish(
+    job: Job, launch: Launch, assignment: Assignment, packed: str | bytes, check_is_running: Callable[[], object]
+) -> None:
+    request = await os_users.call_as(job.os_user, _unpack, launch, assignment, packed)
+    try:
+        check_is_running()
+    except WrongState:
+        await os_users.call_as(job.os_user, staging.discard, request["scratch"])
+        raise
+    if problem := await os_users.call_as(job.os_user, publisher.publish, request):
+        raise WrongState(problem.removeprefix("cannot publish its output: "))
+
+
+def _append(spool: str, offset: int, data: bytes, umask: int) -> bool:
+    _make_directory(os.path.dirname(spool), umask)
+    with open(os.open(spool, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb") as file:
+        if file.seek(0, os.SEEK_END) < offset:
+            return False
+        file.seek(offset)
+        file.write(data)
+        file.truncate()
+    return True
+
+
+def _unpack(launch: Launch, assignment: Assignment, packed: str | bytes) -> staging.Request:
+    """Into a scratch directory, as if the task had written there. Returns the request that publishes it."""
+    parent = os.path.dirname(assignment["output"])
+    _make_directory(os.path.join(launch["output_dir"], parent), launch["umask"])
+    output = staging.Staging(launch | {"umask": _OWN_UMASK}, assignment, "server", [])
+    staging.discard(output.scratch)
+    try:
+        directory, start = os.path.dirname(output.prepare()), os.fsencode(os.path.join(parent, ""))
+        with _opened(packed) as file:
+            own = [one._replace(path=one.path[len(start) :]) for one in _entries_in(file)]
+            for entry, place in trees.lay_out(_checked([one for one in own if one.path]), directory):
+                trees.save(entry, place, trees.take(file, entry.size))
+    except BaseException:
+        staging.discard(output.scratch)
+        raise
+    if isinstance(packed, str):
+        os.unlink(packed)
+    return output.request("publish")
+
+
+def _checked(entries: list[trees.Entry]) -> Iterator[trees.Entry]:
+    return trees.read(io.BytesIO(b"".join(entry.record() for entry in entries)))
+
+
+def _make_directory(path: str, umask: int) -> None:
+    """With the modes that the submitter's umask gives."""
+    missing = []
+    while not os.path.lexists(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    for directory in reversed(missing):
+        with suppress(FileExistsError):
+            os.mkdir(directory)
+            os.chmod(directory, stat.S_IMODE(os.stat(directory).st_mode) | 0o777 & ~umask)
+
+
+@contextmanager
+def _opened(packed: str | bytes) -> Iterator[IO[bytes]]:
+    with open(packed, "rb") if isinstance(packed, str) else io.BytesIO(packed) as file:
+        try:
+            yield file
+        except trees.Damaged as error:
+            raise WrongState(f"it arrived damaged: {error}.") from None
+
+
+def _entries_in(file: IO[bytes]) -> list[trees.Entry]:
+    (length,) = TREE_LENGTH.unpack(file.read(TREE_LENGTH.size).ljust(TREE_LENGTH.size, b"\xff"))
+    if length > _LARGEST_TREE:
+        raise WrongState("it has too many files. Pack them with tar.")
+    return list(trees.read(io.BytesIO(file.read(length))))

@@ -1,0 +1,165 @@
+"""Answers what the transfers of runners ask for. `batchctl.runner.transfers.server` sends those requests.
+
+A runner may be any user's, and a node may have been cut off and given up on. So each request is checked: it must name
+an attempt that is on a node now, and gets only what belongs to that attempt's job.
+"""
+
+import asyncio
+import logging
+import os
+import stat
+from typing import Any, NamedTuple
+
+from batchctl import os_users, trees
+from batchctl.app.blobs import Blobs, owner_of
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.jobs.outputs import Outputs
+from batchctl.app.jobs.snapshots import WorkdirSnapshots
+from batchctl.app.launching.launches import Launches
+from batchctl.core.records import Attempt, AttemptId, Job
+from batchctl.engines.gateway import UNAVAILABLE, Message
+from batchctl.engines.messages import start_message
+from batchctl.errors import Forbidden, NotFound, Unavailable, UserError, WrongState, quoted
+from batchctl.home import Home
+from batchctl.runner.files import lies_in
+from batchctl.runner.protocol import MOST_RANGES, TRANSFER_SIZE, LogLimits
+from batchctl.spec.spec import JobSpec
+from batchctl.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+class _Asker(NamedTuple):
+    job: Job
+    spec: JobSpec
+    attempt: Attempt
+
+    @property
+    def owner(self) -> str:
+        return owner_of(self.job)
+
+
+class Transfers:
+    def __init__(
+        self,
+        home: Home,
+        store: Store,
+        blobs: Blobs,
+        outputs: Outputs,
+        snapshots: WorkdirSnapshots,
+        committed: Committed,
+        commits: CommitLoop,
+        launches: Launches,
+    ) -> None:
+        self._home = str(home.path)
+        self._reader = store.reader
+        self._blobs = blobs
+        self._outputs = outputs
+        self._snapshots = snapshots
+        self._committed = committed
+        self._commits = commits
+        self._launches = launches
+
+    async def answer(self, message: Message, os_user: str | None) -> Message:
+        """`os_user` is the runner's. None is the server's own, or a node's, which may run anybody's tasks."""
+        request, data = message
+        try:
+            asker = self._asker(AttemptId.parse(request["id"]), os_user)
+            return await self._answer(asker, request, data)
+        except Unavailable:
+            return UNAVAILABLE
+        except UserError as error:
+            return {"error": error.problem}, b""
+        except OSError as error:
+            place = f"{quoted(os.fsdecode(error.filename))} on the server" if error.filename else "the server"
+            return {"error": f"{place}: {error.strerror}"}, b""
+        except Exception:
+            logger.exception("internal error; a transfer fails")
+            return {"error": "the server had an error, which its log shows"}, b""
+
+    async def _answer(self, asker: _Asker, request: dict[str, Any], data: bytes) -> Message:
+        os_user = asker.job.os_user
+        match request:
+            case {"type": "workdir"}:
+                return await self._workdir(asker), b""
+            case {"type": "uploaded_input", "path": str(path)} if asker.spec.input_tree:
+                return await self._uploaded_input(asker.spec.input_tree, path), b""
+            case {"type": "read", "ranges": list(ranges)} if len(ranges) <= MOST_RANGES:
+                return {}, await self._read(asker, list(map(tuple, ranges)))
+            case {"type": "verify", "sha256": str(digest)}:
+                self._blobs.sizes(asker.owner, [digest])
+                await self._blobs.verify(digest)
+                return {}, b""
+            case {"type": "look", "path": str(path)}:
+                return {"exists": await os_users.call_as(os_user, os.path.lexists, path)}, b""
+            case {"type": "input"}:
+                return await os_users.call_as(os_user, _describe, self._input_of(asker), self._home), b""
+            case {"type": "read_input", "offset": int(offset), "stamp": list(stamp)}:
+                return {}, await os_users.call_as(os_user, _read, self._input_of(asker), self._home, offset, stamp)
+            case {"type": "output", "offset": int(offset), "is_last": bool(is_last)} if asker.spec.output_dir:
+                return {"fits": await self._output(asker, (offset, data, is_last))}, b""
+        raise WrongState("the server does not understand the request.")
+
+    def _asker(self, attempt_id: AttemptId, os_user: str | None) -> _Asker:
+        if not self._commits.is_writable:  # Its memory will be reloaded.
+            raise Unavailable
+        attempt = self._attempt(attempt_id)
+        job = self._commits.state.live[attempt_id.job_id].job
+        if os_user not in (None, job.os_user):
+            raise Forbidden("it runs in a worker of another OS user, who may not read its files.")
+        return _Asker(job, self._committed.submission(job.id).spec, attempt)
+
+    def _attempt(self, attempt_id: AttemptId) -> Attempt:
+        if attempt := self._commits.state.attempt_on_node(attempt_id):
+            return attempt
+        raise WrongState("the server has given up on this attempt.")
+
+    async def _workdir(self, asker: _Asker) -> dict[str, Any]:
+        top = asker.spec.workdir_tree or asker.spec.snapshot or ""
+        if archive := await asyncio.to_thread(self._reader.snapshot, top):
+            top = await self._snapshots.convert(asker.owner, archive)
+        return {"sha256": top, "size": self._blobs.sizes(asker.owner, [top])[top]}
+
+    async def _uploaded_input(self, top: str, path: str) -> dict[str, Any]:
+        def find() -> trees.Entry | None:
+            with self._blobs.files.path(top).open("rb") as tree:
+                return trees.find(tree, os.fsencode(path).lstrip(b"/"))
+
+        if not ((entry := await asyncio.to_thread(find)) and entry.is_file):
+            raise NotFound("it is no file of the job's input_tree.")
+        return {"sha256": entry.content, "size": entry.size, "mode": entry.mode}
+
+    async def _read(self, asker: _Asker, ranges: list[Any]) -> bytes:
+        sizes = self._blobs.sizes(asker.owner, {digest for digest, _, _ in ranges})
+        are_within = all(0 <= offset <= offset + length <= sizes[digest] for digest, offset, length in ranges)
+        if not are_within or sum(length for _, _, length in ranges) > TRANSFER_SIZE:
+            raise WrongState("its tree gives a file the wrong size.")
+        return await self._blobs.read_ranges(ranges)
+
+    def _input_of(self, asker: _Asker) -> str:
+        position = asker.attempt.id.task_index - asker.spec.policy.first_index
+        return self._committed.list_entry(asker.spec.inputs, position) if asker.spec.inputs else ""
+
+    async def _output(self, asker: _Asker, piece: tuple[int, bytes, bool]) -> bool:
+        launch, assignments = self._launches.of(asker.job, [asker.attempt], is_pinned=False)
+        [assignment] = start_message(launch, assignments, LogLimits(cap=0, disk_floor=0))["assignments"]
+        return await self._outputs.receive(asker.job, launch, assignment, piece, lambda: self._attempt(asker.attempt.id))
+
+
+def _describe(path: str, home: str) -> dict[str, Any]:
+    """The home holds everybody's secrets, so nothing in it travels."""
+    if not os.path.exists(path):
+        return {"kind": "none"}
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode) or lies_in(os.path.realpath(home), os.path.realpath(path)):
+        return {"kind": "other"}
+    times = {"mtime_ns": status.st_mtime_ns, "ctime_ns": status.st_ctime_ns}
+    return {"kind": "file", "size": status.st_size, "mode": status.st_mode, "inode": status.st_ino, **times}
+
+
+def _read(path: str, home: str, offset: int, stamp: list[int]) -> bytes:
+    found = _describe(path, home)
+    if [found.get("size"), found.get("mtime_ns")] != stamp:
+        raise WrongState("it has changed on the server meanwhile.")
+    return b"".join(trees.pieces_of(path, offset, offset + TRANSFER_SIZE))

@@ -1,0 +1,108 @@
+"""Shows the progress of uploads and downloads, and brings a job's outputs back while `run` follows it."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from batchctl import units
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display.output import is_terminal, say
+from batchctl.client.wire.transports import iterate
+
+if TYPE_CHECKING:
+    from batchctl.client.blobs import Progress
+
+_QUIET_SECONDS = 1.0
+_PAUSE_ON_A_TERMINAL, _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0, 60.0
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class TransferProgress:
+    """One line that is rewritten on a terminal, and an occasional line elsewhere. A quick transfer shows none."""
+
+    def __init__(self, verb: str, is_shown: bool = True) -> None:
+        self.latest: Progress | None = None
+        self.is_shown = is_shown
+        self._verb = verb
+        self._began = time.monotonic()
+        self._next_at = self._began + _QUIET_SECONDS
+        self._has_line = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        if self._has_line:
+            self._has_line = False
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+    def __call__(self, progress: "Progress") -> None:
+        self.latest = progress
+        if not self.is_shown or (now := time.monotonic()) < self._next_at:
+            return
+        done, total, elapsed = progress.done_bytes, progress.total_bytes, now - self._began
+        amount = f"{units.size(done)} of {units.size(total)} ({done / total:.0%})" if total else units.size(done)
+        line = f"{self._verb}: {amount}, {units.size(round(done / elapsed))}/s"
+        if is_terminal(sys.stderr):
+            self._has_line, self._next_at = True, now + _PAUSE_ON_A_TERMINAL
+            print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+        else:
+            self._next_at = now + min(max(elapsed, _FIRST_PAUSE), _LONGEST_PAUSE)
+            say(line)
+
+    @property
+    def summary(self) -> str:
+        files, size = (self.latest.files, self.latest.done_bytes) if self.latest else (0, 0)
+        return f"{units.count(files, 'file')} ({units.size(size)})"
+
+
+@contextmanager
+def showing_uploads(client: CommandClient) -> Iterator[None]:
+    with TransferProgress("uploading") as progress:
+        client.connection.on_upload = progress
+        yield
+    if progress.latest and progress.latest.files:
+        say(f"uploaded {progress.summary}")
+
+
+@contextmanager
+def bringing_outputs(client: CommandClient, job_id: int) -> Iterator[None]:
+    """Saves each output as its task succeeds, if this command has submitted the job with `upload`."""
+    if (directory := client.output_directories.get(job_id)) is None:
+        yield
+        return
+    from batchctl.client import outputs  # Slow to load.
+
+    job, errors = client.job(job_id).get(), []
+    progress = TransferProgress("downloading", is_shown=False)  # The job's own progress has the terminal.
+
+    def save() -> None:
+        try:
+            how = outputs.download(
+                client.connection, job, Path(directory), follow=True, overwrite="all but inputs", on_progress=progress
+            )
+            for _ in iterate(how):
+                pass
+        except Exception as error:
+            errors.append(error)
+
+    (thread := threading.Thread(target=save, daemon=True)).start()
+    try:
+        yield
+        with progress:
+            progress.is_shown = True
+            thread.join()
+    except KeyboardInterrupt:
+        say(f"`batchctl download {job_id} --outputs` fetches the outputs that are missing.")
+        raise
+    if errors:
+        raise errors[0]
+    if progress.latest:
+        say(f"downloaded {progress.summary} into {directory}")

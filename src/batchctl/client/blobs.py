@@ -1,0 +1,153 @@
+"""Sends, reads and deletes blobs. Only what the server lacks is sent, and a broken transfer goes on where it ended."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing
+from functools import partial
+from typing import NamedTuple
+
+from batchctl import trees
+from batchctl.client.errors import BatchctlError, InvalidRequest, Unavailable
+from batchctl.client.wire.connection import Connection
+from batchctl.errors import quoted
+from batchctl.v1 import blob_service_pb2 as pb
+
+_MOST_PIECES = 2000  # in one message
+_PIECE_OVERHEAD = 100
+
+
+class Content(NamedTuple):
+    """A blob that can be sent."""
+
+    sha256: str
+    size: int
+    read: Callable[[int], Iterable[bytes]]  # from that offset on, in pieces of up to `trees.PIECE_SIZE`
+    name: str = ""  # of its file, for errors
+
+
+class Progress(NamedTuple):
+    """How far a transfer is. `files` counts those that are whole."""
+
+    files: int
+    done_bytes: int
+    total_bytes: int | None
+
+
+OnProgress = Callable[[Progress], None]
+
+
+def content_of(data: bytes) -> Content:
+    def read(offset: int) -> Iterator[bytes]:
+        return (data[start : start + trees.PIECE_SIZE] for start in range(offset, len(data), trees.PIECE_SIZE))
+
+    return Content(hashlib.sha256(data).hexdigest(), len(data), read)
+
+
+async def put(connection: Connection, content: Content) -> str:
+    """Returns its hash. Unless a job comes to use it, it is kept for the server's `unused_blob_timeout`."""
+    await send(connection, pb.FindMissingBlobsRequest(blobs=[content.sha256]), lambda: [content])
+    return content.sha256
+
+
+async def delete(connection: Connection, sha256: str) -> None:
+    await connection.call(lambda stubs: stubs.blobs.DeleteBlob, pb.DeleteBlobRequest(sha256=sha256))
+
+
+async def read(
+    connection: Connection, request: pb.ReadBlobRequest, checksum: hashlib._Hash | None = None
+) -> AsyncGenerator[bytes, None]:
+    """Verifies it at the end. With an offset, `checksum` must have seen the bytes before that."""
+    checksum = checksum or hashlib.sha256()
+    async with aclosing(connection.stream(lambda stubs: stubs.blobs.ReadBlob, request, follow=False)) as pieces:
+        async for piece in pieces:
+            request.offset += len(piece.data)
+            checksum.update(data := piece.data)
+            yield data
+    if checksum.hexdigest() != request.sha256:
+        raise BatchctlError(f"the blob {request.sha256} does not match its checksum, so it is damaged. Make it again.")
+
+
+async def send(
+    connection: Connection,
+    wanted: pb.FindMissingBlobsRequest,
+    contents: Callable[[], Iterable[Content]],
+    on_progress: OnProgress | None = None,
+) -> None:
+    """Returns once the server has all that is `wanted`. `contents` lists it, and may be called several times."""
+    sender = _Sender(contents, on_progress)
+    while missing := await _missing(connection, wanted):
+        requests = connection.transport.requests(sender.requests(missing))
+        try:
+            await connection.send_once(lambda stubs: stubs.blobs.WriteBlobs, requests)
+        except Unavailable as error:
+            await connection.wait_to_retry(error, sender.active_at + connection.timeout)
+        except InvalidRequest as error:
+            changed = next((one for one in contents() if one.name and one.sha256 in error.problem), None)
+            raise _changed(changed) if changed else error from None
+        if sender.error:
+            raise sender.error
+
+
+async def _missing(connection: Connection, wanted: pb.FindMissingBlobsRequest) -> dict[str, int]:
+    missing: dict[str, int] = {}
+    async with aclosing(connection.stream(lambda stubs: stubs.blobs.FindMissingBlobs, wanted, follow=False)) as pages:
+        async for page in pages:
+            missing.update(page.received_bytes)
+    return missing
+
+
+class _Sender:
+    def __init__(self, contents: Callable[[], Iterable[Content]], on_progress: OnProgress | None) -> None:
+        self.error: Exception | None = None
+        self.active_at = time.monotonic()
+        self._contents = contents
+        self._on_progress = on_progress
+        self._files = self._bytes = 0
+
+    def requests(self, missing: dict[str, int]) -> Iterator[pb.WriteBlobsRequest]:
+        """gRPC would only log an error in here, so it ends the stream and is kept in `error`."""
+        try:
+            left = {one.sha256: one.size - missing[one.sha256] for one in self._contents() if one.sha256 in missing}
+            if len(left) < len(missing):
+                raise BatchctlError("the server asks for a blob that is no part of this upload. Submit again.")
+            total, request, size = self._bytes + sum(left.values()), pb.WriteBlobsRequest(), 0
+            left.clear()
+            for content, offset, data in self._pieces(missing):
+                if size and (size + len(data) > trees.PIECE_SIZE or len(request.pieces) == _MOST_PIECES):
+                    yield request
+                    self._report(total)
+                    request, size = pb.WriteBlobsRequest(), 0
+                request.pieces.add(sha256=content.sha256, size=content.size, offset=offset, data=data)
+                size += len(data) + _PIECE_OVERHEAD
+                self._bytes += len(data)
+                self._files += bool(content.name) and offset + len(data) == content.size
+            yield request
+            self._report(total)
+        except Exception as error:
+            self.error = error
+
+    def _pieces(self, missing: dict[str, int]) -> Iterator[tuple[Content, int, bytes]]:
+        for content in self._contents():
+            if (offset := missing.pop(content.sha256, None)) is not None:
+                offset = min(offset, content.size)
+                for data in content.read(offset) if offset < content.size else [b""]:
+                    yield content, offset, data
+                    offset += len(data)
+                if offset < content.size:
+                    raise _changed(content)
+
+    def _report(self, total: int) -> None:
+        self.active_at = time.monotonic()
+        if self._on_progress:
+            self._on_progress(Progress(self._files, self._bytes, total))
+
+
+def of_file(path: str, sha256: str, size: int) -> Content:
+    return Content(sha256, size, partial(trees.pieces_of, path, end=size), path)
+
+
+def _changed(content: Content) -> InvalidRequest:
+    return InvalidRequest(f"{quoted(content.name)} changed while it was being sent. Submit again when it is finished.")

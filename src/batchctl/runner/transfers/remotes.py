@@ -1,0 +1,35 @@
+"""Where inputs come from and outputs go. Methods block, and several threads call them at once."""
+
+import threading
+from typing import NamedTuple, Protocol
+
+from batchctl.runner.protocol import Assignment
+
+
+class TransferError(Exception):
+    """Fails the attempt. The message gives the cause, and what to do."""
+
+
+class Operation(NamedTuple):
+    """The transfers of one attempt."""
+
+    assignment: Assignment
+    cancelled: threading.Event
+
+    def check(self) -> None:
+        """Call it between pieces."""
+        if self.cancelled.is_set():
+            raise TransferError("it was stopped")
+
+
+class Source(Protocol):
+    def fetch(self, operation: Operation, given: str, place: str) -> bool:
+        """Writes the input `given` to the new file `place`. Returns False if the task can use `given` as it is."""
+
+
+class Sink(Protocol):
+    def is_reachable(self, operation: Operation) -> bool:
+        """Whether this node can publish into the output directory itself, so that nothing needs to be stored."""
+
+    def store(self, operation: Operation, directory: str) -> None:
+        """Stores all that is in `directory`, which stands for the output directory. It appears whole or not at all."""

@@ -1,0 +1,216 @@
+"""Holds an attempt back until its files are there, and its result until its output is stored.
+
+An attempt that waits for its files is still in the backlog and not in the journal. So it can be recalled, and after a
+crash it counts as unstarted. One whose output is on its way has no result in the journal, and so would count as lost.
+"""
+
+import itertools
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from batchctl.runner import json_lines
+from batchctl.runner.backlog import Backlog, Work
+from batchctl.runner.channels import Channel
+from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart
+from batchctl.runner.logwriter import LogWriter
+from batchctl.runner.process_tree import ProcessTrees
+from batchctl.runner.protocol import Ended, Failure
+from batchctl.runner.reactor import Reactor, Timer
+from batchctl.runner.transfers import process
+from batchctl.runner.transfers.process import Answer, Request
+from batchctl.runner.transfers.relocation import relocated
+
+# How many of a slot's attempts are fetched for at once. Too low makes short tasks wait for a distant source. Too high
+# fills the node's disk with inputs.
+_MOST_FETCHES_A_SLOT = 8
+# Too low, and the process ends between two tasks, with the input that it has fetched ahead.
+_IDLE_TIMEOUT = 0.5
+_DIED = "the process that transfers its files died"
+
+
+@dataclass(slots=True)
+class _Tracked:
+    name: str
+    work: Work
+    asked: str = ""  # the request that has no answer yet
+    fetched: Answer | None = None
+    result: Ended | None = None
+    is_stopped: bool = False
+
+
+class Transfers:
+    def __init__(
+        self,
+        reactor: Reactor,
+        process_trees: ProcessTrees,
+        backlog: Backlog,
+        runner_directory: int,
+        on_result: Callable[[Ended], None],
+    ) -> None:
+        self.reactor, self.process_trees, self.runner_directory = reactor, process_trees, runner_directory
+        self.by_job: dict[str, _Process] = {}
+        self._backlog = backlog
+        self._on_result = on_result
+        self._attempts: dict[str, _Tracked] = {}
+        self._storing: dict[str, set[str]] = {}  # the attempts by their slot
+        self._results_of_workers: dict[str, Ended] = {}  # that wait for those of their tasks
+        self._names = map(f"{os.urandom(4).hex()}-{{}}".format, itertools.count())
+
+    def __bool__(self) -> bool:
+        return bool(self._storing)
+
+    def fetched(self, work: Work) -> Work | None:
+        """The work with its paths on this node. Until they are there, its slot pauses. Raises CannotStart."""
+        slot = work.assignment["slot"]
+        for one in itertools.islice(self._backlog.work_in(slot), _MOST_FETCHES_A_SLOT):
+            if one.launch.get("transfer") and (attempt_id := one.assignment["id"]) not in self._attempts:
+                self._attempts[attempt_id] = _Tracked(next(self._names), one)
+                self._ask(self._attempts[attempt_id], "fetch")
+        if (answer := self._attempts[work.assignment["id"]].fetched) is None:
+            self._backlog.pause(slot)
+            return None
+        if "problem" in answer:
+            raise CannotStart(answer["problem"])
+        return _with_paths(work, answer)
+
+    def holds_back(self, result: Ended) -> bool:
+        """If so, it calls `on_result` later."""
+        if tracked := self._attempts.get(result["id"]):
+            tracked.result = result
+            self._storing.setdefault(tracked.work.assignment["slot"], set()).add(result["id"])
+            self._ask(tracked, "discard" if result["failure"] or result["stopped"] else "store")
+        elif result["id"] in self._storing:
+            self._results_of_workers[result["id"]] = result
+        else:
+            return False
+        return True
+
+    def stop(self, attempt_id: str) -> None:
+        """For an attempt whose output is on its way."""
+        if (tracked := self._attempts.get(attempt_id)) and tracked.result:
+            tracked.is_stopped = True
+            if running := self.by_job.get(_job_of(tracked)):
+                running.send(tracked, "cancel")
+
+    def forget(self, attempt_id: str) -> None:
+        """For an attempt that will not begin here."""
+        if tracked := self._attempts.pop(attempt_id, None):
+            self._ask(tracked, "discard")
+
+    def on_answer(self, tracked: _Tracked, answer: Answer) -> None:
+        attempt_id, slot = tracked.work.assignment["id"], tracked.work.assignment["slot"]
+        if self._attempts.get(attempt_id) is not tracked:
+            return
+        if not (result := tracked.result):
+            tracked.fetched = answer
+            self._backlog.resume(slot)
+            return
+        if "problem" in answer and not (result["failure"] or result["stopped"]):
+            result["stopped"] = tracked.is_stopped
+            if not tracked.is_stopped:
+                result["failure"] = Failure(kind="output", message=answer["problem"], in_setup=False)
+        if notice := answer.get("notice"):
+            _add_to_log(tracked.work, notice)
+        del self._attempts[attempt_id]
+        self._storing[slot].remove(attempt_id)
+        if not self._storing[slot]:
+            del self._storing[slot]
+        self._report(result)
+        if slot not in self._storing and (of_worker := self._results_of_workers.pop(slot, None)):
+            self._report(of_worker)
+
+    def _report(self, result: Ended) -> None:
+        if not self.holds_back(result):
+            self._on_result(result)
+
+    def _ask(self, tracked: _Tracked, kind: Literal["fetch", "store", "discard"]) -> None:
+        tracked.asked = kind
+        try:
+            running = self.by_job.get(_job_of(tracked)) or _Process(self, tracked)
+        except OSError:  # A shortage of processes or descriptors delays the attempt, and does not fail it.
+            self.reactor.after(SHORTAGE_DELAY, lambda: self._ask(tracked, kind) if tracked.asked == kind else None)
+        else:
+            running.send(tracked, kind)
+
+
+class _Process:
+    """The runner's end of one job's process."""
+
+    def __init__(self, transfers: Transfers, first: _Tracked) -> None:
+        self._transfers, self._job_id = transfers, _job_of(first)
+        self._tracked: dict[str, _Tracked] = {}  # by name
+        self._idle_timer: Timer | None = None
+        self._channel = Channel(transfers.reactor, self._on_lines, self._on_death)
+        launch, fd = first.work.launch, self._channel.child_end.fileno()
+        transfer = launch.get("transfer")
+        assert transfer
+        try:
+            pid = os.fork() or process.run(launch, transfer, fd, transfers.runner_directory)
+        except OSError:
+            self._channel.close()
+            raise
+        self._channel.child_end.close()
+        transfers.process_trees.exclude(pid)
+        transfers.by_job[self._job_id] = self
+
+    def send(self, tracked: _Tracked, kind: Literal["fetch", "store", "discard", "cancel"]) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._tracked[tracked.name] = tracked
+        self._channel.send(json_lines.encode(Request(type=kind, name=tracked.name, assignment=tracked.work.assignment)))
+
+    def _on_lines(self, lines: list[bytes]) -> None:
+        for line in lines:
+            with suppress(json.JSONDecodeError):  # It died in the middle of a line.
+                answer: Answer = json.loads(line)
+                self._on_answer(self._tracked[answer["name"]], answer)
+        if not self._tracked:
+            self._idle_timer = self._transfers.reactor.after(_IDLE_TIMEOUT, self._close)
+
+    def _on_answer(self, tracked: _Tracked, answer: Answer) -> None:
+        if answer["type"] != "fetch":
+            del self._tracked[tracked.name]
+        if answer["type"] == tracked.asked:
+            tracked.asked = ""
+            self._transfers.on_answer(tracked, answer)
+
+    def _on_death(self) -> None:
+        self._close()
+        for tracked in [one for one in self._tracked.values() if one.asked]:
+            self._on_answer(tracked, Answer(type=tracked.asked, problem=_DIED))
+
+    def _close(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._channel.close()
+        del self._transfers.by_job[self._job_id]
+
+
+def _job_of(tracked: _Tracked) -> str:
+    return tracked.work.assignment["id"].partition(".")[0]
+
+
+def _with_paths(work: Work, answer: Answer) -> Work:
+    launch, log_limits, assignment = work
+    if "workdir" in answer:
+        launch = relocated(launch, answer["workdir"])
+    if "input" in answer:
+        assignment = assignment | {"identity": assignment["identity"] | {"BATCH_INPUT": answer["input"]}}
+    if root := answer.get("input_root"):
+        plan = launch.get("sandbox")
+        launch = launch | {"input_root": launch["input_root"] and root}
+        launch = launch | {"sandbox": plan | {"input_root": root} if plan else None}
+    if "output_dir" in answer:
+        launch = launch | {"output_dir": answer["output_dir"], "has_own_output_dir": True}
+    return Work(launch, log_limits, assignment)
+
+
+def _add_to_log(work: Work, notice: str) -> None:
+    log = LogWriter(work.assignment["log"], **work.log_limits)
+    log.resume()
+    log.write(os.fsencode(f"batchctl: {notice}\n"))
+    log.close()

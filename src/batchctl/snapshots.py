@@ -1,0 +1,147 @@
+"""Takes the snapshot of a directory or of some files, as a tree. Clients do that for uploads, and the server for Ray.
+
+Beside the tree it writes stamps: each record again, after the file's inode, size and times. With the stamps of an
+earlier snapshot, it reads only the files that have changed since.
+"""
+
+import errno
+import os
+import re
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from batchctl import trees, units
+from batchctl.errors import quoted
+from batchctl.provenance import SCRATCH_PREFIX
+from batchctl.trees import Found
+
+# A file that changes twice within a step of its file system's clock looks unchanged. In nanoseconds:
+_CLOCK_STEP, _CLOCK_STEP_OF_WHOLE_SECONDS = 20_000_000, 2_000_000_000
+_RULE_FILES = (".gitignore", ".batchignore")  # The later one overrides the earlier.
+_LARGEST_RULES = 1024 * 1024
+# In pathspec, a pattern for a directory also decides on all that is in it, so `!*/` would bring back every secret that
+# a file further up ignores. In Git it does not. With one of these after every path and pattern, only the path matches.
+_FILE, _DIRECTORY = "\x01", "\x02"
+_UNCLOSED = re.compile(r"(?<!\\)\[[^\]]*$")
+_NEVER_KEPT = re.compile(rb"(?:^|/)(?:\.git/?|%b[^/]*/)\Z" % re.escape(SCRATCH_PREFIX).encode())
+
+
+def write(root: str, found: Iterable[Found], earlier: IO[bytes], stamps: IO[bytes], tree: IO[bytes]) -> None:
+    """`found` is in a tree's order, as are the `earlier` stamps."""
+    known, now = _stamped(earlier), time.time_ns()
+    known_path = known_stamp = known_record = b""
+    for path, status in found:
+        changed_at = status.st_ctime_ns
+        stamp = b"%x-%x-%x-%x" % (status.st_ino, status.st_size, status.st_mtime_ns, changed_at)
+        while known_path < path:
+            known_path, known_stamp, known_record = next(known, (path, b"", b""))
+        is_known = known_stamp == stamp and known_path == path
+        record = known_record if is_known else trees.entry_of(root, path, status).record()
+        tree.write(record)
+        if now - changed_at > (_CLOCK_STEP if changed_at % 10**9 else _CLOCK_STEP_OF_WHOLE_SECONDS):
+            stamps.write(b"%b %b" % (stamp, record))
+
+
+def _stamped(stamps: IO[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
+    """Each path, with its stamp and its record. Stamps only save time, so damaged ones are passed over."""
+    with suppress(trees.Damaged, ValueError):
+        for line in trees.records(stamps):
+            stamp, _, _, _, path = line.split(b" ", 4)
+            yield path, stamp, line[len(stamp) + 1 :] + b"\0"
+
+
+def of_files(paths: Iterable[str]) -> Iterator[Found]:
+    """Files by their absolute paths, with the directories above them, for a tree of `/`. Links are followed."""
+    directory = b""
+    for path in sorted({os.fsencode(path).lstrip(b"/") for path in paths}):
+        while not path.startswith(directory):
+            directory = directory[: directory.rfind(b"/", 0, -1) + 1]
+        while end := path.find(b"/", len(directory)) + 1:
+            yield (directory := path[:end]), os.stat(b"/" + directory)
+        yield path, os.stat(b"/" + path)
+
+
+def of_directory(root: str, left_out: Collection[str]) -> Iterator[Found]:
+    """Leaves out `.git`, and what `.gitignore` and `.batchignore` ignore. All paths are real ones."""
+    top = os.path.join(root, "")
+    named = {os.fsencode(path.removeprefix(top)) for path in left_out if path.startswith(top)}
+    above = [(b"", [*_rules_above(root), *_rules_in(root)])]  # the directories that are open, with the rules in each
+
+    def keeps(path: bytes) -> bool:
+        while not path.startswith(above[-1][0]):
+            above.pop()
+        rules, name = above[-1][1], path.rstrip(b"/")
+        if name in named or (b".git" in path or b".batch" in path) and _NEVER_KEPT.search(path):
+            return False
+        if rules and _is_ignored(top + os.fsdecode(name), name != path, rules):
+            return False
+        if name != path:
+            above.append((path, [*rules, *_rules_in(top + os.fsdecode(name))]))
+        return True
+
+    return trees.walk(root, keeps)
+
+
+class _Rules(NamedTuple):
+    directory: str
+    spec: GitIgnoreSpec
+
+
+def _is_ignored(path: str, is_directory: bool, rules: list[_Rules]) -> bool:
+    """The nearest file that says anything about it decides."""
+    path += _DIRECTORY if is_directory else _FILE
+    verdicts = (one.spec.check_file(path[len(one.directory) :].lstrip("/")).include for one in reversed(rules))
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _rules_above(root: str) -> list[_Rules]:
+    """Those of the repository that `root` lies in, unless they ignore `root` itself."""
+    lineage = [Path(root), *Path(root).parents]
+    if (top := next((path for path in lineage if (path / ".git").exists()), None)) is None:
+        return []
+    rules = _rules_in(str(top), [".git/info/exclude"])
+    for path in reversed(lineage[: lineage.index(top)]):
+        rules += _rules_in(str(path.parent))
+        if _is_ignored(str(path), True, rules):
+            return []
+    return rules
+
+
+def _rules_in(directory: str, names: Iterable[str] = _RULE_FILES) -> list[_Rules]:
+    rules = []
+    for file in filter(os.path.isfile, (os.path.join(directory, name) for name in names)):
+        if os.path.getsize(file) > _LARGEST_RULES:  # With only some of its rules, files that it ignores would travel.
+            raise OSError(errno.EFBIG, f"it is larger than {units.size(_LARGEST_RULES)}", file)
+        with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
+            rules.append(_Rules(directory, GitIgnoreSpec.from_lines(_patterns(text.read(_LARGEST_RULES)))))
+    return rules
+
+
+def _patterns(text: str) -> Iterator[str]:
+    for line in text.split("\n"):
+        if pattern := _marked(line):
+            with suppress(ValueError, re.error):  # Git skips an invalid line.
+                GitIgnoreSpec.from_lines([pattern])
+                yield pattern
+
+
+def _marked(line: str) -> str | None:
+    stripped = line.rstrip(" ")
+    line = line[: len(stripped) + stripped.endswith("\\")]
+    pattern = line.removesuffix("/")
+    if pattern in ("", "!") or pattern.endswith("\\") or _UNCLOSED.search(pattern):
+        return None
+    if pattern.endswith("/**"):
+        pattern += "/*"
+    return pattern + (_DIRECTORY if line.endswith("/") else f"[{_FILE}{_DIRECTORY}]")
+
+
+def problem_with(error: OSError) -> str:
+    """Why a snapshot could not be taken, and what to do."""
+    advice = "Shorten it." if error.errno == errno.EFBIG else "Add it to .batchignore, or submit again."
+    return f"cannot read {quoted(os.fsdecode(error.filename or 'a file'))}: {error.strerror or error}. {advice}"

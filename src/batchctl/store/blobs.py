@@ -1,0 +1,178 @@
+"""Who has which blob, what holds it, and the outputs that are stored as blobs. Each write is one short transaction.
+
+A blob stays while a job names it in `list_uses`, or something holds it in `blob_holds`: a tree holds its files, and a
+job its outputs and its artifacts. Whoever lets go of a blob sets its `check_at`, so finding unused ones needs no scan.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, and_, delete, exists, func, insert, select, update
+
+from batchctl.store.connections import ReadConnections
+from batchctl.store.tables import blob_holds, blobs, jobs, list_uses, outputs
+
+STEP = 2000  # rows in one transaction, or in one page
+
+_OWNER_OF_JOB = jobs.c.user + func.coalesce(":" + jobs.c.os_user, "")
+_IS_USED = exists().where(blob_holds.c.hash == blobs.c.hash, blob_holds.c.owner == blobs.c.owner) | exists().where(
+    list_uses.c.hash == blobs.c.hash, list_uses.c.job_id == jobs.c.id, blobs.c.owner == _OWNER_OF_JOB
+)
+
+
+def owner_key(user: str, os_user: str | None) -> str:
+    """Both names identify an owner, since a token may have the name of an OS user."""
+    return user if os_user is None else f"{user}:{os_user}"
+
+
+class TreeState(IntEnum):
+    UNREAD = 0  # as is every blob that is no tree
+    HOLDS_ITS_FILES = 1
+    COMPLETE = 2  # Its owner has all of them.
+
+
+class Blob(NamedTuple):
+    owner: str
+    hash: str
+    size: int
+    tree_state: int
+
+
+class Output(NamedTuple):
+    """One entry of the tree that an attempt has written. `path` lies below the job's output directory."""
+
+    job_id: int
+    task_index: int
+    attempt: int
+    task_output: bytes
+    part_count: int
+    path: bytes
+    mode: int
+    size: int
+    content: str
+
+
+class BlobTables:
+    def __init__(self, connection: Connection, connections: ReadConnections) -> None:
+        self._begin, self._run = connection.begin, connection.execute
+        self._all, self._number = connections.all, connections.number
+
+    def find(self, owner: str, hashes: Collection[str]) -> dict[str, Blob]:
+        return {row.hash: Blob(*row) for row in self._all(select(*blobs.c[Blob._fields]).where(_these(owner, hashes)))}
+
+    def bytes_of(self, owner: str) -> int:
+        return self._number(select(func.sum(blobs.c.size)).where(blobs.c.owner == owner))
+
+    def unowned(self, hashes: Collection[str]) -> set[str]:
+        return {*hashes} - {row.hash for row in self._all(select(blobs.c.hash).where(blobs.c.hash.in_(hashes)))}
+
+    def missing_files(self, owner: str, tree: str, after: str) -> list[str]:
+        """A page of those that the tree holds and its owner lacks."""
+        page = _missing(owner, tree).where(blob_holds.c.hash > after).order_by(blob_holds.c.hash).limit(STEP)
+        return [row.hash for row in self._all(page)]
+
+    def missing_bytes(self, owner: str, tree: str) -> int:
+        return self._number(_missing(owner, tree).with_only_columns(func.total(blob_holds.c.size)))
+
+    def holds(self, holder: str, digest: str) -> bool:
+        return bool(self._all(select(blob_holds).where(blob_holds.c.holder == holder, blob_holds.c.hash == digest)))
+
+    def holding(self, holders: Collection[str]) -> list[str]:
+        """Those of the holders that hold anything."""
+        query = select(blob_holds.c.holder).where(blob_holds.c.holder.in_(holders)).distinct()
+        return [row.holder for row in self._all(query)]
+
+    def bytes_held(self, holder: str) -> int:
+        return self._number(select(func.sum(blob_holds.c.size)).where(blob_holds.c.holder == holder))
+
+    def next_check(self) -> float | None:
+        first: float | None = self._all(select(func.min(blobs.c.check_at)).where(blobs.c.check_at.is_not(None)))[0][0]
+        return first
+
+    def due(self, now: float) -> list[tuple[Blob, bool]]:
+        """Some that are to be checked, each with whether it is used."""
+        query = select(*blobs.c[Blob._fields], _IS_USED).where(blobs.c.check_at <= now).limit(STEP)
+        return [(Blob(*row[:-1]), row[-1]) for row in self._all(query)]
+
+    def outputs_after(self, job_id: int, sequence: int) -> list[tuple[int, Output]]:
+        query = select(outputs.c.id, *outputs.c[Output._fields]).where(outputs.c.job_id == job_id)
+        rows = self._all(query.where(outputs.c.id > sequence).order_by(outputs.c.id).limit(STEP // 10))
+        return [(row.id, Output(*row[1:])) for row in rows]
+
+    def outputs_at(self, job_id: int, paths: Collection[bytes]) -> list[Output]:
+        query = select(*outputs.c[Output._fields]).where(outputs.c.job_id == job_id, outputs.c.path.in_(paths))
+        return [Output(*row) for row in self._all(query)]
+
+    def with_outputs(self, job_ids: Collection[int]) -> list[int]:
+        query = select(outputs.c.job_id).where(outputs.c.job_id.in_(job_ids)).distinct()
+        return [row.job_id for row in self._all(query)]
+
+    def add(self, owner: str, sizes: Mapping[str, int], check_at: float, holder: str | None) -> None:
+        with self._begin():
+            self._insert_new(blobs, [{"owner": owner, "hash": one, "size": size} for one, size in sizes.items()])
+            self._run(update(blobs).where(_these(owner, sizes)).values(check_at=check_at))
+            if holder:
+                self._hold(owner, holder, sizes)
+
+    def hold(self, owner: str, holder: str, sizes: Mapping[str, int]) -> None:
+        with self._begin():
+            self._hold(owner, holder, sizes)
+
+    def release(self, holder: str, owner: str | None) -> bool:
+        """Lets go of some that the holder holds. Returns whether it should be called again."""
+        held = and_(blob_holds.c.holder == holder, *([] if owner is None else [blob_holds.c.owner == owner]))
+        with self._begin():
+            rows = self._run(select(*blob_holds.c["owner", "hash"]).where(held).limit(STEP)).all()
+            hashes = [row.hash for row in rows]
+            self._run(delete(blob_holds).where(held, blob_holds.c.hash.in_(hashes)))
+            for one in {row.owner for row in rows}:
+                self._run(update(blobs).where(_these(one, hashes)).values(check_at=0))
+        return len(rows) == STEP
+
+    def check_soon(self, hashes: Collection[str]) -> None:
+        """For those that deleted jobs named."""
+        with self._begin():
+            self._run(update(blobs).where(blobs.c.hash.in_(hashes)).values(check_at=0))
+
+    def change(self, owner: str, hashes: Collection[str], **values: float | None) -> None:
+        with self._begin():
+            self._run(update(blobs).where(_these(owner, hashes)).values(values))
+
+    def remove(self, owner: str, hashes: Collection[str]) -> None:
+        with self._begin():
+            self._run(delete(blobs).where(_these(owner, hashes)))
+
+    def forget_damaged(self, digest: str) -> None:
+        """It is then missing for everybody, also in their trees, so that the next upload sends it again."""
+        is_its_tree = blobs.c.hash.in_(select(blob_holds.c.holder).where(blob_holds.c.hash == digest))
+        with self._begin():
+            self._run(delete(blobs).where(blobs.c.hash == digest))
+            self._run(update(blobs).where(is_its_tree).values(tree_state=TreeState.UNREAD))
+
+    def add_outputs(self, entries: Sequence[Output]) -> None:
+        with self._begin():
+            self._insert_new(outputs, [entry._asdict() for entry in entries])
+
+    def remove_outputs(self, job_id: int) -> bool:
+        """Returns whether it should be called again."""
+        some = select(outputs.c.id).where(outputs.c.job_id == job_id).limit(STEP)
+        with self._begin():
+            return self._run(delete(outputs).where(outputs.c.id.in_(some))).rowcount == STEP
+
+    def _hold(self, owner: str, holder: str, sizes: Mapping[str, int]) -> None:
+        rows = [{"owner": owner, "holder": holder, "hash": one, "size": size} for one, size in sizes.items()]
+        self._insert_new(blob_holds, rows)
+
+    def _insert_new(self, table: Any, rows: Sequence[Mapping[str, object]]) -> None:
+        if rows:
+            self._run(insert(table).prefix_with("OR IGNORE"), rows)
+
+
+def _these(owner: str, hashes: Iterable[str]) -> ColumnElement[bool]:
+    return (blobs.c.owner == owner) & blobs.c.hash.in_(list(hashes))
+
+
+def _missing(owner: str, tree: str) -> Any:
+    is_there = exists().where(blobs.c.hash == blob_holds.c.hash, blobs.c.owner == owner)
+    return select(blob_holds.c.hash).where(blob_holds.c.holder == tree, blob_holds.c.owner == owner, ~is_there)
