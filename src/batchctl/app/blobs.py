@@ -222,15 +222,22 @@ class Blobs:
         await self.remove_unused()
 
     async def release(self, holders: Collection[str]) -> None:
-        """The caller goes on with `remove_unused`."""
         for holder in self._table.holding(holders):
             while await self._write(self._table.release, holder, None):
                 pass
+            await self.remove_unused()
+
+    async def release_outputs(self, job_ids: Collection[int]) -> None:
+        for job_id in self._table.with_outputs(job_ids):
+            while await self._write(self._table.remove_outputs, job_id):
+                pass
+        await self.release(list(map(outputs_of, job_ids)))
 
     async def release_named(self, digests: Collection[str]) -> None:
         """For the hashes that deleted jobs named. Most are those of lists."""
         if owned := {*digests} - self._table.unowned(digests):
             await self._write(self._table.check_soon, owned)
+            await self.remove_unused()
 
     async def remove_unused(self) -> float | None:
         """Returns when more may be."""

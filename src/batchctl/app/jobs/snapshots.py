@@ -1,8 +1,9 @@
-"""Takes a snapshot of a job's working directory, for Ray's nodes that cannot see it, and stores that as blobs."""
+"""Sees to the trees of a new job: those that were uploaded, and on Ray the snapshot of its working directory."""
 
 import asyncio
 import hashlib
 import io
+import math
 import os
 import stat
 import tarfile
@@ -20,31 +21,41 @@ from batchctl.core.principal import Owned
 from batchctl.errors import Invalid, quoted
 from batchctl.home import Home
 from batchctl.runner.files import lies_in
-from batchctl.spec.spec import JobSpec
+from batchctl.spec.spec import JobSpec, Lists
+from batchctl.store.lists import CHUNK_LENGTH, unpack
+from batchctl.store.reader import Reader
 
 _ENTRY_SIZE = 512  # so that empty files count too
 # Inputs in the working directory that take more than this together are left out, and go to the nodes one by one.
 _MOST_BYTES_OF_INPUTS = 1024 * 1024
 
 
-class WorkdirSnapshots:
-    def __init__(self, home: Home, settings: Settings, blobs: Blobs) -> None:
+class Snapshots:
+    def __init__(self, home: Home, settings: Settings, blobs: Blobs, reader: Reader) -> None:
+        self._is_on_ray = settings.engine == "ray"
+        self._reader = reader
         self._home = str(home.path)
         self._blobs = blobs
         self._in_place = [*settings.shared_paths, self._home]  # The home holds everybody's secrets.
         self._most_bytes = settings.max_snapshot_size
         self._last: tuple[object, bytes] = None, b""  # the stamps of a directory, which the next job often has too
 
-    async def add_to(self, spec: JobSpec, inputs: Iterable[str], owned: Owned, pins: AsyncExitStack) -> JobSpec:
-        """The snapshot is pinned until `pins` closes. A directory that the server lacks is left to the nodes."""
-        if not spec.workdir or spec.policy.pool or spec.workdir_tree:
-            return spec
+    def concerns(self, spec: JobSpec) -> bool:
+        return self._is_on_ray or bool(spec.workdir_tree or spec.input_tree)
+
+    async def add_to(self, spec: JobSpec, lists: Lists, owned: Owned, pins: AsyncExitStack) -> JobSpec:
+        """The trees are pinned until `pins` closes. A directory that the server lacks is left to the nodes."""
         account, owner = account_of(owned.os_user), owner_of(owned)
+        for field, uploaded in (("workdir_tree", spec.workdir_tree), ("input_tree", spec.input_tree)):
+            if uploaded:
+                await pins.enter_async_context(self._blobs.pinned(owner, uploaded, field))
+        if not (self._is_on_ray and spec.workdir) or spec.policy.pool or spec.workdir_tree:
+            return spec
         workdir = account.resolve(spec.workdir)
         if not (root := await os_users.call_as(owned.os_user, _unless_in_place, workdir, self._in_place)):
             return spec
         left_out = [self._home, *([account.resolve(spec.output_dir, workdir)] if spec.output_dir else [])]
-        below = await asyncio.to_thread(lambda: [one for one in inputs if lies_in(workdir, one)])
+        below = await asyncio.to_thread(lambda: [one for one in self._inputs(spec, lists) if lies_in(workdir, one)])
         earlier = self._last[1] if self._last[0] == (owner, root) else b""
         try:
             take = _take, workdir, left_out, below, earlier, self._most_bytes
@@ -65,6 +76,15 @@ class WorkdirSnapshots:
         tree, contents = await asyncio.to_thread(_from_archive, archive)
         await self._store(owner, contents | {(top := hashlib.sha256(tree).hexdigest()): tree})
         return top
+
+    def _inputs(self, spec: JobSpec, lists: Lists) -> Iterator[str]:
+        """Those of a retry are in the store already. Blocks."""
+        if spec.inputs and spec.inputs in lists:
+            for packed in lists[spec.inputs]:
+                yield from unpack(packed)
+        elif spec.inputs:
+            for number in range(math.ceil(spec.policy.task_count / CHUNK_LENGTH)):
+                yield from self._reader.list_chunk(spec.inputs, number) or ()
 
     async def _missing(self, owner: str, top: str) -> set[str]:
         return {digest async for page in self._blobs.missing(owner, [], [top]) for digest in page}

@@ -15,7 +15,7 @@ from batchctl.app.blobs import Blobs, owner_of
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.outputs import Outputs
-from batchctl.app.jobs.snapshots import WorkdirSnapshots
+from batchctl.app.jobs.snapshots import Snapshots
 from batchctl.app.launching.launches import Launches
 from batchctl.core.records import Attempt, AttemptId, Job
 from batchctl.engines.gateway import UNAVAILABLE, Message
@@ -47,7 +47,7 @@ class Transfers:
         store: Store,
         blobs: Blobs,
         outputs: Outputs,
-        snapshots: WorkdirSnapshots,
+        snapshots: Snapshots,
         committed: Committed,
         commits: CommitLoop,
         launches: Launches,
