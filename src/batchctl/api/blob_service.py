@@ -30,7 +30,9 @@ class BlobService:
 
     @for_writers
     async def WriteBlobs(self, requests: AsyncIterator[pb.WriteBlobsRequest], call: Call) -> pb.WriteBlobsResponse:
-        messages = ([Piece(one.sha256, one.size, one.offset, one.data) for one in part.pieces] async for part in requests)
+        messages = (
+            [Piece(one.sha256, one.size, one.offset, one.data) for one in part.pieces] async for part in requests
+        )
         await self._blobs.write(owner_of(call.by), messages)
         return pb.WriteBlobsResponse()
 

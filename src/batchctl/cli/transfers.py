@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Self
 from batchctl import units
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import is_terminal, say
+from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.transports import iterate
+from batchctl.ostext import from_wire
 
 if TYPE_CHECKING:
     from batchctl.client.blobs import Progress
@@ -106,3 +108,9 @@ def bringing_outputs(client: CommandClient, job_id: int) -> Iterator[None]:
         raise errors[0]
     if progress.latest:
         say(f"downloaded {progress.summary} into {directory}")
+
+
+def note_outputs(client: CommandClient, job_id: int, prepared: Submission) -> None:
+    """So that where they are saved does not depend on what a server says."""
+    if prepared.request.spec.store_outputs:
+        client.output_directories[job_id] = from_wire(prepared.request.spec.output_dir)

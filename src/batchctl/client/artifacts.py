@@ -222,7 +222,9 @@ async def download(
 async def _save(connection: Connection, artifact: pb.Artifact, target: Target) -> None:
     offload = connection.transport.offload
     try:
-        if await offload(partial(target.begin, artifact.size, artifact.sha256, 0o777 if artifact.executable else 0o666)):
+        if await offload(
+            partial(target.begin, artifact.size, artifact.sha256, 0o777 if artifact.executable else 0o666)
+        ):
             async with aclosing(read(connection, request_for(artifact))) as pieces:
                 async for data in pieces:
                     await offload(partial(target.write, data))

@@ -138,7 +138,9 @@ class _Saver:
     def _mark(self, output: pb.Output, target: Target) -> None:
         """By this `skip_existing` finds the outputs of an input, whatever their names."""
         own = from_wire(output.task_output)
-        if os.path.dirname(from_wire(output.path)) == os.path.dirname(own) and provenance.is_supported(str(target.path)):
+        if os.path.dirname(from_wire(output.path)) == os.path.dirname(own) and provenance.is_supported(
+            str(target.path)
+        ):
             origin = Provenance(self._run, output.task_index, provenance.source_of(own), output.part_count)
             with suppress(OSError):
                 provenance.write(str(target.path), origin)

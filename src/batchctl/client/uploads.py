@@ -12,6 +12,7 @@ from typing import IO
 from batchctl import snapshots, trees
 from batchctl.client import blobs
 from batchctl.client.errors import InvalidRequest
+from batchctl.client.submitting.places import UNSENT
 from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.connection import Connection
 from batchctl.ostext import from_wire
@@ -52,13 +53,13 @@ async def send(connection: Connection, prepared: Submission) -> None:
             return taken[-1].sha256
 
         try:
-            if "workdir_tree" in prepared.uploads:
+            if spec.workdir_tree == UNSENT:
                 root = os.path.realpath(workdir)
                 # The home of a local server holds secrets, and the upload itself.
                 left_out = [os.path.realpath(path) for path in (output_dir, connection.endpoint.home.path) if path]
                 found = partial(snapshots.of_directory, root, [*left_out, os.path.realpath(_stamps_directory())])
                 spec.workdir_tree = await take(root, root, found)
-            if "input_tree" in prepared.uploads:
+            if spec.input_tree == UNSENT:
                 inputs = [from_wire(one) for message in prepared.lists for one in message.inputs]
                 key = f"inputs in {from_wire(spec.input_root) or os.path.dirname(inputs[0])}"
                 spec.input_tree = await take(key, "/", partial(snapshots.of_files, inputs))

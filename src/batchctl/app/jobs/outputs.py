@@ -95,7 +95,9 @@ class Outputs:
         """`piece` is an offset, bytes, and whether they are the last. Returns False if the beginning is missing."""
         offset, data, is_last = piece
         attempt_id, is_blob = AttemptId.parse(assignment["id"]), self._committed.submission(job.id).spec.store_outputs
-        spool = self._spools.get(attempt_id) or self._new_spool(job, attempt_id, "" if is_blob else launch["output_dir"])
+        spool = self._spools.get(attempt_id) or self._new_spool(
+            job, attempt_id, "" if is_blob else launch["output_dir"]
+        )
         async with spool.lock:
             if offset or not is_last:
                 if is_blob:
@@ -133,7 +135,9 @@ class Outputs:
             contents = {entry.path.rstrip(b"/"): entry.content for entry in page}
             for other in self._table.outputs_at(attempt_id.job_id, [*contents, *(path + b"/" for path in contents)]):
                 state = self._state_of(AttemptId(*other[:3]))
-                counts = other.task_index != attempt_id.task_index and (state is TaskState.SUCCEEDED or not state.is_final)
+                counts = other.task_index != attempt_id.task_index and (
+                    state is TaskState.SUCCEEDED or not state.is_final
+                )
                 if counts and other.content != contents[other.path.rstrip(b"/")]:
                     problem = f"task {other.task_index} has written {quoted(os.fsdecode(other.path))} too"
                     raise WrongState(f'{problem}. Give each its own name, such as "$BATCH_OUTPUT.EXT".')

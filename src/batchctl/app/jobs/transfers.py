@@ -144,7 +144,9 @@ class Transfers:
     async def _output(self, asker: _Asker, piece: tuple[int, bytes, bool]) -> bool:
         launch, assignments = self._launches.of(asker.job, [asker.attempt], is_pinned=False)
         [assignment] = start_message(launch, assignments, LogLimits(cap=0, disk_floor=0))["assignments"]
-        return await self._outputs.receive(asker.job, launch, assignment, piece, lambda: self._attempt(asker.attempt.id))
+        return await self._outputs.receive(
+            asker.job, launch, assignment, piece, lambda: self._attempt(asker.attempt.id)
+        )
 
 
 def _describe(path: str, home: str) -> dict[str, Any]:

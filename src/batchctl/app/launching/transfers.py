@@ -6,16 +6,17 @@ from batchctl.runner.protocol import Launch, Transfer
 from batchctl.spec.spec import JobSpec
 
 
-def plan(spec: JobSpec, launch: Launch, output_dir: str, settings: Settings) -> Transfer | None:
-    """None if every path is used in place. `output_dir` is the spec's, made absolute. The caller sets `directory`."""
+def plan(spec: JobSpec, launch: Launch, settings: Settings) -> Transfer | None:
+    """None if every path is used in place. The caller sets `directory`."""
 
     def may_be_unseen(path: str) -> bool:
         return settings.engine == "ray" and not any(lies_in(shared, path) for shared in settings.shared_paths)
 
     workdir = "upload" if spec.workdir_tree else "snapshot" if spec.snapshot else ""
     source = "blobs" if spec.input_tree else "server" if spec.inputs and may_be_unseen(spec.input_root or "/") else ""
-    # An output directory that a volume has moved lies on the node.
-    is_on_server = output_dir and output_dir == launch["output_dir"] and may_be_unseen(output_dir)
+    output_dir, volumes = launch["output_dir"], sandbox["volumes"] if (sandbox := launch.get("sandbox")) else []
+    is_on_node = any(lies_in(volume["source"], output_dir) for volume in volumes)
+    is_on_server = output_dir and not is_on_node and may_be_unseen(output_dir)
     sink = "blobs" if spec.store_outputs else "server" if is_on_server else ""
     if not (workdir or source or sink):
         return None

@@ -42,7 +42,9 @@ def download(
 ) -> None:
     """Save a job's artifacts, or its outputs. The artifacts of an array go into DIR/INDEX."""
     if of_outputs and (task is not None or attempt is not None):
-        raise click.UsageError("--outputs fetches those of every task that has succeeded. Leave out --task and --attempt.")
+        raise click.UsageError(
+            "--outputs fetches those of every task that has succeeded. Leave out --task and --attempt."
+        )
     if only_list and (directory is not None or overwrite):
         raise click.UsageError("--list saves nothing. Leave out DIR and --overwrite.")
     if as_json and not only_list:
@@ -82,7 +84,9 @@ def _save_outputs(client: CommandClient, job: Job, given: Path | None, overwrite
         return
     known = 0
     with TransferProgress("downloading") as progress:
-        how = outputs.download(client.connection, job, directory, follow=False, overwrite=overwrite, on_progress=progress)
+        how = outputs.download(
+            client.connection, job, directory, follow=False, overwrite=overwrite, on_progress=progress
+        )
         for path, is_new in iterate(how):
             known += not is_new
             if is_new:
@@ -124,7 +128,9 @@ def _print_list(client: CommandClient, job: Job, request: pb.ListArtifactsReques
 
 def _why_none(job: Job) -> str:
     if not job.spec.artifacts and job.spec.store_outputs:
-        return f"job {job.job_id} declares no artifacts. `batchctl download {job.job_id} --outputs` fetches its outputs."
+        return (
+            f"job {job.job_id} declares no artifacts. `batchctl download {job.job_id} --outputs` fetches its outputs."
+        )
     if not job.spec.artifacts:
         return f"job {job.job_id} declares no artifacts. Name them with --artifact when you submit."
     if not has_ended(job):

@@ -125,7 +125,9 @@ class _Job:
             problem = f"cannot fetch its input {quoted(given)}"
             if self._transfer["source"] == "server" and (in_copy := self._workdir.find(given)):
                 answer["input"] = in_copy
-            elif self._take_ahead(given, name) or _or_fail(problem, lambda: self._input(source, operation, given, name)):
+            elif self._take_ahead(given, name) or _or_fail(
+                problem, lambda: self._input(source, operation, given, name)
+            ):
                 answer["input"], answer["input_root"] = self._place_of(given, name), self._inputs(name)
             if upcoming := operation.assignment.get("upcoming_input"):
                 self._fetch_ahead(source, operation.assignment, upcoming)

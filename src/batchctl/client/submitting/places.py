@@ -1,0 +1,75 @@
+"""Decides on which machine a job's paths lie, and refuses those that would mean different places on the two."""
+
+import os
+
+from batchctl.client import logger
+from batchctl.client.errors import InvalidRequest
+from batchctl.client.submitting.inheritance import absolute
+from batchctl.errors import quoted
+from batchctl.ostext import from_wire, to_wire
+from batchctl.spec.options import JobOptions, Path
+from batchctl.v1.spec_pb2 import JobSpec
+
+# Stands for a tree's hash until `client.uploads` has sent the tree. A server would refuse it.
+UNSENT = "unsent"
+
+
+def set_paths(spec: JobSpec, options: JobOptions, *, is_local: bool, is_listed_later: bool) -> None:
+    """With `is_listed_later`, the server lists the job's inputs."""
+    if (upload := options.get("upload")) is not None:
+        _set_upload(spec, upload)
+        if not is_local:
+            _mark_what_travels(spec, options, is_listed_later)
+    elif is_local:
+        spec.workdir = to_wire(absolute(from_wire(spec.workdir)))
+    else:
+        check_are_the_servers(spec, options, is_listed_later)
+    set_output_dir(spec, options)
+
+
+def set_output_dir(spec: JobSpec, options: JobOptions) -> None:
+    if (given := options.get("output_dir")) is not None:
+        output_dir = absolute(given)
+        if not os.fspath(given) or (os.path.exists(output_dir) and not os.path.isdir(output_dir)):
+            raise InvalidRequest(
+                f"{quoted(os.fspath(given))} is not a directory. Name one, new or not.", field="output_dir"
+            )
+        spec.output_dir = to_wire(output_dir)
+
+
+def check_are_the_servers(spec: JobSpec, options: JobOptions, is_listed_later: bool) -> None:
+    """An absolute path is taken to mean the same on both machines, as on a shared file system."""
+    workdir = from_wire(spec.workdir)
+    if workdir and not (workdir.startswith(("/", "~")) or spec.workdir_tree):
+        problem = f"{quoted(workdir)} is relative, so it is one directory here and another on the server."
+        advice = "Give it as `upload` to send it there, or give its absolute path on the server."
+        raise InvalidRequest(f"{problem} {advice}", field="workdir", mentions=["upload"])
+    for name in ("output_dir",) if is_listed_later else ("each_file", "output_dir"):
+        if (given := options.get(name)) and not (path := os.fspath(given)).startswith("/"):  # type: ignore[call-overload]
+            problem = f"{quoted(path)} is on this machine, and the job runs on the server's."
+            advice = (
+                "Add `upload` with the directory of your code, which sends the inputs and brings the outputs back. "
+                "If the two machines share the files, give an absolute path."
+            )
+            raise InvalidRequest(f"{problem} {advice}", field=name, mentions=["upload"])
+
+
+def _set_upload(spec: JobSpec, upload: Path) -> None:
+    if not (os.fspath(upload) and os.path.isdir(directory := absolute(upload))):
+        problem = f"{quoted(os.fspath(upload))} is not a directory. Name the one that holds the job's code."
+        raise InvalidRequest(problem, field="upload")
+    spec.workdir = to_wire(directory)
+    if spec.pool:
+        logger.warning("a pool's workers have their own directory, so only this job's inputs and outputs travel")
+    else:
+        spec.workdir_tree = UNSENT
+
+
+def _mark_what_travels(spec: JobSpec, options: JobOptions, is_listed_later: bool) -> None:
+    if is_listed_later:
+        problem = "sends the inputs now, so the server cannot list them when the job starts. Leave one of the two out."
+        raise InvalidRequest(problem, field="upload")
+    if options.get("each_file") is not None:
+        spec.input_tree = UNSENT
+    if options.get("output_dir") is not None:
+        spec.store_outputs = True
