@@ -45,7 +45,7 @@ async def directory_for(connection: Connection, job: Job, given: str | os.PathLi
         raise InvalidRequest(f"job {job.job_id} has no outputs. Give it `output_dir`.", mentions=["output_dir"])
     if not job.spec.store_outputs:
         if given is None or os.path.abspath(given) == output_dir:  # noqa: ASYNC240
-            if connection.endpoint.is_local:
+            if await connection.is_local():
                 return Path(output_dir)
         problem = f"job {job.job_id} writes its outputs straight into {quoted(output_dir)} on the server's machine."
         raise InvalidRequest(f"{problem} Copy them from there.")

@@ -127,9 +127,9 @@ def _within_limit(root: str, found: Iterable[trees.Found], most: int) -> Iterato
             raise Invalid(
                 "workdir",
                 f"{quoted(root)} travels to the nodes, and passes the limit of {units.size(most)} at "
-                f"{quoted(os.fsdecode(path))}. Leave data out with .batchignore, or give a smaller --workdir. If the "
-                "nodes share it, name it in the server's setting shared_paths. The setting max_snapshot_size raises "
-                "the limit.",
+                f"{quoted(os.fsdecode(path))}. Leave data out with .gitignore or .batchignore, or give a smaller "
+                "--workdir. If the nodes share it, name it in the server's setting shared_paths. The setting "
+                "max_snapshot_size raises the limit.",
                 setting="max_snapshot_size",
             )
         yield path, status

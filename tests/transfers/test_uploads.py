@@ -1,0 +1,224 @@
+"""A client that shares no files with its server: `upload`, its inputs, and the outputs that come back."""
+
+import asyncio
+import os
+import shutil
+
+import pytest
+
+import batchctl
+from batchctl import AsyncClient, Client, InvalidRequest
+from harness.conditions import WAIT_TIMEOUT, until
+from harness.server import state_of
+
+UPPER = 'tr a-z A-Z < "$BATCH_INPUT" > "$BATCH_OUTPUT"'
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write(tmp_path, {"code/job": UPPER, "in/a.txt": "a", "in/sub dir/b\n\udcff.txt": "b"})
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def token(local_server):
+    return local_server.new_token("laptop")
+
+
+@pytest.fixture
+def laptop(local_server, token):
+    with Client(local_server.address, token=token) as client:
+        yield client
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def contents(root):
+    return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
+
+
+def output_of(job):
+    job.wait(WAIT_TIMEOUT, check=True)
+    return b"".join(job.logs()).decode()
+
+
+def each_file(client, command="sh job", **options):
+    return client.submit(command, **{"upload": "code", "each_file": "in/**/*.txt", "output_dir": "out", **options})
+
+
+def test_run_sends_code_and_inputs_and_brings_each_output_back_as_it_is_finished(local_server, token, cli, here, gate):
+    write(here, {"code/job": f'case "$BATCH_INPUT" in */a.txt) ;; *) {gate.command()} ;; esac\n{UPPER}'})
+    remote = {"BATCHCTL_SERVER": local_server.address, "BATCHCTL_TOKEN": token}
+
+    run = cli.start(
+        "run", "--upload", "code", "--each-file", "in/**/*.txt", "--output-dir", "out", "bash", "job", env=remote
+    )
+    until((here / "out/a.txt").exists)
+    gate.open()
+
+    assert run.wait(WAIT_TIMEOUT) == 0
+    assert contents(here / "out") == {"a.txt": "A", "sub dir/b\n\udcff.txt": "B"}
+    said = run.stderr.read()
+    assert "uploaded" in said
+    assert "downloaded 2 files" in said
+
+    (here / "out/a.txt").unlink()
+    assert cli("download", "last", "--outputs", env=remote).stdout == f"{here}/out/a.txt\n"
+
+
+def test_the_task_starts_in_a_copy_as_it_was_submitted(local_server, here):
+    ignored = {".gitignore": "*.log\ndata/\n", ".batchignore": "secret\n!keep.log", ".git/x": "", "data/x": ""}
+    write(here / "code", ignored | dict.fromkeys(("a.log", "keep.log", "secret"), "") | {"run": "#!/bin/sh\necho old"})
+    (here / "code/run").chmod(0o750)
+    (here / "code/empty").mkdir()
+    (here / "code/link").symlink_to("/nowhere")
+    os.mkfifo(here / "code/fifo")
+
+    with Client(home=local_server.home) as client:
+        job = client.submit("./run; stat -c %a run; readlink link; LC_ALL=C ls -A; touch new", upload="code", hold=True)
+        write(here, {"code/run": "#!/bin/sh\necho new"})
+        job.release()
+        assert output_of(job).split() == "old 750 /nowhere .batchignore .gitignore empty job keep.log link run".split()
+        assert not (here / "code/new").exists()
+        assert output_of(client.submit("./run", upload="code")) == "new\n"
+
+
+def test_a_second_submission_sends_only_what_changed(laptop, here):
+    write(here / "code", {f"file{number}": os.urandom(8).hex() for number in range(50)})
+    sent = []
+
+    def files_sent():
+        sent.clear()
+        laptop.submit("true", upload="code")
+        return sent[-1].files if sent else None
+
+    laptop._inner._connection.on_upload = sent.append
+    assert files_sent() >= 50
+    assert files_sent() is None
+    write(here / "code", {"file7": os.urandom(8).hex()})
+    (here / "code/file8").rename(here / "code/moved")
+    assert files_sent() == 1
+
+
+def test_a_retry_needs_nothing_of_the_client(laptop, here):
+    job = each_file(
+        laptop, f'[ -e {here}/repaired ] && sh job || (echo part > "$BATCH_OUTPUT"; rm "$BATCH_INPUT"; false)'
+    )
+    assert state_of(job.wait(WAIT_TIMEOUT)) == "FAILED"
+    assert job.download_outputs() == []
+    shutil.rmtree(here / "code")
+    shutil.rmtree(here / "in")
+    (here / "repaired").touch()
+
+    retry = job.retry()
+    job.delete()
+
+    assert len(retry.download_outputs("elsewhere", follow=True)) == 2
+    assert contents(here / "elsewhere")["a.txt"] == "A"
+
+
+def test_outputs_of_several_parts_come_back_and_count_for_skip_existing(laptop, here):
+    line = 'mkdir -p "$BATCH_OUTPUT.d/empty"; head -c 9000000 /dev/zero > "$BATCH_OUTPUT.d/big"; ln -s big "$BATCH_OUTPUT.d/l"'
+    each_file(laptop, line, each_file="in/a.txt").download_outputs(follow=True)
+
+    assert sorted(os.listdir(here / "out/a.txt.d")) == ["big", "empty", "l"]
+    assert (os.readlink(here / "out/a.txt.d/l"), (here / "out/a.txt.d/big").stat().st_size) == ("big", 9_000_000)
+    with pytest.raises(batchctl.NothingToDo):
+        each_file(laptop, line, each_file="in/a.txt", skip_existing=True)
+
+
+def test_two_tasks_cannot_store_different_files_under_one_name(laptop):
+    job = laptop.submit(
+        'echo $BATCH_TASK_INDEX > "$(dirname "$BATCH_OUTPUT")/sum"', upload="code", array=2, output_dir="out"
+    )
+    ended = job.wait(WAIT_TIMEOUT)
+
+    assert (ended.tasks.succeeded, "has written 'sum' too" in ended.failure.message) == (1, True)
+
+
+def test_a_download_follows_no_link_and_replaces_nothing_unasked(laptop, here):
+    job = each_file(laptop)
+    job.wait(WAIT_TIMEOUT, check=True)
+    write(here, {"out/a.txt": "mine", "outside/keep": ""})
+    (here / "out/sub dir").symlink_to("../outside")
+
+    with pytest.raises(InvalidRequest, match="exists and differs|is a link"):
+        job.download_outputs()
+    assert (here / "out/a.txt").read_text() == "mine"
+    with pytest.raises(InvalidRequest, match="is a link"):
+        job.download_outputs(overwrite=True)
+    assert ((here / "out/a.txt").read_text(), os.listdir(here / "outside")) == ("A", ["keep"])
+
+
+def test_a_pool_gets_its_code_and_its_tasks_their_inputs(laptop, here):
+    loop = "for task in batchctl.worker.tasks(): open(task.output, 'w').write(open(task.input).read() * 2)"
+    write(here, {"code/serve.py": f"import batchctl.worker\n{loop}"})
+    pool = laptop.create_pool("uploaded", ["python", "serve.py"], size=1, upload="code")
+    try:
+        each_file(laptop, None, pool="uploaded").download_outputs(follow=True)
+    finally:
+        pool.delete()
+
+    assert sorted(contents(here / "out").values()) == ["aa", "bb"]
+
+
+def test_the_next_input_is_fetched_while_a_task_runs_and_each_is_removed_after_its_task(laptop, here, gate):
+    job = each_file(laptop, f"pwd; {gate.command()}", max_parallel=1)
+    gate.wait_until_reached()
+    inputs = here / until(lambda: b"".join(job.logs()).decode().strip()) / "../inputs"
+
+    until(lambda: sorted(contents(inputs).values()) == ["a", "b"])
+    gate.open()
+    job.wait(WAIT_TIMEOUT, check=True)
+    assert contents(inputs) == {}
+
+
+def test_the_asyncio_client_uploads_and_downloads(local_server, token, here):
+    async def story():
+        write(here, {"code/new": os.urandom(8).hex()})
+        async with AsyncClient(local_server.address, token=token) as client:
+            return await (await each_file(client)).download_outputs(follow=True)
+
+    assert len(asyncio.run(story())) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [({"workdir": "."}, "workdir"), ({"each_file": "in/*.txt"}, "each_file"), ({"output_dir": "out"}, "output_dir")],
+)
+def test_without_upload_a_path_of_the_clients_is_refused_with_the_fix(laptop, options, field):
+    with pytest.raises(InvalidRequest, match="upload") as refusal:
+        laptop.submit("true", **options)
+    assert refusal.value.field == field
+
+
+def test_an_output_waits_for_a_server_that_was_killed(serve, here, gate):
+    server = serve()
+    token = server.new_token("laptop")
+    with Client(server.address, token=token) as client:
+        job_id = each_file(client, f"{gate.command()}; sh job", each_file="in/a.txt").id
+    gate.wait_until_reached()
+    server.kill()
+    gate.open()
+    until(lambda: list(server.home.glob("scratch/*/outputs/*/a.txt")))
+    server.start()
+
+    with Client(server.address, token=token) as client:
+        client.job(job_id).download_outputs(follow=True)
+    assert (contents(here / "out"), len(server.attempts(job_id))) == ({"a.txt": "A"}, 1)
+
+
+def test_on_a_shared_server_the_copy_is_the_submitters_alone(team):
+    setting = "mkdir -p frozen; echo old > frozen/file"
+    said = team.shell(
+        "ann", f"{setting}; batchctl run --upload frozen -c 'cat file; stat -c %U file; pwd'"
+    ).stdout.split()
+
+    assert said[:2] == ["old", "ann"]
+    team.shell("bob", f"! cat {said[2]}/file")
