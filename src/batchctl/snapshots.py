@@ -76,7 +76,7 @@ def of_directory(root: str, left_out: Collection[str]) -> Iterator[Found]:
         while not path.startswith(above[-1][0]):
             above.pop()
         rules, name = above[-1][1], path.rstrip(b"/")
-        if name in named or (b".git" in path or b".batch" in path) and _NEVER_KEPT.search(path):
+        if name in named or ((b".git" in path or b".batch" in path) and _NEVER_KEPT.search(path)):
             return False
         if rules and _is_ignored(top + os.fsdecode(name), name != path, rules):
             return False

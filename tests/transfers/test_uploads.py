@@ -53,7 +53,7 @@ def each_file(client, command="sh job", **options):
 
 
 def test_run_sends_code_and_inputs_and_brings_each_output_back_as_it_is_finished(local_server, token, cli, here, gate):
-    write(here, {"code/job": f'case "$BATCH_INPUT" in */a.txt) ;; *) {gate.command()} ;; esac\n{UPPER}'})
+    write(here, {"code/job": f'case "$BATCH_INPUT" in */a.txt) ;; *) {gate} ;; esac\n{UPPER}'})
     remote = {"BATCHCTL_SERVER": local_server.address, "BATCHCTL_TOKEN": token}
 
     run = cli.start(
@@ -84,7 +84,18 @@ def test_the_task_starts_in_a_copy_as_it_was_submitted(local_server, here):
         job = client.submit("./run; stat -c %a run; readlink link; LC_ALL=C ls -A; touch new", upload="code", hold=True)
         write(here, {"code/run": "#!/bin/sh\necho new"})
         job.release()
-        assert output_of(job).split() == "old 750 /nowhere .batchignore .gitignore empty job keep.log link run".split()
+        assert output_of(job).split() == [
+            "old",
+            "750",
+            "/nowhere",
+            ".batchignore",
+            ".gitignore",
+            "empty",
+            "job",
+            "keep.log",
+            "link",
+            "run",
+        ]
         assert not (here / "code/new").exists()
         assert output_of(client.submit("./run", upload="code")) == "new\n"
 
@@ -124,7 +135,7 @@ def test_a_retry_needs_nothing_of_the_client(laptop, here):
 
 
 def test_outputs_of_several_parts_come_back_and_count_for_skip_existing(laptop, here):
-    line = 'mkdir -p "$BATCH_OUTPUT.d/empty"; head -c 9000000 /dev/zero > "$BATCH_OUTPUT.d/big"; ln -s big "$BATCH_OUTPUT.d/l"'
+    line = 'mkdir -p "$BATCH_OUTPUT.d/empty"; cd "$BATCH_OUTPUT.d"; head -c 9000000 /dev/zero > big; ln -s big l'
     each_file(laptop, line, each_file="in/a.txt").download_outputs(follow=True)
 
     assert sorted(os.listdir(here / "out/a.txt.d")) == ["big", "empty", "l"]
@@ -148,7 +159,7 @@ def test_a_download_follows_no_link_and_replaces_nothing_unasked(laptop, here):
     write(here, {"out/a.txt": "mine", "outside/keep": ""})
     (here / "out/sub dir").symlink_to("../outside")
 
-    with pytest.raises(InvalidRequest, match="exists and differs|is a link"):
+    with pytest.raises(InvalidRequest, match=r"exists and differs|is a link"):
         job.download_outputs()
     assert (here / "out/a.txt").read_text() == "mine"
     with pytest.raises(InvalidRequest, match="is a link"):
@@ -169,7 +180,7 @@ def test_a_pool_gets_its_code_and_its_tasks_their_inputs(laptop, here):
 
 
 def test_the_next_input_is_fetched_while_a_task_runs_and_each_is_removed_after_its_task(laptop, here, gate):
-    job = each_file(laptop, f"pwd; {gate.command()}", max_parallel=1)
+    job = each_file(laptop, f"pwd; {gate}", max_parallel=1)
     gate.wait_until_reached()
     inputs = here / until(lambda: b"".join(job.logs()).decode().strip()) / "../inputs"
 
@@ -202,7 +213,7 @@ def test_an_output_waits_for_a_server_that_was_killed(serve, here, gate):
     server = serve()
     token = server.new_token("laptop")
     with Client(server.address, token=token) as client:
-        job_id = each_file(client, f"{gate.command()}; sh job", each_file="in/a.txt").id
+        job_id = each_file(client, f"{gate}; sh job", each_file="in/a.txt").id
     gate.wait_until_reached()
     server.kill()
     gate.open()

@@ -264,14 +264,14 @@ class Blobs:
     def _check_space(self, owner: str, digests: Collection[str], size: int) -> None:
         quota, used = self._settings.blob_quota, self._stored_bytes[owner] + self._arriving_bytes[owner]
         # What is sent again adds nothing.
-        if used + size > quota and (more := size - sum(one.size for one in self._table.find(owner, digests).values())):
-            if used + more > quota:
-                raise Exhausted(
-                    f"{units.size(more)} more would pass your quota for uploads, outputs and artifacts, which is "
-                    f"{units.size(quota)} with {units.size(used)} in use. Remove old jobs with `batchctl rm`, or send "
-                    "less. The server's setting blob_quota raises the limit.",
-                    setting="blob_quota",
-                )
+        more = size - sum(one.size for one in self._table.find(owner, digests).values()) if used + size > quota else 0
+        if more and used + more > quota:
+            raise Exhausted(
+                f"{units.size(more)} more would pass your quota for uploads, outputs and artifacts, which is "
+                f"{units.size(quota)} with {units.size(used)} in use. Remove old jobs with `batchctl rm`, or send "
+                "less. The server's setting blob_quota raises the limit.",
+                setting="blob_quota",
+            )
         if (free := shutil.disk_usage(self.files.directory).free) - size < self._settings.min_free_disk:
             problem = f"the server's disk has {units.size(free)} free, which is too little for {units.size(size)} more."
             raise Exhausted(f"{problem} Free some space there, as with `batchctl rm`.", setting="min_free_disk")

@@ -13,6 +13,7 @@ from batchctl import provenance, units
 from batchctl.client import blobs
 from batchctl.client.artifacts import PathConflict, Target
 from batchctl.client.errors import BatchctlError, InvalidRequest, Unavailable
+from batchctl.client.submitting.inheritance import absolute
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
 from batchctl.ostext import from_wire
@@ -44,9 +45,8 @@ async def directory_for(connection: Connection, job: Job, given: str | os.PathLi
     if not output_dir:
         raise InvalidRequest(f"job {job.job_id} has no outputs. Give it `output_dir`.", mentions=["output_dir"])
     if not job.spec.store_outputs:
-        if given is None or os.path.abspath(given) == output_dir:  # noqa: ASYNC240
-            if await connection.is_local():
-                return Path(output_dir)
+        if (given is None or absolute(given) == output_dir) and await connection.is_local():
+            return Path(output_dir)
         problem = f"job {job.job_id} writes its outputs straight into {quoted(output_dir)} on the server's machine."
         raise InvalidRequest(f"{problem} Copy them from there.")
     if given is not None:

@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO
@@ -15,6 +15,7 @@ from batchctl.client.errors import InvalidRequest
 from batchctl.client.submitting.places import UNSENT
 from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.connection import Connection
+from batchctl.home import Home
 from batchctl.ostext import from_wire
 from batchctl.v1.blob_service_pb2 import FindMissingBlobsRequest
 
@@ -43,26 +44,9 @@ class _Snapshot:
 
 async def send(connection: Connection, prepared: Submission) -> None:
     """Puts the hashes of the trees into the spec."""
-    spec, taken = prepared.request.spec, []
-    workdir, output_dir = from_wire(spec.workdir), from_wire(spec.output_dir)
     with ExitStack() as files:
-
-        async def take(key: str, root: str, found: Callable[[], Iterable[trees.Found]]) -> str:
-            tree = files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))
-            taken.append(await connection.transport.offload(lambda: _take(key, root, found(), tree)))
-            return taken[-1].sha256
-
         try:
-            if spec.workdir_tree == UNSENT:
-                root = os.path.realpath(workdir)
-                # The home of a local server holds secrets, and the upload itself.
-                left_out = [os.path.realpath(path) for path in (output_dir, connection.endpoint.home.path) if path]
-                found = partial(snapshots.of_directory, root, [*left_out, os.path.realpath(_stamps_directory())])
-                spec.workdir_tree = await take(root, root, found)
-            if spec.input_tree == UNSENT:
-                inputs = [from_wire(one) for message in prepared.lists for one in message.inputs]
-                key = f"inputs in {from_wire(spec.input_root) or os.path.dirname(inputs[0])}"
-                spec.input_tree = await take(key, "/", partial(snapshots.of_files, inputs))
+            taken = await connection.transport.offload(partial(_take_all, prepared, connection.endpoint.home, files))
             await blobs.send(
                 connection,
                 FindMissingBlobsRequest(trees=[one.sha256 for one in taken]),
@@ -71,6 +55,25 @@ async def send(connection: Connection, prepared: Submission) -> None:
             )
         except OSError as error:
             raise InvalidRequest(snapshots.problem_with(error), field="upload") from None
+
+
+def _take_all(prepared: Submission, home: Home, files: ExitStack) -> list[_Snapshot]:
+    spec, taken = prepared.request.spec, []
+
+    def take(key: str, root: str, found: Iterable[trees.Found]) -> str:
+        taken.append(_take(key, root, found, files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))))
+        return taken[-1].sha256
+
+    if spec.workdir_tree == UNSENT:
+        root = os.path.realpath(from_wire(spec.workdir))
+        # The home of a local server holds secrets, and the upload itself.
+        left_out = filter(None, (from_wire(spec.output_dir), str(home.path), _stamps_directory()))
+        spec.workdir_tree = take(root, root, snapshots.of_directory(root, list(map(os.path.realpath, left_out))))
+    if spec.input_tree == UNSENT:
+        inputs = [from_wire(one) for message in prepared.lists for one in message.inputs]
+        key = f"inputs in {from_wire(spec.input_root) or os.path.dirname(inputs[0])}"
+        spec.input_tree = take(key, "/", snapshots.of_files(inputs))
+    return taken
 
 
 def _take(key: str, root: str, found: Iterable[trees.Found], tree: IO[bytes]) -> _Snapshot:

@@ -9,7 +9,7 @@ import io
 import os
 import stat
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -24,7 +24,6 @@ from batchctl.core.transitions import TaskState
 from batchctl.data.blob_store import Piece
 from batchctl.errors import Unavailable, WrongState, quoted
 from batchctl.provenance import SCRATCH_PREFIX
-from batchctl.runner import files
 from batchctl.runner.outputs import publisher, staging
 from batchctl.runner.protocol import TREE_LENGTH, Assignment, Launch
 from batchctl.store.blobs import Output
