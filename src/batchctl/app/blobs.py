@@ -148,7 +148,7 @@ class Blobs:
         """`write` for an iterator that blocks."""
 
         def next_message() -> list[Piece]:
-            message, size = [], 0
+            message, size = list[Piece](), 0
             while size < trees.PIECE_SIZE and len(message) < STEP and (piece := next(pieces, None)):
                 message.append(piece)
                 size += len(piece.data)
@@ -210,7 +210,7 @@ class Blobs:
         try:
             async with self._changing:
                 blob = self._table.find(owner, [tree]).get(tree)
-            if not blob or (blob.tree_state != TreeState.COMPLETE and await anext(self._missing_files(blob), None)):
+            if not (blob and await self._is_complete(blob)):
                 raise NotFound("some of its files are not on the server. Send them, and submit again.", field=field)
             yield
         finally:
@@ -275,6 +275,9 @@ class Blobs:
         if (free := shutil.disk_usage(self.files.directory).free) - size < self._settings.min_free_disk:
             problem = f"the server's disk has {units.size(free)} free, which is too little for {units.size(size)} more."
             raise Exhausted(f"{problem} Free some space there, as with `batchctl rm`.", setting="min_free_disk")
+
+    async def _is_complete(self, tree: Blob) -> bool:
+        return tree.tree_state == TreeState.COMPLETE or await anext(self._missing_files(tree), None) is None
 
     async def _missing_files(self, tree: Blob) -> AsyncIterator[list[str]]:
         owner, top, after = tree.owner, tree.hash, ""

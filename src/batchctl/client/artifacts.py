@@ -12,8 +12,8 @@ import stat
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from functools import partial
+from io import BufferedRandom
 from pathlib import Path
-from typing import BinaryIO
 
 from batchctl import units
 from batchctl.client import calls, logger
@@ -44,7 +44,7 @@ class Target:
         self._parent: int | None = None
         self._unfinished = f"{SCRATCH_PREFIX}{os.urandom(8).hex()}"
         self._kept = ""  # the name under which a broken download leaves its beginning
-        self._file: BinaryIO | None = None
+        self._file: BufferedRandom | None = None
 
     def begin(self, size: int, sha256: str, mode: int, resumes: bool = False) -> bool:
         """Returns False if a file with the same content exists already. The umask applies to `mode`."""
@@ -65,7 +65,7 @@ class Target:
     def beginning(self) -> tuple[int, hashlib._Hash]:
         """The length and the checksum of what an earlier download has kept."""
         assert self._file
-        checksum = hashlib.file_digest(self._file, "sha256")  # type: ignore[arg-type]
+        checksum = hashlib.file_digest(self._file, "sha256")
         return self._file.tell(), checksum
 
     def keep_beginning(self) -> None:

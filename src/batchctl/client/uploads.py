@@ -28,7 +28,7 @@ class _Snapshot:
         self._root, self._tree = root, tree
         self._size = tree.tell()
         tree.seek(0)
-        self.sha256 = hashlib.file_digest(tree, "sha256").hexdigest()  # type: ignore[arg-type]
+        self.sha256: str = hashlib.file_digest(tree, "sha256").hexdigest()  # type: ignore[call-overload]
 
     def contents(self) -> Iterator[blobs.Content]:
         yield blobs.Content(self.sha256, self._size, self._read)
@@ -58,10 +58,11 @@ async def send(connection: Connection, prepared: Submission) -> None:
 
 
 def _take_all(prepared: Submission, home: Home, files: ExitStack) -> list[_Snapshot]:
-    spec, taken = prepared.request.spec, []
+    spec, taken = prepared.request.spec, list[_Snapshot]()
 
     def take(key: str, root: str, found: Iterable[trees.Found]) -> str:
-        taken.append(_take(key, root, found, files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))))
+        tree = files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))  # noqa: SIM115
+        taken.append(_take(key, root, found, tree))
         return taken[-1].sha256
 
     if spec.workdir_tree == UNSENT:

@@ -126,7 +126,7 @@ class Outputs:
         count = sum(os.path.dirname(entry.name) == os.path.dirname(task_output) for entry in entries)
         async with self._recording:
             await asyncio.to_thread(self._check_no_collision, attempt_id, entries)
-            for page in in_steps(Output(*attempt_id, name, count, *entry) for entry in entries):
+            for page in in_steps(Output._make((*attempt_id, name, count, *entry)) for entry in entries):
                 await self._commits.write(self._table.add_outputs, page)
 
     def _check_no_collision(self, attempt_id: AttemptId, entries: list[trees.Entry]) -> None:

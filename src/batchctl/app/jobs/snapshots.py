@@ -58,8 +58,9 @@ class Snapshots:
         below = await asyncio.to_thread(lambda: [one for one in self._inputs(spec, lists) if lies_in(workdir, one)])
         earlier = self._last[1] if self._last[0] == (owner, root) else b""
         try:
-            take = _take, workdir, left_out, below, earlier, self._most_bytes
-            stamps, tree = await os_users.call_as(owned.os_user, *take)
+            stamps, tree = await os_users.call_as(
+                owned.os_user, _take, workdir, left_out, below, earlier, self._most_bytes
+            )
             self._last = (owner, root), stamps
             top = hashlib.sha256(tree).hexdigest()
             if await self._missing(owner, top) == {top}:

@@ -141,7 +141,9 @@ class ServerFiles:
         self._cache = cache
 
     def fetch(self, operation: Operation, given: str, place: str) -> bool:
-        found, _ = ask(operation, "input") if given.startswith("/") else ({"kind": "none"}, b"")
+        if not given.startswith("/"):
+            return False
+        found, _ = ask(operation, "input")
         if found["kind"] == "other" and not os.path.lexists(given):
             raise TransferError("this node cannot see it, and only files travel. Put it on a shared file system")
         if found["kind"] != "file":
