@@ -84,18 +84,8 @@ def test_the_task_starts_in_a_copy_as_it_was_submitted(local_server, here):
         job = client.submit("./run; stat -c %a run; readlink link; LC_ALL=C ls -A; touch new", upload="code", hold=True)
         write(here, {"code/run": "#!/bin/sh\necho new"})
         job.release()
-        assert " ".join(output_of(job).split()) == "old 750 /nowhere .batchignore .gitignore empty job keep.log link run"
-            "old",
-            "750",
-            "/nowhere",
-            ".batchignore",
-            ".gitignore",
-            "empty",
-            "job",
-            "keep.log",
-            "link",
-            "run",
-        ]
+        said = " ".join(output_of(job).split())
+        assert said == "old 750 /nowhere .batchignore .gitignore empty job keep.log link run"
         assert not (here / "code/new").exists()
         assert output_of(client.submit("./run", upload="code")) == "new\n"
 
