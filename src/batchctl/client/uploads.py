@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO
@@ -13,11 +13,12 @@ from batchctl import snapshots, trees
 from batchctl.client import blobs
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.submitting.places import UNSENT
-from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.connection import Connection
 from batchctl.home import Home
 from batchctl.ostext import from_wire
 from batchctl.v1.blob_service_pb2 import FindMissingBlobsRequest
+from batchctl.v1.job_service_pb2 import CreateLargeJobRequest
+from batchctl.v1.spec_pb2 import JobSpec
 
 _MOST_IN_MEMORY = 4 * 1024 * 1024
 _MOST_STAMP_FILES = 100
@@ -42,11 +43,11 @@ class _Snapshot:
         return trees.take(self._tree, self._size - offset)
 
 
-async def send(connection: Connection, prepared: Submission) -> None:
+async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLargeJobRequest]) -> None:
     """Puts the hashes of the trees into the spec."""
     with ExitStack() as files:
         try:
-            taken = await connection.transport.offload(partial(_take_all, prepared, connection.endpoint.home, files))
+            taken = await connection.transport.offload(partial(_take_all, spec, lists, connection.endpoint.home, files))
             await blobs.send(
                 connection,
                 FindMissingBlobsRequest(trees=[one.sha256 for one in taken]),
@@ -57,8 +58,8 @@ async def send(connection: Connection, prepared: Submission) -> None:
             raise InvalidRequest(snapshots.problem_with(error), field="upload") from None
 
 
-def _take_all(prepared: Submission, home: Home, files: ExitStack) -> list[_Snapshot]:
-    spec, taken = prepared.request.spec, list[_Snapshot]()
+def _take_all(spec: JobSpec, lists: Sequence[CreateLargeJobRequest], home: Home, files: ExitStack) -> list[_Snapshot]:
+    taken: list[_Snapshot] = []
 
     def take(key: str, root: str, found: Iterable[trees.Found]) -> str:
         tree = files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))  # noqa: SIM115
@@ -71,7 +72,7 @@ def _take_all(prepared: Submission, home: Home, files: ExitStack) -> list[_Snaps
         left_out = filter(None, (from_wire(spec.output_dir), str(home.path), _stamps_directory()))
         spec.workdir_tree = take(root, root, snapshots.of_directory(root, list(map(os.path.realpath, left_out))))
     if spec.input_tree == UNSENT:
-        inputs = [from_wire(one) for message in prepared.lists for one in message.inputs]
+        inputs = [from_wire(one) for message in lists for one in message.inputs]
         key = f"inputs in {from_wire(spec.input_root) or os.path.dirname(inputs[0])}"
         spec.input_tree = take(key, "/", snapshots.of_files(inputs))
     return taken
