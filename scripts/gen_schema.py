@@ -31,6 +31,7 @@ OPTIONS = {
     "each_line": {"description": "One task for each line of this file, as BATCH_INPUT.", "type": "string"},
     "each_file": {"description": "One task for each file that matches this glob, as BATCH_INPUT.", "type": "string"},
     "skip_existing": {"description": "Leave out the files whose output exists.", "type": "boolean"},
+    "upload": {"description": "Send this directory as it is now, and start the tasks in a copy.", "type": "string"},
     "output_dir": {"description": "Where BATCH_OUTPUT moves when its task succeeds.", "type": "string"},
     "start_after": {"description": "Start nothing before then: 2h, 23:30 or 2030-01-31T23:30.", **TEXT},
 }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from batchctl.app import engines
 from batchctl.app.accounts import Accounts
-from batchctl.app.blobs import Blobs
+from batchctl.app.blobs import BLOBS_ADDED, Blobs
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import EXPANDABLE, GPU_JOBS, Watchers
@@ -21,9 +21,12 @@ from batchctl.app.jobs.execs import Execs
 from batchctl.app.jobs.expansions import Expansions
 from batchctl.app.jobs.jobs import Jobs
 from batchctl.app.jobs.logs import TaskLogs, record_which_have_logs
+from batchctl.app.jobs.outputs import Outputs
 from batchctl.app.jobs.pipelines import Pipelines
+from batchctl.app.jobs.snapshots import Snapshots
 from batchctl.app.jobs.submissions import Submissions
 from batchctl.app.jobs.tasks import Tasks
+from batchctl.app.jobs.transfers import Transfers
 from batchctl.app.launching.launches import Launches
 from batchctl.app.launching.scratch import user_files_of
 from batchctl.app.limits import Limits
@@ -62,6 +65,8 @@ class App:
     logs: TaskLogs
     execs: Execs
     artifacts: Artifacts
+    blobs: Blobs
+    outputs: Outputs
     pipelines: Pipelines
     pools: Pools
     schedules: Schedules
@@ -130,9 +135,9 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool, address
 
 
 def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tuple[App, list[duties.Duty]]:
-    logs, blobs = LogStore(home.logs), Blobs(BlobStore(home.blobs), store)
+    logs = LogStore(home.logs)
     committed, watchers = Committed(store.reader), Watchers()
-    engine = engines.engine_for(home, settings, blobs.read)
+    engine = engines.engine_for(home, settings)
     launches = Launches(home, address, settings, engine, committed)
     new_state = partial(
         State,
@@ -142,9 +147,13 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         needs_os_users=settings.runs_as_submitter,
     )
     commits = CommitLoop(store, engine, committed, watchers, launches, new_state)
+    blobs = Blobs(BlobStore(home.blobs), store, settings, commits, watchers)
+    snapshots = Snapshots(home, settings, blobs, store.reader)
+    outputs = Outputs(blobs, store, committed, commits, watchers)
+    commits.answer_transfer = Transfers(home, store, blobs, outputs, snapshots, committed, commits, launches).answer
     sweeper = Sweeper(home, store, logs, blobs, commits, watchers)
     commits.preparers += [sweeper.set_aside_stale_files, partial(record_which_have_logs, logs)]
-    submissions = Submissions(home, settings, store, blobs, committed, commits, launches)
+    submissions = Submissions(home, settings, store, snapshots, committed, commits, launches)
     notifiers = Notifiers(settings, store, logs, commits, watchers)
     submissions.checks.append(notifiers.check_named)
     commits.intake.check_room = submissions.check_room
@@ -161,6 +170,8 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         tasks=Tasks(committed, store, logs),
         logs=TaskLogs(logs, committed, store, watchers, engine),
         artifacts=Artifacts(logs, committed, store),
+        blobs=blobs,
+        outputs=outputs,
         pipelines=Pipelines(submissions, jobs, commits, committed),
         pools=Pools(submissions, commits, committed, sweeper, replicas),
         services=Services(submissions, commits, committed, sweeper, replicas),
@@ -186,6 +197,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     return app, [
         duties.Duty("the listing of inputs", expansions.start_due, EXPANDABLE),
         duties.Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS),
+        duties.Duty("the removal of unused blobs", blobs.clean_up, BLOBS_ADDED, min_interval=1.0),
         *duties.all_duties(settings, sweeper, Retention(settings, store, logs, commits, sweeper)),
     ]
 

@@ -1,6 +1,5 @@
 """Makes the engine that the settings ask for, and refuses to switch engines while tasks run."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
 
 from batchctl import units
@@ -20,7 +19,7 @@ from batchctl.runner.protocol import LogLimits
 _RAY_SERIES = "2.61"  # The driver imports Ray's internals, which change between minor versions.
 
 
-def engine_for(home: Home, settings: Settings, read_blob: Callable[[str], bytes]) -> Engine:
+def engine_for(home: Home, settings: Settings) -> Engine:
     log_limits = LogLimits(cap=settings.max_log_size, disk_floor=settings.min_free_disk)
     if settings.engine == "local":
         gpus = LocalGpus(settings.capacity.gpus, settings.ignored_gpu_programs)
@@ -32,7 +31,7 @@ def engine_for(home: Home, settings: Settings, read_blob: Callable[[str], bytes]
         head = GivenHead(settings.ray_address, settings.ray_token_file)
     else:
         head = heads.OwnHead(home.ray, _this_machine(settings))
-    return RayEngine(head, home.ray, home.logs, log_limits, settings.ray_timeout, read_blob)
+    return RayEngine(head, home.ray, home.logs, log_limits, settings.ray_timeout)
 
 
 def check_handover(home: Home, settings: Settings, attempts_on_nodes: int) -> None:
@@ -64,7 +63,7 @@ def _check_ray() -> None:
     from importlib import metadata  # Slow to load, and a local server needs none of it.
 
     installed = next(iter(metadata.distributions(name="ray")), None)
-    if not (installed and find_spec("ray") and find_spec("pathspec")):
+    if not (installed and find_spec("ray")):
         raise CannotServe("--engine ray needs Ray. Install batchctl with its `ray` extra.")
     if not installed.version.startswith(f"{_RAY_SERIES}."):
         raise CannotServe(

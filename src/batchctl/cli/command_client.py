@@ -35,6 +35,11 @@ class CommandClient(Client):
         return self.submitter if self.submitter and self.server.role != ROLE_ADMIN else ""
 
     @cached_property
+    def output_directories(self) -> dict[int, str]:
+        """Of the jobs that this command has submitted and whose outputs the server stores, by id."""
+        return {}
+
+    @cached_property
     def server(self) -> GetServerResponse:
         return self.call(lambda stubs: stubs.admin.GetServer, GetServerRequest())
 

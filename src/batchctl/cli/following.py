@@ -13,6 +13,7 @@ from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting, tables
 from batchctl.cli.display.output import local_time, say
 from batchctl.cli.progress import Progress
+from batchctl.cli.transfers import bringing_outputs
 from batchctl.client import calls
 from batchctl.client.calls import has_ended
 from batchctl.client.errors import BatchctlError, NotFound
@@ -135,7 +136,8 @@ def follow(client: CommandClient, job: job_pb2.Job, goes_on: Callable[[], bool] 
         client.attach()
         if job.pipeline_id:
             return _follow_pipeline(client, job.pipeline_id)
-        return _follow_job(client, job)
+        with bringing_outputs(client, job.job_id):
+            return _follow_job(client, job)
     except KeyboardInterrupt:
         if sys.stderr.isatty():
             say("")  # The terminal has echoed ^C.
@@ -155,7 +157,8 @@ def _follow_pipeline(client: CommandClient, pipeline_id: int) -> int:
             job = client.poll(member.job.job_id, 0)
             if job.HasField("start_time") or not calls.has_ended(job):
                 say(f"==> job {job.job_id}{f' {quoted(job.name)}' if job.name else ''} <==")
-                _follow_job(client, job)
+                with bringing_outputs(client, job.job_id):
+                    _follow_job(client, job)
     return wait_for_pipelines(client, [client.pipeline(pipeline_id).get()])
 
 

@@ -93,6 +93,7 @@ class JobHandle(_Handle[AsyncJobHandle]):
     artifacts = _stream(AsyncJobHandle.artifacts)
     read_artifact = _stream(AsyncJobHandle.read_artifact)
     download = _call(AsyncJobHandle.download)
+    download_outputs = _call(AsyncJobHandle.download_outputs)
     tasks = _stream(AsyncJobHandle.tasks)
     attempts = _stream(AsyncJobHandle.attempts)
     failures = _call(AsyncJobHandle.failures)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import TypeVar
 
 from batchctl.client import logger
 from batchctl.client.errors import Unavailable
 from batchctl.client.submitting import inheritance
+from batchctl.client.submitting.places import UNSENT
 from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.connection import Connection, Unary
 from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import ListArtifactsRequest, ListArtifactsResponse
 from batchctl.v1.schedule_service_pb2 import ListSchedulesRequest, ListSchedulesResponse
+from batchctl.v1.spec_pb2 import JobSpec
 
 _Query = TypeVar(
     "_Query",
@@ -49,8 +51,17 @@ def describe_failure(job: job_pb2.Job) -> str:
     return f"failed: {job.failure.message}" if job.state == job_pb2.JOB_STATE_FAILED else "was cancelled"
 
 
+async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb.CreateLargeJobRequest] = ()) -> None:
+    """Call it before a prepared spec is sent, which it completes."""
+    if UNSENT in (spec.workdir_tree, spec.input_tree):
+        from batchctl.client import uploads  # Slow to load.
+
+        await uploads.send(connection, spec, lists)
+
+
 async def create(connection: Connection, submission: Submission) -> job_pb2.Job:
     await inheritance.ensure_rlimits(connection, submission.request.inheritance)
+    await send_uploads(connection, submission.request.spec, submission.lists)
     reply: pb.CreateJobResponse | pb.CreateLargeJobResponse
     if submission.lists:
         first, last = pb.CreateLargeJobRequest(job=submission.request), pb.CreateLargeJobRequest(last=True)

@@ -95,6 +95,21 @@ class AsyncJobHandle:
         request = ListArtifactsRequest(job_id=self.id, task_index=task, attempt=attempt)
         return [path async for path in artifacts.download(self._connection, request, Path(directory), overwrite)]
 
+    async def download_outputs(
+        self, directory: str | os.PathLike[str] | None = None, *, follow: bool = False, overwrite: bool = False
+    ) -> list[Path]:
+        """Fetches the outputs of a job with `upload` that are missing in `directory`, and returns all that are there.
+
+        Default: the job's `output_dir`. With `follow` it saves each as its task succeeds, until the job has ended.
+        """
+        from batchctl.client import outputs  # Slow to load.
+
+        job = await self.get()
+        place = await outputs.directory_for(self._connection, job, directory)
+        return [
+            one.path async for one in outputs.download(self._connection, job, place, follow=follow, overwrite=overwrite)
+        ]
+
     async def tasks(self, *, state: States = ()) -> AsyncGenerator[Task, None]:
         """Yields the tasks by index, each with its input and its latest attempt."""
         with values.field("state"):

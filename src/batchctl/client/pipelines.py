@@ -53,6 +53,7 @@ async def create(
     inherited = first.inheritance if first.HasField("inheritance") else None
     parts = [pb.CreatePipelineRequest(request_id=submission.request_id_of(request_id), inheritance=inherited)]
     for prepared, follows in drafts:
+        await calls.send_uploads(connection, prepared.request.spec, prepared.lists)
         with values.field("after"):
             after = [named_dependency(*one) for one in follows]
         parts.append(pb.CreatePipelineRequest(jobs=[pb.PipelineJob(spec=prepared.request.spec, after=after)]))

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from batchctl.client import logger, values
+from batchctl.client import calls, logger, values
 from batchctl.client.submitting import inheritance, specs, submission
 from batchctl.client.wire.connection import Connection
 from batchctl.spec.options import JobOptions, PoolOptions, Text
@@ -16,7 +16,9 @@ async def create(
 ) -> pb.Pool:
     submission.check_names(options, PoolOptions.__annotations__)
     of_workers: Any = {key: value for key, value in options.items() if key in JobOptions.__annotations__}
-    job = submission.prepare(command, of_workers, is_local=await connection.is_local()).request
+    prepared = submission.prepare(command, of_workers, is_local=await connection.is_local())
+    await calls.send_uploads(connection, prepared.request.spec)
+    job = prepared.request
     request = pb.CreatePoolRequest(spec=pb.PoolSpec(worker=job.spec), request_id=job.request_id)
     if job.HasField("inheritance"):
         request.inheritance.CopyFrom(job.inheritance)

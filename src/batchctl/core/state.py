@@ -250,6 +250,10 @@ class State:
         decision, self.decision = self.decision, Decision()
         return decision
 
+    def attempt_on_node(self, attempt_id: AttemptId) -> Attempt | None:
+        attempt = live.on_nodes.get(attempt_id.task_index) if (live := self.live.get(attempt_id.job_id)) else None
+        return attempt if attempt and attempt.id == attempt_id else None
+
     def attempts_on_nodes(self) -> list[AttemptId]:
         return [attempt.id for live in self.live.values() for attempt in live.on_nodes.values()]
 

@@ -10,6 +10,7 @@ from batchctl.core.cluster import Cluster, Demand
 from batchctl.core.decision import Order
 from batchctl.core.records import Attempt, AttemptId, Slot
 from batchctl.core.reports import Report
+from batchctl.engines.gateway import Answerer
 from batchctl.engines.local.sampling import Sample, Target
 from batchctl.runner.protocol import Launch
 
@@ -24,9 +25,12 @@ class Assignment(Struct, frozen=True):
     log: str
     output: str  # its path below the launch's `output_dir`
     hosts: tuple[str, ...] = ()  # the addresses of its gang, which the engine fills in
+    upcoming_input: str = ""  # of the task that will probably follow it, if that has to be fetched
 
 
 class Listener(Protocol):
+    answer_transfer: Answerer
+
     def on_report(self, report: Report) -> None: ...
 
     def on_log_grew(self, attempt_id: AttemptId) -> None: ...

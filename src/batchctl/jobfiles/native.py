@@ -18,7 +18,7 @@ from batchctl.v1.spec_pb2 import Condition, JobSpec, Resources, TaskEnv
 
 SIZES = {Resources.DESCRIPTOR.fields_by_name[name].full_name for name in ("memory", "gpu_memory")}
 # The client reads these, as it reads the flags of the same names.
-OPTIONS = ("array", "each_line", "each_file", "skip_existing", "output_dir", "start_after")
+OPTIONS = ("array", "each_line", "each_file", "skip_existing", "upload", "output_dir", "start_after")
 # What a document with `kind: service` has beside the keys of its replica.
 SERVICE_KEYS = tuple(name for name in ServiceSpec.DESCRIPTOR.fields_by_name if name not in ("name", "replica"))
 KEYS = tuple(dict.fromkeys((*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS, "kind", *SERVICE_KEYS)))

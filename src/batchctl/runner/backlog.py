@@ -55,7 +55,20 @@ class Backlog:
         if not self._waiting[slot]:
             del self._waiting[slot]
             self._unqueue(slot)
+        else:
+            self.resume(slot)  # It may have paused for this attempt.
         return True
+
+    def work_in(self, slot: str) -> Collection[Work]:
+        return self._waiting[slot].values()
+
+    def pause(self, slot: str) -> None:
+        """While its first attempt waits for its files."""
+        self._unqueue(slot)
+
+    def resume(self, slot: str) -> None:
+        if slot in self._waiting and slot not in self._busy_since and slot not in self._deferred:
+            self._ready[slot] = None
 
     def next(self, is_full: bool) -> Work | None:
         """The next attempt to begin. A full runner begins only a gang's tasks, and a pool's, which take no capacity."""

@@ -6,6 +6,7 @@ readable across versions, since a server adopts the runners that older ones left
 server could misread a newer runner.
 """
 
+import struct
 from typing import Any, Literal, NotRequired, TypedDict
 
 VERSION = 1
@@ -14,6 +15,7 @@ VERSION = 1
 SOCKET = "socket"
 USER = "user"  # a UserRecord, if it runs as another OS user than its server
 JOURNAL = "journal"
+TRANSFERS = "transfers"  # the socket on which its server answers `runner.transfers.server`
 SCRIPTS = "scripts"
 SANDBOXES = "enclosures"  # with a directory for each attempt that has containers or volumes
 
@@ -27,6 +29,12 @@ HOSTS_VARIABLE = "BATCH_HOSTS_FILE"  # The runner sets it, as it writes that fil
 HOST_VARIABLE, PORT_VARIABLE = "BATCH_HOST", "BATCH_PORT"  # where a service's replica is to listen
 
 WORKER_FD = 3  # on which a pool's worker asks for tasks
+
+# On TRANSFERS, a request and its reply are each a JSON object and some bytes, after the lengths of the two.
+FRAME = struct.Struct("!II")
+TRANSFER_SIZE = 4 * 1024 * 1024  # the most bytes in either
+MOST_RANGES = 1000  # of blobs, in one request
+TREE_LENGTH = struct.Struct("!Q")  # with which an output starts
 
 # In the order in which they are tried. On a shared cluster, Podman often lacks the range of user ids that it needs.
 RUNTIMES: tuple[str, ...] = ("docker", "apptainer", "singularity", "podman")
@@ -144,6 +152,18 @@ class ArtifactPattern(TypedDict):
     globs: list[Glob]  # one for each pattern that its braces stand for
 
 
+class Transfer(TypedDict):
+    """What has to be fetched and stored for a job's attempts. An empty value means that paths are used in place."""
+
+    directory: str  # the job's own on this node
+    workdir: str  # "upload", "snapshot" (unless the node sees the original) or "empty"
+    source: str  # of inputs: "blobs", or "server" for the server's files (unless the node sees them)
+    sink: str  # of outputs, likewise
+    is_remote: bool  # The node removes `directory` soon after the job's last task there.
+    cache: str
+    cache_size: int
+
+
 class PlainOptions(TypedDict):
     """Each is copied from the field of the job's spec that has the same name."""
 
@@ -154,7 +174,6 @@ class PlainOptions(TypedDict):
     tty: NotRequired[bool]
     unreadable_stdin: NotRequired[bool]
     input_root: str
-    snapshot: str | None  # of `workdir`, for nodes that cannot see it
 
 
 class Launch(PlainOptions):
@@ -177,6 +196,8 @@ class Launch(PlainOptions):
     worker: WorkerRules | None  # set if they are the workers of a pool
     probe: NotRequired[Probe | None]  # set if they are the replicas of a service
     sandbox: NotRequired[Plan | None]  # its containers and volumes
+    transfer: Transfer | None
+    has_own_output_dir: bool  # The runner has given one attempt a directory, from which it is stored.
     # For an engine that has to reserve slots. The runner reads neither.
     shape: dict[str, object]  # the fields of a `Shape`
     os_user: NotRequired[str | None]  # whose runner the engine must choose
@@ -191,6 +212,7 @@ class Assignment(TypedDict):
     log: str
     output: str  # its path below `output_dir`
     hosts: list[str]  # of its gang
+    upcoming_input: NotRequired[str]  # of the task that will probably follow it
     is_for_worker: bool  # If so, `slot` is the id of the worker that runs the attempt.
 
 

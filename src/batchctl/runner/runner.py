@@ -16,7 +16,7 @@ from batchctl.runner.artifacts.siblings import Siblings
 from batchctl.runner.attempt import Attempt
 from batchctl.runner.backlog import Backlog, Work, capacity
 from batchctl.runner.channels import ServerLink
-from batchctl.runner.errors import SHORTAGE_DELAY, Shortage
+from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Journal
 from batchctl.runner.memory import SamplingBudget
@@ -29,6 +29,7 @@ from batchctl.runner.reactor import EventLoop, Reactor, Timer
 from batchctl.runner.replica import Replica
 from batchctl.runner.spawn import Spawner
 from batchctl.runner.streams import Streams
+from batchctl.runner.transfers.transfers import Transfers
 
 # Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
 _LONGEST_PREFETCH_WAIT = 0.25
@@ -60,6 +61,9 @@ class Runner:
         self._journal = Journal(f"{directory}/{protocol.JOURNAL}")
         self._process_trees = ProcessTrees()
         self._backlog = Backlog()
+        self._transfers = Transfers(
+            self._reactor, self._process_trees, self._backlog, self._directory, partial(self._report_result, within=0)
+        )
         self._attempts: dict[str, _Running] = {}
         self._worker_count = 0
         self._pool_tasks: dict[str, PoolTask] = {}
@@ -112,7 +116,7 @@ class Runner:
 
     @property
     def _is_needed(self) -> bool:
-        return bool(self._backlog) or self._link.is_connected or self._has_unsynced_results
+        return bool(self._backlog or self._transfers) or self._link.is_connected or self._has_unsynced_results
 
     def _exit_if_unreachable(self) -> None:
         """If no server can come any more, nobody could see or stop the attempts, and a worker would wait for ever."""
@@ -149,6 +153,8 @@ class Runner:
             running.reactor.call(partial(self._deliver, message, running.attempt))
         elif message["type"] in ("stop", "recall"):
             self._return_unstarted(message["id"])
+            if message["type"] == "stop":
+                self._transfers.stop(message["id"])
 
     def _deliver(self, message: ToRunner, found: Attempt | PoolTask) -> None:
         attempt = found.worker if isinstance(found, PoolTask) else found
@@ -165,11 +171,16 @@ class Runner:
 
     def _return_unstarted(self, attempt_id: str) -> None:
         if self._backlog.remove(attempt_id):
+            self._transfers.forget(attempt_id)
             self._link.send({"type": "unstarted", "id": attempt_id})
 
     def _begin_ready_attempts(self) -> None:
         while not self._is_exiting and (work := self._backlog.next(self._is_full)):
             try:
+                if work.launch.get("transfer"):
+                    if not (fetched := self._transfers.fetched(work)):
+                        continue
+                    work = fetched
                 if work.assignment["is_for_worker"]:
                     self._give_to_worker(work)
                 elif self._is_full:  # The rest of its gang would wait for it, and hold what it waits for.
@@ -180,6 +191,8 @@ class Runner:
             except OSError:
                 self._retry_later()
                 return
+            except CannotStart as error:
+                self._refuse(work, str(error))
             except Exception as error:
                 self._refuse(work, _log_error(work.assignment["id"], error))
         if self._backlog and not self._is_watching_backlog:
@@ -249,6 +262,8 @@ class Runner:
         del self._pool_tasks[task.id]
 
     def _report_result(self, result: Ended, within: float) -> None:
+        if self._transfers.holds_back(result):
+            return
         self._journal.note(result)
         self._has_unsynced_results = True
         self._link.send(result, within)

@@ -15,6 +15,7 @@ import grpc
 from batchctl.api import (
     admin_service,
     artifact_service,
+    blob_service,
     exec_service,
     health,
     job_service,
@@ -168,6 +169,7 @@ def _services(
         job_service.DESCRIPTOR: job_service.JobService(app),
         exec_service.DESCRIPTOR: exec_service.ExecService(app),
         artifact_service.DESCRIPTOR: artifact_service.ArtifactService(app),
+        blob_service.DESCRIPTOR: blob_service.BlobService(app),
         pipeline_service.DESCRIPTOR: pipeline_service.PipelineService(app),
         pool_service.DESCRIPTOR: pool_service.PoolService(app),
         schedule_service.DESCRIPTOR: schedule_service.ScheduleService(app),

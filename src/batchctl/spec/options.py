@@ -82,6 +82,7 @@ class _Process(TypedDict, total=False):
         Field(Kind.SECRETS, "Pass on this variable, and never show it.", flag="--secret"),
     ]
     workdir: Annotated[Path | None, Field(Kind.PATH, "Where tasks start. Default: here.", "DIR")]
+    upload: Annotated[Path | None, Field(Kind.OTHER, "Send this directory as it is now, and start in a copy.", "DIR")]
     grace: Annotated[
         Duration | None, Field(Kind.DURATION, "From SIGTERM to SIGKILL.", default=10.0, is_for_pool_jobs=False)
     ]

@@ -280,6 +280,10 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     inputs: str | None = None
     task_env: str | None = None
     snapshot: str | None = None  # the hash of the working directory's snapshot, if it is copied to the nodes
+    # The hashes of the trees that the submitter has sent.
+    workdir_tree: str = ""
+    input_tree: str = ""
+    store_outputs: bool = False  # as blobs, and not in `output_dir`
     input_root: str = ""
     output_dir: str = ""
     artifacts: tuple[str, ...] = ()

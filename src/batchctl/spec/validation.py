@@ -109,6 +109,10 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     """Checks fields against each other. Each has passed its own check in `spec.wire`, and so has the inheritance."""
     _check_artifacts(spec.artifacts)
     _check_mount_count(spec)
+    if spec.input_tree and not spec.inputs:
+        raise Invalid("input_tree", "only holds the files of `inputs`. Give those too.", mentions=["inputs"])
+    if spec.store_outputs and not spec.output_dir:
+        raise Invalid("store_outputs", "needs `output_dir`, which gives tasks an output.", mentions=["output_dir"])
     _check_expansion(spec)
     checks.check_script("on_failure", spec.on_failure)
     checks.check_script("on_success", spec.on_success)

@@ -51,9 +51,10 @@ _CONDITIONS = {
 _PLACEMENTS = {Placement.PACK: spec_pb2.PLACEMENT_PACK, Placement.SPREAD: spec_pb2.PLACEMENT_SPREAD}
 _NOT_FOR_POOL_JOBS = {
     *(name for name, field in FIELDS.items() if not field.is_for_pool_jobs),
-    *("command", "volumes", "resources", "soft_memory"),
+    *("command", "volumes", "resources", "soft_memory", "workdir_tree"),
 }
-_FOR_WORKERS = {*WorkerOptions.__annotations__, "command", "secret_refs", "resources", "soft_memory"}
+_FOR_WORKERS = {*WorkerOptions.__annotations__, "command", "secret_refs", "resources", "soft_memory", "workdir_tree"}
+_OF_UPLOADS = ("workdir_tree", "input_tree", "store_outputs")
 
 
 def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits) -> JobSpec:
@@ -90,6 +91,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         steps=steps,
         secret_refs=env_from(message.secret_refs),
         volumes=_volumes_from(message.volumes),
+        **{name: getattr(message, name) for name in _OF_UPLOADS},
         soft_memory=message.soft_memory,
         soft_cpus=has_containers and not message.resources.HasField("cpus"),
         policy=policy,
@@ -111,6 +113,7 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
         **_steps_to(spec.steps),
         secret_refs=env_to(spec.secret_refs),
         volumes=[spec_pb2.Volume(**_fields_to(volume)) for volume in spec.volumes],
+        **{name: getattr(spec, name) for name in _OF_UPLOADS},
         soft_memory=spec.soft_memory,
         lists_omitted=bool(spec.inputs or spec.task_env),
         first_task_index=policy.first_index,

@@ -4,16 +4,16 @@ A removal that returns a bool returns whether it should be called again.
 """
 
 import sqlite3
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, exists, func, literal_column, select, text, tuple_, update
+from sqlalchemy import Connection, bindparam, delete, exists, func, select, text, tuple_, update
 
 from batchctl.store import deleted_jobs
 from batchctl.store.connections import BUSY_TIMEOUT, ReadConnections
-from batchctl.store.prepared import Query, driver_of
+from batchctl.store.prepared import driver_of
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -33,7 +33,6 @@ _RUNS = 500
 _EVENTS = 5000  # in those runs
 _CHUNKS = 256
 _PAGES = 256
-_A_USE = Query(select(list_uses.c.job_id).where(list_uses.c.hash == bindparam("hash")).limit(literal_column("1")))
 
 
 class Ending(NamedTuple):
@@ -91,10 +90,6 @@ class RetentionQueries:
         return dict(
             map(tuple, self._all(select(*swept_lists.c["id", "hash"]).order_by(swept_lists.c.id).limit(_CHUNKS // 2)))
         )
-
-    def unused_hashes(self, hashes: Iterable[str]) -> list[str]:
-        """Those that no job uses."""
-        return [one for one in hashes if not self._all(_A_USE, hash=one)]
 
     def jobs_to_sweep(self, limit: int) -> list[int]:
         return [row.job_id for row in self._all(select(swept_jobs).order_by(swept_jobs.c.job_id).limit(limit))]

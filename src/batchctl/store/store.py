@@ -5,6 +5,7 @@ from pathlib import Path
 from sqlalchemy.exc import DBAPIError
 
 from batchctl.store import connections, schema
+from batchctl.store.blobs import BlobTables
 from batchctl.store.connections import ReadConnections
 from batchctl.store.event_log import EventLog
 from batchctl.store.maintenance import Pruner, RetentionQueries
@@ -34,6 +35,7 @@ class Store:
         self.writer = Writer(self.writing)
         self.pruner = Pruner(self.writing)
         self.tokens = TokenTable(self.writing, self.reading)
+        self.blobs = BlobTables(self.writing, self.reading)
         self.reader = Reader(self.reading)
         self.notifiers = NotifierTable(self.writing, self.reading)
         self.events = EventLog(self.reading)

@@ -167,7 +167,7 @@ inheritances = Table(
 )
 
 # Lists with an entry for each task, in the format of `batchctl.store.lists`. A retry shares those of its job.
-# Snapshots of working directories lie here too.
+# In format 1, snapshots of working directories lay here too.
 list_chunks = Table(
     "list_chunks",
     metadata,
@@ -346,4 +346,47 @@ notices = Table(
     Column("due_at", Double, nullable=False),  # 0 before the first try
     Column("record", Text, nullable=False),
     Index("notices_by_time", "notifier", "due_at"),
+)
+
+# See `batchctl.store.blobs` for these three.
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("hash", Text, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Column("tree_state", Integer, nullable=False, server_default=text("0")),
+    Column("check_at", Double),  # when to look whether it is still used
+    Index("blobs_by_check", "check_at", sqlite_where=text("check_at IS NOT NULL")),
+    sqlite_with_rowid=False,
+)
+
+blob_holds = Table(
+    "blob_holds",
+    metadata,
+    Column("holder", Text, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("hash", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    Index("blob_holds_by_hash", "hash", "owner"),
+    sqlite_with_rowid=False,
+)
+
+# There is no foreign key: millions cannot go in their job's commit.
+outputs = Table(
+    "outputs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("job_id", Id, nullable=False),
+    Column("task_index", Integer, nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("task_output", LargeBinary, nullable=False),
+    Column("part_count", Integer, nullable=False),
+    Column("path", LargeBinary, nullable=False),
+    Column("mode", Integer, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("content", Text, nullable=False),
+    Index("outputs_by_job", "job_id"),
+    Index("outputs_by_path", "job_id", "path", "task_index", "attempt", unique=True),
+    sqlite_autoincrement=True,
 )

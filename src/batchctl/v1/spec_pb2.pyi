@@ -165,6 +165,9 @@ class JobSpec(google.protobuf.message.Message):
     TASK_ENV_FIELD_NUMBER: builtins.int
     OUTPUT_DIR_FIELD_NUMBER: builtins.int
     INPUT_ROOT_FIELD_NUMBER: builtins.int
+    WORKDIR_TREE_FIELD_NUMBER: builtins.int
+    INPUT_TREE_FIELD_NUMBER: builtins.int
+    STORE_OUTPUTS_FIELD_NUMBER: builtins.int
     MAX_PARALLEL_FIELD_NUMBER: builtins.int
     IN_ORDER_FIELD_NUMBER: builtins.int
     MAX_FAILURES_FIELD_NUMBER: builtins.int
@@ -229,6 +232,18 @@ class JobSpec(google.protobuf.message.Message):
     input_root: builtins.str
     """With `output_dir`: a directory that every input starts with. An output has the path that its input has
     below it. Without this, an output is named by its task's index.
+    """
+    workdir_tree: builtins.str
+    """The hash of a tree that the caller has sent to BlobService. The job's tasks on a node share a copy of it, and
+    start there. `workdir` is then only the path that it had, and other paths below that lead into the copy.
+    """
+    input_tree: builtins.str
+    """The hash of a tree that has each of `inputs`, which are absolute paths, without the first slash. A task gets a copy
+    of its own, whose path is in BATCH_INPUT.
+    """
+    store_outputs: builtins.bool
+    """The server keeps the outputs as blobs, for BlobService.WatchOutputs. `output_dir` is then only where the client
+    means to put them.
     """
     max_parallel: builtins.int
     """At most this many tasks run at once. Default: no limit."""
@@ -416,6 +431,9 @@ class JobSpec(google.protobuf.message.Message):
         task_env: collections.abc.Iterable[global___TaskEnv] | None = ...,
         output_dir: builtins.str = ...,
         input_root: builtins.str = ...,
+        workdir_tree: builtins.str = ...,
+        input_tree: builtins.str = ...,
+        store_outputs: builtins.bool = ...,
         max_parallel: builtins.int = ...,
         in_order: builtins.bool = ...,
         max_failures: builtins.int = ...,
@@ -457,7 +475,7 @@ class JobSpec(google.protobuf.message.Message):
         preemptible: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stdin", b"stdin", "steps", b"steps", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stdin", b"stdin", "steps", b"steps", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload

@@ -33,6 +33,7 @@ from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job
 from batchctl.core.reports import Adopted, Ended, Report, Unstarted
 from batchctl.core.state import Intake, LiveRecords, State
 from batchctl.engines.engine import Assignment, Engine
+from batchctl.engines.gateway import Answerer
 from batchctl.errors import Unavailable, UserError
 from batchctl.runner.protocol import Launch
 from batchctl.spec.spec import Submission
@@ -64,6 +65,8 @@ class _Input(Struct):
 
 
 class CommitLoop:
+    answer_transfer: Answerer  # for the engine. It is set later, as it is built on this loop.
+
     def __init__(
         self,
         store: Store,

@@ -65,6 +65,9 @@ class Settings:
     shared_paths: tuple[str, ...] = _setting((), values.directories)
     # Too high lets a submission from a large directory fill the server's memory and disk.
     max_snapshot_size: int = _setting(64 * _MIB, values.size_between("1KiB", "512MiB"))
+    # What a node keeps of the files that it has fetched, for each OS user. Too low sends the same files again for each
+    # job and retry; too high fills the node's disk.
+    node_cache_size: int = _setting(1024 * _MIB, parse_size)
 
     node_labels: tuple[tuple[str, str], ...] = _setting((), values.labels)
     # None offers all that the server finds and may use.
@@ -104,6 +107,10 @@ class Settings:
     max_streams: int = _setting(10_000, values.not_zero(values.count))
     max_log_size: int = _setting(4096 * _MIB, values.size_between("1KiB", "1024TiB"))
     max_artifacts_size: int = _setting(4096 * _MIB, values.size_between("1KiB", "1024TiB"))  # of one attempt
+    blob_quota: int = _setting(100 * 1024 * _MIB, parse_size)  # of one user's uploads, stored outputs and artifacts
+    # How long a blob is kept that no job has used yet. Too low starts a broken upload over; too high lets abandoned
+    # ones fill their owner's quota.
+    unused_blob_timeout: float = _setting(24 * 3600.0, values.not_zero(parse_duration))
     # With less free disk than this, new jobs and log writes stop, so that results can still be committed.
     min_free_disk: int = _setting(64 * _MIB, parse_size)
 

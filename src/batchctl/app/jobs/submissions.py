@@ -11,15 +11,15 @@ from msgspec.structs import replace
 
 from batchctl import patterns, units
 from batchctl.app import tracing
-from batchctl.app.blobs import Blobs
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
+from batchctl.app.jobs.snapshots import Snapshots
 from batchctl.app.launching import scratch
 from batchctl.app.launching.launches import Launches
 from batchctl.app.principals import account_of
 from batchctl.core import jobs, reruns
-from batchctl.core.principal import Principal
+from batchctl.core.principal import Owned, Principal
 from batchctl.core.records import Job
 from batchctl.core.reruns import Rerun
 from batchctl.core.state import State
@@ -41,7 +41,7 @@ class Submissions:
         home: Home,
         settings: Settings,
         store: Store,
-        blobs: Blobs,
+        snapshots: Snapshots,
         committed: Committed,
         commits: CommitLoop,
         launches: Launches,
@@ -56,11 +56,7 @@ class Submissions:
         self._request_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._retry_locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
         self._name_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._snapshots = None
-        if settings.engine == "ray":
-            from batchctl.app.jobs.snapshots import WorkdirSnapshots  # It needs the `ray` extra.
-
-            self._snapshots = WorkdirSnapshots(home, settings, blobs)
+        self._snapshots = snapshots
 
     async def submit(
         self, submission: Submission, lists: Lists, by: Principal, on_created: _OnCreated | None = None
@@ -194,7 +190,7 @@ class Submissions:
             return was_waiting
 
         spec = replace(spec, trace=self._committed.submission(job_id).spec.trace)
-        if not await self._apply_with_snapshots([spec], by, change):
+        if not await self._apply_with_snapshots([spec], [self._committed.job(job_id)], lists, by, change):
             self.check_queueable(job_id, spec, by)  # Another call may have come first.
 
     def check(self, submission: Submission, by: Principal) -> None:
@@ -230,7 +226,7 @@ class Submissions:
             return result
 
         async def commit() -> _Result:
-            return await self._apply_with_snapshots([one.spec for one in submissions], by, change)
+            return await self._apply_with_snapshots([one.spec for one in submissions], submissions, lists, by, change)
 
         async def commit_unless_running() -> _Result:
             async with self._name_locks.setdefault(submissions[0].user, asyncio.Lock()):
@@ -290,16 +286,22 @@ class Submissions:
         return await self.create([submission], lists, by, submit_to_core)
 
     async def _apply_with_snapshots(
-        self, specs: list[JobSpec], by: Principal, change: Callable[[State, list[JobSpec], float], _Result]
+        self,
+        specs: list[JobSpec],
+        owners: Sequence[Owned],
+        lists: Lists,
+        by: Principal,
+        change: Callable[[State, list[JobSpec], float], _Result],
     ) -> _Result:
         """Commits `change`. On Ray, a spec whose working directory is copied first gets its snapshot's hash."""
         specs = list(map(tracing.traced, specs))
-        if (snapshots := self._snapshots) is None:
+        if not any(map(self._snapshots.concerns, specs)):
             return await self._commits.apply(lambda state, now: change(state, specs, now), by)
 
         async def pin_and_apply() -> _Result:
             async with AsyncExitStack() as pins:
-                packed = [await snapshots.add_to(spec, by.account, pins) for spec in specs]
+                pairs = zip(specs, owners, strict=True)
+                packed = [await self._snapshots.add_to(spec, lists, owner, pins) for spec, owner in pairs]
                 return await self._commits.apply(lambda state, now: change(state, packed, now), by)
 
         return await asyncio.shield(pin_and_apply())  # The pins must last until the commit.

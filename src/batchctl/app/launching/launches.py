@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
-from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, warnings
+from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, transfers, warnings
 from batchctl.app.principals import account_of, own_user
 from batchctl.core.principal import Account
 from batchctl.core.records import Attempt, Job
@@ -50,7 +50,23 @@ class Launches:
         launch, assignments = self._as_submitted(job, attempts, is_pinned)
         launch["timeout"] = job.policy.imposed_timeout or launch["timeout"]
         launch["memory"] = job.policy.imposed_memory or launch["memory"]
+        submission = self._committed.submission(job.id)
+        if transfer := transfers.plan(submission.spec, launch, self._settings):
+            launch["transfer"] = transfer
+            if self._settings.engine != "ray":  # There each node has a directory of its own.
+                transfer["directory"] = scratch.directory_of(job.id, self._home, job.os_user, self._settings)
+            # With several nodes, nobody knows yet which of them will get the next task.
+            if transfer["source"] not in ("", "server") and len(self._engine.cluster.nodes) == 1:
+                assignments = [self._with_upcoming_input(job, submission, one) for one in assignments]
         return launch, assignments
+
+    def _with_upcoming_input(self, job: Job, submission: Submission, assignment: Assignment) -> Assignment:
+        spec, index = submission.spec, assignment.attempt_id.task_index + max(job.running, 1)
+        if not spec.inputs or index < job.next_task or index not in submission.indexes:
+            return assignment
+        return replace(
+            assignment, upcoming_input=self._committed.list_entry(spec.inputs, index - spec.policy.first_index)
+        )
 
     def _as_submitted(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
         submission = self._committed.submission(job.id)
@@ -106,6 +122,8 @@ class Launches:
             worker=to_builtins(submission.pool),
             probe=to_builtins(spec.probe),
             sandbox=None,
+            transfer=None,
+            has_own_output_dir=False,
             shape=to_builtins(shape),
             is_pinned=is_pinned or bool(shape.gpu_type),  # Only the scheduler knows which nodes have that model.
         )

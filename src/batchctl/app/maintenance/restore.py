@@ -19,6 +19,7 @@ from pathlib import Path
 import msgspec
 
 from batchctl.app import engines, home_lock, tokens
+from batchctl.app.blobs import in_steps
 from batchctl.app.maintenance import backups
 from batchctl.app.principals import own_user
 from batchctl.core import commit
@@ -248,7 +249,8 @@ def _files_not_of(job_ids: set[int], unfinished: list[int], store: Store, home: 
     for job_id in job_ids.intersection(unfinished):
         attempts = store.reader.all_attempts_after(AttemptId(job_id, -1, 0), one_task=False)
         yield from logs.files_of_other_attempts(job_id, (attempt.id for attempt in attempts if attempt.slot))
-    yield from map(blobs.path, store.retention.unused_hashes(blobs.digests()))
+    for digests in in_steps(blobs.digests()):
+        yield from map(blobs.path, store.blobs.unowned(digests))
 
 
 def _files_of(database: Path) -> list[Path]:

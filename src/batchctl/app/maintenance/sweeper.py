@@ -6,11 +6,11 @@ The store remembers what is left to do, so a sweep that is cut short goes on und
 import asyncio
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from batchctl.app.blobs import Blobs
+from batchctl.app.blobs import Blobs, artifacts_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.core.decision import Decision
@@ -57,10 +57,11 @@ class Sweeper:
         async with self._sweeping:
             while job_ids := self._retention.jobs_to_sweep(_JOBS_A_STEP):
                 await self.remove_logs(job_ids)
+                await self._blobs.release_outputs(job_ids)
                 while await self._commits.write(self._pruner.sweep_attempts, job_ids):
                     pass
             while hashes := self._retention.hashes_to_sweep():
-                self._blobs.remove_unused(hashes.values())
+                await self._blobs.release_named(hashes.values())
                 await self._commits.write(self._pruner.sweep_lists, hashes)
             while await self._commits.write(self._pruner.forget_requests):
                 pass
@@ -69,8 +70,8 @@ class Sweeper:
         while await self._commits.write(self._pruner.shrink):
             pass
 
-    async def remove_logs(self, job_ids: Iterable[int]) -> None:
-        """With their scratch directories."""
+    async def remove_logs(self, job_ids: Collection[int]) -> None:
+        """With their artifacts and scratch directories."""
 
         def remove() -> None:
             for job_id in job_ids:
@@ -78,6 +79,7 @@ class Sweeper:
                     remove_tree(directory)
 
         await asyncio.to_thread(remove)
+        await self._blobs.release(list(map(artifacts_of, job_ids)))
 
     def set_aside_stale_files(self, decision: Decision) -> None:
         """Ids come again if an older database is copied back by hand. A new job must not find an old one's files."""

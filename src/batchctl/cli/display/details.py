@@ -81,9 +81,9 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
     return [
         ("pool", spec.pool) if spec.pool else ("command", job.summary),
         ("needs", ", ".join(spec.needs)),
-        ("directory", "" if spec.pool else spec.workdir),
+        ("uploaded from" if spec.workdir_tree else "directory", "" if spec.pool else spec.workdir),
         ("inputs", spec.each_file or spec.each_line),
-        ("outputs", spec.output_dir),
+        ("outputs to download" if spec.store_outputs else "outputs", spec.output_dir),
         ("on failure", spec.on_failure),
         ("on success", spec.on_success),
         ("artifacts", _joined(spec.artifacts)),

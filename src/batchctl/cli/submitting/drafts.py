@@ -36,6 +36,8 @@ _DISPLACES = {
     **dict.fromkeys(("array", "each_line"), (*_WHICH_TASKS, "skip_existing")),
     "each_file": _WHICH_TASKS,
     "gang": ("array", "task_count", "first_task_index", "max_parallel", "in_order"),
+    "upload": ("workdir",),
+    "workdir": ("upload",),
     "retry_on": ("fail_on",),
     "fail_on": ("retry_on",),
     "memory": ("soft_memory",),

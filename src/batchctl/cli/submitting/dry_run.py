@@ -58,6 +58,10 @@ def _as_submitted(job: Job, prepared: Submission) -> Job:
         options.clear()
     for name in options.keys() & _EXPANDED:
         say(f"{name} gives {units.count(sum(len(part.inputs) for part in prepared.lists), 'task')}")
+    if job.options.get("upload") is not None:
+        options["upload"] = from_wire(spec.workdir)
+        for field in ("workdir", "workdir_tree", "input_tree", "store_outputs"):
+            spec.ClearField(field)
     if "each_file" in options:
         spec.ClearField("input_root")
     if options.get("each_line") == "-":

@@ -10,6 +10,7 @@ from batchctl.cli.arguments.selection import one_id
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import say
 from batchctl.cli.submitting import unread_input
+from batchctl.cli.transfers import note_outputs, showing_uploads
 from batchctl.client import calls, pipelines
 from batchctl.client.errors import NotFound
 from batchctl.client.submitting import service_specs, specs, submission
@@ -66,15 +67,19 @@ def show_only(flags: JobFlags) -> None:
 
 
 def _send_job(client: CommandClient, prepared: Submission) -> Job:
-    with _sending([prepared]):
-        return drive(calls.create(client.connection, prepared))
+    with _sending([prepared]), showing_uploads(client):
+        job = drive(calls.create(client.connection, prepared))
+    note_outputs(client, job.job_id, prepared)
+    return job
 
 
 def _send_pipeline(
     client: CommandClient, drafts: Sequence[pipelines.Draft], services: Sequence[ServiceSpec], request_id: str | None
 ) -> list[Job]:
-    with _sending([draft.prepared for draft in drafts]):
+    with _sending([draft.prepared for draft in drafts]), showing_uploads(client):
         reply = drive(pipelines.create(client.connection, drafts, request_id, services))
+    for job_id, draft in zip(reply.job_ids, drafts, strict=True):
+        note_outputs(client, job_id, draft.prepared)
     # Callers need only the ids, and fetching a member could fail: it may be deleted already.
     return [Job(job_id=job_id, pipeline_id=reply.pipeline.pipeline_id) for job_id in reply.job_ids]
 

@@ -10,8 +10,7 @@ from functools import partial
 from batchctl import patterns
 from batchctl.client import logger, values
 from batchctl.client.errors import InvalidRequest, NothingToDo
-from batchctl.client.submitting import inheritance, lists, specs
-from batchctl.errors import quoted
+from batchctl.client.submitting import inheritance, lists, places, specs
 from batchctl.inputs import each_file, each_line, outputs
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.options import FIELDS, JobOptions, Needs, Text
@@ -35,10 +34,11 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     specs.apply(spec, options)
     if not runs_anything(spec):
         raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
-    _set_paths(spec, options, is_local)
+    is_deferred = spec.expand_at_start and bool(spec.each_file or spec.each_line)
+    places.set_paths(spec, options, is_local=is_local, is_listed_later=is_deferred)
     if is_local:
         request.inheritance.CopyFrom(inheritance.of_this_process())
-    if is_deferred := spec.expand_at_start and bool(spec.each_file or spec.each_line):
+    if is_deferred:
         _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
     inputs, skipped = ([], 0) if is_deferred else _inputs(spec, options)
     if inputs and os.path.isabs(output_dir := from_wire(spec.output_dir)):
@@ -54,7 +54,11 @@ def prepare_changes(
     """For the job of a schedule. Returns the fields that change, and their names, as some may be set to nothing."""
     spec, given = JobSpec(), {"run" if isinstance(command, str) else "command": command, **options}
     specs.apply(spec, given)
-    _set_paths(spec, options, is_local and "workdir" in options)
+    if options.get("upload") is not None:
+        raise InvalidRequest("cannot change by itself. Give the whole job again, with its command.", field="upload")
+    if not is_local or "workdir" in options:
+        places.set_paths(spec, options, is_local=is_local, is_listed_later=True)
+    places.set_output_dir(spec, options)
     _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
     fields = {FIELDS[name].proto.partition(".")[0] for name in options}
     return spec, sorted(fields.intersection(spec.DESCRIPTOR.fields_by_name))
@@ -90,7 +94,7 @@ def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> N
         name for name, value in {**options, "command": command}.items() if value is not None and value is not False
     }
     exclusive = (("command", "run", "steps"), ("inputs", "each_line", "each_file"), ("each_file", "input_root"))
-    for names in exclusive:
+    for names in (*exclusive, ("upload", "workdir")):
         if len(both := [name for name in names if name in given]) > 1:
             raise InvalidRequest(f"give `{both[0]}` or `{both[1]}`, not both.", mentions=both[:2])
     if {"pool", "workdir"} <= given:
@@ -100,18 +104,6 @@ def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> N
     if "skip_existing" in given and not {"each_file", "output_dir"} <= given:
         problem = "needs `each_file` and `output_dir`, which determine the name of each output."
         raise InvalidRequest(problem, field="skip_existing", mentions=["each_file", "output_dir"])
-
-
-def _set_paths(spec: JobSpec, options: JobOptions, is_local: bool) -> None:
-    if is_local:
-        spec.workdir = to_wire(inheritance.absolute(from_wire(spec.workdir)))
-    if (given := options.get("output_dir")) is not None:
-        output_dir = inheritance.absolute(given)
-        if not os.fspath(given) or (os.path.exists(output_dir) and not os.path.isdir(output_dir)):
-            raise InvalidRequest(
-                f"{quoted(os.fspath(given))} is not a directory. Name one, new or not.", field="output_dir"
-            )
-        spec.output_dir = to_wire(output_dir)
 
 
 def _inputs(spec: JobSpec, options: JobOptions) -> tuple[list[pb.CreateLargeJobRequest], int]:

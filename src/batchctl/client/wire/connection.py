@@ -33,6 +33,7 @@ from batchctl.home import socket_path
 from batchctl.v1.admin_service_pb2 import GetServerRequest
 from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
 from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
+from batchctl.v1.blob_service_pb2_grpc import BlobServiceStub
 from batchctl.v1.exec_service_pb2_grpc import ExecServiceStub
 from batchctl.v1.job_service_pb2_grpc import JobServiceStub
 from batchctl.v1.limit_service_pb2_grpc import LimitServiceStub
@@ -71,6 +72,7 @@ class Channel:
         self.jobs = JobServiceStub(self._channel)
         self.execs = ExecServiceStub(self._channel)
         self.artifacts = ArtifactServiceStub(self._channel)
+        self.blobs = BlobServiceStub(self._channel)
         self.pools = PoolServiceStub(self._channel)
         self.schedules = ScheduleServiceStub(self._channel)
         self.services = ServiceServiceStub(self._channel)
@@ -164,6 +166,7 @@ class Connection:
         self.transport = transport
         self.timeout = timeout
         self.starts_server = start_server and endpoint.is_local
+        self.on_upload: Callable[[Any], None] | None = None  # takes a `client.blobs.Progress`
         self._channels = Channels(endpoint, transport)
         self._has_been_answered = False
         self._sends_environment = False  # over TCP
@@ -194,6 +197,11 @@ class Connection:
     async def call_once(self, method: Unary[Request, Reply], request: Request, deadline: float | None) -> Reply:
         """Makes a call that is not repeated, and starts no server."""
         reply: Reply = await self._send(method, request, deadline)
+        return reply
+
+    async def send_once(self, method: Upload[Request, Reply], requests: object) -> Reply:
+        """`call_once` for a stream of requests that may take any time. They come from the transport's `requests_from`."""
+        reply: Reply = await self._send(method, requests, deadline=None)
         return reply
 
     async def connect(self) -> None:

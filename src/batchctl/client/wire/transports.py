@@ -24,6 +24,9 @@ class Transport(Protocol):
     async def finish(self, result: Any) -> Any:
         """Completes what a method of a stub or of a channel has returned."""
 
+    def requests_from(self, messages: Iterator[Any]) -> Any:
+        """Makes the requests of a streaming call from an iterator that blocks."""
+
     def replies(self, call: Any) -> AsyncGenerator[Any, None]:
         """Yields the messages of a streaming call."""
 
@@ -51,6 +54,10 @@ class AsyncioTransport:
     async def finish(self, result: Any) -> Any:
         with _closing_is_an_error():
             return await result
+
+    async def requests_from(self, messages: Iterator[Any]) -> AsyncGenerator[Any, None]:
+        while (message := await asyncio.to_thread(next, messages, None)) is not None:
+            yield message
 
     async def replies(self, call: Any) -> AsyncGenerator[Any, None]:
         with _closing_is_an_error():
@@ -84,6 +91,9 @@ class BlockingTransport:
 
     async def finish(self, result: Any) -> Any:
         return result
+
+    def requests_from(self, messages: Iterator[Any]) -> Any:
+        return messages
 
     async def replies(self, call: Any) -> AsyncGenerator[Any, None]:
         for reply in call:

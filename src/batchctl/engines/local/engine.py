@@ -30,7 +30,7 @@ from batchctl.core.cluster import Cluster, Node
 from batchctl.core.decision import Order, Recall, Stop
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind
 from batchctl.core.reports import Adopted, Ended, Progress, Unstarted
-from batchctl.engines import gangs
+from batchctl.engines import gangs, gateway
 from batchctl.engines.engine import Assignment, Listener, by_worker, target_of
 from batchctl.engines.local import machine, recovery
 from batchctl.engines.local.gpus import LocalGpus
@@ -344,6 +344,10 @@ class LocalEngine:
             await self._on_death(runner, was_alive)
 
     async def _receive_from(self, runner: RunnerHandle) -> None:
+        with gateway.serving(runner.directory, runner.os_user, self._listener.answer_transfer):
+            await self._receive_messages(runner)
+
+    async def _receive_messages(self, runner: RunnerHandle) -> None:
         async for message in runner.messages():
             if message["type"] == "hello":
                 self._on_hello(runner, message)

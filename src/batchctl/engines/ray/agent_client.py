@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ray.exceptions import ActorUnavailableError, RayError
 
@@ -29,7 +28,6 @@ from batchctl.runner.artifacts.copy import sync_directories
 
 _RETRY_DELAY = 0.5
 _SAMPLE_TIMEOUT = 3.0
-_MOST_TRANSFERS = 4  # of snapshots. Each takes its size in our memory, and in Ray's object store.
 
 
 def _save_piece(log: str, piece: ArtifactsPiece, disk_floor: int) -> None:
@@ -55,6 +53,7 @@ class AgentListener:
 
     on_report: Callable[[Report], None]
     on_log_grew: Callable[[AttemptId], None]
+    relay: Callable[["AgentClient", wire.Relayed], None]
     # Called for each attempt of an earlier driver. Returns whether the server still expects it.
     adopt: Callable[["AgentClient", AttemptId, wire.Placement], bool]
     logs: Path
@@ -171,6 +170,9 @@ class AgentClient:
         messages: list[wire.FromAgent]
         while messages := await self.actor.receive.remote(epoch):
             for message in messages:
+                if message["type"] == "relayed":
+                    self._listener.relay(self, message)
+                    continue
                 if (remote := self.attempts.get(message["id"])) is None:
                     continue
                 if message["type"] == "artifacts_piece":
@@ -226,34 +228,3 @@ async def _until_one_ends(*loops: Any) -> None:
     finally:
         for task in tasks:
             task.cancel()
-
-
-class SnapshotSender:
-    """Sends a snapshot from the server to a node once, however many slots wait for it there."""
-
-    def __init__(self, ask_server: Callable[[str], None]) -> None:
-        self._ask_server = ask_server
-        self._asked: dict[str, asyncio.Future[bytes]] = {}
-        self._locks: WeakKeyDictionary[AgentClient, asyncio.Lock] = WeakKeyDictionary()
-        self._transfers = asyncio.Semaphore(_MOST_TRANSFERS)
-
-    async def make_copy(self, client: AgentClient, name: str, snapshot: str) -> None:
-        """Raises NodeFault or Interrupted."""
-        try:
-            async with self._locks.setdefault(client, asyncio.Lock()):
-                if not await client.actor.make_copy.remote(name, snapshot, None):
-                    async with self._transfers:
-                        await client.actor.make_copy.remote(name, snapshot, await self._content_of(snapshot))
-        except RayError as error:
-            raise faults.of_call(client.node, error) from error
-
-    def on_content(self, snapshot: str, content: bytes) -> None:
-        self._asked.pop(snapshot).set_result(content)
-
-    async def _content_of(self, snapshot: str) -> bytes:
-        if snapshot not in self._asked:
-            self._asked[snapshot] = asyncio.get_running_loop().create_future()
-            self._ask_server(snapshot)
-        if not (content := await self._asked[snapshot]):
-            raise faults.Interrupted  # Its job was deleted meanwhile.
-        return content

@@ -5,6 +5,7 @@ At any error it reports the cause and exits. The server starts another, which re
 
 import asyncio
 import fcntl
+import itertools
 import logging
 import os
 import re
@@ -29,10 +30,10 @@ from batchctl.core.reports import Ended, Report, Unstarted
 from batchctl.engines.local.sampling import Target
 from batchctl.engines.messages import order_message
 from batchctl.engines.ray import heads, pipe, streams
-from batchctl.engines.ray.agent_client import AgentClient, AgentListener, SnapshotSender
+from batchctl.engines.ray.agent_client import AgentClient, AgentListener
 from batchctl.engines.ray.agents import Agents
 from batchctl.engines.ray.cluster_view import ClusterView
-from batchctl.engines.ray.node.wire import Placement
+from batchctl.engines.ray.node.wire import Placement, Relayed
 from batchctl.engines.ray.placement_groups import Groups, Scaler
 from batchctl.engines.ray.slots import Slots
 
@@ -55,13 +56,16 @@ class Coordinator:
         self._server = server
         self._expected = set(setup.expected)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._snapshots = SnapshotSender(lambda digest: server.send(pipe.Snapshot(digest)))
+        self._relayed: dict[int, tuple[AgentClient, Relayed]] = {}  # the requests that the server has yet to answer
+        self._relay_numbers = itertools.count()
         self._cluster = ClusterView(setup.address, self._send_cluster)
         self._scaler = Scaler(self._cluster)
         self._groups = Groups(f"{namespace}-", self._cluster, self._spawn)
-        listener = AgentListener(self._on_report, self._on_log_grew, self._adopt, Path(setup.logs), setup.log_limits)
+        listener = AgentListener(
+            self._on_report, self._on_log_grew, self._relay, self._adopt, Path(setup.logs), setup.log_limits
+        )
         self._agents = Agents(Path(setup.directory), self._cluster, listener, self._spawn)
-        self._slots = Slots(self._cluster, self._groups, self._agents, self._snapshots, listener, self._spawn)
+        self._slots = Slots(self._cluster, self._groups, self._agents, listener, self._spawn)
 
     async def open(self, handover: socket.socket) -> None:
         await self._groups.recover()
@@ -90,8 +94,9 @@ class Coordinator:
                 self._spawn(self._take_samples(message))
             case pipe.Demands():
                 self._scaler.demand = message.demand
-            case pipe.Snapshot():
-                self._snapshots.on_content(message.digest, message.content or b"")
+            case pipe.Relayed():
+                asker, request = self._relayed.pop(message.number)
+                asker.send(request | {"message": message.message})
             case _ if isinstance(message, Order):
                 if client := self._slots.clients.get(message.attempt_id):
                     client.send(order_message(message))
@@ -155,6 +160,10 @@ class Coordinator:
         if isinstance(report, Unstarted):
             self._slots.clients.pop(report.attempt_id, None)
         self._server.send(report)
+
+    def _relay(self, client: AgentClient, request: Relayed) -> None:
+        self._relayed[number := next(self._relay_numbers)] = client, request | {"message": ({}, b"")}
+        self._server.send(pipe.Relayed(number, request["message"], request["os_user"]))
 
     def _on_log_grew(self, attempt_id: AttemptId) -> None:
         self._server.send(pipe.LogGrew(attempt_id))

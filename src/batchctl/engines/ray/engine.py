@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -44,7 +44,6 @@ class RayEngine:
         logs: Path,
         log_limits: LogLimits,
         timeout: float,
-        read_snapshot: Callable[[str], bytes],
     ) -> None:
         """Attempts are lost once Ray has been out of reach for `timeout` seconds."""
         self.cluster = Cluster(is_fixed=False, trouble=_CONNECTING)
@@ -53,7 +52,7 @@ class RayEngine:
         self._logs = logs
         self._log_limits = log_limits
         self._timeout = timeout
-        self._read_snapshot = read_snapshot
+        self._answering: set[asyncio.Task[None]] = set()
         self._outstanding: dict[AttemptId, None] = {}  # on nodes, or ended and not acknowledged
         self._driver: pipe.Pipe | None = None
         self._handover: socket.socket | None = None  # on which the driver gets the ends of streams
@@ -172,8 +171,9 @@ class RayEngine:
                     answer.set_result(message.samples)
             case pipe.LogGrew():
                 self._listener.on_log_grew(message.attempt_id)
-            case pipe.Snapshot():
-                self._send(pipe.Snapshot(message.digest, await asyncio.to_thread(self._read_snapshot, message.digest)))
+            case pipe.Relayed():
+                self._answering.add(task := asyncio.create_task(self._answer(message)))
+                task.add_done_callback(self._answering.discard)
             case Cluster():
                 self._set_cluster(message)
                 if (demand := self._listener.demand()) != self._demand:
@@ -197,6 +197,12 @@ class RayEngine:
                 pass_fds=ends,
                 start_new_session=True,
             )
+
+    async def _answer(self, request: pipe.Relayed) -> None:
+        """Only the driver that has asked knows the request's number."""
+        if driver := self._driver:
+            answer = await self._listener.answer_transfer(request.message, request.os_user)
+            driver.send(pipe.Relayed(request.number, answer))
 
     def _set_error(self, trouble: str) -> None:
         self._set_cluster(Cluster(is_fixed=False, trouble=trouble))

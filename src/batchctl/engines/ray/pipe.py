@@ -15,6 +15,7 @@ from batchctl.core.decision import Order
 from batchctl.core.records import AttemptId
 from batchctl.core.reports import Report
 from batchctl.engines.engine import Assignment
+from batchctl.engines.gateway import Message
 from batchctl.engines.local.sampling import Sample, Target
 from batchctl.runner.protocol import Launch, LogLimits
 
@@ -49,11 +50,12 @@ class Demands(Struct, frozen=True):
     demand: list[Demand]
 
 
-class Snapshot(Struct, frozen=True):
-    """The driver sends it with no `content`, and the server answers with it."""
+class Relayed(Struct, frozen=True):
+    """The request of a node's transfers, or the server's answer to it."""
 
-    digest: str
-    content: bytes | None = None
+    number: int
+    message: Message
+    os_user: str | None = None
 
 
 class TakeSamples(Struct, frozen=True):
@@ -71,8 +73,8 @@ class LogGrew(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-ToDriver = Setup | Start | Order | Acknowledge | WatchLog | Demands | Snapshot | TakeSamples
-FromDriver = Report | LogGrew | Cluster | Snapshot | Samples
+ToDriver = Setup | Start | Order | Acknowledge | WatchLog | Demands | Relayed | TakeSamples
+FromDriver = Report | LogGrew | Cluster | Relayed | Samples
 
 
 class Pipe:

@@ -1,7 +1,6 @@
 """Gets each slot what it needs in Ray, a placement group and an agent, and then sends its attempts to that agent."""
 
 import asyncio
-import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,10 +16,11 @@ from batchctl.engines import gangs
 from batchctl.engines.engine import Assignment, by_worker
 from batchctl.engines.messages import start_message
 from batchctl.engines.ray import faults
-from batchctl.engines.ray.agent_client import AgentClient, AgentListener, SnapshotSender
+from batchctl.engines.ray.agent_client import AgentClient, AgentListener
 from batchctl.engines.ray.agents import Agents
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode
 from batchctl.engines.ray.node import wire
+from batchctl.engines.ray.node.workdirs import is_output_dir_shared
 from batchctl.engines.ray.placement_groups import Bundle, Groups, NoCapacity, Spawn
 from batchctl.runner.files import make_directory
 from batchctl.runner.protocol import GPUS_VARIABLE, HOST_VARIABLE, Launch
@@ -41,7 +41,6 @@ class _Allocation:
     bundles: list[Bundle] = field(default_factory=list)
     nodes: list[RayNode] = field(default_factory=list)  # where its bundles are, or are expected
     clients: list[AgentClient] = field(default_factory=list)  # one for each bundle, once all are ready
-    workdir_copy: str | None = None  # of the job whose attempts were sent last
 
 
 class Slots:
@@ -50,7 +49,6 @@ class Slots:
         cluster: ClusterView,
         groups: Groups,
         agents: Agents,
-        snapshots: SnapshotSender,
         listener: AgentListener,
         spawn: Spawn,
     ) -> None:
@@ -58,7 +56,6 @@ class Slots:
         self._cluster = cluster
         self._groups = groups
         self._agents = agents
-        self._snapshots = snapshots
         self._listener = listener
         self._spawn = spawn
         self._by_key: dict[int | str, _Allocation] = {}
@@ -81,7 +78,7 @@ class Slots:
             allocation = touched[key] = self._by_attempt[assignment.attempt_id] = self._allocation_for(key)
             allocation.waiting[assignment.attempt_id] = launch, assignment
         for allocation in (one for one in touched.values() if not one.is_preparing):
-            if allocation.clients and _copy_name(launch, job_id) in (None, allocation.workdir_copy):
+            if allocation.clients:
                 self._send_waiting(allocation, launch, job_id)
             else:
                 allocation.is_preparing = True
@@ -125,7 +122,7 @@ class Slots:
                 if not allocation.group:
                     await self._reserve(allocation, launch)
                 if attempt_id in allocation.waiting:
-                    port = await self._prepare_nodes(allocation, launch, attempt_id.job_id)
+                    port = await self._prepare_nodes(allocation, launch)
                     self._send_waiting(allocation, launch, attempt_id.job_id, port)
         except (NoCapacity, faults.Interrupted, RayError):
             await asyncio.sleep(_REQUEUE_DELAY)
@@ -148,15 +145,12 @@ class Slots:
             if (bundle.node.name, bundle.gpus) != (assignment.slot.node, assignment.slot.gpus):
                 self._report_placed(assignment.attempt_id, bundle)
 
-    async def _prepare_nodes(self, allocation: _Allocation, launch: Launch, job_id: int) -> int:
-        """Gives each node an agent and the job's working directory. Returns a free port for a gang, or else 0."""
+    async def _prepare_nodes(self, allocation: _Allocation, launch: Launch) -> int:
+        """Gives each node an agent. Returns a free port for a gang, or else 0."""
 
         async def prepare(node: RayNode) -> AgentClient:
             # Once attempts have been sent, their runner must get all that follow, so that it runs one at a time.
-            client = allocation.clients[0] if allocation.sent else await self._agents.on(node)
-            if (snapshot := launch["snapshot"]) and (copy := _copy_name(launch, job_id)):
-                await self._snapshots.make_copy(client, copy, snapshot)
-            return client
+            return allocation.clients[0] if allocation.sent else await self._agents.on(node)
 
         nodes = list(dict.fromkeys(allocation.nodes))
         clients = dict(zip(nodes, await asyncio.gather(*map(prepare, nodes)), strict=True))
@@ -174,7 +168,6 @@ class Slots:
             return
         assignments = [allocation.waiting.pop(attempt_id)[1] for attempt_id in attempt_ids]
         allocation.sent.update(attempt_ids)
-        allocation.workdir_copy = _copy_name(launch, job_id)
         batches = [assignments]
         if launch["is_gang"]:
             batches = [[one] for one in gangs.introduce(assignments, [node.address for node in allocation.nodes], port)]
@@ -183,24 +176,21 @@ class Slots:
             batches = [[replace(one, identity=one.identity | host) for one in assignments]]
         for batch, bundle, client in zip(batches, allocation.bundles, allocation.clients, strict=True):
             placement = wire.Placement(reservation=allocation.group, gpus=list(bundle.gpus))
-            self._send(client, launch, [_with_gpus(one, bundle) for one in batch], placement, allocation.workdir_copy)
+            self._send(client, launch, [_with_gpus(one, bundle) for one in batch], placement)
 
     def _send_to_worker(self, worker: AttemptId, launch: Launch, assignments: list[Assignment]) -> None:
         if (allocation := self._by_attempt.get(worker)) and worker in allocation.sent:
-            self._send(self.clients[worker], launch, assignments, wire.Placement(reservation="", gpus=[]), copy=None)
+            self._send(self.clients[worker], launch, assignments, wire.Placement(reservation="", gpus=[]))
         else:
             for assignment in assignments:
                 self._listener.on_report(Unstarted(assignment.attempt_id))
 
-    def _send(
-        self, client: AgentClient, launch: Launch, batch: list[Assignment], placement: wire.Placement, copy: str | None
-    ) -> None:
-        if launch["output_dir"]:  # Made here, so that a node which does not share it will not find it, and says so.
+    def _send(self, client: AgentClient, launch: Launch, batch: list[Assignment], placement: wire.Placement) -> None:
+        if is_output_dir_shared(launch):  # Made here, so that a node which lacks it will not find it, and says so.
             with suppress(OSError):
                 make_directory(launch["output_dir"], launch["umask"])
         start = start_message(launch, batch, self._listener.log_limits)
-        ids = [one["id"] for one in start["assignments"] if _is_path(one["identity"].get("BATCH_INPUT", ""))]
-        assign = wire.Assign(type="assign", start=start, room=placement, workdir_copy=copy, ids_with_input_path=ids)
+        assign = wire.Assign(type="assign", start=start, room=placement, workdir_copy=None, ids_with_input_path=[])
         attempt_ids = [assignment.attempt_id for assignment in batch]
         client.assign(assign, attempt_ids)
         self.clients.update(dict.fromkeys(attempt_ids, client))
@@ -231,12 +221,3 @@ def _with_gpus(assignment: Assignment, bundle: Bundle) -> Assignment:
     if not bundle.node.gpu_count:
         return assignment
     return replace(assignment, identity=assignment.identity | {GPUS_VARIABLE: ",".join(bundle.gpus)})
-
-
-def _is_path(text: str) -> bool:
-    return text.startswith("/") and os.path.lexists(text)
-
-
-def _copy_name(launch: Launch, job_id: int) -> str | None:
-    """The name of the job's copy of its working directory on a node, if it needs one."""
-    return (snapshot := launch["snapshot"]) and f"{job_id}-{snapshot[:12]}"

@@ -160,7 +160,16 @@ def have_finished(runner_directory: str, timeout: float) -> bool:
 
 def recover(scratch: str, partial: str) -> str:
     """Publishes or keeps one output that a dead runner left, and returns a message for the user. Blocks."""
-    steps, answers = {scratch: publication.steps_after_crash(scratch, partial)}, dict[str, str]()
+    return _take_all(scratch, publication.steps_after_crash(scratch, partial))
+
+
+def publish(request: Request) -> str:
+    """Publishes one output in this process. Returns a message for the user if that fails. Blocks."""
+    return _take_all(request["scratch"], publication.steps_of(request))
+
+
+def _take_all(scratch: str, of_one_output: Steps) -> str:
+    steps, answers = {scratch: of_one_output}, dict[str, str]()
     errors: dict[str, OSError] = {}
     while steps:
         errors = _sync(_advance(steps, errors, answers))

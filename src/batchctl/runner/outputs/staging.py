@@ -63,7 +63,7 @@ class Staging:
         self.job_id = assignment["id"].partition(".")[0]
         self._name = assignment["output"].rpartition("/")[2]
         self._parent = _parent_for(launch["output_dir"], assignment["output"])
-        self._is_reusable = self._parent == launch["output_dir"]
+        self._is_reusable = self._parent == launch["output_dir"] and not launch.get("has_own_output_dir")
         self._has_inner: bool = _has_inner(self._name)
         self.partial = f"{self._parent}/{SCRATCH_PREFIX}partial-{source_of(assignment['output'])}"
         name = f"{runner_directory.rpartition('/')[2]}-{assignment['id']}".replace(".", "-")

@@ -5,19 +5,21 @@ earlier epochs. So an attempt that `hello` leaves out never started here, and ne
 """
 
 import asyncio
+import itertools
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from batchctl.engines.gateway import UNAVAILABLE, Message
 from batchctl.engines.local import machine
 from batchctl.engines.local.sampling import Sample, Sampler, Target
 from batchctl.engines.ray.node import workdirs
 from batchctl.engines.ray.node.attempt import NodeAttempt
 from batchctl.engines.ray.node.supervisor import Supervisor
 from batchctl.engines.ray.node.tunnels import Tunnels
-from batchctl.engines.ray.node.wire import Assign, FromAgent, Hello, ToAgent
-from batchctl.engines.ray.node.workdirs import Copies
+from batchctl.engines.ray.node.wire import Assign, FromAgent, Hello, Relayed, ToAgent
+from batchctl.engines.ray.node.workdirs import JobDirectories
 from batchctl.runner import protocol
 from batchctl.runner.outcome import failed_outright
 
@@ -65,7 +67,7 @@ class _ReplyTimer:
 class Agent:
     _runner: Supervisor
     _directory: Path
-    _copies: Copies
+    _job_directories: JobDirectories
 
     def __init__(self, node: str) -> None:
         self._node = node
@@ -73,6 +75,9 @@ class Agent:
         self._followed: set[str] = set()  # those that this driver has asked for
         self._changed: dict[str, None] = {}  # of those, the ones that may have something to send
         self._unstarted: list[FromAgent] = []
+        self._relayed: dict[int, asyncio.Future[Message]] = {}  # the requests that await the server's answer
+        self._relay_numbers = itertools.count()
+        self._unsent_requests: list[FromAgent] = []
         self._epoch = ""
         self._reply = _ReplyTimer()
         self._tunnels = Tunnels()
@@ -85,6 +90,9 @@ class Agent:
             if not self._background:
                 await self._open()
             self._epoch, self._followed, self._changed, self._unstarted = epoch, set(), {}, []
+            self._unsent_requests.clear()
+            for number in list(self._relayed):  # They may have been lost on the way, and will be made again.
+                self._on_answer(number, UNAVAILABLE)
             self._tunnels.close_all()
             self._reply.now()
             return Hello(attempts={one.id: one.placement for one in self._attempts.values() if not one.is_forgotten})
@@ -105,9 +113,6 @@ class Agent:
             elif unsent := self._collect_unsent():
                 return unsent
         return []
-
-    async def make_copy(self, name: str, snapshot: str, content: bytes | None) -> bool:
-        return await self._copies.make(name, snapshot, content)
 
     async def sample(self, targets: dict[str, Target], with_processes: bool) -> dict[str, Sample]:
         ids = {protocol.marker(self._runner.name, attempt_id): attempt_id for attempt_id in targets}
@@ -133,9 +138,9 @@ class Agent:
     async def _open(self) -> None:
         machine.raise_descriptor_limit()  # The runner inherits it, and needs three for each task.
         self._directory = Path(tempfile.mkdtemp(prefix="batchctl-node-"))  # The runner removes it when we exit.
-        self._copies = Copies(self._directory / "copies")
+        self._job_directories = JobDirectories(self._directory / "jobs")
         self._runner = Supervisor(
-            self._node, self._directory, self._runner_lock, self._on_runner_message, self._on_no_runner
+            self._node, self._directory, self._runner_lock, self._on_runner_message, self._on_no_runner, self._relay
         )
         await self._runner.spawn()
         self._background = asyncio.gather(self._runner.run(), self._sweep())
@@ -144,6 +149,8 @@ class Agent:
     def _execute(self, message: ToAgent) -> None:
         if message["type"] == "assign":
             self._begin(message)
+        elif message["type"] == "relayed":
+            self._on_answer(message["number"], message["message"])
         elif message["type"] == "acknowledge":
             self._drop(message["ids"])
         elif message["type"] == "start" or not (attempt := self._attempts.get(message["id"])):
@@ -160,26 +167,28 @@ class Agent:
         else:
             self._runner.send(message)
 
+    async def _relay(self, message: Message, os_user: str | None) -> Message:
+        answer = self._relayed[number := next(self._relay_numbers)] = asyncio.Future[Message]()
+        self._unsent_requests.append(Relayed(type="relayed", number=number, message=message, os_user=os_user))
+        self._reply.now()
+        return await answer
+
+    def _on_answer(self, number: int, message: Message) -> None:
+        if (answer := self._relayed.pop(number, None)) and not answer.done():
+            answer.set_result(message)
+
     def _begin(self, assign: Assign) -> None:
-        start, launch, copy_name = assign["start"], assign["start"]["launch"], assign["workdir_copy"]
-        if copy_name and not self._copies.has(copy_name):  # It expired while a gang waited for another node.
-            for assignment in start["assignments"]:
-                self._requeue(assignment["id"])
-            return
-        if not copy_name and workdirs.lacks_scratch_directory(launch):
-            copy_name = self._copies.make_empty(f"scratch-{Path(launch['workdir']).name}")
-        workdir, copy = launch["workdir"], copy_name and self._copies.path_of(copy_name)
-        if not start["assignments"][0]["is_for_worker"]:
-            launch = start["launch"] = workdirs.for_this_node(launch, copy)
-        startable, inputs = [], set(assign["ids_with_input_path"])
-        for_all = workdirs.check_output_dir(launch)
+        start, first = assign["start"], assign["start"]["assignments"][0]
+        launch = self._job_directories.add_to(start["launch"], first["id"].partition(".")[0])
+        launch = start["launch"] = launch if first["is_for_worker"] else workdirs.for_this_node(launch)
+        startable, problem = [], workdirs.check_output_dir(launch)
         for assignment in start["assignments"]:
             attempt_id = assignment["id"]
             assignment["log"] = f"{self._directory}/logs/{attempt_id}.log"
-            self._attempts[attempt_id] = NodeAttempt(attempt_id, assignment["log"], assign["room"], copy_name)
+            self._attempts[attempt_id] = NodeAttempt(attempt_id, assignment["log"], assign["room"])
             self._followed.add(attempt_id)
             self._reply.on_arrival(attempt_id, assignment["slot"])
-            if problem := for_all or (attempt_id in inputs and workdirs.find_input(assignment, workdir, copy)):
+            if problem:
                 self._on_report(failed_outright(attempt_id, "could_not_start", f"the node {self._node} {problem}"))
             else:
                 startable.append(assignment)
@@ -194,7 +203,8 @@ class Agent:
         self._runner.send(protocol.Acknowledge(type="acknowledge", ids=attempt_ids))
 
     def _collect_unsent(self) -> list[FromAgent]:
-        unsent, self._unstarted, size = self._unstarted, [], 0
+        unsent, size = [*self._unstarted, *self._unsent_requests], 0
+        self._unstarted, self._unsent_requests = [], []
         for attempt_id in list(self._changed):
             attempt = self._attempts[attempt_id]
             del self._changed[attempt_id]
@@ -249,4 +259,4 @@ class Agent:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_EVERY)
-            await self._copies.sweep(lambda: (one.workdir_copy for one in self._attempts.values() if one.workdir_copy))
+            await self._job_directories.sweep(lambda: (attempt_id.partition(".")[0] for attempt_id in self._attempts))

@@ -14,11 +14,10 @@ _PIECE_SIZE = 1024 * 1024
 
 
 class NodeAttempt:
-    def __init__(self, attempt_id: str, log: str, placement: Placement, workdir_copy: str | None) -> None:
+    def __init__(self, attempt_id: str, log: str, placement: Placement) -> None:
         self.id = attempt_id
         self.log = log
         self.placement = placement
-        self.workdir_copy = workdir_copy
         self.ended: Ended | None = None
         self.is_forgotten = False
         self._reports: list[Progress] = []

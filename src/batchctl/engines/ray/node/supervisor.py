@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from batchctl.engines import gateway
 from batchctl.engines.local import recovery
 from batchctl.engines.local.handle import RunnerHandle
 from batchctl.runner import protocol
@@ -25,6 +26,7 @@ class Supervisor:
         lock: asyncio.Lock,
         on_message: Callable[[protocol.FromRunner], None],
         on_no_runner: Callable[[protocol.Failure | None], None],
+        answer_transfer: gateway.Answerer,
     ) -> None:
         """It holds `lock` while it replaces a runner.
 
@@ -36,6 +38,7 @@ class Supervisor:
         self._lock = lock
         self._on_message = on_message
         self._on_no_runner = on_no_runner
+        self._answer_transfer = answer_transfer
         self._runner: RunnerHandle | None = None
         self._start_failures = 0
         self._spawn_error = ""
@@ -62,8 +65,9 @@ class Supervisor:
             started_at = time.monotonic()
             self._start_failures += 1  # until it reports on an attempt
             if self._runner:
-                async for message in self._runner.messages():
-                    self._on_runner_message(message)
+                with gateway.serving(self._runner.directory, self._runner.os_user, self._answer_transfer):
+                    async for message in self._runner.messages():
+                        self._on_runner_message(message)
             async with self._lock:  # It is free between tries, so that new attempts get an answer.
                 lost_reason = await self._recover(self._runner) if self._runner else None
                 self._on_no_runner(_failure("lost", lost_reason) if lost_reason else self._start_failure())

@@ -7,6 +7,7 @@ version may add keys that a reader can do without.
 
 from typing import Literal, TypedDict
 
+from batchctl.engines.gateway import Message
 from batchctl.runner import protocol
 
 
@@ -29,8 +30,18 @@ class Assign(TypedDict):
     type: Literal["assign"]
     start: protocol.Start
     room: Placement  # Agents of earlier versions read it by this name.
-    workdir_copy: str | None  # the name of the copy in which they run
-    ids_with_input_path: list[str]  # the attempts whose BATCH_INPUT is a path on the server
+    # Only agents of earlier versions read these two.
+    workdir_copy: None
+    ids_with_input_path: list[str]
+
+
+class Relayed(TypedDict):
+    """A request of the node's transfers on its way to the server, or the answer on its way back."""
+
+    type: Literal["relayed"]
+    number: int
+    message: Message
+    os_user: str | None  # whose runner asks
 
 
 class Resume(TypedDict):
@@ -67,5 +78,5 @@ class ArtifactsPiece(TypedDict):
     is_last: bool
 
 
-ToAgent = Assign | Resume | Forget | protocol.ToRunner
-FromAgent = LogPiece | ArtifactsPiece | protocol.Progress | protocol.Unstarted
+ToAgent = Assign | Resume | Forget | Relayed | protocol.ToRunner
+FromAgent = LogPiece | ArtifactsPiece | Relayed | protocol.Progress | protocol.Unstarted

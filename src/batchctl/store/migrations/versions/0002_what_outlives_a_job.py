@@ -4,7 +4,7 @@ import json
 import time
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, Text, text
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, LargeBinary, Text, text
 
 revision = "2"
 down_revision = "1"
@@ -19,6 +19,7 @@ def upgrade() -> None:
     op.add_column("attempts", Column("stop_reason", Text))
     op.add_column("jobs", Column("os_user", Text))
     op.add_column("tokens", Column("os_user", Text))
+    _add_blobs()
     _add_dependencies()
     _add_retried_by()
     _add_is_unneeded()
@@ -249,3 +250,41 @@ def _add_schedules() -> None:
         Column("record", Text, nullable=False),
         sqlite_with_rowid=False,
     )
+
+
+def _add_blobs() -> None:
+    op.create_table(
+        "blobs",
+        Column("hash", Text, primary_key=True),
+        Column("owner", Text, primary_key=True),
+        Column("size", BigInteger, nullable=False),
+        Column("tree_state", Integer, nullable=False, server_default=text("0")),
+        Column("check_at", Double),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("blobs_by_check", "blobs", ["check_at"], sqlite_where=text("check_at IS NOT NULL"))
+    op.create_table(
+        "blob_holds",
+        Column("holder", Text, primary_key=True),
+        Column("owner", Text, primary_key=True),
+        Column("hash", Text, primary_key=True),
+        Column("size", BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("blob_holds_by_hash", "blob_holds", ["hash", "owner"])
+    op.create_table(
+        "outputs",
+        Column("id", Id, primary_key=True),
+        Column("job_id", Id, nullable=False),
+        Column("task_index", Integer, nullable=False),
+        Column("attempt", Integer, nullable=False),
+        Column("task_output", LargeBinary, nullable=False),
+        Column("part_count", Integer, nullable=False),
+        Column("path", LargeBinary, nullable=False),
+        Column("mode", Integer, nullable=False),
+        Column("size", BigInteger, nullable=False),
+        Column("content", Text, nullable=False),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("outputs_by_job", "outputs", ["job_id"])
+    op.create_index("outputs_by_path", "outputs", ["job_id", "path", "task_index", "attempt"], unique=True)
