@@ -178,7 +178,7 @@ def test_variables_cannot_make_a_small_file_large(refusal):
         ("envs: {MODEL: }", "envs.MODEL: has no value, so it must be given at submission. Add --env MODEL=VALUE."),
         ("resources: {accelerators: tpu-v4-8}", "resources.accelerators: asks for a TPU"),
         ("resources: {accelerators: 'T4:1.5'}", "resources.accelerators: "),
-        ("service: {replicas: 1}", "service: batchctl runs jobs to their end"),
+        ("service: {replicas: 1}", "service: has no readiness_probe"),
         ("workdir: {url: a}", "workdir: batchctl clones no repository"),
         ("file_mounts: {/a: {name: }}", "file_mounts./a.name: names no bucket"),
         ("file_mounts: {/a: gs://$KEY}\nsecrets: {KEY: hush}", "file_mounts./a: uses the secret KEY"),
