@@ -15,7 +15,7 @@ from batchctl.v1.service_service_pb2 import ServiceSpec
 # The fields of a JobSpec that a replica can have.
 REPLICA_FIELDS = {
     *ServiceOptions.__annotations__,
-    *("command", "secret_refs", "resources", "soft_memory", "volumes", "labels"),
+    *("command", "secret_refs", "resources", "soft_memory", "volumes", "labels", "workdir_tree"),
 }
 _PROBES = ("ready_http", "ready_tcp", "ready_exec")
 _WHAT_RUNS = ("command", "run", "steps")
