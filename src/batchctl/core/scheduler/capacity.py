@@ -63,7 +63,7 @@ class NodeFree(Struct, frozen=True):
 
     @classmethod
     def without_tasks(cls, node: Node, is_draining: bool) -> "NodeFree":
-        """As the node would be if our own tasks had ended. A stale GPU is hoped to be free, so a job keeps its place."""
+        """As the node would be if our own tasks had ended. A stale GPU counts as free, so a job can reserve."""
         idle = cls.of_idle(node, is_draining)
         sampled = {one: gpu for one, gpu in node.gpus.items() if not gpu.is_stale}
         gpus = {one: replace(gpu, free_memory=gpu.free_memory + gpu.task_memory) for one, gpu in sampled.items()}
