@@ -116,7 +116,8 @@ def test_tasks_with_a_barrier_are_a_gang(dry_run):
 
 def test_tasks_that_share_a_machine_share_its_gpus(dry_run):
     allocation = {"instances": [{"policy": {"accelerators": [{"type": "nvidia-l4", "count": "1"}]}}]}
-    assert dry_run(file(group={"taskCountPerNode": 4}, allocationPolicy=allocation)).job["resources"] == {"gpus": 0.25}
+    job = dry_run(file(group={"taskCountPerNode": 4}, allocationPolicy=allocation)).job
+    assert job["resources"] == {"gpus": 0.25, "gpu_type": "nvidia-l4,any"}
 
 
 @pytest.mark.parametrize(

@@ -46,15 +46,16 @@ def test_a_task_needs_no_run(from_file):
         ("{instance_type: g2-standard-24, spot_recovery: FAILOVER}", {"gpus": 2}),
         ("{memory: 1.5}", {"memory": "1536MiB"}),
         ("{cpus: 2, memory: 4x}", {"cpus": 2, "memory": "8GiB"}),
-        ("{accelerators: T4}", {"gpus": 1}),
-        ("{gpus: 'A100:2'}", {"gpus": 2}),
+        ("{accelerators: T4}", {"gpus": 1, "gpu_type": "T4,any"}),
+        ("{gpus: 'A100:2'}", {"gpus": 2, "gpu_type": "A100,any"}),
         ("{gpus: 2, memory: 1}", {"gpus": 2, "memory": "1GiB"}),
-        ("{accelerators: 'T4:0.5'}", {"gpus": 0.5}),
-        ("{accelerators: {A100: 4}}", {"gpus": 4}),
-        ("{accelerators: ['A100:4', 'T4:1']}", {"gpus": 4}),
-        ("{accelerators: {L4:4, A100-80GB:2}}", {"gpus": 2}),
+        ("{accelerators: 'T4:0.5'}", {"gpus": 0.5, "gpu_type": "T4,any"}),
+        ("{accelerators: {A100: 4}}", {"gpus": 4, "gpu_type": "A100,any"}),
+        ("{accelerators: ['A100:4', 'T4:1', 'H100:4']}", {"gpus": 4, "gpu_type": "A100,H100,any"}),
+        ("{accelerators: {L4:4, A100-80GB:2}}", {"gpus": 2, "gpu_type": "A100-80GB,any"}),
+        ("{accelerators: '16GB+:2'}", {"gpus": 2}),
         ("{cpus: 2, any_of: [{accelerators: T4}, {infra: aws}]}", {"cpus": 2}),
-        ("{ordered: [{accelerators: T4}, {infra: aws}]}", {"gpus": 1}),
+        ("{ordered: [{accelerators: T4}, {infra: aws}]}", {"gpus": 1, "gpu_type": "T4,any"}),
     ],
 )
 def test_resources_become_a_shape(dry_run, resources, expected):
@@ -63,7 +64,7 @@ def test_resources_become_a_shape(dry_run, resources, expected):
 
 def test_scripts_see_the_gpus_that_a_flag_gives(dry_run):
     job = dry_run("resources: {accelerators: 'T4:4'}", "--gpus", "2").job
-    assert (job["resources"], job["env"]["SKYPILOT_NUM_GPUS_PER_NODE"]) == ({"gpus": 2}, "2")
+    assert (job["resources"]["gpus"], job["env"]["SKYPILOT_NUM_GPUS_PER_NODE"]) == (2, "2")
 
 
 def test_mounts_become_volumes_with_the_variables_filled_in(dry_run, tmp_path):
