@@ -55,6 +55,11 @@ static void note(const char *event) {
 int nvmlInitWithFlags(unsigned flags) { opened++; note("open"); return SUCCESS; }
 int nvmlShutdown(void) { opened--; note("close"); return SUCCESS; }
 
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    for (*count = 0; !access(path_of(*count + 1, "model"), F_OK);) ++*count;
+    return SUCCESS;
+}
+
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) {
     if (!opened) return UNINITIALIZED;
     note("read");

@@ -25,9 +25,9 @@ _PAUSE = 1.5  # A reading takes half a second more.
 
 
 def usage(
-    since: Annotated[str, Option("--since", metavar="WHEN", help="30d (ago), or 2030-01-31. Default: 30d.")] = "30d",
+    since: Annotated[str, Option("--since", metavar="WHEN", help="30d (ago), or 2030-01-31.")] = "30d",
     until: Annotated[str | None, Option("--until", metavar="WHEN", help="The same. Default: now.")] = None,
-    by: Annotated[str, Option("--by", metavar="user|name|label:KEY", help="Group by this. Default: user.")] = "user",
+    by: Annotated[str, Option("--by", metavar="user|name|label:KEY", help="Group by this.")] = "user",
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, with bytes and seconds.")] = False,
     as_json: Json = False,
 ) -> None:
