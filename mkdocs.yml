@@ -22,6 +22,7 @@ nav:
       - guides/failures.md
       - guides/notices.md
       - guides/resources.md
+      - guides/usage.md
       - guides/job-files.md
       - guides/pipelines.md
       - guides/artifacts.md
@@ -58,6 +59,7 @@ nav:
       - reference/environment.md
       - reference/artifacts.md
       - reference/containers.md
+      - reference/gpus.md
       - reference/pools.md
       - reference/sdk.md
       - reference/grpc.md

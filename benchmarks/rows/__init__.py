@@ -7,4 +7,4 @@ DEFAULT = (
     *("array", "jobs", "latency", "status", "p99", "tail", "output", "exec"),
     *("pool", "cli", "restart", "memory", "large-array", "notifier", "schedules"),
 )
-WHEN_NAMED = ("ray", "inference", "cluster", "dashboard", "soak")
+WHEN_NAMED = ("ray", "inference", "cluster", "dashboard", "usage", "soak")

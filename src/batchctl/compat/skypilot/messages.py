@@ -14,7 +14,7 @@ from batchctl.core.transitions import JobState
 from batchctl.errors import Invalid, quoted
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.ostext import from_wire
-from batchctl.spec import checks, limits
+from batchctl.spec import checks, gpu_types, limits
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import MILLI, JobSpec, Lists, Policy, Shape, Step, Submission
 from batchctl.spec.wire import DEFAULTS, cpu_milli_from, gpu_milli_from
@@ -70,8 +70,10 @@ def _policy_from(resources: str) -> Policy:
     checks.check_range("resources_str", nodes := int(match["nodes"]), 1, limits.GANG)
     amounts = {name.upper(): float(amount) for name, amount in re.findall(_AMOUNT, match["amounts"])}
     cpus = amounts.pop("CPU", 1)
-    gpus = min(amounts.values(), default=0.0)  # Nodes do not report their GPUs' models, so any of a choice will do.
+    gpus = min(amounts.values(), default=0.0)
+    models = [name for name, amount in amounts.items() if gpus and amount == gpus and gpu_types.is_valid(name)]
     shape = Shape(cpu_milli_from("resources_str", cpus), gpu_milli=gpu_milli_from("resources_str", gpus))
+    shape = replace(shape, gpu_type=gpu_types.preferring(models) if models else "")
     return replace(DEFAULTS.policy, shape=shape, task_count=nodes, is_gang=nodes > 1)
 
 

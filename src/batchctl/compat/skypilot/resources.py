@@ -101,7 +101,7 @@ def _read_memory(job: Job, node: Node) -> None:
 def _read_gpus(job: Job, node: Node) -> None:
     """A choice may give an amount of memory in the place of a model, as in 16GB+ or NVIDIA:32GB."""
     job.spec.resources.gpus = count = _gpus(node)
-    models = [model for model, needed in _counts(node) if needed <= count]
+    models = [model for model, needed in _counts(node) if needed == count]
     if any(_GPU_MEMORY.fullmatch(model) for model in models):
         job.ignore(replace(node, path=f"the memory in {node.path}"))
     elif all(map(gpu_types.is_valid, models)):
