@@ -98,3 +98,16 @@ def test_ctrl_c_stops_a_shell_loop(server, gate):
 
 def test_stdin_cannot_also_be_the_list(server):
     assert "cannot both" in server.cli("run", "--stdin", "--each-line", "-", "cat", input="a\n", code=2).stderr
+
+
+def test_a_job_file_may_ask_for_stdin_only_under_run(server):
+    (server.cli.directory / "count.yaml").write_text("run: wc -l\nstdin: true\n")
+    assert server.cli("run", "-f", "count.yaml", input="a\nb\n").stdout == "2\n"
+    assert "Use `batchctl run`" in server.cli("submit", "-f", "count.yaml", code=2).stderr
+
+
+def test_on_a_shared_server_a_program_runs_as_the_owner_and_only_for_them(team):
+    job_id = int(team.shell("ann", "batchctl submit sleep 600").stdout)
+    assert team.shell("ann", f"batchctl exec {job_id} -t -- id -un").stdout == "ann\n"
+    assert "Only they or an administrator" in team.shell("bob", f"batchctl exec {job_id} -- true", code=125).stderr
+    team.cancel(job_id)

@@ -88,7 +88,7 @@ class Engine(ThreadingUnixStreamServer):
         self.host = f"unix://{path}"
         self.info = {"ServerVersion": "28.0.0", "MemoryLimit": True, "CpuCfsQuota": True}
         self.containers, self.images, self.logins = {}, set(), []
-        self.networks, self.changes = {}, []
+        self.networks, self.changes, self.execs = {}, [], {}
         self.start_error = None
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -123,6 +123,11 @@ class _Handler(BaseHTTPRequestHandler):
         elif path == "/containers/create":
             engine.containers[query["name"]] = Container(query["name"], json.loads(body))
             self._send(201, {"Id": query["name"]})
+        elif path.endswith("/exec"):
+            engine.execs[name := os.urandom(8).hex()] = json.loads(body)
+            self._send(201, {"Id": name})
+        elif path.startswith("/exec/"):
+            self._on_exec(engine.execs[path.split("/")[2]], path.split("/")[3])
         elif path == "/commit":
             engine.images.add(query["repo"].rpartition("/")[2])
             engine.changes = parse_qs(url.query).get("changes", [])
@@ -147,6 +152,19 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(404, {"message": f"No such container: {name}"})
 
     do_HEAD = do_POST = do_DELETE = do_GET
+
+    def _on_exec(self, request, action):
+        """Runs it on this machine, with no terminal."""
+        if action == "json":
+            self._send(200, request)
+            return
+        self.wfile.write(b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n")
+        env = dict(entry.split("=", 1) for entry in request["Env"] or ()) | {"PATH": os.defpath}
+        stdin = self.connection if request["AttachStdin"] else subprocess.DEVNULL
+        with subprocess.Popen(request["Cmd"], env=env, stdin=stdin, stdout=subprocess.PIPE) as process:
+            while output := process.stdout.read1():
+                self.wfile.write(struct.pack(">B3xI", 1, len(output)) + output)
+        request["ExitCode"] = process.returncode if process.returncode >= 0 else 128 - process.returncode
 
     def _pull(self, image):
         self.server.logins.append(json.loads(base64.urlsafe_b64decode(self.headers["X-Registry-Auth"] or "e30=")))

@@ -21,7 +21,6 @@ from batchctl.cli.following import follow, outcome_of_only_task, wait_for_start
 from batchctl.client.blocking import JobHandle, Process
 from batchctl.client.errors import BatchctlError
 from batchctl.client.processes import PIECE_SIZE
-from batchctl.errors import UserError
 from batchctl.v1.job_pb2 import Job
 
 _Result = TypeVar("_Result")
@@ -85,7 +84,7 @@ def run_with_stdin(client: CommandClient, job: Job) -> int:
     def feed() -> None:
         try:
             client.job(job.job_id).attach(whole_input()).wait()
-        except (UserError, OSError) as error:  # The job fails too, which ends the command.
+        except BatchctlError as error:  # The job fails too, which ends the command.
             if not is_whole.is_set():
                 print_error(error)
 
@@ -104,8 +103,11 @@ def _input(is_raw: bool) -> Iterator[bytes]:
     if stat.S_ISFIFO(os.fstat(_STDIN).st_mode):
         with suppress(OSError):  # Each read becomes one message, and small ones are slow.
             fcntl.fcntl(_STDIN, fcntl.F_SETPIPE_SZ, PIECE_SIZE)
-    while select.select([_STDIN], [], []) and (data := os.read(_STDIN, PIECE_SIZE)):
-        yield data
+    try:
+        while select.select([_STDIN], [], []) and (data := os.read(_STDIN, PIECE_SIZE)):
+            yield data
+    except OSError as error:
+        raise BatchctlError(f"cannot read stdin: {error.strerror}.") from None
     if is_raw:  # There, Ctrl-D is a byte like any other.
         raise BatchctlError("the terminal has gone.")
 

@@ -55,15 +55,10 @@ class CloseStdin(TypedDict):
     type: Literal["close_stdin"]
 
 
-class Absent(TypedDict):
-    """The attempt has not begun here, or has ended."""
-
-    type: Literal["absent"]
-
-
 class Refused(TypedDict):
     type: Literal["refused"]
     problem: str  # reads on from "the task"
+    may_pass: bool  # It is worth trying again soon.
 
 
 class Opened(TypedDict):
@@ -86,7 +81,7 @@ class Exited(TypedDict):
 
 
 ToRunner = Open | Resize | Signal | CloseStdin
-FromRunner = Ready | Absent | Refused | Opened | Confirmed | Exited
+FromRunner = Ready | Refused | Opened | Confirmed | Exited
 
 
 def of_message(message: ToRunner | FromRunner) -> bytes:

@@ -50,17 +50,13 @@ class Streams:
         attempt, reactor = self._find(asked["id"]) or (None, None)
         self._open[stream] = attempt
         if attempt and asked["command"]:
-            if answer := self._exec(stream, attempt, asked):
-                stream.send(frames.of_message(answer))
+            self._exec(stream, attempt, asked)
         elif attempt and reactor and attempt.console:
             reactor.call(partial(attempt.console.attach, stream, asked["size"]))
         else:
-            stream.send(frames.of_message({"type": "absent"}))
+            _refuse(stream, "is still waiting on its node", may_pass=True)
 
-    def _exec(self, stream: Stream, attempt: Attempt, asked: frames.Open) -> frames.Refused | None:
-        if len(self._open) > _MOST_STREAMS:
-            return {"type": "refused", "problem": f"is on a node that serves {_MOST_STREAMS} streams, the limit"}
-
+    def _exec(self, stream: Stream, attempt: Attempt, asked: frames.Open) -> None:
         def on_exit(code: int) -> None:
             relay.finish(code, "the task has ended, and the program with it" if attempt.is_ending and code else "")
 
@@ -70,19 +66,26 @@ class Streams:
         def on_detached() -> None:
             process.hang_up()
 
+        if len(self._open) > _MOST_STREAMS:
+            _refuse(stream, f"is on a node that serves {_MOST_STREAMS} streams, the limit. Try again later")
+            return
         try:
             relay = Relay(stream.reactor, asked["tty"], on_signal, on_detached)
         except OSError:
-            return {"type": "refused", "problem": _SHORTAGE}
+            _refuse(stream, _SHORTAGE)
+            return
         relay.on_message(asked["size"])
         try:
             process = attempt.exec(asked["command"], asked["env"], relay.stdio, on_exit)
         except (NotRunning, Shortage) as error:
             relay.close()
-            return {"type": "refused", "problem": str(error) or _SHORTAGE}
+            _refuse(stream, str(error) or _SHORTAGE, may_pass=not attempt.is_ending)
         except CannotStart as error:
             relay.attach(stream)
             relay.finish(error.exit_code, str(error).replace("use -c.", "use `sh -c LINE`."))
         else:
             relay.attach(stream)
-        return None
+
+
+def _refuse(stream: Stream, problem: str, may_pass: bool = False) -> None:
+    stream.send(frames.of_message({"type": "refused", "problem": problem, "may_pass": may_pass}))

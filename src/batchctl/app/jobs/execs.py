@@ -8,7 +8,7 @@ import asyncio
 import shlex
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, closing, suppress
+from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import dataclass
 
 from batchctl.app.commits.committed import Committed
@@ -29,7 +29,7 @@ Input = bytes | frames.Resize | frames.Signal | frames.CloseStdin
 Reply = Output | frames.Opened | frames.Confirmed | frames.Exited
 
 _LARGEST_INPUT = 1024 * 1024
-# An attempt is committed before it reaches its runner, and a new server has to find the runner first.
+# An attempt is committed before it reaches its runner, may have an image to pull, and must be found by a new server.
 _FIRST_DELAY, _LONGEST_DELAY = 0.02, 0.5
 _REACH_TIMEOUT = 20.0
 _FAILED = 1  # the exit code of a job that has none
@@ -70,15 +70,11 @@ class Execs:
             "tty": program.has_terminal,
         }
         until, delay = time.monotonic() + _REACH_TIMEOUT, _FIRST_DELAY
-        while not (relay := await self._open(attempt_id, asked)):
+        while isinstance(relay := await self._open(attempt_id, asked), WrongState):
             if await self._attempt_of(job.id, index) != attempt_id:
                 raise execs.not_running(self._committed.job(job.id), index)
             if time.monotonic() > until:
-                raise WrongState(
-                    f"the task of job {job.id} cannot be reached. It is still waiting on its node, or a release of "
-                    "batchctl without exec started it.",
-                    field="job_id",
-                )
+                raise relay
             delay = await _pause(delay)
         async with aclosing(relay.run(inputs, program.has_stdin)) as replies:
             async for reply in replies:
@@ -122,7 +118,7 @@ class Execs:
         while not self._committed.job(job_id).state.is_final:
             if not (attempt_id := await self._attempt_of(job_id, index)):
                 await watch.changed()
-            elif relay := await self._open(attempt_id, _opening(attempt_id, size)):
+            elif isinstance(relay := await self._open(attempt_id, _opening(attempt_id, size)), _Relay):
                 return relay
             else:
                 delay = await _pause(delay)
@@ -131,25 +127,24 @@ class Execs:
     async def _attempt_of(self, job_id: int, index: int) -> AttemptId | None:
         return await self._commits.read(lambda state: execs.attempt_on_node(state, job_id, index))
 
-    async def _open(self, attempt_id: AttemptId, asked: frames.Open) -> "_Relay | None":
-        """None if the attempt is not with a runner that we can reach. Nothing has been started then."""
-        stream, relay = RunnerStream(self._engine, attempt_id), None
-        try:
+    async def _open(self, attempt_id: AttemptId, asked: frames.Open) -> "_Relay | WrongState":
+        """Returns a refusal that may pass, after which nothing has been started, and raises any other."""
+        with ExitStack() as unless_opened:
+            stream = unless_opened.enter_context(closing(RunnerStream(self._engine, attempt_id)))
             if not await stream.receive():
-                return None
+                return _refusal(
+                    attempt_id, "is on a node that is out of reach, or was started by a release without exec"
+                )
             await stream.send(asked)
             match await stream.receive():
                 case {"type": "opened", "offset": int(offset), "is_whole": bool(is_whole)}:
-                    relay = _Relay(stream, offset, is_whole)
-                    return relay
-                case {"type": "absent"}:
-                    return None
+                    unless_opened.pop_all()
+                    return _Relay(stream, offset, is_whole)
+                case {"type": "refused", "problem": str(problem), "may_pass": True}:
+                    return _refusal(attempt_id, problem)
                 case {"type": "refused", "problem": str(problem)}:
-                    raise WrongState(f"the task of job {attempt_id.job_id} {problem}.", field="job_id")
+                    raise _refusal(attempt_id, problem)
             raise _broken()
-        finally:
-            if not relay:
-                stream.close()
 
 
 class _Relay:
@@ -236,6 +231,10 @@ def _exit_of(job: Job) -> frames.Exited:
         return frames.Exited(type="exited", code=0, message="")
     message = job.failure.message if job.failure else "the job was cancelled"
     return frames.Exited(type="exited", code=job.exit_code or _FAILED, message=message)
+
+
+def _refusal(attempt_id: AttemptId, problem: str) -> WrongState:
+    return WrongState(f"the task of job {attempt_id.job_id} {problem}.", field="job_id")
 
 
 def _broken() -> Unavailable:

@@ -44,6 +44,8 @@ def review(flags: JobFlags, submissions: Sequence[Submission], each_lines: Itera
         say(f"warning: {warning}")
     is_taken = any(map(_is_stdin, (flags.file, *each_lines)))
     if any(spec.stdin or spec.tty for spec in specs):
+        if click.get_current_context().info_name != "run":
+            raise click.UsageError("a job with `stdin` or `tty` needs a command that stays. Use `batchctl run`.")
         if len(specs) > 1:
             raise click.UsageError("--stdin and -t are for one job, and this is a pipeline.")
         if is_taken:
