@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, TypedDict, Unpack, cast
 
-from batchctl.client import logger, pipelines, values
+from batchctl.client import calls, logger, pipelines, values
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.pipelines import Draft
 from batchctl.client.submitting import inheritance, submission
@@ -111,6 +111,7 @@ async def _add_jobs(
         if len(drafts) > 1 or follows:
             with values.field("after"):
                 spec = request.spec.pipeline.add(after=[pipelines.named_dependency(*one) for one in follows]).spec
+        await calls.send_uploads(connection, prepared.request.spec, prepared.lists)
         spec.CopyFrom(prepared.request.spec)
         for part in prepared.lists:
             spec.inputs.extend(part.inputs)
