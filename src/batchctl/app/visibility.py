@@ -3,10 +3,14 @@
 Each function builds a new record from the public fields. So a new field is private until it is named here.
 """
 
+from collections.abc import Callable
+from functools import lru_cache
+
 from batchctl.core.controllers.pools import PoolView
+from batchctl.core.events import Event, PoolEvent, ServiceEvent
 from batchctl.core.principal import Principal
 from batchctl.core.records import Job
-from batchctl.spec.spec import JobSpec, Policy, PoolRules
+from batchctl.spec.spec import Policy, PoolRules
 from batchctl.store.reader import JobView
 
 # The times and the counts of tasks are part of its state.
@@ -15,7 +19,8 @@ _OF_A_JOB = (
     *("created_at", "started_at", "stopped_at", "ended_at"),
     *("total", "next_task", "running", "setting_up", "succeeded", "failed", "cancelled"),
 )
-_OF_A_POLICY = ("shape", "task_count", "is_gang", "priority", "held")
+_JOBS_REMEMBERED = 4096
+_OF_A_POLICY = ("shape", "task_count", "is_gang", "held")
 
 
 def job_for(by: Principal, job: Job) -> Job:
@@ -31,12 +36,28 @@ def view_for(by: Principal, view: JobView) -> JobView:
     return JobView(job_for(by, view.job), view.name, "", {}, None, None, is_redacted=True)
 
 
-def public_spec(view: JobView) -> JobSpec:
-    """Of a view that is redacted."""
-    return JobSpec(name=view.name, policy=view.job.policy)
-
-
 def pool_for(by: Principal, view: PoolView) -> PoolView:
     if by.may_read(view.job):
         return view
     return PoolView(job_for(by, view.job), PoolRules(view.rules.name), view.size, view.state, None, None, [])
+
+
+class EventFilter:
+    """Whether one caller may see an event. It remembers owners, so that the event of a job's deletion passes too."""
+
+    def __init__(self, by: Principal, find: Callable[[int], Job | None]) -> None:
+        self._by = by
+        self._find = find
+        self._is_theirs = lru_cache(maxsize=_JOBS_REMEMBERED)(self._look_up)
+
+    def __call__(self, event: Event) -> bool:
+        if self._by.may_read_all:
+            return True
+        if (is_theirs := self._is_theirs(event.job_id)) is not None:
+            return is_theirs
+        return isinstance(event, PoolEvent | ServiceEvent) and event.user == self._by.user == self._by.os_user
+
+    def _look_up(self, job_id: int) -> bool | None:
+        """None if it has been deleted, and with it the record of its owner."""
+        job = self._find(job_id)
+        return self._by.owns(job) if job else None

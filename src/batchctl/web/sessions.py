@@ -1,7 +1,9 @@
-"""Logging in and out. A browser trades a token for a session, and holds that in a cookie.
+"""Logging in and out. A browser trades a token for a session, which is a cookie and a key.
 
-Browsers send a cookie to every port of its host, so the cookie must not be the token itself, which can run code. A
-session works only for the dashboard. It outlives a restart, and ends with a logout, with its token, or after 30 days.
+Browsers send a cookie to every port of its host, where any user may listen. So a request needs the key as well, which
+static/session.js keeps in the storage of the dashboard's own origin. A key that gets into a URL is as useless alone.
+
+A session works only for the dashboard. It outlives a restart, and ends with a logout, with its token, or after 30 days.
 """
 
 import asyncio
@@ -30,12 +32,14 @@ logger = logging.getLogger(__name__)
 _LIFETIME = 30 * 86_400
 _SESSIONS_PER_TOKEN = 100
 _LARGEST_FORM = 4096
+_KEY_HEADER, _KEY_PARAMETER = "x-batchctl-session", "session"
 
 
 class _Session(msgspec.Struct, frozen=True):
     token_name: str
     token_hash: str  # A new token can take the name of one that was revoked.
     expires_at: float
+    key_hash: str = ""  # A session from before there were keys has none, and is no longer valid.
 
 
 class _SessionFile(msgspec.Struct):
@@ -57,55 +61,61 @@ class Sessions:
         self.cookie_name = self._file.cookie_name
 
     def principal_of(self, request: Request) -> Principal | None:
-        session = self._file.sessions.get(self._key_of(request))
-        return self._caller_with(session) if session else None
+        session = self._file.sessions.get(self._id_of(request))
+        key = request.headers.get(_KEY_HEADER) or request.query_params.get(_KEY_PARAMETER, "")
+        return self._caller_with(session) if session and session.key_hash == hash_of(key) else None
 
-    async def create(self, caller: Principal) -> str:
-        """Returns the value for the cookie."""
-        token, value = self._tokens.named(caller.user), secrets.token_hex(32)
+    def has_cookie(self, request: Request) -> bool:
+        """Of a session that is valid."""
+        session = self._file.sessions.get(self._id_of(request))
+        return bool(session and self._caller_with(session))
+
+    async def create(self, caller: Principal) -> tuple[str, str]:
+        """Returns the value for the cookie, and the key."""
+        token, value, key = self._tokens.named(caller.user), secrets.token_hex(32), secrets.token_hex(32)
         assert token  # The caller has just presented it.
         sessions = self._file.sessions
-        sessions[hash_of(value)] = _Session(token.name, token.hash, time.time() + _LIFETIME)
-        surplus = [key for key, one in sessions.items() if one.token_name == token.name][:-_SESSIONS_PER_TOKEN]
-        await self._end(*surplus, *(key for key, one in sessions.items() if not self._caller_with(one)))
-        return value
+        sessions[hash_of(value)] = _Session(token.name, token.hash, time.time() + _LIFETIME, hash_of(key))
+        surplus = [id_ for id_, one in sessions.items() if one.token_name == token.name][:-_SESSIONS_PER_TOKEN]
+        await self._end(*surplus, *(id_ for id_, one in sessions.items() if not self._caller_with(one)))
+        return value, key
 
     async def end(self, request: Request) -> None:
-        if (key := self._key_of(request)) in self._file.sessions:
-            await self._end(key)
+        if self.principal_of(request):
+            await self._end(self._id_of(request))
 
     @asynccontextmanager
     async def until_ended(self, request: Request) -> AsyncIterator[None]:
         """Interrupts its body when the request's session ends, if it has one."""
-        if (session := self._file.sessions.get(key := self._key_of(request))) is None or not self._caller_with(session):
+        if (session := self._file.sessions.get(id_ := self._id_of(request))) is None or not self._caller_with(session):
             yield
             return
         timeout = asyncio.timeout(session.expires_at - time.time())
         try:
             async with timeout:
-                self._open_streams[key].add(timeout)
+                self._open_streams[id_].add(timeout)
                 yield
         except TimeoutError:
             if timeout.expired():
                 raise Unauthenticated("the session has ended. Log in again.") from None
             raise
         finally:
-            self._open_streams.get(key, set()).discard(timeout)
+            self._open_streams.get(id_, set()).discard(timeout)
 
-    def _key_of(self, request: Request) -> str:
+    def _id_of(self, request: Request) -> str:
         return hash_of(request.cookies.get(self.cookie_name, ""))
 
     def _caller_with(self, session: _Session) -> Principal | None:
         token = self._tokens.named(session.token_name)
-        is_valid = token and token.hash == session.token_hash and time.time() < session.expires_at
+        is_valid = token and session.key_hash and token.hash == session.token_hash and time.time() < session.expires_at
         with suppress(Forbidden):  # It has no OS user, which logging in again will say.
             return self._tokens.principal_of(token) if token and is_valid else None
         return None
 
-    async def _end(self, *keys: str) -> None:
-        for key in keys:
-            self._file.sessions.pop(key, None)
-            for timeout in self._open_streams.pop(key, ()):
+    async def _end(self, *ids: str) -> None:
+        for id_ in ids:
+            self._file.sessions.pop(id_, None)
+            for timeout in self._open_streams.pop(id_, ()):
                 if not timeout.expired():
                     timeout.reschedule(0)
         async with self._saving:
@@ -137,9 +147,9 @@ async def _log_in(request: Request) -> Response:
             raise Invalid("token", "is too long to be one. Give what `batchctl token create` printed.")
     secret = parse_qs(form.decode(errors="replace")).get("token", [""])[0]
     sessions: Sessions = request.state.sessions
-    value = await sessions.create(request.app.tokens.principal_with(secret.strip()))
+    value, key = await sessions.create(request.app.tokens.principal_with(secret.strip()))
     await sessions.end(request)  # The browser is about to forget its earlier cookie, and could never log that out.
-    response = Response(status_code=204)
+    response = Response(status_code=204, headers={_KEY_HEADER: key})
     # The origin has the scheme that the browser uses, also where a proxy ends TLS.
     is_secure = request.headers["origin"].startswith("https:")
     response.set_cookie(sessions.cookie_name, value, _LIFETIME, secure=is_secure, httponly=True)

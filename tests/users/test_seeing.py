@@ -1,0 +1,191 @@
+"""Of another user's work, every RPC and every page shows only id, name, user, state and needs, and changes nothing.
+
+The RPCs come from the server's reflection and the pages from its routes. Requests are filled in by their fields' names,
+so one that is added later is called too.
+"""
+
+import itertools
+import re
+
+import grpc
+import pytest
+from google.protobuf import message_factory
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
+from batchctl.jobs.v1 import jobs_pb2 as sky
+from batchctl.v1 import job_service_pb2 as pb
+from batchctl.web.server import ROUTES
+from harness.conditions import until
+from harness.dashboard import Dashboard
+from harness.server import refused
+from harness.users import TeamServer
+
+PRIVATE = "hunter2"
+NAME = "public"  # of each of ann's jobs and objects
+_PARENT = "projects/local/locations/local"
+# ann's work has PRIVATE in everything but its names. The first job fails, and leaves an artifact and a log.
+_WORK = f"""
+import batchctl, subprocess
+def command(*words): subprocess.run(["batchctl", *words], check=True, stdout=subprocess.DEVNULL)
+with batchctl.Client() as client:
+    options = dict(name="{NAME}", env={{"A": "{PRIVATE}"}}, secrets={{"B": "{PRIVATE}"}})
+    job = dict(options, labels={{"team": "{PRIVATE}"}}, inputs=["{PRIVATE}"], artifacts=["{PRIVATE}"])
+    client.submit("echo {PRIVATE} | tee {PRIVATE}; exit 3", **job).wait()
+    client.submit(["/{PRIVATE}"], **options).wait()
+    client.submit("echo {PRIVATE}; exec sleep 600", **job)
+    client.submit_pipeline({{"{NAME}": dict(command=["echo", "{PRIVATE}"], hold=True)}})
+    client.create_pool("{NAME}", "echo {PRIVATE}; exec sleep 600", size=1, model_id="{PRIVATE}")
+command("service", "create", "{NAME}", "-c", "echo {PRIVATE}; exec sleep 600")
+command("schedule", "create", "{NAME}", "--cron", "0 0 1 1 *", "-c", "echo {PRIVATE}")
+"""
+
+
+@pytest.fixture(scope="module")
+def server(machine, tmp_path_factory):
+    """Of its own, since bob calls whatever he can. Jobs 1 to 5 are ann's."""
+    server = TeamServer(machine, tmp_path_factory.mktemp("seeing"))
+    (machine.directory / "work.py").write_text(_WORK)
+    server.shell("ann", f"mkdir -p {PRIVATE}.d; cd {PRIVATE}.d; python {machine.directory}/work.py")
+    assert server.as_user("ann").add(job_name=NAME, metadata=f'"{PRIVATE}"', run_timestamp=PRIVATE) == 5
+    until(lambda: server.log(3))
+    yield server
+    server.close()
+
+
+def _values(field):
+    """Those that name something of ann's."""
+    if re.fullmatch(r"job_ids?", field.name) and field.type != FieldDescriptor.TYPE_STRING:
+        return [[1, 2, 3, 4, 5]] if field.name.endswith("s") else [1, 2, 3, 4, 5]
+    if field.type != FieldDescriptor.TYPE_STRING or not field.containing_type.file.package.startswith("google."):
+        by_name = {"all_jobs": [True], "cancel_all": [True], "user": ["", "ann"], "signal": ["KILL"], "size": [2]}
+        by_name |= {"name": [NAME], "service": [NAME], "pool": [NAME], "schedule": [NAME], "path": [PRIVATE]}
+        return [] if field.message_type else by_name.get(field.name, [])
+    jobs = [f"{_PARENT}/jobs/job-{number}" for number in (1, 2, 3)]
+    groups = [f"{job}/taskGroups/group0" for job in jobs]
+    return [_PARENT, *jobs, *groups, f"{groups[0]}/tasks/0"] if field.name in ("name", "parent") else []
+
+
+def _requests(descriptor):
+    """Every combination of those values, also in the messages directly inside the request."""
+    choices = {field.name: values for field in descriptor.fields if (values := _values(field))}
+    for values in itertools.product(*choices.values()):
+        yield dict(zip(choices, values, strict=True))
+    for field in descriptor.fields:
+        if field.message_type and any(inner.name == "job_id" for inner in field.message_type.fields):
+            inner = [{"job_id": 3}] if field.is_repeated else {"job_id": 3}
+            yield {field.name: inner}
+
+
+def _replies(caller, only_reading=False):
+    """By method, all the bytes that came back, and the statuses."""
+    database = ProtoReflectionDescriptorDatabase(caller.channel)
+    pool, replies = DescriptorPool(database), {}
+    services = [name for name in database.get_services() if not name.startswith("grpc.")]
+    for method in (method for name in services for method in pool.FindServiceByName(name).methods):
+        if only_reading and not method.name.startswith(("Get", "List", "Read", "Tail", "Watch")):
+            continue
+        path, received = f"/{method.containing_service.full_name}/{method.name}", b""
+        for fields in _requests(method.input_type):
+            request = message_factory.GetMessageClass(method.input_type)(**fields).SerializeToString()
+            try:
+                for reply in caller.channel.unary_stream(path)(request, timeout=0.1 if "Wait" in path else 30):
+                    received += reply
+            except grpc.RpcError as error:
+                assert error.code().name not in ("INTERNAL", "UNKNOWN"), (path, error.details())
+                received += error.details().replace(f"'{PRIVATE}'", "").encode()  # It may quote the request's path.
+        replies[path] = received
+    return replies
+
+
+def _pages(server, user, methods):
+    web = Dashboard(server)
+    web.address = server.relay(user, web.address)
+    web.url, pages = f"http://{web.address}", {}
+    for route in ROUTES:
+        [method] = route.methods - {"HEAD"}
+        for job_id in (1, 2, 3, 4, 5) if "{job_id}" in route.path else (0,):
+            values = {"job_id": job_id, "task": 0, "node": server.nodes()[0].name}
+            path = re.sub(r"\{(\w+)[^}]*\}", lambda match, values=values: str(values.get(match[1], NAME)), route.path)
+            query = f"?path={PRIVATE}" if path.endswith("artifact") else "?q=nter" if path.endswith("search") else ""
+            if method in methods and path != "/changes":
+                reply = web.post(path) if method == "POST" else web.get(path + query)
+                assert reply.status < 500, (path, reply.text)
+                pages[path] = reply.data
+    return pages
+
+
+def _everything(server):
+    return [server.job(job_id) for job_id in (1, 2, 3, 4, 5)], len(server.events())
+
+
+def _showing(replies):
+    return {name.rpartition("/")[2] for name, data in replies.items() if PRIVATE.encode() in data}
+
+
+def test_no_rpc_shows_or_changes_what_is_another_users(server):
+    until(lambda: _everything(server) == _everything(server))
+    jobs, _ = _everything(server)
+
+    assert _showing(_replies(server.as_user("bob"))) == set()
+
+    assert _everything(server)[0] == jobs
+    # The same requests do get the owner her data, and so they are good ones.
+    assert _showing(_replies(server.as_user("ann"), only_reading=True)) >= {
+        *("GetJob", "ListJobs", "ListTasks", "ListAttempts", "ListFailures", "ReadLog", "WatchEvents", "GetPipeline"),
+        *("ListArtifacts", "ReadArtifact", "GetPool", "ListPools", "ReadWorkerLog", "TailLogs", "GetJobQueue"),
+        *("GetTask", "GetService", "GetSchedule"),
+    }
+
+
+def test_no_page_shows_or_changes_what_is_another_users(server):
+    jobs, _ = _everything(server)
+
+    assert _showing(_pages(server, "bob", ("GET", "POST"))) == set()
+
+    assert _everything(server)[0] == jobs
+    assert _showing(_pages(server, "ann", ("GET",))) >= {"", "1", "spec", "log", "artifact", "window", "search", NAME}
+
+
+def test_others_see_id_name_user_state_and_needs(server):
+    job = server.as_user("bob").job(1)
+
+    assert {field.name for field, _ in job.ListFields()} == {
+        *("job_id", "name", "user", "state", "spec", "redacted", "tasks", "create_time", "start_time", "end_time")
+    }
+    assert [field.name for field, _ in job.spec.ListFields()] == ["resources"]
+    shown = server.shell("bob", "batchctl ls; batchctl status 1").stdout
+    assert re.search(rf"1 +{NAME} .*FAILED.*needs 1 CPU", shown, re.IGNORECASE)
+
+
+def test_a_search_does_not_reveal_labels_or_commands(server):
+    by_label = pb.ListJobsRequest(filter={"labels": {"team": PRIVATE}})
+    assert [len(server.as_user(user).jobs.ListJobs(by_label).jobs) for user in ("ann", "bob")] == [2, 0]
+    for user, is_found in (("ann", True), ("bob", False)):
+        web = Dashboard(server)
+        web.address = server.relay(user, web.address)
+        assert [('id="job-1"' in web.page(f"/?{query}").html) for query in (f"q={PRIVATE}", "label=team")] == [
+            is_found
+        ] * 2
+
+
+def test_a_pool_takes_no_job_of_another_os_user(server):
+    for caller in (server.as_user("bob"), server):
+        with refused("PERMISSION_DENIED", "pool of your own"):
+            caller.submit(pool=NAME, inputs=["a"])
+
+
+def test_skypilots_paths_are_used_as_the_jobs_user(server, machine):
+    bob, foreign = server.as_user("bob"), machine.home_of("ann")
+    (foreign / "script.sh").touch()
+    job_id = bob.add(username="ann")
+
+    with refused("INVALID_ARGUMENT", "no file"):
+        bob.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, script_path=f"{foreign}/script.sh"))
+    with refused("INVALID_ARGUMENT", "Permission denied"):
+        bob.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, codegen="id -un", remote_log_dir=f"{foreign}/logs"))
+    for _repeat in range(2):
+        bob.sky.QueueJob(sky.QueueJobRequest(job_id=job_id, codegen="id -un", remote_log_dir="~/sky_logs/1"))
+        assert bob.wait(job_id).user == "bob"
+    assert server.shell("bob", "cat sky_logs/1/run.log").stdout == "bob\n"
