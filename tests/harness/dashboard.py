@@ -4,7 +4,7 @@ import html
 import http.client
 import re
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 from urllib.parse import urlsplit
 
 from batchctl.v1.admin_service_pb2 import GetServerRequest
@@ -27,6 +27,10 @@ class Reply(NamedTuple):
 
 
 class Dashboard:
+    """Like the pages' scripts, it sends the key of a session along with its cookie."""
+
+    _keys: ClassVar = {}
+
     def __init__(self, server, tls=None):
         self.url = server.admin.GetServer(GetServerRequest()).web_url.rstrip("/")
         self.address = urlsplit(self.url).netloc
@@ -39,9 +43,12 @@ class Dashboard:
         else:
             connection = http.client.HTTPConnection(self.address, timeout=WAIT_TIMEOUT)
         with closing(connection):
+            headers.setdefault("x_batchctl_session", self._keys.get(headers.get("cookie")))
             sent = {name.replace("_", "-"): value for name, value in headers.items() if value is not None}
             connection.request(method, path, body, sent)
             with connection.getresponse() as response:
+                if key := response.headers["x-batchctl-session"]:
+                    self._keys[response.headers["set-cookie"].partition(";")[0]] = key
                 yield response
 
     def get(self, path, method="GET", body=None, **headers):

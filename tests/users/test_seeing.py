@@ -93,7 +93,8 @@ def _replies(caller, only_reading=False):
                 for reply in caller.channel.unary_stream(path)(request, timeout=0.1 if "Wait" in path else 30):
                     received += reply
             except grpc.RpcError as error:
-                assert error.code().name not in ("INTERNAL", "UNKNOWN"), (path, error.details())
+                if error.code().name in ("INTERNAL", "UNKNOWN"):
+                    raise
                 received += error.details().replace(f"'{PRIVATE}'", "").encode()  # It may quote the request's path.
         replies[path] = received
     return replies
@@ -165,9 +166,8 @@ def test_a_search_does_not_reveal_labels_or_commands(server):
     for user, is_found in (("ann", True), ("bob", False)):
         web = Dashboard(server)
         web.address = server.relay(user, web.address)
-        assert [('id="job-1"' in web.page(f"/?{query}").html) for query in (f"q={PRIVATE}", "label=team")] == [
-            is_found
-        ] * 2
+        for query in (f"q={PRIVATE}", "label=team"):
+            assert ('id="job-1"' in web.page(f"/?{query}").html) == is_found
 
 
 def test_a_pool_takes_no_job_of_another_os_user(server):

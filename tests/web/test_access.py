@@ -106,6 +106,21 @@ def test_a_session_is_no_token_and_ends_with_its_own(server, web):
     assert web.get("/", cookie=cookie, **named).status == 401
 
 
+def test_a_cookie_that_another_port_has_received_is_useless(server, web, held):
+    reply = web.post("/login", f"token={server.new_token('web-overheard', 'ADMIN')}")
+    cookie, key = reply.headers["set-cookie"].partition(";")[0], reply.headers["x-batchctl-session"]
+    replay = {"cookie": cookie, "x_batchctl_session": None}
+
+    assert statuses(web, "GET", held, **replay) | statuses(web, "POST", held, **replay) == {401}
+    web.post("/logout", **replay)
+    assert web.get(f"/?session={key}", **replay).status == 200
+    assert web.get(f"/?session={key}", host="batch.example").status == 401
+
+
+def test_a_forwarded_request_is_not_the_servers_own_user(web):
+    assert [web.get("/", **headers).status for headers in ({}, {"x_forwarded_for": "192.0.2.1"})] == [200, 401]
+
+
 def test_a_logout_ends_its_own_session_with_its_streams_and_no_other(server, web):
     token, named = server.new_token("web-twice"), {"host": "batch.example"}
     ended, other = web.log_in(token), web.log_in(token)

@@ -50,6 +50,11 @@ class Users:
         return await asyncio.shield(self._assign(user, os_user, by))
 
     async def _assign(self, user: str, os_user: str, by: Principal) -> ownership.Assigned:
+        # First, so that a schedule which fires in between copies the OS user from its template.
+        ended = await self._commits.write(self._table.assign, user, os_user)
+        self._committed.forget()
+        has_token = self._tokens.note_assigned(user, os_user)
+
         def forget(decision: Decision, seconds: float) -> None:
             self._committed.forget()  # Before the tasks that this commit starts are launched.
 
@@ -58,9 +63,6 @@ class Users:
             assigned = await self._commits.apply(lambda state, now: ownership.on_assign(state, user, os_user, now), by)
         finally:
             self._commits.observers.remove(forget)
-        ended = await self._commits.write(self._table.assign, user, os_user)
-        self._committed.forget()
-        has_token = self._tokens.note_assigned(user, os_user)
         if not (assigned.jobs or assigned.running or ended or has_token or self._tokens.named(user)):
             raise NotFound(f"{quoted(user)} has no token, and nothing that lacks an OS user.", field="user")
         logger.info("assigned an OS user", extra={"user": user, "os_user": os_user, "by": by.user})

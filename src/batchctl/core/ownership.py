@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchctl.core.events import JobEventType
-from batchctl.core.records import StopReason
+from batchctl.core.records import Schedule, Service, StopReason
 from batchctl.core.state import State
 
 
@@ -29,12 +29,16 @@ def on_require_os_users(state: State, now: float) -> None:
 def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
     """A job with tasks on nodes is left out: root would go on writing logs in a directory that the user can change."""
     found = [live for live in state.live.values() if live.job.user == user and live.job.os_user is None]
-    idle = [live for live in found if not live.on_nodes]
+    running = {live.job.title for live in found if live.on_nodes}  # A service has a job for each revision.
+    idle = [live for live in found if live.job.title not in running]
     for live in idle:
         live.lacks_os_user = False
         state.put_job(replace(live.job, os_user=os_user))
         state.emit_job_event(JobEventType.UPDATED, live.job, now, f"now runs as the OS user {os_user}")
-    schedules = [one for one in state.timetable.by_name.values() if one.user == user and one.os_user is None]
-    for schedule in schedules:
-        state.put_declared(replace(schedule, os_user=os_user))
-    return Assigned(len(idle) + len(schedules), [live.job.title for live in found if live.on_nodes])
+    assigned = {live.job.title for live in idle}
+    records: list[Schedule | Service] = [*state.timetable.by_name.values(), *state.services.by_name.values()]
+    for record in records:
+        if record.user == user and record.os_user is None and record.title not in running:
+            state.put_declared(replace(record, os_user=os_user))
+            assigned.add(record.title)
+    return Assigned(len(assigned), sorted(running))

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from sqlalchemy import Connection, delete, insert, select, update
 
 from batchctl.core.principal import Role
+from batchctl.core.records import JobKind
 from batchctl.store.connections import ReadConnections
-from batchctl.store.tables import jobs, tokens
+from batchctl.store.tables import jobs, tokens, usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +32,14 @@ class TokenTable:
             self._connection.execute(insert(tokens).values(asdict(token) | {"role": token.role.name}))
 
     def assign(self, user: str, os_user: str) -> int:
-        """Gives the OS user to that user's token and ended jobs, where they have none. Returns how many jobs."""
+        """For what `core` does not hold: the token, usage, schedules' templates and ended jobs. Counts the last."""
         run = self._connection.execute
         with self._connection.begin():
             run(update(tokens).where(tokens.c.name == user, tokens.c.os_user.is_(None)).values(os_user=os_user))
-            have_ended = jobs.c.user == user, jobs.c.os_user.is_(None), jobs.c.ended_at.is_not(None)
-            return run(update(jobs).where(*have_ended).values(os_user=os_user)).rowcount
+            run(update(usage).where(usage.c.user == user, usage.c.os_user.is_(None)).values(os_user=os_user))
+            assign = update(jobs).where(jobs.c.user == user, jobs.c.os_user.is_(None)).values(os_user=os_user)
+            run(assign.where(jobs.c.kind == JobKind.SCHEDULE.value))
+            return run(assign.where(jobs.c.ended_at.is_not(None))).rowcount
 
     def remove(self, name: str) -> None:
         with self._connection.begin():
