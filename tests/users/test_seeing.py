@@ -16,6 +16,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.schedule_service_pb2 import CreateScheduleRequest, GetScheduleRequest
+from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
+from batchctl.v1.service_service_pb2 import CreateServiceRequest
+from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
 from batchctl.web.server import ROUTES
 from harness.conditions import until
 from harness.dashboard import Dashboard
@@ -27,8 +31,7 @@ NAME = "public"  # of each of ann's jobs and objects
 _PARENT = "projects/local/locations/local"
 # ann's work has PRIVATE in everything but its names. The first job fails, and leaves an artifact and a log.
 _WORK = f"""
-import batchctl, subprocess
-def command(*words): subprocess.run(["batchctl", *words], check=True, stdout=subprocess.DEVNULL)
+import batchctl
 with batchctl.Client() as client:
     options = dict(name="{NAME}", env={{"A": "{PRIVATE}"}}, secrets={{"B": "{PRIVATE}"}})
     job = dict(options, labels={{"team": "{PRIVATE}"}}, inputs=["{PRIVATE}"], artifacts=["{PRIVATE}"])
@@ -37,8 +40,6 @@ with batchctl.Client() as client:
     client.submit("echo {PRIVATE}; exec sleep 600", **job)
     client.submit_pipeline({{"{NAME}": dict(command=["echo", "{PRIVATE}"], hold=True)}})
     client.create_pool("{NAME}", "echo {PRIVATE}; exec sleep 600", size=1, model_id="{PRIVATE}")
-command("service", "create", "{NAME}", "-c", "echo {PRIVATE}; exec sleep 600")
-command("schedule", "create", "{NAME}", "--cron", "0 0 1 1 *", "-c", "echo {PRIVATE}")
 """
 
 
@@ -48,7 +49,11 @@ def server(machine, tmp_path_factory):
     server = TeamServer(machine, tmp_path_factory.mktemp("seeing"))
     (machine.directory / "work.py").write_text(_WORK)
     server.shell("ann", f"mkdir -p {PRIVATE}.d; cd {PRIVATE}.d; python {machine.directory}/work.py")
-    assert server.as_user("ann").add(job_name=NAME, metadata=f'"{PRIVATE}"', run_timestamp=PRIVATE) == 5
+    ann, job = server.as_user("ann"), {"run": f"echo {PRIVATE}; exec sleep 600"}
+    ServiceServiceStub(ann.channel).CreateService(CreateServiceRequest(spec={"name": NAME, "replica": job}))
+    schedule = {"name": NAME, "cron": "0 0 1 1 *", "time_zone": "UTC", "job": job}
+    ScheduleServiceStub(ann.channel).CreateSchedule(CreateScheduleRequest(spec=schedule))
+    assert ann.add(job_name=NAME, metadata=f'"{PRIVATE}"', run_timestamp=PRIVATE) == 5
     until(lambda: server.log(3))
     yield server
     server.close()
@@ -76,6 +81,8 @@ def _requests(descriptor):
         if field.message_type and any(inner.name == "job_id" for inner in field.message_type.fields):
             inner = [{"job_id": 3}] if field.is_repeated else {"job_id": 3}
             yield {field.name: inner}
+        elif field.name == "spec" and descriptor.name.startswith("Update"):
+            yield {"spec": {"name": NAME}}
 
 
 def _replies(caller, only_reading=False):
@@ -118,7 +125,10 @@ def _pages(server, user, methods):
 
 
 def _everything(server):
-    return [server.job(job_id) for job_id in (1, 2, 3, 4, 5)], len(server.events())
+    """No event has a cause but ann and the server, until somebody else changes something."""
+    causes = {event.caused_by for event in server.events() if event.job_id <= 5}
+    schedule = ScheduleServiceStub(server.channel).GetSchedule(GetScheduleRequest(name=NAME))
+    return [server.job(job_id) for job_id in (1, 2, 3, 4, 5)], causes, schedule
 
 
 def _showing(replies):
@@ -126,12 +136,11 @@ def _showing(replies):
 
 
 def test_no_rpc_shows_or_changes_what_is_another_users(server):
-    until(lambda: _everything(server) == _everything(server))
-    jobs, _ = _everything(server)
+    before = _everything(server)
 
     assert _showing(_replies(server.as_user("bob"))) == set()
 
-    assert _everything(server)[0] == jobs
+    assert _everything(server) == before
     # The same requests do get the owner her data, and so they are good ones.
     assert _showing(_replies(server.as_user("ann"), only_reading=True)) >= {
         *("GetJob", "ListJobs", "ListTasks", "ListAttempts", "ListFailures", "ReadLog", "WatchEvents", "GetPipeline"),
@@ -141,11 +150,11 @@ def test_no_rpc_shows_or_changes_what_is_another_users(server):
 
 
 def test_no_page_shows_or_changes_what_is_another_users(server):
-    jobs, _ = _everything(server)
+    before = _everything(server)
 
     assert _showing(_pages(server, "bob", ("GET", "POST"))) == set()
 
-    assert _everything(server)[0] == jobs
+    assert _everything(server) == before
     assert _showing(_pages(server, "ann", ("GET",))) >= {"", "1", "spec", "log", "artifact", "window", "search", NAME}
 
 

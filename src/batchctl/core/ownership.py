@@ -36,7 +36,7 @@ def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
         state.put_job(replace(live.job, os_user=os_user))
         state.emit_job_event(JobEventType.UPDATED, live.job, now, f"now runs as the OS user {os_user}")
     assigned = {live.job.title for live in idle}
-    records: list[Schedule | Service] = [*state.timetable.by_name.values(), *state.services.by_name.values()]
+    records: list[Schedule | Service] = [*state.timetable.by_name.values(), *(one.record for one in state.services)]
     for record in records:
         if record.user == user and record.os_user is None and record.title not in running:
             state.put_declared(replace(record, os_user=os_user))
