@@ -69,7 +69,7 @@ def _values(field):
         return [] if field.message_type else by_name.get(field.name, [])
     jobs = [f"{_PARENT}/jobs/job-{number}" for number in (1, 2, 3)]
     groups = [f"{job}/taskGroups/group0" for job in jobs]
-    return [_PARENT, *jobs, *groups, f"{groups[0]}/tasks/0"] if field.name in ("name", "parent") else []
+    return [_PARENT, *jobs, *groups, f"{groups[1]}/tasks/0"] if field.name in ("name", "parent") else []
 
 
 def _requests(descriptor):
