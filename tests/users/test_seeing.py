@@ -14,6 +14,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from batchctl.compat.cloudbatch.names import OWN_PARENT, OWN_PREFIX
 from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.schedule_service_pb2 import CreateScheduleRequest, GetScheduleRequest
@@ -28,7 +29,6 @@ from harness.users import TeamServer
 
 PRIVATE = "hunter2"
 NAME = "public"  # of each of ann's jobs and objects
-_PARENT = "projects/local/locations/local"
 # ann's work has PRIVATE in everything but its names. The first job fails, and leaves an artifact and a log.
 _WORK = f"""
 import batchctl
@@ -67,9 +67,9 @@ def _values(field):
         by_name = {"all_jobs": [True], "cancel_all": [True], "user": ["", "ann"], "signal": ["KILL"], "size": [2]}
         by_name |= {"name": [NAME], "service": [NAME], "pool": [NAME], "schedule": [NAME], "path": [PRIVATE]}
         return [] if field.message_type else by_name.get(field.name, [])
-    jobs = [f"{_PARENT}/jobs/job-{number}" for number in (1, 2, 3)]
+    jobs = [f"{OWN_PREFIX}{number}" for number in (1, 2, 3)]
     groups = [f"{job}/taskGroups/group0" for job in jobs]
-    return [_PARENT, *jobs, *groups, f"{groups[1]}/tasks/0"] if field.name in ("name", "parent") else []
+    return [str(OWN_PARENT), *jobs, *groups, f"{groups[1]}/tasks/0"] if field.name in ("name", "parent") else []
 
 
 def _requests(descriptor):
