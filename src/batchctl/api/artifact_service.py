@@ -15,9 +15,11 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ArtifactService"]
 class ArtifactService:
     def __init__(self, app: App) -> None:
         self._artifacts = app.artifacts
+        self._jobs = app.jobs
 
     @for_readers
     async def ListArtifacts(self, request: pb.ListArtifactsRequest, call: Call) -> pb.ListArtifactsResponse:
+        self._jobs.readable(request.job_id, call.by)
         size, after = paging.page_size(request.page_size), paging.position_in(request.page_token, 3)
         found = await self._artifacts.after(request.job_id, *_task_and_attempt(request), after, size + 1)
         messages = [_warning_to(item) if isinstance(item, Omission) else _artifact_to(item) for _, item in found]
@@ -30,6 +32,7 @@ class ArtifactService:
 
     @for_readers
     async def ReadArtifact(self, request: pb.ReadArtifactRequest, call: Call) -> AsyncIterator[pb.ReadArtifactResponse]:
+        self._jobs.readable(request.job_id, call.by)
         artifact = await self._artifacts.find(request.job_id, *_task_and_attempt(request), from_wire(request.path))
         offset = request.offset
         async for data in self._artifacts.read(artifact, offset):

@@ -136,19 +136,20 @@ class JobService:
             again=request.again,
             ignore_dependencies=request.ignore_dependencies,
         )
-        return pb.RetryJobResponse(job=self._job(job_id))
+        return pb.RetryJobResponse(job=self._job(job_id, call))
 
     @for_readers
     async def GetJob(self, request: pb.GetJobRequest, call: Call) -> pb.GetJobResponse:
-        status = self._app.jobs.status(request.job_id)
+        status = self._app.jobs.status(request.job_id, call.by)
         job = job_to(*status)
-        job.spec.CopyFrom(spec_to(self._app.jobs.current_spec(status.view.job)))
+        if not job.redacted:
+            job.spec.CopyFrom(spec_to(self._app.jobs.current_spec(status.view.job)))
         return pb.GetJobResponse(job=job)
 
     @for_readers
     async def ListJobs(self, request: pb.ListJobsRequest, call: Call) -> pb.ListJobsResponse:
         size = paging.page_size(request.page_size)
-        found = await self._app.jobs.statuses(filter_from(request), size + 1)
+        found = await self._app.jobs.statuses(filter_from(request), size + 1, call.by)
         jobs, token = paging.page_of(starmap(job_to, found), size, lambda job: (job.job_id,))
         return pb.ListJobsResponse(jobs=jobs, next_page_token=token)
 
@@ -156,14 +157,14 @@ class JobService:
     async def WaitJob(self, request: pb.WaitJobRequest, call: Call) -> pb.WaitJobResponse:
         timeout = seconds_from("timeout", request.timeout) if request.HasField("timeout") else None
         await self._app.jobs.wait(request.job_id, timeout)
-        return pb.WaitJobResponse(job=self._job(request.job_id))
+        return pb.WaitJobResponse(job=self._job(request.job_id, call))
 
     @for_writers
     async def UpdateJob(self, request: pb.UpdateJobRequest, call: Call) -> pb.UpdateJobResponse:
         priority = request.priority if request.HasField("priority") else None
         max_parallel = request.max_parallel if request.HasField("max_parallel") else None
         await self._app.jobs.update(request.job_id, priority, max_parallel, call.by)
-        return pb.UpdateJobResponse(job=self._job(request.job_id))
+        return pb.UpdateJobResponse(job=self._job(request.job_id, call))
 
     @for_writers
     async def CancelJob(self, request: pb.CancelJobRequest, call: Call) -> pb.CancelJobResponse:
@@ -171,7 +172,7 @@ class JobService:
             await self._app.jobs.cancel_task(request.job_id, request.task_index, call.by)
         else:
             await self._app.jobs.cancel_known([request.job_id], call.by)
-        return pb.CancelJobResponse(job=self._job(request.job_id))
+        return pb.CancelJobResponse(job=self._job(request.job_id, call))
 
     @for_writers
     async def BatchCancelJobs(self, request: pb.BatchCancelJobsRequest, call: Call) -> pb.BatchCancelJobsResponse:
@@ -185,12 +186,12 @@ class JobService:
     @for_writers
     async def HoldJob(self, request: pb.HoldJobRequest, call: Call) -> pb.HoldJobResponse:
         await self._app.jobs.hold(request.job_id, call.by)
-        return pb.HoldJobResponse(job=self._job(request.job_id))
+        return pb.HoldJobResponse(job=self._job(request.job_id, call))
 
     @for_writers
     async def ReleaseJob(self, request: pb.ReleaseJobRequest, call: Call) -> pb.ReleaseJobResponse:
         await self._app.jobs.release(request.job_id, call.by)
-        return pb.ReleaseJobResponse(job=self._job(request.job_id))
+        return pb.ReleaseJobResponse(job=self._job(request.job_id, call))
 
     @for_writers
     async def DeleteJob(self, request: pb.DeleteJobRequest, call: Call) -> pb.DeleteJobResponse:
@@ -199,6 +200,7 @@ class JobService:
 
     @for_readers
     async def ListTasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
+        self._app.jobs.readable(request.job_id, call.by)
         size, start = paging.page_size(request.page_size), paging.first_task_in(request.page_token)
         states = states_from("states", request.states, TASK_STATES) or list(TASK_STATES)
         found = await self._app.tasks.find(request.job_id, task_index_from(request), start, states, size + 1)
@@ -207,10 +209,12 @@ class JobService:
 
     @for_readers
     async def ListFailures(self, request: pb.ListFailuresRequest, call: Call) -> pb.ListFailuresResponse:
+        self._app.jobs.readable(request.job_id, call.by)
         return pb.ListFailuresResponse(groups=map(failure_group_to, await self._app.tasks.failures(request.job_id)))
 
     @for_readers
     async def ListAttempts(self, request: pb.ListAttemptsRequest, call: Call) -> pb.ListAttemptsResponse:
+        self._app.jobs.readable(request.job_id, call.by)
         size, after = paging.page_size(request.page_size), paging.position_in(request.page_token, 2)
         found = await self._app.tasks.attempts(request.job_id, task_index_from(request), after, size + 1)
         attempts, token = paging.page_of(map(attempt_to, found), size, lambda last: (last.task_index, last.attempt))
@@ -218,6 +222,7 @@ class JobService:
 
     @for_readers
     async def ReadLog(self, request: pb.ReadLogRequest, call: Call) -> AsyncIterator[pb.ReadLogResponse]:
+        self._app.jobs.readable(request.job_id, call.by)
         async for attempt, piece in self._app.logs.read(log_query_from(request)):
             yield pb.ReadLogResponse(
                 data=piece.data,
@@ -230,7 +235,7 @@ class JobService:
     @for_readers
     async def WatchEvents(self, request: pb.WatchEventsRequest, call: Call) -> AsyncIterator[pb.WatchEventsResponse]:
         job_id = request.job_id if request.HasField("job_id") else None
-        async for sequence, event in self._app.jobs.events(job_id, request.after_sequence, request.follow):
+        async for sequence, event in self._app.jobs.events(job_id, request.after_sequence, request.follow, call.by):
             yield pb.WatchEventsResponse(event=event_to(sequence, event))
 
     async def _create(self, request: pb.CreateJobRequest, submitted: SpecWithLists, call: Call) -> pb.CreateJobResponse:
@@ -238,5 +243,5 @@ class JobService:
         status, warnings = await self._app.jobs.create(submission_from(request, spec, call.by.user), lists, call.by)
         return pb.CreateJobResponse(job=job_to(*status), warnings=warnings)
 
-    def _job(self, job_id: int) -> job_pb2.Job:
-        return job_to(*self._app.jobs.status(job_id))
+    def _job(self, job_id: int, call: Call) -> job_pb2.Job:
+        return job_to(*self._app.jobs.status(job_id, call.by))

@@ -35,24 +35,26 @@ class PipelineService:
             for index, (spec, _) in enumerate(upload.jobs)
             for warning in self._app.submissions.warnings(spec)
         ]
-        return pb.CreatePipelineResponse(pipeline=await self._pipeline(job_ids[0]), job_ids=job_ids, warnings=warnings)
+        pipeline = await self._pipeline(job_ids[0], call)
+        return pb.CreatePipelineResponse(pipeline=pipeline, job_ids=job_ids, warnings=warnings)
 
     @for_readers
     async def GetPipeline(self, request: pb.GetPipelineRequest, call: Call) -> pb.GetPipelineResponse:
-        return pb.GetPipelineResponse(pipeline=await self._pipeline(request.job_id))
+        return pb.GetPipelineResponse(pipeline=await self._pipeline(request.job_id, call))
 
     @for_writers
     async def CancelPipeline(self, request: pb.CancelPipelineRequest, call: Call) -> pb.CancelPipelineResponse:
         cancelled = await self._app.pipelines.cancel(request.job_id, call.by)
-        return pb.CancelPipelineResponse(pipeline=await self._pipeline(request.job_id), cancelled_job_ids=cancelled)
+        pipeline = await self._pipeline(request.job_id, call)
+        return pb.CancelPipelineResponse(pipeline=pipeline, cancelled_job_ids=cancelled)
 
     @for_writers
     async def RetryPipeline(self, request: pb.RetryPipelineRequest, call: Call) -> pb.RetryPipelineResponse:
         job_ids = await self._app.pipelines.retry(request.job_id, request_id_from(request), call.by)
-        return pb.RetryPipelineResponse(pipeline=await self._pipeline(request.job_id), job_ids=job_ids)
+        return pb.RetryPipelineResponse(pipeline=await self._pipeline(request.job_id, call), job_ids=job_ids)
 
-    async def _pipeline(self, job_id: int) -> pb.Pipeline:
-        view = await self._app.pipelines.view(job_id)
+    async def _pipeline(self, job_id: int, call: Call) -> pb.Pipeline:
+        view = await self._app.pipelines.view(job_id, call.by)
         message = pb.Pipeline(pipeline_id=view.pipeline.id, state=JOB_STATES[view.pipeline.state])
         for member in view.pipeline.members:
             job = job_to(view.jobs[member.job.id], self._app.jobs.wait_reason(member.job.id))

@@ -71,21 +71,22 @@ class PoolService:
         spec = pools.spec_of_workers(worker, request.spec.size)
         await self._pools.create(replace(submission_from(request, spec, call.by.user), pool=rules), call.by)
         return pb.CreatePoolResponse(
-            pool=await self._pool(request.spec.name), warnings=self._app.submissions.warnings(spec, is_worker=True)
+            pool=await self._pool(request.spec.name, call),
+            warnings=self._app.submissions.warnings(spec, is_worker=True),
         )
 
     @for_readers
     async def GetPool(self, request: pb.GetPoolRequest, call: Call) -> pb.GetPoolResponse:
-        return pb.GetPoolResponse(pool=await self._pool(request.name))
+        return pb.GetPoolResponse(pool=await self._pool(request.name, call))
 
     @for_readers
     async def ListPools(self, request: pb.ListPoolsRequest, call: Call) -> pb.ListPoolsResponse:
-        return pb.ListPoolsResponse(pools=map(pool_to, await self._pools.all()))
+        return pb.ListPoolsResponse(pools=map(pool_to, await self._pools.all(call.by)))
 
     @for_writers
     async def ResizePool(self, request: pb.ResizePoolRequest, call: Call) -> pb.ResizePoolResponse:
         await self._pools.resize(request.name, request.size, call.by)
-        return pb.ResizePoolResponse(pool=await self._pool(request.name))
+        return pb.ResizePoolResponse(pool=await self._pool(request.name, call))
 
     @for_writers
     async def DeletePool(self, request: pb.DeletePoolRequest, call: Call) -> pb.DeletePoolResponse:
@@ -96,12 +97,15 @@ class PoolService:
     async def ReadWorkerLog(
         self, request: pb.ReadWorkerLogRequest, call: Call
     ) -> AsyncIterator[pb.ReadWorkerLogResponse]:
-        async for data in self._pools.read_log(request.name, request.worker if request.HasField("worker") else None):
+        worker = request.worker if request.HasField("worker") else None
+        async for data in self._pools.read_log(request.name, worker, call.by):
             yield pb.ReadWorkerLogResponse(data=data)
 
-    async def _pool(self, name: str) -> pb.Pool:
-        view = await self._pools.get(name)
+    async def _pool(self, name: str, call: Call) -> pb.Pool:
+        view = await self._pools.get(name, call.by)
         message = pool_to(view)
+        if not call.by.may_read(view.job):
+            return message
         message.spec.worker.CopyFrom(worker_to(self._pools.worker_spec(view)))
         message.crashed_workers.extend(map(crashed_worker_to, await self._app.summaries.crashed_workers(view.job)))
         return message

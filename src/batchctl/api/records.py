@@ -16,7 +16,7 @@ from batchctl.core.transitions import JobState, TaskState
 from batchctl.core.wait_reasons import WaitKind, WaitReason
 from batchctl.errors import Invalid
 from batchctl.ostext import to_wire
-from batchctl.spec.wire import duration_to, env_to, time_to
+from batchctl.spec.wire import duration_to, env_to, shape_to, time_to
 from batchctl.store.notifiers import NoticeType, NotifierState
 from batchctl.store.reader import FailureGroup, JobView
 from batchctl.v1 import (
@@ -29,6 +29,7 @@ from batchctl.v1 import (
     service_service_pb2,
     token_service_pb2,
 )
+from batchctl.v1.spec_pb2 import JobSpec
 
 _Member = TypeVar("_Member", bound=Enum)
 
@@ -91,6 +92,8 @@ def job_to(view: JobView, wait_reason: WaitReason | None) -> job_pb2.Job:
         retry_of=job.retry_of,
         retried_by=job.retried_by,
         unneeded=job.is_unneeded,
+        redacted=view.is_redacted,
+        spec=JobSpec(resources=shape_to(job.policy.shape)) if view.is_redacted else None,
         schedule=job.policy.schedule,
         awaits_inputs=job.policy.awaits_inputs,
         pipeline_id=job.policy.membership.pipeline_id if job.policy.membership else None,

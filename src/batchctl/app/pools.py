@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
+from batchctl.app import visibility
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.submissions import Submissions
@@ -27,14 +28,15 @@ class Pools:
         self._sweeper = sweeper
         self._replicas = replicas
 
-    async def all(self) -> list[PoolView]:
+    async def all(self, by: Principal) -> list[PoolView]:
         """Like `get`, it waits for what it has seen to be committed."""
-        return await self._commits.read(
+        found = await self._commits.read(
             lambda state: [view_of(state, name, time.time()) for name in sorted(state.pools)]
         )
+        return [visibility.pool_for(by, view) for view in found]
 
-    async def get(self, name: str) -> PoolView:
-        return await self._commits.read(lambda state: view_of(state, name, time.time()))
+    async def get(self, name: str, by: Principal) -> PoolView:
+        return visibility.pool_for(by, await self._commits.read(lambda state: view_of(state, name, time.time())))
 
     def worker_spec(self, view: PoolView) -> JobSpec:
         return self._committed.submission(view.job.id).spec
@@ -66,8 +68,8 @@ class Pools:
         for job_id in await self._commits.apply(change):
             await self._replicas.until_gone(job_id)
 
-    async def read_log(self, name: str, worker: int | None) -> AsyncIterator[bytes]:
-        job = (await self.get(name)).job
+    async def read_log(self, name: str, worker: int | None, by: Principal) -> AsyncIterator[bytes]:
+        by.check_may_read(job := (await self.get(name, by)).job)
         if replica := self._replicas.choose(job, worker, "worker"):
             async for data in self._replicas.read_log(replica):
                 yield data

@@ -109,6 +109,17 @@ def make_directory(path: str, umask: int) -> None:
                     raise
 
 
+def create(path: str) -> None:
+    """Makes an empty file, with the directories above it. Raises FileExistsError only if one there holds anything."""
+    with suppress(FileExistsError):  # Opening will say that it is no directory.
+        make_directory(os.path.dirname(path), 0o077)
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
+    size = os.fstat(fd).st_size
+    os.close(fd)
+    if size:
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+
+
 def copy_tree(source: str, target: str) -> None:
     """As `shutil.copytree` with `symlinks`, but at any depth. Its `shutil.Error` lists only the first failure."""
     directories = [(source, target)]

@@ -292,6 +292,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     stdin: bool = False
     tty: bool = False
     unreadable_stdin: bool = False
+    log_copy: str = ""  # a file that also gets the log of the first attempt of task 0
     soft_memory: bool = False
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
     # With `expand_at_start`, the server makes `inputs` of one of these two.

@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl import patterns
 from batchctl.core.cluster import Drain
+from batchctl.core.principal import Owner
 from batchctl.core.records import (
     Attempt,
     AttemptId,
@@ -101,6 +102,7 @@ class JobFilter:
     min_id: int | None = None
     max_id: int | None = None
     pipeline_id: int | None = None
+    confined_to: Owner | None = None  # Only this owner's jobs match by what is not public.
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +164,10 @@ class Reader:
         query = select(fires.c.record).where(fires.c.schedule_id == schedule_id).order_by(fires.c.number.desc())
         return [rows.from_json(row.record, Fire) for row in self._all(query.limit(limit))]
 
-    def newest_job_id(self) -> int | None:
+    def newest_job_id(self, owner: Owner | None = None) -> int | None:
+        if owner:
+            theirs = select(jobs.c.id).where(IS_SHOWN, is_owned_by(owner)).order_by(jobs.c.id.desc()).limit(1)
+            return next((row.id for row in self._all(theirs)), None)
         return next((row.id for row in self._all(_NEWEST_JOB_ID)), None)
 
     def title(self, job_id: int) -> str:
@@ -273,6 +278,10 @@ def _latest_of(job_id: int, states: Collection[TaskState]) -> list[ColumnElement
     return [attempts.c.job_id == job_id, ~attempts.c.is_retried, attempts.c.state.in_(list(map(str, states)))]
 
 
+def is_owned_by(owner: Owner) -> ColumnElement[bool]:
+    return (jobs.c.user == owner.user) & jobs.c.os_user.is_not_distinct_from(owner.os_user)
+
+
 def _conditions(wanted: JobFilter) -> Iterator[ColumnElement[bool]]:
     if wanted.states:
         yield jobs.c.state.in_([state.value for state in wanted.states])
@@ -280,6 +289,8 @@ def _conditions(wanted: JobFilter) -> Iterator[ColumnElement[bool]]:
         name, exact = submissions.c.name, None if "{" in wanted.name else patterns.literal(wanted.name)
         yield name.regexp_match(patterns.name_regex(wanted.name)) if exact is None else name == exact
     for key, value in wanted.labels.items():
+        if wanted.confined_to:
+            yield is_owned_by(wanted.confined_to)
         yield jobs.c.id.in_(select(labels.c.job_id).where(labels.c.key == key, labels.c.value == value))
     if wanted.user is not None:
         yield jobs.c.user == wanted.user

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Integer, LargeBinary, case, cast, exists, func, or_, select
+from sqlalchemy import ColumnElement, Integer, LargeBinary, case, cast, exists, func, or_, select, true
 
+from batchctl.core.principal import Owner
 from batchctl.core.records import Attempt, Failure
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import Policy, Shape
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
-from batchctl.store.reader import IS_SHOWN
+from batchctl.store.reader import IS_SHOWN, is_owned_by
 from batchctl.store.tables import attempts, jobs, labels, submissions
 
 _INDEX = attempts.c.task_index
@@ -37,6 +38,7 @@ class JobSearch(NamedTuple):
     text: str = ""  # in the name, a command or a label's value, in any case
     user: str = ""
     label: str = ""  # KEY or KEY=VALUE
+    confined_to: Owner | None = None  # Only this owner's jobs match by their labels and commands.
 
 
 class Measure(NamedTuple):
@@ -172,14 +174,16 @@ class SummaryQueries:
 
 def _select_jobs(search: JobSearch, *columns: ColumnElement[Any]) -> Any:
     query = select(*columns).select_from(jobs).where(IS_SHOWN)
+    is_readable = is_owned_by(search.confined_to) if search.confined_to else true()
     if search.user:
         query = query.where(jobs.c.user == search.user)
     if search.label:
         key, has_value, value = search.label.partition("=")
         labelled = select(labels.c.job_id).where(labels.c.key == key, *([labels.c.value == value] if has_value else []))
-        query = query.where(jobs.c.id.in_(labelled))
+        query = query.where(jobs.c.id.in_(labelled), is_readable)
     if search.text:
-        query = query.join(submissions).where(or_(*_places_that_hold(search.text.casefold())))
+        in_name, *elsewhere = _places_that_hold(search.text.casefold())
+        query = query.join(submissions).where(in_name | (is_readable & or_(*elsewhere)))
     return query
 
 

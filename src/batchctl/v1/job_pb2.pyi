@@ -411,6 +411,7 @@ class Job(google.protobuf.message.Message):
     PIPELINE_ID_FIELD_NUMBER: builtins.int
     RETRIED_BY_FIELD_NUMBER: builtins.int
     UNNEEDED_FIELD_NUMBER: builtins.int
+    REDACTED_FIELD_NUMBER: builtins.int
     SCHEDULE_FIELD_NUMBER: builtins.int
     AWAITS_INPUTS_FIELD_NUMBER: builtins.int
     job_id: builtins.int
@@ -435,6 +436,8 @@ class Job(google.protobuf.message.Message):
     """The newest job that retries this one. It stays when that job is deleted."""
     unneeded: builtins.bool
     """It is FAILED without having run, as it only waited for a failure that did not come."""
+    redacted: builtins.bool
+    """It is another user's, and the caller sees only its id, name, user, state, times, counts and `spec.resources`."""
     schedule: builtins.str
     """The schedule that made it, or the job that it retries."""
     awaits_inputs: builtins.bool
@@ -465,7 +468,7 @@ class Job(google.protobuf.message.Message):
 
     @property
     def spec(self) -> batchctl.v1.spec_pb2.JobSpec:
-        """What was submitted, with defaults filled in and updates applied. Only GetJob sets it."""
+        """What was submitted, with defaults filled in and updates applied. Only GetJob sets it, unless it is `redacted`."""
 
     @property
     def wait_reason(self) -> global___WaitReason:
@@ -493,11 +496,12 @@ class Job(google.protobuf.message.Message):
         pipeline_id: builtins.int | None = ...,
         retried_by: builtins.int | None = ...,
         unneeded: builtins.bool = ...,
+        redacted: builtins.bool = ...,
         schedule: builtins.str = ...,
         awaits_inputs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "pipeline_id", b"pipeline_id", "retried_by", b"retried_by", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "tasks", b"tasks", "wait_reason", b"wait_reason"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "awaits_inputs", b"awaits_inputs", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "retried_by", b"retried_by", "retry_of", b"retry_of", "schedule", b"schedule", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "unneeded", b"unneeded", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "awaits_inputs", b"awaits_inputs", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "redacted", b"redacted", "retried_by", b"retried_by", "retry_of", b"retry_of", "schedule", b"schedule", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "unneeded", b"unneeded", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

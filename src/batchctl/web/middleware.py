@@ -85,8 +85,8 @@ class Middleware:
     def _authenticate(self, request: Request) -> Principal | None:
         if authorization := request.headers.get("authorization"):
             return self._authenticator.bearer_of(authorization)
-        if caller := self._sessions.principal_of(request):
-            return caller
+        if self._sessions.has_cookie(request):  # Without its key this gets the login page, whose script has the key.
+            return self._sessions.principal_of(request)
         if request.client and host_is_an_address(request):
             return self._authenticator.os_user_at(peer_name(Address(*request.client)), request.headers)
         return None

@@ -60,7 +60,8 @@ class PageRequest:
         return self.choice("span", SPANS, SPANS["1h"])
 
     def job(self) -> Job:
-        return self.app.jobs.job(self.number("job_id"))
+        """The job in the path, if the caller may read it."""
+        return self.app.jobs.readable(self.number("job_id"), self.by)
 
     def may_change(self, job: Job) -> bool:
         return self.by.role >= Role.READ_WRITE and self.by.may_change(job)
@@ -90,7 +91,7 @@ class PageRequest:
             retry=jobs.find([job.retried_by]).get(job.retried_by) if job.retried_by else None,
             end=(await summaries.expected_ends([job])).get(job.id),
             first_task=summaries.first_task(job),
-            overrequests=self.app.accounts.of_job(job.id, self.by)[1] if self.by.may_read(job) else [],
+            overrequests=self.app.accounts.of_job(job.id, self.by)[1],
             **values,
         )
 

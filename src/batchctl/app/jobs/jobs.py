@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
+from batchctl.app import visibility
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers, end_of
@@ -16,7 +17,7 @@ from batchctl.app.jobs.submissions import Submissions
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.core import jobs
 from batchctl.core.events import Event
-from batchctl.core.principal import Principal
+from batchctl.core.principal import Owner, Principal
 from batchctl.core.records import Job
 from batchctl.core.state import State
 from batchctl.core.wait_reasons import WaitReason, wait_reason
@@ -58,7 +59,7 @@ class Jobs:
     async def create(self, submission: Submission, lists: Lists, by: Principal) -> tuple[JobStatus, list[str]]:
         """Returns the new job, and warnings about its spec."""
         job_id = await self._submissions.submit(submission, lists, by)
-        return self.status(job_id), self._submissions.warnings(submission.spec)
+        return self.status(job_id, by), self._submissions.warnings(submission.spec)
 
     async def cancel(self, job_ids: Collection[int], by: Principal) -> list[int]:
         """Cancels all of the jobs, or none if one is unknown. Returns those that had not been stopped yet."""
@@ -128,19 +129,28 @@ class Jobs:
     def job(self, job_id: int) -> Job:
         return self._committed.job(job_id)
 
+    def readable(self, job_id: int, by: Principal) -> Job:
+        """Comes before anything is read of a job's spec, tasks, logs, artifacts or events."""
+        by.check_may_read(job := self._committed.job(job_id))
+        return job
+
     def find(self, job_ids: Collection[int]) -> dict[int, Job]:
         return self._committed.find(job_ids)
 
-    def newest_job_id(self) -> int | None:
-        return self._reader.newest_job_id()
+    def newest_job_id(self, owner: Owner | None = None) -> int | None:
+        return self._reader.newest_job_id(owner)
 
     def view(self, job_id: int) -> JobView:
         if view := self._reader.view(job_id):
             return view
         raise unknown_job(job_id)
 
-    def status(self, job_id: int) -> JobStatus:
-        return JobStatus(self.view(job_id), self.wait_reason(job_id))
+    def status(self, job_id: int, by: Principal) -> JobStatus:
+        return self.status_of(self.view(job_id), by)
+
+    def status_of(self, view: JobView, by: Principal) -> JobStatus:
+        view = visibility.view_for(by, view)
+        return JobStatus(view, None if view.is_redacted else self.wait_reason(view.job.id))
 
     def spec(self, job_id: int) -> JobSpec:
         """The job's spec as it was submitted."""
@@ -155,8 +165,9 @@ class Jobs:
         """Newest first."""
         return await asyncio.to_thread(self._reader.views, wanted, limit)
 
-    async def statuses(self, wanted: JobFilter, limit: int) -> list[JobStatus]:
-        return [JobStatus(view, self.wait_reason(view.job.id)) for view in await self.views(wanted, limit)]
+    async def statuses(self, wanted: JobFilter, limit: int, by: Principal) -> list[JobStatus]:
+        views = await self.views(replace(wanted, confined_to=by.confined_to), limit)
+        return [self.status_of(view, by) for view in views]
 
     async def all_views(self, wanted: JobFilter) -> AsyncIterator[JobView]:
         while views := await self.views(wanted, _SCAN_SIZE):
@@ -177,7 +188,13 @@ class Jobs:
                 while not self.job(job_id).state.is_final:
                     await watch.changed()
 
-    async def events(self, job_id: int | None, after: int, follow: bool) -> AsyncIterator[tuple[int, Event]]:
+    async def events(
+        self, job_id: int | None, after: int, follow: bool, by: Principal
+    ) -> AsyncIterator[tuple[int, Event]]:
+        """Those of other users' jobs and objects are left out, unless the caller may read them."""
+        if job_id is not None:
+            self.readable(job_id, by)
+        is_shown = visibility.EventFilter(by, self._owner_of)
         checks.check_not_negative("after_sequence", after)
         # A caller who gives no sequence number asks for what is kept, so earlier pruning is no error.
         pruned_before = 0 if after or job_id is not None else self._events.last_pruned_sequence()
@@ -187,7 +204,8 @@ class Jobs:
                 has_ended = job_id is not None and self.job(job_id).state.is_final
                 events = await asyncio.to_thread(self._read_events, job_id, after, pruned_before)
                 for after, event in events:
-                    yield after, event
+                    if is_shown(event):
+                        yield after, event
                 if len(events) < _SCAN_SIZE:
                     if has_ended or not follow:
                         return
@@ -210,6 +228,10 @@ class Jobs:
             return change(state, job, by, now)
 
         return await self._commits.apply(to_the_job, by)
+
+    def _owner_of(self, job_id: int) -> Job | None:
+        live = self._commits.state.live.get(job_id)
+        return live.job if live else self._committed.find([job_id]).get(job_id)
 
     def _read_events(self, job_id: int | None, after: int, pruned_before: int) -> list[tuple[int, Event]]:
         events = self._events.after(after, job_id, _SCAN_SIZE)

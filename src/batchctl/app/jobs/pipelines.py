@@ -60,12 +60,14 @@ class Pipelines:
         pipeline_id = await asyncio.shield(self._submit_once(submissions, services, lists, request_id, by))
         return [pipeline_id + place.position for place in places]
 
-    async def view(self, job_id: int) -> PipelineView:
+    async def view(self, job_id: int, by: Principal) -> PipelineView:
         """Of the pipeline that has this job, or this id."""
         pipeline_id = self._id_of(job_id)
         jobs = {view.job.id: view async for view in self._jobs.all_views(JobFilter(pipeline_id=pipeline_id))}
         if not jobs:
             raise unknown_job(job_id)
+        for view in jobs.values():
+            by.check_may_read(view.job)
         # Read second, so that a job which is deleted meanwhile is found at least once.
         deleted = await self._jobs.deleted_from_pipeline(pipeline_id)
         pipeline = Pipeline.of(pipeline_id, (view.job for view in jobs.values()), [job for job, _ in deleted])
@@ -132,7 +134,7 @@ class Pipelines:
     async def _to_change(self, job_id: int, by: Principal) -> AsyncIterator[PipelineView]:
         """Yields a pipeline that the caller may change. Retries wait meanwhile, so a cancel misses no job."""
         async with self._submissions.retry_lock(self._id_of(job_id)):
-            view = await self.view(job_id)
+            view = await self.view(job_id, by)
             for one in view.jobs.values():
                 by.check_may_change(one.job)
             yield view

@@ -61,6 +61,8 @@ def _show_job(client: CommandClient, job: job_pb2.Job, as_json: bool) -> None:
         print_json(pb.GetJobResponse(job=job))
         return
     details.print_job(job)
+    if job.redacted:
+        return
     if job.HasField("start_time") and job.HasField("spec"):
         details.print_overrequests(client, job)
     if job.tasks.failed:

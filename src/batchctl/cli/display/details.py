@@ -89,7 +89,7 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         ("artifacts", _joined(spec.artifacts)),
         ("shape", "" if spec.pool else formatting.shape(spec.resources)),
         ("limits", _joined(limits)),
-        ("priority", f"{spec.priority}, preemptible" if spec.preemptible else str(spec.priority)),
+        ("priority", "" if job.redacted else f"{spec.priority}{', preemptible' * spec.preemptible}"),
         ("after", _joined(f"{one.job_id}:{formatting.condition_of(one)}" for one in spec.after)),
         ("not before", local_time(spec.start_after) if spec.HasField("start_after") else ""),
         ("secrets", _joined(sorted(spec.secrets))),

@@ -62,7 +62,11 @@ def situation_of(job: Job) -> str:
     if job.HasField("wait_reason"):
         return f"{subject} {job.wait_reason.message}{so_far}"
     if not job.HasField("start_time"):
-        return f"{subject} is starting"
+        return (
+            f"{subject} waits. Only {job.user} or an administrator sees why"
+            if job.redacted
+            else f"{subject} is starting"
+        )
     return f"{subject} has been running for {run_time_of(job)}{so_far}"
 
 

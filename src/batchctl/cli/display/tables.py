@@ -75,7 +75,7 @@ def _job_row(job: job_pb2.Job) -> tuple[str, ...]:
         str(job.retried_by or ""),
         short_time(job.create_time),
         formatting.run_time_of(job),
-        job.summary,
+        f"(needs {formatting.shape(job.spec.resources)})" if job.redacted else job.summary,
     )
 
 

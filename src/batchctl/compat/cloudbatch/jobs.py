@@ -1,13 +1,15 @@
 """Reads jobs and tasks as Cloud Batch's service sees them. The methods that are not async are thread-safe."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from batchctl.app import visibility
 from batchctl.app.app import App
 from batchctl.app.jobs.tasks import Task
 from batchctl.compat.cloudbatch.names import OWN_NAME, Parent
 from batchctl.compat.cloudbatch.store import JobTable, NamedJob, Order
+from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, FailureKind, Job
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.errors import NotFound, quoted
@@ -59,14 +61,21 @@ class CloudJobs:
         raise no_such_job(name, field)
 
     def matching(
-        self, parent: Parent, order: Order, after: str | int | None, is_wanted: Callable[[NamedJob], bool]
+        self,
+        parent: Parent,
+        order: Order,
+        after: str | int | None,
+        is_wanted: Callable[[NamedJob], bool],
+        by: Principal,
     ) -> Iterator[NamedJob]:
         while found := self._table.in_parent(parent, order, after, _SCAN_SIZE):
-            yield from filter(is_wanted, found)
+            yield from filter(is_wanted, (seen_by(by, named) for named in found))
             after = found[-1].name if order.by_name else found[-1].job.id
 
-    def details(self, job: Job) -> Details | None:
+    def details(self, job: Job, by: Principal) -> Details | None:
         """None if the job has just been deleted."""
+        if not by.may_read(job):
+            return Details(JobSpec(), self._counts(job), None)
         given: bytes | JobSpec | None = self._table.message(job.id)
         if given is None:
             if (submission := self._reader.submission(job.id)) is None:
@@ -124,6 +133,10 @@ class CloudJobs:
             CloudTaskState.SUCCEEDED: job.succeeded,
             CloudTaskState.UNEXECUTED: job.cancelled - interrupted,
         }
+
+
+def seen_by(by: Principal, named: NamedJob) -> NamedJob:
+    return named if by.may_read(named.job) else replace(named, job=visibility.job_for(by, named.job), labels={})
 
 
 def no_such_job(name: str, field: str = "name") -> NotFound:

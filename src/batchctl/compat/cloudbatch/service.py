@@ -10,11 +10,12 @@ from batchctl.api.auth import Call, for_readers, for_writers
 from batchctl.app.app import App
 from batchctl.compat.cloudbatch import listing, messages, names
 from batchctl.compat.cloudbatch.creation import Creation
-from batchctl.compat.cloudbatch.jobs import CloudJobs, no_such_job
+from batchctl.compat.cloudbatch.jobs import CloudJobs, no_such_job, seen_by
 from batchctl.compat.cloudbatch.messages import ListJobsResponse, ListTasksResponse, Message
 from batchctl.compat.cloudbatch.operations import Operations
 from batchctl.compat.cloudbatch.replies import job_to, operation_to, task_to
 from batchctl.compat.cloudbatch.store import NamedJob, Operation, Verb
+from batchctl.core.principal import Principal
 from batchctl.spec.wire import seconds_from
 
 
@@ -32,17 +33,17 @@ class BatchService:
             new, submission, lists = await asyncio.to_thread(creation.submission, call.by.user, allowed, warnings_for)
             named = await self._operations.create(new, submission, lists, call.by)
         statuses.warn(call.context, creation.warnings)
-        return await asyncio.to_thread(self._job_to, named)
+        return await asyncio.to_thread(self._job_to, named, call.by)
 
     @for_readers
     async def GetJob(self, request: Message, call: Call) -> Message:
-        return await asyncio.to_thread(self._job_to, self._jobs.named(names.job_from(request.name)))
+        return await asyncio.to_thread(self._job_to, self._jobs.named(names.job_from(request.name)), call.by)
 
     @for_readers
     async def ListJobs(self, request: Message, call: Call) -> Message:
         has_ended = threading.Event()
         try:
-            return await asyncio.to_thread(self._list_jobs, request, has_ended)
+            return await asyncio.to_thread(self._list_jobs, request, has_ended, call.by)
         finally:
             has_ended.set()  # A scan whose caller has left would otherwise keep its thread to the end.
 
@@ -60,6 +61,7 @@ class BatchService:
     async def GetTask(self, request: Message, call: Call) -> Message:
         job_name, index = names.task_from(request.name)
         named = self._jobs.named(job_name)
+        call.by.check_may_read(named.job)
         return task_to(named.name, await self._jobs.task(named, index))
 
     @for_readers
@@ -67,6 +69,7 @@ class BatchService:
         size, start = paging.page_size(request.page_size), paging.first_task_in(request.page_token)
         states = listing.task_states_from(request.filter)
         named = self._jobs.named(names.job_of_group(request.parent), "parent")
+        call.by.check_may_read(named.job)
         found = (task_to(named.name, task) for task in await self._jobs.tasks(named.job.id, start, states, size + 1))
         tasks, token = paging.page_of(found, size, lambda task: (names.task_from(task.name)[1],))
         return ListTasksResponse(tasks=tasks, next_page_token=token)
@@ -75,17 +78,17 @@ class BatchService:
         name, request_id = names.job_from(request.name), names.request_id_from(request.request_id)
         return operation_to(await self._operations.stop(verb, name, request_id, call.by))
 
-    def _job_to(self, named: NamedJob) -> Message:
-        if (details := self._jobs.details(named.job)) is None:
+    def _job_to(self, named: NamedJob, by: Principal) -> Message:
+        if (details := self._jobs.details(named.job, by)) is None:
             raise no_such_job(named.name)
-        return job_to(named, details)
+        return job_to(seen_by(by, named), details)
 
-    def _list_jobs(self, request: Message, has_ended: threading.Event) -> Message:
+    def _list_jobs(self, request: Message, has_ended: threading.Event, by: Principal) -> Message:
         parent = names.parent_from("parent", request.parent, may_be_any=True)
         order = listing.order_from(request.order_by)
         after, is_wanted = listing.position_in(request.page_token, order), listing.job_filter_from(request.filter)
-        matching = self._jobs.matching(parent, order, after, lambda named: has_ended.is_set() or is_wanted(named))
-        found = (job_to(named, details) for named in matching if (details := self._jobs.details(named.job)))
+        matching = self._jobs.matching(parent, order, after, lambda named: has_ended.is_set() or is_wanted(named), by)
+        found = (job_to(named, details) for named in matching if (details := self._jobs.details(named.job, by)))
         jobs, token = listing.page_of(found, paging.page_size(request.page_size), order)
         return ListJobsResponse(jobs=jobs, next_page_token=token)
 

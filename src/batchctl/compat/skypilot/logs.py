@@ -8,14 +8,21 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
+from batchctl import os_users
 from batchctl.api.auth import Call
 from batchctl.api.middleware import metadata_of
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
+from batchctl.core.records import Job
+from batchctl.core.transitions import JobState
 from batchctl.data.log_files import Piece
 from batchctl.errors import Invalid, quoted
 from batchctl.jobs.v1 import jobs_pb2 as pb
+from batchctl.runner import files
 from batchctl.spec import checks
+from batchctl.spec.spec import JobSpec
 
 _CHUNK_BYTES = 64 * 1024
 
@@ -100,16 +107,29 @@ def _chunks(text: str) -> Iterator[str]:
         yield chunk
 
 
-async def link_into(directory: str | None, job_id: int, app: App) -> list[str]:
-    """Makes `directory` exist, with a link to the job's `run.log` unless it is the job's own. Returns warnings."""
-    if directory is None or app.jobs.job(job_id).state.is_final:
-        return []
-    own = app.log_store.job_directory(job_id)
+async def send_to(directory: str | None, job: Job, spec: JobSpec, app: App) -> tuple[JobSpec, list[str]]:
+    """Makes `directory` exist, with the job's `run.log` unless it is the job's own. Returns the spec, and warnings.
+
+    That is a link. Another OS user could not follow a link into the home, so their runner writes a copy.
+    """
+    if directory is None or job.state.is_final:
+        return spec, []
+    own = app.log_store.job_directory(job.id)
     own.mkdir(parents=True, exist_ok=True)
     if directory == str(own):
-        return []
-    log = Path(app.log_store.path_for_writing((job_id, 0, 0)))
-    return await asyncio.to_thread(_link, log, directory, own.parent)  # The directory may be on a slow file system.
+        return spec, []
+    log = Path(app.log_store.path_for_writing((job.id, 0, 0)))
+    if not os_users.other(job.os_user):  # In a thread, as the directory may be on a slow file system.
+        return spec, await asyncio.to_thread(_link, log, directory, own.parent)
+    if job.state is not JobState.CREATED:
+        return spec, []
+    try:
+        await os_users.call_as(job.os_user, files.create, copy := os.path.join(directory, log.name))
+    except FileExistsError:
+        return spec, ["remote_log_dir: its run.log exists and was left as it is. TailLogs has the log"]
+    except OSError as error:
+        raise Invalid("remote_log_dir", f"cannot write the log in {quoted(directory)}: {error.strerror}.") from error
+    return structs.replace(spec, log_copy=copy), []
 
 
 def _link(log: Path, directory: str, logs: Path) -> list[str]:

@@ -6,9 +6,10 @@ import re
 
 from msgspec.structs import replace
 
+from batchctl import os_users
 from batchctl.api.uploads import SpecWithLists
-from batchctl.app.principals import own_user
-from batchctl.core.principal import Account, Principal
+from batchctl.app.principals import account_of, own_user
+from batchctl.core.principal import Principal
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.transitions import JobState
 from batchctl.errors import Invalid, quoted
@@ -88,18 +89,18 @@ def _metadata_from(metadata: str) -> str:
 
 
 async def queued_spec_from(
-    request: pb.QueueJobRequest, added: JobSpec, account: Account, allowed: SpecLimits
+    request: pb.QueueJobRequest, added: JobSpec, os_user: str | None, allowed: SpecLimits
 ) -> tuple[JobSpec, Lists]:
     """`added` is what AddJob said of the job."""
     if not request.HasField("spec"):
-        return replace(added, steps=(_step_from(request, account, is_repeat=bool(added.steps)),)), {}
+        return replace(added, steps=(await _step_from(request, os_user, is_repeat=bool(added.steps)),)), {}
     if request.HasField("codegen") or request.script_path:
         raise Invalid("spec", "says what to run, and so does codegen or script_path. Give only one.")
     return (await SpecWithLists.read(request.spec, allowed, defaults=added)).finish()
 
 
-def _step_from(request: pb.QueueJobRequest, account: Account, is_repeat: bool) -> Step:
-    path = path_from("script_path", request.script_path, account)
+async def _step_from(request: pb.QueueJobRequest, os_user: str | None, is_repeat: bool) -> Step:
+    path = path_from("script_path", request.script_path, os_user)
     interpreter = "python3" if path and not path.endswith(".sh") else ""
     if request.codegen:
         script = from_wire(request.codegen)
@@ -108,17 +109,17 @@ def _step_from(request: pb.QueueJobRequest, account: Account, is_repeat: bool) -
     if path is None or request.HasField("codegen"):
         raise Invalid("codegen", "there is nothing to run. Give a script in codegen, or only its script_path.")
     # A job may well delete its own script, and a retry of the call that queued it must still succeed.
-    if not is_repeat and not os.path.isfile(path):
+    if not is_repeat and not await os_users.call_as(os_user, os.path.isfile, path):
         raise Invalid(
             "script_path", f"there is no file {quoted(path)} on the server. Upload it first, or give codegen."
         )
     return Step(script_path=path, interpreter=interpreter)
 
 
-def path_from(field: str, text: str, account: Account) -> str | None:
+def path_from(field: str, text: str, os_user: str | None) -> str | None:
     path = from_wire(text)
     checks.check_text(field, path, limits.PATH_BYTES)
-    return account.resolve(path) if path else None
+    return account_of(os_user).resolve(path) if path else None
 
 
 def status_of(job: Job) -> pb.JobStatus.ValueType:

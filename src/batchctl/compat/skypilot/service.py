@@ -7,8 +7,10 @@ from msgspec.structs import replace
 from batchctl.api.auth import Call, for_admins, for_readers, for_writers
 from batchctl.api.middleware import metadata_of
 from batchctl.api.statuses import warn
+from batchctl.app import visibility
 from batchctl.app.app import App
 from batchctl.compat.skypilot import logs, messages
+from batchctl.core.principal import Principal
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.scheduler.ledger import Unsatisfiable
 from batchctl.core.transitions import JobState
@@ -53,13 +55,14 @@ class JobsService:
     @for_writers
     async def QueueJob(self, request: pb.QueueJobRequest, call: Call) -> pb.QueueJobResponse:
         app = self._app
-        call.by.check_may_change(app.jobs.job(request.job_id))
-        added = app.jobs.spec(request.job_id)
-        spec, lists = await messages.queued_spec_from(request, added, call.by.account, app.settings.spec_limits)
-        link_in = messages.path_from("remote_log_dir", request.remote_log_dir, call.by.account)
-        app.submissions.check_queueable(request.job_id, spec, call.by)
-        warnings = await logs.link_into(link_in, request.job_id, app) + app.submissions.warnings(spec)
-        await app.submissions.queue(request.job_id, spec, lists, call.by)
+        call.by.check_may_change(job := app.jobs.job(request.job_id))
+        added = app.jobs.spec(job.id)
+        spec, lists = await messages.queued_spec_from(request, added, job.os_user, app.settings.spec_limits)
+        log_dir = messages.path_from("remote_log_dir", request.remote_log_dir, job.os_user)
+        app.submissions.check_queueable(job.id, spec := replace(spec, log_copy=added.log_copy), call.by)
+        spec, warnings = await logs.send_to(log_dir, job, spec, app)
+        warnings += app.submissions.warnings(spec)
+        await app.submissions.queue(job.id, spec, lists, call.by)
         if request.HasField("managed_job"):
             warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")
         warn(call.context, warnings)
@@ -77,7 +80,7 @@ class JobsService:
         )
         reply, size = pb.GetJobQueueResponse(), 0
         async for view in self._app.jobs.all_views(wanted):
-            info = messages.info_of(view, self._log_dir(view.job.id))
+            info = messages.info_of(visibility.view_for(call.by, view), self._log_dir(view.job.id))
             if request.all_jobs or info.status in messages.IN_PROGRESS:
                 reply.jobs.append(info)
                 size += info.ByteSize() + _ENTRY_OVERHEAD
@@ -105,7 +108,7 @@ class JobsService:
     @for_readers
     async def TailLogs(self, request: pb.TailLogsRequest, call: Call) -> AsyncIterator[pb.TailLogsResponse]:
         try:
-            job_id = self._job(request).id
+            job_id = self._app.jobs.readable(self._job(request, call.by).id, call.by).id
         except NotFound:
             if request.HasField("job_id"):
                 yield pb.TailLogsResponse(log_line=f"{_title(request, request.job_id)} not found.\n")
@@ -125,7 +128,7 @@ class JobsService:
 
     @for_readers
     async def GetJobStatus(self, request: pb.GetJobStatusRequest, call: Call) -> pb.GetJobStatusResponse:
-        job_ids = self._job_ids(request.job_ids)
+        job_ids = self._job_ids(request.job_ids, call.by)
         jobs, reply = self._app.jobs.find(job_ids), pb.GetJobStatusResponse()
         statuses = reply.job_statuses
         for job_id in job_ids:
@@ -136,44 +139,45 @@ class JobsService:
     async def GetJobSubmittedTimestamp(
         self, request: pb.GetJobSubmittedTimestampRequest, call: Call
     ) -> pb.GetJobSubmittedTimestampResponse:
-        return pb.GetJobSubmittedTimestampResponse(timestamp=self._job(request).created_at)
+        return pb.GetJobSubmittedTimestampResponse(timestamp=self._job(request, call.by).created_at)
 
     @for_readers
     async def GetJobEndedTimestamp(
         self, request: pb.GetJobEndedTimestampRequest, call: Call
     ) -> pb.GetJobEndedTimestampResponse:
-        job = self._job(request)
+        job = self._job(request, call.by)
         if (end_time := messages.end_time_of(job)) is None:
             raise NotFound(f"job {job.id} has not ended yet.", field="job_id")
         return pb.GetJobEndedTimestampResponse(timestamp=end_time)
 
     @for_readers
     async def GetLogDirsForJobs(self, request: pb.GetLogDirsForJobsRequest, call: Call) -> pb.GetLogDirsForJobsResponse:
-        jobs = self._app.jobs.find(self._job_ids(request.job_ids))
+        jobs = self._app.jobs.find(self._job_ids(request.job_ids, call.by))
         reply = pb.GetLogDirsForJobsResponse(job_log_dirs={job_id: self._log_dir(job_id) for job_id in jobs})
         _check_size(reply.ByteSize(), "Give fewer job_ids at a time.")
         return reply
 
     @for_readers
     async def GetJobExitCodes(self, request: pb.GetJobExitCodesRequest, call: Call) -> pb.GetJobExitCodesResponse:
-        job, remedy = self._job(request), "Use batchctl.v1.JobService/ListTasks, which has pages."
+        job, remedy = self._job(request, call.by), "Use batchctl.v1.JobService/ListTasks, which has pages."
+        call.by.check_may_read(job)
         _check_size(job.total, remedy)  # A code takes at least a byte.
         codes = await self._app.tasks.exit_codes(job)
         reply = pb.GetJobExitCodesResponse(exit_codes=[-1 if code is None else code for code in codes])
         _check_size(reply.ByteSize(), remedy)
         return reply
 
-    def _job(self, request: _NamesOneJob) -> Job:
-        job_id = request.job_id if request.HasField("job_id") else self._app.jobs.newest_job_id()
+    def _job(self, request: _NamesOneJob, by: Principal) -> Job:
+        job_id = request.job_id if request.HasField("job_id") else self._app.jobs.newest_job_id(by.confined_to)
         if job_id is None:
             raise NotFound("is absent, which means the newest job, but there is no job yet.", field="job_id")
         return self._app.jobs.job(job_id)
 
-    def _job_ids(self, given: Sequence[int]) -> Sequence[int]:
+    def _job_ids(self, given: Sequence[int], by: Principal) -> Sequence[int]:
         checks.check_count("job_ids", given, limits.IDS_PER_REQUEST)
         if given:
             return given[:]  # A plain list is quicker to go through twice.
-        newest = self._app.jobs.newest_job_id()
+        newest = self._app.jobs.newest_job_id(by.confined_to)
         return [] if newest is None else [newest]
 
     def _log_dir(self, job_id: int) -> str:

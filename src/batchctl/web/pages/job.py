@@ -46,6 +46,8 @@ class TaskDetails:
 
 @for_readers
 async def overview(request: PageRequest) -> Response:
+    if (view := request.app.jobs.status(request.number("job_id"), request.by).view).is_redacted:
+        return request.render("job_of_another.html", job=view.job, view=view)
     job, summaries = request.job(), request.app.summaries
     if job.total == 1:
         task = await _task_details(request, job, summaries.first_task(job))

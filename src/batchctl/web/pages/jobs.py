@@ -5,6 +5,7 @@ from collections import Counter
 from starlette.responses import Response
 
 from batchctl.api.auth import for_readers
+from batchctl.app import visibility
 from batchctl.core.transitions import JobState
 from batchctl.store.summary_queries import JobSearch
 from batchctl.web.formatting import job_state
@@ -18,11 +19,12 @@ _STATES = {str(state): str(state) for state in ("held", *JobState, "not_needed")
 @for_readers
 async def show(request: PageRequest) -> Response:
     jobs, summaries = request.app.jobs, request.app.summaries
-    search = JobSearch(request.text("q"), request.text("user"), request.text("label"))
+    search = JobSearch(request.text("q"), request.text("user"), request.text("label"), request.by.confined_to)
     state = request.choice("state", _STATES, None)
     start, pin = request.number("from", LARGEST_NUMBER), request.optional_number("pin")
     found = await summaries.jobs(search, state, start if pin is None else pin, _PAGE_SIZE + 1)
-    views = found[:_PAGE_SIZE]
+    views = [visibility.view_for(request.by, view) for view in found[:_PAGE_SIZE]]
+    readable = [view.job for view in views if not view.is_redacted]
     # A search that matches few jobs has just read them all, and need not read them again to count them.
     has_all = state is None and pin is None and start == LARGEST_NUMBER and len(found) <= _PAGE_SIZE
     counts = (
@@ -30,8 +32,9 @@ async def show(request: PageRequest) -> Response:
         if has_all
         else request.latest(await summaries.job_counts(search))
     )
-    waiting = [view.job.id for view in views if not (view.job.running or view.job.state.is_final)]
-    waits = request.latest(await request.app.live_views.wait_reasons(request.link(pin=pin), waiting)) or {}
+    waiting = [job.id for job in readable if not (job.running or job.state.is_final)]
+    listing = request.link(pin=pin), search.confined_to
+    waits = request.latest(await request.app.live_views.wait_reasons(listing, waiting)) or {}
     return request.render(
         "jobs.html",
         views=views,
@@ -42,7 +45,7 @@ async def show(request: PageRequest) -> Response:
         states=_STATES,
         counts=counts,
         totals=totals_of(request.app.nodes.all()),
-        ends=await summaries.expected_ends(view.job for view in views),
+        ends=await summaries.expected_ends(readable),
         waits={job_id: waits.get(job_id) for job_id in waiting},
         trouble=request.app.nodes.trouble,
     )

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from batchctl import units
 from batchctl.api.auth import for_admins, for_readers
+from batchctl.app import visibility
 from batchctl.app.dashboard.live_views import Holder
 from batchctl.app.dashboard.summaries import Usage
 from batchctl.core.nodes import NodeState, NodeView
@@ -107,7 +108,7 @@ async def _render(
         holders=shown,
         holder_count=len(holders),
         # A pool has no view, and a job can hold a slot an instant before it has one.
-        views={job_id: jobs.view(job_id) for job_id in jobs.find([holder.job.id for holder in shown])},
+        views={n: visibility.view_for(request.by, jobs.view(n)) for n in jobs.find([one.job.id for one in shown])},
         usage=request.latest(await request.app.summaries.usage(name, request.span)),
         **values,
     )

@@ -69,7 +69,7 @@ async def search_log(request: PageRequest) -> Response:
 
 
 def _attempt_in(request: PageRequest) -> tuple[int, int, int | None]:
-    return request.number("job_id"), request.number("task"), request.optional_number("attempt")
+    return request.job().id, request.number("task"), request.optional_number("attempt")
 
 
 def _open_log(request: PageRequest) -> tuple[LogQuery, Log]:

@@ -81,7 +81,7 @@ def _path(source: Box, target: Box) -> str:
 @for_readers
 async def show(request: PageRequest) -> Response:
     job = request.job()
-    view = await request.app.pipelines.view(job.id)
+    view = await request.app.pipelines.view(job.id, request.by)
     members = view.pipeline.members
     # A retry of the job has its place in the graph, unless that retry was deleted.
     own = next((n for n, member in enumerate(members) if member.job.policy.membership == job.policy.membership), None)
@@ -115,7 +115,7 @@ async def cancel(request: PageRequest) -> Response:
 async def retry(request: PageRequest) -> Response:
     """`newest` is the newest job that the page showed. A newer one means that somebody has retried it meanwhile."""
     job_id, pipelines = request.number("job_id"), request.app.pipelines
-    if (newest := max((await pipelines.view(job_id)).jobs)) > request.number("newest", newest):
+    if (newest := max((await pipelines.view(job_id, request.by)).jobs)) > request.number("newest", newest):
         return Response(status_code=200, headers={"location": f"/jobs/{newest}/pipeline"})
     job_ids = await pipelines.retry(job_id, None, request.by)
     return Response(status_code=201, headers={"location": f"/jobs/{job_ids[0]}/pipeline"})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from batchctl.api.auth import for_readers
+from batchctl.app import visibility
 from batchctl.app.dashboard.summaries import Usage
 from batchctl.core.controllers.pools import PoolView
 from batchctl.core.records import Attempt
@@ -27,12 +28,14 @@ class Worker:
 @for_readers
 async def show_all(request: PageRequest) -> Response:
     found = request.latest(await request.app.live_views.pools()) or {}
-    return request.render("pools.html", pools=[(pool, _workers_of(pool)) for pool in found.values() if pool])
+    pools = [visibility.pool_for(request.by, pool) for pool in found.values() if pool]
+    return request.render("pools.html", pools=[(pool, _workers_of(pool)) for pool in pools])
 
 
 @for_readers
 async def show(request: PageRequest) -> Response:
     pool = request.app.live_views.pool(request.text("pool"))
+    request.by.check_may_read(pool.job)
     summaries, start = request.app.summaries, request.number("from")
     spec, workers = None, _workers_of(pool)
     with suppress(NotFound):  # It is not committed yet.
@@ -56,7 +59,7 @@ async def download_log(request: PageRequest) -> Response:
     """What one worker has printed outside its tasks, or else the newest that has printed anything."""
     pool, number = request.app.live_views.pool(request.text("pool")), request.optional_number("worker")
     name = f"pool-{pool.rules.name}{'' if number is None else f'-worker-{number}'}.log"
-    return await download(request.app.pools.read_log(pool.rules.name, number), name)
+    return await download(request.app.pools.read_log(pool.rules.name, number, request.by), name)
 
 
 def _workers_of(pool: PoolView) -> list[Worker]:

@@ -1,6 +1,7 @@
 // Buttons that act, and filters that apply as one types.
 
 import { notify, refresh } from "./live.js";
+import { keepKey, keyHeader } from "./session.js";
 
 const TYPING_PAUSE_MS = 200;
 const ERROR_MS = 20_000;
@@ -51,13 +52,16 @@ async function post(form) {
   showError("");
   try {
     const body = new URLSearchParams(new FormData(form));
-    const response = await fetch(form.action, { method: "POST", headers: { "x-batchctl-action": "1" }, body });
+    const response = await fetch(form.action, { method: "POST", headers: { "x-batchctl-action": "1", ...keyHeader() }, body });
     if (response.headers.has("location")) {
       location.assign(response.headers.get("location"));
       return "leaving";
     }
     if (response.ok) {
-      if (form.id === "login" || form.id === "logout") otherTabs.postMessage(form.id);
+      if (form.id === "login" || form.id === "logout") {
+        keepKey(response);
+        otherTabs.postMessage(form.id);
+      }
       await refresh();
       return "done";
     }

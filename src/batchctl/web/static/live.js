@@ -2,6 +2,7 @@
 
 import { setTimes, tick } from "./clock.js";
 import { morph } from "./morph.js";
+import { keyHeader, withKey } from "./session.js";
 
 const LEAST_PAUSE_MS = 1000;
 const PAUSE_PER_FETCH = 5; // A page that is slow to make is asked for less often.
@@ -26,9 +27,14 @@ export async function refresh() {
   refreshTimer = 0;
   isDue = false;
   try {
-    const response = await fetch(pinnedUrl(), { headers: { accept: "text/html" }, signal: mine.signal });
+    const response = await fetch(pinnedUrl(), { headers: { accept: "text/html", ...keyHeader() }, signal: mine.signal });
+    if (response.headers.has("content-disposition")) {
+      mine.abort();
+      return location.replace(withKey(location.href));
+    }
     if (response.redirected) return location.replace(response.url); // From /login, once logged in.
     show(new DOMParser().parseFromString(await response.text(), "text/html"), response.status);
+    delete document.documentElement.dataset.resuming;
   } catch {
     if (mine.signal.aborted) return;
     reconnect();
@@ -86,7 +92,7 @@ function connect() {
   disconnect();
   if (!document.body.dataset.changes) return showConnection("");
   if (document.hidden) return;
-  stream = new EventSource(document.body.dataset.changes);
+  stream = new EventSource(withKey(document.body.dataset.changes));
   streamTimer = setTimeout(reconnect, SILENCE_MS);
   stream.onmessage = ({ data }) => {
     clearTimeout(streamTimer);
@@ -128,3 +134,6 @@ addEventListener("pageshow", ({ persisted }) => {
   connect();
 });
 connect();
+// A browser cannot send the session's key when it loads a page, so it has got the login page in this one's place.
+if (document.getElementById("login") && "resuming" in document.documentElement.dataset) await refresh();
+delete document.documentElement.dataset.resuming;

@@ -3,6 +3,7 @@
 
 import { Excerpt } from "./excerpt.js";
 import { LogSearch } from "./log_search.js";
+import { keyHeader } from "./session.js";
 
 const WINDOW_BYTES = 64 * 1024;
 const FURTHEST_BEHIND = 4 * WINDOW_BYTES; // A follower that cannot keep up skips to the end.
@@ -57,7 +58,7 @@ class TaskLog extends HTMLElement {
     const url = `${this.dataset.url}/${what}?${new URLSearchParams({ attempt: this.dataset.pin, ...values })}`;
     for (;;) {
       try {
-        const response = await fetch(url, { signal });
+        const response = await fetch(url, { headers: keyHeader(), signal });
         if (response.ok) return { headers: response.headers, data: new Uint8Array(await response.arrayBuffer()) };
         if (response.status < 429) throw new Refused(await response.text());
       } catch (error) {

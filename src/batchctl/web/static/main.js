@@ -30,7 +30,7 @@ function tileAfter(tile, key) {
   return tiles[{ ...moves, Home: 0, End: tiles.length - 1 }[key]];
 }
 
-// Scrolls a pipeline's graph, and not the page, to the job whose page it is.
+// Scrolls a pipeline's graph, and not the page, to the job whose page it is. live.js has put that page in place.
 const graph = document.getElementById("graph");
 const own = graph?.querySelector("[aria-current]");
 if (own) {

@@ -1,6 +1,7 @@
 // Light or dark. This is no module, so that it runs before the first paint.
 
 document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";
+if (localStorage.getItem("session")) document.documentElement.dataset.resuming = ""; // It hides the login form.
 
 addEventListener("click", (event) => {
   if (event.target.id !== "theme") return;
