@@ -91,6 +91,16 @@ def test_one_follow_up_is_made_when_a_job_ends(client, tmp_path, name, line, exp
     assert b"".join(client.job(follow_up.job_id).logs()).decode() == f"{expected} {job.id} a {tmp_path}\n"
 
 
+def test_a_schedule_and_its_follow_up_run_in_the_directory_as_it_was_uploaded(client, create, tmp_path, name):
+    (tmp_path / "note").write_text("old")
+    schedule = create("grep -q old note", upload=".", on_success="grep -q old note")
+    (tmp_path / "note").write_text("new")
+    schedule.update(retries=1)
+    client.job(schedule.trigger().job_ids[0]).wait(check=True)
+    [follow_up] = client.jobs(name=f"{name}-*")
+    client.job(follow_up.job_id).wait(check=True)
+
+
 def test_a_cancelled_job_has_no_follow_up(client, name):
     job = client.submit("true", name=name, hold=True, on_success="true", on_failure="true")
     job.cancel()

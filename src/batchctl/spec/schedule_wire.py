@@ -22,6 +22,7 @@ _CATCH_UPS: dict[CatchUp, Any] = {member: pb.CatchUp.Value(f"CATCH_UP_{member.na
 _TIMES_PREVIEWED = 5
 _WHAT_RUNS = {"command", "run", "steps", "pool"}
 _WHICH_TASKS = {"task_count", "first_task_index", "each_line", "each_file", "gang"}
+_WHERE = {"workdir", "workdir_tree"}
 _MERGED = {"env", "secrets", "secret_refs", "labels", "resources"}
 
 
@@ -71,7 +72,7 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
         raise Invalid("", "what this schedule runs can only be replaced whole. Give its job file again.")
     message = wire.spec_to(spec)
     message.secrets.update(wire.env_to(spec.secrets))
-    for group in (_WHAT_RUNS, _WHICH_TASKS):
+    for group in (_WHAT_RUNS, _WHICH_TASKS, _WHERE):
         names |= group if names & group else set()
     for name in names - _MERGED:
         message.ClearField(name)  # type: ignore[arg-type]

@@ -44,6 +44,7 @@ def _follow_up(ended: Submission, job: Job) -> Submission | None:
         secret_refs=spec.secret_refs,
         workdir=spec.workdir,
         snapshot=spec.snapshot,
+        workdir_tree=spec.workdir_tree,
         policy=Policy(Shape(min(job.policy.shape.cpu_milli, MILLI)), job.policy.priority),
     )
     return Submission(follow_up, job.user, ended.inheritance, claimed_user=job.claimed_user, os_user=job.os_user)
