@@ -81,6 +81,7 @@ def test_a_schedule_processes_whatever_is_new(client, create, tmp_path):
     assert (tmp_path / "out/c.txt").read_text() == "c"
 
 
+@pytest.mark.on_both_engines
 def test_a_fire_makes_a_whole_pipeline(client, create):
     second = {"run": "echo $BATCH_INPUT $BATCH_SCHEDULED_TIME", "each_line": "list", "after": "first"}
     schedule = create(pipeline={"second": second, "first": {"run": "echo $BATCH_INPUT > list", "inputs": ["x"]}})
