@@ -115,7 +115,7 @@ def indexes(value: int | range | str) -> range:
     if found.step != 1:
         raise InvalidRequest("indexes rise by 1. Give other numbers as `inputs`.")
     if found.stop - found.start > MOST_TASKS:
-        raise too_many_tasks()
+        raise InvalidRequest(too_many_tasks().problem)
     if found.start < 0 or found[-1] > LARGEST_INT32:
         raise InvalidRequest(f"an index is from 0 to {LARGEST_INT32:,}.")
     return found

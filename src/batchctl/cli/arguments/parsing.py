@@ -13,7 +13,7 @@ from google.protobuf.descriptor import EnumDescriptor
 from batchctl.cli.arguments.signatures import Option
 from batchctl.client import values
 from batchctl.client.errors import InvalidRequest
-from batchctl.errors import Invalid, quoted
+from batchctl.errors import quoted
 from batchctl.spec import limits
 from batchctl.v1.spec_pb2 import Placement
 
@@ -26,7 +26,7 @@ _MOST_UNITS = 1_000_000
 def _as_usage(option: str | None = None) -> Iterator[None]:
     try:
         yield
-    except (InvalidRequest, Invalid) as error:
+    except InvalidRequest as error:
         raise click.BadParameter(str(error), param_hint=option) from None
 
 
