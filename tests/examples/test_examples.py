@@ -45,9 +45,22 @@ def cluster(network):
         yield cluster
 
 
-def test_a_pool_embeds_texts_as_a_plain_loop_does(cli, serve):
+@pytest.fixture
+def model_hub(cli):
     cli.env["HF_HOME"] = str(Path.home() / ".cache/huggingface")
     cli.env |= {name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_CERT_"))}
+
+
+def test_a_batch_against_a_model_server_embeds_texts_as_a_plain_loop_does(cli, serve, model_hub):
+    serve("--cpus", "2")
+    copy_of("batch_inference", cli)
+    directory, (in_a_pipeline, with_a_loop, by_itself) = copy_of("model_server", cli)
+    cli.shell(in_a_pipeline, cwd=directory)
+    assert cli.shell(with_a_loop, cwd=directory).stdout == "same\n"
+    assert cli.shell(by_itself, cwd=directory).stdout == "384\n"
+
+
+def test_a_pool_embeds_texts_as_a_plain_loop_does(cli, serve, model_hub):
     serve("--cpus", "2")
     directory, (with_a_pool, with_a_loop) = copy_of("batch_inference", cli)
 

@@ -30,8 +30,7 @@ REFUSED = {
     "job-group-parallel": "execution: parallel",
     "pipeline-train-eval-secrets": "WANDB_API_KEY:",
     "pool-null-env": "pool:",
-    "service-minimal": "service:",
-    "service-unquoted-set-null-env": "service:",
+    "service-unquoted-set-null-env": "HF_TOKEN:",
 }
 # The exit code of `wait`, what is printed, and what must not be.
 RESULTS = {
