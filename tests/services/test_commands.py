@@ -36,7 +36,7 @@ def test_commands_create_update_and_remove_a_service(server, web_server):
     assert "it is ready at 127.0.0.1:" in made.stderr
     failed = service("update", "cli-web", "-c", r"printf 'no \033[2Jmodel\n'; exit 3", code=100)
     assert "exited with code 3" in failed.stderr
-    assert r"no \x1b[2Jmodel" in failed.stderr
+    assert "  | no model\n" in failed.stderr
     status = service("status", "cli-web").stdout
     assert "service cli-web is READY" in status
     assert "replica 0 of revision 2: exited with code 3" in status
