@@ -140,6 +140,16 @@ def test_job_that_could_never_fit_beside_its_service_is_refused(client, new_serv
         service.scale(3)
 
 
+@pytest.mark.xdist_group("one Ray")
+@pytest.mark.parametrize("server", ["ray"], indirect=True)
+def test_where_nodes_may_join_such_a_job_waits_with_a_warning(server, client, new_service, caplog):
+    service = new_service(cpus=40)
+    service.wait(WAIT_TIMEOUT)
+    job = client.submit("true", needs=service.name, cpus=40)
+    assert "cannot hold the job beside 1 replica" in caplog.text
+    assert f"service {service.name} holds some" in server.why(job.id)[1]
+
+
 @pytest.mark.parametrize(
     ("name", "options", "field"),
     [

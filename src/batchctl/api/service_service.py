@@ -39,6 +39,7 @@ def summary_to(view: ServiceView, by: Principal) -> pb.Service:
             wait_reason=wait_reason_to(view.wait_reason),
             revision=service.revision.number,
             updating=service.fallback is not None,
+            stops_old_first=view.stops_old_first,
             last_failure=_failure_to(service.last_failure),
             failed_update=_failure_to(service.failed_update),
             restarts=service.restarts,

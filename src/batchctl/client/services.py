@@ -48,7 +48,8 @@ async def watch(connection: Connection, name: str, until: float | None) -> Async
 
 def situation_of(service: pb.Service) -> str:
     state = values.short_names(pb.ServiceState.DESCRIPTOR).get(service.state, "unknown").lower()
-    return f"the service {service.name} {service.wait_reason.message or f'is {state}'}"
+    subject = f"revision {service.revision} of" if service.updating else "the service"
+    return f"{subject} {service.name} {service.wait_reason.message or f'is {state}'}"
 
 
 def is_updated(service: pb.Service, revision: int) -> bool:

@@ -53,7 +53,19 @@ def fits_beside(state: State, user: str, policy: Policy, services: Sequence[Foot
             held = sum(amounts(service.policy.shape).get(resource, 0) * service.size for service in holders)
             if need and held and need + held > total:
                 return False
-    if not services or not state.cluster.is_fixed or state.ledger.exceeds_nodes(policy):  # That has its own refusal.
+    return not state.cluster.is_fixed or _fits_on_nodes(state, policy, services)
+
+
+def warnings(state: State, policy: Policy) -> list[str]:
+    """For a job that is accepted only because nodes may join. With an autoscaler, that is the usual thing."""
+    services = [footprint_of(state, service.record) for service in state.services.needed_by(policy)]
+    if state.cluster.scaling or _fits_on_nodes(state, policy, services):
+        return []
+    return [f"needs: the present nodes cannot hold the job beside {_listed(services)}. It waits until others join."]
+
+
+def _fits_on_nodes(state: State, policy: Policy, services: Sequence[Footprint]) -> bool:
+    if not services or state.ledger.exceeds_nodes(policy):  # That has a refusal of its own.
         return True
     capacity = state.ledger.idle.copy()
     for service in services:
@@ -63,7 +75,12 @@ def fits_beside(state: State, user: str, policy: Policy, services: Sequence[Foot
 
 
 def too_large(field: str, job: str, services: Sequence[Footprint]) -> Invalid:
-    held = " and ".join(f"{units.count(one.size, 'replica')} of the service {one.name}" for one in services)
-    problem = f"{job} could never fit beside {held}, as together they need more than the server has or allows."
+    problem = (
+        f"{job} could never fit beside {_listed(services)}: together they need more than the server has or allows."
+    )
     remedy = "Ask for less for either, as with `cpus` or `gpus`, or have fewer replicas."
     return Invalid(field, f"{problem} {remedy}", mentions=["cpus", "gpus"])
+
+
+def _listed(services: Sequence[Footprint]) -> str:
+    return " and ".join(f"{units.count(one.size, 'replica')} of the service {one.name}" for one in services)

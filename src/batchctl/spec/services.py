@@ -1,8 +1,8 @@
 """Converts between the proto's ServiceSpec and ours, which is a service's rules and the spec of its replicas."""
 
 import re
-from typing import Any
 
+from google.protobuf.duration_pb2 import Duration
 from msgspec.structs import asdict, replace
 
 from batchctl.errors import Invalid, quoted
@@ -10,6 +10,7 @@ from batchctl.spec import checks, limits, wire
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.options import FIELDS, ServiceOptions
 from batchctl.spec.spec import JobSpec, Probe, ServiceRules
+from batchctl.v1 import spec_pb2
 from batchctl.v1.service_service_pb2 import ServiceSpec
 
 # The fields of a JobSpec that a replica can have.
@@ -17,8 +18,6 @@ REPLICA_FIELDS = {
     *ServiceOptions.__annotations__,
     *("command", "secret_refs", "resources", "soft_memory", "volumes", "labels", "workdir_tree"),
 }
-_PROBES = ("ready_http", "ready_tcp", "ready_exec")
-_WHAT_RUNS = ("command", "run", "steps")
 _LEAST_INTERVAL = 0.01
 _PATH = re.compile(r"/[!-~]*")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -49,35 +48,22 @@ def service_to(rules: ServiceRules, spec: JobSpec) -> ServiceSpec:
     options |= {"start_timeout": spec.probe.start_timeout or 0, "idle_timeout": rules.idle_timeout}
     message = ServiceSpec(name=spec.name, replicas=rules.replicas, **wire.options_to(options))
     message.replica.CopyFrom(wire.spec_to(spec))
-    for field, _ in message.replica.ListFields():
-        if field.name not in REPLICA_FIELDS or (field.name == "max_per_node" and spec.probe.port):
-            message.replica.ClearField(field.name)  # type: ignore[arg-type]
+    _drop_derived(message.replica, spec, keep=spec_pb2.JobSpec())
     return message
 
 
 def merged(rules: ServiceRules, spec: JobSpec, changes: ServiceSpec) -> ServiceSpec:
     """The whole spec of a service after an update that gives only `changes`."""
     message = service_to(rules, spec)
-    replica: Any = message.replica
-    replica.secrets.update(wire.env_to(spec.secrets))
-    for shown, step in zip(reversed(replica.steps), reversed(spec.steps), strict=False):
-        if step.container and step.container.password:
-            shown.container.password = step.container.password
-    if spec.soft_cpus:
-        replica.resources.ClearField("cpus")
-    for variable in (*changes.replica.env, *changes.replica.secrets, *changes.replica.secret_refs):
-        for variables in (replica.env, replica.secrets, replica.secret_refs):
-            variables.pop(variable, None)
-    if changes.WhichOneof("probe") in _PROBES[1:]:
+    if changes.WhichOneof("probe") in ("ready_tcp", "ready_exec"):
         message.ClearField("ready_body")
         message.ClearField("ready_headers")
-    # A merge would append to a list, and keep the seconds of a duration for which only a fraction is given.
-    for target, source in ((message, changes), (replica, changes.replica)):
-        for field, value in source.ListFields():
-            if field.name not in ("replica", "resources") and not hasattr(value, "items"):
-                for name in _WHAT_RUNS if field.name in _WHAT_RUNS else [field.name]:
-                    target.ClearField(name)  # type: ignore[arg-type]
+    for field, value in changes.ListFields():
+        if isinstance(value, Duration):  # A merge would keep the old seconds if only a fraction is given.
+            message.ClearField(field.name)  # type: ignore[arg-type]
     message.MergeFrom(changes)
+    message.replica.CopyFrom(wire.with_changes(spec, changes.replica))
+    _drop_derived(message.replica, spec, keep=changes.replica)
     message.name = spec.name
     return message
 
@@ -86,6 +72,14 @@ def changes_only_rules(changes: ServiceSpec) -> bool:
     """Whether an update needs no new replicas. One that changes nothing is a restart, and does."""
     given = {field.name for field, value in changes.ListFields() if field.name != "replica" or value.ListFields()}
     return bool(given - {"name"}) and given <= set(ServiceRules.__struct_fields__)
+
+
+def _drop_derived(replica: spec_pb2.JobSpec, spec: JobSpec, keep: spec_pb2.JobSpec) -> None:
+    """Drops what the stored spec has only because it is that of a job, unless `keep` sets it."""
+    given = {field.name for field, _ in keep.ListFields()}
+    for name in {field.name for field, _ in replica.ListFields()} - given:
+        if name not in REPLICA_FIELDS or (name == "max_per_node" and spec.probe and spec.probe.port):
+            replica.ClearField(name)  # type: ignore[arg-type]
 
 
 def _check_probe(probe: Probe, message: ServiceSpec) -> None:

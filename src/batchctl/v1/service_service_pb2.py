@@ -28,7 +28,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!batchctl/v1/service_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x15\x62\x61tchctl/v1/job.proto\x1a\x16\x62\x61tchctl/v1/spec.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfe\x04\n\x0bServiceSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08replicas\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12%\n\x07replica\x18\x03 \x01(\x0b\x32\x14.batchctl.v1.JobSpec\x12\x11\n\x04port\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x14\n\nready_http\x18\x05 \x01(\tH\x00\x12\x13\n\tready_tcp\x18\x06 \x01(\x08H\x00\x12\x14\n\nready_exec\x18\x07 \x01(\tH\x00\x12\x12\n\nready_body\x18\x08 \x01(\t\x12\x41\n\rready_headers\x18\t \x03(\x0b\x32*.batchctl.v1.ServiceSpec.ReadyHeadersEntry\x12.\n\x0bready_delay\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0cready_period\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x30\n\rready_timeout\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1b\n\x0eready_failures\x18\r \x01(\x05H\x03\x88\x01\x01\x12\x30\n\rstart_timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0cidle_timeout\x18\x0f \x01(\x0b\x32\x19.google.protobuf.Duration\x1a\x33\n\x11ReadyHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05probeB\x0b\n\t_replicasB\x07\n\x05_portB\x11\n\x0f_ready_failures\"\xc5\x03\n\x07Service\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04spec\x18\x02 \x01(\x0b\x32\x18.batchctl.v1.ServiceSpec\x12\x0c\n\x04user\x18\x03 \x01(\t\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.batchctl.v1.ServiceState\x12&\n\x08replicas\x18\x05 \x03(\x0b\x32\x14.batchctl.v1.Replica\x12,\n\x0bwait_reason\x18\x06 \x01(\x0b\x32\x17.batchctl.v1.WaitReason\x12\x10\n\x08revision\x18\x07 \x01(\x05\x12\x10\n\x08updating\x18\x08 \x01(\x08\x12\x31\n\x0clast_failure\x18\t \x01(\x0b\x32\x1b.batchctl.v1.ReplicaFailure\x12\x32\n\rfailed_update\x18\n \x01(\x0b\x32\x1b.batchctl.v1.ReplicaFailure\x12\x10\n\x08restarts\x18\x0b \x01(\x05\x12\x18\n\x0bpipeline_id\x18\x0c \x01(\x03H\x00\x88\x01\x01\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x0e\n\x0c_pipeline_id\"\xfa\x01\n\x07Replica\x12\x10\n\x08revision\x18\x01 \x01(\x05\x12\x13\n\x06number\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x10\n\x03pid\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07gpu_ids\x18\x05 \x03(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\r\n\x05ready\x18\x07 \x01(\x08\x12\x13\n\x0bprobe_error\x18\x08 \x01(\t\x12\x10\n\x08retiring\x18\t \x01(\x08\x12\r\n\x05tasks\x18\n \x01(\x05\x12.\n\nstart_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\t\n\x07_numberB\x06\n\x04_pid\"\xab\x01\n\x0eReplicaFailure\x12\x10\n\x08revision\x18\x01 \x01(\x05\x12\x13\n\x06number\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.batchctl.v1.Failure\x12,\n\x08\x65nd_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nlast_lines\x18\x05 \x03(\tB\t\n\x07_number\"\x81\x01\n\x14\x43reateServiceRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.batchctl.v1.ServiceSpec\x12-\n\x0binheritance\x18\x02 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"P\n\x15\x43reateServiceResponse\x12%\n\x07service\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.Service\x12\x10\n\x08warnings\x18\x02 \x03(\t\"!\n\x11GetServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x12GetServiceResponse\x12%\n\x07service\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.Service\"\x15\n\x13ListServicesRequest\">\n\x14ListServicesResponse\x12&\n\x08services\x18\x01 \x03(\x0b\x32\x14.batchctl.v1.Service\"\xa0\x01\n\x14UpdateServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04spec\x18\x02 \x01(\x0b\x32\x18.batchctl.v1.ServiceSpec\x12\x0f\n\x07replace\x18\x03 \x01(\x08\x12-\n\x0binheritance\x18\x04 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"b\n\x15UpdateServiceResponse\x12%\n\x07service\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.Service\x12\x10\n\x08revision\x18\x02 \x01(\x05\x12\x10\n\x08warnings\x18\x03 \x03(\t\"5\n\x13ScaleServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\x05\"=\n\x14ScaleServiceResponse\x12%\n\x07service\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.Service\"$\n\x14\x44\x65leteServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteServiceResponse\"\x91\x01\n\x15ReadReplicaLogRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07replica\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08revision\x18\x03 \x01(\x05\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\x12\x17\n\nlast_lines\x18\x05 \x01(\x05H\x01\x88\x01\x01\x42\n\n\x08_replicaB\r\n\x0b_last_lines\"&\n\x16ReadReplicaLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*\xcb\x01\n\x0cServiceState\x12\x1d\n\x19SERVICE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SERVICE_STATE_STARTING\x10\x01\x12\x17\n\x13SERVICE_STATE_READY\x10\x02\x12\x19\n\x15SERVICE_STATE_FAILING\x10\x03\x12\x18\n\x14SERVICE_STATE_ASLEEP\x10\x04\x12\x19\n\x15SERVICE_STATE_STOPPED\x10\x05\x12\x17\n\x13SERVICE_STATE_ENDED\x10\x06\x32\xee\x04\n\x0eServiceService\x12V\n\rCreateService\x12!.batchctl.v1.CreateServiceRequest\x1a\".batchctl.v1.CreateServiceResponse\x12M\n\nGetService\x12\x1e.batchctl.v1.GetServiceRequest\x1a\x1f.batchctl.v1.GetServiceResponse\x12S\n\x0cListServices\x12 .batchctl.v1.ListServicesRequest\x1a!.batchctl.v1.ListServicesResponse\x12V\n\rUpdateService\x12!.batchctl.v1.UpdateServiceRequest\x1a\".batchctl.v1.UpdateServiceResponse\x12S\n\x0cScaleService\x12 .batchctl.v1.ScaleServiceRequest\x1a!.batchctl.v1.ScaleServiceResponse\x12V\n\rDeleteService\x12!.batchctl.v1.DeleteServiceRequest\x1a\".batchctl.v1.DeleteServiceResponse\x12[\n\x0eReadReplicaLog\x12\".batchctl.v1.ReadReplicaLogRequest\x1a#.batchctl.v1.ReadReplicaLogResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!batchctl/v1/service_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x15\x62\x61tchctl/v1/job.proto\x1a\x16\x62\x61tchctl/v1/spec.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfe\x04\n\x0bServiceSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08replicas\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12%\n\x07replica\x18\x03 \x01(\x0b\x32\x14.batchctl.v1.JobSpec\x12\x11\n\x04port\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x14\n\nready_http\x18\x05 \x01(\tH\x00\x12\x13\n\tready_tcp\x18\x06 \x01(\x08H\x00\x12\x14\n\nready_exec\x18\x07 \x01(\tH\x00\x12\x12\n\nready_body\x18\x08 \x01(\t\x12\x41\n\rready_headers\x18\t \x03(\x0b\x32*.batchctl.v1.ServiceSpec.ReadyHeadersEntry\x12.\n\x0bready_delay\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0cready_period\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x30\n\rready_timeout\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1b\n\x0eready_failures\x18\r \x01(\x05H\x03\x88\x01\x01\x12\x30\n\rstart_timeout\x18\x0e \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0cidle_timeout\x18\x0f \x01(\x0b\x32\x19.google.protobuf.Duration\x1a\x33\n\x11ReadyHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x07\n\x05probeB\x0b\n\t_replicasB\x07\n\x05_portB\x11\n\x0f_ready_failures\"\xde\x03\n\x07Service\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04spec\x18\x02 \x01(\x0b\x32\x18.batchctl.v1.ServiceSpec\x12\x0c\n\x04user\x18\x03 \x01(\t\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.batchctl.v1.ServiceState\x12&\n\x08replicas\x18\x05 \x03(\x0b\x32\x14.batchctl.v1.Replica\x12,\n\x0bwait_reason\x18\x06 \x01(\x0b\x32\x17.batchctl.v1.WaitReason\x12\x10\n\x08revision\x18\x07 \x01(\x05\x12\x10\n\x08updating\x18\x08 \x01(\x08\x12\x31\n\x0clast_failure\x18\t \x01(\x0b\x32\x1b.batchctl.v1.ReplicaFailure\x12\x32\n\rfailed_update\x18\n \x01(\x0b\x32\x1b.batchctl.v1.ReplicaFailure\x12\x10\n\x08restarts\x18\x0b \x01(\x05\x12\x18\n\x0bpipeline_id\x18\x0c \x01(\x03H\x00\x88\x01\x01\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x17\n\x0fstops_old_first\x18\x0e \x01(\x08\x42\x0e\n\x0c_pipeline_id\"\xfa\x01\n\x07Replica\x12\x10\n\x08revision\x18\x01 \x01(\x05\x12\x13\n\x06number\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x10\n\x03pid\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07gpu_ids\x18\x05 \x03(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x12\r\n\x05ready\x18\x07 \x01(\x08\x12\x13\n\x0bprobe_error\x18\x08 \x01(\t\x12\x10\n\x08retiring\x18\t \x01(\x08\x12\r\n\x05tasks\x18\n \x01(\x05\x12.\n\nstart_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.TimestampB\t\n\x07_numberB\x06\n\x04_pid\"\xab\x01\n\x0eReplicaFailure\x12\x10\n\x08revision\x18\x01 \x01(\x05\x12\x13\n\x06number\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.batchctl.v1.Failure\x12,\n\x08\x65nd_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nlast_lines\x18\x05 \x03(\tB\t\n\x07_number\"\x81\x01\n\x14\x43reateServiceRequest\x12&\n\x04spec\x18\x01 \x01(\x0b\x32\x18.batchctl.v1.ServiceSpec\x12-\n\x0binheritance\x18\x02 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"P\n\x15\x43reateServiceResponse\x12%\n\x07service\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.Service\x12\x10\n\x08warnings\x18\x02 \x03(\t\"!\n\x11GetServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\";\n\x12GetServiceResponse\x12%\n\x07service\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.Service\"\x15\n\x13ListServicesRequest\">\n\x14ListServicesResponse\x12&\n\x08services\x18\x01 \x03(\x0b\x32\x14.batchctl.v1.Service\"\xa0\x01\n\x14UpdateServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04spec\x18\x02 \x01(\x0b\x32\x18.batchctl.v1.ServiceSpec\x12\x0f\n\x07replace\x18\x03 \x01(\x08\x12-\n\x0binheritance\x18\x04 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"b\n\x15UpdateServiceResponse\x12%\n\x07service\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.Service\x12\x10\n\x08revision\x18\x02 \x01(\x05\x12\x10\n\x08warnings\x18\x03 \x03(\t\"5\n\x13ScaleServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\x05\"=\n\x14ScaleServiceResponse\x12%\n\x07service\x18\x01 \x01(\x0b\x32\x14.batchctl.v1.Service\"$\n\x14\x44\x65leteServiceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteServiceResponse\"\x91\x01\n\x15ReadReplicaLogRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x07replica\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08revision\x18\x03 \x01(\x05\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\x12\x17\n\nlast_lines\x18\x05 \x01(\x05H\x01\x88\x01\x01\x42\n\n\x08_replicaB\r\n\x0b_last_lines\"&\n\x16ReadReplicaLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*\xcb\x01\n\x0cServiceState\x12\x1d\n\x19SERVICE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SERVICE_STATE_STARTING\x10\x01\x12\x17\n\x13SERVICE_STATE_READY\x10\x02\x12\x19\n\x15SERVICE_STATE_FAILING\x10\x03\x12\x18\n\x14SERVICE_STATE_ASLEEP\x10\x04\x12\x19\n\x15SERVICE_STATE_STOPPED\x10\x05\x12\x17\n\x13SERVICE_STATE_ENDED\x10\x06\x32\xee\x04\n\x0eServiceService\x12V\n\rCreateService\x12!.batchctl.v1.CreateServiceRequest\x1a\".batchctl.v1.CreateServiceResponse\x12M\n\nGetService\x12\x1e.batchctl.v1.GetServiceRequest\x1a\x1f.batchctl.v1.GetServiceResponse\x12S\n\x0cListServices\x12 .batchctl.v1.ListServicesRequest\x1a!.batchctl.v1.ListServicesResponse\x12V\n\rUpdateService\x12!.batchctl.v1.UpdateServiceRequest\x1a\".batchctl.v1.UpdateServiceResponse\x12S\n\x0cScaleService\x12 .batchctl.v1.ScaleServiceRequest\x1a!.batchctl.v1.ScaleServiceResponse\x12V\n\rDeleteService\x12!.batchctl.v1.DeleteServiceRequest\x1a\".batchctl.v1.DeleteServiceResponse\x12[\n\x0eReadReplicaLog\x12\".batchctl.v1.ReadReplicaLogRequest\x1a#.batchctl.v1.ReadReplicaLogResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,46 +37,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SERVICESPEC_READYHEADERSENTRY']._loaded_options = None
   _globals['_SERVICESPEC_READYHEADERSENTRY']._serialized_options = b'8\001'
-  _globals['_SERVICESTATE']._serialized_start=2716
-  _globals['_SERVICESTATE']._serialized_end=2919
+  _globals['_SERVICESTATE']._serialized_start=2741
+  _globals['_SERVICESTATE']._serialized_end=2944
   _globals['_SERVICESPEC']._serialized_start=163
   _globals['_SERVICESPEC']._serialized_end=801
   _globals['_SERVICESPEC_READYHEADERSENTRY']._serialized_start=700
   _globals['_SERVICESPEC_READYHEADERSENTRY']._serialized_end=751
   _globals['_SERVICE']._serialized_start=804
-  _globals['_SERVICE']._serialized_end=1257
-  _globals['_REPLICA']._serialized_start=1260
-  _globals['_REPLICA']._serialized_end=1510
-  _globals['_REPLICAFAILURE']._serialized_start=1513
-  _globals['_REPLICAFAILURE']._serialized_end=1684
-  _globals['_CREATESERVICEREQUEST']._serialized_start=1687
-  _globals['_CREATESERVICEREQUEST']._serialized_end=1816
-  _globals['_CREATESERVICERESPONSE']._serialized_start=1818
-  _globals['_CREATESERVICERESPONSE']._serialized_end=1898
-  _globals['_GETSERVICEREQUEST']._serialized_start=1900
-  _globals['_GETSERVICEREQUEST']._serialized_end=1933
-  _globals['_GETSERVICERESPONSE']._serialized_start=1935
-  _globals['_GETSERVICERESPONSE']._serialized_end=1994
-  _globals['_LISTSERVICESREQUEST']._serialized_start=1996
-  _globals['_LISTSERVICESREQUEST']._serialized_end=2017
-  _globals['_LISTSERVICESRESPONSE']._serialized_start=2019
-  _globals['_LISTSERVICESRESPONSE']._serialized_end=2081
-  _globals['_UPDATESERVICEREQUEST']._serialized_start=2084
-  _globals['_UPDATESERVICEREQUEST']._serialized_end=2244
-  _globals['_UPDATESERVICERESPONSE']._serialized_start=2246
-  _globals['_UPDATESERVICERESPONSE']._serialized_end=2344
-  _globals['_SCALESERVICEREQUEST']._serialized_start=2346
-  _globals['_SCALESERVICEREQUEST']._serialized_end=2399
-  _globals['_SCALESERVICERESPONSE']._serialized_start=2401
-  _globals['_SCALESERVICERESPONSE']._serialized_end=2462
-  _globals['_DELETESERVICEREQUEST']._serialized_start=2464
-  _globals['_DELETESERVICEREQUEST']._serialized_end=2500
-  _globals['_DELETESERVICERESPONSE']._serialized_start=2502
-  _globals['_DELETESERVICERESPONSE']._serialized_end=2525
-  _globals['_READREPLICALOGREQUEST']._serialized_start=2528
-  _globals['_READREPLICALOGREQUEST']._serialized_end=2673
-  _globals['_READREPLICALOGRESPONSE']._serialized_start=2675
-  _globals['_READREPLICALOGRESPONSE']._serialized_end=2713
-  _globals['_SERVICESERVICE']._serialized_start=2922
-  _globals['_SERVICESERVICE']._serialized_end=3544
+  _globals['_SERVICE']._serialized_end=1282
+  _globals['_REPLICA']._serialized_start=1285
+  _globals['_REPLICA']._serialized_end=1535
+  _globals['_REPLICAFAILURE']._serialized_start=1538
+  _globals['_REPLICAFAILURE']._serialized_end=1709
+  _globals['_CREATESERVICEREQUEST']._serialized_start=1712
+  _globals['_CREATESERVICEREQUEST']._serialized_end=1841
+  _globals['_CREATESERVICERESPONSE']._serialized_start=1843
+  _globals['_CREATESERVICERESPONSE']._serialized_end=1923
+  _globals['_GETSERVICEREQUEST']._serialized_start=1925
+  _globals['_GETSERVICEREQUEST']._serialized_end=1958
+  _globals['_GETSERVICERESPONSE']._serialized_start=1960
+  _globals['_GETSERVICERESPONSE']._serialized_end=2019
+  _globals['_LISTSERVICESREQUEST']._serialized_start=2021
+  _globals['_LISTSERVICESREQUEST']._serialized_end=2042
+  _globals['_LISTSERVICESRESPONSE']._serialized_start=2044
+  _globals['_LISTSERVICESRESPONSE']._serialized_end=2106
+  _globals['_UPDATESERVICEREQUEST']._serialized_start=2109
+  _globals['_UPDATESERVICEREQUEST']._serialized_end=2269
+  _globals['_UPDATESERVICERESPONSE']._serialized_start=2271
+  _globals['_UPDATESERVICERESPONSE']._serialized_end=2369
+  _globals['_SCALESERVICEREQUEST']._serialized_start=2371
+  _globals['_SCALESERVICEREQUEST']._serialized_end=2424
+  _globals['_SCALESERVICERESPONSE']._serialized_start=2426
+  _globals['_SCALESERVICERESPONSE']._serialized_end=2487
+  _globals['_DELETESERVICEREQUEST']._serialized_start=2489
+  _globals['_DELETESERVICEREQUEST']._serialized_end=2525
+  _globals['_DELETESERVICERESPONSE']._serialized_start=2527
+  _globals['_DELETESERVICERESPONSE']._serialized_end=2550
+  _globals['_READREPLICALOGREQUEST']._serialized_start=2553
+  _globals['_READREPLICALOGREQUEST']._serialized_end=2698
+  _globals['_READREPLICALOGRESPONSE']._serialized_start=2700
+  _globals['_READREPLICALOGRESPONSE']._serialized_end=2738
+  _globals['_SERVICESERVICE']._serialized_start=2947
+  _globals['_SERVICESERVICE']._serialized_end=3569
 # @@protoc_insertion_point(module_scope)

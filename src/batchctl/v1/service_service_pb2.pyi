@@ -201,6 +201,7 @@ class Service(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     PIPELINE_ID_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
+    STOPS_OLD_FIRST_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name in its spec. For a service of a pipeline, `@` and the pipeline's id follow."""
     user: builtins.str
@@ -215,6 +216,8 @@ class Service(google.protobuf.message.Message):
     """How many replicas have failed, since the last update."""
     pipeline_id: builtins.int
     """The pipeline with which it ends."""
+    stops_old_first: builtins.bool
+    """In this update an old replica stops before its successor is ready, as there is no room for both."""
     @property
     def spec(self) -> global___ServiceSpec:
         """What its `revision` was made from. ListServices leaves out the probe, and all of `replica` but its `resources`."""
@@ -255,9 +258,10 @@ class Service(google.protobuf.message.Message):
         restarts: builtins.int = ...,
         pipeline_id: builtins.int | None = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        stops_old_first: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_pipeline_id", b"_pipeline_id", "create_time", b"create_time", "failed_update", b"failed_update", "last_failure", b"last_failure", "pipeline_id", b"pipeline_id", "spec", b"spec", "wait_reason", b"wait_reason"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_pipeline_id", b"_pipeline_id", "create_time", b"create_time", "failed_update", b"failed_update", "last_failure", b"last_failure", "name", b"name", "pipeline_id", b"pipeline_id", "replicas", b"replicas", "restarts", b"restarts", "revision", b"revision", "spec", b"spec", "state", b"state", "updating", b"updating", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_pipeline_id", b"_pipeline_id", "create_time", b"create_time", "failed_update", b"failed_update", "last_failure", b"last_failure", "name", b"name", "pipeline_id", b"pipeline_id", "replicas", b"replicas", "restarts", b"restarts", "revision", b"revision", "spec", b"spec", "state", b"state", "stops_old_first", b"stops_old_first", "updating", b"updating", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_pipeline_id", b"_pipeline_id"]) -> typing.Literal["pipeline_id"] | None: ...
 
 global___Service = Service

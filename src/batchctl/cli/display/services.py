@@ -19,8 +19,7 @@ def print_service(service: pb.Service) -> None:
     if not service.HasField("spec"):
         print(printable(f"{heading}, and belongs to {service.user}"))
         return
-    updating = ", updating" if service.updating else ","
-    print(f"{heading}{updating}{' to' if service.updating else ' at'} revision {service.revision}")
+    print(f"{heading}, {'updating to' if service.updating else 'at'} revision {service.revision}")
     facts = [
         ("replicas", f"{_readiness(service)} ready, each with {formatting.shape(spec.replica.resources)}"),
         ("command", cut(spec.replica.run or " ".join(spec.replica.command) or spec.replica.image, _LONGEST_COMMAND)),
@@ -47,7 +46,8 @@ def print_service(service: pb.Service) -> None:
 def log_of(service: pb.Service, failed: pb.ReplicaFailure) -> Iterator[str]:
     yield from (f"  | {line}" for line in failed.last_lines)
     if failed.last_lines:
-        yield f"`batchctl service logs {service.name} --revision {failed.revision} --replica {failed.number}` has all."
+        which = f"--revision {failed.revision} --replica {failed.number}"
+        yield f"`batchctl service logs {service.name} {which}` prints the whole log."
 
 
 def _cause_of(failed: pb.ReplicaFailure) -> str:

@@ -48,11 +48,13 @@ def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: boo
 
 def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Duration | None) -> None:
     revision = drive(services.begin_update(client.connection, request))
-    service = pb.Service()
+    service, has_warned = pb.Service(), False
     try:
         with closing(_watch(client, request.name, timeout, is_loud=True)) as states:
             while not services.is_updated(service := next(states), revision):
-                pass
+                if service.stops_old_first and not has_warned:
+                    has_warned = True
+                    say("there is no room for a new replica beside the old ones, so an old one stops first")
     except NotReady as error:
         say(f"error: {error}")
         if service.failed_update.revision == revision:

@@ -229,6 +229,11 @@ class ServiceView(Struct, frozen=True):
     def job(self) -> Job:
         return self.jobs[self.record.revision.number]
 
+    @property
+    def stops_old_first(self) -> bool:
+        service, port = self.record, self.record.revision.port
+        return service.fallback is not None and (service.displaced > 0 or 0 < port == service.fallback.port)
+
 
 def view_of(state: State, name: str, now: float) -> ServiceView:
     live = state.services.named(name)
