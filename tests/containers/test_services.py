@@ -13,7 +13,9 @@ def test_a_replica_is_probed_inside_its_container_and_called_from_another(regist
         batchctl.Client(home=server.home, start_server=False) as client,
     ):
         options = {"image": registry.image(), "workdir": tmp_path}
-        service = client.create_service("boxed", serve, ready_exec="test -e /tmp/boxed-up -a ! -e /usr/share", **options)
+        service = client.create_service(
+            "boxed", serve, ready_exec="test -e /tmp/boxed-up -a ! -e /usr/share", **options
+        )
         service.wait(WAIT_TIMEOUT)
         assert server.output_of(call, needs=["boxed"], image=registry.image()) == "hello\n"
         service.delete()
