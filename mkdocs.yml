@@ -27,6 +27,7 @@ nav:
       - guides/pipelines.md
       - guides/artifacts.md
       - guides/schedules.md
+      - guides/services.md
       - guides/pools.md
       - guides/containers.md
       - guides/gangs.md
@@ -61,6 +62,7 @@ nav:
       - reference/containers.md
       - reference/gpus.md
       - reference/pools.md
+      - reference/services.md
       - reference/sdk.md
       - reference/grpc.md
       - reference/api.md

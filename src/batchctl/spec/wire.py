@@ -49,6 +49,8 @@ _CONDITIONS = {
     Condition.FINISHED: spec_pb2.CONDITION_FINISHED,
 }
 _PLACEMENTS = {Placement.PACK: spec_pb2.PLACEMENT_PACK, Placement.SPREAD: spec_pb2.PLACEMENT_SPREAD}
+_WHAT_RUNS = {"command", "run", "steps", "pool"}
+_MERGED = {"env", "secrets", "secret_refs", "labels", "resources"}
 _NOT_FOR_POOL_JOBS = {
     *(name for name, field in FIELDS.items() if not field.is_for_pool_jobs),
     *("command", "volumes", "resources", "soft_memory", "workdir_tree"),
@@ -132,6 +134,25 @@ def amended(request: RetryJobRequest, spec: JobSpec) -> JobSpec:
     policy = replace(spec.policy, **_only(_IN_POLICY, given), shape=shape_from(request.resources, spec.policy.shape))
     soft_cpus = spec.soft_cpus and not request.resources.HasField("cpus")
     return replace(spec, **_only(_IN_SPEC, given), soft_cpus=soft_cpus, policy=policy)
+
+
+def with_changes(spec: JobSpec, changes: spec_pb2.JobSpec, cleared: Iterable[str] = ()) -> spec_pb2.JobSpec:
+    """The spec as a message that has its secrets, with `changes` applied as flags are over a job file."""
+    message = spec_to(spec)
+    message.secrets.update(env_to(spec.secrets))
+    for shown, step in zip(reversed(message.steps), reversed(spec.steps), strict=False):
+        if step.container and step.container.password:
+            shown.container.password = to_wire(step.container.password)
+    if spec.soft_cpus:
+        message.resources.ClearField("cpus")
+    for variable in (*changes.env, *changes.secrets, *changes.secret_refs):
+        for variables in (message.env, message.secrets, message.secret_refs):
+            variables.pop(variable, None)
+    names = {*cleared, *(field.name for field, _ in changes.ListFields())} - _MERGED
+    for name in (names | _WHAT_RUNS) if names & _WHAT_RUNS else names:
+        message.ClearField(name)  # type: ignore[arg-type]
+    message.MergeFrom(changes)
+    return message
 
 
 def pool_from(message: PoolSpec, allowed: SpecLimits) -> tuple[PoolRules, JobSpec]:

@@ -191,7 +191,7 @@ def _event_line(event: event_pb2.Event) -> str:
 def _event_name(event: event_pb2.Event) -> str:
     """The types on the wire are Qwak's, and some of them stand for several things."""
     if event.HasField("service"):
-        return formatting.enum_name(event_pb2.ServiceEventType.DESCRIPTOR, event.service.type).lower()
+        return formatting.enum_name(event_pb2.ServiceEventType.DESCRIPTOR, event.service.type).lower().replace("_", " ")
     if event.HasField("pool"):
         return "starting" if event.pool.type == event_pb2.WARMUP_EVENT_TYPE_COMMITTED else "stopping"
     if event.HasField("task"):
