@@ -12,9 +12,11 @@ import pytest
 
 import batchctl
 from batchctl.core.accounting import HOUR, Usage
+from batchctl.v1 import usage_service_pb2 as pb
+from batchctl.v1.usage_service_pb2_grpc import UsageServiceStub
 from harness.conditions import until
 from harness.dashboard import Dashboard
-from harness.server import cause_of, state_of
+from harness.server import cause_of, refused, state_of
 
 MIB = 1024**2
 BURN = [sys.executable, "-c", "import time\nheld = b'x' * 2**26\nwhile time.process_time() < 0.1: pass"]
@@ -144,3 +146,26 @@ def test_a_pools_task_stalls_by_its_own_limit(client):
     assert cause_of(client.submit(pool=name, stall_timeout=0.1).wait()) == "STALLED"
     pool.delete()
     assert group_of(client, f"pool {name}", by="name").cpu_hours_granted
+
+
+def test_users_get_only_their_own_usage_and_an_administrator_all(team):
+    ann, bob, name = team.as_user("ann"), team.as_user("bob"), str(uuid.uuid4())
+    job = ann.submit("sleep 600", name=name)
+    ann.wait_until_running(job)
+
+    def is_shown_to(caller):
+        stub = UsageServiceStub(caller.channel)
+        groups = [group for reply in stub.ReadUsage(pb.ReadUsageRequest(by="name")) for group in reply.groups]
+        return any(group.key == name for group in groups)
+
+    def loads_for(caller):
+        replies = UsageServiceStub(caller.channel).ReadLoads(pb.ReadLoadsRequest())
+        return [load for reply in replies for load in reply.loads if load.name == name]
+
+    assert (loads_for(ann)[0].memory > 0, loads_for(bob)) == (True, [])
+    assert list(map(is_shown_to, (ann, bob, team))) == [True, False, True]
+    ann.cancel(job)
+    ann.wait(job)
+    assert list(map(is_shown_to, (ann, bob, team))) == [True, False, True]
+    with refused("PERMISSION_DENIED", "belongs to"):
+        UsageServiceStub(bob.channel).GetJobUsage(pb.GetJobUsageRequest(job_id=job))
