@@ -100,7 +100,7 @@ def test_the_jobs_of_a_home_of_format_1_are_counted(serve, cli):
 
 
 def test_status_says_what_a_job_asked_for_far_too_much_of(server, client):
-    greedy, modest = client.submit("true", cpus=8, memory="1G"), client.submit(BURN, memory="256M")
+    greedy, modest = client.submit("sleep 0.1", cpus=8, memory="1G"), client.submit(BURN, memory="256M")
     failed = client.submit("false", cpus=8, memory="1G")
     for job in (greedy, modest, failed):
         job.wait()
