@@ -141,9 +141,8 @@ def test_only_the_owner_or_an_administrator_may(server, job):
             other.job(job.id).exec(["true"])
     with Client(server.address, token=server.new_token("exec-admin", "ADMIN")) as admin:
         assert admin.job(job.id).exec(["true"]).wait().exit_code == 0
-    assert [event.task.message for event in job.events() if "exec" in event.task.message] == [
-        "exec by exec-admin: 'true'"
-    ]
+    [line] = [line for line in server.cli("events", job.id).stdout.splitlines() if "exec" in line]
+    assert line.split()[-6:] == ["exec", "RUNNING", "exec", "'true'", "(by", "exec-admin)"]
 
 
 def test_the_asyncio_client_takes_an_asynchronous_input(server, job):

@@ -20,7 +20,7 @@ def on_exec(state: State, job: Job, index: int, command_line: str, by: Principal
     if attempt is None:
         raise not_running(job, index)
     running = state.live[job.id].on_nodes[index]
-    state.emit_task_event(TaskEventType.EXEC, running, now, f"exec by {by.user}: {quoted(command_line)}")
+    state.emit_task_event(TaskEventType.EXEC, running, now, f"exec {quoted(command_line)}")
     return attempt
 
 
