@@ -20,6 +20,7 @@ nav:
   - Run jobs:
       - guides/many-inputs.md
       - guides/failures.md
+      - guides/exec.md
       - guides/notices.md
       - guides/resources.md
       - guides/usage.md

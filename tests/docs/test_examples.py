@@ -24,6 +24,7 @@ PRINTS = {
     "docs/guides/backups.md": ["restored"],
     "docs/guides/cloud-batch.md": ["SUCCEEDED {'SUCCEEDED': 3}", '"taskGroups"', '"STATUS_CHANGED"', '"delete"'],
     "docs/guides/failures.md": ["exited with code 1", "missing.txt", "THREE\n", "attempt 0\n", "attempt 1\n"],
+    "docs/guides/exec.md": ["small\n", "sent from here\n", "2 b\n", "0 b'2\\n'"],
     "docs/guides/gangs.md": ["rank 1 of 2"],
     "docs/guides/grpc.md": ['"total": 2', "JOB_STATE_SUCCEEDED", '"path": "two.txt"', "one\n", '"logLine": "hello\\n"'],
     "docs/guides/job-files.md": ["retries: 2\n", "hello, world\n", "hello, Ada\n"],

@@ -194,6 +194,8 @@ def _event_name(event: event_pb2.Event) -> str:
         return formatting.enum_name(event_pb2.ServiceEventType.DESCRIPTOR, event.service.type).lower().replace("_", " ")
     if event.HasField("pool"):
         return "starting" if event.pool.type == event_pb2.WARMUP_EVENT_TYPE_COMMITTED else "stopping"
+    if event.task.type == event_pb2.TASK_EVENT_TYPE_CHECK_STATUS and event.task.message.startswith("exec "):
+        return "exec"
     if event.HasField("task"):
         is_pending = event.task_state == job_pb2.TASK_STATE_PENDING
         return _TASK_EVENTS.get(event.task.type, "requeued" if is_pending else "adopted")
