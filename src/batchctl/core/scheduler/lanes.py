@@ -46,6 +46,8 @@ class Need(Struct, frozen=True, cache_hash=True):
             min(ours.gpu_milli, theirs.gpu_milli),
             tuple((name, min(amount, their_named[name])) for name, amount in ours.named if name in their_named),
             tuple(one for one in ours.require if one in theirs.require),
+            min(ours.gpu_memory, theirs.gpu_memory),
+            ours.gpu_type if ours.gpu_type == theirs.gpu_type else "",
         )
         return Need(shape, min(self.slots, other.slots), min(self.time_limit, other.time_limit))
 
@@ -62,8 +64,8 @@ class Need(Struct, frozen=True, cache_hash=True):
         """Fields with few distinct values come first, so that neighbouring lanes lack the same resources."""
         shape = self.shape
         labels = [(one.key, one.values, one.is_negated) for one in shape.require]
-        kind = labels, shape.gpu_milli > 0, [name for name, _ in shape.named]
-        sizes = shape.named, shape.gpu_milli, self.slots, shape.cpu_milli, shape.memory
+        kind = labels, shape.gpu_milli > 0, shape.gpu_type, [name for name, _ in shape.named]
+        sizes = shape.named, shape.gpu_milli, shape.gpu_memory, self.slots, shape.cpu_milli, shape.memory
         return kind, sizes, self.time_limit, self.job_id
 
 

@@ -12,9 +12,11 @@ from batchctl.core.cluster import Node
 from batchctl.core.live import LiveJob, LiveSlot
 from batchctl.core.scheduler.capacity import CPUS, GPUS, MEMORY, FreeCapacity, NodeFree, Resource, amounts, gang_places
 from batchctl.errors import Invalid
+from batchctl.spec import gpu_types
 from batchctl.spec.spec import MILLI, Policy, Shape
 
 _SHAPES_CACHED = 1024
+_KINDS_NAMED = 4
 
 SlotsByShape = dict[Shape, dict[LiveSlot, None]]
 
@@ -64,8 +66,9 @@ class Ledger:
             if not is_same_drain or node != old[name]:
                 changed.append(name)
                 self.freed_nodes[name] = None
-                has_new_layout |= not is_same_drain or replace(node, taken=old[name].taken) != old[name]
-                self.idle.put(name, NodeFree.of_idle(node))
+                idle = NodeFree.of_idle(node)
+                has_new_layout |= not is_same_drain or idle != self.idle.nodes[name] or node.drain != old[name].drain
+                self.idle.put(name, idle)
                 self._recount(name, name in draining)
         if has_new_layout:
             self._feasible.clear()
@@ -199,6 +202,8 @@ class Ledger:
             return Unsatisfiable("require", need, "`batchctl nodes` shows the nodes and their labels.")
         node = min(labelled, key=lambda node: (len(idle[node].shortfall(shape)), -idle[node].cpu_milli))
         most, lacking = self.nodes[node].capacity.shape, idle[node].shortfall(shape)
+        if GPUS in lacking and shape.gpu_milli <= most.gpu_milli:
+            return _lacks_kind_of_gpus(shape, [self.nodes[name] for name in labelled])
         if GPUS in lacking:
             option, need, has = "gpus", units.count(shape.gpu_milli / MILLI, "GPU"), f"{most.gpu_milli // MILLI}"
         elif MEMORY in lacking:
@@ -238,7 +243,7 @@ class Ledger:
 
     def _recount(self, name: str, is_draining: bool) -> None:
         node = self.nodes[name]
-        free = reservable = NodeFree.of_idle(node, is_draining).less(node.taken)
+        free = reservable = NodeFree.without_tasks(node, is_draining)
         for slot in self.slots_holding(name, CPUS):
             free = free.less(slot.shape, slot.record.gpus)
             if slot.is_resident:
@@ -248,7 +253,7 @@ class Ledger:
         for gpu in sorted(free.gpu_milli, key=free.gpu_milli.__getitem__, reverse=True):
             part = Shape(cpu_milli=0, gpu_milli=min(left, max(free.gpu_milli[gpu], 0)))
             free, reservable, left = free.less(part, (gpu,)), reservable.less(part, (gpu,)), left - part.gpu_milli
-        self.free.put(name, free)
+        self.free.put(name, free.at_most_as_measured(node))
         self.reservable.put(name, reservable)
 
     def _parts(self, held: Mapping[Resource, int]) -> Iterator[float]:
@@ -256,6 +261,17 @@ class Ledger:
 
     def _total_of(self, resource: Resource) -> int:
         return self.totals.get(resource, 0) if isinstance(resource, str) else self._offered[resource]
+
+
+def _lacks_kind_of_gpus(shape: Shape, nodes: Iterable[Node]) -> Unsatisfiable:
+    gpus = [gpu for node in nodes for gpu in node.gpus.values()]
+    is_of_type = any(gpu_types.matches(shape.gpu_type, gpu.model) for gpu in gpus)
+    option = "gpu_memory" if shape.gpu_memory and (is_of_type or not shape.gpu_type) else "gpu_type"
+    kinds = Counter(f"{gpu.model} ({units.size(gpu.memory)})" if gpu.memory else gpu.model for gpu in gpus)
+    there_is = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common(_KINDS_NAMED))
+    but = f"there are only {there_is}" if gpus else "NVML describes none of the GPUs"
+    remedy = f"Change `{option}`, or leave it out."
+    return Unsatisfiable(f"resources.{option}", f"needs {shape.gpus_in_words}, but {but}", remedy, [option])
 
 
 def _add(index: dict[str, SlotsByShape], key: str, slot: LiveSlot) -> None:
