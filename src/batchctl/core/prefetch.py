@@ -39,6 +39,8 @@ def assign(state: State, live: LiveJob, slot: Slot, now: float) -> bool:
     try:
         if attempt := live.next_attempt():
             attempt = replace(attempt, state=TaskState.ASSIGNED, slot=slot, assigned_at=now, stopped_by=None)
+            if live.needs:
+                attempt = replace(attempt, endpoints=" ".join(service.next_address() for service in live.needs))
             state.put_attempt(attempt)
             state.emit_task_event(TaskEventType.ASSIGNED, attempt, now)
             state.decision.starts.setdefault(live.job.id, []).append(attempt)
