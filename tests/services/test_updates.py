@@ -61,6 +61,17 @@ def test_update_keeps_what_it_does_not_name(new_service, answer):
     assert service.update(replicas=1, timeout=WAIT_TIMEOUT).revision == 2
 
 
+def test_update_sends_an_uploaded_directory_again(new_service, tmp_path):
+    (tmp_path / "word").write_text("old")
+    service = new_service("cat word; sleep 600", ready_exec="true", upload=tmp_path)
+    (tmp_path / "word").write_text("newer")
+    service.restart(timeout=WAIT_TIMEOUT)
+    assert until(lambda: b"".join(service.logs())) == b"old"
+    service.update(upload=tmp_path, timeout=WAIT_TIMEOUT)
+    assert until(lambda: b"".join(service.logs())) == b"newer"
+    assert not service.update(workdir=tmp_path, timeout=WAIT_TIMEOUT).spec.replica.workdir_tree
+
+
 def test_update_without_room_stops_the_old_replica_first_and_brings_it_back(new_service, answer):
     service = new_service(cpus=40, env={"WORD": "old"})
     service.wait(WAIT_TIMEOUT)

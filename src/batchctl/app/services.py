@@ -76,10 +76,10 @@ class Services:
             new = replace(new, inheritance=inheritance)
 
         def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
-            changed = NewService(rules, replace(packed[0], os_user=service.os_user))
+            changed = NewService(rules, packed[0])
             service_inputs.on_update(state, service.name, changed, view.job.id, by, now)
 
-        await self._submissions.create_once(new, by, submit_to_core)
+        await self._submissions.create_once(new, by._replace(os_user=service.os_user), submit_to_core)
         return (await self.get(service.name)).record.last_revision, spec
 
     async def set_rules(self, name: str, amend: Amend, by: Principal) -> None:

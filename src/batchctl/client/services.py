@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Unpack
 
-from batchctl.client import logger, values
+from batchctl.client import calls, logger, values
 from batchctl.client.errors import NotReady, Unavailable
 from batchctl.client.submitting import inheritance, service_specs
 from batchctl.client.wire.connection import Connection
@@ -16,6 +16,7 @@ _FIRST_POLL, _LONGEST_POLL = 0.02, 0.5
 
 
 async def create(connection: Connection, request: pb.CreateServiceRequest) -> pb.Service:
+    await calls.send_uploads(connection, request.spec.replica)
     await inheritance.ensure_rlimits(connection, request.inheritance)
     reply = await connection.call(lambda stubs: stubs.services.CreateService, request)
     _warn(reply.warnings)
@@ -24,6 +25,7 @@ async def create(connection: Connection, request: pb.CreateServiceRequest) -> pb
 
 async def begin_update(connection: Connection, request: pb.UpdateServiceRequest) -> int:
     """Returns the revision to wait for."""
+    await calls.send_uploads(connection, request.spec.replica)
     reply = await connection.call(lambda stubs: stubs.services.UpdateService, request)
     _warn(reply.warnings)
     return reply.revision

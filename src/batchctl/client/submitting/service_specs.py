@@ -1,14 +1,13 @@
 """Prepares what is sent to make or update a service. It needs no server."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from batchctl.client import values
 from batchctl.client.errors import InvalidRequest
-from batchctl.client.submitting import inheritance, specs, submission
+from batchctl.client.submitting import places, specs, submission
 from batchctl.client.submitting.submission import Submission
 from batchctl.errors import quoted
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.options import JobOptions, ServiceOptions, Text
 from batchctl.v1 import service_service_pb2 as pb
 
@@ -45,10 +44,10 @@ def prepare_update(
     """What is not given stays as it is, including the directory and the variables of whoever made the service."""
     request = pb.UpdateServiceRequest(name=name, request_id=submission.request_id_of(options.get("request_id")))
     apply(request.spec, options)
-    replica = request.spec.replica
-    specs.apply(replica, {"run" if isinstance(command, str) else "command": command, **for_replicas(options)})
-    if replica.workdir and is_local:
-        replica.workdir = to_wire(inheritance.absolute(from_wire(replica.workdir)))
+    replica, of_replicas = request.spec.replica, cast(JobOptions, for_replicas(options))
+    specs.apply(replica, {"run" if isinstance(command, str) else "command": command, **of_replicas})
+    if replica.workdir or options.get("upload") is not None:
+        places.set_paths(replica, of_replicas, is_local=is_local, is_listed_later=False)
     return request
 
 
