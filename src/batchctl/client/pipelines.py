@@ -58,7 +58,9 @@ async def create(
             after = [named_dependency(*one) for one in follows]
         parts.append(pb.CreatePipelineRequest(jobs=[pb.PipelineJob(spec=prepared.request.spec, after=after)]))
         parts += [pb.CreatePipelineRequest(inputs=part.inputs, task_env=part.task_env) for part in prepared.lists]
-    parts += [pb.CreatePipelineRequest(services=[service]) for service in services]
+    for service in services:
+        await calls.send_uploads(connection, service.replica)
+        parts.append(pb.CreatePipelineRequest(services=[service]))
     parts[-1].last = True
     reply = await connection.upload(lambda stubs: stubs.pipelines.CreatePipeline, parts)
     names = {f"jobs[{index}]": from_wire(draft.prepared.request.spec.name) for index, draft in enumerate(drafts)}

@@ -20,10 +20,7 @@ _Member = TypeVar("_Member")
 _OVERLAPS: dict[Overlap, Any] = {member: pb.Overlap.Value(f"OVERLAP_{member.name}") for member in Overlap}
 _CATCH_UPS: dict[CatchUp, Any] = {member: pb.CatchUp.Value(f"CATCH_UP_{member.name}") for member in CatchUp}
 _TIMES_PREVIEWED = 5
-_WHAT_RUNS = {"command", "run", "steps", "pool"}
 _WHICH_TASKS = {"task_count", "first_task_index", "each_line", "each_file", "gang"}
-_WHERE = {"workdir", "workdir_tree"}
-_MERGED = {"env", "secrets", "secret_refs", "labels", "resources"}
 
 
 def rules_from(message: pb.ScheduleSpec, old: ScheduleRules | None = None) -> ScheduleRules:
@@ -65,23 +62,12 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
     names = {*mask, *(field.name for field, _ in changes.ListFields())}
     if lists := names & {"inputs", "task_env"}:
         raise Invalid(min(lists), "cannot be changed by itself. Give the whole job again, as with a job file.")
-    changes_steps = bool(names & {*_WHAT_RUNS, "setup", "image"})
-    if changes_steps and (
-        spec.policy.membership or any(one.container and one.container.password for one in spec.steps)
-    ):
+    if spec.policy.membership and names & {"command", "run", "steps", "pool", "setup", "image"}:
         raise Invalid("", "what this schedule runs can only be replaced whole. Give its job file again.")
-    message = wire.spec_to(spec)
-    message.secrets.update(wire.env_to(spec.secrets))
-    for group in (_WHAT_RUNS, _WHICH_TASKS, _WHERE):
-        names |= group if names & group else set()
-    for name in names - _MERGED:
-        message.ClearField(name)  # type: ignore[arg-type]
-    message.MergeFrom(changes)
+    message = wire.with_changes(spec, changes, mask)
     message.skip_existing &= bool(message.each_file) or changes.skip_existing
     new = wire.spec_from(message, wire.DEFAULTS, allowed)
     new = replace(new, policy=replace(new.policy, membership=spec.policy.membership))
-    if not changes_steps:
-        new = replace(new, steps=spec.steps, soft_cpus=spec.soft_cpus and not changes.resources.HasField("cpus"))
     return new if names & _WHICH_TASKS else replace(new, inputs=spec.inputs, task_env=spec.task_env)
 
 

@@ -49,7 +49,12 @@ _CONDITIONS = {
     Condition.FINISHED: spec_pb2.CONDITION_FINISHED,
 }
 _PLACEMENTS = {Placement.PACK: spec_pb2.PLACEMENT_PACK, Placement.SPREAD: spec_pb2.PLACEMENT_SPREAD}
-_WHAT_RUNS = {"command", "run", "steps", "pool"}
+# A change to one field of a group replaces the others too.
+_ALTERNATIVES = (
+    {"command", "run", "steps", "pool"},
+    {"task_count", "first_task_index", "each_line", "each_file", "gang"},
+    {"workdir", "workdir_tree"},
+)
 _MERGED = {"env", "secrets", "secret_refs", "labels", "resources"}
 _NOT_FOR_POOL_JOBS = {
     *(name for name, field in FIELDS.items() if not field.is_for_pool_jobs),
@@ -149,7 +154,7 @@ def with_changes(spec: JobSpec, changes: spec_pb2.JobSpec, cleared: Iterable[str
         for variables in (message.env, message.secrets, message.secret_refs):
             variables.pop(variable, None)
     names = {*cleared, *(field.name for field, _ in changes.ListFields())} - _MERGED
-    for name in (names | _WHAT_RUNS) if names & _WHAT_RUNS else names:
+    for name in names.union(*(group for group in _ALTERNATIVES if names & group)):
         message.ClearField(name)  # type: ignore[arg-type]
     message.MergeFrom(changes)
     return message
