@@ -24,7 +24,7 @@ from batchctl.data.blob_store import BlobStore, Incoming, Piece, check_digest
 from batchctl.errors import Exhausted, Invalid, NotFound
 from batchctl.runner import files, linux
 from batchctl.spec import checks
-from batchctl.store.blobs import STEP, Blob, TreeState, owner_key
+from batchctl.store.blobs import ARTIFACTS, STEP, Blob, TreeState, owner_key
 from batchctl.store.store import Store
 
 BLOBS_ADDED = "blobs added"
@@ -39,7 +39,7 @@ def owner_of(owned: Owned) -> str:
 
 def artifacts_of(job_id: int) -> str:
     """A holder of blobs, as `outputs_of` and the hash of a tree are."""
-    return f"artifacts {job_id}"
+    return f"{ARTIFACTS}{job_id}"
 
 
 def outputs_of(job_id: int) -> str:
@@ -197,10 +197,8 @@ class Blobs:
         """Forgets the blob if its file is damaged or gone, so that it is not taken for sent."""
         if not await asyncio.to_thread(self.files.is_intact, digest):
             async with self._changing:
-                await self._write(self._table.forget_damaged, digest)
+                await self._forget([digest])
                 self.files.remove(digest)
-                for owner in self._stored_bytes:
-                    self._stored_bytes[owner] = await asyncio.to_thread(self._table.bytes_of, owner)
 
     @asynccontextmanager
     async def pinned(self, owner: str, tree: str, field: str) -> AsyncIterator[None]:
@@ -249,13 +247,15 @@ class Blobs:
     async def clean_up(self) -> float | None:
         """A duty. It also removes what broken streams and crashes have left."""
         if not self._has_looked_for_strays:
-            pages = in_steps(self.files.digests())
-            while page := await asyncio.to_thread(next, pages, None):
-                async with self._changing:
-                    await asyncio.to_thread(self._remove_files, page)
+            await self._match_files_and_rows()
             self._has_looked_for_strays = True
         times = [await self.remove_unused(), await asyncio.to_thread(self._remove_old_unfinished)]
         return min(filter(None, times), default=None)
+
+    def for_backup(self, *, with_artifacts: bool) -> Iterator[str]:
+        """Blocks."""
+        for page in in_steps(self.files.digests()):
+            yield from page if with_artifacts else {*page} - self._table.only_artifacts(page)
 
     def check_fits(self, owner: str, size: int) -> None:
         """Raises Exhausted. `usage` must have been called for the owner."""
@@ -275,6 +275,27 @@ class Blobs:
         if (free := shutil.disk_usage(self.files.directory).free) - size < self._settings.min_free_disk:
             problem = f"the server's disk has {units.size(free)} free, which is too little for {units.size(size)} more."
             raise Exhausted(f"{problem} Free some space there, as with `batchctl rm`.", setting="min_free_disk")
+
+    async def _match_files_and_rows(self) -> None:
+        """A crash can leave a file with no row, and a restored backup a row with no file."""
+        pages = in_steps(self.files.digests())
+        while page := await asyncio.to_thread(next, pages, None):
+            async with self._changing:
+                await asyncio.to_thread(self._remove_files, page)
+        after = ""
+        while True:
+            async with self._changing:
+                page = await asyncio.to_thread(self._table.hashes_after, after)
+                if absent := await asyncio.to_thread(self.files.absent, page):
+                    await self._forget(absent)
+            if not page:
+                return
+            after = page[-1]
+
+    async def _forget(self, digests: Collection[str]) -> None:
+        await self._write(self._table.forget_damaged, digests)
+        for owner in self._stored_bytes:
+            self._stored_bytes[owner] = await asyncio.to_thread(self._table.bytes_of, owner)
 
     async def _is_complete(self, tree: Blob) -> bool:
         return tree.tree_state == TreeState.COMPLETE or await anext(self._missing_files(tree), None) is None

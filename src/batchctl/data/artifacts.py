@@ -3,18 +3,21 @@
 Their directory holds two files, so no name in it comes from a task. `data` has the bytes of all artifacts, end to end.
 `manifest` has one JSON object a line: a header, the warnings, and then the artifacts, sorted by path. It is written
 last, and its header gives the size of both files, so a collection or a copy that was cut short shows as none.
+The server may then move the bytes into the blob store, and removes `data`.
 
 The directory may have come from another machine. So a reader follows no link, and checks every line.
 """
 
 import bisect
+import errno
 import json
 import os
 import re
-import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO, NamedTuple
+
+from batchctl.data import log_files
 
 DATA = "data"
 MANIFEST = "manifest"
@@ -62,23 +65,46 @@ def find(directory: str, path: str) -> Entry | None:
         return found[1] if found and isinstance(found[1], Entry) and found[1].path == path else None
 
 
-def read(directory: str, entry: Entry, start: int, most: int) -> bytes:
+def read(directory: str, entry: Entry, start: int, most: int) -> bytes | None:
+    """None if the bytes have moved into the blob store."""
     wanted = min(most, entry.size - start)
-    with _open(directory, DATA) as data:
+    try:
+        data = open_data(directory)
+    except FileNotFoundError:
+        _open(directory, MANIFEST).close()
+        return None
+    with data:
         data.seek(entry.offset + start)
         if len(piece := data.read(wanted)) < wanted:
             raise Damaged
         return piece
 
 
+def open_data(directory: str) -> BinaryIO:
+    return _open(directory, DATA)
+
+
+def remove_data(directory: str) -> None:
+    """Through no link that the task's user may have made since."""
+    with ExitStack() as opened:
+        fd = None
+        for name in os.path.split(directory):
+            opened.callback(os.close, fd := os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd))
+        os.unlink(DATA, dir_fd=fd)
+
+
 class _Manifest:
-    def __init__(self, file: BinaryIO, data_size: int) -> None:
+    def __init__(self, file: BinaryIO, data_size: int | None) -> None:
+        """`data_size` is None once `data` has moved."""
         self.size = os.fstat(file.fileno()).st_size
         self._file = file
-        self._data_size = data_size
-        header = _record(file.readline(_LONGEST_LINE))
-        if header != {"version": _VERSION, "data_size": data_size, "body_size": self.size - file.tell()}:
-            raise Damaged
+        match _record(file.readline(_LONGEST_LINE)):
+            case {"version": version, "data_size": int(stated), "body_size": body_size} if (
+                version == _VERSION and data_size in (None, stated) and body_size == self.size - file.tell()
+            ):
+                self._data_size = stated
+            case _:
+                raise Damaged
 
     def item_after(self, position: int) -> tuple[int, Entry | str] | None:
         """The first whose line starts past `position`, with where it starts."""
@@ -101,22 +127,21 @@ class _Manifest:
 
 @contextmanager
 def _manifest(directory: str) -> Iterator[_Manifest]:
-    with _open(directory, MANIFEST) as file, _open(directory, DATA) as data:
-        yield _Manifest(file, os.fstat(data.fileno()).st_size)
+    with _open(directory, MANIFEST) as file:
+        data_size = None
+        with suppress(FileNotFoundError), open_data(directory) as data:
+            data_size = os.fstat(data.fileno()).st_size
+        yield _Manifest(file, data_size)
 
 
 def _open(directory: str, name: str) -> BinaryIO:
-    """Raises FileNotFoundError or Damaged. Opening a FIFO or a device could block, so it looks first."""
+    """Raises FileNotFoundError or Damaged."""
     try:
-        parent = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    except NotADirectoryError:
-        raise Damaged from None
-    try:
-        if not stat.S_ISREG(os.lstat(name, dir_fd=parent).st_mode):
-            raise Damaged
-        return open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent), "rb")
-    finally:
-        os.close(parent)
+        return open(log_files.open_plain(*os.path.split(directory), name), "rb")
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENOTDIR, errno.EAGAIN):
+            raise Damaged from None
+        raise
 
 
 def _is_plain(path: str) -> bool:

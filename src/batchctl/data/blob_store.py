@@ -11,7 +11,7 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -51,6 +51,9 @@ class BlobStore:
         with suppress(FileNotFoundError), open(self.path(digest), "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == digest
         return False
+
+    def absent(self, digests: Iterable[str]) -> list[str]:
+        return [digest for digest in digests if not os.path.exists(f"{self.directory}/{digest}")]
 
     def remove(self, digest: str) -> None:
         self.path(digest).unlink(missing_ok=True)

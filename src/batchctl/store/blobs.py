@@ -13,6 +13,7 @@ from sqlalchemy import ColumnElement, Connection, and_, delete, exists, func, in
 from batchctl.store.connections import ReadConnections
 from batchctl.store.tables import blob_holds, blobs, jobs, list_uses, outputs
 
+ARTIFACTS = "artifacts "  # starts the name of a holder, which the job's id ends
 STEP = 2000  # rows in one transaction, or in one page
 
 _OWNER_OF_JOB = jobs.c.user + func.coalesce(":" + jobs.c.os_user, "")
@@ -66,6 +67,17 @@ class BlobTables:
 
     def unowned(self, hashes: Collection[str]) -> set[str]:
         return {*hashes} - {row.hash for row in self._all(select(blobs.c.hash).where(blobs.c.hash.in_(hashes)))}
+
+    def hashes_after(self, after: str) -> list[str]:
+        page = select(blobs.c.hash).where(blobs.c.hash > after).order_by(blobs.c.hash).limit(STEP)
+        return [row.hash for row in self._all(page)]
+
+    def only_artifacts(self, hashes: Collection[str]) -> set[str]:
+        """Those that nothing else needs."""
+        is_artifact = blob_holds.c.holder.startswith(ARTIFACTS)
+        held = select(blob_holds.c.hash).where(blob_holds.c.hash.in_(hashes)).group_by(blob_holds.c.hash)
+        is_named = exists().where(list_uses.c.hash == blob_holds.c.hash)
+        return {row.hash for row in self._all(held.where(~is_named).having(func.min(is_artifact) == 1))}
 
     def missing_files(self, owner: str, tree: str, after: str) -> list[str]:
         """A page of those that the tree holds and its owner lacks."""
@@ -143,11 +155,11 @@ class BlobTables:
         with self._begin():
             self._run(delete(blobs).where(_these(owner, hashes)))
 
-    def forget_damaged(self, digest: str) -> None:
-        """It is then missing for everybody, also in their trees, so that the next upload sends it again."""
-        is_its_tree = blobs.c.hash.in_(select(blob_holds.c.holder).where(blob_holds.c.hash == digest))
+    def forget_damaged(self, hashes: Collection[str]) -> None:
+        """They are then missing for everybody, also in their trees, so that the next upload sends them again."""
+        is_its_tree = blobs.c.hash.in_(select(blob_holds.c.holder).where(blob_holds.c.hash.in_(hashes)))
         with self._begin():
-            self._run(delete(blobs).where(blobs.c.hash == digest))
+            self._run(delete(blobs).where(blobs.c.hash.in_(hashes)))
             self._run(update(blobs).where(is_its_tree).values(tree_state=TreeState.UNREAD))
 
     def add_outputs(self, entries: Sequence[Output]) -> None:

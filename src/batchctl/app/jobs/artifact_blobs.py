@@ -1,0 +1,75 @@
+"""Moves the artifacts of ended attempts into the blob store, so that equal files are stored once.
+
+A runner packs them into one file beside the log, since it cannot reach the blobs. They can be read from either place,
+so those that a crash or the quota keeps from moving simply stay.
+"""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+
+from batchctl import trees
+from batchctl.app.blobs import Blobs, artifacts_of, owner_of, pieces_of
+from batchctl.app.commits.watchers import Watchers
+from batchctl.app.maintenance.backups import Backups
+from batchctl.core.decision import Decision
+from batchctl.core.records import AttemptId
+from batchctl.data import artifacts
+from batchctl.data.artifacts import Damaged, Entry
+from batchctl.data.blob_store import Piece
+from batchctl.data.log_store import LogStore
+from batchctl.errors import Exhausted, Invalid, NotFound
+from batchctl.store.store import Store
+
+COLLECTED = "artifacts collected"
+_LEAST_BYTES = 64 * 1024  # of one attempt. For less, the blobs' rows and syncs would cost more than they can save.
+
+
+class ArtifactBlobs:
+    def __init__(self, blobs: Blobs, logs: LogStore, store: Store, backups: Backups, watchers: Watchers) -> None:
+        self._blobs = blobs
+        self._logs = logs
+        self._table = store.blobs
+        self._backups = backups
+        self._watchers = watchers
+        self._collected: deque[tuple[AttemptId, str]] = deque()  # each with its owner
+
+    def on_commit(self, decision: Decision, _duration: float) -> None:
+        for attempt in decision.attempts.values():
+            if attempt.collecting_at and attempt.state.is_final and (job := decision.jobs.get(attempt.id.job_id)):
+                self._collected.append((attempt.id, owner_of(job)))
+                self._watchers.wake([COLLECTED])
+
+    async def move_all(self) -> None:
+        """A duty."""
+        while self._collected:
+            attempt_id, owner = self._collected.popleft()
+            with suppress(OSError, Damaged, Exhausted, Invalid):
+                await self._move(attempt_id, owner)
+            if not self._logs.has_job(attempt_id.job_id):  # They were removed meanwhile.
+                await self._blobs.release([artifacts_of(attempt_id.job_id)])
+
+    async def read(self, job_id: int, entry: Entry, start: int, most: int) -> bytes | None:
+        """The manifest is its task's word, so the job must hold the blob that it names."""
+        if self._table.holds(artifacts_of(job_id), entry.sha256):
+            with suppress(NotFound):
+                return await self._blobs.read_ranges([(entry.sha256, start, min(most, entry.size - start))])
+        return None
+
+    async def _move(self, attempt_id: AttemptId, owner: str) -> None:
+        directory = self._logs.artifacts_directory(attempt_id)
+        with await asyncio.to_thread(artifacts.open_data, directory) as data:
+
+            def pieces() -> Iterator[Piece]:
+                for _, entry in artifacts.items_after(directory, 0):
+                    if isinstance(entry, Entry):
+                        data.seek(entry.offset)
+                        yield from pieces_of(entry.sha256, entry.size, trees.take(data, entry.size))
+
+            if os.fstat(data.fileno()).st_size < _LEAST_BYTES:
+                return
+            await self._blobs.write_from(owner, pieces(), artifacts_of(attempt_id.job_id))
+        await self._backups.wait_for_all()  # The database in a backup that is under way may not know these blobs.
+        await asyncio.to_thread(artifacts.remove_data, directory)
