@@ -126,7 +126,7 @@ def test_a_path_from_the_server_cannot_leave_the_destination(to, path):
 
 def test_a_file_that_appears_during_its_download_is_kept(to):
     target = Target(to, "a", overwrite=False)
-    assert target.begin(0, hashlib.sha256().hexdigest(), executable=False)
+    assert target.begin(0, hashlib.sha256().hexdigest(), 0o666)
     (to / "a").write_text("mine")
     with pytest.raises(PathConflict):
         target.finish()

@@ -64,9 +64,8 @@ class User:
         self._stub.WriteBlobs(iter([pb.WriteBlobsRequest(pieces=[piece])]), **self._how)
 
     def read(self, sha256, **fields):
-        return b"".join(
-            one.data for one in self._stub.ReadBlob(pb.ReadBlobRequest(sha256=sha256, **fields), **self._how)
-        )
+        pieces = self._stub.ReadBlob(pb.ReadBlobRequest(sha256=sha256, **fields), **self._how)
+        return b"".join(piece.data for piece in pieces)
 
     @property
     def usage(self):

@@ -141,8 +141,11 @@ class Blobs:
                     arriving |= new
                     self._arriving_bytes[owner] += sum(new.values())
                 writing = asyncio.ensure_future(asyncio.to_thread(_add_all, incoming, pieces))
-        finally:
-            await asyncio.shield(finish())
+        except BaseException:
+            with suppress(Exception):  # The first error is the cause, and the server may be stopping.
+                await asyncio.shield(finish())
+            raise
+        await asyncio.shield(finish())
 
     async def write_from(self, owner: str, pieces: Iterator[Piece], holder: str | None = None) -> None:
         """`write` for an iterator that blocks."""
