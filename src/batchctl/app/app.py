@@ -16,6 +16,7 @@ from batchctl.app.commits.watchers import EXPANDABLE, GPU_JOBS, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
+from batchctl.app.jobs.artifact_blobs import COLLECTED, ArtifactBlobs
 from batchctl.app.jobs.artifacts import Artifacts
 from batchctl.app.jobs.execs import Execs
 from batchctl.app.jobs.expansions import Expansions
@@ -151,6 +152,9 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     snapshots = Snapshots(home, settings, blobs, store.reader)
     outputs = Outputs(blobs, store, committed, commits, watchers)
     commits.answer_transfer = Transfers(home, store, blobs, outputs, snapshots, committed, commits, launches).answer
+    backups = Backups(home, store.restorer.home_id(), blobs, settings.min_free_disk)
+    artifact_blobs = ArtifactBlobs(blobs, logs, store, backups, watchers)
+    commits.observers.append(artifact_blobs.on_commit)
     sweeper = Sweeper(home, store, logs, blobs, commits, watchers)
     commits.preparers += [sweeper.set_aside_stale_files, partial(record_which_have_logs, logs)]
     submissions = Submissions(home, settings, store, snapshots, committed, commits, launches)
@@ -169,7 +173,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         jobs=jobs,
         tasks=Tasks(committed, store, logs),
         logs=TaskLogs(logs, committed, store, watchers, engine),
-        artifacts=Artifacts(logs, committed, store),
+        artifacts=Artifacts(logs, artifact_blobs, committed, store),
         blobs=blobs,
         outputs=outputs,
         pipelines=Pipelines(submissions, jobs, commits, committed),
@@ -182,7 +186,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         notifiers=notifiers,
         tokens=tokens,
         users=Users(settings, tokens, store.tokens, commits, committed),
-        backups=Backups(home, store.restorer.home_id(), settings.min_free_disk),
+        backups=backups,
         summaries=Summaries(committed, store, logs),
         live_views=LiveViews(commits),
         settings=settings,
@@ -198,6 +202,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         duties.Duty("the listing of inputs", expansions.start_due, EXPANDABLE),
         duties.Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS),
         duties.Duty("the removal of unused blobs", blobs.clean_up, BLOBS_ADDED, min_interval=1.0),
+        duties.Duty("the move of artifacts into blobs", artifact_blobs.move_all, COLLECTED),
         *duties.all_duties(settings, sweeper, Retention(settings, store, logs, commits, sweeper)),
     ]
 

@@ -10,6 +10,7 @@ from itertools import groupby, islice
 from typing import TypeVar
 
 from batchctl.app.commits.committed import Committed
+from batchctl.app.jobs.artifact_blobs import ArtifactBlobs
 from batchctl.app.jobs.logs import has_pruned_logs
 from batchctl.core.records import Attempt, AttemptId, FailureKind
 from batchctl.core.transitions import TaskState
@@ -48,7 +49,8 @@ _Listed = tuple[Position, Artifact | Omission]
 class Artifacts:
     """Where the number of an attempt is None, it is the task's latest that has run and ended."""
 
-    def __init__(self, logs: LogStore, committed: Committed, store: Store) -> None:
+    def __init__(self, logs: LogStore, moved: ArtifactBlobs, committed: Committed, store: Store) -> None:
+        self._moved = moved
         self._logs = logs
         self._committed = committed
         self._reader = store.reader
@@ -93,6 +95,10 @@ class Artifacts:
             piece = await self._in_directory(
                 artifact.attempt_id, entry.path, partial(artifacts.read, entry=entry, start=offset, most=_PIECE_SIZE)
             )
+            if piece is None:
+                piece = await self._moved.read(artifact.attempt_id.job_id, entry, offset, _PIECE_SIZE)
+            if piece is None:
+                raise _damaged(artifact.attempt_id)
             yield piece
             if (offset := offset + len(piece)) == entry.size:
                 return
@@ -113,7 +119,7 @@ class Artifacts:
             self._check_not_pruned(attempt_id.job_id)
             raise _no_such_artifact(attempt_id, path) from None
         except Damaged:
-            raise WrongState(f"{_named(attempt_id)}: {_DAMAGED}. Run the task again.") from None
+            raise _damaged(attempt_id) from None
 
     def _after(
         self, job_id: int, index: int | None, number: int | None, position: Position | None
@@ -176,6 +182,10 @@ def _chosen(of_task: list[Attempt], number: int | None) -> Attempt | None:
 def _no_such_artifact(attempt_id: AttemptId, path: str) -> NotFound:
     advice = f"`batchctl download {attempt_id.job_id} --list` shows those that there are."
     return NotFound(f"{_named(attempt_id)} has no artifact {quoted(path)}. {advice}", field="path")
+
+
+def _damaged(attempt_id: AttemptId) -> WrongState:
+    return WrongState(f"{_named(attempt_id)}: {_DAMAGED}. Run the task again.")
 
 
 def _named(attempt_id: AttemptId) -> str:

@@ -2,7 +2,7 @@
 
     batchctl.db           the database
     revoked-tokens        as in the home
-    blobs/HASH            as in the home. They are in every backup, since unfinished jobs need them to run
+    blobs/HASH            as in the home. Unfinished jobs need them, so only artifacts are left out with the logs
     logs/...              as in the home
     parts/OFFSET/...      what follows a hole in that file. The part of a log that was not kept is a hole of any size
     manifest.json         the version, whether logs were included, and a checksum
@@ -32,8 +32,9 @@ from typing import BinaryIO
 import msgspec
 
 from batchctl import units
+from batchctl.app.blobs import Blobs
 from batchctl.data import log_files
-from batchctl.data.blob_store import DIGEST, BlobStore
+from batchctl.data.blob_store import DIGEST
 from batchctl.data.log_store import JOB_DIRECTORY
 from batchctl.errors import CannotServe, Exhausted, quoted
 from batchctl.home import Home
@@ -61,7 +62,9 @@ class _Manifest(msgspec.Struct):
 
 
 class Backups:
-    def __init__(self, home: Home, home_id: str, disk_floor: int) -> None:
+    def __init__(self, home: Home, home_id: str, blobs: Blobs, disk_floor: int) -> None:
+        self._blobs = blobs
+        self._under_way: set[asyncio.Event] = set()  # Each is set when its backup ends.
         self._home = home
         self._disk_floor = disk_floor
         self._copying = asyncio.Lock()  # Each copy checks the free space that the one before has left.
@@ -73,11 +76,22 @@ class Backups:
 
     async def read(self, *, with_logs: bool) -> AsyncIterator[bytes]:
         """The database is copied first, so the logs hold at least what it knows of."""
-        async with self._copying:
-            database = await asyncio.to_thread(self._copy)
-        pieces = _in_even_pieces(pack(database, self._home, with_logs=with_logs))
-        while data := await asyncio.to_thread(next, pieces, b""):
-            yield data
+        self._under_way.add(ended := asyncio.Event())
+        try:
+            async with self._copying:
+                database = await asyncio.to_thread(self._copy)
+            blobs = self._blobs.for_backup(with_artifacts=with_logs)
+            pieces = _in_even_pieces(pack(database, self._home, blobs, with_logs=with_logs))
+            while data := await asyncio.to_thread(next, pieces, b""):
+                yield data
+        finally:
+            self._under_way.remove(ended)
+            ended.set()
+
+    async def wait_for_all(self) -> None:
+        """For those that are under way now."""
+        for ended in list(self._under_way):
+            await ended.wait()
 
     def _copy(self) -> BinaryIO:
         """The copy has no name, so its space comes back however the call ends."""
@@ -100,13 +114,13 @@ def recorded_id(home: Home) -> str | None:
     return home.identity.read_text(errors="replace") if home.identity.exists() else None
 
 
-def pack(database: BinaryIO, home: Home, *, with_logs: bool) -> Iterator[bytes]:
+def pack(database: BinaryIO, home: Home, blobs: Iterable[str], *, with_logs: bool) -> Iterator[bytes]:
     """Yields the file in pieces of any size up to _PIECE_SIZE. It closes `database`, which is a copy."""
     packer = _Packer()
     with database:
         yield from packer.member(home.database.name, database, 0, os.fstat(database.fileno()).st_size)
     yield from packer.file(home.path, home.revoked_tokens.name)
-    for digest in BlobStore(home.blobs).digests():
+    for digest in blobs:
         yield from packer.file(home.path, f"{home.blobs.name}/{digest}")
     for name in _log_files(home) if with_logs else ():
         yield from packer.file(home.path, name, trusted_parts=2)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from itertools import accumulate
 
+from batchctl.app.blobs import artifacts_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.maintenance.sweeper import Sweeper
@@ -32,6 +33,7 @@ class Retention:
         self._pruner = store.pruner
         self._retention = store.retention
         self._events = store.events
+        self._blobs = store.blobs
         self._sweeper = sweeper
         self._logs = logs
         self._measured_to = 0
@@ -139,7 +141,8 @@ class Retention:
 
     def _disk_usage(self, ending: Ending) -> int:
         if ending.worker is None:
-            return self._logs.disk_usage_of_job(ending.job_id)
+            in_blobs = self._blobs.bytes_held(artifacts_of(ending.job_id))
+            return self._logs.disk_usage_of_job(ending.job_id) + in_blobs
         return self._logs.disk_usage((ending.job_id, ending.worker, 0))
 
     def _remove_logs_of_workers(self, ended: list[Ending]) -> None:
