@@ -184,6 +184,7 @@ def template_of(spec: JobSpec) -> JobSpec:
         "after": spec.policy.after and "A pipeline can order jobs within one fire.",
         "start_after": spec.policy.start_after and "The schedule says when its jobs start.",
         "unless_running": spec.unless_running and "The overlap `skip` does that.",
+        "tty" if spec.tty else "stdin": spec.policy.is_interactive and "Nobody would attach to its jobs.",
     }
     for field, remedy in once.items():
         if remedy:
