@@ -46,7 +46,7 @@ def _blocks(path: str | os.PathLike[str]) -> Iterator[list[str]]:
         with open(_STDIN if is_stdin else os.path.expanduser(path), "rb", closefd=not is_stdin) as file:
             if os.fstat(file.fileno()).st_size > LIST_BYTES:
                 raise list_too_large()
-            text = _decoded(file)
+            text = decoded(file)
             while block := text.read(_BLOCK) + text.readline(_BLOCK):
                 # Files that were joined with `cat` have a BOM each.
                 lines = block.removeprefix(_BOM).replace(f"\n{_BOM}", "\n").removesuffix("\n").split("\n")
@@ -80,7 +80,7 @@ def _bad_line(lines: list[str], first_number: int, name: str) -> Invalid:
     return Invalid("", f"line {number} of {name} {problem}")
 
 
-def _decoded(file: io.BufferedReader) -> io.TextIOWrapper:
+def decoded(file: io.BufferedReader) -> io.TextIOWrapper:
     if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return io.TextIOWrapper(file, "utf-16")
     return io.TextIOWrapper(file, "utf-8", "surrogateescape")
