@@ -34,7 +34,9 @@ from batchctl.v1.pool_service_pb2 import CreatePoolRequest
 from batchctl.v1.schedule_service_pb2 import CreateScheduleRequest, TriggerScheduleRequest
 from batchctl.v1.service_service_pb2 import CreateServiceRequest, UpdateServiceRequest
 
-_MayNameATask = pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest
+_MayNameATask = (
+    pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest | pb.RequeueJobRequest
+)
 _Repeatable = (
     CreateServiceRequest
     | UpdateServiceRequest
@@ -182,6 +184,11 @@ class JobService:
     async def SignalJob(self, request: pb.SignalJobRequest, call: Call) -> pb.SignalJobResponse:
         index, number = task_index_from(request), signal_from(request.signal)
         return pb.SignalJobResponse(task_count=await self._app.jobs.signal(request.job_id, index, number, call.by))
+
+    @for_writers
+    async def RequeueJob(self, request: pb.RequeueJobRequest, call: Call) -> pb.RequeueJobResponse:
+        count = await self._app.jobs.requeue(request.job_id, task_index_from(request), call.by)
+        return pb.RequeueJobResponse(task_count=count)
 
     @for_writers
     async def HoldJob(self, request: pb.HoldJobRequest, call: Call) -> pb.HoldJobResponse:

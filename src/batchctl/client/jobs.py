@@ -165,6 +165,13 @@ class AsyncJobHandle:
         reply = await self._connection.call_once(lambda stubs: stubs.jobs.SignalJob, request, self._connection.timeout)
         return reply.task_count
 
+    async def requeue(self, task: int | None = None) -> int:
+        """Stops the running tasks, or one, to run again without spending a retry. Returns how many there were."""
+        request = pb.RequeueJobRequest(job_id=self.id, task_index=task)
+        await self._connection.connect()
+        reply = await self._connection.call_once(lambda stubs: stubs.jobs.RequeueJob, request, self._connection.timeout)
+        return reply.task_count
+
     async def usage(self) -> GetJobUsageResponse:
         """What its ended attempts were granted and used, and what it asked for far too much of."""
         return await self._connection.call(lambda stubs: stubs.usage.GetJobUsage, GetJobUsageRequest(job_id=self.id))

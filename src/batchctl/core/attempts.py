@@ -30,7 +30,7 @@ _END_EVENTS = {
     TaskState.CANCELLED: TaskEventType.CANCELLED,
 }
 # After these a task is queued again at once, and no retry is spent.
-_BLAMELESS = (FailureKind.DRAINED, FailureKind.PREEMPTED, FailureKind.GANG)
+_BLAMELESS = (FailureKind.DRAINED, FailureKind.PREEMPTED, FailureKind.REQUEUED, FailureKind.GANG)
 _JITTER = 0.25
 _MOST_DOUBLINGS = 64
 
@@ -185,6 +185,8 @@ def _requeue(state: State, live: LiveJob, attempt: Attempt, now: float) -> None:
 
 def _interruption(state: State, live: LiveJob, attempt: Attempt, report: Ended) -> Failure | None:
     """The failure of an attempt that is still wanted, if it was ended through no fault of its own."""
+    if attempt.stop_reason is StopReason.REQUEUED:  # A task that requeues itself may exit before the stop reaches it.
+        return Failure(FailureKind.REQUEUED, f"requeued by {attempt.stopped_by}")
     node = attempt.slot.node if attempt.slot else ""
     if report.stopped:
         reason = attempt.stop_reason
@@ -327,7 +329,7 @@ def _blame(attempt: Attempt) -> _Blame:
             return _Blame.LOST
         case FailureKind.GANG:
             return _Blame.UNSTARTED if attempt.failure is _NOT_STARTED else _Blame.STOPPED
-        case FailureKind.DRAINED | FailureKind.PREEMPTED:
+        case FailureKind.DRAINED | FailureKind.PREEMPTED | FailureKind.REQUEUED:
             return _Blame.EVICTED
         case _:
             return _Blame.FAILED

@@ -151,16 +151,27 @@ def on_update(
 def on_signal(state: State, job: Job, task_index: int | None, number: int, by: Principal) -> int:
     """Signals the job's running tasks, and returns how many there were."""
     by.check_may_change(job)
-    live, attempts = state.live.get(job.id), []
-    if live and task_index is None:
-        # Only the first attempt in each slot can have begun, even if no report says so yet.
-        attempts = [slot.first for slot in live.slots.values() if slot.live is live]
-    elif live and task_index in live.on_nodes:
-        attempts = [live.on_nodes[task_index]]
+    attempts = state.live[job.id].begun(task_index) if job.id in state.live else []
     if not attempts:
         which = "" if task_index is None else f" with the index {task_index}"
         raise WrongState(f"job {job.id} has no running task{which}, so there is nothing to signal.", field="job_id")
     state.decision.orders += [Signal(attempt.id, number) for attempt in attempts]
+    return len(attempts)
+
+
+def on_requeue(state: State, job: Job, index: int | None, by: Principal) -> int:
+    """Stops the job's running tasks, or one, so that they run again. Returns how many there were."""
+    by.check_may_change(job)
+    if job.state.is_final or (index is not None and state.live[job.id].has_ended(index)):
+        which = f"job {job.id}" if job.state.is_final else f"task {index} of job {job.id}"
+        remedy = f"`batchctl retry {job.id}` runs what did not succeed as a new job, once the job has ended."
+        raise WrongState(f"{which} has ended, so it cannot be requeued. {remedy}", field="job_id")
+    live = _changeable(state, job, "requeued")
+    if job.policy.is_interactive:
+        raise WrongState(f"job {job.id} reads a client's stdin, which is not kept. Run it anew.", field="job_id")
+    attempts = [one for one in live.begun(None if job.policy.is_gang else index) if one.stopped_at is None]
+    for attempt in attempts:
+        state.stop_attempt(replace(attempt, stop_reason=None), StopReason.REQUEUED, by.user)
     return len(attempts)
 
 
@@ -176,7 +187,7 @@ def on_cancel_task(state: State, job: Job, index: int, by: Principal, now: float
         attempt = replace(attempt, stopped_at=attempt.stopped_at or now, stop_reason=StopReason.CANCELLED)
         state.put_attempt(replace(attempt, stopped_by=by.user))
         state.decision.orders.append(Stop(attempt.id))
-    elif index in live.pending or (index >= job.next_task and index not in live.skipped):
+    elif index in live.pending or live.is_fresh(index):
         cancel_attempt(state, live.pending.get(index) or Attempt(AttemptId(job.id, index, 0)), now)
         end_if_done(state, live, now, now)
 

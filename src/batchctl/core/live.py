@@ -173,6 +173,21 @@ class LiveJob:
         waits = (time for time in (self.job.policy.start_after, self.next_retry_at) if time and time > self.clock)
         return min(filter(None, (self.deadline, *waits)), default=None)
 
+    def has_ended(self, index: int) -> bool:
+        """Whether no attempt of that task is under way or still to come."""
+        return not (self.is_fresh(index) or index in self.on_nodes or index in self.pending)
+
+    def is_fresh(self, index: int) -> bool:
+        """Whether the job has that task, and it has no attempt yet."""
+        return index >= self.job.next_task and index not in self.skipped and index in self.indexes
+
+    def begun(self, only: int | None) -> list[Attempt]:
+        """The attempts that may be running, or that of one task."""
+        if only is not None:
+            return [self.on_nodes[only]] if only in self.on_nodes else []
+        # Only the first attempt in each slot can have begun, even if no report says so yet.
+        return [slot.first for slot in self.slots.values() if slot.live is self]
+
     def may_use(self, node: str) -> bool:
         most = self.job.policy.max_per_node
         return most is None or self.slots_on.get(node, 0) < most

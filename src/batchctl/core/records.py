@@ -41,6 +41,7 @@ class FailureKind(StrEnum):
     SERVICE_DELETED = auto()
     PREEMPTED = auto()
     STALLED = auto()
+    REQUEUED = auto()
 
 
 _UNEXPLAINED = 50000
@@ -49,6 +50,7 @@ _RESERVED_CODES = {
     FailureKind.GANG: _UNEXPLAINED,
     FailureKind.DRAINED: 50001,
     FailureKind.PREEMPTED: 50001,
+    FailureKind.REQUEUED: 50001,
     FailureKind.LOST: 50002,
     FailureKind.TIMEOUT: 50005,
     FailureKind.STALLED: 50005,
@@ -165,6 +167,7 @@ class StopReason(StrEnum):
     DRAINED = auto()
     GANG = auto()  # Another task of its gang failed.
     PREEMPTED = auto()
+    REQUEUED = auto()
     RETIRED = auto()  # It is a replica that its job's controller no longer needs.
 
 
@@ -205,6 +208,10 @@ class Attempt(Struct, frozen=True):
     def is_ready(self) -> bool:
         """Whether its setup is over, its probe passes if it has one, and it is not being stopped."""
         return self.set_up_at is not None and self.stopped_at is None and not self.probe_error
+
+    @property
+    def restarts(self) -> int:
+        return self.losses + self.requeues
 
     @property
     def shell_exit_code(self) -> int | None:

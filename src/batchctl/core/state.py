@@ -482,7 +482,7 @@ class State:
 def _was_stopped(attempt: Attempt) -> bool:
     """Whether it ended because of its stop, and not by itself in the meantime."""
     return attempt.state is TaskState.CANCELLED or bool(
-        attempt.failure and attempt.failure.kind is FailureKind.PREEMPTED
+        attempt.failure and attempt.failure.kind in (FailureKind.PREEMPTED, FailureKind.REQUEUED)
     )
 
 

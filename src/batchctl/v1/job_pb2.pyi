@@ -302,6 +302,8 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
     FAILURE_KIND_STALLED: _FailureKind.ValueType  # 28
     """An attempt printed nothing for its `stall_timeout`."""
+    FAILURE_KIND_REQUEUED: _FailureKind.ValueType  # 70
+    """Somebody called RequeueJob. The task runs again, and no retry is spent."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """The causes of failure. More may be added."""
@@ -368,6 +370,8 @@ FAILURE_KIND_PREEMPTED: FailureKind.ValueType  # 35
 """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
 FAILURE_KIND_STALLED: FailureKind.ValueType  # 28
 """An attempt printed nothing for its `stall_timeout`."""
+FAILURE_KIND_REQUEUED: FailureKind.ValueType  # 70
+"""Somebody called RequeueJob. The task runs again, and no retry is spent."""
 global___FailureKind = FailureKind
 
 @typing.final
@@ -423,7 +427,7 @@ class Job(google.protobuf.message.Message):
     state: global___JobState.ValueType
     """Its state."""
     exit_code: builtins.int
-    """For a job of one task that has ended: its exit code, or 128 plus the signal that killed it."""
+    """For a job of one task, or with `leader_only`, that has ended: its exit code, or 128 plus the signal that killed it."""
     summary: builtins.str
     """The start of what it runs, on one line."""
     retry_of: builtins.int
@@ -665,6 +669,7 @@ class Attempt(google.protobuf.message.Message):
     CPU_TIME_FIELD_NUMBER: builtins.int
     PEAK_GPU_MEMORY_FIELD_NUMBER: builtins.int
     GPU_UTILIZATION_FIELD_NUMBER: builtins.int
+    RESTART_COUNT_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
@@ -689,6 +694,8 @@ class Attempt(google.protobuf.message.Message):
     """The most bytes that its processes have held on one of its GPUs, in samples a second apart. Unset without NVML."""
     gpu_utilization: builtins.float
     """The part of the time for which it has kept its GPUs busy, from 0 to 1, as the mean of those samples."""
+    restart_count: builtins.int
+    """How many of the task's earlier attempts were requeued, preempted, drained or lost."""
     @property
     def failure(self) -> global___Failure:
         """Why it failed."""
@@ -743,9 +750,10 @@ class Attempt(google.protobuf.message.Message):
         cpu_time: google.protobuf.duration_pb2.Duration | None = ...,
         peak_gpu_memory: builtins.int | None = ...,
         gpu_utilization: builtins.float | None = ...,
+        restart_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_gpu_memory", b"_peak_gpu_memory", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_utilization", b"gpu_utilization", "peak_gpu_memory", b"peak_gpu_memory", "peak_memory", b"peak_memory", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_gpu_memory", b"_peak_gpu_memory", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "gpu_utilization", b"gpu_utilization", "job_id", b"job_id", "node", b"node", "peak_gpu_memory", b"peak_gpu_memory", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_gpu_memory", b"_peak_gpu_memory", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "gpu_utilization", b"gpu_utilization", "job_id", b"job_id", "node", b"node", "peak_gpu_memory", b"peak_gpu_memory", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "restart_count", b"restart_count", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload

@@ -491,23 +491,25 @@ class SignalJobRequest(google.protobuf.message.Message):
     JOB_ID_FIELD_NUMBER: builtins.int
     SIGNAL_FIELD_NUMBER: builtins.int
     TASK_INDEX_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     signal: builtins.str
-    """A name such as `USR1` or `SIGUSR1`, or its number on Linux. Every process of a task gets it, but USR1 and
-    USR2 spare those that would die of them if another handles them.
-    """
+    """A name such as `USR1` or `SIGUSR1`, or its number on Linux."""
     task_index: builtins.int
     """Only this task."""
+    target: batchctl.v1.spec_pb2.SignalTarget.ValueType
+    """Which of a task's processes get it. Default: ALL."""
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         signal: builtins.str = ...,
         task_index: builtins.int | None = ...,
+        target: batchctl.v1.spec_pb2.SignalTarget.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "job_id", b"job_id", "signal", b"signal", "task_index", b"task_index"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "job_id", b"job_id", "signal", b"signal", "target", b"target", "task_index", b"task_index"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___SignalJobRequest = SignalJobRequest
@@ -529,6 +531,48 @@ class SignalJobResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["task_count", b"task_count"]) -> None: ...
 
 global___SignalJobResponse = SignalJobResponse
+
+@typing.final
+class RequeueJobRequest(google.protobuf.message.Message):
+    """The request of RequeueJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    TASK_INDEX_FIELD_NUMBER: builtins.int
+    job_id: builtins.int
+    """The job."""
+    task_index: builtins.int
+    """Only this task. A gang is always requeued as a whole."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.int = ...,
+        task_index: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "job_id", b"job_id", "task_index", b"task_index"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
+
+global___RequeueJobRequest = RequeueJobRequest
+
+@typing.final
+class RequeueJobResponse(google.protobuf.message.Message):
+    """The reply of RequeueJob."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TASK_COUNT_FIELD_NUMBER: builtins.int
+    task_count: builtins.int
+    """How many tasks are being stopped. Those that wait stay as they are."""
+    def __init__(
+        self,
+        *,
+        task_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["task_count", b"task_count"]) -> None: ...
+
+global___RequeueJobResponse = RequeueJobResponse
 
 @typing.final
 class RetryJobRequest(google.protobuf.message.Message):

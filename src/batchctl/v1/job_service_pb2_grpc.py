@@ -84,6 +84,11 @@ class JobServiceStub(object):
                 request_serializer=batchctl_dot_v1_dot_job__service__pb2.SignalJobRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_job__service__pb2.SignalJobResponse.FromString,
                 _registered_method=True)
+        self.RequeueJob = channel.unary_unary(
+                '/batchctl.v1.JobService/RequeueJob',
+                request_serializer=batchctl_dot_v1_dot_job__service__pb2.RequeueJobRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_job__service__pb2.RequeueJobResponse.FromString,
+                _registered_method=True)
         self.RetryJob = channel.unary_unary(
                 '/batchctl.v1.JobService/RetryJob',
                 request_serializer=batchctl_dot_v1_dot_job__service__pb2.RetryJobRequest.SerializeToString,
@@ -202,6 +207,14 @@ class JobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RequeueJob(self, request, context):
+        """Stops a job's running tasks and queues them again, whatever they then exit with. No retry is spent.
+        FAILED_PRECONDITION if the job or the task has ended: use RetryJob then.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RetryJob(self, request, context):
         """Makes a new job of the tasks of an ended job that did not succeed, under their old indexes.
         FAILED_PRECONDITION if it has been retried already, or if one of its dependencies is not met.
@@ -314,6 +327,11 @@ def add_JobServiceServicer_to_server(servicer, server):
                     servicer.SignalJob,
                     request_deserializer=batchctl_dot_v1_dot_job__service__pb2.SignalJobRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_job__service__pb2.SignalJobResponse.SerializeToString,
+            ),
+            'RequeueJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.RequeueJob,
+                    request_deserializer=batchctl_dot_v1_dot_job__service__pb2.RequeueJobRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_job__service__pb2.RequeueJobResponse.SerializeToString,
             ),
             'RetryJob': grpc.unary_unary_rpc_method_handler(
                     servicer.RetryJob,
@@ -609,6 +627,33 @@ class JobService(object):
             '/batchctl.v1.JobService/SignalJob',
             batchctl_dot_v1_dot_job__service__pb2.SignalJobRequest.SerializeToString,
             batchctl_dot_v1_dot_job__service__pb2.SignalJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RequeueJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.JobService/RequeueJob',
+            batchctl_dot_v1_dot_job__service__pb2.RequeueJobRequest.SerializeToString,
+            batchctl_dot_v1_dot_job__service__pb2.RequeueJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

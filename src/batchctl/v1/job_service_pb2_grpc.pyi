@@ -80,6 +80,14 @@ class JobServiceStub:
     ]
     """Sends a signal to a job's running tasks. FAILED_PRECONDITION if none runs."""
 
+    RequeueJob: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.RequeueJobRequest,
+        batchctl.v1.job_service_pb2.RequeueJobResponse,
+    ]
+    """Stops a job's running tasks and queues them again, whatever they then exit with. No retry is spent.
+    FAILED_PRECONDITION if the job or the task has ended: use RetryJob then.
+    """
+
     RetryJob: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.RetryJobRequest,
         batchctl.v1.job_service_pb2.RetryJobResponse,
@@ -199,6 +207,14 @@ class JobServiceAsyncStub:
         batchctl.v1.job_service_pb2.SignalJobResponse,
     ]
     """Sends a signal to a job's running tasks. FAILED_PRECONDITION if none runs."""
+
+    RequeueJob: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.job_service_pb2.RequeueJobRequest,
+        batchctl.v1.job_service_pb2.RequeueJobResponse,
+    ]
+    """Stops a job's running tasks and queues them again, whatever they then exit with. No retry is spent.
+    FAILED_PRECONDITION if the job or the task has ended: use RetryJob then.
+    """
 
     RetryJob: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.RetryJobRequest,
@@ -337,6 +353,16 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.job_service_pb2.SignalJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.SignalJobResponse]]:
         """Sends a signal to a job's running tasks. FAILED_PRECONDITION if none runs."""
+
+    @abc.abstractmethod
+    def RequeueJob(
+        self,
+        request: batchctl.v1.job_service_pb2.RequeueJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.job_service_pb2.RequeueJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.RequeueJobResponse]]:
+        """Stops a job's running tasks and queues them again, whatever they then exit with. No retry is spent.
+        FAILED_PRECONDITION if the job or the task has ended: use RetryJob then.
+        """
 
     @abc.abstractmethod
     def RetryJob(

@@ -45,6 +45,34 @@ PLACEMENT_SPREAD: Placement.ValueType  # 2
 """Over as many nodes as possible."""
 global___Placement = Placement
 
+class _SignalTarget:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SignalTargetEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SignalTarget.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SIGNAL_TARGET_UNSPECIFIED: _SignalTarget.ValueType  # 0
+    """The default."""
+    SIGNAL_TARGET_ALL: _SignalTarget.ValueType  # 1
+    """All of them, but USR1 and USR2 spare those that would die of them if another handles them."""
+    SIGNAL_TARGET_COMMAND: _SignalTarget.ValueType  # 2
+    """The first process of each running step, such as a script's shell, and none of its children."""
+    SIGNAL_TARGET_EXECS: _SignalTarget.ValueType  # 3
+    """The process group of each program that `ExecService.Exec` has started."""
+
+class SignalTarget(_SignalTarget, metaclass=_SignalTargetEnumTypeWrapper):
+    """Which processes of a task get a signal."""
+
+SIGNAL_TARGET_UNSPECIFIED: SignalTarget.ValueType  # 0
+"""The default."""
+SIGNAL_TARGET_ALL: SignalTarget.ValueType  # 1
+"""All of them, but USR1 and USR2 spare those that would die of them if another handles them."""
+SIGNAL_TARGET_COMMAND: SignalTarget.ValueType  # 2
+"""The first process of each running step, such as a script's shell, and none of its children."""
+SIGNAL_TARGET_EXECS: SignalTarget.ValueType  # 3
+"""The process group of each program that `ExecService.Exec` has started."""
+global___SignalTarget = SignalTarget
+
 class _Condition:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -54,23 +82,39 @@ class _ConditionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     CONDITION_UNSPECIFIED: _Condition.ValueType  # 0
     """The default."""
     CONDITION_SUCCEEDED: _Condition.ValueType  # 1
-    """As SUCCEEDED."""
+    """Ended as SUCCEEDED."""
     CONDITION_FAILED: _Condition.ValueType  # 2
-    """As FAILED."""
+    """Ended as FAILED."""
     CONDITION_FINISHED: _Condition.ValueType  # 3
-    """In any way, also as CANCELLED."""
+    """Ended in any way, also as CANCELLED."""
+    CONDITION_UNSUCCESSFUL: _Condition.ValueType  # 4
+    """Ended as FAILED or CANCELLED."""
+    CONDITION_STARTED: _Condition.ValueType  # 5
+    """Started, or ended without starting."""
+    CONDITION_SAME_INDEX: _Condition.ValueType  # 6
+    """Each task waits until the task with its index has succeeded, and is cancelled if that one does not. A task that has
+    no counterpart waits until the whole job has succeeded.
+    """
 
 class Condition(_Condition, metaclass=_ConditionEnumTypeWrapper):
-    """How a job must have ended."""
+    """What a job must have done."""
 
 CONDITION_UNSPECIFIED: Condition.ValueType  # 0
 """The default."""
 CONDITION_SUCCEEDED: Condition.ValueType  # 1
-"""As SUCCEEDED."""
+"""Ended as SUCCEEDED."""
 CONDITION_FAILED: Condition.ValueType  # 2
-"""As FAILED."""
+"""Ended as FAILED."""
 CONDITION_FINISHED: Condition.ValueType  # 3
-"""In any way, also as CANCELLED."""
+"""Ended in any way, also as CANCELLED."""
+CONDITION_UNSUCCESSFUL: Condition.ValueType  # 4
+"""Ended as FAILED or CANCELLED."""
+CONDITION_STARTED: Condition.ValueType  # 5
+"""Started, or ended without starting."""
+CONDITION_SAME_INDEX: Condition.ValueType  # 6
+"""Each task waits until the task with its index has succeeded, and is cancelled if that one does not. A task that has
+no counterpart waits until the whole job has succeeded.
+"""
 global___Condition = Condition
 
 @typing.final
@@ -147,6 +191,22 @@ class JobSpec(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class EnvPatternsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
@@ -207,6 +267,17 @@ class JobSpec(google.protobuf.message.Message):
     ON_FAILURE_FIELD_NUMBER: builtins.int
     ON_SUCCESS_FIELD_NUMBER: builtins.int
     PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    TASK_INDEXES_FIELD_NUMBER: builtins.int
+    STDOUT_FILE_FIELD_NUMBER: builtins.int
+    STDERR_FILE_FIELD_NUMBER: builtins.int
+    APPEND_FILES_FIELD_NUMBER: builtins.int
+    ENV_PATTERNS_FIELD_NUMBER: builtins.int
+    WARNING_SIGNAL_FIELD_NUMBER: builtins.int
+    WARNING_TIME_FIELD_NUMBER: builtins.int
+    WARNING_TARGET_FIELD_NUMBER: builtins.int
+    LEADER_ONLY_FIELD_NUMBER: builtins.int
+    AFTER_ANY_FIELD_NUMBER: builtins.int
+    AFTER_SAME_NAME_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The job's name. It need not be unique and is never part of a path."""
     run: builtins.str
@@ -303,6 +374,30 @@ class JobSpec(google.protobuf.message.Message):
     """The same, if this one succeeds."""
     preemptible: builtins.bool
     """A job of a higher priority may evict its tasks. They get `grace`, and are queued again without spending a retry."""
+    task_indexes: builtins.str
+    """The tasks' indexes, in place of `task_count` and `first_task_index`: numbers, ranges and ranges with a step, as in
+    `0,6,16-32,100-200:4`. GetJob sets it only if there are gaps.
+    """
+    stdout_file: builtins.str
+    """A file that gets each task's output as it is written, beside the log. It is a pattern: `$NAME` and `${NAME}` are the
+    task's variables, `${NAME:04d}` pads with zeros, and `$$` is a dollar sign. A relative path starts from `workdir`.
+    """
+    stderr_file: builtins.str
+    """The same for stderr, which otherwise goes to `stdout_file`."""
+    append_files: builtins.bool
+    """Add to these files. Otherwise each attempt empties them first."""
+    warning_signal: builtins.str
+    """A signal, such as `USR1`, that an attempt gets before its `timeout`."""
+    warning_target: global___SignalTarget.ValueType
+    """Who gets it. Default: ALL."""
+    leader_only: builtins.bool
+    """Only task 0 of the gang runs the command. The others run the setup, and then hold their slots for
+    `ExecService.Exec` until task 0 has ended.
+    """
+    after_any: builtins.bool
+    """One of `after` is enough. The job fails only when none can be met."""
+    after_same_name: builtins.bool
+    """Start nothing until the user's earlier jobs of this `name` have ended."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Keys and values by which jobs can be selected."""
@@ -410,6 +505,14 @@ class JobSpec(google.protobuf.message.Message):
     def notify(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The notifiers that hear of it, by name. One that every job of a pipeline names hears of the pipeline instead."""
 
+    @property
+    def env_patterns(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Variables whose values are such patterns, filled in at each start. One that names an unset variable is left out."""
+
+    @property
+    def warning_time(self) -> google.protobuf.duration_pb2.Duration:
+        """How long before. Default: 60 seconds, or half of a `timeout` under 2 minutes."""
+
     def __init__(
         self,
         *,
@@ -473,9 +576,20 @@ class JobSpec(google.protobuf.message.Message):
         on_failure: builtins.str = ...,
         on_success: builtins.str = ...,
         preemptible: builtins.bool = ...,
+        task_indexes: builtins.str = ...,
+        stdout_file: builtins.str = ...,
+        stderr_file: builtins.str = ...,
+        append_files: builtins.bool = ...,
+        env_patterns: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        warning_signal: builtins.str = ...,
+        warning_time: google.protobuf.duration_pb2.Duration | None = ...,
+        warning_target: global___SignalTarget.ValueType = ...,
+        leader_only: builtins.bool = ...,
+        after_any: builtins.bool = ...,
+        after_same_name: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stdin", b"stdin", "steps", b"steps", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout", "warning_time", b"warning_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "after_any", b"after_any", "after_same_name", b"after_same_name", "append_files", b"append_files", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "env_patterns", b"env_patterns", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "leader_only", b"leader_only", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "steps", b"steps", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "task_indexes", b"task_indexes", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "warning_signal", b"warning_signal", "warning_target", b"warning_target", "warning_time", b"warning_time", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload
@@ -756,23 +870,35 @@ global___TaskEnv = TaskEnv
 
 @typing.final
 class Dependency(google.protobuf.message.Message):
-    """Another job that must end first, and how."""
+    """Another job that must end or start first, and how."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
     CONDITION_FIELD_NUMBER: builtins.int
+    TASK_INDEX_FIELD_NUMBER: builtins.int
+    DELAY_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """That job."""
     condition: global___Condition.ValueType
     """Default: SUCCEEDED."""
+    task_index: builtins.int
+    """The condition is about this task of that job."""
+    @property
+    def delay(self) -> google.protobuf.duration_pb2.Duration:
+        """It is met only this long after the start or the end."""
+
     def __init__(
         self,
         *,
         job_id: builtins.int = ...,
         condition: global___Condition.ValueType = ...,
+        task_index: builtins.int | None = ...,
+        delay: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["condition", b"condition", "job_id", b"job_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "delay", b"delay", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "condition", b"condition", "delay", b"delay", "job_id", b"job_id", "task_index", b"task_index"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___Dependency = Dependency
 
@@ -804,6 +930,7 @@ class Resources(google.protobuf.message.Message):
     NAMED_FIELD_NUMBER: builtins.int
     GPU_MEMORY_FIELD_NUMBER: builtins.int
     GPU_TYPE_FIELD_NUMBER: builtins.int
+    WHOLE_NODE_FIELD_NUMBER: builtins.int
     cpus: builtins.float
     """CPUs, in steps of 0.001. They are counted, not enforced. Default: 1."""
     memory: builtins.int
@@ -816,6 +943,8 @@ class Resources(google.protobuf.message.Message):
     """The model of its GPUs, such as `A100`, or several with commas. Without `gpus`, it asks for one. If one of them is
     `any`, the job takes other models where no node has those that it names.
     """
+    whole_node: builtins.bool
+    """A task gets a node to itself, with all of its CPUs and GPUs. The other fields are the least that the node must have."""
     @property
     def named(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Amounts of named resources, whose totals `AdminService.SetResource` sets. Count space in MiB rather than bytes."""
@@ -829,9 +958,10 @@ class Resources(google.protobuf.message.Message):
         named: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         gpu_memory: builtins.int | None = ...,
         gpu_type: builtins.str | None = ...,
+        whole_node: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpu_memory", b"_gpu_memory", "_gpu_type", b"_gpu_type", "_gpus", b"_gpus", "_memory", b"_memory", "cpus", b"cpus", "gpu_memory", b"gpu_memory", "gpu_type", b"gpu_type", "gpus", b"gpus", "memory", b"memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpu_memory", b"_gpu_memory", "_gpu_type", b"_gpu_type", "_gpus", b"_gpus", "_memory", b"_memory", "cpus", b"cpus", "gpu_memory", b"gpu_memory", "gpu_type", b"gpu_type", "gpus", b"gpus", "memory", b"memory", "named", b"named"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpu_memory", b"_gpu_memory", "_gpu_type", b"_gpu_type", "_gpus", b"_gpus", "_memory", b"_memory", "_whole_node", b"_whole_node", "cpus", b"cpus", "gpu_memory", b"gpu_memory", "gpu_type", b"gpu_type", "gpus", b"gpus", "memory", b"memory", "whole_node", b"whole_node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_gpu_memory", b"_gpu_memory", "_gpu_type", b"_gpu_type", "_gpus", b"_gpus", "_memory", b"_memory", "_whole_node", b"_whole_node", "cpus", b"cpus", "gpu_memory", b"gpu_memory", "gpu_type", b"gpu_type", "gpus", b"gpus", "memory", b"memory", "named", b"named", "whole_node", b"whole_node"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cpus", b"_cpus"]) -> typing.Literal["cpus"] | None: ...
     @typing.overload
@@ -842,6 +972,8 @@ class Resources(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_gpus", b"_gpus"]) -> typing.Literal["gpus"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory", b"_memory"]) -> typing.Literal["memory"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_whole_node", b"_whole_node"]) -> typing.Literal["whole_node"] | None: ...
 
 global___Resources = Resources
 

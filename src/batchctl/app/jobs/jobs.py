@@ -119,6 +119,11 @@ class Jobs:
         self._committed.task_index(job_id, index)
         return await self._apply_to(job_id, by, lambda state, job, by, _: jobs.on_signal(state, job, index, number, by))
 
+    async def requeue(self, job_id: int, index: int | None, by: Principal) -> int:
+        """Returns the number of tasks that are being stopped."""
+        self._committed.task_index(job_id, index)
+        return await self._apply_to(job_id, by, lambda state, job, by, _: jobs.on_requeue(state, job, index, by))
+
     async def delete(self, job_id: int, by: Principal) -> None:
         async def delete_and_sweep() -> None:
             await self._apply_to(job_id, by, jobs.on_delete)
