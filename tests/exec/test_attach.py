@@ -125,3 +125,8 @@ def test_a_job_that_could_not_use_the_input_is_refused(server, spec, words):
 def test_an_ordinary_job_has_nothing_to_attach_to(job):
     with pytest.raises(InvalidRequest, match="nothing to attach to"):
         job.attach(b"")
+
+
+def test_a_schedule_cannot_wait_for_a_caller(client):
+    with pytest.raises(InvalidRequest, match="Nobody would attach"):
+        client.create_schedule("attached", ["cat"], every="1h", stdin=True)

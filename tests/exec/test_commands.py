@@ -111,3 +111,9 @@ def test_on_a_shared_server_a_program_runs_as_the_owner_and_only_for_them(team):
     assert team.shell("ann", f"batchctl exec {job_id} -t -- id -un").stdout == "ann\n"
     assert "Only they or an administrator" in team.shell("bob", f"batchctl exec {job_id} -- true", code=125).stderr
     team.cancel(job_id)
+
+
+def test_a_service_may_be_made_with_a_pipe_on_stdin(server):
+    (server.cli.directory / "piped.yaml").write_text("kind: service\nname: piped\nrun: sleep 600\n")
+    assert server.cli("submit", "-f", "piped.yaml", input="").stdout == "piped\n"
+    server.cli("service", "rm", "piped")

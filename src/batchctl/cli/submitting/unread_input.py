@@ -35,7 +35,7 @@ _LAUNCHER = re.compile(r"(.*/)?((ba|da|k|z)?sh|env|python[\d.]*)|exec|source|\.|
 
 
 def review(flags: JobFlags, submissions: Sequence[Submission], each_lines: Iterable[str | None]) -> None:
-    """Warns, and marks the jobs whose reads of stdin are to fail. `each_lines` are the files of their inputs."""
+    """Warns, and refuses a job that could not get the stdin it asks for. `each_lines` are the files of the inputs."""
     specs = [prepared.request.spec for prepared in submissions]
     scripts = dict.fromkeys(("the job's script", from_wire(text)) for spec in specs for text in _scripts(spec))
     for name, text in (*scripts, *_script_files(specs)):
@@ -50,12 +50,17 @@ def review(flags: JobFlags, submissions: Sequence[Submission], each_lines: Itera
             raise click.UsageError("--stdin and -t are for one job, and this is a pipeline.")
         if is_taken:
             raise click.UsageError("stdin cannot both go to the job and hold its file or its list. Put that in a file.")
-    elif not is_taken and _is_pipe_or_file():
-        for spec in () if flags.dry_run else specs:
-            spec.unreadable_stdin = not spec.pool
-        if _has_input() and not _is_read_by_the_caller():
-            fix = "Pass it with `batchctl run --stdin`, or make a task of each line with --each-line -."
-            say(f"warning: the data on stdin is not passed to the job. {fix}")
+    elif not is_taken and _has_input() and not _is_read_by_the_caller():
+        fix = "Pass it with `batchctl run --stdin`, or make a task of each line with --each-line -."
+        say(f"warning: the data on stdin is not passed to the job. {fix}")
+
+
+def fail_reads(flags: JobFlags, submissions: Sequence[Submission], each_lines: Iterable[str | None]) -> None:
+    """Makes the jobs' reads of stdin fail, if ours is a pipe or a file that no option reads."""
+    is_data = sys.stdin is not None and stat.S_IFMT(os.fstat(_STDIN).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
+    if is_data and not any(map(_is_stdin, (flags.file, *each_lines))):
+        for spec in (prepared.request.spec for prepared in submissions):
+            spec.unreadable_stdin = not (spec.stdin or spec.tty or spec.pool)
 
 
 def warn_of_directives(name: str, script: str) -> None:
@@ -117,10 +122,6 @@ def _is_stdin(path: str | None) -> bool:
     with suppress(OSError, ValueError):
         return path is not None and (path == "-" or os.path.samestat(os.stat(path), os.fstat(_STDIN)))
     return False
-
-
-def _is_pipe_or_file() -> bool:
-    return sys.stdin is not None and stat.S_IFMT(os.fstat(_STDIN).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
 
 
 def _has_input() -> bool:
