@@ -31,6 +31,7 @@ def send(client: CommandClient, flags: JobFlags, *, wait_for_services: bool = Fa
         options, after = flags.to_options(), flags.dependencies()
         prepared = submission.prepare(flags.command or None, options, is_local=is_local)
         unread_input.review(flags, [prepared], [flags.given.get("each_line")])
+        unread_input.fail_reads(flags, [prepared], [flags.given.get("each_line")])
         # After the checks: `last` needs a server, and bad input must not start one.
         prepared.request.spec.after.extend(specs.dependency((one_id(client, job), how)) for job, how in after)
         return [_send_job(client, prepared)]
@@ -46,6 +47,7 @@ def send(client: CommandClient, flags: JobFlags, *, wait_for_services: bool = Fa
                 services.create(client, request, wait=wait_for_services)
             print(request.spec.name)
         return []
+    unread_input.fail_reads(flags, submissions, (job.options.get("each_line") for job in jobs))
     for job, prepared in zip(jobs, submissions, strict=True):
         with drafts.pointing_into(job):
             prepared.request.spec.after.extend(
