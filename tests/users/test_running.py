@@ -1,11 +1,14 @@
 """Jobs run as their submitters, and root touches nothing on their behalf."""
 
+import json
 import os
 import signal
 from pathlib import Path
 
 import pytest
 
+from batchctl.engines.local import untrusted
+from batchctl.runner.json_lines import Garbled
 from batchctl.v1 import artifact_service_pb2 as artifacts
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
@@ -78,11 +81,17 @@ def test_a_link_in_the_place_of_a_log_shows_nothing(ann, bob, team, link):
     assert ann.log(private) == b"private\n"
 
 
-def test_a_killed_runner_loses_only_its_users_tasks_and_leaves_no_process(ann, bob):
+def test_a_dead_runner_speaks_only_for_its_user_and_leaves_no_process(ann, bob, team):
     lost, spared = ann.submit("echo $PPID $$; exec sleep 600"), bob.submit("exec sleep 600")
     runner, task = map(int, until(lambda: ann.log(lost)).split())
     bob.wait_until_running(spared)
     assert os.stat(f"/proc/{runner}").st_uid == UIDS["ann"]
+
+    [journal] = [path for path in team.home.glob("users/runners/*/journal") if f'"{lost}.0.0"' in path.read_text()]
+    began = {"type": "began", "id": f"{spared}.0.0", "stamp": 1, "scratch": None}
+    spawned = {"type": "spawned", "id": f"{spared}.0.0", "pid": bob.attempts(spared)[0].pid, "time": 1, "tick": 2**62}
+    with journal.open("a") as file:
+        file.write(f"{json.dumps(began)}\n{json.dumps(spawned)}\n")
 
     os.kill(runner, signal.SIGKILL)
 
@@ -90,6 +99,18 @@ def test_a_killed_runner_loses_only_its_users_tasks_and_leaves_no_process(ann, b
     until(lambda: not os.path.exists(f"/proc/{task}/cwd"))
     assert (bob.state(spared), ann.output_of("id -un")) == ("RUNNING", "ann\n")
     bob.cancel(spared)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"time": float("nan")}, {"time": 1e18}, {"pid": 2**31}, {"pid": "1"}, {"id": "1.2"}, {"type": "stop"}],
+    ids=str,
+)
+def test_a_value_that_could_not_be_stored_ends_a_users_runner(change):
+    message = {"type": "started", "id": "1.0.0", "time": 1.5, "pid": 7}
+    assert untrusted.checked(message) == message
+    with pytest.raises(Garbled):
+        untrusted.checked(message | change)
 
 
 def test_a_new_group_counts_for_the_next_job(bob, machine):
