@@ -16,6 +16,7 @@ import errno
 import os
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,13 @@ def give(directory: Path, user: OsUser) -> None:
     os.lchown(directory, user.uid, user.gid)  # Last, as the user can change what is inside from then on.
 
 
+def take_back(logs: Path) -> None:
+    """For a job that began on the local engine and goes on with Ray, whose driver writes its logs as root."""
+    with suppress(OSError):
+        if logs.lstat().st_uid != os.geteuid():
+            logs.rename(f"{logs}.before-{time.time_ns()}")
+
+
 def why_not_as_user(error: WrongState | OSError) -> str:
     if isinstance(error, WrongState):
         return error.problem
@@ -88,4 +96,6 @@ def _check_is_safe(directory: Path) -> None:
         problem = "other users cannot pass through it"
     else:
         return
-    raise PermissionError(errno.EACCES, f"{problem}. Set users_directory to a place outside it", str(directory))
+    raise PermissionError(
+        errno.EACCES, f"{problem}. Name a place outside it in users_directory, or for Ray in TMPDIR", str(directory)
+    )
