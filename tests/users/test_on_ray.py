@@ -23,8 +23,10 @@ def test_a_node_runs_jobs_as_their_users_or_says_why_not(machine, tmp_path):
                 assert {path.stat().st_uid for path in (own, own / "0")} == {UIDS["ann"]}
                 assert server.output_of("id -un") == "root\n"
 
+                job = ann.submit("true", workdir=own.parent, hold=True)
                 machine.passwd.write_text(before.replace("ann:x", "anne:x"))
-                failure = ann.submit("true", workdir="/").wait().failure.message
+                job.release()
+                failure = job.wait().failure.message
                 assert f"the node {server.nodes()[0].name} cannot run jobs as ann" in failure
         finally:
             machine.passwd.write_text(before)
