@@ -18,6 +18,7 @@ from batchctl.core.transitions import TaskState
 from harness.simulated.jobs import Simulation
 from harness.simulated.pools import PoolSimulation
 from harness.simulated.services import ServiceSimulation
+from harness.simulated.users import UserSimulation
 
 SEEDS = range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "12")))
 STEPS = 2000
@@ -52,6 +53,11 @@ def test_every_promise_holds_with_pools():
 def test_every_promise_holds_with_services():
     seen = +simulate(ServiceSimulation, SEEDS[::2])
     assert seen.keys() >= {*ServiceEventType, "routed", "displaced", "service_deleted"}
+
+
+@pytest.mark.timeout(0)
+def test_every_promise_holds_with_os_users():
+    assert (+simulate(UserSimulation, SEEDS[::4])).keys() >= {"assigned", "refused", "succeeded"}
 
 
 def gpus_that_are_never_taken(patch):

@@ -92,12 +92,14 @@ class Load:
 
     def sky(self, call):
         """Calls `jobs.v1` over TCP, as SkyPilot does."""
+        return self.over_tcp(JobsServiceStub, call)
 
+    def over_tcp(self, stub, call):
         def once():
             if not (address := self.rig.address):
                 raise Unavailable("the server has no address yet")
             with grpc.insecure_channel(address, OPTIONS) as channel:
-                return call(JobsServiceStub(channel))
+                return call(stub(channel))
 
         return self.retry(once)
 

@@ -10,6 +10,7 @@ from faults.deliveries import deliveries
 from faults.disks import Disk, small_disk
 from faults.fires import fires, follow_up_of_late_inputs
 from faults.rig import RayRig, Rig
+from faults.users import OF_TWO_USERS, kill_runner_of_a_user
 from harness import outside, runtimes
 from harness.clusters import Network, RayCluster
 
@@ -53,6 +54,15 @@ def test_no_kill_breaks_a_promise_of_outputs_gangs_pools_or_containers(tmp_path)
     options = ("--cpus", 8, "--gpus", 0, "--set", f"container_runtime={runtimes.apptainer()}")
     faults = trial.plan(SEED, kills.AT_RANDOM, {}, max(KILLS_BEYOND_PLAIN_JOBS, 2 * len(kills.AT_RANDOM)))
     keeps_every_promise(Rig(tmp_path, Disk(tmp_path), options), faults, workloads.BEYOND_PLAIN_JOBS)
+
+
+def test_no_kill_breaks_a_promise_to_other_os_users(machine):
+    (directory := machine.directory / "faults").mkdir()
+    options = ("--cpus", 8, "--gpus", 0, "--run-as", "submitter", "--set", f"users_directory={directory}/users")
+    rig = Rig(directory, Disk(directory, machine.enter), options)
+    rig.runs.chmod(0o1777)
+    all_kills = {"server": kills.kill_server, "both": kills.kill_both, "a user's runner": kill_runner_of_a_user}
+    keeps_every_promise(rig, trial.plan(SEED, all_kills, {}, max(KILLS_BEYOND_PLAIN_JOBS, 6)), OF_TWO_USERS)
 
 
 def test_no_kill_breaks_a_promise_on_ray(tmp_path):

@@ -74,7 +74,7 @@ def _install(control, process):
 
 
 try:
-    if "batchctl.runner" in sys.orig_argv:
+    if "batchctl.runner" in sys.orig_argv and "FAULTS_CONTROL" in os.environ:  # That of another OS user lacks it.
         _install(os.environ["FAULTS_CONTROL"], "runner")
     elif "serve" in sys.orig_argv:
         _install(os.environ["FAULTS_CONTROL"], "server")

@@ -52,6 +52,7 @@ _RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the se
 _MOST_SLOTS_A_RUNNER = 1000
 _DESCRIPTORS_A_RUNNER = 4  # It takes one of the server's, which needs most of them for its callers.
 _MOST_ASSIGNMENTS_A_MESSAGE = 64
+_MOST_SILENT_RUNNERS = 10  # of one user in a row. Then their attempts fail, and do not wait for ever.
 _IDLE_CHECK = 60.0  # Too low makes a user's next job wait for a new runner, and too high keeps one for every user.
 
 _Key = TypeVar("_Key")
@@ -89,6 +90,7 @@ class LocalEngine:
         self._own: dict[RunnerHandle, Counter[int]] = {}  # how many tracked attempts each slot has
         self._retired: set[RunnerHandle] = set()  # those that get no new work, alive or dead
         self._user_files = user_files
+        self._silent_runners: Counter[OsUser | None] = Counter()  # started since one last said hello
         self._wanted: set[OsUser | None] = set()  # those for whom a runner is to be started; None is our own user
         self._needs_runner = asyncio.Event()
         self._spawn_after = 0.0  # on the monotonic clock
@@ -298,13 +300,20 @@ class LocalEngine:
                     self._add_runner(await recovery.retry_until_done("start a runner", spawn))
                 else:
                     try:
+                        self._count_start_for(user)
                         self._add_runner(await spawn(as_user=(user, self._user_files)))
-                    except OSError as error:
+                    except (WrongState, OSError) as error:
                         self._refuse([one for one, (_, _, whose) in self._queued.items() if whose == user], error)
                 self._wanted.remove(user)
             self._needs_runner.clear()
             self._send_queued()
             self._remove_idle_runners()
+
+    def _count_start_for(self, user: OsUser) -> None:
+        self._silent_runners[user] += 1
+        if self._silent_runners[user] > _MOST_SILENT_RUNNERS:
+            del self._silent_runners[user]
+            raise WrongState(f"every runner for {user.name} exits at once. See {self._runner_output}.{user.uid}")
 
     def _add_runner(self, runner: RunnerHandle) -> None:
         self._own[runner] = Counter()
@@ -377,6 +386,7 @@ class LocalEngine:
                 runner.send(protocol.Acknowledge(type="acknowledge", ids=[message["id"]]))
 
     def _on_hello(self, runner: RunnerHandle, hello: protocol.Hello) -> None:
+        del self._silent_runners[runner.user]
         for text in hello["attempts"]:
             if self._is_believed(runner, text) and (attempt_id := AttemptId.parse(text)) not in self._tracked:
                 self._track(attempt_id, runner)

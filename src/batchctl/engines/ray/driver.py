@@ -128,7 +128,7 @@ class Coordinator:
     async def _carry_streams(self, handover: socket.socket) -> None:
         async for attempt_id, end in streams.handed_over(handover):
             if (client := self._slots.clients.get(attempt_id)) and client.is_ready.is_set():
-                self._spawn(streams.carry(end, client.actor))
+                self._spawn(streams.carry(end, client.actor, attempt_id))
             else:
                 end.close()
 

@@ -6,20 +6,26 @@ earlier epochs. So an attempt that `hello` leaves out never started here, and ne
 
 import asyncio
 import itertools
+import os
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+from batchctl import os_users
 from batchctl.engines.gateway import UNAVAILABLE, Message
 from batchctl.engines.local import machine
 from batchctl.engines.local.sampling import Sample, Sampler, Target
+from batchctl.engines.local.user_files import PASSABLE, UserFiles, give, why_not_as_user
 from batchctl.engines.ray.node import workdirs
 from batchctl.engines.ray.node.attempt import NodeAttempt
 from batchctl.engines.ray.node.supervisor import Supervisor
 from batchctl.engines.ray.node.tunnels import Tunnels
 from batchctl.engines.ray.node.wire import Assign, FromAgent, Hello, Relayed, ToAgent
 from batchctl.engines.ray.node.workdirs import JobDirectories
+from batchctl.errors import WrongState
+from batchctl.os_users import OsUser
 from batchctl.runner import protocol
 from batchctl.runner.outcome import failed_outright
 
@@ -65,7 +71,6 @@ class _ReplyTimer:
 
 
 class Agent:
-    _runner: Supervisor
     _directory: Path
     _job_directories: JobDirectories
 
@@ -83,6 +88,8 @@ class Agent:
         self._tunnels = Tunnels()
         self._sampling = ThreadPoolExecutor(1)
         self._runner_lock = asyncio.Lock()
+        self._runners: dict[OsUser | None, Supervisor] = {}  # None is our own user
+        self._supervising: list[asyncio.Task[None]] = []  # the runners of other users
         self._background: asyncio.Future[tuple[None, None]] | None = None
 
     async def hello(self, epoch: str) -> Hello:
@@ -106,8 +113,9 @@ class Agent:
         """Waits until there are messages. Raises the error of a background task, at which the driver ends us."""
         while epoch == self._epoch:
             await self._reply.wait()
-            if self._background and self._background.done():
-                self._background.result()
+            for task in (self._background, *self._supervising):
+                if task and task.done():
+                    task.result()
             if epoch != self._epoch:
                 self._reply.now()  # It may have been meant for the call that has taken our place.
             elif unsent := self._collect_unsent():
@@ -115,13 +123,13 @@ class Agent:
         return []
 
     async def sample(self, targets: dict[str, Target], with_processes: bool) -> dict[str, Sample]:
-        ids = {protocol.marker(self._runner.name, attempt_id): attempt_id for attempt_id in targets}
+        ids = {protocol.marker(self._runner_of(attempt_id).name, attempt_id): attempt_id for attempt_id in targets}
         sampler = Sampler({marker: targets[attempt_id] for marker, attempt_id in ids.items()})
         await asyncio.get_running_loop().run_in_executor(self._sampling, sampler.read, with_processes)
         return {ids[marker]: sample for marker, sample in sampler.samples.items()}
 
-    async def open_stream(self, name: str) -> None:
-        self._runner.connect(self._tunnels.open(name))
+    async def open_stream(self, name: str, attempt_id: str) -> None:
+        self._runner_of(attempt_id).connect(self._tunnels.open(name))
 
     async def read_stream(self, name: str) -> bytes:
         return await self._tunnels.read(name)
@@ -137,14 +145,38 @@ class Agent:
 
     async def _open(self) -> None:
         machine.raise_descriptor_limit()  # The runner inherits it, and needs three for each task.
+        os.umask(0o077)
         self._directory = Path(tempfile.mkdtemp(prefix="batchctl-node-"))  # The runner removes it when we exit.
         self._job_directories = JobDirectories(self._directory / "jobs")
-        self._runner = Supervisor(
-            self._node, self._directory, self._runner_lock, self._on_runner_message, self._on_no_runner, self._relay
-        )
-        await self._runner.spawn()
-        self._background = asyncio.gather(self._runner.run(), self._sweep())
+        runner = self._add_runner(None, self._runner_lock)
+        await runner.spawn()
+        self._background = asyncio.gather(runner.run(), self._sweep())
         self._background.add_done_callback(lambda _: self._reply.now())
+
+    def _add_runner(self, user: OsUser | None, lock: asyncio.Lock) -> Supervisor:
+        top = self._directory
+        listeners = partial(self._on_runner_message, user), partial(self._on_no_runner, user), self._relay
+        as_user = (user, UserFiles(top / "logs", top / "users", top)) if user else None
+        return self._runners.setdefault(user, Supervisor(self._node, top, lock, *listeners, as_user))
+
+    def _logs_for(self, user: OsUser | None) -> Path:
+        """Also starts the user's runner. Raises OSError."""
+        if user is None:
+            return self._directory / "logs"
+        logs = self._directory / "logs" / str(user.uid)
+        if user not in self._runners:
+            for directory in (self._directory, self._directory / "jobs"):
+                directory.mkdir(exist_ok=True)
+                directory.chmod(PASSABLE)
+            give(logs, user)
+            # With a lock of its own, since its user could make it hold that for ever.
+            self._supervising.append(asyncio.create_task(self._add_runner(user, asyncio.Lock()).run()))
+            self._supervising[-1].add_done_callback(lambda _: self._reply.now())
+        return logs
+
+    def _runner_of(self, attempt_id: str) -> Supervisor:
+        attempt = self._attempts.get(attempt_id)
+        return self._runners[attempt.user if attempt else None]
 
     def _execute(self, message: ToAgent) -> None:
         if message["type"] == "assign":
@@ -161,11 +193,11 @@ class Agent:
             self._mark_changed(attempt.id)
         elif message["type"] == "forget":
             attempt.is_forgotten = True
-            self._runner.send(protocol.Stop(type="stop", id=attempt.id))
+            self._runners[attempt.user].send(protocol.Stop(type="stop", id=attempt.id))
             if attempt.ended:
                 self._drop([attempt.id])
         else:
-            self._runner.send(message)
+            self._runners[attempt.user].send(message)
 
     async def _relay(self, message: Message, os_user: str | None) -> Message:
         answer = self._relayed[number := next(self._relay_numbers)] = asyncio.Future[Message]()
@@ -182,25 +214,35 @@ class Agent:
         launch = self._job_directories.add_to(start["launch"], first["id"].partition(".")[0])
         launch = start["launch"] = launch if first["is_for_worker"] else workdirs.for_this_node(launch)
         startable, problem = [], workdirs.check_output_dir(launch)
+        worker = self._attempts.get(first["slot"]) if first["is_for_worker"] else None
+        try:
+            user = worker.user if worker else os_users.other(launch.get("os_user"))  # Its groups may have changed.
+            logs = self._logs_for(user)
+        except (WrongState, OSError) as error:
+            user, logs = None, self._logs_for(None)
+            problem = f"cannot run jobs as {launch.get('os_user')}: {why_not_as_user(error)}"
         for assignment in start["assignments"]:
             attempt_id = assignment["id"]
-            assignment["log"] = f"{self._directory}/logs/{attempt_id}.log"
-            self._attempts[attempt_id] = NodeAttempt(attempt_id, assignment["log"], assign["room"])
+            assignment["log"] = f"{logs}/{attempt_id}.log"
+            self._attempts[attempt_id] = NodeAttempt(attempt_id, assignment["log"], assign["room"], user)
             self._followed.add(attempt_id)
             self._reply.on_arrival(attempt_id, assignment["slot"])
             if problem:
                 self._on_report(failed_outright(attempt_id, "could_not_start", f"the node {self._node} {problem}"))
             else:
                 startable.append(assignment)
-        self._runner.send(start | {"assignments": startable})
+        self._runners[user].send(start | {"assignments": startable})
 
     def _drop(self, attempt_ids: list[str]) -> None:
+        by_runner = defaultdict(list)
         for attempt_id in attempt_ids:
+            by_runner[self._runner_of(attempt_id)].append(attempt_id)
             self._followed.discard(attempt_id)
             self._changed.pop(attempt_id, None)
             if attempt := self._attempts.pop(attempt_id, None):
                 attempt.remove_files()
-        self._runner.send(protocol.Acknowledge(type="acknowledge", ids=attempt_ids))
+        for runner, ids in by_runner.items():
+            runner.send(protocol.Acknowledge(type="acknowledge", ids=ids))
 
     def _collect_unsent(self) -> list[FromAgent]:
         unsent, size = [*self._unstarted, *self._unsent_requests], 0
@@ -216,7 +258,8 @@ class Agent:
                     self._reply.now()
                     return unsent
             if not attempt.ended:
-                self._runner.send(protocol.WatchLog(type="watch_log", id=attempt_id, size=attempt.offset))
+                watch = protocol.WatchLog(type="watch_log", id=attempt_id, size=attempt.offset)
+                self._runners[attempt.user].send(watch)
         return unsent
 
     def _mark_changed(self, attempt_id: str) -> None:
@@ -241,16 +284,18 @@ class Agent:
         self._reply.on_end(attempt_id)
         self._reply.now()
 
-    def _on_runner_message(self, message: protocol.FromRunner) -> None:
+    def _on_runner_message(self, user: OsUser | None, message: protocol.FromRunner) -> None:
+        if message["type"] == "hello" or self._runner_of(message["id"]) is not self._runners[user]:
+            return  # A runner is believed only about its own attempts.
         if message["type"] == "log_grew":
             self._mark_changed(message["id"])
         elif message["type"] == "unstarted":
             self._requeue(message["id"])
-        elif message["type"] != "hello":
+        else:
             self._on_report(message)
 
-    def _on_no_runner(self, failure: protocol.Failure | None) -> None:
-        for attempt in [attempt for attempt in self._attempts.values() if not attempt.ended]:
+    def _on_no_runner(self, user: OsUser | None, failure: protocol.Failure | None) -> None:
+        for attempt in [attempt for attempt in self._attempts.values() if not attempt.ended and attempt.user == user]:
             if failure:
                 self._on_report(failed_outright(attempt.id, failure["kind"], failure["message"]))
             else:

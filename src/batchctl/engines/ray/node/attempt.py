@@ -1,23 +1,25 @@
 """What an agent keeps of one attempt until the server has stored its result: reports, log and artifacts."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
 from batchctl.data import artifacts, log_files
 from batchctl.engines.ray.node.wire import ArtifactsPiece, FromAgent, LogPiece, Placement
+from batchctl.os_users import OsUser
+from batchctl.runner.files import remove_tree
 from batchctl.runner.protocol import Ended, Progress
 
 _PIECE_SIZE = 1024 * 1024
 
 
 class NodeAttempt:
-    def __init__(self, attempt_id: str, log: str, placement: Placement) -> None:
+    def __init__(self, attempt_id: str, log: str, placement: Placement, user: OsUser | None) -> None:
         self.id = attempt_id
         self.log = log
         self.placement = placement
+        self.user = user  # whose runner has it, if not our own
         self.ended: Ended | None = None
         self.is_forgotten = False
         self._reports: list[Progress] = []
@@ -49,10 +51,10 @@ class NodeAttempt:
 
     def remove_files(self) -> None:
         for path in (self.log, log_files.times_path(self.log), log_files.gaps_path(self.log)):
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 os.unlink(path)
         if self.ended and self.ended["collecting_at"]:
-            shutil.rmtree(log_files.artifacts_path(self.log), ignore_errors=True)
+            remove_tree(log_files.artifacts_path(self.log))
 
     def _log_pieces(self) -> Iterator[LogPiece]:
         size = log_files.size(self.log)  # Most are tiny, and a read costs by how much it asks for.
@@ -67,7 +69,8 @@ class NodeAttempt:
     def _artifacts_pieces(self) -> Iterator[ArtifactsPiece]:
         for name in (artifacts.DATA, artifacts.MANIFEST):
             is_first, is_last = True, False
-            with suppress(FileNotFoundError), open(f"{log_files.artifacts_path(self.log)}/{name}", "rb") as file:
+            parts = *os.path.split(log_files.artifacts_path(self.log)), name
+            with suppress(OSError), open(log_files.open_plain(*parts), "rb") as file:
                 while not is_last:
                     data = file.read(_PIECE_SIZE)
                     is_last = len(data) < _PIECE_SIZE

@@ -10,7 +10,11 @@ from pathlib import Path
 from batchctl.engines import gateway
 from batchctl.engines.local import recovery
 from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.user_files import UserFiles
+from batchctl.errors import UserError
+from batchctl.os_users import OsUser
 from batchctl.runner import protocol
+from batchctl.runner.json_lines import Garbled
 
 _RESPAWN_DELAY = 0.5
 # After so many runners in a row that began nothing, attempts fail. Too low, and a passing shortage fails them.
@@ -27,6 +31,7 @@ class Supervisor:
         on_message: Callable[[protocol.FromRunner], None],
         on_no_runner: Callable[[protocol.Failure | None], None],
         answer_transfer: gateway.Answerer,
+        as_user: tuple[OsUser, UserFiles] | None = None,
     ) -> None:
         """It holds `lock` while it replaces a runner.
 
@@ -40,6 +45,8 @@ class Supervisor:
         self._on_no_runner = on_no_runner
         self._answer_transfer = answer_transfer
         self._runner: RunnerHandle | None = None
+        self._as_user = as_user
+        self._unsent: list[protocol.ToRunner] = []  # until there is a runner
         self._start_failures = 0
         self._spawn_error = ""
 
@@ -50,6 +57,8 @@ class Supervisor:
     def send(self, message: protocol.ToRunner) -> None:
         if self._runner:
             self._runner.send(message)
+        else:
+            self._unsent.append(message)
 
     def connect(self, end: socket.socket) -> None:
         with end:
@@ -57,10 +66,17 @@ class Supervisor:
                 self._runner.hand_over(end)
 
     async def spawn(self) -> None:
-        self._runner = await RunnerHandle.spawn(self._directory / "runners", self._output, scratch=self._directory)
+        self._runner = await RunnerHandle.spawn(
+            self._directory / "runners", self._output, self._directory, self._as_user
+        )
+        unsent, self._unsent = self._unsent, []
+        for message in unsent:
+            self._runner.send(message)
         await self._runner.reap()  # It has forked, and this is the parent.
 
     async def run(self) -> None:
+        if not self._runner:
+            await self._try_to_spawn()
         while True:
             started_at = time.monotonic()
             self._start_failures += 1  # until it reports on an attempt
@@ -71,13 +87,17 @@ class Supervisor:
             async with self._lock:  # It is free between tries, so that new attempts get an answer.
                 lost_reason = await self._recover(self._runner) if self._runner else None
                 self._on_no_runner(_failure("lost", lost_reason) if lost_reason else self._start_failure())
+                self._unsent.clear()
                 await asyncio.sleep(started_at + _RESPAWN_DELAY - time.monotonic())
-                try:
-                    await self.spawn()
-                except OSError as error:
-                    self._spawn_error = str(error)
-                else:
-                    self._spawn_error = ""
+                await self._try_to_spawn()
+
+    async def _try_to_spawn(self) -> None:
+        try:
+            await self.spawn()
+        except OSError as error:
+            self._spawn_error = str(error)
+        else:
+            self._spawn_error = ""
 
     def _on_runner_message(self, message: protocol.FromRunner) -> None:
         if message["type"] not in ("hello", "unstarted"):
@@ -86,7 +106,10 @@ class Supervisor:
 
     async def _recover(self, runner: RunnerHandle) -> str | None:
         """Returns why an attempt of which nothing is known may have started all the same."""
-        left = await recovery.of(runner, was_alive=True)
+        try:
+            left = await recovery.of(runner, was_alive=True)
+        except (Garbled, UserError):  # Its user has interfered, which must not end the others' attempts.
+            left = recovery.Recovered([], recovery.NO_JOURNAL)
         for report in left.reports:
             self._on_runner_message(report)
         self._runner = None
