@@ -1,23 +1,29 @@
-"""Lets the kernel hold attempts to their memory limits, where a cgroup v2 subtree is delegated to us.
+"""Lets the kernel hold attempts to their memory limits and CPUs, where a cgroup v2 subtree is delegated to us.
 
-A cgroup cannot both have processes and give a controller to its children. So the first attempt with a limit moves
+A cgroup cannot both have processes and give a controller to its children. So the first attempt that gets one moves
 every process at the top into a leaf, and the subtree then looks like this, for every runner that works in it:
 
     batchctl.service/           delegated, and empty
-        main/                   the server, the runners, and the attempts that have no limit
-        attempt-RUNNER-ID/      one attempt that has
+        main/                   the server, the runners, and attempts that have only just started
+        attempt-RUNNER-ID/      one attempt
+        user-NAME/              with --run-as, a subtree like this one for the runners of each OS user
+
+CPUs are a weight and not a quota, so an attempt may use idle ones.
 """
 
 import os
 import signal
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from batchctl.runner import proc
 
-_LEAF, _ATTEMPT = "main", "attempt-"
+_LEAF, _ATTEMPT, _USER = "main", "attempt-", "user-"
+_WEIGHT_OF_A_CPU, _MOST_WEIGHT = 100, 10_000  # The first is the kernel's default, so the leaf counts as one CPU.
+_OWNED_BY_A_DELEGATEE = (".", "cgroup.procs", "cgroup.subtree_control", "cgroup.threads")
 _DELEGATION_MARKS = ("user.delegate", "trusted.delegate")
 _UNITS = (".service", ".scope", ".slice")
 _MOVE_ROUNDS = 5  # A process can fork between being listed and being moved.
@@ -39,6 +45,15 @@ class Cgroup:
         except OSError:
             return False
         return True
+
+    def admit(self, processes: Callable[[], Iterable[proc.Process]]) -> None:
+        """Moves in processes that run already, unless they are in a cgroup other than the leaf, as a container is."""
+        for _ in range(_MOVE_ROUNDS):
+            if not (pids := {process.pid for process in processes()}.intersection(_pids(self._leaf))):
+                return
+            for pid in pids:
+                with suppress(OSError):
+                    _write(self.path / "cgroup.procs", pid)
 
     def resident(self) -> int:
         """What `proc.resident` counts. `memory.peak` has the page cache too, which any large file fills up."""
@@ -78,26 +93,51 @@ class Subtree:
     top: Path
     leaf: Path
 
-    def create(self, runner: str, attempt_id: str, limit: int) -> Cgroup | None:
-        """Returns None if the cgroup cannot be made."""
+    def create(self, runner: str, attempt_id: str, memory: int, cpus: float) -> Cgroup | None:
+        """A `memory` of 0 is no limit. Returns None if the cgroup cannot be made."""
         cgroup = Cgroup(self.top / f"{_ATTEMPT}{runner}-{attempt_id}", self.leaf)
         try:
-            self._enable_memory()
+            self.enable_controllers()
             cgroup.path.mkdir()
-            _write(cgroup.path / "memory.max", limit)
-            _write(cgroup.path / "memory.oom.group", 1)
-            with suppress(FileNotFoundError):  # The kernel does not count swap.
-                _write(cgroup.path / "memory.swap.max", 0)
+            _weigh(cgroup.path, cpus)
+            if memory:
+                _write(cgroup.path / "memory.max", memory)
+                _write(cgroup.path / "memory.oom.group", 1)
+                with suppress(FileNotFoundError):  # The kernel does not count swap.
+                    _write(cgroup.path / "memory.swap.max", 0)
         except OSError:
             cgroup.remove()
             return None
         return cgroup
 
-    def _enable_memory(self) -> None:
-        if not _lists_memory(self.top / "cgroup.subtree_control"):
+    def enable_controllers(self) -> None:
+        control = self.top / "cgroup.subtree_control"
+        if "memory" not in (enabled := _words(control)):
             self.leaf.mkdir(exist_ok=True)
             _move_all(self.top, self.leaf)
-            _write(self.top / "cgroup.subtree_control", "+memory")
+            _write(control, "+memory")
+        if "cpu" not in enabled:
+            with suppress(OSError):  # It was not delegated, or the subtree has a real-time process.
+                _write(control, "+cpu")
+
+    def weigh_user(self, os_user: str, cpus: float) -> bool:
+        """Sets the CPUs of all that an OS user runs, and returns whether it could. The user cannot change them."""
+        return _weigh(self.top / f"{_USER}{os_user}", cpus)
+
+
+def hand_over(os_user: str, uid: int, gid: int, root: Path = Path("/")) -> None:
+    """Moves this runner, which is still root, into a subtree that is delegated to the user whom it will become."""
+    if subtree := delegated(root):
+        top = subtree.top / f"{_USER}{os_user}"
+        with suppress(OSError):
+            subtree.enable_controllers()
+            for directory in (top, top / _LEAF):
+                directory.mkdir(exist_ok=True)
+                directory.chmod(0o755)
+                for name in _OWNED_BY_A_DELEGATEE:
+                    os.chown(directory / name, uid, gid)
+            os.setxattr(top, _DELEGATION_MARKS[0], b"1")
+            _write(top / _LEAF / "cgroup.procs", os.getpid())
 
 
 def delegated(root: Path = Path("/")) -> Subtree | None:
@@ -119,8 +159,10 @@ def delegated(root: Path = Path("/")) -> Subtree | None:
 def remove_leftovers(runner: str, timeout: float, root: Path = Path("/")) -> None:
     """Kills and removes the cgroups of a runner that is dead. Blocks."""
     if subtree := delegated(root):
-        for path in subtree.top.glob(f"{_ATTEMPT}{runner}-*"):
-            cgroup = Cgroup(path, subtree.leaf)
+        pattern = f"{_ATTEMPT}{runner}-*"
+        own = [Cgroup(path, subtree.leaf) for path in subtree.top.glob(pattern)]
+        of_users = [Cgroup(path, path.with_name(_LEAF)) for path in subtree.top.glob(f"{_USER}*/{pattern}")]
+        for cgroup in own + of_users:
             cgroup.kill(timeout)
             cgroup.remove()
 
@@ -129,12 +171,20 @@ def _is_delegated(directory: Path) -> bool:
     for mark in _DELEGATION_MARKS:
         with suppress(OSError):
             if os.getxattr(directory, mark) == b"1":
-                return _lists_memory(directory / "cgroup.controllers")
+                return "memory" in _words(directory / "cgroup.controllers")
     return False
 
 
-def _lists_memory(file: Path) -> bool:
-    return "memory" in file.read_text().split()
+def _words(file: Path) -> list[str]:
+    return file.read_text().split()
+
+
+def _weigh(directory: Path, cpus: float) -> bool:
+    try:
+        _write(directory / "cpu.weight", min(max(round(cpus * _WEIGHT_OF_A_CPU), 1), _MOST_WEIGHT))
+    except OSError:
+        return False
+    return True
 
 
 def _move_all(source: Path, destination: Path) -> None:
@@ -148,7 +198,7 @@ def _move_all(source: Path, destination: Path) -> None:
 
 def _pids(directory: Path) -> list[int]:
     try:
-        return [int(pid) for pid in (directory / "cgroup.procs").read_text().split()]
+        return [int(pid) for pid in _words(directory / "cgroup.procs")]
     except OSError:
         return []
 
