@@ -1,4 +1,4 @@
-"""Memory limits by cgroup. A tree of plain files stands in for the kernel's, so no test touches a real cgroup.
+"""Memory limits and CPU weights by cgroup. A tree of plain files stands in for the kernel's, so no test touches a real cgroup.
 
 As a program, this file is a runner that works in such a tree.
 """
@@ -25,6 +25,8 @@ FILES = {
     "cgroup.controllers": "cpu memory pids",
     "cgroup.procs": "",
     "cgroup.subtree_control": "",
+    "cgroup.threads": "",
+    "cpu.weight": "100",
     "memory.events": "oom 0\noom_kill 0\n",
     "memory.events.local": "oom 0\noom_kill 0\n",
     "memory.max": "max",
@@ -80,7 +82,7 @@ class Tree:
         if file.name == "cgroup.subtree_control":
             if read(file.with_name("cgroup.procs")):
                 raise OSError(errno.EBUSY, "busy")
-            value = value.removeprefix("+")
+            value = " ".join([*read(file), value.removeprefix("+")])
         elif file.name == "cgroup.procs":
             for other in self.top.rglob("cgroup.procs"):
                 put(other, " ".join(pid for pid in read(other) if pid != str(value)))
@@ -120,6 +122,7 @@ class Runner:
             "limits": {},
         }
         usual |= {"steps": [plain | step for step in steps], "grace": 1, "timeout": None, "memory": LIMIT}
+        usual |= {"shape": {"cpu_milli": 2500}}
         assignment = {"id": id, "slot": id, "env": {}, "identity": {}, "log": str(self.directory / id), "output": ""}
         assignment |= {"hosts": [], "is_for_worker": False}
         limits = {"cap": MIB, "disk_floor": 0}
@@ -187,26 +190,26 @@ def test_the_first_limit_moves_everyone_from_the_top_into_a_leaf(tree):
     subtree = cgroup.delegated(tree.root)
     assert not (tree.top / "main").exists()
 
-    path = subtree.create("abc", "1.0.1", LIMIT).path
+    path = subtree.create("abc", "1.0.1", LIMIT, cpus=1).path
 
     assert read(tree.top / "main/cgroup.procs") == ["11", "12"]
-    assert read(tree.top / "cgroup.subtree_control") == ["memory"]
+    assert read(tree.top / "cgroup.subtree_control") == ["memory", "cpu"]
     assert [read(path / f"memory.{name}") for name in ("max", "swap.max", "oom.group")] == [[str(LIMIT)], ["0"], ["1"]]
 
 
 @pytest.mark.parametrize("leaf", ["main", "supervisor"])
 def test_a_runner_that_starts_in_a_leaf_works_beside_an_older_one(tree, leaf):
-    older = cgroup.delegated(tree.root).create("old", "1.0.1", LIMIT)
+    older = cgroup.delegated(tree.root).create("old", "1.0.1", LIMIT, cpus=1)
     tree.enter(leaf)
 
-    newer = cgroup.delegated(tree.root).create("new", "2.0.1", LIMIT)
+    newer = cgroup.delegated(tree.root).create("new", "2.0.1", LIMIT, cpus=1)
 
     assert sorted(tree.attempts()) == [newer.path, older.path]
 
 
 def test_a_kernel_that_does_not_count_swap_will_do(tree):
     put(tree.missing, "memory.swap.max")
-    assert cgroup.delegated(tree.root).create("abc", "1.0.1", LIMIT)
+    assert cgroup.delegated(tree.root).create("abc", "1.0.1", LIMIT, cpus=1)
 
 
 def test_a_step_is_in_its_cgroup_from_its_first_instruction_and_the_runner_never(tree, runner):
@@ -218,9 +221,36 @@ def test_a_step_is_in_its_cgroup_from_its_first_instruction_and_the_runner_never
     assert not tree.attempts()
 
 
-def test_an_attempt_without_a_limit_leaves_the_subtree_alone(tree, runner):
-    assert runner.run({"command": ["true"]}, memory=0)["exit_code"] == 0
-    assert not (tree.top / "main").exists()
+@pytest.mark.parametrize("memory", [0, LIMIT])
+def test_an_attempt_has_the_weight_of_its_cpus_with_all_its_processes(tree, runner, gate, memory):
+    runner.start({"script": str(gate)}, memory=memory)
+    [pid] = gate.wait_until_reached()
+
+    path = until(lambda: next((path for path in tree.attempts() if pid in cgroup._pids(path)), None))
+    assert (read(path / "cpu.weight"), read(path / "memory.max")) == (["250"], [str(memory or "max")])
+    gate.open()
+    assert runner.next("ended")["exit_code"] == 0
+    assert not tree.attempts()
+
+
+def test_a_subtree_without_the_cpu_controller_still_limits_memory(tree):
+    put(tree.missing, "cpu.weight")
+    assert read(cgroup.delegated(tree.root).create("abc", "1.0.1", LIMIT, cpus=1).path / "memory.max") == [str(LIMIT)]
+
+
+def test_a_users_runner_gets_a_subtree_whose_weight_only_the_server_sets(tree):
+    subtree = cgroup.delegated(tree.root)
+    cgroup.hand_over("ann", os.getuid(), os.getgid(), tree.root)
+    assert read(tree.top / "user-ann/main/cgroup.procs") == [str(os.getpid())]
+    assert (subtree.weigh_user("ann", 3), subtree.weigh_user("bob", 3)) == (True, False)
+    assert read(tree.top / "user-ann/cpu.weight") == ["300"]
+
+    tree.enter("user-ann/main")
+    made = cgroup.delegated(tree.root).create("abc", "1.0.1", 0, cpus=1)
+    assert made.path.parent == tree.top / "user-ann"
+    tree.enter("main")
+    cgroup.remove_leftovers("abc", WAIT_TIMEOUT, tree.root)
+    assert not made.path.exists()
 
 
 def test_a_step_starts_the_same_with_a_cgroup_as_without(tree, runner):
@@ -271,7 +301,7 @@ def test_only_a_kill_by_its_own_limit_is_the_memory_limit_and_the_tidying_still_
 
 
 def test_the_page_cache_is_no_part_of_the_peak(tree):
-    made = cgroup.delegated(tree.root).create("abc", "1.0.1", LIMIT)
+    made = cgroup.delegated(tree.root).create("abc", "1.0.1", LIMIT, cpus=1)
     put(made.path / "memory.stat", "anon 100\nfile 9000\nshmem 20\n")
     assert made.resident() == 120
 
@@ -286,7 +316,7 @@ def test_the_limit_is_kept_by_sampling_if_the_cgroup_fails(tree, runner, missing
 
 def test_a_dead_runners_cgroups_are_emptied_and_removed_but_a_server_in_them_is_spared(tree):
     subtree = cgroup.delegated(tree.root)
-    dead, living = subtree.create("dead", "1.0.1", LIMIT), subtree.create("living", "2.0.1", LIMIT)
+    dead, living = subtree.create("dead", "1.0.1", LIMIT, cpus=1), subtree.create("living", "2.0.1", LIMIT, cpus=1)
     (dead.path / "own").mkdir()
     task, other, server = (
         subprocess.Popen(["/bin/sleep", "600"], env={protocol.MARKER: marker}) for marker in ("", "", protocol.NOBODY)
@@ -310,4 +340,14 @@ def test_a_dead_runners_cgroups_are_emptied_and_removed_but_a_server_in_them_is_
 if __name__ == "__main__":
     subtree = cgroup.delegated(Tree(Path(sys.argv.pop(1)), pytest.MonkeyPatch()).root)
     cgroup.delegated = lambda: subtree
+    listed = cgroup._pids
+
+    def pids(directory):
+        """In the kernel's tree, a child of the runner starts in the runner's leaf."""
+        if directory != subtree.leaf:
+            return listed(directory)
+        elsewhere = {pid for path in subtree.top.glob("attempt-*") for pid in listed(path)}
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) not in elsewhere]
+
+    cgroup._pids = pids
     runner_main.main()
