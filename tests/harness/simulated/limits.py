@@ -47,20 +47,34 @@ class LimitSimulation(PoolSimulation):
     def submit_urgent(self):
         """If tasks are evicted for it, and nothing happens but that they end, the job starts."""
         self.deliver_all()
-        if self.engine.stopping & set(self.engine.attempt_ids()):
+        if self.stopping_tasks():
             return  # The end of those could release other jobs.
         self.submit(replace(self.any_policy(), priority=self.random.choice([51, 55, 70])))
         self.commit()
         waiting = [live for live in self.state.live.values() if live.job.title in self.preemptors]
         had = {slot for live in waiting for slot in live.slots}
-        for attempt_id in self.engine.attempt_ids():
-            if attempt_id in self.preempted and attempt_id in self.engine.stopping:
-                self.engine.remove(attempt_id)
-                self.engine.report(Ended(attempt_id, self.now, stopped=True))
-        self.deliver_all()
+        self.end_grace_periods()
         for live in waiting:
             self.seen["made room"] += 1
             assert live.slots.keys() - had, "tasks were evicted in vain"
+
+    def stall(self):
+        """Room is kept without a timeout while stopped tasks end, since their grace periods do."""
+        self.deliver_all()
+        while self.stopping_tasks():
+            self.end_grace_periods()
+        super().stall()
+
+    def stopping_tasks(self):
+        return [attempt_id for attempt_id in self.engine.attempt_ids() if attempt_id in self.engine.stopping]
+
+    def end_grace_periods(self):
+        for attempt_id in self.stopping_tasks():
+            if self.is_worker(attempt_id):
+                self.end_worker(attempt_id, None)
+            elif self.engine.remove(attempt_id):
+                self.engine.report(Ended(attempt_id, self.now, stopped=True))
+        self.deliver_all()
 
     def deliver_all(self):
         while True:
