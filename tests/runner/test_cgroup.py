@@ -122,7 +122,7 @@ class Runner:
             "limits": {},
         }
         usual |= {"steps": [plain | step for step in steps], "grace": 1, "timeout": None, "memory": LIMIT}
-        usual |= {"shape": {"cpu_milli": 2500}, "log_copy": ""}
+        usual |= {"shape": {"cpu_milli": 2500}, "log_copy": "", "stall_timeout": None}
         assignment = {"id": id, "slot": id, "env": {}, "identity": {}, "log": str(self.directory / id), "output": ""}
         assignment |= {"hosts": [], "is_for_worker": False}
         limits = {"cap": MIB, "disk_floor": 0}
