@@ -20,7 +20,7 @@ from harness.simulated.cluster import ADMIN, CLUSTER, NODES, any_policy
 from harness.simulated.engine import Engine
 from harness.simulated.store import LICENCES, Store
 
-RESERVATION_TIMEOUT = 2
+RESERVATION_TIMEOUT, HALF_LIFE = 2, 30
 
 
 class Simulation:
@@ -28,7 +28,7 @@ class Simulation:
         self.random = random.Random(seed)
         self.now = 1000.0
         self.store, self.engine = Store(), Engine()
-        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT)
+        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, HALF_LIFE)
         self.seen = Counter()  # what has happened, so that a test can tell that the run was not trivial
 
     def moves(self):
@@ -196,7 +196,7 @@ class Simulation:
         """Before a commit, or between one and its effects."""
         if self.random.random() < 0.5:
             self.commit(then_act=False)
-        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT)
+        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, HALF_LIFE)
         self.engine.reconcile(self.state.attempts_on_nodes())
 
     def let_all_end(self):

@@ -42,6 +42,18 @@ def fits(store, job, slots, free):
     return count >= policy.least_slots and all(free[name] >= n * policy.least_slots for name, n in shape.named)
 
 
+def is_within_limit(store, job, slots, more):
+    """Whether its user's slots keep to their limit, in all that the job needs, with its next slot or gang if `more`."""
+    shapes = [store.jobs[n].policy.shape for n, slot in slots if store.jobs[n].user == job.user and not slot.worker]
+    shapes += [job.policy.shape] * more * job.policy.least_slots
+    for name in ("cpu_milli", "gpu_milli", "memory"):
+        own, default = (getattr(store.limits.get(user), name, None) for user in (job.user, ""))
+        most = default if own is None else own
+        if most is not None and getattr(job.policy.shape, name) and sum(getattr(one, name) for one in shapes) > most:
+            return False
+    return True
+
+
 def slots_in(store):
     return {(attempt.id.job_id, attempt.slot) for attempt in store.on_nodes.values()}
 
@@ -50,7 +62,7 @@ def jobs_that_fit(store, state):
     slots = slots_in(store)
     free = free_beside(store, slots, store.totals["licence"])
     waiting = (live.job for live in state.live.values() if live.wants_a_slot and not live.job.policy.pool)
-    return [job for job in waiting if fits(store, job, slots, free)]
+    return [job for job in waiting if fits(store, job, slots, free) and is_within_limit(store, job, slots, more=1)]
 
 
 def check_waiting(store, state, now, seen):
@@ -61,6 +73,8 @@ def check_waiting(store, state, now, seen):
     for job in jobs_that_fit(store, state):
         seen["reserved"] += 1
         reason = wait_reason(state, job.id, now)
+        if (reason and reason.kind == "preemption") or any(one.is_promised for one in state.reservations.made):
+            continue  # Part of its user's limit, too, may be kept for a job that has evicted.
         assert holding, "a job that fits waits for nothing"
         assert reason, "a job waits without a reason"
         assert any(f"{other.title} is ahead and has reserved" in reason.message for other in holding), reason
@@ -109,7 +123,7 @@ def check_history(store, engine, seen):
         rules = store.jobs[job_id].policy.retries
         kinds = [attempt.failure.kind for attempt in attempts[:-1] if attempt.failure]
         seen.update(kinds)
-        spent = (kind for kind in kinds if kind not in (FailureKind.DRAINED, FailureKind.GANG))
+        spent = (kind for kind in kinds if kind not in (FailureKind.DRAINED, FailureKind.PREEMPTED, FailureKind.GANG))
         retried = Counter(kind is FailureKind.LOST for kind in spent)
         if store.jobs[job_id].policy.is_gang:  # Its retries are spent by the cause, whichever task had it.
             assert len(attempts) == len(tries[job_id, 0]), "a gang is retried in part"

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 
+from msgspec.structs import replace
+
 from batchctl.core.events import JobEvent, PoolEvent, PoolEventType
 from batchctl.core.state import LiveRecords
 from batchctl.core.transitions import TaskState
@@ -17,6 +19,7 @@ class Store:
         self.totals, self.drains = {"licence": LICENCES}, {}
         self.job_states, self.task_states = {}, defaultdict(dict)  # from the events alone
         self.pools = {}
+        self.limits, self.recent_use = {}, {}
         self.pool_sizes = {}  # likewise, and 0 unless it is up
 
     def commit(self, decision):
@@ -28,6 +31,8 @@ class Store:
         self.submissions |= decision.submissions
         self.pools = {job_id: pool for job_id, pool in (self.pools | decision.pools).items() if pool}
         self.totals |= decision.totals
+        self.limits = {user: limit for user, limit in (self.limits | decision.limits).items() if limit}
+        self.recent_use |= decision.recent_use
         self.drains = {node: drain for node, drain in (self.drains | decision.drains).items() if drain}
         self.deleted |= decision.deleted
         for event in decision.events:
@@ -50,7 +55,8 @@ class Store:
         subsets = {job_id: subset for job_id in live if (subset := self.submissions[job_id].subset)}
         last_id, last_internal_id = max([0, *self.jobs]), min([0, *self.jobs])
         totals, drains, pools = dict(self.totals), dict(self.drains), list(self.pools.values())
-        return LiveRecords(last_id, list(live.values()), subsets, attempts, totals, drains, last_internal_id, pools)
+        records = LiveRecords(last_id, list(live.values()), subsets, attempts, totals, drains, last_internal_id, pools)
+        return replace(records, limits=self.limits, recent_use=self.recent_use)
 
     def _check_replay(self, job):
         if job.is_internal:
