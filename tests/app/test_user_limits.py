@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from batchctl import Client, InvalidRequest, LimitReached, NotAllowed, NotFound
+from batchctl import Client, Denied, InvalidRequest, LimitReached, NotFound
 from batchctl.v1 import job_pb2
 from harness.cli import Cli
 from harness.conditions import until
@@ -129,7 +129,7 @@ def test_an_administrators_hold_is_not_undone_by_the_owner_and_events_say_who_di
     job = ann.submit(run=str(gate), hold=True)
     admin.job(job.id).hold()
     job.hold()
-    with pytest.raises(NotAllowed, match="Only an administrator may release it"):
+    with pytest.raises(Denied, match="Only an administrator may release it"):
         job.release()
     admin.job(job.id).release()
     gate.wait_until_reached()
