@@ -107,7 +107,7 @@ def test_only_so_many_jobs_are_queued(admin, ann, gate):
     ann.submit(run=str(gate))
     first = ann.submit(["true"], hold=True)
     with pytest.raises(LimitReached, match="ann has 1 queued job, and 2 more would pass their limit of 2"):
-        ann.submit_pipeline([{"name": name, "command": ["true"]} for name in "ab"])
+        ann.submit_pipeline({name: {"command": ["true"]} for name in "ab"})
     ann.submit(["true"], hold=True)
     with pytest.raises(LimitReached):
         ann.submit(["true"])
