@@ -6,16 +6,18 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from batchctl.core import jobs
+from batchctl.core import jobs, preemption
 from batchctl.core.controllers import pipelines, pools, services
 from batchctl.core.events import ServiceEventType
 from batchctl.core.live import LiveJob
 from batchctl.core.scheduler.capacity import FreeCapacity
+from batchctl.core.scheduler.limits import Limits
 from batchctl.core.scheduler.queue import Queue
 from batchctl.core.scheduler.reservations import Reservations
 from batchctl.core.state import State
 from batchctl.core.transitions import TaskState
 from harness.simulated.jobs import Simulation
+from harness.simulated.limits import LimitSimulation
 from harness.simulated.pools import PoolSimulation
 from harness.simulated.services import ServiceSimulation
 from harness.simulated.users import UserSimulation
@@ -58,6 +60,24 @@ def test_every_promise_holds_with_services():
 @pytest.mark.timeout(0)
 def test_every_promise_holds_with_os_users():
     assert (+simulate(UserSimulation, SEEDS[::4])).keys() >= {"assigned", "refused", "succeeded"}
+
+
+@pytest.mark.timeout(0)
+def test_every_promise_holds_with_limits_and_preemption():
+    assert simulate(LimitSimulation, SEEDS[::3]).keys() >= {"preempted", "made room", "over the limit"}
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "finding"),
+    [
+        (Limits, "slots_left", lambda *_: 99, "passes their limit"),
+        (preemption, "_may_evict", lambda slot, _: not slot.is_leaving, "not preemptible|no higher priority"),
+    ],
+)
+def test_a_planted_fault_of_limits_or_preemption_is_caught(monkeypatch, owner, method, fault, finding):
+    monkeypatch.setattr(owner, method, fault)
+    with pytest.raises(AssertionError, match=finding):
+        simulate(LimitSimulation)
 
 
 def gpus_that_are_never_taken(patch):

@@ -50,7 +50,7 @@ def every_result_is_true(evidence):
         if key in evidence.runs and not attempt.HasField("start_time") and cause != "LOST":
             yield f"{key} ran, and is said not to have"
         is_planned = attempt.exit_code == PLANNED_EXIT_CODE or (is_in_a_gang and cause == "GANG")
-        if cause not in ("UNSPECIFIED", "LOST") and not is_planned:
+        if cause not in ("UNSPECIFIED", "LOST", "PREEMPTED") and not is_planned:
             yield f"{key} failed by no fault of its own: {attempt.failure.message}"
     for job_id, job in evidence.jobs.items():
         if job.tasks.succeeded != successes[job_id]:

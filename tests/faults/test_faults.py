@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from faults import checks, kills, outages, trial, workloads
+from faults import checks, kills, outages, sharing, trial, workloads
 from faults.deliveries import deliveries
 from faults.disks import Disk, small_disk
 from faults.fires import fires, follow_up_of_late_inputs
@@ -63,6 +63,11 @@ def test_no_kill_breaks_a_promise_to_other_os_users(machine):
     rig.runs.chmod(0o1777)
     all_kills = {"server": kills.kill_server, "both": kills.kill_both, "a user's runner": kill_runner_of_a_user}
     keeps_every_promise(rig, trial.plan(SEED, all_kills, {}, max(KILLS_BEYOND_PLAIN_JOBS, 6)), OF_TWO_USERS)
+
+
+def test_no_kill_breaks_a_promise_of_limits_or_preemption(tmp_path):
+    faults = trial.plan(SEED, kills.AT_RANDOM, {}, KILLS_BEYOND_PLAIN_JOBS)
+    keeps_every_promise(Rig(tmp_path, Disk(tmp_path)), faults, sharing.WORKLOADS)
 
 
 def test_no_kill_breaks_a_promise_on_ray(tmp_path):

@@ -14,6 +14,7 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import EXPANDABLE, GPU_JOBS, Watchers
 from batchctl.app.config.settings import Settings
+from batchctl.app.cpu_weights import CpuWeights
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
 from batchctl.app.jobs.artifact_blobs import COLLECTED, ArtifactBlobs
@@ -51,6 +52,7 @@ from batchctl.core.state import State
 from batchctl.data.blob_store import BlobStore
 from batchctl.data.log_store import LogStore
 from batchctl.home import Home
+from batchctl.runner import cgroup
 from batchctl.store import schema
 from batchctl.store.store import Store, StoreError
 
@@ -157,6 +159,8 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     commits.observers.append(artifact_blobs.on_commit)
     sweeper = Sweeper(home, store, logs, blobs, commits, watchers)
     commits.preparers += [sweeper.set_aside_stale_files, partial(record_which_have_logs, logs)]
+    if subtree := cgroup.delegated():
+        commits.observers.append(CpuWeights(subtree, commits).on_commit)
     submissions = Submissions(home, settings, store, snapshots, committed, commits, launches)
     notifiers = Notifiers(settings, store, logs, commits, watchers)
     submissions.checks.append(notifiers.check_named)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, Unpack
 
 from batchctl.client import calls, pipelines, pools, schedules, services, usage, values
 from batchctl.client.jobs import AsyncJobHandle
+from batchctl.client.limits import LimitCalls
 from batchctl.client.notifiers import NotifierCalls
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
@@ -17,10 +18,9 @@ from batchctl.client.submitting import service_specs, submission
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.wire.endpoint import Endpoint, Tls
 from batchctl.client.wire.transports import AsyncioTransport, Transport
-from batchctl.spec.options import Duration, JobOptions, PoolOptions, ServiceOptions, Size, States, Text
+from batchctl.spec.options import Duration, JobOptions, PoolOptions, ServiceOptions, States, Text
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
-from batchctl.v1 import limit_service_pb2 as limit_pb
 from batchctl.v1.event_pb2 import Event
 from batchctl.v1.job_pb2 import Job
 from batchctl.v1.pool_service_pb2 import ListPoolsRequest, Pool
@@ -29,7 +29,7 @@ from batchctl.v1.service_service_pb2 import ListServicesRequest, Service
 from batchctl.v1.usage_service_pb2 import Load, Usage
 
 
-class AsyncClient(NotifierCalls):
+class AsyncClient(LimitCalls, NotifierCalls):
     """A client of one server, for use within one event loop."""
 
     _transport: ClassVar[Transport] = AsyncioTransport()
@@ -122,38 +122,6 @@ class AsyncClient(NotifierCalls):
     async def pools(self) -> list[Pool]:
         """All pools, by name."""
         return list((await self._connection.call(lambda stubs: stubs.pools.ListPools, ListPoolsRequest())).pools)
-
-    async def limits(self) -> list[limit_pb.UserLimit]:
-        """The default limit and those of users, each with how much of it is in use."""
-        request = limit_pb.ListLimitsRequest()
-        return list((await self._connection.call(lambda stubs: stubs.limits.ListLimits, request)).limits)
-
-    async def set_limit(
-        self,
-        user: str | None,
-        *,
-        cpus: float | None = None,
-        gpus: float | None = None,
-        memory: Size | None = None,
-        queued: int | None = None,
-        priority: int | None = None,
-        timeout: Duration | None = None,
-    ) -> limit_pb.UserLimit:
-        """Changes the given fields of a user's limit, or with None of the default. For administrators."""
-        with values.field("limit"):
-            size = None if memory is None else values.size(memory)
-            limit = limit_pb.Limit(
-                cpus=cpus, gpus=gpus, memory=size, queued=queued, priority=priority, timeout=values.duration(timeout)
-            )
-        with values.field("user"):
-            request = limit_pb.SetLimitRequest(user=user or "", is_default=user is None, limit=limit)
-        return (await self._connection.call(lambda stubs: stubs.limits.SetLimit, request)).limit
-
-    async def delete_limit(self, user: str | None) -> None:
-        """Removes a user's own limit, or with None the default. For administrators."""
-        with values.field("user"):
-            request = limit_pb.DeleteLimitRequest(user=user or "", is_default=user is None)
-        await self._connection.call(lambda stubs: stubs.limits.DeleteLimit, request)
 
     async def create_schedule(
         self, name: str, /, command: Sequence[Text] | None = None, **options: Unpack[ScheduleOptions]

@@ -13,7 +13,7 @@ import socket
 import sys
 
 from batchctl import os_users
-from batchctl.runner import linux, proc, protocol
+from batchctl.runner import cgroup, linux, proc, protocol
 from batchctl.runner.files import remove_tree
 from batchctl.runner.runner import Runner
 
@@ -53,6 +53,7 @@ def _become(record: protocol.UserRecord) -> tuple[str, tuple[str, str]]:
     """Returns the user's directory, and the path of the logs with the one by which we and our forks now reach them."""
     user, logs = os_users.from_list(record["user"]), _open_directory(record["logs"])
     os.chdir("/")
+    cgroup.hand_over(user.name, user.uid, user.gid)
     os_users.become(user)
     linux.become_dumpable()
     os.environ.update(HOME=user.directory, USER=user.name, LOGNAME=user.name)

@@ -199,7 +199,7 @@ class Launch(PlainOptions):
     sandbox: NotRequired[Plan | None]  # its containers and volumes
     transfer: Transfer | None
     has_own_output_dir: bool  # The runner has given one attempt a directory, from which it is stored.
-    # For an engine that has to reserve slots. The runner reads neither.
+    # For an engine that has to reserve slots. The runner reads only the shape's CPUs.
     shape: dict[str, object]  # the fields of a `Shape`
     os_user: NotRequired[str | None]  # whose runner the engine must choose
     is_pinned: bool  # New slots must be on the nodes that they name. Otherwise the engine may choose.

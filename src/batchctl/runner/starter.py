@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import cast
 
 from batchctl.runner import gpus, proc, protocol
 from batchctl.runner.cgroup import Cgroup
@@ -12,8 +13,11 @@ from batchctl.runner.host import Host
 from batchctl.runner.memory import MemoryGuard
 from batchctl.runner.process_tree import ProcessTree
 from batchctl.runner.protocol import HOSTS_VARIABLE, Assignment, Launch, Step
-from batchctl.runner.reactor import Callback
+from batchctl.runner.reactor import Callback, Timer
 from batchctl.runner.spawn import Stdio
+
+# An attempt with no memory limit gets its cgroup only after this long, since making one costs more than a short task.
+_WEIGHT_DELAY = 0.1
 
 
 class Starter:
@@ -28,6 +32,8 @@ class Starter:
         self._position = 0  # of the latest step that has started
         self._channel = channel
         self._memory: MemoryGuard | None = None
+        self._cgroup: Cgroup | None = None  # for its CPU weight, if no memory limit has given it one
+        self._weight_timer: Timer | None = None
         self._files: list[str] = []  # that may have been written for it
         plan = launch.get("sandbox")
         self._sandbox = Sandbox(host, assignment["id"], launch, plan, tree, output) if plan else None
@@ -55,7 +61,7 @@ class Starter:
         if self._assignment["hosts"] and HOSTS_VARIABLE not in self._assignment["identity"]:
             self._write_hosts(self._new_file("hosts"))
         env, own_env = self._variables_of(step)
-        cgroup = self._guard_memory(on_excess) if self._launch["memory"] and not self.is_preparation(step) else None
+        cgroup = None if self.is_preparation(step) else self._confine(on_excess)
         proc.stamp_children(self._tree.stamp)
         pid = self._sandbox.start(position, env, own_env, cgroup, stdio) if self._sandbox else None
         if pid is None:
@@ -72,7 +78,7 @@ class Starter:
             raise NotRunning("is still pulling its images or making its volumes. Try again when it has")
         env, own_env = self._variables_of(step)
         step = step | {"command": command, "env": more_env}
-        cgroup = self._memory.cgroup if self._memory else None
+        cgroup = self._memory.cgroup if self._memory else self._cgroup
         proc.stamp_children(self._tree.stamp)
         pid = self._sandbox.exec(self._position, step, env, own_env, cgroup, stdio) if self._sandbox else None
         if pid is None:
@@ -90,6 +96,11 @@ class Starter:
         """Call it when the attempt's processes are gone. Returns False if it has started a cleaner. Raises Shortage."""
         if self._memory:
             self._memory.close()
+        if self._weight_timer:
+            self._weight_timer.cancel()
+        if self._cgroup:
+            self._cgroup.remove()
+            self._cgroup = None
         while self._files:
             with suppress(OSError):
                 os.unlink(self._files.pop())
@@ -106,10 +117,29 @@ class Starter:
             file.writelines(f"{address}\n" for address in self._assignment["hosts"])
         self._assignment["identity"][HOSTS_VARIABLE] = path
 
+    def _confine(self, on_excess: Callback) -> Cgroup | None:
+        """Returns the cgroup in which the next step starts."""
+        if self._launch["memory"]:
+            return self._guard_memory(on_excess)
+        if self._host.subtree and not self._weight_timer:
+            self._weight_timer = self._host.reactor.after(_WEIGHT_DELAY, self._weigh)
+        return self._cgroup
+
+    def _weigh(self) -> None:
+        self._cgroup = self._new_cgroup()
+        if self._cgroup:
+            self._cgroup.admit(lambda: self._host.process_trees.members(self._tree))
+
+    def _new_cgroup(self) -> Cgroup | None:
+        if not (subtree := self._host.subtree):
+            return None
+        cpu_milli = cast(int, self._launch["shape"].get("cpu_milli", 1000))  # A shape leaves out its defaults.
+        return subtree.create(self._host.name, self._assignment["id"], self._launch["memory"], cpu_milli / 1000)
+
     def _guard_memory(self, on_excess: Callback) -> Cgroup | None:
         if not self._memory:
             host, tree, limit = self._host, self._tree, self._launch["memory"]
-            cgroup = host.subtree.create(host.name, self._assignment["id"], limit) if host.subtree else None
+            cgroup = self._new_cgroup()
             self._memory = MemoryGuard(host.reactor, host.sampling, host.process_trees, tree, limit, cgroup, on_excess)
         return self._memory.cgroup
 

@@ -37,6 +37,7 @@ _KEYS_OF = {
     "message": "type new_job_state new_task_state",
 }
 _SOURCES = ("gcs", "nfs", "pd", "device_name")
+_PREEMPTIBLE = ("SPOT", "2", "PREEMPTIBLE", "3")  # by name and by number
 
 
 class Disk(NamedTuple):
@@ -66,7 +67,18 @@ def _instance_policy(job: Job, allocation: Node) -> Fields:
     if instances := fields.get("instances", Node([])).items():
         job.ignore(node, *instances[1:])  # Cloud Batch too reads only the first.
         node = _ignore_all_but(job, "instances", instances[0], "policy").get("policy")
-    return _ignore_all_but(job, "policy", node, "accelerators", "disks") if node else {}
+    if not node:
+        return {}
+    policy = _ignore_all_but(job, "policy", node, "accelerators", "disks", "provisioning_model")
+    # Cloud Batch runs a task of a preempted machine again only if its retries allow. Without them it must not go.
+    model, spec = policy.get("provisioning_model"), job.spec
+    is_retried = spec.lost_retries if spec.HasField("lost_retries") else spec.retries
+    if model and is_retried and model.text().upper() in _PREEMPTIBLE:
+        job.take("preemptible", model)
+        spec.preemptible = True
+    else:
+        job.ignore(model)
+    return policy
 
 
 def _gpus_of_machine(job: Job, policy: Fields) -> int:

@@ -31,6 +31,11 @@ _PRIORITIES = 1000
 
 def read(job: Job, node: Node) -> None:
     fields, spec = _chosen(job, _fields(node, KEYS)), job.spec
+    # By itself, `use_spot` only asks for a cheaper machine. With a recovery, the task may be evicted and run again.
+    recovers = "job_recovery" in fields or "spot_recovery" in fields
+    if recovers and (spot := fields.get("use_spot")) and spot.flag():
+        job.take("preemptible", fields.pop("use_spot"))
+        spec.preemptible = True
     job.ignore(*map(fields.get, _CLOUD))
     if cpus := fields.get("cpus"):
         spec.resources.cpus = _cpus(job.take("resources.cpus", cpus))
