@@ -84,4 +84,6 @@ def check_output_dir(launch: Launch) -> str | None:
 
 
 def is_output_dir_shared(launch: Launch) -> bool:
-    return bool(launch["output_dir"]) and not ((transfer := launch.get("transfer")) and transfer["sink"])
+    """Not for another OS user's job, whose runner alone may touch that path."""
+    is_ours = launch.get("os_user") in (None, "root")
+    return is_ours and bool(launch["output_dir"]) and not ((transfer := launch.get("transfer")) and transfer["sink"])
