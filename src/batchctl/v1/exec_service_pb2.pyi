@@ -89,6 +89,11 @@ class ExecStart(google.protobuf.message.Message):
     STDIN_FIELD_NUMBER: builtins.int
     TTY_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    WORKDIR_FIELD_NUMBER: builtins.int
+    STDOUT_FILE_FIELD_NUMBER: builtins.int
+    STDERR_FILE_FIELD_NUMBER: builtins.int
+    APPEND_FILES_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
@@ -97,6 +102,14 @@ class ExecStart(google.protobuf.message.Message):
     """The caller will send input. Otherwise the program reads an empty one."""
     tty: builtins.bool
     """The program gets a terminal. All of its output then comes as `stdout`."""
+    workdir: builtins.str
+    """Where it starts. A relative path starts from the task's directory, which is the default."""
+    stdout_file: builtins.str
+    """As in `JobSpec`, but the output goes only to the file."""
+    stderr_file: builtins.str
+    """As in `JobSpec`, but the output goes only to the file."""
+    append_files: builtins.bool
+    """As in `JobSpec`."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments, run with no shell. Bytes that are not UTF-8 travel as in `JobSpec`."""
@@ -109,6 +122,12 @@ class ExecStart(google.protobuf.message.Message):
     def size(self) -> global___WindowSize:
         """The terminal's size."""
 
+    @property
+    def share(self) -> global___Share:
+        """The program is a part of the task's work, and not a visitor. When the task is stopped, it gets SIGTERM and the grace
+        period. It keeps the task's BATCH_ variables, node rank and GPUs, whatever `env` says.
+        """
+
     def __init__(
         self,
         *,
@@ -119,12 +138,43 @@ class ExecStart(google.protobuf.message.Message):
         stdin: builtins.bool = ...,
         tty: builtins.bool = ...,
         size: global___WindowSize | None = ...,
+        share: global___Share | None = ...,
+        workdir: builtins.str = ...,
+        stdout_file: builtins.str = ...,
+        stderr_file: builtins.str = ...,
+        append_files: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "size", b"size", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "command", b"command", "env", b"env", "job_id", b"job_id", "size", b"size", "stdin", b"stdin", "task_index", b"task_index", "tty", b"tty"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "share", b"share", "size", b"size", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "append_files", b"append_files", "command", b"command", "env", b"env", "job_id", b"job_id", "share", b"share", "size", b"size", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "task_index", b"task_index", "tty", b"tty", "workdir", b"workdir"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___ExecStart = ExecStart
+
+@typing.final
+class Share(google.protobuf.message.Message):
+    """A part of a task's slot. A program starts only when other programs leave that much of it free."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    CPUS_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    """Programs of one task that name the same group hold one share together, until the last of them has ended."""
+    cpus: builtins.float
+    """CPUs. They are counted, not enforced."""
+    gpus: builtins.int
+    """Whole GPUs, which are then the only ones that it sees. With 0 it holds none, and sees all of the task's."""
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        cpus: builtins.float = ...,
+        gpus: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpus", b"cpus", "gpus", b"gpus", "group", b"group"]) -> None: ...
+
+global___Share = Share
 
 @typing.final
 class ExecAttach(google.protobuf.message.Message):
