@@ -28,7 +28,7 @@ async def handed_over(handover: socket.socket) -> AsyncIterator[tuple[AttemptId,
             yield AttemptId.parse(attempt_id.decode()), socket.socket(fileno=fd)
 
 
-async def carry(end: socket.socket, agent: Any) -> None:
+async def carry(end: socket.socket, agent: Any, attempt_id: AttemptId) -> None:
     """Copies both ways until either side ends. An agent of a release without streams raises AttributeError."""
     name, loop = secrets.token_hex(8), asyncio.get_running_loop()
 
@@ -43,7 +43,7 @@ async def carry(end: socket.socket, agent: Any) -> None:
 
     with end, suppress(RayError, AttributeError):
         end.setblocking(False)
-        await agent.open_stream.remote(name)
+        await agent.open_stream.remote(name, str(attempt_id))
         copying = [asyncio.create_task(to_node()), asyncio.create_task(to_server())]
         await asyncio.wait(copying, return_when=asyncio.FIRST_COMPLETED)
         for task in copying:
