@@ -90,6 +90,14 @@ def test_the_task_starts_in_a_copy_as_it_was_submitted(local_server, here):
         assert output_of(client.submit("./run", upload="code")) == "new\n"
 
 
+def test_after_its_end_a_jobs_copy_holds_only_what_it_wrote(laptop, here):
+    write(here / "code", {"old/file": "", "edited": ""})
+    copy = here / output_of(laptop.submit("echo 1 > edited; mkdir new; echo 2 > new/file; pwd", upload="code")).strip()
+
+    until(lambda: sorted(os.listdir(copy)) == ["edited", "new"])
+    assert contents(copy) == {"edited": "1\n", "new/file": "2\n"}
+
+
 def test_a_second_submission_sends_only_what_changed(laptop, here):
     write(here / "code", {f"file{number}": os.urandom(8).hex() for number in range(50)})
     sent = []
@@ -197,6 +205,14 @@ def test_without_upload_a_path_of_the_clients_is_refused_with_the_fix(laptop, op
     with pytest.raises(InvalidRequest, match="upload") as refusal:
         laptop.submit("true", **options)
     assert refusal.value.field == field
+
+
+def test_an_absolute_path_that_only_the_client_has_is_refused(laptop, here):
+    private = f"/proc/self/task/{os.getpid()}"  # No other process has it.
+    for options in ({"workdir": private}, {"output_dir": f"{private}/new/out"}, {"each_file": f"{private}/com*"}):
+        with pytest.raises(InvalidRequest, match=r"no such path.*upload"):
+            laptop.submit("true", **options)
+    assert output_of(laptop.submit("pwd", workdir=here)) == f"{here}\n"
 
 
 def test_an_output_waits_for_a_server_that_was_killed(serve, here, gate):

@@ -7,8 +7,9 @@ from batchctl import trees
 from batchctl.api.auth import Call, for_readers, for_writers
 from batchctl.app.app import App
 from batchctl.app.blobs import owner_of
+from batchctl.app.jobs.transfers import missing_paths
 from batchctl.data.blob_store import Piece
-from batchctl.ostext import to_wire
+from batchctl.ostext import from_wire, to_wire
 from batchctl.store.blobs import Output
 from batchctl.v1 import blob_service_pb2 as pb
 
@@ -19,7 +20,7 @@ class BlobService:
     def __init__(self, app: App) -> None:
         self._blobs = app.blobs
         self._outputs = app.outputs
-        self._quota = app.settings.blob_quota
+        self._settings = app.settings
 
     @for_writers
     async def FindMissingBlobs(
@@ -52,7 +53,13 @@ class BlobService:
 
     @for_readers
     async def GetBlobUsage(self, request: pb.GetBlobUsageRequest, call: Call) -> pb.GetBlobUsageResponse:
-        return pb.GetBlobUsageResponse(used_bytes=await self._blobs.usage(owner_of(call.by)), quota_bytes=self._quota)
+        used = await self._blobs.usage(owner_of(call.by))
+        return pb.GetBlobUsageResponse(used_bytes=used, quota_bytes=self._settings.blob_quota)
+
+    @for_writers
+    async def FindMissingPaths(self, request: pb.FindMissingPathsRequest, call: Call) -> pb.FindMissingPathsResponse:
+        missing = await missing_paths(list(map(from_wire, request.paths)), call.by, self._settings)
+        return pb.FindMissingPathsResponse(paths=map(to_wire, missing))
 
     @for_readers
     async def WatchOutputs(self, request: pb.WatchOutputsRequest, call: Call) -> AsyncIterator[pb.WatchOutputsResponse]:

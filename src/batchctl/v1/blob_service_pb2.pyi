@@ -247,6 +247,46 @@ class GetBlobUsageResponse(google.protobuf.message.Message):
 global___GetBlobUsageResponse = GetBlobUsageResponse
 
 @typing.final
+class FindMissingPathsRequest(google.protobuf.message.Message):
+    """The request of FindMissingPaths."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATHS_FIELD_NUMBER: builtins.int
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Absolute paths, up to 100. Bytes that are not UTF-8 travel as in `JobSpec`."""
+
+    def __init__(
+        self,
+        *,
+        paths: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["paths", b"paths"]) -> None: ...
+
+global___FindMissingPathsRequest = FindMissingPathsRequest
+
+@typing.final
+class FindMissingPathsResponse(google.protobuf.message.Message):
+    """The reply of FindMissingPaths."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATHS_FIELD_NUMBER: builtins.int
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that the server's machine lacks, unless they lie below its setting `shared_paths`."""
+
+    def __init__(
+        self,
+        *,
+        paths: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["paths", b"paths"]) -> None: ...
+
+global___FindMissingPathsResponse = FindMissingPathsResponse
+
+@typing.final
 class WatchOutputsRequest(google.protobuf.message.Message):
     """The request of WatchOutputs."""
 

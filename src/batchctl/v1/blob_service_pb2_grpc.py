@@ -68,6 +68,11 @@ class BlobServiceStub(object):
                 request_serializer=batchctl_dot_v1_dot_blob__service__pb2.GetBlobUsageRequest.SerializeToString,
                 response_deserializer=batchctl_dot_v1_dot_blob__service__pb2.GetBlobUsageResponse.FromString,
                 _registered_method=True)
+        self.FindMissingPaths = channel.unary_unary(
+                '/batchctl.v1.BlobService/FindMissingPaths',
+                request_serializer=batchctl_dot_v1_dot_blob__service__pb2.FindMissingPathsRequest.SerializeToString,
+                response_deserializer=batchctl_dot_v1_dot_blob__service__pb2.FindMissingPathsResponse.FromString,
+                _registered_method=True)
         self.WatchOutputs = channel.unary_stream(
                 '/batchctl.v1.BlobService/WatchOutputs',
                 request_serializer=batchctl_dot_v1_dot_blob__service__pb2.WatchOutputsRequest.SerializeToString,
@@ -123,6 +128,13 @@ class BlobServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindMissingPaths(self, request, context):
+        """Says which paths the caller's jobs would not find, so that a client need not take its own files for the server's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchOutputs(self, request, context):
         """Streams the outputs of a job with `store_outputs`, in the order in which its tasks succeeded.
         """
@@ -157,6 +169,11 @@ def add_BlobServiceServicer_to_server(servicer, server):
                     servicer.GetBlobUsage,
                     request_deserializer=batchctl_dot_v1_dot_blob__service__pb2.GetBlobUsageRequest.FromString,
                     response_serializer=batchctl_dot_v1_dot_blob__service__pb2.GetBlobUsageResponse.SerializeToString,
+            ),
+            'FindMissingPaths': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindMissingPaths,
+                    request_deserializer=batchctl_dot_v1_dot_blob__service__pb2.FindMissingPathsRequest.FromString,
+                    response_serializer=batchctl_dot_v1_dot_blob__service__pb2.FindMissingPathsResponse.SerializeToString,
             ),
             'WatchOutputs': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchOutputs,
@@ -308,6 +325,33 @@ class BlobService(object):
             '/batchctl.v1.BlobService/GetBlobUsage',
             batchctl_dot_v1_dot_blob__service__pb2.GetBlobUsageRequest.SerializeToString,
             batchctl_dot_v1_dot_blob__service__pb2.GetBlobUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindMissingPaths(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/batchctl.v1.BlobService/FindMissingPaths',
+            batchctl_dot_v1_dot_blob__service__pb2.FindMissingPathsRequest.SerializeToString,
+            batchctl_dot_v1_dot_blob__service__pb2.FindMissingPathsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -62,6 +62,12 @@ class BlobServiceStub:
     ]
     """Says how much of its quota the caller uses."""
 
+    FindMissingPaths: grpc.UnaryUnaryMultiCallable[
+        batchctl.v1.blob_service_pb2.FindMissingPathsRequest,
+        batchctl.v1.blob_service_pb2.FindMissingPathsResponse,
+    ]
+    """Says which paths the caller's jobs would not find, so that a client need not take its own files for the server's."""
+
     WatchOutputs: grpc.UnaryStreamMultiCallable[
         batchctl.v1.blob_service_pb2.WatchOutputsRequest,
         batchctl.v1.blob_service_pb2.WatchOutputsResponse,
@@ -111,6 +117,12 @@ class BlobServiceAsyncStub:
         batchctl.v1.blob_service_pb2.GetBlobUsageResponse,
     ]
     """Says how much of its quota the caller uses."""
+
+    FindMissingPaths: grpc.aio.UnaryUnaryMultiCallable[
+        batchctl.v1.blob_service_pb2.FindMissingPathsRequest,
+        batchctl.v1.blob_service_pb2.FindMissingPathsResponse,
+    ]
+    """Says which paths the caller's jobs would not find, so that a client need not take its own files for the server's."""
 
     WatchOutputs: grpc.aio.UnaryStreamMultiCallable[
         batchctl.v1.blob_service_pb2.WatchOutputsRequest,
@@ -171,6 +183,14 @@ class BlobServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.blob_service_pb2.GetBlobUsageResponse, collections.abc.Awaitable[batchctl.v1.blob_service_pb2.GetBlobUsageResponse]]:
         """Says how much of its quota the caller uses."""
+
+    @abc.abstractmethod
+    def FindMissingPaths(
+        self,
+        request: batchctl.v1.blob_service_pb2.FindMissingPathsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[batchctl.v1.blob_service_pb2.FindMissingPathsResponse, collections.abc.Awaitable[batchctl.v1.blob_service_pb2.FindMissingPathsResponse]]:
+        """Says which paths the caller's jobs would not find, so that a client need not take its own files for the server's."""
 
     @abc.abstractmethod
     def WatchOutputs(

@@ -8,15 +8,19 @@ import asyncio
 import logging
 import os
 import stat
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from batchctl import os_users, trees
 from batchctl.app.blobs import Blobs, owner_of
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import Watchers, end_of
+from batchctl.app.config.settings import Settings
 from batchctl.app.jobs.outputs import Outputs
 from batchctl.app.jobs.snapshots import Snapshots
 from batchctl.app.launching.launches import Launches
+from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Job
 from batchctl.engines.gateway import UNAVAILABLE, Message
 from batchctl.engines.messages import start_message
@@ -24,10 +28,13 @@ from batchctl.errors import Forbidden, NotFound, Unavailable, UserError, WrongSt
 from batchctl.home import Home
 from batchctl.runner.files import lies_in
 from batchctl.runner.protocol import MOST_RANGES, TRANSFER_SIZE, LogLimits
+from batchctl.runner.transfers.process import remove_unchanged
+from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec
 from batchctl.store.store import Store
 
 logger = logging.getLogger(__name__)
+_MOST_PATHS = 100
 
 
 class _Asker(NamedTuple):
@@ -51,6 +58,7 @@ class Transfers:
         committed: Committed,
         commits: CommitLoop,
         launches: Launches,
+        watchers: Watchers,
     ) -> None:
         self._home = str(home.path)
         self._reader = store.reader
@@ -60,6 +68,8 @@ class Transfers:
         self._committed = committed
         self._commits = commits
         self._launches = launches
+        self._watchers = watchers
+        self._trimmers: dict[int, asyncio.Task[None]] = {}  # by job
 
     async def answer(self, message: Message, os_user: str | None) -> Message:
         """`os_user` is the runner's. None is the server's own, or a node's, which may run anybody's tasks."""
@@ -119,7 +129,18 @@ class Transfers:
         top = asker.spec.workdir_tree or asker.spec.snapshot or ""
         if archive := await asyncio.to_thread(self._reader.snapshot, top):
             top = await self._snapshots.convert(asker.owner, archive)
+        transfer = self._launches.of(asker.job, [asker.attempt], is_pinned=False)[0]["transfer"]
+        if transfer and transfer["directory"] and asker.job.id not in self._trimmers:
+            self._trimmers[asker.job.id] = asyncio.create_task(self._trim_after_end(asker.job, transfer["directory"]))
         return {"sha256": top, "size": self._blobs.sizes(asker.owner, [top])[top]}
+
+    async def _trim_after_end(self, job: Job, directory: str) -> None:
+        """Or every job would keep a whole copy of its upload on this machine, for as long as its logs."""
+        with self._watchers.watch(end_of(job.id)) as watch, suppress(UserError):
+            while job.id in self._commits.state.live:
+                await watch.changed()
+            await os_users.call_as(job.os_user, remove_unchanged, directory)
+        del self._trimmers[job.id]
 
     async def _uploaded_input(self, top: str, path: str) -> dict[str, Any]:
         def find() -> trees.Entry | None:
@@ -147,6 +168,16 @@ class Transfers:
         return await self._outputs.receive(
             asker.job, launch, assignment, piece, lambda: self._attempt(asker.attempt.id)
         )
+
+
+async def missing_paths(paths: list[str], by: Principal, settings: Settings) -> list[str]:
+    checks.check_count("paths", paths, _MOST_PATHS)
+    own = [path for path in paths if not any(lies_in(shared, path) for shared in settings.shared_paths)]
+    return await os_users.call_as(by.os_user, _missing, own)
+
+
+def _missing(paths: list[str]) -> list[str]:
+    return [path for path in paths if not os.path.lexists(path)]
 
 
 def _describe(path: str, home: str) -> dict[str, Any]:

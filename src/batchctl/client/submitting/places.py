@@ -5,13 +5,16 @@ import os
 from batchctl.client import logger
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.submitting.inheritance import absolute
+from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.options import JobOptions, Path
+from batchctl.v1.blob_service_pb2 import FindMissingPathsRequest
 from batchctl.v1.spec_pb2 import JobSpec
 
 # Stands for a tree's hash until `client.uploads` has sent the tree. A server would refuse it.
 UNSENT = "unsent"
+_ADD_UPLOAD = "Add `upload` with the directory of your code, which sends the inputs and brings the outputs back."
 
 
 def set_paths(spec: JobSpec, options: JobOptions, *, is_local: bool, is_listed_later: bool) -> None:
@@ -47,11 +50,30 @@ def check_are_the_servers(spec: JobSpec, options: JobOptions, is_listed_later: b
     for name in ("output_dir",) if is_listed_later else ("each_file", "output_dir"):
         if (given := options.get(name)) and not (path := os.fspath(given)).startswith("/"):  # type: ignore[call-overload]
             problem = f"{quoted(path)} is on this machine, and the job runs on the server's."
-            advice = (
-                "Add `upload` with the directory of your code, which sends the inputs and brings the outputs back. "
-                "If the two machines share the files, give an absolute path."
-            )
+            advice = f"{_ADD_UPLOAD} If the two machines share the files, give an absolute path."
             raise InvalidRequest(f"{problem} {advice}", field=name, mentions=["upload"])
+
+
+async def check_server_has_them(connection: Connection, spec: JobSpec, first_input: str) -> None:
+    """Refuses an absolute path that this machine has and the server's lacks. An earlier job might yet make it there."""
+    if spec.workdir_tree or spec.input_tree or spec.store_outputs or spec.after or await connection.is_local():
+        return
+    if not (here := await connection.transport.offload(lambda: _found_here(spec, first_input))):
+        return
+    request = FindMissingPathsRequest(paths=map(to_wire, here))
+    for path in map(from_wire, (await connection.call(lambda stubs: stubs.blobs.FindMissingPaths, request)).paths):
+        problem = f"{quoted(path)} is on this machine, and the server's has no such path."
+        advice = "Give it as `upload` to send it there." if here[path] == "workdir" else _ADD_UPLOAD
+        raise InvalidRequest(f"{problem} {advice} Or name one of the server's.", field=here[path], mentions=["upload"])
+
+
+def _found_here(spec: JobSpec, first_input: str) -> dict[str, str]:
+    """Each path with its field. For an output directory that is yet to be made, it is the nearest above it."""
+    output_dir = from_wire(spec.output_dir)
+    while output_dir.startswith("/") and not os.path.exists(output_dir):
+        output_dir = os.path.dirname(output_dir)
+    fields = {output_dir: "output_dir", first_input: "", "" if spec.pool else from_wire(spec.workdir): "workdir"}
+    return {path: field for path, field in fields.items() if path.startswith("/") and os.path.exists(path)}
 
 
 def _set_upload(spec: JobSpec, upload: Path) -> None:

@@ -13,7 +13,9 @@ import fcntl
 import itertools
 import os
 import socket
+import stat
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, NoReturn, TypedDict, TypeVar
@@ -28,9 +30,11 @@ from batchctl.runner.transfers.cache import Cache
 from batchctl.runner.transfers.remotes import Operation, Sink, Source, TransferError
 
 _READ_SIZE = 64 * 1024
-_CLOCK_TICK = 0.01  # of the times of files
+_CLOCK_TICK = 0.002  # of the times of files
 _LONGEST_PROBLEM = 2000
 _MOST_NAMED = 5
+_COPY = "work"
+_CHECKED = "checked"  # Its time is when the copy was last known to hold nothing new.
 _Result = TypeVar("_Result")
 
 
@@ -209,12 +213,22 @@ class _Job:
         return f"{self._directory}/outputs/{name}"
 
 
+def remove_unchanged(directory: str) -> None:
+    """Leaves in a job's copy of its working directory only what its tasks have written. Blocks."""
+    with suppress(OSError):
+        since = os.stat(f"{directory}/{_CHECKED}").st_mtime_ns
+        for path, status in reversed(list(files.walk(f"{directory}/{_COPY}"))):
+            if status and status.st_ctime_ns <= since:
+                with suppress(OSError):
+                    (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
+
+
 class _Workdir:
     def __init__(self, launch: Launch, transfer: Transfer, blobs: server.Blobs) -> None:
         self._original, self._kind, self._blobs = launch["workdir"], transfer["workdir"], blobs
         self._directory = transfer["directory"]
-        self._copy = f"{self._directory}/work"
-        self._checked = f"{self._directory}/checked"  # Its time is when the copy was last known to hold nothing new.
+        self._copy = f"{self._directory}/{_COPY}"
+        self._checked = f"{self._directory}/{_CHECKED}"
         self._chosen: str | None = None if self._kind else ""
         self._collected: set[str] = set()
         self._lock = threading.Lock()
@@ -270,7 +284,9 @@ class _Workdir:
                 if self._kind != "empty":
                     self._blobs.copy_workdir(operation, unfinished)
                 open(self._checked, "w").close()
-                operation.cancelled.wait(_CLOCK_TICK)  # What a task writes must get a later time.
+                while os.fstat(lock.fileno()).st_ctime_ns <= os.stat(self._checked).st_mtime_ns:
+                    time.sleep(_CLOCK_TICK)  # What a task writes must get a later time.
+                    os.utime(lock.fileno())
                 os.rename(unfinished, self._copy)
 
 
