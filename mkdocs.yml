@@ -35,6 +35,7 @@ nav:
       - guides/coming-from.md
   - Call it from a program:
       - guides/scripts.md
+      - guides/uploads.md
       - guides/python.md
       - guides/grpc.md
       - guides/calling-services.md

@@ -153,7 +153,8 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     blobs = Blobs(BlobStore(home.blobs), store, settings, commits, watchers)
     snapshots = Snapshots(home, settings, blobs, store.reader)
     outputs = Outputs(blobs, store, committed, commits, watchers)
-    commits.answer_transfer = Transfers(home, store, blobs, outputs, snapshots, committed, commits, launches).answer
+    transfers = Transfers(home, store, blobs, outputs, snapshots, committed, commits, launches, watchers)
+    commits.answer_transfer = transfers.answer
     backups = Backups(home, store.restorer.home_id(), blobs, settings.min_free_disk)
     artifact_blobs = ArtifactBlobs(blobs, logs, store, backups, watchers)
     commits.observers.append(artifact_blobs.on_commit)

@@ -9,10 +9,11 @@ from typing import TypeVar
 
 from batchctl.client import logger
 from batchctl.client.errors import Unavailable
-from batchctl.client.submitting import inheritance
+from batchctl.client.submitting import inheritance, places
 from batchctl.client.submitting.places import UNSENT
 from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.connection import Connection, Unary
+from batchctl.ostext import from_wire
 from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import ListArtifactsRequest, ListArtifactsResponse
@@ -62,6 +63,8 @@ async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb
 async def create(connection: Connection, submission: Submission) -> job_pb2.Job:
     await inheritance.ensure_rlimits(connection, submission.request.inheritance)
     await send_uploads(connection, submission.request.spec, submission.lists)
+    first_input = next((one for part in submission.lists[:1] for one in part.inputs), "")
+    await places.check_server_has_them(connection, submission.request.spec, from_wire(first_input))
     reply: pb.CreateJobResponse | pb.CreateLargeJobResponse
     if submission.lists:
         first, last = pb.CreateLargeJobRequest(job=submission.request), pb.CreateLargeJobRequest(last=True)
