@@ -29,7 +29,7 @@ from batchctl.core.controllers.controller import (
 from batchctl.core.decision import Alert
 from batchctl.core.events import ServiceEvent, ServiceEventType
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, ReplicaFailure, Service
-from batchctl.core.scheduler.capacity import amounts
+from batchctl.core.scheduler.capacity import FreeCapacity, amounts
 from batchctl.core.services import LiveService
 from batchctl.core.state import Changes, State
 from batchctl.core.transitions import TaskState
@@ -38,6 +38,8 @@ from batchctl.spec.spec import Shape
 _FIRST_BACKOFF, _MOST_DOUBLINGS = 0.25, 8  # up to about a minute
 _STABLE_AFTER = 60.0  # A replica that fails after it has been ready for this long was not part of a crash loop.
 _CRASHES_ALLOWED_IN_A_PIPELINE = 4  # for each replica. A pipeline must end, so its jobs do not wait for ever.
+# How long a new replica waits for other jobs' tasks to end, before it takes the place of an old one that no task uses.
+_WAIT_FOR_ROOM = 10.0
 _KEPT_FOR_A_RETRY = 7 * 24 * 3600.0
 
 
@@ -52,6 +54,7 @@ class Observed(Struct, frozen=True):
     has_members: bool  # Its pipeline has unfinished jobs.
     has_failed_member: bool
     needs_room: bool  # One more replica fits only if older ones go.
+    needs_room_now: bool  # The same, unless it waits for running tasks to end.
     may_start: bool
 
 
@@ -113,7 +116,7 @@ def reconcile(desired: Service, observed: Observed, now: float) -> list[Action]:
     elif was_asleep and not service.is_asleep:
         note(ServiceEventType.WOKEN, "woken by a job")
 
-    service = _with_room(service, observed)
+    service = _with_room(service, observed, now)
     plan = _plan(service, observed)
     proven = [replica for replica in plan.kept if replica.set_up_at is not None]
     if proven and not service.is_serving:
@@ -157,13 +160,14 @@ def _observed(state: State, service: LiveService, changes: Changes, may_start: b
         active_jobs=service.active,
         has_members=bool(service.members),
         has_failed_member=has_failed_member,
-        needs_room=_needs_room(state, service.record),
+        needs_room=_needs_room(state, service.record, state.ledger.reservable),
+        needs_room_now=_needs_room(state, service.record, state.ledger.free),
         may_start=may_start,
     )
 
 
-def _needs_room(state: State, service: Service) -> bool:
-    """Capacity that tasks hold counts as room, as they will end. So does a node that an autoscaler can add."""
+def _needs_room(state: State, service: Service, room: FreeCapacity) -> bool:
+    """A node that an autoscaler can add counts as room too."""
     wanted, *others = (state.live[revision.job_id] for revision in service.revisions)
     slots = [slot for live in others for slot in live.slots.values()]
     shape, scaling = wanted.job.policy.shape, state.cluster.scaling
@@ -171,9 +175,9 @@ def _needs_room(state: State, service: Service) -> bool:
         return False
     if _is_at_limit(state, service.user, shape):
         return True
-    if (scaling and (shape, 1) not in scaling.infeasible) or state.ledger.reservable.holds(shape, 1):
+    if (scaling and (shape, 1) not in scaling.infeasible) or room.holds(shape, 1):
         return False
-    capacity = state.ledger.reservable.copy()
+    capacity = room.copy()
     for slot in slots:
         capacity.take(slot.record.node, slot.record.gpus, slot.shape, times=-1)
     return capacity.holds(shape, 1)
@@ -195,7 +199,8 @@ def _deadline(service: Service) -> float | None:
     if service.ended_at:
         return service.ended_at + _KEPT_FOR_A_RETRY
     sleeps_at = service.idle_since and service.idle_since + (service.idle_timeout or 0)
-    return min(filter(None, (sleeps_at, service.backoff_until)), default=None)
+    displaces_at = service.blocked_since and service.blocked_since + _WAIT_FOR_ROOM
+    return min(filter(None, (sleeps_at, service.backoff_until, displaces_at)), default=None)
 
 
 def _failures(service: Service, changes: Changes, now: float) -> Iterator[tuple[ReplicaFailure, float]]:
@@ -259,15 +264,17 @@ def _sleep_or_wake(service: Service, observed: Observed, now: float) -> Service:
     return replace(service, idle_since=idle_since)
 
 
-def _with_room(service: Service, observed: Observed) -> Service:
-    """Gives up one more old replica, if the next new one would otherwise never start."""
+def _with_room(service: Service, observed: Observed, now: float) -> Service:
+    """Gives up one more old replica, if the next new one would otherwise not start."""
     plan, job_id = _plan(service, observed), service.revision.job_id
     old = sum(replica.id.job_id != job_id for replica in plan.kept)
-    if not old:
-        return service if service.fallback else replace(service, displaced=0)
-    is_stuck = observed.needs_room and len(plan.kept) - old < plan.wanted[job_id]
     is_any_leaving = len(plan.kept) < len(observed.replicas)
-    return replace(service, displaced=service.size - old + 1) if is_stuck and not is_any_leaving else service
+    if not old or is_any_leaving or len(plan.kept) - old >= plan.wanted[job_id]:
+        return replace(service, blocked_since=None, displaced=service.displaced if old or service.fallback else 0)
+    since = (service.blocked_since or now) if observed.needs_room_now and not observed.in_use else None
+    if observed.needs_room or (since and since + _WAIT_FOR_ROOM <= now):
+        return replace(service, blocked_since=None, displaced=service.size - old + 1)
+    return replace(service, blocked_since=since)
 
 
 def _plan(service: Service, observed: Observed) -> _Plan:
