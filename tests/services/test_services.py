@@ -154,7 +154,7 @@ def test_where_nodes_may_join_such_a_job_waits_with_a_warning(server, client, ne
     ("name", "options", "field"),
     [
         ("a.b", {}, "name"),
-        ("", {}, "name"),
+        ("", {}, ""),
         ("x" * 65, {}, "name"),
         ("ok", {"ready_http": "http://localhost/health"}, "ready_http"),
         ("ok", {"ready_http": "/a\r\nHost: b"}, "ready_http"),

@@ -26,6 +26,8 @@ def prepare(
 def request_for(service: pb.ServiceSpec, replica: Submission) -> pb.CreateServiceRequest:
     """`replica` is prepared as a job with the service's name."""
     job = replica.request
+    if not job.spec.name:
+        raise InvalidRequest("the service has no name, by which jobs would need it. Give it one.")
     if replica.lists:
         raise InvalidRequest("a service's replicas take no list of inputs. Give it to the job that needs the service.")
     request = pb.CreateServiceRequest(spec=service, request_id=job.request_id)
