@@ -283,6 +283,7 @@ class Service(Struct, frozen=True):
     fallback: Revision | None = None  # during an update: the one to go back to
     retired: tuple[Revision, ...] = ()  # others that still have replicas, or the log of a failure
     displaced: int = 0  # how many old replicas must go before their successors are ready, for lack of capacity
+    blocked_since: float | None = None  # Its next new replica has waited for other jobs' tasks since then.
     is_asleep: bool = False
     idle_since: float | None = None  # only with an idle timeout
     is_serving: bool = False  # It has a replica that has been ready.
