@@ -28,7 +28,7 @@ class Simulation:
         self.random = random.Random(seed)
         self.now = 1000.0
         self.store, self.engine = Store(), Engine()
-        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT)
+        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, HALF_LIFE)
         self.seen = Counter()  # what has happened, so that a test can tell that the run was not trivial
 
     def moves(self):
@@ -196,7 +196,7 @@ class Simulation:
         """Before a commit, or between one and its effects."""
         if self.random.random() < 0.5:
             self.commit(then_act=False)
-        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT)
+        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, HALF_LIFE)
         self.engine.reconcile(self.state.attempts_on_nodes())
 
     def let_all_end(self):
