@@ -1,9 +1,9 @@
 """Output files, variables that are filled in at each start, and indexes with gaps."""
 
 import pytest
-from harness.conditions import until
 
 from batchctl import InvalidRequest
+from harness.conditions import until
 
 
 @pytest.mark.on_both_engines

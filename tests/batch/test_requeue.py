@@ -3,10 +3,10 @@
 import sys
 
 import pytest
-from harness.conditions import until
 
 from batchctl import InvalidRequest
 from batchctl.v1 import job_pb2
+from harness.conditions import until
 
 
 def text_of(job, **which):
@@ -41,8 +41,8 @@ def test_a_gang_is_requeued_as_a_whole_and_keeps_its_retry(client, gate):
     job.wait(check=True)
 
 
-def test_a_task_that_is_warned_before_its_timeout_can_requeue_itself(client):
-    save = f"{sys.executable} -m batchctl requeue $BATCH_JOB_ID; exit 255"
+def test_a_task_that_is_warned_before_its_timeout_can_requeue_itself(client, server):
+    save = f"BATCHCTL_HOME={server.home} {sys.executable} -m batchctl requeue $BATCH_JOB_ID; exit 255"
     line = f"test $BATCH_RESTART_COUNT && exit; trap '{save}' USR1; sleep 600 & wait"
 
     job = client.submit(run=line, timeout=600, warning_signal="USR1", warning_time=599.3, warning_target="command")
