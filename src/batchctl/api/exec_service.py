@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from batchctl.api.auth import Call, for_writers
-from batchctl.api.job_service import signal_from
 from batchctl.app.app import App
 from batchctl.app.jobs.execs import Input, Program, Reply
 from batchctl.engines.streams import Output
@@ -60,7 +59,7 @@ def _input_from(request: pb.ExecRequest) -> Input:
         case "resize":
             return _size_from(request.resize)
         case "signal":
-            return frames.Signal(type="signal", number=int(signal_from(request.signal)))
+            return frames.Signal(type="signal", number=checks.signal_from("signal", request.signal))
     raise Invalid("request", "each after the first must be `stdin`, `close_stdin`, `resize` or `signal`.")
 
 

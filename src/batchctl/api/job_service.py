@@ -1,8 +1,6 @@
 """`batchctl.v1.JobService`, and what its requests mean."""
 
-import signal
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from functools import partial
 from itertools import starmap
 
@@ -22,10 +20,10 @@ from batchctl.api.records import (
 from batchctl.api.uploads import SpecWithLists
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
-from batchctl.errors import Invalid, quoted
+from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, Submission
-from batchctl.spec.wire import amended, inheritance_from, seconds_from, spec_to, time_to
+from batchctl.spec.wire import amended, inheritance_from, seconds_from, spec_to, target_from, time_to
 from batchctl.store.reader import JobFilter
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
@@ -59,14 +57,6 @@ def submission_from(request: pb.CreateJobRequest | CreatePoolRequest, spec: JobS
 def request_id_from(request: _Repeatable) -> str | None:
     checks.check_label("request_id", request.request_id)
     return request.request_id or None
-
-
-def signal_from(text: str) -> int:
-    with suppress(KeyError, ValueError):
-        number = int(text) if text.isdecimal() else signal.Signals[f"SIG{text.upper().removeprefix('SIG')}"]
-        if number in signal.valid_signals():
-            return number
-    raise Invalid("signal", f"{quoted(text)} is not a signal. Give a name such as USR1 or TERM, or its number.")
 
 
 def filter_from(request: pb.ListJobsRequest) -> JobFilter:
@@ -182,8 +172,11 @@ class JobService:
 
     @for_writers
     async def SignalJob(self, request: pb.SignalJobRequest, call: Call) -> pb.SignalJobResponse:
-        index, number = task_index_from(request), signal_from(request.signal)
-        return pb.SignalJobResponse(task_count=await self._app.jobs.signal(request.job_id, index, number, call.by))
+        index, number = task_index_from(request), checks.signal_from("signal", request.signal)
+        count = await self._app.jobs.signal(
+            request.job_id, index, number, target_from("target", request.target), call.by
+        )
+        return pb.SignalJobResponse(task_count=count)
 
     @for_writers
     async def RequeueJob(self, request: pb.RequeueJobRequest, call: Call) -> pb.RequeueJobResponse:

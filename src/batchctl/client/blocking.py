@@ -104,6 +104,7 @@ class JobHandle(_Handle[AsyncJobHandle]):
     release = _call(AsyncJobHandle.release)
     update = _call(AsyncJobHandle.update)
     signal = _call(AsyncJobHandle.signal)
+    requeue = _call(AsyncJobHandle.requeue)
     exec = _new(Process, AsyncJobHandle.exec)
     attach = _new(Process, AsyncJobHandle.attach)
     retry = _new(_job_handle, AsyncJobHandle.retry)

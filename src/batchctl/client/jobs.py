@@ -158,9 +158,14 @@ class AsyncJobHandle:
         request = pb.UpdateJobRequest(job_id=self.id, priority=priority, max_parallel=max_parallel)
         return (await self._connection.call(lambda stubs: stubs.jobs.UpdateJob, request)).job
 
-    async def signal(self, signal: str | int, task: int | None = None) -> int:
-        """Sends a signal to the running tasks, or to one, and returns to how many. It is never sent twice."""
+    async def signal(self, signal: str | int, task: int | None = None, *, target: str = "all") -> int:
+        """Sends a signal to the running tasks, or to one, and returns to how many. It is never sent twice.
+
+        `target` is "all" of a task's processes, only its "command", or only the "execs" beside it.
+        """
         request = pb.SignalJobRequest(job_id=self.id, signal=values.signal_name(signal), task_index=task)
+        with values.field("target"):
+            request.target = specs.value_to("warning_target", target)
         await self._connection.connect()
         reply = await self._connection.call_once(lambda stubs: stubs.jobs.SignalJob, request, self._connection.timeout)
         return reply.task_count

@@ -18,14 +18,14 @@ from batchctl.client.errors import InvalidRequest
 from batchctl.errors import Invalid, quoted, with_field
 from batchctl.inputs import too_many_tasks
 from batchctl.ostext import to_wire
-from batchctl.spec.limits import LARGEST_INT32, MOST_TASKS
+from batchctl.spec.indexes import IndexSet
+from batchctl.spec.limits import MOST_TASKS
 from batchctl.spec.options import Duration, Size, Text
 from batchctl.v1.job_pb2 import TaskState
 
 _Amount = TypeVar("_Amount", int, float)
 
 _TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?", re.ASCII)
-_INDEXES = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
 
 @contextmanager
@@ -102,22 +102,24 @@ def _instant(reading: datetime) -> datetime:
     return datetime.fromtimestamp(max(reading.timestamp(), reading.replace(fold=0).timestamp()), UTC)
 
 
-def indexes(value: int | range | str) -> range:
-    """N is 0 to N-1, and A-B is A to B inclusive."""
-    if isinstance(value, str):
-        if not (match := _INDEXES.fullmatch(value.strip())):
-            raise InvalidRequest(f"{quoted(value)} is neither a count such as 100 nor a range such as 1-100.")
-        found = range(int(match[1]), int(match[2]) + 1) if match[2] else range(int(match[1]))
+def indexes(value: int | range | str) -> IndexSet:
+    """N alone is 0 to N-1. Any other text is a list such as `0,6,16-32,100-200:4`, which includes both ends."""
+    if isinstance(value, str) and not re.fullmatch(r"\s*\d{1,18}\s*", value, re.ASCII):
+        text = value
+    elif (
+        numbers := value if isinstance(value, range) else range(int(value) if isinstance(value, str) else value)
+    ) and numbers.step > 0:
+        if numbers.stop - numbers.start > MOST_TASKS * numbers.step:
+            raise InvalidRequest(too_many_tasks().problem)
+        text = f"{numbers.start}-{numbers[-1]}:{numbers.step}"
     else:
-        found = value if isinstance(value, range) else range(value)
-    if not found:
         raise InvalidRequest(f"{quoted(value)} makes no task. Give a count from 1, or a rising range such as 1-100.")
-    if found.step != 1:
-        raise InvalidRequest("indexes rise by 1. Give other numbers as `inputs`.")
-    if found.stop - found.start > MOST_TASKS:
+    try:
+        found = IndexSet.parse(text)
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
+    if len(found) > MOST_TASKS:
         raise InvalidRequest(too_many_tasks().problem)
-    if found.start < 0 or found[-1] > LARGEST_INT32:
-        raise InvalidRequest(f"an index is from 0 to {LARGEST_INT32:,}.")
     return found
 
 

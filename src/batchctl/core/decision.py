@@ -5,7 +5,7 @@ from msgspec import Struct
 from batchctl.core.cluster import Drain
 from batchctl.core.events import Event
 from batchctl.core.records import Attempt, AttemptId, Fire, Job, Limit, Pool, RecentUse, Schedule, Service
-from batchctl.spec.spec import JobSpec, Submission
+from batchctl.spec.spec import JobSpec, SignalTarget, Submission
 
 
 class Stop(Struct, frozen=True):
@@ -21,6 +21,7 @@ class Recall(Struct, frozen=True):
 class Signal(Struct, frozen=True):
     attempt_id: AttemptId
     number: int
+    target: SignalTarget = SignalTarget.ALL
 
 
 class Pass(Struct, frozen=True):

@@ -15,7 +15,7 @@ from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.errors import Forbidden, Invalid, NotFound, WrongState, quoted, unknown_job
 from batchctl.spec import limits
-from batchctl.spec.spec import Condition, JobSpec, Policy, Submission
+from batchctl.spec.spec import Condition, JobSpec, Policy, SignalTarget, Submission
 
 # Finds any job as it was last decided, also one that has ended.
 FindJob = Callable[[int], Job | None]
@@ -148,14 +148,16 @@ def on_update(
             prefetch.recall(state, live)
 
 
-def on_signal(state: State, job: Job, task_index: int | None, number: int, by: Principal) -> int:
+def on_signal(
+    state: State, job: Job, task_index: int | None, number: int, by: Principal, target: SignalTarget = SignalTarget.ALL
+) -> int:
     """Signals the job's running tasks, and returns how many there were."""
     by.check_may_change(job)
     attempts = state.live[job.id].begun(task_index) if job.id in state.live else []
     if not attempts:
         which = "" if task_index is None else f" with the index {task_index}"
         raise WrongState(f"job {job.id} has no running task{which}, so there is nothing to signal.", field="job_id")
-    state.decision.orders += [Signal(attempt.id, number) for attempt in attempts]
+    state.decision.orders += [Signal(attempt.id, number, target) for attempt in attempts]
     return len(attempts)
 
 

@@ -9,6 +9,7 @@ from batchctl.runner.protocol import HOSTS_VARIABLE
 
 VARIABLES = (
     *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE", HOSTS_VARIABLE, "BATCH_NODE_INDEX"),
+    "BATCH_HOSTS",
     *("SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS", "SKYPILOT_NUM_NODES", "SKYPILOT_NUM_GPUS_PER_NODE"),
 )
 _RANKS = ("NODE_RANK", "SKYPILOT_NODE_RANK", "BATCH_NODE_INDEX")
@@ -20,6 +21,7 @@ def introduce(assignments: Sequence[Assignment], hosts: Sequence[str], port: int
     shared = {
         "MASTER_ADDR": hosts[0],
         "MASTER_PORT": str(port),
+        "BATCH_HOSTS": ",".join(hosts),
         "NUM_NODES": str(len(hosts)),
         "WORLD_SIZE": str(len(hosts) * max(gpus, 1)),
         "SKYPILOT_NODE_IPS": "\n".join(hosts),

@@ -42,7 +42,9 @@ def order_message(order: Order) -> protocol.ToRunner:
         case Pass():
             return protocol.Pass(type="pass", id=str(order.attempt_id), step=order.step)
         case Signal():
-            return protocol.Signal(type="signal", id=str(order.attempt_id), number=order.number)
+            return protocol.Signal(
+                type="signal", id=str(order.attempt_id), number=order.number, target=order.target.value
+            )
 
 
 def report_from(message: protocol.Progress) -> Progress:

@@ -30,7 +30,7 @@ def read(document: Node) -> Job:
     job = Job(document.place)
     own = {key: node for key, node in document.entries().items() if not is_extension(key)}
     fields = Node(own).fields(KEYS)
-    for names in (_TASK_LISTS, ("array", "task_count"), ("array", "first_task_index")):
+    for names in (_TASK_LISTS, ("array", "task_count"), ("array", "first_task_index"), ("array", "task_indexes")):
         if len(both := [fields[name] for name in names if name in fields]) > 1:
             raise both[1].refusal(f"says which tasks there are, and so does {both[0].path}. Give only one.")
     _check_has_tasks(own, fields)
@@ -87,7 +87,8 @@ def is_list(field: Any) -> bool:
 
 def words_of(enum: Any) -> dict[int, str]:
     """How a file spells the values of an enum: `pack` for PLACEMENT_PACK."""
-    return {value.number: value.name.partition("_")[2].lower() for value in enum.values if value.number}
+    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    return {value.number: value.name.removeprefix(prefix).lower() for value in enum.values if value.number}
 
 
 def most_of(name: str) -> int:
@@ -145,7 +146,7 @@ def _scalar(field: Any, node: Node) -> Any:
 
 def _enum_value(enum: Any, node: Node) -> int:
     """The proto's own name for it is taken too."""
-    word = node.with_text(re.sub(f"(?i)^{enum.name}_", "", node.text()))
+    word = node.with_text(re.sub(f"(?i)^{enum.values_by_number[0].name.removesuffix('UNSPECIFIED')}", "", node.text()))
     return word.choice({name: number for number, name in words_of(enum).items()})
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from batchctl import units
@@ -18,6 +19,7 @@ from batchctl.runner.host import Host
 from batchctl.runner.journal import Began
 from batchctl.runner.logwriter import LogWriter, OutputPipe, WatchedLog
 from batchctl.runner.outcome import Outcome
+from batchctl.runner.output_files import OutputFiles
 from batchctl.runner.outputs import staging
 from batchctl.runner.outputs.writers import Writers
 from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Probed, Pull, SetUp, Step
@@ -39,7 +41,8 @@ _KEPT_AFTER: dict[FailureKind, staging.Action] = {
     "memory_limit": "keep_partial",
     "container_gone": "keep_partial",
 }
-_NEXT_ACTION, _TIMEOUT, STALL = "next action", "timeout", "stall"
+_NEXT_ACTION, _TIMEOUT, STALL, _WARNING = "next action", "timeout", "stall", "warning"
+_WARNING_TIME = 60.0
 
 
 class Attempt:
@@ -78,7 +81,11 @@ class Attempt:
         self.starter = Starter(host, launch, assignment, self.tree, self.output.write_end, channel)
         self._step = self.starter.steps[0]  # the latest that started
         self.console: Console | None = None
+        self._files: OutputFiles | None = None
         try:
+            if "files" in launch:
+                self._files = OutputFiles(host.reactor, self.output, launch["files"])
+                self.starter.stdio = self.starter.stdio._replace(stderr=self._files.stderr)
             if launch.get("stdin") or launch.get("tty"):
                 send, give_up = partial(host.process_trees.send, self.tree), partial(self.abort, "disconnected")
                 self.console = Console(host, launch["tty"], self.output, send, self.proceed, give_up)
@@ -126,6 +133,18 @@ class Attempt:
         self._execs[pid] = Exec(self._host, self.tree, pid, self._launch["grace"], on_exit)
         return self._execs[pid]
 
+    def signal(self, number: int, target: str) -> None:
+        if target == "execs":
+            for process in self._execs.values():
+                process.signal(number)
+        elif target == "command":
+            for leader, step in self._steps_by_leader.items():
+                if not self.starter.is_preparation(step):
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.kill(leader, number)
+        else:
+            self._host.process_trees.send(self.tree, number)
+
     def on_leader_exit(self, pid: int, status: int) -> None:
         if pid in self._execs:
             self._execs.pop(pid).on_exit(status)
@@ -168,7 +187,7 @@ class Attempt:
         if console := self.console:
             self.console = None
             console.close()
-        self.output.close()
+        (self._files or self.output).close()
 
     def _began(self, attempt_id: str, output: staging.Staging | None) -> Began:
         began: Began = {"type": "began", "id": attempt_id, "stamp": self.tree.stamp, "scratch": None}
@@ -188,6 +207,11 @@ class Attempt:
         if self._staging and is_first:
             self._identity["BATCH_OUTPUT"] = self._staging.prepare()
         stdio = self.console.stdio_of(step) if self.console else None
+        if self._files:
+            if is_first:
+                self._files.open(self.starter.variables_of(step)[0], self._launch)
+            if stdio and not self._launch["tty"]:
+                stdio = stdio._replace(stderr=self._files.stderr)
         pid = self.starter.start(self._next_step, self._on_excess_memory, stdio)
         self._steps_by_leader[pid] = step
         if step["background"]:
@@ -224,6 +248,15 @@ class Attempt:
                 self._report(Pull(type="pull", id=self.id, time=started["time"], end=None))
         if timeout:
             self._after(timeout, lambda: self.abort("timeout", f"timed out after {units.duration(timeout)}"), _TIMEOUT)
+        if timeout and (warning := self._launch.get("warning")):
+            # A timeout that the server imposes may be shorter than the time that was asked for.
+            lead = warning["time"] if 0 < (warning["time"] or 0) < timeout else None
+            send = partial(self._warn, warning["signal"], warning["target"])
+            self._after(timeout - (lead or min(_WARNING_TIME, timeout / 2)), send, _WARNING)
+
+    def _warn(self, number: int, target: str) -> None:
+        if not self.is_ending:
+            self.signal(number, target)
 
     def _expect_output(self, limit: float, on_stall: Callable[[str], None]) -> None:
         """The timer is set anew only when it fires, so a task that prints a lot costs no more for it."""

@@ -9,6 +9,7 @@ import errno
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from batchctl.data import log_files
@@ -226,11 +227,14 @@ class OutputPipe:
         self.log = log
         self.tail = b""  # the last bytes that were copied
         self.silent_since = 0.0  # on the monotonic clock
+        self.on_data: Callable[[bytes], None] | None = None
 
     def add(self, data: bytes) -> None:
         """Also for output that has come another way, as from a terminal."""
         self.silent_since = time.monotonic()
         self.log.write(data)
+        if self.on_data:
+            self.on_data(data)
         self.tail = (self.tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
 
     def drain(self) -> None:

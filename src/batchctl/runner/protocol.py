@@ -164,6 +164,20 @@ class Transfer(TypedDict):
     cache_size: int
 
 
+class FileNames(TypedDict):
+    """Where output goes. Each name is empty, or is filled in from the variables by `str.format_map`."""
+
+    stdout: str
+    stderr: str  # empty if it goes with stdout
+    append: bool
+
+
+class TimeoutWarning(TypedDict):
+    signal: int
+    target: str  # as in `Signal`
+    time: float | None  # how long before the timeout
+
+
 class PlainOptions(TypedDict):
     """Each is copied from the field of the job's spec that has the same name."""
 
@@ -197,6 +211,9 @@ class Launch(PlainOptions):
     worker: WorkerRules | None  # set if they are the workers of a pool
     probe: NotRequired[Probe | None]  # set if they are the replicas of a service
     sandbox: NotRequired[Plan | None]  # its containers and volumes
+    files: NotRequired[FileNames]
+    env_patterns: NotRequired[dict[str, str]]  # for `str.format_map`
+    warning: NotRequired[TimeoutWarning]
     transfer: Transfer | None
     has_own_output_dir: bool  # The runner has given one attempt a directory, from which it is stored.
     # For an engine that has to reserve slots. The runner reads only the shape's CPUs.
@@ -240,6 +257,7 @@ class Signal(TypedDict):
     type: Literal["signal"]
     id: str
     number: int
+    target: NotRequired[str]  # all, command or execs
 
 
 class Pass(TypedDict):

@@ -163,7 +163,7 @@ class Runner:
         elif message["type"] == "stop":
             attempt.stop()
         elif message["type"] == "signal":
-            self._process_trees.send(attempt.tree, message["number"])
+            attempt.signal(message["number"], message.get("target", "all"))
         elif message["type"] == "pass":
             attempt.pass_barrier(message["step"])
         elif message["type"] == "watch_log":

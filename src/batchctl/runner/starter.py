@@ -11,6 +11,7 @@ from batchctl.runner.containers.sandbox import Sandbox
 from batchctl.runner.errors import NotRunning, as_start_error
 from batchctl.runner.host import Host
 from batchctl.runner.memory import MemoryGuard
+from batchctl.runner.output_files import filled
 from batchctl.runner.process_tree import ProcessTree
 from batchctl.runner.protocol import HOSTS_VARIABLE, Assignment, Launch, Step
 from batchctl.runner.reactor import Callback, Timer
@@ -28,7 +29,7 @@ class Starter:
         self._launch = launch
         self._assignment = assignment
         self._tree = tree
-        self._stdio = Stdio(host.spawner.unreadable if launch.get("unreadable_stdin") else -1, output, output)
+        self.stdio = Stdio(host.spawner.unreadable if launch.get("unreadable_stdin") else -1, output, output)
         self._position = 0  # of the latest step that has started
         self._channel = channel
         self._memory: MemoryGuard | None = None
@@ -57,10 +58,10 @@ class Starter:
 
         `on_excess` is called when the attempt passes its memory limit. Without `stdio`, the step writes to the log.
         """
-        step, stdio = self.steps[position], stdio or self._stdio
+        step, stdio = self.steps[position], stdio or self.stdio
         if self._assignment["hosts"] and HOSTS_VARIABLE not in self._assignment["identity"]:
             self._write_hosts(self._new_file("hosts"))
-        env, own_env = self._variables_of(step)
+        env, own_env = self.variables_of(step)
         cgroup = None if self.is_preparation(step) else self._confine(on_excess)
         proc.stamp_children(self._tree.stamp)
         pid = self._sandbox.start(position, env, own_env, cgroup, stdio) if self._sandbox else None
@@ -76,7 +77,7 @@ class Starter:
         step = self.steps[self._position]
         if self.is_preparation(step):
             raise NotRunning("is still pulling its images or making its volumes. Try again when it has")
-        env, own_env = self._variables_of(step)
+        env, own_env = self.variables_of(step)
         step = step | {"command": command, "env": more_env}
         cgroup = self._memory.cgroup if self._memory else self._cgroup
         proc.stamp_children(self._tree.stamp)
@@ -106,9 +107,11 @@ class Starter:
                 os.unlink(self._files.pop())
         return not (self._sandbox and self._sandbox.take_down())
 
-    def _variables_of(self, step: Step) -> tuple[dict[str, str], dict[str, str]]:
+    def variables_of(self, step: Step) -> tuple[dict[str, str], dict[str, str]]:
         """All that the step has on the node, and those of them that the launch does not hold."""
         own_env = {**self._assignment["env"], **step["env"], **self._assignment["identity"]}
+        if patterns := self._launch.get("env_patterns"):
+            own_env = filled(patterns, self._launch["env"] | own_env) | own_env
         return gpus.confine({**self._launch["env"], **own_env}, self._assignment["identity"]), own_env
 
     def _write_hosts(self, path: str) -> None:

@@ -1,7 +1,9 @@
 """Checks of one value of a request: a name, a text, a number, variables or a node's labels."""
 
 import re
+import signal
 from collections.abc import Iterable, Mapping, Sized
+from contextlib import suppress
 
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import limits
@@ -14,6 +16,7 @@ _DOMAIN_PART = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 KEY = rf"(?:(?=[^/]{{1,253}}/){_DOMAIN_PART}(?:\.{_DOMAIN_PART})*/)?{_WORD}"
 VALUE = _WORD
 _REQUIREMENT = re.compile(rf"({KEY})(!?)=({VALUE}(?:,{VALUE}){{0,255}})", re.ASCII)
+_IN_A_PATTERN = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::0(\d\d?)d)?\}|)|[{}]", re.ASCII)
 
 
 def check_name(field: str, name: str) -> None:
@@ -95,6 +98,29 @@ def check_env(field: str, env: Mapping[str, str]) -> None:
         if not key or "=" in key:
             raise Invalid(field, f"{quoted(key)} cannot name a variable: a name is not empty and has no '='.")
         check_text(f"{field}[{quoted(key)}]", f"{key}={value}", limits.ARGUMENT_BYTES)
+
+
+def signal_from(field: str, text: str) -> int:
+    with suppress(KeyError, ValueError):
+        number = int(text) if text.isdecimal() else signal.Signals[f"SIG{text.upper().removeprefix('SIG')}"]
+        if number in signal.valid_signals():
+            return int(number)
+    raise Invalid(field, f"{quoted(text)} is not a signal. Give a name such as USR1 or TERM, or its number.")
+
+
+def format_from(field: str, pattern: str) -> str:
+    """Turns a pattern such as `out-${BATCH_TASK_INDEX:04d}` into a text for `str.format_map`."""
+
+    def translate(match: re.Match[str]) -> str:
+        if name := match[1] or match[2]:
+            return f"{{{name}:0>{match[3] or 0}}}"
+        if match[0] == "$":
+            problem = "has a $ that names no variable. Write $NAME, ${NAME} or ${NAME:04d}, or $$ for the sign itself."
+            raise Invalid(field, f"{quoted(pattern)} {problem}")
+        return "$" if match[0] == "$$" else 2 * match[0]
+
+    check_text(field, pattern, limits.PATH_BYTES)
+    return _IN_A_PATTERN.sub(translate, pattern)
 
 
 def bytes_in(text: str) -> int:

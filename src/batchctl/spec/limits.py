@@ -23,6 +23,8 @@ LARGEST_INT32 = 2**31 - 1
 HIGHEST_PRIORITY = 99
 DEFAULT_PRIORITY = 50
 HIGHEST_INDEX = 2**31 - 2
+INDEX_RANGES = 10_000  # in `task_indexes`
+ENV_PATTERNS = 256
 MOST_TASKS = 10_000_000  # of one job, whatever the server's setting allows
 # The inputs and variables of all of a job's tasks. They are held in memory, compressed, until their commit.
 LIST_BYTES = 2 * 1024**3

@@ -53,6 +53,7 @@ class Kind(Enum):
     SIZE = auto()
     AMOUNTS = auto()
     PLACEMENT = auto()
+    SIGNAL_TARGET = auto()
     EXIT_CODES = auto()
     INDEXES = auto()
     DEPENDENCIES = auto()
@@ -199,6 +200,38 @@ class JobOptions(_JobOrService, Needs, total=False):
         int | None, Field(Kind.COUNT, "N tasks that start, fail and are retried together.", is_for_pool_jobs=False)
     ]
 
+    stdout_file: Annotated[
+        Path | None,
+        Field(
+            Kind.PATH, "Copy the output to this file: 'out/$BATCH_TASK_INDEX.txt'.", "'PATTERN'", is_for_pool_jobs=False
+        ),
+    ]
+    stderr_file: Annotated[
+        Path | None, Field(Kind.PATH, "Copy stderr to a file of its own.", "'PATTERN'", is_for_pool_jobs=False)
+    ]
+    append_files: Annotated[
+        bool | None, Field(Kind.SWITCH, "Add to those files, and do not empty them first.", is_for_pool_jobs=False)
+    ]
+    env_patterns: Annotated[
+        Mapping[str, Text] | None,
+        Field(
+            Kind.VARIABLES,
+            "Set a variable at each start: 'RUN=job-$BATCH_JOB_ID'.",
+            "'K=PATTERN'",
+            "--env-pattern",
+            is_for_pool_jobs=False,
+        ),
+    ]
+    warning_signal: Annotated[
+        str | None, Field(Kind.LABEL, "Send this signal before --timeout.", "SIGNAL", is_for_pool_jobs=False)
+    ]
+    warning_time: Annotated[
+        Duration | None, Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", is_for_pool_jobs=False)
+    ]
+    warning_target: Annotated[
+        str | None, Field(Kind.SIGNAL_TARGET, "Which processes get it. Default: all.", is_for_pool_jobs=False)
+    ]
+
     retries: Annotated[
         int | None, Field(Kind.COUNT, "Try a failed task again, up to N times.", default=0, most=limits.RETRIES)
     ]
@@ -285,5 +318,5 @@ FIELDS = {
 }
 # The flag for each name that an error may give: that of an option, or of a field of the proto.
 FLAGS = {key: field.flag for name, field in FIELDS.items() if field.flag for key in (name, field.proto)}
-FLAGS["first_task_index"] = FLAGS["array"]
+FLAGS["first_task_index"] = FLAGS["task_indexes"] = FLAGS["array"]
 FLAGS |= {"time_zone": "--tz", "from_time": "--from"}

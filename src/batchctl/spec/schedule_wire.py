@@ -20,7 +20,7 @@ _Member = TypeVar("_Member")
 _OVERLAPS: dict[Overlap, Any] = {member: pb.Overlap.Value(f"OVERLAP_{member.name}") for member in Overlap}
 _CATCH_UPS: dict[CatchUp, Any] = {member: pb.CatchUp.Value(f"CATCH_UP_{member.name}") for member in CatchUp}
 _TIMES_PREVIEWED = 5
-_WHICH_TASKS = {"task_count", "first_task_index", "each_line", "each_file", "gang"}
+_WHICH_TASKS = {"task_count", "first_task_index", "task_indexes", "each_line", "each_file", "gang"}
 
 
 def rules_from(message: pb.ScheduleSpec, old: ScheduleRules | None = None) -> ScheduleRules:

@@ -120,6 +120,12 @@ class Placement(StrEnum):
     SPREAD = auto()
 
 
+class SignalTarget(StrEnum):
+    ALL = auto()
+    COMMAND = auto()
+    EXECS = auto()
+
+
 class Retries(Struct, frozen=True, omit_defaults=True):
     after_failure: int = 0
     after_loss: int = 0
@@ -194,6 +200,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     priority: int = 50
     first_index: int = 0
     task_count: int = 1  # as first submitted: a job that retries another may have fewer
+    task_indexes: str = ""  # set if they have gaps
     max_parallel: int | None = None
     in_order: bool = False
     max_failures: int | None = None
@@ -224,7 +231,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
 
     @property
     def indexes(self) -> IndexSet:
-        return _indexes(self.first_index, self.task_count)
+        return _indexes(self.first_index, self.task_count, self.task_indexes)
 
     @property
     def least_slots(self) -> int:
@@ -242,8 +249,8 @@ def shared(policy: Policy) -> Policy:
 
 
 @lru_cache(maxsize=1024)
-def _indexes(first: int, count: int) -> IndexSet:
-    return IndexSet([(first, first + count)])
+def _indexes(first: int, count: int, text: str) -> IndexSet:
+    return IndexSet.parse(text) if text else IndexSet([(first, first + count)])
 
 
 class Step(Struct, frozen=True):  # Runners are sent every field.
@@ -294,6 +301,13 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     unreadable_stdin: bool = False
     log_copy: str = ""  # a file that also gets the log of the first attempt of task 0
     soft_memory: bool = False
+    stdout_file: str = ""
+    stderr_file: str = ""
+    append_files: bool = False
+    env_patterns: dict[str, str] = {}
+    warning_signal: str = ""
+    warning_time: float | None = None
+    warning_target: SignalTarget | None = None
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
     # With `expand_at_start`, the server makes `inputs` of one of these two.
     each_file: str = ""
@@ -313,6 +327,10 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
         return replace(
             self, inputs=None, input_root=input_root, policy=replace(self.policy, task_count=1, awaits_inputs=True)
         )
+
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self.stdout_file or self.stderr_file or self.env_patterns)
 
     @property
     def has_work(self) -> bool:

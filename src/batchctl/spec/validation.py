@@ -108,7 +108,11 @@ def check_secret_refs(field: str, references: Mapping[str, str], *with_values: M
 def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimits) -> None:
     """Checks fields against each other. Each has passed its own check in `spec.wire`, and so has the inheritance."""
     _check_artifacts(spec.artifacts)
+    _check_patterns(spec)
+    _check_warning(spec)
     _check_mount_count(spec)
+    if spec.policy.task_indexes and (spec.inputs or spec.task_env or spec.policy.is_gang or spec.policy.awaits_inputs):
+        raise Invalid("task_indexes", "has gaps, so the job can have no inputs, `task_env` or gang. Leave one out.")
     if spec.input_tree and not spec.inputs:
         raise Invalid("input_tree", "only holds the files of `inputs`. Give those too.", mentions=["inputs"])
     if spec.store_outputs and not spec.output_dir:
@@ -187,6 +191,31 @@ def _check_expansion(spec: JobSpec) -> None:
     has_other_tasks = spec.policy.task_count > 1 or spec.policy.is_gang or spec.task_env or spec.inputs
     if (spec.each_file and spec.each_line) or (spec.policy.awaits_inputs and has_other_tasks):
         raise Invalid(field, "says which tasks there are, and so does another option. Give only one of them.")
+
+
+def _check_patterns(spec: JobSpec) -> None:
+    checks.format_from("stdout_file", spec.stdout_file)
+    checks.format_from("stderr_file", spec.stderr_file)
+    checks.check_count("env_patterns", spec.env_patterns, limits.ENV_PATTERNS)
+    for name, pattern in spec.env_patterns.items():
+        checks.format_from(f"env_patterns[{quoted(name)}]", pattern)
+        if name in spec.env or name in spec.secrets or name in spec.secret_refs:
+            raise Invalid("env_patterns", f"{quoted(name)} is given a value too. Remove one of them.")
+    if spec.tty and spec.stderr_file:
+        raise Invalid("stderr_file", "would stay empty, as a terminal has only one output. Leave it out.")
+
+
+def _check_warning(spec: JobSpec) -> None:
+    if spec.warning_signal:
+        checks.signal_from("warning_signal", spec.warning_signal)
+    elif spec.warning_time or spec.warning_target:
+        field = "warning_time" if spec.warning_time else "warning_target"
+        raise Invalid(field, "needs `warning_signal`. Name one, such as USR1.", mentions=["warning_signal"])
+    if spec.warning_time and spec.timeout and spec.warning_time >= spec.timeout:
+        problem = (
+            "is not shorter than `timeout`, so the signal would come before the program could handle it. Lower it."
+        )
+        raise Invalid("warning_time", problem, mentions=["timeout"])
 
 
 def _check_mount_count(spec: JobSpec) -> None:
@@ -298,6 +327,10 @@ def _exec_bytes(strings: Collection[str]) -> int:
 
 
 def warnings_of(spec: JobSpec) -> Iterator[Invalid]:
+    if spec.append_files and not (spec.stdout_file or spec.stderr_file):
+        yield Invalid("append_files", "has no effect, as there is no stdout_file or stderr_file")
+    if spec.warning_signal and not spec.timeout:
+        yield Invalid("warning_signal", "has no effect unless the server imposes a timeout, as the job has none")
     if spec.soft_memory and not spec.policy.shape.memory:
         yield Invalid("soft_memory", "has no effect, as resources.memory asks for none")
     retries, usual = spec.policy.retries, Retries()

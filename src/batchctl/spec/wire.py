@@ -18,6 +18,7 @@ from batchctl import units
 from batchctl.errors import Invalid, quoted
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import checks, gpu_types, limits, validation
+from batchctl.spec.indexes import IndexSet
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.options import FIELDS, Kind, WorkerOptions
 from batchctl.spec.spec import (
@@ -32,6 +33,7 @@ from batchctl.spec.spec import (
     PoolRules,
     Retries,
     Shape,
+    SignalTarget,
     Step,
     Volume,
 )
@@ -49,13 +51,14 @@ _CONDITIONS = {
     Condition.FINISHED: spec_pb2.CONDITION_FINISHED,
 }
 _PLACEMENTS = {Placement.PACK: spec_pb2.PLACEMENT_PACK, Placement.SPREAD: spec_pb2.PLACEMENT_SPREAD}
+_TARGETS = {target: spec_pb2.SignalTarget.Value(f"SIGNAL_TARGET_{target.name}") for target in SignalTarget}
 # A change to one field of a group replaces the others too.
 _ALTERNATIVES = (
     {"command", "run", "steps", "pool"},
     {"task_count", "first_task_index", "each_line", "each_file", "gang"},
     {"workdir", "workdir_tree"},
 )
-_MERGED = {"env", "secrets", "secret_refs", "labels", "resources"}
+_MERGED = {"env", "env_patterns", "secrets", "secret_refs", "labels", "resources"}
 _NOT_FOR_POOL_JOBS = {
     *(name for name, field in FIELDS.items() if not field.is_for_pool_jobs),
     *("command", "volumes", "resources", "soft_memory", "workdir_tree"),
@@ -78,11 +81,12 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
     steps = () if message.pool else _steps_from(message)
     has_containers = any(step.container for step in steps)
     shape = shape_from(message.resources, defaults.policy.shape)
-    count = _stated_count(message)
+    count, indexes = _stated_count(message), _indexes_from(message)
     policy = Policy(
         **_only(_IN_POLICY, options),
         shape=replace(shape, require=checks.requirements_from(options.get("require", ()))),
-        first_index=message.first_task_index,
+        first_index=indexes.start if indexes else message.first_task_index,
+        task_indexes=str(indexes) if indexes and indexes.has_gaps else "",
         task_count=defaults.policy.task_count if count is None else count,
         retries=_retries_from(given),
         held=message.hold,
@@ -124,6 +128,7 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
         soft_memory=spec.soft_memory,
         lists_omitted=bool(spec.inputs or spec.task_env),
         first_task_index=policy.first_index,
+        task_indexes=policy.task_indexes,
         task_count=policy.task_count,
         hold=policy.held,
         gang=policy.task_count if policy.is_gang else 0,
@@ -368,9 +373,21 @@ def listed_count(message: spec_pb2.JobSpec, lengths: Mapping[str, int]) -> int |
     return count
 
 
+def _indexes_from(message: spec_pb2.JobSpec) -> IndexSet | None:
+    try:
+        return IndexSet.parse(message.task_indexes) if message.task_indexes else None
+    except ValueError as error:
+        raise Invalid("task_indexes", str(error)) from None
+
+
 def _stated_count(message: spec_pb2.JobSpec) -> int | None:
     """How many tasks the message says that there are, apart from its lists."""
     count = message.task_count if message.HasField("task_count") else None
+    if indexes := _indexes_from(message):
+        if count not in (None, len(indexes)) or message.first_task_index not in (0, indexes.start):
+            problem = "is at odds with `task_count` or `first_task_index`. Leave those out."
+            raise Invalid("task_indexes", problem)
+        count = len(indexes)
     checks.check_not_negative("gang", message.gang)
     if message.gang:  # Before the limit on tasks, whose error would name `task_count`.
         checks.check_range("gang", message.gang, 1, limits.GANG)
@@ -547,6 +564,13 @@ def _exit_codes_from(name: str, codes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(set(codes)))
 
 
+def target_from(name: str, given: int) -> SignalTarget:
+    for target, value in _TARGETS.items():
+        if value == (given or spec_pb2.SIGNAL_TARGET_ALL):
+            return target
+    raise Invalid(name, f"{given} is not a target.")
+
+
 def _placement_from(name: str, given: int) -> Placement:
     for placement, value in _PLACEMENTS.items():
         if value == given:
@@ -579,6 +603,7 @@ _BY_KIND = {
     Kind.VARIABLES: _Conversion(_variables_from, env_to),
     Kind.SECRETS: _Conversion(_variables_from, lambda secrets: dict.fromkeys(map(to_wire, secrets), "")),
     Kind.PLACEMENT: _Conversion(_placement_from, _PLACEMENTS.get),
+    Kind.SIGNAL_TARGET: _Conversion(target_from, _TARGETS.get),
     Kind.EXIT_CODES: _Conversion(_exit_codes_from),
     Kind.DEPENDENCIES: _Conversion(_dependencies_from, partial(map, dependency_to)),
 }

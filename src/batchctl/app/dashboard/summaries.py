@@ -184,10 +184,9 @@ def _cells_of(job: Job, indexes: IndexSet, first: int, last: int, queries: Summa
     Most tasks succeed, so only the others are read. Any task before `job.next_task` that is not among them has
     succeeded, and any after it has no attempt.
     """
-    ranges = [range(max(start, first), min(stop, last + 1)) for start, stop in indexes.ranges]
-    ranges = list(filter(None, ranges))
+    ranges = indexes.between(first, last)
     *positions, total = accumulate(map(len, ranges), initial=0)
-    handed_out = sum(len(range(part.start, min(part.stop, job.next_task))) for part in ranges)
+    handed_out = sum(bisect_left(part, job.next_task) for part in ranges)
 
     def index_at(position: int) -> int:
         number = bisect_right(positions, position) - 1

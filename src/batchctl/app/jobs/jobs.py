@@ -23,7 +23,7 @@ from batchctl.core.state import State
 from batchctl.core.wait_reasons import WaitReason, wait_reason
 from batchctl.errors import NotFound, Pruned, Unavailable, unknown_job
 from batchctl.spec import checks, limits
-from batchctl.spec.spec import JobSpec, Lists, Submission
+from batchctl.spec.spec import JobSpec, Lists, SignalTarget, Submission
 from batchctl.store.deleted_jobs import DeletedJob
 from batchctl.store.reader import JobFilter, JobView
 from batchctl.store.store import Store
@@ -114,10 +114,12 @@ class Jobs:
             job_id, by, lambda state, job, by, now: jobs.on_update(state, job, priority, max_parallel, by, now)
         )
 
-    async def signal(self, job_id: int, index: int | None, number: int, by: Principal) -> int:
+    async def signal(self, job_id: int, index: int | None, number: int, target: SignalTarget, by: Principal) -> int:
         """Returns the number of tasks that it was sent to."""
         self._committed.task_index(job_id, index)
-        return await self._apply_to(job_id, by, lambda state, job, by, _: jobs.on_signal(state, job, index, number, by))
+        return await self._apply_to(
+            job_id, by, lambda state, job, by, _: jobs.on_signal(state, job, index, number, by, target)
+        )
 
     async def requeue(self, job_id: int, index: int | None, by: Principal) -> int:
         """Returns the number of tasks that are being stopped."""

@@ -1,5 +1,7 @@
 """The variables that a task gets. Its environment is built from empty, never from the server's."""
 
+from collections.abc import Iterable
+
 from batchctl.core.principal import Account
 from batchctl.core.records import AttemptId, Job
 from batchctl.engines import gangs
@@ -20,6 +22,8 @@ from batchctl.spec.spec import (
 _TASK_IDENTITY = ("BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT")
 _WORKER_IDENTITY = ("BATCH_POOL", "BATCH_POOL_FD", "BATCH_POOL_WORKER", "BATCH_MODEL_ID", "BATCH_BUILD_ID")
 _REPLICA_IDENTITY = ("BATCH_SERVICE", "BATCH_REPLICA", HOST_VARIABLE, PORT_VARIABLE)
+_PLACE = ("BATCH_NODE", "BATCH_NODES", "BATCH_CPUS", "BATCH_GPUS")
+RESTARTS_VARIABLE = "BATCH_RESTART_COUNT"
 # Holds what we set OMP_NUM_THREADS to, so that a job which this task submits can distinguish ours from its user's.
 _OUR_THREADS = "BATCHCTL_THREADS"
 # These describe the submitter, not the new job. Other BATCH_* names, such as BATCH_SIZE, are the user's.
@@ -27,6 +31,7 @@ _NOT_INHERITED = {
     *(SCHEDULED_TIME_VARIABLE, ENDED_JOB_VARIABLE),
     *_TASK_IDENTITY,
     *_WORKER_IDENTITY,
+    *(*_PLACE, RESTARTS_VARIABLE),
     JOB_VARIABLE,
     *("BATCH_INPUT", "BATCH_OUTPUT", "BATCHCTL_TOKEN", GPUS_VARIABLE, MARKER, _OUR_THREADS),
 }
@@ -53,10 +58,18 @@ def of_job(spec: JobSpec, inherited: dict[str, str], workdir: str) -> dict[str, 
     if spec.policy.pool:  # Its worker has an environment already.
         return spec.env | spec.secrets
     env = {**_passed_on(inherited), "PWD": workdir, **spec.env, **spec.secrets}
+    for name in spec.env_patterns:
+        env.pop(name, None)
     ours = defaults(spec.policy.shape)
     if "OMP_NUM_THREADS" not in env:
         env[_OUR_THREADS] = ours["OMP_NUM_THREADS"]
     return ours | env
+
+
+def of_place(shape: Shape, node: str, nodes: Iterable[str]) -> dict[str, str]:
+    """Only a job with patterns gets these, since the engine must then keep to the scheduler's choice of nodes."""
+    values = node, ",".join(nodes), f"{shape.cpu_milli / MILLI:g}", f"{shape.gpu_milli / MILLI:g}"
+    return dict(zip(_PLACE, values, strict=True))
 
 
 def identity(submission: Submission, attempt_id: AttemptId) -> dict[str, str]:
@@ -88,6 +101,7 @@ def reserved(spec: JobSpec, *, is_worker: bool, has_gpus: bool) -> set[str]:
         *(["BATCH_INPUT"] if spec.inputs or spec.policy.awaits_inputs else ()),
         *(["BATCH_OUTPUT"] if spec.output_dir else ()),
         *(gpus.VARIABLES if has_gpus else ()),
+        *(_PLACE if spec.has_patterns else ()),
         *(gangs.VARIABLES if spec.policy.is_gang else ()),
     }
 

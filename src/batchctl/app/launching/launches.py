@@ -20,8 +20,9 @@ from batchctl.engines.engine import Assignment, Engine
 from batchctl.errors import Invalid
 from batchctl.home import JOB_VARIABLE, Home
 from batchctl.runner import files
-from batchctl.runner.protocol import GPUS_VARIABLE, ArtifactPattern, Launch, PlainOptions
-from batchctl.spec.spec import JobSpec, Submission, service_variable
+from batchctl.runner.protocol import GPUS_VARIABLE, ArtifactPattern, FileNames, Launch, PlainOptions
+from batchctl.spec import checks
+from batchctl.spec.spec import JobSpec, SignalTarget, Submission, service_variable
 
 _START_LAG = 0.05  # A start is recorded after the spawn, and by then a quick task has written its files.
 
@@ -51,6 +52,11 @@ class Launches:
         launch["timeout"] = job.policy.imposed_timeout or launch["timeout"]
         launch["memory"] = job.policy.imposed_memory or launch["memory"]
         submission = self._committed.submission(job.id)
+        if (spec := submission.spec).has_patterns:
+            _add_patterns(launch, assignments, spec, job)
+        if spec.warning_signal:
+            number, target = checks.signal_from("", spec.warning_signal), spec.warning_target or SignalTarget.ALL
+            launch["warning"] = {"signal": number, "target": target.value, "time": spec.warning_time}
         if transfer := transfers.plan(submission.spec, launch, self._settings):
             launch["transfer"] = transfer
             if self._settings.engine != "ray":  # There each node has a directory of its own.
@@ -142,6 +148,8 @@ class Launches:
         spec, index = submission.spec, attempt.id.task_index
         position, output = index - spec.policy.first_index, str(index)
         identity = environment.identity(submission, attempt.id)
+        if attempt.restarts and identity:
+            identity[environment.RESTARTS_VARIABLE] = str(attempt.restarts)
         if (node := self._engine.cluster.nodes.get(attempt.slot.node)) and node.capacity.gpus:
             identity[GPUS_VARIABLE] = ",".join(attempt.slot.gpus)
         if attempt.endpoints:
@@ -152,3 +160,19 @@ class Launches:
                 output = os.path.normpath(identity["BATCH_INPUT"].removeprefix(spec.input_root).lstrip("/"))
         task_env = json.loads(self._committed.list_entry(spec.task_env, position)) if spec.task_env else {}
         return Assignment(attempt.id, attempt.slot, task_env, identity, self._logs.path_for_writing(attempt.id), output)
+
+
+def file_names(stdout_file: str, stderr_file: str, append: bool) -> FileNames:
+    """One file for both keeps them in the order in which they were written."""
+    stdout, stderr = checks.format_from("stdout_file", stdout_file), checks.format_from("stderr_file", stderr_file)
+    return FileNames(stdout=stdout, stderr="" if stderr == stdout else stderr, append=append)
+
+
+def _add_patterns(launch: Launch, assignments: list[Assignment], spec: JobSpec, job: Job) -> None:
+    launch["is_pinned"] = True
+    launch["env_patterns"] = {name: checks.format_from(name, text) for name, text in spec.env_patterns.items()}
+    if spec.stdout_file or spec.stderr_file:
+        launch["files"] = file_names(spec.stdout_file, spec.stderr_file, spec.append_files)
+    gang = [one.slot.node for one in assignments] if job.policy.is_gang else None
+    for one in assignments:
+        one.identity.update(environment.of_place(job.policy.shape, one.slot.node, gang or [one.slot.node]))

@@ -46,7 +46,8 @@ _BY_KIND = {
     Kind.AMOUNTS: _Syntax("NAME=N", list_parser=parsing.amounts),
     Kind.PLACEMENT: _Syntax("pack|spread", parsing.placement),
     Kind.EXIT_CODES: _Syntax("CODES", list_parser=parsing.exit_codes),
-    Kind.INDEXES: _Syntax("N|A-B", parsing.indexes),
+    Kind.INDEXES: _Syntax("N|A-B[:STEP],...", parsing.indexes),
+    Kind.SIGNAL_TARGET: _Syntax("all|command|execs"),
     Kind.DEPENDENCIES: _Syntax("ID[:HOW]", list_parser=_dependencies),
 }
 

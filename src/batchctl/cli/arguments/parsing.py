@@ -46,8 +46,9 @@ def moment(text: str) -> datetime:
 
 
 @_as_usage()
-def indexes(text: str) -> range:
-    return values.indexes(text)
+def indexes(text: str) -> str:
+    values.indexes(text)
+    return text
 
 
 def count(text: str, most: int = limits.LARGEST_INT32) -> int:

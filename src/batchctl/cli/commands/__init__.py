@@ -62,6 +62,7 @@ TABLE: dict[str, str | Group] = {
     "retry": "submit.retry",
     "hold": "control.hold",
     "release": "control.release",
+    "requeue": "control.requeue",
     "update": "control.update",
     "signal": "control.signal",
     "exec": "execs.exec_",

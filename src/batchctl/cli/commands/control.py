@@ -1,4 +1,4 @@
-"""`cancel`, `hold`, `release`, `rm`, `update` and `signal`."""
+"""`cancel`, `hold`, `release`, `requeue`, `rm`, `update` and `signal`."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from batchctl.cli.arguments.selection import (
     one_id,
     pipelines_of,
 )
-from batchctl.cli.arguments.signatures import Argument
+from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
 from batchctl.cli.display.output import print_error, say
@@ -54,6 +54,15 @@ def release(selection: Selection) -> None:
         _apply(client, jobs, _release, "released")
 
 
+def requeue(selection: Selection, task: TaskIndex = None) -> None:
+    """Stop running tasks and queue them again, under the same id and without spending a retry."""
+    with CommandClient() as client:
+        jobs = selection.resolve(client, user=client.confined_to, unfinished=True)
+        _apply(
+            client, jobs, lambda job: _requeue(job, task), "requeued" if task is None else f"requeued task {task} of"
+        )
+
+
 def rm(selection: Selection) -> None:
     """Delete ended or unstarted jobs, with their logs."""
     with CommandClient() as client:
@@ -79,11 +88,14 @@ def signal(
     job: OneId,
     name: Annotated[str, Argument("SIGNAL", help="Such as USR1, SIGINT or 15.")],
     task: TaskIndex = None,
+    target: Annotated[
+        str, Option("--target", metavar="all|command|execs", help="Which of a task's processes. Default: all.")
+    ] = "all",
 ) -> None:
     """Send a signal to a job's running tasks."""
     with CommandClient() as client:
         handle = client.job(one_id(client, job))
-        say(f"sent {name} to {units.count(handle.signal(name, task), 'task')} of job {handle.id}")
+        say(f"sent {name} to {units.count(handle.signal(name, task, target=target), 'task')} of job {handle.id}")
 
 
 def _cancel_jobs(client: CommandClient, job_ids: list[int]) -> None:
@@ -108,6 +120,12 @@ def _cancel_task(client: CommandClient, job: JobHandle, index: int) -> bool:
     if had_ended := state in (job_pb2.TASK_STATE_SUCCEEDED, job_pb2.TASK_STATE_FAILED):
         say(f"nothing to cancel: task {index} of job {job.id} {formatting.task_state(state).lower()}")
     return not had_ended
+
+
+def _requeue(job: JobHandle, index: int | None) -> bool:
+    if not (count := job.requeue(index)):
+        say(f"nothing to requeue: {'' if index is None else f'task {index} of '}job {job.id} is not running")
+    return bool(count)
 
 
 def _release(job: JobHandle) -> bool:

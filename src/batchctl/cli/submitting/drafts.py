@@ -29,13 +29,22 @@ _STDIN = 0
 _MOST_PIPELINE_ENTRIES = 2 * MOST_TASKS
 _WHAT_RUNS = ("command", "run", "steps")
 _ALSO_FOR_SERVICES = ("env", "secrets", "workdir", "labels", "priority", "require")  # of a pipeline's flags
-_WHICH_TASKS = ("array", "each_line", "each_file", "inputs", "input_root", "task_count", "first_task_index")
+_WHICH_TASKS = (
+    "array",
+    "each_line",
+    "each_file",
+    "inputs",
+    "input_root",
+    "task_count",
+    "first_task_index",
+    "task_indexes",
+)
 # The keys of the file that a flag replaces, in addition to the key of its own name.
 _DISPLACES = {
     **dict.fromkeys(("command", "run"), _WHAT_RUNS),
     **dict.fromkeys(("array", "each_line"), (*_WHICH_TASKS, "skip_existing")),
     "each_file": _WHICH_TASKS,
-    "gang": ("array", "task_count", "first_task_index", "max_parallel", "in_order"),
+    "gang": ("array", "task_count", "first_task_index", "task_indexes", "max_parallel", "in_order"),
     "upload": ("workdir",),
     "workdir": ("upload",),
     "retry_on": ("fail_on",),

@@ -11,7 +11,7 @@ from batchctl.client import values
 from batchctl.client.errors import InvalidRequest
 from batchctl.errors import quoted
 from batchctl.spec.options import FIELDS, After, Kind, Text
-from batchctl.v1.spec_pb2 import Condition, Dependency, JobSpec, Placement, Step
+from batchctl.v1.spec_pb2 import Condition, Dependency, JobSpec, Placement, SignalTarget, Step
 
 
 def apply(message: JobSpec, options: Mapping[str, Any]) -> None:
@@ -37,7 +37,8 @@ def _fields_for(name: str, value: Any) -> dict[str, Any]:
         return {name: arguments(value)}
     if name == "array":
         indexes = values.indexes(value)
-        return {"first_task_index": indexes.start, "task_count": len(indexes)}
+        gaps = str(indexes) if indexes.has_gaps else ""
+        return {"first_task_index": indexes.start, "task_count": len(indexes), "task_indexes": gaps}
     outer, _, inner = FIELDS[name].proto.partition(".")
     if outer not in JobSpec.DESCRIPTOR.fields_by_name or FIELDS[name].kind is Kind.OTHER:
         return {}
@@ -122,6 +123,7 @@ _BY_KIND: dict[Kind, Callable[[Any], Any]] = {
     Kind.SECRETS: _secrets,
     Kind.SIZE: values.size,
     Kind.PLACEMENT: lambda name: values.members(Placement.DESCRIPTOR, name)[0],
+    Kind.SIGNAL_TARGET: lambda name: values.members(SignalTarget.DESCRIPTOR, name)[0],
     Kind.DEPENDENCIES: lambda after: list(map(dependency, listed(after))),
     Kind.STEPS: lambda steps: list(map(_step, steps)),
 }
