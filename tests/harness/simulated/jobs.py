@@ -196,8 +196,11 @@ class Simulation:
         """Before a commit, or between one and its effects."""
         if self.random.random() < 0.5:
             self.commit(then_act=False)
-        self.state = State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, HALF_LIFE)
+        self.state = self.new_state()
         self.engine.reconcile(self.state.attempts_on_nodes())
+
+    def new_state(self):
+        return State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, HALF_LIFE)
 
     def let_all_end(self):
         """With nobody holding anything back, every job ends."""
