@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import batchctl
+from harness import outside
 from harness.cli import Cli
 from harness.conditions import WAIT_TIMEOUT
 from harness.server import Server
@@ -86,7 +87,7 @@ class Machine:
 
 
 def _closed_directories():
-    needed = (sys.prefix, sys.base_prefix, os.path.realpath(sys.executable), batchctl.__file__)
+    needed = (sys.prefix, sys.base_prefix, os.path.realpath(sys.executable), batchctl.__file__, outside.ROOT)
     return sorted({above for path in needed for above in Path(path).parents if not above.stat().st_mode & 0o001})
 
 

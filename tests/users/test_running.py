@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,9 +13,10 @@ from batchctl.runner.json_lines import Garbled
 from batchctl.v1 import artifact_service_pb2 as artifacts
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
+from harness import outside, runtimes
 from harness.conditions import until
 from harness.server import cause_of, refused
-from harness.users import UIDS, Relay
+from harness.users import UIDS, Relay, TeamServer
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +113,23 @@ def test_a_value_that_could_not_be_stored_ends_a_users_runner(change):
     assert untrusted.checked(message) == message
     with pytest.raises(Garbled):
         untrusted.checked(message | change)
+
+
+def test_a_container_has_the_rights_of_its_user_and_no_more(machine, tmp_path):
+    image, foreign = machine.directory / "image", machine.home_of("bob")
+    for directory in ("bin", "dev", "etc", "proc", "tmp"):
+        (image / directory).mkdir(parents=True)
+    for program in ("sh", "touch"):
+        shutil.copy(outside.program("busybox"), image / "bin" / program)
+    server = TeamServer(machine, tmp_path, "--set", f"container_runtime={runtimes.apptainer()}")
+    ann, own = server.as_user("ann"), machine.home_of("ann")
+    try:
+        ann.output_of("touch from-a-container", image=str(image), workdir=str(own))
+        volume = {"source": str(foreign), "mount_path": "/data"}
+        assert ann.outcome(ann.submit("touch /data/a", image=str(image), volumes=[volume])) == "FAILED"
+    finally:
+        server.close()
+    assert ((own / "from-a-container").stat().st_uid, (foreign / "a").exists()) == (UIDS["ann"], False)
 
 
 def test_a_new_group_counts_for_the_next_job(bob, machine):

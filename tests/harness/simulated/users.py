@@ -10,7 +10,7 @@ from batchctl.core.state import State
 from batchctl.errors import Forbidden
 from batchctl.spec.spec import JobSpec, PoolRules, Submission
 from harness.simulated.cluster import CLUSTER
-from harness.simulated.jobs import RESERVATION_TIMEOUT
+from harness.simulated.jobs import HALF_LIFE, RESERVATION_TIMEOUT
 from harness.simulated.pools import NAMES, PoolSimulation, pool_submission
 
 # A user's name and OS user. The third is a token that has the name of the first.
@@ -23,7 +23,13 @@ class UserSimulation(PoolSimulation):
         self.state = self.new_state()
 
     def new_state(self):
-        return State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, needs_os_users=True)
+        return State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, HALF_LIFE, needs_os_users=True)
+
+    def crash(self):
+        if self.random.random() < 0.5:
+            self.commit(then_act=False)
+        self.state = self.new_state()
+        self.engine.reconcile(self.state.attempts_on_nodes())
 
     def moves(self):
         return super().moves() | {self.assign: 1, self.meddle: 4}
