@@ -42,6 +42,7 @@ nav:
       - guides/cloud-batch.md
   - Operate a server:
       - guides/server.md
+      - guides/team.md
       - guides/access.md
       - guides/backups.md
       - guides/cluster.md
@@ -51,6 +52,7 @@ nav:
       - concepts/outputs.md
       - concepts/scheduling.md
       - concepts/durability.md
+      - concepts/users.md
       - concepts/architecture.md
   - Reference:
       - reference/commands.md
