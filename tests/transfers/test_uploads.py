@@ -105,7 +105,7 @@ def test_a_second_submission_sends_only_what_changed(laptop, here):
     def files_sent():
         sent.clear()
         laptop.submit("true", upload="code")
-        return sent[-1].files if sent else None
+        return None if sent[-1].is_reading else sent[-1].files
 
     laptop._inner._connection.on_upload = sent.append
     assert files_sent() >= 50
@@ -140,6 +140,15 @@ def test_outputs_of_several_parts_come_back_and_count_for_skip_existing(laptop, 
     assert (os.readlink(here / "out/a.txt.d/l"), (here / "out/a.txt.d/big").stat().st_size) == ("big", 9_000_000)
     with pytest.raises(batchctl.NothingToDo):
         each_file(laptop, line, each_file="in/a.txt", skip_existing=True)
+
+
+def test_the_outputs_of_many_short_tasks_all_come_back(laptop, here):
+    write(here / "many", {f"{number % 3}/{number}": str(number) for number in range(200)})
+    job = each_file(laptop, 'cp "$BATCH_INPUT" "$BATCH_OUTPUT"', each_file="many/**", max_parallel=8)
+
+    job.download_outputs(follow=True)
+
+    assert contents(here / "out") == contents(here / "many")
 
 
 def test_two_tasks_cannot_store_different_files_under_one_name(laptop):

@@ -29,7 +29,7 @@ from batchctl.store.store import Store
 
 BLOBS_ADDED = "blobs added"
 _MOST_ASKED_FOR = 10_000
-_MOST_SINGLE_SYNCS = 16  # For more files than this, one sync of their file system is quicker.
+_MOST_SINGLE_SYNCS = 32  # For more files than this, one sync of their file system is quicker.
 _Item = TypeVar("_Item")
 
 
@@ -76,7 +76,7 @@ class Blobs:
         self._stored_bytes: dict[str, int] = {}  # of the owners who have been asked about
         self._arriving_bytes: Counter[str] = Counter()
         self._in_use: set[Path] = set()  # the directories of unfinished blobs that are being written
-        self._has_looked_for_strays = False
+        self._has_looked_for_strays = self._is_directory_synced = False
 
     async def usage(self, owner: str) -> int:
         if owner not in self._stored_bytes:
@@ -109,9 +109,11 @@ class Blobs:
     async def write(self, owner: str, messages: AsyncIterator[Sequence[Piece]], holder: str | None = None) -> None:
         """Stores the blobs that arrive whole, even if `messages` then fails."""
         await self.usage(owner)
+        self._in_use.add(
+            directory := self.files.new_unfinished(owner)
+        )  # First, or a thread could take it for left over.
         with _disk_errors():
-            incoming = Incoming(self.files, owner)
-        self._in_use.add(incoming.directory)
+            incoming = Incoming(self.files, owner, directory)
         arriving: dict[str, int] = {}
         writing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
 
@@ -353,7 +355,9 @@ class Blobs:
     def _name(self, incoming: Incoming) -> dict[str, int]:
         sizes = incoming.name_whole()
         files.sync(str(self.files.directory))
-        files.sync(str(self.files.directory.parent))
+        if not self._is_directory_synced:
+            files.sync(str(self.files.directory.parent))
+            self._is_directory_synced = True
         return sizes
 
     async def _check(self, due: list[tuple[Blob, bool]]) -> None:

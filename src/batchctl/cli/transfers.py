@@ -30,8 +30,7 @@ class TransferProgress:
         self.latest: Progress | None = None
         self.is_shown = is_shown
         self._verb = verb
-        self._began = time.monotonic()
-        self._next_at = self._began + _QUIET_SECONDS
+        self._began = self._next_at = 0.0
         self._has_line = False
 
     def __enter__(self) -> Self:
@@ -46,6 +45,9 @@ class TransferProgress:
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
     def __call__(self, progress: "Progress") -> None:
+        if not self.latest:
+            self._began = time.monotonic()
+            self._next_at = self._began + _QUIET_SECONDS
         self.latest = progress
         if not self.is_shown or (now := time.monotonic()) < self._next_at:
             return
@@ -67,8 +69,14 @@ class TransferProgress:
 
 @contextmanager
 def showing_uploads(client: CommandClient) -> Iterator[None]:
-    with TransferProgress("uploading") as progress:
-        client.connection.on_upload = progress
+    with TransferProgress("uploading") as progress, TransferProgress("reading") as reading:
+
+        def on_upload(so_far: "Progress") -> None:
+            if not so_far.is_reading:
+                reading.clear()
+            (reading if so_far.is_reading else progress)(so_far)
+
+        client.connection.on_upload = on_upload
         yield
     if progress.latest and progress.latest.files:
         say(f"uploaded {progress.summary}")

@@ -34,6 +34,7 @@ class Progress(NamedTuple):
     files: int
     done_bytes: int
     total_bytes: int | None
+    is_reading: bool = False  # An upload first reads its files, to find those that have changed.
 
 
 OnProgress = Callable[[Progress], None]

@@ -14,7 +14,6 @@ from batchctl.client import blobs
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.submitting.places import UNSENT
 from batchctl.client.wire.connection import Connection
-from batchctl.home import Home
 from batchctl.ostext import from_wire
 from batchctl.v1.blob_service_pb2 import FindMissingBlobsRequest
 from batchctl.v1.job_service_pb2 import CreateLargeJobRequest
@@ -47,7 +46,7 @@ async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLarg
     """Puts the hashes of the trees into the spec."""
     with ExitStack() as files:
         try:
-            taken = await connection.transport.offload(partial(_take_all, spec, lists, connection.endpoint.home, files))
+            taken = await connection.transport.offload(partial(_take_all, spec, lists, connection, files))
             await blobs.send(
                 connection,
                 FindMissingBlobsRequest(trees=[one.sha256 for one in taken]),
@@ -58,24 +57,36 @@ async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLarg
             raise InvalidRequest(snapshots.problem_with(error), field="upload") from None
 
 
-def _take_all(spec: JobSpec, lists: Sequence[CreateLargeJobRequest], home: Home, files: ExitStack) -> list[_Snapshot]:
+def _take_all(
+    spec: JobSpec, lists: Sequence[CreateLargeJobRequest], connection: Connection, files: ExitStack
+) -> list[_Snapshot]:
     taken: list[_Snapshot] = []
 
     def take(key: str, root: str, found: Iterable[trees.Found]) -> str:
         tree = files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))  # noqa: SIM115
-        taken.append(_take(key, root, found, tree))
+        taken.append(_take(key, root, _reported(found, connection.on_upload), tree))
         return taken[-1].sha256
 
     if spec.workdir_tree == UNSENT:
         root = os.path.realpath(from_wire(spec.workdir))
         # The home of a local server holds secrets, and the upload itself.
-        left_out = filter(None, (from_wire(spec.output_dir), str(home.path), _stamps_directory()))
+        left_out = filter(None, (from_wire(spec.output_dir), str(connection.endpoint.home.path), _stamps_directory()))
         spec.workdir_tree = take(root, root, snapshots.of_directory(root, list(map(os.path.realpath, left_out))))
     if spec.input_tree == UNSENT:
         inputs = [from_wire(one) for message in lists for one in message.inputs]
         key = f"inputs in {from_wire(spec.input_root) or os.path.dirname(inputs[0])}"
         spec.input_tree = take(key, "/", snapshots.of_files(inputs))
     return taken
+
+
+def _reported(found: Iterable[trees.Found], on_progress: blobs.OnProgress | None) -> Iterator[trees.Found]:
+    size = next_at = 0
+    for count, one in enumerate(found):
+        if on_progress and size >= next_at:
+            on_progress(blobs.Progress(count, size, None, is_reading=True))
+            next_at = size + trees.PIECE_SIZE
+        yield one
+        size += one[1].st_size
 
 
 def _take(key: str, root: str, found: Iterable[trees.Found], tree: IO[bytes]) -> _Snapshot:

@@ -63,9 +63,8 @@ class BlobStore:
             yield from (entry.name for entry in entries if DIGEST.fullmatch(entry.name))
 
     def new_unfinished(self, owner: str) -> Path:
-        directory = self._unfinished / f"{_prefix(owner)}-{secrets.token_hex(8)}"
-        directory.mkdir(parents=True)
-        return directory
+        """A name for the directory of a stream."""
+        return self._unfinished / f"{_prefix(owner)}-{secrets.token_hex(8)}"
 
     def spool(self, name: str) -> Path:
         """A file for an output that is on its way here."""
@@ -92,8 +91,9 @@ def _prefix(owner: str) -> str:
 class Incoming:
     """Writes and verifies the blobs of one stream. One thread at a time may use it."""
 
-    def __init__(self, store: BlobStore, owner: str) -> None:
-        self.directory = store.new_unfinished(owner)
+    def __init__(self, store: BlobStore, owner: str, directory: Path) -> None:
+        directory.mkdir(parents=True)
+        self.directory = directory
         self.whole: dict[str, int] = {}  # the sizes of those that are verified, and not named yet
         self._store = store
         self._owner = owner

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO
+from weakref import WeakValueDictionary
 
 from batchctl import os_users, trees
 from batchctl.app.blobs import Blobs, in_steps, outputs_of, owner_of, pieces_of, unknown_blob
@@ -22,7 +23,7 @@ from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, Job
 from batchctl.core.transitions import TaskState
 from batchctl.data.blob_store import Piece
-from batchctl.errors import Unavailable, WrongState, quoted
+from batchctl.errors import Unavailable, UserError, WrongState, quoted
 from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.runner.outputs import publisher, staging
 from batchctl.runner.protocol import TREE_LENGTH, Assignment, Launch
@@ -41,6 +42,19 @@ class _Spool:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # A request may be sent again while it is being answered.
 
 
+@dataclass(slots=True, eq=False)
+class _Arrival:
+    outputs: list[Output]
+    pieces: list[Piece]  # that are not stored yet
+    error: UserError | None = None
+
+
+@dataclass(slots=True, weakref_slot=True)
+class _Batch:
+    arrivals: list[_Arrival] = field(default_factory=list)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Its holder records all that have arrived.
+
+
 class Outputs:
     def __init__(
         self, blobs: Blobs, store: Store, committed: Committed, commits: CommitLoop, watchers: Watchers
@@ -53,7 +67,7 @@ class Outputs:
         self._watchers = watchers
         self._spools: dict[AttemptId, _Spool] = {}
         self._cleaners: set[asyncio.Task[None]] = set()
-        self._recording = asyncio.Lock()  # so that two tasks cannot both be the first to have a path
+        self._batches: WeakValueDictionary[int, _Batch] = WeakValueDictionary()  # by job
 
     async def watch(
         self, job_id: int, after: int, by: Principal, *, follow: bool
@@ -114,32 +128,53 @@ class Outputs:
         return True
 
     async def _keep(self, job: Job, attempt_id: AttemptId, task_output: str, packed: str | bytes) -> None:
+        """The small outputs of a job that arrive together share their syncs and commits."""
         with _opened(packed) as file:
             entries = await asyncio.to_thread(_entries_in, file)
+            files = (entry for entry in entries if entry.is_file)
+            pieces = (piece for one in files for piece in pieces_of(one.content, one.size, trees.take(file, one.size)))
+            if isinstance(packed, str):
+                await self._blobs.write_from(owner_of(job), pieces, outputs_of(job.id))
+            name = os.fsencode(task_output)
+            count = sum(os.path.dirname(entry.name) == os.path.dirname(task_output) for entry in entries)
+            # The directories above the output are not the task's own. Each would have a row for every task in it.
+            own = (entry for entry in entries if not (entry.path.endswith(b"/") and name.startswith(entry.path)))
+            arrival = _Arrival([Output._make((*attempt_id, name, count, *entry)) for entry in own], list(pieces))
+        batch = self._batches.setdefault(job.id, _Batch())
+        batch.arrivals.append(arrival)
+        async with batch.lock:
+            if arrival in batch.arrivals:
+                await self._record(job, taken := list(batch.arrivals))
+                del batch.arrivals[: len(taken)]
+        if arrival.error:
+            raise arrival.error
 
-            def contents() -> Iterator[Piece]:
-                for entry in (entry for entry in entries if entry.is_file):
-                    yield from pieces_of(entry.content, entry.size, trees.take(file, entry.size))
-
-            await self._blobs.write_from(owner_of(job), contents(), outputs_of(job.id))
-        name = os.fsencode(task_output)
-        count = sum(os.path.dirname(entry.name) == os.path.dirname(task_output) for entry in entries)
-        async with self._recording:
-            await asyncio.to_thread(self._check_no_collision, attempt_id, entries)
-            for page in in_steps(Output._make((*attempt_id, name, count, *entry)) for entry in entries):
+    async def _record(self, job: Job, arrivals: list[_Arrival]) -> None:
+        try:
+            if pieces := [piece for arrival in arrivals for piece in arrival.pieces]:
+                await self._blobs.write_from(owner_of(job), iter(pieces), outputs_of(job.id))
+            for page in in_steps(await asyncio.to_thread(self._without_collisions, job.id, arrivals)):
                 await self._commits.write(self._table.add_outputs, page)
+        except UserError as error:
+            for arrival in arrivals:
+                arrival.error = error
 
-    def _check_no_collision(self, attempt_id: AttemptId, entries: list[trees.Entry]) -> None:
-        for page in in_steps(entries):
-            contents = {entry.path.rstrip(b"/"): entry.content for entry in page}
-            for other in self._table.outputs_at(attempt_id.job_id, [*contents, *(path + b"/" for path in contents)]):
-                state = self._state_of(AttemptId(*other[:3]))
-                counts = other.task_index != attempt_id.task_index and (
-                    state is TaskState.SUCCEEDED or not state.is_final
-                )
-                if counts and other.content != contents[other.path.rstrip(b"/")]:
-                    problem = f"task {other.task_index} has written {quoted(os.fsdecode(other.path))} too"
-                    raise WrongState(f'{problem}. Give each its own name, such as "$BATCH_OUTPUT.EXT".')
+    def _without_collisions(self, job_id: int, arrivals: list[_Arrival]) -> list[Output]:
+        """An arrival gets an error if another task has something else at one of its paths."""
+        first_at: dict[bytes, Output] = {}
+        for paths in in_steps({one.path.rstrip(b"/") for arrival in arrivals for one in arrival.outputs}):
+            for other in self._table.outputs_at(job_id, [*paths, *(path + b"/" for path in paths)]):
+                if (state := self._state_of(AttemptId(*other[:3]))) is TaskState.SUCCEEDED or not state.is_final:
+                    first_at.setdefault(other.path.rstrip(b"/"), other)
+        for arrival in arrivals:
+            for own in arrival.outputs:
+                other = first_at.get(own.path.rstrip(b"/"), own)
+                if other.task_index != own.task_index and other.content != own.content:
+                    problem = f"task {other.task_index} has written {quoted(os.fsdecode(own.path))} too"
+                    arrival.error = WrongState(f'{problem}. Give each its own name, such as "$BATCH_OUTPUT.EXT".')
+            if not arrival.error:
+                first_at.update((own.path.rstrip(b"/"), own) for own in arrival.outputs)
+        return [one for arrival in arrivals if not arrival.error for one in arrival.outputs]
 
     def _state_of(self, attempt_id: AttemptId) -> TaskState:
         attempts = self._reader.task_attempts(attempt_id.job_id, attempt_id.task_index)
