@@ -109,9 +109,7 @@ class Blobs:
     async def write(self, owner: str, messages: AsyncIterator[Sequence[Piece]], holder: str | None = None) -> None:
         """Stores the blobs that arrive whole, even if `messages` then fails."""
         await self.usage(owner)
-        self._in_use.add(
-            directory := self.files.new_unfinished(owner)
-        )  # First, or a thread could take it for left over.
+        self._in_use.add(directory := self.files.new_unfinished(owner))  # First, or it could pass for a leftover.
         with _disk_errors():
             incoming = Incoming(self.files, owner, directory)
         arriving: dict[str, int] = {}
