@@ -52,6 +52,7 @@ class Request(TypedDict):
     grace: float
     is_reused: bool  # The scratch directory is to be emptied after a success, and not removed.
     is_repeat: bool  # Another publisher died while it had this request.
+    is_temporary: bool  # It will be stored elsewhere before its task succeeds, so nothing here needs a sync.
 
 
 class Staging:
@@ -120,6 +121,7 @@ class Staging:
             grace=launch["grace"],
             is_reused=is_reused and self._is_reusable,
             is_repeat=False,
+            is_temporary=bool(launch.get("has_own_output_dir")),
         )
 
 
