@@ -42,13 +42,23 @@ class _Move(NamedTuple):
 def steps_of(request: Request) -> Steps:
     scratch = request["scratch"]
     if request["type"] == "publish":
-        return (yield from Publication(request).run())
+        steps = Publication(request).run()
+        return (yield from _without_syncs(steps) if request["is_temporary"] else steps)
     if request["type"] == "keep" or _has_taken_its_input(request):
         return _keep(scratch, staging.kept_path(scratch))
     if request["type"] == "keep_partial":
         return _keep_partial(scratch, request["partial"])
     staging.discard(scratch)
     return ""
+
+
+def _without_syncs(steps: Steps) -> Steps:
+    try:
+        while True:
+            if not next(steps):
+                yield []
+    except StopIteration as end:
+        return str(end.value)
 
 
 def steps_after_crash(scratch: str, partial: str) -> Steps:
