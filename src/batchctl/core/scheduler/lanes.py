@@ -130,10 +130,17 @@ def remove(root: Lane | None, lane: Lane) -> Lane | None:
 
 
 def note_new_rank(root: Lane | None, lane: Lane) -> None:
-    if root:
-        if root is not lane:
-            note_new_rank(root.left if lane.key < root.key else root.right, lane)
-        root.find_first()
+    path = []
+    while root:
+        path.append(root)
+        root = None if root is lane else root.left if lane.key < root.key else root.right
+    for subtree in reversed(path):
+        if (first := subtree.first) is lane:
+            subtree.find_first()
+        elif lane.rank and (first is None or lane.rank < first.rank):
+            subtree.first = lane
+        else:
+            break  # It neither was nor is the first here, and so not further up.
 
 
 def first_accepted(root: Lane, accepts: Callable[[Need], bool], rejected: dict[Lane, None]) -> Lane | None:
