@@ -44,6 +44,7 @@ nav:
       - guides/server.md
       - guides/team.md
       - guides/access.md
+      - guides/limits.md
       - guides/backups.md
       - guides/cluster.md
   - Concepts:

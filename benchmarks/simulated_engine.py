@@ -9,9 +9,10 @@ import socket
 from collections.abc import Collection, Sequence
 
 from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.records import AttemptId, Slot
+from batchctl.core.records import Attempt, AttemptId, Slot
 from batchctl.core.reports import Ended, Started
 from batchctl.engines.engine import Assignment, Listener
+from batchctl.engines.local.sampling import Sample
 from batchctl.runner.protocol import Launch
 from batchctl.spec.spec import MILLI, Step
 
@@ -65,6 +66,12 @@ class SimulatedEngine:
 
     def connect(self, attempt_id: AttemptId, end: socket.socket) -> None:
         end.close()
+
+    def watch_gpus(self, is_wanted: bool) -> None:
+        pass
+
+    async def sample(self, attempts: Sequence[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
+        return {}
 
     async def close(self) -> None:
         pass

@@ -101,7 +101,7 @@ def on_cancel(state: State, job_ids: Iterable[int], by: Principal, now: float) -
 def on_hold(state: State, job: Job, by: Principal, now: float) -> None:
     by.check_may_change(job)
     live = _changeable(state, job, "held")
-    held_by = job.policy.held_by if by.user == job.user else by.user
+    held_by = job.policy.held_by if by.owns(job) else by.user
     change_policy(state, live, replace(job.policy, held=True, held_by=held_by), JobEventType.HELD, "held", now)
     for slot in () if job.policy.is_gang else live.slots.values():  # Once a gang has its slots, all of its tasks start.
         slot.is_sealed = True

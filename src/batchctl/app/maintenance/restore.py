@@ -206,7 +206,8 @@ def _hold_unfinished(store: Store) -> Unfinished:
     jobs = [live.job for live in state.live.values() if not live.job.is_internal]
     for job in jobs:
         if job.state is not JobState.CREATED and not job.is_stopping:
-            on_hold(state, job, own_user()._replace(user=job.user), now)  # So that its user can release it.
+            owner = own_user()._replace(user=job.user, os_user=job.os_user)  # An administrator's hold would bind them.
+            on_hold(state, job, owner, now)
     pools.on_sleep_all(state, "a backup was restored", now)
     active = sorted(name for name, schedule in state.timetable.by_name.items() if not schedule.is_paused)
     for name in active:  # Their next times may have fired since the backup.
