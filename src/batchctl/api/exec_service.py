@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from batchctl.api.auth import Call, for_writers
 from batchctl.app.app import App
-from batchctl.app.jobs.execs import Input, Program, Reply
+from batchctl.app.jobs.execs import Input, Program, Reply, Share
 from batchctl.engines.streams import Output
 from batchctl.errors import Invalid
 from batchctl.ostext import from_wire, to_wire
@@ -38,9 +38,20 @@ class ExecService:
 
 
 def _program_from(start: pb.ExecStart) -> Program:
-    index = start.task_index if start.HasField("task_index") else None
     return Program(
-        start.job_id, index, list(map(from_wire, start.command)), env_from(start.env), start.stdin, start.tty
+        job_id=start.job_id,
+        task_index=start.task_index if start.HasField("task_index") else None,
+        command=list(map(from_wire, start.command)),
+        env=env_from(start.env),
+        has_stdin=start.stdin,
+        has_terminal=start.tty,
+        share=Share(start.share.group, start.share.cpus, start.share.gpus) if start.HasField("share") else None,
+        workdir=from_wire(start.workdir),
+        stdout_file=from_wire(start.stdout_file),
+        stderr_file=from_wire(start.stderr_file),
+        append_files=start.append_files,
+        request_id=start.request_id,
+        is_resumed=start.resume,
     )
 
 

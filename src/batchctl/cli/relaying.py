@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import print_error, say
@@ -28,8 +28,8 @@ _STDIN = 0
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def exec_beside(job: JobHandle, command: list[str], task: int | None, has_tty: bool) -> int:
-    """Returns the program's exit code."""
+def exec_beside(job: JobHandle, command: list[str], task: int | None, has_tty: bool, **options: Any) -> int:
+    """Returns the program's exit code. `options` are further ones of `JobHandle.exec`."""
     relayed = set()
 
     def relay(number: int) -> None:
@@ -39,7 +39,7 @@ def exec_beside(job: JobHandle, command: list[str], task: int | None, has_tty: b
     env = {"TERM": os.environ["TERM"]} if has_tty and "TERM" in os.environ else {}
     is_raw = has_tty and os.isatty(_STDIN)
     with _raw_terminal(is_raw):
-        process = job.exec(command, task, stdin=_input(is_raw), env=env, tty=has_tty, size=_size())
+        process = job.exec(command, task, stdin=_input(is_raw), env=env, tty=has_tty, size=_size(), **options)
         with _handling(dict.fromkeys(_RELAYED, relay)):
             _copy_output(process)
     ending = process.wait()

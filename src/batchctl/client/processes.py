@@ -90,7 +90,7 @@ class AsyncProcess:
                         raise self._sender.error from None
                     if not isinstance(error, Unavailable):
                         raise
-                    if self._first.HasField("start"):
+                    if self._first.HasField("start") and not self._first.start.request_id:
                         raise Unavailable(f"{error} The program is ended, if it had started.") from None
                     await self._connection.wait_to_retry(error, None)
         finally:
@@ -104,6 +104,8 @@ class AsyncProcess:
                 async for reply in replies:
                     if reply.HasField("started"):
                         self._sender.resume(outbox, reply.started.stdin_offset)
+                        if self._first.start.request_id:
+                            self._first.start.resume = True
                     elif reply.HasField("stdin_offset"):
                         self._sender.confirm(reply.stdin_offset)
                     elif reply.HasField("exit"):

@@ -28,6 +28,8 @@ class Exec:
         self._on_exit = on_exit
         self._timer: Timer | None = None
         self._is_unwanted = self._has_exited = False
+        self._is_task_ending = False
+        self.is_part_of_task = False  # If so, it is stopped as the steps are.
 
     def signal(self, number: int) -> None:
         """To its process group, as a shell signals a job."""
@@ -36,6 +38,16 @@ class Exec:
         elif not self._has_exited:
             with suppress(ProcessLookupError, PermissionError):
                 (os.kill if self._pid in self._tree.monitors else os.killpg)(self._pid, number)
+
+    def relay(self, number: int) -> None:
+        """A caller in the same task gets SIGTERM along with the program, which must not get it twice."""
+        if not (number == signal.SIGTERM and self.is_part_of_task and self._is_task_ending):
+            self.signal(number)
+
+    def on_task_ending(self) -> None:
+        self._is_task_ending = True
+        if not self.is_part_of_task:
+            self.hang_up()
 
     def hang_up(self) -> None:
         """Sends SIGHUP, which unlike SIGTERM ends an interactive shell, and SIGKILL after the grace period."""

@@ -7,9 +7,10 @@ A server opens streams to the runners of earlier versions too, so all of this mu
 
 import struct
 from enum import IntEnum
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from batchctl.runner import json_lines
+from batchctl.runner.protocol import FileNames
 
 HEADER = struct.Struct("!BI")  # the kind, and the length of what follows
 LARGEST_OUTPUT = 256 * 1024  # in one frame
@@ -35,6 +36,13 @@ class Resize(TypedDict):
     columns: int
 
 
+class Share(TypedDict):
+    group: str
+    cpu_milli: int
+    gpus: int
+    task_cpu_milli: int  # all that there is to share
+
+
 class Open(TypedDict):
     type: Literal["open"]
     id: str  # the attempt
@@ -42,6 +50,12 @@ class Open(TypedDict):
     env: dict[str, str]
     tty: bool
     size: Resize
+    share: NotRequired[Share]
+    workdir: NotRequired[str]
+    files: NotRequired[FileNames]
+    request_id: NotRequired[str]  # A later stream with the same one takes the program over.
+    is_resumed: NotRequired[bool]  # That is all that this one may do.
+    is_abandoned: NotRequired[bool]  # This one only says that the program's caller has gone.
 
 
 class Signal(TypedDict):

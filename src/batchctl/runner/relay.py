@@ -59,8 +59,16 @@ class Stream:
             if self.relay:
                 self.relay.update_watches()
 
+    def refuse(self, problem: str, may_pass: bool = False) -> None:
+        if not self.is_closed:
+            self.send(frames.of_message({"type": "refused", "problem": problem, "may_pass": may_pass}))
+
+    @property
+    def is_closed(self) -> bool:
+        return self._socket.fileno() < 0
+
     def close(self) -> None:
-        if self._socket.fileno() >= 0:
+        if not self.is_closed:
             self.reactor.forget(self._socket.fileno())
             self._socket.close()
             self._on_closed()
@@ -115,6 +123,7 @@ class Relay:
         """With `output` and no terminal, the process writes there, and not to the stream. Raises OSError."""
         self.is_terminal = is_terminal
         self.has_whole_input = False
+        self.holds_output = False  # Without a stream, output is otherwise dropped.
         self.stream: Stream | None = None
         self._reactor = reactor
         self._on_signal, self._on_detached, self._on_output = on_signal, on_detached, on_output
@@ -155,6 +164,7 @@ class Relay:
         if self._end_timer:
             self._end_timer.cancel()
         self._outputs = {}
+        self._unwritten.clear()
         self._close(*self._fds)
 
     def on_stream_closed(self) -> None:
@@ -177,7 +187,8 @@ class Relay:
             fcntl.ioctl(self._input, termios.TIOCSWINSZ, struct.pack("HH4x", message["rows"], message["columns"]))
 
     def update_watches(self) -> None:
-        wanted = set() if self.stream and self.stream.is_backed_up else set(self._outputs)
+        is_paused = self.stream.is_backed_up if self.stream else self.holds_output
+        wanted = set() if is_paused else set(self._outputs)
         if self._unwritten:
             wanted.add(self._input)
         for fd in self._watched - wanted:

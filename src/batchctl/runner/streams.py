@@ -8,12 +8,11 @@ from functools import partial
 
 from batchctl.runner import frames
 from batchctl.runner.attempt import Attempt
-from batchctl.runner.errors import CannotStart, NotRunning, Shortage
+from batchctl.runner.programs import Programs
 from batchctl.runner.reactor import EventLoop, Reactor
-from batchctl.runner.relay import Relay, Stream
+from batchctl.runner.relay import Stream
 
 _MOST_STREAMS = 256  # Each takes seven descriptors, which tasks need too.
-_SHORTAGE = "has no room for another program, as its node is short of processes or descriptors. Try again later"
 
 
 class Streams:
@@ -21,6 +20,7 @@ class Streams:
         self._loop = loop
         self._find = find
         self._open: dict[Stream, Attempt | None] = {}
+        self._programs: dict[Attempt, Programs] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -38,6 +38,10 @@ class Streams:
         self._open[stream] = None
         stream.send(frames.of_message({"type": "ready"}))
 
+    def on_ended(self, attempt: Attempt) -> None:
+        if programs := self._programs.pop(attempt, None):
+            programs.close()
+
     def close_those_of(self, attempt: Attempt) -> None:
         """For an attempt that has met an error, and so will not report the exits of its processes."""
         for stream in [stream for stream, own in self._open.items() if own is attempt]:
@@ -49,43 +53,11 @@ class Streams:
     def _serve(self, stream: Stream, asked: frames.Open) -> None:
         attempt, reactor = self._find(asked["id"]) or (None, None)
         self._open[stream] = attempt
-        if attempt and asked["command"]:
-            self._exec(stream, attempt, asked)
+        if attempt and asked["command"] and len(self._open) > _MOST_STREAMS and not asked.get("is_abandoned"):
+            stream.refuse(f"is on a node that serves {_MOST_STREAMS} streams, the limit. Try again later")
+        elif attempt and asked["command"]:
+            self._programs.setdefault(attempt, Programs(attempt)).serve(stream, asked)
         elif attempt and reactor and attempt.console:
             reactor.call(partial(attempt.console.attach, stream, asked["size"]))
         else:
-            _refuse(stream, "is still waiting on its node", may_pass=True)
-
-    def _exec(self, stream: Stream, attempt: Attempt, asked: frames.Open) -> None:
-        def on_exit(code: int) -> None:
-            relay.finish(code, "the task has ended, and the program with it" if attempt.is_ending and code else "")
-
-        def on_signal(number: int) -> None:
-            process.signal(number)
-
-        def on_detached() -> None:
-            process.hang_up()
-
-        if len(self._open) > _MOST_STREAMS:
-            _refuse(stream, f"is on a node that serves {_MOST_STREAMS} streams, the limit. Try again later")
-            return
-        try:
-            relay = Relay(stream.reactor, asked["tty"], on_signal, on_detached)
-        except OSError:
-            _refuse(stream, _SHORTAGE)
-            return
-        relay.on_message(asked["size"])
-        try:
-            process = attempt.exec(asked["command"], asked["env"], relay.stdio, on_exit)
-        except (NotRunning, Shortage) as error:
-            relay.close()
-            _refuse(stream, str(error) or _SHORTAGE, may_pass=not attempt.is_ending)
-        except CannotStart as error:
-            relay.attach(stream)
-            relay.finish(error.exit_code, str(error).replace("use -c.", "use `sh -c LINE`."))
-        else:
-            relay.attach(stream)
-
-
-def _refuse(stream: Stream, problem: str, may_pass: bool = False) -> None:
-    stream.send(frames.of_message({"type": "refused", "problem": problem, "may_pass": may_pass}))
+            stream.refuse("is still waiting on its node", may_pass=True)

@@ -94,6 +94,8 @@ class ExecStart(google.protobuf.message.Message):
     STDOUT_FILE_FIELD_NUMBER: builtins.int
     STDERR_FILE_FIELD_NUMBER: builtins.int
     APPEND_FILES_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
@@ -110,6 +112,12 @@ class ExecStart(google.protobuf.message.Message):
     """As in `JobSpec`, but the output goes only to the file."""
     append_files: builtins.bool
     """As in `JobSpec`."""
+    request_id: builtins.str
+    """Makes the call safe to repeat after UNAVAILABLE: the program runs on for up to an hour, and a call with the same id
+    takes it over. Output that was on its way when the server died is lost. Use a UUID.
+    """
+    resume: builtins.bool
+    """An earlier call with this `request_id` got `started`, so this one must start nothing."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments, run with no shell. Bytes that are not UTF-8 travel as in `JobSpec`."""
@@ -143,9 +151,11 @@ class ExecStart(google.protobuf.message.Message):
         stdout_file: builtins.str = ...,
         stderr_file: builtins.str = ...,
         append_files: builtins.bool = ...,
+        request_id: builtins.str = ...,
+        resume: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "share", b"share", "size", b"size", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "append_files", b"append_files", "command", b"command", "env", b"env", "job_id", b"job_id", "share", b"share", "size", b"size", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "task_index", b"task_index", "tty", b"tty", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "append_files", b"append_files", "command", b"command", "env", b"env", "job_id", b"job_id", "request_id", b"request_id", "resume", b"resume", "share", b"share", "size", b"size", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "task_index", b"task_index", "tty", b"tty", "workdir", b"workdir"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___ExecStart = ExecStart
@@ -274,7 +284,7 @@ class ExecStarted(google.protobuf.message.Message):
 
     STDIN_OFFSET_FIELD_NUMBER: builtins.int
     stdin_offset: builtins.int
-    """Where in the input the caller's first byte will be. Above 0 if an earlier call was attached to the job."""
+    """Where in the input the caller's first byte will be. Above 0 if an earlier call had the job or the program."""
     def __init__(
         self,
         *,

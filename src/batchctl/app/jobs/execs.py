@@ -7,13 +7,16 @@ only while the caller takes it.
 import asyncio
 import shlex
 import time
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watch, Watchers
+from batchctl.app.launching.launches import file_names
 from batchctl.core import execs
 from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, Job
@@ -22,8 +25,8 @@ from batchctl.engines.engine import Engine
 from batchctl.engines.streams import Output, RunnerStream
 from batchctl.errors import Invalid, Unavailable, WrongState
 from batchctl.runner import frames
-from batchctl.spec import checks, validation
-from batchctl.spec.spec import Step
+from batchctl.spec import checks, limits, validation
+from batchctl.spec.spec import MILLI, Shape, Step
 
 Input = bytes | frames.Resize | frames.Signal | frames.CloseStdin
 Reply = Output | frames.Opened | frames.Confirmed | frames.Exited
@@ -35,6 +38,12 @@ _REACH_TIMEOUT = 20.0
 _FAILED = 1  # the exit code of a job that has none
 
 
+class Share(NamedTuple):
+    group: str
+    cpus: float
+    gpus: int
+
+
 @dataclass(frozen=True, slots=True)
 class Program:
     job_id: int
@@ -43,6 +52,13 @@ class Program:
     env: dict[str, str]
     has_stdin: bool
     has_terminal: bool
+    share: Share | None
+    workdir: str
+    stdout_file: str
+    stderr_file: str
+    append_files: bool
+    request_id: str
+    is_resumed: bool
 
 
 class Execs:
@@ -63,22 +79,41 @@ class Execs:
         job = self._committed.job(program.job_id)
         by.check_may_change(job)  # First, as which tasks there are is its owner's business.
         index, line = self._committed.task_index(job.id, program.task_index), shlex.join(program.command)
-        attempt_id = await self._commits.apply(lambda state, now: execs.on_exec(state, job, index, line, by, now), by)
-        asked = _opening(attempt_id, size) | {
-            "command": program.command,
-            "env": program.env,
-            "tty": program.has_terminal,
-        }
+        wanted = _opening_for(program, job.policy.shape, size)
+        if not program.is_resumed:
+            attempt_id = await self._commits.apply(
+                lambda state, now: execs.on_exec(state, job, index, line, by, now), by
+            )
+        elif found := await self._attempt_of(job.id, index):
+            attempt_id = found
+        else:
+            raise execs.not_running(job, index)
+        asked = wanted | {"id": str(attempt_id)}
+        has_exited = False
+        try:
+            relay = await self._open_when_reached(attempt_id, asked)
+            async with aclosing(relay.run(inputs, program.has_stdin)) as replies:
+                async for reply in replies:
+                    has_exited = relay.has_exited
+                    yield reply
+        except Unavailable:  # The caller may resume it.
+            raise
+        except BaseException:
+            if program.request_id and not has_exited and not self._stopping.is_set():
+                with suppress(WrongState, Unavailable):
+                    await self._open(attempt_id, asked | {"is_abandoned": True})
+            raise
+
+    async def _open_when_reached(self, attempt_id: AttemptId, asked: frames.Open) -> "_Relay":
+        job_id, index, _ = attempt_id
         until, delay = time.monotonic() + _REACH_TIMEOUT, _FIRST_DELAY
         while isinstance(relay := await self._open(attempt_id, asked), WrongState):
-            if await self._attempt_of(job.id, index) != attempt_id:
-                raise execs.not_running(self._committed.job(job.id), index)
+            if await self._attempt_of(job_id, index) != attempt_id:
+                raise execs.not_running(self._committed.job(job_id), index)
             if time.monotonic() > until:
                 raise relay
             delay = await _pause(delay)
-        async with aclosing(relay.run(inputs, program.has_stdin)) as replies:
-            async for reply in replies:
-                yield reply
+        return relay
 
     async def attach(
         self, job_id: int, size: frames.Resize, inputs: AsyncIterator[Input], by: Principal
@@ -118,7 +153,7 @@ class Execs:
         while not self._committed.job(job_id).state.is_final:
             if not (attempt_id := await self._attempt_of(job_id, index)):
                 await watch.changed()
-            elif isinstance(relay := await self._open(attempt_id, _opening(attempt_id, size)), _Relay):
+            elif isinstance(relay := await self._open(attempt_id, _opening(str(attempt_id), size)), _Relay):
                 return relay
             else:
                 delay = await _pause(delay)
@@ -216,8 +251,29 @@ def _check(program: Program) -> None:
     validation.check_exec_size("command", validation.env_bytes(program.env) + checks.bytes_in("".join(step.command)))
 
 
-def _opening(attempt_id: AttemptId, size: frames.Resize) -> frames.Open:
-    return frames.Open(type="open", id=str(attempt_id), command=[], env={}, tty=False, size=size)
+def _opening_for(program: Program, shape: Shape, size: frames.Resize) -> frames.Open:
+    """It lacks the attempt's id."""
+    checks.check_text("workdir", program.workdir, limits.PATH_BYTES)
+    checks.check_label("request_id", program.request_id)
+    asked = _opening("", size) | {"command": program.command, "env": program.env, "tty": program.has_terminal}
+    asked |= {"workdir": program.workdir, "request_id": program.request_id, "is_resumed": program.is_resumed}
+    if program.stdout_file or program.stderr_file:
+        asked["files"] = file_names(program.stdout_file, program.stderr_file, program.append_files)
+    if share := program.share:
+        checks.check_label("share.group", share.group)
+        for field, amount, most in (
+            ("cpus", share.cpus, shape.cpu_milli / MILLI),
+            ("gpus", share.gpus, shape.gpu_milli // MILLI),
+        ):
+            if not 0 <= amount <= most:
+                raise Invalid(f"share.{field}", f"must be from 0 to the {most:g} that the task has, not {amount:g}.")
+        group, cpu_milli = share.group or uuid.uuid4().hex, round(share.cpus * MILLI)
+        asked["share"] = frames.Share(group=group, cpu_milli=cpu_milli, gpus=share.gpus, task_cpu_milli=shape.cpu_milli)
+    return asked
+
+
+def _opening(attempt_id: str, size: frames.Resize) -> frames.Open:
+    return frames.Open(type="open", id=attempt_id, command=[], env={}, tty=False, size=size)
 
 
 async def _pause(delay: float) -> float:

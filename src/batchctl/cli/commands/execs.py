@@ -3,6 +3,7 @@
 import sys
 from typing import Annotated
 
+from batchctl.cli.arguments import parsing
 from batchctl.cli.arguments.parsing import count_option
 from batchctl.cli.arguments.selection import OneId, one_id
 from batchctl.cli.arguments.signatures import Argument, Option
@@ -15,11 +16,23 @@ def exec_(
     command: Annotated[list[str], Argument("-- PROGRAM ARG", help="Run exactly this, with no shell.")],
     task: Annotated[int | None, count_option("--task", "The task with this index. Default: the first.")] = None,
     tty: Annotated[bool, Option("-t", "--tty", help="Give the program a terminal.")] = False,
+    cpus: Annotated[
+        float | None, Option("--cpus", metavar="X", parser=parsing.cpus, help="Wait for this share of the task's CPUs.")
+    ] = None,
+    gpus: Annotated[int | None, count_option("--gpus", "Wait for this many of its GPUs, and see only those.")] = None,
+    group: Annotated[
+        str | None, Option("--group", metavar="NAME", help="Hold that share together with the others of this name.")
+    ] = None,
+    workdir: Annotated[str, Option("--workdir", metavar="DIR", help="Where it starts. Default: as the task.")] = "",
 ) -> None:
     """Run a program beside a running task, and exit with its code.
 
     It has the task's user, directory, variables, GPUs and container, and gets this command's stdin and signals. It
-    ends when the task does, or this command.
+    ends when the task does, or this command. With --cpus, --gpus or --group it is a part of the task's work.
     """
     with CommandClient() as client:
-        sys.exit(exec_beside(client.job(one_id(client, job)), command, task, tty))
+        sys.exit(
+            exec_beside(
+                client.job(one_id(client, job)), command, task, tty, cpus=cpus, gpus=gpus, group=group, workdir=workdir
+            )
+        )

@@ -1,0 +1,163 @@
+"""The programs that callers run beside one attempt, and the shares of its slot that they hold."""
+
+from collections import Counter
+from functools import partial
+
+from batchctl.runner import frames
+from batchctl.runner.attempt import Attempt
+from batchctl.runner.errors import CannotStart, NotRunning, Shortage
+from batchctl.runner.execs import Exec
+from batchctl.runner.protocol import GPUS_VARIABLE
+from batchctl.runner.reactor import Callback, Reactor, Timer
+from batchctl.runner.relay import Relay, Stream
+
+_SHORTAGE = "has no room for another program, as its node is short of processes or descriptors. Try again later"
+# How many seconds a program that can be resumed waits for its caller. A server that sees the caller go ends the program
+# at once, so this counts only in an outage. Too low, and an upgrade of the server ends it.
+_CALLER_TIMEOUT = 3600
+
+
+class Programs:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._shares = _Shares(attempt.starter.gpus)
+        self._waiting: dict[Stream, frames.Open] = {}
+        self._by_request: dict[str, _Program] = {}  # Also those that have exited, so that none runs twice.
+
+    def serve(self, stream: Stream, asked: frames.Open) -> None:
+        known = self._by_request.get(asked.get("request_id", ""))
+        if known and asked.get("is_abandoned"):
+            known.abandon()
+            stream.refuse("has ended the program")
+        elif known:
+            known.attach(stream)
+        elif asked.get("is_abandoned") or asked.get("is_resumed"):
+            stream.refuse("has been started anew, so the program has ended")
+        elif not self._try(stream, asked):
+            self._waiting[stream] = asked
+
+    def close(self) -> None:
+        """For an attempt that has ended."""
+        for program in self._by_request.values():
+            program.abandon()
+        while self._waiting:
+            self._waiting.popitem()[0].refuse("has ended")
+
+    def _try(self, stream: Stream, asked: frames.Open) -> bool:
+        """Returns False if the program must wait for its share."""
+        share = asked.get("share")
+        if stream.is_closed:
+            return True
+        if share and (gpus := self._shares.take(share)) is None:
+            return False
+        try:
+            program = _Program(stream.reactor, asked["tty"], is_resumable=bool(asked.get("request_id")))
+            program.start(self._attempt, asked, gpus if share else None, partial(self._on_exit, share))
+        except (NotRunning, Shortage, OSError) as error:
+            problem = str(error) if isinstance(error, NotRunning) else _SHORTAGE
+            stream.refuse(problem, may_pass=not self._attempt.is_ending)
+            self._on_exit(share)
+            return True
+        if request_id := asked.get("request_id"):
+            self._by_request[request_id] = program
+        program.attach(stream)
+        return True
+
+    def _on_exit(self, share: frames.Share | None) -> None:
+        if share and self._shares.give_back(share):
+            waiting, self._waiting = self._waiting, {}
+            for stream, asked in waiting.items():
+                if not self._try(stream, asked):
+                    self._waiting[stream] = asked
+
+
+class _Shares:
+    """What the groups of programs hold. A group keeps its share until its last program has exited."""
+
+    def __init__(self, gpus: list[str]) -> None:
+        self._free_gpus = gpus
+        self._held: dict[str, tuple[int, list[str]]] = {}  # thousandths of a CPU, and GPUs
+        self._members: Counter[str] = Counter()
+
+    def take(self, share: frames.Share) -> list[str] | None:
+        """Returns the group's GPUs, or None if too little is free."""
+        group, count = share["group"], share["gpus"]
+        if group not in self._held:
+            free_cpu_milli = share["task_cpu_milli"] - sum(milli for milli, _ in self._held.values())
+            if share["cpu_milli"] > free_cpu_milli or count > len(self._free_gpus):
+                return None
+            self._held[group], self._free_gpus = (share["cpu_milli"], self._free_gpus[:count]), self._free_gpus[count:]
+        self._members[group] += 1
+        return self._held[group][1]
+
+    def give_back(self, share: frames.Share) -> bool:
+        """Returns whether the group has let go of its share."""
+        self._members -= Counter([group := share["group"]])
+        if group in self._members:
+            return False
+        self._free_gpus = sorted(self._free_gpus + self._held.pop(group)[1])
+        return True
+
+
+class _Program:
+    """One process and its pipes. If it can be resumed, it outlasts its stream, and its output waits for the next."""
+
+    def __init__(self, reactor: Reactor, has_terminal: bool, is_resumable: bool) -> None:
+        """Raises OSError."""
+        self._reactor = reactor
+        self._relay = Relay(reactor, has_terminal, self._signal, self._wait if is_resumable else self.abandon)
+        self._relay.holds_output = is_resumable
+        self._process: Exec | None = None  # while it runs
+        self._exit: tuple[int, str] | None = None
+        self._timer: Timer | None = None
+
+    def start(self, attempt: Attempt, asked: frames.Open, gpus: list[str] | None, on_gone: Callback) -> None:
+        """`gpus` are those of its share, if it has one. Raises NotRunning or Shortage, and then holds nothing."""
+
+        def on_exit(code: int) -> None:
+            self._process = None
+            self._exit = code, "the task has ended, and the program with it" if attempt.is_ending and code else ""
+            if self._relay.stream or not self._relay.holds_output:
+                self._relay.finish(*self._exit)
+            on_gone()
+
+        env = asked["env"] if gpus is None else attempt.starter.without_own(asked["env"])
+        env |= {GPUS_VARIABLE: ",".join(gpus)} if gpus else {}
+        self._relay.on_message(asked["size"])
+        try:
+            self._process = attempt.exec(
+                asked["command"], env, self._relay.stdio, on_exit, asked.get("workdir", ""), asked.get("files")
+            )
+            self._process.is_part_of_task = gpus is not None
+        except (NotRunning, Shortage):
+            self._relay.close()
+            raise
+        except CannotStart as error:
+            self._exit = error.exit_code, str(error).replace("use -c.", "use `sh -c LINE`.")
+            on_gone()
+
+    def attach(self, stream: Stream) -> None:
+        self._relay.attach(stream)
+        self._stop_waiting()
+        if self._exit:
+            self._relay.finish(*self._exit)
+
+    def abandon(self) -> None:
+        self._stop_waiting()
+        self._relay.holds_output = False
+        if self._process:
+            self._relay.update_watches()
+            self._process.hang_up()
+        else:
+            self._relay.close()
+
+    def _signal(self, number: int) -> None:
+        if self._process:
+            self._process.relay(number)
+
+    def _wait(self) -> None:
+        self._timer = self._reactor.after(_CALLER_TIMEOUT, self.abandon)
+
+    def _stop_waiting(self) -> None:
+        if self._timer:
+            self._timer.cancel()
