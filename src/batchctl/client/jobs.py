@@ -1,6 +1,7 @@
 """Acts on one job."""
 
 import os
+import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import Artifact, ListArtifactsRequest, ReadArtifactRequest
 from batchctl.v1.event_pb2 import Event
-from batchctl.v1.exec_service_pb2 import ExecAttach, ExecRequest, ExecStart
+from batchctl.v1.exec_service_pb2 import ExecAttach, ExecRequest, ExecStart, Share
 from batchctl.v1.job_pb2 import Attempt, FailureGroup, Job, Task
 from batchctl.v1.usage_service_pb2 import GetJobUsageRequest, GetJobUsageResponse
 
@@ -190,11 +191,21 @@ class AsyncJobHandle:
         env: Mapping[str, Text] | None = None,
         tty: bool = False,
         size: tuple[int, int] | None = None,
+        cpus: float | None = None,
+        gpus: int | None = None,
+        group: str | None = None,
+        workdir: Text = "",
+        stdout_file: Text = "",
+        stderr_file: Text = "",
+        append_files: bool = False,
     ) -> AsyncProcess:
         """Starts a program beside a running task, with its user, directory, variables, GPUs and container.
 
         `stdin` is read only as fast as the program takes it. If reading it raises, the program is ended, and never
         sees an end of its input. With `tty` it gets a terminal, whose `size` is rows and columns.
+
+        With `cpus`, `gpus` or `group` it is a part of the task's work. It then waits until that share of the task's
+        slot is free, which the programs of one `group` hold together, and it goes on after a restart of the server.
         """
         start = ExecStart(job_id=self.id, stdin=True, tty=bool(tty), size=processes.window_size(size))
         with values.field("command"):
@@ -203,6 +214,13 @@ class AsyncJobHandle:
             start.env.update(values.texts(env or {}))
         with values.field("task"):
             start.MergeFrom(ExecStart(task_index=task))
+        for name, path in (("workdir", workdir), ("stdout_file", stdout_file), ("stderr_file", stderr_file)):
+            with values.field(name):
+                setattr(start, name, values.text(path))
+        start.append_files = bool(append_files)
+        if (cpus, gpus, group) != (None, None, None):
+            with values.field("share"):
+                start.MergeFrom(ExecStart(share=Share(cpus=cpus, gpus=gpus, group=group), request_id=str(uuid.uuid4())))
         return await processes.start(self._connection, ExecRequest(start=start), stdin)
 
     async def attach(self, stdin: Input, *, size: tuple[int, int] | None = None) -> AsyncProcess:

@@ -164,7 +164,7 @@ def _store(state: State, live: LiveJob, attempt: Attempt, successor: Attempt | N
 
     state.put_attempt(attempt)
     state.emit_task_event(_END_EVENTS[attempt.state], attempt, now)
-    if live.job.total == 1:
+    if live.job.total == 1 or (live.job.policy.leader_only and not attempt.id.task_index):
         state.put_job(replace(live.job, exit_code=attempt.shell_exit_code))
     if attempt.failure and attempt.state is TaskState.FAILED and not live.job.is_stopping:
         _on_task_failed(state, live, attempt.id.task_index, attempt.failure, now)
@@ -307,7 +307,8 @@ def _end_gang(state: State, live: LiveJob, now: float) -> None:
     attempts = [_gang_outcome(state, live, attempt, report, now) for attempt, report in results]
     attempts.sort(key=lambda attempt: (_blame(attempt), attempt.ended_at))
     culprit = attempts[0]
-    successor = _successor(live.job.policy.retries, culprit, now) if culprit.failure else None
+    may_retry = culprit.failure and not live.job.policy.is_interactive
+    successor = _successor(live.job.policy.retries, culprit, now) if may_retry else None
     with_it = Failure(FailureKind.GANG, f"stopped with its gang, because of task {culprit.id.task_index}")
     for attempt in attempts:
         is_bystander = attempt is not culprit and _blame(attempt) in (_Blame.UNSTARTED, _Blame.STOPPED)

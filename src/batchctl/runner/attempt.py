@@ -22,7 +22,7 @@ from batchctl.runner.outcome import Outcome
 from batchctl.runner.output_files import OutputFiles
 from batchctl.runner.outputs import staging
 from batchctl.runner.outputs.writers import Writers
-from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Probed, Pull, SetUp, Step
+from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, FileNames, Probed, Pull, SetUp, Step
 from batchctl.runner.reactor import Callback, Timer
 from batchctl.runner.spawn import Stdio
 from batchctl.runner.starter import Starter
@@ -125,11 +125,19 @@ class Attempt:
             self._next_step += 1
             self.proceed()
 
-    def exec(self, command: list[str], env: dict[str, str], stdio: Stdio, on_exit: Callable[[int], None]) -> Exec:
+    def exec(
+        self,
+        command: list[str],
+        env: dict[str, str],
+        stdio: Stdio,
+        on_exit: Callable[[int], None],
+        workdir: str = "",
+        files: FileNames | None = None,
+    ) -> Exec:
         """Starts a program beside the steps, with `env` added to their variables. Raises CannotStart or Shortage."""
         if self.is_ending or not self.tree.sessions:
             raise NotRunning("is ending" if self.is_ending else "has not started yet")
-        pid = self.starter.exec(command, env, stdio)
+        pid = self.starter.exec(command, env, stdio, workdir, files)
         self._execs[pid] = Exec(self._host, self.tree, pid, self._launch["grace"], on_exit)
         return self._execs[pid]
 
@@ -289,7 +297,7 @@ class Attempt:
     def _stop_taking_steps(self) -> None:
         self.is_ending = True
         for process in self._execs.values():
-            process.hang_up()
+            process.on_task_ending()
 
     def _end(self) -> None:
         self._stop_taking_steps()

@@ -110,6 +110,7 @@ class Step(TypedDict):
     timeout: float | None
     env: dict[str, str]
     barrier: str | None
+    arguments: NotRequired[list[str]]
 
 
 class WorkerRules(TypedDict):
@@ -208,6 +209,7 @@ class Launch(PlainOptions):
     max_artifacts_size: int
     home: str  # the server's, from which nothing is collected
     is_gang: bool  # Its attempts come in one call, in the order of their ranks.
+    leader_only: NotRequired[bool]
     worker: WorkerRules | None  # set if they are the workers of a pool
     probe: NotRequired[Probe | None]  # set if they are the replicas of a service
     sandbox: NotRequired[Plan | None]  # its containers and volumes

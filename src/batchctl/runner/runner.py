@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from batchctl.errors import quoted
-from batchctl.runner import cgroup, protocol
+from batchctl.runner import cgroup, followers, protocol
 from batchctl.runner.artifacts.siblings import Siblings
 from batchctl.runner.attempt import Attempt
 from batchctl.runner.backlog import Backlog, Work, capacity
@@ -218,7 +218,9 @@ class Runner:
         elif work.launch.get("probe"):
             attempt = Replica(host, work, self._on_ended)
         else:
-            attempt = Attempt(host, work, self._on_ended)
+            attempt = Attempt(
+                host, followers.for_rank(work) if work.launch.get("leader_only") else work, self._on_ended
+            )
         self._backlog.occupy(work.assignment)
         self._attempts[attempt.id] = self._by_tree[attempt.tree] = _Running(attempt, reactor)
         reactor.call(attempt.proceed)
@@ -249,6 +251,7 @@ class Runner:
     def _on_ended(self, attempt: Attempt, result: Ended) -> None:
         self._report_result(result, self._backlog.report_delay(attempt.slot))
         del self._attempts[attempt.id], self._by_tree[attempt.tree]
+        self._streams.on_ended(attempt)
         if attempt.holds_slot:
             self._backlog.vacate(attempt.slot)
         if isinstance(attempt, Worker):

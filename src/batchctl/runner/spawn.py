@@ -197,7 +197,7 @@ def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
                 text = os.read(fd, _SHEBANG_LIMIT)
             finally:
                 os.close(fd)
-    return [*(shebang_of(text) or [step["interpreter"] or _shell(env)]), path]
+    return [*(shebang_of(text) or [step["interpreter"] or _shell(env)]), path, *step.get("arguments", ())]
 
 
 def shebang_of(script: bytes) -> list[str]:

@@ -1,7 +1,7 @@
 """Starts the steps of one attempt, each with its variables, under its memory limit and in its container."""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import cast
 
 from batchctl.runner import gpus, proc, protocol
@@ -11,9 +11,9 @@ from batchctl.runner.containers.sandbox import Sandbox
 from batchctl.runner.errors import NotRunning, as_start_error
 from batchctl.runner.host import Host
 from batchctl.runner.memory import MemoryGuard
-from batchctl.runner.output_files import filled
+from batchctl.runner.output_files import filled, redirected
 from batchctl.runner.process_tree import ProcessTree
-from batchctl.runner.protocol import HOSTS_VARIABLE, Assignment, Launch, Step
+from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_VARIABLE, MARKER, Assignment, FileNames, Launch, Step
 from batchctl.runner.reactor import Callback, Timer
 from batchctl.runner.spawn import Stdio
 
@@ -49,6 +49,17 @@ class Starter:
         # With a container, the largest process may be the runtime's.
         return max(0 if self.pulls_images else self._tree.largest, self._memory.peak if self._memory else 0) or None
 
+    @property
+    def gpus(self) -> list[str]:
+        return list(filter(None, self._assignment["identity"].get(GPUS_VARIABLE, "").split(",")))
+
+    def without_own(self, env: dict[str, str]) -> dict[str, str]:
+        """Leaves out the variables that say which task this is, as `env` may come from another task of the gang."""
+        identity = self._assignment["identity"]
+        own = {name for name in identity if name.startswith(("BATCH_", MARKER)) or name.endswith("NODE_RANK")}
+        own.update(gpus.VARIABLES if GPUS_VARIABLE in identity else ())
+        return {name: value for name, value in env.items() if name not in own}
+
     def is_preparation(self, step: Step) -> bool:
         """Whether this is the step that the sandbox adds before the user's steps."""
         return self._sandbox is not None and step is self.steps[0]
@@ -72,18 +83,26 @@ class Starter:
         self._position = position
         return pid
 
-    def exec(self, command: list[str], more_env: dict[str, str], stdio: Stdio) -> int:
+    def exec(
+        self, command: list[str], more_env: dict[str, str], stdio: Stdio, workdir: str, files: FileNames | None
+    ) -> int:
         """Starts a program where the latest step runs, and returns its leader. Raises CannotStart or Shortage."""
         step = self.steps[self._position]
         if self.is_preparation(step):
             raise NotRunning("is still pulling its images or making its volumes. Try again when it has")
         env, own_env = self.variables_of(step)
-        step = step | {"command": command, "env": more_env}
+        launch = self._launch | {"workdir": os.path.join(self._launch["workdir"], workdir)} if workdir else self._launch
+        # With a container or volumes, the directory can be entered only from the inside.
+        inside = ["/bin/sh", "-c", 'cd -- "$0" && exec "$@"', workdir] if workdir else []
         cgroup = self._memory.cgroup if self._memory else self._cgroup
         proc.stamp_children(self._tree.stamp)
-        pid = self._sandbox.exec(self._position, step, env, own_env, cgroup, stdio) if self._sandbox else None
-        if pid is None:
-            pid = self._host.spawner.spawn(step, self._launch, env | more_env, "", stdio, cgroup)
+        step = step | {"command": inside + command, "env": more_env}
+        with redirected(stdio, files, env | more_env, launch) if files else nullcontext(stdio) as own_stdio:
+            pid = self._sandbox.exec(self._position, step, env, own_env, cgroup, own_stdio) if self._sandbox else None
+            if pid is None:
+                pid = self._host.spawner.spawn(
+                    step | {"command": command}, launch, env | more_env, "", own_stdio, cgroup
+                )
         self._host.process_trees.add_leader(self._tree, pid)
         return pid
 
@@ -110,9 +129,11 @@ class Starter:
     def variables_of(self, step: Step) -> tuple[dict[str, str], dict[str, str]]:
         """All that the step has on the node, and those of them that the launch does not hold."""
         own_env = {**self._assignment["env"], **step["env"], **self._assignment["identity"]}
+        shared = self._launch["env"]
         if patterns := self._launch.get("env_patterns"):
-            own_env = filled(patterns, self._launch["env"] | own_env) | own_env
-        return gpus.confine({**self._launch["env"], **own_env}, self._assignment["identity"]), own_env
+            own_env = filled(patterns, shared | own_env) | own_env
+            shared = {name: value for name, value in shared.items() if name not in patterns}
+        return gpus.confine({**shared, **own_env}, self._assignment["identity"]), own_env
 
     def _write_hosts(self, path: str) -> None:
         with as_start_error("cannot save the hosts file"), open(path, "w") as file:

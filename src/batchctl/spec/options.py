@@ -200,6 +200,15 @@ class JobOptions(_JobOrService, Needs, total=False):
         int | None, Field(Kind.COUNT, "N tasks that start, fail and are retried together.", is_for_pool_jobs=False)
     ]
 
+    leader_only: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Only the gang's task 0 runs the command, and uses the others by `exec`.",
+            is_for_pool_jobs=False,
+        ),
+    ]
+    arguments: Annotated[Sequence[Text] | None, Field(Kind.TEXTS, most=limits.ARGUMENTS, is_for_pool_jobs=False)]
     stdout_file: Annotated[
         Path | None,
         Field(

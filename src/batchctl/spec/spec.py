@@ -211,6 +211,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     after: tuple[Dependency, ...] = ()
     has_setup: bool = False
     is_gang: bool = False
+    leader_only: bool = False
     is_interactive: bool = False  # It has a caller's stdin or terminal, which no second attempt could get again.
     placement: Placement | None = None
     max_per_node: int | None = None
@@ -269,6 +270,7 @@ class Step(Struct, frozen=True):  # Runners are sent every field.
     secret_refs: dict[str, str] = {}
     container: Container | None = None
     barrier: str | None = None  # its name, if the step is one and runs nothing
+    arguments: tuple[str, ...] = ()  # of its script
 
 
 class JobSpec(Struct, frozen=True, omit_defaults=True):

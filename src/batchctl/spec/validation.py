@@ -127,6 +127,8 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
         raise Invalid("input_root", problem, mentions=["output_dir"])
     checks.check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
     _check_policy(spec.policy)
+    if spec.policy.leader_only and (not spec.policy.is_gang or any(one.barrier is not None for one in spec.steps)):
+        raise Invalid("leader_only", "is for a gang with no barrier. Give `gang`, or leave it out.", mentions=["gang"])
     if spec.policy.is_interactive:
         _check_interactive("tty" if spec.tty else "stdin", spec)
     checks.check_needs(spec.policy.needs)
@@ -138,13 +140,17 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     for step in spec.steps or [Step()]:
         step_bytes = job_bytes + env_bytes(step.env)
         checks.check_limit("env", step_bytes, "bytes of variables", allowed.env_bytes)
-        check_exec_size("command" if step.command else "env", step_bytes + _exec_bytes(step.command))
+        check_exec_size("command" if step.command else "env", step_bytes + _exec_bytes(step.command + step.arguments))
 
 
 def check_step(prefix: str, step: Step) -> None:
     """`prefix` is where the request holds the step: `steps[2].`, or nothing."""
     for index, argument in enumerate(step.command):
         checks.check_text(f"{prefix}command[{index}]", argument, limits.ARGUMENT_BYTES)
+    for index, argument in enumerate(step.arguments):
+        checks.check_text(f"{prefix}arguments[{index}]", argument, limits.ARGUMENT_BYTES)
+    if step.arguments and not (step.script or step.script_path):
+        raise Invalid(f"{prefix}arguments", "only a script has them. Put them at the end of the command.")
     if step.command and not step.command[0] and not step.container:
         raise Invalid(f"{prefix}command[0]", "the program's name is empty.")
     checks.check_script(f"{prefix}run", step.script)
@@ -265,7 +271,7 @@ def _check_expanded_size(expanded: Sequence[str]) -> None:
 
 def _check_interactive(field: str, spec: JobSpec) -> None:
     policy = spec.policy
-    if policy.task_count > 1 or policy.is_gang:
+    if (policy.task_count > 1 or policy.is_gang) and not policy.leader_only:
         raise Invalid(field, "is for a job of one task, and no gang. Put the data in a file that each task reads.")
     if policy.retries.after_failure or policy.retries.after_loss:
         problem = "can be read only once, so `retries` would get no input. Leave them out, or put the data in a file."

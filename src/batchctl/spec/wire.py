@@ -242,9 +242,13 @@ def _steps_from(message: spec_pb2.JobSpec) -> tuple[Step, ...]:
     if image:
         validation.check_image("image", image)
     _check_one_of("spec", bool(image), command=message.command, run=message.run, steps=message.steps)
+    if message.arguments and not message.run:
+        raise Invalid("arguments", "are those of the script `run`. Give that, or leave them out.", mentions=["run"])
     checks.check_count("command", message.command, limits.ARGUMENTS)
     steps = [_step_from(f"steps[{index}].", step, image) for index, step in enumerate(message.steps)]
-    steps = steps or [_step_from("", spec_pb2.Step(command=message.command, run=message.run), image)]
+    steps = steps or [
+        _step_from("", spec_pb2.Step(command=message.command, run=message.run, arguments=message.arguments), image)
+    ]
     validation.check_order(steps)
     if message.setup:
         checks.check_script("setup", from_wire(message.setup))
@@ -288,8 +292,8 @@ def _steps_to(steps: Sequence[Step]) -> dict[str, Any]:
     match steps:
         case [step] if step == Step(command=step.command):
             return fields | {"command": map(to_wire, step.command)}
-        case [step] if step == Step(script=step.script):
-            return fields | {"run": to_wire(step.script)}
+        case [step] if step == Step(script=step.script, arguments=step.arguments):
+            return fields | {"run": to_wire(step.script), "arguments": map(to_wire, step.arguments)}
     return fields | {"steps": map(_step_to, steps)}
 
 

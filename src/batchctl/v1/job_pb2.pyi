@@ -66,6 +66,8 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """Its user's limit leaves too little."""
     WAIT_KIND_PREEMPTION: _WaitKind.ValueType  # 21
     """Preempted tasks are in their grace period: its own, or those that make room for it."""
+    WAIT_KIND_DEPENDENCY_UNMET: _WaitKind.ValueType  # 70
+    """It has `wait_if_unmet`, and `JobSpec.after` can no longer be met."""
 
 class WaitKind(_WaitKind, metaclass=_WaitKindEnumTypeWrapper):
     """The reasons for waiting. More may be added."""
@@ -108,6 +110,8 @@ WAIT_KIND_LIMIT: WaitKind.ValueType  # 20
 """Its user's limit leaves too little."""
 WAIT_KIND_PREEMPTION: WaitKind.ValueType  # 21
 """Preempted tasks are in their grace period: its own, or those that make room for it."""
+WAIT_KIND_DEPENDENCY_UNMET: WaitKind.ValueType  # 70
+"""It has `wait_if_unmet`, and `JobSpec.after` can no longer be met."""
 global___WaitKind = WaitKind
 
 class _JobState:

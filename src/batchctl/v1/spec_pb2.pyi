@@ -278,6 +278,8 @@ class JobSpec(google.protobuf.message.Message):
     LEADER_ONLY_FIELD_NUMBER: builtins.int
     AFTER_ANY_FIELD_NUMBER: builtins.int
     AFTER_SAME_NAME_FIELD_NUMBER: builtins.int
+    WAIT_IF_UNMET_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The job's name. It need not be unique and is never part of a path."""
     run: builtins.str
@@ -398,6 +400,8 @@ class JobSpec(google.protobuf.message.Message):
     """One of `after` is enough. The job fails only when none can be met."""
     after_same_name: builtins.bool
     """Start nothing until the user's earlier jobs of this `name` have ended."""
+    wait_if_unmet: builtins.bool
+    """If `after` can no longer be met, the job waits until it is cancelled, and does not fail."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Keys and values by which jobs can be selected."""
@@ -513,6 +517,10 @@ class JobSpec(google.protobuf.message.Message):
     def warning_time(self) -> google.protobuf.duration_pb2.Duration:
         """How long before. Default: 60 seconds, or half of a `timeout` under 2 minutes."""
 
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The arguments of the script `run`."""
+
     def __init__(
         self,
         *,
@@ -587,9 +595,11 @@ class JobSpec(google.protobuf.message.Message):
         leader_only: builtins.bool = ...,
         after_any: builtins.bool = ...,
         after_same_name: builtins.bool = ...,
+        wait_if_unmet: builtins.bool = ...,
+        arguments: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout", "warning_time", b"warning_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "after_any", b"after_any", "after_same_name", b"after_same_name", "append_files", b"append_files", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "env_patterns", b"env_patterns", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "leader_only", b"leader_only", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "steps", b"steps", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "task_indexes", b"task_indexes", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "warning_signal", b"warning_signal", "warning_target", b"warning_target", "warning_time", b"warning_time", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "after_any", b"after_any", "after_same_name", b"after_same_name", "append_files", b"append_files", "arguments", b"arguments", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "env_patterns", b"env_patterns", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "leader_only", b"leader_only", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "steps", b"steps", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "task_indexes", b"task_indexes", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "wait_if_unmet", b"wait_if_unmet", "warning_signal", b"warning_signal", "warning_target", b"warning_target", "warning_time", b"warning_time", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload
@@ -652,6 +662,7 @@ class Step(google.protobuf.message.Message):
     CONTAINER_FIELD_NUMBER: builtins.int
     BARRIER_FIELD_NUMBER: builtins.int
     SECRET_REFS_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The text of a script."""
     script_path: builtins.str
@@ -692,6 +703,10 @@ class Step(google.protobuf.message.Message):
     def secret_refs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """As the job's `secret_refs`, for this step."""
 
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The arguments of its script."""
+
     def __init__(
         self,
         *,
@@ -708,9 +723,10 @@ class Step(google.protobuf.message.Message):
         container: global___Container | None = ...,
         barrier: global___Barrier | None = ...,
         secret_refs: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        arguments: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["barrier", b"barrier", "container", b"container", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["always_run", b"always_run", "background", b"background", "barrier", b"barrier", "command", b"command", "container", b"container", "env", b"env", "ignore_exit_status", b"ignore_exit_status", "interpreter", b"interpreter", "run", b"run", "script_path", b"script_path", "secret_refs", b"secret_refs", "setup", b"setup", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["always_run", b"always_run", "arguments", b"arguments", "background", b"background", "barrier", b"barrier", "command", b"command", "container", b"container", "env", b"env", "ignore_exit_status", b"ignore_exit_status", "interpreter", b"interpreter", "run", b"run", "script_path", b"script_path", "secret_refs", b"secret_refs", "setup", b"setup", "timeout", b"timeout"]) -> None: ...
 
 global___Step = Step
 

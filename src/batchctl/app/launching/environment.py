@@ -58,10 +58,11 @@ def of_job(spec: JobSpec, inherited: dict[str, str], workdir: str) -> dict[str, 
     if spec.policy.pool:  # Its worker has an environment already.
         return spec.env | spec.secrets
     env = {**_passed_on(inherited), "PWD": workdir, **spec.env, **spec.secrets}
-    for name in spec.env_patterns:
-        env.pop(name, None)
+
     ours = defaults(spec.policy.shape)
-    if "OMP_NUM_THREADS" not in env:
+    for name in spec.env_patterns:
+        ours.pop(name, None)
+    if "OMP_NUM_THREADS" in ours and "OMP_NUM_THREADS" not in env:
         env[_OUR_THREADS] = ours["OMP_NUM_THREADS"]
     return ours | env
 

@@ -125,6 +125,7 @@ class Launches:
             max_artifacts_size=self._settings.max_artifacts_size,
             home=str(self._home.path),
             is_gang=spec.policy.is_gang,
+            leader_only=spec.policy.leader_only,
             worker=to_builtins(submission.pool),
             probe=to_builtins(spec.probe),
             sandbox=None,

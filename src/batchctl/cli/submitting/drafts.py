@@ -41,7 +41,7 @@ _WHICH_TASKS = (
 )
 # The keys of the file that a flag replaces, in addition to the key of its own name.
 _DISPLACES = {
-    **dict.fromkeys(("command", "run"), _WHAT_RUNS),
+    **dict.fromkeys(("command", "run"), (*_WHAT_RUNS, "arguments")),
     **dict.fromkeys(("array", "each_line"), (*_WHICH_TASKS, "skip_existing")),
     "each_file": _WHICH_TASKS,
     "gang": ("array", "task_count", "first_task_index", "task_indexes", "max_parallel", "in_order"),
