@@ -1,0 +1,138 @@
+"""Reads tables of results for callers and for the dashboard, without holding up the event loop."""
+
+import asyncio
+import json
+import random
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar
+
+from batchctl.app.commits.committed import Committed
+from batchctl.app.dashboard.scans import ScanCache, ScanResult
+from batchctl.app.results.conditions import Row, comparable
+from batchctl.app.results.table import Column, ColumnKind, Query, Source, Table
+from batchctl.core.principal import Principal
+from batchctl.core.records import Job
+from batchctl.errors import Invalid
+from batchctl.spec import checks, limits
+from batchctl.store.store import Store
+
+_Item = TypeVar("_Item")
+_DOTS = 1500
+_HIGHEST = 1e300  # An axis must be able to go a little further.
+
+
+class Dot(NamedTuple):
+    x: Any
+    y: float
+    row: Row
+
+
+@dataclass(frozen=True, slots=True)
+class Plot:
+    x: str
+    y: str
+    dots: list[Dot]  # a sample, with the lowest and the highest, if there are many
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    columns: list[Column]
+    rows: list[Row]
+    plot: Plot | None
+    warnings: list[str]
+    error: Invalid | None = None  # in the query, which the page shows beside its form
+
+
+class Results:
+    def __init__(self, committed: Committed, store: Store) -> None:
+        self._committed = committed
+        self._store = store
+        self._scans = ScanCache()
+        self._turn = asyncio.Lock()  # More threads would only keep the GIL from the event loop.
+
+    async def read(self, job_id: int, query: Query, by: Principal) -> AsyncIterator[tuple[Table, list[str]]]:
+        """Yields the rows as JSON arrays, some at a time. It yields at least once, for the columns."""
+        checks.check_count("sort", query.sort, limits.SORT_KEYS)
+        checks.check_not_negative("limit", query.limit or 0)
+        table = self._table(job_id, by)
+        async for _ in self._in_turns(table.find_columns()):
+            pass
+        async for rows in self._in_turns(table.encoded_rows(query)):
+            if rows:
+                yield table, rows
+        yield table, []
+
+    async def view(self, job: Job, query: Query, start: int, x: str, y: str, by: Principal) -> ScanResult[View]:
+        """`query.limit` rows from `start` on, and a plot of the column `y` against `x`. Empty ones are chosen here."""
+        table = self._table(job.id, by)
+
+        def scan() -> View:
+            for _ in table.find_columns():
+                pass
+            try:
+                with closing(table.encoded_rows(replace(query, limit=start + (query.limit or 0)))) as pages:
+                    rows = list(map(json.loads, islice(chain.from_iterable(pages), start, None)))
+                return View(table.columns, rows, _plot(table, query.where, x, y, rows), table.warnings)
+            except Invalid as error:
+                return View(table.columns, [], None, table.warnings, error)
+
+        return await self._scans.get((job.id, query, start, x, y), (job, table.warnings[:]), scan)
+
+    def _table(self, job_id: int, by: Principal) -> Table:
+        by.check_may_read(job := self._committed.job(job_id))
+        spec, sources, deleted = self._committed.submission(job_id).spec, list[Source](), []
+        earlier: Job | None = job
+        while earlier:
+            if self._committed.find([earlier.id]):
+                by.check_may_read(earlier)
+                submission = self._committed.submission(earlier.id)
+                sources.append(Source(earlier, submission.indexes))
+                if not submission.subset:  # It ran every task.
+                    break
+            if not (wanted := earlier.retry_of):
+                break
+            if not (earlier := self._committed.find([wanted]).get(wanted)):
+                deleted.append(wanted)
+                earlier = self._store.reader.deleted.find(wanted)
+        warnings = [f"job {one} was deleted, so the results of the tasks that it ran are missing" for one in deleted]
+        return Table(self._store, spec, sources[::-1], warnings)
+
+    async def _in_turns(self, steps: Iterator[_Item]) -> AsyncIterator[_Item]:
+        """Takes each step in a thread. So a caller who leaves ends the work, and a large table delays no small one."""
+        while True:
+            async with self._turn:
+                found = await asyncio.to_thread(lambda: list(islice(steps, 1)))
+            if not found:
+                return
+            yield found[0]
+
+
+def _plot(table: Table, where: str, x: str, y: str, shown: list[Row]) -> Plot | None:
+    columns = table.columns
+    results = [(number, one.name) for number, one in enumerate(columns) if one.kind is ColumnKind.RESULT]
+    if not results:
+        return None
+    x = x or next((one.name for one in columns if one.kind is ColumnKind.PARAMETER), columns[0].name)
+    y = y or next((name for at, name in results if any(_height(row[at]) is not None for row in shown)), results[0][1])
+    across, up = table.position_of("x", x), table.position_of("y", y)
+    dots, extremes, count, chance = list[Dot](), list[Dot](), 0, random.Random(0)
+    for row in chain.from_iterable(table.rows(where)):
+        if (height := _height(row[up])) is None or row[across] is None:
+            continue
+        dot, count = Dot(row[across], height, row[:2]), count + 1
+        if not extremes or not extremes[0].y <= height <= extremes[1].y:
+            extremes = [pick([*extremes, dot], key=lambda one: one.y) for pick in (min, max)]
+        if len(dots) < _DOTS:
+            dots.append(dot)
+        elif (place := chance.randrange(count)) < _DOTS:
+            dots[place] = dot
+    return Plot(x, y, dots + [one for one in extremes if one not in dots], count)
+
+
+def _height(cell: Any) -> float | None:
+    value = comparable(cell)
+    return float(value) if isinstance(value, int | float) and abs(value) < _HIGHEST else None

@@ -1,0 +1,95 @@
+"""`results`."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from typing import Annotated, Any
+
+import click
+
+from batchctl import cells
+from batchctl.cli.arguments import parsing
+from batchctl.cli.arguments.selection import OneId, one_id
+from batchctl.cli.arguments.signatures import Option
+from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display.output import cut, is_terminal, no_formula, print_table, printable, say
+from batchctl.client import results as tables
+from batchctl.client.results import Page
+from batchctl.client.wire.transports import iterate
+from batchctl.v1 import result_service_pb2 as pb
+
+_ROWS_PER_TABLE = 10_000
+_CELLS_PER_TABLE = 200_000
+_WIDEST_CELL = 60
+_NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')  # Some spreadsheets split at a semicolon or a tab too.
+_strict_json = json.JSONEncoder(allow_nan=False).encode
+
+
+def results(
+    job: OneId,
+    sort: Annotated[
+        list[str] | None,
+        Option("--sort", metavar="COLUMN", help="Lowest first. --sort=-score: highest first. Commas part several."),
+    ] = None,
+    where: Annotated[str, Option("--where", metavar="EXPR", help='Such as "score > 0.9 and model == small".')] = "",
+    limit: Annotated[int | None, parsing.count_option("--limit", "At most this many rows.")] = None,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with an object for each row.")] = False,
+) -> None:
+    """Show the parameters and the results of each task."""
+    if as_csv and as_json:
+        raise click.UsageError("give only one of --csv and --json.")
+    with CommandClient() as client:
+        found = tables.pages(client.connection, one_id(client, job), ",".join(sort or ()), where, limit)
+        with closing(iterate(found)) as pages:
+            columns, _ = first = next(pages)
+            rows = (row for _, some in chain([first], pages) for row in some)
+            if as_json:
+                _print_json(columns, chain([first], pages))
+            elif as_csv:
+                _print_csv(chain([[column.name for column in columns]], rows))
+            else:
+                _print_tables(columns, rows)
+
+
+def _print_json(columns: list[pb.ResultColumn], pages: Iterable[Page]) -> None:
+    """A row at a time, as there may be millions."""
+    print(f'{{\n  "columns": {json.dumps([column.name for column in columns])},\n  "rows": [', end="")
+    separator = ""
+    for record in chain.from_iterable(map(tables.records, pages)):
+        try:
+            text = _strict_json(record)
+        except ValueError:  # JSON has no NaN or Infinity.
+            text = json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
+        print(f"{separator}\n    {text}", end="")
+        separator = ","
+    print("\n  ]\n}")
+
+
+def _print_csv(rows: Iterable[list[Any]]) -> None:
+    is_shown = sys.stdout.isatty()
+
+    def field(cell: Any) -> str:
+        text = cells.text_of(cell)
+        if isinstance(cell, int | float) or cells.number_in(text) is not None:
+            return text
+        text = no_formula(printable(text) if is_shown else text)
+        return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
+
+    sys.stdout.writelines(f"{','.join(map(field, row))}\n" for row in rows)
+
+
+def _print_tables(columns: list[pb.ResultColumn], rows: Iterator[list[Any]]) -> None:
+    header, kinds = [column.name for column in columns], [column.kind for column in columns]
+    widest = _WIDEST_CELL if is_terminal(sys.stdout) else sys.maxsize
+    size, is_empty = min(_ROWS_PER_TABLE, _CELLS_PER_TABLE // len(columns)), True
+    while table := [[cut(cells.text_of(cell), widest) or "-" for cell in row] for row in islice(rows, size)]:
+        print_table([header, *table], state_column=kinds.index(pb.COLUMN_KIND_STATE), fit=False)
+        is_empty = False
+    if is_empty:
+        say("no task matches.")
+    elif pb.COLUMN_KIND_RESULT not in kinds:
+        say("no task has given a result. A task does so by writing a JSON object to $BATCH_RESULT.")

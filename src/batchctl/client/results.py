@@ -1,0 +1,43 @@
+"""Reads the table of a job's parameters and results."""
+
+import json
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from batchctl import cells
+from batchctl.client import logger, values
+from batchctl.client.wire.connection import Connection
+from batchctl.v1.result_service_pb2 import ReadResultsRequest, ResultColumn
+
+Page = tuple[list[ResultColumn], list[list[Any]]]
+
+
+async def pages(
+    connection: Connection, job_id: int, sort: str | Sequence[str], where: str, limit: int | None
+) -> AsyncGenerator[Page, None]:
+    """Yields the columns, and some rows with their parameters as they were typed. The first page may have no row."""
+    with values.field("sort"):
+        keys = [key.strip() for key in sort.split(",") if key.strip()] if isinstance(sort, str) else sort
+        request = ReadResultsRequest(job_id=job_id, sort=map(values.text, keys))
+    with values.field("where"):
+        request.where = values.text(where or "")
+    with values.field("limit"):
+        request.MergeFrom(ReadResultsRequest(limit=limit))
+    columns: list[ResultColumn] = []
+    async with aclosing(connection.download(lambda stubs: stubs.results.ReadResults, request)) as replies:
+        async for reply in replies:
+            columns += reply.columns
+            for warning in reply.warnings:
+                logger.warning("%s", warning)
+            yield columns, json.loads(f"[{','.join(reply.rows)}]")
+
+
+def records(page: Page) -> list[dict[str, Any]]:
+    """Each row by the names of the columns. A parameter whose values all spell numbers has them as numbers."""
+    columns, rows = page
+    names, numeric = [one.name for one in columns], [one.name for one in columns if one.numeric]
+    found = [dict(zip(names, row, strict=True)) for row in rows]
+    for record in found:
+        record.update((name, cells.number_in(record[name] or "")) for name in numeric)
+    return found
