@@ -4,6 +4,7 @@ import batchctl
 
 
 @pytest.fixture
-def client(server):
-    with batchctl.Client(home=server.cli.home) as client:
+def client(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with batchctl.Client(home=server.home, start_server=False) as client:
         yield client

@@ -22,7 +22,10 @@ _Value = Callable[[Row], Any]
 _TOKEN = re.compile(r"""\s*("[^"]*"|'[^']*'|`[^`]*`|[=!<>]=|<>|&&|\|\||[^\s=!<>(),&|"'`]+|\S)""")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     **dict.fromkeys(("=", "==", "!=", "<>"), operator.eq),
-    "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
 }
 _MISSING = ("null", "nan")
 _SIGNS = "=!<>(),&|\"'`"
