@@ -181,7 +181,7 @@ for task in batchctl.worker.tasks():
 
 def test_a_result_outlives_a_server_that_was_away(serve, gate):
     server = serve()
-    job_id = server.submit(run=gate.script(then='echo \'{"a": 1}\' > "$BATCH_RESULT"'))
+    job_id = server.submit(run=f'{gate}; echo "$RESULT" > "$BATCH_RESULT"', env={"RESULT": '{"a": 1}'})
     gate.wait_until_reached()
     server.kill()
     gate.open()
