@@ -87,7 +87,7 @@ def test_small_tables(tmp_path, content, rows):
         ("a,b\nx,y,z\np,q,r\n", "line 2 .* has 3 cells"),
         ("a,b\n1,2\nTotal\n", "line 3 .* has 1 cell,"),
         ("a,b\n1,2\na,b\n", "line 3 .* repeats the header"),
-        ('a,b\n1,"2\n3,4\n', "line 2 .* a quote is never closed"),
+        ('a,b\n1,"2\n3,4\n', "line 2 .*a quote is never closed"),
         ("Runs\nlearning rate,b\n1,2\n", "line 2 .* 'learning rate' cannot name a parameter"),
         ("model name;b\nx;y\nz;w\n", "'model name' cannot name a parameter"),
         ("text\nhello, you two\nand, so on\n", "line 2 .* cannot name a parameter"),

@@ -29,4 +29,6 @@ class ResultService:
 
 def _column_to(column: Column) -> pb.ResultColumn:
     name = column.name.encode(errors="backslashreplace").decode()  # JSON can spell half of a surrogate pair.
-    return pb.ResultColumn(name=name, kind=f"COLUMN_KIND_{column.kind.name}", numeric=column.is_numeric)
+    return pb.ResultColumn(
+        name=name, kind=pb.ColumnKind.Value(f"COLUMN_KIND_{column.kind.name}"), numeric=column.is_numeric
+    )

@@ -203,11 +203,12 @@ def _layout_of(head: list[str], separators: str) -> tuple[str, _Record | None]:
     for separator in separators:
         records = _records_in(head, separator)
         header = _header_of(records)
-        below = [record for record in records if header and record.line >= header.line]
         # In a table of one column, a cell such as `1,5` needs no quotes where commas do not separate.
-        split = [one for one in below if len(one.cells) > 1 and not _DECIMAL_COMMA.fullmatch(separator.join(one.cells))]
-        if header and header in split and (header.line == records[0].line or 2 * len(split) > len(below)):
-            found.append((not header.has_only_names, -len(split), header.line, separator, header))
+        if not header or len(header.cells) == 1 or _DECIMAL_COMMA.fullmatch(separator.join(header.cells)):
+            continue
+        are_split = [len(record.cells) > 1 for record in records if record.line >= header.line]
+        if header is records[0] or 2 * sum(are_split) > len(are_split):
+            found.append((not header.has_only_names, -sum(are_split), header.line, separator, header))
     if found:
         return min(found, key=lambda one: one[:3])[3:]
     return _NO_SEPARATOR, _after_titles(_records_in(head, _NO_SEPARATOR))

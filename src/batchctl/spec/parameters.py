@@ -1,11 +1,12 @@
 """The names and values of a sweep's parameters, as people type them. The client loads this, so it needs no msgspec."""
 
 import re
-from typing import NamedTuple, Self
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import limits
-from batchctl.v1.spec_pb2 import Parameter
 
 NAME = re.compile(rf"[A-Za-z_]\w{{0,{limits.NAME_LENGTH - 1}}}", re.ASCII)
 NO_SKIPPING = "knows one output for each file, and a sweep has many. `batchctl retry` reruns what did not succeed."
@@ -48,8 +49,11 @@ def check_name(field: str, name: str) -> None:
         raise Invalid(field, f"{quoted(name)} cannot name a parameter, as {setter} sets that variable. Rename it.")
 
 
-def parse(name: str, text: str) -> Parameter:
-    """`text` has values or ranges with commas between them. In a value, a comma follows a backslash."""
+def parse(name: str, text: str) -> dict[str, Any]:
+    """Returns the fields of a message Parameter.
+
+    `text` has values or ranges with commas between them. In a value, a comma follows a backslash.
+    """
     if not text:
         raise Invalid("grid", f"{quoted(name)} has no value, as from a variable that is not set. Give at least one.")
     items, values = _SEPARATOR.split(text), list[str]()
@@ -59,9 +63,13 @@ def parse(name: str, text: str) -> Parameter:
             continue
         numbers, width = Range.parse(item)
         if len(items) == 1:
-            return Parameter(name=name, range=item)
+            return {"name": name, "range": item}
         if len(values) + len(numbers) > limits.GRID_VALUES:
             problem = f"{quoted(name)} lists more than {limits.GRID_VALUES:,} values, the limit."
             raise Invalid("grid", f"{problem} A range that stands alone has no such limit.")
         values += (str(number).zfill(width) for number in numbers)
-    return Parameter(name=name, values=values)
+    return {"name": name, "values": values}
+
+
+def repeated(texts: Iterable[str]) -> str | None:
+    return next((text for text, count in Counter(texts).items() if count > 1), None)

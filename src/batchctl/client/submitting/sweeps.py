@@ -27,7 +27,7 @@ def _parameter(name: str, given: Any) -> Parameter:
     if isinstance(given, range) and given:
         return Parameter(name=name, range=f"{given[0]}..{given[-1]}..{given.step}")
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        return parameters.parse(name, values.text(given))
+        return Parameter(**parameters.parse(name, values.text(given)))
     if not (texts := list(map(values.text, islice(given, limits.GRID_VALUES + 1)))):
         raise InvalidRequest(f"{quoted(name)} has no value, so there would be no task. Give at least one.")
     return Parameter(name=name, values=texts)
@@ -35,6 +35,7 @@ def _parameter(name: str, given: Any) -> Parameter:
 
 def rows_of(spec: JobSpec, each_row: Path | Iterable[Mapping[str, Text]]) -> list[CreateLargeJobRequest]:
     """Also names the table's columns in `spec`."""
+    rows: Iterator[Mapping[str, Text]]
     if isinstance(each_row, str | os.PathLike):
         from batchctl.inputs.each_row import Table  # Slow to load.
 
