@@ -70,7 +70,9 @@ def test_the_engine_is_asked_for_all_that_the_step_says(server, engine, tmp_path
     given = container.env
     assert given.items() >= {**env, "TOKEN": "hush-of-docker", "CUDA_VISIBLE_DEVICES": "0,1"}.items()
     assert "HOME" not in given
-    assert host["Mounts"] == [{"Type": "bind", "Source": str(source), "Target": "/data", "ReadOnly": True}]
+    for_result, volume = host["Mounts"]
+    assert volume == {"Type": "bind", "Source": str(source), "Target": "/data", "ReadOnly": True}
+    assert given["BATCH_RESULT"] == f"{for_result['Target']}/result.json"
     assert (host["NanoCpus"], host["Memory"], host["MemorySwap"], host["ShmSize"]) == (5 * 10**8, 2**28, 2**28, 2**30)
     assert (host["NetworkMode"], host["Init"], host["DeviceRequests"][0]["DeviceIDs"]) == ("none", True, ["4", "5"])
 
@@ -132,7 +134,12 @@ def test_volumes_are_relabelled_as_asked_and_our_own_where_there_is_selinux(serv
     volumes = [f"{tmp_path}:/a:ro,z", f"{tmp_path}:/b", "new:/c"]
     [container] = created(server, engine, step(IMAGE, volumes=volumes, options=["-v", f"{tmp_path}:/d:Z"]))
     host = container.request["HostConfig"]
-    assert sorted(bind.partition(":")[2] for bind in host["Binds"]) == ["/a:ro,z", "/c:rw,z", "/d:rw,Z"]
+    assert sorted(bind.partition(":")[2] for bind in host["Binds"]) == [
+        "/.batchctl/result:rw,z",
+        "/a:ro,z",
+        "/c:rw,z",
+        "/d:rw,Z",
+    ]
     assert [mount["Target"] for mount in host["Mounts"]] == ["/b"]
 
 
@@ -157,7 +164,7 @@ def test_a_gang_has_its_nodes_network_and_its_hosts_file(server, engine):
 
     assert server.outcome(job_id) == "SUCCEEDED"
     assert (host["NetworkMode"], given["MASTER_ADDR"], host["Memory"]) == ("host", "127.0.0.1", 0)
-    assert [mount["Target"] for mount in host["Mounts"]] == [given["BATCH_HOSTS_FILE"]]
+    assert [mount["Target"] for mount in host["Mounts"]] == ["/.batchctl/result", given["BATCH_HOSTS_FILE"]]
 
 
 def test_a_login_goes_with_its_own_pull_alone(server, engine):

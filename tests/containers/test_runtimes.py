@@ -316,3 +316,11 @@ def test_what_cannot_start_says_why(server, image):
     assert "nowhere" in f"{job.failure.message}{server.log(job.job_id)}"
     job = server.wait(server.submit("true", image=image, volumes=[Volume(source="/no/such", mount_path="/a")]))
     assert (cause_of(job), "'/no/such' is not on its node" in job.failure.message) == ("COULD_NOT_START", True)
+
+
+def test_a_task_gets_its_parameters_and_gives_a_result(server, image):
+    line = 'umask 077; echo "{\\"n\\": $n}" > "$BATCH_RESULT.new" && mv "$BATCH_RESULT.new" "$BATCH_RESULT"'
+    job_id = server.submit(run=line, image=image, grid=[{"name": "n", "values": ["7"]}])
+    assert server.outcome(job_id) == "SUCCEEDED", server.log(job_id)
+    [attempt] = server.jobs.ListAttempts(pb.ListAttemptsRequest(job_id=job_id)).attempts
+    assert (attempt.result, sandbox_directories(server)) == ('{"n":7}', [])

@@ -28,6 +28,7 @@ SAMPLES = {
     Kind.SECRETS: {"A": ""},
     Kind.TIME: "2031-01-01T00:00:00Z",
     Kind.TEXTS: ["a=b"],
+    Kind.GRID: [{"name": "a", "values": ["é", ""]}, {"name": "b", "range": "100..005..5"}],
     Kind.PLACEMENT: "PLACEMENT_SPREAD",
     Kind.EXIT_CODES: [7, 50005],
     Kind.DEPENDENCIES: [{"job_id": 7, "condition": "CONDITION_FAILED"}],
@@ -61,6 +62,7 @@ def test_an_option_is_named_only_in_the_files_that_contributing_lists():
 def test_no_option_is_lost_on_the_way_to_the_store_and_back(name):
     field = FIELDS[name].proto
     program = {} if name in ("steps", "pool") else {"run": "true"}
+    program |= {"sample": 3} if name == "seed" else {}
     message = ParseDict({**program, "retries": 1, field: SAMPLES[FIELDS[name].kind]}, JobSpec())
 
     back = wire.spec_to(wire.spec_from(message, wire.DEFAULTS, ALLOWED))
