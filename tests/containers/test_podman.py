@@ -68,9 +68,8 @@ def test_podman_makes_the_container_that_the_step_says_and_a_cancel_removes_it(s
     assert dict(entry.split("=", 1) for entry in config["Env"]).items() >= {**env, "TOKEN": "hush"}.items()
     assert "hush" not in " ".join(config["CreateCommand"])
     assert "--device=nvidia.com/gpu=4" in config["CreateCommand"]
-    assert [(one["Source"], one["Destination"], one["RW"]) for one in found["Mounts"]] == [
-        (str(source), "/data", False)
-    ]
+    mounts = {one["Destination"]: (one["Source"], one["RW"]) for one in found["Mounts"]}
+    assert (mounts.keys(), mounts["/data"]) == ({"/data", "/.batchctl/result"}, (str(source), False))
     assert (host["Memory"], host["NanoCpus"], host["ShmSize"]) == (2**28, 5 * 10**8, 2**30)
     assert (host["NetworkMode"], host["Init"]) == ("none", True)
 

@@ -50,7 +50,7 @@ def _check_tasks(sweep: Sweep, spec: JobSpec, stated: int | None, *, has_lists: 
         raise Invalid(field, problem, mentions=["grid", "each_row", "each_file", "each_line"])
     if spec.policy.is_gang:
         raise Invalid(field, "cannot be in a gang, whose tasks are one run. Submit a gang for each point.")
-    if stated not in (None, 1 if spec.policy.awaits_inputs else sweep.task_count):
+    if spec.policy.task_indexes or stated not in (None, 1 if spec.policy.awaits_inputs else sweep.task_count):
         problem = "says which tasks there are, and so does `array`. To repeat each point, add `grid` repeat=1..N."
         raise Invalid(field, problem, mentions=["array", "grid"])
     if spec.skip_existing and sweep.names:
