@@ -70,7 +70,7 @@ def test_the_engine_is_asked_for_all_that_the_step_says(server, engine, tmp_path
     given = container.env
     assert given.items() >= {**env, "TOKEN": "hush-of-docker", "CUDA_VISIBLE_DEVICES": "0,1"}.items()
     assert "HOME" not in given
-    for_result, volume = host["Mounts"]
+    volume, for_result = host["Mounts"]
     assert volume == {"Type": "bind", "Source": str(source), "Target": "/data", "ReadOnly": True}
     assert given["BATCH_RESULT"] == f"{for_result['Target']}/result.json"
     assert (host["NanoCpus"], host["Memory"], host["MemorySwap"], host["ShmSize"]) == (5 * 10**8, 2**28, 2**28, 2**30)
