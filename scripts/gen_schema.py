@@ -30,6 +30,7 @@ OPTIONS = {
     | {"pattern": r"^\d+(-\d+)?$"},
     "each_line": {"description": "One task for each line of this file, as BATCH_INPUT.", "type": "string"},
     "each_file": {"description": "One task for each file that matches this glob, as BATCH_INPUT.", "type": "string"},
+    "each_row": {"description": "One task for each row of this table, with its cells as variables.", "type": "string"},
     "skip_existing": {"description": "Leave out the files whose output exists.", "type": "boolean"},
     "upload": {"description": "Send this directory as it is now, and start the tasks in a copy.", "type": "string"},
     "output_dir": {"description": "Where BATCH_OUTPUT moves when its task succeeds.", "type": "string"},
@@ -92,6 +93,7 @@ def schema():
     keys["after"]["description"] += " Each is a job's id, `last` or a name, maybe with :failed or :finished."
     keys["after"]["items"] = {"anyOf": [{"type": ["string", "integer"]}, keys["after"]["items"]]}
     keys["task_env"]["items"] = {"anyOf": [keys["task_env"]["items"], {"type": "object", "additionalProperties": TEXT}]}
+    keys["grid"] |= {"type": ["array", "object"], "additionalProperties": {"type": [*TEXT["type"], "array"]}}
     keys["secrets"] = {
         "description": "Variables that are never shown. One with no value here has that of the submitter's variable.",
         "type": ["array", "object"],

@@ -8,6 +8,7 @@
             task.fail("cannot read that")
             continue
         save(model(task.input), task.output)
+        task.result = {"seconds": 1.5}
 
 docs/reference/pools.md has the protocol.
 """
@@ -16,8 +17,9 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 __all__ = ["Task", "tasks"]
 
@@ -28,7 +30,7 @@ _LONGEST_MESSAGE = 1000
 class Task:
     """One task. It succeeds when the loop comes round to the next, unless `fail` was called."""
 
-    __slots__ = ("_answer", "attempt", "env", "input", "job_id", "output", "task_index")
+    __slots__ = ("_answer", "attempt", "env", "input", "job_id", "output", "result", "task_index")
 
     def __init__(self, line: bytes) -> None:
         fields = json.loads(line.decode())
@@ -37,7 +39,8 @@ class Task:
         self.attempt: int = fields["attempt"]
         self.input: str = fields["input"]  # its line or file; empty if the job has none
         self.output: str = fields["output"]  # where to write; empty if the job has no output directory
-        self.env: dict[str, str] = fields["env"]  # the job's variables and secrets
+        self.env: dict[str, str] = fields["env"]  # its parameters, and the job's variables and secrets
+        self.result: Mapping[str, object] | None = None  # Set it for `batchctl results`.
         self._answer = b"done\n"
 
     def __repr__(self) -> str:
@@ -47,6 +50,23 @@ class Task:
         """Fails this task, with a message or an exception. The worker goes on."""
         text = " ".join((str(message) or (type(message).__name__ if isinstance(message, Exception) else "")).split())
         self._answer = f"fail {text[:_LONGEST_MESSAGE]}\n".encode(errors="backslashreplace")
+
+
+def _answer_of(task: Task) -> bytes:
+    if task.result is not None:
+        try:
+            result = json.dumps(task.result, separators=(",", ":"), default=_plain)
+            return b"result %b\n%b" % (result.encode(), task._answer)
+        except (TypeError, ValueError, RecursionError) as error:
+            task.fail(f"its result cannot be written as JSON: {error}")
+    return task._answer
+
+
+def _plain(value: Any) -> object:
+    """NumPy's and PyTorch's numbers and arrays have `tolist`."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else json.JSONEncoder().default(value)
 
 
 def tasks() -> Iterator[Task]:
@@ -59,11 +79,13 @@ def tasks() -> Iterator[Task]:
                 if stream and not getattr(stream, "closed", False):
                     stream.flush()
             flush_c_streams(None)
-            os.write(descriptor, answer + b"next\n")
+            answer += b"next\n"
+            while answer:  # A signal can cut a long write short.
+                answer = answer[os.write(descriptor, answer) :]
             if not (line := lines.readline()):
                 return
             yield (task := Task(line))
-            answer = task._answer
+            answer = _answer_of(task)
 
 
 def _descriptor() -> int:

@@ -2,7 +2,7 @@
 
 import base64
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -67,3 +67,16 @@ def page_of(
     """Returns a page, as `cut` makes it, and the token of the next."""
     page, has_more = cut(items, size)
     return page, token_for(position_of(page[-1])) if has_more else ""
+
+
+def split(texts: Iterable[str]) -> Iterator[list[str]]:
+    """For the replies of a stream. The texts are ASCII."""
+    page: list[str] = []
+    size = 0
+    for text in texts:
+        page.append(text)
+        if (size := size + len(text)) >= _LARGEST_BYTES:
+            yield page
+            page, size = [], 0
+    if page:
+        yield page

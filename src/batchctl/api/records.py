@@ -138,6 +138,7 @@ def attempt_to(attempt: Attempt) -> job_pb2.Attempt:
         cpu_time=duration_to(attempt.cpu_time),
         peak_gpu_memory=attempt.peak_gpu_memory,
         gpu_utilization=attempt.gpu_utilization,
+        result=attempt.result or "",
         restart_count=attempt.restarts,
     )
 

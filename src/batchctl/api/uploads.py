@@ -17,7 +17,14 @@ from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.services import service_from
 from batchctl.spec.spec import JobSpec, Lists, ServiceRules
-from batchctl.spec.wire import DEFAULTS, condition_from, inputs_from, listed_count, spec_from, task_env_from
+from batchctl.spec.wire import (
+    DEFAULTS,
+    condition_from,
+    inputs_from,
+    spec_from,
+    task_env_from,
+    with_task_count,
+)
 from batchctl.store.lists import ListBuilder
 from batchctl.v1 import spec_pb2
 from batchctl.v1.job_service_pb2 import CreateJobRequest, CreateLargeJobRequest
@@ -55,7 +62,9 @@ class SpecWithLists:
             self._inputs.extend(inputs_from(inputs, self._inputs.length, self._spec.input_root))
         if task_env:
             numbered = enumerate(task_env, self._task_env.length)
-            self._task_env.extend(json.dumps(task_env_from(entry, at), sort_keys=True) for at, entry in numbered)
+            columns = self._spec.sweep.columns if self._spec.sweep else ()
+            rows = (task_env_from(entry, at, columns) for at, entry in numbered)
+            self._task_env.extend(json.dumps(row, sort_keys=True) for row in rows)
         for field, built in self._by_field().items():
             checks.check_limit(field, built.length, "entries or more", self._most_tasks)
             if built.size > limits.LIST_BYTES:
@@ -63,15 +72,14 @@ class SpecWithLists:
 
     def finish(self) -> tuple[JobSpec, Lists]:
         """Returns the spec with its lists named, and the lists."""
-        count = listed_count(self._message, {field: built.length for field, built in self._by_field().items()})
+        lengths = {field: built.length for field, built in self._by_field().items()}
+        spec = with_task_count(self._spec, self._message, lengths)
         lists, names = {}, {}
         for field, built in self._by_field().items():
             if built.length:
                 digest, chunks = built.finish()
                 names[field], lists[digest] = digest, chunks
-        if not lists:
-            return self._spec, lists
-        return replace(self._spec, policy=replace(self._spec.policy, task_count=count), **names), lists
+        return replace(spec, **names) if lists else spec, lists
 
     def _by_field(self) -> dict[str, ListBuilder]:
         return {"inputs": self._inputs, "task_env": self._task_env}

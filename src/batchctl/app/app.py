@@ -43,6 +43,7 @@ from batchctl.app.notices.notifiers import Notifiers
 from batchctl.app.pools import Pools
 from batchctl.app.principals import StreamLimit
 from batchctl.app.replicas import Replicas
+from batchctl.app.results.results import Results
 from batchctl.app.schedules import Schedules
 from batchctl.app.services import Services
 from batchctl.app.tokens import Tokens
@@ -65,6 +66,7 @@ class App:
     # What callers act on, one part for each kind of thing. Servicers and pages call their methods.
     jobs: Jobs
     tasks: Tasks
+    results: Results
     logs: TaskLogs
     execs: Execs
     artifacts: Artifacts
@@ -177,6 +179,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         stopping=stopping,
         jobs=jobs,
         tasks=Tasks(committed, store, logs),
+        results=Results(committed, store),
         logs=TaskLogs(logs, committed, store, watchers, engine),
         artifacts=Artifacts(logs, artifact_blobs, committed, store),
         blobs=blobs,

@@ -96,6 +96,7 @@ class JobHandle(_Handle[AsyncJobHandle]):
     download_outputs = _call(AsyncJobHandle.download_outputs)
     tasks = _stream(AsyncJobHandle.tasks)
     attempts = _stream(AsyncJobHandle.attempts)
+    results = _call(AsyncJobHandle.results)
     failures = _call(AsyncJobHandle.failures)
     usage = _call(AsyncJobHandle.usage)
     events = _stream(AsyncJobHandle.events)

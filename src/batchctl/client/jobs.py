@@ -5,9 +5,9 @@ import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
-from batchctl.client import artifacts, calls, processes, values
+from batchctl.client import artifacts, calls, processes, results, values
 from batchctl.client.errors import JobFailed, NotFinished, NotFound
 from batchctl.client.processes import AsyncProcess, Input
 from batchctl.client.submitting import specs, submission
@@ -128,6 +128,16 @@ class AsyncJobHandle:
             async for page in pages:
                 for attempt in page.attempts:
                     yield attempt
+
+    async def results(
+        self, *, sort: str | Sequence[str] = (), where: str = "", limit: int | None = None
+    ) -> list[dict[str, Any]]:
+        """A row for each task, also of the jobs that this one retries, with its parameters and its results.
+
+        `pandas.DataFrame` takes the list. `sort="-score"` puts the highest first, and `where="score > 0.9"` filters.
+        """
+        async with aclosing(results.pages(self._connection, self.id, sort, where, limit)) as pages:
+            return [row async for page in pages for row in results.records(page)]
 
     async def failures(self) -> list[FailureGroup]:
         """The failed tasks by cause, the commonest first."""

@@ -150,6 +150,7 @@ def _with_outcome(state: State, live: LiveJob, attempt: Attempt, report: Ended) 
         failure=failure,
         peak_memory=report.peak_memory,
         cpu_time=report.cpu_time,
+        result=report.result,
     )
 
 

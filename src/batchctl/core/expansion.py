@@ -14,13 +14,13 @@ from batchctl.spec.spec import JobSpec, Lists, shared
 
 
 def on_listed(state: State, job_id: int, spec: JobSpec, lists: Lists, note: str, now: float) -> None:
-    """`spec` names the list of inputs. Without one there is nothing to do, and the job succeeds with no task."""
+    """`spec` names the lists. If it still awaits them there is nothing to do, and the job succeeds with no task."""
     if not (live := _waiting(state, job_id)):
         return
     del state.expandable[job_id]
     policy = shared(replace(live.job.policy, task_count=spec.policy.task_count, awaits_inputs=False))
     live.indexes = policy.indexes
-    state.put_job(replace(live.job, policy=policy, total=policy.task_count if spec.inputs else 0))
+    state.put_job(replace(live.job, policy=policy, total=0 if spec.policy.awaits_inputs else policy.task_count))
     state.decision.specs[job_id] = spec
     state.decision.lists.update(lists)
     state.emit_job_event(JobEventType.UPDATED, live.job, now, note)

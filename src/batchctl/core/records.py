@@ -41,6 +41,7 @@ class FailureKind(StrEnum):
     SERVICE_DELETED = auto()
     PREEMPTED = auto()
     STALLED = auto()
+    RESULT = auto()
     REQUEUED = auto()
 
 
@@ -203,6 +204,7 @@ class Attempt(Struct, frozen=True):
     stopped_by: str | None = None
     peak_gpu_memory: int | None = None  # on any one of its GPUs
     gpu_utilization: float | None = None  # the mean over its time and its GPUs, from 0 to 1
+    result: str | None = None  # a JSON object, as `runner.results` has checked it
 
     @property
     def is_ready(self) -> bool:

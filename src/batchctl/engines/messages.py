@@ -71,4 +71,5 @@ def report_from(message: protocol.Progress) -> Progress:
         collecting_at=message["collecting_at"],
         peak_memory=message["peak_memory"],
         cpu_time=message["cpu_time"],
+        result=message.get("result"),
     )

@@ -10,7 +10,7 @@ import bracex  # noqa: F401
 import wcmatch.fnmatch  # noqa: F401
 
 from batchctl.errors import Invalid, quoted
-from batchctl.inputs import each_file, each_line, outputs
+from batchctl.inputs import each_file, each_line, each_row, outputs
 
 # The inputs, the `input_root` that they need, and warnings. Only built-in types can leave another user's process.
 Listing = tuple[list[str], str, list[str]]
@@ -29,9 +29,22 @@ def list_files(pattern: str, workdir: str, output_dir: str, command: str, *, ski
 
 
 def list_lines(path: str, workdir: str, output_dir: str, input_root: str) -> Listing:
-    if os.path.exists(path) and not os.path.isfile(path):  # Reading a pipe could block for ever.
-        raise Invalid("", f"{quoted(path)} is not a regular file. Name a file with one input a line.")
+    _check_is_regular(path)
     lines = list(each_line.read_lines(path))
     if output_dir:
         outputs.check_inputs_are_safe(lines, input_root, output_dir, workdir)
     return lines, input_root, []
+
+
+def read_table(path: str) -> tuple[list[str], list[each_row.Row], list[str]]:
+    """Returns the columns, the rows and warnings."""
+    _check_is_regular(path)
+    warnings: list[str] = []
+    table = each_row.Table(path, warnings.append)
+    rows = list(table.rows())
+    return list(table.columns), rows, warnings
+
+
+def _check_is_regular(path: str) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):  # Reading a pipe could block for ever.
+        raise Invalid("", f"{quoted(path)} is not a regular file. Put the list in one.")

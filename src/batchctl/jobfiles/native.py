@@ -8,17 +8,19 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
+from batchctl.errors import Invalid
 from batchctl.jobfiles.job import After, Job
 from batchctl.jobfiles.nodes import Fields, Node, required, snake_case
 from batchctl.ostext import from_wire, to_wire
+from batchctl.spec import parameters
 from batchctl.spec.limits import LARGEST_INT32
 from batchctl.spec.options import FIELDS, Kind
 from batchctl.v1.service_service_pb2 import ServiceSpec
-from batchctl.v1.spec_pb2 import Condition, JobSpec, Resources, TaskEnv
+from batchctl.v1.spec_pb2 import Condition, JobSpec, Parameter, Resources, TaskEnv
 
 SIZES = {Resources.DESCRIPTOR.fields_by_name[name].full_name for name in ("memory", "gpu_memory")}
 # The client reads these, as it reads the flags of the same names.
-OPTIONS = ("array", "each_line", "each_file", "skip_existing", "upload", "output_dir", "start_after")
+OPTIONS = ("array", "each_line", "each_file", "each_row", "skip_existing", "upload", "output_dir", "start_after")
 # What a document with `kind: service` has beside the keys of its replica.
 SERVICE_KEYS = tuple(name for name in ServiceSpec.DESCRIPTOR.fields_by_name if name not in ("name", "replica"))
 KEYS = tuple(dict.fromkeys((*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS, "kind", *SERVICE_KEYS)))
@@ -43,6 +45,8 @@ def read(document: Node) -> Job:
             job.options[name] = node.flag() if name == "skip_existing" else from_wire(node.text())
         elif name == "after":
             job.after = list(map(_after, node.items()))
+        elif name == "grid" and node.is_mapping:
+            job.spec.grid.extend(_parameter(key, entry) for key, entry in node.entries().items())
         elif name == "secrets":
             _read_secrets(job, node)
         else:
@@ -66,7 +70,8 @@ def _read_service(job: Job, fields: Fields) -> None:
 
 def _check_has_tasks(own: Fields, fields: Fields) -> None:
     """A generated file whose list came out empty would otherwise run one task, with no input."""
-    lists = [node for key, node in own.items() if snake_case(key) in (*_TASK_LISTS, "array", "task_env")]
+    names = (*_TASK_LISTS, "array", "task_env", "grid", "each_row")
+    lists = [node for key, node in own.items() if snake_case(key) in names]
     if lists and not any(node.value for node in lists) and "task_count" not in fields:
         raise lists[0].refusal("is empty, so there would be no task. Give it a value, or remove it to run one task.")
 
@@ -148,6 +153,16 @@ def _enum_value(enum: Any, node: Node) -> int:
     """The proto's own name for it is taken too."""
     word = node.with_text(re.sub(f"(?i)^{enum.values_by_number[0].name.removesuffix('UNSPECIFIED')}", "", node.text()))
     return word.choice({name: number for number, name in words_of(enum).items()})
+
+
+def _parameter(name: str, node: Node) -> Parameter:
+    """Its values are a list, or text as `--grid` takes it."""
+    if isinstance(node.value, list):
+        return Parameter(name=to_wire(name), values=map(Node.text, node.items()))
+    try:
+        return Parameter(**parameters.parse(to_wire(name), node.text()))
+    except Invalid as error:
+        raise node.refusal(error.problem) from None
 
 
 def _read_secrets(job: Job, node: Node) -> None:

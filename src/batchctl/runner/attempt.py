@@ -35,6 +35,7 @@ _UNREAD_STDIN = ". If it reads stdin, pass that on with `batchctl run --stdin`"
 # What happens to the output after each kind of failure. After any other, the task has failed by itself.
 _KEPT_AFTER: dict[FailureKind, staging.Action] = {
     "output": "keep",
+    "result": "keep_partial",
     "lost": "keep_partial",
     "timeout": "keep_partial",
     "stalled": "keep_partial",
@@ -355,6 +356,7 @@ class Attempt:
         self.close_output()
         self._host.process_trees.remove(self.tree)
         self._is_finished = True
+        self.starter.take_result(self._outcome)
         result = self._outcome.result
         if self.tree.sessions:
             result["cpu_time"], result["peak_memory"] = self.tree.cpu_time, self.starter.peak_memory
@@ -382,7 +384,7 @@ class Attempt:
         def on_answer(message: str) -> None:
             if message and action == "publish":
                 outcome.fail("output", message, code=0)
-            elif message and failure and failure["kind"] not in ("timeout", "stalled", "memory_limit"):
+            elif message and failure and failure["kind"] not in ("timeout", "stalled", "memory_limit", "result"):
                 failure["message"] += f". {message}"
             elif message:  # A stop has no message, and tasks that passed one limit are grouped by theirs.
                 log.add_notice(f"the task did not finish. {message}")

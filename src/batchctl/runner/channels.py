@@ -15,7 +15,7 @@ _READ_SIZE = 64 * 1024
 # How long a report that frees no slot is delayed, so that a short task starts and ends in one commit. Too high, and
 # `status` lags behind what runs.
 REPORT_DELAY = 0.01
-_LONGEST_LINE = 64 * 1024
+_LONGEST_LINE = 65 * 1024  # A worker's largest result fits.
 _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
 
 

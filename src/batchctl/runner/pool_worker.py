@@ -9,7 +9,7 @@ from functools import partial
 
 from batchctl import units
 from batchctl.errors import quoted
-from batchctl.runner import json_lines, protocol
+from batchctl.runner import json_lines, protocol, results
 from batchctl.runner.attempt import STALL, Attempt
 from batchctl.runner.backlog import Work
 from batchctl.runner.channels import Channel
@@ -164,6 +164,8 @@ class Worker(Attempt):
                 task.outcome.fail("worker_reported", message or "its worker failed it, and gave no reason", code=1)
             self._answered += 1
             self._end_task(task)
+        elif task and word == b"result":
+            results.take(rest, task.outcome)
         elif line == b"next" and not task and not self._is_asking:
             self._on_asking()
         elif line:

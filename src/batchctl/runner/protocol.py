@@ -25,6 +25,7 @@ MARKER = "BATCHCTL_ATTEMPT"
 NOBODY = "none"
 GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 HOSTS_VARIABLE = "BATCH_HOSTS_FILE"  # The runner sets it, as it writes that file.
+RESULT_VARIABLE = "BATCH_RESULT"  # And this one, as it reads that file.
 
 HOST_VARIABLE, PORT_VARIABLE = "BATCH_HOST", "BATCH_PORT"  # where a service's replica is to listen
 
@@ -340,6 +341,7 @@ FailureKind = Literal[
     "stalled",
     "memory_limit",
     "output",
+    "result",
     "worker_reported",
     "protocol",
     "probe",
@@ -370,6 +372,7 @@ class Ended(TypedDict):
     collecting_at: float | None
     peak_memory: int | None
     cpu_time: float | None
+    result: NotRequired[str]  # a JSON object
 
 
 Progress = Started | Pull | SetUp | Probed | AtBarrier | Ended

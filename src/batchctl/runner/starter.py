@@ -4,16 +4,26 @@ import os
 from contextlib import nullcontext, suppress
 from typing import cast
 
-from batchctl.runner import gpus, proc, protocol
+from batchctl.runner import files, gpus, proc, protocol, results
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.containers.forks import StepFailure
 from batchctl.runner.containers.sandbox import Sandbox
 from batchctl.runner.errors import NotRunning, as_start_error
 from batchctl.runner.host import Host
 from batchctl.runner.memory import MemoryGuard
+from batchctl.runner.outcome import Outcome
 from batchctl.runner.output_files import filled, redirected
 from batchctl.runner.process_tree import ProcessTree
-from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_VARIABLE, MARKER, Assignment, FileNames, Launch, Step
+from batchctl.runner.protocol import (
+    GPUS_VARIABLE,
+    HOSTS_VARIABLE,
+    MARKER,
+    RESULT_VARIABLE,
+    Assignment,
+    FileNames,
+    Launch,
+    Step,
+)
 from batchctl.runner.reactor import Callback, Timer
 from batchctl.runner.spawn import Stdio
 
@@ -39,6 +49,10 @@ class Starter:
         plan = launch.get("sandbox")
         self._sandbox = Sandbox(host, assignment["id"], launch, plan, tree, output) if plan else None
         self.steps = self._sandbox.steps if self._sandbox else launch["steps"]
+        self._result = ""  # the path of the file
+        if not (launch["worker"] or launch.get("probe")):
+            for_containers = self._sandbox.share_result() if self._sandbox and self.pulls_images else ""
+            self._result = assignment["identity"][RESULT_VARIABLE] = for_containers or self._path_of("result")
 
     @property
     def pulls_images(self) -> bool:
@@ -126,6 +140,13 @@ class Starter:
                 os.unlink(self._files.pop())
         return not (self._sandbox and self._sandbox.take_down())
 
+    def take_result(self, outcome: Outcome) -> None:
+        """Call it after `clean_up`, which makes readable what a container has written."""
+        if self._result:
+            results.take_file(self._result, outcome)
+            if self.pulls_images:
+                files.remove_tree(os.path.dirname(self._result))
+
     def variables_of(self, step: Step) -> tuple[dict[str, str], dict[str, str]]:
         """All that the step has on the node, and those of them that the launch does not hold."""
         own_env = {**self._assignment["env"], **step["env"], **self._assignment["identity"]}
@@ -168,5 +189,8 @@ class Starter:
         return self._memory.cgroup
 
     def _new_file(self, name: int | str) -> str:
-        self._files.append(f"{self._host.directory}/{protocol.SCRIPTS}/{self._assignment['id']}.{name}")
+        self._files.append(self._path_of(name))
         return self._files[-1]
+
+    def _path_of(self, name: int | str) -> str:
+        return f"{self._host.directory}/{protocol.SCRIPTS}/{self._assignment['id']}.{name}"

@@ -36,6 +36,11 @@ RETRIES = 10_000
 EXIT_CODES = 10_000  # in `retry_on` or `fail_on`, with repeats
 # What those may list beside exit codes: a failure that left no code, and a timeout. See `Attempt.failure_code`.
 RESERVED_CODES = (50000, 50005)
+PARAMETERS = 256  # of a grid, and of a table
+GRID_VALUES = 100_000  # that are listed for one parameter. A range may have any number.
+LARGEST_SEED = 2**53
+RESULT_COLUMNS = 1000
+SORT_KEYS = 16
 GANG = 1024
 POOLS = 256
 POOL_SIZE = 4096

@@ -56,6 +56,7 @@ class Kind(Enum):
     SIGNAL_TARGET = auto()
     EXIT_CODES = auto()
     INDEXES = auto()
+    GRID = auto()
     DEPENDENCIES = auto()
     STEPS = auto()
     OTHER = auto()  # `client.submitting` reads it itself
@@ -187,11 +188,24 @@ class JobOptions(_JobOrService, Needs, total=False):
         Path | None, Field(Kind.PATH, "One task for each file, as $BATCH_INPUT. Quote the glob.", "'GLOB'")
     ]
     task_env: Annotated[Iterable[Mapping[str, Text]] | None, Field(Kind.OTHER)]
+    grid: Annotated[
+        Mapping[str, Text | Iterable[Text]] | None,
+        Field(Kind.GRID, "One task for each combination, as $NAME: lr=0.1,0.2 or seed=1..5."),
+    ]
+    each_row: Annotated[
+        Path | Iterable[Mapping[str, Text]] | None,
+        Field(Kind.PATH, "One task for each row of a CSV or JSON Lines table. Its columns are variables.", "FILE"),
+    ]
+    sample: Annotated[int | None, Field(Kind.COUNT, "Run only N of the combinations, chosen at random.")]
+    seed: Annotated[
+        int | None,
+        Field(Kind.COUNT, "The same seed gives the same --sample. Default: 0.", "S", most=limits.LARGEST_SEED),
+    ]
     output_dir: Annotated[Path | None, Field(Kind.PATH, "Where $BATCH_OUTPUT goes when its task succeeds.", "DIR")]
     input_root: Annotated[Path | None, Field(Kind.PATH)]
     skip_existing: Annotated[bool | None, Field(Kind.SWITCH, "Leave out files whose output exists.")]
     expand_at_start: Annotated[
-        bool | None, Field(Kind.SWITCH, "Read --each-file or --each-line when the job is ready, and not now.")
+        bool | None, Field(Kind.SWITCH, "Read --each-file, --each-line or --each-row when the job is ready, not now.")
     ]
     max_parallel: Annotated[int | None, Field(Kind.LIMIT, "At most this many tasks at once. 0: no limit.")]
     in_order: Annotated[bool | None, Field(Kind.SWITCH, "Run the tasks one after another.")]
@@ -328,4 +342,4 @@ FIELDS = {
 # The flag for each name that an error may give: that of an option, or of a field of the proto.
 FLAGS = {key: field.flag for name, field in FIELDS.items() if field.flag for key in (name, field.proto)}
 FLAGS["first_task_index"] = FLAGS["task_indexes"] = FLAGS["array"]
-FLAGS |= {"time_zone": "--tz", "from_time": "--from"}
+FLAGS |= {"columns": FLAGS["each_row"], "time_zone": "--tz", "from_time": "--from"}

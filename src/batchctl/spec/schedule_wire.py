@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from batchctl import cron
 from batchctl.errors import Invalid, quoted
-from batchctl.spec import checks, limits, wire
+from batchctl.spec import checks, limits, sweep_wire, wire
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
 from batchctl.spec.spec import JobSpec
@@ -60,7 +60,7 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
     if unknown := set(mask).difference(changes.DESCRIPTOR.fields_by_name):
         raise Invalid("job_mask", f"{quoted(min(unknown))} is not a field of a job.")
     names = {*mask, *(field.name for field, _ in changes.ListFields())}
-    if lists := names & {"inputs", "task_env"}:
+    if lists := names & {"inputs", "task_env", *sweep_wire.FIELDS, *(_WHICH_TASKS if spec.sweep else ())}:
         raise Invalid(min(lists), "cannot be changed by itself. Give the whole job again, as with a job file.")
     if spec.policy.membership and names & {"command", "run", "steps", "pool", "setup", "image"}:
         raise Invalid("", "what this schedule runs can only be replaced whole. Give its job file again.")
@@ -68,7 +68,7 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
     message.skip_existing &= bool(message.each_file) or changes.skip_existing
     new = wire.spec_from(message, wire.DEFAULTS, allowed)
     new = replace(new, policy=replace(new.policy, membership=spec.policy.membership))
-    return new if names & _WHICH_TASKS else replace(new, inputs=spec.inputs, task_env=spec.task_env)
+    return new if names & _WHICH_TASKS else replace(new, inputs=spec.inputs, task_env=spec.task_env, sweep=spec.sweep)
 
 
 def _timing_from(message: pb.ScheduleSpec, old: Timing) -> Timing:

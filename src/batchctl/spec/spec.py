@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from batchctl import units
 from batchctl.errors import quoted
 from batchctl.spec.indexes import IndexSet
+from batchctl.spec.sweeps import Sweep
 
 JOB_WORKDIR = "."
 # Cloud Batch's machines list a gang's hosts here. As the source of a container's volume, it means the gang's file.
@@ -311,7 +312,9 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     warning_time: float | None = None
     warning_target: SignalTarget | None = None
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
-    # With `expand_at_start`, the server makes `inputs` of one of these two.
+    sweep: Sweep | None = None
+    each_row: str = ""  # With `expand_at_start`, the server makes `task_env` of it,
+    # and `inputs` of one of these two.
     each_file: str = ""
     each_line: str = ""
     expand_at_start: bool = False
@@ -321,14 +324,18 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     on_success: str = ""
     policy: Policy = Policy()
 
+    @property
+    def is_listed_at_start(self) -> bool:
+        return bool(self.each_file or self.each_line or self.each_row)
+
     def unexpanded(self) -> "JobSpec":
         """As it was submitted, before the server listed its inputs."""
-        if not (self.each_file or self.each_line):
+        if not self.is_listed_at_start:
             return self
         input_root = "" if self.each_file else self.input_root
-        return replace(
-            self, inputs=None, input_root=input_root, policy=replace(self.policy, task_count=1, awaits_inputs=True)
-        )
+        sweep = self.sweep and replace(self.sweep, columns=(), entries=1, rows=1)
+        policy = replace(self.policy, task_count=1, awaits_inputs=True)
+        return replace(self, inputs=None, task_env=None, input_root=input_root, sweep=sweep, policy=policy)
 
     @property
     def has_patterns(self) -> bool:

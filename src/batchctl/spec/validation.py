@@ -125,7 +125,8 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     if spec.input_root and not ((spec.inputs or spec.each_line) and spec.output_dir):
         problem = "only says where outputs go. Give inputs and `output_dir` too, or leave it out."
         raise Invalid("input_root", problem, mentions=["output_dir"])
-    checks.check_limit("task_count", spec.policy.task_count, "tasks", allowed.tasks)
+    counted_by = "grid" if spec.sweep and spec.sweep.grid else "task_count"
+    checks.check_limit(counted_by, spec.policy.task_count, "tasks", allowed.tasks)
     _check_policy(spec.policy)
     if spec.policy.leader_only and (not spec.policy.is_gang or any(one.barrier is not None for one in spec.steps)):
         raise Invalid("leader_only", "is for a gang with no barrier. Give `gang`, or leave it out.", mentions=["gang"])
@@ -187,11 +188,11 @@ def check_order(steps: Sequence[Step]) -> None:
 
 
 def _check_expansion(spec: JobSpec) -> None:
-    field = "each_file" if spec.each_file else "each_line"
+    field = "each_file" if spec.each_file else "each_line" if spec.each_line else "each_row"
     if spec.skip_existing and not (spec.each_file and spec.output_dir):
         problem = "needs `each_file` and `output_dir`, which determine the name of each output."
         raise Invalid("skip_existing", problem, mentions=["each_file", "output_dir"])
-    if (spec.each_file or spec.each_line) and not spec.expand_at_start:
+    if spec.is_listed_at_start and not spec.expand_at_start:
         problem = "is listed by the server only with `expand_at_start`. Set that, or give the inputs themselves."
         raise Invalid(field, problem, mentions=["expand_at_start"])
     has_other_tasks = spec.policy.task_count > 1 or spec.policy.is_gang or spec.task_env or spec.inputs

@@ -37,6 +37,8 @@ from batchctl.spec.spec import (
     Step,
     Volume,
 )
+from batchctl.spec.sweep_checks import counted
+from batchctl.spec.sweep_wire import sweep_from, sweep_to
 from batchctl.v1 import spec_pb2
 from batchctl.v1.job_service_pb2 import RetryJobRequest
 from batchctl.v1.pool_service_pb2 import PoolSpec
@@ -92,7 +94,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         held=message.hold,
         is_interactive=message.stdin or message.tty,
         has_follow_up=bool(message.on_failure or message.on_success),
-        awaits_inputs=bool(message.each_file or message.each_line),
+        awaits_inputs=bool(message.each_file or message.each_line or message.each_row),
         has_setup=has_containers or any(step.setup for step in steps),  # A pull counts as setup.
         is_gang=bool(message.gang) or defaults.policy.is_gang or any(step.barrier is not None for step in steps),
     )
@@ -104,6 +106,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         volumes=_volumes_from(message.volumes),
         **{name: getattr(message, name) for name in _OF_UPLOADS},
         soft_memory=message.soft_memory,
+        sweep=sweep_from(message),
         soft_cpus=has_containers and not message.resources.HasField("cpus"),
         policy=policy,
     )
@@ -122,6 +125,7 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
     return spec_pb2.JobSpec(
         **(_only(fields.keys() - _NOT_FOR_POOL_JOBS, fields) if policy.pool else fields),
         **_steps_to(spec.steps),
+        **sweep_to(spec.sweep),
         secret_refs=env_to(spec.secret_refs),
         volumes=[spec_pb2.Volume(**_fields_to(volume)) for volume in spec.volumes],
         **{name: getattr(spec, name) for name in _OF_UPLOADS},
@@ -358,23 +362,27 @@ def inputs_from(texts: Iterable[str], start: int, input_root: str) -> list[str]:
     return inputs
 
 
-def task_env_from(entry: spec_pb2.TaskEnv, position: int) -> dict[str, str]:
+def task_env_from(entry: spec_pb2.TaskEnv, position: int, columns: Sequence[str] = ()) -> dict[str, str]:
     env = _variables_from(field := f"task_env[{position}]", entry.env)
+    if columns and (others := env.keys() - columns):
+        raise Invalid(field, f"{quoted(min(others))} is not one of the table's columns. Add it to them.")
     if entry.ByteSize() > limits.ARGUMENT_BYTES:
         validation.check_exec_size(field, validation.env_bytes(env))
     return env
 
 
-def listed_count(message: spec_pb2.JobSpec, lengths: Mapping[str, int]) -> int | None:
-    """How many tasks there are, given the lengths of the message's lists by their fields."""
+def with_task_count(spec: JobSpec, message: spec_pb2.JobSpec, lengths: Mapping[str, int]) -> JobSpec:
+    """`spec` is from the message, and `lengths` are those of the message's lists by their fields."""
+    if message.lists_omitted and not any(lengths.values()):
+        raise Invalid("lists_omitted", "this spec is from GetJob, which leaves out its inputs. Give them again.")
     count = _stated_count(message)
+    if spec.sweep:
+        return counted(spec, lengths, count)
     for field, length in lengths.items():
         if length:
             checks.check_one_per_task(field, length, count)
-            count = length
-    if message.lists_omitted and not any(lengths.values()):
-        raise Invalid("lists_omitted", "this spec is from GetJob, which leaves out its inputs. Give them again.")
-    return count
+            spec, count = replace(spec, policy=replace(spec.policy, task_count=length)), length
+    return spec
 
 
 def _indexes_from(message: spec_pb2.JobSpec) -> IndexSet | None:

@@ -284,6 +284,7 @@ attempts = Table(
     Column("stopped_by", Text),
     Column("peak_gpu_memory", BigInteger),
     Column("gpu_utilization", Double),
+    Column("result", Text),
     sqlite_with_rowid=False,
 )
 

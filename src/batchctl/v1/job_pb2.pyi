@@ -306,6 +306,8 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
     FAILURE_KIND_STALLED: _FailureKind.ValueType  # 28
     """An attempt printed nothing for its `stall_timeout`."""
+    FAILURE_KIND_RESULT: _FailureKind.ValueType  # 91
+    """An attempt's result is no JSON object, or is too large."""
     FAILURE_KIND_REQUEUED: _FailureKind.ValueType  # 70
     """Somebody called RequeueJob. The task runs again, and no retry is spent."""
 
@@ -374,6 +376,8 @@ FAILURE_KIND_PREEMPTED: FailureKind.ValueType  # 35
 """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
 FAILURE_KIND_STALLED: FailureKind.ValueType  # 28
 """An attempt printed nothing for its `stall_timeout`."""
+FAILURE_KIND_RESULT: FailureKind.ValueType  # 91
+"""An attempt's result is no JSON object, or is too large."""
 FAILURE_KIND_REQUEUED: FailureKind.ValueType  # 70
 """Somebody called RequeueJob. The task runs again, and no retry is spent."""
 global___FailureKind = FailureKind
@@ -623,7 +627,7 @@ class Task(google.protobuf.message.Message):
     """Its entry in `JobSpec.inputs`."""
     @property
     def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Its entry in `JobSpec.task_env`."""
+        """Its parameters, and its entry in `JobSpec.task_env`."""
 
     @property
     def latest_attempt(self) -> global___Attempt:
@@ -673,6 +677,7 @@ class Attempt(google.protobuf.message.Message):
     CPU_TIME_FIELD_NUMBER: builtins.int
     PEAK_GPU_MEMORY_FIELD_NUMBER: builtins.int
     GPU_UTILIZATION_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
     RESTART_COUNT_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
@@ -698,6 +703,8 @@ class Attempt(google.protobuf.message.Message):
     """The most bytes that its processes have held on one of its GPUs, in samples a second apart. Unset without NVML."""
     gpu_utilization: builtins.float
     """The part of the time for which it has kept its GPUs busy, from 0 to 1, as the mean of those samples."""
+    result: builtins.str
+    """Once it has ended: the JSON object that it wrote to BATCH_RESULT, or that its worker gave. It may hold NaN."""
     restart_count: builtins.int
     """How many of the task's earlier attempts were requeued, preempted, drained or lost."""
     @property
@@ -754,10 +761,11 @@ class Attempt(google.protobuf.message.Message):
         cpu_time: google.protobuf.duration_pb2.Duration | None = ...,
         peak_gpu_memory: builtins.int | None = ...,
         gpu_utilization: builtins.float | None = ...,
+        result: builtins.str = ...,
         restart_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_gpu_memory", b"_peak_gpu_memory", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_utilization", b"gpu_utilization", "peak_gpu_memory", b"peak_gpu_memory", "peak_memory", b"peak_memory", "pid", b"pid", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_gpu_memory", b"_peak_gpu_memory", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "gpu_utilization", b"gpu_utilization", "job_id", b"job_id", "node", b"node", "peak_gpu_memory", b"peak_gpu_memory", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "restart_count", b"restart_count", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_exit_code", b"_exit_code", "_gpu_utilization", b"_gpu_utilization", "_peak_gpu_memory", b"_peak_gpu_memory", "_peak_memory", b"_peak_memory", "_pid", b"_pid", "_signal", b"_signal", "_task_index", b"_task_index", "assign_time", b"assign_time", "attempt", b"attempt", "cpu_time", b"cpu_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "gpu_ids", b"gpu_ids", "gpu_utilization", b"gpu_utilization", "job_id", b"job_id", "node", b"node", "peak_gpu_memory", b"peak_gpu_memory", "peak_memory", b"peak_memory", "phases", b"phases", "pid", b"pid", "restart_count", b"restart_count", "result", b"result", "retry_time", b"retry_time", "signal", b"signal", "start_time", b"start_time", "state", b"state", "task_index", b"task_index"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload

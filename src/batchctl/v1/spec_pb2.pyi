@@ -267,6 +267,11 @@ class JobSpec(google.protobuf.message.Message):
     ON_FAILURE_FIELD_NUMBER: builtins.int
     ON_SUCCESS_FIELD_NUMBER: builtins.int
     PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    GRID_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    EACH_ROW_FIELD_NUMBER: builtins.int
+    SAMPLE_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
     TASK_INDEXES_FIELD_NUMBER: builtins.int
     STDOUT_FILE_FIELD_NUMBER: builtins.int
     STDERR_FILE_FIELD_NUMBER: builtins.int
@@ -376,6 +381,12 @@ class JobSpec(google.protobuf.message.Message):
     """The same, if this one succeeds."""
     preemptible: builtins.bool
     """A job of a higher priority may evict its tasks. They get `grace`, and are queued again without spending a retry."""
+    each_row: builtins.str
+    """With `expand_at_start`: a CSV or JSON Lines file that gives `columns` and `task_env`."""
+    sample: builtins.int
+    """Only this many of the combinations get a task. They are chosen at random, and a larger sample starts with the same."""
+    seed: builtins.int
+    """With `sample`: the same seed chooses the same combinations. Default: 0."""
     task_indexes: builtins.str
     """The tasks' indexes, in place of `task_count` and `first_task_index`: numbers, ranges and ranges with a step, as in
     `0,6,16-32,100-200:4`. GetJob sets it only if there are gaps.
@@ -510,6 +521,16 @@ class JobSpec(google.protobuf.message.Message):
         """The notifiers that hear of it, by name. One that every job of a pipeline names hears of the pipeline instead."""
 
     @property
+    def grid(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Parameter]:
+        """One task for each combination of these values, and for each input and each row. A parameter is a variable of its
+        task, and names its output.
+        """
+
+    @property
+    def columns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Makes `task_env` a table with these parameters as its columns. Each input then gets a task for each row."""
+
+    @property
     def env_patterns(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Variables whose values are such patterns, filled in at each start. One that names an unset variable is left out."""
 
@@ -584,6 +605,11 @@ class JobSpec(google.protobuf.message.Message):
         on_failure: builtins.str = ...,
         on_success: builtins.str = ...,
         preemptible: builtins.bool = ...,
+        grid: collections.abc.Iterable[global___Parameter] | None = ...,
+        columns: collections.abc.Iterable[builtins.str] | None = ...,
+        each_row: builtins.str = ...,
+        sample: builtins.int | None = ...,
+        seed: builtins.int | None = ...,
         task_indexes: builtins.str = ...,
         stdout_file: builtins.str = ...,
         stderr_file: builtins.str = ...,
@@ -598,12 +624,16 @@ class JobSpec(google.protobuf.message.Message):
         wait_if_unmet: builtins.bool = ...,
         arguments: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout", "warning_time", b"warning_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_task_count", b"_task_count", "after", b"after", "after_any", b"after_any", "after_same_name", b"after_same_name", "append_files", b"append_files", "arguments", b"arguments", "artifacts", b"artifacts", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "env", b"env", "env_patterns", b"env_patterns", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "leader_only", b"leader_only", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "secret_refs", b"secret_refs", "secrets", b"secrets", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "steps", b"steps", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "task_indexes", b"task_indexes", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "wait_if_unmet", b"wait_if_unmet", "warning_signal", b"warning_signal", "warning_target", b"warning_target", "warning_time", b"warning_time", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_sample", b"_sample", "_seed", b"_seed", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "sample", b"sample", "seed", b"seed", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout", "warning_time", b"warning_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_sample", b"_sample", "_seed", b"_seed", "_task_count", b"_task_count", "after", b"after", "after_any", b"after_any", "after_same_name", b"after_same_name", "append_files", b"append_files", "arguments", b"arguments", "artifacts", b"artifacts", "columns", b"columns", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "each_row", b"each_row", "env", b"env", "env_patterns", b"env_patterns", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "grid", b"grid", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "leader_only", b"leader_only", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "sample", b"sample", "secret_refs", b"secret_refs", "secrets", b"secrets", "seed", b"seed", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "steps", b"steps", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "task_indexes", b"task_indexes", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "wait_if_unmet", b"wait_if_unmet", "warning_signal", b"warning_signal", "warning_target", b"warning_target", "warning_time", b"warning_time", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_sample", b"_sample"]) -> typing.Literal["sample"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_task_count", b"_task_count"]) -> typing.Literal["task_count"] | None: ...
 
@@ -847,6 +877,34 @@ class Volume(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["copy", b"copy", "mount_path", b"mount_path", "read_only", b"read_only", "source", b"source"]) -> None: ...
 
 global___Volume = Volume
+
+@typing.final
+class Parameter(google.protobuf.message.Message):
+    """One axis of a grid. Give either `values` or `range`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    RANGE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The name of the variable. It may not be PATH, or one that batchctl sets."""
+    range: builtins.str
+    """Whole numbers, as `FIRST..LAST` or `FIRST..LAST..STEP`. With a leading zero, as in `001..100`, all have that width."""
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Its values, which all differ."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        values: collections.abc.Iterable[builtins.str] | None = ...,
+        range: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "range", b"range", "values", b"values"]) -> None: ...
+
+global___Parameter = Parameter
 
 @typing.final
 class TaskEnv(google.protobuf.message.Message):

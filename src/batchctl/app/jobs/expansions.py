@@ -4,6 +4,7 @@ Nothing is stored until a list is whole. So a new server, or this one after a fa
 """
 
 import asyncio
+import json
 import logging
 from collections import defaultdict
 from functools import partial
@@ -18,7 +19,7 @@ from batchctl.app.principals import account_of
 from batchctl.core import expansion
 from batchctl.errors import Unavailable, UserError
 from batchctl.inputs import raise_if_shortage
-from batchctl.spec import checks, validation
+from batchctl.spec import checks, sweep_checks, validation
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import JobSpec, Lists
 from batchctl.store.lists import ListBuilder
@@ -63,7 +64,8 @@ class Expansions:
             os_user, submitted = self._committed.job(job_id).os_user, self._committed.submission(job_id).spec
             async with self._slots[os_user]:
                 inputs, root, warnings = await _listing_of(submitted, os_user)
-                spec, lists = await asyncio.to_thread(self._with_inputs, submitted, inputs, root)
+                columns, rows, about_rows = await _table_of(submitted, os_user)
+                spec, lists = await asyncio.to_thread(self._with_lists, submitted, inputs, root, columns, rows)
         except StoreError:
             raise
         except (UserError, OSError) as error:
@@ -74,23 +76,46 @@ class Expansions:
             logger.exception("internal error; the job fails", extra={"job_id": job_id})
             problem = "its inputs could not be listed because of an error in the server, which its log shows"
         else:
-            note = "; ".join([f"found {units.count(len(inputs), 'input')} to process", *warnings])
+            found = [units.count(len(inputs), "input")] if spec.each_file or spec.each_line else []
+            found += [units.count(len(rows), "row")] if rows else []
+            note = "; ".join([f"found {' and '.join(found)} to process", *warnings, *about_rows])
             await self._commits.apply(lambda state, now: expansion.on_listed(state, job_id, spec, lists, note, now))
             return
         await self._commits.apply(lambda state, now: expansion.on_not_listed(state, job_id, problem, now))
 
-    def _with_inputs(self, spec: JobSpec, inputs: list[str], root: str) -> tuple[JobSpec, Lists]:
-        if not inputs:
+    def _with_lists(
+        self, spec: JobSpec, inputs: list[str], root: str, columns: list[str], rows: list[dict[str, str]]
+    ) -> tuple[JobSpec, Lists]:
+        if not inputs and (spec.each_file or spec.each_line):
             return spec, {}
         checks.check_limit("inputs", len(inputs), "entries", self._allowed.tasks)
         validation.check_inputs(inputs, 0, root)
-        builder = ListBuilder()
-        builder.extend(inputs)
-        digest, chunks = builder.finish()
+        for row in rows:
+            checks.check_env("each_row", row)
+        lists, names = {}, {}
+        for field, entries in (("inputs", inputs), ("task_env", list(map(json.dumps, rows)))):
+            if entries:
+                builder = ListBuilder()
+                builder.extend(entries)
+                digest, chunks = builder.finish()
+                names[field], lists[digest] = digest, chunks
         policy = replace(spec.policy, task_count=len(inputs), awaits_inputs=False)
-        spec = replace(spec, inputs=digest, input_root=root, policy=policy)
+        spec = replace(spec, **names, input_root=root, policy=policy)
+        if spec.sweep:
+            spec = replace(spec, sweep=replace(spec.sweep, columns=tuple(columns)))
+            spec = sweep_checks.counted(spec, {"inputs": len(inputs), "task_env": len(rows)})
         validation.check_spec(spec, None, self._allowed)
-        return spec, {digest: chunks}
+        return spec, lists
+
+
+async def _table_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], list[dict[str, str]], list[str]]:
+    from batchctl.inputs import at_start  # Slow to load.
+
+    if not spec.each_row:
+        return [], [], []
+    account = account_of(os_user)
+    path = account.resolve(spec.each_row, account.resolve(spec.workdir))
+    return await os_users.call_as(os_user, at_start.read_table, path)
 
 
 async def _listing_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], str, list[str]]:
@@ -99,6 +124,8 @@ async def _listing_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], st
     account = account_of(os_user)
     workdir = account.resolve(spec.workdir)
     output_dir = spec.output_dir and account.resolve(spec.output_dir, workdir)
+    if not (spec.each_file or spec.each_line):
+        return [], "", []
     if spec.each_line:
         path = account.resolve(spec.each_line, workdir)
         return await os_users.call_as(os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
 
+from batchctl.app.launching import task_values
 from batchctl.core.records import FailureKind
 from batchctl.data import terminal
 from batchctl.data.log_store import Log, LogStore
-from batchctl.store.lists import CHUNK_LENGTH
 from batchctl.store.reader import FailureGroup
 from batchctl.store.store import Store
 
@@ -64,14 +64,13 @@ def last_lines(log: Log, count: int) -> list[str]:
 
 def _inputs_of(store: Store, job_id: int) -> Callable[[int], str]:
     """Gives a task's input by its index, or "" if it has none or a long one."""
-    submission, chunk_of = store.reader.submission(job_id), lru_cache(maxsize=1)(store.reader.list_chunk)
+    submission, list_entry = store.reader.submission(job_id), task_values.list_reader(store.reader)
 
     def input_of(index: int) -> str:
         if submission is None or not submission.spec.inputs:
             return ""
-        number, offset = divmod(index - submission.spec.policy.first_index, CHUNK_LENGTH)
-        chunk = chunk_of(submission.spec.inputs, number)
-        return chunk[offset] if chunk and len(chunk[offset]) < _COMPARED_LENGTH else ""
+        given = task_values.of_task(submission.spec, index, list_entry).input or ""
+        return given if len(given) < _COMPARED_LENGTH else ""
 
     return input_of
 

@@ -114,7 +114,7 @@ class Submissions:
         old, subset = self._committed.submission(job.id), None
         if not old.spec.has_work:
             raise WrongState(f"job {job.id} was never queued, so it has nothing to run. Add a new job.", field="job_id")
-        if old.spec.policy.awaits_inputs or (rerun.is_whole and (old.spec.each_file or old.spec.each_line)):
+        if old.spec.policy.awaits_inputs or (rerun.is_whole and old.spec.is_listed_at_start):
             # Its inputs are listed anew, as the job before it may make others this time.
             old, job = (
                 replace(old, spec=old.spec.unexpanded()),

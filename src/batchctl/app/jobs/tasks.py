@@ -2,13 +2,13 @@
 
 import asyncio
 import heapq
-import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.jobs.failures import group_failures
+from batchctl.app.launching import task_values
 from batchctl.core.records import Attempt, AttemptId, Job
 from batchctl.core.transitions import TaskState
 from batchctl.data.log_store import LogStore
@@ -25,7 +25,7 @@ class Task:
     state: TaskState
     attempt: Attempt | None  # the latest
     input: str | None
-    env: dict[str, str]
+    env: dict[str, str]  # with its parameters
 
 
 class Tasks:
@@ -44,18 +44,12 @@ class Tasks:
         if only is not None:
             start, limit = self._committed.task_index(job_id, only), 1
         found = await asyncio.to_thread(self._find, job, submission.indexes, start, states, limit)
-        return (
-            Task(
-                job_id=job_id,
-                index=index,
-                state=attempt.state if attempt else _state_without_attempt(job),
-                attempt=attempt,
-                input=entry(spec.inputs, index - spec.policy.first_index) if spec.inputs else None,
-                env=json.loads(entry(spec.task_env, index - spec.policy.first_index)) if spec.task_env else {},
-            )
-            for index, attempt in found
-            if only in (None, index)
-        )
+
+        def task(index: int, attempt: Attempt | None) -> Task:
+            given, env, _ = task_values.of_task(spec, index, entry)
+            return Task(job_id, index, attempt.state if attempt else _state_without_attempt(job), attempt, given, env)
+
+        return (task(index, attempt) for index, attempt in found if only in (None, index))
 
     async def attempts(
         self, job_id: int, index: int | None, after: tuple[int, ...] | None, limit: int

@@ -7,7 +7,15 @@ from batchctl.core.records import AttemptId, Job
 from batchctl.engines import gangs
 from batchctl.home import JOB_VARIABLE, Home
 from batchctl.runner import gpus
-from batchctl.runner.protocol import GPUS_VARIABLE, HOST_VARIABLE, HOSTS_VARIABLE, MARKER, PORT_VARIABLE, WORKER_FD
+from batchctl.runner.protocol import (
+    GPUS_VARIABLE,
+    HOST_VARIABLE,
+    HOSTS_VARIABLE,
+    MARKER,
+    PORT_VARIABLE,
+    RESULT_VARIABLE,
+    WORKER_FD,
+)
 from batchctl.spec.spec import (
     ENDED_JOB_VARIABLE,
     MILLI,
@@ -19,7 +27,7 @@ from batchctl.spec.spec import (
     service_variable,
 )
 
-_TASK_IDENTITY = ("BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT")
+_TASK_IDENTITY = ("BATCH_JOB_ID", "BATCH_TASK_INDEX", "BATCH_TASK_COUNT", "BATCH_TASK_RETRY_ATTEMPT", RESULT_VARIABLE)
 _WORKER_IDENTITY = ("BATCH_POOL", "BATCH_POOL_FD", "BATCH_POOL_WORKER", "BATCH_MODEL_ID", "BATCH_BUILD_ID")
 _REPLICA_IDENTITY = ("BATCH_SERVICE", "BATCH_REPLICA", HOST_VARIABLE, PORT_VARIABLE)
 _PLACE = ("BATCH_NODE", "BATCH_NODES", "BATCH_CPUS", "BATCH_GPUS")

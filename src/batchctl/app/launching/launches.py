@@ -1,8 +1,6 @@
 """Builds the launch that an engine hands to the runner, from a job's stored submission."""
 
 import hashlib
-import json
-import os
 from functools import lru_cache
 from typing import NamedTuple, cast
 
@@ -11,7 +9,7 @@ from msgspec.structs import replace
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
-from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, transfers, warnings
+from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, task_values, transfers, warnings
 from batchctl.app.principals import account_of, own_user
 from batchctl.core.principal import Account
 from batchctl.core.records import Attempt, Job
@@ -70,9 +68,7 @@ class Launches:
         spec, index = submission.spec, assignment.attempt_id.task_index + max(job.running, 1)
         if not spec.inputs or index < job.next_task or index not in submission.indexes:
             return assignment
-        return replace(
-            assignment, upcoming_input=self._committed.list_entry(spec.inputs, index - spec.policy.first_index)
-        )
+        return replace(assignment, upcoming_input=task_values.of_task(spec, index, self._committed.list_entry).input)
 
     def _as_submitted(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
         submission = self._committed.submission(job.id)
@@ -147,7 +143,7 @@ class Launches:
     def _assignment(self, submission: Submission, attempt: Attempt) -> Assignment:
         assert attempt.slot
         spec, index = submission.spec, attempt.id.task_index
-        position, output = index - spec.policy.first_index, str(index)
+        values = task_values.of_task(spec, index, self._committed.list_entry)
         identity = environment.identity(submission, attempt.id)
         if attempt.restarts and identity:
             identity[environment.RESTARTS_VARIABLE] = str(attempt.restarts)
@@ -155,12 +151,10 @@ class Launches:
             identity[GPUS_VARIABLE] = ",".join(attempt.slot.gpus)
         if attempt.endpoints:
             identity.update(zip(map(service_variable, spec.policy.needs), attempt.endpoints.split(), strict=True))
-        if spec.inputs:
-            identity["BATCH_INPUT"] = self._committed.list_entry(spec.inputs, position)
-            if spec.input_root:
-                output = os.path.normpath(identity["BATCH_INPUT"].removeprefix(spec.input_root).lstrip("/"))
-        task_env = json.loads(self._committed.list_entry(spec.task_env, position)) if spec.task_env else {}
-        return Assignment(attempt.id, attempt.slot, task_env, identity, self._logs.path_for_writing(attempt.id), output)
+        if values.input is not None:
+            identity["BATCH_INPUT"] = values.input
+        log, output = self._logs.path_for_writing(attempt.id), task_values.output_of(spec, index, values)
+        return Assignment(attempt.id, attempt.slot, values.env, identity, log, output)
 
 
 def file_names(stdout_file: str, stderr_file: str, append: bool) -> FileNames:

@@ -27,6 +27,12 @@ def _dependencies(flag: str, texts: list[str]) -> list[tuple[str, str]]:
     return found
 
 
+def _grid(flag: str, texts: list[str]) -> dict[str, str]:
+    if len(grid := parsing.pairs(flag, texts)) < len(texts):
+        raise click.BadParameter("names a parameter twice. Give all its values at once, as x=1,2.", param_hint=flag)
+    return grid
+
+
 class _Syntax(NamedTuple):
     metavar: str = "TEXT"
     parser: Callable[[str], object] | None = None
@@ -47,6 +53,7 @@ _BY_KIND = {
     Kind.PLACEMENT: _Syntax("pack|spread", parsing.placement),
     Kind.EXIT_CODES: _Syntax("CODES", list_parser=parsing.exit_codes),
     Kind.INDEXES: _Syntax("N|A-B[:STEP],...", parsing.indexes),
+    Kind.GRID: _Syntax("NAME=A,B", list_parser=_grid),
     Kind.SIGNAL_TARGET: _Syntax("all|command|execs"),
     Kind.DEPENDENCIES: _Syntax("ID[:HOW]", list_parser=_dependencies),
 }
@@ -115,8 +122,9 @@ class JobFlags:
             )
         if self.file_format is not None and self.file is None:
             raise click.UsageError("--format says how to read a job file. Name one with -f.")
-        if self.file == given.get("each_line") == "-":
-            raise click.UsageError("-f and --each-line cannot both read stdin. Put one of them in a file.")
+        paths = {"-f": self.file, "--each-line": given.get("each_line"), "--each-row": given.get("each_row")}
+        if len(both := [flag for flag, path in paths.items() if path == "-"]) > 1:
+            raise click.UsageError(f"{both[0]} and {both[1]} cannot both read stdin. Put one of them in a file.")
         if len(lists := [FIELDS[name].flag for name in ("array", "each_line", "each_file") if name in given]) > 1:
             raise click.UsageError(f"{lists[0]} and {lists[1]} both say which tasks there are. Give only one.")
         if "skip_existing" in given and self.file is None and not given.keys() >= {"each_file", "output_dir"}:

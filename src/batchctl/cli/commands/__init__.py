@@ -55,6 +55,7 @@ TABLE: dict[str, str | Group] = {
     "why": "status.why",
     "ls": "status.ls",
     "tasks": "status.tasks",
+    "results": "results.results",
     "top": "usage.top",
     "usage": "usage.usage",
     "events": "follow.events",

@@ -14,13 +14,12 @@ from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
-from batchctl.cli.display.output import is_terminal, print_json, print_table, printable, say, seconds_of
+from batchctl.cli.display.output import is_terminal, no_formula, print_json, print_table, printable, say, seconds_of
 from batchctl.v1.usage_service_pb2 import Load, ReadLoadsResponse, ReadUsageResponse, Usage
 
 _HEADS = ("JOBS", "CPU HOURS", "USED", "GPU HOURS", "USED", "PEAK MEMORY", "PEAK GPU MEMORY", "MEAN WAIT")
 _LOAD_HEADS = ("JOB", "TASK", "USER", "NODE", "CPUS", "MEMORY", "GPU IDS", "GPU BUSY", "GPU MEMORY", "TIME", "NAME")
 _FIGURES = [field.name for field in Usage.DESCRIPTOR.fields if field.name not in ("key", "wait_time")]
-_FORMULA_STARTS = ("=", "+", "-", "@")
 _PAUSE = 1.5  # A reading takes half a second more.
 
 
@@ -87,8 +86,7 @@ def _print_csv(by: str, groups: Sequence[Usage]) -> None:
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return "'" * text.lstrip().startswith(_FORMULA_STARTS) + printable(text)
+    return no_formula(printable(text))
 
 
 def _wait_of(group: Usage) -> float:

@@ -15,6 +15,7 @@ from batchctl.client.errors import BatchctlError, NotFound
 from batchctl.data import terminal
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.spec_pb2 import Parameter
 
 _Facts = list[tuple[str, str]]
 _ATTEMPTS_SEARCHED = 1000
@@ -83,6 +84,8 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         ("needs", ", ".join(spec.needs)),
         ("uploaded from" if spec.workdir_tree else "directory", "" if spec.pool else spec.workdir),
         ("inputs", spec.each_file or spec.each_line),
+        ("parameters", " ".join([*spec.columns, *map(_parameter, spec.grid)]) or spec.each_row),
+        ("sample", f"{spec.sample:,} with the seed {spec.seed}" if spec.sample else ""),
         ("outputs to download" if spec.store_outputs else "outputs", spec.output_dir),
         ("on failure", spec.on_failure),
         ("on success", spec.on_success),
@@ -96,6 +99,10 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         ("labels", _joined(f"{key}={value}" for key, value in sorted(job.labels.items()))),
         ("user", job.user),
     ]
+
+
+def _parameter(parameter: Parameter) -> str:
+    return cut(f"{parameter.name}={parameter.range or ','.join(parameter.values)}", 60)
 
 
 def _span_facts(run: job_pb2.Job | job_pb2.Attempt) -> _Facts:
@@ -117,6 +124,7 @@ def _attempt_facts(attempt: job_pb2.Attempt) -> _Facts:
         ("state", formatting.task_state(attempt.state)),
         ("reason", attempt.failure.message),
         ("exit", formatting.exit_of(attempt)),
+        ("result", cut(attempt.result, _WIDEST_LINE)),
         ("not before", local_time(attempt.retry_time) if is_due else ""),
         ("node", attempt.node),
         ("pid", str(attempt.pid) if attempt.HasField("pid") else ""),

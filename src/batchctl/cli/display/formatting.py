@@ -141,7 +141,8 @@ def duration(seconds: float) -> str:
 
 
 def input_of(task: job_pb2.Task) -> str:
-    return task.input or " ".join(f"{name}={value}" for name, value in sorted(task.env.items()))
+    """With its parameters."""
+    return " ".join(filter(None, [task.input, *(f"{name}={value}" for name, value in sorted(task.env.items()))]))
 
 
 def some_jobs(job_ids: Sequence[int]) -> str:

@@ -47,6 +47,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else _escaped(char) for char in from_wire(text))
 
 
+def no_formula(text: str) -> str:
+    """For CSV. A spreadsheet would run a cell that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
 def print_json(reply: Message, *, one_line: bool = False) -> None:
     from google.protobuf import json_format  # Slow to load, and most commands do without.
 

@@ -28,6 +28,7 @@ from batchctl.v1.spec_pb2 import JobSpec
 _STDIN = 0
 _MOST_PIPELINE_ENTRIES = 2 * MOST_TASKS
 _WHAT_RUNS = ("command", "run", "steps")
+_READ_EARLY = {"each_line", "each_file", "each_row"}
 _ALSO_FOR_SERVICES = ("env", "secrets", "workdir", "labels", "priority", "require")  # of a pipeline's flags
 _WHICH_TASKS = (
     "array",
@@ -44,6 +45,7 @@ _DISPLACES = {
     **dict.fromkeys(("command", "run"), (*_WHAT_RUNS, "arguments")),
     **dict.fromkeys(("array", "each_line"), (*_WHICH_TASKS, "skip_existing")),
     "each_file": _WHICH_TASKS,
+    "each_row": ("task_env", "columns"),
     "gang": ("array", "task_count", "first_task_index", "task_indexes", "max_parallel", "in_order"),
     "upload": ("workdir",),
     "workdir": ("upload",),
@@ -82,9 +84,7 @@ def jobs_of(flags: JobFlags, *, with_services: bool = False) -> list[Job]:
         if after and not job.follows:
             job.after = [After(*one) for one in after]
             job.origins.pop("after", None)
-        for name in (
-            job.options.keys() & {"each_line", "each_file"} if job.follows and not job.spec.expand_at_start else ()
-        ):
+        for name in job.options.keys() & _READ_EARLY if job.follows and not job.spec.expand_at_start else ():
             problem = "is read now, before the jobs that this one follows have run. expand_at_start waits."
             job.warnings.append(f"{job.origin_of(name) or name}: {problem}")
     for warning in warnings_of(jobs):
@@ -111,7 +111,8 @@ def prepare_all(flags: JobFlags, jobs: list[Job], *, is_local: bool) -> list[sub
             if entries > _MOST_PIPELINE_ENTRIES or size > LIST_BYTES:
                 limit = f"{_MOST_PIPELINE_ENTRIES:,} entries or {units.size(LIST_BYTES)}"
                 raise BadFile(job.place, f"the lists of the pipeline's jobs pass {limit} together. Split the pipeline.")
-    unread_input.review(flags, submissions, (job.options.get("each_line") for job in jobs))
+    lists = (job.options.get(name) for job in jobs for name in ("each_line", "each_row"))
+    unread_input.review(flags, submissions, lists)
     return submissions
 
 

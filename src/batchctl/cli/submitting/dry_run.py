@@ -35,6 +35,8 @@ def show(flags: JobFlags) -> None:
         shown.append(_as_submitted(job, prepared))
         lacks = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
         spec = prepared.request.spec
+        if (sweep := preflight.check(prepared).sweep) and not spec.expand_at_start:
+            say(f"the sweep has {units.count(sweep.task_count, 'task')}")
         lacks += validation.warnings_of(preflight.spec_of(spec))
         for lack in (*lacks, *(_missing_here(spec) if is_local else ())):
             warnings.append(f"{job.origin_of(lack.field) or lack.field}: {lack.problem}")
@@ -57,7 +59,8 @@ def _as_submitted(job: Job, prepared: Submission) -> Job:
     if not prepared.lists:  # `skip_existing` has left this job of a pipeline nothing to do.
         options.clear()
     for name in options.keys() & _EXPANDED:
-        say(f"{name} gives {units.count(sum(len(part.inputs) for part in prepared.lists), 'task')}")
+        noun = "input" if spec.grid or spec.columns or spec.sample else "task"
+        say(f"{name} gives {units.count(sum(len(part.inputs) for part in prepared.lists), noun)}")
     if job.options.get("upload") is not None:
         options["upload"] = from_wire(spec.workdir)
         for field in ("workdir", "workdir_tree", "input_tree", "store_outputs"):

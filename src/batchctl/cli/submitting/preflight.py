@@ -10,7 +10,7 @@ from batchctl.spec import validation
 from batchctl.spec.limits import Limit, SpecLimits
 from batchctl.spec.services import service_from
 from batchctl.spec.spec import JobSpec
-from batchctl.spec.wire import DEFAULTS, listed_count, spec_from, task_env_from
+from batchctl.spec.wire import DEFAULTS, spec_from, task_env_from, with_task_count
 from batchctl.v1 import spec_pb2
 from batchctl.v1.service_service_pb2 import ServiceSpec
 
@@ -18,15 +18,15 @@ _NO_LIMIT = Limit(sys.maxsize, "")
 _NO_LIMITS = SpecLimits(env_bytes=_NO_LIMIT, steps=_NO_LIMIT, tasks=_NO_LIMIT)
 
 
-def check(prepared: Submission) -> None:
-    """Raises Invalid."""
+def check(prepared: Submission) -> JobSpec:
+    """Returns the spec without its lists. Raises Invalid."""
     message = prepared.request.spec
     lengths = {field: sum(len(getattr(part, field)) for part in prepared.lists) for field in ("inputs", "task_env")}
-    listed_count(message, lengths)
     for index, entry in enumerate(entry for part in prepared.lists for entry in part.task_env):
         task_env_from(entry, index)
-    spec = spec_of(message)
+    spec = with_task_count(spec_of(message), message, lengths)
     validation.check_spec(replace(spec, inputs="some" if lengths["inputs"] else None), None, _NO_LIMITS)
+    return spec
 
 
 def check_service(message: ServiceSpec) -> None:

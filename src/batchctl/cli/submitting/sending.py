@@ -30,7 +30,7 @@ def send(client: CommandClient, flags: JobFlags, *, wait_for_services: bool = Fa
     if flags.file is None:
         options, after = flags.to_options(), flags.dependencies()
         prepared = submission.prepare(flags.command or None, options, is_local=is_local)
-        unread_input.review(flags, [prepared], [flags.given.get("each_line")])
+        unread_input.review(flags, [prepared], map(flags.given.get, ("each_line", "each_row")))
         unread_input.fail_reads(flags, [prepared], [flags.given.get("each_line")])
         # After the checks: `last` needs a server, and bad input must not start one.
         prepared.request.spec.after.extend(specs.dependency((one_id(client, job), how)) for job, how in after)

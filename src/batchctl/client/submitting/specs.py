@@ -9,6 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from batchctl.client import values
 from batchctl.client.errors import InvalidRequest
+from batchctl.client.submitting import sweeps
 from batchctl.errors import quoted
 from batchctl.spec.options import FIELDS, After, Kind, Text
 from batchctl.v1.spec_pb2 import Condition, Dependency, JobSpec, Placement, SignalTarget, Step
@@ -35,6 +36,8 @@ def value_to(name: str, value: Any) -> Any:
 def _fields_for(name: str, value: Any) -> dict[str, Any]:
     if name == "command":
         return {name: arguments(value)}
+    if name == "each_row" and not isinstance(value, str | os.PathLike):
+        return {}
     if name == "array":
         indexes = values.indexes(value)
         gaps = str(indexes) if indexes.has_gaps else ""
@@ -120,6 +123,7 @@ _BY_KIND: dict[Kind, Callable[[Any], Any]] = {
     **dict.fromkeys((Kind.DURATION, Kind.TIMEOUT), values.duration),
     Kind.TIME: _timestamp,
     Kind.TEXTS: _texts,
+    Kind.GRID: sweeps.grid_of,
     Kind.SECRETS: _secrets,
     Kind.SIZE: values.size,
     Kind.PLACEMENT: lambda name: values.members(Placement.DESCRIPTOR, name)[0],

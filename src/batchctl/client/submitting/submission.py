@@ -10,9 +10,10 @@ from functools import partial
 from batchctl import patterns
 from batchctl.client import logger, values
 from batchctl.client.errors import InvalidRequest, NothingToDo
-from batchctl.client.submitting import inheritance, lists, places, specs
+from batchctl.client.submitting import inheritance, lists, places, specs, sweeps
 from batchctl.inputs import each_file, each_line, outputs
 from batchctl.ostext import from_wire, to_wire
+from batchctl.spec import parameters
 from batchctl.spec.options import FIELDS, JobOptions, Needs, Text
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import JobSpec
@@ -34,7 +35,7 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     specs.apply(spec, options)
     if not runs_anything(spec):
         raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
-    is_deferred = spec.expand_at_start and bool(spec.each_file or spec.each_line)
+    is_deferred = spec.expand_at_start and bool(spec.each_file or spec.each_line or spec.each_row)
     places.set_paths(spec, options, is_local=is_local, is_listed_later=is_deferred)
     if is_local:
         request.inheritance.CopyFrom(inheritance.of_this_process())
@@ -45,6 +46,9 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
         listed = (from_wire(one) for message in inputs for one in message.inputs)
         with values.field(""):
             outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
+    if (table := options.get("each_row")) is not None and not (is_deferred and spec.each_row):
+        with values.field("each_row"):
+            return Submission(request, inputs + sweeps.rows_of(spec, table), skipped)
     return Submission(request, inputs + _task_env(spec, options), skipped)
 
 
@@ -94,9 +98,12 @@ def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> N
         name for name, value in {**options, "command": command}.items() if value is not None and value is not False
     }
     exclusive = (("command", "run", "steps"), ("inputs", "each_line", "each_file"), ("each_file", "input_root"))
-    for names in (*exclusive, ("upload", "workdir")):
+    of_sweeps = (("each_row", "task_env"), ("array", "grid"), ("array", "each_row"))
+    for names in (*exclusive, *of_sweeps, ("upload", "workdir")):
         if len(both := [name for name in names if name in given]) > 1:
             raise InvalidRequest(f"give `{both[0]}` or `{both[1]}`, not both.", mentions=both[:2])
+    if "skip_existing" in given and given & {"grid", "each_row"}:
+        raise InvalidRequest(parameters.NO_SKIPPING, field="skip_existing")
     if {"pool", "workdir"} <= given:
         raise InvalidRequest(
             "means nothing in a job for a pool, whose workers have their own. Leave it out.", field="workdir"
@@ -136,10 +143,11 @@ def _inputs(spec: JobSpec, options: JobOptions) -> tuple[list[pb.CreateLargeJobR
 
 def _leave_listing_to_the_server(spec: JobSpec, here: str) -> None:
     """The server starts a relative path from the job's `workdir`, and a user means it from `here`."""
-    if spec.each_line == "-":
-        raise InvalidRequest("stdin cannot be read when the job starts. Put the list in a file.", field="each_line")
-    if here and spec.each_line:
-        spec.each_line = to_wire(inheritance.absolute(from_wire(spec.each_line)))
+    for name in ("each_line", "each_row"):
+        if (path := getattr(spec, name)) == "-":
+            raise InvalidRequest("stdin cannot be read when the job starts. Put the list in a file.", field=name)
+        if here and path:
+            setattr(spec, name, to_wire(inheritance.absolute(from_wire(path))))
     if here and spec.each_file:
         start = "" if here == from_wire(spec.workdir) else patterns.escape(here)
         spec.each_file = to_wire(os.path.join(start, os.path.expanduser(from_wire(spec.each_file))))

@@ -41,6 +41,7 @@ from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
 from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
 from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
 from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
+from batchctl.v1.result_service_pb2_grpc import ResultServiceStub
 from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
 from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
@@ -79,6 +80,7 @@ class Channel:
         self.pipelines = PipelineServiceStub(self._channel)
         self.nodes = NodeServiceStub(self._channel)
         self.usage = UsageServiceStub(self._channel)
+        self.results = ResultServiceStub(self._channel)
         self.limits = LimitServiceStub(self._channel)
         self.notifiers = NotifierServiceStub(self._channel)
         self.admin = AdminServiceStub(self._channel)

@@ -189,7 +189,7 @@ def template_of(spec: JobSpec) -> JobSpec:
     for field, remedy in once.items():
         if remedy:
             raise Invalid(field, f"means nothing in a schedule. Leave it out. {remedy}")
-    return replace(spec, expand_at_start=bool(spec.each_file or spec.each_line))
+    return replace(spec, expand_at_start=spec.is_listed_at_start)
 
 
 def on_create(state: State, rules: ScheduleRules, templates: Sequence[Submission], now: float) -> None:

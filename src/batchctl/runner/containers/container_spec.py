@@ -21,6 +21,8 @@ from batchctl.runner.errors import NOT_FOUND, NOT_RUNNABLE, CannotStart, as_star
 from batchctl.runner.outputs.staging import writable_directory
 from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_FILE, HOSTS_VARIABLE, Bind, Container, Launch, Plan, Step
 
+# Its directory is mounted, and not the file, so that a task can write under another name and rename that.
+RESULT_INSIDE = Path("/.batchctl/result/result.json")
 _LONGEST_SHEBANG = 4096
 _ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0"; exec /bin/sh "$0"']
 # Mounting one of these from the node would hide the image's own programs and libraries.
@@ -92,6 +94,8 @@ def spec_of(
     for bind in _implied_binds(launch, plan, container, env):
         if not _is_reachable(bind, binds):
             binds.append(bind)
+    if (for_result := result_directory(context.directory)).exists():
+        binds.append(Bind(source=str(for_result), target=str(RESULT_INSIDE.parent), read_only=False))
     workdir = workdir_of(container, image)
     if step["script"] or step["script_path"]:
         script = context.directory / f"{context.index}.script"
@@ -128,6 +132,11 @@ def spec_of(
     _check_is_text(spec)
     volumes.make_inner_mount_points(spec.binds)
     return spec
+
+
+def result_directory(of_attempt: Path) -> Path:
+    """It lies beside the attempt's directory, which is removed before the result is read."""
+    return Path(f"{of_attempt}.result")
 
 
 def workdir_of(container: Container, image: Image) -> str:
@@ -189,6 +198,8 @@ def _implied_binds(launch: Launch, plan: Plan, container: Container, env: dict[s
 
 def _temporary_directories(context: StepContext, launch: Launch, plan: Plan, env: dict[str, str]) -> Iterator[str]:
     yield from (str(context.directory / supply["path"]) for supply in plan["supplies"])
+    if (for_result := result_directory(context.directory)).exists():
+        yield str(for_result)
     if launch["output_dir"]:
         yield writable_directory(env["BATCH_OUTPUT"])
     if plan.get("is_workdir_a_copy"):

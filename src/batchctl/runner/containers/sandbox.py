@@ -19,7 +19,14 @@ from batchctl.runner import gpus, proc, protocol
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.containers import cleanup, client, forks, images, namespace, volumes
 from batchctl.runner.containers.apptainer import Apptainer
-from batchctl.runner.containers.container_spec import StepContext, check_output_is_finished, spec_of, workdir_of
+from batchctl.runner.containers.container_spec import (
+    RESULT_INSIDE,
+    StepContext,
+    check_output_is_finished,
+    result_directory,
+    spec_of,
+    workdir_of,
+)
 from batchctl.runner.containers.docker import Docker
 from batchctl.runner.containers.forks import ContainerMonitor, StepFailure
 from batchctl.runner.containers.images import Image
@@ -27,7 +34,7 @@ from batchctl.runner.errors import CannotStart, NotRunning, Shortage, as_start_e
 from batchctl.runner.files import masked
 from batchctl.runner.host import Host
 from batchctl.runner.process_tree import ProcessTree
-from batchctl.runner.protocol import MARKER, RUNTIMES, Container, Launch, Plan, Step
+from batchctl.runner.protocol import MARKER, RESULT_VARIABLE, RUNTIMES, Container, Launch, Plan, Step
 from batchctl.runner.spawn import Spawner, Stdio
 
 Runtime = Docker | Apptainer
@@ -184,7 +191,12 @@ class Sandbox:
         self._directory = Path(host.directory, protocol.SANDBOXES, attempt_id)
         self._forked = _ForkedWork(launch, plan, self._directory, f"{host.name}-{attempt_id}", host.spawner)
         self._index_of: dict[int, int] = {}  # by leader; that of the preparation is -1
-        self._needs_cleanup = False
+        self._needs_cleanup = self._has_result = False
+
+    def share_result(self) -> str:
+        """Gives its containers a directory for the task's result, and returns the path of that file on the node."""
+        self._has_result = True
+        return str(result_directory(self._directory) / RESULT_INSIDE.name)
 
     def start(
         self, position: int, env: dict[str, str], own_env: dict[str, str], cgroup: Cgroup | None, stdio: Stdio
@@ -197,6 +209,9 @@ class Sandbox:
         if index < 0:
             with as_start_error("cannot make a directory for its containers and volumes"):
                 self._directory.mkdir(parents=True, exist_ok=True)
+                if self._has_result:
+                    result_directory(self._directory).mkdir(exist_ok=True)
+                    result_directory(self._directory).chmod(0o777)  # The image may have a user of its own.
             self._needs_cleanup = True
             pid = self._fork(self._forked.prepare, index, stdio)
         elif container := self._plan["containers"][index]:
@@ -261,7 +276,8 @@ class Sandbox:
         self._tree.cleaners.add(pid)
 
     def _variables_in(self, container: Container, own_env: dict[str, str]) -> dict[str, str]:
-        return gpus.confine({**container["env"], **self._plan["env"], **own_env}, own_env)
+        result = {RESULT_VARIABLE: str(RESULT_INSIDE)} if self._has_result else {}
+        return gpus.confine({**container["env"], **self._plan["env"], **own_env, **result}, own_env)
 
     def _fork(self, work: Callable[[], int | None], index: int, stdio: Stdio, cgroup: Cgroup | None = None) -> int:
         return forks.start(work, stdio, self._report_of(index), cgroup)

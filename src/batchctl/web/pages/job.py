@@ -63,6 +63,11 @@ async def overview(request: PageRequest) -> Response:
         tiles=[_tile(cell, job) for cell in cells or ()],
         failures=failures,
         samples={index: await _sample(request, job, index) for index in examples},
+        examples={
+            one.index: one
+            for index in examples
+            for one in await request.app.tasks.find(job.id, index, 0, list(TaskState), 1)
+        },
         running=request.app.live_views.current_attempts(job, _RUNNING_SHOWN),
         measures=measures,
         durations=measures and _durations(measures),

@@ -34,6 +34,7 @@ def upgrade() -> None:
     _add_limits()
     _add_notifiers()
     _add_usage()
+    op.add_column("attempts", Column("result", Text))
 
 
 def _add_limits() -> None:
