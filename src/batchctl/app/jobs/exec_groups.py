@@ -1,0 +1,40 @@
+"""Numbers and records the groups of programs that callers run beside a task, such as the ranks of one `srun`."""
+
+import asyncio
+import time
+
+from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.core import execs
+from batchctl.core.principal import Principal
+from batchctl.errors import NotFound
+from batchctl.spec import checks
+from batchctl.store.exec_groups import ExecGroup, ExecGroupTable
+
+
+class ExecGroups:
+    def __init__(self, commits: CommitLoop, committed: Committed, table: ExecGroupTable) -> None:
+        self._commits = commits
+        self._committed = committed
+        self._table = table
+
+    async def start(self, job_id: int, task: int | None, name: str, size: int, cpus: float, by: Principal) -> ExecGroup:
+        by.check_may_change(job := self._committed.job(job_id))
+        checks.check_label("name", name)
+        checks.check_not_negative("size", size)
+        index = self._committed.task_index(job_id, task)
+        if not (attempt := await self._commits.read(lambda state: execs.attempt_on_node(state, job_id, index))):
+            raise execs.not_running(job, index)
+        group = ExecGroup(
+            *attempt, number=0, name=name, size=size, cpus=cpus if cpus > 0 else 0, started_at=time.time()
+        )
+        return await self._commits.write(self._table.add, group)
+
+    async def end(self, job_id: int, position: tuple[int, ...], exit_code: int, signal: int, by: Principal) -> None:
+        by.check_may_change(self._committed.job(job_id))
+        if not await self._commits.write(self._table.end, (job_id, *position), time.time(), exit_code, signal):
+            raise NotFound(f"job {job_id} has no such group. Send what StartExecGroup returned.", field="group")
+
+    async def after(self, job_id: int, position: tuple[int, ...] | None, limit: int, by: Principal) -> list[ExecGroup]:
+        by.check_may_read(self._committed.job(job_id))
+        return await asyncio.to_thread(self._table.after, job_id, position or (-1, 0, 0), limit)
