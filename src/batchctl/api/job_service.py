@@ -23,7 +23,7 @@ from batchctl.app.jobs.logs import LogQuery
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, Submission
-from batchctl.spec.wire import amended, inheritance_from, seconds_from, spec_to, target_from, time_to
+from batchctl.spec.wire import amended, inheritance_from, seconds_from, spec_to, target_from, time_from, time_to
 from batchctl.store.reader import JobFilter
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
@@ -78,6 +78,7 @@ def filter_from(request: pb.ListJobsRequest) -> JobFilter:
         user=wanted.user or None,
         min_id=wanted.min_job_id if wanted.HasField("min_job_id") else None,
         max_id=min(highest, default=None),
+        ended_since=time_from("filter.ended_since", wanted.ended_since) if wanted.HasField("ended_since") else None,
     )
 
 

@@ -19,6 +19,7 @@ from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
 from batchctl.app.jobs.artifact_blobs import COLLECTED, ArtifactBlobs
 from batchctl.app.jobs.artifacts import Artifacts
+from batchctl.app.jobs.exec_groups import ExecGroups
 from batchctl.app.jobs.execs import Execs
 from batchctl.app.jobs.expansions import Expansions
 from batchctl.app.jobs.jobs import Jobs
@@ -69,6 +70,7 @@ class App:
     results: Results
     logs: TaskLogs
     execs: Execs
+    exec_groups: ExecGroups
     artifacts: Artifacts
     blobs: Blobs
     outputs: Outputs
@@ -176,6 +178,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     stopping = asyncio.Event()
     app = App(
         execs=Execs(commits, committed, watchers, engine, stopping),
+        exec_groups=ExecGroups(commits, committed, store.exec_groups),
         stopping=stopping,
         jobs=jobs,
         tasks=Tasks(committed, store, logs),

@@ -34,6 +34,7 @@ from batchctl.store.tables import (
     attempts,
     counters,
     drains,
+    endings,
     fires,
     inheritances,
     jobs,
@@ -101,6 +102,7 @@ class JobFilter:
     username: str | None = None  # see `Job.username`
     min_id: int | None = None
     max_id: int | None = None
+    ended_since: float | None = None
     pipeline_id: int | None = None
     confined_to: Owner | None = None  # Only this owner's jobs match by what is not public.
 
@@ -302,3 +304,8 @@ def _conditions(wanted: JobFilter) -> Iterator[ColumnElement[bool]]:
         yield jobs.c.id >= wanted.min_id
     if wanted.max_id is not None:
         yield jobs.c.id <= wanted.max_id
+    if wanted.ended_since is not None:
+        # `endings` is in the order of time, so SQLite reads it backwards only as far as the first that is too old.
+        last_before = select(func.max(endings.c.position)).where(endings.c.ended_at < wanted.ended_since)
+        is_later = endings.c.position > func.coalesce(last_before.correlate(None).scalar_subquery(), 0)
+        yield jobs.c.id.in_(select(endings.c.job_id).where(is_later))

@@ -8,6 +8,7 @@ from batchctl.store import connections, schema
 from batchctl.store.blobs import BlobTables
 from batchctl.store.connections import ReadConnections
 from batchctl.store.event_log import EventLog
+from batchctl.store.exec_groups import ExecGroupTable
 from batchctl.store.maintenance import Pruner, RetentionQueries
 from batchctl.store.notifiers import NotifierTable
 from batchctl.store.reader import Reader
@@ -38,6 +39,7 @@ class Store:
         self.blobs = BlobTables(self.writing, self.reading)
         self.reader = Reader(self.reading)
         self.notifiers = NotifierTable(self.writing, self.reading)
+        self.exec_groups = ExecGroupTable(self.writing, self.reading)
         self.events = EventLog(self.reading)
         self.retention = RetentionQueries(self.reading)
         self.restorer = Restorer(self.writing, self.reading)

@@ -391,3 +391,20 @@ outputs = Table(
     Index("outputs_by_path", "job_id", "path", "task_index", "attempt", unique=True),
     sqlite_autoincrement=True,
 )
+
+exec_groups = Table(
+    "exec_groups",
+    metadata,
+    Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    Column("task_index", Integer, primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("size", Integer, nullable=False),
+    Column("cpus", Double, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("ended_at", Double),
+    Column("exit_code", Integer, nullable=False),
+    Column("signal", Integer, nullable=False),
+    sqlite_with_rowid=False,
+)

@@ -238,6 +238,7 @@ class JobFilter(google.protobuf.message.Message):
     USER_FIELD_NUMBER: builtins.int
     MIN_JOB_ID_FIELD_NUMBER: builtins.int
     MAX_JOB_ID_FIELD_NUMBER: builtins.int
+    ENDED_SINCE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name matches this pattern, as in bash: `*`, `?`, `[...]`, `{a,b}` and `{1..9}`. A backslash makes the next
     character literal.
@@ -256,6 +257,10 @@ class JobFilter(google.protobuf.message.Message):
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Has all of these labels."""
 
+    @property
+    def ended_since(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Has ended at this time or later."""
+
     def __init__(
         self,
         *,
@@ -265,9 +270,10 @@ class JobFilter(google.protobuf.message.Message):
         user: builtins.str = ...,
         min_job_id: builtins.int | None = ...,
         max_job_id: builtins.int | None = ...,
+        ended_since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_job_id", b"_max_job_id", "_min_job_id", b"_min_job_id", "max_job_id", b"max_job_id", "min_job_id", b"min_job_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_job_id", b"_max_job_id", "_min_job_id", b"_min_job_id", "labels", b"labels", "max_job_id", b"max_job_id", "min_job_id", b"min_job_id", "name", b"name", "states", b"states", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_job_id", b"_max_job_id", "_min_job_id", b"_min_job_id", "ended_since", b"ended_since", "max_job_id", b"max_job_id", "min_job_id", b"min_job_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_job_id", b"_max_job_id", "_min_job_id", b"_min_job_id", "ended_since", b"ended_since", "labels", b"labels", "max_job_id", b"max_job_id", "min_job_id", b"min_job_id", "name", b"name", "states", b"states", "user", b"user"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_job_id", b"_max_job_id"]) -> typing.Literal["max_job_id"] | None: ...
     @typing.overload

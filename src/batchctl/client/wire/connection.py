@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, TypeAlias, TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import grpc
 
@@ -31,21 +33,23 @@ from batchctl.client.wire.transports import Transport
 from batchctl.errors import ERROR_DOMAIN
 from batchctl.home import socket_path
 from batchctl.v1.admin_service_pb2 import GetServerRequest
-from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
-from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
-from batchctl.v1.blob_service_pb2_grpc import BlobServiceStub
-from batchctl.v1.exec_service_pb2_grpc import ExecServiceStub
-from batchctl.v1.job_service_pb2_grpc import JobServiceStub
-from batchctl.v1.limit_service_pb2_grpc import LimitServiceStub
-from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
-from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
-from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
-from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
-from batchctl.v1.result_service_pb2_grpc import ResultServiceStub
-from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
-from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
-from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
-from batchctl.v1.usage_service_pb2_grpc import UsageServiceStub
+
+if TYPE_CHECKING:
+    from batchctl.v1.admin_service_pb2_grpc import AdminServiceStub
+    from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
+    from batchctl.v1.blob_service_pb2_grpc import BlobServiceStub
+    from batchctl.v1.exec_group_service_pb2_grpc import ExecGroupServiceStub
+    from batchctl.v1.exec_service_pb2_grpc import ExecServiceStub
+    from batchctl.v1.job_service_pb2_grpc import JobServiceStub
+    from batchctl.v1.limit_service_pb2_grpc import LimitServiceStub
+    from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
+    from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
+    from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
+    from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
+    from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
+    from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
+    from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
+    from batchctl.v1.usage_service_pb2_grpc import UsageServiceStub
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -62,6 +66,24 @@ _ERRORS: dict[grpc.StatusCode, type[BatchctlError]] = {
 
 
 class Channel:
+    """A stub is made on first use, from its annotation here, since loading them all would slow every command."""
+
+    jobs: JobServiceStub
+    execs: ExecServiceStub
+    exec_groups: ExecGroupServiceStub
+    artifacts: ArtifactServiceStub
+    blobs: BlobServiceStub
+    pools: PoolServiceStub
+    schedules: ScheduleServiceStub
+    services: ServiceServiceStub
+    pipelines: PipelineServiceStub
+    nodes: NodeServiceStub
+    usage: UsageServiceStub
+    limits: LimitServiceStub
+    notifiers: NotifierServiceStub
+    admin: AdminServiceStub
+    tokens: TokenServiceStub
+
     def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
         home_fd = _open_home(endpoint) if endpoint.is_local else None
         self._close_home = weakref.finalize(self, _close_home, home_fd)  # Also for a client that nobody closes.
@@ -70,22 +92,16 @@ class Channel:
         self.address = (not endpoint.credentials and endpoint.verified_address()) or endpoint.address
         target = str(self.address) if home_fd is None else f"unix:{socket_path(home_fd)}"
         self._channel = transport.open(target, CHANNEL_OPTIONS, endpoint.credentials)
-        self.jobs = JobServiceStub(self._channel)
-        self.execs = ExecServiceStub(self._channel)
-        self.artifacts = ArtifactServiceStub(self._channel)
-        self.blobs = BlobServiceStub(self._channel)
-        self.pools = PoolServiceStub(self._channel)
-        self.schedules = ScheduleServiceStub(self._channel)
-        self.services = ServiceServiceStub(self._channel)
-        self.pipelines = PipelineServiceStub(self._channel)
-        self.nodes = NodeServiceStub(self._channel)
-        self.usage = UsageServiceStub(self._channel)
-        self.results = ResultServiceStub(self._channel)
-        self.limits = LimitServiceStub(self._channel)
-        self.notifiers = NotifierServiceStub(self._channel)
-        self.admin = AdminServiceStub(self._channel)
-        self.tokens = TokenServiceStub(self._channel)
         self.users = 0
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if not (stub := Channel.__annotations__.get(name)):
+                raise AttributeError(name)
+            module = "_".join(re.findall("[A-Z][a-z]+", stub.removesuffix("Stub"))).lower()
+            setattr(self, name, getattr(import_module(f"batchctl.v1.{module}_pb2_grpc"), stub)(self._channel))
+            return getattr(self, name)
 
     async def close(self) -> None:
         await self._transport.finish(self._channel.close())

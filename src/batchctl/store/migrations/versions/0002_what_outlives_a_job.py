@@ -20,6 +20,7 @@ def upgrade() -> None:
     op.add_column("jobs", Column("os_user", Text))
     op.add_column("tokens", Column("os_user", Text))
     _add_blobs()
+    _add_exec_groups()
     _add_dependencies()
     _add_retried_by()
     _add_is_unneeded()
@@ -289,3 +290,21 @@ def _add_blobs() -> None:
     )
     op.create_index("outputs_by_job", "outputs", ["job_id"])
     op.create_index("outputs_by_path", "outputs", ["job_id", "path", "task_index", "attempt"], unique=True)
+
+
+def _add_exec_groups() -> None:
+    op.create_table(
+        "exec_groups",
+        Column("job_id", Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        Column("task_index", Integer, primary_key=True),
+        Column("attempt", Integer, primary_key=True),
+        Column("number", Integer, primary_key=True),
+        Column("name", Text, nullable=False),
+        Column("size", Integer, nullable=False),
+        Column("cpus", Double, nullable=False),
+        Column("started_at", Double, nullable=False),
+        Column("ended_at", Double),
+        Column("exit_code", Integer, nullable=False),
+        Column("signal", Integer, nullable=False),
+        sqlite_with_rowid=False,
+    )
