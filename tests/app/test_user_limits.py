@@ -54,7 +54,7 @@ def test_work_over_a_limit_waits_and_delays_nobody_else(admin, ann, bob, gate):
     first, second = ann.submit(run=str(gate)), ann.submit(["true"], cpus=2, priority=90)
     reason = second.get().wait_reason
     assert reason.kind == job_pb2.WAIT_KIND_LIMIT
-    assert reason.message == "needs 2 CPUs, and the limit of ann is 2 CPUs; their work holds 1 CPU"
+    assert reason.message == "needs 2 CPUs, but the limit of ann is 2 CPUs; their work holds 1 CPU"
     assert state_of(bob.submit(["true"], cpus=3).wait()) == "SUCCEEDED"
 
     admin.set_limit("ann", cpus=3)

@@ -1,4 +1,4 @@
-"""Memory limits and CPU weights by cgroup. A tree of plain files stands in for the kernel's, so no test touches a real cgroup.
+"""Memory limits and CPU weights. A tree of plain files stands in for the kernel's, so no test touches a real cgroup.
 
 As a program, this file is a runner that works in such a tree.
 """

@@ -61,7 +61,11 @@ class LimitSimulation(PoolSimulation):
     def stall(self):
         """Room is kept without a timeout while stopped tasks end, since their grace periods do."""
         self.deliver_all()
-        while self.stopping_tasks():
+        for _ in range(200):
+            if not self.stopping_tasks():
+                if (timeout := self.state.reservations.next_timeout) is None:
+                    break
+                self.now = timeout
             self.end_grace_periods()
         super().stall()
 

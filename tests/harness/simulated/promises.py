@@ -86,7 +86,7 @@ def check_waiting(store, state, now, seen):
         for one in store.on_nodes.values()
         if store.jobs[one.id.job_id].is_internal and one.started_at
     }
-    for job in holding:
+    for job in (one.live.job for one in state.reservations.made if one.withheld and not one.is_promised):
         free = free_beside(store, workers, store.totals["licence"])
         assert fits(store, job, workers, free), "a job reserves capacity behind a pool"
 

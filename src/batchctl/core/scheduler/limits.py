@@ -76,7 +76,7 @@ class Limits:
                 self._ledger.held_by(user, resource),
             )
             if need and held + need > most:
-                limit = f"needs {_spelled(resource, need)}, and the limit of {user} is {_spelled(resource, most)}"
+                limit = f"needs {_spelled(resource, need)}, but the limit of {user} is {_spelled(resource, most)}"
                 if need > most:
                     return f"{limit}; it waits until an administrator raises that"
                 return f"{limit}; their work holds {_spelled(resource, held)}"
