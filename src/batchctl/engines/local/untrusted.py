@@ -7,7 +7,7 @@ import re
 import time
 from typing import Any, TypeVar, get_args
 
-from batchctl.runner import json_lines, protocol
+from batchctl.runner import json_lines, protocol, results
 
 _Message = TypeVar("_Message")
 _TYPES = {get_args(kind.__annotations__["type"])[0]: kind for kind in get_args(protocol.FromRunner)}
@@ -35,6 +35,11 @@ def _cleaned(key: str, value: Any, latest: float) -> Any:
         return {name: _cleaned(name, part, latest) for name, part in value.items()}
     if isinstance(value, list):
         return [_cleaned(key, part, latest) for part in value]
+    if isinstance(value, str) and key == "result":
+        try:
+            return results.checked(value.encode(), results.LARGEST_ESCAPED)
+        except ValueError:
+            raise json_lines.Garbled("a message of the runner has a result that is no JSON object") from None
     if isinstance(value, str):
         if key in ("id", "attempts") and not _ATTEMPT_ID.fullmatch(value):
             raise json_lines.Garbled("a message of the runner names no attempt")
