@@ -103,6 +103,7 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     require: tuple[Requirement, ...] = ()  # sorted too, and one for each key
     gpu_memory: int = 0  # on each of its GPUs
     gpu_type: str = ""  # see `spec.gpu_types`
+    whole_node: bool = False  # It fits only on a node that has exactly its CPUs. See `Ledger.sized`.
 
     @property
     def gpus_in_words(self) -> str:
