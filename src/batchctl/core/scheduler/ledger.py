@@ -170,9 +170,22 @@ class Ledger:
             )
         return next(filter(live.may_use, self._likeliest[shape]), None)
 
+    def sized(self, policy: Policy) -> Policy:
+        """With `whole_node`, the shape gets the size of the commonest nodes that can hold it, or the smallest such."""
+        if not policy.shape.whole_node:
+            return policy
+        least, by_cpus = replace(policy.shape, whole_node=False), defaultdict(list)
+        for node in map(self.idle.nodes.__getitem__, self.feasible_nodes(least)):
+            by_cpus[node.cpu_milli].append(node.usable_gpu_milli(replace(least, gpu_milli=MILLI)))
+        if not by_cpus:
+            return policy
+        cpu_milli = min(by_cpus, key=lambda size: (-len(by_cpus[size]), size))
+        return replace(policy, shape=replace(policy.shape, cpu_milli=cpu_milli, gpu_milli=min(by_cpus[cpu_milli])))
+
     def refusal(self, policy: Policy, *, are_nodes_fixed: bool, noun: str = "tasks") -> Unsatisfiable | None:
         """Why a new job is not accepted. Where nodes may join, it waits for one that fits."""
-        return (self.exceeds_nodes(policy, noun) if are_nodes_fixed else None) or self._exceeds_named(policy)
+        must_fit_now = are_nodes_fixed or policy.shape.whole_node  # That needs a node to take its size from.
+        return (self.exceeds_nodes(self.sized(policy), noun) if must_fit_now else None) or self._exceeds_named(policy)
 
     def exceeds_nodes(self, policy: Policy, noun: str = "tasks") -> Unsatisfiable | None:
         if not self.feasible_nodes(policy.shape):
