@@ -25,12 +25,6 @@ class UserSimulation(PoolSimulation):
     def new_state(self):
         return State(CLUSTER, self.store.live_records(), RESERVATION_TIMEOUT, HALF_LIFE, needs_os_users=True)
 
-    def crash(self):
-        if self.random.random() < 0.5:
-            self.commit(then_act=False)
-        self.state = self.new_state()
-        self.engine.reconcile(self.state.attempts_on_nodes())
-
     def moves(self):
         return super().moves() | {self.assign: 1, self.meddle: 4}
 
