@@ -165,7 +165,7 @@ def test_others_see_id_name_user_state_and_needs(server):
         *("job_id", "name", "user", "state", "spec", "redacted", "tasks", "create_time", "start_time", "end_time")
     }
     assert [field.name for field, _ in job.spec.ListFields()] == ["resources"]
-    shown = server.shell("bob", "batchctl ls; batchctl status 1 && batchctl wait 1", code=1)
+    shown = server.shell("bob", "batchctl ls; batchctl status 1 && batchctl wait 1", code=100)
     assert re.search(rf"1 +{NAME} +ann +FAILED.*needs 1 CPU", shown.stdout)
     assert "belongs to" not in shown.stderr
 
