@@ -74,8 +74,7 @@ class Attempt:
         self._writers: Writers | None = None  # while it waits for what its steps left running
         self._background: set[int] = set()  # the sessions of its background steps
         self._is_finished = False  # Its processes are gone.
-        copy = LogWriter(launch["log_copy"], **log_limits) if launch["log_copy"] and self.id.endswith(".0.0") else None
-        self.log = WatchedLog(LogWriter(assignment["log"], **log_limits), host.link, self.id, copy)
+        self.log = WatchedLog(LogWriter(assignment["log"], **log_limits), host.link, self.id)
         self.output = OutputPipe(host.reactor, self.log)
         self.tree = host.process_trees.create(protocol.marker(host.name, self.id))
         assignment["identity"][protocol.MARKER] = self.tree.marker

@@ -110,14 +110,9 @@ def make_directory(path: str, umask: int) -> None:
 
 
 def create(path: str) -> None:
-    """Makes an empty file, with the directories above it. Raises FileExistsError only if one there holds anything."""
-    with suppress(FileExistsError):  # Opening will say that it is no directory.
-        make_directory(os.path.dirname(path), 0o077)
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o600)
-    size = os.fstat(fd).st_size
-    os.close(fd)
-    if size:
-        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+    """Makes an empty file unless there is one, with the directories above it."""
+    make_directory(os.path.dirname(path), 0o077)
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o600))
 
 
 def copy_tree(source: str, target: str) -> None:

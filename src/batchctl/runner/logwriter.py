@@ -170,9 +170,8 @@ class LogWriter:
 class WatchedLog:
     """A log whose growth the server can subscribe to."""
 
-    def __init__(self, writer: LogWriter, link: ServerLink, attempt_id: str, copy: LogWriter | None = None) -> None:
+    def __init__(self, writer: LogWriter, link: ServerLink, attempt_id: str) -> None:
         self._writer = writer
-        self._copy = copy
         self._link = link
         self._attempt_id = attempt_id
         self._is_watched = False
@@ -189,8 +188,6 @@ class WatchedLog:
 
     def write(self, data: bytes) -> None:
         self._writer.write(data)
-        if self._copy:
-            self._copy.write(data)
         self._is_in_line = not data.endswith(b"\n")
         if self._is_watched:
             self._notify()
@@ -202,8 +199,6 @@ class WatchedLog:
 
     def close(self) -> None:
         self._writer.close()
-        if self._copy:
-            self._copy.close()
 
     def _notify(self) -> None:
         self._is_watched, self._reported_size = False, self._writer.size

@@ -184,7 +184,6 @@ class PlainOptions(TypedDict):
     """Each is copied from the field of the job's spec that has the same name."""
 
     grace: float
-    log_copy: str
     timeout: float | None
     stall_timeout: float | None
     stdin: NotRequired[bool]

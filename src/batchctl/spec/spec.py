@@ -303,7 +303,6 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     stdin: bool = False
     tty: bool = False
     unreadable_stdin: bool = False
-    log_copy: str = ""  # a file that also gets the log of the first attempt of task 0
     soft_memory: bool = False
     stdout_file: str = ""
     stderr_file: str = ""

@@ -40,7 +40,7 @@ _NAME_WIDTH = 40
 
 def print_jobs(jobs: Sequence[job_pb2.Job]) -> None:
     header = ("ID", "NAME", "USER", "STATE", "DONE", "WAITING", "RETRIED BY", "CREATED", "TIME", "COMMAND")
-    is_one_user = len({job.user for job in jobs}) == 1
+    is_one_user = len({job.user for job in jobs}) == 1 and not jobs[0].redacted
     _print_used_columns(header, list(map(_job_row, jobs)), hidden="USER" if is_one_user else "")
 
 

@@ -16,7 +16,6 @@ from batchctl.api.middleware import metadata_of
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.core.records import Job
-from batchctl.core.transitions import JobState
 from batchctl.data.log_files import Piece
 from batchctl.errors import Invalid, quoted
 from batchctl.jobs.v1 import jobs_pb2 as pb
@@ -107,29 +106,32 @@ def _chunks(text: str) -> Iterator[str]:
         yield chunk
 
 
-async def send_to(directory: str | None, job: Job, spec: JobSpec, app: App) -> tuple[JobSpec, list[str]]:
-    """Makes `directory` exist, with the job's `run.log` unless it is the job's own. Returns the spec, and warnings.
+def with_copy(spec: JobSpec, directory: str | None, job: Job, app: App) -> JobSpec:
+    """Another OS user could not follow a link into the home, so their job adds its output to a file in `directory`."""
+    if not directory or directory == str(app.log_store.job_directory(job.id)) or not os_users.other(job.os_user):
+        return spec
+    copy = f"{directory.replace('$', '$$')}/run.log"
+    if spec.stdout_file not in ("", copy):
+        raise Invalid("remote_log_dir", "says where the output goes, and so does the spec's stdout_file. Give one.")
+    return structs.replace(spec, stdout_file=copy, append_files=True)
 
-    That is a link. Another OS user could not follow a link into the home, so their runner writes a copy.
-    """
+
+async def prepare(directory: str | None, job: Job, app: App) -> list[str]:
+    """Makes `directory` exist, with the job's `run.log` unless it is the job's own. Returns warnings."""
     if directory is None or job.state.is_final:
-        return spec, []
+        return []
     own = app.log_store.job_directory(job.id)
     own.mkdir(parents=True, exist_ok=True)
     if directory == str(own):
-        return spec, []
+        return []
     log = Path(app.log_store.path_for_writing((job.id, 0, 0)))
     if not os_users.other(job.os_user):  # In a thread, as the directory may be on a slow file system.
-        return spec, await asyncio.to_thread(_link, log, directory, own.parent)
-    if job.state is not JobState.CREATED:
-        return spec, []
+        return await asyncio.to_thread(_link, log, directory, own.parent)
     try:
-        await os_users.call_as(job.os_user, files.create, copy := os.path.join(directory, log.name))
-    except FileExistsError:
-        return spec, ["remote_log_dir: its run.log exists and was left as it is. TailLogs has the log"]
+        await os_users.call_as(job.os_user, files.create, os.path.join(directory, log.name))
     except OSError as error:
         raise Invalid("remote_log_dir", f"cannot write the log in {quoted(directory)}: {error.strerror}.") from error
-    return structs.replace(spec, log_copy=copy), []
+    return []
 
 
 def _link(log: Path, directory: str, logs: Path) -> list[str]:

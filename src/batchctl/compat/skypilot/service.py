@@ -59,9 +59,8 @@ class JobsService:
         added = app.jobs.spec(job.id)
         spec, lists = await messages.queued_spec_from(request, added, job.os_user, app.settings.spec_limits)
         log_dir = messages.path_from("remote_log_dir", request.remote_log_dir, job.os_user)
-        app.submissions.check_queueable(job.id, spec := replace(spec, log_copy=added.log_copy), call.by)
-        spec, warnings = await logs.send_to(log_dir, job, spec, app)
-        warnings += app.submissions.warnings(spec)
+        app.submissions.check_queueable(job.id, spec := logs.with_copy(spec, log_dir, job, app), call.by)
+        warnings = await logs.prepare(log_dir, job, app) + app.submissions.warnings(spec)
         await app.submissions.queue(job.id, spec, lists, call.by)
         if request.HasField("managed_job"):
             warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")
