@@ -1,0 +1,201 @@
+"""A cluster of two hosts that share no files. The tests at the end break it for good, so their order matters."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from batchctl import Client
+from harness.cli import Cli
+from harness.conditions import is_alive, proc_file, until
+from harness.gate import Gate
+from harness.hosts import FAR, NEAR, RAY_ADDRESS, RAY_SETTINGS, TwoHosts
+from harness.server import Server, cause_of
+from harness.users import UIDS
+
+pytestmark = pytest.mark.xdist_group("two hosts")
+
+ON_FAR = {"require": ["host=far"]}
+SEGMENT = """import socket, sys
+open(sys.argv[2], "wb").write(socket.gethostname().encode() + b" " + open(sys.argv[1], "rb").read())
+"""
+MEET = """import os, socket
+address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["NODE_RANK"] == "0":
+    print(address[0], socket.create_server(address).accept()[1][0])
+else:
+    while socket.socket().connect_ex(address):
+        os.sched_yield()
+"""
+
+
+@pytest.fixture(scope="module")
+def hosts(machine):
+    with TwoHosts(machine) as hosts:
+        hosts.start_ray()
+        yield hosts
+
+
+@pytest.fixture(scope="module")
+def server(machine, hosts, tmp_path_factory):
+    cli = Cli(tmp_path_factory.mktemp("near"))
+    options = ("--engine", "ray", "--ray-address", RAY_ADDRESS, "--run-as", "submitter")
+    settings = ("--set", f"users_directory={machine.directory}/two-hosts", "--set", "ray_timeout=3s")
+    server = Server(cli, *options, *settings, under=hosts.near.enter, is_open=False, env=RAY_SETTINGS)
+    until(lambda: len(server.nodes()) == 2)
+    yield server
+    server.stop(kill=True)
+    cli.clean_up()
+
+
+@pytest.fixture
+def client(server):
+    with Client(home=server.home) as client:
+        yield client
+
+
+@pytest.fixture
+def gate(hosts, request):
+    gate = Gate(hosts.mounted / request.node.name)
+    yield gate
+    gate.remove()
+
+
+def node_on(server, host):
+    return next(node.name for node in server.nodes() if node.labels["host"] == host)
+
+
+def contents_of(directory):
+    return {str(path.relative_to(directory)): path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def test_a_gang_meets_at_master_addr(server, tmp_path):
+    (tmp_path / "meet.py").write_text(MEET)
+    assert sorted(server.output_of("python meet.py", gang=2, max_per_node=1, workdir=str(tmp_path)).split()) == [
+        NEAR,
+        FAR,
+    ]
+
+
+def test_folder_to_folder_runs_as_in_the_readme(server, tmp_path):
+    photos = {"cat.jpg": b"cat", "2026/a dog.jpg": b"dog", "2026/large.jpg": os.urandom(9_000_000)}
+    (tmp_path / "photos/2026").mkdir(parents=True)
+    for name, data in photos.items():
+        (tmp_path / "photos" / name).write_bytes(data)
+    (tmp_path / "segment.py").write_text(SEGMENT)
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    command = readme[readme.index("batchctl run --each-file") :].partition("```")[0]
+
+    server.cli.shell(command, cwd=tmp_path)  # Only the far host has a GPU.
+
+    assert contents_of(tmp_path / "masks") == {name: b"far " + data for name, data in photos.items()}
+
+
+def test_directories_and_artifacts_come_back_and_what_is_dropped_is_named(server, tmp_path):
+    line = 'mkdir -p "$BATCH_OUTPUT/sub"; hostname | tee "$BATCH_OUTPUT/sub/host" kept > "stray$BATCH_TASK_INDEX"'
+    options = ("--require", "host=far", "--array", "2", "--output-dir", "out", "--artifact", "kept", "--in-order")
+
+    said = server.cli("run", *options, "-c", line, cwd=tmp_path).stderr
+
+    assert contents_of(tmp_path) == {"out/0/sub/host": b"far\n", "out/1/sub/host": b"far\n"}
+    job = said.split()[1]
+    for text in (said, server.cli("status", job).stdout):
+        assert ("'stray0'" in text, "'kept'" in text) == (True, False)
+    server.cli("download", job, "--task", "1", tmp_path / "artifacts")
+    assert list(contents_of(tmp_path / "artifacts").values()) == [b"far\n"]
+
+
+def test_a_pools_tasks_get_their_inputs_and_give_their_outputs(client, tmp_path):
+    (tmp_path / "word").write_text("word")
+    loop = "for task in batchctl.worker.tasks(): open(task.output, 'w').write(open(task.input).read().upper())"
+    (work := tmp_path / "worker").mkdir()
+    (work / "serve.py").write_text(f"import batchctl.worker\n{loop}")
+    pool = client.create_pool("far", ["python", "serve.py"], size=1, workdir=work, **ON_FAR)
+
+    client.submit(pool="far", inputs=[tmp_path / "word"], output_dir=tmp_path / "words").wait(check=True)
+
+    pool.delete()
+    assert contents_of(tmp_path / "words") == {"0": b"WORD"}
+
+
+def test_exec_runs_beside_the_task_on_its_host(server, gate, tmp_path):
+    (tmp_path / "code").write_text("code\n")
+    job = server.submit(gate, workdir=str(tmp_path), **ON_FAR)
+    server.wait_until_running(job)
+    done = server.cli("exec", job, "--", "sh", "-c", "hostname; cat code -; exit 3", input="typed\n", code=3)
+    assert done.stdout == "far\ncode\ntyped\n"
+    gate.open()
+    assert server.outcome(job) == "SUCCEEDED"
+
+
+def test_a_job_reaches_a_service_on_the_other_host(server, client, tmp_path):
+    (tmp_path / "page").write_text("served")
+    line = "python -m http.server --bind $BATCH_HOST $BATCH_PORT"
+    service = client.create_service("files", line, ready_http="/page", workdir=tmp_path, **ON_FAR)
+
+    line = 'echo "${BATCH_SERVICE_FILES%:*}"; curl -s "http://$BATCH_SERVICE_FILES/page"'
+    assert server.output_of(line, needs=["files"], require=["host=near"]) == f"{FAR}\nserved"
+    service.delete()
+
+
+def test_a_job_runs_as_its_submitter_with_only_their_files(server, machine, tmp_path):
+    (own := machine.home_of("ann") / "two-hosts").mkdir()
+    (own / "job.sh").write_text('id -Gn; hostname; cp "$BATCH_INPUT" "$BATCH_OUTPUT"; echo 2 > kept')
+    (given := own.with_name("given")).write_text("given")
+    for path in (own, own / "job.sh", given):
+        os.chown(path, UIDS["ann"], UIDS["ann"])
+    (secret := machine.home_of("bob") / "secret").write_text("secret")
+    with Client(home=server.home, token=server.new_token("ann", os_user="ann")) as ann:
+        job = ann.submit("sh -e job.sh", workdir=own, inputs=[given], output_dir=own / "out", artifacts=["kept"], **ON_FAR)
+        assert not job.wait().failure.message
+        assert (b"".join(job.logs()), [one.path for one in job.artifacts()]) == (b"ann ml\nfar\n", ["kept"])
+        assert (contents_of(own / "out"), (own / "out/0").stat().st_uid) == ({"0": b"given"}, UIDS["ann"])
+        assert ann.submit('cat "$BATCH_INPUT"', workdir=own, inputs=[secret], **ON_FAR).wait().failure.message
+
+
+def test_nothing_is_lost_while_the_link_is_down_for_five_seconds(server, hosts, gate, tmp_path):
+    line = f'echo before; {gate}; echo after; hostname > "$BATCH_OUTPUT"'
+    places = (tmp_path / "out", hosts.mounted / "blip")
+    jobs = [server.submit(line, output_dir=str(place), **ON_FAR) for place in places]
+    cancelled = server.submit("sleep 600", **ON_FAR)
+    gate.wait_until_reached(2)
+    server.wait_until_running(cancelled)
+
+    hosts.set_link("down")
+    down_at = time.monotonic()
+    try:
+        gate.open()
+        jobs.append(server.submit(line, output_dir=str(tmp_path / "late"), **ON_FAR))
+        server.cancel(cancelled)
+        #until(lambda: f"{node_on(server, 'far')} does not answer" in server.why(cancelled)[1])
+        time.sleep(max(down_at + 5 - time.monotonic(), 0))
+    finally:
+        hosts.set_link("up")
+
+    assert server.outcome(cancelled) == "CANCELLED"
+    for job, place in zip(jobs, (*places, tmp_path / "late"), strict=True):
+        assert (server.outcome(job), len(server.attempts(job))) == ("SUCCEEDED", 1)
+        assert (server.log(job), contents_of(place)) == (b"before\nafter\n", {"0": b"far\n"})
+
+
+def test_work_leaves_a_host_that_is_cut_off_which_can_never_publish(server, hosts, gate, tmp_path):
+    line = f'{gate}; hostname > "$BATCH_OUTPUT.$(hostname)"'
+    places = (tmp_path / "out", hosts.mounted / "cut")
+    server.drain(near := node_on(server, "near"))
+    jobs = [server.submit(line, output_dir=str(place), retries=1, retry_delay={"seconds": 0}) for place in places]
+    unretried = server.submit(line, output_dir=str(hosts.mounted / "never"), lost_retries=0)
+    gate.wait_until_reached(3)
+    server.undrain(near)
+
+    hosts.set_link("down")
+    gate.open()
+    assert [server.outcome(job) for job in jobs] == ["SUCCEEDED"] * 2
+    assert [cause_of(server.attempts(job)[0]) for job in (*jobs, unretried)] == ["LOST"] * 3
+    hosts.set_link("up")
+    until(lambda: not any(b"batchctl.runner" in proc_file(pid, "cmdline") for pid in hosts.far.pids()))
+
+    for place in places:
+        assert [path.name for path in place.glob("[!.]*")] == ["0.near"]
+    assert not list(hosts.mounted.glob("never/[!.]*"))
