@@ -9,7 +9,7 @@ import pytest
 
 from batchctl import Client
 from harness.cli import Cli
-from harness.conditions import is_alive, proc_file, until
+from harness.conditions import proc_file, until
 from harness.gate import Gate
 from harness.hosts import FAR, NEAR, RAY_ADDRESS, RAY_SETTINGS, TwoHosts
 from harness.server import Server, cause_of
@@ -42,7 +42,7 @@ def hosts(machine):
 def server(machine, hosts, tmp_path_factory):
     cli = Cli(tmp_path_factory.mktemp("near"))
     options = ("--engine", "ray", "--ray-address", RAY_ADDRESS, "--run-as", "submitter")
-    settings = ("--set", f"users_directory={machine.directory}/two-hosts", "--set", "ray_timeout=3s")
+    settings = ("--set", f"users_directory={machine.directory}/two-hosts", "--set", "ray_timeout=5s")
     server = Server(cli, *options, *settings, under=hosts.near.enter, is_open=False, env=RAY_SETTINGS)
     until(lambda: len(server.nodes()) == 2)
     yield server
@@ -148,7 +148,9 @@ def test_a_job_runs_as_its_submitter_with_only_their_files(server, machine, tmp_
         os.chown(path, UIDS["ann"], UIDS["ann"])
     (secret := machine.home_of("bob") / "secret").write_text("secret")
     with Client(home=server.home, token=server.new_token("ann", os_user="ann")) as ann:
-        job = ann.submit("sh -e job.sh", workdir=own, inputs=[given], output_dir=own / "out", artifacts=["kept"], **ON_FAR)
+        job = ann.submit(
+            "sh -e job.sh", workdir=own, inputs=[given], output_dir=own / "out", artifacts=["kept"], **ON_FAR
+        )
         assert not job.wait().failure.message
         assert (b"".join(job.logs()), [one.path for one in job.artifacts()]) == (b"ann ml\nfar\n", ["kept"])
         assert (contents_of(own / "out"), (own / "out/0").stat().st_uid) == ({"0": b"given"}, UIDS["ann"])
@@ -169,7 +171,7 @@ def test_nothing_is_lost_while_the_link_is_down_for_five_seconds(server, hosts, 
         gate.open()
         jobs.append(server.submit(line, output_dir=str(tmp_path / "late"), **ON_FAR))
         server.cancel(cancelled)
-        #until(lambda: f"{node_on(server, 'far')} does not answer" in server.why(cancelled)[1])
+        until(lambda: f"{node_on(server, 'far')} does not answer" in server.why(cancelled)[1])
         time.sleep(max(down_at + 5 - time.monotonic(), 0))
     finally:
         hosts.set_link("up")
@@ -199,3 +201,19 @@ def test_work_leaves_a_host_that_is_cut_off_which_can_never_publish(server, host
     for place in places:
         assert [path.name for path in place.glob("[!.]*")] == ["0.near"]
     assert not list(hosts.mounted.glob("never/[!.]*"))
+
+
+def test_cancel_and_stop_say_that_they_wait_for_ray(server, hosts, gate):
+    cancelled, left = (server.submit(gate, require=["host=near"]) for _ in range(2))
+    for job in (cancelled, left):
+        server.wait_until_running(job)
+    for pid in hosts.near.pids():
+        if proc_file(pid, "comm") == b"gcs_server\n":
+            os.kill(pid, signal.SIGKILL)
+    server.kill()
+    server.start()
+    down = f"Ray's head at {RAY_ADDRESS} is down"
+    until(lambda: down in server.output)
+
+    assert down in server.cli("cancel", cancelled).stderr
+    assert down in server.cli("stop", "--kill").stderr

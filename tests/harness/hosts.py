@@ -23,10 +23,16 @@ _HEALTH_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 
 RAY_SETTINGS = {
     "RAY_AUTH_MODE": "disabled",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or the head would look for its address on a route to the internet.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray would look for its address on a route to the internet.
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_worker_prestart": "0",
 }
+# As `ray.cluster_utils` starts one, since `ray start` joins no head with these settings.
+_START_NODE = """import json, sys
+from ray._private import node, parameter
+options = parameter.RayParams(min_worker_port=0, max_worker_port=0, **json.loads(sys.argv[1]))
+node.Node(options, head=not options.gcs_address, shutdown_at_exit=False, spawn_reaper=False)
+"""
 # A root of its own in memory, with the system's programs and Python read-only, and without batchctl.
 _OWN_ROOT = """
 mount -t tmpfs -o mode=755 none {root} && cd {root}
@@ -103,19 +109,22 @@ class TwoHosts:
                 host.ip(line)
 
     def start_ray(self):
-        head = ("--head", "--include-dashboard=false", "--no-monitor", f"--temp-dir={self._directory}")
-        self._ray_start(self.near, *head, "--num-gpus=0", f"--system-config={json.dumps(_HEALTH_CHECKS)}")
-        self._ray_start(self.far, f"--address={RAY_ADDRESS}", "--num-gpus=1")
+        head = {
+            "gcs_server_port": 6379,
+            "include_dashboard": False,
+            "no_monitor": True,
+            "temp_dir": str(self._directory),
+        }
+        self._start_node(self.near, self._directory, num_gpus=0, _system_config=_HEALTH_CHECKS, **head)
+        self._start_node(self.far, "/tmp", num_gpus=1, gcs_address=RAY_ADDRESS)
 
-    def _ray_start(self, host, *options):
-        small = ("--num-cpus=4", f"--object-store-memory={80 * 1024**2}", "--include-log-monitor=false")
-        own = (f"--node-ip-address={host.address}", f"--labels=host={host.name}")
-        env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "HOME": str(self._directory), **RAY_SETTINGS}
-        # A node that joins needs Ray's default for Linux, and goes by its route to the head.
-        env |= {"TMPDIR": str(self._directory)} if host is self.near else {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-        command = [*host.enter, sys.executable, "-m", "ray.scripts.scripts", "start", *options, *small, *own]
+    def _start_node(self, host, scratch, **options):
+        options |= {"node_ip_address": host.address, "labels": {"host": host.name}, "num_cpus": 4}
+        options |= {"object_store_memory": 80 * 1024**2, "include_log_monitor": False}
+        env = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "HOME": scratch, "TMPDIR": scratch}
+        command = [*host.enter, sys.executable, "-c", _START_NODE, json.dumps(options)]
         with open(log := self._directory / f"{host.name}.log", "w") as output:
-            done = subprocess.run(command, env=env, stdout=output, stderr=output, check=False)
+            done = subprocess.run(command, env=env | RAY_SETTINGS, stdout=output, stderr=output, check=False)
         assert done.returncode == 0, log.read_text()
 
     def set_link(self, state):

@@ -28,6 +28,8 @@ from batchctl.runner.artifacts.copy import sync_directories
 
 _RETRY_DELAY = 0.5
 _SAMPLE_TIMEOUT = 3.0
+_PING_EVERY = 2.0  # while the node has attempts
+_LONGEST_ANSWER = 2.5  # Users are then told that the node does not answer. Nothing else depends on it.
 
 
 def _save_piece(log: str, piece: ArtifactsPiece, disk_floor: int) -> None:
@@ -85,6 +87,17 @@ class AgentClient:
         self.attempts: dict[str, RemoteAttempt] = {}
         self._outbox: list[wire.ToAgent] = []
         self._has_messages = asyncio.Event()
+        self._called_at = time.monotonic()
+        self._is_answered = True
+
+    @property
+    def is_silent(self) -> bool:
+        """Ray itself takes about a minute to notice a node that is cut off."""
+        return not self._is_answered and time.monotonic() - self._called_at > _LONGEST_ANSWER
+
+    def ping_if_due(self) -> None:
+        if self.attempts and time.monotonic() - self._called_at > _PING_EVERY:
+            self._has_messages.set()
 
     async def run(self) -> None:
         """Raises RayError once Ray declares the agent dead. While it is only out of reach, this keeps trying."""
@@ -139,6 +152,7 @@ class AgentClient:
         epoch, known = secrets.token_hex(8), dict(self.attempts)
         self._outbox.clear()
         hello: wire.Hello = await self.actor.hello.remote(epoch)
+        self._is_answered = True
         for attempt_id, remote in known.items():
             if attempt_id not in hello["attempts"] and not remote.has_ended:
                 self._on_unstarted(remote)
@@ -163,7 +177,9 @@ class AgentClient:
                 for assignment in message["start"]["assignments"] if message["type"] == "assign" else ():
                     if remote := self.attempts.get(assignment["id"]):
                         remote.is_sent = True
+            self._called_at, self._is_answered = time.monotonic(), False
             await self.actor.send.remote(epoch, messages)
+            self._is_answered = True
 
     async def _receive_loop(self, epoch: str) -> None:
         """Ends if an earlier `hello` has arrived late, and has replaced our epoch."""
@@ -171,7 +187,7 @@ class AgentClient:
         while messages := await self.actor.receive.remote(epoch):
             for message in messages:
                 if message["type"] == "relayed":
-                    self._listener.relay(self, message)
+                    self._on_request(message)
                     continue
                 if (remote := self.attempts.get(message["id"])) is None:
                     continue
@@ -182,6 +198,15 @@ class AgentClient:
             for message in messages:  # A descriptor for each running attempt of a cluster would be too many.
                 if message["type"] == "log_piece" and (remote := self.attempts.get(message["id"])):
                     remote.log.close()
+
+    def _on_request(self, request: wire.Relayed) -> None:
+        """An attempt may publish until the server has stored a result for it, which may be that it was lost."""
+        match request["message"][0]:
+            case {"type": "may_publish", "ids": list(ids)}:
+                allowed = [one for one in map(str, ids) if one in self.attempts]
+                self.send(request | {"message": ({"ids": allowed}, b"")})
+            case _:
+                self._listener.relay(self, request)
 
     async def _save(self, remote: RemoteAttempt, piece: wire.ArtifactsPiece) -> None:
         try:

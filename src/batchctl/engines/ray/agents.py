@@ -82,6 +82,13 @@ class Agents:
             raise faults.NoAnswer(node)
         raise faults.Interrupted
 
+    def ping(self) -> None:
+        for client in self._clients:
+            client.ping_if_due()
+
+    def silent_nodes(self) -> frozenset[str]:
+        return frozenset(client.node.name for client in self._clients if client.is_silent)
+
     def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
         self._unstored.difference_update(attempt_ids)
 

@@ -121,6 +121,7 @@ class Coordinator:
         while True:
             await asyncio.sleep(_REFRESH_EVERY)
             self._groups.remove_idle()
+            self._agents.ping()
             await self._agents.remove_idle(self._slots.awaited_nodes)
             await self._cluster.refresh()
             await self._scaler.show_demand()
@@ -134,7 +135,8 @@ class Coordinator:
 
     def _send_cluster(self) -> None:
         nodes = self._cluster.nodes(self._groups.group_ids | self._scaler.group_ids)
-        self._server.send(Cluster(nodes, is_fixed=False, scaling=self._scaler.scaling))
+        silent = self._agents.silent_nodes()
+        self._server.send(Cluster(nodes, is_fixed=False, scaling=self._scaler.scaling, silent=silent))
 
     def _acknowledge(self, attempt_ids: list[AttemptId]) -> None:
         by_client = defaultdict(list)

@@ -13,7 +13,7 @@ import shutil
 import stat
 import time
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from batchctl.errors import quoted
 from batchctl.runner import files, json_lines, linux, proc
 from batchctl.runner.outputs import staging
 from batchctl.runner.outputs.conflicts import Conflict, Conflicts
+from batchctl.runner.outputs.permits import Permits, Refused
 from batchctl.runner.outputs.staging import MOVING, NEW, REQUEST, Request
 
 # Yields paths to sync, or none while it only waits. Returns a message for the user, which is empty if all went well.
@@ -39,11 +40,13 @@ class _Move(NamedTuple):
     backup: str = ""  # where the replaced file stays until the new one is durable
 
 
-def steps_of(request: Request) -> Steps:
+def steps_of(request: Request, permits: Permits | None = None) -> Steps:
     scratch = request["scratch"]
     if request["type"] == "publish":
-        steps = Publication(request).run()
-        return (yield from _without_syncs(steps) if request["is_temporary"] else steps)
+        if request["is_temporary"]:
+            return (yield from _without_syncs(Publication(request).run()))
+        with permits.expecting(request["attempt_id"]) if permits else nullcontext():
+            return (yield from Publication(request, permits).run())
     if request["type"] == "keep" or _has_taken_its_input(request):
         return _keep(scratch, staging.kept_path(scratch))
     if request["type"] == "keep_partial":
@@ -108,8 +111,9 @@ def _misplaced(scratch: str) -> list[str]:
 
 
 class Publication:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, permits: Permits | None = None) -> None:
         self._request = request
+        self._permits = permits
         self._scratch = request["scratch"]
         self._new = f"{self._scratch}/{NEW}"
         self._files = staging.files_directory(self._scratch, request["output"])
@@ -137,7 +141,9 @@ class Publication:
                 return f"{failure}. A part is in place. {_kept_in(self._scratch)}"
             for copy in self._copies:
                 files.remove_tree(copy)
-            return ". ".join(filter(None, (failure, _keep(self._scratch, kept))))
+            is_lost = isinstance(error, Refused)
+            where = _keep_partial(self._scratch, request["partial"]) if is_lost else _keep(self._scratch, kept)
+            return ". ".join(filter(None, (failure, where)))
         for copy in self._copies:
             files.remove_tree(copy)
         if tree and os.access(request["partial"], os.F_OK):
@@ -175,6 +181,8 @@ class Publication:
             files.make_directory(self._destination, self._request["umask"])
         for plans_left in reversed(range(_MOST_PLANS)):
             moves = yield from self._plan()
+            if self._permits:
+                self._permits.check(self._request["attempt_id"])
             if saved:
                 saved = saved.replace(f"{self._scratch}/{MOVING}")
             try:
@@ -406,7 +414,7 @@ def _kept_in(directory: str) -> str:
 
 
 def _cause_of(error: Exception) -> str:
-    if isinstance(error, Conflict):
+    if isinstance(error, Conflict | Refused):
         return str(error)
     if isinstance(error, shutil.Error):  # It lists the source, the target and the error of each file.
         _, target, cause = error.args[0][0]

@@ -25,6 +25,7 @@ from batchctl.runner import files, json_lines, linux, proc
 from batchctl.runner.channels import Channel
 from batchctl.runner.errors import SHORTAGE_DELAY
 from batchctl.runner.outputs import publication, staging
+from batchctl.runner.outputs.permits import Permits
 from batchctl.runner.outputs.publication import SPARE, Steps
 from batchctl.runner.outputs.staging import Request, Staging
 from batchctl.runner.process_tree import ProcessTrees
@@ -49,7 +50,11 @@ _HAVE_SYNCFS = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1, 0x010219
 
 
 class Publishers:
-    def __init__(self, reactor: Reactor, process_trees: ProcessTrees, runner_directory: str) -> None:
+    def __init__(
+        self, reactor: Reactor, process_trees: ProcessTrees, runner_directory: str, gateway_directory: int | None = None
+    ) -> None:
+        """With a `gateway_directory`, each output needs a permit from the socket there."""
+        self.gateway_directory = gateway_directory
         self.reactor, self.process_trees, self.runner_directory = reactor, process_trees, runner_directory
         self.by_job: dict[str, _Publisher] = {}
 
@@ -82,7 +87,7 @@ class _Publisher:
         self._idle_timer: Timer | None = None
         self._channel = Channel(publishers.reactor, self._on_answers, self._on_death)
         try:
-            pid = os.fork() or _run(self._channel.child_end.fileno(), publishers.runner_directory)
+            pid = os.fork() or _run(self._channel.child_end.fileno(), publishers)
         except OSError:
             self._channel.close()
             raise
@@ -184,20 +189,24 @@ def discard_spares(runner: str, scratches: Collection[str]) -> None:
                 staging.discard(spare)
 
 
-def _run(fd: int, runner_directory: str) -> NoReturn:
+def _run(fd: int, publishers: Publishers) -> NoReturn:
     """The child. It keeps the runner's signal handlers, which do nothing, so a logout does not cut it short."""
     try:
+        permits = None
+        if publishers.gateway_directory is not None:
+            os.fchdir(publishers.gateway_directory)
+            permits = Permits()
         linux.close_inherited_fds(keep=fd)
         os.setsid()
         proc.stamp_children(0)  # It would otherwise be ended with the attempt whose stamp it has inherited.
         with suppress(OSError):
-            fcntl.flock(os.open(runner_directory, os.O_RDONLY), fcntl.LOCK_SH)
-        _serve(socket.socket(fileno=fd))
+            fcntl.flock(os.open(publishers.runner_directory, os.O_RDONLY), fcntl.LOCK_SH)
+        _serve(socket.socket(fileno=fd), permits)
     finally:
         os._exit(0)
 
 
-def _serve(runner: socket.socket) -> None:
+def _serve(runner: socket.socket, permits: Permits | None) -> None:
     decoder, is_open, is_busy = json_lines.Decoder(), True, False
     steps: dict[str, Steps] = {}  # by scratch directory
     errors: dict[str, OSError] = {}
@@ -212,7 +221,7 @@ def _serve(runner: socket.socket) -> None:
                 time.sleep(_BATCH_DELAY)
                 if poll.poll(0):
                     requests += decoder.feed(_receive(runner))
-            steps |= {request["scratch"]: publication.steps_of(request) for request in requests}
+            steps |= {request["scratch"]: publication.steps_of(request, permits) for request in requests}
         answers: dict[str, str] = {}
         wanted = _advance(steps, errors, answers)
         if answers:

@@ -1,0 +1,46 @@
+"""Sends a request to the socket in the runner's directory, on which `batchctl.engines.gateway` listens."""
+
+import json
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from batchctl.runner import json_lines, protocol
+from batchctl.runner.protocol import FRAME
+
+RETRY_DELAY = 0.25  # It is also how often `check` is called.
+_READ_SIZE = 1024 * 1024
+
+
+def exchange(
+    request: dict[str, object], data: bytes = b"", check: Callable[[], None] = lambda: None
+) -> tuple[dict[str, Any], bytes]:
+    """For a process that works in the runner's directory. Raises OSError if the request should be sent again.
+
+    It waits for the reply for as long as `check` raises nothing.
+    """
+    header = json_lines.encode(request)
+    with socket.socket(socket.AF_UNIX) as peer:
+        peer.connect(protocol.TRANSFERS)
+        peer.sendall(FRAME.pack(len(header), len(data)) + header)
+        peer.sendall(data)
+        peer.settimeout(RETRY_DELAY)
+        lengths = FRAME.unpack(_receive(peer, FRAME.size, check))
+        reply: dict[str, Any] = json.loads(_receive(peer, lengths[0], check))
+        if reply.get("is_unavailable"):
+            raise ConnectionError
+        return reply, _receive(peer, lengths[1], check)
+
+
+def _receive(peer: socket.socket, size: int, check: Callable[[], None]) -> bytes:
+    parts = []
+    while size:
+        try:
+            parts.append(peer.recv(min(size, _READ_SIZE)))
+        except TimeoutError:
+            check()
+            continue
+        if not parts[-1]:
+            raise ConnectionError
+        size -= len(parts[-1])
+    return b"".join(parts)
