@@ -107,6 +107,16 @@ def test_directories_and_artifacts_come_back_and_what_is_dropped_is_named(server
     assert list(contents_of(tmp_path / "artifacts").values()) == [b"far\n"]
 
 
+def test_what_is_written_beside_an_input_or_left_unfinished_is_named(server, tmp_path):
+    (tmp_path / "input").write_text("input")
+    beside = server.submit('touch "$BATCH_INPUT.done"', inputs=[f"{tmp_path}/input"], **ON_FAR)
+    killed = server.submit('echo half > "$BATCH_OUTPUT"; echo; sleep 600', output_dir=f"{tmp_path}/out", **ON_FAR)
+    until(lambda: server.log(killed))
+    server.cancel(killed)
+    assert "beside the copy of an input: 'input.done'" in server.wait(beside).warning
+    assert "drops the unfinished output" in server.wait(killed).warning
+
+
 def test_a_pools_tasks_get_their_inputs_and_give_their_outputs(client, tmp_path):
     (tmp_path / "word").write_text("word")
     loop = "for task in batchctl.worker.tasks(): open(task.output, 'w').write(open(task.input).read().upper())"
@@ -217,3 +227,6 @@ def test_cancel_and_stop_say_that_they_wait_for_ray(server, hosts, gate):
 
     assert down in server.cli("cancel", cancelled).stderr
     assert down in server.cli("stop", "--kill").stderr
+    server.start()
+    assert server.state(left) == "CANCELLED"
+    assert "Ray was out of reach for 5s" in server.attempts(left)[0].failure.message
