@@ -16,7 +16,8 @@ class Nodes:
 
     @property
     def trouble(self) -> str | None:
-        return self._commits.state.cluster.trouble
+        cluster = self._commits.state.cluster
+        return cluster.why_unreachable(sorted(cluster.silent))
 
     def all(self) -> list[NodeView]:
         state = self._commits.state

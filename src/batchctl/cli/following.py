@@ -34,6 +34,8 @@ def wait_and_report(client: CommandClient, job_ids: Iterable[int], until: float 
     jobs = {job_id: client.poll(job_id, 0, until) for job_id in job_ids}
     _watch(client, jobs, until)
     for job in jobs.values():
+        if job.warning:
+            say(f"warning: job {job.job_id}: {job.warning}")
         if exit_codes.of_job(job) or job.tasks.total > 1:
             say(formatting.situation_of(job))
         if len(jobs) == 1 and job.tasks.total > 1 and has_ended(job):

@@ -10,7 +10,7 @@ from typing import Self
 from batchctl.cli.display import formatting
 from batchctl.cli.display.output import is_terminal, printable, say, seconds_of
 from batchctl.client.calls import has_ended
-from batchctl.v1.job_pb2 import Job
+from batchctl.v1.job_pb2 import WAIT_KIND_ENGINE, Job
 
 _QUIET_SECONDS = 1.0
 _FIRST_PAUSE = 2.0
@@ -66,7 +66,10 @@ class Progress:
         if now < self._began + _QUIET_SECONDS or all(map(has_ended, jobs)):
             return
         reading = self._read(jobs)
-        stalled = None if reading.running else next((job for job in jobs if job.HasField("wait_reason")), None)
+        waiting = (job for job in jobs if job.HasField("wait_reason"))
+        stalled = next(
+            (job for job in waiting if not reading.running or job.wait_reason.kind == WAIT_KIND_ENGINE), None
+        )
         if reading.total > 1 and is_terminal(sys.stderr):
             self._draw(reading, stalled)
         elif stalled:

@@ -84,6 +84,8 @@ def _on_started(state: State, live: LiveJob, attempt: Attempt, report: Started, 
 
 
 def _on_ended(state: State, live: LiveJob, attempt: Attempt, report: Ended, now: float) -> None:
+    if report.warning and not live.job.warning:
+        state.put_job(replace(live.job, warning=report.warning))
     if attempt.state is TaskState.ASSIGNED and not report.stopped and not report.failure:
         # The Started report was lost.
         _on_started(state, live, attempt, Started(attempt.id, report.time, pid=None), now)

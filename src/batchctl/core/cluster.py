@@ -1,5 +1,7 @@
 """The nodes as an engine reports them, and the demand for more nodes that it passes to an autoscaler."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from batchctl.spec.spec import MILLI, Shape
@@ -69,6 +71,13 @@ class Cluster(Struct, frozen=True):
     is_fixed: bool = True  # No node will ever join.
     scaling: Scaling | None = None
     trouble: str | None = None  # why the engine can start nothing just now
+    silent: frozenset[str] = frozenset()  # the nodes that do not answer, and have not been declared dead
+
+    def why_unreachable(self, nodes: Iterable[str]) -> str | None:
+        """If orders do not reach one of these nodes just now."""
+        if self.trouble or not self.silent:
+            return self.trouble
+        return next((f"the node {node} does not answer" for node in nodes if node in self.silent), None)
 
 
 class Demand(Struct, frozen=True):

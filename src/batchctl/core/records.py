@@ -101,6 +101,7 @@ class Job(Struct, frozen=True):
     retried: int = 0  # attempts, not tasks
     retried_by: int | None = None  # the newest job that retries it, which may have been deleted since
     is_unneeded: bool = False  # The job failed without running, because it depended on a failure that did not happen.
+    warning: str | None = None  # the first that one of its attempts had
     stopped_by: str | None = None  # the user who asked for its stop
     os_user: str | None = None  # that its tasks run as; None is the server's own
     kind: JobKind = JobKind.BATCH

@@ -55,6 +55,7 @@ class Ended(Struct, frozen=True):
     collecting_at: float | None = None  # when the collection of its artifacts began
     peak_memory: int | None = None
     cpu_time: float | None = None
+    warning: str | None = None  # for its job
     result: str | None = None
 
 

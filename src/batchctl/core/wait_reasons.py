@@ -52,6 +52,8 @@ class WaitReason(Struct, frozen=True):
 
 def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
     live = state.live.get(job_id)
+    if live and (state.cluster.trouble or state.cluster.silent) and (reason := _reason_in_stop(state, live)):
+        return reason
     if live is None or live.job.is_stopping:
         return None
     if live.job.policy.preemptible and (reason := _reason_in_eviction(live)):
@@ -85,6 +87,15 @@ def _exceeds(nodes: Iterable[tuple[str, Node]], policy: Policy) -> Unsatisfiable
     ledger = Ledger({})
     ledger.set_nodes(dict(nodes), draining=())
     return ledger.exceeds_nodes(policy)
+
+
+def _reason_in_stop(state: State, live: LiveJob) -> WaitReason | None:
+    slots = (one.slot for one in live.on_nodes.values() if live.job.is_stopping or one.stopped_at)
+    nodes = [slot.node for slot in slots if slot]
+    if nodes and (why := state.cluster.why_unreachable(nodes)):
+        outlook = "They are stopped when that ends, or count as lost if it lasts"
+        return WaitReason(WaitKind.ENGINE, f"cannot reach the tasks that it has to stop: {why}. {outlook}")
+    return None
 
 
 def _reason_in_eviction(live: LiveJob) -> WaitReason | None:

@@ -71,5 +71,6 @@ def report_from(message: protocol.Progress) -> Progress:
         collecting_at=message["collecting_at"],
         peak_memory=message["peak_memory"],
         cpu_time=message["cpu_time"],
+        warning=message.get("warning"),
         result=message.get("result"),
     )

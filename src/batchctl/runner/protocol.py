@@ -371,6 +371,7 @@ class Ended(TypedDict):
     collecting_at: float | None
     peak_memory: int | None
     cpu_time: float | None
+    warning: NotRequired[str]
     result: NotRequired[str]  # a JSON object
 
 

@@ -86,7 +86,9 @@ class Runner:
             spawner=spawner,
             subtree=cgroup.delegated(),
             sampling=SamplingBudget(),
-            publishers=Publishers(self._reactor, self._process_trees, directory),
+            publishers=Publishers(
+                self._reactor, self._process_trees, directory, socket_directory if is_bound else None
+            ),
             siblings=Siblings(),
             link=self._link,
         )

@@ -94,6 +94,7 @@ jobs = Table(
     Column("retried", BigInteger, nullable=False),
     Column("retried_by", Id),
     Column("is_unneeded", Boolean, nullable=False, server_default=text("0")),
+    Column("warning", Text),
     Column("stopped_by", Text),
     Column("os_user", Text),
     Column("kind", Text, nullable=False, server_default="batch"),

@@ -53,7 +53,7 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     WAIT_KIND_NO_NODE: _WaitKind.ValueType  # 11
     """No node can hold it, and no autoscaler can add one that does."""
     WAIT_KIND_ENGINE: _WaitKind.ValueType  # 12
-    """The engine can start nothing, as while Ray's head is down."""
+    """The engine can start or stop nothing, as while Ray's head is down, or a node does not answer."""
     WAIT_KIND_POOL: _WaitKind.ValueType  # 13
     """No worker of its pool is ready and free."""
     WAIT_KIND_INPUTS: _WaitKind.ValueType  # 60
@@ -97,7 +97,7 @@ WAIT_KIND_NODES_STARTING: WaitKind.ValueType  # 10
 WAIT_KIND_NO_NODE: WaitKind.ValueType  # 11
 """No node can hold it, and no autoscaler can add one that does."""
 WAIT_KIND_ENGINE: WaitKind.ValueType  # 12
-"""The engine can start nothing, as while Ray's head is down."""
+"""The engine can start or stop nothing, as while Ray's head is down, or a node does not answer."""
 WAIT_KIND_POOL: WaitKind.ValueType  # 13
 """No worker of its pool is ready and free."""
 WAIT_KIND_INPUTS: WaitKind.ValueType  # 60
@@ -423,6 +423,7 @@ class Job(google.protobuf.message.Message):
     PIPELINE_ID_FIELD_NUMBER: builtins.int
     RETRIED_BY_FIELD_NUMBER: builtins.int
     UNNEEDED_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
     REDACTED_FIELD_NUMBER: builtins.int
     SCHEDULE_FIELD_NUMBER: builtins.int
     AWAITS_INPUTS_FIELD_NUMBER: builtins.int
@@ -448,6 +449,8 @@ class Job(google.protobuf.message.Message):
     """The newest job that retries this one. It stays when that job is deleted."""
     unneeded: builtins.bool
     """It is FAILED without having run, as it only waited for a failure that did not come."""
+    warning: builtins.str
+    """The first warning of one of its tasks, such as that it wrote files which its node does not keep."""
     redacted: builtins.bool
     """It is another user's, and the caller sees only its id, name, user, state, times, counts and `spec.resources`."""
     schedule: builtins.str
@@ -484,7 +487,7 @@ class Job(google.protobuf.message.Message):
 
     @property
     def wait_reason(self) -> global___WaitReason:
-        """What its waiting tasks wait for just now. Unset if it has none."""
+        """What its waiting tasks wait for just now, or why those that it has to stop cannot be reached. Otherwise unset."""
 
     def __init__(
         self,
@@ -508,12 +511,13 @@ class Job(google.protobuf.message.Message):
         pipeline_id: builtins.int | None = ...,
         retried_by: builtins.int | None = ...,
         unneeded: builtins.bool = ...,
+        warning: builtins.str = ...,
         redacted: builtins.bool = ...,
         schedule: builtins.str = ...,
         awaits_inputs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "pipeline_id", b"pipeline_id", "retried_by", b"retried_by", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "tasks", b"tasks", "wait_reason", b"wait_reason"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "awaits_inputs", b"awaits_inputs", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "redacted", b"redacted", "retried_by", b"retried_by", "retry_of", b"retry_of", "schedule", b"schedule", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "unneeded", b"unneeded", "user", b"user", "wait_reason", b"wait_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "awaits_inputs", b"awaits_inputs", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "redacted", b"redacted", "retried_by", b"retried_by", "retry_of", b"retry_of", "schedule", b"schedule", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "unneeded", b"unneeded", "user", b"user", "wait_reason", b"wait_reason", "warning", b"warning"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Annotated
 
 import click
@@ -26,6 +27,8 @@ from batchctl.client.blocking import JobHandle
 from batchctl.client.errors import InvalidRequest, NotFound
 from batchctl.v1 import job_pb2
 
+_MOST_LOOKED_AT = 4  # of the jobs that were cancelled, for one whose tasks are out of reach
+
 
 def cancel(selection: Selection, task: TaskIndex = None, pipeline: WholePipeline = False) -> None:
     """Cancel jobs. Tasks get SIGTERM, and SIGKILL after their grace period."""
@@ -38,6 +41,7 @@ def cancel(selection: Selection, task: TaskIndex = None, pipeline: WholePipeline
             _cancel_jobs(client, sorted(jobs))
         else:
             _apply(client, jobs, lambda job: _cancel_task(client, job, task), f"cancelled task {task} of")
+        _warn_if_unreachable(client, sorted(jobs)[:_MOST_LOOKED_AT])
 
 
 def hold(selection: Selection) -> None:
@@ -104,6 +108,14 @@ def _cancel_jobs(client: CommandClient, job_ids: list[int]) -> None:
         say(f"nothing to cancel: {formatting.situation_of(client.job(job_ids[0]).get())}")
     else:
         say(f"cancelled {formatting.some_jobs(cancelled)}")
+
+
+def _warn_if_unreachable(client: CommandClient, job_ids: list[int]) -> None:
+    with suppress(NotFound):
+        for job in (client.poll(job_id, 0) for job_id in job_ids):
+            if job.wait_reason.kind == job_pb2.WAIT_KIND_ENGINE:
+                say(f"warning: job {job.job_id} {job.wait_reason.message}")
+                return
 
 
 def _cancel_pipelines(client: CommandClient, jobs: Mapping[int, bool]) -> None:

@@ -4,8 +4,10 @@ import ipaddress
 import os
 import signal
 import sys
+import threading
 import time
 import webbrowser
+from contextlib import suppress
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -23,11 +25,13 @@ from batchctl.client.wire.transports import drive
 from batchctl.errors import quoted
 from batchctl.home import Home
 from batchctl.v1.admin_service_pb2 import StopServerRequest
+from batchctl.v1.node_service_pb2 import ListNodesRequest
 
 HomeOption = Annotated[
     str | None, Option("--home", metavar="DIR", help="The state directory. Default: $BATCHCTL_HOME.")
 ]
 _POLL_INTERVAL = 0.01
+_TROUBLE_INTERVAL = 1.0
 
 
 def _setting(name: str, metavar: str, help: str) -> Option:
@@ -194,4 +198,19 @@ def _stop_server(connection: Connection, kill: bool) -> bool:
 
 def _request_stop(connection: Connection, kill: bool) -> None:
     deadline = None if kill else connection.timeout  # A grace period may be of any length.
-    drive(connection.call_once(lambda stubs: stubs.admin.StopServer, StopServerRequest(kill=kill), deadline))
+    answered = threading.Event()
+    threading.Thread(target=_report_trouble, args=(connection, answered), daemon=True).start()
+    try:
+        drive(connection.call_once(lambda stubs: stubs.admin.StopServer, StopServerRequest(kill=kill), deadline))
+    finally:
+        answered.set()
+
+
+def _report_trouble(connection: Connection, until: threading.Event) -> None:
+    said = ""
+    with suppress(BatchctlError):
+        while not until.wait(_TROUBLE_INTERVAL):
+            call = connection.call_once(lambda stubs: stubs.nodes.ListNodes, ListNodesRequest(), connection.timeout)
+            if (trouble := drive(call).trouble) not in ("", said):
+                outlook = "If that lasts, they count as lost, and may go on running. See the setting ray_timeout."
+                say(f"waiting for tasks that cannot be reached: {(said := trouble)}. {outlook}")

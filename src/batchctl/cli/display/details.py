@@ -58,6 +58,7 @@ def _state_facts(job: job_pb2.Job) -> _Facts:
         ("name", job.name),
         ("state", formatting.state_label(job)),
         ("reason", formatting.reason_of(job)),
+        ("warning", job.warning),
         ("waiting", job.wait_reason.message or ("is held" if job.held and not has_ended(job) else "")),
         ("tasks", formatting.counts(job.tasks) + retried if is_many else ""),
         ("attempts", str(job.tasks.retried + 1) if job.tasks.retried and not is_many else ""),

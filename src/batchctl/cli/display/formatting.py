@@ -55,7 +55,7 @@ def situation_of(job: Job) -> str:
     if has_ended(job):
         return outcome_of(job) + (f"; retried by job {job.retried_by}" if job.retried_by else "")
     if job.state == job_pb2.JOB_STATE_CANCELLING:
-        return f"{subject} was cancelled, and waits for its processes to end"
+        return f"{subject} was cancelled, and {job.wait_reason.message or 'waits for its processes to end'}"
     if job.failure.kind in _STOPS_A_JOB:
         return f"{subject} is being stopped: {job.failure.message}"
     so_far = f" ({counts(tasks)})" if tasks.total > 1 and job.HasField("start_time") else ""

@@ -46,6 +46,7 @@ class Request(TypedDict):
     input_root: str
     umask: int
     run: str
+    attempt_id: str
     task_index: int
     shared_since: float | None
     writers: list[int]  # the processes of a pool's worker, which may still have the output open
@@ -115,6 +116,7 @@ class Staging:
             input_root=launch["input_root"] and os.path.join(launch["workdir"], launch["input_root"]),
             umask=launch["umask"],
             run=launch["run"],
+            attempt_id=assignment["id"],
             task_index=int(assignment["id"].split(".")[1]),
             shared_since=launch["shared_since"],
             writers=list(writers),

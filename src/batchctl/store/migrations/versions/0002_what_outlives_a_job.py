@@ -48,6 +48,7 @@ def _add_limits() -> None:
         sqlite_with_rowid=False,
     )
     op.add_column("jobs", Column("stopped_by", Text))
+    op.add_column("jobs", Column("warning", Text))
     op.add_column("attempts", Column("stopped_by", Text))
 
 
