@@ -101,8 +101,8 @@ def test_what_is_settled_stays_so_after_a_restart(serve, new_gate):
             client.submit(["true"], hold=True, after=[first, done], after_any=True),
         ]
         by_index = client.submit(["true"], hold=True, array=2, after=(first, "same_index"))
-        namesakes = [client.submit(["true"], name="n", after_same_name=True) for _ in range(2)]
-        stranded = client.submit(["true"], after=(done, "failed"), wait_if_unmet=True)
+        same_named = [client.submit(["true"], name="n", after_same_name=True) for _ in range(2)]
+        unmet = client.submit(["true"], after=(done, "failed"), wait_if_unmet=True)
 
         server.kill()
         server.start()
@@ -112,11 +112,11 @@ def test_what_is_settled_stays_so_after_a_restart(serve, new_gate):
         for job in met:
             job.wait(check=True)
         until(lambda: states_of(by_index) == [job_pb2.TASK_STATE_PENDING, SUCCEEDED])
-        assert {why(job) for job in namesakes} == {f"waits for job {first.id}, which has the same name"}
-        assert stranded.get().wait_reason.kind == job_pb2.WAIT_KIND_DEPENDENCY_UNMET
+        assert {why(job) for job in same_named} == {f"waits for job {first.id}, which has the same name"}
+        assert unmet.get().wait_reason.kind == job_pb2.WAIT_KIND_DEPENDENCY_UNMET
         gate.open()
         assert by_index.wait(check=True).tasks.succeeded == len(list(by_index.attempts())) == 2
-        one, two = (job.wait(check=True) for job in namesakes)
+        one, two = (job.wait(check=True) for job in same_named)
         assert one.end_time.ToNanoseconds() <= two.start_time.ToNanoseconds()
 
         whole = client.submit(run="echo $OMP_NUM_THREADS", whole_node=True)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from batchctl.core.controllers.controller import (
     Action,
     Controller,
-    CutOff,
     Fail,
+    FailRemainingTasks,
     Release,
     ReleaseCounterparts,
     ReleaseTask,
     SkipTask,
-    Strand,
+    WaitForever,
 )
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Attempt, Failure, FailureKind, Job
@@ -47,8 +47,8 @@ class _Verdict(NamedTuple):
 
 
 def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[LiveJob, Observed]]:
-    while state.dependency_news:  # It grows whenever a job or a task is ended here.
-        job_id, other, attempt = state.dependency_news.popleft()
+    while state.changed_dependencies:  # It grows whenever a job or a task is ended here.
+        job_id, other, attempt = state.changed_dependencies.popleft()
         if (live := state.live.get(job_id)) and not live.job.is_stopping:
             yield live, Observed(other, attempt)
 
@@ -69,7 +69,7 @@ def reconcile(desired: LiveJob, observed: Observed, now: float) -> list[Action]:
         elif job.policy.after_any and not is_last_chance:
             actions.append(Release(job.id, dependency))
         elif job.policy.wait_if_unmet:
-            return [Strand(job.id, other.id)]
+            return [WaitForever(job.id, other.id)]
         else:
             is_unneeded = dependency.task_index is None and makes_unneeded(other, dependency.condition)
             return [Fail(job.id, Failure(FailureKind.DEPENDENCY, verdict.problem), is_unneeded)]
@@ -128,7 +128,9 @@ def _for_same_index(live: LiveJob, observed: Observed) -> Sequence[Action]:
         # The tasks that are still fresh have no counterpart, or one that never ran, or wait for a further job.
         if is_met(Condition.SUCCEEDED, other) or not (other.is_stopping or len(live.counterparts) == 1):
             return [ReleaseCounterparts(job_id, other.id)]
-        return [CutOff(job_id, Failure(FailureKind.DEPENDENCY, describe_unmet(Dependency(other.id), other)))]
+        return [
+            FailRemainingTasks(job_id, Failure(FailureKind.DEPENDENCY, describe_unmet(Dependency(other.id), other)))
+        ]
     index = attempt.id.task_index
     if not attempt.state.is_final or attempt.is_retried or live.has_ended(index):
         return ()
