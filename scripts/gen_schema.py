@@ -90,7 +90,7 @@ def schema():
         if (most := native.most_of(name)) < LARGEST_INT32:
             key["maximum"] = most
     keys["workdir"]["description"] = "The directory in which the task starts. Default: the submitter's."
-    keys["after"]["description"] += " Each is a job's id, `last` or a name, maybe with :failed or :finished."
+    keys["after"]["description"] += " Each is a job's id, `last` or a name, maybe with a condition, as in :failed."
     keys["after"]["items"] = {"anyOf": [{"type": ["string", "integer"]}, keys["after"]["items"]]}
     keys["task_env"]["items"] = {"anyOf": [keys["task_env"]["items"], {"type": "object", "additionalProperties": TEXT}]}
     keys["grid"] |= {"type": ["array", "object"], "additionalProperties": {"type": [*TEXT["type"], "array"]}}

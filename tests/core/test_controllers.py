@@ -4,13 +4,14 @@ import pytest
 
 from batchctl.core import commit, jobs
 from batchctl.core.attempts import on_report
-from batchctl.core.controllers import pipelines, pools
+from batchctl.core.controllers import dependencies, pools
 from batchctl.core.controllers.controller import Scale, Update
+from batchctl.core.live import LiveJob
 from batchctl.core.records import Failure, FailureKind, Job, JobKind, Pool
 from batchctl.core.reports import Ended
 from batchctl.core.state import Changes, LiveRecords, State
 from batchctl.core.transitions import JobState
-from batchctl.spec.spec import Condition, JobSpec, Policy, PoolRules, Submission
+from batchctl.spec.spec import Dependency, JobSpec, Policy, PoolRules, Submission
 from harness.simulated.cluster import CLUSTER
 from harness.simulated.pools import CRASH, pool_submission
 
@@ -51,7 +52,9 @@ def test_a_pool_leaves_no_gap_in_the_ids_of_jobs():
 
 def test_a_job_after_an_unneeded_one_does_not_say_that_it_failed():
     unneeded = Job(9, "ann", JobState.FAILED, Policy(), 0, 1, 0, is_unneeded=True)
-    [fail] = pipelines.reconcile(pipelines.Dependent(10, [Condition.SUCCEEDED]), unneeded, now=0)
+    waiting = LiveJob(Job(10, "ann", JobState.QUEUED, Policy(), 0, 1, 0), Policy().indexes)
+    waiting.awaited[9] = [Dependency(9)]
+    [fail] = dependencies.reconcile(waiting, dependencies.Observed(unneeded, None), now=0)
     assert (fail.is_unneeded, fail.failure.message) == (
         True,
         "its dependency, job 9, had to succeed, but was not needed",

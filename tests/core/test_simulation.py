@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from batchctl.core import jobs, preemption
-from batchctl.core.controllers import pipelines, pools, services
+from batchctl.core.controllers import dependencies, pools, services
 from batchctl.core.events import ServiceEventType
 from batchctl.core.live import LiveJob
 from batchctl.core.scheduler.capacity import FreeCapacity
@@ -86,7 +86,7 @@ def gpus_that_are_never_taken(patch):
 
 
 def dependencies_that_are_always_met(patch):
-    patch.setattr(pipelines, "is_met", lambda condition, ended: True)
+    patch.setattr(dependencies, "is_met", lambda condition, ended: True)
 
 
 def a_cursor_that_forgets_cancelled_tasks(patch):

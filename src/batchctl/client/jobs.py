@@ -230,7 +230,11 @@ class AsyncJobHandle:
         start.append_files = bool(append_files)
         if (cpus, gpus, group) != (None, None, None):
             with values.field("share"):
-                start.MergeFrom(ExecStart(share=Share(cpus=cpus, gpus=gpus, group=group), request_id=str(uuid.uuid4())))
+                start.MergeFrom(
+                    ExecStart(
+                        share=Share(cpus=cpus or 0, gpus=gpus or 0, group=group or ""), request_id=str(uuid.uuid4())
+                    )
+                )
         return await processes.start(self._connection, ExecRequest(start=start), stdin)
 
     async def attach(self, stdin: Input, *, size: tuple[int, int] | None = None) -> AsyncProcess:

@@ -4,7 +4,7 @@ from typing import Any
 
 from batchctl import units
 from batchctl.core import nodes
-from batchctl.core.controllers import follow_ups, pipelines, pools, schedules, services
+from batchctl.core.controllers import dependencies, follow_ups, pools, schedules, services
 from batchctl.core.controllers.controller import Controller
 from batchctl.core.decision import Decision
 from batchctl.core.dispatch import dispatch
@@ -18,7 +18,7 @@ from batchctl.core.transitions import JobState
 _REPLICA_NOUNS = {JobKind.POOL: "worker", JobKind.SERVICE: "replica"}
 CONTROLLERS: tuple[Controller[Any, Any], ...] = (
     schedules.CONTROLLER,
-    pipelines.CONTROLLER,
+    dependencies.CONTROLLER,
     pools.CONTROLLER,
     services.CONTROLLER,
     follow_ups.CONTROLLER,
@@ -33,7 +33,7 @@ def finish_commit(state: State, now: float, *, may_start: bool = True) -> Decisi
             controller.run(state, now, may_start)
         # A controller or `_fail_unschedulable` can end jobs. Repeat, so that the controllers see those in this commit.
         if not (may_start and _fail_unschedulable(state, now)) and not (
-            state.ended_dependencies or state.ended_with_follow_ups or state.has_changed_services
+            state.changed_dependencies or state.ended_with_follow_ups or state.has_changed_services
         ):
             break
     state.reservations = state.reservations.renewed(now)

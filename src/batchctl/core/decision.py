@@ -71,6 +71,9 @@ class Decision(Struct):
     starts: dict[int, list[Attempt]] = {}  # by job
     pinned: set[int] = set()  # the jobs whose new slots must be on the nodes that the scheduler chose
 
+    def attempts_of(self, job_id: int, only: int | None) -> list[Attempt]:
+        return [one for one in self.attempts.values() if one.id.job_id == job_id and only in (None, one.id.task_index)]
+
     @property
     def retried(self) -> dict[int, int]:
         """The jobs that the new ones retry, each with the new one's id."""

@@ -16,7 +16,12 @@ from batchctl.spec.spec import MILLI, Policy, Shape, shared
 _GPUS_NAMED = 3
 
 
-def with_type_settled(ledger: Ledger, policy: Policy) -> Policy:
+def with_shape_settled(ledger: Ledger, policy: Policy) -> Policy:
+    """As the job is admitted: with the model of its GPUs, and the size of a whole node."""
+    return _with_type_settled(ledger, ledger.sized(policy))
+
+
+def _with_type_settled(ledger: Ledger, policy: Policy) -> Policy:
     """A job that would take any model is held to those that it names, if the nodes have enough of them."""
     shape = policy.shape
     if not shape.gpu_type or (named := gpu_types.named(shape.gpu_type)) == shape.gpu_type:
@@ -30,7 +35,7 @@ def warnings(cluster: Cluster, policy: Policy) -> list[Invalid]:
         return []
     ledger = Ledger({})
     ledger.set_nodes(cluster.nodes, draining=())
-    if with_type_settled(ledger, policy).shape.gpu_type:
+    if _with_type_settled(ledger, policy).shape.gpu_type:
         return []
     return [Invalid("resources.gpu_type", f"no node is known to have enough of {named}, so the job takes any model")]
 

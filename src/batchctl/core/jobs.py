@@ -7,20 +7,18 @@ from msgspec.structs import replace
 from batchctl.core import needs, prefetch
 from batchctl.core.decision import Recall, Signal, Stop
 from batchctl.core.events import JobEventType, TaskEventType
-from batchctl.core.gpus import with_type_settled
+from batchctl.core.gpus import with_shape_settled
 from batchctl.core.live import LiveJob
 from batchctl.core.principal import Principal, Role
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, StopReason
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState
-from batchctl.errors import Forbidden, Invalid, NotFound, WrongState, quoted, unknown_job
+from batchctl.errors import Forbidden, Invalid, NotFound, WrongState, quoted, unknown_job, unknown_task, with_field
 from batchctl.spec import limits
-from batchctl.spec.spec import Condition, JobSpec, Policy, SignalTarget, Submission
+from batchctl.spec.spec import Dependency, JobSpec, Policy, SignalTarget, Submission
 
 # Finds any job as it was last decided, also one that has ended.
 FindJob = Callable[[int], Job | None]
-
-VERBS = {Condition.SUCCEEDED: "succeed", Condition.FAILED: "fail", Condition.FINISHED: "finish"}
 
 
 def check(
@@ -30,7 +28,7 @@ def check(
     if submission.retry_of and not find(submission.retry_of):
         raise unknown_job(submission.retry_of)  # The job that it retries has just been deleted, with its lists.
     _check_pool_is_theirs(state, submission.spec.policy, submission.os_user)
-    _check_dependencies(submission.spec.policy, state.last_job_id + 1, find)
+    _check_dependencies(submission.spec.policy, state.last_job_id + 1, submission.os_user, find)
     needs.check(state, submission, submission.spec.policy, new_services)
     _check_fits(state, submission.spec.policy)
     _check_limit(state, submission, ahead)
@@ -47,6 +45,14 @@ def submit_checked(state: State, submission: Submission, find: FindJob, now: flo
     return live.job.id
 
 
+def add_to_singleton_queue(state: State, job_ids: Iterable[int], name: str) -> None:
+    """Makes the jobs with `after_same_name` wait for these earlier ones, whose names memory does not hold."""
+    for live in filter(None, map(state.live.get, job_ids)):
+        if not live.singleton_queue and live.job.state is not JobState.CREATED:
+            state.put_job(replace(live.job, policy=replace(live.job.policy, singleton_name=name)))
+            state.add_to_singleton_queue(live)
+
+
 def on_add(state: State, submission: Submission, queue_within: float, now: float) -> int:
     """Accepts a job that has nothing to run yet. It fails unless it is queued within `queue_within` seconds."""
     _check_fits(state, submission.spec.policy)
@@ -61,15 +67,15 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
         return False
     _check_pool_is_theirs(state, spec.policy, live.job.os_user)
     _check_fits(state, spec.policy)
-    state.limits.check(Submission(spec, live.job.user))
-    _check_dependencies(spec.policy, job_id, find)
+    state.limits.check(Submission(replace(spec, policy=state.ledger.sized(spec.policy)), live.job.user))
+    _check_dependencies(spec.policy, job_id, live.job.os_user, find)
     needs.check(state, live.job, spec.policy)
     state.decision.specs[job_id] = spec
     # A hold that came between the two calls stays.
     policy = state.limits.admitted(live.job.user, spec)
     if live.job.policy.held:
         policy = replace(policy, held=True, held_by=live.job.policy.held_by)
-    policy = with_type_settled(state.ledger, policy)
+    policy = with_shape_settled(state.ledger, policy)
     job = replace(live.job, policy=policy, total=policy.task_count, next_task=policy.first_index)
     _enqueue(state, state.admit(job, policy.indexes), find, now)
     return True
@@ -77,7 +83,7 @@ def on_queue(state: State, job_id: int, spec: JobSpec, find: FindJob, now: float
 
 def add_replicated(state: State, kind: JobKind, owner: str, submission: Submission, now: float) -> int:
     """Makes the job whose tasks are the replicas of a pool or a service. It has none until its controller scales it."""
-    policy = with_type_settled(state.ledger, state.limits.admitted(submission.user, submission.spec, is_replica=True))
+    policy = with_shape_settled(state.ledger, state.limits.admitted(submission.user, submission.spec, is_replica=True))
     policy = replace(policy, task_count=limits.HIGHEST_INDEX, max_parallel=None)
     job = Job(state.new_job_id(kind), submission.user, JobState.QUEUED, policy, now, policy.task_count, next_task=0)
     job = replace(job, os_user=submission.os_user, kind=kind, owner=owner, replicas=0)
@@ -202,7 +208,8 @@ def on_delete(state: State, job: Job, by: Principal, now: float) -> None:
                 f"job {job.id} has started and not ended. Cancel it first, or wait for it.", field="job_id"
             )
         # How this job ends decides whether its dependents run or fail.
-        if waiting := next((other for other in state.dependents.get(job.id, ()) if other in state.live), None):
+        others = filter(None, map(state.live.get, state.dependents.get(job.id, ())))
+        if waiting := next((one.job.id for one in others if job.id in one.awaited or job.id in one.counterparts), None):
             raise WrongState(
                 f"job {waiting} waits for job {job.id}. Delete that first, or cancel job {job.id}.", field="job_id"
             )
@@ -272,6 +279,8 @@ def end_if_done(state: State, live: LiveJob, end_time: float, now: float) -> Non
         job = _final(live.job, end_time)
         state.put_job(job)
         _emit_end(state, job, now)
+    elif live.job.policy.has_unmet_tasks and not (live.on_nodes or live.pending or live.job.is_stopping):
+        stop(state, live, live.job.failure, now)
 
 
 def _check_pool_is_theirs(state: State, policy: Policy, os_user: str | None) -> None:
@@ -281,11 +290,15 @@ def _check_pool_is_theirs(state: State, policy: Policy, os_user: str | None) -> 
         raise Forbidden(f"{problem} Create a pool of your own.", field="pool")
 
 
-def _check_dependencies(policy: Policy, job_id: int, find: FindJob) -> None:
+def _check_dependencies(policy: Policy, job_id: int, os_user: str | None, find: FindJob) -> None:
     """A job may wait only for older jobs, so there are no cycles."""
     for other in policy.after:
-        if find(other.job_id) is None:
+        if (job := find(other.job_id)) is None:
             raise unknown_job(other.job_id, "after")
+        if other.is_about_tasks and job.os_user != os_user:
+            raise Forbidden(f"job {job.id} is another user's, so you can wait only for all of it.", field="after")
+        if other.task_index is not None and other.task_index not in job.policy.indexes:
+            raise with_field(unknown_task(job.id, other.task_index), "after")
         if other.job_id >= job_id:
             raise Invalid("after", f"job {job_id} can wait only for older jobs, and job {other.job_id} is not one.")
 
@@ -304,13 +317,14 @@ def _check_fits(state: State, policy: Policy) -> None:
 
 def _check_limit(state: State, submission: Submission, ahead: int = 0) -> None:
     if state.limits.declared:
-        state.limits.check(submission)
+        sized = state.ledger.sized(submission.spec.policy)
+        state.limits.check(replace(submission, spec=replace(submission.spec, policy=sized)))
         state.limits.check_queued(submission.user, state.queued_by(submission.user), ahead + 1)
 
 
 def _accept(state: State, submission: Submission, now: float, queue_by: float | None) -> LiveJob:
     spec, indexes = submission.spec, submission.indexes
-    policy = with_type_settled(state.ledger, state.limits.admitted(submission.user, spec))
+    policy = with_shape_settled(state.ledger, state.limits.admitted(submission.user, spec))
     job = Job(
         id=state.new_job_id(JobKind.BATCH),
         user=submission.user,
@@ -335,10 +349,23 @@ def _enqueue(state: State, live: LiveJob, find: FindJob, now: float) -> None:
     state.emit_job_event(JobEventType.ADMITTED, live.job, now)
     state.put_job(replace(live.job, state=JobState.QUEUED))
     state.emit_job_event(JobEventType.QUEUED, live.job, now)
-    for other_id in live.conditions:
-        if other_id not in state.live and (ended := find(other_id)):
-            live.awaited[other_id] = None
-            state.ended_dependencies.append((live.job.id, ended))
+    others = {one.job_id: job for one in live.job.policy.after if (job := find(one.job_id))}
+    for dependency in live.job.policy.after:
+        if other := others.get(dependency.job_id):
+            if other.id not in state.live:
+                live.wait_for(dependency, LiveJob(other, other.policy.indexes))
+            state.changed_dependencies += [(live.job.id, other, one) for one in _attempts_for(state, dependency, other)]
+    state.changed_dependencies += [(live.job.id, other, None) for other in others.values()]
+
+
+def _attempts_for(state: State, dependency: Dependency, other: Job) -> list[Attempt]:
+    """Those from before the dependency was made, which may already settle it."""
+    index = dependency.task_index
+    if index is not None and other.retry_of and index not in state.submission(other.id).indexes:
+        return [Attempt(AttemptId(other.id, index, 0), TaskState.SUCCEEDED)]  # It had no need of a retry.
+    if not dependency.is_about_tasks or (index is None and other.state is JobState.SUCCEEDED):
+        return []
+    return state.latest_attempts(other.id, index)
 
 
 def _changeable(state: State, job: Job, verb: str) -> LiveJob:

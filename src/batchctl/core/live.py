@@ -11,7 +11,7 @@ from batchctl.core.reports import Ended, Unstarted
 from batchctl.core.services import LiveService
 from batchctl.core.transitions import JobState
 from batchctl.spec.indexes import IndexSet
-from batchctl.spec.spec import Condition, Shape
+from batchctl.spec.spec import Condition, Dependency, Shape
 
 UNKNOWN_DURATION = 1.0
 _SHORT_DURATION = 0.05  # Tasks up to this long are prefetched.
@@ -74,7 +74,8 @@ class LiveSlot(Struct, eq=False):
 class LiveJob:
     __slots__ = (
         "lacks_os_user",
-        *("awaited", "clock", "conditions", "first_timeout_at", "indexes", "is_broken", "is_oversized", "job"),
+        *("counterparts", "singleton_queue"),
+        *("awaited", "clock", "first_timeout_at", "indexes", "is_broken", "is_oversized", "job"),
         *("mean_duration", "on_nodes", "pending", "pending_order", "positions", "results", "skipped"),
         *("needs", "slots", "slots_on", "times_overtaken", "is_behind", "unconfirmed"),
     )
@@ -88,10 +89,9 @@ class LiveJob:
         self.pending: dict[int, Attempt] = {}  # assigned before, and waiting again
         self.pending_order: RankedSet[int] = RankedSet()  # by the end of their delay
         self.skipped: dict[int, None] = {}  # tasks past `job.next_task` that were cancelled
-        self.conditions: dict[int, list[Condition]] = {}  # `policy.after`, by the job that they are about
-        for other in job.policy.after:
-            self.conditions.setdefault(other.job_id, []).append(other.condition)
-        self.awaited: dict[int, None] = {}  # the jobs that it depends on and that have not ended
+        self.awaited: dict[int, list[Dependency]] = {}  # those that are not settled yet, by their job
+        self.counterparts: dict[int, LiveJob] = {}  # the jobs whose tasks its own wait for, index by index
+        self.singleton_queue: list[int] | None = None  # the ids of the live jobs with its `singleton_name`, in order
         self.is_behind = False  # It waits for the jobs of an earlier fire of its schedule.
         self.needs: tuple[LiveService, ...] = ()
         self.unconfirmed: dict[int, None] = {}  # tasks that were on nodes at a restart, and may have ended since
@@ -121,6 +121,13 @@ class LiveJob:
         return self.job.next_task < self.indexes.stop
 
     @property
+    def same_named_ahead(self) -> int | None:
+        """The oldest job that it waits for because of `after_same_name`."""
+        if self.singleton_queue and self.job.policy.after_same_name and self.singleton_queue[0] != self.job.id:
+            return self.singleton_queue[0]
+        return None
+
+    @property
     def is_early(self) -> bool:
         return (self.job.policy.start_after or 0) > self.clock
 
@@ -137,6 +144,8 @@ class LiveJob:
             or job.is_stopping
             or job.policy.held
             or self.awaited
+            or job.policy.unmet_dependency
+            or (self.singleton_queue and self.same_named_ahead)
             or self.is_early
             or self.is_behind
         )
@@ -177,6 +186,25 @@ class LiveJob:
         """Whether no attempt of that task is under way or still to come."""
         return not (self.is_fresh(index) or index in self.on_nodes or index in self.pending)
 
+    def wait_for(self, dependency: Dependency, other: "LiveJob") -> None:
+        if dependency.condition is not Condition.SAME_INDEX:
+            self.awaited.setdefault(dependency.job_id, []).append(dependency)
+        elif not self.job.policy.has_unmet_tasks:
+            self.counterparts[dependency.job_id] = other
+
+    def settle(self, dependency: Dependency) -> None:
+        self.awaited[dependency.job_id].remove(dependency)
+        if not self.awaited[dependency.job_id]:
+            del self.awaited[dependency.job_id]
+
+    def has_settled(self, dependency: Dependency) -> bool:
+        """Whether another job's dependency on this one has been met or has failed."""
+        index, is_on_start = dependency.task_index, dependency.condition is Condition.STARTED
+        if index is None:
+            return is_on_start and self.job.started_at is not None
+        attempt = self.on_nodes.get(index) or self.pending.get(index)
+        return self.has_ended(index) or (is_on_start and attempt is not None and attempt.has_begun)
+
     def is_fresh(self, index: int) -> bool:
         """Whether the job has that task, and it has no attempt yet."""
         return index >= self.job.next_task and index not in self.skipped and index in self.indexes
@@ -199,6 +227,8 @@ class LiveJob:
                 return self.pending[first[1]]
             if self.job.policy.in_order:
                 return None
+        if self.counterparts or self.job.policy.has_unmet_tasks:  # Its tasks become pending as they are released.
+            return None
         return Attempt(AttemptId(self.job.id, self.job.next_task, 0)) if self.has_fresh_tasks else None
 
     def task_after(self, index: int) -> int:

@@ -213,6 +213,11 @@ class Attempt(Struct, frozen=True):
         return self.set_up_at is not None and self.stopped_at is None and not self.probe_error
 
     @property
+    def has_begun(self) -> bool:
+        """Whether its task has started or has had an attempt end, now or before."""
+        return self.started_at is not None or self.state.is_final or self.id.number > 0
+
+    @property
     def restarts(self) -> int:
         return self.losses + self.requeues
 

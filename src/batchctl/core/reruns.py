@@ -3,7 +3,10 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from batchctl.core.controllers.pipelines import Pipeline, describe_unmet, is_met
+from msgspec.structs import replace
+
+from batchctl.core.controllers.dependencies import describe_unmet, is_met
+from batchctl.core.controllers.pipelines import Pipeline
 from batchctl.core.jobs import FindJob
 from batchctl.core.records import Job
 from batchctl.errors import WrongState
@@ -73,7 +76,9 @@ def of_pipeline(pipeline: Pipeline, own_ids: Collection[int], find: FindJob) -> 
 def _kept(job: Job, after: Iterable[Dependency], find: FindJob) -> tuple[Dependency, ...]:
     """The dependencies that a retry keeps. An unmet one whose job was retried is replaced by that retry."""
     kept = []
-    for named in after:
+    for named in () if job.policy.is_after_met else after:
+        if named.task_index is not None and job.started_at is not None:  # It was met.
+            continue
         other = find(named.job_id)
         while other and other.retried_by and not is_met(named.condition, other):
             other = find(other.retried_by)
@@ -81,12 +86,19 @@ def _kept(job: Job, after: Iterable[Dependency], find: FindJob) -> tuple[Depende
             if job.started_at is None and not job.failed:
                 problem = f"its dependency, job {named.job_id}, was deleted, and how it ended is not known"
                 raise WrongState(f"job {job.id} cannot run again: {problem}.", field="job_id")
-        elif other.state.is_final and not is_met(named.condition, other):
+        # The controller judges one task, and whether any of several is met.
+        elif (
+            named.task_index is None
+            and not job.policy.after_any
+            and other.state.is_final
+            and not is_met(named.condition, other)
+        ):
             raise WrongState(
-                f"job {job.id} cannot run again: {describe_unmet(named.condition, other)}.", field="job_id"
+                f"job {job.id} cannot run again: {describe_unmet(replace(named, job_id=other.id), other)}.",
+                field="job_id",
             )
         else:
-            kept.append(Dependency(other.id, named.condition))
+            kept.append(replace(named, job_id=other.id))
     return tuple(kept)
 
 

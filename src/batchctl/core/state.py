@@ -5,6 +5,7 @@ equals the one that was lost, except for the reservations, whose turn it is, and
 """
 
 import math
+from bisect import insort
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
 
@@ -42,7 +43,7 @@ from batchctl.core.timetable import Timetable
 from batchctl.core.transitions import JOB_MOVES, TASK_MOVES, TaskState, check_move
 from batchctl.errors import NotFound, quoted
 from batchctl.spec.indexes import IndexSet
-from batchctl.spec.spec import Submission
+from batchctl.spec.spec import Dependency, Submission
 
 # Cached, because every attempt is compared with these many times, and looking up an enum's member is slow.
 _PENDING, _ASSIGNED, _RUNNING = TaskState.PENDING, TaskState.ASSIGNED, TaskState.RUNNING
@@ -71,6 +72,8 @@ class Intake(Struct):
     """What a controller needs from outside `core` in order to submit a job."""
 
     read_submission: Callable[[int], Submission] = dict[int, Submission]().__getitem__  # of an earlier decision's job
+    # The latest attempts of a job's tasks, or of one, as earlier decisions have left them.
+    read_attempts: Callable[[int, int | None], list[Attempt]] = lambda job_id, index: []
     # Given the numbers of live and of new jobs, it raises if the server's settings allow no more.
     check_room: Callable[[int, int], None] = lambda live, new: None
 
@@ -114,7 +117,10 @@ class State:
         self.drains: dict[str, Drain] = {}  # those, and the engine's own
         self.slots_on: dict[str, dict[LiveSlot, None]] = {}  # by node
         self.dependents: dict[int, list[int]] = {}
-        self.ended_dependencies: list[tuple[int, Job]] = []  # each after the id of a job that still waits for it
+        self._task_dependents: dict[int, dict[int | None, list[int]]] = {}  # by job and task; None is every task
+        # A waiting job's id, and the job or the attempt of it that has started or ended.
+        self.changed_dependencies: deque[tuple[int, Job, Attempt | None]] = deque()
+        self.singleton_queues: dict[tuple[str, str], list[int]] = {}  # by user and name: see `LiveJob.singleton_queue`
         self.reservations = Reservations(self.ledger, reservation_timeout, now=0)  # of the last dispatch
         self.decision = Decision()
         self._queue = Queue(self.fair_share.share_of, self.limits)
@@ -135,11 +141,15 @@ class State:
         for attempt in records.attempts:
             live = self.live[attempt.id.job_id]
             self._move(live, None, attempt)
-            if attempt.state.is_final:
+            if attempt.id.task_index >= live.job.next_task:
                 live.skipped[attempt.id.task_index] = None
-            elif attempt.slot:
+            if attempt.slot and not attempt.state.is_final:
                 live.slots[attempt.slot].is_sealed = True  # The runner of an earlier server takes no new work.
                 live.unconfirmed[attempt.id.task_index] = None
+        for live in self.live.values():
+            for dependency in [one for some in live.awaited.values() for one in some]:
+                if self.live[dependency.job_id].has_settled(dependency):
+                    live.settle(dependency)
         self._find_oversized()
 
     @property
@@ -275,14 +285,31 @@ class State:
         """Makes a job live, or starts it over with other tasks and dependencies while it has no attempt."""
         live = self.live[job.id] = self._changed[job.id] = LiveJob(job, indexes)
         live.lacks_os_user = self._needs_os_users and job.os_user is None
-        live.awaited = {other_id: None for other_id in live.conditions if other_id in self.live}
+        for dependency in () if job.policy.is_after_met or job.policy.unmet_dependency else job.policy.after:
+            if other := self.live.get(dependency.job_id):
+                self._watch(live, dependency, other)
+        if job.policy.singleton_name:
+            self.add_to_singleton_queue(live)
         if job.policy.needs:
             live.needs = self.services.needed_by(job.policy)
-        for other_id in live.awaited:
+        for other_id in live.awaited | live.counterparts:
             self.dependents.setdefault(other_id, []).append(job.id)
         if job.policy.schedule:
             live.is_behind = self.timetable.add_job(job) is not None
         return live
+
+    def add_to_singleton_queue(self, live: LiveJob) -> None:
+        line = live.singleton_queue = self.singleton_queues.setdefault(
+            (live.job.user, live.job.policy.singleton_name), []
+        )
+        if line:
+            self.touch(self.live[line[0]])
+        insort(line, live.job.id)
+
+    def latest_attempts(self, job_id: int, only: int | None) -> list[Attempt]:
+        """Of the job's tasks that have any, or of one. It may read the store."""
+        attempts = [*self.intake.read_attempts(job_id, only), *self.decision.attempts_of(job_id, only)]
+        return list({attempt.id.task_index: attempt for attempt in sorted(attempts, key=lambda one: one.id)}.values())
 
     def touch(self, live: LiveJob) -> None:
         """Marks the job as changed when no record did, for the queue, the timers and the controllers."""
@@ -291,11 +318,16 @@ class State:
     def put_job(self, job: Job) -> None:
         live = self.live[job.id]
         check_move(JOB_MOVES, live.job.state, job.state)
+        if job.started_at != live.job.started_at and job.id in self.dependents:
+            self.changed_dependencies += [(dependent, job, None) for dependent in self.dependents[job.id]]
         live.job = self.decision.jobs[job.id] = job
         self._changed[job.id] = live
         if job.state.is_final:
             del self.live[job.id]
-            self.ended_dependencies += [(dependent, job) for dependent in self.dependents.pop(job.id, ())]
+            self.changed_dependencies += [(dependent, job, None) for dependent in self.dependents.pop(job.id, ())]
+            self._task_dependents.pop(job.id, None)
+            if live.singleton_queue:
+                self._leave_singleton_queue(job, live.singleton_queue)
             if job.policy.has_follow_up:
                 self.ended_with_follow_ups.append(job)
             for next_id in self.timetable.remove_job(job) if job.policy.schedule else ():
@@ -333,6 +365,9 @@ class State:
         self.decision.attempts[attempt.id] = attempt
         is_counted = attempt.state is not _ASSIGNED and attempt.state is not _PENDING
         live.job = self.decision.jobs[job_id] = _counted(job, old, attempt) if is_counted else job
+        if is_counted and (by_task := self._task_dependents.get(job_id)):
+            waiting = (*by_task.get(index, ()), *by_task.get(None, ()))
+            self.changed_dependencies += [(dependent, live.job, attempt) for dependent in waiting]
 
     def stop_attempt(self, attempt: Attempt, reason: StopReason, by: str | None = None) -> None:
         """Orders the stop and records why. An earlier reason stays."""
@@ -359,6 +394,18 @@ class State:
         self.decision.events.append(
             TaskEvent(kind, now, attempt.id, state, message, failures, attempt.failure, delay, by)
         )
+
+    def _watch(self, live: LiveJob, dependency: Dependency, other: LiveJob) -> None:
+        live.wait_for(dependency, other)
+        if dependency.is_about_tasks:
+            self._task_dependents.setdefault(other.job.id, {}).setdefault(dependency.task_index, []).append(live.job.id)
+
+    def _leave_singleton_queue(self, job: Job, line: list[int]) -> None:
+        line.remove(job.id)
+        if line:
+            self.touch(self.live[line[0]])
+        else:
+            del self.singleton_queues[job.user, job.policy.singleton_name]
 
     def _move(self, live: LiveJob, old: Attempt | None, new: Attempt) -> None:
         index = new.id.task_index

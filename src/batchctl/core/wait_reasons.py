@@ -11,7 +11,6 @@ from msgspec import Struct
 from batchctl import units
 from batchctl.core import gpus
 from batchctl.core.cluster import Cluster, Node, Scaling
-from batchctl.core.jobs import VERBS
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Service, StopReason
 from batchctl.core.scheduler.capacity import CPUS, MEMORY, Resource, amounts, gang_places
@@ -28,6 +27,7 @@ class WaitKind(StrEnum):
     NOT_QUEUED = auto()
     HELD = auto()
     DEPENDENCY = auto()
+    DEPENDENCY_UNMET = auto()
     START_AFTER = auto()
     BACKOFF = auto()
     MAX_PARALLEL = auto()
@@ -135,11 +135,22 @@ def _own_reason(state: State, live: LiveJob, now: float) -> WaitReason | None:
     if live.lacks_os_user:
         remedy = f"`batchctl user assign {shlex.quote(job.user)} --os-user USER`"
         return WaitReason(WaitKind.HELD, f"is held, as it has no OS user; an administrator names one with {remedy}")
+    if policy.unmet_dependency:
+        message = (
+            f"waits until it is cancelled, as its dependency on job {policy.unmet_dependency} can no longer be met"
+        )
+        return WaitReason(WaitKind.DEPENDENCY_UNMET, message)
     if live.awaited:
-        first_id, others = next(iter(live.awaited)), len(live.awaited) - 1
-        more = f", and for {units.count(others, 'other job')}" if others else ""
-        message = f"waits for job {first_id} to {VERBS[live.conditions[first_id][0]]}{more}"
+        one, others = next(iter(live.awaited.values()))[0], len(live.awaited) - 1
+        more = f", {'or' if policy.after_any else 'and'} for {units.count(others, 'other job')}" if others else ""
+        return WaitReason(WaitKind.DEPENDENCY, f"waits for {one.subject} to {one.condition.verb}{more}")
+    if ahead := live.same_named_ahead:
+        return WaitReason(WaitKind.DEPENDENCY, f"waits for job {ahead}, which has the same name")
+    if live.counterparts and not live.pending:
+        message = f"waits for the tasks of the same index in job {next(iter(live.counterparts))}"
         return WaitReason(WaitKind.DEPENDENCY, message)
+    if policy.has_unmet_tasks and not live.pending:
+        return WaitReason(WaitKind.DEPENDENCY, "starts no more tasks, as their dependency can no longer be met")
     if live.is_early:
         return WaitReason(WaitKind.START_AFTER, f"waits for its start time, in {_left(policy.start_after, now)}")
     if service := live.awaited_service:

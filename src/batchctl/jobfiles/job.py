@@ -9,7 +9,7 @@ from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.pipelines import Link, Outline
 from batchctl.errors import Invalid
 from batchctl.jobfiles.nodes import PLACEHOLDER, BadFile, Node, Place
-from batchctl.spec.spec import Condition
+from batchctl.spec.spec import Condition, Dependency
 from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import JobSpec
 
@@ -18,12 +18,17 @@ _OF_ONE_JOB = re.compile(r"(jobs|services)\[(\d+)\]\.?(?:spec\.)?(.*)", re.DOTAL
 
 
 class After(NamedTuple):
-    job: str  # an id, `last` or a name
-    condition: str = "succeeded"  # or failed, or finished
+    job: str  # a name, or an id or `last` that may have a task, as in 12.3
+    condition: str = "succeeded"  # It may have a delay, as in started+5m.
+
+    @classmethod
+    def of(cls, one: Dependency) -> "After":
+        task, delay = "" if one.task_index is None else f".{one.task_index}", f"+{one.delay:.15g}s" if one.delay else ""
+        return cls(f"{one.job_id}{task}", f"{one.condition}{delay}")
 
     @property
     def is_by_name(self) -> bool:
-        return not re.fullmatch(r"last|\d{1,18}", self.job, re.ASCII)
+        return not re.fullmatch(r"(last|\d{1,18})(\.\d{1,9})?", self.job, re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,9 @@ def link(jobs: list[Job]) -> None:
         outside = [after for after in job.after if after.job not in names and not after.is_by_name]
         job.follows += [after for after in job.after if after not in outside]
         job.after = outside
+        if any("+" in after.condition for after in job.follows):
+            problem = "a delay is only for a job outside the file. Put a `sleep` at the start of this one."
+            raise BadFile(job.origin_of("after") or job.place, problem)
     outlines = [Outline(job.spec.name, [Link(name, Condition(how)) for name, how in job.follows]) for job in jobs]
     try:
         pipelines.memberships(outlines)

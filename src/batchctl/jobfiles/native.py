@@ -181,10 +181,19 @@ def _after(node: Node) -> After:
         job, colon, condition = node.text().rpartition(":")
         if not (job if colon else condition):
             raise node.refusal("names no job. Give an id, a name or `last`.")
-        return After(job, _condition(node.with_text(condition))) if colon else After(node.text())
-    fields = node.fields(("job_id", "condition"))
+        if not colon:
+            return After(node.text())
+        condition, plus, delay = condition.partition("+")
+        return After(job, _condition(node.with_text(condition)) + (_delay(node.with_text(delay)) if plus else ""))
+    fields = node.fields(("job_id", "condition", "task_index", "delay"))
     job = str(required(node, fields, "job_id").integer(1, 10**18 - 1))
-    return After(job, _condition(fields["condition"])) if "condition" in fields else After(job)
+    task = f".{fields['task_index'].integer(0, 10**9 - 1)}" if "task_index" in fields else ""
+    condition = _condition(fields["condition"]) if "condition" in fields else "succeeded"
+    return After(job + task, condition + (_delay(fields["delay"]) if "delay" in fields else ""))
+
+
+def _delay(node: Node) -> str:
+    return f"+{node.seconds():.3f}".rstrip("0").rstrip(".") + "s"
 
 
 def _condition(node: Node) -> str:

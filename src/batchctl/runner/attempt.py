@@ -83,8 +83,8 @@ class Attempt:
         self.console: Console | None = None
         self._files: OutputFiles | None = None
         try:
-            if "files" in launch:
-                self._files = OutputFiles(host.reactor, self.output, launch["files"])
+            if files := launch.get("files"):
+                self._files = OutputFiles(host.reactor, self.output, files)
                 self.starter.stdio = self.starter.stdio._replace(stderr=self._files.stderr)
             if launch.get("stdin") or launch.get("tty"):
                 send, give_up = partial(host.process_trees.send, self.tree), partial(self.abort, "disconnected")

@@ -213,9 +213,9 @@ class Launch(PlainOptions):
     worker: WorkerRules | None  # set if they are the workers of a pool
     probe: NotRequired[Probe | None]  # set if they are the replicas of a service
     sandbox: NotRequired[Plan | None]  # its containers and volumes
-    files: NotRequired[FileNames]
+    files: NotRequired[FileNames | None]
     env_patterns: NotRequired[dict[str, str]]  # for `str.format_map`
-    warning: NotRequired[TimeoutWarning]
+    warning: NotRequired[TimeoutWarning | None]
     transfer: Transfer | None
     has_own_output_dir: bool  # The runner has given one attempt a directory, from which it is stored.
     # For an engine that has to reserve slots. The runner reads only the shape's CPUs.

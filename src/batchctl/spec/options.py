@@ -14,7 +14,7 @@ from os import PathLike
 from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, TypedDict
 
 from batchctl.spec import limits
-from batchctl.v1.spec_pb2 import JobSpec, Step
+from batchctl.v1.spec_pb2 import Dependency, JobSpec, Step
 
 
 class HasId(Protocol):
@@ -26,8 +26,8 @@ Duration: TypeAlias = str | float | timedelta
 Size: TypeAlias = str | int
 Text: TypeAlias = str | bytes | PathLike[str] | float
 Path: TypeAlias = str | PathLike[str]
-# A job, which must succeed, or a job and one of "succeeded", "failed" and "finished".
-After: TypeAlias = int | HasId | tuple[int | HasId, str]
+# A job, which must succeed; a job and a condition such as "failed" or "started+5m"; or the API's message.
+After: TypeAlias = int | HasId | tuple[int | HasId, str] | Dependency
 # States by name, such as "failed", or by their values in `batchctl.v1.job_pb2`.
 States: TypeAlias = str | int | Iterable[str | int]
 
@@ -214,6 +214,15 @@ class JobOptions(_JobOrService, Needs, total=False):
         int | None, Field(Kind.COUNT, "N tasks that start, fail and are retried together.", is_for_pool_jobs=False)
     ]
 
+    whole_node: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Give each task a node, with all its CPUs and GPUs.",
+            proto="resources.whole_node",
+            is_for_pool_jobs=False,
+        ),
+    ]
     leader_only: Annotated[
         bool | None,
         Field(
@@ -272,8 +281,16 @@ class JobOptions(_JobOrService, Needs, total=False):
 
     after: Annotated[
         After | Sequence[After] | None,
-        Field(Kind.DEPENDENCIES, "Wait until that job has succeeded, :failed or :finished.", most=limits.DEPENDENCIES),
+        Field(
+            Kind.DEPENDENCIES,
+            "Wait until that job, or ID.TASK, has succeeded, :failed, :finished, :unsuccessful or :started, maybe "
+            "+5m later. :same_index waits task by task.",
+            most=limits.DEPENDENCIES,
+        ),
     ]
+    after_any: Annotated[bool | None, Field(Kind.SWITCH, "One of the --after is enough.")]
+    after_same_name: Annotated[bool | None, Field(Kind.SWITCH, "Wait for your earlier jobs of this --name.")]
+    wait_if_unmet: Annotated[bool | None, Field(Kind.SWITCH, "Stay queued, and do not fail, if --after cannot be met.")]
     start_after: Annotated[datetime | Duration | None, Field(Kind.TIME, "2h, 23:30 or 2030-01-31T23:30.")]
     hold: Annotated[bool | None, Field(Kind.SWITCH, "Start nothing until `batchctl release`.")]
 

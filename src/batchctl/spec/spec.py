@@ -141,11 +141,38 @@ class Condition(StrEnum):
     SUCCEEDED = auto()
     FAILED = auto()
     FINISHED = auto()
+    UNSUCCESSFUL = auto()
+    STARTED = auto()
+    SAME_INDEX = auto()
+
+    @property
+    def verb(self) -> str:
+        return _VERBS[self]
+
+
+_VERBS = {
+    Condition.SUCCEEDED: "succeed",
+    Condition.FAILED: "fail",
+    Condition.FINISHED: "finish",
+    Condition.UNSUCCESSFUL: "fail or be cancelled",
+    Condition.STARTED: "start",
+    Condition.SAME_INDEX: "succeed, task by task",
+}
 
 
 class Dependency(Struct, frozen=True):
     job_id: int
     condition: Condition = Condition.SUCCEEDED
+    task_index: int | None = None
+    delay: float = 0.0
+
+    @property
+    def subject(self) -> str:
+        return f"job {self.job_id}" if self.task_index is None else f"task {self.task_index} of job {self.job_id}"
+
+    @property
+    def is_about_tasks(self) -> bool:
+        return self.task_index is not None or self.condition is Condition.SAME_INDEX
 
 
 class Membership(Struct, frozen=True):
@@ -211,6 +238,14 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     held: bool = False
     start_after: float | None = None
     after: tuple[Dependency, ...] = ()
+    after_any: bool = False
+    after_same_name: bool = False
+    wait_if_unmet: bool = False
+    singleton_name: str = ""  # its name, if it has `after_same_name` or a later job that has waits for it
+    # What has become of `after`, where the other jobs' records cannot tell a new server.
+    is_after_met: bool = False  # with `after_any`
+    unmet_dependency: int = 0  # with `wait_if_unmet`: the job that did not meet it
+    has_unmet_tasks: bool = False  # No task starts that still waits for one of the same index.
     has_setup: bool = False
     is_gang: bool = False
     leader_only: bool = False

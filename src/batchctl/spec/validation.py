@@ -8,7 +8,7 @@ from batchctl import patterns
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import checks, limits, run_options
 from batchctl.spec.limits import SpecLimits
-from batchctl.spec.spec import Binding, Container, Inheritance, JobSpec, Policy, Retries, Step, Volume
+from batchctl.spec.spec import Binding, Condition, Container, Inheritance, JobSpec, Policy, Retries, Step, Volume
 
 _WORD = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REGISTRY = r"(?:localhost|[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+|[A-Za-z0-9-]+(?=:)|\[[0-9a-fA-F:]+\])(?::\d+)?"
@@ -128,6 +128,7 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     counted_by = "grid" if spec.sweep and spec.sweep.grid else "task_count"
     checks.check_limit(counted_by, spec.policy.task_count, "tasks", allowed.tasks)
     _check_policy(spec.policy)
+    check_dependencies(spec.policy)
     if spec.policy.leader_only and (not spec.policy.is_gang or any(one.barrier is not None for one in spec.steps)):
         raise Invalid("leader_only", "is for a gang with no barrier. Give `gang`, or leave it out.", mentions=["gang"])
     if spec.policy.is_interactive:
@@ -283,6 +284,18 @@ def _check_interactive(field: str, spec: JobSpec) -> None:
         )
 
 
+def check_dependencies(policy: Policy) -> None:
+    if policy.after_same_name and not policy.singleton_name:
+        raise Invalid("after_same_name", "waits for jobs of the same name. Give `name` too.", mentions=["name"])
+    for one in (one for one in policy.after if one.condition is Condition.SAME_INDEX):
+        if one.task_index is not None or one.delay:
+            raise Invalid("after", "same_index takes neither a task nor a delay. Leave that out.")
+        if policy.is_gang or policy.in_order or policy.after_any or policy.awaits_inputs:
+            others = ["gang", "in_order", "after_any", "expand_at_start"]
+            problem = "same_index starts each task by itself, so it rules out `gang`, `in_order`, `after_any` and "
+            raise Invalid("after", f"{problem}`expand_at_start`. Wait for the whole job instead.", mentions=others)
+
+
 def _check_policy(policy: Policy) -> None:
     checks.check_range("task_count", policy.task_count, 1, limits.HIGHEST_INDEX + 1)
     checks.check_range("first_task_index", policy.first_index, 0, limits.HIGHEST_INDEX + 1 - policy.task_count)
@@ -334,6 +347,9 @@ def _exec_bytes(strings: Collection[str]) -> int:
 
 
 def warnings_of(spec: JobSpec) -> Iterator[Invalid]:
+    for field in ("after_any", "wait_if_unmet"):
+        if getattr(spec.policy, field) and not (spec.policy.after or spec.policy.membership):
+            yield Invalid(field, "has no effect, as there is no `after`", mentions=["after"])
     if spec.append_files and not (spec.stdout_file or spec.stderr_file):
         yield Invalid("append_files", "has no effect, as there is no stdout_file or stderr_file")
     if spec.warning_signal and not spec.timeout:

@@ -47,16 +47,12 @@ _Entries = TypeVar("_Entries", bound=Sized)
 _END_OF_YEAR_9999 = 253_402_300_799
 _MOST_CPUS_OR_GPUS = 1_000_000
 _LEAST_MEMORY = 1024 * 1024
-_CONDITIONS = {
-    Condition.SUCCEEDED: spec_pb2.CONDITION_SUCCEEDED,
-    Condition.FAILED: spec_pb2.CONDITION_FAILED,
-    Condition.FINISHED: spec_pb2.CONDITION_FINISHED,
-}
+_CONDITIONS = {condition: spec_pb2.Condition.Value(f"CONDITION_{condition.name}") for condition in Condition}
 _PLACEMENTS = {Placement.PACK: spec_pb2.PLACEMENT_PACK, Placement.SPREAD: spec_pb2.PLACEMENT_SPREAD}
 _TARGETS = {target: spec_pb2.SignalTarget.Value(f"SIGNAL_TARGET_{target.name}") for target in SignalTarget}
 # A change to one field of a group replaces the others too.
 _ALTERNATIVES = (
-    {"command", "run", "steps", "pool"},
+    {"command", "run", "arguments", "steps", "pool"},
     {"task_count", "first_task_index", "each_line", "each_file", "gang"},
     {"workdir", "workdir_tree"},
 )
@@ -92,6 +88,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         task_count=defaults.policy.task_count if count is None else count,
         retries=_retries_from(given),
         held=message.hold,
+        singleton_name=options["name"] if message.after_same_name else "",
         is_interactive=message.stdin or message.tty,
         has_follow_up=bool(message.on_failure or message.on_success),
         awaits_inputs=bool(message.each_file or message.each_line or message.each_row),
@@ -419,6 +416,8 @@ def shape_from(message: spec_pb2.Resources, shape: Shape) -> Shape:
         shape = replace(shape, gpu_milli=gpu_milli_from("resources.gpus", message.gpus))
     if message.HasField("memory"):
         shape = replace(shape, memory=_bytes_from("resources.memory", message.memory))
+    if message.HasField("whole_node"):
+        shape = replace(shape, whole_node=message.whole_node)
     if shape.gpu_memory or shape.gpu_type or message.gpu_memory or message.gpu_type:
         shape = _with_kind_of_gpus(message, shape)
     if not message.named:
@@ -457,6 +456,7 @@ def shape_to(shape: Shape) -> spec_pb2.Resources:
         gpus=shape.gpu_milli / MILLI or None,
         gpu_memory=shape.gpu_memory or None,
         gpu_type=shape.gpu_type or None,
+        whole_node=shape.whole_node or None,
         named=dict(shape.named),
     )
 
@@ -518,7 +518,12 @@ def env_to(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def dependency_to(dependency: Dependency) -> spec_pb2.Dependency:
-    return spec_pb2.Dependency(job_id=dependency.job_id, condition=_CONDITIONS[dependency.condition])
+    return spec_pb2.Dependency(
+        job_id=dependency.job_id,
+        condition=_CONDITIONS[dependency.condition],
+        task_index=dependency.task_index,
+        delay=duration_to(dependency.delay or None),
+    )
 
 
 def condition_from(field: str, given: int) -> Condition:
@@ -591,7 +596,15 @@ def _placement_from(name: str, given: int) -> Placement:
 
 
 def _dependencies_from(name: str, messages: Sequence[spec_pb2.Dependency]) -> tuple[Dependency, ...]:
-    dependencies = (Dependency(one.job_id, condition_from(name, one.condition)) for one in _entries(name, messages))
+    dependencies = (
+        Dependency(
+            one.job_id,
+            condition_from(name, one.condition),
+            one.task_index if one.HasField("task_index") else None,
+            seconds_from(name, one.delay),
+        )
+        for one in _entries(name, messages)
+    )
     return tuple(dict.fromkeys(dependencies))  # The scheduler would compare each repeat with every other.
 
 

@@ -36,6 +36,7 @@ def sentence(message: str) -> str:
 
 def shape(needs: Shape) -> str:
     parts = [
+        "a whole node" if needs.whole_node else "",
         units.count(needs.cpu_milli / MILLI, "CPU"),
         f"{units.size(needs.memory)} of memory" if needs.memory else "",
         needs.gpus_in_words if needs.gpu_milli else "",

@@ -10,7 +10,6 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from batchctl import units
-from batchctl.core.jobs import VERBS
 from batchctl.core.principal import Role
 from batchctl.ostext import to_wire
 from batchctl.web import charts, formatting
@@ -32,7 +31,7 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.globals.update(static=_PREFIX, Role=Role, VERBS=VERBS, SPANS=charts.SPANS)
+_ENVIRONMENT.globals.update(static=_PREFIX, Role=Role, SPANS=charts.SPANS)
 _ENVIRONMENT.filters.update(
     size=units.size,
     number=units.number,

@@ -91,14 +91,14 @@ def check_waiting(store, state, now, seen):
         assert fits(store, job, workers, free), "a job reserves capacity behind a pool"
 
 
-def check_starts(store, engine, decision):
+def check_starts(store, engine, decision, checks_dependencies=True):
     numbers = [slot.number for _, slot in slots_in(store)]
     assert len(numbers) == len(set(numbers)), "two slots have one number"
     for job_id, attempts in decision.starts.items():
         policy = store.jobs[job_id].policy
         assert not policy.held, "a held job started"
         assert not engine.begun & {attempt.id for attempt in attempts}, "an attempt runs twice"
-        for other in policy.after:
+        for other in policy.after if checks_dependencies else ():
             outcome = store.jobs[other.job_id].state
             assert outcome.is_final, "a dependency was not awaited"
             assert other.condition in (Condition.FINISHED, str(outcome)), "a dependency broke"
@@ -123,7 +123,11 @@ def check_history(store, engine, seen):
         rules = store.jobs[job_id].policy.retries
         kinds = [attempt.failure.kind for attempt in attempts[:-1] if attempt.failure]
         seen.update(kinds)
-        spent = (kind for kind in kinds if kind not in (FailureKind.DRAINED, FailureKind.PREEMPTED, FailureKind.GANG))
+        spent = (
+            kind
+            for kind in kinds
+            if kind not in (FailureKind.DRAINED, FailureKind.PREEMPTED, FailureKind.REQUEUED, FailureKind.GANG)
+        )
         retried = Counter(kind is FailureKind.LOST for kind in spent)
         if store.jobs[job_id].policy.is_gang:  # Its retries are spent by the cause, whichever task had it.
             assert len(attempts) == len(tries[job_id, 0]), "a gang is retried in part"

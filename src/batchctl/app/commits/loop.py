@@ -32,10 +32,12 @@ from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job
 from batchctl.core.reports import Adopted, Ended, Report, Unstarted
 from batchctl.core.state import Intake, LiveRecords, State
+from batchctl.core.transitions import TaskState
 from batchctl.engines.engine import Assignment, Engine
 from batchctl.engines.gateway import Answerer
 from batchctl.errors import Unavailable, UserError
 from batchctl.runner.protocol import Launch
+from batchctl.spec.limits import MOST_TASKS
 from batchctl.spec.spec import Submission
 from batchctl.store.store import Store, StoreError
 
@@ -77,7 +79,7 @@ class CommitLoop:
         new_state: Callable[[Cluster, LiveRecords], State],
     ) -> None:
         self.is_dispatching = True
-        self.intake = Intake(self._read_submission)
+        self.intake = Intake(self._read_submission, self._read_attempts)
         self.preparers: list[Callable[[Decision], None]] = []  # Each may add to a decision before its commit.
         self.observers: list[Callable[[Decision, float], None]] = []  # Each gets every commit, and its duration.
         self._store = store
@@ -321,6 +323,15 @@ class CommitLoop:
 
     def _read_submission(self, job_id: int) -> Submission:
         return self._in_progress.submissions.get(job_id) or self._committed.submission(job_id)
+
+    def _read_attempts(self, job_id: int, only: int | None) -> list[Attempt]:
+        reader = self._store.reader
+        stored = (
+            reader.latest_attempts(job_id, 0, list(TaskState), MOST_TASKS)
+            if only is None
+            else reader.task_attempts(job_id, only)
+        )
+        return stored + self._in_progress.attempts_of(job_id, only)
 
     def _reload(self) -> None:
         self.state, self._is_stale = self._load(), False

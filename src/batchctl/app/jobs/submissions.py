@@ -28,7 +28,7 @@ from batchctl.errors import AlreadyExists, Exhausted, WrongState, quoted
 from batchctl.home import Home
 from batchctl.spec import validation
 from batchctl.spec.spec import JobSpec, Lists, Submission
-from batchctl.store.reader import JobFilter
+from batchctl.store.reader import JobFilter, JobView
 from batchctl.store.store import Store
 
 _Result = TypeVar("_Result")
@@ -128,6 +128,10 @@ class Submissions:
         after = tuple(other for other in rerun.after if other.job_id in remaining)
         policy = replace(job.policy, held=False, start_after=None, after=after, time_limit=None)
         policy = replace(policy, held_by="", imposed_timeout=None, imposed_memory=None)
+        singleton_name = old.spec.policy.singleton_name if policy.after_same_name else ""
+        policy = replace(
+            policy, singleton_name=singleton_name, is_after_met=False, unmet_dependency=0, has_unmet_tasks=False
+        )
         spec = replace(old.spec, snapshot=None, trace={}, policy=policy)
         new = replace(old, spec=spec, annotations=None, retry_of=job.id, subset=subset)
         return replace(new, request_id=request_id, requested_by=None if by.user == job.user else by.user)
@@ -223,9 +227,18 @@ class Submissions:
             with_snapshots = [replace(one, spec=spec) for one, spec in zip(submissions, specs, strict=True)]
             result = submit_to_core(state, with_snapshots, now)
             state.decision.lists.update(lists)
+            for name, job_ids in same_named.items():
+                jobs.add_to_singleton_queue(state, job_ids, name)
             return result
 
         async def commit() -> _Result:
+            for one in (one for one in submissions if one.spec.policy.after_same_name):
+                # The jobs before the last one that is in the queue are in it too.
+                last = self._commits.state.singleton_queues.get((one.user, one.spec.name), [0])[-1]
+                found = await asyncio.to_thread(
+                    self._unfinished_of_same_name, one, self._settings.max_unfinished_jobs, last
+                )
+                same_named[one.spec.name] = [view.job.id for view in found]
             return await self._apply_with_snapshots([one.spec for one in submissions], submissions, lists, by, change)
 
         async def commit_unless_running() -> _Result:
@@ -233,13 +246,18 @@ class Submissions:
                 await asyncio.to_thread(self._check_none_runs, guarded)
                 return await commit()
 
+        same_named: dict[str, list[int]] = {}
         guarded = [one for one in submissions if one.spec.unless_running]
         return await (asyncio.shield(commit_unless_running()) if guarded else commit())
 
-    def _check_none_runs(self, submissions: Sequence[Submission]) -> None:
+    def _unfinished_of_same_name(self, one: Submission, limit: int, after_id: int = 0) -> list[JobView]:
         unfinished = [state for state in JobState if not state.is_final]
+        wanted = JobFilter(unfinished, patterns.escape(one.spec.name), user=one.user, min_id=after_id + 1)
+        return self._reader.views(wanted, limit)
+
+    def _check_none_runs(self, submissions: Sequence[Submission]) -> None:
         for one in submissions:
-            for view in self._reader.views(JobFilter(unfinished, patterns.escape(one.spec.name), user=one.user), 1):
+            for view in self._unfinished_of_same_name(one, 1):
                 problem = f"job {view.job.id} is named {quoted(view.name)} and has not ended, so nothing was submitted."
                 raise AlreadyExists(problem, field="unless_running")
 

@@ -75,6 +75,8 @@ class Launches:
         account = account_of(job.os_user) if job.os_user else self._own_account
         assignments = [self._assignment(submission, attempt) for attempt in attempts]
         spec = scratch.with_workdir(submission, job.id, self._home, account, self._settings)
+        if job.policy.shape.whole_node:  # Its size was settled when it was admitted.
+            spec, is_pinned = replace(spec, policy=replace(spec.policy, shape=job.policy.shape)), True
         if spec.trace:
             spec = replace(spec, env=spec.trace | spec.env)
         if not sandboxes.needs_settings(spec):
@@ -125,6 +127,9 @@ class Launches:
             worker=to_builtins(submission.pool),
             probe=to_builtins(spec.probe),
             sandbox=None,
+            files=None,
+            env_patterns={},
+            warning=None,
             transfer=None,
             has_own_output_dir=False,
             shape=to_builtins(shape),

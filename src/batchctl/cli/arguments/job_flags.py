@@ -13,17 +13,23 @@ from batchctl.cli.arguments.signatures import Argument, Option, OptionGroup
 from batchctl.errors import quoted
 from batchctl.spec.options import FIELDS, JobOptions, Kind
 
-_AFTER = re.compile(r"(\d{1,18}|last)(?::(succeeded|failed|finished))?", re.ASCII)
+_AFTER = re.compile(
+    r"((?:\d{1,18}|last)(?:\.\d{1,9})?)(?::(?:succeeded|failed|finished|unsuccessful|started|same_index)(?:\+(.+))?)?",
+    re.ASCII,
+)
 
 
 def _dependencies(flag: str, texts: list[str]) -> list[tuple[str, str]]:
-    """Each is an id or `last`, and a condition. Only a server can resolve `last`."""
+    """Each is an id or `last`, maybe with a task, and a condition. Only a server can resolve `last`."""
     found = []
     for text in texts:
         if not (match := _AFTER.fullmatch(text.lower())):
             problem = f"{quoted(text)} is not a job's id or `last`, alone or with :succeeded, :failed or :finished."
-            raise click.BadParameter(problem, param_hint=flag)
-        found.append((match[1], match[2] or "succeeded"))
+            more = "There are also :unsuccessful, :started and :same_index, as in 12.3:started+5m for task 3."
+            raise click.BadParameter(f"{problem} {more}", param_hint=flag)
+        if match[2]:
+            parsing.duration(match[2])
+        found.append((match[1], match[0].partition(":")[2] or "succeeded"))
     return found
 
 

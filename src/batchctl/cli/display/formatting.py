@@ -40,6 +40,13 @@ def task_state(state: int) -> str:
     return enum_name(job_pb2.TaskState.DESCRIPTOR, state)
 
 
+def dependency(one: spec_pb2.Dependency) -> str:
+    """As `--after` takes it."""
+    task = f".{one.task_index}" if one.HasField("task_index") else ""
+    delay = f"+{units.duration(one.delay.ToMicroseconds() / 1e6)}" if one.HasField("delay") else ""
+    return f"{one.job_id}{task}:{condition_of(one)}{delay}"
+
+
 def condition_of(dependency: spec_pb2.Dependency) -> str:
     return enum_name(spec_pb2.Condition.DESCRIPTOR, dependency.condition or spec_pb2.CONDITION_SUCCEEDED).lower()
 
@@ -108,6 +115,7 @@ def counts(tasks: TaskCounts) -> str:
 
 def shape(resources: spec_pb2.Resources) -> str:
     parts = [
+        "a whole node" if resources.whole_node else "",
         units.count(resources.cpus, "CPU"),
         f"{units.size(resources.memory)} of memory" if resources.memory else "",
         units.count(resources.gpus, f"{resources.gpu_type} GPU".lstrip()) if resources.gpus else "",

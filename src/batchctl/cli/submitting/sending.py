@@ -19,6 +19,7 @@ from batchctl.client.wire.transports import drive
 from batchctl.errors import quoted
 from batchctl.v1.job_pb2 import Job
 from batchctl.v1.service_service_pb2 import ServiceSpec
+from batchctl.v1.spec_pb2 import Dependency
 
 if TYPE_CHECKING:
     from batchctl.jobfiles.job import After
@@ -33,7 +34,7 @@ def send(client: CommandClient, flags: JobFlags, *, wait_for_services: bool = Fa
         unread_input.review(flags, [prepared], map(flags.given.get, ("each_line", "each_row")))
         unread_input.fail_reads(flags, [prepared], [flags.given.get("each_line")])
         # After the checks: `last` needs a server, and bad input must not start one.
-        prepared.request.spec.after.extend(specs.dependency((one_id(client, job), how)) for job, how in after)
+        prepared.request.spec.after.extend(_dependency(client, *one) for one in after)
         return [_send_job(client, prepared)]
     from batchctl.cli.submitting import drafts, services  # Slow to load.
 
@@ -51,7 +52,10 @@ def send(client: CommandClient, flags: JobFlags, *, wait_for_services: bool = Fa
     for job, prepared in zip(jobs, submissions, strict=True):
         with drafts.pointing_into(job):
             prepared.request.spec.after.extend(
-                specs.dependency((_job_id(client, one), one.condition)) for one in job.after
+                specs.dependency((_id_of_name(client, one), one.condition))
+                if one.is_by_name
+                else _dependency(client, *one)
+                for one in job.after
             )
     with drafts.pointing_into(*documents):
         if len(documents) == 1:
@@ -97,10 +101,16 @@ def _sending(submissions: Sequence[Submission]) -> Iterator[None]:
         say(f"skipped {units.count(skipped, 'input')} whose output exists")
 
 
-def _job_id(client: CommandClient, after: "After") -> int:
+def _dependency(client: CommandClient, job: str, condition: str) -> Dependency:
+    job, _, task = job.partition(".")
+    dependency = specs.dependency((one_id(client, job), condition))
+    if task:
+        dependency.task_index = int(task)
+    return dependency
+
+
+def _id_of_name(client: CommandClient, after: "After") -> int:
     """A name means the newest job of that name."""
-    if not after.is_by_name:
-        return one_id(client, after.job)
     for job in client.jobs(name=patterns.escape(after.job), limit=1):
         return job.job_id
     raise NotFound(

@@ -49,12 +49,15 @@ def _fields_for(name: str, value: Any) -> dict[str, Any]:
 
 
 def dependency(after: After) -> Dependency:
+    if isinstance(after, Dependency):
+        return after
     job, condition = with_condition(after)
     job_id = getattr(job, "id", job)
     if not isinstance(job_id, int):
         raise InvalidRequest(f"{quoted(job)} is neither a job's id nor its handle.")
+    condition, plus, delay = condition.partition("+") if isinstance(condition, str) else (condition, "", "")
     [member] = values.members(Condition.DESCRIPTOR, condition)
-    return Dependency(job_id=job_id, condition=member)
+    return Dependency(job_id=job_id, condition=member, delay=values.duration(delay) if plus else None)
 
 
 def with_condition(after: Any) -> tuple[Any, str]:
@@ -65,7 +68,7 @@ def with_condition(after: Any) -> tuple[Any, str]:
 def listed(after: Any) -> list[Any]:
     """The option `after` is one dependency, or several."""
     is_pair = isinstance(after, tuple) and len(after) == 2 and isinstance(after[1], str)
-    is_one = is_pair or isinstance(after, int | str) or hasattr(after, "id")
+    is_one = is_pair or isinstance(after, int | str | Dependency) or hasattr(after, "id")
     return [after] if is_one else list(after)
 
 

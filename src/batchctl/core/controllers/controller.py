@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from batchctl.core.decision import Alert, Recall
 from batchctl.core.dispatch import fill_workers
 from batchctl.core.events import Event
-from batchctl.core.jobs import stop, submit_checked
+from batchctl.core.jobs import cancel_attempt, end_if_done, stop, submit_checked
 from batchctl.core.records import Attempt, AttemptId, Declared, Failure, StopReason
 from batchctl.core.state import State
-from batchctl.spec.spec import Submission
+from batchctl.spec.spec import Dependency, Submission
 
 _Desired = TypeVar("_Desired")
 _Observed = TypeVar("_Observed")
@@ -31,10 +31,48 @@ class Submit(Struct, frozen=True):
 
 
 class Release(Struct, frozen=True):
-    """The job no longer waits for this other job."""
+    """The job no longer waits for this dependency."""
 
     job_id: int
-    dependency_id: int
+    dependency: Dependency
+    start_after: float | None = None  # the end of its delay
+    is_enough: bool = False  # Nor does it wait for any other.
+
+
+class WaitForever(Struct, frozen=True):
+    """The job stays queued and never starts, because of how this other job has ended."""
+
+    job_id: int
+    other_id: int
+
+
+class ReleaseTask(Struct, frozen=True):
+    """The tasks of this index that it waited for have succeeded."""
+
+    job_id: int
+    index: int
+
+
+class SkipTask(Struct, frozen=True):
+    """Cancels a task that has not started. Its job goes on, and fails in the end."""
+
+    job_id: int
+    index: int
+    failure: Failure
+
+
+class ReleaseCounterparts(Struct, frozen=True):
+    """No task of the job waits for one of this other job any longer."""
+
+    job_id: int
+    other_id: int
+
+
+class FailRemainingTasks(Struct, frozen=True):
+    """The job fails once the tasks that have been released have ended."""
+
+    job_id: int
+    failure: Failure
 
 
 class Fail(Struct, frozen=True):
@@ -96,6 +134,11 @@ Action = (
     Submit
     | Alert
     | Release
+    | WaitForever
+    | ReleaseTask
+    | SkipTask
+    | ReleaseCounterparts
+    | FailRemainingTasks
     | Fail
     | Cancel
     | Route
@@ -129,9 +172,30 @@ def apply(state: State, action: Action, now: float) -> None:
             submit_checked(state, submission, state.live_job, now)
         case Alert():
             state.decision.alerts.append(action)
-        case Release(job_id, dependency_id):
-            del state.live[job_id].awaited[dependency_id]
+        case Release():
+            _release(state, action)
+        case WaitForever(job_id, other_id):
+            live = state.live[job_id]
+            live.awaited.clear()
+            live.counterparts.clear()
+            state.put_job(replace(live.job, policy=replace(live.job.policy, unmet_dependency=other_id)))
+        case ReleaseTask(job_id, index):
+            state.put_attempt(Attempt(AttemptId(job_id, index, 0)))
+        case SkipTask(job_id, index, failure):
+            live = state.live[job_id]
+            state.put_job(replace(live.job, failure=live.job.failure or failure))
+            cancel_attempt(state, Attempt(AttemptId(job_id, index, 0), failure=failure), now)
+            end_if_done(state, live, now, now)
+        case ReleaseCounterparts(job_id, other_id):
+            del state.live[job_id].counterparts[other_id]
             state.touch(state.live[job_id])
+        case FailRemainingTasks(job_id, failure):
+            live = state.live[job_id]
+            live.counterparts.clear()
+            if live.has_fresh_tasks:
+                policy = replace(live.job.policy, has_unmet_tasks=True)
+                state.put_job(replace(live.job, policy=policy, failure=live.job.failure or failure))
+                end_if_done(state, live, now, now)
         case Fail(job_id, failure, is_unneeded):
             state.put_job(replace(state.live[job_id].job, is_unneeded=is_unneeded))
             stop(state, state.live[job_id], failure, now)
@@ -161,6 +225,18 @@ def apply(state: State, action: Action, now: float) -> None:
             state.decision.alerts += alerts
             state.put_declared(record)
             state.decision.events += events
+
+
+def _release(state: State, release: Release) -> None:
+    live = state.live[release.job_id]
+    live.settle(release.dependency)
+    state.touch(live)
+    if release.is_enough:
+        live.awaited.clear()
+    if release.is_enough or release.start_after:
+        start_after = max(filter(None, (release.start_after, live.job.policy.start_after)), default=None)
+        policy = replace(live.job.policy, start_after=start_after, is_after_met=release.is_enough)
+        state.put_job(replace(live.job, policy=policy))
 
 
 def _route(state: State, route: Route) -> None:

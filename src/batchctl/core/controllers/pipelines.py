@@ -1,10 +1,7 @@
-"""Pipelines, and the controller that releases or fails a job when one of its dependencies ends.
+"""Pipelines: jobs that are submitted together, with dependencies on each other.
 
 A pipeline is declared in its jobs: each knows its position and the positions that it follows, and a job that retries
-another takes over its position. A deleted job keeps its position and its outcome, and never runs again. A job that
-names others in `after` outside a pipeline is handled by the same controller.
-
-A dependency is reconciled in the commit in which it ends. So after a restart, those on jobs that have ended are met.
+another takes over its position. A deleted job keeps its position and its outcome, and never runs again.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -16,60 +13,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl.core.controllers import service_inputs
-from batchctl.core.controllers.controller import Action, Controller, Fail, Release
+from batchctl.core.controllers.dependencies import makes_unneeded
 from batchctl.core.controllers.service_inputs import NewService
-from batchctl.core.jobs import VERBS, FindJob, check, on_submit
-from batchctl.core.records import Failure, FailureKind, Job
+from batchctl.core.jobs import FindJob, check, on_submit
+from batchctl.core.records import FailureKind, Job
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState
 from batchctl.errors import Invalid, NotFound, UserError, quoted, with_field
-from batchctl.spec import limits
+from batchctl.spec import limits, validation
 from batchctl.spec.spec import Condition, Dependency, Membership, Submission
 
 _MOST_JOBS = 1000
 _NAMES_ECHOED = 8
-_OUTCOMES = {JobState.SUCCEEDED: "succeeded", JobState.FAILED: "failed", JobState.CANCELLED: "was cancelled"}
-_MET_BY = {
-    Condition.SUCCEEDED: {JobState.SUCCEEDED},
-    Condition.FAILED: {JobState.FAILED},
-    Condition.FINISHED: set(_OUTCOMES),
-}
-
-
-class Dependent(NamedTuple):
-    """A job, and how it needs one other job to end."""
-
-    job_id: int
-    conditions: Sequence[Condition]
-
-
-def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Dependent, Job]]:
-    while state.ended_dependencies:  # It grows whenever a job is failed here.
-        job_id, ended = state.ended_dependencies.pop()
-        if (live := state.live.get(job_id)) and not live.job.is_stopping:
-            yield Dependent(job_id, live.conditions[ended.id]), ended
-
-
-def reconcile(desired: Dependent, observed: Job, now: float) -> list[Action]:
-    for condition in desired.conditions:
-        if not is_met(condition, observed):
-            failure = Failure(FailureKind.DEPENDENCY, describe_unmet(condition, observed))
-            return [Fail(desired.job_id, failure, _makes_unneeded(observed, condition))]
-    return [Release(desired.job_id, observed.id)]
-
-
-CONTROLLER = Controller(observe, reconcile)
-
-
-def is_met(condition: Condition, ended: Job) -> bool:
-    if condition is Condition.FAILED and ended.is_unneeded:  # Its state is FAILED only because it never ran.
-        return False
-    return ended.state in _MET_BY[condition]
-
-
-def describe_unmet(condition: Condition, ended: Job) -> str:
-    outcome = "was not needed" if ended.is_unneeded else _OUTCOMES[ended.state]
-    return f"its dependency, job {ended.id}, had to {VERBS[condition]}, but {outcome}"
 
 
 class Member(Struct, frozen=True):
@@ -181,6 +136,8 @@ def on_create(
     for index, submission in enumerate(submissions):
         with about_job(index):
             check(state, submission, find, ahead=index, new_services=footprints)
+            links = tuple(Dependency(0, how) for _, how in _membership_of(submission).after)
+            validation.check_dependencies(replace(submission.spec.policy, after=links))
     pipeline_id = state.last_job_id + 1
     service_inputs.add_to_pipeline(state, services, policies, pipeline_id, now)
     _submit_all(state, placed(submissions, pipeline_id), find, now)
@@ -263,16 +220,10 @@ def _listed(names: Sequence[str], between: str) -> str:
     return between.join(map(quoted, names[:_NAMES_ECHOED])) + more or "no names"
 
 
-def _makes_unneeded(ended: Job, condition: Condition) -> bool:
-    """Whether a job with this dependency on `ended` only waited for a failure that did not come."""
-    if condition is Condition.FAILED and ended.state is JobState.SUCCEEDED:
-        return True
-    return condition is not Condition.FINISHED and ended.is_unneeded
-
-
 def _could_not_run(job: Job) -> bool:
     return job.failure is not None and job.failure.kind is FailureKind.DEPENDENCY
 
 
 def _spares(followed: Member, condition: Condition) -> bool:
-    return _makes_unneeded(followed.job, condition) or (condition is not Condition.FINISHED and followed.is_unneeded)
+    needs_an_outcome = condition not in (Condition.FINISHED, Condition.STARTED)
+    return makes_unneeded(followed.job, condition) or (needs_an_outcome and followed.is_unneeded)

@@ -183,6 +183,7 @@ def template_of(spec: JobSpec) -> JobSpec:
     once = {
         "after": spec.policy.after and "A pipeline can order jobs within one fire.",
         "start_after": spec.policy.start_after and "The schedule says when its jobs start.",
+        "after_same_name": spec.policy.after_same_name and "Its overlap says whether its jobs wait for each other.",
         "unless_running": spec.unless_running and "The overlap `skip` does that.",
         "tty" if spec.tty else "stdin": spec.policy.is_interactive and "Nobody would attach to its jobs.",
     }

@@ -53,13 +53,22 @@ class NodeFree(Struct, frozen=True):
     labels: dict[str, str]
     gpus: dict[str, Gpu]  # Their `free_memory` is what no slot has asked for.
     is_draining: bool = False
+    offered_cpu_milli: int = 0
 
     @classmethod
     def of_idle(cls, node: Node, is_draining: bool = False) -> "NodeFree":
         """As the node would be if nobody used it."""
         gpus = {gpu_id: Gpu(gpu.model, gpu.memory, gpu.memory) for gpu_id, gpu in node.gpus.items()}
         offer = node.capacity
-        return cls(offer.cpu_milli, offer.memory, dict.fromkeys(offer.gpus, MILLI), node.labels, gpus, is_draining)
+        return cls(
+            offer.cpu_milli,
+            offer.memory,
+            dict.fromkeys(offer.gpus, MILLI),
+            node.labels,
+            gpus,
+            is_draining,
+            offer.cpu_milli,
+        )
 
     @classmethod
     def without_tasks(cls, node: Node, is_draining: bool) -> "NodeFree":
@@ -87,7 +96,7 @@ class NodeFree(Struct, frozen=True):
                     gpu: replace(known[gpu], free_memory=known[gpu].free_memory - times * shape.gpu_memory)
                 }
         cpu_milli, memory = self.cpu_milli - times * shape.cpu_milli, self.memory - times * shape.memory
-        return NodeFree(cpu_milli, memory, left, self.labels, known, self.is_draining)
+        return NodeFree(cpu_milli, memory, left, self.labels, known, self.is_draining, self.offered_cpu_milli)
 
     def usable_gpu_milli(self, shape: Shape) -> int:
         """Leaves out the GPUs that do not suit the shape, and the rest of each that is too small for it."""
@@ -117,6 +126,7 @@ class NodeFree(Struct, frozen=True):
             and shape.memory <= max(self.memory, 0)
             and (not shape.gpu_milli or shape.gpu_milli <= self.usable_gpu_milli(shape))
             and shape.accepts(self.labels)
+            and (not shape.whole_node or shape.cpu_milli == self.offered_cpu_milli)
         )
 
     def shortfall(self, shape: Shape, slots: int = 1) -> Amounts:

@@ -231,7 +231,7 @@ def _script_argv(step: Step, container: Container, script: Path) -> list[str]:
             shutil.copyfile(original, script)
     script.chmod(0o644)  # The image may have a user of its own.
     chosen = [step["interpreter"]] if step["interpreter"] else _ANY_SHELL
-    return [*(_shebang_of(script) or chosen), init_script.STEP_SCRIPT]
+    return [*(_shebang_of(script) or chosen), init_script.STEP_SCRIPT, *step.get("arguments", ())]
 
 
 def _is_shell_program(argv: list[str], workdir: str, binds: list[Bind]) -> bool:

@@ -156,6 +156,12 @@ async def hold(request: PageRequest) -> Response:
 
 
 @for_writers
+async def requeue(request: PageRequest) -> Response:
+    await request.app.jobs.requeue(request.number("job_id"), None, request.by)
+    return Response(status_code=204)
+
+
+@for_writers
 async def release(request: PageRequest) -> Response:
     await request.app.jobs.release(request.number("job_id"), request.by)
     return Response(status_code=204)
@@ -183,6 +189,7 @@ ROUTES = [
     route("/jobs/{job_id}/cancel", cancel, "POST"),
     route("/jobs/{job_id}/hold", hold, "POST"),
     route("/jobs/{job_id}/release", release, "POST"),
+    route("/jobs/{job_id}/requeue", requeue, "POST"),
     route("/jobs/{job_id}/retry", retry, "POST"),
     route("/jobs/{job_id}/tasks/{task}/cancel", cancel_task, "POST"),
 ]

@@ -102,7 +102,7 @@ def _as_file(spec: JobSpec) -> str:
     """Goes through the API's message, which leaves out the values of secrets."""
     message = spec_to(spec)
     message.ClearField("after")
-    after = [After(str(other.job_id), other.condition) for other in spec.policy.after]
+    after = list(map(After.of, spec.policy.after))
     return writer.write([Job(Place(), message, after)])
 
 
