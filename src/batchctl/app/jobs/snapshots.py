@@ -84,7 +84,8 @@ class Snapshots:
             for packed in lists[spec.inputs]:
                 yield from unpack(packed)
         elif spec.inputs:
-            for number in range(math.ceil(spec.policy.task_count / CHUNK_LENGTH)):
+            length = spec.sweep.entries if spec.sweep else spec.policy.task_count
+            for number in range(math.ceil(length / CHUNK_LENGTH)):
                 yield from self._reader.list_chunk(spec.inputs, number) or ()
 
     async def _missing(self, owner: str, top: str) -> set[str]:

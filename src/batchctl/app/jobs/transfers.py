@@ -19,6 +19,7 @@ from batchctl.app.commits.watchers import Watchers, end_of
 from batchctl.app.config.settings import Settings
 from batchctl.app.jobs.outputs import Outputs
 from batchctl.app.jobs.snapshots import Snapshots
+from batchctl.app.launching import task_values
 from batchctl.app.launching.launches import Launches
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Job
@@ -159,8 +160,7 @@ class Transfers:
         return await self._blobs.read_ranges(ranges)
 
     def _input_of(self, asker: _Asker) -> str:
-        position = asker.attempt.id.task_index - asker.spec.policy.first_index
-        return self._committed.list_entry(asker.spec.inputs, position) if asker.spec.inputs else ""
+        return task_values.of_task(asker.spec, asker.attempt.id.task_index, self._committed.list_entry).input or ""
 
     async def _output(self, asker: _Asker, piece: tuple[int, bytes, bool]) -> bool:
         launch, assignments = self._launches.of(asker.job, [asker.attempt], is_pinned=False)
