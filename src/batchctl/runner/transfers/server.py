@@ -6,9 +6,7 @@ Any of them may be sent again, so while nobody answers they simply wait.
 
 import hashlib
 import io
-import json
 import os
-import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -16,46 +14,24 @@ from typing import Any
 from batchctl import trees
 from batchctl.errors import quoted
 from batchctl.provenance import SCRATCH_PREFIX
-from batchctl.runner import files, json_lines, protocol
-from batchctl.runner.protocol import FRAME, MOST_RANGES, TRANSFER_SIZE, TREE_LENGTH, Launch
+from batchctl.runner import files, gateway, json_lines
+from batchctl.runner.protocol import MOST_RANGES, TRANSFER_SIZE, TREE_LENGTH, Launch
 from batchctl.runner.transfers.cache import Cache
 from batchctl.runner.transfers.remotes import Operation, TransferError
 from batchctl.trees import Entry
 
-_RETRY_DELAY = 0.25  # It is also how soon a cancel is noticed.
-
 
 def ask(operation: Operation, kind: str, data: bytes = b"", **fields: object) -> tuple[dict[str, Any], bytes]:
     """Raises TransferError."""
-    header = json_lines.encode({"type": kind, "id": operation.assignment["id"], **fields})
+    request = {"type": kind, "id": operation.assignment["id"], **fields}
     while True:
         operation.check()
-        with suppress(OSError), socket.socket(socket.AF_UNIX) as peer:
-            peer.connect(protocol.TRANSFERS)  # The process works in the runner's directory.
-            peer.sendall(FRAME.pack(len(header), len(data)) + header)
-            peer.sendall(data)
-            peer.settimeout(_RETRY_DELAY)
-            lengths = FRAME.unpack(_receive(operation, peer, FRAME.size))
-            reply: dict[str, Any] = json.loads(_receive(operation, peer, lengths[0]))
+        with suppress(OSError):
+            reply, content = gateway.exchange(request, data, operation.check)
             if "error" in reply:
                 raise TransferError(reply["error"].rstrip("."))
-            if not reply.get("is_unavailable"):
-                return reply, _receive(operation, peer, lengths[1])
-        operation.cancelled.wait(_RETRY_DELAY)
-
-
-def _receive(operation: Operation, peer: socket.socket, size: int) -> bytes:
-    parts = []
-    while size:
-        try:
-            parts.append(peer.recv(min(size, trees.PIECE_SIZE)))
-        except TimeoutError:
-            operation.check()
-            continue
-        if not parts[-1]:
-            raise ConnectionError
-        size -= len(parts[-1])
-    return b"".join(parts)
+            return reply, content
+        operation.cancelled.wait(gateway.RETRY_DELAY)
 
 
 def is_shared(operation: Operation, directory: str) -> bool:
