@@ -36,6 +36,7 @@ _MOST_NAMED = 5
 _COPY = "work"
 _CHECKED = "checked"  # Its time is when the copy was last known to hold nothing new.
 _Result = TypeVar("_Result")
+_Stamp = tuple[str, int, int]  # a file's path, size and time
 
 
 class Request(TypedDict):
@@ -55,7 +56,7 @@ class Answer(TypedDict, total=False):
     input: str
     input_root: str
     output_dir: str
-    notice: str  # for the attempt's log, at its end
+    warnings: list[str]  # about what the attempt wrote and nobody keeps
 
 
 def remotes_of(launch: Launch, transfer: Transfer, cache: Cache) -> tuple[Source | None, Sink | None]:
@@ -86,6 +87,7 @@ class _Job:
         self._operations: dict[str, tuple[Operation, threading.Thread]] = {}  # by name, with the latest thread
         self._ahead: dict[str, tuple[str, Operation, threading.Thread]] = {}  # by input, with the name that it has
         self._fetched_ahead: set[str] = set()
+        self._as_fetched: dict[str, set[_Stamp]] = {}  # by name
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
@@ -133,6 +135,7 @@ class _Job:
                 problem, lambda: self._input(source, operation, given, name)
             ):
                 answer["input"], answer["input_root"] = self._place_of(given, name), self._inputs(name)
+                self._as_fetched[name] = _stamps_in(self._inputs(name))
             if upcoming := operation.assignment.get("upcoming_input"):
                 self._fetch_ahead(source, operation.assignment, upcoming)
         if self._sink and not self._sink.is_reachable(operation):
@@ -194,12 +197,17 @@ class _Job:
         finally:
             with suppress(OSError):
                 os.rmdir(outputs)
+            warnings = answer["warnings"] = []
+            if name in self._as_fetched and (new := _stamps_in(self._inputs(name)) - self._as_fetched.pop(name)):
+                warnings.append(_dropping({path for path, _, _ in new}, "in or beside the copy of an input"))
+            if self._transfer["is_remote"] and not is_good and _stamps_in(outputs):
+                warnings.append("the node drops the unfinished output of a task, since only a whole one is sent")
             files.remove_tree(self._inputs(name))
             with self._lock:
                 del self._operations[name]
                 is_last = not self._operations
             if self._transfer["is_remote"]:
-                answer["notice"] = self._workdir.on_attempt_end(operation.assignment, is_last)
+                warnings += filter(None, [self._workdir.on_attempt_end(operation.assignment, is_last)])
 
     def _place_of(self, given: str, name: str) -> str:
         """It keeps its path below the input root, or else its name."""
@@ -266,13 +274,9 @@ class _Workdir:
             for path, status in files.walk(self._copy)
             if status and status.st_ctime_ns > since and os.path.isfile(path) and "/__pycache__/" not in path
         )
-        if not (written := sorted({*changed} - self._collected)):
+        if not (written := {*changed} - self._collected):
             return ""
-        names = ", ".join(map(quoted, written[:_MOST_NAMED])) + ", ..." * (len(written) > _MOST_NAMED)
-        return (
-            f"warning: this node will drop {units.count(len(written), 'file')} that the job wrote in the copy of its "
-            f"working directory: {names}. To keep files, write them to $BATCH_OUTPUT, or name them with --artifact."
-        )
+        return f"{_dropping(written, 'in the copy of its working directory')}, or name them with --artifact"
 
     def _make_copy(self, operation: Operation) -> None:
         os.makedirs(self._directory, exist_ok=True)
@@ -288,6 +292,21 @@ class _Workdir:
                     time.sleep(_CLOCK_TICK)  # What a task writes must get a later time.
                     os.utime(lock.fileno())
                 os.rename(unfinished, self._copy)
+
+
+def _stamps_in(directory: str) -> set[_Stamp]:
+    found = files.walk(directory) if os.path.isdir(directory) else ()
+    return {
+        (os.path.relpath(path, directory), status.st_size, status.st_mtime_ns)
+        for path, status in found
+        if status and stat.S_ISREG(status.st_mode)
+    }
+
+
+def _dropping(paths: set[str], place: str) -> str:
+    names = ", ".join(map(quoted, sorted(paths)[:_MOST_NAMED])) + ", ..." * (len(paths) > _MOST_NAMED)
+    problem = f"the node drops {units.count(len(paths), 'file')} that the job wrote {place}: {names}"
+    return f"{problem}. To keep files, write them to $BATCH_OUTPUT"
 
 
 def _started(work: Callable[..., None], *arguments: object) -> threading.Thread:

@@ -113,8 +113,9 @@ class Transfers:
             result["stopped"] = tracked.is_stopped
             if not tracked.is_stopped:
                 result["failure"] = Failure(kind="output", message=answer["problem"], in_setup=False)
-        if notice := answer.get("notice"):
-            _add_to_log(tracked.work, notice)
+        if warnings := answer.get("warnings"):
+            result["warning"] = "; ".join(warnings)
+            _add_to_log(tracked.work, f"warning: {result['warning']}")
         del self._attempts[attempt_id]
         self._storing[slot].remove(attempt_id)
         if not self._storing[slot]:
