@@ -151,6 +151,18 @@ def test_the_outputs_of_many_short_tasks_all_come_back(laptop, here):
     assert contents(here / "out") == contents(here / "many")
 
 
+def test_a_cancel_ends_attempts_whose_files_are_on_their_way(local_server, laptop, here):
+    write(here / "many", {str(number): str(number) for number in range(300)})
+    job = each_file(laptop, 'cp "$BATCH_INPUT" "$BATCH_OUTPUT"', each_file="many/*", max_parallel=2)
+    until(lambda: job.get().tasks.succeeded > 10)
+
+    job.cancel()
+
+    ended = job.wait(WAIT_TIMEOUT)
+    assert (ended.tasks.failed, len(job.download_outputs())) == (0, ended.tasks.succeeded)
+    until(lambda: not list(local_server.home.glob(f"scratch/{job.id}/inputs/*")))
+
+
 def test_two_tasks_cannot_store_different_files_under_one_name(laptop):
     job = laptop.submit(
         'echo $BATCH_TASK_INDEX > "$(dirname "$BATCH_OUTPUT")/sum"', upload="code", array=2, output_dir="out"

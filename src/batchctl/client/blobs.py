@@ -111,11 +111,7 @@ class _Sender:
     def requests(self, missing: dict[str, int]) -> Iterator[pb.WriteBlobsRequest]:
         """gRPC would only log an error in here, so it ends the stream and is kept in `error`."""
         try:
-            left = {one.sha256: one.size - missing[one.sha256] for one in self._contents() if one.sha256 in missing}
-            if len(left) < len(missing):
-                raise BatchctlError("the server asks for a blob that is no part of this upload. Submit again.")
-            total, request, size = self._bytes + sum(left.values()), pb.WriteBlobsRequest(), 0
-            left.clear()
+            total, request, size = self._bytes + self._bytes_in(missing), pb.WriteBlobsRequest(), 0
             for content, offset, data in self._pieces(missing):
                 if size and (size + len(data) > trees.PIECE_SIZE or len(request.pieces) == _MOST_PIECES):
                     yield request
@@ -129,6 +125,16 @@ class _Sender:
             self._report(total)
         except Exception as error:
             self.error = error
+
+    def _bytes_in(self, missing: dict[str, int]) -> int:
+        uncounted, size = set(missing), 0
+        for content in self._contents():
+            if content.sha256 in uncounted:
+                uncounted.remove(content.sha256)
+                size += content.size - missing[content.sha256]
+        if uncounted:
+            raise BatchctlError("the server asks for a blob that is no part of this upload. Submit again.")
+        return size
 
     def _pieces(self, missing: dict[str, int]) -> Iterator[tuple[Content, int, bytes]]:
         for content in self._contents():

@@ -8,9 +8,22 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, and_, delete, exists, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    and_,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    literal_column,
+    select,
+    update,
+)
 
 from batchctl.store.connections import ReadConnections
+from batchctl.store.prepared import Query
 from batchctl.store.tables import blob_holds, blobs, jobs, list_uses, outputs
 
 ARTIFACTS = "artifacts "  # starts the name of a holder, which the job's id ends
@@ -54,13 +67,32 @@ class Output(NamedTuple):
     content: str
 
 
+# These run for each file that is sent or read.
+_A_BLOB = Query(
+    select(*blobs.c[Blob._fields]).where(blobs.c.owner == bindparam("owner"), blobs.c.hash == bindparam("hash"))
+)
+_IS_ITS_HOLD = blob_holds.c.holder == bindparam("holder")
+_ITS_OWNER = select(blob_holds.c.owner).where(_IS_ITS_HOLD).limit(literal_column("1")).correlate(None).scalar_subquery()
+_A_HOLD = Query(
+    select(blob_holds.c.hash).where(
+        _IS_ITS_HOLD, blob_holds.c.owner == _ITS_OWNER, blob_holds.c.hash == bindparam("hash")
+    )
+)
+_OUTPUTS_AFTER = Query(
+    select(outputs.c.id, *outputs.c[Output._fields])
+    .where(outputs.c.job_id == bindparam("job_id"), outputs.c.id > bindparam("id"))
+    .order_by(outputs.c.id)
+    .limit(literal_column("200"))  # A path can take 4 KiB, and a page is one message.
+)
+
+
 class BlobTables:
     def __init__(self, connection: Connection, connections: ReadConnections) -> None:
         self._begin, self._run = connection.begin, connection.execute
         self._all, self._number = connections.all, connections.number
 
     def find(self, owner: str, hashes: Collection[str]) -> dict[str, Blob]:
-        return {row.hash: Blob(*row) for row in self._all(select(*blobs.c[Blob._fields]).where(_these(owner, hashes)))}
+        return {row.hash: Blob(*row) for digest in hashes for row in self._all(_A_BLOB, owner=owner, hash=digest)}
 
     def bytes_of(self, owner: str) -> int:
         return self._number(select(func.sum(blobs.c.size)).where(blobs.c.owner == owner))
@@ -88,7 +120,8 @@ class BlobTables:
         return self._number(_missing(owner, tree).with_only_columns(func.total(blob_holds.c.size)))
 
     def holds(self, holder: str, digest: str) -> bool:
-        return bool(self._all(select(blob_holds).where(blob_holds.c.holder == holder, blob_holds.c.hash == digest)))
+        """For a job as the holder, which has one owner."""
+        return bool(self._all(_A_HOLD, holder=holder, hash=digest))
 
     def holding(self, holders: Collection[str]) -> list[str]:
         """Those of the holders that hold anything."""
@@ -108,8 +141,7 @@ class BlobTables:
         return [(Blob(*row[:-1]), row[-1]) for row in self._all(query)]
 
     def outputs_after(self, job_id: int, sequence: int) -> list[tuple[int, Output]]:
-        query = select(outputs.c.id, *outputs.c[Output._fields]).where(outputs.c.job_id == job_id)
-        rows = self._all(query.where(outputs.c.id > sequence).order_by(outputs.c.id).limit(STEP // 10))
+        rows = self._all(_OUTPUTS_AFTER, job_id=job_id, id=sequence)
         return [(row.id, Output(*row[1:])) for row in rows]
 
     def outputs_at(self, job_id: int, paths: Collection[bytes]) -> list[Output]:
