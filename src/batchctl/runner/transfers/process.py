@@ -131,7 +131,7 @@ class _Job:
             problem = f"cannot fetch its input {quoted(given)}"
             if self._transfer["source"] == "server" and (in_copy := self._workdir.find(given)):
                 answer["input"] = in_copy
-            elif self._take_ahead(given, name) or _or_fail(
+            elif self._take_ahead(operation, given, name) or _or_fail(
                 problem, lambda: self._input(source, operation, given, name)
             ):
                 answer["input"], answer["input_root"] = self._place_of(given, name), self._inputs(name)
@@ -161,13 +161,13 @@ class _Job:
         for one in surplus:
             self._drop_ahead(one)
 
-    def _take_ahead(self, given: str, name: str) -> bool:
+    def _take_ahead(self, operation: Operation, given: str, name: str) -> bool:
         if not (ahead := self._ahead.pop(given, None)):
             return False
         its_name, its_operation, thread = ahead
         while thread.is_alive():
             thread.join(0.25)
-            if self._operations[name][0].cancelled.is_set():
+            if operation.cancelled.is_set():
                 its_operation.cancelled.set()
         if its_name not in self._fetched_ahead:
             files.remove_tree(self._inputs(its_name))
