@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, Self
 
 from pathspec import GitIgnoreSpec
 
@@ -28,6 +28,7 @@ _LARGEST_RULES = 1024 * 1024
 # a file further up ignores. In Git it does not. With one of these after every path and pattern, only the path matches.
 _FILE, _DIRECTORY = "\x01", "\x02"
 _UNCLOSED = re.compile(r"(?<!\\)\[[^\]]*$")
+_NAMED_GROUP = re.compile(r"(?<!\\)\(\?P<ps_d>")  # pathspec has it in each pattern, and one regex cannot have it twice
 _NEVER_KEPT = re.compile(rb"(?:^|/)(?:\.git/?|%b[^/]*/)\Z" % re.escape(SCRATCH_PREFIX).encode())
 
 
@@ -90,13 +91,22 @@ def of_directory(root: str, left_out: Collection[str]) -> Iterator[Found]:
 class _Rules(NamedTuple):
     directory: str
     spec: GitIgnoreSpec
+    any_pattern: re.Pattern[str]  # Most paths match none, and asking `spec` would take longer than all else.
+
+    @classmethod
+    def of(cls, directory: str, spec: GitIgnoreSpec) -> Self:
+        regexes = (_NAMED_GROUP.sub("(?:", one.regex.pattern) for one in spec.patterns if one.regex)
+        return cls(os.path.join(directory, ""), spec, re.compile("|".join(regexes)))
 
 
 def _is_ignored(path: str, is_directory: bool, rules: list[_Rules]) -> bool:
     """The nearest file that says anything about it decides."""
     path += _DIRECTORY if is_directory else _FILE
-    verdicts = (one.spec.check_file(path[len(one.directory) :].lstrip("/")).include for one in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    for directory, spec, any_pattern in reversed(rules):
+        below = path[len(directory) :]
+        if any_pattern.search(below) and (verdict := spec.check_file(below).include) is not None:
+            return verdict
+    return False
 
 
 def _rules_above(root: str) -> list[_Rules]:
@@ -118,7 +128,7 @@ def _rules_in(directory: str, names: Iterable[str] = _RULE_FILES) -> list[_Rules
         if os.path.getsize(file) > _LARGEST_RULES:  # With only some of its rules, files that it ignores would travel.
             raise OSError(errno.EFBIG, f"it is larger than {units.size(_LARGEST_RULES)}", file)
         with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
-            rules.append(_Rules(directory, GitIgnoreSpec.from_lines(_patterns(text.read(_LARGEST_RULES)))))
+            rules.append(_Rules.of(directory, GitIgnoreSpec.from_lines(_patterns(text.read(_LARGEST_RULES)))))
     return rules
 
 
