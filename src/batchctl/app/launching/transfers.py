@@ -1,9 +1,19 @@
 """Decides what has to be fetched and stored for a job's attempts. `runner.transfers` does it."""
 
+from importlib.util import find_spec
+
+from batchctl import buckets
 from batchctl.app.config.settings import Settings
+from batchctl.app.launching import sandboxes
+from batchctl.app.principals import account_of, own_user
+from batchctl.buckets import BucketError, credentials
+from batchctl.buckets.bucket import NEEDS_THE_EXTRA
+from batchctl.buckets.credentials import Access, Scope
+from batchctl.core.principal import Owned
+from batchctl.errors import Invalid, quoted
 from batchctl.runner.files import lies_in
 from batchctl.runner.protocol import Launch, Transfer
-from batchctl.spec.spec import JobSpec
+from batchctl.spec.spec import JobSpec, Submission
 
 
 def plan(spec: JobSpec, launch: Launch, settings: Settings) -> Transfer | None:
@@ -18,9 +28,49 @@ def plan(spec: JobSpec, launch: Launch, settings: Settings) -> Transfer | None:
     is_on_node = any(lies_in(volume["source"], output_dir) for volume in volumes)
     is_on_server = output_dir and not is_on_node and may_be_unseen(output_dir)
     sink = "blobs" if spec.store_outputs else "server" if is_on_server else ""
+    source = "objects" if buckets.is_url(spec.input_root) else source
+    sink = "objects" if buckets.is_url(output_dir) else sink
     if not (workdir or source or sink):
         return None
     cache_size = settings.node_cache_size if settings.engine == "ray" else 0
     return Transfer(
         directory="", workdir=workdir, source=source, sink=sink, is_remote=False, cache="", cache_size=cache_size
     )
+
+
+def bucket_urls(spec: JobSpec, settings: Settings) -> dict[str, str]:
+    """Those that the job reaches with its own credentials, by field."""
+    paths = {"input_root": spec.input_root, "each_file": spec.each_file, "output_dir": spec.output_dir}
+    for index, volume in enumerate(spec.volumes):
+        if settings.named_tables.is_downloaded(volume):
+            paths[f"volumes[{index}]"] = volume.source
+    return {field: path for field, path in paths.items() if buckets.is_url(path)}
+
+
+def bucket_access(submission: Submission, owner: Owned, settings: Settings) -> Access:
+    """Nothing in it comes from the server's environment. Raises Invalid."""
+    settings.named_tables.check_grants(submission.spec, owner.os_user)
+    spec, own = sandboxes.with_secrets(submission.spec, settings.named_tables), own_user().user
+    scope: Scope = "files" if owner.os_user not in (None, own) else "machine" if owner.user == own else "variables"
+    env = {"HOME": account_of(owner.os_user).directory, "PATH": settings.task_path}
+    return Access(
+        env=(submission.inheritance.env if submission.inheritance else env) | spec.env | spec.secrets, scope=scope
+    )
+
+
+def check_buckets(submission: Submission, owner: Owned, settings: Settings) -> None:
+    """Refuses a job of which every task would fail. The server cannot see into another user's files, or a node's."""
+    for field, url in bucket_urls(submission.spec, settings).items():
+        access, is_here = bucket_access(submission, owner, settings), settings.engine != "ray"
+        try:
+            if is_here and not find_spec("obstore"):
+                raise BucketError(f"on the server, {NEEDS_THE_EXTRA}")
+            if access["scope"] == "variables" or (access["scope"] == "machine" and is_here):
+                credentials.options_for(url.partition(":")[0], access)
+        except BucketError as error:
+            advice = (
+                f" Or let a directory stand for it. {settings.named_tables.how_to_map(url)}"
+                if field.startswith("volumes")
+                else ""
+            )
+            raise Invalid(field * (field != "input_root"), f"cannot reach {quoted(url)}: {error}.{advice}") from None

@@ -1,7 +1,11 @@
 """Decides on which machine a job's paths lie, and refuses those that would mean different places on the two."""
 
 import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from batchctl import buckets
+from batchctl.buckets import BucketError
 from batchctl.client import logger
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.submitting.inheritance import absolute
@@ -11,6 +15,9 @@ from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.options import JobOptions, Path
 from batchctl.v1.blob_service_pb2 import FindMissingPathsRequest
 from batchctl.v1.spec_pb2 import JobSpec
+
+if TYPE_CHECKING:
+    from batchctl.buckets.credentials import Access
 
 # Stands for a tree's hash until `client.uploads` has sent the tree. A server would refuse it.
 UNSENT = "unsent"
@@ -28,10 +35,14 @@ def set_paths(spec: JobSpec, options: JobOptions, *, is_local: bool, is_listed_l
     else:
         check_are_the_servers(spec, options, is_listed_later)
     set_output_dir(spec, options)
+    if not is_local:
+        _pass_on_endpoint(spec)
 
 
 def set_output_dir(spec: JobSpec, options: JobOptions) -> None:
-    if (given := options.get("output_dir")) is not None:
+    if _is_in_bucket(given := options.get("output_dir")):
+        spec.output_dir = to_wire(str(given).removesuffix("/"))
+    elif given is not None:
         output_dir = absolute(given)
         if not os.fspath(given) or (os.path.exists(output_dir) and not os.path.isdir(output_dir)):
             raise InvalidRequest(
@@ -48,6 +59,8 @@ def check_are_the_servers(spec: JobSpec, options: JobOptions, is_listed_later: b
         advice = "Give it as `upload` to send it there, or give its absolute path on the server."
         raise InvalidRequest(f"{problem} {advice}", field="workdir", mentions=["upload"])
     for name in ("output_dir",) if is_listed_later else ("each_file", "output_dir"):
+        if _is_in_bucket(options.get(name)):
+            continue
         if (given := options.get(name)) and not (path := os.fspath(given)).startswith("/"):  # type: ignore[call-overload]
             problem = f"{quoted(path)} is on this machine, and the job runs on the server's."
             advice = f"{_ADD_UPLOAD} If the two machines share the files, give an absolute path."
@@ -88,10 +101,32 @@ def _set_upload(spec: JobSpec, upload: Path) -> None:
 
 
 def _mark_what_travels(spec: JobSpec, options: JobOptions, is_listed_later: bool) -> None:
-    if is_listed_later:
+    if is_listed_later and not buckets.is_url(spec.each_file):
         problem = "sends the inputs now, so the server cannot list them when the job starts. Leave one of the two out."
         raise InvalidRequest(problem, field="upload")
-    if options.get("each_file") is not None:
+    if options.get("each_file") is not None and not _is_in_bucket(options["each_file"]):
         spec.input_tree = UNSENT
-    if options.get("output_dir") is not None:
+    if options.get("output_dir") is not None and not _is_in_bucket(options["output_dir"]):
         spec.store_outputs = True
+
+
+def _is_in_bucket(path: object) -> bool:
+    return isinstance(path, str) and buckets.is_url(path)
+
+
+def bucket_access(spec: JobSpec) -> "Access":
+    """For listing here. The job's variables and secrets come before this process's, as they will in its tasks."""
+    own = {from_wire(name): from_wire(value) for name, value in {**spec.env, **spec.secrets}.items()}
+    return {"env": {**os.environ, **own}, "scope": "machine"}
+
+
+def _pass_on_endpoint(spec: JobSpec) -> None:
+    """A job on another machine inherits no variables, and `s3://` must mean there what it means here."""
+    paths = spec.each_file, spec.input_root, spec.output_dir, *(volume.source for volume in spec.volumes if volume.copy)
+    if any(path.startswith("s3://") for path in paths):
+        from batchctl.buckets import credentials  # Most commands do not need it.
+
+        with suppress(BucketError):
+            for name, value in credentials.location_variables(bucket_access(spec)).items():
+                if not any(name in given for given in (spec.env, spec.secrets, spec.secret_refs)):
+                    spec.env[name] = to_wire(value)

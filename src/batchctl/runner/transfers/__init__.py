@@ -4,6 +4,7 @@ transfers    the runner's end, which holds attempts and results back meanwhile
 process      the process that does a job's transfers, so that the runner never waits for them
 remotes      what a source of inputs and a sink of outputs must do
 server       the server as both: its blobs, and its own files for a node that cannot see them
+objects      buckets as both
 cache        what a node has fetched before
 relocation   points a launch at the copy of its working directory
 """

@@ -21,12 +21,15 @@ from contextlib import suppress
 from typing import Literal, NoReturn, TypedDict, TypeVar
 
 from batchctl import trees, units
+from batchctl.buckets import BucketError
+from batchctl.buckets.bucket import Buckets
 from batchctl.data import artifacts, log_files
 from batchctl.errors import quoted
 from batchctl.runner import files, json_lines, linux, proc
 from batchctl.runner.protocol import Assignment, Launch, Transfer
 from batchctl.runner.transfers import server
 from batchctl.runner.transfers.cache import Cache
+from batchctl.runner.transfers.objects import Objects
 from batchctl.runner.transfers.remotes import Operation, Sink, Source, TransferError
 
 _READ_SIZE = 64 * 1024
@@ -62,6 +65,10 @@ class Answer(TypedDict, total=False):
 def remotes_of(launch: Launch, transfer: Transfer, cache: Cache) -> tuple[Source | None, Sink | None]:
     sources: dict[str, Source] = {"blobs": server.Blobs(cache), "server": server.ServerFiles(cache)}
     sink = server.ServerOutputs(launch, may_be_shared=transfer["sink"] == "server") if transfer["sink"] else None
+    if "objects" in (transfer["source"], transfer["sink"]):
+        sources["objects"] = objects = Objects(launch, Buckets.of_job(launch["bucket_access"], launch["env"]))
+        if transfer["sink"] == "objects":
+            return sources.get(transfer["source"]), objects
     return sources.get(transfer["source"]), sink
 
 
@@ -322,7 +329,7 @@ def _or_fail(problem: str, work: Callable[[], _Result]) -> _Result:
 
 
 def _cause_of(error: Exception) -> str:
-    if isinstance(error, TransferError | trees.Damaged):
+    if isinstance(error, TransferError | BucketError | trees.Damaged):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{quoted(os.fsdecode(error.filename))}: {error.strerror}" if error.filename else error.strerror

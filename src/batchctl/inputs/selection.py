@@ -1,0 +1,66 @@
+"""Chooses the inputs of `each_file`. They and the outputs may each be in a directory or in a bucket."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from batchctl import buckets
+from batchctl.buckets import BucketError
+from batchctl.errors import Invalid, quoted
+from batchctl.inputs import Warn, each_file, outputs
+
+if TYPE_CHECKING:
+    from batchctl.buckets.credentials import Access
+
+
+class Selection(NamedTuple):
+    inputs: list[str]
+    root: str  # the job's `input_root`, which is empty if it needs none
+    skipped: int
+
+
+def select(
+    pattern: str,
+    cwd: str,
+    output_dir: str,
+    command: str,
+    access: "Access",
+    warn: Warn,
+    *,
+    skip_existing: bool,
+    may_be_none: bool = False,
+) -> Selection:
+    """`command` is the text of what the job runs. With `may_be_none`, a pattern that matches nothing is no error."""
+    output_dir = output_dir.removesuffix("/") if buckets.is_url(output_dir) else output_dir
+    if buckets.is_url(pattern) or buckets.is_url(output_dir):
+        from batchctl.buckets.bucket import Buckets  # Most commands need neither.
+        from batchctl.inputs import objects
+
+        storage = Buckets(access)
+    if buckets.is_url(pattern):
+        with _listing(pattern):
+            found = objects.find(pattern, output_dir, storage, warn, may_be_none=may_be_none)
+    else:
+        found = each_file.find(pattern, cwd, output_dir, warn, may_be_none=may_be_none)
+    if found.root == output_dir and buckets.is_url(output_dir):
+        problem = "each output would overwrite its input. Choose another `output_dir`."
+        raise Invalid("", problem, mentions=["output_dir"])
+    wanted = found.paths
+    if skip_existing and buckets.is_url(output_dir):
+        names = [outputs.below(found.root, path) for path in wanted]
+        with _listing(output_dir):
+            entries, unfinished = objects.whole_outputs(names, output_dir, storage)
+        done = outputs.done_among(entries, names, command, warn) - unfinished
+        wanted = [path for path, name in zip(wanted, names, strict=True) if name not in done]
+    elif skip_existing:
+        wanted = outputs.without_existing(wanted, found.root, output_dir, command, warn)
+    root = found.root if output_dir or buckets.is_url(pattern) else ""
+    return Selection(wanted, root, len(found.paths) - len(wanted))
+
+
+@contextmanager
+def _listing(url: str) -> Iterator[None]:
+    try:
+        yield
+    except BucketError as error:
+        raise Invalid("", f"cannot list {quoted(url)}: {error}.") from None
