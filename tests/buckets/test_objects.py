@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from batchctl import Client, InvalidRequest, NothingToDo
-from batchctl.v1.spec_pb2 import Volume
+from batchctl.v1.spec_pb2 import JobSpec, Volume
 from harness.conditions import WAIT_TIMEOUT, until
 from harness.object_storage import BUCKET, KEY, SECRET, Proxy, error
 
@@ -28,7 +28,7 @@ def submit(client, s3, command=UPPER, **options):
 def run(client, s3, command=UPPER, **options):
     job = submit(client, s3, command, **options)
     ended = job.wait(WAIT_TIMEOUT)
-    assert ended.tasks.succeeded == ended.spec.task_count, (ended.failure, b"".join(job.logs()))
+    assert ended.tasks.succeeded == ended.tasks.total, (ended.failure, b"".join(job.logs()))
     return ended
 
 
@@ -289,5 +289,5 @@ def test_a_copied_volume_comes_from_its_bucket(client, seaweed, s3, tmp_path):
     seaweed.request("PUT", f"/{s3.prefix}/data/none/")
     sources = {"all": f"{s3.url}/data", "one": f"{s3.url}/data/sub/b.txt"}
     volumes = [Volume(source=url, mount_path=str(tmp_path / name), copy=True) for name, url in sources.items()]
-    job = client.submit("cat one all/*.txt all/sub/*; ls all", volumes=volumes)
+    job = client.submit("cat one all/*.txt all/sub/*; ls all", spec=JobSpec(volumes=volumes))
     assert b"".join(job.logs(follow=True)) == b"baba b.txt\nnone\nsub\n"

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Self
 
 from batchctl import buckets
 from batchctl.buckets import BucketError, credentials
@@ -92,9 +92,9 @@ class Buckets:
             return store.get(key, options={"head": True}).attributes.get(_ORIGIN, "")
         return None
 
-    def read(self, url: str) -> Iterator[memoryview]:
+    def read(self, url: str) -> Iterator[bytes]:
         with self._store_of(url) as (store, key):
-            yield from map(memoryview, store.get(key).stream(_PIECE_SIZE))
+            yield from store.get(key).stream(_PIECE_SIZE)
 
     def download(self, url: str, path: str, check: Check = lambda: None) -> None:
         with open(path, "xb") as file:
@@ -143,7 +143,7 @@ class Buckets:
                 store.put(key, file.read(), attributes=attributes, use_multipart=False)
                 return
             piece_size = max(_PIECE_SIZE, size // _MOST_PIECES + 1)
-            pieces = iter(lambda: check() or file.read(piece_size), b"")
+            pieces = _pieces_of(file, piece_size, check)
             store.put(key, pieces, attributes=attributes, chunk_size=piece_size, max_concurrency=_PIECES_AT_ONCE)
 
     def create_empty(self, url: str) -> None:
@@ -175,6 +175,12 @@ class Buckets:
             raise Missing(_cause_of(error, bucket)) from None
         except (exceptions.BaseError, ValueError) as error:
             raise BucketError(_cause_of(error, bucket)) from None
+
+
+def _pieces_of(file: BinaryIO, size: int, check: Check) -> Iterator[bytes]:
+    while piece := file.read(size):
+        check()
+        yield piece
 
 
 def _open(bucket: str, access: Access) -> "ObjectStore":

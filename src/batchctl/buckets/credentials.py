@@ -39,7 +39,7 @@ _OF_THE_MACHINE = (
 )
 _HIDDEN: dict[Scope, tuple[str, ...]] = {"variables": _OF_FILES + _OF_THE_MACHINE, "files": _OF_THE_MACHINE}
 # By scheme, the sets of variables from which obstore gets credentials by itself. Errors suggest the first.
-_SUFFICIENT = {
+_SUFFICIENT: dict[str, list[tuple[str, ...]]] = {
     "s3": [
         KEY_VARIABLES,
         ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
@@ -78,9 +78,8 @@ def options_for(scheme: str, access: Access) -> dict[str, Any]:
         return options | {"skip_signature": True}
     if scheme == "s3" and (provider := _aws_provider(env, profile)):
         return options | {"credential_provider": provider}
-    found = set(env)
-    has_login = scheme == "gs" and "HOME" in found and os.path.isfile(f"{env['HOME']}/{_GCLOUD_FILE}")
-    if any(map(found.issuperset, _SUFFICIENT[scheme])) or has_login or _is_on(env, INSTANCE_ROLE_VARIABLE):
+    has_login = scheme == "gs" and "HOME" in env and os.path.isfile(f"{env['HOME']}/{_GCLOUD_FILE}")
+    if any(map(set(env).issuperset, _SUFFICIENT[scheme])) or has_login or _is_on(env, INSTANCE_ROLE_VARIABLE):
         return options
     secrets = " and ".join(_SUFFICIENT[scheme][0])
     advice = f"Give the job {secrets} as secrets, or set {_UNSIGNED[scheme]}=true for a public bucket"
@@ -170,8 +169,7 @@ def _from_process(command: str, env: Mapping[str, str]) -> dict[str, Any]:
     try:
         output = subprocess.check_output(shlex.split(command), env=env, timeout=_PROCESS_TIMEOUT)
         found = json.loads(output)
-        return _credential(
-            found["AccessKeyId"], found["SecretAccessKey"], *map(found.get, ("SessionToken", "Expiration"))
-        )
+        keys = found["AccessKeyId"], found["SecretAccessKey"]
+        return _credential(*keys, found.get("SessionToken"), found.get("Expiration"))
     except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError):
         raise BucketError("the profile's credential_process gave no credentials. Run it to see why") from None

@@ -25,7 +25,7 @@ def find(pattern: str, output_dir: str, storage: Buckets, warn: Warn, *, may_be_
     empty: set[str] = set()
     for directory, glob in globs.items():
         excluded = output_dir if buckets.lies_below(directory, output_dir) else ""
-        seen = set()
+        seen: set[str] = set()
         for url, size in storage.below(directory, is_recursive=glob.is_deep):
             if glob.matches(url[len(directory) + 1 :]) and not (excluded and buckets.lies_below(excluded, url)):
                 if size and url in seen:
@@ -124,9 +124,8 @@ def _without_folder_markers(empty: set[str], others: set[str], storage: Buckets,
     if not empty:
         return empty
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        markers = {
-            url for url, origin in zip(empty, threads.map(storage.origin_of, empty), strict=True) if origin is None
-        }
+        origins = zip(empty, threads.map(storage.origin_of, empty), strict=True)
+        markers = {url for url, origin in origins if origin is None}
     unexplained = markers.difference(map(posixpath.dirname, (*empty, *others)))
     warn_of(dict.fromkeys(unexplained, "it only marks a folder"), warn)
     return empty - markers

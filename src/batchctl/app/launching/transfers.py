@@ -52,10 +52,9 @@ def bucket_access(submission: Submission, owner: Owned, settings: Settings) -> A
     settings.named_tables.check_grants(submission.spec, owner.os_user)
     spec, own = sandboxes.with_secrets(submission.spec, settings.named_tables), own_user().user
     scope: Scope = "files" if owner.os_user not in (None, own) else "machine" if owner.user == own else "variables"
-    env = {"HOME": account_of(owner.os_user).directory, "PATH": settings.task_path}
-    return Access(
-        env=(submission.inheritance.env if submission.inheritance else env) | spec.env | spec.secrets, scope=scope
-    )
+    minimal = {"HOME": account_of(owner.os_user).directory, "PATH": settings.task_path}
+    inherited = submission.inheritance.env if submission.inheritance else minimal
+    return Access(env=inherited | spec.env | spec.secrets, scope=scope)
 
 
 def check_buckets(submission: Submission, owner: Owned, settings: Settings) -> None:
@@ -68,9 +67,7 @@ def check_buckets(submission: Submission, owner: Owned, settings: Settings) -> N
             if access["scope"] == "variables" or (access["scope"] == "machine" and is_here):
                 credentials.options_for(url.partition(":")[0], access)
         except BucketError as error:
-            advice = (
-                f" Or let a directory stand for it. {settings.named_tables.how_to_map(url)}"
-                if field.startswith("volumes")
-                else ""
-            )
-            raise Invalid(field * (field != "input_root"), f"cannot reach {quoted(url)}: {error}.{advice}") from None
+            problem = f"cannot reach {quoted(url)}: {error}."
+            if field.startswith("volumes"):
+                problem += f" Or let a directory stand for it. {settings.named_tables.how_to_map(url)}"
+            raise Invalid("" if field == "input_root" else field, problem) from None

@@ -29,6 +29,8 @@ from batchctl.runner.transfers.relocation import relocated
 _MOST_FETCHES_A_SLOT = 8
 # Too low, and the process ends between two tasks, with the input that it has fetched ahead.
 _IDLE_TIMEOUT = 0.5
+# How long a stopped attempt waits for a request that hangs. Too low, and its output may still appear after it has ended.
+_STOP_TIMEOUT = 1.0
 _DIED = "the process that transfers its files died"
 
 
@@ -95,6 +97,7 @@ class Transfers:
             tracked.is_stopped = True
             if running := self.by_job.get(_job_of(tracked)):
                 running.send(tracked, "cancel")
+                self.reactor.after(_STOP_TIMEOUT, lambda: self.on_answer(tracked, Answer(problem="it was stopped")))
 
     def forget(self, attempt_id: str) -> None:
         """For an attempt that will not begin here."""
