@@ -226,7 +226,7 @@ def test_an_output_replaces_an_earlier_runs_but_not_another_tasks_or_an_input(cl
 
 def test_the_next_input_is_fetched_while_a_task_runs(client, s3, proxy, gate):
     s3.put({"in/a.txt": "a", "in/b.txt": "b"})
-    job = submit(client, s3, f'case "$BATCH_INPUT" in */a.txt) {gate} ;; esac; {UPPER}', parallel=1)
+    job = submit(client, s3, f'case "$BATCH_INPUT" in */a.txt) {gate} ;; esac; {UPPER}', max_parallel=1)
     fetch = "GET", f"/{BUCKET}/{s3.prefix}/in/b.txt"
     until(lambda: fetch in proxy.requests)
     gate.open()
