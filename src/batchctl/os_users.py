@@ -45,6 +45,11 @@ def named(name: str) -> OsUser:
     return OsUser(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, entry.pw_shell or "/bin/sh")
 
 
+def own() -> OsUser:
+    """With this, `call_as` makes a new process for our own user too. That user need not be in the user database."""
+    return OsUser("the server's user", os.geteuid(), os.getegid(), (), "/", "")
+
+
 def from_list(fields: list[Any]) -> OsUser:
     """Of a user that has been through JSON."""
     user = OsUser(*fields)
@@ -139,7 +144,8 @@ def answer_call() -> None:
     """The other process of `call_as`. Unpickling the call imports the function's module, while we are still root."""
     with socket.socket(fileno=0) as channel, channel.makefile("rb") as requests:
         user, function, args, kwargs = pickle.load(requests)
-        become(user)
+        if user.uid != os.geteuid():
+            become(user)
         os.umask(0o022)
         try:
             reply = "result", function(*args, **kwargs)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 SCRATCH_PREFIX = ".batchctl-"  # of the directories that hold what is not published
+UNFINISHED_PREFIX = f"{SCRATCH_PREFIX}unfinished-"  # of the object that marks an output as half stored in a bucket
 
 _ATTRIBUTE = "user.batchctl"
 _VALUE = re.compile(rb"(\w+) (\d{1,19}) (\w+) (\d{1,19})")

@@ -170,7 +170,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     notifiers = Notifiers(settings, store, logs, commits, watchers)
     submissions.checks.append(notifiers.check_named)
     commits.intake.check_room = submissions.check_room
-    expansions = Expansions(commits, committed, watchers, settings.spec_limits)
+    expansions = Expansions(commits, committed, watchers, settings)
     jobs = Jobs(store, committed, commits, watchers, submissions, sweeper)
     replicas = Replicas(commits, store.reader, watchers, logs, engine)
     sampling = Sampling(commits, engine)

@@ -4,6 +4,7 @@ import posixpath
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from batchctl import buckets
 from batchctl.core.records import Job
 from batchctl.errors import Forbidden, quoted
 
@@ -24,6 +25,8 @@ class Account(NamedTuple):
 
     def resolve(self, path: str, start: str | None = None) -> str:
         """Makes a caller's path absolute, as if this user had typed it in `start` or else in their home directory."""
+        if buckets.is_url(path):
+            return path
         if path == "~" or path.startswith("~/"):
             start, path = None, path[2:].lstrip("/")
         start = start or self.directory

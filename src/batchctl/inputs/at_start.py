@@ -9,23 +9,41 @@ import os
 import bracex  # noqa: F401
 import wcmatch.fnmatch  # noqa: F401
 
+import batchctl.inputs.objects  # noqa: F401
+from batchctl.buckets import bucket, credentials
 from batchctl.errors import Invalid, quoted
-from batchctl.inputs import each_file, each_line, each_row, outputs
+from batchctl.inputs import each_line, each_row, outputs, selection
+
+bucket.preload()
 
 # The inputs, the `input_root` that they need, and warnings. Only built-in types can leave another user's process.
 Listing = tuple[list[str], str, list[str]]
 
 
-def list_files(pattern: str, workdir: str, output_dir: str, command: str, *, skip_existing: bool) -> Listing:
-    """With `skip_existing` the job processes whatever is new, so an empty directory is no error."""
+def list_files(
+    pattern: str, workdir: str, output_dir: str, command: str, access: credentials.Access | None, *, skip_existing: bool
+) -> Listing:
+    """With `skip_existing` the job processes whatever is new, so an empty directory is no error.
+
+    With `access` it needs a process of its own, which takes on the job's variables.
+    """
+    if access:
+        credentials.adopt(access)
     warnings: list[str] = []
-    found = each_file.find(pattern, workdir, output_dir, warnings.append, may_be_none=skip_existing)
-    paths = found.paths
-    if skip_existing:
-        paths = outputs.without_existing(paths, found.root, output_dir, command, warnings.append)
+    access = access or {"env": {}, "scope": "variables"}
+    paths, root, _ = selection.select(
+        pattern,
+        workdir,
+        output_dir,
+        command,
+        access,
+        warnings.append,
+        skip_existing=skip_existing,
+        may_be_none=skip_existing,
+    )
     if output_dir:
-        outputs.check_inputs_are_safe(paths, found.root, output_dir, workdir)
-    return paths, found.root if output_dir else "", warnings
+        outputs.check_inputs_are_safe(paths, root, output_dir, workdir)
+    return paths, root, warnings
 
 
 def list_lines(path: str, workdir: str, output_dir: str, input_root: str) -> Listing:

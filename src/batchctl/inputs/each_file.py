@@ -51,9 +51,9 @@ def find(pattern: str, cwd: str, output_dir: str, warn: Warn, *, may_be_none: bo
     root = os.path.commonpath({glob.directory for glob in globs} or [cwd])
     unreadable = {path: reason for path, reason in walk.skipped.items() if reason != _MISSING}
     if not paths and not (may_be_none and os.path.isdir(root) and not unreadable):
-        _warn_of(unreadable, warn)
+        warn_of(unreadable, warn)
         raise Invalid("", f"no file matches {quoted(pattern)}. {_advice(pattern, cwd, root)}")
-    _warn_of(walk.skipped, warn)
+    warn_of(walk.skipped, warn)
     return Files(root, sorted(paths))
 
 
@@ -176,7 +176,7 @@ def _is_input(entry: os.DirEntry[str]) -> bool:
     return entry.is_file()
 
 
-def _warn_of(skipped: dict[str, str], warn: Warn) -> None:
+def warn_of(skipped: dict[str, str], warn: Warn) -> None:
     for path, reason in sorted(skipped.items())[:_MOST_WARNINGS]:
         warn(f"{quoted(path)} is left out: {reason}")
     if len(skipped) > _MOST_WARNINGS:

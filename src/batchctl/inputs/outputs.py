@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from batchctl import provenance
+from batchctl import buckets, provenance
 from batchctl.errors import Invalid, quoted
 from batchctl.inputs import Warn
 from batchctl.provenance import Provenance
@@ -20,7 +20,7 @@ _ENDING = re.compile(r"""\$(?:BATCH_OUTPUT\b|\{BATCH_OUTPUT(?:%[^}]*)?\})["']*([
 
 def check_inputs_are_safe(inputs: Iterable[str], root: str, output_dir: str, workdir: str) -> None:
     """The runner protects only files below the root or beside its task's input. This refuses the other cases."""
-    if not os.path.isdir(output_dir):
+    if buckets.is_url(root) or not os.path.isdir(output_dir):
         return
     real = functools.cache(os.path.realpath)
     real_output, start = real(output_dir), os.path.join(workdir, "")
@@ -29,7 +29,7 @@ def check_inputs_are_safe(inputs: Iterable[str], root: str, output_dir: str, wor
     for given in inputs:
         destination, count = real_output, count + 1
         if root:
-            subdirectory, _, name = _below(root, given).rpartition("/")
+            subdirectory, _, name = below(root, given).rpartition("/")
             destination = real(f"{output_dir}/{subdirectory}")
             outputs.add(f"{destination}/{name}")
         if places := list(_places_of(given if given.startswith("/") else start + given, real)):
@@ -51,9 +51,14 @@ def check_inputs_are_safe(inputs: Iterable[str], root: str, output_dir: str, wor
 def without_existing(inputs: Sequence[str], root: str, output_dir: str, command: str, warn: Warn) -> list[str]:
     """The inputs whose output is not whole in `output_dir`. `command` is the text of what the job runs."""
     check_inputs_are_safe(inputs, root, output_dir, workdir="")
-    names = [_below(root, path) for path in inputs]
+    names = [below(root, path) for path in inputs]
     done = _Existing(names, output_dir, command, warn).done()
     return [path for path, name in zip(inputs, names, strict=True) if name not in done]
+
+
+def done_among(entries: set[str], names: list[str], command: str, warn: Warn) -> set[str]:
+    """For a bucket, whose listing has no provenance. `entries` are the paths that lie beside the outputs `names`."""
+    return _Existing(names, "", command, warn).done_by_name(set(names), entries, entries.__contains__)
 
 
 class _Existing:
@@ -88,12 +93,14 @@ class _Existing:
             ):
                 without_extension.add(name)
         unknown = set(self._names.values()) - known
-        exact = {name for name in unknown & unattributed if os.path.exists(os.path.join(self._output_dir, name))}
-        # Where some have their input's own name, a file beside that is only a log or the like.
-        done |= exact or self._by_other_names(unknown, unattributed)
+        done |= self.done_by_name(unknown, unattributed, lambda path: os.path.exists(f"{self._output_dir}/{path}"))
         # `cat.png` would replace the `cat.webp` of `cat.jpg` without a word. In one job, their collision is found.
         stems = {os.path.splitext(name)[0] for name in set(self._names.values()) - done}
         return done - {name for name in without_extension if os.path.splitext(name)[0] in stems}
+
+    def done_by_name(self, names: set[str], paths: set[str], exists: Callable[[str], bool]) -> set[str]:
+        """Where some have their input's own name, a file beside that is only a log or the like."""
+        return set(filter(exists, names & paths)) or self._by_other_names(names, paths, exists)
 
     def _entries(self) -> Iterator[tuple[str, Provenance | None]]:
         """By their paths below the output directory. A directory that is one task's output is not entered."""
@@ -119,7 +126,7 @@ class _Existing:
     def _is_beside(name: str, path: str) -> bool:
         return path.startswith(os.path.splitext(name)[0])
 
-    def _by_other_names(self, names: set[str], paths: set[str]) -> set[str]:
+    def _by_other_names(self, names: set[str], paths: set[str], exists: Callable[[str], bool]) -> set[str]:
         """`a.txt.gz` and `a.gz` are both outputs of `a.txt`, unless another input fits as well."""
         owners: dict[str, list[str]] = defaultdict(list)  # by what an output's name would start with
         for name in self._names.values():
@@ -129,13 +136,13 @@ class _Existing:
         for path in paths - self._directories:
             start = next((start for start in _starts_of(path) if start in owners), "")
             fitting = owners.get(start, [])
-            if len(fitting) == 1 and fitting[0] in names and os.path.exists(os.path.join(self._output_dir, path)):
+            if len(fitting) == 1 and fitting[0] in names and exists(path):
                 endings[fitting[0]].add(path.removeprefix(start))
         seen = {ending for own in endings.values() for ending in own}
         if self._endings:
             needed = set() if self._uses_own_name else self._endings
         else:  # Where files can have a provenance, one that has none is not the work of an earlier run.
-            needed = set() if provenance.is_supported(self._output_dir) else seen
+            needed = set() if self._output_dir and provenance.is_supported(self._output_dir) else seen
         done = {name for name, own in endings.items() if needed and _has_each(own, needed)}
         if endings and not done:
             name = min(endings)
@@ -155,7 +162,7 @@ def _starts_of(path: str) -> Iterator[str]:
         yield (path := shorter)
 
 
-def _below(root: str, path: str) -> str:
+def below(root: str, path: str) -> str:
     return os.path.normpath(path.removeprefix(root).lstrip("/"))
 
 

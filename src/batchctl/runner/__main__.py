@@ -11,8 +11,10 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 from batchctl import os_users
+from batchctl.buckets import bucket
 from batchctl.runner import cgroup, linux, proc, protocol
 from batchctl.runner.files import remove_tree
 from batchctl.runner.runner import Runner
@@ -54,6 +56,9 @@ def _become(record: protocol.UserRecord) -> tuple[str, tuple[str, str]]:
     user, logs = os_users.from_list(record["user"]), _open_directory(record["logs"])
     os.chdir("/")
     cgroup.hand_over(user.name, user.uid, user.gid)
+    libraries = [Path(entry).resolve() for entry in sys.path if os.path.isdir(entry)]
+    if any(not path.stat().st_mode & 0o001 for library in libraries for path in (library, *library.parents)):
+        bucket.preload()
     os_users.become(user)
     linux.become_dumpable()
     os.environ.update(HOME=user.directory, USER=user.name, LOGNAME=user.name)

@@ -9,6 +9,8 @@ server could misread a newer runner.
 import struct
 from typing import Any, Literal, NotRequired, TypedDict
 
+from batchctl.buckets.credentials import Access
+
 VERSION = 1
 
 # In the directory of one runner.
@@ -54,7 +56,7 @@ class Supply(TypedDict):
     """A volume that is made anew for each attempt."""
 
     path: str
-    copy_of: str  # empty for an empty directory
+    copy_of: str  # a path or a bucket's URL, or empty for an empty directory
 
 
 class Bind(TypedDict):
@@ -159,7 +161,7 @@ class Transfer(TypedDict):
 
     directory: str  # the job's own on this node
     workdir: str  # "upload", "snapshot" (unless the node sees the original) or "empty"
-    source: str  # of inputs: "blobs", or "server" for the server's files (unless the node sees them)
+    source: str  # of inputs: "blobs", "objects" in a bucket, or the "server"'s files (unless the node sees them)
     sink: str  # of outputs, likewise
     is_remote: bool  # The node removes `directory` soon after the job's last task there.
     cache: str
@@ -218,6 +220,7 @@ class Launch(PlainOptions):
     warning: NotRequired[TimeoutWarning | None]
     transfer: Transfer | None
     has_own_output_dir: bool  # The runner has given one attempt a directory, from which it is stored.
+    bucket_access: NotRequired[Access]  # if it names a bucket
     # For an engine that has to reserve slots. The runner reads only the shape's CPUs.
     shape: dict[str, object]  # the fields of a `Shape`
     os_user: NotRequired[str | None]  # whose runner the engine must choose

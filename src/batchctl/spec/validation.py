@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from string import Template
 
-from batchctl import patterns
+from batchctl import buckets, patterns
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import checks, limits, run_options
 from batchctl.spec.limits import SpecLimits
@@ -122,7 +122,10 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     checks.check_script("on_success", spec.on_success)
     if spec.unless_running and not spec.name:
         raise Invalid("unless_running", "looks for a job of the same name. Give `name` too.", mentions=["name"])
-    if spec.input_root and not ((spec.inputs or spec.each_line) and spec.output_dir):
+    _check_buckets(spec)
+    if spec.input_root and not (
+        (spec.inputs or spec.each_line) and (spec.output_dir or buckets.is_url(spec.input_root))
+    ):
         problem = "only says where outputs go. Give inputs and `output_dir` too, or leave it out."
         raise Invalid("input_root", problem, mentions=["output_dir"])
     counted_by = "grid" if spec.sweep and spec.sweep.grid else "task_count"
@@ -162,6 +165,19 @@ def check_step(prefix: str, step: Step) -> None:
         raise Invalid(f"{prefix}interpreter", "only a script has one. Put it at the start of the command.")
     checks.check_env(f"{prefix}env", step.env)
     check_secret_refs(f"{prefix}secret_refs", step.secret_refs, step.env)
+
+
+def _check_buckets(spec: JobSpec) -> None:
+    for field, trees in (("input_root", "input_tree"), ("each_file", "input_tree"), ("output_dir", "store_outputs")):
+        if buckets.is_url(url := getattr(spec, field)):
+            if problem := buckets.problem_with(url):
+                raise Invalid(field, f"{problem}.")
+            if getattr(spec, trees):
+                raise Invalid(
+                    trees, f"is not for files in a bucket, as `{field}` names. Leave it out.", mentions=[field]
+                )
+    if buckets.is_url(spec.output_dir) and spec.output_dir.rstrip("/") == spec.input_root.rstrip("/"):
+        raise Invalid("output_dir", "holds the inputs, which their outputs would overwrite. Choose another.")
 
 
 def check_inputs(inputs: Sequence[str], start: int, input_root: str) -> None:

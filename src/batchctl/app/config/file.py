@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from batchctl import os_users, units
+from batchctl import buckets, os_users, units
 from batchctl.errors import CannotServe, Invalid, quoted
 from batchctl.spec import limits
-from batchctl.spec.spec import JobSpec
+from batchctl.spec.spec import JobSpec, Volume
 
 _LARGEST_FILE = 1024 * 1024
 # tomllib takes quadratic time and memory for the parts of a dotted key. None of ours has more than three.
@@ -117,11 +117,24 @@ class NamedTables:
         for count in range(len(parts), 0, -1):
             if directory := self._directories.get(f"{scheme}://{'/'.join(parts[:count])}"):
                 return directory, "/".join(parts[count:])
+        raise Invalid(field, f"{quoted(url)} is mapped to no directory. {self.how_to_map(url)}")
+
+    def is_downloaded(self, volume: Volume) -> bool:
+        """A copy of a bucket comes from the bucket itself, unless a directory stands for that."""
+        if volume.copy and buckets.is_url(volume.source):
+            try:
+                self.place_of("volumes", volume.source)
+            except Invalid:
+                return True
+        return False
+
+    def how_to_map(self, url: str) -> str:
+        scheme, _, rest = url.partition("://")
+        parts = [part for part in rest.split("/") if part]
         # A bucket is mounted as a whole. A share is named by its path, and so is a disk of Compute Engine.
         is_path = scheme == "nfs" or (scheme == "disk" and parts[0] in ("projects", "zones", "regions", "global"))
         whole = f"{scheme}://{'/'.join(parts if is_path else parts[:1])}"
-        advice = self._advice("volumes", whole, '"/path/to/directory"')
-        raise Invalid(field, f"{quoted(url)} is mapped to no directory. {advice}")
+        return self._advice("volumes", whole, '"/path/to/directory"')
 
     def secret(self, field: str, name: str) -> str:
         """Raises Invalid."""
@@ -145,7 +158,7 @@ class NamedTables:
 
     def _look_ups(self, spec: JobSpec) -> Iterator[Callable[[], object]]:
         for index, volume in enumerate(spec.volumes):
-            if volume.is_remote:
+            if volume.is_remote and not self.is_downloaded(volume):
                 yield partial(self.place_of, f"volumes[{index}]", volume.source)
         yield from (partial(self.secret, field, name) for field, name in _secret_refs_in(spec))
 

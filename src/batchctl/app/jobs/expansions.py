@@ -11,16 +11,18 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from batchctl import os_users, units
+from batchctl import buckets, os_users, units
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import EXPANDABLE, Watchers
+from batchctl.app.config.settings import Settings
+from batchctl.app.launching import transfers
 from batchctl.app.principals import account_of
+from batchctl.buckets.credentials import Access
 from batchctl.core import expansion
 from batchctl.errors import Unavailable, UserError
 from batchctl.inputs import raise_if_shortage
 from batchctl.spec import checks, sweep_checks, validation
-from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import JobSpec, Lists
 from batchctl.store.lists import ListBuilder
 from batchctl.store.store import StoreError
@@ -32,11 +34,12 @@ _RETRY_DELAY = 3.0
 
 
 class Expansions:
-    def __init__(self, commits: CommitLoop, committed: Committed, watchers: Watchers, allowed: SpecLimits) -> None:
+    def __init__(self, commits: CommitLoop, committed: Committed, watchers: Watchers, settings: Settings) -> None:
         self._commits = commits
         self._committed = committed
         self._watchers = watchers
-        self._allowed = allowed
+        self._settings = settings
+        self._allowed = settings.spec_limits
         self._under_way: dict[int, asyncio.Task[None]] = {}
         self._slots: defaultdict[str | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
 
@@ -61,9 +64,12 @@ class Expansions:
 
     async def _list_and_commit(self, job_id: int) -> None:
         try:
-            os_user, submitted = self._committed.job(job_id).os_user, self._committed.submission(job_id).spec
+            job, submission = self._committed.job(job_id), self._committed.submission(job_id)
+            os_user, submitted, access = job.os_user, submission.spec, None
+            if buckets.is_url(submitted.each_file) or buckets.is_url(submitted.output_dir):
+                access = transfers.bucket_access(submission, job, self._settings)
             async with self._slots[os_user]:
-                inputs, root, warnings = await _listing_of(submitted, os_user)
+                inputs, root, warnings = await _listing_of(submitted, os_user, access)
                 columns, rows, about_rows = await _table_of(submitted, os_user)
                 spec, lists = await asyncio.to_thread(self._with_lists, submitted, inputs, root, columns, rows)
         except StoreError:
@@ -118,7 +124,7 @@ async def _table_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], list
     return await os_users.call_as(os_user, at_start.read_table, path)
 
 
-async def _listing_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], str, list[str]]:
+async def _listing_of(spec: JobSpec, os_user: str | None, access: Access | None) -> tuple[list[str], str, list[str]]:
     from batchctl.inputs import at_start  # Slow to load.
 
     account = account_of(os_user)
@@ -131,11 +137,12 @@ async def _listing_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], st
         return await os_users.call_as(os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root)
     command = "\n".join(text for step in spec.steps for text in (step.script, *step.command))
     return await os_users.call_as(
-        os_user,
+        os_users.other(os_user) or os_users.own() if access else os_user,
         at_start.list_files,
         spec.each_file,
         workdir,
         output_dir,
         command,
+        access,
         skip_existing=spec.skip_existing,
     )

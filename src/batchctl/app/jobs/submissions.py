@@ -15,7 +15,7 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.jobs.snapshots import Snapshots
-from batchctl.app.launching import scratch
+from batchctl.app.launching import scratch, transfers
 from batchctl.app.launching.launches import Launches
 from batchctl.app.principals import account_of
 from batchctl.core import jobs, needs, reruns
@@ -202,6 +202,7 @@ class Submissions:
         self._check_for_os_user(submission.spec, submission.os_user if submission.retry_of else by.os_user)
         if not submission.retry_of:  # A retry cannot leave out what has been removed since.
             self._check_named(submission.spec, by)
+            transfers.check_buckets(submission, by, self._settings)
 
     def _check_for_os_user(self, spec: JobSpec, os_user: str | None) -> None:
         self._settings.named_tables.check_grants(spec, os_user)

@@ -1,6 +1,7 @@
 """Builds the launch that an engine hands to the runner, from a job's stored submission."""
 
 import hashlib
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple, cast
 
@@ -55,6 +56,10 @@ class Launches:
         if spec.warning_signal:
             number, target = checks.signal_from("", spec.warning_signal), spec.warning_target or SignalTarget.ALL
             launch["warning"] = {"signal": number, "target": target.value, "time": spec.warning_time}
+        if transfers.bucket_urls(submission.spec, self._settings):
+            launch["bucket_access"] = {"env": {}, "scope": "variables"}
+            with suppress(Invalid):  # A secret has gone, which the attempt will report.
+                launch["bucket_access"] = transfers.bucket_access(submission, job, self._settings)
         if transfer := transfers.plan(submission.spec, launch, self._settings):
             launch["transfer"] = transfer
             if self._settings.engine != "ray":  # There each node has a directory of its own.

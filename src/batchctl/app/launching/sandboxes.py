@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from batchctl import buckets
 from batchctl.app.config.file import NamedTables
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import environment
@@ -97,7 +98,9 @@ class _Layout:
         for index, volume in enumerate(spec.volumes):
             source = volume.source and self._on_node(volume.source)
             root = source
-            if volume.is_remote:
+            if named_tables.is_downloaded(volume):
+                root, source = "", volume.source
+            elif volume.is_remote:
                 root, below = named_tables.place_of(f"volumes[{index}]", volume.source)
                 source = os.path.normpath(os.path.join(root, below))
             self.roots += [root] if root else []
@@ -108,8 +111,8 @@ class _Layout:
 
     def output_dir(self) -> str:
         """Where it is for the runner, which sees no volume. Raises Invalid."""
-        if not self._spec.output_dir:
-            return ""
+        if not self._spec.output_dir or buckets.is_url(self._spec.output_dir):
+            return self._spec.output_dir
         found = self._through_volumes(self._on_node(self._spec.output_dir))
         if found["read_only"] or not os.path.isabs(found["source"]):
             raise Invalid("output_dir", "its output_dir lies in a volume that keeps nothing. Name another.")

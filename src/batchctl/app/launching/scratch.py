@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from batchctl import os_users
+from batchctl import buckets, os_users
 from batchctl.app.config.settings import Settings
 from batchctl.app.principals import own_user
 from batchctl.core.principal import Account
@@ -65,7 +65,8 @@ def check_paths(spec: JobSpec, home: Home, account: Account) -> None:
     account = account_of_jobs(account, home)
     start = account.resolve(spec.workdir)
     for field, given in (("workdir", spec.workdir), ("output_dir", spec.output_dir)):
-        if not given or os.path.isabs(given) or (os.path.isabs(spec.workdir) and not given.startswith("~")):
+        is_absolute = os.path.isabs(given) or buckets.is_url(given)
+        if not given or is_absolute or (os.path.isabs(spec.workdir) and not given.startswith("~")):
             continue
         path = Path(os.path.realpath(start if field == "workdir" else account.resolve(given, start=start)))
         if path.is_relative_to(home.path.resolve()) and not path.is_relative_to(home.jobs_home.resolve()):

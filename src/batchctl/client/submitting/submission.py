@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from batchctl import patterns
+from batchctl import buckets, patterns
 from batchctl.client import logger, values
 from batchctl.client.errors import InvalidRequest, NothingToDo
 from batchctl.client.submitting import inheritance, lists, places, specs, sweeps
-from batchctl.inputs import each_file, each_line, outputs
+from batchctl.inputs import each_line, outputs, selection
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import parameters
 from batchctl.spec.options import FIELDS, JobOptions, Needs, Text
@@ -35,6 +35,8 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     specs.apply(spec, options)
     if not runs_anything(spec):
         raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
+    if buckets.is_url(spec.each_file) and "AWS_SECRET_ACCESS_KEY" in spec.secret_refs:  # Only the server has that.
+        spec.expand_at_start = True
     is_deferred = spec.expand_at_start and bool(spec.each_file or spec.each_line or spec.each_row)
     places.set_paths(spec, options, is_local=is_local, is_listed_later=is_deferred)
     if is_local:
@@ -124,15 +126,15 @@ def _inputs(spec: JobSpec, options: JobOptions) -> tuple[list[pb.CreateLargeJobR
         output_dir = "" if options.get("output_dir") is None else from_wire(spec.output_dir)
         with values.field("each_file"):
             warn = partial(logger.warning, "%s")
-            found = each_file.find(os.fspath(glob), inheritance.working_directory(), output_dir, warn)
-            wanted = found.paths
-            if output_dir:
-                spec.input_root = to_wire(found.root)
-            if options.get("skip_existing"):
-                wanted = outputs.without_existing(found.paths, found.root, output_dir, _text_of(spec), warn)
-            if not wanted:
+            cwd, access = inheritance.working_directory(), places.bucket_access(spec)
+            skips = bool(options.get("skip_existing"))
+            found = selection.select(
+                os.fspath(glob), cwd, output_dir, _text_of(spec), access, warn, skip_existing=skips
+            )
+            spec.input_root = to_wire(found.root) or spec.input_root
+            if not found.inputs:
                 raise NothingToDo(f"nothing to do: every input has its output in {output_dir}.")
-            return lists.of_inputs(wanted), len(found.paths) - len(wanted)
+            return lists.of_inputs(found.inputs), found.skipped
     if (path := options.get("each_line")) is not None:
         spec.each_line = ""
         with values.field("each_line"):
@@ -148,7 +150,7 @@ def _leave_listing_to_the_server(spec: JobSpec, here: str) -> None:
             raise InvalidRequest("stdin cannot be read when the job starts. Put the list in a file.", field=name)
         if here and path:
             setattr(spec, name, to_wire(inheritance.absolute(from_wire(path))))
-    if here and spec.each_file:
+    if here and spec.each_file and not buckets.is_url(spec.each_file):
         start = "" if here == from_wire(spec.workdir) else patterns.escape(here)
         spec.each_file = to_wire(os.path.join(start, os.path.expanduser(from_wire(spec.each_file))))
 

@@ -87,7 +87,7 @@ class _ForkedWork:
         if containers:
             references = [container["image"] for container in containers]
             runtime = choose_runtime(self.plan["runtime"], self.plan["submitter_env"], references)
-        volumes.prepare(self.plan, self.directory)
+        volumes.prepare(self.launch, self.plan, self.directory)
         found: dict[str, Image] = {}
         for container in containers:
             if runtime and container["image"] not in found:

@@ -7,22 +7,27 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from batchctl import buckets
+from batchctl.buckets import BucketError
+from batchctl.buckets.bucket import Buckets
 from batchctl.errors import quoted
 from batchctl.runner.errors import NOT_FOUND, CannotStart
 from batchctl.runner.files import masked
-from batchctl.runner.protocol import Bind, Plan
+from batchctl.runner.protocol import Bind, Launch, Plan
 
 _USUAL_UMASK = 0o022
 
 
-def prepare(plan: Plan, directory: Path) -> None:
+def prepare(launch: Launch, plan: Plan, directory: Path) -> None:
     """Makes the new volumes and the copies, and checks that the other sources exist."""
     for root in plan["roots"]:
         if not os.path.exists(root):
             raise _missing(root)
     for one in plan["supplies"]:
         path, original = directory / one["path"], one["copy_of"]
-        if original:
+        if buckets.is_url(original):
+            _download(launch, original, path)
+        elif original:
             _copy(original, path, directory)
         else:
             path.mkdir()
@@ -59,6 +64,14 @@ def make_inner_mount_points(binds: list[Bind]) -> None:
                 (point if is_directory else point.parent).mkdir(parents=True, exist_ok=True)
                 if not os.path.lexists(point):
                     point.touch()
+
+
+def _download(launch: Launch, url: str, path: Path) -> None:
+    try:
+        with masked(_USUAL_UMASK):
+            Buckets.of_job(launch["bucket_access"], launch["env"]).download_all(url, str(path))
+    except (BucketError, OSError) as error:
+        raise CannotStart(f"cannot copy the volume {quoted(url)}: {error}") from error
 
 
 def _copy(original: str, path: Path, directory: Path) -> None:
