@@ -5,7 +5,9 @@ so one that is added later is called too.
 """
 
 import itertools
+import json
 import re
+from functools import partial
 
 import grpc
 import pytest
@@ -35,7 +37,8 @@ import batchctl
 with batchctl.Client() as client:
     options = dict(name="{NAME}", env={{"A": "{PRIVATE}"}}, secrets={{"B": "{PRIVATE}"}})
     job = dict(options, labels={{"team": "{PRIVATE}"}}, inputs=["{PRIVATE}"], artifacts=["{PRIVATE}"])
-    client.submit("echo {PRIVATE} | tee {PRIVATE}; exit 3", **job).wait()
+    result = \"\"\"printf '{{"a": "{PRIVATE}"}}' > $BATCH_RESULT\"\"\"
+    client.submit(f"{{result}}; echo {PRIVATE} | tee {PRIVATE}; exit 3", **job).wait()
     client.submit(["/{PRIVATE}"], **options).wait()
     client.submit("echo {PRIVATE}; exec sleep 600", **job)
     client.submit_pipeline({{"{NAME}": dict(command=["echo", "{PRIVATE}"], hold=True)}})
@@ -145,7 +148,7 @@ def test_no_rpc_shows_or_changes_what_is_another_users(server):
     assert _showing(_replies(server.as_user("ann"), only_reading=True)) >= {
         *("GetJob", "ListJobs", "ListTasks", "ListAttempts", "ListFailures", "ReadLog", "WatchEvents", "GetPipeline"),
         *("ListArtifacts", "ReadArtifact", "GetPool", "ListPools", "ReadWorkerLog", "TailLogs", "GetJobQueue"),
-        *("GetTask", "GetService", "GetSchedule"),
+        *("GetTask", "GetService", "GetSchedule", "ReadResults"),
     }
 
 
@@ -156,6 +159,15 @@ def test_no_page_shows_or_changes_what_is_another_users(server):
 
     assert _everything(server) == before
     assert _showing(_pages(server, "ann", ("GET",))) >= {"", "1", "spec", "log", "artifact", "window", "search", NAME}
+
+
+def test_the_same_holds_over_http(server):
+    web = Dashboard(server)
+    web.address = server.relay("bob", web.address)
+    call = partial(web.get, "/batchctl.v1.JobService/GetJob", "POST", '{"jobId": 1}', content_type="application/json")
+
+    assert (json.loads(call().data)["job"]["redacted"], PRIVATE in call().html) == (True, False)
+    assert call(x_forwarded_for="192.0.2.1").status == 401
 
 
 def test_others_see_id_name_user_state_and_needs(server):
