@@ -39,7 +39,8 @@ from batchctl.engines.ray.slots import Slots
 
 _REFRESH_EVERY = 0.5
 _RECOVERY_TIMEOUT = 3.0  # when closing. A node that does not answer must not delay the cleanup of the others.
-_SHIPPED_PACKAGES = ("data", "runner", "engines")  # With the top-level modules, all that `engines.ray.node` imports.
+# With the top-level modules, all that `engines.ray.node` imports.
+_SHIPPED_PACKAGES = ("buckets", "data", "runner", "engines")
 _CLEANUP_TIMEOUT = 15.0
 _JOIN_WARNING_DELAY = 20.0
 _LONGEST_CAUSE = 400
