@@ -95,3 +95,9 @@ def test_shares_have_their_own_gpus_and_outlast_the_server(serve, new_gate):
         assert len(part.pids) == 2
         whole.open()
         job.wait(check=True)
+
+
+def test_a_follower_may_leave_its_output_unwritten(client, tmp_path):
+    client.submit(run='echo done > "$BATCH_OUTPUT"', gang=2, leader_only=True, output_dir=tmp_path).wait(check=True)
+
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
