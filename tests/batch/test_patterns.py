@@ -85,3 +85,15 @@ def test_a_retry_of_an_index_set_runs_only_what_failed(client):
 def test_bad_patterns_and_indexes_are_refused(client, options, cause):
     with pytest.raises(InvalidRequest, match=cause):
         client.submit(["true"], **options)
+
+
+def test_files_are_written_with_the_rights_and_the_umask_of_the_submitter(team, tmp_path):
+    (secret := tmp_path / "of-root").write_text("kept")
+    secret.chmod(0o644)
+
+    made = team.shell("ann", "umask 027; batchctl run --stdout-file d/out -- true; stat -c '%U %a' d d/out").stdout
+    refused = team.shell("ann", f"batchctl run --stdout-file {secret} -- true", code=126).stderr
+
+    assert made.split() == ["ann", "750", "ann", "640"]
+    assert "Permission denied" in refused
+    assert secret.read_text() == "kept"
