@@ -18,7 +18,14 @@ def for_rank(work: Work) -> Work:
     parts: list[tuple[Step, Container | None]] = list(zip(steps, containers, strict=True))
     setup, rest = [one for one in parts if one[0]["setup"]], [one for one in parts if not one[0]["setup"]]
     main, container = next((one for one in rest if not one[0]["background"]), parts[-1])
-    blank = main | {"command": [], "script": "", "script_path": "", "arguments": [], "timeout": None}
+    blank = main | {
+        "command": [],
+        "script": "",
+        "script_path": "",
+        "arguments": [],
+        "timeout": None,
+        "always_run": False,
+    }
     barrier = (blank | {"barrier": "", "setup": False, "background": False}, None)
     own: Launch = launch.copy()
     if work.assignment["identity"]["BATCH_TASK_INDEX"] != "0":
