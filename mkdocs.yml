@@ -21,6 +21,8 @@ nav:
       - guides/many-inputs.md
       - guides/failures.md
       - guides/exec.md
+      - guides/shares.md
+      - guides/long-jobs.md
       - guides/notices.md
       - guides/resources.md
       - guides/usage.md

@@ -70,3 +70,16 @@ def test_a_program_sees_the_volumes_of_a_task_with_no_container(server, client, 
     job = client.submit(spec=JobSpec(run=str(gate), volumes=[volume]), workdir=tmp_path)
     gate.wait_until_reached()
     assert job.exec(["cat", "target/file"]).read() == (b"mounted", b"")
+
+
+def test_a_follower_keeps_its_container_for_the_programs_of_its_leader(server, client, image, tmp_path):
+    (tmp_path / "d").mkdir()
+    line = 'echo "ready $1"; until test -e done; do sleep 0.1; done'
+    job = client.submit(run=line, arguments=["now"], image=image, gang=2, leader_only=True, workdir=tmp_path, grace=1)
+    until(lambda: b"ready now" in server.log(job.id))
+
+    process = job.exec(["sh", "-c", "echo $NODE_RANK; touch ../done"], 1, cpus=1, workdir="d", stdout_file="out")
+
+    process.wait()
+    job.wait(check=True)
+    assert (tmp_path / "d/out").read_text() == "1\n"

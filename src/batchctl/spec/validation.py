@@ -363,9 +363,6 @@ def _exec_bytes(strings: Collection[str]) -> int:
 
 
 def warnings_of(spec: JobSpec) -> Iterator[Invalid]:
-    for field in ("after_any", "wait_if_unmet"):
-        if getattr(spec.policy, field) and not (spec.policy.after or spec.policy.membership):
-            yield Invalid(field, "has no effect, as there is no `after`", mentions=["after"])
     if spec.append_files and not (spec.stdout_file or spec.stderr_file):
         yield Invalid("append_files", "has no effect, as there is no stdout_file or stderr_file")
     if spec.warning_signal and not spec.timeout:

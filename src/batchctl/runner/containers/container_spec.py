@@ -24,7 +24,7 @@ from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_FILE, HOSTS_VARIABLE, 
 # Its directory is mounted, and not the file, so that a task can write under another name and rename that.
 RESULT_INSIDE = Path("/.batchctl/result/result.json")
 _LONGEST_SHEBANG = 4096
-_ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0"; exec /bin/sh "$0"']
+_ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0" "$@"; exec /bin/sh "$0" "$@"']
 # Mounting one of these from the node would hide the image's own programs and libraries.
 _SYSTEM_PATHS = {
     "/",
