@@ -9,7 +9,6 @@ from functools import partial
 
 import pytest
 
-from batchctl import Client
 from batchctl.v1 import spec_pb2
 from batchctl.v1.job_service_pb2 import CreateJobRequest, ReadLogRequest
 from harness.cli import Cli
@@ -179,9 +178,7 @@ def test_the_servers_home_never_travels(server):
 
 
 def test_a_job_with_no_directory_gets_an_empty_one_on_its_node(server, tmp_path):
-    assert server.output_of("ls -A; touch left", require=["zone=a"]).startswith(
-        "batchctl: warning: this node will drop"
-    )
+    assert server.output_of("ls -A; touch left", require=["zone=a"]).startswith("batchctl: warning: the node drops")
     job = server.submit("ls -A; echo kept > result", artifacts=["result"], require=["zone=a"])
     assert (server.outcome(job), server.log(job)) == ("SUCCEEDED", b"")
     server.cli("download", job, tmp_path)
@@ -218,24 +215,6 @@ def test_artifacts_come_back_from_a_node(server, private, tmp_path):
     assert not list(work.iterdir())
 
 
-def test_folder_to_folder_needs_no_shared_file_system(server, private):
-    (work := private / "folders/in/sub").mkdir(parents=True)
-    large = os.urandom(9_000_000)  # It passes the limit of a snapshot, and takes several requests each way.
-    (work / "large.bin").write_bytes(large)
-    for number in range(20):
-        (work.parent / f"{number}.bin").write_text(str(number))
-    command = ("run", "--each-file", "in/**/*.bin", "--output-dir", "out", "--skip-existing")
-    line = 'cat "$BATCH_INPUT" > "$BATCH_OUTPUT.copy"'
-
-    server.cli(*command, "-c", line, cwd=private / "folders")
-
-    out = private / "folders/out"
-    assert sorted(os.listdir(out)) == sorted(["sub", *(f"{number}.bin.copy" for number in range(20))])
-    assert ((out / "sub/large.bin.copy").read_bytes() == large, (out / "7.bin.copy").read_text()) == (True, "7")
-    assert (out / "sub").stat().st_mode == work.stat().st_mode
-    assert "nothing to do" in server.cli(*command, "-c", line, cwd=private / "folders").stderr
-
-
 def test_where_a_node_sees_the_same_files_nothing_is_copied(server, tmp_path):
     (tmp_path / "input").touch()
     line = 'pwd; echo "$BATCH_INPUT"; echo "$BATCH_OUTPUT"; touch "$BATCH_OUTPUT" beside'
@@ -247,19 +226,6 @@ def test_where_a_node_sees_the_same_files_nothing_is_copied(server, tmp_path):
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["0", "beside", "input", "new", "out"]
 
 
-def test_a_pools_tasks_get_their_inputs_and_give_their_outputs(server, private):
-    (private / "word").write_text("word")
-    loop = "for task in batchctl.worker.tasks(): open(task.output, 'w').write(open(task.input).read().upper())"
-    (work := private / "worker").mkdir()
-    (work / "serve.py").write_text(f"import batchctl.worker\n{loop}")
-    with Client(home=server.home) as client:
-        pool = client.create_pool("far", ["python", "serve.py"], size=1, workdir=work)
-        client.submit(pool="far", inputs=[private / "word"], output_dir=private / "words").wait(check=True)
-        pool.delete()
-
-    assert (private / "words/0").read_text() == "WORD"
-
-
 def test_what_cannot_travel_is_named(server, private):
     (work := private / "inputs").mkdir()
     (work / "inside").write_text("inside")
@@ -267,7 +233,7 @@ def test_what_cannot_travel_is_named(server, private):
     job = server.submit(line, workdir=str(work), inputs=[f"{work}/inside", str(private / "server")], in_order=True)
 
     assert "only files travel" in server.wait(job).failure.message
-    assert re.fullmatch(rb"inside.*will drop 1 file .*'dropped'.*", server.log(job, task_index=0), re.DOTALL)
+    assert re.fullmatch(rb"inside.*drops 1 file .*'dropped'.*", server.log(job, task_index=0), re.DOTALL)
 
     (private / "file").touch()
     job = server.wait(server.submit('touch "$BATCH_OUTPUT"', output_dir=f"{private}/file/out"))

@@ -21,6 +21,11 @@ ON_FAR = {"require": ["host=far"]}
 SEGMENT = """import socket, sys
 open(sys.argv[2], "wb").write(socket.gethostname().encode() + b" " + open(sys.argv[1], "rb").read())
 """
+PIPELINE = """
+{name: write, require: [host=far], output_dir: middle, run: echo new > $BATCH_OUTPUT}
+---
+{name: read, require: [host=far], after: [write], run: cat middle/0}
+"""
 MEET = """import os, socket
 address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 if os.environ["NODE_RANK"] == "0":
@@ -73,10 +78,8 @@ def contents_of(directory):
 
 def test_a_gang_meets_at_master_addr(server, tmp_path):
     (tmp_path / "meet.py").write_text(MEET)
-    assert sorted(server.output_of("python meet.py", gang=2, max_per_node=1, workdir=str(tmp_path)).split()) == [
-        NEAR,
-        FAR,
-    ]
+    met = server.output_of("python meet.py", gang=2, max_per_node=1, workdir=str(tmp_path))
+    assert sorted(met.split()) == [NEAR, FAR]
 
 
 def test_folder_to_folder_runs_as_in_the_readme(server, tmp_path):
@@ -91,6 +94,8 @@ def test_folder_to_folder_runs_as_in_the_readme(server, tmp_path):
     server.cli.shell(command, cwd=tmp_path)  # Only the far host has a GPU.
 
     assert contents_of(tmp_path / "masks") == {name: b"far " + data for name, data in photos.items()}
+    assert (tmp_path / "masks/2026").stat().st_mode == (tmp_path / "photos/2026").stat().st_mode
+    assert "nothing to do" in server.cli.shell(command.replace(" run ", " run --skip-existing "), cwd=tmp_path).stderr
 
 
 def test_directories_and_artifacts_come_back_and_what_is_dropped_is_named(server, tmp_path):
@@ -115,6 +120,13 @@ def test_what_is_written_beside_an_input_or_left_unfinished_is_named(server, tmp
     server.cancel(killed)
     assert "beside the copy of an input: 'input.done'" in server.wait(beside).warning
     assert "drops the unfinished output" in server.wait(killed).warning
+
+
+def test_a_pipeline_reads_what_its_earlier_jobs_have_published(server, tmp_path):
+    (tmp_path / "middle").mkdir()
+    (tmp_path / "middle/0").write_text("of an earlier run\n")
+    (tmp_path / "jobs.yaml").write_text(PIPELINE)
+    assert server.cli("run", "-f", "jobs.yaml", cwd=tmp_path).stdout == "new\n"
 
 
 def test_a_pools_tasks_get_their_inputs_and_give_their_outputs(client, tmp_path):
