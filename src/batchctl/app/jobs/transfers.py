@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 import stat
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from batchctl import os_users, trees
@@ -71,6 +71,7 @@ class Transfers:
         self._launches = launches
         self._watchers = watchers
         self._trimmers: dict[int, asyncio.Task[None]] = {}  # by job
+        self._retaken: dict[int, tuple[asyncio.Future[str], asyncio.Task[None]]] = {}  # each tree, and what pins it
 
     async def answer(self, message: Message, os_user: str | None) -> Message:
         """`os_user` is the runner's. None is the server's own, or a node's, which may run anybody's tasks."""
@@ -128,6 +129,11 @@ class Transfers:
 
     async def _workdir(self, asker: _Asker) -> dict[str, Any]:
         top = asker.spec.workdir_tree or asker.spec.snapshot or ""
+        if asker.spec.snapshot and (asker.spec.policy.after or asker.spec.expand_at_start):
+            if asker.job.id not in self._retaken:
+                tree = asyncio.Future[str]()
+                self._retaken[asker.job.id] = tree, asyncio.create_task(self._retake_snapshot(asker, tree))
+            top = await asyncio.shield(self._retaken[asker.job.id][0]) or top
         if archive := await asyncio.to_thread(self._reader.snapshot, top):
             top = await self._snapshots.convert(asker.owner, archive)
         transfer = self._launches.of(asker.job, [asker.attempt], is_pinned=False)[0]["transfer"]
@@ -135,11 +141,29 @@ class Transfers:
             self._trimmers[asker.job.id] = asyncio.create_task(self._trim_after_end(asker.job, transfer["directory"]))
         return {"sha256": top, "size": self._blobs.sizes(asker.owner, [top])[top]}
 
-    async def _trim_after_end(self, job: Job, directory: str) -> None:
-        """Or every job would keep a whole copy of its upload on this machine, for as long as its logs."""
-        with self._watchers.watch(end_of(job.id)) as watch, suppress(UserError):
+    async def _retake_snapshot(self, asker: _Asker, tree: asyncio.Future[str]) -> None:
+        """The job may read what others have published in its working directory since it was submitted."""
+        async with AsyncExitStack() as pins:
+            top = ""
+            try:
+                top = (await self._snapshots.add_to(asker.spec, {}, asker.job, pins)).snapshot or ""
+            except UserError as error:  # Their outputs may pass the limit, and be of no use to this job.
+                logger.warning("%s gets its working directory as it was at submission: %s", asker.job.title, error)
+            finally:
+                tree.set_result(top)
+            with suppress(UserError):
+                await self._wait_for_end(asker.job)
+        del self._retaken[asker.job.id]
+
+    async def _wait_for_end(self, job: Job) -> None:
+        with self._watchers.watch(end_of(job.id)) as watch:
             while job.id in self._commits.state.live:
                 await watch.changed()
+
+    async def _trim_after_end(self, job: Job, directory: str) -> None:
+        """Or every job would keep a whole copy of its upload on this machine, for as long as its logs."""
+        with suppress(UserError):
+            await self._wait_for_end(job)
             await os_users.call_as(job.os_user, remove_unchanged, directory)
         del self._trimmers[job.id]
 
