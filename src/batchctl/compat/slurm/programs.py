@@ -1,0 +1,83 @@
+"""Installs the commands, and is the entry point of each. It turns every exception into a message and an exit code."""
+
+import gc
+import importlib
+import io
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from batchctl.errors import UserError
+
+# With the module that has the function of that name.
+PROGRAMS = {
+    **{name: name for name in ("sacct", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")},
+    **dict.fromkeys(("sacctmgr", "sshare"), "sacct"),
+}
+_IMPORT = f"from {__name__} import main\n"
+_LONGEST_SHEBANG = 255
+
+
+def install(directory: str) -> list[str]:
+    """Returns the paths. It replaces its own earlier files, and no others."""
+    paths = [os.path.join(directory, name) for name in sorted(PROGRAMS)]
+    if foreign := [path for path in paths if os.path.lexists(path) and not _is_ours(path)]:
+        raise UserError(f"{foreign[0]} exists, and is not batchctl's. Choose another directory.")
+    # With -E, a PYTHONPATH that a job's script has set for its own program does not reach ours.
+    shebang = f"#!{sys.executable} -EP\n"
+    if len(sys.executable.split()) > 1:
+        shebang = f"#!/usr/bin/env -S '{sys.executable}' -EP\n"
+    if len(os.fsencode(shebang)) > _LONGEST_SHEBANG:
+        raise UserError(f"the path {sys.executable} is too long for a `#!` line. Install batchctl at a shorter one.")
+    os.makedirs(directory, exist_ok=True)
+    for path in paths:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o777), "wb") as file:
+            file.write(os.fsencode(f"{shebang}{_IMPORT}\nmain({os.path.basename(path)!r})\n"))
+    return paths
+
+
+def is_on_path(name: str, path: str | None = None) -> bool:
+    """Whether a shell would find ours, and not none or a real Slurm's."""
+    candidates = (os.path.join(one, name) for one in os.get_exec_path(None if path is None else {"PATH": path}))
+    return _is_ours(next((one for one in candidates if os.access(one, os.X_OK)), ""))
+
+
+def _is_ours(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return _IMPORT.encode() in file.read(1024)
+    return False
+
+
+def main(name: str) -> None:
+    if name != "srun":  # The others are over in a moment, and collecting would take a tenth of it.
+        gc.disable()
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL if signal.getsignal(signal.SIGINT) != signal.SIG_IGN else signal.SIG_IGN)
+    for stream in ("stdout", "stderr"):
+        if isinstance(opened := getattr(sys, stream), io.TextIOWrapper):
+            opened.reconfigure(errors="surrogateescape")
+        else:
+            setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
+    try:
+        code = getattr(importlib.import_module(f"{__package__}.{PROGRAMS[name]}"), name)(sys.argv[1:]) or 0
+        sys.stdout.flush()
+    except Exception as error:
+        code = report(name, error)
+    os._exit(code)  # Tearing Python down takes as long as the call, and would wait for srun's threads.
+
+
+def report(program: str, error: Exception) -> int:
+    """Prints the error, and returns the exit code for it."""
+    from batchctl.compat.slurm.values import SlurmError
+
+    if isinstance(error, SlurmError):
+        text, lead, code = error.problem, "" if error.is_bare else f"{program}: error: ", error.code
+    else:
+        is_expected = isinstance(error, UserError | OSError)
+        text = str(error) if is_expected else f"unexpected {error!r}. This is a bug in batchctl: please report it."
+        lead, code = f"{program}: error: ", 1
+    with suppress(OSError):
+        sys.stdout.flush()
+    print("".join(f"{lead}{line}\n" for line in text.split("\n")), end="", file=sys.stderr, flush=True)
+    return code

@@ -1,0 +1,162 @@
+"""`sbatch`, and the part of submitting that `srun` shares."""
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import cache, partial
+
+from batchctl.client.errors import BatchctlError, NotFound
+from batchctl.client.submitting import inheritance
+from batchctl.client.wire.transports import drive
+from batchctl.compat.slurm import programs, script, translation, values
+from batchctl.compat.slurm.jobs import ACTIVE, Server
+from batchctl.compat.slurm.options import HETEROGENEOUS, SBATCH, Options, from_variables
+from batchctl.compat.slurm.values import JobId, SlurmError
+from batchctl.ostext import from_wire, to_wire
+from batchctl.v1.job_service_pb2 import CreateJobRequest
+from batchctl.v1.spec_pb2 import Inheritance, JobSpec
+
+_FROM_VARIABLES = """account array:ARRAY_INX clusters constraint cpus-per-gpu error export gpus gpus-per-node
+    gpus-per-task gres job-name mem:MEM_PER_NODE mem-per-cpu mem-per-gpu no-requeue open-mode output partition qos
+    reservation signal time:TIMELIMIT wait wckey"""
+_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL", "LANG")
+_SETTINGS = ("SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_MPI_TYPE")  # Other SLURM_ variables in a job describe that job.
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+# Slurm's words for a refusal, by the start of the field that the server names.
+_REFUSALS = {
+    "after": "Job dependency problem",
+    "gang": "Node count specification invalid",
+    "require": "Invalid feature specification",
+    "resources.named": "Invalid license specification",
+    "resources": "Requested node configuration is not available",
+    "task_": "Invalid job array specification",
+}
+_ENDS = ("SUCCEEDED", "FAILED", "CANCELLED")
+_NOTICES = {"BEGIN": ("STARTED",), "END": _ENDS, "FAIL": ("FAILED",), "ALL": ("STARTED", *_ENDS), "NONE": ()}
+_OTHER_MAIL = ("REQUEUE", "INVALID_DEPEND", "STAGE_OUT", "ARRAY_TASKS", "TIME_LIMIT")
+
+
+def warn(program: str, text: str) -> None:
+    print(f"{program}: Warning: {text}", file=sys.stderr, flush=True)
+
+
+def sbatch(words: Sequence[str]) -> int:
+    given, arguments = SBATCH.parse(words, permutes=False)
+    if arguments[:1] == [":"]:
+        raise SlurmError(HETEROGENEOUS)
+    text, name, path = _script(given, arguments)
+    options: Options = {}
+    of_script = map(script.options_in, () if "wrap" in given else script.directives(text))
+    for layer in (*of_script, from_variables(os.environ, "SBATCH_", _FROM_VARIABLES), given):
+        if "requeue" in layer:
+            options.pop("no-requeue", None)
+        options |= layer
+    server = Server()
+    spec = spec_for(server, options, name, "sbatch")
+    translation.set_script(spec, options, text, arguments[1:], path)
+    if (job_id := submit(server, spec, options, "sbatch")) is None:
+        return 0
+    if "parsable" in options:
+        print(job_id, *[values.CLUSTER] * ("clusters" in options), sep=";", flush=True)
+    elif "quiet" not in options:
+        print(f"Submitted batch job {job_id}" + f" on cluster {values.CLUSTER}" * ("clusters" in options), flush=True)
+    return _outcome(server, job_id) if "wait" in options else 0
+
+
+def spec_for(server: Server, options: Options, name: str, program: str) -> JobSpec:
+    return translation.spec_of(options, name, os.getcwd(), cache(server.nodes), partial(warn, program))
+
+
+def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int | None:
+    """Returns the job's id, or None for `--test-only`."""
+    spec.notify.extend(_notifiers(server, options, program))
+    for dependency in spec.after:
+        if (given := JobId(dependency.job_id)).as_element() and (job := server.find(given)) and job.wanted.indexes:
+            dependency.job_id, dependency.task_index = job.id, job.wanted.indexes.start
+    if "test-only" in options:
+        nodes = values.show_hosts(node.name for node in server.nodes()[: spec.gang or 1])
+        start = values.show_time(spec.start_after.seconds or values.moment("now"))
+        needs = f"{spec.resources.cpus * (spec.gang or 1):g} processors on nodes {nodes}"
+        partition = options.get("partition", values.PARTITION)
+        print(f"{program}: Job 0 to start at {start} using {needs} in partition {partition}", file=sys.stderr)
+        return None
+    request = CreateJobRequest(spec=spec, request_id=os.urandom(16).hex(), inheritance=_inheritance(options))
+    try:
+        drive(inheritance.ensure_rlimits(server.connection, request.inheritance))
+        reply = server.call(lambda stubs: stubs.jobs.CreateJob, request)
+    except BatchctlError as error:
+        cause = next((f"{words}: " for field, words in _REFUSALS.items() if error.field.startswith(field)), "")
+        lead = translation.FAILED if program == "sbatch" else "Unable to allocate resources: "
+        raise SlurmError(f"{lead}{cause}{error.problem if cause else error}") from None
+    for warning in reply.warnings:
+        warn(program, warning)
+    return reply.job.job_id
+
+
+def _script(given: Options, arguments: Sequence[str]) -> tuple[str, str, str]:
+    """Its text, the job's default name, and its path."""
+    if "wrap" in given:
+        if arguments:
+            raise SlurmError("Script arguments not permitted with --wrap option")
+        return f"#!/bin/sh\n{given['wrap']}\n", "wrap", ""
+    try:
+        with open(arguments[0] if arguments else 0, "rb") as file:
+            text = script.text_of(file.read(script.MOST_BYTES + 1))
+    except OSError:
+        raise SlurmError(f"Unable to open file {arguments[0] if arguments else 'stdin'}") from None
+    return (text, os.path.basename(arguments[0]), os.path.abspath(arguments[0])) if arguments else (text, "sbatch", "")
+
+
+def _inheritance(options: Options) -> Inheritance:
+    inherited = inheritance.of_this_process()
+    env, exports_all = inherited.env, translation.exported(options)[0]
+    is_in_a_job = "SLURM_JOB_ID" in env
+    for name in list(env):
+        if name.startswith("SLURM_"):
+            is_kept = not is_in_a_job or name in _SETTINGS
+        else:
+            is_kept = exports_all or name in _LOGIN or name.startswith(("BATCHCTL_", "XDG_"))
+        if not is_kept:
+            del env[name]
+    path = env.get("PATH", _DEFAULT_PATH)
+    if not programs.is_on_path("srun", from_wire(path)):  # The script must not find none, or a real Slurm's.
+        path = f"{to_wire(os.path.dirname(os.path.realpath(sys.argv[0])))}:{path}"
+    env["PATH"] = path
+    return inherited
+
+
+def _notifiers(server: Server, options: Options, program: str) -> list[str]:
+    """The one named as `--mail-user`, or else as the user, or else `mail`."""
+    types = values.split_list(options.get("mail-type", "").upper())
+    if not all(one in _NOTICES or one.startswith(_OTHER_MAIL) for one in types):
+        raise values.invalid("mail-type")
+    if not set(types) - {"NONE"}:
+        return []
+    from batchctl.v1.notifier_service_pb2 import ListNotifiersRequest, NoticeType
+
+    known = server.call(lambda stubs: stubs.notifiers.ListNotifiers, ListNotifiersRequest()).notifiers
+    names = [*filter(None, [options.get("mail-user")]), server.user, "mail"]
+    usable = [one for name in names for one in known if one.name == name]
+    usable += (one for one in known if one.user == server.user and one.target.startswith("mailto"))
+    if not usable:
+        fix = f"Make one with `batchctl notifier create {names[0]} URL`."
+        warn(program, f"--mail-type sends nothing, as the server has no notifier for it. {fix}")
+        return []
+    reported = {NoticeType.Name(one).removeprefix("NOTICE_TYPE_") for one in usable[0].on}
+    if reported and (missed := [one for one in types if not reported.issuperset(_NOTICES.get(one, [one]))]):
+        what = ", ".join(sorted(reported)).lower()
+        warn(program, f"--mail-type={','.join(missed)}: the notifier {usable[0].name} reports only {what}.")
+    return [usable[0].name]
+
+
+def _outcome(server: Server, job_id: int) -> int:
+    """Waits for the job. An array has the highest code of its elements."""
+    from batchctl.client import calls  # Slow to load.
+
+    try:
+        drive(calls.wait(server.connection, job_id, None))
+    except NotFound:  # Somebody has deleted it.
+        return 1
+    entries = job.entries() if (job := server.find(JobId(job_id))) else []
+    codes = (int(one.exit_code.split(":")[0]) or 1 for one in entries if one.state not in ("COMPLETED", *ACTIVE))
+    return max(codes, default=0 if entries else 1)

@@ -1,0 +1,255 @@
+"""`scontrol`."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from batchctl.client.errors import Denied
+from batchctl.compat.slurm import jobs, sinfo, translation, values
+from batchctl.compat.slurm.jobs import ACTIVE, Entry, Job, Server
+from batchctl.compat.slurm.options import Syntax
+from batchctl.compat.slurm.squeue import UNKNOWN_JOB
+from batchctl.compat.slurm.values import JobId, SlurmError, show_duration, show_hosts, show_time
+from batchctl.ostext import from_wire
+from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.node_service_pb2 import DrainNodeRequest, Node, UndrainNodeRequest
+
+SYNTAX = Syntax("scontrol", "o/oneliner", "a/all M/clusters= d/details hide Q/quiet v/verbose", "json yaml")
+_NULL = "(null)"
+_CONFIG = {
+    "AccountingStorageType": "accounting_storage/slurmdbd",
+    "ClusterName": values.CLUSTER,
+    "JobRequeue": 1,
+    "KillWait": f"{translation.KILL_WAIT} sec",
+    "MaxArraySize": 1001,  # Larger arrays work too. Clients only split theirs by it.
+    "MinJobAge": f"{jobs.MIN_JOB_AGE} sec",
+    "MpiDefault": "none",
+    "SelectType": "select/cons_tres",
+    "SLURM_VERSION": values.VERSION,
+}
+
+
+def _bare(problem: str) -> SlurmError:
+    return SlurmError(problem, is_bare=True)
+
+
+def scontrol(words: Sequence[str]) -> int:
+    options, arguments = SYNTAX.parse(words)
+    verb, *rest = arguments or [""]
+    verb = verb.lower()
+    if verb == "show":
+        return _show(rest, is_one_line="oneliner" in options)
+    if verb in ("hold", "uhold", "release", "requeue", "requeuehold"):
+        return _change_each(verb, rest)
+    if verb == "update":
+        _update({name.lower(): value for name, _, value in (word.partition("=") for word in rest)})
+    elif verb == "ping":
+        Server().nodes()
+        print(f"Slurmctld(primary) at {os.uname().nodename} is UP")
+    elif verb == "version":
+        print(f"slurm {values.VERSION}")
+    else:
+        known = "show, hold, release, requeue, requeuehold, update, ping and version"
+        raise _bare(f"invalid keyword: {verb}\nbatchctl's scontrol has {known}.")
+    return 0
+
+
+def _show(words: Sequence[str], *, is_one_line: bool) -> int:
+    entity, *rest = "=".join(words[:2]).split("=", 1)
+    name = rest[0] if rest else ""
+    entities = ("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname", "config", "hostnames", "hostlist")
+    known = (*entities, "hostlistsorted")
+    records: list[list[str]] = []
+    match next((one for one in known if entity and one.startswith(entity.lower())), ""):
+        case "hostnames":
+            hosts = values.hosts(name or os.environ.get("SLURM_JOB_NODELIST", ""))
+            print("\n".join(hosts) or "scontrol: error: host list is empty", file=sys.stdout if hosts else sys.stderr)
+        case "hostlist":
+            print(show_hosts(values.hosts(name)))
+        case "hostlistsorted":
+            print(show_hosts(sorted(values.hosts(name), key=lambda host: (host.rstrip("0123456789"), len(host), host))))
+        case "config":
+            print(f"Configuration data as of {show_time(time.time())}")
+            print(*(f"{key:23} = {value}" for key, value in _CONFIG.items()), sep="\n")
+        case "jobs" | "jobid":
+            if not (records := [list(_job_lines(entry)) for entry in _entries(name)]):
+                print("No jobs in the system")
+        case "nodes" | "nodename":
+            nodes = {node.name: node for node in Server().nodes()}
+            if unknown := [host for host in values.hosts(name) if host not in nodes]:
+                print(f"Node {unknown[0]} not found")
+                return 1
+            records = [_node_lines(nodes[host]) for host in values.hosts(name) or nodes]
+        case "partitions" | "partitionname":
+            records = [_partition_lines(name or values.PARTITION, Server().nodes())]
+        case _:
+            raise _bare(f"invalid entity:{entity} for keyword:show ")
+    for record in records:
+        lines = map(jobs.printable, record)
+        print(" ".join(lines) if is_one_line else "\n   ".join(lines) + "\n")
+    return 0
+
+
+def _entries(text: str) -> list[Entry]:
+    if not text:
+        return [entry for job in Server().jobs(time.time() - jobs.MIN_JOB_AGE) for entry in job.entries()]
+    job = Server().find(JobId.parse(text, "Invalid job id specified"))
+    if not (job and (entries := job.entries())):
+        raise UNKNOWN_JOB
+    return entries[::-1]  # The elements that wait come first.
+
+
+def _job_lines(entry: Entry) -> Iterator[str]:
+    job, spec, (uid, gid, group) = entry.job, entry.job.spec, entry.ids
+    array = f"ArrayJobId={job.id} ArrayTaskId={entry.index} " if entry.element else ""
+    throttle = f"ArrayTaskThrottle={spec.max_parallel} " if entry.element and spec.max_parallel else ""
+    code = f"0:{entry.attempt.signal}" if entry.attempt.signal and entry.end_time else entry.exit_code
+    cpus_per_task = job.label("cpus-per-task", "1")
+    yield f"JobId={entry.raw_id} {array}{throttle}JobName={entry.name}"
+    yield f"UserId={entry.user}({uid}) GroupId={group}({gid}) MCS_label={job.label('mcs-label', 'N/A')}"
+    wckey = f" WCKey={job.label('wckey')}" if job.label("wckey") else ""
+    yield f"Priority={entry.priority} Nice={job.label('nice', '0')} Account={entry.account} QOS={entry.qos}{wckey}"
+    yield f"JobState={entry.state} Reason={entry.reason} Dependency={entry.dependency or _NULL}"
+    restarts = f"Requeue={int(_may_requeue(job))} Restarts={entry.attempt.restart_count}"
+    yield f"{restarts} BatchFlag={int(not spec.stdin)} Reboot=0 ExitCode={code}"
+    limit = show_duration(entry.limit) if entry.limit else "UNLIMITED"
+    yield f"RunTime={show_duration(entry.elapsed)} TimeLimit={limit} TimeMin=N/A"
+    yield f"SubmitTime={show_time(entry.submit_time)} EligibleTime={show_time(entry.eligible_time)}"
+    yield f"StartTime={show_time(entry.expected_start)} EndTime={show_time(entry.expected_end)} Deadline=N/A"
+    yield f"Partition={entry.partition} AllocNode:Sid={spec.env.get('SLURM_SUBMIT_HOST', _NULL)}:0"
+    yield f"ReqNodeList={job.label('nodelist', _NULL)} ExcNodeList={job.label('exclude', _NULL)}"
+    yield f"NodeList={show_hosts(entry.hosts)}"
+    yield from (f"BatchHost={host}" for host in entry.hosts[:1])
+    counts = f"NumNodes={job.node_count} NumCPUs={entry.cpus} NumTasks={job.label('ntasks', '1')}"
+    yield f"{counts} CPUs/Task={cpus_per_task} ReqB:S:C:T=0:0:*:*"
+    yield f"TRES={','.join(map('='.join, entry.tres.items()))}"
+    memory = f"MinMemory{'CPU' if job.label('mem-per-cpu') else 'Node'}={entry.min_memory}"
+    yield f"MinCPUsNode={cpus_per_task} {memory} MinTmpDiskNode={job.label('tmp', '0')}"
+    yield f"Features={job.label('constraint', _NULL)} DelayBoot=00:00:00"
+    shares = "NO" if spec.resources.whole_node else "OK"
+    yield f"OverSubscribe={shares} Contiguous=0 Licenses={entry.licenses or _NULL} Network={job.label('network', _NULL)}"
+    yield f"Command={job.label('command', _NULL)}"
+    yield f"WorkDir={from_wire(spec.workdir)}"
+    if job.label("comment"):
+        yield f"Comment={job.label('comment')} "
+    if entry.file():
+        yield from (f"StdErr={entry.file(of_errors=True)}", "StdIn=/dev/null", f"StdOut={entry.file()}")
+    if entry.gres:
+        yield f"TresPerNode={entry.gres}"
+
+
+def _node_lines(node: Node) -> list[str]:
+    def tres(cpus: float, memory: int, gpus: float) -> str:
+        amounts = (f"cpu={cpus:g}", f"mem={values.show_memory(memory // values.MIB)}", f"gres/gpu={gpus:g}")
+        return ",".join(one for one in amounts if not one.endswith("=0"))
+
+    total, used, state = node.total, node.used, sinfo.state_of(node)
+    state = {"draining": "mixed+drain", "drained": "idle+drain"}.get(state, state).upper()
+    memory, taken = total.memory // values.MIB, used.memory // values.MIB
+    return [
+        f"NodeName={node.name} CoresPerSocket=1 ",
+        f"CPUAlloc={used.cpus:g} CPUEfctv={total.cpus:g} CPUTot={total.cpus:g} CPULoad=N/A",
+        f"AvailableFeatures={sinfo.features_of(node)}",
+        f"ActiveFeatures={sinfo.features_of(node)}",
+        f"Gres={sinfo.gres_of(total.gpus)}",
+        f"NodeAddr={node.name} NodeHostName={node.name} Version={values.VERSION}",
+        f"RealMemory={memory} AllocMem={taken} FreeMem={memory - taken} Sockets={total.cpus:g} Boards=1",
+        f"State={state} ThreadsPerCore=1 TmpDisk=0 Weight=1 Owner=N/A MCS_label=N/A",
+        f"Partitions={values.PARTITION} ",
+        f"CfgTRES={tres(total.cpus, total.memory, total.gpus)}",
+        f"AllocTRES={tres(used.cpus, used.memory, used.gpus)}",
+    ]
+
+
+def _partition_lines(name: str, nodes: Sequence[Node]) -> list[str]:
+    """A job may name any partition, and each has all the nodes."""
+    return [
+        f"PartitionName={name}",
+        "AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL",
+        f"AllocNodes=ALL Default={'YES' if name == values.PARTITION else 'NO'} QoS=N/A",
+        "DefaultTime=NONE DisableRootJobs=NO ExclusiveUser=NO GraceTime=0 Hidden=NO",
+        "MaxNodes=UNLIMITED MaxTime=UNLIMITED MinNodes=0 LLN=NO MaxCPUsPerNode=UNLIMITED",
+        f"Nodes={show_hosts(node.name for node in nodes)}",
+        f"State=UP TotalCPUs={sum(node.total.cpus for node in nodes):g} TotalNodes={len(nodes)}",
+        "DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED",
+    ]
+
+
+def _may_requeue(job: Job) -> bool:
+    return job.spec.lost_retries > 0 or "SLURM_JOB_NAME" not in job.spec.env
+
+
+def _change_each(verb: str, words: Sequence[str]) -> int:
+    # A job that requeues itself gets SIGTERM, and so would this child of it, before it has the answer.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if not (ids := [one.rpartition("=")[2] for word in words for one in values.split_list(word)]):
+        raise _bare(f"too few arguments for keyword:{verb}")
+    server, code = Server(), 0
+    for text in ids:
+        code |= _report(text, partial(_change, server, verb, text))
+    return code
+
+
+def _report(text: str, change: Callable[[], None]) -> int:
+    try:
+        change()
+    except (SlurmError, Denied) as error:
+        problem = "Access/permission denied" if isinstance(error, Denied) else error.problem
+        cause, _, advice = problem.partition(". ")
+        print(f"{cause} for job {text}" + f". {advice}" * bool(advice), file=sys.stderr)
+        return 1
+    return 0
+
+
+def _unfinished(server: Server, text: str, advice: str = "") -> tuple[Job, list[Entry]]:
+    if not (job := server.find(JobId.parse(text, "Invalid job id specified"))):
+        raise SlurmError("Invalid job id specified")
+    if not (entries := job.entries(with_ended=False)):
+        raise SlurmError("Job has already finished" + advice.format(job.id))
+    return job, entries
+
+
+def _change(server: Server, verb: str, text: str) -> None:
+    is_requeue = verb.startswith("requeue")
+    job, entries = _unfinished(server, text, ". Run it again with `batchctl retry {}`." if is_requeue else "")
+    if verb != "requeue" and job.wanted.indexes:
+        raise SlurmError("Requested operation not supported. batchctl holds and releases only whole arrays.")
+    if is_requeue and not _may_requeue(job):
+        raise SlurmError("Requested operation is presently disabled")
+    if is_requeue and not (running := [entry for entry in entries if entry.state in ACTIVE[1:]]):
+        raise SlurmError("Job is pending execution")
+    if verb == "release":
+        server.call(lambda stubs: stubs.jobs.ReleaseJob, pb.ReleaseJobRequest(job_id=job.id))
+    elif verb != "requeue":
+        server.call(lambda stubs: stubs.jobs.HoldJob, pb.HoldJobRequest(job_id=job.id))
+    if is_requeue:
+        for index in [entry.attempt.task_index for entry in running] if job.wanted.indexes else [None]:
+            server.call_once(lambda stubs: stubs.jobs.RequeueJob, pb.RequeueJobRequest(job_id=job.id, task_index=index))
+
+
+def _update(changes: dict[str, str]) -> None:
+    server = Server()
+    nodes, job_id = changes.pop("nodename", changes.pop("node", "")), changes.pop("jobid", changes.pop("job", ""))
+    allowed = ("state", "reason") if nodes else ("arraytaskthrottle", "nice")
+    if refused := next((f"{name}={value}" for name, value in changes.items() if name not in allowed), None):
+        known = "batchctl changes a job's Nice and ArrayTaskThrottle, and a node's State."
+        raise _bare(f"Update of this parameter is not supported: {refused}\n{known}\nRequest aborted")
+    if not (changes and (nodes or job_id)):
+        raise _bare("No changes specified")
+    if nodes and (state := changes.get("state", "").upper()) not in ("DRAIN", "RESUME", "UNDRAIN", "IDLE"):
+        raise _bare(f"Invalid input: State={state}\nbatchctl has DRAIN and RESUME.\nRequest aborted")
+    for name in values.hosts(nodes):
+        if state == "DRAIN":
+            server.call(lambda stubs: stubs.nodes.DrainNode, DrainNodeRequest(name=name))
+        else:
+            server.call(lambda stubs: stubs.nodes.UndrainNode, UndrainNodeRequest(name=name))
+    if not nodes:
+        request = pb.UpdateJobRequest(job_id=_unfinished(server, job_id)[0].id)
+        if "nice" in changes:
+            request.priority = translation.priority_for(changes["nice"])
+        if "arraytaskthrottle" in changes:
+            request.max_parallel = values.count(changes["arraytaskthrottle"], "ArrayTaskThrottle", least=0)
+        server.call(lambda stubs: stubs.jobs.UpdateJob, request)

@@ -1,0 +1,236 @@
+"""Slurm's notations for ids, times, sizes and lists of hosts, in both directions."""
+
+import itertools
+import math
+import re
+import signal
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from batchctl.errors import UserError
+from batchctl.spec.indexes import IndexSet
+
+CLUSTER, PARTITION, QOS = "batchctl", "main", "normal"
+VERSION = "22.05.8"  # of the Slurm whose answers the tests hold
+LABEL = "slurm."
+MIB = 1024**2
+NO_INDEX = 2**32 - 2  # what Slurm shows for the index of a job that is no array
+_UNITS = "KMGT"
+_MOST_HOSTS = 65_536
+# An element's own id is 1 or 2, the job's id, and its index in that many digits. Programs use it as a seed, so the
+# short form fits 32 bits for the first 100,000 jobs.
+_INDEX_DIGITS = {"1": 4, "2": 10}
+_ID = re.compile(r"(\d{1,30})(?:_(?:(\d+)|\[([\d,:-]+)(?:%\d+)?\]|\*))?(?:\.(\d{1,9}|batch|extern))?", re.ASCII)
+_SECONDS_IN = {"": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
+_NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
+
+
+class SlurmError(UserError):
+    """Printed as `PROGRAM: error: PROBLEM`, or as it is if `is_bare`. `field` is the option that it is about."""
+
+    def __init__(self, problem: str, option: str = "", *, code: int = 1, is_bare: bool = False) -> None:
+        super().__init__(problem, field=option)
+        self.code = code
+        self.is_bare = is_bare
+
+
+def invalid(option: str) -> SlurmError:
+    return SlurmError(f"Invalid --{option} specification", option, code=255)
+
+
+class JobId(NamedTuple):
+    """As in `12`, `12_3`, `12_[4-9]` and `12.0`."""
+
+    number: int
+    indexes: IndexSet | None = None
+    step: str = ""
+
+    @classmethod
+    def parse(cls, text: str, problem: str) -> "JobId":
+        """`problem` is the error for any other text, which takes the place of its `{}`."""
+        with suppress(ValueError):
+            if match := _ID.fullmatch(text):
+                indexes = match[2] or match[3]
+                return cls(int(match[1]), IndexSet.parse(indexes) if indexes else None, match[4] or "")
+        raise SlurmError(problem.format(text))
+
+    def as_element(self) -> "JobId | None":
+        """What it stands for if it is the own id of an array's element."""
+        text = str(self.number)
+        digits = _INDEX_DIGITS.get(text[0], len(text))
+        if self.indexes or len(text) < 6 + digits or int(text[-digits:]) >= 2**31 - 1:
+            return None
+        return JobId(int(text[1:-digits]), IndexSet.parse(str(int(text[-digits:]))), self.step)
+
+
+def element_id_pattern(indexes: IndexSet) -> str:
+    form = _form_for(indexes)
+    return f"{form}${{BATCH_JOB_ID:05d}}${{BATCH_TASK_INDEX:0{_INDEX_DIGITS[form]}d}}"
+
+
+def element_id(job_id: int, index: int, indexes: IndexSet) -> int:
+    form = _form_for(indexes)
+    return int(f"{form}{job_id:05d}{index:0{_INDEX_DIGITS[form]}d}")
+
+
+def _form_for(indexes: IndexSet) -> str:
+    return "1" if indexes.stop <= 10 ** _INDEX_DIGITS["1"] else "2"
+
+
+def split_list(text: str) -> list[str]:
+    """At the commas and spaces outside brackets."""
+    return re.findall(r"(?:[^\s,\[]|\[[^\[\]]*\]?)+", text)
+
+
+def count(text: str, option: str, least: int = 1) -> int:
+    if not re.fullmatch(r"[-+]?\d{1,9}", text, re.ASCII) or int(text) < least:
+        raise SlurmError(f'Invalid numeric value "{text}" for --{option}.', option)
+    return int(text)
+
+
+def time_limit(text: str) -> int:
+    """In seconds, rounded up to whole minutes. 0 is none."""
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return 0
+    if not (match := re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,8}(?::\d{1,8}){0,2})", text, re.ASCII)):
+        raise invalid("time")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return 60 * math.ceil((int(match[1] or 0) * 86_400 + sum(n * unit for n, unit in zip(parts, units))) / 60)  # noqa: B905
+
+
+def mebibytes(text: str, option: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,12})(?:([KMGT])B?)?", text.upper(), re.ASCII)):
+        raise invalid(option)
+    return -(-(int(match[1]) << 10 * _UNITS.index(match[2] or "M")) // 1024)
+
+
+def signal_name(text: str) -> str:
+    """Raises ValueError."""
+    name = signal.Signals(int(text)).name if text.isdecimal() else "SIG" + text.upper().removeprefix("SIG")
+    if name not in signal.Signals.__members__:
+        raise ValueError(text)
+    return name.removeprefix("SIG")
+
+
+def moment(text: str, *, is_past: bool = False) -> float:
+    """A time of day is the next such, or if `is_past` today's. Raises ValueError."""
+    now, text = time.time(), text.lower()
+    if match := re.fullmatch(r"now(?:([-+]\d{1,9}) ?(second|minute|hour|day|week|)s?)?", text):
+        return now + int(match[1] or 0) * _SECONDS_IN[match[2] or ""]
+    year, month, day = time.localtime(now)[:3]
+    text = re.sub("|".join(_NAMED_HOURS), lambda name: f"{_NAMED_HOURS[name[0]]}:00", text)
+    date = r"(today|tomorrow)|(\d{4})-(\d\d?)-(\d\d?)|(\d\d)[./]?(\d\d)(?:[./]?(\d\d))?"
+    match = re.fullmatch(rf"(?:(?:{date})[-t ]?)??(?:(\d\d?):(\d\d)(?::(\d\d))? ?([ap]m)?)?", text)
+    if not (text and match):
+        raise ValueError(text)
+    if match[2]:
+        year, month, day = int(match[2]), int(match[3]), int(match[4])
+    elif match[5]:
+        year, month, day = 2000 + int(match[7]) if match[7] else year, int(match[5]), int(match[6])
+    hour, minute, second = (int(part or 0) for part in match.group(8, 9, 10))
+    hour = hour % 12 + 12 * (match[11] == "pm") if match[11] else hour
+    time.strptime(f"{year} {month} {day} {hour} {minute} {second}", "%Y %m %d %H %M %S")  # mktime takes any number.
+    today, tomorrow = (time.mktime((year, month, day + later, hour, minute, second, 0, 0, -1)) for later in (0, 1))
+    has_passed = not (match[1] or match[2] or match[5] or is_past) and today < now
+    return tomorrow if match[1] == "tomorrow" or has_passed else today
+
+
+def show_time(seconds: float | None, otherwise: str = "Unknown") -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(seconds)) if seconds else otherwise
+
+
+def show_duration(seconds: float, *, is_short: bool = False) -> str:
+    """`[D-]HH:MM:SS`. The short form is squeue's, as in `1:05`."""
+    minutes, second = divmod(max(int(seconds), 0), 60)
+    (days, hour), minute = divmod(minutes // 60, 24), minutes % 60
+    if days or not is_short:
+        return f"{days}-" * (days > 0) + f"{hour:02}:{minute:02}:{second:02}"
+    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def show_memory(amount: int, *, converts: bool = True) -> str:
+    """Of mebibytes, in the largest unit that divides them."""
+    unit = 1
+    while converts and amount and amount % 1024 == 0 and unit < len(_UNITS) - 1:
+        amount, unit = amount // 1024, unit + 1
+    return f"{amount}{_UNITS[unit]}" if amount else "0"
+
+
+def show_ranges(numbers: Iterable[int], width: int = 0) -> str:
+    """As in `1,3,20-22`."""
+    runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]:0{width}}" + f"-{run[-1]:0{width}}" * (len(run) > 1) for run in runs)
+
+
+def step_of(indexes: Sequence[int]) -> int:
+    """The distance between neighbours if it is the same for at least three, or else 1."""
+    steps = {later - earlier for earlier, later in itertools.pairwise(indexes)}
+    return steps.pop() if len(steps) == 1 and len(indexes) > 2 else 1
+
+
+def show_indexes(indexes: Sequence[int]) -> str:
+    return f"{indexes[0]}-{indexes[-1]}:{step}" if (step := step_of(indexes)) > 1 else show_ranges(indexes)
+
+
+def show_counts(counts: Iterable[int]) -> str:
+    """One for each node, as in `2(x3),1`."""
+    runs = ((value, len(list(run))) for value, run in itertools.groupby(counts))
+    return ",".join(f"{value}(x{times})" if times > 1 else str(value) for value, times in runs)
+
+
+def hosts(text: str) -> list[str]:
+    """Unfolds `n[01-03,7],other`."""
+    found: list[str] = []
+    for part in split_list(text):
+        pieces = [
+            list(itertools.islice(_numbered(piece), _MOST_HOSTS + 1)) if position % 2 else [piece]
+            for position, piece in enumerate(re.split(r"\[(\d{1,9}(?:[-,]\d{1,9})*)\]", part))
+        ]
+        if not all(pieces) or re.search(r"[\[\]]", "".join(piece[0] for piece in pieces)):
+            raise SlurmError(f"Invalid hostlist: {text}")
+        if len(found) + math.prod(map(len, pieces)) > _MOST_HOSTS:
+            raise SlurmError(f"Invalid hostlist: it has more than {_MOST_HOSTS:,} hosts")
+        found += map("".join, itertools.product(*pieces))
+    return found
+
+
+def _numbered(ranges: str) -> Iterable[str]:
+    for first, *rest in (part.split("-") for part in ranges.split(",")):
+        yield from (str(n).zfill(len(first)) for n in range(int(first), int((rest or [first])[-1]) + 1))
+
+
+def show_hosts(names: Iterable[str]) -> str:
+    def stem(name: str) -> tuple[str, int]:
+        """What precedes its number, and the number's width if it is padded. The width is -1 without a number."""
+        digits = name[len(prefix := name.rstrip("0123456789")) :]
+        return prefix, len(digits) if digits.startswith("0") else 0 if digits else -1
+
+    parts = []
+    for (prefix, width), group in itertools.groupby(names, stem):
+        if len(same := list(group)) == 1 or width < 0:
+            parts += same
+        else:
+            parts.append(f"{prefix}[{show_ranges((int(name[len(prefix) :]) for name in same), width)}]")
+    return ",".join(parts)
+
+
+def escaped(text: str) -> str:
+    """As literal text in a native pattern."""
+    return text.replace("$", "$$")
+
+
+def file_pattern(text: str, letters: Mapping[str, str]) -> str:
+    """Turns a name such as `%x-%4a.out` into a native pattern. `letters` has a pattern for each letter."""
+    if "\\" in text:  # It turns the letters off.
+        return escaped(text.replace("\\", ""))
+
+    def fill(match: re.Match[str]) -> str:
+        width, value = min(int(match[1] or 0), 10), {"%": "%", **letters}.get(match[2], match[0])
+        if width and re.fullmatch(r"\$\{BATCH_(JOB_ID|TASK_INDEX)\}", value):
+            return f"{value[:-1]}:0{width}d}}"
+        return value.zfill(width) if value.isdecimal() else value
+
+    return re.sub(r"%(\d{0,4})([A-Za-z%])", fill, escaped(text))
