@@ -43,27 +43,41 @@ NOT_ELIGIBLE = ("JobHeldUser", "BeginTime", "Dependency", "DependencyNeverSatisf
 MIN_JOB_AGE = 300  # how long squeue and scontrol list a job that has ended
 _PAGE = 1000
 _LARGEST_ID = 2**63 - 1
-_UNFINISHED = (job_pb2.JOB_STATE_CREATED, job_pb2.JOB_STATE_QUEUED, job_pb2.JOB_STATE_RUNNING, job_pb2.JOB_STATE_CANCELLING)
+_UNFINISHED = (
+    job_pb2.JOB_STATE_CREATED,
+    job_pb2.JOB_STATE_QUEUED,
+    job_pb2.JOB_STATE_RUNNING,
+    job_pb2.JOB_STATE_CANCELLING,
+)
 _ON_A_NODE = (job_pb2.TASK_STATE_ASSIGNED, job_pb2.TASK_STATE_RUNNING)
 _ENDED = (job_pb2.TASK_STATE_SUCCEEDED, job_pb2.TASK_STATE_FAILED, job_pb2.TASK_STATE_CANCELLED)
 # By the native names, without their prefixes.
 _STATE_OF = {"CREATED": "PENDING", "QUEUED": "PENDING", "ASSIGNED": "RUNNING", "SUCCEEDED": "COMPLETED"}
 _STATE_OF_FAILURE = {
     **dict.fromkeys(("TIMEOUT", "JOB_TIMEOUT", "STALLED"), "TIMEOUT"),
-    **{"MEMORY_LIMIT": "OUT_OF_MEMORY", "LOST": "NODE_FAIL", "DEPENDENCY": "CANCELLED"},
+    "MEMORY_LIMIT": "OUT_OF_MEMORY",
+    "LOST": "NODE_FAIL",
+    "DEPENDENCY": "CANCELLED",
 }
 _REASON_TO_WAIT = {
     **dict.fromkeys(("HELD", "NOT_QUEUED"), "JobHeldUser"),
     **dict.fromkeys(("DEPENDENCY", "SERVICE", "SCHEDULE"), "Dependency"),
     **dict.fromkeys(("START_AFTER", "BACKOFF"), "BeginTime"),
     **dict.fromkeys(("DRAINING", "ENGINE"), "ReqNodeNotAvail"),
-    **{"DEPENDENCY_UNMET": "DependencyNeverSatisfied", "MAX_PARALLEL": "JobArrayTaskLimit", "QUEUE": "Priority"},
-    **{"LIMIT": "QOSResourceLimit", "NO_NODE": "PartitionConfig", "UNSPECIFIED": "None"},
+    "DEPENDENCY_UNMET": "DependencyNeverSatisfied",
+    "MAX_PARALLEL": "JobArrayTaskLimit",
+    "QUEUE": "Priority",
+    "LIMIT": "QOSResourceLimit",
+    "NO_NODE": "PartitionConfig",
+    "UNSPECIFIED": "None",
 }
 _REASON_OF_FAILURE = {
     **dict.fromkeys(("TIMEOUT", "JOB_TIMEOUT", "STALLED"), "TimeLimit"),
     **dict.fromkeys(("SIGNAL", "COULD_NOT_START"), "JobLaunchFailure"),
-    **{"MEMORY_LIMIT": "OutOfMemory", "LOST": "NodeDown", "DEPENDENCY": "DependencyNeverSatisfied", "UNSPECIFIED": "None"},
+    "MEMORY_LIMIT": "OutOfMemory",
+    "LOST": "NodeDown",
+    "DEPENDENCY": "DependencyNeverSatisfied",
+    "UNSPECIFIED": "None",
 }
 _TOP_PRIORITY = 4_294_901_760  # Slurm's first job gets this, and each later one less.
 
@@ -348,7 +362,12 @@ class Entry:
     @property
     def tres(self) -> dict[str, str]:
         nodes = self.job.node_count
-        amounts = {"cpu": self.cpus, "mem": values.show_memory(self.memory * nodes), "node": nodes, "billing": self.cpus}
+        amounts = {
+            "cpu": self.cpus,
+            "mem": values.show_memory(self.memory * nodes),
+            "node": nodes,
+            "billing": self.cpus,
+        }
         amounts["gres/gpu"] = f"{self.job.spec.resources.gpus * nodes:g}"
         return {name: str(amount) for name, amount in amounts.items() if amount != "0"}
 
@@ -361,7 +380,9 @@ class Entry:
     def dependency(self) -> str:
         state = {"Dependency": "unfulfilled", "DependencyNeverSatisfied": "failed"}.get(self.reason)
         waits = []
-        for kind, *ids in (part.split(":") for part in re.split("[,?]", self.job.label("dependency")) if part and state):
+        for kind, *ids in (
+            part.split(":") for part in re.split("[,?]", self.job.label("dependency")) if part and state
+        ):
             waits += [f"{kind}:{one}" for one in ids] or [f"afterany:{kind}" if kind[0].isdigit() else kind]
         return ("?" if "?" in self.job.label("dependency") else ",").join(f"{one}({state})" for one in waits)
 
@@ -389,7 +410,13 @@ class Entry:
             found.append(Step(self, "batch", "batch", state, code, self.start_time, self.end_time, 1, cpus))
         for group in job.steps.get((attempt.task_index, attempt.attempt), ()):
             end, code = group.end_time.seconds or self.end_time, f"{group.exit_code}:{group.signal}"
-            state = "CANCELLED" if group.signal or not group.HasField("end_time") else "FAILED" if group.exit_code else "COMPLETED"
+            state = (
+                "CANCELLED"
+                if group.signal or not group.HasField("end_time")
+                else "FAILED"
+                if group.exit_code
+                else "COMPLETED"
+            )
             facts = (code, group.start_time.seconds, end, group.size, int(group.cpus))
             found.append(Step(self, str(group.number), from_wire(group.name), state if end else "RUNNING", *facts))
         return [step for step in found if job.wanted.step in ("", step.id)]

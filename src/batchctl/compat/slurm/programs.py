@@ -53,7 +53,9 @@ def main(name: str) -> None:
     if name != "srun":  # The others are over in a moment, and collecting would take a tenth of it.
         gc.disable()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(signal.SIGINT, signal.SIG_DFL if signal.getsignal(signal.SIGINT) != signal.SIG_IGN else signal.SIG_IGN)
+    signal.signal(
+        signal.SIGINT, signal.SIG_DFL if signal.getsignal(signal.SIGINT) != signal.SIG_IGN else signal.SIG_IGN
+    )
     for stream in ("stdout", "stderr"):
         if isinstance(opened := getattr(sys, stream), io.TextIOWrapper):
             opened.reconfigure(errors="surrogateescape")

@@ -178,7 +178,11 @@ def sacct(words: Sequence[str]) -> None:
         return
     if options.get("units", "K")[:1].upper() not in tuple("KMGTP"):
         raise values.invalid("units")
-    asked = [*(text for name, text in _FORMATS.items() if name in options), options.get("format"), options.get("fields")]
+    asked = [
+        *(text for name, text in _FORMATS.items() if name in options),
+        options.get("format"),
+        options.get("fields"),
+    ]
     options["format"] = ",".join(filter(None, asked)) or os.environ.get("SACCT_FORMAT") or _DEFAULT
     fields = [field for name in values.split_list(options["format"]) for field in _fields_named(name)]
     rows = list(_rows(Server(), options))
@@ -196,7 +200,10 @@ def _fields_named(text: str) -> list[_Field]:
 
 
 def _rows(server: Server, options: Options) -> Iterator[_Row]:
-    ids = [JobId.parse(one, "Bad job/step specified: {}") for one in dict.fromkeys(values.split_list(options.get("jobs", "")))]
+    ids = [
+        JobId.parse(one, "Bad job/step specified: {}")
+        for one in dict.fromkeys(values.split_list(options.get("jobs", "")))
+    ]
     since, until = _moment(options, "starttime", None if ids else "today"), _moment(options, "endtime", None)
     states = values.split_list(options.get("state", ""))
     if unknown := [name for name in states if not jobs.state_named(name)]:
@@ -263,7 +270,9 @@ def sacctmgr(words: Sequence[str]) -> None:
     options, arguments = syntax.parse(words)
     verb, entity = (word.lower() for word in [*arguments, "", ""][:2])
     if verb not in ("show", "list"):
-        raise SlurmError(f"`sacctmgr {verb}` is not supported by batchctl, which has only `show`. See `batchctl limit`.")
+        raise SlurmError(
+            f"`sacctmgr {verb}` is not supported by batchctl, which has only `show`. See `batchctl limit`."
+        )
     asked = [word.partition("=")[2] for word in arguments if word.lower().startswith("format=")]
     names, row = next(
         (
@@ -279,6 +288,8 @@ def sacctmgr(words: Sequence[str]) -> None:
 
 
 def sshare(words: Sequence[str]) -> None:
-    options, _ = Syntax("sshare", f"{_TABLE} o/format=", "A/accounts= a/all l/long M/clusters= u/users= U/Users").parse(words)
+    options, _ = Syntax("sshare", f"{_TABLE} o/format=", "A/accounts= a/all l/long M/clusters= u/users= U/Users").parse(
+        words
+    )
     names = re.findall(r"([^,%]+)(?:%-?\d+)?", options.get("format", "Account,User"))
     _print_table([_Field(name, -20) for name in names], [], options)

@@ -11,6 +11,7 @@ from batchctl.client.wire.transports import drive
 from batchctl.compat.slurm import programs, script, translation, values
 from batchctl.compat.slurm.jobs import ACTIVE, Server
 from batchctl.compat.slurm.options import HETEROGENEOUS, SBATCH, Options, from_variables
+from batchctl.compat.slurm.translation import warn
 from batchctl.compat.slurm.values import JobId, SlurmError
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1.job_service_pb2 import CreateJobRequest
@@ -34,10 +35,6 @@ _REFUSALS = {
 _ENDS = ("SUCCEEDED", "FAILED", "CANCELLED")
 _NOTICES = {"BEGIN": ("STARTED",), "END": _ENDS, "FAIL": ("FAILED",), "ALL": ("STARTED", *_ENDS), "NONE": ()}
 _OTHER_MAIL = ("REQUEUE", "INVALID_DEPEND", "STAGE_OUT", "ARRAY_TASKS", "TIME_LIMIT")
-
-
-def warn(program: str, text: str) -> None:
-    print(f"{program}: Warning: {text}", file=sys.stderr, flush=True)
 
 
 def sbatch(words: Sequence[str]) -> int:

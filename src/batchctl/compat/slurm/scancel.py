@@ -3,13 +3,13 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from batchctl.client.errors import Denied, InvalidRequest
 from batchctl.compat.slurm import jobs, values
 from batchctl.compat.slurm.jobs import Job, Server
 from batchctl.compat.slurm.options import Options, Syntax, from_variables
 from batchctl.compat.slurm.values import JobId, SlurmError
-from contextlib import suppress
 from batchctl.spec import limits
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1 import spec_pb2
@@ -42,7 +42,9 @@ def scancel(words: Sequence[str]) -> int:
     if not signal:
         with suppress(Denied):  # Each is tried by itself below, which names those that are another user's.
             _cancel_together(server, [job.id for job, indexes in targets.values() if job and indexes == [None]])
-            targets = {wanted: (job, [] if indexes == [None] else indexes) for wanted, (job, indexes) in targets.items()}
+            targets = {
+                wanted: (job, [] if indexes == [None] else indexes) for wanted, (job, indexes) in targets.items()
+            }
     code = 0
     for wanted, (job, indexes) in targets.items():
         if "verbose" in options:

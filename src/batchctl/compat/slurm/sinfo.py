@@ -75,7 +75,9 @@ _FIELDS: list[Field[_Group]] = [
     Field("A", "nodeai", "NODES(A/I)", lambda group: _node_counts(group).rsplit("/", 2)[0]),
     _each("b", "features_act", "ACTIVE_FEATURES", features_of),
     _each("c", "cpus", "CPUS", lambda node: int(node.total.cpus)),
-    Field("C", "cpusstate", "CPUS(A/I/O/T)", lambda group: _counts(group, lambda n: n.used.cpus, lambda n: n.total.cpus)),
+    Field(
+        "C", "cpusstate", "CPUS(A/I/O/T)", lambda group: _counts(group, lambda n: n.used.cpus, lambda n: n.total.cpus)
+    ),
     _fixed("d", "disk", "TMP_DISK", 0),
     Field("D", "nodes", "NODES", len),
     _each("e", "freemem", "FREE_MEM", lambda node: (node.total.memory - node.used.memory) // values.MIB),

@@ -37,7 +37,11 @@ def _label(letter: str, names: str, title: str, label: str, default: str = _NULL
 
 
 def _reason_or_hosts(entry: Entry) -> str:
-    return f"({entry.reason})" if entry.state in ("PENDING", "FAILED", "TIMEOUT", "OUT_OF_MEMORY") else show_hosts(entry.hosts)
+    return (
+        f"({entry.reason})"
+        if entry.state in ("PENDING", "FAILED", "TIMEOUT", "OUT_OF_MEMORY")
+        else show_hosts(entry.hosts)
+    )
 
 
 _FIELDS: list[Field[Entry]] = [

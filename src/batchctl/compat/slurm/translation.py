@@ -4,6 +4,7 @@ import math
 import os
 import pwd
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -59,6 +60,10 @@ class Layout(NamedTuple):
     cpus: int  # on each node
     gpus: int  # on each node
     gpu_type: str
+
+
+def warn(program: str, text: str) -> None:
+    print(f"{program}: Warning: {text}", file=sys.stderr, flush=True)
 
 
 def own_name() -> str:
@@ -270,7 +275,9 @@ def _set_array(spec: JobSpec, text: str) -> None:
     except ValueError:
         raise SlurmError(f"{FAILED}Invalid job array specification", "array") from None
     if spec.gang:
-        raise SlurmError("--array with more than one node is not supported by batchctl. Submit a job for each.", "array")
+        raise SlurmError(
+            "--array with more than one node is not supported by batchctl. Submit a job for each.", "array"
+        )
     spec.task_indexes = str(indexes)
     [only, *others] = indexes.parts
     facts = {"COUNT": len(indexes), "MIN": indexes.start, "MAX": indexes.stop - 1, "STEP": 1 if others else only.step}
@@ -282,13 +289,25 @@ def _set_array(spec: JobSpec, text: str) -> None:
 def _set_variables(spec: JobSpec, options: Options, layout: Layout, here: str) -> None:
     nodes, user = len(layout.ranks), own_name()
     fixed: dict[str, object] = {
-        **{"CLUSTER_NAME": values.CLUSTER, "JOB_PARTITION": values.PARTITION, "JOB_QOS": values.QOS},
-        **{"JOB_NAME": spec.name, "JOB_USER": user, "JOB_ACCOUNT": user, "JOB_UID": os.getuid(), "JOB_GID": os.getgid()},
-        **{"SUBMIT_DIR": here, "SUBMIT_HOST": os.uname().nodename, "TASKS_PER_NODE": values.show_counts(layout.ranks)},
+        "CLUSTER_NAME": values.CLUSTER,
+        "JOB_PARTITION": values.PARTITION,
+        "JOB_QOS": values.QOS,
+        "JOB_NAME": spec.name,
+        "JOB_USER": user,
+        "JOB_ACCOUNT": user,
+        "JOB_UID": os.getuid(),
+        "JOB_GID": os.getgid(),
+        "SUBMIT_DIR": here,
+        "SUBMIT_HOST": os.uname().nodename,
+        "TASKS_PER_NODE": values.show_counts(layout.ranks),
         **dict.fromkeys(("JOB_NUM_NODES", "NNODES"), nodes),
         **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS", "PRIO_PROCESS"), 0),
         **{name: options[option] for option, name in _PASSED_ON.items() if options.get(option)},
-        **{name: values.mebibytes(options[option], option) or "" for option, name in _MEMORY.items() if option in options},
+        **{
+            name: values.mebibytes(options[option], option) or ""
+            for option, name in _MEMORY.items()
+            if option in options
+        },
         "OPEN_MODE": "a" if appends(options) else "",
         "EXPORT_ENV": options.get("export", "") if "=" not in options.get("export", "") else "",
     }
@@ -323,11 +342,17 @@ def set_script(spec: JobSpec, options: Options, script: str, arguments: Sequence
     record(spec, "command", path)
     letters = {
         **dict.fromkeys("jJ", spec.env_patterns["SLURM_JOB_ID"]),
-        **{"A": "${BATCH_JOB_ID}", "a": "${BATCH_TASK_INDEX}" if spec.task_indexes else str(values.NO_INDEX)},
-        **{"x": escaped(spec.name), "u": escaped(own_name()), "N": "${BATCH_NODE}", "n": "0", "t": "0", "s": "batch"},
+        "A": "${BATCH_JOB_ID}",
+        "a": "${BATCH_TASK_INDEX}" if spec.task_indexes else str(values.NO_INDEX),
+        "x": escaped(spec.name),
+        "u": escaped(own_name()),
+        "N": "${BATCH_NODE}",
+        "n": "0",
+        "t": "0",
+        "s": "batch",
     }
     output = options.get("output") or ("slurm-%A_%a.out" if spec.task_indexes else "slurm-%j.out")
     spec.stdout_file, spec.stderr_file = (
-        os.devnull if name.lower() == "none" else values.file_pattern(to_wire(name), letters)
+        values.file_pattern(to_wire(name), letters)
         for name in (output, "" if options.get("error") == output else options.get("error", ""))
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 import signal
 import time
@@ -224,6 +225,8 @@ def escaped(text: str) -> str:
 
 def file_pattern(text: str, letters: Mapping[str, str]) -> str:
     """Turns a name such as `%x-%4a.out` into a native pattern. `letters` has a pattern for each letter."""
+    if text.lower() == "none":
+        return os.devnull
     if "\\" in text:  # It turns the letters off.
         return escaped(text.replace("\\", ""))
 

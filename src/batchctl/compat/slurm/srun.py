@@ -1,0 +1,151 @@
+"""`srun`. In a job it runs a step. Outside, it first queues a job that only holds the slots, for as long as it stays."""
+
+import math
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent import futures
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+from batchctl.client import processes, stdio
+from batchctl.client.errors import BatchctlError
+from batchctl.client.wire.transports import drive
+from batchctl.compat.slurm import ranks, sbatch, steps, translation, values
+from batchctl.compat.slurm.jobs import ACTIVE, Entry, Server
+from batchctl.compat.slurm.options import HETEROGENEOUS, SRUN, Options, from_variables
+from batchctl.compat.slurm.values import JobId, SlurmError
+from batchctl.ostext import to_wire
+from batchctl.v1.exec_group_service_pb2 import EndExecGroupRequest, StartExecGroupRequest
+from batchctl.v1.exec_service_pb2 import ExecAttach, ExecExit, ExecRequest
+from batchctl.v1.job_service_pb2 import CancelJobRequest
+
+_FROM_VARIABLES = """account exact kill-on-bad-exit:KILL_BAD_EXIT label:LABELIO mpi:MPI_TYPE open-mode overlap partition
+    qos time:TIMELIMIT unbuffered:UNBUFFEREDIO"""
+# The job ends as the step did, by the line that it is sent. It fails if `srun` goes away without sending one.
+_HOLDER = ("/bin/sh", "-c", 'read -r ending; eval "$ending"', "srun")
+_QUIET_WAIT = 1.0
+
+
+def srun(words: Sequence[str]) -> int:
+    given, command = SRUN.parse(words, permutes=False)
+    options = from_variables(os.environ, "SLURM_", _FROM_VARIABLES)
+    options |= from_variables(os.environ, "SRUN_", "cpus-per-task") | given
+    if options.get("mpi") == "list":
+        print("MPI plugin types are...\n\tnone")
+        return 0
+    if options.get("mpi", "none") != "none":
+        fix = "Start ranks that find each other themselves, as torch.distributed's do, or use mpirun on one node."
+        raise SlurmError(f"MPI (--mpi={options['mpi']}) is not supported by batchctl. {fix}")
+    if ":" in command:
+        raise SlurmError(HETEROGENEOUS)
+    if not command:
+        raise SlurmError("srun: fatal: No command given to execute.", is_bare=True)
+    server = Server()
+    if job_id := options.get("jobid") or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"):
+        env = {name: value for name, value in os.environ.items() if "jobid" not in given or "SLURM" not in name}
+        return _run_step(server, _running(server, job_id), options, command, env).exit_code
+    return _run_job(server, options, command)
+
+
+def _running(server: Server, job_id: str) -> Entry:
+    job = server.find(JobId.parse(job_id, "Invalid job id {}"))
+    entries = job.entries(with_ended=False) if job else []
+    if len(entries) == 1 and entries[0].hosts:
+        return entries[0]
+    problem = f"Unable to confirm allocation for job {job_id}: Invalid job id specified"
+    if job:
+        problem = f"Slurm job {job_id} has expired"
+    if job and entries:
+        cause = "Access/permission denied" if job.native.redacted else "Job is pending execution"
+        problem = f"Unable to confirm allocation for job {job_id}: " + ("name one element" if job.is_array else cause)
+    raise SlurmError(f"{problem}\nCheck SLURM_JOB_ID environment variable. Expired or invalid job {job_id}")
+
+
+def _run_job(server: Server, options: Options, command: Sequence[str]) -> int:
+    spec = sbatch.spec_for(server, options | {"no-requeue": ""}, os.path.basename(command[0]), "srun")
+    spec.command.extend(map(to_wire, (*_HOLDER, *command)))
+    spec.stdin = True
+    translation.record(spec, "command", command[0])
+    if (job_id := sbatch.submit(server, spec, options, "srun")) is None:
+        return 0
+    last_line = SimpleQueue[bytes]()
+    try:
+        with stdio.handling(dict.fromkeys(stdio.RELAYED, partial(_revoke, job_id))):
+            holder = _wait_for_slots(server, job_id, options, iter(last_line.get, b""))
+            ended = stdio.in_background(lambda: drive(holder.wait()))
+            entry = _running(server, str(job_id))
+            ranks_in_job = {"ntasks": entry.job.label("ntasks", "1"), "nodes": str(entry.job.node_count)}
+            of_step = {name: value for name, value in options.items() if name not in ("time", "immediate", "chdir")}
+            ending = _run_step(server, entry, of_step | ranks_in_job, command, {})
+    except BaseException:
+        with suppress(BatchctlError):
+            server.call(lambda stubs: stubs.jobs.CancelJob, CancelJobRequest(job_id=job_id))
+        raise
+    last_line.put((f"kill -{ending.signal} $$\n" if ending.signal else f"exit {ending.exit_code}\n").encode())
+    last_line.put(b"")
+    if (of_job := ended.result()).exit_code and (found := server.find(JobId(job_id))):
+        if (state := found.entries()[0].state) not in ("FAILED", *ACTIVE):
+            print(f"srun: error: *** JOB {job_id} {state}: {of_job.message} ***", file=sys.stderr)
+        return 253 if state == "OUT_OF_MEMORY" else ending.exit_code
+    return ending.exit_code
+
+
+def _revoke(job_id: int, number: int) -> None:
+    raise SlurmError(f"srun: Job allocation {job_id} has been revoked", is_bare=True)
+
+
+def _wait_for_slots(server: Server, job_id: int, options: Options, stdin: Iterator[bytes]) -> processes.AsyncProcess:
+    request = ExecRequest(attach=ExecAttach(job_id=job_id))
+    attaching = stdio.in_background(lambda: drive(processes.start(server.connection, request, stdin)))
+    is_queued = False
+    while not (
+        is_queued or futures.wait([attaching], _patience(options) if "immediate" in options else _QUIET_WAIT).done
+    ):
+        is_queued = bool((job := server.find(JobId(job_id))) and job.native.HasField("wait_reason"))
+    if is_queued and "immediate" in options:
+        raise SlurmError("Unable to allocate resources: Requested nodes are busy")
+    if is_queued and "quiet" not in options:
+        print(f"srun: job {job_id} queued and waiting for resources", file=sys.stderr, flush=True)
+    holder = attaching.result()
+    if not ((job := server.find(JobId(job_id))) and job.entries(with_ended=False)):
+        cause = job.native.failure.message if job else ""
+        raise SlurmError(f"srun: Job allocation {job_id} has been revoked" + f": {cause}" * bool(cause), is_bare=True)
+    if is_queued and "quiet" not in options:
+        print(f"srun: job {job_id} has been allocated resources", file=sys.stderr, flush=True)
+    return holder
+
+
+def _patience(options: Options) -> float:
+    return values.count(options["immediate"] or "1", "immediate") if "immediate" in options else math.inf
+
+
+def _run_step(server: Server, entry: Entry, options: Options, command: Sequence[str], env: dict[str, str]) -> ExecExit:
+    step = steps.Layout(entry, options, command, env)
+    rules = ranks.Rules(
+        kills_on_bad_exit=options.get("kill-on-bad-exit", "0") != "0",
+        is_unbuffered="unbuffered" in options,
+        start_limit=_patience(options),
+        time_limit=values.time_limit(options.get("time", "0")) or math.inf,
+        wait_limit=values.count(options.get("wait", "0"), "wait", least=0) or math.inf,
+    )
+    _choose_input(options.get("input", "all"))
+    request = StartExecGroupRequest(job_id=entry.job.id, task_index=entry.attempt.task_index, size=sum(step.counts))
+    request.name, request.cpus = to_wire(step.name)[:200], sum(map(step.cpus_for, step.counts))
+    group = server.call(lambda stubs: stubs.exec_groups.StartExecGroup, request).group
+    ending = ExecExit(signal=signal.SIGTERM)
+    try:
+        ending = ranks.Launch(server.connection, list(step.ranks(group.number)), rules).run()
+    finally:
+        group.exit_code, group.signal = 0 if ending.signal else ending.exit_code, ending.signal
+        with suppress(BatchctlError):  # The ranks' result counts for more than its record.
+            server.call(lambda stubs: stubs.exec_groups.EndExecGroup, EndExecGroupRequest(group=group))
+    return ending
+
+
+def _choose_input(name: str) -> None:
+    """Makes the file of `--input` our stdin."""
+    if name.lower() != "all" and not name.isdecimal():
+        os.dup2(os.open(os.devnull if name.lower() == "none" else name, os.O_RDONLY), 0)

@@ -1,0 +1,144 @@
+"""Where the ranks of a step go, and what each is started with."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import BinaryIO
+
+from batchctl.client import processes, stdio
+from batchctl.compat.slurm import ranks, translation, values
+from batchctl.compat.slurm.jobs import Entry
+from batchctl.compat.slurm.options import Options, from_variables
+from batchctl.compat.slurm.translation import number
+from batchctl.compat.slurm.values import SlurmError, escaped
+from batchctl.ostext import from_wire, to_wire
+from batchctl.v1.exec_service_pb2 import ExecStart, Share
+
+_MOST_RANKS = 10_000
+
+
+class Layout:
+    def __init__(self, entry: Entry, options: Options, command: Sequence[str], env: dict[str, str]) -> None:
+        self._entry, self._command, self._env = entry, command, env
+        self._shape = entry.job.spec.resources
+        self._is_exact = bool(options.keys() & {"exact", "exclusive", "cpus-per-task"})
+        self.name = options.get("job-name") or os.path.basename(command[0])
+        self._nodes = self._allowed_nodes(options)
+        asked = translation.node_count(options) or len(values.hosts(options.get("nodelist", "")))
+        if asked > len(self._nodes):
+            raise SlurmError(f"Only allocated {len(self._nodes)} nodes asked for {asked}")
+        of_job = from_variables(env, "SLURM_", "cpus-per-task gpus-per-task ntasks-per-node")
+        if "ntasks-per-node" not in options and asked in (0, len(entry.hosts)):
+            of_job |= from_variables(env, "SLURM_", "ntasks")
+        self._options = of_job | options
+        nodes = asked or min(len(self._nodes), number(self._options, "ntasks", len(self._nodes)))
+        self.counts = translation.spread(self._options, nodes, partial(translation.warn, "srun"))
+        self._gpus = translation.gpus_asked(self._options, self.counts)[0]
+        needs = self.counts[0] * number(options, "cpus-per-task", 1)
+        refusal = f"Unable to create step for job {entry.raw_id}"
+        if (needs > math.ceil(self._shape.cpus) and "overcommit" not in options) or sum(self.counts) > _MOST_RANKS:
+            raise SlurmError(f"{refusal}: More processors requested than permitted")
+        if self._gpus > self._shape.gpus:
+            raise SlurmError(f"{refusal}: Invalid generic resource (gres) specification")
+        self._appends = translation.appends(self._options)
+        self._open = cache(self._open_here)
+
+    def _allowed_nodes(self, options: Options) -> list[int]:
+        """Positions among the job's."""
+        hosts = self._entry.hosts
+        wanted, unwanted = (set(values.hosts(options.get(option, ""))) for option in ("nodelist", "exclude"))
+        first = values.count(options.get("relative", "0"), "relative", least=0)
+        allowed = [
+            n for n, host in enumerate(hosts) if n >= first and host in (wanted or hosts) and host not in unwanted
+        ]
+        if not allowed or not wanted.issubset(hosts):
+            problem = "Requested node configuration is not available"
+            raise SlurmError(f"Unable to create step for job {self._entry.raw_id}: {problem}")
+        return allowed
+
+    def cpus_for(self, count: int) -> float:
+        """As in Slurm, a step holds all of the job's CPUs on its nodes unless it says how many it needs."""
+        exact = count * number(self._options, "cpus-per-task", 1)
+        return min(exact, self._shape.cpus) if self._is_exact else self._shape.cpus
+
+    def _chosen_nodes(self, step_id: int) -> list[int]:
+        """Steps that run side by side take the job's nodes in turn."""
+        allowed, count = self._nodes, len(self.counts)
+        is_beside_another = count < len(allowed) and any(
+            step.state == "RUNNING" and step.id not in ("batch", str(step_id)) for step in self._entry.steps()
+        )
+        first = step_id * count if is_beside_another and "relative" not in self._options else 0
+        return sorted(allowed[(first + n) % len(allowed)] for n in range(count))
+
+    def ranks(self, step_id: int) -> Iterator[ranks.Rank]:
+        entry, options, total = self._entry, self._options, sum(self.counts)
+        nodes, first = self._chosen_nodes(step_id), 0
+        env = self._shared_variables(step_id, [entry.hosts[node] for node in nodes])
+        reader = options.get("input", "0" if "pty" in options else "")
+        opened: set[str] = set()
+        for position, (node, count) in enumerate(zip(nodes, self.counts, strict=True)):
+            host, on_node = entry.hosts[node], range(first, first := first + count)
+            for local, rank in enumerate(on_node):
+                own = {"PROCID": rank, "LOCALID": local, "NODEID": position, "GTIDS": ",".join(map(str, on_node))}
+                own["CPUS_ON_NODE"] = math.ceil(self.cpus_for(count))
+                start = ExecStart(
+                    job_id=entry.job.id,
+                    task_index=entry.attempt.task_index + node,
+                    command=map(to_wire, self._command),
+                    env=env | {f"SLURM_{name}": str(value) for name, value in own.items()} | {"SLURMD_NODENAME": host},
+                    workdir=to_wire(os.path.abspath(options.get("chdir", ""))) if self._env else "",
+                    share=self._share(step_id, local, count),
+                    request_id=os.urandom(16).hex(),
+                    tty="pty" in options and rank == 0,
+                    size=processes.window_size(stdio.terminal_size()),
+                )
+                start.stdin = start.tty or (ranks.has_input() and (not reader.isdecimal() or int(reader) == rank))
+                files = self._files(
+                    {"s": step_id, "J": f"{entry.raw_id}.{step_id}", "t": rank, "n": position, "N": host}
+                )
+                label = f"{rank:{len(str(total - 1))}}: ".encode() if "label" in options else b""
+                streams = (sys.stdout.buffer, sys.stderr.buffer)
+                if label:  # Only we can add it, so the output comes here.
+                    streams = self._open(files[0]) or streams[0], self._open(files[1] or files[0]) or streams[1]
+                else:
+                    start.stdout_file, start.stderr_file = files
+                    start.append_files = self._appends or not opened.isdisjoint(filter(None, files))
+                    opened.update(files)
+                yield ranks.Rank(host, start, streams, label)
+
+    def _share(self, step_id: int, local: int, count: int) -> Share:
+        if "overlap" in self._options:
+            return Share()
+        if "gpus-per-task" in self._options:  # Each rank sees only its own.
+            cpus = math.floor(self.cpus_for(count) / count * 1000) / 1000
+            return Share(group=f"{step_id}.{local}", cpus=cpus, gpus=self._gpus // self.counts[0])
+        return Share(group=str(step_id), cpus=self.cpus_for(count), gpus=self._gpus)
+
+    def _shared_variables(self, step_id: int, hosts: Sequence[str]) -> dict[str, str]:
+        total, per_node = sum(self.counts), values.show_counts(self.counts)
+        ours: dict[str, object] = {"STEP_ID": step_id, "STEPID": step_id, "STEP_NODELIST": values.show_hosts(hosts)}
+        ours |= {"STEP_NUM_NODES": len(hosts), "STEP_NUM_TASKS": total, "STEP_TASKS_PER_NODE": per_node}
+        if "preserve-env" not in self._options:
+            ours |= {"NTASKS": total, "NPROCS": total, "NNODES": len(hosts), "TASKS_PER_NODE": per_node}
+        if "cpus-per-task" in self._options:
+            ours["CPUS_PER_TASK"] = self._options["cpus-per-task"]
+        env = self._env | translation.exported(self._options)[1] | {f"SLURM_{name}": str(ours[name]) for name in ours}
+        return {to_wire(name): to_wire(value) for name, value in env.items()}
+
+    def _files(self, of_rank: dict[str, object]) -> tuple[str, str]:
+        """The native patterns for stdout and stderr. Each is empty unless it was given."""
+        entry = self._entry
+        facts = {"j": entry.raw_id, "A": entry.job.id, "a": entry.index or values.NO_INDEX, "u": entry.user}
+        letters = {name: escaped(str(value)) for name, value in {**facts, "x": entry.name, **of_rank}.items()}
+        names = (to_wire(self._options.get(option, "")) for option in ("output", "error"))
+        output, errors = (values.file_pattern(name, letters) for name in names)
+        return output, "" if errors == output else errors
+
+    def _open_here(self, pattern: str) -> BinaryIO | None:
+        if not pattern:
+            return None
+        path = os.path.join(self._options.get("chdir", ""), from_wire(pattern).replace("$$", "$"))
+        os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+        return open(path, "ab" if self._appends else "wb")
