@@ -43,7 +43,7 @@ class ExecGroupTable:
 
     def end(self, key: tuple[int, ...], now: float, exit_code: int, signal: int) -> bool:
         """Returns whether there is such a group."""
-        change = update(exec_groups).where(key == _KEY).values(ended_at=now, exit_code=exit_code, signal=signal)
+        change = update(exec_groups).where(_KEY.in_([key])).values(ended_at=now, exit_code=exit_code, signal=signal)
         with self._connection.begin():
             return bool(self._connection.execute(change).rowcount)
 

@@ -1,25 +1,24 @@
-"""Reads native jobs, and shows them as Slurm has them: an entry for a job, an array's element, or its waiting rest.
+"""Reads native jobs, and splits them into Slurm's entries: a job, an array's element, or its waiting rest.
 
 A job's spec and tasks are fetched only when a column needs them, so the default `squeue` makes one call for a queue.
 """
 
 from __future__ import annotations
 
-import grp
-import os
-import pwd
 import re
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from batchctl.client.errors import NotFound
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT, Connection, Reply, Request, Unary
 from batchctl.client.wire.endpoint import Endpoint
 from batchctl.client.wire.transports import BlockingTransport, drive
 from batchctl.compat.slurm import values
+from batchctl.compat.slurm.entries import ACTIVE, ENDED, Entry
 from batchctl.compat.slurm.values import JobId
 from batchctl.ostext import from_wire
 from batchctl.spec.indexes import IndexSet
@@ -31,15 +30,6 @@ if TYPE_CHECKING:
     from batchctl.v1.exec_group_service_pb2 import ExecGroup
     from batchctl.v1.node_service_pb2 import Node
 
-# Every state that a user may ask for, with its short form. Those from SUSPENDED on never occur here.
-STATES = dict(
-    pair.split("=")
-    for pair in """PENDING=PD RUNNING=R COMPLETING=CG COMPLETED=CD CANCELLED=CA FAILED=F TIMEOUT=TO NODE_FAIL=NF
-    OUT_OF_MEMORY=OOM SUSPENDED=S PREEMPTED=PR BOOT_FAIL=BF DEADLINE=DL CONFIGURING=CF RESIZING=RS RESV_DEL_HOLD=RD
-    REQUEUED=RQ REQUEUE_FED=RF REQUEUE_HOLD=RH REVOKED=RV SIGNALING=SI SPECIAL_EXIT=SE STAGE_OUT=SO STOPPED=ST""".split()  # noqa: SIM905
-)
-ACTIVE = ("PENDING", "RUNNING", "COMPLETING")
-NOT_ELIGIBLE = ("JobHeldUser", "BeginTime", "Dependency", "DependencyNeverSatisfied")  # reasons
 MIN_JOB_AGE = 300  # how long squeue and scontrol list a job that has ended
 _PAGE = 1000
 _LARGEST_ID = 2**63 - 1
@@ -50,36 +40,6 @@ _UNFINISHED = (
     job_pb2.JOB_STATE_CANCELLING,
 )
 _ON_A_NODE = (job_pb2.TASK_STATE_ASSIGNED, job_pb2.TASK_STATE_RUNNING)
-_ENDED = (job_pb2.TASK_STATE_SUCCEEDED, job_pb2.TASK_STATE_FAILED, job_pb2.TASK_STATE_CANCELLED)
-# By the native names, without their prefixes.
-_STATE_OF = {"CREATED": "PENDING", "QUEUED": "PENDING", "ASSIGNED": "RUNNING", "SUCCEEDED": "COMPLETED"}
-_STATE_OF_FAILURE = {
-    **dict.fromkeys(("TIMEOUT", "JOB_TIMEOUT", "STALLED"), "TIMEOUT"),
-    "MEMORY_LIMIT": "OUT_OF_MEMORY",
-    "LOST": "NODE_FAIL",
-    "DEPENDENCY": "CANCELLED",
-}
-_REASON_TO_WAIT = {
-    **dict.fromkeys(("HELD", "NOT_QUEUED"), "JobHeldUser"),
-    **dict.fromkeys(("DEPENDENCY", "SERVICE", "SCHEDULE"), "Dependency"),
-    **dict.fromkeys(("START_AFTER", "BACKOFF"), "BeginTime"),
-    **dict.fromkeys(("DRAINING", "ENGINE"), "ReqNodeNotAvail"),
-    "DEPENDENCY_UNMET": "DependencyNeverSatisfied",
-    "MAX_PARALLEL": "JobArrayTaskLimit",
-    "QUEUE": "Priority",
-    "LIMIT": "QOSResourceLimit",
-    "NO_NODE": "PartitionConfig",
-    "UNSPECIFIED": "None",
-}
-_REASON_OF_FAILURE = {
-    **dict.fromkeys(("TIMEOUT", "JOB_TIMEOUT", "STALLED"), "TimeLimit"),
-    **dict.fromkeys(("SIGNAL", "COULD_NOT_START"), "JobLaunchFailure"),
-    "MEMORY_LIMIT": "OutOfMemory",
-    "LOST": "NodeDown",
-    "DEPENDENCY": "DependencyNeverSatisfied",
-    "UNSPECIFIED": "None",
-}
-_TOP_PRIORITY = 4_294_901_760  # Slurm's first job gets this, and each later one less.
 
 
 class Server:
@@ -120,11 +80,11 @@ class Server:
         return None
 
     def jobs(self, ended_since: float | None = None, users: Sequence[str] = (), names: Sequence[str] = ()) -> list[Job]:
-        """Those that have not ended, or not before that time, oldest first. It may return other users' and names too."""
+        """Those that have not ended, or not before that time, oldest first. `users` and `names` are only hints."""
         filters = [pb.JobFilter(states=_UNFINISHED)]
         if ended_since is not None:  # Second, so that a job which ends in between is found.
-            filters.append(pb.JobFilter(ended_since={"seconds": max(int(ended_since), 0)}))
-        found = {}
+            filters.append(pb.JobFilter(ended_since=Timestamp(seconds=max(int(ended_since), 0))))
+        found: dict[int, job_pb2.Job] = {}
         for wanted in filters:
             wanted.user = users[0] if len(users) == 1 else ""
             wanted.name = names[0] if len(names) == 1 and re.fullmatch(r"[\w.-]{1,200}", names[0], re.ASCII) else ""
@@ -191,7 +151,7 @@ class Job:
             found = [Entry(self, task) for task in self._tasks((), only.start)]
             return [entry for entry in found if with_ended or entry.state in ACTIVE]
         if counts.waiting > counts.total / 2 and not counts.retried:  # Spares listing a million that wait.
-            tasks = self._tasks((*_ON_A_NODE, *_ENDED))
+            tasks = self._tasks((*_ON_A_NODE, *ENDED))
             listed = {task.task_index for task in tasks}
             rest = {job_pb2.TASK_STATE_PENDING: [n for n in self.indexes.all_from(0) if n not in listed]}
         else:
@@ -216,267 +176,3 @@ class Job:
             return list(self.server.listed(lambda stubs: stubs.jobs.ListTasks, request, "tasks"))
         except NotFound:
             return []
-
-
-class Entry:
-    """What Slurm calls a job."""
-
-    def __init__(self, job: Job, element: job_pb2.Task | None = None, folded: Sequence[int] = ()) -> None:
-        """`folded` are the indexes of elements that have never started, of which `element` is the first."""
-        self.job, self.element, self.folded = job, element, folded
-        self.name, self.user = printable(from_wire(job.native.name or job.native.summary)), job.native.user
-        self.partition = job.label("partition", values.PARTITION).partition(",")[0]
-        self.account, self.qos = job.label("account", self.user), job.label("qos", values.QOS)
-
-    @cached_property
-    def task(self) -> job_pb2.Task | None:
-        return self.element or next(iter(self.job.gang), None)
-
-    @property
-    def attempt(self) -> job_pb2.Attempt:
-        return self.task.latest_attempt if self.task else job_pb2.Attempt()
-
-    @property
-    def index(self) -> str:
-        """Empty for a job that is no array."""
-        if not self.folded:
-            return str(self.element.task_index) if self.element else ""
-        limit = self.job.spec.max_parallel
-        return values.show_indexes(self.folded) + f"%{limit}" * (limit > 0)
-
-    @property
-    def id(self) -> str:
-        return f"{self.job.id}_[{self.index}]" if self.folded else f"{self.job.id}_{self.index}".removesuffix("_")
-
-    @property
-    def raw_id(self) -> int:
-        if self.folded or not self.element:
-            return self.job.id
-        return values.element_id(self.job.id, self.element.task_index, self.job.indexes)
-
-    @property
-    def _failure(self) -> str:
-        # In a gang, the first task may have been stopped for another's failure, which is then the job's.
-        failure = self.attempt.failure if self.element else self.job.native.failure
-        return job_pb2.FailureKind.Name(failure.kind).removeprefix("FAILURE_KIND_")
-
-    @cached_property
-    def state(self) -> str:
-        native = self.job.native
-        name = job_pb2.JobState.Name(native.state).removeprefix("JOB_STATE_")
-        if self.task and (self.element or name == "RUNNING"):
-            name = job_pb2.TaskState.Name(self.task.state).removeprefix("TASK_STATE_")
-            if not self.element and self.task.state in _ENDED:
-                name = "RUNNING"  # Others of its gang are, or the job has only just ended.
-        if name == "CANCELLING" or (native.state == job_pb2.JOB_STATE_CANCELLING and name in ("ASSIGNED", "RUNNING")):
-            return "COMPLETING"
-        return _STATE_OF_FAILURE.get(self._failure, name) if name == "FAILED" else _STATE_OF.get(name, name)
-
-    @property
-    def reason(self) -> str:
-        if self.state == "PENDING":
-            kind = job_pb2.WaitKind.Name(self.job.native.wait_reason.kind).removeprefix("WAIT_KIND_")
-            return _REASON_TO_WAIT.get(kind, "Resources")
-        return "None" if self.state in ACTIVE else _REASON_OF_FAILURE.get(self._failure, "NonZeroExitCode")
-
-    @property
-    def exit_code(self) -> str:
-        if self.state == "OUT_OF_MEMORY":
-            return "0:125"
-        if self.state != "FAILED" or self.job.native.redacted:
-            return "0:0"
-        return f"{self.attempt.exit_code or int(not self.attempt.signal)}:{self.attempt.signal}"
-
-    @property
-    def derived_exit_code(self) -> str:
-        """The highest of its steps."""
-        codes = (step.exit_code for step in self.steps() if step.id != "batch")
-        return max(codes, key=lambda code: [*map(int, code.split(":"))], default="0:0")
-
-    @property
-    def hosts(self) -> list[str]:
-        tasks = [] if self.state == "PENDING" else [self.element] if self.element else self.job.gang
-        return [task.latest_attempt.node for task in tasks if task.latest_attempt.node]
-
-    @property
-    def submit_time(self) -> int:
-        return self.job.native.create_time.seconds
-
-    @property
-    def eligible_time(self) -> int:
-        return 0 if self.reason in NOT_ELIGIBLE else max(self.submit_time, self.job.spec.start_after.seconds)
-
-    @property
-    def start_time(self) -> int:
-        """0 if it has not started, as with `end_time`."""
-        if self.job.native.redacted:
-            return self.job.native.start_time.seconds
-        return 0 if self.state == "PENDING" else self.attempt.start_time.seconds or self.attempt.assign_time.seconds
-
-    @property
-    def end_time(self) -> int:
-        if self.state in ACTIVE:
-            return 0
-        return (self.attempt.end_time.seconds if self.element else 0) or self.job.native.end_time.seconds
-
-    @property
-    def elapsed(self) -> int:
-        return (self.end_time or int(time.time())) - self.start_time if self.start_time else 0
-
-    @property
-    def limit(self) -> int:
-        return self.job.spec.timeout.seconds
-
-    @property
-    def expected_start(self) -> int:
-        return self.start_time or (self.job.spec.start_after.seconds if self.reason == "BeginTime" else 0)
-
-    @property
-    def expected_end(self) -> int:
-        return self.end_time or (self.expected_start + self.limit if self.expected_start and self.limit else 0)
-
-    @property
-    def cpus(self) -> int:
-        return int(-(-self.job.spec.resources.cpus // 1)) * self.job.node_count
-
-    @property
-    def memory(self) -> int:
-        """Mebibytes on each node."""
-        return self.job.spec.resources.memory // values.MIB
-
-    @property
-    def min_memory(self) -> str:
-        per_cpu = self.job.label("mem-per-cpu")
-        return values.show_memory(values.mebibytes(per_cpu, "mem-per-cpu") if per_cpu else self.memory)
-
-    @property
-    def gres(self) -> str:
-        """On each node."""
-        shape = self.job.spec.resources
-        return ":".join(filter(None, ("gres:gpu", shape.gpu_type, f"{shape.gpus:g}"))) if shape.gpus else ""
-
-    @property
-    def licenses(self) -> str:
-        return ",".join(f"{name}:{amount}" for name, amount in sorted(self.job.spec.resources.named.items()))
-
-    @property
-    def tres(self) -> dict[str, str]:
-        nodes = self.job.node_count
-        amounts = {
-            "cpu": self.cpus,
-            "mem": values.show_memory(self.memory * nodes),
-            "node": nodes,
-            "billing": self.cpus,
-        }
-        amounts["gres/gpu"] = f"{self.job.spec.resources.gpus * nodes:g}"
-        return {name: str(amount) for name, amount in amounts.items() if amount != "0"}
-
-    @property
-    def priority(self) -> int:
-        nice = int(nice) if re.fullmatch(r"-?\d{1,9}", nice := self.job.label("nice")) else 0
-        return 0 if self.job.native.held else max(_TOP_PRIORITY - self.job.id - nice, 1)
-
-    @property
-    def dependency(self) -> str:
-        state = {"Dependency": "unfulfilled", "DependencyNeverSatisfied": "failed"}.get(self.reason)
-        waits = []
-        for kind, *ids in (
-            part.split(":") for part in re.split("[,?]", self.job.label("dependency")) if part and state
-        ):
-            waits += [f"{kind}:{one}" for one in ids] or [f"afterany:{kind}" if kind[0].isdigit() else kind]
-        return ("?" if "?" in self.job.label("dependency") else ",").join(f"{one}({state})" for one in waits)
-
-    def file(self, *, of_errors: bool = False) -> str:
-        spec = self.job.spec
-        index = self.element.task_index if self.element and not self.folded else values.NO_INDEX
-        known = {"BATCH_JOB_ID": self.job.id, "BATCH_TASK_INDEX": index, "BATCH_NODE": [*self.hosts, "%N"][0], "$": "$"}
-        name = re.sub(
-            r"\$(?:\$|\{(\w+)(?::0(\d+)d)?\})",
-            lambda match: str(known.get(match[1] or "$", match[0])).zfill(int(match[2] or 0)),
-            (of_errors and spec.stderr_file) or spec.stdout_file,
-        )
-        return from_wire(os.path.join(spec.workdir, name)) if name else ""
-
-    def steps(self) -> list[Step]:
-        """Its script, which a job of `srun` does not have, and what `srun` has started. Only those of its latest run."""
-        if not self.hosts:
-            return []
-        attempt, job, found = self.attempt, self.job, []
-        if not job.spec.stdin:
-            is_killed = self.state != "OUT_OF_MEMORY" and (attempt.signal or self.state in ("CANCELLED", "TIMEOUT"))
-            state = "RUNNING" if self.state in ACTIVE else "CANCELLED" if is_killed else self.state
-            code = f"{attempt.exit_code}:{attempt.signal}" if is_killed else self.exit_code
-            cpus = self.cpus // job.node_count
-            found.append(Step(self, "batch", "batch", state, code, self.start_time, self.end_time, 1, cpus))
-        for group in job.steps.get((attempt.task_index, attempt.attempt), ()):
-            end, code = group.end_time.seconds or self.end_time, f"{group.exit_code}:{group.signal}"
-            state = (
-                "CANCELLED"
-                if group.signal or not group.HasField("end_time")
-                else "FAILED"
-                if group.exit_code
-                else "COMPLETED"
-            )
-            facts = (code, group.start_time.seconds, end, group.size, int(group.cpus))
-            found.append(Step(self, str(group.number), from_wire(group.name), state if end else "RUNNING", *facts))
-        return [step for step in found if job.wanted.step in ("", step.id)]
-
-    @cached_property
-    def ids(self) -> tuple[int, int, str]:
-        """Its user's uid, and the id and name of their group. A user who is unknown here counts as nobody."""
-        with suppress(KeyError):
-            user = pwd.getpwnam(self.user)
-            return user.pw_uid, user.pw_gid, grp.getgrgid(user.pw_gid).gr_name
-        return 65534, 65534, "nobody"
-
-
-class Step(NamedTuple):
-    entry: Entry
-    id: str  # a number, or `batch`
-    name: str
-    state: str
-    exit_code: str
-    start_time: int
-    end_time: int
-    size: int  # how many ranks
-    cpus: int
-
-    @property
-    def hosts(self) -> list[str]:
-        return self.entry.hosts[: self.size]
-
-    @property
-    def elapsed(self) -> int:
-        return (self.end_time or int(time.time())) - self.start_time
-
-
-def printable(text: str) -> str:
-    """Another user's text must not reach a terminal as a control sequence, nor a script as a second line."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", text)
-
-
-def state_named(text: str) -> str | None:
-    return next((name for name, short in STATES.items() if text.upper() in (name, short)), None)
-
-
-def user_names(text: str) -> list[str]:
-    """A number is a uid."""
-    names = values.split_list(text)
-    for position, name in enumerate(names):
-        with suppress(KeyError, ValueError, OverflowError):
-            names[position] = pwd.getpwuid(int(name)).pw_name
-    return names
-
-
-def matching(entries: Iterable[Entry], **wanted: str | None) -> list[Entry]:
-    """Each of `wanted` is an attribute or a label, with a list of which it must be one. None allows any."""
-    allowed = {name: set(text.split(",")) for name, text in wanted.items() if text}
-    users = user_names(",".join(allowed.pop("user", ())))
-    hosts = set(values.hosts(wanted.get("hosts") or "")) if allowed.pop("hosts", None) else None
-    return [
-        entry
-        for entry in entries
-        if all((getattr(entry, name, None) or entry.job.label(name)) in some for name, some in allowed.items())
-        and (not users or entry.user in users)
-        and (hosts is None or not hosts.isdisjoint(entry.hosts))
-    ]

@@ -9,24 +9,25 @@ from batchctl.compat.slurm.values import VERSION, SlurmError
 Options: TypeAlias = dict[str, str]  # by long name. A switch has an empty value.
 
 # In a table, `t/time=` is -t and --time, which take a value. After `?`, a value is optional.
-_HONOURED = """b/begin= D/chdir= C/constraint= c/cpus-per-task= cpus-per-gpu= d/dependency= e/error= x/exclude= exclusive?
-    export= G/gpus= gpus-per-node= gpus-per-task= gres= H/hold J/job-name= L/licenses= mail-type= mail-user= mem=
-    mem-per-cpu= mem-per-gpu= mincpus= nice? w/nodelist= N/nodes= n/ntasks= ntasks-per-gpu= ntasks-per-node=
+_HONOURED = """b/begin= D/chdir= C/constraint= c/cpus-per-task= cpus-per-gpu= d/dependency= e/error= x/exclude=
+    exclusive? export= G/gpus= gpus-per-node= gpus-per-task= gres= H/hold J/job-name= L/licenses= mail-type= mail-user=
+    mem= mem-per-cpu= mem-per-gpu= mincpus= nice? w/nodelist= N/nodes= n/ntasks= ntasks-per-gpu= ntasks-per-node=
     tasks-per-node= open-mode= o/output= O/overcommit Q/quiet signal= t/time= test-only i/input="""
 _RECORDED = """A/account= acctg-freq= M/clusters= cluster= comment= contiguous S/core-spec= cores-per-socket= cpu-freq=
     delay-boot= m/distribution= B/extra-node-info= gpu-bind= gpu-freq= gres-flags= hint= k/no-kill? mcs-label=
     mem-bind= network= ntasks-per-core= ntasks-per-socket= s/oversubscribe p/partition= prefer= profile= propagate?
     q/qos= reservation= sockets-per-node= spread-job switches= thread-spec= threads-per-core= time-min= tmp=
     use-min-nodes v/verbose wckey="""
-_REFUSED = """bb= bbf= cluster-constraint= container= deadline= gid= gpus-per-socket= F/nodefile= power= priority= reboot
-    uid= het-group="""
+_REFUSED = """bb= bbf= cluster-constraint= container= deadline= gid= gpus-per-socket= F/nodefile= power= priority=
+    reboot uid= het-group="""
 _OF_SBATCH = (
     "a/array= kill-on-invalid-dep= no-requeue parsable requeue W/wait wrap=",
     "get-user-env? ignore-pbs wait-all-nodes=",
     "batch= export-file=",
 )
 _OF_SRUN = (
-    "exact I/immediate? jobid= K/kill-on-bad-exit? l/label mpi= overlap E/preserve-env pty r/relative= u/unbuffered W/wait=",
+    """exact I/immediate? jobid= K/kill-on-bad-exit? l/label mpi= overlap E/preserve-env pty r/relative= u/unbuffered
+    W/wait=""",
     "accel-bind= cpu-bind= cpu_bind= X/disable-status msg-timeout= quit-on-interrupt slurmd-debug= T/threads=",
     "bcast? epilog= multi-prog Z/no-allocate prolog= resv-ports? task-epilog= task-prolog=",
 )

@@ -60,9 +60,7 @@ class Launch:
     def run(self) -> ExecExit:
         """Returns the worst ending."""
         handlers = dict.fromkeys((*stdio.RELAYED, signal.SIGWINCH), self._news.put)
-        signal.signal(
-            signal.SIGTTIN, signal.SIG_IGN
-        )  # In the background, reading the terminal fails and does not stop us.
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # Reading the terminal from the background would stop us.
         with stdio.raw_terminal(self._is_raw), stdio.handling(handlers):
             stdio.in_background(self._start_all)
             self._supervise()

@@ -6,8 +6,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from batchctl.compat.slurm import jobs, values
-from batchctl.compat.slurm.jobs import Entry, Server, Step
+from batchctl.compat.slurm import values
+from batchctl.compat.slurm.entries import (
+    NOT_ELIGIBLE,
+    Entry,
+    Step,
+    matching,
+    printable,
+    state_named,
+    user_names,
+)
+from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import Options, Syntax
 from batchctl.compat.slurm.values import JobId, SlurmError, show_duration, show_time
 from batchctl.ostext import from_wire
@@ -16,7 +25,8 @@ _TABLE = "n/noheader p/parsable P/parsable2"
 SYNTAX = Syntax(
     "sacct",
     f"""A/accounts= X/allocations a/allusers array b/brief delimiter= E/endtime= o/format= fields= e/helpformat j/jobs=
-    l/long name= noconvert N/nodelist= r/partition= q/qos= S/starttime= s/state= u/user= uid= units= W/wckeys= {_TABLE}""",
+    l/long name= noconvert N/nodelist= r/partition= q/qos= S/starttime= s/state= u/user= uid= units=
+    W/wckeys= {_TABLE}""",
     "L/allclusters M/clusters= D/duplicates federation local T/truncate v/verbose",
     "B/batch-script c/completion C/constraints= env-vars f/file= g/group= json I/ncpus= i/nnodes= R/reason= yaml",
 )
@@ -206,7 +216,7 @@ def _rows(server: Server, options: Options) -> Iterator[_Row]:
     ]
     since, until = _moment(options, "starttime", None if ids else "today"), _moment(options, "endtime", None)
     states = values.split_list(options.get("state", ""))
-    if unknown := [name for name in states if not jobs.state_named(name)]:
+    if unknown := [name for name in states if not state_named(name)]:
         raise SlurmError(f"unrecognized job state value '{unknown[0]}'")
     user = options.get("user") or options.get("uid")
     if "allusers" in options or not (user or ids):
@@ -214,10 +224,10 @@ def _rows(server: Server, options: Options) -> Iterator[_Row]:
     if ids:
         found = sorted(filter(None, map(server.find, ids)), key=lambda job: job.id)
     else:
-        found = server.jobs(since, jobs.user_names(user or ""), options.get("name", "").split(","))
-    entries = jobs.matching(
+        found = server.jobs(since, user_names(user or ""), options.get("name", "").split(","))
+    entries = matching(
         (entry for job in found for entry in job.entries(unfolds="array" in options)),
-        state=",".join(filter(None, map(jobs.state_named, states))),
+        state=",".join(filter(None, map(state_named, states))),
         user=user,
         account=options.get("accounts"),
         hosts=options.get("nodelist"),
@@ -226,7 +236,7 @@ def _rows(server: Server, options: Options) -> Iterator[_Row]:
     )
     for entry in {(entry.id, entry.job.wanted.step): entry for entry in entries}.values():
         is_outside = (since and 0 < entry.end_time < since) or (until and entry.submit_time > until)
-        if is_outside or (not (ids or states) and entry.state == "PENDING" and entry.reason in jobs.NOT_ELIGIBLE):
+        if is_outside or (not (ids or states) and entry.state == "PENDING" and entry.reason in NOT_ELIGIBLE):
             continue
         yield _Row(entry, None, options)
         if "allocations" not in options:
@@ -250,7 +260,7 @@ def _print_table(fields: Sequence[_Field], rows: Iterable[Sequence[str]], option
         return (cell.rjust(width) if width > 0 else cell.ljust(-width)) + " "
 
     def show(cells: Iterable[str], mark: str = "+") -> None:
-        cells = map(jobs.printable, cells)
+        cells = map(printable, cells)
         if options.keys() & {"parsable", "parsable2"}:
             print(delimiter.join(cells) + delimiter * ("parsable2" not in options))
         else:

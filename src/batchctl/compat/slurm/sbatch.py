@@ -9,7 +9,10 @@ from batchctl.client.errors import BatchctlError, NotFound
 from batchctl.client.submitting import inheritance
 from batchctl.client.wire.transports import drive
 from batchctl.compat.slurm import programs, script, translation, values
-from batchctl.compat.slurm.jobs import ACTIVE, Server
+from batchctl.compat.slurm.entries import (
+    ACTIVE,
+)
+from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import HETEROGENEOUS, SBATCH, Options, from_variables
 from batchctl.compat.slurm.translation import warn
 from batchctl.compat.slurm.values import JobId, SlurmError

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from batchctl.client.errors import Denied, InvalidRequest
-from batchctl.compat.slurm import jobs, values
+from batchctl.compat.slurm import values
+from batchctl.compat.slurm.entries import (
+    matching,
+    state_named,
+    user_names,
+)
 from batchctl.compat.slurm.jobs import Job, Server
 from batchctl.compat.slurm.options import Options, Syntax, from_variables
 from batchctl.compat.slurm.values import JobId, SlurmError
@@ -36,7 +41,7 @@ def scancel(words: Sequence[str]) -> int:
     if not (ids or filters):
         raise SlurmError("No job identification provided")
     found = {one: server.find(one) for one in ids} or {
-        job.wanted: job for job in server.jobs(None, jobs.user_names(filters.get("user", "")))
+        job.wanted: job for job in server.jobs(None, user_names(filters.get("user", "")))
     }
     targets = {wanted: (job, _targets(job, filters) if job else []) for wanted, job in reversed(found.items())}
     if not signal:
@@ -85,7 +90,7 @@ def _filters(server: Server, options: Options) -> dict[str, str]:
     filters["name"] = options.get("jobname", filters["name"])
     if "me" in options:
         filters["user"] = server.user
-    if "state" in options and not filters.setdefault("state", jobs.state_named(options["state"])):
+    if "state" in options and not filters.setdefault("state", state_named(options["state"])):
         valid = "Valid job states are PENDING, RUNNING, and SUSPENDED"
         raise SlurmError(f"Invalid job state specified: {options['state']}\n{valid}", is_bare=True)
     return {name: text for name, text in filters.items() if text}
@@ -94,7 +99,7 @@ def _filters(server: Server, options: Options) -> dict[str, str]:
 def _targets(job: Job, filters: dict[str, str]) -> Sequence[int | None]:
     """The indexes of the elements that match and have not ended. None stands for the whole job."""
     entries = job.entries(with_ended=False)
-    chosen = jobs.matching(entries, **filters)
+    chosen = matching(entries, **filters)
     if chosen and len(chosen) == len(entries) and not job.wanted.indexes:
         return [None]
     indexes = (entry.folded or [entry.element.task_index] for entry in chosen if entry.element)

@@ -8,8 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from batchctl.client.errors import Denied
-from batchctl.compat.slurm import jobs, sinfo, translation, values
-from batchctl.compat.slurm.jobs import ACTIVE, Entry, Job, Server
+from batchctl.compat.slurm import sinfo, translation, values
+from batchctl.compat.slurm.entries import (
+    ACTIVE,
+    Entry,
+    printable,
+)
+from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Syntax
 from batchctl.compat.slurm.squeue import UNKNOWN_JOB
 from batchctl.compat.slurm.values import JobId, SlurmError, show_duration, show_hosts, show_time
@@ -25,7 +30,7 @@ _CONFIG = {
     "JobRequeue": 1,
     "KillWait": f"{translation.KILL_WAIT} sec",
     "MaxArraySize": 1001,  # Larger arrays work too. Clients only split theirs by it.
-    "MinJobAge": f"{jobs.MIN_JOB_AGE} sec",
+    "MinJobAge": f"{MIN_JOB_AGE} sec",
     "MpiDefault": "none",
     "SelectType": "select/cons_tres",
     "SLURM_VERSION": values.VERSION,
@@ -88,14 +93,14 @@ def _show(words: Sequence[str], *, is_one_line: bool) -> int:
         case _:
             raise _bare(f"invalid entity:{entity} for keyword:show ")
     for record in records:
-        lines = map(jobs.printable, record)
+        lines = map(printable, record)
         print(" ".join(lines) if is_one_line else "\n   ".join(lines) + "\n")
     return 0
 
 
 def _entries(text: str) -> list[Entry]:
     if not text:
-        return [entry for job in Server().jobs(time.time() - jobs.MIN_JOB_AGE) for entry in job.entries()]
+        return [entry for job in Server().jobs(time.time() - MIN_JOB_AGE) for entry in job.entries()]
     job = Server().find(JobId.parse(text, "Invalid job id specified"))
     if not (job and (entries := job.entries())):
         raise UNKNOWN_JOB

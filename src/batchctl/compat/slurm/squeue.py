@@ -4,9 +4,18 @@ import os
 import time
 from collections.abc import Sequence
 
-from batchctl.compat.slurm import columns, jobs, values
+from batchctl.compat.slurm import columns, values
 from batchctl.compat.slurm.columns import Field
-from batchctl.compat.slurm.jobs import ACTIVE, STATES, Entry, Job, Server, Step
+from batchctl.compat.slurm.entries import (
+    ACTIVE,
+    STATES,
+    Entry,
+    Step,
+    matching,
+    state_named,
+    user_names,
+)
+from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Options, Syntax, from_variables
 from batchctl.compat.slurm.values import JobId, SlurmError, show_hosts, show_time
 from batchctl.ostext import from_wire
@@ -133,15 +142,15 @@ def _states(options: Options) -> Sequence[str]:
     names = values.split_list(options.get("states", "PD" if "start" in options else ""))
     if "all" in map(str.lower, names):
         return list(STATES)
-    if unknown := [name for name in names if not jobs.state_named(name)]:
+    if unknown := [name for name in names if not state_named(name)]:
         raise SlurmError(f"Invalid job state specified: {unknown[0]}\nValid job states include: {','.join(STATES)}")
-    return [jobs.state_named(name) or "" for name in names] or ACTIVE
+    return [state_named(name) or "" for name in names] or ACTIVE
 
 
 def _show(server: Server, options: Options, states: Sequence[str]) -> None:
     with_ended = not set(states) <= set(ACTIVE)
     found = _jobs(server, options, with_ended)
-    entries = jobs.matching(
+    entries = matching(
         (entry for job in found for entry in job.entries(with_ended=with_ended, unfolds="array" in options)),
         state=",".join(states),
         hosts=options.get("nodelist"),
@@ -160,8 +169,8 @@ def _show(server: Server, options: Options, states: Sequence[str]) -> None:
 
 def _jobs(server: Server, options: Options, with_ended: bool) -> list[Job]:
     if not (ids := values.split_list(options.get("jobs") or options.get("steps", ""))):
-        since = time.time() - jobs.MIN_JOB_AGE if with_ended else None
-        return server.jobs(since, jobs.user_names(options.get("user", "")), options.get("name", "").split(","))
+        since = time.time() - MIN_JOB_AGE if with_ended else None
+        return server.jobs(since, user_names(options.get("user", "")), options.get("name", "").split(","))
     found = [server.find(JobId.parse(one, "Invalid job id: {}")) for one in dict.fromkeys(ids)]
     if found == [None] and "_" not in ids[0]:
         raise UNKNOWN_JOB

@@ -1,4 +1,4 @@
-"""`srun`. In a job it runs a step. Outside, it first queues a job that only holds the slots, for as long as it stays."""
+"""`srun`. In a job it runs a step. Outside, it first queues a job that only holds the slots."""
 
 import math
 import os
@@ -14,7 +14,11 @@ from batchctl.client import processes, stdio
 from batchctl.client.errors import BatchctlError
 from batchctl.client.wire.transports import drive
 from batchctl.compat.slurm import ranks, sbatch, steps, translation, values
-from batchctl.compat.slurm.jobs import ACTIVE, Entry, Server
+from batchctl.compat.slurm.entries import (
+    ACTIVE,
+    Entry,
+)
+from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import HETEROGENEOUS, SRUN, Options, from_variables
 from batchctl.compat.slurm.values import JobId, SlurmError
 from batchctl.ostext import to_wire
@@ -100,10 +104,8 @@ def _revoke(job_id: int, number: int) -> None:
 def _wait_for_slots(server: Server, job_id: int, options: Options, stdin: Iterator[bytes]) -> processes.AsyncProcess:
     request = ExecRequest(attach=ExecAttach(job_id=job_id))
     attaching = stdio.in_background(lambda: drive(processes.start(server.connection, request, stdin)))
-    is_queued = False
-    while not (
-        is_queued or futures.wait([attaching], _patience(options) if "immediate" in options else _QUIET_WAIT).done
-    ):
+    is_queued, patience = False, _patience(options) if "immediate" in options else _QUIET_WAIT
+    while not (is_queued or futures.wait([attaching], patience).done):
         is_queued = bool((job := server.find(JobId(job_id))) and job.native.HasField("wait_reason"))
     if is_queued and "immediate" in options:
         raise SlurmError("Unable to allocate resources: Requested nodes are busy")

@@ -130,11 +130,10 @@ def gpus_asked(options: Options, ranks: Sequence[int]) -> tuple[int, str]:
     if other := next((one for one in gres if one.partition(":")[0].lower() not in ("gpu", "none")), None):
         problem = f"--gres={other} is not supported by batchctl. For a named resource, use --licenses."
         raise SlurmError(f"Invalid generic resource (gres) specification: {problem}", "gres")
-    asked = {"gres": one.partition(":")[2] or "1" for one in gres if one.lower() != "none"} | {
-        option: options[option] for option in ("gpus-per-task", "gpus", "gpus-per-node") if option in options
-    }
+    asked = [("gres", one.partition(":")[2] or "1") for one in gres if one.lower() != "none"]
+    asked += ((option, options[option]) for option in ("gpus-per-task", "gpus", "gpus-per-node") if option in options)
     most, model = 0, ""
-    for option, text in asked.items():
+    for option, text in asked:
         if not (match := re.fullmatch(r"(?:([^:,]+):)?(\d{1,6})|([^:,]+)", text, re.ASCII)):
             raise SlurmError("Invalid generic resource (gres) specification", option)
         amount = int(match[2] or 1) * (max(ranks) if option == "gpus-per-task" else 1)
