@@ -123,7 +123,7 @@ class Entry:
     def state(self) -> str:
         native = self.job.native
         name = job_pb2.JobState.Name(native.state).removeprefix("JOB_STATE_")
-        if self.task and (self.element or name == "RUNNING"):
+        if self.task and (self.element or name in ("QUEUED", "RUNNING")):
             name = job_pb2.TaskState.Name(self.task.state).removeprefix("TASK_STATE_")
             if not self.element and self.task.state in ENDED:
                 name = "RUNNING"  # Others of its gang are, or the job has only just ended.
@@ -325,6 +325,17 @@ def user_names(text: str) -> list[str]:
         with suppress(KeyError, ValueError, OverflowError):
             names[position] = pwd.getpwuid(int(name)).pw_name
     return names
+
+
+def unknown_users(text: str) -> list[str]:
+    """Those that this machine does not have. A token's user may have jobs all the same."""
+    unknown = []
+    for name in user_names(text):
+        try:
+            pwd.getpwnam(name)
+        except KeyError:
+            unknown.append(name)
+    return unknown
 
 
 def matching(entries: Iterable[Entry], **wanted: str | None) -> list[Entry]:

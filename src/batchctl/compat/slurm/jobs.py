@@ -130,7 +130,8 @@ class Job:
     @cached_property
     def gang(self) -> list[job_pb2.Task]:
         """The tasks of a job that is no array."""
-        return [] if self.native.redacted or self.native.state == job_pb2.JOB_STATE_QUEUED else self._tasks(())
+        is_waiting = self.native.state == job_pb2.JOB_STATE_QUEUED and self.native.HasField("wait_reason")
+        return [] if self.native.redacted or is_waiting else self._tasks(())
 
     @cached_property
     def steps(self) -> dict[tuple[int, int], list[ExecGroup]]:

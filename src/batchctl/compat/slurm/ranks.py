@@ -51,9 +51,8 @@ class Rules:
 class Launch:
     def __init__(self, connection: Connection, ranks: Sequence[Rank], rules: Rules) -> None:
         self._connection, self._ranks, self._rules = connection, ranks, rules
-        self._news = SimpleQueue[
-            ExecExit | Exception | int | None
-        ]()  # An int is a signal, and None says that all have started.
+        # An int is a signal, and None says that all have started.
+        self._news = SimpleQueue[ExecExit | Exception | int | None]()
         self._output_lock = threading.Lock()
         self._is_raw = ranks[0].start.tty and os.isatty(0)
 

@@ -14,6 +14,7 @@ from batchctl.compat.slurm.entries import (
     matching,
     printable,
     state_named,
+    unknown_users,
     user_names,
 )
 from batchctl.compat.slurm.jobs import Server
@@ -211,13 +212,13 @@ def _fields_named(text: str) -> list[_Field]:
 
 def _rows(server: Server, options: Options) -> Iterator[_Row]:
     ids = [
-        JobId.parse(one, "Bad job/step specified: {}")
+        JobId.parse(one, "sacct: fatal: Bad job/step specified: {}")
         for one in dict.fromkeys(values.split_list(options.get("jobs", "")))
     ]
     since, until = _moment(options, "starttime", None if ids else "today"), _moment(options, "endtime", None)
     states = values.split_list(options.get("state", ""))
     if unknown := [name for name in states if not state_named(name)]:
-        raise SlurmError(f"unrecognized job state value '{unknown[0]}'")
+        raise values.bare(f"sacct: fatal: unrecognized job state value '{unknown[0]}'")
     user = options.get("user") or options.get("uid")
     if "allusers" in options or not (user or ids):
         user = None if "allusers" in options or os.getuid() == 0 else server.user
@@ -225,6 +226,8 @@ def _rows(server: Server, options: Options) -> Iterator[_Row]:
         found = sorted(filter(None, map(server.find, ids)), key=lambda job: job.id)
     else:
         found = server.jobs(since, user_names(user or ""), options.get("name", "").split(","))
+    if not found and (unknown := unknown_users(user or "")) and user != server.user:
+        raise SlurmError(f"Invalid user id: {unknown[0]}")
     entries = matching(
         (entry for job in found for entry in job.entries(unfolds="array" in options)),
         state=",".join(filter(None, map(state_named, states))),
@@ -249,7 +252,7 @@ def _moment(options: Options, option: str, default: str | None) -> int | None:
     try:
         return int(values.moment(text, is_past=True))
     except (ValueError, OverflowError):
-        raise SlurmError(f"Invalid time specification (pos=0): {text}", is_bare=True) from None
+        raise values.bare(f"Invalid time specification (pos=0): {text}") from None
 
 
 def _print_table(fields: Sequence[_Field], rows: Iterable[Sequence[str]], options: Options) -> None:

@@ -32,7 +32,9 @@ SYNTAX = Syntax(
 def scancel(words: Sequence[str]) -> int:
     given, arguments = SYNTAX.parse(words)
     options = from_variables(os.environ, "SCANCEL_", "account name partition qos state user") | given
-    ids = [JobId.parse(one, "Invalid job id {}") for text in arguments for one in values.split_list(text)]
+    ids = [
+        JobId.parse(one, "scancel: error: Invalid job id {}") for text in arguments for one in values.split_list(text)
+    ]
     if step := next((one for one in ids if one.step), None):
         fix = "End that step's `srun`, or signal all steps with `scancel --signal`."
         raise SlurmError(f"a single step ({step.number}.{step.step}) cannot be cancelled in batchctl. {fix}")
@@ -81,7 +83,7 @@ def _signal(options: Options) -> str:
     try:
         name = values.signal_name(options.get("signal", "KILL"))
     except ValueError:
-        raise SlurmError(f"Unknown job signal: {options['signal']}", is_bare=True) from None
+        raise values.bare(f"Unknown job signal: {options['signal']}") from None
     return "" if name == "KILL" and "batch" not in options else name
 
 
@@ -92,7 +94,7 @@ def _filters(server: Server, options: Options) -> dict[str, str]:
         filters["user"] = server.user
     if "state" in options and not filters.setdefault("state", state_named(options["state"])):
         valid = "Valid job states are PENDING, RUNNING, and SUSPENDED"
-        raise SlurmError(f"Invalid job state specified: {options['state']}\n{valid}", is_bare=True)
+        raise values.bare(f"Invalid job state specified: {options['state']}\n{valid}")
     return {name: text for name, text in filters.items() if text}
 
 

@@ -17,7 +17,7 @@ from batchctl.compat.slurm.entries import (
 from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Syntax
 from batchctl.compat.slurm.squeue import UNKNOWN_JOB
-from batchctl.compat.slurm.values import JobId, SlurmError, show_duration, show_hosts, show_time
+from batchctl.compat.slurm.values import JobId, SlurmError, bare, show_duration, show_hosts, show_time
 from batchctl.ostext import from_wire
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.node_service_pb2 import DrainNodeRequest, Node, UndrainNodeRequest
@@ -37,10 +37,6 @@ _CONFIG = {
 }
 
 
-def _bare(problem: str) -> SlurmError:
-    return SlurmError(problem, is_bare=True)
-
-
 def scontrol(words: Sequence[str]) -> int:
     options, arguments = SYNTAX.parse(words)
     verb, *rest = arguments or [""]
@@ -58,7 +54,7 @@ def scontrol(words: Sequence[str]) -> int:
         print(f"slurm {values.VERSION}")
     else:
         known = "show, hold, release, requeue, requeuehold, update, ping and version"
-        raise _bare(f"invalid keyword: {verb}\nbatchctl's scontrol has {known}.")
+        raise bare(f"invalid keyword: {verb}\nbatchctl's scontrol has {known}.")
     return 0
 
 
@@ -91,7 +87,7 @@ def _show(words: Sequence[str], *, is_one_line: bool) -> int:
         case "partitions" | "partitionname":
             records = [_partition_lines(name or values.PARTITION, Server().nodes())]
         case _:
-            raise _bare(f"invalid entity:{entity} for keyword:show ")
+            raise bare(f"invalid entity:{entity} for keyword:show ")
     for record in records:
         lines = map(printable, record)
         print(" ".join(lines) if is_one_line else "\n   ".join(lines) + "\n")
@@ -101,7 +97,7 @@ def _show(words: Sequence[str], *, is_one_line: bool) -> int:
 def _entries(text: str) -> list[Entry]:
     if not text:
         return [entry for job in Server().jobs(time.time() - MIN_JOB_AGE) for entry in job.entries()]
-    job = Server().find(JobId.parse(text, "Invalid job id specified"))
+    job = Server().find(JobId.parse(text, "scontrol_print_job error: Invalid job id specified"))
     if not (job and (entries := job.entries())):
         raise UNKNOWN_JOB
     return entries[::-1]  # The elements that wait come first.
@@ -134,8 +130,8 @@ def _job_lines(entry: Entry) -> Iterator[str]:
     memory = f"MinMemory{'CPU' if job.label('mem-per-cpu') else 'Node'}={entry.min_memory}"
     yield f"MinCPUsNode={cpus_per_task} {memory} MinTmpDiskNode={job.label('tmp', '0')}"
     yield f"Features={job.label('constraint', _NULL)} DelayBoot=00:00:00"
-    shares = "NO" if spec.resources.whole_node else "OK"
-    yield f"OverSubscribe={shares} Contiguous=0 Licenses={entry.licenses or _NULL} Network={job.label('network', _NULL)}"
+    shares, network = "NO" if spec.resources.whole_node else "OK", job.label("network", _NULL)
+    yield f"OverSubscribe={shares} Contiguous=0 Licenses={entry.licenses or _NULL} Network={network}"
     yield f"Command={job.label('command', _NULL)}"
     yield f"WorkDir={from_wire(spec.workdir)}"
     if job.label("comment"):
@@ -191,7 +187,7 @@ def _change_each(verb: str, words: Sequence[str]) -> int:
     # A job that requeues itself gets SIGTERM, and so would this child of it, before it has the answer.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if not (ids := [one.rpartition("=")[2] for word in words for one in values.split_list(word)]):
-        raise _bare(f"too few arguments for keyword:{verb}")
+        raise bare(f"too few arguments for keyword:{verb}")
     server, code = Server(), 0
     for text in ids:
         code |= _report(text, partial(_change, server, verb, text))
@@ -241,11 +237,11 @@ def _update(changes: dict[str, str]) -> None:
     allowed = ("state", "reason") if nodes else ("arraytaskthrottle", "nice")
     if refused := next((f"{name}={value}" for name, value in changes.items() if name not in allowed), None):
         known = "batchctl changes a job's Nice and ArrayTaskThrottle, and a node's State."
-        raise _bare(f"Update of this parameter is not supported: {refused}\n{known}\nRequest aborted")
+        raise bare(f"Update of this parameter is not supported: {refused}\n{known}\nRequest aborted")
     if not (changes and (nodes or job_id)):
-        raise _bare("No changes specified")
+        raise bare("No changes specified")
     if nodes and (state := changes.get("state", "").upper()) not in ("DRAIN", "RESUME", "UNDRAIN", "IDLE"):
-        raise _bare(f"Invalid input: State={state}\nbatchctl has DRAIN and RESUME.\nRequest aborted")
+        raise bare(f"Invalid input: State={state}\nbatchctl has DRAIN and RESUME.\nRequest aborted")
     for name in values.hosts(nodes):
         if state == "DRAIN":
             server.call(lambda stubs: stubs.nodes.DrainNode, DrainNodeRequest(name=name))

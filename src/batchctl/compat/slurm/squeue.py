@@ -27,7 +27,7 @@ SYNTAX = Syntax(
     "a/all array-unique M/clusters= federation hide local noconvert sibling v/verbose",
     "json L/licenses= yaml",
 )
-UNKNOWN_JOB = SlurmError("slurm_load_jobs error: Invalid job id specified", is_bare=True)
+UNKNOWN_JOB = values.bare("slurm_load_jobs error: Invalid job id specified")
 _DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 _FORMATS = {
     "steps": "%.15i %.8j %.9P %.8u %.9M %N",
@@ -171,7 +171,7 @@ def _jobs(server: Server, options: Options, with_ended: bool) -> list[Job]:
     if not (ids := values.split_list(options.get("jobs") or options.get("steps", ""))):
         since = time.time() - MIN_JOB_AGE if with_ended else None
         return server.jobs(since, user_names(options.get("user", "")), options.get("name", "").split(","))
-    found = [server.find(JobId.parse(one, "Invalid job id: {}")) for one in dict.fromkeys(ids)]
+    found = [server.find(JobId.parse(one, "squeue: error: Invalid job id: {}")) for one in dict.fromkeys(ids)]
     if found == [None] and "_" not in ids[0]:
         raise UNKNOWN_JOB
     return list(filter(None, found))

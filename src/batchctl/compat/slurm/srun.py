@@ -46,7 +46,7 @@ def srun(words: Sequence[str]) -> int:
     if ":" in command:
         raise SlurmError(HETEROGENEOUS)
     if not command:
-        raise SlurmError("srun: fatal: No command given to execute.", is_bare=True)
+        raise values.bare("srun: fatal: No command given to execute.")
     server = Server()
     if job_id := options.get("jobid") or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"):
         env = {name: value for name, value in os.environ.items() if "jobid" not in given or "SLURM" not in name}
@@ -55,7 +55,7 @@ def srun(words: Sequence[str]) -> int:
 
 
 def _running(server: Server, job_id: str) -> Entry:
-    job = server.find(JobId.parse(job_id, "Invalid job id {}"))
+    job = server.find(JobId.parse(job_id, "srun: error: Invalid job id {}"))
     entries = job.entries(with_ended=False) if job else []
     if len(entries) == 1 and entries[0].hosts:
         return entries[0]
@@ -65,7 +65,9 @@ def _running(server: Server, job_id: str) -> Entry:
     if job and entries:
         cause = "Access/permission denied" if job.native.redacted else "Job is pending execution"
         problem = f"Unable to confirm allocation for job {job_id}: " + ("name one element" if job.is_array else cause)
-    raise SlurmError(f"{problem}\nCheck SLURM_JOB_ID environment variable. Expired or invalid job {job_id}")
+    raise values.bare(
+        f"srun: error: {problem}\nsrun: Check SLURM_JOB_ID environment variable. Expired or invalid job {job_id}"
+    )
 
 
 def _run_job(server: Server, options: Options, command: Sequence[str]) -> int:
@@ -98,7 +100,7 @@ def _run_job(server: Server, options: Options, command: Sequence[str]) -> int:
 
 
 def _revoke(job_id: int, number: int) -> None:
-    raise SlurmError(f"srun: Job allocation {job_id} has been revoked", is_bare=True)
+    raise values.bare(f"srun: Job allocation {job_id} has been revoked")
 
 
 def _wait_for_slots(server: Server, job_id: int, options: Options, stdin: Iterator[bytes]) -> processes.AsyncProcess:
@@ -114,7 +116,7 @@ def _wait_for_slots(server: Server, job_id: int, options: Options, stdin: Iterat
     holder = attaching.result()
     if not ((job := server.find(JobId(job_id))) and job.entries(with_ended=False)):
         cause = job.native.failure.message if job else ""
-        raise SlurmError(f"srun: Job allocation {job_id} has been revoked" + f": {cause}" * bool(cause), is_bare=True)
+        raise values.bare(f"srun: Job allocation {job_id} has been revoked" + f": {cause}" * bool(cause))
     if is_queued and "quiet" not in options:
         print(f"srun: job {job_id} has been allocated resources", file=sys.stderr, flush=True)
     return holder

@@ -241,11 +241,12 @@ def _set_times(spec: JobSpec, options: Options) -> None:
 def _set_dependencies(spec: JobSpec, options: Options) -> None:
     if not (text := options.get("dependency")):
         return
-    spec.after_any, spec.wait_if_unmet = "?" in text, options.get("kill-on-invalid-dep", "no").lower() == "no"
+    spec.after_any = "?" in text
     try:
         parts = re.split(r"[,?](?![\d,:-]*\])", text)
         spec.after_same_name = "singleton" in parts
         spec.after.extend(one for part in parts if part != "singleton" for one in _dependencies(part))
+        spec.wait_if_unmet = bool(spec.after) and options.get("kill-on-invalid-dep", "no").lower() == "no"
         if spec.after_any and spec.after_same_name:
             raise ValueError(text)
     except (ValueError, KeyError, SlurmError):

@@ -41,6 +41,10 @@ def invalid(option: str) -> SlurmError:
     return SlurmError(f"Invalid --{option} specification", option, code=255)
 
 
+def bare(message: str) -> SlurmError:
+    return SlurmError(message, is_bare=True)
+
+
 class JobId(NamedTuple):
     """As in `12`, `12_3`, `12_[4-9]` and `12.0`."""
 
@@ -50,12 +54,12 @@ class JobId(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, problem: str) -> "JobId":
-        """`problem` is the error for any other text, which takes the place of its `{}`."""
+        """`problem` is the whole message for any other text, which takes the place of its `{}`."""
         with suppress(ValueError):
             if match := _ID.fullmatch(text):
                 indexes = match[2] or match[3]
                 return cls(int(match[1]), IndexSet.parse(indexes) if indexes else None, match[4] or "")
-        raise SlurmError(problem.format(text))
+        raise bare(problem.format(text))
 
     def as_element(self) -> "JobId | None":
         """What it stands for if it is the own id of an array's element."""
