@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from batchctl.compat.cloudbatch import job_file
 from batchctl.compat.skypilot import resources, task_file
+from batchctl.compat.slurm import job_file as batch_script
 from batchctl.core.controllers import pipelines
 from batchctl.errors import Invalid
 from batchctl.jobfiles import job, loader, native
@@ -20,6 +21,7 @@ class Format(StrEnum):
     NATIVE = "native"
     CLOUD_BATCH = "cloud-batch"
     SKYPILOT = "skypilot"
+    SLURM = "slurm"
 
 
 _KEYS = {Format.NATIVE: native.KEYS, Format.CLOUD_BATCH: job_file.KEYS, Format.SKYPILOT: task_file.KEYS}
@@ -34,6 +36,8 @@ _SKYPILOT_SHELL = re.compile(r"conda activate|>> ?\S{1,10}\.bashrc")
 
 def read(data: bytes, file: str, given: Given, form: Format | None = None) -> list[Job]:
     """More than one job is a pipeline. `file` is what messages call the file."""
+    if form is Format.SLURM or (form is None and batch_script.is_script(data, file)):
+        return [batch_script.read(data, file)]
     source = Source(file)
     try:
         documents = _documents(data, source)

@@ -109,7 +109,7 @@ class JobFlags:
     ] = None
     file_format: Annotated[
         str | None,
-        Option("--format", metavar="NAME", help="native, cloud-batch or skypilot. Default: by the file's content."),
+        Option("--format", metavar="NAME", help="native, cloud-batch, skypilot or slurm. Default: by its content."),
     ] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the job as a native file, and submit nothing.")] = False
     given: Annotated[dict[str, Any], flags_for(JobOptions)] = dataclasses.field(default_factory=dict)

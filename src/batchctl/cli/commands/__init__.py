@@ -104,6 +104,7 @@ TABLE: dict[str, str | Group] = {
             for name in ("create", "ls", "status", "update", "pause", "resume", "trigger", "rm", "preview")
         },
     ),
+    "slurm": Group("Answer Slurm's commands.", {"install": "slurm.install"}),
     "token": Group("Manage access tokens.", {name: f"tokens.{name}" for name in ("create", "ls", "rm")}),
     "user": Group("Manage the OS users that jobs run as.", {"assign": "tokens.assign"}),
 }

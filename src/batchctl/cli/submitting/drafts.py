@@ -175,7 +175,8 @@ def _read(path: str, format_name: str | None, options: JobOptions) -> list[Job]:
     given = Given(env, dict(flags.secrets), options.get("gpus"), options.get("gang"))
     name = "stdin" if path == "-" else path
     data = _content(path, name)
-    unread_input.warn_of_directives(name, data.decode(errors="replace"))
+    if not data.startswith(b"#!"):  # Otherwise it is read as a batch script.
+        unread_input.warn_of_directives(name, data.decode(errors="replace"))
     return formats.read(data, name, given, formats.Format(format_name) if format_name else None)
 
 

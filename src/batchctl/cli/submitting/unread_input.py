@@ -37,8 +37,9 @@ _LAUNCHER = re.compile(r"(.*/)?((ba|da|k|z)?sh|env|python[\d.]*)|exec|source|\.|
 def review(flags: JobFlags, submissions: Sequence[Submission], each_lines: Iterable[str | None]) -> None:
     """Warns, and refuses a job that could not get the stdin it asks for. `each_lines` are the files of the inputs."""
     specs = [prepared.request.spec for prepared in submissions]
-    scripts = dict.fromkeys(("the job's script", from_wire(text)) for spec in specs for text in _scripts(spec))
-    for name, text in (*scripts, *_script_files(specs)):
+    native = [spec for spec in specs if "slurm.command" not in spec.labels]  # The others' lines have been read.
+    scripts = dict.fromkeys(("the job's script", from_wire(text)) for spec in native for text in _scripts(spec))
+    for name, text in (*scripts, *_script_files(native)):
         warn_of_directives(name, text)
     for warning in dict.fromkeys(warning for prepared in submissions for warning in _empty_variables(prepared)):
         say(f"warning: {warning}")
@@ -67,7 +68,7 @@ def warn_of_directives(name: str, script: str) -> None:
     own_lines = script.partition("<<")[0]  # Those in a here-document are another script's.
     if directives := [found.partition(" #")[0].strip() for found in _DIRECTIVE.findall(own_lines)]:
         shown = " ".join(directives[:_MOST_DIRECTIVES_SHOWN]) + " ..." * (len(directives) > _MOST_DIRECTIVES_SHOWN)
-        fix = "Give them as options, such as --cpus, --memory, --gpus, --timeout and --array."
+        fix = "Give the script with -f, and they are honoured."
         say(f"warning: the #SBATCH lines of {name} are ignored: {shown}. {fix}")
 
 
