@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
     from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
     from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
+    from batchctl.v1.result_service_pb2_grpc import ResultServiceStub
     from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
     from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
     from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
@@ -79,6 +80,7 @@ class Channel:
     pipelines: PipelineServiceStub
     nodes: NodeServiceStub
     usage: UsageServiceStub
+    results: ResultServiceStub
     limits: LimitServiceStub
     notifiers: NotifierServiceStub
     admin: AdminServiceStub
