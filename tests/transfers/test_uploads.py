@@ -8,6 +8,8 @@ import pytest
 
 import batchctl
 from batchctl import AsyncClient, Client, InvalidRequest
+from batchctl.client import outputs
+from batchctl.client.wire.transports import iterate
 from harness.conditions import WAIT_TIMEOUT, until
 from harness.server import state_of
 
@@ -186,6 +188,26 @@ def test_a_download_follows_no_link_and_replaces_nothing_unasked(laptop, here):
     assert ((here / "out/a.txt").read_text(), os.listdir(here / "outside")) == ("A", ["keep"])
 
 
+def test_a_download_that_was_interrupted_goes_on_where_it_ended(laptop, here):
+    job = laptop.submit('head -c 3M /dev/urandom > "$BATCH_OUTPUT"', upload="code", output_dir="out")
+    job.wait(WAIT_TIMEOUT, check=True)
+    seen = []
+
+    def download(on_progress):
+        how = {"follow": False, "overwrite": False, "on_progress": on_progress}
+        return list(iterate(outputs.download(laptop._inner._connection, job.get(), here / "out", **how)))
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        download(interrupt)
+    assert not (here / "out/0").exists()
+    download(seen.append)
+
+    assert (seen[-1].done_bytes, os.listdir(here / "out")) == (2 * 1024**2, ["0"])
+
+
 def test_a_pool_gets_its_code_and_its_tasks_their_inputs(laptop, here):
     loop = "for task in batchctl.worker.tasks(): open(task.output, 'w').write(open(task.input).read() * 2)"
     write(here, {"code/serve.py": f"import batchctl.worker\n{loop}"})
@@ -259,4 +281,12 @@ def test_on_a_shared_server_the_copy_is_the_submitters_alone(team):
     ).stdout.split()
 
     assert said[:2] == ["old", "ann"]
-    team.shell("bob", f"! cat {said[2]}/file")
+    team.shell("bob", f"! ls {said[2]}")
+
+
+def test_on_a_shared_server_a_token_of_an_os_user_sends_inputs_and_gets_outputs(team, here):
+    token = team.cli("token", "create", "anns-laptop", "--os-user", "ann").stdout.strip()
+    with Client(team.address, token=token) as client:
+        each_file(client, 'stat -c %U "$BATCH_INPUT" > "$BATCH_OUTPUT"').download_outputs(follow=True)
+
+    assert list(contents(here / "out").values()) == ["ann\n", "ann\n"]

@@ -23,7 +23,7 @@ from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, Job
 from batchctl.core.transitions import TaskState
 from batchctl.data.blob_store import Piece
-from batchctl.errors import Unavailable, UserError, WrongState, quoted
+from batchctl.errors import UserError, WrongState, quoted
 from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.runner.outputs import publisher, staging
 from batchctl.runner.protocol import TREE_LENGTH, Assignment, Launch
@@ -193,7 +193,8 @@ class Outputs:
         return spool
 
     async def _remove_after_end(self, attempt_id: AttemptId, spool: _Spool) -> None:
-        with self._watchers.watch(attempt_id[:2]) as watch, suppress(Unavailable, OSError):
+        # A server that is stopping has no more threads, which is a RuntimeError.
+        with self._watchers.watch(attempt_id[:2]) as watch, suppress(UserError, OSError, RuntimeError):
             while self._commits.state.attempt_on_node(attempt_id):
                 await watch.changed()
             async with spool.lock:

@@ -87,6 +87,8 @@ class Transfers:
             place = f"{quoted(os.fsdecode(error.filename))} on the server" if error.filename else "the server"
             return {"error": f"{place}: {error.strerror}"}, b""
         except Exception:
+            if (task := asyncio.current_task()) and task.cancelling():  # The server is stopping.
+                return UNAVAILABLE
             logger.exception("internal error; a transfer fails")
             return {"error": "the server had an error, which its log shows"}, b""
 
@@ -162,7 +164,7 @@ class Transfers:
 
     async def _trim_after_end(self, job: Job, directory: str) -> None:
         """Or every job would keep a whole copy of its upload on this machine, for as long as its logs."""
-        with suppress(UserError):
+        with suppress(UserError, RuntimeError):  # The second comes from a server that is stopping, and has no threads.
             await self._wait_for_end(job)
             await os_users.call_as(job.os_user, remove_unchanged, directory)
         del self._trimmers[job.id]
