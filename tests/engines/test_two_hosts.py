@@ -178,6 +178,14 @@ def test_a_job_runs_as_its_submitter_with_only_their_files(server, machine, tmp_
         assert (contents_of(own / "out"), (own / "out/0").stat().st_uid) == ({"0": b"given"}, UIDS["ann"])
         assert ann.submit('cat "$BATCH_INPUT"', workdir=own, inputs=[secret], **ON_FAR).wait().failure.message
 
+        job, before = ann.submit("true", workdir=own, hold=True, **ON_FAR), machine.passwd.read_text()
+        machine.passwd.write_text(before.replace("ann:x", "anne:x"))
+        try:
+            job.release()
+            assert f"the node {node_on(server, 'far')} cannot run jobs as ann" in job.wait().failure.message
+        finally:
+            machine.passwd.write_text(before)
+
 
 def test_nothing_is_lost_while_the_link_is_down_for_five_seconds(server, hosts, gate, tmp_path):
     line = f'echo before; {gate}; echo after; hostname > "$BATCH_OUTPUT"'
