@@ -92,7 +92,7 @@ def job_to(view: JobView, wait_reason: WaitReason | None) -> job_pb2.Job:
         retry_of=job.retry_of,
         retried_by=job.retried_by,
         unneeded=job.is_unneeded,
-        warning=job.warning,
+        warning=job.warning or "",
         redacted=view.is_redacted,
         spec=JobSpec(resources=shape_to(job.policy.shape)) if view.is_redacted else None,
         schedule=job.policy.schedule,
