@@ -32,7 +32,7 @@ _MOST_BYTES_OF_INPUTS = 1024 * 1024
 
 class Snapshots:
     def __init__(self, home: Home, settings: Settings, blobs: Blobs, reader: Reader) -> None:
-        self._is_on_ray = settings.engine == "ray"
+        self._is_on_ray = bool(settings.ray_address)  # The server's own Ray has only this machine.
         self._reader = reader
         self._home = str(home.path)
         self._blobs = blobs
