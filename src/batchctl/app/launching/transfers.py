@@ -20,7 +20,7 @@ def plan(spec: JobSpec, launch: Launch, settings: Settings) -> Transfer | None:
     """None if every path is used in place. The caller sets `directory`."""
 
     def may_be_unseen(path: str) -> bool:
-        return settings.engine == "ray" and not any(lies_in(shared, path) for shared in settings.shared_paths)
+        return bool(settings.ray_address) and not any(lies_in(shared, path) for shared in settings.shared_paths)
 
     workdir = "upload" if spec.workdir_tree else "snapshot" if spec.snapshot else ""
     source = "blobs" if spec.input_tree else "server" if spec.inputs and may_be_unseen(spec.input_root or "/") else ""
