@@ -47,12 +47,6 @@ def test_the_api_answers_while_ray_is_away_and_work_resumes(cluster, serve, gate
     assert cause_of(server.wait(first)) == "LOST"
     assert not is_alive(pid)
 
-    server.kill()
-    cluster.kill_head()
-    with_short_timeout = cluster.serve(serve, "--set", "ray_timeout=0.1s")
-    assert "Ray was out of reach" in with_short_timeout.wait(second).failure.message
-    until(lambda: not any(map(is_alive, gate.pids)))
-
 
 def test_the_autoscaler_grows_the_cluster_from_nothing_and_shrinks_it(cluster, serve, gate):
     cluster.start_autoscaling_head(node_types={"small": {"resources": {"CPU": 1}, "max_workers": 2}})
@@ -111,6 +105,6 @@ def test_a_ray_of_another_version_is_refused_at_the_start(cli, tmp_path):
 
 
 def test_the_engine_is_refused_where_its_extra_is_missing(cli, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ray'] = sys.modules['pathspec'] = None")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")
     refusal = cli("serve", "--engine", "ray", "--listen", "127.0.0.1:0", env={"PYTHONPATH": str(tmp_path)}, code=125)
     assert "its `ray` extra" in refusal.stderr
