@@ -17,6 +17,7 @@ from harness.users import UIDS
 
 pytestmark = pytest.mark.xdist_group("two hosts")
 
+OPTIONS = ("--engine", "ray", "--ray-address", RAY_ADDRESS, "--run-as", "submitter")
 ON_FAR = {"require": ["host=far"]}
 SEGMENT = """import socket, sys
 open(sys.argv[2], "wb").write(socket.gethostname().encode() + b" " + open(sys.argv[1], "rb").read())
@@ -46,9 +47,8 @@ def hosts(machine):
 @pytest.fixture(scope="module")
 def server(machine, hosts, tmp_path_factory):
     cli = Cli(tmp_path_factory.mktemp("near"))
-    options = ("--engine", "ray", "--ray-address", RAY_ADDRESS, "--run-as", "submitter")
-    settings = ("--set", f"users_directory={machine.directory}/two-hosts", "--set", "ray_timeout=5s")
-    server = Server(cli, *options, *settings, under=hosts.near.enter, is_open=False, env=RAY_SETTINGS)
+    settings = ("--set", f"users_directory={machine.directory}/two-hosts")
+    server = Server(cli, *OPTIONS, *settings, under=hosts.near.enter, is_open=False, env=RAY_SETTINGS)
     until(lambda: len(server.nodes()) == 2)
     yield server
     server.stop(kill=True)
@@ -201,7 +201,6 @@ def test_nothing_is_lost_while_the_link_is_down_for_five_seconds(server, hosts, 
         gate.open()
         jobs.append(server.submit(line, output_dir=str(tmp_path / "late"), **ON_FAR))
         server.cancel(cancelled)
-        until(lambda: f"{node_on(server, 'far')} does not answer" in server.why(cancelled)[1])
         time.sleep(max(down_at + 5 - time.monotonic(), 0))
     finally:
         hosts.set_link("up")
@@ -218,12 +217,15 @@ def test_work_leaves_a_host_that_is_cut_off_which_can_never_publish(server, host
     server.drain(near := node_on(server, "near"))
     jobs = [server.submit(line, output_dir=str(place), retries=1, retry_delay={"seconds": 0}) for place in places]
     unretried = server.submit(line, output_dir=str(hosts.mounted / "never"), lost_retries=0)
-    gate.wait_until_reached(3)
+    cancelled = server.submit(line, output_dir=str(hosts.mounted / "never"))
+    gate.wait_until_reached(4)
     server.undrain(near)
 
     hosts.set_link("down")
     gate.open()
-    assert [server.outcome(job) for job in jobs] == ["SUCCEEDED"] * 2
+    server.cancel(cancelled)
+    until(lambda: f"{node_on(server, 'far')} does not answer" in server.why(cancelled)[1])
+    assert [server.outcome(job) for job in (*jobs, cancelled)] == ["SUCCEEDED", "SUCCEEDED", "CANCELLED"]
     assert [cause_of(server.attempts(job)[0]) for job in (*jobs, unretried)] == ["LOST"] * 3
     hosts.set_link("up")
     until(lambda: not any(b"batchctl.runner" in proc_file(pid, "cmdline") for pid in hosts.far.pids()))
@@ -233,20 +235,23 @@ def test_work_leaves_a_host_that_is_cut_off_which_can_never_publish(server, host
     assert not list(hosts.mounted.glob("never/[!.]*"))
 
 
-def test_cancel_and_stop_say_that_they_wait_for_ray(server, hosts, gate):
+def test_cancel_and_stop_say_that_they_wait_for_ray(server, machine, hosts, gate):
     cancelled, left = (server.submit(gate, require=["host=near"]) for _ in range(2))
     for job in (cancelled, left):
         server.wait_until_running(job)
     for pid in hosts.near.pids():
         if proc_file(pid, "comm") == b"gcs_server\n":
             os.kill(pid, signal.SIGKILL)
-    server.kill()
+    server.kill()  # A new one finds at once that the head is down.
     server.start()
     down = f"Ray's head at {RAY_ADDRESS} is down"
     until(lambda: down in server.output)
 
     assert down in server.cli("cancel", cancelled).stderr
-    assert down in server.cli("stop", "--kill").stderr
-    server.start()
-    assert server.state(left) == "CANCELLED"
-    assert "Ray was out of reach for 5s" in server.attempts(left)[0].failure.message
+    assert down in (stopping := server.cli.start("stop", "--kill")).stderr.readline()
+
+    stopping.kill()
+    server.kill()
+    server.start(*OPTIONS, "--set", f"users_directory={machine.directory}/two-hosts", "--set", "ray_timeout=0.1s")
+    assert server.outcome(left) == "CANCELLED"
+    assert "Ray was out of reach" in server.attempts(left)[0].failure.message

@@ -18,8 +18,9 @@ from harness import outside
 
 NEAR, FAR = "192.0.2.1", "192.0.2.2"  # from a range that is reserved for examples
 RAY_ADDRESS = f"{NEAR}:6379"
-# Ray declares a node dead after about 12 s without an answer. Its default is about a minute.
-_HEALTH_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 400, "health_check_timeout_ms": 2000}
+# Ray declares a node dead after about 15 s without an answer, where its default is about a minute. Much less, and
+# TCP, which waits ever longer between tries, would not have noticed by then that a link is back.
+_HEALTH_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 400, "health_check_timeout_ms": 2500}
 RAY_SETTINGS = {
     "RAY_AUTH_MODE": "disabled",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -106,6 +106,7 @@ class AgentClient:
                 epoch = await self._handshake()
                 await _until_one_ends(self._send_loop(epoch), self._receive_loop(epoch))
             self.is_ready.clear()
+            self._is_answered = False
             await asyncio.sleep(_RETRY_DELAY)
 
     def assign(self, assign: wire.Assign, attempt_ids: Collection[AttemptId]) -> None:
