@@ -113,7 +113,8 @@ class Table:
                 plain = json.loads(line) if is_nested else as_typed
             except (ValueError, RecursionError) as error:
                 cause = getattr(error, "msg", "it is too large")
-                raise self._error(number, f"is not JSON ({cause}). Write one whole object on each line.") from None
+                advice = "Write one whole object on each line, with no [ ] around them."
+                raise self._error(number, f"is not JSON ({cause}). {advice}") from None
             for name in (name for name in as_typed if name not in self.columns):
                 self._add_column(number, name)
             yield {
