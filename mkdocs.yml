@@ -19,6 +19,7 @@ nav:
   - tutorial.md
   - Run jobs:
       - guides/many-inputs.md
+      - guides/sweeps.md
       - guides/failures.md
       - guides/exec.md
       - guides/shares.md
@@ -61,6 +62,7 @@ nav:
       - reference/commands.md
       - reference/cli.md
       - reference/inputs.md
+      - reference/sweeps.md
       - reference/job-files.md
       - reference/cloud-batch-files.md
       - reference/skypilot-files.md

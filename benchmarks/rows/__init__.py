@@ -7,4 +7,4 @@ DEFAULT = (
     *("array", "jobs", "latency", "status", "p99", "tail", "output", "exec", "upload"),
     *("pool", "service", "cli", "restart", "memory", "large-array", "notifier", "schedules"),
 )
-WHEN_NAMED = ("ray", "batch", "inference", "cluster", "users", "os-user", "dashboard", "usage", "soak")
+WHEN_NAMED = ("ray", "batch", "inference", "cluster", "users", "os-user", "dashboard", "usage", "results", "soak")

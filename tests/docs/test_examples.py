@@ -34,6 +34,7 @@ PRINTS = {
     "docs/guides/python.md": ["hello, Ada\nhello, Alan\nhello\n"],
     "docs/guides/resources.md": ["1 of licences", "cancelled 2 jobs"],
     "docs/guides/scripts.md": ["done\n", '"team": "sales"'],
+    "docs/guides/sweeps.md": ["1e-3  3     30", "row1,model=small,width=064,seed=1", "1,SUCCEEDED,2,4\n", "'loss': 7"],
     "docs/reference/pools.md": ['"task_index"'],
     "examples/squares.py": [
         "3 of 4 succeeded\n1 squared is 1\n2 squared is 4\n4 squared is 16\n3 exited with code 1: I do not like 3\n"
