@@ -74,7 +74,10 @@ def warn_of_directives(name: str, script: str) -> None:
 
 def _empty_variables(prepared: Submission) -> Iterator[str]:
     spec = prepared.request.spec
-    if "-c" not in spec.command and (word := next(filter(_ONLY_A_VARIABLE.match, spec.command), None)):
+    names = (*spec.columns, *(parameter.name for parameter in spec.grid))
+    parameters = {spelled for name in names for spelled in (f"${name}", f"${{{name}}}")}
+    literal = (word for word in spec.command if _ONLY_A_VARIABLE.match(word) or word.rpartition("=")[2] in parameters)
+    if "-c" not in spec.command and (word := next(literal, None)):
         yield f"{quoted(from_wire(word))} is passed literally, as no shell runs the command. Use -c 'SHELL LINE'."
         return
     used = {name for script in _scripts(spec) for name in _VARIABLE.findall(script)}
