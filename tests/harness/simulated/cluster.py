@@ -35,7 +35,11 @@ def any_policy(chance, now, any_job):
         job_timeout=pick([None, None, None, 10]),
         held=pick([False] * 9 + [True]),
         start_after=pick([None] * 9 + [now + 2]),
-        after=tuple(Dependency(other.id, pick(list(Condition))) for other in others if other),
+        after=tuple(
+            Dependency(other.id, pick([Condition.SUCCEEDED, Condition.FAILED, Condition.FINISHED]))
+            for other in others
+            if other
+        ),
         has_setup=pick([False, True]),
         **laid_out,
     )
