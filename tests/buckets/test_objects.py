@@ -265,7 +265,7 @@ def test_a_schedule_lists_the_bucket_each_time(client, s3):
     try:
         for name in "ab":
             s3.put({f"in/{name}": name})
-            assert schedule.run().wait(WAIT_TIMEOUT, check=True).tasks.succeeded == 1
+            assert client.job(schedule.trigger().job_ids[0]).wait(WAIT_TIMEOUT, check=True).tasks.succeeded == 1
     finally:
         schedule.delete()
     assert s3.contents() == {"a": "A", "b": "B"}

@@ -17,17 +17,19 @@ KEY, SECRET, BUCKET = "tester", "hush-hush", "bucket"
 _PROGRAM = outside.ROOT / ".tools/seaweedfs/bin/weed"
 _USERS = {"identities": [{"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}]}
 # It has a /tmp of its own, since it makes sockets there whose names are fixed. That may hide the program.
-# It is given an empty volume, since it would make none in its first ten seconds.
 _START = f"""
 exec 9<"$1" && "$2" link set lo up && mount -t tmpfs none /tmp && cd /tmp && echo '{json.dumps(_USERS)}' > users.json &&
-printf '\\3\\0\\0\\0\\0\\0\\0\\0' > {BUCKET}_1.dat && : > {BUCKET}_1.idx &&
 exec /proc/self/fd/9 mini -dir=/tmp -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -admin.ui=false \
-    -webdav=false -s3.port.iceberg=0 -s3.config=users.json -s3.localSocket=/tmp/s3.sock
+    -webdav=false -master.raftHashicorp -master.electionTimeout=100ms -master.heartbeatInterval=30ms \
+    -s3.port.iceberg=0 -s3.config=users.json -s3.localSocket=/tmp/s3.sock
 """
 
 
 class SeaweedFs:
-    """Runs in a network that has nothing but loopback. Its Unix socket is the only way in."""
+    """Runs in a network that has nothing but loopback. Its Unix socket is the only way in.
+
+    The first upload takes about ten seconds, which it gives its volume server to join.
+    """
 
     def __init__(self):
         if not _PROGRAM.exists():

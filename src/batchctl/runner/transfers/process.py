@@ -12,12 +12,15 @@ NAME is new for each attempt, and both are removed when it ends. Only an output 
 import fcntl
 import itertools
 import os
+import queue
 import socket
 import stat
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal, NoReturn, TypedDict, TypeVar
 
 from batchctl import trees, units
@@ -39,6 +42,8 @@ _MOST_NAMED = 5
 _COPY = "work"
 _CHECKED = "checked"  # Its time is when the copy was last known to hold nothing new.
 _Result = TypeVar("_Result")
+_Done = threading.Event
+_Call = tuple[Callable[[], None], _Done]
 _Stamp = tuple[str, int, int]  # a file's path, size and time
 
 
@@ -91,10 +96,11 @@ class _Job:
         cache = Cache(transfer["cache"], transfer["cache_size"])
         self._source, self._sink = remotes_of(launch, transfer, cache)
         self._workdir = _Workdir(launch, transfer, server.Blobs(cache))
-        self._operations: dict[str, tuple[Operation, threading.Thread]] = {}  # by name, with the latest thread
-        self._ahead: dict[str, tuple[str, Operation, threading.Thread]] = {}  # by input, with the name that it has
+        self._operations: dict[str, tuple[Operation, _Done]] = {}  # by name, with the latest request
+        self._ahead: dict[str, tuple[str, Operation, _Done]] = {}  # by input, with the name that it has
         self._fetched_ahead: set[str] = set()
         self._as_fetched: dict[str, set[_Stamp]] = {}  # by name
+        self._threads, self._directories = _Threads(), _Directories()
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
@@ -114,12 +120,12 @@ class _Job:
             if kind in ("cancel", "discard"):
                 operation.cancelled.set()
             if kind != "cancel":
-                self._operations[name] = operation, _started(self._answer, kind, name, operation, earlier)
+                self._operations[name] = operation, self._threads.start(self._answer, kind, name, operation, earlier)
 
-    def _answer(self, kind: str, name: str, operation: Operation, earlier: threading.Thread | None) -> None:
+    def _answer(self, kind: str, name: str, operation: Operation, earlier: _Done | None) -> None:
         answer = Answer(name=name, type=kind)
         if earlier:
-            earlier.join()
+            earlier.wait()
         try:
             if kind == "fetch":
                 self._fetch(name, operation, answer)
@@ -147,10 +153,12 @@ class _Job:
                 self._fetch_ahead(source, operation.assignment, upcoming)
         if self._sink and not self._sink.is_reachable(operation):
             answer["output_dir"] = self._outputs(name)
-            _or_fail("cannot make a directory for its output", lambda: os.makedirs(self._outputs(name)))
+            _or_fail("cannot make a directory for its output", lambda: self._directories.make(self._outputs(name)))
 
     def _input(self, source: Source, operation: Operation, given: str, name: str) -> bool:
-        os.makedirs(os.path.dirname(place := self._place_of(given, name)))
+        self._directories.make(self._inputs(name))
+        if (parent := os.path.dirname(place := self._place_of(given, name))) != self._inputs(name):
+            os.makedirs(parent)
         return source.fetch(operation, given, place)
 
     def _fetch_ahead(self, source: Source, assignment: Assignment, given: str) -> None:
@@ -162,7 +170,7 @@ class _Job:
         name, operation = f"ahead-{os.getpid()}-{next(self._numbers)}", Operation(assignment, threading.Event())
         with self._lock:
             if given not in self._ahead:
-                self._ahead[given] = name, operation, _started(fetch)
+                self._ahead[given] = name, operation, self._threads.start(fetch)
             # The oldest was meant for a task that has gone elsewhere.
             surplus = list(self._ahead)[: -2 * len(self._operations) - 1]
         for one in surplus:
@@ -171,9 +179,8 @@ class _Job:
     def _take_ahead(self, operation: Operation, given: str, name: str) -> bool:
         if not (ahead := self._ahead.pop(given, None)):
             return False
-        its_name, its_operation, thread = ahead
-        while thread.is_alive():
-            thread.join(0.25)
+        its_name, its_operation, done = ahead
+        while not done.wait(0.25):
             if operation.cancelled.is_set():
                 its_operation.cancelled.set()
         if its_name not in self._fetched_ahead:
@@ -185,34 +192,36 @@ class _Job:
 
     def _drop_ahead(self, given: str) -> None:
         if ahead := self._ahead.pop(given, None):
-            name, operation, thread = ahead
+            name, operation, done = ahead
             operation.cancelled.set()
-            thread.join()
+            done.wait()
             self._fetched_ahead.discard(name)
             files.remove_tree(self._inputs(name))
 
     def _finish(self, name: str, operation: Operation, is_good: bool, answer: Answer) -> None:
-        outputs, sink = self._outputs(name), self._sink
+        outputs, sink, is_stored = self._outputs(name), self._sink, False
         try:
             if is_good and sink and os.path.isdir(outputs):
                 _or_fail("cannot store its output", lambda: sink.store(operation, outputs))
-                files.remove_tree(outputs)
+                is_stored = True
         except TransferError as error:
             if self._transfer["is_remote"]:
                 raise
             raise TransferError(f"{error}. What it wrote is kept in {outputs!r}") from None
         finally:
             with suppress(OSError):
-                os.rmdir(outputs)
+                (self._directories.remove if is_stored else os.rmdir)(outputs)
             warnings = answer["warnings"] = []
             if name in self._as_fetched and (new := _stamps_in(self._inputs(name)) - self._as_fetched.pop(name)):
                 warnings.append(_dropping({path for path, _, _ in new}, "in or beside the copy of an input"))
             if self._transfer["is_remote"] and not is_good and _stamps_in(outputs):
                 warnings.append("the node drops the unfinished output of a task, since only a whole one is sent")
-            files.remove_tree(self._inputs(name))
+            self._directories.remove(self._inputs(name))
             with self._lock:
                 del self._operations[name]
                 is_last = not self._operations
+            if is_last:
+                self._directories.remove_spares()
             if self._transfer["is_remote"]:
                 warnings += filter(None, [self._workdir.on_attempt_end(operation.assignment, is_last)])
 
@@ -304,7 +313,7 @@ class _Workdir:
 def _stamps_in(directory: str) -> set[_Stamp]:
     found = files.walk(directory) if os.path.isdir(directory) else ()
     return {
-        (os.path.relpath(path, directory), status.st_size, status.st_mtime_ns)
+        (path[len(directory) + 1 :], status.st_size, status.st_mtime_ns)
         for path, status in found
         if status and stat.S_ISREG(status.st_mode)
     }
@@ -316,9 +325,59 @@ def _dropping(paths: set[str], place: str) -> str:
     return f"{problem}. To keep files, write them to $BATCH_OUTPUT"
 
 
-def _started(work: Callable[..., None], *arguments: object) -> threading.Thread:
-    (thread := threading.Thread(target=work, args=arguments)).start()
-    return thread
+class _Threads:
+    """Runs each piece of work at once. Starting a thread costs as much as a small transfer, so they are used again."""
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[_Call]] = []
+
+    def start(self, work: Callable[..., None], *arguments: object) -> _Done:
+        try:
+            calls = self._idle.pop()
+        except IndexError:
+            calls = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=[calls]).start()
+        calls.put((partial(work, *arguments), done := _Done()))
+        return done
+
+    def _serve(self, calls: "queue.SimpleQueue[_Call]") -> None:
+        while True:
+            work, done = calls.get()
+            try:
+                work()
+            finally:
+                done.set()
+            self._idle.append(calls)
+
+
+class _Directories:
+    """Makes and removes the directories of attempts. Renaming an emptied one is several times as fast as either."""
+
+    def __init__(self) -> None:
+        self._spares: defaultdict[str, list[str]] = defaultdict(list)  # by parent
+
+    def make(self, path: str) -> None:
+        try:
+            os.rename(self._spares[os.path.dirname(path)].pop(), path)
+        except (IndexError, OSError):
+            os.makedirs(path)
+
+    def remove(self, path: str) -> None:
+        try:
+            if os.path.islink(path):
+                raise NotADirectoryError
+            for name in os.listdir(path):
+                os.unlink(f"{path}/{name}")
+        except OSError:
+            files.remove_tree(path)
+        else:
+            self._spares[os.path.dirname(path)].append(path)
+
+    def remove_spares(self) -> None:
+        for spares in list(self._spares.values()):
+            with suppress(IndexError):
+                while True:
+                    files.remove_tree(spares.pop())
 
 
 def _or_fail(problem: str, work: Callable[[], _Result]) -> _Result:
