@@ -4,7 +4,8 @@ import os
 import pytest
 
 from batchctl import Client
-from harness.object_storage import BUCKET, KEY, SECRET, Proxy, SeaweedFs
+from harness.conditions import WAIT_TIMEOUT
+from harness.object_storage import BUCKET, KEY, SECRET, UPPER, Proxy, SeaweedFs
 
 _numbers = itertools.count()
 
@@ -20,6 +21,15 @@ class Place:
     def put(self, objects):
         for name, text in objects.items():
             self.store.put(f"{self.prefix}/{name}", text.encode())
+
+    def submit(self, client, command=UPPER, **options):
+        return client.submit(command, **{"each_file": f"{self.url}/in/**", "output_dir": f"{self.url}/out", **options})
+
+    def run(self, client, command=UPPER, **options):
+        job = self.submit(client, command, **options)
+        ended = job.wait(WAIT_TIMEOUT)
+        assert ended.tasks.succeeded == ended.tasks.total, (ended.failure, b"".join(job.logs()))
+        return ended
 
     def contents(self, directory="out"):
         start = f"{self.prefix}/{directory}/"

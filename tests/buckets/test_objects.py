@@ -10,26 +10,14 @@ import pytest
 from batchctl import Client, InvalidRequest, NothingToDo
 from batchctl.v1.spec_pb2 import JobSpec, Volume
 from harness.conditions import WAIT_TIMEOUT, until
-from harness.object_storage import BUCKET, KEY, SECRET, Proxy, error
+from harness.object_storage import BUCKET, KEY, SECRET, UPPER, Proxy, error
 
 pytestmark = pytest.mark.xdist_group("one S3")
-UPPER = 'tr a-z A-Z < "$BATCH_INPUT" > "$BATCH_OUTPUT"'
 WORKER = """
 import pathlib, batchctl.worker
 for task in batchctl.worker.tasks():
     pathlib.Path(task.output).write_text(pathlib.Path(task.input).read_text().upper())
 """
-
-
-def submit(client, s3, command=UPPER, **options):
-    return client.submit(command, **{"each_file": f"{s3.url}/in/**", "output_dir": f"{s3.url}/out", **options})
-
-
-def run(client, s3, command=UPPER, **options):
-    job = submit(client, s3, command, **options)
-    ended = job.wait(WAIT_TIMEOUT)
-    assert ended.tasks.succeeded == ended.tasks.total, (ended.failure, b"".join(job.logs()))
-    return ended
 
 
 def failure_of(job):
@@ -72,7 +60,7 @@ def test_the_command_takes_a_bucket_to_a_bucket_whatever_the_keys(local_server, 
 )
 def test_a_pattern_matches_keys_as_it_would_files(client, s3, pattern, expected):
     s3.put(dict.fromkeys(("in/a.txt", "in/b.csv", "in/x/c.txt", "in/x/y/d.txt", "inner/e.txt"), "x"))
-    run(client, s3, each_file=f"{s3.url}/{pattern}")
+    s3.run(client, each_file=f"{s3.url}/{pattern}")
     assert sorted(s3.contents()) == expected.split()
 
 
@@ -80,14 +68,14 @@ def test_a_pattern_matches_keys_as_it_would_files(client, s3, pattern, expected)
 def test_a_key_that_is_no_path_is_refused_by_name(client, s3, proxy, key):
     proxy.fault = lambda *_: (200, listing(f"{s3.prefix}/in/fine.txt", f"{s3.prefix}/{key}"))
     with pytest.raises(InvalidRequest, match="no file can have that name") as refusal:
-        submit(client, s3)
+        s3.submit(client)
     assert repr(key)[1:] in str(refusal.value)
 
 
 def test_a_key_with_a_leading_slash_is_not_taken_for_another(client, s3, proxy):
     proxy.fault = lambda *_: (200, listing("/a.txt", "a.txt"))
     with pytest.raises(InvalidRequest, match="is there twice"):
-        submit(client, s3, each_file=f"s3://{BUCKET}/**")
+        s3.submit(client, each_file=f"s3://{BUCKET}/**")
 
 
 @pytest.mark.parametrize(
@@ -105,9 +93,8 @@ def test_a_key_with_a_leading_slash_is_not_taken_for_another(client, s3, proxy):
 def test_a_mistake_is_refused_with_its_cause(client, s3, options, words):
     s3.put({"in/a.txt": "a"})
     with pytest.raises(InvalidRequest, match=words):
-        submit(
+        s3.submit(
             client,
-            s3,
             **{name: one.format(url=s3.url) if isinstance(one, str) else one for name, one in options.items()},
         )
 
@@ -115,17 +102,17 @@ def test_a_mistake_is_refused_with_its_cause(client, s3, options, words):
 def test_without_the_extra_the_error_names_it(client, s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(InvalidRequest, match=r"batchctl\[s3\]"):
-        submit(client, s3)
+        s3.submit(client)
 
 
 def test_either_side_may_be_a_directory(client, s3, tmp_path):
     s3.put({"in/sub/a.txt": "a"})
-    run(client, s3, output_dir="local")
-    run(client, s3, 'ln -s "$BATCH_INPUT" "$BATCH_OUTPUT"', each_file="local/**")
+    s3.run(client, output_dir="local")
+    s3.run(client, 'ln -s "$BATCH_INPUT" "$BATCH_OUTPUT"', each_file="local/**")
     assert (tmp_path / "local/sub/a.txt").read_text() == s3.contents()["sub/a.txt"] == "A"
     for sides in ({"output_dir": "local"}, {"each_file": "local/**"}):
         with pytest.raises(NothingToDo):
-            submit(client, s3, skip_existing=True, **sides)
+            s3.submit(client, skip_existing=True, **sides)
 
 
 def test_an_input_needs_no_output_and_a_line_that_is_a_url_stays_text(client, s3):
@@ -139,9 +126,9 @@ def test_an_input_needs_no_output_and_a_line_that_is_a_url_stays_text(client, s3
 def test_skip_existing_runs_only_what_is_new(client, s3, name):
     command, inside = f'cp "$BATCH_INPUT" {name}', {"output_dir": f"{s3.url}/in/out", "skip_existing": True}
     s3.put({"in/a.txt": "a", "in/sub/b.txt": "b"})
-    run(client, s3, command, **inside)
+    s3.run(client, command, **inside)
     s3.put({"in/sub/c.txt": "c"})
-    assert run(client, s3, command, **inside).tasks.succeeded == 1
+    assert s3.run(client, command, **inside).tasks.succeeded == 1
 
 
 def test_a_listing_is_read_to_its_last_page(client, s3, proxy):
@@ -154,20 +141,20 @@ def test_a_listing_is_read_to_its_last_page(client, s3, proxy):
 
     s3.put({f"in/{number}": "x" for number in range(3)})
     proxy.fault = page
-    assert run(client, s3).tasks.succeeded == 3
+    assert s3.run(client).tasks.succeeded == 3
 
 
 def test_throttled_and_dropped_requests_are_repeated(client, s3, proxy):
     s3.put({"in/a.txt": "a"})
     tries, faults = Counter(), {1: error(503, "SlowDown"), 2: error(429, "TooManyRequests")}
     proxy.fault = lambda *request: tries.update([request]) or faults.get(tries[request])
-    run(client, s3)
+    s3.run(client)
     assert s3.contents() == {"a.txt": "A"}
     assert list(tries.values()) == [3, 3, 3]
 
     tries.clear()
     faults = {1: Proxy.HANG_UP}
-    run(client, s3, output_dir=f"{s3.url}/again")
+    s3.run(client, output_dir=f"{s3.url}/again")
     assert s3.contents("again") == {"a.txt": "A"}
 
 
@@ -175,7 +162,7 @@ def test_a_failed_fetch_or_task_stores_nothing_and_is_retried(client, s3, proxy)
     s3.put({"in/a.txt": "a"})
     faults = [error(403, "AccessDenied")]
     proxy.fault = lambda method, path: faults.pop() if faults and path.endswith("in/a.txt") else None
-    run(client, s3, f'{UPPER}; [ "$BATCH_TASK_RETRY_ATTEMPT" = 2 ]', retries=2, retry_delay=0)
+    s3.run(client, f'{UPPER}; [ "$BATCH_TASK_RETRY_ATTEMPT" = 2 ]', retries=2, retry_delay=0)
     assert [method for method, _ in proxy.requests].count("PUT") == 1
 
 
@@ -183,7 +170,7 @@ def test_a_large_output_whose_upload_breaks_does_not_appear(client, seaweed, s3,
     s3.put({"in/a.txt": "a"})
     command, size = 'head -c 9000000 /dev/zero > "$BATCH_OUTPUT"', 9_000_000
     proxy.fault = lambda method, path: Proxy.HANG_UP if "partNumber=2" in path else None
-    job = submit(client, s3, command, env={"AWS_MAX_ATTEMPTS": "2"})
+    job = s3.submit(client, command, env={"AWS_MAX_ATTEMPTS": "2"})
     assert "cannot store its output" in (message := failure_of(job))
     assert os.path.getsize(f"{message.split()[-1][1:-1]}/a.txt") == size
     assert s3.contents() == {}
@@ -191,7 +178,7 @@ def test_a_large_output_whose_upload_breaks_does_not_appear(client, seaweed, s3,
 
     proxy.fault = lambda *_: None
     job.retry().wait(WAIT_TIMEOUT, check=True)
-    run(client, s3, f'[ "$(wc -c < "$BATCH_INPUT")" = {size} ]', each_file=f"{s3.url}/out/*", output_dir=None)
+    s3.run(client, f'[ "$(wc -c < "$BATCH_INPUT")" = {size} ]', each_file=f"{s3.url}/out/*", output_dir=None)
 
 
 @pytest.mark.parametrize("can_delete", [True, False])
@@ -204,29 +191,29 @@ def test_an_output_of_several_files_counts_only_when_all_are_stored(client, s3, 
         return error(403, "AccessDenied") if path.endswith("a.txt/2") or (is_deletion and not can_delete) else None
 
     proxy.fault = deny
-    assert "AccessDenied" in failure_of(submit(client, s3, command))
+    assert "AccessDenied" in failure_of(s3.submit(client, command))
     assert not (can_delete and s3.contents())
 
     proxy.fault = lambda *_: None
-    run(client, s3, command, skip_existing=True)
+    s3.run(client, command, skip_existing=True)
     assert sorted(s3.contents()) == ["a.txt/1", "a.txt/2", "a.txt/3"]
     with pytest.raises(NothingToDo):
-        submit(client, s3, command, skip_existing=True)
+        s3.submit(client, command, skip_existing=True)
 
 
 def test_an_output_replaces_an_earlier_runs_but_not_another_tasks_or_an_input(client, s3):
     s3.put({"in/cat.jpg": "one", "in/cat.png": "two", "out/cat.jpg": "old"})
-    run(client, s3, f'{UPPER}; echo same > "$(dirname "$BATCH_OUTPUT")/shared"')
+    s3.run(client, f'{UPPER}; echo same > "$(dirname "$BATCH_OUTPUT")/shared"')
     assert s3.contents() == {"cat.jpg": "ONE", "cat.png": "TWO", "shared": "same\n"}
-    assert "has published" in failure_of(submit(client, s3, 'cp "$BATCH_INPUT" "${BATCH_OUTPUT%.*}.webp"'))
+    assert "has published" in failure_of(s3.submit(client, 'cp "$BATCH_INPUT" "${BATCH_OUTPUT%.*}.webp"'))
     s3.put({"in/in/cat.jpg": "three"})
-    assert "among the inputs" in failure_of(submit(client, s3, output_dir=s3.url))
+    assert "among the inputs" in failure_of(s3.submit(client, output_dir=s3.url))
     assert s3.contents("in")["cat.jpg"] == "one"
 
 
 def test_the_next_input_is_fetched_while_a_task_runs(client, s3, proxy, gate):
     s3.put({"in/a.txt": "a", "in/b.txt": "b"})
-    job = submit(client, s3, f'case "$BATCH_INPUT" in */a.txt) {gate} ;; esac; {UPPER}', max_parallel=1)
+    job = s3.submit(client, f'case "$BATCH_INPUT" in */a.txt) {gate} ;; esac; {UPPER}', max_parallel=1)
     fetch = "GET", f"/{BUCKET}/{s3.prefix}/in/b.txt"
     until(lambda: fetch in proxy.requests)
     gate.open()
@@ -238,7 +225,7 @@ def test_a_job_whose_upload_hangs_can_be_cancelled(client, s3, proxy):
     s3.put({"in/a.txt": "a"})
     released = threading.Event()
     proxy.fault = lambda method, _: released.wait() and Proxy.HANG_UP if method == "PUT" else None
-    job = submit(client, s3)
+    job = s3.submit(client)
     try:
         until(lambda: any(method == "PUT" for method, _ in proxy.requests))
         job.cancel()
@@ -253,7 +240,7 @@ def test_a_pool_takes_objects_with_the_credentials_of_each_job(client, s3, monke
         without.delenv("AWS_SECRET_ACCESS_KEY")
         pool = client.create_pool("of-objects", [sys.executable, "-c", WORKER], size=1)
     try:
-        run(client, s3, None, pool="of-objects")
+        s3.run(client, None, pool="of-objects")
     finally:
         pool.delete()
     assert s3.contents() == {f"{number}.txt": f"N{number}" for number in range(20)}
@@ -277,10 +264,10 @@ def test_a_remote_client_uploads_its_code_and_one_side(local_server, s3, tmp_pat
     s3.put({"in/a.txt": "a"})
     how = {"upload": "code", "secrets": {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}}
     with Client(local_server.address, token=local_server.new_token("with-objects")) as laptop:
-        run(laptop, s3, "sh job", expand_at_start=True, **how)
-        back = submit(laptop, s3, "sh job", output_dir="back", **how)
+        s3.run(laptop, "sh job", expand_at_start=True, **how)
+        back = s3.submit(laptop, "sh job", output_dir="back", **how)
         back.download_outputs(follow=True)
-        run(laptop, s3, "sh job", each_file="back/*", output_dir=f"{s3.url}/sent", **how)
+        s3.run(laptop, "sh job", each_file="back/*", output_dir=f"{s3.url}/sent", **how)
     assert s3.contents() == s3.contents("sent") == {"a.txt": "A"}
 
 

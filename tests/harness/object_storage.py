@@ -14,6 +14,7 @@ from harness import outside
 from harness.conditions import until
 
 KEY, SECRET, BUCKET = "tester", "hush-hush", "bucket"
+UPPER = 'tr a-z A-Z < "$BATCH_INPUT" > "$BATCH_OUTPUT"'
 _PROGRAM = outside.ROOT / ".tools/seaweedfs/bin/weed"
 _USERS = {"identities": [{"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}]}
 # It has a /tmp of its own, since it makes sockets there whose names are fixed. That may hide the program.

@@ -94,7 +94,8 @@ class Buckets:
 
     def read(self, url: str) -> Iterator[bytes]:
         with self._store_of(url) as (store, key):
-            yield from store.get(key).stream(_PIECE_SIZE)
+            found = store.get(key)
+            yield from found.stream(_PIECE_SIZE) if found.meta["size"] > _PIECE_SIZE else [bytes(found.bytes())]
 
     def download(self, url: str, path: str, check: Check = lambda: None) -> None:
         with open(path, "xb") as file:

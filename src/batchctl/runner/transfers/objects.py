@@ -6,24 +6,28 @@ stored, which `skip_existing` heeds, and they are deleted again if one fails.
 
 import os
 import stat
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from batchctl import buckets, provenance
 from batchctl.buckets import BucketError
 from batchctl.buckets.bucket import REQUESTS_AT_ONCE, Buckets, Exists
 from batchctl.errors import quoted
 from batchctl.runner import files
+from batchctl.runner.outputs.permits import Permits
 from batchctl.runner.protocol import Launch
 from batchctl.runner.transfers.remotes import Operation, TransferError
 
 
 class Objects:
-    def __init__(self, launch: Launch, storage: Buckets) -> None:
+    def __init__(self, launch: Launch, storage: Buckets, is_remote: bool) -> None:
         self._storage = storage
         self._output_dir = launch["output_dir"].removesuffix("/")
         self._input_root = launch["input_root"].removesuffix("/")
         self._run = launch["run"]
+        self._permits, self._asking = Permits() if is_remote else None, threading.Lock()
 
     def fetch(self, operation: Operation, given: str, place: str) -> bool:
         self._storage.download(given, place, operation.check)
@@ -75,23 +79,30 @@ class Objects:
 
     def _upload(self, operation: Operation, directory: str, name: str) -> bool:
         """Returns whether the object is new. It may replace an earlier run's, but no input and no other task's."""
-        operation.check()
+        (check := partial(self._check, operation))()
         path, url, task = f"{directory}/{name}", f"{self._output_dir}/{name}", operation.assignment["id"].split(".")[1]
         source = provenance.source_of(operation.assignment["output"])
         origin = f"{self._run} {task} {source}"
         with suppress(Exists):
-            self._storage.upload(path, url, origin, operation.check, may_replace=False)
+            self._storage.upload(path, url, origin, check, may_replace=False)
             return True
         its_run, its_task, its_source, *_ = *(self._storage.origin_of(url) or "").split(), "", "", ""
         if its_source != source and self._may_be_input(url):
             problem = f"it would overwrite {quoted(url)}, which is among the inputs"
             raise TransferError(f"{problem}. Choose another output directory")
         if its_run != self._run or its_task == task:
-            self._storage.upload(path, url, origin, operation.check, may_replace=True)
+            self._storage.upload(path, url, origin, check, may_replace=True)
         elif not self._is_same(path, url):
             problem = f"task {its_task} has published {quoted(url)} too"
             raise TransferError(f'{problem}. Give each its own name, such as "$BATCH_OUTPUT.EXT"')
         return False
+
+    def _check(self, operation: Operation) -> None:
+        """A node that is cut off from the server may still reach the bucket."""
+        operation.check()
+        if self._permits:
+            with self._permits.expecting(attempt_id := operation.assignment["id"]), self._asking:
+                self._permits.check(attempt_id)
 
     def _may_be_input(self, url: str) -> bool:
         root = self._input_root

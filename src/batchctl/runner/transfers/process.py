@@ -29,6 +29,7 @@ from batchctl.buckets.bucket import Buckets
 from batchctl.data import artifacts, log_files
 from batchctl.errors import quoted
 from batchctl.runner import files, json_lines, linux, proc
+from batchctl.runner.outputs.permits import Refused
 from batchctl.runner.protocol import Assignment, Launch, Transfer
 from batchctl.runner.transfers import server
 from batchctl.runner.transfers.cache import Cache
@@ -71,7 +72,8 @@ def remotes_of(launch: Launch, transfer: Transfer, cache: Cache) -> tuple[Source
     sources: dict[str, Source] = {"blobs": server.Blobs(cache), "server": server.ServerFiles(cache)}
     sink = server.ServerOutputs(launch, may_be_shared=transfer["sink"] == "server") if transfer["sink"] else None
     if "objects" in (transfer["source"], transfer["sink"]):
-        sources["objects"] = objects = Objects(launch, Buckets.of_job(launch["bucket_access"], launch["env"]))
+        storage = Buckets.of_job(launch["bucket_access"], launch["env"])
+        sources["objects"] = objects = Objects(launch, storage, transfer["is_remote"])
         if transfer["sink"] == "objects":
             return sources.get(transfer["source"]), objects
     return sources.get(transfer["source"]), sink
@@ -84,6 +86,8 @@ def run(launch: Launch, transfer: Transfer, fd: int, runner_directory: int) -> N
         os.setsid()
         proc.stamp_children(0)  # It would otherwise be ended with the attempt whose stamp it has inherited.
         os.umask(launch["umask"])
+        with suppress(OSError):  # Otherwise its threads interrupt each other at every system call, to pass the GIL.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         _Job(launch, transfer, socket.socket(fileno=fd)).serve()
     finally:
         os._exit(0)
@@ -388,7 +392,7 @@ def _or_fail(problem: str, work: Callable[[], _Result]) -> _Result:
 
 
 def _cause_of(error: Exception) -> str:
-    if isinstance(error, TransferError | BucketError | trees.Damaged):
+    if isinstance(error, TransferError | BucketError | Refused | trees.Damaged):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         return f"{quoted(os.fsdecode(error.filename))}: {error.strerror}" if error.filename else error.strerror

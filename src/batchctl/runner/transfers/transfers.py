@@ -29,7 +29,7 @@ from batchctl.runner.transfers.relocation import relocated
 _MOST_FETCHES_A_SLOT = 8
 # Too low, and the process ends between two tasks, with the input that it has fetched ahead.
 _IDLE_TIMEOUT = 0.5
-# How long a stopped attempt waits for a request that hangs. Too low, and its output may still appear after it has ended.
+# How long a stopped attempt waits for a request that hangs. Too low, and its output may appear after it has ended.
 _STOP_TIMEOUT = 1.0
 _DIED = "the process that transfers its files died"
 
