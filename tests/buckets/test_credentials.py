@@ -72,22 +72,36 @@ def test_only_the_servers_own_user_can_ask_for_the_machines_role(scheme):
             credentials.options_for(scheme, access)
 
 
-def test_a_user_has_their_own_credentials_and_never_the_servers(machine, s3, proxy, tmp_path):
+@pytest.fixture
+def of_the_server(s3, tmp_path):
+    """Variables for a server that has credentials in them and in a file."""
     s3.put({"in/a": "a"})
     write_profile(tmp_path, f"[default]\n{PROFILE}")
-    of_the_server = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
-    of_the_server |= {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / ".aws/credentials"), "AWS_SESSION_TOKEN": "servers"}
+    variables = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    return variables | {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / ".aws/credentials")}
+
+
+def asking_for(of_the_server):
+    places = {name: of_the_server[name] for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_METADATA_ENDPOINT")}
+    return places | {credentials.INSTANCE_ROLE_VARIABLE: "true"}
+
+
+def test_a_token_gets_none_of_the_servers_credentials(serve, s3, proxy, of_the_server):
+    server = serve(env=of_the_server | {"AWS_SESSION_TOKEN": "the-servers"})
+    with Client(server.address, token=server.new_token("holder")) as holder:
+        with pytest.raises(InvalidRequest, match="no credentials"):
+            s3.submit(holder, env=asking_for(of_the_server), expand_at_start=True)
+        assert proxy.requests == []
+        s3.run(holder, secrets=KEYS, expand_at_start=True)
+    assert "the-servers" not in proxy.header_values
+
+
+def test_an_os_user_has_their_own_credentials_and_never_the_servers(machine, s3, proxy, of_the_server, tmp_path):
     server = TeamServer(machine, tmp_path, env=of_the_server)
-    wishes = {name: of_the_server[name] for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_METADATA_ENDPOINT")}
-    wishes |= {credentials.INSTANCE_ROLE_VARIABLE: "true"}
     try:
-        with Client(server.address, token=server.new_token("holder")) as holder:
-            with pytest.raises(InvalidRequest, match="no credentials"):
-                s3.submit(holder, env=wishes, expand_at_start=True)
-            assert proxy.requests == []
         with Client(server.address, token=server.new_token("ann", os_user="ann")) as ann:
             for is_listed_later in (True, False):
-                job = s3.submit(ann, env=wishes, expand_at_start=is_listed_later)
+                job = s3.submit(ann, env=asking_for(of_the_server), expand_at_start=is_listed_later)
                 assert "no credentials" in job.wait(WAIT_TIMEOUT).failure.message
             assert len(proxy.requests) == 1  # our own listing
             write_profile(machine.home_of("ann"), f"[default]\n{PROFILE}")
@@ -110,9 +124,9 @@ def test_a_secret_that_the_server_holds_lists_and_moves_objects(serve, s3, monke
 
 def test_a_container_sees_local_paths(s3, tmp_path):
     s3.put({"in/sub/a.txt": "a"})
-    with closing(Registry()) as registry, runtimes.server_with(runtimes.apptainer(), tmp_path, {}) as server:
-        with Client(home=server.home) as client:
-            s3.run(client, image=registry.image())
+    serving = runtimes.server_with(runtimes.apptainer(), tmp_path, {})
+    with closing(Registry()) as registry, serving as server, Client(home=server.home) as client:
+        s3.run(client, image=registry.image())
     assert s3.contents() == {"sub/a.txt": "A"}
 
 

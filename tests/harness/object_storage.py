@@ -68,7 +68,7 @@ class Proxy(ThreadingHTTPServer):
     def __init__(self, socket_path, port=0):
         super().__init__(("127.0.0.1", port), _Handler)
         self.socket_path, self.url = socket_path, f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.signers = [], set()
+        self.requests, self.header_values = [], set()
         self.fault = lambda method, path: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -91,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _pass_on(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path))
-        self.server.signers.add(self.headers.get("Authorization", "").partition("Credential=")[2].partition("/")[0])
+        self.server.header_values.update(self.headers.values())
         if fault := self.server.fault(self.command, self.path):
             status, data, headers = fault[0], fault[1].encode(), {}
         else:
