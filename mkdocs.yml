@@ -39,6 +39,7 @@ nav:
   - Call it from a program:
       - guides/scripts.md
       - guides/uploads.md
+      - guides/buckets.md
       - guides/python.md
       - guides/grpc.md
       - guides/calling-services.md

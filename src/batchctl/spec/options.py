@@ -185,7 +185,8 @@ class JobOptions(_JobOrService, Needs, total=False):
     inputs: Annotated[Iterable[Text] | None, Field(Kind.OTHER)]
     each_line: Annotated[Path | None, Field(Kind.PATH, "One task for each line, as $BATCH_INPUT. - is stdin.", "FILE")]
     each_file: Annotated[
-        Path | None, Field(Kind.PATH, "One task for each file, as $BATCH_INPUT. Quote the glob.", "'GLOB'")
+        Path | None,
+        Field(Kind.PATH, "One task for each file or s3:// object, as $BATCH_INPUT. Quote the glob.", "'GLOB'"),
     ]
     task_env: Annotated[Iterable[Mapping[str, Text]] | None, Field(Kind.OTHER)]
     grid: Annotated[
@@ -201,7 +202,10 @@ class JobOptions(_JobOrService, Needs, total=False):
         int | None,
         Field(Kind.COUNT, "The same seed gives the same --sample. Default: 0.", "S", most=limits.LARGEST_SEED),
     ]
-    output_dir: Annotated[Path | None, Field(Kind.PATH, "Where $BATCH_OUTPUT goes when its task succeeds.", "DIR")]
+    output_dir: Annotated[
+        Path | None,
+        Field(Kind.PATH, "Where $BATCH_OUTPUT goes when its task succeeds. It may be s3://BUCKET/PATH.", "DIR"),
+    ]
     input_root: Annotated[Path | None, Field(Kind.PATH)]
     skip_existing: Annotated[bool | None, Field(Kind.SWITCH, "Leave out files whose output exists.")]
     expand_at_start: Annotated[

@@ -306,10 +306,12 @@ class JobSpec(google.protobuf.message.Message):
     """Each task gets a temporary path in BATCH_OUTPUT. What it writes there, or beside it, moves into this
     directory if the attempt succeeds. A relative path starts from `workdir`, or without one from the home
     directory of the server's user.
+    An `s3://`, `gs://` or `az://` URL names a prefix in a bucket.
     """
     input_root: builtins.str
     """With `output_dir`: a directory that every input starts with. An output has the path that its input has
     below it. Without this, an output is named by its task's index.
+    If it is a bucket's URL, each input is downloaded for its task, and `output_dir` is optional.
     """
     workdir_tree: builtins.str
     """The hash of a tree that the caller has sent to BlobService. The job's tasks on a node share a copy of it, and
@@ -368,7 +370,9 @@ class JobSpec(google.protobuf.message.Message):
     then the job counts as one task. If that leaves no input to process, it succeeds with no task.
     """
     each_file: builtins.str
-    """With `expand_at_start`: one task for each file that matches this glob. A relative one starts from `workdir`."""
+    """With `expand_at_start`: one task for each file that matches this glob. A relative one starts from `workdir`.
+    An `s3://`, `gs://` or `az://` URL matches the objects of a bucket.
+    """
     each_line: builtins.str
     """With `expand_at_start`: one task for each line of this file that is not blank."""
     skip_existing: builtins.bool
