@@ -1,5 +1,8 @@
 """Trains a model that predicts each character from those before it, and reports how well it does on other text."""
 
+# Parameters keep the case in which they were typed.
+# ruff: noqa: SIM112
+
 import json
 import math
 import os
