@@ -162,7 +162,7 @@ def test_a_job_reaches_a_service_on_the_other_host(server, client, tmp_path):
     service.delete()
 
 
-def test_a_job_runs_as_its_submitter_with_only_their_files(server, machine, tmp_path):
+def test_a_job_runs_as_its_submitter_with_only_their_files(server, machine, hosts):
     (own := machine.home_of("ann") / "two-hosts").mkdir()
     (own / "job.sh").write_text('id -Gn; hostname; cp "$BATCH_INPUT" "$BATCH_OUTPUT"; echo 2 > kept')
     (given := own.with_name("given")).write_text("given")
@@ -177,6 +177,11 @@ def test_a_job_runs_as_its_submitter_with_only_their_files(server, machine, tmp_
         assert (b"".join(job.logs()), [one.path for one in job.artifacts()]) == (b"ann ml\nfar\n", ["kept"])
         assert (contents_of(own / "out"), (own / "out/0").stat().st_uid) == ({"0": b"given"}, UIDS["ann"])
         assert ann.submit('cat "$BATCH_INPUT"', workdir=own, inputs=[secret], **ON_FAR).wait().failure.message
+
+        (shared := hosts.mounted / "ann").mkdir()
+        os.chown(shared, UIDS["ann"], UIDS["ann"])
+        ann.submit('id -un > "$BATCH_OUTPUT"', workdir=shared, output_dir=shared, **ON_FAR).wait(check=True)
+        assert contents_of(shared) == {"0": b"ann\n"}
 
         job, before = ann.submit("true", workdir=own, hold=True, **ON_FAR), machine.passwd.read_text()
         machine.passwd.write_text(before.replace("ann:x", "anne:x"))
@@ -248,7 +253,8 @@ def test_cancel_and_stop_say_that_they_wait_for_ray(server, machine, hosts, gate
     until(lambda: down in server.output)
 
     assert down in server.cli("cancel", cancelled).stderr
-    assert down in (stopping := server.cli.start("stop", "--kill")).stderr.readline()
+    stopping = server.cli.start("stop", "--kill")
+    assert down in stopping.stderr.readline()
 
     stopping.kill()
     server.kill()
