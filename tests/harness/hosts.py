@@ -39,8 +39,7 @@ _OWN_ROOT = """
 mount -t tmpfs -o mode=755 none {root} && cd {root}
 mkdir -p tmp proc dev sys root old .{mounted} && chmod 1777 tmp
 for path in {read_only}; do
-    if [ -L $path ]; then cp -P $path .$path
-    elif [ -d $path ]; then mkdir -p .$path && mount --rbind $path .$path && mount -o remount,bind,ro .$path; fi
+    if [ -d "$path" ]; then mkdir -p ".$path"; mount --rbind "$path" ".$path"; mount -o remount,bind,ro ".$path"; fi
 done
 if [ -d .{batchctl} ]; then mount -t tmpfs none .{batchctl}; fi
 for path in /proc /dev /sys {mounted}; do mount --rbind $path .$path; done
@@ -99,7 +98,9 @@ class TwoHosts:
         own_root = _OWN_ROOT.format(
             root=root,
             mounted=self.mounted,
-            read_only=shlex.join(sorted({"/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64", *python})),
+            read_only=shlex.join(
+                sorted({"/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64", *python, *map(os.path.realpath, python)})
+            ),
             batchctl=shlex.quote(batchctl.__path__[0]),
             pivot_root=outside.program("pivot_root"),
         )
