@@ -11,6 +11,7 @@ from_conda_forge() {
     prefix=$PWD/.tools/$1
     shift
     for program; do
+        [ "$program" = seaweedfs ] && program=weed
         [ -x "$prefix/bin/$program" ] && continue
         conda=$(command -v micromamba || command -v mamba || command -v conda) || {
             echo "error: $program comes from conda-forge. Install micromamba, mamba or conda." >&2
@@ -28,6 +29,7 @@ from_debian() {
     has podman || missing="$missing podman catatonit"
     has chromium || has chromium-browser || has google-chrome || missing="$missing chromium fonts-dejavu-core"
     has ip || missing="$missing iproute2"
+    has curl || missing="$missing curl"
     has docker || missing="$missing docker"
     [ -n "$missing" ] || return 0
     has apt-get || {
@@ -61,7 +63,8 @@ from_npm() {
 }
 
 # Side by side, as each spends much of its time waiting for downloads.
-(from_conda_forge conda grpcurl buf && from_conda_forge apptainer apptainer && from_conda_forge python python pip) &
+(from_conda_forge conda grpcurl buf && from_conda_forge apptainer apptainer && from_conda_forge seaweedfs seaweedfs &&
+    from_conda_forge python python pip) &
 conda=$!
 from_debian &
 debian=$!

@@ -64,10 +64,14 @@ class Staging:
         self._launch, self._assignment, self._runner_directory = launch, assignment, runner_directory
         self.job_id = assignment["id"].partition(".")[0]
         self._name = assignment["output"].rpartition("/")[2]
-        self._parent = _parent_for(launch["output_dir"], assignment["output"])
-        self._is_reusable = self._parent == launch["output_dir"] and not launch.get("has_own_output_dir")
+        # An attempt's own output directory goes with the attempt, so a scratch directory that is reused lies beside it.
+        is_own, output_dir = launch.get("has_own_output_dir"), launch["output_dir"]
+        self._parent = os.path.dirname(output_dir) if is_own else _parent_for(output_dir, assignment["output"])
+        self._is_reusable = is_own or self._parent == output_dir
         self._has_inner: bool = _has_inner(self._name)
-        self.partial = f"{self._parent}/{SCRATCH_PREFIX}partial-{source_of(assignment['output'])}"
+        self.partial = (
+            f"{output_dir if is_own else self._parent}/{SCRATCH_PREFIX}partial-{source_of(assignment['output'])}"
+        )
         name = f"{runner_directory.rpartition('/')[2]}-{assignment['id']}".replace(".", "-")
         self.scratch: str = f"{self._parent}/{SCRATCH_PREFIX}{name}"
         self._top: str = self.scratch  # or the link to it
