@@ -117,6 +117,17 @@ class Notifiers:
     async def delete(self, name: str, by: Principal) -> None:
         await asyncio.shield(self._remove(name, by))
 
+    async def assign(self, user: str, os_user: str) -> bool:
+        """Gives the OS user to that user's notifiers which have none. Returns whether there were any."""
+        async with self._changing:
+            names = [name for name, one in self._by_name.items() if one.user == user and one.os_user is None]
+            for name in names:
+                await self._commits.write(
+                    self._table.record_tries, replace(self._by_name[name], os_user=os_user), (), None
+                )
+                self._by_name[name] = replace(self._by_name[name], os_user=os_user)
+        return bool(names)
+
     def check_named(self, spec: JobSpec, by: Principal) -> None:
         for name in spec.policy.notify:
             notifier = self._named(name, "notify")
