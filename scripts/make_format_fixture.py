@@ -54,8 +54,21 @@ def fill(client: Client, workdir: str) -> None:
         time.sleep(0.1)
     submit_as_google()
     command("wait", "last")
-    # This one's result will be in the runner's journal only.
-    next(client.submit("echo started; sleep 1; exit 7").logs(follow=True))
+    unreported = client.submit("echo started; sleep 1; exit 7", hold=True)
+    fill_with_what_format_2_adds(client, Path(workdir, "code"))
+    unreported.release()  # Its result will be in the runner's journal only.
+    next(unreported.logs(follow=True))
+
+
+def fill_with_what_format_2_adds(client: Client, code: Path) -> None:
+    code.mkdir()
+    (code / "score.sh").write_text("""echo '{"score": '$n'}' > "$BATCH_RESULT"\n""")
+    client.submit(["sh", "score.sh"], upload=code, grid={"n": "1..2"}).wait(check=True)
+    client.submit(["cat", "score.sh"], upload=code, hold=True)
+    client.create_schedule("yearly", "echo fired", cron="0 0 1 1 *").pause()
+    client.create_service("idle", "sleep 600", ready_exec="true", replicas=0)
+    command("limit", "set", "ann", "--queued", "100")
+    command("notifier", "create", "ops", "http://127.0.0.1:9/")
 
 
 def main() -> None:
@@ -73,7 +86,8 @@ def main() -> None:
         while not any('"exit_code":7' in journal.read_text() for journal in home.runners.glob("*/journal")):
             time.sleep(0.1)
         shutil.rmtree(FIXTURE, ignore_errors=True)
-        leave_out = shutil.ignore_patterns("batchctl.db*", "config.toml", "*.lock", "server.*", "socket", "scripts")
+        sockets = "socket", "transfers"
+        leave_out = shutil.ignore_patterns("batchctl.db*", "config.toml", "*.lock", "server.*", "scripts", *sockets)
         shutil.copytree(home.path, FIXTURE / "home", ignore=leave_out)
         connections.copy(home.database, FIXTURE / "home" / home.database.name)
         (FIXTURE / "token").write_text(f"{token}\n")

@@ -49,7 +49,24 @@ def test_a_home_of_this_format_opens_and_its_jobs_go_on(serve, cli, tmp_path, re
     assert cloud_job.status.state.name == "SUCCEEDED"
     assert counts_of(server.wait(3)) == {"total": 3, "succeeded": 2, "cancelled": 1}
     assert server.outcome(4) == "SUCCEEDED"
-    assert (retried.id, server.log(server.wait(retried.id).job_id)) == (11, b"b 2 k\n")
+    assert (retried.id, server.log(server.wait(retried.id).job_id)) == (11 if revision == 1 else 13, b"b 2 k\n")
+
+
+@pytest.mark.parametrize("revision", range(2, tables.REVISION + 1))
+def test_results_uploads_and_declared_objects_of_this_format_are_kept(serve, cli, revision):
+    shutil.copytree(FORMATS / f"{revision}/home", cli.home)
+    server = serve()
+
+    with Client(server.address) as client:
+        assert [(row["n"], row["score"]) for row in client.job(11).results()] == [(1, 1), (2, 2)]
+        client.job(12).release()
+        assert b"BATCH_RESULT" in server.log(server.wait(12).job_id)
+        [fired] = client.schedule("yearly").trigger().job_ids
+        assert server.log(server.wait(fired).job_id) == b"fired\n"
+        client.service("idle").scale(1)
+        assert len(client.service("idle").wait().replicas) == 1
+        assert [(one.user, one.limit.queued) for one in client.limits() if one.user] == [("ann", 100)]
+        assert [one.name for one in client.notifiers()] == ["ops"]
 
 
 def test_a_pool_of_format_1_keeps_its_running_worker_and_that_workers_task(tmp_path):
