@@ -24,7 +24,9 @@ Commands = Callable[..., str]
 
 def commands_in(directory: Path, **env: str) -> Commands:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATCHCTL_")}
-    return lambda name, *arguments: subprocess.check_output([directory / name, *arguments], env=inherited | env, text=True)
+    return lambda name, *arguments: subprocess.check_output(
+        [directory / name, *arguments], env=inherited | env, text=True
+    )
 
 
 def installed(plan: Plan, server: Server) -> Commands:
@@ -49,7 +51,9 @@ def measure(plan: Plan) -> Iterator[Figure]:
     count = plan.size(TASKS, least=CPUS)
     with serving(plan.directory(), "--cpus", str(CPUS)) as server:
         ours = installed(plan, server)
-        sides = {"ours": ours} | ({"real": commands_in(Path(real))} if (real := os.environ.get("BENCHMARK_SLURM")) else {})
+        sides = {"ours": ours} | (
+            {"real": commands_in(Path(real))} if (real := os.environ.get("BENCHMARK_SLURM")) else {}
+        )
         array_seconds(plan, ours, CPUS)
         took = plan.take_turns({name: partial(array_seconds, plan, run, count) for name, run in sides.items()})
         work = f"`sbatch --array` of {count} trivial tasks, {CPUS} at once"

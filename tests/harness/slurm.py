@@ -36,7 +36,11 @@ def play(commands, directory, env, pause=""):
     """Returns their transcript, as root would get it on `localhost`."""
     script = [_SHOW]
     for number, command in enumerate(commands):
-        script += [pause * command.startswith(("sacct", "squeue")), f"echo '$ #{number}'", f"{{ {command}\n}} >.out 2>.err; show $?"]
+        script += [
+            pause * command.startswith(("sacct", "squeue")),
+            f"echo '$ #{number}'",
+            f"{{ {command}\n}} >.out 2>.err; show $?",
+        ]
     options = {"cwd": directory, "env": env, "stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
     output = subprocess.run(["bash", "-c", "\n".join(script)], check=True, timeout=170, **options).stdout
     output = output.replace(os.path.realpath(directory), "/here").replace(os.uname().nodename, "localhost")

@@ -26,7 +26,9 @@ def finish(local_server, tmp_path_factory):
     """Waits for a client to succeed, and returns its directory and its output."""
     programs, started = wheel("slurm-clients") / "bin", {}
     for name, command in COMMANDS.items():
-        directory = shutil.copytree(Path(__file__).parent / "clients", tmp_path_factory.mktemp(name), dirs_exist_ok=True)
+        directory = shutil.copytree(
+            Path(__file__).parent / "clients", tmp_path_factory.mktemp(name), dirs_exist_ok=True
+        )
         env = Slurm(local_server, directory).env | {"HOME": str(directory), "USER": "ann"}
         env["PATH"] = f"{programs}:{env['PATH']}"
         with open(directory / "output", "w") as output:

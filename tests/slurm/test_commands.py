@@ -94,12 +94,12 @@ def test_submit_reads_a_script_and_its_flags_win(shared_slurm):
     script = "#!/bin/sh\n#SBATCH -t 2 -c 2 -A lab -a 1,5 -o %a.out\necho $SLURM_JOB_ACCOUNT $SLURM_CPUS_ON_NODE\n"
     (shared_slurm.directory / "job").write_text(script)
 
-    shown = shared_slurm("batchctl submit -f job --dry-run --cpus 3 | tee native.yaml")
+    shown = shared_slurm("batchctl submit -f job --dry-run --cpus 1 | tee native.yaml")
     shared_slurm("batchctl run -f native.yaml")
 
     job = yaml.safe_load(shown.stdout)
     assert (job["timeout"], job["labels"]["slurm.account"], shown.stderr) == ("2m", "lab", "")
-    assert (shared_slurm.directory / "5.out").read_text() == "lab 3\n"
+    assert (shared_slurm.directory / "5.out").read_text() == "lab 1\n"
 
 
 def test_a_script_as_nextflow_writes_it_is_warned_before_its_limit_and_can_requeue_itself(shared_slurm):
@@ -163,3 +163,15 @@ def test_the_common_commands_load_nothing_slow(shared_slurm, command):
     report = shared_slurm(f"python -v bin/{name} {arguments}").stderr
     loaded = {line.split("'")[1] for line in report.splitlines() if line.startswith("import '")}
     assert not loaded & {"click", "msgspec", "yaml", "batchctl.client.calls", "batchctl.spec.options"}
+
+
+def test_users_run_steps_as_themselves_and_cannot_touch_each_others_jobs(team):
+    programs.install(str(directory := team.machine.directory / "slurm"))
+    line = f"PATH={directory}:$PATH; mkfifo up; sbatch --parsable --comment=secret --wrap 'srun id -un >up; sleep 100'"
+    job_id, name = team.shell("ann", f"{line}; cat up").stdout.split()
+
+    seen = team.shell("bob", f"{directory}/squeue -hj {job_id} -o '%u %t %k'; {directory}/scancel {job_id}", code=1)
+    team.shell("ann", f"{directory}/scancel --me --name wrap")
+
+    assert (name, seen.stdout, team.outcome(int(job_id))) == ("ann", "ann R (null)\n", "CANCELLED")
+    assert "Access/permission denied" in seen.stderr

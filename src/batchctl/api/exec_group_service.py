@@ -25,7 +25,9 @@ class ExecGroupService:
     @for_writers
     async def EndExecGroup(self, request: pb.EndExecGroupRequest, call: Call) -> pb.EndExecGroupResponse:
         group = request.group
-        await self._groups.end(group.job_id, _position_of(group), group.exit_code, group.signal, call.by)
+        await self._groups.end(
+            group.job_id, _position_of(group), group.exit_code, group.signal, group.gang_tasks, call.by
+        )
         return pb.EndExecGroupResponse()
 
     @for_readers

@@ -1,10 +1,12 @@
 """The records of groups of programs that were run beside a task. They go when their job is deleted."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from sqlalchemy import Connection, func, insert, select, tuple_, update
 
 from batchctl.store.connections import ReadConnections
+from batchctl.store.rows import from_json, to_json
 from batchctl.store.tables import exec_groups
 
 _KEY = tuple_(*exec_groups.primary_key)
@@ -23,6 +25,7 @@ class ExecGroup:
     ended_at: float | None = None
     exit_code: int = 0
     signal: int = 0
+    gang_tasks: Sequence[int] = ()
 
 
 class ExecGroupTable:
@@ -38,12 +41,13 @@ class ExecGroupTable:
         with self._connection.begin():
             number = self._connection.scalar(last)
             group = replace(group, number=0 if number is None else number + 1)
-            self._connection.execute(insert(exec_groups).values(asdict(group)))
+            self._connection.execute(insert(exec_groups).values(asdict(group) | {"gang_tasks": "[]"}))
         return group
 
-    def end(self, key: tuple[int, ...], now: float, exit_code: int, signal: int) -> bool:
+    def end(self, key: tuple[int, ...], now: float, exit_code: int, signal: int, gang_tasks: Sequence[int]) -> bool:
         """Returns whether there is such a group."""
-        change = update(exec_groups).where(_KEY.in_([key])).values(ended_at=now, exit_code=exit_code, signal=signal)
+        change = update(exec_groups).filter_by(**dict(zip(exec_groups.primary_key.columns.keys(), key, strict=True)))
+        change = change.values(ended_at=now, exit_code=exit_code, signal=signal, gang_tasks=to_json([*gang_tasks]))
         with self._connection.begin():
             return bool(self._connection.execute(change).rowcount)
 
@@ -51,4 +55,4 @@ class ExecGroupTable:
         """`position` is a task's index, an attempt and a number."""
         query = select(exec_groups).where(exec_groups.c.job_id == job_id, _KEY > (job_id, *position))  # noqa: SIM300
         rows = self._readings.all(query.order_by(*exec_groups.primary_key).limit(limit))
-        return [ExecGroup(**row._asdict()) for row in rows]
+        return [ExecGroup(**row._asdict() | {"gang_tasks": from_json(row.gang_tasks, list[int])}) for row in rows]

@@ -30,6 +30,7 @@ class ExecGroup(google.protobuf.message.Message):
     END_TIME_FIELD_NUMBER: builtins.int
     EXIT_CODE_FIELD_NUMBER: builtins.int
     SIGNAL_FIELD_NUMBER: builtins.int
+    GANG_TASKS_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """The job."""
     task_index: builtins.int
@@ -56,6 +57,10 @@ class ExecGroup(google.protobuf.message.Message):
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Unset until EndExecGroup."""
 
+    @property
+    def gang_tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The positions in the gang of the tasks beside which it ran. Empty until EndExecGroup."""
+
     def __init__(
         self,
         *,
@@ -70,9 +75,40 @@ class ExecGroup(google.protobuf.message.Message):
         end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         exit_code: builtins.int = ...,
         signal: builtins.int = ...,
+        gang_tasks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cpus", b"cpus", "end_time", b"end_time", "exit_code", b"exit_code", "job_id", b"job_id", "name", b"name", "number", b"number", "signal", b"signal", "size", b"size", "start_time", b"start_time", "task_index", b"task_index"]) -> None: ...
+    def HasField(
+        self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]
+    ) -> builtins.bool: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "attempt",
+            b"attempt",
+            "cpus",
+            b"cpus",
+            "end_time",
+            b"end_time",
+            "exit_code",
+            b"exit_code",
+            "gang_tasks",
+            b"gang_tasks",
+            "job_id",
+            b"job_id",
+            "name",
+            b"name",
+            "number",
+            b"number",
+            "signal",
+            b"signal",
+            "size",
+            b"size",
+            "start_time",
+            b"start_time",
+            "task_index",
+            b"task_index",
+        ],
+    ) -> None: ...
 
 global___ExecGroup = ExecGroup
 
@@ -106,9 +142,29 @@ class StartExecGroupRequest(google.protobuf.message.Message):
         size: builtins.int = ...,
         cpus: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "cpus", b"cpus", "job_id", b"job_id", "name", b"name", "size", b"size", "task_index", b"task_index"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
+    def HasField(
+        self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]
+    ) -> builtins.bool: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "_task_index",
+            b"_task_index",
+            "cpus",
+            b"cpus",
+            "job_id",
+            b"job_id",
+            "name",
+            b"name",
+            "size",
+            b"size",
+            "task_index",
+            b"task_index",
+        ],
+    ) -> None: ...
+    def WhichOneof(
+        self, oneof_group: typing.Literal["_task_index", b"_task_index"]
+    ) -> typing.Literal["task_index"] | None: ...
 
 global___StartExecGroupRequest = StartExecGroupRequest
 
@@ -142,7 +198,7 @@ class EndExecGroupRequest(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     @property
     def group(self) -> global___ExecGroup:
-        """What StartExecGroup returned, with `exit_code` and `signal` filled in."""
+        """What StartExecGroup returned, with `exit_code`, `signal` and `gang_tasks` filled in."""
 
     def __init__(
         self,
@@ -188,7 +244,9 @@ class ListExecGroupsRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(
+        self, field_name: typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token"]
+    ) -> None: ...
 
 global___ListExecGroupsRequest = ListExecGroupsRequest
 
@@ -212,6 +270,8 @@ class ListExecGroupsResponse(google.protobuf.message.Message):
         groups: collections.abc.Iterable[global___ExecGroup] | None = ...,
         next_page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["groups", b"groups", "next_page_token", b"next_page_token"]) -> None: ...
+    def ClearField(
+        self, field_name: typing.Literal["groups", b"groups", "next_page_token", b"next_page_token"]
+    ) -> None: ...
 
 global___ListExecGroupsResponse = ListExecGroupsResponse

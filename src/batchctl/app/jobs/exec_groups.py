@@ -2,13 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.core import execs
 from batchctl.core.principal import Principal
 from batchctl.errors import NotFound
-from batchctl.spec import checks
+from batchctl.spec import checks, limits
 from batchctl.store.exec_groups import ExecGroup, ExecGroupTable
 
 
@@ -30,9 +31,20 @@ class ExecGroups:
         )
         return await self._commits.write(self._table.add, group)
 
-    async def end(self, job_id: int, position: tuple[int, ...], exit_code: int, signal: int, by: Principal) -> None:
+    async def end(
+        self,
+        job_id: int,
+        position: tuple[int, ...],
+        exit_code: int,
+        signal: int,
+        gang_tasks: Sequence[int],
+        by: Principal,
+    ) -> None:
+        checks.check_count("group.gang_tasks", gang_tasks, limits.GANG)
         by.check_may_change(self._committed.job(job_id))
-        if not await self._commits.write(self._table.end, (job_id, *position), time.time(), exit_code, signal):
+        if not await self._commits.write(
+            self._table.end, (job_id, *position), time.time(), exit_code, signal, gang_tasks
+        ):
             raise NotFound(f"job {job_id} has no such group. Send what StartExecGroup returned.", field="group")
 
     async def after(self, job_id: int, position: tuple[int, ...] | None, limit: int, by: Principal) -> list[ExecGroup]:

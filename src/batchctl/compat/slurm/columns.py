@@ -22,6 +22,7 @@ class Field(NamedTuple, Generic[_Row]):
     names: str  # for -O, with spaces between
     title: str
     value: Callable[[_Row], object]
+    is_cut: bool = True  # to its column's width
 
 
 class Column(NamedTuple, Generic[_Row]):
@@ -70,8 +71,8 @@ def print_table(columns: Sequence[Column[_Row]], rows: Iterable[_Row], options: 
         print(time.ctime())
     for line in table["noheader" in options :]:
         for column, width, cell in zip(columns, widths, line, strict=True):
-            fitted = (cell[:width].rjust if column.is_right else cell[:width].ljust)(width) if width else cell
-            sys.stdout.write(fitted + column.suffix)
+            cut = cell[:width] if width and (column.field.is_cut or line is table[0]) else cell
+            sys.stdout.write((cut.rjust(width) if column.is_right else cut.ljust(width)) + column.suffix)
         sys.stdout.write("\n")
 
 

@@ -266,7 +266,9 @@ class Entry:
             state = "RUNNING" if self.state in ACTIVE else "CANCELLED" if is_killed else self.state
             code = f"{attempt.exit_code}:{attempt.signal}" if is_killed else self.exit_code
             cpus = self.cpus // job.node_count
-            found.append(Step(self, "batch", "batch", state, code, self.start_time, self.end_time, 1, cpus))
+            found.append(
+                Step(self, "batch", "batch", state, code, self.start_time, self.end_time, 1, cpus, self.hosts[:1])
+            )
         for group in job.steps.get((attempt.task_index, attempt.attempt), ()):
             end, code = group.end_time.seconds or self.end_time, f"{group.exit_code}:{group.signal}"
             state = (
@@ -276,7 +278,8 @@ class Entry:
                 if group.exit_code
                 else "COMPLETED"
             )
-            facts = (code, group.start_time.seconds, end, group.size, int(group.cpus))
+            hosts = [self.hosts[n % len(self.hosts)] for n in group.gang_tasks] or self.hosts
+            facts = (code, group.start_time.seconds, end, group.size, int(group.cpus), hosts)
             found.append(Step(self, str(group.number), from_wire(group.name), state if end else "RUNNING", *facts))
         return [step for step in found if job.wanted.step in ("", step.id)]
 
@@ -299,10 +302,7 @@ class Step(NamedTuple):
     end_time: int
     size: int  # how many ranks
     cpus: int
-
-    @property
-    def hosts(self) -> list[str]:
-        return self.entry.hosts[: self.size]
+    hosts: Sequence[str]
 
     @property
     def elapsed(self) -> int:

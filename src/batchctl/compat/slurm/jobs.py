@@ -5,6 +5,7 @@ A job's spec and tasks are fetched only when a column needs them, so the default
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -44,7 +45,9 @@ _ON_A_NODE = (job_pb2.TASK_STATE_ASSIGNED, job_pb2.TASK_STATE_RUNNING)
 
 class Server:
     def __init__(self) -> None:
-        self.connection = Connection(Endpoint.locate(), BlockingTransport(), DEFAULT_TIMEOUT, start_server=True)
+        # A job on another node must not start a second server there, for the home that it has inherited.
+        is_on_another_node = os.environ.get("SLURM_SUBMIT_HOST", here := os.uname().nodename) != here
+        self.connection = Connection(Endpoint.locate(), BlockingTransport(), DEFAULT_TIMEOUT, not is_on_another_node)
 
     def call(self, method: Unary[Request, Reply], request: Request) -> Reply:
         return drive(self.connection.call(method, request))
@@ -69,7 +72,8 @@ class Server:
     def nodes(self) -> Sequence[Node]:
         from batchctl.v1.node_service_pb2 import ListNodesRequest
 
-        return self.call(lambda stubs: stubs.nodes.ListNodes, ListNodesRequest()).nodes
+        nodes = self.call(lambda stubs: stubs.nodes.ListNodes, ListNodesRequest()).nodes
+        return [node for node in nodes if node.total.cpus]  # Ray's head may offer none.
 
     def find(self, wanted: JobId) -> Job | None:
         for one in filter(None, (wanted, wanted.as_element())):

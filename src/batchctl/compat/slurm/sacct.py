@@ -34,8 +34,14 @@ SYNTAX = Syntax(
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _FORMATS = {
     "brief": "JobID,State,ExitCode",
-    "long": """JobID,JobIDRaw,JobName,Partition,MaxVMSize,MaxRSS,AveRSS,AveCPU,NTasks,AllocCPUS,Elapsed,State,ExitCode,
-        ReqMem,MaxDiskRead,MaxDiskWrite,ReqTRES,AllocTRES""",
+    "long": """
+        JobID JobIDRaw JobName Partition MaxVMSize MaxVMSizeNode MaxVMSizeTask AveVMSize MaxRSS MaxRSSNode MaxRSSTask
+        AveRSS MaxPages MaxPagesNode MaxPagesTask AvePages MinCPU MinCPUNode MinCPUTask AveCPU NTasks AllocCPUS
+        Elapsed State ExitCode AveCPUFreq ReqCPUFreqMin ReqCPUFreqMax ReqCPUFreqGov ReqMem ConsumedEnergy
+        MaxDiskRead MaxDiskReadNode MaxDiskReadTask AveDiskRead MaxDiskWrite MaxDiskWriteNode MaxDiskWriteTask
+        AveDiskWrite ReqTRES AllocTRES TRESUsageInAve TRESUsageInMax TRESUsageInMaxNode TRESUsageInMaxTask
+        TRESUsageInMin TRESUsageInMinNode TRESUsageInMinTask TRESUsageInTot TRESUsageOutMax TRESUsageOutMaxNode
+        TRESUsageOutMaxTask TRESUsageOutAve TRESUsageOutTot""",
 }
 
 
@@ -58,7 +64,7 @@ class _Row(NamedTuple):
     def raw_id(self) -> str:
         """In Slurm an array's last element has the array's id. Snakemake, which asks for no JobID, looks for that."""
         element, job = self.entry.element, self.entry.job
-        has_no_other_id = not re.search(r"jobid\b|all", self.options["format"], re.IGNORECASE)
+        has_no_other_id = not re.search(r"\b(jobid|all)\b", self.options["format"], re.IGNORECASE)
         is_last = has_no_other_id and element and not job.wanted.indexes and element.task_index == job.indexes.stop - 1
         return self.with_step(job.id if is_last else self.entry.raw_id)
 
@@ -66,6 +72,10 @@ class _Row(NamedTuple):
     def state(self) -> str:
         is_cancelled = not self.step and self.entry.state in ("CANCELLED", "COMPLETING")
         return f"CANCELLED by {self.entry.ids[0]}" if is_cancelled else self.run.state
+
+    @property
+    def no_limit(self) -> str:
+        return "UNLIMITED" if self.entry.start_time else "Partition_Limit"
 
     @property
     def is_measured(self) -> bool:
@@ -110,7 +120,17 @@ def _label(name: str, width: int, label: str) -> _Field:
     return _Field(name, width, lambda r: r.of_job(r.entry.job.label(label)))
 
 
-# Of names that start alike, a prefix means the first.
+_UNMEASURED = """
+    AdminComment:15 AssocID:7 AveCPU:10 AveCPUFreq:10 AveDiskRead:14 AveDiskWrite:14 AvePages:10 AveRSS:10
+    AveVMSize:10 BlockID:16 ConsumedEnergy:14 ConsumedEnergyRaw:17 Container:19 DBIndex:10 Flags:19 Layout:9
+    MaxDiskRead:12 MaxDiskReadNode:15 MaxDiskReadTask:15 MaxDiskWrite:12 MaxDiskWriteNode:16 MaxDiskWriteTask:16
+    MaxPages:8 MaxPagesNode:12 MaxPagesTask:14 MaxRSSNode:10 MaxRSSTask:10 MaxVMSize:10 MaxVMSizeNode:14
+    MaxVMSizeTask:14 McsLabel:12 MinCPU:10 MinCPUNode:10 MinCPUTask:10 QOSRAW:6 ReqCPUFreq:10 ReqCPUFreqGov:13
+    ReqCPUFreqMax:13 ReqCPUFreqMin:13 ReservationId:8 ResvCPU:10 ResvCPURAW:10 SubmitLine:20 SystemComment:15
+    SystemCPU:10 TRESUsageInAve:14 TRESUsageInMax:14 TRESUsageInMaxNode:18 TRESUsageInMaxTask:18
+    TRESUsageInMin:14 TRESUsageInMinNode:18 TRESUsageInMinTask:18 TRESUsageInTot:14 TRESUsageOutAve:15
+    TRESUsageOutMax:15 TRESUsageOutMaxNode:19 TRESUsageOutMaxTask:19 TRESUsageOutMin:15 TRESUsageOutMinNode:19
+    TRESUsageOutMinTask:19 TRESUsageOutTot:15 UserCPU:10 WCKeyID:10"""
 _FIELDS = [
     _Field("Account", 10, lambda r: r.entry.account),
     _Field("AllocCPUS", 10, lambda r: r.run.cpus),
@@ -155,24 +175,16 @@ _FIELDS = [
     _Field("StdOut", 20, lambda r: r.of_job(r.entry.file())),
     _Field("Submit", 19, lambda r: show_time(r.step.start_time if r.step else r.entry.submit_time)),
     _Field("Suspended", 10, lambda _: show_duration(0)),
-    _Field("Timelimit", 10, lambda r: r.of_job(show_duration(r.entry.limit) if r.entry.limit else "UNLIMITED")),
-    _Field("TimelimitRaw", 10, lambda r: r.of_job(r.entry.limit // 60 or "UNLIMITED")),
+    _Field("Timelimit", 10, lambda r: r.of_job(show_duration(r.entry.limit) if r.entry.limit else r.no_limit)),
+    _Field("TimelimitRaw", 10, lambda r: r.of_job(r.entry.limit // 60 or r.no_limit)),
     _Field("TotalCPU", 10, lambda r: r.cpu_time),
     _Field("UID", 6, lambda r: r.of_job(r.entry.ids[0])),
     _Field("User", 9, lambda r: r.of_job(r.entry.user)),
     _label("WCKey", 10, "wckey"),
     _Field("WorkDir", 20, lambda r: r.of_job(from_wire(r.entry.job.spec.workdir))),
-    *(
-        _Field(name, int(width))
-        for name, width in re.findall(
-            r"(\w+):(\d+)",
-            """AdminComment:15 AveCPU:10 AveCPUFreq:10 AveDiskRead:14 AveDiskWrite:14 AvePages:10 AveRSS:10 AveVMSize:10
-            ConsumedEnergy:14 ConsumedEnergyRaw:17 Flags:19 Layout:9 MaxDiskRead:12 MaxDiskWrite:12 MaxPages:8
-            MaxRSSNode:10 MaxRSSTask:10 MaxVMSize:10 MaxVMSizeNode:14 MinCPU:10 SubmitLine:20 SystemComment:15
-            SystemCPU:10 TRESUsageInAve:14 TRESUsageInMax:14 TRESUsageInTot:14 TRESUsageOutTot:15 UserCPU:10""",
-        )
-    ),
+    *(_Field(name, int(width)) for name, width in re.findall(r"(\w+):(\d+)", _UNMEASURED)),
 ]
+_FIELDS.sort(key=lambda field: field.name.lower())  # Of names that start alike, a prefix means the first.
 
 
 def _waited(entry: Entry) -> float:
@@ -184,7 +196,7 @@ def sacct(words: Sequence[str]) -> None:
     if others:
         raise SlurmError("\n ".join(["Unknown arguments:", *others]))
     if "helpformat" in options:
-        names = sorted((field.name for field in _FIELDS), key=str.lower)
+        names = [field.name for field in _FIELDS]
         print(*(" ".join(name.ljust(19) for name in names[n : n + 4]) for n in range(0, len(names), 4)), sep="\n")
         return
     if options.get("units", "K")[:1].upper() not in tuple("KMGTP"):

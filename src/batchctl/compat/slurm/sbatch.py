@@ -7,6 +7,7 @@ from functools import cache, partial
 
 from batchctl.client.errors import BatchctlError, NotFound
 from batchctl.client.submitting import inheritance
+from batchctl.client.wire.endpoint import is_loopback
 from batchctl.client.wire.transports import drive
 from batchctl.compat.slurm import programs, script, translation, values
 from batchctl.compat.slurm.entries import (
@@ -70,6 +71,9 @@ def spec_for(server: Server, options: Options, name: str, program: str) -> JobSp
 def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int | None:
     """Returns the job's id, or None for `--test-only`."""
     spec.notify.extend(_notifiers(server, options, program))
+    host = (server.connection.endpoint.address or "localhost:").rpartition(":")[0]
+    if server.connection.endpoint.has_token and not is_loopback(host):  # Nothing else would let its `srun` in.
+        spec.secrets["BATCHCTL_TOKEN"] = os.environ["BATCHCTL_TOKEN"]
     for dependency in spec.after:
         if (given := JobId(dependency.job_id)).as_element() and (job := server.find(given)) and job.wanted.indexes:
             dependency.job_id, dependency.task_index = job.id, job.wanted.indexes.start
@@ -121,7 +125,7 @@ def _inheritance(options: Options) -> Inheritance:
     path = env.get("PATH", _DEFAULT_PATH)
     if not programs.is_on_path("srun", from_wire(path)):  # The script must not find none, or a real Slurm's.
         path = f"{to_wire(os.path.dirname(os.path.realpath(sys.argv[0])))}:{path}"
-    env["PATH"] = path
+    env["PATH"], env["TMPDIR"] = path, env.get("TMPDIR", "/tmp")
     return inherited
 
 

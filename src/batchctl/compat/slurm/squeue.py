@@ -73,10 +73,12 @@ _FIELDS: list[Field[Entry]] = [
     Field("j", "name", "NAME", lambda e: e.name),
     _label("k", "comment", "COMMENT", "comment"),
     Field("K", "arraytaskid", "ARRAY_TASK_ID", lambda e: e.index or "N/A"),
-    Field("l", "timelimit", "TIME_LIMIT", lambda e: _short(e.limit) if e.limit else "UNLIMITED"),
-    Field("L", "timeleft", "TIME_LEFT", lambda e: _short(e.limit - e.elapsed) if e.limit else "UNLIMITED"),
+    Field("l", "timelimit", "TIME_LIMIT", lambda e: _short(e.limit) if e.limit else "UNLIMITED", is_cut=False),
+    Field(
+        "L", "timeleft", "TIME_LEFT", lambda e: _short(e.limit - e.elapsed) if e.limit else "UNLIMITED", is_cut=False
+    ),
     Field("m", "minmemory", "MIN_MEMORY", lambda e: e.min_memory),
-    Field("M", "timeused", "TIME", lambda e: _short(e.elapsed)),
+    Field("M", "timeused", "TIME", lambda e: _short(e.elapsed), is_cut=False),
     _label("n", "reqnodes", "REQ_NODES", "nodelist", ""),
     Field("N", "nodelist", "NODELIST", lambda e: show_hosts(e.hosts)),
     _label("o", "command", "COMMAND", "command"),

@@ -143,6 +143,7 @@ def _run_step(server: Server, entry: Entry, options: Options, command: Sequence[
     try:
         ending = ranks.Launch(server.connection, list(step.ranks(group.number)), rules).run()
     finally:
+        group.gang_tasks.extend(step.chosen_nodes(group.number))
         group.exit_code, group.signal = 0 if ending.signal else ending.exit_code, ending.signal
         with suppress(BatchctlError):  # The ranks' result counts for more than its record.
             server.call(lambda stubs: stubs.exec_groups.EndExecGroup, EndExecGroupRequest(group=group))

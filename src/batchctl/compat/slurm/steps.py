@@ -65,18 +65,21 @@ class Layout:
         exact = count * number(self._options, "cpus-per-task", 1)
         return min(exact, self._shape.cpus) if self._is_exact else self._shape.cpus
 
-    def _chosen_nodes(self, step_id: int) -> list[int]:
-        """Steps that run side by side take the job's nodes in turn."""
-        allowed, count = self._nodes, len(self.counts)
-        is_beside_another = count < len(allowed) and any(
-            step.state == "RUNNING" and step.id not in ("batch", str(step_id)) for step in self._entry.steps()
-        )
-        first = step_id * count if is_beside_another and "relative" not in self._options else 0
+    def chosen_nodes(self, step_id: int) -> list[int]:
+        """Steps that run side by side take the job's nodes in turn, from the last one that started alone."""
+        allowed, count, attempt = self._nodes, len(self.counts), self._entry.attempt
+        alone, busy_until = step_id, 0.0
+        if count < len(allowed) and "relative" not in self._options:
+            for group in self._entry.job.steps[attempt.task_index, attempt.attempt][: step_id + 1]:
+                if group.start_time.ToNanoseconds() >= busy_until:
+                    alone = group.number
+                busy_until = max(busy_until, group.end_time.ToNanoseconds() or math.inf)
+        first = (step_id - alone) * count
         return sorted(allowed[(first + n) % len(allowed)] for n in range(count))
 
     def ranks(self, step_id: int) -> Iterator[ranks.Rank]:
         entry, options, total = self._entry, self._options, sum(self.counts)
-        nodes, first = self._chosen_nodes(step_id), 0
+        nodes, first = self.chosen_nodes(step_id), 0
         env = self._shared_variables(step_id, [entry.hosts[node] for node in nodes])
         reader = options.get("input", "0" if "pty" in options else "")
         opened: set[str] = set()
@@ -122,6 +125,9 @@ class Layout:
         total, per_node = sum(self.counts), values.show_counts(self.counts)
         ours: dict[str, object] = {"STEP_ID": step_id, "STEPID": step_id, "STEP_NODELIST": values.show_hosts(hosts)}
         ours |= {"STEP_NUM_NODES": len(hosts), "STEP_NUM_TASKS": total, "STEP_TASKS_PER_NODE": per_node}
+        address = self._env.get("BATCH_HOSTS", "127.0.0.1").partition(",")[0]
+        if self._env or len(self._entry.hosts) == 1:  # Scripts take it for the first node's address.
+            ours |= dict.fromkeys(("LAUNCH_NODE_IPADDR", "SRUN_COMM_HOST"), address)
         if "preserve-env" not in self._options:
             ours |= {"NTASKS": total, "NPROCS": total, "NNODES": len(hosts), "TASKS_PER_NODE": per_node}
         if "cpus-per-task" in self._options:

@@ -52,6 +52,7 @@ _PASSED_ON = {
     "qos": "JOB_QOS",
     "reservation": "JOB_RESERVATION",
 }
+_OF_A_GANG = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE")
 _MEMORY = {"mem": "MEM_PER_NODE", "mem-per-cpu": "MEM_PER_CPU", "mem-per-gpu": "MEM_PER_GPU"}
 
 
@@ -328,8 +329,8 @@ def _set_variables(spec: JobSpec, options: Options, layout: Layout, here: str) -
     spec.env.update({f"SLURM_{name}": to_wire(str(value)) for name, value in fixed.items() if value != ""})
     spec.env_patterns.update({f"SLURM_{name}": pattern for name, pattern in filled.items()})
     spec.env_patterns.update(dict.fromkeys(("SLURMD_NODENAME", "HOSTNAME"), "${BATCH_NODE}"))
-    if "OMP_NUM_THREADS" not in spec.env:  # Slurm sets none, so the job has it only if its submitter does.
-        spec.env_patterns["OMP_NUM_THREADS"] = "${OMP_NUM_THREADS}"
+    for name in {"OMP_NUM_THREADS", *(_OF_A_GANG if nodes > 1 else ())}.difference(spec.env):
+        spec.env_patterns[name] = f"${{{name}}}"  # Slurm does not set it, so the job has it only if its submitter does.
 
 
 def set_script(spec: JobSpec, options: Options, script: str, arguments: Sequence[str], path: str) -> None:
