@@ -16,7 +16,8 @@ COMMANDS = {
     "hydra": "python with_hydra.py --multirun hydra/launcher=submitit_slurm +x=1,2",
     "dask": "python with_dask.py",
     "snakemake": """python -m snakemake --executor slurm --jobs 2 --slurm-init-seconds-before-status-checks 1
-        --seconds-between-status-checks 1 --latency-wait 1 --default-resources slurm_account=lab runtime=5 mem_mb=2000""",
+        --seconds-between-status-checks 1 --latency-wait 1
+        --default-resources slurm_account=lab runtime=5 mem_mb=2000""",
     "parsl": "python with_parsl.py",
 }
 
