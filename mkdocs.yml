@@ -44,6 +44,7 @@ nav:
       - guides/grpc.md
       - guides/calling-services.md
       - guides/cloud-batch.md
+      - guides/slurm.md
   - Operate a server:
       - guides/server.md
       - guides/team.md

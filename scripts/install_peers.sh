@@ -54,6 +54,16 @@ from_pypi() {
     done
 }
 
+# The tools that the tests run against our Slurm commands. docs/guides/slurm.md names these versions.
+slurm_clients() {
+    venv=.tools/slurm-clients
+    [ -x $venv/bin/snakemake ] && return
+    scripts/dev.sh python -m venv --without-pip $venv
+    scripts/dev.sh python -m pip --python $venv install --quiet submitit==1.5.4 hydra-core==1.3.8 \
+        hydra-submitit-launcher==1.2.0 dask==2026.11.0 dask-jobqueue==0.9.0 parsl==2026.11.30 snakemake==9.27.2 \
+        snakemake-executor-plugin-slurm==2.8.0 snakemake-executor-plugin-slurm-jobstep==0.6.1
+}
+
 from_npm() {
     if has npm; then
         [ -d examples/node/node_modules ] || npm --prefix examples/node ci --silent --no-audit --no-fund
@@ -71,6 +81,7 @@ debian=$!
 from_npm &
 npm=$!
 from_pypi
+slurm_clients
 for installer in $conda $debian $npm; do
     wait "$installer"
 done

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from batchctl.engines.engine import Assignment
-from batchctl.runner.protocol import HOSTS_VARIABLE
+from batchctl.runner.protocol import HOSTS_VARIABLE, Launch
 
 VARIABLES = (
     *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE", HOSTS_VARIABLE, "BATCH_NODE_INDEX"),
@@ -15,8 +15,13 @@ VARIABLES = (
 _RANKS = ("NODE_RANK", "SKYPILOT_NODE_RANK", "BATCH_NODE_INDEX")
 
 
-def introduce(assignments: Sequence[Assignment], hosts: Sequence[str], port: int) -> list[Assignment]:
+def introduce(launch: Launch, assignments: Sequence[Assignment], hosts: Sequence[str], port: int) -> list[Assignment]:
     """`hosts` has an address for each assignment, and `port` is free at the first."""
+    patterns = launch.get("env_patterns", {})
+
+    def unless_replaced(variables: dict[str, str]) -> dict[str, str]:
+        return {name: value for name, value in variables.items() if name not in patterns or name.startswith("BATCH_")}
+
     gpus = len(assignments[0].slot.gpus)
     shared = {
         "MASTER_ADDR": hosts[0],
@@ -31,7 +36,7 @@ def introduce(assignments: Sequence[Assignment], hosts: Sequence[str], port: int
     return [
         replace(
             one,
-            identity={**one.identity, **shared, **dict.fromkeys(_RANKS, str(rank))},
+            identity=one.identity | unless_replaced(shared | dict.fromkeys(_RANKS, str(rank))),
             hosts=tuple(hosts),
         )
         for rank, one in enumerate(assignments)

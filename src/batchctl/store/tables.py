@@ -407,5 +407,6 @@ exec_groups = Table(
     Column("ended_at", Double),
     Column("exit_code", Integer, nullable=False),
     Column("signal", Integer, nullable=False),
+    Column("gang_tasks", Text, nullable=False),
     sqlite_with_rowid=False,
 )

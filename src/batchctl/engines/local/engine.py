@@ -140,7 +140,8 @@ class LocalEngine:
             return
         if launch["is_gang"]:
             try:
-                assignments = gangs.introduce(assignments, ["127.0.0.1"] * len(assignments), machine.free_port())
+                hosts = ["127.0.0.1"] * len(assignments)
+                assignments = gangs.introduce(launch, assignments, hosts, machine.free_port())
             except OSError:  # We are short of descriptors.
                 for assignment in assignments:
                     asyncio.get_running_loop().call_later(

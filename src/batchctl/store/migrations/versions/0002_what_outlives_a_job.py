@@ -307,5 +307,6 @@ def _add_exec_groups() -> None:
         Column("ended_at", Double),
         Column("exit_code", Integer, nullable=False),
         Column("signal", Integer, nullable=False),
+        Column("gang_tasks", Text, nullable=False),
         sqlite_with_rowid=False,
     )
