@@ -42,6 +42,11 @@ def artifacts_of(job_id: int) -> str:
     return f"{ARTIFACTS}{job_id}"
 
 
+def calls_of(job_id: int) -> str:
+    """Holds the arguments and results of an executor. The job is that of its workers, and is deleted with its pool."""
+    return f"calls {job_id}"
+
+
 def outputs_of(job_id: int) -> str:
     return f"outputs {job_id}"
 
@@ -220,6 +225,15 @@ class Blobs:
     async def delete(self, owner: str, digest: str) -> None:
         check_digest("sha256", digest)
         await self._write(self._table.change, owner, [digest], check_at=0)
+        await self.remove_unused()
+
+    async def hold(self, owner: str, holder: str, digests: Collection[str]) -> None:
+        """Raises NotFound unless the owner has them all."""
+        async with self._changing:
+            await self._write(self._table.hold, owner, holder, self.sizes(owner, digests))
+
+    async def let_go(self, owner: str, holder: str, digests: Collection[str]) -> None:
+        await self._write(self._table.let_go, owner, holder, digests)
         await self.remove_unused()
 
     async def release(self, holders: Collection[str]) -> None:

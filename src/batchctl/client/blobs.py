@@ -41,10 +41,11 @@ OnProgress = Callable[[Progress], None]
 
 
 def content_of(data: bytes) -> Content:
-    def read(offset: int) -> Iterator[bytes]:
-        return (data[start : start + trees.PIECE_SIZE] for start in range(offset, len(data), trees.PIECE_SIZE))
+    return Content(hashlib.sha256(data).hexdigest(), len(data), partial(in_pieces, data))
 
-    return Content(hashlib.sha256(data).hexdigest(), len(data), read)
+
+def in_pieces(data: bytes, offset: int) -> Iterator[bytes]:
+    return (data[start : start + trees.PIECE_SIZE] for start in range(offset, len(data), trees.PIECE_SIZE))
 
 
 async def put(connection: Connection, content: Content) -> str:

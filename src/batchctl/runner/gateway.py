@@ -13,15 +13,18 @@ _READ_SIZE = 1024 * 1024
 
 
 def exchange(
-    request: dict[str, object], data: bytes = b"", check: Callable[[], None] = lambda: None
+    request: dict[str, object],
+    data: bytes = b"",
+    check: Callable[[], None] = lambda: None,
+    path: str = protocol.TRANSFERS,
 ) -> tuple[dict[str, Any], bytes]:
-    """For a process that works in the runner's directory. Raises OSError if the request should be sent again.
+    """The default path is for a process in the runner's directory. Raises OSError if the request should be sent again.
 
     It waits for the reply for as long as `check` raises nothing.
     """
     header = json_lines.encode(request)
     with socket.socket(socket.AF_UNIX) as peer:
-        peer.connect(protocol.TRANSFERS)
+        peer.connect(path)
         peer.sendall(FRAME.pack(len(header), len(data)) + header)
         peer.sendall(data)
         peer.settimeout(RETRY_DELAY)

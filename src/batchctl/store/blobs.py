@@ -174,6 +174,11 @@ class BlobTables:
                 self._run(update(blobs).where(_these(one, hashes)).values(check_at=0))
         return len(rows) == STEP
 
+    def let_go(self, owner: str, holder: str, hashes: Collection[str]) -> None:
+        with self._begin():
+            self._run(delete(blob_holds).where(blob_holds.c.holder == holder, blob_holds.c.hash.in_(hashes)))
+            self._run(update(blobs).where(_these(owner, hashes)).values(check_at=0))
+
     def check_soon(self, hashes: Collection[str]) -> None:
         """For those that deleted jobs named."""
         with self._begin():

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from batchctl import os_users, trees
-from batchctl.app.blobs import Blobs, owner_of
+from batchctl.app.blobs import Blobs, calls_of, owner_of, pieces_of
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers, end_of
@@ -101,6 +101,9 @@ class Transfers:
                 return await self._uploaded_input(asker.spec.input_tree, path), b""
             case {"type": "read", "ranges": list(ranges)} if len(ranges) <= MOST_RANGES:
                 return {}, await self._read(asker, list(map(tuple, ranges)))
+            case {"type": "store", "sha256": str(digest)} if asker.job.is_internal:
+                await self._blobs.write_from(asker.owner, pieces_of(digest, len(data), [data]), calls_of(asker.job.id))
+                return {}, b""
             case {"type": "verify", "sha256": str(digest)}:
                 self._blobs.sizes(asker.owner, [digest])
                 await self._blobs.verify(digest)
