@@ -172,7 +172,8 @@ class Slots:
         allocation.sent.update(attempt_ids)
         batches = [assignments]
         if launch["is_gang"]:
-            batches = [[one] for one in gangs.introduce(assignments, [node.address for node in allocation.nodes], port)]
+            hosts = [node.address for node in allocation.nodes]
+            batches = [[one] for one in gangs.introduce(launch, assignments, hosts, port)]
         if launch.get("probe"):
             host = {HOST_VARIABLE: allocation.nodes[0].address}
             batches = [[replace(one, identity=one.identity | host) for one in assignments]]
