@@ -27,10 +27,9 @@ def test_a_script_that_writes_one_for_slurm_is_not_warned_about(cli):
     assert cli("submit", "--dry-run", "-c", f"cat > job.sh <<END\n{SCRIPT}END").stderr == ""
 
 
-def test_a_script_given_as_a_job_file_is_refused_with_its_sbatch_lines(cli, script):
-    message = cli.shell(f"{DRY_RUN} -f job.sh", code=125).stderr
-    assert "--time=10 --gres=gpu:1" in message
-    assert "job.sh, line 1: is a script, not a job file" in message
+def test_a_script_given_as_a_job_file_has_its_sbatch_lines_honoured(cli, script):
+    shown = cli.shell(f"{DRY_RUN} -f job.sh")
+    assert ("timeout: 10m" in shown.stdout, "#SBATCH" in shown.stderr) == (True, False)
 
 
 @pytest.mark.parametrize(
