@@ -1,0 +1,67 @@
+"""`batchctl.v1.ExecutorService`."""
+
+from collections.abc import AsyncIterator
+
+from msgspec.structs import replace
+
+from batchctl.api.auth import Call, for_writers
+from batchctl.api.job_service import submission_from
+from batchctl.api.records import TASK_STATES, failure_to
+from batchctl.app.app import App
+from batchctl.core.controllers import pools
+from batchctl.errors import Invalid
+from batchctl.spec import checks
+from batchctl.spec.wire import DEFAULTS, pool_from, spec_from
+from batchctl.store.calls import Chunk
+from batchctl.v1 import executor_service_pb2 as pb
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ExecutorService"]
+_FOR_CALLS = ("name", "labels", "pool", "timeout", "retries", "lost_retries", "retry_delay", "max_retry_delay")
+_CLIENT_TIMEOUT, _LONGEST_CLIENT_TIMEOUT = 10.0, 7 * 24 * 3600
+
+
+class ExecutorService:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._executors = app.executors
+
+    @for_writers
+    async def CreateExecutor(self, request: pb.CreateExecutorRequest, call: Call) -> pb.CreateExecutorResponse:
+        for field, _ in request.job.ListFields():
+            if field.name not in _FOR_CALLS:
+                raise Invalid(f"job.{field.name}", "is not an option of an executor's calls. Leave it out.")
+        allowed, timeout = self._app.settings.spec_limits, request.client_timeout
+        checks.check_range("client_timeout", timeout.ToMilliseconds() // 1000, 0, _LONGEST_CLIENT_TIMEOUT)
+        rules, worker = pool_from(request.pool.spec, allowed)
+        rules = replace(rules, client_timeout=timeout.ToMilliseconds() / 1000 or _CLIENT_TIMEOUT)
+        spec = pools.spec_of_workers(worker, request.pool.spec.size)
+        workers = replace(submission_from(request.pool, spec, call.by.user), pool=rules)
+        job_id, size = await self._executors.create(workers, spec_from(request.job, DEFAULTS, allowed), call.by)
+        warnings = self._app.submissions.warnings(spec, is_worker=True)
+        return pb.CreateExecutorResponse(job_id=job_id, size=size, warnings=warnings)
+
+    @for_writers
+    async def AddCalls(self, request: pb.AddCallsRequest, call: Call) -> pb.AddCallsResponse:
+        chunk = Chunk(request.first_index, list(request.calls))
+        await self._executors.add(
+            request.job_id, chunk, list(request.held_blobs), list(request.released_blobs), call.by
+        )
+        return pb.AddCallsResponse()
+
+    @for_writers
+    async def WatchCalls(self, request: pb.WatchCallsRequest, call: Call) -> AsyncIterator[pb.WatchCallsResponse]:
+        async for statuses in self._executors.watch(request.job_id, request.first_index, call.by):
+            reply = pb.WatchCallsResponse()
+            for index, state, result, failure in statuses:
+                reply.calls.add(index=index, state=TASK_STATES[state], result=result, failure=failure_to(failure))
+            yield reply
+
+    @for_writers
+    async def CancelCalls(self, request: pb.CancelCallsRequest, call: Call) -> pb.CancelCallsResponse:
+        cancelled = await self._executors.cancel(request.job_id, list(request.indexes), call.by)
+        return pb.CancelCallsResponse(cancelled_indexes=cancelled)
+
+    @for_writers
+    async def DeleteExecutor(self, request: pb.DeleteExecutorRequest, call: Call) -> pb.DeleteExecutorResponse:
+        await self._executors.delete(request.job_id, call.by)
+        return pb.DeleteExecutorResponse()

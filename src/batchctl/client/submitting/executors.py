@@ -1,0 +1,84 @@
+"""Prepares the pool of an executor, with the code that its workers need: ours, cloudpickle, and the user's modules."""
+
+import base64
+import io
+import os
+import shlex
+import site
+import sys
+import sysconfig
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import cloudpickle
+
+import batchctl
+from batchctl.functions import CODE_VARIABLE, pickles
+
+_OUR_FILES = (
+    *("__init__.py", "worker.py", "functions/__init__.py", "functions/pickles.py", "functions/worker.py"),
+    *("runner/__init__.py", "runner/gateway.py", "runner/json_lines.py", "runner/protocol.py"),
+)
+_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+# Any Python can run this as far as its check. A function is pickled as bytecode, which changes with each minor version.
+_BOOTSTRAP = f"""\
+import base64, os, sys
+version = "%d.%d" % sys.version_info[:2]
+if version != "{_VERSION}":
+    sys.exit("the client has Python {_VERSION} and the worker has Python %s, at %s. Functions travel only between equal "
+             "versions. Give the path of a Python {_VERSION} on the worker as `python`." % (version, sys.executable))
+code = os.memfd_create("batchctl")
+os.write(code, base64.b64decode(os.environ.pop("{CODE_VARIABLE}")))
+sys.path.insert(0, "/proc/self/fd/%d" % code)
+from batchctl.functions.worker import main
+main()
+"""
+
+
+def command_of_workers(python: str | None) -> str:
+    """Without `python` it is this one, if the node has it under the same path."""
+    choices = [python] if python else [sys.executable, f"python{_VERSION}", "python3"]
+    found = " || ".join([*(f"command -v {shlex.quote(one)}" for one in choices), f"echo {shlex.quote(choices[-1])}"])
+    return f'exec "$({found})" -c {shlex.quote(_BOOTSTRAP)}'
+
+
+@cache
+def code_of_workers() -> str:
+    ours = Path(batchctl.__file__).parent
+    files = {f"batchctl/{name}": ours / name for name in _OUR_FILES}
+    files |= {f"cloudpickle/{path.name}": path for path in Path(cloudpickle.__file__).parent.glob("*.py")}
+    return base64.b64encode(_zipped(files.items())).decode()
+
+
+def setup_of_workers(initializer: object, arguments: tuple[object, ...], *, is_local: bool) -> bytes:
+    """A worker on this machine imports the user's modules in place. One that cannot see them has a copy."""
+    paths = sysconfig.get_paths()
+    installed = (paths["stdlib"], paths["platstdlib"], site.getusersitepackages(), *site.getsitepackages())
+    own = [path for path in map(os.path.abspath, sys.path) if not any(map(Path(path).is_relative_to, installed))]
+    modules = {name: path for directory in reversed(own) for name, path in _modules_in(Path(directory), "")}
+    return pickles.dumps((own if is_local else [], _zipped(modules.items()), pickles.dumps((initializer, arguments))))
+
+
+def _modules_in(directory: Path, package: str) -> Iterator[tuple[str, Path]]:
+    """A directory with no __init__.py may be a huge one of data, and counts only if it has been imported."""
+    with suppress(OSError), os.scandir(directory) as entries:
+        for entry in entries:
+            name = package + entry.name
+            if name.endswith(".py") and entry.is_file() and os.access(entry, os.R_OK):
+                yield name, Path(entry)
+            elif entry.name.isidentifier() and name != "batchctl" and entry.is_dir():
+                is_imported = hasattr(sys.modules.get(name.replace("/", ".")), "__path__")
+                if is_imported or (os.path.exists(f"{entry.path}/__init__.py") and not entry.is_symlink()):
+                    yield f"{name}/", Path(entry)
+                    yield from _modules_in(Path(entry), f"{name}/")
+
+
+def _zipped(files: Iterable[tuple[str, Path]]) -> bytes:
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for name, path in files:
+            if name.removesuffix(".py").replace("/", "_").isidentifier():
+                archive.write(path, name)
+    return data.getvalue()
