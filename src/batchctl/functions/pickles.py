@@ -7,10 +7,12 @@ The reference of a small pickle is that pickle in Base64. A large one is cut int
 import base64
 import hashlib
 import io
+import marshal
 import pickle
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -20,6 +22,7 @@ SALT_SIZE = 16
 LARGEST_INLINE = 32 * 1024  # A task's result can have 64 KiB.
 _PIECE_SIZE = 4 * 1024 * 1024 - SALT_SIZE  # A worker can move 4 MiB in one request.
 _LARGEST = 3 * 1024**3  # The reference of a larger one would not fit in a result.
+_MARSHAL_VERSION = 2  # With a later one, equal code can give different bytes, and a worker would load it again.
 _FROM_CLIENT: WeakSet[type] = WeakSet()  # in a worker: its copies of the classes of the client's script
 
 
@@ -47,6 +50,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     classes: tuple[type, ...] = ()
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
         if isinstance(value, type) and value.__module__ == "__main__":
             # Sent back by value, it would replace the methods of the client's own class with copies.
             if value in _FROM_CLIENT:

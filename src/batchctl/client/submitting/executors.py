@@ -1,5 +1,6 @@
 """Prepares the pool of an executor, with the code that its workers need: ours, cloudpickle, and the user's modules."""
 
+import ast
 import base64
 import io
 import os
@@ -18,10 +19,6 @@ import cloudpickle
 import batchctl
 from batchctl.functions import CODE_VARIABLE, pickles
 
-_OUR_FILES = (
-    *("__init__.py", "worker.py", "functions/__init__.py", "functions/pickles.py", "functions/worker.py"),
-    *("runner/__init__.py", "runner/gateway.py", "runner/json_lines.py", "runner/protocol.py"),
-)
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Any Python can run this as far as its check. A function is pickled as bytecode, which changes with each minor version.
 _BOOTSTRAP = f"""\
@@ -47,10 +44,21 @@ def command_of_workers(python: str | None) -> str:
 
 @cache
 def code_of_workers() -> str:
-    ours = Path(batchctl.__file__).parent
-    files = {f"batchctl/{name}": ours / name for name in _OUR_FILES}
-    files |= {f"cloudpickle/{path.name}": path for path in Path(cloudpickle.__file__).parent.glob("*.py")}
+    files = {f"cloudpickle/{path.name}": path for path in Path(cloudpickle.__file__).parent.glob("*.py")}
+    _add_with_imports("batchctl.functions.worker", files)
     return base64.b64encode(_zipped(files.items())).decode()
+
+
+def _add_with_imports(module: str, files: dict[str, Path]) -> None:
+    top, stem = Path(batchctl.__file__).parent.parent, module.replace(".", "/")
+    for name in (f"{stem}.py", f"{stem}/__init__.py"):
+        if name not in files and module.partition(".")[0] == "batchctl" and (top / name).exists():
+            files[name] = top / name
+            _add_with_imports(module.rpartition(".")[0], files)
+            for line in ast.parse(files[name].read_bytes()).body:
+                if isinstance(line, ast.ImportFrom) and line.module:
+                    for imported in (line.module, *(f"{line.module}.{one.name}" for one in line.names)):
+                        _add_with_imports(imported, files)
 
 
 def setup_of_workers(initializer: object, arguments: tuple[object, ...], *, is_local: bool) -> bytes:
