@@ -5,13 +5,13 @@ import base64
 import io
 import os
 import shlex
-import site
 import sys
 import sysconfig
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import cloudpickle
@@ -19,6 +19,7 @@ import cloudpickle
 import batchctl
 from batchctl.functions import CODE_VARIABLE, pickles
 
+_MOST_MODULES = 300  # of one directory. Too high slows the start of every executor in a large repository.
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Any Python can run this as far as its check. A function is pickled as bytecode, which changes with each minor version.
 _BOOTSTRAP = f"""\
@@ -63,11 +64,24 @@ def _add_with_imports(module: str, files: dict[str, Path]) -> None:
 
 def setup_of_workers(initializer: object, arguments: tuple[object, ...], *, is_local: bool) -> bytes:
     """A worker on this machine imports the user's modules in place. One that cannot see them has a copy."""
-    paths = sysconfig.get_paths()
-    installed = (paths["stdlib"], paths["platstdlib"], site.getusersitepackages(), *site.getsitepackages())
-    own = [path for path in map(os.path.abspath, sys.path) if not any(map(Path(path).is_relative_to, installed))]
-    modules = {name: path for directory in reversed(own) for name, path in _modules_in(Path(directory), "")}
-    return pickles.dumps((own if is_local else [], _zipped(modules.items()), pickles.dumps((initializer, arguments))))
+    own = [path for path in map(Path, map(os.path.abspath, sys.path)) if not _is_installed(path)]
+    modules = {name: path for directory in reversed(own) for name, path in _modules_to_send(directory)}
+    paths = list(map(str, own)) if is_local else []
+    return pickles.dumps((paths, _zipped(modules.items()), pickles.dumps((initializer, arguments))))
+
+
+def _is_installed(path: Path) -> bool:
+    return path.is_relative_to(sysconfig.get_path("stdlib")) or bool({"site-packages", "dist-packages"} & {*path.parts})
+
+
+def _modules_to_send(directory: Path) -> list[tuple[str, Path]]:
+    """Those that have been imported, and the others too unless they are many."""
+    found = list(islice(_modules_in(directory, ""), _MOST_MODULES + 1))
+    if len(found) > _MOST_MODULES:
+        names = (name.replace(".", "/") for name in list(sys.modules) if name.partition(".")[0] != "batchctl")
+        files = (name + ending for name in names for ending in (".py", "/", "/__init__.py"))
+        return [(file, directory / file) for file in files if os.path.exists(f"{directory}/{file}")]
+    return found
 
 
 def _modules_in(directory: Path, package: str) -> Iterator[tuple[str, Path]]:
