@@ -17,9 +17,8 @@ def client(server, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def pool(local_server):
     """Tests share it, so they must leave no call behind."""
-    with batchctl.Client(home=local_server.home, start_server=False) as client:
-        with batchctl.Executor(2, client=client) as pool:
-            yield pool
+    with batchctl.Executor(2, client=batchctl.Client(home=local_server.home, start_server=False)) as pool:
+        yield pool
 
 
 @pytest.fixture

@@ -130,7 +130,7 @@ def test_what_cannot_be_pickled_or_unpickled_fails_its_call_alone(pool):
 
 def test_a_worker_that_dies_fails_that_call_alone(pool):
     calls = [pool.submit(os._exit, 9) if n == 50 else pool.submit(abs, n) for n in range(100)]
-    with pytest.raises(batchctl.CallFailed, match="its worker exited .*9"):
+    with pytest.raises(batchctl.CallFailed, match=r"its worker exited .*9"):
         calls.pop(50).result()
     assert [one.result() for one in calls] == [n for n in range(100) if n != 50]
 
@@ -172,7 +172,7 @@ def test_shutdown_can_cancel_what_waits_and_then_refuses_calls(client, gate):
 
 def test_an_initializer_that_fails_breaks_the_executor(client):
     with batchctl.Executor(1, client=client, initializer=int, initargs=["x"]) as pool:
-        with pytest.raises(futures.BrokenExecutor, match="initializer.*invalid literal") as raised:
+        with pytest.raises(futures.BrokenExecutor, match=r"initializer.*invalid literal") as raised:
             pool.submit(abs, 1).result()
         assert type(raised.value.__cause__) is ValueError
         with pytest.raises(futures.BrokenExecutor):

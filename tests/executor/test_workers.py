@@ -71,8 +71,9 @@ def test_another_python_on_the_worker_gets_a_clear_error(client, tmp_path):
     )
     python.chmod(0o755)
     with batchctl.Executor(1, client=client, python=python) as pool:
-        with pytest.raises(futures.BrokenExecutor, match=r"the worker has Python 3\.4, at .* as `python`"):
-            pool.submit(abs, 1).result()
+        call = pool.submit(abs, 1)
+    with pytest.raises(futures.BrokenExecutor, match=r"the worker has Python 3\.4, at .* as `python`"):
+        call.result()
 
 
 def test_it_has_as_many_workers_as_fit_and_refuses_a_worker_that_does_not(client):

@@ -1,7 +1,7 @@
 """Pickles what travels between a client and its workers, and refers to it by a short text.
 
 The reference of a small pickle is that pickle in Base64. A large one is cut into blobs, and its reference is
-`@SIZE,HASH,HASH...`. Each blob ends in a salt, so that nobody else has the same and its sender alone decides when it goes.
+`@SIZE,HASH,HASH...`. Each blob ends in a salt, so that nobody else has it and its sender alone can release it.
 """
 
 import base64

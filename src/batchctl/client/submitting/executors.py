@@ -26,8 +26,8 @@ _BOOTSTRAP = f"""\
 import base64, os, sys
 version = "%d.%d" % sys.version_info[:2]
 if version != "{_VERSION}":
-    sys.exit("the client has Python {_VERSION} and the worker has Python %s, at %s. Functions travel only between equal "
-             "versions. Give the path of a Python {_VERSION} on the worker as `python`." % (version, sys.executable))
+    sys.exit("the client has Python {_VERSION} and the worker has Python %s, at %s. Functions need the same on both. "
+             "Give the path of a Python {_VERSION} on the worker as `python`." % (version, sys.executable))
 code = os.memfd_create("batchctl")
 os.write(code, base64.b64decode(os.environ.pop("{CODE_VARIABLE}")))
 sys.path.insert(0, "/proc/self/fd/%d" % code)
