@@ -13,8 +13,10 @@ __all__ = [
     "AsyncScheduleHandle",
     "AsyncServiceHandle",
     "BatchctlError",
+    "CallFailed",
     "Client",
     "Denied",
+    "Executor",
     "InvalidRequest",
     "JobFailed",
     "JobHandle",
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     )
     from batchctl.client.errors import (
         BatchctlError,
+        CallFailed,
         Denied,
         InvalidRequest,
         JobFailed,
@@ -55,6 +58,7 @@ if TYPE_CHECKING:
         NotReady,
         Unavailable,
     )
+    from batchctl.client.executor import Executor
     from batchctl.client.jobs import AsyncJobHandle
     from batchctl.client.pipelines import AsyncPipelineHandle
     from batchctl.client.pools import AsyncPoolHandle
@@ -66,7 +70,7 @@ else:
 
     def __getattr__(name):
         # Loaded on first use: the runner imports this package too, and must not load gRPC.
-        for module in ("errors", "wire.endpoint", "asynchronous", "blocking") if name in __all__ else ():
+        for module in ("errors", "wire.endpoint", "asynchronous", "blocking", "executor") if name in __all__ else ():
             if found := getattr(importlib.import_module(f"batchctl.client.{module}"), name, None):
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

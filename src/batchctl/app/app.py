@@ -17,6 +17,7 @@ from batchctl.app.config.settings import Settings
 from batchctl.app.cpu_weights import CpuWeights
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
+from batchctl.app.executors import CLIENTS, Executors
 from batchctl.app.jobs.artifact_blobs import COLLECTED, ArtifactBlobs
 from batchctl.app.jobs.artifacts import Artifacts
 from batchctl.app.jobs.exec_groups import ExecGroups
@@ -76,6 +77,7 @@ class App:
     outputs: Outputs
     pipelines: Pipelines
     pools: Pools
+    executors: Executors
     schedules: Schedules
     services: Services
     nodes: Nodes
@@ -173,6 +175,9 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     expansions = Expansions(commits, committed, watchers, settings)
     jobs = Jobs(store, committed, commits, watchers, submissions, sweeper)
     replicas = Replicas(commits, store.reader, watchers, logs, engine)
+    pools = Pools(submissions, commits, committed, sweeper, replicas)
+    executors = Executors(submissions, pools, blobs, store, commits, committed, watchers)
+    commits.observers.append(executors.on_commit)
     sampling = Sampling(commits, engine)
     tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
     stopping = asyncio.Event()
@@ -188,7 +193,8 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         blobs=blobs,
         outputs=outputs,
         pipelines=Pipelines(submissions, jobs, commits, committed),
-        pools=Pools(submissions, commits, committed, sweeper, replicas),
+        pools=pools,
+        executors=executors,
         services=Services(submissions, commits, committed, sweeper, replicas),
         schedules=Schedules(home, submissions, commits, committed, store.reader, sweeper),
         nodes=Nodes(commits, sampling),
@@ -211,6 +217,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     )
     return app, [
         duties.Duty("the listing of inputs", expansions.start_due, EXPANDABLE),
+        duties.Duty("the removal of abandoned executors", executors.delete_abandoned, CLIENTS),
         duties.Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS),
         duties.Duty("the removal of unused blobs", blobs.clean_up, BLOBS_ADDED, min_interval=1.0),
         duties.Duty("the move of artifacts into blobs", artifact_blobs.move_all, COLLECTED),

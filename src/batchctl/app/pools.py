@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from batchctl.app import visibility
 from batchctl.app.commits.committed import Committed
@@ -51,10 +51,15 @@ class Pools:
         await self._commits.apply(lambda state, now: pools.on_resize(state, name, size, by, now), by)
 
     async def remove(self, name: str, by: Principal) -> None:
+        await self.remove_with(lambda state, now: pools.on_remove(state, name, by, now), by)
+
+    async def remove_with(self, change: Callable[[State, float], int | None], by: Principal | None) -> None:
+        """`change` returns the id of the workers' job, if it has removed a pool."""
+
         async def remove_and_sweep() -> None:
-            job_id = await self._commits.apply(lambda state, now: pools.on_remove(state, name, by, now), by)
-            await self._replicas.until_gone(job_id)
-            await self._sweeper.wait_for_sweep()
+            if job_id := await self._commits.apply(change, by):
+                await self._replicas.until_gone(job_id)
+                await self._sweeper.wait_for_sweep()
 
         await asyncio.shield(remove_and_sweep())
 

@@ -56,6 +56,10 @@ class Unreachable(Retriable):
     """No server answered."""
 
 
+class CallFailed(BatchctlError):
+    """An executor's call ended with no exception of its own to show, as when its worker died or it timed out."""
+
+
 class _AboutJob(BatchctlError):
     def __init__(self, message: str, job: "Job") -> None:
         super().__init__(message)

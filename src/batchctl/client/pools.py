@@ -14,6 +14,17 @@ from batchctl.v1 import pool_service_pb2 as pb
 async def create(
     connection: Connection, name: str, command: Sequence[Text] | None, size: int, options: PoolOptions
 ) -> pb.Pool:
+    request = await prepare(connection, name, command, size, options)
+    reply = await connection.call(lambda stubs: stubs.pools.CreatePool, request)
+    for warning in reply.warnings:
+        logger.warning("%s", warning)
+    return reply.pool
+
+
+async def prepare(
+    connection: Connection, name: str, command: Sequence[Text] | None, size: int, options: PoolOptions
+) -> pb.CreatePoolRequest:
+    """It also sends the workers' upload."""
     submission.check_names(options, PoolOptions.__annotations__)
     of_workers: Any = {key: value for key, value in options.items() if key in JobOptions.__annotations__}
     prepared = submission.prepare(command, of_workers, is_local=await connection.is_local())
@@ -29,10 +40,7 @@ async def create(
             with values.field(key):
                 request.spec.MergeFrom(pb.PoolSpec(**{key: specs.value_to(key, value)}))
     await inheritance.ensure_rlimits(connection, job.inheritance)
-    reply = await connection.call(lambda stubs: stubs.pools.CreatePool, request)
-    for warning in reply.warnings:
-        logger.warning("%s", warning)
-    return reply.pool
+    return request
 
 
 class AsyncPoolHandle:

@@ -72,6 +72,8 @@ def on_report(state: State, report: Report, now: float) -> None:
 def _on_started(state: State, live: LiveJob, attempt: Attempt, report: Started, now: float) -> None:
     if attempt.state is TaskState.RUNNING:
         return
+    if attempt.stop_reason and attempt.stop_reason is StopReason.WITHDRAWN:
+        attempt = replace(attempt, stopped_at=None, stop_reason=None)
     set_up_at = None if live.job.policy.has_setup else report.time
     attempt = replace(attempt, state=TaskState.RUNNING, pid=report.pid, started_at=report.time, set_up_at=set_up_at)
     state.put_attempt(attempt)
@@ -113,7 +115,9 @@ def _on_adopted(state: State, live: LiveJob, attempt: Attempt, now: float) -> No
     # The server may have died between committing a change and acting on it.
     if attempt.slot:
         live.slots[attempt.slot].drain_order = None
-    if _is_unwanted(live, attempt) or attempt.stop_reason:
+    if attempt.stop_reason is StopReason.WITHDRAWN and not live.job.is_stopping:
+        state.decision.orders.append(Recall(attempt.id))
+    elif _is_unwanted(live, attempt) or attempt.stop_reason:
         state.decision.orders.append(Stop(attempt.id))
     elif live.job.policy.held and not live.job.policy.is_gang:
         state.decision.orders.append(Recall(attempt.id))
@@ -167,7 +171,9 @@ def _store(state: State, live: LiveJob, attempt: Attempt, successor: Attempt | N
 
     state.put_attempt(attempt)
     state.emit_task_event(_END_EVENTS[attempt.state], attempt, now)
-    if live.job.total == 1 or (live.job.policy.leader_only and not attempt.id.task_index):
+    if (live.job.total == 1 and not live.job.policy.is_open) or (
+        live.job.policy.leader_only and not attempt.id.task_index
+    ):
         state.put_job(replace(live.job, exit_code=attempt.shell_exit_code))
     if attempt.failure and attempt.state is TaskState.FAILED and not live.job.is_stopping:
         _on_task_failed(state, live, attempt.id.task_index, attempt.failure, now)

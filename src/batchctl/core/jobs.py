@@ -189,7 +189,7 @@ def on_cancel_task(state: State, job: Job, index: int, by: Principal, now: float
     live = state.live.get(job.id)
     if live is None or job.is_stopping:
         return
-    if job.total == 1 or job.policy.is_gang:
+    if (job.total == 1 and not job.policy.is_open) or job.policy.is_gang:
         stop(state, live, None, now)
     elif attempt := live.on_nodes.get(index):
         attempt = replace(attempt, stopped_at=attempt.stopped_at or now, stop_reason=StopReason.CANCELLED)
@@ -275,6 +275,8 @@ def cancel_attempt(state: State, attempt: Attempt, now: float) -> None:
 
 
 def end_if_done(state: State, live: LiveJob, end_time: float, now: float) -> None:
+    if live.job.policy.is_open and not live.job.is_stopping:
+        return
     if not live.job.unfinished and not live.job.state.is_final:
         job = _final(live.job, end_time)
         state.put_job(job)

@@ -118,7 +118,7 @@ class LiveJob:
 
     @property
     def has_fresh_tasks(self) -> bool:
-        return self.job.next_task < self.indexes.stop
+        return self.job.next_task < self.indexes.stop and self.job.total > 0
 
     @property
     def same_named_ahead(self) -> int | None:
@@ -207,7 +207,9 @@ class LiveJob:
 
     def is_fresh(self, index: int) -> bool:
         """Whether the job has that task, and it has no attempt yet."""
-        return index >= self.job.next_task and index not in self.skipped and index in self.indexes
+        return (
+            self.has_fresh_tasks and index >= self.job.next_task and index not in self.skipped and index in self.indexes
+        )
 
     def begun(self, only: int | None) -> list[Attempt]:
         """The attempts that may be running, or that of one task."""

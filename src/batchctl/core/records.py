@@ -171,6 +171,7 @@ class StopReason(StrEnum):
     PREEMPTED = auto()
     REQUEUED = auto()
     RETIRED = auto()  # It is a replica that its job's controller no longer needs.
+    WITHDRAWN = auto()  # It is cancelled only if it has not begun.
 
 
 class Attempt(Struct, frozen=True):

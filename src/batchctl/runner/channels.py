@@ -156,6 +156,11 @@ class Channel:
             self._is_backed_up = bool(self._unsent)
             self._reactor.watch_writable(self._socket.fileno(), self._is_backed_up)
 
+    def send_descriptor(self, data: bytes, fd: int) -> None:
+        """For a child that waits for it, and so has left room in the socket."""
+        with suppress(ConnectionError):
+            socket.send_fds(self._socket, [data], [fd])
+
     def finish_sending(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)

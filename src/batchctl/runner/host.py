@@ -18,6 +18,7 @@ from batchctl.runner.spawn import Spawner
 class Host(NamedTuple):
     name: str
     directory: str
+    socket_directory: int  # a descriptor, as the runner's user may be unable to follow its path
     reactor: Reactor  # the attempt's own
     journal: Journal
     backlog: Backlog

@@ -166,6 +166,8 @@ class Worker(Attempt):
             self._end_task(task)
         elif task and word == b"result":
             results.take(rest, task.outcome)
+        elif line == b"transfers" and not self._is_asking:  # An executor's worker moves its large pickles itself.
+            self._channel.send_descriptor(self.id.encode(), self._host.socket_directory)
         elif line == b"next" and not task and not self._is_asking:
             self._on_asking()
         elif line:

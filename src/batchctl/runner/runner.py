@@ -79,6 +79,7 @@ class Runner:
         self._host = Host(
             name=os.path.basename(directory),
             directory=directory,
+            socket_directory=socket_directory,
             reactor=self._reactor,
             journal=self._journal,
             backlog=self._backlog,

@@ -191,6 +191,7 @@ class PoolRules(Struct, frozen=True):
     recycle_after: int = 0  # tasks; 0 is never
     model_id: str = ""
     build_id: str = ""
+    client_timeout: float | None = None  # set for an executor's pool, which is removed when its client has gone
 
 
 class ServiceRules(Struct, frozen=True):
@@ -253,6 +254,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     placement: Placement | None = None
     max_per_node: int | None = None
     pool: str = ""  # whose workers do its tasks
+    is_open: bool = False  # It may gain tasks, and so does not end with its last. See `core.executors`.
     needs: tuple[str, ...] = ()  # the names of services
     membership: Membership | None = None
     notify: tuple[str, ...] = ()  # the names of notifiers
@@ -325,6 +327,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     # The lists that have an entry for each task are stored separately, under these hashes.
     inputs: str | None = None
     task_env: str | None = None
+    calls: str = ""  # names the list of an executor's calls, which grows and so has no hash
     snapshot: str | None = None  # the hash of the working directory's snapshot, if it is copied to the nodes
     # The hashes of the trees that the submitter has sent.
     workdir_tree: str = ""

@@ -26,7 +26,7 @@ from batchctl.core.records import (
 from batchctl.core.state import LiveRecords
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import Inheritance, JobSpec, Submission
-from batchctl.store import lists, rows
+from batchctl.store import calls, lists, rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.deleted_jobs import REQUESTER, TITLE, DeletedJobs
 from batchctl.store.prepared import Query
@@ -251,6 +251,12 @@ class Reader:
 
     def list_chunk(self, digest: str, number: int) -> list[str] | None:
         return next((lists.unpack(row.content) for row in self._all(_LIST_CHUNK, hash=digest, number=number)), None)
+
+    def calls_with(self, key: str, index: int) -> calls.Chunk:
+        return calls.chunk_with(self._connections, key, index)
+
+    def call_statuses(self, job_id: int, indexes: Sequence[int]) -> list[calls.Status]:
+        return calls.statuses(self._connections, job_id, indexes)
 
     def snapshot(self, digest: str) -> bytes:
         chunks = select(list_chunks.c.content).where(list_chunks.c.hash == digest).order_by(list_chunks.c.number)

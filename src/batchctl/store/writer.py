@@ -183,7 +183,7 @@ def _spec_writes(decision: Decision) -> _Writes:
     labelled, used, awaited = [], [], []
     for job_id, spec in specs.items():
         labelled += [{"job_id": job_id, "key": key, "value": value} for key, value in spec.labels.items()]
-        hashes = {spec.inputs, spec.task_env, spec.snapshot, spec.workdir_tree, spec.input_tree}
+        hashes = {spec.inputs, spec.task_env, spec.calls, spec.snapshot, spec.workdir_tree, spec.input_tree}
         used += [{"job_id": job_id, "hash": digest} for digest in hashes if digest]
         awaited += [{"job_id": job_id, "other_id": other} for other in {one.job_id for one in spec.policy.after}]
     yield _INSERT_LABEL, labelled

@@ -10,6 +10,7 @@ from batchctl.core.decision import Decision
 from batchctl.core.records import Job
 from batchctl.errors import NotFound, unknown_job, unknown_task
 from batchctl.spec.spec import Submission
+from batchctl.store.calls import Chunk
 from batchctl.store.lists import CHUNK_LENGTH
 from batchctl.store.reader import Reader
 
@@ -39,6 +40,7 @@ class Committed:
         self._jobs: _Cache[int, Job] = _Cache(most=20_000)
         self._submissions: _Cache[int, Submission] = _Cache(most=32)  # One can be megabytes.
         self._chunks: _Cache[tuple[str, int], list[str]] = _Cache(most=32)
+        self._calls: _Cache[str, Chunk] = _Cache(most=32)  # the last that was read of each list
         self._in_progress = Decision()
         self._jobs_in_progress: set[int] = set()
         self._submissions_in_progress: dict[int, Submission] = {}
@@ -101,6 +103,11 @@ class Committed:
         if index is not None and index not in indexes:
             raise unknown_task(job_id, index)
         return indexes.start if index is None else index
+
+    def call(self, key: str, index: int) -> str:
+        if not ((chunk := self._calls.get(key)) and 0 <= index - chunk.start < len(chunk.calls)):
+            self._calls.keep(key, chunk := self._reader.calls_with(key, index))
+        return chunk.calls[index - chunk.start]
 
     def list_entry(self, digest: str, position: int) -> str:
         number, offset = divmod(position, CHUNK_LENGTH)

@@ -112,6 +112,8 @@ class Submissions:
         """The submission that runs an ended job again."""
         job = rerun.job
         old, subset = self._committed.submission(job.id), None
+        if old.spec.calls:
+            raise WrongState(f"job {job.id} has the calls of an executor. Submit them again in Python.", field="job_id")
         if not old.spec.has_work:
             raise WrongState(f"job {job.id} was never queued, so it has nothing to run. Add a new job.", field="job_id")
         if old.spec.policy.awaits_inputs or (rerun.is_whole and old.spec.is_listed_at_start):

@@ -163,6 +163,8 @@ class Launches:
             identity.update(zip(map(service_variable, spec.policy.needs), attempt.endpoints.split(), strict=True))
         if values.input is not None:
             identity["BATCH_INPUT"] = values.input
+        elif spec.calls:
+            identity["BATCH_INPUT"] = self._committed.call(spec.calls, index)
         log, output = self._logs.path_for_writing(attempt.id), task_values.output_of(spec, index, values)
         return Assignment(attempt.id, attempt.slot, values.env, identity, log, output)
 

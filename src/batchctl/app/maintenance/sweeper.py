@@ -10,7 +10,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from batchctl.app.blobs import Blobs, artifacts_of
+from batchctl.app.blobs import Blobs, artifacts_of, calls_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.core.decision import Decision
@@ -58,6 +58,7 @@ class Sweeper:
             while job_ids := self._retention.jobs_to_sweep(_JOBS_A_STEP):
                 await self.remove_logs(job_ids)
                 await self._blobs.release_outputs(job_ids)
+                await self._blobs.release(list(map(calls_of, job_ids)))
                 while await self._commits.write(self._pruner.sweep_attempts, job_ids):
                     pass
             while hashes := self._retention.hashes_to_sweep():

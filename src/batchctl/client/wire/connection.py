@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from batchctl.v1.blob_service_pb2_grpc import BlobServiceStub
     from batchctl.v1.exec_group_service_pb2_grpc import ExecGroupServiceStub
     from batchctl.v1.exec_service_pb2_grpc import ExecServiceStub
+    from batchctl.v1.executor_service_pb2_grpc import ExecutorServiceStub
     from batchctl.v1.job_service_pb2_grpc import JobServiceStub
     from batchctl.v1.limit_service_pb2_grpc import LimitServiceStub
     from batchctl.v1.node_service_pb2_grpc import NodeServiceStub
@@ -75,6 +76,7 @@ class Channel:
     artifacts: ArtifactServiceStub
     blobs: BlobServiceStub
     pools: PoolServiceStub
+    executors: ExecutorServiceStub
     schedules: ScheduleServiceStub
     services: ServiceServiceStub
     pipelines: PipelineServiceStub

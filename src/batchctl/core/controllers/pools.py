@@ -194,7 +194,7 @@ def on_create(state: State, submission: Submission, now: float) -> None:
         raise AlreadyExists(f"there is a pool {rules.name} already. Remove it, or choose another name.", field="name")
     if len(state.pools) >= limits.POOLS:
         raise Exhausted(f"there are {limits.POOLS} pools, which is the limit. Remove some with `batchctl pool rm`.")
-    _check_fits(state, submission.user, submission.spec.policy, size)
+    check_fits(state, submission.user, submission.spec.policy, size)
     state.limits.check(submission)
     job_id = add_replicated(state, JobKind.POOL, rules.name, submission, now)
     _declare(state, Pool(rules, size, job_id), PoolEventType.CREATED, "created", now)
@@ -206,15 +206,19 @@ def on_resize(state: State, name: str, size: int, by: Principal, now: float) -> 
     pool = state.pool(name)
     job = state.live[pool.job_id].job
     by.check_may_change(job)
-    _check_fits(state, job.user, job.policy, size)
+    check_fits(state, job.user, job.policy, size)
     _declare(state, Pool(pool.rules, size, job.id), PoolEventType.RESIZED, f"resized to {size:,}", now)
 
 
 def on_remove(state: State, name: str, by: Principal, now: float) -> int:
     """Returns the id of the workers' job, which is deleted once they have ended."""
     pool = state.pool(name)
-    workers = state.live[pool.job_id]
-    by.check_may_change(workers.job)
+    by.check_may_change(state.live[pool.job_id].job)
+    return remove(state, pool, now)
+
+
+def remove(state: State, pool: Pool, now: float) -> int:
+    name, workers = pool.name, state.live[pool.job_id]
     apply(state, FailJobsOfPool(name, Failure(FailureKind.POOL_DELETED, f"its pool, {name}, was removed")), now)
     state.decision.events.append(_event(PoolEventType.REMOVED, "removed", pool, workers.job, now, state.by))
     del state.pools[name]
@@ -235,7 +239,7 @@ def _declare(state: State, pool: Pool, event: PoolEventType, message: str, now: 
     state.touch(workers)
 
 
-def _check_fits(state: State, user: str, policy: Policy, size: int) -> None:
+def check_fits(state: State, user: str, policy: Policy, size: int) -> None:
     state.limits.check_fits(user, policy.shape, size, "the pool")
     all_at_once = replace(policy, is_gang=True, task_count=size)
     if refusal := state.ledger.refusal(all_at_once, are_nodes_fixed=state.cluster.is_fixed, noun="workers"):
