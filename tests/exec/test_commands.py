@@ -77,6 +77,10 @@ def test_without_the_option_a_read_fails_and_stdin_stays_unread(server):
     assert "exited with code 1. If it reads stdin, pass that on with `batchctl run --stdin`" in result.stderr
 
 
+def test_a_failure_for_another_reason_does_not_blame_stdin(server):
+    assert "stdin" not in server.cli("run", "-c", "echo no such model; exit 3", input="", code=3).stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_pipeline_that_is_ended_as_a_whole_fails_its_job(server, number):
     under = ["bash", "-c", '(echo half; exec sleep 600) | "$@"', "-"]

@@ -6,6 +6,7 @@ import itertools
 import os
 import queue
 import signal
+import sys
 
 import pytest
 
@@ -126,6 +127,15 @@ def test_an_error_in_the_input_is_raised(job):
 def test_a_program_that_is_missing_exits_as_in_a_shell(job):
     ending = job.exec(["no-such-program"]).wait()
     assert (ending.exit_code, "no program 'no-such-program'" in ending.message) == (127, True)
+
+
+def test_for_a_task_of_a_pool_it_runs_beside_the_worker(server, client, gate):
+    worker = f"import os, batchctl.worker\nfor task in batchctl.worker.tasks(): os.system({str(gate)!r})"
+    pool = client.create_pool("exec-pool", [sys.executable, "-c", worker], size=1, env={"COLOUR": "red"})
+    job = client.submit(pool=pool.name)
+    gate.wait_until_reached()
+    assert job.exec(["printenv", "COLOUR"]).read().stdout == b"red\n"
+    pool.delete()
 
 
 def test_a_task_that_waits_is_named(client):

@@ -1,6 +1,7 @@
-"""A service with jobs against it, which is updated and scaled meanwhile."""
+"""A service that is updated and scaled while a job uses it, and a job that gets its input from the client."""
 
 import sys
+import time
 from contextlib import suppress
 
 from batchctl import NotFound, NotReady
@@ -34,3 +35,17 @@ def service(load, chance):
         load.retry(made.delete)
     numbers = [path.name.partition("-")[0] for path in starts.iterdir()]
     assert len(numbers) == len(set(numbers)), f"a replica of {name} was started twice"
+
+
+def piped_input(load, chance):
+    """A task that loses or repeats a line, or sees an early end of its input, exits with an unplanned code."""
+    count = chance.randint(10, 50)
+
+    def lines():
+        for number in range(1, count + 1):
+            time.sleep(0.01)
+            yield b"%d\n" % number
+
+    job = load.submit(f'[ "$(cat)" = "$(seq {count})" ] || exit 9', stdin=True)
+    load.retry(lambda: job.attach(lines())).wait()
+    load.wait(job)

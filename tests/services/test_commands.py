@@ -41,6 +41,7 @@ def test_commands_create_update_and_remove_a_service(server, web_server):
     assert "service cli-web is READY" in status
     assert "replica 0 of revision 2: exited with code 3" in status
     assert service("logs", "cli-web").stdout == "listening\n"
+    assert service("exec", "cli-web", "--", "sh", "-c", "echo $BATCH_SERVICE; exit 4", code=4).stdout == "cli-web\n"
     assert "cli-web" in [one["name"] for one in json.loads(service("ls", "--json").stdout)["services"]]
     service("rm", "cli-web")
     refused = service("create", "cli-web", "--ready-http", "health", "-c", "true", code=125)
@@ -76,6 +77,8 @@ def test_skypilots_service_keeps_its_probe_replicas_and_port():
     assert "ignores max_replicas" in job.warnings[0]
     assert read(writer.write([job]))[0].service == service
     assert not read(SKYPILOT.replace("--port 8080", "--port $BATCH_PORT"))[0].service.port
+    [job] = read(SKYPILOT.replace("--port 8080", ""))
+    assert (job.service.port, "each replica gets its own in $BATCH_PORT" in job.warnings[-1]) == (0, True)
 
 
 @pytest.mark.parametrize(

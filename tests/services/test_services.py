@@ -7,7 +7,7 @@ import socket
 import pytest
 
 import batchctl
-from batchctl.v1 import event_pb2
+from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import service_service_pb2 as pb
 from harness.conditions import WAIT_TIMEOUT, is_alive, until
 from harness.server import cause_of
@@ -40,12 +40,16 @@ def test_job_waits_for_its_service_and_spreads_its_tasks(server, client, new_ser
 
 
 @pytest.mark.on_both_engines
-def test_exec_probe_runs_with_the_replicas_variables(server, new_service, tmp_path):
+def test_probe_and_exec_run_with_the_replicas_variables(server, new_service, tmp_path):
     line = 'test -e "$MARK" -a -n "$BATCH_PORT" || { echo no mark; exit 3; }'
     service = new_service(["sleep", "600"], ready_exec=line, env={"MARK": tmp_path / "mark"}, ready_failures=2)
     until(lambda: "exited with code 3" in service.get().wait_reason.message)
-    (tmp_path / "mark").touch()
-    service.wait(WAIT_TIMEOUT)
+    service.exec(["sh", "-c", 'touch "$MARK"']).wait()
+    [replica] = service.wait(WAIT_TIMEOUT).replicas
+    assert service.exec(["printenv", "BATCH_PORT"], 0).read().stdout.decode().strip() in replica.address
+    assert history_of(server, service).count("EXEC") == 2
+    with pytest.raises(batchctl.InvalidRequest, match="has no replica 5 running"):
+        service.exec(["true"], 5)
     (tmp_path / "mark").unlink()
     failure = until(lambda: service.get().last_failure.failure.message)
     assert failure.startswith("failed its probe 2 times in a row")
@@ -62,6 +66,24 @@ def test_no_task_starts_while_the_probe_fails(server, client, new_service, fetch
     (tmp_path / "sick").unlink()
     output_of(job)
     assert service.get().replicas[0].pid == replica.pid
+
+
+def test_short_tasks_that_were_sent_ahead_wait_for_the_next_replica(client, new_service, tmp_path):
+    gate, seen = tmp_path / "gate", tmp_path / "seen"
+    gate.touch()
+    service = new_service(env={"GATE": gate}, ready_tcp=True)
+    [old] = service.wait(WAIT_TIMEOUT).replicas
+    line = f"echo $BATCH_SERVICE_{service.name.upper()} >> {seen}"
+    job = client.submit(["sh", "-c", line], needs=service.name, array=100_000, max_parallel=1)
+    until(lambda: job.get().tasks.succeeded > 30)
+    gate.unlink()
+    os.kill(old.pid, signal.SIGKILL)
+    until(lambda: job.get().wait_reason.kind == job_pb2.WAIT_KIND_SERVICE and not job.get().tasks.running)
+    seen.write_text("")
+    gate.touch()
+    [new] = service.wait(WAIT_TIMEOUT).replicas
+    assert until(seen.read_text).split()[0] == new.address
+    job.cancel()
 
 
 def test_replica_that_dies_is_replaced_and_its_error_is_shown(server, new_service):
@@ -131,23 +153,14 @@ def test_removal_ends_the_replicas_and_fails_the_jobs(server, client, new_servic
         job.retry()
 
 
-def test_job_that_could_never_fit_beside_its_service_is_refused(client, new_service, tmp_path):
+@pytest.mark.on_both_engines
+def test_job_that_could_never_fit_beside_its_service_is_refused(server, client, new_service, tmp_path):
     service = new_service(cpus=20, replicas=2, env={"GATE": tmp_path / "never"})
     with pytest.raises(batchctl.InvalidRequest, match="could never fit beside 2 replicas"):
         client.submit("true", needs=service.name, cpus=25)
     client.submit("true", needs=service.name, cpus=24)
     with pytest.raises(batchctl.InvalidRequest, match="which needs it, could never fit"):
         service.scale(3)
-
-
-@pytest.mark.xdist_group("one Ray")
-@pytest.mark.parametrize("server", ["ray"], indirect=True)
-def test_where_nodes_may_join_such_a_job_waits_with_a_warning(server, client, new_service, caplog):
-    service = new_service(cpus=40)
-    service.wait(WAIT_TIMEOUT)
-    job = client.submit("true", needs=service.name, cpus=40)
-    assert "cannot hold the job beside 1 replica" in caplog.text
-    assert f"service {service.name} holds some" in server.why(job.id)[1]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ def test_a_service_and_its_probe_run_as_its_owner_and_serve_only_their_jobs(team
     try:
         refused = team.shell("bob", "batchctl submit --needs anns -- true", code=125)
         assert "service anns belongs to 'ann'" in refused.stderr
+        assert "Only they or an" in team.shell("bob", "batchctl service exec anns -- true", code=125).stderr
         team.cli("service", "restart", "anns")
         assert team.shell("ann", "batchctl service logs anns").stdout == "ann\n"
     finally:

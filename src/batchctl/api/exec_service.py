@@ -40,6 +40,7 @@ class ExecService:
 def _program_from(start: pb.ExecStart) -> Program:
     return Program(
         job_id=start.job_id,
+        service=start.service,
         task_index=start.task_index if start.HasField("task_index") else None,
         command=list(map(from_wire, start.command)),
         env=env_from(start.env),

@@ -11,7 +11,7 @@ from typing import Any
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import print_error, say
 from batchctl.cli.following import follow, outcome_of_only_task, wait_for_start
-from batchctl.client.blocking import JobHandle, Process
+from batchctl.client.blocking import JobHandle, Process, ServiceHandle
 from batchctl.client.errors import BatchctlError
 from batchctl.client.stdio import RELAYED, handling, in_background, raw_terminal, read_input, terminal_size
 from batchctl.v1.job_pb2 import Job
@@ -19,8 +19,10 @@ from batchctl.v1.job_pb2 import Job
 _STDIN = 0
 
 
-def exec_beside(job: JobHandle, command: list[str], task: int | None, has_tty: bool, **options: Any) -> int:
-    """Returns the program's exit code. `options` are further ones of `JobHandle.exec`."""
+def exec_beside(
+    target: JobHandle | ServiceHandle, command: list[str], index: int | None, has_tty: bool, **options: Any
+) -> int:
+    """Returns the program's exit code. `index` names the task or the replica, and `options` go to `target.exec`."""
     relayed = set()
 
     def relay(number: int) -> None:
@@ -30,8 +32,8 @@ def exec_beside(job: JobHandle, command: list[str], task: int | None, has_tty: b
     env = {"TERM": os.environ["TERM"]} if has_tty and "TERM" in os.environ else {}
     is_raw = has_tty and os.isatty(_STDIN)
     with raw_terminal(is_raw):
-        process = job.exec(
-            command, task, stdin=read_input(is_raw), env=env, tty=has_tty, size=terminal_size(), **options
+        process = target.exec(
+            command, index, stdin=read_input(is_raw), env=env, tty=has_tty, size=terminal_size(), **options
         )
         with handling(dict.fromkeys(RELAYED, relay)):
             _copy_output(process)

@@ -2,16 +2,27 @@
 
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias
 
 from batchctl.client import values
 from batchctl.client.errors import BatchctlError, InvalidRequest, Unavailable
+from batchctl.client.submitting import specs
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
-from batchctl.v1.exec_service_pb2 import ExecExit, ExecRequest, ExecResponse, WindowSize
+from batchctl.spec.options import Text
+from batchctl.v1.exec_service_pb2 import ExecExit, ExecRequest, ExecResponse, ExecStart, WindowSize
 
 Input: TypeAlias = bytes | BinaryIO | Iterable[bytes] | AsyncIterable[bytes]
 
@@ -122,6 +133,18 @@ async def start(connection: Connection, first: ExecRequest, stdin: Input) -> Asy
     process = AsyncProcess(connection, first, stdin)
     await anext(process._replies, None)
     return process
+
+
+def program(
+    command: Sequence[Text], env: Mapping[str, Text] | None, tty: bool, size: tuple[int, int] | None
+) -> ExecStart:
+    """It does not say yet beside which task the program runs."""
+    start = ExecStart(stdin=True, tty=bool(tty), size=window_size(size))
+    with values.field("command"):
+        start.command.extend(specs.arguments(command))
+    with values.field("env"):
+        start.env.update(values.texts(env or {}))
+    return start
 
 
 def window_size(size: tuple[int, int] | None) -> WindowSize:

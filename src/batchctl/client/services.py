@@ -1,16 +1,18 @@
 """Makes a service, and acts on one."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Unpack
 
-from batchctl.client import calls, logger, values
+from batchctl.client import calls, logger, processes, values
 from batchctl.client.errors import NotReady, Unavailable
+from batchctl.client.processes import AsyncProcess, Input
 from batchctl.client.submitting import inheritance, service_specs
 from batchctl.client.wire.connection import Connection
 from batchctl.spec.options import Duration, ServiceOptions, Text
 from batchctl.v1 import service_service_pb2 as pb
+from batchctl.v1.exec_service_pb2 import ExecRequest, ExecStart
 
 _FIRST_POLL, _LONGEST_POLL = 0.02, 0.5
 
@@ -132,6 +134,22 @@ class AsyncServiceHandle:
         async with aclosing(self._connection.download(lambda stubs: stubs.services.ReadReplicaLog, request)) as pieces:
             async for piece in pieces:
                 yield piece.data
+
+    async def exec(
+        self,
+        command: Sequence[Text],
+        replica: int | None = None,
+        *,
+        stdin: Input = b"",
+        env: Mapping[str, Text] | None = None,
+        tty: bool = False,
+        size: tuple[int, int] | None = None,
+    ) -> AsyncProcess:
+        """Starts a program beside a replica, as a job's `exec` does beside a task. By default, a ready replica."""
+        start = processes.program(command, env, tty, size)
+        with values.field("replica"):
+            start.MergeFrom(ExecStart(service=self.name, task_index=replica))
+        return await processes.start(self._connection, ExecRequest(start=start), stdin)
 
     async def delete(self) -> None:
         """Removes the service, and fails the unfinished jobs that need it. Returns when its replicas are gone."""

@@ -45,7 +45,7 @@ def check(state: State, owner: Owned, policy: Policy, new: Sequence[Footprint] =
 
 
 def fits_beside(state: State, user: str, policy: Policy, services: Sequence[Footprint]) -> bool:
-    """Whether the user's job could start if nothing but these services ran. Where nodes may join, one may hold it."""
+    """Whether the user's job could start if nothing but these services ran. An autoscaler can add a node for it."""
     own = [service for service in services if service.user == user]
     for totals, holders in ((state.ledger.totals.items(), services), (state.limits.ceilings(user).items(), own)):
         for resource, total in totals:
@@ -53,15 +53,7 @@ def fits_beside(state: State, user: str, policy: Policy, services: Sequence[Foot
             held = sum(amounts(service.policy.shape).get(resource, 0) * service.size for service in holders)
             if need and held and need + held > total:
                 return False
-    return not state.cluster.is_fixed or _fits_on_nodes(state, policy, services)
-
-
-def warnings(state: State, policy: Policy) -> list[str]:
-    """For a job that is accepted only because nodes may join. With an autoscaler, that is the usual thing."""
-    services = [footprint_of(state, service.record) for service in state.services.needed_by(policy)]
-    if state.cluster.scaling or _fits_on_nodes(state, policy, services):
-        return []
-    return [f"needs: the present nodes cannot hold the job beside {_listed(services)}. It waits until others join."]
+    return state.cluster.scaling is not None or _fits_on_nodes(state, policy, services)
 
 
 def _fits_on_nodes(state: State, policy: Policy, services: Sequence[Footprint]) -> bool:
@@ -70,7 +62,7 @@ def _fits_on_nodes(state: State, policy: Policy, services: Sequence[Footprint]) 
     capacity = state.ledger.idle.copy()
     for service in services:
         if len(list(islice(places(capacity, service.policy, {}), service.size))) < service.size:
-            return False
+            return not state.cluster.is_fixed  # The service itself waits for more nodes.
     return capacity.holds(policy.shape, policy.least_slots, policy.max_per_node)
 
 

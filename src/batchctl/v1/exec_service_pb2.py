@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x62\x61tchctl/v1/exec_service.proto\x12\x0b\x62\x61tchctl.v1\"\xd1\x01\n\x0b\x45xecRequest\x12\'\n\x05start\x18\x01 \x01(\x0b\x32\x16.batchctl.v1.ExecStartH\x00\x12)\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x17.batchctl.v1.ExecAttachH\x00\x12\x0f\n\x05stdin\x18\x03 \x01(\x0cH\x00\x12\x15\n\x0b\x63lose_stdin\x18\x04 \x01(\x08H\x00\x12)\n\x06resize\x18\x05 \x01(\x0b\x32\x17.batchctl.v1.WindowSizeH\x00\x12\x10\n\x06signal\x18\x06 \x01(\tH\x00\x42\t\n\x07message\"\x89\x03\n\tExecStart\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12,\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1f.batchctl.v1.ExecStart.EnvEntry\x12\r\n\x05stdin\x18\x05 \x01(\x08\x12\x0b\n\x03tty\x18\x06 \x01(\x08\x12%\n\x04size\x18\x07 \x01(\x0b\x32\x17.batchctl.v1.WindowSize\x12!\n\x05share\x18\x08 \x01(\x0b\x32\x12.batchctl.v1.Share\x12\x0f\n\x07workdir\x18\t \x01(\t\x12\x13\n\x0bstdout_file\x18\n \x01(\t\x12\x13\n\x0bstderr_file\x18\x0b \x01(\t\x12\x14\n\x0c\x61ppend_files\x18\x0c \x01(\x08\x12\x12\n\nrequest_id\x18\r \x01(\t\x12\x0e\n\x06resume\x18\x0e \x01(\x08\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_task_index\"2\n\x05Share\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x01(\x01\x12\x0c\n\x04gpus\x18\x03 \x01(\x05\"C\n\nExecAttach\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12%\n\x04size\x18\x02 \x01(\x0b\x32\x17.batchctl.v1.WindowSize\"+\n\nWindowSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"\xa9\x01\n\x0c\x45xecResponse\x12+\n\x07started\x18\x01 \x01(\x0b\x32\x18.batchctl.v1.ExecStartedH\x00\x12\x10\n\x06stdout\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x03 \x01(\x0cH\x00\x12\x16\n\x0cstdin_offset\x18\x04 \x01(\x03H\x00\x12%\n\x04\x65xit\x18\x05 \x01(\x0b\x32\x15.batchctl.v1.ExecExitH\x00\x42\t\n\x07message\"#\n\x0b\x45xecStarted\x12\x14\n\x0cstdin_offset\x18\x01 \x01(\x03\">\n\x08\x45xecExit\x12\x11\n\texit_code\x18\x01 \x01(\x05\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x0f\n\x07message\x18\x03 \x01(\t2N\n\x0b\x45xecService\x12?\n\x04\x45xec\x12\x18.batchctl.v1.ExecRequest\x1a\x19.batchctl.v1.ExecResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x62\x61tchctl/v1/exec_service.proto\x12\x0b\x62\x61tchctl.v1\"\xd1\x01\n\x0b\x45xecRequest\x12\'\n\x05start\x18\x01 \x01(\x0b\x32\x16.batchctl.v1.ExecStartH\x00\x12)\n\x06\x61ttach\x18\x02 \x01(\x0b\x32\x17.batchctl.v1.ExecAttachH\x00\x12\x0f\n\x05stdin\x18\x03 \x01(\x0cH\x00\x12\x15\n\x0b\x63lose_stdin\x18\x04 \x01(\x08H\x00\x12)\n\x06resize\x18\x05 \x01(\x0b\x32\x17.batchctl.v1.WindowSizeH\x00\x12\x10\n\x06signal\x18\x06 \x01(\tH\x00\x42\t\n\x07message\"\x9a\x03\n\tExecStart\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12,\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x1f.batchctl.v1.ExecStart.EnvEntry\x12\r\n\x05stdin\x18\x05 \x01(\x08\x12\x0b\n\x03tty\x18\x06 \x01(\x08\x12%\n\x04size\x18\x07 \x01(\x0b\x32\x17.batchctl.v1.WindowSize\x12!\n\x05share\x18\x08 \x01(\x0b\x32\x12.batchctl.v1.Share\x12\x0f\n\x07workdir\x18\t \x01(\t\x12\x13\n\x0bstdout_file\x18\n \x01(\t\x12\x13\n\x0bstderr_file\x18\x0b \x01(\t\x12\x14\n\x0c\x61ppend_files\x18\x0c \x01(\x08\x12\x12\n\nrequest_id\x18\r \x01(\t\x12\x0e\n\x06resume\x18\x0e \x01(\x08\x12\x0f\n\x07service\x18\x0f \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\r\n\x0b_task_index\"2\n\x05Share\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x01(\x01\x12\x0c\n\x04gpus\x18\x03 \x01(\x05\"C\n\nExecAttach\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12%\n\x04size\x18\x02 \x01(\x0b\x32\x17.batchctl.v1.WindowSize\"+\n\nWindowSize\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"\xa9\x01\n\x0c\x45xecResponse\x12+\n\x07started\x18\x01 \x01(\x0b\x32\x18.batchctl.v1.ExecStartedH\x00\x12\x10\n\x06stdout\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x03 \x01(\x0cH\x00\x12\x16\n\x0cstdin_offset\x18\x04 \x01(\x03H\x00\x12%\n\x04\x65xit\x18\x05 \x01(\x0b\x32\x15.batchctl.v1.ExecExitH\x00\x42\t\n\x07message\"#\n\x0b\x45xecStarted\x12\x14\n\x0cstdin_offset\x18\x01 \x01(\x03\">\n\x08\x45xecExit\x12\x11\n\texit_code\x18\x01 \x01(\x05\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x0f\n\x07message\x18\x03 \x01(\t2N\n\x0b\x45xecService\x12?\n\x04\x45xec\x12\x18.batchctl.v1.ExecRequest\x1a\x19.batchctl.v1.ExecResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,21 +36,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXECREQUEST']._serialized_start=48
   _globals['_EXECREQUEST']._serialized_end=257
   _globals['_EXECSTART']._serialized_start=260
-  _globals['_EXECSTART']._serialized_end=653
-  _globals['_EXECSTART_ENVENTRY']._serialized_start=596
-  _globals['_EXECSTART_ENVENTRY']._serialized_end=638
-  _globals['_SHARE']._serialized_start=655
-  _globals['_SHARE']._serialized_end=705
-  _globals['_EXECATTACH']._serialized_start=707
-  _globals['_EXECATTACH']._serialized_end=774
-  _globals['_WINDOWSIZE']._serialized_start=776
-  _globals['_WINDOWSIZE']._serialized_end=819
-  _globals['_EXECRESPONSE']._serialized_start=822
-  _globals['_EXECRESPONSE']._serialized_end=991
-  _globals['_EXECSTARTED']._serialized_start=993
-  _globals['_EXECSTARTED']._serialized_end=1028
-  _globals['_EXECEXIT']._serialized_start=1030
-  _globals['_EXECEXIT']._serialized_end=1092
-  _globals['_EXECSERVICE']._serialized_start=1094
-  _globals['_EXECSERVICE']._serialized_end=1172
+  _globals['_EXECSTART']._serialized_end=670
+  _globals['_EXECSTART_ENVENTRY']._serialized_start=613
+  _globals['_EXECSTART_ENVENTRY']._serialized_end=655
+  _globals['_SHARE']._serialized_start=672
+  _globals['_SHARE']._serialized_end=722
+  _globals['_EXECATTACH']._serialized_start=724
+  _globals['_EXECATTACH']._serialized_end=791
+  _globals['_WINDOWSIZE']._serialized_start=793
+  _globals['_WINDOWSIZE']._serialized_end=836
+  _globals['_EXECRESPONSE']._serialized_start=839
+  _globals['_EXECRESPONSE']._serialized_end=1008
+  _globals['_EXECSTARTED']._serialized_start=1010
+  _globals['_EXECSTARTED']._serialized_end=1045
+  _globals['_EXECEXIT']._serialized_start=1047
+  _globals['_EXECEXIT']._serialized_end=1109
+  _globals['_EXECSERVICE']._serialized_start=1111
+  _globals['_EXECSERVICE']._serialized_end=1189
 # @@protoc_insertion_point(module_scope)

@@ -96,8 +96,9 @@ class ExecStart(google.protobuf.message.Message):
     APPEND_FILES_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
+    SERVICE_FIELD_NUMBER: builtins.int
     job_id: builtins.int
-    """The job."""
+    """The job. For a job of a pool, the program runs beside the worker that has the task, and ends with that worker."""
     task_index: builtins.int
     """The task, which must be running. Default: the job's first."""
     stdin: builtins.bool
@@ -118,6 +119,10 @@ class ExecStart(google.protobuf.message.Message):
     """
     resume: builtins.bool
     """An earlier call with this `request_id` got `started`, so this one must start nothing."""
+    service: builtins.str
+    """In place of `job_id`: the program runs beside a replica of this service. `task_index` is then the replica's number.
+    Default: a ready one, if there is any.
+    """
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments, run with no shell. Bytes that are not UTF-8 travel as in `JobSpec`."""
@@ -153,9 +158,10 @@ class ExecStart(google.protobuf.message.Message):
         append_files: builtins.bool = ...,
         request_id: builtins.str = ...,
         resume: builtins.bool = ...,
+        service: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "share", b"share", "size", b"size", "task_index", b"task_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "append_files", b"append_files", "command", b"command", "env", b"env", "job_id", b"job_id", "request_id", b"request_id", "resume", b"resume", "share", b"share", "size", b"size", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "task_index", b"task_index", "tty", b"tty", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "append_files", b"append_files", "command", b"command", "env", b"env", "job_id", b"job_id", "request_id", b"request_id", "resume", b"resume", "service", b"service", "share", b"share", "size", b"size", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "task_index", b"task_index", "tty", b"tty", "workdir", b"workdir"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___ExecStart = ExecStart

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from batchctl.core import execs
 from batchctl.core.controllers import pipelines, service_inputs
 from batchctl.core.controllers.service_inputs import NewService
 from batchctl.core.events import ServiceEvent
@@ -44,6 +45,7 @@ class ServiceSimulation(Simulation):
 
     def moves(self):
         own = {self.create: 1, self.update: 0.7, self.scale: 0.4, self.remove: 0.1, self.harm_replica: 0.7}
+        own[self.exec_in_replica] = 0.1
         return super().moves() | {self.submit: 1, self.submit_with_needs: 2, self.submit_pipeline: 0.3} | own
 
     def any_service(self, name, user="a"):
@@ -68,6 +70,10 @@ class ServiceSimulation(Simulation):
         service_inputs.on_remove(self.state, self.random.choice(NAMES), ADMIN, self.now)
         if self.random.random() < 0.5:
             self.create()
+
+    def exec_in_replica(self):
+        job, number = execs.find_replica(self.state, self.random.choice(NAMES), None, ADMIN)
+        execs.on_exec(self.state, job, number, "true", ADMIN, self.now)
 
     def submit_with_needs(self):
         self.submit(replace(self.any_policy(), needs=tuple(self.random.sample(NAMES, self.random.choice([1, 1, 2])))))

@@ -8,7 +8,7 @@ import asyncio
 import shlex
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -47,7 +47,8 @@ class Share(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Program:
     job_id: int
-    task_index: int | None  # None is the first
+    service: str  # in place of the job
+    task_index: int | None  # or the replica's number. None is the first
     command: list[str]
     env: dict[str, str]
     has_stdin: bool
@@ -76,22 +77,22 @@ class Execs:
         self, program: Program, size: frames.Resize, inputs: AsyncIterator[Input], by: Principal
     ) -> AsyncGenerator[Reply]:
         _check(program)
-        job = self._committed.job(program.job_id)
-        by.check_may_change(job)  # First, as which tasks there are is its owner's business.
-        index, line = self._committed.task_index(job.id, program.task_index), shlex.join(program.command)
-        wanted = _opening_for(program, job.policy.shape, size)
-        if not program.is_resumed:
+        job, index = await self._task_of(program, by)
+        wanted, line = _opening_for(program, job.policy.shape, size), shlex.join(program.command)
+
+        async def find_host() -> AttemptId:
+            return await self._commits.read(lambda state: execs.host_of(state, job, index, by))
+
+        if program.is_resumed:
+            attempt_id = await find_host()
+        else:
             attempt_id = await self._commits.apply(
                 lambda state, now: execs.on_exec(state, job, index, line, by, now), by
             )
-        elif found := await self._attempt_of(job.id, index):
-            attempt_id = found
-        else:
-            raise execs.not_running(job, index)
         asked = wanted | {"id": str(attempt_id)}
         has_exited = False
         try:
-            relay = await self._open_when_reached(attempt_id, asked)
+            relay = await self._open_when_reached(attempt_id, asked, find_host)
             async with aclosing(relay.run(inputs, program.has_stdin)) as replies:
                 async for reply in replies:
                     has_exited = relay.has_exited
@@ -104,13 +105,21 @@ class Execs:
                     await self._open(attempt_id, asked | {"is_abandoned": True})
             raise
 
-    async def _open_when_reached(self, attempt_id: AttemptId, asked: frames.Open) -> "_Relay":
-        job_id, index, _ = attempt_id
+    async def _task_of(self, program: Program, by: Principal) -> tuple[Job, int]:
+        if program.service:
+            return await self._commits.read(
+                lambda state: execs.find_replica(state, program.service, program.task_index, by)
+            )
+        job = self._committed.job(program.job_id)
+        by.check_may_change(job)  # First, as which tasks there are is its owner's business.
+        return job, self._committed.task_index(job.id, program.task_index)
+
+    async def _open_when_reached(
+        self, attempt_id: AttemptId, asked: frames.Open, find_host: Callable[[], Awaitable[AttemptId]]
+    ) -> "_Relay":
         until, delay = time.monotonic() + _REACH_TIMEOUT, _FIRST_DELAY
         while isinstance(relay := await self._open(attempt_id, asked), WrongState):
-            if await self._attempt_of(job_id, index) != attempt_id:
-                raise execs.not_running(self._committed.job(job_id), index)
-            if time.monotonic() > until:
+            if await find_host() != attempt_id or time.monotonic() > until:
                 raise relay
             delay = await _pause(delay)
         return relay
@@ -151,7 +160,7 @@ class Execs:
         """None if the job ends first."""
         index, delay = self._committed.task_index(job_id, None), _FIRST_DELAY
         while not self._committed.job(job_id).state.is_final:
-            if not (attempt_id := await self._attempt_of(job_id, index)):
+            if not (attempt_id := await self._commits.read(lambda state: execs.attempt_on_node(state, job_id, index))):
                 await watch.changed()
             elif isinstance(relay := await self._open(attempt_id, _opening(str(attempt_id), size)), _Relay):
                 return relay
@@ -159,26 +168,21 @@ class Execs:
                 delay = await _pause(delay)
         return None
 
-    async def _attempt_of(self, job_id: int, index: int) -> AttemptId | None:
-        return await self._commits.read(lambda state: execs.attempt_on_node(state, job_id, index))
-
     async def _open(self, attempt_id: AttemptId, asked: frames.Open) -> "_Relay | WrongState":
         """Returns a refusal that may pass, after which nothing has been started, and raises any other."""
         with ExitStack() as unless_opened:
             stream = unless_opened.enter_context(closing(RunnerStream(self._engine, attempt_id)))
             if not await stream.receive():
-                return _refusal(
-                    attempt_id, "is on a node that is out of reach, or was started by a release without exec"
-                )
+                return _refusal("is on a node that is out of reach, or was started by a release without exec")
             await stream.send(asked)
             match await stream.receive():
                 case {"type": "opened", "offset": int(offset), "is_whole": bool(is_whole)}:
                     unless_opened.pop_all()
                     return _Relay(stream, offset, is_whole)
                 case {"type": "refused", "problem": str(problem), "may_pass": True}:
-                    return _refusal(attempt_id, problem)
+                    return _refusal(problem)
                 case {"type": "refused", "problem": str(problem)}:
-                    raise _refusal(attempt_id, problem)
+                    raise _refusal(problem)
             raise _broken()
 
 
@@ -244,6 +248,8 @@ class _Relay:
 
 
 def _check(program: Program) -> None:
+    if program.service and program.job_id:
+        raise Invalid("service", "cannot stand beside `job_id`. Give only one of them.")
     if not program.command:
         raise Invalid("command", "is empty. Name a program.")
     step = Step(command=tuple(program.command), env=program.env)
@@ -289,8 +295,8 @@ def _exit_of(job: Job) -> frames.Exited:
     return frames.Exited(type="exited", code=job.exit_code or _FAILED, message=message)
 
 
-def _refusal(attempt_id: AttemptId, problem: str) -> WrongState:
-    return WrongState(f"the task of job {attempt_id.job_id} {problem}.", field="job_id")
+def _refusal(problem: str) -> WrongState:
+    return WrongState(f"the task {problem}.", field="job_id")
 
 
 def _broken() -> Unavailable:

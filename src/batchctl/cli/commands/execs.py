@@ -1,4 +1,4 @@
-"""`exec`."""
+"""`exec` and `service exec`."""
 
 import sys
 from typing import Annotated
@@ -10,12 +10,15 @@ from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.relaying import exec_beside
 
+Program = Annotated[list[str], Argument("-- PROGRAM ARG", help="Run exactly this, with no shell.")]
+Tty = Annotated[bool, Option("-t", "--tty", help="Give the program a terminal.")]
+
 
 def exec_(
     job: OneId,
-    command: Annotated[list[str], Argument("-- PROGRAM ARG", help="Run exactly this, with no shell.")],
+    command: Program,
     task: Annotated[int | None, count_option("--task", "The task with this index. Default: the first.")] = None,
-    tty: Annotated[bool, Option("-t", "--tty", help="Give the program a terminal.")] = False,
+    tty: Tty = False,
     cpus: Annotated[
         float | None, Option("--cpus", metavar="X", parser=parsing.cpus, help="Wait for this share of the task's CPUs.")
     ] = None,
@@ -31,8 +34,18 @@ def exec_(
     ends when the task does, or this command. With --cpus, --gpus or --group it is a part of the task's work.
     """
     with CommandClient() as client:
-        sys.exit(
-            exec_beside(
-                client.job(one_id(client, job)), command, task, tty, cpus=cpus, gpus=gpus, group=group, workdir=workdir
-            )
-        )
+        handle = client.job(one_id(client, job))
+        sys.exit(exec_beside(handle, command, task, tty, cpus=cpus, gpus=gpus, group=group, workdir=workdir))
+
+
+def in_service(
+    name: Annotated[str, Argument("NAME", help="The service.")],
+    command: Program,
+    replica: Annotated[
+        int | None, count_option("--replica", "The replica with this number. Default: a ready one.")
+    ] = None,
+    tty: Tty = False,
+) -> None:
+    """Run a program beside a replica, as `batchctl exec` does beside a task."""
+    with CommandClient() as client:
+        sys.exit(exec_beside(client.service(name), command, replica, tty))

@@ -35,13 +35,24 @@ def read(job: Job, task: Fields, loaded: Callable[[Node], object]) -> None:
     elif policy := fields.get("replica_policy"):
         _read_policy(job, service, policy)
     resources = task["resources"].entries() if "resources" in task else {}
-    ports = fields.get("ports") or resources.get("ports")
-    if ports and ports.value and "BATCH_PORT" not in task.get("run", Node("")).text():
-        first, *others = ports.items()
-        if others or "-" in first.text():
-            raise ports.refusal("a service has one port. Name it as `ports` under `service`.")
-        service.port = job.take("port", first).integer(1, 65535)
-        job.ignored = [place for place in job.ignored if place != ports.place]
+    ports, run = fields.get("ports") or resources.get("ports"), task.get("run", Node("")).text()
+    if ports and ports.value and "BATCH_PORT" not in run:
+        _read_port(job, service, ports, run)
+
+
+def _read_port(job: Job, service: ServiceSpec, ports: Node, run: str) -> None:
+    """SkyServe gives each replica a machine. Here replicas can share one only if the port is not fixed."""
+    first, *others = ports.items()
+    if others or "-" in first.text():
+        raise ports.refusal("a service has one port. Name it as `ports` under `service`.")
+    job.ignored = [place for place in job.ignored if place != ports.place]
+    port = first.integer(1, 65535)
+    if service.replicas > 1 and not any(str(port) in text for text in (run, *job.spec.env.values())):
+        remedy = f"If the program always listens on {port}, use `batchctl service create NAME -f FILE --port {port}`."
+        job.warn(ports, f"`run` does not name this port, so each replica gets its own in $BATCH_PORT. {remedy}")
+    else:
+        job.take("port", first)
+        service.port = port
 
 
 def _read_probe(job: Job, service: ServiceSpec, node: Node, loaded: Callable[[Node], object]) -> None:
