@@ -163,6 +163,7 @@ class ServiceHandle(_Handle[AsyncServiceHandle]):
     restart = _call(AsyncServiceHandle.restart)
     scale = _call(AsyncServiceHandle.scale)
     logs = _stream(AsyncServiceHandle.logs)
+    exec = _new(Process, AsyncServiceHandle.exec)
     delete = _call(AsyncServiceHandle.delete)
 
 

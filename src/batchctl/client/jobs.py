@@ -217,13 +217,9 @@ class AsyncJobHandle:
         With `cpus`, `gpus` or `group` it is a part of the task's work. It then waits until that share of the task's
         slot is free, which the programs of one `group` hold together, and it goes on after a restart of the server.
         """
-        start = ExecStart(job_id=self.id, stdin=True, tty=bool(tty), size=processes.window_size(size))
-        with values.field("command"):
-            start.command.extend(specs.arguments(command))
-        with values.field("env"):
-            start.env.update(values.texts(env or {}))
+        start = processes.program(command, env, tty, size)
         with values.field("task"):
-            start.MergeFrom(ExecStart(task_index=task))
+            start.MergeFrom(ExecStart(job_id=self.id, task_index=task))
         for name, path in (("workdir", workdir), ("stdout_file", stdout_file), ("stderr_file", stderr_file)):
             with values.field(name):
                 setattr(start, name, values.text(path))

@@ -58,6 +58,7 @@ class ServiceEventType(StrEnum):
     UPDATE_FAILED = auto()
     READY = auto()
     REPLICA_FAILED = auto()
+    EXEC = auto()
     SLEPT = auto()
     WOKEN = auto()
     ENDED = auto()

@@ -111,7 +111,7 @@ class LiveJob:
     @property
     def prefetches(self) -> bool:
         policy = self.job.policy
-        if policy.needs:  # A prefetched task would start with the address of a replica that may have failed since.
+        if self.needs and self.awaited_service:
             return False
         # With either of these, how one task ends decides whether the next may start.
         return self.mean_duration <= _SHORT_DURATION and not policy.in_order and not policy.max_failures

@@ -1,6 +1,7 @@
 """The life of one attempt: its steps in order, its limits, and the end of all its processes."""
 
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Iterable
@@ -32,6 +33,8 @@ _LEFTOVER_DELAY = 0.1
 _WRITERS_INTERVAL = 0.25
 _KILL_AGAIN_DELAY = 0.1
 _UNREAD_STDIN = ". If it reads stdin, pass that on with `batchctl run --stdin`"
+# A failed read leaves no trace in the kernel, so it is recognised by what programs print about it.
+_READ_ERROR = rb"(?i)bad file descriptor|EBADF|stdin|standard input|error reading|read error"
 # What happens to the output after each kind of failure. After any other, the task has failed by itself.
 _KEPT_AFTER: dict[FailureKind, staging.Action] = {
     "output": "keep",
@@ -360,7 +363,11 @@ class Attempt:
         if self.tree.sessions:
             result["cpu_time"], result["peak_memory"] = self.tree.cpu_time, self.starter.peak_memory
         result["time"] = time.time()
-        if (failure := result["failure"]) and failure["kind"] == "exit_code" and self._launch.get("unreadable_stdin"):
+        if (
+            (failure := result["failure"])
+            and self._launch.get("unreadable_stdin")
+            and re.search(_READ_ERROR, self.output.tail)
+        ):
             failure["message"] += _UNREAD_STDIN
         if not (self._staging and self._staging.exists):
             self._collect()

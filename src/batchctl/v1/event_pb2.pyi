@@ -137,6 +137,8 @@ class _ServiceEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrappe
     """Its pipeline has ended."""
     SERVICE_EVENT_TYPE_REMOVED: _ServiceEventType.ValueType  # 11
     """It was removed."""
+    SERVICE_EVENT_TYPE_EXEC: _ServiceEventType.ValueType  # 12
+    """Somebody ran a program beside one of its replicas."""
 
 class ServiceEventType(_ServiceEventType, metaclass=_ServiceEventTypeEnumTypeWrapper):
     """What can happen to a service."""
@@ -165,6 +167,8 @@ SERVICE_EVENT_TYPE_ENDED: ServiceEventType.ValueType  # 10
 """Its pipeline has ended."""
 SERVICE_EVENT_TYPE_REMOVED: ServiceEventType.ValueType  # 11
 """It was removed."""
+SERVICE_EVENT_TYPE_EXEC: ServiceEventType.ValueType  # 12
+"""Somebody ran a program beside one of its replicas."""
 global___ServiceEventType = ServiceEventType
 
 class _WarmupEventType:

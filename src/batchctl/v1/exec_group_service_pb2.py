@@ -4,15 +4,18 @@
 # source: batchctl/v1/exec_group_service.proto
 # Protobuf Python Version: 5.27.2
 """Generated protocol buffer code."""
-
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
 from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-
 _runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC, 5, 27, 2, "", "batchctl/v1/exec_group_service.proto"
+    _runtime_version.Domain.PUBLIC,
+    5,
+    27,
+    2,
+    '',
+    'batchctl/v1/exec_group_service.proto'
 )
 # @@protoc_insertion_point(imports)
 
@@ -22,29 +25,27 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n$batchctl/v1/exec_group_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x1fgoogle/protobuf/timestamp.proto"\x8f\x02\n\tExecGroup\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x12\n\ntask_index\x18\x02 \x01(\x05\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x05\x12\x0e\n\x06number\x18\x04 \x01(\x05\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0c\n\x04size\x18\x06 \x01(\x05\x12\x0c\n\x04\x63pus\x18\x07 \x01(\x01\x12.\n\nstart_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\texit_code\x18\n \x01(\x05\x12\x0e\n\x06signal\x18\x0b \x01(\x05\x12\x12\n\ngang_tasks\x18\x0c \x03(\x05"y\n\x15StartExecGroupRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x05\x12\x0c\n\x04\x63pus\x18\x05 \x01(\x01\x42\r\n\x0b_task_index"?\n\x16StartExecGroupResponse\x12%\n\x05group\x18\x01 \x01(\x0b\x32\x16.batchctl.v1.ExecGroup"<\n\x13\x45ndExecGroupRequest\x12%\n\x05group\x18\x01 \x01(\x0b\x32\x16.batchctl.v1.ExecGroup"\x16\n\x14\x45ndExecGroupResponse"N\n\x15ListExecGroupsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t"Y\n\x16ListExecGroupsResponse\x12&\n\x06groups\x18\x01 \x03(\x0b\x32\x16.batchctl.v1.ExecGroup\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x9d\x02\n\x10\x45xecGroupService\x12Y\n\x0eStartExecGroup\x12".batchctl.v1.StartExecGroupRequest\x1a#.batchctl.v1.StartExecGroupResponse\x12S\n\x0c\x45ndExecGroup\x12 .batchctl.v1.EndExecGroupRequest\x1a!.batchctl.v1.EndExecGroupResponse\x12Y\n\x0eListExecGroups\x12".batchctl.v1.ListExecGroupsRequest\x1a#.batchctl.v1.ListExecGroupsResponseb\x06proto3'
-)
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$batchctl/v1/exec_group_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8f\x02\n\tExecGroup\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x12\n\ntask_index\x18\x02 \x01(\x05\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\x05\x12\x0e\n\x06number\x18\x04 \x01(\x05\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0c\n\x04size\x18\x06 \x01(\x05\x12\x0c\n\x04\x63pus\x18\x07 \x01(\x01\x12.\n\nstart_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\texit_code\x18\n \x01(\x05\x12\x0e\n\x06signal\x18\x0b \x01(\x05\x12\x12\n\ngang_tasks\x18\x0c \x03(\x05\"y\n\x15StartExecGroupRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x05\x12\x0c\n\x04\x63pus\x18\x05 \x01(\x01\x42\r\n\x0b_task_index\"?\n\x16StartExecGroupResponse\x12%\n\x05group\x18\x01 \x01(\x0b\x32\x16.batchctl.v1.ExecGroup\"<\n\x13\x45ndExecGroupRequest\x12%\n\x05group\x18\x01 \x01(\x0b\x32\x16.batchctl.v1.ExecGroup\"\x16\n\x14\x45ndExecGroupResponse\"N\n\x15ListExecGroupsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"Y\n\x16ListExecGroupsResponse\x12&\n\x06groups\x18\x01 \x03(\x0b\x32\x16.batchctl.v1.ExecGroup\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x9d\x02\n\x10\x45xecGroupService\x12Y\n\x0eStartExecGroup\x12\".batchctl.v1.StartExecGroupRequest\x1a#.batchctl.v1.StartExecGroupResponse\x12S\n\x0c\x45ndExecGroup\x12 .batchctl.v1.EndExecGroupRequest\x1a!.batchctl.v1.EndExecGroupResponse\x12Y\n\x0eListExecGroups\x12\".batchctl.v1.ListExecGroupsRequest\x1a#.batchctl.v1.ListExecGroupsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
-_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, "batchctl.v1.exec_group_service_pb2", _globals)
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'batchctl.v1.exec_group_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-    DESCRIPTOR._loaded_options = None
-    _globals["_EXECGROUP"]._serialized_start = 87
-    _globals["_EXECGROUP"]._serialized_end = 358
-    _globals["_STARTEXECGROUPREQUEST"]._serialized_start = 360
-    _globals["_STARTEXECGROUPREQUEST"]._serialized_end = 481
-    _globals["_STARTEXECGROUPRESPONSE"]._serialized_start = 483
-    _globals["_STARTEXECGROUPRESPONSE"]._serialized_end = 546
-    _globals["_ENDEXECGROUPREQUEST"]._serialized_start = 548
-    _globals["_ENDEXECGROUPREQUEST"]._serialized_end = 608
-    _globals["_ENDEXECGROUPRESPONSE"]._serialized_start = 610
-    _globals["_ENDEXECGROUPRESPONSE"]._serialized_end = 632
-    _globals["_LISTEXECGROUPSREQUEST"]._serialized_start = 634
-    _globals["_LISTEXECGROUPSREQUEST"]._serialized_end = 712
-    _globals["_LISTEXECGROUPSRESPONSE"]._serialized_start = 714
-    _globals["_LISTEXECGROUPSRESPONSE"]._serialized_end = 803
-    _globals["_EXECGROUPSERVICE"]._serialized_start = 806
-    _globals["_EXECGROUPSERVICE"]._serialized_end = 1091
+  DESCRIPTOR._loaded_options = None
+  _globals['_EXECGROUP']._serialized_start=87
+  _globals['_EXECGROUP']._serialized_end=358
+  _globals['_STARTEXECGROUPREQUEST']._serialized_start=360
+  _globals['_STARTEXECGROUPREQUEST']._serialized_end=481
+  _globals['_STARTEXECGROUPRESPONSE']._serialized_start=483
+  _globals['_STARTEXECGROUPRESPONSE']._serialized_end=546
+  _globals['_ENDEXECGROUPREQUEST']._serialized_start=548
+  _globals['_ENDEXECGROUPREQUEST']._serialized_end=608
+  _globals['_ENDEXECGROUPRESPONSE']._serialized_start=610
+  _globals['_ENDEXECGROUPRESPONSE']._serialized_end=632
+  _globals['_LISTEXECGROUPSREQUEST']._serialized_start=634
+  _globals['_LISTEXECGROUPSREQUEST']._serialized_end=712
+  _globals['_LISTEXECGROUPSRESPONSE']._serialized_start=714
+  _globals['_LISTEXECGROUPSRESPONSE']._serialized_end=803
+  _globals['_EXECGROUPSERVICE']._serialized_start=806
+  _globals['_EXECGROUPSERVICE']._serialized_end=1091
 # @@protoc_insertion_point(module_scope)

@@ -77,38 +77,8 @@ class ExecGroup(google.protobuf.message.Message):
         signal: builtins.int = ...,
         gang_tasks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(
-        self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]
-    ) -> builtins.bool: ...
-    def ClearField(
-        self,
-        field_name: typing.Literal[
-            "attempt",
-            b"attempt",
-            "cpus",
-            b"cpus",
-            "end_time",
-            b"end_time",
-            "exit_code",
-            b"exit_code",
-            "gang_tasks",
-            b"gang_tasks",
-            "job_id",
-            b"job_id",
-            "name",
-            b"name",
-            "number",
-            b"number",
-            "signal",
-            b"signal",
-            "size",
-            b"size",
-            "start_time",
-            b"start_time",
-            "task_index",
-            b"task_index",
-        ],
-    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cpus", b"cpus", "end_time", b"end_time", "exit_code", b"exit_code", "gang_tasks", b"gang_tasks", "job_id", b"job_id", "name", b"name", "number", b"number", "signal", b"signal", "size", b"size", "start_time", b"start_time", "task_index", b"task_index"]) -> None: ...
 
 global___ExecGroup = ExecGroup
 
@@ -142,29 +112,9 @@ class StartExecGroupRequest(google.protobuf.message.Message):
         size: builtins.int = ...,
         cpus: builtins.float = ...,
     ) -> None: ...
-    def HasField(
-        self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]
-    ) -> builtins.bool: ...
-    def ClearField(
-        self,
-        field_name: typing.Literal[
-            "_task_index",
-            b"_task_index",
-            "cpus",
-            b"cpus",
-            "job_id",
-            b"job_id",
-            "name",
-            b"name",
-            "size",
-            b"size",
-            "task_index",
-            b"task_index",
-        ],
-    ) -> None: ...
-    def WhichOneof(
-        self, oneof_group: typing.Literal["_task_index", b"_task_index"]
-    ) -> typing.Literal["task_index"] | None: ...
+    def HasField(self, field_name: typing.Literal["_task_index", b"_task_index", "task_index", b"task_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_task_index", b"_task_index", "cpus", b"cpus", "job_id", b"job_id", "name", b"name", "size", b"size", "task_index", b"task_index"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_task_index", b"_task_index"]) -> typing.Literal["task_index"] | None: ...
 
 global___StartExecGroupRequest = StartExecGroupRequest
 
@@ -244,9 +194,7 @@ class ListExecGroupsRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(
-        self, field_name: typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token"]
-    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListExecGroupsRequest = ListExecGroupsRequest
 
@@ -270,8 +218,6 @@ class ListExecGroupsResponse(google.protobuf.message.Message):
         groups: collections.abc.Iterable[global___ExecGroup] | None = ...,
         next_page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(
-        self, field_name: typing.Literal["groups", b"groups", "next_page_token", b"next_page_token"]
-    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListExecGroupsResponse = ListExecGroupsResponse

@@ -13,6 +13,7 @@ import typing
 _T = typing.TypeVar("_T")
 
 class _MaybeAsyncIterator(collections.abc.AsyncIterator[_T], collections.abc.Iterator[_T], metaclass=abc.ABCMeta): ...
+
 class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type: ignore[misc, type-arg]
     ...
 
@@ -73,10 +74,7 @@ class ExecGroupServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: batchctl.v1.exec_group_service_pb2.StartExecGroupRequest,
         context: _ServicerContext,
-    ) -> typing.Union[
-        batchctl.v1.exec_group_service_pb2.StartExecGroupResponse,
-        collections.abc.Awaitable[batchctl.v1.exec_group_service_pb2.StartExecGroupResponse],
-    ]:
+    ) -> typing.Union[batchctl.v1.exec_group_service_pb2.StartExecGroupResponse, collections.abc.Awaitable[batchctl.v1.exec_group_service_pb2.StartExecGroupResponse]]:
         """Records a group of a running task, and gives it the attempt's next number."""
 
     @abc.abstractmethod
@@ -84,10 +82,7 @@ class ExecGroupServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: batchctl.v1.exec_group_service_pb2.EndExecGroupRequest,
         context: _ServicerContext,
-    ) -> typing.Union[
-        batchctl.v1.exec_group_service_pb2.EndExecGroupResponse,
-        collections.abc.Awaitable[batchctl.v1.exec_group_service_pb2.EndExecGroupResponse],
-    ]:
+    ) -> typing.Union[batchctl.v1.exec_group_service_pb2.EndExecGroupResponse, collections.abc.Awaitable[batchctl.v1.exec_group_service_pb2.EndExecGroupResponse]]:
         """Records how a group has ended."""
 
     @abc.abstractmethod
@@ -95,12 +90,7 @@ class ExecGroupServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: batchctl.v1.exec_group_service_pb2.ListExecGroupsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[
-        batchctl.v1.exec_group_service_pb2.ListExecGroupsResponse,
-        collections.abc.Awaitable[batchctl.v1.exec_group_service_pb2.ListExecGroupsResponse],
-    ]:
+    ) -> typing.Union[batchctl.v1.exec_group_service_pb2.ListExecGroupsResponse, collections.abc.Awaitable[batchctl.v1.exec_group_service_pb2.ListExecGroupsResponse]]:
         """Lists a job's groups, by task, attempt and number."""
 
-def add_ExecGroupServiceServicer_to_server(
-    servicer: ExecGroupServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]
-) -> None: ...
+def add_ExecGroupServiceServicer_to_server(servicer: ExecGroupServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -18,7 +18,7 @@ from batchctl.app.jobs.snapshots import Snapshots
 from batchctl.app.launching import scratch, transfers
 from batchctl.app.launching.launches import Launches
 from batchctl.app.principals import account_of
-from batchctl.core import jobs, needs, reruns
+from batchctl.core import jobs, reruns
 from batchctl.core.principal import Owned, Principal
 from batchctl.core.records import Job
 from batchctl.core.reruns import Rerun
@@ -212,7 +212,7 @@ class Submissions:
         scratch.check_paths(spec, self._home, account_of(os_user))
 
     def warnings(self, spec: JobSpec, is_worker: bool = False) -> list[str]:
-        return self._launches.warnings(spec, is_worker) + needs.warnings(self._commits.state, spec.policy)
+        return self._launches.warnings(spec, is_worker)
 
     async def create(
         self,

@@ -87,7 +87,8 @@ TABLE: dict[str, str | Group] = {
     ),
     "service": Group(
         "Manage servers that jobs can wait for and call.",
-        {name: f"services.{name}" for name in ("create", "ls", "status", "logs", "update", "scale", "restart", "rm")},
+        {name: f"services.{name}" for name in ("create", "ls", "status", "logs", "update", "scale", "restart", "rm")}
+        | {"exec": "execs.in_service"},
     ),
     "pool": Group(
         "Manage pools of workers that keep a model loaded.",
