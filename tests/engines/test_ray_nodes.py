@@ -15,6 +15,7 @@ from harness.cli import Cli
 from harness.clusters import RayCluster
 from harness.conditions import is_alive, until
 from harness.server import Server, cause_of, refused
+from harness.slurm import Slurm
 
 pytestmark = pytest.mark.xdist_group("several nodes")
 
@@ -68,6 +69,13 @@ def test_tasks_land_where_their_job_says(server, gate, fields, zones):
     gate.open()
     assert server.outcome(job) == "SUCCEEDED"
     assert zones_of(server, job) in zones
+
+
+def test_srun_spreads_its_ranks_over_the_nodes_that_they_need(server, tmp_path):
+    line = "srun -n5 sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NODEID $WORLD_SIZE$BATCH_NODE' | sort"
+    ranks = [rank.split() for rank in Slurm(server, tmp_path)(line).stdout.splitlines()]
+    assert ["".join(rank[:3]) for rank in ranks] == ["000", "110", "220", "301", "411"]
+    assert {rank[3] for rank in ranks} == {node.name for node in server.nodes() if node.total.cpus}
 
 
 def test_a_barrier_holds_across_nodes(server, tmp_path):
