@@ -88,6 +88,7 @@ def test_a_key_with_a_leading_slash_is_not_taken_for_another(client, s3, proxy):
         ({"output_dir": "{url}/in/"}, "would overwrite its input"),
         ({"output_dir": "{url}/../out"}, "`..`"),
         ({"secrets": {"AWS_SECRET_ACCESS_KEY": "wrong"}}, "SignatureDoesNotMatch"),
+        ({"secrets": {"AWS_SESSION_TOKEN": "two\nlines"}}, "stray characters"),
     ],
 )
 def test_a_mistake_is_refused_with_its_cause(client, s3, options, words):

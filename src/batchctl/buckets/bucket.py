@@ -176,6 +176,11 @@ class Buckets:
             raise Missing(_cause_of(error, bucket)) from None
         except (exceptions.BaseError, ValueError) as error:
             raise BucketError(_cause_of(error, bucket)) from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # No module exports it, and it is no Exception.
+                raise
+            problem = f"obstore cannot make its request: {_cause_of(error, bucket)}"
+            raise BucketError(f"{problem}. Check the credentials and the region for stray characters") from None
 
 
 def _pieces_of(file: BinaryIO, size: int, check: Check) -> Iterator[bytes]:

@@ -160,6 +160,8 @@ def _aws_provider(env: Mapping[str, str], profile: Mapping[str, str]) -> Callabl
 
 
 def _credential(key: str | None, secret: str | None, token: str | None, expiry: str | None = None) -> dict[str, Any]:
+    """A secret that was read from a file often ends in a newline."""
+    key, secret, token = (one and one.strip() for one in (key, secret, token))
     expires_at = datetime.fromisoformat(expiry) if expiry else None
     return {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": expires_at}
 
