@@ -220,7 +220,7 @@ class Launch(PlainOptions):
     warning: NotRequired[TimeoutWarning | None]
     transfer: Transfer | None
     has_own_output_dir: bool  # The runner has given one attempt a directory, from which it is stored.
-    bucket_access: NotRequired[Access]  # if it names a bucket
+    bucket_access: NotRequired[Access]  # empty unless it names a bucket
     # For an engine that has to reserve slots. The runner reads only the shape's CPUs.
     shape: dict[str, object]  # the fields of a `Shape`
     os_user: NotRequired[str | None]  # whose runner the engine must choose

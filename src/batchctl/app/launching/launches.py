@@ -57,7 +57,6 @@ class Launches:
             number, target = checks.signal_from("", spec.warning_signal), spec.warning_target or SignalTarget.ALL
             launch["warning"] = {"signal": number, "target": target.value, "time": spec.warning_time}
         if transfers.bucket_urls(submission.spec, self._settings):
-            launch["bucket_access"] = {"env": {}, "scope": "variables"}
             with suppress(Invalid):  # A secret has gone, which the attempt will report.
                 launch["bucket_access"] = transfers.bucket_access(submission, job, self._settings)
         if transfer := transfers.plan(submission.spec, launch, self._settings):
@@ -133,6 +132,7 @@ class Launches:
             probe=to_builtins(spec.probe),
             sandbox=None,
             files=None,
+            bucket_access={"env": {}, "scope": "variables"},
             env_patterns={},
             warning=None,
             transfer=None,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
-from batchctl import units
+from batchctl import buckets, units
 from batchctl.cli.arguments.job_flags import JobFlags
 from batchctl.cli.display.output import say
 from batchctl.cli.submitting import drafts, preflight
@@ -70,7 +70,8 @@ def _as_submitted(job: Job, prepared: Submission) -> Job:
     if options.get("each_line") == "-":
         del options["each_line"]
     for name in options.keys() & _EXPANDED:
-        options[name] = os.path.join(working_directory(), os.path.expanduser(options[name]))
+        if not buckets.is_url(str(options[name])):
+            options[name] = os.path.join(working_directory(), os.path.expanduser(options[name]))
     for part in prepared.lists:
         spec.inputs.extend(() if options.keys() & _EXPANDED else part.inputs)
         spec.task_env.extend(part.task_env)
