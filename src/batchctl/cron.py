@@ -5,6 +5,7 @@ wildcard in the minute or the hour the library would drop a skipped time and fir
 """
 
 import errno
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +24,8 @@ _ALIASES = {
     "@annually": "0 0 1 1 *",
 }
 _FIELDS = 5
-_FORM = "Give minute, hour, day of the month, month and day of the week, as in '30 2 * * MON-FRI'."
+_FORM = "Give minute, hour, day of the month, month and day of the week, as in '30 2 * * MON-FRI', or e.g. @daily."
+_UP_TO_SUNDAY = re.compile(r"(?<!SUN)(?<!0)-SUN\b", re.IGNORECASE)  # as in SAT-SUN, where Sunday is 7 and not 0
 _YEAR_2000 = 946_684_800
 
 
@@ -35,23 +37,9 @@ def check(expression: str, zone: str) -> None:
 
 def times_after(expression: str, zone_name: str, after: float) -> Iterator[int]:
     """In seconds since 1970, rising. Raises Invalid."""
-    from cronsim import CronSim, CronSimError  # Most servers and commands do without.
-
-    zone, text = _zone(zone_name), _ALIASES.get(expression.strip().lower(), expression)
-    if (fields := len(text.split())) != _FIELDS:  # Crons disagree on what a sixth field means.
-        raise Invalid("cron", f"{quoted(expression)} must have {_FIELDS} fields, and has {fields}. {_FORM}")
+    zone = _zone(zone_name)
     with suppress(OverflowError):  # Python's dates end with the year 9999.
-        try:
-            readings = CronSim(text, _reading(after, zone))
-        except (
-            CronSimError,
-            AssertionError,
-            TypeError,
-            ValueError,
-        ) as error:  # The others are for forms such as 1#2/2.
-            cause = str(error).lower() if isinstance(error, CronSimError) else "bad field"
-            raise Invalid("cron", f"{quoted(expression)} has a {cause}. {_FORM}") from None
-        for reading in readings:
+        for reading in _readings_after(expression, _reading(after, zone)):
             if (time := _instant(reading, zone)) > after:
                 yield (after := time)
 
@@ -60,6 +48,21 @@ def rfc3339(time: float, zone: str = "") -> str:
     """To the second, and by default in UTC."""
     text = datetime.fromtimestamp(time, _zone(zone)).isoformat(timespec="seconds")
     return text if zone else text.replace("+00:00", "Z")
+
+
+def _readings_after(expression: str, start: datetime) -> Iterator[datetime]:
+    from cronsim import CronSim, CronSimError  # Most servers and commands do without.
+
+    text = _ALIASES.get(expression.strip().lower(), expression)
+    if (fields := len(text.split())) != _FIELDS:  # Crons disagree on what a sixth field means.
+        raise Invalid("cron", f"{quoted(expression)} must have {_FIELDS} fields, and has {fields}. {_FORM}")
+    try:
+        return CronSim(_UP_TO_SUNDAY.sub("-7", text), start)
+    except CronSimError as error:
+        cause = str(error).lower()
+    except (AssertionError, TypeError, ValueError):  # The library raises these for forms such as 1#2/2.
+        cause = "bad field"
+    raise Invalid("cron", f"{quoted(expression)} has a {cause}. {_FORM}")
 
 
 @cache

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1 import schedule_service_pb2 as schedule_pb
+from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
 from batchctl.v1.spec_pb2 import JobSpec
 from harness.server import refused
 
@@ -30,6 +32,11 @@ def test_add_job_with_a_key_makes_one_job(server):
     for different in ({"job_name": "b"}, {"job_name": "a", "metadata": "[]"}):
         with refused("ALREADY_EXISTS", "idempotency-key", f"job {job_id}"):
             add(server, "once", **different)
+
+
+def test_the_key_stands_in_for_the_request_id_of_a_native_call(server):
+    request, metadata = pb.CreateJobRequest(spec=JobSpec(run="true")), [("idempotency-key", "native")]
+    assert len({server.jobs.CreateJob(request, metadata=metadata).job.job_id for _ in range(2)}) == 1
 
 
 def test_a_key_and_a_tail_both_resume_after_a_kill(serve, gate):
@@ -79,6 +86,18 @@ def test_a_callers_trace_reaches_the_task(server):
     assert create(OTHER_PARENT, "traced") == job_id
     assert server.tail(create("nonsense"))[0] == "\n"
     assert server.tail(create(PARENT, env={"TRACEPARENT": "own"}))[0] == "own a=b\n"
+
+
+def test_the_trace_of_a_trigger_reaches_the_job_and_its_follow_up(server):
+    schedules = ScheduleServiceStub(server.channel)
+    job = {"run": "echo $TRACEPARENT", "on_success": "echo $TRACEPARENT"}
+    schedules.CreateSchedule(schedule_pb.CreateScheduleRequest(spec={"name": "traced", "cron": "@yearly", "job": job}))
+    trigger = schedule_pb.TriggerScheduleRequest(name="traced")
+    [job_id] = schedules.TriggerSchedule(trigger, metadata=[("traceparent", PARENT)]).fire.job_ids
+    schedules.DeleteSchedule(schedule_pb.DeleteScheduleRequest(name="traced"))
+    assert server.tail(job_id)[0] == f"{PARENT}\n"
+    [follow_up] = server.jobs.ListJobs(pb.ListJobsRequest(filter={"name": "traced-on-success"})).jobs
+    assert server.tail(follow_up.job_id)[0] == f"{PARENT}\n"
 
 
 def test_the_trace_of_add_job_reaches_the_task_unless_queue_job_has_one(server):

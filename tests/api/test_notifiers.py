@@ -1,11 +1,16 @@
 import itertools
-import json
-from contextlib import ExitStack, closing
+import re
+import socket
+import ssl
+import threading
+from contextlib import ExitStack, closing, suppress
 
 import pytest
+import trustme
 from standardwebhooks import Webhook
 
 import batchctl
+from batchctl.app.notices import senders
 from batchctl.v1 import notifier_service_pb2 as pb
 from batchctl.v1.service_service_pb2 import CreateServiceRequest, DeleteServiceRequest
 from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
@@ -102,15 +107,23 @@ def test_a_pipeline_gives_one_notice_each_time_it_ends(client, make, receiver, t
     assert [notice["type"] for notice in delivered(client, name, receiver)][1:] == ["pipeline.succeeded"]
 
 
-def test_a_schedules_jobs_report(client, make, receiver):
+def test_a_schedule_reports_its_jobs_and_a_refused_fire(client, make, receiver):
     name, _ = make()
-    schedule = client.create_schedule("reporting", run="exit 1", every="24h", notify=name)
+    schedule = client.create_schedule("reporting", run="exit 1", name="other", every="24h", notify=name)
     schedule.trigger()
-    assert receiver.wait_for(1).json["type"] == "job.failed"
+    notice = receiver.wait_for(1).json
+    assert (notice["type"], notice["data"]["schedule"]) == ("job.failed", "reporting")
+    service = client.create_service("gone", run="sleep 600", replicas=0)
+    schedule.update(needs="gone")
+    service.delete()
+    for_all, _ = make(all_jobs=True)
+    schedule.trigger()
     schedule.delete()
+    delivered(client, name, receiver)
+    assert [notice["type"] for notice in delivered(client, for_all, receiver)].count("schedule.failed") == 2
 
 
-def test_a_service_reports_a_crash(server, client, make, receiver):
+def test_a_service_reports_a_crash_and_its_end(server, client, make, receiver):
     name, _ = make()
     spec = {"name": "crashing", "replica": {"run": "echo no port; exit 1", "notify": [name]}}
     services = ServiceServiceStub(server.channel)
@@ -118,6 +131,23 @@ def test_a_service_reports_a_crash(server, client, make, receiver):
     notice = receiver.wait_for(1).json
     services.DeleteService(DeleteServiceRequest(name="crashing"))
     assert (notice["type"], notice["data"]["last_lines"]) == ("service.failed", ["no port"])
+    assert delivered(client, name, receiver)[-1]["type"] == "service.cancelled"
+
+
+def test_an_answer_that_trickles_is_cut_off(monkeypatch):
+    def trickle():
+        with listener.accept()[0] as connection, suppress(OSError):
+            connection.sendall(b"HTTP/1.1 200 OK\r\nx: ")
+            while not is_over.wait(0.01):
+                connection.sendall(b"x")
+
+    monkeypatch.setattr(senders, "TIMEOUT", 0.1)
+    is_over = threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=trickle, daemon=True).start()
+        with pytest.raises(senders.NotDelivered, match="no answer within"):
+            senders._post(f"http://127.0.0.1:{listener.getsockname()[1]}/", b"{}", {})
+    is_over.set()
 
 
 def test_a_webhook_to_the_servers_own_port_is_a_stranger_there(server, client, make):
@@ -142,7 +172,7 @@ def test_a_refused_notice_comes_again_with_its_id_and_blocks_no_other(client, ma
 def test_a_redirect_is_a_failure_that_shows_without_the_url(server, client, make, receiver, scheme):
     receiver.answer = lambda headers: 307
     name, _ = make(receiver.url.replace("http", scheme))
-    with pytest.raises(batchctl.InvalidRequest, match="could not deliver") as caught:
+    with pytest.raises(batchctl.InvalidRequest, match="could not deliver.*HTTP 307") as caught:
         client.test_notifier(name)
     assert [post.path for post in receiver.posts] == ["/hook/s3cret"]
     notifier, page = listed(client, name), Dashboard(server).get("/notifiers").text
@@ -166,7 +196,17 @@ def test_people_get_text_through_apprise_in_which_users_text_stays_text(client, 
 
 
 @pytest.mark.parametrize(
-    "url", ["", "s3cret", "http://", "http://h:99999/s3cret", "http://[::1/s3cret", "http://h/s3cret x", "no://s3cret"]
+    "url",
+    [
+        "",
+        "s3cret",
+        "http://",
+        "http://h:99999/s3cret",
+        "http://h:/s3cret",
+        "http://[::1/s3cret",
+        "http://h/s3cret x",
+        "no://s3cret",
+    ],
 )
 def test_a_bad_url_is_refused_and_not_repeated(client, url):
     with pytest.raises(batchctl.InvalidRequest) as caught:
@@ -180,21 +220,26 @@ def test_a_job_cannot_name_a_notifier_that_does_not_exist(client):
         client.submit(run="true", notify="nobody")
 
 
-def test_a_silent_receiver_delays_nothing_and_gets_its_notice_again_after_a_kill(cli, serve, receiver):
-    server = serve()
-    receiver.answer = lambda headers: SILENCE
-    secret = cli("notifier", "create", "ops", "-", "--on", "failed,succeeded", input=receiver.url).stdout.strip()
-    cli("run", "--notify", "ops", "-c", "true")
-    unanswered = receiver.wait_for(1)
-    assert server.outcome(server.submit("exit 1", notify=["ops"])) == "FAILED"
-    assert json.loads(cli("notifier", "ls", "--json").stdout)["notifiers"][0]["pending"] == "2"
-    server.kill()
-    receiver.answer = lambda headers: 200
-    server.start()
-    receiver.wait_for(3)
+def test_a_silent_receiver_delays_nothing_and_gets_its_notice_again_after_a_kill_and_a_restore(cli, serve, tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    server = serve(env={"SSL_CERT_FILE": str(tmp_path / "authority.pem")})
+    with closing(Receiver(lambda headers: SILENCE, tls)) as receiver:
+        secret = cli("notifier", "create", "ops", "-", "--on", "failed,succeeded", input=receiver.url).stdout.strip()
+        server.submit("true", notify=["ops"])
+        unanswered = receiver.wait_for(1)
+        assert server.outcome(server.submit("exit 1", notify=["ops"])) == "FAILED"
+        assert re.search(rf"https://{receiver.host} .* named +2 ", cli("notifier", "ls").stdout)
+        cli("backup", "--no-logs", "saved.tar")
+        server.kill()
+        receiver.answer = lambda headers: 200
+        until(lambda: not cli.runner_pids)
+        cli("restore", "saved.tar")
+        server.start()
+        receiver.wait_for(3)
     assert receiver.posts[1].id == unanswered.id != receiver.posts[2].id
     assert Webhook(secret).verify(receiver.posts[2].body, receiver.posts[2].headers)["type"] == "job.failed"
-    assert f"http://{receiver.host} " in cli("notifier", "ls").stdout
 
 
 def test_users_may_make_webhooks_only_for_allowed_hosts_and_their_own_jobs(serve, receiver):

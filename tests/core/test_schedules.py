@@ -14,7 +14,7 @@ from batchctl.core.records import FireOutcome
 from batchctl.core.state import Intake, State
 from batchctl.errors import Exhausted
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
-from batchctl.spec.spec import JobSpec, Policy, Submission
+from batchctl.spec.spec import JobSpec, Submission
 from harness.simulated.cluster import ADMIN, CLUSTER
 from harness.simulated.schedules import ScheduleSimulation, ScheduleStore
 
@@ -32,6 +32,8 @@ START = 500_000 * HOUR
         ("30 * * * *", "Europe/Berlin", "2030-10-27T00:00Z", "10-27T00:30 10-27T02:30"),
         ("0,15 2,3 * * *", "Europe/Berlin", "2030-03-30T12:00Z", "03-31T01:00 03-31T01:15"),
         ("15 2 * * *", "Australia/Lord_Howe", "2030-10-05T00:00Z", "10-05T15:30 10-06T15:15"),
+        ("0 0 * * sat-Sun", "UTC", "2030-01-01T00:00Z", "01-05T00:00 01-06T00:00 01-12T00:00"),
+        ("0 0 * * SUN-SUN", "UTC", "2030-01-01T00:00Z", "01-06T00:00 01-13T00:00"),
         ("@daily", "America/Santiago", "2030-09-07T12:00Z", "09-08T04:00 09-09T03:00"),
     ],
 )
@@ -48,7 +50,7 @@ class Server:
         self.restart()
         for number in range(count):
             rules = ScheduleRules(f"s{number}", timing, overlap, catch_up)
-            schedules.on_create(self.state, rules, [Submission(JobSpec(policy=Policy(notify=("n",))), "a")], START)
+            schedules.on_create(self.state, rules, schedules.Templates([Submission(JobSpec(), "a")]), START)
         self.run_at(START)
 
     def restart(self):
@@ -126,7 +128,8 @@ def test_a_schedule_whose_zone_is_gone_is_paused_and_stops_nothing_else():
     server = Server(Timing(cron="0 * * * *"))
     schedule = server.state.timetable.named("s0")
     server.state.put_declared(replace(schedule, rules=replace(schedule.rules, timing=Timing("0 * * * *", "Gone"))))
-    server.run_at(START + HOUR)
+    [alert] = server.run_at(START + HOUR)[0].alerts
+    assert "'Gone' is not a time zone" in alert.message
     assert (server.fires, server.store.schedules[-1].is_paused) == ([("refused", 1, 1)], True)
 
 

@@ -27,8 +27,8 @@ class Post(NamedTuple):
 
 
 class Receiver:
-    def __init__(self, answer=lambda headers: 200):
-        """`answer` gives the status for a request. A redirect leads back here."""
+    def __init__(self, answer=lambda headers: 200, tls=None):
+        """`answer` gives the status for a request. A redirect leads back here. `tls` is an SSLContext."""
         self.answer = answer
         self.posts = []
         self._closed = threading.Event()
@@ -60,7 +60,9 @@ class Receiver:
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.host = f"127.0.0.1:{self._server.server_port}"
-        self.url = f"http://{self.host}/hook/s3cret"
+        self.url = f"{'https' if tls else 'http'}://{self.host}/hook/s3cret"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def wait_for(self, count):

@@ -1,6 +1,7 @@
 """Schedules on a real server. tests/core/test_schedules.py has what depends on the clock."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -30,9 +31,7 @@ def test_each_time_gets_one_job_through_a_kill(serve):
         until(lambda: len(schedule.get().fires) >= 3)
         schedule.pause()
         fires = schedule.get(1000).fires[::-1]
-        assert [later.scheduled_time.seconds - one.scheduled_time.seconds for one, later in pairwise(fires)] == [1] * (
-            len(fires) - 1
-        )
+        assert {later.scheduled_time.seconds - one.scheduled_time.seconds for one, later in pairwise(fires)} == {1}
         assert [job.job_id for job in client.jobs(name="tick")][::-1] == [fire.job_ids[0] for fire in fires]
         for fire in fires:
             assert output_of(client, fire.job_ids[0]) == fire.scheduled_time.ToJsonString()
@@ -95,6 +94,21 @@ def test_a_fire_makes_a_whole_pipeline(client, create):
         ("second", 7, 1),
     ]
     assert output_of(client, schedule.trigger().job_ids[1]).startswith("x ")
+
+
+def test_each_fire_of_a_pipeline_has_its_own_service(server, client, create, name, tmp_path):
+    (tmp_path / "nightly.yaml").write_text(
+        "kind: service\nname: model\nrun: sleep 600\nready_exec: 'true'\n---\n"
+        "name: ask\nneeds: [model]\nrun: echo $BATCH_SERVICE_MODEL $A\n"
+    )
+    service = {"kind": "service", "run": "sleep 600", "ready_exec": "true"}
+    schedule = create(pipeline={"old": service, "ask": {"run": "echo $BATCH_SERVICE_OLD", "needs": "old"}})
+    assert output_of(client, schedule.trigger().job_ids[0]).startswith("127.0.0.1:")
+    server.cli("schedule", "update", name, "-f", "nightly.yaml", cwd=tmp_path)
+    assert [one.name for one in schedule.update(env={"A": "a"}).spec.services] == ["model"]
+    [job_id] = schedule.trigger().job_ids
+    assert re.fullmatch(r"127.0.0.1:\d+ a", output_of(client, job_id))
+    until(lambda: not any(str(job_id) in one.spec.name for one in client.services()))
 
 
 def test_an_update_keeps_what_it_does_not_name(client, create):
@@ -181,18 +195,8 @@ def test_the_commands(server, name):
 
 
 def test_a_preview_needs_no_server(cli):
-    printed = cli(
-        "schedule",
-        "preview",
-        "--cron",
-        "30 2 * * *",
-        "--tz",
-        "Europe/Berlin",
-        "--from",
-        "2030-03-30T12:00Z",
-        "--count",
-        2,
-    )
+    flags = "--cron", "30 2 * * *", "--tz", "Europe/Berlin", "--from", "2030-03-30T12:00Z", "--count", 2
+    printed = cli("schedule", "preview", *flags)
     assert printed.stdout.splitlines() == [
         "2030-03-31T01:00:00Z  2030-03-31T03:00:00+02:00",
         "2030-04-01T00:30:00Z  2030-04-01T02:30:00+02:00",

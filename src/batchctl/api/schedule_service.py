@@ -16,6 +16,7 @@ from batchctl.errors import Invalid
 from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits
 from batchctl.spec.schedule_wire import changed_job, preview, rules_from, rules_to
+from batchctl.spec.services import service_to
 from batchctl.spec.spec import Dependency, JobSpec
 from batchctl.spec.wire import dependency_to, inheritance_from, spec_to, time_to
 from batchctl.v1 import schedule_service_pb2 as pb
@@ -40,9 +41,11 @@ def schedule_to(view: ScheduleView) -> pb.Schedule:
         next_fire_time=time_to(schedule.next_time),
         fires=map(fire_to, view.fires),
     )
-    for spec in view.specs:
+    message.spec.services.extend(service_to(rules, replica.spec) for rules, replica in view.templates.services)
+    specs = [job.spec for job in view.templates.jobs]
+    for spec in specs:
         if spec.policy.membership:
-            message.spec.pipeline.append(_member_to(spec, view.specs))
+            message.spec.pipeline.append(_member_to(spec, specs))
         else:
             message.spec.job.CopyFrom(spec_to(spec))
     return message
@@ -77,7 +80,7 @@ class ScheduleService:
     @for_writers
     async def CreateSchedule(self, request: pb.CreateScheduleRequest, call: Call) -> pb.CreateScheduleResponse:
         rules = rules_from(request.spec)
-        await self._schedules.create(rules, await self._work_from(request), request_id_from(request), call.by)
+        await self._schedules.create(rules, await self._work_from(request), request_id_from(request, call), call.by)
         view = await self._schedules.get(rules.name, _FIRES_SHOWN, call.by)
         warnings = self._warnings(view) + self._schedules.reboot_warnings()
         return pb.CreateScheduleResponse(schedule=schedule_to(view), warnings=map(to_wire, warnings))
@@ -97,7 +100,7 @@ class ScheduleService:
     @for_writers
     async def UpdateSchedule(self, request: pb.UpdateScheduleRequest, call: Call) -> pb.UpdateScheduleResponse:
         spec, mask, allowed = request.spec, request.job_mask.paths, self._app.settings.spec_limits
-        replaces = spec.HasField("job") or bool(spec.pipeline)
+        replaces = spec.HasField("job") or bool(spec.pipeline or spec.services)
         changes = bool(request.job_changes.ListFields() or mask)
         if replaces and changes:
             raise Invalid("job_changes", "cannot go with a new job or pipeline. Put the changes in that.")
@@ -119,7 +122,7 @@ class ScheduleService:
 
     @for_writers
     async def TriggerSchedule(self, request: pb.TriggerScheduleRequest, call: Call) -> pb.TriggerScheduleResponse:
-        fire = await self._schedules.trigger(request.name, request_id_from(request), call.by)
+        fire = await self._schedules.trigger(request.name, request_id_from(request, call), call.by)
         return pb.TriggerScheduleResponse(fire=fire_to(await asyncio.to_thread(self._schedules.view_of, fire)))
 
     @for_writers
@@ -135,20 +138,24 @@ class ScheduleService:
         return schedule_to(await self._schedules.get(name, fire_count or _FIRES_SHOWN, call.by))
 
     def _warnings(self, view: ScheduleView) -> list[str]:
-        return list(dict.fromkeys(one for spec in view.specs for one in self._app.submissions.warnings(spec)))
+        warnings = (one for job in view.templates.jobs for one in self._app.submissions.warnings(job.spec))
+        return list(dict.fromkeys(warnings))
 
     async def _work_from(self, request: pb.CreateScheduleRequest | pb.UpdateScheduleRequest) -> Work:
         message, allowed = request.spec, self._app.settings.spec_limits
         inheritance = inheritance_from(request.inheritance) if request.HasField("inheritance") else None
         if message.HasField("job") == bool(message.pipeline):
             raise Invalid("job", "say what each fire submits, with either `job` or `pipeline`.")
+        if message.services and not message.pipeline:
+            raise Invalid("services", "belong to a pipeline. Give the job in `pipeline`.")
         if message.HasField("job"):
             spec, lists = (await SpecWithLists.read(message.job, allowed)).finish()
             return Work([spec], None, lists, inheritance)
 
         async def whole_pipeline() -> AsyncIterator[CreatePipelineRequest]:
-            yield CreatePipelineRequest(jobs=message.pipeline, last=True)
+            yield CreatePipelineRequest(jobs=message.pipeline, services=message.services, last=True)
 
         upload = PipelineUpload(allowed)
         await upload.read(whole_pipeline(), hold=lambda _: None)
-        return Work([spec for spec, _ in upload.jobs], [links for _, links in upload.jobs], upload.lists, inheritance)
+        specs, links = zip(*upload.jobs, strict=True)
+        return Work(specs, links, upload.lists, inheritance, upload.services)

@@ -13,12 +13,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from batchctl.app import tracing
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.submissions import Submissions, request_fingerprint
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.core.controllers import pipelines, schedules
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
+from batchctl.core.controllers.schedules import Templates
+from batchctl.core.controllers.service_inputs import NewService, about_service
 from batchctl.core.principal import Principal
 from batchctl.core.records import Fire, Schedule
 from batchctl.core.state import State
@@ -26,7 +29,7 @@ from batchctl.core.transitions import JobState
 from batchctl.errors import Forbidden
 from batchctl.home import Home
 from batchctl.spec.schedules import ScheduleRules
-from batchctl.spec.spec import Inheritance, JobSpec, Lists, Submission
+from batchctl.spec.spec import Inheritance, JobSpec, Lists, ServiceRules, Submission
 from batchctl.store.reader import JobFilter, Reader
 
 _UNIT_DIRECTORIES = ("/etc/systemd/system", "/usr/lib/systemd/system")
@@ -42,6 +45,7 @@ class Work:
     links: Sequence[Sequence[Link]] | None
     lists: Lists
     inheritance: Inheritance | None
+    services: Sequence[tuple[ServiceRules, JobSpec]] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +59,7 @@ class ScheduleView:
     schedule: Schedule
     is_readable: bool  # If not, only its name, its owner and whether it is paused may be shown.
     fires: Sequence[FireView] = ()  # newest first
-    specs: Sequence[JobSpec] = ()
+    templates: Templates = Templates(())
 
 
 class Schedules:
@@ -81,9 +85,9 @@ class Schedules:
             schedule = await self._record(name)
             if not by.may_read(schedule):
                 return ScheduleView(schedule, is_readable=False)
-            specs = [self._committed.submission(job_id).spec for job_id in schedule.template_ids]
+            templates = self._stored_templates(schedule)
         fires = await asyncio.to_thread(lambda: list(map(self.view_of, self._reader.fires(schedule.id, fire_count))))
-        return ScheduleView(schedule, True, fires, specs)
+        return ScheduleView(schedule, True, fires, templates)
 
     async def page(self, after: str, limit: int, by: Principal) -> list[ScheduleView]:
         """By name, each with its last fire."""
@@ -103,22 +107,22 @@ class Schedules:
         if fire.job_count > 1:  # Retries add jobs to a pipeline, and take the place of those that failed.
             views = self._reader.views(JobFilter(pipeline_id=fire.first_job_id), sys.maxsize)
             return FireView(fire, Pipeline.of(fire.first_job_id, (one.job for one in views)).state if views else None)
-        return FireView(
-            fire, next((job.state for job in self._reader.jobs(fire.job_ids)), None) if fire.job_ids else None
-        )
+        jobs = self._reader.jobs(fire.job_ids) if fire.job_ids else ()
+        return FireView(fire, next((job.state for job in jobs), None))
 
     async def create(self, rules: ScheduleRules, work: Work, request_id: str | None, by: Principal) -> None:
         templates = self._templates_of(work, by)
-        templates[0] = replace(templates[0], request_id=request_id)
+        first, *others = templates.submissions
+        first = replace(first, request_id=request_id)
 
         def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
-            schedules.on_create(state, rules, packed, now)
+            schedules.on_create(state, rules, Templates.of(packed, templates.service_rules), now)
 
         async def once() -> None:
             async with self._submissions.lock_request_id(request_id, by.user) as earlier:
                 if earlier is None:
-                    await self._submissions.create(templates, work.lists, by, submit_to_core)
-                elif not await self._was_made_by(earlier, rules, templates[0]):
+                    await self._submissions.create([first, *others], work.lists, by, submit_to_core)
+                elif not await self._was_made_by(earlier, rules, first):
                     raise self._submissions.taken_request_id(request_id, earlier)
 
         await asyncio.shield(once())  # The lock must be kept until the commit.
@@ -137,23 +141,10 @@ class Schedules:
                 schedule = await self._record(name)
                 by.check_may_change(schedule, schedule.title)
                 rules = change_rules(schedule.rules)
-
-                def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
-                    schedules.on_update(state, name, rules, packed, by, now)
-
                 if change_work is None:
-                    await self._commits.apply(lambda state, now: submit_to_core(state, (), now), by)
+                    await self._commits.apply(lambda state, now: schedules.on_update(state, rules, None, by, now), by)
                     return
-                if not by.owns(schedule):  # Its jobs would get another user's environment and directory.
-                    raise Forbidden(
-                        f"only its owner may change what {schedule.title} runs. Pause or remove it instead."
-                    )
-                if isinstance(change_work, Work):
-                    templates, lists = self._templates_of(change_work, by), change_work.lists
-                else:
-                    old, lists = map(self._committed.submission, schedule.template_ids), {}
-                    templates = [self._template(change_work(one.spec), one.inheritance, by) for one in old]
-                await self._submissions.create(templates, lists, by, submit_to_core)
+                await self._update_with_work(schedule, rules, change_work, by)
             await self._sweeper.wait_for_sweep()
 
         await asyncio.shield(locked())
@@ -162,7 +153,10 @@ class Schedules:
         await self._commits.apply(lambda state, now: schedules.on_set_paused(state, name, is_paused, by, now), by)
 
     async def trigger(self, name: str, request_id: str | None, by: Principal) -> Fire:
-        return await self._commits.apply(lambda state, now: schedules.on_trigger(state, name, request_id, by, now), by)
+        trace = tracing.of_call()
+        return await self._commits.apply(
+            lambda state, now: schedules.on_trigger(state, name, request_id, by, now, trace), by
+        )
 
     async def remove(self, name: str, by: Principal) -> None:
         async with self._changing:
@@ -177,6 +171,25 @@ class Schedules:
     async def _record(self, name: str) -> Schedule:
         return await self._commits.read(lambda state: state.timetable.named(name))
 
+    def _stored_templates(self, schedule: Schedule) -> Templates:
+        return Templates.of(list(map(self._committed.submission, schedule.template_ids)), schedule.services)
+
+    async def _update_with_work(
+        self, schedule: Schedule, rules: ScheduleRules, change: Work | Callable[[JobSpec], JobSpec], by: Principal
+    ) -> None:
+        if not by.owns(schedule):  # Its jobs would get another user's environment and directory.
+            raise Forbidden(f"only its owner may change what {schedule.title} runs. Pause or remove it instead.")
+        if isinstance(change, Work):
+            templates, lists = self._templates_of(change, by), change.lists
+        else:
+            old, lists = self._stored_templates(schedule), {}
+            templates = replace(old, jobs=[self._template(change(job.spec), job.inheritance, by) for job in old.jobs])
+
+        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
+            schedules.on_update(state, rules, Templates.of(packed, templates.service_rules), by, now)
+
+        await self._submissions.create(templates.submissions, lists, by, submit_to_core)
+
     async def _was_made_by(self, template_id: int, rules: ScheduleRules, first: Submission) -> bool:
         made = await self._commits.read(lambda state: state.timetable.by_name.get(rules.name))
         if made is None or made.id != template_id:
@@ -185,16 +198,19 @@ class Schedules:
         has_same_job = bool(first.spec.policy.membership) or request_fingerprint(stored) == request_fingerprint(first)
         return has_same_job and replace(made.rules, timing=replace(made.rules.timing, origin=0)) == rules
 
-    def _templates_of(self, work: Work, by: Principal) -> list[Submission]:
+    def _templates_of(self, work: Work, by: Principal) -> Templates:
         if work.links is None:
-            return [self._template(work.specs[0], work.inheritance, by)]
+            return Templates([self._template(work.specs[0], work.inheritance, by)])
         places = pipelines.memberships(list(map(Outline, (spec.name for spec in work.specs), work.links)))
-        templates = {}
+        jobs, services = {}, []
         for index, (spec, place) in enumerate(zip(work.specs, places, strict=True)):
             with pipelines.about_job(index):
                 placed = replace(spec, policy=replace(spec.policy, membership=place))
-                templates[place.position] = self._template(placed, work.inheritance, by)
-        return [templates[position] for position in sorted(templates)]
+                jobs[place.position] = self._template(placed, work.inheritance, by)
+        for index, (rules, spec) in enumerate(work.services):
+            with about_service(index):
+                services.append(NewService(rules, self._template(spec, work.inheritance, by)))
+        return Templates([jobs[position] for position in sorted(jobs)], services)
 
     def _template(self, spec: JobSpec, inheritance: Inheritance | None, by: Principal) -> Submission:
         template = Submission(schedules.template_of(spec), by.user, inheritance, os_user=by.os_user)

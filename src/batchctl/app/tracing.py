@@ -24,5 +24,10 @@ def note_call(metadata: Mapping[str, str]) -> None:
     _of_call.set(variables)
 
 
+def of_call() -> dict[str, str] | None:
+    """The variables for the tasks."""
+    return _of_call.get()
+
+
 def traced(spec: JobSpec) -> JobSpec:
     return replace(spec, trace=variables) if (variables := _of_call.get()) else spec

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, Unpack, cast
 from batchctl.client import calls, logger, pipelines, values
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.pipelines import Draft
-from batchctl.client.submitting import inheritance, submission
+from batchctl.client.submitting import inheritance, service_specs, submission
 from batchctl.client.wire.connection import Connection
 from batchctl.ostext import from_wire
 from batchctl.spec.options import Duration, JobOptions, Text
@@ -59,12 +59,17 @@ def job_options_in(options: ScheduleOptions) -> JobOptions:
     return cast(JobOptions, given)
 
 
-def prepare(command: Sequence[Text] | None, options: ScheduleOptions, *, is_local: bool) -> list[Draft]:
+def prepare(
+    spec: pb.ScheduleSpec, command: Sequence[Text] | None, options: ScheduleOptions, *, is_local: bool
+) -> list[Draft]:
+    """Returns the jobs, and adds a pipeline's services to `spec`."""
     of_job, jobs = job_options_in(options), options.get("pipeline")
     if jobs is None:
         return [Draft(submission.prepare(command, {**of_job, "expand_at_start": True}, is_local=is_local), ())]
     if command or of_job.keys() - {"request_id"}:
         raise InvalidRequest("takes the place of a job. Give each of its jobs its own options.", field="pipeline")
+    jobs, services = service_specs.split_off(jobs, is_local=is_local)
+    spec.services.extend(services)
     with values.field("pipeline"):
         jobs = {name: {**given, "expand_at_start": True} for name, given in dict(jobs).items()}
     return pipelines.prepare(jobs, is_local=is_local)
@@ -106,9 +111,11 @@ async def _add_jobs(
     if (first := drafts[0].prepared.request).HasField("inheritance"):
         request.inheritance.CopyFrom(first.inheritance)
         await inheritance.ensure_rlimits(connection, first.inheritance)
+    for service in request.spec.services:
+        await calls.send_uploads(connection, service.replica)
     for prepared, follows in drafts:
         spec: JobSpec = request.spec.job
-        if len(drafts) > 1 or follows:
+        if len(drafts) > 1 or follows or request.spec.services:
             with values.field("after"):
                 spec = request.spec.pipeline.add(after=[pipelines.named_dependency(*one) for one in follows]).spec
         await calls.send_uploads(connection, prepared.request.spec, prepared.lists)
@@ -148,7 +155,7 @@ class AsyncScheduleHandle:
         """Changes what is given, and keeps the rest. A `pipeline` or a `spec` replaces all that the schedule runs."""
         spec, drafts = spec_of(self.name, options), []
         if options.get("pipeline") is not None or options.get("spec") is not None:
-            drafts = prepare(command, options, is_local=await self._connection.is_local())
+            drafts = prepare(spec, command, options, is_local=await self._connection.is_local())
         return (await update(self._connection, spec, drafts, command, job_options_in(options))).schedule
 
     async def pause(self) -> pb.Schedule:

@@ -62,6 +62,7 @@ class Notice(Struct, frozen=True, omit_defaults=True):
     user: str
     name: str = ""
     number: int | None = None  # the id of the job or the pipeline
+    schedule: str = ""  # whose fire made the job or the pipeline
     labels: dict[str, str] = {}
     counts: dict[str, int] = {}  # of a job's tasks or a pipeline's jobs
     exit_code: int | None = None
@@ -113,8 +114,8 @@ class NotifierTable:
             for row in self._all(query.limit(limit))
         ]
 
-    def record_tries(self, notifier: Notifier, delivered: Collection[int], postponed: Delivery | None) -> None:
-        """`delivered` are positions."""
+    def save(self, notifier: Notifier, delivered: Collection[int] = (), postponed: Delivery | None = None) -> None:
+        """With the outcome of its latest tries. `delivered` are positions."""
         with self._connection.begin():
             self._run(update(notifiers).where(notifiers.c.name == notifier.name).values(record=rows.to_json(notifier)))
             self._run(delete(notices).where(notices.c.position.in_(delivered)))

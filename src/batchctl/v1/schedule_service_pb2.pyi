@@ -5,6 +5,7 @@ isort:skip_file
 
 import batchctl.v1.job_pb2
 import batchctl.v1.pipeline_service_pb2
+import batchctl.v1.service_service_pb2
 import batchctl.v1.spec_pb2
 import builtins
 import collections.abc
@@ -155,6 +156,7 @@ class ScheduleSpec(google.protobuf.message.Message):
     CATCH_UP_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     PIPELINE_FIELD_NUMBER: builtins.int
+    SERVICES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique on the server. A job that has no name of its own gets this one."""
     cron: builtins.str
@@ -179,6 +181,10 @@ class ScheduleSpec(google.protobuf.message.Message):
     def pipeline(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.pipeline_service_pb2.PipelineJob]:
         """The jobs of the pipeline that each fire submits. The same holds for their specs."""
 
+    @property
+    def services(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.service_service_pb2.ServiceSpec]:
+        """The services of `pipeline`, as in CreatePipelineRequest. Each fire makes its own."""
+
     def __init__(
         self,
         *,
@@ -190,9 +196,10 @@ class ScheduleSpec(google.protobuf.message.Message):
         catch_up: global___CatchUp.ValueType = ...,
         job: batchctl.v1.spec_pb2.JobSpec | None = ...,
         pipeline: collections.abc.Iterable[batchctl.v1.pipeline_service_pb2.PipelineJob] | None = ...,
+        services: collections.abc.Iterable[batchctl.v1.service_service_pb2.ServiceSpec] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["every", b"every", "job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["catch_up", b"catch_up", "cron", b"cron", "every", b"every", "job", b"job", "name", b"name", "overlap", b"overlap", "pipeline", b"pipeline", "time_zone", b"time_zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["catch_up", b"catch_up", "cron", b"cron", "every", b"every", "job", b"job", "name", b"name", "overlap", b"overlap", "pipeline", b"pipeline", "services", b"services", "time_zone", b"time_zone"]) -> None: ...
 
 global___ScheduleSpec = ScheduleSpec
 
@@ -217,7 +224,7 @@ class Schedule(google.protobuf.message.Message):
     """The start of what it runs, on one line."""
     @property
     def spec(self) -> global___ScheduleSpec:
-        """What was declared. ListSchedules leaves out `job` and `pipeline`."""
+        """What was declared. ListSchedules leaves out `job`, `pipeline` and `services`."""
 
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:

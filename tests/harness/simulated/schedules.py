@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from batchctl import cron
 from batchctl.core import expansion, jobs
 from batchctl.core.controllers import schedules
+from batchctl.core.controllers.schedules import Templates
 from batchctl.core.records import FireOutcome, JobKind
 from batchctl.core.state import Intake
 from batchctl.core.transitions import JobState
@@ -73,7 +74,7 @@ class ScheduleSimulation(Simulation):
         pick = self.random.choice
         timing = pick([Timing(every=2), Timing(every=30), Timing(cron="* * * * *")])
         rules = ScheduleRules(pick(NAMES), timing, pick(list(Overlap)), pick(list(CatchUp)))
-        schedules.on_create(self.state, rules, [self.any_submission()], self.now)
+        schedules.on_create(self.state, rules, Templates([self.any_submission()]), self.now)
 
     def change(self):
         state, now, pick = self.state, self.now, self.random.choice
@@ -86,7 +87,7 @@ class ScheduleSimulation(Simulation):
             case "trigger":
                 schedules.on_trigger(state, name, None, ADMIN, now)
             case "update":
-                schedules.on_update(state, name, rules, [self.any_submission()], ADMIN, now)
+                schedules.on_update(state, rules, Templates([self.any_submission()]), ADMIN, now)
             case "remove":
                 schedules.on_remove(state, name, ADMIN)
 

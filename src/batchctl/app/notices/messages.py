@@ -47,6 +47,8 @@ class Message:
     def text(self) -> str:
         notice, commonest, counts = self.notice, self.commonest, dict(self.notice.counts)
         lines = [f"User: {notice.user}"]
+        if notice.schedule:
+            lines.append(f"Schedule: {notice.schedule}")
         if counts:
             total = units.count(counts.pop("total"), _COUNTED[notice.subject])
             ends = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
@@ -68,6 +70,7 @@ class Message:
         if notice.number:
             data |= {f"{notice.subject}_id": notice.number, f"{_COUNTED[notice.subject]}s": notice.counts}
         data |= {
+            "schedule": notice.schedule or None,
             "labels": notice.labels,
             "exit_code": notice.exit_code,
             "failure": notice.failure or None,

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 NOTIFIERS = "notifiers"  # The topic that wakes when any of them changes.
 _EVERY_END = (NoticeType.SUCCEEDED, NoticeType.FAILED, NoticeType.CANCELLED)
 _FIRST_DELAY, _LONGEST_DELAY = 1.0, 600.0
+_LONGEST_TRY = 60.0  # for what has no time limit of its own, such as Apprise with a receiver that trickles
 # The results of a round of deliveries share one transaction. A kill repeats at most one round.
 _ROUND_LENGTH, _ROUND_SECONDS = 50, 1.0
 # After a failure the whole notifier pauses. Otherwise thousands of notices would each try a dead receiver.
@@ -89,8 +90,8 @@ class Notifiers:
         """Returns the notifier and, for a webhook, its secret."""
         checks.check_name("name", name)
         senders.check_form(url)
-        secret, is_shared = senders.new_secret() if senders.is_webhook(url) else "", by.role is Role.ADMIN
-        kinds = tuple(on or _EVERY_END)
+        secret = senders.new_secret() if senders.is_webhook(url) else ""
+        kinds, is_shared = tuple(on or _EVERY_END), by.role is Role.ADMIN
         notifier = Notifier(name, by.user, by.os_user, url, secret, kinds, all_jobs, is_shared, time.time())
         if not self._is_allowed(notifier):
             raise Forbidden(
@@ -107,8 +108,8 @@ class Notifiers:
         """If the receiver takes the notice, those that wait for their next try get it at once."""
         notifier = self._to_change(name, by)
         error = await self._send(notifier, _new_id(), Notice("notifier", "tested", time.time(), by.user, name))
-        if self._note(notifier, error):
-            await self._commits.write(self._table.record_tries, self._by_name[name], (), None)
+        if self._count_try(notifier, error):
+            await self._commits.write(self._table.save, self._by_name[name])
         if error:
             raise WrongState(f"{name} could not deliver a notice to {senders.target_of(notifier.url)} ({error}).")
         await self._commits.write(self._table.make_due, name)
@@ -122,9 +123,7 @@ class Notifiers:
         async with self._changing:
             names = [name for name, one in self._by_name.items() if one.user == user and one.os_user is None]
             for name in names:
-                await self._commits.write(
-                    self._table.record_tries, replace(self._by_name[name], os_user=os_user), (), None
-                )
+                await self._commits.write(self._table.save, replace(self._by_name[name], os_user=os_user))
                 self._by_name[name] = replace(self._by_name[name], os_user=os_user)
         return bool(names)
 
@@ -201,13 +200,13 @@ class Notifiers:
             if postponed or not _is_due(delivery) or time.monotonic() > end:
                 break
             error = await self._send(self._by_name[name], delivery.id, delivery.notice)
-            self._note(self._by_name[name], error)
+            self._count_try(self._by_name[name], error)
             if error:
                 postponed = _postponed(delivery)
             else:
                 delivered.append(delivery.position)
         notifier = self._by_name[name]
-        await self._commits.write(self._table.record_tries, notifier, delivered, postponed)
+        await self._commits.write(self._table.save, notifier, delivered, postponed)
         self._watchers.wake([NOTIFIERS])
         await asyncio.sleep(min(notifier.failures * _PAUSE_PER_FAILURE, _LONGEST_PAUSE))
         return time.time()
@@ -219,15 +218,18 @@ class Notifiers:
         try:
             web_url = self._settings.public_url or self.web_url
             message = await asyncio.to_thread(message_for, notice, web_url, self._store, self._logs)
-            await _in_own_thread(partial(senders.send, notifier, delivery_id, message))
+            async with asyncio.timeout(_LONGEST_TRY):
+                await _in_own_thread(partial(senders.send, notifier, delivery_id, message))
+        except TimeoutError:
+            return f"no answer within {_LONGEST_TRY:g} seconds"
         except senders.NotDelivered as error:
             return str(error)
         except Exception as error:  # One notice must not block the rest. The error's text may have the URL in it.
             return f"the server failed with {type(error).__name__}"
         return ""
 
-    def _note(self, tried: Notifier, error: str) -> bool:
-        """Counts a try, unless its notifier has been removed meanwhile. Returns whether it did."""
+    def _count_try(self, tried: Notifier, error: str) -> bool:
+        """Returns False if the notifier has been removed meanwhile."""
         notifier = self._by_name.get(tried.name)
         if notifier is None or notifier.created_at != tried.created_at:
             return False

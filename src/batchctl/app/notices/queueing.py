@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
+from msgspec.structs import replace
+
 from batchctl.core.controllers.pipelines import Pipeline
 from batchctl.core.decision import Decision
-from batchctl.core.events import JobEvent, JobEventType
+from batchctl.core.events import JobEvent, JobEventType, ServiceEvent, ServiceEventType
 from batchctl.core.principal import Owned
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.transitions import JobState
@@ -14,6 +16,11 @@ from batchctl.store.reader import JobFilter, Reader
 from batchctl.store.rows import LARGEST_INTEGER
 
 _REPORTED = (JobEventType.STARTED, JobEventType.ENDED)
+_OF_SERVICES = {  # Their failures come as alerts.
+    ServiceEventType.READY: NoticeType.STARTED,
+    ServiceEventType.ENDED: NoticeType.SUCCEEDED,
+    ServiceEventType.REMOVED: NoticeType.CANCELLED,
+}
 _UNFINISHED = [state for state in JobState if not state.is_final]
 _ENDS = [state for state in JobState if state.is_final]
 
@@ -22,12 +29,32 @@ def notices_of(
     decision: Decision, notifiers: dict[str, Notifier], reader: Reader, now: float
 ) -> Iterator[tuple[Notifier, Notice]]:
     """`reader` has the state before this decision."""
+    yield from _of_jobs_and_pipelines(decision, notifiers, reader, now)
+    for event in decision.events:
+        if type(event) is ServiceEvent and (kind := _OF_SERVICES.get(event.type)):
+            notice = Notice("service", kind, event.time, event.user, event.name)
+            for job in [decision.jobs[event.job_id]] if event.job_id in decision.jobs else reader.jobs([event.job_id]):
+                yield from ((one, notice) for one in _wanting(notifiers, job.policy.notify, job, kind))
+    for alert in decision.alerts:
+        # A schedule's alert stands for a job that could not be made.
+        names = {*alert.notify, *(_for_all_jobs(notifiers) if alert.kind == "schedule" else ())}
+        notice = Notice(
+            alert.kind,
+            NoticeType.FAILED,
+            now,
+            alert.user,
+            alert.name,
+            failure=alert.message,
+            failed_attempt=alert.attempt_id,
+        )
+        yield from ((one, notice) for one in _wanting(notifiers, names, alert, NoticeType.FAILED))
 
-    def wanting(names: Iterable[str], owned: Owned, kind: NoticeType) -> list[Notifier]:
-        return [one for one in map(notifiers.get, names) if one and kind in one.on and one.serves(owned)]
 
+def _of_jobs_and_pipelines(
+    decision: Decision, notifiers: dict[str, Notifier], reader: Reader, now: float
+) -> Iterator[tuple[Notifier, Notice]]:
     events = [event for event in decision.events if type(event) is JobEvent and event.type in _REPORTED]
-    for_all_jobs = {name for name, one in notifiers.items() if one.all_jobs} if events else set()
+    for_all_jobs = _for_all_jobs(notifiers) if events else []
     pipelines: dict[int, tuple[str, ...]] = {}
     for event in events:
         job = decision.jobs[event.job_id]
@@ -38,27 +65,36 @@ def notices_of(
                 pipelines[place.pipeline_id] = place.notify
                 names.difference_update(place.notify)
         # A job that was not needed is FAILED only because it never ran.
-        if not job.is_unneeded and (wanted := wanting(names, job, kind)):
+        if not job.is_unneeded and (wanted := _wanting(notifiers, names, job, kind)):
             notice = _of_job(job, kind, event.time, decision, reader)
-            yield from ((notifier, notice) for notifier in wanted)
+            yield from ((one, notice) for one in wanted)
     for pipeline_id, named in pipelines.items():
         if pipeline := _if_ended(pipeline_id, decision, reader):
             notice = _of_pipeline(pipeline, now, decision, reader)
-            wanted = wanting(named, pipeline.members[0].job, NoticeType(notice.type))
-            yield from ((notifier, notice) for notifier in wanted)
-    for alert in decision.alerts:
-        facts = alert.kind, NoticeType.FAILED, now, alert.user, alert.name
-        notice = Notice(*facts, failure=alert.message, failed_attempt=alert.attempt_id)
-        yield from ((notifier, notice) for notifier in wanting(set(alert.notify), alert, NoticeType.FAILED))
+            wanted = _wanting(notifiers, named, pipeline.members[0].job, NoticeType(notice.type))
+            yield from ((one, notice) for one in wanted)
+
+
+def _for_all_jobs(notifiers: dict[str, Notifier]) -> list[str]:
+    return [name for name, notifier in notifiers.items() if notifier.all_jobs]
+
+
+def _wanting(notifiers: dict[str, Notifier], names: Iterable[str], owned: Owned, kind: NoticeType) -> list[Notifier]:
+    return [one for one in map(notifiers.get, set(names)) if one and kind in one.on and one.serves(owned)]
 
 
 def _of_job(job: Job, kind: NoticeType, time: float, decision: Decision, reader: Reader) -> Notice:
     name, labels = _name_and_labels(job.id, decision, reader)
-    if kind is NoticeType.STARTED:  # A short job has ended in the same commit.
-        return Notice("job", kind, time, job.user, name, job.id, labels, {"total": job.total})
-    counts = {"total": job.total, "succeeded": job.succeeded, "failed": job.failed, "cancelled": job.cancelled}
-    failure, failed_job = job.failure.message if job.failure else "", job.id if job.failed else None
-    return Notice("job", kind, time, job.user, name, job.id, labels, counts, job.exit_code, failure, failed_job)
+    notice = Notice("job", kind, time, job.user, name, job.id, job.policy.schedule, labels, {"total": job.total})
+    if kind is NoticeType.STARTED:  # A short job has ended in the same commit, which this notice must not say.
+        return notice
+    return replace(
+        notice,
+        counts={"total": job.total, "succeeded": job.succeeded, "failed": job.failed, "cancelled": job.cancelled},
+        exit_code=job.exit_code,
+        failure=job.failure.message if job.failure else "",
+        failed_job=job.id if job.failed else None,
+    )
 
 
 def _if_ended(pipeline_id: int, decision: Decision, reader: Reader) -> Pipeline | None:
@@ -83,15 +119,16 @@ def _of_pipeline(pipeline: Pipeline, now: float, decision: Decision, reader: Rea
     jobs = [member.job for member in (*pipeline.members, *pipeline.deleted) if not member.is_unneeded]
     states = Counter(job.state for job in jobs)
     counts = {"total": len(jobs), **{str(state): states[state] for state in _ENDS}}
-    failure, failed_job = "", None
+    first = pipeline.members[0].job
+    kind = NoticeType(pipeline.state)
+    notice = Notice("pipeline", kind, now, first.user, "", pipeline.id, first.policy.schedule, counts=counts)
     if (cause := _first_to_fail(jobs)) and cause.failure:
         name, _ = _name_and_labels(cause.id, decision, reader)
-        failure = f"job {cause.id}{f' ({name})' if name else ''}: {cause.failure.message}"
-        failed_job = cause.id if cause.failed else None
-    kind, user = NoticeType(pipeline.state), pipeline.members[0].job.user
-    return Notice(
-        "pipeline", kind, now, user, number=pipeline.id, counts=counts, failure=failure, failed_job=failed_job
-    )
+        which = f"job {cause.id} ({name})" if name else f"job {cause.id}"
+        return replace(
+            notice, failure=f"{which}: {cause.failure.message}", failed_job=cause.id if cause.failed else None
+        )
+    return notice
 
 
 def _first_to_fail(jobs: Collection[Job]) -> Job | None:

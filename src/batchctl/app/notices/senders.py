@@ -9,10 +9,12 @@ import http.client
 import logging
 import re
 import secrets
+import socket
 import ssl
+import threading
 import time
-from collections.abc import Collection
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit, urlunsplit
@@ -25,7 +27,7 @@ from batchctl.store.notifiers import Notifier
 if TYPE_CHECKING:
     from apprise import Apprise
 
-TIMEOUT = 10.0  # for the connection, and then for the answer
+TIMEOUT = 10.0  # for the connection, and then for the whole answer
 _LONGEST_URL = 4096
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{0,31})://", re.IGNORECASE | re.ASCII)
 _PORTS = {"http": 80, "https": 443}
@@ -62,10 +64,8 @@ def check_form(url: str) -> None:
         raise Invalid("url", f"has {len(url):,} characters, and the limit is {_LONGEST_URL:,}.")
     if not url.isprintable() or (is_webhook(url) and (" " in url or not url.isascii())):
         raise Invalid("url", "has a space or another character that a URL cannot have. Write it as %XX.")
-    with suppress(ValueError):
-        if not is_webhook(url) or (urlsplit(url).port != 0 and (urlsplit(url).hostname or "").encode("idna")):
-            return
-    raise Invalid("url", "has no valid host and port. Write it as https://HOST/PATH or https://HOST:PORT/PATH.")
+    if is_webhook(url) and not _has_host_and_port(url):
+        raise Invalid("url", "has no valid host and port. Write it as https://HOST/PATH or https://HOST:PORT/PATH.")
 
 
 def apprise_for(url: str) -> "Apprise":
@@ -100,8 +100,30 @@ def send(notifier: Notifier, delivery_id: str, message: Message) -> None:
         raise NotDelivered(error.problem) from None
     kind = _APPRISE_TYPES.get(message.notice.type, "info")
     # Declared as text, it is escaped for the services that take HTML or Markdown.
-    if not apprise.notify(message.text, message.title, kind, body_format="text"):
-        raise NotDelivered("Apprise could not deliver it. `apprise -v -b test URL` shows why")
+    result = apprise.notify(message.text, message.title, kind, body_format="text")
+    if not result:
+        cause = _cause_in(" ".join(entry.message for entry in result.logs()))
+        raise NotDelivered(f"{cause}. `apprise -v -b test URL` shows more")
+
+
+def _cause_in(apprise_log: str) -> str:
+    """Its text can have parts of the URL, so none of it is repeated."""
+    if status := re.search(r"error=([3-5]\d\d)\b", apprise_log):
+        return _describe(int(status[1]))
+    return "the connection failed" if "connection error" in apprise_log.lower() else "Apprise could not deliver it"
+
+
+def _describe(status: int) -> str:
+    return f"HTTP {status}, a redirect, which is not followed" if 300 <= status < 400 else f"HTTP {status}"
+
+
+def _has_host_and_port(url: str) -> bool:
+    """An empty port, as from a variable that is not set, would send notices to another program."""
+    try:
+        parts = urlsplit(url)
+        return bool((parts.hostname or "").encode("idna")) and parts.port != 0 and not parts.netloc.endswith(":")
+    except ValueError:
+        return False
 
 
 def _scheme_of(url: str) -> str:
@@ -131,16 +153,38 @@ def _post(url: str, body: bytes, headers: dict[str, str]) -> None:
     try:
         with closing(connection):
             connection.request("POST", urlunsplit(("", "", parts.path or "/", parts.query, "")), body, headers)
-            with connection.getresponse() as response:
+            with _time_limited(connection.sock), connection.getresponse() as response:
                 status = response.status
     except TimeoutError:
         raise NotDelivered(f"no answer within {TIMEOUT:g} seconds") from None
+    except ssl.SSLCertVerificationError as error:
+        raise NotDelivered(f"its certificate is not trusted: {error.verify_message}") from None
     except OSError as error:
         raise NotDelivered(error.strerror or "the receiver closed the connection") from None
     except http.client.HTTPException:
         raise NotDelivered("the answer was not HTTP") from None
     if not 200 <= status < 300:
-        raise NotDelivered(f"HTTP {status}{', a redirect, which is not followed' if 300 <= status < 400 else ''}")
+        raise NotDelivered(_describe(status))
+
+
+@contextmanager
+def _time_limited(connection: socket.socket) -> Iterator[None]:
+    """A socket's own timeout starts anew with each byte, so it would never end an answer that trickles."""
+    is_late = threading.Event()
+
+    def cut() -> None:
+        is_late.set()
+        with suppress(OSError):
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)  # TLS's own method is not safe in another thread.
+
+    timer = threading.Timer(TIMEOUT, cut)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if is_late.is_set():
+            raise TimeoutError
 
 
 @cache

@@ -23,6 +23,7 @@ from batchctl.cli.display.output import local_time, print_json, print_table, pri
 from batchctl.cli.submitting.sending import show_only
 from batchctl.client import schedules
 from batchctl.client.pipelines import Draft
+from batchctl.client.submitting import service_specs
 from batchctl.client.wire.transports import drive
 from batchctl.errors import UserError, quoted, with_field
 from batchctl.spec.options import JobOptions
@@ -65,7 +66,7 @@ def create(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
     if flags.dry_run:
         show_only(_expanded_at_start(flags))
         return
-    with CommandClient() as client, _drafts_of(client, flags) as drafts, _naming(schedule):
+    with CommandClient() as client, _drafts_of(client, flags, spec) as drafts, _naming(schedule):
         reply = drive(schedules.create(client.connection, spec, drafts, flags.given.get("request_id")))
     if as_json:
         print_json(reply)
@@ -91,7 +92,7 @@ def update(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
             changes = cast(JobOptions, flags.given)
             reply = drive(schedules.update(client.connection, spec, [], flags.command, changes))
         else:
-            with _drafts_of(client, flags) as drafts:
+            with _drafts_of(client, flags, spec) as drafts:
                 reply = drive(schedules.update(client.connection, spec, drafts, None, {}))
     if as_json:
         print_json(reply)
@@ -125,7 +126,8 @@ def status(
         print_json(pb.GetScheduleResponse(schedule=found))
         return
     print(printable(f"schedule {schedule} of {found.user} {_outlook(found)}"))
-    if spec := found.spec if found.spec.overlap else None:
+    spec = found.spec
+    if spec.overlap:  # Otherwise it is another user's.
         overlap = formatting.enum_name(pb.Overlap.DESCRIPTOR, spec.overlap).lower()
         catch_up = formatting.enum_name(pb.CatchUp.DESCRIPTOR, spec.catch_up).lower()
         print_table([("when", _when(spec)), ("overlap", overlap), ("catch-up", catch_up), ("runs", found.summary)])
@@ -216,16 +218,25 @@ def _expanded_at_start(flags: JobFlags) -> JobFlags:
 
 
 @contextmanager
-def _drafts_of(client: CommandClient, flags: JobFlags) -> Iterator[list[Draft]]:
-    """An error about one of their fields gets the file and line that it came from."""
+def _drafts_of(client: CommandClient, flags: JobFlags, spec: pb.ScheduleSpec) -> Iterator[list[Draft]]:
+    """Yields the jobs, and adds a pipeline's services to `spec`. An error about a field gets its file and line."""
     from batchctl.cli.submitting import drafts  # Slow to load.
 
-    jobs = drafts.jobs_of(flags := _expanded_at_start(flags))
-    if any(job.after for job in jobs):
+    flags = _expanded_at_start(flags)
+    documents = drafts.jobs_of(flags, with_services=True)
+    if any(document.after for document in documents):
         raise click.UsageError(_NO_DEPENDENCIES)
-    prepared = drafts.prepare_all(flags, jobs, is_local=drive(client.connection.is_local()))
-    with drafts.pointing_into(*jobs):
-        yield list(map(Draft, prepared, (job.follows for job in jobs)))
+    if all(document.service for document in documents):
+        raise click.UsageError("the file has no job to schedule. Start a service with `batchctl service create`.")
+    jobs = []
+    all_prepared = drafts.prepare_all(flags, documents, is_local=drive(client.connection.is_local()))
+    for document, prepared in zip(documents, all_prepared, strict=True):
+        if document.service:
+            spec.services.append(service_specs.request_for(document.service, prepared).spec)
+        else:
+            jobs.append(Draft(prepared, document.follows))
+    with drafts.pointing_into(*documents):
+        yield jobs
 
 
 def _outlook(schedule: pb.Schedule) -> str:
@@ -252,15 +263,16 @@ def _outcome(fire: pb.Fire) -> str:
 
 def _row(schedule: pb.Schedule) -> tuple[str, ...]:
     next_time = local_time(schedule.next_fire_time) if schedule.HasField("next_fire_time") else ""
-    last = "".join(f"{_outcome(fire)}{f' (job {fire.job_ids[0]})' if fire.job_ids else ''}" for fire in schedule.fires)
+    last = ""
+    for fire in schedule.fires[:1]:
+        last = f"{_outcome(fire)} (job {fire.job_ids[0]})" if fire.job_ids else _outcome(fire)
     return schedule.spec.name, schedule.user, _state(schedule), _when(schedule.spec), next_time, last, schedule.summary
 
 
 def _fire_row(fire: pb.Fire) -> tuple[str, ...]:
     ids, notes = fire.job_ids, ["triggered"] if fire.triggered else []
     if fire.count != 1:
-        notes.append(
-            f"{units.count(fire.count, 'fire') if fire.count else 'all'} until {local_time(fire.last_scheduled_time)}"
-        )
+        which = units.count(fire.count, "fire") if fire.count else "all"
+        notes.append(f"{which} until {local_time(fire.last_scheduled_time)}")
     jobs = f"{ids[0]}-{ids[-1]}" if len(ids) > 1 else "".join(map(str, ids))
     return local_time(fire.scheduled_time), _outcome(fire), jobs, ": ".join(filter(None, [*notes, fire.reason]))

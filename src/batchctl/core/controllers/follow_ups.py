@@ -42,6 +42,7 @@ def _follow_up(ended: Submission, job: Job) -> Submission | None:
         env={**spec.env, ENDED_JOB_VARIABLE: str(job.id)},
         secrets=spec.secrets,
         secret_refs=spec.secret_refs,
+        trace=spec.trace,
         workdir=spec.workdir,
         snapshot=spec.snapshot,
         workdir_tree=spec.workdir_tree,

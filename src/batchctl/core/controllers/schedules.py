@@ -16,8 +16,9 @@ from msgspec.structs import replace
 
 from batchctl import cron, units
 from batchctl.core import jobs
-from batchctl.core.controllers import pipelines
-from batchctl.core.controllers.controller import Action, Cancel, Controller, Submit, Update, apply
+from batchctl.core.controllers import pipelines, service_inputs
+from batchctl.core.controllers.controller import Action, Call, Cancel, Controller, Submit, Update, apply
+from batchctl.core.controllers.service_inputs import NewService
 from batchctl.core.decision import Alert
 from batchctl.core.principal import Principal
 from batchctl.core.records import Fire, FireOutcome, Job, JobKind, Schedule
@@ -27,7 +28,7 @@ from batchctl.core.transitions import JobState
 from batchctl.errors import AlreadyExists, Exhausted, Invalid, UserError
 from batchctl.spec import limits
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules
-from batchctl.spec.spec import SCHEDULED_TIME_VARIABLE, JobSpec, Policy, Submission, summary_of
+from batchctl.spec.spec import SCHEDULED_TIME_VARIABLE, JobSpec, Policy, ServiceRules, Submission, summary_of
 
 # How late a fire may be before it counts as missed. The server notices a suspend only after up to a minute.
 _GRACE = 90.0
@@ -35,8 +36,29 @@ _GRACE_IF_NEXT_IS_DUE = 5.0
 _JOBS_A_COMMIT = 200  # so that callers are answered while thousands of schedules fire
 
 
+class Templates(Struct, frozen=True):
+    """What each fire submits."""
+
+    jobs: Sequence[Submission]
+    services: Sequence[NewService] = ()  # Only a pipeline has any.
+
+    @classmethod
+    def of(cls, submissions: Sequence[Submission], services: Sequence[ServiceRules]) -> "Templates":
+        """`submissions` are the jobs, followed by a replica of each service."""
+        count = len(submissions) - len(services)
+        return cls(submissions[:count], list(map(NewService, services, submissions[count:])))
+
+    @property
+    def submissions(self) -> list[Submission]:
+        return [*self.jobs, *(service.submission for service in self.services)]
+
+    @property
+    def service_rules(self) -> tuple[ServiceRules, ...]:
+        return tuple(service.rules for service in self.services)
+
+
 class Observed(Struct, frozen=True):
-    templates: Sequence[Submission]
+    templates: Templates
     runs: Runs
     may_have_ended: bool  # The oldest run was on nodes at a restart, and no engine has reported on it since.
     to_replace: Sequence[int]  # the jobs of those runs, if a fire cancels them
@@ -61,13 +83,14 @@ def reconcile(desired: Schedule, observed: Observed, now: float) -> list[Action]
         return _step(desired, time, observed, now)
     except Invalid as error:  # Its zone may be unknown here, if the home has come from another machine.
         paused = replace(desired, is_paused=True, next_time=None)
-        return [Update(_with_fire(paused, Fire(FireOutcome.REFUSED, time, time, reason=str(error))))]
+        return _refused(paused, Fire(FireOutcome.REFUSED, time, time), str(error), observed)
 
 
 def _step(schedule: Schedule, time: int, observed: Observed, now: float) -> list[Action]:
     timing = schedule.rules.timing
     if time > schedule.caught_up_to:
         due = timing.times_between(time, int(now), limits.RUNS_PER_SCHEDULE + 1)
+        # A fire is on time if this server ran then, and it is only a little late or still the latest that is due.
         on_time_from = max(observed.firing_since, now - _GRACE, min(due[-1], now - _GRACE_IF_NEXT_IS_DUE))
         if time < on_time_from:
             return [Update(_caught_up(schedule, due, bisect_left(due, on_time_from), observed))]
@@ -88,9 +111,10 @@ CONTROLLER = Controller(observe, reconcile, next_deadline)
 
 
 def _observed(state: State, schedule: Schedule, now: float) -> Observed:
-    templates, refusal = list(map(state.submission, schedule.template_ids)), ""
+    templates = Templates.of(list(map(state.submission, schedule.template_ids)), schedule.services)
+    refusal = ""
     try:
-        state.intake.check_room(len(state.live), len(templates))
+        state.intake.check_room(len(state.live), len(schedule.template_ids))
         _check_accepted(state, templates)
     except UserError as error:
         refusal = str(error)
@@ -104,9 +128,11 @@ def _observed(state: State, schedule: Schedule, now: float) -> Observed:
     )
 
 
-def _check_accepted(state: State, templates: Sequence[Submission]) -> None:
-    for ahead, template in enumerate(templates):
-        jobs.check(state, template, state.live_job, ahead)
+def _check_accepted(state: State, templates: Templates) -> None:
+    service_inputs.check_for_pipeline(state, templates.services, [job.spec.policy for job in templates.jobs])
+    footprints = [service.footprint for service in templates.services]
+    for ahead, job in enumerate(templates.jobs):
+        jobs.check(state, job, state.live_job, ahead, footprints)
 
 
 def _caught_up(schedule: Schedule, due: Sequence[int], late: int, observed: Observed) -> Schedule:
@@ -130,31 +156,39 @@ def _caught_up(schedule: Schedule, due: Sequence[int], late: int, observed: Obse
 
 
 def _fire(schedule: Schedule, fire: Fire, overlap: Overlap, observed: Observed) -> list[Action]:
-    runs = observed.runs
-    if runs and overlap is Overlap.SKIP:
-        reason = f"job {next(iter(runs.values()))[0]} had not ended, and overlap is skip"
-        return [Update(_with_fire(schedule, replace(fire, outcome=FireOutcome.SKIPPED, reason=reason)))]
-    if len(runs) >= limits.RUNS_PER_SCHEDULE and overlap is not Overlap.REPLACE:
-        reason = f"the jobs of {len(runs):,} earlier fires had not ended, which is the limit"
+    if reason := _reason_to_skip(observed.runs, overlap):
         return [Update(_with_fire(schedule, replace(fire, outcome=FireOutcome.SKIPPED, reason=reason)))]
     if observed.refusal:
-        fire = replace(fire, outcome=FireOutcome.REFUSED, reason=observed.refusal)
-        return [Update(_with_fire(schedule, fire)), *_alerts(schedule, observed)]
-    new = [_for_fire(one, schedule, fire.time, overlap) for one in observed.templates]
-    if new[0].spec.policy.membership:
-        new = pipelines.placed(new, observed.next_job_id)
-    replaced = observed.to_replace if overlap is Overlap.REPLACE else ()
-    fire = replace(fire, first_job_id=observed.next_job_id, job_count=len(new))
-    return [*map(Cancel, replaced), *map(Submit, new), Update(_with_fire(schedule, fire))]
+        return _refused(schedule, fire, observed.refusal, observed)
+    first_id, services = observed.next_job_id, observed.templates.services
+    new = [_for_fire(job, schedule, fire.time, overlap) for job in observed.templates.jobs]
+    actions: list[Action] = [Cancel(job_id) for job_id in observed.to_replace if overlap is Overlap.REPLACE]
+    if services:
+        policies = [job.spec.policy for job in new]
+        actions.append(
+            Call(lambda state, now: service_inputs.add_to_pipeline(state, services, policies, first_id, now))
+        )
+    actions += map(Submit, pipelines.placed(new, first_id) if new[0].spec.policy.membership else new)
+    return [*actions, Update(_with_fire(schedule, replace(fire, first_job_id=first_id, job_count=len(new))))]
 
 
-def _alerts(schedule: Schedule, observed: Observed) -> list[Alert]:
-    """Only the first of a row of refusals is reported."""
-    notify = tuple(sorted({name for one in observed.templates for name in one.spec.policy.notify}))
-    if not notify or (schedule.last_fire and schedule.last_fire.outcome is FireOutcome.REFUSED):
-        return []
-    message = f"its job was refused: {observed.refusal}"
-    return [Alert("schedule", schedule.name, schedule.user, notify, message, os_user=schedule.os_user)]
+def _reason_to_skip(runs: Runs, overlap: Overlap) -> str:
+    if runs and overlap is Overlap.SKIP:
+        oldest = next(iter(runs.values()))
+        return f"job {oldest[0]} had not ended, and overlap is skip"
+    if len(runs) >= limits.RUNS_PER_SCHEDULE and overlap is not Overlap.REPLACE:
+        return f"the jobs of {len(runs):,} earlier fires had not ended, which is the limit"
+    return ""
+
+
+def _refused(schedule: Schedule, fire: Fire, reason: str, observed: Observed) -> list[Action]:
+    """Notifiers hear only of the first of consecutive refusals."""
+    update = Update(_with_fire(schedule, replace(fire, outcome=FireOutcome.REFUSED, reason=reason)))
+    if schedule.last_fire and schedule.last_fire.outcome is FireOutcome.REFUSED:
+        return [update]
+    notify = tuple({name for job in observed.templates.jobs for name in job.spec.policy.notify})
+    message = f"its job was refused: {reason}"
+    return [update, Alert("schedule", schedule.name, schedule.user, notify, message, os_user=schedule.os_user)]
 
 
 def _for_fire(template: Submission, schedule: Schedule, time: int, overlap: Overlap) -> Submission:
@@ -166,10 +200,11 @@ def _for_fire(template: Submission, schedule: Schedule, time: int, overlap: Over
 
 
 def _with_fire(schedule: Schedule, fire: Fire) -> Schedule:
-    """A row of fires that made no job for the same reason is one entry, or it would push all others out."""
+    """Consecutive fires that made no job for the same reason are one entry, or they would push all others out."""
     last = schedule.last_fire
     if last and fire.reason and (last.reason, last.is_triggered) == (fire.reason, fire.is_triggered):
-        fire = replace(last, last_time=fire.last_time, count=last.count and fire.count and last.count + fire.count)
+        count = last.count + fire.count if last.count and fire.count else None
+        fire = replace(last, last_time=fire.last_time, count=count)
     else:
         fire = replace(fire, number=last.number + 1 if last else 1)
     return replace(schedule, last_fire=fire)
@@ -180,40 +215,38 @@ def _with_fire(schedule: Schedule, fire: Fire) -> Schedule:
 
 def template_of(spec: JobSpec) -> JobSpec:
     """The spec to store for a schedule. Raises Invalid for what can apply to one submission only."""
-    once = {
-        "after": spec.policy.after and "A pipeline can order jobs within one fire.",
-        "start_after": spec.policy.start_after and "The schedule says when its jobs start.",
-        "after_same_name": spec.policy.after_same_name and "Its overlap says whether its jobs wait for each other.",
-        "unless_running": spec.unless_running and "The overlap `skip` does that.",
-        "tty" if spec.tty else "stdin": spec.policy.is_interactive and "Nobody would attach to its jobs.",
-    }
-    for field, remedy in once.items():
-        if remedy:
+    policy = spec.policy
+    for field, is_set, remedy in (
+        ("after", policy.after, "A pipeline can order jobs within one fire."),
+        ("start_after", policy.start_after, "The schedule says when its jobs start."),
+        ("after_same_name", policy.after_same_name, "Its overlap says whether its jobs wait for each other."),
+        ("unless_running", spec.unless_running, "The overlap `skip` does that."),
+        ("tty" if spec.tty else "stdin", policy.is_interactive, "Nobody would attach to its jobs."),
+    ):
+        if is_set:
             raise Invalid(field, f"means nothing in a schedule. Leave it out. {remedy}")
     return replace(spec, expand_at_start=spec.is_listed_at_start)
 
 
-def on_create(state: State, rules: ScheduleRules, templates: Sequence[Submission], now: float) -> None:
+def on_create(state: State, rules: ScheduleRules, templates: Templates, now: float) -> None:
     if rules.name in state.timetable.by_name:
         problem = f"there is a schedule {rules.name} already. Update or remove it, or choose another name."
         raise AlreadyExists(problem, field="name")
     if len(state.timetable.by_name) >= limits.SCHEDULES:
         problem = f"there are {limits.SCHEDULES:,} schedules, which is the limit."
         raise Exhausted(f"{problem} Remove some with `batchctl schedule rm`.")
-    ids, owner = _store_templates(state, rules.name, templates, now), templates[0]
+    ids, owner = _store_templates(state, rules.name, templates, now), templates.jobs[0]
     schedule = Schedule(ids[0], _starting(rules, now), owner.user, owner.os_user, now, ids, _summary_of(templates))
-    state.put_declared(_with_next_time(schedule, now))
+    state.put_declared(_with_next_time(replace(schedule, services=templates.service_rules), now))
 
 
-def on_update(
-    state: State, name: str, rules: ScheduleRules, templates: Sequence[Submission], by: Principal, now: float
-) -> None:
+def on_update(state: State, rules: ScheduleRules, templates: Templates | None, by: Principal, now: float) -> None:
     """Without `templates`, it keeps those that it has. The jobs of earlier fires stay as they are."""
-    schedule = _to_change(state, name, by)
+    schedule = _to_change(state, rules.name, by)
     if templates:
-        ids = _store_templates(state, name, templates, now)
+        ids = _store_templates(state, rules.name, templates, now)
         state.decision.deleted.update(schedule.template_ids)
-        schedule = replace(schedule, template_ids=ids, summary=_summary_of(templates))
+        schedule = replace(schedule, template_ids=ids, services=templates.service_rules, summary=_summary_of(templates))
     if rules.timing == schedule.rules.timing:
         state.put_declared(replace(schedule, rules=rules))
     else:
@@ -227,13 +260,19 @@ def on_set_paused(state: State, name: str, is_paused: bool, by: Principal, now: 
         state.put_declared(_with_next_time(replace(schedule, is_paused=is_paused), now))
 
 
-def on_trigger(state: State, name: str, request_id: str | None, by: Principal, now: float) -> Fire:
-    """Fires now, even if it is paused. Its next fire stays when it is."""
+def on_trigger(
+    state: State, name: str, request_id: str | None, by: Principal, now: float, trace: dict[str, str] | None = None
+) -> Fire:
+    """Fires now, even if it is paused. Its next fire stays when it is. `trace` is the caller's, for the jobs."""
     schedule = _to_change(state, name, by)
     if request_id and schedule.last_trigger and schedule.last_trigger[0] == request_id:
         return schedule.last_trigger[1]
     fire = Fire(FireOutcome.SUBMITTED, int(now), int(now), is_triggered=True)
-    for action in _fire(schedule, fire, schedule.rules.overlap, _observed(state, schedule, now)):
+    observed = _observed(state, schedule, now)
+    if trace:
+        traced = [replace(job, spec=replace(job.spec, trace=trace)) for job in observed.templates.jobs]
+        observed = replace(observed, templates=replace(observed.templates, jobs=traced))
+    for action in _fire(schedule, fire, schedule.rules.overlap, observed):
         apply(state, action, now)
     schedule = state.timetable.named(name)
     assert schedule.last_fire
@@ -255,9 +294,9 @@ def _to_change(state: State, name: str, by: Principal) -> Schedule:
     return schedule
 
 
-def _summary_of(templates: Sequence[Submission]) -> str:
-    first = templates[0].spec
-    return f"a pipeline of {units.count(len(templates), 'job')}" if first.policy.membership else summary_of(first)
+def _summary_of(templates: Templates) -> str:
+    first = templates.jobs[0].spec
+    return f"a pipeline of {units.count(len(templates.jobs), 'job')}" if first.policy.membership else summary_of(first)
 
 
 def _starting(rules: ScheduleRules, now: float) -> ScheduleRules:
@@ -270,10 +309,10 @@ def _with_next_time(schedule: Schedule, now: float) -> Schedule:
     return replace(schedule, next_time=next_time, caught_up_to=0)
 
 
-def _store_templates(state: State, name: str, templates: Sequence[Submission], now: float) -> tuple[int, ...]:
+def _store_templates(state: State, name: str, templates: Templates, now: float) -> tuple[int, ...]:
     _check_accepted(state, templates)
-    ids = tuple(state.new_job_id(JobKind.SCHEDULE) for _ in templates)
-    for job_id, template in zip(ids, templates, strict=True):
+    ids = tuple(state.new_job_id(JobKind.SCHEDULE) for _ in templates.submissions)
+    for job_id, template in zip(ids, templates.submissions, strict=True):
         spec = template.spec
         if place := spec.policy.membership:
             spec = replace(spec, policy=replace(spec.policy, membership=replace(place, pipeline_id=ids[0])))
