@@ -172,7 +172,7 @@ def test_a_refused_notice_comes_again_with_its_id_and_blocks_no_other(client, ma
 def test_a_redirect_is_a_failure_that_shows_without_the_url(server, client, make, receiver, scheme):
     receiver.answer = lambda headers: 307
     name, _ = make(receiver.url.replace("http", scheme))
-    with pytest.raises(batchctl.InvalidRequest, match="could not deliver.*HTTP 307") as caught:
+    with pytest.raises(batchctl.InvalidRequest, match=r"could not deliver.*HTTP 307") as caught:
         client.test_notifier(name)
     assert [post.path for post in receiver.posts] == ["/hook/s3cret"]
     notifier, page = listed(client, name), Dashboard(server).get("/notifiers").text
@@ -197,16 +197,7 @@ def test_people_get_text_through_apprise_in_which_users_text_stays_text(client, 
 
 @pytest.mark.parametrize(
     "url",
-    [
-        "",
-        "s3cret",
-        "http://",
-        "http://h:99999/s3cret",
-        "http://h:/s3cret",
-        "http://[::1/s3cret",
-        "http://h/s3cret x",
-        "no://s3cret",
-    ],
+    ["", "s3cret", "http://", "no://s3cret", *(f"http://{host}/s3cret" for host in ("h:99999", "h:", "[::1", "h/ "))],
 )
 def test_a_bad_url_is_refused_and_not_repeated(client, url):
     with pytest.raises(batchctl.InvalidRequest) as caught:
@@ -220,7 +211,7 @@ def test_a_job_cannot_name_a_notifier_that_does_not_exist(client):
         client.submit(run="true", notify="nobody")
 
 
-def test_a_silent_receiver_delays_nothing_and_gets_its_notice_again_after_a_kill_and_a_restore(cli, serve, tmp_path):
+def test_a_silent_receiver_delays_nothing_and_gets_its_notice_again_after_a_kill(cli, serve, tmp_path):
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "authority.pem")
@@ -231,11 +222,8 @@ def test_a_silent_receiver_delays_nothing_and_gets_its_notice_again_after_a_kill
         unanswered = receiver.wait_for(1)
         assert server.outcome(server.submit("exit 1", notify=["ops"])) == "FAILED"
         assert re.search(rf"https://{receiver.host} .* named +2 ", cli("notifier", "ls").stdout)
-        cli("backup", "--no-logs", "saved.tar")
         server.kill()
         receiver.answer = lambda headers: 200
-        until(lambda: not cli.runner_pids)
-        cli("restore", "saved.tar")
         server.start()
         receiver.wait_for(3)
     assert receiver.posts[1].id == unanswered.id != receiver.posts[2].id

@@ -19,22 +19,16 @@ def output_of(client, job_id):
     return b"".join(client.job(job_id).logs()).decode().strip()
 
 
-def test_each_time_gets_one_job_through_a_kill(serve):
-    server = serve("--cpus", "8")
-    with batchctl.Client(home=server.home, start_server=False) as client:
-        schedule = client.create_schedule(
-            "tick", "echo $BATCH_SCHEDULED_TIME", every=1, overlap="allow", catch_up="all"
-        )
-        until(lambda: schedule.get().fires)
-        server.kill()
-        server.start()
-        until(lambda: len(schedule.get().fires) >= 3)
-        schedule.pause()
-        fires = schedule.get(1000).fires[::-1]
-        assert {later.scheduled_time.seconds - one.scheduled_time.seconds for one, later in pairwise(fires)} == {1}
-        assert [job.job_id for job in client.jobs(name="tick")][::-1] == [fire.job_ids[0] for fire in fires]
-        for fire in fires:
-            assert output_of(client, fire.job_ids[0]) == fire.scheduled_time.ToJsonString()
+def test_each_time_gets_one_job(client, create, name):
+    """tests/faults/fires.py checks the same through kills."""
+    schedule = create("echo $BATCH_SCHEDULED_TIME", every=1, overlap="allow", catch_up="all")
+    until(lambda: len(schedule.get().fires) >= 2)
+    schedule.pause()
+    fires = schedule.get(1000).fires
+    assert {one.scheduled_time.seconds - before.scheduled_time.seconds for one, before in pairwise(fires)} == {1}
+    assert [job.job_id for job in client.jobs(name=name)] == [fire.job_ids[0] for fire in fires]
+    for fire in fires:
+        assert output_of(client, fire.job_ids[0]) == fire.scheduled_time.ToJsonString()
 
 
 def test_a_skipped_fire_says_which_job_was_in_the_way(client, create, gate):

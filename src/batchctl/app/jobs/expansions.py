@@ -127,17 +127,19 @@ async def _table_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], list
 async def _listing_of(spec: JobSpec, os_user: str | None, access: Access | None) -> tuple[list[str], str, list[str]]:
     from batchctl.inputs import at_start  # Slow to load.
 
+    if not (spec.each_file or spec.each_line):
+        return [], "", []
     account = account_of(os_user)
     workdir = account.resolve(spec.workdir)
     output_dir = spec.output_dir and account.resolve(spec.output_dir, workdir)
-    if not (spec.each_file or spec.each_line):
-        return [], "", []
     if spec.each_line:
         path = account.resolve(spec.each_line, workdir)
         return await os_users.call_as(os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root)
     command = "\n".join(text for step in spec.steps for text in (step.script, *step.command))
+    if access:  # It takes on the job's variables, so even the server's own user needs a separate process.
+        os_user = os_users.other(os_user) or os_users.own()
     return await os_users.call_as(
-        os_users.other(os_user) or os_users.own() if access else os_user,
+        os_user,
         at_start.list_files,
         spec.each_file,
         workdir,

@@ -38,15 +38,8 @@ def notices_of(
     for alert in decision.alerts:
         # A schedule's alert stands for a job that could not be made.
         names = {*alert.notify, *(_for_all_jobs(notifiers) if alert.kind == "schedule" else ())}
-        notice = Notice(
-            alert.kind,
-            NoticeType.FAILED,
-            now,
-            alert.user,
-            alert.name,
-            failure=alert.message,
-            failed_attempt=alert.attempt_id,
-        )
+        notice = Notice(alert.kind, NoticeType.FAILED, now, alert.user, alert.name)
+        notice = replace(notice, failure=alert.message, failed_attempt=alert.attempt_id)
         yield from ((one, notice) for one in _wanting(notifiers, names, alert, NoticeType.FAILED))
 
 
@@ -125,9 +118,8 @@ def _of_pipeline(pipeline: Pipeline, now: float, decision: Decision, reader: Rea
     if (cause := _first_to_fail(jobs)) and cause.failure:
         name, _ = _name_and_labels(cause.id, decision, reader)
         which = f"job {cause.id} ({name})" if name else f"job {cause.id}"
-        return replace(
-            notice, failure=f"{which}: {cause.failure.message}", failed_job=cause.id if cause.failed else None
-        )
+        failed_job = cause.id if cause.failed else None
+        return replace(notice, failure=f"{which}: {cause.failure.message}", failed_job=failed_job)
     return notice
 
 

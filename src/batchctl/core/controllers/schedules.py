@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from batchctl import cron, units
 from batchctl.core import jobs
-from batchctl.core.controllers import pipelines, service_inputs
+from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.controller import Action, Call, Cancel, Controller, Submit, Update, apply
-from batchctl.core.controllers.service_inputs import NewService
+from batchctl.core.controllers.service_inputs import NewService, add_to_pipeline, check_for_pipeline
 from batchctl.core.decision import Alert
 from batchctl.core.principal import Principal
 from batchctl.core.records import Fire, FireOutcome, Job, JobKind, Schedule
@@ -129,7 +129,7 @@ def _observed(state: State, schedule: Schedule, now: float) -> Observed:
 
 
 def _check_accepted(state: State, templates: Templates) -> None:
-    service_inputs.check_for_pipeline(state, templates.services, [job.spec.policy for job in templates.jobs])
+    check_for_pipeline(state, templates.services, [job.spec.policy for job in templates.jobs])
     footprints = [service.footprint for service in templates.services]
     for ahead, job in enumerate(templates.jobs):
         jobs.check(state, job, state.live_job, ahead, footprints)
@@ -165,9 +165,7 @@ def _fire(schedule: Schedule, fire: Fire, overlap: Overlap, observed: Observed) 
     actions: list[Action] = [Cancel(job_id) for job_id in observed.to_replace if overlap is Overlap.REPLACE]
     if services:
         policies = [job.spec.policy for job in new]
-        actions.append(
-            Call(lambda state, now: service_inputs.add_to_pipeline(state, services, policies, first_id, now))
-        )
+        actions.append(Call(lambda state, now: add_to_pipeline(state, services, policies, first_id, now)))
     actions += map(Submit, pipelines.placed(new, first_id) if new[0].spec.policy.membership else new)
     return [*actions, Update(_with_fire(schedule, replace(fire, first_job_id=first_id, job_count=len(new))))]
 
