@@ -21,9 +21,10 @@ from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.core.controllers import pipelines, schedules
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
 from batchctl.core.controllers.schedules import Templates
-from batchctl.core.controllers.service_inputs import NewService, about_service
+from batchctl.core.controllers.service_inputs import about_service
 from batchctl.core.principal import Principal
 from batchctl.core.records import Fire, Schedule
+from batchctl.core.service_lifecycle import NewService
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState
 from batchctl.errors import Forbidden

@@ -17,11 +17,12 @@ from msgspec.structs import replace
 from batchctl import cron, units
 from batchctl.core import jobs
 from batchctl.core.controllers import pipelines
-from batchctl.core.controllers.controller import Action, Call, Cancel, Controller, Submit, Update, apply
-from batchctl.core.controllers.service_inputs import NewService, add_to_pipeline, check_for_pipeline
+from batchctl.core.controllers.controller import Action, AddServices, Cancel, Controller, Submit, Update, apply
+from batchctl.core.controllers.service_inputs import check_for_pipeline
 from batchctl.core.decision import Alert
 from batchctl.core.principal import Principal
 from batchctl.core.records import Fire, FireOutcome, Job, JobKind, Schedule
+from batchctl.core.service_lifecycle import NewService
 from batchctl.core.state import State
 from batchctl.core.timetable import Runs
 from batchctl.core.transitions import JobState
@@ -164,8 +165,7 @@ def _fire(schedule: Schedule, fire: Fire, overlap: Overlap, observed: Observed) 
     new = [_for_fire(job, schedule, fire.time, overlap) for job in observed.templates.jobs]
     actions: list[Action] = [Cancel(job_id) for job_id in observed.to_replace if overlap is Overlap.REPLACE]
     if services:
-        policies = [job.spec.policy for job in new]
-        actions.append(Call(lambda state, now: add_to_pipeline(state, services, policies, first_id, now)))
+        actions.append(AddServices(services, [job.spec.policy for job in new], first_id))
     actions += map(Submit, pipelines.placed(new, first_id) if new[0].spec.policy.membership else new)
     return [*actions, Update(_with_fire(schedule, replace(fire, first_job_id=first_id, job_count=len(new))))]
 

@@ -9,29 +9,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.core import needs
+from batchctl.core import needs, service_lifecycle
 from batchctl.core.controllers.controller import RemoveService, Retire, Update, apply
 from batchctl.core.controllers.services import event_of
 from batchctl.core.events import ServiceEventType
-from batchctl.core.jobs import add_replicated, stop
+from batchctl.core.jobs import stop
 from batchctl.core.needs import Footprint
 from batchctl.core.principal import Principal
-from batchctl.core.records import Attempt, Failure, FailureKind, Job, JobKind, Revision, Service
-from batchctl.core.services import LiveService, qualified
+from batchctl.core.records import Attempt, Failure, FailureKind, Job, JobKind, Service
+from batchctl.core.service_lifecycle import NewService as NewService
+from batchctl.core.services import LiveService
 from batchctl.core.state import State
 from batchctl.core.wait_reasons import WaitReason, reason_of_service
 from batchctl.errors import AlreadyExists, Exhausted, Invalid, NotFound, WrongState, quoted, with_field
 from batchctl.spec import checks, limits
-from batchctl.spec.spec import Policy, ServiceRules, Submission
-
-
-class NewService(NamedTuple):
-    rules: ServiceRules
-    submission: Submission  # of its replicas
-
-    @property
-    def footprint(self) -> Footprint:
-        return Footprint(self.rules.name, self.submission.user, self.submission.spec.policy, self.rules.replicas)
+from batchctl.spec.spec import Policy, ServiceRules
 
 
 def on_create(state: State, new: NewService, now: float) -> None:
@@ -40,7 +32,7 @@ def on_create(state: State, new: NewService, now: float) -> None:
         raise AlreadyExists(f"there is a service {name} already. {remedy}", field="name")
     _check_count(state, 1)
     _check_new(state, new)
-    _create(state, new, now)
+    service_lifecycle.add(state, new, now)
 
 
 def check_for_pipeline(state: State, services: Sequence[NewService], jobs: Sequence[Policy]) -> None:
@@ -67,19 +59,6 @@ def about_service(index: int) -> Iterator[None]:
         raise with_field(error, f"services[{index}].{error.field}") from None
 
 
-def add_to_pipeline(
-    state: State, services: Sequence[NewService], jobs: Sequence[Policy], pipeline_id: int, now: float
-) -> None:
-    """A service that jobs need starts with the first of them, since it may serve what an earlier job makes."""
-    everything = [new.footprint for new in services]
-    # A job that does not fit beside all of them would wait for them, and they for the pipeline's end.
-    is_crowded = not all(needs.fits_beside(state, everything[0].user, job, everything) for job in jobs if everything)
-    for rules, submission in services:
-        is_needed = any(rules.name in job.needs for job in jobs)
-        new = NewService(replace(rules, idle_timeout=0.0) if is_needed and is_crowded else rules, submission)
-        _create(state, new, now, pipeline_id, is_asleep=is_needed)
-
-
 def on_update(state: State, name: str, new: NewService, based_on: int, by: Principal, now: float) -> int:
     """`based_on` is the job of the revision that the new one was derived from. Returns the new one's number."""
     service = _changeable(state, name, by)
@@ -87,7 +66,7 @@ def on_update(state: State, name: str, new: NewService, based_on: int, by: Princ
         raise WrongState(f"{service.title} has just been changed. Look at it, and try again.", field="name")
     state.limits.check(new.submission)
     _check_change(state, name, new.footprint._replace(name=name))
-    revision = _new_revision(state, name, service.last_revision + 1, new.submission, now)
+    revision = service_lifecycle.new_revision(state, name, service.last_revision + 1, new.submission, now)
     # An update that is under way is dropped, so that a failure of this one still leads back to what has worked.
     retired = (*service.retired, service.revision) if service.fallback else service.retired
     service = replace(service, fallback=service.fallback or service.revision, retired=retired, revision=revision)
@@ -178,22 +157,6 @@ def _changeable(state: State, name: str, by: Principal) -> Service:
     service = state.services.named(name).record
     by.check_may_change(service, service.title)
     return service
-
-
-def _create(state: State, new: NewService, now: float, pipeline_id: int | None = None, is_asleep: bool = False) -> None:
-    (rules, submission), name = new, qualified(new.rules.name, pipeline_id)
-    ended = [live.record for live in state.services if live.record.ended_at]
-    if len(ended) >= limits.SERVICES:
-        apply(state, RemoveService(min(ended, key=lambda service: service.ended_at or 0).name), now)
-    revision = _new_revision(state, name, 1, submission, now)
-    service = Service(name, submission.user, submission.os_user, now, rules.replicas, rules.idle_timeout, revision)
-    service = replace(service, pipeline_id=pipeline_id, is_asleep=is_asleep)
-    _declare(state, service, ServiceEventType.CREATED, "created", now)
-
-
-def _new_revision(state: State, name: str, number: int, submission: Submission, now: float) -> Revision:
-    assert submission.spec.probe
-    return Revision(number, add_replicated(state, JobKind.SERVICE, name, submission, now), submission.spec.probe.port)
 
 
 def _declare(state: State, service: Service, event: ServiceEventType, message: str, now: float) -> None:
