@@ -80,7 +80,7 @@ class ScheduleService:
     @for_writers
     async def CreateSchedule(self, request: pb.CreateScheduleRequest, call: Call) -> pb.CreateScheduleResponse:
         rules = rules_from(request.spec)
-        await self._schedules.create(rules, await self._work_from(request), request_id_from(request, call), call.by)
+        await self._schedules.create(rules, await self._work_from(request), request_id_from(request), call.by)
         view = await self._schedules.get(rules.name, _FIRES_SHOWN, call.by)
         warnings = self._warnings(view) + self._schedules.reboot_warnings()
         return pb.CreateScheduleResponse(schedule=schedule_to(view), warnings=map(to_wire, warnings))
@@ -122,7 +122,7 @@ class ScheduleService:
 
     @for_writers
     async def TriggerSchedule(self, request: pb.TriggerScheduleRequest, call: Call) -> pb.TriggerScheduleResponse:
-        fire = await self._schedules.trigger(request.name, request_id_from(request, call), call.by)
+        fire = await self._schedules.trigger(request.name, request_id_from(request), call.by)
         return pb.TriggerScheduleResponse(fire=fire_to(await asyncio.to_thread(self._schedules.view_of, fire)))
 
     @for_writers

@@ -136,10 +136,9 @@ async def _listing_of(spec: JobSpec, os_user: str | None, access: Access | None)
         path = account.resolve(spec.each_line, workdir)
         return await os_users.call_as(os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root)
     command = "\n".join(text for step in spec.steps for text in (step.script, *step.command))
-    if access:  # It takes on the job's variables, so even the server's own user needs a separate process.
-        os_user = os_users.other(os_user) or os_users.own()
+    # With `access` it takes on the job's variables, so even the server's own user needs a separate process.
     return await os_users.call_as(
-        os_user,
+        (os_users.other(os_user) or os_users.own()) if access else os_user,
         at_start.list_files,
         spec.each_file,
         workdir,
