@@ -7,6 +7,7 @@ from itertools import starmap
 from batchctl import patterns
 from batchctl.api import paging, uploads
 from batchctl.api.auth import Call, for_readers, for_writers
+from batchctl.api.middleware import idempotency_key
 from batchctl.api.records import (
     JOB_STATES,
     TASK_STATES,
@@ -56,7 +57,7 @@ def submission_from(request: pb.CreateJobRequest | CreatePoolRequest, spec: JobS
 
 def request_id_from(request: _Repeatable) -> str | None:
     checks.check_label("request_id", request.request_id)
-    return request.request_id or None
+    return request.request_id or idempotency_key()
 
 
 def filter_from(request: pb.ListJobsRequest) -> JobFilter:

@@ -15,6 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, closing
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -33,13 +34,15 @@ from batchctl.app.app import App
 from batchctl.app.config.settings import Settings
 from batchctl.core.principal import Principal, Role
 from batchctl.errors import Exhausted, Invalid
-from batchctl.spec import limits
+from batchctl.spec import checks, limits
 
 _READS_AT_ONCE = 16
 # Large messages are converted in threads. More of those at once would not be quicker, and would keep the GIL from the
 # event loop, which answers everybody else.
 _LARGE_MESSAGES_AT_ONCE = 2
 SMALL_MESSAGE = 64 * 1024
+IDEMPOTENCY_KEY = "idempotency-key"
+_idempotency_key = ContextVar(IDEMPOTENCY_KEY, default="")
 # A sender that is slower than this goes on without its turn, so that it cannot block its user's other calls.
 _LONGEST_TURN = 0.5
 
@@ -91,7 +94,8 @@ class Middleware:
 
         async def serve(by: Principal, context: Context) -> Any:
             if may_make_jobs:
-                tracing.note_call(metadata_of(context))
+                tracing.note_call(metadata := metadata_of(context))
+                _idempotency_key.set(metadata.get(IDEMPOTENCY_KEY, ""))
             with closing(RequestReader(context, self._usage[by], settings, takes_turns)) as reader:
                 request = reader.all(request_type) if takes_stream else await reader.one(request_type)
                 return await behaviour(request, Call(by, context, reader.hold))
@@ -120,6 +124,12 @@ class Middleware:
 
 def metadata_of(context: Context) -> dict[str, str]:
     return {key: str(value) for key, value in context.invocation_metadata() or ()}
+
+
+def idempotency_key() -> str | None:
+    """That of the present call. It stands in for `request_id`, which SkyPilot's messages do not have."""
+    checks.check_label(IDEMPOTENCY_KEY, key := _idempotency_key.get())
+    return key or None
 
 
 async def _write_all(behaviour: Callable[[Any, Call], AsyncGenerator[Message]], request: Any, call: Call) -> None:

@@ -7,7 +7,7 @@ from batchctl.api.job_service import request_id_from
 from batchctl.api.records import JOB_STATES, job_to
 from batchctl.api.uploads import PipelineUpload
 from batchctl.app.app import App
-from batchctl.core.controllers.service_inputs import NewService
+from batchctl.core.service_lifecycle import NewService
 from batchctl.spec.spec import Submission
 from batchctl.spec.wire import dependency_to, inheritance_from
 from batchctl.store.reader import JobView

@@ -128,7 +128,7 @@ class AsyncClient(LimitCalls, NotifierCalls):
     ) -> AsyncScheduleHandle:
         """Makes a schedule that submits a job, or a `pipeline`, at the times of `cron` or `every`."""
         spec, is_local = schedules.spec_of(name, options), await self._connection.is_local()
-        drafts = await self._transport.offload(lambda: schedules.prepare(command, options, is_local=is_local))
+        drafts = await self._transport.offload(lambda: schedules.prepare(spec, command, options, is_local=is_local))
         await schedules.create(self._connection, spec, drafts, options.get("request_id"))
         return self.schedule(name)
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.schedules import ScheduleRules
-from batchctl.spec.spec import Policy, PoolRules
+from batchctl.spec.spec import Policy, PoolRules, ServiceRules
 
 
 class FailureKind(StrEnum):
@@ -359,6 +359,7 @@ class Schedule(Struct, frozen=True, omit_defaults=True):
     caught_up_to: int = 0  # The fires from `next_time` to this one were missed, and still get their jobs.
     last_fire: Fire | None = None
     last_trigger: tuple[str, Fire] | None = None  # with its request id
+    services: tuple[ServiceRules, ...] = ()  # of its pipeline. The last of `template_ids` hold their replicas' specs.
 
     @property
     def name(self) -> str:

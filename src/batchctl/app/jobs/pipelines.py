@@ -14,9 +14,10 @@ from batchctl.app.jobs.submissions import Submissions, request_fingerprint
 from batchctl.core import reruns
 from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
-from batchctl.core.controllers.service_inputs import NewService, about_service
+from batchctl.core.controllers.service_inputs import about_service
 from batchctl.core.principal import Principal
 from batchctl.core.reruns import Rerun
+from batchctl.core.service_lifecycle import NewService
 from batchctl.core.state import State
 from batchctl.errors import NotFound, unknown_job
 from batchctl.spec.spec import Lists, Submission

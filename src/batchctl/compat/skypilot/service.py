@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from msgspec.structs import replace
 
 from batchctl.api.auth import Call, for_admins, for_readers, for_writers
-from batchctl.api.middleware import metadata_of
+from batchctl.api.middleware import IDEMPOTENCY_KEY, idempotency_key
 from batchctl.api.statuses import warn
 from batchctl.app import visibility
 from batchctl.app.app import App
@@ -24,7 +24,6 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobsService"]
 
 _REPLY_BYTES = 4 * 1024 * 1024  # what gRPC clients accept unless told otherwise
 _ENTRY_OVERHEAD = 4
-_IDEMPOTENCY_KEY = "idempotency-key"  # in the metadata, as the messages are SkyPilot's
 # With these the log is empty, and TailLogs is the only place where this service can say why.
 _SILENT_FAILURES = {
     *(FailureKind.COULD_NOT_START, FailureKind.UNSCHEDULABLE),
@@ -42,12 +41,11 @@ class JobsService:
 
     @for_writers
     async def AddJob(self, request: pb.AddJobRequest, call: Call) -> pb.AddJobResponse:
-        checks.check_label(_IDEMPOTENCY_KEY, key := metadata_of(call.context).get(_IDEMPOTENCY_KEY, ""))
         try:
-            submission = replace(messages.submission_from(request, call.by), request_id=key or None)
+            submission = replace(messages.submission_from(request, call.by), request_id=idempotency_key())
             job_id = await self._app.submissions.add(submission, call.by)
         except AlreadyExists as error:
-            raise with_field(error, _IDEMPOTENCY_KEY) from None
+            raise with_field(error, IDEMPOTENCY_KEY) from None
         except Invalid as error:
             raise with_field(error, "resources_str") if isinstance(error, Unsatisfiable) else error from None
         return pb.AddJobResponse(job_id=job_id, log_dir=self._log_dir(job_id))

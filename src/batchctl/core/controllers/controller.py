@@ -12,13 +12,15 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from batchctl.core import service_lifecycle
 from batchctl.core.decision import Alert, Recall
 from batchctl.core.dispatch import fill_workers
 from batchctl.core.events import Event
 from batchctl.core.jobs import cancel_attempt, end_if_done, stop, submit_checked
 from batchctl.core.records import Attempt, AttemptId, Declared, Failure, StopReason
+from batchctl.core.service_lifecycle import NewService
 from batchctl.core.state import State
-from batchctl.spec.spec import Dependency, Submission
+from batchctl.spec.spec import Dependency, Policy, Submission
 
 _Desired = TypeVar("_Desired")
 _Observed = TypeVar("_Observed")
@@ -93,6 +95,14 @@ class Route(Struct, frozen=True):
     retiring: Sequence[AttemptId]
 
 
+class AddServices(Struct, frozen=True):
+    """Makes the services of the pipeline whose jobs are submitted next. It is never refused, so check it first."""
+
+    services: Sequence[NewService]
+    jobs: Sequence[Policy]
+    pipeline_id: int
+
+
 class RemoveService(Struct, frozen=True):
     name: str
 
@@ -142,6 +152,7 @@ Action = (
     | Fail
     | Cancel
     | Route
+    | AddServices
     | RemoveService
     | FailJobsOfPool
     | Scale
@@ -204,10 +215,10 @@ def apply(state: State, action: Action, now: float) -> None:
                 stop(state, state.live[job_id], None, now)
         case Route():
             _route(state, action)
+        case AddServices(services, jobs, pipeline_id):
+            service_lifecycle.add_to_pipeline(state, services, jobs, pipeline_id, now)
         case RemoveService(name):
-            for revision in state.services.remove(name).revisions:
-                stop(state, state.live[revision.job_id], None, now)
-            state.decision.services[name] = None
+            service_lifecycle.remove(state, name, now)
         case FailJobsOfPool(pool, failure):
             for live in list(state.live.values()):
                 if live.job.policy.pool == pool and not live.job.is_stopping:

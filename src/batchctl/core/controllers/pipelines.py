@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from batchctl.core.controllers import service_inputs
 from batchctl.core.controllers.dependencies import makes_unneeded
-from batchctl.core.controllers.service_inputs import NewService
 from batchctl.core.jobs import FindJob, check, on_submit
 from batchctl.core.records import FailureKind, Job
+from batchctl.core.service_lifecycle import NewService, add_to_pipeline
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState
 from batchctl.errors import Invalid, NotFound, UserError, quoted, with_field
@@ -139,7 +139,7 @@ def on_create(
             links = tuple(Dependency(0, how) for _, how in _membership_of(submission).after)
             validation.check_dependencies(replace(submission.spec.policy, after=links))
     pipeline_id = state.last_job_id + 1
-    service_inputs.add_to_pipeline(state, services, policies, pipeline_id, now)
+    add_to_pipeline(state, services, policies, pipeline_id, now)
     _submit_all(state, placed(submissions, pipeline_id), find, now)
     return pipeline_id
 
