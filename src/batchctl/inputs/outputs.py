@@ -52,8 +52,13 @@ def without_existing(inputs: Sequence[str], root: str, output_dir: str, command:
     """The inputs whose output is not whole in `output_dir`. `command` is the text of what the job runs."""
     check_inputs_are_safe(inputs, root, output_dir, workdir="")
     names = [below(root, path) for path in inputs]
-    done = _Existing(names, output_dir, command, warn).done()
+    done = done_in(output_dir, names, command, warn)
     return [path for path, name in zip(inputs, names, strict=True) if name not in done]
+
+
+def done_in(output_dir: str, names: list[str], command: str, warn: Warn) -> set[str]:
+    """Those of the outputs `names` that are whole there."""
+    return _Existing(names, output_dir, command, warn).done()
 
 
 def done_among(entries: set[str], names: list[str], command: str, warn: Warn) -> set[str]:
