@@ -21,7 +21,7 @@ from batchctl.client.wire.transports import BlockingTransport, drive
 from batchctl.compat.slurm import values
 from batchctl.compat.slurm.entries import ACTIVE, ENDED, Entry
 from batchctl.compat.slurm.values import JobId
-from batchctl.ostext import from_wire
+from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.indexes import IndexSet
 from batchctl.v1 import job_pb2, spec_pb2
 from batchctl.v1 import job_service_pb2 as pb
@@ -90,7 +90,7 @@ class Server:
             filters.append(pb.JobFilter(ended_since=Timestamp(seconds=max(int(ended_since), 0))))
         found: dict[int, job_pb2.Job] = {}
         for wanted in filters:
-            wanted.user = users[0] if len(users) == 1 else ""
+            wanted.user = to_wire(users[0]) if len(users) == 1 else ""
             wanted.name = names[0] if len(names) == 1 and re.fullmatch(r"[\w.-]{1,200}", names[0], re.ASCII) else ""
             listed = self.listed(lambda stubs: stubs.jobs.ListJobs, pb.ListJobsRequest(filter=wanted), "jobs")
             found |= {job.job_id: job for job in listed}

@@ -70,7 +70,7 @@ class _Row(NamedTuple):
 
     @property
     def state(self) -> str:
-        is_cancelled = not self.step and self.entry.state in ("CANCELLED", "COMPLETING")
+        is_cancelled = not self.step and self.entry.state in ("CANCELLED", "COMPLETING") and self.entry.reason == "None"
         return f"CANCELLED by {self.entry.ids[0]}" if is_cancelled else self.run.state
 
     @property
@@ -253,7 +253,8 @@ def _rows(server: Server, options: Options) -> Iterator[_Row]:
         is_outside = (since and 0 < entry.end_time < since) or (until and entry.submit_time > until)
         if is_outside or (not (ids or states) and entry.state == "PENDING" and entry.reason in NOT_ELIGIBLE):
             continue
-        yield _Row(entry, None, options)
+        if not entry.job.wanted.step:
+            yield _Row(entry, None, options)
         if "allocations" not in options:
             yield from (_Row(entry, step, options) for step in entry.steps())
 

@@ -18,7 +18,7 @@ from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Syntax
 from batchctl.compat.slurm.squeue import UNKNOWN_JOB
 from batchctl.compat.slurm.values import JobId, SlurmError, bare, show_duration, show_hosts, show_time
-from batchctl.ostext import from_wire
+from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.node_service_pb2 import DrainNodeRequest, Node, UndrainNodeRequest
 
@@ -244,7 +244,7 @@ def _update(changes: dict[str, str]) -> None:
         raise bare("No changes specified")
     if nodes and (state := changes.get("state", "").upper()) not in ("DRAIN", "RESUME", "UNDRAIN", "IDLE"):
         raise bare(f"Invalid input: State={state}\nbatchctl has DRAIN and RESUME.\nRequest aborted")
-    for name in values.hosts(nodes):
+    for name in values.hosts(to_wire(nodes)):
         if state == "DRAIN":
             server.call(lambda stubs: stubs.nodes.DrainNode, DrainNodeRequest(name=name))
         else:

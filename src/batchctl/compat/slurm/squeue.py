@@ -164,6 +164,7 @@ def _show(server: Server, options: Options, states: Sequence[str]) -> None:
     default = next((_FORMATS[option] for option in _FORMATS if option in options), _DEFAULT)
     if "steps" in options:
         steps = [step for entry in entries for step in entry.steps() if step.state == "RUNNING"]
+        steps.sort(key=lambda step: (step.entry.job.id, step.id == "batch"))
         columns.print_table(columns.columns_of(options, default, _OF_STEPS, "squeue"), steps, options)
     else:
         columns.print_table(columns.columns_of(options, default, _FIELDS, "squeue"), entries, options)

@@ -47,6 +47,9 @@ def srun(words: Sequence[str]) -> int:
         raise SlurmError(HETEROGENEOUS)
     if not command:
         raise values.bare("srun: fatal: No command given to execute.")
+    if "pty" in options and not os.isatty(0):
+        print("srun: error: Not using a pseudo-terminal, disregarding --pty option", file=sys.stderr)
+        del options["pty"]
     server = Server()
     if job_id := options.get("jobid") or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"):
         env = {name: value for name, value in os.environ.items() if "jobid" not in given or "SLURM" not in name}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from batchctl.compat.slurm import values
 from batchctl.compat.slurm.options import SBATCH, SRUN, Options
 from batchctl.compat.slurm.values import JobId, SlurmError, count, escaped, invalid
-from batchctl.ostext import to_wire
+from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import limits
 from batchctl.spec.indexes import IndexSet
 from batchctl.v1 import spec_pb2
@@ -293,7 +293,7 @@ def _set_variables(spec: JobSpec, options: Options, layout: Layout, here: str) -
         "CLUSTER_NAME": values.CLUSTER,
         "JOB_PARTITION": values.PARTITION,
         "JOB_QOS": values.QOS,
-        "JOB_NAME": spec.name,
+        "JOB_NAME": from_wire(spec.name),
         "JOB_USER": user,
         "JOB_ACCOUNT": user,
         "JOB_UID": os.getuid(),
