@@ -32,14 +32,12 @@ def select(
 ) -> Selection:
     """`command` is the text of what the job runs. With `may_be_none`, a pattern that matches nothing is no error."""
     output_dir = output_dir.removesuffix("/") if buckets.is_url(output_dir) else output_dir
-    if buckets.is_url(pattern) or buckets.is_url(output_dir):
+    if buckets.is_url(pattern):
         from batchctl.buckets.bucket import Buckets  # Most commands need neither.
         from batchctl.inputs import objects
 
-        storage = Buckets(access)
-    if buckets.is_url(pattern):
         with _listing(pattern):
-            found = objects.find(pattern, output_dir, storage, warn, may_be_none=may_be_none)
+            found = objects.find(pattern, output_dir, Buckets(access), warn, may_be_none=may_be_none)
     else:
         found = each_file.find(pattern, cwd, output_dir, warn, may_be_none=may_be_none)
     if found.root == output_dir and buckets.is_url(output_dir):
@@ -48,14 +46,24 @@ def select(
     wanted = found.paths
     if skip_existing and buckets.is_url(output_dir):
         names = [outputs.below(found.root, path) for path in wanted]
-        with _listing(output_dir):
-            entries, unfinished = objects.whole_outputs(names, output_dir, storage)
-        done = outputs.done_among(entries, names, command, warn) - unfinished
+        done = done_in(output_dir, names, command, access, warn)
         wanted = [path for path, name in zip(wanted, names, strict=True) if name not in done]
     elif skip_existing:
         wanted = outputs.without_existing(wanted, found.root, output_dir, command, warn)
     root = found.root if output_dir or buckets.is_url(pattern) else ""
     return Selection(wanted, root, len(found.paths) - len(wanted))
+
+
+def done_in(output_dir: str, names: list[str], command: str, access: "Access", warn: Warn) -> set[str]:
+    """Those of the outputs `names` that are whole in this directory or bucket."""
+    if not buckets.is_url(output_dir):
+        return outputs.done_in(output_dir, names, command, warn)
+    from batchctl.buckets.bucket import Buckets
+    from batchctl.inputs import objects
+
+    with _listing(output_dir):
+        entries, unfinished = objects.whole_outputs(names, output_dir, Buckets(access))
+    return outputs.done_among(entries, names, command, warn) - unfinished
 
 
 @contextmanager
