@@ -138,7 +138,7 @@ class Executors:
         checks.check_count("indexes", indexes, limits.IDS_PER_REQUEST)
 
         def is_undecided(state: State, attempt_id: AttemptId) -> bool:
-            return bool(attempt := state.attempt_on_node(attempt_id)) and attempt.state is TaskState.ASSIGNED
+            return (attempt := state.attempt_on_node(attempt_id)) is not None and attempt.state is TaskState.ASSIGNED
 
         with self._watchers.watch(job_id) as watch:
             recalled = await self._commits.apply(

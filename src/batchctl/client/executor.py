@@ -69,7 +69,7 @@ class Executor(concurrent.futures.Executor):
             request.client_timeout.FromMilliseconds(round(1000 * values.seconds(client_timeout or 0)))
         setup = executors.setup_of_workers(initializer, tuple(initargs), is_local=drive(connection.is_local()))
         packed = pickles.pack(setup, os.urandom(pickles.SALT_SIZE))
-        size, command = max_workers or os.cpu_count() or 1, executors.command_of_workers(python and os.fspath(python))
+        size, command = max_workers or os.cpu_count() or 1, executors.command_of_workers(os.fspath(python or ""))
         reply = drive(_create(connection, request, command, size, packed, options))
         self.job: JobHandle = client.job(reply.job_id)
         self._max_workers = reply.size  # Dask reads this, to decide how many calls to keep under way.

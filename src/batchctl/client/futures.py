@@ -5,13 +5,15 @@ of their states, which also tells the server that the client lives.
 """
 
 import json
+import linecache
 import pickle
+import re
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures.process import BrokenProcessPool, _RemoteTraceback
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -33,13 +35,7 @@ _CALLS_A_REQUEST, _BYTES_A_REQUEST, _BLOBS_A_REQUEST = 500, 512 * 1024, 32
 _MOST_RELEASED = 4000  # in one request
 _SERVER_TIMEOUT = 5.0  # for a cancel, and for the removal of the pool
 _LOG_TAIL = 2000
-
-
-class RemoteTraceback(Exception):
-    """The `__cause__` of an exception that a worker has raised."""
-
-    def __str__(self) -> str:
-        return f'\n"""\n{self.args[0]}"""'
+_FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?!    )', re.MULTILINE)
 
 
 class Call(Future[Any]):
@@ -364,5 +360,12 @@ def _exception_from(text: str, whole: bytes | None, parts: bytes | None) -> Base
             error.args = arguments
     if error is None:
         error = CallFailed(f"the call raised an exception that cannot be rebuilt here: {text.splitlines()[-1]}")
-    BaseException.__setattr__(error, "__cause__", RemoteTraceback(text))  # Its class may be frozen.
+    cause = _RemoteTraceback(_FRAME_WITHOUT_SOURCE.sub(_with_source, text))  # type: ignore[arg-type]
+    BaseException.__setattr__(error, "__cause__", cause)  # Its class may be frozen.
     return error
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    """A worker cannot read the cells of a notebook, or a script on another machine."""
+    line = linecache.getline(frame["file"], int(frame["line"])).strip() if frame["file"].endswith(".py") else ""
+    return f"{frame[0]}    {line}\n" if line else frame[0]

@@ -47,7 +47,7 @@ class Packed(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    classes: tuple[type, ...] = ()
+    classes: tuple[object, ...] = ()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which a traceback needs.

@@ -36,7 +36,7 @@ main()
 """
 
 
-def command_of_workers(python: str | None) -> str:
+def command_of_workers(python: str) -> str:
     """Without `python` it is this one, if the node has it under the same path."""
     choices = [python] if python else [sys.executable, f"python{_VERSION}", "python3"]
     found = " || ".join([*(f"command -v {shlex.quote(one)}" for one in choices), f"echo {shlex.quote(choices[-1])}"])
