@@ -10,7 +10,10 @@ import pytest
 
 import batchctl
 from batchctl.v1 import job_pb2
+from batchctl.v1.executor_service_pb2 import AddCallsRequest
+from batchctl.v1.executor_service_pb2_grpc import ExecutorServiceStub
 from harness.conditions import WAIT_TIMEOUT, is_alive, until
+from harness.server import refused
 
 WITH_ITS_OWN_CODE = """
     import dataclasses, os, batchctl, beside
@@ -137,3 +140,15 @@ def test_calls_survive_a_restart_and_run_once(serve, gate, tmp_path):
         server.start()
         assert [one.result(WAIT_TIMEOUT)[0] for one in calls] == list(range(20))
     assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(20))
+
+
+def test_calls_run_as_their_submitter_and_nobody_else_may_add_one(team):
+    code = (
+        "import batchctl, os; pool = batchctl.Executor(1); print(pool.job.id, "
+        "pool.submit(lambda data: (os.getuid(), data), bytes(99999)).result() == (os.getuid(), bytes(99999)))"
+    )
+    job_id, is_hers = team.shell("ann", f"cd; python -c '{code}'").stdout.split()
+    assert is_hers == "True"
+    for caller in (team, team.as_user("bob")):
+        with refused("PERMISSION_DENIED", "executor of your own"):
+            ExecutorServiceStub(caller.channel).AddCalls(AddCallsRequest(job_id=int(job_id), calls=["x"]))

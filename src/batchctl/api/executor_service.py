@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from batchctl.api.auth import Call, for_writers
+from batchctl.api.auth import Call, for_readers, for_writers
 from batchctl.api.job_service import submission_from
 from batchctl.api.records import TASK_STATES, failure_to
 from batchctl.app.app import App
@@ -48,7 +48,7 @@ class ExecutorService:
         )
         return pb.AddCallsResponse()
 
-    @for_writers
+    @for_readers
     async def WatchCalls(self, request: pb.WatchCallsRequest, call: Call) -> AsyncIterator[pb.WatchCallsResponse]:
         async for statuses in self._executors.watch(request.job_id, request.first_index, call.by):
             reply = pb.WatchCallsResponse()
