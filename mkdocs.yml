@@ -33,6 +33,7 @@ nav:
       - guides/schedules.md
       - guides/services.md
       - guides/pools.md
+      - guides/functions.md
       - guides/containers.md
       - guides/gangs.md
       - guides/coming-from.md
