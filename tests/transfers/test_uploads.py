@@ -92,6 +92,19 @@ def test_the_task_starts_in_a_copy_as_it_was_submitted(local_server, here):
         assert output_of(client.submit("./run", upload="code")) == "new\n"
 
 
+def test_a_local_server_freezes_the_inputs_too_and_writes_the_outputs_in_place(local_server, here):
+    with Client(home=local_server.home) as client:
+        job = each_file(client, hold=True)
+        write(here, {"in/a.txt": "edited", "in/a.md": "mine"})
+        job.release()
+
+        assert len(job.download_outputs("out/copy", follow=True)) == 2
+        assert (here / "out/a.txt").read_text() == (here / "out/copy/a.txt").read_text() == "A"
+
+        beside = each_file(client, 'echo > "${BATCH_OUTPUT%.txt}.md"', each_file="in/a.txt", output_dir="in/../in")
+        assert "among the inputs" in beside.wait(WAIT_TIMEOUT).failure.message
+
+
 def test_after_its_end_a_jobs_copy_holds_only_what_it_wrote(laptop, here):
     write(here / "code", {"old/file": "", "edited": ""})
     copy = here / output_of(laptop.submit("echo 1 > edited; mkdir new; echo 2 > new/file; pwd", upload="code")).strip()
@@ -198,11 +211,12 @@ def test_a_download_that_was_interrupted_goes_on_where_it_ended(laptop, here):
         return list(iterate(outputs.download(laptop._inner._connection, job.get(), here / "out", **how)))
 
     def interrupt(_):
+        shutil.copytree(here / "out", here / "as a kill leaves it")
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         download(interrupt)
-    assert not (here / "out/0").exists()
+    assert os.listdir(here / "as a kill leaves it") == os.listdir(here / "out") != ["0"]
     download(seen.append)
 
     assert (seen[-1].done_bytes, os.listdir(here / "out")) == (2 * 1024**2, ["0"])
@@ -255,7 +269,27 @@ def test_an_absolute_path_that_only_the_client_has_is_refused(laptop, here):
     for options in ({"workdir": private}, {"output_dir": f"{private}/new/out"}, {"each_file": f"{private}/com*"}):
         with pytest.raises(InvalidRequest, match=r"no such path.*upload"):
             laptop.submit("true", **options)
+    with pytest.raises(InvalidRequest, match="no such path"):
+        laptop.create_pool("nowhere", ["cat"], size=1, workdir=private)
     assert output_of(laptop.submit("pwd", workdir=here)) == f"{here}\n"
+
+
+def test_a_directory_that_is_another_on_the_server_is_refused_if_it_is_the_clients_own(laptop, monkeypatch, caplog):
+    laptop.submit("true", workdir="/proc/self/fd", hold=True)
+    assert "The job uses the server's" in caplog.text
+
+    monkeypatch.chdir("/proc/self")
+    for options in ({"workdir": "/proc/self/fd"}, {"output_dir": "/proc/self/out", "after": "1"}):
+        with pytest.raises(InvalidRequest, match=r"one place here and another on the server.*upload"):
+            laptop.submit("true", **options)
+
+
+def test_uploaded_code_can_list_the_servers_files_when_it_starts(laptop, here):
+    with pytest.raises(InvalidRequest, match="absolute path on the server"):
+        each_file(laptop, expand_at_start=True)
+    each_file(laptop, each_file=f"{here}/in/*.txt", expand_at_start=True).download_outputs(follow=True)
+
+    assert contents(here / "out") == {"a.txt": "A"}
 
 
 def test_an_output_waits_for_a_server_that_was_killed(serve, here, gate):

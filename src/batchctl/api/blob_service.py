@@ -7,7 +7,7 @@ from batchctl import trees
 from batchctl.api.auth import Call, for_readers, for_writers
 from batchctl.app.app import App
 from batchctl.app.blobs import owner_of
-from batchctl.app.jobs.transfers import missing_paths
+from batchctl.app.jobs.transfers import inodes_of
 from batchctl.data.blob_store import Piece
 from batchctl.ostext import from_wire, to_wire
 from batchctl.store.blobs import Output
@@ -39,10 +39,11 @@ class BlobService:
 
     @for_readers
     async def ReadBlob(self, request: pb.ReadBlobRequest, call: Call) -> AsyncIterator[pb.ReadBlobResponse]:
+        digests = [request.sha256, *request.followed_by]
         if request.HasField("job_id"):
-            pieces = self._outputs.read(request.job_id, request.sha256, request.offset, call.by)
+            pieces = self._outputs.read(request.job_id, digests, request.offset, call.by)
         else:
-            pieces = self._blobs.read(owner_of(call.by), request.sha256, request.offset)
+            pieces = self._blobs.read(owner_of(call.by), digests, request.offset)
         async for data in pieces:
             yield pb.ReadBlobResponse(data=data)
 
@@ -58,8 +59,11 @@ class BlobService:
 
     @for_writers
     async def FindMissingPaths(self, request: pb.FindMissingPathsRequest, call: Call) -> pb.FindMissingPathsResponse:
-        missing = await missing_paths(list(map(from_wire, request.paths)), call.by, self._settings)
-        return pb.FindMissingPathsResponse(paths=map(to_wire, missing))
+        found = await inodes_of(list(map(from_wire, request.paths)), call.by, self._settings)
+        return pb.FindMissingPathsResponse(
+            paths=[to_wire(path) for path, inode in found.items() if inode is None],
+            inodes={to_wire(path): inode for path, inode in found.items() if inode is not None},
+        )
 
     @for_readers
     async def WatchOutputs(self, request: pb.WatchOutputsRequest, call: Call) -> AsyncIterator[pb.WatchOutputsResponse]:

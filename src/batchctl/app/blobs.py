@@ -28,6 +28,7 @@ from batchctl.store.blobs import ARTIFACTS, STEP, Blob, TreeState, owner_key
 from batchctl.store.store import Store
 
 BLOBS_ADDED = "blobs added"
+MOST_FOLLOWING = 1000
 _MOST_ASKED_FOR = 10_000
 _MOST_SINGLE_SYNCS = 32  # For more files than this, one sync of their file system is quicker.
 _Item = TypeVar("_Item")
@@ -177,12 +178,23 @@ class Blobs:
                 raise unknown_blob(digest)
         return {digest: blob.size for digest, blob in found.items()}
 
-    async def read(self, owner: str, digest: str, offset: int) -> AsyncIterator[bytes]:
-        """It holds nothing open between pieces, so a reader that stalls costs nothing."""
-        size = self.sizes(owner, [digest])[digest]
-        checks.check_range("offset", offset, 0, size)
-        for start in range(offset, size, trees.PIECE_SIZE):
-            yield await self.read_ranges([(digest, start, min(trees.PIECE_SIZE, size - start))])
+    async def read(self, owner: str, digests: Sequence[str], offset: int) -> AsyncIterator[bytes]:
+        """One blob after the other. It holds nothing open between pieces, so a reader that stalls costs nothing."""
+        checks.check_count("followed_by", digests[1:], MOST_FOLLOWING)
+        sizes = self.sizes(owner, digests)
+        checks.check_range("offset", offset, 0, sum(sizes[digest] for digest in digests))
+        ranges, room = list[tuple[str, int, int]](), trees.PIECE_SIZE
+        for digest in digests:
+            while offset < sizes[digest]:
+                length = min(room, sizes[digest] - offset)
+                ranges.append((digest, offset, length))
+                offset, room = offset + length, room - length
+                if not room:
+                    yield await self.read_ranges(ranges)
+                    ranges, room = [], trees.PIECE_SIZE
+            offset -= sizes[digest]
+        if ranges:
+            yield await self.read_ranges(ranges)
 
     async def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> bytes:
         """Each is a hash, an offset and a length. The caller has checked who may read them."""

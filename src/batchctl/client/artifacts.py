@@ -26,6 +26,7 @@ from batchctl.v1 import artifact_service_pb2 as pb
 from batchctl.v1.job_service_pb2 import GetJobRequest
 
 _MOST_WARNINGS = 25
+_OWN_ACCESS = stat.S_IRUSR | stat.S_IWUSR  # A later download must be able to open an unfinished file.
 
 
 class PathConflict(Exception):
@@ -43,7 +44,8 @@ class Target:
         self._overwrite = overwrite
         self._parent: int | None = None
         self._unfinished = f"{SCRATCH_PREFIX}{os.urandom(8).hex()}"
-        self._kept = ""  # the name under which a broken download leaves its beginning
+        self._mode = 0
+        self.keeps_beginning = False  # for the next download, if this one does not finish
         self._file: BufferedRandom | None = None
 
     def begin(self, size: int, sha256: str, mode: int, resumes: bool = False) -> bool:
@@ -54,23 +56,33 @@ class Target:
             if stat.S_ISREG(status.st_mode) and status.st_size == size and self._checksum() == sha256:
                 return False
             self._check_may_replace(status)
-        self._kept = f"{SCRATCH_PREFIX}{hashlib.sha256(os.fsencode(self._name + sha256)).hexdigest()[:16]}"
+        self._mode = mode
         if resumes:
-            with suppress(FileNotFoundError):  # Under a name of our own, so that no other download writes it too.
-                self._rename(self._kept, self._unfinished)
-        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        self._file = open(os.open(self._unfinished, flags, mode, dir_fd=self._parent), "r+b")  # noqa: SIM115
+            self._resume(f"{SCRATCH_PREFIX}{hashlib.sha256(os.fsencode(self._name + sha256)).hexdigest()[:16]}")
+        self._file = self._file or self._open(self._unfinished)
         return True
+
+    def _resume(self, name: str) -> None:
+        """Takes over the file that an earlier download has left, unless another is writing it now."""
+        import fcntl  # Windows lacks it, and has been refused by now.
+
+        file = self._open(name)
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(file.fileno()), os.lstat(name, dir_fd=self._parent)):
+                self._file, self._unfinished, self.keeps_beginning = file, name, True
+                return
+        file.close()
+
+    def _open(self, name: str) -> BufferedRandom:
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        return open(os.open(name, flags, self._mode | _OWN_ACCESS, dir_fd=self._parent), "r+b")
 
     def beginning(self) -> tuple[int, hashlib._Hash]:
         """The length and the checksum of what an earlier download has kept."""
         assert self._file
         checksum = hashlib.file_digest(self._file, "sha256")
         return self._file.tell(), checksum
-
-    def keep_beginning(self) -> None:
-        with suppress(OSError):
-            self._rename(self._unfinished, self._kept)
 
     def link(self, target: str) -> bool:
         """Returns False if the same link exists already."""
@@ -93,7 +105,10 @@ class Target:
 
     def finish(self) -> None:
         assert self._file
-        self._file.close()
+        self._file.flush()
+        self.keeps_beginning = False
+        if lacking := _OWN_ACCESS & ~self._mode:
+            os.fchmod(self._file.fileno(), stat.S_IMODE(os.fstat(self._file.fileno()).st_mode) & ~lacking)
         if not self._overwrite:
             try:
                 # Unlike a rename, it spares a file that has appeared meanwhile.
@@ -103,19 +118,17 @@ class Target:
                 raise self._differs() from None
             except OSError:  # The file system has no hard links.
                 pass
-        self._rename(self._unfinished, self._name)
+        os.replace(self._unfinished, self._name, src_dir_fd=self._parent, dst_dir_fd=self._parent)
 
     def close(self) -> None:
         if self._file:
+            if not self.keeps_beginning:
+                with suppress(FileNotFoundError):
+                    os.unlink(self._unfinished, dir_fd=self._parent)
             with suppress(OSError):
                 self._file.close()
-            with suppress(FileNotFoundError):
-                os.unlink(self._unfinished, dir_fd=self._parent)
         if self._parent is not None:
             os.close(self._parent)
-
-    def _rename(self, old: str, new: str) -> None:
-        os.replace(old, new, src_dir_fd=self._parent, dst_dir_fd=self._parent)
 
     def _check_may_replace(self, status: os.stat_result) -> None:
         if stat.S_ISDIR(status.st_mode):

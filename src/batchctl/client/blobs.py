@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 from batchctl import trees
@@ -17,6 +20,10 @@ from batchctl.v1 import blob_service_pb2 as pb
 
 _MOST_PIECES = 2000  # in one message
 _PIECE_OVERHEAD = 100
+
+
+class Damaged(BatchctlError):
+    """What has arrived does not match its hash."""
 
 
 class Content(NamedTuple):
@@ -63,13 +70,34 @@ async def read(
 ) -> AsyncGenerator[bytes, None]:
     """Verifies it at the end. With an offset, `checksum` must have seen the bytes before that."""
     checksum = checksum or hashlib.sha256()
+    async with aclosing(_read(connection, request)) as pieces:
+        async for data in pieces:
+            checksum.update(data)
+            yield data
+    _verify(request.sha256, checksum)
+
+
+async def read_together(connection: Connection, job_id: int, sizes: dict[str, int]) -> dict[str, bytes]:
+    """Small outputs of a job, by hash, in one round trip."""
+    first, *others = sizes
+    request = pb.ReadBlobRequest(sha256=first, followed_by=others, job_id=job_id)
+    joined = io.BytesIO(b"".join([data async for data in _read(connection, request)]))
+    contents = {sha256: joined.read(size) for sha256, size in sizes.items()}
+    for sha256, data in contents.items():
+        _verify(sha256, hashlib.sha256(data))
+    return contents
+
+
+async def _read(connection: Connection, request: pb.ReadBlobRequest) -> AsyncGenerator[bytes, None]:
     async with aclosing(connection.stream(lambda stubs: stubs.blobs.ReadBlob, request, follow=False)) as pieces:
         async for piece in pieces:
-            request.offset += len(piece.data)
-            checksum.update(data := piece.data)
+            request.offset += len(data := piece.data)
             yield data
-    if checksum.hexdigest() != request.sha256:
-        raise BatchctlError(f"the blob {request.sha256} does not match its checksum, so it is damaged. Make it again.")
+
+
+def _verify(sha256: str, checksum: hashlib._Hash) -> None:
+    if checksum.hexdigest() != sha256:
+        raise Damaged(f"the blob {sha256} does not match its checksum, so it is damaged. Make it again.")
 
 
 async def send(
@@ -80,7 +108,7 @@ async def send(
 ) -> None:
     """Returns once the server has all that is `wanted`. `contents` lists it, and may be called several times."""
     sender = _Sender(contents, on_progress)
-    while missing := await _missing(connection, wanted):
+    while missing := await _find_missing(connection, wanted):
         requests = connection.transport.requests_from(sender.requests(missing))
         try:
             await connection.send_once(lambda stubs: stubs.blobs.WriteBlobs, requests)
@@ -93,11 +121,36 @@ async def send(
             raise sender.error
 
 
-async def _missing(connection: Connection, wanted: pb.FindMissingBlobsRequest) -> dict[str, int]:
-    missing: dict[str, int] = {}
+class _Missing:
+    """A set of hashes. They are packed, as a set of strings would take five times the memory."""
+
+    def __init__(self) -> None:
+        self.offsets: dict[str, int] = {}  # of those whose beginning the server has
+        self._by_prefix: defaultdict[str, bytearray] = defaultdict(bytearray)
+
+    def __bool__(self) -> bool:
+        return any(self._by_prefix.values())
+
+    def add(self, sha256: str, offset: int) -> None:
+        if (packed := bytes.fromhex(sha256)) not in (bucket := self._by_prefix[sha256[:3]]):
+            bucket += packed
+        if offset:
+            self.offsets[sha256] = offset
+
+    def remove(self, sha256: str) -> bool:
+        """Returns whether it was there."""
+        packed, bucket = bytes.fromhex(sha256), self._by_prefix[sha256[:3]]
+        if (start := bucket.find(packed)) >= 0:
+            del bucket[start : start + len(packed)]
+        return start >= 0
+
+
+async def _find_missing(connection: Connection, wanted: pb.FindMissingBlobsRequest) -> _Missing:
+    missing = _Missing()
     async with aclosing(connection.stream(lambda stubs: stubs.blobs.FindMissingBlobs, wanted, follow=False)) as pages:
         async for page in pages:
-            missing.update(page.received_bytes)
+            for sha256, offset in page.received_bytes.items():
+                missing.add(sha256, offset)
     return missing
 
 
@@ -109,11 +162,12 @@ class _Sender:
         self._on_progress = on_progress
         self._files = self._bytes = 0
 
-    def requests(self, missing: dict[str, int]) -> Iterator[pb.WriteBlobsRequest]:
+    def requests(self, missing: _Missing) -> Iterator[pb.WriteBlobsRequest]:
         """gRPC would only log an error in here, so it ends the stream and is kept in `error`."""
         try:
-            total, request, size = self._bytes + self._bytes_in(missing), pb.WriteBlobsRequest(), 0
-            for content, offset, data in self._pieces(missing):
+            chosen, bytes_to_send = self._choose(missing)
+            total, request, size = self._bytes + bytes_to_send, pb.WriteBlobsRequest(), 0
+            for content, offset, data in _pieces_of(compress(self._contents(), chosen), missing.offsets):
                 if size and (size + len(data) > trees.PIECE_SIZE or len(request.pieces) == _MOST_PIECES):
                     yield request
                     self._report(total)
@@ -127,30 +181,30 @@ class _Sender:
         except Exception as error:
             self.error = error
 
-    def _bytes_in(self, missing: dict[str, int]) -> int:
-        uncounted, size = set(missing), 0
+    def _choose(self, missing: _Missing) -> tuple[bytearray, int]:
+        """Whether each of the contents is to be sent, and how many bytes that makes."""
+        chosen, size = bytearray(), 0
         for content in self._contents():
-            if content.sha256 in uncounted:
-                uncounted.remove(content.sha256)
-                size += content.size - missing[content.sha256]
-        if uncounted:
+            chosen.append(is_missing := missing.remove(content.sha256))
+            size += content.size - missing.offsets.get(content.sha256, 0) if is_missing else 0
+        if missing:
             raise BatchctlError("the server asks for a blob that is no part of this upload. Submit again.")
-        return size
-
-    def _pieces(self, missing: dict[str, int]) -> Iterator[tuple[Content, int, bytes]]:
-        for content in self._contents():
-            if (offset := missing.pop(content.sha256, None)) is not None:
-                offset = min(offset, content.size)
-                for data in content.read(offset) if offset < content.size else [b""]:
-                    yield content, offset, data
-                    offset += len(data)
-                if offset < content.size:
-                    raise _changed(content)
+        return chosen, size
 
     def _report(self, total: int) -> None:
         self.active_at = time.monotonic()
         if self._on_progress:
             self._on_progress(Progress(self._files, self._bytes, total))
+
+
+def _pieces_of(contents: Iterable[Content], offsets: dict[str, int]) -> Iterator[tuple[Content, int, bytes]]:
+    for content in contents:
+        offset = min(offsets.get(content.sha256, 0), content.size)
+        for data in content.read(offset) if offset < content.size else [b""]:
+            yield content, offset, data
+            offset += len(data)
+        if offset < content.size:
+            raise _changed(content)
 
 
 def of_file(path: str, sha256: str, size: int) -> Content:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x62\x61tchctl/v1/blob_service.proto\x12\x0b\x62\x61tchctl.v1\"7\n\x17\x46indMissingBlobsRequest\x12\r\n\x05\x62lobs\x18\x01 \x03(\t\x12\r\n\x05trees\x18\x02 \x03(\t\"\xa2\x01\n\x18\x46indMissingBlobsResponse\x12P\n\x0ereceived_bytes\x18\x01 \x03(\x0b\x32\x38.batchctl.v1.FindMissingBlobsResponse.ReceivedBytesEntry\x1a\x34\n\x12ReceivedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"G\n\tBlobPiece\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\";\n\x11WriteBlobsRequest\x12&\n\x06pieces\x18\x01 \x03(\x0b\x32\x16.batchctl.v1.BlobPiece\"\x14\n\x12WriteBlobsResponse\"Q\n\x0fReadBlobRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x13\n\x06job_id\x18\x03 \x01(\x03H\x00\x88\x01\x01\x42\t\n\x07_job_id\" \n\x10ReadBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"#\n\x11\x44\x65leteBlobRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteBlobResponse\"\x15\n\x13GetBlobUsageRequest\"?\n\x14GetBlobUsageResponse\x12\x12\n\nused_bytes\x18\x01 \x01(\x03\x12\x13\n\x0bquota_bytes\x18\x02 \x01(\x03\"(\n\x17\x46indMissingPathsRequest\x12\r\n\x05paths\x18\x01 \x03(\t\")\n\x18\x46indMissingPathsResponse\x12\r\n\x05paths\x18\x01 \x03(\t\"M\n\x13WatchOutputsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"\xba\x01\n\x06Output\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0c\n\x04mode\x18\x04 \x01(\r\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06sha256\x18\x06 \x01(\t\x12\x13\n\x0blink_target\x18\x07 \x01(\t\x12\x13\n\x0btask_output\x18\x08 \x01(\t\x12\x12\n\npart_count\x18\t \x01(\x05\x42\r\n\x0b_task_index\"<\n\x14WatchOutputsResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.batchctl.v1.Output2\xe8\x04\n\x0b\x42lobService\x12\x61\n\x10\x46indMissingBlobs\x12$.batchctl.v1.FindMissingBlobsRequest\x1a%.batchctl.v1.FindMissingBlobsResponse0\x01\x12O\n\nWriteBlobs\x12\x1e.batchctl.v1.WriteBlobsRequest\x1a\x1f.batchctl.v1.WriteBlobsResponse(\x01\x12I\n\x08ReadBlob\x12\x1c.batchctl.v1.ReadBlobRequest\x1a\x1d.batchctl.v1.ReadBlobResponse0\x01\x12M\n\nDeleteBlob\x12\x1e.batchctl.v1.DeleteBlobRequest\x1a\x1f.batchctl.v1.DeleteBlobResponse\x12S\n\x0cGetBlobUsage\x12 .batchctl.v1.GetBlobUsageRequest\x1a!.batchctl.v1.GetBlobUsageResponse\x12_\n\x10\x46indMissingPaths\x12$.batchctl.v1.FindMissingPathsRequest\x1a%.batchctl.v1.FindMissingPathsResponse\x12U\n\x0cWatchOutputs\x12 .batchctl.v1.WatchOutputsRequest\x1a!.batchctl.v1.WatchOutputsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x62\x61tchctl/v1/blob_service.proto\x12\x0b\x62\x61tchctl.v1\"7\n\x17\x46indMissingBlobsRequest\x12\r\n\x05\x62lobs\x18\x01 \x03(\t\x12\r\n\x05trees\x18\x02 \x03(\t\"\xa2\x01\n\x18\x46indMissingBlobsResponse\x12P\n\x0ereceived_bytes\x18\x01 \x03(\x0b\x32\x38.batchctl.v1.FindMissingBlobsResponse.ReceivedBytesEntry\x1a\x34\n\x12ReceivedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"G\n\tBlobPiece\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\";\n\x11WriteBlobsRequest\x12&\n\x06pieces\x18\x01 \x03(\x0b\x32\x16.batchctl.v1.BlobPiece\"\x14\n\x12WriteBlobsResponse\"f\n\x0fReadBlobRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x13\n\x06job_id\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x0b\x66ollowed_by\x18\x04 \x03(\tB\t\n\x07_job_id\" \n\x10ReadBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"#\n\x11\x44\x65leteBlobRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\"\x14\n\x12\x44\x65leteBlobResponse\"\x15\n\x13GetBlobUsageRequest\"?\n\x14GetBlobUsageResponse\x12\x12\n\nused_bytes\x18\x01 \x01(\x03\x12\x13\n\x0bquota_bytes\x18\x02 \x01(\x03\"(\n\x17\x46indMissingPathsRequest\x12\r\n\x05paths\x18\x01 \x03(\t\"\x9b\x01\n\x18\x46indMissingPathsResponse\x12\r\n\x05paths\x18\x01 \x03(\t\x12\x41\n\x06inodes\x18\x02 \x03(\x0b\x32\x31.batchctl.v1.FindMissingPathsResponse.InodesEntry\x1a-\n\x0bInodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"M\n\x13WatchOutputsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x16\n\x0e\x61\x66ter_sequence\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"\xba\x01\n\x06Output\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x17\n\ntask_index\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0c\n\x04mode\x18\x04 \x01(\r\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06sha256\x18\x06 \x01(\t\x12\x13\n\x0blink_target\x18\x07 \x01(\t\x12\x13\n\x0btask_output\x18\x08 \x01(\t\x12\x12\n\npart_count\x18\t \x01(\x05\x42\r\n\x0b_task_index\"<\n\x14WatchOutputsResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.batchctl.v1.Output2\xe8\x04\n\x0b\x42lobService\x12\x61\n\x10\x46indMissingBlobs\x12$.batchctl.v1.FindMissingBlobsRequest\x1a%.batchctl.v1.FindMissingBlobsResponse0\x01\x12O\n\nWriteBlobs\x12\x1e.batchctl.v1.WriteBlobsRequest\x1a\x1f.batchctl.v1.WriteBlobsResponse(\x01\x12I\n\x08ReadBlob\x12\x1c.batchctl.v1.ReadBlobRequest\x1a\x1d.batchctl.v1.ReadBlobResponse0\x01\x12M\n\nDeleteBlob\x12\x1e.batchctl.v1.DeleteBlobRequest\x1a\x1f.batchctl.v1.DeleteBlobResponse\x12S\n\x0cGetBlobUsage\x12 .batchctl.v1.GetBlobUsageRequest\x1a!.batchctl.v1.GetBlobUsageResponse\x12_\n\x10\x46indMissingPaths\x12$.batchctl.v1.FindMissingPathsRequest\x1a%.batchctl.v1.FindMissingPathsResponse\x12U\n\x0cWatchOutputs\x12 .batchctl.v1.WatchOutputsRequest\x1a!.batchctl.v1.WatchOutputsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FINDMISSINGBLOBSRESPONSE_RECEIVEDBYTESENTRY']._loaded_options = None
   _globals['_FINDMISSINGBLOBSRESPONSE_RECEIVEDBYTESENTRY']._serialized_options = b'8\001'
+  _globals['_FINDMISSINGPATHSRESPONSE_INODESENTRY']._loaded_options = None
+  _globals['_FINDMISSINGPATHSRESPONSE_INODESENTRY']._serialized_options = b'8\001'
   _globals['_FINDMISSINGBLOBSREQUEST']._serialized_start=47
   _globals['_FINDMISSINGBLOBSREQUEST']._serialized_end=102
   _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_start=105
@@ -46,27 +48,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WRITEBLOBSRESPONSE']._serialized_start=403
   _globals['_WRITEBLOBSRESPONSE']._serialized_end=423
   _globals['_READBLOBREQUEST']._serialized_start=425
-  _globals['_READBLOBREQUEST']._serialized_end=506
-  _globals['_READBLOBRESPONSE']._serialized_start=508
-  _globals['_READBLOBRESPONSE']._serialized_end=540
-  _globals['_DELETEBLOBREQUEST']._serialized_start=542
-  _globals['_DELETEBLOBREQUEST']._serialized_end=577
-  _globals['_DELETEBLOBRESPONSE']._serialized_start=579
-  _globals['_DELETEBLOBRESPONSE']._serialized_end=599
-  _globals['_GETBLOBUSAGEREQUEST']._serialized_start=601
-  _globals['_GETBLOBUSAGEREQUEST']._serialized_end=622
-  _globals['_GETBLOBUSAGERESPONSE']._serialized_start=624
-  _globals['_GETBLOBUSAGERESPONSE']._serialized_end=687
-  _globals['_FINDMISSINGPATHSREQUEST']._serialized_start=689
-  _globals['_FINDMISSINGPATHSREQUEST']._serialized_end=729
-  _globals['_FINDMISSINGPATHSRESPONSE']._serialized_start=731
-  _globals['_FINDMISSINGPATHSRESPONSE']._serialized_end=772
-  _globals['_WATCHOUTPUTSREQUEST']._serialized_start=774
-  _globals['_WATCHOUTPUTSREQUEST']._serialized_end=851
-  _globals['_OUTPUT']._serialized_start=854
-  _globals['_OUTPUT']._serialized_end=1040
-  _globals['_WATCHOUTPUTSRESPONSE']._serialized_start=1042
-  _globals['_WATCHOUTPUTSRESPONSE']._serialized_end=1102
-  _globals['_BLOBSERVICE']._serialized_start=1105
-  _globals['_BLOBSERVICE']._serialized_end=1721
+  _globals['_READBLOBREQUEST']._serialized_end=527
+  _globals['_READBLOBRESPONSE']._serialized_start=529
+  _globals['_READBLOBRESPONSE']._serialized_end=561
+  _globals['_DELETEBLOBREQUEST']._serialized_start=563
+  _globals['_DELETEBLOBREQUEST']._serialized_end=598
+  _globals['_DELETEBLOBRESPONSE']._serialized_start=600
+  _globals['_DELETEBLOBRESPONSE']._serialized_end=620
+  _globals['_GETBLOBUSAGEREQUEST']._serialized_start=622
+  _globals['_GETBLOBUSAGEREQUEST']._serialized_end=643
+  _globals['_GETBLOBUSAGERESPONSE']._serialized_start=645
+  _globals['_GETBLOBUSAGERESPONSE']._serialized_end=708
+  _globals['_FINDMISSINGPATHSREQUEST']._serialized_start=710
+  _globals['_FINDMISSINGPATHSREQUEST']._serialized_end=750
+  _globals['_FINDMISSINGPATHSRESPONSE']._serialized_start=753
+  _globals['_FINDMISSINGPATHSRESPONSE']._serialized_end=908
+  _globals['_FINDMISSINGPATHSRESPONSE_INODESENTRY']._serialized_start=863
+  _globals['_FINDMISSINGPATHSRESPONSE_INODESENTRY']._serialized_end=908
+  _globals['_WATCHOUTPUTSREQUEST']._serialized_start=910
+  _globals['_WATCHOUTPUTSREQUEST']._serialized_end=987
+  _globals['_OUTPUT']._serialized_start=990
+  _globals['_OUTPUT']._serialized_end=1176
+  _globals['_WATCHOUTPUTSRESPONSE']._serialized_start=1178
+  _globals['_WATCHOUTPUTSRESPONSE']._serialized_end=1238
+  _globals['_BLOBSERVICE']._serialized_start=1241
+  _globals['_BLOBSERVICE']._serialized_end=1857
 # @@protoc_insertion_point(module_scope)

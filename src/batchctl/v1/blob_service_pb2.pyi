@@ -145,21 +145,27 @@ class ReadBlobRequest(google.protobuf.message.Message):
     SHA256_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
+    FOLLOWED_BY_FIELD_NUMBER: builtins.int
     sha256: builtins.str
     """The blob."""
     offset: builtins.int
     """The first byte to send, from 0 to its size."""
     job_id: builtins.int
     """For an output of a job that the caller may read. Default: a blob of the caller's own."""
+    @property
+    def followed_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Up to 1,000 more blobs, whose bytes follow without a gap. `offset` then counts in all of them together."""
+
     def __init__(
         self,
         *,
         sha256: builtins.str = ...,
         offset: builtins.int = ...,
         job_id: builtins.int | None = ...,
+        followed_by: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_job_id", b"_job_id", "job_id", b"job_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_job_id", b"_job_id", "job_id", b"job_id", "offset", b"offset", "sha256", b"sha256"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_job_id", b"_job_id", "followed_by", b"followed_by", "job_id", b"job_id", "offset", b"offset", "sha256", b"sha256"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_job_id", b"_job_id"]) -> typing.Literal["job_id"] | None: ...
 
 global___ReadBlobRequest = ReadBlobRequest
@@ -272,17 +278,39 @@ class FindMissingPathsResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class InodesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PATHS_FIELD_NUMBER: builtins.int
+    INODES_FIELD_NUMBER: builtins.int
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those that the server's machine lacks, unless they lie below its setting `shared_paths`."""
+
+    @property
+    def inodes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The inode numbers of those that it has, with the same exception. A shared file system gives the same everywhere."""
 
     def __init__(
         self,
         *,
         paths: collections.abc.Iterable[builtins.str] | None = ...,
+        inodes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["paths", b"paths"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inodes", b"inodes", "paths", b"paths"]) -> None: ...
 
 global___FindMissingPathsResponse = FindMissingPathsResponse
 

@@ -8,14 +8,14 @@ import asyncio
 import io
 import os
 import stat
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO
 from weakref import WeakValueDictionary
 
 from batchctl import os_users, trees
-from batchctl.app.blobs import Blobs, in_steps, outputs_of, owner_of, pieces_of, unknown_blob
+from batchctl.app.blobs import MOST_FOLLOWING, Blobs, in_steps, outputs_of, owner_of, pieces_of, unknown_blob
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
@@ -27,6 +27,7 @@ from batchctl.errors import UserError, WrongState, quoted
 from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.runner.outputs import publisher, staging
 from batchctl.runner.protocol import TREE_LENGTH, Assignment, Launch
+from batchctl.spec import checks
 from batchctl.store.blobs import Output
 from batchctl.store.store import Store
 
@@ -91,11 +92,13 @@ class Outputs:
                     return
                 await (watch.changed() if is_waiting or not page else asyncio.sleep(0))
 
-    def read(self, job_id: int, digest: str, offset: int, by: Principal) -> AsyncIterator[bytes]:
+    def read(self, job_id: int, digests: Sequence[str], offset: int, by: Principal) -> AsyncIterator[bytes]:
         by.check_may_read(job := self._committed.job(job_id))
-        if not self._table.holds(outputs_of(job_id), digest):
-            raise unknown_blob(digest)
-        return self._blobs.read(owner_of(job), digest, offset)
+        checks.check_count("followed_by", digests[1:], MOST_FOLLOWING)
+        for digest in digests:
+            if not self._table.holds(outputs_of(job_id), digest):
+                raise unknown_blob(digest)
+        return self._blobs.read(owner_of(job), digests, offset)
 
     async def receive(
         self,

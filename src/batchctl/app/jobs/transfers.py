@@ -149,13 +149,10 @@ class Transfers:
     async def _retake_snapshot(self, asker: _Asker, tree: asyncio.Future[str]) -> None:
         """The job may read what others have published in its working directory since it was submitted."""
         async with AsyncExitStack() as pins:
-            top = ""
             try:
-                top = (await self._snapshots.add_to(asker.spec, {}, asker.job, pins)).snapshot or ""
-            except UserError as error:  # Their outputs may pass the limit, and be of no use to this job.
-                logger.warning("%s gets its working directory as it was at submission: %s", asker.job.title, error)
-            finally:
-                tree.set_result(top)
+                tree.set_result((await self._snapshots.add_to(asker.spec, {}, asker.job, pins)).snapshot or "")
+            except Exception as error:  # With the old snapshot, the job would silently miss those files.
+                tree.set_exception(error)
             with suppress(UserError):
                 await self._wait_for_end(asker.job)
         del self._retaken[asker.job.id]
@@ -199,14 +196,19 @@ class Transfers:
         )
 
 
-async def missing_paths(paths: list[str], by: Principal, settings: Settings) -> list[str]:
+async def inodes_of(paths: list[str], by: Principal, settings: Settings) -> dict[str, int | None]:
+    """None for a path that the caller's jobs would not find. Those that the nodes share are left out."""
     checks.check_count("paths", paths, _MOST_PATHS)
     own = [path for path in paths if not any(lies_in(shared, path) for shared in settings.shared_paths)]
-    return await os_users.call_as(by.os_user, _missing, own)
+    return await os_users.call_as(by.os_user, _inodes, own)
 
 
-def _missing(paths: list[str]) -> list[str]:
-    return [path for path in paths if not os.path.lexists(path)]
+def _inodes(paths: list[str]) -> dict[str, int | None]:
+    found: dict[str, int | None] = dict.fromkeys(paths)
+    for path in paths:
+        with suppress(OSError, ValueError):
+            found[path] = os.stat(path).st_ino
+    return found
 
 
 def _describe(path: str, home: str) -> dict[str, Any]:

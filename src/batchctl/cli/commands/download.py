@@ -1,5 +1,6 @@
 """`download`."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from batchctl.client import artifacts, outputs
 from batchctl.client.calls import has_ended
 from batchctl.client.errors import NotFound
 from batchctl.client.wire.transports import drive, iterate
+from batchctl.ostext import from_wire
 from batchctl.v1 import artifact_service_pb2 as pb
 from batchctl.v1.blob_service_pb2 import WatchOutputsResponse
 from batchctl.v1.job_pb2 import Job
@@ -79,7 +81,7 @@ def _save(client: CommandClient, job: Job, request: pb.ListArtifactsRequest, dir
 
 def _save_outputs(client: CommandClient, job: Job, given: Path | None, overwrite: bool) -> None:
     directory = drive(outputs.directory_for(client.connection, job, given))
-    if not job.spec.store_outputs:
+    if not job.spec.store_outputs and directory.absolute() == Path(from_wire(job.spec.output_dir)):
         say(f"job {job.job_id} writes its outputs straight into {directory}, so there is nothing to fetch")
         return
     known = 0
@@ -92,14 +94,16 @@ def _save_outputs(client: CommandClient, job: Job, given: Path | None, overwrite
             if is_new:
                 progress.clear()
                 print(printable(str(path)))
-    say(f"downloaded {progress.summary} into {directory.absolute()}{f', and {known:,} were there' if known else ''}")
+    say(f"downloaded {progress.summary} into {directory.absolute()}{f', which had {known:,} already' if known else ''}")
     if not has_ended(job):
         say(f"job {job.job_id} has not ended, so more may follow")
 
 
 def _print_outputs(client: CommandClient, job: Job, as_json: bool) -> None:
-    drive(outputs.directory_for(client.connection, job, "." if job.spec.store_outputs else None))
-    found = iterate(outputs.listed(client.connection, job.job_id, follow=False))
+    if not job.spec.store_outputs:
+        directory = drive(outputs.directory_for(client.connection, job, None))
+        say(f"job {job.job_id} writes its outputs straight into {directory}, so the server has none")
+    found = chain.from_iterable(iterate(outputs.pages(client.connection, job.job_id, follow=False)))
     if as_json:
         print_json(WatchOutputsResponse(outputs=found))
     else:

@@ -2,7 +2,8 @@
 
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from pathlib import PurePath
+from typing import TYPE_CHECKING, NamedTuple
 
 from batchctl import buckets
 from batchctl.buckets import BucketError
@@ -28,12 +29,11 @@ def set_paths(spec: JobSpec, options: JobOptions, *, is_local: bool, is_listed_l
     """With `is_listed_later`, the server lists the job's inputs."""
     if (upload := options.get("upload")) is not None:
         _set_upload(spec, upload)
-        if not is_local:
-            _mark_what_travels(spec, options, is_listed_later)
+        _mark_what_travels(spec, options, is_local, is_listed_later)
     elif is_local:
         spec.workdir = to_wire(absolute(from_wire(spec.workdir)))
     else:
-        check_are_the_servers(spec, options, is_listed_later)
+        _refuse_relative_paths(spec, options, is_listed_later)
     set_output_dir(spec, options)
     if not is_local:
         _pass_on_endpoint(spec)
@@ -51,8 +51,7 @@ def set_output_dir(spec: JobSpec, options: JobOptions) -> None:
         spec.output_dir = to_wire(output_dir)
 
 
-def check_are_the_servers(spec: JobSpec, options: JobOptions, is_listed_later: bool) -> None:
-    """An absolute path is taken to mean the same on both machines, as on a shared file system."""
+def _refuse_relative_paths(spec: JobSpec, options: JobOptions, is_listed_later: bool) -> None:
     workdir = from_wire(spec.workdir)
     if workdir and not (workdir.startswith(("/", "~")) or spec.workdir_tree):
         problem = f"{quoted(workdir)} is relative, so it is one directory here and another on the server."
@@ -65,28 +64,58 @@ def check_are_the_servers(spec: JobSpec, options: JobOptions, is_listed_later: b
             problem = f"{quoted(path)} is on this machine, and the job runs on the server's."
             advice = f"{_ADD_UPLOAD} If the two machines share the files, give an absolute path."
             raise InvalidRequest(f"{problem} {advice}", field=name, mentions=["upload"])
+    for name in () if workdir or spec.workdir_tree or spec.pool else ("stdout_file", "stderr_file"):
+        if name in options and (path := from_wire(getattr(spec, name))) and not path.startswith("/"):
+            problem = f"{quoted(path)} is relative, and the job starts in a directory of its own on the server."
+            raise InvalidRequest(f"{problem} Give an absolute path there, or use `batchctl logs`.", field=name)
 
 
-async def check_server_has_them(connection: Connection, spec: JobSpec, first_input: str) -> None:
-    """Refuses an absolute path that this machine has and the server's lacks. An earlier job might yet make it there."""
-    if spec.workdir_tree or spec.input_tree or spec.store_outputs or spec.after or await connection.is_local():
+async def compare_with_server(connection: Connection, spec: JobSpec, first_input: str) -> None:
+    """Checks the absolute paths that this machine has. On a shared file system, the server sees the same inodes."""
+    if await connection.is_local():
         return
     if not (here := await connection.transport.offload(lambda: _found_here(spec, first_input))):
         return
-    request = FindMissingPathsRequest(paths=map(to_wire, here))
-    for path in map(from_wire, (await connection.call(lambda stubs: stubs.blobs.FindMissingPaths, request)).paths):
-        problem = f"{quoted(path)} is on this machine, and the server's has no such path."
-        advice = "Give it as `upload` to send it there." if here[path] == "workdir" else _ADD_UPLOAD
-        raise InvalidRequest(f"{problem} {advice} Or name one of the server's.", field=here[path], mentions=["upload"])
+    request = FindMissingPathsRequest(paths=[to_wire(one.path) for one in here])
+    there = await connection.call(lambda stubs: stubs.blobs.FindMissingPaths, request)
+    for path, field, inode, is_below_cwd in here:
+        advice = "Give it as `upload` to send it there." if field == "workdir" else _ADD_UPLOAD
+        if to_wire(path) in there.paths:
+            problem = f"{quoted(path)} is on this machine, and the server's has no such path."
+            raise InvalidRequest(f"{problem} {advice} Or name one of the server's.", field=field, mentions=["upload"])
+        if there.inodes.get(to_wire(path), inode) != inode:
+            problem = f"{quoted(path)} is one place here and another on the server."
+            if is_below_cwd:
+                advice += " If you mean the server's, submit from outside this directory."
+                raise InvalidRequest(f"{problem} {advice}", field=field, mentions=["upload"])
+            logger.warning("%s The job uses the server's.", problem)
 
 
-def _found_here(spec: JobSpec, first_input: str) -> dict[str, str]:
-    """Each path with its field. For an output directory that is yet to be made, it is the nearest above it."""
-    output_dir = from_wire(spec.output_dir)
+class _Found(NamedTuple):
+    path: str
+    field: str
+    inode: int
+    is_below_cwd: bool  # Then the user most likely means this machine's, as in `$PWD/out`.
+
+
+def _found_here(spec: JobSpec, first_input: str) -> list[_Found]:
+    """The paths that do not travel. For an output directory that is yet to be made, it is the nearest above it."""
+    output_dir = "" if spec.store_outputs else from_wire(spec.output_dir)
     while output_dir.startswith("/") and not os.path.exists(output_dir):
         output_dir = os.path.dirname(output_dir)
-    fields = {output_dir: "output_dir", first_input: "", "" if spec.pool else from_wire(spec.workdir): "workdir"}
-    return {path: field for path, field in fields.items() if path.startswith("/") and os.path.exists(path)}
+    paths = {
+        "workdir": "" if spec.pool or spec.workdir_tree else from_wire(spec.workdir),
+        "": "" if spec.input_tree else first_input,
+        "output_dir": output_dir,
+    }
+    found = []
+    for field, path in paths.items():
+        if path.startswith("/") and path != "/":
+            with suppress(OSError, ValueError):
+                cwd = os.getcwd()
+                is_below_cwd = cwd != "/" and PurePath(os.path.realpath(path)).is_relative_to(cwd)
+                found.append(_Found(path, field, os.stat(path).st_ino, is_below_cwd))
+    return found
 
 
 def _set_upload(spec: JobSpec, upload: Path) -> None:
@@ -100,13 +129,16 @@ def _set_upload(spec: JobSpec, upload: Path) -> None:
         spec.workdir_tree = UNSENT
 
 
-def _mark_what_travels(spec: JobSpec, options: JobOptions, is_listed_later: bool) -> None:
-    if is_listed_later and not buckets.is_url(spec.each_file):
-        problem = "sends the inputs now, so the server cannot list them when the job starts. Leave one of the two out."
-        raise InvalidRequest(problem, field="upload")
-    if options.get("each_file") is not None and not _is_in_bucket(options["each_file"]):
-        spec.input_tree = UNSENT
-    if options.get("output_dir") is not None and not _is_in_bucket(options["output_dir"]):
+def _mark_what_travels(spec: JobSpec, options: JobOptions, is_local: bool, is_listed_later: bool) -> None:
+    if not is_listed_later:
+        if options.get("each_file") is not None and not _is_in_bucket(options["each_file"]):
+            spec.input_tree = UNSENT
+    elif not is_local:
+        for name in ("each_file", "each_line", "each_row"):
+            if (path := from_wire(getattr(spec, name))) and not (path.startswith("/") or buckets.is_url(path)):
+                problem = f"{quoted(path)} is on this machine, and the server reads it only when the job starts."
+                raise InvalidRequest(f"{problem} Give an absolute path on the server.", field=name)
+    if not is_local and options.get("output_dir") is not None and not _is_in_bucket(options["output_dir"]):
         spec.store_outputs = True
 
 

@@ -204,10 +204,9 @@ def _with_paths(work: Work, answer: Answer) -> Work:
         launch = relocated(launch, answer["workdir"])
     if "input" in answer:
         assignment = assignment | {"identity": assignment["identity"] | {"BATCH_INPUT": answer["input"]}}
-    if root := answer.get("input_root"):
-        plan = launch.get("sandbox")
-        launch = launch | {"input_root": launch["input_root"] and root}
-        launch = launch | {"sandbox": plan | {"input_root": root} if plan else None}
+    # The launch keeps its own input root, by which the publisher protects the original inputs.
+    if (root := answer.get("input_root")) and (plan := launch.get("sandbox")):
+        launch = launch | {"sandbox": plan | {"input_root": root}}
     if "output_dir" in answer:
         launch = launch | {"output_dir": answer["output_dir"], "has_own_output_dir": True}
     return Work(launch, log_limits, assignment)
