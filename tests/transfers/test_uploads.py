@@ -101,7 +101,8 @@ def test_a_local_server_freezes_the_inputs_too_and_writes_the_outputs_in_place(l
         assert len(job.download_outputs("out/copy", follow=True)) == 2
         assert (here / "out/a.txt").read_text() == (here / "out/copy/a.txt").read_text() == "A"
 
-        beside = each_file(client, 'echo > "${BATCH_OUTPUT%.txt}.md"', each_file="in/a.txt", output_dir="in/../in")
+        line = 'cd "$(dirname "$BATCH_OUTPUT")"; mkdir in; echo > in/a.md'
+        beside = each_file(client, line, each_file="in/a.txt", output_dir=".")
         assert "among the inputs" in beside.wait(WAIT_TIMEOUT).failure.message
 
 
@@ -279,7 +280,7 @@ def test_a_directory_that_is_another_on_the_server_is_refused_if_it_is_the_clien
     assert "The job uses the server's" in caplog.text
 
     monkeypatch.chdir("/proc/self")
-    for options in ({"workdir": "/proc/self/fd"}, {"output_dir": "/proc/self/out", "after": "1"}):
+    for options in ({"workdir": "/proc/self/fd"}, {"output_dir": "/proc/self/out", "after": 1}):
         with pytest.raises(InvalidRequest, match=r"one place here and another on the server.*upload"):
             laptop.submit("true", **options)
 

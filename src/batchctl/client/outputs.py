@@ -21,7 +21,6 @@ from batchctl.v1 import blob_service_pb2 as pb
 from batchctl.v1.admin_service_pb2 import GetServerRequest
 from batchctl.v1.job_pb2 import Job
 
-
 Overwrite = bool | Literal["all but inputs"]
 _SMALL = 64 * 1024  # Outputs up to this size are fetched together, or each would wait for a round trip.
 
@@ -44,11 +43,13 @@ async def directory_for(connection: Connection, job: Job, given: str | os.PathLi
     output_dir = from_wire(job.spec.output_dir)
     if not output_dir:
         raise InvalidRequest(f"job {job.job_id} has no outputs, as it was submitted without an output directory.")
+    if buckets.is_url(output_dir):
+        raise InvalidRequest(f"job {job.job_id} puts its outputs in {quoted(output_dir)}. Copy them from there.")
     if not job.spec.store_outputs:
         if os.path.isabs(output_dir) and await connection.is_local():
             return Path(output_dir if given is None else given)
-        place = quoted(output_dir) + ("" if buckets.is_url(output_dir) else " on the server's machine")
-        raise InvalidRequest(f"job {job.job_id} writes its outputs straight into {place}. Copy them from there.")
+        problem = f"job {job.job_id} writes its outputs straight into {quoted(output_dir)} on the server's machine."
+        raise InvalidRequest(f"{problem} Copy them from there.")
     if given is not None:
         return Path(given)
     server = await connection.call(lambda stubs: stubs.admin.GetServer, GetServerRequest())

@@ -68,8 +68,10 @@ class Transfers:
     def fetched(self, work: Work) -> Work | None:
         """The work with its paths on this node. Until they are there, its slot pauses. Raises CannotStart."""
         slot = work.assignment["slot"]
-        for one in itertools.islice(self._backlog.work_in(slot), _MOST_FETCHES_A_SLOT):
+        for one in itertools.islice(waiting := self._backlog.work_in(slot), _MOST_FETCHES_A_SLOT):
             if one.launch.get("transfer") and (attempt_id := one.assignment["id"]) not in self._attempts:
+                if len(waiting) > 1:  # The slot's next inputs are known, and so the server's guess would be a waste.
+                    one.assignment.pop("upcoming_input", None)
                 self._attempts[attempt_id] = _Tracked(next(self._names), one)
                 self._ask(self._attempts[attempt_id], "fetch")
         if (answer := self._attempts[work.assignment["id"]].fetched) is None:
