@@ -53,7 +53,9 @@ def describe_failure(job: job_pb2.Job) -> str:
 
 
 async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb.CreateLargeJobRequest] = ()) -> None:
-    """Call it before a prepared spec is sent, which it completes."""
+    """Call it before a prepared spec is sent, which it completes. It also checks the paths that do not travel."""
+    first_input = next((one for part in lists[:1] for one in part.inputs), "")
+    await places.compare_with_server(connection, spec, from_wire(first_input))
     if UNSENT in (spec.workdir_tree, spec.input_tree):
         from batchctl.client import uploads  # Slow to load.
 
@@ -63,8 +65,6 @@ async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb
 async def create(connection: Connection, submission: Submission) -> job_pb2.Job:
     await inheritance.ensure_rlimits(connection, submission.request.inheritance)
     await send_uploads(connection, submission.request.spec, submission.lists)
-    first_input = next((one for part in submission.lists[:1] for one in part.inputs), "")
-    await places.check_server_has_them(connection, submission.request.spec, from_wire(first_input))
     reply: pb.CreateJobResponse | pb.CreateLargeJobResponse
     if submission.lists:
         first, last = pb.CreateLargeJobRequest(job=submission.request), pb.CreateLargeJobRequest(last=True)
