@@ -111,7 +111,7 @@ class Runner:
             )
 
     def start(self, *steps, id="1.0.1", **launch):
-        plain = dict.fromkeys(protocol.Step.__annotations__) | {"env": {}}
+        plain = dict.fromkeys(protocol.Step.__required_keys__) | {"env": {}}
         usual = {
             "env": {"PATH": os.defpath},
             "workdir": "/",
