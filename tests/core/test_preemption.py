@@ -121,6 +121,16 @@ def test_nothing_goes_if_a_job_ahead_would_keep_the_room():
     assert not machines.evicted
 
 
+def test_the_end_of_a_long_running_victim_does_not_let_a_job_ahead_take_the_room():
+    machines = Machines(4)
+    for job_id in (spot := machines.spot(2), machines.submit(2)):
+        [slot] = machines.state.live[job_id].slots.values()
+        machines.state.ledger.mark_long_running(slot, job_id)
+    machines.submit(4, priority=90)
+    urgent = machines.submit(2, priority=80)
+    assert (machines.evicted, machines.let_go()) == ([spot], [urgent])
+
+
 def test_a_job_ahead_that_waits_for_something_else_is_no_obstacle():
     machines = Machines(4, gpus=1)
     machines.submit(gpus=1)

@@ -89,6 +89,7 @@ class Preemption:
         plan.spare_the_unneeded()
         for slot in chain.from_iterable(victim.slots for victim in plan.victims):
             slot.is_sealed = True
+            self._state.ledger.note_evicted(slot)
             for attempt in reversed(slot.attempts()):  # So that stopping one does not start the next.
                 self._state.stop_attempt(attempt, StopReason.PREEMPTED, by=job.title)
         self._future = plan.future

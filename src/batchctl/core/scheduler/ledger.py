@@ -104,6 +104,13 @@ class Ledger:
         self._long_running.setdefault(slot.record.node, {})[slot] = now
         self.reservable.take(slot.record.node, slot.record.gpus, slot.shape)
 
+    def note_evicted(self, slot: LiveSlot) -> None:
+        """Its end must not clear the other marks on its node, or a job ahead would reserve the room that it leaves."""
+        if slot.is_long_running:
+            marked = self._long_running[slot.record.node]
+            del marked[slot]
+            marked[slot] = math.inf  # as if it had been marked last
+
     def used(self, name: str) -> int:
         return self.totals.get(name, 0) - self.free.named.get(name, 0)
 
