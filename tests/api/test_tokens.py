@@ -29,8 +29,9 @@ def new_user(server):
 def test_a_token_is_shown_once_stored_hashed_and_survives_a_restart(serve, cli):
     server = serve()
     token = cli("token", "create", "ann", "--trusted").stdout.strip()
-    cli("token", "create", "watcher", "--read-only")
-    assert "already" in cli("token", "create", "ann", "--trusted", code=125).stderr
+    server.new_token("watcher", "READ_ONLY")
+    with refused("ALREADY_EXISTS", "already"):
+        server.new_token("ann")
     server.stop()
     server.start()
 
@@ -115,7 +116,10 @@ def test_fair_share_goes_by_the_token_and_a_claimed_name_is_only_a_label(serve, 
 
 def test_selectors_and_last_keep_to_the_callers_own_jobs(server, new_user):
     ann, bob = ({"BATCHCTL_TOKEN": new_user()[1]} for _ in range(2))
-    first, second, bobs = (server.cli.submit("--hold", "true", env=env) for env in (ann, ann, bob))
+    request = pb.CreateJobRequest(spec={"run": "true", "hold": True})
+    first, second, bobs = (
+        server.jobs.CreateJob(request, metadata=bearing(env["BATCHCTL_TOKEN"])).job.job_id for env in (ann, ann, bob)
+    )
 
     server.cli("cancel", "last", env=ann)
     assert [server.state(job_id) for job_id in (first, second, bobs)] == ["QUEUED", "CANCELLED", "QUEUED"]

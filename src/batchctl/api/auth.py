@@ -157,14 +157,13 @@ def role_needed(method: object) -> Role:
 def check_role(caller: Principal, needed: Role) -> None:
     if caller.role >= needed:
         return
-    if not caller.has_token:
-        setting = "admins" if needed is Role.ADMIN else "submitters"
-        problem = (
-            "only an administrator may do this" if needed is Role.ADMIN else f"{caller.user} may only look at jobs"
-        )
-        raise Forbidden(f"{problem}. The server's setting {setting} names who may.", setting=setting)
-    kind = "an administrator's" if needed is Role.ADMIN else "a read-write"
-    raise Forbidden(f"this needs {kind} token, which that of {caller.user} is not. Ask an administrator.")
+    if needed is Role.ADMIN:
+        kind, setting, problem = "an administrator's", "admins", "only an administrator may do this"
+    else:
+        kind, setting, problem = "a read-write", "submitters", f"{caller.user} may only look at jobs"
+    if caller.has_token:
+        raise Forbidden(f"this needs {kind} token, which that of {caller.user} is not. Ask an administrator.")
+    raise Forbidden(f"{problem}. The server's setting {setting} names who may.", setting=setting)
 
 
 class Authenticator:
@@ -196,8 +195,10 @@ class Authenticator:
         """The caller as the kernel names it. The names of the headers are in lower case."""
         if any(name == "via" or name.startswith(_FORWARDING) for name in headers):
             return None
-        # Only the home's owner can reach the Unix socket.
-        uid = os.geteuid() if peer.startswith("unix") else self._peers.uid_of(peer) if self._peers else None
+        if peer.startswith("unix"):  # Only the home's owner can reach that socket.
+            uid: int | None = os.geteuid()
+        else:
+            uid = self._peers.uid_of(peer) if self._peers else None
         return None if uid is None else self._users.principal_of(uid, str(headers.get(JOB_HEADER, "")))
 
     def _identify(self, context: Context) -> Principal:

@@ -1,4 +1,4 @@
-"""What `core` makes of the driver's word on GPUs: which model a job gets, what it used, and why it waits."""
+"""GPUs in `core`: which model a job gets, what its attempts used, and why it waits for one."""
 
 from collections.abc import Mapping
 

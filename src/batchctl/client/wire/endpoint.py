@@ -154,9 +154,7 @@ def _announcer_of(address: str) -> int | None:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _PROBE_TIMEOUT, 0))
         try:
             probe.connect(announcement_of(address))
-            uid: int = _CREDENTIALS.unpack(probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[
-                1
-            ]
+            peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         except OSError:
             return None
-    return uid
+    return int(_CREDENTIALS.unpack(peer)[1])

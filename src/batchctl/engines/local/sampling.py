@@ -73,8 +73,7 @@ class Sampler:
         held: dict[str, int] = defaultdict(int)
         outside = {}
         for pid, memory in device.processes.items():
-            owner = self._owner_of(pid)
-            if owners := [owner] if owner in holders else [] if owner else self._likely_owners(pid, holders):
+            if owners := self._owners_among(holders, pid):
                 for marker in owners:
                     held[marker] += (memory or 0) // len(owners)
             elif os.path.basename(proc.name_of(pid)) not in ignored_programs:
@@ -104,12 +103,14 @@ class Sampler:
         self._owners.update(dict.fromkeys(path, owner))
         return owner
 
-    def _likely_owners(self, pid: int, holders: list[str]) -> list[str]:
+    def _owners_among(self, holders: list[str], pid: int) -> list[str]:
         """A process that cannot be traced is taken for one of the attempts that were granted its GPU.
 
         Inside a container, some drivers give the host's pids. And the processes of a task's Docker container descend
         from Docker's daemon, with variables that only root may read.
         """
+        if owner := self._owner_of(pid):
+            return [owner] if owner in holders else []
         is_hidden = not proc.inspect(pid) or (proc.is_in_container(pid) and proc.marker_of(pid) is None)
         return holders if is_hidden else []
 
