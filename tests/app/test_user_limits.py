@@ -67,7 +67,9 @@ def test_work_over_a_limit_waits_and_delays_nobody_else(admin, ann, bob, gate):
         ({"cpus": 3}, "resources.cpus"),
         ({"gang": 3}, "resources.cpus"),
         ({"memory": "2G"}, "resources.memory"),
+        ({"whole_node": True}, "resources.cpus"),
         ({"priority": 31}, "priority"),
+        ({"priority": 50}, "priority"),
         ({"timeout": "11m"}, "timeout"),
     ],
 )
@@ -125,6 +127,16 @@ def test_a_pools_workers_count(admin, ann):
     pool.delete()
 
 
+def test_a_services_replicas_count(admin, ann):
+    admin.set_limit("ann", cpus=2, priority=30)
+    service = ann.create_service("counted", run="exec sleep 600", replicas=2, ready_exec="true", grace=0)
+    assert ann.submit(["true"]).get().wait_reason.kind == job_pb2.WAIT_KIND_LIMIT
+    with pytest.raises(InvalidRequest, match="the service needs 3 CPUs in all"):
+        service.scale(3)
+    service.update(env={"A": "1"})  # The priority that it never named is still no reason to refuse it.
+    service.delete()
+
+
 def test_an_administrators_hold_is_not_undone_by_the_owner_and_events_say_who_did_what(admin, ann, gate):
     job = ann.submit(run=str(gate), hold=True)
     admin.job(job.id).hold()
@@ -172,8 +184,8 @@ def test_a_bad_limit_is_refused(admin, user, limit):
         admin.delete_limit("ann")
 
 
-def test_the_commands_and_the_dashboard_show_limits_which_survive_a_restart(serve, cli):
-    server = serve()
+def test_the_commands_and_the_dashboard_show_limits_which_survive_a_restart(shared):
+    server, cli = shared, shared.cli
     cli("limit", "set", "--default", "--cpus", "2", "--gpus", "0")
     cli("limit", "set", "<b>ann", "--memory", "1G", "--timeout", "2h")
     server.kill()
@@ -184,3 +196,5 @@ def test_the_commands_and_the_dashboard_show_limits_which_survive_a_restart(serv
     cli("limit", "rm", "--default")
     [left] = json.loads(cli("limit", "ls", "--json").stdout)["limits"]
     assert left["limit"] == {"memory": str(2**30), "timeout": "7200s"}
+    with Client(home=shared.home) as admin:
+        admin.delete_limit("<b>ann")

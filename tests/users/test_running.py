@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,9 @@ from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub
 from harness import outside, runtimes
 from harness.conditions import until
+from harness.docker_engine import Engine
 from harness.server import cause_of, refused
-from harness.users import UIDS, Relay, TeamServer
+from harness.users import GROUPS, UIDS, Relay, TeamServer
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +132,21 @@ def test_a_container_has_the_rights_of_its_user_and_no_more(machine, tmp_path):
     finally:
         server.close()
     assert ((own / "from-a-container").stat().st_uid, (foreign / "a").exists()) == (UIDS["ann"], False)
+
+
+def test_docker_serves_only_those_who_may_use_it_anyway(machine, tmp_path):
+    path, runtime = machine.directory / "docker.sock", f"container_runtime={outside.program('docker')}"
+    with closing(Engine(path)) as engine, closing(TeamServer(machine, tmp_path, "--set", runtime)) as server:
+        os.chown(path, 0, GROUPS["ml"][0])
+        path.chmod(0o660)
+        spec = {"run": "true", "image": "registry.test/tool:1"}
+        request = pb.CreateJobRequest(spec=spec, inheritance={"env": {"DOCKER_HOST": engine.host}})
+
+        bobs = server.as_user("bob").jobs.CreateJob(request).job.job_id
+        assert "permission denied" in server.wait(bobs).failure.message.lower()
+        anns = server.as_user("ann").jobs.CreateJob(request).job.job_id
+        engine.running().end()
+        assert server.outcome(anns) == "SUCCEEDED"
 
 
 def test_a_new_group_counts_for_the_next_job(bob, machine):

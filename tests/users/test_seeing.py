@@ -4,10 +4,14 @@ The RPCs come from the server's reflection and the pages from its routes. Reques
 so one that is added later is called too.
 """
 
+import hashlib
 import itertools
 import json
 import re
+import sqlite3
+from contextlib import closing
 from functools import partial
+from urllib.parse import urlsplit
 
 import grpc
 import pytest
@@ -19,56 +23,74 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from batchctl.compat.cloudbatch.names import OWN_PARENT, OWN_PREFIX
 from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.v1 import job_service_pb2 as pb
-from batchctl.v1.schedule_service_pb2 import CreateScheduleRequest, GetScheduleRequest
+from batchctl.v1.exec_group_service_pb2 import StartExecGroupRequest
+from batchctl.v1.exec_group_service_pb2_grpc import ExecGroupServiceStub
+from batchctl.v1.schedule_service_pb2 import GetScheduleRequest
 from batchctl.v1.schedule_service_pb2_grpc import ScheduleServiceStub
-from batchctl.v1.service_service_pb2 import CreateServiceRequest
-from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub
 from batchctl.web.server import ROUTES
 from harness.conditions import until
 from harness.dashboard import Dashboard
+from harness.receiver import Receiver
 from harness.server import refused
 from harness.users import TeamServer
 
 PRIVATE = "hunter2"
 NAME = "public"  # of each of ann's jobs and objects
+JOBS = (1, 2, 3, 4, 5, 6, 7, 8)
+BLOB = hashlib.sha256(PRIVATE.encode()).hexdigest()
+_QUERIES = {"artifact": f"?path={PRIVATE}", "search": "?q=nter", "usage": "?label=team"}
 # ann's work has PRIVATE in everything but its names. The first job fails, and leaves an artifact and a log.
-_WORK = f"""
-import batchctl
+_WORK = """
+import pathlib, sys, batchctl
+private, name, url = sys.argv[1:]
+pathlib.Path(private).write_text(private)
 with batchctl.Client() as client:
-    options = dict(name="{NAME}", env={{"A": "{PRIVATE}"}}, secrets={{"B": "{PRIVATE}"}})
-    job = dict(options, labels={{"team": "{PRIVATE}"}}, inputs=["{PRIVATE}"], artifacts=["{PRIVATE}"])
-    result = \"\"\"printf '{{"a": "{PRIVATE}"}}' > $BATCH_RESULT\"\"\"
-    client.submit(f"{{result}}; echo {PRIVATE} | tee {PRIVATE}; exit 3", **job).wait()
-    client.submit(["/{PRIVATE}"], **options).wait()
-    client.submit("echo {PRIVATE}; exec sleep 600", **job)
-    client.submit_pipeline({{"{NAME}": dict(command=["echo", "{PRIVATE}"], hold=True)}})
-    client.create_pool("{NAME}", "echo {PRIVATE}; exec sleep 600", size=1, model_id="{PRIVATE}")
+    client.create_notifier(name, f"{url}/{private}", on=["cancelled"])
+    options = dict(name=name, env={"A": private}, secrets={"B": private}, notify=[name])
+    job = dict(options, labels={"team": private}, inputs=[private], artifacts=[private], stdout_file=f"{private}.out")
+    result = f"printf '{{\\"{private}\\": 1}}' > $BATCH_RESULT"
+    client.submit(f"{result}; echo {private}; exit 3", on_success=private, **job).wait()
+    client.submit([f"/{private}"], grid={"C": [private]}, **options).wait()
+    running = client.submit(f"echo {private}; exec sleep 600", **job)
+    client.submit_pipeline({name: dict(command=["echo", private], hold=True)})
+    client.submit("true", upload=".", **options).wait()
+    client.submit("true", each_line=f"{private}.none", expand_at_start=True, **options).wait()
+    running.exec(["echo", private]).wait()
+    line = f"echo {private}; exec sleep 600"
+    client.create_pool(name, line, size=1, model_id=private)
+    client.create_service(name, run=line, ready_http=f"/{private}", ready_headers={"A": private})
+    client.create_schedule(name, run=line, cron="0 0 1 1 *", tz="UTC", labels={"team": private})
 """
 
 
 @pytest.fixture(scope="module")
 def server(machine, tmp_path_factory):
-    """Of its own, since bob calls whatever he can. Jobs 1 to 5 are ann's."""
-    server = TeamServer(machine, tmp_path_factory.mktemp("seeing"))
+    """Of its own, since bob calls whatever he can. JOBS are ann's."""
     (machine.directory / "work.py").write_text(_WORK)
-    server.shell("ann", f"mkdir -p {PRIVATE}.d; cd {PRIVATE}.d; python {machine.directory}/work.py")
-    ann, job = server.as_user("ann"), {"run": f"echo {PRIVATE}; exec sleep 600"}
-    ServiceServiceStub(ann.channel).CreateService(CreateServiceRequest(spec={"name": NAME, "replica": job}))
-    schedule = {"name": NAME, "cron": "0 0 1 1 *", "time_zone": "UTC", "job": job}
-    ScheduleServiceStub(ann.channel).CreateSchedule(CreateScheduleRequest(spec=schedule))
-    assert ann.add(job_name=NAME, metadata=f'"{PRIVATE}"', run_timestamp=PRIVATE) == 5
-    until(lambda: server.log(3))
-    yield server
-    server.close()
+    receiver = Receiver()
+    hosts = f"notify_hosts={urlsplit(receiver.url).netloc}"
+    with closing(receiver), closing(TeamServer(machine, tmp_path_factory.mktemp("seeing"), "--set", hosts)) as server:
+        work = f"python {machine.directory}/work.py {PRIVATE} {NAME} {receiver.url}"
+        server.shell("ann", f"mkdir -p {PRIVATE}.d; cd {PRIVATE}.d; {work}")
+        ann = server.as_user("ann")
+        ann.output_of(f"printf {PRIVATE} >$BATCH_OUTPUT.{PRIVATE}", store_outputs=True, output_dir="/out")
+        assert ann.add(job_name=NAME, metadata=f'"{PRIVATE}"', run_timestamp=PRIVATE) == JOBS[-1]
+        ExecGroupServiceStub(ann.channel).StartExecGroup(StartExecGroupRequest(job_id=3, name=PRIVATE))
+        with closing(sqlite3.connect(server.home / "batchctl.db")) as database, database:  # Only Ray's nodes give one.
+            database.execute("UPDATE jobs SET warning = ? WHERE id = 1", [PRIVATE])
+        assert ann.job(1).warning == PRIVATE
+        until(lambda: server.log(3))
+        yield server
 
 
 def _values(field):
     """Those that name something of ann's."""
     if re.fullmatch(r"job_ids?", field.name) and field.type != FieldDescriptor.TYPE_STRING:
-        return [[1, 2, 3, 4, 5]] if field.name.endswith("s") else [1, 2, 3, 4, 5]
+        return [JOBS] if field.name.endswith("s") else [*JOBS, None]
     if field.type != FieldDescriptor.TYPE_STRING or not field.containing_type.file.package.startswith("google."):
         by_name = {"all_jobs": [True], "cancel_all": [True], "user": ["", "ann"], "signal": ["KILL"], "size": [2]}
         by_name |= {"name": [NAME], "service": [NAME], "pool": [NAME], "schedule": [NAME], "path": [PRIVATE]}
+        by_name |= {"sha256": [BLOB], "by": ["label:team"]}
         return [] if field.message_type else by_name.get(field.name, [])
     jobs = [f"{OWN_PREFIX}{number}" for number in (1, 2, 3)]
     groups = [f"{job}/taskGroups/group0" for job in jobs]
@@ -82,8 +104,8 @@ def _requests(descriptor):
         yield dict(zip(choices, values, strict=True))
     for field in descriptor.fields:
         if field.message_type and any(inner.name == "job_id" for inner in field.message_type.fields):
-            inner = [{"job_id": 3}] if field.is_repeated else {"job_id": 3}
-            yield {field.name: inner}
+            inner = {"job_id": 3} | ({"command": ["cat", PRIVATE]} if field.name == "start" else {})
+            yield {field.name: [inner] if field.is_repeated else inner}
         elif field.name == "spec" and descriptor.name.startswith("Update"):
             yield {"spec": {"name": NAME}}
 
@@ -116,10 +138,10 @@ def _pages(server, user, methods):
     web.url, pages = f"http://{web.address}", {}
     for route in ROUTES:
         [method] = route.methods - {"HEAD"}
-        for job_id in (1, 2, 3, 4, 5) if "{job_id}" in route.path else (0,):
+        for job_id in JOBS if "{job_id}" in route.path else (0,):
             values = {"job_id": job_id, "task": 0, "node": server.nodes()[0].name}
             path = re.sub(r"\{(\w+)[^}]*\}", lambda match, values=values: str(values.get(match[1], NAME)), route.path)
-            query = f"?path={PRIVATE}" if path.endswith("artifact") else "?q=nter" if path.endswith("search") else ""
+            query = _QUERIES.get(path.rpartition("/")[2], "")
             if method in methods and path != "/changes":
                 reply = web.post(path) if method == "POST" else web.get(path + query)
                 assert reply.status < 500, (path, reply.text)
@@ -129,9 +151,9 @@ def _pages(server, user, methods):
 
 def _everything(server):
     """No event has a cause but ann and the server, until somebody else changes something."""
-    causes = {event.caused_by for event in server.events() if event.job_id <= 5}
+    causes = {event.caused_by for event in server.events() if event.job_id <= JOBS[-1]}
     schedule = ScheduleServiceStub(server.channel).GetSchedule(GetScheduleRequest(name=NAME))
-    return [server.job(job_id) for job_id in (1, 2, 3, 4, 5)], causes, schedule
+    return [server.job(job_id) for job_id in JOBS], causes, schedule
 
 
 def _showing(replies):
@@ -148,7 +170,8 @@ def test_no_rpc_shows_or_changes_what_is_another_users(server):
     assert _showing(_replies(server.as_user("ann"), only_reading=True)) >= {
         *("GetJob", "ListJobs", "ListTasks", "ListAttempts", "ListFailures", "ReadLog", "WatchEvents", "GetPipeline"),
         *("ListArtifacts", "ReadArtifact", "GetPool", "ListPools", "ReadWorkerLog", "TailLogs", "GetJobQueue"),
-        *("GetTask", "GetService", "GetSchedule", "ReadResults"),
+        *("GetTask", "GetService", "GetSchedule", "ReadResults", "ReadBlob", "ReadUsage", "ListExecGroups"),
+        *("ListServices", "ReadReplicaLog", "WatchOutputs"),
     }
 
 
@@ -158,7 +181,9 @@ def test_no_page_shows_or_changes_what_is_another_users(server):
     assert _showing(_pages(server, "bob", ("GET", "POST"))) == set()
 
     assert _everything(server) == before
-    assert _showing(_pages(server, "ann", ("GET",))) >= {"", "1", "spec", "log", "artifact", "window", "search", NAME}
+    assert _showing(_pages(server, "ann", ("GET",))) >= {
+        *("", "1", "spec", "log", "artifact", "window", "search", "results", "usage", "events", NAME)
+    }
 
 
 def test_the_same_holds_over_http(server):
@@ -190,6 +215,17 @@ def test_a_search_does_not_reveal_labels_or_commands(server):
         web.address = server.relay(user, web.address)
         for query in (f"q={PRIVATE}", "label=team"):
             assert ('id="job-1"' in web.page(f"/?{query}").html) == is_found
+
+
+def test_the_events_of_a_deleted_job_stay_its_owners(server):
+    ann, bob = server.as_user("ann"), server.as_user("bob")
+    job_id = ann.submit("true", hold=True)
+    server.jobs.DeleteJob(pb.DeleteJobRequest(job_id=job_id))
+
+    seen = [[event for event in caller.events() if event.job_id == job_id] for caller in (server, ann, bob)]
+
+    assert seen[0]
+    assert seen[1:] == [seen[0], []]
 
 
 def test_a_pool_takes_no_job_of_another_os_user(server):

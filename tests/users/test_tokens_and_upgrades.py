@@ -1,11 +1,15 @@
 """Whom a token or a task acts as, and what becomes of work without an OS user under `--run-as submitter`."""
 
+import subprocess
+from urllib.parse import urlsplit
+
 import pytest
 
 from batchctl import Client, Denied, Unavailable
 from batchctl.v1.token_service_pb2 import AssignOsUserRequest, CreateTokenRequest, DeleteTokenRequest
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
 from harness.conditions import until
+from harness.receiver import Receiver
 from harness.server import refused, state_of
 from harness.users import UIDS, Relay, TeamServer
 
@@ -65,15 +69,21 @@ def test_a_task_acts_as_its_jobs_owner_but_never_as_an_administrator(team):
 
 
 def test_a_home_changes_over_without_anything_running_as_root(machine, tmp_path, gate):
-    server = TeamServer(machine, tmp_path, run_as="server")
+    receiver = Receiver()
+    server = TeamServer(machine, tmp_path, "--set", f"notify_hosts={urlsplit(receiver.url).netloc}", run_as="server")
     try:
         tokens = {"ci": server.new_token("ci"), "robot": server.new_token("robot", os_user="bob")}
+        old = server.wait(server.submit("echo private")).job_id
+        subprocess.run(["chmod", "-R", "a+rX", server.home / "logs"], check=True)  # as a careless copy leaves them
         with Client(home=server.home, token=tokens["robot"]) as robot:
-            assert output_of(robot.submit("id -un", workdir="/")) == "bob\n"
+            line = f"id -un; cat /proc/$PPID/fd/*/{old}/run.log 2>/dev/null"
+            assert output_of(robot.submit(line, workdir="/")) == "bob\n"
         with Client(home=server.home, token=tokens["ci"], start_server=False) as ci:
             pool = ci.create_pool("warm", _WORKER, size=1, workdir="/")
             assert output_of(ended := ci.submit(pool="warm")) == "root\n"
-            waiting, running = ci.submit("id -un", workdir="/", hold=True), ci.submit(str(gate))
+            ci.create_notifier("hook", receiver.url)
+            waiting, running = ci.submit("id -un", workdir="/", hold=True, notify=["hook"]), ci.submit(str(gate))
+            in_pool = server.submit(pool="warm", hold=True)
             gate.wait_until_reached()
             server.stop()
             server.start("--run-as", "submitter", "--set", "admins=@ml", *server.options)
@@ -90,8 +100,12 @@ def test_a_home_changes_over_without_anything_running_as_root(machine, tmp_path,
             server.cli("user", "assign", "ci", "--os-user", "cat")
 
             assert [output_of(job) for job in (waiting, ci.submit(pool="warm"), ended)] == ["cat\n", "cat\n", "root\n"]
+            assert receiver.wait_for(1).json["data"]["job_id"] == waiting.id
+            assign(AssignOsUserRequest(user="root", os_user="root"))
+            assert server.wait(in_pool).failure.message.startswith("pool warm now runs as the OS user cat")
             pool.delete()
     finally:
+        receiver.close()
         server.close()
 
 

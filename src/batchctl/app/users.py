@@ -10,6 +10,7 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.environment import job_reference
+from batchctl.app.notices.notifiers import Notifiers
 from batchctl.app.principals import own_user
 from batchctl.app.tokens import Tokens
 from batchctl.core import ownership
@@ -24,10 +25,17 @@ logger = logging.getLogger(__name__)
 
 class Users:
     def __init__(
-        self, settings: Settings, tokens: Tokens, table: TokenTable, commits: CommitLoop, committed: Committed
+        self,
+        settings: Settings,
+        tokens: Tokens,
+        notifiers: Notifiers,
+        table: TokenTable,
+        commits: CommitLoop,
+        committed: Committed,
     ) -> None:
         self._settings = settings
         self._tokens = tokens
+        self._notifiers = notifiers
         self._table = table
         self._commits = commits
         self._committed = committed
@@ -45,7 +53,7 @@ class Users:
             await self._commits.apply(ownership.on_require_os_users)
 
     async def assign(self, user: str, os_user: str, by: Principal) -> ownership.Assigned:
-        """Gives the OS user to the token and the jobs of that name which have none. Safe to repeat."""
+        """Gives the OS user to all that belongs to that name and has none. Safe to repeat."""
         os_users.other(os_user)
         return await asyncio.shield(self._assign(user, os_user, by))
 
@@ -54,6 +62,7 @@ class Users:
         ended = await self._commits.write(self._table.assign, user, os_user)
         self._committed.forget()
         has_token = self._tokens.note_assigned(user, os_user)
+        has_notifier = await self._notifiers.assign(user, os_user)
 
         def forget(decision: Decision, seconds: float) -> None:
             self._committed.forget()  # Before the tasks that this commit starts are launched.
@@ -63,7 +72,7 @@ class Users:
             assigned = await self._commits.apply(lambda state, now: ownership.on_assign(state, user, os_user, now), by)
         finally:
             self._commits.observers.remove(forget)
-        if not (assigned.jobs or assigned.running or ended or has_token or self._tokens.named(user)):
+        if not (assigned.jobs or assigned.running or ended or has_notifier or self._tokens.named(user)):
             raise NotFound(f"{quoted(user)} has no token, and nothing that lacks an OS user.", field="user")
         logger.info("assigned an OS user", extra={"user": user, "os_user": os_user, "by": by.user})
         return assigned._replace(jobs=assigned.jobs + ended, has_token=has_token)

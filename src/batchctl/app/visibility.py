@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from batchctl.core.controllers.pools import PoolView
 from batchctl.core.events import Event, PoolEvent, ServiceEvent
-from batchctl.core.principal import Principal
+from batchctl.core.principal import Owned, Principal
 from batchctl.core.records import Job
 from batchctl.spec.spec import Policy, PoolRules
 from batchctl.store.reader import JobView
@@ -43,21 +43,16 @@ def pool_for(by: Principal, view: PoolView) -> PoolView:
 
 
 class EventFilter:
-    """Whether one caller may see an event. It remembers owners, so that the event of a job's deletion passes too."""
+    """Whether one caller may see an event."""
 
-    def __init__(self, by: Principal, find: Callable[[int], Job | None]) -> None:
+    def __init__(self, by: Principal, owner_of: Callable[[int], Owned | None]) -> None:
         self._by = by
-        self._find = find
-        self._is_theirs = lru_cache(maxsize=_JOBS_REMEMBERED)(self._look_up)
+        self._owner_of = lru_cache(maxsize=_JOBS_REMEMBERED)(owner_of)
 
     def __call__(self, event: Event) -> bool:
         if self._by.may_read_all:
             return True
-        if (is_theirs := self._is_theirs(event.job_id)) is not None:
-            return is_theirs
+        if owner := self._owner_of(event.job_id):
+            return self._by.owns(owner)
+        # Of a pool or a service that has been removed, only the name of its user is left.
         return isinstance(event, PoolEvent | ServiceEvent) and event.user == self._by.user == self._by.os_user
-
-    def _look_up(self, job_id: int) -> bool | None:
-        """None if it has been deleted, and with it the record of its owner."""
-        job = self._find(job_id)
-        return self._by.owns(job) if job else None

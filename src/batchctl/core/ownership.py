@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from batchctl.core import jobs
 from batchctl.core.events import JobEventType
-from batchctl.core.records import Schedule, Service, StopReason
+from batchctl.core.records import Failure, FailureKind, Schedule, Service, StopReason
 from batchctl.core.state import State
 
 
@@ -41,4 +42,14 @@ def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
         if record.user == user and record.os_user is None and record.title not in running:
             state.put_declared(replace(record, os_user=os_user))
             assigned.add(record.title)
+    _fail_jobs_in_pools_of_others(state, now)
     return Assigned(len(assigned), sorted(running))
+
+
+def _fail_jobs_in_pools_of_others(state: State, now: float) -> None:
+    """Users could share a pool while all ran as one OS user. Now its workers would get another's inputs and secrets."""
+    for live in [live for live in state.live.values() if live.job.policy.pool and not live.job.is_stopping]:
+        workers = state.live[state.pools[live.job.policy.pool].job_id].job
+        if live.job.os_user and workers.os_user not in (None, live.job.os_user):
+            problem = f"{workers.title} now runs as the OS user {workers.os_user}, and takes only their jobs"
+            jobs.stop(state, live, Failure(FailureKind.UNSCHEDULABLE, problem), now)

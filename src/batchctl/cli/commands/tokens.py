@@ -56,7 +56,7 @@ def _row_of(token: pb.Token) -> tuple[str, ...]:
 
 
 def rm(name: TokenName) -> None:
-    """Revoke a token at once. Its jobs continue."""
+    """Revoke a token at once. Its jobs, pools, services and schedules continue."""
     with CommandClient() as client:
         client.call(lambda stubs: stubs.tokens.DeleteToken, pb.DeleteTokenRequest(name=values.text(name)))
     say(f"revoked {name}")

@@ -16,7 +16,6 @@ from batchctl.core.scheduler.capacity import CPUS, GPUS, MEMORY, Amounts, Resour
 from batchctl.core.scheduler.lanes import Need
 from batchctl.core.scheduler.ledger import Ledger
 from batchctl.errors import Exhausted, Invalid
-from batchctl.spec.limits import DEFAULT_PRIORITY
 from batchctl.spec.spec import MILLI, JobSpec, Policy, Shape, Submission, shared
 
 DEFAULT = ""  # in place of a user's name: the limit of every user, in each field that their own leaves out
@@ -71,10 +70,8 @@ class Limits:
     def obstacle(self, user: str, policy: Policy) -> str | None:
         """Which limit keeps the job from its next slot, in words that follow "job 7"."""
         for resource, most in self.ceilings(user).items():
-            need, held = (
-                amounts(policy.shape).get(resource, 0) * policy.least_slots,
-                self._ledger.held_by(user, resource),
-            )
+            need = amounts(policy.shape).get(resource, 0) * policy.least_slots
+            held = self._ledger.held_by(user, resource)
             if need and held + need > most:
                 limit = f"needs {_spelled(resource, need)}, but the limit of {user} is {_spelled(resource, most)}"
                 if need > most:
@@ -108,7 +105,7 @@ class Limits:
         if not policy.pool:
             self.check_fits(user, policy.shape, policy.least_slots)
         # `admitted` lowers the default priority, which the user did not choose, and that of a retry.
-        if policy.priority != DEFAULT_PRIORITY and not submission.retry_of:
+        if spec.has_priority and not submission.retry_of:
             self.check_priority(user, policy.priority)
         if (most := self.of(user).timeout) and spec.timeout and spec.timeout > most:
             problem = f"is {units.duration(spec.timeout)}, but the limit of {user} is {units.duration(most)}."
@@ -117,15 +114,18 @@ class Limits:
     def admitted(self, user: str, spec: JobSpec, *, is_replica: bool = False) -> Policy:
         """The policy of a new job, which gets from its user's limit what its spec leaves open."""
         limit, policy = self.of(user), spec.policy
-        timeouts = limit.timeout, self._default_timeout if spec.time_limit is None else None
-        timeout = None if spec.timeout or is_replica else min(filter(None, timeouts), default=None)
+        timeout = None
+        if not (spec.timeout or is_replica):
+            default = self._default_timeout if spec.time_limit is None else None
+            timeout = min(filter(None, (limit.timeout, default)), default=None)
+        has_memory_limit = policy.pool or (policy.shape.memory and not spec.soft_memory)
         return shared(
             replace(
                 policy,
                 priority=policy.priority if limit.priority is None else min(policy.priority, limit.priority),
                 time_limit=(replace(spec, timeout=timeout) if timeout else spec).time_limit,
                 imposed_timeout=timeout,
-                imposed_memory=None if policy.pool or (policy.shape.memory and not spec.soft_memory) else limit.memory,
+                imposed_memory=None if has_memory_limit else limit.memory,
             )
         )
 

@@ -48,11 +48,19 @@ class UserFiles:
             make_passable(directory)
         for above in (self.parent.resolve(), *self.parent.resolve().parents):
             _check_is_safe(above)
+        self._close_logs()
         top = Path(tempfile.mkdtemp(prefix="", dir=self.parent))
         top.chmod(PASSABLE)
         self.link.unlink(missing_ok=True)
         self.link.symlink_to(top)
         return top
+
+    def _close_logs(self) -> None:
+        """So far only the home's mode has protected them, and a copy or a `chmod -R` may have changed their own."""
+        for directory in self.logs.glob("*"):
+            with suppress(FileNotFoundError):
+                if stat.S_ISDIR(mode := directory.lstat().st_mode) and mode & 0o077:
+                    directory.chmod(0o700)
 
 
 def give(directory: Path, user: OsUser) -> None:
