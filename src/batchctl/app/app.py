@@ -202,7 +202,7 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         limits=Limits(commits),
         notifiers=notifiers,
         tokens=tokens,
-        users=Users(settings, tokens, store.tokens, commits, committed),
+        users=Users(settings, tokens, notifiers, store.tokens, commits, committed),
         backups=backups,
         summaries=Summaries(committed, store, logs),
         live_views=LiveViews(commits),

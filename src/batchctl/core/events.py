@@ -10,6 +10,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
+from batchctl.core.principal import Owner
 from batchctl.core.records import AttemptId, Failure
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import PoolRules, Shape
@@ -74,6 +75,7 @@ class JobEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="job"):
     failures: int
     failure: Failure | None
     by: str | None = None
+    owner: Owner | None = None  # Only in DELETED. From then on, it says who may see the job's events.
 
 
 class TaskEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="task"):

@@ -16,6 +16,7 @@ from batchctl.core.cluster import Cluster, Drain
 from batchctl.core.decision import Decision, Stop
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
 from batchctl.core.live import LiveJob, LiveSlot
+from batchctl.core.principal import Owner
 from batchctl.core.ranked_set import RankedSet
 from batchctl.core.records import (
     Attempt,
@@ -379,7 +380,8 @@ class State:
             return
         failures = job.failed + job.retried
         by = self.by or job.stopped_by or ""
-        self.decision.events.append(JobEvent(kind, now, job.id, job.state, message, failures, job.failure, by))
+        owner = Owner(job.user, job.os_user) if kind is JobEventType.DELETED else None
+        self.decision.events.append(JobEvent(kind, now, job.id, job.state, message, failures, job.failure, by, owner))
 
     def emit_task_event(
         self, kind: TaskEventType, attempt: Attempt, now: float, message: str = "", delay: int = 0

@@ -350,6 +350,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     warning_time: float | None = None
     warning_target: SignalTarget | None = None
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
+    has_priority: bool = False  # It names one, so its user's limit refuses that and does not lower it.
     sweep: Sweep | None = None
     each_row: str = ""  # With `expand_at_start`, the server makes `task_env` of it,
     # and `inputs` of one of these two.

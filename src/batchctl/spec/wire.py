@@ -105,6 +105,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         soft_memory=message.soft_memory,
         sweep=sweep_from(message),
         soft_cpus=has_containers and not message.resources.HasField("cpus"),
+        has_priority=message.HasField("priority"),
         policy=policy,
     )
 
@@ -156,6 +157,8 @@ def with_changes(spec: JobSpec, changes: spec_pb2.JobSpec, cleared: Iterable[str
             shown.container.password = to_wire(step.container.password)
     if spec.soft_cpus:
         message.resources.ClearField("cpus")
+    if not spec.has_priority:
+        message.ClearField("priority")
     for variable in (*changes.env, *changes.secrets, *changes.secret_refs):
         for variables in (message.env, message.secrets, message.secret_refs):
             variables.pop(variable, None)

@@ -16,8 +16,8 @@ from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers, end_of
 from batchctl.app.jobs.submissions import Submissions
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.core import jobs
-from batchctl.core.events import Event
-from batchctl.core.principal import Owner, Principal
+from batchctl.core.events import Event, JobEvent
+from batchctl.core.principal import Owned, Owner, Principal
 from batchctl.core.records import Job
 from batchctl.core.state import State
 from batchctl.core.wait_reasons import WaitReason, wait_reason
@@ -26,6 +26,7 @@ from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, Lists, SignalTarget, Submission
 from batchctl.store.deleted_jobs import DeletedJob
 from batchctl.store.reader import JobFilter, JobView
+from batchctl.store.rows import LARGEST_INTEGER
 from batchctl.store.store import Store
 
 _SCAN_SIZE = 500
@@ -236,9 +237,13 @@ class Jobs:
 
         return await self._commits.apply(to_the_job, by)
 
-    def _owner_of(self, job_id: int) -> Job | None:
-        live = self._commits.state.live.get(job_id)
-        return live.job if live else self._committed.find([job_id]).get(job_id)
+    def _owner_of(self, job_id: int) -> Owned | None:
+        if live := self._commits.state.live.get(job_id):
+            return live.job
+        if job := self._committed.find([job_id]).get(job_id):
+            return job
+        last = self._events.before(LARGEST_INTEGER, job_id, limit=1)
+        return next((event.owner for _, event in last if isinstance(event, JobEvent)), None)
 
     def _read_events(self, job_id: int | None, after: int, pruned_before: int) -> list[tuple[int, Event]]:
         events = self._events.after(after, job_id, _SCAN_SIZE)

@@ -362,7 +362,7 @@ def _amendable_parts(spec: JobSpec) -> object:
 
 def request_fingerprint(submission: Submission) -> object:
     """What a repeated request must have in common with the first. The rest depends on the time or the release."""
-    spec = submission.spec.unexpanded()
+    spec = replace(submission.spec.unexpanded(), has_priority=False)
     policy = replace(spec.policy, start_after=None)
     return (
         replace(spec, policy=policy, snapshot=None, trace={}, soft_cpus=False, unreadable_stdin=False),
