@@ -79,10 +79,15 @@ def measure_cost(plan: Plan) -> Cost:
     count, peaks = plan.size(OBJECTS), []
     with _prepared(plan) as (_, server, client), ThreadPoolExecutor(1) as thread:
         job = thread.submit(timed, lambda: _ours(client, count, None, pool="copy"))
-        while not wait([job], _SAMPLE_PERIOD).done or not peaks:
-            with suppress(OSError, IndexError):  # One of them has just ended.
-                peaks.append(sum(machine.megabytes(one.pid, "VmHWM") for one in proc.trees([server.pid])))
+        while not peaks or not wait([job], _SAMPLE_PERIOD).done:
+            peaks.append(sum(_peak_megabytes(one.pid) for one in proc.trees([server.pid])))
         return Cost(f"{count:,} objects through a pool", job.result()[0], max(peaks))
+
+
+def _peak_megabytes(pid: int) -> float:
+    with suppress(OSError, IndexError):  # It has just ended.
+        return machine.megabytes(pid, "VmHWM")
+    return 0
 
 
 @contextmanager
