@@ -118,6 +118,6 @@ def test_on_a_shared_server_a_program_runs_as_the_owner_and_only_for_them(team):
 
 
 def test_a_service_may_be_made_with_a_pipe_on_stdin(server):
-    (server.cli.directory / "piped.yaml").write_text("kind: service\nname: piped\nrun: sleep 600\n")
+    (server.cli.directory / "piped.yaml").write_text("kind: service\nname: piped\nrun: sleep 600\nready_exec: env")
     assert server.cli("submit", "-f", "piped.yaml", input="").stdout == "piped\n"
     server.cli("service", "rm", "piped")

@@ -31,6 +31,10 @@ def test_a_program_in_the_container_gets_input_variables_and_signals(engine, cli
     process = job.exec(["sh", "-c", "cat; echo $SHADE; exit 3"], stdin=b"very ", env={"SHADE": "dark"})
     assert (process.read().stdout, process.wait().exit_code) == (b"very dark\n", 3)
 
+    process = job.exec(["sh", "-c", "echo shown; exit 5"], stdin=iter(queue.Queue().get, None), tty=True)
+    assert (process.read().stdout.strip(), process.wait().exit_code) == (b"shown", 5)
+    assert [request["Tty"] for request in engine.execs.values()] == [False, True]
+
     for number in (signal.SIGUSR1, signal.SIGKILL):
         process = job.exec(["sh", "-c", "echo ready; exec sleep 600"])
         next(process.output())

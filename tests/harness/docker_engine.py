@@ -155,7 +155,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _on_exec(self, request, action):
         """Runs it on this machine, with no terminal."""
-        if action == "json":
+        if action in ("json", "resize"):
             self._send(200, request)
             return
         self.wfile.write(b"HTTP/1.1 101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n")
@@ -163,7 +163,7 @@ class _Handler(BaseHTTPRequestHandler):
         stdin = self.connection if request["AttachStdin"] else subprocess.DEVNULL
         with subprocess.Popen(request["Cmd"], env=env, stdin=stdin, stdout=subprocess.PIPE) as process:
             while output := process.stdout.read1():
-                self.wfile.write(struct.pack(">B3xI", 1, len(output)) + output)
+                self.wfile.write(output if request["Tty"] else struct.pack(">B3xI", 1, len(output)) + output)
         request["ExitCode"] = process.returncode if process.returncode >= 0 else 128 - process.returncode
 
     def _pull(self, image):

@@ -46,7 +46,7 @@ def find_replica(state: State, name: str, number: int | None, by: Principal) -> 
     if not replicas:
         which = "no replica" if number is None else f"no replica {number}"
         advice = f"`batchctl service status {name}` shows its state."
-        raise WrongState(f"{service.record.title} has {which} running. {advice}", field="service")
+        raise WrongState(f"{service.record.title} has {which} running. {advice}")
     found = max(replicas, key=lambda replica: replica.address in service.addresses)
     return state.live[found.id.job_id].job, found.id.task_index
 
@@ -72,7 +72,7 @@ def attempt_on_node(state: State, job_id: int, index: int) -> AttemptId | None:
 
 def not_running(job: Job, index: int) -> WrongState:
     if job.is_internal:
-        return WrongState(f"replica {index} of the {job.title} has just ended.", field="service")
+        return WrongState(f"replica {index} of the {job.title} has just ended.")
     which = f"task {index} of job {job.id}" if job.total > 1 else f"job {job.id}"
     if job.state.is_final:
         return WrongState(f"{which} is not running, as it has ended.", field="job_id")

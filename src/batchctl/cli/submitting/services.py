@@ -17,9 +17,9 @@ from batchctl.spec.options import Duration
 from batchctl.v1 import job_pb2
 from batchctl.v1 import service_service_pb2 as pb
 
-_FIRST_LOOK = 2.0  # Long enough to catch a mistyped program or a missing module.
+_WATCH_AFTER_CREATE = 2.0  # Long enough to catch a mistyped program or a missing module.
 _QUIET_FOR = 2.0
-_MOVING = (job_pb2.WAIT_KIND_UNSPECIFIED, job_pb2.WAIT_KIND_SERVICE)
+_NOT_QUEUED = (job_pb2.WAIT_KIND_UNSPECIFIED, job_pb2.WAIT_KIND_SERVICE)
 
 
 def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: bool = False) -> None:
@@ -29,12 +29,15 @@ def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: boo
     say(f"made the service {name} of {units.count(size, 'replica')}. Jobs use it with --needs {name}.")
 
     def is_settled(now: pb.Service) -> bool:
-        is_queued = now.wait_reason.kind not in _MOVING
+        is_queued = now.wait_reason.kind not in _NOT_QUEUED
         return (
             now.HasField("last_failure") or sum(one.ready for one in now.replicas) >= size or (is_queued and not wait)
         )
 
-    with suppress(NotReady), closing(_watch(client, name, None if wait else _FIRST_LOOK, is_loud=wait)) as states:
+    with (
+        suppress(NotReady),
+        closing(_watch(client, name, None if wait else _WATCH_AFTER_CREATE, shows_progress=wait)) as states,
+    ):
         while not is_settled(service := next(states)):
             pass
     if service.HasField("last_failure"):
@@ -50,7 +53,7 @@ def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Dur
     revision = drive(services.begin_update(client.connection, request))
     service, has_warned = pb.Service(), False
     try:
-        with closing(_watch(client, request.name, timeout, is_loud=True)) as states:
+        with closing(_watch(client, request.name, timeout, shows_progress=True)) as states:
             while not services.is_updated(service := next(states), revision):
                 if service.stops_old_first and not has_warned:
                     has_warned = True
@@ -68,14 +71,14 @@ def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Dur
 
 
 def _watch(
-    client: CommandClient, name: str, timeout: Duration | None, *, is_loud: bool
+    client: CommandClient, name: str, timeout: Duration | None, *, shows_progress: bool
 ) -> Generator[pb.Service, None, None]:
-    """If it `is_loud`, it says what the service waits for, once that takes a while."""
+    """With `shows_progress`, it says what the service waits for, once that takes a while."""
     said, quiet_until = "", time.monotonic() + _QUIET_FOR
     with closing(iterate(services.watch(client.connection, name, values.deadline(timeout)))) as states:
         for service in states:
             yield service
-            if is_loud and service.wait_reason.message not in (said, "") and time.monotonic() > quiet_until:
+            if shows_progress and service.wait_reason.message not in (said, "") and time.monotonic() > quiet_until:
                 said, quiet_until = service.wait_reason.message, time.monotonic() + _QUIET_FOR
                 say(services.situation_of(service))
 

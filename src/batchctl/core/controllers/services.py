@@ -1,8 +1,8 @@
 """The controller that keeps a service's replicas running, and replaces them in an update.
 
 Each revision of a service is one internal job, whose tasks are its replicas. So they are queued, placed, drained and
-adopted like any other task. The controller keeps replicas of the wanted revision, and as many older ones as those
-have not yet relieved. It routes new tasks to the ready ones, and stops any other once no task has its address.
+adopted like any other task. The controller keeps replicas of the wanted revision, and an older one for each of those
+that has not been ready yet. It routes new tasks to the ready ones, and stops any other once no task has its address.
 
 A failed update is no special case: the fallback becomes the wanted revision again.
 """
@@ -63,6 +63,25 @@ class _Plan(NamedTuple):
     wanted: dict[int, int]  # by job: up to how many replicas it should start
 
 
+class _History:
+    """The events and alerts of one call of `reconcile`."""
+
+    def __init__(self, now: float) -> None:
+        self._now = now
+        self._events: list[ServiceEvent] = []
+        self._alerts: list[Alert] = []
+
+    def add(self, service: Service, kind: ServiceEventType, message: str, failure: Failure | None = None) -> None:
+        self._events.append(event_of(service, kind, message, self._now, failure))
+
+    def alert(self, service: Service, job: Job, message: str, replica: AttemptId | None) -> None:
+        if notify := job.policy.notify:
+            self._alerts.append(Alert("service", service.name, service.user, notify, message, replica, service.os_user))
+
+    def update(self, service: Service) -> Update:
+        return Update(service, self._events, self._alerts)
+
+
 def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Service, Observed]]:
     changed = state.take_changes(JobKind.SERVICE)
     touched, state.services.changed = state.services.changed, {}
@@ -75,62 +94,29 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Service
 
 
 def reconcile(desired: Service, observed: Observed, now: float) -> list[Action]:
-    service, events = desired, list[ServiceEvent]()
-    alerts: list[Alert] = []
-
-    def note(kind: ServiceEventType, message: str, failure: Failure | None = None) -> None:
-        events.append(event_of(service, kind, message, now, failure))
-
-    def alert(message: str, failed: ReplicaFailure) -> None:
-        if notify := observed.jobs[failed.revision.job_id].policy.notify:
-            alerts.append(
-                Alert("service", service.name, service.user, notify, message, failed.attempt_id, service.os_user)
-            )
-
-    for failed, ready_for in _failures(desired, observed.changes, now):
-        if service.fallback and failed.revision == service.revision and failed.failure.kind is not FailureKind.LOST:
-            service = _rolled_back(service, failed)
-            message = f"the update to revision {failed.revision.number} is given up, as {failed}"
-            note(ServiceEventType.UPDATE_FAILED, message, failed.failure)
-            alert(message, failed)
-        elif failed.revision not in service.retired:
-            service = _backed_off(service, failed, ready_for, now)
-            note(ServiceEventType.REPLICA_FAILED, str(failed), failed.failure)
-            if service.crashes == 1:
-                alert(str(failed), failed)
-    if service.backoff_until and service.backoff_until <= now:
-        service = replace(service, backoff_until=None)
-
+    history = _History(now)
+    service = _after_failures(desired, observed, history, now)
     if service.pipeline_id:
         service = _with_pipeline(service, observed, now)
         if service.ended_at and not desired.ended_at:
-            note(ServiceEventType.ENDED, "ended with its pipeline")
+            history.add(service, ServiceEventType.ENDED, "ended with its pipeline")
         if service.ended_at and (not service.has_failed_job or service.ended_at + _KEPT_FOR_A_RETRY <= now):
-            return [Update(service, events, alerts), RemoveService(service.name)]
+            return [history.update(service), RemoveService(service.name)]
     if abandoned := _abandoned_jobs(service, observed):
-        return [Update(replace(_afresh(service), is_asleep=True), events, alerts), *abandoned]
+        return [history.update(replace(_without_backoff(service), is_asleep=True)), *abandoned]
 
-    was_asleep, service = service.is_asleep, _sleep_or_wake(service, observed, now)
-    if service.is_asleep and not was_asleep:
-        note(ServiceEventType.SLEPT, f"idle for {units.duration(service.idle_timeout or 0)}")
-    elif was_asleep and not service.is_asleep:
-        note(ServiceEventType.WOKEN, "woken by a job")
+    service = _sleep_or_wake(service, observed, now)
+    if service.is_asleep and not desired.is_asleep:
+        history.add(service, ServiceEventType.SLEPT, f"idle for {units.duration(service.idle_timeout or 0)}")
+    elif desired.is_asleep and not service.is_asleep:
+        history.add(service, ServiceEventType.WOKEN, "woken by a job")
 
     service = _with_room(service, observed, now)
     plan = _plan(service, observed)
-    proven = [replica for replica in plan.kept if replica.set_up_at is not None]
-    if proven and not service.is_serving:
-        note(ServiceEventType.READY, f"ready at {proven[0].address}")
-    service = replace(service, is_serving=bool(proven))
-    relieved = sum(replica.id.job_id == service.revision.job_id for replica in proven)
-    if service.fallback and (relieved >= service.size or service.ended_at):
-        retired = (*service.retired, service.fallback)
-        service = replace(_afresh(service), fallback=None, retired=retired, last_failure=None, restarts=0)
-        note(ServiceEventType.UPDATED, f"updated to revision {service.revision.number}")
-
+    service = _with_readiness(service, plan.kept, history)
     unused = _unused_jobs(service, observed)
     service = replace(service, retired=tuple(one for one in service.retired if one.job_id not in unused))
-    update = [Update(service, events, alerts)] if service != desired else []
+    update = [history.update(service)] if service != desired else []
     return [*update, *_carry_out(service, plan, observed), *map(Cancel, unused)]
 
 
@@ -203,6 +189,22 @@ def _deadline(service: Service) -> float | None:
     return min(filter(None, (sleeps_at, service.backoff_until, displaces_at)), default=None)
 
 
+def _after_failures(service: Service, observed: Observed, history: _History, now: float) -> Service:
+    for failed, ready_for in _failures(service, observed.changes, now):
+        job = observed.jobs[failed.revision.job_id]
+        if service.fallback and failed.revision == service.revision and failed.failure.kind is not FailureKind.LOST:
+            service = _rolled_back(service, failed)
+            message = f"the update to revision {failed.revision.number} is given up, as {failed}"
+            history.add(service, ServiceEventType.UPDATE_FAILED, message, failed.failure)
+            history.alert(service, job, message, failed.attempt_id)
+        elif failed.revision not in service.retired:
+            service = _backed_off(service, failed, ready_for, now)
+            history.add(service, ServiceEventType.REPLICA_FAILED, str(failed), failed.failure)
+            if service.crashes == 1:
+                history.alert(service, job, str(failed), failed.attempt_id)
+    return replace(service, backoff_until=None) if service.backoff_until and service.backoff_until <= now else service
+
+
 def _failures(service: Service, changes: Changes, now: float) -> Iterator[tuple[ReplicaFailure, float]]:
     """Each with how long its replica had been ready. A drain is no fault of the replica's."""
     revisions = {revision.job_id: revision for revision in service.revisions}
@@ -229,15 +231,15 @@ def _backed_off(service: Service, failed: ReplicaFailure, ready_for: float, now:
     return replace(service, crashes=earlier + 1, restarts=restarts, backoff_until=now + backoff, last_failure=failed)
 
 
-def _afresh(service: Service) -> Service:
+def _without_backoff(service: Service) -> Service:
     return replace(service, crashes=0, backoff_until=None, idle_since=None)
 
 
 def _with_pipeline(service: Service, observed: Observed, now: float) -> Service:
     if service.ended_at and observed.has_members:  # The pipeline is retried.
-        service = replace(_afresh(service), ended_at=None, has_failed_job=False)
+        service = replace(_without_backoff(service), ended_at=None, has_failed_job=False)
     service = replace(service, has_failed_job=service.has_failed_job or observed.has_failed_member)
-    return service if observed.has_members else replace(_afresh(service), ended_at=service.ended_at or now)
+    return service if observed.has_members else replace(_without_backoff(service), ended_at=service.ended_at or now)
 
 
 def _abandoned_jobs(service: Service, observed: Observed) -> list[Fail]:
@@ -260,7 +262,7 @@ def _sleep_or_wake(service: Service, observed: Observed, now: float) -> Service:
         return replace(service, idle_since=None)
     idle_since = service.idle_since or now
     if idle_since + service.idle_timeout <= now:
-        return replace(_afresh(service), is_asleep=True)
+        return replace(_without_backoff(service), is_asleep=True)
     return replace(service, idle_since=idle_since)
 
 
@@ -278,6 +280,7 @@ def _with_room(service: Service, observed: Observed, now: float) -> Service:
 
 
 def _plan(service: Service, observed: Observed) -> _Plan:
+    """Which replicas stay, and how many each revision should have. An update adds one new replica at a time."""
     size, revision, fallback = service.size if service.is_up else 0, service.revision, service.fallback
     usable = [
         replica
@@ -286,26 +289,40 @@ def _plan(service: Service, observed: Observed) -> _Plan:
     ]
     usable.sort(key=lambda replica: (not replica.is_ready, replica.address not in observed.in_use, replica.id))
     new = [replica for replica in usable if replica.id.job_id == revision.job_id][:size]
-    proven = sum(replica.set_up_at is not None for replica in new)
+    passed = sum(replica.set_up_at is not None for replica in new)
 
     # Two revisions cannot listen on one port, so there the old replicas go first.
-    rivals = {other.job_id for other in service.revisions[1:] if other.port and other.port == revision.port}
-    most_old = max(size - max(proven, service.displaced), 0)
+    same_port = {other.job_id for other in service.revisions[1:] if other.port and other.port == revision.port}
+    most_old = max(size - max(passed, service.displaced), 0)
     old = [
         replica
         for replica in usable
-        if replica.id.job_id not in (revision.job_id, *rivals)
+        if replica.id.job_id not in (revision.job_id, *same_port)
         and (replica.set_up_at is not None or (fallback and replica.id.job_id == fallback.job_id))
     ][:most_old]
 
     wanted = dict.fromkeys(observed.jobs, 0)
-    if not any(replica.id.job_id in rivals for replica in observed.replicas):
-        wanted[revision.job_id] = min(size, max(proven + 1, size - len(old))) if fallback else size
-    if fallback and fallback.job_id not in rivals:
+    if not any(replica.id.job_id in same_port for replica in observed.replicas):
+        wanted[revision.job_id] = min(size, max(passed + 1, size - len(old))) if fallback else size
+    if fallback and fallback.job_id not in same_port:
         wanted[fallback.job_id] = most_old - sum(replica.id.job_id != fallback.job_id for replica in old)
     if service.backoff_until:  # An update is often the cure for a crash loop, so it does not wait.
         wanted[(fallback or revision).job_id] = 0
     return _Plan(new + old, wanted)
+
+
+def _with_readiness(service: Service, kept: Sequence[Attempt], history: _History) -> Service:
+    """An update is over once every replica of the new revision has passed its probe."""
+    passed = [replica for replica in kept if replica.set_up_at is not None]
+    if passed and not service.is_serving:
+        history.add(service, ServiceEventType.READY, f"ready at {passed[0].address}")
+    service = replace(service, is_serving=bool(passed))
+    new = sum(replica.id.job_id == service.revision.job_id for replica in passed)
+    if service.fallback and (new >= service.size or service.ended_at):
+        retired = (*service.retired, service.fallback)
+        service = replace(_without_backoff(service), fallback=None, retired=retired, last_failure=None, restarts=0)
+        history.add(service, ServiceEventType.UPDATED, f"updated to revision {service.revision.number}")
+    return service
 
 
 def _unused_jobs(service: Service, observed: Observed) -> list[int]:
