@@ -4,10 +4,10 @@ from batchctl.core import commit, jobs
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Capacity, Cluster, Node
 from batchctl.core.controllers import service_inputs
-from batchctl.core.controllers.service_inputs import NewService
 from batchctl.core.decision import Stop
 from batchctl.core.records import Failure, FailureKind
 from batchctl.core.reports import Ended, Probed, Started
+from batchctl.core.service_lifecycle import NewService
 from batchctl.core.state import LiveRecords, State
 from batchctl.spec.spec import JobSpec, Policy, Probe, ServiceRules, Submission
 from harness.simulated.cluster import ADMIN

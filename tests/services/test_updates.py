@@ -3,6 +3,7 @@
 import pytest
 
 import batchctl
+from batchctl.v1 import job_pb2
 from batchctl.v1 import service_service_pb2 as pb
 from harness.conditions import WAIT_TIMEOUT, is_alive, until
 from harness.server import cause_of
@@ -98,6 +99,29 @@ def test_pipelines_have_services_of_their_own_that_end_with_them(client, web_ser
         assert b"".join(client.job(pipeline.job_id("use")).logs()) == f"{word} 0".encode()
     assert not [service for service in client.services() if service.spec.name == "my-model"]
     until(lambda: not any(map(is_alive, pids)))
+
+
+def test_pipelines_whose_services_would_leave_no_room_for_a_job_take_turns(server, client, web_server, fetch, tmp_path):
+    model = {
+        "kind": "service",
+        "command": web_server,
+        "ready_tcp": True,
+        "cpus": 30,
+        "env": {"GATE": tmp_path / "gate"},
+    }
+    use = {"run": fetch("model"), "needs": "model", "cpus": 30}
+    jobs = {"model": model, "use": use, "report": {"run": "true", "cpus": 30, "after": "use"}}
+    first, second = client.submit_pipeline(jobs), client.submit_pipeline(jobs)
+    assert "sleeps until other services leave room" in server.why(second.job_id("use"))[1]
+    (tmp_path / "gate").touch()
+    for pipeline in (first, second):
+        pipeline.wait(WAIT_TIMEOUT, check=True)
+
+
+def test_one_of_two_services_with_an_idle_timeout_sleeps_if_neither_job_could_start(client, new_service, fetch):
+    services = [new_service(cpus=30, idle_timeout=600) for _ in range(2)]
+    jobs = [client.submit(fetch(one.name), needs=one.name, cpus=30) for one in services]
+    until(lambda: any(job.get().state == job_pb2.JOB_STATE_SUCCEEDED for job in jobs))
 
 
 def test_pipelines_service_makes_way_for_a_job_that_does_not_fit_beside_it(client, web_server, fetch):

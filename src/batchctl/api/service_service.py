@@ -7,9 +7,10 @@ from batchctl.api.job_service import request_id_from
 from batchctl.api.records import SERVICE_STATES, failure_to, wait_reason_to
 from batchctl.app.app import App
 from batchctl.app.services import ReplicaLogQuery
-from batchctl.core.controllers.service_inputs import NewService, ReplicaView, ServiceView, rules_of
+from batchctl.core.controllers.service_inputs import ReplicaView, ServiceView, rules_of
 from batchctl.core.principal import Principal
 from batchctl.core.records import ReplicaFailure
+from batchctl.core.service_lifecycle import NewService
 from batchctl.spec import checks
 from batchctl.spec.services import changes_only_rules, merged, service_from, service_to
 from batchctl.spec.spec import Inheritance, JobSpec, ServiceRules, Submission

@@ -13,9 +13,10 @@ from batchctl.app.jobs.submissions import Submissions
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.app.replicas import Replicas
 from batchctl.core.controllers import service_inputs
-from batchctl.core.controllers.service_inputs import NewService, ServiceView, rules_of, view_of
+from batchctl.core.controllers.service_inputs import ServiceView, rules_of, view_of
 from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, ReplicaFailure
+from batchctl.core.service_lifecycle import NewService
 from batchctl.core.state import State
 from batchctl.errors import NotFound
 from batchctl.spec.spec import Inheritance, JobSpec, ServiceRules, Submission

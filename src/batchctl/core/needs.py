@@ -8,7 +8,7 @@ from batchctl import units
 from batchctl.core.principal import Owned
 from batchctl.core.records import Service
 from batchctl.core.scheduler.capacity import amounts, places
-from batchctl.core.services import unknown_service
+from batchctl.core.services import LiveService, unknown_service
 from batchctl.core.state import State
 from batchctl.errors import Forbidden, Invalid, quoted
 from batchctl.spec.spec import Policy
@@ -42,6 +42,27 @@ def check(state: State, owner: Owned, policy: Policy, new: Sequence[Footprint] =
             footprints.append(footprint_of(state, service.record))
     if footprints and not fits_beside(state, owner.user, policy, footprints):
         raise too_large("needs", "the job", footprints)
+
+
+def is_crowded_out(state: State, service: LiveService) -> bool:
+    """Whether the service's oldest job could not start beside the other services that jobs or pipelines keep awake.
+
+    Waking it would then only take room from the jobs of those, and all of them could end up waiting for each other.
+    """
+    if service.tasks or not service.active or not _awake_on_demand(state, service):
+        return False
+    live = state.live[next(iter(service.active))]
+    beside = [footprint_of(state, one.record) for one in state.services if one.stays_up or one in live.needs]
+    return not fits_beside(state, live.job.user, live.job.policy, beside)
+
+
+def is_deadlocked(state: State, service: LiveService) -> bool:
+    """Whether none of those services has a job that could start, so that one of them must go to sleep."""
+    return all(is_crowded_out(state, one) for one in (service, *_awake_on_demand(state, service)))
+
+
+def _awake_on_demand(state: State, other_than: LiveService) -> list[LiveService]:
+    return [one for one in state.services if one is not other_than and one.stays_up and one.may_sleep]
 
 
 def fits_beside(state: State, user: str, policy: Policy, services: Sequence[Footprint]) -> bool:

@@ -31,6 +31,15 @@ class LiveService(Struct, eq=False):
     load: Counter[str] = field(default_factory=Counter)  # how many of those each address has
     turn: int = 0
 
+    @property
+    def may_sleep(self) -> bool:
+        return self.record.idle_timeout is not None or self.record.pipeline_id is not None
+
+    @property
+    def stays_up(self) -> bool:
+        """It is up, and no idle timeout is about to change that."""
+        return self.record.is_up and (bool(self.active) or self.record.idle_timeout is None)
+
     def next_address(self) -> str:
         """The one with the fewest tasks. Equals take turns, or one task at a time would always get the first."""
         self.turn = (self.turn + 1) % len(self.addresses)
@@ -94,6 +103,7 @@ class LiveServices:
 
     def remove(self, name: str) -> Service:
         service = self._by_name.pop(name)
+        self.changed |= {one.record.name: None for one in self if one.active}  # They may have waited for its room.
         if pipeline_id := service.record.pipeline_id:
             self._by_pipeline[pipeline_id].remove(service)
             if not self._by_pipeline[pipeline_id]:

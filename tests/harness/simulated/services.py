@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from batchctl.core import execs
+from batchctl.core import execs, needs
 from batchctl.core.controllers import pipelines, service_inputs
-from batchctl.core.controllers.service_inputs import NewService
 from batchctl.core.events import ServiceEvent
 from batchctl.core.records import Failure, FailureKind, JobKind
 from batchctl.core.reports import Ended, Probed
+from batchctl.core.service_lifecycle import NewService
 from batchctl.spec.spec import JobSpec, Membership, Policy, Probe, ServiceRules, Shape, Submission
 from harness.simulated.cluster import ADMIN
 from harness.simulated.jobs import Simulation
@@ -135,7 +135,11 @@ class ServiceSimulation(Simulation):
             self.work_while(lambda: not self.is_quiet())
             for live in self.jobs_left():
                 if live.may_start_tasks and (awaited := live.awaited_service):
-                    assert not awaited.record.is_asleep, "a job waits for a service that sleeps"
+                    is_up = awaited.record.is_up or needs.is_crowded_out(self.state, awaited)
+                    assert is_up, "a job waits for a service that sleeps"
+            for one in self.state.services:
+                if one.stays_up and one.may_sleep and not one.record.fallback:
+                    assert not needs.is_deadlocked(self.state, one), "services keep each other's jobs from starting"
             for service in self.store.services.values():
                 has_pipeline = any(live.job.policy.membership for live in self.jobs_left())
                 assert not service.pipeline_id or service.ended_at or has_pipeline, "a service outlives its pipeline"

@@ -17,7 +17,7 @@ from batchctl.core.jobs import stop
 from batchctl.core.needs import Footprint
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, Failure, FailureKind, Job, JobKind, Service
-from batchctl.core.service_lifecycle import NewService as NewService
+from batchctl.core.service_lifecycle import NewService
 from batchctl.core.services import LiveService
 from batchctl.core.state import State
 from batchctl.core.wait_reasons import WaitReason, reason_of_service

@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import units
+from batchctl.core import needs
 from batchctl.core.controllers.controller import (
     Action,
     Cancel,
@@ -51,6 +52,7 @@ class Observed(Struct, frozen=True):
     unconfirmed: Collection[AttemptId]  # the replicas on which no engine has reported since a restart
     draining: Collection[str]  # nodes
     active_jobs: Collection[int]
+    must_sleep: bool  # Other services leave no room for it and its job.
     has_members: bool  # Its pipeline has unfinished jobs.
     has_failed_member: bool
     needs_room: bool  # One more replica fits only if older ones go.
@@ -88,8 +90,9 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Service
     for service in list(state.services):
         record = service.record
         is_due = (deadline := _deadline(record)) is not None and deadline <= now
-        # In an update, any job's start or end may change whether a new replica fits.
-        if record.name in changed or record.name in touched or is_due or record.fallback:
+        # Other jobs and services decide whether there is room for an update, or for the jobs that wait for this one.
+        may_lack_room = record.fallback or (service.active and not service.tasks)
+        if record.name in changed or record.name in touched or is_due or may_lack_room:
             yield record, _observed(state, service, changed.get(record.name) or Changes(), may_start)
 
 
@@ -107,7 +110,8 @@ def reconcile(desired: Service, observed: Observed, now: float) -> list[Action]:
 
     service = _sleep_or_wake(service, observed, now)
     if service.is_asleep and not desired.is_asleep:
-        history.add(service, ServiceEventType.SLEPT, f"idle for {units.duration(service.idle_timeout or 0)}")
+        idle = f"idle for {units.duration(service.idle_timeout or 0)}"
+        history.add(service, ServiceEventType.SLEPT, "makes room for other services" if observed.must_sleep else idle)
     elif desired.is_asleep and not service.is_asleep:
         history.add(service, ServiceEventType.WOKEN, "woken by a job")
 
@@ -144,12 +148,19 @@ def _observed(state: State, service: LiveService, changes: Changes, may_start: b
         unconfirmed={live.on_nodes[index].id for live in lives for index in live.unconfirmed},
         draining=state.drains,
         active_jobs=service.active,
+        must_sleep=_must_sleep(state, service),
         has_members=bool(service.members),
         has_failed_member=has_failed_member,
         needs_room=_needs_room(state, service.record, state.ledger.reservable),
         needs_room_now=_needs_room(state, service.record, state.ledger.free),
         may_start=may_start,
     )
+
+
+def _must_sleep(state: State, service: LiveService) -> bool:
+    if service.record.is_asleep:
+        return needs.is_crowded_out(state, service)
+    return service.may_sleep and not service.record.fallback and needs.is_deadlocked(state, service)
 
 
 def _needs_room(state: State, service: Service, room: FreeCapacity) -> bool:
@@ -255,7 +266,7 @@ def _sleep_or_wake(service: Service, observed: Observed, now: float) -> Service:
     if not observed.may_start or service.ended_at:
         return replace(service, idle_since=None)
     if observed.active_jobs:
-        return replace(service, is_asleep=False, idle_since=None)
+        return replace(service, is_asleep=observed.must_sleep, idle_since=None)
     # A model that is still loading is not idle yet. One that never gets ready must give its GPU back all the same.
     is_starting = service.size and not (service.is_serving or service.crashes)
     if service.idle_timeout is None or service.is_asleep or service.fallback or is_starting:
