@@ -11,6 +11,7 @@ from batchctl import InvalidRequest, NotFound
 from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.v1 import job_pb2
 from faults.services import piped_input, service
+from faults.uploads import uploads
 from harness.conditions import until
 from harness.server import state_of
 
@@ -147,5 +148,5 @@ def container(load, chance):
 
 
 PLAIN = [single_job, array_of_short_tasks, retries, dependency, cancel, hold, log_follower, skypilot]
-BEYOND_PLAIN_JOBS = [array_of_short_tasks, outputs, gang, pool, service, piped_input, container]
+BEYOND_PLAIN_JOBS = [array_of_short_tasks, outputs, uploads, gang, pool, service, piped_input, container]
 ON_RAY = [array_of_short_tasks, retries, dependency, log_follower, outputs, gang, pool, service]
