@@ -31,7 +31,7 @@ def _create(server: Server, count: int) -> None:
 
 
 def _cpu_seconds(pid: int) -> float:
-    """Of all its threads, to the nanosecond."""
+    """Of all its threads. In an idle server nearly all of it is gRPC's, whose threads poll at an uneven pace."""
     return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 

@@ -36,10 +36,11 @@ def notices_of(
             for job in [decision.jobs[event.job_id]] if event.job_id in decision.jobs else reader.jobs([event.job_id]):
                 yield from ((one, notice) for one in _wanting(notifiers, job.policy.notify, job, kind))
     for alert in decision.alerts:
+        schedule = alert.name if alert.kind == "schedule" else ""
         # A schedule's alert stands for a job that could not be made.
-        names = {*alert.notify, *(_for_all_jobs(notifiers) if alert.kind == "schedule" else ())}
+        names = {*alert.notify, *(_for_all_jobs(notifiers) if schedule else ())}
         notice = Notice(alert.kind, NoticeType.FAILED, now, alert.user, alert.name)
-        notice = replace(notice, failure=alert.message, failed_attempt=alert.attempt_id)
+        notice = replace(notice, schedule=schedule, failure=alert.message, failed_attempt=alert.attempt_id)
         yield from ((one, notice) for one in _wanting(notifiers, names, alert, NoticeType.FAILED))
 
 
