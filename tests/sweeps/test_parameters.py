@@ -26,13 +26,35 @@ def files_in(directory):
 
 
 def test_each_point_gets_its_text_and_an_output_of_its_own(client):
-    line, long = 'printf %s "$id|$text" > "$BATCH_OUTPUT"', "x" * 300
-    client.submit(line, grid={"id": "007..008", "text": r"1e-3,../a\,b $(c)"}, output_dir="out").wait(check=True)
+    line, long = 'printf %s "$id|$text" > "${BATCH_OUTPUT%.*}.txt"', "x" * 300
+    texts = r"1e-3,../a\,b $(c),0.1,0.2,0p1"
+    client.submit(line, grid={"id": "007..008", "text": texts}, output_dir="out").wait(check=True)
     client.submit(line, grid={"id": [9], "text": [f"{long}1", f"{long}2"]}, output_dir="out").wait(check=True)
     found = files_in("out")
-    assert found["id=007,text=1e-3"] == "007|1e-3"
-    assert found["id=008,text=..%2Fa%2Cb%20%24%28c%29"] == "008|../a,b $(c)"
-    assert len(set(found.values())) == 6
+    assert (found["id=007,text=1e-3.txt"], found["id=007,text=0p1.txt"]) == ("007|1e-3", "007|0.1")
+    assert found["id=008,text=%2E%2E%2Fa%2Cb%20%24%28c%29.txt"] == "008|../a,b $(c)"
+    assert len(set(found.values())) == 12
+
+
+def test_skip_existing_runs_the_points_that_have_no_output(client):
+    # The command does not show the extension, so only the files' provenance tells whose they are.
+    line = '[ ! -e stop-$n ] && echo $n > "$(printenv BATCH_OUTPUT).pt"'
+
+    def run(values):
+        job = client.submit(line, grid={"lr": [0.1], "n": values}, output_dir="out", skip_existing=True)
+        job.wait()
+        return job
+
+    Path("stop-2").touch()
+    assert [row["n"] for row in run("1..3").results()] == [1, 2, 3]
+    wider = run("0..4")
+    assert [(row["task"], row["n"]) for row in wider.results()] == [(0, 0), (2, 2), (4, 4)]
+    Path("stop-2").unlink()
+    assert wider.retry().wait(check=True).tasks.total == 1
+    assert [row["n"] for row in run("2..6").results()] == [5, 6]
+    with pytest.raises(batchctl.NothingToDo):
+        run("0..6")
+    assert files_in("out") == {f"lr=0p1,n={n}.pt": f"{n}\n" for n in range(7)}
 
 
 @pytest.mark.on_both_engines
@@ -42,8 +64,10 @@ def test_files_rows_and_a_grid_combine(client):
         Path(f"in/{name}.txt").write_text(name)
     Path("runs.csv").write_text("model\nm\nm\n")
     line = 'echo $(cat "$BATCH_INPUT") $model $n > "$BATCH_OUTPUT"'
-    job = client.submit(line, each_file="in/*", each_row="runs.csv", grid={"n": range(2)}, output_dir="out")
-    job.wait(check=True)
+    options = {"each_file": "in/*", "each_row": "runs.csv", "grid": {"n": range(2)}, "output_dir": "out"}
+    client.submit(line, **options).wait(check=True)
+    Path("out/row2,model=m,n=0/b.txt").unlink()
+    assert client.submit(line, **options, skip_existing=True).wait(check=True).tasks.total == 1
     every = itertools.product("ab", (1, 2), (0, 1))
     assert files_in("out") == {f"row{row},model=m,n={n}/{name}.txt": f"{name} m {n}\n" for name, row, n in every}
 
@@ -97,6 +121,8 @@ def test_a_sample_has_no_point_twice_and_favours_none():
         ({"grid": {"a": [1, 2]}, "array": 2}, "not both"),
         ({"grid": {"a": [1, 2]}, "gang": 2}, "cannot be in a gang"),
         ({"each_row": [{"BATCHCTL_HOME": 1}]}, "batchctl sets"),
+        ({"grid": {"SHELLOPTS": [1]}}, "bash sets"),
+        ({"grid": {"a": [1]}, "inputs": ["x"], "output_dir": "o", "skip_existing": True}, "needs `each_file`"),
         ({"sample": 3}, "nothing to choose from"),
         ({"grid": {"a": [1]}, "seed": 3}, "only chooses the points"),
     ],

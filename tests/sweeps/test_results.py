@@ -53,6 +53,8 @@ def test_results_go_straight_into_pandas(sweep):
         ({"sort": "-score"}, [2, 0, 3, 4, 1, 5]),
         ({"sort": "score", "limit": 4}, [3, 0, 2, 4]),
         ({"sort": "lr,-task"}, [5, 4, 3, 2, 1, 0]),
+        ({"sort": "-score", "limit": 2}, [2, 0]),
+        ({"sort": "-lr,-task", "limit": 3, "where": "score != 9"}, [1, 3, 2]),
         ({"limit": 2}, [0, 1]),
         ({"limit": 0}, []),
         ({"where": "score > 9"}, [2]),
@@ -93,7 +95,7 @@ def test_csv_has_numbers_and_no_formulas_and_json_is_strict(sweep, local_server)
     assert [row["lr"] for row in rows[::2]] == ["1e-3", "3e-4", "-1"]
     assert (rows[0]["task"], rows[3]["score"]) == ("007", str(-(2**70)))
     printed = local_server.cli("results", sweep.id, "--json", "--sort=-score").stdout
-    rows = json.loads(printed, parse_constant=pytest.fail)["rows"]
+    rows = json.loads(printed, parse_constant=pytest.fail)
     assert [row["score"] for row in rows] == [10.5, 9, -(2**70), "n/a", None, None]
 
 

@@ -1,6 +1,7 @@
 """Tables as programs save them give the same rows, or a message that names the cause."""
 
 import io
+import re
 
 import pandas
 import pytest
@@ -44,6 +45,12 @@ def test_a_table_gives_its_cells_as_they_are(tmp_path, content):
     assert read(tmp_path, content) == (ROWS, [])
 
 
+def test_a_sheet_as_libreoffice_saves_it(tmp_path):
+    saved = '"Runs of März, 2027";;;\n;;;\n"model";"id";"lr";"note"\n"a";"007";"1,5";"b ""c""\nd"\n;;;\n"e";"8";2.5;\n'
+    rows, _ = read(tmp_path, saved)
+    assert [list(row.values()) for row in rows] == [["a", "007", "1,5", 'b "c"\nd'], ["e", "8", "2.5", ""]]
+
+
 @pytest.mark.parametrize("table", [COMMAS, SEMICOLONS], ids=["commas", "semicolons"])
 @pytest.mark.parametrize(
     "title", ["Runs\n", "Runs,,\n,,\n", "Runs, March\n\n", "Runs of March\nExported:,2030-01-31\n\n", '"Two\nlines"\n']
@@ -71,6 +78,13 @@ def test_a_title_is_left_out_with_a_warning(tmp_path, title, table):
 )
 def test_small_tables(tmp_path, content, rows):
     assert read(tmp_path, content)[0] == rows
+
+
+def test_units_and_totals_are_pointed_out(tmp_path):
+    _, [units] = read(tmp_path, "model;lr\n;[1/s]\na;0,5\nsum;1\n")
+    _, [totals] = read(tmp_path, "model;lr\na;none\nb;1\nTotal;1\n")
+    assert re.match(r"line 2 .* looks like units", units)
+    assert re.match(r"line 4 .* looks like totals", totals)
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ _SEPARATORS = "\t;,"
 _NO_SEPARATOR = "\udc80"  # No line has one.
 _STATED_SEPARATOR = re.compile(r'"?sep=(.)"?\n')  # as Excel reads it
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+([eE][-+]?\d+| ?%)?")
+_NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_TOTAL = re.compile(r"(?i:(grand |sub)?totals?|summe|gesamt):?|Sum:?|Average:?")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook, such as .xlsx or .ods",
@@ -127,24 +129,28 @@ class Table:
         separator, header = _layout_of(head, stated[1] if stated else _SEPARATORS)
         # Typed by hand as `a, b`. Otherwise a space is part of its cell.
         is_spaced = header is not None and len(header.cells) > 1 and all(cell[:1] == " " for cell in header.cells[1:])
-        names: list[str] = []
-        for record in self._checked(_records(chain(head, rest), separator, is_spaced=is_spaced)):
-            if names:
-                yield self._row(record, names)
-            elif header is None or record.line >= header.line:
-                names = [cell.strip() for cell in record.cells]
-                self._add_header(record)
-            elif record.line == next(number for number, line in enumerate(head, 1) if line.strip(f"{separator} \n")):
-                self._warn(f"the header of {self._name} is on line {header.line}. What is above it is taken as a title")
-
-    def _checked(self, records: Iterator[_Record]) -> Iterator[_Record]:
         try:
-            yield from records
+            yield from self._rows_below(header, _records(chain(head, rest), separator, is_spaced=is_spaced))
         except _Unparsable as error:
-            advice = (
-                'Put a cell that has a quote, a separator or a line break in quotes, and write a quote in it as "".'
-            )
-            raise self._error(error.args[0], f"is not CSV ({error.args[1]}). {advice}") from None
+            line, cause = error.args
+            advice = 'Put a cell that has a quote, a separator or a line break in quotes, and write its quotes as "".'
+            raise self._error(line, f"is not CSV ({cause}). {advice}") from None
+
+    def _rows_below(self, header: _Record | None, records: Iterator[_Record]) -> Iterator[Row]:
+        if not (record := next(records, None)):
+            return
+        if header and record.line < header.line:
+            self._warn(f"the header of {self._name} is on line {header.line}. What is above it is taken as a title")
+            record = next(one for one in records if one.line >= header.line)
+        names = [cell.strip() for cell in record.cells]
+        self._add_header(record)
+        first = list(islice(records, _HEAD_LINES))
+        if _starts_with_units(first):
+            self._warn(f"line {first[0].line} of {self._name} looks like units. Remove it, unless it is meant to run")
+        for record in chain(first, records):
+            yield self._row(record, names)
+        if len(first) > 1 and _TOTAL.fullmatch(record.filled[0]) and any(map(_NUMERIC.fullmatch, record.filled)):
+            self._warn(f"line {record.line} of {self._name} looks like totals. Remove it, unless it is meant to run")
 
     def _add_header(self, header: _Record) -> None:
         for name in header.filled:
@@ -200,7 +206,7 @@ def _records(lines: Iterable[str], separator: str, *, is_spaced: bool = False) -
 
 def _layout_of(head: list[str], separators: str) -> tuple[str, _Record | None]:
     """The separator and the header. If no header has only names, it is the one that the error should be about."""
-    found = []
+    found: dict[tuple[bool, int, int], tuple[str, _Record]] = {}  # The least key is the best.
     for separator in separators:
         records = _records_in(head, separator)
         header = _header_of(records)
@@ -209,9 +215,9 @@ def _layout_of(head: list[str], separators: str) -> tuple[str, _Record | None]:
             continue
         are_split = [len(record.cells) > 1 for record in records if record.line >= header.line]
         if header is records[0] or 2 * sum(are_split) > len(are_split):
-            found.append((not header.has_only_names, -sum(are_split), header.line, separator, header))
+            found.setdefault((not header.has_only_names, -sum(are_split), header.line), (separator, header))
     if found:
-        return min(found, key=lambda one: one[:3])[3:]
+        return found[min(found)]
     return _NO_SEPARATOR, _after_titles(_records_in(head, _NO_SEPARATOR))
 
 
@@ -245,6 +251,14 @@ def _after_titles(records: list[_Record]) -> _Record | None:
         if record.follows_gap and record.has_only_names and is_wide and (differs_from_rows or not has_header_above):
             return record
     return records[0] if records else None
+
+
+def _starts_with_units(rows: list[_Record]) -> bool:
+    """Whether the first row has no number, and has text at the top of a column of numbers."""
+    if len(rows) < 3 or any(map(_NUMERIC.fullmatch, rows[0].filled)):
+        return False
+    columns = zip(*(row.cells for row in rows), strict=False)
+    return any(top.lower() not in ("", "none", "auto") and all(map(_NUMERIC.fullmatch, rest)) for top, *rest in columns)
 
 
 def _json_text(value: object) -> str:

@@ -9,7 +9,6 @@ from batchctl.errors import Invalid, quoted
 from batchctl.spec import limits
 
 NAME = re.compile(rf"[A-Za-z_]\w{{0,{limits.NAME_LENGTH - 1}}}", re.ASCII)
-NO_SKIPPING = "knows one output for each file, and a sweep has many. `batchctl retry` reruns what did not succeed."
 # Other names that start with BATCH_, such as BATCH_SIZE, are the user's.
 _OURS = re.compile(
     r"BATCHCTL_\w*|BATCH_SERVICE\w*|BATCH_POOL(_FD|_WORKER)?|BATCH_TASK_(INDEX|COUNT|RETRY_ATTEMPT)"
@@ -17,7 +16,10 @@ _OURS = re.compile(
     r"|BATCH_(NODES?|CPUS|GPUS|RESTART_COUNT)"
     r"|(CUDA|NVIDIA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|PWD"
 )
-_SET_BY_BASH = {"_", "IFS", "RANDOM", "SRANDOM", "SECONDS", "LINENO", "PPID", "SHLVL", "OPTIND", "BASH", "BASHPID"}
+_SET_BY_BASH = re.compile(
+    r"_|IFS|S?RANDOM|(EPOCH)?SECONDS|EPOCHREALTIME|LINENO|PPID|SHLVL|SHELLOPTS|OPT(IND|ERR)|PS[12]|OLDPWD"
+    r"|BASH(PID|OPTS|_\w+)?"
+)
 _RANGE = re.compile(r"(-?\d{1,18})\.\.(-?\d{1,18})(?:\.\.-?(\d{1,18}))?", re.ASCII)
 _MEANT_AS_RANGE = re.compile(r"-?\.?\d[\d.e-]*\.\.[\d.e-]*", re.ASCII)
 _SEPARATOR = re.compile(r"(?<!\\),")
@@ -45,9 +47,9 @@ def check_name(field: str, name: str) -> None:
         raise Invalid(field, f"{quoted(name)} cannot name a parameter, as it is no variable name. {rule}")
     if name == "PATH":
         raise Invalid(field, "'PATH' cannot name a parameter, as tasks find their programs by it. Call it 'path'.")
-    if _OURS.fullmatch(name) or name in _SET_BY_BASH:
-        setter = "bash" if name in _SET_BY_BASH else "batchctl"
-        raise Invalid(field, f"{quoted(name)} cannot name a parameter, as {setter} sets that variable. Rename it.")
+    for setter, names in (("batchctl", _OURS), ("bash", _SET_BY_BASH)):
+        if names.fullmatch(name):
+            raise Invalid(field, f"{quoted(name)} cannot name a parameter, as {setter} sets that variable. Rename it.")
 
 
 def parse(name: str, text: str) -> dict[str, Any]:

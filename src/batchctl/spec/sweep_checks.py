@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import checks, limits, parameters
-from batchctl.spec.spec import JobSpec
+from batchctl.spec.spec import JobSpec, Policy
 from batchctl.spec.sweeps import Sweep
 
 _MOST_POINTS = 2**63
@@ -26,8 +26,17 @@ def counted(spec: JobSpec, lengths: Mapping[str, int], stated: int | None = None
     entries, rows = (inputs, task_env) if spec.sweep.columns else (inputs or task_env, 1)
     sweep = replace(spec.sweep, entries=entries or 1, rows=rows)
     _check_names(sweep, spec)
-    _check_tasks(sweep, spec, stated, has_lists=bool(inputs or task_env))
-    count = 1 if spec.policy.awaits_inputs else sweep.task_count
+    field = "grid" if sweep.grid else "each_row" if sweep.columns or spec.each_row else "sample"
+    if field == "sample" and not (inputs or task_env or spec.policy.awaits_inputs):
+        problem = "has nothing to choose from. Give `grid`, `each_row`, `each_file` or `each_line` too."
+        raise Invalid(field, problem, mentions=["grid", "each_row", "each_file", "each_line"])
+    if spec.policy.is_gang:
+        raise Invalid(field, "cannot be in a gang, whose tasks are one run. Submit a gang for each point.")
+    if spec.skip_existing and sweep.names and spec.expand_at_start:
+        problem = "looks for the outputs of a sweep only when that is submitted. Leave out `expand_at_start`."
+        raise Invalid("skip_existing", problem, mentions=["expand_at_start"])
+    check_size(field, sweep)
+    count = _task_count(field, sweep, spec.policy, stated)
     return replace(spec, sweep=sweep, policy=replace(spec.policy, task_count=count))
 
 
@@ -43,18 +52,19 @@ def _check_names(sweep: Sweep, spec: JobSpec) -> None:
             raise Invalid(field, f"{quoted(name)} is also a secret or a step's variable. Rename one of them.")
 
 
-def _check_tasks(sweep: Sweep, spec: JobSpec, stated: int | None, *, has_lists: bool) -> None:
-    field = "grid" if sweep.grid else "each_row" if sweep.columns or spec.each_row else "sample"
-    if field == "sample" and not (has_lists or spec.policy.awaits_inputs):
-        problem = "has nothing to choose from. Give `grid`, `each_row`, `each_file` or `each_line` too."
-        raise Invalid(field, problem, mentions=["grid", "each_row", "each_file", "each_line"])
-    if spec.policy.is_gang:
-        raise Invalid(field, "cannot be in a gang, whose tasks are one run. Submit a gang for each point.")
-    if spec.policy.task_indexes or stated not in (None, 1 if spec.policy.awaits_inputs else sweep.task_count):
+def _task_count(field: str, sweep: Sweep, policy: Policy, stated: int | None) -> int:
+    """`task_indexes` may choose some of the points, as those that `skip_existing` leaves."""
+    count = 1 if policy.awaits_inputs else sweep.task_count
+    if policy.task_indexes:
+        checks.check_range("task_indexes", policy.indexes.stop - 1, 0, count - 1)
+        return policy.task_count
+    if policy.first_index or stated not in (None, count):
         problem = "says which tasks there are, and so does `array`. To repeat each point, add `grid` repeat=1..N."
         raise Invalid(field, problem, mentions=["array", "grid"])
-    if spec.skip_existing and sweep.names:
-        raise Invalid("skip_existing", parameters.NO_SKIPPING)
+    return count
+
+
+def check_size(field: str, sweep: Sweep) -> None:
     if sweep.size > _MOST_POINTS:
         raise Invalid(field, f"has more than {_MOST_POINTS:,} points, the limit. Give fewer values.")
     if sweep.task_count > limits.MOST_TASKS:

@@ -24,9 +24,8 @@ def sweep_from(message: spec_pb2.JobSpec) -> Sweep | None:
         checks.check_range("seed", message.seed, 0, limits.LARGEST_SEED)
     checks.check_count("grid", message.grid, limits.PARAMETERS)
     checks.check_count("columns", message.columns, limits.PARAMETERS)
-    return Sweep(
-        tuple(map(_parameter_from, message.grid)), tuple(message.columns), 1, 1, message.sample or None, message.seed
-    )
+    grid = tuple(map(_parameter_from, message.grid))
+    return Sweep(grid, tuple(message.columns), sample=message.sample or None, seed=message.seed)
 
 
 def sweep_to(sweep: Sweep | None) -> dict[str, Any]:

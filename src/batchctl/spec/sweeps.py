@@ -6,11 +6,18 @@ numbered like the digits of a number, with the last parameter changing fastest. 
 
 import hashlib
 import math
+import os
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
+from urllib.parse import quote
 
 from msgspec import Struct
 
 _ROUNDS = 8
+_LONGEST_NAME = 160  # It leaves room for a script's own endings, below Linux's 255.
+_HASH_BYTES = 8
+_P_OR_DOT_IN_NUMBER = re.compile(r"(?<=\d)[p.](?=\d)")
 
 
 class Parameter(Struct, frozen=True, omit_defaults=True):
@@ -57,15 +64,31 @@ class Sweep(Struct, frozen=True, omit_defaults=True):
     def task_count(self) -> int:
         return min(self.size, self.sample or self.size)
 
-    def point(self, position: int) -> Point:
-        """That of the task at this position in the job."""
-        number = _shuffled(position, self.size, self.seed) if self.sample and self.sample < self.size else position
+    def point(self, index: int) -> Point:
+        """That of the task with this index."""
+        number = _shuffled(index, self.size, self.seed) if self.sample and self.sample < self.size else index
         values = []
         for parameter in reversed(self.grid):
             number, digit = divmod(number, parameter.size)
             values.append((parameter.name, parameter.value(digit)))
         entry, row = divmod(number, self.rows)
         return Point(entry, row, dict(reversed(values)))
+
+    def output_name(self, point: Point, row: Mapping[str, str]) -> str:
+        """Such as `lr=0p1,seed=2`, so that two sweeps can share a directory. `row` is the point's row of the table."""
+        values = {name: row.get(name, "") for name in self.columns} | point.values
+        parts = [f"row{point.row + 1}"] if self.columns else []  # Two rows may be the same.
+        name = ",".join([*parts, *(f"{key}={_escaped(value)}" for key, value in values.items())])
+        if len(name) <= _LONGEST_NAME:
+            return name
+        digest = hashlib.blake2b(name.encode(), digest_size=_HASH_BYTES).hexdigest()
+        return f"{name[: _LONGEST_NAME - len(digest) - 1]}~{digest}"
+
+
+def _escaped(value: str) -> str:
+    """No two values give the same text. It has no dot, at which a script that changes the extension would cut it."""
+    text = quote(os.fsencode(value), safe="+")
+    return _P_OR_DOT_IN_NUMBER.sub(lambda match: "p" if match[0] == "." else "%70", text).replace(".", "%2E")
 
 
 def _shuffled(position: int, size: int, seed: int) -> int:

@@ -12,7 +12,7 @@ from batchctl.store.prepared import Query
 from batchctl.store.tables import attempts
 
 _LATEST = Query(
-    select(attempts.c.task_index, attempts.c.state, attempts.c.result).where(
+    select(attempts.c.task_index, attempts.c.job_id, attempts.c.state, attempts.c.result).where(
         attempts.c.job_id == bindparam("id"),
         attempts.c.task_index >= bindparam("start"),
         attempts.c.task_index < bindparam("stop"),
@@ -24,7 +24,7 @@ _LARGEST_FLOAT = 1e308
 
 
 def latest(connections: ReadConnections, job_id: int, start: int, stop: int) -> Sequence[Any]:
-    """The index, the state and the result of each task in the range that has an attempt."""
+    """The index, the job, the state and the result of each task in the range that has an attempt."""
     return connections.all(_LATEST, id=job_id, start=start, stop=stop)
 
 
@@ -45,10 +45,11 @@ class Sorter:
         self._database.execute("PRAGMA temp_store=FILE")
         self._database.execute(f"CREATE TABLE rows ({', '.join(keys)}, row)")
 
-    def add(self, rows: Iterable[tuple[Sequence[float | str | None], str]]) -> None:
-        """Each row follows its keys."""
+    def add(self, keys: Iterable[Iterable[float | str | None]], rows: Iterable[str]) -> None:
+        """Each of `keys` has a value for every row."""
+        columns = [map(_storable, column) for column in keys]
         try:
-            self._database.executemany(self._insert, [(*map(_storable, keys), row) for keys, row in rows])
+            self._database.executemany(self._insert, zip(*columns, rows, strict=True))
         except sqlite3.OperationalError as error:
             raise _no_space(error) from None
 

@@ -1,12 +1,10 @@
 """What differs between the tasks of one job: the input, the variables and the name of the output."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
-from urllib.parse import quote
 
 from batchctl.errors import NotFound
 from batchctl.spec.spec import JobSpec
@@ -16,8 +14,6 @@ from batchctl.store.reader import Reader
 
 # Gives an entry of a list, by the list's hash and the position.
 ListEntry = Callable[[str, int], str]
-_LONGEST_NAME = 160  # It leaves room for a script's own endings, below Linux's 255.
-_HASH_BYTES = 8
 
 
 class TaskValues(NamedTuple):
@@ -27,8 +23,8 @@ class TaskValues(NamedTuple):
 
 
 def of_task(spec: JobSpec, index: int, list_entry: ListEntry) -> TaskValues:
-    position, sweep = index - spec.policy.first_index, spec.sweep
-    point = sweep.point(position) if sweep and not spec.policy.awaits_inputs else Point(position, 0, {})
+    sweep, policy = spec.sweep, spec.policy
+    point = sweep.point(index) if sweep and not policy.awaits_inputs else Point(index - policy.first_index, 0, {})
     env = point.values
     if spec.task_env and sweep and sweep.columns:
         env = dict.fromkeys(sweep.columns, "") | json.loads(list_entry(spec.task_env, point.row)) | env
@@ -38,20 +34,13 @@ def of_task(spec: JobSpec, index: int, list_entry: ListEntry) -> TaskValues:
 
 
 def output_of(spec: JobSpec, index: int, values: TaskValues) -> str:
-    """The task's path below the output directory.
-
-    A point is named by its parameters, as `lr=0.1,seed=2`, so that two sweeps can share a directory.
-    """
+    """The task's path below the output directory."""
     name = str(values.point.entry if spec.sweep else index)
     if values.input is not None and spec.input_root:
         name = os.path.normpath(values.input.removeprefix(spec.input_root).lstrip("/"))
     if not (spec.output_dir and spec.sweep and spec.sweep.names):
         return name
-    parts = [f"row{values.point.row + 1}"] if spec.sweep.columns else []  # Two rows may be the same.
-    parts += (f"{key}={quote(os.fsencode(values.env[key]), safe='+')}" for key in spec.sweep.names)
-    if len(point := ",".join(parts)) > _LONGEST_NAME:
-        digest = hashlib.blake2b(point.encode(), digest_size=_HASH_BYTES).hexdigest()
-        point = f"{point[: _LONGEST_NAME - len(digest) - 1]}~{digest}"
+    point = spec.sweep.output_name(values.point, values.env)
     return f"{point}/{name}" if spec.inputs or spec.sweep.entries > 1 else point
 
 

@@ -41,17 +41,21 @@ def comparable(cell: Any) -> float | str | None:
     return cell if isinstance(cell, int | float) and cell == cell else None
 
 
-def parse(text: str, names: Sequence[str], position_of: Callable[[str], int], state: int) -> Test:
-    """`position_of` raises for a name that is not in `names`. The column `state` is compared in any case."""
+def parse(text: str, names: Sequence[str], position_of: Callable[[str], int], state: str) -> tuple[Test, list[int]]:
+    """Returns the test, and the positions of the columns that it reads. A row for it has only those.
+
+    `position_of` raises for a name that is not in `names`. The column `state` is compared in any case.
+    """
     checks.check_label("where", text)
     parser = _Parser(_TOKEN.findall(text), names, position_of, state)
     test = parser.either(0)
     parser.expect("", "`and`, `or` or the end")
-    return test
+    return test, parser.positions
 
 
 class _Parser:
-    def __init__(self, tokens: list[str], names: Sequence[str], position_of: Callable[[str], int], state: int) -> None:
+    def __init__(self, tokens: list[str], names: Sequence[str], position_of: Callable[[str], int], state: str) -> None:
+        self.positions: list[int] = []
         self._tokens = ["", *reversed(tokens)]
         self._names = names
         self._position_of = position_of
@@ -83,7 +87,13 @@ class _Parser:
             test = self.either(depth + 1)
             self.expect(")", "`and`, `or` or `)`")
             return test
-        return self._comparison(self._position_of(_unquoted(self._word("the name of a column"))))
+        return self._comparison(self._column(self._word("the name of a column")))
+
+    def _column(self, word: str) -> int:
+        """Its place in the rows that the test gets."""
+        if (position := self._position_of(_unquoted(word))) not in self.positions:
+            self.positions.append(position)
+        return self.positions.index(position)
 
     def _comparison(self, column: int) -> Test:
         if (sign := self._tokens[-1]) in _OPERATORS:
@@ -104,9 +114,9 @@ class _Parser:
 
     def _compared(self, column: int, compare: Callable[[Any, Any], bool]) -> Test:
         """With the value that comes next. A number is neither less nor more than text, or than a missing value."""
-        word = self._word("a value")
-        text = _unquoted(word).upper() if column == self._state else _unquoted(word)
-        if word[0] in "'\"" or column == self._state:
+        word, is_state = self._word("a value"), self._names[self.positions[column]] == self._state
+        text = _unquoted(word).upper() if is_state else _unquoted(word)
+        if word[0] in "'\"" or is_state:
             return lambda row: isinstance(row[column], str) and compare(row[column], text)
         if word.lower() in ("true", "false") and compare is operator.eq:  # A parameter has it as text.
             return lambda row: str(row[column]).lower() == word.lower()
@@ -125,8 +135,8 @@ class _Parser:
             return lambda _: number
         if may_be_text and word[0] != "`" and word not in self._names:
             return lambda _: word
-        position = self._position_of(_unquoted(word))
-        return lambda row: comparable(row[position])
+        column = self._column(word)
+        return lambda row: comparable(row[column])
 
     def _word(self, wanted: str) -> str:
         token = self._tokens[-1]

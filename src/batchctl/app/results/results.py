@@ -27,7 +27,7 @@ _HIGHEST = 1e300  # An axis must be able to go a little further.
 class Dot(NamedTuple):
     x: Any
     y: float
-    row: Row
+    row: Row  # its first two cells, which say what task it is
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,22 +84,24 @@ class Results:
 
     def _table(self, job_id: int, by: Principal) -> Table:
         by.check_may_read(job := self._committed.job(job_id))
-        spec, sources, deleted = self._committed.submission(job_id).spec, list[Source](), []
-        earlier: Job | None = job
-        while earlier:
-            if self._committed.find([earlier.id]):
+        sources, deleted = [self._source(job)], []
+        # Only a job that ran some of the tasks needs the rows of the one before it.
+        is_partial = bool(self._committed.submission(job.id).subset)
+        wanted = job.retry_of
+        while wanted and is_partial:
+            if earlier := self._committed.find([wanted]).get(wanted):
                 by.check_may_read(earlier)
-                submission = self._committed.submission(earlier.id)
-                sources.append(Source(earlier, submission.indexes))
-                if not submission.subset:  # It ran every task.
-                    break
-            if not (wanted := earlier.retry_of):
-                break
-            if not (earlier := self._committed.find([wanted]).get(wanted)):
+                sources.insert(0, self._source(earlier))
+                is_partial = bool(self._committed.submission(wanted).subset)
+            else:
                 deleted.append(wanted)
                 earlier = self._store.reader.deleted.find(wanted)
+            wanted = earlier.retry_of if earlier else None
         warnings = [f"job {one} was deleted, so the results of the tasks that it ran are missing" for one in deleted]
-        return Table(self._store, spec, sources[::-1], warnings)
+        return Table(self._store, self._committed.submission(job_id).spec, sources, warnings)
+
+    def _source(self, job: Job) -> Source:
+        return Source(job, self._committed.submission(job.id).indexes)
 
     async def _in_turns(self, steps: Iterator[_Item]) -> AsyncIterator[_Item]:
         """Takes each step in a thread. So a caller who leaves ends the work, and a large table delays no small one."""
@@ -118,12 +120,12 @@ def _plot(table: Table, where: str, x: str, y: str, shown: list[Row]) -> Plot | 
         return None
     x = x or next((one.name for one in columns if one.kind is ColumnKind.PARAMETER), columns[0].name)
     y = y or next((name for at, name in results if any(_height(row[at]) is not None for row in shown)), results[0][1])
-    across, up = table.position_of("x", x), table.position_of("y", y)
+    plotted = [columns[table.position_of("x", x)], columns[table.position_of("y", y)], *columns[:2]]
     dots, extremes, count, chance = list[Dot](), list[Dot](), 0, random.Random(0)
-    for row in chain.from_iterable(table.rows(where)):
-        if (height := _height(row[up])) is None or row[across] is None:
+    for across, up, *row in chain.from_iterable(rows.select(plotted) for rows in table.rows(where)):
+        if (height := _height(up)) is None or across is None:
             continue
-        dot, count = Dot(row[across], height, row[:2]), count + 1
+        dot, count = Dot(across, height, row), count + 1
         if not extremes or not extremes[0].y <= height <= extremes[1].y:
             extremes = [pick([*extremes, dot], key=lambda one: one.y) for pick in (min, max)]
         if len(dots) < _DOTS:

@@ -1,20 +1,23 @@
 """The table of one job and of the jobs that it retries, with one row for each task. All of it blocks.
 
-It is read twice, a few hundred tasks at a time: once to learn its columns, and then for its rows.
+It is read twice, a few hundred tasks at a time: once to learn its columns, and then for its rows. Filtering and sorting
+compute only the columns that they read, so a row that is left out costs little.
 """
 
+import heapq
 import json
-import math
-from collections.abc import Generator, Iterator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 from batchctl import cells
 from batchctl.app.launching import task_values
+from batchctl.app.launching.task_values import TaskValues
 from batchctl.app.results import conditions
 from batchctl.app.results.conditions import Row, comparable
 from batchctl.core.records import Job
@@ -28,6 +31,7 @@ from batchctl.store.store import Store
 
 _WINDOW = 512  # tasks, each of whose results may have 64 KiB
 _NAMES_ECHOED = 20
+_SMALL_LIMIT = 2048
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -43,6 +47,7 @@ class ColumnKind(StrEnum):
 class Column(NamedTuple):
     name: str
     kind: ColumnKind
+    key: str = ""  # of the parameter or the result
     is_numeric: bool = False  # It is a parameter, and each of its values spells a number or is empty.
 
 
@@ -58,11 +63,61 @@ class Source(NamedTuple):
     indexes: IndexSet
 
 
-class _Task(NamedTuple):
-    task_index: int
-    job_id: int
-    state: str
-    result: str | None
+_Task = tuple[int, int, str, str | None]  # its index, its job, its state and its result
+
+
+class Rows:
+    """Some rows of the table. Their results are decoded, and their parameters computed, on first use."""
+
+    def __init__(self, tasks: list[_Task], values_of: Callable[[int], TaskValues]) -> None:
+        self._tasks = tasks
+        self._values_of = values_of
+
+    @cached_property
+    def results(self) -> list[dict[str, Any]]:
+        return list(json.loads(f"[{','.join([result or '{}' for _, _, _, result in self._tasks])}]"))
+
+    @cached_property
+    def values(self) -> list[TaskValues]:
+        return [self._values_of(index) for index, _, _, _ in self._tasks]
+
+    def cells(self, column: Column) -> list[Any]:
+        """A cell is None where a task has no such value."""
+        match column.kind:
+            case ColumnKind.TASK:
+                return [index for index, _, _, _ in self._tasks]
+            case ColumnKind.JOB:
+                return [job_id for _, job_id, _, _ in self._tasks]
+            case ColumnKind.STATE:
+                return [state.upper() for _, _, state, _ in self._tasks]
+            case ColumnKind.INPUT:
+                return [values.input for values in self.values]
+            case ColumnKind.PARAMETER:
+                return [values.env.get(column.key) for values in self.values]
+            case ColumnKind.RESULT:
+                return [result.get(column.key) for result in self.results]
+
+    def select(self, columns: Iterable[Column]) -> Iterator[Row]:
+        return zip(*map(self.cells, columns), strict=True)
+
+    def only(self, are_kept: Iterable[bool]) -> "Rows":
+        return Rows(list(compress(self._tasks, are_kept)), self._values_of)
+
+
+class _Best:
+    """Keeps the `limit` best numbers so far in the first column of a sort. A row with a worse one is never shown."""
+
+    def __init__(self, limit: int, *, is_descending: bool) -> None:
+        self._limit = limit
+        self._sign = -1 if is_descending else 1
+        self._lowest: list[float] = []
+
+    def may_be_shown(self, cells: list[Any]) -> list[bool]:
+        keys = [None if isinstance(key, str | None) else self._sign * key for key in map(comparable, cells)]
+        self._lowest = heapq.nsmallest(self._limit, self._lowest + [key for key in keys if key is not None])
+        if len(self._lowest) < self._limit:
+            return [True] * len(keys)
+        return [key is not None and key <= self._lowest[-1] for key in keys]
 
 
 class Table:
@@ -73,24 +128,19 @@ class Table:
         self._store = store
         self._spec = spec
         self._sources = sources
-        self._list_entry = task_values.list_reader(store.reader)
-        sweep = spec.sweep
-        self._parameters = dict.fromkeys(sweep.names if sweep else (), True)  # with whether each is numeric
+        self._values_of = partial(task_values.of_task, spec, list_entry=task_values.list_reader(store.reader))
+        self._parameters = dict.fromkeys(spec.sweep.names if spec.sweep else (), True)  # with whether each is numeric
         self._results: dict[str, None] = {}
 
     def find_columns(self) -> Iterator[None]:
         """Yields now and then, so that its caller can pause or give up."""
-        spec = self._spec
-        for parameter in spec.sweep.grid if spec.sweep else ():
+        for parameter in self._spec.sweep.grid if self._spec.sweep else ():
             self._parameters[parameter.name] = not parameter.width and all(map(_is_numeric, parameter.values))
-        for tasks in self._windows():
-            for task in tasks:
-                if task.result and len(self._results) <= RESULT_COLUMNS:
-                    self._results.update(dict.fromkeys(json.loads(task.result)))
-                if spec.task_env:
-                    for name, value in task_values.of_task(spec, task.task_index, self._list_entry).env.items():
-                        if name in self._parameters or len(self._parameters) < RESULT_COLUMNS:
-                            self._parameters[name] = self._parameters.get(name, True) and _is_numeric(value)
+        for rows in self._windows():
+            if len(self._results) <= RESULT_COLUMNS:
+                self._results.update(dict.fromkeys(chain.from_iterable(rows.results)))
+            for values in rows.values if self._spec.task_env else ():
+                self._note_variables(values.env)
             yield
         if len(self._results) > RESULT_COLUMNS:
             self._results = dict.fromkeys(islice(self._results, RESULT_COLUMNS))
@@ -108,37 +158,57 @@ class Table:
             raise Invalid(field, f"there is no column {quoted(name)}. The columns are {quoted(shown)[1:-1]}.{note}")
         return names.index(name)
 
-    def rows(self, where: str) -> Iterator[list[Row]]:
-        """Some at a time, by task, and maybe none. A cell is None where a task has no such value."""
-        names, state = [one.name for one in self.columns], [one.kind for one in self.columns].index(ColumnKind.STATE)
-        test = conditions.parse(where, names, partial(self.position_of, "where"), state) if where.strip() else None
-        return (list(filter(test, map(self._row, tasks))) for tasks in self._windows())
+    def rows(self, where: str) -> Iterator[Rows]:
+        """Some at a time, by task, and maybe none."""
+        if not where.strip():
+            return self._windows()
+        names = [column.name for column in self.columns]
+        [state] = (column.name for column in self.columns if column.kind is ColumnKind.STATE)
+        test, positions = conditions.parse(where, names, partial(self.position_of, "where"), state)
+        tested = [self.columns[position] for position in positions]
+        return (rows.only(map(test, rows.select(tested))) for rows in self._windows())
 
     def encoded_rows(self, query: Query) -> Generator[list[str], None, None]:
         """The same as JSON arrays, sorted and cut."""
-        keys = [self._key(text) for text in query.sort]
-        pages, left = self.rows(query.where), math.inf if query.limit is None else query.limit
-        if not keys:
-            for rows in pages:
-                yield list(map(_encode, rows if left >= len(rows) else rows[: int(left)]))
-                if (left := left - len(rows)) <= 0:
-                    break
+        keys, windows = [self._key(text) for text in query.sort], self.rows(query.where)
+        if keys and query.limit != 0:
+            yield from self._sorted(windows, keys, query.limit)
             return
-        with closing(results.Sorter([is_descending for _, is_descending in keys])) as sorter:
-            for rows in pages:
-                sorter.add(([comparable(row[position]) for position, _ in keys], _encode(row)) for row in rows)
+        left = sys.maxsize if query.limit is None else query.limit
+        for rows in windows:
+            yield (page := list(map(_encode, rows.select(self.columns)))[:left])
+            if not (left := left - len(page)):
+                break
+
+    def _sorted(
+        self, windows: Iterator[Rows], keys: list[tuple[Column, bool]], limit: int | None
+    ) -> Iterator[list[str]]:
+        """Yields no row until it has read them all."""
+        columns, descending = zip(*keys, strict=True)
+        if limit and limit <= _SMALL_LIMIT:
+            best = _Best(limit, is_descending=descending[0])
+            windows = (rows.only(best.may_be_shown(rows.cells(columns[0]))) for rows in windows)
+        with closing(results.Sorter(descending)) as sorter:
+            for rows in windows:
+                sort_keys = [map(comparable, rows.cells(column)) for column in columns]
+                sorter.add(sort_keys, map(_encode, rows.select(self.columns)))
                 yield []
-            ordered = sorter.sorted(query.limit)
+            ordered = sorter.sorted(limit)
             while page := list(islice(ordered, _WINDOW)):
                 yield page
 
-    def _key(self, text: str) -> tuple[int, bool]:
-        """The column's position, and whether it descends."""
+    def _key(self, text: str) -> tuple[Column, bool]:
+        """The column, and whether it descends."""
         is_descending = text.startswith("-") and all(column.name != text for column in self.columns)
-        return self.position_of("sort", text[1:] if is_descending else text), is_descending
+        return self.columns[self.position_of("sort", text[1:] if is_descending else text)], is_descending
+
+    def _note_variables(self, env: dict[str, str]) -> None:
+        for name, value in env.items():
+            if name in self._parameters or len(self._parameters) < RESULT_COLUMNS:
+                self._parameters[name] = self._parameters.get(name, True) and _is_numeric(value)
 
     def _named_columns(self) -> list[Column]:
-        """Users' names stay as they are, and ours give way. A result named as a parameter becomes `result.NAME`."""
+        """Where two have one name, ours becomes `batch_NAME`, and a result beside a parameter `result.NAME`."""
         taken = {*self._parameters, *self._results}
 
         def free(name: str, prefix: str) -> str:
@@ -147,44 +217,26 @@ class Table:
             taken.add(name)
             return name
 
-        own = [ColumnKind.TASK, *[ColumnKind.JOB] * (len(self._sources) > 1), ColumnKind.STATE]
-        own += [ColumnKind.INPUT] * bool(self._spec.inputs)
-        return [
-            *(Column(free(kind.value, "batch_"), kind) for kind in own),
-            *(Column(name, ColumnKind.PARAMETER, is_numeric) for name, is_numeric in self._parameters.items()),
-            *(
-                Column(free(name, "result.") if name in self._parameters else name, ColumnKind.RESULT)
-                for name in self._results
-            ),
-        ]
+        has = {ColumnKind.JOB: len(self._sources) > 1, ColumnKind.INPUT: bool(self._spec.inputs)}
+        own = (ColumnKind.TASK, ColumnKind.JOB, ColumnKind.STATE, ColumnKind.INPUT)
+        columns = [Column(free(kind.value, "batch_"), kind) for kind in own if has.get(kind, True)]
+        columns += (Column(key, ColumnKind.PARAMETER, key, is_numeric) for key, is_numeric in self._parameters.items())
+        for key in self._results:
+            columns.append(Column(free(key, "result.") if key in self._parameters else key, ColumnKind.RESULT, key))
+        return columns
 
-    def _row(self, task: _Task) -> list[Any]:
-        index, job_id, state, result = task
-        given, env, _ = task_values.of_task(self._spec, index, self._list_entry)
-        row: list[Any] = [index, job_id, state.upper()] if len(self._sources) > 1 else [index, state.upper()]
-        if given is not None:
-            row.append(given)
-        row += map(env.get, self._parameters)
-        row += map((json.loads(result) if result else {}).get, self._results)
-        return row
-
-    def _windows(self) -> Iterator[list[_Task]]:
+    def _windows(self) -> Iterator[Rows]:
         """Each task as the newest job that has it left it."""
         first, all_indexes = self._sources[0]
         start = all_indexes.start
         while first.total and start < all_indexes.stop:
             stop, tasks = start + _WINDOW, dict[int, _Task]()
             for job, indexes in self._sources:
-                if (lowest := indexes.first_from(start)) >= min(stop, indexes.stop):
-                    continue
-                idle = TaskState.CANCELLED if job.is_stopping else TaskState.PENDING
-                found = {row[0]: row for row in results.latest(self._store.reading, job.id, lowest, stop)}
-                for index in range(lowest, min(stop, indexes.stop)):
-                    if row := found.get(index):
-                        tasks[index] = _Task(index, job.id, row[1], row[2])
-                    elif index in indexes:
-                        tasks[index] = _Task(index, job.id, idle, None)
-            yield list(tasks.values())
+                if own := indexes.between(start, stop - 1):
+                    found = {task[0]: task for task in results.latest(self._store.reading, job.id, start, stop)}
+                    idle = TaskState.CANCELLED if job.is_stopping else TaskState.PENDING
+                    tasks.update({index: found.get(index) or (index, job.id, idle, None) for index in chain(*own)})
+            yield Rows(list(tasks.values()), self._values_of)
             start = all_indexes.first_from(stop)
 
 

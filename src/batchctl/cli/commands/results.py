@@ -32,12 +32,12 @@ def results(
     job: OneId,
     sort: Annotated[
         list[str] | None,
-        Option("--sort", metavar="COLUMN", help="Lowest first. --sort=-score: highest first. Commas part several."),
+        Option("--sort", metavar="COLUMN", help="Lowest first. --sort=-score: highest first. Several: a,-b."),
     ] = None,
     where: Annotated[str, Option("--where", metavar="EXPR", help='Such as "score > 0.9 and model == small".')] = "",
     limit: Annotated[int | None, parsing.count_option("--limit", "At most this many rows.")] = None,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON, with an object for each row.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON array, with an object for each row.")] = False,
 ) -> None:
     """Show the parameters and the results of each task."""
     if as_csv and as_json:
@@ -48,25 +48,25 @@ def results(
             columns, _ = first = next(pages)
             rows = (row for _, some in chain([first], pages) for row in some)
             if as_json:
-                _print_json(columns, chain([first], pages))
+                _print_json(chain([first], pages))
             elif as_csv:
                 _print_csv(chain([[column.name for column in columns]], rows))
             else:
                 _print_tables(columns, rows)
 
 
-def _print_json(columns: list[pb.ResultColumn], pages: Iterable[Page]) -> None:
+def _print_json(pages: Iterable[Page]) -> None:
     """A row at a time, as there may be millions."""
-    print(f'{{\n  "columns": {json.dumps([column.name for column in columns])},\n  "rows": [', end="")
+    print("[", end="")
     separator = ""
     for record in chain.from_iterable(map(tables.records, pages)):
         try:
             text = _strict_json(record)
         except ValueError:  # JSON has no NaN or Infinity.
             text = json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None))
-        print(f"{separator}\n    {text}", end="")
+        print(f"{separator}\n  {text}", end="")
         separator = ","
-    print("\n  ]\n}")
+    print("\n]")
 
 
 def _print_csv(rows: Iterable[list[Any]]) -> None:

@@ -1,4 +1,4 @@
-"""Turns the options `grid` and `each_row` into the fields and the lists of a job."""
+"""Turns the options `grid` and `each_row` into the fields and the lists of a job, and finds the points to skip."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,10 +7,13 @@ from itertools import islice
 from typing import Any
 
 from batchctl.client import logger, values
-from batchctl.client.errors import InvalidRequest
-from batchctl.client.submitting import lists
+from batchctl.client.errors import InvalidRequest, NothingToDo
+from batchctl.client.submitting import lists, places
 from batchctl.errors import quoted
+from batchctl.inputs import outputs, selection
+from batchctl.ostext import from_wire
 from batchctl.spec import limits, parameters
+from batchctl.spec.indexes import IndexSet
 from batchctl.spec.options import Path, Text
 from batchctl.v1.job_service_pb2 import CreateLargeJobRequest
 from batchctl.v1.spec_pb2 import JobSpec, Parameter
@@ -54,3 +57,38 @@ def _noting_names(rows: Iterable[Mapping[str, Text]], names: dict[str, None]) ->
             raise InvalidRequest("give a file, or a mapping for each row, as from a DataFrame's to_dict('records').")
         names.update(dict.fromkeys(row))
         yield row
+
+
+def skip_existing(spec: JobSpec, messages: list[CreateLargeJobRequest], command: str) -> int:
+    """Sets `task_indexes` to the points that have no output yet. Returns how many it has left out."""
+    names, output_dir = _output_names(spec, messages), from_wire(spec.output_dir)
+    done = selection.done_in(output_dir, names, command, places.bucket_access(spec), partial(logger.warning, "%s"))
+    wanted = IndexSet.parse(spec.task_indexes or f"0-{len(names) - 1}")
+    skipped = [index for index, name in enumerate(names) if name in done and index in wanted]
+    if not (missing := wanted.without(skipped)):
+        raise NothingToDo(f"nothing to do: every point has its output in {output_dir}.")
+    if len(missing.parts) > limits.INDEX_RANGES:
+        problem = f"the points with no output lie in more than {limits.INDEX_RANGES:,} separate ranges, the limit."
+        raise InvalidRequest(f"{problem} Split the sweep, or use `batchctl retry`.")
+    spec.skip_existing = False
+    if skipped:
+        spec.task_indexes = str(missing)
+    return len(skipped)
+
+
+def _output_names(spec: JobSpec, messages: list[CreateLargeJobRequest]) -> list[str]:
+    """Of each task, below the output directory."""
+    from msgspec.structs import replace  # These are slow to load.
+
+    from batchctl.spec import sweep_checks, sweep_wire
+
+    root = from_wire(spec.input_root)
+    files = [f"/{outputs.below(root, from_wire(path))}" for message in messages for path in message.inputs] or [""]
+    entries = [entry.env for message in messages for entry in message.task_env] if spec.columns else []
+    rows = [{name: from_wire(cell) for name, cell in entry.items()} for entry in entries] or [{}]
+    sweep = sweep_wire.sweep_from(spec)
+    assert sweep
+    sweep = replace(sweep, entries=len(files), rows=len(rows))
+    sweep_checks.check_size("", sweep)
+    points = map(sweep.point, range(sweep.task_count))
+    return [sweep.output_name(point, rows[point.row]) + files[point.entry] for point in points]
