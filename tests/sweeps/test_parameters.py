@@ -168,3 +168,17 @@ def test_a_schedule_keeps_its_sweep_through_an_update(client):
     job.wait(check=True)
     schedule.delete()
     assert [task.input + task.env["a"] for task in job.tasks()] == ["x1", "x2", "y1", "y2"]
+
+
+def test_a_remote_client_gets_the_output_of_each_point(client, server, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for path in map(Path, ("code/job", "in/a")):
+        path.parent.mkdir()
+        path.write_text('echo $lr $(wc -l < "$BATCH_INPUT") > "$BATCH_OUTPUT"')
+    options = {"upload": "code", "each_file": "in/*", "output_dir": "out", "skip_existing": True}
+    with batchctl.Client(server.address, token=server.new_token("sweeper")) as remote:
+        for values in ("0.1", "0.1,0.2"):
+            job = remote.submit("sh job", grid={"lr": values}, **options)
+            assert job.wait(check=True).tasks.total == 1
+            job.download_outputs()
+    assert files_in("out") == {"lr=0p1/a": "0.1 0\n", "lr=0p2/a": "0.2 0\n"}

@@ -190,3 +190,20 @@ def test_a_result_outlives_a_server_that_was_away(serve, gate):
     with batchctl.Client(home=serve().home, start_server=False) as client:
         client.job(job_id).wait(check=True)
         assert client.job(job_id).results() == [{"task": 0, "state": "SUCCEEDED", "a": 1}]
+
+
+def test_a_volume_that_hides_the_home_does_not_hide_the_result(client, server, tmp_path):
+    write = "import os; open(os.environ['BATCH_RESULT'], 'w').write('{\"a\": 1}')"
+    command = [sys.executable, "-c", f"import subprocess, sys; subprocess.run([sys.executable, '-c', {write!r}])"]
+    job = server.wait(
+        server.submit(command=command, volumes=[{"source": str(tmp_path), "mount_path": str(server.home)}])
+    )
+    assert client.job(job.job_id).results() == [{"task": 0, "state": "SUCCEEDED", "a": 1}]
+
+
+def test_a_result_is_its_users_and_cannot_show_another_file(team):
+    ann = team.as_user("ann")
+    lines = ("umask 077; echo '{\"a\": 1}' > $BATCH_RESULT", "ln -s /etc/hostname $BATCH_RESULT")
+    good, link = (ann.wait(ann.submit(line)) for line in lines)
+    assert ann.attempts(good.job_id)[0].result == '{"a":1}'
+    assert "not an ordinary file" in link.failure.message
