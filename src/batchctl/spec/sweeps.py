@@ -6,7 +6,6 @@ numbered like the digits of a number, with the last parameter changing fastest. 
 
 import hashlib
 import math
-import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -87,7 +86,7 @@ class Sweep(Struct, frozen=True, omit_defaults=True):
 
 def _escaped(value: str) -> str:
     """No two values give the same text. It has no dot, at which a script that changes the extension would cut it."""
-    text = quote(os.fsencode(value), safe="+")
+    text = quote(value, safe="+", errors="surrogateescape")
     return _P_OR_DOT_IN_NUMBER.sub(lambda match: "p" if match[0] == "." else "%70", text).replace(".", "%2E")
 
 
