@@ -40,6 +40,17 @@ def retries(load, chance):
     load.wait(load.submit(line, array=2, retries=2, **_QUICKLY))
 
 
+def sweep(load, chance):
+    """Each task that has succeeded has the result of its last attempt."""
+    line = 'echo "{\\"got\\": $n, \\"attempt\\": $BATCH_TASK_RETRY_ATTEMPT}" > "$BATCH_RESULT"'
+    job = load.submit(line, grid={"n": range(chance.randint(5, 30))}, max_parallel=2, lost_retries=5, **_QUICKLY)
+    load.wait(job)
+    tasks = load.retry(lambda: list(job.tasks()))
+    for row, task in zip(load.retry(job.results), tasks, strict=True):
+        if row["state"] == "SUCCEEDED":
+            assert (row.get("got"), row.get("attempt")) == (row["n"], task.latest_attempt.attempt), f"{job.id}: {row}"
+
+
 def dependency(load, chance):
     first = load.submit(f"exit {chance.choice([0, PLANNED_EXIT_CODE])}")
     second = load.wait(load.submit("true", after=first))
@@ -147,6 +158,6 @@ def container(load, chance):
     until(lambda: not load.rig.task_pids(job.id))
 
 
-PLAIN = [single_job, array_of_short_tasks, retries, dependency, cancel, hold, log_follower, skypilot]
+PLAIN = [single_job, array_of_short_tasks, retries, sweep, dependency, cancel, hold, log_follower, skypilot]
 BEYOND_PLAIN_JOBS = [array_of_short_tasks, outputs, uploads, gang, pool, service, piped_input, container]
 ON_RAY = [array_of_short_tasks, retries, dependency, log_follower, outputs, gang, pool, service]

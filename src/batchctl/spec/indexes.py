@@ -85,7 +85,8 @@ class IndexSet:
 
     def between(self, first: int, last: int) -> list[range]:
         """The members from `first` to `last`."""
-        cut = (part[bisect_left(part, first) : bisect_right(part, last)] for part in self.parts)
+        near = self.parts[bisect_left(self._lasts, first) : bisect_left(self._lasts, last) + 1]
+        cut = (part[bisect_left(part, first) : bisect_right(part, last)] for part in near)
         return list(filter(None, cut))
 
     def without(self, members: Iterable[int]) -> "IndexSet":

@@ -207,7 +207,7 @@ class JobOptions(_JobOrService, Needs, total=False):
         Field(Kind.PATH, "Where $BATCH_OUTPUT goes when its task succeeds. It may be s3://BUCKET/PATH.", "DIR"),
     ]
     input_root: Annotated[Path | None, Field(Kind.PATH)]
-    skip_existing: Annotated[bool | None, Field(Kind.SWITCH, "Leave out files whose output exists.")]
+    skip_existing: Annotated[bool | None, Field(Kind.SWITCH, "Leave out files or points whose output exists.")]
     expand_at_start: Annotated[
         bool | None, Field(Kind.SWITCH, "Read --each-file, --each-line or --each-row when the job is ready, not now.")
     ]

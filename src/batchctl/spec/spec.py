@@ -230,7 +230,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     priority: int = 50
     first_index: int = 0
     task_count: int = 1  # as first submitted: a job that retries another may have fewer
-    task_indexes: str = ""  # set if they have gaps
+    task_indexes: str = ""  # set if they have gaps, or choose among the points of a sweep
     max_parallel: int | None = None
     in_order: bool = False
     max_failures: int | None = None

@@ -111,7 +111,8 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     _check_patterns(spec)
     _check_warning(spec)
     _check_mount_count(spec)
-    if spec.policy.task_indexes and (spec.inputs or spec.task_env or spec.policy.is_gang or spec.policy.awaits_inputs):
+    has_lists = (spec.inputs or spec.task_env) and not spec.sweep
+    if spec.policy.task_indexes and (has_lists or spec.policy.is_gang or spec.policy.awaits_inputs):
         raise Invalid("task_indexes", "has gaps, so the job can have no inputs, `task_env` or gang. Leave one out.")
     if spec.input_tree and not spec.inputs:
         raise Invalid("input_tree", "only holds the files of `inputs`. Give those too.", mentions=["inputs"])

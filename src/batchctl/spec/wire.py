@@ -79,12 +79,12 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
     steps = () if message.pool else _steps_from(message)
     has_containers = any(step.container for step in steps)
     shape = shape_from(message.resources, defaults.policy.shape)
-    count, indexes = _stated_count(message), _indexes_from(message)
+    count, indexes, sweep = _stated_count(message), _indexes_from(message), sweep_from(message)
     policy = Policy(
         **_only(_IN_POLICY, options),
         shape=replace(shape, require=checks.requirements_from(options.get("require", ()))),
         first_index=indexes.start if indexes else message.first_task_index,
-        task_indexes=str(indexes) if indexes and indexes.has_gaps else "",
+        task_indexes=str(indexes) if indexes and (indexes.has_gaps or sweep) else "",
         task_count=defaults.policy.task_count if count is None else count,
         retries=_retries_from(given),
         held=message.hold,
@@ -103,7 +103,7 @@ def spec_from(message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits)
         volumes=_volumes_from(message.volumes),
         **{name: getattr(message, name) for name in _OF_UPLOADS},
         soft_memory=message.soft_memory,
-        sweep=sweep_from(message),
+        sweep=sweep,
         soft_cpus=has_containers and not message.resources.HasField("cpus"),
         has_priority=message.HasField("priority"),
         policy=policy,

@@ -393,7 +393,7 @@ class JobSpec(google.protobuf.message.Message):
     """With `sample`: the same seed chooses the same combinations. Default: 0."""
     task_indexes: builtins.str
     """The tasks' indexes, in place of `task_count` and `first_task_index`: numbers, ranges and ranges with a step, as in
-    `0,6,16-32,100-200:4`. GetJob sets it only if there are gaps.
+    `0,6,16-32,100-200:4`. In a sweep it chooses which points run. Otherwise GetJob sets it only if there are gaps.
     """
     stdout_file: builtins.str
     """A file that gets each task's output as it is written, beside the log. It is a pattern: `$NAME` and `${NAME}` are the

@@ -133,8 +133,9 @@ class JobFlags:
             raise click.UsageError(f"{both[0]} and {both[1]} cannot both read stdin. Put one of them in a file.")
         if len(lists := [FIELDS[name].flag for name in ("array", "each_line", "each_file") if name in given]) > 1:
             raise click.UsageError(f"{lists[0]} and {lists[1]} both say which tasks there are. Give only one.")
-        if "skip_existing" in given and self.file is None and not given.keys() >= {"each_file", "output_dir"}:
-            raise click.UsageError("--skip-existing needs --each-file and --output-dir, which name the outputs.")
+        has_names = "output_dir" in given and given.keys() & {"each_file", "each_row", "grid"}
+        if "skip_existing" in given and self.file is None and not has_names:
+            raise click.UsageError("--skip-existing needs --each-file, --each-row or --grid, and --output-dir.")
         return cast(JobOptions, {name: value for name, value in given.items() if name != "after"})
 
     def dependencies(self) -> list[tuple[str, str]]:

@@ -35,8 +35,8 @@ def show(flags: JobFlags) -> None:
         shown.append(_as_submitted(job, prepared))
         lacks = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
         spec = prepared.request.spec
-        if (sweep := preflight.check(prepared).sweep) and not spec.expand_at_start:
-            say(f"the sweep has {units.count(sweep.task_count, 'task')}")
+        if (checked := preflight.check(prepared)).sweep and not spec.expand_at_start:
+            say(f"the sweep has {units.count(checked.policy.task_count, 'task')}")
         lacks += validation.warnings_of(preflight.spec_of(spec))
         for lack in (*lacks, *(_missing_here(spec) if is_local else ())):
             warnings.append(f"{job.origin_of(lack.field) or lack.field}: {lack.problem}")

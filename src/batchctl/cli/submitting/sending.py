@@ -98,7 +98,8 @@ def _sending(submissions: Sequence[Submission]) -> Iterator[None]:
         say("interrupted while submitting. `batchctl ls` shows whether the job was accepted.")
         raise
     if skipped := sum(prepared.skipped for prepared in submissions):
-        say(f"skipped {units.count(skipped, 'input')} whose output exists")
+        is_sweep = any(one.request.spec.grid or one.request.spec.columns for one in submissions)
+        say(f"skipped {units.count(skipped, 'task' if is_sweep else 'input')} whose output exists")
 
 
 def _dependency(client: CommandClient, job: str, condition: str) -> Dependency:

@@ -13,7 +13,6 @@ from batchctl.client.errors import InvalidRequest, NothingToDo
 from batchctl.client.submitting import inheritance, lists, places, specs, sweeps
 from batchctl.inputs import each_line, outputs, selection
 from batchctl.ostext import from_wire, to_wire
-from batchctl.spec import parameters
 from batchctl.spec.options import FIELDS, JobOptions, Needs, Text
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import JobSpec
@@ -23,7 +22,7 @@ from batchctl.v1.spec_pb2 import JobSpec
 class Submission:
     request: pb.CreateJobRequest
     lists: list[pb.CreateLargeJobRequest]
-    skipped: int = 0  # inputs whose output exists
+    skipped: int = 0  # inputs, or points of a sweep, whose output exists
 
 
 def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bool) -> Submission:
@@ -43,15 +42,22 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
         request.inheritance.CopyFrom(inheritance.of_this_process())
     if is_deferred:
         _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
-    inputs, skipped = ([], 0) if is_deferred else _inputs(spec, options)
+    table = options.get("each_row")
+    skips_points = bool(options.get("skip_existing") and (spec.grid or spec.columns or table is not None))
+    inputs, skipped = ([], 0) if is_deferred else _inputs(spec, options, skips_points)
     if inputs and os.path.isabs(output_dir := from_wire(spec.output_dir)):
         listed = (from_wire(one) for message in inputs for one in message.inputs)
         with values.field(""):
             outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
-    if (table := options.get("each_row")) is not None and not (is_deferred and spec.each_row):
+    if table is not None and not (is_deferred and spec.each_row):
         with values.field("each_row"):
-            return Submission(request, inputs + sweeps.rows_of(spec, table), skipped)
-    return Submission(request, inputs + _task_env(spec, options), skipped)
+            messages = inputs + sweeps.rows_of(spec, table)
+    else:
+        messages = inputs + _task_env(spec, options)
+    if skips_points and not is_deferred:
+        with values.field("skip_existing"):
+            skipped = sweeps.skip_existing(spec, messages, _text_of(spec))
+    return Submission(request, messages, skipped)
 
 
 def prepare_changes(
@@ -104,19 +110,19 @@ def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> N
     for names in (*exclusive, *of_sweeps, ("upload", "workdir")):
         if len(both := [name for name in names if name in given]) > 1:
             raise InvalidRequest(f"give `{both[0]}` or `{both[1]}`, not both.", mentions=both[:2])
-    if "skip_existing" in given and given & {"grid", "each_row"}:
-        raise InvalidRequest(parameters.NO_SKIPPING, field="skip_existing")
     if {"pool", "workdir"} <= given:
         raise InvalidRequest(
             "means nothing in a job for a pool, whose workers have their own. Leave it out.", field="workdir"
         )
-    if "skip_existing" in given and not {"each_file", "output_dir"} <= given:
-        problem = "needs `each_file` and `output_dir`, which determine the name of each output."
+    has_points = given & {"grid", "each_row"} or ((spec := options.get("spec")) and (spec.grid or spec.columns))
+    has_names = "each_file" in given or (has_points and not given & {"inputs", "each_line", "task_env"})
+    if "skip_existing" in given and not (has_names and "output_dir" in given):
+        problem = "needs `each_file` and `output_dir`, which name each output. A sweep may have no input at all."
         raise InvalidRequest(problem, field="skip_existing", mentions=["each_file", "output_dir"])
 
 
-def _inputs(spec: JobSpec, options: JobOptions) -> tuple[list[pb.CreateLargeJobRequest], int]:
-    """Returns the messages, and how many inputs were skipped."""
+def _inputs(spec: JobSpec, options: JobOptions, skips_points: bool) -> tuple[list[pb.CreateLargeJobRequest], int]:
+    """Returns the messages, and how many inputs were skipped. None is if a sweep `skips_points` instead."""
     inputs = options.get("inputs")
     if inputs is None and spec.inputs:
         inputs = list(map(from_wire, spec.inputs))
@@ -127,7 +133,7 @@ def _inputs(spec: JobSpec, options: JobOptions) -> tuple[list[pb.CreateLargeJobR
         with values.field("each_file"):
             warn = partial(logger.warning, "%s")
             cwd, access = inheritance.working_directory(), places.bucket_access(spec)
-            skips = bool(options.get("skip_existing"))
+            skips = bool(options.get("skip_existing")) and not skips_points
             found = selection.select(
                 os.fspath(glob), cwd, output_dir, _text_of(spec), access, warn, skip_existing=skips
             )

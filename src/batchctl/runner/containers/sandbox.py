@@ -121,8 +121,13 @@ class _ForkedWork:
         os.chdir(launch["workdir"] if is_scratch else "/")
         # Through a descriptor, since a volume may hide our directory.
         with open(self.directory / f"{index}.script", "wb") as script:
+            result_dir, result_name = os.path.split(env.get(RESULT_VARIABLE, ""))
+            for_result = os.open(result_dir, os.O_PATH) if os.path.isdir(result_dir) else None
             with masked(launch["umask"]):
                 namespace.mount_privately(self.plan["volumes"], self.directory)
+            if for_result is not None and not os.path.isdir(result_dir):
+                os.set_inheritable(for_result, True)  # By our pid, as the step's children may close theirs.
+                env = env | {RESULT_VARIABLE: f"/proc/{os.getpid()}/fd/{for_result}/{result_name}"}
             if is_scratch and not os.path.isdir(launch["workdir"]):  # A volume at ~ hides the server's home.
                 launch = launch | {"workdir": "."}
             is_hidden = bool(step["script"]) and not os.path.exists(script.name)

@@ -32,7 +32,8 @@ class Conflicts:
         self._output = os.path.join(request["output_dir"], output)
         name = os.path.basename(output)
         self._stem = name[:1] + name[1:].partition(".")[0]
-        self._source = provenance.source_of(output if request["input_root"] else f"{output} {request['input']}")
+        is_line = request["input"] and not request["input_root"]  # Its output is named only by its index.
+        self._source = provenance.source_of(f"{output} {request['input']}" if is_line else output)
 
     def provenance(self, parts: int) -> Provenance:
         return Provenance(self._request["run"], self._request["task_index"], self._source, parts)
@@ -75,9 +76,9 @@ class Conflicts:
 
     def _is_own(self, origin: Provenance) -> bool:
         """Whether it is this task's, from any run."""
-        if self._request["input_root"]:
-            return origin.source == self._source
-        return origin.task_index == self._request["task_index"]
+        if origin.source == self._source:  # An input, or a point of a sweep, may have had another index.
+            return True
+        return not self._request["input_root"] and origin.task_index == self._request["task_index"]
 
     def _is_from_another_task(self, origin: Provenance | None, status: os.stat_result) -> bool:
         if origin:
