@@ -5,6 +5,7 @@ import json
 import pytest
 from google.cloud import batch_v1
 
+from batchctl import Client
 from batchctl.v1.spec_pb2 import Resources
 from harness import runtimes
 from harness.cloud_batch import CloudBatch, job_of, number_of
@@ -109,3 +110,14 @@ def test_a_skypilot_gang_sets_up_in_a_private_image_and_runs_there(server, regis
     assert server.outcome(job_id) == "SUCCEEDED", server.log(job_id)
     assert server.log(job_id, task_index=1) == b"set up 1\n2\n"
     assert "hush" not in f"{dry.stdout}{dry.stderr}{server.job(job_id)}"
+
+
+def test_a_container_gets_uploaded_code_and_inputs_and_its_output_is_stored(server, registry, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for name, text in {"code/head": "code ", "in/a": "input"}.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    places = {"upload": tmp_path / "code", "each_file": f"{tmp_path}/in/*", "output_dir": tmp_path / "out"}
+    with Client(server.address, token=server.new_token("laptop")) as client:
+        job = client.submit('cat head "$BATCH_INPUT" > "$BATCH_OUTPUT"', image=registry.image(), **places)
+        assert [path.read_text() for path in job.download_outputs(follow=True)] == ["code input"], server.log(job.id)
