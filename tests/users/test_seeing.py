@@ -132,13 +132,13 @@ def _replies(caller, only_reading=False):
     return replies
 
 
-def _pages(server, user, methods):
+def _pages(server, user, methods, job_ids=JOBS):
     web = Dashboard(server)
     web.address = server.relay(user, web.address)
     web.url, pages = f"http://{web.address}", {}
     for route in ROUTES:
         [method] = route.methods - {"HEAD"}
-        for job_id in JOBS if "{job_id}" in route.path else (0,):
+        for job_id in job_ids if "{job_id}" in route.path else (0,):
             values = {"job_id": job_id, "task": 0, "node": server.nodes()[0].name}
             path = re.sub(r"\{(\w+)[^}]*\}", lambda match, values=values: str(values.get(match[1], NAME)), route.path)
             query = _QUERIES.get(path.rpartition("/")[2], "")
@@ -181,7 +181,7 @@ def test_no_page_shows_or_changes_what_is_another_users(server):
     assert _showing(_pages(server, "bob", ("GET", "POST"))) == set()
 
     assert _everything(server) == before
-    assert _showing(_pages(server, "ann", ("GET",))) >= {
+    assert _showing(_pages(server, "ann", ("GET",), [1, 3])) >= {
         *("", "1", "spec", "log", "artifact", "window", "search", "results", "usage", "events", NAME)
     }
 
