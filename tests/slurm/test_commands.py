@@ -86,6 +86,14 @@ def test_what_cannot_be_honoured_is_refused_with_its_name_and_line(directive, wo
     assert words in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("size", "line", "is_enforced"), [("1", "true", False), ("100M", "true", True), ("100M", "srun true", False)]
+)
+def test_memory_is_enforced_unless_it_is_too_little_to_start_in(size, line, is_enforced):
+    job = job_file.read(f"#!/bin/sh\n#SBATCH --mem {size}\n{line}\n".encode(), "job.sh")
+    assert job.spec.soft_memory != is_enforced
+
+
 def test_mpi_is_refused_by_name(shared_slurm):
     assert "MPI (--mpi=pmix) is not supported" in shared_slurm("srun --mpi=pmix true", code=1).stderr
 

@@ -30,7 +30,7 @@ def text_of(data: bytes) -> str:
         )
     if b"\0" in data:
         raise SlurmError("The Slurm controller does not allow scripts that\ncontain a NULL character '\\0'.")
-    if b"\r\n" in data:
+    if b"\r\n" in data or b"\r" in data.partition(b"\n")[0]:
         raise SlurmError("Batch script contains DOS line breaks (\\r\\n)\ninstead of expected UNIX line breaks (\\n).")
     return data.decode(errors="surrogateescape")
 

@@ -28,6 +28,9 @@ KILL_WAIT = 30
 FAILED = "Batch job submission failed: "
 _REQUEUES = 5  # after a node is lost, as Slurm's MaxBatchRequeue
 _NICE_PER_PRIORITY = 100
+# Less memory than this is counted and not enforced. Snakemake asks for 1 MiB where it has no figure, and each `srun` in
+# a script takes tens of MiB that Slurm's does not.
+_LEAST_LIMIT, _LEAST_LIMIT_WITH_SRUN = 16 * values.MIB, 256 * values.MIB
 _NODE_ID = "ray.io/node-id"  # the one label that tells nodes apart
 # Beside the options that are only recorded, these are labels too, as listings show them as they were given.
 _SHOWN = ("array", "constraint", "cpus-per-task", "dependency", "exclude", "mem-per-cpu", "nice", "nodelist")
@@ -339,6 +342,7 @@ def set_script(spec: JobSpec, options: Options, script: str, arguments: Sequence
         raise SlurmError("--input is not supported by batchctl's sbatch. Use `exec < FILE` in the script.", "input")
     spec.run, spec.append_files = to_wire(script), appends(options)
     spec.arguments.extend(map(to_wire, arguments))
+    spec.soft_memory = 0 < spec.resources.memory < (_LEAST_LIMIT_WITH_SRUN if "srun" in script else _LEAST_LIMIT)
     spec.env["ENVIRONMENT"] = "BATCH"
     record(spec, "command", path)
     letters = {
