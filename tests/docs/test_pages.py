@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 from batchctl.cli.main import app
 from batchctl.core.transitions import JOB_MOVES, TASK_MOVES
@@ -37,6 +38,24 @@ def test_every_rpc_has_a_grpcurl_line_that_is_run():
 def test_the_tables_of_states_are_those_of_the_code(moves):
     rows = [f"| {old.name} | {', '.join(new.name for new in moves[old])} |\n" for old in moves if moves[old]]
     assert f"|---|---|\n{''.join(rows)}\n" in manual.prose("docs/concepts/jobs.md")
+
+
+def help_of(*words):
+    return CliRunner().invoke(app, [*words, "--help"], terminal_width=80).output
+
+
+def test_the_help_names_every_command_on_one_screen():
+    printed = help_of()
+    assert set(app.commands) <= set(re.findall(r"\w+", printed))
+    assert len(printed.splitlines()) <= 30
+
+
+def test_only_a_long_help_has_sections_and_the_common_options_come_first():
+    common, _, rest = help_of("submit").partition("\nMany tasks:\n")
+    assert {"--cpus", "--each-file", "--retries"} <= set(common.split())
+    assert len(re.findall(r"(?m)^  -", common)) <= 20
+    assert re.search(r"\nRetries:\n(  .*\n)*  --retry-on ", rest)
+    assert re.findall(r"(?m)^(\w.*):$", help_of("retry")) == ["Arguments", "Options"]
 
 
 def test_the_page_of_the_sdk_names_every_option():

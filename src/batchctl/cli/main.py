@@ -37,6 +37,14 @@ class _Program(commands.Group):
             signal.raise_signal(signal.SIGINT)
             sys.exit(exit_codes.INTERRUPTED)
 
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """A line for each command would not fit a screen."""
+        with formatter.section("Common commands"):
+            formatter.write_dl([(name, self.commands[name].get_short_help_str(limit=66)) for name in commands.COMMON])
+        with formatter.section("More commands, each with its own --help"):
+            formatter.write_dl([(purpose, ", ".join(table)) for purpose, table in commands.BY_PURPOSE.items()])
+        click.Command.format_options(self, ctx, formatter)
+
 
 app = _Program(
     """Queue, run and watch batch jobs.
@@ -44,7 +52,7 @@ app = _Program(
     Commands talk to the server of $BATCHCTL_HOME, and start it if there is none. Set
     $BATCHCTL_SERVER to HOST:PORT to talk to another.
     """,
-    commands.TABLE,
+    {name: entry for table in (commands.COMMON, *commands.BY_PURPOSE.values()) for name, entry in table.items()},
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     params=[
         _action_option("--version", lambda: print(f"batchctl {__version__}"), "Print the version."),

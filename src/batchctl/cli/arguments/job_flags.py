@@ -11,7 +11,7 @@ from batchctl import units
 from batchctl.cli.arguments import parsing
 from batchctl.cli.arguments.signatures import Argument, Option, OptionGroup
 from batchctl.errors import quoted
-from batchctl.spec.options import FIELDS, JobOptions, Kind
+from batchctl.spec.options import FIELDS, JobOptions, Kind, Section
 
 _AFTER = re.compile(
     r"((?:\d{1,18}|last)(?:\.\d{1,9})?)(?::(?:succeeded|failed|finished|unsuccessful|started|same_index)(?:\+(.+))?)?",
@@ -71,7 +71,7 @@ def flag_for(name: str) -> Option:
     help = field.help
     if field.default:
         help += f" Default: {(units.duration if parser is parsing.duration else units.number)(field.default)}."
-    return Option(field.flag, metavar=field.metavar or syntax.metavar, parser=parser, help=help)
+    return Option(field.flag, metavar=field.metavar or syntax.metavar, parser=parser, help=help, section=field.section)
 
 
 def flags_for(options: type) -> OptionGroup:
@@ -105,11 +105,16 @@ class JobFlags:
     command: Command = None
     file: Annotated[
         str | None,
-        Option("-f", "--file", metavar="FILE", help="A native, Cloud Batch or SkyPilot job file. - is stdin."),
+        Option("-f", "--file", metavar="FILE", help="A job file or a Slurm script. - is stdin."),
     ] = None
     file_format: Annotated[
         str | None,
-        Option("--format", metavar="NAME", help="native, cloud-batch, skypilot or slurm. Default: by its content."),
+        Option(
+            "--format",
+            metavar="NAME",
+            help="Of --file: native, cloud-batch, skypilot or slurm. Default: by its content.",
+            section=Section.OTHER,
+        ),
     ] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Print the job as a native file, and submit nothing.")] = False
     given: Annotated[dict[str, Any], flags_for(JobOptions)] = dataclasses.field(default_factory=dict)

@@ -10,7 +10,7 @@ Typer does the like, but loads Pydantic for it, which takes about as long as a w
 import inspect
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any, get_args, get_origin
 
@@ -18,17 +18,27 @@ import click
 from click.shell_completion import CompletionItem
 
 from batchctl.errors import quoted
+from batchctl.spec.options import Section
 
 _Parser = Callable[[str], object]
 _Choices = Callable[[str], list[CompletionItem]]
+_MOST_IN_ONE_LIST = 20  # A help with more options than this has sections.
 
 
 class Option:
-    def __init__(self, *flags: str, help: str, metavar: str | None = None, parser: _Parser | None = None) -> None:
+    def __init__(
+        self,
+        *flags: str,
+        help: str,
+        metavar: str | None = None,
+        parser: _Parser | None = None,
+        section: Section | None = None,
+    ) -> None:
         self.flags = flags
         self.help = help
         self.metavar = metavar
         self.parser = parser
+        self.section = section
 
 
 class OptionGroup:
@@ -63,12 +73,14 @@ class Command(click.Command):
     def __init__(self, name: str, function: Callable[..., None]) -> None:
         super().__init__(name, help=inspect.getdoc(function), callback=lambda **given: _call(function, given))
         self.arguments: list[Argument] = []
+        self._section_of: dict[str | None, Section | None] = {}
         for parameter in _parameters(function):
             kind, declared = get_args(parameter.annotation)
             if isinstance(declared, Argument):
                 self.arguments.append(declared)
                 self.params.append(_argument(parameter, kind, declared))
             else:
+                self._section_of[parameter.name] = declared.section
                 self.params.append(_option(parameter, kind, declared))
         self.allow_interspersed_args = not (self.arguments and self.arguments[0].is_program)
 
@@ -101,7 +113,18 @@ class Command(click.Command):
         if self.arguments:
             with formatter.section("Arguments"):
                 formatter.write_dl([(argument.metavar, argument.help) for argument in self.arguments])
-        super().format_options(ctx, formatter)
+        for heading, options in self.sections(self.get_params(ctx)).items():
+            with formatter.section(heading):
+                formatter.write_dl([row for option in options if (row := option.get_help_record(ctx))])
+
+    def sections(self, parameters: Iterable[click.Parameter]) -> dict[str, list[click.Option]]:
+        """The options among these, under the headings of the help."""
+        is_long = len(self._section_of) > _MOST_IN_ONE_LIST
+        found: dict[Section | None, list[click.Option]] = {section: [] for section in (None, *Section)}
+        for parameter in parameters:
+            if isinstance(parameter, click.Option):
+                found[self._section_of.get(parameter.name) if is_long else None].append(parameter)
+        return {section.value if section else "Options": options for section, options in found.items() if options}
 
 
 def _are_matches(words: list[str], *, is_pattern: bool) -> bool:

@@ -24,6 +24,9 @@ class Group(click.Group):
         return list(self.commands)  # Click would sort them.
 
 
+_Table = dict[str, str | Group]
+
+
 class _ReportingCommand(Command):
     def invoke(self, ctx: click.Context) -> None:
         """Errors are printed here, while the options that they are about are known."""
@@ -44,68 +47,85 @@ class _LoadedOnDemand(UserDict[str, Any]):
         return _ReportingCommand(name, getattr(importlib.import_module(f"{__name__}.{module}"), function))
 
 
-# In the order of the help.
-TABLE: dict[str, str | Group] = {
-    "submit": "submit.submit",
+# The help describes each of these, and only names the others.
+COMMON: _Table = {
     "run": "submit.run",
-    "wait": "follow.wait",
-    "logs": "follow.logs",
-    "download": "download.download",
-    "status": "status.status",
-    "why": "status.why",
+    "submit": "submit.submit",
     "ls": "status.ls",
-    "tasks": "status.tasks",
-    "results": "results.results",
-    "top": "usage.top",
-    "usage": "usage.usage",
-    "events": "follow.events",
+    "status": "status.status",
+    "logs": "follow.logs",
     "cancel": "control.cancel",
     "retry": "submit.retry",
-    "hold": "control.hold",
-    "release": "control.release",
-    "requeue": "control.requeue",
-    "update": "control.update",
-    "signal": "control.signal",
-    "exec": "execs.exec_",
-    "rm": "control.rm",
-    "nodes": "nodes.nodes",
-    "drain": "nodes.drain",
-    "undrain": "nodes.undrain",
     "web": "serve.web",
-    "serve": "serve.serve",
-    "stop": "serve.stop",
-    "address": "serve.address",
-    "backup": "backup.backup",
-    "restore": "backup.restore",
-    "resource": Group(
-        "Manage named resources, which all jobs share.",
-        {"ls": "nodes.ls", "set": "nodes.set_total", "rm": "nodes.rm"},
-    ),
-    "limit": Group(
-        "Manage what each user may hold and ask for.",
-        {"set": "limits.set_limit", "ls": "limits.ls", "rm": "limits.rm"},
-    ),
-    "service": Group(
-        "Manage servers that jobs can wait for and call.",
-        {name: f"services.{name}" for name in ("create", "ls", "status", "logs", "update", "scale", "restart", "rm")}
-        | {"exec": "execs.in_service"},
-    ),
-    "pool": Group(
-        "Manage pools of workers that keep a model loaded.",
-        {name: f"pools.{name}" for name in ("create", "ls", "status", "logs", "resize", "rm")},
-    ),
-    "notifier": Group(
-        "Manage notifiers, which report the ends of jobs.",
-        {name: f"notifiers.{name}" for name in ("create", "ls", "test", "rm")},
-    ),
-    "schedule": Group(
-        "Manage schedules, which submit jobs at set times.",
-        {
-            name: f"schedules.{name}"
-            for name in ("create", "ls", "status", "update", "pause", "resume", "trigger", "rm", "preview")
-        },
-    ),
-    "slurm": Group("Answer Slurm's commands.", {"install": "slurm.install"}),
-    "token": Group("Manage access tokens.", {name: f"tokens.{name}" for name in ("create", "ls", "rm")}),
-    "user": Group("Manage the OS users that jobs run as.", {"assign": "tokens.assign"}),
+}
+BY_PURPOSE: dict[str, _Table] = {
+    "Watch jobs": {
+        "wait": "follow.wait",
+        "why": "status.why",
+        "tasks": "status.tasks",
+        "events": "follow.events",
+        "top": "usage.top",
+        "usage": "usage.usage",
+    },
+    "Get their results": {
+        "results": "results.results",
+        "download": "download.download",
+    },
+    "Control them": {
+        "hold": "control.hold",
+        "release": "control.release",
+        "update": "control.update",
+        "requeue": "control.requeue",
+        "signal": "control.signal",
+        "exec": "execs.exec_",
+        "rm": "control.rm",
+    },
+    "Set up for jobs": {
+        "pool": Group(
+            "Manage pools of workers that keep a model loaded.",
+            {name: f"pools.{name}" for name in ("create", "ls", "status", "logs", "resize", "rm")},
+        ),
+        "service": Group(
+            "Manage servers that jobs can wait for and call.",
+            {
+                name: f"services.{name}"
+                for name in ("create", "ls", "status", "logs", "update", "scale", "restart", "rm")
+            }
+            | {"exec": "execs.in_service"},
+        ),
+        "schedule": Group(
+            "Manage schedules, which submit jobs at set times.",
+            {
+                name: f"schedules.{name}"
+                for name in ("create", "ls", "status", "update", "pause", "resume", "trigger", "rm", "preview")
+            },
+        ),
+        "notifier": Group(
+            "Manage notifiers, which report the ends of jobs.",
+            {name: f"notifiers.{name}" for name in ("create", "ls", "test", "rm")},
+        ),
+        "slurm": Group("Answer Slurm's commands.", {"install": "slurm.install"}),
+    },
+    "Share the machines": {
+        "nodes": "nodes.nodes",
+        "drain": "nodes.drain",
+        "undrain": "nodes.undrain",
+        "resource": Group(
+            "Manage named resources, which all jobs share.",
+            {"ls": "nodes.ls", "set": "nodes.set_total", "rm": "nodes.rm"},
+        ),
+        "limit": Group(
+            "Manage what each user may hold and ask for.",
+            {"set": "limits.set_limit", "ls": "limits.ls", "rm": "limits.rm"},
+        ),
+        "token": Group("Manage access tokens.", {name: f"tokens.{name}" for name in ("create", "ls", "rm")}),
+        "user": Group("Manage the OS users that jobs run as.", {"assign": "tokens.assign"}),
+    },
+    "Run the server": {
+        "serve": "serve.serve",
+        "stop": "serve.stop",
+        "address": "serve.address",
+        "backup": "backup.backup",
+        "restore": "backup.restore",
+    },
 }
