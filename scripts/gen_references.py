@@ -178,11 +178,14 @@ def cli_reference():
     first_with = {}
     for name, command in commands.items():
         arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
-        options = [(usage_of(each), each.help) for each in command.params if each.param_type_name == "option"]
+        options = []
+        for heading, listed in command.sections(command.params).items():
+            options += [(f"**{heading}**", "")] if options else []
+            options += [(f"`{usage_of(each)}`", each.help) for each in listed]
         usage = " ".join(["batchctl", name, *(["[OPTIONS]"] if options else []), *arguments])
         yield from (f"## {name}", f"`{usage}`", command.help)
-        meanings = [*zip(arguments, (each.help for each in command.arguments), strict=True), *options]
-        rows = tuple((f"`{what}`", meaning) for what, meaning in meanings)
+        meanings = [(f"`{what}`", each.help) for what, each in zip(arguments, command.arguments, strict=True)]
+        rows = (*meanings, *options)
         if len(rows) > 2 and (twin := first_with.setdefault(rows, name)) != name:
             yield f"It takes the same as {link(f'`{twin}`', twin)}."
         else:

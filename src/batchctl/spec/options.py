@@ -1,8 +1,8 @@
 """The options of a job, each described once.
 
 The classes here type the SDK's keyword arguments, for which None always means the default. The `Field` on each key
-gives the rest: its flag and help, its default and limit, and by its `Kind` how it is parsed, sent and checked.
-CONTRIBUTING.md shows how to add one.
+gives the rest: its flag, its help and where that is listed, its default and limit, and by its `Kind` how it is parsed,
+sent and checked. CONTRIBUTING.md shows how to add one.
 
 Every command loads this module, so it must not import msgspec.
 """
@@ -62,6 +62,20 @@ class Kind(Enum):
     OTHER = auto()  # `client.submitting` reads it itself
 
 
+class Section(Enum):
+    """The headings of a long help, in their order. The options that most people need have none, and come first."""
+
+    TASKS = "Many tasks"
+    ENVIRONMENT = "Where and how tasks run"
+    RESOURCES = "Resources and nodes"
+    PROBE = "The probe"
+    START = "When to start"
+    TIME = "Time limits"
+    RETRIES = "Retries"
+    OUTPUT = "Files and notices"
+    OTHER = "Other options"
+
+
 class Field(NamedTuple):
     kind: Kind
     help: str = ""  # An option gets a flag only if it has help.
@@ -71,47 +85,87 @@ class Field(NamedTuple):
     default: Any = None  # for new jobs. It may change, as stored jobs keep theirs: see `spec.spec`.
     most: int = limits.LARGEST_INT32  # the highest count, or the most entries
     is_for_pool_jobs: bool = True  # False if a pool's workers decide it, and not the jobs sent to them
+    section: Section | None = None
 
 
 class _Process(TypedDict, total=False):
     run: Annotated[str | None, Field(Kind.TEXT, "Run this line with bash.", "LINE", "-c", is_for_pool_jobs=False)]
     setup: Annotated[
-        str | None, Field(Kind.TEXT, "Run this line first, in each attempt.", "LINE", is_for_pool_jobs=False)
+        str | None,
+        Field(
+            Kind.TEXT,
+            "Run this line first, in each attempt.",
+            "LINE",
+            is_for_pool_jobs=False,
+            section=Section.ENVIRONMENT,
+        ),
     ]
     env: Annotated[Mapping[str, Text] | None, Field(Kind.VARIABLES, "Set a variable for the tasks.")]
     secrets: Annotated[
         Sequence[str] | Mapping[str, str] | None,
-        Field(Kind.SECRETS, "Pass on this variable, and never show it.", flag="--secret"),
+        Field(Kind.SECRETS, "Pass on this variable, and never show it.", flag="--secret", section=Section.ENVIRONMENT),
     ]
-    workdir: Annotated[Path | None, Field(Kind.PATH, "Where tasks start. Default: here.", "DIR")]
-    upload: Annotated[Path | None, Field(Kind.OTHER, "Send this directory as it is now, and start in a copy.", "DIR")]
+    workdir: Annotated[
+        Path | None, Field(Kind.PATH, "Where tasks start. Default: here.", "DIR", section=Section.ENVIRONMENT)
+    ]
+    upload: Annotated[
+        Path | None,
+        Field(Kind.OTHER, "Send this directory as it is now, and start in a copy.", "DIR", section=Section.ENVIRONMENT),
+    ]
     grace: Annotated[
-        Duration | None, Field(Kind.DURATION, "From SIGTERM to SIGKILL.", default=10.0, is_for_pool_jobs=False)
+        Duration | None,
+        Field(Kind.DURATION, "From SIGTERM to SIGKILL.", default=10.0, is_for_pool_jobs=False, section=Section.TIME),
     ]
-    request_id: Annotated[str | None, Field(Kind.OTHER, "The same command with the same id makes nothing new.")]
+    request_id: Annotated[
+        str | None, Field(Kind.OTHER, "The same command with the same id makes nothing new.", section=Section.OTHER)
+    ]
 
 
 class _Shape(TypedDict, total=False):
     cpus: Annotated[float | None, Field(Kind.CPUS, "CPUs for each task.", proto="resources.cpus", default=1.0)]
     gpus: Annotated[float | None, Field(Kind.GPUS, "GPUs, or a fraction of one.", proto="resources.gpus")]
     gpu_memory: Annotated[
-        Size | None, Field(Kind.SIZE, "Only GPUs with this much free, such as 20G.", proto="resources.gpu_memory")
+        Size | None,
+        Field(
+            Kind.SIZE,
+            "Only GPUs with this much free, such as 20G.",
+            proto="resources.gpu_memory",
+            section=Section.RESOURCES,
+        ),
     ]
     gpu_type: Annotated[
         str | None,
-        Field(Kind.LABEL, "Only GPUs of this model: A100, or A100,H100.", "MODEL", proto="resources.gpu_type"),
+        Field(
+            Kind.LABEL,
+            "Only GPUs of this model: A100, or A100,H100.",
+            "MODEL",
+            proto="resources.gpu_type",
+            section=Section.RESOURCES,
+        ),
     ]
     memory: Annotated[Size | None, Field(Kind.SIZE, "Each task's limit, such as 4G.", proto="resources.memory")]
     named_resources: Annotated[
         Mapping[str, int] | None,
-        Field(Kind.AMOUNTS, "Hold N of a named resource.", flag="--resource", proto="resources.named"),
+        Field(
+            Kind.AMOUNTS,
+            "Hold N of a named resource.",
+            flag="--resource",
+            proto="resources.named",
+            section=Section.RESOURCES,
+        ),
     ]
 
 
 class _Scheduling(TypedDict, total=False):
     priority: Annotated[
         int | None,
-        Field(Kind.COUNT, "0 to 99. Higher goes first.", default=limits.DEFAULT_PRIORITY, most=limits.HIGHEST_PRIORITY),
+        Field(
+            Kind.COUNT,
+            "0 to 99. Higher goes first.",
+            default=limits.DEFAULT_PRIORITY,
+            most=limits.HIGHEST_PRIORITY,
+            section=Section.START,
+        ),
     ]
     require: Annotated[
         str | Sequence[str] | None,
@@ -121,11 +175,16 @@ class _Scheduling(TypedDict, total=False):
             "K=V",
             most=limits.REQUIREMENTS,
             is_for_pool_jobs=False,
+            section=Section.RESOURCES,
         ),
     ]
-    placement: Annotated[str | None, Field(Kind.PLACEMENT, "On few nodes, or over many.", is_for_pool_jobs=False)]
+    placement: Annotated[
+        str | None,
+        Field(Kind.PLACEMENT, "On few nodes, or over many.", is_for_pool_jobs=False, section=Section.RESOURCES),
+    ]
     max_per_node: Annotated[
-        int | None, Field(Kind.LIMIT, "At most this many tasks on one node.", is_for_pool_jobs=False)
+        int | None,
+        Field(Kind.LIMIT, "At most this many tasks on one node.", is_for_pool_jobs=False, section=Section.RESOURCES),
     ]
 
 
@@ -137,22 +196,40 @@ class Needs(_Shape, total=False):
     """The options that a retry can change."""
 
     timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long one attempt may run.")]
-    job_timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long the job may take, from its start.")]
-    stall_timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long an attempt may print nothing.")]
+    job_timeout: Annotated[
+        Duration | None, Field(Kind.TIMEOUT, "How long the job may take, from its start.", section=Section.TIME)
+    ]
+    stall_timeout: Annotated[
+        Duration | None, Field(Kind.TIMEOUT, "How long an attempt may print nothing.", section=Section.TIME)
+    ]
 
 
 class _JobOrService(WorkerOptions, total=False):
     steps: Annotated[Sequence[Step | Mapping[str, Any]] | None, Field(Kind.STEPS, is_for_pool_jobs=False)]
-    image: Annotated[str | None, Field(Kind.TEXT, "Run in a container of this image.", "REF", is_for_pool_jobs=False)]
+    image: Annotated[
+        str | None,
+        Field(
+            Kind.TEXT, "Run in a container of this image.", "REF", is_for_pool_jobs=False, section=Section.ENVIRONMENT
+        ),
+    ]
     notify: Annotated[
         str | Sequence[str] | None,
-        Field(Kind.TEXTS, "Report to this notifier: see `batchctl notifier`.", "NAME", most=limits.NOTIFIERS_PER_JOB),
+        Field(
+            Kind.TEXTS,
+            "Report to this notifier: see `batchctl notifier`.",
+            "NAME",
+            most=limits.NOTIFIERS_PER_JOB,
+            section=Section.OUTPUT,
+        ),
     ]
 
 
 class JobOptions(_JobOrService, Needs, total=False):
     spec: Annotated[JobSpec | None, Field(Kind.OTHER)]
-    pool: Annotated[str | None, Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME")]
+    pool: Annotated[
+        str | None,
+        Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME", section=Section.ENVIRONMENT),
+    ]
     needs: Annotated[
         str | Sequence[str] | None,
         Field(
@@ -161,11 +238,13 @@ class JobOptions(_JobOrService, Needs, total=False):
             "NAME",
             most=limits.NEEDS,
             is_for_pool_jobs=False,
+            section=Section.ENVIRONMENT,
         ),
     ]
-    name: Annotated[str | None, Field(Kind.LABEL, "A free label for the job.")]
+    name: Annotated[str | None, Field(Kind.LABEL, "The job's name, which need not be unique.")]
     labels: Annotated[
-        Mapping[str, Text] | None, Field(Kind.LABELS, "Label the job.", flag="--label", most=limits.LABELS)
+        Mapping[str, Text] | None,
+        Field(Kind.LABELS, "Label the job.", flag="--label", most=limits.LABELS, section=Section.OTHER),
     ]
     artifacts: Annotated[
         Path | Iterable[Path] | None,
@@ -176,6 +255,7 @@ class JobOptions(_JobOrService, Needs, total=False):
             "--artifact",
             most=limits.ARTIFACT_PATTERNS,
             is_for_pool_jobs=False,
+            section=Section.OUTPUT,
         ),
     ]
 
@@ -191,31 +271,61 @@ class JobOptions(_JobOrService, Needs, total=False):
     task_env: Annotated[Iterable[Mapping[str, Text]] | None, Field(Kind.OTHER)]
     grid: Annotated[
         Mapping[str, Text | Iterable[Text]] | None,
-        Field(Kind.GRID, "One task for each combination, as $NAME: lr=0.1,0.2 or seed=1..5."),
+        Field(Kind.GRID, "One task for each combination, as $NAME: lr=0.1,0.2 or seed=1..5.", section=Section.TASKS),
     ]
     each_row: Annotated[
         Path | Iterable[Mapping[str, Text]] | None,
-        Field(Kind.PATH, "One task for each row of a CSV or JSON Lines table. Its columns are variables.", "FILE"),
+        Field(
+            Kind.PATH,
+            "One task for each row of a CSV or JSON Lines table. Its columns are variables.",
+            "FILE",
+            section=Section.TASKS,
+        ),
     ]
-    sample: Annotated[int | None, Field(Kind.COUNT, "Run only N of the combinations, chosen at random.")]
+    sample: Annotated[
+        int | None, Field(Kind.COUNT, "Run only N of the combinations, chosen at random.", section=Section.TASKS)
+    ]
     seed: Annotated[
         int | None,
-        Field(Kind.COUNT, "The same seed gives the same --sample. Default: 0.", "S", most=limits.LARGEST_SEED),
+        Field(
+            Kind.COUNT,
+            "The same seed gives the same --sample. Default: 0.",
+            "S",
+            most=limits.LARGEST_SEED,
+            section=Section.TASKS,
+        ),
     ]
     output_dir: Annotated[
         Path | None,
         Field(Kind.PATH, "Where $BATCH_OUTPUT goes when its task succeeds. It may be s3://BUCKET/PATH.", "DIR"),
     ]
     input_root: Annotated[Path | None, Field(Kind.PATH)]
-    skip_existing: Annotated[bool | None, Field(Kind.SWITCH, "Leave out files or points whose output exists.")]
-    expand_at_start: Annotated[
-        bool | None, Field(Kind.SWITCH, "Read --each-file, --each-line or --each-row when the job is ready, not now.")
+    skip_existing: Annotated[
+        bool | None, Field(Kind.SWITCH, "Leave out the tasks whose output exists.", section=Section.TASKS)
     ]
-    max_parallel: Annotated[int | None, Field(Kind.LIMIT, "At most this many tasks at once. 0: no limit.")]
-    in_order: Annotated[bool | None, Field(Kind.SWITCH, "Run the tasks one after another.")]
-    max_failures: Annotated[int | None, Field(Kind.LIMIT, "Stop the job once N tasks have failed.")]
+    expand_at_start: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Read --each-file, --each-line or --each-row when the job is ready, not now.",
+            section=Section.TASKS,
+        ),
+    ]
+    max_parallel: Annotated[
+        int | None, Field(Kind.LIMIT, "At most this many tasks at once. 0: no limit.", section=Section.TASKS)
+    ]
+    in_order: Annotated[bool | None, Field(Kind.SWITCH, "Run the tasks one after another.", section=Section.TASKS)]
+    max_failures: Annotated[
+        int | None, Field(Kind.LIMIT, "Stop the job once N tasks have failed.", section=Section.RETRIES)
+    ]
     gang: Annotated[
-        int | None, Field(Kind.COUNT, "N tasks that start, fail and are retried together.", is_for_pool_jobs=False)
+        int | None,
+        Field(
+            Kind.COUNT,
+            "N tasks that start, fail and are retried together.",
+            is_for_pool_jobs=False,
+            section=Section.RESOURCES,
+        ),
     ]
 
     whole_node: Annotated[
@@ -225,6 +335,7 @@ class JobOptions(_JobOrService, Needs, total=False):
             "Give each task a node, with all its CPUs and GPUs.",
             proto="resources.whole_node",
             is_for_pool_jobs=False,
+            section=Section.RESOURCES,
         ),
     ]
     leader_only: Annotated[
@@ -233,20 +344,34 @@ class JobOptions(_JobOrService, Needs, total=False):
             Kind.SWITCH,
             "Only the gang's task 0 runs the command, and uses the others by `exec`.",
             is_for_pool_jobs=False,
+            section=Section.RESOURCES,
         ),
     ]
     arguments: Annotated[Sequence[Text] | None, Field(Kind.TEXTS, most=limits.ARGUMENTS, is_for_pool_jobs=False)]
     stdout_file: Annotated[
         Path | None,
         Field(
-            Kind.PATH, "Copy the output to this file: 'out/$BATCH_TASK_INDEX.txt'.", "'PATTERN'", is_for_pool_jobs=False
+            Kind.PATH,
+            "Copy the output to this file: 'out/$BATCH_TASK_INDEX.txt'.",
+            "'PATTERN'",
+            is_for_pool_jobs=False,
+            section=Section.OUTPUT,
         ),
     ]
     stderr_file: Annotated[
-        Path | None, Field(Kind.PATH, "Copy stderr to a file of its own.", "'PATTERN'", is_for_pool_jobs=False)
+        Path | None,
+        Field(
+            Kind.PATH, "Copy stderr to a file of its own.", "'PATTERN'", is_for_pool_jobs=False, section=Section.OUTPUT
+        ),
     ]
     append_files: Annotated[
-        bool | None, Field(Kind.SWITCH, "Add to those files, and do not empty them first.", is_for_pool_jobs=False)
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Add to those files, and do not empty them first.",
+            is_for_pool_jobs=False,
+            section=Section.OUTPUT,
+        ),
     ]
     env_patterns: Annotated[
         Mapping[str, Text] | None,
@@ -256,58 +381,97 @@ class JobOptions(_JobOrService, Needs, total=False):
             "'K=PATTERN'",
             "--env-pattern",
             is_for_pool_jobs=False,
+            section=Section.ENVIRONMENT,
         ),
     ]
     warning_signal: Annotated[
-        str | None, Field(Kind.LABEL, "Send this signal before --timeout.", "SIGNAL", is_for_pool_jobs=False)
+        str | None,
+        Field(Kind.LABEL, "Send this signal before --timeout.", "SIGNAL", is_for_pool_jobs=False, section=Section.TIME),
     ]
     warning_time: Annotated[
-        Duration | None, Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", is_for_pool_jobs=False)
+        Duration | None,
+        Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", is_for_pool_jobs=False, section=Section.TIME),
     ]
     warning_target: Annotated[
-        str | None, Field(Kind.SIGNAL_TARGET, "Which processes get it. Default: all.", is_for_pool_jobs=False)
+        str | None,
+        Field(
+            Kind.SIGNAL_TARGET, "Which processes get it. Default: all.", is_for_pool_jobs=False, section=Section.TIME
+        ),
     ]
 
     retries: Annotated[
         int | None, Field(Kind.COUNT, "Try a failed task again, up to N times.", default=0, most=limits.RETRIES)
     ]
     lost_retries: Annotated[
-        int | None, Field(Kind.COUNT, "The same for a lost one. Default: --retries.", most=limits.RETRIES)
+        int | None,
+        Field(
+            Kind.COUNT,
+            "Retries after the loss of a node or runner. Default: --retries.",
+            most=limits.RETRIES,
+            section=Section.RETRIES,
+        ),
     ]
-    retry_delay: Annotated[Duration | None, Field(Kind.DURATION, "Before a retry; it doubles.", default=1.0)]
-    max_retry_delay: Annotated[Duration | None, Field(Kind.DURATION, "Where the doubling stops.", default=300.0)]
+    retry_delay: Annotated[
+        Duration | None, Field(Kind.DURATION, "Before a retry; it doubles.", default=1.0, section=Section.RETRIES)
+    ]
+    max_retry_delay: Annotated[
+        Duration | None, Field(Kind.DURATION, "The longest --retry-delay.", default=300.0, section=Section.RETRIES)
+    ]
     retry_on: Annotated[
-        Iterable[int] | None, Field(Kind.EXIT_CODES, "Retry only these exit codes: 1,75-78.", most=limits.EXIT_CODES)
+        Iterable[int] | None,
+        Field(
+            Kind.EXIT_CODES, "Retry only these exit codes: 1,75-78.", most=limits.EXIT_CODES, section=Section.RETRIES
+        ),
     ]
     fail_on: Annotated[
-        Iterable[int] | None, Field(Kind.EXIT_CODES, "Never retry these exit codes.", most=limits.EXIT_CODES)
+        Iterable[int] | None,
+        Field(Kind.EXIT_CODES, "Never retry these exit codes.", most=limits.EXIT_CODES, section=Section.RETRIES),
     ]
 
     after: Annotated[
         After | Sequence[After] | None,
         Field(
             Kind.DEPENDENCIES,
-            "Wait until that job, or ID.TASK, has succeeded, :failed, :finished, :unsuccessful or :started, maybe "
-            "+5m later. :same_index waits task by task.",
+            "Wait until that job has succeeded. HOW is failed, finished, unsuccessful, started or same_index. "
+            "7.3:started+5m is 5 minutes after the start of task 3.",
             most=limits.DEPENDENCIES,
         ),
     ]
-    after_any: Annotated[bool | None, Field(Kind.SWITCH, "One of the --after is enough.")]
-    after_same_name: Annotated[bool | None, Field(Kind.SWITCH, "Wait for your earlier jobs of this --name.")]
-    wait_if_unmet: Annotated[bool | None, Field(Kind.SWITCH, "Stay queued, and do not fail, if --after cannot be met.")]
-    start_after: Annotated[datetime | Duration | None, Field(Kind.TIME, "2h, 23:30 or 2030-01-31T23:30.")]
-    hold: Annotated[bool | None, Field(Kind.SWITCH, "Start nothing until `batchctl release`.")]
+    after_any: Annotated[bool | None, Field(Kind.SWITCH, "One of the --after is enough.", section=Section.START)]
+    after_same_name: Annotated[
+        bool | None, Field(Kind.SWITCH, "Wait for your earlier jobs of this --name.", section=Section.START)
+    ]
+    wait_if_unmet: Annotated[
+        bool | None,
+        Field(Kind.SWITCH, "Stay queued, and do not fail, if --after cannot be met.", section=Section.START),
+    ]
+    start_after: Annotated[
+        datetime | Duration | None,
+        Field(Kind.TIME, "Not before then: 2h, 23:30 or 2030-01-31T23:30.", section=Section.START),
+    ]
+    hold: Annotated[bool | None, Field(Kind.SWITCH, "Start nothing until `batchctl release`.", section=Section.START)]
 
     # Only `run` has flags for the first two, as they need a client that stays.
     stdin: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
     tty: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
     unreadable_stdin: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
-    unless_running: Annotated[bool | None, Field(Kind.SWITCH, "Submit nothing if a job of this --name has not ended.")]
-    on_failure: Annotated[str | None, Field(Kind.TEXT, "If the job fails, run this line as a new job.", "LINE")]
-    on_success: Annotated[str | None, Field(Kind.TEXT, "If the job succeeds, run this line as a new job.", "LINE")]
+    unless_running: Annotated[
+        bool | None, Field(Kind.SWITCH, "Submit nothing if a job of this --name has not ended.", section=Section.START)
+    ]
+    on_failure: Annotated[
+        str | None, Field(Kind.TEXT, "If the job fails, run this line as a new job.", "LINE", section=Section.OUTPUT)
+    ]
+    on_success: Annotated[
+        str | None, Field(Kind.TEXT, "If the job succeeds, run this line as a new job.", "LINE", section=Section.OUTPUT)
+    ]
     preemptible: Annotated[
         bool | None,
-        Field(Kind.SWITCH, "Let a higher priority evict its tasks, which then run again.", is_for_pool_jobs=False),
+        Field(
+            Kind.SWITCH,
+            "Let a higher priority evict its tasks, which then run again.",
+            is_for_pool_jobs=False,
+            section=Section.START,
+        ),
     ]
 
 
@@ -326,16 +490,34 @@ class _Serving(TypedDict, total=False):
     ready_http: Annotated[str | None, Field(Kind.TEXT, "Ready when a GET of this path succeeds.", "PATH")]
     ready_tcp: Annotated[bool | None, Field(Kind.SWITCH, "Ready when its port accepts a connection.")]
     ready_exec: Annotated[str | None, Field(Kind.TEXT, "Ready when this line, run beside it, exits with 0.", "LINE")]
-    ready_body: Annotated[str | None, Field(Kind.TEXT, "POST this to the path, in place of the GET.", "JSON")]
+    ready_body: Annotated[
+        str | None, Field(Kind.TEXT, "POST this to the path, in place of the GET.", "JSON", section=Section.PROBE)
+    ]
     ready_headers: Annotated[
         Mapping[str, Text] | None,
-        Field(Kind.LABELS, "Send this header to the path.", flag="--ready-header", most=limits.LABELS),
+        Field(
+            Kind.LABELS,
+            "Send this header to the path.",
+            flag="--ready-header",
+            most=limits.LABELS,
+            section=Section.PROBE,
+        ),
     ]
-    ready_delay: Annotated[Duration | None, Field(Kind.DURATION, "Before the first probe.")]
-    ready_period: Annotated[Duration | None, Field(Kind.DURATION, "Between two probes.", default=2.0)]
-    ready_timeout: Annotated[Duration | None, Field(Kind.DURATION, "How long one probe may take.", default=10.0)]
+    ready_delay: Annotated[Duration | None, Field(Kind.DURATION, "Before the first probe.", section=Section.PROBE)]
+    ready_period: Annotated[
+        Duration | None, Field(Kind.DURATION, "Between two probes.", default=2.0, section=Section.PROBE)
+    ]
+    ready_timeout: Annotated[
+        Duration | None, Field(Kind.DURATION, "How long one probe may take.", default=10.0, section=Section.PROBE)
+    ]
     ready_failures: Annotated[
-        int | None, Field(Kind.COUNT, "Restart a replica that was ready after N failed probes in a row.", default=3)
+        int | None,
+        Field(
+            Kind.COUNT,
+            "Restart a replica that was ready after N failed probes in a row.",
+            default=3,
+            section=Section.PROBE,
+        ),
     ]
 
 
@@ -345,8 +527,8 @@ class ServiceOptions(_Serving, _PoolOrService, _JobOrService, total=False):
 
 class PoolOptions(WorkerOptions, _PoolOrService, total=False):
     recycle_after: Annotated[int | None, Field(Kind.COUNT, "Replace a worker after N tasks.")]
-    model_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_MODEL_ID.")]
-    build_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_BUILD_ID.")]
+    model_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_MODEL_ID.", section=Section.OTHER)]
+    build_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_BUILD_ID.", section=Section.OTHER)]
 
 
 def _described(name: str, field: Field) -> Field:

@@ -13,7 +13,7 @@ from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.following import follow
 from batchctl.cli.submitting.sending import send, show_only
-from batchctl.spec.options import Needs
+from batchctl.spec.options import Needs, Section
 
 
 def submit(flags: JobFlags) -> None:
@@ -28,8 +28,15 @@ def submit(flags: JobFlags) -> None:
 
 def run(
     flags: JobFlags,
-    stdin: Annotated[bool, Option("--stdin", help="Pass stdin to the job, which must have one task.")] = False,
-    tty: Annotated[bool, Option("-t", "--tty", help="Give the task a terminal. The job ends when that goes.")] = False,
+    stdin: Annotated[
+        bool, Option("--stdin", help="Pass stdin to the job, which must have one task.", section=Section.ENVIRONMENT)
+    ] = False,
+    tty: Annotated[
+        bool,
+        Option(
+            "-t", "--tty", help="Give the task your terminal. Closing it ends the job.", section=Section.ENVIRONMENT
+        ),
+    ] = False,
 ) -> None:
     """Queue a job, and follow it to its end.
 
