@@ -86,8 +86,7 @@ def test_every_method_refuses_an_unknown_caller_and_too_low_a_role(serve):
     server = serve("--require-token", is_open=False)
     reader, writer = server.new_token("reader", "READ_ONLY"), server.new_token("writer")
     for_admins = {"FailAllInProgressJobs", "StopServer", "Backup", "SetResource", "DeleteResource"}
-    for_admins |= {"DrainNode", "UndrainNode", "AssignOsUser"}
-    for_admins |= {"SetLimit", "DeleteLimit"}
+    for_admins |= {"DrainNode", "UndrainNode", "AssignOsUser", "SetLimit", "DeleteLimit"}
 
     with server.connect() as channel:
         for method in every_method(channel):

@@ -63,7 +63,9 @@ def answer(method, request):
 def test_a_resource_string_gives_its_cpus_and_the_least_of_its_gpus(cpu_milli, gpus, plus, is_spot):
     amounts = [f"CPU:{cpu_milli / 1000}{plus}", *(f"A{number}-80GB:{count}" for number, count in enumerate(gpus))]
     shape = shape_of(f"1x[{', '.join(amounts)}]{'[Spot]' * is_spot}")
-    assert shape == Shape(cpu_milli, gpu_milli=1000 * min(gpus, default=0))
+    models = [f"A{number}-80GB" for number, count in enumerate(gpus) if count == min(gpus)]
+    gpu_type = ",".join([*models, "any"]) if gpus else ""
+    assert shape == Shape(cpu_milli, gpu_milli=1000 * min(gpus, default=0), gpu_type=gpu_type)
 
 
 AMOUNTS = made_of("CPU:", "A100:", "0", "1", ".5", "9" * 400, "+", ", ", "-", "nan", "\u0663", "\0", "]")

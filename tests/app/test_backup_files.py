@@ -38,7 +38,7 @@ def unpack(tmp_path):
 
 
 def packed(home):
-    return b"".join(backups.pack(home.database.open("rb"), home, with_logs=True))
+    return b"".join(backups.pack(home.database.open("rb"), home, blobs=(), with_logs=True))
 
 
 def test_the_holes_of_a_cut_log_take_no_space(home, unpack):

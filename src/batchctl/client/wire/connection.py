@@ -222,7 +222,7 @@ class Connection:
         return reply
 
     async def send_once(self, method: Upload[Request, Reply], requests: object) -> Reply:
-        """`call_once` for a stream of requests that may take any time. They come from the transport's `requests_from`."""
+        """`call_once` for a stream of requests, from the transport's `requests_from`, that may take any time."""
         reply: Reply = await self._send(method, requests, deadline=None)
         return reply
 
