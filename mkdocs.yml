@@ -20,32 +20,37 @@ nav:
   - Run jobs:
       - guides/many-inputs.md
       - guides/sweeps.md
+      - guides/resources.md
+      - guides/job-files.md
+      - guides/containers.md
+  - Watch and fix them:
       - guides/failures.md
       - guides/exec.md
-      - guides/shares.md
-      - guides/long-jobs.md
-      - guides/notices.md
-      - guides/resources.md
       - guides/usage.md
-      - guides/job-files.md
-      - guides/pipelines.md
-      - guides/artifacts.md
-      - guides/schedules.md
-      - guides/services.md
-      - guides/pools.md
-      - guides/functions.md
-      - guides/containers.md
-      - guides/gangs.md
-      - guides/coming-from.md
-  - Call it from a program:
-      - guides/scripts.md
+      - guides/notices.md
+  - Move code and data:
       - guides/uploads.md
       - guides/buckets.md
+      - guides/artifacts.md
+  - Automate work:
+      - guides/pipelines.md
+      - guides/schedules.md
+      - guides/pools.md
+      - guides/services.md
+  - Run large and long jobs:
+      - guides/gangs.md
+      - guides/long-jobs.md
+      - guides/shares.md
+  - Call it from a program:
+      - guides/scripts.md
       - guides/python.md
+      - guides/functions.md
       - guides/grpc.md
       - guides/calling-services.md
-      - guides/cloud-batch.md
+  - Come from another system:
+      - guides/coming-from.md
       - guides/slurm.md
+      - guides/cloud-batch.md
   - Operate a server:
       - guides/server.md
       - guides/team.md
@@ -58,9 +63,8 @@ nav:
       - concepts/tasks.md
       - concepts/outputs.md
       - concepts/scheduling.md
-      - concepts/durability.md
       - concepts/users.md
-      - concepts/architecture.md
+      - concepts/durability.md
   - Reference:
       - reference/commands.md
       - reference/cli.md
@@ -70,9 +74,9 @@ nav:
       - reference/cloud-batch-files.md
       - reference/skypilot-files.md
       - reference/environment.md
-      - reference/artifacts.md
-      - reference/containers.md
       - reference/gpus.md
+      - reference/containers.md
+      - reference/artifacts.md
       - reference/pools.md
       - reference/services.md
       - reference/sdk.md
@@ -84,12 +88,13 @@ nav:
       - reference/cloud-batch-service.md
       - reference/settings.md
       - reference/limits.md
+      - reference/dashboard.md
       - reference/metrics.md
       - reference/home.md
-      - reference/dashboard.md
   - Project:
       - reference/compatibility.md
       - reference/benchmarks.md
       - reference/reliability.md
       - repository/CHANGELOG.md
       - repository/CONTRIBUTING.md
+      - concepts/architecture.md
