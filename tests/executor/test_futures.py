@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -15,7 +16,7 @@ import pytest
 
 import batchctl
 from batchctl.v1 import job_pb2
-from harness.conditions import until
+from harness.conditions import WAIT_TIMEOUT, until
 
 
 def wait_at(gate, executor):
@@ -133,6 +134,27 @@ def test_a_worker_that_dies_fails_that_call_alone(pool):
     with pytest.raises(batchctl.CallFailed, match=r"its worker exited .*9"):
         calls.pop(50).result()
     assert [one.result() for one in calls] == [n for n in range(100) if n != 50]
+
+
+def test_a_call_does_not_see_what_the_last_did_to_its_object(pool):
+    class Tally:
+        def __init__(self, module):
+            self.seen, self.module = [], module
+
+        def add(self, n):
+            self.seen.append(n)
+            return self.seen
+
+    for tally in (Tally(None), Tally(os)):
+        assert list(pool.map(tally.add, range(5))) == [[n] for n in range(5)]
+
+
+@pytest.mark.parametrize(("in_child", "code"), [(sys.exit, 3), (abs, 0)])
+def test_a_process_that_a_call_forks_does_not_answer_for_it(pool, in_child, code):
+    def fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if (pid := os.fork()) else in_child(3)
+
+    assert pool.submit(fork).result(WAIT_TIMEOUT) == code
 
 
 def test_threads_and_callbacks_may_submit(pool):

@@ -13,10 +13,11 @@ from batchctl.v1 import job_pb2
 from batchctl.v1.executor_service_pb2 import AddCallsRequest
 from batchctl.v1.executor_service_pb2_grpc import ExecutorServiceStub
 from harness.conditions import WAIT_TIMEOUT, is_alive, until
+from harness.dashboard import Dashboard
 from harness.server import refused
 
 WITH_ITS_OWN_CODE = """
-    import dataclasses, os, batchctl, beside
+    import dataclasses, functools, os, batchctl, beside
     MODEL = None
 
     @dataclasses.dataclass
@@ -33,8 +34,13 @@ WITH_ITS_OWN_CODE = """
         from package import lazy
         return Score(beside.double(score.value) * MODEL + lazy.ONE)
 
+    @functools.cache
+    def loaded_once():
+        return os.urandom(8)
+
     with batchctl.Executor(1, initializer=load, initargs=[100]) as pool:
         [score] = pool.map(evaluate, [Score(3)])
+        assert len(set(pool.map(functools.partial(lambda *_: loaded_once(), 1), range(3)))) == 1
         print(pool.submit(os.getcwd).result() == os.getcwd(), pool.submit(lambda: batchctl.Client.__name__).result())
     MODEL = "ours"
     print(score == Score(601), score.model())
@@ -79,10 +85,14 @@ def test_another_python_on_the_worker_gets_a_clear_error(client, tmp_path):
         call.result()
 
 
-def test_it_has_as_many_workers_as_fit_and_refuses_a_worker_that_does_not(client):
+def test_it_has_as_many_workers_as_fit_and_refuses_a_worker_that_does_not(client, monkeypatch, caplog):
     before = pools_of(client)
     with batchctl.Executor(8, client=client, cpus=40) as pool:
         assert [one.spec.size for one in client.pools() if one.spec.name not in before] == [1]
+        pool.submit(abs, 1).result()
+        monkeypatch.setattr("batchctl.client.futures._QUIET_WAIT", 0)
+        with batchctl.Executor(1, client=client, cpus=40):
+            until(lambda: "has no worker yet" in caplog.text)
     assert (pools_of(client), pool.job.get().state) == (before, job_pb2.JOB_STATE_SUCCEEDED)
     with pytest.raises(batchctl.InvalidRequest, match="CPUs"):
         batchctl.Executor(client=client, cpus=65)
@@ -152,3 +162,14 @@ def test_calls_run_as_their_submitter_and_nobody_else_may_add_one(team):
     for caller in (team, team.as_user("bob")):
         with refused("PERMISSION_DENIED", "executor of your own"):
             ExecutorServiceStub(caller.channel).AddCalls(AddCallsRequest(job_id=int(job_id), calls=["x"]))
+
+
+def test_the_dashboard_shows_its_job_before_and_after_a_call(server, client):
+    web = Dashboard(server)
+    with batchctl.Executor(1, client=client) as pool:
+        path = f"/jobs/{pool.job.id}"
+        assert all("executor" in web.get(path + tab).text for tab in ("", "/tasks", "/timeline", "/spec"))
+        pool.submit(int, "x").exception()
+    assert "invalid literal" in web.get(path).text
+    assert not any(word in web.get(path + tab).html for tab in ("", "/tasks/0") for word in ("/retry", 'id="result"'))
+    assert pool.job.results() == [{"task": 0, "state": "FAILED"}]

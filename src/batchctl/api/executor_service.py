@@ -10,14 +10,12 @@ from batchctl.api.records import TASK_STATES, failure_to
 from batchctl.app.app import App
 from batchctl.core.controllers import pools
 from batchctl.errors import Invalid
-from batchctl.spec import checks
 from batchctl.spec.wire import DEFAULTS, pool_from, spec_from
 from batchctl.store.calls import Chunk
 from batchctl.v1 import executor_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ExecutorService"]
 _FOR_CALLS = ("name", "labels", "pool", "timeout", "retries", "lost_retries", "retry_delay", "max_retry_delay")
-_CLIENT_TIMEOUT, _LONGEST_CLIENT_TIMEOUT = 10.0, 7 * 24 * 3600
 
 
 class ExecutorService:
@@ -30,13 +28,13 @@ class ExecutorService:
         for field, _ in request.job.ListFields():
             if field.name not in _FOR_CALLS:
                 raise Invalid(f"job.{field.name}", "is not an option of an executor's calls. Leave it out.")
-        allowed, timeout = self._app.settings.spec_limits, request.client_timeout
-        checks.check_range("client_timeout", timeout.ToMilliseconds() // 1000, 0, _LONGEST_CLIENT_TIMEOUT)
+        allowed, timeout = self._app.settings.spec_limits, request.client_timeout.ToMilliseconds() / 1000
         rules, worker = pool_from(request.pool.spec, allowed)
-        rules = replace(rules, client_timeout=timeout.ToMilliseconds() / 1000 or _CLIENT_TIMEOUT)
         spec = pools.spec_of_workers(worker, request.pool.spec.size)
         workers = replace(submission_from(request.pool, spec, call.by.user), pool=rules)
-        job_id, size = await self._executors.create(workers, spec_from(request.job, DEFAULTS, allowed), call.by)
+        job_id, size = await self._executors.create(
+            workers, spec_from(request.job, DEFAULTS, allowed), timeout, call.by
+        )
         warnings = self._app.submissions.warnings(spec, is_worker=True)
         return pb.CreateExecutorResponse(job_id=job_id, size=size, warnings=warnings)
 

@@ -1,6 +1,7 @@
 """Makes executors, adds and watches their calls, and deletes those whose clients have gone."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections import Counter, defaultdict
@@ -33,6 +34,7 @@ from batchctl.store.store import Store
 CLIENTS = "clients of executors"  # wakes when an executor is made, or its client disconnects
 _MOST_CALLS = 1000  # in one request
 _PAGE = 256  # Each result can have 64 KiB.
+_CLIENT_TIMEOUT, _LONGEST_CLIENT_TIMEOUT = 10.0, 7 * 24 * 3600
 # A client has to find a new server, and may be slow to notice it.
 _TIMEOUTS_AFTER_RESTART = 2
 
@@ -60,11 +62,13 @@ class Executors:
         self._deadlines: dict[str, float] = {}  # by pool, while it has no stream
         self._is_first_check = True
 
-    async def create(self, workers: Submission, spec: JobSpec, by: Principal) -> tuple[int, int]:
+    async def create(self, workers: Submission, spec: JobSpec, client_timeout: float, by: Principal) -> tuple[int, int]:
         """Returns the job's id and the pool's size. `workers` is as for `Pools.create`, and `spec` is the job's."""
         name = spec.policy.pool
         if not workers.pool or workers.pool.name != name:
             raise Invalid("job.pool", "must be the name of the executor's pool.")
+        checks.check_range("client_timeout", math.ceil(client_timeout), 0, _LONGEST_CLIENT_TIMEOUT)
+        workers = replace(workers, pool=replace(workers.pool, client_timeout=client_timeout or _CLIENT_TIMEOUT))
         job = Submission(replace(spec, calls=uuid.uuid4().hex), by.user, os_user=by.os_user)
         self._submissions.check(job, by)
 

@@ -172,10 +172,10 @@ def _shut_down(calls: Calls, is_interrupted: bool) -> None:
     calls.shut_down()
     try:
         if is_interrupted:
-            calls.break_off(_INTERRUPTED)
+            calls.fail(_INTERRUPTED)
         calls.wait()
     except KeyboardInterrupt:
-        calls.break_off(_INTERRUPTED)
+        calls.fail(_INTERRUPTED)
         calls.ended.wait(_WAIT_AFTER_INTERRUPT)
         raise
 

@@ -18,7 +18,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from batchctl.client import blobs
+from batchctl.client import blobs, logger
 from batchctl.client.errors import BatchctlError, CallFailed, InvalidRequest, Unavailable
 from batchctl.client.pools import AsyncPoolHandle
 from batchctl.client.wire.connection import Connection
@@ -35,6 +35,7 @@ _CALLS_A_REQUEST, _BYTES_A_REQUEST, _BLOBS_A_REQUEST = 500, 512 * 1024, 32
 _MOST_RELEASED = 4000  # in one request
 _SERVER_TIMEOUT = 5.0  # for a cancel, and for the removal of the pool
 _LOG_TAIL = 2000
+_QUIET_WAIT = 5.0  # for a first worker, before the user is told why there is none
 _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?!    )', re.MULTILINE)
 
 
@@ -68,21 +69,22 @@ class Calls:
         self._blob_bytes = 0
         self._to_hold, self._to_release = list(held), set[str]()
         self._is_shut_down = False
-        self._breakage: Callable[[], BaseException] | None = None
+        self._failure: Callable[[], BaseException] | None = None  # makes an error for each future
         self._sender = threading.Thread(target=self._send_and_delete, name=f"{pool} sender", daemon=True)
         self._receiver = threading.Thread(
             target=self._guarded, args=[self._receive], name=f"{pool} receiver", daemon=True
         )
         self._receiver.start()
         self._sender.start()
+        threading.Thread(target=self._warn_if_queued, name=f"{pool} warning", daemon=True).start()
 
     def add(self, pack: Callable[[], Sequence[Packed]]) -> Call:
         call = Call(self, pack)
         with self._changed:
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            if self._breakage:
-                raise self._breakage()
+            if self._failure:
+                raise self._failure()
             self._unsent[call] = None
             self._queue.append(call)
             self._changed.notify_all()
@@ -98,7 +100,7 @@ class Calls:
         cancelled: Sequence[int] = ()
         if sent:
             with self._changed:
-                self._changed.wait_for(lambda: max(sent) < self._added or self._breakage, _SERVER_TIMEOUT)
+                self._changed.wait_for(lambda: max(sent) < self._added or self._failure, _SERVER_TIMEOUT)
             request = pb.CancelCallsRequest(job_id=self._job_id, indexes=sent)
             with suppress(BatchctlError):  # If it has taken effect after all, the stream will say so.
                 asking = self._connection.call_once(lambda stubs: stubs.executors.CancelCalls, request, _SERVER_TIMEOUT)
@@ -115,34 +117,42 @@ class Calls:
             self._changed.notify_all()
 
     def wait(self) -> None:
-        if threading.current_thread() not in (
-            self._sender,
-            self._receiver,
-        ):  # A future's callback would wait for itself.
+        """A future's callback runs in one of our threads, and would wait for itself."""
+        if threading.current_thread() not in (self._sender, self._receiver):
             self.ended.wait()
 
-    def break_off(self, message: str, cause: BaseException | None = None) -> None:
+    def fail(self, message: str, cause: BaseException | None = None) -> None:
         """Fails every unfinished call. The sender then removes the pool."""
 
-        def breakage() -> BaseException:
+        def new_error() -> BaseException:
             error = BrokenProcessPool(message)
             error.__cause__ = cause
             return error
 
         with self._changed:
-            self._breakage = self._breakage or breakage
+            self._failure = self._failure or new_error
             unfinished = [*self._sent.values(), *filter(self._take_unsent, list(self._unsent))]
             self._sent.clear()
             self._changed.notify_all()
         for call in unfinished:
-            _set_exception(call, self._breakage())
+            _set_exception(call, self._failure())
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
             work()
         except BaseException as error:
-            if not self._breakage and (self._sent or self._unsent or not self._is_shut_down):
-                self.break_off(self._explained(error), None if isinstance(error, BatchctlError) else error)
+            if not self._failure and (self._sent or self._unsent or not self._is_shut_down):
+                self.fail(self._explained(error), None if isinstance(error, BatchctlError) else error)
+
+    def _warn_if_queued(self) -> None:
+        """As when another executor of the same program has all the CPUs, and the calls would wait for ever."""
+        if not self.ended.wait(_QUIET_WAIT):
+            with suppress(BatchctlError):
+                pool = drive(AsyncPoolHandle(self._connection, self._pool).get())
+                if pool.wait_reason.message and not pool.workers:
+                    logger.warning(
+                        "the executor of job %d has no worker yet: %s", self._job_id, pool.wait_reason.message
+                    )
 
     def _send_and_delete(self) -> None:
         self._guarded(self._send)
@@ -187,11 +197,11 @@ class Calls:
     def _send(self) -> None:
         while True:
             with self._changed:
-                while not ((self._queue and self._has_room) or self._to_release or self._to_hold or self._breakage):
+                while not ((self._queue and self._has_room) or self._to_release or self._to_hold or self._failure):
                     if self._is_shut_down and not (self._sent or self._unsent):
                         return
                     self._changed.wait()
-                if self._breakage:
+                if self._failure:
                     return
                 has_room = self._has_room
             self._add(self._upload(self._next_batch()) if has_room else {})
@@ -246,7 +256,7 @@ class Calls:
             self._changed.notify_all()
 
     def _until_answered(self, send: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        while not self._breakage:
+        while not self._failure:
             try:
                 drive(send())
                 return
@@ -282,7 +292,7 @@ class Calls:
         except Exception as error:
             key, value = RAISED, error
         if key == NOT_INITIALIZED:
-            self.break_off(f"the initializer has failed, so the executor cannot be used: {value!r}", value)
+            self.fail(f"the initializer has failed, so the executor cannot be used: {value!r}", value)
         if not self._finish(call, [digest for digest, _ in pickles.blobs_in(reference)]):
             return
         if key == RETURNED:

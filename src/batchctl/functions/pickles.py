@@ -5,6 +5,7 @@ The reference of a small pickle is that pickle in Base64. A large one is cut int
 """
 
 import base64
+import functools
 import hashlib
 import io
 import marshal
@@ -52,6 +53,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which a traceback needs.
             return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
+        if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":
+            # Pickle would send only its name, which a worker does not have.
+            return functools.lru_cache(**value.cache_parameters()), (value.__wrapped__,)
         if isinstance(value, type) and value.__module__ == "__main__":
             # Sent back by value, it would replace the methods of the client's own class with copies.
             if value in _FROM_CLIENT:

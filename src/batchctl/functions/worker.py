@@ -1,5 +1,6 @@
 """The program of an executor's workers. A task's input is the reference of a function, and that of its arguments."""
 
+import copy
 import hashlib
 import os
 import pickle
@@ -9,6 +10,7 @@ import time
 import traceback
 from contextlib import suppress
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 from batchctl import worker
@@ -59,7 +61,8 @@ class _Worker:
     def __init__(self) -> None:
         self._blobs = _Blobs()
         self._own_globals: dict[str, Any] = {}
-        self._function = lru_cache(maxsize=8)(self._load)
+        self._cached = lru_cache(maxsize=8)(self._load)
+        self._pid = os.getpid()
 
     def run(self) -> None:
         failure = None
@@ -75,6 +78,8 @@ class _Worker:
             try:
                 task.result = {RETURNED: self._blobs.store(pickles.dumps(self._call(*task.input.split())))}
             except BaseException as error:
+                if os.getpid() != self._pid:  # A fork would answer for the call, and take the next ones.
+                    raise
                 task.fail(traceback.format_exception_only(error)[0])
                 with suppress(OSError, ValueError):  # Then the client gets the message alone.
                     task.result = {RAISED: self._blobs.store(_pickled(error))}
@@ -91,8 +96,24 @@ class _Worker:
     def _call(self, function_reference: str, arguments_reference: str) -> Any:
         function, arguments = self._function(function_reference), self._load(arguments_reference)
         if isinstance(arguments, list):  # a chunk of `map`
-            return [function(*one) for one in arguments]
-        return function(*arguments[0], **arguments[1])
+            result = [function(*one) for one in arguments]
+        else:
+            result = function(*arguments[0], **arguments[1])
+        if os.getpid() != self._pid:
+            sys.exit()
+        return result
+
+    def _function(self, reference: str) -> Any:
+        """A function is reused, so what it puts in its globals lasts.
+
+        The object of a method and the arguments of a `partial` are new for each call, as in a ProcessPoolExecutor.
+        """
+        if isinstance(function := self._cached(reference), FunctionType):
+            return function
+        try:
+            return copy.deepcopy(function)
+        except Exception:  # It holds something, such as a module, that only cloudpickle can copy.
+            return self._load(reference)
 
     def _load(self, reference: str) -> Any:
         value, namespace = pickles.loads_in_worker(pickles.unpack(reference, self._blobs.read))

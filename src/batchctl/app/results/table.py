@@ -137,7 +137,7 @@ class Table:
         for parameter in self._spec.sweep.grid if self._spec.sweep else ():
             self._parameters[parameter.name] = not parameter.width and all(map(_is_numeric, parameter.values))
         for rows in self._windows():
-            if len(self._results) <= RESULT_COLUMNS:
+            if len(self._results) <= RESULT_COLUMNS and not self._spec.calls:  # The results of calls are pickles.
                 self._results.update(dict.fromkeys(chain.from_iterable(rows.results)))
             for values in rows.values if self._spec.task_env else ():
                 self._note_variables(values.env)
