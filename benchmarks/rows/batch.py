@@ -1,4 +1,4 @@
-"""What output files and dependencies on the same index cost an array, and what gaps in its indexes cost a submission."""
+"""What output files, dependencies on the same index, and gaps in the indexes cost an array."""
 
 from collections.abc import Iterator
 from functools import partial

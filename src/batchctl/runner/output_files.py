@@ -10,7 +10,7 @@ from batchctl.errors import quoted
 from batchctl.runner.errors import CannotStart
 from batchctl.runner.files import masked
 from batchctl.runner.logwriter import OutputPipe
-from batchctl.runner.protocol import FileNames, Launch
+from batchctl.runner.protocol import Ended, FileNames, Launch
 from batchctl.runner.reactor import Reactor
 from batchctl.runner.spawn import Stdio
 
@@ -35,6 +35,7 @@ class OutputFiles:
         self._output = output
         self._errors = OutputPipe(reactor, output.log) if names["stderr"] else None
         self._names = names
+        self._env: Mapping[str, str] | None = None  # once the files are open
         self._open = ExitStack()
         self.stderr = (self._errors or output).write_end
 
@@ -46,6 +47,20 @@ class OutputFiles:
             self._output.on_data = partial(self._write, self._output, stdout, "stdout_file")
         if stderr and self._errors:
             self._errors.on_data = partial(self._write, self._errors, stderr, "stderr_file")
+        self._env = env
+
+    def add_stop_message(self, result: Ended) -> None:
+        """Adds the job's line for the cause, if the attempt was stopped and the job has one."""
+        cause = "stop" if result["stopped"] else result["failure"]["kind"] if result["failure"] else ""
+        pattern = self._names.get("stop_messages", {}).get(cause)
+        if not (pattern and self._env):
+            return
+        stop_time = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(result["warned_at"]))
+        with suppress(KeyError):  # It names a variable that is not set.
+            line = pattern.format_map({**self._env, "BATCH_STOP_TIME": stop_time})
+            pipe = self._errors or self._output
+            pipe.drain()
+            pipe.add(os.fsencode(f"{line}\n"))
 
     def close(self) -> None:
         with self._open:
