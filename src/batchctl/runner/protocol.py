@@ -174,6 +174,7 @@ class FileNames(TypedDict):
     stdout: str
     stderr: str  # empty if it goes with stdout
     append: bool
+    stop_messages: NotRequired[dict[str, str]]  # by cause
 
 
 class TimeoutWarning(TypedDict):

@@ -373,6 +373,17 @@ class JobOptions(_JobOrService, Needs, total=False):
             section=Section.OUTPUT,
         ),
     ]
+    stop_messages: Annotated[
+        Mapping[str, Text] | None,
+        Field(
+            Kind.VARIABLES,
+            "End those files with a line after a timeout, memory_limit or stop.",
+            "'CAUSE=PATTERN'",
+            "--stop-message",
+            is_for_pool_jobs=False,
+            section=Section.OUTPUT,
+        ),
+    ]
     env_patterns: Annotated[
         Mapping[str, Text] | None,
         Field(

@@ -346,6 +346,7 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     stderr_file: str = ""
     append_files: bool = False
     env_patterns: dict[str, str] = {}
+    stop_messages: dict[str, str] = {}
     warning_signal: str = ""
     warning_time: float | None = None
     warning_target: SignalTarget | None = None

@@ -226,6 +226,10 @@ def _check_patterns(spec: JobSpec) -> None:
         checks.format_from(f"env_patterns[{quoted(name)}]", pattern)
         if name in spec.env or name in spec.secrets or name in spec.secret_refs:
             raise Invalid("env_patterns", f"{quoted(name)} is given a value too. Remove one of them.")
+    for cause, pattern in spec.stop_messages.items():
+        if cause not in ("timeout", "memory_limit", "stop"):
+            raise Invalid("stop_messages", f"{quoted(cause)} is no cause. Give timeout, memory_limit or stop.")
+        checks.format_from(f"stop_messages[{quoted(cause)}]", pattern)
     if spec.tty and spec.stderr_file:
         raise Invalid("stderr_file", "would stay empty, as a terminal has only one output. Leave it out.")
 
@@ -366,6 +370,8 @@ def _exec_bytes(strings: Collection[str]) -> int:
 def warnings_of(spec: JobSpec) -> Iterator[Invalid]:
     if spec.append_files and not (spec.stdout_file or spec.stderr_file):
         yield Invalid("append_files", "has no effect, as there is no stdout_file or stderr_file")
+    if spec.stop_messages and not (spec.stdout_file or spec.stderr_file):
+        yield Invalid("stop_messages", "has no effect, as there is no stdout_file or stderr_file")
     if spec.warning_signal and not spec.timeout:
         yield Invalid("warning_signal", "has no effect unless the server imposes a timeout, as the job has none")
     if spec.soft_memory and not spec.policy.shape.memory:

@@ -207,6 +207,22 @@ class JobSpec(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class StopMessagesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
@@ -277,6 +293,7 @@ class JobSpec(google.protobuf.message.Message):
     STDERR_FILE_FIELD_NUMBER: builtins.int
     APPEND_FILES_FIELD_NUMBER: builtins.int
     ENV_PATTERNS_FIELD_NUMBER: builtins.int
+    STOP_MESSAGES_FIELD_NUMBER: builtins.int
     WARNING_SIGNAL_FIELD_NUMBER: builtins.int
     WARNING_TIME_FIELD_NUMBER: builtins.int
     WARNING_TARGET_FIELD_NUMBER: builtins.int
@@ -539,6 +556,12 @@ class JobSpec(google.protobuf.message.Message):
         """Variables whose values are such patterns, filled in at each start. One that names an unset variable is left out."""
 
     @property
+    def stop_messages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Patterns for a last line of stderr, by what has stopped the attempt: `timeout`, `memory_limit`, or `stop` for a
+        cancel, a requeue or a preemption. They may use `$BATCH_STOP_TIME`. It needs one of the files.
+        """
+
+    @property
     def warning_time(self) -> google.protobuf.duration_pb2.Duration:
         """How long before. Default: 60 seconds, or half of a `timeout` under 2 minutes."""
 
@@ -619,6 +642,7 @@ class JobSpec(google.protobuf.message.Message):
         stderr_file: builtins.str = ...,
         append_files: builtins.bool = ...,
         env_patterns: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        stop_messages: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         warning_signal: builtins.str = ...,
         warning_time: google.protobuf.duration_pb2.Duration | None = ...,
         warning_target: global___SignalTarget.ValueType = ...,
@@ -629,7 +653,7 @@ class JobSpec(google.protobuf.message.Message):
         arguments: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_sample", b"_sample", "_seed", b"_seed", "_task_count", b"_task_count", "grace", b"grace", "job_timeout", b"job_timeout", "lost_retries", b"lost_retries", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "resources", b"resources", "retry_delay", b"retry_delay", "sample", b"sample", "seed", b"seed", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "task_count", b"task_count", "timeout", b"timeout", "warning_time", b"warning_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_sample", b"_sample", "_seed", b"_seed", "_task_count", b"_task_count", "after", b"after", "after_any", b"after_any", "after_same_name", b"after_same_name", "append_files", b"append_files", "arguments", b"arguments", "artifacts", b"artifacts", "columns", b"columns", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "each_row", b"each_row", "env", b"env", "env_patterns", b"env_patterns", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "grid", b"grid", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "leader_only", b"leader_only", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "sample", b"sample", "secret_refs", b"secret_refs", "secrets", b"secrets", "seed", b"seed", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "steps", b"steps", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "task_indexes", b"task_indexes", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "wait_if_unmet", b"wait_if_unmet", "warning_signal", b"warning_signal", "warning_target", b"warning_target", "warning_time", b"warning_time", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lost_retries", b"_lost_retries", "_priority", b"_priority", "_sample", b"_sample", "_seed", b"_seed", "_task_count", b"_task_count", "after", b"after", "after_any", b"after_any", "after_same_name", b"after_same_name", "append_files", b"append_files", "arguments", b"arguments", "artifacts", b"artifacts", "columns", b"columns", "command", b"command", "each_file", b"each_file", "each_line", b"each_line", "each_row", b"each_row", "env", b"env", "env_patterns", b"env_patterns", "expand_at_start", b"expand_at_start", "fail_on", b"fail_on", "first_task_index", b"first_task_index", "gang", b"gang", "grace", b"grace", "grid", b"grid", "hold", b"hold", "image", b"image", "in_order", b"in_order", "input_root", b"input_root", "input_tree", b"input_tree", "inputs", b"inputs", "job_timeout", b"job_timeout", "labels", b"labels", "leader_only", b"leader_only", "lists_omitted", b"lists_omitted", "lost_retries", b"lost_retries", "max_failures", b"max_failures", "max_parallel", b"max_parallel", "max_per_node", b"max_per_node", "max_retry_delay", b"max_retry_delay", "name", b"name", "needs", b"needs", "notify", b"notify", "on_failure", b"on_failure", "on_success", b"on_success", "output_dir", b"output_dir", "placement", b"placement", "pool", b"pool", "preemptible", b"preemptible", "priority", b"priority", "require", b"require", "resources", b"resources", "retries", b"retries", "retry_delay", b"retry_delay", "retry_on", b"retry_on", "run", b"run", "sample", b"sample", "secret_refs", b"secret_refs", "secrets", b"secrets", "seed", b"seed", "setup", b"setup", "skip_existing", b"skip_existing", "soft_memory", b"soft_memory", "stall_timeout", b"stall_timeout", "start_after", b"start_after", "stderr_file", b"stderr_file", "stdin", b"stdin", "stdout_file", b"stdout_file", "steps", b"steps", "stop_messages", b"stop_messages", "store_outputs", b"store_outputs", "task_count", b"task_count", "task_env", b"task_env", "task_indexes", b"task_indexes", "timeout", b"timeout", "tty", b"tty", "unless_running", b"unless_running", "unreadable_stdin", b"unreadable_stdin", "volumes", b"volumes", "wait_if_unmet", b"wait_if_unmet", "warning_signal", b"warning_signal", "warning_target", b"warning_target", "warning_time", b"warning_time", "workdir", b"workdir", "workdir_tree", b"workdir_tree"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lost_retries", b"_lost_retries"]) -> typing.Literal["lost_retries"] | None: ...
     @typing.overload
