@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from batchctl.compat.slurm import values
-from batchctl.compat.slurm.entries import (
-    printable,
-)
+from batchctl.compat.slurm.entries import printable
 from batchctl.compat.slurm.options import Options
 
 _Row = TypeVar("_Row")

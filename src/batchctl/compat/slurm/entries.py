@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import grp
+import math
 import os
 import pwd
 import re
@@ -18,6 +19,7 @@ from batchctl.v1 import job_pb2
 
 if TYPE_CHECKING:
     from batchctl.compat.slurm.jobs import Job
+    from batchctl.v1.exec_group_service_pb2 import ExecGroup
 
 # Every state that a user may ask for, with its short form. Those from SUSPENDED on never occur here.
 STATES = {
@@ -196,7 +198,7 @@ class Entry:
 
     @property
     def cpus(self) -> int:
-        return int(-(-self.job.spec.resources.cpus // 1)) * self.job.node_count
+        return math.ceil(self.job.spec.resources.cpus) * self.job.node_count
 
     @property
     def memory(self) -> int:
@@ -207,6 +209,10 @@ class Entry:
     def min_memory(self) -> str:
         per_cpu = self.job.label("mem-per-cpu")
         return values.show_memory(values.mebibytes(per_cpu, "mem-per-cpu") if per_cpu else self.memory)
+
+    @property
+    def may_requeue(self) -> bool:
+        return self.job.spec.lost_retries > 0 or "SLURM_JOB_NAME" not in self.job.spec.env
 
     @property
     def gres(self) -> str:
@@ -238,12 +244,12 @@ class Entry:
     @property
     def dependency(self) -> str:
         state = {"Dependency": "unfulfilled", "DependencyNeverSatisfied": "failed"}.get(self.reason)
+        if not (state and (given := self.job.label("dependency"))):
+            return ""
         waits = []
-        for kind, *ids in (
-            part.split(":") for part in re.split("[,?]", self.job.label("dependency")) if part and state
-        ):
+        for kind, *ids in (part.split(":") for part in re.findall("[^,?]+", given)):
             waits += [f"{kind}:{one}" for one in ids] or [f"afterany:{kind}" if kind[0].isdigit() else kind]
-        return ("?" if "?" in self.job.label("dependency") else ",").join(f"{one}({state})" for one in waits)
+        return ("?" if "?" in given else ",").join(f"{one}({state})" for one in waits)
 
     def file(self, *, of_errors: bool = False) -> str:
         spec = self.job.spec
@@ -260,28 +266,29 @@ class Entry:
         """Of its latest run: its script, unless it is a job of `srun`, and what `srun` has started."""
         if not self.hosts:
             return []
-        attempt, job, found = self.attempt, self.job, []
-        if not job.spec.stdin:
-            is_killed = self.state != "OUT_OF_MEMORY" and (attempt.signal or self.state in ("CANCELLED", "TIMEOUT"))
-            state = "RUNNING" if self.state in ACTIVE else "CANCELLED" if is_killed else self.state
-            code = f"{attempt.exit_code}:{attempt.signal}" if is_killed else self.exit_code
-            cpus = self.cpus // job.node_count
-            found.append(
-                Step(self, "batch", "batch", state, code, self.start_time, self.end_time, 1, cpus, self.hosts[:1])
-            )
-        for group in job.steps.get((attempt.task_index, attempt.attempt), ()):
-            end, code = group.end_time.seconds or self.end_time, f"{group.exit_code}:{group.signal}"
-            state = (
-                "CANCELLED"
-                if group.signal or not group.HasField("end_time")
-                else "FAILED"
-                if group.exit_code
-                else "COMPLETED"
-            )
-            hosts = [self.hosts[n % len(self.hosts)] for n in group.gang_tasks] or self.hosts
-            facts = (code, group.start_time.seconds, end, group.size, int(group.cpus), hosts)
-            found.append(Step(self, str(group.number), from_wire(group.name), state if end else "RUNNING", *facts))
-        return [step for step in found if job.wanted.step in ("", step.id)]
+        found = [] if self.job.spec.stdin else [self._batch_step()]
+        found += map(self._step_of, self.job.steps.get((self.attempt.task_index, self.attempt.attempt), ()))
+        return [step for step in found if self.job.wanted.step in ("", step.id)]
+
+    def _batch_step(self) -> Step:
+        attempt, state, code = self.attempt, self.state, self.exit_code
+        if state in ACTIVE:
+            state = "RUNNING"
+        elif state != "OUT_OF_MEMORY" and (attempt.signal or state in ("CANCELLED", "TIMEOUT")):
+            state, code = "CANCELLED", f"{attempt.exit_code}:{attempt.signal}"
+        cpus = self.cpus // self.job.node_count
+        return Step(self, "batch", "batch", state, code, self.start_time, self.end_time, 1, cpus, self.hosts[:1])
+
+    def _step_of(self, group: ExecGroup) -> Step:
+        if not (end := group.end_time.seconds or self.end_time):
+            state = "RUNNING"
+        elif group.signal or not group.HasField("end_time"):
+            state = "CANCELLED"
+        else:
+            state = "FAILED" if group.exit_code else "COMPLETED"
+        name, code, start = from_wire(group.name), f"{group.exit_code}:{group.signal}", group.start_time.seconds
+        hosts = [self.hosts[n % len(self.hosts)] for n in group.gang_tasks] or self.hosts
+        return Step(self, str(group.number), name, state, code, start, end, group.size, int(group.cpus), hosts)
 
     @cached_property
     def ids(self) -> tuple[int, int, str]:

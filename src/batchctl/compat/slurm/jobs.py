@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 MIN_JOB_AGE = 300  # how long squeue and scontrol list a job that has ended
 _PAGE = 1000
+_LISTENING = "0A"  # a state in /proc/net/tcp
 _LARGEST_ID = 2**63 - 1
 _UNFINISHED = (
     job_pb2.JOB_STATE_CREATED,
@@ -69,6 +70,16 @@ class Server:
     def user(self) -> str:
         return self.call(lambda stubs: stubs.admin.GetServer, GetServerRequest()).user
 
+    def runs_jobs_as_us(self) -> bool:
+        """Whether the kernel shows that it does, on this machine. A tunnel or a proxy does not pass."""
+        if drive(self.connection.is_local()):
+            return True
+        if not (endpoint := self.connection.endpoint).may_run_jobs_as_us:
+            return False
+        pid = self.call(lambda stubs: stubs.admin.GetServer, GetServerRequest()).pid
+        port = int(str(endpoint.address).rpartition(":")[2])
+        return _is_our_server(pid, port, endpoint.home.server_lock.name)
+
     def nodes(self) -> Sequence[Node]:
         from batchctl.v1.node_service_pb2 import ListNodesRequest
 
@@ -95,6 +106,22 @@ class Server:
             listed = self.listed(lambda stubs: stubs.jobs.ListJobs, pb.ListJobsRequest(filter=wanted), "jobs")
             found |= {job.job_id: job for job in listed}
         return [Job(self, found[job_id], JobId(job_id)) for job_id in sorted(found)]
+
+
+def _is_our_server(pid: int, port: int, lock_name: str) -> bool:
+    """Whether that process is ours, has the lock of a home open, and is alone in listening on the port."""
+    with suppress(OSError):
+        files = set()
+        for entry in os.scandir(f"/proc/{pid}/fd"):
+            with suppress(FileNotFoundError):
+                files.add(os.path.basename(os.readlink(entry.path)))
+        listeners = set()
+        for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):
+            with open(table) as lines:
+                rows = (row for row in map(str.split, lines) if row[3] == _LISTENING)
+                listeners |= {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{port:04X}")}
+        return os.stat(f"/proc/{pid}").st_uid == os.geteuid() and bool(listeners) and files >= {lock_name, *listeners}
+    return False
 
 
 class Job:

@@ -300,22 +300,18 @@ def sacctmgr(words: Sequence[str]) -> None:
             f"`sacctmgr {verb}` is not supported by batchctl, which has only `show`. See `batchctl limit`."
         )
     asked = [word.partition("=")[2] for word in arguments if word.lower().startswith("format=")]
-    names, row = next(
-        (
-            table
-            for name, table in (("clusters", ("Cluster", values.CLUSTER)), ("qos", ("Name", values.QOS)))
-            if entity and name.startswith(entity)
-        ),
-        ("User,Account", ""),
-    )
+    names, row = "User,Account", ""
+    if entity and "clusters".startswith(entity):
+        names, row = "Cluster", values.CLUSTER
+    elif entity == "qos":
+        names, row = "Name", values.QOS
     parts = re.findall(r"([^,%]+)(?:%(-?\d{1,4}))?", ",".join(asked) or names)
     fields = [_Field(name.capitalize(), int(width or 10)) for name, width in parts]
     _print_table(fields, [[row if field.name == names else "" for field in fields]] if row else [], options)
 
 
 def sshare(words: Sequence[str]) -> None:
-    options, _ = Syntax("sshare", f"{_TABLE} o/format=", "A/accounts= a/all l/long M/clusters= u/users= U/Users").parse(
-        words
-    )
+    syntax = Syntax("sshare", f"{_TABLE} o/format=", "A/accounts= a/all l/long M/clusters= u/users= U/Users")
+    options, _ = syntax.parse(words)
     names = re.findall(r"([^,%]+)(?:%-?\d+)?", options.get("format", "Account,User"))
     _print_table([_Field(name, -20) for name in names], [], options)

@@ -10,9 +10,7 @@ from batchctl.client.submitting import inheritance
 from batchctl.client.wire.endpoint import is_loopback
 from batchctl.client.wire.transports import drive
 from batchctl.compat.slurm import programs, script, translation, values
-from batchctl.compat.slurm.entries import (
-    ACTIVE,
-)
+from batchctl.compat.slurm.entries import ACTIVE
 from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import HETEROGENEOUS, SBATCH, Options, from_variables
 from batchctl.compat.slurm.translation import warn
@@ -54,7 +52,7 @@ def sbatch(words: Sequence[str]) -> int:
         options |= layer
     server = Server()
     spec = spec_for(server, options, name, "sbatch")
-    translation.set_script(spec, options, text, arguments[1:], path)
+    translation.set_script(spec, options, script.with_path(text, _own_directory()), arguments[1:], path)
     if (job_id := submit(server, spec, options, "sbatch")) is None:
         return 0
     if "parsable" in options:
@@ -71,20 +69,21 @@ def spec_for(server: Server, options: Options, name: str, program: str) -> JobSp
 def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int | None:
     """Returns the job's id, or None for `--test-only`."""
     spec.notify.extend(_notifiers(server, options, program))
-    host = (server.connection.endpoint.address or "localhost:").rpartition(":")[0]
-    if server.connection.endpoint.has_token and not is_loopback(host):  # Nothing else would let its `srun` in.
-        spec.secrets["BATCHCTL_TOKEN"] = os.environ["BATCHCTL_TOKEN"]
     for dependency in spec.after:
         if (given := JobId(dependency.job_id)).as_element() and (job := server.find(given)) and job.wanted.indexes:
             dependency.job_id, dependency.task_index = job.id, job.wanted.indexes.start
     if "test-only" in options:
-        nodes = values.show_hosts(node.name for node in server.nodes()[: spec.gang or 1])
-        start = values.show_time(spec.start_after.seconds or values.moment("now"))
-        needs = f"{spec.resources.cpus * (spec.gang or 1):g} processors on nodes {nodes}"
-        partition = options.get("partition", values.PARTITION)
-        print(f"{program}: Job 0 to start at {start} using {needs} in partition {partition}", file=sys.stderr)
+        print(f"{program}: {_forecast(server, spec, options)}", file=sys.stderr)
         return None
-    request = CreateJobRequest(spec=spec, request_id=os.urandom(16).hex(), inheritance=_inheritance(options))
+    inherited = _inheritance(options) if may_send_environment(server, options) else None
+    if inherited is None:
+        if "PATH" not in spec.env:
+            spec.env_patterns["PATH"] = values.escaped(to_wire(_own_directory())) + ":${PATH}"
+        if "export" not in options:
+            problem = f"{server.connection.endpoint} may not be yours, so the job does not get your environment"
+            warn(program, f"{problem}. To send it, add --export=ALL or set SBATCH_EXPORT=ALL.")
+    _pass_on_connection(server, spec, is_inherited=inherited is not None)
+    request = CreateJobRequest(spec=spec, request_id=os.urandom(16).hex(), inheritance=inherited)
     try:
         drive(inheritance.ensure_rlimits(server.connection, request.inheritance))
         reply = server.call(lambda stubs: stubs.jobs.CreateJob, request)
@@ -95,6 +94,41 @@ def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int
     for warning in reply.warnings:
         warn(program, warning)
     return reply.job.job_id
+
+
+def may_send_environment(server: Server, options: Options) -> bool:
+    """Only to a server that is verified to run jobs as us on this machine, unless the user asks for it by name."""
+    return ("export" in options and translation.exported(options)[0]) or server.runs_jobs_as_us()
+
+
+def _pass_on_connection(server: Server, spec: JobSpec, *, is_inherited: bool) -> None:
+    """Lets the job's own `srun` and `sbatch` reach the server. On its machine, the server tells a job the way."""
+    endpoint = server.connection.endpoint
+    if not endpoint.address or (is_loopback(endpoint.address.rpartition(":")[0]) and not is_inherited):
+        return
+    names = (name for name in os.environ if name == "BATCHCTL_SERVER" or name.startswith("BATCHCTL_TLS"))
+    spec.env.update({name: to_wire(os.environ[name]) for name in names})
+    if endpoint.has_token:
+        spec.secrets["BATCHCTL_TOKEN"] = os.environ["BATCHCTL_TOKEN"]
+
+
+def _forecast(server: Server, spec: JobSpec, options: Options) -> str:
+    needs, count = spec.resources, spec.gang or 1
+    fitting = [
+        node.name
+        for node in server.nodes()
+        if node.total.cpus >= needs.cpus and node.total.memory >= needs.memory and node.total.gpus >= needs.gpus
+    ]
+    if len(fitting) < count:
+        raise values.bare(f"allocation failure: {_REFUSALS['resources']}")
+    start = values.show_time(spec.start_after.seconds or values.moment("now"))
+    place = f"on nodes {values.show_hosts(fitting[:count])} in partition {options.get('partition', values.PARTITION)}"
+    return f"Job 0 to start at {start} using {needs.cpus * count:g} processors {place}"
+
+
+def _own_directory() -> str:
+    """Where the commands are installed."""
+    return os.path.dirname(os.path.realpath(sys.argv[0]))
 
 
 def _script(given: Options, arguments: Sequence[str]) -> tuple[str, str, str]:
@@ -124,7 +158,7 @@ def _inheritance(options: Options) -> Inheritance:
             del env[name]
     path = env.get("PATH", _DEFAULT_PATH)
     if not programs.is_on_path("srun", from_wire(path)):  # The script must not find none, or a real Slurm's.
-        path = f"{to_wire(os.path.dirname(os.path.realpath(sys.argv[0])))}:{path}"
+        path = f"{to_wire(_own_directory())}:{path}"
     env["PATH"], env["TMPDIR"] = path, env.get("TMPDIR", "/tmp")
     return inherited
 
@@ -162,5 +196,6 @@ def _outcome(server: Server, job_id: int) -> int:
     except NotFound:  # Somebody has deleted it.
         return 1
     entries = job.entries() if (job := server.find(JobId(job_id))) else []
-    codes = (int(one.exit_code.split(":")[0]) or 1 for one in entries if one.state not in ("COMPLETED", *ACTIVE))
+    unsuccessful = (entry for entry in entries if entry.state not in ("COMPLETED", *ACTIVE))
+    codes = (int(entry.exit_code.partition(":")[0]) or 1 for entry in unsuccessful)
     return max(codes, default=0 if entries else 1)

@@ -7,11 +7,7 @@ from contextlib import suppress
 
 from batchctl.client.errors import Denied, InvalidRequest
 from batchctl.compat.slurm import values
-from batchctl.compat.slurm.entries import (
-    matching,
-    state_named,
-    user_names,
-)
+from batchctl.compat.slurm.entries import matching, state_named, user_names
 from batchctl.compat.slurm.jobs import Job, Server
 from batchctl.compat.slurm.options import Options, Syntax, from_variables
 from batchctl.compat.slurm.values import JobId, SlurmError

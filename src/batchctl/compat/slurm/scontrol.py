@@ -9,11 +9,7 @@ from functools import partial
 
 from batchctl.client.errors import Denied
 from batchctl.compat.slurm import sinfo, translation, values
-from batchctl.compat.slurm.entries import (
-    ACTIVE,
-    Entry,
-    printable,
-)
+from batchctl.compat.slurm.entries import ACTIVE, Entry, printable
 from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Syntax
 from batchctl.compat.slurm.squeue import UNKNOWN_JOB
@@ -24,6 +20,10 @@ from batchctl.v1.node_service_pb2 import DrainNodeRequest, Node, UndrainNodeRequ
 
 SYNTAX = Syntax("scontrol", "o/oneliner", "a/all M/clusters= d/details hide Q/quiet v/verbose", "json yaml")
 _NULL = "(null)"
+_ENTITIES = (
+    *("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname"),
+    *("config", "hostnames", "hostlist", "hostlistsorted"),
+)
 _CONFIG = {
     "AccountingStorageType": "accounting_storage/slurmdbd",
     "ClusterName": values.CLUSTER,
@@ -47,13 +47,15 @@ def scontrol(words: Sequence[str]) -> int:
         return _change_each(verb, rest)
     if verb == "update":
         _update({name.lower(): value for name, _, value in (word.partition("=") for word in rest)})
+    elif verb == "write" and len(rest) > 1 and rest[0] == "batch_script":
+        _write_script(*rest[1:3])
     elif verb == "ping":
         Server().nodes()
         print(f"Slurmctld(primary) at {os.uname().nodename} is UP")
     elif verb == "version":
         print(f"slurm {values.VERSION}")
     else:
-        known = "show, hold, release, requeue, requeuehold, update, ping and version"
+        known = "show, hold, release, requeue, requeuehold, update, write batch_script, ping and version"
         raise bare(f"invalid keyword: {verb}\nbatchctl's scontrol has {known}.")
     return 0
 
@@ -61,10 +63,8 @@ def scontrol(words: Sequence[str]) -> int:
 def _show(words: Sequence[str], *, is_one_line: bool) -> int:
     entity, *rest = "=".join(words[:2]).split("=", 1)
     name = rest[0] if rest else ""
-    entities = ("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname", "config", "hostnames", "hostlist")
-    known = (*entities, "hostlistsorted")
     records: list[list[str]] = []
-    match next((one for one in known if entity and one.startswith(entity.lower())), ""):
+    match next((one for one in _ENTITIES if entity and one.startswith(entity.lower())), ""):
         case "hostnames":
             hosts = values.hosts(name or os.environ.get("SLURM_JOB_NODELIST", ""))
             print("\n".join(hosts) or "scontrol: error: host list is empty", file=sys.stdout if hosts else sys.stderr)
@@ -103,6 +103,18 @@ def _entries(text: str) -> list[Entry]:
     return entries[::-1]  # The elements that wait come first.
 
 
+def _write_script(job_id: str, path: str = "") -> None:
+    job = _entries(job_id)[0].job
+    if not (text := from_wire(job.spec.run)):
+        raise bare(f"job script retrieval failed: job {job_id} has no script, or is another user's")
+    if path == "-":
+        sys.stdout.write(text)
+        return
+    with open(path := path or f"slurm-{job.id}.sh", "w", errors="surrogateescape") as file:
+        file.write(text)
+    print(f"batch script for job {job.id} written to {path}")
+
+
 def _job_lines(entry: Entry) -> Iterator[str]:
     job, spec, (uid, gid, group) = entry.job, entry.job.spec, entry.ids
     array = f"ArrayJobId={job.id} ArrayTaskId={entry.index} " if entry.element else ""
@@ -114,7 +126,7 @@ def _job_lines(entry: Entry) -> Iterator[str]:
     wckey = f" WCKey={job.label('wckey')}" if job.label("wckey") else ""
     yield f"Priority={entry.priority} Nice={job.label('nice', '0')} Account={entry.account} QOS={entry.qos}{wckey}"
     yield f"JobState={entry.state} Reason={entry.reason} Dependency={entry.dependency or _NULL}"
-    restarts = f"Requeue={int(_may_requeue(job))} Restarts={entry.attempt.restart_count}"
+    restarts = f"Requeue={int(entry.may_requeue)} Restarts={entry.attempt.restart_count}"
     yield f"{restarts} BatchFlag={int(not spec.stdin)} Reboot=0 ExitCode={code}"
     limit = show_duration(entry.limit) if entry.limit else "UNLIMITED"
     yield f"RunTime={show_duration(entry.elapsed)} TimeLimit={limit} TimeMin=N/A"
@@ -181,10 +193,6 @@ def _partition_lines(name: str, nodes: Sequence[Node]) -> list[str]:
     ]
 
 
-def _may_requeue(job: Job) -> bool:
-    return job.spec.lost_retries > 0 or "SLURM_JOB_NAME" not in job.spec.env
-
-
 def _change_each(verb: str, words: Sequence[str]) -> int:
     # A job that requeues itself gets SIGTERM, and so would this child of it, before it has the answer.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -220,7 +228,7 @@ def _change(server: Server, verb: str, text: str) -> None:
     job, entries = _unfinished(server, text, ". Run it again with `batchctl retry {}`." if is_requeue else "")
     if verb != "requeue" and job.wanted.indexes:
         raise SlurmError("Requested operation not supported. batchctl holds and releases only whole arrays.")
-    if is_requeue and not _may_requeue(job):
+    if is_requeue and not entries[0].may_requeue:
         raise SlurmError("Requested operation is presently disabled")
     if is_requeue and not (running := [entry for entry in entries if entry.state in ACTIVE[1:]]):
         raise SlurmError("Job is pending execution")

@@ -1,6 +1,7 @@
 """Reads the `#SBATCH` lines of a batch script."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from batchctl.compat.slurm.values import SlurmError
 
 MOST_BYTES = 4 * 1024**2  # as Slurm's max_script_size
 _PIECE = r"""\\(.)|"((?:[^"\\]|\\.)*)"|'([^']*)'"""
+_LOGIN_SHELL = re.compile(r"#!.*\b(?:ba|da|k|z)?sh\s(?:.*\s)?(?:-[a-z]*l[a-z]*|--login)(?!\S)")
 _WORD = re.compile(rf"""\s*+((?:{_PIECE}|[^\s"'#\\]++)++)""")
 
 
@@ -42,6 +44,15 @@ def directives(script: str) -> Iterator[Directive]:
             yield Directive(number, line.removeprefix("#SBATCH").removeprefix("#SLURM"))
         elif line.strip() and not line.lstrip().startswith("#"):
             return
+
+
+def with_path(script: str, directory: str) -> str:
+    """A login shell's profile may set PATH anew, so such a script puts `directory` back before its first command."""
+    if not _LOGIN_SHELL.match(script.partition("\n")[0]):
+        return script
+    # On that command's own line, so that the line numbers and the directives stay as they are.
+    setting = f"PATH={shlex.quote(directory)}:$PATH; "
+    return re.sub(r"^(?=[ \t]*[^#\s])", lambda _: setting, script, count=1, flags=re.MULTILINE)
 
 
 def options_in(directive: Directive) -> Options:

@@ -6,15 +6,7 @@ from collections.abc import Sequence
 
 from batchctl.compat.slurm import columns, values
 from batchctl.compat.slurm.columns import Field
-from batchctl.compat.slurm.entries import (
-    ACTIVE,
-    STATES,
-    Entry,
-    Step,
-    matching,
-    state_named,
-    user_names,
-)
+from batchctl.compat.slurm.entries import ACTIVE, STATES, Entry, Step, matching, state_named, user_names
 from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Options, Syntax, from_variables
 from batchctl.compat.slurm.values import JobId, SlurmError, show_hosts, show_time
@@ -46,11 +38,8 @@ def _label(letter: str, names: str, title: str, label: str, default: str = _NULL
 
 
 def _reason_or_hosts(entry: Entry) -> str:
-    return (
-        f"({entry.reason})"
-        if entry.state in ("PENDING", "FAILED", "TIMEOUT", "OUT_OF_MEMORY")
-        else show_hosts(entry.hosts)
-    )
+    has_reason = entry.state in ("PENDING", "FAILED", "TIMEOUT", "OUT_OF_MEMORY")
+    return f"({entry.reason})" if has_reason else show_hosts(entry.hosts)
 
 
 _FIELDS: list[Field[Entry]] = [
@@ -102,6 +91,23 @@ _FIELDS: list[Field[Entry]] = [
     Field("Y", "schednodes", "SCHEDNODES", lambda _: _NULL),
     Field("z", "sct", "S:C:T", lambda _: "*:*:*"),
     Field("Z", "workdir", "WORK_DIR", lambda e: from_wire(e.job.spec.workdir)),
+    _label("H", "sockets", "SOCKETS_PER_NODE", "sockets-per-node", "*"),
+    _label("I", "cores", "CORES_PER_SOCKET", "cores-per-socket", "*"),
+    _label("J", "threads", "THREADS_PER_CORE", "threads-per-core", "*"),
+    _label("X", "corespec", "CORE_SPEC", "core-spec", "N/A"),
+    Field("O", "contiguous", "CONTIGUOUS", lambda _: 0),
+    Field("", "accruetime", "ACCRUE_TIME", lambda e: show_time(e.eligible_time, "N/A")),
+    Field("", "batchflag", "BATCH_FLAG", lambda e: int(not e.job.spec.stdin)),
+    Field("", "deadline", "DEADLINE", lambda _: "N/A"),
+    Field("", "derivedec", "DERIVED_EC", lambda e: e.derived_exit_code),
+    Field("", "eligibletime", "ELIGIBLE_TIME", lambda e: show_time(e.eligible_time, "N/A")),
+    Field("", "maxcpus", "MAX_CPUS", lambda e: e.cpus),
+    Field("", "maxnodes", "MAX_NODES", lambda e: e.job.node_count),
+    Field("", "requeue", "REQUEUE", lambda e: int(e.may_requeue)),
+    Field(
+        "", "tres-per-job", "TRES_PER_JOB", lambda _: "N/A"
+    ),  # GPUs are shown for each node, however they were given.
+    Field("", "tres-per-task", "TRES_PER_TASK", lambda _: "N/A"),
     Field("", "cluster", "CLUSTER", lambda _: values.CLUSTER),
     _label("", "cpus-per-task cpuspertask", "CPUS_PER_TASK", "cpus-per-task", "1"),
     Field("", "exit_code", "EXIT_CODE", lambda e: e.attempt.exit_code * 256 + e.attempt.signal),

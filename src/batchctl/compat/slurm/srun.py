@@ -14,10 +14,7 @@ from batchctl.client import processes, stdio
 from batchctl.client.errors import BatchctlError
 from batchctl.client.wire.transports import drive
 from batchctl.compat.slurm import ranks, sbatch, steps, translation, values
-from batchctl.compat.slurm.entries import (
-    ACTIVE,
-    Entry,
-)
+from batchctl.compat.slurm.entries import ACTIVE, Entry
 from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import HETEROGENEOUS, SRUN, Options, from_variables
 from batchctl.compat.slurm.values import JobId, SlurmError
@@ -36,7 +33,7 @@ _QUIET_WAIT = 1.0
 def srun(words: Sequence[str]) -> int:
     given, command = SRUN.parse(words, permutes=False)
     options = from_variables(os.environ, "SLURM_", _FROM_VARIABLES)
-    options |= from_variables(os.environ, "SRUN_", "cpus-per-task") | given
+    options |= from_variables(os.environ, "SRUN_", "cpus-per-task export:EXPORT_ENV") | given
     if options.get("mpi") == "list":
         print("MPI plugin types are...\n\tnone")
         return 0
@@ -52,9 +49,18 @@ def srun(words: Sequence[str]) -> int:
         del options["pty"]
     server = Server()
     if job_id := options.get("jobid") or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"):
-        env = {name: value for name, value in os.environ.items() if "jobid" not in given or "SLURM" not in name}
+        env = _environment(server, options, job_id)
         return _run_step(server, _running(server, job_id), options, command, env).exit_code
     return _run_job(server, options, command)
+
+
+def _environment(server: Server, options: Options, job_id: str) -> dict[str, str]:
+    """What the ranks of a step get on top of their job's."""
+    if job_id in (os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOBID")):
+        return dict(os.environ)
+    if not sbatch.may_send_environment(server, options):
+        return {}
+    return {name: value for name, value in os.environ.items() if not name.startswith("SLURM")}
 
 
 def _running(server: Server, job_id: str) -> Entry:

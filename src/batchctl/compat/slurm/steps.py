@@ -9,9 +9,7 @@ from typing import BinaryIO
 
 from batchctl.client import processes, stdio
 from batchctl.compat.slurm import ranks, translation, values
-from batchctl.compat.slurm.entries import (
-    Entry,
-)
+from batchctl.compat.slurm.entries import Entry
 from batchctl.compat.slurm.options import Options, from_variables
 from batchctl.compat.slurm.translation import number
 from batchctl.compat.slurm.values import SlurmError, escaped

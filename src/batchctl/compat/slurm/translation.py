@@ -56,6 +56,13 @@ _PASSED_ON = {
     "reservation": "JOB_RESERVATION",
 }
 _OF_A_GANG = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE")
+_CANCELLED = "slurmstepd: error: *** JOB $SLURM_JOB_ID ON $BATCH_NODE CANCELLED AT $BATCH_STOP_TIME"
+_STOP_MESSAGES = {
+    "stop": f"{_CANCELLED} ***",
+    "timeout": f"{_CANCELLED} DUE TO TIME LIMIT ***",
+    "memory_limit": "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=$SLURM_JOB_ID.batch. "
+    "Some of your processes may have been killed by the cgroup out-of-memory handler.",
+}
 _MEMORY = {"mem": "MEM_PER_NODE", "mem-per-cpu": "MEM_PER_CPU", "mem-per-gpu": "MEM_PER_GPU"}
 
 
@@ -307,11 +314,7 @@ def _set_variables(spec: JobSpec, options: Options, layout: Layout, here: str) -
         **dict.fromkeys(("JOB_NUM_NODES", "NNODES"), nodes),
         **dict.fromkeys(("PROCID", "LOCALID", "NODEID", "GTIDS", "PRIO_PROCESS"), 0),
         **{name: options[option] for option, name in _PASSED_ON.items() if options.get(option)},
-        **{
-            name: values.mebibytes(options[option], option) or ""
-            for option, name in _MEMORY.items()
-            if option in options
-        },
+        **{_MEMORY[option]: values.mebibytes(options[option], option) or "" for option in options.keys() & _MEMORY},
         "OPEN_MODE": "a" if appends(options) else "",
         "EXPORT_ENV": options.get("export", "") if "=" not in options.get("export", "") else "",
     }
@@ -344,6 +347,7 @@ def set_script(spec: JobSpec, options: Options, script: str, arguments: Sequence
     spec.arguments.extend(map(to_wire, arguments))
     spec.soft_memory = 0 < spec.resources.memory < (_LEAST_LIMIT_WITH_SRUN if "srun" in script else _LEAST_LIMIT)
     spec.env["ENVIRONMENT"] = "BATCH"
+    spec.stop_messages.update(_STOP_MESSAGES)
     record(spec, "command", path)
     letters = {
         **dict.fromkeys("jJ", spec.env_patterns["SLURM_JOB_ID"]),

@@ -144,7 +144,9 @@ def moment(text: str, *, is_past: bool = False) -> float:
 
 
 def show_time(seconds: float | None, otherwise: str = "Unknown") -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(seconds)) if seconds else otherwise
+    if "%" not in (form := os.environ.get("SLURM_TIME_FORMAT", "")):
+        form = "%Y-%m-%dT%H:%M:%S"
+    return time.strftime(form, time.localtime(seconds)) if seconds else otherwise
 
 
 def show_duration(seconds: float, *, is_short: bool = False) -> str:
