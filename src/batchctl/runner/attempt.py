@@ -355,6 +355,8 @@ class Attempt:
         except Shortage:
             self._after(SHORTAGE_DELAY, self.check)
             return
+        if self._files:
+            self._files.add_stop_message(self._outcome.result)
         self.close_output()
         self._host.process_trees.remove(self.tree)
         self._is_finished = True

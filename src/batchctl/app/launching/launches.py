@@ -179,7 +179,8 @@ def _add_patterns(launch: Launch, assignments: list[Assignment], spec: JobSpec, 
     launch["is_pinned"] = True
     launch["env_patterns"] = {name: checks.format_from(name, text) for name, text in spec.env_patterns.items()}
     if spec.stdout_file or spec.stderr_file:
-        launch["files"] = file_names(spec.stdout_file, spec.stderr_file, spec.append_files)
+        launch["files"] = names = file_names(spec.stdout_file, spec.stderr_file, spec.append_files)
+        names["stop_messages"] = {cause: checks.format_from(cause, text) for cause, text in spec.stop_messages.items()}
     gang = [one.slot.node for one in assignments] if job.policy.is_gang else None
     for one in assignments:
         one.identity.update(environment.of_place(job.policy.shape, one.slot.node, gang or [one.slot.node]))
