@@ -14,7 +14,7 @@ from batchctl.core import prefetch
 from batchctl.core.decision import Pass, Recall, Stop
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.jobs import cancel_attempt, end_if_done, stop
-from batchctl.core.live import LiveJob
+from batchctl.core.live import Gang, LiveJob
 from batchctl.core.records import Attempt, Failure, FailureKind, StopReason
 from batchctl.core.reports import Adopted, AtBarrier, Ended, Placed, Probed, Pull, Report, SetUp, Started, Unstarted
 from batchctl.core.state import State
@@ -139,7 +139,8 @@ def _is_unwanted(live: LiveJob, attempt: Attempt) -> bool:
 def _with_outcome(state: State, live: LiveJob, attempt: Attempt, report: Ended) -> Attempt:
     """The attempt as the report leaves it. It is not stored yet."""
     failure = report.failure
-    if not _is_unwanted(live, attempt) and (interruption := _interruption(state, live, attempt, report)):
+    may_be_interrupted = (attempt.stop_reason or report.stopped or failure) and not _is_unwanted(live, attempt)
+    if may_be_interrupted and (interruption := _interruption(state, live, attempt, report)):
         final, failure = TaskState.FAILED, interruption
     elif report.stopped:
         final = TaskState.CANCELLED
@@ -265,8 +266,9 @@ class _Blame(IntEnum):
 
 
 def _on_barrier(state: State, live: LiveJob, report: AtBarrier) -> None:
-    if report.attempt_id.task_index not in live.results:
-        _note_position(state, live, report.attempt_id.task_index, report.step)
+    gang = live.gang = live.gang or Gang()
+    if report.attempt_id.task_index not in gang.results:
+        _note_position(state, live, gang, report.attempt_id.task_index, report.step)
 
 
 def _on_gang_task_left(state: State, live: LiveJob, report: Ended | Unstarted, now: float) -> None:
@@ -275,35 +277,36 @@ def _on_gang_task_left(state: State, live: LiveJob, report: Ended | Unstarted, n
     It is not acknowledged either. After a restart the engine reports it again, and the gang needs no record.
     """
     index = report.attempt_id.task_index
-    report = live.results.setdefault(index, report)  # Keep the task's first result, even if its node dies afterwards.
-    if len(live.results) == len(live.on_nodes):
-        _end_gang(state, live, now)
+    gang = live.gang = live.gang or Gang()
+    report = gang.results.setdefault(index, report)  # Keep the task's first result, even if its node dies afterwards.
+    if len(gang.results) == len(live.on_nodes):
+        _end_gang(state, live, gang, now)
     elif isinstance(report, Ended) and not report.failure and not report.stopped:
-        _note_position(state, live, index, math.inf)
-    elif not live.is_broken:
-        live.is_broken = True
-        for other in [attempt for n, attempt in live.on_nodes.items() if n not in live.results]:
+        _note_position(state, live, gang, index, math.inf)
+    elif not gang.is_broken:
+        gang.is_broken = True
+        for other in [attempt for n, attempt in live.on_nodes.items() if n not in gang.results]:
             state.stop_attempt(other, StopReason.GANG)
 
 
-def _note_position(state: State, live: LiveJob, index: int, step: float) -> None:
+def _note_position(state: State, live: LiveJob, gang: Gang, index: int, step: float) -> None:
     """A node that was out of reach reports its barriers again, and may have missed the order to pass the last."""
-    was_open = _open_barrier(live)
-    live.positions[index] = max(step, live.positions.get(index, step))
-    is_open = _open_barrier(live)
-    for n in live.positions if is_open != was_open else [index]:
-        if live.positions[n] == is_open and n not in live.results:
-            state.decision.orders.append(Pass(live.on_nodes[n].id, int(live.positions[n])))
+    was_open = _open_barrier(live, gang)
+    gang.positions[index] = max(step, gang.positions.get(index, step))
+    is_open = _open_barrier(live, gang)
+    for n in gang.positions if is_open != was_open else [index]:
+        if gang.positions[n] == is_open and n not in gang.results:
+            state.decision.orders.append(Pass(live.on_nodes[n].id, int(gang.positions[n])))
 
 
-def _open_barrier(live: LiveJob) -> float | None:
+def _open_barrier(live: LiveJob, gang: Gang) -> float | None:
     """The step of the last barrier that every task of the gang has reached."""
-    return min(live.positions.values()) if len(live.positions) == len(live.on_nodes) else None
+    return min(gang.positions.values()) if len(gang.positions) == len(live.on_nodes) else None
 
 
-def _end_gang(state: State, live: LiveJob, now: float) -> None:
-    results = [(live.on_nodes[index], report) for index, report in live.results.items()]
-    live.results, live.positions, live.is_broken = {}, {}, False
+def _end_gang(state: State, live: LiveJob, gang: Gang, now: float) -> None:
+    results = [(live.on_nodes[index], report) for index, report in gang.results.items()]
+    live.gang = None
     state.decision.acknowledged += [attempt.id for attempt, report in results if isinstance(report, Ended)]
     if live.job.is_stopping or all(isinstance(report, Unstarted) for _, report in results):
         for attempt, report in sorted(results, key=lambda result: getattr(result[1], "time", now)):

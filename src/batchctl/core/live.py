@@ -1,6 +1,8 @@
 """What memory holds of an unfinished job: its record, its attempts that are under way, and their slots."""
 
 import math
+from types import MappingProxyType
+from typing import Any, cast
 
 from msgspec import Struct
 
@@ -15,6 +17,9 @@ from batchctl.spec.spec import Condition, Dependency, Shape
 
 UNKNOWN_DURATION = 1.0
 _SHORT_DURATION = 0.05  # Tasks up to this long are prefetched.
+# Shared by the jobs that have no use for a collection of their own, as each would take 64 bytes or more.
+_EMPTY = cast(dict[Any, Any], MappingProxyType({}))
+_NONE_PENDING: RankedSet[int] = RankedSet()
 
 
 class LiveSlot(Struct, eq=False):
@@ -71,12 +76,19 @@ class LiveSlot(Struct, eq=False):
         return end if end > now else None
 
 
+class Gang(Struct):
+    """How far the tasks of a gang have got, by their indexes."""
+
+    results: dict[int, Ended | Unstarted] = {}  # of those that have left their nodes before the others
+    positions: dict[int, float] = {}  # the step of the barrier at which each task waits
+    is_broken: bool = False  # One task has failed, and the others are being stopped.
+
+
 class LiveJob:
     __slots__ = (
-        "lacks_os_user",
-        *("counterparts", "singleton_queue"),
-        *("awaited", "clock", "first_timeout_at", "indexes", "is_broken", "is_oversized", "job"),
-        *("mean_duration", "on_nodes", "pending", "pending_order", "positions", "results", "skipped"),
+        *("counterparts", "is_queued", "lacks_os_user", "singleton_queue"),
+        *("awaited", "clock", "first_timeout_at", "gang", "indexes", "is_oversized", "job"),
+        *("mean_duration", "on_nodes", "pending", "pending_order", "skipped"),
         *("needs", "slots", "slots_on", "times_overtaken", "is_behind", "unconfirmed"),
     )
 
@@ -86,15 +98,16 @@ class LiveJob:
         self.on_nodes: dict[int, Attempt] = {}  # by task index
         self.slots: dict[Slot, LiveSlot] = {}  # those in which it has attempts
         self.slots_on: dict[str, int] = {}  # how many of those each node has
-        self.pending: dict[int, Attempt] = {}  # assigned before, and waiting again
-        self.pending_order: RankedSet[int] = RankedSet()  # by the end of their delay
-        self.skipped: dict[int, None] = {}  # tasks past `job.next_task` that were cancelled
+        self.pending: dict[int, Attempt] = _EMPTY  # assigned before, and waiting again
+        self.pending_order = _NONE_PENDING  # by the end of their delay
+        self.skipped: dict[int, None] = _EMPTY  # tasks past `job.next_task` that were cancelled
         self.awaited: dict[int, list[Dependency]] = {}  # those that are not settled yet, by their job
         self.counterparts: dict[int, LiveJob] = {}  # the jobs whose tasks its own wait for, index by index
         self.singleton_queue: list[int] | None = None  # the ids of the live jobs with its `singleton_name`, in order
         self.is_behind = False  # It waits for the jobs of an earlier fire of its schedule.
         self.needs: tuple[LiveService, ...] = ()
-        self.unconfirmed: dict[int, None] = {}  # tasks that were on nodes at a restart, and may have ended since
+        self.unconfirmed: dict[int, None] = _EMPTY  # tasks that were on nodes at a restart, and may have ended since
+        self.is_queued = False  # It counts against its user's limit of queued jobs.
         self.clock = 0.0  # Timers up to this time (`start_after` and retry delays) have fired.
         self.mean_duration = UNKNOWN_DURATION  # of its latest attempts, in seconds
         self.is_oversized = False  # The job fitted the nodes of an earlier server, but not the present ones.
@@ -103,10 +116,11 @@ class LiveJob:
         # tasks that started after that.
         self.first_timeout_at: float | None = None
         self.times_overtaken = 0
-        # For a gang, by task index.
-        self.results: dict[int, Ended | Unstarted] = {}  # of those that have left their nodes before the others
-        self.positions: dict[int, float] = {}  # the step of the barrier at which each task waits
-        self.is_broken = False  # One task has failed, and the others are being stopped.
+        self.gang: Gang | None = None  # from the first report that one of its tasks waits for the others
+
+    @property
+    def is_broken(self) -> bool:
+        return self.gang is not None and self.gang.is_broken
 
     @property
     def prefetches(self) -> bool:
@@ -179,12 +193,28 @@ class LiveJob:
     @property
     def next_timer(self) -> float | None:
         """When its start time, a retry delay or its deadline next passes."""
+        if not (self.pending or self.job.policy.start_after):
+            return self.deadline
         waits = (time for time in (self.job.policy.start_after, self.next_retry_at) if time and time > self.clock)
         return min(filter(None, (self.deadline, *waits)), default=None)
 
     def has_ended(self, index: int) -> bool:
         """Whether no attempt of that task is under way or still to come."""
         return not (self.is_fresh(index) or index in self.on_nodes or index in self.pending)
+
+    def add_pending(self, attempt: Attempt) -> None:
+        if self.pending is _EMPTY:
+            self.pending, self.pending_order = {}, RankedSet()
+        self.pending[attempt.id.task_index] = attempt
+        self.pending_order.put(attempt.id.task_index, (attempt.not_before or 0,))
+
+    def skip(self, index: int) -> None:
+        self.skipped = self.skipped or {}
+        self.skipped[index] = None
+
+    def await_confirmation(self, index: int) -> None:
+        self.unconfirmed = self.unconfirmed or {}
+        self.unconfirmed[index] = None
 
     def wait_for(self, dependency: Dependency, other: "LiveJob") -> None:
         if dependency.condition is not Condition.SAME_INDEX:
@@ -224,7 +254,7 @@ class LiveJob:
 
     def next_attempt(self) -> Attempt | None:
         """A task that is retried or requeued goes before one that has never been assigned."""
-        if first := self.pending_order.first():
+        if self.pending and (first := self.pending_order.first()):
             if first[0][0] <= self.clock:
                 return self.pending[first[1]]
             if self.job.policy.in_order:

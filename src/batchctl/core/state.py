@@ -127,7 +127,7 @@ class State:
         self._queue = Queue(self.fair_share.share_of, self.limits)
         self._pool_queues: dict[str, Queue] = {}
         self._workers_held: Counter[str] = Counter()  # by user
-        self._queued: defaultdict[str, set[int]] = defaultdict(set)  # by user
+        self._queued: Counter[str] = Counter()  # by user
         self._prefetching: dict[int, LiveJob] = {}
         self._preemptible: RankedSet[int] = RankedSet()
         self._unschedulable: dict[int, LiveJob] = {}
@@ -143,10 +143,10 @@ class State:
             live = self.live[attempt.id.job_id]
             self._move(live, None, attempt)
             if attempt.id.task_index >= live.job.next_task:
-                live.skipped[attempt.id.task_index] = None
+                live.skip(attempt.id.task_index)
             if attempt.slot and not attempt.state.is_final:
                 live.slots[attempt.slot].is_sealed = True  # The runner of an earlier server takes no new work.
-                live.unconfirmed[attempt.id.task_index] = None
+                live.await_confirmation(attempt.id.task_index)
         for live in self.live.values():
             for dependency in [one for some in live.awaited.values() for one in some]:
                 if self.live[dependency.job_id].has_settled(dependency):
@@ -217,13 +217,13 @@ class State:
     def queued_by(self, user: str) -> int:
         """How many jobs the user has of which no task has begun."""
         self._reindex()
-        return len(self._queued.get(user, ()))
+        return self._queued[user]
 
     @property
     def users(self) -> set[str]:
         """Those who have slots or queued jobs."""
         self._reindex()
-        return {*self.ledger.users, *(user for user, jobs in self._queued.items() if jobs)}
+        return {*self.ledger.users, *+self._queued}
 
     def changes_for(self, job: Job) -> Changes | None:
         """Where the controller that has to know about this job will look, if there is one."""
@@ -284,7 +284,9 @@ class State:
 
     def admit(self, job: Job, indexes: IndexSet) -> LiveJob:
         """Makes a job live, or starts it over with other tasks and dependencies while it has no attempt."""
+        was_queued = job.id in self.live and self.live[job.id].is_queued
         live = self.live[job.id] = self._changed[job.id] = LiveJob(job, indexes)
+        live.is_queued = was_queued
         live.lacks_os_user = self._needs_os_users and job.os_user is None
         for dependency in () if job.policy.is_after_met or job.policy.unmet_dependency else job.policy.after:
             if other := self.live.get(dependency.job_id):
@@ -361,7 +363,7 @@ class State:
             if index == job.next_task:
                 job = replace(job, next_task=live.task_after(index))
             elif index > job.next_task:
-                live.skipped[index] = None
+                live.skip(index)
         self._move(live, old, attempt)
         self.decision.attempts[attempt.id] = attempt
         is_counted = attempt.state is not _ASSIGNED and attempt.state is not _PENDING
@@ -422,8 +424,7 @@ class State:
             slot.used_until = new.ended_at or slot.used_until
             self._leave_slot(live, old.id, slot)
         if new.state is _PENDING:
-            live.pending[index] = new
-            live.pending_order.put(index, (new.not_before or 0,))
+            live.add_pending(new)
         elif new.slot and new.state.is_on_node:
             if new.slot not in live.slots:
                 self._join_slot(live, new.slot)
@@ -502,10 +503,10 @@ class State:
             else:
                 queue.discard(live.job)
                 self._unschedulable.pop(job_id, None)
-            if is_live and live.job.started_at is None and not live.slots and not live.job.is_internal:
-                self._queued[live.job.user].add(job_id)
-            else:
-                self._queued[live.job.user].discard(job_id)
+            is_queued = is_live and live.job.started_at is None and not live.slots and not live.job.is_internal
+            if is_queued != live.is_queued:
+                live.is_queued = is_queued
+                self._queued[live.job.user] += 1 if is_queued else -1
             if policy.preemptible and live.slots:
                 self._preemptible.put(job_id, (policy.priority,))
             elif policy.preemptible:

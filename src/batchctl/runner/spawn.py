@@ -70,6 +70,7 @@ class Spawner:
         """Takes WORKER_FD for itself, since a child gets a descriptor only under the number that it has here."""
         os.dup2(0, WORKER_FD, inheritable=False)
         self._latest = Submitter(0, {})
+        self._found: tuple[Launch | None, str, str | None, str] = (None, "", None, "")  # see `_program`
         self.unreadable = os.open(os.devnull, os.O_WRONLY)  # a stdin whose reads fail
 
     def spawn(
@@ -86,7 +87,7 @@ class Spawner:
         _enter(launch["workdir"])
         try:
             argv = step["command"] or _argv(step, env, script_file)
-            program = _find_program(argv[0], env)
+            program = self._program(argv[0], launch, env) if step is launch["steps"][0] else _find_program(argv[0], env)
             try:
                 if channel:
                     os.dup2(channel, WORKER_FD, inheritable=False)
@@ -108,6 +109,14 @@ class Spawner:
         linux.take_terminal()
         with as_start_error(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
             os.execve(program, argv, env)
+
+    def _program(self, name: str, launch: Launch, env: dict[str, str]) -> str:
+        """Tasks that were sent together share one search for their first step. A step may install what follows it."""
+        latest, latest_name, latest_path, program = self._found
+        if not (launch is latest and name == latest_name and env.get("PATH") == latest_path):
+            program = _find_program(name, env)
+            self._found = launch, name, env.get("PATH"), program
+        return program
 
     def as_submitter(self, launch: Launch) -> Submitter:
         if self._latest.umask != launch["umask"] or self._latest.limits != launch["limits"]:

@@ -9,7 +9,8 @@ to a statement, and a column that is NULL in all of them is left out.
 
 import sqlite3
 from collections import namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any
@@ -36,6 +37,26 @@ def run(driver: sqlite3.Connection, sql: str, parameters: Sequence[object] | Map
         return driver.execute(sql, parameters).fetchall()
     except sqlite3.Error as error:
         raise DBAPIError(sql, None, error) from error
+
+
+def begin(driver: sqlite3.Connection) -> None:
+    if driver.in_transaction:  # A COMMIT that fails may leave it open, and SQLAlchemy takes it for closed.
+        run(driver, "ROLLBACK")
+    # Left to itself, Python's driver begins late, and not at all for a change of schema.
+    run(driver, "BEGIN IMMEDIATE")
+
+
+@contextmanager
+def transaction(driver: sqlite3.Connection) -> Iterator[None]:
+    """Only for statements that the driver runs. SQLAlchemy would roll it back, to begin one of its own."""
+    begin(driver)
+    try:
+        yield
+        run(driver, "COMMIT")
+    except BaseException:
+        with suppress(sqlite3.Error):
+            driver.rollback()
+        raise
 
 
 class Query:

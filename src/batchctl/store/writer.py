@@ -80,13 +80,13 @@ class Writer:
 
     def commit(self, decision: Decision) -> None:
         """Returns when the decision is on disk. Blocks."""
-        with self._connection.begin():
+        uses_sqlalchemy = decision.lists or decision.extra_rows or decision.deleted
+        with self._connection.begin() if uses_sqlalchemy else prepared.transaction(self._driver):
             for digest, chunks in decision.lists.items():
                 self._store_once(digest, chunks)
-            for writes in (_job_writes, _submission_writes, _spec_writes, _other_writes):
-                for statement, values in writes(decision):
-                    if values:
-                        self._execute(statement, values)
+            for statement, values in _writes(decision):
+                if values:
+                    self._execute(statement, values)
             for table, row in decision.extra_rows:
                 self._connection.execute(insert(metadata.tables[table]), row)
             attempt_rows = list(map(rows.attempt_row, decision.attempts.values()))
@@ -123,6 +123,21 @@ class Writer:
 
     def _execute(self, statement: UpdateBase, values: list[Values]) -> None:
         run_for_each(self._driver, statement, values)
+
+
+def _writes(decision: Decision) -> _Writes:
+    """Most commits change only jobs, so the lists of rows for the rest are not even built."""
+    yield from _job_writes(decision)
+    if decision.submissions or decision.specs:
+        yield from _submission_writes(decision)
+        yield from _spec_writes(decision)
+    yield usage.ADD, usage.rows_of(decision)
+    if decision.schedules:
+        yield from _schedule_writes(decision)
+    if decision.pools or decision.services:
+        yield from _pool_and_service_writes(decision)
+    if decision.totals or decision.drains or decision.limits or decision.recent_use:
+        yield from _scheduler_writes(decision)
 
 
 def _job_writes(decision: Decision) -> _Writes:
@@ -191,11 +206,7 @@ def _spec_writes(decision: Decision) -> _Writes:
     yield _INSERT_LIST_USE, used
 
 
-def _other_writes(decision: Decision) -> _Writes:
-    totals = decision.totals
-    if decision.schedules:
-        yield from _schedule_writes(decision)
-    yield usage.ADD, usage.rows_of(decision)
+def _pool_and_service_writes(decision: Decision) -> _Writes:
     yield _DELETE_POOL, [{"key": job_id} for job_id in decision.pools]
     yield _INSERT_POOL, [{"job_id": n, "record": rows.to_json(pool)} for n, pool in decision.pools.items() if pool]
     yield _DELETE_SERVICE, [{"key": name} for name in decision.services]
@@ -203,6 +214,10 @@ def _other_writes(decision: Decision) -> _Writes:
         _INSERT_SERVICE,
         [{"name": one.name, "record": rows.to_json(one)} for one in decision.services.values() if one],
     )
+
+
+def _scheduler_writes(decision: Decision) -> _Writes:
+    totals = decision.totals
     yield _DELETE_RESOURCE, [{"key": name} for name in totals]
     yield _INSERT_RESOURCE, [{"name": name, "total": total} for name, total in totals.items() if total is not None]
     yield _DELETE_DRAIN, [{"key": node} for node in decision.drains]

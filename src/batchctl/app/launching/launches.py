@@ -153,7 +153,6 @@ class Launches:
     def _assignment(self, submission: Submission, attempt: Attempt) -> Assignment:
         assert attempt.slot
         spec, index = submission.spec, attempt.id.task_index
-        values = task_values.of_task(spec, index, self._committed.list_entry)
         identity = environment.identity(submission, attempt.id)
         if attempt.restarts and identity:
             identity[environment.RESTARTS_VARIABLE] = str(attempt.restarts)
@@ -161,11 +160,15 @@ class Launches:
             identity[GPUS_VARIABLE] = ",".join(attempt.slot.gpus)
         if attempt.endpoints:
             identity.update(zip(map(service_variable, spec.policy.needs), attempt.endpoints.split(), strict=True))
+        log = self._logs.path_for_writing(attempt.id)
+        if not (spec.sweep or spec.inputs or spec.task_env or spec.calls):
+            return Assignment(attempt.id, attempt.slot, {}, identity, log, str(index))
+        values = task_values.of_task(spec, index, self._committed.list_entry)
         if values.input is not None:
             identity["BATCH_INPUT"] = values.input
         elif spec.calls:
             identity["BATCH_INPUT"] = self._committed.call(spec.calls, index)
-        log, output = self._logs.path_for_writing(attempt.id), task_values.output_of(spec, index, values)
+        output = task_values.output_of(spec, index, values)
         return Assignment(attempt.id, attempt.slot, values.env, identity, log, output)
 
 
