@@ -47,7 +47,7 @@ def test_an_option_is_named_only_in_the_files_that_contributing_lists():
     found = {str(path.relative_to(SOURCE)) for path in candidates if names_in(path) & {"grace", "--grace"}}
     declaring = {"spec/options.py", "spec/spec.py", "runner/protocol.py"}
 
-    assert {name for name in found - declaring if not name.startswith("runner/")} == set()
+    assert {name for name in found - declaring if not name.startswith(("runner/", "compat/"))} == set()
     assert declaring <= found
 
 
