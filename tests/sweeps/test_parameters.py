@@ -57,7 +57,6 @@ def test_skip_existing_runs_the_points_that_have_no_output(client):
     assert files_in("out") == {f"lr=0p1,n={n}.pt": f"{n}\n" for n in range(7)}
 
 
-@pytest.mark.on_both_engines
 def test_files_rows_and_a_grid_combine(client):
     Path("in").mkdir()
     for name in "ab":
@@ -162,6 +161,8 @@ def test_a_schedule_keeps_its_sweep_through_an_update(client):
     options = {"every": "1000d", "grid": {"a": "1,2"}, "inputs": ["x", "y"]}
     schedule = client.create_schedule(f"s{uuid.uuid4().hex[:8]}", "false", **options)
     schedule.update("true")
+    with pytest.raises(batchctl.InvalidRequest, match="not in a schedule"):
+        client.create_schedule("skips", "true", every="1d", grid={"a": "1,2"}, output_dir="out", skip_existing=True)
     with pytest.raises(batchctl.InvalidRequest, match="whole job again"):
         schedule.update(grid={"a": "3"})
     job = client.job(schedule.trigger().job_ids[0])

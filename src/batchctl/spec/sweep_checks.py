@@ -33,7 +33,7 @@ def counted(spec: JobSpec, lengths: Mapping[str, int], stated: int | None = None
     if spec.policy.is_gang:
         raise Invalid(field, "cannot be in a gang, whose tasks are one run. Submit a gang for each point.")
     if spec.skip_existing and sweep.names and spec.expand_at_start:
-        problem = "looks for the outputs of a sweep only when that is submitted. Leave out `expand_at_start`."
+        problem = "looks for a sweep's outputs at once, so not in a schedule or with `expand_at_start`. Leave it out."
         raise Invalid("skip_existing", problem, mentions=["expand_at_start"])
     check_size(field, sweep)
     count = _task_count(field, sweep, spec.policy, stated)
