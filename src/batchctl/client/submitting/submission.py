@@ -54,7 +54,7 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
             messages = inputs + sweeps.rows_of(spec, table)
     else:
         messages = inputs + _task_env(spec, options)
-    if skips_points and not is_deferred:
+    if skips_points and not spec.expand_at_start:
         with values.field("skip_existing"):
             skipped = sweeps.skip_existing(spec, messages, _text_of(spec))
     return Submission(request, messages, skipped)
