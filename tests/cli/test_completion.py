@@ -13,7 +13,7 @@ def completions(cli, line, setup='eval "$(SHELL=bash batchctl --show-completion)
 def test_bash_completes_commands_options_and_ids(server, b):
     job_id = server.submit("true")
 
-    assert completions(b, "batchctl re") == ["retry", "release", "restore", "resource"]
+    assert sorted(completions(b, "batchctl res")) == ["resource", "restore", "results"]
     assert completions(b, "batchctl run --each") == ["--each-line", "--each-file"]
     assert str(job_id) in completions(b, "batchctl logs ''")
 

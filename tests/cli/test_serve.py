@@ -84,7 +84,7 @@ def used_home(tmp_path_factory):
 
 @pytest.mark.parametrize(("damage", "words"), DAMAGE.values(), ids=DAMAGE)
 def test_a_database_that_cannot_be_used(used_home, cli, damage, words):
-    shutil.copytree(used_home, cli.home, ignore=shutil.ignore_patterns("*.sock", "socket"))
+    shutil.copytree(used_home, cli.home, ignore=shutil.ignore_patterns("*.sock", "socket", "transfers"))
     damage(cli.home / "batchctl.db")
     before = stored(cli)
 

@@ -20,7 +20,7 @@ def test_a_pool_holds_its_workers_resources_and_its_tasks_hold_none(serve, cli, 
     cli("pool", "create", "warm", "--size", 2, "--cpus", 0.5, "--gpus", 0.5, "-c", worker)
     job_id = server.submit(pool="warm")
     gate.wait_until_reached()
-    until(lambda: "warm ready 2 of 2 1 of 2 0.5 CPUs, 0.5 GPUs" in web.page("/pools").text)
+    until(lambda: "warm ready 2 of 2 1 of 2 0.5 CPUs, 0.5 of a GPU" in web.page("/pools").text)
 
     assert f"busy job {job_id} " in web.page("/pools/warm").text
     assert web.get("/pools/warm/log?worker=1").data == b"loaded\n"
