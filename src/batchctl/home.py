@@ -3,6 +3,7 @@
 import errno
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -44,7 +45,7 @@ class Home:
     def blobs(self) -> Path:
         return self.path / "blobs"
 
-    @property
+    @cached_property
     def scratch(self) -> Path:
         """Holds the working directory of each job that names none, under the job's id."""
         return self.path / "scratch"
@@ -54,7 +55,7 @@ class Home:
         """A link to the directory, outside the home, in which the runners and jobs of other OS users work."""
         return self.path / "users"
 
-    @property
+    @cached_property
     def jobs_home(self) -> Path:
         """Is `~` for jobs if the home directory of the server's user is this home."""
         return self.path / "jobs-home"

@@ -151,6 +151,27 @@ class Usage:
     memory: int = 0
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_READS_AT_ONCE))
     large_turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_LARGE_MESSAGES_AT_ONCE))
+    _reading: dict["RequestReader", float] = field(default_factory=dict)  # with the end of each one's turn, in order
+    _timer: asyncio.TimerHandle | None = None  # One for them all, since it costs a twentieth of a short call.
+
+    def begin_read(self, reader: "RequestReader") -> None:
+        self._reading[reader] = time.monotonic() + _LONGEST_TURN
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_LONGEST_TURN, self._end_slow_turns)
+
+    def end_read(self, reader: "RequestReader") -> None:
+        self._reading.pop(reader, None)
+        if self._timer and not self._reading:
+            self._timer.cancel()
+            self._timer = None
+
+    def _end_slow_turns(self) -> None:
+        self._timer = None
+        for reader, end in list(self._reading.items()):
+            if (left := end - time.monotonic()) > 0:
+                self._timer = asyncio.get_running_loop().call_later(left, self._end_slow_turns)
+                return
+            del self._reading[reader]
+            reader.end_turn()
 
 
 class RequestReader:
@@ -189,18 +210,22 @@ class RequestReader:
             )
 
     def close(self) -> None:
-        self._end_turn()
+        self.end_turn()
         self.hold(0)
         self._usage.calls -= 1
 
+    def end_turn(self) -> None:
+        while self._turns:
+            self._turns.pop().release()
+
     async def _next(self, request_type: type[Message], is_kept: bool) -> Message | None:
-        self._end_turn()
+        self.end_turn()
         await self._wait_for_turn(self._usage.turns)
-        timer = asyncio.get_running_loop().call_later(_LONGEST_TURN, self._end_turn)
+        self._usage.begin_read(self)
         try:
             data = await self._context.read()
         finally:
-            timer.cancel()
+            self._usage.end_read(self)
         if data is grpc.aio.EOF:
             return None
         if len(data) > (most := self._settings.max_request_size):
@@ -210,7 +235,7 @@ class RequestReader:
                 setting="max_request_size",
             )
         if len(data) <= SMALL_MESSAGE:  # A larger one keeps its turn until it has been dealt with.
-            self._end_turn()
+            self.end_turn()
         else:
             if is_kept:
                 self.hold(len(data))
@@ -224,7 +249,3 @@ class RequestReader:
         if self._takes_turns:
             await turns.acquire()
             self._turns.append(turns)
-
-    def _end_turn(self) -> None:
-        while self._turns:
-            self._turns.pop().release()

@@ -3,6 +3,7 @@
 Until it is ready, its stderr is the client's pipe. Then it is the home's log, which tells the client so.
 """
 
+import gc
 import os
 import resource
 import signal
@@ -20,6 +21,7 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     inherited_limits = _reset_inherited_limits()
 
+    gc.disable()  # While the server loads. It turns the collector on again.
     from batchctl.server.process import serve_on_demand
 
     serve_on_demand(sys.argv[1], "--no-dispatch" not in sys.argv[2:], inherited_limits)

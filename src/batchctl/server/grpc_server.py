@@ -93,6 +93,7 @@ def serve(home: Home, settings: Settings, startup: Startup) -> None:
     os.umask(0o077)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Otherwise anybody could fill the log with failed handshakes.
     raise_descriptor_limit()
+    _tune_garbage_collector()
     try:
         home_lock.check_owner(home)
         home_lock.check_no_server(home)
@@ -229,3 +230,4 @@ def _tune_garbage_collector() -> None:
     """Each commit holds thousands of short-lived records, for which Python would walk all modules again and again."""
     gc.freeze()
     gc.set_threshold(_GC_THRESHOLD)
+    gc.enable()

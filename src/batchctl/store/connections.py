@@ -28,11 +28,7 @@ def for_writing(path: Path, *, foreign_keys: bool = True) -> Engine:
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
-        driver = prepared.driver_of(connection)
-        if driver.in_transaction:  # A COMMIT that fails may leave it open, and SQLAlchemy takes it for closed.
-            prepared.run(driver, "ROLLBACK")
-        # Left to itself, Python's driver begins late, and not at all for a change of schema.
-        prepared.run(driver, "BEGIN IMMEDIATE")
+        prepared.begin(driver_of(connection))
 
     return engine
 

@@ -31,14 +31,14 @@ def user_files_of(home: Home, settings: Settings) -> UserFiles:
 
 def directory_of(job_id: int, home: Home, os_user: str | None, settings: Settings) -> str:
     """Makes the job's scratch directory. If that fails, its attempts will say that they cannot enter it."""
-    directory = home.scratch / str(job_id)
+    directory = f"{home.scratch}/{job_id}"
     with suppress(OSError, WrongState):
         if user := os_users.other(os_user):
-            directory = user_files_of(home, settings).path_of("scratch", str(job_id))
-            give(directory, user)
+            directory = str(user_files_of(home, settings).path_of("scratch", str(job_id)))
+            give(Path(directory), user)
         else:
-            directory.mkdir(parents=True, exist_ok=True)
-    return str(directory)
+            os.makedirs(directory, exist_ok=True)
+    return directory
 
 
 def with_workdir(submission: Submission, job_id: int, home: Home, account: Account, settings: Settings) -> JobSpec:
@@ -62,13 +62,13 @@ def check_paths(spec: JobSpec, home: Home, account: Account) -> None:
     """Refuses a relative path that leads into the server's home, which its user cannot foresee. Absolute ones pass."""
     if account.name != own_user().user:  # The kernel keeps that user out, and root must not follow their links.
         return
-    account = account_of_jobs(account, home)
-    start = account.resolve(spec.workdir)
     for field, given in (("workdir", spec.workdir), ("output_dir", spec.output_dir)):
         is_absolute = os.path.isabs(given) or buckets.is_url(given)
         if not given or is_absolute or (os.path.isabs(spec.workdir) and not given.startswith("~")):
             continue
-        path = Path(os.path.realpath(start if field == "workdir" else account.resolve(given, start=start)))
+        of_jobs = account_of_jobs(account, home)
+        start = of_jobs.resolve(spec.workdir)
+        path = Path(os.path.realpath(start if field == "workdir" else of_jobs.resolve(given, start=start)))
         if path.is_relative_to(home.path.resolve()) and not path.is_relative_to(home.jobs_home.resolve()):
             problem = f"{quoted(given)} would lie among the server's own files, in {home.path}."
             raise Invalid(field, f"{problem} Give an absolute path outside it.")

@@ -1,5 +1,6 @@
 """`serve`, `stop`, `address` and `web`. `serve` runs the server in this process."""
 
+import gc
 import ipaddress
 import os
 import signal
@@ -131,6 +132,7 @@ def serve(
     flags = parsing.pairs("--set", others) | {name: str(value) for name, value in named.items() if value is not None}
     totals = {name: parsing.count(total) for name, total in parsing.pairs("--resource", resources).items()}
 
+    gc.disable()  # While the server loads. It turns the collector on again.
     from batchctl.server.process import serve_in_foreground
 
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)

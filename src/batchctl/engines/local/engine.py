@@ -441,6 +441,8 @@ class LocalEngine:
 
     def _remove_idle_runners(self) -> None:
         """A journal shows what never started, so it stays until a newer one exists and its results are stored."""
+        if len(self._own) == 1 and not self._retired:
+            return
         if self._unexamined or None in self._tracked_counts or not (connected := self._connected()):
             return
         first, *further = connected
