@@ -368,7 +368,7 @@ class State:
         self.decision.attempts[attempt.id] = attempt
         is_counted = attempt.state is not _ASSIGNED and attempt.state is not _PENDING
         live.job = self.decision.jobs[job_id] = _counted(job, old, attempt) if is_counted else job
-        if is_counted and (by_task := self._task_dependents.get(job_id)):
+        if is_counted and self._task_dependents and (by_task := self._task_dependents.get(job_id)):
             waiting = (*by_task.get(index, ()), *by_task.get(None, ()))
             self.changed_dependencies += [(dependent, live.job, attempt) for dependent in waiting]
 
@@ -415,6 +415,9 @@ class State:
         index = new.id.task_index
         if live.needs:
             note_attempt(live.needs, new)
+        if old and new.state is _RUNNING and new.slot is old.slot:
+            live.on_nodes[index] = new
+            return
         if old and old.state is _PENDING:
             del live.pending[index]
             live.pending_order.discard(index)

@@ -159,7 +159,7 @@ class CommitLoop:
         if self._fault or self._is_stale:
             return
         try:
-            if report.attempt_id in self._failed_reports:
+            if self._failed_reports and report.attempt_id in self._failed_reports:
                 self._end_attempt(report)
             else:
                 on_report(self.state, report, time.time())
@@ -224,9 +224,11 @@ class CommitLoop:
                 self._is_due.clear()
                 inputs, self._inputs = self._inputs, []
                 await self._commit(decision)
-                _answer(inputs, None)
-                # Commit first: a crash after the spawn would otherwise run the task twice.
-                self._act(decision)
+                try:
+                    # Commit first: a crash after the spawn would otherwise run the task twice.
+                    self._act(decision)
+                finally:
+                    _answer(inputs, None)  # Last, so that tasks start while the replies are made.
             except Exception as error:
                 self._fail(error)
                 _answer(inputs + self._inputs, _unavailable(error))

@@ -20,6 +20,10 @@ def end_of(job_id: int) -> Hashable:
     return "end", job_id
 
 
+def _is_task(topic: Hashable) -> bool:
+    return isinstance(topic, tuple) and isinstance(topic[0], int)
+
+
 class Watch:
     """Remembers a change that comes while its owner is busy, so none is missed between a read and a wait."""
 
@@ -73,7 +77,9 @@ class Watchers:
     def after_commit(self, decision: Decision) -> None:
         if self._watches:
             self.wake([ANY_JOB, *decision.jobs, *decision.deleted])
-            self.wake(attempt_id[:2] for attempt_id in decision.attempts)
+            # A commit can have thousands of attempts, while its one watcher waits for the end of their job.
+            if len(self._watches) > len(decision.attempts) or any(map(_is_task, self._watches)):
+                self.wake(attempt_id[:2] for attempt_id in decision.attempts)
             self.wake(end_of(job.id) for job in decision.jobs.values() if job.state.is_final)
             self.wake(map(end_of, decision.deleted))
 
