@@ -97,3 +97,19 @@ def test_files_are_written_with_the_rights_and_the_umask_of_the_submitter(team, 
     assert made.split() == ["ann", "750", "ann", "640"]
     assert "Permission denied" in refused
     assert secret.read_text() == "kept"
+
+
+def test_a_stop_message_ends_the_file_of_a_task_that_is_stopped_for_its_cause(client, tmp_path):
+    messages = {"timeout": "late ${BATCH_TASK_INDEX:02d} at $BATCH_STOP_TIME", "stop": "cancelled"}
+    options = {"workdir": tmp_path, "stdout_file": "$BATCH_TASK_INDEX", "stop_messages": messages}
+    jobs = [
+        client.submit(run="sleep 100", timeout=0.05, **options),
+        client.submit(run="exit 1", array="1-1", **options),
+    ]
+    for job in jobs:
+        job.wait()
+
+    assert (tmp_path / "0").read_text().startswith("late 00 at 20")
+    assert (tmp_path / "1").read_text() == ""
+    with pytest.raises(InvalidRequest, match="memory_limit"):
+        client.submit(run="true", stop_messages={"oom": "x"})

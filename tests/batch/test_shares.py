@@ -93,6 +93,8 @@ def test_shares_have_their_own_gpus_and_outlast_the_server(serve, new_gate):
 
         assert [(one.read().stdout, one.wait().exit_code) for one in processes] == [(b"0 0\n", 3), (b"1 0\n", 3)]
         assert len(part.pids) == 2
+        one_after_another = [job.exec(["printenv", "CUDA_VISIBLE_DEVICES"], gpus=1).read().stdout for _ in range(2)]
+        assert sorted(one_after_another) == [b"0\n", b"1\n"]
         whole.open()
         job.wait(check=True)
 

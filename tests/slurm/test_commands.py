@@ -2,14 +2,16 @@
 
 import os
 import pty
+import re
 import signal
+import socket
 import subprocess
 import time
 
 import pytest
 import yaml
 
-from batchctl.compat.slurm import job_file, programs, translation, values
+from batchctl.compat.slurm import job_file, jobs, programs, translation, values
 from batchctl.compat.slurm.options import SBATCH
 from batchctl.compat.slurm.values import JobId
 from batchctl.errors import UserError
@@ -128,6 +130,46 @@ sleep 100 & wait; wait
     log = (shared_slurm.directory / ".command.log").read_text()
     assert (log.startswith("warned\n"), log.endswith("nf-task_(1) R\n")) == (True, True), log
     assert f"`batchctl retry {job_id}`" in shared_slurm(f"scontrol requeue {job_id}", code=1).stderr
+
+
+def test_the_environment_goes_unasked_only_to_our_own_server(shared_slurm):
+    server = shared_slurm.server
+    token, line = server.new_token("slurm-user"), "sbatch -QW -o out --wrap 'echo [$MINE] $(command -v srun)'"
+    start = f"export MINE=1 BATCHCTL_SERVER={server.address}"
+    srun = shared_slurm.directory / "bin/srun"
+
+    own = shared_slurm(f"{start}; {line}; cat out")
+    other = shared_slurm(f"{start} BATCHCTL_TOKEN={token}; {line}; cat out; SBATCH_EXPORT=ALL {line}; cat out")
+
+    assert (own.stdout, own.stderr) == (f"[1] {srun}\n", "")
+    assert other.stdout == f"[] {srun}\n[1] {srun}\n"
+    assert other.stderr.count("--export=ALL") == 1
+
+
+def test_a_process_that_only_listens_is_not_taken_for_our_server():
+    with socket.create_server(("127.0.0.1", 0)) as tunnel:
+        assert not jobs._is_our_server(os.getpid(), tunnel.getsockname()[1], "server.lock")
+
+
+def test_a_login_shell_finds_our_commands_and_a_cancel_ends_the_output(shared_slurm):
+    script = "#!/bin/bash -l\n#SBATCH -o out\n\necho $LINENO $(type -p srun) >up\nexec sleep 100\n"
+    (shared_slurm.directory / "job").write_text(script)
+
+    job_id, *seen = shared_slurm("mkfifo up; sbatch --parsable job; cat up").stdout.split()
+    shared_slurm(f"scancel {job_id}")
+    shared_slurm.server.wait(int(job_id))
+
+    assert seen == ["4", str(shared_slurm.directory / "bin/srun")]
+    last_line = (shared_slurm.directory / "out").read_text().splitlines()[-1]
+    assert re.fullmatch(rf"slurmstepd: error: \*\*\* JOB {job_id} ON \S+ CANCELLED AT [-\dT:]+ \*\*\*", last_line)
+
+
+def test_an_unknown_dependency_is_met_and_a_cancelled_element_has_its_own_row(shared_slurm):
+    line = "A=$(sbatch --parsable -H -a 1-3 --wrap true); scancel ${A}_2; sacct -nXPj $A -o jobid,state; scancel $A"
+    result = shared_slurm(f"{line}; sbatch -QW -d afterany:$A,afterok:999999 --wrap true")
+
+    assert re.findall(r"_(\S+\|\w+)", result.stdout) == ["[1,3]|PENDING", "2|CANCELLED"]
+    assert "no job 999999" in result.stderr
 
 
 def test_native_jobs_are_listed_with_their_causes(shared_slurm):

@@ -75,7 +75,8 @@ class _Shares:
     """What the groups of programs hold. A group keeps its share until its last program has exited."""
 
     def __init__(self, gpus: list[str]) -> None:
-        self._free_gpus = gpus
+        self._gpus = gpus
+        self._free_gpus = list(gpus)
         self._held: dict[str, tuple[int, list[str]]] = {}  # thousandths of a CPU, and GPUs
         self._members: Counter[str] = Counter()
 
@@ -86,7 +87,8 @@ class _Shares:
             free_cpu_milli = share["task_cpu_milli"] - sum(milli for milli, _ in self._held.values())
             if share["cpu_milli"] > free_cpu_milli or count > len(self._free_gpus):
                 return None
-            self._held[group], self._free_gpus = (share["cpu_milli"], self._free_gpus[:count]), self._free_gpus[count:]
+            self._held[group] = share["cpu_milli"], sorted(self._free_gpus[:count], key=self._gpus.index)
+            del self._free_gpus[:count]
         self._members[group] += 1
         return self._held[group][1]
 
@@ -95,7 +97,8 @@ class _Shares:
         self._members -= Counter([group := share["group"]])
         if group in self._members:
             return False
-        self._free_gpus = sorted(self._free_gpus + self._held.pop(group)[1])
+        # They go last, so that ranks get different GPUs even if one exits before the next has started.
+        self._free_gpus += self._held.pop(group)[1]
         return True
 
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from batchctl.v1.node_service_pb2 import Node
 
 MIN_JOB_AGE = 300  # how long squeue and scontrol list a job that has ended
+MAX_ARRAY_SIZE = 1001  # Slurm's. Larger arrays work too, and clients only split theirs by it.
 _PAGE = 1000
 _LISTENING = "0A"  # a state in /proc/net/tcp
 _LARGEST_ID = 2**63 - 1
@@ -41,6 +42,7 @@ _UNFINISHED = (
     job_pb2.JOB_STATE_RUNNING,
     job_pb2.JOB_STATE_CANCELLING,
 )
+_CANCELLED = (job_pb2.JOB_STATE_CANCELLING, job_pb2.JOB_STATE_CANCELLED)
 _ON_A_NODE = (job_pb2.TASK_STATE_ASSIGNED, job_pb2.TASK_STATE_RUNNING)
 
 
@@ -196,7 +198,9 @@ class Job:
                 rest.setdefault(task.state, []).append(task.task_index)
         for state, all_of_them in rest.items():
             indexes = [index for index in all_of_them if index in only] if only else all_of_them
-            if unfolds:
+            # Slurm keeps elements in one row if they wait, or if they were cancelled with their whole array.
+            has_ended_alone = state in ENDED and (len(indexes) == 1 or self.native.state not in _CANCELLED)
+            if unfolds or (has_ended_alone and len(indexes) <= MAX_ARRAY_SIZE):
                 found += (Entry(self, job_pb2.Task(task_index=index, state=state)) for index in indexes)
             elif indexes:
                 found.append(Entry(self, job_pb2.Task(task_index=indexes[0], state=state), indexes))

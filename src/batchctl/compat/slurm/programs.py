@@ -16,6 +16,12 @@ PROGRAMS = {
     **dict.fromkeys(("sacctmgr", "sshare"), "sacct"),
 }
 _IMPORT = f"from {__name__} import main\n"
+_PROGRAM = """\
+try:
+    {import_line}except ImportError:
+    raise SystemExit("{name}: error: batchctl is not installed on this node. Install it at the same path on each.")
+main("{name}")
+"""
 _LONGEST_SHEBANG = 255
 
 
@@ -33,7 +39,7 @@ def install(directory: str) -> list[str]:
     os.makedirs(directory, exist_ok=True)
     for path in paths:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o777), "wb") as file:
-            file.write(os.fsencode(f"{shebang}{_IMPORT}\nmain({os.path.basename(path)!r})\n"))
+            file.write(os.fsencode(shebang + _PROGRAM.format(import_line=_IMPORT, name=os.path.basename(path))))
     return paths
 
 
@@ -53,9 +59,8 @@ def main(name: str) -> None:
     if name != "srun":  # The others are over in a moment, and collecting would take a tenth of it.
         gc.disable()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(
-        signal.SIGINT, signal.SIG_DFL if signal.getsignal(signal.SIGINT) != signal.SIG_IGN else signal.SIG_IGN
-    )
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     for stream in ("stdout", "stderr"):
         if isinstance(opened := getattr(sys, stream), io.TextIOWrapper):
             opened.reconfigure(errors="surrogateescape")

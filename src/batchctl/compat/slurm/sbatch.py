@@ -69,9 +69,7 @@ def spec_for(server: Server, options: Options, name: str, program: str) -> JobSp
 def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int | None:
     """Returns the job's id, or None for `--test-only`."""
     spec.notify.extend(_notifiers(server, options, program))
-    for dependency in spec.after:
-        if (given := JobId(dependency.job_id)).as_element() and (job := server.find(given)) and job.wanted.indexes:
-            dependency.job_id, dependency.task_index = job.id, job.wanted.indexes.start
+    _resolve_dependencies(server, spec, program)
     if "test-only" in options:
         print(f"{program}: {_forecast(server, spec, options)}", file=sys.stderr)
         return None
@@ -94,6 +92,23 @@ def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int
     for warning in reply.warnings:
         warn(program, warning)
     return reply.job.job_id
+
+
+def _resolve_dependencies(server: Server, spec: JobSpec, program: str) -> None:
+    """Finds the element that an id stands for. As in Slurm, a job that is unknown counts as one that is long done."""
+    find = cache(server.find)
+    known = []
+    for dependency in spec.after:
+        if not (job := find(JobId(dependency.job_id))):
+            warn(program, f"there is no job {dependency.job_id}, so the dependency on it counts as met")
+            continue
+        if job.wanted.indexes:
+            dependency.job_id, dependency.task_index = job.id, job.wanted.indexes.start
+        known.append(dependency)
+    if len(known) < len(spec.after):
+        del spec.after[:]
+        spec.after.extend([] if spec.after_any else known)
+        spec.after_any, spec.wait_if_unmet = False, spec.wait_if_unmet and bool(spec.after)
 
 
 def may_send_environment(server: Server, options: Options) -> bool:

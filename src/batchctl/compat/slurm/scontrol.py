@@ -10,7 +10,7 @@ from functools import partial
 from batchctl.client.errors import Denied
 from batchctl.compat.slurm import sinfo, translation, values
 from batchctl.compat.slurm.entries import ACTIVE, Entry, printable
-from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
+from batchctl.compat.slurm.jobs import MAX_ARRAY_SIZE, MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Syntax
 from batchctl.compat.slurm.squeue import UNKNOWN_JOB
 from batchctl.compat.slurm.values import JobId, SlurmError, bare, show_duration, show_hosts, show_time
@@ -29,7 +29,7 @@ _CONFIG = {
     "ClusterName": values.CLUSTER,
     "JobRequeue": 1,
     "KillWait": f"{translation.KILL_WAIT} sec",
-    "MaxArraySize": 1001,  # Larger arrays work too. Clients only split theirs by it.
+    "MaxArraySize": MAX_ARRAY_SIZE,
     "MinJobAge": f"{MIN_JOB_AGE} sec",
     "MpiDefault": "none",
     "SelectType": "select/cons_tres",

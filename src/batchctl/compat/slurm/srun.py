@@ -28,6 +28,7 @@ _FROM_VARIABLES = """account exact kill-on-bad-exit:KILL_BAD_EXIT label:LABELIO 
 # The job ends as the step did, by the line that it is sent. It fails if `srun` goes away without sending one.
 _HOLDER = ("/bin/sh", "-c", 'read -r ending; eval "$ending"', "srun")
 _QUIET_WAIT = 1.0
+_OF_THE_JOB = ("chdir", "exclusive", "immediate", "time")  # They mean something else for a step.
 
 
 def srun(words: Sequence[str]) -> int:
@@ -93,7 +94,7 @@ def _run_job(server: Server, options: Options, command: Sequence[str]) -> int:
             ended = stdio.in_background(lambda: drive(holder.wait()))
             entry = _running(server, str(job_id))
             ranks_in_job = {"ntasks": entry.job.label("ntasks", "1"), "nodes": str(entry.job.node_count)}
-            of_step = {name: value for name, value in options.items() if name not in ("time", "immediate", "chdir")}
+            of_step = {name: value for name, value in options.items() if name not in _OF_THE_JOB}
             ending = _run_step(server, entry, of_step | ranks_in_job, command, {})
     except BaseException:
         with suppress(BatchctlError):
