@@ -56,6 +56,7 @@ MOUNTS = 100_000  # a job's volumes, times the volumes and options of all its co
 SECRET_REFS = 256
 REQUIREMENTS = 16
 DEPENDENCIES = 10_000
+ENDED_COUNTERPARTS = 100_000  # tasks that have ended when a job starts to wait for them by index
 NAMED_RESOURCES = 16
 NAME_LENGTH = 64  # of a resource, a pool or a token
 
