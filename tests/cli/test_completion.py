@@ -14,7 +14,7 @@ def test_bash_completes_commands_options_and_ids(server, b):
     job_id = server.submit("true")
 
     assert sorted(completions(b, "batchctl res")) == ["resource", "restore", "results"]
-    assert completions(b, "batchctl run --each") == ["--each-line", "--each-file"]
+    assert completions(b, "batchctl run --each") == ["--each-line", "--each-file", "--each-row"]
     assert str(job_id) in completions(b, "batchctl logs ''")
 
 

@@ -49,7 +49,7 @@ def _parameters(name, function):
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
     for position, parameter in enumerate(parameters, start=1):
         hint = hints.get(parameter.name, typing.Any)
-        if parameter.kind is parameter.VAR_KEYWORD:
+        if typing.get_origin(hint) is typing.Unpack:
             [options] = typing.get_args(hint)
             for key, kind in _hints(options).items():
                 surface[f"{name}({key})"] = ["by name", *_takes(kind), *[REQUIRED] * (key in options.__required_keys__)]

@@ -16,7 +16,7 @@ from batchctl.core.transitions import TaskState
 from batchctl.engines.engine import Engine
 from batchctl.engines.local.sampling import Sample
 
-# NVML's utilisation covers up to this long. Too high, and a GPU is granted on older news of who uses it.
+# NVML's utilisation covers up to this long. Too high, and a GPU is granted although somebody has begun to use it.
 _GPU_PERIOD = 1.0
 _CPU_INTERVAL = 0.5  # Linux counts CPU time in hundredths of a second.
 
@@ -65,7 +65,9 @@ class Sampling:
     async def watch_gpus(self) -> float | None:
         """Returns the time of its next run."""
         self._engine.watch_gpus(self._commits.has_gpu_jobs)
-        if not self._commits.has_gpu_jobs:
+        cluster = self._engine.cluster
+        has_no_driver = cluster.is_fixed and not any(node.gpus for node in cluster.nodes.values())
+        if has_no_driver or not self._commits.has_gpu_jobs:
             self._histories = {}
             return None
         histories, changed, now = {}, {}, time.time()
