@@ -13,10 +13,7 @@ from benchmarks.isolation import ROOT
 PROGRAM = ROOT / ".tools/seaweedfs/bin/weed"
 BUCKET = "benchmark"
 _KEY, _SECRET, _ENDPOINT = "benchmark", "not-a-secret", "http://127.0.0.1:8333"
-_OPTIONS = (
-    *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-admin.ui=false", "-webdav=false"),
-    *("-master.raftHashicorp", "-master.electionTimeout=100ms", "-master.heartbeatInterval=30ms"),
-)
+_OPTIONS = ("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-admin.ui=false", "-webdav=false")
 
 
 @contextmanager

@@ -129,6 +129,15 @@ def test_a_pipeline_reads_what_its_earlier_jobs_have_published(server, tmp_path)
     assert server.cli("run", "-f", "jobs.yaml", cwd=tmp_path).stdout == "new\n"
 
 
+def test_a_job_fails_if_what_earlier_jobs_have_published_cannot_travel(server, tmp_path):
+    first = server.submit("true", hold=True)
+    second = server.submit("true", workdir=str(tmp_path), after=[{"job_id": first}], **ON_FAR)
+    with open(tmp_path / "large", "wb") as file:
+        file.truncate(65 * 1024**2)
+    server.release(first)
+    assert "max_snapshot_size" in server.wait(second).failure.message
+
+
 def test_a_pools_tasks_get_their_inputs_and_give_their_outputs(client, tmp_path):
     (tmp_path / "word").write_text("word")
     loop = "for task in batchctl.worker.tasks(): open(task.output, 'w').write(open(task.input).read().upper())"

@@ -21,16 +21,12 @@ _USERS = {"identities": [{"name": KEY, "credentials": [{"accessKey": KEY, "secre
 _START = f"""
 exec 9<"$1" && "$2" link set lo up && mount -t tmpfs none /tmp && cd /tmp && echo '{json.dumps(_USERS)}' > users.json &&
 exec /proc/self/fd/9 mini -dir=/tmp -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -admin.ui=false \
-    -webdav=false -master.raftHashicorp -master.electionTimeout=100ms -master.heartbeatInterval=30ms \
-    -s3.port.iceberg=0 -s3.config=users.json -s3.localSocket=/tmp/s3.sock
+    -webdav=false -s3.port.iceberg=0 -s3.config=users.json -s3.localSocket=/tmp/s3.sock
 """
 
 
 class SeaweedFs:
-    """Runs in a network that has nothing but loopback. Its Unix socket is the only way in.
-
-    The first upload takes about ten seconds, which it gives its volume server to join.
-    """
+    """Runs in a network that has nothing but loopback. Its Unix socket is the only way in."""
 
     def __init__(self):
         if not _PROGRAM.exists():

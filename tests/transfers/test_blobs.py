@@ -90,6 +90,19 @@ def test_a_blob_is_put_read_and_deleted(server, new_user):
         assert (user.missing(blobs=[digest]), user.usage, is_stored(server.home, content)) == ({digest: 0}, 0, False)
 
 
+def test_several_blobs_are_read_together_from_any_offset(new_user):
+    user, stranger, contents = new_user(), new_user(), [os.urandom(size) for size in (5, 0, MIB, 7)]
+    for content in contents:
+        user.write(content)
+    stranger.write(contents[0])
+    first, *others = map(sha, contents)
+
+    for offset in (0, 5, MIB + 6, MIB + 12):
+        assert user.read(first, followed_by=others, offset=offset) == b"".join(contents)[offset:]
+    with refused("NOT_FOUND"):
+        stranger.read(first, followed_by=others)
+
+
 def test_knowing_a_hash_gives_nothing_of_another_users(server, new_user, code):
     ann, bob, secret = new_user(), new_user(), os.urandom(10)
     (code / "secret").write_bytes(secret)

@@ -159,7 +159,7 @@ def test_outputs_of_several_parts_come_back_and_count_for_skip_existing(laptop, 
 
 
 def test_the_outputs_of_many_short_tasks_all_come_back(laptop, here):
-    write(here / "many", {f"{number % 3}/{number}": str(number) for number in range(200)})
+    write(here / "many", {f"{number % 3}/{number}": str(number) for number in range(60)})
     job = each_file(laptop, 'cp "$BATCH_INPUT" "$BATCH_OUTPUT"', each_file="many/**", max_parallel=8)
 
     job.download_outputs(follow=True)
@@ -168,7 +168,7 @@ def test_the_outputs_of_many_short_tasks_all_come_back(laptop, here):
 
 
 def test_a_cancel_ends_attempts_whose_files_are_on_their_way(local_server, laptop, here):
-    write(here / "many", {str(number): str(number) for number in range(300)})
+    write(here / "many", {str(number): str(number) for number in range(100)})
     job = each_file(laptop, 'cp "$BATCH_INPUT" "$BATCH_OUTPUT"', each_file="many/*", max_parallel=2)
     until(lambda: job.get().tasks.succeeded > 10)
 

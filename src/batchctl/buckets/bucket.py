@@ -21,7 +21,7 @@ from batchctl.errors import quoted
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
-NEEDS_THE_EXTRA = "object storage needs the extra `s3`. Run: pip install 'batchctl[s3]'"
+NEEDS_THE_EXTRA = "object storage needs the extra `s3`. Run `pip install '.[s3]'` in batchctl's source"
 REQUESTS_AT_ONCE = 16  # where one caller has many to make
 # A transfer holds a few pieces in memory, whatever the size of its object.
 _PIECE_SIZE = 8 * 1024**2
