@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import closing
 
 import pytest
 import yaml
@@ -16,8 +17,9 @@ from batchctl.compat.slurm.options import SBATCH
 from batchctl.compat.slurm.values import JobId
 from batchctl.errors import UserError
 from batchctl.spec.indexes import IndexSet
-from batchctl.v1.notifier_service_pb2 import CreateNotifierRequest
+from batchctl.v1.notifier_service_pb2 import CreateNotifierRequest, DeleteNotifierRequest
 from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
+from harness.receiver import Receiver
 
 pytestmark = pytest.mark.slow
 
@@ -183,17 +185,18 @@ def test_native_jobs_are_listed_with_their_causes(shared_slurm):
     assert answer == "a?b|TIMEOUT|0:0\nlarge|OUT_OF_MEMORY|0:125\n"
 
 
-def test_mail_type_uses_the_notifier_of_the_address_or_warns(shared_slurm):
-    line = "sbatch --parsable --hold --mail-type=END --mail-user=ann@example.org --wrap true"
-    unheard = shared_slurm(line)
-    request = CreateNotifierRequest(name="ann@example.org", url="http://127.0.0.1:9/")
-    NotifierServiceStub(shared_slurm.server.channel).CreateNotifier(request)
-    heard = shared_slurm(line)
-    notified = shared_slurm.server.job(int(heard.stdout)).spec.notify
-    shared_slurm(f"batchctl notifier rm ann@example.org; scancel {int(unheard.stdout)} {int(heard.stdout)}")
+def test_mail_type_chooses_what_the_notifier_of_the_address_reports_or_warns(shared_slurm):
+    line = "sbatch -QW --mail-user=ann@example.org --mail-type"
+    unheard = shared_slurm(f"{line} END --wrap true")
+    notifiers = NotifierServiceStub(shared_slurm.server.channel)
+    with closing(Receiver()) as receiver:
+        notifiers.CreateNotifier(CreateNotifierRequest(name="ann@example.org", url=receiver.url))
+        heard = shared_slurm(f"{line} FAIL --wrap true; {line} BEGIN --wrap true; {line} FAIL --wrap false", code=1)
+        receiver.wait_for(2)
+        notifiers.DeleteNotifier(DeleteNotifierRequest(name="ann@example.org"))
 
     assert "batchctl notifier create ann@example.org" in unheard.stderr
-    assert (notified, heard.stderr) == (["ann@example.org"], "")
+    assert (sorted(post.json["type"] for post in receiver.posts), heard.stderr) == (["job.failed", "job.started"], "")
 
 
 def test_srun_gives_a_terminal_and_its_job_ends_when_it_is_killed(shared_slurm):

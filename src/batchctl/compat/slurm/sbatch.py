@@ -34,8 +34,8 @@ _REFUSALS = {
     "resources": "Requested node configuration is not available",
     "task_": "Invalid job array specification",
 }
-_ENDS = ("SUCCEEDED", "FAILED", "CANCELLED")
-_NOTICES = {"BEGIN": ("STARTED",), "END": _ENDS, "FAIL": ("FAILED",), "ALL": ("STARTED", *_ENDS), "NONE": ()}
+_ENDS = ("succeeded", "failed", "cancelled")
+_NOTICES = {"BEGIN": ("started",), "END": _ENDS, "FAIL": ("failed",), "ALL": ("started", *_ENDS), "NONE": ()}
 _OTHER_MAIL = ("REQUEUE", "INVALID_DEPEND", "STAGE_OUT", "ARRAY_TASKS", "TIME_LIMIT")
 
 
@@ -68,7 +68,7 @@ def spec_for(server: Server, options: Options, name: str, program: str) -> JobSp
 
 def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int | None:
     """Returns the job's id, or None for `--test-only`."""
-    spec.notify.extend(_notifiers(server, options, program))
+    _set_notifier(server, spec, options, program)
     _resolve_dependencies(server, spec, program)
     if "test-only" in options:
         print(f"{program}: {_forecast(server, spec, options)}", file=sys.stderr)
@@ -178,28 +178,27 @@ def _inheritance(options: Options) -> Inheritance:
     return inherited
 
 
-def _notifiers(server: Server, options: Options, program: str) -> list[str]:
-    """The one named as `--mail-user`, or else as the user, or else `mail`."""
+def _set_notifier(server: Server, spec: JobSpec, options: Options, program: str) -> None:
+    """The one named as `--mail-user`, or else as the user, or else `mail`, or else the user's own for e-mail."""
     types = values.split_list(options.get("mail-type", "").upper())
     if not all(one in _NOTICES or one.startswith(_OTHER_MAIL) for one in types):
         raise values.invalid("mail-type")
-    if not set(types) - {"NONE"}:
-        return []
-    from batchctl.v1.notifier_service_pb2 import ListNotifiersRequest, NoticeType
+    if unsupported := [one for one in types if one not in _NOTICES]:
+        warn(program, f"--mail-type={','.join(unsupported)} sends nothing. batchctl has BEGIN, END, FAIL and ALL.")
+    if not (events := sorted({event for one in types for event in _NOTICES.get(one, ())})):
+        return
+    from batchctl.v1.notifier_service_pb2 import ListNotifiersRequest
 
     known = server.call(lambda stubs: stubs.notifiers.ListNotifiers, ListNotifiersRequest()).notifiers
     names = [*filter(None, [options.get("mail-user")]), server.user, "mail"]
     usable = [one for name in names for one in known if one.name == name]
     usable += (one for one in known if one.user == server.user and one.target.startswith("mailto"))
-    if not usable:
+    if usable:
+        spec.notify.append(usable[0].name)
+        spec.notify_on.extend(events)
+    else:
         fix = f"Make one with `batchctl notifier create {names[0]} URL`."
         warn(program, f"--mail-type sends nothing, as the server has no notifier for it. {fix}")
-        return []
-    reported = {NoticeType.Name(one).removeprefix("NOTICE_TYPE_") for one in usable[0].on}
-    if reported and (missed := [one for one in types if not reported.issuperset(_NOTICES.get(one, [one]))]):
-        what = ", ".join(sorted(reported)).lower()
-        warn(program, f"--mail-type={','.join(missed)}: the notifier {usable[0].name} reports only {what}.")
-    return [usable[0].name]
 
 
 def _outcome(server: Server, job_id: int) -> int:
