@@ -373,6 +373,16 @@ class JobOptions(_JobOrService, Needs, total=False):
             section=Section.OUTPUT,
         ),
     ]
+    notify_on: Annotated[
+        str | Sequence[str] | None,
+        Field(
+            Kind.TEXTS,
+            "Report only this: started, succeeded, failed or cancelled.",
+            "EVENT",
+            most=4,
+            section=Section.OUTPUT,
+        ),
+    ]
     stop_messages: Annotated[
         Mapping[str, Text] | None,
         Field(

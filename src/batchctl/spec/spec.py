@@ -258,6 +258,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     needs: tuple[str, ...] = ()  # the names of services
     membership: Membership | None = None
     notify: tuple[str, ...] = ()  # the names of notifiers
+    notify_on: tuple[str, ...] = ()  # what they report of this job, if not what each was created for
     schedule: str = ""  # that made it
     takes_turns: bool = False  # It waits until the jobs of that schedule's earlier fires have ended.
     has_follow_up: bool = False  # Its spec has `on_failure` or `on_success`.

@@ -109,6 +109,8 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     """Checks fields against each other. Each has passed its own check in `spec.wire`, and so has the inheritance."""
     _check_artifacts(spec.artifacts)
     _check_patterns(spec)
+    if unknown := set(spec.policy.notify_on) - {"started", "succeeded", "failed", "cancelled"}:
+        raise Invalid("notify_on", f"{quoted(min(unknown))} is no event. Give started, succeeded, failed or cancelled.")
     _check_warning(spec)
     _check_mount_count(spec)
     has_lists = (spec.inputs or spec.task_env) and not spec.sweep
@@ -372,6 +374,8 @@ def warnings_of(spec: JobSpec) -> Iterator[Invalid]:
         yield Invalid("append_files", "has no effect, as there is no stdout_file or stderr_file")
     if spec.stop_messages and not (spec.stdout_file or spec.stderr_file):
         yield Invalid("stop_messages", "has no effect, as there is no stdout_file or stderr_file")
+    if spec.policy.notify_on and not spec.policy.notify:
+        yield Invalid("notify_on", "has no effect, as the job names no notifier")
     if spec.warning_signal and not spec.timeout:
         yield Invalid("warning_signal", "has no effect unless the server imposes a timeout, as the job has none")
     if spec.soft_memory and not spec.policy.shape.memory:

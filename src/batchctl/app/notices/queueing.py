@@ -59,7 +59,7 @@ def _of_jobs_and_pipelines(
                 pipelines[place.pipeline_id] = place.notify
                 names.difference_update(place.notify)
         # A job that was not needed is FAILED only because it never ran.
-        if not job.is_unneeded and (wanted := _wanting(notifiers, names, job, kind)):
+        if not job.is_unneeded and (wanted := _wanting(_as_asked_by(job, notifiers, names), names, job, kind)):
             notice = _of_job(job, kind, event.time, decision, reader)
             yield from ((one, notice) for one in wanted)
     for pipeline_id, named in pipelines.items():
@@ -71,6 +71,16 @@ def _of_jobs_and_pipelines(
 
 def _for_all_jobs(notifiers: dict[str, Notifier]) -> list[str]:
     return [name for name, notifier in notifiers.items() if notifier.all_jobs]
+
+
+def _as_asked_by(job: Job, notifiers: dict[str, Notifier], names: set[str]) -> dict[str, Notifier]:
+    """The job's `notify_on` replaces the `on` of those that it names. It cannot silence one that is for all jobs."""
+    if not (asked := tuple(map(NoticeType, job.policy.notify_on))):
+        return notifiers
+    found = {name: notifiers[name] for name in names & notifiers.keys()}
+    for name in found.keys() & job.policy.notify:
+        found[name] = replace(one := found[name], on=(*asked, *one.on) if one.all_jobs else asked)
+    return found
 
 
 def _wanting(notifiers: dict[str, Notifier], names: Iterable[str], owned: Owned, kind: NoticeType) -> list[Notifier]:
