@@ -206,7 +206,7 @@ def _open(bucket: str, access: Access) -> "ObjectStore":
     return store
 
 
-def _cause_of(error: Exception, bucket: str) -> str:
+def _cause_of(error: BaseException, bucket: str) -> str:
     text = str(error).partition("\n\nDebug source:")[0]
     if answer := _S3_ERROR.search(text):
         return f"{answer[1]}: {quoted(answer[2].removesuffix('.'))}"
