@@ -7,6 +7,7 @@ import pytest
 from batchctl import InvalidRequest
 from batchctl.v1 import job_pb2
 from harness.conditions import until
+from harness.dashboard import Dashboard
 
 
 def text_of(job, **which):
@@ -82,3 +83,13 @@ def test_a_signal_reaches_only_its_target(client, gate):
 def test_a_warning_that_cannot_work_is_refused(client, options, cause):
     with pytest.raises(InvalidRequest, match=cause):
         client.submit(["true"], **options)
+
+
+def test_the_dashboard_requeues_a_running_job(server, gate):
+    job_id, web = server.submit(f"test $BATCH_RESTART_COUNT || {{ {gate}; }}"), Dashboard(server)
+    gate.wait_until_reached()
+
+    assert web.post(f"/jobs/{job_id}/requeue").status == 204
+
+    assert server.outcome(job_id) == "SUCCEEDED"
+    assert len(server.attempts(job_id)) == 2
