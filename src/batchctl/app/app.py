@@ -12,7 +12,7 @@ from batchctl.app.accounts import Accounts
 from batchctl.app.blobs import BLOBS_ADDED, Blobs
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.commits.watchers import EXPANDABLE, GPU_JOBS, Watchers
+from batchctl.app.commits.watchers import ANY_JOB, EXPANDABLE, GPU_JOBS, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.cpu_weights import CpuWeights
 from batchctl.app.dashboard.live_views import LiveViews
@@ -37,7 +37,7 @@ from batchctl.app.limits import Limits
 from batchctl.app.maintenance import duties
 from batchctl.app.maintenance.backups import Backups
 from batchctl.app.maintenance.retention import Retention
-from batchctl.app.maintenance.sweeper import Sweeper
+from batchctl.app.maintenance.sweeper import SWEEP_REQUESTED, Sweeper
 from batchctl.app.monitoring import server_log
 from batchctl.app.monitoring.sampling import Sampling
 from batchctl.app.nodes import Nodes
@@ -215,14 +215,18 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
         streams=StreamLimit(settings.max_streams),
         metrics=_observe(commits, settings),
     )
-    return app, [
+    all_duties = [
+        duties.Duty("the sweep of deleted jobs", sweeper.sweep_and_shrink, SWEEP_REQUESTED),
         duties.Duty("the listing of inputs", expansions.start_due, EXPANDABLE),
         duties.Duty("the removal of abandoned executors", executors.delete_abandoned, CLIENTS),
         duties.Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS),
         duties.Duty("the removal of unused blobs", blobs.clean_up, BLOBS_ADDED, min_interval=1.0),
         duties.Duty("the move of artifacts into blobs", artifact_blobs.move_all, COLLECTED),
-        *duties.all_duties(settings, sweeper, Retention(settings, store, logs, commits, sweeper)),
     ]
+    if settings.retention:
+        retention = Retention(settings, store, logs, commits, sweeper)
+        all_duties.append(duties.Duty("retention", retention.prune, ANY_JOB, min_interval=1.0))
+    return app, all_duties
 
 
 def _observe(commits: CommitLoop, settings: Settings) -> "Metrics | None":

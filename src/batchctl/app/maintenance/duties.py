@@ -10,10 +10,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
-from batchctl.app.commits.watchers import ANY_JOB, Watchers
-from batchctl.app.config.settings import Settings
-from batchctl.app.maintenance.retention import Retention
-from batchctl.app.maintenance.sweeper import SWEEP_REQUESTED, Sweeper
+from batchctl.app.commits.watchers import Watchers
 from batchctl.errors import Unavailable
 from batchctl.store.store import StoreError
 
@@ -28,13 +25,6 @@ class Duty(NamedTuple):
     run: Callable[[], Awaitable[float | None]]  # returns the time of its next run, if it needs one
     topic: Hashable  # of `Watchers`
     min_interval: float = 0.0
-
-
-def all_duties(settings: Settings, sweeper: Sweeper, retention: Retention) -> list[Duty]:
-    duties = [Duty("the sweep of deleted jobs", sweeper.sweep_and_shrink, SWEEP_REQUESTED)]
-    if settings.retention:
-        duties.append(Duty("retention", retention.prune, ANY_JOB, min_interval=1.0))
-    return duties
 
 
 async def run_forever(duty: Duty, watchers: Watchers) -> None:

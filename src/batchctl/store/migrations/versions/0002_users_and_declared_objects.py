@@ -1,4 +1,4 @@
-"""Keeps what others need of a deleted job and which job retried which, and gives jobs kinds and pools records."""
+"""Adds OS users, limits, usage, the declared objects and blobs, and keeps what others need of a deleted job."""
 
 import json
 import time
