@@ -102,7 +102,7 @@ def test_a_mistake_is_refused_with_its_cause(client, s3, options, words):
 
 def test_without_the_extra_the_error_names_it(client, s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    with pytest.raises(InvalidRequest, match=r"batchctl\[s3\]"):
+    with pytest.raises(InvalidRequest, match=r"pip install .*\[s3\]"):
         s3.submit(client)
 
 

@@ -134,7 +134,7 @@ def test_a_job_fails_if_what_earlier_jobs_have_published_cannot_travel(server, t
     second = server.submit("true", workdir=str(tmp_path), after=[{"job_id": first}], **ON_FAR)
     with open(tmp_path / "large", "wb") as file:
         file.truncate(65 * 1024**2)
-    server.release(first)
+    server.cli("release", first)
     assert "max_snapshot_size" in server.wait(second).failure.message
 
 

@@ -3,7 +3,9 @@
 import hashlib
 import io
 import os
+import queue
 import tarfile
+from contextlib import contextmanager
 
 import pytest
 
@@ -78,6 +80,26 @@ def sha(content):
 
 def is_stored(home, content):
     return (home / "blobs" / sha(content)).exists()
+
+
+@contextmanager
+def slow_upload(server):
+    """Yields a tree whose only file is still arriving."""
+    stub, requests, tree = (
+        BlobServiceStub(server.channel),
+        queue.SimpleQueue(),
+        b"100644 4 %b f\0" % sha(b"slow").encode(),
+    )
+    requests.put(pb.WriteBlobsRequest(pieces=[pb.BlobPiece(sha256=sha(b"slow"), size=4, data=b"sl")]))
+    call = stub.WriteBlobs.future(iter(requests.get, None))
+    until(lambda: list(server.home.glob("blobs/unfinished/*/*")))
+    stub.WriteBlobs(iter([pb.WriteBlobsRequest(pieces=[pb.BlobPiece(sha256=sha(tree), size=len(tree), data=tree)])]))
+    list(stub.FindMissingBlobs(pb.FindMissingBlobsRequest(trees=[sha(tree)])))
+    try:
+        yield tree
+    finally:
+        requests.put(None)
+        call.result()
 
 
 def test_a_blob_is_put_read_and_deleted(server, new_user):
@@ -196,14 +218,15 @@ def test_uploads_outputs_and_artifacts_share_one_blob_which_goes_with_the_last_j
 
 def test_retention_and_time_remove_blobs_and_a_backup_keeps_what_jobs_need(serve, cli, code):
     server = serve("--set", "keep_logs_for=1s", "--set", "unused_blob_timeout=2s")
-    with Client(server.address) as client:
+    with Client(server.address) as client, slow_upload(server) as tree:
         (code / "file").write_bytes(b"waits")
         waiting = client.submit("cat file", upload=code, hold=True).id
         drive(blobs.put(client._inner._connection, blobs.content_of(b"abandoned")))
         client.submit("head -c 1M /dev/zero > zeros", artifacts="zeros")
-    until(lambda: is_stored(server.home, bytes(MIB)))
-    cli("backup", "saved.tar")
-    until(lambda: not is_stored(server.home, bytes(MIB)) and not is_stored(server.home, b"abandoned"))
+        until(lambda: is_stored(server.home, bytes(MIB)))
+        cli("backup", "saved.tar")
+        until(lambda: not is_stored(server.home, bytes(MIB)) and not is_stored(server.home, b"abandoned"))
+        assert is_stored(server.home, tree)
     server.stop()
     (server.home / "blobs" / sha(b"waits")).unlink()
 

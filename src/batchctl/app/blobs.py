@@ -360,7 +360,8 @@ class Blobs:
                         await self._write(self._table.hold, owner, top, dict(page))
                 except trees.Damaged as error:
                     raise Invalid("trees", f"{top} is no valid tree: {error}.") from None
-                await self._write(self._table.change, owner, [top], tree_state=TreeState.HOLDS_ITS_FILES)
+                state = TreeState.HOLDS_ITS_FILES
+                await self._write(self._table.change, owner, [top], tree_state=state, check_at=self._expiry())
 
     async def _store_whole(self, owner: str, incoming: Incoming, holder: str | None) -> dict[str, int]:
         if not incoming.whole:
@@ -389,7 +390,7 @@ class Blobs:
         for one in due:
             by_owner[one[0].owner].append(one)
         for owner, own in by_owner.items():
-            pinned = [blob.hash for blob, _ in own if blob.hash in self._pins]
+            pinned = [blob.hash for blob, _ in own if blob.hash in self._pins or self._is_being_sent(blob)]
             unused = {blob.hash: blob.size for blob, is_used in own if not is_used and blob.hash not in pinned}
             await self._write(self._table.change, owner, [blob.hash for blob, is_used in own if is_used], check_at=None)
             await self._write(self._table.change, owner, pinned, check_at=self._expiry())
@@ -401,6 +402,10 @@ class Blobs:
             if owner in self._stored_bytes:
                 self._stored_bytes[owner] -= sum(unused.values())
             await asyncio.to_thread(self._remove_files, unused)
+
+    def _is_being_sent(self, tree: Blob) -> bool:
+        """An upload may take longer than `unused_blob_timeout`, and would then start again for ever."""
+        return tree.tree_state == TreeState.HOLDS_ITS_FILES and self._arriving_bytes[tree.owner] > 0
 
     def _remove_files(self, digests: Collection[str]) -> None:
         for digest in self._table.unowned(digests):
