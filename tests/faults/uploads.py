@@ -1,6 +1,7 @@
 """A job whose code, inputs and outputs all travel, as they do from a laptop."""
 
 from batchctl.v1 import job_pb2
+from batchctl.v1.spec_pb2 import JobSpec
 
 # The second size takes several requests.
 _SIZES = (10, 5 * 1024**2)
@@ -20,7 +21,7 @@ def uploads(load, chance):
         upload=directory / "code",
         each_file=f"{directory}/in/*",
         output_dir=directory / "out",
-        spec={"store_outputs": True},
+        spec=JobSpec(store_outputs=True),
         lost_retries=chance.choice([0, 5]),
         retry_delay=0.02,
     )

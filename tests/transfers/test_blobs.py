@@ -15,6 +15,7 @@ from batchctl.client import blobs
 from batchctl.client.wire.transports import drive, iterate
 from batchctl.v1 import blob_service_pb2 as pb
 from batchctl.v1.blob_service_pb2_grpc import BlobServiceStub
+from batchctl.v1.spec_pb2 import JobSpec
 from harness.cli import Cli
 from harness.conditions import WAIT_TIMEOUT, until
 from harness.server import Server, refused
@@ -138,7 +139,7 @@ def test_knowing_a_hash_gives_nothing_of_another_users(server, new_user, code):
             bob.read(sha(secret), **fields)
     for tree in (theirs, sha(forged)):
         with pytest.raises(Exception, match="not on the server"):
-            bob.client.submit("cat *", spec={"workdir_tree": tree})
+            bob.client.submit("cat *", spec=JobSpec(workdir_tree=tree))
     with refused("UNAVAILABLE", "only 0 bytes"):
         bob.write(secret, start=10)
 
