@@ -1,6 +1,7 @@
 """A cluster of two hosts that share no files. The tests at the end break it for good, so their order matters."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -89,7 +90,7 @@ def test_folder_to_folder_runs_as_in_the_readme(server, tmp_path):
         (tmp_path / "photos" / name).write_bytes(data)
     (tmp_path / "segment.py").write_text(SEGMENT)
     readme = (Path(__file__).parents[2] / "README.md").read_text()
-    command = readme[readme.index("batchctl run --each-file") :].partition("```")[0]
+    command = re.search(r"batchctl run --each-file(?:.*\\\n)*.*", readme)[0]
 
     server.cli.shell(command, cwd=tmp_path)  # Only the far host has a GPU.
 
