@@ -56,17 +56,17 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """The engine can start or stop nothing, as while Ray's head is down, or a node does not answer."""
     WAIT_KIND_POOL: _WaitKind.ValueType  # 13
     """No worker of its pool is ready and free."""
-    WAIT_KIND_INPUTS: _WaitKind.ValueType  # 60
+    WAIT_KIND_INPUTS: _WaitKind.ValueType  # 14
     """Its inputs are being listed, for `JobSpec.expand_at_start`."""
-    WAIT_KIND_SCHEDULE: _WaitKind.ValueType  # 61
+    WAIT_KIND_SCHEDULE: _WaitKind.ValueType  # 15
     """A job of an earlier fire of its schedule has not ended."""
-    WAIT_KIND_SERVICE: _WaitKind.ValueType  # 40
+    WAIT_KIND_SERVICE: _WaitKind.ValueType  # 16
     """A service in `JobSpec.needs` has no ready replica."""
-    WAIT_KIND_LIMIT: _WaitKind.ValueType  # 20
+    WAIT_KIND_LIMIT: _WaitKind.ValueType  # 17
     """Its user's limit leaves too little."""
-    WAIT_KIND_PREEMPTION: _WaitKind.ValueType  # 21
+    WAIT_KIND_PREEMPTION: _WaitKind.ValueType  # 18
     """Preempted tasks are in their grace period: its own, or those that make room for it."""
-    WAIT_KIND_DEPENDENCY_UNMET: _WaitKind.ValueType  # 70
+    WAIT_KIND_DEPENDENCY_UNMET: _WaitKind.ValueType  # 19
     """It has `wait_if_unmet`, and `JobSpec.after` can no longer be met."""
 
 class WaitKind(_WaitKind, metaclass=_WaitKindEnumTypeWrapper):
@@ -100,17 +100,17 @@ WAIT_KIND_ENGINE: WaitKind.ValueType  # 12
 """The engine can start or stop nothing, as while Ray's head is down, or a node does not answer."""
 WAIT_KIND_POOL: WaitKind.ValueType  # 13
 """No worker of its pool is ready and free."""
-WAIT_KIND_INPUTS: WaitKind.ValueType  # 60
+WAIT_KIND_INPUTS: WaitKind.ValueType  # 14
 """Its inputs are being listed, for `JobSpec.expand_at_start`."""
-WAIT_KIND_SCHEDULE: WaitKind.ValueType  # 61
+WAIT_KIND_SCHEDULE: WaitKind.ValueType  # 15
 """A job of an earlier fire of its schedule has not ended."""
-WAIT_KIND_SERVICE: WaitKind.ValueType  # 40
+WAIT_KIND_SERVICE: WaitKind.ValueType  # 16
 """A service in `JobSpec.needs` has no ready replica."""
-WAIT_KIND_LIMIT: WaitKind.ValueType  # 20
+WAIT_KIND_LIMIT: WaitKind.ValueType  # 17
 """Its user's limit leaves too little."""
-WAIT_KIND_PREEMPTION: WaitKind.ValueType  # 21
+WAIT_KIND_PREEMPTION: WaitKind.ValueType  # 18
 """Preempted tasks are in their grace period: its own, or those that make room for it."""
-WAIT_KIND_DEPENDENCY_UNMET: WaitKind.ValueType  # 70
+WAIT_KIND_DEPENDENCY_UNMET: WaitKind.ValueType  # 19
 """It has `wait_if_unmet`, and `JobSpec.after` can no longer be met."""
 global___WaitKind = WaitKind
 
@@ -294,21 +294,21 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
     FAILURE_KIND_POOL_DELETED: _FailureKind.ValueType  # 24
     """The job's pool was removed."""
-    FAILURE_KIND_DISCONNECTED: _FailureKind.ValueType  # 40
+    FAILURE_KIND_DISCONNECTED: _FailureKind.ValueType  # 25
     """The client that held the job's terminal went away, or the one that sent its stdin did so before the end."""
-    FAILURE_KIND_INPUTS: _FailureKind.ValueType  # 60
+    FAILURE_KIND_INPUTS: _FailureKind.ValueType  # 26
     """The inputs of a job with `expand_at_start` could not be listed, or there were none."""
-    FAILURE_KIND_PROBE: _FailureKind.ValueType  # 50
+    FAILURE_KIND_PROBE: _FailureKind.ValueType  # 27
     """A service's replica did not become ready in time, or kept failing its probe."""
-    FAILURE_KIND_SERVICE_DELETED: _FailureKind.ValueType  # 51
+    FAILURE_KIND_SERVICE_DELETED: _FailureKind.ValueType  # 28
     """A service that the job needs was removed."""
-    FAILURE_KIND_PREEMPTED: _FailureKind.ValueType  # 35
+    FAILURE_KIND_PREEMPTED: _FailureKind.ValueType  # 29
     """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
-    FAILURE_KIND_STALLED: _FailureKind.ValueType  # 28
+    FAILURE_KIND_STALLED: _FailureKind.ValueType  # 30
     """An attempt printed nothing for its `stall_timeout`."""
-    FAILURE_KIND_RESULT: _FailureKind.ValueType  # 91
+    FAILURE_KIND_RESULT: _FailureKind.ValueType  # 31
     """An attempt's result is no JSON object, or is too large."""
-    FAILURE_KIND_REQUEUED: _FailureKind.ValueType  # 70
+    FAILURE_KIND_REQUEUED: _FailureKind.ValueType  # 32
     """Somebody called RequeueJob. The task runs again, and no retry is spent."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
@@ -364,21 +364,21 @@ FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 23
 """The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
 FAILURE_KIND_POOL_DELETED: FailureKind.ValueType  # 24
 """The job's pool was removed."""
-FAILURE_KIND_DISCONNECTED: FailureKind.ValueType  # 40
+FAILURE_KIND_DISCONNECTED: FailureKind.ValueType  # 25
 """The client that held the job's terminal went away, or the one that sent its stdin did so before the end."""
-FAILURE_KIND_INPUTS: FailureKind.ValueType  # 60
+FAILURE_KIND_INPUTS: FailureKind.ValueType  # 26
 """The inputs of a job with `expand_at_start` could not be listed, or there were none."""
-FAILURE_KIND_PROBE: FailureKind.ValueType  # 50
+FAILURE_KIND_PROBE: FailureKind.ValueType  # 27
 """A service's replica did not become ready in time, or kept failing its probe."""
-FAILURE_KIND_SERVICE_DELETED: FailureKind.ValueType  # 51
+FAILURE_KIND_SERVICE_DELETED: FailureKind.ValueType  # 28
 """A service that the job needs was removed."""
-FAILURE_KIND_PREEMPTED: FailureKind.ValueType  # 35
+FAILURE_KIND_PREEMPTED: FailureKind.ValueType  # 29
 """The attempt was evicted for a job of a higher priority. The task runs again, and no retry is spent."""
-FAILURE_KIND_STALLED: FailureKind.ValueType  # 28
+FAILURE_KIND_STALLED: FailureKind.ValueType  # 30
 """An attempt printed nothing for its `stall_timeout`."""
-FAILURE_KIND_RESULT: FailureKind.ValueType  # 91
+FAILURE_KIND_RESULT: FailureKind.ValueType  # 31
 """An attempt's result is no JSON object, or is too large."""
-FAILURE_KIND_REQUEUED: FailureKind.ValueType  # 70
+FAILURE_KIND_REQUEUED: FailureKind.ValueType  # 32
 """Somebody called RequeueJob. The task runs again, and no retry is spent."""
 global___FailureKind = FailureKind
 
