@@ -64,8 +64,9 @@ def test_an_error_in_handling_one_attempt_fails_that_attempt_alone(serve, new_ga
     with Client(home=server.home, start_server=False) as client:
         client.create_pool("one", ["sh", "-c", WORKER], size=1)
     server.output_of(pool="one")
-    bystander, runners = server.submit(f"{gate}; echo unharmed"), server.cli.runner_pids
+    bystander = server.submit(f"{gate}; echo unharmed")
     gate.wait_until_reached()
+    runners = server.cli.runner_pids  # Until it becomes its program, a task looks like a runner.
     leave_a_daemon = f"setsid sleep 600 & echo $! > {tmp_path}/daemon"
 
     for method, cause, spec in [

@@ -88,12 +88,14 @@ class LogWriter:
 
     def check_not_deleted(self) -> None:
         """If somebody has deleted the log, what it held becomes a gap, so that it does not read as empty."""
+        if self._fd is None and not self.size:
+            return
         with suppress(OSError):
             if self._fd is not None and not os.fstat(self._fd).st_nlink:
                 deleted, self._fd = self._fd, self._create()
                 os.close(deleted)
                 self._note_gap(0, self.size)
-            elif self._fd is None and self.size and not os.path.lexists(self._path):  # It was closed between writes.
+            elif self._fd is None and not os.path.lexists(self._path):  # It was closed between writes.
                 os.close(self._create())
                 self._note_gap(0, self.size)
 
@@ -104,9 +106,12 @@ class LogWriter:
             self._fd = self._create()
         if offset + len(data) > self._check_disk_at:
             disk = os.fstatvfs(self._fd)
-            if disk.f_blocks and not self._fit_cap_to(disk, offset - self._dropped):
+            is_small = offset + len(data) <= _LEAST_CAP  # Then it is within any share.
+            if disk.f_blocks and not is_small:
+                self._fit_cap_to(disk, offset - self._dropped)
+            if disk.f_blocks and disk.f_bavail * disk.f_frsize < self._disk_floor:
                 return 0
-            self._check_disk_at = offset + _CHECK_DISK_EVERY
+            self._check_disk_at = _LEAST_CAP if is_small else offset + _CHECK_DISK_EVERY
         if not self._gaps_are_saved and not self._save_gaps():
             return 0  # Writing past a gap that readers do not know of would show them NUL bytes.
         if written_at is None and (now := time.monotonic()) - self._marked_at >= _TIME_STEP:
@@ -116,8 +121,7 @@ class LogWriter:
                 times.write(TIME_MARK.pack(offset, written_at))
         return os.pwrite(self._fd, data, offset)
 
-    def _fit_cap_to(self, disk: os.statvfs_result, held: int) -> bool:
-        """Returns whether anything may be written."""
+    def _fit_cap_to(self, disk: os.statvfs_result, held: int) -> None:
         free = disk.f_bavail * disk.f_frsize
         share = max(
             (free + held - reserve(disk, self._disk_floor)) * _SHARE,
@@ -125,7 +129,6 @@ class LogWriter:
         )
         least = self._cap if self._cut_at else max(held, _LEAST_CAP)  # A log keeps the space that it has taken.
         self._cap = min(max(int(share), least), self._highest_cap)
-        return free >= self._disk_floor
 
     def _create(self) -> int:
         flags = os.O_WRONLY | os.O_CREAT | self._truncation

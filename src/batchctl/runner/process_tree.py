@@ -108,8 +108,9 @@ class ProcessTrees:
                     ended.append((tree, pid, status))
         self._scanned_at = -math.inf
         for tree, pid, status in ended:
-            for leaders in (tree.leaders, tree.monitors, tree.cleaners):
-                leaders.discard(pid)
+            tree.leaders.discard(pid)
+            tree.monitors.discard(pid)
+            tree.cleaners.discard(pid)
             yield tree, pid, status
 
     def is_gone(self, tree: ProcessTree) -> bool:

@@ -76,11 +76,11 @@ class Runner:
         self._capacity = capacity()
         self._streams = Streams(self._loop, self._attempts.get)
         self._link = ServerLink(self._reactor, listener, self._hello, self._on_message, self._streams.add)
-        self._host = Host(
+        self._new_host = partial(
+            Host,
             name=os.path.basename(directory),
             directory=directory,
             socket_directory=socket_directory,
-            reactor=self._reactor,
             journal=self._journal,
             backlog=self._backlog,
             process_trees=self._process_trees,
@@ -178,7 +178,7 @@ class Runner:
             self._link.send({"type": "unstarted", "id": attempt_id})
 
     def _begin_ready_attempts(self) -> None:
-        while not self._is_exiting and (work := self._backlog.next(self._is_full)):
+        while not self._is_exiting and (work := self._backlog.next(is_full := self._is_full)):
             try:
                 if work.launch.get("transfer"):
                     if not (fetched := self._transfers.fetched(work)):
@@ -186,7 +186,7 @@ class Runner:
                     work = fetched
                 if work.assignment["is_for_worker"]:
                     self._give_to_worker(work)
-                elif self._is_full:  # The rest of its gang would wait for it, and hold what it waits for.
+                elif is_full:  # The rest of its gang would wait for it, and hold what it waits for.
                     problem = f"its node can run {self._capacity} tasks at once, for lack of file descriptors."
                     self._refuse(work, f"{problem} Raise the hard `ulimit -n` there, or make the gang smaller.")
                 else:
@@ -213,7 +213,7 @@ class Runner:
 
     def _begin(self, work: Work) -> None:
         reactor = Reactor(self._loop, partial(self._on_error, work.assignment["id"]))
-        host = self._host._replace(reactor=reactor)
+        host = self._new_host(reactor=reactor)
         attempt: Attempt
         if work.launch["worker"]:
             attempt = Worker(host, work, self._on_ended, self._on_task_ended)

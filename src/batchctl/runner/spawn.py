@@ -42,25 +42,25 @@ class Submitter:
     def __init__(self, umask: int, limits: dict[str, int]) -> None:
         self.umask, self.limits = umask, limits
         self._own_umask = 0
-        self._changes: list[tuple[int, int, int, int]] = []
+        self.changes: list[tuple[int, int, int, int]] = []  # of the limits that differ from ours
         for name, wanted in limits.items():
             number = getattr(resource, f"RLIMIT_{name.upper()}")
             soft, hard = resource.getrlimit(number)
             allowed = wanted if wanted >= 0 and (hard == resource.RLIM_INFINITY or wanted <= hard) else hard
             if allowed != soft:
-                self._changes.append((number, soft, allowed, hard))
+                self.changes.append((number, soft, allowed, hard))
 
     def __enter__(self) -> None:
         self._own_umask = os.umask(self.umask)
         try:
-            for number, _, allowed, hard in self._changes:
+            for number, _, allowed, hard in self.changes:
                 resource.setrlimit(number, (allowed, hard))
         except BaseException:
             self.__exit__()
             raise
 
     def __exit__(self, *_: object) -> None:
-        for number, soft, _allowed, hard in self._changes:
+        for number, soft, _allowed, hard in self.changes:
             resource.setrlimit(number, (soft, hard))
         os.umask(self._own_umask)
 
@@ -138,28 +138,16 @@ def _start(
     if len(variables) != len(env):  # Encoding them one by one would cost a short task several percent.
         raise CannotStart("one of its variables has a NUL byte, which Linux cannot pass on")
     read_end, write_end = os.pipe()
-
-    def start(before_exec: Callable[[], None] | None) -> int:
-        # fmt: off
-        return fork_exec(
-            argv, [executable],
-            False, kept,  # All our descriptors close on exec, so the child need not close them one by one.
-            None, variables,  # type: ignore[arg-type]
-            stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
-            read_end, write_end,
-            True, True,  # default actions for the signals that Python ignores, and a new session
-            -1, None, None, None, -1,  # our own process group, gid, groups, uid and umask
-            before_exec, *_ALLOW_VFORK,  # type: ignore[arg-type]
-        )
-        # fmt: on
-
+    start = partial(_fork_exec, executable, argv, variables, stdio, kept, submitter.umask, read_end, write_end)
     try:
         try:
             if cgroup or (stdio.stdin >= 0 and os.isatty(stdio.stdin)):
                 pid = start(partial(_set_up_child, cgroup, submitter, write_end))
-            else:
+            elif submitter.changes:
                 with submitter:
                     pid = start(None)
+            else:
+                pid = start(None)
         finally:
             os.close(write_end)
         report = b""
@@ -174,6 +162,32 @@ def _start(
     if cgroup and report:
         cgroup.has_every_step = False
     return pid
+
+
+def _fork_exec(
+    executable: bytes,
+    argv: list[str],
+    variables: list[bytes],
+    stdio: Stdio,
+    kept: tuple[int, ...],
+    umask: int,
+    read_end: int,
+    write_end: int,
+    before_exec: Callable[[], None] | None,
+) -> int:
+    """The child writes to the pipe why it could not become the program."""
+    # fmt: off
+    return fork_exec(
+        argv, [executable],
+        False, kept,  # All our descriptors close on exec, so the child need not close them one by one.
+        None, variables,  # type: ignore[arg-type]
+        stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
+        read_end, write_end,
+        True, True,  # default actions for the signals that Python ignores, and a new session
+        -1, None, None, None,  # our own process group, gid, groups and uid
+        umask, before_exec, *_ALLOW_VFORK,  # type: ignore[arg-type]
+    )
+    # fmt: on
 
 
 def _set_up_child(cgroup: Cgroup | None, submitter: Submitter, report: int) -> None:
