@@ -61,6 +61,12 @@ def test_steps_run_in_order_until_one_fails(server):
     assert (job.exit_code, server.log(job.job_id)) == (3, b"1\n")
 
 
+def test_a_step_finds_the_program_that_an_earlier_one_has_put_first_in_its_path(server, tmp_path):
+    install = f"printf '#!/bin/sh\\necho new' > {tmp_path}/sh; chmod +x {tmp_path}/sh"
+    steps = [{"command": ["sh", "-c", install]}, {"command": ["sh", "-c", "echo old"]}]
+    assert server.output_of(steps=steps, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}) == "new\n"
+
+
 @pytest.mark.parametrize(
     ("content", "mode", "words"),
     [
