@@ -135,7 +135,7 @@ def test_a_job_whose_secret_has_been_taken_away_fails_with_the_line(server, conf
     ("content", "words"),
     [
         ('[volumes]\nbucket = "/a"', "line 2: 'bucket' maps no volume"),
-        ('[secrets]\n\nkey = { value = "hush" }', "line 3: 'key' is no secret"),
+        ('[secrets]\n\nkey = { text = "hush" }', "line 3: 'key' is no secret"),
         ('secrets = "hush"', "line 1: secrets is a table"),
     ],
 )

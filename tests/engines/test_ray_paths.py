@@ -1,6 +1,6 @@
 """The paths of a job whose working directory has travelled to its node."""
 
-from batchctl.engines.ray.node import workdirs
+from batchctl.runner.transfers.relocation import relocated
 
 
 def test_a_launch_is_moved_to_the_copy_but_for_variables_and_paths_inside_containers():
@@ -9,7 +9,7 @@ def test_a_launch_is_moved_to_the_copy_but_for_variables_and_paths_inside_contai
     plan = {"containers": [container], "roots": ["/wide"], "supplies": [], "volumes": [bind]}
     launch = {"workdir": "/w", "env": {"source": "/w/x"}, "steps": [], "worker": None, "sandbox": plan}
 
-    moved = workdirs.for_this_node(launch, "/copy")
+    moved = relocated(launch, "/copy")
 
     assert (moved["workdir"], moved["env"]["source"], moved["sandbox"]["roots"]) == ("/copy", "/w/x", ["/wide"])
     assert moved["sandbox"]["volumes"] == [bind | {"source": "/copy/data", "target": "/copy/data"}]

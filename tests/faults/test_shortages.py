@@ -9,6 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from batchctl import Client, Unavailable
+from batchctl.v1.job_service_pb2 import WatchEventsRequest
 from faults.disks import small_disk
 from faults.outages import full_disk, limited
 from faults.rig import Rig, kill
@@ -49,6 +50,11 @@ def test_a_server_without_descriptors_gets_over_the_death_of_its_runner(serve, g
     assert server.output_of("echo next") == "next\n"
 
 
+def read_on_many_threads(server):
+    for stream in [server.jobs.WatchEvents(WatchEventsRequest()) for _ in range(20)]:
+        list(stream)
+
+
 def test_a_server_without_descriptors_asks_its_callers_to_try_again(serve):
     server = serve()
     job_id = server.wait(server.submit("echo kept")).job_id
@@ -57,7 +63,7 @@ def test_a_server_without_descriptors_asks_its_callers_to_try_again(serve):
         with refused("UNAVAILABLE", "Too many open files"):
             server.log(job_id)
         with refused("UNAVAILABLE", "Try again"):
-            server.events()  # It is read on a thread that has no connection yet.
+            until(lambda: read_on_many_threads(server))  # Sooner or later, one has no connection yet.
 
     assert server.log(job_id) == b"kept\n"
 

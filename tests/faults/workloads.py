@@ -158,6 +158,7 @@ def container(load, chance):
     until(lambda: not load.rig.task_pids(job.id))
 
 
-PLAIN = [single_job, array_of_short_tasks, retries, sweep, dependency, cancel, hold, log_follower, skypilot]
-BEYOND_PLAIN_JOBS = [array_of_short_tasks, outputs, uploads, gang, pool, service, piped_input, container]
+PLAIN = [single_job, array_of_short_tasks, retries, dependency, cancel, hold, log_follower, skypilot]
+# A task of these writes files, and so would fail by itself under a full disk or a limit on their size.
+BEYOND_PLAIN_JOBS = [array_of_short_tasks, sweep, outputs, uploads, gang, pool, service, piped_input, container]
 ON_RAY = [array_of_short_tasks, retries, dependency, log_follower, outputs, gang, pool, service]

@@ -61,6 +61,7 @@ def test_a_task_reaches_neither_the_home_nor_the_logs_of_others(ann, bob, team):
 def test_outputs_artifacts_and_volumes_get_only_the_users_rights(ann, machine):
     own, foreign = machine.home_of("ann"), machine.home_of("bob")
     (foreign / "private").write_text("private")
+    before = set(foreign.iterdir())
     line = f"echo 1 > $BATCH_OUTPUT; echo 2 > kept; ln -sf {foreign}/private linked"
 
     job = ann.wait(ann.submit(line, workdir=str(own), output_dir="out", artifacts=["kept", "linked"]))
@@ -71,7 +72,7 @@ def test_outputs_artifacts_and_volumes_get_only_the_users_rights(ann, machine):
     copy = {"source": str(foreign), "mount_path": "data", "copy": True}
     for spec in ({"workdir": str(foreign)}, {"output_dir": f"{foreign}/out"}, {"volumes": [copy]}):
         assert ann.outcome(ann.submit("echo 1 > ${BATCH_OUTPUT:-/dev/null}", **spec)) == "FAILED"
-    assert [path.name for path in foreign.iterdir()] == ["private"]
+    assert set(foreign.iterdir()) == before
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])

@@ -114,9 +114,11 @@ def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> N
         raise InvalidRequest(
             "means nothing in a job for a pool, whose workers have their own. Leave it out.", field="workdir"
         )
+    if "skip_existing" not in given:
+        return
     has_points = given & {"grid", "each_row"} or ((spec := options.get("spec")) and (spec.grid or spec.columns))
     has_names = "each_file" in given or (has_points and not given & {"inputs", "each_line", "task_env"})
-    if "skip_existing" in given and not (has_names and "output_dir" in given):
+    if not (has_names and "output_dir" in given):
         problem = "needs `each_file` and `output_dir`, which name each output. A sweep may have no input at all."
         raise InvalidRequest(problem, field="skip_existing", mentions=["each_file", "output_dir"])
 
