@@ -301,10 +301,10 @@ def _check_dependencies(policy: Policy, job_id: int, os_user: str | None, find: 
             raise Forbidden(f"job {job.id} is another user's, so you can wait only for all of it.", field="after")
         if other.task_index is not None and other.task_index not in job.policy.indexes:
             raise with_field(unknown_task(job.id, other.task_index), "after")
-        if other.condition is Condition.SAME_INDEX and job.state is not JobState.SUCCEEDED:
-            if (ended := job.succeeded + job.failed) > limits.ENDED_COUNTERPARTS:
-                problem = f"{ended:,} tasks of job {job.id} have ended, and same_index can catch up with"
-                raise Invalid("after", f"{problem} {limits.ENDED_COUNTERPARTS:,}. Wait for the whole job instead.")
+        ended = 0 if job.state is JobState.SUCCEEDED else job.succeeded + job.failed
+        if other.condition is Condition.SAME_INDEX and ended > limits.ENDED_COUNTERPARTS:
+            problem = f"{ended:,} tasks of job {job.id} have ended, and same_index can catch up with"
+            raise Invalid("after", f"{problem} {limits.ENDED_COUNTERPARTS:,}. Wait for the whole job instead.")
         if other.job_id >= job_id:
             raise Invalid("after", f"job {job_id} can wait only for older jobs, and job {other.job_id} is not one.")
 
