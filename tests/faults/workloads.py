@@ -159,6 +159,6 @@ def container(load, chance):
 
 
 PLAIN = [single_job, array_of_short_tasks, retries, dependency, cancel, hold, log_follower, skypilot]
-# A task of these writes files, and so would fail by itself under a full disk or a limit on their size.
+# Tasks that write files are here, as they would fail by themselves under a full disk or a limit on file sizes.
 BEYOND_PLAIN_JOBS = [array_of_short_tasks, sweep, outputs, uploads, gang, pool, service, piped_input, container]
 ON_RAY = [array_of_short_tasks, retries, dependency, log_follower, outputs, gang, pool, service]
