@@ -9,6 +9,7 @@ from pathlib import Path
 
 from batchctl.home import Home
 from harness.conditions import WAIT_TIMEOUT, pids_running, until
+from harness.forks import ForkedCommand
 
 PROGRAMS = Path(sys.executable).parent
 
@@ -26,6 +27,7 @@ class Cli:
             "BATCHCTL_HOME": str(self.home),
             "BATCHCTL_CONTAINER_RUNTIME": "off",  # No test may pull from a real registry by accident.
         }
+        self._usual_variables = set(self.env)
         self._started = []
 
     def __call__(self, *arguments, code=0, **options):
@@ -44,6 +46,13 @@ class Cli:
         )
         self._started.append(process)
         return process
+
+    def fork(self, *arguments, stderr):
+        """A quicker `start` for `serve`. Other variables than the usual ones might be read while Python loads."""
+        if self.env.keys() != self._usual_variables or not self.env["PATH"].startswith(f"{PROGRAMS}:"):
+            return self.start(*arguments, stderr=stderr)
+        self._started.append(ForkedCommand([*map(str, arguments)], self.env, self.directory, stderr))
+        return self._started[-1]
 
     def submit(self, *arguments, **options):
         return int(self("submit", *arguments, **options).stdout)

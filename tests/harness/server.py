@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from functools import partial
 
 import grpc
 import pytest
@@ -35,9 +36,8 @@ class Server:
 
     def start(self, *options):
         with open(self._output, "w") as output:
-            self.process = self.cli.start(
-                "serve", "--listen", "127.0.0.1:0", *(options or self._options), stderr=output, **self._how
-            )
+            start = partial(self.cli.start, **self._how) if self._how else self.cli.fork
+            self.process = start("serve", "--listen", "127.0.0.1:0", *(options or self._options), stderr=output)
         ready = until(lambda: re.search(r"serves .* on (\S+:\d+)\D", self.output) or self.process.poll() is not None)
         assert self.process.poll() is None, self.output
         self.address = ready[1]
