@@ -19,14 +19,22 @@ settings.load_profile("seeded")
 _SLOW_FIXTURES = {"cli", "browser", "network", "machine"}
 _SLOW_DIRECTORIES = {
     "artifacts",
+    "batch",
     "benchmarks",
+    "buckets",
     "cli",
     "containers",
     "docs",
+    "exec",
+    "executor",
     "faults",
     "outputs",
     "pools",
     "runner",
+    "services",
+    "slurm",
+    "transfers",
+    "usage",
     "web",
 }
 
