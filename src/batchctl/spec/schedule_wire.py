@@ -20,7 +20,6 @@ _Member = TypeVar("_Member")
 _OVERLAPS: dict[Overlap, Any] = {member: pb.Overlap.Value(f"OVERLAP_{member.name}") for member in Overlap}
 _CATCH_UPS: dict[CatchUp, Any] = {member: pb.CatchUp.Value(f"CATCH_UP_{member.name}") for member in CatchUp}
 _TIMES_PREVIEWED = 5
-_WHICH_TASKS = {"task_count", "first_task_index", "task_indexes", "each_line", "each_file", "gang"}
 
 
 def rules_from(message: pb.ScheduleSpec, old: ScheduleRules | None = None) -> ScheduleRules:
@@ -60,7 +59,7 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
     if unknown := set(mask).difference(changes.DESCRIPTOR.fields_by_name):
         raise Invalid("job_mask", f"{quoted(min(unknown))} is not a field of a job.")
     names = {*mask, *(field.name for field, _ in changes.ListFields())}
-    if lists := names & {"inputs", "task_env", *sweep_wire.FIELDS, *(_WHICH_TASKS if spec.sweep else ())}:
+    if lists := names & {"inputs", "task_env", *sweep_wire.FIELDS, *(wire.WHICH_TASKS if spec.sweep else ())}:
         raise Invalid(min(lists), "cannot be changed by itself. Give the whole job again, as with a job file.")
     if spec.policy.membership and names & {"command", "run", "steps", "pool", "setup", "image"}:
         raise Invalid("", "what this schedule runs can only be replaced whole. Give its job file again.")
@@ -68,7 +67,9 @@ def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str],
     message.skip_existing &= bool(message.each_file) or changes.skip_existing
     new = wire.spec_from(message, wire.DEFAULTS, allowed)
     new = replace(new, policy=replace(new.policy, membership=spec.policy.membership))
-    return new if names & _WHICH_TASKS else replace(new, inputs=spec.inputs, task_env=spec.task_env, sweep=spec.sweep)
+    return (
+        new if names & wire.WHICH_TASKS else replace(new, inputs=spec.inputs, task_env=spec.task_env, sweep=spec.sweep)
+    )
 
 
 def _timing_from(message: pb.ScheduleSpec, old: Timing) -> Timing:

@@ -50,10 +50,11 @@ _LEAST_MEMORY = 1024 * 1024
 _CONDITIONS = {condition: spec_pb2.Condition.Value(f"CONDITION_{condition.name}") for condition in Condition}
 _PLACEMENTS = {Placement.PACK: spec_pb2.PLACEMENT_PACK, Placement.SPREAD: spec_pb2.PLACEMENT_SPREAD}
 _TARGETS = {target: spec_pb2.SignalTarget.Value(f"SIGNAL_TARGET_{target.name}") for target in SignalTarget}
+WHICH_TASKS = {"task_count", "first_task_index", "task_indexes", "each_line", "each_file", "gang"}
 # A change to one field of a group replaces the others too.
 _ALTERNATIVES = (
     {"command", "run", "arguments", "steps", "pool"},
-    {"task_count", "first_task_index", "each_line", "each_file", "gang"},
+    WHICH_TASKS,
     {"workdir", "workdir_tree"},
 )
 _MERGED = {"env", "env_patterns", "secrets", "secret_refs", "labels", "resources"}
