@@ -77,7 +77,7 @@ def _text(text: str) -> yaml.ScalarEvent:
     if not text.isascii() and re.search("[\udc80-\udcff]", text):  # bytes that are not UTF-8
         encoded = base64.b64encode(text.encode(errors="surrogateescape")).decode()
         return yaml.ScalarEvent(None, "tag:yaml.org,2002:binary", (False, False), encoded)
-    tag = _RESOLVER.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    tag = _RESOLVER.resolve(yaml.ScalarNode, text, (True, False))
     may_be_plain = tag == _RESOLVER.DEFAULT_SCALAR_TAG and not _NEEDS_QUOTES.fullmatch(text)
     style = "|" if "\n" in text else None if text.isprintable() else '"'
     return yaml.ScalarEvent(None, None, (may_be_plain, True), text, style=style)

@@ -158,7 +158,7 @@ def _loaded(node: Node) -> object:
         return {_loaded(Node(key, is_plain=True)): _loaded(one) for key, one in node.value.items()}
     if node.value and node.is_plain and len(node.value) <= _LONGEST_TYPED_SCALAR:
         with suppress(ValueError, yaml.YAMLError):  # such as the date 2030-13-01
-            tag = _RESOLVER.resolve(yaml.ScalarNode, node.value, (True, False))  # type: ignore[no-untyped-call]
+            tag = _RESOLVER.resolve(yaml.ScalarNode, node.value, (True, False))
             return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(tag, node.value))
     return node.value
 
