@@ -1,12 +1,20 @@
-"""The commands, with their options and arguments. Help is text for people, and is left out."""
+"""The commands, with their options, arguments and exit codes. Help is text for people, and is left out."""
 
+from click import UsageError
+
+from batchctl.cli import exit_codes
 from batchctl.cli.main import app
 
 from .facts import REQUIRED
 
 
 def read():
-    return of_program("batchctl", app)
+    return of_program("batchctl", app) | of_exit_codes(vars(exit_codes) | {"WRONG_USAGE": UsageError.exit_code})
+
+
+def of_exit_codes(constants):
+    codes = {name: code for name, code in constants.items() if name.isupper() and isinstance(code, int)}
+    return {f"exit code {name}": [str(code)] for name, code in codes.items()}
 
 
 def of_program(name, group):

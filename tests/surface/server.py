@@ -3,7 +3,9 @@
 import dataclasses
 import http.client
 import json
+import os
 import re
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from batchctl.app.config.file import TABLES
 from batchctl.app.config.settings import Settings
+from batchctl.spec.options import FIELDS
 from batchctl.v1.pool_service_pb2 import CreatePoolRequest
 from batchctl.v1.pool_service_pb2_grpc import PoolServiceStub
 from batchctl.web.server import ROUTES
@@ -26,10 +29,12 @@ _WORKER = 'while echo next >&3 && read -r task <&3; do echo "$task"; echo ${!BAT
 
 
 def read():
-    settings = [setting.name for setting in dataclasses.fields(Settings) if setting.metadata]
     keys = json.loads((ROOT / "docs/job.schema.json").read_text())["properties"]
     paths = [route.path for route in ROUTES if "GET" in route.methods and not _OWN_ROUTES.fullmatch(route.path)]
-    surface = {f"setting {name}": [] for name in (*settings, *TABLES)}
+    surface = dict(_settings()) | {f"setting {name}": [] for name in TABLES}
+    surface |= {
+        f"default of {name}": [str(field.default)] for name, field in FIELDS.items() if field.default is not None
+    }
     surface |= {f"key of a job file {key}": [] for key in keys}
     surface |= {"route GET " + re.sub(r"{.*?}", "*", path): [] for path in paths}
     with tempfile.TemporaryDirectory() as directory:
@@ -40,6 +45,13 @@ def read():
             return surface | _of_tasks(server) | _of_workers(server) | dict(_metrics(server))
         finally:
             cli.clean_up()
+
+
+def _settings():
+    for setting in dataclasses.fields(Settings):
+        if setting.metadata:
+            default = str(setting.default).replace(os.path.dirname(sys.executable), "PYTHON_DIRECTORY")
+            yield f"setting {setting.name}", [f"default {default}"]
 
 
 def _of_tasks(server):

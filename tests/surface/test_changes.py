@@ -66,6 +66,14 @@ def test_a_change_of_a_command(new, expected):
     assert verdict(surface({"logs": [JOB, FOLLOW]}), surface(new)) == expected
 
 
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [({"FAILED": 100}, "same"), ({"FAILED": 100, "LOST": 104}, "addition"), ({"FAILED": 1}, "break"), ({}, "break")],
+)
+def test_a_change_of_an_exit_code(new, expected):
+    assert verdict(commands.of_exit_codes({"FAILED": 100}), commands.of_exit_codes(new)) == expected
+
+
 def test_a_change_of_a_proto(tmp_path):
     buf, recorded = outside.program("buf"), tmp_path / "recorded.binpb"
     shutil.copy(outside.ROOT / "buf.yaml", tmp_path)
