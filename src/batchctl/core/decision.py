@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from batchctl.core.cluster import Drain
 from batchctl.core.events import Event
-from batchctl.core.records import Attempt, AttemptId, Fire, Job, Limit, Pool, RecentUse, Schedule, Service
+from batchctl.core.records import Attempt, AttemptId, Fire, Job, Limit, Pool, RecentUse, Schedule, Service, Slot
 from batchctl.spec.spec import JobSpec, SignalTarget, Submission
 
 
@@ -53,6 +53,7 @@ class Decision(Struct):
     specs: dict[int, JobSpec] = {}  # specs that replace the submitted ones
     lists: dict[str, list[bytes]] = {}  # the lists that those submissions and specs name, in chunks
     attempts: dict[AttemptId, Attempt] = {}
+    prefetched_jobs: dict[int, Slot | None] = {}  # the slot in which each now waits; None if it no longer does
     pools: dict[int, Pool | None] = {}  # by `job_id`; None removes one
     services: dict[str, Service | None] = {}  # by name; None removes one
     schedules: dict[int, Schedule | None] = {}  # by id; None removes one, with its fires

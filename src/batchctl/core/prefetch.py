@@ -38,7 +38,14 @@ def assign(state: State, live: LiveJob, slot: Slot, now: float) -> bool:
     """Puts the job's next attempt at the end of the slot. Returns whether it had one."""
     try:
         if attempt := live.next_attempt():
-            attempt = replace(attempt, state=TaskState.ASSIGNED, slot=slot, assigned_at=now, stopped_by=None)
+            attempt = replace(
+                attempt,
+                state=TaskState.ASSIGNED,
+                slot=slot,
+                assigned_at=now,
+                stopped_by=None,
+                is_prefetched=slot in live.slots,
+            )
             if live.needs:
                 attempt = replace(attempt, endpoints=" ".join(service.next_address() for service in live.needs))
             state.put_attempt(attempt)

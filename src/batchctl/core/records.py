@@ -207,6 +207,7 @@ class Attempt(Struct, frozen=True):
     peak_gpu_memory: int | None = None  # on any one of its GPUs
     gpu_utilization: float | None = None  # the mean over its time and its GPUs, from 0 to 1
     result: str | None = None  # a JSON object, as `runner.results` has checked it
+    is_prefetched: bool = False  # It was sent to a slot that was still in use.
 
     @property
     def is_ready(self) -> bool:

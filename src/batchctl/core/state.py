@@ -67,6 +67,7 @@ class LiveRecords(Struct, frozen=True):
     services: list[Service] = []
     limits: dict[str, Limit] = {}
     recent_use: dict[str, RecentUse] = {}
+    prefetched_jobs: dict[int, Slot] = {}
 
 
 class Intake(Struct):

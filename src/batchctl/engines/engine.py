@@ -26,6 +26,7 @@ class Assignment(Struct, frozen=True):
     output: str  # its path below the launch's `output_dir`
     hosts: tuple[str, ...] = ()  # the addresses of its gang, which the engine fills in
     upcoming_input: str = ""  # of the task that will probably follow it, if that has to be fetched
+    is_prefetched: bool = False  # Its slot is still in use.
 
 
 class Listener(Protocol):
