@@ -55,6 +55,11 @@ resources = Table(
 
 drains = Table("drains", metadata, Column("node", Text, primary_key=True), Column("deadline", Double))
 
+# The jobs that wait in a slot behind another job. They have no attempt until they start.
+prefetched_jobs = Table(
+    "prefetched_jobs", metadata, Column("job_id", Id, primary_key=True), Column("slot", Text, nullable=False)
+)
+
 # The default limit has an empty `user`.
 limits = Table("limits", metadata, Column("user", Text, primary_key=True), Column("record", Text, nullable=False))
 
@@ -286,6 +291,7 @@ attempts = Table(
     Column("peak_gpu_memory", BigInteger),
     Column("gpu_utilization", Double),
     Column("result", Text),
+    Column("is_prefetched", Boolean),
     sqlite_with_rowid=False,
 )
 

@@ -35,7 +35,13 @@ def upgrade() -> None:
     _add_limits()
     _add_notifiers()
     _add_usage()
+    _add_prefetch()
     op.add_column("attempts", Column("result", Text))
+
+
+def _add_prefetch() -> None:
+    op.add_column("attempts", Column("is_prefetched", Boolean))
+    op.create_table("prefetched_jobs", Column("job_id", Id, primary_key=True), Column("slot", Text, nullable=False))
 
 
 def _add_limits() -> None:
