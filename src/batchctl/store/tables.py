@@ -283,6 +283,8 @@ attempts = Table(
     Column("peak_memory", BigInteger),
     Column("cpu_time", Double),
     Column("has_log", Boolean),
+    Column("log_size", BigInteger),
+    Column("log_segment", Integer),
     Column("stop_reason", Text),
     Column("endpoints", Text),
     Column("address", Text),
