@@ -158,6 +158,7 @@ def _with_outcome(state: State, live: LiveJob, attempt: Attempt, report: Ended) 
         peak_memory=report.peak_memory,
         cpu_time=report.cpu_time,
         result=report.result,
+        log_size=report.log_size,
     )
 
 

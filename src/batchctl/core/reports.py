@@ -42,6 +42,15 @@ class AtBarrier(Struct, frozen=True):
     step: int
 
 
+class Printed(Struct, frozen=True):
+    """A piece of a log that is too small for a file of its own. `core` has no use for it."""
+
+    attempt_id: AttemptId
+    offset: int
+    data: bytes
+    time: float  # when it arrived, or 0 if that was at about the time of the piece before
+
+
 class Ended(Struct, frozen=True):
     """The attempt's processes are gone and its log is complete."""
 
@@ -57,6 +66,7 @@ class Ended(Struct, frozen=True):
     cpu_time: float | None = None
     warning: str | None = None  # for its job
     result: str | None = None
+    log_size: int | None = None
 
 
 class Placed(Struct, frozen=True):
@@ -79,5 +89,5 @@ class Unstarted(Struct, frozen=True):
     attempt_id: AttemptId
 
 
-Progress = Started | Pull | SetUp | Probed | AtBarrier | Ended
+Progress = Started | Pull | SetUp | Probed | AtBarrier | Printed | Ended
 Report = Progress | Placed | Adopted | Unstarted

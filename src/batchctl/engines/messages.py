@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from batchctl.core.decision import Order, Pass, Recall, Signal, Stop
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import AtBarrier, Ended, Probed, Progress, Pull, SetUp, Started
+from batchctl.core.reports import AtBarrier, Ended, Printed, Probed, Progress, Pull, SetUp, Started
 from batchctl.engines.engine import Assignment
 from batchctl.runner import protocol
 
@@ -51,6 +51,8 @@ def report_from(message: protocol.Progress) -> Progress:
     attempt_id = AttemptId.parse(message["id"])
     if message["type"] == "started":
         return Started(attempt_id, message["time"], message["pid"])
+    if message["type"] == "printed":
+        return Printed(attempt_id, message["offset"], message["text"].encode("latin-1", "replace"), message["time"])
     if message["type"] == "pull":
         return Pull(attempt_id, message["time"], message["end"])
     if message["type"] == "set_up":
@@ -73,4 +75,5 @@ def report_from(message: protocol.Progress) -> Progress:
         cpu_time=message["cpu_time"],
         warning=message.get("warning"),
         result=message.get("result"),
+        log_size=message.get("log_size"),
     )
