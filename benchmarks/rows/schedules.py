@@ -23,7 +23,7 @@ def _create(server: Server, count: int) -> None:
     def creator() -> Caller:
         for number in left:
             job = {"command": ["echo", str(number)]}
-            spec = {"name": f"leap-{number}", "cron": "0 3 29 2 *", "time_zone": "Europe/Berlin", "job": job}
+            spec = {"name": f"leap-{number}", "cron": "0 3 29 2 *", "tz": "Europe/Berlin", "job": job}
             yield _CREATE, pb.CreateScheduleRequest(spec=spec).SerializeToString()
 
     with Connection(server.address) as connection:

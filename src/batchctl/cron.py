@@ -75,7 +75,7 @@ def _zone(name: str) -> tzinfo:
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             raise
         problem = f"{quoted(name)} is not a time zone. Give a name such as Europe/Berlin or UTC."
-        raise Invalid("time_zone", problem) from None
+        raise Invalid("tz", problem) from None
 
 
 def _reading(time: float, zone: tzinfo) -> datetime:

@@ -111,7 +111,7 @@ def test_a_barrier_can_time_out(server, gate):
         ({"require": ["zone"]}, "require: 'zone' is not KEY=VALUE"),
         ({"require": ["zone=a", "zone=b"]}, "write zone=A,B"),
         ({"max_per_node": -1}, "max_per_node: must be 0 or more"),
-        ({"placement": 9}, "placement: 9 is not a placement"),
+        ({"placement": 9}, "placement: 9 is not one of its values"),
     ],
 )
 def test_what_cannot_be_meant_is_refused(server, fields, words):

@@ -114,7 +114,7 @@ def test_the_input_goes_on_where_it_was_after_the_server_is_killed(serve, gate):
         ({"inputs": ["a", "b"]}, "one task"),
         ({"gang": 1}, "no gang"),
         ({"retries": 1}, "only once"),
-        ({"unreadable_stdin": True}, "at odds"),
+        ({"unreadable_stdin": True}, "conflicts with"),
     ],
 )
 def test_a_job_that_could_not_use_the_input_is_refused(server, spec, words):

@@ -115,7 +115,7 @@ def test_an_update_keeps_what_it_does_not_name(client, create):
     )
     before = schedule.get().next_fire_time
     found = schedule.update("echo $A $B $S $BATCH_INPUT", env={"B": "b"}, max_parallel=0, overlap="allow")
-    assert (found.next_fire_time, found.spec.time_zone, found.spec.job.max_parallel) == (before, "Asia/Tokyo", 0)
+    assert (found.next_fire_time, found.spec.tz, found.spec.job.max_parallel) == (before, "Asia/Tokyo", 0)
     assert "hush" not in str(found)
     assert output_of(client, schedule.trigger().job_ids[0]) == "a b hush i"
     found = schedule.update(every="2h").spec

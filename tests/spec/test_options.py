@@ -10,8 +10,9 @@ from google.protobuf.json_format import ParseDict
 import batchctl
 from batchctl.errors import Invalid
 from batchctl.spec import limits, wire
+from batchctl.spec.fields import Kind
 from batchctl.spec.limits import Limit, SpecLimits
-from batchctl.spec.options import FIELDS, Kind
+from batchctl.spec.options import FIELDS
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import JobSpec
 from harness.server import refused

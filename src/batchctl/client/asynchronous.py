@@ -142,10 +142,10 @@ class AsyncClient(LimitCalls, NotifierCalls):
         return [schedule async for page in pages for schedule in page.schedules]
 
     async def preview_schedule(
-        self, cron: str, *, tz: str | None = None, start: datetime | None = None, count: int = 5
+        self, cron: str, *, tz: str | None = None, from_time: datetime | None = None, count: int = 5
     ) -> list[datetime]:
-        """The times after `start`, by default now, at which a cron expression would fire. They are in UTC."""
-        request = schedules.preview_request(cron, tz, start, count)
+        """The times in UTC at which a cron expression would fire, after `from_time` or else from now on."""
+        request = schedules.preview_request(cron, tz, from_time, count)
         reply = await self._connection.call(lambda stubs: stubs.schedules.PreviewSchedule, request)
         return [time.ToDatetime(UTC) for time in reply.times]
 

@@ -12,7 +12,7 @@ from batchctl.client.errors import JobFailed, NotFinished, NotFound
 from batchctl.client.processes import AsyncProcess, Input
 from batchctl.client.submitting import specs, submission
 from batchctl.client.wire.connection import Connection
-from batchctl.spec.options import Duration, Needs, States, Text
+from batchctl.spec.options import Duration, RetryOptions, States, Text
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import Artifact, ListArtifactsRequest, ReadArtifactRequest
@@ -247,13 +247,13 @@ class AsyncJobHandle:
         request_id: str | None = None,
         again: bool = False,
         ignore_dependencies: bool = False,
-        **needs: Unpack[Needs],
+        **changes: Unpack[RetryOptions],
     ) -> "AsyncJobHandle":
         """Makes a new job of the tasks that did not succeed, with another shape or timeout if given.
 
         It is refused if the job was retried before, unless `again`, and if one of its dependencies does not hold.
         """
-        request = submission.prepare_retry(self.id, needs, request_id)
+        request = submission.prepare_retry(self.id, changes, request_id)
         request.again, request.ignore_dependencies = bool(again), bool(ignore_dependencies)
         reply = await self._connection.call(lambda stubs: stubs.jobs.RetryJob, request)
         return AsyncJobHandle(self._connection, reply.job.job_id)

@@ -29,7 +29,7 @@ class ScheduleOptions(Rules, JobOptions, total=False):
 
 def spec_of(name: str, rules: Rules) -> pb.ScheduleSpec:
     spec = pb.ScheduleSpec()
-    for field, text in (("name", name), ("cron", rules.get("cron")), ("time_zone", rules.get("tz"))):
+    for field, text in (("name", name), ("cron", rules.get("cron")), ("tz", rules.get("tz"))):
         with values.field(field):
             if text == "":
                 raise InvalidRequest("is empty, as from a variable that is not set. Give a value.")
@@ -43,13 +43,15 @@ def spec_of(name: str, rules: Rules) -> pb.ScheduleSpec:
     return spec
 
 
-def preview_request(cron: str, tz: str | None, start: datetime | None, count: int | None) -> pb.PreviewScheduleRequest:
+def preview_request(
+    cron: str, tz: str | None, from_time: datetime | None, count: int | None
+) -> pb.PreviewScheduleRequest:
     spec = spec_of("preview", {"cron": cron, "tz": tz})
     with values.field("count"):
-        request = pb.PreviewScheduleRequest(cron=spec.cron, time_zone=spec.time_zone, count=count)
-    if start is not None:
+        request = pb.PreviewScheduleRequest(cron=spec.cron, tz=spec.tz, count=count)
+    if from_time is not None:
         with values.field("from_time"):
-            request.from_time.FromDatetime(values.moment(start))
+            request.from_time.FromDatetime(values.moment(from_time))
     return request
 
 

@@ -129,7 +129,7 @@ class AsyncServiceHandle:
         """Yields what a replica has printed: by default the newest that has printed anything."""
         with values.field("replica"):
             request = pb.ReadReplicaLogRequest(
-                name=self.name, replica=replica, revision=revision or 0, follow=follow, last_lines=tail
+                name=self.name, replica=replica, revision=revision or 0, follow=follow, tail_lines=tail
             )
         async with aclosing(self._connection.download(lambda stubs: stubs.services.ReadReplicaLog, request)) as pieces:
             async for piece in pieces:

@@ -13,8 +13,9 @@ from batchctl.jobfiles.job import After, Job
 from batchctl.jobfiles.nodes import Fields, Node, required, snake_case
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import parameters
+from batchctl.spec.fields import Kind
 from batchctl.spec.limits import LARGEST_INT32
-from batchctl.spec.options import FIELDS, Kind
+from batchctl.spec.options import FIELDS
 from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import Condition, JobSpec, Parameter, Resources, TaskEnv
 

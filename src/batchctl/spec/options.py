@@ -2,18 +2,19 @@
 
 The classes here type the SDK's keyword arguments, for which None always means the default. The `Field` on each key
 gives the rest: its flag, its help and where that is listed, its default and limit, and by its `Kind` how it is parsed,
-sent and checked. CONTRIBUTING.md shows how to add one.
+sent and checked. The class that has the key says what takes the option: a job, a retry, a pool or a service.
+CONTRIBUTING.md shows how to add one.
 
 Every command loads this module, so it must not import msgspec.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
-from enum import Enum, auto
 from os import PathLike
-from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, TypedDict
+from typing import Annotated, Any, Protocol, TypeAlias, TypedDict
 
 from batchctl.spec import limits
+from batchctl.spec.fields import Field, Kind, Section
 from batchctl.v1.spec_pb2 import Dependency, JobSpec, Step
 
 
@@ -32,74 +33,33 @@ After: TypeAlias = int | HasId | tuple[int | HasId, str] | Dependency
 States: TypeAlias = str | int | Iterable[str | int]
 
 
-class Kind(Enum):
-    """What an option's value is. The CLI, the SDK and `spec.wire` each have a table with a conversion for a kind."""
-
-    SWITCH = auto()
-    COUNT = auto()
-    LIMIT = auto()  # a count, where 0 is no limit
-    DURATION = auto()
-    TIMEOUT = auto()  # a duration, where 0 is no limit
-    TIME = auto()
-    LABEL = auto()  # short text that is only shown or compared
-    PATH = auto()
-    TEXT = auto()  # with checks of its own, such as a script or an image
-    TEXTS = auto()
-    LABELS = auto()
-    VARIABLES = auto()
-    SECRETS = auto()
-    CPUS = auto()
-    GPUS = auto()
-    SIZE = auto()
-    AMOUNTS = auto()
-    PLACEMENT = auto()
-    SIGNAL_TARGET = auto()
-    EXIT_CODES = auto()
-    INDEXES = auto()
-    GRID = auto()
-    DEPENDENCIES = auto()
-    STEPS = auto()
-    OTHER = auto()  # `client.submitting` reads it itself
-
-
-class Section(Enum):
-    """The headings of a long help, in their order. The options that most people need have none, and come first."""
-
-    TASKS = "Many tasks"
-    ENVIRONMENT = "Where and how tasks run"
-    RESOURCES = "Resources and nodes"
-    PROBE = "The probe"
-    START = "When to start"
-    TIME = "Time limits"
-    RETRIES = "Retries"
-    OUTPUT = "Files and notices"
-    OTHER = "Other options"
-
-
-class Field(NamedTuple):
-    kind: Kind
-    help: str = ""  # An option gets a flag only if it has help.
-    metavar: str = ""  # if not that of its kind
-    flag: str = ""  # if not its name
-    proto: str = ""  # its path in the message JobSpec, if not its name
-    default: Any = None  # for new jobs. It may change, as stored jobs keep theirs: see `spec.spec`.
-    most: int = limits.LARGEST_INT32  # the highest count, or the most entries
-    is_for_pool_jobs: bool = True  # False if a pool's workers decide it, and not the jobs sent to them
-    section: Section | None = None
-
-
 class _Process(TypedDict, total=False):
-    run: Annotated[str | None, Field(Kind.TEXT, "Run this line with bash.", "LINE", "-c", is_for_pool_jobs=False)]
+    """How and where a process starts."""
+
+    run: Annotated[str | None, Field(Kind.TEXT, "Run this line with bash.", "LINE", "-c")]
     setup: Annotated[
-        str | None,
+        str | None, Field(Kind.TEXT, "Run this line first, in each attempt.", "LINE", section=Section.ENVIRONMENT)
+    ]
+    grace: Annotated[
+        Duration | None, Field(Kind.DURATION, "From SIGTERM to SIGKILL.", default=10.0, section=Section.TIME)
+    ]
+    require: Annotated[
+        str | Sequence[str] | None,
         Field(
-            Kind.TEXT,
-            "Run this line first, in each attempt.",
-            "LINE",
-            is_for_pool_jobs=False,
-            section=Section.ENVIRONMENT,
+            Kind.TEXTS,
+            "Only on nodes with this label. K!=V: without.",
+            "K=V",
+            most=limits.REQUIREMENTS,
+            section=Section.RESOURCES,
         ),
     ]
+    placement: Annotated[str | None, Field(Kind.PLACEMENT, "On few nodes, or over many.", section=Section.RESOURCES)]
+    max_per_node: Annotated[
+        int | None, Field(Kind.LIMIT, "At most this many tasks on one node.", section=Section.RESOURCES)
+    ]
+
+
+class _Context(TypedDict, total=False):
     env: Annotated[Mapping[str, Text] | None, Field(Kind.VARIABLES, "Set a variable for the tasks.")]
     secrets: Annotated[
         Sequence[str] | Mapping[str, str] | None,
@@ -112,9 +72,15 @@ class _Process(TypedDict, total=False):
         Path | None,
         Field(Kind.OTHER, "Send this directory as it is now, and start in a copy.", "DIR", section=Section.ENVIRONMENT),
     ]
-    grace: Annotated[
-        Duration | None,
-        Field(Kind.DURATION, "From SIGTERM to SIGKILL.", default=10.0, is_for_pool_jobs=False, section=Section.TIME),
+    priority: Annotated[
+        int | None,
+        Field(
+            Kind.COUNT,
+            "0 to 99. Higher goes first.",
+            default=limits.DEFAULT_PRIORITY,
+            most=limits.HIGHEST_PRIORITY,
+            section=Section.START,
+        ),
     ]
     request_id: Annotated[
         str | None, Field(Kind.OTHER, "The same command with the same id makes nothing new.", section=Section.OTHER)
@@ -156,43 +122,11 @@ class _Shape(TypedDict, total=False):
     ]
 
 
-class _Scheduling(TypedDict, total=False):
-    priority: Annotated[
-        int | None,
-        Field(
-            Kind.COUNT,
-            "0 to 99. Higher goes first.",
-            default=limits.DEFAULT_PRIORITY,
-            most=limits.HIGHEST_PRIORITY,
-            section=Section.START,
-        ),
-    ]
-    require: Annotated[
-        str | Sequence[str] | None,
-        Field(
-            Kind.TEXTS,
-            "Only on nodes with this label. K!=V: without.",
-            "K=V",
-            most=limits.REQUIREMENTS,
-            is_for_pool_jobs=False,
-            section=Section.RESOURCES,
-        ),
-    ]
-    placement: Annotated[
-        str | None,
-        Field(Kind.PLACEMENT, "On few nodes, or over many.", is_for_pool_jobs=False, section=Section.RESOURCES),
-    ]
-    max_per_node: Annotated[
-        int | None,
-        Field(Kind.LIMIT, "At most this many tasks on one node.", is_for_pool_jobs=False, section=Section.RESOURCES),
-    ]
-
-
-class WorkerOptions(_Process, _Shape, _Scheduling, total=False):
+class WorkerOptions(_Process, _Context, _Shape, total=False):
     """What a job's tasks and a pool's workers both can have."""
 
 
-class Needs(_Shape, total=False):
+class RetryOptions(_Shape, total=False):
     """The options that a retry can change."""
 
     timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long one attempt may run.")]
@@ -204,14 +138,14 @@ class Needs(_Shape, total=False):
     ]
 
 
-class _JobOrService(WorkerOptions, total=False):
-    steps: Annotated[Sequence[Step | Mapping[str, Any]] | None, Field(Kind.STEPS, is_for_pool_jobs=False)]
+class _Steps(TypedDict, total=False):
+    steps: Annotated[Sequence[Step | Mapping[str, Any]] | None, Field(Kind.STEPS)]
     image: Annotated[
-        str | None,
-        Field(
-            Kind.TEXT, "Run in a container of this image.", "REF", is_for_pool_jobs=False, section=Section.ENVIRONMENT
-        ),
+        str | None, Field(Kind.TEXT, "Run in a container of this image.", "REF", section=Section.ENVIRONMENT)
     ]
+
+
+class _JobOrService(WorkerOptions, _Steps, total=False):
     notify: Annotated[
         str | Sequence[str] | None,
         Field(
@@ -224,12 +158,9 @@ class _JobOrService(WorkerOptions, total=False):
     ]
 
 
-class JobOptions(_JobOrService, Needs, total=False):
-    spec: Annotated[JobSpec | None, Field(Kind.OTHER)]
-    pool: Annotated[
-        str | None,
-        Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME", section=Section.ENVIRONMENT),
-    ]
+class _OwnProcess(TypedDict, total=False):
+    """For a job whose tasks each start a process. Those of a job for a pool do not."""
+
     needs: Annotated[
         str | Sequence[str] | None,
         Field(
@@ -237,15 +168,40 @@ class JobOptions(_JobOrService, Needs, total=False):
             "Wait for this service, and get its address as $BATCH_SERVICE_<NAME>.",
             "NAME",
             most=limits.NEEDS,
-            is_for_pool_jobs=False,
             section=Section.ENVIRONMENT,
         ),
     ]
-    name: Annotated[str | None, Field(Kind.LABEL, "The job's name, which need not be unique.")]
-    labels: Annotated[
+    env_patterns: Annotated[
         Mapping[str, Text] | None,
-        Field(Kind.LABELS, "Label the job.", flag="--label", most=limits.LABELS, section=Section.OTHER),
+        Field(
+            Kind.VARIABLES,
+            "Set a variable at each start: 'RUN=job-$BATCH_JOB_ID'.",
+            "'K=PATTERN'",
+            "--env-pattern",
+            section=Section.ENVIRONMENT,
+        ),
     ]
+    gang: Annotated[
+        int | None, Field(Kind.COUNT, "N tasks that start, fail and are retried together.", section=Section.RESOURCES)
+    ]
+    whole_node: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Give each task a node, with all its CPUs and GPUs.",
+            proto="resources.whole_node",
+            section=Section.RESOURCES,
+        ),
+    ]
+    leader_only: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Only the gang's task 0 runs the command, and uses the others by `exec`.",
+            section=Section.RESOURCES,
+        ),
+    ]
+    arguments: Annotated[Sequence[Text] | None, Field(Kind.TEXTS, most=limits.ARGUMENTS)]
     artifacts: Annotated[
         Path | Iterable[Path] | None,
         Field(
@@ -254,11 +210,61 @@ class JobOptions(_JobOrService, Needs, total=False):
             "'GLOB'",
             "--artifact",
             most=limits.ARTIFACT_PATTERNS,
-            is_for_pool_jobs=False,
             section=Section.OUTPUT,
         ),
     ]
+    stdout_file: Annotated[
+        Path | None,
+        Field(
+            Kind.PATH, "Copy the output to this file: 'out/$BATCH_TASK_INDEX.txt'.", "'PATTERN'", section=Section.OUTPUT
+        ),
+    ]
+    stderr_file: Annotated[
+        Path | None, Field(Kind.PATH, "Copy stderr to a file of its own.", "'PATTERN'", section=Section.OUTPUT)
+    ]
+    append_files: Annotated[
+        bool | None, Field(Kind.SWITCH, "Add to those files, and do not empty them first.", section=Section.OUTPUT)
+    ]
+    stop_messages: Annotated[
+        Mapping[str, Text] | None,
+        Field(
+            Kind.VARIABLES,
+            "End those files with a line after a timeout, memory_limit or stop.",
+            "'CAUSE=PATTERN'",
+            "--stop-message",
+            section=Section.OUTPUT,
+        ),
+    ]
+    warning_signal: Annotated[
+        str | None, Field(Kind.LABEL, "Send this signal before --timeout.", "SIGNAL", section=Section.TIME)
+    ]
+    warning_time: Annotated[
+        Duration | None, Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", section=Section.TIME)
+    ]
+    warning_target: Annotated[
+        str | None, Field(Kind.SIGNAL_TARGET, "Which processes get it. Default: all.", section=Section.TIME)
+    ]
+    preemptible: Annotated[
+        bool | None,
+        Field(Kind.SWITCH, "Let a higher priority evict its tasks, which then run again.", section=Section.START),
+    ]
+    # Only `run` has flags for the first two, as they need a client that stays.
+    stdin: Annotated[bool | None, Field(Kind.SWITCH)]
+    tty: Annotated[bool | None, Field(Kind.SWITCH)]
+    unreadable_stdin: Annotated[bool | None, Field(Kind.SWITCH)]
 
+
+class JobOptions(_JobOrService, RetryOptions, _OwnProcess, total=False):
+    spec: Annotated[JobSpec | None, Field(Kind.OTHER)]
+    pool: Annotated[
+        str | None,
+        Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME", section=Section.ENVIRONMENT),
+    ]
+    name: Annotated[str | None, Field(Kind.LABEL, "The job's name, which need not be unique.")]
+    labels: Annotated[
+        Mapping[str, Text] | None,
+        Field(Kind.LABELS, "Label the job.", flag="--label", most=limits.LABELS, section=Section.OTHER),
+    ]
     array: Annotated[
         int | range | str | None, Field(Kind.INDEXES, "One task for each $BATCH_TASK_INDEX.", proto="task_count")
     ]
@@ -315,111 +321,6 @@ class JobOptions(_JobOrService, Needs, total=False):
         int | None, Field(Kind.LIMIT, "At most this many tasks at once. 0: no limit.", section=Section.TASKS)
     ]
     in_order: Annotated[bool | None, Field(Kind.SWITCH, "Run the tasks one after another.", section=Section.TASKS)]
-    max_failures: Annotated[
-        int | None, Field(Kind.LIMIT, "Stop the job once N tasks have failed.", section=Section.RETRIES)
-    ]
-    gang: Annotated[
-        int | None,
-        Field(
-            Kind.COUNT,
-            "N tasks that start, fail and are retried together.",
-            is_for_pool_jobs=False,
-            section=Section.RESOURCES,
-        ),
-    ]
-
-    whole_node: Annotated[
-        bool | None,
-        Field(
-            Kind.SWITCH,
-            "Give each task a node, with all its CPUs and GPUs.",
-            proto="resources.whole_node",
-            is_for_pool_jobs=False,
-            section=Section.RESOURCES,
-        ),
-    ]
-    leader_only: Annotated[
-        bool | None,
-        Field(
-            Kind.SWITCH,
-            "Only the gang's task 0 runs the command, and uses the others by `exec`.",
-            is_for_pool_jobs=False,
-            section=Section.RESOURCES,
-        ),
-    ]
-    arguments: Annotated[Sequence[Text] | None, Field(Kind.TEXTS, most=limits.ARGUMENTS, is_for_pool_jobs=False)]
-    stdout_file: Annotated[
-        Path | None,
-        Field(
-            Kind.PATH,
-            "Copy the output to this file: 'out/$BATCH_TASK_INDEX.txt'.",
-            "'PATTERN'",
-            is_for_pool_jobs=False,
-            section=Section.OUTPUT,
-        ),
-    ]
-    stderr_file: Annotated[
-        Path | None,
-        Field(
-            Kind.PATH, "Copy stderr to a file of its own.", "'PATTERN'", is_for_pool_jobs=False, section=Section.OUTPUT
-        ),
-    ]
-    append_files: Annotated[
-        bool | None,
-        Field(
-            Kind.SWITCH,
-            "Add to those files, and do not empty them first.",
-            is_for_pool_jobs=False,
-            section=Section.OUTPUT,
-        ),
-    ]
-    notify_on: Annotated[
-        str | Sequence[str] | None,
-        Field(
-            Kind.TEXTS,
-            "Report only this: started, succeeded, failed or cancelled.",
-            "EVENT",
-            most=4,
-            section=Section.OUTPUT,
-        ),
-    ]
-    stop_messages: Annotated[
-        Mapping[str, Text] | None,
-        Field(
-            Kind.VARIABLES,
-            "End those files with a line after a timeout, memory_limit or stop.",
-            "'CAUSE=PATTERN'",
-            "--stop-message",
-            is_for_pool_jobs=False,
-            section=Section.OUTPUT,
-        ),
-    ]
-    env_patterns: Annotated[
-        Mapping[str, Text] | None,
-        Field(
-            Kind.VARIABLES,
-            "Set a variable at each start: 'RUN=job-$BATCH_JOB_ID'.",
-            "'K=PATTERN'",
-            "--env-pattern",
-            is_for_pool_jobs=False,
-            section=Section.ENVIRONMENT,
-        ),
-    ]
-    warning_signal: Annotated[
-        str | None,
-        Field(Kind.LABEL, "Send this signal before --timeout.", "SIGNAL", is_for_pool_jobs=False, section=Section.TIME),
-    ]
-    warning_time: Annotated[
-        Duration | None,
-        Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", is_for_pool_jobs=False, section=Section.TIME),
-    ]
-    warning_target: Annotated[
-        str | None,
-        Field(
-            Kind.SIGNAL_TARGET, "Which processes get it. Default: all.", is_for_pool_jobs=False, section=Section.TIME
-        ),
-    ]
-
     retries: Annotated[
         int | None, Field(Kind.COUNT, "Try a failed task again, up to N times.", default=0, most=limits.RETRIES)
     ]
@@ -448,13 +349,15 @@ class JobOptions(_JobOrService, Needs, total=False):
         Iterable[int] | None,
         Field(Kind.EXIT_CODES, "Never retry these exit codes.", most=limits.EXIT_CODES, section=Section.RETRIES),
     ]
-
+    max_failures: Annotated[
+        int | None, Field(Kind.LIMIT, "Stop the job once N tasks have failed.", section=Section.RETRIES)
+    ]
     after: Annotated[
         After | Sequence[After] | None,
         Field(
             Kind.DEPENDENCIES,
-            "Wait until that job has succeeded. HOW is failed, finished, unsuccessful, started or same_index. "
-            "7.3:started+5m is 5 minutes after the start of task 3.",
+            "Wait until that job has succeeded, or else HOW: failed, finished, unsuccessful, started or same_index. "
+            "7.3:started+5m is 5 minutes after task 3 of job 7 starts.",
             most=limits.DEPENDENCIES,
         ),
     ]
@@ -471,28 +374,24 @@ class JobOptions(_JobOrService, Needs, total=False):
         Field(Kind.TIME, "Not before then: 2h, 23:30 or 2030-01-31T23:30.", section=Section.START),
     ]
     hold: Annotated[bool | None, Field(Kind.SWITCH, "Start nothing until `batchctl release`.", section=Section.START)]
-
-    # Only `run` has flags for the first two, as they need a client that stays.
-    stdin: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
-    tty: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
-    unreadable_stdin: Annotated[bool | None, Field(Kind.SWITCH, is_for_pool_jobs=False)]
     unless_running: Annotated[
         bool | None, Field(Kind.SWITCH, "Submit nothing if a job of this --name has not ended.", section=Section.START)
+    ]
+    notify_on: Annotated[
+        str | Sequence[str] | None,
+        Field(
+            Kind.TEXTS,
+            "Report only this: started, succeeded, failed or cancelled.",
+            "EVENT",
+            most=4,
+            section=Section.OUTPUT,
+        ),
     ]
     on_failure: Annotated[
         str | None, Field(Kind.TEXT, "If the job fails, run this line as a new job.", "LINE", section=Section.OUTPUT)
     ]
     on_success: Annotated[
         str | None, Field(Kind.TEXT, "If the job succeeds, run this line as a new job.", "LINE", section=Section.OUTPUT)
-    ]
-    preemptible: Annotated[
-        bool | None,
-        Field(
-            Kind.SWITCH,
-            "Let a higher priority evict its tasks, which then run again.",
-            is_for_pool_jobs=False,
-            section=Section.START,
-        ),
     ]
 
 
@@ -563,7 +462,17 @@ FIELDS = {
         JobOptions.__annotations__ | PoolOptions.__annotations__ | ServiceOptions.__annotations__
     ).items()
 }
-# The flag for each name that an error may give: that of an option, or of a field of the proto.
+
+# Groups of names, each that of an option or of a field of the proto.
+WHAT_RUNS = ("command", "run", "steps")
+INDEX_FIELDS = ("task_count", "first_task_index", "task_indexes")  # `array` sets these.
+INPUT_SOURCES = ("inputs", "each_line", "each_file")
+LISTED_FROM_FILES = ("each_line", "each_file", "each_row")  # at submission, or with `expand_at_start` by the server
+NOT_FOR_POOL_JOBS = {
+    *(_Process.__annotations__ | _Steps.__annotations__ | _OwnProcess.__annotations__),
+    *("command", "volumes", "resources", "soft_memory", "workdir_tree"),
+}
+
+# The flag for each name that an error may give.
 FLAGS = {key: field.flag for name, field in FIELDS.items() if field.flag for key in (name, field.proto)}
-FLAGS["first_task_index"] = FLAGS["task_indexes"] = FLAGS["array"]
-FLAGS |= {"columns": FLAGS["each_row"], "time_zone": "--tz", "from_time": "--from"}
+FLAGS |= dict.fromkeys(INDEX_FIELDS, FLAGS["array"]) | {"columns": FLAGS["each_row"], "from_time": "--from"}

@@ -32,13 +32,13 @@ class Timing(Struct, frozen=True, omit_defaults=True):
     """Either a cron expression or an interval."""
 
     cron: str = ""
-    time_zone: str = ""  # empty is UTC
+    tz: str = ""  # a time zone; empty is UTC
     every: int = 0
     origin: int = 0  # Intervals count from here.
 
     def times_after(self, time: float) -> Iterator[int]:
         if self.cron:
-            return cron.times_after(self.cron, self.time_zone, time)
+            return cron.times_after(self.cron, self.tz, time)
         return count(self.origin + (math.floor(time - self.origin) // self.every + 1) * self.every, self.every)
 
     def next_after(self, time: float) -> int | None:

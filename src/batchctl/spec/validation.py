@@ -1,26 +1,18 @@
 """Refuses a spec that could never run, and warns of fields that have no effect. Errors name the proto's fields."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from string import Template
 
 from batchctl import buckets, patterns
 from batchctl.errors import Invalid, quoted
-from batchctl.spec import checks, limits, run_options
+from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits
-from batchctl.spec.spec import Binding, Condition, Container, Inheritance, JobSpec, Policy, Retries, Step, Volume
+from batchctl.spec.spec import Condition, Inheritance, JobSpec, Policy, Retries, Step
 
-_WORD = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-_REGISTRY = r"(?:localhost|[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+|[A-Za-z0-9-]+(?=:)|\[[0-9a-fA-F:]+\])(?::\d+)?"
-_IN_A_REGISTRY = re.compile(
-    rf"(?:docker://)?(?:{_REGISTRY}/)?{_WORD}(?:/{_WORD})*(?::\w[\w.-]{{0,127}})?(?:@[a-z0-9]+:[0-9a-f]{{32,}})?",
-    re.ASCII,
-)
-_ELSEWHERE = re.compile(r"(?:docker-archive:|oci-archive:|oras://|library://|/|\./|\.\./|~/).+|[^-].*\.sif", re.DOTALL)
 _POINTER_BYTES = 8
 _INPUT_BYTES = limits.ARGUMENT_BYTES - len("BATCH_INPUT=")
 _MOST_BYTES_PER_CHARACTER = 4
-# The runner takes on a submitter's limits while it starts the task, and needs this much itself.
+# The runner applies a submitter's limits to itself while it starts the task, and needs this much.
 _LEAST_LIMITS = {
     "as": 64 * 1024 * 1024,
     "data": 64 * 1024 * 1024,
@@ -34,103 +26,17 @@ _LEAST_LIMITS = {
 }
 
 
-def check_image(field: str, image: str) -> None:
-    checks.check_text(field, image, limits.PATH_BYTES)
-    if not image:
-        raise Invalid(field, "has no image. Name one.")
-    if not (_ELSEWHERE.fullmatch(image) or _IN_A_REGISTRY.fullmatch(image)):
-        forms = "NAME:TAG or HOST/NAME:TAG, with the name in lower case, or as the path of a .sif file"
-        raise Invalid(field, f"{quoted(image)} is not an image. Write it as {forms}.")
-
-
-def check_container(field: str, container: Container, *, runs_a_script: bool, in_background: bool) -> None:
-    check_image(field, container.image)
-    for name in ("entrypoint", "workdir", "username", "username_ref", "password_ref"):
-        checks.check_text(f"{field}.{name}", getattr(container, name), limits.PATH_BYTES)
-    checks.check_text(f"{field}.password", container.password, limits.METADATA_BYTES)
-    for name in ("username", "password"):
-        if getattr(container, name) and getattr(container, f"{name}_ref"):
-            raise Invalid(field, f"has both {name} and {name}_ref. Give only one.")
-    for name, most in (("volumes", limits.VOLUMES), ("options", limits.CONTAINER_OPTIONS)):
-        checks.check_count(f"{field}.{name}", getattr(container, name), most)
-        for entry in getattr(container, name):
-            checks.check_text(f"{field}.{name}", entry, limits.PATH_BYTES)
-    for index, volume in enumerate(container.volumes):
-        try:
-            Binding.parse(volume)
-        except ValueError as error:
-            raise Invalid(f"{field}.volumes[{index}]", str(error)) from None
-    try:
-        options = run_options.parse(container.options)
-    except ValueError as error:
-        raise Invalid(f"{field}.options", str(error)) from None
-    checks.check_env(f"{field}.options", options.env)
-    if options.detaches and not in_background:
-        raise Invalid(f"{field}.options", "--detach would end the step at once. Put the step in the background.")
-    networks = [name for name in ("no_network", "internal_network") if getattr(container, name)]
-    if len(networks) > 1:
-        raise Invalid(field, "has both no_network and internal_network. Give only one.")
-    if networks and any(name == "network" for name, _ in options.others):
-        raise Invalid(f"{field}.options", f"--network is at odds with {networks[0]}. Give only one of them.")
-    if runs_a_script and (container.entrypoint or options.entrypoint):
-        raise Invalid(f"{field}.entrypoint", "a script takes the entrypoint's place. Give a command, or leave it out.")
-
-
-def check_volumes(volumes: Sequence[Volume]) -> None:
-    taken: set[str] = set()
-    for index, volume in enumerate(volumes):
-        field, path = f"volumes[{index}]", volume.mount_path.rstrip("/")
-        checks.check_text(field, volume.source, limits.PATH_BYTES)
-        checks.check_text(field, volume.mount_path, limits.PATH_BYTES)
-        if not volume.mount_path:
-            raise Invalid(field, "has no path to be mounted at. Give one.")
-        if not path.strip("/.") and volume.mount_path.startswith("/"):
-            raise Invalid(field, "would hide every file of the task. Mount it below /.")
-        if path in taken:
-            raise Invalid(field, f"another volume is at {quoted(path)} already. Give each a path of its own.")
-        if volume.is_remote and (".." in volume.source.split("/") or not volume.source.partition("://")[2].strip("/")):
-            raise Invalid(
-                field, f"{quoted(volume.source)} names no storage. Write it as gs://BUCKET/PATH, with no '..'."
-            )
-        taken.add(path)
-
-
-def check_secret_refs(field: str, references: Mapping[str, str], *with_values: Mapping[str, str]) -> None:
-    checks.check_count(field, references, limits.SECRET_REFS)
-    checks.check_env(field, references)
-    for variable, name in references.items():
-        if not name:
-            raise Invalid(field, f"{quoted(variable)} names no secret. Give the name under which the server holds it.")
-        if any(variable in env for env in with_values):
-            raise Invalid(field, f"{quoted(variable)} is given a value too. Remove one of them.")
-
-
 def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimits) -> None:
     """Checks fields against each other. Each has passed its own check in `spec.wire`, and so has the inheritance."""
     _check_artifacts(spec.artifacts)
     _check_patterns(spec)
-    if unknown := set(spec.policy.notify_on) - {"started", "succeeded", "failed", "cancelled"}:
-        raise Invalid("notify_on", f"{quoted(min(unknown))} is no event. Give started, succeeded, failed or cancelled.")
     _check_warning(spec)
     _check_mount_count(spec)
-    has_lists = (spec.inputs or spec.task_env) and not spec.sweep
-    if spec.policy.task_indexes and (has_lists or spec.policy.is_gang or spec.policy.awaits_inputs):
-        raise Invalid("task_indexes", "has gaps, so the job can have no inputs, `task_env` or gang. Leave one out.")
-    if spec.input_tree and not spec.inputs:
-        raise Invalid("input_tree", "only holds the files of `inputs`. Give those too.", mentions=["inputs"])
-    if spec.store_outputs and not spec.output_dir:
-        raise Invalid("store_outputs", "needs `output_dir`, which gives tasks an output.", mentions=["output_dir"])
     _check_expansion(spec)
-    checks.check_script("on_failure", spec.on_failure)
-    checks.check_script("on_success", spec.on_success)
+    _check_inputs_and_outputs(spec)
+    _check_notices(spec)
     if spec.unless_running and not spec.name:
         raise Invalid("unless_running", "looks for a job of the same name. Give `name` too.", mentions=["name"])
-    _check_buckets(spec)
-    if spec.input_root and not (
-        (spec.inputs or spec.each_line) and (spec.output_dir or buckets.is_url(spec.input_root))
-    ):
-        problem = "only says where outputs go. Give inputs and `output_dir` too, or leave it out."
-        raise Invalid("input_root", problem, mentions=["output_dir"])
     counted_by = "grid" if spec.sweep and spec.sweep.grid else "task_count"
     checks.check_limit(counted_by, spec.policy.task_count, "tasks", allowed.tasks)
     _check_policy(spec.policy)
@@ -140,10 +46,13 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
     if spec.policy.is_interactive:
         _check_interactive("tty" if spec.tty else "stdin", spec)
     checks.check_needs(spec.policy.needs)
+    _check_variables(spec, inheritance, allowed)
+
+
+def _check_variables(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimits) -> None:
     if twice := spec.secrets.keys() & spec.env.keys():
-        raise Invalid(
-            "secrets", f"{quoted(min(twice))} is in env too, where its value would be shown. Remove it there."
-        )
+        problem = "is in env too, where its value would be shown. Remove it there."
+        raise Invalid("secrets", f"{quoted(min(twice))} {problem}")
     job_bytes = env_bytes({**(inheritance.env if inheritance else {}), **spec.env, **spec.secrets})
     for step in spec.steps or [Step()]:
         step_bytes = job_bytes + env_bytes(step.env)
@@ -151,34 +60,36 @@ def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimi
         check_exec_size("command" if step.command else "env", step_bytes + _exec_bytes(step.command + step.arguments))
 
 
-def check_step(prefix: str, step: Step) -> None:
-    """`prefix` is where the request holds the step: `steps[2].`, or nothing."""
-    for index, argument in enumerate(step.command):
-        checks.check_text(f"{prefix}command[{index}]", argument, limits.ARGUMENT_BYTES)
-    for index, argument in enumerate(step.arguments):
-        checks.check_text(f"{prefix}arguments[{index}]", argument, limits.ARGUMENT_BYTES)
-    if step.arguments and not (step.script or step.script_path):
-        raise Invalid(f"{prefix}arguments", "only a script has them. Put them at the end of the command.")
-    if step.command and not step.command[0] and not step.container:
-        raise Invalid(f"{prefix}command[0]", "the program's name is empty.")
-    checks.check_script(f"{prefix}run", step.script)
-    checks.check_text(f"{prefix}script_path", step.script_path, limits.PATH_BYTES)
-    checks.check_text(f"{prefix}interpreter", step.interpreter, limits.PATH_BYTES)
-    if step.command and step.interpreter:
-        raise Invalid(f"{prefix}interpreter", "only a script has one. Put it at the start of the command.")
-    checks.check_env(f"{prefix}env", step.env)
-    check_secret_refs(f"{prefix}secret_refs", step.secret_refs, step.env)
+def _check_notices(spec: JobSpec) -> None:
+    if unknown := set(spec.policy.notify_on) - {"started", "succeeded", "failed", "cancelled"}:
+        raise Invalid("notify_on", f"{quoted(min(unknown))} is no event. Give started, succeeded, failed or cancelled.")
+    checks.check_script("on_failure", spec.on_failure)
+    checks.check_script("on_success", spec.on_success)
+
+
+def _check_inputs_and_outputs(spec: JobSpec) -> None:
+    has_lists = (spec.inputs or spec.task_env) and not spec.sweep
+    if spec.policy.task_indexes and (has_lists or spec.policy.is_gang or spec.policy.awaits_inputs):
+        raise Invalid("task_indexes", "has gaps, so the job can have no inputs, `task_env` or gang. Leave one out.")
+    if spec.input_tree and not spec.inputs:
+        raise Invalid("input_tree", "only holds the files of `inputs`. Give those too.", mentions=["inputs"])
+    if spec.store_outputs and not spec.output_dir:
+        raise Invalid("store_outputs", "needs `output_dir`, which gives tasks an output.", mentions=["output_dir"])
+    _check_buckets(spec)
+    uses_root = (spec.inputs or spec.each_line) and (spec.output_dir or buckets.is_url(spec.input_root))
+    if spec.input_root and not uses_root:
+        problem = "only says where outputs go. Give inputs and `output_dir` too, or leave it out."
+        raise Invalid("input_root", problem, mentions=["output_dir"])
 
 
 def _check_buckets(spec: JobSpec) -> None:
-    for field, trees in (("input_root", "input_tree"), ("each_file", "input_tree"), ("output_dir", "store_outputs")):
-        if buckets.is_url(url := getattr(spec, field)):
-            if problem := buckets.problem_with(url):
-                raise Invalid(field, f"{problem}.")
-            if getattr(spec, trees):
-                raise Invalid(
-                    trees, f"is not for files in a bucket, as `{field}` names. Leave it out.", mentions=[field]
-                )
+    for field, other in (("input_root", "input_tree"), ("each_file", "input_tree"), ("output_dir", "store_outputs")):
+        if not buckets.is_url(url := getattr(spec, field)):
+            continue
+        if problem := buckets.problem_with(url):
+            raise Invalid(field, f"{problem}.")
+        if getattr(spec, other):
+            raise Invalid(other, f"is not for files in a bucket, as `{field}` names. Leave it out.", mentions=[field])
     if buckets.is_url(spec.output_dir) and spec.output_dir.rstrip("/") == spec.input_root.rstrip("/"):
         raise Invalid("output_dir", "holds the inputs, which their outputs would overwrite. Choose another.")
 
@@ -197,14 +108,6 @@ def check_inputs(inputs: Sequence[str], start: int, input_root: str) -> None:
 def _lies_below(root: str, path: str) -> bool:
     parts = path[len(root) :].split("/")
     return path.startswith(root) and ".." not in parts and parts[-1] not in ("", ".")
-
-
-def check_order(steps: Sequence[Step]) -> None:
-    for index in range(1, len(steps)):
-        if steps[index].setup and not steps[index - 1].setup:
-            raise Invalid(f"steps[{index}].setup", "setup steps come first. Move it up.")
-    if all(step.background for step in steps):
-        raise Invalid("steps", "all are in the background, so they would be ended at once. Leave one out of it.")
 
 
 def _check_expansion(spec: JobSpec) -> None:
@@ -251,11 +154,11 @@ def _check_warning(spec: JobSpec) -> None:
 
 def _check_mount_count(spec: JobSpec) -> None:
     """Each volume of a container can bring every volume of the job along."""
+    if not spec.volumes:
+        return
     containers = (step.container for step in spec.steps if step.container)
-    if (
-        spec.volumes
-        and (count := len(spec.volumes) * sum(len(one.volumes + one.options) for one in containers)) > limits.MOUNTS
-    ):
+    count = len(spec.volumes) * sum(len(one.volumes + one.options) for one in containers)
+    if count > limits.MOUNTS:
         problem = f"times the containers' own volumes and options makes {count:,}, and the limit is {limits.MOUNTS:,}"
         raise Invalid("volumes", f"their number {problem}. Mount one directory that holds several of them.")
 
@@ -274,16 +177,20 @@ def _check_artifacts(texts: Sequence[str]) -> None:
             expanded += alternatives
             _check_expanded_size(expanded)
             for alternative in filter(None, alternatives):
-                parts = alternative.split("/")
-                names = list(map(patterns.literal, parts))
-                if names[0] == "" or parts[0] == "~" or ".." in names:
-                    problem = "could leave the task's working directory. Give a path below it, with no '..'."
-                    raise Invalid("artifacts", f"{quoted(pattern)} {problem}")
-                for part, name in zip(parts, names, strict=True):
-                    if name is None:
-                        patterns.component_regex(part)
+                _check_artifact_path(pattern, alternative.split("/"))
         except patterns.PatternError as error:
             raise Invalid("artifacts", f"{quoted(pattern)}: {error}") from None
+
+
+def _check_artifact_path(pattern: str, parts: Sequence[str]) -> None:
+    """Raises PatternError for a part that cannot be compiled."""
+    names = list(map(patterns.literal, parts))
+    if names[0] == "" or parts[0] == "~" or ".." in names:
+        problem = "could leave the task's working directory. Give a path below it, with no '..'."
+        raise Invalid("artifacts", f"{quoted(pattern)} {problem}")
+    for part, name in zip(parts, names, strict=True):
+        if name is None:
+            patterns.component_regex(part)
 
 
 def _check_expanded_size(expanded: Sequence[str]) -> None:
@@ -302,9 +209,7 @@ def _check_interactive(field: str, spec: JobSpec) -> None:
         problem = "can be read only once, so `retries` would get no input. Leave them out, or put the data in a file."
         raise Invalid(field, problem, mentions=["retries"])
     if spec.unreadable_stdin:
-        raise Invalid(
-            field, "is at odds with `unreadable_stdin`. Give only one of them.", mentions=["unreadable_stdin"]
-        )
+        raise Invalid(field, "conflicts with `unreadable_stdin`. Give only one of them.", mentions=["unreadable_stdin"])
 
 
 def check_dependencies(policy: Policy) -> None:
@@ -370,10 +275,9 @@ def _exec_bytes(strings: Collection[str]) -> int:
 
 
 def warnings_of(spec: JobSpec) -> Iterator[Invalid]:
-    if spec.append_files and not (spec.stdout_file or spec.stderr_file):
-        yield Invalid("append_files", "has no effect, as there is no stdout_file or stderr_file")
-    if spec.stop_messages and not (spec.stdout_file or spec.stderr_file):
-        yield Invalid("stop_messages", "has no effect, as there is no stdout_file or stderr_file")
+    for field in ("append_files", "stop_messages"):
+        if getattr(spec, field) and not (spec.stdout_file or spec.stderr_file):
+            yield Invalid(field, "has no effect, as there is no stdout_file or stderr_file")
     if spec.policy.notify_on and not spec.policy.notify:
         yield Invalid("notify_on", "has no effect, as the job names no notifier")
     if spec.warning_signal and not spec.timeout:

@@ -427,6 +427,7 @@ class Job(google.protobuf.message.Message):
     REDACTED_FIELD_NUMBER: builtins.int
     SCHEDULE_FIELD_NUMBER: builtins.int
     AWAITS_INPUTS_FIELD_NUMBER: builtins.int
+    HAS_CALLS_FIELD_NUMBER: builtins.int
     job_id: builtins.int
     """Rises from 1 and is never reused. After a restore it can jump past 2^32, but stays below 2^53."""
     name: builtins.str
@@ -457,6 +458,8 @@ class Job(google.protobuf.message.Message):
     """The schedule that made it, or the job that it retries."""
     awaits_inputs: builtins.bool
     """It has `expand_at_start`, and its inputs have not been listed. So `tasks` does not have their number."""
+    has_calls: builtins.bool
+    """Its tasks are the calls of an executor, so RetryJob refuses it. Only GetJob sets this."""
     @property
     def failure(self) -> global___Failure:
         """Why it failed, or is being failed. If that is because of its tasks, the failure of the first that failed."""
@@ -515,9 +518,10 @@ class Job(google.protobuf.message.Message):
         redacted: builtins.bool = ...,
         schedule: builtins.str = ...,
         awaits_inputs: builtins.bool = ...,
+        has_calls: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "pipeline_id", b"pipeline_id", "retried_by", b"retried_by", "retry_of", b"retry_of", "spec", b"spec", "start_time", b"start_time", "tasks", b"tasks", "wait_reason", b"wait_reason"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "awaits_inputs", b"awaits_inputs", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "redacted", b"redacted", "retried_by", b"retried_by", "retry_of", b"retry_of", "schedule", b"schedule", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "unneeded", b"unneeded", "user", b"user", "wait_reason", b"wait_reason", "warning", b"warning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_pipeline_id", b"_pipeline_id", "_retried_by", b"_retried_by", "_retry_of", b"_retry_of", "awaits_inputs", b"awaits_inputs", "create_time", b"create_time", "end_time", b"end_time", "exit_code", b"exit_code", "failure", b"failure", "has_calls", b"has_calls", "held", b"held", "job_id", b"job_id", "labels", b"labels", "name", b"name", "pipeline_id", b"pipeline_id", "redacted", b"redacted", "retried_by", b"retried_by", "retry_of", b"retry_of", "schedule", b"schedule", "spec", b"spec", "start_time", b"start_time", "state", b"state", "summary", b"summary", "tasks", b"tasks", "unneeded", b"unneeded", "user", b"user", "wait_reason", b"wait_reason", "warning", b"warning"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

@@ -31,63 +31,63 @@ from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mas
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"batchctl/v1/schedule_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x15\x62\x61tchctl/v1/job.proto\x1a\"batchctl/v1/pipeline_service.proto\x1a!batchctl/v1/service_service.proto\x1a\x16\x62\x61tchctl/v1/spec.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\x02\n\x0cScheduleSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63ron\x18\x02 \x01(\t\x12\x11\n\ttime_zone\x18\x03 \x01(\t\x12(\n\x05\x65very\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x07overlap\x18\x05 \x01(\x0e\x32\x14.batchctl.v1.Overlap\x12&\n\x08\x63\x61tch_up\x18\x06 \x01(\x0e\x32\x14.batchctl.v1.CatchUp\x12!\n\x03job\x18\x07 \x01(\x0b\x32\x14.batchctl.v1.JobSpec\x12*\n\x08pipeline\x18\x08 \x03(\x0b\x32\x18.batchctl.v1.PipelineJob\x12*\n\x08services\x18\t \x03(\x0b\x32\x18.batchctl.v1.ServiceSpec\"\x84\x02\n\x08Schedule\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x19.batchctl.v1.ScheduleSpec\x12\x0c\n\x04user\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.batchctl.v1.ScheduleState\x12\x0f\n\x07summary\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x32\n\x0enext_fire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12 \n\x05\x66ires\x18\x07 \x03(\x0b\x32\x11.batchctl.v1.Fire\"\x9a\x02\n\x04\x46ire\x12\x32\n\x0escheduled_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x37\n\x13last_scheduled_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\x05\x63ount\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12)\n\x07outcome\x18\x04 \x01(\x0e\x32\x18.batchctl.v1.FireOutcome\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0f\n\x07job_ids\x18\x06 \x03(\x03\x12(\n\tjob_state\x18\x07 \x01(\x0e\x32\x15.batchctl.v1.JobState\x12\x11\n\ttriggered\x18\x08 \x01(\x08\x42\x08\n\x06_count\"\x83\x01\n\x15\x43reateScheduleRequest\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x19.batchctl.v1.ScheduleSpec\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12-\n\x0binheritance\x18\x03 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\"S\n\x16\x43reateScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\x12\x10\n\x08warnings\x18\x02 \x03(\t\"6\n\x12GetScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nfire_count\x18\x02 \x01(\x05\">\n\x13GetScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\"=\n\x14ListSchedulesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Z\n\x15ListSchedulesResponse\x12(\n\tschedules\x18\x01 \x03(\x0b\x32\x15.batchctl.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc8\x01\n\x15UpdateScheduleRequest\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x19.batchctl.v1.ScheduleSpec\x12-\n\x0binheritance\x18\x02 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\x12)\n\x0bjob_changes\x18\x03 \x01(\x0b\x32\x14.batchctl.v1.JobSpec\x12,\n\x08job_mask\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\"S\n\x16UpdateScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\x12\x10\n\x08warnings\x18\x02 \x03(\t\"$\n\x14PauseScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"@\n\x15PauseScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\"%\n\x15ResumeScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"A\n\x16ResumeScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\":\n\x16TriggerScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\":\n\x17TriggerScheduleResponse\x12\x1f\n\x04\x66ire\x18\x01 \x01(\x0b\x32\x11.batchctl.v1.Fire\"%\n\x15\x44\x65leteScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteScheduleResponse\"\x86\x01\n\x16PreviewScheduleRequest\x12\x0c\n\x04\x63ron\x18\x01 \x01(\t\x12\x11\n\ttime_zone\x18\x02 \x01(\t\x12-\n\tfrom_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\x05\x63ount\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\x08\n\x06_count\"D\n\x17PreviewScheduleResponse\x12)\n\x05times\x18\x01 \x03(\x0b\x32\x1a.google.protobuf.Timestamp*o\n\x07Overlap\x12\x17\n\x13OVERLAP_UNSPECIFIED\x10\x00\x12\x10\n\x0cOVERLAP_SKIP\x10\x01\x12\x11\n\rOVERLAP_QUEUE\x10\x02\x12\x13\n\x0fOVERLAP_REPLACE\x10\x03\x12\x11\n\rOVERLAP_ALLOW\x10\x04*[\n\x07\x43\x61tchUp\x12\x18\n\x14\x43\x41TCH_UP_UNSPECIFIED\x10\x00\x12\x11\n\rCATCH_UP_NONE\x10\x01\x12\x11\n\rCATCH_UP_LAST\x10\x02\x12\x10\n\x0c\x43\x41TCH_UP_ALL\x10\x03*e\n\rScheduleState\x12\x1e\n\x1aSCHEDULE_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15SCHEDULE_STATE_ACTIVE\x10\x01\x12\x19\n\x15SCHEDULE_STATE_PAUSED\x10\x02*\x94\x01\n\x0b\x46ireOutcome\x12\x1c\n\x18\x46IRE_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x46IRE_OUTCOME_SUBMITTED\x10\x01\x12\x18\n\x14\x46IRE_OUTCOME_SKIPPED\x10\x02\x12\x17\n\x13\x46IRE_OUTCOME_MISSED\x10\x03\x12\x18\n\x14\x46IRE_OUTCOME_REFUSED\x10\x04\x32\xbb\x06\n\x0fScheduleService\x12Y\n\x0e\x43reateSchedule\x12\".batchctl.v1.CreateScheduleRequest\x1a#.batchctl.v1.CreateScheduleResponse\x12P\n\x0bGetSchedule\x12\x1f.batchctl.v1.GetScheduleRequest\x1a .batchctl.v1.GetScheduleResponse\x12V\n\rListSchedules\x12!.batchctl.v1.ListSchedulesRequest\x1a\".batchctl.v1.ListSchedulesResponse\x12Y\n\x0eUpdateSchedule\x12\".batchctl.v1.UpdateScheduleRequest\x1a#.batchctl.v1.UpdateScheduleResponse\x12V\n\rPauseSchedule\x12!.batchctl.v1.PauseScheduleRequest\x1a\".batchctl.v1.PauseScheduleResponse\x12Y\n\x0eResumeSchedule\x12\".batchctl.v1.ResumeScheduleRequest\x1a#.batchctl.v1.ResumeScheduleResponse\x12\\\n\x0fTriggerSchedule\x12#.batchctl.v1.TriggerScheduleRequest\x1a$.batchctl.v1.TriggerScheduleResponse\x12Y\n\x0e\x44\x65leteSchedule\x12\".batchctl.v1.DeleteScheduleRequest\x1a#.batchctl.v1.DeleteScheduleResponse\x12\\\n\x0fPreviewSchedule\x12#.batchctl.v1.PreviewScheduleRequest\x1a$.batchctl.v1.PreviewScheduleResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"batchctl/v1/schedule_service.proto\x12\x0b\x62\x61tchctl.v1\x1a\x15\x62\x61tchctl/v1/job.proto\x1a\"batchctl/v1/pipeline_service.proto\x1a!batchctl/v1/service_service.proto\x1a\x16\x62\x61tchctl/v1/spec.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaa\x02\n\x0cScheduleSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63ron\x18\x02 \x01(\t\x12\n\n\x02tz\x18\x03 \x01(\t\x12(\n\x05\x65very\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x07overlap\x18\x05 \x01(\x0e\x32\x14.batchctl.v1.Overlap\x12&\n\x08\x63\x61tch_up\x18\x06 \x01(\x0e\x32\x14.batchctl.v1.CatchUp\x12!\n\x03job\x18\x07 \x01(\x0b\x32\x14.batchctl.v1.JobSpec\x12*\n\x08pipeline\x18\x08 \x03(\x0b\x32\x18.batchctl.v1.PipelineJob\x12*\n\x08services\x18\t \x03(\x0b\x32\x18.batchctl.v1.ServiceSpec\"\x84\x02\n\x08Schedule\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x19.batchctl.v1.ScheduleSpec\x12\x0c\n\x04user\x18\x02 \x01(\t\x12)\n\x05state\x18\x03 \x01(\x0e\x32\x1a.batchctl.v1.ScheduleState\x12\x0f\n\x07summary\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x32\n\x0enext_fire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12 \n\x05\x66ires\x18\x07 \x03(\x0b\x32\x11.batchctl.v1.Fire\"\x9a\x02\n\x04\x46ire\x12\x32\n\x0escheduled_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x37\n\x13last_scheduled_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\x05\x63ount\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12)\n\x07outcome\x18\x04 \x01(\x0e\x32\x18.batchctl.v1.FireOutcome\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0f\n\x07job_ids\x18\x06 \x03(\x03\x12(\n\tjob_state\x18\x07 \x01(\x0e\x32\x15.batchctl.v1.JobState\x12\x11\n\ttriggered\x18\x08 \x01(\x08\x42\x08\n\x06_count\"\x83\x01\n\x15\x43reateScheduleRequest\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x19.batchctl.v1.ScheduleSpec\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12-\n\x0binheritance\x18\x03 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\"S\n\x16\x43reateScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\x12\x10\n\x08warnings\x18\x02 \x03(\t\"6\n\x12GetScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nfire_count\x18\x02 \x01(\x05\">\n\x13GetScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\"=\n\x14ListSchedulesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"Z\n\x15ListSchedulesResponse\x12(\n\tschedules\x18\x01 \x03(\x0b\x32\x15.batchctl.v1.Schedule\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xc8\x01\n\x15UpdateScheduleRequest\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x19.batchctl.v1.ScheduleSpec\x12-\n\x0binheritance\x18\x02 \x01(\x0b\x32\x18.batchctl.v1.Inheritance\x12)\n\x0bjob_changes\x18\x03 \x01(\x0b\x32\x14.batchctl.v1.JobSpec\x12,\n\x08job_mask\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\"S\n\x16UpdateScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\x12\x10\n\x08warnings\x18\x02 \x03(\t\"$\n\x14PauseScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"@\n\x15PauseScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\"%\n\x15ResumeScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"A\n\x16ResumeScheduleResponse\x12\'\n\x08schedule\x18\x01 \x01(\x0b\x32\x15.batchctl.v1.Schedule\":\n\x16TriggerScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\":\n\x17TriggerScheduleResponse\x12\x1f\n\x04\x66ire\x18\x01 \x01(\x0b\x32\x11.batchctl.v1.Fire\"%\n\x15\x44\x65leteScheduleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x18\n\x16\x44\x65leteScheduleResponse\"\x7f\n\x16PreviewScheduleRequest\x12\x0c\n\x04\x63ron\x18\x01 \x01(\t\x12\n\n\x02tz\x18\x02 \x01(\t\x12-\n\tfrom_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\x05\x63ount\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\x08\n\x06_count\"D\n\x17PreviewScheduleResponse\x12)\n\x05times\x18\x01 \x03(\x0b\x32\x1a.google.protobuf.Timestamp*o\n\x07Overlap\x12\x17\n\x13OVERLAP_UNSPECIFIED\x10\x00\x12\x10\n\x0cOVERLAP_SKIP\x10\x01\x12\x11\n\rOVERLAP_QUEUE\x10\x02\x12\x13\n\x0fOVERLAP_REPLACE\x10\x03\x12\x11\n\rOVERLAP_ALLOW\x10\x04*[\n\x07\x43\x61tchUp\x12\x18\n\x14\x43\x41TCH_UP_UNSPECIFIED\x10\x00\x12\x11\n\rCATCH_UP_NONE\x10\x01\x12\x11\n\rCATCH_UP_LAST\x10\x02\x12\x10\n\x0c\x43\x41TCH_UP_ALL\x10\x03*e\n\rScheduleState\x12\x1e\n\x1aSCHEDULE_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15SCHEDULE_STATE_ACTIVE\x10\x01\x12\x19\n\x15SCHEDULE_STATE_PAUSED\x10\x02*\x94\x01\n\x0b\x46ireOutcome\x12\x1c\n\x18\x46IRE_OUTCOME_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x46IRE_OUTCOME_SUBMITTED\x10\x01\x12\x18\n\x14\x46IRE_OUTCOME_SKIPPED\x10\x02\x12\x17\n\x13\x46IRE_OUTCOME_MISSED\x10\x03\x12\x18\n\x14\x46IRE_OUTCOME_REFUSED\x10\x04\x32\xbb\x06\n\x0fScheduleService\x12Y\n\x0e\x43reateSchedule\x12\".batchctl.v1.CreateScheduleRequest\x1a#.batchctl.v1.CreateScheduleResponse\x12P\n\x0bGetSchedule\x12\x1f.batchctl.v1.GetScheduleRequest\x1a .batchctl.v1.GetScheduleResponse\x12V\n\rListSchedules\x12!.batchctl.v1.ListSchedulesRequest\x1a\".batchctl.v1.ListSchedulesResponse\x12Y\n\x0eUpdateSchedule\x12\".batchctl.v1.UpdateScheduleRequest\x1a#.batchctl.v1.UpdateScheduleResponse\x12V\n\rPauseSchedule\x12!.batchctl.v1.PauseScheduleRequest\x1a\".batchctl.v1.PauseScheduleResponse\x12Y\n\x0eResumeSchedule\x12\".batchctl.v1.ResumeScheduleRequest\x1a#.batchctl.v1.ResumeScheduleResponse\x12\\\n\x0fTriggerSchedule\x12#.batchctl.v1.TriggerScheduleRequest\x1a$.batchctl.v1.TriggerScheduleResponse\x12Y\n\x0e\x44\x65leteSchedule\x12\".batchctl.v1.DeleteScheduleRequest\x1a#.batchctl.v1.DeleteScheduleResponse\x12\\\n\x0fPreviewSchedule\x12#.batchctl.v1.PreviewScheduleRequest\x1a$.batchctl.v1.PreviewScheduleResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'batchctl.v1.schedule_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OVERLAP']._serialized_start=2508
-  _globals['_OVERLAP']._serialized_end=2619
-  _globals['_CATCHUP']._serialized_start=2621
-  _globals['_CATCHUP']._serialized_end=2712
-  _globals['_SCHEDULESTATE']._serialized_start=2714
-  _globals['_SCHEDULESTATE']._serialized_end=2815
-  _globals['_FIREOUTCOME']._serialized_start=2818
-  _globals['_FIREOUTCOME']._serialized_end=2966
+  _globals['_OVERLAP']._serialized_start=2493
+  _globals['_OVERLAP']._serialized_end=2604
+  _globals['_CATCHUP']._serialized_start=2606
+  _globals['_CATCHUP']._serialized_end=2697
+  _globals['_SCHEDULESTATE']._serialized_start=2699
+  _globals['_SCHEDULESTATE']._serialized_end=2800
+  _globals['_FIREOUTCOME']._serialized_start=2803
+  _globals['_FIREOUTCOME']._serialized_end=2951
   _globals['_SCHEDULESPEC']._serialized_start=269
-  _globals['_SCHEDULESPEC']._serialized_end=574
-  _globals['_SCHEDULE']._serialized_start=577
-  _globals['_SCHEDULE']._serialized_end=837
-  _globals['_FIRE']._serialized_start=840
-  _globals['_FIRE']._serialized_end=1122
-  _globals['_CREATESCHEDULEREQUEST']._serialized_start=1125
-  _globals['_CREATESCHEDULEREQUEST']._serialized_end=1256
-  _globals['_CREATESCHEDULERESPONSE']._serialized_start=1258
-  _globals['_CREATESCHEDULERESPONSE']._serialized_end=1341
-  _globals['_GETSCHEDULEREQUEST']._serialized_start=1343
-  _globals['_GETSCHEDULEREQUEST']._serialized_end=1397
-  _globals['_GETSCHEDULERESPONSE']._serialized_start=1399
-  _globals['_GETSCHEDULERESPONSE']._serialized_end=1461
-  _globals['_LISTSCHEDULESREQUEST']._serialized_start=1463
-  _globals['_LISTSCHEDULESREQUEST']._serialized_end=1524
-  _globals['_LISTSCHEDULESRESPONSE']._serialized_start=1526
-  _globals['_LISTSCHEDULESRESPONSE']._serialized_end=1616
-  _globals['_UPDATESCHEDULEREQUEST']._serialized_start=1619
-  _globals['_UPDATESCHEDULEREQUEST']._serialized_end=1819
-  _globals['_UPDATESCHEDULERESPONSE']._serialized_start=1821
-  _globals['_UPDATESCHEDULERESPONSE']._serialized_end=1904
-  _globals['_PAUSESCHEDULEREQUEST']._serialized_start=1906
-  _globals['_PAUSESCHEDULEREQUEST']._serialized_end=1942
-  _globals['_PAUSESCHEDULERESPONSE']._serialized_start=1944
-  _globals['_PAUSESCHEDULERESPONSE']._serialized_end=2008
-  _globals['_RESUMESCHEDULEREQUEST']._serialized_start=2010
-  _globals['_RESUMESCHEDULEREQUEST']._serialized_end=2047
-  _globals['_RESUMESCHEDULERESPONSE']._serialized_start=2049
-  _globals['_RESUMESCHEDULERESPONSE']._serialized_end=2114
-  _globals['_TRIGGERSCHEDULEREQUEST']._serialized_start=2116
-  _globals['_TRIGGERSCHEDULEREQUEST']._serialized_end=2174
-  _globals['_TRIGGERSCHEDULERESPONSE']._serialized_start=2176
-  _globals['_TRIGGERSCHEDULERESPONSE']._serialized_end=2234
-  _globals['_DELETESCHEDULEREQUEST']._serialized_start=2236
-  _globals['_DELETESCHEDULEREQUEST']._serialized_end=2273
-  _globals['_DELETESCHEDULERESPONSE']._serialized_start=2275
-  _globals['_DELETESCHEDULERESPONSE']._serialized_end=2299
-  _globals['_PREVIEWSCHEDULEREQUEST']._serialized_start=2302
-  _globals['_PREVIEWSCHEDULEREQUEST']._serialized_end=2436
-  _globals['_PREVIEWSCHEDULERESPONSE']._serialized_start=2438
-  _globals['_PREVIEWSCHEDULERESPONSE']._serialized_end=2506
-  _globals['_SCHEDULESERVICE']._serialized_start=2969
-  _globals['_SCHEDULESERVICE']._serialized_end=3796
+  _globals['_SCHEDULESPEC']._serialized_end=567
+  _globals['_SCHEDULE']._serialized_start=570
+  _globals['_SCHEDULE']._serialized_end=830
+  _globals['_FIRE']._serialized_start=833
+  _globals['_FIRE']._serialized_end=1115
+  _globals['_CREATESCHEDULEREQUEST']._serialized_start=1118
+  _globals['_CREATESCHEDULEREQUEST']._serialized_end=1249
+  _globals['_CREATESCHEDULERESPONSE']._serialized_start=1251
+  _globals['_CREATESCHEDULERESPONSE']._serialized_end=1334
+  _globals['_GETSCHEDULEREQUEST']._serialized_start=1336
+  _globals['_GETSCHEDULEREQUEST']._serialized_end=1390
+  _globals['_GETSCHEDULERESPONSE']._serialized_start=1392
+  _globals['_GETSCHEDULERESPONSE']._serialized_end=1454
+  _globals['_LISTSCHEDULESREQUEST']._serialized_start=1456
+  _globals['_LISTSCHEDULESREQUEST']._serialized_end=1517
+  _globals['_LISTSCHEDULESRESPONSE']._serialized_start=1519
+  _globals['_LISTSCHEDULESRESPONSE']._serialized_end=1609
+  _globals['_UPDATESCHEDULEREQUEST']._serialized_start=1612
+  _globals['_UPDATESCHEDULEREQUEST']._serialized_end=1812
+  _globals['_UPDATESCHEDULERESPONSE']._serialized_start=1814
+  _globals['_UPDATESCHEDULERESPONSE']._serialized_end=1897
+  _globals['_PAUSESCHEDULEREQUEST']._serialized_start=1899
+  _globals['_PAUSESCHEDULEREQUEST']._serialized_end=1935
+  _globals['_PAUSESCHEDULERESPONSE']._serialized_start=1937
+  _globals['_PAUSESCHEDULERESPONSE']._serialized_end=2001
+  _globals['_RESUMESCHEDULEREQUEST']._serialized_start=2003
+  _globals['_RESUMESCHEDULEREQUEST']._serialized_end=2040
+  _globals['_RESUMESCHEDULERESPONSE']._serialized_start=2042
+  _globals['_RESUMESCHEDULERESPONSE']._serialized_end=2107
+  _globals['_TRIGGERSCHEDULEREQUEST']._serialized_start=2109
+  _globals['_TRIGGERSCHEDULEREQUEST']._serialized_end=2167
+  _globals['_TRIGGERSCHEDULERESPONSE']._serialized_start=2169
+  _globals['_TRIGGERSCHEDULERESPONSE']._serialized_end=2227
+  _globals['_DELETESCHEDULEREQUEST']._serialized_start=2229
+  _globals['_DELETESCHEDULEREQUEST']._serialized_end=2266
+  _globals['_DELETESCHEDULERESPONSE']._serialized_start=2268
+  _globals['_DELETESCHEDULERESPONSE']._serialized_end=2292
+  _globals['_PREVIEWSCHEDULEREQUEST']._serialized_start=2294
+  _globals['_PREVIEWSCHEDULEREQUEST']._serialized_end=2421
+  _globals['_PREVIEWSCHEDULERESPONSE']._serialized_start=2423
+  _globals['_PREVIEWSCHEDULERESPONSE']._serialized_end=2491
+  _globals['_SCHEDULESERVICE']._serialized_start=2954
+  _globals['_SCHEDULESERVICE']._serialized_end=3781
 # @@protoc_insertion_point(module_scope)

@@ -150,7 +150,7 @@ class ScheduleSpec(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     CRON_FIELD_NUMBER: builtins.int
-    TIME_ZONE_FIELD_NUMBER: builtins.int
+    TZ_FIELD_NUMBER: builtins.int
     EVERY_FIELD_NUMBER: builtins.int
     OVERLAP_FIELD_NUMBER: builtins.int
     CATCH_UP_FIELD_NUMBER: builtins.int
@@ -163,7 +163,7 @@ class ScheduleSpec(google.protobuf.message.Message):
     """Five fields as in crontab, or a word such as `@daily`. A time that summer time skips fires at the first instant
     after the gap. One that comes twice fires once, at the first.
     """
-    time_zone: builtins.str
+    tz: builtins.str
     """The zone of `cron`, such as `Europe/Berlin`. Default: UTC."""
     overlap: global___Overlap.ValueType
     """Default: SKIP."""
@@ -190,7 +190,7 @@ class ScheduleSpec(google.protobuf.message.Message):
         *,
         name: builtins.str = ...,
         cron: builtins.str = ...,
-        time_zone: builtins.str = ...,
+        tz: builtins.str = ...,
         every: google.protobuf.duration_pb2.Duration | None = ...,
         overlap: global___Overlap.ValueType = ...,
         catch_up: global___CatchUp.ValueType = ...,
@@ -199,7 +199,7 @@ class ScheduleSpec(google.protobuf.message.Message):
         services: collections.abc.Iterable[batchctl.v1.service_service_pb2.ServiceSpec] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["every", b"every", "job", b"job"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["catch_up", b"catch_up", "cron", b"cron", "every", b"every", "job", b"job", "name", b"name", "overlap", b"overlap", "pipeline", b"pipeline", "services", b"services", "time_zone", b"time_zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["catch_up", b"catch_up", "cron", b"cron", "every", b"every", "job", b"job", "name", b"name", "overlap", b"overlap", "pipeline", b"pipeline", "services", b"services", "tz", b"tz"]) -> None: ...
 
 global___ScheduleSpec = ScheduleSpec
 
@@ -679,12 +679,12 @@ class PreviewScheduleRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CRON_FIELD_NUMBER: builtins.int
-    TIME_ZONE_FIELD_NUMBER: builtins.int
+    TZ_FIELD_NUMBER: builtins.int
     FROM_TIME_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     cron: builtins.str
     """As in ScheduleSpec."""
-    time_zone: builtins.str
+    tz: builtins.str
     """As in ScheduleSpec."""
     count: builtins.int
     """How many times, up to 1,000. Default: 5."""
@@ -696,12 +696,12 @@ class PreviewScheduleRequest(google.protobuf.message.Message):
         self,
         *,
         cron: builtins.str = ...,
-        time_zone: builtins.str = ...,
+        tz: builtins.str = ...,
         from_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         count: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_count", b"_count", "count", b"count", "from_time", b"from_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_count", b"_count", "count", b"count", "cron", b"cron", "from_time", b"from_time", "time_zone", b"time_zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_count", b"_count", "count", b"count", "cron", b"cron", "from_time", b"from_time", "tz", b"tz"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_count", b"_count"]) -> typing.Literal["count"] | None: ...
 
 global___PreviewScheduleRequest = PreviewScheduleRequest

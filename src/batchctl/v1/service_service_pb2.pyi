@@ -657,7 +657,7 @@ class ReadReplicaLogRequest(google.protobuf.message.Message):
     REPLICA_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     FOLLOW_FIELD_NUMBER: builtins.int
-    LAST_LINES_FIELD_NUMBER: builtins.int
+    TAIL_LINES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The service."""
     replica: builtins.int
@@ -666,7 +666,7 @@ class ReadReplicaLogRequest(google.protobuf.message.Message):
     """The replica's revision. Default: the service's."""
     follow: builtins.bool
     """Go on until the replica has ended."""
-    last_lines: builtins.int
+    tail_lines: builtins.int
     """Start this many lines before the end. Default: at the start."""
     def __init__(
         self,
@@ -675,14 +675,14 @@ class ReadReplicaLogRequest(google.protobuf.message.Message):
         replica: builtins.int | None = ...,
         revision: builtins.int = ...,
         follow: builtins.bool = ...,
-        last_lines: builtins.int | None = ...,
+        tail_lines: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_last_lines", b"_last_lines", "_replica", b"_replica", "last_lines", b"last_lines", "replica", b"replica"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_last_lines", b"_last_lines", "_replica", b"_replica", "follow", b"follow", "last_lines", b"last_lines", "name", b"name", "replica", b"replica", "revision", b"revision"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_last_lines", b"_last_lines"]) -> typing.Literal["last_lines"] | None: ...
+    def HasField(self, field_name: typing.Literal["_replica", b"_replica", "_tail_lines", b"_tail_lines", "replica", b"replica", "tail_lines", b"tail_lines"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replica", b"_replica", "_tail_lines", b"_tail_lines", "follow", b"follow", "name", b"name", "replica", b"replica", "revision", b"revision", "tail_lines", b"tail_lines"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tail_lines", b"_tail_lines"]) -> typing.Literal["tail_lines"] | None: ...
 
 global___ReadReplicaLogRequest = ReadReplicaLogRequest
 

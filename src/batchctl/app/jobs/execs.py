@@ -25,7 +25,7 @@ from batchctl.engines.engine import Engine
 from batchctl.engines.streams import Output, RunnerStream
 from batchctl.errors import Invalid, Unavailable, WrongState
 from batchctl.runner import frames
-from batchctl.spec import checks, limits, validation
+from batchctl.spec import checks, limits, step_checks, validation
 from batchctl.spec.spec import MILLI, Shape, Step
 
 Input = bytes | frames.Resize | frames.Signal | frames.CloseStdin
@@ -253,7 +253,7 @@ def _check(program: Program) -> None:
     if not program.command:
         raise Invalid("command", "is empty. Name a program.")
     step = Step(command=tuple(program.command), env=program.env)
-    validation.check_step("", step)
+    step_checks.check_step("", step)
     validation.check_exec_size("command", validation.env_bytes(program.env) + checks.bytes_in("".join(step.command)))
 
 

@@ -11,7 +11,8 @@ from batchctl import units
 from batchctl.cli.arguments import parsing
 from batchctl.cli.arguments.signatures import Argument, Option, OptionGroup
 from batchctl.errors import quoted
-from batchctl.spec.options import FIELDS, JobOptions, Kind, Section
+from batchctl.spec.fields import Kind, Section
+from batchctl.spec.options import FIELDS, JobOptions
 
 _AFTER = re.compile(
     r"((?:\d{1,18}|last)(?:\.\d{1,9})?)(?::(?:succeeded|failed|finished|unsuccessful|started|same_index)(?:\+(.+))?)?",

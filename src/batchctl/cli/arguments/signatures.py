@@ -18,7 +18,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from batchctl.errors import quoted
-from batchctl.spec.options import Section
+from batchctl.spec.fields import Section
 
 _Parser = Callable[[str], object]
 _Choices = Callable[[str], list[CompletionItem]]

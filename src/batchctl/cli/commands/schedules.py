@@ -59,7 +59,7 @@ def create(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
     Each job gets this shell's directory and environment as they are now, and its time in $BATCH_SCHEDULED_TIME.
     --each-file and --each-line are read anew for each.
     """
-    from batchctl.spec.schedule_wire import rules_from  # Slow to load.
+    from batchctl.spec.wire.schedules import rules_from  # Slow to load.
 
     with _naming(schedule):
         rules_from(spec := rules.to_spec(schedule))  # Bad input must not start a server.
@@ -185,7 +185,7 @@ def rm(schedule: ScheduleName, as_json: Json = False) -> None:
 def preview(
     cron: Annotated[str, _CRON],
     tz: Zone = None,
-    start: Annotated[
+    from_time: Annotated[
         datetime | None,
         Option("--from", metavar="TIME", parser=parsing.moment, help="Such as 2030-03-30T12:00Z. Default: now."),
     ] = None,
@@ -193,9 +193,9 @@ def preview(
     as_json: Json = False,
 ) -> None:
     """Print when a cron expression would fire, in UTC and then in its zone. It needs no server."""
-    from batchctl.spec import schedule_wire  # Slow to load.
+    from batchctl.spec.wire.schedules import preview  # Slow to load.
 
-    reply = schedule_wire.preview(schedules.preview_request(cron, tz, start, count), time.time())
+    reply = preview(schedules.preview_request(cron, tz, from_time, count), time.time())
     if as_json:
         print_json(reply)
         return
@@ -252,7 +252,7 @@ def _state(schedule: pb.Schedule) -> str:
 
 
 def _when(spec: pb.ScheduleSpec) -> str:
-    return f"every {units.duration(spec.every.seconds)}" if spec.every.seconds else f"{spec.cron} {spec.time_zone}"
+    return f"every {units.duration(spec.every.seconds)}" if spec.every.seconds else f"{spec.cron} {spec.tz}"
 
 
 def _outcome(fire: pb.Fire) -> str:

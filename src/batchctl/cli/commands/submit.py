@@ -13,7 +13,8 @@ from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.following import follow
 from batchctl.cli.submitting.sending import send, show_only
-from batchctl.spec.options import Needs, Section
+from batchctl.spec.fields import Section
+from batchctl.spec.options import RetryOptions
 
 
 def submit(flags: JobFlags) -> None:
@@ -68,7 +69,7 @@ def run(
 
 def retry(
     job: OneId,
-    changes: Annotated[Needs, flags_for(Needs)],
+    changes: Annotated[RetryOptions, flags_for(RetryOptions)],
     pipeline: WholePipeline = False,
     again: Annotated[bool, Option("--again", help="Retry even a job that was retried before.")] = False,
     ignore_dependencies: Annotated[

@@ -8,9 +8,9 @@ from batchctl.client.submitting.submission import Submission
 from batchctl.jobfiles.nodes import PLACEHOLDER
 from batchctl.spec import validation
 from batchctl.spec.limits import Limit, SpecLimits
-from batchctl.spec.services import service_from
 from batchctl.spec.spec import JobSpec
 from batchctl.spec.wire import DEFAULTS, spec_from, task_env_from, with_task_count
+from batchctl.spec.wire.services import service_from
 from batchctl.v1 import spec_pb2
 from batchctl.v1.service_service_pb2 import ServiceSpec
 

@@ -11,7 +11,8 @@ from batchctl.client import values
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.submitting import sweeps
 from batchctl.errors import quoted
-from batchctl.spec.options import FIELDS, After, Kind, Text
+from batchctl.spec.fields import Kind
+from batchctl.spec.options import FIELDS, After, Text
 from batchctl.v1.spec_pb2 import Condition, Dependency, JobSpec, Placement, SignalTarget, Step
 
 

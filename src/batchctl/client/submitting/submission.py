@@ -13,7 +13,7 @@ from batchctl.client.errors import InvalidRequest, NothingToDo
 from batchctl.client.submitting import inheritance, lists, places, specs, sweeps
 from batchctl.inputs import each_line, outputs, selection
 from batchctl.ostext import from_wire, to_wire
-from batchctl.spec.options import FIELDS, JobOptions, Needs, Text
+from batchctl.spec.options import FIELDS, JobOptions, RetryOptions, Text
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import JobSpec
 
@@ -76,10 +76,10 @@ def prepare_changes(
     return spec, sorted(fields.intersection(spec.DESCRIPTOR.fields_by_name))
 
 
-def prepare_retry(job_id: int, needs: Needs, request_id: str | None) -> pb.RetryJobRequest:
-    check_names(needs, Needs.__annotations__)
+def prepare_retry(job_id: int, changes: RetryOptions, request_id: str | None) -> pb.RetryJobRequest:
+    check_names(changes, RetryOptions.__annotations__)
     changes = JobSpec()
-    specs.apply(changes, needs)
+    specs.apply(changes, changes)
     fields = {field.name: value for field, value in changes.ListFields()}
     return pb.RetryJobRequest(job_id=job_id, request_id=request_id_of(request_id), **fields)
 

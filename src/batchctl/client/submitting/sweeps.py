@@ -80,13 +80,14 @@ def _output_names(spec: JobSpec, messages: list[CreateLargeJobRequest]) -> list[
     """Of each task, below the output directory."""
     from msgspec.structs import replace  # These are slow to load.
 
-    from batchctl.spec import sweep_checks, sweep_wire
+    from batchctl.spec import sweep_checks
+    from batchctl.spec.wire.sweeps import sweep_from
 
     root = from_wire(spec.input_root)
     files = [f"/{outputs.below(root, from_wire(path))}" for message in messages for path in message.inputs] or [""]
     entries = [entry.env for message in messages for entry in message.task_env] if spec.columns else []
     rows = [{name: from_wire(cell) for name, cell in entry.items()} for entry in entries] or [{}]
-    sweep = sweep_wire.sweep_from(spec)
+    sweep = sweep_from(spec)
     assert sweep
     sweep = replace(sweep, entries=len(files), rows=len(rows))
     sweep_checks.check_size("", sweep)

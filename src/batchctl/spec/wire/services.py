@@ -6,15 +6,21 @@ from google.protobuf.duration_pb2 import Duration
 from msgspec.structs import asdict, replace
 
 from batchctl.errors import Invalid, quoted
-from batchctl.spec import checks, limits, wire
+from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits
-from batchctl.spec.options import FIELDS, ServiceOptions
+from batchctl.spec.options import ServiceOptions
 from batchctl.spec.spec import JobSpec, Probe, ServiceRules
+from batchctl.spec.wire.jobs import DEFAULTS, spec_from, spec_to, with_changes
+from batchctl.spec.wire.values import (
+    DEFAULT_OPTIONS,
+    options_from,
+    options_to,
+)
 from batchctl.v1 import spec_pb2
 from batchctl.v1.service_service_pb2 import ServiceSpec
 
 # The fields of a JobSpec that a replica can have.
-REPLICA_FIELDS = {
+_REPLICA_FIELDS = {
     *ServiceOptions.__annotations__,
     *("command", "secret_refs", "resources", "soft_memory", "volumes", "labels", "workdir_tree"),
 }
@@ -26,13 +32,12 @@ _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 def service_from(message: ServiceSpec, allowed: SpecLimits) -> tuple[ServiceRules, JobSpec]:
     checks.check_service_name("name", message.name)
     for field, _ in message.replica.ListFields():
-        if field.name not in REPLICA_FIELDS:
+        if field.name not in _REPLICA_FIELDS:
             raise Invalid(field.name, "is an option of jobs, and not of a service's replicas. Leave it out.")
-    defaults = {name: field.default for name, field in FIELDS.items() if field.default is not None}
-    options = defaults | wire.options_from(message)
+    options = DEFAULT_OPTIONS | options_from(message)
     probe = Probe(**{name: options[name] for name in Probe.__struct_fields__ if name in options})
     _check_probe(probe, message)
-    spec = wire.spec_from(message.replica, wire.DEFAULTS, allowed)
+    spec = spec_from(message.replica, DEFAULTS, allowed)
     if spec.policy.is_gang:
         raise Invalid("steps", "a barrier is for a gang, and replicas start one by one. Leave it out.")
     # A replica counts as set up once its probe passes.
@@ -46,8 +51,8 @@ def service_to(rules: ServiceRules, spec: JobSpec) -> ServiceSpec:
     assert spec.probe
     options = {name: value for name, value in asdict(spec.probe).items() if value}
     options |= {"start_timeout": spec.probe.start_timeout or 0, "idle_timeout": rules.idle_timeout}
-    message = ServiceSpec(name=spec.name, replicas=rules.replicas, **wire.options_to(options))
-    message.replica.CopyFrom(wire.spec_to(spec))
+    message = ServiceSpec(name=spec.name, replicas=rules.replicas, **options_to(options))
+    message.replica.CopyFrom(spec_to(spec))
     _drop_derived(message.replica, spec, keep=spec_pb2.JobSpec())
     return message
 
@@ -62,7 +67,7 @@ def merged(rules: ServiceRules, spec: JobSpec, changes: ServiceSpec) -> ServiceS
         if isinstance(value, Duration):  # A merge would keep the old seconds if only a fraction is given.
             message.ClearField(field.name)  # type: ignore[arg-type]
     message.MergeFrom(changes)
-    message.replica.CopyFrom(wire.with_changes(spec, changes.replica))
+    message.replica.CopyFrom(with_changes(spec, changes.replica))
     _drop_derived(message.replica, spec, keep=changes.replica)
     message.name = spec.name
     return message
@@ -78,7 +83,7 @@ def _drop_derived(replica: spec_pb2.JobSpec, spec: JobSpec, keep: spec_pb2.JobSp
     """Drops what the stored spec has only because it is that of a job, unless `keep` sets it."""
     given = {field.name for field, _ in keep.ListFields()}
     for name in {field.name for field, _ in replica.ListFields()} - given:
-        if name not in REPLICA_FIELDS or (name == "max_per_node" and spec.probe and spec.probe.port):
+        if name not in _REPLICA_FIELDS or (name == "max_per_node" and spec.probe and spec.probe.port):
             replica.ClearField(name)  # type: ignore[arg-type]
 
 

@@ -1,0 +1,57 @@
+"""Converts between the protos' messages and our specs. `x_from` reads and checks a message, and `x_to` writes one.
+
+Start reading at `jobs`. The conversions of `services` and `schedules` are imported from those modules.
+"""
+
+from batchctl.spec.wire.jobs import (
+    DEFAULTS,
+    amended,
+    inheritance_from,
+    inputs_from,
+    pool_from,
+    spec_from,
+    spec_to,
+    task_env_from,
+    with_task_count,
+    worker_to,
+)
+from batchctl.spec.wire.shapes import cpu_milli_from, gpu_milli_from, shape_from, shape_to
+from batchctl.spec.wire.values import (
+    condition_from,
+    dependency_to,
+    duration_to,
+    env_from,
+    env_to,
+    limit_from,
+    seconds_from,
+    target_from,
+    time_from,
+    time_to,
+)
+
+__all__ = [
+    "DEFAULTS",
+    "amended",
+    "condition_from",
+    "cpu_milli_from",
+    "dependency_to",
+    "duration_to",
+    "env_from",
+    "env_to",
+    "gpu_milli_from",
+    "inheritance_from",
+    "inputs_from",
+    "limit_from",
+    "pool_from",
+    "seconds_from",
+    "shape_from",
+    "shape_to",
+    "spec_from",
+    "spec_to",
+    "target_from",
+    "task_env_from",
+    "time_from",
+    "time_to",
+    "with_task_count",
+    "worker_to",
+]
