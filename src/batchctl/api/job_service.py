@@ -137,7 +137,9 @@ class JobService:
         status = self._app.jobs.status(request.job_id, call.by)
         job = job_to(*status)
         if not job.redacted:
-            job.spec.CopyFrom(spec_to(self._app.jobs.current_spec(status.view.job)))
+            spec = self._app.jobs.current_spec(status.view.job)
+            job.spec.CopyFrom(spec_to(spec))
+            job.has_calls = bool(spec.calls)
         return pb.GetJobResponse(job=job)
 
     @for_readers

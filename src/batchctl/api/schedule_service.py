@@ -15,10 +15,10 @@ from batchctl.app.schedules import FireView, ScheduleView, Work
 from batchctl.errors import Invalid
 from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits
-from batchctl.spec.schedule_wire import changed_job, preview, rules_from, rules_to
-from batchctl.spec.services import service_to
 from batchctl.spec.spec import Dependency, JobSpec
 from batchctl.spec.wire import dependency_to, inheritance_from, spec_to, time_to
+from batchctl.spec.wire.schedules import changed_job, preview, rules_from, rules_to
+from batchctl.spec.wire.services import service_to
 from batchctl.v1 import schedule_service_pb2 as pb
 from batchctl.v1.job_pb2 import JOB_STATE_UNSPECIFIED
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, PipelineJob

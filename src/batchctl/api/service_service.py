@@ -12,9 +12,9 @@ from batchctl.core.principal import Principal
 from batchctl.core.records import ReplicaFailure
 from batchctl.core.service_lifecycle import NewService
 from batchctl.spec import checks
-from batchctl.spec.services import changes_only_rules, merged, service_from, service_to
 from batchctl.spec.spec import Inheritance, JobSpec, ServiceRules, Submission
 from batchctl.spec.wire import duration_to, inheritance_from, shape_to, time_to
+from batchctl.spec.wire.services import changes_only_rules, merged, service_from, service_to
 from batchctl.v1 import service_service_pb2 as pb
 from batchctl.v1 import spec_pb2
 
@@ -148,9 +148,9 @@ class ServiceService:
     async def ReadReplicaLog(
         self, request: pb.ReadReplicaLogRequest, call: Call
     ) -> AsyncIterator[pb.ReadReplicaLogResponse]:
-        checks.check_not_negative("last_lines", request.last_lines)
+        checks.check_not_negative("tail_lines", request.tail_lines)
         replica = request.replica if request.HasField("replica") else None
-        last_lines = request.last_lines if request.HasField("last_lines") else None
+        last_lines = request.tail_lines if request.HasField("tail_lines") else None
         query = ReplicaLogQuery(replica, request.revision or None, request.follow, last_lines)
         async for data in self._services.read_log(request.name, query, call.by):
             yield pb.ReadReplicaLogResponse(data=data)

@@ -15,7 +15,6 @@ from batchctl.core.controllers.service_inputs import about_service
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits
-from batchctl.spec.services import service_from
 from batchctl.spec.spec import JobSpec, Lists, ServiceRules
 from batchctl.spec.wire import (
     DEFAULTS,
@@ -25,6 +24,7 @@ from batchctl.spec.wire import (
     task_env_from,
     with_task_count,
 )
+from batchctl.spec.wire.services import service_from
 from batchctl.store.lists import ListBuilder
 from batchctl.v1 import spec_pb2
 from batchctl.v1.job_service_pb2 import CreateJobRequest, CreateLargeJobRequest
