@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from batchctl.data.log_store import SEGMENTS
 from batchctl.errors import CannotServe
 from batchctl.home import Home
 from batchctl.runner import linux
@@ -37,7 +38,7 @@ def check_owner(home: Home) -> None:
 
 
 def check_whole(home: Home) -> None:
-    if not home.database.exists() and any(log.name.isdecimal() for log in home.logs.glob("*/")):
+    if not home.database.exists() and any(log.name.isdecimal() or log.name == SEGMENTS for log in home.logs.glob("*/")):
         raise CannotServe(
             f"the database {home.database} is missing, but the home has logs of jobs. Put a backup in with "
             f"`batchctl restore`, or move {home.path} aside."

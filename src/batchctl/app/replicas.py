@@ -35,9 +35,9 @@ class Replicas:
             raise NotFound(problem, field=noun)
         numbers = range(job.next_task)[::-1][:_REPLICAS_LOOKED_AT] if number is None else [number]
         ids = [AttemptId(job.id, number, 0) for number in numbers]
-        if found := next((one for one in ids if self._logs.log(one).size()), None):
+        if found := next((one for one in ids if (log := self._logs.log(one)).exists() and log.size()), None):
             return found
-        if ids and all(attempt.has_log for attempt in self._store.task_attempts(job.id, numbers[0])):
+        if ids and all(attempt.log_size for attempt in self._store.task_attempts(job.id, numbers[0])):
             raise Pruned(
                 f"the log of {noun} {numbers[0]} of the {job.title} is gone. "
                 "Retention has removed it, or the restored backup did not have it.",

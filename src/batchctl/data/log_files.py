@@ -1,4 +1,4 @@
-"""Tasks' logs on disk: where they lie, what lies beside one, and reading one that may still be growing.
+"""Logs that have a file of their own: where they lie, what lies beside one, and reading one that may still be growing.
 
 A log holds the task's bytes alone, each at the offset at which the task wrote it.
 
@@ -16,12 +16,14 @@ import json
 import os
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 TIME_MARK = struct.Struct("<Qd")
+# A log gets a file when it passes this size. Until then it costs memory in its runner and in the server.
+SMALL_SIZE = 4096
 _TASKS_PER_DIRECTORY = 10_000
 _SCAN_BLOCK = 64 * 1024
 _MARKS_PER_READ = 1024
@@ -46,6 +48,10 @@ def times_path(log: str) -> str:
 
 def gaps_path(log: str) -> str:
     return f"{log}.gaps"
+
+
+def files_of(log: str) -> tuple[str, ...]:
+    return log, times_path(log), gaps_path(log)
 
 
 def artifacts_path(log: str) -> str:
@@ -84,23 +90,10 @@ def read(log: str, offset: int, limit: int) -> Piece:
             position = gap[1]
 
 
-def start_of_last_lines(log: str, lines: int, end: int) -> int:
-    """The offset of the last `lines` lines before `end`. Reads only those lines."""
-    if lines == 0:
-        return end
-    # The last byte belongs to the last line even if it is a newline.
-    for offset, block in _blocks_backwards(log, end - 1):
-        count = block.count(b"\n")
-        if count >= lines:
-            return offset + len(block.rsplit(b"\n", lines)[0]) + 1
-        lines -= count
-    return 0
-
-
-def with_times(log: str, piece: Piece, start_time: float) -> Iterator[Piece]:
+def with_times(piece: Piece, marks: Iterable[tuple[int, float]], start_time: float) -> Iterator[Piece]:
     """Cuts `piece` wherever the time at which it was written changes."""
     offset, dropped, time = piece.offset, piece.dropped, start_time
-    for mark_offset, mark_time in _marks_from(log, offset):
+    for mark_offset, mark_time in marks:
         if mark_offset >= piece.end:
             break
         if mark_offset > offset:
@@ -157,7 +150,7 @@ def gaps(log: str) -> list[tuple[int, int]]:
         return []
 
 
-def _blocks_backwards(log: str, end: int) -> Iterator[tuple[int, bytes]]:
+def blocks_backwards(log: str, end: int) -> Iterator[tuple[int, bytes]]:
     with _opened(log) as fd:
         for gap_start, gap_end in reversed([(0, 0), *gaps(log)]):
             while fd is not None and end > gap_end:
@@ -167,7 +160,7 @@ def _blocks_backwards(log: str, end: int) -> Iterator[tuple[int, bytes]]:
             end = min(end, gap_start)
 
 
-def _marks_from(log: str, offset: int) -> Iterator[tuple[int, float]]:
+def marks_from(log: str, offset: int) -> Iterator[tuple[int, float]]:
     """The marks, starting with the one in force at `offset`."""
     with _opened(times_path(log)) as fd:
         if fd is None:

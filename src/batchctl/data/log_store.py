@@ -1,51 +1,115 @@
-"""Finds, measures and removes logs by attempt. The server learns where a log lies from here alone."""
+"""Finds, reads, measures and removes logs by attempt. The server learns where a log lies from here alone.
+
+A small log is in memory while its attempt runs, and afterwards in a segment. Any other has a file.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from batchctl.data import log_files
 from batchctl.data.log_files import Piece
+from batchctl.data.log_segments import AttemptKey, Segments, SmallLog
 
-AttemptKey = tuple[int, int, int]  # a job's id, a task's index, and an attempt's number
 JOB_DIRECTORY = re.compile(r"-?[1-9][0-9]{0,17}")
+SEGMENTS = "segments"
+NOT_KEPT = 0  # in place of a segment's number, if the disk was full
+
+# Gives the size that an attempt's log had at its end, and its segment. Either is None if there is none.
+Locator = Callable[[AttemptKey], tuple[int | None, int | None]]
 
 
-@dataclass(frozen=True, slots=True)
 class Log:
-    """One attempt's log, which may still grow or not exist. It holds nothing open. `log_files` explains each method."""
+    """One attempt's log, which may still grow, move or not exist. It holds nothing open.
 
-    _path: str
+    What it lacks of the size that it had at its end, as after a power cut, is a gap.
+    """
+
+    def __init__(self, store: "LogStore", attempt: AttemptKey) -> None:
+        self._store, self._attempt = store, attempt
+        self._path = store.path_for_writing(attempt)
+        self._final_size = 0
+        self._has_file = False
+        self._stored: SmallLog | None = None
 
     def exists(self) -> bool:
         """A task that has printed nothing has no log."""
-        return os.path.lexists(self._path) or self.size() > 0
+        return self._small() is not None or os.path.lexists(self._path) or log_files.size(self._path) > 0
+
+    def has_file(self) -> bool:
+        return self._small() is None and self._has_file
+
+    def is_missing(self) -> bool:
+        """Whether its attempt printed something, of which nothing is left."""
+        return not self.exists() and self._final_size > 0
 
     def size(self) -> int:
-        return log_files.size(self._path)
+        """How much the task has written, whether or not it was kept."""
+        return max(self._kept_until(), self._final_size)
 
     def read(self, offset: int, limit: int) -> Piece:
-        return log_files.read(self._path, offset, limit)
+        """See `log_files.read`."""
+        if small := self._small():
+            piece = Piece(offset, small.data[offset : offset + limit])
+        else:
+            piece = log_files.read(self._path, offset, limit)
+        if limit and not piece.data and piece.end < self._final_size and self.exists():
+            return Piece(self._final_size, b"", self._final_size - offset)
+        return piece
 
     def gaps(self) -> list[tuple[int, int]]:
-        return log_files.gaps(self._path)
+        end = self._kept_until()
+        lacking = [(end, self._final_size)] if end < self._final_size else []
+        return lacking if self._small() else log_files.gaps(self._path) + lacking
 
     def start_of_last_lines(self, lines: int, end: int) -> int:
-        return log_files.start_of_last_lines(self._path, lines, end)
+        """The offset of the last `lines` lines before `end`. Reads only those lines."""
+        if lines == 0:
+            return end
+        # The last byte belongs to the last line even if it is a newline.
+        small, before = self._small(), max(end - 1, 0)
+        for offset, block in [(0, small.data[:before])] if small else log_files.blocks_backwards(self._path, before):
+            count = block.count(b"\n")
+            if count >= lines:
+                return offset + len(block.rsplit(b"\n", lines)[0]) + 1
+            lines -= count
+        return 0
 
     def with_times(self, piece: Piece, start_time: float) -> Iterator[Piece]:
-        return log_files.with_times(self._path, piece, start_time)
+        small = self._small()
+        marks = small.marks if small else log_files.marks_from(self._path, piece.offset)
+        return log_files.with_times(piece, marks, start_time)
+
+    def _kept_until(self) -> int:
+        return len(small.data) if (small := self._small()) else log_files.size(self._path)
+
+    def _small(self) -> SmallLog | None:
+        """None if it has a file, or nothing. It looks for the log until that is where it will stay."""
+        if self._stored or self._has_file:
+            return self._stored
+        # Memory first: a log leaves it only after the commit that names its segment.
+        if not (running := self._store.running.get(self._attempt)):
+            size, segment = self._store.locate(self._attempt)
+            self._final_size = size or 0
+            if segment is not None:
+                self._stored = SmallLog() if segment == NOT_KEPT else self._store.segments.find(segment, self._attempt)
+        if not self._stored and os.path.lexists(self._path):  # A new file may not yet have all that memory has.
+            self._has_file = not running or log_files.size(self._path) >= len(running.data)
+        return None if self._has_file else self._stored or running
 
 
 class LogStore:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, locate: Locator = lambda _: (None, None)) -> None:
+        """Without `locate`, it finds only the logs that have a file."""
         self._directory = directory
+        self.locate = locate
+        self.segments = Segments(directory / SEGMENTS)
+        self.running: dict[AttemptKey, SmallLog] = {}  # what attempts have printed while they had no file
 
     def log(self, attempt: AttemptKey) -> Log:
-        return Log(log_files.log_path(self._directory, *attempt))
+        return Log(self, attempt)
 
     def path_for_writing(self, attempt: AttemptKey) -> str:
         """Where the attempt's runner is to write."""
@@ -55,31 +119,27 @@ class LogStore:
         return log_files.artifacts_path(self.path_for_writing(attempt))
 
     def job_directory(self, job_id: int) -> Path:
-        """It holds all the logs and artifacts of the job."""
+        """It holds the job's artifacts, and those of its logs that have a file."""
         return log_files.job_directory(self._directory, job_id)
 
     def has_job(self, job_id: int) -> bool:
-        """Whether anything of the job is stored."""
+        """Whether the job has a directory."""
         return os.access(f"{self._directory}/{job_id}", os.F_OK)
-
-    def with_logs(self, attempts: Iterable[AttemptKey]) -> set[AttemptKey]:
-        """Those of the attempts that have one. It is in the path of each commit, so a silent job costs one look-up."""
-        found, has_directory = set(), dict[int, bool]()
-        for attempt in attempts:
-            if (job_id := attempt[0]) not in has_directory:
-                has_directory[job_id] = self.has_job(job_id)
-            if has_directory[job_id] and os.access(log_files.log_path(self._directory, *attempt), os.F_OK):
-                found.add(attempt)
-        return found
 
     def disk_usage_of_job(self, job_id: int) -> int:
         return _disk_usage(_tree(str(self.job_directory(job_id))))
 
     def disk_usage(self, attempt: AttemptKey) -> int:
-        return _disk_usage(self._files_of(attempt))
+        return _disk_usage(log_files.files_of(self.path_for_writing(attempt)))
 
-    def remove(self, attempt: AttemptKey) -> None:
-        paths = self._files_of(attempt)
+    def remove(self, attempts: Collection[AttemptKey]) -> None:
+        """Only their logs. Blocks."""
+        self.segments.remove(filter(None, {self.locate(attempt)[1] for attempt in attempts}), attempts.__contains__)
+        for attempt in attempts:
+            self._remove_files(attempt)
+
+    def _remove_files(self, attempt: AttemptKey) -> None:
+        paths = log_files.files_of(self.path_for_writing(attempt))
         with suppress(OSError):
             parent = os.open(os.path.dirname(paths[0]), os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
             for path in paths:
@@ -93,10 +153,6 @@ class LogStore:
         for path in (*directory.glob("*.log*"), *directory.glob("[0-9]*/*.log*")):
             if f"{path.parent}/{path.name.partition('.log')[0]}.log" not in known:
                 yield path
-
-    def _files_of(self, attempt: AttemptKey) -> tuple[str, ...]:
-        log = self.path_for_writing(attempt)
-        return log, log_files.times_path(log), log_files.gaps_path(log)
 
 
 def job_directories(parent: Path) -> dict[int, Path]:

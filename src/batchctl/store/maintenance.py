@@ -13,7 +13,7 @@ from sqlalchemy import Connection, bindparam, delete, exists, func, select, text
 
 from batchctl.store import deleted_jobs
 from batchctl.store.connections import BUSY_TIMEOUT, ReadConnections
-from batchctl.store.prepared import driver_of
+from batchctl.store.prepared import Query, driver_of
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -33,6 +33,10 @@ _RUNS = 500
 _EVENTS = 5000  # in those runs
 _CHUNKS = 256
 _PAGES = 256
+_KEY = ("job_id", "task_index", "number")
+_PLACE_OF_LOG = Query(
+    select(attempts.c.log_size, attempts.c.log_segment).where(*(attempts.c[name] == bindparam(name) for name in _KEY))
+)
 
 
 class Ending(NamedTuple):
@@ -48,6 +52,20 @@ class RetentionQueries:
     def __init__(self, connections: ReadConnections) -> None:
         self._all = connections.all
         self._number = connections.number
+
+    def place_of_log(self, attempt: tuple[int, int, int]) -> tuple[int | None, int | None]:
+        """Its `log_size` and `log_segment`."""
+        return next(iter(self._all(_PLACE_OF_LOG, **dict(zip(_KEY, attempt, strict=True)))), (None, None))
+
+    def log_segments_of(self, job_ids: Collection[int]) -> list[int]:
+        query = select(attempts.c.log_segment).where(attempts.c.job_id.in_(job_ids), attempts.c.log_segment > 0)
+        return [row.log_segment for row in self._all(query.distinct())]
+
+    def bytes_in_log_segments(self, job_id: int, worker: int | None, overhead: int) -> int:
+        """Of a job, or of one of its workers. Each log takes `overhead` more than its size."""
+        query = select(func.sum(attempts.c.log_size + overhead))
+        query = query.where(attempts.c.job_id == job_id, attempts.c.log_segment > 0)
+        return self._number(query if worker is None else query.where(attempts.c.task_index == worker))
 
     def endings_after(self, position: int, limit: int, *, unmeasured: bool = False) -> list[Ending]:
         query = select(endings).where(endings.c.position > position).order_by(endings.c.position).limit(limit)

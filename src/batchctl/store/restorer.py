@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, column, delete, func, insert, select, table, update
+from sqlalchemy import Connection, bindparam, column, delete, func, insert, select, table, tuple_, update
 
 from batchctl.store import event_log
 from batchctl.store.connections import ReadConnections
@@ -12,7 +12,7 @@ from batchctl.store.tables import attempts, cloud_operations, counters, endings,
 _SEQUENCES = table("sqlite_sequence", column("name"), column("seq"))
 _OF_OPERATIONS = _SEQUENCES.c.name == cloud_operations.name
 _JOBS_A_READ = 10_000
-_MAY_HAVE_LOG = (attempts.c.has_log.is_(None), attempts.c.started_at.is_not(None))
+_MAY_HAVE_LOG = (attempts.c.log_size.is_(None), attempts.c.started_at.is_not(None))
 
 
 class Numbers(NamedTuple):
@@ -81,9 +81,14 @@ class Restorer:
         """Those with an attempt that ran, and of which it is not recorded whether it printed anything."""
         return [row.job_id for row in self._readings.all(select(attempts.c.job_id).where(*_MAY_HAVE_LOG).distinct())]
 
+    def set_place_of_log(self, attempt: tuple[int, int, int], size: int, segment: int) -> None:
+        is_it = tuple_(*attempts.c["job_id", "task_index", "number"]) == attempt
+        with self._connection.begin():
+            self._run(update(attempts).where(is_it).values(log_size=size, log_segment=segment))
+
     def assume_logs(self, job_ids: Iterable[int]) -> None:
         """Then a log that is not found reads as missing, and not as empty."""
-        assume = update(attempts).where(attempts.c.job_id == bindparam("key"), *_MAY_HAVE_LOG).values(has_log=True)
+        assume = update(attempts).where(attempts.c.job_id == bindparam("key"), *_MAY_HAVE_LOG).values(log_size=1)
         if keys := [{"key": job_id} for job_id in job_ids]:
             with self._connection.begin():
                 self._run(assume, keys)

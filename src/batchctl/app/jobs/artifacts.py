@@ -165,7 +165,7 @@ class Artifacts:
 
     def _check_not_lost(self, attempt: Attempt) -> None:
         """An attempt succeeds only once its artifacts are stored. Of one that failed, the log shows what was lost."""
-        has_lost_log = attempt.has_log and not self._logs.log(attempt.id).exists()
+        has_lost_log = self._logs.log(attempt.id).is_missing()
         should_exist = attempt.collecting_at is not None and (attempt.state is TaskState.SUCCEEDED or has_lost_log)
         if should_exist and not os.path.lexists(self._logs.artifacts_directory(attempt.id)):
             cause = (

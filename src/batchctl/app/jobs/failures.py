@@ -12,6 +12,7 @@ from itertools import pairwise
 from batchctl.app.launching import task_values
 from batchctl.core.records import FailureKind
 from batchctl.data import terminal
+from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import Log, LogStore
 from batchctl.store.reader import FailureGroup
 from batchctl.store.store import Store
@@ -45,7 +46,7 @@ def group_failures(store: Store, logs: LogStore, job_id: int) -> list[FailureGro
         tasks = store.summaries.failed_tasks(job_id, cause.failure, min(compared + _EXAMPLES, cause.task_count))
         by_error: dict[tuple[str, str], list[int]] = defaultdict(list)
         for index, attempt in tasks[:compared]:
-            by_error[_error_in(logs.log((job_id, index, attempt)), input_of(index))].append(index)
+            by_error[_error_in(logs, (job_id, index, attempt), input_of(index))].append(index)
         common = sorted(by_error.values(), key=len, reverse=True)[:_ERRORS_PER_CAUSE]
         groups += [FailureGroup(cause.failure, len(indexes), indexes[:_EXAMPLES]) for indexes in common]
         grouped = {index for indexes in common for index in indexes}
@@ -76,9 +77,9 @@ def _inputs_of(store: Store, job_id: int) -> Callable[[int], str]:
 
 
 @lru_cache(maxsize=2 * _LOGS_COMPARED)  # The log of an attempt that has failed no longer changes.
-def _error_in(log: Log, given: str) -> tuple[str, str]:
+def _error_in(logs: LogStore, attempt: AttemptKey, given: str) -> tuple[str, str]:
     """The line that looks like the error, and the last line, as an error need not look like one."""
-    lines = _tail(log) or [""]
+    lines = _tail(logs.log(attempt)) or [""]
     return _pattern_of(lines[_error_line(lines)], given), _pattern_of(lines[-1], given)
 
 

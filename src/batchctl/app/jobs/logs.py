@@ -9,12 +9,9 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from msgspec import structs
-
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.watchers import Watch, Watchers, end_of
 from batchctl.app.jobs import failures
-from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt, AttemptId, Job
 from batchctl.data.log_files import Piece
 from batchctl.data.log_store import Log, LogStore
@@ -85,17 +82,17 @@ class TaskLogs:
     def _log_of(self, attempt_id: AttemptId) -> Log:
         """Raises Pruned if the attempt wrote a log that is not there."""
         log = self._logs.log(attempt_id)
-        if not log.exists() and self._attempt(attempt_id).has_log:
+        if log.is_missing():
             job_id, index, number = attempt_id
             raise Pruned(
                 f"the log of job {job_id} (task {index}, attempt {number}) is missing. "
-                "The restored backup did not have it, or it was deleted from the home.",
+                "It was deleted from the home, lost in a power cut or to a full disk, or not in the restored backup.",
                 field="job_id",
             )
         return log
 
     async def _read_attempt(self, attempt_id: AttemptId, query: LogQuery, watch: Watch) -> AsyncIterator[Piece]:
-        if not query.follow and not self._logs.log(attempt_id).exists():
+        if not query.follow and not self._logs.log(attempt_id).has_file():
             await self._ask_writer(attempt_id, watch)
         log = self._log_of(attempt_id)
         size = log.size()
@@ -120,7 +117,7 @@ class TaskLogs:
                 await watch.changed()
 
     async def _ask_writer(self, attempt_id: AttemptId, watch: Watch) -> None:
-        """Only its writer knows whether a running task is silent or has lost its log. It marks a loss as a gap."""
+        """The writer of a running task's log then sends what it has held back, or marks a deleted file as a gap."""
         attempt = self._attempt(attempt_id)
         if attempt.started_at and not attempt.state.is_final:
             self._engine.watch_log(attempt_id, -1)
@@ -167,16 +164,8 @@ class TaskLogs:
         return attempt.started_at or attempt.assigned_at or 0.0
 
 
-def record_which_have_logs(logs: LogStore, decision: Decision) -> None:
-    """For the attempts that have just ended. A silent task has no log, so only this shows that one is missing."""
-    ended = [attempt for attempt in decision.attempts.values() if attempt.ended_at is not None]
-    with_logs = logs.with_logs(attempt.id for attempt in ended)
-    for attempt in ended:
-        decision.attempts[attempt.id] = structs.replace(attempt, has_log=attempt.id in with_logs)
-
-
 def has_pruned_logs(job: Job, logs: LogStore, store: Store) -> bool:
-    """The directory is looked for first, which spares most reads the query."""
+    """The directory is looked for first, as it may have come back with a restore."""
     return job.state.is_final and not logs.has_job(job.id) and store.retention.has_lost_logs(job.id)
 
 

@@ -3,7 +3,7 @@
     batchctl.db           the database
     revoked-tokens        as in the home
     blobs/HASH            as in the home. Unfinished jobs need them, so only artifacts are left out with the logs
-    logs/...              as in the home
+    logs/...              as in the home, but a running attempt's small log has a file
     parts/OFFSET/...      what follows a hole in that file. The part of a log that was not kept is a hole of any size
     manifest.json         the version, whether logs were included, and a checksum
 
@@ -35,7 +35,8 @@ from batchctl import units
 from batchctl.app.blobs import Blobs
 from batchctl.data import log_files
 from batchctl.data.blob_store import DIGEST
-from batchctl.data.log_store import JOB_DIRECTORY
+from batchctl.data.log_segments import SEGMENT_NAME
+from batchctl.data.log_store import JOB_DIRECTORY, SEGMENTS, LogStore
 from batchctl.errors import CannotServe, Exhausted, quoted
 from batchctl.home import Home
 from batchctl.store import connections
@@ -51,6 +52,7 @@ _DEEPEST = 32  # Ours are 3 deep, but SkyPilot's clients write files of their ow
 _MEMBER = re.compile(
     rf"(?:parts/(?P<offset>[0-9]{{1,18}})/(?=logs/|blobs/))?"
     rf"(?P<path>batchctl\.db|revoked-tokens|blobs/{DIGEST.pattern}"
+    rf"|logs/{SEGMENTS}/{SEGMENT_NAME.pattern}"
     rf"|logs/{JOB_DIRECTORY.pattern}(?:/(?!\.\.?(?:/|\Z))[^/\0]+){{1,{_DEEPEST}}})"
 )
 
@@ -62,7 +64,8 @@ class _Manifest(msgspec.Struct):
 
 
 class Backups:
-    def __init__(self, home: Home, home_id: str, blobs: Blobs, disk_floor: int) -> None:
+    def __init__(self, home: Home, home_id: str, logs: LogStore, blobs: Blobs, disk_floor: int) -> None:
+        self._logs = logs
         self._blobs = blobs
         self._under_way: set[asyncio.Event] = set()  # Each is set when its backup ends.
         self._home = home
@@ -81,7 +84,7 @@ class Backups:
             async with self._copying:
                 database = await asyncio.to_thread(self._copy)
             blobs = self._blobs.for_backup(with_artifacts=with_logs)
-            pieces = _in_even_pieces(pack(database, self._home, blobs, with_logs=with_logs))
+            pieces = _in_even_pieces(pack(database, self._home, blobs, self._logs if with_logs else None))
             while data := await asyncio.to_thread(next, pieces, b""):
                 yield data
         finally:
@@ -114,7 +117,7 @@ def recorded_id(home: Home) -> str | None:
     return home.identity.read_text(errors="replace") if home.identity.exists() else None
 
 
-def pack(database: BinaryIO, home: Home, blobs: Iterable[str], *, with_logs: bool) -> Iterator[bytes]:
+def pack(database: BinaryIO, home: Home, blobs: Iterable[str], logs: LogStore | None) -> Iterator[bytes]:
     """Yields the file in pieces of any size up to _PIECE_SIZE. It closes `database`, which is a copy."""
     packer = _Packer()
     with database:
@@ -122,9 +125,16 @@ def pack(database: BinaryIO, home: Home, blobs: Iterable[str], *, with_logs: boo
     yield from packer.file(home.path, home.revoked_tokens.name)
     for digest in blobs:
         yield from packer.file(home.path, f"{home.blobs.name}/{digest}")
-    for name in _log_files(home) if with_logs else ():
-        yield from packer.file(home.path, name, trusted_parts=2)
-    manifest = msgspec.json.encode(_Manifest(_VERSION, with_logs, packer.checksum))
+    if logs:
+        # Memory comes first, as a log moves from there into a file or a segment.
+        for attempt, log in logs.running.copy().items():
+            name = os.path.relpath(logs.path_for_writing(attempt), home.path)
+            yield from packer.member(name, io.BytesIO(log.data), 0, len(log.data))
+        for number in logs.segments.numbers():
+            yield from packer.file(home.path, f"{home.logs.name}/{SEGMENTS}/{number}")
+        for name in _log_files(home):
+            yield from packer.file(home.path, name, trusted_parts=2)
+    manifest = msgspec.json.encode(_Manifest(_VERSION, logs is not None, packer.checksum))
     yield from packer.member(_MANIFEST, io.BytesIO(manifest), 0, len(manifest))
     yield bytes(2 * tarfile.BLOCKSIZE)
 

@@ -32,7 +32,8 @@ from batchctl.core.reports import Ended
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState
 from batchctl.data.blob_store import BlobStore
-from batchctl.data.log_store import LogStore, job_directories
+from batchctl.data.log_segments import AttemptKey
+from batchctl.data.log_store import SEGMENTS, LogStore, job_directories
 from batchctl.engines.local import recovery
 from batchctl.engines.local.handle import RunnerHandle
 from batchctl.errors import CannotServe
@@ -98,7 +99,9 @@ def restore(home: Home, backup: Path) -> Restored:
             previous = _read_previous(home, store)
             _skip_used_numbers(store, previous)  # First, as what follows makes events.
             unfinished_jobs = [job.id for job in store.reader.live_records().jobs]
+            running = set(_state_of(store).attempts_on_nodes())
             unfinished = _hold_unfinished(store)
+            _merge_segments(home, staged, store, previous.same_jobs, running)
             tokens.note_revoked(staged, {*previous.revoked, *tokens.revoked_in(home)} - tokens.revoked_in(staged))
             revoked = tokens.remove_revoked(store.tokens, staged)
             if not previous.is_origin:
@@ -254,6 +257,25 @@ def _files_not_of(job_ids: set[int], unfinished: list[int], store: Store, home: 
         yield from map(blobs.path, store.blobs.unowned(digests))
 
 
+def _merge_segments(
+    home: Home, staged: Home, store: Store, same_jobs: set[int], running: Collection[AttemptKey]
+) -> None:
+    """Leaves in the staged segments the logs of the backup's attempts, whether the backup or the home has them.
+
+    An attempt that was running in the backup may have ended since, and so be in a segment that its row does not name.
+    """
+    of_home, of_backup = LogStore(home.logs).segments, LogStore(staged.logs).segments
+    for number in sorted({*of_home.numbers(), *of_backup.numbers()}):
+        logs = {attempt: log for attempt, log in of_home.logs_in(number).items() if attempt[0] in same_jobs}
+        logs |= of_backup.logs_in(number)
+        for attempt, log in logs.items():
+            if attempt in running and store.retention.place_of_log(attempt)[1] is None:
+                store.restorer.set_place_of_log(attempt, len(log.data), number)
+        of_backup.write(
+            number, {one: log for one, log in logs.items() if store.retention.place_of_log(one)[1] == number}
+        )
+
+
 def _files_of(database: Path) -> list[Path]:
     return [database.with_name(f"{database.name}{suffix}") for suffix in ("-wal", "-shm", "")]
 
@@ -273,11 +295,13 @@ def _move(path: Path, target: Path) -> None:
 def _swap(home: Home, staged: Home, outdated: list[Path]) -> Path | None:
     """The old database goes first and the new one comes last, so a crash leaves neither with the other's logs."""
     aside = home.path / time.strftime(f"before-restore-%Y%m%d-%H%M%S-{os.getpid()}")
-    unpacked = (*job_directories(staged.logs).values(), *staged.blobs.glob("*"))
+    unpacked = (*job_directories(staged.logs).values(), *staged.logs.glob(SEGMENTS), *staged.blobs.glob("*"))
     arriving = {home.path / path.relative_to(staged.path): path for path in unpacked}
     staged.revoked_tokens.replace(home.revoked_tokens)
     # The runners' journals go too. They no longer list the attempts that ended since, which would count as unstarted.
-    for path in filter(os.path.lexists, (*_files_of(home.database), home.runners, *arriving, *outdated)):
+    for path in filter(
+        os.path.lexists, (*_files_of(home.database), home.runners, home.logs / SEGMENTS, *arriving, *outdated)
+    ):
         target = aside / path.relative_to(home.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         _move(path, target)

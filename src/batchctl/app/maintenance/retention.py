@@ -15,6 +15,7 @@ from batchctl.app.blobs import artifacts_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.maintenance.sweeper import Sweeper
+from batchctl.data.log_segments import LINE_OVERHEAD
 from batchctl.data.log_store import LogStore
 from batchctl.store.maintenance import SMALL_JOB_BYTES, Ending
 from batchctl.store.store import Store
@@ -140,15 +141,14 @@ class Retention:
             self._measured_to = max(sizes)
 
     def _disk_usage(self, ending: Ending) -> int:
+        in_segments = self._retention.bytes_in_log_segments(ending.job_id, ending.worker, LINE_OVERHEAD)
         if ending.worker is None:
             in_blobs = self._blobs.bytes_held(artifacts_of(ending.job_id))
-            return self._logs.disk_usage_of_job(ending.job_id) + in_blobs
-        return self._logs.disk_usage((ending.job_id, ending.worker, 0))
+            return self._logs.disk_usage_of_job(ending.job_id) + in_segments + in_blobs
+        return self._logs.disk_usage((ending.job_id, ending.worker, 0)) + in_segments
 
     def _remove_logs_of_workers(self, ended: list[Ending]) -> None:
-        for ending in ended:
-            if ending.worker is not None:
-                self._logs.remove((ending.job_id, ending.worker, 0))
+        self._logs.remove({(ending.job_id, ending.worker, 0) for ending in ended if ending.worker is not None})
 
 
 def _job_ids(endings: list[Ending]) -> list[int]:

@@ -15,6 +15,7 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.core.decision import Decision
 from batchctl.data.log_store import LogStore
+from batchctl.engines.engine import Engine
 from batchctl.home import Home
 from batchctl.runner.files import remove_tree
 from batchctl.store.store import Store
@@ -26,13 +27,21 @@ _LONGEST_WAIT = 3.0
 
 class Sweeper:
     def __init__(
-        self, home: Home, store: Store, logs: LogStore, blobs: Blobs, commits: CommitLoop, watchers: Watchers
+        self,
+        home: Home,
+        store: Store,
+        logs: LogStore,
+        blobs: Blobs,
+        commits: CommitLoop,
+        watchers: Watchers,
+        engine: Engine,
     ) -> None:
         self._scratch = home.scratch
         self._users_scratch = home.users / home.scratch.name
         self._pruner = store.pruner
         self._retention = store.retention
         self._logs = logs
+        self._engine = engine
         self._blobs = blobs
         self._commits = commits
         self._watchers = watchers
@@ -75,6 +84,8 @@ class Sweeper:
         """With their artifacts and scratch directories."""
 
         def remove() -> None:
+            doomed = set(job_ids)
+            self._logs.segments.remove(self._retention.log_segments_of(doomed), lambda attempt: attempt[0] in doomed)
             for job_id in job_ids:
                 for directory in self._directories_of(job_id):
                     remove_tree(directory)

@@ -304,4 +304,6 @@ class Agent:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_EVERY)
+            for runner in self._runners.values():
+                runner.send(protocol.Acknowledge(type="acknowledge", ids=[], erase=True))
             await self._job_directories.sweep(lambda: (attempt_id.partition(".")[0] for attempt_id in self._attempts))

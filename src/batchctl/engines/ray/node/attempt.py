@@ -23,6 +23,7 @@ class NodeAttempt:
         self.ended: Ended | None = None
         self.is_forgotten = False
         self._reports: list[Progress] = []
+        self._printed = 0  # the bytes of its log that are in those
         self.resume(0)
 
     def resume(self, offset: int) -> None:
@@ -37,6 +38,12 @@ class NodeAttempt:
             self.ended = self.ended or report
         else:
             self._reports.append(report)
+        if report["type"] == "printed":
+            self._printed = report["offset"] + len(report["text"])
+
+    @property
+    def _may_have_file(self) -> bool:
+        return not self.ended or self.ended.get("log_size") != self._printed
 
     def unsent(self) -> Iterator[FromAgent]:
         """The caller may stop at any point. The result comes last, after all files."""
@@ -44,13 +51,14 @@ class NodeAttempt:
             self._reports_sent += 1
             yield self._reports[self._reports_sent - 1]
         if self._rest is None:
-            yield from self._log_pieces()
+            if self._may_have_file:
+                yield from self._log_pieces()
             if self.ended:
                 self._rest = chain(self._artifacts_pieces() if self.ended["collecting_at"] else (), [self.ended])
         yield from self._rest or ()
 
     def remove_files(self) -> None:
-        for path in (self.log, log_files.times_path(self.log), log_files.gaps_path(self.log)):
+        for path in log_files.files_of(self.log) if self._may_have_file else ():
             with suppress(OSError):
                 os.unlink(path)
         if self.ended and self.ended["collecting_at"]:
@@ -61,7 +69,7 @@ class NodeAttempt:
         while (wanted := min(size - self.offset, _PIECE_SIZE)) > 0:
             if (piece := log_files.read(self.log, self.offset, wanted)).end <= self.offset:
                 return
-            for part in log_files.with_times(self.log, piece, start_time=0.0):
+            for part in log_files.with_times(piece, log_files.marks_from(self.log, piece.offset), start_time=0.0):
                 mark = part.time if part.time and part.time != self._time else 0.0
                 self.offset, self._time = part.end, part.time or 0.0
                 yield LogPiece(type="log_piece", id=self.id, data=part.data, dropped=part.dropped, time=mark)

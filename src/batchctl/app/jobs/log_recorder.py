@@ -1,0 +1,84 @@
+"""Collects the small logs of running attempts, and stores each with the commit of its attempt's end.
+
+Until that commit is acknowledged, the runner's journal has the log too. So a new server is sent all of it again.
+"""
+
+import os
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.principals import own_user
+from batchctl.core.decision import Decision
+from batchctl.core.records import Attempt, AttemptId
+from batchctl.core.reports import Printed
+from batchctl.data import log_files
+from batchctl.data.log_segments import AttemptKey, SmallLog
+from batchctl.data.log_store import NOT_KEPT, LogStore
+
+_EMPTY = SmallLog()
+
+
+class LogRecorder:
+    def __init__(self, logs: LogStore, commits: CommitLoop, disk_floor: int) -> None:
+        self._logs = logs
+        self._running = logs.running
+        self._commits = commits
+        self._disk_floor = disk_floor
+        self._own_user = own_user().account.name
+        # The last segment may have logs of these, from a commit that failed or that a crash cut short. No row names
+        # such a copy, so `rm` would not find it.
+        self._uncommitted: set[AttemptKey] = set(commits.state.attempts_on_nodes())
+
+    def on_printed(self, piece: Printed) -> None:
+        """A piece may come again, also after its attempt's end is stored."""
+        attempt_id = piece.attempt_id
+        live = self._commits.state.live.get(attempt_id.job_id)
+        attempt = live and live.on_nodes.get(attempt_id.task_index)
+        data, marks = self._running.get(attempt_id, _EMPTY)
+        is_next = piece.offset == len(data) and 0 < len(piece.data) <= log_files.SMALL_SIZE - len(data)
+        if attempt and attempt.id == attempt_id and is_next:
+            marks = (*marks, (piece.offset, piece.time)) if piece.time else marks
+            self._running[attempt_id] = SmallLog(data + piece.data, marks)
+            self._commits.on_log_grew(attempt_id)
+
+    def before_commit(self, decision: Decision) -> None:
+        ended = [attempt for attempt in decision.attempts.values() if attempt.ended_at is not None]
+        if not ended:
+            return
+        if self._uncommitted:
+            with suppress(OSError):
+                self._logs.segments.remove([self._logs.segments.last], self._uncommitted.__contains__)
+        small: dict[AttemptId, SmallLog] = {}
+        for attempt in ended:
+            if (size := attempt.log_size) is None:
+                decision.attempts[attempt.id] = replace(attempt, log_size=(size := self._measure(attempt)))
+            if (log := self._running.get(attempt.id)) and len(log.data) == size:
+                small[attempt.id] = log
+        self._uncommitted = set(small)
+        if small:
+            segment = self._append(small)
+            for attempt_id in small:
+                decision.attempts[attempt_id] = replace(decision.attempts[attempt_id], log_segment=segment)
+
+    def after_commit(self, decision: Decision, _: float) -> None:
+        for attempt in decision.attempts.values():
+            if attempt.ended_at is not None:
+                self._running.pop(attempt.id, None)
+                self._uncommitted.discard(attempt.id)
+        for job in decision.jobs.values():
+            if job.os_user not in (None, self._own_user) and job.state.is_final:
+                with suppress(OSError):  # Another user's runner gets the directory in advance. It may still be empty.
+                    os.rmdir(self._logs.job_directory(job.id))
+
+    def _measure(self, attempt: Attempt) -> int:
+        """For an attempt that never started, was lost, or had a runner of an earlier version."""
+        in_file = log_files.size(self._logs.path_for_writing(attempt.id)) if attempt.slot else 0
+        return max(in_file, len(self._running.get(attempt.id, _EMPTY).data))
+
+    def _append(self, logs: dict[AttemptId, SmallLog]) -> int:
+        try:
+            return self._logs.segments.append(logs.items(), self._disk_floor)
+        except OSError:
+            return NOT_KEPT

@@ -1,0 +1,168 @@
+"""Small logs, many to a file. A file of its own would cost each of them a block and an inode.
+
+A segment has one line for each log:
+
+    JOB.TASK.ATTEMPT CRC32 OFFSET:TIME,... BYTES
+
+Newlines in the bytes are escaped, so no task can print another's line. The database knows a log's segment but not its
+position, so removing logs rewrites a segment and no row. Appends are not synced. A line that a power cut has damaged
+fails its checksum, and the other lines are not affected.
+"""
+
+import errno
+import os
+import re
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+AttemptKey = tuple[int, int, int]  # a job's id, a task's index, and an attempt's number
+SEGMENT_NAME = re.compile(r"[1-9][0-9]{0,8}")
+LINE_OVERHEAD = 24  # about how much longer a line is than its log
+# Reading a log reads its segment. Too low, and the last block of each segment wastes much of the space.
+_FULL_AT = 128 * 1024
+_UNFINISHED = "new"
+
+
+class SmallLog(NamedTuple):
+    data: bytes = b""
+    marks: tuple[tuple[int, float], ...] = ()  # as in `LOG.times`
+
+
+class Segments:
+    """Any thread may use it. Segments are numbered from 1, and only the last is appended to."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._last = 0  # not known yet
+        self._appending = threading.Lock()
+        self._removing = threading.Lock()
+
+    def numbers(self) -> list[int]:
+        return sorted(int(path.name) for path in self.directory.glob("*") if SEGMENT_NAME.fullmatch(path.name))
+
+    @property
+    def last(self) -> int:
+        self._last = self._last or max(self.numbers(), default=1)
+        return self._last
+
+    def append(self, logs: Iterable[tuple[AttemptKey, SmallLog]], disk_floor: int) -> int:
+        """Returns the number of the segment that has them all. Raises OSError, and leaves none, if the disk is full."""
+        lines = _lines_of(logs)
+        with self._appending:
+            fd = self._open(self.last)
+            while (size := os.lseek(fd, 0, os.SEEK_END)) >= _FULL_AT:
+                os.close(fd)
+                self._last += 1
+                fd = self._open(self._last)
+            try:
+                disk = os.fstatvfs(fd)
+                if (disk.f_blocks and disk.f_bavail * disk.f_frsize < disk_floor) or os.write(fd, lines) < len(lines):
+                    os.ftruncate(fd, size)
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            finally:
+                os.close(fd)
+            return self._last
+
+    def find(self, number: int, attempt: AttemptKey) -> SmallLog | None:
+        content = self._read(number)
+        if (start := content.rfind(b"\n%d.%d.%d " % attempt)) < 0:
+            return None
+        found = _parse(content[start + 1 : content.find(b"\n", start + 1)])
+        return found[1] if found else None
+
+    def logs_in(self, number: int) -> dict[AttemptKey, SmallLog]:
+        return dict(filter(None, map(_parse, self._read(number).split(b"\n"))))
+
+    def write(self, number: int, logs: Mapping[AttemptKey, SmallLog]) -> None:
+        """Replaces a segment that nothing else uses, as in a backup that is being restored."""
+        path = self.directory / str(number)
+        if logs:
+            self.directory.mkdir(0o700, parents=True, exist_ok=True)
+            _write_synced(path, _lines_of(logs.items()))
+        else:
+            path.unlink(missing_ok=True)
+
+    def remove(self, numbers: Iterable[int], is_removed: Callable[[AttemptKey], bool]) -> None:
+        """Erases those logs from these segments, and frees their space. Blocks."""
+        for number in numbers:
+            with self._removing:
+                self._remove_from(number, is_removed)
+
+    def _remove_from(self, number: int, is_removed: Callable[[AttemptKey], bool]) -> None:
+        path, unfinished = self.directory / str(number), self.directory / _UNFINISHED
+        unfinished.unlink(missing_ok=True)
+        with self._appending:
+            old = self._read(number)
+        lines = old.split(b"\n")
+        stays = [not line or bool((key := _key_of(line)) and not is_removed(key)) for line in lines]
+        if all(stays):
+            return
+        kept = b"".join(b"\n" + line for line, does in zip(lines, stays, strict=True) if line and does)
+        try:
+            if kept:
+                _write_synced(unfinished, kept + b"\n")
+            with self._appending:
+                if added := self._read(number)[len(old) :]:
+                    with open(unfinished, "ab") as file:
+                        file.write(added)
+                unfinished.replace(path) if kept or added else path.unlink()
+        except OSError:  # The disk has no space for a copy. The next removal from this segment frees the space.
+            unfinished.unlink(missing_ok=True)
+            blanked = (line if does else b"\n" * len(line) for line, does in zip(lines, stays, strict=True))
+            with suppress(FileNotFoundError), open(path, "r+b") as file:
+                file.write(b"\n".join(blanked))
+
+    def _open(self, number: int) -> int:
+        path, flags = f"{self.directory}/{number}", os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        try:
+            return os.open(path, flags, 0o600)
+        except FileNotFoundError:
+            self.directory.mkdir(0o700, parents=True, exist_ok=True)
+            return os.open(path, flags, 0o600)
+
+    def _read(self, number: int) -> bytes:
+        try:
+            return (self.directory / str(number)).read_bytes()
+        except FileNotFoundError:
+            return b""
+
+
+def _lines_of(logs: Iterable[tuple[AttemptKey, SmallLog]]) -> bytes:
+    """The first newline parts them from a damaged line."""
+    lines = [b""]
+    for attempt, (data, marks) in logs:
+        key, times = b"%d.%d.%d" % attempt, b",".join([b"%d:%.6f" % mark for mark in marks])
+        rest = b"%b %b" % (times, data.replace(b"%", b"%25").replace(b"\n", b"%0A"))
+        lines.append(b"%b %08x %b" % (key, zlib.crc32(key + rest), rest))
+    return b"\n".join(lines) + b"\n"
+
+
+def _key_of(line: bytes) -> AttemptKey | None:
+    """None if the line is damaged."""
+    with suppress(ValueError):
+        key, checksum, rest = line.split(b" ", 2)
+        job_id, index, number = map(int, key.split(b"."))
+        if int(checksum, 16) == zlib.crc32(key + rest):
+            return job_id, index, number
+    return None
+
+
+def _parse(line: bytes) -> tuple[AttemptKey, SmallLog] | None:
+    if not (key := _key_of(line)):
+        return None
+    _, _, times, data = line.split(b" ", 3)
+    marks = (mark.split(b":") for mark in times.split(b",") if mark)
+    return key, SmallLog(
+        data.replace(b"%0A", b"\n").replace(b"%25", b"%"), tuple((int(offset), float(time)) for offset, time in marks)
+    )
+
+
+def _write_synced(path: Path, content: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
