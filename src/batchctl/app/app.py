@@ -24,7 +24,8 @@ from batchctl.app.jobs.exec_groups import ExecGroups
 from batchctl.app.jobs.execs import Execs
 from batchctl.app.jobs.expansions import Expansions
 from batchctl.app.jobs.jobs import Jobs
-from batchctl.app.jobs.logs import TaskLogs, record_which_have_logs
+from batchctl.app.jobs.log_recorder import LogRecorder
+from batchctl.app.jobs.logs import TaskLogs
 from batchctl.app.jobs.outputs import Outputs
 from batchctl.app.jobs.pipelines import Pipelines
 from batchctl.app.jobs.snapshots import Snapshots
@@ -144,7 +145,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool, address
 
 
 def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tuple[App, list[duties.Duty]]:
-    logs = LogStore(home.logs)
+    logs = LogStore(home.logs, store.retention.place_of_log)
     committed, watchers = Committed(store.reader), Watchers()
     engine = engines.engine_for(home, settings)
     launches = Launches(home, address, settings, engine, committed)
@@ -161,11 +162,14 @@ def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tup
     outputs = Outputs(blobs, store, committed, commits, watchers)
     transfers = Transfers(home, store, blobs, outputs, snapshots, committed, commits, launches, watchers)
     commits.answer_transfer = transfers.answer
-    backups = Backups(home, store.restorer.home_id(), blobs, settings.min_free_disk)
+    backups = Backups(home, store.restorer.home_id(), logs, blobs, settings.min_free_disk)
     artifact_blobs = ArtifactBlobs(blobs, logs, store, backups, watchers)
     commits.observers.append(artifact_blobs.on_commit)
-    sweeper = Sweeper(home, store, logs, blobs, commits, watchers)
-    commits.preparers += [sweeper.set_aside_stale_files, partial(record_which_have_logs, logs)]
+    sweeper = Sweeper(home, store, logs, blobs, commits, watchers, engine)
+    recorder = LogRecorder(logs, commits, settings.min_free_disk)
+    commits.on_printed = recorder.on_printed
+    commits.preparers += [sweeper.set_aside_stale_files, recorder.before_commit]
+    commits.observers.append(recorder.after_commit)
     if subtree := cgroup.delegated():
         commits.observers.append(CpuWeights(subtree, commits).on_commit)
     submissions = Submissions(home, settings, store, snapshots, committed, commits, launches)

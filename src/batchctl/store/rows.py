@@ -106,7 +106,6 @@ def attempt_from(row: Any) -> Attempt:
         failure=_failure_from(row.failure),
         is_retried=bool(row.is_retried),
         stop_reason=row.stop_reason and StopReason(row.stop_reason),
-        has_log=None if row.has_log is None else bool(row.has_log),
         slot=None if node is None else Slot(row.slot, node, tuple(gpus.split(",")) if gpus else (), worker),
     )
     return Attempt(attempt_id, **values)

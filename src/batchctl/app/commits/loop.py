@@ -30,7 +30,7 @@ from batchctl.core.dispatch import demand
 from batchctl.core.prefetch import SchedulingError
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job
-from batchctl.core.reports import Adopted, Ended, Report, Unstarted
+from batchctl.core.reports import Adopted, Ended, Printed, Report, Unstarted
 from batchctl.core.state import Intake, LiveRecords, State
 from batchctl.core.transitions import TaskState
 from batchctl.engines.engine import Assignment, Engine
@@ -67,7 +67,9 @@ class _Input(Struct):
 
 
 class CommitLoop:
-    answer_transfer: Answerer  # for the engine. It is set later, as it is built on this loop.
+    # For the engine. They are set later, as they are built on this loop.
+    answer_transfer: Answerer
+    on_printed: Callable[[Printed], None]
 
     def __init__(
         self,
@@ -156,6 +158,9 @@ class CommitLoop:
         return self._committed.find([job_id]).get(job_id)
 
     def on_report(self, report: Report) -> None:
+        if isinstance(report, Printed):
+            self.on_printed(report)
+            return
         if self._fault or self._is_stale:
             return
         try:
