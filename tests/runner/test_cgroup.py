@@ -96,7 +96,7 @@ class Runner:
     def __init__(self, directory, *command):
         self.directory = directory
         os.makedirs(directory / protocol.SCRIPTS)
-        journal.create(str(directory / protocol.JOURNAL), {})
+        journal.create(str(directory / protocol.JOURNAL))
         with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as connection:
             listener.bind("")
             listener.listen()

@@ -1,5 +1,6 @@
 """The prefetched attempts, which a runner was sent and has not begun. Those of one slot run one after another."""
 
+import math
 import resource
 import time
 from collections import OrderedDict
@@ -29,6 +30,7 @@ class Backlog:
         self._slot_of: dict[str, str] = {}  # by attempt
         self._waiting: dict[str, dict[str, Work]] = {}  # by slot, then by attempt
         self._busy_since: dict[str, float] = {}  # by slot
+        self._durations: dict[str, float] = {}  # of the latest attempt, in each slot that has gone on to another
         self._ready: OrderedDict[str, None] = OrderedDict()  # the slots that are not busy and have work
         self._deferred: OrderedDict[str, None] = OrderedDict()  # those of them that came up while the runner was full
 
@@ -46,24 +48,24 @@ class Backlog:
             if slot not in self._busy_since and slot not in self._deferred:
                 self._ready[slot] = None
 
-    def remove(self, attempt_id: str) -> bool:
-        """Removes the attempt, and returns whether it was in the backlog."""
+    def remove(self, attempt_id: str) -> Work | None:
         slot = self._slot_of.pop(attempt_id, None)
         if slot is None:
-            return False
-        del self._waiting[slot][attempt_id]
+            return None
+        work = self._waiting[slot].pop(attempt_id)
         if not self._waiting[slot]:
             del self._waiting[slot]
+            self._durations.pop(slot, None)
             self._unqueue(slot)
         else:
             self.resume(slot)  # It may have paused for this attempt.
-        return True
+        return work
 
     def work_in(self, slot: str) -> Collection[Work]:
         return self._waiting[slot].values()
 
     def pause(self, slot: str) -> None:
-        """While its first attempt waits for its files."""
+        """While its first attempt waits for its files or for its mark."""
         self._unqueue(slot)
 
     def resume(self, slot: str) -> None:
@@ -92,9 +94,13 @@ class Backlog:
         return self._waiting.get(slot, ())
 
     def vacate(self, slot: str) -> None:
-        del self._busy_since[slot]
+        since = self._busy_since.pop(slot)
         if slot in self._waiting:
             self._ready[slot] = None
+            self._durations[slot] = time.monotonic() - since
+
+    def latest_duration(self, slot: str) -> float:
+        return self._durations.get(slot) or math.inf
 
     def report_delay(self, slot: str) -> float:
         """How long the result of the slot's attempt may wait for others: half the time of the work queued behind it."""

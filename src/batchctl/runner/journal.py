@@ -1,8 +1,9 @@
 """The runner's journal: what it began, and the results that no server has stored yet.
 
 It is a header and then one JSON record a line. A record is written before the step that it announces, so
-within one boot, an attempt that is not in the journal never started. Records are not synced one by one: a
-killed process loses none, and after a reboot the header's boot id shows that a missing record proves nothing.
+within one boot, an attempt that is not in the journal never started. Records are not synced one by one, as a
+killed process loses none. After a reboot, which the header's boot id shows, only a missing mark proves anything: see
+`runner.marks`.
 
 A record that lacks a field reads as a torn one. So a field that is added later must be optional to `load`.
 """
@@ -15,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NotRequired, TypedDict
 
-from batchctl.runner import json_lines, proc
+from batchctl.runner import files, json_lines, proc
 from batchctl.runner.json_lines import encode
 from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Probed, Progress, Pull, SetUp, Started
 
@@ -27,6 +28,12 @@ _ID = re.compile(r"-?\d{1,19}\.\d{1,19}\.\d{1,19}", re.ASCII)
 class _Header(TypedDict):
     version: int
     boot_id: str
+    has_marks: NotRequired[bool]
+
+
+class Marked(TypedDict):
+    type: Literal["marked", "unmarked"]
+    ids: list[str]
 
 
 class Began(TypedDict):
@@ -45,7 +52,7 @@ class Spawned(TypedDict):
     tick: int  # the process started no later than this, in the kernel's ticks since boot
 
 
-Record = Began | Spawned | Pull | SetUp | Probed | AtBarrier | Ended | Acknowledge
+Record = Marked | Began | Spawned | Pull | SetUp | Probed | AtBarrier | Ended | Acknowledge
 
 
 @dataclass(slots=True)
@@ -85,23 +92,22 @@ class Contents:
     version: int
     boot_id: str | None
     entries: dict[str, Entry]
+    marked: set[str] | None  # The attempts that may have begun without an entry. None if its runner wrote no marks.
 
 
-def create(path: str, entries: dict[str, Entry]) -> None:
-    """Writes a whole journal, in place of any that is there."""
-    os.close(_replace(path, entries))
+def create(path: str) -> None:
+    """Writes an empty journal. The caller syncs its directory."""
+    os.close(_replace(path, []))
 
 
-def _replace(path: str, entries: dict[str, Entry]) -> int:
+def _replace(path: str, records: list[Record]) -> int:
     """Returns a descriptor to append with. Opening one afterwards could fail, with the old file gone."""
-    header = {"version": VERSION, "boot_id": proc.boot_id()}
-    records = [record for entry in entries.values() for record in entry.records()]
+    header = _Header(version=VERSION, boot_id=proc.boot_id(), has_marks=True)
     fd = os.open(f"{path}.new", os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
         with open(fd, "ab", closefd=False) as file:
             file.writelines(map(encode, [header, *records]))
-        if any(entry.ended for entry in entries.values()):
-            os.fsync(fd)
+        os.fsync(fd)
         os.replace(f"{path}.new", path)
     except OSError:
         os.close(fd)
@@ -111,29 +117,34 @@ def _replace(path: str, entries: dict[str, Entry]) -> int:
 
 def load(path: str) -> Contents:
     """Reads what can be read. A journal that is missing or has no header belongs to no known boot."""
-    version, boot_id = VERSION, None
+    version, boot_id, has_marks = VERSION, None, False
     entries: dict[str, Entry] = {}
+    marked: set[str] = set()
     with suppress(FileNotFoundError), open(path, "rb") as file:
         while line := file.readline(_LONGEST_LINE):
             with suppress(ValueError, RecursionError):  # a record torn by a crash or a full disk
                 record = json.loads(line)
                 if json_lines.fits(record, _Header):
-                    version, boot_id = record["version"], record["boot_id"]
+                    version, boot_id, has_marks = record["version"], record["boot_id"], record.get("has_marks", False)
                 elif json_lines.fits(record, Record) and ("id" not in record or _ID.fullmatch(record["id"])):
-                    _apply(entries, record)
-    return Contents(version, boot_id, entries)
+                    _apply(entries, marked, record)
+    return Contents(version, boot_id, entries, marked if has_marks else None)
 
 
-def _apply(entries: dict[str, Entry], record: Record) -> None:
-    if record["type"] == "acknowledge":
-        for attempt_id in record["ids"]:
-            entries.pop(attempt_id, None)
-        return
-    entry = entries.get(record["id"]) or entries.setdefault(record["id"], Entry())
-    if record["type"] == "spawned":
-        entry.spawned.append(record)
+def _apply(entries: dict[str, Entry], marked: set[str], record: Record) -> None:
+    if "id" in record:
+        entry = entries.get(record["id"]) or entries.setdefault(record["id"], Entry())
+        if record["type"] == "spawned":
+            entry.spawned.append(record)
+        else:
+            setattr(entry, record["type"], record)
+    elif record["type"] == "marked":
+        marked.update(record["ids"])
     else:
-        setattr(entry, record["type"], record)
+        marked.difference_update(record["ids"])
+        if record["type"] == "acknowledge":
+            for attempt_id in record["ids"]:
+                entries.pop(attempt_id, None)
 
 
 class Journal:
@@ -141,7 +152,10 @@ class Journal:
 
     def __init__(self, path: str) -> None:
         self.entries: dict[str, Entry] = {}
+        self.marked: set[str] = set()
+        self.is_syncing = False  # Another thread is in `sync_written`, so the file must not be replaced.
         self._path = path
+        self._is_directory_synced = True
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
         self._written = 0
         self._compact_at = _COMPACT_AT
@@ -149,29 +163,48 @@ class Journal:
 
     def announce(self, began: Began, spawned: Spawned | None = None) -> None:
         """Raises OSError unless the records are in the file: what they announce must then not happen."""
-        if self._unwritten:
-            self._write_unwritten()
+        self._write_unwritten()
         self._write(encode(began) + encode(spawned) if spawned else encode(began))
         self.entries[began["id"]] = Entry(began, [spawned] if spawned else [])
 
+    def mark(self, attempt_ids: list[str]) -> None:
+        """Raises OSError unless the mark is in the file."""
+        self._write_unwritten()
+        self._write(encode(Marked(type="marked", ids=attempt_ids)))
+        self.marked.update(attempt_ids)
+
     def note(self, record: Record) -> None:
         """Records what has happened. On a full disk, the record waits in memory, where a server can get it."""
-        _apply(self.entries, record)
+        _apply(self.entries, self.marked, record)
         self._unwritten.append(encode(record))
         try:
             self._write_unwritten()
-            if self._written > self._compact_at:
-                self._compact()
         except OSError:
-            pass
+            return
+        self.compact_if_due()
 
     def sync(self) -> bool:
         """Returns whether the file lacks nothing that a server will need."""
         with suppress(OSError):
             self._write_unwritten()
-        with suppress(OSError):
-            os.fsync(self._fd)
+        self.sync_written()
         return not (self._unwritten and self.entries)
+
+    def sync_written(self) -> bool:
+        """Returns whether it has succeeded."""
+        try:
+            os.fsync(self._fd)
+            if not self._is_directory_synced:
+                files.sync(os.path.dirname(self._path))
+                self._is_directory_synced = True
+        except OSError:
+            return False
+        return True
+
+    def compact_if_due(self) -> None:
+        if self._written > self._compact_at and not (self.is_syncing or self._unwritten):
+            with suppress(OSError):
+                self._compact()
 
     def _write_unwritten(self) -> None:
         while self._unwritten:
@@ -187,7 +220,10 @@ class Journal:
         self._written += len(lines)
 
     def _compact(self) -> None:
-        replaced, self._fd = self._fd, _replace(self._path, self.entries)
+        records = [record for entry in self.entries.values() for record in entry.records()]
+        records.append(Marked(type="marked", ids=list(self.marked)))
+        replaced, self._fd = self._fd, _replace(self._path, records)
+        self._is_directory_synced = False
         os.close(replaced)
         self._written = os.fstat(self._fd).st_size
         self._compact_at = 2 * self._written + _COMPACT_AT

@@ -237,6 +237,7 @@ class Assignment(TypedDict):
     output: str  # its path below `output_dir`
     hosts: list[str]  # of its gang
     upcoming_input: NotRequired[str]  # of the task that will probably follow it
+    is_prefetched: NotRequired[bool]  # It was put behind another in its slot, and so begins only with a mark.
     is_for_worker: bool  # If so, `slot` is the id of the worker that runs the attempt.
 
 

@@ -19,6 +19,7 @@ from batchctl.runner.channels import ServerLink
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Journal
+from batchctl.runner.marks import Marks
 from batchctl.runner.memory import SamplingBudget
 from batchctl.runner.outcome import failed_outright
 from batchctl.runner.outputs.publisher import Publishers
@@ -61,6 +62,7 @@ class Runner:
         self._journal = Journal(f"{directory}/{protocol.JOURNAL}")
         self._process_trees = ProcessTrees()
         self._backlog = Backlog()
+        self._marks = Marks(self._reactor, self._journal, self._backlog)
         self._transfers = Transfers(
             self._reactor, self._process_trees, self._backlog, self._directory, partial(self._report_result, within=0)
         )
@@ -173,7 +175,8 @@ class Runner:
             found.log.watch(message["size"])
 
     def _return_unstarted(self, attempt_id: str) -> None:
-        if self._backlog.remove(attempt_id):
+        if work := self._backlog.remove(attempt_id):
+            self._marks.withdraw(work.assignment)
             self._transfers.forget(attempt_id)
             self._link.send({"type": "unstarted", "id": attempt_id})
 
@@ -184,6 +187,9 @@ class Runner:
                     if not (fetched := self._transfers.fetched(work)):
                         continue
                     work = fetched
+                # With no other server to come, nobody would read the marks.
+                if not (self._is_bound or self._marks.allow(work.assignment)):
+                    continue
                 if work.assignment["is_for_worker"]:
                     self._give_to_worker(work)
                 elif is_full:  # The rest of its gang would wait for it, and hold what it waits for.

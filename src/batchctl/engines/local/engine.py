@@ -98,7 +98,7 @@ class LocalEngine:
         self._tracked: dict[AttemptId, _Tracked] = {}
         self._tracked_counts: Counter[RunnerHandle | None] = Counter()
         self._missing: set[AttemptId] = set()  # the store has them on this node; we have not found them yet
-        self._doubts: dict[str | None, str] = {}  # by OS user, why an attempt that is not found may still have started
+        self._doubts: dict[str | None, list[recovery.Recovered]] = {}  # by OS user, those with a `lost_reason`
         self._queued: dict[AttemptId, tuple[Launch, Assignment, OsUser | None]] = {}  # until a runner is there
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -111,7 +111,7 @@ class LocalEngine:
                     f"{runner.directory} is the runner of a newer batchctl (format {version}, and this one "
                     f"reads up to {protocol.VERSION}). Upgrade batchctl."
                 )
-        self._doubts = {} if earlier else {None: recovery.NO_JOURNAL}
+        self._doubts = {} if earlier else {None: [recovery.Recovered([], recovery.NO_JOURNAL)]}
         self._retired, self._unexamined = set(earlier), set(earlier)
         self._slots_a_runner = min(max(capacity() // 2, 1), _MOST_SLOTS_A_RUNNER)  # Any of them may hold a worker.
         self._most_runners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_A_RUNNER
@@ -408,7 +408,7 @@ class LocalEngine:
                 self._missing.discard(attempt_id)
                 self._report_missing(attempt_id, left.lost_reason or (recovery.NO_JOURNAL if tracked.reports else None))
         if left.lost_reason:
-            self._doubts.setdefault(runner.os_user, left.lost_reason)
+            self._doubts.setdefault(runner.os_user, []).append(left)
         self._unexamined.discard(runner)
         self._resolve_missing()
 
@@ -434,10 +434,16 @@ class LocalEngine:
         for attempt_id in () if None in awaited else sorted(self._missing):
             if (os_user := self._listener.os_user_of(attempt_id.job_id)) not in awaited:
                 self._missing.discard(attempt_id)
-                self._report_missing(attempt_id, self._doubts.get(None) or self._doubts.get(os_user))
+                self._report_missing(attempt_id, self._why_lost(attempt_id, os_user))
         if None not in awaited:
             self._doubts = {os_user: why for os_user, why in self._doubts.items() if os_user in awaited}
             self._remove_idle_runners()
+
+    def _why_lost(self, attempt_id: AttemptId, os_user: str | None) -> str | None:
+        """For an attempt that no runner has. None if it surely has not started."""
+        doubts = [*self._doubts.get(None, ()), *self._doubts.get(os_user, ())]
+        is_prefetched = bool(doubts) and self._listener.is_prefetched(attempt_id)
+        return next(filter(None, (left.why_lost(str(attempt_id), is_prefetched) for left in doubts)), None)
 
     def _remove_idle_runners(self) -> None:
         """A journal shows what never started, so it stays until a newer one exists and its results are stored."""

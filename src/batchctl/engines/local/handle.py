@@ -25,7 +25,7 @@ from batchctl import os_users, units
 from batchctl.engines.local import untrusted
 from batchctl.engines.local.user_files import PASSABLE, UserFiles, give
 from batchctl.os_users import OsUser
-from batchctl.runner import journal, json_lines, protocol
+from batchctl.runner import files, journal, json_lines, protocol
 from batchctl.runner.files import remove_tree
 
 logger = logging.getLogger(__name__)
@@ -193,8 +193,12 @@ def _make_directory(runners: Path) -> Path:
     unfinished = directory.with_suffix(_UNFINISHED)
     try:
         (unfinished / protocol.SCRIPTS).mkdir(parents=True)
-        journal.create(str(unfinished / protocol.JOURNAL), {})
-        return unfinished.rename(directory)
+        journal.create(str(unfinished / protocol.JOURNAL))
+        files.sync(str(unfinished))
+        unfinished.rename(directory)
+        for above in (runners, runners.parent):
+            files.sync(str(above))
+        return directory
     except OSError:
         shutil.rmtree(unfinished, ignore_errors=True)
         raise
@@ -206,7 +210,10 @@ def _prepare_for_user(directory: Path, user: OsUser, user_files: UserFiles) -> N
     record = protocol.UserRecord(user=list(user), files=str(own), logs=str(user_files.logs))
     (directory / protocol.USER).write_text(json.dumps(record))
     (own / protocol.SCRIPTS).mkdir(parents=True)
-    journal.create(str(own / protocol.JOURNAL), {})
+    journal.create(str(own / protocol.JOURNAL))
+    # Without the record, a later server would read the empty journal beside it, and take its word that nothing began.
+    for path in (directory / protocol.USER, directory, own, own.parent, own.parent.parent):
+        files.sync(str(path))
     give(own, user)
     directory.chmod(PASSABLE)  # The runner looks whether its socket is still there.
     user_files.logs.mkdir(exist_ok=True)

@@ -34,8 +34,13 @@ _KILL_TIMEOUT = 10.0  # A process in uninterruptible sleep dies when it wakes, a
 @dataclass(frozen=True, slots=True)
 class Recovered:
     reports: list[protocol.Progress]
-    # Why an attempt that the journal does not name may have started all the same. None proves that it did not.
+    # Why an attempt that has no report may have started all the same. None proves that it did not.
     lost_reason: str | None
+    marked: set[str] | None = None  # If these are known, no other prefetched attempt has started.
+
+    def why_lost(self, attempt_id: str, is_prefetched: bool) -> str | None:
+        has_only_waited = is_prefetched and self.marked is not None and attempt_id not in self.marked
+        return None if has_only_waited else self.lost_reason
 
 
 async def of(runner: RunnerHandle, was_alive: bool) -> Recovered:
@@ -45,11 +50,11 @@ async def of(runner: RunnerHandle, was_alive: bool) -> Recovered:
         just_died = was_alive and time.monotonic() < fresh_until
         name, journal_path = runner.directory.name, str(runner.files / protocol.JOURNAL)
         # As its user, who may have written any pid, path or command in its files.
-        reports, lost_reason = await os_users.call_as(runner.user, recover, name, journal_path, just_died)
+        reports, lost_reason, marked = await os_users.call_as(runner.user, recover, name, journal_path, just_died)
         if runner.user:
             await asyncio.to_thread(cgroup.remove_leftovers, name, _KILL_TIMEOUT)
             reports = list(map(untrusted.checked, reports))
-        return Recovered(reports, lost_reason)
+        return Recovered(reports, lost_reason, marked)
 
     return await retry_until_done("examine a dead runner", examine)
 
@@ -72,7 +77,9 @@ async def retry_until_done(what: str, work: Callable[[], Awaitable[_Result]]) ->
             await asyncio.sleep(_TRY_AGAIN_DELAY)
 
 
-def recover(runner: str, journal_path: str, just_died: bool) -> tuple[list[protocol.Progress], str | None]:
+def recover(
+    runner: str, journal_path: str, just_died: bool
+) -> tuple[list[protocol.Progress], str | None, set[str] | None]:
     """Kills the runner's processes, removes its containers, and returns the fields of `Recovered`. Blocks."""
     contents = journal.load(journal_path)
     rebooted = contents.boot_id not in (None, proc.boot_id())
@@ -101,7 +108,7 @@ def recover(runner: str, journal_path: str, just_died: bool) -> tuple[list[proto
     with _logging_errors(f"the scratch directories of runner {runner}"):
         scratches = [entry.began["scratch"] for entry in unfinished if entry.began and entry.began["scratch"]]
         publisher.discard_spares(runner, scratches if publishers_are_gone else [])
-    return reports, _REBOOTED if rebooted else None if contents.boot_id else NO_JOURNAL
+    return reports, _REBOOTED if rebooted else None if contents.boot_id else NO_JOURNAL, contents.marked
 
 
 @contextmanager
