@@ -162,14 +162,18 @@ class Launches:
             identity.update(zip(map(service_variable, spec.policy.needs), attempt.endpoints.split(), strict=True))
         log = self._logs.path_for_writing(attempt.id)
         if not (spec.sweep or spec.inputs or spec.task_env or spec.calls):
-            return Assignment(attempt.id, attempt.slot, {}, identity, log, str(index))
+            return Assignment(
+                attempt.id, attempt.slot, {}, identity, log, str(index), is_prefetched=attempt.is_prefetched
+            )
         values = task_values.of_task(spec, index, self._committed.list_entry)
         if values.input is not None:
             identity["BATCH_INPUT"] = values.input
         elif spec.calls:
             identity["BATCH_INPUT"] = self._committed.call(spec.calls, index)
         output = task_values.output_of(spec, index, values)
-        return Assignment(attempt.id, attempt.slot, values.env, identity, log, output)
+        return Assignment(
+            attempt.id, attempt.slot, values.env, identity, log, output, is_prefetched=attempt.is_prefetched
+        )
 
 
 def file_names(stdout_file: str, stderr_file: str, append: bool) -> FileNames:
