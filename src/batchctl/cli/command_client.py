@@ -9,12 +9,11 @@ from batchctl.client import calls
 from batchctl.client.blocking import Client
 from batchctl.client.wire.connection import Connection, Reply, Request, Unary
 from batchctl.client.wire.transports import drive, iterate
+from batchctl.spec.limits import IDS_PER_REQUEST
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.admin_service_pb2 import GetServerRequest, GetServerResponse
 from batchctl.v1.job_pb2 import Job, Task
 from batchctl.v1.token_service_pb2 import ROLE_ADMIN, ROLE_READ_ONLY
-
-_IDS_PER_REQUEST = 10_000
 
 
 class CommandClient(Client):
@@ -23,11 +22,16 @@ class CommandClient(Client):
         return self._inner._connection
 
     @property
+    def is_local(self) -> bool:
+        """Whether jobs get our directory and environment."""
+        return drive(self.connection.is_local())
+
+    @property
     def submitter(self) -> str:
-        """The user that we submit jobs as. Empty if we only read, or the server is all ours."""
+        """The user that we submit jobs as. Empty if we may only read, or are the server's own user."""
         endpoint = self.connection.endpoint
-        is_one_of_many = endpoint.metadata or endpoint.verified_address()
-        return self.server.user if is_one_of_many and self.server.role != ROLE_READ_ONLY else ""
+        is_shared = endpoint.metadata or endpoint.verified_address()
+        return self.server.user if is_shared and self.server.role != ROLE_READ_ONLY else ""
 
     @property
     def confined_to(self) -> str:
@@ -63,8 +67,8 @@ class CommandClient(Client):
         """Takes rising ids, and returns those that it cancelled."""
         cancelled: list[int] = []
         # Newest first, so that queued jobs are cancelled before running ones free a slot for them.
-        for end in range(len(job_ids), 0, -_IDS_PER_REQUEST):
-            request = pb.BatchCancelJobsRequest(job_ids=job_ids[max(end - _IDS_PER_REQUEST, 0) : end])
+        for end in range(len(job_ids), 0, -IDS_PER_REQUEST):
+            request = pb.BatchCancelJobsRequest(job_ids=job_ids[max(end - IDS_PER_REQUEST, 0) : end])
             cancelled += self.call(lambda stubs: stubs.jobs.BatchCancelJobs, request).cancelled_job_ids
         return cancelled
 

@@ -11,10 +11,9 @@ from batchctl import units
 from batchctl.cli import exit_codes
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting, tables
-from batchctl.cli.display.output import local_time, say
+from batchctl.cli.display.output import local_time, print_json, say
 from batchctl.cli.progress import Progress
-from batchctl.cli.transfers import bringing_outputs
-from batchctl.client import calls
+from batchctl.cli.transfers import downloading_outputs
 from batchctl.client.calls import has_ended
 from batchctl.client.errors import BatchctlError, NotFound
 from batchctl.client.pipelines import unfinished_jobs
@@ -22,28 +21,35 @@ from batchctl.errors import quoted
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.job_pb2 import Job
-from batchctl.v1.pipeline_service_pb2 import Pipeline
+from batchctl.v1.pipeline_service_pb2 import GetPipelineResponse, Pipeline
 
 _OTHERS_PER_POLL = 16
 _TIMEOUT_AFTER_INTERRUPT = 1.0
 
 
-def wait_and_report(client: CommandClient, job_ids: Iterable[int], until: float | None = None) -> int:
+def wait_and_report(
+    client: CommandClient, job_ids: Iterable[int], until: float | None = None, as_json: bool = False
+) -> int:
     """Returns the exit code of `wait`."""
     # Fetch all first, so that a mistyped id fails at once and not after hours of waiting for the others.
     jobs = {job_id: client.poll(job_id, 0, until) for job_id in job_ids}
     _watch(client, jobs, until)
     for job in jobs.values():
+        if as_json:
+            print_json(pb.WaitJobResponse(job=job), one_line=True)
         if job.warning:
             say(f"warning: job {job.job_id}: {job.warning}")
         if exit_codes.of_job(job) or job.tasks.total > 1:
             say(formatting.situation_of(job))
         if len(jobs) == 1 and job.tasks.total > 1 and has_ended(job):
-            say(formatting.next_step(job, is_gang=_is_gang(client, job)))
+            with suppress(NotFound):  # It has just been deleted.
+                say(formatting.next_step(client.job(job.job_id).get()))
     return exit_codes.worst({exit_codes.of_job(job) for job in jobs.values()})
 
 
-def wait_for_pipelines(client: CommandClient, pipelines: Sequence[Pipeline], until: float | None = None) -> int:
+def wait_for_pipelines(
+    client: CommandClient, pipelines: Sequence[Pipeline], until: float | None = None, as_json: bool = False
+) -> int:
     """Returns the exit code of `wait`."""
     # They are read again, as a retry may have added jobs meanwhile.
     while jobs := {job.job_id: job for pipeline in pipelines for job in unfinished_jobs(pipeline)}:
@@ -53,6 +59,8 @@ def wait_for_pipelines(client: CommandClient, pipelines: Sequence[Pipeline], unt
             _watch(client, jobs, until)
         pipelines = [client.pipeline(pipeline.pipeline_id).get() for pipeline in pipelines]
     for pipeline in pipelines:
+        if as_json:
+            print_json(GetPipelineResponse(pipeline=pipeline), one_line=True)
         say(tables.pipeline_situation(pipeline))
         if exit_codes.of_state(pipeline.state) in (exit_codes.FAILED, exit_codes.CANCELLED):
             whole = f"--pipeline {pipeline.pipeline_id}"
@@ -94,12 +102,6 @@ def _watch(client: CommandClient, jobs: dict[int, Job], until: float | None) -> 
         jobs[job_id] = client.poll(job_id, 0, until)
 
 
-def _is_gang(client: CommandClient, job: Job) -> bool:
-    with suppress(NotFound):  # It has just been deleted.
-        return bool(client.job(job.job_id).get().spec.gang)
-    return False
-
-
 def print_log(client: CommandClient, request: pb.ReadLogRequest) -> None:
     pieces = _noting_retries(client, request)
     for data in _with_timestamps(pieces) if request.timestamps else (piece.data for piece in pieces):
@@ -132,18 +134,18 @@ def _with_timestamps(pieces: Iterable[pb.ReadLogResponse]) -> Iterator[bytes]:
             at_line_start = data.endswith(b"\n")
 
 
-def follow(client: CommandClient, job: job_pb2.Job, goes_on: Callable[[], bool] = lambda: True) -> int:
-    """Follows the whole pipeline, if the job is in one. `goes_on` says whether the job can do without this command."""
+def follow(client: CommandClient, job: Job, can_detach: Callable[[], bool] = lambda: True) -> int:
+    """Follows the whole pipeline, if the job is in one. `can_detach` says whether the job outlives this command."""
     try:
         client.attach()
         if job.pipeline_id:
             return _follow_pipeline(client, job.pipeline_id)
-        with bringing_outputs(client, job.job_id):
+        with downloading_outputs(client, job.job_id):
             return _follow_job(client, job)
     except KeyboardInterrupt:
         if sys.stderr.isatty():
             say("")  # The terminal has echoed ^C.
-        if goes_on():
+        if can_detach():
             say(_pipeline_detached_message(job.pipeline_id) if job.pipeline_id else _detached_message(job))
         else:
             say(f"job {job.job_id} fails, as its input is cut short.")
@@ -157,14 +159,14 @@ def _follow_pipeline(client: CommandClient, pipeline_id: int) -> int:
     for member in members:
         with suppress(NotFound):  # It was deleted, and the others go on.
             job = client.poll(member.job.job_id, 0)
-            if job.HasField("start_time") or not calls.has_ended(job):
+            if job.HasField("start_time") or not has_ended(job):
                 say(f"==> job {job.job_id}{f' {quoted(job.name)}' if job.name else ''} <==")
-                with bringing_outputs(client, job.job_id):
+                with downloading_outputs(client, job.job_id):
                     _follow_job(client, job)
     return wait_for_pipelines(client, [client.pipeline(pipeline_id).get()])
 
 
-def _follow_job(client: CommandClient, job: job_pb2.Job) -> int:
+def _follow_job(client: CommandClient, job: Job) -> int:
     if job.awaits_inputs:  # The number of its tasks decides how it is followed.
         wait_for_start(client, job)
         job = client.poll(job.job_id, 0)
@@ -190,18 +192,18 @@ def outcome_of_only_task(client: CommandClient, job_id: int) -> int:
     return exit_codes.of_only_task(job)
 
 
-def _follow_first_task(client: CommandClient, job: job_pb2.Job) -> None:
+def _follow_first_task(client: CommandClient, job: Job) -> None:
     wait_for_start(client, job)
     print_log(client, pb.ReadLogRequest(job_id=job.job_id, attempt=0, follow=True, through_retries=True))
 
 
-def _detached_message(job: job_pb2.Job) -> str:
+def _detached_message(job: Job) -> str:
     job_id, so_far = job.job_id, ""
     client = CommandClient(timeout=_TIMEOUT_AFTER_INTERRUPT, start_server=False)
     with client, suppress(BatchctlError, KeyboardInterrupt):
         job = client.job(job_id).get()
         so_far = f" ({formatting.counts(job.tasks)})" if job.tasks.total > 1 else ""
-    if calls.has_ended(job) or job.state == job_pb2.JOB_STATE_CANCELLING:
+    if has_ended(job) or job.state == job_pb2.JOB_STATE_CANCELLING:
         return formatting.situation_of(job)
     command = f"wait {job_id}" if job.tasks.total > 1 else f"logs -f {job_id}"
     return f"job {job_id} goes on{so_far}. `batchctl {command}` follows it, `batchctl cancel {job_id}` ends it."

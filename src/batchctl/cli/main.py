@@ -43,15 +43,13 @@ class _Program(commands.Group):
             formatter.write_dl([(name, self.commands[name].get_short_help_str(limit=66)) for name in commands.COMMON])
         with formatter.section("More commands, each with its own --help"):
             formatter.write_dl([(purpose, ", ".join(table)) for purpose, table in commands.BY_PURPOSE.items()])
-        click.Command.format_options(self, ctx, formatter)
+        formatter.write_paragraph()
+        formatter.write_text(f"Options: {', '.join(option.opts[-1] for option in self.get_params(ctx))}")
 
 
 app = _Program(
-    """Queue, run and watch batch jobs.
-
-    Commands talk to the server of $BATCHCTL_HOME, and start it if there is none. Set
-    $BATCHCTL_SERVER to HOST:PORT to talk to another.
-    """,
+    "Queue, run and watch batch jobs. Commands use the server at $BATCHCTL_SERVER, "
+    "or else that of $BATCHCTL_HOME, which starts on demand.",
     {name: entry for table in (commands.COMMON, *commands.BY_PURPOSE.values()) for name, entry in table.items()},
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     params=[

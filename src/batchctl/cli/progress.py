@@ -33,10 +33,8 @@ class Reading:
         figures = [f"{self.done:,}/{self.total:,} done", f"{self.running:,} running", f"{self.failed:,} failed"]
         if self.rate:
             left = (self.total - self.done) / self.rate
-            figures += [
-                _per_time(self.rate),
-                f"{f'{max(left, 1):.0f}s' if left < 59 else formatting.duration(left)} left",
-            ]
+            time_left = f"{max(left, 1):.0f}s" if left < 59 else formatting.elapsed(left)
+            figures += [_per_time(self.rate), f"{time_left} left"]
         return figures
 
 

@@ -61,19 +61,19 @@ def run_with_terminal(client: CommandClient, job: Job) -> int:
 
 def run_with_stdin(client: CommandClient, job: Job) -> int:
     """Returns the exit code of `run`. The output comes from the log, as it does without stdin."""
-    is_whole, turns = threading.Event(), SimpleQueue[int]()
+    is_whole, signals = threading.Event(), SimpleQueue[int]()
 
     def whole_input() -> Iterator[bytes]:
         yield from read_input(is_raw=False)
         # Ctrl-C also ends the program that writes to us, which looks like the end of the input. The main thread
         # handles signals in order, so this one comes after any SIGINT.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-        if turns.get() == signal.SIGINT:
+        if signals.get() == signal.SIGINT:
             threading.Event().wait()  # The command is about to end.
         is_whole.set()
 
     def on_interrupt(number: int) -> None:
-        turns.put(number)
+        signals.put(number)
         raise KeyboardInterrupt
 
     def feed() -> None:
@@ -84,9 +84,9 @@ def run_with_stdin(client: CommandClient, job: Job) -> int:
                 print_error(error)
 
     client.attach()
-    with handling({signal.SIGINT: on_interrupt, signal.SIGURG: turns.put}):
+    with handling({signal.SIGINT: on_interrupt, signal.SIGURG: signals.put}):
         feeding = in_background(feed)
-        code = follow(client, job, goes_on=is_whole.is_set)
+        code = follow(client, job, can_detach=is_whole.is_set)
     feeding.result()
     return code
 

@@ -1,4 +1,4 @@
-"""Shows the progress of uploads and downloads, and brings a job's outputs back while `run` follows it."""
+"""Shows the progress of uploads and downloads, and downloads a job's outputs while `run` follows it."""
 
 import sys
 import threading
@@ -83,7 +83,7 @@ def showing_uploads(client: CommandClient) -> Iterator[None]:
 
 
 @contextmanager
-def bringing_outputs(client: CommandClient, job_id: int) -> Iterator[None]:
+def downloading_outputs(client: CommandClient, job_id: int) -> Iterator[None]:
     """Saves each output as its task succeeds, if this command has submitted the job with `upload`."""
     if (directory := client.output_directories.get(job_id)) is None:
         yield
@@ -119,6 +119,6 @@ def bringing_outputs(client: CommandClient, job_id: int) -> Iterator[None]:
 
 
 def note_outputs(client: CommandClient, job_id: int, prepared: Submission) -> None:
-    """So that where they are saved does not depend on what a server says."""
-    if prepared.request.spec.store_outputs:
-        client.output_directories[job_id] = from_wire(prepared.request.spec.output_dir)
+    """Remembers the job's output directory, so that a server cannot choose where its outputs are saved."""
+    if prepared.spec.store_outputs:
+        client.output_directories[job_id] = from_wire(prepared.spec.output_dir)

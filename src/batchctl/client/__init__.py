@@ -5,5 +5,14 @@ the same code over a transport that never suspends. What is public is what the `
 """
 
 import logging
+from collections.abc import Iterable
+
+from batchctl.ostext import from_wire
 
 logger = logging.getLogger(__name__)
+
+
+def log_warnings(warnings: Iterable[str]) -> None:
+    """Those of a server's reply."""
+    for warning in warnings:
+        logger.warning("%s", from_wire(warning))

@@ -1,4 +1,4 @@
-"""The client for asyncio. Its handles are in `jobs`, `pipelines` and `pools`, and `blocking` wraps them all."""
+"""The client for asyncio. Each kind of handle has a module of its own, and `blocking` wraps them all."""
 
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -6,10 +6,8 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any, ClassVar, Self, Unpack
 
-from batchctl.client import calls, pipelines, pools, schedules, services, usage, values
+from batchctl.client import calls, pipelines, pools, schedules, services, values
 from batchctl.client.jobs import AsyncJobHandle
-from batchctl.client.limits import LimitCalls
-from batchctl.client.notifiers import NotifierCalls
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
 from batchctl.client.schedules import AsyncScheduleHandle, ScheduleOptions
@@ -18,18 +16,22 @@ from batchctl.client.submitting import service_specs, submission
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.wire.endpoint import Endpoint, Tls
 from batchctl.client.wire.transports import AsyncioTransport, Transport
-from batchctl.spec.options import Duration, JobOptions, PoolOptions, ServiceOptions, States, Text
+from batchctl.spec.options import Duration, JobOptions, PoolOptions, ServiceOptions, Size, States, Text
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1 import limit_service_pb2 as limit_pb
+from batchctl.v1 import notifier_service_pb2 as notifier_pb
 from batchctl.v1.event_pb2 import Event
 from batchctl.v1.job_pb2 import Job
+from batchctl.v1.limit_service_pb2 import UserLimit
+from batchctl.v1.notifier_service_pb2 import CreateNotifierResponse, Notifier
 from batchctl.v1.pool_service_pb2 import ListPoolsRequest, Pool
 from batchctl.v1.schedule_service_pb2 import ListSchedulesRequest, Schedule
 from batchctl.v1.service_service_pb2 import ListServicesRequest, Service
-from batchctl.v1.usage_service_pb2 import Load, Usage
+from batchctl.v1.usage_service_pb2 import Load, ReadLoadsRequest, ReadUsageRequest, Usage
 
 
-class AsyncClient(LimitCalls, NotifierCalls):
+class AsyncClient:
     """A client of one server, for use within one event loop."""
 
     _transport: ClassVar[Transport] = AsyncioTransport()
@@ -69,7 +71,7 @@ class AsyncClient(LimitCalls, NotifierCalls):
         """Queues a job. A list is a program and its arguments, run with no shell; a string is a line for bash."""
         is_local = await self._connection.is_local()
         prepared = await self._transport.offload(lambda: submission.prepare(command, options, is_local=is_local))
-        return self.job((await calls.create(self._connection, prepared)).job_id)
+        return self.job((await calls.create(self._connection, prepared)).job.job_id)
 
     def job(self, job_id: int) -> AsyncJobHandle:
         """The handle of a job that exists already. This asks the server nothing."""
@@ -83,9 +85,8 @@ class AsyncClient(LimitCalls, NotifierCalls):
         One whose `kind` is "service" has the arguments of `create_service`, and ends with the pipeline.
         """
         is_local = await self._connection.is_local()
-        jobs, own = service_specs.split_off(jobs, is_local=is_local)
-        drafts = await self._transport.offload(lambda: pipelines.prepare(jobs, is_local=is_local))
-        return self.pipeline((await pipelines.create(self._connection, drafts, request_id, own)).pipeline.pipeline_id)
+        members = await self._transport.offload(lambda: pipelines.prepare(jobs, is_local=is_local))
+        return self.pipeline((await pipelines.create(self._connection, members, request_id)).pipeline.pipeline_id)
 
     def pipeline(self, job_id: int) -> AsyncPipelineHandle:
         """The handle of the pipeline that a job is in. This asks the server nothing."""
@@ -128,8 +129,8 @@ class AsyncClient(LimitCalls, NotifierCalls):
     ) -> AsyncScheduleHandle:
         """Makes a schedule that submits a job, or a `pipeline`, at the times of `cron` or `every`."""
         spec, is_local = schedules.spec_of(name, options), await self._connection.is_local()
-        drafts = await self._transport.offload(lambda: schedules.prepare(spec, command, options, is_local=is_local))
-        await schedules.create(self._connection, spec, drafts, options.get("request_id"))
+        members = await self._transport.offload(lambda: schedules.prepare(command, options, is_local=is_local))
+        await schedules.create(self._connection, spec, members, options.get("request_id"))
         return self.schedule(name)
 
     def schedule(self, name: str) -> AsyncScheduleHandle:
@@ -149,15 +150,85 @@ class AsyncClient(LimitCalls, NotifierCalls):
         reply = await self._connection.call(lambda stubs: stubs.schedules.PreviewSchedule, request)
         return [time.ToDatetime(UTC) for time in reply.times]
 
+    async def limits(self) -> list[UserLimit]:
+        """The default limit and those of users, each with how much of it is in use."""
+        return list(
+            (await self._connection.call(lambda stubs: stubs.limits.ListLimits, limit_pb.ListLimitsRequest())).limits
+        )
+
+    async def set_limit(
+        self,
+        user: str | None,
+        *,
+        cpus: float | None = None,
+        gpus: float | None = None,
+        memory: Size | None = None,
+        queued: int | None = None,
+        priority: int | None = None,
+        timeout: Duration | None = None,
+    ) -> UserLimit:
+        """Changes the given fields of a user's limit, or with None of the default. For administrators."""
+        with values.field("memory"):
+            size = None if memory is None else values.size(memory)
+        with values.field("timeout"):
+            longest = values.duration(timeout)
+        with values.field("limit"):
+            limit = limit_pb.Limit(cpus=cpus, gpus=gpus, memory=size, queued=queued, priority=priority, timeout=longest)
+        with values.field("user"):
+            request = limit_pb.SetLimitRequest(user=user or "", is_default=user is None, limit=limit)
+        return (await self._connection.call(lambda stubs: stubs.limits.SetLimit, request)).limit
+
+    async def delete_limit(self, user: str | None) -> None:
+        """Removes a user's own limit, or with None the default. For administrators."""
+        with values.field("user"):
+            request = limit_pb.DeleteLimitRequest(user=user or "", is_default=user is None)
+        await self._connection.call(lambda stubs: stubs.limits.DeleteLimit, request)
+
+    async def create_notifier(
+        self, name: str, url: str, *, on: States = (), all_jobs: bool = False
+    ) -> CreateNotifierResponse:
+        """Makes a notifier that reports `on`, by default every end. The reply has the `secret` of a webhook."""
+        with values.field("on"):
+            kinds = values.members(notifier_pb.NoticeType.DESCRIPTOR, on)
+        request = notifier_pb.CreateNotifierRequest(
+            name=values.text(name), url=values.text(url), on=kinds, all_jobs=all_jobs
+        )
+        return await self._connection.call(lambda stubs: stubs.notifiers.CreateNotifier, request)
+
+    async def notifiers(self) -> list[Notifier]:
+        """All notifiers, by name."""
+        reply = await self._connection.call(
+            lambda stubs: stubs.notifiers.ListNotifiers, notifier_pb.ListNotifiersRequest()
+        )
+        return list(reply.notifiers)
+
+    async def test_notifier(self, name: str) -> None:
+        """Sends one notice now. Raises InvalidRequest, with the cause, if the receiver does not take it."""
+        request = notifier_pb.TestNotifierRequest(name=values.text(name))
+        await self._connection.call(lambda stubs: stubs.notifiers.TestNotifier, request)
+
+    async def delete_notifier(self, name: str) -> None:
+        """Removes a notifier, with the notices that it has not delivered."""
+        request = notifier_pb.DeleteNotifierRequest(name=values.text(name))
+        await self._connection.call(lambda stubs: stubs.notifiers.DeleteNotifier, request)
+
     async def usage(
         self, *, since: datetime | Duration = "30d", until: datetime | Duration | None = None, by: str = "user"
     ) -> list[Usage]:
         """What jobs were granted and used, by `user`, `name` or `label:KEY`. A duration counts back from now."""
-        return await usage.report(self._connection, since, until, by)
+        with values.field("by"):
+            request = ReadUsageRequest(by=values.text(by))
+        for name, value in (("since", since), ("until", until)):
+            if value is not None:
+                with values.field(name):
+                    getattr(request, name).FromDatetime(values.past_moment(value))
+        replies = self._connection.download(lambda stubs: stubs.usage.ReadUsage, request)
+        return [group async for reply in replies for group in reply.groups]
 
     async def top(self) -> list[Load]:
         """What each running task uses now, the busiest first. It measures for half a second."""
-        return await usage.loads(self._connection)
+        replies = self._connection.download(lambda stubs: stubs.usage.ReadLoads, ReadLoadsRequest())
+        return [load async for reply in replies for load in reply.loads]
 
     async def jobs(
         self,

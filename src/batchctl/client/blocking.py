@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from batchctl.client.asynchronous import AsyncClient
+from batchctl.client.calls import NamedHandle
 from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
@@ -19,6 +20,7 @@ from batchctl.spec.options import Duration
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_Named = TypeVar("_Named", bound=NamedHandle)
 
 
 def _call(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
@@ -61,6 +63,12 @@ class _Handle(Generic[T]):
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+
+class _NamedHandle(_Handle[_Named]):
+    @property
+    def name(self) -> str:
+        return self._inner.name
 
 
 class Process(_Handle[AsyncProcess]):
@@ -122,12 +130,8 @@ class PipelineHandle(_Handle[AsyncPipelineHandle]):
     retry = _call(AsyncPipelineHandle.retry)
 
 
-class PoolHandle(_Handle[AsyncPoolHandle]):
+class PoolHandle(_NamedHandle[AsyncPoolHandle]):
     """One pool on one server. It holds nothing but the name, so every answer is fresh."""
-
-    @property
-    def name(self) -> str:
-        return self._inner.name
 
     get = _call(AsyncPoolHandle.get)
     resize = _call(AsyncPoolHandle.resize)
@@ -135,12 +139,8 @@ class PoolHandle(_Handle[AsyncPoolHandle]):
     delete = _call(AsyncPoolHandle.delete)
 
 
-class ScheduleHandle(_Handle[AsyncScheduleHandle]):
+class ScheduleHandle(_NamedHandle[AsyncScheduleHandle]):
     """One schedule on one server. It holds nothing but the name, so every answer is fresh."""
-
-    @property
-    def name(self) -> str:
-        return self._inner.name
 
     get = _call(AsyncScheduleHandle.get)
     update = _call(AsyncScheduleHandle.update)
@@ -150,12 +150,8 @@ class ScheduleHandle(_Handle[AsyncScheduleHandle]):
     delete = _call(AsyncScheduleHandle.delete)
 
 
-class ServiceHandle(_Handle[AsyncServiceHandle]):
+class ServiceHandle(_NamedHandle[AsyncServiceHandle]):
     """One service on one server. It holds nothing but the name, so every answer is fresh."""
-
-    @property
-    def name(self) -> str:
-        return self._inner.name
 
     get = _call(AsyncServiceHandle.get)
     wait = _call(AsyncServiceHandle.wait)

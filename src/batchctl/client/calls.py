@@ -1,13 +1,13 @@
-"""The calls that take more than one message: they page, wait or resume."""
+"""What the handles share: the calls that page, wait or resume, and the base of those that hold a name."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
-from batchctl.client import logger
+from batchctl.client import log_warnings, logger, values
 from batchctl.client.errors import Unavailable
 from batchctl.client.submitting import inheritance, places
 from batchctl.client.submitting.places import UNSENT
@@ -43,6 +43,22 @@ _DEADLINE_MARGIN = 5.0
 FINAL_STATES = (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_CANCELLED)
 
 
+class NamedHandle:
+    _noun: ClassVar[str]
+
+    def __init__(self, connection: Connection, name: str, /) -> None:
+        self._connection = connection
+        with values.field("name"):
+            self._name = values.text(name)
+
+    def __repr__(self) -> str:
+        return f"<{self._noun} {self.name} on {self._connection.endpoint}>"
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+
 def has_ended(job: job_pb2.Job) -> bool:
     return job.state in FINAL_STATES
 
@@ -62,18 +78,17 @@ async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb
         await uploads.send(connection, spec, lists)
 
 
-async def create(connection: Connection, submission: Submission) -> job_pb2.Job:
+async def create(connection: Connection, submission: Submission) -> pb.CreateJobResponse:
     await inheritance.ensure_rlimits(connection, submission.request.inheritance)
-    await send_uploads(connection, submission.request.spec, submission.lists)
-    reply: pb.CreateJobResponse | pb.CreateLargeJobResponse
+    await send_uploads(connection, submission.spec, submission.lists)
     if submission.lists:
         first, last = pb.CreateLargeJobRequest(job=submission.request), pb.CreateLargeJobRequest(last=True)
-        reply = await connection.upload(lambda stubs: stubs.jobs.CreateLargeJob, [first, *submission.lists, last])
+        large = await connection.upload(lambda stubs: stubs.jobs.CreateLargeJob, [first, *submission.lists, last])
+        reply = pb.CreateJobResponse(job=large.job, warnings=large.warnings)
     else:
         reply = await connection.call(lambda stubs: stubs.jobs.CreateJob, submission.request)
-    for warning in reply.warnings:
-        logger.warning("%s", warning)
-    return reply.job
+    log_warnings(reply.warnings)
+    return reply
 
 
 async def pages(connection: Connection, method: Unary[_Query, _Page], request: _Query) -> AsyncGenerator[_Page, None]:

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, ParamSpec, TypeVar, Unpack
 
-from batchctl.client import logger, pools, values
+from batchctl.client import log_warnings, pools, values
 from batchctl.client.blocking import Client, JobHandle
 from batchctl.client.futures import Call, Calls, send_pieces
 from batchctl.client.submitting import executors, submission
@@ -143,8 +143,7 @@ async def _create(
         {CODE_VARIABLE: executors.code_of_workers(), SETUP_VARIABLE: setup.reference}
     )
     reply = await connection.call(lambda stubs: stubs.executors.CreateExecutor, request)
-    for warning in reply.warnings:
-        logger.warning("%s", warning)
+    log_warnings(reply.warnings)
     return reply
 
 

@@ -150,9 +150,8 @@ class Calls:
             with suppress(BatchctlError):
                 pool = drive(AsyncPoolHandle(self._connection, self._pool).get())
                 if pool.wait_reason.message and not pool.workers:
-                    logger.warning(
-                        "the executor of job %d has no worker yet: %s", self._job_id, pool.wait_reason.message
-                    )
+                    reason = pool.wait_reason.message
+                    logger.warning("the executor of job %d has no worker yet: %s", self._job_id, reason)
 
     def _send_and_delete(self) -> None:
         self._guarded(self._send)
@@ -190,21 +189,21 @@ class Calls:
         return self._unsent.pop(call, True) is None
 
     @property
-    def _has_room(self) -> bool:
+    def _has_capacity(self) -> bool:
         is_within = self._blob_bytes < _MOST_BLOB_BYTES or len(self._sent) <= self._workers
         return is_within and len(self._sent) + _CALLS_A_REQUEST <= _MOST_SENT
 
     def _send(self) -> None:
         while True:
             with self._changed:
-                while not ((self._queue and self._has_room) or self._to_release or self._to_hold or self._failure):
+                while not ((self._queue and self._has_capacity) or self._to_release or self._to_hold or self._failure):
                     if self._is_shut_down and not (self._sent or self._unsent):
                         return
                     self._changed.wait()
                 if self._failure:
                     return
-                has_room = self._has_room
-            self._add(self._upload(self._next_batch()) if has_room else {})
+                has_capacity = self._has_capacity
+            self._add(self._upload(self._next_batch()) if has_capacity else {})
 
     def _next_batch(self) -> dict[Call, Sequence[Packed]]:
         batch: dict[Call, Sequence[Packed]] = {}

@@ -107,9 +107,8 @@ class AsyncJobHandle:
 
         job = await self.get()
         place = await outputs.directory_for(self._connection, job, directory)
-        return [
-            one.path async for one in outputs.download(self._connection, job, place, follow=follow, overwrite=overwrite)
-        ]
+        saved = outputs.download(self._connection, job, place, follow=follow, overwrite=overwrite)
+        return [one.path async for one in saved]
 
     async def tasks(self, *, state: States = ()) -> AsyncGenerator[Task, None]:
         """Yields the tasks by index, each with its input and its latest attempt."""
@@ -177,16 +176,12 @@ class AsyncJobHandle:
         request = pb.SignalJobRequest(job_id=self.id, signal=values.signal_name(signal), task_index=task)
         with values.field("target"):
             request.target = specs.value_to("warning_target", target)
-        await self._connection.connect()
-        reply = await self._connection.call_once(lambda stubs: stubs.jobs.SignalJob, request, self._connection.timeout)
-        return reply.task_count
+        return (await self._connection.connect_and_call_once(lambda stubs: stubs.jobs.SignalJob, request)).task_count
 
     async def requeue(self, task: int | None = None) -> int:
         """Stops the running tasks, or one, to run again without spending a retry. Returns how many there were."""
         request = pb.RequeueJobRequest(job_id=self.id, task_index=task)
-        await self._connection.connect()
-        reply = await self._connection.call_once(lambda stubs: stubs.jobs.RequeueJob, request, self._connection.timeout)
-        return reply.task_count
+        return (await self._connection.connect_and_call_once(lambda stubs: stubs.jobs.RequeueJob, request)).task_count
 
     async def usage(self) -> GetJobUsageResponse:
         """What its ended attempts were granted and used, and what it asked for far too much of."""
@@ -226,11 +221,8 @@ class AsyncJobHandle:
         start.append_files = bool(append_files)
         if (cpus, gpus, group) != (None, None, None):
             with values.field("share"):
-                start.MergeFrom(
-                    ExecStart(
-                        share=Share(cpus=cpus or 0, gpus=gpus or 0, group=group or ""), request_id=str(uuid.uuid4())
-                    )
-                )
+                start.share.CopyFrom(Share(cpus=cpus or 0, gpus=gpus or 0, group=group or ""))
+            start.request_id = str(uuid.uuid4())
         return await processes.start(self._connection, ExecRequest(start=start), stdin)
 
     async def attach(self, stdin: Input, *, size: tuple[int, int] | None = None) -> AsyncProcess:
@@ -253,8 +245,7 @@ class AsyncJobHandle:
 
         It is refused if the job was retried before, unless `again`, and if one of its dependencies does not hold.
         """
-        request = submission.prepare_retry(self.id, changes, request_id)
-        request.again, request.ignore_dependencies = bool(again), bool(ignore_dependencies)
+        request = submission.prepare_retry(self.id, changes, request_id, again, ignore_dependencies)
         reply = await self._connection.call(lambda stubs: stubs.jobs.RetryJob, request)
         return AsyncJobHandle(self._connection, reply.job.job_id)
 

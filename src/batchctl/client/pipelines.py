@@ -1,13 +1,14 @@
 """Sends a pipeline, and acts on one."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from batchctl.client import calls, logger, values
+from batchctl.client import calls, log_warnings, values
 from batchctl.client.errors import InvalidRequest, JobFailed, NotFinished, NotFound
-from batchctl.client.submitting import inheritance, specs, submission
+from batchctl.client.submitting import inheritance, service_specs, specs, submission
 from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
@@ -21,52 +22,76 @@ from batchctl.v1.spec_pb2 import Condition
 _NOT_FOR_MEMBERS = ("name", "request_id")
 
 
-class Draft(NamedTuple):
-    """One job of a pipeline that has not been sent yet."""
+class Members(NamedTuple):
+    """Those of a pipeline that has not been sent yet."""
 
-    prepared: Submission
-    follows: Sequence[tuple[str, str]]  # names and conditions
+    jobs: list[Submission]
+    services: list[ServiceSpec]
 
 
-def prepare(jobs: Mapping[str, Mapping[str, Any]], *, is_local: bool) -> list[Draft]:
-    if not isinstance(jobs, Mapping) or not jobs:
-        raise InvalidRequest("give a mapping from the name of each job to its options, with at least one job.")
-    drafts = []
-    for name, given in jobs.items():
+def prepare(members: Mapping[str, Mapping[str, Any]], *, is_local: bool, expand_at_start: bool = False) -> Members:
+    """A member is a job, unless its `kind` is "service"."""
+    found = Members([], [])
+    for name, given in members.items() if isinstance(members, Mapping) else ():
         with values.field(f"jobs[{quoted(name)}]"):
             options = dict(given)
-            if refused := options.keys() & _NOT_FOR_MEMBERS:
-                raise InvalidRequest(f"a job of a pipeline takes no `{min(refused)}`. Leave it out.")
-            command, after = options.pop("command", None), options.pop("after", None)
-            pairs = [specs.with_condition(one) for one in specs.listed(() if after is None else after)]
-            options |= {"name": name, "after": [pair for pair in pairs if not isinstance(pair[0], str)] or None}
-            prepared = submission.prepare(command, cast(JobOptions, options), is_local=is_local)
-        drafts.append(Draft(prepared, [(job, how) for job, how in pairs if isinstance(job, str)]))
-    return drafts
+            kind, command = options.pop("kind", "job"), options.pop("command", None)
+            if kind == "service":
+                found.services.append(service_specs.prepare(name, command, options, is_local=is_local).spec)
+            elif kind == "job":
+                options |= {"expand_at_start": True} if expand_at_start else {}
+                found.jobs.append(_prepare_job(name, command, options, is_local))
+            else:
+                raise InvalidRequest(f"{quoted(kind)} is neither 'job' nor 'service'.", field="kind")
+    if not found.jobs:
+        raise InvalidRequest("give a mapping from the name of each job to its options, with at least one job.")
+    return found
 
 
-async def create(
-    connection: Connection, drafts: Sequence[Draft], request_id: str | None, services: Sequence[ServiceSpec] = ()
-) -> pb.CreatePipelineResponse:
-    first = drafts[0].prepared.request
-    await inheritance.ensure_rlimits(connection, first.inheritance)
-    inherited = first.inheritance if first.HasField("inheritance") else None
-    parts = [pb.CreatePipelineRequest(request_id=submission.request_id_of(request_id), inheritance=inherited)]
-    for prepared, follows in drafts:
-        await calls.send_uploads(connection, prepared.request.spec, prepared.lists)
-        with values.field("after"):
-            after = [named_dependency(*one) for one in follows]
-        parts.append(pb.CreatePipelineRequest(jobs=[pb.PipelineJob(spec=prepared.request.spec, after=after)]))
-        parts += [pb.CreatePipelineRequest(inputs=part.inputs, task_env=part.task_env) for part in prepared.lists]
-    for service in services:
+def _prepare_job(name: str, command: Any, options: dict[str, Any], is_local: bool) -> Submission:
+    if refused := options.keys() & _NOT_FOR_MEMBERS:
+        raise InvalidRequest(f"a job of a pipeline takes no `{min(refused)}`. Leave it out.")
+    after = [] if options.get("after") is None else specs.listed(options["after"])
+    pairs = list(map(specs.with_condition, after))
+    by_id = [(job, how) for job, how in pairs if not isinstance(job, str)]
+    options |= {"name": name, "after": by_id or None}
+    prepared = submission.prepare(command, cast(JobOptions, options), is_local=is_local)
+    return replace(prepared, follows=[(job, how) for job, how in pairs if isinstance(job, str)])
+
+
+async def send_uploads(connection: Connection, members: Members) -> None:
+    """Call it before the members are sent, whose specs it completes."""
+    await inheritance.ensure_rlimits(connection, members.jobs[0].request.inheritance)
+    for job in members.jobs:
+        await calls.send_uploads(connection, job.spec, job.lists)
+    for service in members.services:
         await calls.send_uploads(connection, service.replica)
-        parts.append(pb.CreatePipelineRequest(services=[service]))
+
+
+def job_to(job: Submission) -> pb.PipelineJob:
+    """Without its lists."""
+    message = pb.PipelineJob(spec=job.spec)
+    with values.field("after"):
+        for name, how in job.follows:
+            [condition] = values.members(Condition.DESCRIPTOR, how)
+            message.after.add(name=values.text(name), condition=condition)
+    return message
+
+
+async def create(connection: Connection, members: Members, request_id: str | None) -> pb.CreatePipelineResponse:
+    request_id = submission.request_id_of(request_id)
+    await send_uploads(connection, members)
+    parts = [pb.CreatePipelineRequest(request_id=request_id, inheritance=members.jobs[0].inheritance)]
+    for job in members.jobs:
+        parts.append(pb.CreatePipelineRequest(jobs=[job_to(job)]))
+        parts += [pb.CreatePipelineRequest(inputs=part.inputs, task_env=part.task_env) for part in job.lists]
+    parts += [pb.CreatePipelineRequest(services=[service]) for service in members.services]
     parts[-1].last = True
     reply = await connection.upload(lambda stubs: stubs.pipelines.CreatePipeline, parts)
-    names = {f"jobs[{index}]": from_wire(draft.prepared.request.spec.name) for index, draft in enumerate(drafts)}
+    names = {f"jobs[{index}]": from_wire(job.spec.name) for index, job in enumerate(members.jobs)}
     for warning in reply.warnings:
         place, _, rest = warning.partition(".spec.")  # The server knows a job by its place in the request.
-        logger.warning("%s", f"job {quoted(names[place])}: {rest}" if names.get(place) else warning)
+        log_warnings([f"job {quoted(names[place])}: {rest}" if names.get(place) else warning])
     return reply
 
 
@@ -126,8 +151,3 @@ class AsyncPipelineHandle:
         """Runs again what failed or was cancelled, and what follows that. Returns the ids of the new jobs."""
         request = pb.RetryPipelineRequest(job_id=self._job_id, request_id=submission.request_id_of(request_id))
         return list((await self._connection.call(lambda stubs: stubs.pipelines.RetryPipeline, request)).job_ids)
-
-
-def named_dependency(name: str, condition: str) -> pb.NamedDependency:
-    [member] = values.members(Condition.DESCRIPTOR, condition)
-    return pb.NamedDependency(name=values.text(name), condition=member)

@@ -2,23 +2,21 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any
 
-from batchctl.client import calls, logger, values
+from batchctl.client import calls, log_warnings, values
 from batchctl.client.submitting import inheritance, specs, submission
 from batchctl.client.wire.connection import Connection
-from batchctl.spec.options import JobOptions, PoolOptions, Text
+from batchctl.spec.options import PoolOptions, Text
 from batchctl.v1 import pool_service_pb2 as pb
 
 
 async def create(
     connection: Connection, name: str, command: Sequence[Text] | None, size: int, options: PoolOptions
-) -> pb.Pool:
+) -> pb.CreatePoolResponse:
     request = await prepare(connection, name, command, size, options)
     reply = await connection.call(lambda stubs: stubs.pools.CreatePool, request)
-    for warning in reply.warnings:
-        logger.warning("%s", warning)
-    return reply.pool
+    log_warnings(reply.warnings)
+    return reply
 
 
 async def prepare(
@@ -26,37 +24,19 @@ async def prepare(
 ) -> pb.CreatePoolRequest:
     """It also sends the workers' upload."""
     submission.check_names(options, PoolOptions.__annotations__)
-    of_workers: Any = {key: value for key, value in options.items() if key in JobOptions.__annotations__}
-    prepared = submission.prepare(command, of_workers, is_local=await connection.is_local())
-    await calls.send_uploads(connection, prepared.request.spec)
-    job = prepared.request
-    request = pb.CreatePoolRequest(spec=pb.PoolSpec(worker=job.spec), request_id=job.request_id)
-    if job.HasField("inheritance"):
-        request.inheritance.CopyFrom(job.inheritance)
+    worker = submission.prepare(command, submission.job_options_in(options), is_local=await connection.is_local())
+    await calls.send_uploads(connection, worker.spec)
     with values.field("size"):
-        request.spec.size = size
-    for key, value in {**options, "name": name}.items():
-        if key not in of_workers and value is not None:
-            with values.field(key):
-                request.spec.MergeFrom(pb.PoolSpec(**{key: specs.value_to(key, value)}))
-    await inheritance.ensure_rlimits(connection, job.inheritance)
-    return request
+        spec = pb.PoolSpec(worker=worker.spec, size=size)
+    specs.apply(spec, {**options, "name": name})
+    await inheritance.ensure_rlimits(connection, worker.request.inheritance)
+    return pb.CreatePoolRequest(spec=spec, request_id=worker.request.request_id, inheritance=worker.inheritance)
 
 
-class AsyncPoolHandle:
+class AsyncPoolHandle(calls.NamedHandle):
     """One pool on one server. It holds nothing but the name, so every answer is fresh."""
 
-    def __init__(self, connection: Connection, name: str, /) -> None:
-        self._connection = connection
-        with values.field("name"):
-            self._name = values.text(name)
-
-    def __repr__(self) -> str:
-        return f"<pool {self.name} on {self._connection.endpoint}>"
-
-    @property
-    def name(self) -> str:
-        return self._name
+    _noun = "pool"
 
     async def get(self) -> pb.Pool:
         """The pool as it is now, with its workers."""
@@ -79,8 +59,6 @@ class AsyncPoolHandle:
 
     async def delete(self) -> None:
         """Removes the pool and fails its unfinished jobs. Returns when its workers are gone."""
-        await self._connection.connect()
-        # With no deadline, as a grace period may be of any length.
-        await self._connection.call_once(
-            lambda stubs: stubs.pools.DeletePool, pb.DeletePoolRequest(name=self.name), None
-        )
+        request = pb.DeletePoolRequest(name=self.name)
+        # A grace period may be of any length.
+        await self._connection.connect_and_call_once(lambda stubs: stubs.pools.DeletePool, request, has_deadline=False)

@@ -8,7 +8,6 @@ from collections.abc import (
     AsyncIterator,
     Callable,
     Iterable,
-    Iterator,
     Mapping,
     Sequence,
 )
@@ -20,6 +19,7 @@ from batchctl.client import values
 from batchctl.client.errors import BatchctlError, InvalidRequest, Unavailable
 from batchctl.client.submitting import specs
 from batchctl.client.wire.connection import Connection
+from batchctl.client.wire.transports import offloaded
 from batchctl.errors import quoted
 from batchctl.spec.options import Text
 from batchctl.v1.exec_service_pb2 import ExecExit, ExecRequest, ExecResponse, ExecStart, WindowSize
@@ -161,7 +161,7 @@ class _Sender:
         self._stdin = stdin
         self._lock = threading.Lock()
         self._outbox: Any = None
-        self._room = self._transport.queue()  # It gets an item whenever the window may have opened.
+        self._wakeups = self._transport.queue()  # It gets an item whenever the window may have opened.
         self._unconfirmed: deque[bytes] = deque()
         self._confirmed = self._read = 0
         self._is_whole = self._is_stopped = False
@@ -191,11 +191,11 @@ class _Sender:
                 if rest := piece[offset - self._confirmed :]:
                     self._unconfirmed.appendleft(rest)
                 self._confirmed += len(piece) - len(rest)
-        self._room.put_nowait(None)
+        self._wakeups.put_nowait(None)
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._room.put_nowait(None)
+        self._wakeups.put_nowait(None)
         if self._cancel:
             self._cancel()
 
@@ -203,7 +203,7 @@ class _Sender:
         try:
             async for piece in self._pieces():
                 while self._read - self._confirmed >= _WINDOW and not self._is_stopped:
-                    await self._transport.finish(self._room.get())
+                    await self._transport.finish(self._wakeups.get())
                 if self._is_stopped:
                     return
                 with self._lock:
@@ -227,11 +227,7 @@ class _Sender:
             for offset in range(0, len(data), PIECE_SIZE):
                 yield bytes(data[offset : offset + PIECE_SIZE])
 
-    async def _blocking(self, stdin: bytes | BinaryIO | Iterable[bytes]) -> AsyncIterator[bytes]:
-        pieces: Iterator[bytes]
+    def _blocking(self, stdin: bytes | BinaryIO | Iterable[bytes]) -> AsyncIterator[bytes]:
         if hasattr(stdin, "read1"):  # A file yields lines, and one line can be larger than the memory.
-            pieces = iter(partial(stdin.read1, PIECE_SIZE), b"")
-        else:
-            pieces = iter([stdin] if isinstance(stdin, bytes | bytearray) else stdin)
-        while (piece := await self._transport.offload(partial(next, pieces, None))) is not None:
-            yield piece
+            return offloaded(self._transport, iter(partial(stdin.read1, PIECE_SIZE), b""))
+        return offloaded(self._transport, iter([stdin] if isinstance(stdin, bytes | bytearray) else stdin))

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from batchctl import cells
-from batchctl.client import logger, values
+from batchctl.client import log_warnings, values
 from batchctl.client.wire.connection import Connection
 from batchctl.v1.result_service_pb2 import ReadResultsRequest, ResultColumn
 
@@ -28,8 +28,7 @@ async def pages(
     async with aclosing(connection.download(lambda stubs: stubs.results.ReadResults, request)) as replies:
         async for reply in replies:
             columns += reply.columns
-            for warning in reply.warnings:
-                logger.warning("%s", warning)
+            log_warnings(reply.warnings)
             yield columns, json.loads(f"[{','.join(reply.rows)}]")
 
 

@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal, TypedDict, Unpack, cast
+from typing import Any, Literal, TypedDict, Unpack
 
-from batchctl.client import calls, logger, pipelines, values
+from batchctl.client import calls, log_warnings, pipelines, values
 from batchctl.client.errors import InvalidRequest
-from batchctl.client.pipelines import Draft
-from batchctl.client.submitting import inheritance, service_specs, submission
+from batchctl.client.pipelines import Members
+from batchctl.client.submitting import submission
 from batchctl.client.wire.connection import Connection
-from batchctl.ostext import from_wire
 from batchctl.spec.options import Duration, JobOptions, Text
 from batchctl.v1 import schedule_service_pb2 as pb
-from batchctl.v1.spec_pb2 import JobSpec
 
 
 class Rules(TypedDict, total=False):
@@ -28,6 +26,7 @@ class ScheduleOptions(Rules, JobOptions, total=False):
 
 
 def spec_of(name: str, rules: Rules) -> pb.ScheduleSpec:
+    submission.check_names(rules, ScheduleOptions.__annotations__)
     spec = pb.ScheduleSpec()
     for field, text in (("name", name), ("cron", rules.get("cron")), ("tz", rules.get("tz"))):
         with values.field(field):
@@ -55,97 +54,67 @@ def preview_request(
     return request
 
 
-def job_options_in(options: ScheduleOptions) -> JobOptions:
-    submission.check_names(options, ScheduleOptions.__annotations__)
-    given = {name: value for name, value in options.items() if name in JobOptions.__annotations__ and value is not None}
-    return cast(JobOptions, given)
-
-
-def prepare(
-    spec: pb.ScheduleSpec, command: Sequence[Text] | None, options: ScheduleOptions, *, is_local: bool
-) -> list[Draft]:
-    """Returns the jobs, and adds a pipeline's services to `spec`."""
-    of_job, jobs = job_options_in(options), options.get("pipeline")
-    if jobs is None:
-        return [Draft(submission.prepare(command, {**of_job, "expand_at_start": True}, is_local=is_local), ())]
+def prepare(command: Sequence[Text] | None, options: ScheduleOptions, *, is_local: bool) -> Members:
+    """What the schedule runs: one job, or the members of a pipeline."""
+    of_job, pipeline = submission.job_options_in(options), options.get("pipeline")
+    if pipeline is None:
+        return Members([submission.prepare(command, {**of_job, "expand_at_start": True}, is_local=is_local)], [])
     if command or of_job.keys() - {"request_id"}:
         raise InvalidRequest("takes the place of a job. Give each of its jobs its own options.", field="pipeline")
-    jobs, services = service_specs.split_off(jobs, is_local=is_local)
-    spec.services.extend(services)
-    with values.field("pipeline"):
-        jobs = {name: {**given, "expand_at_start": True} for name, given in dict(jobs).items()}
-    return pipelines.prepare(jobs, is_local=is_local)
+    return pipelines.prepare(pipeline, is_local=is_local, expand_at_start=True)
 
 
 async def create(
-    connection: Connection, spec: pb.ScheduleSpec, drafts: Sequence[Draft], request_id: str | None
+    connection: Connection, spec: pb.ScheduleSpec, members: Members, request_id: str | None
 ) -> pb.CreateScheduleResponse:
-    request = pb.CreateScheduleRequest(spec=spec, request_id=submission.request_id_of(request_id))
-    await _add_jobs(connection, request, drafts)
+    request = pb.CreateScheduleRequest(
+        spec=spec, request_id=submission.request_id_of(request_id), inheritance=members.jobs[0].inheritance
+    )
+    await _add_members(connection, request.spec, members)
     reply = await connection.call(lambda stubs: stubs.schedules.CreateSchedule, request)
-    _warn(reply.warnings)
+    log_warnings(reply.warnings)
     return reply
 
 
-async def update(
-    connection: Connection,
-    spec: pb.ScheduleSpec,
-    drafts: Sequence[Draft],
-    command: Sequence[Text] | None,
-    changes: JobOptions,
+async def replace_jobs(connection: Connection, spec: pb.ScheduleSpec, members: Members) -> pb.UpdateScheduleResponse:
+    request = pb.UpdateScheduleRequest(spec=spec, inheritance=members.jobs[0].inheritance)
+    await _add_members(connection, request.spec, members)
+    return await _update(connection, request)
+
+
+async def change_job(
+    connection: Connection, spec: pb.ScheduleSpec, command: Sequence[Text] | None, changes: JobOptions
 ) -> pb.UpdateScheduleResponse:
-    """`drafts` replace what the schedule runs. Without any, `command` and `changes` apply to that."""
-    request = pb.UpdateScheduleRequest(spec=spec)
-    if drafts:
-        await _add_jobs(connection, request, drafts)
-    else:
-        message, fields = submission.prepare_changes(command, changes, is_local=await connection.is_local())
-        request.job_changes.CopyFrom(message)
-        request.job_mask.paths.extend(fields)
+    message, fields = submission.prepare_changes(command, changes, is_local=await connection.is_local())
+    request = pb.UpdateScheduleRequest(spec=spec, job_changes=message)
+    request.job_mask.paths.extend(fields)
+    return await _update(connection, request)
+
+
+async def _update(connection: Connection, request: pb.UpdateScheduleRequest) -> pb.UpdateScheduleResponse:
     reply = await connection.call(lambda stubs: stubs.schedules.UpdateSchedule, request)
-    _warn(reply.warnings)
+    log_warnings(reply.warnings)
     return reply
 
 
-async def _add_jobs(
-    connection: Connection, request: pb.CreateScheduleRequest | pb.UpdateScheduleRequest, drafts: Sequence[Draft]
-) -> None:
-    if (first := drafts[0].prepared.request).HasField("inheritance"):
-        request.inheritance.CopyFrom(first.inheritance)
-        await inheritance.ensure_rlimits(connection, first.inheritance)
-    for service in request.spec.services:
-        await calls.send_uploads(connection, service.replica)
-    for prepared, follows in drafts:
-        spec: JobSpec = request.spec.job
-        if len(drafts) > 1 or follows or request.spec.services:
-            with values.field("after"):
-                spec = request.spec.pipeline.add(after=[pipelines.named_dependency(*one) for one in follows]).spec
-        await calls.send_uploads(connection, prepared.request.spec, prepared.lists)
-        spec.CopyFrom(prepared.request.spec)
-        for part in prepared.lists:
-            spec.inputs.extend(part.inputs)
-            spec.task_env.extend(part.task_env)
+async def _add_members(connection: Connection, spec: pb.ScheduleSpec, members: Members) -> None:
+    await pipelines.send_uploads(connection, members)
+    spec.services.extend(members.services)
+    for job in members.jobs:
+        message = pipelines.job_to(job)
+        for part in job.lists:
+            message.spec.inputs.extend(part.inputs)
+            message.spec.task_env.extend(part.task_env)
+        if len(members.jobs) > 1 or job.follows or members.services:
+            spec.pipeline.append(message)
+        else:
+            spec.job.CopyFrom(message.spec)
 
 
-def _warn(warnings: Sequence[str]) -> None:
-    for warning in warnings:
-        logger.warning("%s", from_wire(warning))
-
-
-class AsyncScheduleHandle:
+class AsyncScheduleHandle(calls.NamedHandle):
     """One schedule on one server. It holds nothing but the name, so every answer is fresh."""
 
-    def __init__(self, connection: Connection, name: str, /) -> None:
-        self._connection = connection
-        with values.field("name"):
-            self._name = values.text(name)
-
-    def __repr__(self) -> str:
-        return f"<schedule {self.name} on {self._connection.endpoint}>"
-
-    @property
-    def name(self) -> str:
-        return self._name
+    _noun = "schedule"
 
     async def get(self, fire_count: int = 20) -> pb.Schedule:
         """The schedule as it is now, with what it runs and that many of its latest fires."""
@@ -155,10 +124,11 @@ class AsyncScheduleHandle:
 
     async def update(self, command: Sequence[Text] | None = None, **options: Unpack[ScheduleOptions]) -> pb.Schedule:
         """Changes what is given, and keeps the rest. A `pipeline` or a `spec` replaces all that the schedule runs."""
-        spec, drafts = spec_of(self.name, options), []
-        if options.get("pipeline") is not None or options.get("spec") is not None:
-            drafts = prepare(spec, command, options, is_local=await self._connection.is_local())
-        return (await update(self._connection, spec, drafts, command, job_options_in(options))).schedule
+        spec = spec_of(self.name, options)
+        if options.get("pipeline") is None and options.get("spec") is None:
+            return (await change_job(self._connection, spec, command, submission.job_options_in(options))).schedule
+        members = prepare(command, options, is_local=await self._connection.is_local())
+        return (await replace_jobs(self._connection, spec, members)).schedule
 
     async def pause(self) -> pb.Schedule:
         """Stops it from firing. Its jobs go on."""
@@ -177,8 +147,5 @@ class AsyncScheduleHandle:
 
     async def delete(self) -> None:
         """Removes the schedule. Its jobs go on."""
-        await self._connection.connect()
         request = pb.DeleteScheduleRequest(name=self.name)
-        await self._connection.call_once(
-            lambda stubs: stubs.schedules.DeleteSchedule, request, self._connection.timeout
-        )
+        await self._connection.connect_and_call_once(lambda stubs: stubs.schedules.DeleteSchedule, request)

@@ -5,11 +5,12 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Unpack
 
-from batchctl.client import calls, logger, processes, values
+from batchctl.client import calls, log_warnings, processes, values
 from batchctl.client.errors import NotReady, Unavailable
 from batchctl.client.processes import AsyncProcess, Input
 from batchctl.client.submitting import inheritance, service_specs
 from batchctl.client.wire.connection import Connection
+from batchctl.spec.fields import short_names
 from batchctl.spec.options import Duration, ServiceOptions, Text
 from batchctl.v1 import service_service_pb2 as pb
 from batchctl.v1.exec_service_pb2 import ExecRequest, ExecStart
@@ -17,20 +18,21 @@ from batchctl.v1.exec_service_pb2 import ExecRequest, ExecStart
 _FIRST_POLL, _LONGEST_POLL = 0.02, 0.5
 
 
-async def create(connection: Connection, request: pb.CreateServiceRequest) -> pb.Service:
+async def create(connection: Connection, request: pb.CreateServiceRequest) -> pb.CreateServiceResponse:
     await calls.send_uploads(connection, request.spec.replica)
     await inheritance.ensure_rlimits(connection, request.inheritance)
     reply = await connection.call(lambda stubs: stubs.services.CreateService, request)
-    _warn(reply.warnings)
-    return reply.service
+    log_warnings(reply.warnings)
+    return reply
 
 
-async def begin_update(connection: Connection, request: pb.UpdateServiceRequest) -> int:
-    """Returns the revision to wait for."""
+async def begin_update(connection: Connection, request: pb.UpdateServiceRequest) -> pb.UpdateServiceResponse:
+    """The reply has the revision to wait for."""
     await calls.send_uploads(connection, request.spec.replica)
+    await inheritance.ensure_rlimits(connection, request.inheritance)
     reply = await connection.call(lambda stubs: stubs.services.UpdateService, request)
-    _warn(reply.warnings)
-    return reply.revision
+    log_warnings(reply.warnings)
+    return reply
 
 
 async def watch(connection: Connection, name: str, until: float | None) -> AsyncGenerator[pb.Service, None]:
@@ -51,7 +53,7 @@ async def watch(connection: Connection, name: str, until: float | None) -> Async
 
 
 def situation_of(service: pb.Service) -> str:
-    state = values.short_names(pb.ServiceState.DESCRIPTOR).get(service.state, "unknown").lower()
+    state = short_names(pb.ServiceState.DESCRIPTOR).get(service.state, "unknown").lower()
     subject = f"revision {service.revision} of" if service.updating else "the service"
     return f"{subject} {service.name} {service.wait_reason.message or f'is {state}'}"
 
@@ -60,33 +62,17 @@ def is_updated(service: pb.Service, revision: int) -> bool:
     """Whether the update is over, and the old replicas that no task uses are gone. Raises NotReady if it has failed."""
     if service.failed_update.revision == revision:
         problem = f"its replica failed: {service.failed_update.failure.message.removesuffix('.')}"
-        raise NotReady(
-            f"the update of {service.name} is given up, as {problem}. It stays at revision {service.revision}."
-        )
+        outcome = f"It stays at revision {service.revision}."
+        raise NotReady(f"the update of {service.name} is given up, as {problem}. {outcome}")
     if service.revision != revision:
         raise NotReady(f"the update of {service.name} was replaced by a later one before it had finished.")
     return not service.updating and not any(one.retiring and not one.tasks for one in service.replicas)
 
 
-def _warn(warnings: Sequence[str]) -> None:
-    for warning in warnings:
-        logger.warning("%s", warning)
-
-
-class AsyncServiceHandle:
+class AsyncServiceHandle(calls.NamedHandle):
     """One service on one server. It holds nothing but the name, so every answer is fresh."""
 
-    def __init__(self, connection: Connection, name: str, /) -> None:
-        self._connection = connection
-        with values.field("name"):
-            self._name = values.text(name)
-
-    def __repr__(self) -> str:
-        return f"<service {self.name} on {self._connection.endpoint}>"
-
-    @property
-    def name(self) -> str:
-        return self._name
+    _noun = "service"
 
     async def get(self) -> pb.Service:
         """The service as it is now, with its replicas and their addresses."""
@@ -110,7 +96,7 @@ class AsyncServiceHandle:
         update goes on.
         """
         request = service_specs.prepare_update(self.name, command, options, is_local=await self._connection.is_local())
-        revision = await begin_update(self._connection, request)
+        revision = (await begin_update(self._connection, request)).revision
         return await self._until(lambda now: is_updated(now, revision), timeout)
 
     async def restart(self, *, timeout: Duration | None = None) -> pb.Service:
@@ -153,10 +139,11 @@ class AsyncServiceHandle:
 
     async def delete(self) -> None:
         """Removes the service, and fails the unfinished jobs that need it. Returns when its replicas are gone."""
-        await self._connection.connect()
         request = pb.DeleteServiceRequest(name=self.name)
-        # With no deadline, as a grace period may be of any length.
-        await self._connection.call_once(lambda stubs: stubs.services.DeleteService, request, None)
+        # A grace period may be of any length.
+        await self._connection.connect_and_call_once(
+            lambda stubs: stubs.services.DeleteService, request, has_deadline=False
+        )
 
     async def _until(self, is_done: Callable[[pb.Service], bool], timeout: Duration | None) -> pb.Service:
         async with aclosing(watch(self._connection, self.name, values.deadline(timeout))) as states:

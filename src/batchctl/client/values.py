@@ -1,6 +1,5 @@
 """Reads durations, sizes, times and the like, as people type them and as programs hold them."""
 
-import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,6 +17,7 @@ from batchctl.client.errors import InvalidRequest
 from batchctl.errors import Invalid, quoted, with_field
 from batchctl.inputs import too_many_tasks
 from batchctl.ostext import to_wire
+from batchctl.spec.fields import short_names
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.limits import MOST_TASKS
 from batchctl.spec.options import Duration, Size, Text
@@ -94,6 +94,19 @@ def moment(value: datetime | Duration) -> datetime:
     raise InvalidRequest(f"{quoted(value)} is not a time. Write it as 2h (from now), 23:30 or 2030-01-31T23:30.")
 
 
+def past_moment(value: datetime | Duration) -> datetime:
+    """A duration counts back from now. Without a zone, a time is local."""
+    if isinstance(value, datetime):
+        return _instant(value)
+    if not isinstance(value, str):
+        return datetime.now(UTC) - timedelta(seconds=seconds(value))
+    with suppress(InvalidRequest):
+        return past_moment(seconds(value))
+    with suppress(ValueError, OverflowError):
+        return _instant(datetime.fromisoformat(value.strip()))
+    raise InvalidRequest(f"{quoted(value)} is not a time. Write it as 30d (ago), 2030-01-31 or 2030-01-31T23:30.")
+
+
 def _instant(reading: datetime) -> datetime:
     """A time that the clock skips moves later by the length of the gap: 02:30 becomes 03:30.
 
@@ -104,18 +117,9 @@ def _instant(reading: datetime) -> datetime:
 
 def indexes(value: int | range | str) -> IndexSet:
     """N alone is 0 to N-1. Any other text is a list such as `0,6,16-32,100-200:4`, which includes both ends."""
-    if isinstance(value, str) and not re.fullmatch(r"\s*\d{1,18}\s*", value, re.ASCII):
-        text = value
-    elif (
-        numbers := value if isinstance(value, range) else range(int(value) if isinstance(value, str) else value)
-    ) and numbers.step > 0:
-        if numbers.stop - numbers.start > MOST_TASKS * numbers.step:
-            raise InvalidRequest(too_many_tasks().problem)
-        text = f"{numbers.start}-{numbers[-1]}:{numbers.step}"
-    else:
-        raise InvalidRequest(f"{quoted(value)} makes no task. Give a count from 1, or a rising range such as 1-100.")
+    is_list = isinstance(value, str) and not re.fullmatch(r"\s*\d{1,18}\s*", value, re.ASCII)
     try:
-        found = IndexSet.parse(text)
+        found = IndexSet.parse(str(value) if is_list else _as_list(value))
     except ValueError as error:
         raise InvalidRequest(str(error)) from None
     if len(found) > MOST_TASKS:
@@ -123,11 +127,14 @@ def indexes(value: int | range | str) -> IndexSet:
     return found
 
 
-@functools.cache
-def short_names(enum: EnumDescriptor) -> dict[int, str]:
-    """FAILED for the value of JOB_STATE_FAILED, and so on."""
-    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
-    return {member.number: member.name.removeprefix(prefix) for member in enum.values if member.number}
+def _as_list(value: int | range | str) -> str:
+    """A count or a range, as `IndexSet.parse` takes it."""
+    numbers = value if isinstance(value, range) else range(int(value) if isinstance(value, str) else value)
+    if not numbers or numbers.step < 0:
+        raise InvalidRequest(f"{quoted(value)} makes no task. Give a count from 1, or a rising range such as 1-100.")
+    if numbers.stop - numbers.start > MOST_TASKS * numbers.step:
+        raise InvalidRequest(too_many_tasks().problem)
+    return f"{numbers.start}-{numbers[-1]}:{numbers.step}"
 
 
 def members(enum: EnumDescriptor, given: str | int | Iterable[str | int]) -> list[Any]:

@@ -60,6 +60,10 @@ class Job:
         self.origins[name] = node.place
         return node
 
+    def forget_origin(self, name: str) -> None:
+        """So that no error about the field, or an entry of it, points into the file."""
+        self.origins = {path: place for path, place in self.origins.items() if name not in (path, path.split("[")[0])}
+
     def ignore(self, *nodes: Node | None) -> None:
         self.ignored += [node.place for node in nodes if node]
 
@@ -105,11 +109,11 @@ def link(jobs: list[Job]) -> None:
     try:
         pipelines.memberships(outlines)
     except Invalid as error:
-        job, field = blamed(jobs, error.field)
+        job, field = job_and_field(jobs, error.field)
         raise BadFile(job.origin_of(field) or job.place, error.problem) from None
 
 
-def blamed(jobs: list[Job], path: str) -> tuple[Job, str]:
+def job_and_field(jobs: list[Job], path: str) -> tuple[Job, str]:
     """Splits a field such as `jobs[2].spec.env` into that job and the rest. Any other field is the first job's."""
     match = _OF_ONE_JOB.fullmatch(path)
     if not match:
@@ -129,7 +133,9 @@ def _without_services(documents: list[Job]) -> list[Job]:
         service.after, service.follows = [], []
         for job in users:
             job.after += after
-        for job in jobs if all(job.spec.name != name for job in jobs) else ():
+        if any(job.spec.name == name for job in jobs):
+            continue
+        for job in jobs:
             if any(other.job == name for other in job.after + job.follows):
                 problem = f"{name} is a service, which ends only with the pipeline. Write `needs: [{name}]` instead."
                 raise BadFile(job.origin_of("after") or job.place, problem)

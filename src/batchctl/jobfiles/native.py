@@ -13,9 +13,9 @@ from batchctl.jobfiles.job import After, Job
 from batchctl.jobfiles.nodes import Fields, Node, required, snake_case
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import parameters
-from batchctl.spec.fields import Kind
+from batchctl.spec.fields import Kind, short_names
 from batchctl.spec.limits import LARGEST_INT32
-from batchctl.spec.options import FIELDS
+from batchctl.spec.options import FIELDS, INDEX_FIELDS, INPUT_SOURCES
 from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import Condition, JobSpec, Parameter, Resources, TaskEnv
 
@@ -26,14 +26,13 @@ OPTIONS = ("array", "each_line", "each_file", "each_row", "skip_existing", "uplo
 SERVICE_KEYS = tuple(name for name in ServiceSpec.DESCRIPTOR.fields_by_name if name not in ("name", "replica"))
 KEYS = tuple(dict.fromkeys((*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS, "kind", *SERVICE_KEYS)))
 _MOST_ENTRIES = 10_000
-_TASK_LISTS = ("inputs", "each_line", "each_file")
 
 
 def read(document: Node) -> Job:
     job = Job(document.place)
     own = {key: node for key, node in document.entries().items() if not is_extension(key)}
     fields = Node(own).fields(KEYS)
-    for names in (_TASK_LISTS, ("array", "task_count"), ("array", "first_task_index"), ("array", "task_indexes")):
+    for names in (INPUT_SOURCES, *(("array", field) for field in INDEX_FIELDS)):
         if len(both := [fields[name] for name in names if name in fields]) > 1:
             raise both[1].refusal(f"says which tasks there are, and so does {both[0].path}. Give only one.")
     _check_has_tasks(own, fields)
@@ -71,14 +70,14 @@ def _read_service(job: Job, fields: Fields) -> None:
 
 def _check_has_tasks(own: Fields, fields: Fields) -> None:
     """A generated file whose list came out empty would otherwise run one task, with no input."""
-    names = (*_TASK_LISTS, "array", "task_env", "grid", "each_row")
+    names = (*INPUT_SOURCES, "array", "task_env", "grid", "each_row")
     lists = [node for key, node in own.items() if snake_case(key) in names]
     if lists and not any(node.value for node in lists) and "task_count" not in fields:
         raise lists[0].refusal("is empty, so there would be no task. Give it a value, or remove it to run one task.")
 
 
 def is_extension(key: str) -> bool:
-    """Editors read `$schema`, and anchors need a place to stand."""
+    """Editors read `$schema`, and a key that starts with `x-` can hold anchors."""
     return key == "$schema" or key.startswith("x-")
 
 
@@ -93,8 +92,7 @@ def is_list(field: Any) -> bool:
 
 def words_of(enum: Any) -> dict[int, str]:
     """How a file spells the values of an enum: `pack` for PLACEMENT_PACK."""
-    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
-    return {value.number: value.name.removeprefix(prefix).lower() for value in enum.values if value.number}
+    return {number: name.lower() for number, name in short_names(enum).items()}
 
 
 def most_of(name: str) -> int:

@@ -1,10 +1,13 @@
-"""How an option is described. `spec.options` lists the options.
+"""How an option is described, and how the values of an enum are spelled. `spec.options` lists the options.
 
 Every command loads this module, so it must not import msgspec.
 """
 
+import functools
 from enum import Enum, auto
 from typing import Any, NamedTuple
+
+from google.protobuf.descriptor import EnumDescriptor
 
 from batchctl.spec import limits
 
@@ -62,3 +65,10 @@ class Field(NamedTuple):
     default: Any = None  # for new jobs. It may change, as stored jobs keep theirs: see `spec.spec`.
     most: int = limits.LARGEST_INT32  # the highest count, or the most entries
     section: Section | None = None
+
+
+@functools.cache
+def short_names(enum: EnumDescriptor) -> dict[int, str]:
+    """FAILED for the value of JOB_STATE_FAILED, and so on."""
+    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    return {member.number: member.name.removeprefix(prefix) for member in enum.values if member.number}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, cast
 
 import click
@@ -99,6 +99,16 @@ Command = Annotated[
 ]
 
 
+def check_what_runs(
+    command: list[str] | None, given: Mapping[str, Any], others: str = "", *, is_required: bool
+) -> None:
+    """`others` are the command's further ways to say it."""
+    ways = bool(command) + ("run" in given) + ("pool" in given)
+    if ways > 1 or (is_required and not ways and "image" not in given):
+        choices = ", or ".join(filter(None, ("-- PROGRAM ARG...", "-c 'SHELL LINE'", others)))
+        raise click.UsageError(f"say what to run: either {choices}.")
+
+
 @dataclasses.dataclass(frozen=True)
 class JobFlags:
     """Those of `submit` and `run`."""
@@ -117,8 +127,8 @@ class JobFlags:
             section=Section.OTHER,
         ),
     ] = None
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the job as a native file, and submit nothing.")] = False
     given: Annotated[dict[str, Any], flags_for(JobOptions)] = dataclasses.field(default_factory=dict)
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the job as a native file, and submit nothing.")] = False
 
     def to_options(self) -> JobOptions:
         """The SDK's options for these flags, without the command and the dependencies."""
@@ -127,11 +137,7 @@ class JobFlags:
             if given.get(name) == "":
                 problem = "is empty, as from a variable that is not set. Give a value."
                 raise click.BadParameter(problem, param_hint=FIELDS[name].flag)
-        ways = bool(self.command) + ("run" in given) + ("pool" in given)
-        if ways > 1 or (not ways and self.file is None and "image" not in given):
-            raise click.UsageError(
-                "say what to run: either -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE, or --pool NAME."
-            )
+        check_what_runs(self.command, given, "-f FILE, or --pool NAME", is_required=self.file is None)
         if self.file_format is not None and self.file is None:
             raise click.UsageError("--format says how to read a job file. Name one with -f.")
         paths = {"-f": self.file, "--each-line": given.get("each_line"), "--each-row": given.get("each_row")}
@@ -143,6 +149,9 @@ class JobFlags:
         if "skip_existing" in given and self.file is None and not has_names:
             raise click.UsageError("--skip-existing needs --each-file, --each-row or --grid, and --output-dir.")
         return cast(JobOptions, {name: value for name, value in given.items() if name != "after"})
+
+    def with_options(self, **options: object) -> "JobFlags":
+        return dataclasses.replace(self, given=self.given | options)
 
     def dependencies(self) -> list[tuple[str, str]]:
         return list(self.given.get("after", ()))

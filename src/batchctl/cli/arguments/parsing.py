@@ -15,6 +15,7 @@ from batchctl.client import values
 from batchctl.client.errors import InvalidRequest
 from batchctl.errors import quoted
 from batchctl.spec import limits
+from batchctl.spec.fields import Section
 from batchctl.v1.spec_pb2 import Placement
 
 _CODES = re.compile(r"(\d{1,3})(?:-(\d{1,3}))?", re.ASCII)
@@ -76,9 +77,9 @@ def gpus(text: str) -> float:
     return amount
 
 
+@_as_usage()
 def placement(text: str) -> str:
-    with _as_usage():
-        values.members(Placement.DESCRIPTOR, text)
+    values.members(Placement.DESCRIPTOR, text)
     return text
 
 
@@ -139,4 +140,5 @@ def duration_option(flag: str, help: str) -> Option:
     return Option(flag, parser=duration, metavar="D", help=help)
 
 
-Json = Annotated[bool, Option("--json", help="Print the server's reply as JSON.")]
+Json = Annotated[bool, Option("--json", help="Print the server's reply as JSON.", section=Section.OTHER)]
+JsonLines = Annotated[bool, Option("--json", help="Print each of the server's replies as one line of JSON.")]

@@ -4,7 +4,7 @@ Each parameter is `Annotated` with an `Option` or an `Argument`, or an `OptionGr
 are. A `bool` is a flag, a `list` may be repeated, and one without a default is required. Any other is text, unless it
 has a `parser`.
 
-Typer does the like, but loads Pydantic for it, which takes about as long as a whole command may.
+Typer does the same, but loads Pydantic for it, which takes about as long as a whole command may.
 """
 
 import inspect
@@ -12,7 +12,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 import click
 from click.shell_completion import CompletionItem
@@ -44,29 +44,19 @@ class Option:
 class OptionGroup:
     """Several options for one parameter, which gets what `collect` makes of the values that were given, by name."""
 
-    def __init__(self, options: Mapping[str, object], collect: Callable[[dict[str, Any]], object]) -> None:
+    def __init__(self, options: Mapping[str, object], collect: Callable[[dict[str, Any]], object] = dict) -> None:
         """`options` has the annotation of each."""
         keyword = inspect.Parameter.KEYWORD_ONLY
         self.parameters = [inspect.Parameter(name, keyword, default=None, annotation=options[name]) for name in options]
         self.collect = collect
 
 
-class Argument:
-    def __init__(
-        self,
-        metavar: str,
-        *,
-        help: str,
-        parser: _Parser | None = None,
-        choices: _Choices | None = None,
-        is_program: bool = False,
-    ) -> None:
-        """`choices` completes it. If the first argument `is_program`, all that follows is the program's."""
-        self.metavar = metavar
-        self.help = help
-        self.parser = parser
-        self.choices = choices
-        self.is_program = is_program
+class Argument(NamedTuple):
+    metavar: str
+    help: str
+    parser: _Parser | None = None
+    choices: _Choices | None = None  # for completion
+    is_program: bool = False  # If the first argument is, all that follows it is the program's.
 
 
 class Command(click.Command):
@@ -85,7 +75,7 @@ class Command(click.Command):
         self.allow_interspersed_args = not (self.arguments and self.arguments[0].is_program)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not ctx.resilient_parsing:  # Which is how Click reads a line that it is to complete.
+        if not ctx.resilient_parsing:  # Click parses that way during completion.
             self._check_globs_were_quoted(ctx, args)
         return super().parse_args(ctx, args)
 
@@ -143,7 +133,7 @@ def _are_matches(words: list[str], *, is_pattern: bool) -> bool:
 
 def _parameters(function: Any) -> Iterator[inspect.Parameter]:
     for parameter in inspect.signature(function).parameters.values():
-        if _is_bundle(parameter):
+        if is_dataclass(parameter.annotation):
             yield from _parameters(parameter.annotation)
         elif isinstance(declared := parameter.annotation.__metadata__[0], OptionGroup):
             yield from declared.parameters
@@ -154,7 +144,7 @@ def _parameters(function: Any) -> Iterator[inspect.Parameter]:
 def _call(function: Any, given: dict[str, object]) -> object:
     values = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        if _is_bundle(parameter):
+        if is_dataclass(parameter.annotation):
             values[name] = _call(parameter.annotation, given)
         elif isinstance(declared := parameter.annotation.__metadata__[0], OptionGroup):
             members = {one.name: _value(given[one.name]) for one in declared.parameters}
@@ -166,10 +156,6 @@ def _call(function: Any, given: dict[str, object]) -> object:
 
 def _value(given: object) -> object:
     return (list(given) or None) if isinstance(given, tuple) else given
-
-
-def _is_bundle(parameter: inspect.Parameter) -> bool:
-    return is_dataclass(parameter.annotation)
 
 
 def _option(parameter: inspect.Parameter, kind: object, declared: Option) -> click.Option:

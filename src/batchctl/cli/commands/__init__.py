@@ -56,18 +56,16 @@ COMMON: _Table = {
     "logs": "follow.logs",
     "cancel": "control.cancel",
     "retry": "submit.retry",
-    "web": "serve.web",
+    "web": "server.web",
 }
 BY_PURPOSE: dict[str, _Table] = {
-    "Watch jobs": {
+    "Inspect jobs": {
         "wait": "follow.wait",
         "why": "status.why",
         "tasks": "status.tasks",
         "events": "follow.events",
         "top": "usage.top",
         "usage": "usage.usage",
-    },
-    "Get their results": {
         "results": "results.results",
         "download": "download.download",
     },
@@ -123,8 +121,8 @@ BY_PURPOSE: dict[str, _Table] = {
     },
     "Run the server": {
         "serve": "serve.serve",
-        "stop": "serve.stop",
-        "address": "serve.address",
+        "stop": "server.stop",
+        "address": "server.address",
         "backup": "backup.backup",
         "restore": "backup.restore",
     },

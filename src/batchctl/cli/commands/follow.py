@@ -9,7 +9,7 @@ import click
 
 from batchctl.cli import exit_codes
 from batchctl.cli.arguments import completion
-from batchctl.cli.arguments.parsing import count, count_option, duration_option
+from batchctl.cli.arguments.parsing import JsonLines, count, count_option, duration_option
 from batchctl.cli.arguments.selection import OneId, Selection, TaskIndex, WholePipeline, one_id, pipelines_of
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
@@ -43,6 +43,7 @@ def wait(
     selection: Selection,
     timeout: Annotated[float | None, duration_option("--timeout", "Give up after this long.")] = None,
     pipeline: WholePipeline = False,
+    as_json: JsonLines = False,
 ) -> None:
     """Wait until jobs have ended.
 
@@ -58,9 +59,9 @@ def wait(
             if not job_ids and (selection.ids or selection.name or selection.labels):
                 raise NotFound("no job matches. `batchctl ls` lists them.")
             if not pipeline:
-                code = wait_and_report(client, job_ids, until)
+                code = wait_and_report(client, job_ids, until, as_json)
             elif (found := pipelines_of(client, job_ids)) or not job_ids:
-                code = wait_for_pipelines(client, found, until)
+                code = wait_for_pipelines(client, found, until, as_json)
             else:
                 raise NotFound("none of these jobs is in a pipeline. Leave out --pipeline.")
         except NotFound as error:
@@ -160,7 +161,7 @@ def events(
             help="Go on after the event with this number, which starts its line.",
         ),
     ] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print each as one line of JSON.")] = False,
+    as_json: JsonLines = False,
 ) -> None:
     """Print the history of one job, or of all."""
     with CommandClient() as client:
@@ -174,13 +175,13 @@ def events(
 
 def _event_line(event: event_pb2.Event) -> str:
     if event.HasField("task"):
-        subject, state = f"job {event.job_id} task {event.task_index}", formatting.task_state(event.task_state)
+        subject, state = f"job {event.job_id} task {event.task_index}", formatting.state_of(event, "task_state")
     elif event.HasField("service"):
         subject, state = f"service {event.service.name}", ""
     elif event.HasField("pool"):
         subject, state = f"pool {event.pool_name}", ""
     else:
-        subject, state = f"job {event.job_id}", formatting.enum_name(job_pb2.JobState.DESCRIPTOR, event.job_state)
+        subject, state = f"job {event.job_id}", formatting.state_of(event, "job_state")
     when = local_time(event.time, "milliseconds")
     message = printable(event.task.message or event.job.message or event.service.message or event.pool_message)
     if event.caused_by:
@@ -191,7 +192,7 @@ def _event_line(event: event_pb2.Event) -> str:
 def _event_name(event: event_pb2.Event) -> str:
     """The types on the wire are Qwak's, and some of them stand for several things."""
     if event.HasField("service"):
-        return formatting.enum_name(event_pb2.ServiceEventType.DESCRIPTOR, event.service.type).lower().replace("_", " ")
+        return formatting.word_for(event.service, "type")
     if event.HasField("pool"):
         return "starting" if event.pool.type == event_pb2.WARMUP_EVENT_TYPE_COMMITTED else "stopping"
     if event.task.type == event_pb2.TASK_EVENT_TYPE_CHECK_STATUS and event.task.message.startswith("exec "):

@@ -10,7 +10,7 @@ from batchctl.cli.arguments import parsing
 from batchctl.cli.arguments.parsing import Json, count_option, duration_option
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
-from batchctl.cli.display.output import print_json, print_table, say
+from batchctl.cli.display.output import print_json, print_listing, print_table, report, seconds_of
 from batchctl.v1 import limit_service_pb2 as pb
 
 User = Annotated[str | None, Argument("USER", help="A user, as `batchctl ls` names them.")]
@@ -53,12 +53,8 @@ def ls(as_json: Json = False) -> None:
     """List the limits, and how much of each is in use."""
     with CommandClient() as client:
         limits = client.limits()
-    if as_json:
-        print_json(pb.ListLimitsResponse(limits=limits))
-    elif limits:
-        print_table([_HEADS, *map(_row, limits)], fit=False)
-    else:
-        say("no limits yet. Try: batchctl limit set --default --cpus 4")
+    hint = "no limits yet. Try: batchctl limit set --default --cpus 4"
+    print_listing(pb.ListLimitsResponse(limits=limits), as_json, _HEADS, map(_row, limits), if_empty=hint, fit=False)
 
 
 def rm(user: User = None, default: Default = False, as_json: Json = False) -> None:
@@ -66,10 +62,8 @@ def rm(user: User = None, default: Default = False, as_json: Json = False) -> No
     _check_one_of(user, default)
     with CommandClient() as client:
         client.delete_limit(user)
-    if as_json:
-        print_json(pb.DeleteLimitResponse())
-    else:
-        say("removed the default limit" if default else f"removed the limit of {user}")
+    which = "the default limit" if default else f"the limit of {user}"
+    report(pb.DeleteLimitResponse(), as_json, f"removed {which}")
 
 
 def _check_one_of(user: str | None, default: bool) -> None:
@@ -93,5 +87,5 @@ def _row(one: pb.UserLimit) -> tuple[str, ...]:
         use_of("memory", one.used.memory, units.size),
         use_of("queued", one.queued),
         str(limit.priority) if limit.HasField("priority") else "-",
-        units.duration(limit.timeout.ToTimedelta().total_seconds()) if limit.HasField("timeout") else "-",
+        units.duration(seconds_of(limit.timeout)) if limit.HasField("timeout") else "-",
     )

@@ -7,10 +7,11 @@ from batchctl.cli.arguments import parsing
 from batchctl.cli.arguments.parsing import Json, duration_option
 from batchctl.cli.arguments.signatures import Argument
 from batchctl.cli.command_client import CommandClient
-from batchctl.cli.display.output import print_json, print_table, say
+from batchctl.cli.display import formatting
+from batchctl.cli.display.output import print_json, print_listing, print_table, report, say
 from batchctl.client import values
 from batchctl.v1 import admin_service_pb2 as pb
-from batchctl.v1.node_service_pb2 import DrainNodeRequest, Gpu, ListNodesRequest, Node, NodeState, UndrainNodeRequest
+from batchctl.v1.node_service_pb2 import DrainNodeRequest, Gpu, ListNodesRequest, Node, UndrainNodeRequest
 
 NodeName = Annotated[str, Argument("NODE", help="A name from `batchctl nodes`.")]
 ResourceName = Annotated[str, Argument("NAME", help="The name that jobs give to --resource.")]
@@ -37,27 +38,28 @@ def drain(
     deadline: Annotated[
         float | None, duration_option("--deadline", "Stop and requeue its tasks after this long. Default: never.")
     ] = None,
+    as_json: Json = False,
 ) -> None:
     """Stop scheduling tasks on a node."""
     request = DrainNodeRequest(name=values.text(node), deadline=values.duration(deadline))
     with CommandClient() as client:
-        client.call(lambda stubs: stubs.nodes.DrainNode, request)
+        reply = client.call(lambda stubs: stubs.nodes.DrainNode, request)
     fate = "may finish" if deadline is None else f"are requeued after {units.duration(deadline)}"
-    say(f"draining {node}: its running tasks {fate}")
+    report(reply, as_json, f"draining {node}: its running tasks {fate}")
 
 
-def undrain(node: NodeName) -> None:
+def undrain(node: NodeName, as_json: Json = False) -> None:
     """Schedule tasks on a drained node again."""
     with CommandClient() as client:
-        client.call(lambda stubs: stubs.nodes.UndrainNode, UndrainNodeRequest(name=values.text(node)))
-    say(f"{node} takes work again")
+        reply = client.call(lambda stubs: stubs.nodes.UndrainNode, UndrainNodeRequest(name=values.text(node)))
+    report(reply, as_json, f"{node} takes work again")
 
 
 def _row(node: Node) -> tuple[str, ...]:
     used, total = node.used, node.total
     return (
         node.name,
-        NodeState.Name(node.state).removeprefix("NODE_STATE_"),
+        formatting.state_of(node),
         f"{used.cpus:g} of {total.cpus:g}",
         f"{units.size(used.memory) if used.memory else 0} of {units.size(total.memory)}",
         f"{used.gpus:g} of {total.gpus:g}" if total.gpus else "-",
@@ -76,27 +78,26 @@ def ls(as_json: Json = False) -> None:
     """List the named resources."""
     with CommandClient() as client:
         reply = client.call(lambda stubs: stubs.admin.ListResources, pb.ListResourcesRequest())
-    if as_json:
-        print_json(reply)
-    elif reply.resources:
-        print_table(
-            [("NAME", "USED", "TOTAL"), *((one.name, str(one.used), str(one.total)) for one in reply.resources)]
-        )
-    else:
-        say("no named resources yet. Try: batchctl resource set downloads 4")
+    rows = [(one.name, str(one.used), str(one.total)) for one in reply.resources]
+    hint = "no named resources yet. Try: batchctl resource set downloads 4"
+    print_listing(reply, as_json, ("NAME", "USED", "TOTAL"), rows, if_empty=hint)
 
 
 def set_total(
-    name: ResourceName, total: Annotated[int, Argument("N", parser=parsing.count, help="The total amount.")]
+    name: ResourceName,
+    total: Annotated[int, Argument("N", parser=parsing.count, help="The total amount.")],
+    as_json: Json = False,
 ) -> None:
     """Create a named resource, or change its total."""
     with CommandClient() as client:
-        client.call(lambda stubs: stubs.admin.SetResource, pb.SetResourceRequest(name=values.text(name), total=total))
-    say(f"the total of {name} is now {total}")
+        reply = client.call(
+            lambda stubs: stubs.admin.SetResource, pb.SetResourceRequest(name=values.text(name), total=total)
+        )
+    report(reply, as_json, f"the total of {name} is now {total}")
 
 
-def rm(name: ResourceName) -> None:
+def rm(name: ResourceName, as_json: Json = False) -> None:
     """Delete a named resource that no unfinished job needs."""
     with CommandClient() as client:
-        client.call(lambda stubs: stubs.admin.DeleteResource, pb.DeleteResourceRequest(name=values.text(name)))
-    say(f"deleted {name}")
+        reply = client.call(lambda stubs: stubs.admin.DeleteResource, pb.DeleteResourceRequest(name=values.text(name)))
+    report(reply, as_json, f"deleted {name}")

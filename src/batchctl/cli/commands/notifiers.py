@@ -8,7 +8,8 @@ from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
-from batchctl.cli.display.output import print_json, print_table, say, short_time
+from batchctl.cli.display.output import print_json, print_listing, report, say, short_time
+from batchctl.spec.fields import short_names
 from batchctl.v1 import notifier_service_pb2 as pb
 
 NotifierName = Annotated[str, Argument("NAME", help="What `--notify` calls it.")]
@@ -18,11 +19,14 @@ _HEADS = ("NAME", "STATE", "USER", "TARGET", "ON", "JOBS", "PENDING", "DELIVERED
 def create(
     name: NotifierName,
     url: Annotated[
-        str, Argument("URL", help="An http(s) URL, or one of Apprise's. - reads it from stdin, where `ps` shows none.")
+        str,
+        Argument(
+            "URL", help="An http(s) URL, or one of Apprise's. - reads it from stdin, so that `ps` does not show it."
+        ),
     ],
     on: Annotated[
         list[str] | None,
-        Option("--on", metavar="WHAT", help="Some of succeeded,failed,cancelled,started. Default: the three ends."),
+        Option("--on", metavar="EVENT", help="Some of succeeded,failed,cancelled,started. Default: all but started."),
     ] = None,
     all_jobs: Annotated[bool, Option("--all-jobs", help="Also report the jobs that do not name it.")] = False,
     as_json: Json = False,
@@ -45,40 +49,32 @@ def ls(as_json: Json = False) -> None:
     """List the notifiers, and how their deliveries go."""
     with CommandClient() as client:
         notifiers = client.notifiers()
-    if as_json:
-        print_json(pb.ListNotifiersResponse(notifiers=notifiers))
-    elif notifiers:
-        print_table([_HEADS, *map(_row, notifiers)])
-    else:
-        say("no notifiers yet. Try: batchctl notifier create NAME URL")
+    hint = "no notifiers yet. Try: batchctl notifier create NAME URL"
+    print_listing(pb.ListNotifiersResponse(notifiers=notifiers), as_json, _HEADS, map(_row, notifiers), if_empty=hint)
 
 
 def test(name: NotifierName, as_json: Json = False) -> None:  # noqa: PT028
     """Send one notice now, and fail if it is not delivered."""
     with CommandClient() as client:
         client.test_notifier(name)
-    if as_json:
-        print_json(pb.TestNotifierResponse())
-    say(f"{name} delivered a notice")
+    report(pb.TestNotifierResponse(), as_json, f"{name} delivered a notice")
 
 
 def rm(name: NotifierName, as_json: Json = False) -> None:
     """Remove a notifier, with the notices that it has not delivered."""
     with CommandClient() as client:
         client.delete_notifier(name)
-    if as_json:
-        print_json(pb.DeleteNotifierResponse())
-    say(f"removed {name}")
+    report(pb.DeleteNotifierResponse(), as_json, f"removed {name}")
 
 
 def _row(notifier: pb.Notifier) -> list[str]:
-    row = [notifier.name, formatting.enum_name(pb.NotifierState.DESCRIPTOR, notifier.state), notifier.user]
+    row = [notifier.name, formatting.state_of(notifier), notifier.user]
     if not notifier.target:  # It is another user's.
         return row + [""] * (len(_HEADS) - len(row))
     return [
         *row,
         notifier.target,
-        ",".join(formatting.enum_name(pb.NoticeType.DESCRIPTOR, kind).lower() for kind in notifier.on),
+        ",".join(short_names(pb.NoticeType.DESCRIPTOR).get(kind, str(kind)).lower() for kind in notifier.on),
         "all" if notifier.all_jobs else "named",
         f"{notifier.pending:,}",
         f"{notifier.delivered:,}",

@@ -4,17 +4,18 @@ import sys
 import time
 from typing import Annotated
 
-import click
-
 from batchctl import units
 from batchctl.cli import exit_codes
 from batchctl.cli.arguments import parsing
-from batchctl.cli.arguments.job_flags import Command, flags_for
+from batchctl.cli.arguments.job_flags import Command, check_what_runs, flags_for
 from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
-from batchctl.cli.display import tables
-from batchctl.cli.display.output import print_json, say
+from batchctl.cli.display import formatting
+from batchctl.cli.display.output import print_json, print_listing, print_table, printable, report, say, short_time
+from batchctl.cli.transfers import showing_uploads
+from batchctl.client.pools import create as create_pool
+from batchctl.client.wire.transports import drive
 from batchctl.spec.options import PoolOptions
 from batchctl.v1 import job_pb2
 from batchctl.v1 import pool_service_pb2 as pb
@@ -29,23 +30,26 @@ def create(
     size: Annotated[int, Option("--size", parser=parsing.count, metavar="N", help="How many workers.")],
     given: Annotated[PoolOptions, flags_for(PoolOptions)],
     command: Command = None,
+    as_json: Json = False,
 ) -> None:
     """Start workers that stay up and take one task after another.
 
     In Python a worker is one loop: `for task in batchctl.worker.tasks():`.
     The options of a job's task apply here to each worker.
     """
-    if bool(command) == ("run" in given):
-        raise click.UsageError("say what each worker runs: either -- PROGRAM ARG..., or -c 'SHELL LINE'.")
+    check_what_runs(command, given, is_required=True)
     with CommandClient() as client:
-        client.create_pool(name, command or None, size=size, **given)
-        pool = _watch_start(client, name)
+        with showing_uploads(client):
+            reply = drive(create_pool(client.connection, name, command or None, size, given))
+        reply.pool.CopyFrom(pool := _watch_start(client, name))
+    if as_json:
+        print_json(reply)
     if pool.HasField("failure"):
         say(f"the pool {name} has stopped, as {pool.failure.message}")
         say(f"`batchctl pool logs {name}` shows any output. Remove it with `batchctl pool rm {name}` to try again.")
         sys.exit(exit_codes.FAILED)
     say(f"made the pool {name} of {units.count(size, 'worker')}. Give it tasks with `batchctl submit --pool {name}`.")
-    if note := tables.note_on(pool):
+    if note := _note_on(pool):
         say(note)
 
 
@@ -53,12 +57,11 @@ def ls(as_json: Json = False) -> None:
     """List the pools."""
     with CommandClient() as client:
         pools = client.pools()
-    if as_json:
-        print_json(pb.ListPoolsResponse(pools=pools))
-    elif pools:
-        tables.print_pools(pools)
-    else:
-        say("no pools yet. Try: batchctl pool create --help")
+    header, hint = (
+        ("NAME", "USER", "STATE", "READY", "BUSY", "MODEL", "NOTE"),
+        "no pools yet. Try: batchctl pool create --help",
+    )
+    print_listing(pb.ListPoolsResponse(pools=pools), as_json, header, map(_pool_row, pools), if_empty=hint)
 
 
 def status(name: PoolName, as_json: Json = False) -> None:
@@ -68,7 +71,7 @@ def status(name: PoolName, as_json: Json = False) -> None:
     if as_json:
         print_json(pb.GetPoolResponse(pool=pool))
         return
-    tables.print_pool(pool)
+    _print_pool(pool)
     if pool.HasField("failure"):
         say(f"`batchctl pool logs {name}` shows more, and `batchctl pool resize {name} {pool.spec.size}` tries again.")
 
@@ -84,18 +87,22 @@ def logs(
         sys.stdout.buffer.writelines(client.pool(name).logs(worker))
 
 
-def resize(name: PoolName, size: Annotated[int, Argument("N", parser=parsing.count, help="How many workers.")]) -> None:
+def resize(
+    name: PoolName,
+    size: Annotated[int, Argument("N", parser=parsing.count, help="How many workers.")],
+    as_json: Json = False,
+) -> None:
     """Change how many workers a pool has. A stopped pool starts again."""
     with CommandClient() as client:
-        client.pool(name).resize(size)
-    say(f"the size of {name} is now {size}")
+        pool = client.pool(name).resize(size)
+    report(pb.ResizePoolResponse(pool=pool), as_json, f"the size of {name} is now {size}")
 
 
-def rm(name: PoolName) -> None:
+def rm(name: PoolName, as_json: Json = False) -> None:
     """Remove a pool. Its unfinished jobs fail."""
     with CommandClient() as client:
         client.pool(name).delete()
-    say(f"removed {name}")
+    report(pb.DeletePoolResponse(), as_json, f"removed {name}")
 
 
 def _watch_start(client: CommandClient, name: str) -> pb.Pool:
@@ -109,3 +116,36 @@ def _watch_start(client: CommandClient, name: str) -> pb.Pool:
             break
         time.sleep(_POLL_INTERVAL)
     return pool
+
+
+def _print_pool(pool: pb.Pool) -> None:
+    workers = f"{units.count(pool.spec.size, 'worker')} of {formatting.shape(pool.spec.worker.resources)}"
+    print(printable(f"pool {pool.spec.name} is {formatting.state_of(pool)}, with a size of {workers}"))
+    if note := _note_on(pool):
+        print(printable(note))
+    if pool.workers:
+        print_table([("WORKER", "NODE", "PID", "GPUS", "DOING"), *map(_worker_row, pool.workers)])
+    if pool.crashed_workers:
+        print(f"\nthe latest crashes. `batchctl pool logs {pool.spec.name} --worker N` prints a worker's log:")
+        print_table([("WORKER", "NODE", "ENDED", "CAUSE"), *map(_crash_row, pool.crashed_workers)])
+
+
+def _note_on(pool: pb.Pool) -> str:
+    return pool.failure.message or (pool.wait_reason.message and f"a worker {pool.wait_reason.message}")
+
+
+def _pool_row(pool: pb.Pool) -> tuple[str, ...]:
+    spec = pool.spec
+    ready, busy = sum(one.ready for one in pool.workers), sum(one.HasField("job_id") for one in pool.workers)
+    model = "/".join(filter(None, (spec.model_id, spec.build_id)))
+    cells = f"{ready} of {spec.size}", str(busy), model or "-", _note_on(pool) or "-"
+    return spec.name, pool.user, formatting.state_of(pool), *cells
+
+
+def _worker_row(worker: pb.Worker) -> tuple[str, ...]:
+    doing = f"job {worker.job_id}" if worker.HasField("job_id") else "waiting" if worker.ready else "not ready"
+    return str(worker.number), worker.node, str(worker.pid or "-"), ",".join(worker.gpu_ids) or "-", doing
+
+
+def _crash_row(worker: pb.CrashedWorker) -> tuple[str, ...]:
+    return str(worker.number), worker.node or "-", short_time(worker.end_time), worker.failure.message

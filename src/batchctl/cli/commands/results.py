@@ -1,7 +1,6 @@
 """`results`."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -15,7 +14,7 @@ from batchctl.cli.arguments import parsing
 from batchctl.cli.arguments.selection import OneId, one_id
 from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
-from batchctl.cli.display.output import cut, is_terminal, no_formula, print_table, printable, say
+from batchctl.cli.display.output import cut, is_terminal, print_csv, print_table, say
 from batchctl.client import results as tables
 from batchctl.client.results import Page
 from batchctl.client.wire.transports import iterate
@@ -24,7 +23,6 @@ from batchctl.v1 import result_service_pb2 as pb
 _ROWS_PER_TABLE = 10_000
 _CELLS_PER_TABLE = 200_000
 _WIDEST_CELL = 60
-_NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')  # Some spreadsheets split at a semicolon or a tab too.
 _strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -50,7 +48,7 @@ def results(
             if as_json:
                 _print_json(chain([first], pages))
             elif as_csv:
-                _print_csv(chain([[column.name for column in columns]], rows))
+                print_csv(chain([[column.name for column in columns]], rows))
             else:
                 _print_tables(columns, rows)
 
@@ -67,19 +65,6 @@ def _print_json(pages: Iterable[Page]) -> None:
         print(f"{separator}\n  {text}", end="")
         separator = ","
     print("\n]")
-
-
-def _print_csv(rows: Iterable[list[Any]]) -> None:
-    is_shown = sys.stdout.isatty()
-
-    def field(cell: Any) -> str:
-        text = cells.text_of(cell)
-        if isinstance(cell, int | float) or cells.number_in(text) is not None:
-            return text
-        text = no_formula(printable(text) if is_shown else text)
-        return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
-
-    sys.stdout.writelines(f"{','.join(map(field, row))}\n" for row in rows)
 
 
 def _print_tables(columns: list[pb.ResultColumn], rows: Iterator[list[Any]]) -> None:

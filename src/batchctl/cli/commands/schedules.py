@@ -19,15 +19,13 @@ from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
-from batchctl.cli.display.output import local_time, print_json, print_table, printable, say
+from batchctl.cli.display.output import local_time, print_json, print_listing, print_table, printable, report, say
 from batchctl.cli.submitting.sending import show_only
 from batchctl.client import schedules
-from batchctl.client.pipelines import Draft
-from batchctl.client.submitting import service_specs
+from batchctl.client.pipelines import Members
 from batchctl.client.wire.transports import drive
 from batchctl.errors import UserError, quoted, with_field
 from batchctl.spec.options import JobOptions
-from batchctl.v1 import job_pb2
 from batchctl.v1 import schedule_service_pb2 as pb
 
 ScheduleName = Annotated[str, Argument("NAME", help="The schedule's name.")]
@@ -64,14 +62,11 @@ def create(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
     with _naming(schedule):
         rules_from(spec := rules.to_spec(schedule))  # Bad input must not start a server.
     if flags.dry_run:
-        show_only(_expanded_at_start(flags))
+        show_only(flags.with_options(expand_at_start=True), as_json)
         return
-    with CommandClient() as client, _drafts_of(client, flags, spec) as drafts, _naming(schedule):
-        reply = drive(schedules.create(client.connection, spec, drafts, flags.given.get("request_id")))
-    if as_json:
-        print_json(reply)
-    else:
-        say(f"made the schedule {schedule}, which {_outlook(reply.schedule)}")
+    with CommandClient() as client, _members_of(client, flags) as members, _naming(schedule):
+        reply = drive(schedules.create(client.connection, spec, members, flags.given.get("request_id")))
+    report(reply, as_json, f"made the schedule {schedule}, which {_next_fire(reply.schedule)}")
 
 
 def update(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: Json = False) -> None:
@@ -90,26 +85,20 @@ def update(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
     with CommandClient() as client, _naming(schedule):
         if flags.file is None:
             changes = cast(JobOptions, flags.given)
-            reply = drive(schedules.update(client.connection, spec, [], flags.command, changes))
+            reply = drive(schedules.change_job(client.connection, spec, flags.command, changes))
         else:
-            with _drafts_of(client, flags, spec) as drafts:
-                reply = drive(schedules.update(client.connection, spec, drafts, None, {}))
-    if as_json:
-        print_json(reply)
-    else:
-        say(f"updated the schedule {schedule}, which {_outlook(reply.schedule)}")
+            with _members_of(client, flags) as members:
+                reply = drive(schedules.replace_jobs(client.connection, spec, members))
+    report(reply, as_json, f"updated the schedule {schedule}, which {_next_fire(reply.schedule)}")
 
 
 def ls(as_json: Json = False) -> None:
     """List the schedules."""
     with CommandClient() as client:
         found = client.schedules()
-    if as_json:
-        print_json(pb.ListSchedulesResponse(schedules=found))
-    elif found:
-        print_table([("NAME", "USER", "STATE", "WHEN", "NEXT", "LAST", "COMMAND"), *map(_row, found)])
-    else:
-        say("no schedules yet. Try: batchctl schedule create --help")
+    header = ("NAME", "USER", "STATE", "WHEN", "NEXT", "LAST", "COMMAND")
+    hint = "no schedules yet. Try: batchctl schedule create --help"
+    print_listing(pb.ListSchedulesResponse(schedules=found), as_json, header, map(_row, found), if_empty=hint)
 
 
 def status(
@@ -125,11 +114,10 @@ def status(
     if as_json:
         print_json(pb.GetScheduleResponse(schedule=found))
         return
-    print(printable(f"schedule {schedule} of {found.user} {_outlook(found)}"))
+    print(printable(f"schedule {schedule} of {found.user} {_next_fire(found)}"))
     spec = found.spec
     if spec.overlap:  # Otherwise it is another user's.
-        overlap = formatting.enum_name(pb.Overlap.DESCRIPTOR, spec.overlap).lower()
-        catch_up = formatting.enum_name(pb.CatchUp.DESCRIPTOR, spec.catch_up).lower()
+        overlap, catch_up = formatting.word_for(spec, "overlap"), formatting.word_for(spec, "catch_up")
         print_table([("when", _when(spec)), ("overlap", overlap), ("catch-up", catch_up), ("runs", found.summary)])
     if found.fires:
         print()
@@ -140,20 +128,15 @@ def pause(schedule: ScheduleName, as_json: Json = False) -> None:
     """Stop a schedule from firing. Its jobs go on."""
     with CommandClient() as client:
         paused = client.schedule(schedule).pause()
-    if as_json:
-        print_json(pb.PauseScheduleResponse(schedule=paused))
-    else:
-        say(f"paused {schedule}. `batchctl schedule resume {schedule}` lets it fire again.")
+    message = f"paused {schedule}. `batchctl schedule resume {schedule}` lets it fire again."
+    report(pb.PauseScheduleResponse(schedule=paused), as_json, message)
 
 
 def resume(schedule: ScheduleName, as_json: Json = False) -> None:
     """Let a paused schedule fire again. It does not catch up on the pause."""
     with CommandClient() as client:
         resumed = client.schedule(schedule).resume()
-    if as_json:
-        print_json(pb.ResumeScheduleResponse(schedule=resumed))
-    else:
-        say(f"{schedule} {_outlook(resumed)}")
+    report(pb.ResumeScheduleResponse(schedule=resumed), as_json, f"{schedule} {_next_fire(resumed)}")
 
 
 def trigger(
@@ -176,10 +159,7 @@ def rm(schedule: ScheduleName, as_json: Json = False) -> None:
     """Remove a schedule. Its jobs go on."""
     with CommandClient() as client:
         client.schedule(schedule).delete()
-    if as_json:
-        print_json(pb.DeleteScheduleResponse())
-    else:
-        say(f"removed {schedule}")
+    report(pb.DeleteScheduleResponse(), as_json, f"removed {schedule}")
 
 
 def preview(
@@ -213,42 +193,28 @@ def _naming(schedule: str) -> Iterator[None]:
         raise (with_field(error, "") if is_about_it else error) from None
 
 
-def _expanded_at_start(flags: JobFlags) -> JobFlags:
-    return dataclasses.replace(flags, given=flags.given | {"expand_at_start": True})
-
-
 @contextmanager
-def _drafts_of(client: CommandClient, flags: JobFlags, spec: pb.ScheduleSpec) -> Iterator[list[Draft]]:
-    """Yields the jobs, and adds a pipeline's services to `spec`. An error about a field gets its file and line."""
-    from batchctl.cli.submitting import drafts  # Slow to load.
+def _members_of(client: CommandClient, flags: JobFlags) -> Iterator[Members]:
+    """Yields what the schedule is to run. Inside, an error about a field gets its file and line."""
+    from batchctl.cli.submitting import files  # Slow to load.
 
-    flags = _expanded_at_start(flags)
-    documents = drafts.jobs_of(flags, with_services=True)
+    flags = flags.with_options(expand_at_start=True)
+    documents = files.jobs_of(flags)
     if any(document.after for document in documents):
         raise click.UsageError(_NO_DEPENDENCIES)
     if all(document.service for document in documents):
         raise click.UsageError("the file has no job to schedule. Start a service with `batchctl service create`.")
-    jobs = []
-    all_prepared = drafts.prepare_all(flags, documents, is_local=drive(client.connection.is_local()))
-    for document, prepared in zip(documents, all_prepared, strict=True):
-        if document.service:
-            spec.services.append(service_specs.request_for(document.service, prepared).spec)
-        else:
-            jobs.append(Draft(prepared, document.follows))
-    with drafts.pointing_into(*documents):
-        yield jobs
+    members = files.members_of(documents, files.prepare_all(flags, documents, is_local=client.is_local))
+    with files.locating_errors(*documents):
+        yield members
 
 
-def _outlook(schedule: pb.Schedule) -> str:
+def _next_fire(schedule: pb.Schedule) -> str:
     if not schedule.HasField("next_fire_time"):
-        return f"is {_state(schedule).lower()}"
+        return f"is {formatting.state_of(schedule).lower()}"
     seconds = schedule.next_fire_time.seconds
     left = units.duration(max(round(seconds - time.time()), 1))
     return f"fires next at {cron_times.rfc3339(seconds)}, in {left}"
-
-
-def _state(schedule: pb.Schedule) -> str:
-    return formatting.enum_name(pb.ScheduleState.DESCRIPTOR, schedule.state)
 
 
 def _when(spec: pb.ScheduleSpec) -> str:
@@ -256,9 +222,7 @@ def _when(spec: pb.ScheduleSpec) -> str:
 
 
 def _outcome(fire: pb.Fire) -> str:
-    if fire.job_state:
-        return formatting.enum_name(job_pb2.JobState.DESCRIPTOR, fire.job_state).lower()
-    return formatting.enum_name(pb.FireOutcome.DESCRIPTOR, fire.outcome).lower()
+    return formatting.word_for(fire, "job_state" if fire.job_state else "outcome")
 
 
 def _row(schedule: pb.Schedule) -> tuple[str, ...]:
@@ -266,7 +230,8 @@ def _row(schedule: pb.Schedule) -> tuple[str, ...]:
     last = ""
     for fire in schedule.fires[:1]:
         last = f"{_outcome(fire)} (job {fire.job_ids[0]})" if fire.job_ids else _outcome(fire)
-    return schedule.spec.name, schedule.user, _state(schedule), _when(schedule.spec), next_time, last, schedule.summary
+    state = formatting.state_of(schedule)
+    return schedule.spec.name, schedule.user, state, _when(schedule.spec), next_time, last, schedule.summary
 
 
 def _fire_row(fire: pb.Fire) -> tuple[str, ...]:

@@ -8,15 +8,14 @@ import click
 
 from batchctl import units
 from batchctl.cli.arguments import parsing
-from batchctl.cli.arguments.job_flags import Command, JobFlags, flags_for
+from batchctl.cli.arguments.job_flags import Command, JobFlags, check_what_runs, flags_for
 from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
-from batchctl.cli.display.output import print_json, say
-from batchctl.cli.display.services import print_service, print_services
+from batchctl.cli.display.output import print_json, print_listing, report
+from batchctl.cli.display.services import HEADER, print_service, service_row
 from batchctl.cli.submitting import services
-from batchctl.client.submitting import service_specs
-from batchctl.client.wire.transports import drive
+from batchctl.client.submitting import service_specs, submission
 from batchctl.spec.options import ServiceOptions
 from batchctl.v1 import service_service_pb2 as pb
 
@@ -32,18 +31,13 @@ class ServiceFlags:
     ] = None
     given: Annotated[dict[str, Any], flags_for(ServiceOptions)] = dataclasses.field(default_factory=dict)
 
-    def check(self, *, must_run: bool) -> None:
-        ways = bool(self.command) + ("run" in self.given)
-        if ways > 1 or (must_run and not ways and self.file is None and "image" not in self.given):
-            raise click.UsageError("say what each replica runs: -- PROGRAM ARG..., or -c 'SHELL LINE', or -f FILE.")
-
     def to_request(self, name: str, *, is_local: bool) -> pb.CreateServiceRequest:
         if self.file is None:
             return service_specs.prepare(name, self.command, self.given, is_local=is_local)
-        from batchctl.cli.submitting import drafts  # Slow to load.
+        from batchctl.cli.submitting import files  # Slow to load.
 
-        flags = JobFlags(self.command, self.file, given=service_specs.for_replicas(self.given))
-        return drafts.one_service(name, flags, self.given, is_local=is_local)
+        flags = JobFlags(self.command, self.file, given=dict(submission.job_options_in(self.given)))
+        return files.one_service(name, flags, self.given, is_local=is_local)
 
 
 def create(
@@ -52,26 +46,25 @@ def create(
     wait: Annotated[
         bool, Option("--wait", help="Wait until all replicas are ready, and exit with 100 if one fails.")
     ] = False,
+    as_json: Json = False,
 ) -> None:
     """Start replicas that are probed, and restarted if they fail.
 
     Each must listen on $BATCH_HOST and $BATCH_PORT. The options of a job's task apply here to each replica.
     """
-    flags.check(must_run=True)
+    check_what_runs(flags.command, flags.given, "-f FILE", is_required=flags.file is None)
     with CommandClient() as client:
-        services.create(client, flags.to_request(name, is_local=drive(client.connection.is_local())), wait=wait)
+        reply = services.create(client, flags.to_request(name, is_local=client.is_local), wait=wait)
+    if as_json:
+        print_json(reply)
 
 
 def ls(as_json: Json = False) -> None:
     """List the services."""
     with CommandClient() as client:
         found = client.services()
-    if as_json:
-        print_json(pb.ListServicesResponse(services=found))
-    elif found:
-        print_services(found)
-    else:
-        say("no services yet. Try: batchctl service create --help")
+    hint = "no services yet. Try: batchctl service create --help"
+    print_listing(pb.ListServicesResponse(services=found), as_json, HEADER, map(service_row, found), if_empty=hint)
 
 
 def status(name: ServiceName, as_json: Json = False) -> None:
@@ -102,43 +95,44 @@ def logs(
             sys.stdout.buffer.flush()
 
 
-def update(name: ServiceName, flags: ServiceFlags, timeout: Timeout = None) -> None:
+def update(name: ServiceName, flags: ServiceFlags, timeout: Timeout = None, as_json: Json = False) -> None:
     """Change a service, and replace its replicas one by one.
 
     What is not given stays as it is, but a file replaces everything. An old replica is stopped when a new one is ready,
-    or before that if there is no room for both. Exits with 100 if a new one fails, and the old revision stays.
+    or before that if both do not fit. Exits with 100 if a new one fails, and the old revision stays.
     """
-    flags.check(must_run=False)
+    check_what_runs(flags.command, flags.given, "-f FILE", is_required=False)
     if not (flags.command or flags.given or flags.file is not None):
         raise click.UsageError(f"say what to change. `batchctl service restart {name}` needs no change.")
     with CommandClient() as client:
-        is_local = drive(client.connection.is_local())
         if flags.file is None:
-            request = service_specs.prepare_update(name, flags.command, flags.given, is_local=is_local)
+            request = service_specs.prepare_update(name, flags.command, flags.given, is_local=client.is_local)
         else:
-            whole = flags.to_request(name.partition("@")[0], is_local=is_local)
+            whole = flags.to_request(name.partition("@")[0], is_local=client.is_local)
             fields = {field.name: value for field, value in whole.ListFields()}
             request = pb.UpdateServiceRequest(name=name, replace=True, **fields)
-        services.update(client, request, timeout)
+        services.update(client, request, timeout, as_json)
 
 
 def scale(
-    name: ServiceName, replicas: Annotated[int, Argument("N", parser=parsing.count, help="How many replicas.")]
+    name: ServiceName,
+    replicas: Annotated[int, Argument("N", parser=parsing.count, help="How many replicas.")],
+    as_json: Json = False,
 ) -> None:
     """Change how many replicas a service has. One is stopped only when no task uses it."""
     with CommandClient() as client:
-        client.service(name).scale(replicas)
-    say(f"{name} is scaled to {units.count(replicas, 'replica')}")
+        service = client.service(name).scale(replicas)
+    report(pb.ScaleServiceResponse(service=service), as_json, f"{name} is scaled to {units.count(replicas, 'replica')}")
 
 
-def restart(name: ServiceName, timeout: Timeout = None) -> None:
+def restart(name: ServiceName, timeout: Timeout = None, as_json: Json = False) -> None:
     """Replace a service's replicas one by one, as `update` does."""
     with CommandClient() as client:
-        services.update(client, service_specs.prepare_update(name, None, {}, is_local=False), timeout)
+        services.update(client, service_specs.prepare_update(name, None, {}, is_local=False), timeout, as_json)
 
 
-def rm(name: ServiceName) -> None:
+def rm(name: ServiceName, as_json: Json = False) -> None:
     """Remove a service. The unfinished jobs that need it fail."""
     with CommandClient() as client:
         client.service(name).delete()
-    say(f"removed {name}")
+    report(pb.DeleteServiceResponse(), as_json, f"removed {name}")

@@ -1,5 +1,6 @@
 """`status`, `why`, `ls` and `tasks`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from batchctl.cli.arguments import parsing
@@ -19,11 +20,11 @@ from batchctl.cli.arguments.selection import (
 from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import details, formatting, tables
-from batchctl.cli.display.details import print_failures, print_retried
+from batchctl.cli.display.failures import print_failures, print_retried
 from batchctl.cli.display.output import print_json, printable, say
 from batchctl.client import values
 from batchctl.client.calls import has_ended
-from batchctl.client.errors import NotFound
+from batchctl.client.errors import BatchctlError, NotFound
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2 import ListArtifactsRequest
@@ -64,7 +65,7 @@ def _show_job(client: CommandClient, job: job_pb2.Job, as_json: bool) -> None:
     if job.redacted:
         return
     if job.HasField("start_time") and job.HasField("spec"):
-        details.print_overrequests(client, job)
+        _print_overrequests(client, job)
     if job.tasks.failed:
         print_failures(client, job)
     elif job.tasks.retried and not has_ended(job):
@@ -95,6 +96,12 @@ def _show_task(client: CommandClient, job_id: int, index: int, as_json: bool) ->
         details.print_task(job_id, task, attempts)
     else:
         details.print_unstarted_task(client.job(job_id).get(), task)
+
+
+def _print_overrequests(client: CommandClient, job: job_pb2.Job) -> None:
+    with suppress(BatchctlError):  # The job may be another user's, or the server an older one.
+        if found := client.job(job.job_id).usage().overrequests:
+            print("", *(f"job {job.job_id} {printable(one)}" for one in found), sep="\n")
 
 
 def _print_artifact_warnings(client: CommandClient, job: job_pb2.Job) -> None:

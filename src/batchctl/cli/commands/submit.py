@@ -1,30 +1,45 @@
 """`submit`, `run` and `retry`."""
 
-import dataclasses
 import os
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import click
+from google.protobuf.message import Message
 
 from batchctl.cli.arguments.job_flags import JobFlags, flag_for, flags_for
+from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.selection import OneId, WholePipeline, one_id
 from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
+from batchctl.cli.display.output import print_json
 from batchctl.cli.following import follow
 from batchctl.cli.submitting.sending import send, show_only
+from batchctl.client.submitting import submission
 from batchctl.spec.fields import Section
 from batchctl.spec.options import RetryOptions
+from batchctl.v1.job_pb2 import Job
+from batchctl.v1.pipeline_service_pb2 import CreatePipelineResponse, RetryPipelineRequest
+from batchctl.v1.service_service_pb2 import CreateServiceResponse
 
 
-def submit(flags: JobFlags) -> None:
-    """Queue a job, and print its id. For a pipeline, print one id per line."""
+def submit(flags: JobFlags, as_json: Json = False) -> None:
+    """Queue a job, and print its id. For a pipeline, print one id per line.
+
+    For example: `batchctl submit --gpus 1 --memory 8G -- python train.py`.
+    """
     if flags.dry_run:
-        show_only(flags)
+        show_only(flags, as_json)
         return
     with CommandClient() as client:
-        for job in send(client, flags):
-            print(job.job_id)
+        for reply in send(client, flags):
+            if isinstance(reply, CreateServiceResponse):
+                _print_ids(reply, as_json, [reply.service.name])
+            elif isinstance(reply, CreatePipelineResponse):
+                _print_ids(reply, as_json, reply.job_ids)
+            else:
+                _print_ids(reply, as_json, [reply.job.job_id])
 
 
 def run(
@@ -48,23 +63,23 @@ def run(
     if tty:
         # A container, and a job on another machine, inherit no variables.
         env = ({"TERM": os.environ["TERM"]} if "TERM" in os.environ else {}) | flags.given.get("env", {})
-        flags = dataclasses.replace(flags, given=flags.given | {"tty": True, "env": env})
+        flags = flags.with_options(tty=True, env=env)
     elif stdin:
-        flags = dataclasses.replace(flags, given=flags.given | {"stdin": True})
+        flags = flags.with_options(stdin=True)
     if flags.dry_run:
         show_only(flags)
         return
     with CommandClient() as client:
-        if (job := next(iter(send(client, flags, wait_for_services=True)), None)) is None:
-            return
-        if flags.file and not job.pipeline_id:  # It may ask for either itself.
-            spec = client.job(job.job_id).get().spec
-            stdin, tty = spec.stdin, spec.tty
-        if not (stdin or tty):
-            sys.exit(follow(client, job))
-        from batchctl.cli import relaying  # Most runs do without it.
-
-        sys.exit(relaying.run_with_terminal(client, job) if tty else relaying.run_with_stdin(client, job))
+        for reply in send(client, flags, wait_for_services=True):
+            if isinstance(reply, CreateServiceResponse):
+                print(reply.service.name)
+            elif isinstance(reply, CreatePipelineResponse):
+                sys.exit(follow(client, Job(job_id=reply.job_ids[0], pipeline_id=reply.pipeline.pipeline_id)))
+            elif flags.file:  # It may ask for stdin or a terminal itself.
+                spec = client.job(reply.job.job_id).get().spec
+                sys.exit(_follow_job(client, reply.job, spec.stdin, spec.tty))
+            else:
+                sys.exit(_follow_job(client, reply.job, stdin, tty))
 
 
 def retry(
@@ -76,6 +91,7 @@ def retry(
         bool, Option("--ignore-dependencies", help="Drop the job's dependencies, however they ended.")
     ] = False,
     request_id: Annotated[str | None, flag_for("request_id")] = None,
+    as_json: Json = False,
 ) -> None:
     """Rerun the tasks that did not succeed, as a new job.
 
@@ -87,10 +103,27 @@ def retry(
     if pipeline and (again or ignore_dependencies):
         raise click.UsageError("--again and --ignore-dependencies are for one job. Leave out --pipeline.")
     with CommandClient() as client:
+        job_id = one_id(client, job)
         if pipeline:
-            print(*client.pipeline(one_id(client, job)).retry(request_id=request_id), sep="\n")
-            return
-        new = client.job(one_id(client, job)).retry(
-            **changes, again=again, ignore_dependencies=ignore_dependencies, request_id=request_id
-        )
-    print(new.id)
+            whole = RetryPipelineRequest(job_id=job_id, request_id=submission.request_id_of(request_id))
+            rerun = client.call(lambda stubs: stubs.pipelines.RetryPipeline, whole)
+            _print_ids(rerun, as_json, rerun.job_ids)
+        else:
+            request = submission.prepare_retry(job_id, changes, request_id, again, ignore_dependencies)
+            reply = client.call(lambda stubs: stubs.jobs.RetryJob, request)
+            _print_ids(reply, as_json, [reply.job.job_id])
+
+
+def _print_ids(reply: Message, as_json: bool, ids: Iterable[object]) -> None:
+    if as_json:
+        print_json(reply)
+    else:
+        print(*ids, sep="\n")
+
+
+def _follow_job(client: CommandClient, job: Job, stdin: bool, tty: bool) -> int:
+    if not (stdin or tty):
+        return follow(client, job)
+    from batchctl.cli import relaying  # Most runs do without it.
+
+    return relaying.run_with_terminal(client, job) if tty else relaying.run_with_stdin(client, job)

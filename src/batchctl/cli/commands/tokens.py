@@ -8,7 +8,7 @@ from batchctl import units
 from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
-from batchctl.cli.display.output import local_time, print_json, print_table, say
+from batchctl.cli.display.output import local_time, print_listing, report
 from batchctl.client import values
 from batchctl.client.errors import BatchctlError
 from batchctl.v1 import token_service_pb2 as pb
@@ -25,6 +25,7 @@ def create(
     trusted: Annotated[
         bool, Option("--trusted", help="Run its jobs as the server's user, who can read every secret.")
     ] = False,
+    as_json: Json = False,
 ) -> None:
     """Create a token, and print its secret. Unless it is read-only, it needs --os-user or --trusted."""
     if read_only and admin:
@@ -34,20 +35,18 @@ def create(
         name=values.text(name), role=role, os_user=values.text(os_user or ""), trusted=trusted
     )
     with CommandClient() as client:
-        print(client.call(lambda stubs: stubs.tokens.CreateToken, request).secret)
-    say(f"made the {_ROLES[role]} token {name}. It is not shown again: put it in BATCHCTL_TOKEN.")
+        reply = client.call(lambda stubs: stubs.tokens.CreateToken, request)
+    if not as_json:
+        print(reply.secret)
+    report(reply, as_json, f"made the {_ROLES[role]} token {name}. It is not shown again: put it in BATCHCTL_TOKEN.")
 
 
 def ls(as_json: Json = False) -> None:
     """List the tokens."""
     with CommandClient() as client:
         reply = client.call(lambda stubs: stubs.tokens.ListTokens, pb.ListTokensRequest())
-    if as_json:
-        print_json(reply)
-    elif reply.tokens:
-        print_table([("NAME", "ROLE", "OS USER", "CREATED"), *map(_row_of, reply.tokens)])
-    else:
-        say("no tokens yet. Try: batchctl token create NAME --os-user USER")
+    hint = "no tokens yet. Try: batchctl token create NAME --os-user USER"
+    print_listing(reply, as_json, ("NAME", "ROLE", "OS USER", "CREATED"), map(_row_of, reply.tokens), if_empty=hint)
 
 
 def _row_of(token: pb.Token) -> tuple[str, ...]:
@@ -55,11 +54,11 @@ def _row_of(token: pb.Token) -> tuple[str, ...]:
     return token.name, _ROLES.get(token.role, str(token.role)), os_user, local_time(token.create_time)
 
 
-def rm(name: TokenName) -> None:
+def rm(name: TokenName, as_json: Json = False) -> None:
     """Revoke a token at once. Its jobs, pools, services and schedules continue."""
     with CommandClient() as client:
-        client.call(lambda stubs: stubs.tokens.DeleteToken, pb.DeleteTokenRequest(name=values.text(name)))
-    say(f"revoked {name}")
+        reply = client.call(lambda stubs: stubs.tokens.DeleteToken, pb.DeleteTokenRequest(name=values.text(name)))
+    report(reply, as_json, f"revoked {name}")
 
 
 def assign(
@@ -69,14 +68,16 @@ def assign(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Give an OS user to a user's token, jobs and pools that have none, which `serve --run-as submitter` holds."""
+    """Give an OS user to a user's token, jobs and pools that have none.
+
+    `serve --run-as submitter` does not run them until they have one.
+    """
     request = pb.AssignOsUserRequest(user=values.text(name), os_user=values.text(os_user or name))
     with CommandClient() as client:
         reply = client.call(lambda stubs: stubs.tokens.AssignOsUser, request)
-    if as_json:
-        print_json(reply)
     token = "the token and " if reply.token_assigned else ""
-    say(f"gave {token}{units.count(reply.job_count, 'job')} of {name} the OS user {request.os_user}")
+    jobs = units.count(reply.job_count, "job")
+    report(reply, as_json, f"gave {token}{jobs} of {name} the OS user {request.os_user}")
     if reply.running:
         problem = f"{reply.running[0]} has running tasks, and still has no OS user."
         raise BatchctlError(f"{problem} Run this again when they have ended.")

@@ -1,6 +1,5 @@
 """`usage` and `top`."""
 
-import csv
 import shutil
 import sys
 import time
@@ -14,13 +13,22 @@ from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
-from batchctl.cli.display.output import is_terminal, no_formula, print_json, print_table, printable, say, seconds_of
+from batchctl.cli.display.output import (
+    is_terminal,
+    print_csv,
+    print_json,
+    print_listing,
+    print_table,
+    printable,
+    say,
+    seconds_of,
+)
 from batchctl.v1.usage_service_pb2 import Load, ReadLoadsResponse, ReadUsageResponse, Usage
 
 _HEADS = ("JOBS", "CPU HOURS", "USED", "GPU HOURS", "USED", "PEAK MEMORY", "PEAK GPU MEMORY", "MEAN WAIT")
 _LOAD_HEADS = ("JOB", "TASK", "USER", "NODE", "CPUS", "MEMORY", "GPU IDS", "GPU BUSY", "GPU MEMORY", "TIME", "NAME")
 _FIGURES = [field.name for field in Usage.DESCRIPTOR.fields if field.name not in ("key", "wait_time")]
-_PAUSE = 1.5  # A reading takes half a second more.
+_PAUSE = 1.5  # A measurement takes half a second more.
 
 
 def usage(
@@ -35,14 +43,11 @@ def usage(
         raise click.UsageError("give only one of --csv and --json.")
     with CommandClient() as client:
         groups = client.usage(since=since, until=until, by=by)
-    if as_json:
-        print_json(ReadUsageResponse(groups=groups))
-    elif as_csv:
-        _print_csv(by, groups)
-    elif groups:
-        print_table([(by.removeprefix("label:").upper(), *_HEADS), *map(_usage_row, groups)], fit=False)
-    else:
-        say("no job ran in that time. Try an earlier --since.")
+    if as_csv:
+        print_csv([(printable(by), *_FIGURES, "wait_seconds"), *map(_csv_row, groups)])
+        return
+    header, hint = (by.removeprefix("label:").upper(), *_HEADS), "no job ran in that time. Try an earlier --since."
+    print_listing(ReadUsageResponse(groups=groups), as_json, header, map(_usage_row, groups), if_empty=hint, fit=False)
 
 
 def top(
@@ -58,11 +63,11 @@ def top(
         else:
             client.attach()
             while True:
-                loads, room = client.top(), max(shutil.get_terminal_size().lines - 4, 1)
+                loads, height = client.top(), max(shutil.get_terminal_size().lines - 4, 1)
                 click.clear()
                 print(f"{time.strftime('%H:%M:%S')}  {units.count(len(loads), 'task')} running. Ctrl-C ends this.\n")
                 if loads:
-                    _print_loads(loads[:room])
+                    _print_loads(loads[:height])
                 time.sleep(_PAUSE)
 
 
@@ -73,24 +78,13 @@ def _usage_row(group: Usage) -> tuple[str, ...]:
         *map(units.hours, (group.cpu_hours_granted, group.cpu_hours_used)),
         *map(units.hours, (group.gpu_hours_granted, group.gpu_hours_used)),
         *(units.size(peak) if peak else "-" for peak in (group.peak_memory, group.peak_gpu_memory)),
-        formatting.duration(_wait_of(group) / group.jobs) if group.jobs else "-",
+        formatting.elapsed(seconds_of(group.wait_time) / group.jobs) if group.jobs else "-",
     )
 
 
-def _print_csv(by: str, groups: Sequence[Usage]) -> None:
-    rows = csv.writer(sys.stdout, lineterminator="\n")
-    rows.writerow([_as_text(by), *_FIGURES, "wait_seconds"])
-    for group in groups:
-        figures = [*(getattr(group, name) for name in _FIGURES), _wait_of(group)]
-        rows.writerow([_as_text(group.key), *(f"{one:.9f}".rstrip("0").rstrip(".") for one in figures)])
-
-
-def _as_text(text: str) -> str:
-    return no_formula(printable(text))
-
-
-def _wait_of(group: Usage) -> float:
-    return group.wait_time.ToMicroseconds() / 1e6
+def _csv_row(group: Usage) -> tuple[str, ...]:
+    figures = [*(getattr(group, name) for name in _FIGURES), seconds_of(group.wait_time)]
+    return printable(group.key), *(f"{one:.9f}".rstrip("0").rstrip(".") for one in figures)
 
 
 def _print_loads(loads: Sequence[Load]) -> None:
@@ -113,6 +107,6 @@ def _load_row(load: Load) -> tuple[str, ...]:
         ",".join(load.gpu_ids) or "-",
         f"{load.gpu_utilization:.0%}" if load.HasField("gpu_utilization") else "-",
         units.size(load.gpu_memory) if load.HasField("gpu_memory") else "-",
-        formatting.duration(time.time() - seconds_of(load.start_time)) if load.HasField("start_time") else "-",
+        formatting.elapsed(time.time() - seconds_of(load.start_time)) if load.HasField("start_time") else "-",
         load.name or "-",
     )

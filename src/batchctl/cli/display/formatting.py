@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
-from google.protobuf.descriptor import EnumDescriptor
+from google.protobuf.message import Message
 
 from batchctl import units
 from batchctl.cli.display.output import seconds_of
 from batchctl.client.calls import has_ended
-from batchctl.client.values import short_names
+from batchctl.spec.fields import short_names
 from batchctl.v1 import job_pb2, spec_pb2
 from batchctl.v1.job_pb2 import Attempt, Job, TaskCounts
 
@@ -27,8 +28,15 @@ _STOPS_A_JOB = (
 )
 
 
-def state_of(job: Job) -> str:
-    return enum_name(job_pb2.JobState.DESCRIPTOR, job.state)
+def state_of(message: Any, field: str = "state") -> str:
+    """The short name of a field's enum value, such as RUNNING. A newer server may send one that has no name here."""
+    value = getattr(message, field)
+    return short_names(message.DESCRIPTOR.fields_by_name[field].enum_type).get(value, str(value))
+
+
+def word_for(message: Message, field: str) -> str:
+    """`state_of`, as a word in a sentence."""
+    return state_of(message, field).lower().replace("_", " ")
 
 
 def state_label(job: Job, *, is_unneeded: bool = False) -> str:
@@ -36,24 +44,15 @@ def state_label(job: Job, *, is_unneeded: bool = False) -> str:
     return f"{state_of(job)} (not needed)" if job.unneeded or is_unneeded else state_of(job)
 
 
-def task_state(state: int) -> str:
-    return enum_name(job_pb2.TaskState.DESCRIPTOR, state)
-
-
 def dependency(one: spec_pb2.Dependency) -> str:
     """As `--after` takes it."""
     task = f".{one.task_index}" if one.HasField("task_index") else ""
-    delay = f"+{units.duration(one.delay.ToMicroseconds() / 1e6)}" if one.HasField("delay") else ""
+    delay = f"+{units.duration(seconds_of(one.delay))}" if one.HasField("delay") else ""
     return f"{one.job_id}{task}:{condition_of(one)}{delay}"
 
 
 def condition_of(dependency: spec_pb2.Dependency) -> str:
-    return enum_name(spec_pb2.Condition.DESCRIPTOR, dependency.condition or spec_pb2.CONDITION_SUCCEEDED).lower()
-
-
-def enum_name(enum: EnumDescriptor, value: int) -> str:
-    """A newer server may send a value that has no name here."""
-    return short_names(enum).get(value, str(value))
+    return state_of(dependency, "condition").lower() if dependency.condition else "succeeded"
 
 
 def situation_of(job: Job) -> str:
@@ -68,12 +67,10 @@ def situation_of(job: Job) -> str:
     so_far = f" ({counts(tasks)})" if tasks.total > 1 and job.HasField("start_time") else ""
     if job.HasField("wait_reason"):
         return f"{subject} {job.wait_reason.message}{so_far}"
+    if job.redacted and not job.HasField("start_time"):
+        return f"{subject} waits. Only {job.user} or an administrator sees why"
     if not job.HasField("start_time"):
-        return (
-            f"{subject} waits. Only {job.user} or an administrator sees why"
-            if job.redacted
-            else f"{subject} is starting"
-        )
+        return f"{subject} is starting"
     return f"{subject} has been running for {run_time_of(job)}{so_far}"
 
 
@@ -96,14 +93,16 @@ def reason_of(job: Job) -> str:
     return job.failure.message if job.tasks.total <= 1 or job.failure.kind in _STOPS_A_JOB else ""
 
 
-def next_step(job: Job, *, is_gang: bool) -> str:
-    """Suggests the next command for a finished job of many tasks."""
+def next_step(job: Job) -> str:
+    """Suggests the next command for a finished job of many tasks. `job` has its spec."""
     job_id, left = job.job_id, job.tasks.total - job.tasks.succeeded
     if not left:
         return f"`batchctl logs {job_id} --all` prints what the tasks wrote."
     if job.retried_by:
         return f"`batchctl status {job.retried_by}` shows how the retry went."
-    again = f"`batchctl retry {job_id}` runs {'the gang' if is_gang else units.count(left, 'task')} again."
+    if job.has_calls:
+        return f"`batchctl status {job_id}` shows how its calls ended."
+    again = f"`batchctl retry {job_id}` runs {'the gang' if job.spec.gang else units.count(left, 'task')} again."
     return f"`batchctl status {job_id}` shows why, {again}" if job.tasks.failed else again
 
 
@@ -135,10 +134,11 @@ def run_time_of(run: Job | Attempt | job_pb2.Phase) -> str:
     if not run.HasField("start_time"):
         return ""
     end = seconds_of(run.end_time) if run.HasField("end_time") else time.time()
-    return duration(end - seconds_of(run.start_time))
+    return elapsed(end - seconds_of(run.start_time))
 
 
-def duration(seconds: float) -> str:
+def elapsed(seconds: float) -> str:
+    """A measured time, in two units at most."""
     if seconds < 59.95:
         return f"{max(seconds, 0):.1f}s"
     minutes, rest = divmod(round(seconds), 60)

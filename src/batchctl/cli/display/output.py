@@ -5,24 +5,29 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import TextIO
 
 import click
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from batchctl import cells
 from batchctl.client.errors import BatchctlError
 from batchctl.errors import Invalid, UserError, problem_with
 from batchctl.ostext import from_wire
 from batchctl.spec.options import FLAGS
 
+Row = Sequence[str]
+
 _COLOURS = {"RUNNING": "cyan", "SUCCEEDED": "green", "FAILED": "red", "CANCELLING": "yellow", "CANCELLED": "yellow"}
+_NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')  # Some spreadsheets split at a semicolon or a tab too.
 _GAP = "  "
 _LEAST_LAST_COLUMN = 16
-# These identify what a command acts on, and the message names that too.
+# Fields that say what a command acts on. The message names their value, so the field's name is left out.
 _SUBJECTS = ("job_id", "job_ids", "task_index", "attempt", "worker", "name", "signal", "path")
 # Of a path such as `spec.resources.named['gpu']`: the field that an option sets, and a key of it.
 _FIELD_PATH = re.compile(r"(?:(?:spec|worker|filter)\.)*((?:resources\.)?\w+)(?:\[(['\"].*)\])?", re.DOTALL)
@@ -47,11 +52,6 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else _escaped(char) for char in from_wire(text))
 
 
-def no_formula(text: str) -> str:
-    """For CSV. A spreadsheet would run a cell that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
-
-
 def print_json(reply: Message, *, one_line: bool = False) -> None:
     from google.protobuf import json_format  # Slow to load, and most commands do without.
 
@@ -60,18 +60,51 @@ def print_json(reply: Message, *, one_line: bool = False) -> None:
     print(json.dumps(content, indent=None if one_line else 2, ensure_ascii=ascii_only), flush=True)
 
 
-def print_table(rows: Sequence[Sequence[str]], state_column: int | None = None, fit: bool = True) -> None:
+def report(reply: Message, as_json: bool, message: str) -> None:
+    """For a command that has changed something."""
+    if as_json:
+        print_json(reply)
+    say(message)
+
+
+def print_listing(
+    reply: Message, as_json: bool, header: Row, rows: Iterable[Row], *, if_empty: str, fit: bool = True
+) -> None:
+    if as_json:
+        print_json(reply)
+    elif rows := list(rows):
+        print_table([header, *rows], fit=fit)
+    else:
+        say(if_empty)
+
+
+def print_csv(rows: Iterable[Sequence[object]]) -> None:
+    is_shown = sys.stdout.isatty()
+
+    def field(cell: object) -> str:
+        text = cells.text_of(cell)
+        if isinstance(cell, int | float) or cells.number_in(text) is not None:
+            return text
+        text = printable(text) if is_shown else text
+        if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
+            text = f"'{text}"  # A spreadsheet would run it as a formula.
+        return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
+
+    sys.stdout.writelines(f"{','.join(map(field, row))}\n" for row in rows)
+
+
+def print_table(rows: Sequence[Row], state_column: int | None = None, fit: bool = True) -> None:
     """On a terminal, states are coloured and, with `fit`, the last column is cut at its edge."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     columns = terminal_width() if fit else None
     last_width = columns and max(columns - sum(width + len(_GAP) for width in widths[:-1]), _LEAST_LAST_COLUMN)
     for *first, last in rows:
-        cells = [cell + " " * (width - _width(cell)) for cell, width in zip(first, widths, strict=False)]
-        cells.append(cut(last, last_width) if last_width else last)
+        line = [cell + " " * (width - _width(cell)) for cell, width in zip(first, widths, strict=False)]
+        line.append(cut(last, last_width) if last_width else last)
         if state_column is not None:
-            cells[state_column] = coloured(cells[state_column])
-        print(_GAP.join(cells).rstrip())
+            line[state_column] = coloured(line[state_column])
+        print(_GAP.join(line).rstrip())
 
 
 def terminal_width() -> int | None:
@@ -97,7 +130,7 @@ def coloured(state: str) -> str:
     return click.style(state, fg=colour) if colour and wanted else state
 
 
-def seconds_of(time: Timestamp) -> float:
+def seconds_of(time: Timestamp | Duration) -> float:
     return time.seconds + time.nanos / 1e9
 
 

@@ -1,21 +1,18 @@
 """Prints services, their replicas and their failures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from batchctl import units
 from batchctl.cli.display import formatting
-from batchctl.cli.display.output import cut, print_table, printable, short_time
+from batchctl.cli.display.output import cut, print_table, printable, seconds_of, short_time
 from batchctl.v1 import service_service_pb2 as pb
 
+HEADER = ("NAME", "USER", "STATE", "READY", "RESTARTS", "ADDRESS", "NOTE")
 _LONGEST_COMMAND = 200
 
 
-def print_services(services: Sequence[pb.Service]) -> None:
-    print_table([("NAME", "USER", "STATE", "READY", "RESTARTS", "ADDRESS", "NOTE"), *map(_service_row, services)])
-
-
 def print_service(service: pb.Service) -> None:
-    spec, heading = service.spec, f"service {service.name} is {_state_of(service)}"
+    spec, heading = service.spec, f"service {service.name} is {formatting.state_of(service)}"
     if not service.HasField("spec"):
         print(printable(f"{heading}, and belongs to {service.user}"))
         return
@@ -24,10 +21,7 @@ def print_service(service: pb.Service) -> None:
         ("replicas", f"{_readiness(service)} ready, each with {formatting.shape(spec.replica.resources)}"),
         ("command", cut(spec.replica.run or " ".join(spec.replica.command) or spec.replica.image, _LONGEST_COMMAND)),
         ("probe", _probe_of(spec)),
-        (
-            "idle timeout",
-            units.duration(spec.idle_timeout.ToMicroseconds() / 1e6) if spec.HasField("idle_timeout") else "",
-        ),
+        ("idle timeout", units.duration(seconds_of(spec.idle_timeout)) if spec.HasField("idle_timeout") else ""),
         ("pipeline", str(service.pipeline_id or "")),
         ("restarts", str(service.restarts or "")),
         ("note", _note_on(service)),
@@ -55,10 +49,6 @@ def _cause_of(failed: pb.ReplicaFailure) -> str:
     return f"{which} of revision {failed.revision}: {failed.failure.message}"
 
 
-def _state_of(service: pb.Service) -> str:
-    return formatting.enum_name(pb.ServiceState.DESCRIPTOR, service.state)
-
-
 def _readiness(service: pb.Service) -> str:
     return f"{sum(replica.ready for replica in service.replicas)} of {service.spec.replicas}"
 
@@ -74,12 +64,12 @@ def _probe_of(spec: pb.ServiceSpec) -> str:
     return spec.ready_exec or ("TCP" if spec.ready_tcp else "none, so a replica is ready once it has run for a moment")
 
 
-def _service_row(service: pb.Service) -> tuple[str, ...]:
+def service_row(service: pb.Service) -> tuple[str, ...]:
     if not service.HasField("spec"):
-        return service.name, service.user, _state_of(service), *"----"
+        return service.name, service.user, formatting.state_of(service), *"----"
     address = next((replica.address for replica in service.replicas if replica.ready), "-")
     cells = _readiness(service), str(service.restarts), address, _note_on(service) or "-"
-    return service.name, service.user, _state_of(service), *cells
+    return service.name, service.user, formatting.state_of(service), *cells
 
 
 def _replica_row(replica: pb.Replica) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Prints jobs, tasks, pools and workers as tables, and a pipeline as a tree."""
+"""Prints jobs and tasks as tables, and a pipeline as a tree."""
 
 import itertools
 import os
@@ -8,29 +8,22 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from batchctl import units
 from batchctl.cli.display import formatting
-from batchctl.cli.display.output import cut, print_table, printable, short_time
+from batchctl.cli.display.output import cut, print_table, short_time
 from batchctl.client.calls import has_ended
 from batchctl.v1 import job_pb2, spec_pb2
-from batchctl.v1 import pool_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2 import Pipeline, PipelineMember
 
 _LONGEST_NAME = 32
 _TASKS_PER_TABLE = 10_000
+# What `ls` calls a kind of wait, where that is not its own name.
 _WAITS = {
-    job_pb2.WAIT_KIND_HELD: "held",
-    job_pb2.WAIT_KIND_DEPENDENCY: "dependency",
+    job_pb2.WAIT_KIND_UNSPECIFIED: "",
     job_pb2.WAIT_KIND_START_AFTER: "start time",
     job_pb2.WAIT_KIND_BACKOFF: "back-off",
-    job_pb2.WAIT_KIND_RESOURCES: "resources",
-    job_pb2.WAIT_KIND_QUEUE: "queue",
     job_pb2.WAIT_KIND_DRAINING: "drain",
     job_pb2.WAIT_KIND_NODES_STARTING: "new nodes",
     job_pb2.WAIT_KIND_NO_NODE: "no such node",
-    job_pb2.WAIT_KIND_ENGINE: "engine",
-    job_pb2.WAIT_KIND_POOL: "pool",
-    job_pb2.WAIT_KIND_INPUTS: "inputs",
     job_pb2.WAIT_KIND_SCHEDULE: "earlier fire",
-    job_pb2.WAIT_KIND_SERVICE: "service",
 }
 _LINES = ("├─ ", "└─ ", "│  ", "   ")
 _ASCII_LINES = ("|- ", "`- ", "|  ", "   ")
@@ -64,7 +57,9 @@ def _print_used_columns(
 def _job_row(job: job_pb2.Job) -> tuple[str, ...]:
     failed = f", {job.tasks.failed} failed" if job.tasks.failed else ""
     done = f"{job.tasks.succeeded + job.tasks.failed}/{job.tasks.total}{failed}"
-    waits_for = "" if job.tasks.running else _WAITS.get(job.wait_reason.kind, "")
+    waits_for = (
+        "" if job.tasks.running else _WAITS.get(job.wait_reason.kind, formatting.word_for(job.wait_reason, "kind"))
+    )
     return (
         str(job.job_id),
         cut(job.name, _LONGEST_NAME),
@@ -84,7 +79,7 @@ def _task_row(task: job_pb2.Task) -> tuple[str, ...]:
     is_plain_exit = attempt.failure.kind == job_pb2.FAILURE_KIND_EXIT_CODE and not attempt.failure.in_setup
     return (
         str(task.task_index),
-        formatting.task_state(task.state),
+        formatting.state_of(task),
         str(attempt.attempt) if task.HasField("latest_attempt") else "",
         formatting.exit_of(attempt),
         formatting.run_time_of(attempt),
@@ -96,54 +91,6 @@ def _task_row(task: job_pb2.Task) -> tuple[str, ...]:
 def _relative(path: str) -> str:
     """On a terminal, a file below the current directory is shown by its relative path."""
     return path.removeprefix(f"{os.environ.get('PWD', '/')}/") if sys.stdout.isatty() else path
-
-
-def print_pools(pools: list[pb.Pool]) -> None:
-    print_table([("NAME", "USER", "STATE", "READY", "BUSY", "MODEL", "NOTE"), *map(_pool_row, pools)])
-
-
-def print_pool(pool: pb.Pool) -> None:
-    workers = f"{units.count(pool.spec.size, 'worker')} of {formatting.shape(pool.spec.worker.resources)}"
-    print(printable(f"pool {pool.spec.name} is {_state_of(pool)}, with a size of {workers}"))
-    if note := note_on(pool):
-        print(printable(note))
-    if pool.workers:
-        print_table([("WORKER", "NODE", "PID", "GPUS", "DOING"), *map(_worker_row, pool.workers)])
-    if pool.crashed_workers:
-        print(f"\nthe latest crashes. `batchctl pool logs {pool.spec.name} --worker N` prints a worker's log:")
-        print_table([("WORKER", "NODE", "ENDED", "CAUSE"), *map(_crash_row, pool.crashed_workers)])
-
-
-def note_on(pool: pb.Pool) -> str:
-    return pool.failure.message or (pool.wait_reason.message and f"a worker {pool.wait_reason.message}")
-
-
-def _state_of(pool: pb.Pool) -> str:
-    return formatting.enum_name(pb.PoolState.DESCRIPTOR, pool.state)
-
-
-def _pool_row(pool: pb.Pool) -> tuple[str, ...]:
-    spec = pool.spec
-    ready, busy = sum(one.ready for one in pool.workers), sum(one.HasField("job_id") for one in pool.workers)
-    model = "/".join(filter(None, (spec.model_id, spec.build_id)))
-    return (
-        spec.name,
-        pool.user,
-        _state_of(pool),
-        f"{ready} of {spec.size}",
-        str(busy),
-        model or "-",
-        note_on(pool) or "-",
-    )
-
-
-def _worker_row(worker: pb.Worker) -> tuple[str, ...]:
-    doing = f"job {worker.job_id}" if worker.HasField("job_id") else "waiting" if worker.ready else "not ready"
-    return str(worker.number), worker.node, str(worker.pid or "-"), ",".join(worker.gpu_ids) or "-", doing
-
-
-def _crash_row(worker: pb.CrashedWorker) -> tuple[str, ...]:
-    return str(worker.number), worker.node or "-", short_time(worker.end_time), worker.failure.message
 
 
 def print_pipeline(pipeline: Pipeline) -> None:
@@ -168,13 +115,12 @@ def pipeline_situation(pipeline: Pipeline) -> str:
     members = [*pipeline.members, *pipeline.deleted_members]
     needed = [member.job for member in members if not member.unneeded]
     succeeded = sum(job.state == job_pb2.JOB_STATE_SUCCEEDED for job in needed)
-    state = formatting.enum_name(job_pb2.JobState.DESCRIPTOR, pipeline.state).lower()
+    state = formatting.state_of(pipeline).lower()
     verb = {"succeeded": "", "failed": "", "cancelled": "was "}.get(state, "is ") + state
     unneeded = len(members) - len(needed)
     rest = f", {unneeded:,} not needed" if unneeded else ""
-    return (
-        f"pipeline {pipeline.pipeline_id} {verb} ({succeeded:,} of {units.count(len(needed), 'job')} succeeded{rest})"
-    )
+    counts = f"{succeeded:,} of {units.count(len(needed), 'job')} succeeded{rest}"
+    return f"pipeline {pipeline.pipeline_id} {verb} ({counts})"
 
 
 def _branches(pipeline: Pipeline) -> Iterator[tuple[str, PipelineMember, int | None]]:

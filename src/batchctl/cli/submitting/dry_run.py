@@ -8,7 +8,7 @@ from dataclasses import replace
 from batchctl import buckets, units
 from batchctl.cli.arguments.job_flags import JobFlags
 from batchctl.cli.display.output import say
-from batchctl.cli.submitting import drafts, preflight
+from batchctl.cli.submitting import files, preflight
 from batchctl.client.submitting.inheritance import working_directory
 from batchctl.client.submitting.submission import Submission
 from batchctl.client.wire.endpoint import Endpoint
@@ -26,20 +26,20 @@ _EXPANDED = ("each_line", "each_file")
 
 def show(flags: JobFlags) -> None:
     is_local = not os.environ.get("BATCHCTL_SERVER") or bool(Endpoint.locate().verified_address())
-    jobs, shown, warnings = drafts.jobs_of(flags, with_services=True), [], []
+    jobs, shown, warnings = files.jobs_of(flags), [], []
     without_unset = [
         replace(job, secret_names=[name for name in job.secret_names if not _is_unset(name)]) for job in jobs
     ]
-    for job, prepared in zip(jobs, drafts.prepare_all(flags, without_unset, is_local=is_local), strict=True):
+    for job, prepared in zip(jobs, files.prepare_all(flags, without_unset, is_local=is_local), strict=True):
         unset = filter(_is_unset, job.secret_names)
         shown.append(_as_submitted(job, prepared))
-        lacks = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
-        spec = prepared.request.spec
+        problems = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
+        spec = prepared.spec
         if (checked := preflight.check(prepared)).sweep and not spec.expand_at_start:
             say(f"the sweep has {units.count(checked.policy.task_count, 'task')}")
-        lacks += validation.warnings_of(preflight.spec_of(spec))
-        for lack in (*lacks, *(_missing_here(spec) if is_local else ())):
-            warnings.append(f"{job.origin_of(lack.field) or lack.field}: {lack.problem}")
+        problems += validation.warnings_of(preflight.spec_of(spec))
+        for problem in (*problems, *(_missing_here(spec) if is_local else ())):
+            warnings.append(f"{job.origin_of(problem.field) or problem.field}: {problem.problem}")
         if any(step.container.password for step in spec.steps):
             warnings.append("the registry's password is left out of what is printed.")
     for warning in dict.fromkeys(warnings):
@@ -54,7 +54,7 @@ def _is_unset(secret: str) -> bool:
 def _as_submitted(job: Job, prepared: Submission) -> Job:
     """A list that came from a file or a glob is shown as that, as it may have millions of entries."""
     spec = JobSpec()
-    spec.CopyFrom(prepared.request.spec)
+    spec.CopyFrom(prepared.spec)
     options = {name: job.options[name] for name in (*_EXPANDED, "skip_existing") if job.options.get(name)}
     if not prepared.lists:  # `skip_existing` has left this job of a pipeline nothing to do.
         options.clear()
@@ -89,17 +89,17 @@ def _missing_here(spec: spec_pb2.JobSpec) -> Iterator[Invalid]:
 def _missing_capacity(shape: spec_pb2.Resources, gang: int) -> Iterator[Invalid]:
     from batchctl.engines.local import machine  # Only for Linux.
 
-    def lack(part: str, need: str, has: str) -> Invalid:
+    def shortage(part: str, need: str, has: str) -> Invalid:
         whose = f" for its gang of {gang:,}" if gang > 1 else ""
         field = f"resources.{part}" if getattr(shape, part) else "gang"
         return Invalid(field, f"needs {need}{whose}, and this machine has {has}.")
 
     if (cpus := (shape.cpus or 1) * gang) > (has_cpus := machine.usable_cpus()):
-        yield lack("cpus", units.count(cpus, "CPU"), f"{has_cpus:g}")
+        yield shortage("cpus", units.count(cpus, "CPU"), f"{has_cpus:g}")
     if (memory := shape.memory * gang) > (has_memory := machine.usable_memory()):
-        yield lack("memory", units.size(memory), units.size(has_memory))
+        yield shortage("memory", units.size(memory), units.size(has_memory))
     if (gpus := shape.gpus * gang) and gpus > (has := len(machine.visible_gpus(os.environ.get("PATH", os.defpath)))):
-        yield lack("gpus", units.count(gpus, "GPU"), str(has or "none"))
+        yield shortage("gpus", units.count(gpus, "GPU"), str(has or "none"))
 
 
 def _missing_for_sandboxes(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
@@ -111,11 +111,11 @@ def _missing_for_sandboxes(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
     if spec.volumes or spec.secret_refs or any(step.container or step.secret_refs for step in spec.steps):
         from batchctl.app.launching import dry_run
 
-        for lack in dry_run.lacks(spec, Home.locate()):
-            field = lack.field
+        for problem in dry_run.lacks(spec, Home.locate()):
+            field = problem.field
             if field == "image" or (message.image and field.endswith(".container")):
                 field = "image" if message.image else f"steps[{_first_container(message)}].container"
-            yield Invalid(field, lack.problem)
+            yield Invalid(field, problem.problem)
 
 
 def _first_container(message: spec_pb2.JobSpec) -> int:

@@ -20,7 +20,7 @@ _NO_LIMITS = SpecLimits(env_bytes=_NO_LIMIT, steps=_NO_LIMIT, tasks=_NO_LIMIT)
 
 def check(prepared: Submission) -> JobSpec:
     """Returns the spec without its lists. Raises Invalid."""
-    message = prepared.request.spec
+    message = prepared.spec
     lengths = {field: sum(len(getattr(part, field)) for part in prepared.lists) for field in ("inputs", "task_env")}
     for index, entry in enumerate(entry for part in prepared.lists for entry in part.task_env):
         task_env_from(entry, index)

@@ -8,8 +8,9 @@ from contextlib import closing, suppress
 from batchctl import units
 from batchctl.cli import exit_codes
 from batchctl.cli.command_client import CommandClient
-from batchctl.cli.display.output import say
+from batchctl.cli.display.output import report, say
 from batchctl.cli.display.services import log_of
+from batchctl.cli.transfers import showing_uploads
 from batchctl.client import services, values
 from batchctl.client.errors import NotReady
 from batchctl.client.wire.transports import drive, iterate
@@ -22,22 +23,20 @@ _QUIET_FOR = 2.0
 _NOT_QUEUED = (job_pb2.WAIT_KIND_UNSPECIFIED, job_pb2.WAIT_KIND_SERVICE)
 
 
-def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: bool = False) -> None:
-    """With `wait`, it exits with FAILED if a replica fails before all are ready."""
-    service = drive(services.create(client.connection, request))
-    name, size = service.name, service.spec.replicas
+def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: bool = False) -> pb.CreateServiceResponse:
+    """The reply has the service as it was last seen. With `wait`, it exits if a replica fails before all are ready."""
+    with showing_uploads(client):
+        reply = drive(services.create(client.connection, request))
+    service, name, size = reply.service, reply.service.name, reply.service.spec.replicas
     say(f"made the service {name} of {units.count(size, 'replica')}. Jobs use it with --needs {name}.")
 
     def is_settled(now: pb.Service) -> bool:
+        is_ready = sum(one.ready for one in now.replicas) >= size
         is_queued = now.wait_reason.kind not in _NOT_QUEUED
-        return (
-            now.HasField("last_failure") or sum(one.ready for one in now.replicas) >= size or (is_queued and not wait)
-        )
+        return is_ready or now.HasField("last_failure") or (is_queued and not wait)
 
-    with (
-        suppress(NotReady),
-        closing(_watch(client, name, None if wait else _WATCH_AFTER_CREATE, shows_progress=wait)) as states,
-    ):
+    states = _watch(client, name, None if wait else _WATCH_AFTER_CREATE, shows_progress=wait)
+    with suppress(NotReady), closing(states):
         while not is_settled(service := next(states)):
             pass
     if service.HasField("last_failure"):
@@ -47,17 +46,20 @@ def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: boo
             sys.exit(exit_codes.FAILED)
     else:
         _say_state(service)
+    return pb.CreateServiceResponse(service=service, warnings=reply.warnings)
 
 
-def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Duration | None) -> None:
-    revision = drive(services.begin_update(client.connection, request))
+def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Duration | None, as_json: bool) -> None:
+    with showing_uploads(client):
+        reply = drive(services.begin_update(client.connection, request))
+    revision = reply.revision
     service, has_warned = pb.Service(), False
     try:
         with closing(_watch(client, request.name, timeout, shows_progress=True)) as states:
             while not services.is_updated(service := next(states), revision):
                 if service.stops_old_first and not has_warned:
                     has_warned = True
-                    say("there is no room for a new replica beside the old ones, so an old one stops first")
+                    say("a new replica does not fit beside the old ones, so an old one stops first")
     except NotReady as error:
         say(f"error: {error}")
         if service.failed_update.revision == revision:
@@ -66,7 +68,8 @@ def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Dur
     except KeyboardInterrupt:
         say(f"the update goes on. `batchctl service status {request.name}` shows it.")
         sys.exit(exit_codes.INTERRUPTED)
-    say(f"{service.name} is at revision {revision}")
+    reply.service.CopyFrom(service)
+    report(reply, as_json, f"{service.name} is at revision {revision}")
     _say_state(service)
 
 

@@ -1,10 +1,11 @@
-"""Turns options into the fields of a JobSpec."""
+"""Turns options into the fields of a JobSpec, or of another message that has some of them."""
 
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from batchctl.client import values
@@ -13,19 +14,19 @@ from batchctl.client.submitting import sweeps
 from batchctl.errors import quoted
 from batchctl.spec.fields import Kind
 from batchctl.spec.options import FIELDS, After, Text
-from batchctl.v1.spec_pb2 import Condition, Dependency, JobSpec, Placement, SignalTarget, Step
+from batchctl.v1.spec_pb2 import Condition, Dependency, Placement, SignalTarget, Step
 
 
-def apply(message: JobSpec, options: Mapping[str, Any]) -> None:
-    """Sets the fields that `options` give, but for the lists. Maps are merged, and anything else is replaced."""
+def apply(message: Message, options: Mapping[str, Any]) -> None:
+    """Sets the message's fields that `options` give, but for the lists. Maps are merged, and the rest is replaced."""
     for name, value in options.items():
         if value is None:
             continue
         with values.field(name):
-            fields = _fields_for(name, value)
-            part = JobSpec(**fields)
+            fields = _fields_for(message, name, value)
+            part = type(message)(**fields)
         for replaced in fields.keys() - _MERGED:
-            message.ClearField(replaced)  # type: ignore[arg-type]
+            message.ClearField(replaced)
         message.MergeFrom(part)
 
 
@@ -34,9 +35,9 @@ def value_to(name: str, value: Any) -> Any:
     return _BY_KIND.get(FIELDS[name].kind, _as_it_is)(value)
 
 
-def _fields_for(name: str, value: Any) -> dict[str, Any]:
+def _fields_for(message: Message, name: str, value: Any) -> dict[str, Any]:
     if name == "command":
-        return {name: arguments(value)}
+        return {"run": values.text(value)} if isinstance(value, str) else {name: arguments(value)}
     if name == "each_row" and not isinstance(value, str | os.PathLike):
         return {}
     if name == "array":
@@ -44,7 +45,7 @@ def _fields_for(name: str, value: Any) -> dict[str, Any]:
         gaps = str(indexes) if indexes.has_gaps else ""
         return {"first_task_index": indexes.start, "task_count": len(indexes), "task_indexes": gaps}
     outer, _, inner = FIELDS[name].proto.partition(".")
-    if outer not in JobSpec.DESCRIPTOR.fields_by_name or FIELDS[name].kind is Kind.OTHER:
+    if outer not in message.DESCRIPTOR.fields_by_name or FIELDS[name].kind is Kind.OTHER:
         return {}
     return {outer: {inner: value_to(name, value)} if inner else value_to(name, value)}
 

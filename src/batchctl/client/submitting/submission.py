@@ -3,9 +3,10 @@
 import difflib
 import os
 import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, cast
 
 from batchctl import buckets, patterns
 from batchctl.client import logger, values
@@ -13,9 +14,20 @@ from batchctl.client.errors import InvalidRequest, NothingToDo
 from batchctl.client.submitting import inheritance, lists, places, specs, sweeps
 from batchctl.inputs import each_line, outputs, selection
 from batchctl.ostext import from_wire, to_wire
-from batchctl.spec.options import FIELDS, JobOptions, RetryOptions, Text
+from batchctl.spec.options import FIELDS, INPUT_SOURCES, WHAT_RUNS, JobOptions, RetryOptions, Text
 from batchctl.v1 import job_service_pb2 as pb
-from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.v1.spec_pb2 import Inheritance, JobSpec
+
+# A job takes at most one option of each group.
+_EXCLUSIVE = (
+    WHAT_RUNS,
+    INPUT_SOURCES,
+    ("each_file", "input_root"),
+    ("each_row", "task_env"),
+    ("array", "grid"),
+    ("array", "each_row"),
+    ("upload", "workdir"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,15 @@ class Submission:
     request: pb.CreateJobRequest
     lists: list[pb.CreateLargeJobRequest]
     skipped: int = 0  # inputs, or points of a sweep, whose output exists
+    follows: Sequence[tuple[str, str]] = ()  # in a pipeline: the name of each job that it waits for, and the condition
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.request.spec
+
+    @property
+    def inheritance(self) -> Inheritance | None:
+        return self.request.inheritance if self.request.HasField("inheritance") else None
 
 
 def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bool) -> Submission:
@@ -30,8 +51,7 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     _check_combination(command, options)
     request = pb.CreateJobRequest(spec=options.get("spec"), request_id=request_id_of(options.get("request_id")))
     spec = request.spec
-    specs.apply(spec, {"run" if isinstance(command, str) else "command": command})
-    specs.apply(spec, options)
+    specs.apply(spec, {"command": command, **options})
     if not runs_anything(spec):
         raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
     if buckets.is_url(spec.each_file) and "AWS_SECRET_ACCESS_KEY" in spec.secret_refs:  # Only the server has that.
@@ -42,30 +62,14 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
         request.inheritance.CopyFrom(inheritance.of_this_process())
     if is_deferred:
         _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
-    table = options.get("each_row")
-    skips_points = bool(options.get("skip_existing") and (spec.grid or spec.columns or table is not None))
-    inputs, skipped = ([], 0) if is_deferred else _inputs(spec, options, skips_points)
-    if inputs and os.path.isabs(output_dir := from_wire(spec.output_dir)):
-        listed = (from_wire(one) for message in inputs for one in message.inputs)
-        with values.field(""):
-            outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
-    if table is not None and not (is_deferred and spec.each_row):
-        with values.field("each_row"):
-            messages = inputs + sweeps.rows_of(spec, table)
-    else:
-        messages = inputs + _task_env(spec, options)
-    if skips_points and not spec.expand_at_start:
-        with values.field("skip_existing"):
-            skipped = sweeps.skip_existing(spec, messages, _text_of(spec))
-    return Submission(request, messages, skipped)
+    return Submission(request, *_lists(spec, options, is_deferred))
 
 
 def prepare_changes(
     command: Sequence[Text] | None, options: JobOptions, *, is_local: bool
 ) -> tuple[JobSpec, list[str]]:
     """For the job of a schedule. Returns the fields that change, and their names, as some may be set to nothing."""
-    spec, given = JobSpec(), {"run" if isinstance(command, str) else "command": command, **options}
-    specs.apply(spec, given)
+    specs.apply(spec := JobSpec(), {"command": command, **options})
     if options.get("upload") is not None:
         raise InvalidRequest("cannot change by itself. Give the whole job again, with its command.", field="upload")
     if not is_local or "workdir" in options:
@@ -76,12 +80,14 @@ def prepare_changes(
     return spec, sorted(fields.intersection(spec.DESCRIPTOR.fields_by_name))
 
 
-def prepare_retry(job_id: int, changes: RetryOptions, request_id: str | None) -> pb.RetryJobRequest:
+def prepare_retry(
+    job_id: int, changes: RetryOptions, request_id: str | None, again: bool, ignore_dependencies: bool
+) -> pb.RetryJobRequest:
     check_names(changes, RetryOptions.__annotations__)
-    changes = JobSpec()
-    specs.apply(changes, changes)
-    fields = {field.name: value for field, value in changes.ListFields()}
-    return pb.RetryJobRequest(job_id=job_id, request_id=request_id_of(request_id), **fields)
+    request = pb.RetryJobRequest(job_id=job_id, request_id=request_id_of(request_id))
+    request.again, request.ignore_dependencies = bool(again), bool(ignore_dependencies)
+    specs.apply(request, changes)
+    return request
 
 
 def request_id_of(given: str | None) -> str:
@@ -94,6 +100,12 @@ def runs_anything(spec: JobSpec) -> bool:
     return bool(spec.command or spec.run or spec.steps or spec.image or spec.pool)
 
 
+def job_options_in(options: Mapping[str, Any]) -> JobOptions:
+    """Of the options of a pool, a service or a schedule, those that are given and that a job has too."""
+    given = {name: value for name, value in options.items() if name in JobOptions.__annotations__ and value is not None}
+    return cast(JobOptions, given)
+
+
 def check_names(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
@@ -102,18 +114,14 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
 
 
 def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> None:
-    given = {
-        name for name, value in {**options, "command": command}.items() if value is not None and value is not False
-    }
-    exclusive = (("command", "run", "steps"), ("inputs", "each_line", "each_file"), ("each_file", "input_root"))
-    of_sweeps = (("each_row", "task_env"), ("array", "grid"), ("array", "each_row"))
-    for names in (*exclusive, *of_sweeps, ("upload", "workdir")):
+    arguments = {**options, "command": command}
+    given = {name for name, value in arguments.items() if value is not None and value is not False}
+    for names in _EXCLUSIVE:
         if len(both := [name for name in names if name in given]) > 1:
             raise InvalidRequest(f"give `{both[0]}` or `{both[1]}`, not both.", mentions=both[:2])
     if {"pool", "workdir"} <= given:
-        raise InvalidRequest(
-            "means nothing in a job for a pool, whose workers have their own. Leave it out.", field="workdir"
-        )
+        problem = "means nothing in a job for a pool, whose workers have their own. Leave it out."
+        raise InvalidRequest(problem, field="workdir")
     if "skip_existing" not in given:
         return
     has_points = given & {"grid", "each_row"} or ((spec := options.get("spec")) and (spec.grid or spec.columns))
@@ -123,8 +131,28 @@ def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> N
         raise InvalidRequest(problem, field="skip_existing", mentions=["each_file", "output_dir"])
 
 
+def _lists(spec: JobSpec, options: JobOptions, is_deferred: bool) -> tuple[list[pb.CreateLargeJobRequest], int]:
+    """Returns the messages with the inputs and the tasks' variables, and how many tasks `skip_existing` left out."""
+    table = options.get("each_row")
+    skips_points = bool(options.get("skip_existing") and (spec.grid or spec.columns or table is not None))
+    messages, skipped = ([], 0) if is_deferred else _inputs(spec, options, skips_points)
+    if messages and os.path.isabs(output_dir := from_wire(spec.output_dir)):
+        listed = (from_wire(one) for message in messages for one in message.inputs)
+        with values.field(""):
+            outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
+    if table is not None and not (is_deferred and spec.each_row):
+        with values.field("each_row"):
+            messages += sweeps.rows_of(spec, table)
+    else:
+        messages += _task_env(spec, options)
+    if skips_points and not spec.expand_at_start:
+        with values.field("skip_existing"):
+            skipped = sweeps.skip_existing(spec, messages, _text_of(spec))
+    return messages, skipped
+
+
 def _inputs(spec: JobSpec, options: JobOptions, skips_points: bool) -> tuple[list[pb.CreateLargeJobRequest], int]:
-    """Returns the messages, and how many inputs were skipped. None is if a sweep `skips_points` instead."""
+    """Returns the messages, and how many inputs were skipped. A sweep that `skips_points` skips no input."""
     inputs = options.get("inputs")
     if inputs is None and spec.inputs:
         inputs = list(map(from_wire, spec.inputs))

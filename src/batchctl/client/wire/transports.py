@@ -24,9 +24,6 @@ class Transport(Protocol):
     async def finish(self, result: Any) -> Any:
         """Completes what a method of a stub or of a channel has returned."""
 
-    def requests_from(self, messages: Iterator[Any]) -> Any:
-        """Makes the requests of a streaming call from an iterator that blocks."""
-
     def replies(self, call: Any) -> AsyncGenerator[Any, None]:
         """Yields the messages of a streaming call."""
 
@@ -38,8 +35,8 @@ class Transport(Protocol):
     def queue(self) -> Any:
         """It has `put_nowait`, and a `get` that `finish` completes."""
 
-    def requests(self, queue: Any) -> Any:
-        """The requests of a streaming call, which are the queue's items up to a None."""
+    def requests(self, messages: AsyncGenerator[Any, None]) -> Any:
+        """The messages, as a stub's streaming method takes them."""
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
         """Runs it beside the caller. Returns a function that cancels it, as far as that can be done."""
@@ -55,10 +52,6 @@ class AsyncioTransport:
         with _closing_is_an_error():
             return await result
 
-    async def requests_from(self, messages: Iterator[Any]) -> AsyncGenerator[Any, None]:
-        while (message := await asyncio.to_thread(next, messages, None)) is not None:
-            yield message
-
     async def replies(self, call: Any) -> AsyncGenerator[Any, None]:
         with _closing_is_an_error():
             while (reply := await call.read()) is not grpc.aio.EOF:
@@ -73,9 +66,8 @@ class AsyncioTransport:
     def queue(self) -> Any:
         return asyncio.Queue()
 
-    async def requests(self, queue: Any) -> Any:
-        while (request := await queue.get()) is not None:
-            yield request
+    def requests(self, messages: AsyncGenerator[Any, None]) -> Any:
+        return messages
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
         return asyncio.create_task(work).cancel
@@ -92,9 +84,6 @@ class BlockingTransport:
     async def finish(self, result: Any) -> Any:
         return result
 
-    def requests_from(self, messages: Iterator[Any]) -> Any:
-        return messages
-
     async def replies(self, call: Any) -> AsyncGenerator[Any, None]:
         for reply in call:
             yield reply
@@ -108,12 +97,18 @@ class BlockingTransport:
     def queue(self) -> Any:
         return SimpleQueue()
 
-    def requests(self, queue: Any) -> Any:
-        return iter(queue.get, None)
+    def requests(self, messages: AsyncGenerator[Any, None]) -> Any:
+        return iterate(messages)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
         threading.Thread(target=drive, args=[work], daemon=True).start()
         return lambda: None
+
+
+async def offloaded(transport: Transport, items: Iterator[T]) -> AsyncGenerator[T, None]:
+    """Yields the items of an iterator that blocks."""
+    while (item := await transport.offload(lambda: next(items, None))) is not None:
+        yield item
 
 
 def drive(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -13,7 +13,7 @@ from batchctl import units
 from batchctl.errors import Invalid, quoted
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import checks, limits
-from batchctl.spec.fields import Kind
+from batchctl.spec.fields import Kind, short_names
 from batchctl.spec.options import FIELDS
 from batchctl.spec.spec import (
     Condition,
@@ -85,17 +85,13 @@ def env_to(env: Mapping[str, str]) -> dict[str, str]:
 
 def member_from(field: str, kind: type[_Member], enum: Any, given: int) -> _Member:
     """Our member for a value of the proto's `enum`, whose names end in ours: PLACEMENT_PACK is PACK."""
-    if not given or given not in enum.values():
+    if given not in (names := short_names(enum.DESCRIPTOR)):
         raise Invalid(field, f"{given} is not one of its values.")
-    return kind[enum.Name(given).removeprefix(_prefix_of(enum))]
+    return kind[names[given]]
 
 
 def member_to(enum: Any, member: Enum) -> Any:
-    return enum.Value(_prefix_of(enum) + member.name)
-
-
-def _prefix_of(enum: Any) -> str:
-    return str(enum.Name(0)).removesuffix("UNSPECIFIED")
+    return next(number for number, name in short_names(enum.DESCRIPTOR).items() if name == member.name)
 
 
 def condition_from(field: str, given: int) -> Condition:
