@@ -10,7 +10,7 @@ from enum import IntEnum, auto
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.core import prefetch
+from batchctl.core import prefetch, shared_slots
 from batchctl.core.decision import Pass, Recall, Stop
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.jobs import cancel_attempt, end_if_done, stop
@@ -37,12 +37,17 @@ _MOST_DOUBLINGS = 64
 
 def on_report(state: State, report: Report, now: float) -> None:
     live = state.live.get(report.attempt_id.job_id)
-    attempt = live.on_nodes.get(report.attempt_id.task_index) if live else None
+    attempt = (live.on_nodes.get(report.attempt_id.task_index) or live.prefetched) if live else None
     if live is None or attempt is None or attempt.id != report.attempt_id:
         # The result is already stored, but an earlier server may have died before acknowledging it.
         if isinstance(report, Ended):
             state.decision.acknowledged.append(report.attempt_id)
         return
+    if live.prefetched:
+        if isinstance(report, Adopted | Unstarted):
+            _on_still_waiting(state, live, attempt, report, now)
+            return
+        attempt = shared_slots.note_begun(state, live, attempt, getattr(report, "time", now), now)
     if live.unconfirmed and isinstance(report, Ended | Adopted | Unstarted):
         live.unconfirmed.pop(attempt.id.task_index, None)
         state.touch(live)
@@ -67,6 +72,17 @@ def on_report(state: State, report: Report, now: float) -> None:
             _on_adopted(state, live, attempt, now)
         case Unstarted():
             _on_unstarted(state, live, attempt, report, now)
+
+
+def _on_still_waiting(state: State, live: LiveJob, attempt: Attempt, report: Adopted | Unstarted, now: float) -> None:
+    """For a prefetched job. A new server does not know the order of a slot's jobs, and so takes them all back."""
+    if isinstance(report, Adopted):
+        state.decision.orders.insert(0, Stop(attempt.id) if live.job.is_stopping else Recall(attempt.id))
+        return
+    shared_slots.note_returned(state, live, attempt)
+    if live.job.is_stopping:
+        state.put_job(replace(live.job, cancelled=1))
+        end_if_done(state, live, now, now)
 
 
 def _on_started(state: State, live: LiveJob, attempt: Attempt, report: Started, now: float) -> None:
@@ -106,6 +122,7 @@ def _on_ended(state: State, live: LiveJob, attempt: Attempt, report: Ended, now:
         return
     if attempt.started_at is not None:
         prefetch.note_duration(live, report.time - attempt.started_at)
+        shared_slots.note_duration(state, live.job, report.time - attempt.started_at, now)
     may_retry = ended.state is TaskState.FAILED and not (_is_unwanted(live, attempt) or live.job.policy.is_interactive)
     _store(state, live, ended, _successor(live.job.policy.retries, ended, now) if may_retry else None, now)
 

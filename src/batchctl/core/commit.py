@@ -3,7 +3,7 @@
 from typing import Any
 
 from batchctl import units
-from batchctl.core import nodes
+from batchctl.core import nodes, shared_slots
 from batchctl.core.controllers import dependencies, follow_ups, pools, schedules, services
 from batchctl.core.controllers.controller import Controller
 from batchctl.core.decision import Decision
@@ -39,6 +39,8 @@ def finish_commit(state: State, now: float, *, may_start: bool = True) -> Decisi
     state.reservations = state.reservations.renewed(now)
     if may_start:
         dispatch(state, now)
+    else:
+        shared_slots.close_all(state)
     return state.take_decision()
 
 
@@ -46,6 +48,7 @@ def next_deadline(state: State, now: float) -> float | None:
     """When `finish_commit` must run even without an input. Deadlines are in the records, so they survive a restart."""
     first = state.timers.first()
     deadlines = [first and first[0][0], nodes.next_deadline(state, now), state.reservations.next_timeout]
+    deadlines.append(shared_slots.next_deadline(state))
     deadlines += [controller.next_deadline(state) for controller in CONTROLLERS]
     return min(filter(None, deadlines), default=None)
 

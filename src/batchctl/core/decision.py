@@ -84,6 +84,7 @@ class Decision(Struct):
     def has_writes(self) -> bool:
         return bool(
             self.jobs
+            or self.prefetched_jobs
             or self.services
             or self.pools
             or self.schedules

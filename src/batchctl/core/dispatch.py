@@ -8,7 +8,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 
-from batchctl.core import prefetch
+from batchctl.core import prefetch, shared_slots
 from batchctl.core.cluster import Demand
 from batchctl.core.live import LiveJob
 from batchctl.core.preemption import Preemption
@@ -32,6 +32,7 @@ def dispatch(state: State, now: float) -> None:
     if (first := state.queue.first()) is not None:
         _Dispatch(state, state.live[first].job.policy.priority, now).run()
     prefetch.review(state, now)
+    shared_slots.review(state, now)
     # The engine knows nothing of reservations or drains, so it must not choose the nodes.
     if state.reservations.made or state.drains:
         state.decision.pinned.update(state.decision.starts)
@@ -158,6 +159,7 @@ class _Dispatch:
         if self._preemption:
             self._preemption.note_started(place, live.job.policy.shape)
         prefetch.assign(state, live, slot, self._now)
+        shared_slots.offer(state, live.slots[slot], self._now)
         if _has_placement_rule(live.job.policy):
             state.decision.pinned.add(live.job.id)
         return slot

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from batchctl.core import needs, prefetch
+from batchctl.core import needs, prefetch, shared_slots
 from batchctl.core.decision import Recall, Signal, Stop
 from batchctl.core.events import JobEventType, TaskEventType
 from batchctl.core.gpus import with_shape_settled
@@ -109,6 +109,7 @@ def on_hold(state: State, job: Job, by: Principal, now: float) -> None:
     live = _changeable(state, job, "held")
     held_by = job.policy.held_by if by.owns(job) else by.user
     change_policy(state, live, replace(job.policy, held=True, held_by=held_by), JobEventType.HELD, "held", now)
+    shared_slots.recall(state, live)
     for slot in () if job.policy.is_gang else live.slots.values():  # Once a gang has its slots, all of its tasks start.
         slot.is_sealed = True
         attempts = reversed(slot.attempts(live))
@@ -146,6 +147,7 @@ def on_update(
             state.limits.check_priority(job.user, priority)
         policy = replace(live.job.policy, priority=priority)
         change_policy(state, live, policy, JobEventType.UPDATED, f"priority is now {priority}", now)
+        shared_slots.recall(state, live)
     if max_parallel is not None:
         policy = replace(live.job.policy, max_parallel=max_parallel or None)
         message = f"max_parallel is now {max_parallel or 'unlimited'}"
@@ -203,7 +205,7 @@ def on_cancel_task(state: State, job: Job, index: int, by: Principal, now: float
 def on_delete(state: State, job: Job, by: Principal, now: float) -> None:
     by.check_may_change(job)
     if live := state.live.get(job.id):
-        if live.on_nodes or job.started_at is not None:
+        if live.on_nodes or live.prefetched or job.started_at is not None:
             raise WrongState(
                 f"job {job.id} has started and not ended. Cancel it first, or wait for it.", field="job_id"
             )
@@ -247,19 +249,22 @@ def stop(
     for attempt in list(live.pending.values()):
         cancel_attempt(state, attempt, now)
     job = live.job
-    never_assigned = job.unfinished - len(live.on_nodes)
+    on_nodes = len(live.on_nodes) + bool(live.prefetched)
     job = replace(
         job,
-        state=JobState.CANCELLING if live.on_nodes and failure is None else job.state,
+        state=JobState.CANCELLING if on_nodes and failure is None else job.state,
         stopped_at=now,
         stopped_by=state.by or None,
         failure=failure,
-        cancelled=job.cancelled + never_assigned,
+        cancelled=job.cancelled + job.unfinished - on_nodes,
     )
     # From the end of each slot, so that stopping one attempt does not start the next.
     for slot in live.slots.values():
         state.decision.orders += [Stop(attempt.id) for attempt in reversed(slot.attempts(live))]
-    if not live.on_nodes:
+    if live.prefetched:
+        live.prefetched = replace(live.prefetched, stop_reason=StopReason.CANCELLED)
+        state.decision.orders.insert(0, Stop(live.prefetched.id))
+    if not on_nodes:
         job = _final(job, now)
     state.put_job(job)
     state.emit_job_event(event, job, now)

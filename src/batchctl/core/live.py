@@ -16,10 +16,12 @@ from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import Condition, Dependency, Shape
 
 UNKNOWN_DURATION = 1.0
-_SHORT_DURATION = 0.05  # Tasks up to this long are prefetched.
+SHORT_DURATION = 0.05  # Tasks up to this long are prefetched.
 # Shared by the jobs that have no use for a collection of their own, as each would take 64 bytes or more.
 _EMPTY = cast(dict[Any, Any], MappingProxyType({}))
 _NONE_PENDING: RankedSet[int] = RankedSet()
+
+Workload = tuple[str, str | None, Shape]  # a user, their OS user, and what each of their tasks needs
 
 
 class LiveSlot(Struct, eq=False):
@@ -43,11 +45,15 @@ class LiveSlot(Struct, eq=False):
 
     @property
     def first(self) -> Attempt:
-        return self.live.on_nodes[next(iter(self.queue)).task_index]
+        return self.live.prefetched or self.live.on_nodes[next(iter(self.queue)).task_index]
 
     @property
     def assigned_at(self) -> float:
         return self.first.assigned_at or 0
+
+    @property
+    def active_at(self) -> float:
+        return max(self.used_since, self.used_until)
 
     @property
     def is_resident(self) -> bool:
@@ -57,12 +63,15 @@ class LiveSlot(Struct, eq=False):
     @property
     def is_leaving(self) -> bool:
         """Whether all its attempts are being stopped."""
-        live = self.live
-        return live.job.is_stopping or live.is_broken or all(attempt.stop_reason for attempt in self.attempts())
+        return all(
+            live.job.is_stopping or live.is_broken or (live.prefetched or live.on_nodes[one.task_index]).stop_reason
+            for one, live in self.queue.items()
+        )
 
     def attempts(self, of: "LiveJob | None" = None) -> list[Attempt]:
-        """The slot's attempts in order: all, or those of one job."""
-        return [live.on_nodes[one.task_index] for one, live in self.queue.items() if of is None or live is of]
+        """The slot's attempts in order: all, or those of one job. A prefetched job has none yet."""
+        queue = self.queue.items()
+        return [live.on_nodes[one.task_index] for one, live in queue if of in (None, live) and not live.prefetched]
 
     def ends_by(self, now: float) -> float | None:
         """When the slot's task reaches its time limit.
@@ -86,7 +95,7 @@ class Gang(Struct):
 
 class LiveJob:
     __slots__ = (
-        *("counterparts", "is_queued", "lacks_os_user", "singleton_queue"),
+        *("counterparts", "is_queued", "lacks_os_user", "needs_own_slot", "prefetched", "singleton_queue"),
         *("awaited", "clock", "first_timeout_at", "gang", "indexes", "is_oversized", "job"),
         *("mean_duration", "on_nodes", "pending", "pending_order", "skipped"),
         *("needs", "slots", "slots_on", "times_overtaken", "is_behind", "unconfirmed"),
@@ -98,6 +107,9 @@ class LiveJob:
         self.on_nodes: dict[int, Attempt] = {}  # by task index
         self.slots: dict[Slot, LiveSlot] = {}  # those in which it has attempts
         self.slots_on: dict[str, int] = {}  # how many of those each node has
+        # While the job waits in a slot behind another job: the attempt that was sent there, which is not stored.
+        self.prefetched: Attempt | None = None
+        self.needs_own_slot = False  # It was recalled for a user, and is not prefetched again.
         self.pending: dict[int, Attempt] = _EMPTY  # assigned before, and waiting again
         self.pending_order = _NONE_PENDING  # by the end of their delay
         self.skipped: dict[int, None] = _EMPTY  # tasks past `job.next_task` that were cancelled
@@ -128,7 +140,12 @@ class LiveJob:
         if self.needs and self.awaited_service:
             return False
         # With either of these, how one task ends decides whether the next may start.
-        return self.mean_duration <= _SHORT_DURATION and not policy.in_order and not policy.max_failures
+        return (
+            self.job.total > 1
+            and self.mean_duration <= SHORT_DURATION
+            and not policy.in_order
+            and not policy.max_failures
+        )
 
     @property
     def has_fresh_tasks(self) -> bool:
@@ -170,7 +187,7 @@ class LiveJob:
 
     @property
     def wants_a_slot(self) -> bool:
-        if self.needs and self.awaited_service:
+        if self.prefetched or (self.needs and self.awaited_service):
             return False
         is_below_limit = len(self.slots) < self.job.max_slots
         return (
@@ -245,8 +262,8 @@ class LiveJob:
         """The attempts that may be running, or that of one task."""
         if only is not None:
             return [self.on_nodes[only]] if only in self.on_nodes else []
-        # Only the first attempt in each slot can have begun, even if no report says so yet.
-        return [slot.first for slot in self.slots.values() if slot.live is self]
+        # Only the job's first attempt in each slot can have begun, even if no report says so yet.
+        return [slot.attempts(self)[0] for slot in self.slots.values()]
 
     def may_use(self, node: str) -> bool:
         most = self.job.policy.max_per_node

@@ -30,7 +30,8 @@ def on_require_os_users(state: State, now: float) -> None:
 def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
     """A job with tasks on nodes is left out: root would go on writing logs in a directory that the user can change."""
     found = [live for live in state.live.values() if live.job.user == user and live.job.os_user is None]
-    running = {live.job.title for live in found if live.on_nodes}  # A service has a job for each revision.
+    # By title, since a service has a job for each revision.
+    running = {live.job.title for live in found if live.on_nodes or live.prefetched}
     idle = [live for live in found if live.job.title not in running]
     for live in idle:
         live.lacks_os_user = False

@@ -18,7 +18,7 @@ from batchctl.core.state import State
 from batchctl.core.transitions import TaskState
 
 _SECONDS = 0.1
-# After a reboot, a prefetched attempt cannot be proved unstarted. So each slot can lose up to this many.
+# A Ray node that dies cannot prove that a prefetched attempt never started. So each slot can lose up to this many.
 _MOST_ATTEMPTS = 64
 _MOST_ATTEMPTS_FOR_A_WORKER = 256  # A pool's worker would finish 64 before the next commit.
 # Over all slots. Too low makes slots wait for commits; too high makes one commit of a large cluster take seconds.
@@ -66,7 +66,17 @@ def move(state: State, live: LiveJob, attempt: Attempt, report: Placed) -> None:
 
 
 def note_duration(live: LiveJob, seconds: float) -> None:
-    live.mean_duration += _WEIGHT_OF_THE_LATEST * (max(seconds, 0) - live.mean_duration)
+    live.mean_duration = new_mean(live.mean_duration, seconds)
+
+
+def new_mean(mean_duration: float, seconds: float) -> float:
+    return mean_duration + _WEIGHT_OF_THE_LATEST * (max(seconds, 0) - mean_duration)
+
+
+def length_for(mean_duration: float, slots: int, most: int = _MOST_ATTEMPTS) -> int:
+    """How many attempts each of so many slots should have."""
+    most = max(min(most, _MOST_ATTEMPTS_IN_ALL // slots), 1)
+    return int(_SECONDS / max(mean_duration, _SECONDS / most))
 
 
 def note_returned(live: LiveJob, slot: Slot) -> None:
@@ -79,7 +89,7 @@ def note_returned(live: LiveJob, slot: Slot) -> None:
 def review(state: State, now: float) -> None:
     """Refills or recalls the slots of every job that prefetches."""
     jobs = state.prefetching.values()
-    share = _MOST_ATTEMPTS_IN_ALL // (sum(len(live.slots) for live in jobs) or 1)
+    slots = sum(len(live.slots) for live in jobs)
     for live in list(jobs):
         job = live.job
         rivals = _rivals_of(state, job)
@@ -87,8 +97,8 @@ def review(state: State, now: float) -> None:
         is_overdrawn |= not job.policy.pool and state.limits.slots_left(job.user, job.policy.shape) < 0
         if is_overdrawn or any(other.policy.priority > job.policy.priority for other in rivals):
             recall(state, live)
-        elif share > 1 and not rivals and live.may_start_tasks and len(live.slots) <= job.max_slots:
-            _refill(state, live, share, now)
+        elif not rivals and live.may_start_tasks and len(live.slots) <= job.max_slots:
+            _refill(state, live, slots, now)
 
 
 def recall(state: State, live: LiveJob) -> None:
@@ -121,9 +131,9 @@ def _rivals_for_the_limit(state: State, job: Job) -> list[Job]:
     return [first] if queue.rank_of(first) < queue.rank_of(job) and limits.could_allow_later(first) else []
 
 
-def _refill(state: State, live: LiveJob, share: int, now: float) -> None:
-    most = min(_MOST_ATTEMPTS_FOR_A_WORKER if live.job.policy.pool else _MOST_ATTEMPTS, share)
-    length = int(_SECONDS / max(live.mean_duration, _SECONDS / most))
+def _refill(state: State, live: LiveJob, slots: int, now: float) -> None:
+    most = _MOST_ATTEMPTS_FOR_A_WORKER if live.job.policy.pool else _MOST_ATTEMPTS
+    length = length_for(live.mean_duration, slots, most)
     for slot in live.slots.values():
         while not slot.is_sealed and len(slot.queue) < length:
             if not assign(state, live, slot.record, now):

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchctl.core.cluster import Cluster, Drain
 from batchctl.core.decision import Decision, Stop
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
-from batchctl.core.live import LiveJob, LiveSlot
+from batchctl.core.live import LiveJob, LiveSlot, Workload
 from batchctl.core.principal import Owner
 from batchctl.core.ranked_set import RankedSet
 from batchctl.core.records import (
@@ -118,6 +118,10 @@ class State:
         self.asked_drains = dict(records.drains)
         self.drains: dict[str, Drain] = {}  # those, and the engine's own
         self.slots_on: dict[str, dict[LiveSlot, None]] = {}  # by node
+        self.prefetched_jobs: dict[int, LiveJob] = {}
+        self.shared_slots: dict[LiveSlot, Workload] = {}  # those into which other jobs may be prefetched
+        # The mean duration of the latest one-task jobs, and when the last one ended. The oldest entry is first.
+        self.recent_durations: dict[Workload, tuple[float, float]] = {}
         self.dependents: dict[int, list[int]] = {}
         self._task_dependents: dict[int, dict[int | None, list[int]]] = {}  # by job and task; None is every task
         # A waiting job's id, and the job or the attempt of it that has started or ended.
@@ -148,6 +152,10 @@ class State:
             if attempt.slot and not attempt.state.is_final:
                 live.slots[attempt.slot].is_sealed = True  # The runner of an earlier server takes no new work.
                 live.await_confirmation(attempt.id.task_index)
+        for job_id, slot in sorted(records.prefetched_jobs.items()):
+            self.prefetch_job(self.live[job_id], slot, now=0)
+            self._slots[slot].is_sealed = True
+        self.decision = Decision()
         for live in self.live.values():
             for dependency in [one for some in live.awaited.values() for one in some]:
                 if self.live[dependency.job_id].has_settled(dependency):
@@ -263,11 +271,13 @@ class State:
         return decision
 
     def attempt_on_node(self, attempt_id: AttemptId) -> Attempt | None:
-        attempt = live.on_nodes.get(attempt_id.task_index) if (live := self.live.get(attempt_id.job_id)) else None
+        live = self.live.get(attempt_id.job_id)
+        attempt = (live.prefetched or live.on_nodes.get(attempt_id.task_index)) if live else None
         return attempt if attempt and attempt.id == attempt_id else None
 
     def attempts_on_nodes(self) -> list[AttemptId]:
-        return [attempt.id for live in self.live.values() for attempt in live.on_nodes.values()]
+        """With those of prefetched jobs."""
+        return [attempt_id for slot in self._slots.values() for attempt_id in slot.queue]
 
     def reservations_before(self, job: Job) -> list[Reservation]:
         """The reservations of the jobs that are ahead of this one."""
@@ -373,6 +383,27 @@ class State:
             waiting = (*by_task.get(index, ()), *by_task.get(None, ()))
             self.changed_dependencies += [(dependent, live.job, attempt) for dependent in waiting]
 
+    def prefetch_job(self, live: LiveJob, record: Slot, now: float) -> Attempt:
+        """Puts a one-task job at the end of a slot. All that is stored of this is which slot it is."""
+        job = live.job
+        slot = self._slots.get(record) or self._open_slot(record, job, now)
+        live.prefetched = Attempt(AttemptId(job.id, job.next_task, 0), slot=record, assigned_at=now, is_prefetched=True)
+        slot.queue[live.prefetched.id] = self.prefetched_jobs[job.id] = self._changed[job.id] = live
+        self.decision.prefetched_jobs[job.id] = record
+        return live.prefetched
+
+    def take_prefetched(self, live: LiveJob, has_begun: bool) -> LiveSlot:
+        """Ends the job's wait in its slot. If it has begun, it keeps its place there for `put_attempt`."""
+        attempt, live.prefetched = live.prefetched, None
+        assert attempt
+        assert attempt.slot
+        self._changed[live.job.id] = self.prefetched_jobs.pop(live.job.id)
+        self.decision.prefetched_jobs[live.job.id] = None
+        slot = self._slots[attempt.slot]
+        if not has_begun:
+            self._remove_from_slot(attempt.id, slot)
+        return slot
+
     def stop_attempt(self, attempt: Attempt, reason: StopReason, by: str | None = None) -> None:
         """Orders the stop and records why. An earlier reason stays."""
         self.put_attempt(attempt if attempt.stop_reason else replace(attempt, stop_reason=reason, stopped_by=by))
@@ -431,25 +462,28 @@ class State:
             live.add_pending(new)
         elif new.slot and new.state.is_on_node:
             if new.slot not in live.slots:
-                self._join_slot(live, new.slot)
-                live.slots[new.slot].used_since = new.assigned_at or 0
+                self._join_slot(live, new.slot, new.assigned_at or 0)
             live.slots[new.slot].queue[new.id] = live
             live.on_nodes[index] = new
 
-    def _join_slot(self, live: LiveJob, record: Slot) -> None:
+    def _join_slot(self, live: LiveJob, record: Slot, now: float) -> None:
         job = live.job
-        slot = live.slots[record] = self._slots.get(record) or self._open_slot(record, job)
+        slot = live.slots[record] = self._slots.get(record) or self._open_slot(record, job, now)
         assert (slot.shape, slot.user) == (job.policy.shape, job.user)
         live.slots_on[record.node] = live.slots_on.get(record.node, 0) + 1
 
     def _leave_slot(self, live: LiveJob, attempt_id: AttemptId, slot: LiveSlot) -> None:
         node = slot.record.node
-        del slot.queue[attempt_id]
+        self._remove_from_slot(attempt_id, slot)
         if live not in slot.queue.values():
             del live.slots[slot.record]
             live.slots_on[node] -= 1
             if not live.slots_on[node]:
                 del live.slots_on[node]
+
+    def _remove_from_slot(self, attempt_id: AttemptId, slot: LiveSlot) -> None:
+        node = slot.record.node
+        del slot.queue[attempt_id]
         if not slot.queue:
             self._close_slot(slot)
         # Also if the slot stays: a job that prefetches gives its slots up only for a job that is not parked.
@@ -458,8 +492,8 @@ class State:
             for name, _ in slot.shape.named:
                 self._queue.wake((Cause.NAMED_RESOURCE, name))
 
-    def _open_slot(self, record: Slot, job: Job) -> LiveSlot:
-        slot = self._slots[record] = LiveSlot(record, job.policy.shape, job.user, job.replicas is not None)
+    def _open_slot(self, record: Slot, job: Job, now: float) -> LiveSlot:
+        slot = self._slots[record] = LiveSlot(record, job.policy.shape, job.user, job.replicas is not None, now)
         self.next_slot = max(self.next_slot, record.number + 1)
         self.slots_on.setdefault(record.node, {})[slot] = None
         if record.worker:
@@ -472,6 +506,7 @@ class State:
     def _close_slot(self, slot: LiveSlot) -> None:
         node = slot.record.node
         del self._slots[slot.record], self.slots_on[node][slot]
+        self.shared_slots.pop(slot, None)
         if not self.slots_on[node]:
             del self.slots_on[node]
         if slot.record.worker:
@@ -523,7 +558,7 @@ class State:
                 self._prefetching[job_id] = live
             else:
                 self._prefetching.pop(job_id, None)
-            if policy.shape.gpu_milli and is_live and (live.slots or live.wants_a_slot):
+            if policy.shape.gpu_milli and is_live and (live.slots or live.prefetched or live.wants_a_slot):
                 self._gpu_jobs[job_id] = live
             else:
                 self._gpu_jobs.pop(job_id, None)

@@ -12,7 +12,7 @@ from batchctl import units
 from batchctl.core import gpus
 from batchctl.core.cluster import Cluster, Node, Scaling
 from batchctl.core.live import LiveJob
-from batchctl.core.records import Service, StopReason
+from batchctl.core.records import Job, Service, StopReason
 from batchctl.core.scheduler.capacity import CPUS, MEMORY, Resource, amounts, gang_places
 from batchctl.core.scheduler.ledger import Ledger, Unsatisfiable
 from batchctl.core.scheduler.reservations import Reservation
@@ -207,6 +207,8 @@ def _reason_in_queue(state: State, live: LiveJob, now: float) -> WaitReason | No
     reason = _reason_on_nodes(state, live, now)
     if reason and starting:
         return WaitReason(WaitKind.NODES_STARTING, f"{reason.message}; {growth}")
+    if live.prefetched and not reason:
+        return WaitReason(WaitKind.QUEUE, "starts as soon as the short jobs ahead of it have ended")
     return reason
 
 
@@ -240,7 +242,8 @@ def _reason_on_nodes(state: State, live: LiveJob, now: float) -> WaitReason | No
         is_one_of_many = len(able) > 1 and not isinstance(lacking[0], str)
         shortage = _shortage(ledger, node, shape, lacking[0])
         busy = f" on {node}, and all {len(able):,} nodes that could hold it are busy" if is_one_of_many else ""
-        rivals = [one.live.job for one in ahead if lacking[0] in amounts(one.live.job.policy.shape)]
+        waiting = [*_first_prefetched_before(state, live.job), *(one.live.job for one in ahead)]
+        rivals = [job for job in waiting if lacking[0] in amounts(job.policy.shape)]
         causes = _why_unreserved(ledger, live, node) or [f"{rival.title} is ahead" for rival in rivals[:1]]
         return WaitReason(WaitKind.RESOURCES, "; ".join([shortage + busy, *causes]))
     holding = (one for one in ahead if any(kept.keys() & amounts(shape).keys() for kept in one.withheld.values()))
@@ -248,6 +251,11 @@ def _reason_on_nodes(state: State, live: LiveJob, now: float) -> WaitReason | No
         message = f"would fit, but {reservation.live.job.title} is ahead and has reserved the capacity"
         return WaitReason(WaitKind.QUEUE, message + _how_long(reservation, now))
     return None
+
+
+def _first_prefetched_before(state: State, job: Job) -> list[Job]:
+    rank_of = state.queue.rank_of
+    return [one.job for one in islice(state.prefetched_jobs.values(), 1) if rank_of(one.job) < rank_of(job)]
 
 
 def _why_unreserved(ledger: Ledger, live: LiveJob, node: str) -> list[str]:

@@ -43,6 +43,9 @@ class Listener(Protocol):
     def os_user_of(self, job_id: int) -> str | None:
         """None also if the job has ended."""
 
+    def is_prefetched(self, attempt_id: AttemptId) -> bool:
+        """Whether the attempt was sent to a slot that was still in use, and is not known to have begun."""
+
 
 class Engine(Protocol):
     """Its methods return at once and never fail. Results and errors reach the listener as reports."""

@@ -1,0 +1,170 @@
+"""Prefetches across jobs: while a user's one-task jobs prove short, the next ones wait in the slots of those that run.
+
+A prefetched job has no attempt and no event until its node reports on it, so to its user it is a job that waits. Only
+the first job of the whole queue is prefetched. It is recalled if a job comes that should go before it, or if the job
+ahead of it in its slot turns out to be long.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from batchctl.core import prefetch
+from batchctl.core.decision import Recall
+from batchctl.core.events import TaskEventType
+from batchctl.core.live import SHORT_DURATION, UNKNOWN_DURATION, LiveJob, LiveSlot, Workload
+from batchctl.core.records import Attempt, Job, StopReason
+from batchctl.core.state import State
+from batchctl.core.transitions import TaskState
+
+# A slot in which no job has ended for this long returns its prefetched jobs. It must be above the time for which a
+# runner delays results. Too high keeps a short job behind a long one.
+_STALLED_AFTER = 0.1
+_MOST_SECONDS_IN_A_SLOT = 0.5  # of work, which was less when it was prefetched
+_DURATIONS_KEPT_FOR = 1.0  # Older ones say little about the user's next jobs.
+
+
+def workload_of(job: Job) -> Workload | None:
+    """Jobs with the same workload may share a slot. None if the job needs one of its own."""
+    policy = job.policy
+    if job.total != 1 or job.is_internal or policy.is_gang or policy.pool or policy.is_interactive:
+        return None
+    # Others act on the slot of such a job: by evicting it, by a total, or by the end of a replica.
+    if policy.preemptible or policy.shape.named or policy.needs:
+        return None
+    # The end of such a job lets an older one go on.
+    return None if policy.singleton_name or policy.takes_turns else (job.user, job.os_user, policy.shape)
+
+
+def note_duration(state: State, job: Job, seconds: float, now: float) -> None:
+    if workload := workload_of(job):
+        durations = state.recent_durations
+        while durations and durations[oldest := next(iter(durations))][1] < now - _DURATIONS_KEPT_FOR:
+            del durations[oldest]
+        mean, _ = durations.pop(workload, (UNKNOWN_DURATION, now))
+        durations[workload] = prefetch.new_mean(mean, seconds), now
+
+
+def offer(state: State, slot: LiveSlot, now: float) -> None:
+    """Opens a new slot to the jobs that follow, if those before it were short."""
+    # Only the server's own machine comes back with its journal, which proves that a job never started.
+    if state.recent_durations and state.cluster.is_fixed and (workload := workload_of(slot.live.job)):
+        mean, noted_at = state.recent_durations.get(workload, (UNKNOWN_DURATION, now))
+        if mean <= SHORT_DURATION and noted_at >= now - _DURATIONS_KEPT_FOR:
+            state.shared_slots[slot] = workload
+
+
+def review(state: State, now: float) -> None:
+    """Refills or recalls each shared slot."""
+    by_workload: defaultdict[Workload, list[LiveSlot]] = defaultdict(list)
+    for slot, workload in list(state.shared_slots.items()):
+        if slot.is_sealed or _must_close(state, slot, _mean_duration(state, workload), now):
+            _close(state, slot)
+        else:
+            by_workload[workload].append(slot)
+    for workload, slots in by_workload.items():
+        _refill(state, workload, slots, now)
+
+
+def close_all(state: State) -> None:
+    for slot in list(state.shared_slots):
+        _close(state, slot)
+
+
+def next_deadline(state: State) -> float | None:
+    return min((slot.active_at + _STALLED_AFTER for slot in state.shared_slots if len(slot.queue) > 1), default=None)
+
+
+def prefetched_among(state: State, job_ids: Iterable[int]) -> list[int]:
+    return [job_id for job_id in job_ids if job_id in state.prefetched_jobs]
+
+
+def on_recall(state: State, job_ids: Iterable[int]) -> None:
+    """Takes these jobs back for good, so that a user can change them as jobs that are on no node."""
+    for job_id in sorted(prefetched_among(state, job_ids), reverse=True):
+        state.live[job_id].needs_own_slot = True
+        recall(state, state.live[job_id])
+
+
+def recall(state: State, live: LiveJob) -> None:
+    if live.prefetched and not live.prefetched.stop_reason:
+        live.prefetched = replace(live.prefetched, stop_reason=StopReason.WITHDRAWN)
+        state.decision.orders.insert(0, Recall(live.prefetched.id))  # Before any stop of the attempt ahead of it.
+
+
+def note_begun(state: State, live: LiveJob, attempt: Attempt, time: float, now: float) -> Attempt:
+    """Stores the attempt of a prefetched job whose turn has come."""
+    state.take_prefetched(live, has_begun=True).drain_order = None
+    attempt = replace(attempt, state=TaskState.ASSIGNED, assigned_at=time, stop_reason=None)
+    state.put_attempt(attempt)
+    state.emit_task_event(TaskEventType.ASSIGNED, attempt, now)
+    return attempt
+
+
+def note_returned(state: State, live: LiveJob, attempt: Attempt) -> None:
+    slot = state.take_prefetched(live, has_begun=False)
+    if not attempt.stop_reason:  # The jobs behind it must not overtake it.
+        slot.is_sealed = True
+
+
+def _mean_duration(state: State, workload: Workload) -> float:
+    return known[0] if (known := state.recent_durations.get(workload)) else UNKNOWN_DURATION
+
+
+def _must_close(state: State, slot: LiveSlot, mean_duration: float, now: float) -> bool:
+    if now >= slot.active_at + _STALLED_AFTER or len(slot.queue) * mean_duration > _MOST_SECONDS_IN_A_SLOT:
+        return True
+    if state.limits.slots_left(slot.user, slot.shape) < 0:
+        return True
+    # Another user's job of the same priority waits until the slot's work is done, as it does behind an array.
+    last, queue = next(reversed(slot.queue.values())).job, state.queue
+    waiting = (state.live[job_id].job for job_id in (queue.first(), queue.first_of(slot.user)) if job_id is not None)
+    return any(
+        job.policy.priority > last.policy.priority
+        or (job.policy.priority == last.policy.priority and job.user == last.user and job.id < last.id)
+        for job in waiting
+    )
+
+
+def _close(state: State, slot: LiveSlot) -> None:
+    slot.is_sealed = True
+    del state.shared_slots[slot]
+    for live in slot.queue.values():  # The orders end up last first, so that one recall does not start the next job.
+        recall(state, live)
+
+
+def _refill(state: State, workload: Workload, slots: Sequence[LiveSlot], now: float) -> None:
+    """Deals the jobs to the shortest slots, so that they start in about the order of the queue."""
+    if (mean_duration := _mean_duration(state, workload)) > SHORT_DURATION:
+        return
+    length = prefetch.length_for(mean_duration, len(state.shared_slots))
+    shortest = [(len(slot.queue), slot.record.number, slot) for slot in slots]
+    heapq.heapify(shortest)
+    # A job that waits for one in these slots goes before every younger job, once that one has ended.
+    ahead = (live for slot in slots for live in slot.queue.values()) if state.dependents else ()
+    first_dependent = min((_first_dependent(state, live) for live in ahead), default=math.inf)
+    while shortest[0][0] < length and (live := _next_job(state, workload)) and live.job.id < first_dependent:
+        count, number, slot = shortest[0]
+        state.decision.starts[live.job.id] = [state.prefetch_job(live, slot.record, now)]
+        state.decision.jobs[live.job.id] = live.job
+        heapq.heapreplace(shortest, (count + 1, number, slot))
+        first_dependent = min(first_dependent, _first_dependent(state, live))
+
+
+def _first_dependent(state: State, live: LiveJob) -> float:
+    return min(state.dependents.get(live.job.id, ()), default=math.inf)
+
+
+def _next_job(state: State, workload: Workload) -> LiveJob | None:
+    """The job that would get the next free slot, if it has this workload and has never had an attempt."""
+    queue = state.queue
+    if (job_id := queue.first_of(workload[0])) is None:
+        return None
+    live, first = state.live[job_id], queue.first()
+    # A job that its user's limit keeps back is never the queue's first, but it would be once a slot of theirs is free.
+    if first is not None and first != job_id and queue.rank_of(state.live[first].job) < queue.rank_of(live.job):
+        return None
+    return live if workload_of(live.job) == workload and not (live.pending or live.needs_own_slot) else None
