@@ -30,7 +30,7 @@ def measure(plan: Plan) -> Iterator[Figure]:
         ours, theirs = plan.take_turns(
             {"ours": lambda: our_rate(server, count), "xargs": lambda: starters.xargs_rate(plan.directory(), count)}
         ).values()
-        yield Figure(_work(count), "jobs/s", ours, starters.XARGS, theirs, Target("at least", 0.3))
+        yield Figure(_work(count), "jobs/s", ours, starters.XARGS, theirs, Target("at least", 0.35))
 
         sides = {"ours": lambda: our_rate(server, few)}
         if plan.peers.has(SKYLET):
