@@ -18,7 +18,18 @@ from typing import Literal, NotRequired, TypedDict
 
 from batchctl.runner import files, json_lines, proc
 from batchctl.runner.json_lines import encode
-from batchctl.runner.protocol import VERSION, Acknowledge, AtBarrier, Ended, Probed, Progress, Pull, SetUp, Started
+from batchctl.runner.protocol import (
+    VERSION,
+    Acknowledge,
+    AtBarrier,
+    Ended,
+    Printed,
+    Probed,
+    Progress,
+    Pull,
+    SetUp,
+    Started,
+)
 
 _COMPACT_AT = 1024 * 1024
 _LONGEST_LINE = 4 * 1024 * 1024  # The longest record, which acknowledges all that a runner can hold, has under half.
@@ -52,7 +63,7 @@ class Spawned(TypedDict):
     tick: int  # the process started no later than this, in the kernel's ticks since boot
 
 
-Record = Marked | Began | Spawned | Pull | SetUp | Probed | AtBarrier | Ended | Acknowledge
+Record = Marked | Began | Spawned | Pull | SetUp | Probed | AtBarrier | Printed | Ended | Acknowledge
 
 
 @dataclass(slots=True)
@@ -65,6 +76,7 @@ class Entry:
     set_up: SetUp | None = None
     probed: Probed | None = None  # the latest
     at_barrier: AtBarrier | None = None  # the latest that it has reached
+    printed: list[Printed] = field(default_factory=list)
     ended: Ended | None = None
 
     @property
@@ -83,8 +95,8 @@ class Entry:
         return [record for record in candidates if record]
 
     @property
-    def _later(self) -> list[Pull | SetUp | Probed | AtBarrier | Ended | None]:
-        return [self.pull, self.set_up, self.probed, self.at_barrier, self.ended]
+    def _later(self) -> list[Pull | SetUp | Probed | AtBarrier | Printed | Ended | None]:
+        return [self.pull, self.set_up, self.probed, self.at_barrier, *self.printed, self.ended]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +148,8 @@ def _apply(entries: dict[str, Entry], marked: set[str], record: Record) -> None:
         entry = entries.get(record["id"]) or entries.setdefault(record["id"], Entry())
         if record["type"] == "spawned":
             entry.spawned.append(record)
+        elif record["type"] == "printed":
+            entry.printed.append(record)
         else:
             setattr(entry, record["type"], record)
     elif record["type"] == "marked":
@@ -177,6 +191,8 @@ class Journal:
         """Records what has happened. On a full disk, the record waits in memory, where a server can get it."""
         _apply(self.entries, self.marked, record)
         self._unwritten.append(encode(record))
+        if "erase" in record:
+            self._compact_at = -1
         try:
             self._write_unwritten()
         except OSError:

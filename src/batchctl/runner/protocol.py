@@ -213,6 +213,7 @@ class Launch(PlainOptions):
     home: str  # the server's, from which nothing is collected
     is_gang: bool  # Its attempts come in one call, in the order of their ranks.
     leader_only: NotRequired[bool]
+    needs_run_log: NotRequired[bool]  # The log of task 0's first attempt must be a file, however small it is.
     worker: WorkerRules | None  # set if they are the workers of a pool
     probe: NotRequired[Probe | None]  # set if they are the replicas of a service
     sandbox: NotRequired[Plan | None]  # its containers and volumes
@@ -283,6 +284,7 @@ class Stop(TypedDict):
 class Acknowledge(TypedDict):
     type: Literal["acknowledge"]
     ids: list[str]
+    erase: NotRequired[bool]  # What acknowledged attempts printed must leave the journal now.
 
 
 class WatchLog(TypedDict):
@@ -329,6 +331,16 @@ class AtBarrier(TypedDict):
     type: Literal["at_barrier"]
     id: str
     step: int
+
+
+class Printed(TypedDict):
+    """A piece of a log that is too small for a file of its own."""
+
+    type: Literal["printed"]
+    id: str
+    offset: int
+    text: str  # a character for each byte
+    time: float  # 0 if it came at about the time of the piece before
 
 
 class Unstarted(TypedDict):
@@ -378,9 +390,10 @@ class Ended(TypedDict):
     cpu_time: float | None
     warning: NotRequired[str]
     result: NotRequired[str]  # a JSON object
+    log_size: NotRequired[int]
 
 
-Progress = Started | Pull | SetUp | Probed | AtBarrier | Ended
+Progress = Started | Pull | SetUp | Probed | AtBarrier | Printed | Ended
 
 
 class LogGrew(TypedDict):
