@@ -109,7 +109,7 @@ async def send(
     """Returns once the server has all that is `wanted`. `contents` lists it, and may be called several times."""
     sender = _Sender(contents, on_progress)
     while missing := await _find_missing(connection, wanted):
-        requests = connection.transport.requests_from(sender.requests(missing))
+        requests = sender.requests(missing)
         try:
             await connection.send_once(lambda stubs: stubs.blobs.WriteBlobs, requests)
         except Unavailable as error:
