@@ -26,6 +26,7 @@ def start_message(
                 output=assignment.output,
                 is_for_worker=bool(assignment.slot.worker),
                 hosts=list(assignment.hosts),
+                is_prefetched=assignment.is_prefetched,
                 upcoming_input=assignment.upcoming_input,
             )
             for assignment in assignments
