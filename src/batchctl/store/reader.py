@@ -22,6 +22,7 @@ from batchctl.core.records import (
     RecentUse,
     Schedule,
     Service,
+    Slot,
 )
 from batchctl.core.state import LiveRecords
 from batchctl.core.transitions import JobState, TaskState
@@ -42,6 +43,7 @@ from batchctl.store.tables import (
     limits,
     list_chunks,
     pools,
+    prefetched_jobs,
     recent_use,
     resources,
     schedules,
@@ -151,6 +153,7 @@ class Reader:
             jobs=[rows.job_from(row) for row in self._all(select(jobs).where(_IS_LIVE))],
             subsets={row.id: subset for row in self._all(subsets) if (subset := rows.subset_from(row.subset))},
             attempts=[rows.attempt_from(row) for row in self._all(live_attempts.order_by(*_ORDER_IN_SLOTS))],
+            prefetched_jobs={row.job_id: rows.from_json(row.slot, Slot) for row in self._all(select(prefetched_jobs))},
             totals={row.name: row.total for row in self._all(select(resources))},
             drains={row.node: Drain(row.deadline) for row in self._all(select(drains))},
             limits={row.user: rows.from_json(row.record, Limit) for row in self._all(select(limits))},

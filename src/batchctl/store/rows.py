@@ -105,6 +105,7 @@ def attempt_from(row: Any) -> Attempt:
         state=TaskState(row.state),
         failure=_failure_from(row.failure),
         is_retried=bool(row.is_retried),
+        is_prefetched=bool(row.is_prefetched),
         stop_reason=row.stop_reason and StopReason(row.stop_reason),
         slot=None if node is None else Slot(row.slot, node, tuple(gpus.split(",")) if gpus else (), worker),
     )

@@ -27,6 +27,7 @@ from batchctl.store.tables import (
     list_uses,
     metadata,
     pools,
+    prefetched_jobs,
     recent_use,
     resources,
     schedules,
@@ -67,6 +68,8 @@ _PUT_FIRE = insert(fires).prefix_with("OR REPLACE")
 _DELETE_FIRES = delete(fires).where(fires.c.schedule_id == bindparam("key"), fires.c.number <= bindparam("last"))
 _DELETE_SERVICE = delete(services).where(services.c.name == _KEY)
 _INSERT_SERVICE = insert(services)
+_PUT_PREFETCHED_JOB = insert(prefetched_jobs).prefix_with("OR REPLACE")
+_DELETE_PREFETCHED_JOB = delete(prefetched_jobs).where(prefetched_jobs.c.job_id == bindparam("key"))
 _INSERT_ENDING = insert(endings)
 _INSERT_RUN = insert(event_runs)
 
@@ -132,6 +135,9 @@ def _writes(decision: Decision) -> _Writes:
         yield from _submission_writes(decision)
         yield from _spec_writes(decision)
     yield usage.ADD, usage.rows_of(decision)
+    if prefetched := decision.prefetched_jobs.items():
+        yield _DELETE_PREFETCHED_JOB, [{"key": job_id} for job_id, slot in prefetched if not slot]
+        yield _PUT_PREFETCHED_JOB, [{"job_id": n, "slot": rows.to_json(slot)} for n, slot in prefetched if slot]
     if decision.schedules:
         yield from _schedule_writes(decision)
     if decision.pools or decision.services:

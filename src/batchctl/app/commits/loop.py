@@ -188,6 +188,10 @@ class CommitLoop:
         live = self.state.live.get(job_id)
         return live.job.os_user if live else None
 
+    def is_prefetched(self, attempt_id: AttemptId) -> bool:
+        attempt = self.state.attempt_on_node(attempt_id)
+        return attempt is not None and attempt.is_prefetched and attempt.started_at is None
+
     def demand(self) -> list[Demand]:
         return demand(self.state) if self.is_dispatching and not (self._fault or self._is_stale) else []
 

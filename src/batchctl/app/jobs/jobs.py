@@ -15,7 +15,7 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers, end_of
 from batchctl.app.jobs.submissions import Submissions
 from batchctl.app.maintenance.sweeper import Sweeper
-from batchctl.core import jobs
+from batchctl.core import jobs, shared_slots
 from batchctl.core.events import Event, JobEvent
 from batchctl.core.principal import Owned, Owner, Principal
 from batchctl.core.records import Job
@@ -31,6 +31,7 @@ from batchctl.store.store import Store
 
 _SCAN_SIZE = 500
 _IDS_SHOWN = 5
+_RECALL_TIMEOUT = 2.0  # for a runner that does not answer
 _Result = TypeVar("_Result")
 
 
@@ -80,7 +81,9 @@ class Jobs:
             picked = [n for n, live in state.live.items() if by.may_change(live.job) and also(live.job)] if also else []
             return jobs.on_cancel(state, [*job_ids, *picked], by, now)
 
-        return await self._commits.apply(change, by)
+        cancelled = await self._commits.apply(change, by)
+        await self._recall(cancelled)
+        return cancelled
 
     async def cancel_running(self, by: Principal) -> None:
         """Starts nothing more, cancels every job that has an attempt on a node, and waits until those have ended."""
@@ -91,6 +94,7 @@ class Jobs:
             return running
 
         self._commits.is_dispatching = False
+        await self._recall(list(self._commits.state.prefetched_jobs))
         for job_id in await self._commits.apply(change, by):
             with suppress(NotFound):  # It has ended, and was deleted at once.
                 await self.wait(job_id)
@@ -235,7 +239,19 @@ class Jobs:
                 raise unknown_job(job_id)
             return change(state, job, by, now)
 
+        if (live := self._commits.state.prefetched_jobs.get(job_id)) and by.may_change(live.job):
+            await self._recall([job_id])
         return await self._commits.apply(to_the_job, by)
+
+    async def _recall(self, job_ids: list[int]) -> None:
+        """Returns when each of these jobs that is prefetched has come back from its node, or has started."""
+        if not (prefetched := shared_slots.prefetched_among(self._commits.state, job_ids)):
+            return
+        with self._watchers.watch(ANY_JOB) as watch, suppress(TimeoutError):
+            async with asyncio.timeout(_RECALL_TIMEOUT):
+                await self._commits.apply(lambda state, _: shared_slots.on_recall(state, prefetched))
+                while await self._commits.read(lambda state: shared_slots.prefetched_among(state, prefetched)):
+                    await watch.changed()
 
     def _owner_of(self, job_id: int) -> Owned | None:
         if live := self._commits.state.live.get(job_id):
