@@ -9,6 +9,7 @@ import errno
 import fcntl
 import glob
 import json
+import math
 import os
 import re
 import select
@@ -30,15 +31,12 @@ from batchctl.runner.outputs.publication import SPARE, Steps
 from batchctl.runner.outputs.staging import Request, Staging
 from batchctl.runner.process_tree import ProcessTrees
 from batchctl.runner.protocol import Assignment, Launch
-from batchctl.runner.reactor import Reactor, Timer
+from batchctl.runner.reactor import Callback, Reactor, Timer
 
 OnAnswer = Callable[[str], None]
 
 _IDLE_TIMEOUT = 0.1  # Too low, and short tasks each pay for a fork. Too high, and many small jobs leave many processes.
 _POLL_INTERVAL = 0.02
-# While short tasks follow each other, requests are collected for this long, so that they share their syncs. Too high,
-# and results are late and many scratch directories are in use.
-_BATCH_DELAY = 0.015
 _READ_SIZE = 120 * 1024  # malloc maps a larger buffer anew for each read.
 _MOST_SINGLE_SYNCS = 4  # For no more paths than this, syncing a whole file system is never worth it.
 _MOST_THREADS = 16
@@ -64,8 +62,11 @@ class Publishers:
         publisher = self.by_job.get(assignment["id"].partition(".")[0])
         return Staging(launch, assignment, self.runner_directory, publisher.spares if publisher else [])
 
-    def send(self, output: Staging, request: Request, on_answer: OnAnswer) -> None:
-        """The answer is a message for the user. For a request to publish, it is empty unless that has failed."""
+    def send(self, output: Staging, request: Request, on_answer: OnAnswer, within: float = 0) -> None:
+        """The answer is a message for the user. For a request to publish, it is empty unless that has failed.
+
+        The request may wait for `within` seconds, to share its syncs with those that follow.
+        """
         job_id = output.job_id
         if job_id not in self.by_job:
             try:
@@ -73,7 +74,7 @@ class Publishers:
             except OSError:  # A shortage of processes or descriptors delays the attempt, and does not fail it.
                 self.reactor.after(SHORTAGE_DELAY, lambda: self.send(output, request, on_answer))
                 return
-        self.by_job[job_id].send(output, request, on_answer)
+        self.by_job[job_id].send(output, request, on_answer, within)
 
 
 class _Publisher:
@@ -84,7 +85,9 @@ class _Publisher:
         self.spares: list[Staging] = []
         self._pending: dict[str, tuple[Staging, Request, OnAnswer]] = {}  # by scratch directory
         self._expects_more = False  # Another task was queued behind the latest.
-        self._idle_timer: Timer | None = None
+        self._batch: list[Request] = []  # those of `_pending` that are not sent yet
+        self._batch_due_at = math.inf
+        self._timer = Timer(None)  # It sends the batch, or ends the process when that is idle.
         self._channel = Channel(publishers.reactor, self._on_answers, self._on_death)
         try:
             pid = os.fork() or _run(self._channel.child_end.fileno(), publishers)
@@ -94,12 +97,24 @@ class _Publisher:
         self._channel.child_end.close()
         publishers.process_trees.exclude(pid)
 
-    def send(self, output: Staging, request: Request, on_answer: OnAnswer) -> None:
-        if self._idle_timer:
-            self._idle_timer.cancel()
+    def send(self, output: Staging, request: Request, on_answer: OnAnswer, within: float) -> None:
         self._pending[request["scratch"]] = output, request, on_answer
         self._expects_more = request["is_reused"]
-        self._channel.send(json_lines.encode(request))
+        self._batch.append(request)
+        if not within:
+            self._send_batch()
+        elif (due_at := time.monotonic() + within) < self._batch_due_at:
+            self._batch_due_at = due_at
+            self._after(within, self._send_batch)
+
+    def _send_batch(self) -> None:
+        self._timer.cancel()
+        self._channel.send(b"".join(map(json_lines.encode, self._batch)))
+        self._batch, self._batch_due_at = [], math.inf
+
+    def _after(self, delay: float, callback: Callback) -> None:
+        self._timer.cancel()
+        self._timer = self._publishers.reactor.after(delay, callback)
 
     def _on_answers(self, lines: list[bytes]) -> None:
         for line in lines:
@@ -115,10 +130,10 @@ class _Publisher:
             # This may be the job's last task. Its result waits, so that a finished job has no scratch directories.
             last = self.spares.pop()
             self._discard_spares()
-            self.send(last, last.request("discard"), lambda _: on_answer(message))
+            self.send(last, last.request("discard"), lambda _: on_answer(message), 0)
             return
         if not self._pending:
-            self._idle_timer = self._publishers.reactor.after(_IDLE_TIMEOUT, self._on_idle)
+            self._after(_IDLE_TIMEOUT, self._on_idle)
         on_answer(message)
 
     def _on_idle(self) -> None:
@@ -142,8 +157,7 @@ class _Publisher:
                 self._publishers.send(output, request | {"is_repeat": True}, on_answer)
 
     def _close(self) -> None:
-        if self._idle_timer:
-            self._idle_timer.cancel()
+        self._timer.cancel()
         self._channel.close()
         del self._publishers.by_job[self._job_id]
 
@@ -217,10 +231,6 @@ def _serve(runner: socket.socket, permits: Permits | None) -> None:
         if poll.poll(0 if is_busy else 1000 * _POLL_INTERVAL if steps else None):
             data = _receive(runner)
             is_open, requests = bool(data), decoder.feed(data)
-            if requests and not steps and requests[-1]["is_reused"]:
-                time.sleep(_BATCH_DELAY)
-                if poll.poll(0):
-                    requests += decoder.feed(_receive(runner))
             steps |= {request["scratch"]: publication.steps_of(request, permits) for request in requests}
         answers: dict[str, str] = {}
         wanted = _advance(steps, errors, answers)
