@@ -374,11 +374,11 @@ class Attempt:
         if not (self._staging and self._staging.exists):
             self._collect()
             return
+        self._settle_output(self._staging, self._outcome, self.log, self._collect)
         # The slot's next task need not wait for the disk, unless its files could pass for this one's artifacts.
         if not self._collection:
             self.holds_slot = False
             self._host.backlog.vacate(self.slot)
-        self._settle_output(self._staging, self._outcome, self.log, self._collect)
 
     def _settle_output(
         self, output: staging.Staging, outcome: Outcome, log: WatchedLog, then: Callback, writers: Iterable[int] = ()
@@ -399,10 +399,12 @@ class Attempt:
             then()
 
         # Only prefetched tasks are short enough to gain by a reused scratch directory.
-        next_id = next(iter(self._host.backlog.behind(self.id if self._launch["worker"] else self.slot)), "")
+        host, slot = self._host, self.id if self._launch["worker"] else self.slot
+        next_id = next(iter(host.backlog.behind(slot)), "")
         is_reused = outcome.is_good and not self._collection and next_id.partition(".")[0] == output.job_id
         request = output.request(action, writers, is_reused)
-        self._host.publishers.send(output, request, lambda answer: self._host.reactor.call(partial(on_answer, answer)))
+        within = host.backlog.report_delay(slot) if is_reused else 0
+        host.publishers.send(output, request, lambda answer: host.reactor.call(partial(on_answer, answer)), within)
 
     def _collect(self) -> None:
         result = self._outcome.result
