@@ -1,12 +1,14 @@
 """The runner's sockets: one to its server, and one to each pool worker and publisher. None of them ever blocks."""
 
 import math
+import os
 import socket
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from batchctl.runner import linux
 from batchctl.runner.json_lines import Decoder, encode
 from batchctl.runner.protocol import FromRunner, Hello, ToRunner
 from batchctl.runner.reactor import Callback, Reactor
@@ -171,3 +173,37 @@ class Channel:
             self._reactor.forget(self._socket.fileno())
             self._socket.close()
             self.child_end.close()
+
+
+class Fork(Channel):
+    """A fork of the runner for work that blocks, with the channel to it.
+
+    It keeps the runner's signal handlers, which do nothing, so a logout does not cut it short.
+    """
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        work: Callable[[socket.socket], None],
+        on_lines: Callable[[list[bytes]], None],
+        on_end: Callback,
+        directory: int | None = None,
+    ) -> None:
+        """`work` runs in `directory`, in a session of its own. Raises OSError, and holds nothing, on a shortage."""
+        super().__init__(reactor, on_lines, on_end)
+        try:
+            self.pid = os.fork()
+        except OSError:
+            self.close()
+            raise
+        if self.pid:
+            self.child_end.close()
+            return
+        try:
+            if directory is not None:
+                os.fchdir(directory)
+            linux.close_inherited_fds(keep=self.child_end.fileno())
+            os.setsid()
+            work(self.child_end)
+        finally:
+            os._exit(0)
