@@ -18,9 +18,11 @@ _FINAL = {job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STA
 
 
 def every_acknowledged_job_exists_once(evidence):
+    deletable = _deletable(evidence)
     for job_id, name in evidence.observed.names.items():
-        if job_id not in evidence.jobs or evidence.jobs[job_id].name != name:
+        if evidence.jobs[job_id].name != name if job_id in evidence.jobs else job_id not in deletable:
             yield f"job {job_id} is gone"
+    yield from (f"job {job_id} is back" for job_id in evidence.observed.removed & evidence.jobs.keys())
     for name, count in Counter(job.name for job in evidence.jobs.values() if job.summary and not job.schedule).items():
         if count > 1:
             yield f"{name} was made {count} times"
@@ -36,7 +38,9 @@ def no_attempt_ran_twice(evidence):
 
 
 def every_result_is_true(evidence):
-    yield from (f"{key} ran unrecorded" for key in evidence.runs.keys() - evidence.attempts.keys())
+    deleted = _deletable(evidence) - evidence.jobs.keys()
+    unrecorded = evidence.runs.keys() - evidence.attempts.keys()
+    yield from (f"{key} ran unrecorded" for key in unrecorded if key[0] not in deleted)
     successes = Counter()
     for key, attempt in evidence.attempts.items():
         has_succeeded, cause = attempt.state == job_pb2.TASK_STATE_SUCCEEDED, cause_of(attempt)
@@ -68,14 +72,18 @@ def no_final_state_changed(evidence):
 
 
 def no_event_is_missing(evidence):
-    if [event.sequence for event in evidence.events] != list(range(1, len(evidence.events) + 1)):
+    seen, deleted = evidence.observed.events, _deletable(evidence) - evidence.jobs.keys()
+    if [event.sequence for event in seen] != list(range(1, len(seen) + 1)):
         yield "the sequence has a gap"
-    if evidence.observed.events != evidence.events:
+    pruned = deleted if evidence.kept_jobs else set()
+    if [one for one in seen if one.job_id not in pruned] != [
+        one for one in evidence.events if one.job_id not in pruned
+    ]:
         yield "the watcher saw other events than are stored"
-    if sorted(event.job_id for event in evidence.events if event.final) != sorted(evidence.jobs):
+    if sorted(event.job_id for event in seen if event.final) != sorted([*evidence.jobs, *deleted]):
         yield "not every job has exactly one final event"
     of_jobs, of_attempts = defaultdict(list), defaultdict(list)
-    for event in evidence.events:
+    for event in seen:
         if event.HasField("job"):
             of_jobs[event.job_id].append(event.job.type)
         elif event.HasField("task"):
@@ -104,6 +112,13 @@ def the_database_is_sound(evidence):
 def nothing_failed_unexpectedly(evidence):
     yield from evidence.observed.errors
     yield from re.findall(r"Traceback.*\n(?: .*\n)*.*", evidence.output)
+
+
+def _deletable(evidence):
+    """The jobs that `rm` was given, and those that retention was free to take."""
+    removed = evidence.observed.removed
+    ended = [event.job_id for event in evidence.observed.events if event.final and event.job_id not in removed]
+    return removed.union(ended[: -evidence.kept_jobs] if evidence.kept_jobs else [])
 
 
 CHECKS = [

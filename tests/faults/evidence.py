@@ -18,6 +18,7 @@ class Evidence:
     processes: list[int]
     integrity: str
     output: str  # of the servers and the runners
+    kept_jobs: int | None  # how many ended jobs retention had to keep
 
 
 def gather(rig, load):
@@ -25,6 +26,13 @@ def gather(rig, load):
     client, observed = load.client, load.observed
     load.finish()
     comes_true(lambda: all(map(has_ended, client.jobs())))
+    if load.kept_jobs:  # Retention would change what is being read.
+        rig.stop()
+        rig.home.configuration.unlink()
+        rig.launch()
+        rig.wait_until_serving()
+    for check in load.lasting:
+        load.attempt(check)
     jobs = {job.job_id: job for job in client.jobs()}
     attempts = {
         (job_id, attempt.task_index, attempt.attempt): attempt
@@ -32,11 +40,14 @@ def gather(rig, load):
         for attempt in client.job(job_id).attempts()
     }
     events, processes = list(client.events()), rig.task_pids()
-    comes_true(lambda: observed.events[-1:] == events[-1:] or observed.errors)
-    load.close()
+    comes_true(lambda: len(observed.events) >= (events[-1].sequence if events else 0) or observed.errors)
+    load.stop_watching()
     rig.stop()
     comes_true(lambda: not rig.runner_pids)
     runs = Counter(tuple(map(int, path.name.partition("-")[0].split("."))) for path in rig.runs.iterdir())
     with rig.sql("PRAGMA integrity_check") as integrity:
         output = "".join(rig.output) + rig.runner_output
-        return Evidence(observed, jobs, attempts, events, runs, processes + rig.runner_pids, integrity, output)
+        processes += rig.runner_pids
+    if load.backup:
+        load.backup()
+    return Evidence(observed, jobs, attempts, events, runs, processes, integrity, output, load.kept_jobs)

@@ -4,19 +4,28 @@ import signal
 import time
 from functools import partial
 
+from faults import workloads
 from faults.injected.points import POINTS
 from faults.rig import kill, send
 from harness.conditions import is_alive, until
 
+# The workload that soon reaches a point which others seldom do.
+_LEADS_TO = {
+    "prefetch committed, not sent": workloads.array_of_short_tasks,
+    "stop committed, not sent": workloads.cancel,
+    "recall committed, not sent": workloads.hold,
+    "journal compacted": workloads.array_of_short_tasks,
+}
+
 
 def kill_server(rig, chance):
     rig.kill_server()
-    time.sleep(chance.choice([0, 0, 0.1, 0.6]))  # The longest lets the runner finish and leave.
+    time.sleep(chance.choice([0, 0, 0, 0.1, 0.6]))  # The longest lets the runner finish and leave.
     rig.launch()
 
 
 def kill_runner(rig, chance):
-    kill(rig.own_runner)
+    until(lambda: kill(rig.own_runner))
 
 
 def kill_both(rig, chance):
@@ -59,7 +68,7 @@ def kill_at(name, rig, chance):
     rig.arm(name)
     if point.needs_a_dead_runner:
         kill(runner)
-    until(lambda: rig.has_fired(name))
+    rig.load.work_until(lambda: rig.has_fired(name), _LEADS_TO.get(name))
     if point.process == "server":
         kill_server(rig, chance)
     else:
@@ -67,7 +76,7 @@ def kill_at(name, rig, chance):
 
 
 def kill_driver(rig, chance):
-    kill(*until(lambda: rig.driver_pids))
+    until(lambda: kill(*rig.driver_pids))
 
 
 def kill_server_and_driver(rig, chance):
@@ -79,7 +88,7 @@ def kill_server_and_driver(rig, chance):
 
 
 def kill_runner_on_a_node(rig, chance):
-    kill(chance.choice(until(lambda: rig.runner_pids)))
+    rig.load.work_until(lambda: (runners := rig.runner_pids) and kill(chance.choice(runners)))
 
 
 def replace_node(rig, chance):

@@ -1,20 +1,22 @@
-"""Real clients, each on a thread of its own, and all that the server has answered."""
+"""Real clients, which start work when a trial needs some, and all that the server has answered."""
 
 import itertools
 import random
 import threading
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import grpc
 
-from batchctl import BatchctlError, Client, LimitReached, Unavailable
+from batchctl import BatchctlError, Client, LimitReached, NotFound, Unavailable
 from batchctl.jobs.v1.jobs_pb2_grpc import JobsServiceStub
 from harness.conditions import WAIT_TIMEOUT, until
 from harness.server import OPTIONS, state_of
 
-_LONGEST_REST = 0.3
+_MOST_AT_ONCE = 4  # `work_until` starts no workload beside more than these.
+_QUIET = 0.05  # It starts one after this long with no event.
 _RETRY_DELAY = 0.1
 # Builtins alone, and an empty file: neither a limit on descriptors nor one on file sizes can stop it.
 _NOTE_THE_RUN = ': > "$RUNS/$BATCH_JOB_ID.$BATCH_TASK_INDEX.$BATCH_TASK_RETRY_ATTEMPT-$$"'
@@ -25,38 +27,89 @@ class Observed:
     names: dict[int, str] = field(default_factory=dict)  # of the jobs that were acknowledged
     outcomes: dict[int, str] = field(default_factory=dict)  # the final states that were seen, or promised by a cancel
     gangs: set[int] = field(default_factory=set)
+    removed: set[int] = field(default_factory=set)  # the jobs that somebody has asked to delete
     events: list = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
 
 class Load:
-    def __init__(self, rig, workloads, seed):
-        self.rig = rig
+    def __init__(self, rig, workloads, seed, kept_jobs=None):
+        """With `kept_jobs`, retention removes all but so many of the jobs that have ended."""
+        self.rig, rig.load = rig, self
+        self.kept_jobs = kept_jobs
         self.observed = Observed()
+        self.lasting = []  # Checks of what has been promised. Each runs again when the faults are over.
+        self.backup = None  # restores the latest one, and checks it
         self.client = Client(home=rig.home.path, start_server=False)
+        self.own_client = self.client  # It stays open where `client` is another user's.
         self._numbers = itertools.count()
-        self._is_ending, self._is_closed = threading.Event(), False
-        self._users = [
-            self._start(self._repeat, workload, random.Random(f"{seed} {workload.__name__}")) for workload in workloads
-        ]
-        self._watcher = self._start(self._watch)
+        self._is_closed = False
+        self._chances = {workload: random.Random(f"{seed} {workload.__name__}") for workload in workloads}
+        self._turns = itertools.cycle(random.Random(seed).sample(workloads, len(workloads)))
+        self._users = {}  # the latest thread of each workload
+        self._running_jobs = set()
+        self._watching_client = Client(home=rig.home.path, start_server=False)
+        self._watcher = self._start(self._watch, self._watching_client)
 
-    def wait_for_events(self, count):
-        wanted = len(self.observed.events) + count
-        until(lambda: len(self.observed.events) >= wanted or self.observed.errors)
+    @property
+    def is_busy(self):
+        """Whether a job has begun its tasks, and has not ended."""
+        return bool(self._running_jobs)
+
+    def start(self, workload=None):
+        """By default the next in turn. None runs twice at once."""
+        workload = workload or next(self._turns)
+        if not (workload in self._users and self._users[workload].is_alive()):
+            self._users[workload] = self._start(workload, self, self._chances[workload])
+
+    def start_all(self):
+        for workload in self._chances:
+            self.start(workload)
+
+    def work_until(self, condition, workload=None):
+        """Starts workloads whenever little is happening. So the cost of a trial follows its faults, not its time."""
+        seen, since = len(self.observed.events), time.monotonic()
+
+        def is_done():
+            nonlocal seen, since
+            if time.monotonic() > since + _QUIET:
+                is_quiet = seen == len(self.observed.events)
+                if workload or (is_quiet and sum(user.is_alive() for user in self._users.values()) < _MOST_AT_ONCE):
+                    self.start(workload)
+                seen, since = len(self.observed.events), time.monotonic()
+            assert not self.observed.errors, "a user has met an error"
+            return condition()
+
+        until(is_done)
+
+    def attempt(self, work, *arguments):
+        """Notes what it raises. Retention may take a job from under its user: a check says whether that was due."""
+        try:
+            with suppress(*[NotFound] if self.kept_jobs else []):
+                work(*arguments)
+        except Exception:
+            if not self._is_closed:
+                self.observed.errors.append(traceback.format_exc())
+
+    def hold_to(self, check):
+        """Runs the check now, and again at the end, when later faults have had their chance."""
+        check()
+        self.lasting.append(check)
 
     def finish(self):
         """Lets each user come to the end of their workload."""
-        self._is_ending.set()
-        until(lambda: not any(user.is_alive() for user in self._users))
+        until(lambda: not any(user.is_alive() for user in self._users.values()))
+
+    def stop_watching(self):
+        self._watching_client, client = None, self._watching_client
+        if client:
+            client.close()
+        self._watcher.join(WAIT_TIMEOUT)
 
     def close(self):
         self._is_closed = True
-        self._is_ending.set()
         self.client.close()
-        for thread in [*self._users, self._watcher]:
-            thread.join(WAIT_TIMEOUT)
-            assert not thread.is_alive()
+        self.stop_watching()
 
     def new_name(self):
         return f"job-{next(self._numbers)}"
@@ -119,26 +172,23 @@ class Load:
             time.sleep(_RETRY_DELAY)
         raise BatchctlError("the load is closed")
 
-    def _repeat(self, workload, chance):
-        while not self._is_ending.wait(chance.uniform(0, _LONGEST_REST)):
-            workload(self, chance)
-
-    def _watch(self):
+    def _watch(self, client):
         def follow():
             after = self.observed.events[-1].sequence if self.observed.events else 0
-            for event in self.client.events(after_sequence=after, follow=True):
+            for event in client.events(after_sequence=after, follow=True):
                 self.observed.events.append(event)
+                if event.final:
+                    self._running_jobs.discard(event.job_id)
+                elif event.HasField("task"):
+                    self._running_jobs.add(event.job_id)
 
-        self.retry(follow)
+        try:
+            self.retry(follow)
+        except BatchctlError:
+            if self._watching_client:
+                raise
 
     def _start(self, work, *arguments):
-        def run():
-            try:
-                work(*arguments)
-            except Exception:
-                if not self._is_closed:
-                    self.observed.errors.append(traceback.format_exc())
-
-        thread = threading.Thread(target=run, daemon=True)
+        thread = threading.Thread(target=self.attempt, args=(work, *arguments), daemon=True)
         thread.start()
         return thread

@@ -90,7 +90,8 @@ def endure(outage, rig, chance):
     runner = rig.own_runner
     until(lambda: _has_started(runner))
     with outage(rig, chance):
-        time.sleep(chance.uniform(0.2, 0.6))
+        rig.load.start()
+        time.sleep(chance.uniform(0.1, 0.4))
     assert is_alive(runner), "the runner has died"
 
 
@@ -135,7 +136,7 @@ def limited(pid, limit, soft):
 def _failing_commits(rig, cause):
     seen = len(rig.output)
     with cause:
-        until(lambda: any("cannot commit" in line for line in rig.output[seen:]))
+        rig.load.work_until(lambda: any("cannot commit" in line for line in rig.output[seen:]))
         yield
 
 

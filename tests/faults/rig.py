@@ -11,9 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from batchctl.home import Home
-from faults.disks import Disk
+from batchctl.runner import proc
 from harness.cli import Cli
-from harness.clusters import ADDRESS
 from harness.conditions import is_alive, pids_running, proc_file, until
 
 _INJECTED = Path(__file__).with_name("injected")
@@ -26,25 +25,30 @@ sys.stdin.read()
 
 
 class Rig:
-    def __init__(self, directory, disk, options=("--cpus", 8, "--gpus", 0)):
+    def __init__(self, directory, disk, options=("--cpus", 8, "--gpus", 0), power=None):
         self.directory = directory
         self.disk = disk
+        self.power = power
+        self.load = None
         self.home = Home(disk.path / "home")
+        self.outputs = directory / "outputs"  # for jobs' output directories
+        self.disk_lock = threading.Lock()  # A power cut holds it while the home and the outputs are away.
         self.runs = directory / "runs"  # Each run of a task leaves an empty file here.
         self.output = []  # the lines of all servers so far
         self.server_pid = self.address = self._status = None
         self.log_harm = 0  # It rises as a fault that may cost log bytes starts, and again as it ends.
-        self._cli = Cli(directory, self.home.path)
+        self.cli = Cli(directory, self.home.path)
         self._control = directory / "control"
-        for made in (self.runs, self._control / "armed", self._control / "fired"):
-            made.mkdir(parents=True)
+        for made in (self.runs, self.outputs, self._control / "armed", self._control / "fired"):
+            made.mkdir(parents=True, exist_ok=True)
         with open(self._control / "clock", "w+b") as file:
             file.truncate(8)
             self._clock = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-        self._forker = self._cli.start(
-            *("serve", "--listen", "127.0.0.1:0", *options),
+        unsynced = {"FAULTS_UNSYNCED": os.environ.get("FAULTS_UNSYNCED", "")}
+        self._forker = self.cli.start(
+            *("serve", "--listen", "127.0.0.1:0", "--web", "off", *options),
             under=disk.under,
-            env={"PYTHONPATH": str(_INJECTED), "FAULTS_CONTROL": str(self._control)},
+            env={"PYTHONPATH": str(_INJECTED), "FAULTS_CONTROL": str(self._control), **unsynced},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
         )
@@ -73,12 +77,17 @@ class Rig:
         return self._status is not None
 
     @property
+    def pids(self):
+        """The server, and all that it or an earlier one has started."""
+        return [process.pid for process in proc.trees([self._forker.pid]) if process.pid != self._forker.pid]
+
+    @property
     def runner_pids(self):
-        return self._cli.runner_pids
+        return self.cli.runner_pids
 
     @property
     def runner_output(self):
-        return self.home.server_log.read_text() if self.home.server_log.exists() else ""
+        return "".join(log.read_text(errors="replace") for log in self.home.path.glob(f"{self.home.server_log.name}*"))
 
     @property
     def own_runner(self):
@@ -118,13 +127,10 @@ class Rig:
             yield outsider.stdout.readline().strip()
 
     def close(self):
-        if self.server_pid:
-            kill(self.server_pid)
-        kill(*self.runner_pids)
-        until(lambda: not kill(*self.task_pids()))
+        until(lambda: not kill(*self.pids, *self.runner_pids))
         self._forker.kill()
         self._listener.join()
-        self._cli.clean_up()
+        self.cli.clean_up()
 
     def _end_server(self, number):
         send(number, self.server_pid)
@@ -145,13 +151,11 @@ class Rig:
 class RayRig(Rig):
     """Its server is on a cluster whose nodes see its files, in that cluster's network."""
 
-    def __init__(self, directory, cluster):
+    def __init__(self, cluster, *arguments):
         self.cluster = cluster
-        cluster.start_head()
+        super().__init__(*arguments)
         cluster.add_node(cpus=4)
         self.spare_node = cluster.add_node(cpus=4)  # A fault may replace it.
-        options = ("--engine", "ray", "--ray-address", ADDRESS, "--set", "shared_paths=/")
-        super().__init__(directory, Disk(directory, tuple(cluster.network.enter)), options)
 
     @property
     def runner_pids(self):
@@ -169,6 +173,7 @@ def send(number, *pids):
 
 
 def kill(*pids):
-    send(signal.SIGKILL, *pids)
-    until(lambda: not any(map(is_alive, pids)))
-    return pids
+    """Returns those that were alive."""
+    send(signal.SIGKILL, *(alive := list(filter(is_alive, pids))))
+    until(lambda: not any(map(is_alive, alive)))
+    return alive

@@ -2,8 +2,6 @@
 
 import time
 
-from batchctl.client.wire.transports import drive
-from batchctl.v1.admin_service_pb2 import SetResourceRequest
 from harness.server import cause_of, state_of
 
 
@@ -20,8 +18,7 @@ def limit(load, chance):
 
 def preemption(load, chance):
     """The preemptible job ends only after the other has, so one of the two has to go first or be evicted."""
-    request, done = SetResourceRequest(name="seat", total=1), load.rig.directory / load.new_name()
-    load.retry(lambda: drive(load.client._inner._connection.call(lambda stubs: stubs.admin.SetResource, request)))
+    done = load.rig.directory / load.new_name()
     seat = {"named_resources": {"seat": 1}}
     line = chance.choice(["", 'trap "" TERM; ']) + f"until [ -e {done} ]; do sleep 0.05; done"
     spot = load.submit(_alone(load, "seat", line), priority=10, preemptible=True, grace=0.1, **seat)
@@ -30,6 +27,3 @@ def preemption(load, chance):
     done.touch()
     ended = load.wait(spot)
     assert state_of(ended) == "SUCCEEDED" or cause_of(ended) == "LOST", f"job {spot.id} was not queued again"
-
-
-WORKLOADS = [limit, preemption]

@@ -18,7 +18,8 @@ from harness.conditions import until
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
     directory = tmp_path_factory.mktemp("sound")
-    found = trial.run(Rig(directory, Disk(directory)), seed=0, faults=[], workloads=[dependency])
+    with closing(Rig(directory, Disk(directory))) as rig, closing(Load(rig, [dependency], seed=0)) as load:
+        found = trial.run(load, seed=0, faults=[], injected={})
     assert checks.violations(found) == {}
     return found
 
@@ -52,6 +53,13 @@ def test_a_check_notices_a_breach(sound, check, breach):
 
 def test_every_check_is_shown_to_fail():
     assert {check for check, _ in BREACHES} == set(checks.CHECKS)
+
+
+@pytest.mark.parametrize(("unsynced", "name", "words"), [("database", "plain", "job"), ("outputs", "files", "output")])
+def test_power_cuts_find_what_was_not_synced(tmp_path, unsynced, name, words):
+    result = trial.isolated(tmp_path, name, seed=0, count=10, has_cuts=True, env={"FAULTS_UNSYNCED": unsynced})
+    print(trial.describe(result))
+    assert words in trial.describe(result)
 
 
 def test_a_real_second_run_and_a_real_stray_process_are_found(tmp_path):

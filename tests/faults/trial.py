@@ -1,53 +1,195 @@
-"""One trial: a server, a load, faults one after another, and the evidence."""
+"""One trial: a server, a load, faults one after another, and the checks.
 
+It runs as a program in namespaces of its own. So its mounts, loop devices and processes go with it, however it ends.
+"""
+
+import json
+import logging
+import os
 import random
+import shutil
+import subprocess
+import sys
+import threading
+import traceback
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
 
-from faults import evidence
+import pytest
+
+from faults import checks, evidence
+from faults.disks import Disk, small_disk
 from faults.load import Load
+from faults.power import Power
+from faults.rig import RayRig, Rig
+from faults.scenarios import SCENARIOS
+from harness import object_storage, outside, runtimes
+from harness.clusters import ADDRESS, Network, RayCluster
 from harness.server import cause_of
+from harness.users import Machine
 
-_MOST_EVENTS_BETWEEN_FAULTS = 120
-
-
-def plan(seed, kills, outages, count):
-    """Returns (name, fault) pairs in random order: whole rounds of all kinds, up to `count` kills if that is more."""
-    chance, planned, left = random.Random(seed), [], max(count, len(kills))
-    while left:
-        chosen = chance.sample(list(kills.items()), min(left, len(kills)))
-        left -= len(chosen)
-        planned += chance.sample([*chosen, *outages.items()], len(chosen) + len(outages))
-    return planned
+_EVENTS_BETWEEN_FAULTS = (1, 3, 5, 10, 10, 20, 60)
+_SHARE_OF_CUTS = 0.25  # in a trial that has any
+# The shell is the first process, which has to reap orphans.
+_ISOLATE = ("setpriv", "--pdeathsig=KILL", "unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
+_AS_INIT = ("sh", "-c", '"$@"; exit $?', "sh")
 
 
-def run(rig, seed, faults, workloads):
+def isolated(directory, name, seed, count, has_cuts, stop=None, env=None):
+    """Returns the trial's result, or None once `stop` is set. What it has printed is in `directory`/trial.log."""
+    is_root, stop = os.geteuid() == 0, stop or threading.Event()
+    if has_cuts and not (is_root and os.path.exists("/dev/loop-control")):
+        pytest.skip("needs root and loop devices, to cut the power")
+    isolate = [*_ISOLATE, *["--map-root-user"] * (not is_root)]
+    if subprocess.run([*isolate, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("needs PID and mount namespaces")
+    with ExitStack() as stack:
+        log, place = stack.enter_context(open(directory / "trial.log", "w")), directory
+        if name == "users":  # They must be able to reach its files.
+            machine = stack.enter_context(closing(Machine()))
+            isolate, place = [*machine.enter, *isolate], machine.directory / "trial"
+            place.mkdir()
+            stack.callback(shutil.copytree, place, directory, symlinks=True, dirs_exist_ok=True)
+        trial = [sys.executable, "-P", "-m", "faults.trial", json.dumps([str(place), name, seed, count, has_cuts])]
+        env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **(env or {})}
+        process = subprocess.Popen([*isolate, *_AS_INIT, *trial], env=env, stdout=log, stderr=log, process_group=0)
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        while process.poll() is None:
+            if stop.wait(0.1):
+                return None
+    assert process.returncode == 0, (directory / "trial.log").read_text()
+    result = json.loads((directory / "result.json").read_text())
+    return pytest.skip(result["skipped"]) if "skipped" in result else result
+
+
+def describe(result):
+    """Its first violations of each promise."""
+    return "\n".join(f"{promise}: {one}" for promise, found in result["violations"].items() for one in found[:5])
+
+
+def plan(scenario, seed, count, has_cuts):
+    """Returns (kind, name, fault) triples, in shuffled rounds of all the faults. A `count` of 0 is each fault once."""
+    chance, planned = random.Random(seed), []
+    kinds = {"kills": scenario.kills, "outages": scenario.outages, "cuts": scenario.cuts if has_cuts else {}}
+    once = [(kind, name, fault) for kind, faults in kinds.items() for name, fault in faults.items()]
+    cuts, others = [one for one in once if one[0] == "cuts"], [one for one in once if one[0] != "cuts"]
+    while len(planned) < count:
+        more = others + chance.choices(cuts, k=round(len(others) * _SHARE_OF_CUTS / (1 - _SHARE_OF_CUTS)) * has_cuts)
+        planned += chance.sample(more, len(more))
+    return planned[:count] or chance.sample(once, len(once))
+
+
+def run(load, seed, faults, injected):
     """The seed fixes the faults and what users ask for. It cannot fix how the kernel interleaves them."""
-    chance = random.Random(seed)
-    with closing(rig), closing(Load(rig, workloads, seed)) as load:
+    chance, rig, events = random.Random(seed), load.rig, load.observed.events
+    rig.launch()
+    rig.wait_until_serving()
+    load.start_all()
+    for number, (kind, name, fault) in enumerate(faults, 1):
+        wanted = len(events) + chance.choice(_EVENTS_BETWEEN_FAULTS)
+        load.work_until(lambda wanted=wanted: len(events) >= wanted and load.is_busy)
+        print(f"fault {number} of {len(faults)}, after event {len(events)}: {name}", flush=True)
+        rig.output.append(f"fault {number}: {name}\n")
+        fault(rig, chance)
+        injected[kind] += 1
+        rig.wait_until_serving()
+    return evidence.gather(rig, load)
+
+
+def _set_up(stack, directory, name, has_cuts):
+    """Returns the rig, and gives `stack` all that has to be stopped."""
+    disk, options = Disk(directory / "disk"), ["--resource", "lane=1", "--resource", "seat=1"]
+    if name == "ray":  # Its nodes start before the disk is mounted, as they are other machines.
+        cluster = stack.enter_context(RayCluster(stack.enter_context(Network())))
+        cluster.start_head()
+        disk.path.mkdir()
+        disk = Disk(disk.path, tuple(cluster.network.enter))
+        options += ["--engine", "ray", "--ray-address", ADDRESS, "--set", "shared_paths=/"]
+        power = Power(directory, [disk.path]) if has_cuts else None
+        return stack.enter_context(closing(RayRig(cluster, directory, disk, options, power)))
+    options += ["--cpus", 8, "--gpus", 0]
+    if name == "full-disk":
+        disk = stack.enter_context(small_disk(disk.path))
+    elif name == "files":
+        _make_image(directory / "image")
+        options += ["--set", f"container_runtime={runtimes.apptainer()}"]
+    elif name == "users":
+        options += ["--run-as", "submitter", "--set", f"users_directory={disk.path}/users"]
+    elif name == "buckets":
+        _serve_a_bucket(stack)
+    power = Power(directory, [disk.path, directory / "outputs"]) if has_cuts else None
+    rig = stack.enter_context(closing(Rig(directory, disk, options, power)))
+    for shared in (rig.runs, rig.outputs):
+        shared.chmod(0o1777)
+    rig.home.create()
+    if kept_jobs := SCENARIOS[name].kept_jobs:
+        rig.home.configuration.write_text(f'keep_jobs_count = {kept_jobs}\nkeep_logs_size = "100K"\n')
+    if has_cuts:
+        subprocess.run(["sync", "--file-system", disk.path, rig.outputs], check=True)
+    return rig
+
+
+def _make_image(image):
+    for directory in ("bin", "dev", "etc", "proc", "tmp"):
+        (image / directory).mkdir(parents=True)
+    for program in ("sh", "sleep"):
+        shutil.copy(outside.program("busybox"), image / "bin" / program)
+
+
+def _serve_a_bucket(stack):
+    """Gives this process the credentials. Even a request for a machine's role would go to the proxy."""
+    pytest.importorskip("obstore")
+    seaweed = stack.enter_context(closing(object_storage.SeaweedFs()))
+    url = stack.enter_context(closing(object_storage.Proxy(seaweed.socket))).url
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ.update(AWS_ACCESS_KEY_ID=object_storage.KEY, AWS_SECRET_ACCESS_KEY=object_storage.SECRET)
+    os.environ.update(AWS_ENDPOINT_URL=url, AWS_METADATA_ENDPOINT=url)
+
+
+def _keep_evidence(rig):
+    (rig.directory / "servers.log").write_text("".join(rig.output) + rig.runner_output)
+    (rig.directory / "events.txt").write_text("".join(f"{event}\n" for event in rig.load.observed.events))
+    subprocess.run(["tar", "-cSf", rig.directory / "disks.tar", rig.disk.path, rig.outputs], capture_output=True)  # noqa: PLW1510
+
+
+def _try(directory, name, seed, count, has_cuts):
+    scenario, figures = SCENARIOS[name], Counter()
+    with ExitStack() as stack:
+        rig = _set_up(stack, directory, name, has_cuts)
+        load = stack.enter_context(closing(Load(rig, scenario.workloads, seed, scenario.kept_jobs)))
         try:
-            rig.launch()
-            rig.wait_until_serving()
-            for number, (name, fault) in enumerate(faults, 1):
-                load.wait_for_events(chance.randint(1, _MOST_EVENTS_BETWEEN_FAULTS))
-                if load.observed.errors:
-                    break
-                print(f"fault {number} of {len(faults)}: {name}", flush=True)
-                fault(rig, chance)
-                rig.wait_until_serving()
-            load.wait_for_events(1)
-            return evidence.gather(rig, load)
-        except Exception as error:
-            error.add_note("".join([*rig.output[-40:], rig.runner_output, *load.observed.errors]))
-            raise
+            found = run(load, seed, plan(scenario, seed, count, has_cuts), figures)
+        except Exception:
+            violations = {"the trial could not go on": load.observed.errors or [traceback.format_exc()]}
+        else:
+            violations = checks.violations(found)
+            figures["lost"] = sum(cause_of(attempt) == "LOST" for attempt in found.attempts.values())
+        events = load.observed.events
+        figures["jobs"] = len({event.job_id for event in events})
+        figures["attempts"] = len(
+            {(one.job_id, one.task.task_id, one.attempt) for one in events if one.HasField("task")}
+        )
+        if violations:
+            _keep_evidence(rig)
+    return {"figures": figures, "violations": violations}
 
 
-def figures(faults, found):
-    return {
-        **dict(sorted(Counter(name for name, _ in faults).items())),
-        "jobs": len(found.jobs),
-        "tasks": sum(job.tasks.total for job in found.jobs.values()),
-        "attempts": len(found.attempts),
-        "lost attempts": sum(cause_of(attempt) == "LOST" for attempt in found.attempts.values()),
-        "events": len(found.events),
-    }
+def main():
+    place, *arguments = json.loads(sys.argv[1])
+    os.chdir(place)
+    os.environ["HOME"] = place
+    logging.getLogger("batchctl.client").setLevel(logging.ERROR)  # It warns of every outage.
+    try:
+        result = _try(Path(place), *arguments)
+    except pytest.skip.Exception as skip:
+        result = {"skipped": skip.msg}
+    Path(place, "result.json").write_text(json.dumps(result))
+    print(os.times(), flush=True)
+    os._exit(0)  # After a violation, a user's thread may wait for ever.
+
+
+if __name__ == "__main__":
+    main()

@@ -5,9 +5,9 @@ import copy
 from batchctl import Client
 from batchctl.v1.token_service_pb2 import CreateTokenRequest
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
-from faults import workloads
+from faults import files, kills, logs, workloads
 from faults.rig import kill
-from harness.conditions import proc_file, until
+from harness.conditions import proc_file
 from harness.users import UIDS
 
 
@@ -35,11 +35,15 @@ def kill_runner_of_a_user(rig, chance):
     def of_users():
         return [pid for pid in rig.runner_pids if b"\nUid:\t0\t" not in proc_file(pid, "status")]
 
-    kill(chance.choice(until(of_users)))
+    rig.load.work_until(lambda: (runners := of_users()) and kill(chance.choice(runners)))
 
 
-OF_TWO_USERS = [
+KILLS = {"server": kills.kill_server, "server and runners": kills.kill_both, "a user's runner": kill_runner_of_a_user}
+WORKLOADS = [
     workloads.single_job,
-    *(_by("ann", one) for one in (workloads.array_of_short_tasks, workloads.log_follower, workloads.cancel)),
-    *(_by("bob", one) for one in (workloads.retries, workloads.dependency, workloads.hold)),
+    *(_by("ann", one) for one in (workloads.array_of_short_tasks, logs.logs, logs.log_follower, workloads.cancel)),
+    *(
+        _by("bob", one)
+        for one in (workloads.retries, workloads.dependency, workloads.hold, files.outputs, files.artifacts)
+    ),
 ]

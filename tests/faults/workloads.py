@@ -1,22 +1,18 @@
-"""What users do meanwhile. Each workload is repeated by a user of its own, and ends when its jobs have."""
+"""What users do meanwhile. A workload is run again and again, and ends when its jobs have."""
 
-import os
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import grpc
 
-from batchctl import InvalidRequest, NotFound
+from batchctl import CallFailed, Executor, InvalidRequest, NotFound
 from batchctl.jobs.v1 import jobs_pb2 as sky
-from batchctl.v1 import job_pb2
-from faults.services import piped_input, service
-from faults.uploads import uploads
 from harness.conditions import until
 from harness.server import state_of
 
 PLANNED_EXIT_CODE = 3
-_QUICKLY = {"retry_delay": 0.02, "max_retry_delay": 0.1}
+QUICKLY = {"retry_delay": 0.02, "max_retry_delay": 0.1}
 # A plain child, and one that has left its session and its parent.
 _LINGER = "sleep 600 & (setsid sleep 600 &); sleep 600"
 _WORKER = """
@@ -24,6 +20,7 @@ import os, time, batchctl.worker
 for task in batchctl.worker.tasks():
     open(f"{os.environ['RUNS']}/{task.job_id}.{task.task_index}.{task.attempt}-{time.time_ns()}", "w").close()
 """
+_CALL = "open(run + str(__import__('time').time_ns()), 'w').close() or data"
 
 
 def single_job(load, chance):
@@ -32,18 +29,49 @@ def single_job(load, chance):
 
 def array_of_short_tasks(load, chance):
     retries = chance.choice([0, 5])
-    load.wait(load.submit("true", array=chance.randint(30, 80), max_parallel=2, lost_retries=retries, **_QUICKLY))
+    load.wait(load.submit("true", array=chance.randint(15, 50), max_parallel=2, lost_retries=retries, **QUICKLY))
+
+
+def separate_jobs(load, chance):
+    """They share one slot, so most wait in its backlog, behind tasks of other jobs."""
+    options = {"named_resources": {"lane": 1}, "labels": {"workload": "separate"}}
+    lines = [chance.choice(["true"] * 9 + ["sleep 0.3"]) for _ in range(chance.randint(5, 12))]
+    first = load.submit("true", hold=True, **options)
+    jobs = [first, *(load.submit(line, after=first if chance.random() < 0.8 else None, **options) for line in lines)]
+    if chance.random() < 0.3:
+        load.retry(chance.choice(jobs[1:]).cancel)
+    with _unless_ended():
+        load.retry(first.release)
+    for job in jobs:
+        load.wait(job)
+
+
+def pipeline(load, chance):
+    """It is stored whole or not at all, and a member starts only if those before it have succeeded."""
+    name = load.new_name()
+    middle = [f"{name}-{number}" for number in range(chance.randint(2, 8))]
+    after = {f"{name}-first": [], **{one: [f"{name}-first"] for one in middle}, f"{name}-last": middle}
+    options = {"workdir": "/", "env": {"RUNS": load.rig.runs}, "cpus": 3, "lost_retries": chance.choice([0, 5])}
+    members = {one: {"command": load.command("true"), "after": after[one], **options, **QUICKLY} for one in after}
+    made = load.retry(lambda: load.client.submit_pipeline(members, request_id=name))
+    jobs = {member.job.name: member.job for member in load.retry(made.wait).members}
+    assert load.kept_jobs or jobs.keys() == after.keys(), f"{name} has the members {list(jobs)}"
+    for one, job in jobs.items():
+        load.acknowledged(job.job_id, one)
+        load.saw(job.job_id, state_of(job))
+        may_start = all(state_of(jobs[earlier]) == "SUCCEEDED" for earlier in after[one] if earlier in jobs)
+        assert may_start or not job.HasField("start_time"), f"job {job.job_id} has started too soon"
 
 
 def retries(load, chance):
     line = f"[ $BATCH_TASK_RETRY_ATTEMPT -ge {chance.randint(1, 3)} ] || exit {PLANNED_EXIT_CODE}"
-    load.wait(load.submit(line, array=2, retries=2, **_QUICKLY))
+    load.wait(load.submit(line, array=2, retries=2, **QUICKLY))
 
 
 def sweep(load, chance):
     """Each task that has succeeded has the result of its last attempt."""
     line = 'echo "{\\"got\\": $n, \\"attempt\\": $BATCH_TASK_RETRY_ATTEMPT}" > "$BATCH_RESULT"'
-    job = load.submit(line, grid={"n": range(chance.randint(5, 30))}, max_parallel=2, lost_retries=5, **_QUICKLY)
+    job = load.submit(line, grid={"n": range(chance.randint(5, 30))}, max_parallel=2, lost_retries=5, **QUICKLY)
     load.wait(job)
     tasks = load.retry(lambda: list(job.tasks()))
     for row, task in zip(load.retry(job.results), tasks, strict=True):
@@ -68,25 +96,12 @@ def cancel(load, chance):
 
 def hold(load, chance):
     job = load.submit("true", array=30, max_parallel=2, hold=chance.random() < 0.5)
-    try:
+    with _unless_ended():
         for _ in range(4):
             load.retry(job.hold)
             time.sleep(chance.uniform(0, 0.05))
             load.retry(job.release)
-    except InvalidRequest as error:
-        if "has ended" not in str(error):
-            raise
     load.wait(job)
-
-
-def log_follower(load, chance):
-    harm = load.rig.log_harm
-    job = load.submit("for n in 1 2 3; do seq ${n}000 ${n}999; sleep 0.05; done")
-    followed = load.retry(lambda: b"".join(job.logs(follow=True)))
-    has_succeeded = state_of(load.wait(job)) == "SUCCEEDED"
-    if harm == load.rig.log_harm and harm % 2 == 0:
-        whole = b"".join(b"%d\n" % number for number in range(1000, 4000))
-        assert followed == whole if has_succeeded else whole.startswith(followed), f"job {job.id} has a wrong log"
 
 
 def skypilot(load, chance):
@@ -106,20 +121,6 @@ def skypilot(load, chance):
     load.wait(load.client.job(job_id))
 
 
-def outputs(load, chance):
-    """An output is two files, so that half of one would show."""
-    directory = load.rig.directory / load.new_name()
-    line = 'mkdir "$BATCH_OUTPUT"; seq 100 > "$BATCH_OUTPUT/a"; seq 100 > "$BATCH_OUTPUT/b"'
-    job = load.submit(line, array=8, output_dir=directory, lost_retries=chance.choice([0, 5]), **_QUICKLY)
-    load.wait(job)
-    whole = "".join(f"{number}\n" for number in range(1, 101))
-    for task in load.retry(lambda: list(job.tasks())):
-        output = directory / str(task.task_index)
-        if task.state == job_pb2.TASK_STATE_SUCCEEDED or output.exists():
-            found = {name: (output / name).read_text() for name in os.listdir(output)}
-            assert found == {"a": whole, "b": whole}, f"{output} of job {job.id} is not whole"
-
-
 def gang(load, chance):
     """No rank may pass the barrier before the other has reached it."""
     marks = f"{load.rig.directory}/{load.new_name()}.$BATCH_TASK_RETRY_ATTEMPT"
@@ -129,7 +130,7 @@ def gang(load, chance):
         {"barrier": {}},
         {"command": ["sh", "-c", f"[ -e {marks}.0 ] && [ -e {marks}.1 ] || exit 9; {fail_once}"]},
     ]
-    load.wait(load.submit_job(steps=steps, gang=2, cpus=0.5, retries=1, workdir="/", **_QUICKLY))
+    load.wait(load.submit_job(steps=steps, gang=2, cpus=0.5, retries=1, workdir="/", **QUICKLY))
 
 
 def pool(load, chance):
@@ -138,11 +139,25 @@ def pool(load, chance):
     made = load.retry(lambda: load.client.create_pool(name, worker, recycle_after=chance.choice([None, 20]), **options))
     for _ in range(2):
         load.wait(
-            load.submit_job(pool=name, array=chance.randint(5, 50), lost_retries=chance.choice([0, 5]), **_QUICKLY)
+            load.submit_job(pool=name, array=chance.randint(5, 50), lost_retries=chance.choice([0, 5]), **QUICKLY)
         )
         load.retry(lambda: made.resize(chance.randint(1, 2)))
     with suppress(NotFound):  # The answer to the first try may have been lost.
         load.retry(made.delete)
+
+
+def executor(load, chance):
+    """A call returns its argument, unless it was lost. The larger size travels as a blob."""
+    arguments = [chance.randbytes(chance.choice([10, 10, 100_000])) for _ in range(chance.randint(3, 15))]
+    options = {"name": load.new_name(), "cpus": 0.5, "workdir": "/", "env": {"RUNS": load.rig.runs}}
+    with load.retry(lambda: Executor(1, client=load.client, client_timeout=60, **options)) as workers:
+        load.acknowledged(workers.job.id, options["name"])
+        runs = [f"{load.rig.runs}/{workers.job.id}.{index}.0-" for index in range(len(arguments))]
+        futures = [workers.submit(eval, _CALL, {"run": run, "data": data}) for run, data in zip(runs, arguments)]  # noqa: B905
+        for future, data in zip(futures, arguments, strict=True):
+            with suppress(CallFailed):  # A check looks at the cause.
+                assert future.result() == data, f"job {workers.job.id} has a wrong result"
+    load.wait(workers.job)
 
 
 def container(load, chance):
@@ -158,7 +173,10 @@ def container(load, chance):
     until(lambda: not load.rig.task_pids(job.id))
 
 
-PLAIN = [single_job, array_of_short_tasks, retries, dependency, cancel, hold, log_follower, skypilot]
-# Tasks that write files are here, as they would fail by themselves under a full disk or a limit on file sizes.
-BEYOND_PLAIN_JOBS = [array_of_short_tasks, sweep, outputs, uploads, gang, pool, service, piped_input, container]
-ON_RAY = [array_of_short_tasks, retries, dependency, log_follower, outputs, gang, pool, service]
+@contextmanager
+def _unless_ended():
+    try:
+        yield
+    except InvalidRequest as error:
+        if "has ended" not in str(error):
+            raise

@@ -3,11 +3,14 @@
 import importlib
 import os
 
+from batchctl.runner import linux
+
 
 def fork_on_request():
     """Returns in a new process for each byte on stdin, and reports on stderr when that begins and ends."""
     for module in ("batchctl.cli.main", "batchctl.cli.commands.serve", "batchctl.server.process"):
         importlib.import_module(module)
+    linux.become_subreaper()  # So all that any server has started stays below this process.
     pid = None
     while os.read(0, 1):
         if pid:
@@ -15,5 +18,7 @@ def fork_on_request():
         if not (pid := os.fork()):
             os.write(2, b"rig: began %d\n" % os.getpid())
             return
-        os.write(2, b"rig: ended %d\n" % os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT).si_status)
+        while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)).si_pid != pid:
+            os.waitpid(ended.si_pid, 0)
+        os.write(2, b"rig: ended %d\n" % ended.si_status)
     os._exit(0)

@@ -26,6 +26,11 @@ _SHORTENED = {
     },
     "runner": {"runner.journal:_COMPACT_AT": 16 * 1024},
 }
+# $FAULTS_UNSYNCED names one of these, to show that power cuts find what was not synced.
+_UNSYNCED = {
+    ("server", "database"): {"store.connections:_WRITING": lambda pragmas: (*pragmas, "synchronous=OFF")},
+    ("runner", "outputs"): dict.fromkeys(["runner.linux:syncfs", "runner.linux:os.fsync"], lambda _: lambda fd: None),
+}
 
 
 def _replace(name, change):
@@ -66,6 +71,8 @@ def _install(control, process):
     time.time = lambda: true_time() + struct.unpack_from("q", offset)[0]
     for name, value in _SHORTENED[process].items():
         _replace(name, lambda _, value=value: value)
+    for name, change in _UNSYNCED.get((process, os.environ.get("FAULTS_UNSYNCED")), {}).items():
+        _replace(name, change)
     for name, point in POINTS.items():
         if point.process == process:
             _replace(point.function, functools.partial(_with_kill, control, name, point))
