@@ -7,6 +7,7 @@ earlier snapshot, it reads only the files that have changed since.
 import errno
 import os
 import re
+import stat
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ from batchctl.trees import Found
 
 # A file that changes twice within a step of its file system's clock looks unchanged. In nanoseconds:
 _CLOCK_STEP, _CLOCK_STEP_OF_WHOLE_SECONDS = 20_000_000, 2_000_000_000
+_NO_HASH = "-" * 64
 _RULE_FILES = (".gitignore", ".batchignore")  # The later one overrides the earlier.
 _LARGEST_RULES = 1024 * 1024
 # In pathspec, a pattern for a directory also decides on all that is in it, so `!*/` would bring back every secret that
@@ -32,20 +34,52 @@ _NAMED_GROUP = re.compile(r"(?<!\\)\(\?P<ps_d>")  # pathspec has it in each patt
 _NEVER_KEPT = re.compile(rb"(?:^|/)(?:\.git/?|%b[^/]*/)\Z" % re.escape(SCRATCH_PREFIX).encode())
 
 
-def write(root: str, found: Iterable[Found], earlier: IO[bytes], stamps: IO[bytes], tree: IO[bytes]) -> None:
-    """`found` is in a tree's order, as are the `earlier` stamps."""
-    known, now = _stamped(earlier), time.time_ns()
+class Unhashed(NamedTuple):
+    """A large file that `write` has left for its caller to read."""
+
+    path: str
+    status: os.stat_result
+    places: list[tuple[IO[bytes], int]]  # of its hash, in the tree and in the stamps
+
+    @property
+    def has_changed(self) -> bool:
+        return _stamp(os.stat(self.path)) != _stamp(self.status)
+
+    def set_hash(self, sha256: str) -> None:
+        for file, offset in self.places:
+            file.seek(offset)
+            file.write(sha256.encode())
+
+
+def write(
+    root: str, found: Iterable[Found], earlier: IO[bytes], stamps: IO[bytes], tree: IO[bytes], most_unhashed: int = 0
+) -> list[Unhashed]:
+    """`found` is in a tree's order, as are the `earlier` stamps. The caller must set the hashes of those returned."""
+    known, now, unhashed = _stamped(earlier), time.time_ns(), list[Unhashed]()
     known_path = known_stamp = known_record = b""
     for path, status in found:
-        changed_at = status.st_ctime_ns
-        stamp = b"%x-%x-%x-%x" % (status.st_ino, status.st_size, status.st_mtime_ns, changed_at)
+        stamp, changed_at = _stamp(status), status.st_ctime_ns
+        is_settled = now - changed_at > (_CLOCK_STEP if changed_at % 10**9 else _CLOCK_STEP_OF_WHOLE_SECONDS)
         while known_path < path:
             known_path, known_stamp, known_record = next(known, (path, b"", b""))
-        is_known = known_stamp == stamp and known_path == path
-        record = known_record if is_known else trees.entry_of(root, path, status).record()
+        if known_stamp == stamp and known_path == path:
+            record = known_record
+        elif status.st_size >= trees.LARGE_FILE and stat.S_ISREG(status.st_mode) and len(unhashed) < most_unhashed:
+            record = trees.Entry(path, stat.S_IFREG | status.st_mode & 0o777, status.st_size, _NO_HASH).record()
+            start = record.index(_NO_HASH.encode())
+            in_stamps = [(stamps, stamps.tell() + len(stamp) + 1 + start)] if is_settled else []
+            places = [(tree, tree.tell() + start), *in_stamps]
+            unhashed.append(Unhashed(os.path.join(root, os.fsdecode(path)), status, places))
+        else:
+            record = trees.entry_of(root, path, status).record()
         tree.write(record)
-        if now - changed_at > (_CLOCK_STEP if changed_at % 10**9 else _CLOCK_STEP_OF_WHOLE_SECONDS):
+        if is_settled:
             stamps.write(b"%b %b" % (stamp, record))
+    return unhashed
+
+
+def _stamp(status: os.stat_result) -> bytes:
+    return b"%x-%x-%x-%x" % (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _stamped(stamps: IO[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:

@@ -19,6 +19,9 @@ from typing import IO, NamedTuple
 from batchctl.errors import quoted
 
 PIECE_SIZE = 1024 * 1024  # in which content travels
+# From this size on, a file has a fingerprint. For a smaller one, the round trips would cost more than hashing it first.
+LARGE_FILE = 16 * 1024 * 1024
+_SAMPLE_SIZE = 64 * 1024
 _LONGEST_RECORD = 16 * 1024
 _RECORD = re.compile(
     rb"(?:(100[0-7]{3}) (\d{1,18}) ([0-9a-f]{64})|(120777) (0) ((?:(?!00)[0-9a-f]{2})+)|(40[0-7]{3}) (0) ()) (.+)",
@@ -95,6 +98,12 @@ def entry_of(root: str, path: bytes, status: os.stat_result) -> Entry:
         checksum.update(piece)
         size += len(piece)
     return Entry(path, stat.S_IFREG | permissions, size, checksum.hexdigest())
+
+
+def fingerprint(path: str, size: int) -> str:
+    """A hash of a large file's size and its two ends. It can show that two files differ, but not that they match."""
+    samples = *pieces_of(path, 0, _SAMPLE_SIZE), *pieces_of(path, size - _SAMPLE_SIZE, size)
+    return hashlib.sha256(b"%d%b" % (size, b"".join(samples))).hexdigest()
 
 
 def pieces_of(path: str | bytes, start: int, end: int) -> Iterator[bytes]:

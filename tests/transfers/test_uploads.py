@@ -1,6 +1,7 @@
 """A client that shares no files with its server: `upload`, its inputs, and the outputs that come back."""
 
 import asyncio
+import hashlib
 import os
 import shutil
 
@@ -325,3 +326,39 @@ def test_on_a_shared_server_a_token_of_an_os_user_sends_inputs_and_gets_outputs(
         each_file(client, 'stat -c %U "$BATCH_INPUT" > "$BATCH_OUTPUT"').download_outputs(follow=True)
 
     assert list(contents(here / "out").values()) == ["ann\n", "ann\n"]
+
+
+def test_a_large_file_is_sent_once_and_resumed_though_its_hash_is_not_known_first(local_server, laptop, here):
+    large, seen = here / "code/large", []
+    large.write_bytes(os.urandom(17 * 1024**2))
+
+    def megabytes_sent(on_upload=lambda _: None):
+        seen.clear()
+        laptop._inner._connection.on_upload = lambda progress: seen.append(progress) or on_upload(progress)
+        job = laptop.submit("sha256sum large", upload="code")
+        assert output_of(job).split()[0] == hashlib.sha256(large.read_bytes()).hexdigest()
+        return 0 if seen[-1].is_reading else seen[-1].done_bytes // 1024**2
+
+    def edit(offset):
+        with large.open("r+b") as file:
+            file.seek(offset)
+            file.write(os.urandom(8))
+
+    def send_half():
+        edit(0)
+        with pytest.raises(ZeroDivisionError):
+            megabytes_sent(lambda progress: progress.is_reading or 1 / (progress.done_bytes < 9 * 1024**2))
+
+    send_half()
+    assert megabytes_sent() == 8
+    assert not list(local_server.home.glob("blobs/unfinished/*/*.fingerprint"))
+    large.touch()
+    assert megabytes_sent() == 0
+    edit(1_000_000)  # Its fingerprint stays.
+    assert megabytes_sent() == 17
+    send_half()
+    edit(1_000_000)  # The server's beginning is now of another version.
+    assert megabytes_sent() >= 17
+    edit(0)
+    edits = [0]
+    assert megabytes_sent(lambda progress: progress.is_reading or (edits and edit(edits.pop()))) == 2 * 17

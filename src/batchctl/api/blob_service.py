@@ -28,11 +28,14 @@ class BlobService:
     ) -> AsyncIterator[pb.FindMissingBlobsResponse]:
         async for page in self._blobs.missing(owner_of(call.by), request.blobs, request.trees):
             yield pb.FindMissingBlobsResponse(received_bytes=page)
+        if page := await self._blobs.missing_fingerprints(owner_of(call.by), request.fingerprints):
+            yield pb.FindMissingBlobsResponse(received_bytes=page)
 
     @for_writers
     async def WriteBlobs(self, requests: AsyncIterator[pb.WriteBlobsRequest], call: Call) -> pb.WriteBlobsResponse:
         messages = (
-            [Piece(one.sha256, one.size, one.offset, one.data) for one in part.pieces] async for part in requests
+            [Piece(one.sha256, one.size, one.offset, one.data, one.fingerprint) for one in part.pieces]
+            async for part in requests
         )
         await self._blobs.write(owner_of(call.by), messages)
         return pb.WriteBlobsResponse()

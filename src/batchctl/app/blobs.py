@@ -6,10 +6,9 @@ too many, which the next server removes.
 
 import asyncio
 import os
-import shutil
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -20,7 +19,7 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.core.principal import Owned
-from batchctl.data.blob_store import BlobStore, Incoming, Piece, check_digest
+from batchctl.data.blob_store import BlobStore, Incoming, Piece, check_digest, name_for
 from batchctl.errors import Exhausted, Invalid, NotFound
 from batchctl.runner import files, linux
 from batchctl.spec import checks
@@ -112,19 +111,34 @@ class Blobs:
             async for page in self._missing_files(tree):
                 yield with_lengths(page)
 
+    async def missing_fingerprints(self, owner: str, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Those that none of the owner's blobs has, each with how many of its bytes have arrived."""
+        if not sizes:
+            return {}
+        checks.check_count("fingerprints", sizes, _MOST_ASKED_FOR)
+        for fingerprint, size in sizes.items():
+            check_digest("fingerprints", fingerprint)
+            if size < trees.LARGE_FILE:
+                raise Invalid("fingerprints", f"a blob below {units.size(trees.LARGE_FILE)} has none. Give its hash.")
+        candidates = await asyncio.to_thread(self._table.of_sizes, owner, {*sizes.values()})
+        absent = sizes.keys() - await asyncio.to_thread(self.files.fingerprints, candidates)
+        await self._check_upload_fits(owner, sum(sizes[one] for one in absent))
+        begun = await asyncio.to_thread(self.files.beginnings, owner)
+        return {one: begun.get(name_for(one), (0, None))[0] for one in absent}
+
     async def write(self, owner: str, messages: AsyncIterator[Sequence[Piece]], holder: str | None = None) -> None:
         """Stores the blobs that arrive whole, even if `messages` then fails."""
         await self.usage(owner)
         self._in_use.add(directory := self.files.new_unfinished(owner))  # First, or it could pass for a leftover.
         with _disk_errors():
             incoming = Incoming(self.files, owner, directory)
-        arriving: dict[str, int] = {}
+        arriving: dict[str, int] = {}  # sizes by name
+        resumed: set[str] = set()
         writing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
 
         async def store_whole() -> None:
-            for digest, size in (await self._store_whole(owner, incoming, holder)).items():
-                arriving.pop(digest, None)
-                self._arriving_bytes[owner] -= size
+            for name in await self._store_whole(owner, incoming, holder):
+                self._arriving_bytes[owner] -= arriving.pop(name, 0)
 
         async def finish() -> None:
             try:
@@ -134,7 +148,7 @@ class Blobs:
                 incoming.close()
                 self._in_use.discard(incoming.directory)
                 self._arriving_bytes[owner] -= sum(arriving.values())
-                await asyncio.to_thread(self._trim_unfinished, owner)
+                await asyncio.to_thread(self._trim_unfinished, owner, resumed - arriving.keys())
             writing.result()
 
         try:
@@ -142,11 +156,12 @@ class Blobs:
                 await asyncio.shield(writing)
                 if len(incoming.whole) >= STEP:
                     await asyncio.shield(writing := asyncio.ensure_future(store_whole()))
-                if new := {piece.digest: max(piece.size, 0) for piece in pieces if piece.digest not in arriving}:
+                if new := {piece.name: max(piece.size, 0) for piece in pieces if piece.name not in arriving}:
                     self._check_space(owner, new, sum(new.values()))
+                    resumed.update(piece.name for piece in pieces if piece.offset and piece.name in new)
                     arriving |= new
                     self._arriving_bytes[owner] += sum(new.values())
-                writing = asyncio.ensure_future(asyncio.to_thread(_add_all, incoming, pieces))
+                writing = asyncio.get_running_loop().run_in_executor(None, _add_all, incoming, pieces)
         except BaseException:
             with suppress(Exception):  # The first error is the cause, and the server may be stopping.
                 await asyncio.shield(finish())
@@ -290,6 +305,12 @@ class Blobs:
         """Raises Exhausted. `usage` must have been called for the owner."""
         self._check_space(owner, (), size)
 
+    async def _check_upload_fits(self, owner: str, size: int) -> None:
+        """Refuses it before hours are spent on it. What is arriving may be an earlier try of the same upload."""
+        await self.usage(owner)
+        if size:
+            self.check_fits(owner, size - min(size, self._arriving_bytes[owner]))
+
     def _check_space(self, owner: str, digests: Collection[str], size: int) -> None:
         quota, used = self._settings.blob_quota, self._stored_bytes[owner] + self._arriving_bytes[owner]
         # What is sent again adds nothing.
@@ -301,7 +322,7 @@ class Blobs:
                 "less. The server's setting blob_quota raises the limit.",
                 setting="blob_quota",
             )
-        if (free := shutil.disk_usage(self.files.directory).free) - size < self._settings.min_free_disk:
+        if (free := self.files.free_space()) - size < self._settings.min_free_disk:
             problem = f"the server's disk has {units.size(free)} free, which is too little for {units.size(size)} more."
             raise Exhausted(f"{problem} Free some space there, as with `batchctl rm`.", setting="min_free_disk")
 
@@ -338,13 +359,11 @@ class Blobs:
                 await self.verify(top)
                 yield [top]
                 return
-        await self.usage(owner)
-        if size := await asyncio.to_thread(self._table.missing_bytes, owner, top):
-            try:
-                self.check_fits(owner, size - min(size, self._arriving_bytes[owner]))  # before hours are spent on it
-            except Exhausted:
-                await self.delete(owner, top)
-                raise
+        try:
+            await self._check_upload_fits(owner, await asyncio.to_thread(self._table.missing_bytes, owner, top))
+        except Exhausted:
+            await self.delete(owner, top)
+            raise
         while page := await asyncio.to_thread(self._table.missing_files, owner, top, after):
             yield page
             after = page[-1]
@@ -363,27 +382,28 @@ class Blobs:
                 state = TreeState.HOLDS_ITS_FILES
                 await self._write(self._table.change, owner, [top], tree_state=state, check_at=self._expiry())
 
-    async def _store_whole(self, owner: str, incoming: Incoming, holder: str | None) -> dict[str, int]:
+    async def _store_whole(self, owner: str, incoming: Incoming, holder: str | None) -> Collection[str]:
+        """Returns the names under which they arrived."""
         if not incoming.whole:
-            return {}
+            return ()
         with _disk_errors():
             await asyncio.to_thread(_sync, incoming)
             async with self._changing:
-                sizes = await asyncio.to_thread(self._name, incoming)
-                for page in map(dict, in_steps(sizes.items())):
+                stored = await asyncio.to_thread(self._move_into_store, incoming)
+                for page in map(dict, in_steps(stored.values())):
                     known = self._table.find(owner, page)
                     await self._write(self._table.add, owner, page, self._expiry(), holder)
                     self._stored_bytes[owner] += sum(size for digest, size in page.items() if digest not in known)
         self._watchers.wake([BLOBS_ADDED])
-        return sizes
+        return stored
 
-    def _name(self, incoming: Incoming) -> dict[str, int]:
-        sizes = incoming.name_whole()
+    def _move_into_store(self, incoming: Incoming) -> dict[str, tuple[str, int]]:
+        stored = incoming.store_whole()
         files.sync(str(self.files.directory))
         if not self._is_directory_synced:
             files.sync(str(self.files.directory.parent))
             self._is_directory_synced = True
-        return sizes
+        return stored
 
     async def _check(self, due: list[tuple[Blob, bool]]) -> None:
         by_owner: dict[str, list[tuple[Blob, bool]]] = defaultdict(list)
@@ -411,13 +431,14 @@ class Blobs:
         for digest in self._table.unowned(digests):
             self.files.remove(digest)
 
-    def _trim_unfinished(self, owner: str) -> None:
+    def _trim_unfinished(self, owner: str, completed: Collection[str]) -> None:
         """Removes the beginnings of blobs that have since arrived. The others may take as much again as the quota."""
         space = self._settings.blob_quota
         for directory in {*self.files.unfinished(owner)} - self._in_use:
             with suppress(OSError):
                 for path in list(directory.iterdir()):
-                    if (size := path.stat().st_size) > space or self._table.find(owner, [path.name]):
+                    size = path.stat().st_size
+                    if size > space or path.name in completed or self._table.find(owner, [path.name]):
                         path.unlink()
                     else:
                         space -= size
@@ -449,8 +470,8 @@ def _add_all(incoming: Incoming, pieces: Sequence[Piece]) -> None:
 
 def _sync(incoming: Incoming) -> None:
     if len(incoming.whole) <= _MOST_SINGLE_SYNCS:
-        for digest in incoming.whole:
-            files.sync(f"{incoming.directory}/{digest}")
+        for name in incoming.whole:
+            files.sync(f"{incoming.directory}/{name}")
         return
     fd = os.open(incoming.directory, os.O_RDONLY)
     try:

@@ -33,6 +33,8 @@ class Content(NamedTuple):
     size: int
     read: Callable[[int], Iterable[bytes]]  # from that offset on, in pieces of up to `trees.PIECE_SIZE`
     name: str = ""  # of its file, for errors
+    # If set, `sha256` is only a fingerprint, and this gives the hash once all has been read.
+    final_sha256: Callable[[], str] | None = None
 
 
 class Progress(NamedTuple):
@@ -101,24 +103,9 @@ def _verify(sha256: str, checksum: hashlib._Hash) -> None:
 
 
 async def send(
-    connection: Connection,
-    wanted: pb.FindMissingBlobsRequest,
-    contents: Callable[[], Iterable[Content]],
-    on_progress: OnProgress | None = None,
+    connection: Connection, wanted: pb.FindMissingBlobsRequest, contents: Callable[[], Iterable[Content]]
 ) -> None:
-    """Returns once the server has all that is `wanted`. `contents` lists it, and may be called several times."""
-    sender = _Sender(contents, on_progress)
-    while missing := await _find_missing(connection, wanted):
-        requests = sender.requests(missing)
-        try:
-            await connection.send_once(lambda stubs: stubs.blobs.WriteBlobs, requests)
-        except Unavailable as error:
-            await connection.wait_to_retry(error, sender.active_at + connection.timeout)
-        except InvalidRequest as error:
-            changed = next((one for one in contents() if one.name and one.sha256 in error.problem), None)
-            raise _changed(changed) if changed else error from None
-        if sender.error:
-            raise sender.error
+    await Sender(connection).send(wanted, contents)
 
 
 class _Missing:
@@ -154,37 +141,61 @@ async def _find_missing(connection: Connection, wanted: pb.FindMissingBlobsReque
     return missing
 
 
-class _Sender:
-    def __init__(self, contents: Callable[[], Iterable[Content]], on_progress: OnProgress | None) -> None:
-        self.error: Exception | None = None
-        self.active_at = time.monotonic()
-        self._contents = contents
+class Sender:
+    """Its progress counts on from one `send` to the next."""
+
+    def __init__(self, connection: Connection, on_progress: OnProgress | None = None) -> None:
         self._on_progress = on_progress
+        self._connection = connection
+        self._error: Exception | None = None
+        self._active_at = time.monotonic()
         self._files = self._bytes = 0
 
-    def requests(self, missing: _Missing) -> Iterator[pb.WriteBlobsRequest]:
-        """gRPC would only log an error in here, so it ends the stream and is kept in `error`."""
+    async def send(self, wanted: pb.FindMissingBlobsRequest, contents: Callable[[], Iterable[Content]]) -> None:
+        """Returns once the server has all that is `wanted`. `contents` lists it, and may be called several times."""
+        connection, self._error, self._active_at = self._connection, None, time.monotonic()
+        while missing := await _find_missing(connection, wanted):
+            requests = self._requests(contents, missing)
+            try:
+                await connection.send_once(lambda stubs: stubs.blobs.WriteBlobs, requests)
+            except Unavailable as error:
+                await connection.wait_to_retry(error, self._active_at + connection.timeout)
+            except InvalidRequest as error:
+                changed = next((one for one in contents() if one.name and one.sha256 in error.problem), None)
+                raise _changed(changed) if changed else error from None
+            else:
+                if wanted.fingerprints and not self._error:  # That of a file which has changed would stay missing.
+                    return
+            if self._error:
+                raise self._error
+
+    def _requests(self, contents: Callable[[], Iterable[Content]], missing: _Missing) -> Iterator[pb.WriteBlobsRequest]:
+        """gRPC would only log an error in here, so it ends the stream and is kept in `_error`."""
         try:
-            chosen, bytes_to_send = self._choose(missing)
+            chosen, bytes_to_send = self._choose(contents(), missing)
             total, request, size = self._bytes + bytes_to_send, pb.WriteBlobsRequest(), 0
-            for content, offset, data in _pieces_of(compress(self._contents(), chosen), missing.offsets):
+            for content, offset, data in _pieces_of(compress(contents(), chosen), missing.offsets):
                 if size and (size + len(data) > trees.PIECE_SIZE or len(request.pieces) == _MOST_PIECES):
                     yield request
                     self._report(total)
                     request, size = pb.WriteBlobsRequest(), 0
-                request.pieces.add(sha256=content.sha256, size=content.size, offset=offset, data=data)
+                piece = request.pieces.add(sha256=content.sha256, size=content.size, offset=offset, data=data)
+                is_last = offset + len(data) == content.size
+                if content.final_sha256:
+                    piece.fingerprint, piece.sha256 = content.sha256, content.final_sha256() if is_last else ""
                 size += len(data) + _PIECE_OVERHEAD
                 self._bytes += len(data)
-                self._files += bool(content.name) and offset + len(data) == content.size
+                self._files += bool(content.name) and is_last
             yield request
             self._report(total)
         except Exception as error:
-            self.error = error
+            self._error = error
 
-    def _choose(self, missing: _Missing) -> tuple[bytearray, int]:
+    @staticmethod
+    def _choose(contents: Iterable[Content], missing: _Missing) -> tuple[bytearray, int]:
         """Whether each of the contents is to be sent, and how many bytes that makes."""
         chosen, size = bytearray(), 0
-        for content in self._contents():
+        for content in contents:
             chosen.append(is_missing := missing.remove(content.sha256))
             size += content.size - missing.offsets.get(content.sha256, 0) if is_missing else 0
         if missing:
@@ -192,7 +203,7 @@ class _Sender:
         return chosen, size
 
     def _report(self, total: int) -> None:
-        self.active_at = time.monotonic()
+        self._active_at = time.monotonic()
         if self._on_progress:
             self._on_progress(Progress(self._files, self._bytes, total))
 
@@ -205,10 +216,6 @@ def _pieces_of(contents: Iterable[Content], offsets: dict[str, int]) -> Iterator
             offset += len(data)
         if offset < content.size:
             raise _changed(content)
-
-
-def of_file(path: str, sha256: str, size: int) -> Content:
-    return Content(sha256, size, partial(trees.pieces_of, path, end=size), path)
 
 
 def _changed(content: Content) -> InvalidRequest:

@@ -1,10 +1,15 @@
-"""Takes the snapshots of a job's `upload` and of its inputs, and sends what the server lacks of them."""
+"""Takes the snapshots of a job's `upload` and of its inputs, and sends what the server lacks of them.
+
+A file is hashed first, so that it is sent only if the server lacks it. A large one would then be read twice. So if its
+fingerprint shows that it is new to the server, it is hashed while it is sent.
+"""
 
 import hashlib
 import io
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO
@@ -21,61 +26,113 @@ from batchctl.v1.spec_pb2 import JobSpec
 
 _MOST_IN_MEMORY = 4 * 1024 * 1024
 _MOST_STAMP_FILES = 100
+_MOST_LARGE_FILES = 5000  # of one snapshot. FindMissingBlobs takes the fingerprints of two.
+
+
+async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLargeJobRequest]) -> None:
+    """Puts the hashes of the trees into the spec."""
+    offload, sender = connection.transport.offload, blobs.Sender(connection, connection.on_upload)
+    with ExitStack() as files:
+        try:
+            taken = await offload(partial(_take_all, spec, lists, connection, files))
+            if large := [file for one in taken.values() for file in one.large_files]:
+                sizes = {file.content.sha256: file.content.size for file in large}
+                # A file may differ from the beginning that the server has of it. It is then sent below.
+                with suppress(InvalidRequest):
+                    await sender.send(
+                        FindMissingBlobsRequest(fingerprints=sizes), lambda: [file.content for file in large]
+                    )
+            for field, one in taken.items():
+                setattr(spec, field, await offload(one.finish))
+            await sender.send(
+                FindMissingBlobsRequest(trees=[one.sha256 for one in taken.values()]),
+                lambda: (content for one in taken.values() for content in one.contents()),
+            )
+        except OSError as error:
+            raise InvalidRequest(snapshots.problem_with(error), field="upload") from None
+
+
+class _LargeFile:
+    def __init__(self, file: snapshots.Unhashed) -> None:
+        self._file, self._size = file, file.status.st_size
+        self._sha256 = ""
+        fingerprint = trees.fingerprint(file.path, self._size)
+        self.content = blobs.Content(fingerprint, self._size, self._read, file.path, lambda: self._sha256)
+
+    def set_hash(self) -> None:
+        """What was sent of a file that changed meanwhile may be a mix of two versions, so that is hashed again."""
+        if not self._sha256 or self._file.has_changed:
+            self._sha256 = trees.entry_of("", os.fsencode(self._file.path), self._file.status).content
+        self._file.set_hash(self._sha256)
+
+    def _read(self, offset: int) -> Iterator[bytes]:
+        """A thread hashes each piece while it is sent. The hash is known before the last one is yielded."""
+        checksum, end = hashlib.sha256(), offset
+        for piece in trees.pieces_of(self._file.path, 0, offset):
+            checksum.update(piece)
+        with ThreadPoolExecutor(1) as thread:
+            hashing = thread.submit(checksum.update, b"")
+            for piece in trees.pieces_of(self._file.path, offset, self._size):
+                earlier, hashing = hashing, thread.submit(checksum.update, piece)
+                earlier.result()
+                if (end := end + len(piece)) == self._size:
+                    hashing.result()
+                    self._sha256 = checksum.hexdigest()
+                yield piece
 
 
 class _Snapshot:
-    def __init__(self, root: str, tree: IO[bytes]) -> None:
-        self._root, self._tree = root, tree
-        self._size = tree.tell()
-        tree.seek(0)
-        self.sha256: str = hashlib.file_digest(tree, "sha256").hexdigest()  # type: ignore[call-overload]
+    def __init__(self, key: str, root: str, found: Iterable[trees.Found], files: ExitStack) -> None:
+        """Its stamps are kept for the next snapshot with the same `key`, if there is a place for them."""
+        self._root = root
+        self._stamps_path = os.path.join(_stamps_directory(), hashlib.sha256(os.fsencode(key)).hexdigest()[:32])
+        self._tree: IO[bytes] = files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))  # noqa: SIM115
+        self._stamps: IO[bytes] = files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))  # noqa: SIM115
+        earlier: IO[bytes] = io.BytesIO()
+        with suppress(OSError):
+            earlier = files.enter_context(open(self._stamps_path, "rb"))  # noqa: SIM115
+        unhashed = snapshots.write(root, found, earlier, self._stamps, self._tree, _MOST_LARGE_FILES)
+        self.large_files = list(map(_LargeFile, unhashed))
+        self.sha256, self._size = "", self._tree.tell()
+
+    def finish(self) -> str:
+        """Returns the tree's hash."""
+        for file in self.large_files:
+            file.set_hash()
+        with suppress(OSError):
+            _keep(self._stamps, self._stamps_path)
+        self._tree.seek(0)
+        self.sha256 = hashlib.file_digest(self._tree, "sha256").hexdigest()  # type: ignore[call-overload]
+        return self.sha256
 
     def contents(self) -> Iterator[blobs.Content]:
         yield blobs.Content(self.sha256, self._size, self._read)
         self._tree.seek(0)
         for entry in trees.read(self._tree):
             if entry.is_file:
-                yield blobs.of_file(os.path.join(self._root, entry.name), entry.content, entry.size)
+                path = os.path.join(self._root, entry.name)
+                yield blobs.Content(entry.content, entry.size, partial(trees.pieces_of, path, end=entry.size), path)
 
     def _read(self, offset: int) -> Iterator[bytes]:
         self._tree.seek(offset)
         return trees.take(self._tree, self._size - offset)
 
 
-async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLargeJobRequest]) -> None:
-    """Puts the hashes of the trees into the spec."""
-    with ExitStack() as files:
-        try:
-            taken = await connection.transport.offload(partial(_take_all, spec, lists, connection, files))
-            await blobs.send(
-                connection,
-                FindMissingBlobsRequest(trees=[one.sha256 for one in taken]),
-                lambda: (content for one in taken for content in one.contents()),
-                connection.on_upload,
-            )
-        except OSError as error:
-            raise InvalidRequest(snapshots.problem_with(error), field="upload") from None
-
-
 def _take_all(
     spec: JobSpec, lists: Sequence[CreateLargeJobRequest], connection: Connection, files: ExitStack
-) -> list[_Snapshot]:
-    taken: list[_Snapshot] = []
-
-    def take(key: str, root: str, found: Iterable[trees.Found]) -> str:
-        tree = files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))  # noqa: SIM115
-        taken.append(_take(key, root, _reported(found, connection.on_upload), tree))
-        return taken[-1].sha256
-
+) -> dict[str, _Snapshot]:
+    """By the field of the spec that is to name each."""
+    taken = {}
     if spec.workdir_tree == UNSENT:
         root = os.path.realpath(from_wire(spec.workdir))
         # The home of a local server holds secrets, and the upload itself.
         left_out = filter(None, (from_wire(spec.output_dir), str(connection.endpoint.home.path), _stamps_directory()))
-        spec.workdir_tree = take(root, root, snapshots.of_directory(root, list(map(os.path.realpath, left_out))))
+        found = snapshots.of_directory(root, list(map(os.path.realpath, left_out)))
+        taken["workdir_tree"] = _Snapshot(root, root, _reported(found, connection.on_upload), files)
     if spec.input_tree == UNSENT:
         inputs = [from_wire(one) for message in lists for one in message.inputs]
         key = f"inputs in {from_wire(spec.input_root) or os.path.dirname(inputs[0])}"
-        spec.input_tree = take(key, "/", snapshots.of_files(inputs))
+        taken["input_tree"] = _Snapshot(key, "/", _reported(snapshots.of_files(inputs), connection.on_upload), files)
     return taken
 
 
@@ -89,24 +146,9 @@ def _reported(found: Iterable[trees.Found], on_progress: blobs.OnProgress | None
         size += one[1].st_size
 
 
-def _take(key: str, root: str, found: Iterable[trees.Found], tree: IO[bytes]) -> _Snapshot:
-    """The stamps are kept for the next snapshot with the same `key`, if there is a place for them."""
-    directory = _stamps_directory()
-    path = os.path.join(directory, hashlib.sha256(os.fsencode(key)).hexdigest()[:32])
-    with ExitStack() as files:
-        earlier: IO[bytes] = io.BytesIO()
-        with suppress(OSError):
-            earlier = files.enter_context(open(path, "rb"))
-        stamps = files.enter_context(tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY))
-        snapshots.write(root, found, earlier, stamps, tree)
-        with suppress(OSError):
-            _keep(stamps, path)
-    return _Snapshot(root, tree)
-
-
 def _keep(stamps: IO[bytes], path: str) -> None:
     os.makedirs(directory := os.path.dirname(path), mode=0o700, exist_ok=True)
-    size, unfinished = stamps.tell(), f"{path}.{os.urandom(8).hex()}"
+    size, unfinished = stamps.seek(0, os.SEEK_END), f"{path}.{os.urandom(8).hex()}"
     stamps.seek(0)
     with open(unfinished, "wb") as file:
         file.writelines(trees.take(stamps, size))

@@ -1,7 +1,7 @@
 """Content that is stored once, in a file that is named for its SHA-256. The database says who has and uses each.
 
     HASH                          a blob. It gets its name only when it is whole, verified and synced
-    unfinished/OWNER-RANDOM/HASH  what one stream of that owner's has sent so far
+    unfinished/OWNER-RANDOM/NAME  what one stream of that owner's has sent so far, under a hash or a fingerprint
     unfinished/outputs/           the outputs that runners are sending
 
 Everything here blocks.
@@ -11,7 +11,8 @@ import hashlib
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -20,13 +21,25 @@ from batchctl import trees
 from batchctl.errors import Invalid, Unavailable, quoted
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
+_FINGERPRINT = ".fingerprint"  # ends a name, so that it cannot pass for the hash of a stored blob
+_WRITE_BACK_SIZE = 8 * 1024 * 1024
 
 
 class Piece(NamedTuple):
-    digest: str
+    digest: str  # With a fingerprint, only the last piece needs it.
     size: int  # of the whole blob
     offset: int
     data: bytes
+    fingerprint: str = ""
+
+    @property
+    def name(self) -> str:
+        """Of its blob's file, until that is stored."""
+        return name_for(self.fingerprint) if self.fingerprint else self.digest
+
+
+def name_for(fingerprint: str) -> str:
+    return fingerprint + _FINGERPRINT
 
 
 def check_digest(field: str, digest: str) -> None:
@@ -52,6 +65,17 @@ class BlobStore:
             return hashlib.file_digest(file, "sha256").hexdigest() == digest
         return False
 
+    def fingerprints(self, sizes: Mapping[str, int]) -> set[str]:
+        found = set()
+        for digest, size in sizes.items():
+            with suppress(FileNotFoundError):
+                found.add(trees.fingerprint(str(self.path(digest)), size))
+        return found
+
+    def free_space(self) -> int:
+        """The directory is made with the first blob."""
+        return shutil.disk_usage(self.directory if self.directory.exists() else self.directory.parent).free
+
     def absent(self, digests: Iterable[str]) -> list[str]:
         return [digest for digest in digests if not os.path.exists(f"{self.directory}/{digest}")]
 
@@ -75,7 +99,7 @@ class BlobStore:
         return list(self._unfinished.glob("*" if owner is None else f"{_prefix(owner)}-*"))
 
     def beginnings(self, owner: str) -> dict[str, tuple[int, Path]]:
-        """By hash, the length and the file of the longest beginning that the owner has sent."""
+        """By name, the length and the file of the longest beginning that the owner has sent."""
         found: dict[str, tuple[int, Path]] = {}
         for directory in self.unfinished(owner):
             with suppress(FileNotFoundError):  # Its stream has just ended.
@@ -94,42 +118,39 @@ class Incoming:
     def __init__(self, store: BlobStore, owner: str, directory: Path) -> None:
         directory.mkdir(parents=True)
         self.directory = directory
-        self.whole: dict[str, int] = {}  # the sizes of those that are verified, and not named yet
+        self.whole: dict[str, tuple[str, int]] = {}  # by name, the hash and size of each that waits to be stored
         self._store = store
         self._owner = owner
         self._file: BinaryIO | None = None
-        self._expected = ("", 0, 0)  # the hash, size and offset of the next piece, while there is a file
+        self._expected = ("", 0, 0)  # the name, size and offset of the next piece, while there is a file
         self._checksum = hashlib.sha256()
 
     def add(self, piece: Piece) -> None:
-        digest, size, offset, data = piece
-        end = offset + len(data)
+        name, size, offset = piece.name, piece.size, piece.offset
+        end = offset + len(piece.data)
         if not 0 <= offset <= end <= size:
-            raise Invalid("offset", f"a piece of {digest} does not lie within its {size:,} bytes.")
-        if self._file and piece[:3] != self._expected:
+            raise Invalid("offset", f"a piece of {quoted(name)} does not lie within its {size:,} bytes.")
+        if self._file and (name, size, offset) != self._expected:
             raise Invalid("pieces", f"the blob {self._expected[0]} breaks off. Send its pieces in order.")
-        file = self._file or self._begin(digest, offset)
-        self._write(file, data)
-        self._expected = digest, size, end
+        file = self._file or self._begin(piece)
+        self._write(file, piece.data)
+        self._expected = name, size, end
         if end < size:
-            # Starts the writing to disk, so that the sync at the end has little left to wait for.
-            os.posix_fadvise(file.fileno(), offset, len(data), os.POSIX_FADV_DONTNEED)
             return
         file.close()
         self._file = None
-        if self._checksum.hexdigest() != digest:
-            self.whole.pop(digest, None)
+        if self._checksum.hexdigest() != piece.digest:
             for directory in self._store.unfinished(self._owner):
-                (directory / digest).unlink(missing_ok=True)
-            raise Invalid("sha256", f"the content of {digest} has another hash. If a file has changed, send it again.")
-        self.whole[digest] = size
+                (directory / name).unlink(missing_ok=True)
+            raise Invalid("sha256", f"the content of {name} has another hash. If a file has changed, send it again.")
+        self.whole[name] = piece.digest, size
 
-    def name_whole(self) -> dict[str, int]:
-        """Moves the whole ones into the store, and returns their sizes. They must have been synced."""
-        named, self.whole = self.whole, {}
-        for digest in named:
-            os.replace(f"{self.directory}/{digest}", f"{self._store.directory}/{digest}")
-        return named
+    def store_whole(self) -> dict[str, tuple[str, int]]:
+        """Moves the whole ones into the store, and returns them. They must have been synced."""
+        stored, self.whole = self.whole, {}
+        for name, (digest, _) in stored.items():
+            os.replace(f"{self.directory}/{name}", f"{self._store.directory}/{digest}")
+        return stored
 
     def close(self) -> None:
         """What is unfinished stays, for a later stream."""
@@ -138,14 +159,15 @@ class Incoming:
                 self._file.close()
             self.directory.rmdir()
 
-    def _begin(self, digest: str, offset: int) -> BinaryIO:
+    def _begin(self, first: Piece) -> BinaryIO:
         """A beginning is copied, since the stream that sent it may not know yet that it is broken."""
-        check_digest("sha256", digest)
-        self.whole.pop(digest, None)
-        length, beginning = self._store.beginnings(self._owner).get(digest, (0, None)) if offset else (0, None)
+        check_digest("fingerprint" if first.fingerprint else "sha256", first.fingerprint or first.digest)
+        name, offset = first.name, first.offset
+        self.whole.pop(name, None)
+        length, beginning = self._store.beginnings(self._owner).get(name, (0, None)) if offset else (0, None)
         if length < offset:
-            raise Unavailable(f"the server has only {length:,} bytes of {digest}. Ask again what is missing.")
-        file = self._file = open(f"{self.directory}/{digest}", "wb")  # noqa: SIM115
+            raise Unavailable(f"the server has only {length:,} bytes of {name}. Ask again what is missing.")
+        file = self._file = open(f"{self.directory}/{name}", "wb")  # noqa: SIM115
         self._checksum = hashlib.sha256()
         if beginning:
             for data in trees.pieces_of(str(beginning), 0, offset):
@@ -155,3 +177,7 @@ class Incoming:
     def _write(self, file: BinaryIO, data: bytes) -> None:
         self._checksum.update(data)
         file.write(data)
+        if file.tell() % _WRITE_BACK_SIZE < len(data):
+            # Starts to write the new pages, so that the last sync is short, and frees those that are written. A large
+            # blob then reuses the same memory, and does not push everything else out of the page cache.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -25,6 +25,7 @@ from sqlalchemy import (
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query
 from batchctl.store.tables import blob_holds, blobs, jobs, list_uses, outputs
+from batchctl.trees import LARGE_FILE
 
 ARTIFACTS = "artifacts "  # starts the name of a holder, which the job's id ends
 STEP = 2000  # rows in one transaction, or in one page
@@ -96,6 +97,12 @@ class BlobTables:
 
     def bytes_of(self, owner: str) -> int:
         return self._number(select(func.sum(blobs.c.size)).where(blobs.c.owner == owner))
+
+    def of_sizes(self, owner: str, sizes: Collection[int]) -> dict[str, int]:
+        """The owner's large blobs that have one of those sizes, by hash."""
+        is_large = blobs.c.size >= literal_column(str(LARGE_FILE))  # SQLite uses a partial index only for a literal.
+        query = select(*blobs.c["hash", "size"]).where(is_large, blobs.c.size.in_(sizes), blobs.c.owner == owner)
+        return {row.hash: row.size for row in self._all(query)}
 
     def unowned(self, hashes: Collection[str]) -> set[str]:
         return {*hashes} - {row.hash for row in self._all(select(blobs.c.hash).where(blobs.c.hash.in_(hashes)))}

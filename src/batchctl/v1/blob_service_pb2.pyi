@@ -18,8 +18,25 @@ class FindMissingBlobsRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class FingerprintsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     BLOBS_FIELD_NUMBER: builtins.int
     TREES_FIELD_NUMBER: builtins.int
+    FINGERPRINTS_FIELD_NUMBER: builtins.int
     @property
     def blobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Hashes of plain blobs, up to 10,000 together with `trees`."""
@@ -28,13 +45,18 @@ class FindMissingBlobsRequest(google.protobuf.message.Message):
     def trees(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Hashes of trees. One that is not valid is INVALID_ARGUMENT."""
 
+    @property
+    def fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Sizes by fingerprint, up to 10,000. One is missing if no blob of the caller's has it. For another, ask by hash."""
+
     def __init__(
         self,
         *,
         blobs: collections.abc.Iterable[builtins.str] | None = ...,
         trees: collections.abc.Iterable[builtins.str] | None = ...,
+        fingerprints: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "trees", b"trees"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "fingerprints", b"fingerprints", "trees", b"trees"]) -> None: ...
 
 global___FindMissingBlobsRequest = FindMissingBlobsRequest
 
@@ -63,7 +85,7 @@ class FindMissingBlobsResponse(google.protobuf.message.Message):
     RECEIVED_BYTES_FIELD_NUMBER: builtins.int
     @property
     def received_bytes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """By hash, how many bytes have arrived already. The next piece may start there."""
+        """By hash or fingerprint, how many bytes have arrived already. The next piece may start there."""
 
     def __init__(
         self,
@@ -84,14 +106,17 @@ class BlobPiece(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
     sha256: builtins.str
-    """Of the whole blob."""
+    """Of the whole blob. With a `fingerprint`, only the last piece needs it."""
     size: builtins.int
     """Of the whole blob, in bytes."""
     offset: builtins.int
     """Where `data` starts. A blob's pieces follow each other, and the first starts at 0 or where a broken stream ended."""
     data: builtins.bytes
     """The bytes."""
+    fingerprint: builtins.str
+    """In every piece of a blob whose hash is not known at its start."""
     def __init__(
         self,
         *,
@@ -99,8 +124,9 @@ class BlobPiece(google.protobuf.message.Message):
         size: builtins.int = ...,
         offset: builtins.int = ...,
         data: builtins.bytes = ...,
+        fingerprint: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "offset", b"offset", "sha256", b"sha256", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "fingerprint", b"fingerprint", "offset", b"offset", "sha256", b"sha256", "size", b"size"]) -> None: ...
 
 global___BlobPiece = BlobPiece
 

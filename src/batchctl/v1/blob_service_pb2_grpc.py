@@ -35,6 +35,9 @@ class BlobServiceStub(object):
     such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
     length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
     and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+
+    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
+    its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     def __init__(self, channel):
@@ -90,6 +93,9 @@ class BlobServiceServicer(object):
     such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
     length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
     and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+
+    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
+    its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     def FindMissingBlobs(self, request, context):
@@ -198,6 +204,9 @@ class BlobService(object):
     such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
     length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
     and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+
+    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
+    its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     @staticmethod

@@ -27,6 +27,9 @@ class BlobServiceStub:
     such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
     length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
     and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+
+    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
+    its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -84,6 +87,9 @@ class BlobServiceAsyncStub:
     such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
     length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
     and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+
+    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
+    its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     FindMissingBlobs: grpc.aio.UnaryStreamMultiCallable[
@@ -140,6 +146,9 @@ class BlobServiceServicer(metaclass=abc.ABCMeta):
     such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
     length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
     and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+
+    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
+    its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     @abc.abstractmethod
