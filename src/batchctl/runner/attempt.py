@@ -248,8 +248,7 @@ class Attempt:
             self._report(SetUp(type="set_up", id=self.id, time=now))
 
     def _report(self, report: Pull | SetUp | Probed | AtBarrier, within: float = REPORT_DELAY) -> None:
-        self._host.journal.note(report)
-        self._host.link.send(report, within)
+        self._host.link.send_line(self._host.journal.note(report), within)
 
     def _on_started(self) -> None:
         host, timeout = self._host, self._launch["timeout"]

@@ -44,7 +44,7 @@ class ServerLink:
         self._on_message = on_message
         self._server: socket.socket | None = None
         self._decoder = Decoder()
-        self._queued: list[FromRunner] = []
+        self._queued: list[bytes] = []
         self._unsent = bytearray()
         self.due_at = math.inf  # when `flush` must next be called, on the monotonic clock
         listener.setblocking(False)
@@ -56,9 +56,12 @@ class ServerLink:
         return self._server is not None
 
     def send(self, message: FromRunner, within: float = 0) -> None:
-        """The message may be delayed by `within` seconds to share a write, and must not be changed meanwhile."""
+        """The message may be delayed by `within` seconds to share a write."""
+        self.send_line(encode(message), within)
+
+    def send_line(self, line: bytes, within: float) -> None:
         if self._server:
-            self._queued.append(message)
+            self._queued.append(line)
             if (due_at := time.monotonic() + within) < self.due_at:
                 self.due_at = due_at
 
@@ -66,7 +69,7 @@ class ServerLink:
         was_backed_up = bool(self._unsent)
         if not self._server or (not was_backed_up and time.monotonic() < self.due_at):
             return
-        self._unsent += b"".join(map(encode, self._queued))
+        self._unsent += b"".join(self._queued)
         self._queued, self.due_at = [], math.inf
         try:
             del self._unsent[: self._server.send(self._unsent)]

@@ -12,6 +12,7 @@ from batchctl.runner.outputs.publisher import Publishers
 from batchctl.runner.process_tree import ProcessTrees
 from batchctl.runner.protocol import Started
 from batchctl.runner.reactor import Reactor
+from batchctl.runner.scripts import Scripts
 from batchctl.runner.spawn import Spawner
 
 
@@ -24,6 +25,7 @@ class Host(NamedTuple):
     backlog: Backlog
     process_trees: ProcessTrees
     spawner: Spawner
+    scripts: Scripts
     subtree: Subtree | None
     sampling: SamplingBudget
     publishers: Publishers

@@ -11,7 +11,6 @@ A record that lacks a field reads as a torn one. So a field that is added later 
 import json
 import os
 import re
-from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NotRequired, TypedDict
@@ -173,36 +172,39 @@ class Journal:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
         self._written = 0
         self._compact_at = _COMPACT_AT
-        self._unwritten: deque[bytes] = deque()  # the records for which the disk had no space
+        self._unwritten = bytearray()  # what has been noted since the last write that succeeded
 
     def announce(self, began: Began, spawned: Spawned | None = None) -> None:
         """Raises OSError unless the records are in the file: what they announce must then not happen."""
-        self._write_unwritten()
         self._write(encode(began) + encode(spawned) if spawned else encode(began))
         self.entries[began["id"]] = Entry(began, [spawned] if spawned else [])
 
     def mark(self, attempt_ids: list[str]) -> None:
         """Raises OSError unless the mark is in the file."""
-        self._write_unwritten()
         self._write(encode(Marked(type="marked", ids=attempt_ids)))
         self.marked.update(attempt_ids)
 
-    def note(self, record: Record) -> None:
-        """Records what has happened. On a full disk, the record waits in memory, where a server can get it."""
+    def note(self, record: Record) -> bytes:
+        """Records what has happened, and returns its line, which the next `flush` or `announce` writes."""
         _apply(self.entries, self.marked, record)
-        self._unwritten.append(encode(record))
+        self._unwritten += (line := encode(record))
         if "erase" in record:
             self._compact_at = -1
+        return line
+
+    def flush(self) -> None:
+        """On a full disk the records wait in memory, where a server can get them."""
         try:
-            self._write_unwritten()
+            if self._unwritten:
+                self._write(b"")
+            if self._written > self._compact_at and not self.is_syncing:
+                self._compact()
         except OSError:
-            return
-        self.compact_if_due()
+            pass
 
     def sync(self) -> bool:
         """Returns whether the file lacks nothing that a server will need."""
-        with suppress(OSError):
-            self._write_unwritten()
+        self.flush()
         self.sync_written()
         return not (self._unwritten and self.entries)
 
@@ -217,23 +219,15 @@ class Journal:
             return False
         return True
 
-    def compact_if_due(self) -> None:
-        if self._written > self._compact_at and not (self.is_syncing or self._unwritten):
-            with suppress(OSError):
-                self._compact()
-
-    def _write_unwritten(self) -> None:
-        while self._unwritten:
-            self._write(self._unwritten[0])
-            self._unwritten.popleft()
-
-    def _write(self, lines: bytes) -> None:
+    def _write(self, announced: bytes) -> None:
+        lines = b"\n%b%b" % (self._unwritten, announced)
         # The first newline parts them from a torn record. Without the last, they still read as whole.
-        if (written := os.write(self._fd, b"\n" + lines)) < len(lines):
+        if (written := os.write(self._fd, lines)) < len(lines) - 1:
             # The first of them may be whole, and would announce what is now not going to happen.
             os.ftruncate(self._fd, os.fstat(self._fd).st_size - written)
             raise OSError("the journal's disk is full")
-        self._written += len(lines)
+        self._written += written
+        self._unwritten.clear()
 
     def _compact(self) -> None:
         records = [record for entry in self.entries.values() for record in entry.records()]

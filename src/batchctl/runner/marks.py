@@ -96,6 +96,7 @@ class Marks:
         """Returns the number of the sync that will save what is in the journal now."""
         self._wanted = self._begun + 1
         if self._begun == self._finished:
+            self._journal.flush()
             self._begun, self._begun_at = self._wanted, time.monotonic()
             self._journal.is_syncing = True
             self._requests.put(None)
@@ -107,7 +108,6 @@ class Marks:
         except BlockingIOError:
             return
         self._journal.is_syncing = False
-        self._journal.compact_if_due()
         self._finished = self._begun
         self._lead = min(max(2 * (time.monotonic() - self._begun_at), _LEAST_LEAD), _LONG_TASK)
         if has_succeeded:

@@ -28,6 +28,7 @@ from batchctl.runner.process_tree import ProcessTree, ProcessTrees
 from batchctl.runner.protocol import Ended, FailureKind, Hello, ToRunner
 from batchctl.runner.reactor import EventLoop, Reactor, Timer
 from batchctl.runner.replica import Replica
+from batchctl.runner.scripts import Scripts
 from batchctl.runner.spawn import Spawner
 from batchctl.runner.streams import Streams
 from batchctl.runner.transfers.transfers import Transfers
@@ -61,6 +62,7 @@ class Runner:
         self._logs = logs
         self._journal = Journal(f"{directory}/{protocol.JOURNAL}")
         self._process_trees = ProcessTrees()
+        self._scripts = Scripts(self._reactor, f"{directory}/{protocol.SCRIPTS}")
         self._backlog = Backlog()
         self._marks = Marks(self._reactor, self._journal, self._backlog)
         self._transfers = Transfers(
@@ -87,6 +89,7 @@ class Runner:
             backlog=self._backlog,
             process_trees=self._process_trees,
             spawner=spawner,
+            scripts=self._scripts,
             subtree=cgroup.delegated(),
             sampling=SamplingBudget(),
             publishers=Publishers(
@@ -107,6 +110,7 @@ class Runner:
     def run(self) -> bool:
         """Returns whether it was left without a server."""
         while self._attempts or self._streams or (not self._is_exiting and self._is_needed):
+            self._journal.flush()
             self._link.flush()
             self._loop.turn(self._link.due_at)
             if not (self._link.is_connected or self._is_exiting):
@@ -117,6 +121,7 @@ class Runner:
                 if self._has_unsynced_results:
                     self._retry_later()
         self._journal.sync()
+        self._scripts.delete_idle()
         return not self._link.is_connected
 
     @property
@@ -276,9 +281,8 @@ class Runner:
     def _report_result(self, result: Ended, within: float) -> None:
         if self._transfers.holds_back(result):
             return
-        self._journal.note(result)
         self._has_unsynced_results = True
-        self._link.send(result, within)
+        self._link.send_line(self._journal.note(result), within)
 
     def _on_error(self, attempt_id: str, error: Exception) -> None:
         """Fails that attempt alone. Its state cannot be trusted any more, so the runner kills its processes."""

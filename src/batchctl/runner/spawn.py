@@ -9,20 +9,24 @@ import os
 import resource
 import signal
 import sys
+import time
 from _posixsubprocess import fork_exec
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from batchctl.errors import quoted
-from batchctl.runner import linux
+from batchctl.runner import files, linux
 from batchctl.runner.cgroup import Cgroup
-from batchctl.runner.errors import NOT_FOUND, CannotStart, as_start_error, start_error
+from batchctl.runner.errors import NOT_FOUND, CannotStart, as_start_error
 from batchctl.runner.protocol import WORKER_FD, Launch, Step
 
 _SHEBANG_LIMIT = 4096
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()  # Python 3.14 dropped this last argument.
 _NOT_JOINED = b"!"
+# For how long a job's tasks share one search for their program. Too high, and they miss one that was just installed.
+_SEARCH_LIFETIME = 1.0
 
 
 class Stdio(NamedTuple):
@@ -33,44 +37,48 @@ class Stdio(NamedTuple):
     stderr: int
 
 
-class Submitter:
-    """Gives this process a submitter's umask and soft limits while it starts a child, which inherits them.
+class _Command(NamedTuple):
+    """What a step runs. It is the same for all tasks of a job."""
 
-    It can be entered again and again, as all tasks of a job share one.
-    """
+    step: Step
+    workdir: str
+    path: str | None  # the PATH that was searched
+    program: str
+    argv: list[str]  # for a step with a script's text, what comes before the name of its file
 
-    def __init__(self, umask: int, limits: dict[str, int]) -> None:
-        self.umask, self.limits = umask, limits
-        self._own_umask = 0
-        self.changes: list[tuple[int, int, int, int]] = []  # of the limits that differ from ours
-        for name, wanted in limits.items():
+    def argv_with(self, script_file: str) -> list[str]:
+        return [*self.argv, script_file, *self.step.get("arguments", ())] if script_file else self.argv
+
+
+class _Limits:
+    """Those of a submitter's soft limits that differ from ours. A child inherits them while they are applied."""
+
+    def __init__(self, wanted: dict[str, int]) -> None:
+        self.wanted = wanted
+        self._changes: list[tuple[int, int, int, int]] = []
+        for name, value in wanted.items():
             number = getattr(resource, f"RLIMIT_{name.upper()}")
             soft, hard = resource.getrlimit(number)
-            allowed = wanted if wanted >= 0 and (hard == resource.RLIM_INFINITY or wanted <= hard) else hard
+            allowed = value if value >= 0 and (hard == resource.RLIM_INFINITY or value <= hard) else hard
             if allowed != soft:
-                self.changes.append((number, soft, allowed, hard))
+                self._changes.append((number, soft, allowed, hard))
 
-    def __enter__(self) -> None:
-        self._own_umask = os.umask(self.umask)
-        try:
-            for number, _, allowed, hard in self.changes:
-                resource.setrlimit(number, (allowed, hard))
-        except BaseException:
-            self.__exit__()
-            raise
+    def apply(self) -> None:
+        for number, _, allowed, hard in self._changes:
+            resource.setrlimit(number, (allowed, hard))
 
-    def __exit__(self, *_: object) -> None:
-        for number, soft, _allowed, hard in self.changes:
+    def restore(self) -> None:
+        for number, soft, _, hard in self._changes:
             resource.setrlimit(number, (soft, hard))
-        os.umask(self._own_umask)
 
 
 class Spawner:
     def __init__(self) -> None:
         """Takes WORKER_FD for itself, since a child gets a descriptor only under the number that it has here."""
         os.dup2(0, WORKER_FD, inheritable=False)
-        self._latest = Submitter(0, {})
-        self._found: tuple[Launch | None, str, str | None, str] = (None, "", None, "")  # see `_program`
+        self._limits = _Limits({})  # of the latest job
+        self._commands: dict[str, _Command] = {}  # the first step of each job
+        self._commands_expire_at = 0.0
         self.unreadable = os.open(os.devnull, os.O_WRONLY)  # a stdin whose reads fail
 
     def spawn(
@@ -82,145 +90,147 @@ class Spawner:
         stdio: Stdio,
         cgroup: Cgroup | None,
         channel: int | None = None,
+        job_id: str = "",
     ) -> int:
-        """Returns the pid of a new session's leader. `script_file` is where a script's text may be put."""
-        _enter(launch["workdir"])
-        try:
-            argv = step["command"] or _argv(step, env, script_file)
-            program = self._program(argv[0], launch, env) if step is launch["steps"][0] else _find_program(argv[0], env)
+        """Returns the pid of a new session's leader. `script_file` holds the step's script, if it has one.
+
+        Calls with the same `job_id` share their search for the program.
+        """
+        if (now := time.monotonic()) > self._commands_expire_at:
+            self._commands, self._commands_expire_at = {}, now + _SEARCH_LIFETIME
+        command = self._commands.get(job_id)
+        if command and command[:3] == (step, launch["workdir"], env.get("PATH")):
             try:
-                if channel:
-                    os.dup2(channel, WORKER_FD, inheritable=False)
-                kept = (WORKER_FD,) if channel else ()
-                return _start(program, argv, env, stdio, kept, self.as_submitter(launch), cgroup)
-            except OSError as error:
-                raise start_error(error, f"cannot run {quoted(argv[0])}", program) from error
+                return self._start(command, launch, env, script_file, stdio, cgroup, channel)
+            except OSError:  # Its directory or its program may have gone, which a new search will show.
+                del self._commands[job_id]
+        try:
+            command = _enter_and_search(step, launch["workdir"], env)
+            with as_start_error(f"cannot run {quoted(command.argv[0])}", command.program):
+                pid = self._start(command, launch, env, script_file, stdio, cgroup, channel)
         finally:
             os.chdir("/")
-            if channel:
-                os.dup2(0, WORKER_FD, inheritable=False)
+        if job_id:
+            self._commands[job_id] = command
+        return pid
 
     def become(self, step: Step, launch: Launch, env: dict[str, str], script_file: str) -> NoReturn:
-        """Like `spawn`, but the calling fork of the runner becomes the step's process itself."""
-        _enter(launch["workdir"])
-        argv = step["command"] or _argv(step, env, script_file)
-        program = _find_program(argv[0], env)
+        """Like `spawn`, but the calling fork of the runner saves the script and becomes the step's process itself."""
+        command = _enter_and_search(step, launch["workdir"], env)
+        if has_script := bool(step["script"] and not step["command"]):
+            with as_start_error("cannot save the script"), open(script_file, "wb") as file:
+                file.write(os.fsencode(step["script"]))
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         linux.take_terminal()
-        with as_start_error(f"cannot run {quoted(argv[0])}", program), self.as_submitter(launch):
-            os.execve(program, argv, env)
+        with as_start_error(f"cannot run {quoted(command.argv[0])}", command.program), self.as_submitter(launch):
+            os.execve(command.program, command.argv_with(script_file if has_script else ""), env)
 
-    def _program(self, name: str, launch: Launch, env: dict[str, str]) -> str:
-        """Tasks that were sent together share one search for their first step. A step may install what follows it."""
-        latest, latest_name, latest_path, program = self._found
-        if not (launch is latest and name == latest_name and env.get("PATH") == latest_path):
-            program = _find_program(name, env)
-            self._found = launch, name, env.get("PATH"), program
-        return program
+    @contextmanager
+    def as_submitter(self, launch: Launch) -> Iterator[None]:
+        """Gives this process the submitter's umask and soft limits, for a child to inherit."""
+        limits = self._limits_of(launch)
+        with files.masked(launch["umask"]):
+            try:
+                limits.apply()
+                yield
+            finally:
+                limits.restore()
 
-    def as_submitter(self, launch: Launch) -> Submitter:
-        if self._latest.umask != launch["umask"] or self._latest.limits != launch["limits"]:
-            self._latest = Submitter(launch["umask"], launch["limits"])
-        return self._latest
+    def _limits_of(self, launch: Launch) -> _Limits:
+        if self._limits.wanted != launch["limits"]:
+            self._limits = _Limits(launch["limits"])
+        return self._limits
 
-
-def _start(
-    program: str,
-    argv: list[str],
-    env: dict[str, str],
-    stdio: Stdio,
-    kept: tuple[int, ...],
-    submitter: Submitter,
-    cgroup: Cgroup | None,
-) -> int:
-    """Returns once the child has become the program. Raises OSError if it cannot."""
-    executable, *variables = os.fsencode("\0".join([program, *map("=".join, env.items())])).split(b"\0")
-    if len(variables) != len(env):  # Encoding them one by one would cost a short task several percent.
-        raise CannotStart("one of its variables has a NUL byte, which Linux cannot pass on")
-    read_end, write_end = os.pipe()
-    start = partial(_fork_exec, executable, argv, variables, stdio, kept, submitter.umask, read_end, write_end)
-    try:
+    def _start(
+        self,
+        command: _Command,
+        launch: Launch,
+        env: dict[str, str],
+        script_file: str,
+        stdio: Stdio,
+        cgroup: Cgroup | None,
+        channel: int | None,
+    ) -> int:
+        """Returns once the child has become the program. Raises OSError if it cannot."""
+        program, *variables = os.fsencode("\0".join([command.program, *map("=".join, env.items())])).split(b"\0")
+        if len(variables) != len(env):  # Encoding them one by one would cost a short task several percent.
+            raise CannotStart("one of its variables has a NUL byte, which Linux cannot pass on")
+        limits, before_exec = self._limits_of(launch), None
+        read_end, write_end = os.pipe()  # The child writes to it why it could not become the program.
         try:
+            if channel:
+                os.dup2(channel, WORKER_FD, inheritable=False)
             if cgroup or (stdio.stdin >= 0 and os.isatty(stdio.stdin)):
-                pid = start(partial(_set_up_child, cgroup, submitter, write_end))
-            elif submitter.changes:
-                with submitter:
-                    pid = start(None)
+                before_exec = partial(_set_up_child, cgroup, limits, write_end)
             else:
-                pid = start(None)
+                limits.apply()
+            # fmt: off
+            pid = fork_exec(
+                command.argv_with(script_file), [program],
+                False, (WORKER_FD,) if channel else (),  # Our other descriptors close on exec by themselves.
+                command.workdir, variables,  # type: ignore[arg-type]
+                stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
+                read_end, write_end,
+                True, True,  # default actions for the signals that Python ignores, and a new session
+                -1, None, None, None,  # our own process group, gid, groups and uid
+                launch["umask"], before_exec, *_ALLOW_VFORK,  # type: ignore[arg-type]
+            )
+            # fmt: on
         finally:
+            limits.restore()
+            if channel:
+                os.dup2(0, WORKER_FD, inheritable=False)
             os.close(write_end)
-        report = b""
-        while piece := os.read(read_end, 256):  # The pipe closes when the program starts.
-            report += piece
+            report = _read_and_close(read_end)  # The pipe ends when the program starts.
+        if error := report.removeprefix(_NOT_JOINED):
+            os.waitpid(pid, 0)
+            number = int(error.split(b":")[1], 16)  # as in OSError:2:noexec
+            raise OSError(number, os.strerror(number))
+        if cgroup and report:
+            cgroup.has_every_step = False
+        return pid
+
+
+def _read_and_close(fd: int) -> bytes:
+    content = b""
+    try:
+        while piece := os.read(fd, 256):
+            content += piece
     finally:
-        os.close(read_end)
-    if error := report.removeprefix(_NOT_JOINED):
-        os.waitpid(pid, 0)
-        number = int(error.split(b":")[1], 16)  # as in OSError:2:noexec
-        raise OSError(number, os.strerror(number))
-    if cgroup and report:
-        cgroup.has_every_step = False
-    return pid
+        os.close(fd)
+    return content
 
 
-def _fork_exec(
-    executable: bytes,
-    argv: list[str],
-    variables: list[bytes],
-    stdio: Stdio,
-    kept: tuple[int, ...],
-    umask: int,
-    read_end: int,
-    write_end: int,
-    before_exec: Callable[[], None] | None,
-) -> int:
-    """The child writes to the pipe why it could not become the program."""
-    # fmt: off
-    return fork_exec(
-        argv, [executable],
-        False, kept,  # All our descriptors close on exec, so the child need not close them one by one.
-        None, variables,  # type: ignore[arg-type]
-        stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
-        read_end, write_end,
-        True, True,  # default actions for the signals that Python ignores, and a new session
-        -1, None, None, None,  # our own process group, gid, groups and uid
-        umask, before_exec, *_ALLOW_VFORK,  # type: ignore[arg-type]
-    )
-    # fmt: on
-
-
-def _set_up_child(cgroup: Cgroup | None, submitter: Submitter, report: int) -> None:
+def _set_up_child(cgroup: Cgroup | None, limits: _Limits, report: int) -> None:
     """Runs in the child before it becomes the program. Moved to its cgroup any later, it could have forked already."""
     signal.set_wakeup_fd(-1)  # The runner would take the child's signals for its own.
     linux.take_terminal()
     if cgroup and not cgroup.join():
         os.write(report, _NOT_JOINED)
-    submitter.__enter__()
+    limits.apply()
 
 
-def _enter(directory: str) -> None:
-    try:
-        os.chdir(directory)
-    except OSError as error:
-        raise start_error(error, f"cannot enter the working directory {quoted(directory)}") from error
-
-
-def _argv(step: Step, env: dict[str, str], script_file: str) -> list[str]:
+def _enter_and_search(step: Step, workdir: str, env: dict[str, str]) -> _Command:
     """Scripts go by file, whatever their size. Reading `#!` here spares them the right to be executed."""
-    if step["script"]:
-        path, text = script_file, os.fsencode(step["script"])
-        with as_start_error("cannot save the script"), open(path, "wb") as file:
-            file.write(text)
+    with as_start_error(f"cannot enter the working directory {quoted(workdir)}"):
+        os.chdir(workdir)
+    if step["command"]:
+        argv = step["command"]
+    elif step["script"]:
+        argv = _interpreter(os.fsencode(step["script"][:_SHEBANG_LIMIT]), step, env)
     else:
         path = os.path.abspath(step["script_path"])
         with as_start_error(f"cannot read the script {quoted(path)}"):
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not stall the runner.
             try:
-                text = os.read(fd, _SHEBANG_LIMIT)
+                argv = [*_interpreter(os.read(fd, _SHEBANG_LIMIT), step, env), path, *step.get("arguments", ())]
             finally:
                 os.close(fd)
-    return [*(shebang_of(text) or [step["interpreter"] or _shell(env)]), path, *step.get("arguments", ())]
+    return _Command(step, workdir, env.get("PATH"), _find_program(argv[0], env), argv)
+
+
+def _interpreter(script: bytes, step: Step, env: dict[str, str]) -> list[str]:
+    return shebang_of(script) or [step["interpreter"] or _shell(env)]
 
 
 def shebang_of(script: bytes) -> list[str]:
@@ -243,12 +253,7 @@ def _find_program(name: str, env: dict[str, str]) -> str:
 
 
 def _search(name: str, path: str) -> str | None:
-    for candidate in _candidates(name, path):
-        if os.access(candidate, os.X_OK) and os.path.isfile(candidate):
+    for directory in path.split(":"):
+        if os.access(candidate := f"{directory or '.'}/{name}", os.X_OK) and os.path.isfile(candidate):
             return candidate
     return None
-
-
-@lru_cache(maxsize=16)
-def _candidates(name: str, path: str) -> list[str]:
-    return [f"{directory or '.'}/{name}" for directory in path.split(":")]

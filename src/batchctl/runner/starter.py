@@ -25,6 +25,7 @@ from batchctl.runner.protocol import (
     Step,
 )
 from batchctl.runner.reactor import Callback, Timer
+from batchctl.runner.scripts import ScriptFile
 from batchctl.runner.spawn import Stdio
 
 # An attempt with no memory limit gets its cgroup only after this long, since making one costs more than a short task.
@@ -45,7 +46,7 @@ class Starter:
         self._memory: MemoryGuard | None = None
         self._cgroup: Cgroup | None = None  # for its CPU weight, if no memory limit has given it one
         self._weight_timer: Timer | None = None
-        self._files: list[str] = []  # that may have been written for it
+        self._scripts: dict[int, ScriptFile] = {}  # by position
         plan = launch.get("sandbox")
         self._sandbox = Sandbox(host, assignment["id"], launch, plan, tree, output) if plan else None
         self.steps = self._sandbox.steps if self._sandbox else launch["steps"]
@@ -85,14 +86,16 @@ class Starter:
         """
         step, stdio = self.steps[position], stdio or self.stdio
         if self._assignment["hosts"] and HOSTS_VARIABLE not in self._assignment["identity"]:
-            self._write_hosts(self._new_file("hosts"))
+            self._write_hosts(self._path_of("hosts"))
         env, own_env = self.variables_of(step)
         cgroup = None if self.is_preparation(step) else self._confine(on_excess)
         proc.stamp_children(self._tree.stamp)
         pid = self._sandbox.start(position, env, own_env, cgroup, stdio) if self._sandbox else None
         if pid is None:
-            script_file = self._new_file(position) if step["script"] else ""
-            pid = self._host.spawner.spawn(step, self._launch, env, script_file, stdio, cgroup, self._channel)
+            script_file = self._take_script(position) if step["script"] and not step["command"] else ""
+            # Only the first step shares its search for the program, as a step may install what follows it.
+            job_id = "" if position else self._assignment["id"].partition(".")[0]
+            pid = self._host.spawner.spawn(step, self._launch, env, script_file, stdio, cgroup, self._channel, job_id)
         self._host.process_trees.add_leader(self._tree, pid)
         self._position = position
         return pid
@@ -135,9 +138,11 @@ class Starter:
         if self._cgroup:
             self._cgroup.remove()
             self._cgroup = None
-        while self._files:
+        while self._scripts:
+            self._host.scripts.give_back(self._scripts.popitem()[1])
+        if self._assignment["hosts"]:
             with suppress(OSError):
-                os.unlink(self._files.pop())
+                os.unlink(self._path_of("hosts"))
         return not (self._sandbox and self._sandbox.take_down())
 
     def take_result(self, outcome: Outcome) -> None:
@@ -188,9 +193,10 @@ class Starter:
             self._memory = MemoryGuard(host.reactor, host.sampling, host.process_trees, tree, limit, cgroup, on_excess)
         return self._memory.cgroup
 
-    def _new_file(self, name: int | str) -> str:
-        self._files.append(self._path_of(name))
-        return self._files[-1]
+    def _take_script(self, position: int) -> str:
+        if position not in self._scripts:  # A start is tried again after a shortage.
+            self._scripts[position] = self._host.scripts.take(self.steps[position]["script"])
+        return self._scripts[position].path
 
-    def _path_of(self, name: int | str) -> str:
+    def _path_of(self, name: str) -> str:
         return f"{self._host.directory}/{protocol.SCRIPTS}/{self._assignment['id']}.{name}"
