@@ -442,7 +442,7 @@ class LocalEngine:
     def _why_lost(self, attempt_id: AttemptId, os_user: str | None) -> str | None:
         """For an attempt that no runner has. None if it surely has not started."""
         doubts = [*self._doubts.get(None, ()), *self._doubts.get(os_user, ())]
-        is_prefetched = False
+        is_prefetched = bool(doubts) and self._listener.is_prefetched(attempt_id)
         return next(filter(None, (left.why_lost(str(attempt_id), is_prefetched) for left in doubts)), None)
 
     def _remove_idle_runners(self) -> None:
