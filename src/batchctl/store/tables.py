@@ -368,6 +368,7 @@ blobs = Table(
     Column("tree_state", Integer, nullable=False, server_default=text("0")),
     Column("check_at", Double),  # when to look whether it is still used
     Index("blobs_by_check", "check_at", sqlite_where=text("check_at IS NOT NULL")),
+    Index("large_blobs_by_size", "size", sqlite_where=text("size >= 16777216")),  # trees.LARGE_FILE
     sqlite_with_rowid=False,
 )
 

@@ -274,6 +274,7 @@ def _add_blobs() -> None:
         sqlite_with_rowid=False,
     )
     op.create_index("blobs_by_check", "blobs", ["check_at"], sqlite_where=text("check_at IS NOT NULL"))
+    op.create_index("large_blobs_by_size", "blobs", ["size"], sqlite_where=text("size >= 16777216"))
     op.create_table(
         "blob_holds",
         Column("holder", Text, primary_key=True),
