@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from batchctl.data.log_store import LogStore
 from benchmarks.figures import Figure, Target
 from benchmarks.growth import Cost
 from benchmarks.machine import SLOTS
@@ -16,7 +17,9 @@ WARM_UP = 50
 
 def our_rate(server: Server, count: int) -> float:
     took, job_id = timed(lambda: server.run(command=starters.COMMAND, task_count=count))
-    starters.check_outputs(server.home.glob(f"logs/{job_id}/**/*.log"), count)
+    segments = LogStore(server.home / "logs").segments  # A call for each log would take longer than the tasks did.
+    logs = [log for number in segments.numbers() for key, log in segments.logs_in(number).items() if key[0] == job_id]
+    assert [log.data.decode() for log in logs] == [starters.OUTPUT] * count
     return count / took
 
 

@@ -1,5 +1,7 @@
 """Writes one attempt's log, in the format of `batchctl.data.log_files`. It never fails and never waits.
 
+A small log has no file. Its pieces go into the journal and to the server, like any other report.
+
 What cannot be kept becomes a gap. A log is cut when it passes its cap or its share of the free disk, whichever is
 less, and then keeps its start and its end. So a loud task loses the middle of its own log while there is still space
 for the logs of others. Below the floor of free disk, nothing is kept.
@@ -11,16 +13,21 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from batchctl.data import log_files
-from batchctl.data.log_files import TIME_MARK, gaps_path, times_path
+from batchctl.data.log_files import SMALL_SIZE, TIME_MARK, gaps_path, times_path
 from batchctl.runner import linux
+from batchctl.runner.backlog import LONGEST_REPORT_DELAY, Work
 from batchctl.runner.channels import ServerLink
+from batchctl.runner.journal import Journal
+from batchctl.runner.protocol import Ended, Printed
 from batchctl.runner.reactor import Reactor
 
 _TIME_STEP = 0.1
 _CHECK_DISK_EVERY = 64 * 1024  # Every running task can overshoot its share by this much.
 _MOST_GAPS = 1000
+_MOST_PIECES = 256  # of a small log. Each costs a report.
 # A log may hold this part of the disk that is free above the reserve. Too high, and a few loud tasks leave the next
 # job little. Too low cuts logs for which there was space.
 _SHARE = 1 / 4
@@ -45,7 +52,6 @@ class LogWriter:
         self._disk_floor = disk_floor
         self._fd: int | None = None
         self._truncation = os.O_TRUNC  # After a restore, an attempt can come a second time.
-        self._marked_at = time.monotonic()
         self._check_disk_at = 0
         self._cut_at: int | None = None  # where the start that is kept ends
         self._can_free_space = True
@@ -64,8 +70,8 @@ class LogWriter:
         self.size += count
         self._note_gap(self.size - count, self.size)
 
-    def write(self, data: bytes, written_at: float | None = None) -> None:
-        """`written_at` is for a copy: the time that the original has for these bytes, or 0 for none."""
+    def write(self, data: bytes, written_at: float = 0.0) -> None:
+        """`written_at` is 0 if the bytes came at about the time of those before."""
         self.check_not_deleted()
         start, self.size = self.size, self.size + len(data)
         try:
@@ -99,7 +105,7 @@ class LogWriter:
                 os.close(self._create())
                 self._note_gap(0, self.size)
 
-    def _store(self, data: bytes, offset: int, written_at: float | None) -> int:
+    def _store(self, data: bytes, offset: int, written_at: float) -> int:
         if not self._can_free_space:
             return 0
         if self._fd is None:
@@ -114,8 +120,6 @@ class LogWriter:
             self._check_disk_at = _LEAST_CAP if is_small else offset + _CHECK_DISK_EVERY
         if not self._gaps_are_saved and not self._save_gaps():
             return 0  # Writing past a gap that readers do not know of would show them NUL bytes.
-        if written_at is None and (now := time.monotonic()) - self._marked_at >= _TIME_STEP:
-            self._marked_at, written_at = now, time.time()
         if written_at:
             with open(times_path(self._path), "ab", buffering=0) as times:
                 times.write(TIME_MARK.pack(offset, written_at))
@@ -171,27 +175,49 @@ class LogWriter:
 
 
 class WatchedLog:
-    """A log whose growth the server can subscribe to."""
+    """An attempt's log, which gets a file when it is no longer small. The server can subscribe to its growth."""
 
-    def __init__(self, writer: LogWriter, link: ServerLink, attempt_id: str) -> None:
-        self._writer = writer
+    def __init__(self, work: Work, journal: Journal, link: ServerLink) -> None:
+        self._work = work
+        self._journal = journal
         self._link = link
-        self._attempt_id = attempt_id
-        self._is_watched = False
-        self._reported_size = 0
-        self._is_in_line = False
+        self._attempt_id = work.assignment["id"]
+        self._pieces: list[Printed] = []  # until it has a file
+        self._file: LogWriter | None = None
+        self._size = self._reported_size = 0
+        self._marked_at = time.monotonic()
+        self._is_watched = self._is_in_line = False
+        needs_file = work.launch.get("needs_run_log") and self._attempt_id.endswith(".0.0")
+        self._largest_small = 0 if needs_file else min(SMALL_SIZE, work.log_limits["cap"])
 
     def watch(self, size: int) -> None:
         """Notifies the server once, as soon as the log is longer than `size`."""
         self._is_watched = True
-        self._writer.check_not_deleted()
+        if self._file:
+            self._file.check_not_deleted()
         # Never twice for the same bytes: a reader whose file was emptied would ask again at once, for ever.
-        if size < 0 or self._writer.size > max(size, self._reported_size):
+        if size < 0 or self._size > max(size, self._reported_size):
             self._notify()
 
     def write(self, data: bytes) -> None:
-        self._writer.write(data)
+        offset, self._size = self._size, self._size + len(data)
         self._is_in_line = not data.endswith(b"\n")
+        written_at = 0.0
+        if (now := time.monotonic()) - self._marked_at >= _TIME_STEP:
+            self._marked_at, written_at = now, time.time()
+        if self._size <= self._largest_small and len(self._pieces) < _MOST_PIECES:
+            text = data.decode("latin-1")
+            piece: Printed = {
+                "type": "printed",
+                "id": self._attempt_id,
+                "offset": offset,
+                "text": text,
+                "time": written_at,
+            }
+            self._pieces.append(piece)
+            self._link.send_line(self._journal.note(piece), LONGEST_REPORT_DELAY)
+        else:
+            (self._file or self._move_to_file()).write(data, written_at)
         if self._is_watched:
             self._notify()
 
@@ -201,21 +227,41 @@ class WatchedLog:
         self.close()
 
     def close(self) -> None:
-        self._writer.close()
+        if self._file:
+            self._file.close()
+
+    def finish(self, result: Ended) -> None:
+        """Adds the result's warning to the log, and the log's size to the result."""
+        if warning := result.get("warning"):
+            self.add_notice(f"warning: {warning}")
+        result["log_size"] = self._size
+
+    def _move_to_file(self) -> LogWriter:
+        self._file, self._largest_small = LogWriter(self._work.assignment["log"], **self._work.log_limits), 0
+        for piece in self._pieces:
+            self._file.write(piece["text"].encode("latin-1"), piece["time"])
+        self._pieces = []
+        return self._file
 
     def _notify(self) -> None:
-        self._is_watched, self._reported_size = False, self._writer.size
+        self._is_watched, self._reported_size = False, self._size
         self._link.send({"type": "log_grew", "id": self._attempt_id})
 
 
 class OutputPipe:
     """The pipe for an attempt's stdout and stderr, which is copied into its log."""
 
-    def __init__(self, reactor: Reactor, log: WatchedLog) -> None:
-        """Raises OSError, and holds nothing, if there are no descriptors."""
+    def __init__(self, reactor: Reactor, log: WatchedLog, watch_after: float = 0) -> None:
+        """Raises OSError, and holds nothing, if there are no descriptors.
+
+        The output of a task that ends within `watch_after` seconds is read only then, which saves a wake-up.
+        """
         self._read_end, self.write_end = os.pipe()
+        watch = partial(reactor.watch, self._read_end, self._copy)
+        self._timer = reactor.after(watch_after, watch) if watch_after else None
         try:
-            reactor.watch(self._read_end, self._copy)
+            if not watch_after:
+                watch()
         except OSError:
             self._close_ends()
             raise
@@ -242,6 +288,8 @@ class OutputPipe:
         if not self._is_open:
             return
         self._is_open = False
+        if self._timer:
+            self._timer.cancel()
         try:
             self.drain()
         finally:

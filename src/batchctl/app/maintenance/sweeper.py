@@ -90,6 +90,8 @@ class Sweeper:
                 for directory in self._directories_of(job_id):
                     remove_tree(directory)
 
+        if job_ids:
+            self._engine.erase_logs()
         await asyncio.to_thread(remove)
         await self._blobs.release(list(map(artifacts_of, job_ids)))
 
