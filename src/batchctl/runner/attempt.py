@@ -18,7 +18,7 @@ from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, NotRunning, Shor
 from batchctl.runner.execs import Exec
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Began
-from batchctl.runner.logwriter import LogWriter, OutputPipe, WatchedLog
+from batchctl.runner.logwriter import OutputPipe, WatchedLog
 from batchctl.runner.outcome import Outcome
 from batchctl.runner.output_files import OutputFiles
 from batchctl.runner.outputs import staging
@@ -57,7 +57,7 @@ class Attempt:
 
         Its steps get `channel` as a further descriptor.
         """
-        launch, log_limits, assignment = work
+        launch, _, assignment = work
         self.id, self.slot = assignment["id"], assignment["slot"]
         self.is_ending = False  # No further step will start.
         self.holds_slot = True
@@ -77,7 +77,7 @@ class Attempt:
         self._writers: Writers | None = None  # while it waits for what its steps left running
         self._background: set[int] = set()  # the sessions of its background steps
         self._is_finished = False  # Its processes are gone.
-        self.log = WatchedLog(LogWriter(assignment["log"], **log_limits), host.link, self.id)
+        self.log = WatchedLog(work, host.journal, host.link)
         self.output = OutputPipe(host.reactor, self.log)
         self.tree = host.process_trees.create(protocol.marker(host.name, self.id))
         assignment["identity"][protocol.MARKER] = self.tree.marker

@@ -16,7 +16,7 @@ from batchctl.runner.channels import Channel
 from batchctl.runner.errors import CannotStart
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Spawned
-from batchctl.runner.logwriter import LogWriter, WatchedLog
+from batchctl.runner.logwriter import WatchedLog
 from batchctl.runner.outcome import Outcome
 from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step
 
@@ -29,11 +29,11 @@ _ASKING, _TASK, _EXITING = "asking", "task", "exiting"
 
 class PoolTask:
     def __init__(self, host: Host, work: Work, worker: "Worker") -> None:
-        launch, log_limits, assignment = work
+        launch, _, assignment = work
         self.id, self.slot = assignment["id"], assignment["slot"]
         self.worker = worker
         self.outcome = Outcome(self.id)
-        self.log = WatchedLog(LogWriter(assignment["log"], **log_limits), host.link, self.id)
+        self.log = WatchedLog(work, host.journal, host.link)
         self.staging = host.publishers.staging_for(launch, assignment)
 
 

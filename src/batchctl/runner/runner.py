@@ -19,6 +19,7 @@ from batchctl.runner.channels import ServerLink
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Journal
+from batchctl.runner.logwriter import WatchedLog
 from batchctl.runner.marks import Marks
 from batchctl.runner.memory import SamplingBudget
 from batchctl.runner.outcome import failed_outright
@@ -69,6 +70,7 @@ class Runner:
             self._reactor, self._process_trees, self._backlog, self._directory, partial(self._report_result, within=0)
         )
         self._attempts: dict[str, _Running] = {}
+        self._ended_logs: dict[str, WatchedLog] = {}  # until the attempt's result is reported
         self._worker_count = 0
         self._pool_tasks: dict[str, PoolTask] = {}
         self._by_tree: dict[ProcessTree, _Running] = {}
@@ -263,6 +265,7 @@ class Runner:
                 running.reactor.call(running.attempt.check)
 
     def _on_ended(self, attempt: Attempt, result: Ended) -> None:
+        self._ended_logs[attempt.id] = attempt.log
         self._report_result(result, self._backlog.report_delay(attempt.slot))
         del self._attempts[attempt.id], self._by_tree[attempt.tree]
         self._streams.on_ended(attempt)
@@ -275,12 +278,15 @@ class Runner:
             self._backlog.vacate(attempt.id)
 
     def _on_task_ended(self, task: PoolTask, result: Ended) -> None:
+        self._ended_logs[task.id] = task.log
         self._report_result(result, self._backlog.report_delay(task.slot))
         del self._pool_tasks[task.id]
 
     def _report_result(self, result: Ended, within: float) -> None:
         if self._transfers.holds_back(result):
             return
+        if log := self._ended_logs.pop(result["id"], None):
+            log.finish(result)
         self._has_unsynced_results = True
         self._link.send_line(self._journal.note(result), within)
 

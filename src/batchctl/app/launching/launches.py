@@ -128,6 +128,7 @@ class Launches:
             home=str(self._home.path),
             is_gang=spec.policy.is_gang,
             leader_only=spec.policy.leader_only,
+            needs_run_log=submission.annotations is not None,  # SkyPilot's AddJob has promised that file.
             worker=to_builtins(submission.pool),
             probe=to_builtins(spec.probe),
             sandbox=None,
