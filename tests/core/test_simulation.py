@@ -41,7 +41,7 @@ def test_every_promise_holds():
     seen = simulate()
     endings = {"succeeded", "cancelled", "exit_code", "lost", "job_timeout", "max_failures", "dependency"}
     assert seen.keys() >= {*endings, "never_queued", "prefetched", "drained", "gang", "Recall", "Stop", "Pass"}
-    assert seen.keys() >= {"reserved", "timed out"}
+    assert seen.keys() >= {"reserved", "timed out", "prefetched job"}
 
 
 @pytest.mark.timeout(0)

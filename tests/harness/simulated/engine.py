@@ -11,7 +11,7 @@ class Engine:
     """Runs the attempts of each slot one after another. It outlives the server."""
 
     def __init__(self):
-        self.slots = {}  # the attempts in each, of which the first may have begun
+        self.slots = {}  # by the job that opened it and its record: the attempts, of which the first may have begun
         self.begun, self.stopping = set(), set()
         self.ready = set()  # the workers that take tasks
         self.arrived, self.passed = set(), set()  # Every gang has one barrier.
@@ -30,7 +30,8 @@ class Engine:
                 self.give_back(order.attempt_id)
         for job_id, attempts in decision.starts.items():
             for attempt in attempts:
-                self.slots.setdefault((job_id, attempt.slot), []).append(attempt.id)
+                key = next((key for key in self.slots if key[1] == attempt.slot), (job_id, attempt.slot))
+                self.slots.setdefault(key, []).append(attempt.id)
                 if attempt.slot.worker and AttemptId.parse(attempt.slot.worker) not in self.attempt_ids():
                     self.give_back(attempt.id)
 

@@ -7,14 +7,14 @@ import random
 from collections import Counter
 from contextlib import suppress
 
-from batchctl.core import commit, jobs, nodes
+from batchctl.core import commit, jobs, nodes, shared_slots
 from batchctl.core.attempts import on_report
 from batchctl.core.records import Failure, FailureKind
 from batchctl.core.reports import AtBarrier, Ended, SetUp, Started
 from batchctl.core.state import State
 from batchctl.core.transitions import TaskState
 from batchctl.errors import UserError
-from batchctl.spec.spec import JobSpec, Policy, Submission
+from batchctl.spec.spec import JobSpec, Policy, Retries, Shape, Submission
 from harness.simulated import promises
 from harness.simulated.cluster import ADMIN, CLUSTER, NODES, any_policy
 from harness.simulated.engine import Engine
@@ -34,6 +34,7 @@ class Simulation:
     def moves(self):
         return {
             self.submit: 4,
+            self.submit_short_jobs: 0.25,
             self.add: 0.5,
             self.retry: 0.5,
             self.control: 4,
@@ -60,6 +61,17 @@ class Simulation:
         spec = JobSpec(policy=policy or self.any_policy(), timeout=self.random.choice([None, None, 1, 30]), grace=0)
         submission = Submission(spec, self.random.choice("abc"))
         jobs.on_submit(self.state, submission, self.find, self.now)
+
+    def submit_short_jobs(self):
+        """One user's, whose last jobs were short too."""
+        pick = self.random.choice
+        shape = Shape(pick([1000, 1500]), gpu_milli=pick([0, 0, 1000]))
+        policy = Policy(shape, priority=pick([50, 60, 61]), retries=Retries(pick([0, 1]), delay=0))
+        same_choices = self.random.getstate()
+        for _ in range(12):
+            self.random.setstate(same_choices)
+            self.submit(policy)
+            shared_slots.note_duration(self.state, self.state.live[self.state.last_job_id].job, 0.001, self.now)
 
     def add(self):
         job_id = jobs.on_add(self.state, Submission(JobSpec(), "a"), 5, self.now)
@@ -94,7 +106,7 @@ class Simulation:
                     lambda: jobs.on_hold(state, job, ADMIN, now),
                     lambda: jobs.on_release(state, job, ADMIN, now),
                     lambda: jobs.on_release(state, job, ADMIN, now),
-                    lambda: jobs.on_update(state, job, pick([None, 49, 51]), pick([None, 0, 1]), ADMIN, now),
+                    lambda: jobs.on_update(state, job, pick([None, 49, 51, 62]), pick([None, 0, 1]), ADMIN, now),
                     lambda: jobs.on_delete(state, job, ADMIN, now),
                 ]
             )()
@@ -175,6 +187,7 @@ class Simulation:
             self.engine.execute(decision)
             self.check_capacity()
             promises.check_waiting(self.store, self.state, self.now, self.seen)
+            promises.check_prefetched_jobs(self.store, self.engine, self.state, self.now, self.seen)
             self.seen.update(type(order).__name__ for order in decision.orders)
             self.seen["prefetched"] += any(len(waiting) > 1 for waiting in self.engine.slots.values())
 
@@ -183,7 +196,10 @@ class Simulation:
 
     def stall(self):
         """No task ends for a long time. Then no capacity may be left idle that a waiting job could use."""
+        self.now += 0.2
         self.commit()
+        behind = {attempt_id.job_id for waiting in self.engine.slots.values() for attempt_id in waiting[1:]}
+        assert not behind & self.store.prefetched_jobs.keys(), "a job is stuck behind a long one"
         for _ in range(200):
             if (timeout := self.state.reservations.next_timeout) is None:
                 break

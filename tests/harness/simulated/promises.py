@@ -55,7 +55,10 @@ def is_within_limit(store, job, slots, more):
 
 
 def slots_in(store):
-    return {(attempt.id.job_id, attempt.slot) for attempt in store.on_nodes.values()}
+    """Each with one of its jobs."""
+    jobs = {slot: job_id for job_id, slot in store.prefetched_jobs.items()}
+    jobs |= {attempt.slot: attempt.id.job_id for attempt in store.on_nodes.values()}
+    return {(job_id, slot) for slot, job_id in jobs.items()}
 
 
 def jobs_that_fit(store, state):
@@ -102,7 +105,7 @@ def check_starts(store, engine, decision, checks_dependencies=True):
             outcome = store.jobs[other.job_id].state
             assert outcome.is_final, "a dependency was not awaited"
             assert other.condition in (Condition.FINISHED, str(outcome)), "a dependency broke"
-        before = {slot for owner, slot in engine.slots if owner == job_id}
+        before = {slot for (_, slot), waiting in engine.slots.items() if any(one.job_id == job_id for one in waiting)}
         after = before | {attempt.slot for attempt in attempts}
         assert len(after) <= max(store.jobs[job_id].max_slots, len(before)), "more run than max_parallel allows"
         assert not policy.is_gang or (len(after), before) == (policy.task_count, set()), "a gang starts in part"
@@ -110,6 +113,28 @@ def check_starts(store, engine, decision, checks_dependencies=True):
         for node in {attempt.slot.node for attempt in attempts}:
             assert node not in store.drains, "a draining node gets work"
             assert policy.shape.accepts({"size": node})
+
+
+def check_prefetched_jobs(store, engine, state, now, seen):
+    """Such a job looks like any that waits, and keeps no job waiting that should go first."""
+    for job in map(store.jobs.get, store.prefetched_jobs):
+        assert job.started_at is None
+        assert not store.task_states[job.id], "a job that only waits has a task's event"
+        assert (job.id, job.next_task, 0) not in store.attempts, "a job that only waits has an attempt"
+        assert job.is_stopping or wait_reason(state, job.id, now), "a job waits without a reason"
+    for (_, slot), waiting in engine.slots.items():
+        jobs = [store.jobs[attempt_id.job_id] for attempt_id in waiting]
+        assert len({(job.user, job.os_user, job.policy.shape) for job in jobs}) == 1, "unlike jobs share a slot"
+        for job in (job for job in jobs[1:] if job.id in store.prefetched_jobs):
+            seen["prefetched job"] += 1
+            assert not job.policy.held, "a held job will start"
+            assert not job.is_stopping, "a stopped job will start"
+            assert slot.node not in store.drains, "a job will start on a draining node"
+            assert is_within_limit(store, job, slots_in(store), more=0), "a job will start above its user's limit"
+            for other in (live.job for live in state.live.values() if live.wants_a_slot):
+                if (other.user, other.policy.shape, other.policy.is_gang) == (job.user, job.policy.shape, False):
+                    is_ahead = (-other.policy.priority, other.id) < (-job.policy.priority, job.id)
+                    assert not is_ahead or other.policy.pool or other.policy.max_per_node, "a job is overtaken"
 
 
 def check_history(store, engine, seen):

@@ -16,6 +16,7 @@ class Store:
     def __init__(self):
         self.jobs, self.attempts, self.submissions, self.deleted = {}, {}, {}, set()
         self.on_nodes = {}  # those of the attempts
+        self.prefetched_jobs = {}
         self.totals, self.drains = {"licence": LICENCES}, {}
         self.job_states, self.task_states = {}, defaultdict(dict)  # from the events alone
         self.pools = {}
@@ -28,6 +29,9 @@ class Store:
                 assert key not in records or not records[key].state.is_final, "a final state changed"
                 records[key] = record
         self.on_nodes = {key: one for key, one in (self.on_nodes | decision.attempts).items() if one.state.is_on_node}
+        self.prefetched_jobs = {
+            n: slot for n, slot in (self.prefetched_jobs | decision.prefetched_jobs).items() if slot
+        }
         self.submissions |= decision.submissions
         self.pools = {job_id: pool for job_id, pool in (self.pools | decision.pools).items() if pool}
         self.totals |= decision.totals
@@ -56,7 +60,7 @@ class Store:
         last_id, last_internal_id = max([0, *self.jobs]), min([0, *self.jobs])
         totals, drains, pools = dict(self.totals), dict(self.drains), list(self.pools.values())
         records = LiveRecords(last_id, list(live.values()), subsets, attempts, totals, drains, last_internal_id, pools)
-        return replace(records, limits=self.limits, recent_use=self.recent_use)
+        return replace(records, limits=self.limits, recent_use=self.recent_use, prefetched_jobs=self.prefetched_jobs)
 
     def _check_replay(self, job):
         if job.is_internal:
@@ -65,7 +69,8 @@ class Store:
             assert self.pool_sizes[job.id] == size, "a pool's events do not replay"
             return
         counts = Counter(self.task_states[job.id].values())
-        counts[TaskState.CANCELLED if job.is_stopping else TaskState.PENDING] += job.total - counts.total()
+        is_cancelled = job.is_stopping and job.id not in self.prefetched_jobs
+        counts[TaskState.CANCELLED if is_cancelled else TaskState.PENDING] += job.total - counts.total()
         states = (TaskState.RUNNING, TaskState.SUCCEEDED, TaskState.FAILED, TaskState.CANCELLED)
         replayed = (self.job_states[job.id], *(counts[state] for state in states))
         assert replayed == (job.state, job.running, job.succeeded, job.failed, job.cancelled), "events do not replay"
