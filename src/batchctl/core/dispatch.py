@@ -69,9 +69,8 @@ class _Dispatch:
             if reservation is None:
                 unserved.append(job_id)
                 continue
-            # The blocked jobs ahead keep their places too, or this one would overtake them.
-            for one in self._reservations.made if reservation.withheld else ():
-                state.queue.note_reserved(one.live.job)
+            if reservation.withheld:
+                self._keep_places()
             if not state.ledger.free.open and not self._may_evict(self._priority):
                 break
         for job_id in (*unserved, *state.queue.end_search()):
@@ -105,10 +104,17 @@ class _Dispatch:
     def _evict_for(self, live: LiveJob) -> bool:
         if not (self._preemption and self._preemption.make_room(live)):
             return False
-        for one in self._reservations.made:
-            self._state.queue.note_reserved(one.live.job)
+        self._keep_places()
         self._state.queue.set_aside(live.job)  # The next job of its lane may evict too.
         return True
+
+    def _keep_places(self) -> None:
+        """For a job that has reserved, and for the blocked jobs ahead, which it would otherwise overtake.
+
+        Prefetched jobs are ahead too, but have no place in the queue to keep. So this waits until they have gone.
+        """
+        for one in () if self._state.prefetched_jobs else self._reservations.made:
+            self._state.queue.note_reserved(one.live.job)
 
     def _fits(self, need: Need) -> bool:
         if need.slots > 1:

@@ -115,9 +115,9 @@ def _mean_duration(state: State, workload: Workload) -> float:
 
 
 def _must_close(state: State, slot: LiveSlot, mean_duration: float, now: float) -> bool:
-    if now >= slot.active_at + _STALLED_AFTER or len(slot.queue) * mean_duration > _MOST_SECONDS_IN_A_SLOT:
+    if not slot.active_at - _STALLED_AFTER < now < slot.active_at + _STALLED_AFTER:  # The clock may be set back.
         return True
-    if state.limits.slots_left(slot.user, slot.shape) < 0:
+    if len(slot.queue) * mean_duration > _MOST_SECONDS_IN_A_SLOT or state.limits.slots_left(slot.user, slot.shape) < 0:
         return True
     # Another user's job of the same priority waits until the slot's work is done, as it does behind an array.
     last, queue = next(reversed(slot.queue.values())).job, state.queue

@@ -152,9 +152,10 @@ class State:
             if attempt.slot and not attempt.state.is_final:
                 live.slots[attempt.slot].is_sealed = True  # The runner of an earlier server takes no new work.
                 live.await_confirmation(attempt.id.task_index)
-        for job_id, slot in sorted(records.prefetched_jobs.items()):
-            self.prefetch_job(self.live[job_id], slot, now=0)
-            self._slots[slot].is_sealed = True
+        for job_id, record in sorted(records.prefetched_jobs.items()):
+            self.prefetch_job(live := self.live[job_id], record, now=0)
+            self._slots[record].is_sealed = True
+            self.shared_slots[self._slots[record]] = live.job.user, live.job.os_user, live.job.policy.shape
         self.decision = Decision()
         for live in self.live.values():
             for dependency in [one for some in live.awaited.values() for one in some]:
