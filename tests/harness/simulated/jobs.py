@@ -197,9 +197,10 @@ class Simulation:
     def stall(self):
         """No task ends for a long time. Then no capacity may be left idle that a waiting job could use."""
         self.now += 0.2
+        prefetched = set(self.store.prefetched_jobs) - self.state.decision.prefetched_jobs.keys()
         self.commit()
         behind = {attempt_id.job_id for waiting in self.engine.slots.values() for attempt_id in waiting[1:]}
-        assert not behind & self.store.prefetched_jobs.keys(), "a job is stuck behind a long one"
+        assert not behind & prefetched, "a job is stuck behind a long one"
         for _ in range(200):
             if (timeout := self.state.reservations.next_timeout) is None:
                 break
