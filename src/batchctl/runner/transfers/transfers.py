@@ -16,7 +16,6 @@ from batchctl.runner import json_lines
 from batchctl.runner.backlog import Backlog, Work
 from batchctl.runner.channels import Channel
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart
-from batchctl.runner.logwriter import LogWriter
 from batchctl.runner.process_tree import ProcessTrees
 from batchctl.runner.protocol import Ended, Failure
 from batchctl.runner.reactor import Reactor, Timer
@@ -120,7 +119,6 @@ class Transfers:
                 result["failure"] = Failure(kind="output", message=answer["problem"], in_setup=False)
         if warnings := answer.get("warnings"):
             result["warning"] = "; ".join(warnings)
-            _add_to_log(tracked.work, f"warning: {result['warning']}")
         del self._attempts[attempt_id]
         self._storing[slot].remove(attempt_id)
         if not self._storing[slot]:
@@ -212,10 +210,3 @@ def _with_paths(work: Work, answer: Answer) -> Work:
     if "output_dir" in answer:
         launch = launch | {"output_dir": answer["output_dir"], "has_own_output_dir": True}
     return Work(launch, log_limits, assignment)
-
-
-def _add_to_log(work: Work, notice: str) -> None:
-    log = LogWriter(work.assignment["log"], **work.log_limits)
-    log.resume()
-    log.write(os.fsencode(f"batchctl: {notice}\n"))
-    log.close()
