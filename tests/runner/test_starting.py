@@ -132,3 +132,10 @@ def test_a_server_that_an_operator_started_is_not_replaced_and_its_hard_limit_is
     result = cli.shell("ulimit -Sn 777; batchctl run -c 'ulimit -Sn'")
     assert (result.stdout, cli.server_pid) == ("256\n", server.process.pid)
     assert "256 for RLIMIT_NOFILE" in result.stderr
+
+
+def test_a_task_that_changes_or_deletes_its_script_leaves_the_next_its_own(server):
+    for damage in ('echo "exit 3" > "$0"', 'rm "$0"', 'chmod 0 "$0"'):
+        job_id = server.submit(f"echo $BATCH_TASK_INDEX; {damage}; exit", task_count=3, max_parallel=1)
+        assert server.outcome(job_id) == "SUCCEEDED"
+        assert server.log(job_id, task_index=2) == b"2\n"

@@ -30,6 +30,9 @@ from batchctl.runner.starter import Starter
 
 # Lets what the last step left behind finish by itself, such as the `tee` of `> >(tee file)`.
 _LEFTOVER_DELAY = 0.1
+# In a slot whose last task ended within this time, output is read only at the end or after this long. Too high stalls a
+# task that fills its pipe.
+_SHORT_TASK = 0.004
 _WRITERS_INTERVAL = 0.25
 _KILL_AGAIN_DELAY = 0.1
 _UNREAD_STDIN = ". If it reads stdin, pass that on with `batchctl run --stdin`"
@@ -78,7 +81,8 @@ class Attempt:
         self._background: set[int] = set()  # the sessions of its background steps
         self._is_finished = False  # Its processes are gone.
         self.log = WatchedLog(work, host.journal, host.link)
-        self.output = OutputPipe(host.reactor, self.log)
+        is_short = host.backlog.latest_duration(self.slot) < _SHORT_TASK
+        self.output = OutputPipe(host.reactor, self.log, watch_after=_SHORT_TASK if is_short else 0)
         self.tree = host.process_trees.create(protocol.marker(host.name, self.id))
         assignment["identity"][protocol.MARKER] = self.tree.marker
         self.starter = Starter(host, launch, assignment, self.tree, self.output.write_end, channel)
