@@ -152,11 +152,12 @@ class Usage:
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_READS_AT_ONCE))
     large_turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_LARGE_MESSAGES_AT_ONCE))
     _reading: dict["RequestReader", float] = field(default_factory=dict)  # with the end of each one's turn, in order
-    _timer: asyncio.TimerHandle | None = None  # One for them all, since it costs a twentieth of a short call.
+    _timer: asyncio.TimerHandle | None = None
 
     def begin_read(self, reader: "RequestReader") -> None:
         self._reading[reader] = time.monotonic() + _LONGEST_TURN
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_LONGEST_TURN, self._end_slow_turns)
+        if not self._timer and self.turns.locked():  # While a turn is free, a slow sender holds nobody up.
+            self._end_slow_turns()
 
     def end_read(self, reader: "RequestReader") -> None:
         self._reading.pop(reader, None)

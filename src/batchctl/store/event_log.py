@@ -18,13 +18,14 @@ from batchctl.core.events import Event, JobEventType, PoolEventType
 from batchctl.core.transitions import JobState
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
-from batchctl.store.prepared import Query, Values
+from batchctl.store.prepared import Query, Row
 from batchctl.store.tables import counters, event_runs
 
 # A reader decodes a whole run, however few of its events it wants. Never lower this: `before` counts on no stored run
 # being longer.
 _LONGEST_RUN = 100
 _RUNS_A_QUERY = 32
+COLUMNS = ("last_sequence", "job_id", "length", "events")
 _LAST = event_runs.c.last_sequence
 # Retention may have removed the newest events, and their numbers must not come again.
 _LAST_SEQUENCES = Query(select(select(func.max(_LAST)).scalar_subquery(), counters.c.last_pruned_sequence))
@@ -51,12 +52,12 @@ def last_sequence(driver: sqlite3.Connection) -> int:
     return int(max(kept or 0, pruned))
 
 
-def runs_of(events: Sequence[Event], sequence: int) -> Iterator[Values]:
-    """They are numbered on from `sequence`."""
+def runs_of(events: Sequence[Event], sequence: int) -> Iterator[Row]:
+    """They have the COLUMNS, and are numbered on from `sequence`."""
     for job_id, of_job in groupby(events, attrgetter("job_id")):
         while run := list(islice(of_job, _LONGEST_RUN)):
             sequence += len(run)
-            yield {"last_sequence": sequence, "job_id": job_id, "length": len(run), "events": rows.to_json(run)}
+            yield sequence, job_id, len(run), rows.to_json(run)
 
 
 class EventLog:

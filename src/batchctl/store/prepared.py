@@ -3,8 +3,8 @@
 On the paths that every job or call takes, SQLAlchemy's own execution costs several times what SQLite does. The price
 is that values pass unconverted: a boolean comes back as 0 or 1.
 
-Python's driver gives up the GIL for each statement, and binds a NULL several times slower than a value. So rows go many
-to a statement, and a column that is NULL in all of them is left out.
+Python's driver gives up the GIL for each statement, and binds a NULL several times slower than a value. So an INSERT
+takes many rows, and a column that is NULL in all of them is left out.
 """
 
 import sqlite3
@@ -22,7 +22,7 @@ from sqlalchemy.exc import DBAPIError
 Values = dict[str, Any]
 Row = tuple[object, ...]
 
-_ROWS_A_STATEMENT = (32, 4, 1)  # Few sizes, so that SQLite's cache keeps them. Old builds bind 999 values at most.
+_ROWS_A_STATEMENT = (32, 4, 1)  # Few sizes, so that SQLite's cache keeps them.
 
 
 def driver_of(connection: Connection) -> sqlite3.Connection:
@@ -69,6 +69,11 @@ class Query:
         sql, constants, make_row = self._compiled
         return list(map(make_row, run(driver, sql, {**constants, **parameters})))
 
+    def tuples(self, driver: sqlite3.Connection, **parameters: object) -> list[Any]:
+        """The same rows as plain tuples, which is quicker."""
+        sql, constants, _ = self._compiled
+        return run(driver, sql, {**constants, **parameters})
+
     @cached_property
     def _compiled(self) -> tuple[str, Mapping[str, object], "partial[Any]"]:
         compiled = self._select.compile(dialect=sqlite.dialect(paramstyle="named"))
@@ -76,36 +81,30 @@ class Query:
         return compiled.string, compiled.params, partial(tuple.__new__, row_type)
 
 
-def run_for_each(driver: sqlite3.Connection, statement: UpdateBase, rows: Sequence[Values]) -> None:
-    """The rows all have the same names. Make the statement once: each new statement object is compiled again."""
-    sql, order = compile_change(statement, tuple(rows[0]))
-    for row in rows:
-        run(driver, sql, list(map(row.__getitem__, order)))
+def write(driver: sqlite3.Connection, statement: UpdateBase, names: Sequence[str], rows: Sequence[Row]) -> None:
+    """Runs it for each row, whose values have these names. Make the statement once: each new one is compiled again."""
+    columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+    if takes_many := isinstance(statement, Insert) and statement.select is None:
+        nulls = (None,) * len(rows)
+        names = [name for name, column in columns.items() if column != nulls]
+    for_one, order = _compiled(statement, tuple(names))
+    values, start = tuple(chain.from_iterable(zip(*map(columns.__getitem__, order), strict=True))), 0
+    for count in _ROWS_A_STATEMENT if takes_many else (1,):
+        width = count * len(order)
+        while start + width <= len(values):
+            run(driver, _for_many(for_one, count) if count > 1 else for_one, values[start : start + width])
+            start += width
 
 
 @lru_cache(maxsize=256)
-def compile_change(statement: UpdateBase, names: tuple[str, ...]) -> tuple[str, Sequence[str]]:
+def _compiled(statement: UpdateBase, names: tuple[str, ...]) -> tuple[str, Sequence[str]]:
     """Returns its SQL for values of these names, and the order in which that takes them."""
     compiled = statement.compile(dialect=sqlite.dialect(), column_keys=names)
     return compiled.string, compiled.positiontup or ()
 
 
-def write(driver: sqlite3.Connection, statement: Insert, names: Sequence[str], rows: Sequence[Row]) -> None:
-    """`names` are the columns of each row."""
-    if not rows:
-        return
-    nulls = (None,) * len(rows)
-    columns = {name: column for name, column in zip(names, zip(*rows, strict=True), strict=True) if column != nulls}
-    for_one, order = compile_change(statement, tuple(columns))
-    values, start = tuple(chain.from_iterable(zip(*map(columns.__getitem__, order), strict=True))), 0
-    for size in _ROWS_A_STATEMENT:
-        width = size * len(order)
-        while start + width <= len(values):
-            run(driver, _for_many(for_one, size), values[start : start + width])
-            start += width
-
-
 @lru_cache(maxsize=256)
 def _for_many(for_one: str, count: int) -> str:
-    head, _, one_row = for_one.partition(" VALUES ")
-    return f"{head} VALUES {', '.join([one_row] * count)}"
+    head, _, rest = for_one.partition(" VALUES ")
+    one_row, *on_conflict = rest.partition(" ON CONFLICT ")
+    return f"{head} VALUES {', '.join([one_row] * count)}{''.join(on_conflict)}"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any
 
 from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
@@ -31,6 +32,7 @@ from batchctl.store import calls, lists, rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.deleted_jobs import REQUESTER, TITLE, DeletedJobs
 from batchctl.store.prepared import Query
+from batchctl.store.rows import Outcome
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -56,6 +58,7 @@ _IS_LIVE = _IS_UNFINISHED & (jobs.c.kind != JobKind.SCHEDULE.value)
 IS_SHOWN = jobs.c.kind == JobKind.BATCH.value
 _JOB = Query(select(jobs).where(IS_SHOWN, jobs.c.id == bindparam("id")))
 _JOBS = select(jobs).where(IS_SHOWN, jobs.c.id.in_(bindparam("ids", expanding=True)))
+_OUTCOME = Query(select(jobs.c.state, jobs.c.failure).where(IS_SHOWN, jobs.c.id == bindparam("id")))
 _NEWEST_JOB_ID = Query(select(jobs.c.id).where(IS_SHOWN).order_by(jobs.c.id.desc()).limit(1))
 _REQUESTED_JOB_ID = Query(
     select(submissions.c.job_id)
@@ -118,7 +121,7 @@ class JobView:
     summary: str
     labels: Mapping[str, str]
     annotations: Mapping[str, str] | None
-    pid: int | None  # of the latest attempt that started, if the job has one task
+    pid: int | None  # of the latest attempt that started, if the job has one task. Only a listing is sure to have it.
     is_redacted: bool = False  # It has only what everybody may see.
 
 
@@ -163,6 +166,10 @@ class Reader:
     def jobs(self, job_ids: Sequence[int]) -> list[Job]:
         found = self._all(_JOB, id=job_ids[0]) if len(job_ids) == 1 else self._all(_JOBS, ids=job_ids)
         return [rows.job_from(row) for row in found]
+
+    def outcome(self, job_id: int) -> Outcome | None:
+        """None unless the job has ended. It costs a fraction of reading the job."""
+        return next(starmap(rows.outcome_from, _OUTCOME.tuples(self._connections.driver(), id=job_id)), None)
 
     def fires(self, schedule_id: int, limit: int) -> list[Fire]:
         """Newest first."""

@@ -3,10 +3,10 @@
 import json
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from batchctl.core.records import Attempt, AttemptId, Failure, Job, JobKind, Slot, StopReason
 from batchctl.core.transitions import JobState, TaskState
@@ -20,20 +20,19 @@ _ENCODER = msgspec.json.Encoder(order="deterministic")
 _JOB_WIDTH = len(Job.__struct_fields__)
 _JOB_STATES = {state.value: state for state in JobState}
 _JOB_KINDS = {kind.value: kind for kind in JobKind}
-_PLAIN_PARTS = [name for name in Attempt.__struct_fields__ if name not in ("id", "state", "failure", "slot")]
-_plain_parts_of = attrgetter(*_PLAIN_PARTS)
-ATTEMPT_COLUMNS = (
-    "job_id",
-    "task_index",
-    "number",
-    "state",
-    "failure",
-    "slot",
-    "node",
-    "gpus",
-    "worker",
-    *_PLAIN_PARTS,
-)
+_PLAIN_IN_JOB = [name for name in Job.__struct_fields__ if name not in ("state", "kind", "policy", "failure")]
+_PLAIN_IN_ATTEMPT = [name for name in Attempt.__struct_fields__ if name not in ("id", "state", "failure", "slot")]
+_plain_in_job, _plain_in_attempt = attrgetter(*_PLAIN_IN_JOB), attrgetter(*_PLAIN_IN_ATTEMPT)
+_PLACE = ("slot", "node", "gpus", "worker")
+JOB_COLUMNS = ("state", "kind", "policy", "failure", *_PLAIN_IN_JOB)
+ATTEMPT_COLUMNS = ("job_id", "task_index", "number", "state", "failure", *_PLACE, *_PLAIN_IN_ATTEMPT)
+
+
+class Outcome(NamedTuple):
+    """How a job has ended."""
+
+    state: JobState
+    failure: Failure | None
 
 
 def to_json(value: object) -> str:
@@ -44,7 +43,10 @@ def to_json(value: object) -> str:
 
 
 def from_json(text: str, kind: type[_Stored]) -> _Stored:
-    return msgspec.convert(json.loads(text), kind)
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError:  # And only the standard library reads them.
+        return msgspec.convert(json.loads(text), kind)
 
 
 @lru_cache(maxsize=1024)
@@ -63,11 +65,10 @@ def _failure_from(text: str | None) -> Failure | None:
     return None if text is None else from_json(text, Failure)
 
 
-def job_values(job: Job) -> Values:
-    values = asdict(job)
-    values.update(state=str(job.state), kind=str(job.kind))
-    values.update(policy=_shared_json(job.policy), failure=_shared_json(job.failure))
-    return values
+def job_row(job: Job) -> Row:
+    """Has the JOB_COLUMNS."""
+    failure = job.failure and _shared_json(job.failure)
+    return str(job.state), str(job.kind), _shared_json(job.policy), failure, *_plain_in_job(job)
 
 
 def job_from(row: Any) -> Job:
@@ -75,6 +76,11 @@ def job_from(row: Any) -> Job:
     job_id, user, state, policy, *rest, kind, owner, replicas = row[:_JOB_WIDTH]
     job = Job(job_id, user, _JOB_STATES[state], _policy_from(policy), *rest, _JOB_KINDS[kind], owner, replicas)  # type: ignore[call-arg]
     return replace(job, failure=_failure_from(row.failure)) if job.failure else job
+
+
+@lru_cache(maxsize=1024)
+def outcome_from(state: str, failure: str | None) -> Outcome | None:
+    return Outcome(_JOB_STATES[state], _failure_from(failure)) if _JOB_STATES[state].is_final else None
 
 
 def spec_values(spec: JobSpec) -> Values:
@@ -94,7 +100,7 @@ def attempt_row(attempt: Attempt) -> Row:
     """Has the ATTEMPT_COLUMNS."""
     slot, failure = attempt.slot, attempt.failure and _shared_json(attempt.failure)
     place = (slot.number, slot.node, ",".join(slot.gpus), slot.worker) if slot else (None,) * 4
-    return *attempt.id, str(attempt.state), failure, *place, *_plain_parts_of(attempt)
+    return *attempt.id, str(attempt.state), failure, *place, *_plain_in_attempt(attempt)
 
 
 def attempt_from(row: Any) -> Attempt:

@@ -1,14 +1,14 @@
 """The accounts: a row for each job and each hour in which some of its attempts ended.
 
 A row has its own copy of the job's owner, name and labels, and is never deleted, so it outlives the job. It is written
-in the commit that ends those attempts, which costs one statement for each job, however many of its tasks have ended.
+in the commit that ends those attempts, which costs one row for each job, however many of its tasks have ended.
 """
 
 import json
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from msgspec.structs import asdict
+from msgspec.structs import astuple
 from sqlalchemy import ColumnElement, Integer, bindparam, case, cast, func, select
 from sqlalchemy.dialects.sqlite import insert
 
@@ -16,16 +16,14 @@ from batchctl.core import accounting
 from batchctl.core.accounting import AMOUNTS, COUNTS, PEAKS, Usage
 from batchctl.core.decision import Decision
 from batchctl.store.connections import ReadConnections
-from batchctl.store.prepared import Query, Values
+from batchctl.store.prepared import Query, Row
 from batchctl.store.tables import attempts, labels, submissions, usage
 
-_GIVEN = ("job_id", "hour", "user", "os_user", *Usage.__struct_fields__)
-_LABELS = select(func.json_group_object(labels.c.key, labels.c.value)).where(labels.c.job_id == submissions.c.job_id)
-_INSERT = insert(usage).from_select(
-    [*_GIVEN, "name", "labels"],
-    select(
-        *map(bindparam, _GIVEN), func.coalesce(bindparam("title"), submissions.c.name), _LABELS.scalar_subquery()
-    ).where(submissions.c.job_id == bindparam("job_id")),
+COLUMNS = ("job_id", "of_job", "hour", "user", "os_user", "title", *Usage.__struct_fields__)
+_NAME = select(submissions.c.name).where(submissions.c.job_id == bindparam("of_job"))
+_LABELS = select(func.json_group_object(labels.c.key, labels.c.value)).where(labels.c.job_id == bindparam("of_job"))
+_INSERT = insert(usage).values(
+    name=func.coalesce(bindparam("title"), _NAME.scalar_subquery()), labels=_LABELS.scalar_subquery()
 )
 ADD = _INSERT.on_conflict_do_update(
     index_elements=usage.primary_key,
@@ -54,13 +52,13 @@ class Grouping(NamedTuple):
     label: str = ""
 
 
-def rows_of(decision: Decision) -> list[Values]:
-    """The values for ADD."""
+def rows_of(decision: Decision) -> list[Row]:
+    """They have the COLUMNS that ADD takes."""
     rows = []
     for (job_id, hour), used in accounting.of_decision(decision).items():
         job = decision.jobs[job_id]
-        owner = {"user": job.user, "os_user": job.os_user, "title": job.title if job.is_internal else None}
-        rows.append({"job_id": job_id, "hour": hour, **owner, **asdict(used)})
+        title = job.title if job.is_internal else None
+        rows.append((job_id, job_id, hour, job.user, job.os_user, title, *astuple(used)))
     return rows
 
 

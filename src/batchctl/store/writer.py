@@ -2,15 +2,16 @@
 
 import hashlib
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, insert, select, update
+from sqlalchemy.dialects import sqlite
 
 from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt
 from batchctl.spec.limits import FIRES
 from batchctl.store import deleted_jobs, event_log, prepared, rows, usage
-from batchctl.store.prepared import Values, driver_of, run_for_each
+from batchctl.store.prepared import Row, Values, driver_of
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -39,7 +40,12 @@ from batchctl.store.tables import (
 
 _KEY = bindparam("key", type_=Text)
 _UPDATE_COUNTERS = update(counters)
-_INSERT_JOB = insert(jobs)
+_INSERT_JOB = sqlite.insert(jobs)
+# Not OR REPLACE, which would delete the rows that refer to the job.
+_PUT_JOB = _INSERT_JOB.on_conflict_do_update(
+    index_elements=jobs.primary_key,
+    set_={name: _INSERT_JOB.excluded[name] for name in rows.JOB_COLUMNS if name != "id"},
+)
 _UPDATE_JOB = update(jobs).where(jobs.c.id == bindparam("key"))
 _INSERT_INHERITANCE = insert(inheritances).from_select(
     ["hash", "content"], select(_KEY, bindparam("text")).where(~exists().where(inheritances.c.hash == _KEY))
@@ -85,18 +91,19 @@ class Writer:
         """Returns when the decision is on disk. Blocks."""
         uses_sqlalchemy = decision.lists or decision.extra_rows or decision.deleted
         with self._connection.begin() if uses_sqlalchemy else prepared.transaction(self._driver):
+            self._execute(_PUT_JOB, rows.JOB_COLUMNS, list(map(rows.job_row, decision.jobs.values())))
             for digest, chunks in decision.lists.items():
                 self._store_once(digest, chunks)
             for statement, values in _writes(decision):
                 if values:
-                    self._execute(statement, values)
+                    self._execute(statement, tuple(values[0]), [tuple(row.values()) for row in values])
             for table, row in decision.extra_rows:
                 self._connection.execute(insert(metadata.tables[table]), row)
-            attempt_rows = list(map(rows.attempt_row, decision.attempts.values()))
-            prepared.write(self._driver, _PUT_ATTEMPT, rows.ATTEMPT_COLUMNS, attempt_rows)
+            self._execute(_PUT_ATTEMPT, rows.ATTEMPT_COLUMNS, list(map(rows.attempt_row, decision.attempts.values())))
+            self._execute(usage.ADD, usage.COLUMNS, usage.rows_of(decision))
             if decision.events:
-                last_sequence = event_log.last_sequence(self._driver)
-                self._execute(_INSERT_RUN, list(event_log.runs_of(decision.events, last_sequence)))
+                runs = event_log.runs_of(decision.events, event_log.last_sequence(self._driver))
+                self._execute(_INSERT_RUN, event_log.COLUMNS, list(runs))
             if decision.deleted:
                 self._delete(decision.deleted)
 
@@ -108,9 +115,8 @@ class Writer:
 
     def _store_once(self, digest: str, chunks: list[bytes]) -> None:
         if not self._connection.scalar(select(exists().where(list_uses.c.hash == digest))):
-            self._execute(_DELETE_LIST, [{"key": digest}])  # One that is no longer in use may be half swept.
-            numbered = [{"hash": digest, "number": number, "content": one} for number, one in enumerate(chunks)]
-            self._execute(_INSERT_CHUNK, numbered)
+            self._execute(_DELETE_LIST, ["key"], [(digest,)])  # One that is no longer in use may be half swept.
+            self._execute(_INSERT_CHUNK, ["hash", "number", "content"], [(digest, *one) for one in enumerate(chunks)])
 
     def _delete(self, job_ids: Collection[int]) -> None:
         """Their secrets go at once. What may be large is left for `Pruner`."""
@@ -124,17 +130,17 @@ class Writer:
         is_in_use = exists().where(submissions.c.inheritance_hash == inheritances.c.hash)
         run(delete(inheritances).where(inheritances.c.hash.in_(inherited), ~is_in_use))
 
-    def _execute(self, statement: UpdateBase, values: list[Values]) -> None:
-        run_for_each(self._driver, statement, values)
+    def _execute(self, statement: UpdateBase, names: Sequence[str], values: list[Row]) -> None:
+        if values:
+            prepared.write(self._driver, statement, names, values)
 
 
 def _writes(decision: Decision) -> _Writes:
-    """Most commits change only jobs, so the lists of rows for the rest are not even built."""
+    """The rows of one statement have the same keys, in the same order. Rows for what has not changed are not built."""
     yield from _job_writes(decision)
     if decision.submissions or decision.specs:
         yield from _submission_writes(decision)
         yield from _spec_writes(decision)
-    yield usage.ADD, usage.rows_of(decision)
     if prefetched := decision.prefetched_jobs.items():
         yield _DELETE_PREFETCHED_JOB, [{"key": job_id} for job_id, slot in prefetched if not slot]
         yield _PUT_PREFETCHED_JOB, [{"job_id": n, "slot": rows.to_json(slot)} for n, slot in prefetched if slot]
@@ -153,11 +159,6 @@ def _job_writes(decision: Decision) -> _Writes:
         yield _UPDATE_COUNTERS, [{"last_job_id": max(ids)}]
     if ids := new.keys() & internal:
         yield _UPDATE_COUNTERS, [{"last_pool_id": -min(ids)}]
-    yield _INSERT_JOB, [rows.job_values(decision.jobs[job_id]) for job_id in new]
-    changed = [rows.job_values(job) for job in decision.jobs.values() if job.id not in new]
-    for values in changed:
-        values["key"] = values.pop("id")
-    yield _UPDATE_JOB, changed
     yield _UPDATE_JOB, [{"key": old_id, "retried_by": new_id} for old_id, new_id in decision.retried.items()]
     ended = (job for job in decision.jobs.values() if job.state.is_final)
     yield _INSERT_ENDING, [{"job_id": job.id, "ended_at": job.ended_at, "is_deleted": False} for job in ended]

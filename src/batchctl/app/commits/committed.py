@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from batchctl.core.decision import Decision
 from batchctl.core.records import Job
 from batchctl.errors import NotFound, unknown_job, unknown_task
-from batchctl.spec.spec import Submission
+from batchctl.spec.spec import Submission, summary_of
 from batchctl.store.calls import Chunk
 from batchctl.store.lists import CHUNK_LENGTH
-from batchctl.store.reader import Reader
+from batchctl.store.reader import JobView, Reader
+from batchctl.store.rows import Outcome
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
@@ -38,6 +39,7 @@ class Committed:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._jobs: _Cache[int, Job] = _Cache(most=20_000)
+        self._outcomes: _Cache[int, Outcome] = _Cache(most=20_000)
         self._submissions: _Cache[int, Submission] = _Cache(most=32)  # One can be megabytes.
         self._chunks: _Cache[tuple[str, int], list[str]] = _Cache(most=32)
         self._calls: _Cache[str, Chunk] = _Cache(most=32)  # the last that was read of each list
@@ -50,6 +52,7 @@ class Committed:
         self._jobs_in_progress = {*decision.jobs, *decision.deleted, *decision.retried}
         for job_id in self._jobs_in_progress:
             self._jobs.pop(job_id, None)
+            self._outcomes.pop(job_id, None)
         self._submissions_in_progress = {
             job_id: replace(submission, spec=spec)
             for job_id, spec in decision.specs.items()
@@ -85,6 +88,23 @@ class Committed:
     def job(self, job_id: int) -> Job:
         if job := self.find([job_id]).get(job_id):
             return job
+        raise unknown_job(job_id)
+
+    def outcome_or_job(self, job_id: int) -> Outcome | Job | None:
+        """For a caller to whom the outcome of a job that has ended is enough."""
+        if known := self._jobs.get(job_id) or self._outcomes.get(job_id):
+            return known
+        if job_id in self._jobs_in_progress or not (outcome := self._reader.outcome(job_id)):
+            return self.find([job_id]).get(job_id)
+        self._outcomes.keep(job_id, outcome)
+        return outcome
+
+    def view(self, job_id: int) -> JobView:
+        if (job := self._jobs.get(job_id)) and (submission := self._submissions.get(job_id)):
+            spec, labels = submission.spec, dict(sorted(submission.spec.labels.items()))
+            return JobView(job, spec.name, summary_of(spec), labels, submission.annotations, None)
+        if view := self._reader.view(job_id):
+            return view
         raise unknown_job(job_id)
 
     def submission(self, job_id: int) -> Submission:

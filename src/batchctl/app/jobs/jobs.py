@@ -26,7 +26,7 @@ from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, Lists, SignalTarget, Submission
 from batchctl.store.deleted_jobs import DeletedJob
 from batchctl.store.reader import JobFilter, JobView
-from batchctl.store.rows import LARGEST_INTEGER
+from batchctl.store.rows import LARGEST_INTEGER, Outcome
 from batchctl.store.store import Store
 
 _SCAN_SIZE = 500
@@ -149,13 +149,14 @@ class Jobs:
     def find(self, job_ids: Collection[int]) -> dict[int, Job]:
         return self._committed.find(job_ids)
 
+    def outcome_or_job(self, job_id: int) -> Outcome | Job | None:
+        return self._committed.outcome_or_job(job_id)
+
     def newest_job_id(self, owner: Owner | None = None) -> int | None:
         return self._reader.newest_job_id(owner)
 
     def view(self, job_id: int) -> JobView:
-        if view := self._reader.view(job_id):
-            return view
-        raise unknown_job(job_id)
+        return self._committed.view(job_id)
 
     def status(self, job_id: int, by: Principal) -> JobStatus:
         return self.status_of(self.view(job_id), by)

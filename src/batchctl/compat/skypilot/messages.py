@@ -20,6 +20,7 @@ from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import MILLI, JobSpec, Lists, Policy, Shape, Step, Submission
 from batchctl.spec.wire import DEFAULTS, cpu_milli_from, gpu_milli_from
 from batchctl.store.reader import JobView
+from batchctl.store.rows import Outcome
 
 # As in 1x[CPU:4], 2x[CPU:1+][Spot], and 1x[A100:2, V100:4] for a choice of accelerators.
 _AMOUNT = r"([\w.-]+):(\d+(?:\.\d+)?)\+?"
@@ -122,13 +123,13 @@ def path_from(field: str, text: str, os_user: str | None) -> str | None:
     return account_of(os_user).resolve(path) if path else None
 
 
-def status_of(job: Job) -> pb.JobStatus.ValueType:
+def status_of(job: Job | Outcome) -> pb.JobStatus.ValueType:
     """A job that is being stopped already shows how it will end, as it does in SkyPilot."""
-    if job.failure and (job.is_stopping or job.state.is_final):
+    if job.failure and (isinstance(job, Outcome) or job.is_stopping or job.state.is_final):
         if job.failure.kind in _DRIVER_FAILURES:
             return pb.JOB_STATUS_FAILED_DRIVER
         return pb.JOB_STATUS_FAILED_SETUP if job.failure.in_setup else pb.JOB_STATUS_FAILED
-    if job.setting_up and job.setting_up == job.running and job.state is JobState.RUNNING:
+    if isinstance(job, Job) and 0 < job.setting_up == job.running and job.state is JobState.RUNNING:
         return pb.JOB_STATUS_SETTING_UP
     return _STATUSES[job.state]
 
