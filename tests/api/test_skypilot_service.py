@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from batchctl.jobs.v1 import jobs_pb2 as sky
+from batchctl.v1.job_service_pb2 import DeleteJobRequest
 from harness.conditions import is_alive
 from harness.server import cause_of, refused
 
@@ -32,6 +33,22 @@ def test_a_job_goes_from_init_through_pending_and_running_to_its_end(serve, gate
     gate.open()
     assert server.tail(second) == ("", 100)
     assert (server.status(first), server.status(second), server.status(3)) == ("SUCCEEDED", "FAILED", "UNSPECIFIED")
+
+
+def test_statuses_of_stored_jobs_follow_ends_and_deletions(serve):
+    server = serve()
+    succeeded, failed = (server.wait(server.queue(script)).job_id for script in ("true", "exit 3"))
+    cancelled, waiting = server.add(), server.add()
+    server.sky.CancelJobs(sky.CancelJobsRequest(job_ids=[cancelled]))
+    server = server.restart()
+
+    def statuses():
+        return [server.status(job_id) for job_id in (succeeded, failed, cancelled, waiting, -1, 2**63 - 1)]
+
+    assert statuses() == ["SUCCEEDED", "FAILED", "CANCELLED", "INIT", "UNSPECIFIED", "UNSPECIFIED"]
+    server.jobs.DeleteJob(DeleteJobRequest(job_id=succeeded))
+    server.sky.CancelJobs(sky.CancelJobsRequest(job_ids=[waiting]))
+    assert statuses()[:4] == ["UNSPECIFIED", "FAILED", "CANCELLED", "CANCELLED"]
 
 
 def test_an_absent_id_means_the_newest_job(serve):

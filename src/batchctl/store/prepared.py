@@ -69,11 +69,6 @@ class Query:
         sql, constants, make_row = self._compiled
         return list(map(make_row, run(driver, sql, {**constants, **parameters})))
 
-    def tuples(self, driver: sqlite3.Connection, **parameters: object) -> list[Any]:
-        """The same rows as plain tuples, which is quicker."""
-        sql, constants, _ = self._compiled
-        return run(driver, sql, {**constants, **parameters})
-
     @cached_property
     def _compiled(self) -> tuple[str, Mapping[str, object], "partial[Any]"]:
         compiled = self._select.compile(dialect=sqlite.dialect(paramstyle="named"))

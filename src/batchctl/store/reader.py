@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import starmap
 from typing import Any
 
 from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
@@ -32,7 +31,6 @@ from batchctl.store import calls, lists, rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.deleted_jobs import REQUESTER, TITLE, DeletedJobs
 from batchctl.store.prepared import Query
-from batchctl.store.rows import Outcome
 from batchctl.store.tables import (
     attempts,
     counters,
@@ -58,7 +56,14 @@ _IS_LIVE = _IS_UNFINISHED & (jobs.c.kind != JobKind.SCHEDULE.value)
 IS_SHOWN = jobs.c.kind == JobKind.BATCH.value
 _JOB = Query(select(jobs).where(IS_SHOWN, jobs.c.id == bindparam("id")))
 _JOBS = select(jobs).where(IS_SHOWN, jobs.c.id.in_(bindparam("ids", expanding=True)))
-_OUTCOME = Query(select(jobs.c.state, jobs.c.failure).where(IS_SHOWN, jobs.c.id == bindparam("id")))
+_IN_RANGE = jobs.c.id.between(bindparam("first"), bindparam("last"))
+# Most jobs succeed, and the index of states has all that is needed of those.
+_SUCCEEDED = Query(select(func.json_group_array(jobs.c.id)).where(_IN_RANGE, jobs.c.state == JobState.SUCCEEDED.value))
+_UNSUCCESSFUL = Query(
+    select(func.json_group_array(jobs.c.id), jobs.c.failure)
+    .where(_IN_RANGE, jobs.c.state == bindparam("state"))
+    .group_by(jobs.c.failure)
+)
 _NEWEST_JOB_ID = Query(select(jobs.c.id).where(IS_SHOWN).order_by(jobs.c.id.desc()).limit(1))
 _REQUESTED_JOB_ID = Query(
     select(submissions.c.job_id)
@@ -167,9 +172,13 @@ class Reader:
         found = self._all(_JOB, id=job_ids[0]) if len(job_ids) == 1 else self._all(_JOBS, ids=job_ids)
         return [rows.job_from(row) for row in found]
 
-    def outcome(self, job_id: int) -> Outcome | None:
-        """None unless the job has ended. It costs a fraction of reading the job."""
-        return next(starmap(rows.outcome_from, _OUTCOME.tuples(self._connections.driver(), id=job_id)), None)
+    def ended_between(self, first: int, last: int) -> Iterator[tuple[JobState, Failure | None, list[int]]]:
+        """The ids of the jobs that have ended, grouped by how they did."""
+        [(ids,)] = self._all(_SUCCEEDED, first=first, last=last)
+        yield JobState.SUCCEEDED, None, rows.from_json(ids, list[int])
+        for state in (JobState.FAILED, JobState.CANCELLED):
+            for ids, failure in self._all(_UNSUCCESSFUL, first=first, last=last, state=state.value):
+                yield state, rows.failure_from(failure), rows.from_json(ids, list[int])
 
     def fires(self, schedule_id: int, limit: int) -> list[Fire]:
         """Newest first."""

@@ -3,7 +3,7 @@
 import json
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -26,13 +26,6 @@ _plain_in_job, _plain_in_attempt = attrgetter(*_PLAIN_IN_JOB), attrgetter(*_PLAI
 _PLACE = ("slot", "node", "gpus", "worker")
 JOB_COLUMNS = ("state", "kind", "policy", "failure", *_PLAIN_IN_JOB)
 ATTEMPT_COLUMNS = ("job_id", "task_index", "number", "state", "failure", *_PLACE, *_PLAIN_IN_ATTEMPT)
-
-
-class Outcome(NamedTuple):
-    """How a job has ended."""
-
-    state: JobState
-    failure: Failure | None
 
 
 def to_json(value: object) -> str:
@@ -61,7 +54,7 @@ def _policy_from(text: str) -> Policy:
 
 
 @lru_cache(maxsize=1024)
-def _failure_from(text: str | None) -> Failure | None:
+def failure_from(text: str | None) -> Failure | None:
     return None if text is None else from_json(text, Failure)
 
 
@@ -75,12 +68,7 @@ def job_from(row: Any) -> Job:
     """The row starts with the columns of `jobs`, which are in the order of the fields."""
     job_id, user, state, policy, *rest, kind, owner, replicas = row[:_JOB_WIDTH]
     job = Job(job_id, user, _JOB_STATES[state], _policy_from(policy), *rest, _JOB_KINDS[kind], owner, replicas)  # type: ignore[call-arg]
-    return replace(job, failure=_failure_from(row.failure)) if job.failure else job
-
-
-@lru_cache(maxsize=1024)
-def outcome_from(state: str, failure: str | None) -> Outcome | None:
-    return Outcome(_JOB_STATES[state], _failure_from(failure)) if _JOB_STATES[state].is_final else None
+    return replace(job, failure=failure_from(row.failure)) if job.failure else job
 
 
 def spec_values(spec: JobSpec) -> Values:
@@ -109,7 +97,7 @@ def attempt_from(row: Any) -> Attempt:
     node, gpus, worker = values.pop("node"), values.pop("gpus"), values.pop("worker")
     values.update(
         state=TaskState(row.state),
-        failure=_failure_from(row.failure),
+        failure=failure_from(row.failure),
         is_retried=bool(row.is_retried),
         is_prefetched=bool(row.is_prefetched),
         stop_reason=row.stop_reason and StopReason(row.stop_reason),

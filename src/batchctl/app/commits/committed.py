@@ -1,22 +1,25 @@
 """Committed jobs, submissions and lists, from memory where they are hot and from the store otherwise."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Collection
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from batchctl.core.decision import Decision
-from batchctl.core.records import Job
+from batchctl.core.records import Failure, Job
+from batchctl.core.transitions import JobState
 from batchctl.errors import NotFound, unknown_job, unknown_task
 from batchctl.spec.spec import Submission, summary_of
 from batchctl.store.calls import Chunk
 from batchctl.store.lists import CHUNK_LENGTH
 from batchctl.store.reader import JobView, Reader
-from batchctl.store.rows import Outcome
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
+_BLOCK = 1024
+_FEW_IDS = 16  # With more, a block for each could cost far more than one query for all.
 
 
 class _Cache(OrderedDict[_Key, _Value], Generic[_Key, _Value]):
@@ -30,6 +33,50 @@ class _Cache(OrderedDict[_Key, _Value], Generic[_Key, _Value]):
             self.popitem(last=False)
 
 
+class Outcome(NamedTuple):
+    """How a job has ended."""
+
+    state: JobState
+    failure: Failure | None  # without its message
+
+
+class _Outcomes:
+    """Two bytes for each job that has ended, so that a status costs the same however many jobs are stored.
+
+    They are read when first asked for, in blocks of consecutive ids.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._blocks: _Cache[int, array[int]] = _Cache(most=10_000)
+        self._by_code: list[Outcome | None] = [None]
+
+    def get(self, job_id: int) -> Outcome | None:
+        block = self._blocks.get(job_id // _BLOCK)
+        return self._by_code[block[job_id % _BLOCK]] if block else None
+
+    def read_block_of(self, job_id: int) -> None:
+        number = job_id // _BLOCK
+        if number < 0 or number in self._blocks:  # Internal jobs have no status to show.
+            return
+        block, first = array("H", bytes(2 * _BLOCK)), number * _BLOCK
+        for state, failure, ids in self._reader.ended_between(first, first + _BLOCK - 1):
+            code = self._code_of(state, failure)
+            for one in ids:
+                block[one - first] = code
+        self._blocks.keep(number, block)
+
+    def put(self, job_id: int, job: Job | None) -> None:
+        """For a job that has ended, or with None for one that was deleted."""
+        if block := self._blocks.get(job_id // _BLOCK):
+            block[job_id % _BLOCK] = self._code_of(job.state, job.failure) if job else 0
+
+    def _code_of(self, state: JobState, failure: Failure | None) -> int:
+        if (outcome := Outcome(state, failure and replace(failure, message=""))) not in self._by_code:
+            self._by_code.append(outcome)
+        return self._by_code.index(outcome)
+
+
 class Committed:
     """While a commit is in progress, the jobs in it are read from the store and not from the cache.
 
@@ -39,7 +86,7 @@ class Committed:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._jobs: _Cache[int, Job] = _Cache(most=20_000)
-        self._outcomes: _Cache[int, Outcome] = _Cache(most=20_000)
+        self._outcomes = _Outcomes(reader)
         self._submissions: _Cache[int, Submission] = _Cache(most=32)  # One can be megabytes.
         self._chunks: _Cache[tuple[str, int], list[str]] = _Cache(most=32)
         self._calls: _Cache[str, Chunk] = _Cache(most=32)  # the last that was read of each list
@@ -52,7 +99,6 @@ class Committed:
         self._jobs_in_progress = {*decision.jobs, *decision.deleted, *decision.retried}
         for job_id in self._jobs_in_progress:
             self._jobs.pop(job_id, None)
-            self._outcomes.pop(job_id, None)
         self._submissions_in_progress = {
             job_id: replace(submission, spec=spec)
             for job_id, spec in decision.specs.items()
@@ -64,11 +110,14 @@ class Committed:
         for job in decision.jobs.values():
             if not job.is_internal:
                 self._jobs.keep(job.id, job)
+            if job.state.is_final:
+                self._outcomes.put(job.id, job)
         for job_id, submission in (decision.submissions | self._submissions_in_progress).items():
             self._submissions.keep(job_id, submission)
         for job_id in decision.deleted:
             self._jobs.pop(job_id, None)
             self._submissions.pop(job_id, None)
+            self._outcomes.put(job_id, None)
 
     def forget(self) -> None:
         """For a change that is too rare to follow in the cache."""
@@ -90,14 +139,21 @@ class Committed:
             return job
         raise unknown_job(job_id)
 
-    def outcome_or_job(self, job_id: int) -> Outcome | Job | None:
-        """For a caller to whom the outcome of a job that has ended is enough."""
-        if known := self._jobs.get(job_id) or self._outcomes.get(job_id):
-            return known
-        if job_id in self._jobs_in_progress or not (outcome := self._reader.outcome(job_id)):
-            return self.find([job_id]).get(job_id)
-        self._outcomes.keep(job_id, outcome)
-        return outcome
+    def outcomes_or_jobs(self, job_ids: Collection[int]) -> dict[int, Outcome | Job]:
+        """As `find`, for a caller to whom the outcome of a job that has ended is enough."""
+        found: dict[int, Outcome | Job] = {}
+        missing: list[int] = []
+        for job_id in job_ids:
+            known: Outcome | Job | None = self._jobs.get(job_id)
+            if not known and job_id not in self._jobs_in_progress:
+                if len(job_ids) <= _FEW_IDS:
+                    self._outcomes.read_block_of(job_id)
+                known = self._outcomes.get(job_id)
+            if known:
+                found[job_id] = known
+            else:
+                missing.append(job_id)
+        return found | self.find(missing) if missing else found
 
     def view(self, job_id: int) -> JobView:
         if (job := self._jobs.get(job_id)) and (submission := self._submissions.get(job_id)):

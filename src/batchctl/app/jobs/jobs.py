@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import structs
 
 from batchctl.app import visibility
-from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.committed import Committed, Outcome
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers, end_of
 from batchctl.app.jobs.submissions import Submissions
@@ -26,7 +26,7 @@ from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, Lists, SignalTarget, Submission
 from batchctl.store.deleted_jobs import DeletedJob
 from batchctl.store.reader import JobFilter, JobView
-from batchctl.store.rows import LARGEST_INTEGER, Outcome
+from batchctl.store.rows import LARGEST_INTEGER
 from batchctl.store.store import Store
 
 _SCAN_SIZE = 500
@@ -149,8 +149,8 @@ class Jobs:
     def find(self, job_ids: Collection[int]) -> dict[int, Job]:
         return self._committed.find(job_ids)
 
-    def outcome_or_job(self, job_id: int) -> Outcome | Job | None:
-        return self._committed.outcome_or_job(job_id)
+    def outcomes_or_jobs(self, job_ids: Collection[int]) -> dict[int, Outcome | Job]:
+        return self._committed.outcomes_or_jobs(job_ids)
 
     def newest_job_id(self, owner: Owner | None = None) -> int | None:
         return self._reader.newest_job_id(owner)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from batchctl import os_users
 from batchctl.api.uploads import SpecWithLists
+from batchctl.app.commits.committed import Outcome
 from batchctl.app.principals import account_of, own_user
 from batchctl.core.principal import Principal
 from batchctl.core.records import FailureKind, Job
@@ -20,7 +21,6 @@ from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import MILLI, JobSpec, Lists, Policy, Shape, Step, Submission
 from batchctl.spec.wire import DEFAULTS, cpu_milli_from, gpu_milli_from
 from batchctl.store.reader import JobView
-from batchctl.store.rows import Outcome
 
 # As in 1x[CPU:4], 2x[CPU:1+][Spot], and 1x[A100:2, V100:4] for a choice of accelerators.
 _AMOUNT = r"([\w.-]+):(\d+(?:\.\d+)?)\+?"

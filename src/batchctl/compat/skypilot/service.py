@@ -125,10 +125,11 @@ class JobsService:
 
     @for_readers
     async def GetJobStatus(self, request: pb.GetJobStatusRequest, call: Call) -> pb.GetJobStatusResponse:
-        reply = pb.GetJobStatusResponse()
-        statuses, find = reply.job_statuses, self._app.jobs.outcome_or_job
-        for job_id in self._job_ids(request.job_ids, call.by):
-            statuses[job_id] = messages.status_of(job) if (job := find(job_id)) else pb.JOB_STATUS_UNSPECIFIED
+        job_ids = self._job_ids(request.job_ids, call.by)
+        jobs, reply = self._app.jobs.outcomes_or_jobs(job_ids), pb.GetJobStatusResponse()
+        statuses = reply.job_statuses
+        for job_id in job_ids:
+            statuses[job_id] = messages.status_of(jobs[job_id]) if job_id in jobs else pb.JOB_STATUS_UNSPECIFIED
         return reply
 
     @for_readers
@@ -172,7 +173,7 @@ class JobsService:
     def _job_ids(self, given: Sequence[int], by: Principal) -> Sequence[int]:
         checks.check_count("job_ids", given, limits.IDS_PER_REQUEST)
         if given:
-            return given[:]  # A plain list is quicker to go through.
+            return given[:]  # A plain list is quicker to go through twice.
         newest = self._app.jobs.newest_job_id(by.confined_to)
         return [] if newest is None else [newest]
 
