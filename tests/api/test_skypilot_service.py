@@ -40,7 +40,8 @@ def test_statuses_of_stored_jobs_follow_ends_and_deletions(serve):
     succeeded, failed = (server.wait(server.queue(script)).job_id for script in ("true", "exit 3"))
     cancelled, waiting = server.add(), server.add()
     server.sky.CancelJobs(sky.CancelJobsRequest(job_ids=[cancelled]))
-    server = server.restart()
+    server.stop()
+    server.start()
 
     def statuses():
         return [server.status(job_id) for job_id in (succeeded, failed, cancelled, waiting, -1, 2**63 - 1)]
