@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import truediv
 from types import ModuleType
 
 from benchmarks.figures import Figure, Target
@@ -15,6 +16,7 @@ class Cost:
     work: str
     seconds: float
     megabytes: float
+    baseline_seconds: float | None = None  # for work that the machine itself slows as it grows, as the page cache does
 
 
 def measure(row: ModuleType, plan: Plan) -> Iterator[Figure]:
@@ -22,6 +24,18 @@ def measure(row: ModuleType, plan: Plan) -> Iterator[Figure]:
         return
     larger = replace(plan, scale=plan.scale * FACTOR)
     small, large = plan.take_turns({1: lambda: row.cost(plan), FACTOR: lambda: row.cost(larger)}).values()
-    for title, unit, field in (("time", "s", "seconds"), ("memory", "MB", "megabytes")):
-        ours, theirs = ([getattr(cost, field) for cost in costs] for costs in (large, small))
-        yield Figure(f"{large[0].work}: {title}", unit, ours, "A tenth of it", theirs, Target("at most", FACTOR))
+    work, linear = large[0].work, Target("at most", FACTOR)
+
+    def values(field: str) -> list[list[float]]:
+        return [[getattr(cost, field) for cost in costs] for costs in (large, small)]
+
+    if large[0].baseline_seconds is None:
+        ours, theirs = values("seconds")
+        yield Figure(f"{work}: time", "s", ours, "A tenth of it", theirs, linear)
+    else:
+        ours, theirs = (list(map(truediv, *values(field))) for field in ("seconds", "baseline_seconds"))
+        yield Figure(
+            f"{work}: time, against a tenth of it", "times", ours, "Its baseline", theirs, Target("at most", 1)
+        )
+    ours, theirs = values("megabytes")
+    yield Figure(f"{work}: memory", "MB", ours, "A tenth of it", theirs, linear)

@@ -1,5 +1,6 @@
-"""How long a task takes to write much output, against the same command redirected to a file."""
+"""How long a task takes to write much output, against a redirect to a file, and how much disk little output takes."""
 
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -8,10 +9,13 @@ from pathlib import Path
 from benchmarks.figures import Figure, Target
 from benchmarks.growth import Cost
 from benchmarks.machine import TASK_ENVIRONMENT
+from benchmarks.peers.starters import COMMAND, OUTPUT
 from benchmarks.plan import Plan, seconds, timed
 from benchmarks.server import Server, serving
 
 BYTES = 10**9
+SMALL_LOGS = 1000
+_WARM_UP_BYTES = 10_000  # enough for a file of its own
 
 
 def serving_whole_logs(plan: Plan) -> AbstractContextManager[Server]:
@@ -35,6 +39,16 @@ def redirect_seconds(file: Path, size: int) -> float:
     return took
 
 
+def disk_for_a_small_log(plan: Plan, jobs: int, tasks: int) -> float:
+    """It counts blocks, as `du` does, and those of directories too."""
+    with serving(plan.directory()) as server:
+        job_ids = [server.submit(command=COMMAND, task_count=tasks) for _ in range(jobs)]
+        assert sum(server.wait(job_id).tasks.succeeded for job_id in job_ids) == jobs * tasks
+        assert server.command("logs", str(job_ids[-1]), "--task", str(tasks - 1)) == OUTPUT
+        logs = server.home / "logs"
+        return sum(512 * path.lstat().st_blocks for path in (logs, *logs.rglob("*"))) / (jobs * tasks)
+
+
 def measure(plan: Plan) -> Iterator[Figure]:
     size, file = plan.size(BYTES), plan.directory() / "output"
     with serving_whole_logs(plan) as server:
@@ -43,12 +57,20 @@ def measure(plan: Plan) -> Iterator[Figure]:
         ours, theirs = plan.take_turns(sides).values()
     yield Figure(_work(size), "s", ours, "A redirect to a file", theirs, Target("at most", 1.5))
 
+    count = plan.size(SMALL_LOGS, least=100)
+    for title, jobs, tasks in (("an array", 1, count), ("separate jobs", count, 1)):
+        disk = disk_for_a_small_log(plan, jobs, tasks)
+        work = f"Disk in `logs/` for a log of three bytes, of {count:,} in {title}"
+        yield Figure(work, "bytes", [disk], target=Target("at most", 200))
+
 
 def cost(plan: Plan) -> Cost:
     size = plan.size(BYTES)
     with serving_whole_logs(plan) as server:
-        our_seconds(server, 1)
-        return Cost(_work(size), our_seconds(server, size), server.peak_megabytes())
+        our_seconds(server, _WARM_UP_BYTES)
+        ours = our_seconds(server, size)
+        os.sync()
+        return Cost(_work(size), ours, server.peak_megabytes(), redirect_seconds(plan.directory() / "output", size))
 
 
 def _command(size: int) -> list[str]:

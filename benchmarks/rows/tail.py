@@ -1,5 +1,6 @@
 """How fast TailLogs sends a large log, against a bare stream of the same file."""
 
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,10 +22,12 @@ JOB_ID = 1
 
 
 @contextmanager
-def server_with_log(plan: Plan, size: int) -> Iterator[Server]:
+def beside_bare_stream(plan: Plan, size: int) -> Iterator[tuple[Server, grpc.Channel]]:
+    """A server with a log of that size, and a channel to a bare server of the same file."""
     with serving_whole_logs(plan) as server:
         assert server.run(run=f"head -c {size} < <(yes {LINE})") == JOB_ID
-        yield server
+        with bare_grpc.serving(server.first_log(JOB_ID)) as address, channel_to(address) as bare:
+            yield server, bare
         server.first_log(JOB_ID).unlink()
 
 
@@ -37,11 +40,7 @@ def megabytes_a_second(channel: grpc.Channel, size: int) -> float:
 
 def measure(plan: Plan) -> Iterator[Figure]:
     size = plan.size(BYTES)
-    with (
-        server_with_log(plan, size) as server,
-        bare_grpc.serving(server.first_log(JOB_ID)) as address,
-        channel_to(address) as bare,
-    ):
+    with beside_bare_stream(plan, size) as (server, bare):
         assert _checksum(_messages(server.channel)) == _checksum(_messages(bare))
         sides = {channel: partial(megabytes_a_second, channel, size) for channel in (server.channel, bare)}
         ours, theirs = plan.take_turns(sides).values()
@@ -50,8 +49,11 @@ def measure(plan: Plan) -> Iterator[Figure]:
 
 def cost(plan: Plan) -> Cost:
     size = plan.size(BYTES)
-    with server_with_log(plan, size) as server:
-        return Cost(_work(size), size / 1e6 / megabytes_a_second(server.channel, size), server.peak_megabytes())
+    with beside_bare_stream(plan, size) as (server, bare):
+        os.sync()
+        megabytes_a_second(bare, size)  # So that both sides find the page cache as a reader leaves it.
+        ours, theirs = (size / 1e6 / megabytes_a_second(channel, size) for channel in (server.channel, bare))
+        return Cost(_work(size), ours, server.peak_megabytes(), theirs)
 
 
 def _messages(channel: grpc.Channel) -> Iterable[bytes]:

@@ -107,12 +107,12 @@ def test_on_a_wildcard_address_even_our_own_user_needs_a_token():
 
 def test_a_reader_is_shown_no_file_but_a_log(server, tmp_path):
     (tmp_path / "private").write_text("private")
-    job_id = server.wait(server.submit("echo hi")).job_id
+    job_id = server.wait(server.queue("echo hi")).job_id
     log = server.home / f"logs/{job_id}/run.log"
     log.unlink()
     log.symlink_to(tmp_path / "private")
 
-    assert (server.log(job_id), server.tail(job_id, tail=1)) == (b"", ("", 0))
+    assert (server.log(job_id), server.tail(job_id, tail=1)) == (b"", ("\n[batchctl: 3 bytes were not kept]\n", 0))
 
 
 def test_only_an_established_socket_with_the_callers_very_address_counts():

@@ -10,6 +10,7 @@ import tarfile
 import pytest
 
 from batchctl.app.maintenance import backups
+from batchctl.data.log_store import LogStore
 from batchctl.errors import CannotServe
 from batchctl.home import Home
 
@@ -38,7 +39,7 @@ def unpack(tmp_path):
 
 
 def packed(home):
-    return b"".join(backups.pack(home.database.open("rb"), home, blobs=(), with_logs=True))
+    return b"".join(backups.pack(home.database.open("rb"), home, blobs=(), logs=LogStore(home.logs)))
 
 
 def test_the_holes_of_a_cut_log_take_no_space(home, unpack):

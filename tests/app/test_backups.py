@@ -8,13 +8,16 @@ from contextlib import closing
 
 import pytest
 
+from batchctl.data.log_store import LogStore
 from harness.cli import Cli
 from harness.conditions import until
 from harness.server import cause_of
 
 
-def test_a_backup_made_under_load_restores_into_a_new_home(serve, cli, tmp_path):
+def test_a_backup_made_under_load_restores_into_a_new_home(serve, cli, tmp_path, gate):
     server = serve()
+    running = server.submit(f"echo so far; {gate}")
+    until(lambda: server.log(running))
     token = server.new_token("ann")
     done = server.wait(server.submit("exit 7", name="kept")).job_id
     with ThreadPoolExecutor(1) as pool:
@@ -28,6 +31,7 @@ def test_a_backup_made_under_load_restores_into_a_new_home(serve, cli, tmp_path)
     try:
         elsewhere("restore", "saved.tar")
         assert "kept" in elsewhere("status", done, env={"BATCHCTL_TOKEN": token}).stdout
+        assert elsewhere("logs", running).stdout == "so far\n"
         assert elsewhere("run", "echo", "hi").stdout == "hi\n"
     finally:
         elsewhere.clean_up()
@@ -59,7 +63,9 @@ def test_after_a_restore_nothing_runs_twice_silently_and_no_number_comes_again(s
     assert (server.job(waiting).held, len(gate.pids)) == (True, 2)
     [aside] = server.home.glob("before-restore-*")
     assert (aside / "batchctl.db").exists()
-    assert sorted(path.read_text() for path in aside.rglob("run.log")) == ["2\n", "3\n"]
+    assert [log.data for log in LogStore(aside / "logs").segments.logs_in(1).values()] == [b"1\n", b"2\n", b"3\n"]
+    assert list(LogStore(server.home / "logs").segments.logs_in(1)) == [(running, 0, 0)]
+    assert server.log(running) == b"1\n"
     assert (server.log(running), server.log(waiting)) == (b"1\n", b"")
     cli("release", "--all")
     assert server.outcome(waiting) == "SUCCEEDED"

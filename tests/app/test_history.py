@@ -219,7 +219,7 @@ def test_a_repeated_pipeline_is_recognised_without_one_of_its_stages(client):
 
 
 def test_a_log_that_is_missing_says_so_and_one_that_was_never_written_is_empty(server, client):
-    job = ended(client.submit("[ $BATCH_TASK_INDEX = 1 ] || echo hello", array=2))
+    job = ended(client.submit("[ $BATCH_TASK_INDEX = 1 ] || seq 2000", array=2))
     (server.home / f"logs/{job.id}/run.log").unlink()
     assert "is missing" in server.cli("logs", job.id, "--task", 0, code=125).stderr
     assert list(job.logs(1)) == []
@@ -240,8 +240,8 @@ def test_names_are_selected_as_bash_would(client):
 
 @pytest.mark.on_both_engines
 def test_the_deleted_log_of_a_running_task_is_missing_and_that_of_a_silent_one_is_empty(server, client, gate):
-    loud, silent = (client.submit(line, cpus=0.1).id for line in (f"echo before; {gate}", str(gate)))
-    until(lambda: server.log(loud) == b"before\n" and server.status(loud) == server.status(silent) == "RUNNING")
+    loud, silent = (client.submit(line, cpus=0.1).id for line in (f"seq 2000; {gate}", str(gate)))
+    until(lambda: server.log(loud).endswith(b"2000\n") and server.status(loud) == server.status(silent) == "RUNNING")
 
     (server.home / f"logs/{loud}/run.log").unlink()
 

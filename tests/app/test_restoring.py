@@ -65,7 +65,7 @@ def test_the_logs_of_another_home_are_not_served_as_those_of_the_backup(serve, c
     server.start()
     with refused("OUT_OF_RANGE", "is missing"):
         server.log(1)
-    assert [log.read_text() for log in cli.home.glob("before-restore-*/logs/1/run.log")] == ["theirs\n"]
+    assert [b"theirs" in log.read_bytes() for log in cli.home.glob("before-restore-*/logs/segments/*")] == [True]
 
 
 def test_an_old_backup_keeps_its_logs_in_its_own_home_and_a_revoked_token_stays_revoked(serve, cli):

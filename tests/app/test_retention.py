@@ -181,8 +181,8 @@ def test_the_logs_of_a_pools_ended_workers_go_and_that_of_the_live_one_stays(ser
     with batchctl.Client(home=server.home) as client:
         pool = client.create_pool("warm", ["sh", "-c", worker], size=1, recycle_after=1)
         client.submit(pool="warm", array=2).wait(check=True)
-        until(lambda: [log.name for log in server.home.glob("logs/-1/*.log")] == ["2.0.log"])
-        assert b"".join(pool.logs()) == b"warm\n"
+        until(lambda: (server.home / "logs/segments").exists() and not os.listdir(server.home / "logs/segments"))
+        assert until(lambda: b"".join(pool.logs(2))) == b"warm\n"
         with pytest.raises(batchctl.NotFound, match="Retention has removed it"):
             list(pool.logs(0))
         assert [event for event in server.events() if event.HasField("pool")]

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchctl.data import log_files
+from batchctl.data.log_store import LogStore
 from batchctl.runner import linux
 from batchctl.runner.logwriter import LogWriter
 
@@ -87,6 +88,7 @@ def test_a_damaged_list_of_gaps_does_not_hide_the_log(tmp_path, text):
 
 @given(st.lists(st.sampled_from([b"\n", b"x", b"y" * 40_000]), max_size=12), st.integers(1, 6))
 def test_the_last_lines_are_those_that_tail_gives(tmp_path_factory, chunks, count):
-    whole, log = b"".join(chunks), written(tmp_path_factory.mktemp("log") / "log", chunks)
-    start = log_files.start_of_last_lines(log, count, len(whole))
+    whole, logs = b"".join(chunks), LogStore(tmp_path_factory.mktemp("logs"))
+    written(logs.path_for_writing((1, 0, 0)), chunks)
+    start = logs.log((1, 0, 0)).start_of_last_lines(count, len(whole))
     assert whole[start:] == b"".join(whole.splitlines(keepends=True)[-count:])

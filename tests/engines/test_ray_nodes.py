@@ -1,10 +1,14 @@
 """Jobs on a real Ray cluster of several nodes: where they land, and what travels."""
 
+import io
 import os
 import re
 import resource
 import signal
+import sqlite3
 import sys
+import tarfile
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -179,6 +183,28 @@ def test_the_working_directory_travels_as_it_was(server, private):
         server.log(job).split() == b"first ./.gitignore ./link ./run.sh ./sub/.gitignore ./sub/keep.log ./\xff".split()
     )
     assert server.output_of("./run.sh", workdir=str(project)) == "second\n"
+
+
+def test_a_snapshot_of_format_1_still_travels(server, private):
+    """That was a tar file in the database, which counts before a tree of the same hash."""
+    (old := private / "old/sub").mkdir(parents=True)
+    (old / "run.sh").write_text("#!/bin/sh\necho old")
+    (old / "run.sh").chmod(0o755)
+    (old.parent / "link").symlink_to("sub/run.sh")
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        for name in ("link", "sub"):
+            archive.add(old.parent / name, name)
+    (old / "run.sh").write_text("#!/bin/sh\necho new")
+    job = server.submit("./link", workdir=str(old.parent), hold=True)
+    with closing(sqlite3.connect(server.home / "batchctl.db")) as database, database:
+        insert = (
+            "INSERT INTO list_chunks SELECT json_extract(spec, '$.snapshot'), 0, ? FROM submissions WHERE job_id = ?"
+        )
+        database.execute(insert, [packed.getvalue(), job])
+
+    server.cli("release", job)
+
+    assert (server.outcome(job), server.log(job)) == ("SUCCEEDED", b"old\n")
 
 
 def test_the_servers_home_never_travels(server):

@@ -52,8 +52,9 @@ def test_a_job_without_a_directory_gets_one_that_only_its_user_can_enter(ann, bo
 
 
 def test_a_task_reaches_neither_the_home_nor_the_logs_of_others(ann, bob, team):
-    private = ann.wait(ann.submit("echo private")).job_id
-    places = f"{team.home}/batchctl.db /proc/$PPID/fd/*/{private}/run.log /proc/$PPID/fd/*/../batchctl.db"
+    private, small = ann.wait(ann.submit("seq 2000")).job_id, ann.wait(ann.submit("echo private")).job_id
+    assert not (team.home / f"logs/{small}").exists()
+    places = f"{team.home}/batchctl.db /proc/$PPID/fd/*/{{{private}/run.log,segments/1,../batchctl.db}}"
 
     assert bob.output_of(f"cat {places} 2>/dev/null; grep ^Cap[EP] /proc/self/status | tr -dc 1-9") == ""
 
@@ -77,13 +78,13 @@ def test_outputs_artifacts_and_volumes_get_only_the_users_rights(ann, machine):
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_a_link_in_the_place_of_a_log_shows_nothing(ann, bob, team, link):
-    private, own = ann.wait(ann.submit("echo private")).job_id, bob.wait(bob.submit("echo own")).job_id
+    private, own = ann.wait(ann.submit("seq 2000")).job_id, bob.wait(bob.submit("seq 2000")).job_id
     (team.home / f"logs/{own}/run.log").unlink()
     link(team.home / f"logs/{private}/run.log", team.home / f"logs/{own}/run.log")
 
     assert bob.log(own) == b""
     bob.jobs.DeleteJob(pb.DeleteJobRequest(job_id=own))
-    assert ann.log(private) == b"private\n"
+    assert ann.log(private).endswith(b"2000\n")
 
 
 def test_a_dead_runner_speaks_only_for_its_user_and_leaves_no_process(ann, bob, team):

@@ -73,10 +73,10 @@ def test_a_home_changes_over_without_anything_running_as_root(machine, tmp_path,
     server = TeamServer(machine, tmp_path, "--set", f"notify_hosts={urlsplit(receiver.url).netloc}", run_as="server")
     try:
         tokens = {"ci": server.new_token("ci"), "robot": server.new_token("robot", os_user="bob")}
-        old = server.wait(server.submit("echo private")).job_id
+        old = server.wait(server.submit("echo private; seq $((BATCH_TASK_INDEX ? 0 : 2000))", task_count=2)).job_id
         subprocess.run(["chmod", "-R", "a+rX", server.home / "logs"], check=True)  # as a careless copy leaves them
         with Client(home=server.home, token=tokens["robot"]) as robot:
-            line = f"id -un; cat /proc/$PPID/fd/*/{old}/run.log 2>/dev/null"
+            line = f"id -un; cat /proc/$PPID/fd/*/{{{old}/run.log,segments/1}} 2>/dev/null"
             assert output_of(robot.submit(line, workdir="/")) == "bob\n"
         with Client(home=server.home, token=tokens["ci"], start_server=False) as ci:
             pool = ci.create_pool("warm", _WORKER, size=1, workdir="/")

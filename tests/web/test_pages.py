@@ -244,7 +244,7 @@ def test_failures_with_many_errors_are_not_passed_off_as_one(server, web):
 
 
 def test_a_log_that_is_missing_is_said_to_be(server, web):
-    job_id = server.wait(server.submit("echo sorry; exit 1", task_count=2)).job_id
+    job_id = server.wait(server.submit("seq 2000; exit 1", task_count=2)).job_id
     shutil.rmtree(server.home / "logs" / str(job_id))
     assert "missing" in web.page(f"/jobs/{job_id}/tasks/1").text
     assert "The log of task 0 is no longer there" in web.page(f"/jobs/{job_id}").text

@@ -17,7 +17,7 @@ import os
 import stat
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,6 +88,13 @@ def read(log: str, offset: int, limit: int) -> Piece:
             if gap is None or gap[0] > position:
                 return Piece(position, data[: gap[0] - position] if gap else data, position - offset)
             position = gap[1]
+
+
+def read_ahead(log: str, offset: int, limit: int) -> None:
+    """Waits until that part is in the page cache, and copies nothing."""
+    with suppress(OSError), _opened(log) as fd, open(os.devnull, "wb", buffering=0) as nowhere:
+        if fd is not None:
+            os.sendfile(nowhere.fileno(), fd, offset, limit)
 
 
 def with_times(piece: Piece, marks: Iterable[tuple[int, float]], start_time: float) -> Iterator[Piece]:

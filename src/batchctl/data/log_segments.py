@@ -10,6 +10,7 @@ fails its checksum, and the other lines are not affected.
 """
 
 import errno
+import io
 import os
 import re
 import threading
@@ -38,6 +39,8 @@ class Segments:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._last = 0  # not known yet
+        self._file: io.FileIO | None = None  # of the last
+        self._inode = 0
         self._appending = threading.Lock()
         self._removing = threading.Lock()
 
@@ -49,22 +52,23 @@ class Segments:
         self._last = self._last or max(self.numbers(), default=1)
         return self._last
 
+    def reserve_descriptor(self) -> None:
+        """Holds one for the next append, as a server's callers may take all the others."""
+        if self._file:
+            self._file.close()
+        self._file, self._inode = None, 0
+        with suppress(OSError):
+            self._file = io.FileIO(os.devnull)
+
     def append(self, logs: Iterable[tuple[AttemptKey, SmallLog]], disk_floor: int) -> int:
         """Returns the number of the segment that has them all. Raises OSError, and leaves none, if the disk is full."""
         lines = _lines_of(logs)
         with self._appending:
-            fd = self._open(self.last)
-            while (size := os.lseek(fd, 0, os.SEEK_END)) >= _FULL_AT:
-                os.close(fd)
-                self._last += 1
-                fd = self._open(self._last)
-            try:
-                disk = os.fstatvfs(fd)
-                if (disk.f_blocks and disk.f_bavail * disk.f_frsize < disk_floor) or os.write(fd, lines) < len(lines):
-                    os.ftruncate(fd, size)
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            finally:
-                os.close(fd)
+            fd, size = self._open_last()
+            disk = os.fstatvfs(fd)
+            if (disk.f_blocks and disk.f_bavail * disk.f_frsize < disk_floor) or os.write(fd, lines) < len(lines):
+                os.ftruncate(fd, size)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return self._last
 
     def find(self, number: int, attempt: AttemptKey) -> SmallLog | None:
@@ -110,19 +114,29 @@ class Segments:
                     with open(unfinished, "ab") as file:
                         file.write(added)
                 unfinished.replace(path) if kept or added else path.unlink()
+                if self._file and number == self._last:  # It would keep the old file on the disk.
+                    self.reserve_descriptor()
         except OSError:  # The disk has no space for a copy. The next removal from this segment frees the space.
             unfinished.unlink(missing_ok=True)
             blanked = (line if does else b"\n" * len(line) for line, does in zip(lines, stays, strict=True))
             with suppress(FileNotFoundError), open(path, "r+b") as file:
                 file.write(b"\n".join(blanked))
 
-    def _open(self, number: int) -> int:
-        path, flags = f"{self.directory}/{number}", os.O_WRONLY | os.O_APPEND | os.O_CREAT
-        try:
-            return os.open(path, flags, 0o600)
-        except FileNotFoundError:
+    def _open_last(self) -> tuple[int, int]:
+        """A descriptor of a segment that is not full, and its size. The last may have been replaced or deleted."""
+        while True:
+            with suppress(FileNotFoundError):
+                status = os.stat(f"{self.directory}/{self._last}")
+                if status.st_size >= _FULL_AT:
+                    self._last += 1
+                elif self._file and status.st_ino == self._inode:
+                    return self._file.fileno(), status.st_size
+            if self._file:
+                self._file.close()
+            self._file = None
             self.directory.mkdir(0o700, parents=True, exist_ok=True)
-            return os.open(path, flags, 0o600)
+            self._file = io.FileIO(self.directory / str(self.last), "a")
+            self._inode = os.fstat(self._file.fileno()).st_ino
 
     def _read(self, number: int) -> bytes:
         try:

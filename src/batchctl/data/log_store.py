@@ -59,6 +59,9 @@ class Log:
             return Piece(self._final_size, b"", self._final_size - offset)
         return piece
 
+    def read_ahead(self, offset: int, limit: int) -> None:
+        log_files.read_ahead(self._path, offset, limit)
+
     def gaps(self) -> list[tuple[int, int]]:
         end = self._kept_until()
         lacking = [(end, self._final_size)] if end < self._final_size else []

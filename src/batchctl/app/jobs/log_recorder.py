@@ -30,15 +30,15 @@ class LogRecorder:
         # The last segment may have logs of these, from a commit that failed or that a crash cut short. No row names
         # such a copy, so `rm` would not find it.
         self._uncommitted: set[AttemptKey] = set(commits.state.attempts_on_nodes())
+        self._remove_uncommitted()
+        logs.segments.reserve_descriptor()
 
     def on_printed(self, piece: Printed) -> None:
         """A piece may come again, also after its attempt's end is stored."""
         attempt_id = piece.attempt_id
-        live = self._commits.state.live.get(attempt_id.job_id)
-        attempt = live and live.on_nodes.get(attempt_id.task_index)
         data, marks = self._running.get(attempt_id, _EMPTY)
         is_next = piece.offset == len(data) and 0 < len(piece.data) <= log_files.SMALL_SIZE - len(data)
-        if attempt and attempt.id == attempt_id and is_next:
+        if is_next and self._commits.state.attempt_on_node(attempt_id):
             marks = (*marks, (piece.offset, piece.time)) if piece.time else marks
             self._running[attempt_id] = SmallLog(data + piece.data, marks)
             self._commits.on_log_grew(attempt_id)
@@ -47,9 +47,7 @@ class LogRecorder:
         ended = [attempt for attempt in decision.attempts.values() if attempt.ended_at is not None]
         if not ended:
             return
-        if self._uncommitted:
-            with suppress(OSError):
-                self._logs.segments.remove([self._logs.segments.last], self._uncommitted.__contains__)
+        self._remove_uncommitted()
         small: dict[AttemptId, SmallLog] = {}
         for attempt in ended:
             if (size := attempt.log_size) is None:
@@ -72,9 +70,18 @@ class LogRecorder:
                 with suppress(OSError):  # Another user's runner gets the directory in advance. It may still be empty.
                     os.rmdir(self._logs.job_directory(job.id))
 
+    def _remove_uncommitted(self) -> None:
+        if self._uncommitted:
+            with suppress(OSError):
+                self._logs.segments.remove([self._logs.segments.last], self._uncommitted.__contains__)
+            self._uncommitted = set()
+
     def _measure(self, attempt: Attempt) -> int:
         """For an attempt that never started, was lost, or had a runner of an earlier version."""
-        in_file = log_files.size(self._logs.path_for_writing(attempt.id)) if attempt.slot else 0
+        in_file = 0
+        if attempt.slot:
+            with suppress(OSError):
+                in_file = os.lstat(self._logs.path_for_writing(attempt.id)).st_size
         return max(in_file, len(self._running.get(attempt.id, _EMPTY).data))
 
     def _append(self, logs: dict[AttemptId, SmallLog]) -> int:

@@ -1,7 +1,7 @@
 """Reads and follows the logs of tasks.
 
 A follower pulls: it reads the next piece only when the last was taken, and holds no file open in between. So
-one that stalls costs one small piece of memory, and delays nobody.
+one that stalls costs little memory, and delays nobody.
 """
 
 import asyncio
@@ -19,8 +19,11 @@ from batchctl.engines.engine import Engine
 from batchctl.errors import Pruned, unknown_attempt
 from batchctl.store.store import Store
 
-_PIECE_SIZE = 64 * 1024  # A stalled reader pins about three copies of a piece.
-_READ_AHEAD = 1024 * 1024
+_PIECE_SIZE = 64 * 1024
+_READ_SIZE = (
+    4 * _PIECE_SIZE
+)  # Each read opens the file anew. A stalled reader pins this much, and two copies of a piece.
+_READ_AHEAD = 8 * 1024 * 1024
 _WRITER_TIMEOUT = 1.0
 
 
@@ -131,21 +134,21 @@ class TaskLogs:
         cached_until = start
         while start < stop:
             # Only a thread waits for the disk. A thread for each small piece would halve the throughput.
-            if start >= cached_until:
-                cached_until = await asyncio.to_thread(_read_ahead, log, start, stop)
-            piece = log.read(start, min(_PIECE_SIZE, stop - start))
-            if piece.end == start:
+            if start >= cached_until and log.has_file():
+                cached_until = min(start + _READ_AHEAD, stop)
+                await asyncio.to_thread(log.read_ahead, start, cached_until - start)
+            read = log.read(start, min(_READ_SIZE, stop - start))
+            if read.end == start:
                 if self._committed.job(attempt_id.job_id).state.is_final and not log.exists():
                     raise Pruned(
                         f"retention has removed the logs of job {attempt_id.job_id} during this read.", field="job_id"
                     )
                 return
-            start = piece.end
-            if timestamps:
-                for part in log.with_times(piece, self._start_time(attempt_id)):
+            start = read.end
+            for at in range(0, len(read.data) or 1, _PIECE_SIZE):
+                piece = Piece(read.offset + at, read.data[at : at + _PIECE_SIZE], 0 if at else read.dropped)
+                for part in log.with_times(piece, self._start_time(attempt_id)) if timestamps else (piece,):
                     yield part
-            else:
-                yield piece
 
     def _attempt(self, attempt_id: AttemptId) -> Attempt:
         attempts = self._store.reader.task_attempts(attempt_id.job_id, attempt_id.task_index)
@@ -167,11 +170,6 @@ class TaskLogs:
 def has_pruned_logs(job: Job, logs: LogStore, store: Store) -> bool:
     """The directory is looked for first, as it may have come back with a restore."""
     return job.state.is_final and not logs.has_job(job.id) and store.retention.has_lost_logs(job.id)
-
-
-def _read_ahead(log: Log, start: int, stop: int) -> int:
-    """Brings the next part of a log into the page cache, and returns where that part ends."""
-    return log.read(start, min(_READ_AHEAD, stop - start)).end
 
 
 def _lines(log: Log, query: LogQuery, size: int) -> tuple[int, int]:

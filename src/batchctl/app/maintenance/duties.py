@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from batchctl.app.commits.watchers import Watchers
 from batchctl.errors import Unavailable
+from batchctl.runner.errors import SHORTAGES
 from batchctl.store.store import StoreError
 
 logger = logging.getLogger(__name__)
@@ -35,9 +36,10 @@ async def run_forever(duty: Duty, watchers: Watchers) -> None:
                 next_run = await duty.run()
             except (Unavailable, StoreError):  # The database cannot be written, which the commit loop logs.
                 next_run = time.time() + _RETRY_DELAY
-            except Exception:
-                logger.exception("%s failed, and will run again", duty.name)
-                next_run = time.time() + _RETRY_DELAY_AFTER_BUG
+            except Exception as error:
+                is_shortage = isinstance(error, OSError) and error.errno in SHORTAGES
+                logger.error("%s failed, and will run again: %s", duty.name, error, exc_info=not is_shortage)
+                next_run = time.time() + (_RETRY_DELAY if is_shortage else _RETRY_DELAY_AFTER_BUG)
             await asyncio.sleep(duty.min_interval)
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if next_run is None else next_run - time.time()):
