@@ -75,7 +75,7 @@ def test_a_server_started_by_a_task_outlives_that_task(serve, cli, gate):
     server.kill()
 
     gate.open()
-    until((cli.home / "logs/1/run.log").exists)
+    until(lambda: list(cli.home.glob("logs/segments/*")))
     pid = cli.server_pid
 
     cli("wait", 1)
