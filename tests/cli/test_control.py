@@ -2,6 +2,10 @@
 
 import json
 
+from google.protobuf import json_format
+
+from batchctl.cli.main import app
+from batchctl.v1 import job_service_pb2 as pb
 from harness.conditions import until
 
 
@@ -43,6 +47,33 @@ def test_update_signal_and_cancel_of_one_task(server, b, gate):
     assert (spec.priority, spec.max_parallel) == (0, 7)
     states = [row.split()[1] for row in b("tasks", job_id).stdout.splitlines()[1:]]
     assert states == ["SUCCEEDED", "FAILED", "CANCELLED", "SUCCEEDED"]
+
+
+def test_every_command_that_has_a_reply_takes_json():
+    def without_json(group, words=""):
+        for word in group.commands:
+            command = group.commands[word]
+            if hasattr(command, "commands"):
+                yield from without_json(command, f"{words}{word} ")
+            elif not any("--json" in parameter.opts for parameter in command.params):
+                yield words + word
+
+    streams = {"run", "exec", "logs", "pool logs", "service logs", "service exec", "backup"}
+    assert set(without_json(app)) == streams | {"web", "serve", "restore", "slurm install"}
+
+
+def test_json_is_the_reply_of_each_change(b):
+    def reply(message, command, *arguments, **how):
+        return json_format.Parse(b(command, "--json", *arguments, **how).stdout, message())
+
+    job_id = reply(pb.CreateJobResponse, "submit", "--hold", "false").job.job_id
+    assert reply(pb.UpdateJobResponse, "update", job_id, "--priority", 7).job.job_id == job_id
+    assert not reply(pb.ReleaseJobResponse, "release", job_id).job.held
+    assert reply(pb.WaitJobResponse, "wait", job_id, code=100).job.exit_code == 1
+    assert reply(pb.RetryJobResponse, "retry", job_id).job.retry_of == job_id
+    held = [b.submit("--hold", "true") for _ in range(2)]
+    assert sorted(reply(pb.BatchCancelJobsResponse, "cancel", *held).cancelled_job_ids) == held
+    assert b("rm", "--json", *held).stdout == "{}\n{}\n"
 
 
 def test_a_named_resource_is_set_listed_and_deleted(server, b, gate):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from batchctl import Client
+from batchctl import Client, Executor
 
 FLAKY = r"""
 case $BATCH_INPUT in
@@ -109,6 +109,20 @@ def test_why_and_ls_follow_a_job_from_held_to_its_end(server, b, gate, tmp_path)
     assert re.fullmatch(
         rf"job {job_id} failed after \S+ \(2 of 3 tasks succeeded, 1 failed\)\n", b("why", job_id).stdout
     )
+
+
+def test_ls_names_a_wait_that_has_no_shorter_word(server, b, tmp_path):
+    failed = server.wait(server.submit("false")).job_id
+    job_id = server.submit("true", after=[{"job_id": failed}], wait_if_unmet=True, name=tmp_path.name)
+    assert "dependency unmet" in b("ls", "--name", tmp_path.name).stdout
+    server.cancel(job_id)
+
+
+def test_no_retry_is_suggested_for_the_job_of_an_executor(server, b):
+    with Client(home=server.home) as client, Executor(1, client=client) as executor:
+        assert all(call.exception() for call in [executor.submit(int, "x"), executor.submit(int, "y")])
+
+    assert "retry" not in b("status", executor.job.id).stdout + b("wait", executor.job.id, code=100).stderr
 
 
 def test_nodes_show_what_is_in_use(serve, gate):

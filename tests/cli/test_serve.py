@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from harness.cli import Cli
-from harness.conditions import WAIT_TIMEOUT
+from harness.conditions import WAIT_TIMEOUT, until
 
 
 def refusal(cli, listen="127.0.0.1:0"):
@@ -111,7 +111,8 @@ def test_files_that_were_in_the_home_before_stay(serve, cli):
 
 def test_a_server_whose_home_is_deleted_exits(serve, cli):
     server = serve()
-    shutil.rmtree(cli.home)
+    # A new server may still be making files there.
+    until(lambda: shutil.rmtree(cli.home, ignore_errors=True) or not cli.home.exists())
     assert server.process.wait(WAIT_TIMEOUT) == 0
 
 
