@@ -9,9 +9,11 @@ from pathlib import Path
 
 from batchctl.home import Home
 from harness.conditions import WAIT_TIMEOUT, pids_running, until
-from harness.forks import ForkedCommand
+from harness.forks import LARGEST_REQUEST, ForkedCommand, run_forked
 
 PROGRAMS = Path(sys.executable).parent
+# Variables that are read while a process starts or loads its code, so that a fork would miss them.
+_READ_AT_START = ("PYTHON", "LC_", "LD_", "GRPC_", "TZ", "TMPDIR")
 
 
 class Cli:
@@ -77,17 +79,12 @@ class Cli:
     def _run(self, command, code, env=None, cwd=None, text=True, input=None):
         is_new = not os.path.exists(self.home)
         self._ask_for_a_free_port()
-        result = subprocess.run(
-            command,
-            env=self.env | (env or {}),
-            cwd=cwd or self.directory,
-            input=input,
-            stdin=subprocess.DEVNULL if input is None else None,
-            capture_output=True,
-            text=text,
-            timeout=2 * WAIT_TIMEOUT,
-            check=False,
-        )
+        how = {"env": self.env | (env or {}), "cwd": cwd or self.directory, "text": text, "timeout": 2 * WAIT_TIMEOUT}
+        if input is None and _may_fork(command, how["env"]):
+            result = run_forked(command[1:], **how)
+        else:
+            stdin = subprocess.DEVNULL if input is None else None
+            result = subprocess.run(command, input=input, stdin=stdin, capture_output=True, check=False, **how)
         with suppress(OSError):  # So that a test can see that a command has made no home.
             if is_new and list(self.home.iterdir()) == [Home(self.home).last_settings]:
                 Home(self.home).last_settings.unlink()
@@ -103,3 +100,10 @@ class Cli:
                 Home(self.home).create()
                 with open(Home(self.home).last_settings, "x") as file:
                     json.dump({"found": {"listen": "127.0.0.1:0"}}, file)
+
+
+def _may_fork(command, env):
+    are_texts = all(isinstance(value, str) for value in env.values())
+    is_usual = are_texts and env["LANG"] == "C.UTF-8" and not any(name.startswith(_READ_AT_START) for name in env)
+    is_ours = command[0] == "batchctl" and str(env["PATH"]).startswith(f"{PROGRAMS}:")
+    return is_usual and is_ours and len(ascii([command, env])) < LARGEST_REQUEST // 2

@@ -1,4 +1,4 @@
-"""Starts `batchctl serve` as a fork of a process that has loaded its code, since loading is most of a server's start.
+"""Starts `batchctl` as a fork of a process that has loaded its code, since loading is most of a command's time.
 
 Run as a program, this module is that process. It ends with its stdin, and its servers do not.
 """
@@ -14,19 +14,25 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from tempfile import TemporaryFile
+
+LARGEST_REQUEST = 1 << 16
 
 
 class ForkedCommand:
-    """Has the part of `subprocess.Popen` that the tests use of a server."""
+    """Has the part of `subprocess.Popen` that the tests use."""
 
-    def __init__(self, arguments, env, cwd, stderr):
+    def __init__(self, arguments, env, cwd, stderr, stdout=None):
         self.returncode = None
         self._reports, theirs = os.pipe()
         request = json.dumps({"arguments": arguments, "env": env, "cwd": str(cwd)})
-        socket.send_fds(_parent(), [request.encode()], [theirs, stderr.fileno()])
+        outputs = [file.fileno() for file in (stderr, stdout) if file]
+        socket.send_fds(_parent(), [request.encode()], [theirs, *outputs])
         os.close(theirs)
         self.pid = self._read_number()
-        self._pidfd = os.pidfd_open(self.pid)
+        self._pidfd = None
+        with suppress(ProcessLookupError):  # A quick command has ended already.
+            self._pidfd = os.pidfd_open(self.pid)
 
     def __enter__(self):
         return self
@@ -34,7 +40,8 @@ class ForkedCommand:
     def __exit__(self, *_):
         self.wait()
         os.close(self._reports)
-        os.close(self._pidfd)
+        if self._pidfd is not None:
+            os.close(self._pidfd)
 
     def poll(self):
         with suppress(subprocess.TimeoutExpired):
@@ -50,8 +57,9 @@ class ForkedCommand:
         return self.returncode
 
     def send_signal(self, number):
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, number)
+        if self._pidfd is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, number)
 
     def terminate(self):
         self.send_signal(signal.SIGTERM)
@@ -61,6 +69,20 @@ class ForkedCommand:
 
     def _read_number(self):
         return int.from_bytes(os.read(self._reports, 4), signed=True)
+
+
+def run_forked(arguments, env, cwd, text, timeout):
+    """As `subprocess.run` with no input and with its output captured."""
+    mode = "w+" if text else "w+b"
+    with TemporaryFile(mode) as stdout, TemporaryFile(mode) as stderr:
+        with ForkedCommand(arguments, env, cwd, stderr, stdout) as command:
+            try:
+                command.wait(timeout)
+            finally:
+                command.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, command.returncode, stdout.read(), stderr.read())
 
 
 @cache
@@ -81,7 +103,7 @@ def _fork_on_request():
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(0)) as requests:
         while True:
-            request, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)
+            request, descriptors, _, _ = socket.recv_fds(requests, LARGEST_REQUEST, 3)
             if not request:
                 os._exit(0)
             if not os.fork():
@@ -89,13 +111,13 @@ def _fork_on_request():
             for descriptor in descriptors:
                 os.close(descriptor)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    reports, stderr = descriptors
+    reports, stderr, *stdout = descriptors
     if pid := os.fork():
         os.write(reports, pid.to_bytes(4))
         os.write(reports, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]).to_bytes(4, signed=True))
         os._exit(0)
     nothing = os.open(os.devnull, os.O_RDWR)
-    for number, descriptor in enumerate((nothing, nothing, stderr)):
+    for number, descriptor in enumerate((nothing, stdout[0] if stdout else nothing, stderr)):
         os.dup2(descriptor, number)
     for descriptor in (nothing, *descriptors):
         os.close(descriptor)
@@ -104,13 +126,18 @@ def _fork_on_request():
 
 def main():
     gc.disable()
-    for module in ("batchctl.cli.main", "batchctl.cli.commands.serve", "batchctl.server.process"):
-        importlib.import_module(module)
+    for module in ("cli.main", "cli.commands.serve", "cli.commands.submit", "cli.commands.status", "server.process"):
+        importlib.import_module(f"batchctl.{module}")
     request = _fork_on_request()
     os.chdir(request["cwd"])
     os.environ.update(request["env"])
     sys.argv = ["batchctl", *request["arguments"]]
-    importlib.import_module("batchctl.__main__").main()
+    try:
+        importlib.import_module("batchctl.__main__").main()
+    except SystemExit as ending:
+        if request["arguments"][:1] == ["serve"]:
+            raise
+        os._exit(ending.code or 0)  # The command has flushed its output, and unloading the server's code is slow.
 
 
 if __name__ == "__main__":
