@@ -2,30 +2,28 @@
 
 Each job that has outputs to publish has one such process, so a job with a huge output or a slow disk delays no other.
 It works in rounds. Every output that it holds takes one step, and then all that they need is synced together.
-It outlives a runner that is killed, and finishes what it was sent.
+While short tasks follow each other, the runner collects their outputs and sends them as one batch.
+The process outlives a runner that is killed, and finishes what it was sent.
 """
 
-import errno
 import fcntl
 import glob
 import json
 import math
 import os
-import re
 import select
 import socket
-import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
 
 from batchctl.provenance import SCRATCH_PREFIX
-from batchctl.runner import files, json_lines, linux, proc
-from batchctl.runner.channels import Channel
+from batchctl.runner import json_lines, proc
+from batchctl.runner.channels import Fork
 from batchctl.runner.errors import SHORTAGE_DELAY
-from batchctl.runner.outputs import publication, staging
+from batchctl.runner.outputs import publication, staging, syncs
+from batchctl.runner.outputs.moves import opened
 from batchctl.runner.outputs.permits import Permits
 from batchctl.runner.outputs.publication import SPARE, Steps
 from batchctl.runner.outputs.staging import Request, Staging
@@ -38,13 +36,6 @@ OnAnswer = Callable[[str], None]
 _IDLE_TIMEOUT = 0.1  # Too low, and short tasks each pay for a fork. Too high, and many small jobs leave many processes.
 _POLL_INTERVAL = 0.02
 _READ_SIZE = 120 * 1024  # malloc maps a larger buffer anew for each read.
-_MOST_SINGLE_SYNCS = 4  # For no more paths than this, syncing a whole file system is never worth it.
-_MOST_THREADS = 16
-# syncfs(2) also writes what others have left unwritten. It is used while that is less than the sum of these.
-_TOLERATED_BYTES, _TOLERATED_BYTES_A_PATH = 64 * 1024**2, 256 * 1024
-_UNWRITTEN = re.compile(rb"^(?:Dirty|Writeback):\s+(\d+) kB", re.MULTILINE)
-# ext4, XFS, Btrfs, F2FS, ZFS, tmpfs and overlayfs. On others, such as FUSE, syncfs(2) may do less than fsync(2).
-_HAVE_SYNCFS = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1, 0x01021994, 0x794C7630}
 
 
 class Publishers:
@@ -88,14 +79,9 @@ class _Publisher:
         self._batch: list[Request] = []  # those of `_pending` that are not sent yet
         self._batch_due_at = math.inf
         self._timer = Timer(None)  # It sends the batch, or ends the process when that is idle.
-        self._channel = Channel(publishers.reactor, self._on_answers, self._on_death)
-        try:
-            pid = os.fork() or _run(self._channel.child_end.fileno(), publishers)
-        except OSError:
-            self._channel.close()
-            raise
-        self._channel.child_end.close()
-        publishers.process_trees.exclude(pid)
+        work = partial(_serve, publishers.runner_directory, needs_permits=publishers.gateway_directory is not None)
+        self._fork = Fork(publishers.reactor, work, self._on_answers, self._on_death, publishers.gateway_directory)
+        publishers.process_trees.exclude(self._fork.pid)
 
     def send(self, output: Staging, request: Request, on_answer: OnAnswer, within: float) -> None:
         self._pending[request["scratch"]] = output, request, on_answer
@@ -109,7 +95,7 @@ class _Publisher:
 
     def _send_batch(self) -> None:
         self._timer.cancel()
-        self._channel.send(b"".join(map(json_lines.encode, self._batch)))
+        self._fork.send(b"".join(map(json_lines.encode, self._batch)))
         self._batch, self._batch_due_at = [], math.inf
 
     def _after(self, delay: float, callback: Callback) -> None:
@@ -158,14 +144,14 @@ class _Publisher:
 
     def _close(self) -> None:
         self._timer.cancel()
-        self._channel.close()
+        self._fork.close()
         del self._publishers.by_job[self._job_id]
 
 
 def have_finished(runner_directory: str, timeout: float) -> bool:
     """Waits for the publishers of a dead runner, each of which holds a lock on its directory. Blocks."""
     deadline = time.monotonic() + timeout
-    with suppress(FileNotFoundError), _opened(runner_directory) as fd:
+    with suppress(FileNotFoundError), opened(runner_directory) as fd:
         while True:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -191,7 +177,7 @@ def _take_all(scratch: str, of_one_output: Steps) -> str:
     steps, answers = {scratch: of_one_output}, dict[str, str]()
     errors: dict[str, OSError] = {}
     while steps:
-        errors = _sync(_advance(steps, errors, answers))
+        errors = syncs.sync(_advance(steps, errors, answers))
     return answers[scratch]
 
 
@@ -199,51 +185,33 @@ def discard_spares(runner: str, scratches: Collection[str]) -> None:
     """Removes the empty scratch directories that a dead runner had beside those of its attempts. Blocks."""
     for parent in set(map(os.path.dirname, scratches)):
         for spare in glob.glob(glob.escape(f"{parent}/{SCRATCH_PREFIX}{runner}-") + "*[0-9]"):
-            if not publication.has_data(spare):
+            if not staging.has_data(spare):
                 staging.discard(spare)
 
 
-def _run(fd: int, publishers: Publishers) -> NoReturn:
-    """The child. It keeps the runner's signal handlers, which do nothing, so a logout does not cut it short."""
-    try:
-        permits = None
-        if publishers.gateway_directory is not None:
-            os.fchdir(publishers.gateway_directory)
-            permits = Permits()
-        linux.close_inherited_fds(keep=fd)
-        os.setsid()
-        proc.stamp_children(0)  # It would otherwise be ended with the attempt whose stamp it has inherited.
-        with suppress(OSError):
-            fcntl.flock(os.open(publishers.runner_directory, os.O_RDONLY), fcntl.LOCK_SH)
-        _serve(socket.socket(fileno=fd), permits)
-    finally:
-        os._exit(0)
-
-
-def _serve(runner: socket.socket, permits: Permits | None) -> None:
-    decoder, is_open, is_busy = json_lines.Decoder(), True, False
+def _serve(runner_directory: str, runner: socket.socket, needs_permits: bool) -> None:
+    proc.stamp_children(0)  # It would otherwise be ended with the attempt whose stamp it has inherited.
+    with suppress(OSError):
+        fcntl.flock(os.open(runner_directory, os.O_RDONLY), fcntl.LOCK_SH)
+    permits, decoder = Permits() if needs_permits else None, json_lines.Decoder()
     steps: dict[str, Steps] = {}  # by scratch directory
     errors: dict[str, OSError] = {}
+    is_open, is_busy, poll = True, False, select.poll()
+    poll.register(runner, select.POLLIN)
     while is_open or steps:
-        poll = select.poll()
-        if is_open:
-            poll.register(runner, select.POLLIN)
         if poll.poll(0 if is_busy else 1000 * _POLL_INTERVAL if steps else None):
-            data = _receive(runner)
-            is_open, requests = bool(data), decoder.feed(data)
-            steps |= {request["scratch"]: publication.steps_of(request, permits) for request in requests}
+            data = b""
+            with suppress(ConnectionError):
+                data = runner.recv(_READ_SIZE)
+            steps |= {request["scratch"]: publication.steps_of(request, permits) for request in decoder.feed(data)}
+            if not (is_open := bool(data)):
+                poll.unregister(runner)
         answers: dict[str, str] = {}
         wanted = _advance(steps, errors, answers)
         if answers:
             with suppress(ConnectionError):
                 runner.sendall(b"".join(map(json_lines.encode, answers.items())))
-        errors, is_busy = _sync(wanted), any(wanted.values())
-
-
-def _receive(runner: socket.socket) -> bytes:
-    with suppress(ConnectionError):
-        return runner.recv(_READ_SIZE)
-    return b""
+        errors, is_busy = syncs.sync(wanted), any(wanted.values())
 
 
 def _advance(steps: dict[str, Steps], errors: dict[str, OSError], answers: dict[str, str]) -> dict[str, list[str]]:
@@ -256,76 +224,3 @@ def _advance(steps: dict[str, Steps], errors: dict[str, OSError], answers: dict[
             answers[scratch] = end.value
             del steps[scratch]
     return wanted
-
-
-def _sync(wanted: dict[str, list[str]]) -> dict[str, OSError]:
-    """Returns an error for each scratch directory of which a path could not be synced."""
-    paths = {path for own in wanted.values() for path in own}
-    if len(paths) > _MOST_SINGLE_SYNCS:
-        with suppress(OSError):  # Syncing each path then shows which output has the error.
-            paths = _sync_file_systems(paths)
-    failed = _sync_each(paths)
-    errors = {}
-    for scratch, own in wanted.items() if failed else ():
-        for error in filter(None, map(failed.get, own)):
-            errors[scratch] = error
-            if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):
-                break
-        else:
-            # A task may write what we cannot open or name, and only syncfs(2) reaches that.
-            with suppress(OSError), _opened(scratch) as fd:
-                if scratch in errors:
-                    linux.syncfs(fd)
-                    del errors[scratch]
-    return errors
-
-
-def _sync_file_systems(paths: Iterable[str]) -> set[str]:
-    """Syncs whole file systems where that is cheaper than syncing each path. Returns the paths that are left."""
-    by_device: dict[int, list[str]] = {}
-    tolerated = _TOLERATED_BYTES
-    for path in paths:
-        status = os.stat(path)
-        by_device.setdefault(status.st_dev, []).append(path)
-        tolerated += status.st_size + _TOLERATED_BYTES_A_PATH
-    is_quiet = 1024 * sum(map(int, _UNWRITTEN.findall(Path("/proc/meminfo").read_bytes()))) < tolerated
-    left = set()
-    for own in by_device.values():
-        with _opened(own[0]) as fd:
-            if is_quiet and linux.file_system_type(fd) in _HAVE_SYNCFS:
-                linux.syncfs(fd)
-            else:
-                left.update(own)
-    return left
-
-
-def _sync_each(paths: Collection[str]) -> dict[str, OSError]:
-    """From several threads, as a file system commits its journal once for all the syncs that wait for it."""
-    waiting, failed = list(paths), {}
-
-    def work() -> None:
-        with suppress(IndexError):
-            while path := waiting.pop():
-                try:
-                    files.sync(path)
-                except OSError as error:
-                    failed[path] = error
-
-    threads: list[threading.Thread] = []
-    with suppress(RuntimeError):  # There are no more threads to be had.
-        while len(threads) < min(len(paths) // _MOST_SINGLE_SYNCS, _MOST_THREADS):
-            (thread := threading.Thread(target=work)).start()
-            threads.append(thread)
-    work()
-    for thread in threads:
-        thread.join()
-    return failed
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        yield fd
-    finally:
-        os.close(fd)

@@ -14,7 +14,10 @@ Scripts cut BATCH_OUTPUT at a dot to change its extension, and the result must s
 `${BATCH_OUTPUT%.*}` cuts at the last, so an output `0` is written as `new/0.batchctl/0`, which is cut to `new/0`.
 """
 
+import itertools
 import os
+import re
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal, TypedDict
@@ -23,10 +26,12 @@ from batchctl.errors import quoted
 from batchctl.provenance import SCRATCH_PREFIX, source_of
 from batchctl.runner import files
 from batchctl.runner.errors import CannotStart
+from batchctl.runner.outputs.moves import rename
 from batchctl.runner.protocol import JOURNAL, Assignment, Launch
 
 NEW, REQUEST, MOVING = "new", "request", "moving"
 INNER_SUFFIX = ".batchctl"
+_OWN_NAMES = re.compile(rf"{NEW}|{REQUEST}|{MOVING}|old-\d+")
 _LONGEST_NAME = 255
 
 # "keep" sets the output aside for good, and "keep_partial" until a later attempt or job has published that output.
@@ -152,6 +157,64 @@ def discard(scratch: str) -> None:
     with suppress(OSError):
         os.unlink(_link_to(scratch))
     files.remove_tree(scratch)
+
+
+def keep_partial(scratch: str, place: str) -> str:
+    """The new partial output replaces that of an earlier attempt, so that retries do not fill the disk."""
+    if not has_data(scratch):
+        discard(scratch)
+        return ""
+    files.remove_tree(place)
+    return keep(scratch, place)
+
+
+def keep(scratch: str, place: str) -> str:
+    """Moves what the task wrote to `place`, and returns a message that says where it is."""
+    directory = f"{scratch}/{NEW}"
+    try:
+        if misplaced(scratch):
+            rename(scratch, place)
+            discard(scratch)
+            return kept_in(place)
+        if len(names := os.listdir(directory)) == 1 and names[0].endswith(INNER_SUFFIX):
+            names = os.listdir(directory := f"{directory}/{names[0]}")
+        if names:
+            rename(directory, place)
+    except FileNotFoundError:
+        names = []
+    except OSError:
+        return kept_in(directory)
+    discard(scratch)
+    return kept_in(place) if names else ""
+
+
+def misplaced(scratch: str) -> list[str]:
+    """The names that a task has written through `..`, above the directory that is published."""
+    return list(itertools.filterfalse(_OWN_NAMES.fullmatch, os.listdir(scratch)))
+
+
+def kept_in(directory: str) -> str:
+    return f"What it wrote is kept in {directory!r}"
+
+
+def has_data(scratch: str) -> bool:
+    """Empty files and directories do not count. What cannot be read does."""
+    if not os.path.isdir(scratch):
+        return False
+    return any(not status or (status.st_size and not stat.S_ISDIR(status.st_mode)) for _, status in files.walk(scratch))
+
+
+def empty(scratch: str, files_directory: str) -> bool:
+    """Returns whether it is now as a new one would be."""
+    own = {scratch, f"{scratch}/{NEW}", files_directory}
+    try:
+        for entry in [entry for path in own for entry in os.scandir(path) if entry.path not in own]:
+            (files.remove_tree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+            if os.path.lexists(entry.path):
+                return False
+    except OSError:
+        return False
+    return True
 
 
 def _link_to(scratch: str) -> str:
