@@ -1,18 +1,15 @@
-"""Collects an attempt's artifacts in a child process, so that the runner never waits for a large file or a slow disk.
+"""Collects an attempt's artifacts in a fork, so that the runner never waits for a large file or a slow disk."""
 
-The child is a fork. The runner has one thread, and starting an interpreter would cost a short task many times more.
-"""
-
-import os
 import signal
+import socket
 import time
-from typing import NoReturn
 
 from batchctl import units
-from batchctl.runner import linux, proc
+from batchctl.runner import proc
 from batchctl.runner.artifacts.copy import Copy
-from batchctl.runner.artifacts.siblings import Ownership, Run, Siblings
+from batchctl.runner.artifacts.siblings import Ownership, Siblings
 from batchctl.runner.backlog import Work
+from batchctl.runner.channels import Fork
 from batchctl.runner.errors import SHORTAGE_DELAY
 from batchctl.runner.outcome import Outcome
 from batchctl.runner.process_tree import ProcessTree, ProcessTrees
@@ -21,7 +18,6 @@ from batchctl.runner.reactor import Callback, Reactor, Timer
 # How long a collection may take after a cancel, if the job's grace is less. Too low loses the checkpoint of a
 # cancelled task. Too high makes a cancel wait for a file system that hangs.
 _LEAST_TIMEOUT = 30.0
-_LONGEST_ANSWER = 4096  # A pipe delivers this much in one piece.
 
 
 class Collection:
@@ -41,7 +37,7 @@ class Collection:
         self._work = work
         self._outcome = outcome
         self._child: proc.Process | None = None
-        self._pipe: int | None = None
+        self._fork: Fork | None = None
         self._retry: Timer | None = None
         self._deadline: Timer | None = None
 
@@ -75,63 +71,34 @@ class Collection:
 
     def _start(self) -> None:
         try:
-            self._pipe, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            try:
-                self._reactor.watch(self._pipe, self._on_answer)
-            except OSError:
-                os.close(self._pipe)
-                self._pipe = None
-                raise
-            else:
-                pid = os.fork() or _collect(self._work, self._run, self._siblings, self._tree.stamp, write_end)
-            finally:
-                os.close(write_end)
+            self._fork = Fork(self._reactor, self._collect, lambda lines: self._end(lines[0].decode()), self._on_death)
         except OSError:  # A shortage of processes or descriptors delays the attempt, and does not fail it.
-            self._close_pipe()
             self._retry = self._reactor.after(SHORTAGE_DELAY, self._start)
         else:
-            self._process_trees.exclude(pid)
-            self._child = proc.inspect(pid)
+            self._process_trees.exclude(self._fork.pid)
+            self._child = proc.inspect(self._fork.pid)
 
-    def _on_answer(self) -> None:
-        assert self._pipe is not None
+    def _collect(self, runner: socket.socket) -> None:
+        """Runs in the fork. It answers with one line, which is empty unless the attempt must fail."""
         try:
-            answer = os.read(self._pipe, _LONGEST_ANSWER).decode()
-        except BlockingIOError:
-            return
-        self._end(answer.strip() if answer else "the process that collected its artifacts died")
+            proc.stamp_children(self._tree.stamp)  # If the runner dies, the server ends this along with the attempt.
+            ownership = Ownership(self._work, self._run, self._siblings.around(self._run)) if self._run else None
+            failure = Copy(self._work, ownership).run()
+        except Exception as error:
+            failure = f"cannot collect its artifacts: {ascii(error)[:200]}"
+        runner.sendall(f"{failure}\n".encode())
+
+    def _on_death(self) -> None:
+        self._end("the process that collected its artifacts died")
 
     def _end(self, failure: str) -> None:
         for timer in filter(None, (self._retry, self._deadline)):
             timer.cancel()
-        self._close_pipe()
+        if self._fork:
+            self._fork.close()
         if self._child:
             proc.send(self._child, signal.SIGKILL)
         if failure:
             self._outcome.fail("output", failure, code=0)
         self._outcome.result["time"] = time.time()
         self._on_done()
-
-    def _close_pipe(self) -> None:
-        if self._pipe is not None:
-            self._reactor.forget(self._pipe)
-            os.close(self._pipe)
-            self._pipe = None
-
-
-def _collect(work: Work, run: Run | None, siblings: Siblings, stamp: int, pipe: int) -> NoReturn:
-    """The child. It answers with one line, which is empty unless the attempt must fail.
-
-    It keeps the runner's handlers, which do nothing: at a logout, the runner says what has become of the attempt.
-    """
-    try:
-        linux.close_inherited_fds(keep=pipe)
-        # If the runner dies, the server then ends this along with the attempt's other processes.
-        os.setsid()
-        proc.stamp_children(stamp)
-        ownership = Ownership(work, run, siblings.around(run)) if run else None
-        os.write(pipe, f"{Copy(work, ownership).run()}\n".encode())
-    except Exception as error:
-        os.write(pipe, f"cannot collect its artifacts: {ascii(error)[:200]}\n".encode())
-    finally:
-        os._exit(0)
