@@ -19,8 +19,8 @@ from batchctl.runner import proc
 from batchctl.runner.containers import images, namespace
 from batchctl.runner.containers.client import Client, error_line
 from batchctl.runner.containers.container_spec import (
+    VARIABLE_NAME,
     ContainerSpec,
-    StepContext,
     mount_flag,
     not_started,
     with_init_script,
@@ -37,7 +37,6 @@ _HEADER = struct.Struct("<32x10s46xqq")
 _DESCRIPTOR = struct.Struct("<4x?12xqq40x128s384x")
 _MAGIC, _CONFIG = b"SIF_MAGIC\0", b"oci-config.json"
 _MOST_DESCRIPTORS, _LARGEST_CONFIG = 1024, 1024 * 1024
-_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _FATAL_PREFIX = re.compile(r"FATAL:   |ERROR  : ")  # as it pads them
 _DROPPED_VARIABLES = ("UID", "EUID", "GID", "IFS", "OPTIND")  # Apptainer drops them silently.
 _FAILED = 255
@@ -91,14 +90,14 @@ class Apptainer:
         return Image.of(str(path), oci_config(str(path)))
 
     def run(self, spec: ContainerSpec, monitor: ContainerMonitor) -> int:
-        if odd := [name for name in spec.env if not _NAME.fullmatch(name) or name in _DROPPED_VARIABLES]:
+        if odd := [name for name in spec.env if not VARIABLE_NAME.fullmatch(name) or name in _DROPPED_VARIABLES]:
             problem = f"{self.name} cannot pass the variable {quoted(odd[0])} to a container."
             raise CannotStart(f"{problem} Give it another name, of letters, digits and _.")
         spec = with_init_script(spec, relays_signals=False, exports={})
-        if spec.internal_network:
+        if spec.container["internal_network"]:
             self._join_network(spec)
         env = {f"{self.name.upper()}ENV_{name}": value for name, value in spec.env.items() if name != "HOME"}
-        # An image that was built from a definition file has a script in context of a command.
+        # An image that was built from a definition file has a script in place of a command.
         verb = "exec" if spec.argv else "run"
         argv = [self.client.program, "--silent", verb, *self._flags(spec), spec.image.name, *spec.argv]
         ending = monitor.run_client(argv, {**self.client.env, **env}, partial(_relay, spec.runs_a_shell))
@@ -142,33 +141,33 @@ class Apptainer:
         # By default Apptainer shares the user's home, /tmp and variables, and has a shell expand the values.
         yield from ("--contain", "--cleanenv", "--pid", "--no-eval", "--no-mount=tmp,home,cwd")
         yield from (f"--home={spec.env.get('HOME', '/root')}", f"--pwd={spec.workdir}", *map(mount_flag, spec.binds))
-        yield from [] if ("ipc", "host") in spec.options else ["--ipc"]
-        yield from ["--net", "--network=none"] if spec.no_network else []
-        yield from [mount_flag(_hosts_file(spec))] if spec.internal_network else []
-        yield from self.flags_for(spec.options)
+        yield from [] if ("ipc", "host") in spec.container["options"] else ["--ipc"]
+        yield from ["--net", "--network=none"] if spec.container["no_network"] else []
+        yield from [mount_flag(_hosts_file(spec))] if spec.container["internal_network"] else []
+        yield from self.flags_for(spec.container["options"])
         yield from ["--nv"] if spec.gpus else []
         has_user_namespaces = _has_user_namespaces()
         yield from ["--userns"] if has_user_namespaces else []
-        yield from self._writable_layer(spec.context, has_user_namespaces)
+        yield from self._writable_layer(spec, has_user_namespaces)
 
     def _join_network(self, spec: ContainerSpec) -> None:
         """Apptainer's own networks need root. Its container has the network of the process that starts it."""
         try:
-            namespace.join_internal_network(spec.context.directory)
+            namespace.join_internal_network(spec.attempt.directory)
         except OSError as error:
             problem = f"{self.name} cannot have an internal network, as its node allows no user namespaces"
             raise CannotStart(f"{problem} ({error.strerror}). Allow them, or use Docker or Podman.") from error
 
-    def _writable_layer(self, context: StepContext, has_user_namespaces: bool) -> Iterator[str]:
+    def _writable_layer(self, spec: ContainerSpec, has_user_namespaces: bool) -> Iterator[str]:
         if not has_user_namespaces:
-            if context.keeps_changes:
+            if spec.keeps_changes:
                 problem = f"{self.name} cannot keep what a setup step changes, as its node allows no user namespaces."
                 raise CannotStart(f"{problem} Make the setup part of the step that needs it.")
             yield "--writable-tmpfs"
             return
-        below = (context.directory / f"{index}.layer" for index in context.earlier_setups)
+        below = (spec.attempt.file(index, "layer") for index in spec.earlier_setups)
         yield from (f"--overlay={layer}:ro" for layer in below if layer.exists())
-        (own := context.directory / f"{context.index}.layer").mkdir()
+        (own := spec.file("layer")).mkdir()
         yield f"--overlay={own}"
 
     def _pull(self, container: Container, path: Path, directory: Path) -> None:
@@ -197,7 +196,8 @@ class Apptainer:
 
 def _hosts_file(spec: ContainerSpec) -> Bind:
     path = spec.file("hosts")
-    path.write_text(f"127.0.0.1 {' '.join(['localhost', *spec.peers])}\n::1 localhost\n")
+    aliases = [one["alias"] for one in spec.attempt.plan["containers"] if one and one["alias"]]
+    path.write_text(f"127.0.0.1 {' '.join(['localhost', *aliases])}\n::1 localhost\n")
     return Bind(source=str(path), target="/etc/hosts", read_only=True)
 
 

@@ -42,21 +42,8 @@ def chown_command() -> tuple[list[str], list[str]]:
 
 
 def has_foreign_files(top: str) -> bool:
-    """Whether anything below the directory belongs to another user."""
-    waiting, user = [top], os.geteuid()
-    while waiting:
-        try:
-            with os.scandir(waiting.pop()) as entries:
-                for entry in entries:
-                    if entry.stat(follow_symlinks=False).st_uid != user:
-                        return True
-                    if entry.is_dir(follow_symlinks=False):
-                        waiting.append(entry.path)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except OSError:  # It is too deep to search, or we may not.
-            return True
-    return False
+    """Whether anything below the directory belongs to another user, or cannot be searched."""
+    return os.path.isdir(top) and any(not status or status.st_uid != os.geteuid() for _, status in files.walk(top))
 
 
 def unreadable_artifacts(launch: Launch, env: Mapping[str, str]) -> set[str]:

@@ -4,6 +4,7 @@ import csv
 import fcntl
 import io
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
@@ -23,112 +24,113 @@ from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_FILE, HOSTS_VARIABLE, 
 
 # Its directory is mounted, and not the file, so that a task can write under another name and rename that.
 RESULT_INSIDE = Path("/.batchctl/result/result.json")
+VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)  # as a shell takes it
 _LONGEST_SHEBANG = 4096
 _ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0" "$@"; exec /bin/sh "$0" "$@"']
 # Mounting one of these from the node would hide the image's own programs and libraries.
 _SYSTEM_PATHS = {
     "/",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib64",
-    "/usr",
-    "/usr/bin",
-    "/usr/lib",
-    "/usr/local",
-    "/etc",
-    "/var",
+    *["/bin", "/sbin", "/lib", "/lib64", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/etc", "/var"],
 }
 _KERNEL_PATHS = ("/proc/", "/sys/", "/dev/")
 
 
 @dataclass(frozen=True, slots=True)
-class StepContext:
-    """What a step's container needs to know of its attempt."""
+class Sandboxed:
+    """An attempt with containers or volumes."""
 
-    directory: Path  # the attempt's
-    attempt: str  # a name that no other on the node has
-    index: int
-    earlier_setups: list[int]  # the setup steps whose changes to the image it sees
-    keeps_changes: bool  # It is a setup step, and a later step has the same image.
-    is_last: bool
+    launch: Launch
+    plan: Plan
+    directory: Path
+    name: str  # No other attempt on the node has it.
+
+    def container_name(self, index: int) -> str:
+        """Also the name of the image that keeps what the step has changed."""
+        return f"batchctl-{self.name}-{index}"
+
+    def file(self, index: int, kind: str) -> Path:
+        return self.directory / f"{index}.{kind}"
 
 
 @dataclass(frozen=True, slots=True)
 class ContainerSpec:
-    context: StepContext
+    attempt: Sandboxed
+    index: int  # of the step
+    container: Container
     image: Image
     argv: list[str]  # entrypoint and all. Empty if neither the step nor the image names a program.
     env: dict[str, str]
-    workdir: str
     binds: list[Bind]
-    options: list[tuple[str, str | None]]
-    no_network: bool
-    internal_network: bool
-    alias: str
-    peers: list[str]  # the aliases on the attempt's internal network
-    cpus: float
-    has_cpu_quota: bool
-    memory: int
-    gpus: list[str]
-    grace: float
     runs_a_shell: bool
-    output_directory: str  # where it writes BATCH_OUTPUT; empty for a setup, whose daemons are not waited for
-    temporary_directories: list[str]  # those that it may write in, and that batchctl moves or removes afterwards
+
+    @property
+    def name(self) -> str:
+        return self.attempt.container_name(self.index)
+
+    @property
+    def workdir(self) -> str:
+        return workdir_of(self.container, self.image)
+
+    @property
+    def gpus(self) -> list[str]:
+        return list(filter(None, self.env.get(GPUS_VARIABLE, "").split(","))) if self.attempt.plan["has_gpus"] else []
+
+    @property
+    def earlier_setups(self) -> list[int]:
+        """The setup steps whose changes to the image it sees."""
+        return [index for index in self._steps_in_image() if index < self.index and self._is_setup(index)]
+
+    @property
+    def keeps_changes(self) -> bool:
+        """What a setup step installs must be there for the steps that follow in the same image."""
+        return self._is_setup(self.index) and self.index < self._steps_in_image()[-1]
+
+    def temporary_directories(self) -> Iterator[str]:
+        """Those that it may write in, and that batchctl moves or removes afterwards."""
+        launch, plan, directory = self.attempt.launch, self.attempt.plan, self.attempt.directory
+        yield from (str(directory / supply["path"]) for supply in plan["supplies"])
+        if result_directory(directory).exists():
+            yield str(result_directory(directory))
+        if launch["output_dir"]:
+            yield writable_directory(self.env["BATCH_OUTPUT"])
+        if plan.get("is_workdir_a_copy"):
+            yield launch["workdir"]
 
     def file(self, kind: str) -> Path:
-        """The path of a file that belongs to this step."""
-        return self.context.directory / f"{self.context.index}.{kind}"
+        return self.attempt.file(self.index, kind)
+
+    def _steps_in_image(self) -> list[int]:
+        containers = enumerate(self.attempt.plan["containers"])
+        return [index for index, one in containers if one and one["image"] == self.container["image"]]
+
+    def _is_setup(self, index: int) -> bool:
+        step = self.attempt.launch["steps"][index]
+        return step["setup"] and not step["background"]
 
 
-def spec_of(
-    context: StepContext, launch: Launch, plan: Plan, container: Container, image: Image, env: dict[str, str]
-) -> ContainerSpec:
-    step = launch["steps"][context.index]
-    binds: list[Bind] = [
-        {**bind, "source": env[HOSTS_VARIABLE]}
-        if bind["source"] == HOSTS_FILE
-        else volumes.located(bind, context.directory)
+def spec_of(attempt: Sandboxed, index: int, container: Container, image: Image, env: dict[str, str]) -> ContainerSpec:
+    step, directory = attempt.launch["steps"][index], attempt.directory
+    binds = [
+        bind | {"source": env[HOSTS_VARIABLE]} if bind["source"] == HOSTS_FILE else volumes.located(bind, directory)
         for bind in container["binds"]
     ]
-    for bind in _implied_binds(launch, plan, container, env):
+    for bind in _implied_binds(attempt.launch, attempt.plan, container, env):
         if not _is_reachable(bind, binds):
             binds.append(bind)
-    if (for_result := result_directory(context.directory)).exists():
+    if (for_result := result_directory(directory)).exists():
         binds.append(Bind(source=str(for_result), target=str(RESULT_INSIDE.parent), read_only=False))
-    workdir = workdir_of(container, image)
     if step["script"] or step["script_path"]:
-        script = context.directory / f"{context.index}.script"
-        argv = _script_argv(step, container, script)
-        runs_a_shell = init_script.implies_a_shell(argv)
+        argv = _script_argv(step, container, script := attempt.file(index, "script"))
+        is_shell = init_script.implies_a_shell(argv)
         binds.append(Bind(source=str(script), target=init_script.STEP_SCRIPT, read_only=True))
     else:
         entrypoint, command = image.entrypoint, step["command"] or image.command
         if (given := container["entrypoint"]) is not None:
             entrypoint, command = [given] if given else [], step["command"]
-        argv = [*entrypoint, *command]
-        runs_a_shell = any(map(init_script.is_shell, command[:1])) or _is_shell_program(argv, workdir, binds)
-    spec = ContainerSpec(
-        context=context,
-        image=image,
-        argv=argv,
-        env=env,
-        workdir=workdir,
-        binds=volumes.outermost_first(binds),
-        options=container["options"],
-        no_network=container["no_network"],
-        internal_network=container["internal_network"],
-        alias=container["alias"],
-        peers=[one["alias"] for one in plan["containers"] if one and one["alias"]],
-        cpus=plan["cpus"],
-        has_cpu_quota=plan["has_cpu_quota"],
-        memory=launch["memory"],
-        gpus=env[GPUS_VARIABLE].split(",") if plan["has_gpus"] and env.get(GPUS_VARIABLE) else [],
-        grace=launch["grace"],
-        runs_a_shell=runs_a_shell and not os.isatty(0),  # The init script would keep a terminal from the program.
-        output_directory=writable_directory(env["BATCH_OUTPUT"]) if launch["output_dir"] and not step["setup"] else "",
-        temporary_directories=list(_temporary_directories(context, launch, plan, env)),
-    )
+        argv, workdir = [*entrypoint, *command], workdir_of(container, image)
+        is_shell = any(map(init_script.is_shell, command[:1])) or _is_shell_program(argv, workdir, binds)
+    runs_a_shell = is_shell and not os.isatty(0)  # The init script would keep a terminal from the program.
+    spec = ContainerSpec(attempt, index, container, image, argv, env, volumes.outermost_first(binds), runs_a_shell)
     _check_is_text(spec)
     volumes.make_inner_mount_points(spec.binds)
     return spec
@@ -147,13 +149,16 @@ def with_init_script(spec: ContainerSpec, relays_signals: bool, exports: Mapping
     """The script sets the variables in `exports` for the step's program."""
     if not spec.runs_a_shell:
         return spec
-    script = init_script.text(spec.grace, spec.output_directory, spec.context.is_last, relays_signals, exports)
+    launch, steps = spec.attempt.launch, spec.attempt.launch["steps"]
+    is_awaited = launch["output_dir"] and not steps[spec.index]["setup"]  # A setup step may leave daemons.
+    output = writable_directory(spec.env["BATCH_OUTPUT"]) if is_awaited else ""
+    script = init_script.text(launch["grace"], output, spec.index == len(steps) - 1, relays_signals, exports)
     if fcntl.fcntl(0, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:  # Docker would make that an empty input.
         script = f"exec 0>/dev/null\n{script}"
     spec.file("init").write_bytes(script.encode())
     spec.file("init").chmod(0o644)  # The image may have a user of its own.
     binds = [*spec.binds, Bind(source=str(spec.file("init")), target=init_script.PATH, read_only=True)]
-    if spec.output_directory:
+    if output:
         spec.file("unfinished").touch()
         spec.file("unfinished").chmod(0o666)
         binds.append(Bind(source=str(spec.file("unfinished")), target=init_script.UNFINISHED, read_only=False))
@@ -163,7 +168,8 @@ def with_init_script(spec: ContainerSpec, relays_signals: bool, exports: Mapping
 def check_output_is_finished(spec: ContainerSpec) -> None:
     """After the step has run. This kind of failure keeps what the task wrote, and does not publish it."""
     if spec.file("unfinished").exists() and spec.file("unfinished").stat().st_size:
-        problem = f"it left a process running, and its output was not finished after {units.duration(spec.grace)}"
+        grace = units.duration(spec.attempt.launch["grace"])
+        problem = f"it left a process running, and its output was not finished after {grace}"
         raise StepFailure("output", f"{problem}. End the script with `wait`, or stop that program first", exit_code=0)
 
 
@@ -194,16 +200,6 @@ def _implied_binds(launch: Launch, plan: Plan, container: Container, env: dict[s
         is_foreign = target not in _SYSTEM_PATHS and not f"{target}/".startswith(_KERNEL_PATHS)
         if os.path.isabs(path) and os.path.exists(path) and (is_foreign or target.startswith("/dev/shm/")):
             yield Bind(source=path, target=target, read_only=path not in writable)
-
-
-def _temporary_directories(context: StepContext, launch: Launch, plan: Plan, env: dict[str, str]) -> Iterator[str]:
-    yield from (str(context.directory / supply["path"]) for supply in plan["supplies"])
-    if (for_result := result_directory(context.directory)).exists():
-        yield str(for_result)
-    if launch["output_dir"]:
-        yield writable_directory(env["BATCH_OUTPUT"])
-    if plan.get("is_workdir_a_copy"):
-        yield launch["workdir"]
 
 
 def _bind_above(path: str, binds: list[Bind]) -> Bind | None:

@@ -18,8 +18,9 @@ from batchctl.errors import quoted
 from batchctl.runner.containers import cleanup, images
 from batchctl.runner.containers.client import Client, affects_client, error_line
 from batchctl.runner.containers.container_spec import (
+    VARIABLE_NAME,
     ContainerSpec,
-    StepContext,
+    Sandboxed,
     mount_flag,
     not_started,
     with_init_script,
@@ -30,7 +31,6 @@ from batchctl.runner.errors import CannotStart
 from batchctl.runner.protocol import GPUS_VARIABLE, MARKER, NOBODY, OWN_NETWORK, Bind, Container
 
 _TIMEOUT = 60.0
-_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _LINE = re.compile(r"[^\s#][^\s=]*=[^\r\n]*")
 # The engine or the entrypoint reads these before the init script runs, or a shell refuses to set them.
 _NOT_FOR_EXPORT = re.compile(
@@ -107,29 +107,25 @@ class Docker:
         raise images.not_pulled(container, reply)
 
     def run(self, spec: ContainerSpec, monitor: ContainerMonitor) -> int:
-        context, name = spec.context, _name_of(spec.context, spec.context.index)
         self._create(with_init_script(spec, relays_signals=True, exports=_exports_of(spec)))
 
         def relay(_: int, number: int) -> bool:
-            return self.client.call(["kill", f"--signal={number}", name], _TIMEOUT).succeeded
+            return self.client.call(["kill", f"--signal={number}", spec.name], _TIMEOUT).succeeded
 
-        argv = [self.client.program, "start", "--attach", *_stdin_flags()[:1], name]
+        argv = [self.client.program, "start", "--attach", *_stdin_flags()[:1], spec.name]
         ending = monitor.run_client(argv, self.client.env, relay)
         try:
             code = self._exit_code(spec, ending, monitor.got_sigterm)
-            if context.keeps_changes and not monitor.got_sigterm:
+            if spec.keeps_changes and not monitor.got_sigterm:
                 self._keep_changes(spec)
             return code
         finally:
-            cleanup.undo(context.directory, f"container-{context.index}")
+            cleanup.undo(spec.attempt.directory, f"container-{spec.index}")
 
-    def exec(
-        self, context: StepContext, command: list[str], env: dict[str, str], monitor: ContainerMonitor
-    ) -> int | None:
+    def exec(self, name: str, command: list[str], env: dict[str, str], monitor: ContainerMonitor) -> int | None:
         """Runs a program in a step's container, with `env` added. Returns None if that has not started yet."""
-        name, mark = _name_of(context, context.index), f"{_EXEC_VARIABLE}={os.urandom(8).hex()}"
-        state = _json(self.client.call(["container", "inspect", name], _TIMEOUT).output).get("State") or {}
-        if state.get("Status") != "running":
+        mark = f"{_EXEC_VARIABLE}={os.urandom(8).hex()}"
+        if self._state_of(name)[0].get("Status") != "running":
             return None
 
         def relay(client_pid: int, number: int) -> bool:
@@ -143,44 +139,41 @@ class Docker:
         return monitor.run_client(argv, self.client.env, relay).code
 
     def _create(self, spec: ContainerSpec) -> None:
-        context, name = spec.context, _name_of(spec.context, spec.context.index)
+        attempt, name = spec.attempt, spec.name
         if not spec.argv:
             raise CannotStart("its image has no command of its own. Give the step one.")
-        if spec.memory and not self.limits_memory:
+        if attempt.launch["memory"] and not self.limits_memory:
             problem = f"{self.name} cannot limit memory on its node, which gives it no memory cgroup."
             raise CannotStart(f"{problem} Delegate one, or leave out the job's memory.")
-        kept = [index for index in context.earlier_setups if (context.directory / f"{index}.kept").exists()]
-        image = _name_of(context, kept[-1]) if kept else spec.image.name
+        kept = [index for index in spec.earlier_setups if attempt.file(index, "kept").exists()]
+        image = attempt.container_name(kept[-1]) if kept else spec.image.name
         variables, client_env = self._pass_variables(spec, kept)
         flags = [f"--name={name}", *variables, *self._flags(spec), *_stdin_flags()]
-        at_once = ["--time=0"] if self.name == "podman" else []
-        cleanup.record(
-            context.directory, f"container-{context.index}", self.client, ["rm", "-f", "--volumes", *at_once, name]
-        )
-        for path in spec.temporary_directories if os.geteuid() else ():
+        removal = ["rm", "-f", "--volumes", *(["--time=0"] if self.name == "podman" else []), name]
+        cleanup.record(attempt.directory, f"container-{spec.index}", self.client, removal)
+        for path in spec.temporary_directories() if os.geteuid() else ():
             command, key = self._chown_arguments(spec, path, [path]), zlib.crc32(os.fsencode(path))
-            cleanup.record(context.directory, f"owner-{key}", self.client, command, if_foreign=path)
+            cleanup.record(attempt.directory, f"owner-{key}", self.client, command, if_foreign=path)
         reply = self.client.call(["create", *flags, image, *spec.argv[1:]], None, client_env)
         if not reply.succeeded:
             raise CannotStart(f"{self.name} cannot make its container: {reply.reason}")
         workdir = Path(spec.workdir)
         if self.name == "podman" and not any(workdir.is_relative_to(bind["target"]) for bind in spec.binds):
-            self._make_directory(context, workdir)
+            self._make_directory(spec, workdir)
 
-    def make_network(self, directory: Path, attempt: str) -> None:
+    def make_network(self, attempt: Sandboxed) -> None:
         """Its containers reach each other, and nothing else."""
         name = _network_of(attempt)
-        cleanup.record(directory, "network", self.client, ["network", "rm", name])
-        reply = self.client.call(["network", "create", "--internal", f"--label=batchctl.attempt={attempt}", name], None)
+        cleanup.record(attempt.directory, "network", self.client, ["network", "rm", name])
+        reply = self.client.call(["network", "create", "--internal", _label_of(attempt), name], None)
         if not reply.succeeded:
             raise CannotStart(f"{self.name} cannot make an internal network: {reply.reason}")
 
     def chown(self, spec: ContainerSpec, top: str, paths: list[str]) -> None:
         """Gives these paths below `top` to our user, if the engine can."""
         for start in range(0, len(paths), _PATHS_PER_CHOWN):
-            self.client.call(
-                self._chown_arguments(spec, top, paths[start : start + _PATHS_PER_CHOWN]), cleanup.CHOWN_TIMEOUT
-            )
+            arguments = self._chown_arguments(spec, top, paths[start : start + _PATHS_PER_CHOWN])
+            self.client.call(arguments, cleanup.CHOWN_TIMEOUT)
 
     def _chown_arguments(self, spec: ContainerSpec, top: str, paths: list[str]) -> list[str]:
         (program, *arguments), needed = cleanup.chown_command()
@@ -189,49 +182,50 @@ class Docker:
         owner = "0:0" if self.is_rootless else f"{os.geteuid()}:{os.stat(top).st_gid}"
         return [
             *("run", "--rm", "--pull=never", "--network=none", "--user=0:0", "--userns=host", "--workdir=/"),
-            *(f"--name=batchctl-{spec.context.attempt}-chown-{spec.context.index}", "--security-opt=label=disable"),
+            *(f"--name=batchctl-{spec.attempt.name}-chown-{spec.index}", "--security-opt=label=disable"),
             *(*map(mount_flag, binds), f"--entrypoint={program}", spec.image.name, *arguments, "-hR", owner, *paths),
         ]
 
-    def _make_directory(self, context: StepContext, path: Path) -> bool:
+    def _make_directory(self, spec: ContainerSpec, path: Path) -> bool:
         """Docker makes a missing working directory, and Podman fails. `cp` makes one level, and changes no other."""
-        (empty := context.directory / "empty").mkdir(exist_ok=True)
+        (empty := spec.attempt.directory / "empty").mkdir(exist_ok=True)
         empty.chmod(0o755)  # The image may have a user of its own.
-        command = ["cp", f"{empty}/.", f"{_name_of(context, context.index)}:{path}"]
+        command = ["cp", f"{empty}/.", f"{spec.name}:{path}"]
         if path == path.parent or self.client.call(command, _TIMEOUT).succeeded:
             return True
-        return self._make_directory(context, path.parent) and self.client.call(command, _TIMEOUT).succeeded
+        return self._make_directory(spec, path.parent) and self.client.call(command, _TIMEOUT).succeeded
 
     def _flags(self, spec: ContainerSpec) -> Iterator[str]:
-        given = {name for name, _ in spec.options}
+        container, memory, cpus = spec.container, spec.attempt.launch["memory"], spec.attempt.plan["cpus"]
+        given = {name for name, _ in container["options"]}
         # Without an init, the program is process 1, which a signal that it does not handle cannot end.
-        yield from ("--init", "--pull=never", "--log-driver=none", f"--label=batchctl.attempt={spec.context.attempt}")
+        yield from ("--init", "--pull=never", "--log-driver=none", _label_of(spec.attempt))
         yield from (f"--workdir={spec.workdir}", *(self._mount_flag(spec, bind) for bind in spec.binds))
-        if spec.internal_network:
-            yield f"--network={_network_of(spec.context.attempt)}"
-            yield from [f"--network-alias={spec.alias}"] if spec.alias else []
-        elif spec.no_network or not OWN_NETWORK & given:
-            yield f"--network={'none' if spec.no_network else 'host'}"
-        if spec.memory:
-            yield from (f"--memory={spec.memory}", f"--memory-swap={spec.memory}")
+        if container["internal_network"]:
+            yield f"--network={_network_of(spec.attempt)}"
+            yield from [f"--network-alias={container['alias']}"] if container["alias"] else []
+        elif container["no_network"] or not OWN_NETWORK & given:
+            yield f"--network={'none' if container['no_network'] else 'host'}"
+        if memory:
+            yield from (f"--memory={memory}", f"--memory-swap={memory}")
         if not given & {"shm-size", "ipc"}:  # As Linux sizes the node's. The engine's 64 MB break PyTorch and NCCL.
             yield f"--shm-size={os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') // 2}"
-        if self.limits_cpus and spec.has_cpu_quota:
-            yield f"--cpus={min(max(spec.cpus, 0.01), os.cpu_count() or 1):g}"  # Docker refuses any other.
+        if self.limits_cpus and spec.attempt.plan["has_cpu_quota"]:
+            yield f"--cpus={min(max(cpus, 0.01), os.cpu_count() or 1):g}"  # Docker refuses any other.
         if self.limits_cpus:  # On a busy node, each container gets time in proportion to its CPUs.
-            yield f"--cpu-shares={min(max(round(spec.cpus * 1024), 2), 262_144)}"
+            yield f"--cpu-shares={min(max(round(cpus * 1024), 2), 262_144)}"
         if self.name == "podman":
             yield from (f"--entrypoint={json.dumps(spec.argv[:1])}", "--http-proxy=false")
             yield from (f"--device=nvidia.com/gpu={gpu}" for gpu in spec.gpus)
         else:
             yield f"--entrypoint={spec.argv[0]}"
             yield from [f'--gpus="device={",".join(spec.gpus)}"'] if spec.gpus else []
-        yield from (f"--{name}" if value is None else f"--{name}={value}" for name, value in spec.options)
+        yield from (f"--{name}" if value is None else f"--{name}={value}" for name, value in container["options"])
 
     def _mount_flag(self, spec: ContainerSpec, bind: Bind) -> str:
         """Only `--volume` can relabel. Under SELinux, batchctl's own files need that too."""
         source, target = bind["source"], bind["target"]
-        is_ours = Path(source).is_relative_to(spec.context.directory) or source in spec.temporary_directories
+        is_ours = Path(source).is_relative_to(spec.attempt.directory) or source in spec.temporary_directories()
         relabel = bind.get("relabel") or ("z" if self.has_selinux and is_ours else "")
         if not relabel:
             return mount_flag(bind)
@@ -241,13 +235,12 @@ class Docker:
 
     def _pass_variables(self, spec: ContainerSpec, kept: list[int]) -> tuple[list[str], dict[str, str]]:
         """Returns flags, and variables for the client to pass on. Those that would affect the client go by file."""
-        directory = spec.context.directory
-        blanked = {name for setup in kept for name in json.loads((directory / f"{setup}.kept").read_text())}
+        blanked = {name for setup in kept for name in json.loads(spec.attempt.file(setup, "kept").read_text())}
         env = {name: value for name, value in spec.image.env.items() if name in blanked} | _variables_of(spec)
         without_proxies = self._without_proxies(env, spec.file("config")) if self.name == "docker" else {}
         unset, exports = sorted(blanked - env.keys()), _exports_of(spec)
         env = {name: value for name, value in env.items() if name not in exports}
-        by_file = [name for name in env if affects_client(name) or not _NAME.fullmatch(name)]
+        by_file = [name for name in env if affects_client(name) or not VARIABLE_NAME.fullmatch(name)]
         for name in by_file:
             if not _LINE.fullmatch(f"{name}={env[name]}"):
                 problem = f"the variable {quoted(name)} cannot be passed to a container."
@@ -261,31 +254,35 @@ class Docker:
         flags += (f"--env={name}" for name in unset if name not in self.client.env)
         return flags, by_name | without_proxies
 
-    def _exit_code(self, spec: ContainerSpec, ending: Exit, got_sigterm: bool) -> int:
-        name = _name_of(spec.context, spec.context.index)
+    def _state_of(self, name: str) -> tuple[dict[str, Any], str]:
+        """The container's state, and the engine's reason if that is empty."""
         reply = self.client.call(["container", "inspect", name], _TIMEOUT)
-        state = _json(reply.output).get("State") or {}
+        return _json(reply.output).get("State") or {}, reply.reason
+
+    def _exit_code(self, spec: ContainerSpec, ending: Exit, got_sigterm: bool) -> int:
+        state, reason = self._state_of(spec.name)
         status = state.get("Status")
         if status in ("created", "configured", "initialized"):
             if got_sigterm:
                 return ending.code
             raise not_started(self.name, error_line(state.get("Error") or ending.tail))
         if status not in ("exited", "stopped"):
-            reason = f"it is {status}" if status else reply.reason
+            reason = f"it is {status}" if status else reason
             raise StepFailure("container_gone", f"{self.name} lost its container, so its outcome is unknown ({reason})")
         if state.get("OOMKilled") and state["ExitCode"]:
-            limit = f"passed its memory limit of {units.size(spec.memory)}" if spec.memory else "ran out of memory"
+            memory = spec.attempt.launch["memory"]
+            limit = f"passed its memory limit of {units.size(memory)}" if memory else "ran out of memory"
             raise StepFailure("memory_limit", limit, state["ExitCode"])
         return int(state["ExitCode"])
 
     def _keep_changes(self, spec: ContainerSpec) -> None:
         """A commit copies the container's variables and user into the image, unless `--change` replaces them."""
-        context, name = spec.context, _name_of(spec.context, spec.context.index)
+        directory, name = spec.attempt.directory, spec.name
         variables = sorted(_variables_of(spec).keys() - _exports_of(spec).keys())
         changes = [f"--change=ENV {variable}=" for variable in variables]
-        changes += [f"--change=USER {spec.image.user or 0}"] if "user" in dict(spec.options) else []
+        changes += [f"--change=USER {spec.image.user or 0}"] if "user" in dict(spec.container["options"]) else []
         # Numbered downwards, as an image cannot be removed before those that are made from it.
-        cleanup.record(context.directory, f"image-{999_999 - context.index}", self.client, ["rmi", "--no-prune", name])
+        cleanup.record(directory, f"image-{999_999 - spec.index}", self.client, ["rmi", "--no-prune", name])
         reply = self.client.call(["commit", *changes, name, name], None)
         if not reply.succeeded:
             raise CannotStart(f"{self.name} cannot keep what the setup changed in its container: {reply.reason}")
@@ -340,7 +337,7 @@ def _variables_of(spec: ContainerSpec) -> dict[str, str]:
     if spec.env.get(GPUS_VARIABLE) == "":
         # CUDA's images ask for `all`, and get them where NVIDIA's runtime is the engine's default.
         return spec.env | {"NVIDIA_VISIBLE_DEVICES": "void"}
-    privileged = dict(spec.options).get("privileged", "false")
+    privileged = dict(spec.container["options"]).get("privileged", "false")
     if not spec.gpus or privileged not in _FALSE:  # A privileged container has all the node's GPUs.
         return spec.env
     # Any other has only its own, and numbers them from 0.
@@ -354,19 +351,21 @@ def _exports_of(spec: ContainerSpec) -> dict[str, str]:
     Docker copies a container's whole configuration into `container_config` of the image that it commits, and no flag
     changes that. So the secrets of a step that is committed must not be in its configuration.
     """
-    if not (spec.context.keeps_changes and spec.runs_a_shell):
+    if not (spec.keeps_changes and spec.runs_a_shell):
         return {}
     return {
-        name: value for name, value in spec.env.items() if _NAME.fullmatch(name) and not _NOT_FOR_EXPORT.fullmatch(name)
+        name: value
+        for name, value in spec.env.items()
+        if VARIABLE_NAME.fullmatch(name) and not _NOT_FOR_EXPORT.fullmatch(name)
     }
 
 
-def _network_of(attempt: str) -> str:
-    return f"batchctl-{attempt}"
+def _network_of(attempt: Sandboxed) -> str:
+    return f"batchctl-{attempt.name}"
 
 
-def _name_of(context: StepContext, index: int) -> str:
-    return f"batchctl-{context.attempt}-{index}"
+def _label_of(attempt: Sandboxed) -> str:
+    return f"--label=batchctl.attempt={attempt.name}"
 
 
 def _json(text: str) -> dict[str, Any]:

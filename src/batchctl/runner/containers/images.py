@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from batchctl.errors import quoted
 from batchctl.runner.containers.client import Reply
 from batchctl.runner.containers.forks import StepFailure
-from batchctl.runner.protocol import Container
+from batchctl.runner.protocol import Container, FailureKind
 
 DOCKER_HUB = "docker.io"
 ARCHIVES = ("docker-archive:", "oci-archive:")
@@ -79,20 +79,20 @@ def not_pulled(container: Container, reply: Reply) -> StepFailure:
     image, password = quoted(container["image"]), container["password"]
     reason = reply.reason.replace(password, "...") if password else reply.reason
     errors = reply.errors.replace(container["image"], "")
+    kind: FailureKind = "image_not_found"
     if _RATE_LIMIT.search(errors):
-        advice = "Log in to it, or allow retries with a long retry_delay."
-        return StepFailure(
-            "registry_rate_limit", f"the registry of {image} limits the rate of pulls. {advice} ({reason})"
-        )
-    if _DENIED.search(errors) and password:
-        problem = f"the registry refused the login for {image}. Check the name, the username and the password."
-        return StepFailure("image_pull", f"{problem} ({reason})")
-    if _DENIED.search(errors):  # Without a login, a registry does not say which of the two it is.
+        kind, advice = "registry_rate_limit", "Log in to it, or allow retries with a long retry_delay."
+        problem = f"the registry of {image} limits the rate of pulls. {advice}"
+    elif _DENIED.search(errors) and password:
+        kind, advice = "image_pull", "Check the name, the username and the password."
+        problem = f"the registry refused the login for {image}. {advice}"
+    elif _DENIED.search(errors):  # Without a login, a registry does not say which of the two it is.
         problem = f"the image {image} does not exist, or needs a login. Check its name, or give one."
-        return StepFailure("image_not_found", f"{problem} ({reason})")
-    if _UNKNOWN.search(errors):
-        return StepFailure("image_not_found", f"the image {image} does not exist. Check its name and tag. ({reason})")
-    return StepFailure("image_pull", f"cannot pull the image {image}: {reason}")
+    elif _UNKNOWN.search(errors):
+        problem = f"the image {image} does not exist. Check its name and tag."
+    else:
+        return StepFailure("image_pull", f"cannot pull the image {image}: {reason}")
+    return StepFailure(kind, f"{problem} ({reason})")
 
 
 def _words(value: object) -> list[str]:

@@ -21,7 +21,7 @@ from batchctl.runner.containers import cleanup, client, forks, images, namespace
 from batchctl.runner.containers.apptainer import Apptainer
 from batchctl.runner.containers.container_spec import (
     RESULT_INSIDE,
-    StepContext,
+    Sandboxed,
     check_output_is_finished,
     result_directory,
     spec_of,
@@ -71,13 +71,9 @@ def choose_runtime(setting: str, submitter_env: Mapping[str, str], references: C
 
 
 @dataclass(frozen=True, slots=True)
-class _ForkedWork:
-    """Each public method runs in a fork of its own, and blocks."""
+class _ForkedWork(Sandboxed):
+    """Each method here runs in a fork of its own, and blocks."""
 
-    launch: Launch
-    plan: Plan
-    directory: Path
-    attempt: str
     spawner: Spawner
 
     def prepare(self) -> None:
@@ -94,14 +90,13 @@ class _ForkedWork:
                 images.check_file(container["image"])
                 found[container["image"]] = runtime.fetch(container, self.directory)
         if isinstance(runtime, Docker) and any(container["internal_network"] for container in containers):
-            runtime.make_network(self.directory, self.attempt)
+            runtime.make_network(self)
         (self.directory / _PREPARED).write_bytes(pickle.dumps((runtime, found)))
 
     def run_in_container(self, index: int, container: Container, env: dict[str, str]) -> int:
         monitor = ContainerMonitor(partial(self.spawner.as_submitter, self.launch), shares_stdio=os.isatty(0))
         runtime, found = self._prepared()
-        inside = {name: value for name, value in env.items() if name != MARKER}
-        spec = spec_of(self._context_of(index), self.launch, self.plan, container, found[container["image"]], inside)
+        spec = spec_of(self, index, container, found[container["image"]], env)
         docker = runtime if isinstance(runtime, Docker) and self.launch["artifacts"] and os.geteuid() else None
         # What we could not read before is not the step's, such as a database's directory, and must keep its owner.
         foreign = cleanup.unreadable_artifacts(self.launch, env) if docker else set()
@@ -120,7 +115,7 @@ class _ForkedWork:
         is_scratch = launch["is_scratch"] and os.path.isdir(launch["workdir"])
         os.chdir(launch["workdir"] if is_scratch else "/")
         # Through a descriptor, since a volume may hide our directory.
-        with open(self.directory / f"{index}.script", "wb") as script:
+        with open(self.file(index, "script"), "wb") as script:
             result_dir, result_name = os.path.split(env.get(RESULT_VARIABLE, ""))
             for_result = os.open(result_dir, os.O_PATH) if os.path.isdir(result_dir) else None
             with masked(launch["umask"]):
@@ -139,12 +134,11 @@ class _ForkedWork:
         monitor = ContainerMonitor(partial(self.spawner.as_submitter, self.launch), shares_stdio=True)
         runtime, found = self._prepared()
         workdir = workdir_of(container, found[container["image"]])
-        inside = {name: value for name, value in env.items() if name != MARKER} | step["env"]
         while proc.inspect(leader):
             if isinstance(runtime, Docker):
-                code = runtime.exec(self._context_of(index), step["command"], step["env"], monitor)
+                code = runtime.exec(self.container_name(index), step["command"], step["env"], monitor)
             else:
-                code = runtime.exec(leader, step["command"], inside, workdir, monitor)
+                code = runtime.exec(leader, step["command"], env | step["env"], workdir, monitor)
             if code is not None:
                 return code
             time.sleep(_START_POLL_INTERVAL)
@@ -172,15 +166,6 @@ class _ForkedWork:
             raise CannotStart("its images and volumes are not there") from None
         return runtime, found
 
-    def _context_of(self, index: int) -> StepContext:
-        """What a setup step installs must be there for the steps that follow in the same image."""
-        steps, image_of = self.launch["steps"], [one and one["image"] for one in self.plan["containers"]]
-        alike = [other for other, image in enumerate(image_of) if image == image_of[index]]
-        setups = [other for other in alike if steps[other]["setup"] and not steps[other]["background"]]
-        earlier_setups = [other for other in setups if other < index]
-        keeps_changes, is_last = index in setups and index < alike[-1], index == len(steps) - 1
-        return StepContext(self.directory, self.attempt, index, earlier_setups, keeps_changes, is_last)
-
 
 class Sandbox:
     """Its `steps` are the launch's, after one of its own: the preparation."""
@@ -190,6 +175,7 @@ class Sandbox:
         preparation = _preparation_step(setup=self.has_images or launch["steps"][0]["setup"])
         self.steps = [preparation, *launch["steps"]]
         self._plan = plan
+        self._has_mounts = any(map(namespace.is_needed, plan["volumes"]))
         self._process_trees = host.process_trees
         self._tree = tree
         self._stdio = Stdio(-1, output, output)
@@ -211,6 +197,7 @@ class Sandbox:
         `env` is what it would have on the node, and `own_env` the part of that which the launch does not hold.
         """
         index = position - 1
+        report = self._forked.file(index, "failure")
         if index < 0:
             with as_start_error("cannot make a directory for its containers and volumes"):
                 self._directory.mkdir(parents=True, exist_ok=True)
@@ -218,15 +205,15 @@ class Sandbox:
                     result_directory(self._directory).mkdir(exist_ok=True)
                     result_directory(self._directory).chmod(0o777)  # The image may have a user of its own.
             self._needs_cleanup = True
-            pid = self._fork(self._forked.prepare, index, stdio)
+            pid = forks.start(self._forked.prepare, stdio, report)
         elif container := self._plan["containers"][index]:
             env = self._variables_in(container, own_env)
-            pid = self._fork(partial(self._forked.run_in_container, index, container, env), index, stdio)
+            pid = forks.start(partial(self._forked.run_in_container, index, container, env), stdio, report)
             if cgroup:  # It would be charged for the runtime too.
                 cgroup.has_every_step = False
             self._tree.monitors.add(pid)
-        elif self._plan["problem"] or any(map(namespace.is_needed, self._plan["volumes"])):
-            pid = self._fork(partial(self._forked.run_with_volumes, index, env), index, stdio, cgroup)
+        elif self._plan["problem"] or self._has_mounts:
+            pid = forks.start(partial(self._forked.run_with_volumes, index, env), stdio, report, cgroup)
         else:
             return None
         self._index_of[pid] = index
@@ -244,7 +231,7 @@ class Sandbox:
         """As `start`, for a `step` that is to run beside `steps[position]`, in its container or with its volumes."""
         index = position - 1
         container = self._plan["containers"][index]
-        if not (container or any(map(namespace.is_needed, self._plan["volumes"]))):
+        if not (container or self._has_mounts):
             return None
         leader = next((pid for pid, own in self._index_of.items() if own == index), None)
         if leader is None:
@@ -264,7 +251,7 @@ class Sandbox:
         if index >= 0 and self._plan["containers"][index] and os.WIFSIGNALED(status) and not is_ending:
             with suppress(Shortage):  # The container has outlived its monitor, and must not run beside the next step.
                 self._start_cleaner(partial(self._forked.remove_container, index))
-        return StepFailure.load(self._report_of(index))
+        return StepFailure.load(self._forked.file(index, "failure"))
 
     def take_down(self) -> bool:
         """Once the attempt's processes are gone. Returns whether there is now one more to wait for."""
@@ -282,13 +269,8 @@ class Sandbox:
 
     def _variables_in(self, container: Container, own_env: dict[str, str]) -> dict[str, str]:
         result = {RESULT_VARIABLE: str(RESULT_INSIDE)} if self._has_result else {}
-        return gpus.confine({**container["env"], **self._plan["env"], **own_env, **result}, own_env)
-
-    def _fork(self, work: Callable[[], int | None], index: int, stdio: Stdio, cgroup: Cgroup | None = None) -> int:
-        return forks.start(work, stdio, self._report_of(index), cgroup)
-
-    def _report_of(self, index: int) -> Path:
-        return self._directory / f"{index}.failure"
+        env = gpus.confine({**container["env"], **self._plan["env"], **own_env, **result}, own_env)
+        return {name: value for name, value in env.items() if name != MARKER}
 
 
 def _preparation_step(setup: bool) -> Step:
