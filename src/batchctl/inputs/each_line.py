@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from batchctl.errors import Invalid, quoted
 from batchctl.inputs import list_too_large, raise_if_shortage, too_many_tasks
@@ -39,33 +40,25 @@ def _within_limits(path: str | os.PathLike[str]) -> Iterator[list[str]]:
 
 def _blocks(path: str | os.PathLike[str]) -> Iterator[list[str]]:
     """Many lines at a time, since a step of Python for each of ten million is slow."""
-    is_stdin = path == "-"
-    name = "stdin" if is_stdin else quoted(os.fspath(path))
-    line_count = input_count = size = 0
-    try:
-        with open(_STDIN if is_stdin else os.path.expanduser(path), "rb", closefd=not is_stdin) as file:
-            if os.fstat(file.fileno()).st_size > LIST_BYTES:
+    name, line_count, input_count, size = name_of(path), 0, 0, 0
+    with opened(path, "a file with one input a line") as file:
+        if os.fstat(file.fileno()).st_size > LIST_BYTES:
+            raise list_too_large()
+        text = decoded(file)
+        while block := text.read(_BLOCK) + text.readline(_BLOCK):
+            # Files that were joined with `cat` have a BOM each.
+            lines = block.removeprefix(_BOM).replace(f"\n{_BOM}", "\n").removesuffix("\n").split("\n")
+            if "\0" in block or max(map(len, lines)) > _MOST_LINE_BYTES:
+                raise _bad_line(lines, line_count + 1, name)
+            inputs = list(filter(str.strip, lines))
+            line_count, input_count, size = line_count + len(lines), input_count + len(inputs), size + len(block)
+            if input_count > MOST_TASKS:
+                raise too_many_tasks()
+            if line_count - input_count > MOST_TASKS:
+                raise Invalid("", f"{name} has over {MOST_TASKS:,} blank lines, the limit. Remove them.")
+            if size > LIST_BYTES:
                 raise list_too_large()
-            text = decoded(file)
-            while block := text.read(_BLOCK) + text.readline(_BLOCK):
-                # Files that were joined with `cat` have a BOM each.
-                lines = block.removeprefix(_BOM).replace(f"\n{_BOM}", "\n").removesuffix("\n").split("\n")
-                if "\0" in block or max(map(len, lines)) > _MOST_LINE_BYTES:
-                    raise _bad_line(lines, line_count + 1, name)
-                inputs = list(filter(str.strip, lines))
-                line_count, input_count, size = line_count + len(lines), input_count + len(inputs), size + len(block)
-                if input_count > MOST_TASKS:
-                    raise too_many_tasks()
-                if line_count - input_count > MOST_TASKS:
-                    raise Invalid("", f"{name} has over {MOST_TASKS:,} blank lines, the limit. Remove them.")
-                if size > LIST_BYTES:
-                    raise list_too_large()
-                yield inputs
-    except OSError as error:
-        raise_if_shortage(error)
-        raise Invalid("", f"cannot read {name}: {error.strerror}. Name a file with one input a line.") from None
-    except UnicodeError:
-        raise Invalid("", f"{name} starts as UTF-16, but is not that throughout. Save it as UTF-8.") from None
+            yield inputs
     if not input_count:
         raise Invalid("", f"{name} is empty or blank, so there would be no task. Put one input on each line.")
 
@@ -78,6 +71,23 @@ def _bad_line(lines: list[str], first_number: int, name: str) -> Invalid:
     else:
         problem = "is longer than 128KiB, the most that a program can be given. Put long data in a file."
     return Invalid("", f"line {number} of {name} {problem}")
+
+
+def name_of(path: str | os.PathLike[str]) -> str:
+    return "stdin" if path == "-" else quoted(os.fspath(path))
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], wanted: str) -> Iterator[io.BufferedReader]:
+    """`-` is stdin. An error in reading or decoding becomes an `Invalid`, which asks for the `wanted` kind of file."""
+    try:
+        with open(_STDIN if path == "-" else os.path.expanduser(path), "rb", closefd=path != "-") as file:
+            yield file
+    except OSError as error:
+        raise_if_shortage(error)
+        raise Invalid("", f"cannot read {name_of(path)}: {error.strerror}. Name {wanted}.") from None
+    except UnicodeError:
+        raise Invalid("", f"{name_of(path)} starts as UTF-16, but is not that throughout. Save it as UTF-8.") from None
 
 
 def decoded(file: io.BufferedReader) -> io.TextIOWrapper:

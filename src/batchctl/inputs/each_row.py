@@ -15,13 +15,12 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from batchctl.errors import Invalid, quoted
-from batchctl.inputs import Warn, list_too_large, raise_if_shortage, too_many_tasks
-from batchctl.inputs.each_line import decoded
+from batchctl.inputs import Warn, list_too_large, too_many_tasks
+from batchctl.inputs.each_line import decoded, name_of, opened
 from batchctl.spec import parameters
 from batchctl.spec.limits import ARGUMENTS_BYTES, LIST_BYTES, MOST_TASKS, PARAMETERS
 
 Row = dict[str, str]
-_STDIN = 0
 _HEAD_LINES = 200
 _MOST_TITLES = 10
 _SEPARATORS = "\t;,"
@@ -65,24 +64,18 @@ class Table:
         """`-` is stdin."""
         self.columns: dict[str, None] = {}
         self._path = path
-        self._name = "stdin" if path == "-" else quoted(os.fspath(path))
+        self._name = name_of(path)
         self._warn = warn
 
     def rows(self) -> Iterator[Row]:
-        is_stdin, count = self._path == "-", 0
-        try:
-            with open(_STDIN if is_stdin else os.path.expanduser(self._path), "rb", closefd=not is_stdin) as file:
-                lines = self._lines(file)
-                head = list(islice(lines, _HEAD_LINES))
-                is_json = "".join(head).lstrip().startswith(("{", "[{", "[\n"))
-                for row in self._json_rows(chain(head, lines)) if is_json else self._csv_rows(head, lines):
-                    count += 1
-                    yield row
-        except OSError as error:
-            raise_if_shortage(error)
-            raise Invalid("", f"cannot read {self._name}: {error.strerror}. Name a CSV or JSON Lines file.") from None
-        except UnicodeError:
-            raise Invalid("", f"{self._name} starts as UTF-16, but is not that throughout. Save it as UTF-8.") from None
+        count = 0
+        with opened(self._path, "a CSV or JSON Lines file") as file:
+            lines = self._lines(file)
+            head = list(islice(lines, _HEAD_LINES))
+            is_json = "".join(head).lstrip().startswith(("{", "[{", "[\n"))
+            for row in self._json_rows(chain(head, lines)) if is_json else self._csv_rows(head, lines):
+                count += 1
+                yield row
         if not (count and self.columns):
             problem = "has no row below its header" if self.columns else "is empty"
             raise Invalid("", f"{self._name} {problem}, so there would be no task. Give it names, and then the rows.")

@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 
 from batchctl import buckets, provenance
@@ -48,29 +48,14 @@ def check_inputs_are_safe(inputs: Iterable[str], root: str, output_dir: str, wor
         raise Invalid("", f"{problem}. Choose another `output_dir`.", mentions=["output_dir"])
 
 
-def without_existing(inputs: Sequence[str], root: str, output_dir: str, command: str, warn: Warn) -> list[str]:
-    """The inputs whose output is not whole in `output_dir`. `command` is the text of what the job runs."""
-    check_inputs_are_safe(inputs, root, output_dir, workdir="")
-    names = [below(root, path) for path in inputs]
-    done = done_in(output_dir, names, command, warn)
-    return [path for path, name in zip(inputs, names, strict=True) if name not in done]
-
-
-def done_in(output_dir: str, names: list[str], command: str, warn: Warn) -> set[str]:
-    """Those of the outputs `names` that are whole there."""
-    return _Existing(names, output_dir, command, warn).done()
-
-
-def done_among(entries: set[str], names: list[str], command: str, warn: Warn) -> set[str]:
-    """For a bucket, whose listing has no provenance. `entries` are the paths that lie beside the outputs `names`."""
-    return _Existing(names, "", command, warn).done_by_name(set(names), entries, entries.__contains__)
-
-
-class _Existing:
+class Existing:
     """Finds outputs by their provenance. Those that have none are recognized by their names."""
 
     def __init__(self, names: list[str], output_dir: str, command: str, warn: Warn) -> None:
-        """`names` are the inputs' paths below their root."""
+        """`names` are the inputs' paths below their root. `command` is the text of what the job runs.
+
+        `output_dir` is empty for a bucket, whose listing has no provenance.
+        """
         self._output_dir = output_dir
         self._warn = warn
         self._names = {provenance.source_of(name): name for name in names}
@@ -79,6 +64,7 @@ class _Existing:
         self._uses_own_name = "" in _ENDING.findall(command)
 
     def done(self) -> set[str]:
+        """The names whose output is whole."""
         parts: dict[Provenance, list[str]] = defaultdict(list)
         unattributed = set()
         for path, origin in self._entries():

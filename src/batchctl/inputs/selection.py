@@ -44,12 +44,12 @@ def select(
         problem = "each output would overwrite its input. Choose another `output_dir`."
         raise Invalid("", problem, mentions=["output_dir"])
     wanted = found.paths
-    if skip_existing and buckets.is_url(output_dir):
+    if skip_existing:
+        if not buckets.is_url(output_dir):
+            outputs.check_inputs_are_safe(wanted, found.root, output_dir, workdir="")
         names = [outputs.below(found.root, path) for path in wanted]
         done = done_in(output_dir, names, command, access, warn)
         wanted = [path for path, name in zip(wanted, names, strict=True) if name not in done]
-    elif skip_existing:
-        wanted = outputs.without_existing(wanted, found.root, output_dir, command, warn)
     root = found.root if output_dir or buckets.is_url(pattern) else ""
     return Selection(wanted, root, len(found.paths) - len(wanted))
 
@@ -57,13 +57,14 @@ def select(
 def done_in(output_dir: str, names: list[str], command: str, access: "Access", warn: Warn) -> set[str]:
     """Those of the outputs `names` that are whole in this directory or bucket."""
     if not buckets.is_url(output_dir):
-        return outputs.done_in(output_dir, names, command, warn)
+        return outputs.Existing(names, output_dir, command, warn).done()
     from batchctl.buckets.bucket import Buckets
     from batchctl.inputs import objects
 
     with _listing(output_dir):
         entries, unfinished = objects.whole_outputs(names, output_dir, Buckets(access))
-    return outputs.done_among(entries, names, command, warn) - unfinished
+    existing = outputs.Existing(names, "", command, warn)
+    return existing.done_by_name(set(names), entries, entries.__contains__) - unfinished
 
 
 @contextmanager
