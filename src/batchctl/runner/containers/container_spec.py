@@ -28,10 +28,7 @@ VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)  # as a shell takes it
 _LONGEST_SHEBANG = 4096
 _ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0" "$@"; exec /bin/sh "$0" "$@"']
 # Mounting one of these from the node would hide the image's own programs and libraries.
-_SYSTEM_PATHS = {
-    "/",
-    *["/bin", "/sbin", "/lib", "/lib64", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/etc", "/var"],
-}
+_SYSTEM_PATHS = {"/", "/bin", "/sbin", "/lib", "/lib64", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/etc", "/var"}
 _KERNEL_PATHS = ("/proc/", "/sys/", "/dev/")
 
 

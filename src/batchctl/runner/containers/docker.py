@@ -353,11 +353,8 @@ def _exports_of(spec: ContainerSpec) -> dict[str, str]:
     """
     if not (spec.keeps_changes and spec.runs_a_shell):
         return {}
-    return {
-        name: value
-        for name, value in spec.env.items()
-        if VARIABLE_NAME.fullmatch(name) and not _NOT_FOR_EXPORT.fullmatch(name)
-    }
+    names = filter(VARIABLE_NAME.fullmatch, spec.env)
+    return {name: spec.env[name] for name in names if not _NOT_FOR_EXPORT.fullmatch(name)}
 
 
 def _network_of(attempt: Sandboxed) -> str:
