@@ -205,7 +205,7 @@ def test_loud_tasks_are_cut_before_they_cost_another_its_log(tmp_path):
 
 def test_a_log_that_is_deleted_while_its_task_runs_reads_as_a_gap(serve, gate):
     server = serve()
-    job_id = server.submit(f"echo before; {gate}; echo after")
+    job_id = server.queue(f"echo before; {gate}; echo after")  # Its log has a file from the start.
     until(lambda: server.log(job_id) == b"before\n")
 
     shutil.rmtree(server.home / f"logs/{job_id}")
