@@ -3,7 +3,6 @@
 It uses the standard library only, as the runner and Ray's nodes need it too.
 """
 
-import asyncio
 import grp
 import io
 import os
@@ -14,10 +13,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 from batchctl import errors
 from batchctl.errors import Unavailable, UserError, WrongState, quoted
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -102,6 +104,8 @@ async def call_as(
     level of a module, import nothing while it runs, and return only built-in types: None, numbers, str, bytes, and
     tuples, lists, sets and dicts of those. A UserError or an OSError that it raises is raised here.
     """
+    import asyncio  # Every runner loads this module, and asyncio would be a quarter of its start.
+
     if (user := who if isinstance(who, OsUser) else other(who)) is None:
         return await asyncio.to_thread(function, *args, **kwargs)
     # Unlike a pipe, a socket cannot be opened again by a path that the user names, such as /proc/self/fd/0.
@@ -110,7 +114,7 @@ async def call_as(
         with theirs:
             process = _start_process(theirs)
         try:
-            reply = await _exchange(ours, pickle.dumps((user, function, args, kwargs)))
+            reply = await _exchange(asyncio.get_running_loop(), ours, pickle.dumps((user, function, args, kwargs)))
         finally:
             process.kill()
             await asyncio.to_thread(process.wait)
@@ -130,8 +134,8 @@ def _start_process(channel: socket.socket) -> subprocess.Popen[bytes]:
     )
 
 
-async def _exchange(channel: socket.socket, request: bytes) -> bytes:
-    loop, reply = asyncio.get_running_loop(), bytearray()
+async def _exchange(loop: "AbstractEventLoop", channel: socket.socket, request: bytes) -> bytes:
+    reply = bytearray()
     channel.setblocking(False)
     with suppress(ConnectionError):
         await loop.sock_sendall(channel, request)

@@ -18,7 +18,14 @@ from faults import trial
 from faults.scenarios import SCENARIOS
 
 _FAULTS = {"kills": "Kills", "cuts": "Power cuts", "outages": "Other faults"}
-_COLUMNS = _FAULTS | {"jobs": "Jobs", "attempts": "Attempts", "lost": "Lost attempts", "violations": "Violations"}
+_COLUMNS = {
+    **_FAULTS,
+    "jobs": "Jobs",
+    "attempts": "Attempts",
+    "lost": "Lost",
+    "unstarted": "Lost before they ran",
+    "violations": "Violations",
+}
 _MOST_FALSE_STARTS = 3  # A scenario is given up when so many of its trials have injected nothing.
 
 
@@ -65,9 +72,9 @@ class LongRun:
         place = self._directory / f"{name}-{seed}"
         shutil.rmtree(place, ignore_errors=True)
         place.mkdir()
-        has_cuts = seed % 2 == 0 and bool(SCENARIOS[name].cuts) and os.geteuid() == 0
+        faults = SCENARIOS[name].plan(seed, count, has_cuts=seed % 2 == 0 and trial.CAN_CUT_POWER)
         try:
-            result = trial.isolated(place, name, seed, count, has_cuts, self.stop)
+            result = trial.isolated(place, name, seed, faults, self.stop)
         except AssertionError as error:
             result = {"figures": {}, "violations": {"the trial has crashed": [str(error)]}}
         if result:

@@ -12,6 +12,9 @@ from harness.conditions import is_alive, until
 # The workload that soon reaches a point which others seldom do.
 _LEADS_TO = {
     "prefetch committed, not sent": workloads.array_of_short_tasks,
+    "prefetched job committed, not sent": workloads.separate_jobs,
+    "mark written, not synced": workloads.array_of_short_tasks,
+    "prefetched attempt ended": workloads.array_of_short_tasks,
     "stop committed, not sent": workloads.cancel,
     "recall committed, not sent": workloads.hold,
     "journal compacted": workloads.array_of_short_tasks,
@@ -63,16 +66,21 @@ def tear_journal(rig, chance):
     rig.launch()
 
 
-def kill_at(name, rig, chance):
-    point, runner, runners = POINTS[name], rig.own_runner, rig.runner_pids
-    rig.arm(name)
-    if point.needs_a_dead_runner:
+def reach(name, number, rig):
+    """Has a process send itself the signal at that point, and returns its pid and what it found there."""
+    runner = rig.own_runner
+    rig.arm(name, number)
+    if POINTS[name].needs_a_dead_runner:
         kill(runner)
-    rig.load.work_until(lambda: rig.has_fired(name), _LEADS_TO.get(name))
-    if point.process == "server":
+    return rig.load.work_until(lambda: rig.found_at(name), _LEADS_TO.get(name))
+
+
+def kill_at(name, rig, chance):
+    pid, _ = reach(name, signal.SIGKILL, rig)
+    if POINTS[name].process == "server":
         kill_server(rig, chance)
     else:
-        until(lambda: not all(map(is_alive, runners)))
+        until(lambda: not is_alive(pid))
 
 
 def kill_driver(rig, chance):

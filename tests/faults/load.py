@@ -22,6 +22,10 @@ _RETRY_DELAY = 0.1
 _NOTE_THE_RUN = ': > "$RUNS/$BATCH_JOB_ID.$BATCH_TASK_INDEX.$BATCH_TASK_RETRY_ATTEMPT-$$"'
 
 
+class UserFailed(Exception):
+    """A workload has raised. `Observed.errors` has its traceback."""
+
+
 @dataclass
 class Observed:
     names: dict[int, str] = field(default_factory=dict)  # of the jobs that were acknowledged
@@ -77,10 +81,11 @@ class Load:
                 if workload or (is_quiet and sum(user.is_alive() for user in self._users.values()) < _MOST_AT_ONCE):
                     self.start(workload)
                 seen, since = len(self.observed.events), time.monotonic()
-            assert not self.observed.errors, "a user has met an error"
+            if self.observed.errors:
+                raise UserFailed
             return condition()
 
-        until(is_done)
+        return until(is_done)
 
     def attempt(self, work, *arguments):
         """Notes what it raises. Retention may take a job from under its user: a check says whether that was due."""

@@ -6,13 +6,27 @@ import subprocess
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from faults import kills
 from faults.rig import kill, send
 from harness.conditions import proc_file, until
+from harness.server import cause_of
 
 # Nothing is written before somebody syncs it, and a rename syncs nothing. `discard` keeps the image small.
 _MOUNT_OPTIONS = "loop,commit=600,noauto_da_alloc,noatime,noinit_itable,discard"
+# Every load reaches these.
+_COMMON_POINTS = [
+    "inside a transaction",
+    "job committed, not answered",
+    "attempt committed, not sent",
+    "result received, not committed",
+    "result committed, not acknowledged",
+    "old journal removed",
+    "process spawned, not journalled",
+    "result journalled, not sent",
+]
 
 
 class Image:
@@ -106,6 +120,25 @@ def cut_recovering_server(rig, chance):
     cut(rig, chance)
 
 
+def cut_at(name, rig, chance):
+    kills.reach(name, signal.SIGSTOP, rig)
+    cut(rig, chance)
+
+
+def cut_at_any_point(rig, chance):
+    cut_at(chance.choice(_COMMON_POINTS), rig, chance)
+
+
+def cut_before_sending(name, rig, chance):
+    """The attempts that were being prefetched have only waited. They must run, and not be lost."""
+    _, waiting = kills.reach(name, signal.SIGSTOP, rig)
+    cut(rig, chance)
+    for job_id in {job_id for job_id, _, _ in waiting}:
+        rig.load.wait(job := rig.load.client.job(job_id))
+        attempts = [one for one in job.attempts() if [job_id, one.task_index, one.attempt] in waiting]
+        assert "LOST" not in map(cause_of, attempts), f"job {job_id} has lost an attempt that only waited"
+
+
 def _stop_all(rig):
     stopped = set()
     while running := set(rig.pids) - stopped:
@@ -130,4 +163,11 @@ CUTS = {
     "power, after some writeback": cut_after_writeback,
     "power, with no server": cut_without_a_server,
     "power, and again as the server recovers": cut_recovering_server,
+    "power, at a named point": cut_at_any_point,
+}
+# These need workloads that are prefetched.
+CUTS_IN_PREFETCH = {
+    "power: prefetched tasks not sent": partial(cut_before_sending, "prefetch committed, not sent"),
+    "power: prefetched job not sent": partial(cut_before_sending, "prefetched job committed, not sent"),
+    "power: prefetched attempt ended": partial(cut_at, "prefetched attempt ended"),
 }

@@ -1,5 +1,6 @@
 """The server under test, and the handles by which faults get at it and at its runners."""
 
+import json
 import mmap
 import os
 import re
@@ -91,24 +92,28 @@ class Rig:
 
     @property
     def own_runner(self):
-        """The pid of the runner that gets new work, once there is one."""
+        """The pid of the server's oldest runner, once there is one. It stays when it is idle, and others do not."""
 
-        def is_own(pid):
-            return proc_file(pid, "stat").rpartition(b")")[2].split()[1:2] == [b"%d" % self.server_pid]
+        def oldest():
+            own = [one for one in map(proc.inspect, self.runner_pids) if one and one.parent == self.server_pid]
+            return own and min(own, key=lambda one: (one.start_tick, one.pid)).pid
 
-        return until(lambda: next(filter(is_own, self.runner_pids), None))
+        return until(oldest)
 
     def task_pids(self, job_id=None):
         wanted = [f"RUNS={self.runs}", *([f"BATCH_JOB_ID={job_id}"] if job_id else [])]
         pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
         return [pid for pid in pids if set(map(os.fsencode, wanted)) <= set(proc_file(pid, "environ").split(b"\0"))]
 
-    def arm(self, point):
-        (self._control / "fired" / point).unlink(missing_ok=True)
-        (self._control / "armed" / point).touch()
+    def arm(self, point, number):
+        """The next process to get there sends itself that signal."""
+        (fired := self._control / "fired" / point).write_text(str(number))
+        fired.rename(self._control / "armed" / point)
 
-    def has_fired(self, point):
-        return (self._control / "fired" / point).exists()
+    def found_at(self, point):
+        """Once it has fired: the pid of that process, and what the point's condition has returned."""
+        with suppress(FileNotFoundError):
+            return json.loads((self._control / "fired" / point).read_text().partition(" ")[2])
 
     def step_clock(self, seconds):
         self._clock[0] += seconds

@@ -1,10 +1,13 @@
 """Which workloads run together, under which faults, and on what kind of server."""
 
+import random
 from dataclasses import dataclass, field
 
 from faults import files, kills, logs, outages, power, services, sharing, users, workloads
 from faults.deliveries import deliveries
 from faults.fires import fires, follow_up_of_late_inputs
+
+_CUTS_FOR_EACH_OTHER_FAULT = 0.35
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,20 @@ class Scenario:
     cuts: dict = field(default_factory=lambda: power.CUTS)
     length: int = 100  # the faults of one trial in a long run
     kept_jobs: int | None = None  # turns retention on
+
+    def plan(self, seed, count, has_cuts):
+        """The names of `count` faults, in shuffled rounds of them all. A `count` of 0 is each fault once."""
+        chance, planned = random.Random(seed), []
+        others, cuts = [*self.kills, *self.outages], list(self.cuts) * has_cuts
+        while len(planned) < count:
+            more = others + chance.choices(cuts, k=round(len(others) * _CUTS_FOR_EACH_OTHER_FAULT) if cuts else 0)
+            planned += chance.sample(more, len(more))
+        return planned[:count] or chance.sample(others + cuts, len(others + cuts))
+
+    def fault(self, name):
+        """Its kind, its name and its function."""
+        kind = next(kind for kind in ("kills", "outages", "cuts") if name in getattr(self, kind))
+        return kind, name, getattr(self, kind)[name]
 
 
 # Tasks that write files are not among them, as they would fail by themselves on a full disk.
@@ -45,6 +62,7 @@ SCENARIOS = {
         _PLAIN,
         kills.AT_RANDOM | kills.AT_POINTS | outages.WITH_A_KILL,
         outages.ENDURED,
+        power.CUTS | power.CUTS_IN_PREFETCH,
     ),
     "full-disk": Scenario(
         "The same, on a disk that fills",
@@ -76,7 +94,7 @@ SCENARIOS = {
         "On Ray",
         3,
         [
-            *(workloads.array_of_short_tasks, workloads.separate_jobs, workloads.retries, workloads.gang),
+            *(workloads.array_of_short_tasks, workloads.retries, workloads.gang),
             *(workloads.pool, services.service, logs.logs, logs.log_follower, files.outputs, files.uploads),
         ],
         kills.ON_RAY,

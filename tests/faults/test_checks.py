@@ -1,6 +1,7 @@
 """The trials can fail: each check notices when its promise is broken."""
 
 import copy
+import re
 import signal
 from contextlib import closing
 
@@ -55,11 +56,17 @@ def test_every_check_is_shown_to_fail():
     assert {check for check, _ in BREACHES} == set(checks.CHECKS)
 
 
-@pytest.mark.parametrize(("unsynced", "name", "words"), [("database", "plain", "job"), ("outputs", "files", "output")])
-def test_power_cuts_find_what_was_not_synced(tmp_path, unsynced, name, words):
-    result = trial.isolated(tmp_path, name, seed=0, count=10, has_cuts=True, env={"FAULTS_UNSYNCED": unsynced})
-    print(trial.describe(result))
-    assert words in trial.describe(result)
+@pytest.mark.parametrize(
+    ("unsynced", "name", "fault", "violation"),
+    [
+        ("database", "backups", "power", r"job \d+ is gone|given twice|there is no job"),
+        ("runner", "plain", "power: prefetched attempt ended", "ran 2 times"),
+        ("runner", "files", "power", r"output \d+ of job \d+ is not whole|No such file.*outputs"),
+    ],
+)
+def test_power_cuts_find_what_was_not_synced(tmp_path, unsynced, name, fault, violation):
+    result = trial.isolated(tmp_path, name, 0, [fault] * 3, env={"FAULTS_UNSYNCED": unsynced})
+    assert re.search(violation, trial.describe(result))
 
 
 def test_a_real_second_run_and_a_real_stray_process_are_found(tmp_path):

@@ -1,7 +1,5 @@
 """Every promise holds through each fault, once. `python -m faults` is the long run."""
 
-import os
-
 import pytest
 
 from faults import trial
@@ -13,5 +11,5 @@ pytestmark = pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_no_fault_breaks_a_promise(tmp_path, name):
     """Without root there are no power cuts."""
-    result = trial.isolated(tmp_path, name, seed=0, count=0, has_cuts=bool(SCENARIOS[name].cuts) and not os.geteuid())
+    result = trial.isolated(tmp_path, name, 0, SCENARIOS[name].plan(seed=0, count=0, has_cuts=trial.CAN_CUT_POWER))
     assert not result["violations"], trial.describe(result)

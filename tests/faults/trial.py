@@ -13,14 +13,14 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
 
 from faults import checks, evidence
 from faults.disks import Disk, small_disk
-from faults.load import Load
+from faults.load import Load, UserFailed
 from faults.power import Power
 from faults.rig import RayRig, Rig
 from faults.scenarios import SCENARIOS
@@ -29,17 +29,17 @@ from harness.clusters import ADDRESS, Network, RayCluster
 from harness.server import cause_of
 from harness.users import Machine
 
+CAN_CUT_POWER = os.geteuid() == 0 and os.path.exists("/dev/loop-control")
 _EVENTS_BETWEEN_FAULTS = (1, 3, 5, 10, 10, 20, 60)
-_SHARE_OF_CUTS = 0.25  # in a trial that has any
 # The shell is the first process, which has to reap orphans.
 _ISOLATE = ("setpriv", "--pdeathsig=KILL", "unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 _AS_INIT = ("sh", "-c", '"$@"; exit $?', "sh")
 
 
-def isolated(directory, name, seed, count, has_cuts, stop=None, env=None):
+def isolated(directory, name, seed, faults, stop=None, env=None):
     """Returns the trial's result, or None once `stop` is set. What it has printed is in `directory`/trial.log."""
     is_root, stop = os.geteuid() == 0, stop or threading.Event()
-    if has_cuts and not (is_root and os.path.exists("/dev/loop-control")):
+    if SCENARIOS[name].cuts.keys() & faults and not CAN_CUT_POWER:
         pytest.skip("needs root and loop devices, to cut the power")
     isolate = [*_ISOLATE, *["--map-root-user"] * (not is_root)]
     if subprocess.run([*isolate, "true"], capture_output=True, check=False).returncode:
@@ -51,7 +51,7 @@ def isolated(directory, name, seed, count, has_cuts, stop=None, env=None):
             isolate, place = [*machine.enter, *isolate], machine.directory / "trial"
             place.mkdir()
             stack.callback(shutil.copytree, place, directory, symlinks=True, dirs_exist_ok=True)
-        trial = [sys.executable, "-P", "-m", "faults.trial", json.dumps([str(place), name, seed, count, has_cuts])]
+        trial = [sys.executable, "-P", "-m", "faults.trial", json.dumps([str(place), name, seed, faults])]
         env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **(env or {})}
         process = subprocess.Popen([*isolate, *_AS_INIT, *trial], env=env, stdout=log, stderr=log, process_group=0)
         stack.callback(process.wait)
@@ -69,38 +69,27 @@ def describe(result):
     return "\n".join(f"{promise}: {one}" for promise, found in result["violations"].items() for one in found[:5])
 
 
-def plan(scenario, seed, count, has_cuts):
-    """Returns (kind, name, fault) triples, in shuffled rounds of all the faults. A `count` of 0 is each fault once."""
-    chance, planned = random.Random(seed), []
-    kinds = {"kills": scenario.kills, "outages": scenario.outages, "cuts": scenario.cuts if has_cuts else {}}
-    once = [(kind, name, fault) for kind, faults in kinds.items() for name, fault in faults.items()]
-    cuts, others = [one for one in once if one[0] == "cuts"], [one for one in once if one[0] != "cuts"]
-    while len(planned) < count:
-        more = others + chance.choices(cuts, k=round(len(others) * _SHARE_OF_CUTS / (1 - _SHARE_OF_CUTS)) * has_cuts)
-        planned += chance.sample(more, len(more))
-    return planned[:count] or chance.sample(once, len(once))
-
-
 def run(load, seed, faults, injected):
     """The seed fixes the faults and what users ask for. It cannot fix how the kernel interleaves them."""
     chance, rig, events = random.Random(seed), load.rig, load.observed.events
     rig.launch()
     rig.wait_until_serving()
     load.start_all()
-    for number, (kind, name, fault) in enumerate(faults, 1):
-        wanted = len(events) + chance.choice(_EVENTS_BETWEEN_FAULTS)
-        load.work_until(lambda wanted=wanted: len(events) >= wanted and load.is_busy)
-        print(f"fault {number} of {len(faults)}, after event {len(events)}: {name}", flush=True)
-        rig.output.append(f"fault {number}: {name}\n")
-        fault(rig, chance)
-        injected[kind] += 1
-        rig.wait_until_serving()
+    with suppress(UserFailed):  # The checks report it, with whatever else has gone wrong.
+        for number, (kind, name, fault) in enumerate(faults, 1):
+            wanted = len(events) + chance.choice(_EVENTS_BETWEEN_FAULTS)
+            load.work_until(lambda wanted=wanted: len(events) >= wanted and load.is_busy)
+            print(f"fault {number} of {len(faults)}, after event {len(events)}: {name}", flush=True)
+            rig.output.append(f"fault {number}: {name}\n")
+            fault(rig, chance)
+            injected[kind] += 1
+            rig.wait_until_serving()
     return evidence.gather(rig, load)
 
 
 def _set_up(stack, directory, name, has_cuts):
     """Returns the rig, and gives `stack` all that has to be stopped."""
-    disk, options = Disk(directory / "disk"), ["--resource", "lane=1", "--resource", "seat=1"]
+    disk, options = Disk(directory / "disk"), ["--resource", "seat=1"]
     if name == "ray":  # Its nodes start before the disk is mounted, as they are other machines.
         cluster = stack.enter_context(RayCluster(stack.enter_context(Network())))
         cluster.start_head()
@@ -155,18 +144,19 @@ def _keep_evidence(rig):
     subprocess.run(["tar", "-cSf", rig.directory / "disks.tar", rig.disk.path, rig.outputs], capture_output=True)  # noqa: PLW1510
 
 
-def _try(directory, name, seed, count, has_cuts):
+def _try(directory, name, seed, faults):
     scenario, figures = SCENARIOS[name], Counter()
     with ExitStack() as stack:
-        rig = _set_up(stack, directory, name, has_cuts)
+        rig = _set_up(stack, directory, name, has_cuts=bool(scenario.cuts.keys() & faults))
         load = stack.enter_context(closing(Load(rig, scenario.workloads, seed, scenario.kept_jobs)))
         try:
-            found = run(load, seed, plan(scenario, seed, count, has_cuts), figures)
+            found = run(load, seed, list(map(scenario.fault, faults)), figures)
         except Exception:
-            violations = {"the trial could not go on": load.observed.errors or [traceback.format_exc()]}
+            violations = {"the trial could not go on": [*load.observed.errors, traceback.format_exc()]}
         else:
             violations = checks.violations(found)
-            figures["lost"] = sum(cause_of(attempt) == "LOST" for attempt in found.attempts.values())
+            lost = {key for key, attempt in found.attempts.items() if cause_of(attempt) == "LOST"}
+            figures.update(lost=len(lost), unstarted=len(lost - found.runs.keys()))
         events = load.observed.events
         figures["jobs"] = len({event.job_id for event in events})
         figures["attempts"] = len(
@@ -187,7 +177,6 @@ def main():
     except pytest.skip.Exception as skip:
         result = {"skipped": skip.msg}
     Path(place, "result.json").write_text(json.dumps(result))
-    print(os.times(), flush=True)
     os._exit(0)  # After a violation, a user's thread may wait for ever.
 
 

@@ -33,15 +33,16 @@ def array_of_short_tasks(load, chance):
 
 
 def separate_jobs(load, chance):
-    """They share one slot, so most wait in its backlog, behind tasks of other jobs."""
-    options = {"named_resources": {"lane": 1}, "labels": {"workload": "separate"}}
-    lines = [chance.choice(["true"] * 9 + ["sleep 0.3"]) for _ in range(chance.randint(5, 12))]
+    """Only one fits at a time. So once they have proved short, most wait in its slot, behind tasks of other jobs."""
+    lines = [chance.choice(["true"] * 15 + ["sleep 0.3"]) for _ in range(chance.randint(8, 14))]
+    options = {"cpus": 4.5, "priority": 99}
     first = load.submit("true", hold=True, **options)
-    jobs = [first, *(load.submit(line, after=first if chance.random() < 0.8 else None, **options) for line in lines)]
-    if chance.random() < 0.3:
-        load.retry(chance.choice(jobs[1:]).cancel)
+    jobs = [first, *(load.submit(line, after=first, **options) for line in lines)]
     with _unless_ended():
         load.retry(first.release)
+    if chance.random() < 0.3:
+        time.sleep(chance.uniform(0, 0.1))
+        load.retry(chance.choice(jobs[1:]).cancel)
     for job in jobs:
         load.wait(job)
 

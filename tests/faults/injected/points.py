@@ -1,4 +1,4 @@
-"""The named points at which a server or a runner can be made to kill itself."""
+"""The named points at which a server or a runner can be made to kill or stop itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ class Point:
     process: str  # "server" or "runner"
     when: str  # "before" or "after"
     function: str  # below `batchctl`
-    applies: Callable[..., object] = lambda *_: True  # It gets the call's arguments.
+    applies: Callable[..., object] = lambda *_: True  # It gets the call's arguments. What it returns is recorded.
     needs_a_dead_runner: bool = False
 
 
@@ -25,8 +25,21 @@ def _is_result(_, report):
     return type(report).__name__ == "Ended"
 
 
-def _is_prefetch(_, __, assignments):
-    return len({assignment.slot for assignment in assignments}) < len(assignments)
+def _prefetched(_, __, assignments):
+    return [assignment.attempt_id for assignment in assignments if assignment.is_prefetched]
+
+
+def _prefetched_job(_, __, assignments):
+    """The first task of an array is never prefetched."""
+    return [one for one in _prefetched(_, __, assignments) if one[1:] == (0, 0)]
+
+
+def _ends_a_prefetched_attempt(journal, record):
+    return record["type"] == "ended" and record["id"] in journal.marked
+
+
+def _has_a_result_to_write(journal):
+    return b'"type":"ended"' in journal._unwritten
 
 
 def _sends_a_start(runner):
@@ -38,14 +51,15 @@ _HANDLE, _JOURNAL = "engines.local.handle:RunnerHandle", "runner.journal:Journal
 
 POINTS = {
     "inside a transaction": Point("server", "after", f"{_WRITER}._execute"),
-    "job committed, not answered": Point("server", "after", f"{_WRITER}.commit", lambda _, new: new.submissions),
+    "job committed, not answered": Point("server", "after", f"{_WRITER}.commit", lambda _, new: len(new.submissions)),
     "attempt committed, not sent": Point("server", "before", f"{_ENGINE}.start"),
-    "prefetch committed, not sent": Point("server", "before", f"{_ENGINE}.start", _is_prefetch),
+    "prefetch committed, not sent": Point("server", "before", f"{_ENGINE}.start", _prefetched),
+    "prefetched job committed, not sent": Point("server", "before", f"{_ENGINE}.start", _prefetched_job),
     "attempt sent": Point("server", "after", f"{_HANDLE}._flush", _sends_a_start),
     "stop committed, not sent": Point("server", "before", f"{_ENGINE}.execute", _is_order("Stop")),
     "recall committed, not sent": Point("server", "before", f"{_ENGINE}.execute", _is_order("Recall")),
     "result received, not committed": Point("server", "after", "app.commits.loop:CommitLoop.on_report", _is_result),
-    "result committed, not acknowledged": Point("server", "before", f"{_ENGINE}.acknowledge", lambda _, ids: ids),
+    "result committed, not acknowledged": Point("server", "before", f"{_ENGINE}.acknowledge", lambda _, ids: len(ids)),
     "dead runner recovered, not reported": Point(
         "server", "after", "engines.local.recovery:recover", needs_a_dead_runner=True
     ),
@@ -57,7 +71,9 @@ POINTS = {
     "attempt journalled, not spawned": Point("runner", "after", f"{_JOURNAL}.announce"),
     "process spawned, not journalled": Point("runner", "after", "runner.spawn:Spawner.spawn"),
     "attempt ended, not journalled": Point("runner", "before", f"{_JOURNAL}.note", _is_record("ended")),
-    "result journalled, not sent": Point("runner", "after", f"{_JOURNAL}.note", _is_record("ended")),
+    "result journalled, not sent": Point("runner", "after", f"{_JOURNAL}.flush", _has_a_result_to_write),
+    "mark written, not synced": Point("runner", "after", f"{_JOURNAL}.mark"),
+    "prefetched attempt ended": Point("runner", "before", f"{_JOURNAL}.note", _ends_a_prefetched_attempt),
     "acknowledgement not journalled": Point("runner", "before", f"{_JOURNAL}.note", _is_record("acknowledge")),
     "journal compacted": Point("runner", "after", "runner.journal:_replace"),
 }

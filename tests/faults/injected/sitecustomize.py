@@ -1,18 +1,17 @@
 """Python loads this into the server and its runners, from their PYTHONPATH. So the product needs no hooks.
 
-In the directory $FAULTS_CONTROL, `clock` holds the seconds to add to the time. A file in `armed` asks for a kill at
-the point of that name, and is moved to `fired` as proof. Neither takes a descriptor or space on the home's disk.
+In the directory $FAULTS_CONTROL, `clock` holds the seconds to add to the time. A file in `armed` has the signal that
+a process is to send itself at the point of that name. It is moved to `fired` as proof, with what the point has found.
 """
 
 import functools
 import importlib
+import json
 import mmap
 import os
-import signal
 import struct
 import sys
 import time
-import traceback
 
 from points import POINTS
 from restarts import fork_on_request
@@ -23,13 +22,14 @@ _SHORTENED = {
         "store.connections:BUSY_TIMEOUT": 0.2,
         "app.commits.loop:_RECOVERY_DELAY": 0.1,
         "engines.local.engine:_RESPAWN_DELAY": 0.1,
+        "data.log_segments:_FULL_AT": 4096,
     },
-    "runner": {"runner.journal:_COMPACT_AT": 16 * 1024},
+    "runner": {"runner.journal:_COMPACT_AT": 8 * 1024},
 }
 # $FAULTS_UNSYNCED names one of these, to show that power cuts find what was not synced.
 _UNSYNCED = {
     ("server", "database"): {"store.connections:_WRITING": lambda pragmas: (*pragmas, "synchronous=OFF")},
-    ("runner", "outputs"): dict.fromkeys(["runner.linux:syncfs", "runner.linux:os.fsync"], lambda _: lambda fd: None),
+    ("runner", "runner"): dict.fromkeys(["runner.linux:syncfs", "runner.linux:os.fsync"], lambda _: lambda fd: None),
 }
 
 
@@ -41,24 +41,28 @@ def _replace(name, change):
     setattr(owner, attribute, change(getattr(owner, attribute)))
 
 
-def _with_kill(control, name, point, function):
+def _with_point(control, name, point, function):
     armed = f"{control}/armed/{name}"
 
-    def fire():
+    def fire(found):
         try:
-            os.rename(armed, f"{control}/fired/{name}")
+            os.rename(armed, taken := f"{armed}.taken")
         except FileNotFoundError:
             return  # Another runner came first.
-        os.kill(os.getpid(), signal.SIGKILL)
+        with open(taken, "r+") as file:
+            number = int(file.read())
+            file.write(f" {json.dumps([os.getpid(), found])}")
+        os.rename(taken, f"{control}/fired/{name}")
+        os.kill(os.getpid(), number)
 
     @functools.wraps(function)
     def wrapper(*arguments, **options):
-        is_due = os.access(armed, os.F_OK) and point.applies(*arguments)
-        if is_due and point.when == "before":
-            fire()
+        found = os.access(armed, os.F_OK) and point.applies(*arguments)
+        if found and point.when == "before":
+            fire(found)
         result = function(*arguments, **options)
-        if is_due:
-            fire()
+        if found:
+            fire(found)
         return result
 
     return wrapper
@@ -75,7 +79,7 @@ def _install(control, process):
         _replace(name, change)
     for name, point in POINTS.items():
         if point.process == process:
-            _replace(point.function, functools.partial(_with_kill, control, name, point))
+            _replace(point.function, functools.partial(_with_point, control, name, point))
     if process == "server":
         fork_on_request()
 
@@ -86,5 +90,5 @@ try:
     elif "serve" in sys.orig_argv:
         _install(os.environ["FAULTS_CONTROL"], "server")
 except Exception:
-    traceback.print_exc()
+    sys.excepthook(*sys.exc_info())
     os._exit(1)  # Python would go on without us.
