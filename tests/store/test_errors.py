@@ -34,6 +34,21 @@ def test_a_commit_that_finds_the_database_locked_works_later(path):
         assert store.reader.live_records().totals == {"licence": 1}
 
 
+def test_staging_waits_for_no_lock_and_shows_nothing_before_the_commit(path, monkeypatch):
+    monkeypatch.setattr(connections, "BUSY_TIMEOUT", 3600)
+    first, second = Decision(totals={"licence": 1}), Decision(totals={"licence": 2})
+    with closing(Store(path)) as store, closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        store.writer.stage(first)
+        other.rollback()
+        store.writer.commit(first)
+
+        store.writer.stage(second)
+        assert store.reader.live_records().totals == {"licence": 1}
+        store.writer.commit(second)
+        assert store.reader.live_records().totals == {"licence": 2}
+
+
 def test_a_transaction_that_a_failed_commit_leaves_open_is_undone(path):
     engine = connections.for_writing(path)
     with engine.connect() as connection:

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -66,6 +67,8 @@ _OPTIONS = [
 if tuple(map(int, grpc.__version__.split(".")[:2])) < (1, 86):
     _OPTIONS.append(("grpc.compression_enabled_algorithms_bitset", 1 << grpc.Compression.NoCompression))
 _GC_THRESHOLD = 20_000
+# The event loop gives up the GIL at each system call, and a busy thread then keeps it for this long. Python's is 5 ms.
+_SWITCH_INTERVAL = 0.0005
 _SHUTDOWN_GRACE = 1.0
 _LEAST_SIZE_FOR_GRPC_TO_REFUSE = 16 * 1024 * 1024
 
@@ -93,6 +96,7 @@ def serve(home: Home, settings: Settings, startup: Startup) -> None:
     os.umask(0o077)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Otherwise anybody could fill the log with failed handshakes.
     raise_descriptor_limit()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
     _tune_garbage_collector()
     try:
         home_lock.check_owner(home)

@@ -47,12 +47,9 @@ def begin(driver: sqlite3.Connection) -> None:
 
 
 @contextmanager
-def transaction(driver: sqlite3.Connection) -> Iterator[None]:
-    """Only for statements that the driver runs. SQLAlchemy would roll it back, to begin one of its own."""
-    begin(driver)
+def rolled_back_on_error(driver: sqlite3.Connection) -> Iterator[None]:
     try:
         yield
-        run(driver, "COMMIT")
     except BaseException:
         with suppress(sqlite3.Error):
             driver.rollback()

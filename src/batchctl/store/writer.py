@@ -3,9 +3,11 @@
 import hashlib
 import time
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, insert, select, update
 from sqlalchemy.dialects import sqlite
+from sqlalchemy.exc import DBAPIError
 
 from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt
@@ -78,6 +80,8 @@ _PUT_PREFETCHED_JOB = insert(prefetched_jobs).prefix_with("OR REPLACE")
 _DELETE_PREFETCHED_JOB = delete(prefetched_jobs).where(prefetched_jobs.c.job_id == bindparam("key"))
 _INSERT_ENDING = insert(endings)
 _INSERT_RUN = insert(event_runs)
+_INSERTS = {name: insert(table) for name, table in metadata.tables.items()}
+_MOST_RECORDS_STAGED = 64
 
 _Writes = Iterator[tuple[UpdateBase, list[Values]]]
 
@@ -86,32 +90,52 @@ class Writer:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._driver = driver_of(connection)
+        self._staged: Decision | None = None
+
+    def stage(self, decision: Decision) -> None:
+        """Runs the statements of a small decision, so that `commit` has only the disk to wait for. It must follow.
+
+        This waits for no lock. If a statement fails, `commit` starts again.
+        """
+        if len(decision.jobs) + len(decision.attempts) <= _MOST_RECORDS_STAGED and not _needs_sqlalchemy(decision):
+            with suppress(DBAPIError), prepared.rolled_back_on_error(self._driver):
+                # `_write` reads first, and SQLite does not wait for the lock in a transaction that has read.
+                prepared.run(self._driver, "BEGIN DEFERRED")
+                self._write(decision)
+                self._staged = decision
 
     def commit(self, decision: Decision) -> None:
         """Returns when the decision is on disk. Blocks."""
-        uses_sqlalchemy = decision.lists or decision.extra_rows or decision.deleted
-        with self._connection.begin() if uses_sqlalchemy else prepared.transaction(self._driver):
-            self._execute(_PUT_JOB, rows.JOB_COLUMNS, list(map(rows.job_row, decision.jobs.values())))
-            for digest, chunks in decision.lists.items():
-                self._store_once(digest, chunks)
-            for statement, values in _writes(decision):
-                if values:
-                    self._execute(statement, tuple(values[0]), [tuple(row.values()) for row in values])
-            for table, row in decision.extra_rows:
-                self._connection.execute(insert(metadata.tables[table]), row)
-            self._execute(_PUT_ATTEMPT, rows.ATTEMPT_COLUMNS, list(map(rows.attempt_row, decision.attempts.values())))
-            self._execute(usage.ADD, usage.COLUMNS, usage.rows_of(decision))
-            if decision.events:
-                runs = event_log.runs_of(decision.events, event_log.last_sequence(self._driver))
-                self._execute(_INSERT_RUN, event_log.COLUMNS, list(runs))
-            if decision.deleted:
-                self._delete(decision.deleted)
+        staged, self._staged = self._staged, None
+        if _needs_sqlalchemy(decision):
+            with self._connection.begin():
+                self._write(decision)
+            return
+        with prepared.rolled_back_on_error(self._driver):
+            if staged is not decision:
+                prepared.begin(self._driver)
+                self._write(decision)
+            prepared.run(self._driver, "COMMIT")
 
     def probe(self) -> None:
         """Commits something that changes nothing, to find out whether commits work."""
         with self._connection.begin():
             for step in (1, -1):  # SQLite skips the write of a page that stays the same.
                 self._connection.execute(update(counters).values(last_job_id=counters.c.last_job_id + step))
+
+    def _write(self, decision: Decision) -> None:
+        runs = event_log.runs_of(decision.events, event_log.last_sequence(self._driver))
+        self._execute(_PUT_JOB, rows.JOB_COLUMNS, list(map(rows.job_row, decision.jobs.values())))
+        for digest, chunks in decision.lists.items():
+            self._store_once(digest, chunks)
+        for statement, values in _writes(decision):
+            if values:
+                self._execute(statement, tuple(values[0]), [tuple(row.values()) for row in values])
+        self._execute(_PUT_ATTEMPT, rows.ATTEMPT_COLUMNS, list(map(rows.attempt_row, decision.attempts.values())))
+        self._execute(usage.ADD, usage.COLUMNS, usage.rows_of(decision))
+        self._execute(_INSERT_RUN, event_log.COLUMNS, list(runs))
+        if decision.deleted:
+            self._delete(decision.deleted)
 
     def _store_once(self, digest: str, chunks: list[bytes]) -> None:
         if not self._connection.scalar(select(exists().where(list_uses.c.hash == digest))):
@@ -135,6 +159,11 @@ class Writer:
             prepared.write(self._driver, statement, names, values)
 
 
+def _needs_sqlalchemy(decision: Decision) -> bool:
+    """SQLAlchemy would roll back a transaction that the driver has begun, to begin one of its own."""
+    return bool(decision.lists or decision.deleted)
+
+
 def _writes(decision: Decision) -> _Writes:
     """The rows of one statement have the same keys, in the same order. Rows for what has not changed are not built."""
     yield from _job_writes(decision)
@@ -150,6 +179,8 @@ def _writes(decision: Decision) -> _Writes:
         yield from _pool_and_service_writes(decision)
     if decision.totals or decision.drains or decision.limits or decision.recent_use:
         yield from _scheduler_writes(decision)
+    for table, row in decision.extra_rows:
+        yield _INSERTS[table], [row]
 
 
 def _job_writes(decision: Decision) -> _Writes:

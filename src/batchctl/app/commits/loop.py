@@ -253,6 +253,8 @@ class CommitLoop:
                 prepare(decision)
             self._committed.before_commit(decision)
             start = time.perf_counter()
+            if self._thread.is_idle:  # In the thread, each statement would have to win the GIL back from this loop.
+                self._store.writer.stage(decision)
             await self._thread.run(partial(self._store.writer.commit, decision))
             for observe in self.observers:
                 observe(decision, time.perf_counter() - start)
@@ -406,10 +408,16 @@ class _CommitThread:
         self._queue: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="commit", daemon=True)
         self._thread.start()
+        self._unfinished = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
 
     def run(self, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
         """The work is done even if the future is cancelled."""
         done = self._loop.create_future()
+        self._unfinished += 1
         self._queue.put((work, done))
         return done
 
@@ -420,11 +428,11 @@ class _CommitThread:
     def _work(self) -> None:
         for work, done in iter(self._queue.get, None):
             try:
-                self._loop.call_soon_threadsafe(_settle, done, done.set_result, work())
+                self._loop.call_soon_threadsafe(self._settle, done, done.set_result, work())
             except Exception as error:
-                self._loop.call_soon_threadsafe(_settle, done, done.set_exception, error)
+                self._loop.call_soon_threadsafe(self._settle, done, done.set_exception, error)
 
-
-def _settle(done: "asyncio.Future[Any]", setter: Callable[[Any], None], outcome: object) -> None:
-    if not done.cancelled():
-        setter(outcome)
+    def _settle(self, done: "asyncio.Future[Any]", setter: Callable[[Any], None], outcome: object) -> None:
+        self._unfinished -= 1
+        if not done.cancelled():
+            setter(outcome)
