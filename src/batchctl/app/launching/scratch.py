@@ -42,16 +42,21 @@ def directory_of(job_id: int, home: Home, os_user: str | None, settings: Setting
 
 
 def with_workdir(submission: Submission, job_id: int, home: Home, account: Account, settings: Settings) -> JobSpec:
-    """Makes the directories that the job needs. The result is for one launch, and is never stored."""
+    """Makes the directories that its runner cannot. The result is for one launch, and is never stored."""
     spec = submission.spec
     if account.directory == str(home.jobs_home):
         with suppress(OSError):  # At each launch, since a job may have removed it.
             home.jobs_home.mkdir(exist_ok=True)
     if spec.workdir or spec.policy.pool:  # A task of a pool runs in its worker's directory.
         return spec
+    # A runner of ours makes the directory itself, which spares the event loop. A Ray node must find it there already.
+    if submission.os_user or settings.engine == "ray":
+        workdir = directory_of(job_id, home, submission.os_user, settings)
+    else:
+        workdir = f"{home.scratch}/{job_id}"
     return replace(
         spec,
-        workdir=directory_of(job_id, home, submission.os_user, settings),
+        workdir=workdir,
         # Outputs must outlive the job, and the scratch directory does not.
         output_dir=spec.output_dir and account.resolve(spec.output_dir),
         steps=tuple(map(_in_workdir_of_image, spec.steps)),
