@@ -149,6 +149,9 @@ class Runner:
 
     def _on_message(self, message: ToRunner) -> None:
         if message["type"] == "start":
+            if message["launch"].get("is_scratch") and not self._is_bound:
+                with suppress(OSError):  # Its attempts will say that they cannot enter it.
+                    os.makedirs(message["launch"]["workdir"], exist_ok=True)
             for assignment in message["assignments"]:
                 if self._logs:
                     assignment["log"] = assignment["log"].replace(*self._logs, 1)
