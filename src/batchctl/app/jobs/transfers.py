@@ -29,7 +29,7 @@ from batchctl.errors import Forbidden, NotFound, Unavailable, UserError, WrongSt
 from batchctl.home import Home
 from batchctl.runner.files import lies_in
 from batchctl.runner.protocol import MOST_RANGES, TRANSFER_SIZE, LogLimits
-from batchctl.runner.transfers.process import remove_unchanged
+from batchctl.runner.transfers.directories import remove_unchanged
 from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec
 from batchctl.store.store import Store

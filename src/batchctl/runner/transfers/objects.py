@@ -15,10 +15,9 @@ from batchctl import buckets, provenance
 from batchctl.buckets import BucketError
 from batchctl.buckets.bucket import REQUESTS_AT_ONCE, Buckets, Exists
 from batchctl.errors import quoted
-from batchctl.runner import files
 from batchctl.runner.outputs.permits import Permits
 from batchctl.runner.protocol import Launch
-from batchctl.runner.transfers.remotes import Operation, TransferError
+from batchctl.runner.transfers.remotes import Contents, Operation, TransferError
 
 
 class Objects:
@@ -36,10 +35,10 @@ class Objects:
     def is_reachable(self, operation: Operation) -> bool:
         return False
 
-    def store(self, operation: Operation, directory: str) -> None:
+    def store(self, operation: Operation, directory: str, contents: Contents) -> None:
         own = operation.assignment["output"]
         # The output's own name comes last, so that whoever sees it finds the rest there too.
-        names = sorted(self._names_in(directory), key=lambda name: name == own)
+        names = sorted(self._files_among(contents, directory), key=lambda name: name == own)
         if len(names) <= 1:
             for name in names:
                 self._upload(operation, directory, name)
@@ -65,13 +64,12 @@ class Objects:
             raise
         self._storage.delete(marker)
 
-    def _names_in(self, directory: str) -> Iterator[str]:
+    def _files_among(self, contents: Contents, directory: str) -> Iterator[str]:
         """A bucket has no links, so a link to a file is stored as that file."""
-        for path, status in files.walk(directory):
+        for name, status in contents.items():
             if status and stat.S_ISDIR(status.st_mode):
                 continue
-            name = path[len(directory) + 1 :]
-            if not (status and (stat.S_ISREG(status.st_mode) or os.path.isfile(path))):
+            if not (status and (stat.S_ISREG(status.st_mode) or os.path.isfile(f"{directory}/{name}"))):
                 raise TransferError(f"{quoted(name)} is not a file that can be read, and a bucket holds nothing else")
             if problem := buckets.problem_with(f"{self._output_dir}/{name}"):
                 raise TransferError(problem)

@@ -1,20 +1,24 @@
 """Where inputs come from and outputs go. Methods block, and several threads call them at once."""
 
+import os
 import threading
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from batchctl.runner.protocol import Assignment
+
+Contents = dict[str, os.stat_result | None]  # of a directory, at any depth. What cannot be read has no status.
 
 
 class TransferError(Exception):
     """Fails the attempt. The message gives the cause, and what to do."""
 
 
-class Operation(NamedTuple):
+class Operation:
     """The transfers of one attempt."""
 
-    assignment: Assignment
-    cancelled: threading.Event
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.cancelled = threading.Event()
 
     def check(self) -> None:
         """Call it between pieces."""
@@ -31,5 +35,5 @@ class Sink(Protocol):
     def is_reachable(self, operation: Operation) -> bool:
         """Whether this node can publish into the output directory itself, so that nothing needs to be stored."""
 
-    def store(self, operation: Operation, directory: str) -> None:
+    def store(self, operation: Operation, directory: str, contents: Contents) -> None:
         """Stores all that is in `directory`, which stands for the output directory. It appears whole or not at all."""

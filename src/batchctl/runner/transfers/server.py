@@ -17,7 +17,7 @@ from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.runner import files, gateway, json_lines
 from batchctl.runner.protocol import MOST_RANGES, TRANSFER_SIZE, TREE_LENGTH, Launch
 from batchctl.runner.transfers.cache import Cache
-from batchctl.runner.transfers.remotes import Operation, TransferError
+from batchctl.runner.transfers.remotes import Contents, Operation, TransferError
 from batchctl.trees import Entry
 
 
@@ -151,7 +151,7 @@ class ServerOutputs:
             self._is_shared = is_shared(operation, self._output_dir)
         return self._is_shared
 
-    def store(self, operation: Operation, directory: str) -> None:
+    def store(self, operation: Operation, directory: str, contents: Contents) -> None:
         """It sends the length of the output's tree, the tree, and the contents of its files in that order."""
         entries = [_portable(trees.entry_of(directory, *found), directory) for found in trees.walk(directory)]
         while entries and not self._send(operation, _packed(entries, directory)):

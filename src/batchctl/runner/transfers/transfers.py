@@ -10,22 +10,23 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
 
 from batchctl.runner import json_lines
-from batchctl.runner.backlog import Backlog, Work
-from batchctl.runner.channels import Channel
+from batchctl.runner.backlog import LONGEST_REPORT_DELAY, Backlog, Work
+from batchctl.runner.channels import Fork
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart
 from batchctl.runner.process_tree import ProcessTrees
 from batchctl.runner.protocol import Ended, Failure
 from batchctl.runner.reactor import Reactor, Timer
 from batchctl.runner.transfers import process
-from batchctl.runner.transfers.process import Answer, Request
+from batchctl.runner.transfers.process import Answer, Kind, Request
 from batchctl.runner.transfers.relocation import relocated
 
-# How many of a slot's attempts are fetched for at once. Too low makes short tasks wait for a distant source. Too high
-# fills the node's disk with inputs.
-_MOST_FETCHES_A_SLOT = 8
+# How far a slot fetches ahead, in attempts and in bytes of their inputs. Too low makes short tasks wait for a distant
+# source. Too high fills the node's disk.
+_LEAST_FETCHES_A_SLOT, _MOST_FETCHES_A_SLOT = 2, 64
+_BYTES_A_SLOT = 64 * 1024**2
 # Too low, and the process ends between two tasks, with the input that it has fetched ahead.
 _IDLE_TIMEOUT = 0.5
 # How long a stopped attempt waits for a request that hangs. Too low, and its output may appear after it has ended.
@@ -50,7 +51,7 @@ class Transfers:
         process_trees: ProcessTrees,
         backlog: Backlog,
         runner_directory: int,
-        on_result: Callable[[Ended], None],
+        on_result: Callable[[Ended, float], None],
     ) -> None:
         self.reactor, self.process_trees, self.runner_directory = reactor, process_trees, runner_directory
         self.by_job: dict[str, _Process] = {}
@@ -67,12 +68,16 @@ class Transfers:
     def fetched(self, work: Work) -> Work | None:
         """The work with its paths on this node. Until they are there, its slot pauses. Raises CannotStart."""
         slot = work.assignment["slot"]
-        for one in itertools.islice(waiting := self._backlog.work_in(slot), _MOST_FETCHES_A_SLOT):
-            if one.launch.get("transfer") and (attempt_id := one.assignment["id"]) not in self._attempts:
-                if len(waiting) > 1:  # The slot's next inputs are known, and so the server's guess would be a waste.
-                    one.assignment.pop("upcoming_input", None)
-                self._attempts[attempt_id] = _Tracked(next(self._names), one)
-                self._ask(self._attempts[attempt_id], "fetch")
+        running, waiting = self.by_job.get(_job_of(work)), self._backlog.work_in(slot)
+        upcoming = list(itertools.islice(waiting, running.fetches_a_slot if running else _LEAST_FETCHES_A_SLOT))
+        # It asks again only when half of them have begun, so that the requests go in batches.
+        if not (self._is_tracked(work) and self._is_tracked(upcoming[len(upcoming) // 2])):
+            for one in upcoming:
+                if one.launch.get("transfer") and not self._is_tracked(one):
+                    if len(waiting) > 1:  # The slot's next inputs are known, so the server's guess would be a waste.
+                        one.assignment.pop("upcoming_input", None)
+                    tracked = self._attempts[one.assignment["id"]] = _Tracked(next(self._names), one)
+                    self._ask(tracked, "fetch")
         if (answer := self._attempts[work.assignment["id"]].fetched) is None:
             self._backlog.pause(slot)
             return None
@@ -96,7 +101,7 @@ class Transfers:
         """For an attempt whose output is on its way."""
         if (tracked := self._attempts.get(attempt_id)) and tracked.result:
             tracked.is_stopped = True
-            if running := self.by_job.get(_job_of(tracked)):
+            if running := self.by_job.get(_job_of(tracked.work)):
                 running.send(tracked, "cancel")
                 self.reactor.after(_STOP_TIMEOUT, lambda: self.on_answer(tracked, Answer(problem="it was stopped")))
 
@@ -123,18 +128,18 @@ class Transfers:
         self._storing[slot].remove(attempt_id)
         if not self._storing[slot]:
             del self._storing[slot]
-        self._report(result)
+        # While the slot has more work, results may wait for each other and share a commit.
+        self._on_result(result, LONGEST_REPORT_DELAY if self._backlog.behind(slot) else 0)
         if slot not in self._storing and (of_worker := self._results_of_workers.pop(slot, None)):
-            self._report(of_worker)
+            self._on_result(of_worker, 0)
 
-    def _report(self, result: Ended) -> None:
-        if not self.holds_back(result):
-            self._on_result(result)
+    def _is_tracked(self, work: Work) -> bool:
+        return work.assignment["id"] in self._attempts
 
-    def _ask(self, tracked: _Tracked, kind: Literal["fetch", "store", "discard"]) -> None:
+    def _ask(self, tracked: _Tracked, kind: Kind) -> None:
         tracked.asked = kind
         try:
-            running = self.by_job.get(_job_of(tracked)) or _Process(self, tracked)
+            running = self.by_job.get(_job_of(tracked.work)) or _Process(self, tracked)
         except OSError:  # A shortage of processes or descriptors delays the attempt, and does not fail it.
             self.reactor.after(SHORTAGE_DELAY, lambda: self._ask(tracked, kind) if tracked.asked == kind else None)
         else:
@@ -145,27 +150,32 @@ class _Process:
     """The runner's end of one job's process."""
 
     def __init__(self, transfers: Transfers, first: _Tracked) -> None:
-        self._transfers, self._job_id = transfers, _job_of(first)
+        self.fetches_a_slot = _LEAST_FETCHES_A_SLOT
+        self._transfers, self._job_id = transfers, _job_of(first.work)
         self._tracked: dict[str, _Tracked] = {}  # by name
+        self._unsent: list[bytes] = []
         self._idle_timer: Timer | None = None
-        self._channel = Channel(transfers.reactor, self._on_lines, self._on_death)
-        launch, fd = first.work.launch, self._channel.child_end.fileno()
-        transfer = launch.get("transfer")
+        transfer = first.work.launch["transfer"]
         assert transfer
-        try:
-            pid = os.fork() or process.run(launch, transfer, fd, transfers.runner_directory)
-        except OSError:
-            self._channel.close()
-            raise
-        self._channel.child_end.close()
-        transfers.process_trees.exclude(pid)
+        serve = partial(process.serve, first.work.launch, transfer)
+        self._channel = Fork(transfers.reactor, serve, self._on_lines, self._on_death, transfers.runner_directory)
+        transfers.process_trees.exclude(self._channel.pid)
         transfers.by_job[self._job_id] = self
 
-    def send(self, tracked: _Tracked, kind: Literal["fetch", "store", "discard", "cancel"]) -> None:
+    def send(self, tracked: _Tracked, kind: Kind) -> None:
         if self._idle_timer:
             self._idle_timer.cancel()
         self._tracked[tracked.name] = tracked
-        self._channel.send(json_lines.encode(Request(type=kind, name=tracked.name, assignment=tracked.work.assignment)))
+        if not self._unsent:
+            self._transfers.reactor.after(0, self._flush)
+        self._unsent.append(
+            json_lines.encode(Request(type=kind, name=tracked.name, assignment=tracked.work.assignment))
+        )
+
+    def _flush(self) -> None:
+        if self._unsent:
+            self._channel.send(b"".join(self._unsent))
+            self._unsent.clear()
 
     def _on_lines(self, lines: list[bytes]) -> None:
         for line in lines:
@@ -178,6 +188,11 @@ class _Process:
     def _on_answer(self, tracked: _Tracked, answer: Answer) -> None:
         if answer["type"] != "fetch":
             del self._tracked[tracked.name]
+        else:
+            fitting = _BYTES_A_SLOT // (answer.get("input_size") or 1)
+            self.fetches_a_slot = max(
+                min(fitting, 2 * self.fetches_a_slot, _MOST_FETCHES_A_SLOT), _LEAST_FETCHES_A_SLOT
+            )
         if answer["type"] == tracked.asked:
             tracked.asked = ""
             self._transfers.on_answer(tracked, answer)
@@ -191,11 +206,12 @@ class _Process:
         if self._idle_timer:
             self._idle_timer.cancel()
         self._channel.close()
+        self._unsent.clear()
         del self._transfers.by_job[self._job_id]
 
 
-def _job_of(tracked: _Tracked) -> str:
-    return tracked.work.assignment["id"].partition(".")[0]
+def _job_of(work: Work) -> str:
+    return work.assignment["id"].partition(".")[0]
 
 
 def _with_paths(work: Work, answer: Answer) -> Work:
