@@ -67,7 +67,7 @@ class Runner:
         self._backlog = Backlog()
         self._marks = Marks(self._reactor, self._journal, self._backlog)
         self._transfers = Transfers(
-            self._reactor, self._process_trees, self._backlog, self._directory, partial(self._report_result, within=0)
+            self._reactor, self._process_trees, self._backlog, self._directory, self._report_result
         )
         self._attempts: dict[str, _Running] = {}
         self._ended_logs: dict[str, WatchedLog] = {}  # until the attempt's result is reported
