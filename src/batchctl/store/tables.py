@@ -282,7 +282,6 @@ attempts = Table(
     Column("is_retried", Boolean, nullable=False),
     Column("peak_memory", BigInteger),
     Column("cpu_time", Double),
-    Column("has_log", Boolean),
     Column("log_size", BigInteger),
     Column("log_segment", Integer),
     Column("stop_reason", Text),

@@ -15,7 +15,6 @@ _IS_ON_NODE = "state IN ('assigned', 'running') AND job_id IN (SELECT id FROM jo
 
 def upgrade() -> None:
     op.create_table("home", Column("id", Text, primary_key=True))
-    op.add_column("attempts", Column("has_log", Boolean))
     op.add_column("attempts", Column("log_size", BigInteger))
     op.add_column("attempts", Column("log_segment", Integer))
     op.add_column("attempts", Column("stop_reason", Text))
