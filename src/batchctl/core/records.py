@@ -196,7 +196,6 @@ class Attempt(Struct, frozen=True):
     is_retried: bool = False  # another attempt follows it
     peak_memory: int | None = None
     cpu_time: float | None = None
-    has_log: bool | None = None  # whether it had one when it ended; None if that is not known
     log_size: int | None = None  # the bytes that it had printed when it ended; None if that is not known
     log_segment: int | None = None  # the segment that has its log, if that is small
     stop_reason: StopReason | None = None
