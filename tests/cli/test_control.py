@@ -19,7 +19,7 @@ def test_selectors_skip_jobs_to_which_an_action_does_not_apply(server, b, gate, 
     assert server.job(running).held
     assert b("release", f"{ended}-{running}").stderr == f"released job {running}\n"
     assert server.job(waiting).held
-    assert "deleted 2 jobs, and passed over 1" in b("rm", "--name", name).stderr
+    assert "deleted 2 jobs, and skipped 1" in b("rm", "--name", name).stderr
     assert [int(job["jobId"]) for job in json.loads(b("ls", "--name", name, "--json").stdout)["jobs"]] == [running]
 
 

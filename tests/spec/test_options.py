@@ -30,7 +30,7 @@ SAMPLES = {
     Kind.TIME: "2031-01-01T00:00:00Z",
     Kind.TEXTS: ["a=b"],
     Kind.GRID: [{"name": "a", "values": ["é", ""]}, {"name": "b", "range": "100..005..5"}],
-    Kind.PLACEMENT: "PLACEMENT_SPREAD",
+    Kind.CHOICE: 2,
     Kind.EXIT_CODES: [7, 50005],
     Kind.DEPENDENCIES: [{"job_id": 7, "condition": "CONDITION_FAILED"}],
     Kind.STEPS: [{"run": "a", "timeout": "1s"}, {"barrier": {}}, {"container": {"image": "a", "volumes": ["/a:/b"]}}],

@@ -146,7 +146,7 @@ def follow(client: CommandClient, job: Job, can_detach: Callable[[], bool] = lam
         if sys.stderr.isatty():
             say("")  # The terminal has echoed ^C.
         if can_detach():
-            say(_pipeline_detached_message(job.pipeline_id) if job.pipeline_id else _detached_message(job))
+            say(_detached_message(job))
         else:
             say(f"job {job.job_id} fails, as its input is cut short.")
         raise
@@ -198,6 +198,10 @@ def _follow_first_task(client: CommandClient, job: Job) -> None:
 
 
 def _detached_message(job: Job) -> str:
+    if job.pipeline_id:
+        whole = f"--pipeline {job.pipeline_id}"
+        advice = f"`batchctl wait {whole}` follows it, `batchctl cancel {whole}` ends it."
+        return f"pipeline {job.pipeline_id} goes on. {advice}"
     job_id, so_far = job.job_id, ""
     client = CommandClient(timeout=_TIMEOUT_AFTER_INTERRUPT, start_server=False)
     with client, suppress(BatchctlError, KeyboardInterrupt):
@@ -207,8 +211,3 @@ def _detached_message(job: Job) -> str:
         return formatting.situation_of(job)
     command = f"wait {job_id}" if job.tasks.total > 1 else f"logs -f {job_id}"
     return f"job {job_id} goes on{so_far}. `batchctl {command}` follows it, `batchctl cancel {job_id}` ends it."
-
-
-def _pipeline_detached_message(pipeline_id: int) -> str:
-    whole = f"--pipeline {pipeline_id}"
-    return f"pipeline {pipeline_id} goes on. `batchctl wait {whole}` follows it, `batchctl cancel {whole}` ends it."

@@ -10,13 +10,13 @@ from batchctl.client import calls, pipelines, pools, schedules, services, values
 from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
-from batchctl.client.schedules import AsyncScheduleHandle, ScheduleOptions
+from batchctl.client.schedules import AsyncScheduleHandle
 from batchctl.client.services import AsyncServiceHandle
 from batchctl.client.submitting import service_specs, submission
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.wire.endpoint import Endpoint, Tls
 from batchctl.client.wire.transports import AsyncioTransport, Transport
-from batchctl.spec.options import Duration, JobOptions, PoolOptions, ServiceOptions, Size, States, Text
+from batchctl.spec.options import Duration, JobOptions, PoolOptions, ScheduleOptions, ServiceOptions, Size, States, Text
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1 import limit_service_pb2 as limit_pb

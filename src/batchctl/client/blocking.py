@@ -191,27 +191,12 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def job(self, job_id: int) -> JobHandle:
-        """The handle of a job that exists already. This asks the server nothing."""
-        return JobHandle(self._inner.job(job_id))
-
-    def pipeline(self, job_id: int) -> PipelineHandle:
-        """The handle of the pipeline that a job is in. This asks the server nothing."""
-        return PipelineHandle(self._inner.pipeline(job_id))
-
-    def pool(self, name: str) -> PoolHandle:
-        """The handle of a pool that exists already. This asks the server nothing."""
-        return PoolHandle(self._inner.pool(name))
-
-    def schedule(self, name: str) -> ScheduleHandle:
-        """The handle of a schedule that exists already. This asks the server nothing."""
-        return ScheduleHandle(self._inner.schedule(name))
-
-    def service(self, name: str) -> ServiceHandle:
-        """The handle of a service that exists already. This asks the server nothing."""
-        return ServiceHandle(self._inner.service(name))
-
     close = _call(AsyncClient.close)
+    job = _adapted(AsyncClient.job, JobHandle)
+    pipeline = _adapted(AsyncClient.pipeline, PipelineHandle)
+    pool = _adapted(AsyncClient.pool, PoolHandle)
+    schedule = _adapted(AsyncClient.schedule, ScheduleHandle)
+    service = _adapted(AsyncClient.service, ServiceHandle)
     submit = _new(JobHandle, AsyncClient.submit)
     submit_pipeline = _new(PipelineHandle, AsyncClient.submit_pipeline)
     create_pool = _new(PoolHandle, AsyncClient.create_pool)

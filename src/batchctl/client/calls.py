@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 from batchctl.client import log_warnings, logger, values
 from batchctl.client.errors import Unavailable
@@ -16,26 +17,20 @@ from batchctl.client.wire.connection import Connection, Unary
 from batchctl.ostext import from_wire
 from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
-from batchctl.v1.artifact_service_pb2 import ListArtifactsRequest, ListArtifactsResponse
-from batchctl.v1.schedule_service_pb2 import ListSchedulesRequest, ListSchedulesResponse
 from batchctl.v1.spec_pb2 import JobSpec
 
-_Query = TypeVar(
-    "_Query",
-    pb.ListJobsRequest,
-    pb.ListTasksRequest,
-    pb.ListAttemptsRequest,
-    ListSchedulesRequest,
-    ListArtifactsRequest,
-)
-_Page = TypeVar(
-    "_Page",
-    pb.ListJobsResponse,
-    pb.ListTasksResponse,
-    pb.ListAttemptsResponse,
-    ListSchedulesResponse,
-    ListArtifactsResponse,
-)
+
+class _PagedRequest(Protocol):
+    page_size: int
+    page_token: str
+
+
+class _PagedReply(Protocol):
+    next_page_token: str
+
+
+_Query = TypeVar("_Query", bound=_PagedRequest)
+_Page = TypeVar("_Page", bound=_PagedReply)
 
 LARGEST_PAGE = 1000
 _LONGEST_WAIT = 60.0
@@ -69,7 +64,7 @@ def describe_failure(job: job_pb2.Job) -> str:
 
 
 async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb.CreateLargeJobRequest] = ()) -> None:
-    """Call it before a prepared spec is sent, which it completes. It also checks the paths that do not travel."""
+    """Call it before a prepared spec is sent, which it completes. It also checks the other paths."""
     first_input = next((one for part in lists[:1] for one in part.inputs), "")
     await places.compare_with_server(connection, spec, from_wire(first_input))
     if UNSENT in (spec.workdir_tree, spec.input_tree):
@@ -92,7 +87,6 @@ async def create(connection: Connection, submission: Submission) -> pb.CreateJob
 
 
 async def pages(connection: Connection, method: Unary[_Query, _Page], request: _Query) -> AsyncGenerator[_Page, None]:
-    """The caller may change `request.page_size` between pages."""
     request.page_size = request.page_size or LARGEST_PAGE
     while True:
         page = await connection.call(method, request)
@@ -105,16 +99,13 @@ async def pages(connection: Connection, method: Unary[_Query, _Page], request: _
 async def job_pages(
     connection: Connection, wanted: pb.JobFilter, limit: int | None
 ) -> AsyncGenerator[pb.ListJobsResponse, None]:
-    request = pb.ListJobsRequest(filter=wanted, page_size=min(limit or LARGEST_PAGE, LARGEST_PAGE))
-    if limit is None or limit > 0:
-        async with aclosing(pages(connection, lambda stubs: stubs.jobs.ListJobs, request)) as found:
-            async for page in found:
-                yield page
-                if limit is not None:
-                    limit -= len(page.jobs)
-                    if limit <= 0:
-                        return
-                    request.page_size = min(limit, LARGEST_PAGE)
+    request, left = pb.ListJobsRequest(filter=wanted), sys.maxsize if limit is None else limit
+    while left > 0:
+        request.page_size = min(left, LARGEST_PAGE)
+        page = await connection.call(lambda stubs: stubs.jobs.ListJobs, request)
+        yield page
+        request.page_token = page.next_page_token
+        left = left - len(page.jobs) if page.next_page_token else 0
 
 
 async def wait(connection: Connection, job_id: int, until: float | None) -> job_pb2.Job:

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from batchctl.client import artifacts, calls, processes, results, values
 from batchctl.client.errors import JobFailed, NotFinished, NotFound
 from batchctl.client.processes import AsyncProcess, Input
-from batchctl.client.submitting import specs, submission
+from batchctl.client.submitting import submission
 from batchctl.client.wire.connection import Connection
 from batchctl.spec.options import Duration, RetryOptions, States, Text
 from batchctl.v1 import job_pb2
@@ -19,6 +19,7 @@ from batchctl.v1.artifact_service_pb2 import Artifact, ListArtifactsRequest, Rea
 from batchctl.v1.event_pb2 import Event
 from batchctl.v1.exec_service_pb2 import ExecAttach, ExecRequest, ExecStart, Share
 from batchctl.v1.job_pb2 import Attempt, FailureGroup, Job, Task
+from batchctl.v1.spec_pb2 import SignalTarget
 from batchctl.v1.usage_service_pb2 import GetJobUsageRequest, GetJobUsageResponse
 
 
@@ -175,7 +176,7 @@ class AsyncJobHandle:
         """
         request = pb.SignalJobRequest(job_id=self.id, signal=values.signal_name(signal), task_index=task)
         with values.field("target"):
-            request.target = specs.value_to("warning_target", target)
+            request.target = values.member(SignalTarget.DESCRIPTOR, target)
         return (await self._connection.connect_and_call_once(lambda stubs: stubs.jobs.SignalJob, request)).task_count
 
     async def requeue(self, task: int | None = None) -> int:

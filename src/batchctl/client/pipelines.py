@@ -73,8 +73,7 @@ def job_to(job: Submission) -> pb.PipelineJob:
     message = pb.PipelineJob(spec=job.spec)
     with values.field("after"):
         for name, how in job.follows:
-            [condition] = values.members(Condition.DESCRIPTOR, how)
-            message.after.add(name=values.text(name), condition=condition)
+            message.after.add(name=values.text(name), condition=values.member(Condition.DESCRIPTOR, how))
     return message
 
 

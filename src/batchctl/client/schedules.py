@@ -2,43 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Unpack
 
 from batchctl.client import calls, log_warnings, pipelines, values
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.pipelines import Members
-from batchctl.client.submitting import submission
+from batchctl.client.submitting import specs, submission
 from batchctl.client.wire.connection import Connection
-from batchctl.spec.options import Duration, JobOptions, Text
+from batchctl.spec.options import JobOptions, ScheduleOptions, ScheduleRuleOptions, Text
 from batchctl.v1 import schedule_service_pb2 as pb
 
 
-class Rules(TypedDict, total=False):
-    cron: str | None
-    tz: str | None
-    every: Duration | None
-    overlap: Literal["skip", "queue", "replace", "allow"] | None
-    catch_up: Literal["none", "last", "all"] | None
-
-
-class ScheduleOptions(Rules, JobOptions, total=False):
-    pipeline: Mapping[str, Mapping[str, Any]] | None  # as for `submit_pipeline`, in place of a job
-
-
-def spec_of(name: str, rules: Rules) -> pb.ScheduleSpec:
-    submission.check_names(rules, ScheduleOptions.__annotations__)
-    spec = pb.ScheduleSpec()
-    for field, text in (("name", name), ("cron", rules.get("cron")), ("tz", rules.get("tz"))):
-        with values.field(field):
-            if text == "":
-                raise InvalidRequest("is empty, as from a variable that is not set. Give a value.")
-            setattr(spec, field, "" if text is None else values.text(text))
-    with values.field("every"):
-        spec.MergeFrom(pb.ScheduleSpec(every=values.duration(rules.get("every"))))
-    for field, enum in (("overlap", pb.Overlap), ("catch_up", pb.CatchUp)):
-        with values.field(field):
-            if (word := rules.get(field)) is not None:
-                setattr(spec, field, values.members(enum.DESCRIPTOR, [str(word)])[0])
+def spec_of(name: str, options: Mapping[str, Any]) -> pb.ScheduleSpec:
+    """Without what the schedule runs."""
+    submission.check_names(options, ScheduleOptions.__annotations__)
+    given = {**options, "name": name}
+    for field in ("name", "cron", "tz"):
+        if given.get(field) == "":
+            raise InvalidRequest("is empty, as from a variable that is not set. Give a value.", field=field)
+    specs.apply(
+        spec := pb.ScheduleSpec(), {key: given.get(key) for key in ("name", *ScheduleRuleOptions.__annotations__)}
+    )
     return spec
 
 

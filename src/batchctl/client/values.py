@@ -151,6 +151,11 @@ def members(enum: EnumDescriptor, given: str | int | Iterable[str | int]) -> lis
     return found
 
 
+def member(enum: Any, given: str | int) -> Any:
+    [found] = members(enum, [given])
+    return found
+
+
 def text(value: Text) -> str:
     """As it goes over the wire."""
     if isinstance(value, str | bytes | os.PathLike):

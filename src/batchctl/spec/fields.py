@@ -32,8 +32,7 @@ class Kind(Enum):
     GPUS = auto()
     SIZE = auto()
     AMOUNTS = auto()
-    PLACEMENT = auto()
-    SIGNAL_TARGET = auto()
+    CHOICE = auto()  # a value of its field's enum, by its short name. The metavar lists them.
     EXIT_CODES = auto()
     INDEXES = auto()
     GRID = auto()

@@ -1,4 +1,4 @@
-"""The indexes of a job's tasks, as ranges: a million in a row, or at equal distances, cost what one does."""
+"""The indexes of a job's tasks, as ranges: a million in a row, or with one step, take the memory of one."""
 
 import re
 from bisect import bisect_left, bisect_right

@@ -2,8 +2,8 @@
 
 The classes here type the SDK's keyword arguments, for which None always means the default. The `Field` on each key
 gives the rest: its flag, its help and where that is listed, its default and limit, and by its `Kind` how it is parsed,
-sent and checked. The class that has the key says what takes the option: a job, a retry, a pool or a service.
-CONTRIBUTING.md shows how to add one.
+sent and checked. The class that has the key says what takes the option: a job, a retry, a pool,
+a service or a schedule. CONTRIBUTING.md shows how to add one.
 
 Every command loads this module, so it must not import msgspec.
 """
@@ -11,7 +11,7 @@ Every command loads this module, so it must not import msgspec.
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from os import PathLike
-from typing import Annotated, Any, Protocol, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, Protocol, TypeAlias, TypedDict
 
 from batchctl.spec import limits
 from batchctl.spec.fields import Field, Kind, Section
@@ -53,7 +53,9 @@ class _Process(TypedDict, total=False):
             section=Section.RESOURCES,
         ),
     ]
-    placement: Annotated[str | None, Field(Kind.PLACEMENT, "On few nodes, or over many.", section=Section.RESOURCES)]
+    placement: Annotated[
+        str | None, Field(Kind.CHOICE, "On few nodes, or over many.", "pack|spread", section=Section.RESOURCES)
+    ]
     max_per_node: Annotated[
         int | None, Field(Kind.LIMIT, "At most this many tasks on one node.", section=Section.RESOURCES)
     ]
@@ -242,7 +244,8 @@ class _OwnProcess(TypedDict, total=False):
         Duration | None, Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", section=Section.TIME)
     ]
     warning_target: Annotated[
-        str | None, Field(Kind.SIGNAL_TARGET, "Which processes get it. Default: all.", section=Section.TIME)
+        str | None,
+        Field(Kind.CHOICE, "Which processes get it. Default: all.", "all|command|execs", section=Section.TIME),
     ]
     preemptible: Annotated[
         bool | None,
@@ -451,6 +454,25 @@ class PoolOptions(WorkerOptions, _PoolOrService, total=False):
     build_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_BUILD_ID.", section=Section.OTHER)]
 
 
+class ScheduleRuleOptions(TypedDict, total=False):
+    cron: Annotated[str | None, Field(Kind.LABEL, "Fire at these times, as in crontab: '30 2 * * MON-FRI'.", "EXPR")]
+    tz: Annotated[str | None, Field(Kind.LABEL, "The zone of --cron, such as Europe/Berlin. Default: UTC.", "ZONE")]
+    every: Annotated[Duration | None, Field(Kind.DURATION, "Fire at this interval, from 1s on.")]
+    overlap: Annotated[
+        Literal["skip", "queue", "replace", "allow"] | None,
+        Field(Kind.CHOICE, "If the last job has not ended. Default: skip.", "skip|queue|replace|allow"),
+    ]
+    catch_up: Annotated[
+        Literal["none", "last", "all"] | None,
+        Field(Kind.CHOICE, "Which missed fires to run. Default: last.", "none|last|all"),
+    ]
+
+
+class ScheduleOptions(ScheduleRuleOptions, JobOptions, total=False):
+    # As for `submit_pipeline`, in place of a job.
+    pipeline: Annotated[Mapping[str, Mapping[str, Any]] | None, Field(Kind.OTHER)]
+
+
 def _described(name: str, field: Field) -> Field:
     flag = field.flag or f"--{name.replace('_', '-')}"
     return field._replace(flag=flag if field.help else "", proto=field.proto or name)
@@ -458,9 +480,8 @@ def _described(name: str, field: Field) -> Field:
 
 FIELDS = {
     name: _described(name, annotation.__metadata__[0])
-    for name, annotation in (
-        JobOptions.__annotations__ | PoolOptions.__annotations__ | ServiceOptions.__annotations__
-    ).items()
+    for options in (ScheduleOptions, PoolOptions, ServiceOptions)
+    for name, annotation in options.__annotations__.items()
 }
 
 # Groups of names, each that of an option or of a field of the proto.

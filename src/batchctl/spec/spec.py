@@ -28,7 +28,7 @@ SCHEDULED_TIME_VARIABLE = "BATCH_SCHEDULED_TIME"
 ENDED_JOB_VARIABLE = "BATCH_ENDED_JOB_ID"
 # The chunks of the lists that a spec names, by hash.
 Lists = Mapping[str, list[bytes]]
-_LENGTH = 200
+_SUMMARY_LENGTH = 200
 
 
 class Container(Struct, frozen=True):
@@ -181,7 +181,7 @@ class Membership(Struct, frozen=True):
     pipeline_id: int
     position: int
     after: tuple[tuple[int, Condition], ...] = ()  # the positions that it follows, which are all lower
-    notify: tuple[str, ...] = ()  # the notifiers that all of the jobs name, which hear of the pipeline as a whole
+    notify: tuple[str, ...] = ()  # the notifiers that all of the jobs name, which report on the pipeline as a whole
 
 
 class PoolRules(Struct, frozen=True):
@@ -243,7 +243,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     after_same_name: bool = False
     wait_if_unmet: bool = False
     singleton_name: str = ""  # its name, if it has `after_same_name` or a later job that has waits for it
-    # What has become of `after`, where the other jobs' records cannot tell a new server.
+    # The state of `after`, where a restarted server could not work it out from the other jobs.
     is_after_met: bool = False  # with `after_any`
     unmet_dependency: int = 0  # with `wait_if_unmet`: the job that did not meet it
     has_unmet_tasks: bool = False  # No task starts that still waits for one of the same index.
@@ -352,10 +352,10 @@ class JobSpec(Struct, frozen=True, omit_defaults=True):
     warning_time: float | None = None
     warning_target: SignalTarget | None = None
     soft_cpus: bool = False  # It has containers and names no CPUs, so they get no CPU quota.
-    has_priority: bool = False  # It names one, so its user's limit refuses that and does not lower it.
+    has_priority: bool = False  # The user gave one. A limit then refuses a higher priority, and does not lower it.
     sweep: Sweep | None = None
-    each_row: str = ""  # With `expand_at_start`, the server makes `task_env` of it,
-    # and `inputs` of one of these two.
+    each_row: str = ""  # With `expand_at_start`, the server makes `task_env` of it.
+    # With `expand_at_start`, the server makes `inputs` of one of these two.
     each_file: str = ""
     each_line: str = ""
     expand_at_start: bool = False
@@ -436,10 +436,11 @@ def summary_of(spec: JobSpec) -> str:
 
 def _of_step(step: Step) -> str:
     if step.script:
-        lines = (line.strip() for line in step.script[: 20 * _LENGTH].splitlines())
+        lines = (line.strip() for line in step.script[: 20 * _SUMMARY_LENGTH].splitlines())
         text = "; ".join(line for line in lines if line and not line.startswith("#"))
+    elif step.container and not (step.command or step.script_path):
+        text = step.container.image
     else:
-        text = shlex.join(word[:_LENGTH] for word in step.command[:_LENGTH] or [step.script_path])
-        text = step.container.image if step.container and not (step.command or step.script_path) else text
+        text = shlex.join(word[:_SUMMARY_LENGTH] for word in step.command[:_SUMMARY_LENGTH] or [step.script_path])
     text = text.encode(errors="surrogateescape").decode(errors="replace")
-    return text if len(text) <= _LENGTH else f"{text[: _LENGTH - 3]}..."
+    return text if len(text) <= _SUMMARY_LENGTH else f"{text[: _SUMMARY_LENGTH - 3]}..."

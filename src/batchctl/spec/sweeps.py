@@ -14,7 +14,7 @@ from urllib.parse import quote
 from msgspec import Struct
 
 _ROUNDS = 8
-_LONGEST_NAME = 160  # It leaves room for a script's own endings, below Linux's 255.
+_LONGEST_NAME = 160  # A script can add a suffix and stay below Linux's 255.
 _HASH_BYTES = 8
 _P_OR_DOT_IN_NUMBER = re.compile(r"(?<=\d)[p.](?=\d)")
 

@@ -11,7 +11,7 @@ from batchctl import units
 from batchctl.cli.arguments import parsing
 from batchctl.cli.arguments.signatures import Argument, Option, OptionGroup
 from batchctl.errors import quoted
-from batchctl.spec.fields import Kind, Section
+from batchctl.spec.fields import Field, Kind, Section
 from batchctl.spec.options import FIELDS, JobOptions
 
 _AFTER = re.compile(
@@ -47,7 +47,7 @@ class _Syntax(NamedTuple):
 
 
 _BY_KIND = {
-    **dict.fromkeys((Kind.COUNT, Kind.LIMIT), _Syntax("N", parsing.count)),
+    **dict.fromkeys((Kind.COUNT, Kind.LIMIT), _Syntax("N")),
     **dict.fromkeys((Kind.DURATION, Kind.TIMEOUT), _Syntax("D", parsing.duration)),
     **dict.fromkeys((Kind.LABELS, Kind.VARIABLES), _Syntax("K=V", list_parser=parsing.pairs)),
     **dict.fromkeys((Kind.TEXTS, Kind.SECRETS), _Syntax("K", list_parser=lambda _, texts: texts)),
@@ -57,22 +57,20 @@ _BY_KIND = {
     # With its unit, or the SDK would take a small size for a mistake.
     Kind.SIZE: _Syntax("SIZE", lambda text: f"{parsing.size(text)}B"),
     Kind.AMOUNTS: _Syntax("NAME=N", list_parser=parsing.amounts),
-    Kind.PLACEMENT: _Syntax("pack|spread", parsing.placement),
     Kind.EXIT_CODES: _Syntax("CODES", list_parser=parsing.exit_codes),
     Kind.INDEXES: _Syntax("N|A-B[:STEP],...", parsing.indexes),
     Kind.GRID: _Syntax("NAME=A,B", list_parser=_grid),
-    Kind.SIGNAL_TARGET: _Syntax("all|command|execs"),
     Kind.DEPENDENCIES: _Syntax("ID[:HOW]", list_parser=_dependencies),
 }
 
 
 def flag_for(name: str) -> Option:
     field, syntax = FIELDS[name], _syntax_of(name)
-    parser = (lambda text: parsing.count(text, field.most)) if syntax.parser is parsing.count else syntax.parser
     help = field.help
     if field.default:
-        help += f" Default: {(units.duration if parser is parsing.duration else units.number)(field.default)}."
-    return Option(field.flag, metavar=field.metavar or syntax.metavar, parser=parser, help=help, section=field.section)
+        help += f" Default: {(units.duration if syntax.parser is parsing.duration else units.number)(field.default)}."
+    metavar = field.metavar or syntax.metavar
+    return Option(field.flag, metavar=metavar, parser=_parser_of(field, syntax), help=help, section=field.section)
 
 
 def flags_for(options: type) -> OptionGroup:
@@ -83,6 +81,14 @@ def flags_for(options: type) -> OptionGroup:
             kind = bool if FIELDS[name].kind is Kind.SWITCH else list[str] if _syntax_of(name).list_parser else str
             annotations[name] = Annotated[kind, flag_for(name)]
     return OptionGroup(annotations, _with_lists_parsed)
+
+
+def _parser_of(field: Field, syntax: _Syntax) -> Callable[[str], object] | None:
+    if field.kind is Kind.CHOICE:
+        return lambda text: parsing.choice(text, field.metavar.split("|"))
+    if field.kind in (Kind.COUNT, Kind.LIMIT):
+        return lambda text: parsing.count(text, field.most)
+    return syntax.parser
 
 
 def _syntax_of(name: str) -> _Syntax:

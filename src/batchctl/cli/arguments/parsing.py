@@ -16,7 +16,6 @@ from batchctl.client.errors import InvalidRequest
 from batchctl.errors import quoted
 from batchctl.spec import limits
 from batchctl.spec.fields import Section
-from batchctl.v1.spec_pb2 import Placement
 
 _CODES = re.compile(r"(\d{1,3})(?:-(\d{1,3}))?", re.ASCII)
 _HIGHEST_EXIT_CODE = 255
@@ -77,9 +76,9 @@ def gpus(text: str) -> float:
     return amount
 
 
-@_as_usage()
-def placement(text: str) -> str:
-    values.members(Placement.DESCRIPTOR, text)
+def choice(text: str, choices: list[str]) -> str:
+    if text.strip().lower() not in choices:
+        raise click.BadParameter(f"{quoted(text)} is not one of {', '.join(choices)}.")
     return text
 
 

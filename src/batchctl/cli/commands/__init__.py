@@ -47,6 +47,10 @@ class _LoadedOnDemand(UserDict[str, Any]):
         return _ReportingCommand(name, getattr(importlib.import_module(f"{__name__}.{module}"), function))
 
 
+def _functions(module: str, *names: str) -> _Table:
+    return {name: f"{module}.{name}" for name in names}
+
+
 # The help describes each of these, and only names the others.
 COMMON: _Table = {
     "run": "submit.run",
@@ -60,54 +64,38 @@ COMMON: _Table = {
 }
 BY_PURPOSE: dict[str, _Table] = {
     "Inspect jobs": {
-        "wait": "follow.wait",
-        "why": "status.why",
-        "tasks": "status.tasks",
-        "events": "follow.events",
-        "top": "usage.top",
-        "usage": "usage.usage",
+        **_functions("status", "why", "tasks"),
+        **_functions("follow", "wait", "events"),
+        **_functions("usage", "top", "usage"),
         "results": "results.results",
         "download": "download.download",
     },
     "Control them": {
-        "hold": "control.hold",
-        "release": "control.release",
-        "update": "control.update",
-        "requeue": "control.requeue",
-        "signal": "control.signal",
+        **_functions("control", "hold", "release", "update", "requeue", "signal", "rm"),
         "exec": "execs.exec_",
-        "rm": "control.rm",
     },
     "Set up for jobs": {
         "pool": Group(
             "Manage pools of workers that keep a model loaded.",
-            {name: f"pools.{name}" for name in ("create", "ls", "status", "logs", "resize", "rm")},
+            _functions("pools", "create", "ls", "status", "logs", "resize", "rm"),
         ),
         "service": Group(
             "Manage servers that jobs can wait for and call.",
-            {
-                name: f"services.{name}"
-                for name in ("create", "ls", "status", "logs", "update", "scale", "restart", "rm")
-            }
+            _functions("services", "create", "ls", "status", "logs", "update", "scale", "restart", "rm")
             | {"exec": "execs.in_service"},
         ),
         "schedule": Group(
             "Manage schedules, which submit jobs at set times.",
-            {
-                name: f"schedules.{name}"
-                for name in ("create", "ls", "status", "update", "pause", "resume", "trigger", "rm", "preview")
-            },
+            _functions("schedules", "create", "ls", "status", "update", "pause", "resume", "trigger", "rm", "preview"),
         ),
         "notifier": Group(
             "Manage notifiers, which report the ends of jobs.",
-            {name: f"notifiers.{name}" for name in ("create", "ls", "test", "rm")},
+            _functions("notifiers", "create", "ls", "test", "rm"),
         ),
         "slurm": Group("Answer Slurm's commands.", {"install": "slurm.install"}),
     },
     "Share the machines": {
-        "nodes": "nodes.nodes",
-        "drain": "nodes.drain",
-        "undrain": "nodes.undrain",
+        **_functions("nodes", "nodes", "drain", "undrain"),
         "resource": Group(
             "Manage named resources, which all jobs share.",
             {"ls": "nodes.ls", "set": "nodes.set_total", "rm": "nodes.rm"},
@@ -116,14 +104,12 @@ BY_PURPOSE: dict[str, _Table] = {
             "Manage what each user may hold and ask for.",
             {"set": "limits.set_limit", "ls": "limits.ls", "rm": "limits.rm"},
         ),
-        "token": Group("Manage access tokens.", {name: f"tokens.{name}" for name in ("create", "ls", "rm")}),
+        "token": Group("Manage access tokens.", _functions("tokens", "create", "ls", "rm")),
         "user": Group("Manage the OS users that jobs run as.", {"assign": "tokens.assign"}),
     },
     "Run the server": {
         "serve": "serve.serve",
-        "stop": "server.stop",
-        "address": "server.address",
-        "backup": "backup.backup",
-        "restore": "backup.restore",
+        **_functions("server", "stop", "address"),
+        **_functions("backup", "backup", "restore"),
     },
 }

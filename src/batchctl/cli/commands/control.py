@@ -191,7 +191,7 @@ def _apply(
         else:
             changed.append(job_id)
     if changed or skipped or not jobs:
-        rest = f", and passed over {skipped:,} to which it does not apply" if skipped else ""
+        rest = f", and skipped {skipped:,} to which it does not apply" if skipped else ""
         say(f"{verb} {formatting.some_jobs(changed)}{rest}")
     if has_failed:
         sys.exit(exit_codes.OUR_ERROR)

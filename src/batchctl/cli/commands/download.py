@@ -44,9 +44,7 @@ def download(
 ) -> None:
     """Save a job's artifacts, or its outputs. The artifacts of an array go into DIR/INDEX."""
     if of_outputs and (task is not None or attempt is not None):
-        raise click.UsageError(
-            "--outputs fetches those of every task that has succeeded. Leave out --task and --attempt."
-        )
+        raise click.UsageError("--outputs is for all tasks that have succeeded. Leave out --task and --attempt.")
     if only_list and (directory is not None or overwrite):
         raise click.UsageError("--list saves nothing. Leave out DIR and --overwrite.")
     if as_json and not only_list:

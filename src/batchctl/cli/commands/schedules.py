@@ -1,12 +1,11 @@
 """`schedule`."""
 
-import dataclasses
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import click
 
@@ -14,7 +13,7 @@ from batchctl import cron as cron_times
 from batchctl import units
 from batchctl.cli import exit_codes
 from batchctl.cli.arguments import parsing
-from batchctl.cli.arguments.job_flags import JobFlags, flag_for
+from batchctl.cli.arguments.job_flags import JobFlags, flag_for, flags_for
 from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
@@ -25,33 +24,15 @@ from batchctl.client import schedules
 from batchctl.client.pipelines import Members
 from batchctl.client.wire.transports import drive
 from batchctl.errors import UserError, quoted, with_field
-from batchctl.spec.options import JobOptions
+from batchctl.spec.options import JobOptions, ScheduleRuleOptions
 from batchctl.v1 import schedule_service_pb2 as pb
 
 ScheduleName = Annotated[str, Argument("NAME", help="The schedule's name.")]
-_CRON = Option("--cron", metavar="EXPR", help="Fire at these times, as in crontab: '30 2 * * MON-FRI'.")
-Zone = Annotated[str | None, Option("--tz", metavar="ZONE", help="Of --cron, such as Europe/Berlin. Default: UTC.")]
+Rules = Annotated[dict[str, Any], flags_for(ScheduleRuleOptions)]
 _NO_DEPENDENCIES = "a schedule's jobs cannot wait for others with --after. Put them in one pipeline."
 
 
-@dataclasses.dataclass(frozen=True)
-class RuleFlags:
-    cron: Annotated[str | None, _CRON] = None
-    tz: Zone = None
-    every: Annotated[float | None, parsing.duration_option("--every", "Fire at this interval, from 1s on.")] = None
-    overlap: Annotated[
-        str | None,
-        Option("--overlap", metavar="skip|queue|replace|allow", help="If the last job has not ended. Default: skip."),
-    ] = None
-    catch_up: Annotated[
-        str | None, Option("--catch-up", metavar="none|last|all", help="Which missed fires to run. Default: last.")
-    ] = None
-
-    def to_spec(self, name: str) -> pb.ScheduleSpec:
-        return schedules.spec_of(name, cast(schedules.Rules, dataclasses.asdict(self)))
-
-
-def create(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: Json = False) -> None:
+def create(schedule: ScheduleName, rules: Rules, flags: JobFlags, as_json: Json = False) -> None:
     """Submit a job or a pipeline at set times.
 
     Each job gets this shell's directory and environment as they are now, and its time in $BATCH_SCHEDULED_TIME.
@@ -60,7 +41,7 @@ def create(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
     from batchctl.spec.wire.schedules import rules_from  # Slow to load.
 
     with _naming(schedule):
-        rules_from(spec := rules.to_spec(schedule))  # Bad input must not start a server.
+        rules_from(spec := schedules.spec_of(schedule, rules))  # Bad input must not start a server.
     if flags.dry_run:
         show_only(flags.with_options(expand_at_start=True), as_json)
         return
@@ -69,16 +50,16 @@ def create(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: J
     report(reply, as_json, f"made the schedule {schedule}, which {_next_fire(reply.schedule)}")
 
 
-def update(schedule: ScheduleName, rules: RuleFlags, flags: JobFlags, as_json: Json = False) -> None:
+def update(schedule: ScheduleName, rules: Rules, flags: JobFlags, as_json: Json = False) -> None:
     """Change a schedule.
 
     What is not given stays, also the directory and environment of its jobs. -f replaces all that it runs, and takes
     those from this shell.
     """
-    spec = rules.to_spec(schedule)
+    spec = schedules.spec_of(schedule, rules)
     if flags.dry_run:
         raise click.UsageError("--dry-run shows a whole job. Use it with `batchctl schedule create`.")
-    if rules == RuleFlags() and flags == JobFlags():
+    if not rules and flags == JobFlags():
         raise click.UsageError("say what to change, as with --cron, --every, -c or -f.")
     if flags.dependencies():
         raise click.UsageError(_NO_DEPENDENCIES)
@@ -163,8 +144,8 @@ def rm(schedule: ScheduleName, as_json: Json = False) -> None:
 
 
 def preview(
-    cron: Annotated[str, _CRON],
-    tz: Zone = None,
+    cron: Annotated[str, flag_for("cron")],
+    tz: Annotated[str | None, flag_for("tz")] = None,
     from_time: Annotated[
         datetime | None,
         Option("--from", metavar="TIME", parser=parsing.moment, help="Such as 2030-03-30T12:00Z. Default: now."),

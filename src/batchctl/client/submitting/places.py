@@ -1,9 +1,9 @@
-"""Decides on which machine a job's paths lie, and refuses those that would mean different places on the two."""
+"""Sets a job's paths, and refuses one that would mean different places on this machine and on the server."""
 
 import os
 from contextlib import suppress
 from pathlib import PurePath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from batchctl import buckets
 from batchctl.buckets import BucketError
@@ -29,7 +29,7 @@ def set_paths(spec: JobSpec, options: JobOptions, *, is_local: bool, is_listed_l
     """With `is_listed_later`, the server lists the job's inputs."""
     if (upload := options.get("upload")) is not None:
         _set_upload(spec, upload)
-        _mark_what_travels(spec, options, is_local, is_listed_later)
+        _mark_transfers(spec, options, is_local, is_listed_later)
     elif is_local:
         spec.workdir = to_wire(absolute(from_wire(spec.workdir)))
     else:
@@ -45,9 +45,8 @@ def set_output_dir(spec: JobSpec, options: JobOptions) -> None:
     elif given is not None:
         output_dir = absolute(given)
         if not os.fspath(given) or (os.path.exists(output_dir) and not os.path.isdir(output_dir)):
-            raise InvalidRequest(
-                f"{quoted(os.fspath(given))} is not a directory. Name one, new or not.", field="output_dir"
-            )
+            problem = f"{quoted(os.fspath(given))} is not a directory. Name one, new or not."
+            raise InvalidRequest(problem, field="output_dir")
         spec.output_dir = to_wire(output_dir)
 
 
@@ -58,13 +57,14 @@ def _refuse_relative_paths(spec: JobSpec, options: JobOptions, is_listed_later: 
         advice = "Give it as `upload` to send it there, or give its absolute path on the server."
         raise InvalidRequest(f"{problem} {advice}", field="workdir", mentions=["upload"])
     for name in ("output_dir",) if is_listed_later else ("each_file", "output_dir"):
-        if _is_in_bucket(options.get(name)):
-            continue
-        if (given := options.get(name)) and not (path := os.fspath(given)).startswith("/"):  # type: ignore[call-overload]
+        path = os.fspath(cast(Path, options.get(name) or ""))
+        if path and not (path.startswith("/") or _is_in_bucket(path)):
             problem = f"{quoted(path)} is on this machine, and the job runs on the server's."
             advice = f"{_ADD_UPLOAD} If the two machines share the files, give an absolute path."
             raise InvalidRequest(f"{problem} {advice}", field=name, mentions=["upload"])
-    for name in () if workdir or spec.workdir_tree or spec.pool else ("stdout_file", "stderr_file"):
+    if workdir or spec.workdir_tree or spec.pool:
+        return
+    for name in ("stdout_file", "stderr_file"):
         if name in options and (path := from_wire(getattr(spec, name))) and not path.startswith("/"):
             problem = f"{quoted(path)} is relative, and the job starts in a directory of its own on the server."
             raise InvalidRequest(f"{problem} Give an absolute path there, or use `batchctl logs`.", field=name)
@@ -99,7 +99,7 @@ class _Found(NamedTuple):
 
 
 def _found_here(spec: JobSpec, first_input: str) -> list[_Found]:
-    """The paths that do not travel. For an output directory that is yet to be made, it is the nearest above it."""
+    """The paths that are not uploaded. For an output directory that is yet to be made, it is the nearest above it."""
     output_dir = "" if spec.store_outputs else from_wire(spec.output_dir)
     while output_dir.startswith("/") and not os.path.exists(output_dir):
         output_dir = os.path.dirname(output_dir)
@@ -129,7 +129,7 @@ def _set_upload(spec: JobSpec, upload: Path) -> None:
         spec.workdir_tree = UNSENT
 
 
-def _mark_what_travels(spec: JobSpec, options: JobOptions, is_local: bool, is_listed_later: bool) -> None:
+def _mark_transfers(spec: JobSpec, options: JobOptions, is_local: bool, is_listed_later: bool) -> None:
     if not is_listed_later:
         if options.get("each_file") is not None and not _is_in_bucket(options["each_file"]):
             spec.input_tree = UNSENT

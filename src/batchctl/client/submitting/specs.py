@@ -14,7 +14,7 @@ from batchctl.client.submitting import sweeps
 from batchctl.errors import quoted
 from batchctl.spec.fields import Kind
 from batchctl.spec.options import FIELDS, After, Text
-from batchctl.v1.spec_pb2 import Condition, Dependency, Placement, SignalTarget, Step
+from batchctl.v1.spec_pb2 import Condition, Dependency, Step
 
 
 def apply(message: Message, options: Mapping[str, Any]) -> None:
@@ -30,11 +30,6 @@ def apply(message: Message, options: Mapping[str, Any]) -> None:
         message.MergeFrom(part)
 
 
-def value_to(name: str, value: Any) -> Any:
-    """The value of an option, as its field of the proto takes it."""
-    return _BY_KIND.get(FIELDS[name].kind, _as_it_is)(value)
-
-
 def _fields_for(message: Message, name: str, value: Any) -> dict[str, Any]:
     if name == "command":
         return {"run": values.text(value)} if isinstance(value, str) else {name: arguments(value)}
@@ -47,7 +42,10 @@ def _fields_for(message: Message, name: str, value: Any) -> dict[str, Any]:
     outer, _, inner = FIELDS[name].proto.partition(".")
     if outer not in message.DESCRIPTOR.fields_by_name or FIELDS[name].kind is Kind.OTHER:
         return {}
-    return {outer: {inner: value_to(name, value)} if inner else value_to(name, value)}
+    if FIELDS[name].kind is Kind.CHOICE:
+        return {name: values.member(message.DESCRIPTOR.fields_by_name[name].enum_type, value)}
+    converted = _BY_KIND.get(FIELDS[name].kind, _as_it_is)(value)
+    return {outer: {inner: converted} if inner else converted}
 
 
 def dependency(after: After) -> Dependency:
@@ -58,7 +56,7 @@ def dependency(after: After) -> Dependency:
     if not isinstance(job_id, int):
         raise InvalidRequest(f"{quoted(job)} is neither a job's id nor its handle.")
     condition, plus, delay = condition.partition("+") if isinstance(condition, str) else (condition, "", "")
-    [member] = values.members(Condition.DESCRIPTOR, condition)
+    member = values.member(Condition.DESCRIPTOR, condition)
     return Dependency(job_id=job_id, condition=member, delay=values.duration(delay) if plus else None)
 
 
@@ -131,8 +129,6 @@ _BY_KIND: dict[Kind, Callable[[Any], Any]] = {
     Kind.GRID: sweeps.grid_of,
     Kind.SECRETS: _secrets,
     Kind.SIZE: values.size,
-    Kind.PLACEMENT: lambda name: values.members(Placement.DESCRIPTOR, name)[0],
-    Kind.SIGNAL_TARGET: lambda name: values.members(SignalTarget.DESCRIPTOR, name)[0],
     Kind.DEPENDENCIES: lambda after: list(map(dependency, listed(after))),
     Kind.STEPS: lambda steps: list(map(_step, steps)),
 }

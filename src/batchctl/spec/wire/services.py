@@ -80,7 +80,7 @@ def changes_only_rules(changes: ServiceSpec) -> bool:
 
 
 def _drop_derived(replica: spec_pb2.JobSpec, spec: JobSpec, keep: spec_pb2.JobSpec) -> None:
-    """Drops what the stored spec has only because it is that of a job, unless `keep` sets it."""
+    """Clears the fields that `spec_to` fills in for any job and a replica cannot have, unless `keep` sets them."""
     given = {field.name for field, _ in keep.ListFields()}
     for name in {field.name for field, _ in replica.ListFields()} - given:
         if name not in _REPLICA_FIELDS or (name == "max_per_node" and spec.probe and spec.probe.port):

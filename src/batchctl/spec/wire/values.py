@@ -102,10 +102,6 @@ def target_from(field: str, given: int) -> SignalTarget:
     return member_from(field, SignalTarget, spec_pb2.SignalTarget, given or spec_pb2.SIGNAL_TARGET_ALL)
 
 
-def _placement_from(field: str, given: int) -> Placement:
-    return member_from(field, Placement, spec_pb2.Placement, given)
-
-
 def dependency_to(dependency: Dependency) -> spec_pb2.Dependency:
     return spec_pb2.Dependency(
         job_id=dependency.job_id,
@@ -181,6 +177,10 @@ class _Conversion(NamedTuple):
     write: Callable[[Any], Any] = lambda value: value
 
 
+def _choice(kind: type[Enum], enum: Any) -> _Conversion:
+    return _Conversion(lambda name, given: member_from(name, kind, enum, given), partial(member_to, enum))
+
+
 _BY_KIND = {
     Kind.SWITCH: _Conversion(lambda _, value: value),
     Kind.COUNT: _Conversion(_count_from),
@@ -195,10 +195,10 @@ _BY_KIND = {
     Kind.LABELS: _Conversion(_labels_from),
     Kind.VARIABLES: _Conversion(variables_from, env_to),
     Kind.SECRETS: _Conversion(variables_from, lambda secrets: dict.fromkeys(map(to_wire, secrets), "")),
-    Kind.PLACEMENT: _Conversion(_placement_from, partial(member_to, spec_pb2.Placement)),
-    Kind.SIGNAL_TARGET: _Conversion(target_from, partial(member_to, spec_pb2.SignalTarget)),
     Kind.EXIT_CODES: _Conversion(_exit_codes_from),
     Kind.DEPENDENCIES: _Conversion(_dependencies_from, partial(map, dependency_to)),
 }
 CONVERSIONS = {name: _BY_KIND[field.kind] for name, field in FIELDS.items() if field.kind in _BY_KIND}
+CONVERSIONS["placement"] = _choice(Placement, spec_pb2.Placement)
+CONVERSIONS["warning_target"] = _choice(SignalTarget, spec_pb2.SignalTarget)
 DEFAULT_OPTIONS = {name: field.default for name, field in FIELDS.items() if field.default is not None}
