@@ -4,8 +4,8 @@ Every server starts a runner of its own and sends it all new work. The runners o
 what they have, and serve the workers that they have. So an upgrade needs no special case, and tasks never inherit
 from a server that is gone.
 
-It starts further runners when more slots are in use than one should hold. So no task waits for a file descriptor
-that another job's tasks hold.
+It starts further runners when `placement` asks for them. So no task waits for a file descriptor that another job's
+tasks hold, and no short task for another's process to start.
 
 Jobs of another OS user go to runners of that user, which start on demand and leave when idle. Such a runner is believed
 only about that user's attempts, and nobody else waits for it.
@@ -13,14 +13,13 @@ only about that user's attempts, and nobody else waits for it.
 
 import asyncio
 import logging
-import resource
 import socket
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Coroutine, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -35,27 +34,23 @@ from batchctl.engines.engine import Assignment, Listener, by_worker, target_of
 from batchctl.engines.local import machine, recovery
 from batchctl.engines.local.gpus import LocalGpus
 from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.placement import Placement, may_move
 from batchctl.engines.local.sampling import Sample
 from batchctl.engines.local.user_files import UserFiles, give, why_not_as_user
 from batchctl.engines.messages import order_message, report_from, start_message
 from batchctl.errors import CannotServe, WrongState
 from batchctl.os_users import OsUser
 from batchctl.runner import protocol
-from batchctl.runner.backlog import capacity
 from batchctl.runner.errors import SHORTAGES
 from batchctl.runner.protocol import Launch
 
 logger = logging.getLogger(__name__)
 _RESPAWN_DELAY = 0.5  # so that a runner which dies at once does not make the server spin
-# Starting and reaping a process cost the kernel more with each descriptor and child that its parent has. Too low
-# spends an interpreter's memory on few tasks.
-_MOST_SLOTS_A_RUNNER = 1000
-_DESCRIPTORS_A_RUNNER = 4  # It takes one of the server's, which needs most of them for its callers.
+_MOVE_TIMEOUT = 0.25  # A slot that is not empty by then has a long task, and stays in its runner.
+_KEEP_FURTHER_RUNNERS = 10.0  # after the last prefetched attempt. Too low makes each short array start them anew.
 _MOST_ASSIGNMENTS_A_MESSAGE = 64
 _MOST_SILENT_RUNNERS = 10  # of one user in a row. Then their attempts fail, and do not wait for ever.
 _IDLE_CHECK = 60.0  # Too low makes a user's next job wait for a new runner, and too high keeps one for every user.
-
-_Key = TypeVar("_Key")
 
 
 class _Tracked(Struct):
@@ -70,8 +65,7 @@ class _Tracked(Struct):
 
 class LocalEngine:
     _listener: Listener
-    _slots_a_runner: int
-    _most_runners: int
+    _own: Placement
 
     def __init__(
         self,
@@ -87,7 +81,7 @@ class LocalEngine:
         self._runners = runners
         self._runner_output = runner_output
         self._log_limits = log_limits
-        self._own: dict[RunnerHandle, Counter[int]] = {}  # how many tracked attempts each slot has
+        self._keep_timer: asyncio.TimerHandle | None = None  # while further runners are kept though idle
         self._retired: set[RunnerHandle] = set()  # those that get no new work, alive or dead
         self._user_files = user_files
         self._silent_runners: Counter[OsUser | None] = Counter()  # started since one last said hello
@@ -113,8 +107,7 @@ class LocalEngine:
                 )
         self._doubts = {} if earlier else {None: [recovery.Recovered([], recovery.NO_JOURNAL)]}
         self._retired, self._unexamined = set(earlier), set(earlier)
-        self._slots_a_runner = min(max(capacity() // 2, 1), _MOST_SLOTS_A_RUNNER)  # Any of them may hold a worker.
-        self._most_runners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_A_RUNNER
+        self._own = Placement(self._want_runner)
         self._add_runner(await RunnerHandle.spawn(self._runners, self._runner_output))
         self._in_background(self._start_runners())
         for runner in earlier:
@@ -149,7 +142,27 @@ class LocalEngine:
                     )
                 return
         self._queued.update((assignment.attempt_id, (launch, assignment, user)) for assignment in assignments)
+        if assignments[-1].is_prefetched and may_move(launch):
+            self._spread({assignment.slot.number for assignment in assignments}, user)
         self._send_queued()
+
+    def _spread(self, slots: Collection[int], user: OsUser | None) -> None:
+        loop = asyncio.get_running_loop()
+        for slot in slots:
+            if self._own.begin_move(slot, user):
+                loop.call_later(_MOVE_TIMEOUT, self._cancel_move, slot)
+        if len(self._own) > 1 or self._wanted:
+            if self._keep_timer:
+                self._keep_timer.cancel()
+            self._keep_timer = loop.call_later(_KEEP_FURTHER_RUNNERS, self._stop_keeping_runners)
+
+    def _cancel_move(self, slot: int) -> None:
+        self._own.cancel_move(slot)
+        self._send_queued()
+
+    def _stop_keeping_runners(self) -> None:
+        self._keep_timer = None
+        self._remove_idle_runners()
 
     def _refuse(self, attempt_ids: Collection[AttemptId], error: WrongState | OSError) -> None:
         """For attempts that cannot run as their OS user. After a shortage they wait again."""
@@ -172,36 +185,20 @@ class LocalEngine:
                 self._listener.on_report(Unstarted(assignment.attempt_id))
 
     def _send_queued(self) -> None:
-        batches: dict[tuple[RunnerHandle, int], tuple[Launch, list[Assignment]]] = {}
-        waiting: set[OsUser | None] = set()
+        chosen: dict[tuple[int, OsUser | None], RunnerHandle | None] = {}
+        batches: dict[RunnerHandle, list[tuple[Launch, list[Assignment]]]] = {}
         for attempt_id, (launch, assignment, user) in list(self._queued.items()):
-            slot = assignment.slot.number
-            if user in waiting or not (runner := self._runner_for(slot, user)):
-                waiting.add(user)
-                continue
-            del self._queued[attempt_id]
-            self._track(attempt_id, runner, slot)
-            batches.setdefault((runner, id(launch)), (launch, []))[1].append(assignment)
-        for (runner, _), (launch, assignments) in batches.items():
-            self._send_start(runner, launch, assignments)
-
-    def _runner_for(self, slot: int, user: OsUser | None) -> RunnerHandle | None:
-        """None until another has started, or until the processes that a dead one left in the slot are gone."""
-        for runner, slots in self._own.items():
-            if slot in slots and runner.os_user == (user and user.name):
-                return runner if runner.is_connected else None
-        connected = self._connected(user)
-        for runner in connected:
-            if len(self._own[runner]) < self._slots_a_runner:
-                return runner
-        if connected and len(self._own) >= self._most_runners:  # It waits in that runner if need be.
-            return min(connected, key=lambda runner: len(self._own[runner]))
-        self._want_runner(user)
-        return None
-
-    def _connected(self, user: OsUser | None = None) -> list[RunnerHandle]:
-        """A user whose groups have changed gets a new runner."""
-        return [runner for runner in self._own if runner.is_connected and runner.user == user]
+            if (key := (assignment.slot.number, user)) not in chosen:
+                chosen[key] = self._own.runner_for(*key)
+            if runner := chosen[key]:
+                del self._queued[attempt_id]
+                self._track(attempt_id, runner, assignment.slot.number)
+                if not (own := batches.setdefault(runner, [])) or own[-1][0] is not launch:
+                    own.append((launch, []))
+                own[-1][1].append(assignment)
+        for runner, own in batches.items():
+            for launch, assignments in own:
+                self._send_start(runner, launch, assignments)
 
     def _want_runner(self, user: OsUser | None) -> None:
         self._wanted.add(user)
@@ -269,6 +266,8 @@ class LocalEngine:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        if self._keep_timer:
+            self._keep_timer.cancel()
         for runner in [*self._retired, *self._own]:
             await runner.disconnect()
 
@@ -277,14 +276,16 @@ class LocalEngine:
         tracked = self._tracked[attempt_id] = _Tracked(runner, slot)
         self._tracked_counts[runner] += 1
         if runner and slot is not None:
-            self._own[runner][slot] += 1
+            self._own.count(runner, slot, 1)
         return tracked
 
     def _untrack(self, attempt_id: AttemptId) -> _Tracked | None:
         if tracked := self._tracked.pop(attempt_id, None):
-            _count_down(self._tracked_counts, tracked.runner)
-            if tracked.slot is not None and tracked.runner in self._own:
-                _count_down(self._own[tracked.runner], tracked.slot)
+            self._tracked_counts[tracked.runner] -= 1
+            if not self._tracked_counts[tracked.runner]:
+                del self._tracked_counts[tracked.runner]
+            if tracked.runner and tracked.slot is not None:
+                self._own.count(tracked.runner, tracked.slot, -1)
         return tracked
 
     def _send(self, attempt_id: AttemptId, message: protocol.ToRunner) -> None:
@@ -321,7 +322,7 @@ class LocalEngine:
             raise WrongState(f"every runner for {user.name} exits at once. See {self._runner_output}.{user.uid}")
 
     def _add_runner(self, runner: RunnerHandle) -> None:
-        self._own[runner] = Counter()
+        self._own.add(runner)
         self._in_background(self._watch_own(runner))
         if runner.user:
             self._in_background(self._remove_when_idle(runner))
@@ -330,7 +331,7 @@ class LocalEngine:
         while runner.is_connected:
             await asyncio.sleep(_IDLE_CHECK)
             if runner.is_connected and runner not in self._tracked_counts:
-                del self._own[runner]
+                self._own.discard(runner)
                 runner.remove()
                 return
 
@@ -343,7 +344,7 @@ class LocalEngine:
             logger.warning("the runner died; starting another")
             self._spawn_after = born + _RESPAWN_DELAY
             await self._on_death(runner, was_alive=True)
-            del self._own[runner]
+            self._own.discard(runner)
             self._retired.add(runner)
             if all(other.user for other in self._own):
                 self._want_runner(None)
@@ -392,6 +393,7 @@ class LocalEngine:
 
     def _on_hello(self, runner: RunnerHandle, hello: protocol.Hello) -> None:
         del self._silent_runners[runner.user]
+        runner.has_said_hello = True
         for text in hello["attempts"]:
             if self._is_believed(runner, text) and (attempt_id := AttemptId.parse(text)) not in self._tracked:
                 self._track(attempt_id, runner)
@@ -453,18 +455,12 @@ class LocalEngine:
         """A journal shows what never started, so it stays until a newer one exists and its results are stored."""
         if len(self._own) == 1 and not self._retired:
             return
-        if self._unexamined or None in self._tracked_counts or not (connected := self._connected()):
+        if self._unexamined or None in self._tracked_counts or not (connected := self._own.connected()):
             return
         first, *further = connected
-        is_quiet = len(self._own[first]) <= self._slots_a_runner // 2  # Otherwise another is soon needed again.
+        is_quiet = not self._keep_timer and self._own.has_much_room(first)  # Otherwise another is soon needed again.
         for runner in [*self._retired, *(further if is_quiet else ())]:
             if runner not in self._tracked_counts:
                 self._retired.discard(runner)
-                self._own.pop(runner, None)
+                self._own.discard(runner)
                 runner.remove()
-
-
-def _count_down(counter: Counter[_Key], key: _Key) -> None:
-    counter[key] -= 1
-    if not counter[key]:
-        del counter[key]

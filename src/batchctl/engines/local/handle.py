@@ -39,6 +39,7 @@ class RunnerHandle:
     def __init__(self, directory: Path, process: subprocess.Popen[bytes] | None = None) -> None:
         self.directory = directory
         self.user, self.files = _user_and_files(directory)  # The user is None if it is ours.
+        self.has_said_hello = False
         self._process = process
         self._reader: asyncio.StreamReader | None = None
         self._writer: asyncio.StreamWriter | None = None
