@@ -57,13 +57,19 @@ class Server:
     def first_log(self, job_id: int) -> Path:
         return self.home / f"logs/{job_id}/run.log"
 
+    def runner_pids(self) -> list[int]:
+        return [
+            int(pid) for file in Path(f"/proc/{self.pid}/task").glob("*/children") for pid in file.read_text().split()
+        ]
+
     def runner_pid(self) -> int:
-        [pid] = (pid for file in Path(f"/proc/{self.pid}/task").glob("*/children") for pid in file.read_text().split())
-        return int(pid)
+        """Of a server that has run no short tasks side by side."""
+        [pid] = self.runner_pids()
+        return pid
 
     def peak_megabytes(self) -> float:
-        """With its runner."""
-        return sum(machine.megabytes(pid, "VmHWM") for pid in (self.pid, self.runner_pid()))
+        """With its runners."""
+        return sum(machine.megabytes(pid, "VmHWM") for pid in (self.pid, *self.runner_pids()))
 
 
 def channel_to(address: str) -> grpc.Channel:

@@ -28,13 +28,13 @@ class Gauge(NamedTuple):
 
 
 def footprint(server: Server) -> dict[Gauge, float]:
-    pids = server.pid, server.runner_pid()
+    pids = server.pid, *server.runner_pids()
     # du complains of the files that vanish under it.
     usage = subprocess.run(["du", "-sB1", server.home], capture_output=True, check=False).stdout
     return {
         Gauge("The server's memory", "MB"): machine.megabytes(pids[0], "VmRSS"),
-        Gauge("The runner's memory", "MB"): machine.megabytes(pids[1], "VmRSS"),
-        Gauge("Descriptors of both", "open"): sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids),
+        Gauge("The runners' memory", "MB"): sum(machine.megabytes(pid, "VmRSS") for pid in pids[1:]),
+        Gauge("Descriptors of all", "open"): sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids),
         Gauge("The home on disk", "MB"): int(usage.split()[0]) / 1e6,
     }
 
