@@ -42,7 +42,12 @@ class _Header(TypedDict):
 
 
 class Marked(TypedDict):
-    type: Literal["marked", "unmarked"]
+    type: Literal["marked"]
+    ids: list[str]
+
+
+class Unmarked(TypedDict):
+    type: Literal["unmarked"]
     ids: list[str]
 
 
@@ -62,7 +67,7 @@ class Spawned(TypedDict):
     tick: int  # the process started no later than this, in the kernel's ticks since boot
 
 
-Record = Marked | Began | Spawned | Pull | SetUp | Probed | AtBarrier | Printed | Ended | Acknowledge
+Record = Marked | Unmarked | Began | Spawned | Pull | SetUp | Probed | AtBarrier | Printed | Ended | Acknowledge
 
 
 @dataclass(slots=True)
@@ -143,7 +148,15 @@ def load(path: str) -> Contents:
 
 
 def _apply(entries: dict[str, Entry], marked: set[str], record: Record) -> None:
-    if "id" in record:
+    if record["type"] == "marked":
+        marked.update(record["ids"])
+    elif record["type"] == "unmarked":
+        marked.difference_update(record["ids"])
+    elif record["type"] == "acknowledge":
+        marked.difference_update(record["ids"])
+        for attempt_id in record["ids"]:
+            entries.pop(attempt_id, None)
+    else:
         entry = entries.get(record["id"]) or entries.setdefault(record["id"], Entry())
         if record["type"] == "spawned":
             entry.spawned.append(record)
@@ -151,13 +164,6 @@ def _apply(entries: dict[str, Entry], marked: set[str], record: Record) -> None:
             entry.printed.append(record)
         else:
             setattr(entry, record["type"], record)
-    elif record["type"] == "marked":
-        marked.update(record["ids"])
-    else:
-        marked.difference_update(record["ids"])
-        if record["type"] == "acknowledge":
-            for attempt_id in record["ids"]:
-                entries.pop(attempt_id, None)
 
 
 class Journal:
@@ -220,7 +226,7 @@ class Journal:
         return True
 
     def _write(self, announced: bytes) -> None:
-        lines = b"\n%b%b" % (self._unwritten, announced)
+        lines = b"\n" + self._unwritten + announced
         # The first newline parts them from a torn record. Without the last, they still read as whole.
         if (written := os.write(self._fd, lines)) < len(lines) - 1:
             # The first of them may be whole, and would announce what is now not going to happen.

@@ -168,7 +168,7 @@ class Spawner:
             pid = fork_exec(
                 command.argv_with(script_file), [program],
                 False, (WORKER_FD,) if channel else (),  # Our other descriptors close on exec by themselves.
-                command.workdir, variables,  # type: ignore[arg-type]
+                command.workdir, variables,
                 stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
                 read_end, write_end,
                 True, True,  # default actions for the signals that Python ignores, and a new session
