@@ -36,6 +36,7 @@ from batchctl.core.transitions import TaskState
 from batchctl.engines.engine import Assignment, Engine
 from batchctl.engines.gateway import Answerer
 from batchctl.errors import Unavailable, UserError
+from batchctl.runner.errors import SHORTAGES
 from batchctl.runner.protocol import Launch
 from batchctl.spec.limits import MOST_TASKS
 from batchctl.spec.spec import Submission
@@ -360,8 +361,8 @@ class CommitLoop:
     def _fail(self, error: Exception) -> None:
         if self._fault is None:
             self._watchers.wake([WRITABILITY])
-            if isinstance(error, StoreError):
-                logger.error("cannot commit, and will try again", extra={"cause": str(error.orig)})
+            if cause := _outside_cause(error):
+                logger.error("cannot commit, and will try again", extra={"cause": cause})
             else:
                 logger.error("internal error; going back to the last commit", exc_info=error)
         self._fault = error
@@ -383,10 +384,17 @@ class CommitLoop:
                 return
 
 
+def _outside_cause(fault: Exception) -> str | None:
+    """None if it is a bug."""
+    if isinstance(fault, StoreError):
+        return str(fault.orig)
+    return fault.strerror if isinstance(fault, OSError) and fault.errno in SHORTAGES else None
+
+
 def _unavailable(fault: Exception | None) -> Unavailable:
     if fault is None:
         return Unavailable("the server is stopping. Call again when it is back.")
-    cause = fault.orig if isinstance(fault, StoreError) else "an internal error, which its log shows"
+    cause = _outside_cause(fault) or "an internal error, which its log shows"
     return Unavailable(f"the server cannot write its database just now ({cause}). Try again.")
 
 
