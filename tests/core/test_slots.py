@@ -37,7 +37,7 @@ def test_a_slot_passes_from_one_job_to_the_next_without_being_free_in_between(st
 
     on_report(state, Ended(first.id, 1, 0), 1)
     assert third not in commit.finish_commit(state, 1).starts
-    assert [slot.live.job.id for slot in state.slots_on["node"]] == [second]
+    assert [slot.live.job.id for slot in state.slots.by_node["node"]] == [second]
 
     on_report(state, Ended(state.live[second].on_nodes[0].id, 2, 0), 2)
     assert list(commit.finish_commit(state, 2).starts) == [third]
@@ -51,7 +51,7 @@ def test_cancelling_one_job_leaves_the_other_in_their_slot(state):
     jobs.on_cancel(state, [second], ADMIN, 1)
     assert state.decision.orders == [Stop(waiting.id)]
     on_report(state, Unstarted(waiting.id), 1)
-    assert [slot.first.id for slot in state.slots_on["node"]] == [first.id]
+    assert [slot.first.id for slot in state.slots.by_node["node"]] == [first.id]
 
 
 def test_an_attempt_was_drained_even_if_the_drain_has_ended_since(state):

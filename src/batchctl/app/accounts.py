@@ -108,7 +108,7 @@ class Accounts:
         """The busiest first. A pool's task takes the place of its worker."""
         found = []
         for one in await self._sampling.with_cpus():
-            granted, slot = one.job.policy.shape, self._commits.state.busy_workers.get(one.attempt.id)
+            granted, slot = one.job.policy.shape, self._commits.state.slots.by_worker.get(one.attempt.id)
             if slot and by.may_read(slot.live.job):
                 found.append((one._replace(job=slot.live.job, attempt=slot.first), granted))
             elif by.may_read(one.job):

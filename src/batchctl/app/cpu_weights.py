@@ -30,7 +30,7 @@ class CpuWeights:
     def _write(self) -> None:
         self._is_due = False
         held: Counter[str] = Counter()
-        for slot in chain.from_iterable(self._commits.state.slots_on.values()):
+        for slot in chain.from_iterable(self._commits.state.slots.by_node.values()):
             if (os_user := slot.live.job.os_user) and not slot.record.worker:
                 held[os_user] += slot.shape.cpu_milli
         for os_user, cpu_milli in held.items():

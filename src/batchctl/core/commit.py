@@ -33,7 +33,7 @@ def finish_commit(state: State, now: float, *, may_start: bool = True) -> Decisi
             controller.run(state, now, may_start)
         # A controller or `_fail_unschedulable` can end jobs. Repeat, so that the controllers see those in this commit.
         if not (may_start and _fail_unschedulable(state, now)) and not (
-            state.changed_dependencies or state.ended_with_follow_ups or state.has_changed_services
+            state.dependents.changes or state.ended_with_follow_ups or state.has_changed_services
         ):
             break
     state.reservations = state.reservations.renewed(now)
@@ -46,7 +46,7 @@ def finish_commit(state: State, now: float, *, may_start: bool = True) -> Decisi
 
 def next_deadline(state: State, now: float) -> float | None:
     """When `finish_commit` must run even without an input. Deadlines are in the records, so they survive a restart."""
-    first = state.timers.first()
+    first = state.index.timers.first()
     deadlines = [first and first[0][0], nodes.next_deadline(state, now), state.reservations.next_timeout]
     deadlines.append(shared_slots.next_deadline(state))
     deadlines += [controller.next_deadline(state) for controller in CONTROLLERS]
@@ -62,7 +62,7 @@ def fail_to_start(state: State, live: LiveJob, failure: Failure, now: float) -> 
 
 
 def _fire_timers(state: State, now: float) -> None:
-    while (first := state.timers.first()) and first[0][0] <= now:
+    while (first := state.index.timers.first()) and first[0][0] <= now:
         live = state.live[first[1]]
         live.clock = max(live.clock, now)
         state.touch(live)
@@ -79,7 +79,8 @@ def _timeout_of(job: Job) -> Failure:
 def _fail_unschedulable(state: State, now: float) -> bool:
     """Fails idle jobs that no longer fit the nodes, as after a restart with fewer. Returns whether there were any."""
     has_failed = False
-    while live := state.next_unschedulable():
+    while unschedulable := state.index.unschedulable:
+        _, live = unschedulable.popitem()
         if problem := state.ledger.exceeds_nodes(live.job.policy):
             message = (
                 problem.problem if live.job.replicas is None else f"each {_REPLICA_NOUNS[live.job.kind]} {problem.need}"

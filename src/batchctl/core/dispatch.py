@@ -42,7 +42,7 @@ class _Dispatch:
     def __init__(self, state: State, priority: int, now: float) -> None:
         self._state = state
         self._priority = priority  # No job that is still to come has a higher one.
-        self._preemption = Preemption(state, now) if state.preemptible else None
+        self._preemption = Preemption(state, now) if state.index.preemptible else None
         self._now = now
         self._reservations = state.reservations
         self._available = state.reservations.available
@@ -159,7 +159,7 @@ class _Dispatch:
         return bool(found)
 
     def _add_slot(self, live: LiveJob, place: Place) -> Slot:
-        state, slot = self._state, Slot(self._state.next_slot, *place)
+        state, slot = self._state, Slot(self._state.slots.next_number, *place)
         state.queue.note_served(live.job)
         self._reservations.on_started(live, place.node)
         if self._preemption:
@@ -201,12 +201,12 @@ def _what_it_waits_for(state: State, live: LiveJob) -> list[Hashable]:
 def fill_workers(state: State, pool: str, free: Sequence[Attempt], now: float) -> None:
     """Gives the jobs that wait for this pool a slot inside each of these running attempts."""
     hosts = [(worker.id, worker.slot) for worker in free if worker.slot]
-    while hosts and (job_id := (queue := state.queue_of(pool)).first()) is not None:
+    while hosts and (job_id := (queue := state.index.queue_of(pool)).first()) is not None:
         live = state.live[job_id]
         # In turns: a worker that is slow to ask or to leave returns its task, and another must get it then.
-        worker_id, host = hosts.pop(state.next_slot % len(hosts))
+        worker_id, host = hosts.pop(state.slots.next_number % len(hosts))
         queue.note_served(live.job)
-        prefetch.assign(state, live, Slot(state.next_slot, host.node, host.gpus, str(worker_id)), now)
+        prefetch.assign(state, live, Slot(state.slots.next_number, host.node, host.gpus, str(worker_id)), now)
 
 
 def demand(state: State) -> list[Demand]:

@@ -11,9 +11,11 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 from batchctl.core.principal import Owner
-from batchctl.core.records import AttemptId, Failure
+from batchctl.core.records import Attempt, AttemptId, Failure, Job
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import PoolRules, Shape
+
+_FAILED = TaskState.FAILED  # Cached, because looking up an enum's member is slow.
 
 
 class JobEventType(StrEnum):
@@ -77,6 +79,12 @@ class JobEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="job"):
     by: str | None = None
     owner: Owner | None = None  # Only in DELETED. From then on, it says who may see the job's events.
 
+    @classmethod
+    def of(cls, kind: JobEventType, job: Job, now: float, message: str, by: str) -> "JobEvent":
+        owner = Owner(job.user, job.os_user) if kind is JobEventType.DELETED else None
+        by = by or job.stopped_by or ""
+        return cls(kind, now, job.id, job.state, message, job.failed + job.retried, job.failure, by, owner)
+
 
 class TaskEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="task"):
     type: TaskEventType
@@ -88,6 +96,16 @@ class TaskEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="task"
     failure: Failure | None
     delay: int
     by: str | None = None
+
+    @classmethod
+    def of(
+        cls, kind: TaskEventType, job: Job, attempt: Attempt, now: float, message: str, delay: int, by: str
+    ) -> "TaskEvent":
+        state = TaskState.PENDING if attempt.is_retried else attempt.state
+        failures = attempt.id.number - attempt.requeues + (attempt.state is _FAILED)
+        if not by and (attempt.stop_reason or job.stopped_by) and attempt.was_stopped:
+            by = (attempt.stop_reason and attempt.stopped_by) or job.stopped_by or ""
+        return cls(kind, now, attempt.id, state, message, failures, attempt.failure, delay, by)
 
     @property
     def job_id(self) -> int:

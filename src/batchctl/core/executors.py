@@ -31,7 +31,7 @@ def on_create(state: State, workers: Submission, calls: Submission, now: float) 
         return False
 
     state.limits.check(calls)
-    state.limits.check_queued(calls.user, state.queued_by(calls.user), 1)
+    state.limits.check_queued(calls.user, state.index.queued[calls.user], 1)
     size = bisect_left(range(1, workers.spec.policy.most_slots + 1), True, key=is_too_large) or 1
     pools.on_create(state, replace(workers, spec=pools.spec_of_workers(workers.spec, size)), now)
     live = state.live[jobs.submit_checked(state, calls, state.live_job, now)]

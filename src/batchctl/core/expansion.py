@@ -17,7 +17,6 @@ def on_listed(state: State, job_id: int, spec: JobSpec, lists: Lists, note: str,
     """`spec` names the lists. If it still awaits them there is nothing to do, and the job succeeds with no task."""
     if not (live := _waiting(state, job_id)):
         return
-    del state.expandable[job_id]
     policy = shared(replace(live.job.policy, task_count=spec.policy.task_count, awaits_inputs=False))
     live.indexes = policy.indexes
     state.put_job(replace(live.job, policy=policy, total=0 if spec.policy.awaits_inputs else policy.task_count))
@@ -34,4 +33,4 @@ def on_not_listed(state: State, job_id: int, problem: str, now: float) -> None:
 
 def _waiting(state: State, job_id: int) -> LiveJob | None:
     """None if the job was cancelled or held while its inputs were being listed."""
-    return state.live[job_id] if job_id in state.expandable else None
+    return state.live[job_id] if job_id in state.index.expandable else None

@@ -50,7 +50,7 @@ def on_sampled(state: State, figures: Mapping[AttemptId, tuple[int | None, float
 
 def seal_shared_slots(state: State) -> None:
     """A slot of short tasks is refilled without being granted again, so it must end when an outside process comes."""
-    for name, slots in state.slots_on.items():
+    for name, slots in state.slots.by_node.items():
         node = state.cluster.nodes.get(name)
         if node and (shared := {gpu_id for gpu_id, gpu in node.gpus.items() if gpu.outside}):
             for slot in slots:

@@ -109,7 +109,6 @@ def on_hold(state: State, job: Job, by: Principal, now: float) -> None:
     live = _changeable(state, job, "held")
     held_by = job.policy.held_by if by.owns(job) else by.user
     change_policy(state, live, replace(job.policy, held=True, held_by=held_by), JobEventType.HELD, "held", now)
-    shared_slots.recall(state, live)
     for slot in () if job.policy.is_gang else live.slots.values():  # Once a gang has its slots, all of its tasks start.
         slot.is_sealed = True
         attempts = reversed(slot.attempts(live))
@@ -147,7 +146,6 @@ def on_update(
             state.limits.check_priority(job.user, priority)
         policy = replace(live.job.policy, priority=priority)
         change_policy(state, live, policy, JobEventType.UPDATED, f"priority is now {priority}", now)
-        shared_slots.recall(state, live)
     if max_parallel is not None:
         policy = replace(live.job.policy, max_parallel=max_parallel or None)
         message = f"max_parallel is now {max_parallel or 'unlimited'}"
@@ -210,7 +208,7 @@ def on_delete(state: State, job: Job, by: Principal, now: float) -> None:
                 f"job {job.id} has started and not ended. Cancel it first, or wait for it.", field="job_id"
             )
         # How this job ends decides whether its dependents run or fail.
-        others = filter(None, map(state.live.get, state.dependents.get(job.id, ())))
+        others = filter(None, map(state.live.get, state.dependents.by_job.get(job.id, ())))
         if waiting := next((one.job.id for one in others if job.id in one.awaited or job.id in one.counterparts), None):
             raise WrongState(
                 f"job {waiting} waits for job {job.id}. Delete that first, or cancel job {job.id}.", field="job_id"
@@ -330,7 +328,7 @@ def _check_limit(state: State, submission: Submission, ahead: int = 0) -> None:
     if state.limits.declared:
         sized = state.ledger.sized(submission.spec.policy)
         state.limits.check(replace(submission, spec=replace(submission.spec, policy=sized)))
-        state.limits.check_queued(submission.user, state.queued_by(submission.user), ahead + 1)
+        state.limits.check_queued(submission.user, state.index.queued[submission.user], ahead + 1)
 
 
 def _accept(state: State, submission: Submission, now: float, queue_by: float | None) -> LiveJob:
@@ -365,8 +363,8 @@ def _enqueue(state: State, live: LiveJob, find: FindJob, now: float) -> None:
         if other := others.get(dependency.job_id):
             if other.id not in state.live:
                 live.wait_for(dependency, LiveJob(other, other.policy.indexes))
-            state.changed_dependencies += [(live.job.id, other, one) for one in _attempts_for(state, dependency, other)]
-    state.changed_dependencies += [(live.job.id, other, None) for other in others.values()]
+            state.dependents.changes += [(live.job.id, other, one) for one in _attempts_for(state, dependency, other)]
+    state.dependents.changes += [(live.job.id, other, None) for other in others.values()]
 
 
 def _attempts_for(state: State, dependency: Dependency, other: Job) -> list[Attempt]:
@@ -392,6 +390,7 @@ def change_policy(state: State, live: LiveJob, policy: Policy, event: JobEventTy
             state.queue.wake_all()  # A parked job may now be able to evict it.
         state.put_job(replace(live.job, policy=policy))
         state.emit_job_event(event, live.job, now, message)
+        shared_slots.recall(state, live)
 
 
 def _final(job: Job, end_time: float) -> Job:

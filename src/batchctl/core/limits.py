@@ -26,13 +26,14 @@ class LimitView(Struct, frozen=True):
 def view_of(state: State, user: str) -> LimitView:
     held_by, limits = partial(state.ledger.held_by, user), state.limits
     held = Shape(held_by(CPUS), held_by(MEMORY), held_by(GPUS))
-    return LimitView(user, limits.of(user), user in limits.declared, held, state.queued_by(user))
+    return LimitView(user, limits.of(user), user in limits.declared, held, state.index.queued[user])
 
 
 def views(state: State) -> list[LimitView]:
     """The declared limits, and the users with work to whom the default applies."""
     declared = state.limits.declared
-    return [view_of(state, user) for user in sorted({*declared, *(state.users if DEFAULT in declared else ())})]
+    with_work = {*state.ledger.users, *+state.index.queued} if DEFAULT in declared else ()
+    return [view_of(state, user) for user in sorted({*declared, *with_work})]
 
 
 def on_set(state: State, user: str, changes: Limit, now: float) -> None:

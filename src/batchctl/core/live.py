@@ -225,6 +225,24 @@ class LiveJob:
         self.pending[attempt.id.task_index] = attempt
         self.pending_order.put(attempt.id.task_index, (attempt.not_before or 0,))
 
+    def remove_pending(self, index: int) -> None:
+        del self.pending[index]
+        self.pending_order.discard(index)
+
+    def note_entered(self, slot: LiveSlot, attempt: Attempt) -> None:
+        self.on_nodes[attempt.id.task_index] = attempt
+        if slot.record not in self.slots:
+            self.slots[slot.record] = slot
+            self.slots_on[slot.record.node] = self.slots_on.get(slot.record.node, 0) + 1
+
+    def note_left(self, slot: LiveSlot, index: int) -> None:
+        del self.on_nodes[index]
+        if not self.on_nodes or self not in slot.queue.values():
+            del self.slots[slot.record]
+            self.slots_on[slot.record.node] -= 1
+            if not self.slots_on[slot.record.node]:
+                del self.slots_on[slot.record.node]
+
     def skip(self, index: int) -> None:
         self.skipped = self.skipped or {}
         self.skipped[index] = None

@@ -42,7 +42,7 @@ def on_cluster(state: State, cluster: Cluster) -> None:
     state.cluster = cluster
     seal_shared_slots(state)
     if cluster.nodes:
-        for forgotten in state.asked_drains.keys() - cluster.nodes.keys() - state.slots_on.keys():
+        for forgotten in state.asked_drains.keys() - cluster.nodes.keys() - state.slots.by_node.keys():
             del state.asked_drains[forgotten]
             state.decision.drains[forgotten] = None
     state.update_nodes()
@@ -63,8 +63,8 @@ def on_undrain(state: State, name: str) -> None:
 
 
 def enforce_drains(state: State, now: float) -> None:
-    for name in state.drains.keys() & state.slots_on.keys():
-        for slot in state.slots_on[name]:
+    for name in state.drains.keys() & state.slots.by_node.keys():
+        for slot in state.slots.by_node[name]:
             _evict(state, slot, state.drains[name].is_due(now))
 
 

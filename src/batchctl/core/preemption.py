@@ -47,7 +47,7 @@ class Preemption:
     def __init__(self, state: State, now: float) -> None:
         self._state = state
         self._now = now
-        self._lowest = first[0][0] if (first := state.preemptible.first()) else None
+        self._lowest = first[0][0] if (first := state.index.preemptible.first()) else None
         self._failures = 0
         self._promised: defaultdict[str, Counter[Resource]] = defaultdict(Counter)  # by user, to jobs that wait
         self._has_planned = False
@@ -103,13 +103,13 @@ class Preemption:
         """What is free once the tasks that are being stopped have gone, less what has been promised."""
         self._has_planned, capacity = True, self._state.ledger.free.copy()
         nodes = {slot.record.node for slot in self._slots()}
-        slots = chain.from_iterable(self._state.slots_on[node] for node in nodes)
+        slots = chain.from_iterable(self._state.slots.by_node[node] for node in nodes)
         _release(capacity, (slot for slot in slots if slot.is_leaving and not slot.record.worker))
         return capacity
 
     def _slots(self) -> Iterator[LiveSlot]:
         state = self._state
-        return chain.from_iterable(state.live[job_id].slots.values() for job_id in state.preemptible)
+        return chain.from_iterable(state.live[job_id].slots.values() for job_id in state.index.preemptible)
 
 
 class _Plan:

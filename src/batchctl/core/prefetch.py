@@ -88,7 +88,7 @@ def note_returned(live: LiveJob, slot: Slot) -> None:
 
 def review(state: State, now: float) -> None:
     """Refills or recalls the slots of every job that prefetches."""
-    jobs = state.prefetching.values()
+    jobs = state.index.prefetching.values()
     slots = sum(len(live.slots) for live in jobs)
     for live in list(jobs):
         job = live.job
@@ -112,7 +112,7 @@ def recall(state: State, live: LiveJob) -> None:
 def _rivals_of(state: State, job: Job) -> list[Job]:
     """The jobs that are ahead of this one in the queue, and wait for resources that it holds."""
     if job.policy.pool:
-        first = state.queue_of(job.policy.pool).first()
+        first = state.index.queue_of(job.policy.pool).first()
         return [state.live[first].job] if first is not None and first != job.id else []
     # A node can fit one task of a gang and not the next, so a gang counts whatever it seems to lack.
     return _rivals_for_the_limit(state, job) + [

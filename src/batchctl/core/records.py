@@ -6,8 +6,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from batchctl.core.transitions import JobState, TaskState
+from batchctl.spec.limits import RESERVED_CODES
 from batchctl.spec.schedules import ScheduleRules
 from batchctl.spec.spec import Policy, PoolRules, ServiceRules
+
+_NO_CODE, _TIMED_OUT = RESERVED_CODES
 
 
 class FailureKind(StrEnum):
@@ -43,19 +46,6 @@ class FailureKind(StrEnum):
     STALLED = auto()
     RESULT = auto()
     REQUEUED = auto()
-
-
-_UNEXPLAINED = 50000
-# After these failures, an exit code says only how the process took our signal.
-_RESERVED_CODES = {
-    FailureKind.GANG: _UNEXPLAINED,
-    FailureKind.DRAINED: 50001,
-    FailureKind.PREEMPTED: 50001,
-    FailureKind.REQUEUED: 50001,
-    FailureKind.LOST: 50002,
-    FailureKind.TIMEOUT: 50005,
-    FailureKind.STALLED: 50005,
-}
 
 
 class Failure(Struct, frozen=True):
@@ -221,6 +211,12 @@ class Attempt(Struct, frozen=True):
         return self.started_at is not None or self.state.is_final or self.id.number > 0
 
     @property
+    def was_stopped(self) -> bool:
+        """Whether it ended because of its stop, and not by itself in the meantime."""
+        kind = self.failure and self.failure.kind
+        return self.state is TaskState.CANCELLED or kind in (FailureKind.PREEMPTED, FailureKind.REQUEUED)
+
+    @property
     def restarts(self) -> int:
         return self.losses + self.requeues
 
@@ -230,11 +226,10 @@ class Attempt(Struct, frozen=True):
 
     @property
     def failure_code(self) -> int:
-        """One number for how it failed: its exit code, or else a code that Cloud Batch reserves.
-
-        `retry_on` and `fail_on` are matched against it, so a policy sees the same number as a client of that service.
-        """
-        return (self.failure and _RESERVED_CODES.get(self.failure.kind)) or self.shell_exit_code or _UNEXPLAINED
+        """The number that `retry_on` and `fail_on` are matched against."""
+        if self.failure and self.failure.kind in (FailureKind.TIMEOUT, FailureKind.STALLED):
+            return _TIMED_OUT  # Its exit code says only how the process took our signal.
+        return self.shell_exit_code or _NO_CODE
 
 
 class Pool(Struct, frozen=True):

@@ -54,13 +54,13 @@ def offer(state: State, slot: LiveSlot, now: float) -> None:
     if state.recent_durations and state.cluster.is_fixed and (workload := workload_of(slot.live.job)):
         mean, noted_at = state.recent_durations.get(workload, (UNKNOWN_DURATION, now))
         if mean <= SHORT_DURATION and noted_at >= now - _DURATIONS_KEPT_FOR:
-            state.shared_slots[slot] = workload
+            state.slots.shared[slot] = workload
 
 
 def review(state: State, now: float) -> None:
     """Refills or recalls each shared slot."""
     by_workload: defaultdict[Workload, list[LiveSlot]] = defaultdict(list)
-    for slot, workload in list(state.shared_slots.items()):
+    for slot, workload in list(state.slots.shared.items()):
         if slot.is_sealed or _must_close(state, slot, _mean_duration(state, workload), now):
             _close(state, slot)
         else:
@@ -70,12 +70,12 @@ def review(state: State, now: float) -> None:
 
 
 def close_all(state: State) -> None:
-    for slot in list(state.shared_slots):
+    for slot in list(state.slots.shared):
         _close(state, slot)
 
 
 def next_deadline(state: State) -> float | None:
-    return min((slot.active_at + _STALLED_AFTER for slot in state.shared_slots if len(slot.queue) > 1), default=None)
+    return min((slot.active_at + _STALLED_AFTER for slot in state.slots.shared if len(slot.queue) > 1), default=None)
 
 
 def prefetched_among(state: State, job_ids: Iterable[int]) -> list[int]:
@@ -122,16 +122,20 @@ def _must_close(state: State, slot: LiveSlot, mean_duration: float, now: float) 
     # Another user's job of the same priority waits until the slot's work is done, as it does behind an array.
     last, queue = next(reversed(slot.queue.values())).job, state.queue
     waiting = (state.live[job_id].job for job_id in (queue.first(), queue.first_of(slot.user)) if job_id is not None)
-    return any(
-        job.policy.priority > last.policy.priority
-        or (job.policy.priority == last.policy.priority and job.user == last.user and job.id < last.id)
-        for job in waiting
-    )
+    return any(_goes_before(job, last) for job in waiting)
+
+
+def _goes_before(job: Job, prefetched: Job) -> bool:
+    if job.policy.priority != prefetched.policy.priority:
+        return job.policy.priority > prefetched.policy.priority
+    # Callers that add jobs at the same moment queue them in any order. A recall for each would undo all prefetching.
+    is_concurrent = job.queue_by is not None and prefetched.created_at - job.created_at < _STALLED_AFTER
+    return job.user == prefetched.user and job.id < prefetched.id and not is_concurrent
 
 
 def _close(state: State, slot: LiveSlot) -> None:
     slot.is_sealed = True
-    del state.shared_slots[slot]
+    del state.slots.shared[slot]
     for live in slot.queue.values():  # The orders end up last first, so that one recall does not start the next job.
         recall(state, live)
 
@@ -140,11 +144,11 @@ def _refill(state: State, workload: Workload, slots: Sequence[LiveSlot], now: fl
     """Deals the jobs to the shortest slots, so that they start in about the order of the queue."""
     if (mean_duration := _mean_duration(state, workload)) > SHORT_DURATION:
         return
-    length = prefetch.length_for(mean_duration, len(state.shared_slots))
+    length = prefetch.length_for(mean_duration, len(state.slots.shared))
     shortest = [(len(slot.queue), slot.record.number, slot) for slot in slots]
     heapq.heapify(shortest)
     # A job that waits for one in these slots goes before every younger job, once that one has ended.
-    ahead = (live for slot in slots for live in slot.queue.values()) if state.dependents else ()
+    ahead = (live for slot in slots for live in slot.queue.values()) if state.dependents.by_job else ()
     first_dependent = min((_first_dependent(state, live) for live in ahead), default=math.inf)
     while shortest[0][0] < length and (live := _next_job(state, workload)) and live.job.id < first_dependent:
         count, number, slot = shortest[0]
@@ -155,7 +159,7 @@ def _refill(state: State, workload: Workload, slots: Sequence[LiveSlot], now: fl
 
 
 def _first_dependent(state: State, live: LiveJob) -> float:
-    return min(state.dependents.get(live.job.id, ()), default=math.inf)
+    return min(state.dependents.by_job.get(live.job.id, ()), default=math.inf)
 
 
 def _next_job(state: State, workload: Workload) -> LiveJob | None:

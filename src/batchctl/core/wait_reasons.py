@@ -63,7 +63,7 @@ def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
     if live.is_behind and not live.job.policy.held:
         ahead = f"job {state.timetable.run_ahead_of(live.job)}, of an earlier fire"
         return WaitReason(WaitKind.SCHEDULE, f"waits for {ahead} of the schedule {live.job.policy.schedule}")
-    if job_id in state.expandable:
+    if job_id in state.index.expandable:
         return WaitReason(WaitKind.INPUTS, "waits while its inputs are listed")
     reason = _own_reason(state, live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(
         state, live, now
@@ -171,7 +171,7 @@ def _reason_in_pool(state: State, live: LiveJob, now: float) -> WaitReason | Non
     pool = state.pools[live.job.policy.pool]
     workers = state.live[pool.job_id]
     if ready := sum(worker.is_ready for worker in workers.on_nodes.values()):
-        first = state.queue_of(pool.name).first()
+        first = state.index.queue_of(pool.name).first()
         ahead = f"; job {first} is ahead" if first not in (None, live.job.id) else ""
         busy = "its worker is busy" if ready == 1 else f"all its {ready:,} workers are busy"
         return WaitReason(WaitKind.POOL, f"waits for the pool {pool.name}: {busy}{ahead}")
@@ -213,7 +213,7 @@ def _reason_in_queue(state: State, live: LiveJob, now: float) -> WaitReason | No
 
 
 def _eviction_for(state: State, promise: Reservation) -> str:
-    slots = (slot for node in promise.slots_on for slot in state.slots_on.get(node, ()))
+    slots = (slot for node in promise.slots_on for slot in state.slots.by_node.get(node, ()))
     titles = [*{slot.live.job.title: None for slot in slots if slot.first.stop_reason is StopReason.PREEMPTED}]
     if not titles:
         return "waits for tasks that are being stopped"

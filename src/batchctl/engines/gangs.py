@@ -1,4 +1,4 @@
-"""How the tasks of a gang find each other: by Lightning's variables, SkyPilot's, and Cloud Batch's hosts file."""
+"""The variables by which the tasks of a gang find each other."""
 
 from collections.abc import Sequence
 
@@ -7,37 +7,38 @@ from msgspec.structs import replace
 from batchctl.engines.engine import Assignment
 from batchctl.runner.protocol import HOSTS_VARIABLE, Launch
 
-VARIABLES = (
-    *("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NUM_NODES", "WORLD_SIZE", HOSTS_VARIABLE, "BATCH_NODE_INDEX"),
-    "BATCH_HOSTS",
-    *("SKYPILOT_NODE_RANK", "SKYPILOT_NODE_IPS", "SKYPILOT_NUM_NODES", "SKYPILOT_NUM_GPUS_PER_NODE"),
-)
-_RANKS = ("NODE_RANK", "SKYPILOT_NODE_RANK", "BATCH_NODE_INDEX")
+# Every gang gets every name, also those of SkyPilot and Cloud Batch, so that a script runs however it was submitted.
+_NAMES = {
+    "rank": ("NODE_RANK", "SKYPILOT_NODE_RANK", "BATCH_NODE_INDEX"),
+    "size": ("NUM_NODES", "SKYPILOT_NUM_NODES"),
+    "processes": ("WORLD_SIZE",),
+    "gpus": ("SKYPILOT_NUM_GPUS_PER_NODE",),
+    "first_host": ("MASTER_ADDR",),
+    "port": ("MASTER_PORT",),
+    "host_list": ("BATCH_HOSTS",),
+    "host_lines": ("SKYPILOT_NODE_IPS",),
+}
+VARIABLES = (HOSTS_VARIABLE, *(name for names in _NAMES.values() for name in names))
 
 
 def introduce(launch: Launch, assignments: Sequence[Assignment], hosts: Sequence[str], port: int) -> list[Assignment]:
     """`hosts` has an address for each assignment, and `port` is free at the first."""
-    patterns = launch.get("env_patterns", {})
+    patterns, gpus = launch.get("env_patterns", {}), len(assignments[0].slot.gpus)
 
-    def unless_replaced(variables: dict[str, str]) -> dict[str, str]:
-        return {name: value for name, value in variables.items() if name not in patterns or name.startswith("BATCH_")}
+    def variables(**values: object) -> dict[str, str]:
+        named = ((name, str(value)) for fact, value in values.items() for name in _NAMES[fact])
+        return {name: value for name, value in named if name not in patterns or name.startswith("BATCH_")}
 
-    gpus = len(assignments[0].slot.gpus)
-    shared = {
-        "MASTER_ADDR": hosts[0],
-        "MASTER_PORT": str(port),
-        "BATCH_HOSTS": ",".join(hosts),
-        "NUM_NODES": str(len(hosts)),
-        "WORLD_SIZE": str(len(hosts) * max(gpus, 1)),
-        "SKYPILOT_NODE_IPS": "\n".join(hosts),
-        "SKYPILOT_NUM_NODES": str(len(hosts)),
-        "SKYPILOT_NUM_GPUS_PER_NODE": str(gpus),
-    }
+    shared = variables(
+        size=len(hosts),
+        processes=len(hosts) * max(gpus, 1),
+        gpus=gpus,
+        first_host=hosts[0],
+        port=port,
+        host_list=",".join(hosts),
+        host_lines="\n".join(hosts),
+    )
     return [
-        replace(
-            one,
-            identity=one.identity | unless_replaced(shared | dict.fromkeys(_RANKS, str(rank))),
-            hosts=tuple(hosts),
-        )
+        replace(one, identity=one.identity | shared | variables(rank=rank), hosts=tuple(hosts))
         for rank, one in enumerate(assignments)
     ]

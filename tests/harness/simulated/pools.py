@@ -125,11 +125,11 @@ class PoolSimulation(Simulation):
             pools.on_remove(self.state, next(iter(self.state.pools)), ADMIN, self.now)
             self.commit()
         super().finish()
-        assert not self.state.busy_workers
+        assert not self.state.slots.by_worker
 
     def is_quiet(self):
         return (
             self.engine.is_idle()
-            and self.state.timers.first() is None
+            and self.state.index.timers.first() is None
             and not any(pool.backoff_until for pool in self.state.pools.values())
         )

@@ -95,7 +95,7 @@ class ScheduleSimulation(Simulation):
         self.now += 1
 
     def list_inputs(self):
-        for job_id in list(self.state.expandable):
+        for job_id in list(self.state.index.expandable):
             spec, count = self.state.submission(job_id).spec, self.random.choice([None, 0, 1, 4])
             if count is None:
                 expansion.on_not_listed(self.state, job_id, "no file matches", self.now)
@@ -127,7 +127,7 @@ class ScheduleSimulation(Simulation):
         self.check_follow_ups()
 
     def has_work(self):
-        while self.state.expandable:
+        while self.state.index.expandable:
             self.list_inputs()
             self.commit()
         return self.state.live

@@ -150,4 +150,4 @@ class ServiceSimulation(Simulation):
         super().finish()
 
     def is_quiet(self):
-        return self.engine.is_idle() and self.state.timers.first() is None
+        return self.engine.is_idle() and self.state.index.timers.first() is None

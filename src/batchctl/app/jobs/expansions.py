@@ -45,7 +45,7 @@ class Expansions:
 
     async def start_due(self) -> None:
         """A duty. It also gives up on the jobs that no longer wait, which ends their owners' processes."""
-        due = await self._commits.read(lambda state: {*state.expandable})
+        due = await self._commits.read(lambda state: {*state.index.expandable})
         for job_id in self._under_way.keys() - due:
             self._under_way[job_id].cancel()
         for job_id in sorted(due - self._under_way.keys()) if self._commits.is_dispatching else ():

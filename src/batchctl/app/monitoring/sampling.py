@@ -116,9 +116,9 @@ class Sampling:
 def _begun(state: State, only_gpus: bool) -> Iterator[tuple[Job, Attempt]]:
     """An attempt may have begun although no report says so yet."""
     if only_gpus:
-        slots = {slot: None for live in state.gpu_jobs.values() for slot in live.slots.values()}
+        slots = {slot: None for live in state.index.gpu_jobs.values() for slot in live.slots.values()}
     else:
-        slots = {slot: None for on_node in state.slots_on.values() for slot in on_node}
+        slots = {slot: None for on_node in state.slots.by_node.values() for slot in on_node}
     for slot in slots:
         for attempt in () if slot.record.worker else slot.attempts():
             yield state.live[attempt.id.job_id].job, attempt

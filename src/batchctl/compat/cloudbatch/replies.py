@@ -23,6 +23,14 @@ from batchctl.v1 import spec_pb2
 
 _MIB = 1024**2
 _UID_PREFIX = "job-"
+# Cloud Batch's codes for what was no fault of the task. Its own exit code says only how it took our signal.
+_RESERVED_CODES = {
+    FailureKind.GANG: 50000,
+    FailureKind.DRAINED: 50001,
+    FailureKind.PREEMPTED: 50001,
+    FailureKind.REQUEUED: 50001,
+    FailureKind.LOST: 50002,
+}
 
 
 def job_to(named: NamedJob, details: Details) -> Message:
@@ -183,7 +191,8 @@ def _end_of(attempt: Attempt, new: str) -> Message:
     old = "RUNNING" if attempt.started_at is not None else "PENDING" if attempt.slot is None else "ASSIGNED"
     if new in ("SUCCEEDED", "UNEXECUTED"):
         return _event(attempt, old, new, attempt.ended_at)
-    failure, code, cause = attempt.failure, attempt.failure_code, ""
+    failure, cause = attempt.failure, ""
+    code = (failure and _RESERVED_CODES.get(failure.kind)) or attempt.failure_code
     if attempt.state is TaskState.CANCELLED:
         cause = " due to cancellation"
     elif failure and failure.kind is not FailureKind.EXIT_CODE:

@@ -226,7 +226,7 @@ def apply(state: State, action: Action, now: float) -> None:
         case Scale(job_id, replicas):
             state.put_job(replace(state.live[job_id].job, replicas=replicas))
         case Retire(replica):
-            if slot := state.busy_workers.get(replica.id):
+            if slot := state.slots.by_worker.get(replica.id):
                 slot.is_sealed = True
             else:
                 state.stop_attempt(replace(replica, stopped_at=now), StopReason.RETIRED)

@@ -47,8 +47,8 @@ class _Verdict(NamedTuple):
 
 
 def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[LiveJob, Observed]]:
-    while state.changed_dependencies:  # It grows whenever a job or a task is ended here.
-        job_id, other, attempt = state.changed_dependencies.popleft()
+    while state.dependents.changes:  # It grows whenever a job or a task is ended here.
+        job_id, other, attempt = state.dependents.changes.popleft()
         if (live := state.live.get(job_id)) and not live.job.is_stopping:
             yield live, Observed(other, attempt)
 

@@ -57,8 +57,8 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Pool, O
     for name, pool in state.pools.items():
         if name in changed or ((deadline := _deadline(pool)) and deadline <= now):
             live, changes = state.live[pool.job_id], changed.get(name) or Changes()
-            workers, is_needed = list(live.on_nodes.values()), state.queue_of(name).first() is not None
-            busy, unconfirmed = state.busy_workers, live.unconfirmed
+            workers, is_needed = list(live.on_nodes.values()), state.index.queue_of(name).first() is not None
+            busy, unconfirmed = state.slots.by_worker, live.unconfirmed
             yield pool, Observed(live.job, workers, changes, busy, unconfirmed, state.drains, is_needed, may_start)
 
 
@@ -280,6 +280,6 @@ def view_of(state: State, name: str, now: float) -> PoolView:
         elif (pool.failed_starts or pool.backoff_until) and pool.last_crash:
             fate = "was lost" if pool.last_crash.kind is FailureKind.LOST else "crashed"
             reason = WaitReason(WaitKind.BACKOFF, f"replaces one that {fate}: {pool.last_crash.message}")
-    slots = ((worker, state.busy_workers.get(worker.id)) for _, worker in sorted(live.on_nodes.items()))
+    slots = ((worker, state.slots.by_worker.get(worker.id)) for _, worker in sorted(live.on_nodes.items()))
     workers = [(worker, slot.live.job.id if slot else None) for worker, slot in slots]
     return PoolView(live.job, pool.rules, pool.size, pool_state, pool.failure, reason, workers)

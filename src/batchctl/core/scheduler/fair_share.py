@@ -25,6 +25,7 @@ class FairShare:
         self._half_life = half_life
         self._recent = dict(stored)
         self._unstored: dict[str, float] = {}
+        self._worth_storing: dict[str, RecentUse] = {}
         self._decayed_to = 0.0
 
     def share_of(self, user: str) -> float:
@@ -41,18 +42,22 @@ class FairShare:
         self._decayed_to = now
         return True
 
-    def charge(self, slot: LiveSlot) -> RecentUse | None:
-        """Adds the use of a slot that has been freed. Returns its user's new record, if that is worth storing."""
+    def charge(self, slot: LiveSlot) -> None:
+        """Adds the use of a slot that has been freed."""
         if not self._half_life or slot.used_until <= slot.used_since:
-            return None
+            return
         weight = 1 - 0.5 ** ((slot.used_until - slot.used_since) / self._half_life)
         added = self._ledger.dominant_share(amounts(slot.shape)) * weight
         use = RecentUse(self.recent_use_of(slot.user, slot.used_until) + added, slot.used_until)
         self._recent[slot.user] = use
         if (unstored := self._unstored.pop(slot.user, 0) + added) >= _STORED_PRECISION * use.share:
-            return use
-        self._unstored[slot.user] = unstored
-        return None
+            self._worth_storing[slot.user] = use
+        else:
+            self._unstored[slot.user] = unstored
+
+    def take_worth_storing(self) -> dict[str, RecentUse]:
+        taken, self._worth_storing = self._worth_storing, {}
+        return taken
 
     def _decayed(self, use: RecentUse, now: float) -> float:
         return use.share * float(0.5 ** (max(now - use.at, 0) / self._half_life)) if self._half_life else 0
