@@ -1,14 +1,13 @@
-"""A slot belongs to a shape and a user, and an attempt ends for the reason that was recorded when it was stopped."""
+"""An attempt ends for the reason that was recorded when it was stopped, and only its owner may stop it."""
 
 import pytest
 
-from batchctl.core import commit, jobs, nodes, prefetch
+from batchctl.core import commit, jobs, nodes
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.decision import Stop
 from batchctl.core.principal import Role
 from batchctl.core.records import FailureKind
-from batchctl.core.reports import Ended, Started, Unstarted
+from batchctl.core.reports import Ended, Started
 from batchctl.core.state import LiveRecords, State
 from batchctl.errors import Forbidden
 from batchctl.spec.spec import JobSpec, Submission
@@ -29,29 +28,6 @@ def start_one(state):
     [[attempt]] = commit.finish_commit(state, 0).starts.values()
     on_report(state, Started(attempt.id, 0, pid=1), 0)
     return attempt
-
-
-def test_a_slot_passes_from_one_job_to_the_next_without_being_free_in_between(state):
-    first, second, third = start_one(state), submit(state), submit(state)
-    prefetch.assign(state, state.live[second], first.slot, 0)
-
-    on_report(state, Ended(first.id, 1, 0), 1)
-    assert third not in commit.finish_commit(state, 1).starts
-    assert [slot.live.job.id for slot in state.slots.by_node["node"]] == [second]
-
-    on_report(state, Ended(state.live[second].on_nodes[0].id, 2, 0), 2)
-    assert list(commit.finish_commit(state, 2).starts) == [third]
-
-
-def test_cancelling_one_job_leaves_the_other_in_their_slot(state):
-    first, second = start_one(state), submit(state)
-    prefetch.assign(state, state.live[second], first.slot, 0)
-    waiting = state.live[second].on_nodes[0]
-
-    jobs.on_cancel(state, [second], ADMIN, 1)
-    assert state.decision.orders == [Stop(waiting.id)]
-    on_report(state, Unstarted(waiting.id), 1)
-    assert [slot.first.id for slot in state.slots.by_node["node"]] == [first.id]
 
 
 def test_an_attempt_was_drained_even_if_the_drain_has_ended_since(state):

@@ -1,0 +1,81 @@
+"""Short jobs are prefetched into each other's slots, and their users cannot tell."""
+
+import pytest
+
+from batchctl.core import commit, jobs
+from batchctl.core.attempts import on_report
+from batchctl.core.cluster import Capacity, Cluster, Node
+from batchctl.core.decision import Recall
+from batchctl.core.records import AttemptId
+from batchctl.core.reports import Ended, Started
+from batchctl.core.state import LiveRecords, State
+from batchctl.core.wait_reasons import wait_reason
+from batchctl.spec.spec import Dependency, JobSpec, Policy, Submission
+
+
+def after_short_jobs(cpus=1, is_fixed=True):
+    state = State(Cluster({"node": Node(Capacity(cpus * 1000))}, is_fixed), LiveRecords())
+    for _ in range(20):
+        job_id = submit(state)
+        commit.finish_commit(state, 0)
+        on_report(state, Started(AttemptId(job_id, 0, 0), 0, pid=1), 0)
+        on_report(state, Ended(AttemptId(job_id, 0, 0), 0.001, 0), 0)
+    return state
+
+
+def submit(state, user="ann", **policy):
+    return jobs.on_submit(state, Submission(JobSpec(policy=Policy(**policy)), user), state.live_job, 0)
+
+
+def recalled(state, now=0):
+    return [order.attempt_id.job_id for order in commit.finish_commit(state, now).orders if isinstance(order, Recall)]
+
+
+def test_jobs_are_dealt_to_the_slots_in_order_and_still_wait():
+    state = after_short_jobs(cpus=2)
+    ids = [submit(state) for _ in range(6)]
+    decision = commit.finish_commit(state, 0)
+
+    assert [[one.job_id for one in slot.queue] for slot in state.slots] == [ids[::2], ids[1::2]]
+    assert [one.job_id for one in decision.attempts if one.job_id in ids] == ids[:2]
+    assert wait_reason(state, ids[5], 0).message == f"needs 1 CPU; 0 of 2 are free; job {ids[2]} is ahead"
+    assert state.index.queued["ann"] == 4
+
+
+@pytest.mark.parametrize(("is_fixed", "now"), [(False, 0), (True, 5)])
+def test_no_job_is_prefetched_on_a_cluster_or_long_after_the_short_ones(is_fixed, now):
+    state = after_short_jobs(is_fixed=is_fixed)
+    first, _ = submit(state), submit(state)
+    assert list(commit.finish_commit(state, now).starts) == [first]
+
+
+def test_prefetch_stops_at_a_job_that_another_must_precede():
+    state = after_short_jobs()
+    first, second = submit(state), submit(state)
+    submit(state, after=(Dependency(first),))
+    submit(state)
+    assert list(commit.finish_commit(state, 0).starts) == [first, second]
+
+
+def test_a_slot_gets_no_more_jobs_while_a_user_with_less_waits():
+    state = after_short_jobs()
+    submit(state)
+    commit.finish_commit(state, 0)
+    submit(state), submit(state, "bob")
+    assert not commit.finish_commit(state, 0).starts
+
+
+def test_jobs_are_recalled_for_a_higher_priority():
+    state = after_short_jobs()
+    _, second, third = (submit(state) for _ in range(3))
+    assert not recalled(state)
+    submit(state, "bob", priority=51)
+    assert recalled(state) == [third, second]
+
+
+def test_jobs_are_recalled_when_the_one_ahead_is_long():
+    state = after_short_jobs()
+    _, second = submit(state), submit(state)
+    assert not recalled(state)
+    assert recalled(state, commit.next_deadline(state, 0)) == [second]
+    assert commit.next_deadline(state, 1) is None
