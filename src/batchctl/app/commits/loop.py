@@ -282,7 +282,7 @@ class CommitLoop:
                 self._is_stale = True
             else:
                 self._set_timer(now)
-                if self.has_gpu_jobs != bool(self.state.gpu_jobs):
+                if self.has_gpu_jobs != bool(self.state.index.gpu_jobs):
                     self.has_gpu_jobs = not self.has_gpu_jobs
                     self._watchers.wake([GPU_JOBS])
                 return decision
@@ -294,8 +294,8 @@ class CommitLoop:
             self._timer = self._loop.call_later(min(deadline - now, _LONGEST_SLEEP), self._is_due.set)
 
     def _act(self, decision: Decision) -> None:
-        if self.state.expandable or self._was_expanding:
-            self._was_expanding = bool(self.state.expandable)
+        if self.state.index.expandable or self._was_expanding:
+            self._was_expanding = bool(self.state.index.expandable)
             self._watchers.wake([EXPANDABLE])
         self._engine.acknowledge(decision.acknowledged)
         for attempt_id in decision.acknowledged if self._failed_reports else ():

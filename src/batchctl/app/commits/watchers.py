@@ -11,7 +11,7 @@ from batchctl.errors import Unavailable
 ANY_JOB = "any job"
 NODES = "nodes"
 GPU_JOBS = "GPU jobs"  # wakes when the first job comes that holds or wants a GPU, and when the last one goes
-EXPANDABLE = "expandable"  # `State.expandable` has changed.
+EXPANDABLE = "expandable"  # `JobIndex.expandable` has changed.
 WRITABILITY = "writability"
 
 

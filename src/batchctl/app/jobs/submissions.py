@@ -237,7 +237,7 @@ class Submissions:
         async def commit() -> _Result:
             for one in (one for one in submissions if one.spec.policy.after_same_name):
                 # The jobs before the last one that is in the queue are in it too.
-                last = self._commits.state.singleton_queues.get((one.user, one.spec.name), [0])[-1]
+                last = self._commits.state.dependents.singleton_queues.get((one.user, one.spec.name), [0])[-1]
                 found = await asyncio.to_thread(
                     self._unfinished_of_same_name, one, self._settings.max_unfinished_jobs, last
                 )
