@@ -35,7 +35,7 @@ def measure(plan: Plan) -> Iterator[Figure]:
         ours, theirs = plan.take_turns(
             {"ours": lambda: our_rate(server, count), "xargs": lambda: starters.xargs_rate(plan.directory(), starts)}
         ).values()
-    yield Figure(_work(count), "tasks/s", ours, starters.XARGS, theirs, Target("at least", 5))
+    yield Figure(_work(count), "tasks/s", ours, starters.XARGS, theirs, Target("at least", 6))
 
 
 def cost(plan: Plan) -> Cost:

@@ -99,8 +99,8 @@ class Backlog:
             self._ready[slot] = None
             self._durations[slot] = time.monotonic() - since
 
-    def latest_duration(self, slot: str) -> float:
-        return self._durations.get(slot) or math.inf
+    def latest_duration(self, slot: str, if_unknown: float = math.inf) -> float:
+        return self._durations.get(slot) or if_unknown
 
     def report_delay(self, slot: str) -> float:
         """How long the result of the slot's attempt may wait for others: half the time of the work queued behind it."""

@@ -5,6 +5,7 @@ Those marks are withdrawn as soon as a task turns out to be long.
 """
 
 import itertools
+import math
 import os
 import queue
 import threading
@@ -27,6 +28,7 @@ class _Group:
     """The marked attempts that wait in one slot."""
 
     syncs: dict[str, int] = field(default_factory=dict)  # by attempt, the number of the sync that saves its mark
+    duration: float = math.inf  # of the slot's tasks, which is kept while its backlog runs empty for a moment
     active_at: float = 0  # when the slot last began an attempt, or could have
 
 
@@ -52,7 +54,7 @@ class Marks:
         attempt_id, slot = assignment["id"], assignment["slot"]
         group = self._groups.get(slot) or self._groups.setdefault(slot, _Group())
         group.active_at = time.monotonic()
-        duration = self._backlog.latest_duration(slot)
+        duration = group.duration = self._backlog.latest_duration(slot, group.duration)
         if attempt_id not in group.syncs or len(group.syncs) - 1 < self._lead / duration:
             self._mark(slot, group, 1 if duration > _LONG_TASK else 2 + int((self._lead + _GROUP_TIME) / duration))
         if group.syncs[attempt_id] > self._finished:
