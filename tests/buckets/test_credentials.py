@@ -35,6 +35,26 @@ def write_profile(home, text, name="credentials"):
     (home / ".aws" / name).write_text(text)
 
 
+@pytest.mark.slow
+def test_a_ray_node_reaches_the_bucket_itself(serve, seaweed, s3):
+    """It comes first, so that Ray starts while SeaweedFS warms up."""
+    with Network() as network, RayCluster(network) as cluster:
+        command = [*network.enter, sys.executable, "-c", _RELAY, seaweed.socket]
+        with subprocess.Popen(
+            command, cwd=outside.ROOT / "tests", stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as relay:
+            endpoint = relay.stdout.readline().decode().strip()
+            cluster.start_head()
+            cluster.add_node(cpus=2)
+            server = cluster.serve(serve)
+            s3.put({"in/a": "a", "in/b": "b"})
+            places = {"each_file": f"{s3.url}/in/*", "output_dir": f"{s3.url}/out", "expand_at_start": True}
+            job_id = server.submit(UPPER, env={"AWS_ENDPOINT_URL": endpoint}, secrets=KEYS, **places)
+            assert server.outcome(job_id) == "SUCCEEDED", server.job(job_id).failure
+            server.stop(kill=True)
+    assert s3.contents() == {"a": "A", "b": "B"}
+
+
 @pytest.mark.parametrize("source", [PROFILE, f"credential_process = echo '{PRINT_KEYS}'\n"])
 def test_a_profile_gives_the_keys_and_the_endpoint(client, s3, proxy, tmp_path, monkeypatch, source):
     write_profile(tmp_path, f"[profile work]\nendpoint_url = {proxy.url}\n{source}", "config")
@@ -128,22 +148,3 @@ def test_a_container_sees_local_paths(s3, tmp_path):
     with closing(Registry()) as registry, serving as server, Client(home=server.home) as client:
         s3.run(client, image=registry.image())
     assert s3.contents() == {"sub/a.txt": "A"}
-
-
-@pytest.mark.slow
-def test_a_ray_node_reaches_the_bucket_itself(serve, seaweed, s3):
-    s3.put({"in/a": "a", "in/b": "b"})
-    with Network() as network, RayCluster(network) as cluster:
-        command = [*network.enter, sys.executable, "-c", _RELAY, seaweed.socket]
-        with subprocess.Popen(
-            command, cwd=outside.ROOT / "tests", stdin=subprocess.PIPE, stdout=subprocess.PIPE
-        ) as relay:
-            endpoint = relay.stdout.readline().decode().strip()
-            cluster.start_head()
-            cluster.add_node(cpus=2)
-            server = cluster.serve(serve)
-            places = {"each_file": f"{s3.url}/in/*", "output_dir": f"{s3.url}/out", "expand_at_start": True}
-            job_id = server.submit(UPPER, env={"AWS_ENDPOINT_URL": endpoint}, secrets=KEYS, **places)
-            assert server.outcome(job_id) == "SUCCEEDED", server.job(job_id).failure
-            server.stop(kill=True)
-    assert s3.contents() == {"a": "A", "b": "B"}

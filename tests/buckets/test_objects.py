@@ -279,3 +279,9 @@ def test_a_copied_volume_comes_from_its_bucket(client, seaweed, s3, tmp_path):
     volumes = [Volume(source=url, mount_path=str(tmp_path / name), copy=True) for name, url in sources.items()]
     job = client.submit("cat one all/*.txt all/sub/*; ls all", spec=JobSpec(volumes=volumes))
     assert b"".join(job.logs(follow=True)) == b"baba b.txt\nnone\nsub\n"
+
+
+def test_skip_existing_finds_the_objects_of_each_point(client, s3):
+    s3.put({"in/a.txt": "a", "out/lr=0p1/a.txt": "earlier"})
+    s3.run(client, grid={"lr": "0.1,0.2"}, skip_existing=True)
+    assert s3.contents() == {"lr=0p1/a.txt": "earlier", "lr=0p2/a.txt": "A"}

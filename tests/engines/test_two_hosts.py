@@ -143,13 +143,14 @@ def test_a_pools_tasks_get_their_inputs_and_give_their_outputs(client, tmp_path)
     (tmp_path / "word").write_text("word")
     loop = "for task in batchctl.worker.tasks(): open(task.output, 'w').write(open(task.input).read().upper())"
     (work := tmp_path / "worker").mkdir()
-    (work / "serve.py").write_text(f"import batchctl.worker\n{loop}")
+    (work / "serve.py").write_text(f"import batchctl.worker\n{loop}; open('stray', 'w')")
     pool = client.create_pool("far", ["python", "serve.py"], size=1, workdir=work, **ON_FAR)
 
-    client.submit(pool="far", inputs=[tmp_path / "word"], output_dir=tmp_path / "words").wait(check=True)
+    ended = client.submit(pool="far", inputs=[tmp_path / "word"], output_dir=tmp_path / "words").wait(check=True)
 
     pool.delete()
     assert contents_of(tmp_path / "words") == {"0": b"WORD"}
+    assert "working directory: 'stray'" in ended.warning
 
 
 def test_exec_runs_beside_the_task_on_its_host(server, gate, tmp_path):

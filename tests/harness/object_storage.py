@@ -28,7 +28,7 @@ exec /proc/self/fd/9 mini -dir=/tmp -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.tel
 class SeaweedFs:
     """Runs in a network that has nothing but loopback. Its Unix socket is the only way in.
 
-    Version 4.18 makes the second upload wait for 19 seconds. The one before it has no markers for folders.
+    Version 4.18 takes only one upload in its first 15 seconds. The one before it has no markers for folders.
     """
 
     def __init__(self):

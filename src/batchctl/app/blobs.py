@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -163,10 +163,10 @@ class Blobs:
                     self._arriving_bytes[owner] += sum(new.values())
                 writing = asyncio.get_running_loop().run_in_executor(None, _add_all, incoming, pieces)
         except BaseException:
-            with suppress(Exception):  # The first error is the cause, and the server may be stopping.
-                await asyncio.shield(finish())
+            with suppress(Exception):  # The first error is the cause.
+                await _uninterrupted(finish())
             raise
-        await asyncio.shield(finish())
+        await _uninterrupted(finish())
 
     async def write_from(self, owner: str, pieces: Iterator[Piece], holder: str | None = None) -> None:
         """`write` for an iterator that blocks."""
@@ -460,6 +460,13 @@ class Blobs:
 
 def unknown_blob(digest: str) -> NotFound:
     return NotFound(f"you have no blob {digest}. It was never sent, has been removed, or was damaged.", field="sha256")
+
+
+async def _uninterrupted(work: Coroutine[None, None, None]) -> None:
+    """It goes on if the caller is cancelled. An error then comes from a server that is stopping, and is dropped."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    await asyncio.shield(task)
 
 
 def _add_all(incoming: Incoming, pieces: Sequence[Piece]) -> None:

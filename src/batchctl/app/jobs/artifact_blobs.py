@@ -5,8 +5,7 @@ so those that a crash or the quota keeps from moving simply stay.
 """
 
 import asyncio
-import os
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -24,7 +23,6 @@ from batchctl.errors import Exhausted, Invalid, NotFound
 from batchctl.store.store import Store
 
 COLLECTED = "artifacts collected"
-_LEAST_BYTES = 64 * 1024  # of one attempt. For less, the blobs' rows and syncs would cost more than they can save.
 
 
 class ArtifactBlobs:
@@ -34,22 +32,22 @@ class ArtifactBlobs:
         self._table = store.blobs
         self._backups = backups
         self._watchers = watchers
-        self._collected: deque[tuple[AttemptId, str]] = deque()  # each with its owner
+        self._collected: dict[tuple[int, str], list[AttemptId]] = defaultdict(list)  # by job and its owner
 
     def on_commit(self, decision: Decision, _duration: float) -> None:
         for attempt in decision.attempts.values():
             if attempt.collecting_at and attempt.state.is_final and (job := decision.jobs.get(attempt.id.job_id)):
-                self._collected.append((attempt.id, owner_of(job)))
+                self._collected[job.id, owner_of(job)].append(attempt.id)
                 self._watchers.wake([COLLECTED])
 
     async def move_all(self) -> None:
-        """A duty."""
+        """A duty. The attempts of a job that end meanwhile share their syncs and commits."""
         while self._collected:
-            attempt_id, owner = self._collected.popleft()
-            with suppress(OSError, Damaged, Exhausted, Invalid):
-                await self._move(attempt_id, owner)
-            if not self._logs.has_job(attempt_id.job_id):  # They were removed meanwhile.
-                await self._blobs.release([artifacts_of(attempt_id.job_id)])
+            job_id, owner = next(iter(self._collected))
+            with suppress(OSError, Exhausted, Invalid):
+                await self._move(job_id, owner, self._collected.pop((job_id, owner)))
+            if not self._logs.has_job(job_id):  # They were removed meanwhile.
+                await self._blobs.release([artifacts_of(job_id)])
 
     async def read(self, job_id: int, entry: Entry, start: int, most: int) -> bytes | None:
         """The manifest is its task's word, so the job must hold the blob that it names."""
@@ -58,18 +56,22 @@ class ArtifactBlobs:
                 return await self._blobs.read_ranges([(entry.sha256, start, min(most, entry.size - start))])
         return None
 
-    async def _move(self, attempt_id: AttemptId, owner: str) -> None:
-        directory = self._logs.artifacts_directory(attempt_id)
-        with await asyncio.to_thread(artifacts.open_data, directory) as data:
+    async def _move(self, job_id: int, owner: str, attempt_ids: list[AttemptId]) -> None:
+        moved: list[str] = []
 
-            def pieces() -> Iterator[Piece]:
-                for _, entry in artifacts.items_after(directory, 0):
-                    if isinstance(entry, Entry):
-                        data.seek(entry.offset)
-                        yield from pieces_of(entry.sha256, entry.size, trees.take(data, entry.size))
+        def pieces() -> Iterator[Piece]:
+            for directory in map(self._logs.artifacts_directory, attempt_ids):
+                with suppress(OSError, Damaged), artifacts.open_data(directory) as data:
+                    for _, entry in artifacts.items_after(directory, 0):
+                        if isinstance(entry, Entry):
+                            data.seek(entry.offset)
+                            yield from pieces_of(entry.sha256, entry.size, trees.take(data, entry.size))
+                    moved.append(directory)
 
-            if os.fstat(data.fileno()).st_size < _LEAST_BYTES:
-                return
-            await self._blobs.write_from(owner, pieces(), artifacts_of(attempt_id.job_id))
+        def remove_moved() -> None:
+            for directory in moved:
+                artifacts.remove_data(directory)
+
+        await self._blobs.write_from(owner, pieces(), artifacts_of(job_id))
         await self._backups.wait_for_all()  # The database in a backup that is under way may not know these blobs.
-        await asyncio.to_thread(artifacts.remove_data, directory)
+        await asyncio.to_thread(remove_moved)

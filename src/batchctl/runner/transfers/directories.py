@@ -25,6 +25,7 @@ from batchctl.runner.transfers.remotes import Contents, Operation
 
 _CLOCK_TICK = 0.002  # of the times of files
 _MOST_NAMED = 5
+_SHARE_FOR_LOOKING = 0.05
 _COPY = "work"
 _CHECKED = "checked"  # Its time is when the copy was last known to hold nothing new.
 
@@ -78,11 +79,13 @@ class AttemptDirectories:
 class Workdir:
     def __init__(self, launch: Launch, transfer: Transfer, blobs: server.Blobs) -> None:
         self._original, self._kind, self._blobs = launch["workdir"], transfer["workdir"], blobs
+        self._is_of_workers = bool(launch["worker"])
         self._directory = transfer["directory"]
         self._copy = f"{self._directory}/{_COPY}"
         self._checked = f"{self._directory}/{_CHECKED}"
         self._chosen: str | None = None if self._kind else ""
         self._collected: set[str] = set()
+        self._next_look = 0.0
         self._lock = threading.Lock()
 
     def prepare(self, operation: Operation) -> str:
@@ -104,13 +107,23 @@ class Workdir:
         in_copy = os.path.join(self._chosen, os.path.relpath(path, self._original))
         return in_copy if os.path.exists(in_copy) else ""
 
-    def on_attempt_end(self, assignment: Assignment, is_last: bool) -> str:
-        """After the last attempt here, returns a notice of what tasks have written in the copy and nobody keeps."""
+    def note_artifacts(self, assignment: Assignment) -> None:
         with suppress(FileNotFoundError, artifacts.Damaged):
             found = artifacts.items_after(log_files.artifacts_path(assignment["log"]), 0)
             self._collected.update(item.path for _, item in found if isinstance(item, artifacts.Entry))
-        if not (is_last and os.path.exists(self._checked)):
-            return ""
+
+    def occasional_warnings(self) -> list[str]:
+        """For a caller that asks often. Looking through a large copy then takes only a small share of the time."""
+        if (began := time.monotonic()) < self._next_look:
+            return []
+        warnings = self.warnings()
+        self._next_look = began + (time.monotonic() - began) / _SHARE_FOR_LOOKING
+        return warnings
+
+    def warnings(self) -> list[str]:
+        """About what tasks have written in the copy since the last call, and nobody keeps."""
+        if not os.path.exists(self._checked):
+            return []
         since = os.stat(self._checked).st_mtime_ns
         os.utime(self._checked)
         changed = (
@@ -119,8 +132,9 @@ class Workdir:
             if status and status.st_ctime_ns > since and os.path.isfile(path) and "/__pycache__/" not in path
         )
         if not (written := {*changed} - self._collected):
-            return ""
-        return f"{dropping(written, 'in the copy of its working directory')}, or name them with --artifact"
+            return []
+        warning = dropping(written, "in the copy of its working directory")
+        return [warning if self._is_of_workers else f"{warning}, or name them with --artifact"]
 
     def _make_copy(self, operation: Operation) -> None:
         os.makedirs(self._directory, exist_ok=True)

@@ -33,11 +33,14 @@ _MOST_THREADS = 32  # Too low, and small transfers wait for a distant bucket. To
 _BATCH_DELAY = 0.02
 _MOST_WRONG_GUESSES = 4  # more than right ones. Each fetches an input in vain.
 
-Kind = Literal["fetch", "store", "discard", "cancel"]
+Kind = Literal["fetch", "store", "discard", "cancel", "check"]
 
 
 class Request(TypedDict):
-    """`store` and `discard` end an attempt's transfers, and `cancel` cuts short the one that is under way."""
+    """`store` and `discard` end an attempt's transfers, and `cancel` cuts short the one that is under way.
+
+    `check` only asks for a warning about what is new in the copy of the working directory.
+    """
 
     type: Kind
     name: str
@@ -152,8 +155,9 @@ class _Job:
                 attempt = _Attempt(name, Operation(assignment), assignment["identity"].get("BATCH_INPUT", ""))
             if kind in ("cancel", "discard"):
                 attempt.operation.cancelled.set()
-            if kind != "cancel":
+            if kind not in ("cancel", "check"):
                 self._attempts[name] = attempt
+            if kind != "cancel":
                 attempt.latest = self._threads.start(partial(self._answer, kind, attempt, attempt.latest))
 
     def close(self) -> None:
@@ -176,6 +180,8 @@ class _Job:
         try:
             if kind == "fetch":
                 self._prepare(attempt, answer)
+            elif kind == "check":
+                answer["warnings"] = self._workdir.occasional_warnings()
             else:
                 self._finish(attempt, kind == "store", answer)
         except Exception as error:
@@ -272,7 +278,8 @@ class _Job:
                 self._inputs.remove_spares()
                 self._outputs.remove_spares()
             if is_remote:
-                warnings += filter(None, [self._workdir.on_attempt_end(attempt.operation.assignment, is_last)])
+                self._workdir.note_artifacts(attempt.operation.assignment)
+                warnings += self._workdir.warnings() if is_last else []
 
     def _store(self, attempt: _Attempt, written: Contents) -> None:
         assert self._sink

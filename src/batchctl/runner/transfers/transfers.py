@@ -88,13 +88,26 @@ class Transfers:
     def holds_back(self, result: Ended) -> bool:
         """If so, it calls `on_result` later."""
         if tracked := self._attempts.get(result["id"]):
-            tracked.result = result
-            self._storing.setdefault(tracked.work.assignment["slot"], set()).add(result["id"])
-            self._ask(tracked, "discard" if result["failure"] or result["stopped"] else "store")
+            self._hold(tracked, result, "discard" if result["failure"] or result["stopped"] else "store")
         elif result["id"] in self._storing:
             self._results_of_workers[result["id"]] = result
         else:
             return False
+        return True
+
+    def checks_worker(self, worker_id: str, result: Ended) -> bool:
+        """For the result of a pool's task, when its worker has no other. If so, it calls `on_result` later.
+
+        A worker may run for months, so what a node will drop of its files is named in the job that has written it.
+        """
+        worker = self._attempts.get(worker_id)
+        if not (worker and worker.fetched and "workdir" in worker.fetched) or self._backlog.behind(worker_id):
+            return False
+        if not ((transfer := worker.work.launch["transfer"]) and transfer["is_remote"]):
+            return False
+        check_id = f"{worker_id}.{(name := next(self._names))}"
+        work = worker.work._replace(assignment=worker.work.assignment | {"id": check_id, "slot": worker_id})
+        self._hold(_Tracked(name, work), result, "check")
         return True
 
     def stop(self, attempt_id: str) -> None:
@@ -118,12 +131,13 @@ class Transfers:
             tracked.fetched = answer
             self._backlog.resume(slot)
             return
-        if "problem" in answer and not (result["failure"] or result["stopped"]):
+        is_check = attempt_id != result["id"]
+        if "problem" in answer and not (result["failure"] or result["stopped"] or is_check):
             result["stopped"] = tracked.is_stopped
             if not tracked.is_stopped:
                 result["failure"] = Failure(kind="output", message=answer["problem"], in_setup=False)
         if warnings := answer.get("warnings"):
-            result["warning"] = "; ".join(warnings)
+            result["warning"] = "; ".join(filter(None, [result.get("warning"), *warnings]))
         del self._attempts[attempt_id]
         self._storing[slot].remove(attempt_id)
         if not self._storing[slot]:
@@ -132,6 +146,12 @@ class Transfers:
         self._on_result(result, LONGEST_REPORT_DELAY if self._backlog.behind(slot) else 0)
         if slot not in self._storing and (of_worker := self._results_of_workers.pop(slot, None)):
             self._on_result(of_worker, 0)
+
+    def _hold(self, tracked: _Tracked, result: Ended, kind: Kind) -> None:
+        assignment, tracked.result = tracked.work.assignment, result
+        self._attempts[assignment["id"]] = tracked
+        self._storing.setdefault(assignment["slot"], set()).add(assignment["id"])
+        self._ask(tracked, kind)
 
     def _is_tracked(self, work: Work) -> bool:
         return work.assignment["id"] in self._attempts
