@@ -101,8 +101,10 @@ class _Snapshot:
             file.set_hash()
         with suppress(OSError):
             _keep(self._stamps, self._stamps_path)
-        self._tree.seek(0)
-        self.sha256 = hashlib.file_digest(self._tree, "sha256").hexdigest()  # type: ignore[call-overload]
+        checksum = hashlib.sha256()
+        for piece in self._read(0):
+            checksum.update(piece)
+        self.sha256 = checksum.hexdigest()
         return self.sha256
 
     def contents(self) -> Iterator[blobs.Content]:
