@@ -282,7 +282,8 @@ class Runner:
 
     def _on_task_ended(self, task: PoolTask, result: Ended) -> None:
         self._ended_logs[task.id] = task.log
-        self._report_result(result, self._backlog.report_delay(task.slot))
+        if not self._transfers.checks_worker(task.slot, result):
+            self._report_result(result, self._backlog.report_delay(task.slot))
         del self._pool_tasks[task.id]
 
     def _report_result(self, result: Ended, within: float) -> None:

@@ -63,8 +63,7 @@ class Launches:
             launch["transfer"] = transfer
             if self._settings.engine != "ray":  # There each node has a directory of its own.
                 transfer["directory"] = scratch.directory_of(job.id, self._home, job.os_user, self._settings)
-            # With several nodes, nobody knows yet which of them will get the next task.
-            if transfer["source"] not in ("", "server") and len(self._engine.cluster.nodes) == 1:
+            if transfer["source"] not in ("", "server"):
                 assignments = [self._with_upcoming_input(job, submission, one) for one in assignments]
         return launch, assignments
 
