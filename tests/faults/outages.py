@@ -161,6 +161,8 @@ _FOR_THE_SERVER = [paused_server, locked_database, unwritable_database, server_w
 _FOR_THE_RUNNER = [paused_runner, unwritable_journal, runner_without_descriptors]
 
 ENDURED = _named(endure, "{}", [*_FOR_THE_SERVER, *_FOR_THE_RUNNER, deleted_logs, stepped_clock])
+# They harm no task, whatever it does.
+DELAYS = _named(endure, "{}", [paused_server, locked_database, paused_runner])
 WITH_A_KILL = {
     **_named(kill_runner_in, "runner, during: {}", [*_FOR_THE_SERVER, paused_runner, unwritable_journal]),
     **_named(kill_server_in, "server, during: {}", [locked_database, stepped_clock]),

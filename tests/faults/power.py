@@ -72,6 +72,8 @@ class Power:
         self._boot_id = directory / "boot-id"
         self.new_boot_id()
         _run("mount", "--bind", self._boot_id, "/proc/sys/kernel/random/boot_id")
+        (directory / "proc").mkdir()  # Linux gives a container a /proc only while one has nothing mounted on it.
+        _run("mount", "-t", "proc", "proc", directory / "proc")
 
     def new_boot_id(self):
         self._boot_id.write_text(f"{uuid.uuid4()}\n")

@@ -16,7 +16,7 @@ class Scenario:
     share: int  # of the faults of a long run, in percent
     workloads: list
     kills: dict = field(default_factory=lambda: kills.AT_RANDOM)
-    outages: dict = field(default_factory=dict)
+    outages: dict = field(default_factory=lambda: outages.DELAYS)
     cuts: dict = field(default_factory=lambda: power.CUTS)
     length: int = 100  # the faults of one trial in a long run
     kept_jobs: int | None = None  # turns retention on
@@ -98,6 +98,7 @@ SCENARIOS = {
             *(workloads.pool, services.service, logs.logs, logs.log_follower, files.outputs, files.uploads),
         ],
         kills.ON_RAY,
+        outages={},
         cuts={"power": power.cut},
         length=30,
     ),

@@ -30,7 +30,7 @@ from harness.server import cause_of
 from harness.users import Machine
 
 CAN_CUT_POWER = os.geteuid() == 0 and os.path.exists("/dev/loop-control")
-_EVENTS_BETWEEN_FAULTS = (1, 3, 5, 10, 10, 20, 60)
+_EVENTS_BETWEEN_FAULTS = (1, 1, 2, 3, 5, 5, 10, 10, 20, 50)
 # The shell is the first process, which has to reap orphans.
 _ISOLATE = ("setpriv", "--pdeathsig=KILL", "unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 _AS_INIT = ("sh", "-c", '"$@"; exit $?', "sh")

@@ -1,15 +1,21 @@
-"""Loading takes most of a server's start. So one process loads, runs nothing, and forks each server in turn."""
+"""Loading takes most of a server's start. So one process loads, serves nothing, and forks each server in turn."""
 
+import gc
 import importlib
 import os
+import tempfile
+from contextlib import closing
+from pathlib import Path
 
 from batchctl.runner import linux
 
 
 def fork_on_request():
     """Returns in a new process for each byte on stdin, and reports on stderr when that begins and ends."""
+    gc.disable()
     for module in ("batchctl.cli.main", "batchctl.cli.commands.serve", "batchctl.server.process"):
         importlib.import_module(module)
+    _warm_up()
     linux.become_subreaper()  # So all that any server has started stays below this process.
     pid = None
     while os.read(0, 1):
@@ -22,3 +28,10 @@ def fork_on_request():
             os.waitpid(ended.si_pid, 0)
         os.write(2, b"rig: ended %d\n" % ended.si_status)
     os._exit(0)
+
+
+def _warm_up():
+    """SQLAlchemy prepares much at its first query."""
+    store = importlib.import_module("batchctl.store.store")
+    with tempfile.TemporaryDirectory() as directory, closing(store.Store(Path(directory, "db"))) as database:
+        database.reader.live_records()

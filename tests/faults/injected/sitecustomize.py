@@ -14,7 +14,6 @@ import sys
 import time
 
 from points import POINTS
-from restarts import fork_on_request
 
 # So that what is slow or rare happens often.
 _SHORTENED = {
@@ -81,7 +80,7 @@ def _install(control, process):
         if point.process == process:
             _replace(point.function, functools.partial(_with_point, control, name, point))
     if process == "server":
-        fork_on_request()
+        importlib.import_module("restarts").fork_on_request()
 
 
 try:
