@@ -14,6 +14,7 @@ from typing import TypeVar
 from batchctl import os_users
 from batchctl.engines.local import untrusted
 from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.user_files import give
 from batchctl.runner import cgroup, journal, proc, protocol
 from batchctl.runner.containers import cleanup
 from batchctl.runner.outcome import failed_outright
@@ -49,6 +50,8 @@ async def of(runner: RunnerHandle, was_alive: bool) -> Recovered:
     async def examine() -> Recovered:
         just_died = was_alive and time.monotonic() < fresh_until
         name, journal_path = runner.directory.name, str(runner.files / protocol.JOURNAL)
+        if runner.user and runner.files.exists():
+            give(runner.files, runner.user)  # A crash may have come before that was done, or was on the disk.
         # As its user, who may have written any pid, path or command in its files.
         reports, lost_reason, marked = await os_users.call_as(runner.user, recover, name, journal_path, just_died)
         if runner.user:
