@@ -8,7 +8,6 @@ from click.shell_completion import BashComplete, CompletionItem, FishComplete, Z
 
 from batchctl.cli.display.formatting import state_of
 from batchctl.cli.display.output import say
-from batchctl.client.blocking import Client
 from batchctl.client.errors import BatchctlError
 from batchctl.client.wire.endpoint import Endpoint
 
@@ -60,6 +59,8 @@ def _add_once(path: str, line: str) -> None:
 
 def job_ids(incomplete: str) -> list[CompletionItem]:
     try:
+        from batchctl.client.blocking import Client  # Every command loads this module, also `serve`.
+
         endpoint = Endpoint.locate()
         if endpoint.is_local and not endpoint.home.has_server():
             return []
