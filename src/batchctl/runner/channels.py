@@ -45,6 +45,7 @@ class ServerLink:
         self._server: socket.socket | None = None
         self._decoder = Decoder()
         self._queued: list[bytes] = []
+        self._queued_at = 0.0
         self._unsent = bytearray()
         self.due_at = math.inf  # when `flush` must next be called, on the monotonic clock
         listener.setblocking(False)
@@ -61,9 +62,16 @@ class ServerLink:
 
     def send_line(self, line: bytes, within: float) -> None:
         if self._server:
+            if not self._queued:
+                self._queued_at = time.monotonic()
             self._queued.append(line)
             if (due_at := time.monotonic() + within) < self.due_at:
                 self.due_at = due_at
+
+    def postpone(self, longest: float) -> None:
+        """Lets the messages that are not due yet wait until the first of them is that old."""
+        if time.monotonic() < self.due_at:
+            self.due_at = max(self.due_at, self._queued_at + longest)
 
     def flush(self) -> None:
         was_backed_up = bool(self._unsent)

@@ -14,7 +14,7 @@ from batchctl.errors import quoted
 from batchctl.runner import cgroup, followers, protocol
 from batchctl.runner.artifacts.siblings import Siblings
 from batchctl.runner.attempt import Attempt
-from batchctl.runner.backlog import Backlog, Work, capacity
+from batchctl.runner.backlog import LONGEST_REPORT_DELAY, Backlog, Work, capacity
 from batchctl.runner.channels import ServerLink
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
 from batchctl.runner.host import Host
@@ -159,6 +159,8 @@ class Runner:
                     self._link.send({"type": "unstarted", "id": assignment["id"]})
                 elif assignment["id"] not in self._journal.entries:
                     self._backlog.add(Work(message["launch"], message["log_limits"], assignment))
+            if message["assignments"][-1].get("is_prefetched"):  # Results were hurried for the backlog as it was.
+                self._link.postpone(LONGEST_REPORT_DELAY)
         elif message["type"] == "acknowledge":
             self._journal.note(message)
         elif task := self._pool_tasks.get(message["id"]):
