@@ -58,9 +58,9 @@ def _add_once(path: str, line: str) -> None:
 
 
 def job_ids(incomplete: str) -> list[CompletionItem]:
-    try:
-        from batchctl.client.blocking import Client  # Every command loads this module, also `serve`.
+    from batchctl.client.blocking import Client  # Every command loads this module, also `serve`.
 
+    try:
         endpoint = Endpoint.locate()
         if endpoint.is_local and not endpoint.home.has_server():
             return []
