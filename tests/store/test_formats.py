@@ -89,7 +89,7 @@ def test_a_pool_of_format_1_keeps_its_running_worker_and_that_workers_task(tmp_p
     pool = pools.view_of(state, "warm", time.time())
     assert (pool.state, pool.size, [(str(one.id), job) for one, job in pool.workers]) == ("ready", 1, [("-1.0.0", 8)])
     assert (decision.orders, decision.starts) == ([], {})
-    assert sorted(slot.record.number for slot in state.slots_on["node"]) == [0, 1, 2]
+    assert sorted(slot.record.number for slot in state.slots) == [0, 1, 2]
 
 
 def test_what_a_stored_spec_leaves_out_keeps_its_meaning():

@@ -28,7 +28,7 @@ from batchctl.core.cluster import Cluster
 from batchctl.core.controllers import pools, schedules, service_inputs
 from batchctl.core.jobs import on_hold
 from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended
+from batchctl.core.reports import Ended, Unstarted
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState
 from batchctl.data.blob_store import BlobStore
@@ -216,6 +216,8 @@ def _hold_unfinished(store: Store) -> Unfinished:
     for name in active:  # Their next times may have fired since the backup.
         schedules.on_set_paused(state, name, True, own_user(), now)
     service_inputs.on_sleep_all(state, "a backup was restored", now)
+    for waiting in [live.prefetched for live in state.prefetched_jobs.values() if live.prefetched]:
+        on_report(state, Unstarted(waiting.id), now)
     lost = state.attempts_on_nodes()
     for attempt_id in lost:
         on_report(state, Ended(attempt_id, now, failure=_LOST), now)
