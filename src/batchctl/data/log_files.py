@@ -18,8 +18,8 @@ import stat
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 TIME_MARK = struct.Struct("<Qd")
 # A log gets a file when it passes this size. Until then it costs memory in its runner and in the server.
@@ -58,8 +58,7 @@ def artifacts_path(log: str) -> str:
     return f"{log}.artifacts"
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+class Piece(NamedTuple):
     offset: int
     data: bytes
     dropped: int = 0  # how many bytes just before `offset` were not kept
@@ -147,7 +146,9 @@ def _opened(path: str) -> Iterator[int | None]:
 
 
 def gaps(log: str) -> list[tuple[int, int]]:
-    with _opened(gaps_path(log)) as fd:
+    if not os.access(path := gaps_path(log), os.F_OK, follow_symlinks=False):  # Few logs have any, and this is quick.
+        return []
+    with _opened(path) as fd:
         if fd is None:
             return []
         text = os.read(fd, min(os.fstat(fd).st_size, _LARGEST_GAPS_FILE))

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import os
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -87,23 +87,22 @@ async def _text_of(pieces: AsyncIterator[Piece]) -> AsyncIterator[tuple[str, int
         if piece.dropped:
             note = f"{decoder.decode(b'', final=True)}\n[batchctl: {piece.dropped:,} bytes were not kept]\n"
             yield note, max(piece.dropped, len(note.encode()))
-        for start in range(0, len(piece.data), _CHUNK_BYTES):
-            for chunk in _chunks(decoder.decode(piece.data[start : start + _CHUNK_BYTES])):
-                yield chunk, 0
+        for chunk in _chunks(decoder.decode(piece.data)):
+            yield chunk, 0
     if rest := decoder.decode(b"", final=True):
         yield rest, 0
 
 
-def _chunks(text: str) -> Iterator[str]:
+def _chunks(text: str) -> list[str]:
     """Cut after decoding, since U+FFFD takes three bytes in place of one."""
-    if text.isascii():  # Python knows that without looking.
-        yield from filter(None, [text])
-        return
-    data, start = text.encode(), 0
+    if text.isascii() and 0 < len(text) <= _CHUNK_BYTES:  # Python knows that without looking.
+        return [text]
+    chunks, data, start = [], text.encode(), 0
     while start < len(data):
         chunk, length = codecs.utf_8_decode(data[start : start + _CHUNK_BYTES], "strict", False)
         start += length
-        yield chunk
+        chunks.append(chunk)
+    return chunks
 
 
 def with_copy(spec: JobSpec, directory: str | None, job: Job, app: App) -> JobSpec:
