@@ -340,10 +340,8 @@ def test_a_job_names_its_retry_and_a_second_retry_leads_there(server, web, page)
 def test_a_damaged_artifact_is_not_downloaded(server, web, page, tmp_path, size):
     job_id = server.submit(f"head -c {size} /dev/zero > model", artifacts=["model"], workdir=str(tmp_path))
     server.wait(job_id)
-    kept = server.home / f"logs/{job_id}/run.log.artifacts/data"
-    if size > 100:
-        until(lambda: not kept.exists())
-        kept = server.home / "blobs" / hashlib.sha256(bytes(size)).hexdigest()
+    until(lambda: not (server.home / f"logs/{job_id}/run.log.artifacts/data").exists())
+    kept = server.home / "blobs" / hashlib.sha256(bytes(size)).hexdigest()
     with open(kept, "r+b") as data:
         data.seek(size - 1)
         data.write(b"!")
