@@ -38,4 +38,4 @@ def measure(plan: Plan) -> Iterator[Figure]:
             sides = {side: partial(side, server, job_id, load) for side in (p99, p99_beside_array)}
             idle, busy = plan.take_turns(sides).values()
             work = f"GetJobStatus p99 while an array runs, {title}"
-            yield Figure(work, "ms", busy, "On an idle server", idle, Target("at most", 5))
+            yield Figure(work, "ms", busy, "On an idle server", idle, Target("at most", 3 if load else 5))

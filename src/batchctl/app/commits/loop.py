@@ -49,6 +49,8 @@ _Arguments = ParamSpec("_Arguments")
 # A timer runs on the monotonic clock, which misses a suspend or a clock step. It is then at most this late.
 _LONGEST_SLEEP = 60.0
 _RECOVERY_DELAY = 1.0
+_MANY_INPUTS = 4  # in the last commit and the next together. Fewer callers would lose more by waiting than they gain.
+_GATHERING_STEP, _LONGEST_GATHERING = 0.001, 0.008
 _BUG = "because of an error in the server, which its log shows"
 _NOT_LAUNCHED = Failure(FailureKind.COULD_NOT_START, f"could not be started {_BUG}")
 _NOT_RECORDED = Failure(FailureKind.LOST, f"lost: its outcome could not be recorded {_BUG}")
@@ -224,11 +226,13 @@ class CommitLoop:
             self.state.decision.orders.append(Stop(report.attempt_id))
 
     async def _run(self) -> None:
+        inputs: list[_Input] = []
         while not self._is_closing or self._inputs:
             self._is_idle = True
             await self._is_due.wait()
             self._is_idle = False
-            inputs: list[_Input] = []
+            await self._gather(len(inputs))
+            inputs = []
             try:
                 decision = self._in_progress = self._decide()
                 self._is_due.clear()
@@ -247,6 +251,14 @@ class CommitLoop:
             else:
                 if self._is_due.is_set():
                     await asyncio.sleep(0)  # Send this commit's replies and launches before deciding the next.
+
+    async def _gather(self, last_count: int) -> None:
+        """While many callers submit, waits for as long as more come. A commit costs about as much as two calls."""
+        if self._inputs and last_count + len(self._inputs) >= _MANY_INPUTS:
+            end, count = time.monotonic() + _LONGEST_GATHERING, 0
+            while len(self._inputs) > count and time.monotonic() < end:
+                count = len(self._inputs)
+                await asyncio.sleep(_GATHERING_STEP)
 
     async def _commit(self, decision: Decision) -> None:
         if decision.has_writes:
