@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from batchctl.core import jobs, preemption
+from batchctl.core import jobs, preemption, shared_slots
 from batchctl.core.controllers import dependencies, pools, services
 from batchctl.core.events import ServiceEventType
 from batchctl.core.live import LiveJob
@@ -110,6 +110,10 @@ def a_cancelled_task_without_its_event(patch):
     patch.setattr(jobs, "cancel_attempt", cancel_silently)
 
 
+def prefetched_jobs_that_are_never_recalled(patch):
+    patch.setattr(shared_slots, "recall", lambda state, live: None)
+
+
 def reservations_that_never_time_out(patch):
     patch.setattr(Reservations, "_time_out", lambda reservations, reservation: False)
 
@@ -126,6 +130,7 @@ def parked_jobs_that_are_never_woken(patch):
         (a_cursor_that_forgets_cancelled_tasks, "final state changed"),
         (a_restart_that_forgets_who_runs, "twice|over-committed|final state changed|do not replay"),
         (a_cancelled_task_without_its_event, "do not replay"),
+        (prefetched_jobs_that_are_never_recalled, "will start|is overtaken|is stuck"),
         (reservations_that_never_time_out, "stays idle"),
         (parked_jobs_that_are_never_woken, "waits for nothing|fits beside|without a reason"),
     ],

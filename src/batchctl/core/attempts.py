@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from batchctl import units
 from batchctl.core import prefetch, shared_slots
 from batchctl.core.decision import Pass, Recall, Stop
+from batchctl.core.endings import cancel_attempt, end_if_done, stop
 from batchctl.core.events import JobEventType, TaskEventType
-from batchctl.core.jobs import cancel_attempt, end_if_done, stop
 from batchctl.core.live import Gang, LiveJob
 from batchctl.core.records import Attempt, Failure, FailureKind, StopReason
 from batchctl.core.reports import Adopted, AtBarrier, Ended, Placed, Probed, Pull, Report, SetUp, Started, Unstarted

@@ -8,8 +8,8 @@ from batchctl.core.controllers import dependencies, follow_ups, pools, schedules
 from batchctl.core.controllers.controller import Controller
 from batchctl.core.decision import Decision
 from batchctl.core.dispatch import dispatch
+from batchctl.core.endings import stop
 from batchctl.core.events import JobEventType
-from batchctl.core.jobs import stop
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Failure, FailureKind, Job, JobKind
 from batchctl.core.state import State

@@ -1,8 +1,8 @@
 """What callers of the Exec stream do to jobs: run a program beside a task, attach to a job, and go away."""
 
 from batchctl.core.controllers.services import event_of
+from batchctl.core.endings import stop
 from batchctl.core.events import ServiceEventType, TaskEventType
-from batchctl.core.jobs import stop
 from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, Failure, FailureKind, Job, JobKind
 from batchctl.core.state import State

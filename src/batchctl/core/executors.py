@@ -12,6 +12,7 @@ from batchctl import units
 from batchctl.core import jobs
 from batchctl.core.controllers import pools
 from batchctl.core.decision import Recall
+from batchctl.core.endings import cancel_attempt, end_if_done, stop
 from batchctl.core.live import LiveJob
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, StopReason
@@ -64,7 +65,7 @@ def on_cancel_unstarted(state: State, job: Job, indexes: Collection[int], now: f
         if attempt is None or attempt.id.number:
             continue
         if attempt.state is TaskState.PENDING:
-            jobs.cancel_attempt(state, attempt, now)
+            cancel_attempt(state, attempt, now)
         elif attempt.state is TaskState.ASSIGNED:
             reason = attempt.stop_reason or StopReason.WITHDRAWN
             state.put_attempt(replace(attempt, stopped_at=now, stop_reason=reason))
@@ -114,7 +115,7 @@ def _close(state: State, live: LiveJob, failure: Failure | None, now: float) -> 
     if live.job.is_stopping:
         return
     if live.job.unfinished or failure:
-        jobs.stop(state, live, failure, now)
+        stop(state, live, failure, now)
     else:
         state.put_job(replace(live.job, policy=replace(live.job.policy, is_open=False)))
-        jobs.end_if_done(state, live, now, now)
+        end_if_done(state, live, now, now)

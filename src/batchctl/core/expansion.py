@@ -5,8 +5,8 @@ Until then the job counts as one task, which never starts.
 
 from msgspec.structs import replace
 
+from batchctl.core.endings import end_if_done, stop
 from batchctl.core.events import JobEventType
-from batchctl.core.jobs import end_if_done, stop
 from batchctl.core.live import LiveJob
 from batchctl.core.records import Failure, FailureKind
 from batchctl.core.state import State

@@ -1,4 +1,4 @@
-"""What users do to jobs: submit, hold, update, cancel and delete them. Also how a job ends."""
+"""What users do to jobs: submit, hold, update, cancel and delete them."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from batchctl.core import needs, prefetch, shared_slots
 from batchctl.core.decision import Recall, Signal, Stop
-from batchctl.core.events import JobEventType, TaskEventType
+from batchctl.core.endings import cancel_attempt, end_if_done, stop
+from batchctl.core.events import JobEventType
 from batchctl.core.gpus import with_shape_settled
 from batchctl.core.live import LiveJob
 from batchctl.core.principal import Principal, Role
@@ -240,54 +241,6 @@ def on_abort_added(state: State, now: float) -> None:
             stop(state, live, failure, now)
 
 
-def stop(
-    state: State, live: LiveJob, failure: Failure | None, now: float, event: JobEventType = JobEventType.STOPPING
-) -> None:
-    """Stops a job, to end FAILED with `failure`, or CANCELLED without one."""
-    for attempt in list(live.pending.values()):
-        cancel_attempt(state, attempt, now)
-    job = live.job
-    on_nodes = len(live.on_nodes) + bool(live.prefetched)
-    job = replace(
-        job,
-        state=JobState.CANCELLING if on_nodes and failure is None else job.state,
-        stopped_at=now,
-        stopped_by=state.by or None,
-        failure=failure,
-        cancelled=job.cancelled + job.unfinished - on_nodes,
-    )
-    # From the end of each slot, so that stopping one attempt does not start the next.
-    for slot in live.slots.values():
-        state.decision.orders += [Stop(attempt.id) for attempt in reversed(slot.attempts(live))]
-    if live.prefetched:
-        live.prefetched = replace(live.prefetched, stop_reason=StopReason.CANCELLED)
-        state.decision.orders.insert(0, Stop(live.prefetched.id))
-    if not on_nodes:
-        job = _final(job, now)
-    state.put_job(job)
-    state.emit_job_event(event, job, now)
-    if job.state.is_final:
-        _emit_end(state, job, now)
-
-
-def cancel_attempt(state: State, attempt: Attempt, now: float) -> None:
-    """Ends an attempt that never started."""
-    attempt = replace(attempt, state=TaskState.CANCELLED, ended_at=now)
-    state.put_attempt(attempt)
-    state.emit_task_event(TaskEventType.CANCELLED, attempt, now)
-
-
-def end_if_done(state: State, live: LiveJob, end_time: float, now: float) -> None:
-    if live.job.policy.is_open and not live.job.is_stopping:
-        return
-    if not live.job.unfinished and not live.job.state.is_final:
-        job = _final(live.job, end_time)
-        state.put_job(job)
-        _emit_end(state, job, now)
-    elif live.job.policy.has_unmet_tasks and not (live.on_nodes or live.pending or live.job.is_stopping):
-        stop(state, live, live.job.failure, now)
-
-
 def _check_pool_is_theirs(state: State, policy: Policy, os_user: str | None) -> None:
     """Also for an administrator, since a worker sees its tasks' inputs and secrets, and runs them as its own user."""
     if policy.pool and (workers := state.live[state.pool(policy.pool, "pool").job_id].job).os_user != os_user:
@@ -391,16 +344,3 @@ def change_policy(state: State, live: LiveJob, policy: Policy, event: JobEventTy
         state.put_job(replace(live.job, policy=policy))
         state.emit_job_event(event, live.job, now, message)
         shared_slots.recall(state, live)
-
-
-def _final(job: Job, end_time: float) -> Job:
-    if job.failure:
-        final = JobState.FAILED
-    else:
-        final = JobState.CANCELLED if job.is_stopping or job.cancelled else JobState.SUCCEEDED
-    return replace(job, state=final, ended_at=max(end_time, job.stopped_at or end_time))
-
-
-def _emit_end(state: State, job: Job, now: float) -> None:
-    state.emit_job_event(JobEventType.ENDED, job, now)
-    state.emit_job_event(JobEventType.CLEANED_UP, job, now)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchctl.core import jobs
+from batchctl.core.endings import stop
 from batchctl.core.events import JobEventType
 from batchctl.core.records import Failure, FailureKind, Schedule, Service, StopReason
 from batchctl.core.state import State
@@ -53,4 +53,4 @@ def _fail_jobs_in_pools_of_others(state: State, now: float) -> None:
         workers = state.live[state.pools[live.job.policy.pool].job_id].job
         if live.job.os_user and workers.os_user not in (None, live.job.os_user):
             problem = f"{workers.title} now runs as the OS user {workers.os_user}, and takes only their jobs"
-            jobs.stop(state, live, Failure(FailureKind.UNSCHEDULABLE, problem), now)
+            stop(state, live, Failure(FailureKind.UNSCHEDULABLE, problem), now)

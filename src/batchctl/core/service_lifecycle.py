@@ -6,8 +6,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchctl.core import needs
+from batchctl.core.endings import stop
 from batchctl.core.events import ServiceEvent, ServiceEventType
-from batchctl.core.jobs import add_replicated, stop
+from batchctl.core.jobs import add_replicated
 from batchctl.core.needs import Footprint
 from batchctl.core.records import JobKind, Revision, Service
 from batchctl.core.services import qualified

@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from batchctl.core import service_lifecycle
 from batchctl.core.decision import Alert, Recall
 from batchctl.core.dispatch import fill_workers
+from batchctl.core.endings import cancel_attempt, end_if_done, stop
 from batchctl.core.events import Event
-from batchctl.core.jobs import cancel_attempt, end_if_done, stop, submit_checked
+from batchctl.core.jobs import submit_checked
 from batchctl.core.records import Attempt, AttemptId, Declared, Failure, StopReason
 from batchctl.core.service_lifecycle import NewService
 from batchctl.core.state import State

@@ -21,8 +21,9 @@ from batchctl.core.controllers.controller import (
     Update,
     apply,
 )
+from batchctl.core.endings import stop
 from batchctl.core.events import PoolEvent, PoolEventType
-from batchctl.core.jobs import add_replicated, stop
+from batchctl.core.jobs import add_replicated
 from batchctl.core.live import LiveSlot
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, Pool

@@ -12,8 +12,8 @@ from batchctl import units
 from batchctl.core import needs, service_lifecycle
 from batchctl.core.controllers.controller import RemoveService, Retire, Update, apply
 from batchctl.core.controllers.services import event_of
+from batchctl.core.endings import stop
 from batchctl.core.events import ServiceEventType
-from batchctl.core.jobs import stop
 from batchctl.core.needs import Footprint
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, Failure, FailureKind, Job, JobKind, Service
