@@ -139,3 +139,13 @@ def test_a_task_that_changes_or_deletes_its_script_leaves_the_next_its_own(serve
         job_id = server.submit(f"echo $BATCH_TASK_INDEX; {damage}; exit", task_count=3, max_parallel=1)
         assert server.outcome(job_id) == "SUCCEEDED"
         assert server.log(job_id, task_index=2) == b"2\n"
+
+
+def test_a_program_that_goes_between_two_tasks_is_named_as_missing(server, tmp_path):
+    (program := tmp_path / "once").write_text('#!/bin/sh\nrm "$0"')
+    program.chmod(0o755)
+
+    job_id = server.submit(command=["once"], env={"PATH": f"{tmp_path}:/bin"}, task_count=2, max_parallel=1)
+
+    assert "no program 'once'" in server.wait(job_id).failure.message
+    assert [attempt.exit_code for attempt in server.attempts(job_id)] == [0, 127]

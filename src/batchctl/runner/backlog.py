@@ -10,7 +10,7 @@ from typing import NamedTuple
 from batchctl.runner.protocol import Assignment, Launch, LogLimits
 
 LONGEST_REPORT_DELAY = 0.05  # Too high, and `status` lags behind an array.
-_OWN_DESCRIPTORS = 24
+_OWN_DESCRIPTORS = 28
 _DESCRIPTORS_PER_ATTEMPT = 3  # both ends of its pipe, and its log
 
 

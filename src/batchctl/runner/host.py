@@ -17,10 +17,10 @@ from batchctl.runner.spawn import Spawner
 
 
 class Host(NamedTuple):
+    reactor: Reactor  # the attempt's own
     name: str
     directory: str
     socket_directory: int  # a descriptor, as the runner's user may be unable to follow its path
-    reactor: Reactor  # the attempt's own
     journal: Journal
     backlog: Backlog
     process_trees: ProcessTrees
@@ -31,6 +31,9 @@ class Host(NamedTuple):
     publishers: Publishers
     siblings: Siblings
     link: ServerLink
+
+    def with_reactor(self, reactor: Reactor) -> "Host":
+        return self._make((reactor, *self[1:]))  # `_replace` takes several times as long.
 
     def report_start(self, started: Started, slot: str) -> None:
         self.link.send(started, LONGEST_REPORT_DELAY if self.backlog.behind(slot) else REPORT_DELAY)

@@ -97,7 +97,8 @@ class ProcessTrees:
         All are collected first, so that one look for orphans serves them all. A leader counts until it is yielded.
         """
         ended = []
-        with suppress(ChildProcessError):
+        self._scanned_at = -math.inf
+        try:
             while (child := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = child
                 self._strays.pop(pid, None)
@@ -106,7 +107,8 @@ class ProcessTrees:
                     tree.largest = max(tree.largest, 1024 * usage.ru_maxrss)
                     tree.orphans.discard(pid)
                     ended.append((tree, pid, status))
-        self._scanned_at = -math.inf
+        except ChildProcessError:  # With no child left, there is no orphan to look for.
+            self._scanned_at = time.monotonic()
         for tree, pid, status in ended:
             tree.leaders.discard(pid)
             tree.monitors.discard(pid)

@@ -82,8 +82,8 @@ class Runner:
         self._capacity = capacity()
         self._streams = Streams(self._loop, self._attempts.get)
         self._link = ServerLink(self._reactor, listener, self._hello, self._on_message, self._streams.add)
-        self._new_host = partial(
-            Host,
+        self._host = Host(
+            reactor=self._reactor,
             name=os.path.basename(directory),
             directory=directory,
             socket_directory=socket_directory,
@@ -231,7 +231,7 @@ class Runner:
 
     def _begin(self, work: Work) -> None:
         reactor = Reactor(self._loop, partial(self._on_error, work.assignment["id"]))
-        host = self._new_host(reactor=reactor)
+        host = self._host.with_reactor(reactor)
         attempt: Attempt
         if work.launch["worker"]:
             attempt = Worker(host, work, self._on_ended, self._on_task_ended)

@@ -7,6 +7,7 @@ opens its pipe too late: by then the submitter's limit on descriptors is in forc
 
 import os
 import resource
+import select
 import signal
 import sys
 import time
@@ -17,7 +18,7 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 from batchctl.errors import quoted
-from batchctl.runner import files, linux
+from batchctl.runner import files, linux, proc
 from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.errors import NOT_FOUND, CannotStart, as_start_error
 from batchctl.runner.protocol import WORKER_FD, Launch, Step
@@ -25,6 +26,7 @@ from batchctl.runner.protocol import WORKER_FD, Launch, Step
 _SHEBANG_LIMIT = 4096
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()  # Python 3.14 dropped this last argument.
 _NOT_JOINED = b"!"
+_LARGEST_REPORT = 4096
 # For how long a job's tasks share one search for their program. Too high, and they miss one that was just installed.
 _SEARCH_LIFETIME = 1.0
 
@@ -72,6 +74,35 @@ class _Limits:
             resource.setrlimit(number, (soft, hard))
 
 
+class _ErrorPipe:
+    """A child writes to it why it could not become its program."""
+
+    def __init__(self) -> None:
+        self.read_end, self.write_end = os.pipe()
+
+    def report(self, pid: int | None) -> bytes:
+        """Waits for the exec, which closes the child's end, and closes the pipe."""
+        os.close(self.write_end)
+        with open(self.read_end, "rb", buffering=0) as pipe:
+            return pipe.readall()
+
+
+class _SharedErrorPipe(_ErrorPipe):
+    """Saves a short task four calls and a wait. vfork returns only after the exec, so any report is there by then.
+
+    Where vfork is emulated by fork, a report comes late. So this serves only a program that has just started well.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._poll = select.poll()
+        self._poll.register(self.read_end, select.POLLIN)
+
+    def report(self, pid: int | None) -> bytes:
+        report = os.read(self.read_end, _LARGEST_REPORT) if self._poll.poll(0) else b""
+        return report if report and pid and proc.is_fork(pid) else b""
+
+
 class Spawner:
     def __init__(self) -> None:
         """Takes WORKER_FD for itself, since a child gets a descriptor only under the number that it has here."""
@@ -79,6 +110,7 @@ class Spawner:
         self._limits = _Limits({})  # of the latest job
         self._commands: dict[str, _Command] = {}  # the first step of each job
         self._commands_expire_at = 0.0
+        self._shared_errors = _SharedErrorPipe()
         self.unreadable = os.open(os.devnull, os.O_WRONLY)  # a stdin whose reads fail
 
     def spawn(
@@ -101,7 +133,7 @@ class Spawner:
         command = self._commands.get(job_id)
         if command and command[:3] == (step, launch["workdir"], env.get("PATH")):
             try:
-                return self._start(command, launch, env, script_file, stdio, cgroup, channel)
+                return self._start(command, launch, env, script_file, stdio, cgroup, channel, is_proven=True)
             except OSError:  # Its directory or its program may have gone, which a new search will show.
                 del self._commands[job_id]
         try:
@@ -150,18 +182,20 @@ class Spawner:
         stdio: Stdio,
         cgroup: Cgroup | None,
         channel: int | None,
+        is_proven: bool = False,
     ) -> int:
         """Returns once the child has become the program. Raises OSError if it cannot."""
         program, *variables = os.fsencode("\0".join([command.program, *map("=".join, env.items())])).split(b"\0")
         if len(variables) != len(env):  # Encoding them one by one would cost a short task several percent.
             raise CannotStart("one of its variables has a NUL byte, which Linux cannot pass on")
-        limits, before_exec = self._limits_of(launch), None
-        read_end, write_end = os.pipe()  # The child writes to it why it could not become the program.
+        limits, before_exec, pid = self._limits_of(launch), None, None
+        needs_fork = cgroup or (stdio.stdin >= 0 and os.isatty(stdio.stdin))
+        errors = self._shared_errors if is_proven and not needs_fork else _ErrorPipe()
         try:
             if channel:
                 os.dup2(channel, WORKER_FD, inheritable=False)
-            if cgroup or (stdio.stdin >= 0 and os.isatty(stdio.stdin)):
-                before_exec = partial(_set_up_child, cgroup, limits, write_end)
+            if needs_fork:
+                before_exec = partial(_set_up_child, cgroup, limits, errors.write_end)
             else:
                 limits.apply()
             # fmt: off
@@ -170,7 +204,7 @@ class Spawner:
                 False, (WORKER_FD,) if channel else (),  # Our other descriptors close on exec by themselves.
                 command.workdir, variables,
                 stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
-                read_end, write_end,
+                errors.read_end, errors.write_end,
                 True, True,  # default actions for the signals that Python ignores, and a new session
                 -1, None, None, None,  # our own process group, gid, groups and uid
                 launch["umask"], before_exec, *_ALLOW_VFORK,  # type: ignore[arg-type]
@@ -180,8 +214,7 @@ class Spawner:
             limits.restore()
             if channel:
                 os.dup2(0, WORKER_FD, inheritable=False)
-            os.close(write_end)
-            report = _read_and_close(read_end)  # The pipe ends when the program starts.
+            report = errors.report(pid)
         if error := report.removeprefix(_NOT_JOINED):
             os.waitpid(pid, 0)
             number = int(error.split(b":")[1], 16)  # as in OSError:2:noexec
@@ -189,16 +222,6 @@ class Spawner:
         if cgroup and report:
             cgroup.has_every_step = False
         return pid
-
-
-def _read_and_close(fd: int) -> bytes:
-    content = b""
-    try:
-        while piece := os.read(fd, 256):
-            content += piece
-    finally:
-        os.close(fd)
-    return content
 
 
 def _set_up_child(cgroup: Cgroup | None, limits: _Limits, report: int) -> None:
