@@ -28,6 +28,12 @@ def paused_runner(rig, chance):
 
 
 @contextmanager
+def paused_driver(rig, chance):
+    with _paused(until(lambda: rig.driver_pids)[0]):
+        yield
+
+
+@contextmanager
 def locked_database(rig, chance):
     with _failing_commits(rig, rig.sql("BEGIN IMMEDIATE")):
         yield
@@ -89,10 +95,14 @@ def stepped_clock(rig, chance):
 def endure(outage, rig, chance):
     runner = rig.own_runner
     until(lambda: _has_started(runner))
+    wait_out(outage, rig, chance)
+    assert is_alive(runner), "the runner has died"
+
+
+def wait_out(outage, rig, chance):
     with outage(rig, chance):
         rig.load.start()
         time.sleep(chance.uniform(0.1, 0.4))
-    assert is_alive(runner), "the runner has died"
 
 
 def kill_runner_in(outage, rig, chance):
@@ -163,6 +173,7 @@ _FOR_THE_RUNNER = [paused_runner, unwritable_journal, runner_without_descriptors
 ENDURED = _named(endure, "{}", [*_FOR_THE_SERVER, *_FOR_THE_RUNNER, deleted_logs, stepped_clock])
 # They harm no task, whatever it does.
 DELAYS = _named(endure, "{}", [paused_server, locked_database, paused_runner])
+DELAYS_ON_RAY = _named(wait_out, "{}", [paused_server, locked_database, paused_driver])
 WITH_A_KILL = {
     **_named(kill_runner_in, "runner, during: {}", [*_FOR_THE_SERVER, paused_runner, unwritable_journal]),
     **_named(kill_server_in, "server, during: {}", [locked_database, stepped_clock]),

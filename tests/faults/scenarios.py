@@ -98,7 +98,7 @@ SCENARIOS = {
             *(workloads.pool, services.service, logs.logs, logs.log_follower, files.outputs, files.uploads),
         ],
         kills.ON_RAY,
-        outages={},
+        outages=outages.DELAYS_ON_RAY,
         cuts={"power": power.cut},
         length=30,
     ),
