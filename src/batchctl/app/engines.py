@@ -14,6 +14,7 @@ from batchctl.engines.ray.engine import RayEngine
 from batchctl.engines.ray.heads import GivenHead, Head
 from batchctl.errors import CannotServe
 from batchctl.home import Home
+from batchctl.runner import files
 from batchctl.runner.protocol import LogLimits
 
 _RAY_SERIES = "2.61"  # The driver imports Ray's internals, which change between minor versions.
@@ -45,7 +46,7 @@ def check_handover(home: Home, settings: Settings, attempts_on_nodes: int) -> No
             raise CannotServe(f"the home's own Ray still has {tasks}. Serve with no --ray-address {remedy}")
         heads.stop_own_head(home.ray)
     if last != settings.engine:
-        home.last_engine.write_text(settings.engine)
+        _record_engine(home, settings.engine)
 
 
 def last_engine(home: Home) -> str | None:
@@ -56,7 +57,14 @@ def last_engine(home: Home) -> str | None:
 def disown_attempts(home: Home) -> None:
     """For a restore. Ray's agents no longer list the attempts that ended since, which would count as unstarted."""
     heads.record_agent(home.ray, "restored")
-    home.last_engine.write_text("")
+    _record_engine(home, "")
+
+
+def _record_engine(home: Home, name: str) -> None:
+    """Synced, since after a power cut an empty or missing file would let the wrong engine take over the attempts."""
+    home.last_engine.write_text(name)
+    for path in (home.last_engine, home.path):
+        files.sync(str(path))
 
 
 def _check_ray() -> None:
