@@ -1,7 +1,7 @@
 """The request that a page's handler gets, with the checked values of its URL, and routes and replies."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import TypeVar
@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from batchctl.api.auth import check_role, role_needed
 from batchctl.app.app import App
 from batchctl.app.dashboard.scans import ScanResult
-from batchctl.core.principal import Principal, Role
+from batchctl.core.principal import Owned, Principal, Role
 from batchctl.core.records import Job
 from batchctl.errors import Invalid, Unauthenticated, quoted
 from batchctl.spec import checks
@@ -63,8 +63,13 @@ class PageRequest:
         """The job in the path, if the caller may read it."""
         return self.app.jobs.readable(self.number("job_id"), self.by)
 
-    def may_change(self, job: Job) -> bool:
-        return self.by.role >= Role.READ_WRITE and self.by.may_change(job)
+    def may_change(self, owned: Owned) -> bool:
+        return self.by.role >= Role.READ_WRITE and self.by.may_change(owned)
+
+    def page_of(self, items: Sequence[_Value], size: int) -> tuple[Sequence[_Value], int | None]:
+        """The items from the position `from` on, and where the next page starts if there is one."""
+        end = self.number("from") + size
+        return items[end - size : end], end if len(items) > end else None
 
     def latest(self, result: ScanResult[_Value]) -> _Value | None:
         self.is_stale |= not result.is_current
@@ -96,7 +101,7 @@ class PageRequest:
         )
 
 
-_Handler = Callable[[PageRequest], Awaitable[Response]]
+_Handler = Callable[[PageRequest], Awaitable[Response | None]]  # The handler of a button may have nothing to say.
 
 
 class _Endpoint:
@@ -116,7 +121,7 @@ class _Endpoint:
             if self._is_stream:
                 stack.enter_context(http.app.streams.stream_of(by))
                 await stack.enter_async_context(http.state.sessions.until_ended(http))
-            response = await self._handler(PageRequest(http, http.app, by))
+            response = await self._handler(PageRequest(http, http.app, by)) or Response(status_code=204)
             await response(scope, receive, send)
 
 

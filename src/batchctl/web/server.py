@@ -22,35 +22,19 @@ from batchctl.web.pages import (
     job,
     job_tabs,
     jobs,
-    limits,
     nodes,
     notifiers,
     output,
     pipeline,
     pools,
-    results,
     schedules,
     services,
     usage,
 )
 
 _MODULES = (
-    templating,
-    sessions,
-    changes,
-    limits,
-    jobs,
-    job,
-    job_tabs,
-    results,
-    output,
-    pipeline,
-    nodes,
-    usage,
-    notifiers,
-    pools,
-    services,
-    schedules,
+    *(templating, sessions, changes),
+    *(jobs, job, job_tabs, output, pipeline, nodes, usage, notifiers, pools, services, schedules),
 )
 ROUTES = [route for module in _MODULES for route in module.ROUTES]
 
@@ -71,7 +55,7 @@ class _BoundedProtocol(H11Protocol):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self.cycle and self.cycle.more_body and not self.cycle.response_complete:
-            self._start_timer()  # An upload may take any time while it moves. A stranger's has had its answer by now.
+            self._start_timer()  # An upload may take any time while it moves. One with no login is refused by now.
 
     def on_response_complete(self) -> None:
         super().on_response_complete()

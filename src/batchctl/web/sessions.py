@@ -39,7 +39,7 @@ class _Session(msgspec.Struct, frozen=True):
     token_name: str
     token_hash: str  # A new token can take the name of one that was revoked.
     expires_at: float
-    key_hash: str = ""  # A session from before there were keys has none, and is no longer valid.
+    key_hash: str
 
 
 class _SessionFile(msgspec.Struct):
@@ -107,7 +107,7 @@ class Sessions:
 
     def _caller_with(self, session: _Session) -> Principal | None:
         token = self._tokens.named(session.token_name)
-        is_valid = token and session.key_hash and token.hash == session.token_hash and time.time() < session.expires_at
+        is_valid = token and token.hash == session.token_hash and time.time() < session.expires_at
         with suppress(Forbidden):  # It has no OS user, which logging in again will say.
             return self._tokens.principal_of(token) if token and is_valid else None
         return None

@@ -48,8 +48,10 @@ _ENVIRONMENT.filters.update(
     percent=formatting.percent,
     task_counts=formatting.task_counts,
     stacked=charts.stacked,
+    shortened=lambda text, length: _ENVIRONMENT.call_filter("truncate", text, [length, True, "…"]),
     to_wire=to_wire,
 )
+_ENVIRONMENT.globals["parts"] = _ENVIRONMENT.get_template("parts.html").module
 
 
 def render(template: str, status: int, **values: object) -> HTMLResponse:

@@ -138,33 +138,28 @@ def _memory(measures: Measures, request: int) -> Histogram | None:
 
 
 @for_writers
-async def cancel(request: PageRequest) -> Response:
+async def cancel(request: PageRequest) -> None:
     await request.app.jobs.cancel([request.number("job_id")], request.by)
-    return Response(status_code=204)
 
 
 @for_writers
-async def cancel_task(request: PageRequest) -> Response:
+async def cancel_task(request: PageRequest) -> None:
     await request.app.jobs.cancel_task(request.number("job_id"), request.number("task"), request.by)
-    return Response(status_code=204)
 
 
 @for_writers
-async def hold(request: PageRequest) -> Response:
+async def hold(request: PageRequest) -> None:
     await request.app.jobs.hold(request.number("job_id"), request.by)
-    return Response(status_code=204)
 
 
 @for_writers
-async def requeue(request: PageRequest) -> Response:
+async def requeue(request: PageRequest) -> None:
     await request.app.jobs.requeue(request.number("job_id"), None, request.by)
-    return Response(status_code=204)
 
 
 @for_writers
-async def release(request: PageRequest) -> Response:
+async def release(request: PageRequest) -> None:
     await request.app.jobs.release(request.number("job_id"), request.by)
-    return Response(status_code=204)
 
 
 @for_writers

@@ -1,4 +1,4 @@
-"""The tabs of a job that show its timeline, its events and its spec."""
+"""The tabs of a job that show its results, its timeline, its events and its spec."""
 
 import asyncio
 import time
@@ -7,19 +7,21 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
+from batchctl import cells
 from batchctl.api.auth import for_readers
+from batchctl.app.results.table import Query
 from batchctl.core.records import Attempt, phases_of
 from batchctl.jobfiles import writer
 from batchctl.jobfiles.job import After, Job
 from batchctl.jobfiles.nodes import Place
+from batchctl.spec import limits
 from batchctl.spec.spec import JobSpec
 from batchctl.spec.wire import spec_to
 from batchctl.web.charts import Axis
 from batchctl.web.request import LARGEST_NUMBER, PageRequest, route
+from batchctl.web.scatter import Scatter
 
-_EVENTS = 100
-_ATTEMPTS = 200
-_RUNNING = 100
+_RESULTS, _EVENTS, _ATTEMPTS, _RUNNING = 100, 100, 200, 100  # how many a page shows
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,23 @@ class Segment:
 class Span:
     attempt: Attempt
     phases: list[Segment]
+
+
+@for_readers
+async def results(request: PageRequest) -> Response:
+    job, start, sort = request.job(), min(request.number("from"), limits.MOST_TASKS), request.text("sort")
+    query = Query((sort,) if sort else (), request.text("where"), _RESULTS + 1)
+    x, y = request.text("x"), request.text("y")
+    table = request.latest(await request.app.results.view(job, query, start, x, y, request.by))
+    return await request.render_job(
+        "results.html",
+        job,
+        table=table,
+        rows=table.rows[:_RESULTS] if table else [],
+        later=start + _RESULTS if table and len(table.rows) > _RESULTS else None,
+        scatter=Scatter.of(table.plot.dots) if table and table.plot and table.plot.dots else None,
+        text_of=cells.text_of,
+    )
 
 
 @for_readers
@@ -107,6 +126,7 @@ def _as_file(spec: JobSpec) -> str:
 
 
 ROUTES = [
+    route("/jobs/{job_id}/results", results),
     route("/jobs/{job_id}/timeline", timeline),
     route("/jobs/{job_id}/events", events),
     route("/jobs/{job_id}/spec", spec),

@@ -66,10 +66,11 @@ def _taken_of(nodes: Sequence[NodeView]) -> Shape:
 @for_readers
 async def show_all(request: PageRequest) -> Response:
     await request.app.nodes.refresh_gpus()
-    nodes, start = request.app.nodes.all(), request.number("from")
+    nodes = request.app.nodes.all()
     state, text = request.choice("state", _STATES, None), request.text("q").casefold()
     matching = [view for view in nodes if _matches(view, text)]
     found = [view for view in matching if state in (None, view.state)]
+    shown, later = request.page_of(found, _PAGE_SIZE)
     return await _render(
         request,
         "nodes.html",
@@ -78,8 +79,8 @@ async def show_all(request: PageRequest) -> Response:
         counts=Counter(view.state for view in matching),
         states=NodeState,
         found=len(found),
-        rows=[(view, totals_of([view])) for view in found[start : start + _PAGE_SIZE]],
-        later=start + _PAGE_SIZE if len(found) > start + _PAGE_SIZE else None,
+        rows=[(view, totals_of([view])) for view in shown],
+        later=later,
         resources=request.app.nodes.resources(),
     )
 
@@ -128,15 +129,13 @@ def _holders_by_gpu(view: NodeView, holders: list[Holder]) -> dict[str, list[Job
 
 
 @for_admins
-async def drain(request: PageRequest) -> Response:
+async def drain(request: PageRequest) -> None:
     await request.app.nodes.drain(request.text("node"), 0 if request.text("now") else None, request.by)
-    return Response(status_code=204)
 
 
 @for_admins
-async def undrain(request: PageRequest) -> Response:
+async def undrain(request: PageRequest) -> None:
     await request.app.nodes.undrain(request.text("node"), request.by)
-    return Response(status_code=204)
 
 
 ROUTES = [

@@ -8,7 +8,7 @@ from batchctl.web.request import PageRequest, route
 
 @for_readers
 async def show_all(request: PageRequest) -> Response:
-    return request.render("notifiers.html", notifiers=await request.app.notifiers.all(request.by))
+    return request.render("notifiers.html", items=await request.app.notifiers.all(request.by))
 
 
 ROUTES = [route("/notifiers", show_all)]

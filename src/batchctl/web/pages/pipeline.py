@@ -106,9 +106,8 @@ async def show(request: PageRequest) -> Response:
 
 
 @for_writers
-async def cancel(request: PageRequest) -> Response:
+async def cancel(request: PageRequest) -> None:
     await request.app.pipelines.cancel(request.number("job_id"), request.by)
-    return Response(status_code=204)
 
 
 @for_writers

@@ -29,15 +29,15 @@ class Worker:
 async def show_all(request: PageRequest) -> Response:
     found = request.latest(await request.app.live_views.pools()) or {}
     pools = [visibility.pool_for(request.by, pool) for pool in found.values() if pool]
-    return request.render("pools.html", pools=[(pool, _workers_of(pool)) for pool in pools])
+    return request.render("pools.html", items=[(pool, _workers_of(pool)) for pool in pools])
 
 
 @for_readers
 async def show(request: PageRequest) -> Response:
     pool = request.app.live_views.pool(request.text("pool"))
     request.by.check_may_read(pool.job)
-    summaries, start = request.app.summaries, request.number("from")
-    spec, workers = None, _workers_of(pool)
+    summaries, spec, workers = request.app.summaries, None, _workers_of(pool)
+    rows, later = request.page_of(workers, _PAGE_SIZE)
     with suppress(NotFound):  # It is not committed yet.
         spec = request.app.pools.worker_spec(pool)
     return request.render(
@@ -45,8 +45,8 @@ async def show(request: PageRequest) -> Response:
         pool=pool,
         spec=spec,
         workers=workers,
-        rows=workers[start : start + _PAGE_SIZE],
-        later=start + _PAGE_SIZE if len(workers) > start + _PAGE_SIZE else None,
+        rows=rows,
+        later=later,
         crashed=await summaries.crashed_workers(pool.job),
         running=_area(pool, request.latest(await summaries.workers_running(pool.job, request.span))),
         busy=_area(pool, request.latest(await summaries.workers_busy(pool.job, request.span))),

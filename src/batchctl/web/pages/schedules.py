@@ -3,7 +3,6 @@
 from starlette.responses import RedirectResponse, Response
 
 from batchctl.api.auth import for_readers, for_writers
-from batchctl.core.principal import Role
 from batchctl.web.request import PageRequest, route
 
 _PAGE_SIZE = 100
@@ -13,14 +12,13 @@ _PAGE_SIZE = 100
 async def show_all(request: PageRequest) -> Response:
     found = await request.app.schedules.page(request.text("after"), _PAGE_SIZE + 1, request.by)
     later = found[_PAGE_SIZE - 1].schedule.name if len(found) > _PAGE_SIZE else None
-    return request.render("schedules.html", views=found[:_PAGE_SIZE], later=later)
+    return request.render("schedules.html", items=found[:_PAGE_SIZE], later=later)
 
 
 @for_readers
 async def show(request: PageRequest) -> Response:
     view = await request.app.schedules.get(request.text("schedule"), _PAGE_SIZE, request.by)
-    may_change = request.by.role >= Role.READ_WRITE and request.by.may_change(view.schedule)
-    return request.render("schedule.html", view=view, may_change=may_change)
+    return request.render("schedule.html", view=view)
 
 
 @for_writers

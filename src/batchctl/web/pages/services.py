@@ -15,7 +15,7 @@ _EVENTS_SHOWN = 10
 @for_readers
 async def show_all(request: PageRequest) -> Response:
     found = request.latest(await request.app.live_views.services()) or {}
-    return request.render("services.html", services=list(filter(None, found.values())))
+    return request.render("services.html", items=list(filter(None, found.values())))
 
 
 @for_readers

@@ -1,4 +1,4 @@
-"""What was granted and used over a span of time: in charts, and by user, name or label."""
+"""What was granted and used over a span of time: in charts, and by user, name or label. And users' limits."""
 
 import time
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from starlette.responses import Response
 from batchctl.api.auth import for_readers
 from batchctl.app.accounts import Group, Span, grouping_from
 from batchctl.core.accounting import HOUR, Usage
+from batchctl.spec.spec import MILLI
 from batchctl.web.charts import Columns
 from batchctl.web.request import PageRequest, route
 
@@ -20,11 +21,11 @@ _PAGE_SIZE = 50
 
 @for_readers
 async def show(request: PageRequest) -> Response:
-    label, start = request.text("label"), request.number("from")
+    label = request.text("label")
     grouping = grouping_from(f"label:{label}" if label else request.text("by"))
     span = _ending_soon(*request.choice("since", _SPANS, _SPANS[_DEFAULT_SPAN]))
     groups = request.latest(await request.app.accounts.cached_report(span, grouping, request.by)) or []
-    periods = _periods_of(groups, span)
+    periods, (shown, later) = _periods_of(groups, span), request.page_of(groups, _PAGE_SIZE)
     charts = {
         "CPU": Columns.of([(name, one.cpus_granted / HOUR, one.cpus_used / HOUR) for name, one in periods]),
         "GPU": Columns.of([(name, one.gpus_granted / HOUR, one.gpus_used / HOUR) for name, one in periods]),
@@ -37,8 +38,8 @@ async def show(request: PageRequest) -> Response:
         charts=charts,
         period_names=[name for name, _ in periods],
         total=Usage.total(usage for _, usage in periods),
-        groups=groups[start : start + _PAGE_SIZE],
-        later=start + _PAGE_SIZE if len(groups) > start + _PAGE_SIZE else None,
+        groups=shown,
+        later=later,
     )
 
 
@@ -58,4 +59,9 @@ def _periods_of(groups: Sequence[Group], span: Span) -> list[tuple[str, Usage]]:
     return [(time.strftime(pattern, time.localtime(span.start_of(n))), total) for n, total in enumerate(totals)]
 
 
-ROUTES = [route("/usage", show)]
+@for_readers
+async def show_limits(request: PageRequest) -> Response:
+    return request.render("limits.html", limits=await request.app.limits.all(), MILLI=MILLI)
+
+
+ROUTES = [route("/usage", show), route("/limits", show_limits)]
