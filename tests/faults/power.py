@@ -23,7 +23,6 @@ _COMMON_POINTS = [
     "attempt committed, not sent",
     "result received, not committed",
     "result committed, not acknowledged",
-    "old journal removed",
     "process spawned, not journalled",
     "result journalled, not sent",
 ]

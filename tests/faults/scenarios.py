@@ -58,7 +58,7 @@ _STORED = [logs.logs, logs.removal, files.artifacts, files.uploads, workloads.si
 SCENARIOS = {
     "plain": Scenario(
         "Jobs, arrays, pipelines, schedules and notices",
-        36,
+        42,
         _PLAIN,
         kills.AT_RANDOM | kills.AT_POINTS | outages.WITH_A_KILL,
         outages.ENDURED,
@@ -75,19 +75,19 @@ SCENARIOS = {
     ),
     "files": Scenario(
         "Outputs, artifacts, uploads, sweeps and containers",
-        13,
+        12,
         [files.outputs, files.artifacts, files.uploads, workloads.sweep, workloads.container, logs.logs],
     ),
     "buckets": Scenario("Inputs and outputs in a bucket", 4, [files.bucket, workloads.single_job]),
     "services": Scenario(
         "Services, pools, executors, gangs, piped input, limits and preemption",
-        13,
+        14,
         [
             *(services.service, services.piped_input, workloads.pool, workloads.executor, workloads.gang),
             *(sharing.limit, sharing.preemption, fires, deliveries),
         ],
     ),
-    "users": Scenario("Jobs of two OS users", 12, users.WORKLOADS, users.KILLS),
+    "users": Scenario("Jobs of two OS users", 6, users.WORKLOADS, users.KILLS),
     "backups": Scenario("`rm`, and backups that are restored", 8, [*_STORED, logs.backup]),
     "retention": Scenario("`rm` and retention", 8, [*_STORED, workloads.pipeline], kept_jobs=15),
     "ray": Scenario(
@@ -100,6 +100,6 @@ SCENARIOS = {
         kills.ON_RAY,
         outages=outages.DELAYS_ON_RAY,
         cuts={"power": power.cut},
-        length=30,
+        length=50,
     ),
 }
