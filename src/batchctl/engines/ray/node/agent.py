@@ -29,7 +29,7 @@ from batchctl.os_users import OsUser
 from batchctl.runner import protocol
 from batchctl.runner.outcome import failed_outright
 
-# Too high, and a slot finishes its prefetched attempts before it is sent more.
+# Too high, and `status` and `logs` lag behind the node. Too low spends the driver's time on calls.
 _BATCH_DELAY = 0.075
 _REPLY_SIZE = 4 * 1024 * 1024
 _SWEEP_EVERY = 30.0
@@ -41,6 +41,7 @@ class _ReplyTimer:
     def __init__(self) -> None:
         self._slot_of: dict[str, str] = {}  # of the attempts that have not ended
         self._left: Counter[str] = Counter()  # by slot
+        self._refill_at: dict[str, int] = {}  # by slot: a quarter of what it had when it was last sent attempts
         self._is_due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -60,14 +61,15 @@ class _ReplyTimer:
     def on_arrival(self, attempt_id: str, slot: str) -> None:
         self._slot_of[attempt_id] = slot
         self._left[slot] += 1
+        self._refill_at[slot] = max(self._left[slot] // 4, 1)
 
     def on_end(self, attempt_id: str) -> None:
         if slot := self._slot_of.pop(attempt_id, None):
             self._left[slot] -= 1
-            if self._left[slot] <= 1:  # It is about to wait for the server.
+            if self._left[slot] in (self._refill_at[slot], 0):  # More must arrive before the slot is idle.
                 self.now()
             if not self._left[slot]:
-                del self._left[slot]
+                del self._left[slot], self._refill_at[slot]
 
 
 class Agent:
