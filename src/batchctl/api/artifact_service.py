@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 from batchctl.api import paging
 from batchctl.api.auth import Call, for_readers
+from batchctl.api.requests import optional
 from batchctl.app.app import App
 from batchctl.app.jobs.artifacts import Artifact, Omission
 from batchctl.ostext import from_wire, to_wire
@@ -42,10 +43,7 @@ class ArtifactService:
 
 
 def _task_and_attempt(request: pb.ListArtifactsRequest | pb.ReadArtifactRequest) -> tuple[int | None, int | None]:
-    return (
-        request.task_index if request.HasField("task_index") else None,
-        request.attempt if request.HasField("attempt") else None,
-    )
+    return optional(request, "task_index"), optional(request, "attempt")
 
 
 def _artifact_to(artifact: Artifact) -> pb.Artifact:

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from batchctl.api import paging
 from batchctl.api.auth import Call, for_readers, for_writers
+from batchctl.api.requests import optional
 from batchctl.app.app import App
 from batchctl.spec.wire import time_to
 from batchctl.store.exec_groups import ExecGroup
@@ -18,7 +19,7 @@ class ExecGroupService:
 
     @for_writers
     async def StartExecGroup(self, request: pb.StartExecGroupRequest, call: Call) -> pb.StartExecGroupResponse:
-        index = request.task_index if request.HasField("task_index") else None
+        index = optional(request, "task_index")
         group = await self._groups.start(request.job_id, index, request.name, request.size, request.cpus, call.by)
         return pb.StartExecGroupResponse(group=_group_to(group))
 

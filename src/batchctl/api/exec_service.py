@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from batchctl.api.auth import Call, for_writers
+from batchctl.api.requests import optional
 from batchctl.app.app import App
 from batchctl.app.jobs.execs import Input, Program, Reply, Share
 from batchctl.engines.streams import Output
@@ -41,7 +42,7 @@ def _program_from(start: pb.ExecStart) -> Program:
     return Program(
         job_id=start.job_id,
         service=start.service,
-        task_index=start.task_index if start.HasField("task_index") else None,
+        task_index=optional(start, "task_index"),
         command=list(map(from_wire, start.command)),
         env=env_from(start.env),
         has_stdin=start.stdin,

@@ -7,7 +7,6 @@ from itertools import starmap
 from batchctl import patterns
 from batchctl.api import paging, uploads
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.middleware import idempotency_key
 from batchctl.api.records import (
     JOB_STATES,
     TASK_STATES,
@@ -18,46 +17,18 @@ from batchctl.api.records import (
     states_from,
     task_to,
 )
+from batchctl.api.requests import optional, request_id_from, submission_from
 from batchctl.api.uploads import SpecWithLists
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
-from batchctl.spec.spec import JobSpec, Submission
-from batchctl.spec.wire import amended, inheritance_from, seconds_from, spec_to, target_from, time_from, time_to
+from batchctl.spec.wire import amended, seconds_from, spec_to, target_from, time_from, time_to
 from batchctl.store.reader import JobFilter
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
-from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, RetryPipelineRequest
-from batchctl.v1.pool_service_pb2 import CreatePoolRequest
-from batchctl.v1.schedule_service_pb2 import CreateScheduleRequest, TriggerScheduleRequest
-from batchctl.v1.service_service_pb2 import CreateServiceRequest, UpdateServiceRequest
 
-_MayNameATask = (
-    pb.ReadLogRequest | pb.ListTasksRequest | pb.ListAttemptsRequest | pb.SignalJobRequest | pb.RequeueJobRequest
-)
-_Repeatable = (
-    CreateServiceRequest
-    | UpdateServiceRequest
-    | CreatePoolRequest
-    | pb.CreateJobRequest
-    | pb.RetryJobRequest
-    | CreatePipelineRequest
-    | RetryPipelineRequest
-    | CreateScheduleRequest
-    | TriggerScheduleRequest
-)
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobService"]
-
-
-def submission_from(request: pb.CreateJobRequest | CreatePoolRequest, spec: JobSpec, user: str) -> Submission:
-    inheritance = inheritance_from(request.inheritance) if request.HasField("inheritance") else None
-    return Submission(spec, user, inheritance, request_id_from(request))
-
-
-def request_id_from(request: _Repeatable) -> str | None:
-    checks.check_label("request_id", request.request_id)
-    return request.request_id or idempotency_key()
 
 
 def filter_from(request: pb.ListJobsRequest) -> JobFilter:
@@ -77,7 +48,7 @@ def filter_from(request: pb.ListJobsRequest) -> JobFilter:
         name=wanted.name or None,
         labels=dict(wanted.labels),
         user=wanted.user or None,
-        min_id=wanted.min_job_id if wanted.HasField("min_job_id") else None,
+        min_id=optional(wanted, "min_job_id"),
         max_id=min(highest, default=None),
         ended_since=time_from("filter.ended_since", wanted.ended_since) if wanted.HasField("ended_since") else None,
     )
@@ -88,18 +59,14 @@ def log_query_from(request: pb.ReadLogRequest) -> LogQuery:
     checks.check_not_negative("tail_lines", request.tail_lines)
     return LogQuery(
         job_id=request.job_id,
-        task_index=task_index_from(request),
-        attempt=request.attempt if request.HasField("attempt") else None,
+        task_index=optional(request, "task_index"),
+        attempt=optional(request, "attempt"),
         offset=request.offset,
-        last_lines=request.tail_lines if request.HasField("tail_lines") else None,
+        last_lines=optional(request, "tail_lines"),
         follow=request.follow,
         through_retries=request.through_retries,
         timestamps=request.timestamps,
     )
-
-
-def task_index_from(request: _MayNameATask) -> int | None:
-    return request.task_index if request.HasField("task_index") else None
 
 
 class JobService:
@@ -157,8 +124,8 @@ class JobService:
 
     @for_writers
     async def UpdateJob(self, request: pb.UpdateJobRequest, call: Call) -> pb.UpdateJobResponse:
-        priority = request.priority if request.HasField("priority") else None
-        max_parallel = request.max_parallel if request.HasField("max_parallel") else None
+        priority = optional(request, "priority")
+        max_parallel = optional(request, "max_parallel")
         await self._app.jobs.update(request.job_id, priority, max_parallel, call.by)
         return pb.UpdateJobResponse(job=self._job(request.job_id, call))
 
@@ -176,7 +143,7 @@ class JobService:
 
     @for_writers
     async def SignalJob(self, request: pb.SignalJobRequest, call: Call) -> pb.SignalJobResponse:
-        index, number = task_index_from(request), checks.signal_from("signal", request.signal)
+        index, number = optional(request, "task_index"), checks.signal_from("signal", request.signal)
         count = await self._app.jobs.signal(
             request.job_id, index, number, target_from("target", request.target), call.by
         )
@@ -184,7 +151,7 @@ class JobService:
 
     @for_writers
     async def RequeueJob(self, request: pb.RequeueJobRequest, call: Call) -> pb.RequeueJobResponse:
-        count = await self._app.jobs.requeue(request.job_id, task_index_from(request), call.by)
+        count = await self._app.jobs.requeue(request.job_id, optional(request, "task_index"), call.by)
         return pb.RequeueJobResponse(task_count=count)
 
     @for_writers
@@ -207,7 +174,7 @@ class JobService:
         self._app.jobs.readable(request.job_id, call.by)
         size, start = paging.page_size(request.page_size), paging.first_task_in(request.page_token)
         states = states_from("states", request.states, TASK_STATES) or list(TASK_STATES)
-        found = await self._app.tasks.find(request.job_id, task_index_from(request), start, states, size + 1)
+        found = await self._app.tasks.find(request.job_id, optional(request, "task_index"), start, states, size + 1)
         tasks, token = paging.page_of(map(task_to, found), size, lambda task: (task.task_index,))
         return pb.ListTasksResponse(tasks=tasks, next_page_token=token)
 
@@ -220,7 +187,7 @@ class JobService:
     async def ListAttempts(self, request: pb.ListAttemptsRequest, call: Call) -> pb.ListAttemptsResponse:
         self._app.jobs.readable(request.job_id, call.by)
         size, after = paging.page_size(request.page_size), paging.position_in(request.page_token, 2)
-        found = await self._app.tasks.attempts(request.job_id, task_index_from(request), after, size + 1)
+        found = await self._app.tasks.attempts(request.job_id, optional(request, "task_index"), after, size + 1)
         attempts, token = paging.page_of(map(attempt_to, found), size, lambda last: (last.task_index, last.attempt))
         return pb.ListAttemptsResponse(attempts=attempts, next_page_token=token)
 
@@ -238,7 +205,7 @@ class JobService:
 
     @for_readers
     async def WatchEvents(self, request: pb.WatchEventsRequest, call: Call) -> AsyncIterator[pb.WatchEventsResponse]:
-        job_id = request.job_id if request.HasField("job_id") else None
+        job_id = optional(request, "job_id")
         async for sequence, event in self._app.jobs.events(job_id, request.after_sequence, request.follow, call.by):
             yield pb.WatchEventsResponse(event=event_to(sequence, event))
 

@@ -49,9 +49,8 @@ _LONGEST_TURN = 0.5
 
 class Middleware:
     def __init__(self, app: App, authenticator: Authenticator) -> None:
-        self.served: dict[
-            tuple[str, str], tuple[MethodDescriptor, object]
-        ] = {}  # with its servicer, by service and name
+        # Each method with its servicer, by the names of the service and the method.
+        self.served: dict[tuple[str, str], tuple[MethodDescriptor, object]] = {}
         self._app = app
         self._authenticator = authenticator
         self._usage: dict[Principal, Usage] = defaultdict(Usage)

@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator
 
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.job_service import request_id_from
 from batchctl.api.records import JOB_STATES, job_to
+from batchctl.api.requests import inheritance_in, request_id_from
 from batchctl.api.uploads import PipelineUpload
 from batchctl.app.app import App
 from batchctl.core.service_lifecycle import NewService
 from batchctl.spec.spec import Submission
-from batchctl.spec.wire import dependency_to, inheritance_from
+from batchctl.spec.wire import dependency_to
 from batchctl.store.reader import JobView
 from batchctl.v1 import pipeline_service_pb2 as pb
 
@@ -26,7 +26,7 @@ class PipelineService:
     ) -> pb.CreatePipelineResponse:
         upload = PipelineUpload(self._app.settings.spec_limits)
         first = await upload.read(parts, call.hold)
-        inheritance = inheritance_from(first.inheritance) if first.HasField("inheritance") else None
+        inheritance = inheritance_in(first)
         jobs = [(Submission(spec, call.by.user, inheritance), after) for spec, after in upload.jobs]
         services = [NewService(rules, Submission(spec, call.by.user, inheritance)) for rules, spec in upload.services]
         job_ids = await self._app.pipelines.submit(jobs, services, upload.lists, request_id_from(first), call.by)

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.job_service import submission_from
 from batchctl.api.records import POOL_STATES, failure_to, wait_reason_to
+from batchctl.api.requests import optional, submission_from
 from batchctl.app.app import App
 from batchctl.core.controllers import pools
 from batchctl.core.controllers.pools import PoolView
@@ -97,7 +97,7 @@ class PoolService:
     async def ReadWorkerLog(
         self, request: pb.ReadWorkerLogRequest, call: Call
     ) -> AsyncIterator[pb.ReadWorkerLogResponse]:
-        worker = request.worker if request.HasField("worker") else None
+        worker = optional(request, "worker")
         async for data in self._pools.read_log(request.name, worker, call.by):
             yield pb.ReadWorkerLogResponse(data=data)
 

@@ -33,14 +33,15 @@ class Reflection:
         self._pool = descriptor_pool.DescriptorPool()
         self._copied: set[str] = set()
         self._servicer: Any = reflection.aio.ReflectionServicer([*names, *lazy.service_names], self._pool)
-        for name in names:
-            self._copy(descriptor_pool.Default().FindServiceByName(name).file)
-        self._copy(error_details_pb2.DESCRIPTOR)  # for the details of a status
+        self._files = [descriptor_pool.Default().FindServiceByName(name).file for name in names]
+        self._files.append(error_details_pb2.DESCRIPTOR)  # for the details of a status
 
     @for_anybody
     async def ServerReflectionInfo(
         self, requests: AsyncIterator[ServerReflectionRequest], call: Call
     ) -> AsyncIterator[Any]:
+        for file in self._files:  # Not at the start, as most servers are never asked.
+            self._copy(file)
         async for reply in self._servicer.ServerReflectionInfo(self._prepared(requests, call), call.context):
             yield reply
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 from batchctl.api import paging
 from batchctl.api.auth import Call, for_readers
+from batchctl.api.requests import optional
 from batchctl.app.app import App
 from batchctl.app.results.table import Column, Query
 from batchctl.v1 import result_service_pb2 as pb
@@ -17,7 +18,7 @@ class ResultService:
 
     @for_readers
     async def ReadResults(self, request: pb.ReadResultsRequest, call: Call) -> AsyncIterator[pb.ReadResultsResponse]:
-        query = Query(tuple(request.sort), request.where, request.limit if request.HasField("limit") else None)
+        query = Query(tuple(request.sort), request.where, optional(request, "limit"))
         is_first = True
         async for table, rows in self._results.read(request.job_id, query, call.by):
             if is_first:

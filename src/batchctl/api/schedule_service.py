@@ -7,8 +7,8 @@ from functools import partial
 
 from batchctl.api import paging
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.job_service import request_id_from
 from batchctl.api.records import FIRE_OUTCOMES, JOB_STATES
+from batchctl.api.requests import inheritance_in, request_id_from
 from batchctl.api.uploads import PipelineUpload, SpecWithLists
 from batchctl.app.app import App
 from batchctl.app.schedules import FireView, ScheduleView, Work
@@ -16,7 +16,7 @@ from batchctl.errors import Invalid
 from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import Dependency, JobSpec
-from batchctl.spec.wire import dependency_to, inheritance_from, spec_to, time_to
+from batchctl.spec.wire import dependency_to, spec_to, time_to
 from batchctl.spec.wire.schedules import changed_job, preview, rules_from, rules_to
 from batchctl.spec.wire.services import service_to
 from batchctl.v1 import schedule_service_pb2 as pb
@@ -143,7 +143,7 @@ class ScheduleService:
 
     async def _work_from(self, request: pb.CreateScheduleRequest | pb.UpdateScheduleRequest) -> Work:
         message, allowed = request.spec, self._app.settings.spec_limits
-        inheritance = inheritance_from(request.inheritance) if request.HasField("inheritance") else None
+        inheritance = inheritance_in(request)
         if message.HasField("job") == bool(message.pipeline):
             raise Invalid("job", "say what each fire submits, with either `job` or `pipeline`.")
         if message.services and not message.pipeline:

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.job_service import request_id_from
 from batchctl.api.records import SERVICE_STATES, failure_to, wait_reason_to
+from batchctl.api.requests import inheritance_in, optional, request_id_from, submission_from
 from batchctl.app.app import App
 from batchctl.app.services import ReplicaLogQuery
 from batchctl.core.controllers.service_inputs import ReplicaView, ServiceView, rules_of
@@ -12,8 +12,8 @@ from batchctl.core.principal import Principal
 from batchctl.core.records import ReplicaFailure
 from batchctl.core.service_lifecycle import NewService
 from batchctl.spec import checks
-from batchctl.spec.spec import Inheritance, JobSpec, ServiceRules, Submission
-from batchctl.spec.wire import duration_to, inheritance_from, shape_to, time_to
+from batchctl.spec.spec import JobSpec, ServiceRules
+from batchctl.spec.wire import duration_to, shape_to, time_to
 from batchctl.spec.wire.services import changes_only_rules, merged, service_from, service_to
 from batchctl.v1 import service_service_pb2 as pb
 from batchctl.v1 import spec_pb2
@@ -91,10 +91,6 @@ def _failure_to(failed: ReplicaFailure | None) -> pb.ReplicaFailure | None:
     )
 
 
-def _inheritance_from(request: pb.CreateServiceRequest | pb.UpdateServiceRequest) -> Inheritance | None:
-    return inheritance_from(request.inheritance) if request.HasField("inheritance") else None
-
-
 class ServiceService:
     def __init__(self, app: App) -> None:
         self._app = app
@@ -103,7 +99,7 @@ class ServiceService:
     @for_writers
     async def CreateService(self, request: pb.CreateServiceRequest, call: Call) -> pb.CreateServiceResponse:
         rules, spec = service_from(request.spec, self._app.settings.spec_limits)
-        submission = Submission(spec, call.by.user, _inheritance_from(request), request_id_from(request))
+        submission = submission_from(request, spec, call.by.user)
         await self._services.create(NewService(rules, submission), call.by)
         warnings = self._app.submissions.warnings(spec)
         return pb.CreateServiceResponse(service=await self._service(rules.name, call), warnings=warnings)
@@ -127,7 +123,7 @@ class ServiceService:
             await self._services.set_rules(request.name, amend, call.by)
             service = await self._service(request.name, call)
             return pb.UpdateServiceResponse(service=service, revision=service.revision)
-        inheritance, request_id = _inheritance_from(request), request_id_from(request)
+        inheritance, request_id = inheritance_in(request), request_id_from(request)
         revision, spec = await self._services.update(request.name, amend, inheritance, request_id, call.by)
         service = await self._service(request.name, call)
         return pb.UpdateServiceResponse(
@@ -149,8 +145,8 @@ class ServiceService:
         self, request: pb.ReadReplicaLogRequest, call: Call
     ) -> AsyncIterator[pb.ReadReplicaLogResponse]:
         checks.check_not_negative("tail_lines", request.tail_lines)
-        replica = request.replica if request.HasField("replica") else None
-        last_lines = request.tail_lines if request.HasField("tail_lines") else None
+        replica = optional(request, "replica")
+        last_lines = optional(request, "tail_lines")
         query = ReplicaLogQuery(replica, request.revision or None, request.follow, last_lines)
         async for data in self._services.read_log(request.name, query, call.by):
             yield pb.ReadReplicaLogResponse(data=data)

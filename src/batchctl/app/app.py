@@ -1,9 +1,8 @@
-"""`App`, which is all that a surface may use, and the function that puts one together and takes it apart again."""
+"""`App`, which is all that a surface may use, and the function that starts and stops one."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -35,8 +34,8 @@ from batchctl.app.jobs.transfers import Transfers
 from batchctl.app.launching.launches import Launches
 from batchctl.app.launching.scratch import user_files_of
 from batchctl.app.limits import Limits
-from batchctl.app.maintenance import duties
 from batchctl.app.maintenance.backups import Backups
+from batchctl.app.maintenance.duties import Duty, run_forever
 from batchctl.app.maintenance.retention import Retention
 from batchctl.app.maintenance.sweeper import SWEEP_REQUESTED, Sweeper
 from batchctl.app.monitoring import server_log
@@ -64,45 +63,23 @@ if TYPE_CHECKING:
     from batchctl.app.monitoring.metrics import Metrics
 
 
-@dataclass(frozen=True)
 class App:
-    # What callers act on, one part for each kind of thing. Servicers and pages call their methods.
-    jobs: Jobs
-    tasks: Tasks
-    results: Results
-    logs: TaskLogs
-    execs: Execs
-    exec_groups: ExecGroups
-    artifacts: Artifacts
-    blobs: Blobs
-    outputs: Outputs
-    pipelines: Pipelines
-    pools: Pools
-    executors: Executors
-    schedules: Schedules
-    services: Services
-    nodes: Nodes
-    accounts: Accounts
-    limits: Limits
-    notifiers: Notifiers
-    tokens: Tokens
-    users: Users
-    backups: Backups
+    """Has one part for each kind of thing that callers act on. Servicers and pages call the methods of those parts.
 
-    # The dashboard's statistics, from the store and from memory.
-    summaries: Summaries
-    live_views: LiveViews
+    Each `_add_…` method builds a group of parts on the groups before it, with their hooks and their duties.
+    """
 
-    # What the parts above are built on. `compat` uses these too.
-    settings: Settings
-    store: Store
-    log_store: LogStore
-    commits: CommitLoop
-    watchers: Watchers
-    submissions: Submissions
-    streams: StreamLimit
-    metrics: "Metrics | None"
-    stopping: asyncio.Event
+    def __init__(self, home: Home, settings: Settings, store: Store, address: str) -> None:
+        self.settings = settings
+        self.store = store
+        self.stopping = asyncio.Event()
+        self.duties: list[Duty] = []
+        self._add_commit_loop(home, address)
+        self._add_files(home)
+        self._add_jobs(home)
+        self._add_declared_objects(home)
+        self._add_users(home)
+        self._add_monitoring()
 
     async def stop(self, kill: bool, by: Principal) -> None:
         async def end_tasks_and_stop() -> None:
@@ -116,13 +93,105 @@ class App:
         # A server that no longer starts tasks must stop, even if its caller does not wait.
         await asyncio.shield(end_tasks_and_stop())
 
+    def _add_commit_loop(self, home: Home, address: str) -> None:
+        settings = self.settings
+        self.watchers = Watchers()
+        self._committed = Committed(self.store.reader)
+        self._engine = engines.engine_for(home, settings)
+        self._launches = Launches(home, address, settings, self._engine, self._committed)
+        new_state = partial(
+            State,
+            reservation_timeout=settings.reservation_timeout,
+            half_life=settings.fair_share_half_life,
+            default_timeout=settings.default_timeout,
+            needs_os_users=settings.runs_as_submitter,
+        )
+        self.commits = CommitLoop(self.store, self._engine, self._committed, self.watchers, self._launches, new_state)
+        if subtree := cgroup.delegated():
+            self.commits.observers.append(CpuWeights(subtree, self.commits).on_commit)
+
+    def _add_files(self, home: Home) -> None:
+        """Logs, blobs, outputs and artifacts, and what backs them up and removes them."""
+        settings, store, commits, committed = self.settings, self.store, self.commits, self._committed
+        watchers, engine = self.watchers, self._engine
+        self.log_store = logs = LogStore(home.logs, store.retention.place_of_log)
+        self.logs = TaskLogs(logs, committed, store, watchers, engine)
+        self.blobs = blobs = Blobs(BlobStore(home.blobs), store, settings, commits, watchers)
+        self.outputs = Outputs(blobs, store, committed, commits, watchers)
+        self.backups = Backups(home, store.restorer.home_id(), logs, blobs, settings.min_free_disk)
+        artifact_blobs = ArtifactBlobs(blobs, logs, store, self.backups, watchers)
+        self.artifacts = Artifacts(logs, artifact_blobs, committed, store)
+        self._snapshots = snapshots = Snapshots(home, settings, blobs, store.reader)
+        self._sweeper = sweeper = Sweeper(home, store, logs, blobs, commits, watchers, engine)
+        transfers = Transfers(home, store, blobs, self.outputs, snapshots, committed, commits, self._launches, watchers)
+        recorder = LogRecorder(logs, commits, settings.min_free_disk)
+
+        commits.answer_transfer, commits.on_printed = transfers.answer, recorder.on_printed
+        commits.preparers += [sweeper.set_aside_stale_files, recorder.before_commit]
+        commits.observers += [artifact_blobs.on_commit, recorder.after_commit]
+        self.duties += [
+            Duty("the sweep of deleted jobs", sweeper.sweep_and_shrink, SWEEP_REQUESTED),
+            Duty("the removal of unused blobs", blobs.clean_up, BLOBS_ADDED, min_interval=1.0),
+            Duty("the move of artifacts into blobs", artifact_blobs.move_all, COLLECTED),
+        ]
+        if settings.retention:
+            retention = Retention(settings, store, logs, commits, sweeper)
+            self.duties.append(Duty("retention", retention.prune, ANY_JOB, min_interval=1.0))
+
+    def _add_jobs(self, home: Home) -> None:
+        settings, store, commits, committed = self.settings, self.store, self.commits, self._committed
+        self.submissions = Submissions(home, settings, store, self._snapshots, committed, commits, self._launches)
+        self.jobs = Jobs(store, committed, commits, self.watchers, self.submissions, self._sweeper)
+        self.tasks = Tasks(committed, store, self.log_store)
+        self.results = Results(committed, store)
+        self.execs = Execs(commits, committed, self.watchers, self._engine, self.stopping)
+        self.exec_groups = ExecGroups(commits, committed, store.exec_groups)
+        self.notifiers = Notifiers(settings, store, self.log_store, commits, self.watchers)
+        expansions = Expansions(commits, committed, self.watchers, settings)
+
+        self.submissions.checks.append(self.notifiers.check_named)
+        commits.intake.check_room = self.submissions.check_room
+        self.duties.append(Duty("the listing of inputs", expansions.start_due, EXPANDABLE))
+
+    def _add_declared_objects(self, home: Home) -> None:
+        store, submissions, commits, committed = self.store, self.submissions, self.commits, self._committed
+        replicas = Replicas(commits, store.reader, self.watchers, self.log_store, self._engine)
+        self.pipelines = Pipelines(submissions, self.jobs, commits, committed)
+        self.pools = Pools(submissions, commits, committed, self._sweeper, replicas)
+        self.services = Services(submissions, commits, committed, self._sweeper, replicas)
+        self.schedules = Schedules(home, submissions, commits, committed, store.reader, self._sweeper)
+        self.executors = Executors(submissions, self.pools, self.blobs, store, commits, committed, self.watchers)
+
+        commits.observers.append(self.executors.on_commit)
+        self.duties.append(Duty("the removal of abandoned executors", self.executors.delete_abandoned, CLIENTS))
+
+    def _add_users(self, home: Home) -> None:
+        settings, store, commits = self.settings, self.store, self.commits
+        self.tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
+        self.users = Users(settings, self.tokens, self.notifiers, store.tokens, commits, self._committed)
+        self.limits = Limits(commits)
+        self.streams = StreamLimit(settings.max_streams)
+
+    def _add_monitoring(self) -> None:
+        store, commits, committed = self.store, self.commits, self._committed
+        sampling = Sampling(commits, self._engine)
+        self.nodes = Nodes(commits, sampling)
+        self.accounts = Accounts(store, committed, commits, sampling)
+        self.summaries = Summaries(committed, store, self.log_store)
+        self.live_views = LiveViews(commits)
+        self.metrics = _metrics_of(commits) if self.settings.metrics else None
+
+        if self.settings.log_level == "debug":
+            commits.observers.append(server_log.note_jobs)
+        self.duties.append(Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS))
+
 
 @asynccontextmanager
 async def running_app(home: Home, settings: Settings, *, dispatch: bool, address: str = "") -> AsyncIterator[App]:
     """Takes over where the home's last server left off. Without `dispatch`, it starts no task."""
     with closing(Store(home.database)) as store:
         try:
-            app, all_duties = _assemble(home, settings, store, address)
+            app = App(home, settings, store, address)
         except StoreError as error:
             raise schema.damaged(home.database, error.orig) from error
         engines.check_handover(home, settings, len(app.commits.state.attempts_on_nodes()))
@@ -132,7 +201,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool, address
         await app.commits.open()
         await app.users.open()
         app.notifiers.open()
-        background = [asyncio.create_task(duties.run_forever(duty, app.watchers)) for duty in all_duties]
+        background = [asyncio.create_task(run_forever(duty, app.watchers)) for duty in app.duties]
         try:
             yield app
         finally:
@@ -144,100 +213,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool, address
             await asyncio.get_running_loop().shutdown_default_executor()
 
 
-def _assemble(home: Home, settings: Settings, store: Store, address: str) -> tuple[App, list[duties.Duty]]:
-    logs = LogStore(home.logs, store.retention.place_of_log)
-    committed, watchers = Committed(store.reader), Watchers()
-    engine = engines.engine_for(home, settings)
-    launches = Launches(home, address, settings, engine, committed)
-    new_state = partial(
-        State,
-        reservation_timeout=settings.reservation_timeout,
-        half_life=settings.fair_share_half_life,
-        default_timeout=settings.default_timeout,
-        needs_os_users=settings.runs_as_submitter,
-    )
-    commits = CommitLoop(store, engine, committed, watchers, launches, new_state)
-    blobs = Blobs(BlobStore(home.blobs), store, settings, commits, watchers)
-    snapshots = Snapshots(home, settings, blobs, store.reader)
-    outputs = Outputs(blobs, store, committed, commits, watchers)
-    transfers = Transfers(home, store, blobs, outputs, snapshots, committed, commits, launches, watchers)
-    commits.answer_transfer = transfers.answer
-    backups = Backups(home, store.restorer.home_id(), logs, blobs, settings.min_free_disk)
-    artifact_blobs = ArtifactBlobs(blobs, logs, store, backups, watchers)
-    commits.observers.append(artifact_blobs.on_commit)
-    sweeper = Sweeper(home, store, logs, blobs, commits, watchers, engine)
-    recorder = LogRecorder(logs, commits, settings.min_free_disk)
-    commits.on_printed = recorder.on_printed
-    commits.preparers += [sweeper.set_aside_stale_files, recorder.before_commit]
-    commits.observers.append(recorder.after_commit)
-    if subtree := cgroup.delegated():
-        commits.observers.append(CpuWeights(subtree, commits).on_commit)
-    submissions = Submissions(home, settings, store, snapshots, committed, commits, launches)
-    notifiers = Notifiers(settings, store, logs, commits, watchers)
-    submissions.checks.append(notifiers.check_named)
-    commits.intake.check_room = submissions.check_room
-    expansions = Expansions(commits, committed, watchers, settings)
-    jobs = Jobs(store, committed, commits, watchers, submissions, sweeper)
-    replicas = Replicas(commits, store.reader, watchers, logs, engine)
-    pools = Pools(submissions, commits, committed, sweeper, replicas)
-    executors = Executors(submissions, pools, blobs, store, commits, committed, watchers)
-    commits.observers.append(executors.on_commit)
-    sampling = Sampling(commits, engine)
-    tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
-    stopping = asyncio.Event()
-    app = App(
-        execs=Execs(commits, committed, watchers, engine, stopping),
-        exec_groups=ExecGroups(commits, committed, store.exec_groups),
-        stopping=stopping,
-        jobs=jobs,
-        tasks=Tasks(committed, store, logs),
-        results=Results(committed, store),
-        logs=TaskLogs(logs, committed, store, watchers, engine),
-        artifacts=Artifacts(logs, artifact_blobs, committed, store),
-        blobs=blobs,
-        outputs=outputs,
-        pipelines=Pipelines(submissions, jobs, commits, committed),
-        pools=pools,
-        executors=executors,
-        services=Services(submissions, commits, committed, sweeper, replicas),
-        schedules=Schedules(home, submissions, commits, committed, store.reader, sweeper),
-        nodes=Nodes(commits, sampling),
-        accounts=Accounts(store, committed, commits, sampling),
-        limits=Limits(commits),
-        notifiers=notifiers,
-        tokens=tokens,
-        users=Users(settings, tokens, notifiers, store.tokens, commits, committed),
-        backups=backups,
-        summaries=Summaries(committed, store, logs),
-        live_views=LiveViews(commits),
-        settings=settings,
-        store=store,
-        log_store=logs,
-        commits=commits,
-        watchers=watchers,
-        submissions=submissions,
-        streams=StreamLimit(settings.max_streams),
-        metrics=_observe(commits, settings),
-    )
-    all_duties = [
-        duties.Duty("the sweep of deleted jobs", sweeper.sweep_and_shrink, SWEEP_REQUESTED),
-        duties.Duty("the listing of inputs", expansions.start_due, EXPANDABLE),
-        duties.Duty("the removal of abandoned executors", executors.delete_abandoned, CLIENTS),
-        duties.Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS),
-        duties.Duty("the removal of unused blobs", blobs.clean_up, BLOBS_ADDED, min_interval=1.0),
-        duties.Duty("the move of artifacts into blobs", artifact_blobs.move_all, COLLECTED),
-    ]
-    if settings.retention:
-        retention = Retention(settings, store, logs, commits, sweeper)
-        all_duties.append(duties.Duty("retention", retention.prune, ANY_JOB, min_interval=1.0))
-    return app, all_duties
-
-
-def _observe(commits: CommitLoop, settings: Settings) -> "Metrics | None":
-    if settings.log_level == "debug":
-        commits.observers.append(server_log.note_jobs)
-    if not settings.metrics:
-        return None
+def _metrics_of(commits: CommitLoop) -> "Metrics":
     from batchctl.app.monitoring.metrics import Metrics  # Slow to load, and most servers do without.
 
     metrics = Metrics(commits)

@@ -56,6 +56,6 @@ def chunk_with(connections: ReadConnections, key: str, index: int) -> Chunk:
 def statuses(connections: ReadConnections, job_id: int, indexes: Sequence[int]) -> list[Status]:
     """Of those tasks that have an attempt."""
     return [
-        Status(index, TaskState(state), result, failure and rows.from_json(failure, Failure))
+        Status(index, TaskState(state), result, rows.failure_from(failure))
         for index, state, result, failure in connections.all(_LATEST, id=job_id, indexes=json.dumps(indexes))
     ]

@@ -18,11 +18,11 @@ from batchctl.store.tables import deleted_jobs, deleted_requests, dependencies, 
 
 REQUESTS_KEPT_FOR = 24 * 3600.0
 REQUESTER = func.coalesce(submissions.c.requested_by, jobs.c.user)
-
-_ROWS_A_STEP = 2000
 TITLE = case(
     (jobs.c.kind == JobKind.BATCH.value, func.printf("job %d", jobs.c.id)), else_=jobs.c.kind + " " + jobs.c.owner
 )
+
+_ROWS_A_STEP = 2000
 _RECORD = Query(select(deleted_jobs.c.record).where(deleted_jobs.c.id == bindparam("id")))
 _REQUESTED = Query(
     select(deleted_requests.c.title).where(

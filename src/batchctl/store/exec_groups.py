@@ -31,7 +31,7 @@ class ExecGroup:
 class ExecGroupTable:
     def __init__(self, connection: Connection, connections: ReadConnections) -> None:
         self._connection = connection
-        self._readings = connections
+        self._all = connections.all
 
     def add(self, group: ExecGroup) -> ExecGroup:
         """Gives it the attempt's next number."""
@@ -54,5 +54,5 @@ class ExecGroupTable:
     def after(self, job_id: int, position: tuple[int, ...], limit: int) -> list[ExecGroup]:
         """`position` is a task's index, an attempt and a number."""
         query = select(exec_groups).where(exec_groups.c.job_id == job_id, _KEY > (job_id, *position))  # noqa: SIM300
-        rows = self._readings.all(query.order_by(*exec_groups.primary_key).limit(limit))
+        rows = self._all(query.order_by(*exec_groups.primary_key).limit(limit))
         return [ExecGroup(**row._asdict() | {"gang_tasks": from_json(row.gang_tasks, list[int])}) for row in rows]

@@ -9,6 +9,7 @@ from sqlalchemy import bindparam, select
 from batchctl.errors import Exhausted
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query
+from batchctl.store.rows import LARGEST_INTEGER
 from batchctl.store.tables import attempts
 
 _LATEST = Query(
@@ -19,7 +20,6 @@ _LATEST = Query(
         ~attempts.c.is_retried,
     )
 )
-_LARGEST_INTEGER = 2**63 - 1
 _LARGEST_FLOAT = 1e308
 
 
@@ -68,7 +68,7 @@ class Sorter:
 def _storable(key: float | str | None) -> float | bytes | None:
     if isinstance(key, str):
         return key.encode(errors="surrogatepass")
-    if isinstance(key, int) and abs(key) > _LARGEST_INTEGER:
+    if isinstance(key, int) and abs(key) > LARGEST_INTEGER:
         return float(max(min(key, _LARGEST_FLOAT), -_LARGEST_FLOAT))
     return key
 

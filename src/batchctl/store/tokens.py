@@ -22,10 +22,10 @@ class Token:
 class TokenTable:
     def __init__(self, connection: Connection, connections: ReadConnections) -> None:
         self._connection = connection
-        self._readings = connections
+        self._all = connections.all
 
     def all(self) -> list[Token]:
-        return [Token(**row._asdict() | {"role": Role[row.role]}) for row in self._readings.all(select(tokens))]
+        return [Token(**row._asdict() | {"role": Role[row.role]}) for row in self._all(select(tokens))]
 
     def add(self, token: Token) -> None:
         with self._connection.begin():

@@ -81,7 +81,7 @@ _DELETE_PREFETCHED_JOB = delete(prefetched_jobs).where(prefetched_jobs.c.job_id 
 _INSERT_ENDING = insert(endings)
 _INSERT_RUN = insert(event_runs)
 _INSERTS = {name: insert(table) for name, table in metadata.tables.items()}
-_MOST_RECORDS_STAGED = 64
+_MOST_JOBS_STAGED = 64
 
 _Writes = Iterator[tuple[UpdateBase, list[Values]]]
 
@@ -95,9 +95,10 @@ class Writer:
     def stage(self, decision: Decision) -> None:
         """Runs the statements of a small decision, so that `commit` has only the disk to wait for. It must follow.
 
-        This waits for no lock. If a statement fails, `commit` starts again.
+        This waits for no lock. If a statement fails, `commit` starts again. The many attempts of an array are left to
+        `commit` too: they take few statements, which would hold up other callers for long.
         """
-        if len(decision.jobs) + len(decision.attempts) <= _MOST_RECORDS_STAGED and not _needs_sqlalchemy(decision):
+        if len(decision.attempts) <= len(decision.jobs) <= _MOST_JOBS_STAGED and not _needs_sqlalchemy(decision):
             with suppress(DBAPIError), prepared.rolled_back_on_error(self._driver):
                 # `_write` reads first, and SQLite does not wait for the lock in a transaction that has read.
                 prepared.run(self._driver, "BEGIN DEFERRED")

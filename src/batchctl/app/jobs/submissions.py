@@ -2,8 +2,9 @@
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -62,20 +63,9 @@ class Submissions:
         self, submission: Submission, lists: Lists, by: Principal, on_created: _OnCreated | None = None
     ) -> int:
         """Returns the id of the new job, or of the one that the same request has made before."""
-
-        async def once() -> int:
-            async with self.lock_request_id(submission.request_id, submission.user) as job_id:
-                if job_id is None:
-                    return await self._create_one(submission, lists, by, on_created)
-            if request_fingerprint(self._committed.submission(job_id)) != request_fingerprint(submission):
-                raise self.taken_request_id(submission.request_id, job_id)
-            return job_id
-
         self.check(submission, by)
-        if submission.request_id is None:
-            return await self._create_one(submission, lists, by, on_created)
-        # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
-        return await asyncio.shield(once())
+        create = partial(self._create_one, submission, lists, by, on_created)
+        return await self._once(submission.request_id, submission.user, create, partial(self._is_repeat, submission))
 
     async def retry(
         self,
@@ -89,24 +79,23 @@ class Submissions:
     ) -> int:
         """Makes a job of the tasks of another that did not succeed."""
 
-        async def once() -> int:
-            async with self.lock_request_id(request_id, by.user) as earlier:
-                if earlier is not None:
-                    self._check_same_retry(earlier, job_id, amend, request_id)
-                    return earlier
-                place = self._committed.job(job_id).policy.membership
-                async with self.retry_lock(place.pipeline_id if place else job_id):
-                    job = self._committed.job(job_id)
-                    by.check_may_change(job)
-                    rerun = reruns.of_job(
-                        job, self.find_or_deleted, again=again, ignore_dependencies=ignore_dependencies
-                    )
-                    new = await self.submission_for_rerun(rerun, request_id, by)
-                    new = replace(new, spec=amend(new.spec))
-                    self.check(new, by)
-                    return await self._create_one(new, {}, by)
+        async def create() -> int:
+            place = self._committed.job(job_id).policy.membership
+            async with self.retry_lock(place.pipeline_id if place else job_id):
+                job = self._committed.job(job_id)
+                by.check_may_change(job)
+                rerun = reruns.of_job(job, self.find_or_deleted, again=again, ignore_dependencies=ignore_dependencies)
+                new = await self.submission_for_rerun(rerun, request_id, by)
+                new = replace(new, spec=amend(new.spec))
+                self.check(new, by)
+                return await self._create_one(new, {}, by)
 
-        return await asyncio.shield(once())  # The locks must be kept until the commit.
+        def is_repeat(earlier: int) -> bool:
+            made = self._committed.submission(earlier)
+            old = self._reader.submission(job_id) or made  # The retried job may have been deleted since.
+            return made.retry_of == job_id and _amendable_parts(amend(old.spec)) == _amendable_parts(made.spec)
+
+        return await asyncio.shield(self._once(request_id, by.user, create, is_repeat))  # It holds the retry lock.
 
     async def submission_for_rerun(self, rerun: Rerun, request_id: str | None, by: Principal) -> Submission:
         """The submission that runs an ended job again."""
@@ -155,16 +144,12 @@ class Submissions:
         def add_to_core(state: State, submissions: Sequence[Submission], now: float) -> int:
             return jobs.on_add(state, submissions[0], self._settings.queue_within, now)
 
-        async def once() -> int:
-            async with self.lock_request_id(submission.request_id, submission.user) as job_id:
-                if job_id is None:
-                    return await self.create([submission], {}, by, add_to_core)
+        def is_repeat(earlier: int) -> bool:
             # The annotations have the whole request. The spec is another once the job is queued.
-            if self._committed.submission(job_id).annotations != submission.annotations:
-                raise self.taken_request_id(submission.request_id, job_id)
-            return job_id
+            return self._committed.submission(earlier).annotations == submission.annotations
 
-        return await (asyncio.shield(once()) if submission.request_id else once())  # The lock must outlast the commit.
+        create = partial(self.create, [submission], {}, by, add_to_core)
+        return await self._once(submission.request_id, submission.user, create, is_repeat)
 
     def check_queueable(self, job_id: int, spec: JobSpec, by: Principal) -> None:
         """Raises unless the job still waits for its spec, or was already queued with the same spec."""
@@ -235,7 +220,7 @@ class Submissions:
             return result
 
         async def commit() -> _Result:
-            for one in (one for one in submissions if one.spec.policy.after_same_name):
+            for one in singletons:
                 # The jobs before the last one that is in the queue are in it too.
                 last = self._commits.state.dependents.singleton_queues.get((one.user, one.spec.name), [0])[-1]
                 found = await asyncio.to_thread(
@@ -250,6 +235,7 @@ class Submissions:
                 return await commit()
 
         same_named: dict[str, list[int]] = {}
+        singletons = [one for one in submissions if one.spec.policy.after_same_name]
         guarded = [one for one in submissions if one.spec.unless_running]
         return await (asyncio.shield(commit_unless_running()) if guarded else commit())
 
@@ -272,15 +258,8 @@ class Submissions:
     ) -> None:
         """Checks and commits the job of a pool or a service, unless the same request has done so before."""
         self.check(submission, by)
-
-        async def once() -> None:
-            async with self.lock_request_id(submission.request_id, by.user) as earlier:
-                if earlier is None:
-                    await self.create([submission], {}, by, submit_to_core)
-                elif request_fingerprint(self._committed.submission(earlier)) != request_fingerprint(submission):
-                    raise self.taken_request_id(submission.request_id, earlier)
-
-        await asyncio.shield(once())
+        create = partial(self.create, [submission], {}, by, submit_to_core)
+        await self._once(submission.request_id, by.user, create, partial(self._is_repeat, submission))
 
     @asynccontextmanager
     async def lock_request_id(self, request_id: str | None, user: str) -> AsyncIterator[int | None]:
@@ -294,6 +273,31 @@ class Submissions:
                 problem = f"{quoted(request_id)} already made {deleted}, which has been deleted. Use a new id."
                 raise AlreadyExists(problem, field="request_id")
             yield job_id
+
+    async def _once(
+        self,
+        request_id: str | None,
+        user: str,
+        create: Callable[[], Awaitable[_Result]],
+        is_repeat: Callable[[int], bool],
+    ) -> _Result | int:
+        """Calls `create`, unless the request id has made a job. Then it returns that job's id, if `is_repeat` of it."""
+        if request_id is None:
+            return await create()
+
+        async def locked() -> _Result | int:
+            async with self.lock_request_id(request_id, user) as earlier:
+                if earlier is None:
+                    return await create()
+            if not is_repeat(earlier):
+                raise self.taken_request_id(request_id, earlier)
+            return earlier
+
+        # A caller who gives up must keep the lock until the commit, or its next try would not find the job.
+        return await asyncio.shield(locked())
+
+    def _is_repeat(self, submission: Submission, earlier: int) -> bool:
+        return request_fingerprint(self._committed.submission(earlier)) == request_fingerprint(submission)
 
     async def _create_one(
         self, submission: Submission, lists: Lists, by: Principal, on_created: _OnCreated | None = None
@@ -330,14 +334,6 @@ class Submissions:
     def _check_named(self, spec: JobSpec, by: Principal) -> None:
         for check in self.checks:
             check(spec, by)
-
-    def _check_same_retry(
-        self, earlier: int, job_id: int, amend: Callable[[JobSpec], JobSpec], request_id: str | None
-    ) -> None:
-        made = self._committed.submission(earlier)
-        old = self._reader.submission(job_id) or made  # The retried job may have been deleted since.
-        if made.retry_of != job_id or _amendable_parts(amend(old.spec)) != _amendable_parts(made.spec):
-            raise self.taken_request_id(request_id, earlier)
 
     def check_room(self, unfinished: int, jobs: int) -> None:
         if unfinished + jobs > (most := self._settings.max_unfinished_jobs):
