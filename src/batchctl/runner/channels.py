@@ -1,5 +1,6 @@
 """The runner's sockets: one to its server, and one to each pool worker and publisher. None of them ever blocks."""
 
+import errno
 import math
 import os
 import socket
@@ -19,6 +20,28 @@ _READ_SIZE = 64 * 1024
 REPORT_DELAY = 0.01
 _LONGEST_LINE = 65 * 1024  # A worker's largest result fits.
 _ONE_DESCRIPTOR = socket.CMSG_LEN(4)
+
+
+class Outbox:
+    """Sends on a watched socket, and keeps what does not fit. Its owner calls `send` again at each event."""
+
+    def __init__(self, reactor: Reactor, end: socket.socket) -> None:
+        self.is_backed_up = False
+        self._reactor, self._socket = reactor, end
+        self._unsent = bytearray()
+
+    def send(self, data: bytes = b"") -> None:
+        self._unsent += data
+        if not self._unsent:
+            return
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS):
+                self._unsent.clear()  # The other end is gone, which reading will find.
+        if self.is_backed_up != bool(self._unsent):
+            self.is_backed_up = bool(self._unsent)
+            self._reactor.watch_writable(self._socket.fileno(), self.is_backed_up)
 
 
 class ServerLink:
@@ -46,7 +69,7 @@ class ServerLink:
         self._decoder = Decoder()
         self._queued: list[bytes] = []
         self._queued_at = 0.0
-        self._unsent = bytearray()
+        self._outbox: Outbox | None = None
         self.due_at = math.inf  # when `flush` must next be called, on the monotonic clock
         listener.setblocking(False)
         reactor.watch(listener.fileno(), self._accept)
@@ -74,19 +97,9 @@ class ServerLink:
             self.due_at = max(self.due_at, self._queued_at + longest)
 
     def flush(self) -> None:
-        was_backed_up = bool(self._unsent)
-        if not self._server or (not was_backed_up and time.monotonic() < self.due_at):
-            return
-        self._unsent += b"".join(self._queued)
-        self._queued, self.due_at = [], math.inf
-        try:
-            del self._unsent[: self._server.send(self._unsent)]
-        except ConnectionError:
-            self._unsent.clear()  # The server is gone, which reading will find.
-        except OSError:  # The socket is full, or the kernel is out of memory. The next flush tries again.
-            pass
-        if was_backed_up != bool(self._unsent):
-            self._reactor.watch_writable(self._server.fileno(), not was_backed_up)
+        if self._outbox and (self._outbox.is_backed_up or time.monotonic() >= self.due_at):
+            self._outbox.send(b"".join(self._queued))
+            self._queued, self.due_at = [], math.inf
 
     def _accept(self) -> None:
         try:
@@ -94,6 +107,7 @@ class ServerLink:
         except OSError:
             return
         self._server.setblocking(False)
+        self._outbox = Outbox(self._reactor, self._server)
         self._reactor.forget(self._listener.fileno())
         self._reactor.watch(self._server.fileno(), self._receive)
         self.send(self._hello())
@@ -115,7 +129,7 @@ class ServerLink:
         if not data:
             self._reactor.forget(self._server.fileno())
             self._server.close()
-            self._server, self._decoder, self._queued, self._unsent = None, Decoder(), [], bytearray()
+            self._server, self._decoder, self._queued, self._outbox = None, Decoder(), [], None
             self.due_at = math.inf
             self._reactor.watch(self._listener.fileno(), self._accept)
 
@@ -128,8 +142,8 @@ class Channel:
         self._socket, self.child_end = socket.socketpair()
         self._socket.setblocking(False)
         self._reactor, self._on_lines, self._on_end = reactor, on_lines, on_end
-        self._unread, self._unsent = b"", bytearray()
-        self._is_backed_up = False
+        self._unread = b""
+        self._outbox = Outbox(reactor, self._socket)
         self._is_skipping = False  # the rest of a line that was too long
         self._is_open = True
         reactor.watch(self._socket.fileno(), self.receive)
@@ -137,8 +151,7 @@ class Channel:
     def receive(self) -> None:
         if not self._is_open:
             return
-        if self._unsent:
-            self.send(b"")
+        self._outbox.send()
         try:
             data = self._socket.recv(_LONGEST_LINE)
         except BlockingIOError:
@@ -158,19 +171,10 @@ class Channel:
             self._on_end()
 
     def send(self, data: bytes) -> None:
-        self._unsent += data
-        try:
-            del self._unsent[: self._socket.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:  # It no longer reads, and so will see only an end of file.
-            self._unsent.clear()
-        if self._is_backed_up != bool(self._unsent):
-            self._is_backed_up = bool(self._unsent)
-            self._reactor.watch_writable(self._socket.fileno(), self._is_backed_up)
+        self._outbox.send(data)
 
     def send_descriptor(self, data: bytes, fd: int) -> None:
-        """For a child that waits for it, and so has left room in the socket."""
+        """For a child that waits for it, and so has left space in the socket."""
         with suppress(ConnectionError):
             socket.send_fds(self._socket, [data], [fd])
 

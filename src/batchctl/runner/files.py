@@ -1,6 +1,5 @@
 """File operations that the standard library lacks. They block."""
 
-import errno
 import itertools
 import os
 import shutil
@@ -8,6 +7,8 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from batchctl.durable import sync as sync
 
 _CLOCK_REALTIME_COARSE = 5
 _MOST_OPEN_LEVELS = 8
@@ -62,18 +63,6 @@ def _entered(name: str, parent: int | None) -> Iterator[int]:
         yield directory
     finally:
         os.close(directory)
-
-
-def sync(path: str) -> None:
-    """Makes a file's content, or a directory's entries, survive a power cut."""
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot sync a directory.
-            raise
-    finally:
-        os.close(fd)
 
 
 def now() -> float:

@@ -33,7 +33,7 @@ class Host(NamedTuple):
     link: ServerLink
 
     def with_reactor(self, reactor: Reactor) -> "Host":
-        return self._make((reactor, *self[1:]))  # `_replace` takes several times as long.
+        return Host(reactor, *self[1:])  # `_replace` takes several times as long.
 
     def report_start(self, started: Started, slot: str) -> None:
         self.link.send(started, LONGEST_REPORT_DELAY if self.backlog.behind(slot) else REPORT_DELAY)

@@ -15,7 +15,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NotRequired, TypedDict
 
-from batchctl.runner import files, json_lines, proc
+from batchctl import durable
+from batchctl.runner import json_lines, proc
 from batchctl.runner.json_lines import encode
 from batchctl.runner.protocol import (
     VERSION,
@@ -123,7 +124,7 @@ def _replace(path: str, records: list[Record]) -> int:
     try:
         with open(fd, "ab", closefd=False) as file:
             file.writelines(map(encode, [header, *records]))
-        os.fsync(fd)
+            durable.flush(file)
         os.replace(f"{path}.new", path)
     except OSError:
         os.close(fd)
@@ -219,7 +220,7 @@ class Journal:
         try:
             os.fsync(self._fd)
             if not self._is_directory_synced:
-                files.sync(os.path.dirname(self._path))
+                durable.sync(os.path.dirname(self._path))
                 self._is_directory_synced = True
         except OSError:
             return False

@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import queue
+import signal
 import threading
 import time
 from dataclasses import dataclass, field
@@ -130,6 +131,7 @@ class Marks:
         """It holds no lock that a fork of the runner needs. A runner without short tasks never has it."""
 
         def sync_on_request() -> None:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             while True:
                 self._requests.get()
                 os.write(self._answer_end, b"1" if self._journal.sync_written() else b"0")

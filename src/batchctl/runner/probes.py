@@ -26,28 +26,28 @@ _STATUS_LENGTH = len("HTTP/1.1 200")
 OnResult = Callable[[str], None]
 
 
-def claim_port(wanted: int) -> tuple[int, socket.socket]:
+def reserve_port(wanted: int) -> tuple[int, socket.socket]:
     """Returns `wanted`, or a free port for 0. No other replica gets it until the socket is closed.
 
-    The replica may not bind the port for minutes. So the claim is an abstract Unix socket, which all runners of the
-    machine see, and which is not in the replica's way.
+    The replica may not bind the port for minutes. So the reservation is an abstract Unix socket, which all runners of
+    the machine see, and which is not in the replica's way.
     """
     for port in [wanted] if wanted else random.sample(_PORTS, _PORTS_TRIED):
-        claim = socket.socket(socket.AF_UNIX)
+        reservation = socket.socket(socket.AF_UNIX)
         try:
-            claim.bind(f"\0batchctl-port-{port}")
+            reservation.bind(f"\0batchctl-port-{port}")
             with socket.socket() as trial:
                 trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(wanted))  # Closed connections may linger.
                 trial.bind(("", port))
         except PermissionError:  # A container may be allowed a low port that we are not.
-            return port, claim
+            return port, reservation
         except OSError as error:
-            claim.close()
+            reservation.close()
             if wanted:
                 problem = f"its port, {port}, cannot be used: {error.strerror}"
                 raise CannotStart(f"{problem}. Give another, or none and listen on $BATCH_PORT") from None
         else:
-            return port, claim
+            return port, reservation
     raise CannotStart(f"its node has no free port from {_PORTS.start} to {_PORTS.stop - 1}")
 
 

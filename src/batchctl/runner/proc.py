@@ -72,7 +72,7 @@ def all_processes() -> list[Process]:
 
 
 class OwnChildren:
-    """The children of a process that has one thread. It is asked as each task ends, so it keeps its file open."""
+    """Those of our main thread, which gets the orphans. It is asked as each task ends, so it keeps its file open."""
 
     def __init__(self) -> None:
         self._fd = os.open("/proc/thread-self/children", os.O_RDONLY) if _KERNEL_LISTS_CHILDREN else None

@@ -11,7 +11,7 @@ from batchctl.runner.protocol import GPUS_VARIABLE
 from batchctl.runner.reactor import Callback, Reactor, Timer
 from batchctl.runner.relay import Relay, Stream
 
-_SHORTAGE = "has no room for another program, as its node is short of processes or descriptors. Try again later"
+_SHORTAGE = "cannot start another program, as its node is short of processes or descriptors. Try again later"
 # How many seconds a program that can be resumed waits for its caller. A server that sees the caller go ends the program
 # at once, so this counts only in an outage. Too low, and an upgrade of the server ends it.
 _CALLER_TIMEOUT = 3600

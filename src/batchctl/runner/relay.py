@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 
 from batchctl.runner import frames
+from batchctl.runner.channels import Outbox
 from batchctl.runner.frames import HEADER, Kind
 from batchctl.runner.reactor import Callback, Reactor, Timer
 from batchctl.runner.spawn import Stdio
@@ -40,24 +41,19 @@ class Stream:
         self._kind: int | None = None  # None while a header is being read
         self._missing = HEADER.size
         self._partial = b""
-        self._unsent = bytearray()
-        self.is_backed_up = False
+        self._outbox = Outbox(reactor, end)
         end.setblocking(False)
         reactor.watch(end.fileno(), self._on_event)
 
+    @property
+    def is_backed_up(self) -> bool:
+        return self._outbox.is_backed_up
+
     def send(self, frame: bytes) -> None:
-        self._unsent += frame
-        try:
-            del self._unsent[: self._socket.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:  # The server is gone, which reading will find after the last of its input.
-            self._unsent.clear()
-        if self.is_backed_up != bool(self._unsent):
-            self.is_backed_up = bool(self._unsent)
-            self.reactor.watch_writable(self._socket.fileno(), self.is_backed_up)
-            if self.relay:
-                self.relay.update_watches()
+        was_backed_up = self.is_backed_up
+        self._outbox.send(frame)
+        if self.relay and self.is_backed_up != was_backed_up:
+            self.relay.update_watches()
 
     def refuse(self, problem: str, may_pass: bool = False) -> None:
         if not self.is_closed:
@@ -76,8 +72,7 @@ class Stream:
                 self.relay.on_stream_closed()
 
     def _on_event(self) -> None:
-        if self._unsent:
-            self.send(b"")
+        self.send(b"")
         for _ in range(_READS_A_TURN):
             try:
                 data = self._socket.recv(self._missing)

@@ -33,7 +33,7 @@ class Replica(Attempt):
         self._probe = probe
         self._hostname = self._identity.setdefault(HOST_VARIABLE, _LOOPBACK)
         self._port = 0
-        self._claim: socket.socket | None = None
+        self._reservation: socket.socket | None = None
         self._check: PortCheck | CommandCheck | None = None
         self._probing_since: float | None = None  # on the monotonic clock
         self._error: str | None = None  # of the last probe, and empty if that passed
@@ -44,9 +44,9 @@ class Replica(Attempt):
         return f"[{self._hostname}]:{self._port}" if ":" in self._hostname else f"{self._hostname}:{self._port}"
 
     def _start(self, step: Step) -> None:
-        if not self._claim:
+        if not self._reservation:
             try:
-                self._port, self._claim = probes.claim_port(self._probe["port"])
+                self._port, self._reservation = probes.reserve_port(self._probe["port"])
             except OSError as error:
                 raise Shortage from error
             self._identity[PORT_VARIABLE] = str(self._port)
@@ -136,8 +136,8 @@ class Replica(Attempt):
         self._cancel_timer(_PROBE)
         self._cancel_timer(_START)
         self._close_check()
-        if self._claim:
-            self._claim.close()
+        if self._reservation:
+            self._reservation.close()
         if self._error == "":  # What it left running can take the whole grace period to end.
             self._publish("it is ending")
         super()._stop_taking_steps()

@@ -26,7 +26,7 @@ from batchctl.runner.outcome import failed_outright
 from batchctl.runner.outputs.publisher import Publishers
 from batchctl.runner.pool_worker import PoolTask, Worker
 from batchctl.runner.process_tree import ProcessTree, ProcessTrees
-from batchctl.runner.protocol import Ended, FailureKind, Hello, ToRunner
+from batchctl.runner.protocol import Ended, FailureKind, Hello, Start, ToRunner
 from batchctl.runner.reactor import EventLoop, Reactor, Timer
 from batchctl.runner.replica import Replica
 from batchctl.runner.scripts import Scripts
@@ -149,18 +149,7 @@ class Runner:
 
     def _on_message(self, message: ToRunner) -> None:
         if message["type"] == "start":
-            if message["launch"].get("is_scratch") and not self._is_bound:
-                with suppress(OSError):  # Its attempts will say that they cannot enter it.
-                    os.makedirs(message["launch"]["workdir"], exist_ok=True)
-            for assignment in message["assignments"]:
-                if self._logs:
-                    assignment["log"] = assignment["log"].replace(*self._logs, 1)
-                if assignment["is_for_worker"] and assignment["slot"] not in self._attempts:
-                    self._link.send({"type": "unstarted", "id": assignment["id"]})
-                elif assignment["id"] not in self._journal.entries:
-                    self._backlog.add(Work(message["launch"], message["log_limits"], assignment))
-            if message["assignments"][-1].get("is_prefetched"):  # Results were hurried for the backlog as it was.
-                self._link.postpone(LONGEST_REPORT_DELAY)
+            self._add_work(message)
         elif message["type"] == "acknowledge":
             self._journal.note(message)
         elif task := self._pool_tasks.get(message["id"]):
@@ -172,6 +161,21 @@ class Runner:
             self._return_unstarted(message["id"])
             if message["type"] == "stop":
                 self._transfers.stop(message["id"])
+
+    def _add_work(self, message: Start) -> None:
+        launch, assignments = message["launch"], message["assignments"]
+        if launch.get("is_scratch") and not self._is_bound:
+            with suppress(OSError):  # Its attempts will say that they cannot enter it.
+                os.makedirs(launch["workdir"], exist_ok=True)
+        for assignment in assignments:
+            if self._logs:
+                assignment["log"] = assignment["log"].replace(*self._logs, 1)
+            if assignment["is_for_worker"] and assignment["slot"] not in self._attempts:
+                self._link.send({"type": "unstarted", "id": assignment["id"]})
+            elif assignment["id"] not in self._journal.entries:
+                self._backlog.add(Work(launch, message["log_limits"], assignment))
+        if assignments[-1].get("is_prefetched"):  # The delay of waiting results was chosen for a shorter backlog.
+            self._link.postpone(LONGEST_REPORT_DELAY)
 
     def _deliver(self, message: ToRunner, found: Attempt | PoolTask) -> None:
         attempt = found.worker if isinstance(found, PoolTask) else found

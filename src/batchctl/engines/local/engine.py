@@ -13,6 +13,7 @@ only about that user's attempts, and nobody else waits for it.
 
 import asyncio
 import logging
+import math
 import socket
 import time
 from collections import Counter, defaultdict
@@ -81,7 +82,8 @@ class LocalEngine:
         self._runners = runners
         self._runner_output = runner_output
         self._log_limits = log_limits
-        self._keep_timer: asyncio.TimerHandle | None = None  # while further runners are kept though idle
+        self._last_prefetch_at = -math.inf
+        self._is_keeping_runners = False  # Further ones stay though they are idle.
         self._retired: set[RunnerHandle] = set()  # those that get no new work, alive or dead
         self._user_files = user_files
         self._silent_runners: Counter[OsUser | None] = Counter()  # started since one last said hello
@@ -151,18 +153,11 @@ class LocalEngine:
         for slot in slots:
             if self._own.begin_move(slot, user):
                 loop.call_later(_MOVE_TIMEOUT, self._cancel_move, slot)
-        if len(self._own) > 1 or self._wanted:
-            if self._keep_timer:
-                self._keep_timer.cancel()
-            self._keep_timer = loop.call_later(_KEEP_FURTHER_RUNNERS, self._stop_keeping_runners)
+        self._last_prefetch_at = time.monotonic()
 
     def _cancel_move(self, slot: int) -> None:
         self._own.cancel_move(slot)
         self._send_queued()
-
-    def _stop_keeping_runners(self) -> None:
-        self._keep_timer = None
-        self._remove_idle_runners()
 
     def _refuse(self, attempt_ids: Collection[AttemptId], error: WrongState | OSError) -> None:
         """For attempts that cannot run as their OS user. After a shortage they wait again."""
@@ -266,8 +261,6 @@ class LocalEngine:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if self._keep_timer:
-            self._keep_timer.cancel()
         for runner in [*self._retired, *self._own]:
             await runner.disconnect()
 
@@ -326,6 +319,15 @@ class LocalEngine:
         self._in_background(self._watch_own(runner))
         if runner.user:
             self._in_background(self._remove_when_idle(runner))
+        elif len(self._own) > 1 and not self._is_keeping_runners:
+            self._is_keeping_runners = True
+            self._in_background(self._keep_runners())
+
+    async def _keep_runners(self) -> None:
+        while time.monotonic() < (until := self._last_prefetch_at + _KEEP_FURTHER_RUNNERS):  # noqa: ASYNC110
+            await asyncio.sleep(until - time.monotonic())
+        self._is_keeping_runners = False
+        self._remove_idle_runners()
 
     async def _remove_when_idle(self, runner: RunnerHandle) -> None:
         while runner.is_connected:
@@ -458,7 +460,9 @@ class LocalEngine:
         if self._unexamined or None in self._tracked_counts or not (connected := self._own.connected()):
             return
         first, *further = connected
-        is_quiet = not self._keep_timer and self._own.has_much_room(first)  # Otherwise another is soon needed again.
+        is_quiet = not self._is_keeping_runners and self._own.is_half_empty(
+            first
+        )  # Otherwise another is soon needed again.
         for runner in [*self._retired, *(further if is_quiet else ())]:
             if runner not in self._tracked_counts:
                 self._retired.discard(runner)

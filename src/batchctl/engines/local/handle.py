@@ -21,11 +21,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from batchctl import os_users, units
+from batchctl import durable, os_users, units
 from batchctl.engines.local import untrusted
 from batchctl.engines.local.user_files import PASSABLE, UserFiles, give
 from batchctl.os_users import OsUser
-from batchctl.runner import files, journal, json_lines, protocol
+from batchctl.runner import journal, json_lines, protocol
 from batchctl.runner.files import remove_tree
 
 logger = logging.getLogger(__name__)
@@ -195,10 +195,9 @@ def _make_directory(runners: Path) -> Path:
     try:
         (unfinished / protocol.SCRIPTS).mkdir(parents=True)
         journal.create(str(unfinished / protocol.JOURNAL))
-        files.sync(str(unfinished))
-        unfinished.rename(directory)
-        for above in (runners, runners.parent):
-            files.sync(str(above))
+        durable.sync(unfinished)
+        durable.rename(unfinished, directory)
+        durable.sync(runners.parent)
         return directory
     except OSError:
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -214,7 +213,7 @@ def _prepare_for_user(directory: Path, user: OsUser, user_files: UserFiles) -> N
     journal.create(str(own / protocol.JOURNAL))
     # Without the record, a later server would read the empty journal beside it, and take its word that nothing began.
     for path in (directory / protocol.USER, directory, own, own.parent, own.parent.parent):
-        files.sync(str(path))
+        durable.sync(path)
     give(own, user)
     directory.chmod(PASSABLE)  # The runner looks whether its socket is still there.
     user_files.logs.mkdir(exist_ok=True)

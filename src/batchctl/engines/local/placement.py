@@ -1,8 +1,8 @@
 """Chooses which of the server's own runners has each slot.
 
-A new slot goes to the first runner with room. A runner blocks while it starts a process, so a slot of short tasks then
-moves to a runner that is not busy, of which there may be one for each core. A slot's attempts must run one after
-another, so it gets no more until those in its old runner have ended.
+A new slot goes to the first runner that is not full. A runner blocks while it starts a process, so a slot of short
+tasks then moves to a runner that is not busy, of which there may be one for each core. A slot's attempts must run one
+after another, so it gets no more until those in its old runner have ended.
 """
 
 import resource
@@ -65,7 +65,7 @@ class Placement:
         """A user whose groups have changed gets a new runner."""
         return [runner for runner in self._slots if runner.is_connected and runner.user == user]
 
-    def has_much_room(self, runner: RunnerHandle) -> bool:
+    def is_half_empty(self, runner: RunnerHandle) -> bool:
         return len(self._slots[runner]) <= self._slots_a_runner // 2
 
     def runner_for(self, slot: int, user: OsUser | None) -> RunnerHandle | None:
