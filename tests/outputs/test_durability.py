@@ -27,6 +27,8 @@ def traced(serve, tmp_path):
 
     def start(calls, inject=None):
         options = ["-f", "-y", "-qq", "-o", tmp_path / "trace", "-e", f"trace={calls}"]
+        if "signal" not in (inject or ""):  # With this only the traced calls stop, but strace can inject no signal.
+            options.append("--seccomp-bpf")
         return serve("--cpus", "2", under=["strace", *options, *(["-e", f"inject={inject}"] if inject else [])])
 
     return start
