@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import click
 
-from batchctl import units
+from batchctl import durable, units
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.commands.serve import HomeOption
@@ -42,9 +42,8 @@ def backup(
         with open(unfinished, "wb") as copy:
             for piece in iterate(client.connection.download(lambda stubs: stubs.admin.Backup, request)):
                 copy.write(piece.data)
-            copy.flush()
-            os.fsync(copy.fileno())
-        unfinished.replace(file)
+            durable.flush(copy)
+        durable.rename(unfinished, file)
     say(f"saved {units.size(file.stat().st_size)} to {file}")
 
 
