@@ -1,5 +1,6 @@
 """Tokens, and whose jobs they may change."""
 
+import hashlib
 import json
 import uuid
 
@@ -64,6 +65,23 @@ def test_revoking_a_token_ends_its_open_calls_and_not_its_jobs(server, new_user,
     assert "revoked" in server.cli("ls", env={"BATCHCTL_TOKEN": token}, code=125).stderr
     gate.open()
     assert server.outcome(job.job_id) == "SUCCEEDED"
+
+
+def test_revoking_a_token_pauses_its_schedules_even_if_the_server_dies_halfway(serve, cli):
+    server = serve()
+    tokens = {name: server.new_token(name) for name in ("ann", "bob", "cid")}
+    for name, token in tokens.items():
+        with batchctl.Client(server.address, token=token) as client:
+            client.create_schedule(name, run="true", every="1h")
+    cli("token", "rm", "ann")
+    server.stop()
+    with open(server.home / "revoked-tokens", "a") as file:  # the first step of revoking bob
+        file.write("\n" + hashlib.sha256(tokens["bob"].encode()).hexdigest())
+    server.start()
+
+    ann, bob, cid = json.loads(cli("schedule", "ls", "--json").stdout)["schedules"]
+    assert [one["state"].removeprefix("SCHEDULE_STATE_") for one in (ann, bob, cid)] == ["PAUSED", "PAUSED", "ACTIVE"]
+    assert "the token ann was revoked" in cli("schedule", "status", "ann").stdout
 
 
 def test_an_administrator_can_revoke_their_own_token(server, new_user):

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from batchctl import os_users
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.principals import account_of, own_user
-from batchctl.core.principal import Principal, Role
+from batchctl.core.controllers import schedules
+from batchctl.core.principal import Owner, Principal, Role
 from batchctl.errors import AlreadyExists, Forbidden, Invalid, NotFound, Unauthenticated, quoted
 from batchctl.home import Home
 from batchctl.runner import files
@@ -32,10 +33,16 @@ class Tokens:
         self._home = home
         self._commits = commits
         self._table = table
-        remove_revoked(table, home)  # An older database may have been copied back by hand.
-        self._by_hash = {token.hash: token for token in table.all()}
+        revoked, stored = revoked_in(home), table.all()
+        self._by_hash = {token.hash: token for token in stored if token.hash not in revoked}
+        self._half_revoked = [token for token in stored if token.hash in revoked]
         self._open_calls: dict[str, dict[asyncio.Timeout, asyncio.Task[Any] | None]] = defaultdict(dict)
         self._changing = asyncio.Lock()
+
+    async def open(self) -> None:
+        """Finishes the revocations that a crash interrupted, or that a database copied back by hand has undone."""
+        for token in self._half_revoked:
+            await self._finish_revoking(token)
 
     def all(self) -> list[Token]:
         return sorted(self._by_hash.values(), key=lambda token: token.name)
@@ -97,6 +104,7 @@ class Tokens:
         return token, secret
 
     async def revoke(self, name: str, by: Principal) -> None:
+        """Also pauses the token's schedules. Its jobs, pools, services and notifiers stay, as others may use them."""
         await asyncio.shield(self._remove(name, by, revoking_call=asyncio.current_task()))
 
     def _check_os_user(self, role: Role, os_user: str | None, is_trusted: bool) -> None:
@@ -131,10 +139,21 @@ class Tokens:
             if (token := self.named(name)) is None:
                 raise NotFound(f"there is no token {quoted(name)}. `batchctl token ls` lists them.", field="name")
             await asyncio.to_thread(note_revoked, self._home, [token.hash])
-            await self._commits.write(self._table.remove, name)
-            del self._by_hash[token.hash]
-        self._end_calls(name, but=revoking_call)
+            del self._by_hash[token.hash]  # Before the pause, or the token could resume its schedules.
+            self._end_calls(name, but=revoking_call)
+            try:
+                await self._finish_revoking(token)
+            except Exception:
+                self._by_hash[token.hash] = token  # It is listed until another try succeeds.
+                raise
         logger.info("revoked a token", extra={"token": name, "by": by.user})
+
+    async def _finish_revoking(self, token: Token) -> None:
+        """The row goes last, so that a server which finds it after a crash still pauses the schedules."""
+        if token.role > Role.READ_ONLY:
+            owner = Owner(token.name, token.os_user)
+            await self._commits.apply(lambda state, now: schedules.on_token_revoked(state, owner, now))
+        await self._commits.write(self._table.remove, token.name)
 
     def _end_calls(self, name: str, but: asyncio.Task[Any] | None = None) -> None:
         for end, task in self._open_calls.pop(name, {}).items():

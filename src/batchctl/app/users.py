@@ -49,6 +49,7 @@ class Users:
         return caller
 
     async def open(self) -> None:
+        await self._tokens.open()
         if self._settings.runs_as_submitter:
             await self._commits.apply(ownership.on_require_os_users)
 
