@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from batchctl import cron
-from batchctl.core import commit, jobs
+from batchctl.core import attempts, commit, jobs, reports
 from batchctl.core.controllers import schedules
 from batchctl.core.records import FireOutcome
 from batchctl.core.state import Intake, State
@@ -95,12 +95,19 @@ def test_a_fire_that_is_a_little_late_is_not_missed():
     assert server.fires == [("submitted", 1, 1)]
 
 
-def test_a_job_that_may_have_ended_during_an_outage_does_not_cost_the_next_fire():
-    server = Server(Timing(every=HOUR), overlap=Overlap.SKIP)
+@pytest.mark.parametrize(("has_ended", "outcome"), [(True, "submitted"), (False, "skipped")])
+def test_after_a_restart_skip_waits_to_learn_whether_the_last_job_has_ended(has_ended, outcome):
+    server, now = Server(Timing(every=HOUR), overlap=Overlap.SKIP), START + 2 * HOUR + 10
     server.run_at(START + HOUR)
     server.restart()
-    [decision] = server.run_at(START + 2 * HOUR + 10)
-    assert (server.fires[-1], decision.starts) == (("submitted", 2, 2), {})
+    server.run_at(now)
+    assert server.fires == [("submitted", 1, 1)]
+
+    [attempt] = server.state.live[1].on_nodes.values()
+    report = reports.Ended(attempt.id, now, exit_code=0) if has_ended else reports.Adopted(attempt.id)
+    attempts.on_report(server.state, report, now)
+    server.run_at(now)
+    assert server.fires[1:] == [(outcome, 2, 2)]
 
 
 @pytest.mark.parametrize("timing", [Timing(every=60), Timing(cron="* * * * *")], ids=["every", "cron"])

@@ -14,6 +14,7 @@ class Timetable:
     def __init__(self, schedules: Iterable[Schedule]) -> None:
         self.by_name: dict[str, Schedule] = {}
         self.firing_since: float | None = None  # None while this server starts no tasks
+        self.postponed: dict[str, Schedule] = {}  # due, but left out of `first` until they are `put` again
         self._due: RankedSet[str] = RankedSet()
         # By user too: another may take the name of a removed schedule whose jobs still run.
         self._runs: dict[tuple[str, str], dict[int, list[int]]] = {}
@@ -27,12 +28,18 @@ class Timetable:
 
     def put(self, schedule: Schedule) -> None:
         self.by_name[schedule.name] = schedule
+        self.postponed.pop(schedule.name, None)
         if schedule.next_time is None:
             self._due.discard(schedule.name)
         else:
             self._due.put(schedule.name, (schedule.next_time,))
 
+    def postpone(self, schedule: Schedule) -> None:
+        self.postponed[schedule.name] = schedule
+        self._due.discard(schedule.name)
+
     def remove(self, name: str) -> None:
+        self.postponed.pop(name, None)
         del self.by_name[name]
         self._due.discard(name)
 

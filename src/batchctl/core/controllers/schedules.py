@@ -20,7 +20,7 @@ from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.controller import Action, AddServices, Cancel, Controller, Submit, Update, apply
 from batchctl.core.controllers.service_inputs import check_for_pipeline
 from batchctl.core.decision import Alert
-from batchctl.core.principal import Principal
+from batchctl.core.principal import Owner, Principal
 from batchctl.core.records import Fire, FireOutcome, Job, JobKind, Schedule
 from batchctl.core.service_lifecycle import NewService
 from batchctl.core.state import State
@@ -61,7 +61,6 @@ class Templates(Struct, frozen=True):
 class Observed(Struct, frozen=True):
     templates: Templates
     runs: Runs
-    may_have_ended: bool  # The oldest run was on nodes at a restart, and no engine has reported on it since.
     to_replace: Sequence[int]  # the jobs of those runs, if a fire cancels them
     next_job_id: int
     refusal: str  # why the server would not accept the jobs now, if so
@@ -71,9 +70,21 @@ class Observed(Struct, frozen=True):
 def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Schedule, Observed]]:
     timetable, budget = state.timetable, _JOBS_A_COMMIT
     timetable.firing_since = (timetable.firing_since or now) if may_start else None
+    for schedule in [one for one in timetable.postponed.values() if not _awaits_engine(state, one)]:
+        timetable.put(schedule)
     while budget > 0 and (schedule := timetable.first()) and (schedule.next_time or 0) <= now:
-        budget -= len(schedule.template_ids)
-        yield schedule, _observed(state, schedule, now)
+        if _awaits_engine(state, schedule):
+            timetable.postpone(schedule)
+        else:
+            budget -= len(schedule.template_ids)
+            yield schedule, _observed(state, schedule, now)
+
+
+def _awaits_engine(state: State, schedule: Schedule) -> bool:
+    """After a restart, `skip` cannot decide until an engine has said whether the last job ended during the outage."""
+    oldest_run = next(iter(state.timetable.runs_of(schedule).values()), ())
+    lives = (state.live[job_id] for job_id in oldest_run if schedule.rules.overlap is Overlap.SKIP)
+    return any(index in live.on_nodes for live in lives for index in live.unconfirmed)
 
 
 def reconcile(desired: Schedule, observed: Observed, now: float) -> list[Action]:
@@ -83,8 +94,7 @@ def reconcile(desired: Schedule, observed: Observed, now: float) -> list[Action]
     try:
         return _step(desired, time, observed, now)
     except Invalid as error:  # Its zone may be unknown here, if the home has come from another machine.
-        paused = replace(desired, is_paused=True, next_time=None)
-        return _refused(paused, Fire(FireOutcome.REFUSED, time, time), str(error), observed)
+        return _paused(desired, time, str(error), observed)
 
 
 def _step(schedule: Schedule, time: int, observed: Observed, now: float) -> list[Action]:
@@ -98,8 +108,6 @@ def _step(schedule: Schedule, time: int, observed: Observed, now: float) -> list
     overlap = schedule.rules.overlap
     if time <= schedule.caught_up_to and schedule.rules.catch_up is CatchUp.ALL and overlap is not Overlap.ALLOW:
         overlap = Overlap.QUEUE  # They all come at once, so they would skip or replace each other.
-    if overlap is Overlap.SKIP and observed.may_have_ended and len(observed.runs) == 1:
-        overlap = Overlap.QUEUE  # A job that ended during an outage must not cost the next one.
     schedule = replace(schedule, next_time=timing.next_after(time), fired_to=time)
     return _fire(schedule, Fire(FireOutcome.SUBMITTED, time, time), overlap, observed)
 
@@ -120,13 +128,10 @@ def _observed(state: State, schedule: Schedule, now: float) -> Observed:
     except UserError as error:
         refusal = str(error)
     runs = state.timetable.runs_of(schedule)
-    may_have_ended = any(state.live[job_id].unconfirmed for job_id in next(iter(runs.values()), ()))
     # A token and an OS user can have the same name, and neither may cancel the other's jobs.
     earlier = chain.from_iterable(runs.values()) if schedule.rules.overlap is Overlap.REPLACE else ()
     to_replace = [job_id for job_id in earlier if state.live[job_id].job.os_user == schedule.os_user]
-    return Observed(
-        templates, runs, may_have_ended, to_replace, state.last_job_id + 1, refusal, state.timetable.firing_since or now
-    )
+    return Observed(templates, runs, to_replace, state.last_job_id + 1, refusal, state.timetable.firing_since or now)
 
 
 def _check_accepted(state: State, templates: Templates) -> None:
@@ -187,6 +192,12 @@ def _refused(schedule: Schedule, fire: Fire, reason: str, observed: Observed) ->
     notify = tuple({name for job in observed.templates.jobs for name in job.spec.policy.notify})
     message = f"its job was refused: {reason}"
     return [update, Alert("schedule", schedule.name, schedule.user, notify, message, os_user=schedule.os_user)]
+
+
+def _paused(schedule: Schedule, time: int, reason: str, observed: Observed) -> list[Action]:
+    """Pauses the schedule, and records the reason as a refused fire."""
+    paused = replace(schedule, is_paused=True, next_time=None)
+    return _refused(paused, Fire(FireOutcome.REFUSED, time, time), reason, observed)
 
 
 def _for_fire(template: Submission, schedule: Schedule, time: int, overlap: Overlap) -> Submission:
@@ -256,6 +267,14 @@ def on_set_paused(state: State, name: str, is_paused: bool, by: Principal, now: 
     schedule = _to_change(state, name, by)
     if schedule.is_paused != is_paused:
         state.put_declared(_with_next_time(replace(schedule, is_paused=is_paused), now))
+
+
+def on_token_revoked(state: State, owner: Owner, now: float) -> None:
+    reason = f"the token {owner.user} was revoked, which paused the schedule"
+    for schedule in list(state.timetable.by_name.values()):
+        if Owner(schedule.user, schedule.os_user) == owner and not schedule.is_paused:
+            for action in _paused(schedule, int(now), reason, _observed(state, schedule, now)):
+                apply(state, action, now)
 
 
 def on_trigger(
