@@ -1,6 +1,5 @@
 """Brings a database to the schema of this version, or says why it cannot be used."""
 
-import os
 import secrets
 import sqlite3
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from sqlalchemy import Column, Connection, MetaData, String, Table, insert, inspect, text
 from sqlalchemy.exc import DBAPIError
 
+from batchctl import durable
 from batchctl.errors import CannotServe, quoted
 from batchctl.home import APPLICATION_ID
 from batchctl.store import connections, tables
@@ -45,12 +45,7 @@ def check(path: Path, *, thoroughly: bool = False, name: str = "") -> int:
 
 
 def put_in_place(finished: Path, path: Path) -> None:
-    finished.rename(path)
-    directory = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
+    durable.rename(finished, path)
 
 
 def unfinished(path: Path) -> Path:
