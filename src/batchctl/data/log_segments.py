@@ -20,6 +20,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from batchctl import durable
+
 AttemptKey = tuple[int, int, int]  # a job's id, a task's index, and an attempt's number
 SEGMENT_NAME = re.compile(r"[1-9][0-9]{0,8}")
 LINE_OVERHEAD = 24  # about how much longer a line is than its log
@@ -86,7 +88,7 @@ class Segments:
         path = self.directory / str(number)
         if logs:
             self.directory.mkdir(0o700, parents=True, exist_ok=True)
-            _write_synced(path, _lines_of(logs.items()))
+            durable.write(path, _lines_of(logs.items()))
         else:
             path.unlink(missing_ok=True)
 
@@ -108,7 +110,7 @@ class Segments:
         kept = b"".join(b"\n" + line for line, does in zip(lines, stays, strict=True) if line and does)
         try:
             if kept:
-                _write_synced(unfinished, kept + b"\n")
+                durable.write(unfinished, kept + b"\n")
             with self._appending:
                 if added := self._read(number)[len(old) :]:
                     with open(unfinished, "ab") as file:
@@ -173,10 +175,3 @@ def _parse(line: bytes) -> tuple[AttemptKey, SmallLog] | None:
     return key, SmallLog(
         data.replace(b"%0A", b"\n").replace(b"%25", b"%"), tuple((int(offset), float(time)) for offset, time in marks)
     )
-
-
-def _write_synced(path: Path, content: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import msgspec
 
+from batchctl import durable
 from batchctl.app import engines, home_lock, tokens
 from batchctl.app.blobs import in_steps
 from batchctl.app.maintenance import backups
@@ -311,7 +312,7 @@ def _swap(home: Home, staged: Home, outdated: list[Path]) -> Path | None:
         target.parent.mkdir(exist_ok=True)
         _move(path, target)
     for blob in (home.blobs, *home.blobs.glob("*")) if home.blobs.exists() else ():
-        files.sync(str(blob))
+        durable.sync(blob)
     engines.disown_attempts(home)
     staged.identity.replace(home.identity)
     schema.put_in_place(staged.database, home.database)

@@ -13,6 +13,7 @@ from typing import Any
 
 from ray.exceptions import ActorUnavailableError, RayError
 
+from batchctl import durable
 from batchctl.core.records import AttemptId
 from batchctl.core.reports import Adopted, Report, Unstarted
 from batchctl.data import artifacts, log_files
@@ -43,8 +44,7 @@ def _save_piece(log: str, piece: ArtifactsPiece, disk_floor: int) -> None:
     with open(os.path.join(directory, name), "wb" if piece["is_first"] else "ab") as file:
         file.write(piece["data"])
         if piece["is_last"]:
-            file.flush()
-            os.fsync(file.fileno())
+            durable.flush(file)
     if piece["is_manifest"] and piece["is_last"]:
         sync_directories(directory)
 

@@ -17,9 +17,10 @@ from typing import Protocol
 
 import msgspec
 
+from batchctl import durable
 from batchctl.core.cluster import Node
 from batchctl.engines.local import machine
-from batchctl.runner import files, proc
+from batchctl.runner import proc
 from batchctl.runner.files import remove_tree
 
 _FIXED = {
@@ -129,7 +130,7 @@ def record_agent(directory: Path, name: str) -> None:
     """Blocks until the record is on disk."""
     (directory / _AGENTS).mkdir(parents=True, exist_ok=True)
     (directory / _AGENTS / name).touch()
-    files.sync(str(directory / _AGENTS))
+    durable.sync(directory / _AGENTS)
 
 
 def remove_agent_record(directory: Path, name: str) -> None:
