@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import logging
-import os
 import secrets
 import time
 from collections import defaultdict
@@ -11,14 +10,13 @@ from collections.abc import Awaitable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from batchctl import os_users
+from batchctl import durable, os_users
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.principals import account_of, own_user
 from batchctl.core.controllers import schedules
 from batchctl.core.principal import Owner, Principal, Role
 from batchctl.errors import AlreadyExists, Forbidden, Invalid, NotFound, Unauthenticated, quoted
 from batchctl.home import Home
-from batchctl.runner import files
 from batchctl.spec import checks
 from batchctl.store.tokens import Token, TokenTable
 
@@ -179,9 +177,8 @@ def note_revoked(home: Home, hashes: Iterable[str]) -> None:
     """Blocks until they are on disk."""
     with open(home.revoked_tokens, "a") as file:
         file.writelines(f"\n{one}" for one in hashes)  # The newline comes first, as the last write may be torn.
-        file.flush()
-        os.fsync(file.fileno())
-    files.sync(str(home.path))
+        durable.flush(file)
+    durable.sync(home.path)
 
 
 def hash_of(secret: str) -> str:

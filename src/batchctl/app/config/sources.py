@@ -10,6 +10,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
+from batchctl import durable
 from batchctl.app.config.file import TABLES, ConfigFile
 from batchctl.app.config.settings import Settings
 from batchctl.engines.local import machine
@@ -74,11 +75,8 @@ class Invocation(msgspec.Struct, frozen=True):
         if machine.usable_memory() < machine.installed_memory():
             detected["memory"] = f"{machine.usable_memory()}B"
         unfinished = home.last_settings.with_suffix(".new")
-        with open(unfinished, "wb") as file:
-            file.write(msgspec.json.encode(replace(self, detected=detected)))
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(home.last_settings)
+        durable.write(unfinished, msgspec.json.encode(replace(self, detected=detected)))
+        durable.rename(unfinished, home.last_settings)
 
 
 def _checked(where: str, name: str, text: str) -> str:
