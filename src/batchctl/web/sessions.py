@@ -8,7 +8,6 @@ A session works only for the dashboard. It outlives a restart, and ends with a l
 
 import asyncio
 import logging
-import os
 import secrets
 import time
 from collections import defaultdict
@@ -22,6 +21,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
+from batchctl import durable
 from batchctl.app.tokens import Tokens, hash_of
 from batchctl.core.principal import Principal
 from batchctl.errors import Forbidden, Invalid, Unauthenticated
@@ -124,10 +124,7 @@ class Sessions:
     def _save(self, content: bytes) -> None:
         """In place: a file that is cut short or missing only logs everybody out, which is the safe way to fail."""
         try:
-            with self._path.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+            durable.write(self._path, content)
         except OSError as error:
             logger.warning("could not save the dashboard's sessions", extra={"error": error.strerror})
             with suppress(OSError):

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from batchctl import units
+from batchctl import durable, units
 from batchctl.data import artifacts
 from batchctl.data.log_files import artifacts_path
 from batchctl.errors import quoted
@@ -58,7 +58,7 @@ class Copy:
             with open(f"{self._directory}/{artifacts.DATA}", "wb") as data:
                 for path in self._paths():
                     self._add(path, data)
-                _sync(data)
+                durable.flush(data)
                 self._write_manifest(data.tell())
             sync_directories(self._directory)
         except OSError as error:
@@ -131,7 +131,7 @@ class Copy:
             warnings[_MOST_WARNINGS:] = [f"{len(warnings) - _MOST_WARNINGS:,} more paths or patterns were left out"]
         with open(path, "wb") as manifest:
             manifest.write(artifacts.manifest_of(warnings, self._entries, data_size))
-            _sync(manifest)
+            durable.flush(manifest)
 
     def _fail(self, path: str, reason: str) -> None:
         # Without the path, so that the tasks of an array which fail alike are shown as one group.
@@ -145,10 +145,5 @@ class Copy:
 def sync_directories(directory: str) -> None:
     """That of the artifacts and those above it, any of which may be new: a group of tasks, the job, and `logs`."""
     for _ in range(4):
-        files.sync(directory)
+        durable.sync(directory)
         directory = os.path.dirname(directory)
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from batchctl.runner import files, linux
+from batchctl import durable
+from batchctl.runner import linux
 from batchctl.runner.outputs.moves import opened
 
 _MOST_SINGLE_SYNCS = 4  # For no more paths than this, syncing a whole file system is never worth it.
@@ -68,7 +69,7 @@ def _sync_each(paths: Collection[str]) -> dict[str, OSError]:
         with suppress(IndexError):
             while path := waiting.pop():
                 try:
-                    files.sync(path)
+                    durable.sync(path)
                 except OSError as error:
                     failed[path] = error
 
