@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from batchctl import trees, units
+from batchctl import durable, trees, units
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.config.settings import Settings
@@ -399,9 +399,9 @@ class Blobs:
 
     def _move_into_store(self, incoming: Incoming) -> dict[str, tuple[str, int]]:
         stored = incoming.store_whole()
-        files.sync(str(self.files.directory))
+        durable.sync(self.files.directory)
         if not self._is_directory_synced:
-            files.sync(str(self.files.directory.parent))
+            durable.sync(self.files.directory.parent)
             self._is_directory_synced = True
         return stored
 
@@ -478,7 +478,7 @@ def _add_all(incoming: Incoming, pieces: Sequence[Piece]) -> None:
 def _sync(incoming: Incoming) -> None:
     if len(incoming.whole) <= _MOST_SINGLE_SYNCS:
         for name in incoming.whole:
-            files.sync(f"{incoming.directory}/{name}")
+            durable.sync(f"{incoming.directory}/{name}")
         return
     fd = os.open(incoming.directory, os.O_RDONLY)
     try:
