@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from batchctl import units
+from batchctl import durable, units
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.scratch import user_files_of
 from batchctl.core.cluster import Node
@@ -14,7 +14,6 @@ from batchctl.engines.ray.engine import RayEngine
 from batchctl.engines.ray.heads import GivenHead, Head
 from batchctl.errors import CannotServe
 from batchctl.home import Home
-from batchctl.runner import files
 from batchctl.runner.protocol import LogLimits
 
 _RAY_SERIES = "2.61"  # The driver imports Ray's internals, which change between minor versions.
@@ -64,7 +63,7 @@ def _record_engine(home: Home, name: str) -> None:
     """Synced, since after a power cut an empty or missing file would let the wrong engine take over the attempts."""
     home.last_engine.write_text(name)
     for path in (home.last_engine, home.path):
-        files.sync(str(path))
+        durable.sync(path)
 
 
 def _check_ray() -> None:
