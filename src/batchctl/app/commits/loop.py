@@ -50,6 +50,7 @@ _Arguments = ParamSpec("_Arguments")
 _LONGEST_SLEEP = 60.0
 _RECOVERY_DELAY = 1.0
 _MANY_INPUTS = 4  # in the last commit and the next together. Fewer callers would lose more by waiting than they gain.
+_MANY_ATTEMPTS = 8
 _GATHERING_STEP, _LONGEST_GATHERING = 0.001, 0.008
 _BUG = "because of an error in the server, which its log shows"
 _NOT_LAUNCHED = Failure(FailureKind.COULD_NOT_START, f"could not be started {_BUG}")
@@ -259,6 +260,10 @@ class CommitLoop:
             while len(self._inputs) > count and time.monotonic() < end:
                 count = len(self._inputs)
                 await asyncio.sleep(_GATHERING_STEP)
+
+        elif len(self.state.decision.attempts) >= _MANY_ATTEMPTS:
+            # Calls that came during these reports are answered now, or they would wait for the decision too.
+            await asyncio.sleep(_GATHERING_STEP)
 
     async def _commit(self, decision: Decision) -> None:
         if decision.has_writes:
