@@ -35,7 +35,7 @@ def measure(plan: Plan) -> Iterator[Figure]:
     os.environ["XDG_CACHE_HOME"] = str(plan.directory())
     with serving(plan.directory()) as server, Client(server.address) as client:
         yield _large_file(plan, client)
-        yield _unchanged_tree(plan, client)
+        yield from _unchanged_tree(plan, server, client)
 
 
 def cost(plan: Plan) -> Cost:
@@ -73,19 +73,23 @@ def _large_file(plan: Plan, client: Client) -> Figure:
     return Figure(f"An upload of {amount(size)}", "MB/s", rates, baseline, bare_rates, Target("at least", 0.7))
 
 
-def _unchanged_tree(plan: Plan, client: Client) -> Figure:
-    work, directory = f"An unchanged tree of {plan.size(FILES):,} files, submitted again by the SDK", _tree(plan)
+def _unchanged_tree(plan: Plan, server: Server, client: Client) -> Iterator[Figure]:
+    work, directory = f"An unchanged tree of {plan.size(FILES):,} files, submitted again by", _tree(plan)
     if not shutil.which("rsync"):
-        return Figure(work)
+        yield Figure(f"{work} the SDK")
+        return
     rsync = ["rsync", "--archive", f"{directory}/", plan.directory()]
     sides = {
-        "ours": lambda: 1000 * seconds(lambda: client.submit("true", upload=directory, hold=True)),
-        "rsync": lambda: 1000 * seconds(lambda: subprocess.run(rsync, check=True)),
+        "the SDK": lambda: client.submit("true", upload=directory, hold=True),
+        "the command": lambda: server.command("submit", "--hold", "--upload", str(directory), "true"),
+        "rsync": lambda: subprocess.run(rsync, check=True),
     }
     for side in sides.values():
         side()
-    ours, theirs = plan.take_turns(sides, times=3).values()
-    return Figure(work, "ms", ours, "rsync", theirs, Target("at most", 2))
+    times = plan.take_turns({name: lambda side=side: 1000 * seconds(side) for name, side in sides.items()}, times=3)
+    theirs = times.pop("rsync")
+    for name, ours in times.items():
+        yield Figure(f"{work} {name}", "ms", ours, "rsync", theirs, Target("at most", 2))
 
 
 def _tree(plan: Plan) -> Path:

@@ -66,6 +66,10 @@ class User:
         piece = pb.BlobPiece(sha256=sha256 or sha(content), size=len(content), offset=start, data=content[start:end])
         self._stub.WriteBlobs(iter([pb.WriteBlobsRequest(pieces=[piece])]), **self._how)
 
+    def write_as(self, fingerprint, *contents):
+        pieces = [pb.BlobPiece(sha256=sha(one), size=len(one), data=one, fingerprint=fingerprint) for one in contents]
+        self._stub.WriteBlobs((pb.WriteBlobsRequest(pieces=[piece]) for piece in pieces), **self._how)
+
     def read(self, sha256, **fields):
         pieces = self._stub.ReadBlob(pb.ReadBlobRequest(sha256=sha256, **fields), **self._how)
         return b"".join(piece.data for piece in pieces)
@@ -114,16 +118,16 @@ def test_a_blob_is_put_read_and_deleted(server, new_user):
 
 
 def test_several_blobs_are_read_together_from_any_offset(new_user):
-    user, stranger, contents = new_user(), new_user(), [os.urandom(size) for size in (5, 0, MIB, 7)]
+    user, other_user, contents = new_user(), new_user(), [os.urandom(size) for size in (5, 0, MIB, 7)]
     for content in contents:
         user.write(content)
-    stranger.write(contents[0])
+    other_user.write(contents[0])
     first, *others = map(sha, contents)
 
     for offset in (0, 5, MIB + 6, MIB + 12):
         assert user.read(first, followed_by=others, offset=offset) == b"".join(contents)[offset:]
     with refused("NOT_FOUND"):
-        stranger.read(first, followed_by=others)
+        other_user.read(first, followed_by=others)
 
 
 def test_knowing_a_hash_gives_nothing_of_another_users(server, new_user, code):
@@ -175,6 +179,20 @@ def test_content_that_does_not_match_its_hash_is_not_kept(server, new_user):
     with refused("INVALID_ARGUMENT", "no valid tree"):
         user.missing(trees=[sha(escaping)])
     assert user.missing(blobs=[sha(b"claimed")]) == {sha(b"claimed"): 0}
+
+
+def test_a_fingerprint_is_no_way_past_the_quota(new_user):
+    user, stored = new_user(), os.urandom(5 * MIB)
+    user.write(stored)
+    with refused("RESOURCE_EXHAUSTED", "quota"):
+        user.write_as(sha(stored), os.urandom(5 * MIB))
+    with refused("INVALID_ARGUMENT", "different sizes"):
+        user.write_as(sha(b""), b"small", os.urandom(5 * MIB))
+    with refused("INVALID_ARGUMENT", "no SHA-256"):
+        user.write_as("../x", b"small")
+    with refused("RESOURCE_EXHAUSTED", "quota"):
+        user.missing(fingerprints={sha(b""): 16 * MIB})
+    assert user.usage == 5 * MIB
 
 
 def test_a_damaged_blob_fails_its_task_and_is_sent_again(server, new_user, code):

@@ -11,17 +11,17 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from itertools import islice
-from pathlib import Path
 from typing import TypeVar
 
 from batchctl import durable, trees, units
+from batchctl.app.blob_space import Quota, UnfinishedBlobs
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.core.principal import Owned
 from batchctl.data.blob_store import BlobStore, Incoming, Piece, check_digest, name_for
 from batchctl.errors import Exhausted, Invalid, NotFound
-from batchctl.runner import files, linux
+from batchctl.runner import linux
 from batchctl.spec import checks
 from batchctl.store.blobs import ARTIFACTS, STEP, Blob, TreeState, owner_key
 from batchctl.store.store import Store
@@ -78,16 +78,15 @@ class Blobs:
         self._watchers = watchers
         self._changing = asyncio.Lock()  # Nothing is removed while a blob is named, held or pinned.
         self._pins: Counter[str] = Counter()
-        self._stored_bytes: dict[str, int] = {}  # of the owners who have been asked about
-        self._arriving_bytes: Counter[str] = Counter()
-        self._in_use: set[Path] = set()  # the directories of unfinished blobs that are being written
+        self._quota = Quota(store, self._table, settings)
+        self._unfinished = UnfinishedBlobs(store, self._table, settings)
         self._has_looked_for_strays = self._is_directory_synced = False
 
     async def usage(self, owner: str) -> int:
-        if owner not in self._stored_bytes:
+        if owner not in self._quota.stored:
             async with self._changing:
-                self._stored_bytes[owner] = await asyncio.to_thread(self._table.bytes_of, owner)
-        return self._stored_bytes[owner]
+                self._quota.stored[owner] = await asyncio.to_thread(self._table.bytes_of, owner)
+        return self._quota.stored[owner]
 
     async def missing(self, owner: str, plain: Sequence[str], tops: Sequence[str]) -> AsyncIterator[dict[str, int]]:
         """Yields what the owner lacks of plain blobs and of trees, each with how many of its bytes have arrived."""
@@ -122,14 +121,16 @@ class Blobs:
                 raise Invalid("fingerprints", f"a blob below {units.size(trees.LARGE_FILE)} has none. Give its hash.")
         candidates = await asyncio.to_thread(self._table.of_sizes, owner, {*sizes.values()})
         absent = sizes.keys() - await asyncio.to_thread(self.files.fingerprints, candidates)
-        await self._check_upload_fits(owner, sum(sizes[one] for one in absent))
+        await self.check_fits(owner, sum(sizes[one] for one in absent))
         begun = await asyncio.to_thread(self.files.beginnings, owner)
         return {one: begun.get(name_for(one), (0, None))[0] for one in absent}
 
     async def write(self, owner: str, messages: AsyncIterator[Sequence[Piece]], holder: str | None = None) -> None:
         """Stores the blobs that arrive whole, even if `messages` then fails."""
         await self.usage(owner)
-        self._in_use.add(directory := self.files.new_unfinished(owner))  # First, or it could pass for a leftover.
+        self._unfinished.in_use.add(
+            directory := self.files.new_unfinished(owner)
+        )  # First, or it could pass for a leftover.
         with _disk_errors():
             incoming = Incoming(self.files, owner, directory)
         arriving: dict[str, int] = {}  # sizes by name
@@ -138,7 +139,7 @@ class Blobs:
 
         async def store_whole() -> None:
             for name in await self._store_whole(owner, incoming, holder):
-                self._arriving_bytes[owner] -= arriving.pop(name, 0)
+                self._quota.arriving[owner] -= arriving.pop(name, 0)
 
         async def finish() -> None:
             try:
@@ -146,9 +147,9 @@ class Blobs:
                 await store_whole()
             finally:
                 incoming.close()
-                self._in_use.discard(incoming.directory)
-                self._arriving_bytes[owner] -= sum(arriving.values())
-                await asyncio.to_thread(self._trim_unfinished, owner, resumed - arriving.keys())
+                self._unfinished.in_use.discard(incoming.directory)
+                self._quota.arriving[owner] -= sum(arriving.values())
+                await asyncio.to_thread(self._unfinished.trim, owner, resumed - arriving.keys())
             writing.result()
 
         try:
@@ -157,10 +158,10 @@ class Blobs:
                 if len(incoming.whole) >= STEP:
                     await asyncio.shield(writing := asyncio.ensure_future(store_whole()))
                 if new := {piece.name: max(piece.size, 0) for piece in pieces if piece.name not in arriving}:
-                    self._check_space(owner, new, sum(new.values()))
+                    self._quota.check(owner, sum(new.values()), new)
                     resumed.update(piece.name for piece in pieces if piece.offset and piece.name in new)
                     arriving |= new
-                    self._arriving_bytes[owner] += sum(new.values())
+                    self._quota.arriving[owner] += sum(new.values())
                 writing = asyncio.get_running_loop().run_in_executor(None, _add_all, incoming, pieces)
         except BaseException:
             with suppress(Exception):  # The first error is the cause.
@@ -198,15 +199,15 @@ class Blobs:
         checks.check_count("followed_by", digests[1:], MOST_FOLLOWING)
         sizes = self.sizes(owner, digests)
         checks.check_range("offset", offset, 0, sum(sizes[digest] for digest in digests))
-        ranges, room = list[tuple[str, int, int]](), trees.PIECE_SIZE
+        ranges, space = list[tuple[str, int, int]](), trees.PIECE_SIZE
         for digest in digests:
             while offset < sizes[digest]:
-                length = min(room, sizes[digest] - offset)
+                length = min(space, sizes[digest] - offset)
                 ranges.append((digest, offset, length))
-                offset, room = offset + length, room - length
-                if not room:
+                offset, space = offset + length, space - length
+                if not space:
                     yield await self.read_ranges(ranges)
-                    ranges, room = [], trees.PIECE_SIZE
+                    ranges, space = [], trees.PIECE_SIZE
             offset -= sizes[digest]
         if ranges:
             yield await self.read_ranges(ranges)
@@ -293,7 +294,7 @@ class Blobs:
         if not self._has_looked_for_strays:
             await self._match_files_and_rows()
             self._has_looked_for_strays = True
-        times = [await self.remove_unused(), await asyncio.to_thread(self._remove_old_unfinished)]
+        times = [await self.remove_unused(), await asyncio.to_thread(self._unfinished.remove_old)]
         return min(filter(None, times), default=None)
 
     def for_backup(self, *, with_artifacts: bool) -> Iterator[str]:
@@ -301,30 +302,11 @@ class Blobs:
         for page in in_steps(self.files.digests()):
             yield from page if with_artifacts else {*page} - self._table.only_artifacts(page)
 
-    def check_fits(self, owner: str, size: int) -> None:
-        """Raises Exhausted. `usage` must have been called for the owner."""
-        self._check_space(owner, (), size)
-
-    async def _check_upload_fits(self, owner: str, size: int) -> None:
-        """Refuses it before hours are spent on it. What is arriving may be an earlier try of the same upload."""
+    async def check_fits(self, owner: str, size: int) -> None:
+        """Raises Exhausted, before hours are spent on a transfer. What is arriving may be an earlier try of it."""
         await self.usage(owner)
         if size:
-            self.check_fits(owner, size - min(size, self._arriving_bytes[owner]))
-
-    def _check_space(self, owner: str, digests: Collection[str], size: int) -> None:
-        quota, used = self._settings.blob_quota, self._stored_bytes[owner] + self._arriving_bytes[owner]
-        # What is sent again adds nothing.
-        more = size - sum(one.size for one in self._table.find(owner, digests).values()) if used + size > quota else 0
-        if more and used + more > quota:
-            raise Exhausted(
-                f"{units.size(more)} more would pass your quota for uploads, outputs and artifacts, which is "
-                f"{units.size(quota)} with {units.size(used)} in use. Remove old jobs with `batchctl rm`, or send "
-                "less. The server's setting blob_quota raises the limit.",
-                setting="blob_quota",
-            )
-        if (free := self.files.free_space()) - size < self._settings.min_free_disk:
-            problem = f"the server's disk has {units.size(free)} free, which is too little for {units.size(size)} more."
-            raise Exhausted(f"{problem} Free some space there, as with `batchctl rm`.", setting="min_free_disk")
+            self._quota.check(owner, size - min(size, self._quota.arriving[owner]))
 
     async def _match_files_and_rows(self) -> None:
         """A crash can leave a file with no row, and a restored backup a row with no file."""
@@ -344,8 +326,8 @@ class Blobs:
 
     async def _forget(self, digests: Collection[str]) -> None:
         await self._write(self._table.forget_damaged, digests)
-        for owner in self._stored_bytes:
-            self._stored_bytes[owner] = await asyncio.to_thread(self._table.bytes_of, owner)
+        for owner in self._quota.stored:
+            self._quota.stored[owner] = await asyncio.to_thread(self._table.bytes_of, owner)
 
     async def _is_complete(self, tree: Blob) -> bool:
         return tree.tree_state == TreeState.COMPLETE or await anext(self._missing_files(tree), None) is None
@@ -360,7 +342,7 @@ class Blobs:
                 yield [top]
                 return
         try:
-            await self._check_upload_fits(owner, await asyncio.to_thread(self._table.missing_bytes, owner, top))
+            await self.check_fits(owner, await asyncio.to_thread(self._table.missing_bytes, owner, top))
         except Exhausted:
             await self.delete(owner, top)
             raise
@@ -393,7 +375,7 @@ class Blobs:
                 for page in map(dict, in_steps(stored.values())):
                     known = self._table.find(owner, page)
                     await self._write(self._table.add, owner, page, self._expiry(), holder)
-                    self._stored_bytes[owner] += sum(size for digest, size in page.items() if digest not in known)
+                    self._quota.stored[owner] += sum(size for digest, size in page.items() if digest not in known)
         self._watchers.wake([BLOBS_ADDED])
         return stored
 
@@ -419,40 +401,17 @@ class Blobs:
                 while await self._write(self._table.release, tree, owner):
                     pass
             await self._write(self._table.remove, owner, unused)
-            if owner in self._stored_bytes:
-                self._stored_bytes[owner] -= sum(unused.values())
+            if owner in self._quota.stored:
+                self._quota.stored[owner] -= sum(unused.values())
             await asyncio.to_thread(self._remove_files, unused)
 
     def _is_being_sent(self, tree: Blob) -> bool:
         """An upload may take longer than `unused_blob_timeout`, and would then start again for ever."""
-        return tree.tree_state == TreeState.HOLDS_ITS_FILES and self._arriving_bytes[tree.owner] > 0
+        return tree.tree_state == TreeState.HOLDS_ITS_FILES and self._quota.arriving[tree.owner] > 0
 
     def _remove_files(self, digests: Collection[str]) -> None:
         for digest in self._table.unowned(digests):
             self.files.remove(digest)
-
-    def _trim_unfinished(self, owner: str, completed: Collection[str]) -> None:
-        """Removes the beginnings of blobs that have since arrived. The others may take as much again as the quota."""
-        space = self._settings.blob_quota
-        for directory in {*self.files.unfinished(owner)} - self._in_use:
-            with suppress(OSError):
-                for path in list(directory.iterdir()):
-                    size = path.stat().st_size
-                    if size > space or path.name in completed or self._table.find(owner, [path.name]):
-                        path.unlink()
-                    else:
-                        space -= size
-                directory.rmdir()
-
-    def _remove_old_unfinished(self) -> float | None:
-        expiries = []
-        for directory in {*self.files.unfinished()} - self._in_use:
-            with suppress(FileNotFoundError):
-                if (expiry := directory.stat().st_mtime + self._settings.unused_blob_timeout) > time.time():
-                    expiries.append(expiry)
-                else:
-                    files.remove_tree(directory)
-        return min(expiries, default=None)
 
     def _expiry(self) -> float:
         return time.time() + self._settings.unused_blob_timeout

@@ -163,7 +163,8 @@ class Incoming:
         """A beginning is copied, since the stream that sent it may not know yet that it is broken."""
         check_digest("fingerprint" if first.fingerprint else "sha256", first.fingerprint or first.digest)
         name, offset = first.name, first.offset
-        self.whole.pop(name, None)
+        if name in self.whole and self.whole.pop(name)[1] != first.size:  # The quota has counted the first size.
+            raise Invalid("size", f"the blob {name} is sent twice, with different sizes.")
         length, beginning = self._store.beginnings(self._owner).get(name, (0, None)) if offset else (0, None)
         if length < offset:
             raise Unavailable(f"the server has only {length:,} bytes of {name}. Ask again what is missing.")

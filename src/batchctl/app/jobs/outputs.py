@@ -117,8 +117,7 @@ class Outputs:
         async with spool.lock:
             if offset or not is_last:
                 if is_blob:
-                    await self._blobs.usage(owner_of(job))
-                    self._blobs.check_fits(owner_of(job), offset + len(data))
+                    await self._blobs.check_fits(owner_of(job), offset + len(data))
                 spool.is_written = True
                 if not await os_users.call_as(spool.os_user, _append, spool.path, offset, data, launch["umask"]):
                     return False

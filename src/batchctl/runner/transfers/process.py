@@ -103,17 +103,22 @@ class _Threads:
 
     def __init__(self) -> None:
         self.waiting: queue.SimpleQueue[_Call] = queue.SimpleQueue()
-        self._unstarted = iter(range(_MOST_THREADS))
+        self._count = 0
+        self._unfinished: set[_Call] = set()
 
     def start(self, work: Callable[[], None]) -> _Call:
-        self.waiting.put(call := _Call(work))
-        if next(self._unstarted, None) is not None:
+        """One thread at a time may call it."""
+        self._unfinished.add(call := _Call(work))
+        self.waiting.put(call)
+        if self._count < min(len(self._unfinished), _MOST_THREADS):
+            self._count += 1
             threading.Thread(target=self._serve).start()
         return call
 
     def _serve(self) -> None:
         while True:
-            self.waiting.get().finish()
+            (call := self.waiting.get()).finish()
+            self._unfinished.remove(call)
 
 
 @dataclass(slots=True)

@@ -171,6 +171,7 @@ class _Process:
 
     def __init__(self, transfers: Transfers, first: _Tracked) -> None:
         self.fetches_a_slot = _LEAST_FETCHES_A_SLOT
+        self._largest_input = 1
         self._transfers, self._job_id = transfers, _job_of(first.work)
         self._tracked: dict[str, _Tracked] = {}  # by name
         self._unsent: list[bytes] = []
@@ -209,10 +210,9 @@ class _Process:
         if answer["type"] != "fetch":
             del self._tracked[tracked.name]
         else:
-            fitting = _BYTES_A_SLOT // (answer.get("input_size") or 1)
-            self.fetches_a_slot = max(
-                min(fitting, 2 * self.fetches_a_slot, _MOST_FETCHES_A_SLOT), _LEAST_FETCHES_A_SLOT
-            )
+            self._largest_input = max(self._largest_input, answer.get("input_size", 0))
+            most = min(_BYTES_A_SLOT // self._largest_input, _MOST_FETCHES_A_SLOT)
+            self.fetches_a_slot = max(min(2 * self.fetches_a_slot, most), _LEAST_FETCHES_A_SLOT)
         if answer["type"] == tracked.asked:
             tracked.asked = ""
             self._transfers.on_answer(tracked, answer)
