@@ -172,7 +172,7 @@ def test_a_large_output_whose_upload_breaks_does_not_appear(client, seaweed, s3,
     command, size = 'head -c 9000000 /dev/zero > "$BATCH_OUTPUT"', 9_000_000
     proxy.fault = lambda method, path: Proxy.HANG_UP if "partNumber=2" in path else None
     job = s3.submit(client, command, env={"AWS_MAX_ATTEMPTS": "2"})
-    assert "cannot store its output" in (message := failure_of(job))
+    assert f"cannot store its output: there is no answer from '{proxy.url}'" in (message := failure_of(job))
     assert os.path.getsize(f"{message.split()[-1][1:-1]}/a.txt") == size
     assert s3.contents() == {}
     assert s3.prefix not in seaweed.request("GET", "?uploads=")

@@ -182,17 +182,18 @@ def test_content_that_does_not_match_its_hash_is_not_kept(server, new_user):
 
 
 def test_a_fingerprint_is_no_way_past_the_quota(new_user):
-    user, stored = new_user(), os.urandom(5 * MIB)
-    user.write(stored)
+    user, stored = new_user(), [os.urandom(MIB * 5 // 2) for _ in range(3)]
+    for content in stored:
+        user.write(content)
     with refused("RESOURCE_EXHAUSTED", "quota"):
-        user.write_as(sha(stored), os.urandom(5 * MIB))
+        user.write_as(sha(stored[0]), os.urandom(MIB))
     with refused("INVALID_ARGUMENT", "different sizes"):
-        user.write_as(sha(b""), b"small", os.urandom(5 * MIB))
+        user.write_as(sha(b""), b"small", os.urandom(MIB))
     with refused("INVALID_ARGUMENT", "no SHA-256"):
         user.write_as("../x", b"small")
     with refused("RESOURCE_EXHAUSTED", "quota"):
         user.missing(fingerprints={sha(b""): 16 * MIB})
-    assert user.usage == 5 * MIB
+    assert user.usage == sum(map(len, stored))
 
 
 def test_a_damaged_blob_fails_its_task_and_is_sent_again(server, new_user, code):

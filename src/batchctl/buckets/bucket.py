@@ -35,6 +35,7 @@ _TIMEOUTS = {"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=2)}
 _ORIGIN = "batchctl"  # the key of the metadata that says which task stored an object
 _S3_ERROR = re.compile(r"<Code>(.*?)</Code>\s*<Message>(.*?)</Message>", re.DOTALL)
 _BAD_KEY = re.compile(r'Path "(.*?)"(?: contained empty path segment|: Encountered illegal character)', re.DOTALL)
+_REQUEST = re.compile(r"Error performing [A-Z]+ (https?://[^/\s]+)")
 
 Check = Callable[[], None]  # is called between pieces, and raises to end the transfer
 
@@ -213,4 +214,6 @@ def _cause_of(error: BaseException, bucket: str) -> str:
     if key := _BAD_KEY.search(text):
         problem = "has a control character, or a part that is empty, `.` or `..`, so no file can have that name"
         return f"the key {quoted(key[1])} in {bucket} {problem}. Rename it, or name a prefix that does not hold it"
+    if (request := _REQUEST.search(text)) and "error sending request" in text:
+        return f"there is no answer from {quoted(request[1])}. Check the network, the endpoint and the region"
     return ascii(" ".join(text.split()))[1:-1]
