@@ -120,10 +120,9 @@ class Executors:
                 changed.clear()
                 while page := list(islice(indexes, _PAGE)):
                     found = self._reader.call_statuses(job_id, page)
-                    # When the whole job stops, its calls get that cause instead.
                     is_stopping = self._committed.job(job_id).is_stopping
-                    if news := [one for one in found if _is_news(one.state, is_stopping)]:
-                        yield news
+                    if reported := [one for one in found if _is_reported(one.state, is_stopping)]:
+                        yield reported
                     await asyncio.sleep(0)
                 if job.state.is_final:
                     raise executors.closed(job)
@@ -160,7 +159,7 @@ class Executors:
         await self._pools.remove_with(lambda state, now: executors.on_delete(state, job, by, now), by)
 
     async def delete_abandoned(self) -> float | None:
-        """A duty."""
+        """Removes the executors whose clients have been gone for too long. Returns when to look again."""
         now, factor = time.time(), _TIMEOUTS_AFTER_RESTART if self._is_first_check else 1
         self._is_first_check = False
         self._deadlines = {
@@ -199,5 +198,7 @@ class Executors:
             raise WrongState(f"job {job.id} is not that of an executor.", field="job_id")
 
 
-def _is_news(state: TaskState, is_job_stopping: bool) -> bool:
-    return not is_job_stopping if state is TaskState.CANCELLED else state.is_final or state is TaskState.RUNNING
+def _is_reported(state: TaskState, is_job_stopping: bool) -> bool:
+    if state is TaskState.CANCELLED:
+        return not is_job_stopping  # When the whole job stops, its calls get that cause instead.
+    return state.is_final or state is TaskState.RUNNING

@@ -68,8 +68,8 @@ def _documents(data: bytes, source: Source) -> list[Node]:
     except Invalid as error:
         raise documents[-1].refusal(error.problem) from None
     keys = [entry for one in documents for entry in one.entries().items() if not native.is_extension(entry[0])]
-    telling = (snake_case(key) for key, _ in keys if key != "kind")  # Kubernetes' files have that key too.
-    if keys and _ALL_KEYS.isdisjoint(telling) and keys[0][0] != "kind" and not job_file.is_request(documents[0]):
+    distinctive = (snake_case(key) for key, _ in keys if key != "kind")  # Kubernetes' files have that key too.
+    if keys and _ALL_KEYS.isdisjoint(distinctive) and keys[0][0] != "kind" and not job_file.is_request(documents[0]):
         key, node = keys[0]
         advice = f"Did you mean {close}?" if (close := nearest(key, _ALL_KEYS)) else "Check that it is the right file."
         formats = "a native job file, a Cloud Batch job or a SkyPilot task"

@@ -79,7 +79,8 @@ def _as_asked_by(job: Job, notifiers: dict[str, Notifier], names: set[str]) -> d
         return notifiers
     found = {name: notifiers[name] for name in names & notifiers.keys()}
     for name in found.keys() & job.policy.notify:
-        found[name] = replace(one := found[name], on=(*asked, *one.on) if one.all_jobs else asked)
+        notifier = found[name]
+        found[name] = replace(notifier, on=(*asked, *notifier.on) if notifier.all_jobs else asked)
     return found
 
 
@@ -135,7 +136,7 @@ def _of_pipeline(pipeline: Pipeline, now: float, decision: Decision, reader: Rea
 
 
 def _first_to_fail(jobs: Collection[Job]) -> Job | None:
-    """By a fault of its own."""
+    """Jobs that failed only because a dependency did are left out."""
     return next((job for job in jobs if job.failure and job.failure.kind is not FailureKind.DEPENDENCY), None)
 
 

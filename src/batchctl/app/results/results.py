@@ -3,7 +3,7 @@
 import asyncio
 import json
 import random
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -52,16 +52,16 @@ class Results:
         self._committed = committed
         self._store = store
         self._scans = ScanCache()
-        self._turn = asyncio.Lock()  # More threads would only keep the GIL from the event loop.
+        self._one_thread = asyncio.Lock()  # More threads would only keep the GIL from the event loop.
 
     async def read(self, job_id: int, query: Query, by: Principal) -> AsyncIterator[tuple[Table, list[str]]]:
         """Yields the rows as JSON arrays, some at a time. It yields at least once, for the columns."""
         checks.check_count("sort", query.sort, limits.SORT_KEYS)
         checks.check_not_negative("limit", query.limit or 0)
         table = self._table(job_id, by)
-        async for _ in self._in_turns(table.find_columns()):
+        async for _ in self._in_thread(table.find_columns()):
             pass
-        async for rows in self._in_turns(table.encoded_rows(query)):
+        async for rows in self._in_thread(table.encoded_rows(query)):
             if rows:
                 yield table, rows
         yield table, []
@@ -103,10 +103,10 @@ class Results:
     def _source(self, job: Job) -> Source:
         return Source(job, self._committed.submission(job.id).indexes)
 
-    async def _in_turns(self, steps: Iterator[_Item]) -> AsyncIterator[_Item]:
+    async def _in_thread(self, steps: Iterator[_Item]) -> AsyncIterator[_Item]:
         """Takes each step in a thread. So a caller who leaves ends the work, and a large table delays no small one."""
         while True:
-            async with self._turn:
+            async with self._one_thread:
                 found = await asyncio.to_thread(lambda: list(islice(steps, 1)))
             if not found:
                 return
@@ -121,18 +121,28 @@ def _plot(table: Table, where: str, x: str, y: str, shown: list[Row]) -> Plot | 
     x = x or next((one.name for one in columns if one.kind is ColumnKind.PARAMETER), columns[0].name)
     y = y or next((name for at, name in results if any(_height(row[at]) is not None for row in shown)), results[0][1])
     plotted = [columns[table.position_of("x", x)], columns[table.position_of("y", y)], *columns[:2]]
-    dots, extremes, count, chance = list[Dot](), list[Dot](), 0, random.Random(0)
-    for across, up, *row in chain.from_iterable(rows.select(plotted) for rows in table.rows(where)):
-        if (height := _height(up)) is None or across is None:
-            continue
-        dot, count = Dot(across, height, row), count + 1
-        if not extremes or not extremes[0].y <= height <= extremes[1].y:
+    cells = chain.from_iterable(rows.select(plotted) for rows in table.rows(where))
+    dots = (
+        Dot(across, height, row)
+        for across, up, *row in cells
+        if across is not None and (height := _height(up)) is not None
+    )
+    return Plot(x, y, *_sample(dots))
+
+
+def _sample(dots: Iterable[Dot]) -> tuple[list[Dot], int]:
+    """A reservoir sample, with the lowest and the highest dot added, and the number of all dots."""
+    sample: list[Dot] = []
+    extremes: list[Dot] = []
+    chance, count = random.Random(0), 0
+    for count, dot in enumerate(dots, 1):
+        if not extremes or not extremes[0].y <= dot.y <= extremes[1].y:
             extremes = [pick([*extremes, dot], key=lambda one: one.y) for pick in (min, max)]
-        if len(dots) < _DOTS:
-            dots.append(dot)
+        if len(sample) < _DOTS:
+            sample.append(dot)
         elif (place := chance.randrange(count)) < _DOTS:
-            dots[place] = dot
-    return Plot(x, y, dots + [one for one in extremes if one not in dots], count)
+            sample[place] = dot
+    return sample + [one for one in extremes if one not in sample], count
 
 
 def _height(cell: Any) -> float | None:

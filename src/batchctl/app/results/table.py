@@ -153,13 +153,14 @@ class Table:
     def position_of(self, field: str, name: str) -> int:
         names = [column.name for column in self.columns]
         if name not in names:
-            shown = ", ".join(one[:40] for one in names[:_NAMES_ECHOED]) + ", ..." * (len(names) > _NAMES_ECHOED)
+            shown = ", ".join(one[:40] for one in names[:_NAMES_ECHOED])
+            shown += ", ..." if len(names) > _NAMES_ECHOED else ""
             note = "" if self._results else " No task has given a result so far."
             raise Invalid(field, f"there is no column {quoted(name)}. The columns are {quoted(shown)[1:-1]}.{note}")
         return names.index(name)
 
     def rows(self, where: str) -> Iterator[Rows]:
-        """Some at a time, by task, and maybe none."""
+        """The rows that match, in the order of their tasks and in batches. A batch may be empty."""
         if not where.strip():
             return self._windows()
         names = [column.name for column in self.columns]
@@ -169,15 +170,17 @@ class Table:
         return (rows.only(map(test, rows.select(tested))) for rows in self._windows())
 
     def encoded_rows(self, query: Query) -> Generator[list[str], None, None]:
-        """The same as JSON arrays, sorted and cut."""
+        """Batches of the rows that the query asks for, each row as a JSON array."""
         keys, windows = [self._key(text) for text in query.sort], self.rows(query.where)
         if keys and query.limit != 0:
             yield from self._sorted(windows, keys, query.limit)
             return
         left = sys.maxsize if query.limit is None else query.limit
         for rows in windows:
-            yield (page := list(map(_encode, rows.select(self.columns)))[:left])
-            if not (left := left - len(page)):
+            page = list(map(_encode, rows.select(self.columns)))[:left]
+            yield page
+            left -= len(page)
+            if not left:
                 break
 
     def _sorted(
@@ -226,7 +229,7 @@ class Table:
         return columns
 
     def _windows(self) -> Iterator[Rows]:
-        """Each task as the newest job that has it left it."""
+        """All rows, in batches. A task that was retried is shown as its latest retry left it."""
         first, all_indexes = self._sources[0]
         start = all_indexes.start
         while first.total and start < all_indexes.stop:

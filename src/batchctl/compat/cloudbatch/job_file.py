@@ -12,7 +12,7 @@ from batchctl.spec import limits
 from batchctl.spec.spec import CLOUD_BATCH_HOSTS_FILE
 from batchctl.v1.spec_pb2 import JobSpec, Step, TaskEnv
 
-# Cloud Batch's own codes for a machine that was preempted, fell silent, rebooted or was replaced.
+# Cloud Batch's own codes for a machine that was preempted, stopped reporting, rebooted or was replaced.
 _LOST = {50001, 50002, 50003, 50004, 50006}
 _LISTABLE = {*range(1, 256), *limits.RESERVED_CODES}
 _RETRIES_THESE = {"RETRY_TASK": True, "FAIL_TASK": False, "1": True, "2": False}
@@ -132,8 +132,9 @@ def _read_group(job: Job, node: Node, of_job: Fields) -> None:
 def _read_tasks(job: Job, group: Fields) -> int:
     """Returns how many there are."""
     spec = job.spec
-    for node in job.take("task_env", group["task_environments"]).items() if "task_environments" in group else ():
-        _read_environment(job, spec.task_env.add(), node, f"task_env[{len(spec.task_env) - 1}].")
+    if environments := group.get("task_environments"):
+        for index, node in enumerate(job.take("task_env", environments).items()):
+            _read_environment(job, spec.task_env.add(), node, f"task_env[{index}].")
     if "task_count" in group and (count := job.take("task_count", group["task_count"]).integer()):
         if not spec.task_env:
             spec.task_count = count
@@ -153,7 +154,8 @@ def _read_gang(job: Job, group: Fields, count: int, barrier: Node | None) -> Non
     if hosts and not hosts.flag():
         hosts = None
     if cause := barrier or hosts:
-        if 0 < (1 if job.spec.in_order else job.spec.max_parallel) < count:
+        at_once = 1 if job.spec.in_order else job.spec.max_parallel
+        if 0 < at_once < count:
             raise cause.refusal(f"needs all {count} tasks to run at once. Set parallelism to that, and drop IN_ORDER.")
         job.take("gang", cause)
         job.spec.gang = count

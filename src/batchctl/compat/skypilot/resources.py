@@ -85,8 +85,10 @@ def _fields(node: Node, known: tuple[str, ...]) -> Fields:
 def _demand(fields: Fields, shared: tuple[float, float]) -> tuple[float, float]:
     """GPUs and CPUs. `shared` is what holds where `fields` name none."""
     gpus, cpus = shared
-    if node := fields.get("accelerators"):
-        gpus = 0 if not node.value else _gpus(node) if _counts(node) else float("inf")
+    if (node := fields.get("accelerators")) and node.value:
+        gpus = _gpus(node) if _counts(node) else float("inf")  # A choice of only TPUs comes last.
+    elif node:
+        gpus = 0
     return gpus, _cpus(fields["cpus"]) if "cpus" in fields else cpus
 
 
@@ -124,7 +126,7 @@ def _gpus(node: Node) -> float:
 
 
 def _counts(node: Node) -> list[tuple[str, float]]:
-    """Each after its model, which may be empty."""
+    """The model and the number of GPUs of each choice. The model may be empty."""
     if node.is_mapping:
         choices = [
             one.with_text(key if one.value is None else f"{key}:{one.text()}") for key, one in node.entries().items()

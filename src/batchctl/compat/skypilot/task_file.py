@@ -18,7 +18,7 @@ _PASSWORD = "SKYPILOT_DOCKER_PASSWORD"
 _LOGIN = ("SKYPILOT_DOCKER_USERNAME", _PASSWORD, "SKYPILOT_DOCKER_SERVER")
 _SCOPE = re.compile(r"^(personal|workspace|global)\.")
 _RESOLVER = yaml.resolver.Resolver()
-_LONGEST_TYPED_SCALAR = 200  # A longer number stays as typed, since converting one takes time by its square.
+_LONGEST_TYPED_SCALAR = 200  # A longer number stays as typed, since converting it takes quadratic time.
 # These are known only once the task starts.
 _IDS = 'SKYPILOT_TASK_ID="sky-batchctl_$BATCH_JOB_ID" SKYPILOT_TASK_IDS="sky-batchctl_$BATCH_JOB_ID"'
 _SETUP_NODES = 'SKYPILOT_SETUP_NODE_RANK="$SKYPILOT_NODE_RANK" SKYPILOT_SETUP_NODE_IPS="$SKYPILOT_NODE_IPS"'
@@ -113,26 +113,31 @@ def _task(document: Node, given: Given) -> Job:
 
 
 def _read_variables(job: Job, fields: Fields, given: Given) -> None:
-    spec = job.spec
-    for name, node in job.take("env", fields["envs"]).entries().items() if "envs" in fields else ():
-        if (value := _value(name, node, given, f"--env {name}=VALUE")) is not None:
-            (spec.secrets if name == _PASSWORD else spec.env)[name] = value
+    if envs := fields.get("envs"):
+        for name, node in job.take("env", envs).entries().items():
+            if (value := _value(name, node, given, f"--env {name}=VALUE")) is not None:
+                (job.spec.secrets if name == _PASSWORD else job.spec.env)[name] = value
     if secrets := fields.get("secrets"):
-        job.take("secrets", secrets)
-        for name, node in secrets.entries().items() if secrets.is_mapping else ():
-            if name.startswith(SECRET_PREFIX):
-                if node.value is not None:
-                    raise node.refusal(f"names a secret that the server holds. Remove its value, or {SECRET_PREFIX}")
-                _add_secret_ref(job, name, node)
-            elif (value := _value(name, node, given, f"--secret {name}, or write {SECRET_PREFIX}{name}")) is not None:
-                spec.secrets[name] = value
-                spec.env.pop(name, None)
-        for node in () if secrets.is_mapping else secrets.items():
-            _add_secret_ref(job, node.text(), node)
+        _read_secrets(job, job.take("secrets", secrets), given)
     for node in fields.get("managed_secrets", Node([])).items():
         if node.is_mapping:
             raise node.refusal("a secret can be a variable, but not a file. Give only its name.")
         _add_secret_ref(job, node.text(), node)
+
+
+def _read_secrets(job: Job, secrets: Node, given: Given) -> None:
+    if not secrets.is_mapping:
+        for node in secrets.items():
+            _add_secret_ref(job, node.text(), node)
+        return
+    for name, node in secrets.entries().items():
+        if name.startswith(SECRET_PREFIX):
+            if node.value is not None:
+                raise node.refusal(f"names a secret that the server holds. Remove its value, or {SECRET_PREFIX}")
+            _add_secret_ref(job, name, node)
+        elif (value := _value(name, node, given, f"--secret {name}, or write {SECRET_PREFIX}{name}")) is not None:
+            job.spec.secrets[name] = value
+            job.spec.env.pop(name, None)
 
 
 def _value(name: str, node: Node, given: Given, flag: str) -> str | None:

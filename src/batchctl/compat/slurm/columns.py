@@ -1,5 +1,6 @@
 """The formats that `squeue` and `sinfo` share: `-o '%.9P %j'` and `-O partition:.9,name`."""
 
+import gc
 import re
 import sys
 import time
@@ -67,7 +68,7 @@ def print_table(columns: Sequence[Column[_Row]], rows: Iterable[_Row], options: 
     widths = [max(len(line[n]) for line in table) if one.width == _FIT else one.width for n, one in enumerate(columns)]
     if "long" in options and "noheader" not in options:
         print(time.ctime())
-    for line in table["noheader" in options :]:
+    for line in table[1:] if "noheader" in options else table:
         for column, width, cell in zip(columns, widths, line, strict=True):
             cut = cell[:width] if width and (column.field.is_cut or line is table[0]) else cell
             sys.stdout.write((cut.rjust(width) if column.is_right else cut.ljust(width)) + column.suffix)
@@ -92,6 +93,7 @@ def sort(rows: list[_Row], order: str, fields: Sequence[Field[_Row]]) -> None:
 def repeat(show: Callable[[], None], options: Options) -> None:
     """Once, or for ever with `--iterate`."""
     while "iterate" in options:
+        gc.enable()  # `programs.main` turns it off, for commands that end at once.
         seconds = values.count(options["iterate"], "iterate")
         if "long" not in options and "noheader" not in options:
             print(time.ctime())

@@ -79,6 +79,12 @@ _REASON_OF_FAILURE = {
 _TOP_PRIORITY = 4_294_901_760  # Slurm's first job gets this, and each later one less.
 
 
+class Owner(NamedTuple):
+    uid: int
+    gid: int
+    group: str
+
+
 class Entry:
     """What Slurm calls a job."""
 
@@ -102,12 +108,14 @@ class Entry:
         """Empty for a job that is no array."""
         if not self.folded:
             return str(self.element.task_index) if self.element else ""
-        limit = self.job.spec.max_parallel
-        return values.show_indexes(self.folded) + f"%{limit}" * (limit > 0)
+        indexes, limit = values.show_indexes(self.folded), self.job.spec.max_parallel
+        return f"{indexes}%{limit}" if limit else indexes
 
     @property
     def id(self) -> str:
-        return f"{self.job.id}_[{self.index}]" if self.folded else f"{self.job.id}_{self.index}".removesuffix("_")
+        if self.folded:
+            return f"{self.job.id}_[{self.index}]"
+        return f"{self.job.id}_{self.index}" if self.element else str(self.job.id)
 
     @property
     def raw_id(self) -> int:
@@ -156,7 +164,9 @@ class Entry:
 
     @property
     def hosts(self) -> list[str]:
-        tasks = [] if self.state == "PENDING" else [self.element] if self.element else self.job.gang
+        if self.state == "PENDING":
+            return []
+        tasks = [self.element] if self.element else self.job.gang
         return [task.latest_attempt.node for task in tasks if task.latest_attempt.node]
 
     @property
@@ -238,7 +248,8 @@ class Entry:
 
     @property
     def priority(self) -> int:
-        nice = int(nice) if re.fullmatch(r"-?\d{1,9}", nice := self.job.label("nice")) else 0
+        given = self.job.label("nice")
+        nice = int(given) if re.fullmatch(r"-?\d{1,9}", given) else 0
         return 0 if self.job.native.held else max(_TOP_PRIORITY - self.job.id - nice, 1)
 
     @property
@@ -291,12 +302,12 @@ class Entry:
         return Step(self, str(group.number), name, state, code, start, end, group.size, int(group.cpus), hosts)
 
     @cached_property
-    def ids(self) -> tuple[int, int, str]:
-        """Its user's uid, and the id and name of their group. A user who is unknown here counts as nobody."""
+    def owner(self) -> Owner:
+        """A user who is unknown on this machine counts as nobody."""
         with suppress(KeyError):
             user = pwd.getpwnam(self.user)
-            return user.pw_uid, user.pw_gid, grp.getgrgid(user.pw_gid).gr_name
-        return 65534, 65534, "nobody"
+            return Owner(user.pw_uid, user.pw_gid, grp.getgrgid(user.pw_gid).gr_name)
+        return Owner(65534, 65534, "nobody")
 
 
 class Step(NamedTuple):

@@ -1,4 +1,4 @@
-"""Reads native jobs, and splits them into Slurm's entries: a job, an array's element, or its waiting rest.
+"""Reads native jobs, and splits them into Slurm's entries: a job, an array's element, or its waiting elements.
 
 A job's spec and tasks are fetched only when a column needs them, so the default `squeue` makes one call for a queue.
 """
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from batchctl.v1.exec_group_service_pb2 import ExecGroup
     from batchctl.v1.node_service_pb2 import Node
 
+    _TaskState = job_pb2.TaskState.ValueType
+
 MIN_JOB_AGE = 300  # how long squeue and scontrol list a job that has ended
 MAX_ARRAY_SIZE = 1001  # Slurm's. Larger arrays work too, and clients only split theirs by it.
 _PAGE = 1000
@@ -49,7 +51,8 @@ _ON_A_NODE = (job_pb2.TASK_STATE_ASSIGNED, job_pb2.TASK_STATE_RUNNING)
 class Server:
     def __init__(self) -> None:
         # A job on another node must not start a second server there, for the home that it has inherited.
-        is_on_another_node = os.environ.get("SLURM_SUBMIT_HOST", here := os.uname().nodename) != here
+        here = os.uname().nodename
+        is_on_another_node = os.environ.get("SLURM_SUBMIT_HOST", here) != here
         self.connection = Connection(Endpoint.locate(), BlockingTransport(), DEFAULT_TIMEOUT, not is_on_another_node)
 
     def call(self, method: Unary[Request, Reply], request: Request) -> Reply:
@@ -73,7 +76,7 @@ class Server:
         return self.call(lambda stubs: stubs.admin.GetServer, GetServerRequest()).user
 
     def runs_jobs_as_us(self) -> bool:
-        """Whether the kernel shows that it does, on this machine. A tunnel or a proxy does not pass."""
+        """Whether the kernel shows that the server is on this machine and ours. A tunnel or a proxy does not count."""
         if drive(self.connection.is_local()):
             return True
         if not (endpoint := self.connection.endpoint).may_run_jobs_as_us:
@@ -178,35 +181,44 @@ class Job:
         return found
 
     def entries(self, *, with_ended: bool = True, unfolds: bool = False) -> list[Entry]:
+        """With `unfolds`, each element of an array that has not started is an entry too."""
+        only = self.wanted.indexes
         if not self.is_array:
-            return [entry for entry in [Entry(self)] if with_ended or entry.state in ACTIVE]
-        only, counts = self.wanted.indexes, self.native.tasks
-        if only and len(only) == 1:
+            found = [Entry(self)]
+        elif only and len(only) == 1:
             found = [Entry(self, task) for task in self._tasks((), only.start)]
-            return [entry for entry in found if with_ended or entry.state in ACTIVE]
+        else:
+            started, unstarted = self._elements(with_ended)
+            found = [Entry(self, task) for task in started if not only or task.task_index in only]
+            for state, indexes in unstarted.items():
+                if wanted := [index for index in indexes if not only or index in only]:
+                    found += self._unstarted_entries(state, wanted, unfolds)
+        return [entry for entry in found if with_ended or entry.state in ACTIVE]
+
+    def _elements(self, with_ended: bool) -> tuple[list[job_pb2.Task], dict[_TaskState, list[int]]]:
+        """The tasks that have been on a node, and the indexes of the others by their state."""
+        counts, started, unstarted = self.native.tasks, [], {}
         if counts.waiting > counts.total / 2 and not counts.retried:  # Spares listing a million that wait.
             tasks = self._tasks((*_ON_A_NODE, *ENDED))
             listed = {task.task_index for task in tasks}
-            rest = {job_pb2.TASK_STATE_PENDING: [n for n in self.indexes.all_from(0) if n not in listed]}
+            unstarted[job_pb2.TASK_STATE_PENDING] = [n for n in self.indexes.all_from(0) if n not in listed]
         else:
-            tasks, rest = self._tasks(() if with_ended else (job_pb2.TASK_STATE_PENDING, *_ON_A_NODE)), {}
-        found = []
+            tasks = self._tasks(() if with_ended else (job_pb2.TASK_STATE_PENDING, *_ON_A_NODE))
         for task in tasks:
             if task.latest_attempt.attempt or task.latest_attempt.node:
-                found += [Entry(self, task)] if not only or task.task_index in only else []
+                started.append(task)
             else:
-                rest.setdefault(task.state, []).append(task.task_index)
-        for state, all_of_them in rest.items():
-            indexes = [index for index in all_of_them if index in only] if only else all_of_them
-            # Slurm keeps elements in one row if they wait, or if they were cancelled with their whole array.
-            has_ended_alone = state in ENDED and (len(indexes) == 1 or self.native.state not in _CANCELLED)
-            if unfolds or (has_ended_alone and len(indexes) <= MAX_ARRAY_SIZE):
-                found += (Entry(self, job_pb2.Task(task_index=index, state=state)) for index in indexes)
-            elif indexes:
-                found.append(Entry(self, job_pb2.Task(task_index=indexes[0], state=state), indexes))
-        return [entry for entry in found if with_ended or entry.state in ACTIVE]
+                unstarted.setdefault(task.state, []).append(task.task_index)
+        return started, unstarted
 
-    def _tasks(self, states: Sequence[job_pb2.TaskState.ValueType], index: int | None = None) -> list[job_pb2.Task]:
+    def _unstarted_entries(self, state: _TaskState, indexes: list[int], unfolds: bool) -> list[Entry]:
+        """Slurm keeps elements in one row if they wait, or if they were cancelled with their whole array."""
+        has_ended_alone = state in ENDED and (len(indexes) == 1 or self.native.state not in _CANCELLED)
+        if unfolds or (has_ended_alone and len(indexes) <= MAX_ARRAY_SIZE):
+            return [Entry(self, job_pb2.Task(task_index=index, state=state)) for index in indexes]
+        return [Entry(self, job_pb2.Task(task_index=indexes[0], state=state), indexes)]
+
+    def _tasks(self, states: Sequence[_TaskState], index: int | None = None) -> list[job_pb2.Task]:
         request = pb.ListTasksRequest(job_id=self.id, states=states, task_index=index)
         try:
             return list(self.server.listed(lambda stubs: stubs.jobs.ListTasks, request, "tasks"))

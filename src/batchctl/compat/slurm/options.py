@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from batchctl.compat.slurm.values import VERSION, SlurmError
+from batchctl.compat.slurm.values import VERSION, SlurmError, count
 
 Options: TypeAlias = dict[str, str]  # by long name. A switch has an empty value.
 
@@ -32,6 +32,7 @@ _OF_SRUN = (
     "bcast? epilog= multi-prog Z/no-allocate prolog= resv-ports? task-epilog= task-prolog=",
 )
 _SYNONYMS = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters", "cpu_bind": "cpu-bind"}
+_OPPOSITES = {"requeue": "no-requeue", "no-requeue": "requeue"}
 _ADVICE = {
     "container": "Use `batchctl submit --image`, or call the container's runtime in the script.",
     "deadline": "Use --time.",
@@ -45,9 +46,18 @@ _ENTRY = re.compile(r"(?:(\w)/)?([\w-]+)([=?]?)")
 class Syntax:
     """The options of one program."""
 
-    def __init__(self, program: str, honoured: str, ignored: str = "", refused: str = "", *, code: int = 1) -> None:
-        """`code` is the exit code for a bad command line."""
-        self.program, self._code = program, code
+    def __init__(
+        self,
+        program: str,
+        honoured: str,
+        ignored: str = "",
+        refused: str = "",
+        *,
+        code: int = 1,
+        lists: Sequence[str] = (),
+    ) -> None:
+        """`code` is the exit code for a bad command line. If one of `lists` is repeated, its values add up."""
+        self.program, self._code, self._lists = program, code, lists
         self.honoured, self.ignored, self.refused = (
             [name for _, name, _ in _ENTRY.findall(table)] for table in (honoured, ignored, refused)
         )
@@ -77,9 +87,9 @@ class Syntax:
         if name in ("help", "usage", "version"):
             print(f"slurm {VERSION}" if name == "version" else self._help())
             raise SystemExit(0)
-        if self.program == "sacct" and name in ("jobs", "format", "name", "state", "user") and name in options:
-            value = f"{options[name]},{value}"  # These add up.
-        options.pop({"requeue": "no-requeue", "no-requeue": "requeue"}.get(name, ""), None)
+        if name in self._lists and name in options:
+            value = f"{options[name]},{value}"
+        options.pop(_OPPOSITES.get(name, ""), None)
         options[name] = value
 
     def _long(self, word: str, rest: Iterator[str]) -> Iterator[tuple[str, str]]:
@@ -116,10 +126,11 @@ class Syntax:
 
     def _help(self) -> str:
         letters = {name: f"-{letter}, " for letter, name in self._names.items()}
+        values = {"=": "=VALUE", "?": "[=VALUE]", "": ""}
         lines = [f"Usage: {self.program} [OPTIONS...]", f"Slurm's {self.program}, answered by batchctl."]
         for title, names in (("Honoured", self.honoured), ("Ignored", self.ignored), ("Refused", self.refused)):
-            values = {"=": "=VALUE", "?": "[=VALUE]", "": ""}
-            lines += [f"\n{title}:"] * bool(names)
+            if names:
+                lines.append(f"\n{title}:")
             lines += (f"  {letters.get(name, ''):4}--{name}{values[self._takes[name]]}" for name in sorted(names))
         return "\n".join(lines)
 
@@ -140,8 +151,5 @@ def from_variables(env: Mapping[str, str], prefix: str, names: str) -> Options:
     return {option: env[variable] for option, variable in variables.items() if env.get(variable)}
 
 
-def without_arguments(syntax: Syntax, words: Sequence[str]) -> Options:
-    options, others = syntax.parse(words)
-    if others:
-        raise SlurmError(f"Unrecognized option: {others[0]}")
-    return options
+def number(options: Options, option: str, default: int = 0) -> int:
+    return count(options[option], option) if option in options else default

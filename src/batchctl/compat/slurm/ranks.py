@@ -52,13 +52,13 @@ class Launch:
     def __init__(self, connection: Connection, ranks: Sequence[Rank], rules: Rules) -> None:
         self._connection, self._ranks, self._rules = connection, ranks, rules
         # An int is a signal, and None says that all have started.
-        self._news = SimpleQueue[ExecExit | Exception | int | None]()
+        self._events = SimpleQueue[ExecExit | Exception | int | None]()
         self._output_lock = threading.Lock()
         self._is_raw = ranks[0].start.tty and os.isatty(0)
 
     def run(self) -> ExecExit:
-        """Returns the worst ending."""
-        handlers = dict.fromkeys((*stdio.RELAYED, signal.SIGWINCH), self._news.put)
+        """Returns the ending with the highest exit code."""
+        handlers = dict.fromkeys((*stdio.RELAYED, signal.SIGWINCH), self._events.put)
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # Reading the terminal from the background would stop us.
         with stdio.raw_terminal(self._is_raw), stdio.handling(handlers):
             stdio.in_background(self._start_all)
@@ -73,29 +73,29 @@ class Launch:
         while running:
             try:
                 left = (give_up_at if is_starting else stop_at) - now()
-                news = self._news.get(timeout=None if left == math.inf else max(left, 0))
+                event = self._events.get(timeout=None if left == math.inf else max(left, 0))
             except Empty:
                 if is_starting:
                     raise SlurmError("Unable to create step: Requested nodes are busy") from None
                 self._signal(stop_signal)
                 stop_at, stop_signal = now() + KILL_WAIT, signal.SIGKILL
                 continue
-            match news:
+            match event:
                 case Exception():
-                    raise news
+                    raise event
                 case None:
                     is_starting, stop_at = False, min(stop_at, now() + rules.time_limit)
                 case ExecExit():
                     running -= 1
-                    is_fatal = news.exit_code and rules.kills_on_bad_exit and stop_signal is signal.SIGTERM
+                    is_fatal = event.exit_code and rules.kills_on_bad_exit and stop_signal is signal.SIGTERM
                     stop_at = min(stop_at, now() + (0 if is_fatal else rules.wait_limit))
                 case signal.SIGWINCH:
                     if self._is_raw and (process := self._ranks[0].process) and (size := stdio.terminal_size()):
                         drive(process.resize(*size))
-                case _ if is_starting and news not in (signal.SIGUSR1, signal.SIGUSR2):
-                    raise SlurmError("Cancelled pending job step", code=128 + news)
+                case _ if is_starting and event not in (signal.SIGUSR1, signal.SIGUSR2):
+                    raise SlurmError("Cancelled pending job step", code=128 + event)
                 case _:
-                    self._signal(signal.Signals(news))
+                    self._signal(signal.Signals(event))
 
     def _signal(self, number: signal.Signals) -> None:
         for rank in self._ranks:
@@ -110,9 +110,9 @@ class Launch:
                 rank.process = drive(processes.start(self._connection, request, stdin))
                 threading.Thread(target=self._relay, args=[rank, rank.process], daemon=True).start()
         except Exception as error:
-            self._news.put(error)
+            self._events.put(error)
             return
-        self._news.put(None)
+        self._events.put(None)
         if readers := [rank for rank in self._ranks if rank.start.stdin]:
             self._feed(readers)
 
@@ -151,9 +151,9 @@ class Launch:
                 problem = f"execve(): {rank.start.command[0]}: {os.strerror(ending.exit_code)} ({ending.message})"
                 self._write(rank, 1, f"slurmstepd: error: {problem}\n".encode())
             rank.ending = ending
-            self._news.put(ending)
+            self._events.put(ending)
         except Exception as error:
-            self._news.put(error)
+            self._events.put(error)
 
     def _write(self, rank: Rank, which: int, data: bytes) -> None:
         if rank.label and data:
@@ -169,11 +169,5 @@ class Launch:
                 how = signal.strsignal(ending.signal) if ending.signal else f"Exited with exit code {ending.exit_code}"
                 failed.setdefault((rank.host, str(how)), []).append(number)
         for (host, how), numbers in failed.items():
-            print(f"srun: error: {host}: task{'s' * (len(numbers) > 1)} {show_ranges(numbers)}: {how}", file=sys.stderr)
-
-
-def has_input() -> bool:
-    """False for /dev/null, which is what a job's script has."""
-    with suppress(OSError):
-        return not os.path.samestat(os.fstat(0), os.stat(os.devnull))
-    return False
+            noun = "tasks" if len(numbers) > 1 else "task"
+            print(f"srun: error: {host}: {noun} {show_ranges(numbers)}: {how}", file=sys.stderr)

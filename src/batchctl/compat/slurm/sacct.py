@@ -30,6 +30,7 @@ SYNTAX = Syntax(
     W/wckeys= {_TABLE}""",
     "L/allclusters M/clusters= D/duplicates federation local T/truncate v/verbose",
     "B/batch-script c/completion C/constraints= env-vars f/file= g/group= json I/ncpus= i/nnodes= R/reason= yaml",
+    lists=("jobs", "format", "name", "state", "user"),
 )
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _FORMATS = {
@@ -71,7 +72,7 @@ class _Row(NamedTuple):
     @property
     def state(self) -> str:
         is_cancelled = not self.step and self.entry.state in ("CANCELLED", "COMPLETING") and self.entry.reason == "None"
-        return f"CANCELLED by {self.entry.ids[0]}" if is_cancelled else self.run.state
+        return f"CANCELLED by {self.entry.owner.uid}" if is_cancelled else self.run.state
 
     @property
     def no_limit(self) -> str:
@@ -147,8 +148,8 @@ _FIELDS = [
     _Field("Eligible", 19, lambda r: show_time(r.step.start_time if r.step else r.entry.eligible_time)),
     _Field("End", 19, lambda r: show_time(r.run.end_time)),
     _Field("ExitCode", 8, lambda r: r.run.exit_code),
-    _Field("GID", 6, lambda r: r.of_job(r.entry.ids[1])),
-    _Field("Group", 9, lambda r: r.of_job(r.entry.ids[2])),
+    _Field("GID", 6, lambda r: r.of_job(r.entry.owner.gid)),
+    _Field("Group", 9, lambda r: r.of_job(r.entry.owner.group)),
     _Field("JobID", -12, lambda r: r.with_step(r.entry.id)),
     _Field("JobIDRaw", -12, lambda r: r.raw_id),
     _Field("JobName", 10, lambda r: r.run.name),
@@ -178,7 +179,7 @@ _FIELDS = [
     _Field("Timelimit", 10, lambda r: r.of_job(show_duration(r.entry.limit) if r.entry.limit else r.no_limit)),
     _Field("TimelimitRaw", 10, lambda r: r.of_job(r.entry.limit // 60 or r.no_limit)),
     _Field("TotalCPU", 10, lambda r: r.cpu_time),
-    _Field("UID", 6, lambda r: r.of_job(r.entry.ids[0])),
+    _Field("UID", 6, lambda r: r.of_job(r.entry.owner.uid)),
     _Field("User", 9, lambda r: r.of_job(r.entry.user)),
     _label("WCKey", 10, "wckey"),
     _Field("WorkDir", 20, lambda r: r.of_job(from_wire(r.entry.job.spec.workdir))),
@@ -232,8 +233,10 @@ def _rows(server: Server, options: Options) -> Iterator[_Row]:
     if unknown := [name for name in states if not state_named(name)]:
         raise values.bare(f"sacct: fatal: unrecognized job state value '{unknown[0]}'")
     user = options.get("user") or options.get("uid")
-    if "allusers" in options or not (user or ids):
-        user = None if "allusers" in options or os.getuid() == 0 else server.user
+    if "allusers" in options:
+        user = None
+    elif not (user or ids) and os.getuid() != 0:
+        user = server.user
     if ids:
         found = sorted(filter(None, map(server.find, ids)), key=lambda job: job.id)
     else:
@@ -269,7 +272,7 @@ def _moment(options: Options, option: str, default: str | None) -> int | None:
 
 
 def _print_table(fields: Sequence[_Field], rows: Iterable[Sequence[str]], options: Options) -> None:
-    delimiter = options.get("delimiter", "|")
+    delimiter, is_parsable = options.get("delimiter", "|"), bool(options.keys() & {"parsable", "parsable2"})
 
     def fitted(cell: str, width: int, mark: str) -> str:
         cell = cell[: abs(width) - len(mark)] + mark if len(cell) > abs(width) > 0 else cell
@@ -277,14 +280,14 @@ def _print_table(fields: Sequence[_Field], rows: Iterable[Sequence[str]], option
 
     def show(cells: Iterable[str], mark: str = "+") -> None:
         cells = map(printable, cells)
-        if options.keys() & {"parsable", "parsable2"}:
-            print(delimiter.join(cells) + delimiter * ("parsable2" not in options))
+        if is_parsable:
+            print(delimiter.join(cells) + ("" if "parsable2" in options else delimiter))
         else:
             print("".join(fitted(cell, field.width, mark) for cell, field in zip(cells, fields, strict=True)))
 
     if "noheader" not in options:
         show((field.name for field in fields), mark="")
-        if not options.keys() & {"parsable", "parsable2"}:
+        if not is_parsable:
             show("-" * abs(field.width) for field in fields)
     for row in rows:
         show(row)

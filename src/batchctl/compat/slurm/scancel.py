@@ -38,29 +38,22 @@ def scancel(words: Sequence[str]) -> int:
     filters = _filters(server, options)
     if not (ids or filters):
         raise SlurmError("No job identification provided")
-    found = {one: server.find(one) for one in ids} or {
-        job.wanted: job for job in server.jobs(None, user_names(filters.get("user", "")))
-    }
-    targets = {wanted: (job, _targets(job, filters) if job else []) for wanted, job in reversed(found.items())}
+    if ids:
+        found = {wanted: server.find(wanted) for wanted in ids}
+    else:
+        found = {job.wanted: job for job in server.jobs(None, user_names(filters.get("user", "")))}
+    targets = {wanted: _targets(job, filters) if job else [] for wanted, job in found.items()}
     if not signal:
+        whole = {wanted: job.id for wanted, job in found.items() if job and targets[wanted] == [None]}
         with suppress(Denied):  # Each is tried by itself below, which names those that are another user's.
-            _cancel_together(server, [job.id for job, indexes in targets.values() if job and indexes == [None]])
-            targets = {
-                wanted: (job, [] if indexes == [None] else indexes) for wanted, (job, indexes) in targets.items()
-            }
+            _cancel_together(server, list(reversed(whole.values())))
+            targets |= {wanted: [] for wanted in whole}
     code = 0
-    for wanted, (job, indexes) in targets.items():
+    for wanted, job in reversed(found.items()):
         if "verbose" in options:
             print("scancel:", f"Signal {signal} to" if signal else "Terminating", "job", wanted.number, file=sys.stderr)
-        problem = "Invalid job id specified" if not job or (signal and not (indexes or filters)) else ""
-        try:
-            for index in indexes:
-                _send(server, job.id if job else 0, index, signal, options)
-        except Denied:
-            problem = "Access/permission denied"
-        except InvalidRequest:  # Nothing of it runs that could get the signal.
-            problem = "" if filters else "Job is pending execution"
-        is_failure = bool(problem and (job or signal))  # To cancel an unknown job is none.
+        problem = _send_all(job, targets[wanted], signal, options, has_filters=bool(filters))
+        is_failure = bool(problem and (job or signal))  # Cancelling an unknown job is no failure.
         if problem and (is_failure or "verbose" in options) and "quiet" not in options:
             print(f"scancel: error: Kill job error on job id {wanted.number}: {problem}", file=sys.stderr)
         code |= is_failure
@@ -68,7 +61,7 @@ def scancel(words: Sequence[str]) -> int:
 
 
 def _cancel_together(server: Server, job_ids: Sequence[int]) -> None:
-    """So that none starts in the place of another."""
+    """In one commit, so that none of them starts in a slot that another has just freed."""
     for start in range(0, len(job_ids), limits.IDS_PER_REQUEST):
         request = pb.BatchCancelJobsRequest(job_ids=job_ids[start : start + limits.IDS_PER_REQUEST])
         server.call(lambda stubs: stubs.jobs.BatchCancelJobs, request)
@@ -102,6 +95,22 @@ def _targets(job: Job, filters: dict[str, str]) -> Sequence[int | None]:
         return [None]
     indexes = (entry.folded or [entry.element.task_index] for entry in chosen if entry.element)
     return sorted((index for some in indexes for index in some), reverse=True)
+
+
+def _send_all(
+    job: Job | None, indexes: Sequence[int | None], signal: str, options: Options, *, has_filters: bool
+) -> str:
+    """Returns Slurm's words for what went wrong, if anything did."""
+    if not job or (signal and not indexes and not has_filters):
+        return "Invalid job id specified"
+    try:
+        for index in indexes:
+            _send(job.server, job.id, index, signal, options)
+    except Denied:
+        return "Access/permission denied"
+    except InvalidRequest:  # Nothing of it runs that could get the signal.
+        return "" if has_filters else "Job is pending execution"
+    return ""
 
 
 def _send(server: Server, job_id: int, index: int | None, signal: str, options: Options) -> None:

@@ -9,17 +9,16 @@ from functools import partial
 
 from batchctl.client.errors import Denied
 from batchctl.compat.slurm import sinfo, translation, values
-from batchctl.compat.slurm.entries import ACTIVE, Entry, printable
+from batchctl.compat.slurm.entries import Entry, printable
 from batchctl.compat.slurm.jobs import MAX_ARRAY_SIZE, MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Syntax
 from batchctl.compat.slurm.squeue import UNKNOWN_JOB
-from batchctl.compat.slurm.values import JobId, SlurmError, bare, show_duration, show_hosts, show_time
+from batchctl.compat.slurm.values import NULL, JobId, SlurmError, bare, show_duration, show_hosts, show_time
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.node_service_pb2 import DrainNodeRequest, Node, UndrainNodeRequest
 
 SYNTAX = Syntax("scontrol", "o/oneliner", "a/all M/clusters= d/details hide Q/quiet v/verbose", "json yaml")
-_NULL = "(null)"
 _ENTITIES = (
     *("jobs", "jobid", "nodes", "nodename", "partitions", "partitionname"),
     *("config", "hostnames", "hostlist", "hostlistsorted"),
@@ -61,8 +60,7 @@ def scontrol(words: Sequence[str]) -> int:
 
 
 def _show(words: Sequence[str], *, is_one_line: bool) -> int:
-    entity, *rest = "=".join(words[:2]).split("=", 1)
-    name = rest[0] if rest else ""
+    entity, _, name = "=".join(words[:2]).partition("=")  # Slurm takes both `job 12` and `job=12`.
     records: list[list[str]] = []
     match next((one for one in _ENTITIES if entity and one.startswith(entity.lower())), ""):
         case "hostnames":
@@ -116,7 +114,7 @@ def _write_script(job_id: str, path: str = "") -> None:
 
 
 def _job_lines(entry: Entry) -> Iterator[str]:
-    job, spec, (uid, gid, group) = entry.job, entry.job.spec, entry.ids
+    job, spec, (uid, gid, group) = entry.job, entry.job.spec, entry.owner
     array = f"ArrayJobId={job.id} ArrayTaskId={entry.index} " if entry.element else ""
     throttle = f"ArrayTaskThrottle={spec.max_parallel} " if entry.element and spec.max_parallel else ""
     code = f"0:{entry.attempt.signal}" if entry.attempt.signal and entry.end_time else entry.exit_code
@@ -125,7 +123,7 @@ def _job_lines(entry: Entry) -> Iterator[str]:
     yield f"UserId={entry.user}({uid}) GroupId={group}({gid}) MCS_label={job.label('mcs-label', 'N/A')}"
     wckey = f" WCKey={job.label('wckey')}" if job.label("wckey") else ""
     yield f"Priority={entry.priority} Nice={job.label('nice', '0')} Account={entry.account} QOS={entry.qos}{wckey}"
-    yield f"JobState={entry.state} Reason={entry.reason} Dependency={entry.dependency or _NULL}"
+    yield f"JobState={entry.state} Reason={entry.reason} Dependency={entry.dependency or NULL}"
     restarts = f"Requeue={int(entry.may_requeue)} Restarts={entry.attempt.restart_count}"
     yield f"{restarts} BatchFlag={int(not spec.stdin)} Reboot=0 ExitCode={code}"
     limit = show_duration(entry.limit) if entry.limit else "UNLIMITED"
@@ -134,8 +132,8 @@ def _job_lines(entry: Entry) -> Iterator[str]:
     yield f"AccrueTime={show_time(entry.eligible_time)}"
     yield f"StartTime={show_time(entry.expected_start)} EndTime={show_time(entry.expected_end)} Deadline=N/A"
     yield "SuspendTime=None SecsPreSuspend=0"
-    yield f"Partition={entry.partition} AllocNode:Sid={spec.env.get('SLURM_SUBMIT_HOST', _NULL)}:0"
-    yield f"ReqNodeList={job.label('nodelist', _NULL)} ExcNodeList={job.label('exclude', _NULL)}"
+    yield f"Partition={entry.partition} AllocNode:Sid={spec.env.get('SLURM_SUBMIT_HOST', NULL)}:0"
+    yield f"ReqNodeList={job.label('nodelist', NULL)} ExcNodeList={job.label('exclude', NULL)}"
     yield f"NodeList={show_hosts(entry.hosts)}"
     yield from (f"BatchHost={host}" for host in entry.hosts[:1])
     counts = f"NumNodes={job.node_count} NumCPUs={entry.cpus} NumTasks={job.label('ntasks', '1')}"
@@ -143,10 +141,10 @@ def _job_lines(entry: Entry) -> Iterator[str]:
     yield f"TRES={','.join(map('='.join, entry.tres.items()))}"
     memory = f"MinMemory{'CPU' if job.label('mem-per-cpu') else 'Node'}={entry.min_memory}"
     yield f"MinCPUsNode={cpus_per_task} {memory} MinTmpDiskNode={job.label('tmp', '0')}"
-    yield f"Features={job.label('constraint', _NULL)} DelayBoot=00:00:00"
-    shares, network = "NO" if spec.resources.whole_node else "OK", job.label("network", _NULL)
-    yield f"OverSubscribe={shares} Contiguous=0 Licenses={entry.licenses or _NULL} Network={network}"
-    yield f"Command={job.label('command', _NULL)}"
+    yield f"Features={job.label('constraint', NULL)} DelayBoot=00:00:00"
+    shares, network = "NO" if spec.resources.whole_node else "OK", job.label("network", NULL)
+    yield f"OverSubscribe={shares} Contiguous=0 Licenses={entry.licenses or NULL} Network={network}"
+    yield f"Command={job.label('command', NULL)}"
     yield f"WorkDir={from_wire(spec.workdir)}"
     if job.label("comment"):
         yield f"Comment={job.label('comment')} "
@@ -210,7 +208,7 @@ def _report(text: str, change: Callable[[], None]) -> int:
     except (SlurmError, Denied) as error:
         problem = "Access/permission denied" if isinstance(error, Denied) else error.problem
         cause, _, advice = problem.partition(". ")
-        print(f"{cause} for job {text}" + f". {advice}" * bool(advice), file=sys.stderr)
+        print(f"{cause} for job {text}" + (f". {advice}" if advice else ""), file=sys.stderr)
         return 1
     return 0
 
@@ -230,7 +228,7 @@ def _change(server: Server, verb: str, text: str) -> None:
         raise SlurmError("Requested operation not supported. batchctl holds and releases only whole arrays.")
     if is_requeue and not entries[0].may_requeue:
         raise SlurmError("Requested operation is presently disabled")
-    if is_requeue and not (running := [entry for entry in entries if entry.state in ACTIVE[1:]]):
+    if is_requeue and not (running := [entry for entry in entries if entry.state != "PENDING"]):
         raise SlurmError("Job is pending execution")
     if verb == "release":
         server.call(lambda stubs: stubs.jobs.ReleaseJob, pb.ReleaseJobRequest(job_id=job.id))
@@ -242,25 +240,35 @@ def _change(server: Server, verb: str, text: str) -> None:
 
 
 def _update(changes: dict[str, str]) -> None:
-    server = Server()
-    nodes, job_id = changes.pop("nodename", changes.pop("node", "")), changes.pop("jobid", changes.pop("job", ""))
+    nodes = changes.pop("nodename", changes.pop("node", ""))
+    job_id = changes.pop("jobid", changes.pop("job", ""))
     allowed = ("state", "reason") if nodes else ("arraytaskthrottle", "nice")
     if refused := next((f"{name}={value}" for name, value in changes.items() if name not in allowed), None):
         known = "batchctl changes a job's Nice and ArrayTaskThrottle, and a node's State."
         raise bare(f"Update of this parameter is not supported: {refused}\n{known}\nRequest aborted")
     if not (changes and (nodes or job_id)):
         raise bare("No changes specified")
-    if nodes and (state := changes.get("state", "").upper()) not in ("DRAIN", "RESUME", "UNDRAIN", "IDLE"):
+    if nodes:
+        _update_nodes(Server(), nodes, changes.get("state", "").upper())
+    else:
+        _update_job(Server(), job_id, changes)
+
+
+def _update_nodes(server: Server, nodes: str, state: str) -> None:
+    if state not in ("DRAIN", "RESUME", "UNDRAIN", "IDLE"):
         raise bare(f"Invalid input: State={state}\nbatchctl has DRAIN and RESUME.\nRequest aborted")
     for name in values.hosts(to_wire(nodes)):
         if state == "DRAIN":
             server.call(lambda stubs: stubs.nodes.DrainNode, DrainNodeRequest(name=name))
         else:
             server.call(lambda stubs: stubs.nodes.UndrainNode, UndrainNodeRequest(name=name))
-    if not nodes:
-        request = pb.UpdateJobRequest(job_id=_unfinished(server, job_id)[0].id)
-        if "nice" in changes:
-            request.priority = translation.priority_for(changes["nice"])
-        if "arraytaskthrottle" in changes:
-            request.max_parallel = values.count(changes["arraytaskthrottle"], "ArrayTaskThrottle", least=0)
-        server.call(lambda stubs: stubs.jobs.UpdateJob, request)
+
+
+def _update_job(server: Server, job_id: str, changes: dict[str, str]) -> None:
+    job, _ = _unfinished(server, job_id)
+    request = pb.UpdateJobRequest(job_id=job.id)
+    if "nice" in changes:
+        request.priority = translation.priority_for(changes["nice"])
+    if "arraytaskthrottle" in changes:
+        request.max_parallel = values.count(changes["arraytaskthrottle"], "ArrayTaskThrottle", least=0)
+    server.call(lambda stubs: stubs.jobs.UpdateJob, request)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from batchctl.compat.slurm import columns, values
 from batchctl.compat.slurm.columns import Field
 from batchctl.compat.slurm.jobs import Server
-from batchctl.compat.slurm.options import Options, Syntax, from_variables, without_arguments
+from batchctl.compat.slurm.options import Options, Syntax, from_variables
 from batchctl.v1 import node_service_pb2 as pb
 
 SYNTAX = Syntax(
@@ -28,7 +28,7 @@ _FORMATS = {
     ("Node",): "%#N %.6D %.9P %6t",
     ("long",): "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N",
 }
-_SUMS = "ACDFN"  # These columns add nodes up. The others tell lines apart.
+_SUMS = "ACDFN"  # These columns sum over nodes. Nodes that agree in all the others share a line.
 
 
 def state_of(node: pb.Node) -> str:
@@ -36,15 +36,17 @@ def state_of(node: pb.Node) -> str:
         return "down"
     if node.state == pb.NODE_STATE_DRAINING:
         return "draining" if node.used.cpus else "drained"
-    return "allocated" if node.used.cpus >= node.total.cpus else "mixed" if node.used.cpus else "idle"
+    if node.used.cpus >= node.total.cpus:
+        return "allocated"
+    return "mixed" if node.used.cpus else "idle"
 
 
 def features_of(node: pb.Node) -> str:
-    return ",".join(sorted(name for name, value in node.labels.items() if value == "true")) or "(null)"
+    return ",".join(sorted(name for name, value in node.labels.items() if value == "true")) or values.NULL
 
 
 def gres_of(amount: float) -> str:
-    return f"gpu:{amount:g}" if amount else "(null)"
+    return f"gpu:{amount:g}" if amount else values.NULL
 
 
 def _is_up(node: pb.Node) -> bool:
@@ -115,7 +117,10 @@ _FIELDS: list[Field[_Group]] = [
 
 
 def sinfo(words: Sequence[str]) -> None:
-    options = from_variables(os.environ, "SINFO_", "format partition sort") | without_arguments(SYNTAX, words)
+    given, others = SYNTAX.parse(words)
+    if others:
+        raise values.SlurmError(f"Unrecognized option: {others[0]}")
+    options = from_variables(os.environ, "SINFO_", "format partition sort") | given
     server = Server()
     columns.repeat(lambda: _show(server.nodes(), options), options)
 
@@ -123,10 +128,10 @@ def sinfo(words: Sequence[str]) -> None:
 def _show(nodes: Sequence[pb.Node], options: Options) -> None:
     default = next((text for given, text in _FORMATS.items() if options.keys() >= set(given)), _DEFAULT)
     shown = columns.columns_of(options, default, _FIELDS, "sinfo")
-    telling = [column for column in shown if not (column.field.letter and column.field.letter in _SUMS)]
+    grouped_by = [column for column in shown if not (column.field.letter and column.field.letter in _SUMS)]
     groups: dict[object, _Group] = {}
     for node in filter(lambda node: _is_wanted(node, options), nodes):
-        groups.setdefault(node.name if "Node" in options else tuple(columns.cells(telling, [node])), []).append(node)
+        groups.setdefault(node.name if "Node" in options else tuple(columns.cells(grouped_by, [node])), []).append(node)
     lines = list(groups.values())
     columns.sort(lines, options.get("sort", ""), _FIELDS)
     columns.print_table(shown, lines, options)

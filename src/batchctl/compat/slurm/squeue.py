@@ -9,7 +9,7 @@ from batchctl.compat.slurm.columns import Field
 from batchctl.compat.slurm.entries import ACTIVE, STATES, Entry, Step, matching, state_named, user_names
 from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Options, Syntax, from_variables
-from batchctl.compat.slurm.values import JobId, SlurmError, show_hosts, show_time
+from batchctl.compat.slurm.values import NULL, JobId, SlurmError, show_hosts, show_time
 from batchctl.ostext import from_wire
 
 SYNTAX = Syntax(
@@ -26,14 +26,13 @@ _FORMATS = {
     "start": "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R",
     "long": "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R",
 }
-_NULL = "(null)"
 
 
 def _short(seconds: int) -> str:
     return values.show_duration(seconds, is_short=True)
 
 
-def _label(letter: str, names: str, title: str, label: str, default: str = _NULL) -> Field[Entry]:
+def _label(letter: str, names: str, title: str, label: str, default: str = NULL) -> Field[Entry]:
     return Field(letter, names, title, lambda e: e.job.label(label, default))
 
 
@@ -52,11 +51,11 @@ _FIELDS: list[Field[Entry]] = [
     _label("d", "mintmpdisk", "MIN_TMP_DISK", "tmp", "0"),
     Field("D", "numnodes", "NODES", lambda e: e.job.node_count),
     Field("e", "endtime", "END_TIME", lambda e: show_time(e.expected_end, "NONE" if e.start_time else "N/A")),
-    Field("E", "dependency", "DEPENDENCY", lambda e: e.dependency or _NULL),
+    Field("E", "dependency", "DEPENDENCY", lambda e: e.dependency or NULL),
     _label("f", "feature", "FEATURES", "constraint"),
     Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda e: e.job.id),
-    Field("g", "groupname", "GROUP", lambda e: e.ids[2]),
-    Field("G", "groupid", "GROUP", lambda e: e.ids[1]),
+    Field("g", "groupname", "GROUP", lambda e: e.owner.group),
+    Field("G", "groupid", "GROUP", lambda e: e.owner.gid),
     Field("h", "oversubscribe", "OVER_SUBSCRIBE", lambda e: "NO" if e.job.spec.resources.whole_node else "OK"),
     Field("i", "jobarrayid", "JOBID", lambda e: e.id),
     Field("j", "name", "NAME", lambda e: e.name),
@@ -81,14 +80,14 @@ _FIELDS: list[Field[Entry]] = [
     Field("t", "statecompact", "ST", lambda e: STATES[e.state]),
     Field("T", "state", "STATE", lambda e: e.state),
     Field("u", "username", "USER", lambda e: e.user),
-    Field("U", "userid", "UID", lambda e: e.ids[0]),
+    Field("U", "userid", "UID", lambda e: e.owner.uid),
     _label("v", "reservation", "RESERVATION", "reservation"),
     Field("V", "submittime", "SUBMIT_TIME", lambda e: show_time(e.submit_time)),
     _label("w", "wckey", "WCKEY", "wckey"),
-    Field("W", "licenses", "LICENSES", lambda e: e.licenses or _NULL),
+    Field("W", "licenses", "LICENSES", lambda e: e.licenses or NULL),
     _label("x", "excnodes", "EXC_NODES", "exclude", ""),
     _label("y", "nice", "NICE", "nice", "0"),
-    Field("Y", "schednodes", "SCHEDNODES", lambda _: _NULL),
+    Field("Y", "schednodes", "SCHEDNODES", lambda _: NULL),
     Field("z", "sct", "S:C:T", lambda _: "*:*:*"),
     Field("Z", "workdir", "WORK_DIR", lambda e: from_wire(e.job.spec.workdir)),
     _label("H", "sockets", "SOCKETS_PER_NODE", "sockets-per-node", "*"),
@@ -104,9 +103,8 @@ _FIELDS: list[Field[Entry]] = [
     Field("", "maxcpus", "MAX_CPUS", lambda e: e.cpus),
     Field("", "maxnodes", "MAX_NODES", lambda e: e.job.node_count),
     Field("", "requeue", "REQUEUE", lambda e: int(e.may_requeue)),
-    Field(
-        "", "tres-per-job", "TRES_PER_JOB", lambda _: "N/A"
-    ),  # GPUs are shown for each node, however they were given.
+    # GPUs are shown for each node, however they were given.
+    Field("", "tres-per-job", "TRES_PER_JOB", lambda _: "N/A"),
     Field("", "tres-per-task", "TRES_PER_TASK", lambda _: "N/A"),
     Field("", "cluster", "CLUSTER", lambda _: values.CLUSTER),
     _label("", "cpus-per-task cpuspertask", "CPUS_PER_TASK", "cpus-per-task", "1"),
@@ -114,8 +112,8 @@ _FIELDS: list[Field[Entry]] = [
     _label("", "numtasks", "TASKS", "ntasks", "1"),
     Field("", "pendingtime", "PENDING_TIME", lambda e: (e.start_time or int(time.time())) - e.submit_time),
     Field("", "restartcnt", "RESTART_COUNT", lambda e: e.attempt.restart_count),
-    Field("", "stderr", "STDERR", lambda e: e.file(of_errors=True) or _NULL),
-    Field("", "stdout", "STDOUT", lambda e: e.file() or _NULL),
+    Field("", "stderr", "STDERR", lambda e: e.file(of_errors=True) or NULL),
+    Field("", "stdout", "STDOUT", lambda e: e.file() or NULL),
     Field("", "tres-alloc tres", "TRES_ALLOC", lambda e: ",".join(map("=".join, e.tres.items()))),
 ]
 _OF_STEPS: list[Field[Step]] = [

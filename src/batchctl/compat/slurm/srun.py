@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from batchctl.client import processes, stdio
 from batchctl.client.errors import BatchctlError
 from batchctl.client.wire.transports import drive
-from batchctl.compat.slurm import ranks, sbatch, steps, translation, values
+from batchctl.compat.slurm import ranks, steps, submitting, translation, values
 from batchctl.compat.slurm.entries import ACTIVE, Entry
 from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import HETEROGENEOUS, SRUN, Options, from_variables
@@ -25,9 +25,9 @@ from batchctl.v1.job_service_pb2 import CancelJobRequest
 
 _FROM_VARIABLES = """account exact kill-on-bad-exit:KILL_BAD_EXIT label:LABELIO mpi:MPI_TYPE open-mode overlap partition
     qos time:TIMELIMIT unbuffered:UNBUFFEREDIO"""
-# The job ends as the step did, by the line that it is sent. It fails if `srun` goes away without sending one.
+# The job's command. `srun` sends it a line that makes it end as the step did. It fails if `srun` dies before that.
 _HOLDER = ("/bin/sh", "-c", 'read -r ending; eval "$ending"', "srun")
-_QUIET_WAIT = 1.0
+_QUIET_WAIT = 1.0  # before it says that the job is queued
 _OF_THE_JOB = ("chdir", "exclusive", "immediate", "time")  # They mean something else for a step.
 
 
@@ -59,7 +59,7 @@ def _environment(server: Server, options: Options, job_id: str) -> dict[str, str
     """What the ranks of a step get on top of their job's."""
     if job_id in (os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOBID")):
         return dict(os.environ)
-    if not sbatch.may_send_environment(server, options):
+    if not submitting.may_send_environment(server, options):
         return {}
     return {name: value for name, value in os.environ.items() if not name.startswith("SLURM")}
 
@@ -69,23 +69,26 @@ def _running(server: Server, job_id: str) -> Entry:
     entries = job.entries(with_ended=False) if job else []
     if len(entries) == 1 and entries[0].hosts:
         return entries[0]
-    problem = f"Unable to confirm allocation for job {job_id}: Invalid job id specified"
-    if job:
+    unconfirmed = f"Unable to confirm allocation for job {job_id}"
+    if not job:
+        problem = f"{unconfirmed}: Invalid job id specified"
+    elif not entries:
         problem = f"Slurm job {job_id} has expired"
-    if job and entries:
-        cause = "Access/permission denied" if job.native.redacted else "Job is pending execution"
-        problem = f"Unable to confirm allocation for job {job_id}: " + ("name one element" if job.is_array else cause)
+    elif job.is_array:
+        problem = f"{unconfirmed}: name one element"
+    else:
+        problem = f"{unconfirmed}: {'Access/permission denied' if job.native.redacted else 'Job is pending execution'}"
     raise values.bare(
         f"srun: error: {problem}\nsrun: Check SLURM_JOB_ID environment variable. Expired or invalid job {job_id}"
     )
 
 
 def _run_job(server: Server, options: Options, command: Sequence[str]) -> int:
-    spec = sbatch.spec_for(server, options | {"no-requeue": ""}, os.path.basename(command[0]), "srun")
+    spec = submitting.spec_for(server, options | {"no-requeue": ""}, os.path.basename(command[0]), "srun")
     spec.command.extend(map(to_wire, (*_HOLDER, *command)))
     spec.stdin = True
     translation.record(spec, "command", command[0])
-    if (job_id := sbatch.submit(server, spec, options, "srun")) is None:
+    if (job_id := submitting.submit(server, spec, options, "srun")) is None:
         return 0
     last_line = SimpleQueue[bytes]()
     try:
@@ -116,8 +119,9 @@ def _revoke(job_id: int, number: int) -> None:
 def _wait_for_slots(server: Server, job_id: int, options: Options, stdin: Iterator[bytes]) -> processes.AsyncProcess:
     request = ExecRequest(attach=ExecAttach(job_id=job_id))
     attaching = stdio.in_background(lambda: drive(processes.start(server.connection, request, stdin)))
-    is_queued, patience = False, _patience(options) if "immediate" in options else _QUIET_WAIT
-    while not (is_queued or futures.wait([attaching], patience).done):
+    is_queued = False
+    timeout = _start_timeout(options) if "immediate" in options else _QUIET_WAIT
+    while not (is_queued or futures.wait([attaching], timeout).done):
         is_queued = bool((job := server.find(JobId(job_id))) and job.native.HasField("wait_reason"))
     if is_queued and "immediate" in options:
         raise SlurmError("Unable to allocate resources: Requested nodes are busy")
@@ -126,22 +130,22 @@ def _wait_for_slots(server: Server, job_id: int, options: Options, stdin: Iterat
     holder = attaching.result()
     if not ((job := server.find(JobId(job_id))) and job.entries(with_ended=False)):
         cause = job.native.failure.message if job else ""
-        raise values.bare(f"srun: Job allocation {job_id} has been revoked" + f": {cause}" * bool(cause))
+        raise values.bare(f"srun: Job allocation {job_id} has been revoked" + (f": {cause}" if cause else ""))
     if is_queued and "quiet" not in options:
         print(f"srun: job {job_id} has been allocated resources", file=sys.stderr, flush=True)
     return holder
 
 
-def _patience(options: Options) -> float:
+def _start_timeout(options: Options) -> float:
     return values.count(options["immediate"] or "1", "immediate") if "immediate" in options else math.inf
 
 
 def _run_step(server: Server, entry: Entry, options: Options, command: Sequence[str], env: dict[str, str]) -> ExecExit:
-    step = steps.Layout(entry, options, command, env)
+    step = steps.StepPlan(entry, options, command, env)
     rules = ranks.Rules(
         kills_on_bad_exit=options.get("kill-on-bad-exit", "0") != "0",
         is_unbuffered="unbuffered" in options,
-        start_limit=_patience(options),
+        start_limit=_start_timeout(options),
         time_limit=values.time_limit(options.get("time", "0")) or math.inf,
         wait_limit=values.count(options.get("wait", "0"), "wait", least=0) or math.inf,
     )
@@ -154,8 +158,9 @@ def _run_step(server: Server, entry: Entry, options: Options, command: Sequence[
         ending = ranks.Launch(server.connection, list(step.ranks(group.number)), rules).run()
     finally:
         group.gang_tasks.extend(step.chosen_nodes(group.number))
-        group.exit_code, group.signal = 0 if ending.signal else ending.exit_code, ending.signal
-        with suppress(BatchctlError):  # The ranks' result counts for more than its record.
+        group.exit_code = 0 if ending.signal else ending.exit_code
+        group.signal = ending.signal
+        with suppress(BatchctlError):  # A record that cannot be stored must not hide the ranks' result.
             server.call(lambda stubs: stubs.exec_groups.EndExecGroup, EndExecGroupRequest(group=group))
     return ending
 

@@ -4,14 +4,15 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import BinaryIO
 
 from batchctl.client import processes, stdio
-from batchctl.compat.slurm import ranks, translation, values
+from batchctl.compat.slurm import layouts, translation, values
 from batchctl.compat.slurm.entries import Entry
-from batchctl.compat.slurm.options import Options, from_variables
-from batchctl.compat.slurm.translation import number
+from batchctl.compat.slurm.options import Options, from_variables, number
+from batchctl.compat.slurm.ranks import Rank
 from batchctl.compat.slurm.values import SlurmError, escaped
 from batchctl.ostext import from_wire, to_wire
 from batchctl.v1.exec_service_pb2 import ExecStart, Share
@@ -19,14 +20,14 @@ from batchctl.v1.exec_service_pb2 import ExecStart, Share
 _MOST_RANKS = 10_000
 
 
-class Layout:
+class StepPlan:
     def __init__(self, entry: Entry, options: Options, command: Sequence[str], env: dict[str, str]) -> None:
         self._entry, self._command, self._env = entry, command, env
         self._shape = entry.job.spec.resources
         self._is_exact = bool(options.keys() & {"exact", "exclusive", "cpus-per-task"})
         self.name = options.get("job-name") or os.path.basename(command[0])
         self._nodes = self._allowed_nodes(options)
-        asked = translation.node_count(options) or len(values.hosts(options.get("nodelist", "")))
+        asked = layouts.node_count(options) or len(values.hosts(options.get("nodelist", "")))
         if asked > len(self._nodes):
             raise SlurmError(f"Only allocated {len(self._nodes)} nodes asked for {asked}")
         of_job = from_variables(env, "SLURM_", "cpus-per-task gpus-per-task ntasks-per-node")
@@ -34,28 +35,33 @@ class Layout:
             of_job |= from_variables(env, "SLURM_", "ntasks")
         self._options = of_job | options
         nodes = asked or min(len(self._nodes), number(self._options, "ntasks", len(self._nodes)))
-        self.counts = translation.spread(self._options, nodes, partial(translation.warn, "srun"))
-        self._gpus = translation.gpus_asked(self._options, self.counts)[0]
-        needs = self.counts[0] * number(options, "cpus-per-task", 1)
-        refusal = f"Unable to create step for job {entry.raw_id}"
-        if (needs > math.ceil(self._shape.cpus) and "overcommit" not in options) or sum(self.counts) > _MOST_RANKS:
-            raise SlurmError(f"{refusal}: More processors requested than permitted")
-        if self._gpus > self._shape.gpus:
-            raise SlurmError(f"{refusal}: Invalid generic resource (gres) specification")
+        self.counts = layouts.spread(self._options, nodes, partial(translation.warn, "srun"))
+        self._gpus = layouts.gpus_asked(self._options, self.counts)[0]
+        self._check_fits(options)
         self._appends = translation.appends(self._options)
         self._open = cache(self._open_here)
+        self._files_in_use: set[str] = set()
+
+    def _check_fits(self, options: Options) -> None:
+        cpus = self.counts[0] * number(options, "cpus-per-task", 1)
+        if (cpus > math.ceil(self._shape.cpus) and "overcommit" not in options) or sum(self.counts) > _MOST_RANKS:
+            raise self._refusal("More processors requested than permitted")
+        if self._gpus > self._shape.gpus:
+            raise self._refusal("Invalid generic resource (gres) specification")
+
+    def _refusal(self, problem: str) -> SlurmError:
+        return SlurmError(f"Unable to create step for job {self._entry.raw_id}: {problem}")
 
     def _allowed_nodes(self, options: Options) -> list[int]:
         """Positions among the job's."""
         hosts = self._entry.hosts
-        wanted, unwanted = (set(values.hosts(options.get(option, ""))) for option in ("nodelist", "exclude"))
+        wanted, unwanted = layouts.hosts_named(options)
         first = values.count(options.get("relative", "0"), "relative", least=0)
         allowed = [
             n for n, host in enumerate(hosts) if n >= first and host in (wanted or hosts) and host not in unwanted
         ]
         if not allowed or not wanted.issubset(hosts):
-            problem = "Requested node configuration is not available"
-            raise SlurmError(f"Unable to create step for job {self._entry.raw_id}: {problem}")
+            raise self._refusal("Requested node configuration is not available")
         return allowed
 
     def cpus_for(self, count: int) -> float:
@@ -75,14 +81,13 @@ class Layout:
         first = (step_id - alone) * count
         return sorted(allowed[(first + n) % len(allowed)] for n in range(count))
 
-    def ranks(self, step_id: int) -> Iterator[ranks.Rank]:
-        entry, options, total = self._entry, self._options, sum(self.counts)
+    def ranks(self, step_id: int) -> Iterator[Rank]:
+        entry, options = self._entry, self._options
         nodes, first = self.chosen_nodes(step_id), 0
         env = self._shared_variables(step_id, [entry.hosts[node] for node in nodes])
-        reader = options.get("input", "0" if "pty" in options else "")
-        opened: set[str] = set()
         for position, (node, count) in enumerate(zip(nodes, self.counts, strict=True)):
-            host, on_node = entry.hosts[node], range(first, first := first + count)
+            host, on_node = entry.hosts[node], range(first, first + count)
+            first += count
             for local, rank in enumerate(on_node):
                 own = {"PROCID": rank, "LOCALID": local, "NODEID": position, "GTIDS": ",".join(map(str, on_node))}
                 own["CPUS_ON_NODE"] = math.ceil(self.cpus_for(count))
@@ -97,19 +102,25 @@ class Layout:
                     tty="pty" in options and rank == 0,
                     size=processes.window_size(stdio.terminal_size()),
                 )
-                start.stdin = start.tty or (ranks.has_input() and (not reader.isdecimal() or int(reader) == rank))
-                files = self._files(
-                    {"s": step_id, "J": f"{entry.raw_id}.{step_id}", "t": rank, "n": position, "N": host}
-                )
-                label = f"{rank:{len(str(total - 1))}}: ".encode() if "label" in options else b""
-                streams = (sys.stdout.buffer, sys.stderr.buffer)
-                if label:  # Only we can add it, so the output comes here.
-                    streams = self._open(files[0]) or streams[0], self._open(files[1] or files[0]) or streams[1]
-                else:
-                    start.stdout_file, start.stderr_file = files
-                    start.append_files = self._appends or not opened.isdisjoint(filter(None, files))
-                    opened.update(files)
-                yield ranks.Rank(host, start, streams, label)
+                start.stdin = start.tty or self._reads_input(rank)
+                letters = {"s": step_id, "J": f"{entry.raw_id}.{step_id}", "t": rank, "n": position, "N": host}
+                yield self._with_output(rank, host, start, *self._files(letters))
+
+    def _reads_input(self, rank: int) -> bool:
+        reader = self._options.get("input", "0" if "pty" in self._options else "")
+        return _has_input() and (not reader.isdecimal() or int(reader) == rank)
+
+    def _with_output(self, rank: int, host: str, start: ExecStart, output: str, errors: str) -> Rank:
+        """The node writes a rank's files. With `--label` this process does, since it adds the labels."""
+        if "label" in self._options:
+            width = len(str(sum(self.counts) - 1))
+            streams = self._open(output) or sys.stdout.buffer, self._open(errors or output) or sys.stderr.buffer
+            return Rank(host, start, streams, f"{rank:{width}}: ".encode())
+        files = {output, errors} - {""}
+        start.stdout_file, start.stderr_file = output, errors
+        start.append_files = self._appends or bool(files & self._files_in_use)
+        self._files_in_use |= files
+        return Rank(host, start, (sys.stdout.buffer, sys.stderr.buffer))
 
     def _share(self, step_id: int, local: int, count: int) -> Share:
         if "overlap" in self._options:
@@ -148,3 +159,10 @@ class Layout:
         path = os.path.join(self._options.get("chdir", ""), from_wire(pattern).replace("$$", "$"))
         os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
         return open(path, "ab" if self._appends else "wb")
+
+
+def _has_input() -> bool:
+    """False for /dev/null, which is what a job's script has."""
+    with suppress(OSError):
+        return not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+    return False

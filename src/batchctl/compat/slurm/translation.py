@@ -5,34 +5,27 @@ import os
 import pwd
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from batchctl.compat.slurm import values
+from batchctl.compat.slurm import layouts, values
+from batchctl.compat.slurm.layouts import Layout, Nodes, Warn
 from batchctl.compat.slurm.options import SBATCH, SRUN, Options
-from batchctl.compat.slurm.values import JobId, SlurmError, count, escaped, invalid
+from batchctl.compat.slurm.values import FAILED, JobId, SlurmError, count, escaped, invalid
 from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import limits
 from batchctl.spec.indexes import IndexSet
 from batchctl.v1 import spec_pb2
 from batchctl.v1.spec_pb2 import Dependency, JobSpec
 
-if TYPE_CHECKING:
-    from batchctl.v1.node_service_pb2 import Node
-
-Nodes: TypeAlias = "Callable[[], Sequence[Node]]"
-Warn: TypeAlias = Callable[[str], None]
-
 KILL_WAIT = 30
-FAILED = "Batch job submission failed: "
 _REQUEUES = 5  # after a node is lost, as Slurm's MaxBatchRequeue
 _NICE_PER_PRIORITY = 100
 # Less memory than this is counted and not enforced. Snakemake asks for 1 MiB where it has no figure, and each `srun` in
 # a script takes tens of MiB that Slurm's does not.
 _LEAST_LIMIT, _LEAST_LIMIT_WITH_SRUN = 16 * values.MIB, 256 * values.MIB
-_NODE_ID = "ray.io/node-id"  # the one label that tells nodes apart
-# Beside the options that are only recorded, these are labels too, as listings show them as they were given.
+_NODE_ID = "ray.io/node-id"  # the only label that identifies one node
+# Listings show these as they were given, so they are stored as labels, like the options that are only recorded.
 _SHOWN = ("array", "constraint", "cpus-per-task", "dependency", "exclude", "mem-per-cpu", "nice", "nodelist")
 _CONDITIONS = {
     "after": spec_pb2.CONDITION_STARTED,
@@ -66,13 +59,6 @@ _STOP_MESSAGES = {
 _MEMORY = {"mem": "MEM_PER_NODE", "mem-per-cpu": "MEM_PER_CPU", "mem-per-gpu": "MEM_PER_GPU"}
 
 
-class Layout(NamedTuple):
-    ranks: list[int]  # how many on each node
-    cpus: int  # on each node
-    gpus: int  # on each node
-    gpu_type: str
-
-
 def warn(program: str, text: str) -> None:
     print(f"{program}: Warning: {text}", file=sys.stderr, flush=True)
 
@@ -90,7 +76,7 @@ def spec_of(options: Options, name: str, here: str, nodes: Nodes, warn: Warn) ->
     spec.grace.seconds = KILL_WAIT
     if "no-requeue" not in options:
         spec.lost_retries = _REQUEUES
-    layout = _layout(options, nodes, warn)
+    layout = layouts.of_job(options, nodes, warn)
     _set_resources(spec, options, layout)
     _set_nodes(spec, options, nodes)
     _set_times(spec, options)
@@ -135,59 +121,6 @@ def exported(options: Options) -> tuple[bool, dict[str, str]]:
     return "ALL" in map(str.upper, entries), named
 
 
-def gpus_asked(options: Options, ranks: Sequence[int]) -> tuple[int, str]:
-    """How many on each node, and of which type."""
-    gres = [one.removeprefix("gres:").removeprefix("gres/") for one in values.split_list(options.get("gres", ""))]
-    if other := next((one for one in gres if one.partition(":")[0].lower() not in ("gpu", "none")), None):
-        problem = f"--gres={other} is not supported by batchctl. For a named resource, use --licenses."
-        raise SlurmError(f"Invalid generic resource (gres) specification: {problem}", "gres")
-    asked = [("gres", one.partition(":")[2] or "1") for one in gres if one.lower() != "none"]
-    asked += ((option, options[option]) for option in ("gpus-per-task", "gpus", "gpus-per-node") if option in options)
-    most, model = 0, ""
-    for option, text in asked:
-        if not (match := re.fullmatch(r"(?:([^:,]+):)?(\d{1,6})|([^:,]+)", text, re.ASCII)):
-            raise SlurmError("Invalid generic resource (gres) specification", option)
-        amount = int(match[2] or 1) * (max(ranks) if option == "gpus-per-task" else 1)
-        most = max(most, math.ceil(amount / len(ranks)) if option == "gpus" else amount)
-        model = match[1] or match[3] or model
-    return most, model
-
-
-def number(options: Options, option: str, default: int = 0) -> int:
-    return count(options[option], option) if option in options else default
-
-
-def node_count(options: Options) -> int:
-    """The least of a range, or 0 if none is given."""
-    if not (match := re.fullmatch(r"(\d{1,9})(?:-\d{1,9})?", text := options.get("nodes", "0"), re.ASCII)):
-        raise SlurmError(f'"{text}" is not a valid node count', "nodes", code=255)
-    return int(match[1])
-
-
-def spread(options: Options, nodes: int, warn: Warn) -> list[int]:
-    """How many ranks go on each of that many nodes, or of fewer if there are fewer ranks."""
-    ranks = number(options, "ntasks") or nodes * number(options, "ntasks-per-node", 1)
-    if ranks < nodes:
-        warn(f"can't run {ranks} processes on {nodes} nodes, setting nnodes to {ranks}")
-        nodes = ranks
-    if nodes > limits.GANG:
-        raise SlurmError(f"{FAILED}Node count specification invalid: the limit is {limits.GANG:,}.", "nodes")
-    return [ranks // nodes + (node < ranks % nodes) for node in range(nodes)]
-
-
-def _layout(options: Options, nodes: Nodes, warn: Warn) -> Layout:
-    wanted, ranks, each = node_count(options), number(options, "ntasks", 1), number(options, "cpus-per-task", 1)
-    if not wanted and ranks > 1 and "overcommit" not in options:
-        fit = number(options, "ntasks-per-node") or max((int(node.total.cpus) for node in nodes()), default=0) // each
-        wanted = math.ceil(ranks / fit) if fit else 1
-    layout = spread(options, wanted or len(values.hosts(options.get("nodelist", ""))) or 1, warn)
-    gpus, model = gpus_asked(options, layout)
-    if gpus and "ntasks-per-gpu" in options and "ntasks" not in options:
-        layout = [gpus * number(options, "ntasks-per-gpu")] * len(layout)
-    cpus = each if "overcommit" in options else each * layout[0]
-    return Layout(layout, max(cpus, number(options, "mincpus"), gpus * number(options, "cpus-per-gpu")), gpus, model)
-
-
 def _set_resources(spec: JobSpec, options: Options, layout: Layout) -> None:
     spec.resources.cpus = layout.cpus
     if layout.gpus:
@@ -213,7 +146,7 @@ def _set_nodes(spec: JobSpec, options: Options, nodes: Nodes) -> None:
         if re.search(r"[|\[(*]", feature):
             raise SlurmError("batchctl supports --constraint only as names joined by `&`.", "constraint")
         spec.require.append(to_wire(feature if "=" in feature else f"{feature}=true"))
-    wanted, unwanted = (set(values.hosts(options.get(option, ""))) for option in ("nodelist", "exclude"))
+    wanted, unwanted = layouts.hosts_named(options)
     if not (wanted or unwanted):
         return
     option, known = "nodelist" if wanted else "exclude", {node.name: node for node in nodes()}
@@ -234,9 +167,12 @@ def _set_times(spec: JobSpec, options: Options) -> None:
             spec.start_after.seconds = int(values.moment(options["begin"]))
     except (ValueError, OverflowError):
         raise invalid("begin") from None
-    if "signal" not in options:
-        return
-    match = re.fullmatch(r"(?:([RB]{1,2}):)?(\w+)(?:@(\d{1,5}))?", options["signal"].upper(), re.ASCII)
+    if "signal" in options:
+        _set_warning_signal(spec, options["signal"], limit)
+
+
+def _set_warning_signal(spec: JobSpec, text: str, limit: int) -> None:
+    match = re.fullmatch(r"(?:([RB]{1,2}):)?(\w+)(?:@(\d{1,5}))?", text.upper(), re.ASCII)
     try:
         name = values.signal_name(match[2] if match else "")
     except ValueError:
@@ -244,7 +180,8 @@ def _set_times(spec: JobSpec, options: Options) -> None:
     if match and limit:
         # Slurm looks at the clock twice a minute, so a signal that is due from the start leaves time to set a handler.
         early = int(match[3] or 60)
-        spec.warning_signal, spec.warning_time.seconds = name, max(early, 1) if early < limit else limit - 30
+        spec.warning_signal = name
+        spec.warning_time.seconds = max(early, 1) if early < limit else limit - 30
         is_for_shell = "B" in (match[1] or "")
         spec.warning_target = spec_pb2.SIGNAL_TARGET_COMMAND if is_for_shell else spec_pb2.SIGNAL_TARGET_EXECS
 
@@ -324,7 +261,7 @@ def _set_variables(spec: JobSpec, options: Options, layout: Layout, here: str) -
         **dict.fromkeys(("JOB_ID", "JOBID"), "${BATCH_JOB_ID}"),
         **dict.fromkeys(("JOB_NODELIST", "NODELIST"), "${BATCH_NODES}"),
         "CPUS_ON_NODE": "${BATCH_CPUS}",
-        "JOB_CPUS_PER_NODE": "${BATCH_CPUS}" + f"(x{nodes})" * (nodes > 1),
+        "JOB_CPUS_PER_NODE": "${BATCH_CPUS}" + (f"(x{nodes})" if nodes > 1 else ""),
         "RESTART_COUNT": "${BATCH_RESTART_COUNT}",
     }
     if spec.resources.whole_node and not options.keys() & {"ntasks", "ntasks-per-node", "cpus-per-task"}:
@@ -361,7 +298,6 @@ def set_script(spec: JobSpec, options: Options, script: str, arguments: Sequence
         "s": "batch",
     }
     output = options.get("output") or ("slurm-%A_%a.out" if spec.task_indexes else "slurm-%j.out")
-    spec.stdout_file, spec.stderr_file = (
-        values.file_pattern(to_wire(name), letters)
-        for name in (output, "" if options.get("error") == output else options.get("error", ""))
-    )
+    spec.stdout_file = values.file_pattern(to_wire(output), letters)
+    if (errors := options.get("error", "")) != output:
+        spec.stderr_file = values.file_pattern(to_wire(errors), letters)

@@ -17,14 +17,19 @@ CLUSTER, PARTITION, QOS = "batchctl", "main", "normal"
 VERSION = "22.05.8"  # of the Slurm whose answers the tests hold
 LABEL = "slurm."
 MIB = 1024**2
+FAILED = "Batch job submission failed: "
+NULL = "(null)"
 NO_INDEX = 2**32 - 2  # what Slurm shows for the index of a job that is no array
 _UNITS = "KMGT"
 _MOST_HOSTS = 65_536
-# An element's own id is 1 or 2, the job's id, and its index in that many digits. Programs use it as a seed, so the
-# short form fits 32 bits for the first 100,000 jobs.
+# An element's SLURM_JOB_ID is a leading 1 or 2, the job's id, and the index in as many digits as this table gives.
+# Programs use it as a seed, so the short form fits 32 bits for the first 100,000 jobs.
 _INDEX_DIGITS = {"1": 4, "2": 10}
 _ID = re.compile(r"(\d{1,30})(?:_(?:(\d+)|\[([\d,:-]+)(?:%\d+)?\]|\*))?(?:\.(\d{1,9}|batch|extern))?", re.ASCII)
 _SECONDS_IN = {"": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 604_800}
+_RELATIVE_TIME = r"now(?:(?P<count>[-+]\d{1,9}) ?(?P<unit>second|minute|hour|day|week|)s?)?"
+_DATE = r"(?P<word>today|tomorrow)|(?P<iso>\d{4}-\d\d?-\d\d?)|(?P<month>\d\d)[./]?(?P<day>\d\d)(?:[./]?(?P<year>\d\d))?"
+_TIME_OF_DAY = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d))? ?(?P<half>[ap]m)?"
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 
 
@@ -62,7 +67,7 @@ class JobId(NamedTuple):
         raise bare(problem.format(text))
 
     def as_element(self) -> "JobId | None":
-        """What it stands for if it is the own id of an array's element."""
+        """The array and index that this number encodes, if it is an element's SLURM_JOB_ID."""
         text = str(self.number)
         digits = _INDEX_DIGITS.get(text[0], len(text))
         if self.indexes or len(text) < 6 + digits or int(text[-digits:]) >= 2**31 - 1:
@@ -103,13 +108,15 @@ def time_limit(text: str) -> int:
         raise invalid("time")
     parts = [int(part) for part in match[2].split(":")]
     units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return 60 * math.ceil((int(match[1] or 0) * 86_400 + sum(n * unit for n, unit in zip(parts, units))) / 60)  # noqa: B905
+    seconds = int(match[1] or 0) * 86_400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return 60 * math.ceil(seconds / 60)
 
 
 def mebibytes(text: str, option: str) -> int:
     if not (match := re.fullmatch(r"(\d{1,12})(?:([KMGT])B?)?", text.upper(), re.ASCII)):
         raise invalid(option)
-    return -(-(int(match[1]) << 10 * _UNITS.index(match[2] or "M")) // 1024)
+    kibibytes = int(match[1]) << 10 * _UNITS.index(match[2] or "M")
+    return (kibibytes + 1023) // 1024
 
 
 def signal_name(text: str) -> str:
@@ -121,26 +128,27 @@ def signal_name(text: str) -> str:
 
 
 def moment(text: str, *, is_past: bool = False) -> float:
-    """A time of day is the next such, or if `is_past` today's. Raises ValueError."""
+    """A time of day with no date is its next occurrence, or today's if `is_past`. Raises ValueError."""
     now, text = time.time(), text.lower()
-    if match := re.fullmatch(r"now(?:([-+]\d{1,9}) ?(second|minute|hour|day|week|)s?)?", text):
-        return now + int(match[1] or 0) * _SECONDS_IN[match[2] or ""]
-    year, month, day = time.localtime(now)[:3]
+    if match := re.fullmatch(_RELATIVE_TIME, text):
+        return now + int(match["count"] or 0) * _SECONDS_IN[match["unit"] or ""]
     text = re.sub("|".join(_NAMED_HOURS), lambda name: f"{_NAMED_HOURS[name[0]]}:00", text)
-    date = r"(today|tomorrow)|(\d{4})-(\d\d?)-(\d\d?)|(\d\d)[./]?(\d\d)(?:[./]?(\d\d))?"
-    match = re.fullmatch(rf"(?:(?:{date})[-t ]?)??(?:(\d\d?):(\d\d)(?::(\d\d))? ?([ap]m)?)?", text)
+    match = re.fullmatch(rf"(?:(?P<date>{_DATE})[-t ]?)??(?:{_TIME_OF_DAY})?", text)
     if not (text and match):
         raise ValueError(text)
-    if match[2]:
-        year, month, day = int(match[2]), int(match[3]), int(match[4])
-    elif match[5]:
-        year, month, day = 2000 + int(match[7]) if match[7] else year, int(match[5]), int(match[6])
-    hour, minute, second = (int(part or 0) for part in match.group(8, 9, 10))
-    hour = hour % 12 + 12 * (match[11] == "pm") if match[11] else hour
+    year, month, day = time.localtime(now)[:3]
+    if match["iso"]:
+        year, month, day = map(int, match["iso"].split("-"))
+    elif match["month"]:
+        month, day = int(match["month"]), int(match["day"])
+        year = 2000 + int(match["year"]) if match["year"] else year
+    hour, minute, second = (int(part or 0) for part in match.group("hour", "minute", "second"))
+    if match["half"]:
+        hour = hour % 12 + (12 if match["half"] == "pm" else 0)
     time.strptime(f"{year} {month} {day} {hour} {minute} {second}", "%Y %m %d %H %M %S")  # mktime takes any number.
     today, tomorrow = (time.mktime((year, month, day + later, hour, minute, second, 0, 0, -1)) for later in (0, 1))
-    has_passed = not (match[1] or match[2] or match[5] or is_past) and today < now
-    return tomorrow if match[1] == "tomorrow" or has_passed else today
+    has_passed = not match["date"] and not is_past and today < now
+    return tomorrow if match["word"] == "tomorrow" or has_passed else today
 
 
 def show_time(seconds: float | None, otherwise: str = "Unknown") -> str:
@@ -152,9 +160,11 @@ def show_time(seconds: float | None, otherwise: str = "Unknown") -> str:
 def show_duration(seconds: float, *, is_short: bool = False) -> str:
     """`[D-]HH:MM:SS`. The short form is squeue's, as in `1:05`."""
     minutes, second = divmod(max(int(seconds), 0), 60)
-    (days, hour), minute = divmod(minutes // 60, 24), minutes % 60
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
     if days or not is_short:
-        return f"{days}-" * (days > 0) + f"{hour:02}:{minute:02}:{second:02}"
+        clock = f"{hour:02}:{minute:02}:{second:02}"
+        return f"{days}-{clock}" if days else clock
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
 
 
@@ -169,17 +179,17 @@ def show_memory(amount: int, *, converts: bool = True) -> str:
 def show_ranges(numbers: Iterable[int], width: int = 0) -> str:
     """As in `1,3,20-22`."""
     runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0]:0{width}}" + f"-{run[-1]:0{width}}" * (len(run) > 1) for run in runs)
+    return ",".join(f"{run[0]:0{width}}-{run[-1]:0{width}}" if len(run) > 1 else f"{run[0]:0{width}}" for run in runs)
 
 
-def step_of(indexes: Sequence[int]) -> int:
+def _step_of(indexes: Sequence[int]) -> int:
     """The distance between neighbours if it is the same for at least three, or else 1."""
     steps = {later - earlier for earlier, later in itertools.pairwise(indexes)}
     return steps.pop() if len(steps) == 1 and len(indexes) > 2 else 1
 
 
 def show_indexes(indexes: Sequence[int]) -> str:
-    return f"{indexes[0]}-{indexes[-1]}:{step}" if (step := step_of(indexes)) > 1 else show_ranges(indexes)
+    return f"{indexes[0]}-{indexes[-1]}:{step}" if (step := _step_of(indexes)) > 1 else show_ranges(indexes)
 
 
 def show_counts(counts: Iterable[int]) -> str:
@@ -189,7 +199,7 @@ def show_counts(counts: Iterable[int]) -> str:
 
 
 def hosts(text: str) -> list[str]:
-    """Unfolds `n[01-03,7],other`."""
+    """Expands `n[01-03,7],other`."""
     found: list[str] = []
     for part in split_list(text):
         pieces = [
@@ -212,8 +222,10 @@ def _numbered(ranges: str) -> Iterable[str]:
 def show_hosts(names: Iterable[str]) -> str:
     def stem(name: str) -> tuple[str, int]:
         """What precedes its number, and the number's width if it is padded. The width is -1 without a number."""
-        digits = name[len(prefix := name.rstrip("0123456789")) :]
-        return prefix, len(digits) if digits.startswith("0") else 0 if digits else -1
+        prefix = name.rstrip("0123456789")
+        if not (digits := name.removeprefix(prefix)):
+            return prefix, -1
+        return prefix, len(digits) if digits.startswith("0") else 0
 
     parts = []
     for (prefix, width), group in itertools.groupby(names, stem):
