@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from batchctl.v1.exec_group_service_pb2 import ExecGroup
     from batchctl.v1.node_service_pb2 import Node
 
-    _TaskState = job_pb2.TaskState.ValueType
+    _TaskState: TypeAlias = job_pb2.TaskState.ValueType
 
 MIN_JOB_AGE = 300  # how long squeue and scontrol list a job that has ended
 MAX_ARRAY_SIZE = 1001  # Slurm's. Larger arrays work too, and clients only split theirs by it.
