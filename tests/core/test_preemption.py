@@ -1,4 +1,4 @@
-"""Preemption evicts the least that makes room, and nothing unless the waiting job then starts."""
+"""Preemption evicts the least that frees enough, and nothing unless the waiting job then starts."""
 
 import pytest
 
@@ -115,13 +115,13 @@ def test_nothing_goes_for_an_equal_priority_or_until_it_would_be_enough():
     assert machines.let_go() == [urgent]
 
 
-def test_nothing_goes_if_a_job_ahead_would_keep_the_room():
+def test_nothing_goes_if_a_job_ahead_would_keep_the_capacity():
     machines = Machines(4)
     machines.submit(2), machines.spot(2), machines.submit(4, priority=90), machines.submit(2, priority=80)
     assert not machines.evicted
 
 
-def test_the_end_of_a_long_running_victim_does_not_let_a_job_ahead_take_the_room():
+def test_the_end_of_a_long_running_victim_does_not_let_a_job_ahead_take_the_capacity():
     machines = Machines(4)
     for job_id in (spot := machines.spot(2), machines.submit(2)):
         [slot] = machines.state.live[job_id].slots.values()
@@ -155,7 +155,7 @@ def test_jobs_of_one_shape_do_not_wait_for_each_others_grace_periods():
     assert (len(machines.evicted), machines.let_go()) == (3, urgent)
 
 
-def test_the_room_is_kept_while_it_is_made_even_through_a_restart():
+def test_the_capacity_is_kept_while_it_is_made_even_through_a_restart():
     machines = Machines(3)
     spot = machines.spot(task_count=3)
     urgent = machines.submit(2)

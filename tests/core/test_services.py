@@ -42,7 +42,7 @@ def test_back_off_doubles_to_a_limit_and_starts_over_after_a_stable_run():
     assert waits == [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 64, 0.25]
 
 
-def test_update_waits_only_briefly_for_the_room_that_another_job_holds():
+def test_update_waits_only_briefly_for_the_capacity_that_another_job_holds():
     state = with_a_service(1000.0)
     old = start_replica(state, 1000.0, is_ready=True)
     jobs.on_submit(state, Submission(JobSpec(), "a"), state.live_job, 1000.0)

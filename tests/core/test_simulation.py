@@ -64,7 +64,7 @@ def test_every_promise_holds_with_os_users():
 
 @pytest.mark.timeout(0)
 def test_every_promise_holds_with_limits_and_preemption():
-    assert simulate(LimitSimulation, SEEDS[::3]).keys() >= {"preempted", "made room", "over the limit"}
+    assert simulate(LimitSimulation, SEEDS[::3]).keys() >= {"preempted", "evicted for", "over the limit"}
 
 
 @pytest.mark.parametrize(

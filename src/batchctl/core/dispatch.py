@@ -102,7 +102,7 @@ class _Dispatch:
         return self._preemption is not None and self._preemption.slots_left(live) < live.job.policy.least_slots
 
     def _evict_for(self, live: LiveJob) -> bool:
-        if not (self._preemption and self._preemption.make_room(live)):
+        if not (self._preemption and self._preemption.preempt_for(live)):
             return False
         self._keep_places()
         self._state.queue.set_aside(live.job)  # The next job of its lane may evict too.

@@ -63,8 +63,8 @@ def shortage(ledger: Ledger, node: str, shape: Shape) -> str | None:
     suitable = {gpu_id: gpu for gpu_id, gpu in free.gpus.items() if free.is_of_type(gpu_id, shape)}
     if any(gpu.is_stale for gpu in suitable.values()):
         return f"needs {shape.gpus_in_words}; the driver is being asked which are free"
-    has_room = (gpu_id for gpu_id in suitable if free.gpu_milli[gpu_id] >= min(shape.gpu_milli, MILLI))
-    obstacles = [f"GPU {gpu_id} {why}" for gpu_id in has_room if (why := _obstacle(suitable[gpu_id], shape))]
+    with_share_free = (gpu_id for gpu_id in suitable if free.gpu_milli[gpu_id] >= min(shape.gpu_milli, MILLI))
+    obstacles = [f"GPU {gpu_id} {why}" for gpu_id in with_share_free if (why := _obstacle(suitable[gpu_id], shape))]
     if not obstacles and not shape.gpu_type:
         return None
     usable = free.usable_gpu_milli(shape) // MILLI

@@ -47,7 +47,7 @@ def check(state: State, owner: Owned, policy: Policy, new: Sequence[Footprint] =
 def is_crowded_out(state: State, service: LiveService) -> bool:
     """Whether the service's oldest job could not start beside the other services that jobs or pipelines keep awake.
 
-    Waking it would then only take room from the jobs of those, and all of them could end up waiting for each other.
+    Waking it would then only take capacity from the jobs of those, and all of them could end up waiting for each other.
     """
     if service.tasks or not service.active or not _awake_on_demand(state, service):
         return False

@@ -20,7 +20,7 @@ from batchctl.core.scheduler.reservations import Reservation
 from batchctl.core.state import State
 from batchctl.spec.spec import MILLI, Shape
 
-# How many jobs of one dispatch may fail to find room. Too low overlooks a job behind them; too high slows commits.
+# How many jobs of one dispatch may fail to find capacity. Too low overlooks a job behind them; too high slows commits.
 _MOST_FAILURES = 32
 _MOST_SETS_COMPARED = 200  # of victims, for one slot. Beyond it, the cheapest set so far is taken.
 
@@ -68,7 +68,7 @@ class Preemption:
         return self._with_evictions[1].holds(need.shape, need.slots)
 
     def slots_left(self, live: LiveJob) -> int:
-        """What its user's limit leaves, beside their jobs for which room is being made."""
+        """What its user's limit leaves, beside their jobs for which tasks are being evicted."""
         job = live.job
         return self._state.limits.slots_left(job.user, job.policy.shape, self._promised.get(job.user))
 
@@ -76,7 +76,7 @@ class Preemption:
         if self._has_planned:
             self._future.take(*place, shape)
 
-    def make_room(self, live: LiveJob) -> bool:
+    def preempt_for(self, live: LiveJob) -> bool:
         """Evicts for as many of the job's slots as will then fit, and reserves them. Returns whether there are any."""
         job, policy = live.job, live.job.policy
         if not self.could_help(Need.of(job), policy.priority):
@@ -126,8 +126,8 @@ class _Plan:
         self._slots_on = Counter(live.slots_on)
         self._evicted: set[LiveSlot] = set()
         # What is freed goes to the blocked jobs ahead first. An eviction that only they gained from would be in vain.
-        self._claims = [one for one in state.reservations.made if not one.is_promised]
-        self._claims_on: dict[str, list[tuple[Amounts, Shape]]] = {}
+        self._ahead = [one for one in state.reservations.made if not one.is_promised]
+        self._reserved_on: dict[str, list[tuple[Amounts, Shape]]] = {}
 
     def find_places(self, with_victims: Iterable[str], count: int) -> None:
         """Takes the cheapest place again and again, until there are `count` or no more."""
@@ -159,7 +159,7 @@ class _Plan:
         return is_able and not (most and self._slots_on[node] >= most)
 
     def _is_overdrawn(self, capacity: FreeCapacity, node: str) -> bool:
-        capacity = self._less_claims(capacity.copy([node]), node)
+        capacity = self._less_reserved(capacity.copy([node]), node)
         free = capacity.nodes[node]
         named = (capacity.named[name] for name, _ in self._shape.named)
         return min(free.cpu_milli, free.memory, *free.gpu_milli.values(), *named) < 0
@@ -181,7 +181,7 @@ class _Plan:
         def after(victims: Iterable[_Victim]) -> FreeCapacity:
             capacity = self.future.copy([node])
             _release(capacity, chain.from_iterable(victim.slots for victim in victims))
-            return self._less_claims(capacity, node)
+            return self._less_reserved(capacity, node)
 
         if not (lacking := after(()).lacking(node, self._shape)):
             return []
@@ -197,20 +197,20 @@ class _Plan:
         share = self._ledger.total_share(amounts(slot.shape)) * len(slots)
         return _Victim(_Cost(share, len(slots), policy.priority, max(self._now - slot.assigned_at, 0)), slots)
 
-    def _less_claims(self, capacity: FreeCapacity, node: str) -> FreeCapacity:
-        if node not in self._claims_on:
-            self._claims_on[node] = [self._claim_of(one, node) for one in self._claims]
-        for claim, shape in self._claims_on[node]:
-            capacity.withhold(node, claim, shape)
+    def _less_reserved(self, capacity: FreeCapacity, node: str) -> FreeCapacity:
+        if node not in self._reserved_on:
+            self._reserved_on[node] = [self._reserved_by(one, node) for one in self._ahead]
+        for reserved, shape in self._reserved_on[node]:
+            capacity.withhold(node, reserved, shape)
         return capacity
 
-    def _claim_of(self, reservation: Reservation, node: str) -> tuple[Amounts, Shape]:
+    def _reserved_by(self, reservation: Reservation, node: str) -> tuple[Amounts, Shape]:
         own_node = node if node in reservation.slots_on else next(iter(reservation.slots_on))
         wanted = reservation.not_sure_to_be_released(own_node, ignoring=amounts(self._shape))
-        claim = {
+        reserved = {
             one: amount for one, amount in wanted.items() if amount > 0 and (own_node == node or isinstance(one, str))
         }
-        return claim, reservation.live.job.policy.shape
+        return reserved, reservation.live.job.policy.shape
 
 
 def _slots_wanted(live: LiveJob) -> int:
@@ -239,7 +239,7 @@ def _cost_of(victims: Sequence[_Victim]) -> _Cost:
     return _Cost(round(sum(shares), 9), sum(tasks), max(priorities), sum(ages))  # Rounded, so that equal sums tie.
 
 
-def _cheapest(candidates: Sequence[_Victim], makes_room: Callable[[Sequence[_Victim]], bool]) -> list[_Victim] | None:
+def _cheapest(candidates: Sequence[_Victim], frees_enough: Callable[[Sequence[_Victim]], bool]) -> list[_Victim] | None:
     """Searches their subsets depth first. The candidates are sorted by cost, so the first path is the greedy one."""
     best: list[_Victim] | None = None
     path: list[int] = []
@@ -250,9 +250,9 @@ def _cheapest(candidates: Sequence[_Victim], makes_room: Callable[[Sequence[_Vic
             position += 1
             chosen = [candidates[one] for one in path]
             if best is None or _cost_of(chosen) < _cost_of(best):
-                if not makes_room(chosen):
+                if not frees_enough(chosen):
                     continue
-                best = _without_the_needless(chosen, makes_room)
+                best = _without_the_needless(chosen, frees_enough)
         if best is None or not path:
             break
         dropped = candidates[position := path.pop()]
@@ -261,9 +261,9 @@ def _cheapest(candidates: Sequence[_Victim], makes_room: Callable[[Sequence[_Vic
     return best
 
 
-def _without_the_needless(victims: list[_Victim], makes_room: Callable[[Sequence[_Victim]], bool]) -> list[_Victim]:
-    for victim in victims[-2::-1]:  # The last one is what made room.
-        if makes_room(rest := [other for other in victims if other is not victim]):
+def _without_the_needless(victims: list[_Victim], frees_enough: Callable[[Sequence[_Victim]], bool]) -> list[_Victim]:
+    for victim in victims[-2::-1]:  # The last one is what freed enough.
+        if frees_enough(rest := [other for other in victims if other is not victim]):
             victims = rest
     return victims
 

@@ -103,7 +103,7 @@ class LiveServices:
 
     def remove(self, name: str) -> Service:
         service = self._by_name.pop(name)
-        self.changed |= {one.record.name: None for one in self if one.active}  # They may have waited for its room.
+        self.changed |= {one.record.name: None for one in self if one.active}  # They may have waited for its capacity.
         if pipeline_id := service.record.pipeline_id:
             self._by_pipeline[pipeline_id].remove(service)
             if not self._by_pipeline[pipeline_id]:

@@ -171,4 +171,6 @@ def _next_job(state: State, workload: Workload) -> LiveJob | None:
     # A job that its user's limit keeps back is never the queue's first, but it would be once a slot of theirs is free.
     if first is not None and first != job_id and queue.rank_of(state.live[first].job) < queue.rank_of(live.job):
         return None
-    return live if workload_of(live.job) == workload and not (live.pending or live.needs_own_slot) else None
+    # A job that has reserved capacity would lose its place in the queue if it were recalled.
+    needs_own_slot = live.needs_own_slot or live.pending or queue.has_reserved(live.job)
+    return live if workload_of(live.job) == workload and not needs_own_slot else None

@@ -34,7 +34,7 @@ class Simulation:
     def moves(self):
         return {
             self.submit: 4,
-            self.submit_short_jobs: 0.25,
+            self.submit_short_jobs: 0.15,
             self.add: 0.5,
             self.retry: 0.5,
             self.control: 4,

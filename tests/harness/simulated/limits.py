@@ -55,11 +55,11 @@ class LimitSimulation(PoolSimulation):
         had = {slot for live in waiting for slot in live.slots}
         self.end_grace_periods()
         for live in waiting:
-            self.seen["made room"] += 1
+            self.seen["evicted for"] += 1
             assert live.slots.keys() - had, "tasks were evicted in vain"
 
     def stall(self):
-        """Room is kept without a timeout while stopped tasks end, since their grace periods do."""
+        """Capacity is kept without a timeout while stopped tasks end, since their grace periods do."""
         self.deliver_all()
         for _ in range(200):
             if not self.stopping_tasks():

@@ -40,7 +40,7 @@ _FIRST_BACKOFF, _MOST_DOUBLINGS = 0.25, 8  # up to about a minute
 _STABLE_AFTER = 60.0  # A replica that fails after it has been ready for this long was not part of a crash loop.
 _CRASHES_ALLOWED_IN_A_PIPELINE = 4  # for each replica. A pipeline must end, so its jobs do not wait for ever.
 # How long a new replica waits for other jobs' tasks to end, before it takes the place of an old one that no task uses.
-_WAIT_FOR_ROOM = 10.0
+_WAIT_FOR_CAPACITY = 10.0
 _KEPT_FOR_A_RETRY = 7 * 24 * 3600.0
 
 
@@ -52,11 +52,11 @@ class Observed(Struct, frozen=True):
     unconfirmed: Collection[AttemptId]  # the replicas on which no engine has reported since a restart
     draining: Collection[str]  # nodes
     active_jobs: Collection[int]
-    must_sleep: bool  # Other services leave no room for it and its job.
+    must_sleep: bool  # Other services leave no capacity for it and its job.
     has_members: bool  # Its pipeline has unfinished jobs.
     has_failed_member: bool
-    needs_room: bool  # One more replica fits only if older ones go.
-    needs_room_now: bool  # The same, unless it waits for running tasks to end.
+    lacks_capacity: bool  # One more replica fits only if older ones go.
+    lacks_capacity_now: bool  # The same, unless it waits for running tasks to end.
     may_start: bool
 
 
@@ -90,9 +90,9 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Service
     for service in list(state.services):
         record = service.record
         is_due = (deadline := _deadline(record)) is not None and deadline <= now
-        # Other jobs and services decide whether there is room for an update, or for the jobs that wait for this one.
-        may_lack_room = record.fallback or (service.active and not service.tasks)
-        if record.name in changed or record.name in touched or is_due or may_lack_room:
+        # Other jobs and services decide whether an update fits, or the jobs that wait for this one.
+        may_lack_capacity = record.fallback or (service.active and not service.tasks)
+        if record.name in changed or record.name in touched or is_due or may_lack_capacity:
             yield record, _observed(state, service, changed.get(record.name) or Changes(), may_start)
 
 
@@ -115,7 +115,7 @@ def reconcile(desired: Service, observed: Observed, now: float) -> list[Action]:
     elif desired.is_asleep and not service.is_asleep:
         history.add(service, ServiceEventType.WOKEN, "woken by a job")
 
-    service = _with_room(service, observed, now)
+    service = _with_displaced(service, observed, now)
     plan = _plan(service, observed)
     service = _with_readiness(service, plan.kept, history)
     unused = _unused_jobs(service, observed)
@@ -151,8 +151,8 @@ def _observed(state: State, service: LiveService, changes: Changes, may_start: b
         must_sleep=_must_sleep(state, service),
         has_members=bool(service.members),
         has_failed_member=has_failed_member,
-        needs_room=_needs_room(state, service.record, state.ledger.reservable),
-        needs_room_now=_needs_room(state, service.record, state.ledger.free),
+        lacks_capacity=_lacks_capacity(state, service.record, state.ledger.reservable),
+        lacks_capacity_now=_lacks_capacity(state, service.record, state.ledger.free),
         may_start=may_start,
     )
 
@@ -163,8 +163,8 @@ def _must_sleep(state: State, service: LiveService) -> bool:
     return service.may_sleep and not service.record.fallback and needs.is_deadlocked(state, service)
 
 
-def _needs_room(state: State, service: Service, room: FreeCapacity) -> bool:
-    """A node that an autoscaler can add counts as room too."""
+def _lacks_capacity(state: State, service: Service, free: FreeCapacity) -> bool:
+    """A node that an autoscaler can add counts as capacity too."""
     wanted, *others = (state.live[revision.job_id] for revision in service.revisions)
     slots = [slot for live in others for slot in live.slots.values()]
     shape, scaling = wanted.job.policy.shape, state.cluster.scaling
@@ -172,9 +172,9 @@ def _needs_room(state: State, service: Service, room: FreeCapacity) -> bool:
         return False
     if _is_at_limit(state, service.user, shape):
         return True
-    if (scaling and (shape, 1) not in scaling.infeasible) or room.holds(shape, 1):
+    if (scaling and (shape, 1) not in scaling.infeasible) or free.holds(shape, 1):
         return False
-    capacity = room.copy()
+    capacity = free.copy()
     for slot in slots:
         capacity.take(slot.record.node, slot.record.gpus, slot.shape, times=-1)
     return capacity.holds(shape, 1)
@@ -196,7 +196,7 @@ def _deadline(service: Service) -> float | None:
     if service.ended_at:
         return service.ended_at + _KEPT_FOR_A_RETRY
     sleeps_at = service.idle_since and service.idle_since + (service.idle_timeout or 0)
-    displaces_at = service.blocked_since and service.blocked_since + _WAIT_FOR_ROOM
+    displaces_at = service.blocked_since and service.blocked_since + _WAIT_FOR_CAPACITY
     return min(filter(None, (sleeps_at, service.backoff_until, displaces_at)), default=None)
 
 
@@ -277,15 +277,15 @@ def _sleep_or_wake(service: Service, observed: Observed, now: float) -> Service:
     return replace(service, idle_since=idle_since)
 
 
-def _with_room(service: Service, observed: Observed, now: float) -> Service:
+def _with_displaced(service: Service, observed: Observed, now: float) -> Service:
     """Gives up one more old replica, if the next new one would otherwise not start."""
     plan, job_id = _plan(service, observed), service.revision.job_id
     old = sum(replica.id.job_id != job_id for replica in plan.kept)
     is_any_leaving = len(plan.kept) < len(observed.replicas)
     if not old or is_any_leaving or len(plan.kept) - old >= plan.wanted[job_id]:
         return replace(service, blocked_since=None, displaced=service.displaced if old or service.fallback else 0)
-    since = (service.blocked_since or now) if observed.needs_room_now and not observed.in_use else None
-    if observed.needs_room or (since and since + _WAIT_FOR_ROOM <= now):
+    since = (service.blocked_since or now) if observed.lacks_capacity_now and not observed.in_use else None
+    if observed.lacks_capacity or (since and since + _WAIT_FOR_CAPACITY <= now):
         return replace(service, blocked_since=None, displaced=service.size - old + 1)
     return replace(service, blocked_since=since)
 

@@ -100,25 +100,25 @@ class NodeFree(Struct, frozen=True):
 
     def usable_gpu_milli(self, shape: Shape) -> int:
         """Leaves out the GPUs that do not suit the shape, and the rest of each that is too small for it."""
-        return min(shape.gpu_milli, MILLI) * sum(self._room_on(gpu, shape) for gpu in self.gpu_milli)
+        return min(shape.gpu_milli, MILLI) * sum(self._tasks_fitting_on(gpu, shape) for gpu in self.gpu_milli)
 
     def gpus_for(self, shape: Shape) -> tuple[str, ...]:
         """Empty unless there are enough. A fraction goes where it fits best, which leaves whole GPUs whole."""
         if not shape.gpu_milli:
             return ()
         free, wanted = self.gpu_milli, max(shape.gpu_milli // MILLI, 1)
-        fitting = sorted((gpu for gpu in free if self._room_on(gpu, shape)), key=free.__getitem__)
+        fitting = sorted((gpu for gpu in free if self._tasks_fitting_on(gpu, shape)), key=free.__getitem__)
         return tuple(fitting[:wanted]) if len(fitting) >= wanted else ()
 
     def is_of_type(self, gpu_id: str, shape: Shape) -> bool:
         return gpu_types.matches(shape.gpu_type, self.gpus.get(gpu_id, _UNKNOWN_GPU).model)
 
-    def _room_on(self, gpu_id: str, shape: Shape) -> int:
+    def _tasks_fitting_on(self, gpu_id: str, shape: Shape) -> int:
         """For how many tasks of this shape."""
-        gpu, room = self.gpus.get(gpu_id, _UNKNOWN_GPU), self.gpu_milli[gpu_id] // min(shape.gpu_milli, MILLI)
-        if room <= 0 or gpu.outside or gpu.is_stale or (shape.gpu_type and not self.is_of_type(gpu_id, shape)):
+        gpu, count = self.gpus.get(gpu_id, _UNKNOWN_GPU), self.gpu_milli[gpu_id] // min(shape.gpu_milli, MILLI)
+        if count <= 0 or gpu.outside or gpu.is_stale or (shape.gpu_type and not self.is_of_type(gpu_id, shape)):
             return 0
-        return min(room, max(gpu.free_memory, 0) // shape.gpu_memory) if shape.gpu_memory else room
+        return min(count, max(gpu.free_memory, 0) // shape.gpu_memory) if shape.gpu_memory else count
 
     def fits(self, shape: Shape) -> bool:
         return (

@@ -105,7 +105,7 @@ class Ledger:
         self.reservable.take(slot.record.node, slot.record.gpus, slot.shape)
 
     def note_evicted(self, slot: LiveSlot) -> None:
-        """Its end must not clear the other marks on its node, or a job ahead would reserve the room that it leaves."""
+        """Its end must not clear the other marks on its node, or a job ahead would reserve what it leaves."""
         if slot.is_long_running:
             marked = self._long_running[slot.record.node]
             del marked[slot]

@@ -92,6 +92,9 @@ class Queue:
             self._reserved[job.id] = next(self._turns)
             self.put(job)
 
+    def has_reserved(self, job: Job) -> bool:
+        return job.id in self._reserved
+
     def note_served(self, job: Job) -> None:
         """Records that the job got a slot. Its user is ranked anew at the job's next `put` or `discard`."""
         self._reserved.pop(job.id, None)
