@@ -122,7 +122,7 @@ class Runner:
             "limits": {},
         }
         usual |= {"steps": [plain | step for step in steps], "grace": 1, "timeout": None, "memory": LIMIT}
-        usual |= {"shape": {"cpu_milli": 2500}, "log_copy": "", "stall_timeout": None}
+        usual |= {"shape": {"cpu_milli": 2500}, "stall_timeout": None}
         assignment = {"id": id, "slot": id, "env": {}, "identity": {}, "log": str(self.directory / id), "output": ""}
         assignment |= {"hosts": [], "is_for_worker": False}
         limits = {"cap": MIB, "disk_floor": 0}
@@ -139,7 +139,8 @@ class Runner:
         return self.next("ended")
 
     def log(self, id="1.0.1"):
-        return (self.directory / id).read_text()
+        pieces = journal.load(str(self.directory / protocol.JOURNAL)).entries[id].printed
+        return "".join(piece["text"] for piece in pieces)
 
     def stop(self):
         self.process.terminate()
