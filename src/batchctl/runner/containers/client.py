@@ -1,10 +1,14 @@
 """A runtime's client: its program, such as `docker`, with the environment in which it is called."""
 
+import json
 import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 # A client gets these of the submitter's and the runner's variables. A job's own variables are for its container.
 _CLIENT_VARIABLES = re.compile(
@@ -51,6 +55,26 @@ class Client:
             return Reply(False, "", f"cannot run {self.program}: {error.strerror}")
         return Reply(not done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
 
+    def config(self) -> dict[str, Any]:
+        """The user's configuration of Docker's client."""
+        with suppress(OSError, ValueError):
+            return json_object((self._config_directory / "config.json").read_text())
+        return {}
+
+    def write_config(self, directory: Path, **settings: object) -> dict[str, str]:
+        """With these settings, and the user's way to reach the engine. Returns the variable that selects it."""
+        directory.mkdir(exist_ok=True)
+        for name in ("contexts", "ca.pem", "cert.pem", "key.pem"):
+            with suppress(FileExistsError):
+                (directory / name).symlink_to(self._config_directory / name)
+        own = {key: value for key, value in self.config().items() if key in ("currentContext", "HttpHeaders")}
+        (directory / "config.json").write_text(json.dumps(own | settings))
+        return {"DOCKER_CONFIG": str(directory)}
+
+    @property
+    def _config_directory(self) -> Path:
+        return Path(self.env.get("DOCKER_CONFIG") or f"{self.env.get('HOME')}/.docker")
+
 
 def environment(submitter_env: Mapping[str, str]) -> dict[str, str]:
     env = {name: value for name, value in {**os.environ, **submitter_env}.items() if _CLIENT_VARIABLES.fullmatch(name)}
@@ -69,3 +93,12 @@ def error_line(text: str) -> str:
     lines = [line for line in lines if line and "--help" not in line]
     last = lines[-1].rstrip(".") if lines else ""
     return last if len(last) <= _LONGEST_REASON else f"...{last[-_LONGEST_REASON:]}"
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """An object, or the only one in a list, as `inspect` prints it."""
+    with suppress(ValueError):
+        match json.loads(text):
+            case dict(value) | [dict(value)]:
+                return value
+    return {}

@@ -8,7 +8,6 @@ import signal
 import stat
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +15,7 @@ from typing import Any, Self
 from batchctl import units
 from batchctl.errors import quoted
 from batchctl.runner.containers import cleanup, images
-from batchctl.runner.containers.client import Client, affects_client, error_line
+from batchctl.runner.containers.client import Client, affects_client, error_line, json_object
 from batchctl.runner.containers.container_spec import (
     VARIABLE_NAME,
     ContainerSpec,
@@ -66,7 +65,7 @@ class Docker:
         # Rootless Podman leaves a process that holds its user namespace for all later calls. No task may end it.
         client = Client(client.program, {**client.env, MARKER: NOBODY})
         reply = client.call(["info", "--format", "{{json .}}"], _TIMEOUT)
-        info = _json(reply.output) if reply.succeeded else {}
+        info = json_object(reply.output) if reply.succeeded else {}
         if "host" in info:  # Podman, even if the program is named `docker`
             version = str((info.get("version") or {}).get("Version", "unknown"))
             if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_PODMAN:
@@ -84,7 +83,7 @@ class Docker:
 
     def find(self, reference: str) -> Image | None:
         reply = self.client.call(["image", "inspect", reference], _TIMEOUT)
-        found = _json(reply.output)
+        found = json_object(reply.output)
         return Image.of(found["Id"], found.get("Config") or {}) if "Id" in found else None
 
     def fetch(self, container: Container, directory: Path) -> Image:
@@ -100,7 +99,7 @@ class Docker:
             reference = images.in_full(reference)
             flags = [f"--platform={value}" for name, value in container["options"] if name == "platform"]
             flags += ["--tls-verify=false"] if self.name == "podman" and images.is_on_loopback(reference) else []
-            login = self._login(container, directory) if container["password"] else {}
+            login = _login(self.client, container, directory) if container["password"] else {}
             reply = self.client.call(["pull", "--quiet", *flags, reference], None, {**login, MARKER: ""})
         if reply.succeeded and reference and (image := self.find(reference)):
             return image
@@ -237,7 +236,7 @@ class Docker:
         """Returns flags, and variables for the client to pass on. Those that would affect the client go by file."""
         blanked = {name for setup in kept for name in json.loads(spec.attempt.file(setup, "kept").read_text())}
         env = {name: value for name, value in spec.image.env.items() if name in blanked} | _variables_of(spec)
-        without_proxies = self._without_proxies(env, spec.file("config")) if self.name == "docker" else {}
+        without_proxies = _without_proxies(self.client, env, spec.file("config")) if self.name == "docker" else {}
         unset, exports = sorted(blanked - env.keys()), _exports_of(spec)
         env = {name: value for name, value in env.items() if name not in exports}
         by_file = [name for name in env if affects_client(name) or not VARIABLE_NAME.fullmatch(name)]
@@ -257,7 +256,7 @@ class Docker:
     def _state_of(self, name: str) -> tuple[dict[str, Any], str]:
         """The container's state, and the engine's reason if that is empty."""
         reply = self.client.call(["container", "inspect", name], _TIMEOUT)
-        return _json(reply.output).get("State") or {}, reply.reason
+        return json_object(reply.output).get("State") or {}, reply.reason
 
     def _exit_code(self, spec: ContainerSpec, ending: Exit, got_sigterm: bool) -> int:
         state, reason = self._state_of(spec.name)
@@ -288,42 +287,25 @@ class Docker:
             raise CannotStart(f"{self.name} cannot keep what the setup changed in its container: {reply.reason}")
         spec.file("kept").write_text(json.dumps(variables))
 
-    def _login(self, container: Container, directory: Path) -> dict[str, str]:
-        """For one pull, so that it is neither on a command line nor kept for other jobs."""
-        login, registry = directory / "login", images.registry_of(container["image"])
-        auth = base64.b64encode(os.fsencode(f"{container['username']}:{container['password']}")).decode()
-        self._write_config(login, auths={_HUB_LOGIN if registry == images.DOCKER_HUB else registry: {"auth": auth}})
-        return {"DOCKER_CONFIG": str(login), "REGISTRY_AUTH_FILE": str(login / "config.json")}
 
-    def _without_proxies(self, variables: Collection[str], directory: Path) -> dict[str, str]:
-        """The client adds the proxies of its configuration after those of a file, so it gets one without the job's."""
-        taken = {name.lower().replace("_proxy", "proxy") for name in variables if name.lower().endswith("_proxy")}
-        by_engine = self._config().get("proxies")
-        if not (taken and isinstance(by_engine, dict)):
-            return {}
-        rest = {
-            engine: {kind: address for kind, address in (proxies or {}).items() if kind.lower() not in taken}
-            for engine, proxies in by_engine.items()
-        }
-        self._write_config(directory, proxies=rest)
-        return {"DOCKER_CONFIG": str(directory)}
+def _login(client: Client, container: Container, directory: Path) -> dict[str, str]:
+    """Variables for one pull, so that the login is neither on a command line nor kept for other jobs."""
+    login, registry = directory / "login", images.registry_of(container["image"])
+    auth = base64.b64encode(os.fsencode(f"{container['username']}:{container['password']}")).decode()
+    auths = {_HUB_LOGIN if registry == images.DOCKER_HUB else registry: {"auth": auth}}
+    return client.write_config(login, auths=auths) | {"REGISTRY_AUTH_FILE": str(login / "config.json")}
 
-    def _config_directory(self) -> Path:
-        return Path(self.client.env.get("DOCKER_CONFIG") or f"{self.client.env.get('HOME')}/.docker")
 
-    def _config(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError):
-            return _json((self._config_directory() / "config.json").read_text())
+def _without_proxies(client: Client, variables: Collection[str], directory: Path) -> dict[str, str]:
+    """The client adds the proxies of its configuration after those of a file, so it gets one without the job's."""
+    taken = {name.lower().replace("_proxy", "proxy") for name in variables if name.lower().endswith("_proxy")}
+    if not (taken and isinstance(by_engine := client.config().get("proxies"), dict)):
         return {}
-
-    def _write_config(self, directory: Path, **settings: object) -> None:
-        """With these settings, and what the user's own configuration says of how the engine is reached."""
-        directory.mkdir(exist_ok=True)
-        for name in ("contexts", "ca.pem", "cert.pem", "key.pem"):
-            with suppress(FileExistsError):
-                (directory / name).symlink_to(self._config_directory() / name)
-        own = {key: value for key, value in self._config().items() if key in ("currentContext", "HttpHeaders")}
-        (directory / "config.json").write_text(json.dumps(own | settings))
+    rest = {
+        engine: {kind: address for kind, address in (proxies or {}).items() if kind.lower() not in taken}
+        for engine, proxies in by_engine.items()
+    }
+    return client.write_config(directory, proxies=rest)
 
 
 def _stdin_flags() -> list[str]:
@@ -363,12 +345,3 @@ def _network_of(attempt: Sandboxed) -> str:
 
 def _label_of(attempt: Sandboxed) -> str:
     return f"--label=batchctl.attempt={attempt.name}"
-
-
-def _json(text: str) -> dict[str, Any]:
-    """An object, or the only one in a list, as `inspect` prints it."""
-    with suppress(ValueError):
-        match json.loads(text):
-            case dict(value) | [dict(value)]:
-                return value
-    return {}
