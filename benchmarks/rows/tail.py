@@ -51,7 +51,6 @@ def cost(plan: Plan) -> Cost:
     size = plan.size(BYTES)
     with beside_bare_stream(plan, size) as (server, bare):
         os.sync()
-        megabytes_a_second(bare, size)  # So that both sides find the page cache as a reader leaves it.
         ours, theirs = (size / 1e6 / megabytes_a_second(channel, size) for channel in (server.channel, bare))
         return Cost(_work(size), ours, server.peak_megabytes(), theirs)
 

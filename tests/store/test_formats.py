@@ -2,6 +2,8 @@
 
 import shutil
 import sqlite3
+import subprocess
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -50,6 +52,36 @@ def test_a_home_of_this_format_opens_and_its_jobs_go_on(serve, cli, tmp_path, re
     assert counts_of(server.wait(3)) == {"total": 3, "succeeded": 2, "cancelled": 1}
     assert server.outcome(4) == "SUCCEEDED"
     assert (retried.id, server.log(server.wait(retried.id).job_id)) == (11 if revision == 1 else 13, b"b 2 k\n")
+
+
+_KILLED_MIGRATIONS = """
+import itertools, os, sys
+from pathlib import Path
+import alembic.command, sqlalchemy
+from batchctl.store import schema
+
+for last in itertools.count(1, 29):
+    if os.fork() == 0:
+        counter = itertools.count()
+        die = lambda *_: next(counter) == last and os.kill(os.getpid(), 9)
+        sqlalchemy.event.listen(sqlalchemy.Engine, "after_cursor_execute", die)
+        schema.prepare(Path(sys.argv[1]))
+        os._exit(0)
+    if (status := os.wait()[1]) != 9:
+        print(last)
+        sys.exit(status != 0)
+"""
+
+
+def test_logs_of_format_1_outlast_a_migration_that_is_killed_again_and_again(serve, cli):
+    shutil.copytree(FORMATS / "1/home", cli.home)
+    statements = subprocess.check_output([sys.executable, "-c", _KILLED_MIGRATIONS, cli.home / "batchctl.db"])
+    assert int(statements) > 50
+    server = serve()
+
+    assert (server.log(1), server.log(2, task_index=1, attempt=1)) == (b"hello\n", b"b 2 k\n")
+    server.cli("rm", 1)
+    assert not (cli.home / "logs/1").exists()
 
 
 @pytest.mark.parametrize("revision", range(2, tables.REVISION + 1))

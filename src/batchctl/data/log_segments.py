@@ -15,7 +15,7 @@ import os
 import re
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,8 @@ SEGMENT_NAME = re.compile(r"[1-9][0-9]{0,8}")
 LINE_OVERHEAD = 24  # about how much longer a line is than its log
 # Reading a log reads its segment. Too low, and the last block of each segment wastes much of the space.
 _FULL_AT = 128 * 1024
+MOST_LOGS_AN_APPEND = 100  # They all go into one segment.
+_LARGEST = 16 * 1024 * 1024  # Far more than one append adds. Only a damaged backup has a larger segment.
 _UNFINISHED = "new"
 
 
@@ -48,11 +50,6 @@ class Segments:
 
     def numbers(self) -> list[int]:
         return sorted(int(path.name) for path in self.directory.glob("*") if SEGMENT_NAME.fullmatch(path.name))
-
-    @property
-    def last(self) -> int:
-        self._last = self._last or max(self.numbers(), default=1)
-        return self._last
 
     def reserve_descriptor(self) -> None:
         """Holds one for the next append, as a server's callers may take all the others."""
@@ -92,11 +89,23 @@ class Segments:
         else:
             path.unlink(missing_ok=True)
 
-    def remove(self, numbers: Iterable[int], is_removed: Callable[[AttemptKey], bool]) -> None:
+    def remove(self, numbers: Collection[int], is_removed: Callable[[AttemptKey], bool]) -> None:
         """Erases those logs from these segments, and frees their space. Blocks."""
         for number in numbers:
             with self._removing:
                 self._remove_from(number, is_removed)
+        if numbers:
+            with suppress(OSError):  # Or a power cut could bring back what was erased.
+                durable.sync(self.directory)
+
+    def remove_latest(self, attempts: Set[AttemptKey]) -> None:
+        """For logs that, if they were appended at all, were the last."""
+        numbers = []
+        for number in reversed(self.numbers()):
+            if (found := self.logs_in(number)) and attempts.isdisjoint(found):
+                break
+            numbers.append(number)
+        self.remove(numbers[::-1], attempts.__contains__)
 
     def _remove_from(self, number: int, is_removed: Callable[[AttemptKey], bool]) -> None:
         path, unfinished = self.directory / str(number), self.directory / _UNFINISHED
@@ -104,10 +113,10 @@ class Segments:
         with self._appending:
             old = self._read(number)
         lines = old.split(b"\n")
-        stays = [not line or bool((key := _key_of(line)) and not is_removed(key)) for line in lines]
-        if all(stays):
+        gone = {line for line in lines if line and (not (key := _key_of(line)) or is_removed(key))}
+        if not gone:
             return
-        kept = b"".join(b"\n" + line for line, does in zip(lines, stays, strict=True) if line and does)
+        kept = b"".join(b"\n" + line for line in lines if line and line not in gone)
         try:
             if kept:
                 durable.write(unfinished, kept + b"\n")
@@ -115,12 +124,15 @@ class Segments:
                 if added := self._read(number)[len(old) :]:
                     with open(unfinished, "ab") as file:
                         file.write(added)
-                unfinished.replace(path) if kept or added else path.unlink()
+                if kept or added:
+                    unfinished.replace(path)
+                else:
+                    path.unlink()
                 if self._file and number == self._last:  # It would keep the old file on the disk.
                     self.reserve_descriptor()
         except OSError:  # The disk has no space for a copy. The next removal from this segment frees the space.
             unfinished.unlink(missing_ok=True)
-            blanked = (line if does else b"\n" * len(line) for line, does in zip(lines, stays, strict=True))
+            blanked = (b"\n" * len(line) if line in gone else line for line in lines)
             with suppress(FileNotFoundError), open(path, "r+b") as file:
                 file.write(b"\n".join(blanked))
 
@@ -137,12 +149,16 @@ class Segments:
                 self._file.close()
             self._file = None
             self.directory.mkdir(0o700, parents=True, exist_ok=True)
-            self._file = io.FileIO(self.directory / str(self.last), "a")
-            self._inode = os.fstat(self._file.fileno()).st_ino
+            self._last = self._last or max(self.numbers(), default=1)
+            self._file = io.FileIO(self.directory / str(self._last), "a")
+            self._inode = (status := os.fstat(self._file.fileno())).st_ino
+            if status.st_size < _FULL_AT:
+                return self._file.fileno(), status.st_size
 
     def _read(self, number: int) -> bytes:
         try:
-            return (self.directory / str(number)).read_bytes()
+            with open(self.directory / str(number), "rb") as file:
+                return file.read(min(os.fstat(file.fileno()).st_size, _LARGEST))
         except FileNotFoundError:
             return b""
 

@@ -137,7 +137,7 @@ class LogStore:
 
     def remove(self, attempts: Collection[AttemptKey]) -> None:
         """Only their logs. Blocks."""
-        self.segments.remove(filter(None, {self.locate(attempt)[1] for attempt in attempts}), attempts.__contains__)
+        self.segments.remove({number for one in attempts if (number := self.locate(one)[1])}, attempts.__contains__)
         for attempt in attempts:
             self._remove_files(attempt)
 

@@ -14,7 +14,7 @@ from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.core.reports import Printed
 from batchctl.data import log_files
-from batchctl.data.log_segments import AttemptKey, SmallLog
+from batchctl.data.log_segments import MOST_LOGS_AN_APPEND, AttemptKey, SmallLog
 from batchctl.data.log_store import NOT_KEPT, LogStore
 
 _EMPTY = SmallLog()
@@ -27,7 +27,7 @@ class LogRecorder:
         self._commits = commits
         self._disk_floor = disk_floor
         self._own_user = own_user().account.name
-        # The last segment may have logs of these, from a commit that failed or that a crash cut short. No row names
+        # The last segments may have logs of these, from a commit that failed or that a crash cut short. No row names
         # such a copy, so `rm` would not find it.
         self._uncommitted: set[AttemptKey] = set(commits.state.attempts_on_nodes())
         self._remove_uncommitted()
@@ -48,16 +48,16 @@ class LogRecorder:
         if not ended:
             return
         self._remove_uncommitted()
-        small: dict[AttemptId, SmallLog] = {}
+        small: list[tuple[AttemptId, SmallLog]] = []
         for attempt in ended:
             if (size := attempt.log_size) is None:
                 decision.attempts[attempt.id] = replace(attempt, log_size=(size := self._measure(attempt)))
             if (log := self._running.get(attempt.id)) and len(log.data) == size:
-                small[attempt.id] = log
-        self._uncommitted = set(small)
-        if small:
-            segment = self._append(small)
-            for attempt_id in small:
+                small.append((attempt.id, log))
+        self._uncommitted = {attempt_id for attempt_id, _ in small}
+        for first in range(0, len(small), MOST_LOGS_AN_APPEND):
+            segment = self._append(batch := small[first : first + MOST_LOGS_AN_APPEND])
+            for attempt_id, _ in batch:
                 decision.attempts[attempt_id] = replace(decision.attempts[attempt_id], log_segment=segment)
 
     def after_commit(self, decision: Decision, _: float) -> None:
@@ -73,7 +73,7 @@ class LogRecorder:
     def _remove_uncommitted(self) -> None:
         if self._uncommitted:
             with suppress(OSError):
-                self._logs.segments.remove([self._logs.segments.last], self._uncommitted.__contains__)
+                self._logs.segments.remove_latest(self._uncommitted)
             self._uncommitted = set()
 
     def _measure(self, attempt: Attempt) -> int:
@@ -84,8 +84,8 @@ class LogRecorder:
                 in_file = os.lstat(self._logs.path_for_writing(attempt.id)).st_size
         return max(in_file, len(self._running.get(attempt.id, _EMPTY).data))
 
-    def _append(self, logs: dict[AttemptId, SmallLog]) -> int:
+    def _append(self, logs: list[tuple[AttemptId, SmallLog]]) -> int:
         try:
-            return self._logs.segments.append(logs.items(), self._disk_floor)
+            return self._logs.segments.append(logs, self._disk_floor)
         except OSError:
             return NOT_KEPT

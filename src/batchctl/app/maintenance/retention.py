@@ -15,7 +15,7 @@ from batchctl.app.blobs import artifacts_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.maintenance.sweeper import Sweeper
-from batchctl.data.log_segments import LINE_OVERHEAD
+from batchctl.data.log_segments import LINE_OVERHEAD, AttemptKey
 from batchctl.data.log_store import LogStore
 from batchctl.store.maintenance import SMALL_JOB_BYTES, Ending
 from batchctl.store.store import Store
@@ -67,7 +67,8 @@ class Retention:
             by_size = await self._surplus(oldest, size, self._retention.database_bytes, at_most)
         if ended := self._due(oldest, self._settings.keep_jobs_for, max(by_count, by_size)):
             await self._commits.apply(lambda state, _: state.decision.deleted.update(_job_ids(ended)))
-            await asyncio.to_thread(self._remove_logs_of_workers, ended)
+            if workers := _workers(ended):
+                await self._sweeper.remove_logs([], workers)
             await self._remove_events(ended)
             await self._sweeper.sweep()
             await self._commits.write(self._pruner.forget_endings, ended[-1].position)
@@ -84,8 +85,7 @@ class Retention:
         oldest = self._retention.endings_after(self._retention.logs_pruned_to(), _JOBS_A_STEP)
         surplus = await self._surplus(oldest, size, self._retention.log_bytes, lambda ending: ending.log_bytes or 0)
         if ended := self._due(oldest, age, surplus):
-            await self._sweeper.remove_logs(_job_ids(ended))
-            await asyncio.to_thread(self._remove_logs_of_workers, ended)
+            await self._sweeper.remove_logs(_job_ids(ended), _workers(ended))
             await self._commits.write(self._pruner.note_logs_pruned, ended[-1].position)
         return len(ended) == _JOBS_A_STEP
 
@@ -147,8 +147,9 @@ class Retention:
             return self._logs.disk_usage_of_job(ending.job_id) + in_segments + in_blobs
         return self._logs.disk_usage((ending.job_id, ending.worker, 0)) + in_segments
 
-    def _remove_logs_of_workers(self, ended: list[Ending]) -> None:
-        self._logs.remove({(ending.job_id, ending.worker, 0) for ending in ended if ending.worker is not None})
+
+def _workers(endings: list[Ending]) -> set[AttemptKey]:
+    return {(ending.job_id, ending.worker, 0) for ending in endings if ending.worker is not None}
 
 
 def _job_ids(endings: list[Ending]) -> list[int]:

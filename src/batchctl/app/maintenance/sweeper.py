@@ -14,6 +14,7 @@ from batchctl.app.blobs import Blobs, artifacts_of, calls_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.core.decision import Decision
+from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import LogStore
 from batchctl.engines.engine import Engine
 from batchctl.home import Home
@@ -80,18 +81,18 @@ class Sweeper:
         while await self._commits.write(self._pruner.shrink):
             pass
 
-    async def remove_logs(self, job_ids: Collection[int]) -> None:
-        """With their artifacts and scratch directories."""
+    async def remove_logs(self, job_ids: Collection[int], workers: Collection[AttemptKey] = ()) -> None:
+        """The jobs' artifacts and scratch directories go too."""
 
         def remove() -> None:
+            self._logs.remove(workers)
             doomed = set(job_ids)
             self._logs.segments.remove(self._retention.log_segments_of(doomed), lambda attempt: attempt[0] in doomed)
             for job_id in job_ids:
                 for directory in self._directories_of(job_id):
                     remove_tree(directory)
 
-        if job_ids:
-            self._engine.erase_logs()
+        self._engine.erase_logs()
         await asyncio.to_thread(remove)
         await self._blobs.release(list(map(artifacts_of, job_ids)))
 

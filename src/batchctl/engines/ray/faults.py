@@ -61,9 +61,8 @@ def failure_for(fault: NodeFault, tried_at: float) -> Failure | None:
         return None
     if isinstance(fault, StartFailure):
         if node.last_start_failure < tried_at:  # The slots that tried together count once.
-            node.start_failures = (
-                node.start_failures % _MOST_START_FAILURES + 1
-            )  # After a failure it may have been repaired.
+            # The count starts over after the most, as the node may have been repaired.
+            node.start_failures = node.start_failures % _MOST_START_FAILURES + 1
             node.last_start_failure = time.monotonic()
         if node.start_failures < _MOST_START_FAILURES:
             return None

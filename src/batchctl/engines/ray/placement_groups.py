@@ -218,7 +218,7 @@ class Scaler:
 
     @property
     def group_ids(self) -> set[str]:
-        """Ray bundles them on a node that has just joined, until they are made anew."""
+        """Ray places them on a node that has just joined, until they are made anew."""
         return {group.id.hex() for group in self._groups.values()}
 
     @property
