@@ -116,9 +116,8 @@ def nothing_failed_unexpectedly(evidence):
 
 def _deletable(evidence):
     """The jobs that `rm` was given, and those that retention was free to take."""
-    removed = evidence.observed.removed
-    ended = [event.job_id for event in evidence.observed.events if event.final and event.job_id not in removed]
-    return removed.union(ended[: -evidence.kept_jobs] if evidence.kept_jobs else [])
+    ended = [event.job_id for event in evidence.observed.events if event.final]
+    return evidence.observed.removed.union(ended[: -evidence.kept_jobs] if evidence.kept_jobs else [])
 
 
 CHECKS = [
