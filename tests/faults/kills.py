@@ -44,6 +44,7 @@ def kill_recovering_server(rig, chance):
     until(lambda: set(rig.home.runners.iterdir()) - known)
     time.sleep(chance.uniform(0, 0.03))
     kill_server(rig, chance)
+    return 2
 
 
 def kill_server_of_paused_runner(rig, chance):

@@ -119,6 +119,7 @@ def cut_recovering_server(rig, chance):
     cut(rig, chance)
     time.sleep(chance.uniform(0, 0.15))
     cut(rig, chance)
+    return 2
 
 
 def cut_at(name, rig, chance):

@@ -7,7 +7,8 @@ from faults import files, kills, logs, outages, power, services, sharing, users,
 from faults.deliveries import deliveries
 from faults.fires import fires, follow_up_of_late_inputs
 
-_CUTS_FOR_EACH_OTHER_FAULT = 0.35
+_CUTS_FOR_EACH_OTHER_FAULT = 0.22
+_MORE_OFTEN = ["runner", "runner", "a user's runner"]  # These catch tasks in the middle, and cost little.
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Scenario:
         chance, planned = random.Random(seed), []
         others, cuts = [*self.kills, *self.outages], list(self.cuts) * has_cuts
         while len(planned) < count:
-            more = others + chance.choices(cuts, k=round(len(others) * _CUTS_FOR_EACH_OTHER_FAULT) if cuts else 0)
+            more = others + [name for name in _MORE_OFTEN if name in others]
+            more += chance.choices(cuts, k=round(len(more) * _CUTS_FOR_EACH_OTHER_FAULT)) if cuts else []
             planned += chance.sample(more, len(more))
         return planned[:count] or chance.sample(others + cuts, len(others + cuts))
 

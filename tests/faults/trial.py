@@ -81,8 +81,7 @@ def run(load, seed, faults, injected):
             load.work_until(lambda wanted=wanted: len(events) >= wanted and load.is_busy)
             print(f"fault {number} of {len(faults)}, after event {len(events)}: {name}", flush=True)
             rig.output.append(f"fault {number}: {name}\n")
-            fault(rig, chance)
-            injected[kind] += 1
+            injected[kind] += fault(rig, chance) or 1  # One that strikes twice returns 2.
             rig.wait_until_serving()
     return evidence.gather(rig, load)
 

@@ -31,7 +31,10 @@ def fork_on_request():
 
 
 def _warm_up():
-    """SQLAlchemy prepares much at its first query."""
-    store = importlib.import_module("batchctl.store.store")
+    """Compiling SQL would be much of what a short-lived server does."""
+    prepared, store = (importlib.import_module(f"batchctl.store.{name}") for name in ("prepared", "store"))
     with tempfile.TemporaryDirectory() as directory, closing(store.Store(Path(directory, "db"))) as database:
         database.reader.live_records()
+    for query in gc.get_objects():
+        if type(query) is prepared.Query:
+            assert query._compiled
