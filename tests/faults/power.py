@@ -108,6 +108,13 @@ def cut_after_writeback(rig, chance):
     cut(rig, chance)
 
 
+def cut_after_results(rig, chance):
+    """Every user has just been told that their jobs have ended, and the next has begun."""
+    rig.load.finish()
+    rig.load.work_until(lambda: rig.load.is_busy)
+    cut(rig, chance)
+
+
 def cut_without_a_server(rig, chance):
     """The runner has had time to record results that no server has got."""
     rig.kill_server()
@@ -163,6 +170,7 @@ def _run(*command):
 CUTS = {
     "power": cut,
     "power, after some writeback": cut_after_writeback,
+    "power, after results": cut_after_results,
     "power, with no server": cut_without_a_server,
     "power, and again as the server recovers": cut_recovering_server,
     "power, at a named point": cut_at_any_point,

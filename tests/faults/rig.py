@@ -65,7 +65,7 @@ class Rig:
 
     def wait_until_serving(self):
         until(lambda: self.address or self.has_ended)
-        assert not self.has_ended, "the server has died"
+        assert not self.has_ended, f"the server has died: {self.output[-2]}"
 
     def kill_server(self):
         assert self._end_server(signal.SIGKILL) == signal.SIGKILL, "the server had left by itself"

@@ -56,17 +56,22 @@ def test_every_check_is_shown_to_fail():
     assert {check for check, _ in BREACHES} == set(checks.CHECKS)
 
 
-@pytest.mark.parametrize(
-    ("unsynced", "name", "fault", "violation"),
-    [
-        ("database", "backups", "power", r"job \d+ is gone|given twice|there is no job"),
-        ("runner", "plain", "power: prefetched attempt ended", "ran 2 times"),
-        ("runner", "files", "power", r"output \d+ of job \d+ is not whole|No such file.*outputs"),
-    ],
-)
+UNSYNCED = {
+    "commits": ("database", "backups", "power, after results", r"job \d+ is gone|given twice|batchctl.db is"),
+    "marks": ("runner", "plain", "power: prefetched attempt ended", "ran 2 times"),
+    "outputs": ("runner", "files", "power, after results", r"output \d+ of job \d+ is not whole|No such file.*outputs"),
+}
+
+
+@pytest.mark.parametrize(("unsynced", "name", "fault", "violation"), UNSYNCED.values(), ids=UNSYNCED)
 def test_power_cuts_find_what_was_not_synced(tmp_path, unsynced, name, fault, violation):
-    result = trial.isolated(tmp_path, name, 0, [fault] * 3, env={"FAULTS_UNSYNCED": unsynced})
-    assert re.search(violation, trial.describe(result))
+    def finds_it(seed):
+        (directory := tmp_path / str(seed)).mkdir()
+        result = trial.isolated(directory, name, seed, [fault], env={"FAULTS_UNSYNCED": unsynced})
+        print(found := trial.describe(result))
+        return re.search(violation, found)
+
+    assert any(map(finds_it, range(8)))  # A `sync` by any program on the machine saves what was unsynced.
 
 
 def test_a_real_second_run_and_a_real_stray_process_are_found(tmp_path):
