@@ -264,10 +264,10 @@ def test_a_step_starts_the_same_with_a_cgroup_as_without(tree, runner):
     launch = {"workdir": str(tree.root), "umask": 0o27, "limits": {"nofile": 300}}
     launch["env"] = {"PATH": os.defpath, "no-shell-name": "kept"}
 
-    assert runner.run(*steps, id="with", **launch)["exit_code"] == 0
-    assert runner.run(*steps, id="without", memory=0, **launch)["exit_code"] == 0
+    assert runner.run(*steps, id="2.0.1", **launch)["exit_code"] == 0
+    assert runner.run(*steps, id="1.0.1", memory=0, **launch)["exit_code"] == 0
 
-    assert runner.log("with") == runner.log("without")
+    assert runner.log("2.0.1") == runner.log("1.0.1")
 
 
 def test_a_program_that_cannot_run_fails_the_same_with_a_cgroup_as_without(tree, runner):

@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from batchctl.durable import sync as sync
-
 _CLOCK_REALTIME_COARSE = 5
 _MOST_OPEN_LEVELS = 8
 
