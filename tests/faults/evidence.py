@@ -49,5 +49,5 @@ def gather(rig, load):
         output = "".join(rig.output) + rig.runner_output
         processes += rig.runner_pids
     if load.backup:
-        load.backup()
+        load.attempt(load.backup)
     return Evidence(observed, jobs, attempts, events, runs, processes, integrity, output, load.kept_jobs)

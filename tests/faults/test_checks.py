@@ -57,14 +57,16 @@ def test_every_check_is_shown_to_fail():
 
 
 UNSYNCED = {
-    "commits": ("database", "backups", "power, after results", r"job \d+ is gone|given twice|batchctl.db is"),
-    "marks": ("runner", "plain", "power: prefetched attempt ended", "ran 2 times"),
-    "outputs": ("runner", "files", "power, after results", r"output \d+ of job \d+ is not whole|No such file.*outputs"),
+    "commits": ("backups", "power, after results", r"job \d+ is gone|given twice|there is no job"),
+    "marks": ("plain", "power: prefetched attempt ended", "ran 2 times"),
+    "outputs": ("files", "power, after results", r"output \d+ of job \d+ is not whole|No such file.*outputs"),
 }
 
 
-@pytest.mark.parametrize(("unsynced", "name", "fault", "violation"), UNSYNCED.values(), ids=UNSYNCED)
-def test_power_cuts_find_what_was_not_synced(tmp_path, unsynced, name, fault, violation):
+@pytest.mark.parametrize("unsynced", UNSYNCED)
+def test_power_cuts_find_what_was_not_synced(tmp_path, unsynced):
+    name, fault, violation = UNSYNCED[unsynced]
+
     def finds_it(seed):
         (directory := tmp_path / str(seed)).mkdir()
         result = trial.isolated(directory, name, seed, [fault], env={"FAULTS_UNSYNCED": unsynced})

@@ -25,10 +25,24 @@ _SHORTENED = {
     },
     "runner": {"runner.journal:_COMPACT_AT": 8 * 1024},
 }
+
+
+def _with_unsynced_commits(init):
+    def unsynced(store, *arguments):
+        init(store, *arguments)
+        store.writing.connection.driver_connection.execute("PRAGMA synchronous=OFF")
+
+    return unsynced
+
+
 # $FAULTS_UNSYNCED names one of these, to show that power cuts find what was not synced.
 _UNSYNCED = {
-    ("server", "database"): {"store.connections:_WRITING": lambda pragmas: (*pragmas, "synchronous=OFF")},
-    ("runner", "runner"): dict.fromkeys(["runner.linux:syncfs", "runner.linux:os.fsync"], lambda _: lambda fd: None),
+    ("server", "commits"): {"store.store:Store.__init__": _with_unsynced_commits},
+    ("runner", "marks"): {
+        "runner.journal:Journal.sync_written": lambda _: lambda journal: True,
+        "runner.journal:_COMPACT_AT": lambda _: sys.maxsize,
+    },
+    ("runner", "outputs"): dict.fromkeys(["runner.linux:syncfs", "runner.linux:os.fsync"], lambda _: lambda fd: None),
 }
 
 
