@@ -315,5 +315,5 @@ def _swap(home: Home, staged: Home, outdated: list[Path]) -> Path | None:
         durable.sync(blob)
     engines.disown_attempts(home)
     staged.identity.replace(home.identity)
-    schema.put_in_place(staged.database, home.database)
+    durable.rename(staged.database, home.database)
     return aside if aside.exists() else None
