@@ -17,7 +17,7 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.jobs.submissions import Submissions
-from batchctl.app.pools import Pools
+from batchctl.app.replicas import Replicas
 from batchctl.core import executors
 from batchctl.core.decision import Decision
 from batchctl.core.principal import Principal
@@ -43,7 +43,7 @@ class Executors:
     def __init__(
         self,
         submissions: Submissions,
-        pools: Pools,
+        replicas: Replicas,
         blobs: Blobs,
         store: Store,
         commits: CommitLoop,
@@ -51,7 +51,7 @@ class Executors:
         watchers: Watchers,
     ) -> None:
         self._submissions = submissions
-        self._pools = pools
+        self._replicas = replicas
         self._blobs = blobs
         self._reader = store.reader
         self._commits = commits
@@ -156,7 +156,7 @@ class Executors:
         job = self._committed.job(job_id)
         by.check_may_change(job)
         self._check_has_calls(job)
-        await self._pools.remove_with(lambda state, now: executors.on_delete(state, job, by, now), by)
+        await self._replicas.remove(lambda state, now: executors.on_delete(state, job, by, now), by)
 
     async def delete_abandoned(self) -> float | None:
         """Removes the executors whose clients have been gone for too long. Returns when to look again."""
@@ -169,7 +169,7 @@ class Executors:
         }
         for name in [name for name, deadline in self._deadlines.items() if deadline <= now]:
             if name in self._deadlines:  # Its client may have come back meanwhile.
-                await self._pools.remove_with(partial(executors.on_client_gone, name), None)
+                await self._replicas.remove(partial(executors.on_client_gone, name), None)
         return min(self._deadlines.values(), default=None)
 
     @contextmanager

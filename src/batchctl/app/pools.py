@@ -1,14 +1,12 @@
 """Makes, reads, resizes and removes pools."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from batchctl.app import visibility
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.submissions import Submissions
-from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.app.replicas import Replicas
 from batchctl.core.controllers import pools
 from batchctl.core.controllers.pools import PoolView, view_of
@@ -19,13 +17,10 @@ from batchctl.spec.spec import JobSpec, Submission
 
 
 class Pools:
-    def __init__(
-        self, submissions: Submissions, commits: CommitLoop, committed: Committed, sweeper: Sweeper, replicas: Replicas
-    ) -> None:
+    def __init__(self, submissions: Submissions, commits: CommitLoop, committed: Committed, replicas: Replicas) -> None:
         self._submissions = submissions
         self._commits = commits
         self._committed = committed
-        self._sweeper = sweeper
         self._replicas = replicas
 
     async def all(self, by: Principal) -> list[PoolView]:
@@ -51,17 +46,7 @@ class Pools:
         await self._commits.apply(lambda state, now: pools.on_resize(state, name, size, by, now), by)
 
     async def remove(self, name: str, by: Principal) -> None:
-        await self.remove_with(lambda state, now: pools.on_remove(state, name, by, now), by)
-
-    async def remove_with(self, change: Callable[[State, float], int | None], by: Principal | None) -> None:
-        """`change` returns the id of the workers' job, if it has removed a pool."""
-
-        async def remove_and_sweep() -> None:
-            if job_id := await self._commits.apply(change, by):
-                await self._replicas.until_gone(job_id)
-                await self._sweeper.wait_for_sweep()
-
-        await asyncio.shield(remove_and_sweep())
+        await self._replicas.remove(lambda state, now: pools.on_remove(state, name, by, now), by)
 
     async def end_all_workers(self) -> None:
         """For a server that starts nothing more. The pools sleep until the next one has a task for them."""
@@ -70,8 +55,7 @@ class Pools:
             pools.on_sleep_all(state, "the server was stopped", now)
             return [job_id for job_id, live in state.live.items() if live.job.kind is JobKind.POOL]
 
-        for job_id in await self._commits.apply(change):
-            await self._replicas.until_gone(job_id)
+        await self._replicas.stop(change)
 
     async def read_log(self, name: str, worker: int | None, by: Principal) -> AsyncIterator[bytes]:
         by.check_may_read(job := (await self.get(name, by)).job)

@@ -1,11 +1,13 @@
-"""What pools and services share: the logs of their replicas, and waiting for those to end."""
+"""What pools and services share: the logs of their replicas, and stopping and removing those."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.jobs import failures
+from batchctl.app.maintenance.sweeper import Sweeper
+from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, Job
 from batchctl.core.state import State
 from batchctl.data.log_store import LogStore
@@ -16,14 +18,20 @@ from batchctl.store.reader import Reader
 _PIECE_SIZE = 64 * 1024
 _REPLICAS_LOOKED_AT = 100
 
+# A change that stops replicas. It returns the id of their job, or those of several.
+Stop = Callable[[State, float], int | Sequence[int] | None]
+
 
 class Replicas:
-    def __init__(self, commits: CommitLoop, store: Reader, watchers: Watchers, logs: LogStore, engine: Engine) -> None:
+    def __init__(
+        self, commits: CommitLoop, store: Reader, watchers: Watchers, logs: LogStore, engine: Engine, sweeper: Sweeper
+    ) -> None:
         self._commits = commits
         self._store = store
         self._watchers = watchers
         self._logs = logs
         self._engine = engine
+        self._sweeper = sweeper
 
     def choose(self, job: Job, number: int | None, noun: str) -> AttemptId | None:
         """The replica whose log to read: by default the newest that has printed anything.
@@ -69,7 +77,22 @@ class Replicas:
     async def last_lines(self, replica: AttemptId, count: int) -> list[str]:
         return await asyncio.to_thread(failures.last_lines, self._logs.log(replica), count)
 
-    async def until_gone(self, job_id: int) -> None:
+    async def stop(self, change: Stop, by: Principal | None = None) -> None:
+        """Applies `change`, and waits for the replicas that it has stopped to end."""
+        stopped = await self._commits.apply(change, by)
+        for job_id in [stopped] if isinstance(stopped, int) else stopped or ():
+            await self._until_gone(job_id)
+
+    async def remove(self, change: Stop, by: Principal | None) -> None:
+        """Like `stop`, and waits for their files to be deleted too. It finishes even if its caller hangs up."""
+
+        async def stop_and_sweep() -> None:
+            await self.stop(change, by)
+            await self._sweeper.wait_for_sweep()
+
+        await asyncio.shield(stop_and_sweep())
+
+    async def _until_gone(self, job_id: int) -> None:
         with self._watchers.watch(job_id) as watch:
             while await self._commits.read(lambda state: job_id in state.live and bool(state.live[job_id].on_nodes)):
                 await watch.changed()

@@ -2,18 +2,13 @@
 
 import asyncio
 import heapq
-import os
-import pwd
-import re
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from batchctl.app import tracing
+from batchctl.app import systemd, tracing
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.submissions import Submissions, request_fingerprint
@@ -32,10 +27,6 @@ from batchctl.home import Home
 from batchctl.spec.schedules import ScheduleRules
 from batchctl.spec.spec import Inheritance, JobSpec, Lists, ServiceRules, Submission
 from batchctl.store.reader import JobFilter, Reader
-
-_UNIT_DIRECTORIES = ("/etc/systemd/system", "/usr/lib/systemd/system")
-_USER_UNIT_DIRECTORIES = ("~/.config/systemd/user", "/etc/systemd/user")
-_LINGERING_USERS = Path("/var/lib/systemd/linger")
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +156,7 @@ class Schedules:
         await self._sweeper.wait_for_sweep()
 
     def reboot_warnings(self) -> list[str]:
-        if remedy := _how_to_start_at_boot(self._home):
+        if remedy := systemd.how_to_start_at_boot(self._home):
             return [f"nothing starts this server after a reboot, and schedules fire only while it runs. {remedy}"]
         return []
 
@@ -217,19 +208,3 @@ class Schedules:
         template = Submission(schedules.template_of(spec), by.user, inheritance, os_user=by.os_user)
         self._submissions.check(template, by)
         return template
-
-
-def _how_to_start_at_boot(home: Home) -> str:
-    """Empty if a service manager does that, as far as can be told."""
-    if not home.service.exists():
-        serve = shlex.join([sys.executable, "-m", "batchctl", "serve", "--service", "--home", str(home.path)])
-        return f"Run `batchctl serve` from an enabled systemd unit, or add this with `crontab -e`: @reboot {serve}"
-    if not (command := re.search(r"`systemctl (--user )?start ([^`]+)`", home.service.read_text(errors="replace"))):
-        return ""
-    of_user, unit = command[1] or "", command[2]
-    directories = [Path(one).expanduser() for one in (_USER_UNIT_DIRECTORIES if of_user else _UNIT_DIRECTORIES)]
-    if not any((wants / unit).is_symlink() for one in directories for wants in one.glob("*.wants")):
-        return f"Run `systemctl {of_user}enable {unit}`."
-    if of_user and not (_LINGERING_USERS / (user := pwd.getpwuid(os.geteuid()).pw_name)).exists():
-        return f"Run `loginctl enable-linger {user}`, so that it starts without a login."
-    return ""

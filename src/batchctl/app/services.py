@@ -1,6 +1,5 @@
 """Makes, reads, updates and removes services."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +9,6 @@ from msgspec.structs import replace
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.submissions import Submissions
-from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.app.replicas import Replicas
 from batchctl.core.controllers import service_inputs
 from batchctl.core.controllers.service_inputs import ServiceView, rules_of, view_of
@@ -35,13 +33,10 @@ class ReplicaLogQuery(NamedTuple):
 
 
 class Services:
-    def __init__(
-        self, submissions: Submissions, commits: CommitLoop, committed: Committed, sweeper: Sweeper, replicas: Replicas
-    ) -> None:
+    def __init__(self, submissions: Submissions, commits: CommitLoop, committed: Committed, replicas: Replicas) -> None:
         self._submissions = submissions
         self._commits = commits
         self._committed = committed
-        self._sweeper = sweeper
         self._replicas = replicas
 
     async def all(self) -> list[ServiceView]:
@@ -93,18 +88,10 @@ class Services:
         await self._commits.apply(lambda state, now: service_inputs.on_scale(state, name, replicas, by, now), by)
 
     async def remove(self, name: str, by: Principal) -> None:
-        async def remove_and_sweep() -> None:
-            for job_id in await self._commits.apply(
-                lambda state, now: service_inputs.on_remove(state, name, by, now), by
-            ):
-                await self._replicas.until_gone(job_id)
-            await self._sweeper.wait_for_sweep()
-
-        await asyncio.shield(remove_and_sweep())
+        await self._replicas.remove(lambda state, now: service_inputs.on_remove(state, name, by, now), by)
 
     async def stop_all_replicas(self) -> None:
-        for job_id in await self._commits.apply(service_inputs.on_stop_replicas):
-            await self._replicas.until_gone(job_id)
+        await self._replicas.stop(service_inputs.on_stop_replicas)
 
     async def read_log(self, name: str, query: ReplicaLogQuery, by: Principal) -> AsyncIterator[bytes]:
         view = await self.get(name)
