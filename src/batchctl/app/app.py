@@ -155,12 +155,12 @@ class App:
 
     def _add_declared_objects(self, home: Home) -> None:
         store, submissions, commits, committed = self.store, self.submissions, self.commits, self._committed
-        replicas = Replicas(commits, store.reader, self.watchers, self.log_store, self._engine)
+        replicas = Replicas(commits, store.reader, self.watchers, self.log_store, self._engine, self._sweeper)
         self.pipelines = Pipelines(submissions, self.jobs, commits, committed)
-        self.pools = Pools(submissions, commits, committed, self._sweeper, replicas)
-        self.services = Services(submissions, commits, committed, self._sweeper, replicas)
+        self.pools = Pools(submissions, commits, committed, replicas)
+        self.services = Services(submissions, commits, committed, replicas)
         self.schedules = Schedules(home, submissions, commits, committed, store.reader, self._sweeper)
-        self.executors = Executors(submissions, self.pools, self.blobs, store, commits, committed, self.watchers)
+        self.executors = Executors(submissions, replicas, self.blobs, store, commits, committed, self.watchers)
 
         commits.observers.append(self.executors.on_commit)
         self.duties.append(Duty("the removal of abandoned executors", self.executors.delete_abandoned, CLIENTS))

@@ -1,13 +1,12 @@
 """Runs a server in this process. It is imported only then, as the server takes long to load."""
 
 import os
-import re
 import sys
 from contextlib import suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from batchctl import __version__, units
+from batchctl.app import systemd
 from batchctl.app.config.settings import Settings
 from batchctl.app.config.sources import Invocation
 from batchctl.app.monitoring import server_log
@@ -33,7 +32,7 @@ def serve_in_foreground(
     for name in totals:
         check_resource_name("--resource", name)
     server_log.set_up(settings.log_format, settings.log_level)
-    serve(home, settings, Startup(on_ready, dashboard, service_advice=_service_advice(is_service), totals=totals))
+    serve(home, settings, Startup(on_ready, dashboard, service_advice=systemd.how_to_start(is_service), totals=totals))
 
 
 def serve_on_demand(home_path: str, dispatch: bool, inherited_limits: list[str]) -> None:
@@ -72,27 +71,6 @@ def _other_ports(settings: Settings, listening: Listening) -> list[str]:
             f"Set `web` in {settings.file} to give it a fixed port"
         )
     return warnings
-
-
-def _service_advice(is_service: bool) -> str:
-    """How to start this server again, if a service manager runs it."""
-    if _is_run_by_systemd():
-        cgroups = Path("/proc/self/cgroup").read_text(errors="replace")
-        *outer, unit = re.findall(r"[^/\n]+\.service\b", cgroups) or ["batchctl"]
-        return f"Start it with `systemctl {'--user ' if outer else ''}start {unit}`."  # A user's units lie in user@UID.
-    return "Start its service or container." if is_service or os.getpid() == 1 else ""
-
-
-def _is_run_by_systemd() -> bool:
-    """Desktop terminals and CI runners are units too, and their shells inherit the variables that systemd sets."""
-    if main_pid := os.getenv("SYSTEMD_EXEC_PID"):  # since systemd 248
-        return main_pid in (str(os.getpid()), str(os.getppid()))  # The parent may be a wrapper, such as `uv run`.
-    if not (invocation := os.getenv("INVOCATION_ID")):
-        return False
-    try:
-        return os.fsencode(invocation) not in Path(f"/proc/{os.getppid()}/environ").read_bytes()
-    except OSError:  # The parent is systemd itself, which runs as root.
-        return True
 
 
 def _announce(home: Home, settings: Settings, listening: Listening, warnings: list[str]) -> None:
