@@ -44,10 +44,6 @@ def check(path: Path, *, thoroughly: bool = False, name: str = "") -> int:
         engine.dispose()
 
 
-def put_in_place(finished: Path, path: Path) -> None:
-    durable.rename(finished, path)
-
-
 def unfinished(path: Path) -> Path:
     """A name under which `path` can be made. It is renamed only when complete, so an empty file there is damage."""
     for leftover in path.parent.glob(f"{path.name}.new*"):
@@ -76,7 +72,7 @@ def _create(path: Path) -> None:
         _VERSION.create(connection)
         connection.execute(insert(_VERSION).values(version_num=str(tables.REVISION)))
         connection.exec_driver_sql(f"PRAGMA application_id={APPLICATION_ID}")
-    put_in_place(new, path)
+    durable.rename(new, path)
 
 
 def _back_up(path: Path, backup: Path) -> None:
@@ -86,7 +82,7 @@ def _back_up(path: Path, backup: Path) -> None:
     except sqlite3.Error as error:
         new.unlink(missing_ok=True)
         raise CannotServe(f"cannot back up {path} before its upgrade: {error}. Free some space on its disk.") from error
-    put_in_place(new, backup)
+    durable.rename(new, backup)
 
 
 def _checked_revision(connection: Connection, path: str, every_page: bool) -> int:
