@@ -12,6 +12,7 @@ from batchctl.app.config.values import Address
 from harness import outside
 
 SERVER = ("--tls-cert", "server.pem", "--tls-key", "server.key")
+TRUSTING = {"BATCHCTL_TLS_CA": "ca.pem"}
 
 
 @pytest.fixture(autouse=True)
@@ -68,20 +69,20 @@ def test_the_command_the_sdk_and_grpcurl_work(serve, cli, tmp_path, is_mutual):
 
 
 @pytest.mark.parametrize(
-    ("options", "env", "advice"),
+    ("options", "cases"),
     [
-        (SERVER, {}, "BATCHCTL_TLS_CA"),
-        (SERVER, {"BATCHCTL_TLS": "on"}, "not trusted"),
-        ((*SERVER, "--tls-client-ca", "ca.pem"), {"BATCHCTL_TLS_CA": "ca.pem"}, "BATCHCTL_TLS_CLIENT_CERT"),
-        (("--tls-cert", "elsewhere.pem", "--tls-key", "elsewhere.key"), {"BATCHCTL_TLS_CA": "ca.pem"}, "another name"),
-        ((), {"BATCHCTL_TLS_CA": "ca.pem"}, "BATCHCTL_TLS=off"),
+        (SERVER, [({}, "BATCHCTL_TLS_CA"), ({"BATCHCTL_TLS": "on"}, "not trusted")]),
+        ((*SERVER, "--tls-client-ca", "ca.pem"), [(TRUSTING, "BATCHCTL_TLS_CLIENT_CERT")]),
+        (("--tls-cert", "elsewhere.pem", "--tls-key", "elsewhere.key"), [(TRUSTING, "another name")]),
+        ((), [(TRUSTING, "BATCHCTL_TLS=off")]),
     ],
-    ids=["plain text", "unknown authority", "no client certificate", "wrong name", "no TLS there"],
+    ids=["plain text or an unknown authority", "no client certificate", "wrong name", "no TLS there"],
 )
-def test_a_client_that_does_not_match_gets_an_error_that_says_what_to_set(serve, cli, options, env, advice):
+def test_a_client_that_does_not_match_gets_an_error_that_says_what_to_set(serve, cli, options, cases):
     server = serve(*options, is_open=False)
-    [line] = cli("ls", env=env | {"BATCHCTL_SERVER": server.address}, code=125).stderr.splitlines()
-    assert advice in line
+    for env, advice in cases:
+        [line] = cli("ls", env=env | {"BATCHCTL_SERVER": server.address}, code=125).stderr.splitlines()
+        assert advice in line
     assert len(server.output.splitlines()) == 1
 
 

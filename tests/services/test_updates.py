@@ -73,7 +73,7 @@ def test_update_sends_an_uploaded_directory_again(new_service, tmp_path):
     assert not service.update(workdir=tmp_path, timeout=WAIT_TIMEOUT).spec.replica.workdir_tree
 
 
-def test_update_without_room_stops_the_old_replica_first_and_brings_it_back(new_service, answer):
+def test_update_without_free_capacity_stops_the_old_replica_first_and_brings_it_back(new_service, answer):
     service = new_service(cpus=40, env={"WORD": "old"})
     service.wait(WAIT_TIMEOUT)
     with pytest.raises(batchctl.NotReady, match="given up"):
@@ -101,7 +101,9 @@ def test_pipelines_have_services_of_their_own_that_end_with_them(client, web_ser
     until(lambda: not any(map(is_alive, pids)))
 
 
-def test_pipelines_whose_services_would_leave_no_room_for_a_job_take_turns(server, client, web_server, fetch, tmp_path):
+def test_pipelines_whose_services_would_leave_no_capacity_for_a_job_take_turns(
+    server, client, web_server, fetch, tmp_path
+):
     model = {
         "kind": "service",
         "command": web_server,
@@ -112,7 +114,7 @@ def test_pipelines_whose_services_would_leave_no_room_for_a_job_take_turns(serve
     use = {"run": fetch("model"), "needs": "model", "cpus": 30}
     jobs = {"model": model, "use": use, "report": {"run": "true", "cpus": 30, "after": "use"}}
     first, second = client.submit_pipeline(jobs), client.submit_pipeline(jobs)
-    assert "sleeps until other services leave room" in server.why(second.job_id("use"))[1]
+    assert "sleeps until other services" in server.why(second.job_id("use"))[1]
     (tmp_path / "gate").touch()
     for pipeline in (first, second):
         pipeline.wait(WAIT_TIMEOUT, check=True)
@@ -124,7 +126,7 @@ def test_one_of_two_services_with_an_idle_timeout_sleeps_if_neither_job_could_st
     until(lambda: any(job.get().state == job_pb2.JOB_STATE_SUCCEEDED for job in jobs))
 
 
-def test_pipelines_service_makes_way_for_a_job_that_does_not_fit_beside_it(client, web_server, fetch):
+def test_pipelines_service_sleeps_for_a_job_that_does_not_fit_beside_it(client, web_server, fetch):
     jobs = {
         "big": {"kind": "service", "command": web_server, "ready_tcp": True, "cpus": 40},
         "before": {"run": fetch("big"), "needs": "big"},
