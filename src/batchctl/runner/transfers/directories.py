@@ -18,7 +18,7 @@ from contextlib import suppress
 from batchctl import units
 from batchctl.data import artifacts, log_files
 from batchctl.errors import quoted
-from batchctl.runner import files
+from batchctl.runner import files, linux
 from batchctl.runner.protocol import Assignment, Launch, Transfer
 from batchctl.runner.transfers import server
 from batchctl.runner.transfers.remotes import Contents, Operation
@@ -149,6 +149,8 @@ class Workdir:
                 while os.fstat(lock.fileno()).st_ctime_ns <= os.stat(self._checked).st_mtime_ns:
                     time.sleep(_CLOCK_TICK)  # What a task writes must get a later time.
                     os.utime(lock.fileno())
+                if self._kind != "empty":  # After a power cut, the job's other tasks would run with empty files.
+                    linux.syncfs(lock.fileno())
                 os.rename(unfinished, self._copy)
 
 
