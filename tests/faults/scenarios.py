@@ -23,14 +23,14 @@ class Scenario:
     kept_jobs: int | None = None  # turns retention on
 
     def plan(self, seed, count, has_cuts):
-        """The names of `count` faults, in shuffled rounds of them all. A `count` of 0 is each fault once."""
+        """The names of `count` faults, in shuffled rounds of them all."""
         chance, planned = random.Random(seed), []
         others, cuts = [*self.kills, *self.outages], list(self.cuts) * has_cuts
         while len(planned) < count:
             more = others + [name for name in _MORE_OFTEN if name in others]
             more += chance.choices(cuts, k=round(len(more) * _CUTS_FOR_EACH_OTHER_FAULT)) if cuts else []
             planned += chance.sample(more, len(more))
-        return planned[:count] or chance.sample(others + cuts, len(others + cuts))
+        return planned[:count]
 
     def fault(self, name):
         """Its kind, its name and its function."""
