@@ -86,6 +86,12 @@ def test_a_notifier_reports_what_it_is_on_and_for_the_jobs_that_it_is_for(client
     assert [(notice["type"], notice["data"]["name"]) for notice in ours] == [("job.cancelled", "gone")]
 
 
+def test_notify_on_takes_a_list_with_commas(server, client, make, receiver):
+    name, _ = make(on=["failed"])
+    server.cli("run", "--notify", name, "--notify-on", "started,succeeded", "--", "true")
+    assert [notice["type"] for notice in delivered(client, name, receiver)] == ["job.started", "job.succeeded"]
+
+
 def test_a_pipeline_gives_one_notice_each_time_it_ends(client, make, receiver, tmp_path):
     name, _ = make()
     jobs = {
