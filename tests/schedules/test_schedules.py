@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 import batchctl
-from batchctl.app import schedules
+from batchctl.app import systemd
 from batchctl.home import Home
 from batchctl.v1 import job_pb2
 from batchctl.v1 import schedule_service_pb2 as pb
@@ -193,16 +193,16 @@ def test_the_commands(server, name):
 
 
 def test_the_warning_about_a_reboot_ends_when_systemd_would_start_the_server(tmp_path, monkeypatch):
-    monkeypatch.setattr(schedules, "_USER_UNIT_DIRECTORIES", [tmp_path])
-    monkeypatch.setattr(schedules, "_LINGERING_USERS", tmp_path)
+    monkeypatch.setattr(systemd, "_USER_UNIT_DIRECTORIES", [tmp_path])
+    monkeypatch.setattr(systemd, "_LINGERING_USERS", tmp_path)
     home = Home(tmp_path)
     home.service.write_text("Run `systemctl --user start batchctl.service`.")
-    assert "`systemctl --user enable batchctl.service`" in schedules._how_to_start_at_boot(home)
+    assert "`systemctl --user enable batchctl.service`" in systemd.how_to_start_at_boot(home)
     (tmp_path / "default.target.wants").mkdir()
     (tmp_path / "default.target.wants/batchctl.service").symlink_to("elsewhere")
-    assert "loginctl enable-linger" in schedules._how_to_start_at_boot(home)
+    assert "loginctl enable-linger" in systemd.how_to_start_at_boot(home)
     (tmp_path / pwd.getpwuid(os.geteuid()).pw_name).touch()
-    assert not schedules._how_to_start_at_boot(home)
+    assert not systemd.how_to_start_at_boot(home)
 
 
 def test_a_preview_needs_no_server(cli):

@@ -384,7 +384,7 @@ class JobOptions(_JobOrService, RetryOptions, _OwnProcess, total=False):
         str | Sequence[str] | None,
         Field(
             Kind.TEXTS,
-            "Report only this: started, succeeded, failed or cancelled.",
+            "Report only some of started,succeeded,failed,cancelled.",
             "EVENT",
             most=4,
             section=Section.OUTPUT,

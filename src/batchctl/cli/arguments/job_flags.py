@@ -62,6 +62,7 @@ _BY_KIND = {
     Kind.GRID: _Syntax("NAME=A,B", list_parser=_grid),
     Kind.DEPENDENCIES: _Syntax("ID[:HOW]", list_parser=_dependencies),
 }
+_BY_NAME = {"notify_on": _Syntax(list_parser=lambda _, texts: parsing.split_at_commas(texts))}
 
 
 def flag_for(name: str) -> Option:
@@ -92,7 +93,7 @@ def _parser_of(field: Field, syntax: _Syntax) -> Callable[[str], object] | None:
 
 
 def _syntax_of(name: str) -> _Syntax:
-    return _BY_KIND.get(FIELDS[name].kind, _Syntax())
+    return _BY_NAME.get(name) or _BY_KIND.get(FIELDS[name].kind, _Syntax())
 
 
 def _with_lists_parsed(given: dict[str, Any]) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def amounts(option: str, texts: Iterable[str] | None) -> dict[str, int]:
 
 def exit_codes(option: str, texts: Iterable[str] | None) -> list[int]:
     found: set[int] = set()
-    for text in _listed(texts):
+    for text in split_at_commas(texts):
         match = _CODES.fullmatch(text.strip())
         if match and 1 <= int(match[1]) <= int(match[2] or match[1]) <= _HIGHEST_EXIT_CODE:
             found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
@@ -117,10 +117,10 @@ def exit_codes(option: str, texts: Iterable[str] | None) -> list[int]:
 
 def states(enum: EnumDescriptor, texts: Iterable[str] | None) -> list[Any]:
     with _as_usage("--state"):
-        return values.members(enum, _listed(texts))
+        return values.members(enum, split_at_commas(texts))
 
 
-def _listed(texts: Iterable[str] | None) -> list[str]:
+def split_at_commas(texts: Iterable[str] | None) -> list[str]:
     return [one for text in texts or () for one in text.split(",")]
 
 

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Annotated
 
-from batchctl.cli.arguments.parsing import Json
+from batchctl.cli.arguments.parsing import Json, split_at_commas
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
@@ -34,9 +34,8 @@ def create(
     """Create a notifier. For an http(s) URL, print the secret that signs its notices."""
     if url == "-":
         url = os.fsdecode(sys.stdin.buffer.readline(2**16)).strip()
-    kinds = [kind for given in on or () for kind in given.split(",")]
     with CommandClient() as client:
-        reply = client.create_notifier(name, url, on=kinds, all_jobs=all_jobs)
+        reply = client.create_notifier(name, url, on=split_at_commas(on), all_jobs=all_jobs)
     if as_json:
         print_json(reply)
     elif reply.secret:
