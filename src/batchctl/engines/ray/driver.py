@@ -23,6 +23,7 @@ from typing import Any
 import ray
 
 import batchctl
+from batchctl import durable
 from batchctl.core.cluster import Cluster
 from batchctl.core.decision import Order, Recall, Stop
 from batchctl.core.records import AttemptId
@@ -249,8 +250,9 @@ def _namespace(file: Path) -> str:
     """Each home has its own, so two servers on one cluster never see each other's actors."""
     if not file.exists():
         unfinished = file.with_suffix(".new")
-        unfinished.write_text(f"batchctl-{secrets.token_hex(6)}")
-        unfinished.rename(file)
+        durable.write(unfinished, f"batchctl-{secrets.token_hex(6)}".encode())
+        durable.rename(unfinished, file)
+        durable.sync(file.parent.parent)
     return file.read_text()
 
 
