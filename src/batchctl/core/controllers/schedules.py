@@ -70,8 +70,9 @@ class Observed(Struct, frozen=True):
 def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Schedule, Observed]]:
     timetable, budget = state.timetable, _JOBS_A_COMMIT
     timetable.firing_since = (timetable.firing_since or now) if may_start else None
-    for schedule in [one for one in timetable.postponed.values() if not _awaits_engine(state, one)]:
-        timetable.put(schedule)
+    for postponed in list(timetable.postponed.values()):
+        if not _awaits_engine(state, postponed):
+            timetable.put(postponed)
     while budget > 0 and (schedule := timetable.first()) and (schedule.next_time or 0) <= now:
         if _awaits_engine(state, schedule):
             timetable.postpone(schedule)
