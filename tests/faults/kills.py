@@ -73,7 +73,10 @@ def reach(name, number, rig):
     rig.arm(name, number)
     if POINTS[name].needs_a_dead_runner:
         kill(runner)
-    return rig.load.work_until(lambda: rig.found_at(name), _LEADS_TO.get(name))
+    try:
+        return rig.load.work_until(lambda: rig.found_at(name), _LEADS_TO.get(name))
+    finally:
+        rig.disarm(name)
 
 
 def kill_at(name, rig, chance):

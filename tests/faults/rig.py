@@ -110,6 +110,9 @@ class Rig:
         (fired := self._control / "fired" / point).write_text(str(number))
         fired.rename(self._control / "armed" / point)
 
+    def disarm(self, point):
+        (self._control / "armed" / point).unlink(missing_ok=True)
+
     def found_at(self, point):
         """Once it has fired: the pid of that process, and what the point's condition has returned."""
         with suppress(FileNotFoundError):

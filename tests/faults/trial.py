@@ -19,13 +19,9 @@ from pathlib import Path
 import pytest
 
 from faults import checks, evidence
-from faults.disks import Disk, small_disk
 from faults.load import Load, UserFailed
-from faults.power import Power
-from faults.rig import RayRig, Rig
 from faults.scenarios import SCENARIOS
-from harness import object_storage, outside, runtimes
-from harness.clusters import ADDRESS, Network, RayCluster
+from faults.set_up import set_up
 from harness.server import cause_of
 from harness.users import Machine
 
@@ -86,57 +82,6 @@ def run(load, seed, faults, injected):
     return evidence.gather(rig, load)
 
 
-def _set_up(stack, directory, name, has_cuts):
-    """Returns the rig, and gives `stack` all that has to be stopped."""
-    disk, options = Disk(directory / "disk"), ["--resource", "seat=1"]
-    if name == "ray":  # Its nodes start before the disk is mounted, as they are other machines.
-        cluster = stack.enter_context(RayCluster(stack.enter_context(Network())))
-        cluster.start_head()
-        disk.path.mkdir()
-        disk = Disk(disk.path, tuple(cluster.network.enter))
-        options += ["--engine", "ray", "--ray-address", ADDRESS, "--set", "shared_paths=/"]
-        power = Power(directory, [disk.path]) if has_cuts else None
-        return stack.enter_context(closing(RayRig(cluster, directory, disk, options, power)))
-    options += ["--cpus", 8, "--gpus", 0]
-    if name == "full-disk":
-        disk = stack.enter_context(small_disk(disk.path))
-    elif name == "files":
-        _make_image(directory / "image")
-        options += ["--set", f"container_runtime={runtimes.apptainer()}"]
-    elif name == "users":
-        options += ["--run-as", "submitter", "--set", f"users_directory={disk.path}/users"]
-    elif name == "buckets":
-        _serve_a_bucket(stack)
-    power = Power(directory, [disk.path, directory / "outputs"]) if has_cuts else None
-    rig = stack.enter_context(closing(Rig(directory, disk, options, power)))
-    for shared in (rig.runs, rig.outputs):
-        shared.chmod(0o1777)
-    rig.home.create()
-    if kept_jobs := SCENARIOS[name].kept_jobs:
-        rig.home.configuration.write_text(f'keep_jobs_count = {kept_jobs}\nkeep_logs_size = "100K"\n')
-    if has_cuts:
-        subprocess.run(["sync", "--file-system", disk.path, rig.outputs], check=True)
-    return rig
-
-
-def _make_image(image):
-    for directory in ("bin", "dev", "etc", "proc", "tmp"):
-        (image / directory).mkdir(parents=True)
-    for program in ("sh", "sleep"):
-        shutil.copy(outside.program("busybox"), image / "bin" / program)
-
-
-def _serve_a_bucket(stack):
-    """Gives this process the credentials. Even a request for a machine's role would go to the proxy."""
-    pytest.importorskip("obstore")
-    seaweed = stack.enter_context(closing(object_storage.SeaweedFs()))
-    url = stack.enter_context(closing(object_storage.Proxy(seaweed.socket))).url
-    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
-        del os.environ[name]
-    os.environ.update(AWS_ACCESS_KEY_ID=object_storage.KEY, AWS_SECRET_ACCESS_KEY=object_storage.SECRET)
-    os.environ.update(AWS_ENDPOINT_URL=url, AWS_METADATA_ENDPOINT=url)
-
-
 def _keep_evidence(rig):
     (rig.directory / "servers.log").write_text("".join(rig.output) + rig.runner_output)
     (rig.directory / "events.txt").write_text("".join(f"{event}\n" for event in rig.load.observed.events))
@@ -146,7 +91,7 @@ def _keep_evidence(rig):
 def _try(directory, name, seed, faults):
     scenario, figures = SCENARIOS[name], Counter()
     with ExitStack() as stack:
-        rig = _set_up(stack, directory, name, has_cuts=bool(scenario.cuts.keys() & faults))
+        rig = set_up(stack, directory, name, has_cuts=bool(scenario.cuts.keys() & faults))
         load = stack.enter_context(closing(Load(rig, scenario.workloads, seed, scenario.kept_jobs)))
         try:
             found = run(load, seed, list(map(scenario.fault, faults)), figures)
