@@ -7,8 +7,9 @@ from faults import files, kills, logs, outages, power, services, sharing, users,
 from faults.deliveries import deliveries
 from faults.fires import fires, follow_up_of_late_inputs
 
-_CUTS_FOR_EACH_OTHER_FAULT = 0.22
-_MORE_OFTEN = ["runner", "runner", "a user's runner"]  # These catch tasks in the middle, and cost little.
+_CUTS_FOR_EACH_OTHER_FAULT = 0.24
+# Starting a server is most of what a fault costs. So outages come twice in a round, and these kills five times.
+_CHEAP_KILLS = ["runner", "a user's runner"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Scenario:
         chance, planned = random.Random(seed), []
         others, cuts = [*self.kills, *self.outages], list(self.cuts) * has_cuts
         while len(planned) < count:
-            more = others + [name for name in _MORE_OFTEN if name in others]
+            more = [*others, *self.outages, *[name for name in _CHEAP_KILLS if name in others] * 4]
             more += chance.choices(cuts, k=round(len(more) * _CUTS_FOR_EACH_OTHER_FAULT)) if cuts else []
             planned += chance.sample(more, len(more))
         return planned[:count]
