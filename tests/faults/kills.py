@@ -4,6 +4,7 @@ import signal
 import time
 from functools import partial
 
+from batchctl.runner import proc
 from faults import workloads
 from faults.injected.points import POINTS
 from faults.rig import kill, send
@@ -99,8 +100,14 @@ def kill_server_and_driver(rig, chance):
     rig.launch()
 
 
-def kill_runner_on_a_node(rig, chance):
-    rig.load.work_until(lambda: (runners := rig.runner_pids) and kill(chance.choice(runners)))
+def kill_any_runner(rig, chance, is_wanted=lambda pid: True):
+    """Not one of their forks, which have the same arguments."""
+
+    def runners():
+        pids = rig.runner_pids
+        return [one.pid for one in map(proc.inspect, pids) if one and one.parent not in pids and is_wanted(one.pid)]
+
+    rig.load.work_until(lambda: (found := runners()) and kill(chance.choice(found)))
 
 
 def replace_node(rig, chance):
@@ -127,7 +134,7 @@ ON_RAY = {
     "server": kill_server,
     "driver": kill_driver,
     "server and driver": kill_server_and_driver,
-    "runner": kill_runner_on_a_node,
+    "runner": kill_any_runner,
     "node": replace_node,
 }
 AT_POINTS = {f"{point.process}: {name}": partial(kill_at, name) for name, point in POINTS.items()}

@@ -6,7 +6,6 @@ from batchctl import Client
 from batchctl.v1.token_service_pb2 import CreateTokenRequest
 from batchctl.v1.token_service_pb2_grpc import TokenServiceStub
 from faults import files, kills, logs, workloads
-from faults.rig import kill
 from harness.conditions import proc_file
 from harness.users import UIDS
 
@@ -32,10 +31,7 @@ def _by(user, workload):
 
 
 def kill_runner_of_a_user(rig, chance):
-    def of_users():
-        return [pid for pid in rig.runner_pids if b"\nUid:\t0\t" not in proc_file(pid, "status")]
-
-    rig.load.work_until(lambda: (runners := of_users()) and kill(chance.choice(runners)))
+    kills.kill_any_runner(rig, chance, lambda pid: b"\nUid:\t0\t" not in proc_file(pid, "status"))
 
 
 KILLS = {"server": kills.kill_server, "server and runners": kills.kill_both, "a user's runner": kill_runner_of_a_user}
