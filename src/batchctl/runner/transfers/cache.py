@@ -8,6 +8,8 @@ import shutil
 import threading
 from contextlib import suppress
 
+from batchctl.runner import proc
+
 _BLOCK = 4096  # Even an empty file takes some space.
 _SLACK = 0.1  # of its size. Trimming lists every file, so it frees this much more than it has to.
 
@@ -16,6 +18,7 @@ class Cache:
     def __init__(self, directory: str, size: int) -> None:
         """With a `size` of 0 it keeps nothing."""
         self._directory = directory
+        self._prefix = f"{directory}/{proc.boot_id()}-"  # Nothing is synced, so the files of another boot may be empty.
         self._size = size
         self._free = 0  # as far as this process knows
         self._lock = threading.Lock()
@@ -25,7 +28,7 @@ class Cache:
         if not self._size:
             return False
         try:
-            os.utime(cached := f"{self._directory}/{key}")
+            os.utime(cached := self._prefix + key)
             shutil.copyfile(cached, place)
         except OSError:
             with suppress(FileNotFoundError):
@@ -37,14 +40,14 @@ class Cache:
     def copy_in(self, key: str, place: str, size: int) -> None:
         if (size := size + _BLOCK) > self._size * (1 - _SLACK):
             return
-        unfinished = f"{self._directory}/{key}.{threading.get_native_id()}"
+        unfinished = f"{self._prefix}{key}.{threading.get_native_id()}"
         try:
             with self._lock:
                 if size > self._free:
                     self._trim(size)
                 self._free -= size
             shutil.copyfile(place, unfinished)
-            os.replace(unfinished, f"{self._directory}/{key}")
+            os.replace(unfinished, self._prefix + key)
         except OSError:
             with suppress(OSError):
                 os.unlink(unfinished)
