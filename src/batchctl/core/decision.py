@@ -69,7 +69,7 @@ class Decision(Struct):
     # To send to the engine afterwards, in this order.
     acknowledged: list[AttemptId] = []  # The results of these are stored, so the engine may forget them.
     orders: list[Order] = []
-    starts: dict[int, list[Attempt]] = {}  # by job
+    starts: dict[int, list[Attempt]] = {}  # by job, which is in `jobs` or else in `prefetched_jobs`
     pinned: set[int] = set()  # the jobs whose new slots must be on the nodes that the scheduler chose
 
     def attempts_of(self, job_id: int, only: int | None) -> list[Attempt]:

@@ -24,6 +24,14 @@ _NONE_PENDING: RankedSet[int] = RankedSet()
 Workload = tuple[str, str | None, Shape]  # a user, their OS user, and what each of their tasks needs
 
 
+class RecentJobs(Struct):
+    """The latest one-task jobs of a workload."""
+
+    mean_duration: float
+    ended_at: float
+    count: int = 0
+
+
 class LiveSlot(Struct, eq=False):
     """A slot in use. It belongs to a shape and a user, and any job with that shape and user may put attempts in it."""
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchctl.core import prefetch
 from batchctl.core.decision import Recall
 from batchctl.core.events import TaskEventType
-from batchctl.core.live import SHORT_DURATION, UNKNOWN_DURATION, LiveJob, LiveSlot, Workload
+from batchctl.core.live import SHORT_DURATION, UNKNOWN_DURATION, LiveJob, LiveSlot, RecentJobs, Workload
 from batchctl.core.records import Attempt, Job, StopReason
 from batchctl.core.state import State
 from batchctl.core.transitions import TaskState
@@ -25,6 +25,7 @@ from batchctl.core.transitions import TaskState
 _STALLED_AFTER = 0.1
 _MOST_SECONDS_IN_A_SLOT = 0.5  # of work, which was less when it was prefetched
 _DURATIONS_KEPT_FOR = 1.0  # Older ones say little about the user's next jobs.
+_LEAST_DURATIONS = 4  # Too low prefetches jobs that are recalled at once, and too high delays a batch by commits.
 
 
 def workload_of(job: Job) -> Workload | None:
@@ -41,27 +42,27 @@ def workload_of(job: Job) -> Workload | None:
 
 def note_duration(state: State, job: Job, seconds: float, now: float) -> None:
     if workload := workload_of(job):
-        durations = state.recent_durations
-        while durations and durations[oldest := next(iter(durations))][1] < now - _DURATIONS_KEPT_FOR:
-            del durations[oldest]
-        mean, _ = durations.pop(workload, (UNKNOWN_DURATION, now))
-        durations[workload] = prefetch.new_mean(mean, seconds), now
+        known = state.recent_jobs
+        while known and known[oldest := next(iter(known))].ended_at < now - _DURATIONS_KEPT_FOR:
+            del known[oldest]
+        recent = known[workload] = known.pop(workload, None) or RecentJobs(seconds, now)
+        recent.mean_duration, recent.ended_at = prefetch.new_mean(recent.mean_duration, seconds), now
+        recent.count += 1
 
 
 def offer(state: State, slot: LiveSlot, now: float) -> None:
     """Opens a new slot to the jobs that follow, if those before it were short."""
     # Only the server's own machine comes back with its journal, which proves that a job never started.
-    if state.recent_durations and state.cluster.is_fixed and (workload := workload_of(slot.live.job)):
-        mean, noted_at = state.recent_durations.get(workload, (UNKNOWN_DURATION, now))
-        if mean <= SHORT_DURATION and noted_at >= now - _DURATIONS_KEPT_FOR:
-            state.slots.shared[slot] = workload
+    workload = workload_of(slot.live.job) if state.recent_jobs and state.cluster.is_fixed else None
+    if workload and _mean_duration(state, workload, now) <= SHORT_DURATION:
+        state.slots.shared[slot] = workload
 
 
 def review(state: State, now: float) -> None:
     """Refills or recalls each shared slot."""
     by_workload: defaultdict[Workload, list[LiveSlot]] = defaultdict(list)
     for slot, workload in list(state.slots.shared.items()):
-        if slot.is_sealed or _must_close(state, slot, _mean_duration(state, workload), now):
+        if slot.is_sealed or _must_close(state, slot, _mean_duration(state, workload, now), now):
             _close(state, slot)
         else:
             by_workload[workload].append(slot)
@@ -110,8 +111,11 @@ def note_returned(state: State, live: LiveJob, attempt: Attempt) -> None:
         slot.is_sealed = True
 
 
-def _mean_duration(state: State, workload: Workload) -> float:
-    return known[0] if (known := state.recent_durations.get(workload)) else UNKNOWN_DURATION
+def _mean_duration(state: State, workload: Workload, now: float) -> float:
+    recent = state.recent_jobs.get(workload)
+    if recent and recent.count >= _LEAST_DURATIONS and recent.ended_at >= now - _DURATIONS_KEPT_FOR:
+        return recent.mean_duration
+    return UNKNOWN_DURATION
 
 
 def _must_close(state: State, slot: LiveSlot, mean_duration: float, now: float) -> bool:
@@ -142,7 +146,7 @@ def _close(state: State, slot: LiveSlot) -> None:
 
 def _refill(state: State, workload: Workload, slots: Sequence[LiveSlot], now: float) -> None:
     """Deals the jobs to the shortest slots, so that they start in about the order of the queue."""
-    if (mean_duration := _mean_duration(state, workload)) > SHORT_DURATION:
+    if (mean_duration := _mean_duration(state, workload, now)) > SHORT_DURATION:
         return
     length = prefetch.length_for(mean_duration, len(state.slots.shared))
     shortest = [(len(slot.queue), slot.record.number, slot) for slot in slots]
@@ -153,7 +157,6 @@ def _refill(state: State, workload: Workload, slots: Sequence[LiveSlot], now: fl
     while shortest[0][0] < length and (live := _next_job(state, workload)) and live.job.id < first_dependent:
         count, number, slot = shortest[0]
         state.decision.starts[live.job.id] = [state.prefetch_job(live, slot.record, now)]
-        state.decision.jobs[live.job.id] = live.job
         heapq.heapreplace(shortest, (count + 1, number, slot))
         first_dependent = min(first_dependent, _first_dependent(state, live))
 

@@ -16,7 +16,7 @@ from batchctl.core.decision import Decision, Stop
 from batchctl.core.dependents import Dependents
 from batchctl.core.events import JobEvent, JobEventType, TaskEvent, TaskEventType
 from batchctl.core.job_index import JobIndex
-from batchctl.core.live import LiveJob, LiveSlot, Workload
+from batchctl.core.live import LiveJob, LiveSlot, RecentJobs, Workload
 from batchctl.core.records import (
     Attempt,
     AttemptId,
@@ -115,8 +115,7 @@ class State:
         self.last_internal_id = records.last_internal_id
         self.live: dict[int, LiveJob] = {}
         self.prefetched_jobs: dict[int, LiveJob] = {}
-        # The mean duration of the latest one-task jobs, and when the last one ended. The oldest entry is first.
-        self.recent_durations: dict[Workload, tuple[float, float]] = {}
+        self.recent_jobs: dict[Workload, RecentJobs] = {}  # by the time of their last end
         self._index = JobIndex(Queue(self.fair_share.share_of, self.limits), self.slots.workers_held.__getitem__)
         self._changed: dict[int, LiveJob] = {}  # since the index was brought up to date
 

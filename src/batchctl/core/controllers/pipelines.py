@@ -4,6 +4,7 @@ A pipeline is declared in its jobs: each knows its position and the positions th
 another takes over its position. A deleted job keeps its position and its outcome, and never runs again.
 """
 
+import heapq
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
@@ -14,12 +15,12 @@ from msgspec.structs import replace
 
 from batchctl.core.controllers import service_inputs
 from batchctl.core.controllers.dependencies import makes_unneeded
-from batchctl.core.jobs import FindJob, check, on_submit
+from batchctl.core.jobs import FindJob, check, submit_checked
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.service_lifecycle import NewService, add_to_pipeline
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState
-from batchctl.errors import Invalid, NotFound, UserError, quoted, with_field
+from batchctl.errors import Invalid, NotFound, quoted, with_field
 from batchctl.spec import limits, validation
 from batchctl.spec.spec import Condition, Dependency, Membership, Submission
 
@@ -178,12 +179,8 @@ def _linked(submission: Submission, membership: Membership, ids: dict[int, int])
 
 
 def _submit_all(state: State, submissions: Sequence[Submission], find: FindJob, now: float) -> None:
-    try:
-        for submission in submissions:
-            on_submit(state, submission, find, now)
-    except UserError as error:
-        # A refusal would leave the first jobs in the state. Any other error makes the server drop them.
-        raise AssertionError("a job was refused after it had passed its check") from error
+    for submission in submissions:
+        submit_checked(state, submission, find, now)
 
 
 def _indexes_by_name(jobs: Sequence[Outline]) -> dict[str, int]:
@@ -208,11 +205,12 @@ def _in_order(graph: dict[int, list[int]], jobs: Sequence[Outline]) -> Iterator[
         names = _listed([jobs[index].name for index in cycle], " after ")
         problem = f"these jobs form a cycle, so none could start: {names}. Remove one of the links."
         raise Invalid(f"jobs[{cycle[0]}].after", problem) from None
-    ready: set[int] = set()
-    while ready := ready.union(sorter.get_ready()):
-        ready.remove(first := min(ready))
+    ready = sorted(sorter.get_ready())
+    while ready:
+        yield (first := heapq.heappop(ready))
         sorter.done(first)
-        yield first
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
 
 
 def _listed(names: Sequence[str], between: str) -> str:
