@@ -1,5 +1,6 @@
 """`batchctl.v1.PipelineService`."""
 
+import asyncio
 from collections.abc import AsyncIterator
 
 from batchctl.api.auth import Call, for_readers, for_writers
@@ -14,6 +15,7 @@ from batchctl.store.reader import JobView
 from batchctl.v1 import pipeline_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["PipelineService"]
+_MEMBERS_A_TURN = 16  # of the event loop, which has the pipeline's first jobs to run meanwhile
 
 
 class PipelineService:
@@ -56,7 +58,9 @@ class PipelineService:
     async def _pipeline(self, job_id: int, call: Call) -> pb.Pipeline:
         view = await self._app.pipelines.view(job_id, call.by)
         message = pb.Pipeline(pipeline_id=view.pipeline.id, state=JOB_STATES[view.pipeline.state])
-        for member in view.pipeline.members:
+        for number, member in enumerate(view.pipeline.members, 1):
+            if not number % _MEMBERS_A_TURN:
+                await asyncio.sleep(0)
             job = job_to(view.jobs[member.job.id], self._app.jobs.wait_reason(member.job.id))
             job.ClearField("labels")  # Those of a thousand jobs may not fit a message.
             message.members.add(job=job, after=map(dependency_to, member.after), unneeded=member.is_unneeded)

@@ -320,7 +320,8 @@ class CommitLoop:
         for order in decision.orders:
             self._send(order)
         for job_id, attempts in decision.starts.items():
-            self._launch(decision.jobs[job_id], attempts, is_pinned=job_id in decision.pinned)
+            job = decision.jobs.get(job_id) or self.state.live[job_id].job  # A prefetched job's record is unchanged.
+            self._launch(job, attempts, is_pinned=job_id in decision.pinned)
 
     def _launch(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> None:
         prepared = None
