@@ -254,8 +254,9 @@ class CommitLoop:
                     await asyncio.sleep(0)  # Send this commit's replies and launches before deciding the next.
 
     async def _gather(self, last_count: int) -> None:
-        """While many callers submit, waits for as long as more come. A commit costs about as much as two calls."""
+        """Lets other calls go before the next decision. `last_count` is how many inputs the last commit had."""
         if self._inputs and last_count + len(self._inputs) >= _MANY_INPUTS:
+            # Wait for as long as more come, since a commit costs about as much as two calls.
             end, count = time.monotonic() + _LONGEST_GATHERING, 0
             while len(self._inputs) > count and time.monotonic() < end:
                 count = len(self._inputs)
