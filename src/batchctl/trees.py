@@ -14,6 +14,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import IO, NamedTuple
 
 from batchctl.errors import quoted
@@ -98,6 +99,16 @@ def entry_of(root: str, path: bytes, status: os.stat_result) -> Entry:
         checksum.update(piece)
         size += len(piece)
     return Entry(path, stat.S_IFREG | permissions, size, checksum.hexdigest())
+
+
+@cache
+def keep_freed_pieces() -> None:
+    """For a process that will handle many pieces. Their page faults would take over a third of its time.
+
+    glibc gives freed memory back to the kernel unless it has seen a larger block freed: see M_MMAP_THRESHOLD in
+    mallopt(3). This block is never touched.
+    """
+    bytes(8 * PIECE_SIZE)
 
 
 def fingerprint(path: str, size: int) -> str:

@@ -119,6 +119,7 @@ class Blobs:
             check_digest("fingerprints", fingerprint)
             if size < trees.LARGE_FILE:
                 raise Invalid("fingerprints", f"a blob below {units.size(trees.LARGE_FILE)} has none. Give its hash.")
+        trees.keep_freed_pieces()  # Large blobs are about to arrive.
         candidates = await asyncio.to_thread(self._table.of_sizes, owner, {*sizes.values()})
         absent = sizes.keys() - await asyncio.to_thread(self.files.fingerprints, candidates)
         await self.check_fits(owner, sum(sizes[one] for one in absent))

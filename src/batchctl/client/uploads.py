@@ -36,6 +36,7 @@ async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLarg
         try:
             taken = await offload(partial(_take_all, spec, lists, connection, files))
             if large := [file for one in taken.values() for file in one.large_files]:
+                trees.keep_freed_pieces()
                 sizes = {file.content.sha256: file.content.size for file in large}
                 # A file may differ from the beginning that the server has of it. It is then sent below.
                 with suppress(InvalidRequest):

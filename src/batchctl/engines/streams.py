@@ -4,9 +4,9 @@ import asyncio
 import json
 import socket
 from contextlib import suppress
-from functools import cache
 from typing import NamedTuple
 
+from batchctl import trees
 from batchctl.core.records import AttemptId
 from batchctl.engines.engine import Engine
 from batchctl.runner import frames, json_lines
@@ -20,7 +20,7 @@ class Output(NamedTuple):
 
 class RunnerStream:
     def __init__(self, engine: Engine, attempt_id: AttemptId) -> None:
-        _keep_freed_buffers()
+        trees.keep_freed_pieces()
         self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
@@ -62,13 +62,3 @@ class RunnerStream:
                 raise EOFError
             data += piece
         return data
-
-
-@cache
-def _keep_freed_buffers() -> None:
-    """Spares the page faults of each large message, which would halve the rate of stdin.
-
-    glibc gives freed memory back to the kernel unless it has seen a larger block freed: see M_MMAP_THRESHOLD in
-    mallopt(3). This block is never touched.
-    """
-    bytes(frames.STDIN_WINDOW)
