@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from batchctl.app.config import values
-from batchctl.app.config.file import NamedTables
+from batchctl.app.config.tables import NamedTables
 from batchctl.app.config.values import Address
 from batchctl.core.cluster import Capacity
 from batchctl.engines.local import machine
