@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from batchctl import buckets
-from batchctl.app.config.file import NamedTables
 from batchctl.app.config.settings import Settings
+from batchctl.app.config.tables import NamedTables
 from batchctl.app.launching import environment
 from batchctl.core.principal import Account
 from batchctl.errors import Invalid
