@@ -65,7 +65,7 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     WAIT_KIND_LIMIT: _WaitKind.ValueType  # 17
     """Its user's limit leaves too little."""
     WAIT_KIND_PREEMPTION: _WaitKind.ValueType  # 18
-    """Preempted tasks are in their grace period: its own, or those that make room for it."""
+    """Preempted tasks are in their grace period: its own, or those that were preempted for it."""
     WAIT_KIND_DEPENDENCY_UNMET: _WaitKind.ValueType  # 19
     """It has `wait_if_unmet`, and `JobSpec.after` can no longer be met."""
 
@@ -109,7 +109,7 @@ WAIT_KIND_SERVICE: WaitKind.ValueType  # 16
 WAIT_KIND_LIMIT: WaitKind.ValueType  # 17
 """Its user's limit leaves too little."""
 WAIT_KIND_PREEMPTION: WaitKind.ValueType  # 18
-"""Preempted tasks are in their grace period: its own, or those that make room for it."""
+"""Preempted tasks are in their grace period: its own, or those that were preempted for it."""
 WAIT_KIND_DEPENDENCY_UNMET: WaitKind.ValueType  # 19
 """It has `wait_if_unmet`, and `JobSpec.after` can no longer be met."""
 global___WaitKind = WaitKind

@@ -217,7 +217,7 @@ class Service(google.protobuf.message.Message):
     pipeline_id: builtins.int
     """The pipeline with which it ends."""
     stops_old_first: builtins.bool
-    """In this update an old replica stops before its successor is ready, as there is no room for both."""
+    """In this update an old replica stops before its successor is ready, as both do not fit."""
     @property
     def spec(self) -> global___ServiceSpec:
         """What its `revision` was made from. ListServices leaves out the probe, and all of `replica` but its `resources`."""

@@ -80,7 +80,7 @@ class TokenServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteToken(self, request, context):
-        """Revokes a token, and ends its open calls. Its jobs keep running.
+        """Revokes a token, ends its open calls and pauses its schedules. Its jobs keep running.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

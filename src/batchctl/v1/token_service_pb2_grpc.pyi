@@ -40,7 +40,7 @@ class TokenServiceStub:
         batchctl.v1.token_service_pb2.DeleteTokenRequest,
         batchctl.v1.token_service_pb2.DeleteTokenResponse,
     ]
-    """Revokes a token, and ends its open calls. Its jobs keep running."""
+    """Revokes a token, ends its open calls and pauses its schedules. Its jobs keep running."""
 
     AssignOsUser: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.token_service_pb2.AssignOsUserRequest,
@@ -72,7 +72,7 @@ class TokenServiceAsyncStub:
         batchctl.v1.token_service_pb2.DeleteTokenRequest,
         batchctl.v1.token_service_pb2.DeleteTokenResponse,
     ]
-    """Revokes a token, and ends its open calls. Its jobs keep running."""
+    """Revokes a token, ends its open calls and pauses its schedules. Its jobs keep running."""
 
     AssignOsUser: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.token_service_pb2.AssignOsUserRequest,
@@ -110,7 +110,7 @@ class TokenServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.token_service_pb2.DeleteTokenRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.token_service_pb2.DeleteTokenResponse, collections.abc.Awaitable[batchctl.v1.token_service_pb2.DeleteTokenResponse]]:
-        """Revokes a token, and ends its open calls. Its jobs keep running."""
+        """Revokes a token, ends its open calls and pauses its schedules. Its jobs keep running."""
 
     @abc.abstractmethod
     def AssignOsUser(

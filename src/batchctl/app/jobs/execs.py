@@ -192,7 +192,7 @@ class _Relay:
         self.has_exited = False
         self._stream = stream
         self._sent = self._confirmed = offset
-        self._has_room = asyncio.Event()
+        self._window_moved = asyncio.Event()
 
     async def run(self, inputs: AsyncIterator[Input], has_stdin: bool) -> AsyncGenerator[Reply]:
         opened = frames.Opened(type="opened", offset=self._sent, is_whole=self.has_whole_input)
@@ -212,7 +212,7 @@ class _Relay:
             return reply
         if reply and reply["type"] == "confirmed":
             self._confirmed = reply["offset"]
-            self._has_room.set()
+            self._window_moved.set()
             return reply
         if reply and reply["type"] == "exited":
             self.has_exited = True
@@ -241,8 +241,8 @@ class _Relay:
             raise Invalid("stdin", f"has {len(one):,} bytes, and the limit is {_LARGEST_INPUT:,}. Send it in pieces.")
         elif one:
             while self._sent - self._confirmed >= frames.STDIN_WINDOW:
-                self._has_room.clear()
-                await self._has_room.wait()
+                self._window_moved.clear()
+                await self._window_moved.wait()
             self._sent += len(one)
             await self._stream.send(one)
 
