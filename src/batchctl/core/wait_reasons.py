@@ -113,7 +113,7 @@ def reason_of_service(state: State, service: Service, now: float) -> WaitReason:
     if not service.size:
         return WaitReason(WaitKind.SERVICE, f"is scaled to 0; `batchctl service scale {name} 1` starts it")
     if service.is_asleep:
-        return WaitReason(WaitKind.SERVICE, "sleeps until other services leave room for it and its job")
+        return WaitReason(WaitKind.SERVICE, "sleeps until other services leave capacity for it and its job")
     last = f"; {service.last_failure}" if service.last_failure and service.crashes and not service.fallback else ""
     if unready := next((one for one in live.on_nodes.values() if not one.is_ready and not one.stopped_at), None):
         why = f"is not ready: {unready.probe_error}" if unready.probe_error else "is starting"

@@ -111,7 +111,9 @@ def reconcile(desired: Service, observed: Observed, now: float) -> list[Action]:
     service = _sleep_or_wake(service, observed, now)
     if service.is_asleep and not desired.is_asleep:
         idle = f"idle for {units.duration(service.idle_timeout or 0)}"
-        history.add(service, ServiceEventType.SLEPT, "makes room for other services" if observed.must_sleep else idle)
+        history.add(
+            service, ServiceEventType.SLEPT, "frees capacity for other services" if observed.must_sleep else idle
+        )
     elif desired.is_asleep and not service.is_asleep:
         history.add(service, ServiceEventType.WOKEN, "woken by a job")
 
