@@ -1,8 +1,9 @@
 """Whether time and memory grow no faster than the work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from operator import truediv
+from statistics import mean
 from types import ModuleType
 
 from benchmarks.figures import Figure, Target
@@ -17,6 +18,11 @@ class Cost:
     seconds: float
     megabytes: float
     baseline_seconds: float | None = None  # for work that the machine itself slows as it grows, as the page cache does
+
+
+def in_both_orders(plan: Plan, ours: Callable[[], float], theirs: Callable[[], float]) -> list[float]:
+    """The mean of two runs of each. The side that goes second finds the page cache as the first has left it."""
+    return list(map(mean, replace(plan, rounds=2).take_turns({"ours": ours, "theirs": theirs}).values()))
 
 
 def measure(row: ModuleType, plan: Plan) -> Iterator[Figure]:

@@ -1,13 +1,12 @@
 """How long a task takes to write much output, against a redirect to a file, and how much disk little output takes."""
 
-import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from benchmarks.figures import Figure, Target
-from benchmarks.growth import Cost
+from benchmarks.growth import Cost, in_both_orders
 from benchmarks.machine import TASK_ENVIRONMENT
 from benchmarks.peers.starters import COMMAND, OUTPUT
 from benchmarks.plan import Plan, seconds, timed
@@ -68,9 +67,9 @@ def cost(plan: Plan) -> Cost:
     size = plan.size(BYTES)
     with serving_whole_logs(plan) as server:
         our_seconds(server, _WARM_UP_BYTES)
-        ours = our_seconds(server, size)
-        os.sync()
-        return Cost(_work(size), ours, server.peak_megabytes(), redirect_seconds(plan.directory() / "output", size))
+        file = plan.directory() / "output"
+        ours, theirs = in_both_orders(plan, lambda: our_seconds(server, size), lambda: redirect_seconds(file, size))
+        return Cost(_work(size), ours, server.peak_megabytes(), theirs)
 
 
 def _command(size: int) -> list[str]:

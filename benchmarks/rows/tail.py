@@ -1,6 +1,5 @@
 """How fast TailLogs sends a large log, against a bare stream of the same file."""
 
-import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ import grpc
 
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from benchmarks.figures import Figure, Target
-from benchmarks.growth import Cost
+from benchmarks.growth import Cost, in_both_orders
 from benchmarks.peers import bare_grpc
 from benchmarks.plan import Plan, timed
 from benchmarks.rows.output import BYTES, amount, serving_whole_logs
@@ -50,8 +49,11 @@ def measure(plan: Plan) -> Iterator[Figure]:
 def cost(plan: Plan) -> Cost:
     size = plan.size(BYTES)
     with beside_bare_stream(plan, size) as (server, bare):
-        os.sync()
-        ours, theirs = (size / 1e6 / megabytes_a_second(channel, size) for channel in (server.channel, bare))
+        ours, theirs = in_both_orders(
+            plan,
+            lambda: size / 1e6 / megabytes_a_second(server.channel, size),
+            lambda: size / 1e6 / megabytes_a_second(bare, size),
+        )
         return Cost(_work(size), ours, server.peak_megabytes(), theirs)
 
 

@@ -143,3 +143,22 @@ def test_a_job_of_add_job_has_the_file_that_its_reply_promises(server):
     server.wait(added.job_id)
 
     assert Path(added.log_dir, "run.log").read_text() == "hi\n"
+
+
+def test_asking_for_a_jobs_directory_gives_its_small_logs_files_that_go_with_the_job(server):
+    job_id = server.wait(server.submit(f"{PRINTS_SECRET} $BATCH_TASK_INDEX", task_count=2)).job_id
+
+    directory = Path(server.sky.GetLogDirsForJobs(sky.GetLogDirsForJobsRequest(job_ids=[job_id])).job_log_dirs[job_id])
+
+    files = {path.name: path.read_bytes() for path in directory.iterdir()}
+    assert files == {"run.log": SECRET + b" 0\n", "1.0.log": SECRET + b" 1\n"}
+    delete(server, job_id)
+    assert not directory.exists()
+
+
+def test_keep_logs_size_counts_what_small_logs_take_in_their_segment(serve):
+    server = serve("--set", "keep_logs_size=20K")
+    jobs = [server.wait(server.submit("yes '' | head -c 4000")).job_id for _ in range(3)]  # 12 KB each, with escapes
+
+    until(lambda: (server.home / "logs/segments/1").stat().st_size < 20_000)
+    assert server.log(jobs[-1]) == b"\n" * 4000

@@ -15,7 +15,7 @@ import os
 import re
 import threading
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -24,7 +24,6 @@ from batchctl import durable
 
 AttemptKey = tuple[int, int, int]  # a job's id, a task's index, and an attempt's number
 SEGMENT_NAME = re.compile(r"[1-9][0-9]{0,8}")
-LINE_OVERHEAD = 24  # about how much longer a line is than its log
 # Reading a log reads its segment. Too low, and the last block of each segment wastes much of the space.
 _FULL_AT = 128 * 1024
 MOST_LOGS_AN_APPEND = 100  # They all go into one segment.
@@ -65,7 +64,8 @@ class Segments:
         with self._appending:
             fd, size = self._open_last()
             disk = os.fstatvfs(fd)
-            if (disk.f_blocks and disk.f_bavail * disk.f_frsize < disk_floor) or os.write(fd, lines) < len(lines):
+            is_below_floor = disk.f_blocks and disk.f_bavail * disk.f_frsize < disk_floor
+            if is_below_floor or os.write(fd, lines) < len(lines):
                 os.ftruncate(fd, size)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return self._last
@@ -79,6 +79,12 @@ class Segments:
 
     def logs_in(self, number: int) -> dict[AttemptKey, SmallLog]:
         return dict(filter(None, map(_parse, self._read(number).split(b"\n"))))
+
+    def sizes_in(self, number: int) -> Iterator[tuple[AttemptKey, int]]:
+        """The bytes that each log takes there, which escapes can make three times its own."""
+        for line in self._read(number).split(b"\n"):
+            if attempt := _key_of(line):
+                yield attempt, len(line) + 1
 
     def write(self, number: int, logs: Mapping[AttemptKey, SmallLog]) -> None:
         """Replaces a segment that nothing else uses, as in a backup that is being restored."""
@@ -99,7 +105,7 @@ class Segments:
                 durable.sync(self.directory)
 
     def remove_latest(self, attempts: Set[AttemptKey]) -> None:
-        """For logs that, if they were appended at all, were the last."""
+        """Erases logs whose segment is not known. It searches backwards, until a segment has none of them."""
         numbers = []
         for number in reversed(self.numbers()):
             if (found := self.logs_in(number)) and attempts.isdisjoint(found):
@@ -113,7 +119,8 @@ class Segments:
         with self._appending:
             old = self._read(number)
         lines = old.split(b"\n")
-        gone = {line for line in lines if line and (not (key := _key_of(line)) or is_removed(key))}
+        keys = {line: _key_of(line) for line in lines if line}
+        gone = {line for line, key in keys.items() if key is None or is_removed(key)}  # A damaged one may be anybody's.
         if not gone:
             return
         kept = b"".join(b"\n" + line for line in lines if line and line not in gone)
@@ -164,7 +171,7 @@ class Segments:
 
 
 def _lines_of(logs: Iterable[tuple[AttemptKey, SmallLog]]) -> bytes:
-    """The first newline parts them from a damaged line."""
+    """Starts with a newline, in case the segment ends in a line that was cut short."""
     lines = [b""]
     for attempt, (data, marks) in logs:
         key, times = b"%d.%d.%d" % attempt, b",".join([b"%d:%.6f" % mark for mark in marks])

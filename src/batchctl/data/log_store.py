@@ -72,8 +72,7 @@ class Log:
         if lines == 0:
             return end
         # The last byte belongs to the last line even if it is a newline.
-        small, before = self._small(), max(end - 1, 0)
-        for offset, block in [(0, small.data[:before])] if small else log_files.blocks_backwards(self._path, before):
+        for offset, block in self._blocks_backwards(max(end - 1, 0)):
             count = block.count(b"\n")
             if count >= lines:
                 return offset + len(block.rsplit(b"\n", lines)[0]) + 1
@@ -85,11 +84,15 @@ class Log:
         marks = small.marks if small else log_files.marks_from(self._path, piece.offset)
         return log_files.with_times(piece, marks, start_time)
 
+    def _blocks_backwards(self, end: int) -> Iterable[tuple[int, bytes]]:
+        small = self._small()
+        return [(0, small.data[:end])] if small else log_files.blocks_backwards(self._path, end)
+
     def _kept_until(self) -> int:
         return len(small.data) if (small := self._small()) else log_files.size(self._path)
 
     def _small(self) -> SmallLog | None:
-        """None if it has a file, or nothing. It looks for the log until that is where it will stay."""
+        """None if the log has a file, or is empty. A log in memory is looked up each time, as it will move."""
         if self._stored or self._has_file:
             return self._stored
         # Memory first: a log leaves it only after the commit that names its segment.
@@ -137,9 +140,28 @@ class LogStore:
 
     def remove(self, attempts: Collection[AttemptKey]) -> None:
         """Only their logs. Blocks."""
-        self.segments.remove({number for one in attempts if (number := self.locate(one)[1])}, attempts.__contains__)
+        self.segments.remove(self.segments_of(attempts), attempts.__contains__)
         for attempt in attempts:
             self._remove_files(attempt)
+
+    def segments_of(self, attempts: Iterable[AttemptKey]) -> set[int]:
+        return {segment for _, segment in map(self.locate, attempts) if segment}
+
+    def copy_into_file(self, attempt: AttemptKey, segment: int) -> None:
+        """Gives a small log the file that a larger one would have. Raises OSError, and leaves no part of it."""
+        path = Path(self.path_for_writing(attempt))
+        if os.path.lexists(path) or not (log := self.segments.find(segment, attempt)):
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.write_bytes(log.data)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+        # A removal takes the segment's line first and the files next. If it ran meanwhile, it may have missed this one.
+        if not self.segments.find(segment, attempt):
+            path.unlink(missing_ok=True)
+            path.parent.rmdir()
 
     def _remove_files(self, attempt: AttemptKey) -> None:
         paths = log_files.files_of(self.path_for_writing(attempt))

@@ -61,12 +61,6 @@ class RetentionQueries:
         query = select(attempts.c.log_segment).where(attempts.c.job_id.in_(job_ids), attempts.c.log_segment > 0)
         return [row.log_segment for row in self._all(query.distinct())]
 
-    def bytes_in_log_segments(self, job_id: int, worker: int | None, overhead: int) -> int:
-        """Of a job, or of one of its workers. Each log takes `overhead` more than its size."""
-        query = select(func.sum(attempts.c.log_size + overhead))
-        query = query.where(attempts.c.job_id == job_id, attempts.c.log_segment > 0)
-        return self._number(query if worker is None else query.where(attempts.c.task_index == worker))
-
     def endings_after(self, position: int, limit: int, *, unmeasured: bool = False) -> list[Ending]:
         query = select(endings).where(endings.c.position > position).order_by(endings.c.position).limit(limit)
         return [Ending(*row) for row in self._all(query.where(endings.c.log_bytes.is_(None)) if unmeasured else query)]

@@ -51,12 +51,14 @@ class LogRecorder:
         small: list[tuple[AttemptId, SmallLog]] = []
         for attempt in ended:
             if (size := attempt.log_size) is None:
-                decision.attempts[attempt.id] = replace(attempt, log_size=(size := self._measure(attempt)))
+                size = self._measure(attempt)
+                decision.attempts[attempt.id] = replace(attempt, log_size=size)
             if (log := self._running.get(attempt.id)) and len(log.data) == size:
                 small.append((attempt.id, log))
         self._uncommitted = {attempt_id for attempt_id, _ in small}
         for first in range(0, len(small), MOST_LOGS_AN_APPEND):
-            segment = self._append(batch := small[first : first + MOST_LOGS_AN_APPEND])
+            batch = small[first : first + MOST_LOGS_AN_APPEND]
+            segment = self._append(batch)
             for attempt_id, _ in batch:
                 decision.attempts[attempt_id] = replace(decision.attempts[attempt_id], log_segment=segment)
 

@@ -20,9 +20,8 @@ from batchctl.errors import Pruned, unknown_attempt
 from batchctl.store.store import Store
 
 _PIECE_SIZE = 64 * 1024
-_READ_SIZE = (
-    4 * _PIECE_SIZE
-)  # Each read opens the file anew. A stalled reader pins this much, and two copies of a piece.
+# Each read opens the file anew. A stalled reader pins this much, and two copies of a piece.
+_READ_SIZE = 4 * _PIECE_SIZE
 _READ_AHEAD = 8 * 1024 * 1024
 _WRITER_TIMEOUT = 1.0
 

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -15,7 +16,7 @@ from batchctl.app.blobs import artifacts_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.maintenance.sweeper import Sweeper
-from batchctl.data.log_segments import LINE_OVERHEAD, AttemptKey
+from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import LogStore
 from batchctl.store.maintenance import SMALL_JOB_BYTES, Ending
 from batchctl.store.store import Store
@@ -133,19 +134,28 @@ class Retention:
     async def _measure_logs(self) -> None:
         def measure() -> dict[int, int]:
             ended = self._retention.endings_after(self._measured_to, 10 * _JOBS_A_STEP, unmeasured=True)
-            return {ending.position: self._disk_usage(ending) for ending in ended}
+            in_segments = self._bytes_in_segments(ended)
+            return {one.position: self._bytes_in_files(one) + in_segments[one.job_id, one.worker] for one in ended}
 
         last = self._retention.last_position()
         while self._measured_to < last and (sizes := await asyncio.to_thread(measure)):
             await self._commits.write(self._pruner.note_log_bytes, sizes)
             self._measured_to = max(sizes)
 
-    def _disk_usage(self, ending: Ending) -> int:
-        in_segments = self._retention.bytes_in_log_segments(ending.job_id, ending.worker, LINE_OVERHEAD)
-        if ending.worker is None:
-            in_blobs = self._blobs.bytes_held(artifacts_of(ending.job_id))
-            return self._logs.disk_usage_of_job(ending.job_id) + in_segments + in_blobs
-        return self._logs.disk_usage((ending.job_id, ending.worker, 0)) + in_segments
+    def _bytes_in_segments(self, ended: list[Ending]) -> Counter[tuple[int, int | None]]:
+        """By job id and worker, which is None for a whole job."""
+        workers = _workers(ended)
+        sizes: Counter[tuple[int, int | None]] = Counter()
+        for segment in self._logs.segments_of(workers).union(self._retention.log_segments_of(_job_ids(ended))):
+            for attempt, size in self._logs.segments.sizes_in(segment):
+                job_id, index, _ = attempt
+                sizes[job_id, index if attempt in workers else None] += size
+        return sizes
+
+    def _bytes_in_files(self, ending: Ending) -> int:
+        if ending.worker is not None:
+            return self._logs.disk_usage((ending.job_id, ending.worker, 0))
+        return self._logs.disk_usage_of_job(ending.job_id) + self._blobs.bytes_held(artifacts_of(ending.job_id))
 
 
 def _workers(endings: list[Ending]) -> set[AttemptKey]:

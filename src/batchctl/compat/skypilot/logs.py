@@ -1,10 +1,11 @@
-"""Gives SkyPilot's clients a job's log: as text for TailLogs, and as a link where they look for the file."""
+"""Gives SkyPilot's clients a job's log: as text for TailLogs, and as a file or a link where they look for one."""
 
 import asyncio
 import codecs
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,16 +16,16 @@ from batchctl.api.auth import Call
 from batchctl.api.middleware import metadata_of
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
-from batchctl.core.records import Job
+from batchctl.core.records import AttemptId, Job
 from batchctl.data.log_files import Piece
-from batchctl.errors import Invalid, quoted
+from batchctl.errors import Invalid, WrongState, quoted
 from batchctl.jobs.v1 import jobs_pb2 as pb
-from batchctl.runner import files
+from batchctl.runner import files, logwriter
 from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec
 
 _CHUNK_BYTES = 64 * 1024
-
+_MOST_LOGS_COPIED = 1000  # of one job. Each takes a block of the disk.
 
 # The metadata with which a caller resumes, as the messages are SkyPilot's: how many bytes of `log_line` it has had,
 # and where they began. The last lines of a log move as it grows, so a call with `tail` is sent the second.
@@ -103,6 +104,24 @@ def _chunks(text: str) -> list[str]:
         start += length
         chunks.append(chunk)
     return chunks
+
+
+async def fill_directories(jobs: Iterable[Job], app: App) -> None:
+    """Copies the small logs of ended attempts into their jobs' directories, while the disk has space for it."""
+
+    def fill(job_id: int) -> None:
+        for attempt in app.store.reader.attempts_after(AttemptId(job_id, -1, 0), _MOST_LOGS_COPIED, one_task=False):
+            if attempt.log_segment and has_space():
+                app.log_store.copy_into_file(attempt.id, attempt.log_segment)
+
+    def has_space() -> bool:
+        disk = os.statvfs(app.log_store.segments.directory)
+        return not disk.f_blocks or disk.f_bavail * disk.f_frsize > logwriter.reserve(disk, app.settings.min_free_disk)
+
+    for job in jobs:
+        with suppress(OSError, WrongState):
+            if not os_users.other(job.os_user):  # They cannot enter the home, and may have left links in the directory.
+                await asyncio.to_thread(fill, job.id)
 
 
 def with_copy(spec: JobSpec, directory: str | None, job: Job, app: App) -> JobSpec:
