@@ -133,6 +133,7 @@ def test_below_the_floor_of_free_disk_a_small_log_becomes_a_gap(serve):
     server.stop()
     server.start("--set", "min_free_disk=1000T")
     server.cli("release", job_id)
+    server.wait(job_id)  # Until then the log is in memory.
 
     assert server.tail(job_id) == ("\n[batchctl: 3 bytes were not kept]\n", 0)
 
