@@ -152,6 +152,7 @@ class JobsService:
         jobs = self._app.jobs.find(self._job_ids(request.job_ids, call.by))
         reply = pb.GetLogDirsForJobsResponse(job_log_dirs={job_id: self._log_dir(job_id) for job_id in jobs})
         _check_size(reply.ByteSize(), "Give fewer job_ids at a time.")
+        await logs.fill_directories(filter(call.by.may_read, jobs.values()), self._app)
         return reply
 
     @for_readers
