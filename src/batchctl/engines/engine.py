@@ -77,8 +77,8 @@ class Engine(Protocol):
         If the log has been deleted, what it held is first marked as a gap.
         """
 
-    def erase_logs(self) -> None:
-        """Has the runners erase from their journals what the acknowledged attempts printed."""
+    async def erase_logs(self) -> None:
+        """Returns when the journals in the home have nothing left of what the acknowledged attempts printed."""
 
     async def sample(self, attempts: Collection[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
         """Measures their GPUs, and perhaps their processes. It leaves out those that it cannot reach.
