@@ -51,7 +51,7 @@ def test_separate_jobs_share_a_segment_and_deleting_some_frees_and_erases_theirs
     for job_id in jobs[::10]:
         delete(server, job_id)
 
-    until(lambda: not files_with(SECRET, server.home))
+    assert not files_with(SECRET, server.home)
     assert disk_of_logs(server) <= 200 * len(jobs)
     assert {server.log(job_id) for job_id in set(jobs) - set(jobs[::10])} == {b"hi\n"}
 
@@ -106,7 +106,7 @@ def test_the_copy_from_a_commit_that_a_crash_cut_short_is_erased_too(serve, gate
 
     delete(server, job_id)
 
-    until(lambda: not files_with(SECRET, server.home))
+    assert not files_with(SECRET, server.home)
 
 
 def test_what_a_power_cut_takes_from_a_log_is_reported_and_spares_its_neighbours(serve):
@@ -163,3 +163,17 @@ def test_keep_logs_size_counts_what_small_logs_take_in_their_segment(serve):
 
     until(lambda: (server.home / "logs/segments/1").stat().st_size < 20_000)
     assert server.log(jobs[-1]) == b"\n" * 4000
+
+
+def test_a_runner_that_does_not_answer_holds_up_no_deletion_and_erases_when_it_can(serve):
+    server = serve()
+    job_id = server.wait(server.submit(PRINTS_SECRET)).job_id
+    [runner] = server.cli.runner_pids
+    os.kill(runner, signal.SIGSTOP)
+    try:
+        delete(server, job_id)
+        until(lambda: [path.parts[-3] for path in files_with(SECRET, server.home)] in ([], ["runners"]))
+    finally:
+        os.kill(runner, signal.SIGCONT)
+
+    until(lambda: not files_with(SECRET, server.home))

@@ -92,8 +92,7 @@ class Sweeper:
                 for directory in self._directories_of(job_id):
                     remove_tree(directory)
 
-        self._engine.erase_logs()
-        await asyncio.to_thread(remove)
+        await asyncio.gather(self._engine.erase_logs(), asyncio.to_thread(remove))
         await self._blobs.release(list(map(artifacts_of, job_ids)))
 
     def set_aside_stale_files(self, decision: Decision) -> None:

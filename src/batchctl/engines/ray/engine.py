@@ -91,7 +91,7 @@ class RayEngine:
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         self._send(pipe.WatchLog(attempt_id, size))
 
-    def erase_logs(self) -> None:
+    async def erase_logs(self) -> None:
         """The journals are on the nodes, whose agents have them erased every half minute."""
 
     async def sample(self, attempts: Collection[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
