@@ -11,6 +11,7 @@ A record that lacks a field reads as a torn one. So a field that is added later 
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NotRequired, TypedDict
@@ -179,6 +180,8 @@ class Journal:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
         self._written = 0
         self._compact_at = _COMPACT_AT
+        self._has_acknowledged = False  # whether the file has records of acknowledged attempts
+        self._on_erased: Callable[[], None] | None = None
         self._unwritten = bytearray()  # what has been noted since the last write that succeeded
 
     def announce(self, began: Began, spawned: Spawned | None = None) -> None:
@@ -195,9 +198,16 @@ class Journal:
         """Records what has happened, and returns its line, which the next `flush` or `announce` writes."""
         _apply(self.entries, self.marked, record)
         self._unwritten += (line := encode(record))
-        if "erase" in record:
-            self._compact_at = -1
+        if record["type"] == "acknowledge" and record["ids"]:
+            self._has_acknowledged = True
         return line
+
+    def erase_acknowledged(self, on_erased: Callable[[], None]) -> None:
+        """Has a `flush` take those attempts out of the file, with what they printed."""
+        if self._has_acknowledged:
+            self._compact_at, self._on_erased = -1, on_erased
+        else:
+            on_erased()
 
     def flush(self) -> None:
         """On a full disk the records wait in memory, where a server can get them."""
@@ -244,3 +254,7 @@ class Journal:
         os.close(replaced)
         self._written = os.fstat(self._fd).st_size
         self._compact_at = 2 * self._written + _COMPACT_AT
+        self._has_acknowledged = False
+        if on_erased := self._on_erased:
+            self._on_erased = None
+            on_erased()

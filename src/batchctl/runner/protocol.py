@@ -284,7 +284,13 @@ class Stop(TypedDict):
 class Acknowledge(TypedDict):
     type: Literal["acknowledge"]
     ids: list[str]
-    erase: NotRequired[bool]  # What acknowledged attempts printed must leave the journal now.
+    erase: NotRequired[bool]  # Asks for one `Erased`, once the journal has nothing of any acknowledged attempt.
+
+
+class Erased(TypedDict):
+    """The server's handle on the runner takes it, so it is not among `FromRunner`."""
+
+    type: Literal["erased"]
 
 
 class WatchLog(TypedDict):

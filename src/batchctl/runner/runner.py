@@ -19,6 +19,7 @@ from batchctl.runner.channels import ServerLink
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
 from batchctl.runner.host import Host
 from batchctl.runner.journal import Journal
+from batchctl.runner.json_lines import encode
 from batchctl.runner.logwriter import WatchedLog
 from batchctl.runner.marks import Marks
 from batchctl.runner.memory import SamplingBudget
@@ -152,6 +153,9 @@ class Runner:
             self._add_work(message)
         elif message["type"] == "acknowledge":
             self._journal.note(message)
+            if message.get("erase"):
+                answer = encode(protocol.Erased(type="erased"))
+                self._journal.erase_acknowledged(partial(self._link.send_line, answer, within=0))
         elif task := self._pool_tasks.get(message["id"]):
             if running := self._attempts.get(task.worker.id):
                 running.reactor.call(partial(self._deliver, message, task))

@@ -229,9 +229,8 @@ class LocalEngine:
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         self._send(attempt_id, protocol.WatchLog(type="watch_log", id=str(attempt_id), size=size))
 
-    def erase_logs(self) -> None:
-        for runner in [*self._retired, *self._own]:
-            runner.send(protocol.Acknowledge(type="acknowledge", ids=[], erase=True))
+    async def erase_logs(self) -> None:
+        await asyncio.gather(*(runner.erase_logs() for runner in [*self._retired, *self._own]))
 
     async def sample(self, attempts: Collection[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
         by_marker = {

@@ -30,6 +30,7 @@ from batchctl.runner.files import remove_tree
 
 logger = logging.getLogger(__name__)
 _READ_SIZE = 64 * 1024
+_ERASE_TIMEOUT = 2.0
 _UNFINISHED = ".new"
 _NAME_BYTES = 6
 _NAMES = "[0-9a-f]" * 2 * _NAME_BYTES  # Anything else there is not ours to remove.
@@ -44,6 +45,9 @@ class RunnerHandle:
         self._reader: asyncio.StreamReader | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._outbox: list[bytes] = []
+        self._erasing = asyncio.Lock()
+        self._has_erased = asyncio.Event()  # clear while an answer is outstanding
+        self._has_erased.set()
 
     @classmethod
     async def find_all(cls, runners: Path) -> list[Self]:
@@ -105,7 +109,10 @@ class RunnerHandle:
         try:
             while self._reader and (data := await self._reader.read(_READ_SIZE)):
                 for message in decoder.feed(data):
-                    yield untrusted.checked(message) if self.user else message
+                    if message["type"] == "erased":
+                        self._has_erased.set()
+                    else:
+                        yield untrusted.checked(message) if self.user else message
         except ConnectionError:
             pass
         except json_lines.Garbled as error:  # It now counts as dead. Without its socket it starts nothing, and exits.
@@ -123,6 +130,16 @@ class RunnerHandle:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(line)
 
+    async def erase_logs(self) -> None:
+        """See `Engine.erase_logs`. A runner that is stopped, or too old to answer, is waited for only once."""
+        async with self._erasing:
+            will_answer = self.is_connected and self._has_erased.is_set()
+            self.send(protocol.Acknowledge(type="acknowledge", ids=[], erase=True))
+            if will_answer:
+                self._has_erased.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_erased.wait(), _ERASE_TIMEOUT)
+
     def hand_over(self, end: socket.socket) -> None:
         """Gives the runner a copy of one end of a stream. Does nothing while the runner is behind with reading.
 
@@ -136,6 +153,7 @@ class RunnerHandle:
         self._flush()
         if writer := self._writer:
             self._writer = None
+            self._has_erased.set()
             writer.close()
             with suppress(ConnectionError, TimeoutError):
                 await asyncio.wait_for(writer.wait_closed(), timeout=1)
