@@ -51,6 +51,19 @@ def test_a_slot_stays_if_its_move_is_cancelled_or_the_other_runner_dies(busy):
     assert busy.runner_for(0, None) is first
 
 
+def test_a_large_machine_gets_sixteen_runners_at_most(monkeypatch):
+    monkeypatch.setattr(machine, "usable_cpus", lambda: 256)
+    placement = Placement(lambda _: placement.add(Runner()))
+    placement.add(first := Runner())
+    for slot in range(256):
+        placement.count(first, slot, 64)
+
+    for slot in range(256):
+        placement.begin_move(slot, None)
+
+    assert len(placement) == 16
+
+
 def test_slots_of_long_tasks_get_no_further_runner(busy):
     for slot in range(3):
         busy.count(*busy, slot, -18)

@@ -37,8 +37,9 @@ def traced(serve, tmp_path):
 @needs_strace
 def test_a_file_is_synced_before_its_move_and_its_directory_before_the_success(traced, tmp_path):
     server = traced("fsync,fdatasync,renameat2")
-    server.output_of('echo 1 > "$BATCH_OUTPUT"', output_dir=f"{tmp_path}/out")
-    in_order = r"fsync\(\d+<\S+/0>.*renameat2\(.*fsync\(\d+<\S+/out>.*sync\(\d+<\S+batchctl\.db"
+    server.output_of('echo 1 > "$BATCH_OUTPUT"', output_dir=f"{tmp_path}/a/b/out")
+    in_order = "".join(rf"fsync\(\d+<{re.escape(str(new))}>.*?" for new in (tmp_path / "a/b", tmp_path / "a", tmp_path))
+    in_order += r"fsync\(\d+<\S+/0>.*renameat2\(.*fsync\(\d+<\S+/out>.*sync\(\d+<\S+batchctl\.db"
     assert comes_true(lambda: re.search(in_order, (tmp_path / "trace").read_text(), re.DOTALL))
 
 

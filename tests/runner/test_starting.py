@@ -141,6 +141,10 @@ def test_a_task_that_changes_or_deletes_its_script_leaves_the_next_its_own(serve
         assert server.log(job_id, task_index=2) == b"2\n"
 
 
+def test_the_path_of_a_script_never_leads_to_that_of_a_later_job(server):
+    assert len({server.output_of(f'echo "$0" # {number}') for number in range(3)}) == 3
+
+
 def test_a_program_that_goes_between_two_tasks_is_named_as_missing(server, tmp_path):
     (program := tmp_path / "once").write_text('#!/bin/sh\nrm "$0"')
     program.chmod(0o755)

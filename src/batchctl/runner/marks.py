@@ -40,8 +40,10 @@ class Marks:
         self._backlog = backlog
         self._groups: dict[str, _Group] = {}  # by slot
         self._paused: set[str] = set()  # the slots that wait for a sync
-        self._begun = self._finished = self._wanted = 0  # the numbers of syncs
-        self._begun_at, self._lead = 0.0, _LEAST_LEAD
+        # Syncs are numbered from 1 and run one at a time. These are the latest that has begun, finished and is needed.
+        self._begun = self._finished = self._wanted = 0
+        self._begun_at = 0.0
+        self._lead = _LEAST_LEAD  # how many seconds of marked work a slot should have left when a sync begins
         self._is_watching = False
         self._thread: threading.Thread | None = None
         self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -56,8 +58,10 @@ class Marks:
         group = self._groups.get(slot) or self._groups.setdefault(slot, _Group())
         group.active_at = time.monotonic()
         duration = group.duration = self._backlog.latest_duration(slot, group.duration)
-        if attempt_id not in group.syncs or len(group.syncs) - 1 < self._lead / duration:
-            self._mark(slot, group, 1 if duration > _LONG_TASK else 2 + int((self._lead + _GROUP_TIME) / duration))
+        runs_low = len(group.syncs) < min(1 + self._lead / duration, len(self._backlog.behind(slot)))
+        if runs_low or attempt_id not in group.syncs:
+            count = 1 if duration > _LONG_TASK else 2 + int((self._lead + _GROUP_TIME) / duration)
+            self._mark(slot, group, count)
         if group.syncs[attempt_id] > self._finished:
             self._paused.add(slot)
             self._backlog.pause(slot)
@@ -70,8 +74,7 @@ class Marks:
         if group := self._groups.get(assignment["slot"]):
             group.syncs.pop(assignment["id"], None)
         if assignment["id"] in self._journal.marked:
-            self._journal.note({"type": "unmarked", "ids": [assignment["id"]]})
-            self._sync_soon()
+            self._unmark([assignment["id"]])
 
     def _mark(self, slot: str, group: _Group, count: int) -> None:
         ids = [one for one in itertools.islice(self._backlog.behind(slot), count) if one not in group.syncs]
@@ -83,14 +86,17 @@ class Marks:
             self._journal.mark(ids)
             group.syncs.update(dict.fromkeys(ids, self._sync_soon()))
 
+    def _unmark(self, attempt_ids: list[str]) -> None:
+        self._journal.note({"type": "unmarked", "ids": attempt_ids})
+        self._sync_soon()
+
     def _withdraw_behind_long_tasks(self) -> None:
         latest = time.monotonic() - _LONG_TASK
         for slot, group in list(self._groups.items()):
             if group.active_at < latest and slot not in self._paused:
                 del self._groups[slot]
                 if group.syncs:
-                    self._journal.note({"type": "unmarked", "ids": list(group.syncs)})
-                    self._sync_soon()
+                    self._unmark(list(group.syncs))
         self._is_watching = bool(self._groups)
         if self._is_watching:
             self._reactor.after(_LONG_TASK / 2, self._withdraw_behind_long_tasks)

@@ -1,6 +1,7 @@
 """The files that hold the scripts of steps. Making and deleting one costs as much as a short task, so they are reused.
 
-A file is lent to one attempt at a time, since a script may change or delete itself.
+A file is lent to one attempt at a time, since a script may change or delete itself. It gets a new name with each new
+text, since a script may have passed on `$0`, which must never lead to another job's script.
 """
 
 import itertools
@@ -35,7 +36,12 @@ class Scripts:
             file = None
         if file and file.text == text:
             return file
-        path = file.path if file else next(self._paths)
+        path = next(self._paths)
+        if file:
+            try:
+                os.rename(file.path, path)
+            except OSError:
+                _delete(file.path)
         try:
             # Without O_TRUNC, at which ext4 would write the file to the disk when it is closed.
             with (

@@ -27,6 +27,7 @@ _SHEBANG_LIMIT = 4096
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()  # Python 3.14 dropped this last argument.
 _NOT_JOINED = b"!"
 _LARGEST_REPORT = 4096
+_EXIT_POLL_INTERVAL = 0.001
 # For how long a job's tasks share one search for their program. Too high, and they miss one that was just installed.
 _SEARCH_LIFETIME = 1.0
 
@@ -99,8 +100,15 @@ class _SharedErrorPipe(_ErrorPipe):
         self._poll.register(self.read_end, select.POLLIN)
 
     def report(self, pid: int | None) -> bytes:
-        report = os.read(self.read_end, _LARGEST_REPORT) if self._poll.poll(0) else b""
-        return report if report and pid and proc.is_fork(pid) else b""
+        if not self._poll.poll(0):
+            return b""
+        # It may be the late report of an earlier child. It is this one's only if this one exits without an exec.
+        while pid and proc.is_fork(pid):
+            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) and proc.is_fork(pid):
+                return os.read(self.read_end, _LARGEST_REPORT)
+            time.sleep(_EXIT_POLL_INTERVAL)
+        os.read(self.read_end, _LARGEST_REPORT)
+        return b""
 
 
 class Spawner:
@@ -108,7 +116,7 @@ class Spawner:
         """Takes WORKER_FD for itself, since a child gets a descriptor only under the number that it has here."""
         os.dup2(0, WORKER_FD, inheritable=False)
         self._limits = _Limits({})  # of the latest job
-        self._commands: dict[str, _Command] = {}  # the first step of each job
+        self._commands: dict[str, _Command] = {}  # by job id, its first step
         self._commands_expire_at = 0.0
         self._shared_errors = _SharedErrorPipe()
         self.unreadable = os.open(os.devnull, os.O_WRONLY)  # a stdin whose reads fail
@@ -133,7 +141,7 @@ class Spawner:
         command = self._commands.get(job_id)
         if command and command[:3] == (step, launch["workdir"], env.get("PATH")):
             try:
-                return self._start(command, launch, env, script_file, stdio, cgroup, channel, is_proven=True)
+                return self._start(command, launch, env, script_file, stdio, cgroup, channel, has_worked=True)
             except OSError:  # Its directory or its program may have gone, which a new search will show.
                 del self._commands[job_id]
         try:
@@ -182,7 +190,7 @@ class Spawner:
         stdio: Stdio,
         cgroup: Cgroup | None,
         channel: int | None,
-        is_proven: bool = False,
+        has_worked: bool = False,
     ) -> int:
         """Returns once the child has become the program. Raises OSError if it cannot."""
         program, *variables = os.fsencode("\0".join([command.program, *map("=".join, env.items())])).split(b"\0")
@@ -190,7 +198,7 @@ class Spawner:
             raise CannotStart("one of its variables has a NUL byte, which Linux cannot pass on")
         limits, before_exec, pid = self._limits_of(launch), None, None
         needs_fork = cgroup or (stdio.stdin >= 0 and os.isatty(stdio.stdin))
-        errors = self._shared_errors if is_proven and not needs_fork else _ErrorPipe()
+        errors = self._shared_errors if has_worked and not needs_fork else _ErrorPipe()
         try:
             if channel:
                 os.dup2(channel, WORKER_FD, inheritable=False)

@@ -5,7 +5,7 @@ what they have, and serve the workers that they have. So an upgrade needs no spe
 from a server that is gone.
 
 It starts further runners when `placement` asks for them. So no task waits for a file descriptor that another job's
-tasks hold, and no short task for another's process to start.
+tasks hold, and short tasks start in parallel.
 
 Jobs of another OS user go to runners of that user, which start on demand and leave when idle. Such a runner is believed
 only about that user's attempts, and nobody else waits for it.
@@ -373,6 +373,7 @@ class LocalEngine:
                 self._listener.on_log_grew(AttemptId.parse(message["id"]))
             elif message["type"] == "unstarted":
                 self._report_missing(AttemptId.parse(message["id"]), lost_reason=None)
+                self._send_queued()  # Its slot may have waited to move.
                 self._remove_idle_runners()
             else:
                 self._on_report(runner, report_from(message))
@@ -459,10 +460,9 @@ class LocalEngine:
         if self._unexamined or None in self._tracked_counts or not (connected := self._own.connected()):
             return
         first, *further = connected
-        is_quiet = not self._is_keeping_runners and self._own.is_half_empty(
-            first
-        )  # Otherwise another is soon needed again.
-        for runner in [*self._retired, *(further if is_quiet else ())]:
+        if self._is_keeping_runners or not self._own.is_half_empty(first):  # They would soon be needed again.
+            further = []
+        for runner in [*self._retired, *further]:
             if runner not in self._tracked_counts:
                 self._retired.discard(runner)
                 self._own.discard(runner)

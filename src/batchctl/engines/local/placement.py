@@ -1,8 +1,8 @@
 """Chooses which of the server's own runners has each slot.
 
 A new slot goes to the first runner that is not full. A runner blocks while it starts a process, so a slot of short
-tasks then moves to a runner that is not busy, of which there may be one for each core. A slot's attempts must run one
-after another, so it gets no more until those in its old runner have ended.
+tasks then moves to a runner that is not busy. There may be one for each core, up to `_MOST_PARALLEL_STARTS`. A slot's
+attempts must run one after another, so it gets no more until those in its old runner have ended.
 """
 
 import resource
@@ -22,10 +22,12 @@ _DESCRIPTORS_A_RUNNER = 4  # It takes one of the server's, which needs most of t
 # A runner is busy with this many prefetched attempts. They last a tenth of a second, and starting them takes a fifth
 # of that. Too low starts runners that gain nothing.
 _BUSY = 32
+# So many runners start tasks faster than one server can commit them. More would only cost memory.
+_MOST_PARALLEL_STARTS = 16
 
 
 def may_move(launch: Launch) -> bool:
-    """Tasks with files to tell apart, publish or transfer stay together, as one runner does that for all of them."""
+    """A job with artifacts, outputs or transfers stays in one runner, which does that work for all its tasks."""
     return not (launch["artifacts"] or launch["output_dir"] or launch["transfer"])
 
 
@@ -37,7 +39,7 @@ class Placement:
         self._moves: dict[int, RunnerHandle] = {}  # where each slot goes once it is empty
         self._slots_a_runner = min(max(capacity() // 2, 1), _MOST_SLOTS_A_RUNNER)  # Any of them may hold a worker.
         self._most_runners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_A_RUNNER
-        self._cores = min(machine.usable_cpus(), self._most_runners)
+        self._parallel_starts = min(machine.usable_cpus(), _MOST_PARALLEL_STARTS)
 
     def __iter__(self) -> Iterator[RunnerHandle]:
         return iter(self._slots)
@@ -85,18 +87,19 @@ class Placement:
 
     def begin_move(self, slot: int, user: OsUser | None) -> bool:
         """Returns whether the slot shares a busy runner, and another is ready for it. If none is, one is started."""
-        if slot in self._moves or not (holder := self._holder_of(slot, user)):
+        if slot in self._moves or not (holder := self._holder_of(slot, user)) or not self._is_busy(holder):
             return False
-        others = len(self._slots[holder]) - len(self._moves) - 1  # Those that are moving may be this runner's.
-        if others < 1 or not self._is_busy(holder):
+        others = len(self._slots[holder].keys() - self._moves.keys()) - 1  # that stay in this runner
+        if others < 1:
             return False
-        connected = self.connected(user)
+        connected, targets = self.connected(user), set(self._moves.values())
         for runner in connected:
-            is_free = runner.has_said_hello and runner not in self._moves.values()
+            is_free = runner.has_said_hello and runner not in targets
             if is_free and len(self._slots[runner]) < others and not self._is_busy(runner):
                 self._moves[slot] = runner
                 return True
-        if len(connected) + 1 <= self._cores and all(runner.has_said_hello for runner in connected):
+        may_add = len(connected) < self._parallel_starts and len(self._slots) < self._most_runners
+        if may_add and all(runner.has_said_hello for runner in connected):
             self._want_runner(user)
         return False
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from batchctl import provenance, units
 from batchctl.errors import quoted
 from batchctl.runner import files, json_lines, proc
-from batchctl.runner.outputs import staging
+from batchctl.runner.outputs import staging, syncs
 from batchctl.runner.outputs.conflicts import Conflict, Conflicts
 from batchctl.runner.outputs.moves import Move, Moves, is_on_same_mount, rename
 from batchctl.runner.outputs.permits import Permits, Refused
@@ -111,6 +111,7 @@ class Publication:
             saved.write_bytes(json_lines.encode(self._request))
             to_sync += [str(saved), self._scratch, *filter(os.path.exists, [self._request["journal"]])]
         if is_durable:
+            syncs.sync_ancestors(self._request["output_dir"], self._request["run"])
             yield to_sync
         path, status = tree[0]
         if saved or not (status and self._move_to_free_name(path)):
@@ -255,9 +256,9 @@ class Publication:
         return sorted(moves, key=lambda move: move.target == self._output)
 
     def _directories_above(self) -> Iterator[str]:
-        """Those above the destination, up to the parent of the output directory. Any of them may have a new entry."""
+        """Those above the destination, up to the output directory. Any of them may have a new entry."""
         directory = self._destination
-        for _ in range(self._request["output"].count("/") + 1):
+        for _ in range(self._request["output"].count("/")):
             if os.access(directory := os.path.dirname(directory), os.R_OK):
                 yield directory
 

@@ -1,6 +1,7 @@
 """Syncs the files of many outputs together: with one syncfs(2) where that is cheaper, and otherwise from threads."""
 
 import errno
+import functools
 import os
 import re
 import threading
@@ -40,6 +41,16 @@ def sync(wanted: dict[str, list[str]]) -> dict[str, OSError]:
         except OSError as error:
             errors[scratch] = error
     return errors
+
+
+@functools.lru_cache(maxsize=16)
+def sync_ancestors(output_dir: str, run: str) -> None:
+    """Saves the names that lead to an output directory, as any of them may be new. Once is enough for a job's `run`."""
+    directory = os.path.realpath(output_dir)
+    while not os.path.ismount(directory):
+        directory = os.path.dirname(directory)
+        if os.access(directory, os.R_OK | os.W_OK):  # We have made nothing in the others.
+            durable.sync(directory)
 
 
 def _sync_file_systems(paths: Iterable[str]) -> set[str]:
