@@ -154,6 +154,7 @@ class Runner:
         elif message["type"] == "acknowledge":
             self._journal.note(message)
             if message.get("erase"):
+                self._scripts.delete_idle()
                 answer = encode(protocol.Erased(type="erased"))
                 self._journal.erase_acknowledged(partial(self._link.send_line, answer, within=0))
         elif task := self._pool_tasks.get(message["id"]):
