@@ -140,6 +140,14 @@ class Load:
     def acknowledged(self, job_id, name):
         assert self.observed.names.setdefault(job_id, name) == name, f"the id {job_id} was given twice"
 
+    def check_job(self, job_id):
+        """Raises if it is gone for no reason. With commits lost, users and the final checks would wait in vain."""
+        if job_id and not self.kept_jobs:
+            name = None
+            with suppress(NotFound):
+                name = self.retry(self.client.job(job_id).get).name
+            assert name == self.observed.names[job_id] or job_id in self.observed.removed, f"job {job_id} is gone"
+
     def saw(self, job_id, outcome):
         assert self.observed.outcomes.setdefault(job_id, outcome) == outcome, f"job {job_id} became {outcome}"
 

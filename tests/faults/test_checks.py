@@ -57,7 +57,7 @@ def test_every_check_is_shown_to_fail():
 
 
 UNSYNCED = {
-    "commits": ("backups", "power, after results", r"job \d+ is gone|given twice|there is no job"),
+    "commits": ("backups", "power", r"job \d+ is gone"),
     "marks": ("plain", "power: prefetched attempt ended", "ran 2 times"),
     "outputs": ("files", "power, after results", r"output \d+ of job \d+ is not whole|No such file.*outputs"),
 }

@@ -77,8 +77,11 @@ def run(load, seed, faults, injected):
             load.work_until(lambda wanted=wanted: len(events) >= wanted and load.is_busy)
             print(f"fault {number} of {len(faults)}, after event {len(events)}: {name}", flush=True)
             rig.output.append(f"fault {number}: {name}\n")
+            newest = max(load.observed.names.keys() - load.observed.removed, default=None)
             injected[kind] += fault(rig, chance) or 1  # One that strikes twice returns 2.
             rig.wait_until_serving()
+            if kind == "cuts":
+                load.check_job(newest)
     return evidence.gather(rig, load)
 
 
