@@ -67,7 +67,7 @@ def test_a_pattern_matches_keys_as_it_would_files(client, s3, pattern, expected)
 @pytest.mark.parametrize("key", ["in/../../up.txt", "in//twice.txt", "in/./dot.txt", "in/tab\tstop.txt"])
 def test_a_key_that_is_no_path_is_refused_by_name(client, s3, proxy, key):
     proxy.fault = lambda *_: (200, listing(f"{s3.prefix}/in/fine.txt", f"{s3.prefix}/{key}"))
-    with pytest.raises(InvalidRequest, match="no file can have that name") as refusal:
+    with pytest.raises(InvalidRequest, match=r"no file can have that name\. Rename it, or name a prefix") as refusal:
         s3.submit(client)
     assert repr(key)[1:] in str(refusal.value)
 

@@ -62,13 +62,26 @@ class User:
         pages = self._stub.FindMissingBlobs(pb.FindMissingBlobsRequest(**hashes), **self._how)
         return {digest: length for page in pages for digest, length in page.received_bytes.items()}
 
-    def write(self, content, start=0, end=None, sha256=None):
-        piece = pb.BlobPiece(sha256=sha256 or sha(content), size=len(content), offset=start, data=content[start:end])
-        self._stub.WriteBlobs(iter([pb.WriteBlobsRequest(pieces=[piece])]), **self._how)
+    def write(self, content, **how):
+        self.send([piece_of(content, **how)])
 
     def write_as(self, fingerprint, *contents):
-        pieces = [pb.BlobPiece(sha256=sha(one), size=len(one), data=one, fingerprint=fingerprint) for one in contents]
-        self._stub.WriteBlobs((pb.WriteBlobsRequest(pieces=[piece]) for piece in pieces), **self._how)
+        self.send(*([piece_of(one, fingerprint=fingerprint)] for one in contents))
+
+    def send(self, *messages):
+        self._stub.WriteBlobs((pb.WriteBlobsRequest(pieces=pieces) for pieces in messages), **self._how)
+
+    @contextmanager
+    def pausing_between(self, first, last):
+        requests = queue.SimpleQueue()
+        requests.put(pb.WriteBlobsRequest(pieces=[first]))
+        call = self._stub.WriteBlobs.future(iter(requests.get, None), **self._how)
+        try:
+            yield
+        finally:
+            requests.put(pb.WriteBlobsRequest(pieces=[last]))
+            requests.put(None)
+        call.result()
 
     def read(self, sha256, **fields):
         pieces = self._stub.ReadBlob(pb.ReadBlobRequest(sha256=sha256, **fields), **self._how)
@@ -81,6 +94,11 @@ class User:
 
 def sha(content):
     return hashlib.sha256(content).hexdigest()
+
+
+def piece_of(content, start=0, end=None, sha256=None, fingerprint=""):
+    fields = {"size": len(content), "offset": start, "data": content[start:end], "fingerprint": fingerprint}
+    return pb.BlobPiece(sha256=sha256 or sha(content), **fields)
 
 
 def is_stored(home, content):
@@ -144,7 +162,7 @@ def test_knowing_a_hash_gives_nothing_of_another_users(server, new_user, code):
     for tree in (theirs, sha(forged)):
         with pytest.raises(Exception, match="not on the server"):
             bob.client.submit("cat *", spec=JobSpec(workdir_tree=tree))
-    with refused("UNAVAILABLE", "only 0 bytes"):
+    with refused("UNAVAILABLE", "lacks the first"):
         bob.write(secret, start=10)
 
     bob.write(secret)
@@ -181,12 +199,26 @@ def test_content_that_does_not_match_its_hash_is_not_kept(server, new_user):
     assert user.missing(blobs=[sha(b"claimed")]) == {sha(b"claimed"): 0}
 
 
-def test_a_fingerprint_is_no_way_past_the_quota(new_user):
+def test_a_blob_that_fails_its_hash_does_not_break_another_stream_with_its_fingerprint(server, new_user):
+    user, one, other, shared = new_user(), os.urandom(MIB), os.urandom(MIB), {"fingerprint": sha(b"shared")}
+
+    with user.pausing_between(piece_of(one, end=MIB // 2, **shared), piece_of(one, start=MIB // 2, **shared)):
+        until(lambda: any(path.stat().st_size for path in server.home.glob(f"blobs/unfinished/*/{sha(b'shared')}.*")))
+        with refused("INVALID_ARGUMENT", "another hash"):
+            user.write(other, start=1000, **shared)
+
+    assert user.read(sha(one)) == one
+
+
+def test_no_name_or_size_of_a_piece_is_a_way_past_the_quota(new_user):
     user, stored = new_user(), [os.urandom(MIB * 5 // 2) for _ in range(3)]
     for content in stored:
         user.write(content)
     with refused("RESOURCE_EXHAUSTED", "quota"):
         user.write_as(sha(stored[0]), os.urandom(MIB))
+    for name in (sha(new := os.urandom(MIB)), sha(stored[0])):
+        with refused("RESOURCE_EXHAUSTED", "quota"):
+            user.send([piece_of(new), piece_of(b"", sha256=sha(b"wrong")), piece_of(b"", sha256=name)])
     with refused("INVALID_ARGUMENT", "different sizes"):
         user.write_as(sha(b""), b"small", os.urandom(MIB))
     with refused("INVALID_ARGUMENT", "no SHA-256"):

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import batchctl
-from batchctl import AsyncClient, Client, InvalidRequest
+from batchctl import AsyncClient, Client, InvalidRequest, trees
 from batchctl.client import outputs
 from batchctl.client.wire.transports import iterate
 from harness.conditions import WAIT_TIMEOUT, until
@@ -362,3 +362,25 @@ def test_a_large_file_is_sent_once_and_resumed_though_its_hash_is_not_known_firs
     edit(0)
     edits = [0]
     assert megabytes_sent(lambda progress: progress.is_reading or (edits and edit(edits.pop()))) == 2 * 17
+
+
+def test_large_files_with_one_fingerprint_stay_apart_and_a_whole_one_is_not_sent_again(local_server, laptop, here):
+    size, seen = 16 * 1024**2, []
+    contents = {name: (os.urandom(8) + bytes(size // 2)).rjust(size, b"\0") for name in ("a", "b")}
+    for name, content in contents.items():
+        (here / "code" / name).write_bytes(content)
+    laptop._inner._connection.on_upload = seen.append
+
+    hashes = output_of(laptop.submit("sha256sum a b", upload="code")).split()[::2]
+    assert hashes == [hashlib.sha256(content).hexdigest() for content in contents.values()]
+
+    # The server keeps what a stream has sent without storing it, as it does when it is killed.
+    (large := here / "code/a").write_bytes(content := os.urandom(size))
+    laptop._inner._connection.on_upload = lambda progress: progress.is_reading or 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        laptop.submit("true", upload="code")
+    (beginning,) = local_server.home.glob(f"blobs/unfinished/*/{trees.fingerprint(str(large), size)}.*")
+    beginning.write_bytes(content)
+    laptop._inner._connection.on_upload = seen.append
+    assert output_of(laptop.submit("sha256sum a", upload="code")).split()[0] == hashlib.sha256(content).hexdigest()
+    assert seen[-1].done_bytes < 1000

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,11 +20,16 @@ class Quota:
         self.arriving: Counter[str] = Counter()  # bytes by owner
         self._files, self._table, self._settings = store, table, settings
 
-    def check(self, owner: str, size: int, names: Collection[str] = ()) -> None:
-        """Raises Exhausted. `size` is that of all the blobs `names`. The owner must be in `stored`."""
-        quota, used = self._settings.blob_quota, self.stored[owner] + self.arriving[owner]
-        # What is sent again adds nothing.
-        more = size - sum(one.size for one in self._table.find(owner, names).values()) if used + size > quota else 0
+    def check_blobs(self, owner: str, sizes: Mapping[str, int]) -> None:
+        """`check` for blobs by their names. One that is sent again adds nothing."""
+        size, stored = sum(sizes.values()), {}
+        if self.stored[owner] + self.arriving[owner] + size > self._settings.blob_quota:
+            stored = self._table.find(owner, sizes)
+        self.check(owner, size, sent_again=sum(min(blob.size, sizes[name]) for name, blob in stored.items()))
+
+    def check(self, owner: str, size: int, sent_again: int = 0) -> None:
+        """Raises Exhausted. The owner must be in `stored`."""
+        quota, used, more = self._settings.blob_quota, self.stored[owner] + self.arriving[owner], size - sent_again
         if more and used + more > quota:
             raise Exhausted(
                 f"{units.size(more)} more would pass your quota for uploads, outputs and artifacts, which is "
@@ -44,14 +49,14 @@ class UnfinishedBlobs:
         self.in_use: set[Path] = set()  # the directories that streams are writing
         self._files, self._table, self._settings = store, table, settings
 
-    def trim(self, owner: str, completed: Collection[str]) -> None:
-        """Removes the beginnings of blobs that have since arrived. The others may take as much again as the quota."""
+    def trim(self, owner: str, obsolete: Collection[str]) -> None:
+        """Removes beginnings that are `obsolete`, or whose blobs are stored. The rest may take as much as the quota."""
         space = self._settings.blob_quota
         for directory in {*self._files.unfinished(owner)} - self.in_use:
             with suppress(OSError):
                 for path in list(directory.iterdir()):
                     size = path.stat().st_size
-                    if size > space or path.name in completed or self._table.find(owner, [path.name]):
+                    if size > space or path.name in obsolete or self._table.find(owner, [path.name]):
                         path.unlink()
                     else:
                         space -= size

@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from itertools import islice
 from typing import TypeVar
@@ -99,10 +99,10 @@ class Blobs:
                 self._watchers.wake([BLOBS_ADDED])
         absent = [digest for digest in asked if digest not in found]
         unproven = [found[top] for top in tops if top in found and found[top].tree_state != TreeState.COMPLETE]
-        begun = await asyncio.to_thread(self.files.beginnings, owner) if absent or unproven else {}
+        received = await asyncio.to_thread(self.files.received_bytes, owner) if absent or unproven else {}
 
         def with_lengths(digests: list[str]) -> dict[str, int]:
-            return {digest: begun[digest][0] if digest in begun else 0 for digest in digests}
+            return {digest: received.get(digest, 0) for digest in digests}
 
         if absent:
             yield with_lengths(absent)
@@ -123,19 +123,17 @@ class Blobs:
         candidates = await asyncio.to_thread(self._table.of_sizes, owner, {*sizes.values()})
         absent = sizes.keys() - await asyncio.to_thread(self.files.fingerprints, candidates)
         await self.check_fits(owner, sum(sizes[one] for one in absent))
-        begun = await asyncio.to_thread(self.files.beginnings, owner)
-        return {one: begun.get(name_for(one), (0, None))[0] for one in absent}
+        received = await asyncio.to_thread(self.files.received_bytes, owner)
+        return {one: received.get(name_for(one), 0) for one in absent}
 
     async def write(self, owner: str, messages: AsyncIterator[Sequence[Piece]], holder: str | None = None) -> None:
         """Stores the blobs that arrive whole, even if `messages` then fails."""
         await self.usage(owner)
-        self._unfinished.in_use.add(
-            directory := self.files.new_unfinished(owner)
-        )  # First, or it could pass for a leftover.
+        directory = self.files.new_unfinished(owner)
+        self._unfinished.in_use.add(directory)  # Before it is made, or it could pass for a leftover.
         with _disk_errors():
             incoming = Incoming(self.files, owner, directory)
         arriving: dict[str, int] = {}  # sizes by name
-        resumed: set[str] = set()
         writing: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
 
         async def store_whole() -> None:
@@ -144,23 +142,23 @@ class Blobs:
 
         async def finish() -> None:
             try:
-                await asyncio.wait([writing])
+                with suppress(Exception):  # It is raised below.
+                    await _uninterrupted(writing)
                 await store_whole()
             finally:
                 incoming.close()
                 self._unfinished.in_use.discard(incoming.directory)
                 self._quota.arriving[owner] -= sum(arriving.values())
-                await asyncio.to_thread(self._unfinished.trim, owner, resumed - arriving.keys())
+                await asyncio.to_thread(self._unfinished.trim, owner, incoming.obsolete)
             writing.result()
 
         try:
             async for pieces in messages:  # The next one arrives while a thread writes the last.
-                await asyncio.shield(writing)
+                await _uninterrupted(writing)
                 if len(incoming.whole) >= STEP:
-                    await asyncio.shield(writing := asyncio.ensure_future(store_whole()))
-                if new := {piece.name: max(piece.size, 0) for piece in pieces if piece.name not in arriving}:
-                    self._quota.check(owner, sum(new.values()), new)
-                    resumed.update(piece.name for piece in pieces if piece.offset and piece.name in new)
+                    await _uninterrupted(writing := asyncio.ensure_future(store_whole()))
+                if new := _new_sizes(pieces, arriving):
+                    self._quota.check_blobs(owner, new)
                     arriving |= new
                     self._quota.arriving[owner] += sum(new.values())
                 writing = asyncio.get_running_loop().run_in_executor(None, _add_all, incoming, pieces)
@@ -422,11 +420,22 @@ def unknown_blob(digest: str) -> NotFound:
     return NotFound(f"you have no blob {digest}. It was never sent, has been removed, or was damaged.", field="sha256")
 
 
-async def _uninterrupted(work: Coroutine[None, None, None]) -> None:
-    """It goes on if the caller is cancelled. An error then comes from a server that is stopping, and is dropped."""
-    task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    await asyncio.shield(task)
+async def _uninterrupted(work: Awaitable[None]) -> None:
+    """It goes on if the caller is cancelled. An error is then dropped, which `asyncio.shield` may log."""
+    future = asyncio.ensure_future(work)
+    if not future.done():
+        future.add_done_callback(lambda _: future.cancelled() or future.exception())
+        await asyncio.wait([future])
+    future.result()
+
+
+def _new_sizes(pieces: Iterable[Piece], known: Collection[str]) -> dict[str, int]:
+    """By name. Where pieces disagree about a size, the quota must count the largest."""
+    sizes: dict[str, int] = {}
+    for piece in pieces:
+        if (name := piece.name) not in known:
+            sizes[name] = max(piece.size, sizes.get(name, 0))
+    return sizes
 
 
 def _add_all(incoming: Incoming, pieces: Sequence[Piece]) -> None:

@@ -112,7 +112,7 @@ class _Missing:
     """A set of hashes. They are packed, as a set of strings would take five times the memory."""
 
     def __init__(self) -> None:
-        self.offsets: dict[str, int] = {}  # of those whose beginning the server has
+        self._offsets: dict[str, int] = {}  # of those whose beginning the server has
         self._by_prefix: defaultdict[str, bytearray] = defaultdict(bytearray)
 
     def __bool__(self) -> bool:
@@ -122,7 +122,11 @@ class _Missing:
         if (packed := bytes.fromhex(sha256)) not in (bucket := self._by_prefix[sha256[:3]]):
             bucket += packed
         if offset:
-            self.offsets[sha256] = offset
+            self._offsets[sha256] = offset
+
+    def start_of(self, content: Content) -> int:
+        """The last byte is always sent, since reading it is what gives a `final_sha256`."""
+        return min(self._offsets.get(content.sha256, 0), max(content.size - 1, 0))
 
     def remove(self, sha256: str) -> bool:
         """Returns whether it was there."""
@@ -161,10 +165,11 @@ class Sender:
             except Unavailable as error:
                 await connection.wait_to_retry(error, self._active_at + connection.timeout)
             except InvalidRequest as error:
-                changed = next((one for one in contents() if one.name and one.sha256 in error.problem), None)
-                raise _changed(changed) if changed else error from None
+                file = next((one for one in contents() if one.name and one.sha256 in error.problem), None)
+                raise changed(file.name) if file else error from None
             else:
-                if wanted.fingerprints and not self._error:  # That of a file which has changed would stay missing.
+                # Asking again might never end: the fingerprint of a file that has changed since stays missing.
+                if wanted.fingerprints and not self._error:
                     return
             if self._error:
                 raise self._error
@@ -174,7 +179,7 @@ class Sender:
         try:
             chosen, bytes_to_send = self._choose(contents(), missing)
             total, request, size = self._bytes + bytes_to_send, pb.WriteBlobsRequest(), 0
-            for content, offset, data in _pieces_of(compress(contents(), chosen), missing.offsets):
+            for content, offset, data in _pieces_of(compress(contents(), chosen), missing):
                 if size and (size + len(data) > trees.PIECE_SIZE or len(request.pieces) == _MOST_PIECES):
                     yield request
                     self._report(total)
@@ -197,7 +202,7 @@ class Sender:
         chosen, size = bytearray(), 0
         for content in contents:
             chosen.append(is_missing := missing.remove(content.sha256))
-            size += content.size - missing.offsets.get(content.sha256, 0) if is_missing else 0
+            size += content.size - missing.start_of(content) if is_missing else 0
         if missing:
             raise BatchctlError("the server asks for a blob that is no part of this upload. Submit again.")
         return chosen, size
@@ -208,15 +213,15 @@ class Sender:
             self._on_progress(Progress(self._files, self._bytes, total))
 
 
-def _pieces_of(contents: Iterable[Content], offsets: dict[str, int]) -> Iterator[tuple[Content, int, bytes]]:
+def _pieces_of(contents: Iterable[Content], missing: _Missing) -> Iterator[tuple[Content, int, bytes]]:
     for content in contents:
-        offset = min(offsets.get(content.sha256, 0), content.size)
-        for data in content.read(offset) if offset < content.size else [b""]:
+        offset = missing.start_of(content)
+        for data in content.read(offset) if content.size else [b""]:
             yield content, offset, data
             offset += len(data)
         if offset < content.size:
-            raise _changed(content)
+            raise changed(content.name)
 
 
-def _changed(content: Content) -> InvalidRequest:
-    return InvalidRequest(f"{quoted(content.name)} changed while it was being sent. Submit again when it is finished.")
+def changed(name: str) -> InvalidRequest:
+    return InvalidRequest(f"{quoted(name)} changed while it was being sent. Submit again when it is finished.")

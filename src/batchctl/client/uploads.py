@@ -36,13 +36,7 @@ async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLarg
         try:
             taken = await offload(partial(_take_all, spec, lists, connection, files))
             if large := [file for one in taken.values() for file in one.large_files]:
-                trees.keep_freed_pieces()
-                sizes = {file.content.sha256: file.content.size for file in large}
-                # A file may differ from the beginning that the server has of it. It is then sent below.
-                with suppress(InvalidRequest):
-                    await sender.send(
-                        FindMissingBlobsRequest(fingerprints=sizes), lambda: [file.content for file in large]
-                    )
+                await _send_while_hashing(sender, [file.content for file in large])
             for field, one in taken.items():
                 setattr(spec, field, await offload(one.finish))
             await sender.send(
@@ -51,6 +45,14 @@ async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLarg
             )
         except OSError as error:
             raise InvalidRequest(snapshots.problem_with(error), field="upload") from None
+
+
+async def _send_while_hashing(sender: blobs.Sender, contents: list[blobs.Content]) -> None:
+    """Sends those whose fingerprints are new to the server. What is left is sent by its hash, with the tree."""
+    trees.keep_freed_pieces()
+    wanted = FindMissingBlobsRequest(fingerprints={content.sha256: content.size for content in contents})
+    with suppress(InvalidRequest):  # The server has the beginning of another file with the same fingerprint.
+        await sender.send(wanted, lambda: contents)
 
 
 class _LargeFile:
@@ -63,7 +65,10 @@ class _LargeFile:
     def set_hash(self) -> None:
         """What was sent of a file that changed meanwhile may be a mix of two versions, so that is hashed again."""
         if not self._sha256 or self._file.has_changed:
-            self._sha256 = trees.entry_of("", os.fsencode(self._file.path), self._file.status).content
+            entry = trees.entry_of("", os.fsencode(self._file.path), self._file.status)
+            if entry.size < self._size:  # The tree has its size already.
+                raise blobs.changed(self._file.path)
+            self._sha256 = entry.content
         self._file.set_hash(self._sha256)
 
     def _read(self, offset: int) -> Iterator[bytes]:

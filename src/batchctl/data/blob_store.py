@@ -98,14 +98,22 @@ class BlobStore:
         """The directories of streams that are under way or broke off. Default: everybody's."""
         return list(self._unfinished.glob("*" if owner is None else f"{_prefix(owner)}-*"))
 
-    def beginnings(self, owner: str) -> dict[str, tuple[int, Path]]:
-        """By name, the length and the file of the longest beginning that the owner has sent."""
-        found: dict[str, tuple[int, Path]] = {}
+    def received_bytes(self, owner: str) -> dict[str, int]:
+        """By name, the length of the longest beginning that the owner has sent."""
+        found: dict[str, int] = {}
         for directory in self.unfinished(owner):
-            with suppress(FileNotFoundError):  # Its stream has just ended.
-                for path in directory.iterdir():
-                    found[path.name] = max((path.stat().st_size, path), found.get(path.name, (0, path)))
+            with suppress(FileNotFoundError), os.scandir(directory) as entries:  # Its stream may just have ended.
+                for entry in entries:
+                    found[entry.name] = max(entry.stat().st_size, found.get(entry.name, 0))
         return found
+
+    def read_beginning(self, owner: str, name: str, length: int) -> Iterator[bytes]:
+        """Yields nothing unless one of the owner's streams has sent that much."""
+        for directory in self.unfinished(owner):
+            with suppress(FileNotFoundError), open(directory / name, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size >= length:
+                    yield from trees.take(file, length)
+                    return
 
 
 def _prefix(owner: str) -> str:
@@ -119,6 +127,7 @@ class Incoming:
         directory.mkdir(parents=True)
         self.directory = directory
         self.whole: dict[str, tuple[str, int]] = {}  # by name, the hash and size of each that waits to be stored
+        self.obsolete: set[str] = set()  # names whose beginnings in earlier streams are wrong, or no longer needed
         self._store = store
         self._owner = owner
         self._file: BinaryIO | None = None
@@ -139,9 +148,11 @@ class Incoming:
             return
         file.close()
         self._file = None
-        if self._checksum.hexdigest() != piece.digest:
-            for directory in self._store.unfinished(self._owner):
-                (directory / name).unlink(missing_ok=True)
+        is_right = self._checksum.hexdigest() == piece.digest
+        if piece.fingerprint or not is_right:
+            self.obsolete.add(name)
+        if not is_right:
+            (self.directory / name).unlink()
             raise Invalid("sha256", f"the content of {name} has another hash. If a file has changed, send it again.")
         self.whole[name] = piece.digest, size
 
@@ -165,14 +176,13 @@ class Incoming:
         name, offset = first.name, first.offset
         if name in self.whole and self.whole.pop(name)[1] != first.size:  # The quota has counted the first size.
             raise Invalid("size", f"the blob {name} is sent twice, with different sizes.")
-        length, beginning = self._store.beginnings(self._owner).get(name, (0, None)) if offset else (0, None)
-        if length < offset:
-            raise Unavailable(f"the server has only {length:,} bytes of {name}. Ask again what is missing.")
         file = self._file = open(f"{self.directory}/{name}", "wb")  # noqa: SIM115
         self._checksum = hashlib.sha256()
-        if beginning:
-            for data in trees.pieces_of(str(beginning), 0, offset):
+        if offset:
+            for data in self._store.read_beginning(self._owner, name, offset):
                 self._write(file, data)
+            if file.tell() < offset:
+                raise Unavailable(f"the server lacks the first {offset:,} bytes of {name}. Ask again what is missing.")
         return file
 
     def _write(self, file: BinaryIO, data: bytes) -> None:

@@ -58,14 +58,16 @@ class ArtifactBlobs:
 
     async def _move(self, job_id: int, owner: str, attempt_ids: list[AttemptId]) -> None:
         moved: list[str] = []
+        sent: set[str] = set()  # A second copy that cannot be read to its end would take the place of the first.
 
         def pieces() -> Iterator[Piece]:
             for directory in map(self._logs.artifacts_directory, attempt_ids):
                 with suppress(OSError, Damaged), artifacts.open_data(directory) as data:
                     for _, entry in artifacts.items_after(directory, 0):
-                        if isinstance(entry, Entry):
+                        if isinstance(entry, Entry) and entry.sha256 not in sent:
                             data.seek(entry.offset)
                             yield from pieces_of(entry.sha256, entry.size, trees.take(data, entry.size))
+                            sent.add(entry.sha256)
                     moved.append(directory)
 
         def remove_moved() -> None:
