@@ -16,6 +16,8 @@ from contextlib import suppress
 from functools import cache
 from tempfile import TemporaryFile
 
+from batchctl.runner import linux
+
 LARGEST_REQUEST = 1 << 16
 
 
@@ -32,7 +34,7 @@ class ForkedCommand:
         self.pid = self._read_number()
         self._pidfd = None
         with suppress(ProcessLookupError):  # A quick command has ended already.
-            self._pidfd = os.pidfd_open(self.pid)
+            self._pidfd = linux.pidfd_open(self.pid)
 
     def __enter__(self):
         return self
@@ -59,7 +61,7 @@ class ForkedCommand:
     def send_signal(self, number):
         if self._pidfd is not None:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, number)
+                linux.pidfd_send_signal(self._pidfd, number)
 
     def terminate(self):
         self.send_signal(signal.SIGTERM)

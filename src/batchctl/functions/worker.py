@@ -1,6 +1,7 @@
 """The program of an executor's workers. A task's input is the reference of a function, and that of its arguments."""
 
 import copy
+import ctypes
 import hashlib
 import os
 import pickle
@@ -86,7 +87,8 @@ class _Worker:
 
     def _set_up(self) -> None:
         paths, modules, initializer = self._load(os.environ.pop(SETUP_VARIABLE))
-        os.write(archive := os.memfd_create("modules"), modules)
+        archive = ctypes.CDLL(None).memfd_create(b"modules", 1)  # conda's builds lack os.memfd_create. 1: MFD_CLOEXEC
+        os.write(archive, modules)
         sys.path[:] = [*paths, *sys.path, f"/proc/{os.getpid()}/fd/{archive}"]
         (function, arguments), namespace = pickles.loads_in_worker(initializer)
         if function:

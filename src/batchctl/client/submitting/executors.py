@@ -23,12 +23,12 @@ _MOST_MODULES = 300  # of one directory. Too high slows the start of every execu
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Any Python can run this as far as its check. A function is pickled as bytecode, which changes with each minor version.
 _BOOTSTRAP = f"""\
-import base64, os, sys
+import base64, ctypes, os, sys
 version = "%d.%d" % sys.version_info[:2]
 if version != "{_VERSION}":
     sys.exit("the client has Python {_VERSION} and the worker has Python %s, at %s. Functions need the same on both. "
              "Give the path of a Python {_VERSION} on the worker as `python`." % (version, sys.executable))
-code = os.memfd_create("batchctl")
+code = ctypes.CDLL(None).memfd_create(b"batchctl", 1)  # conda's builds lack os.memfd_create. 1 is MFD_CLOEXEC.
 os.write(code, base64.b64decode(os.environ.pop("{CODE_VARIABLE}")))
 sys.path.insert(0, "/proc/self/fd/%d" % code)
 from batchctl.functions.worker import main
