@@ -83,7 +83,7 @@ class _JsonDecoder(json.JSONDecoder):
         # The scanner that is written in C has no hook that gets a position.
         scan_object, scan_array = vars(self)["parse_object"], vars(self)["parse_array"]
         self.parse_object = lambda start, strict, _, *hooks: scan_object(start, strict, self._scan, *hooks)
-        self.parse_array = lambda start, _: scan_array(start, self._scan)
+        self.parse_array = lambda start, _, *hooks: scan_array(start, self._scan, *hooks)
         self._scan_value: _Scanner = vars(json.scanner)["py_make_scanner"](self)
         self.scan_once = self._scan
 
