@@ -6,7 +6,7 @@ from batchctl.core import commit, jobs
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Capacity, Cluster, Node
 from batchctl.core.decision import Recall
-from batchctl.core.records import AttemptId
+from batchctl.core.records import AttemptId, Slot
 from batchctl.core.reports import Ended, Started
 from batchctl.core.state import LiveRecords, State
 from batchctl.core.wait_reasons import wait_reason
@@ -55,6 +55,30 @@ def test_prefetch_stops_at_a_job_that_another_must_precede():
     submit(state, after=(Dependency(first),))
     submit(state)
     assert list(commit.finish_commit(state, 0).starts) == [first, second]
+
+
+@pytest.mark.parametrize("age", [0, 5])
+def test_a_job_that_is_queued_late_keeps_its_place(age):
+    state = after_short_jobs()
+    submit(state)
+    added = jobs.on_add(state, Submission(JobSpec(), "ann"), 60, -age)
+    younger = submit(state)
+    assert (younger in commit.finish_commit(state, 0).starts) == bool(age)
+
+    jobs.on_queue(state, added, JobSpec(), state.live_job, 0)
+    if age:
+        assert recalled(state) == [younger]
+    else:
+        assert list(commit.finish_commit(state, 0).starts) == [added, younger]
+
+
+def test_after_a_restart_a_prefetched_job_counts_as_recent_use_only_from_its_start():
+    before = after_short_jobs()
+    job = before.live[submit(before)].job
+    state = State(before.cluster, LiveRecords(jobs=[job], prefetched_jobs={job.id: Slot(0, "node")}), half_life=100)
+    on_report(state, Started(AttemptId(job.id, 0, 0), 5000, pid=1), 5100)
+    on_report(state, Ended(AttemptId(job.id, 0, 0), 5100, 0), 5100)
+    assert state.fair_share.recent_use_of("ann", 5100) == pytest.approx(0.5)
 
 
 def test_a_slot_gets_no_more_jobs_while_a_user_with_less_waits():

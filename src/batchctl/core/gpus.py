@@ -48,13 +48,13 @@ def on_sampled(state: State, figures: Mapping[AttemptId, tuple[int | None, float
             state.put_attempt(replace(attempt, peak_gpu_memory=peak_memory, gpu_utilization=utilization))
 
 
-def seal_shared_slots(state: State) -> None:
+def seal_slots_on_busy_gpus(state: State) -> None:
     """A slot of short tasks is refilled without being granted again, so it must end when an outside process comes."""
     for name, slots in state.slots.by_node.items():
         node = state.cluster.nodes.get(name)
-        if node and (shared := {gpu_id for gpu_id, gpu in node.gpus.items() if gpu.outside}):
+        if node and (busy := {gpu_id for gpu_id, gpu in node.gpus.items() if gpu.outside}):
             for slot in slots:
-                slot.is_sealed |= not slot.record.worker and not shared.isdisjoint(slot.record.gpus)
+                slot.is_sealed |= not slot.record.worker and not busy.isdisjoint(slot.record.gpus)
 
 
 def shortage(ledger: Ledger, node: str, shape: Shape) -> str | None:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from batchctl.core.live import LiveJob
 from batchctl.core.ranked_set import RankedSet
+from batchctl.core.records import Job
 from batchctl.core.scheduler.queue import Queue
+from batchctl.core.transitions import JobState
 
 
 class JobIndex:
@@ -18,6 +20,7 @@ class JobIndex:
         self.prefetching: dict[int, LiveJob] = {}  # They have slots, and their tasks have proved short.
         self.gpu_jobs: dict[int, LiveJob] = {}  # They hold GPUs, or would take them now.
         self.preemptible: RankedSet[int] = RankedSet()  # those that have slots, by priority
+        self._added: dict[int, LiveJob] = {}  # They wait for QueueJob.
         self._workers_held_by = workers_held_by
         self._pool_queues: dict[str, Queue] = {}
 
@@ -26,6 +29,11 @@ class JobIndex:
         if pool not in self._pool_queues:
             self._pool_queues[pool] = Queue(self._workers_held_by)
         return self._pool_queues[pool]
+
+    def added_since(self, time: float) -> list[Job]:
+        """The jobs that wait for QueueJob. Older ones are forgotten, so that no commit looks at them again."""
+        self._added = {job_id: live for job_id, live in self._added.items() if live.job.created_at >= time}
+        return [live.job for live in self._added.values()]
 
     def update(self, live: LiveJob) -> None:
         """After any change to the job, including its end."""
@@ -53,6 +61,7 @@ class JobIndex:
         elif policy.preemptible:
             self.preemptible.discard(job.id)
 
+        _keep_if(job.state is JobState.CREATED, self._added, live)
         _keep_if(policy.awaits_inputs and is_live and live.may_start_tasks, self.expandable, live)
         _keep_if(live.is_oversized and wants_a_slot and not live.on_nodes, self.unschedulable, live)
         _keep_if(live.slots and live.prefetches, self.prefetching, live)

@@ -204,7 +204,9 @@ def on_cancel_task(state: State, job: Job, index: int, by: Principal, now: float
 def on_delete(state: State, job: Job, by: Principal, now: float) -> None:
     by.check_may_change(job)
     if live := state.live.get(job.id):
-        if live.on_nodes or live.prefetched or job.started_at is not None:
+        if live.prefetched:  # Its node has not answered the recall.
+            raise WrongState(f"job {job.id} is about to start. Cancel it first, or wait for it.", field="job_id")
+        if live.on_nodes or job.started_at is not None:
             raise WrongState(
                 f"job {job.id} has started and not ended. Cancel it first, or wait for it.", field="job_id"
             )

@@ -24,7 +24,7 @@ _NONE_PENDING: RankedSet[int] = RankedSet()
 Workload = tuple[str, str | None, Shape]  # a user, their OS user, and what each of their tasks needs
 
 
-class RecentJobs(Struct):
+class RecentJobs(Struct, frozen=True):
     """The latest one-task jobs of a workload."""
 
     mean_duration: float

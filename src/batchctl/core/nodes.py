@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from batchctl.core.cluster import NOTHING, Cluster, Drain, Node
 from batchctl.core.decision import Recall, Stop
-from batchctl.core.gpus import seal_shared_slots
+from batchctl.core.gpus import seal_slots_on_busy_gpus
 from batchctl.core.live import LiveSlot
 from batchctl.core.records import StopReason
 from batchctl.core.state import State
@@ -40,7 +40,7 @@ def view_of(state: State, name: str) -> NodeView:
 
 def on_cluster(state: State, cluster: Cluster) -> None:
     state.cluster = cluster
-    seal_shared_slots(state)
+    seal_slots_on_busy_gpus(state)
     if cluster.nodes:
         for forgotten in state.asked_drains.keys() - cluster.nodes.keys() - state.slots.by_node.keys():
             del state.asked_drains[forgotten]

@@ -23,7 +23,10 @@ from batchctl.core.transitions import TaskState
 # A slot in which no job has ended for this long returns its prefetched jobs. It must be above the time for which a
 # runner delays results. Too high keeps a short job behind a long one.
 _STALLED_AFTER = 0.1
-_MOST_SECONDS_IN_A_SLOT = 0.5  # of work, which was less when it was prefetched
+_MOST_SECONDS_IN_A_SLOT = 0.5  # A slot is recalled if its jobs get so much slower that it holds this much work.
+# Younger jobs are not prefetched for this long after an AddJob whose QueueJob has not come. Too low recalls them when
+# it does come, and too high lets a job that is never queued slow down the others.
+_QUEUE_JOB_EXPECTED_WITHIN = 1.0
 _DURATIONS_KEPT_FOR = 1.0  # Older ones say little about the user's next jobs.
 _LEAST_DURATIONS = 4  # Too low prefetches jobs that are recalled at once, and too high delays a batch by commits.
 
@@ -41,13 +44,13 @@ def workload_of(job: Job) -> Workload | None:
 
 
 def note_duration(state: State, job: Job, seconds: float, now: float) -> None:
-    if workload := workload_of(job):
-        known = state.recent_jobs
-        while known and known[oldest := next(iter(known))].ended_at < now - _DURATIONS_KEPT_FOR:
-            del known[oldest]
-        recent = known[workload] = known.pop(workload, None) or RecentJobs(seconds, now)
-        recent.mean_duration, recent.ended_at = prefetch.new_mean(recent.mean_duration, seconds), now
-        recent.count += 1
+    if not (workload := workload_of(job)):
+        return
+    known = state.recent_jobs
+    while known and next(iter(known.values())).ended_at < now - _DURATIONS_KEPT_FOR:
+        del known[next(iter(known))]
+    before = known.pop(workload, None) or RecentJobs(seconds, now)
+    known[workload] = RecentJobs(prefetch.new_mean(before.mean_duration, seconds), now, before.count + 1)
 
 
 def offer(state: State, slot: LiveSlot, now: float) -> None:
@@ -98,7 +101,9 @@ def recall(state: State, live: LiveJob) -> None:
 
 def note_begun(state: State, live: LiveJob, attempt: Attempt, time: float, now: float) -> Attempt:
     """Stores the attempt of a prefetched job whose turn has come."""
-    state.take_prefetched(live, has_begun=True).drain_order = None
+    slot = state.take_prefetched(live, has_begun=True)
+    slot.drain_order = None  # A drain has yet to reach this attempt.
+    slot.used_since = slot.used_since or time  # It is not stored for a slot that has only prefetched jobs.
     attempt = replace(attempt, state=TaskState.ASSIGNED, assigned_at=time, stop_reason=None)
     state.put_attempt(attempt)
     state.emit_task_event(TaskEventType.ASSIGNED, attempt, now)
@@ -119,22 +124,20 @@ def _mean_duration(state: State, workload: Workload, now: float) -> float:
 
 
 def _must_close(state: State, slot: LiveSlot, mean_duration: float, now: float) -> bool:
-    if not slot.active_at - _STALLED_AFTER < now < slot.active_at + _STALLED_AFTER:  # The clock may be set back.
+    if now >= slot.active_at + _STALLED_AFTER or now <= slot.active_at - _STALLED_AFTER:  # The clock may be set back.
         return True
     if len(slot.queue) * mean_duration > _MOST_SECONDS_IN_A_SLOT or state.limits.slots_left(slot.user, slot.shape) < 0:
         return True
-    # Another user's job of the same priority waits until the slot's work is done, as it does behind an array.
-    last, queue = next(reversed(slot.queue.values())).job, state.queue
-    waiting = (state.live[job_id].job for job_id in (queue.first(), queue.first_of(slot.user)) if job_id is not None)
-    return any(_goes_before(job, last) for job in waiting)
+    last = next(reversed(slot.queue.values()))
+    first_ids = (state.queue.first(), state.queue.first_of(slot.user)) if last.prefetched else ()
+    return any(_goes_before(state.live[job_id].job, last.job) for job_id in first_ids if job_id is not None)
 
 
 def _goes_before(job: Job, prefetched: Job) -> bool:
     if job.policy.priority != prefetched.policy.priority:
         return job.policy.priority > prefetched.policy.priority
-    # Callers that add jobs at the same moment queue them in any order. A recall for each would undo all prefetching.
-    is_concurrent = job.queue_by is not None and prefetched.created_at - job.created_at < _STALLED_AFTER
-    return job.user == prefetched.user and job.id < prefetched.id and not is_concurrent
+    # Another user's job of the same priority waits until the slot's work is done, as it does behind an array.
+    return job.user == prefetched.user and job.id < prefetched.id
 
 
 def _close(state: State, slot: LiveSlot) -> None:
@@ -151,14 +154,24 @@ def _refill(state: State, workload: Workload, slots: Sequence[LiveSlot], now: fl
     length = prefetch.length_for(mean_duration, len(state.slots.shared))
     shortest = [(len(slot.queue), slot.record.number, slot) for slot in slots]
     heapq.heapify(shortest)
-    # A job that waits for one in these slots goes before every younger job, once that one has ended.
-    ahead = (live for slot in slots for live in slot.queue.values()) if state.dependents.by_job else ()
-    first_dependent = min((_first_dependent(state, live) for live in ahead), default=math.inf)
-    while shortest[0][0] < length and (live := _next_job(state, workload)) and live.job.id < first_dependent:
+    first_to_come = _first_to_come(state, workload, slots, now)
+    while shortest[0][0] < length and (live := _next_job(state, workload)) and live.job.id < first_to_come:
         count, number, slot = shortest[0]
         state.decision.starts[live.job.id] = [state.prefetch_job(live, slot.record, now)]
         heapq.heapreplace(shortest, (count + 1, number, slot))
-        first_dependent = min(first_dependent, _first_dependent(state, live))
+        first_to_come = min(first_to_come, _first_dependent(state, live))
+
+
+def _first_to_come(state: State, workload: Workload, slots: Sequence[LiveSlot], now: float) -> float:
+    """The lowest id of the jobs that are about to join the queue, where they will go before all younger jobs.
+
+    They have just been added, or wait for a job in these slots.
+    """
+    added = state.index.added_since(now - _QUEUE_JOB_EXPECTED_WITHIN)
+    ids: list[float] = [job.id for job in added if job.user == workload[0]]
+    if state.dependents.by_job:
+        ids += [_first_dependent(state, live) for slot in slots for live in slot.queue.values()]
+    return min(ids, default=math.inf)
 
 
 def _first_dependent(state: State, live: LiveJob) -> float:

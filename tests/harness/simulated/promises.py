@@ -134,7 +134,7 @@ def check_prefetched_jobs(store, engine, state, now, seen):
             for other in (live.job for live in state.live.values() if live.wants_a_slot):
                 if (other.user, other.policy.shape, other.policy.is_gang) == (job.user, job.policy.shape, False):
                     is_ahead = (-other.policy.priority, other.id) < (-job.policy.priority, job.id)
-                    is_excused = other.policy.pool or other.policy.max_per_node or other.queue_by
+                    is_excused = other.policy.pool or other.policy.max_per_node
                     assert not is_ahead or is_excused, "a job is overtaken"
 
 
