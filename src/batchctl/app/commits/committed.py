@@ -123,6 +123,7 @@ class Committed:
         """For a change that is too rare to follow in the cache."""
         self._jobs.clear()
         self._submissions.clear()
+        self._outcomes = _Outcomes(self._reader)
 
     def find(self, job_ids: Collection[int]) -> dict[int, Job]:
         """Returns the jobs with these ids, leaving out any that do not exist."""

@@ -10,16 +10,15 @@ reloaded then too, and the other inputs that were not yet committed are applied 
 
 import asyncio
 import logging
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from msgspec import Struct
 
+from batchctl.app.commits.commit_thread import CommitThread
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.watchers import EXPANDABLE, GPU_JOBS, NODES, WRITABILITY, Watchers
 from batchctl.core import commit, nodes
@@ -95,7 +94,7 @@ class CommitLoop:
         self._launches = launches
         self._new_state = new_state
         self._loop = asyncio.get_running_loop()
-        self._thread = _CommitThread()
+        self._thread = CommitThread(store.writer)
         self.state = self._load()  # The state is ahead of the store, so no reply may depend on it alone.
         self._was_expanding = False
         self._inputs: list[_Input] = []  # for the next commit
@@ -261,7 +260,6 @@ class CommitLoop:
             while len(self._inputs) > count and time.monotonic() < end:
                 count = len(self._inputs)
                 await asyncio.sleep(_GATHERING_STEP)
-
         elif len(self.state.decision.attempts) >= _MANY_ATTEMPTS:
             # Calls that came during these reports are answered now, or they would wait for the decision too.
             await asyncio.sleep(_GATHERING_STEP)
@@ -272,9 +270,7 @@ class CommitLoop:
                 prepare(decision)
             self._committed.before_commit(decision)
             start = time.perf_counter()
-            if self._thread.is_idle:  # In the thread, each statement would have to win the GIL back from this loop.
-                self._store.writer.stage(decision)
-            await self._thread.run(partial(self._store.writer.commit, decision))
+            await self._thread.commit(decision)
             for observe in self.observers:
                 observe(decision, time.perf_counter() - start)
             self._committed.after_commit(decision)
@@ -300,10 +296,13 @@ class CommitLoop:
                 self._is_stale = True
             else:
                 self._set_timer(now)
-                if self.has_gpu_jobs != bool(self.state.index.gpu_jobs):
-                    self.has_gpu_jobs = not self.has_gpu_jobs
-                    self._watchers.wake([GPU_JOBS])
+                self._note_gpu_jobs()
                 return decision
+
+    def _note_gpu_jobs(self) -> None:
+        if self.has_gpu_jobs != bool(self.state.index.gpu_jobs):
+            self.has_gpu_jobs = not self.has_gpu_jobs
+            self._watchers.wake([GPU_JOBS])
 
     def _set_timer(self, now: float) -> None:
         if self._timer:
@@ -396,6 +395,7 @@ class CommitLoop:
             except StoreError as error:
                 self._fail(error)
             else:
+                self._committed.forget()  # The commit that failed may have reached the store all the same.
                 self._fault, self._is_stale = None, False
                 self._resume()
                 self._watchers.wake_all()
@@ -425,41 +425,3 @@ def _answer(inputs: list[_Input], error: Exception | None) -> None:
             one.answer.set_exception(error)
         else:
             one.answer.set_result(one.result)
-
-
-class _CommitThread:
-    """The one thread that writes the store. An executor would double the cost of handing a commit over and back."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._queue: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="commit", daemon=True)
-        self._thread.start()
-        self._unfinished = 0
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._unfinished
-
-    def run(self, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
-        """The work is done even if the future is cancelled."""
-        done = self._loop.create_future()
-        self._unfinished += 1
-        self._queue.put((work, done))
-        return done
-
-    def close(self) -> None:
-        self._queue.put(None)
-        self._thread.join()
-
-    def _work(self) -> None:
-        for work, done in iter(self._queue.get, None):
-            try:
-                self._loop.call_soon_threadsafe(self._settle, done, done.set_result, work())
-            except Exception as error:
-                self._loop.call_soon_threadsafe(self._settle, done, done.set_exception, error)
-
-    def _settle(self, done: "asyncio.Future[Any]", setter: Callable[[Any], None], outcome: object) -> None:
-        self._unfinished -= 1
-        if not done.cancelled():
-            setter(outcome)
