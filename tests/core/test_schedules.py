@@ -126,7 +126,7 @@ def test_a_refused_job_is_recorded_and_reported_once():
         raise Exhausted("the disk is full")
 
     server = Server(Timing(every=HOUR))
-    server.state.intake.check_room = refuse
+    server.state.intake.check_submission_limits = refuse
     alerts = [alert.message for hour in (1, 2) for alert in server.run_at(START + hour * HOUR)[0].alerts]
     assert (server.fires, alerts) == ([("refused", 1, 2)], ["its job was refused: the disk is full"])
 

@@ -150,7 +150,7 @@ class App:
         expansions = Expansions(commits, committed, self.watchers, settings)
 
         self.submissions.checks.append(self.notifiers.check_named)
-        commits.intake.check_room = self.submissions.check_room
+        commits.intake.check_submission_limits = self.submissions.check_submission_limits
         self.duties.append(Duty("the listing of inputs", expansions.start_due, EXPANDABLE))
 
     def _add_declared_objects(self, home: Home) -> None:

@@ -105,7 +105,7 @@ class Executors:
         if held:
             await self._blobs.hold(owner_of(job), holder, held)
         if chunk.calls:
-            self._submissions.check_room(0, 0)
+            self._submissions.check_submission_limits(0, 0)
             await self._commits.apply(change, by)
         if released:
             await self._blobs.let_go(owner_of(job), holder, released)

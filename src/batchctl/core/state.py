@@ -76,7 +76,7 @@ class Intake(Struct):
     # The latest attempts of a job's tasks, or of one, as earlier decisions have left them.
     read_attempts: Callable[[int, int | None], list[Attempt]] = lambda job_id, index: []
     # Given the numbers of live and of new jobs, it raises if the server's settings allow no more.
-    check_room: Callable[[int, int], None] = lambda live, new: None
+    check_submission_limits: Callable[[int, int], None] = lambda live, new: None
 
 
 class Changes(Struct):

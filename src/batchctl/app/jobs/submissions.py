@@ -211,7 +211,7 @@ class Submissions:
             submissions = [one if one.retry_of else replace(one, os_user=by.os_user) for one in submissions]
 
         def change(state: State, specs: list[JobSpec], now: float) -> _Result:
-            self.check_room(len(state.live), len(specs))
+            self.check_submission_limits(len(state.live), len(specs))
             with_snapshots = [replace(one, spec=spec) for one, spec in zip(submissions, specs, strict=True)]
             result = submit_to_core(state, with_snapshots, now)
             state.decision.lists.update(lists)
@@ -335,7 +335,7 @@ class Submissions:
         for check in self.checks:
             check(spec, by)
 
-    def check_room(self, unfinished: int, jobs: int) -> None:
+    def check_submission_limits(self, unfinished: int, jobs: int) -> None:
         if unfinished + jobs > (most := self._settings.max_unfinished_jobs):
             limit = "which is the limit" if unfinished == most else f"and {jobs:,} more would pass the limit, {most:,}"
             raise Exhausted(

@@ -124,7 +124,7 @@ def _observed(state: State, schedule: Schedule, now: float) -> Observed:
     templates = Templates.of(list(map(state.submission, schedule.template_ids)), schedule.services)
     refusal = ""
     try:
-        state.intake.check_room(len(state.live), len(schedule.template_ids))
+        state.intake.check_submission_limits(len(state.live), len(schedule.template_ids))
         _check_accepted(state, templates)
     except UserError as error:
         refusal = str(error)
