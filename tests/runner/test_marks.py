@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -56,3 +57,23 @@ def test_no_task_runs_twice_if_nothing_but_the_marks_was_saved_or_an_older_runne
 
     assert LONG in lost
     assert lost <= started or not has_marks
+
+
+def test_the_death_of_several_runners_runs_no_task_twice_and_forgets_none(serve, tmp_path):
+    server, runs = serve("--cpus", "4"), tmp_path / "runs"
+    runs.touch()
+    job_id = server.submit(f"#!/bin/sh\necho $BATCH_TASK_INDEX $PPID >> {runs}", task_count=1000)
+    # With one core, or on a busy machine, no further runner starts.
+    until(lambda: len(set(runs.read_text().split()[1::2])) > 1 or server.state(job_id) == "SUCCEEDED")
+    server.kill()
+    for runner in server.cli.runner_pids:
+        with suppress(ProcessLookupError):  # An idle one exits with its server.
+            os.kill(runner, signal.SIGKILL)
+
+    server.start()
+    server.wait(job_id)
+
+    started = list(map(int, runs.read_text().split()[::2]))
+    lost = {attempt.task_index for attempt in server.attempts(job_id) if cause_of(attempt) == "LOST"}
+    assert len(started) == len(set(started))
+    assert lost | set(started) == set(range(1000))
