@@ -79,6 +79,8 @@ class Publication:
             yield from self._wait_for_writers()
             if tree := self._gather():
                 yield from self._publish(tree)
+            elif request["is_repeat"]:  # The publisher that died may have moved it, and not synced that.
+                yield list(filter(os.path.isdir, [self._destination, *self._directories_above()]))
         except Exception as error:  # Whatever went wrong, the output must be kept.
             return f"cannot publish its output: {_cause_of(error)}. {self._give_up(error)}".removesuffix(". ")
         self._remove_copies()
