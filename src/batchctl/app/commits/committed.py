@@ -2,7 +2,7 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -29,7 +29,13 @@ class _Cache(OrderedDict[_Key, _Value], Generic[_Key, _Value]):
 
     def keep(self, key: _Key, value: _Value) -> None:
         self[key] = value
-        if len(self) > self._most:
+        while len(self) > self._most:
+            self.popitem(last=False)
+
+    def keep_all(self, entries: Mapping[_Key, _Value]) -> None:
+        """However many they are. The next entry that is kept brings the cache back to its size."""
+        self.update(entries)
+        while len(self) > max(self._most, len(entries)):
             self.popitem(last=False)
 
 
@@ -112,8 +118,8 @@ class Committed:
                 self._jobs.keep(job.id, job)
             if job.state.is_final:
                 self._outcomes.put(job.id, job)
-        for job_id, submission in (decision.submissions | self._submissions_in_progress).items():
-            self._submissions.keep(job_id, submission)
+        if submissions := decision.submissions | self._submissions_in_progress:
+            self._submissions.keep_all(submissions)  # A pipeline's jobs are about to be launched.
         for job_id in decision.deleted:
             self._jobs.pop(job_id, None)
             self._submissions.pop(job_id, None)
