@@ -3,6 +3,7 @@
 import pytest
 
 from batchctl.v1 import job_service_pb2 as pb
+from batchctl.v1.job_pb2 import TaskState
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest
 from batchctl.v1.pipeline_service_pb2_grpc import PipelineServiceStub
 from harness.server import cause_of, state_of
@@ -57,3 +58,11 @@ def test_they_run_once_after_a_kill(serve, gate, tmp_path, victim):
     assert {state_of(server.wait(job_id)) for job_id in behind} == {"SUCCEEDED"}
     assert order_of(tmp_path / "runs") == list(range(SHORT + BEHIND))
     assert victim == "server" or cause_of(server.job(killer)) == "LOST"
+
+
+def test_a_hold_that_comes_as_a_job_starts_says_which_was_first(server, gate):
+    job_id = server.submit(gate)
+    job = server.jobs.HoldJob(pb.HoldJobRequest(job_id=job_id)).job
+    states = {TaskState.Name(task.state) for task in server.tasks(job_id)}
+    assert (state_of(job), *states) in [("RUNNING", "TASK_STATE_RUNNING"), ("QUEUED", "TASK_STATE_PENDING")]
+    server.cancel(job_id)

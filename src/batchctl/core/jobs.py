@@ -116,6 +116,14 @@ def on_hold(state: State, job: Job, by: Principal, now: float) -> None:
         state.decision.orders += [Recall(attempt.id) for attempt in attempts if attempt.state is TaskState.ASSIGNED]
 
 
+def has_unanswered_recalls(state: State, job_id: int) -> bool:
+    """Whether a job that is held has a task of which its node has not said yet if it began in time."""
+    live = state.live.get(job_id)
+    if live is None or not live.job.policy.held or live.job.policy.is_gang:
+        return False
+    return any(one.state is TaskState.ASSIGNED and not one.pull_started_at for one in live.on_nodes.values())
+
+
 def on_release(state: State, job: Job, by: Principal, now: float) -> None:
     """Does nothing to a job that is not held. One that was released may have ended before a repeat of the call."""
     by.check_may_change(job)
@@ -334,9 +342,13 @@ def _attempts_for(state: State, dependency: Dependency, other: Job) -> list[Atte
 
 def _changeable(state: State, job: Job, verb: str) -> LiveJob:
     if job.id not in state.live or job.is_stopping:
-        fate = f"has ended as {job.state.name}" if job.state.is_final else "is being stopped"
-        raise WrongState(f"job {job.id} {fate}, so it cannot be {verb}.", field="job_id")
+        raise too_late(job, verb)
     return state.live[job.id]
+
+
+def too_late(job: Job, verb: str) -> WrongState:
+    fate = f"has ended as {job.state.name}" if job.state.is_final else "is being stopped"
+    return WrongState(f"job {job.id} {fate}, so it cannot be {verb}.", field="job_id")
 
 
 def change_policy(state: State, live: LiveJob, policy: Policy, event: JobEventType, message: str, now: float) -> None:

@@ -87,7 +87,7 @@ def prefetched_among(state: State, job_ids: Iterable[int]) -> list[int]:
 
 
 def on_recall(state: State, job_ids: Iterable[int]) -> None:
-    """Takes these jobs back for good, so that a user can change them as jobs that are on no node."""
+    """Takes back these jobs, which a user is changing. They are not prefetched again."""
     for job_id in sorted(prefetched_among(state, job_ids), reverse=True):
         state.live[job_id].needs_own_slot = True
         recall(state, state.live[job_id])

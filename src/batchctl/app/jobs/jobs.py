@@ -107,7 +107,11 @@ class Jobs:
         await self._commits.apply(jobs.on_abort_added, by)
 
     async def hold(self, job_id: int, by: Principal) -> None:
+        """Returns when each task that was sent to a node has come back, or shows as started."""
         await self._apply_to(job_id, by, jobs.on_hold)
+        await self._wait_while(lambda state: jobs.has_unanswered_recalls(state, job_id))
+        if (job := self.job(job_id)).state.is_final:
+            raise jobs.too_late(job, "held")
 
     async def release(self, job_id: int, by: Principal) -> None:
         await self._apply_to(job_id, by, jobs.on_release)
@@ -122,6 +126,7 @@ class Jobs:
     async def signal(self, job_id: int, index: int | None, number: int, target: SignalTarget, by: Principal) -> int:
         """Returns the number of tasks that it was sent to."""
         self._committed.task_index(job_id, index)
+        await self._learn_if_started(job_id, by)
         return await self._apply_to(
             job_id, by, lambda state, job, by, _: jobs.on_signal(state, job, index, number, by, target)
         )
@@ -129,10 +134,12 @@ class Jobs:
     async def requeue(self, job_id: int, index: int | None, by: Principal) -> int:
         """Returns the number of tasks that are being stopped."""
         self._committed.task_index(job_id, index)
+        await self._learn_if_started(job_id, by)
         return await self._apply_to(job_id, by, lambda state, job, by, _: jobs.on_requeue(state, job, index, by))
 
     async def delete(self, job_id: int, by: Principal) -> None:
         async def delete_and_sweep() -> None:
+            await self._learn_if_started(job_id, by)
             await self._apply_to(job_id, by, jobs.on_delete)
             await self._sweeper.wait_for_sweep()
 
@@ -240,18 +247,25 @@ class Jobs:
                 raise unknown_job(job_id)
             return change(state, job, by, now)
 
+        result = await self._commits.apply(to_the_job, by)
+        await self._recall([job_id])  # Afterwards, or a job that is to be held could come back and get a free slot.
+        return result
+
+    async def _learn_if_started(self, job_id: int, by: Principal) -> None:
+        """A prefetched job may have started a moment ago, and only its node knows."""
         if (live := self._commits.state.prefetched_jobs.get(job_id)) and by.may_change(live.job):
             await self._recall([job_id])
-        return await self._commits.apply(to_the_job, by)
 
     async def _recall(self, job_ids: list[int]) -> None:
         """Returns when each of these jobs that is prefetched has come back from its node, or has started."""
-        if not (prefetched := shared_slots.prefetched_among(self._commits.state, job_ids)):
-            return
+        if prefetched := shared_slots.prefetched_among(self._commits.state, job_ids):
+            await self._commits.apply(lambda state, _: shared_slots.on_recall(state, prefetched))
+            await self._wait_while(lambda state: bool(shared_slots.prefetched_among(state, prefetched)))
+
+    async def _wait_while(self, awaits_node: Callable[[State], bool]) -> None:
         with self._watchers.watch(ANY_JOB) as watch, suppress(TimeoutError):
             async with asyncio.timeout(_RECALL_TIMEOUT):
-                await self._commits.apply(lambda state, _: shared_slots.on_recall(state, prefetched))
-                while await self._commits.read(lambda state: shared_slots.prefetched_among(state, prefetched)):
+                while await self._commits.read(awaits_node):
                     await watch.changed()
 
     def _owner_of(self, job_id: int) -> Owned | None:
