@@ -118,8 +118,12 @@ class Copy:
             raise _NoSpace(f"they pass the limit of {limit}. The server's setting max_artifacts_size raises it")
         while left and (piece := source.read(min(left, _PIECE_SIZE))):
             disk = os.fstatvfs(data.fileno())
-            if disk.f_blocks and disk.f_bavail * disk.f_frsize - left < logwriter.reserve(disk, self._disk_floor):
-                raise _NoSpace("they would leave less free disk than the server's setting min_free_disk. Free space")
+            reserve = logwriter.reserve(disk, self._disk_floor)
+            if disk.f_blocks and disk.f_bavail * disk.f_frsize - left < reserve:
+                raise _NoSpace(
+                    f"they would leave less than {units.size(reserve)} of the disk free, which is the server's setting "
+                    "min_free_disk and a reserve. Free space"
+                )
             checksum.update(piece)
             left -= data.write(piece)
         is_executable = bool(status.st_mode & stat.S_IXUSR)
