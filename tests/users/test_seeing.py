@@ -76,9 +76,11 @@ def server(machine, tmp_path_factory):
         ann.output_of(f"printf {PRIVATE} >$BATCH_OUTPUT.{PRIVATE}", store_outputs=True, output_dir="/out")
         assert ann.add(job_name=NAME, metadata=f'"{PRIVATE}"', run_timestamp=PRIVATE) == JOBS[-1]
         ExecGroupServiceStub(ann.channel).StartExecGroup(StartExecGroupRequest(job_id=3, name=PRIVATE))
+        server.kill()  # It would answer from memory.
         with closing(sqlite3.connect(server.home / "batchctl.db")) as database, database:  # Only Ray's nodes give one.
             database.execute("UPDATE jobs SET warning = ? WHERE id = 1", [PRIVATE])
-        assert ann.job(1).warning == PRIVATE
+        server.start()
+        assert server.as_user("ann").job(1).warning == PRIVATE
         until(lambda: server.log(3))
         yield server
 
