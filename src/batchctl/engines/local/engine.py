@@ -117,6 +117,8 @@ class LocalEngine:
 
     def reconcile(self, attempt_ids: Collection[AttemptId]) -> None:
         self._missing = {attempt_id for attempt_id in attempt_ids if attempt_id not in self._queued}
+        for attempt_id in sorted(self._queued.keys() & attempt_ids):
+            self._listener.on_report(Adopted(attempt_id))
         for tracked in self._tracked.values():
             for report in tracked.reports:
                 self._listener.on_report(report)
