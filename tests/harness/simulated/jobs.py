@@ -179,6 +179,14 @@ class Simulation:
         for _ in range(min(len(self.engine.outbox), self.random.randint(1, 8))):
             on_report(self.state, self.engine.outbox.popleft(), self.now)
 
+    def deliver_all(self):
+        while True:
+            while self.engine.outbox:
+                on_report(self.state, self.engine.outbox.popleft(), self.now)
+            self.commit()
+            if not self.engine.outbox:
+                return
+
     def commit(self, then_act=True):
         decision = commit.finish_commit(self.state, self.now)
         self.store.commit(decision)

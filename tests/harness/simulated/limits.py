@@ -5,7 +5,6 @@ from collections import Counter
 from msgspec.structs import replace
 
 from batchctl.core import limits
-from batchctl.core.attempts import on_report
 from batchctl.core.records import Limit, StopReason
 from batchctl.core.reports import Ended
 from batchctl.core.scheduler.limits import DEFAULT
@@ -79,14 +78,6 @@ class LimitSimulation(PoolSimulation):
             elif self.engine.remove(attempt_id):
                 self.engine.report(Ended(attempt_id, self.now, stopped=True))
         self.deliver_all()
-
-    def deliver_all(self):
-        while True:
-            while self.engine.outbox:
-                on_report(self.state, self.engine.outbox.popleft(), self.now)
-            self.commit()
-            if not self.engine.outbox:
-                return
 
     def check_starts(self, decision):
         super().check_starts(decision)

@@ -56,7 +56,7 @@ class ScheduleSimulation(Simulation):
 
     def moves(self):
         own = {self.create: 1, self.change: 1, self.list_inputs: 4, self.submit_with_extras: 1, self.tick: 3}
-        return super().moves() | {self.submit: 0.5} | own
+        return super().moves() | {self.submit: 0.5, self.outlast_fires: 0.3} | own
 
     def any_submission(self):
         pick = self.random.choice
@@ -93,6 +93,17 @@ class ScheduleSimulation(Simulation):
 
     def tick(self):
         self.now += 1
+
+    def outlast_fires(self):
+        """No task ends for some seconds, so a schedule with `skip` finds its last job still there."""
+        rules = ScheduleRules(self.random.choice(NAMES), Timing(every=2), Overlap.SKIP, CatchUp.NONE)
+        if rules.name not in self.state.timetable.by_name:
+            schedules.on_create(self.state, rules, Templates([self.any_submission()]), self.now)
+        self.deliver_all()
+        for _ in range(5):
+            self.tick()
+            self.commit()
+        assert not self.state.timetable.postponed, "a schedule waits for an engine that has reported everything"
 
     def list_inputs(self):
         for job_id in list(self.state.index.expandable):
