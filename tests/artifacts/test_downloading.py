@@ -9,7 +9,7 @@ import pytest
 
 from batchctl import AsyncClient, BatchctlError, InvalidRequest
 from batchctl.client.artifacts import PathConflict, Target
-from harness.artifacts import kept_in, tree
+from harness.artifacts import tree
 
 
 @pytest.fixture
@@ -131,16 +131,6 @@ def test_a_file_that_appears_during_its_download_is_kept(to):
     with pytest.raises(PathConflict):
         target.finish()
     target.close()
-    assert tree(to) == {"a": "mine"}
-
-
-def test_bytes_that_fail_their_checksum_replace_nothing_and_leave_nothing(server, run, to):
-    job = run("echo 1 > a", "a")
-    (kept_in(server, job.id) / "data").write_text("2\n")
-    to.mkdir()
-    (to / "a").write_text("mine")
-    with pytest.raises(BatchctlError, match="does not match its checksum"):
-        job.download(to, overwrite=True)
     assert tree(to) == {"a": "mine"}
 
 

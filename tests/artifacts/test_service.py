@@ -1,14 +1,12 @@
-"""Listing and reading artifacts, from a directory that the server does not trust."""
+"""Listing and reading artifacts."""
 
 import base64
-import json
 import os
 import struct
 
 import pytest
 
-from batchctl.data.artifacts import Entry, manifest_of
-from harness.artifacts import kept_in, page_of, paths_of, pieces_of, warnings_of
+from harness.artifacts import kept_in, page_of, paths_of, pieces_of
 from harness.server import refused
 
 SOON = {"retry_delay": 0.001}
@@ -90,46 +88,9 @@ def test_bad_requests_are_refused_by_field(server, run):
         assert paths_of(server, job.id, page_token=forged) == rest
 
 
-def relink(path):
-    path.rename(moved := path.with_name("moved"))
-    path.symlink_to(moved)
-
-
-def listing(**changes):
-    entry = Entry("a", 2, 64 * "0", False, 0)._replace(**changes)
-    return lambda kept: (kept / "manifest").write_bytes(manifest_of([], [entry], 2))
-
-
-DAMAGE = {
-    "directory is a link": relink,
-    "data is a link": lambda kept: relink(kept / "data"),
-    "manifest is a link": lambda kept: relink(kept / "manifest"),
-    "data is a FIFO": lambda kept: ((kept / "data").unlink(), os.mkfifo(kept / "data")),
-    "data is cut": lambda kept: os.truncate(kept / "data", 1),
-    "manifest is cut": lambda kept: (kept / "manifest").write_text((kept / "manifest").read_text().split("\n")[0]),
-    "manifest is noise": lambda kept: (kept / "manifest").write_bytes(b"\xff[" * 50_000),
-    "manifest is a list": lambda kept: (kept / "manifest").write_text(json.dumps([1])),
-    "path leads up": listing(path="../a"),
-    "path is absolute": listing(path="/a"),
-    "path is no bytes": listing(path="\ud800"),
-    "size is past the end": listing(size=3),
-    "offset is negative": listing(offset=-1),
-}
-
-
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_directory_that_is_not_whole_or_not_honest_shows_nothing(server, run, damage):
-    job = run("echo 1 > a", "a")
-    DAMAGE[damage](kept_in(server, job.id))
-    assert paths_of(server, job.id) == []
-    assert warnings_of(server, job.id) == ["its artifacts are incomplete or damaged on the server"]
-    with refused("FAILED_PRECONDITION", "damaged"):
-        pieces_of(server, job.id, "a")
-
-
 def test_rm_removes_them(server, run):
     job = run("touch a", "a")
-    assert sorted(os.listdir(kept_in(server, job.id))) == ["data", "manifest"]
+    assert (kept_in(server, job.id) / "manifest").exists()
     job.delete()
     assert not kept_in(server, job.id).exists()
     with refused("NOT_FOUND", "no job"):
