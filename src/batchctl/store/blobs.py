@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import (
     ColumnElement,
     Connection,
+    Insert,
     and_,
     bindparam,
     delete,
@@ -21,7 +22,9 @@ from sqlalchemy import (
     select,
     update,
 )
+from sqlalchemy.dialects import sqlite
 
+from batchctl.store import prepared
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query
 from batchctl.store.tables import blob_holds, blobs, jobs, list_uses, outputs
@@ -68,7 +71,8 @@ class Output(NamedTuple):
     content: str
 
 
-# These run for each file that is sent or read.
+# These run for each file that is sent or read. A statement that is built anew keeps its values in reference cycles, so
+# those of a large upload would pile up until the garbage collector runs.
 _A_BLOB = Query(
     select(*blobs.c[Blob._fields]).where(blobs.c.owner == bindparam("owner"), blobs.c.hash == bindparam("hash"))
 )
@@ -79,6 +83,11 @@ _A_HOLD = Query(
         _IS_ITS_HOLD, blob_holds.c.owner == _ITS_OWNER, blob_holds.c.hash == bindparam("hash")
     )
 )
+_ADD = sqlite.insert(blobs).on_conflict_do_update(
+    index_elements=["hash", "owner"], set_={"check_at": literal_column("excluded.check_at")}
+)
+_HOLD = insert(blob_holds).prefix_with("OR IGNORE")
+_ADD_OUTPUT = insert(outputs).prefix_with("OR IGNORE")
 _OUTPUTS_AFTER = Query(
     select(outputs.c.id, *outputs.c[Output._fields])
     .where(outputs.c.job_id == bindparam("job_id"), outputs.c.id > bindparam("id"))
@@ -90,6 +99,7 @@ _OUTPUTS_AFTER = Query(
 class BlobTables:
     def __init__(self, connection: Connection, connections: ReadConnections) -> None:
         self._begin, self._run = connection.begin, connection.execute
+        self._driver = prepared.driver_of(connection)
         self._all, self._number = connections.all, connections.number
 
     def find(self, owner: str, hashes: Collection[str]) -> dict[str, Blob]:
@@ -160,9 +170,9 @@ class BlobTables:
         return [row.job_id for row in self._all(query)]
 
     def add(self, owner: str, sizes: Mapping[str, int], check_at: float, holder: str | None) -> None:
+        rows = [(owner, digest, size, check_at) for digest, size in sizes.items()]
         with self._begin():
-            self._insert_new(blobs, [{"owner": owner, "hash": one, "size": size} for one, size in sizes.items()])
-            self._run(update(blobs).where(_these(owner, sizes)).values(check_at=check_at))
+            self._insert(_ADD, ("owner", "hash", "size", "check_at"), rows)
             if holder:
                 self._hold(owner, holder, sizes)
 
@@ -208,7 +218,7 @@ class BlobTables:
 
     def add_outputs(self, entries: Sequence[Output]) -> None:
         with self._begin():
-            self._insert_new(outputs, [entry._asdict() for entry in entries])
+            self._insert(_ADD_OUTPUT, Output._fields, entries)
 
     def remove_outputs(self, job_id: int) -> bool:
         """Returns whether it should be called again."""
@@ -217,12 +227,12 @@ class BlobTables:
             return self._run(delete(outputs).where(outputs.c.id.in_(some))).rowcount == STEP
 
     def _hold(self, owner: str, holder: str, sizes: Mapping[str, int]) -> None:
-        rows = [{"owner": owner, "holder": holder, "hash": one, "size": size} for one, size in sizes.items()]
-        self._insert_new(blob_holds, rows)
+        rows = [(owner, holder, digest, size) for digest, size in sizes.items()]
+        self._insert(_HOLD, ("owner", "holder", "hash", "size"), rows)
 
-    def _insert_new(self, table: Any, rows: Sequence[Mapping[str, object]]) -> None:
+    def _insert(self, statement: Insert, names: Sequence[str], rows: Sequence[prepared.Row]) -> None:
         if rows:
-            self._run(insert(table).prefix_with("OR IGNORE"), rows)
+            prepared.write(self._driver, statement, names, rows)
 
 
 def _these(owner: str, hashes: Iterable[str]) -> ColumnElement[bool]:
