@@ -12,14 +12,15 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple, Self
-
-from pathspec import GitIgnoreSpec
+from typing import IO, TYPE_CHECKING, NamedTuple, Self
 
 from batchctl import trees, units
 from batchctl.errors import quoted
 from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.trees import Found
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 # A file that changes twice within a step of its file system's clock looks unchanged. In nanoseconds:
 _CLOCK_STEP, _CLOCK_STEP_OF_WHOLE_SECONDS = 20_000_000, 2_000_000_000
@@ -124,11 +125,19 @@ def of_directory(root: str, left_out: Collection[str]) -> Iterator[Found]:
 
 class _Rules(NamedTuple):
     directory: str
-    spec: GitIgnoreSpec
+    spec: "GitIgnoreSpec"
     any_pattern: re.Pattern[str]  # Most paths match none, and asking `spec` would take longer than all else.
 
     @classmethod
-    def of(cls, directory: str, spec: GitIgnoreSpec) -> Self:
+    def of(cls, directory: str, text: str) -> Self:
+        from pathspec import GitIgnoreSpec  # Slow to load, and many directories have no rules.
+
+        patterns = []
+        for pattern in filter(None, map(_marked, text.split("\n"))):
+            with suppress(ValueError, re.error):  # Git skips an invalid line.
+                GitIgnoreSpec.from_lines([pattern])
+                patterns.append(pattern)
+        spec = GitIgnoreSpec.from_lines(patterns)
         regexes = (_NAMED_GROUP.sub("(?:", one.regex.pattern) for one in spec.patterns if one.regex)
         return cls(os.path.join(directory, ""), spec, re.compile("|".join(regexes)))
 
@@ -162,16 +171,8 @@ def _rules_in(directory: str, names: Iterable[str] = _RULE_FILES) -> list[_Rules
         if os.path.getsize(file) > _LARGEST_RULES:  # With only some of its rules, files that it ignores would travel.
             raise OSError(errno.EFBIG, f"it is larger than {units.size(_LARGEST_RULES)}", file)
         with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
-            rules.append(_Rules.of(directory, GitIgnoreSpec.from_lines(_patterns(text.read(_LARGEST_RULES)))))
+            rules.append(_Rules.of(directory, text.read(_LARGEST_RULES)))
     return rules
-
-
-def _patterns(text: str) -> Iterator[str]:
-    for line in text.split("\n"):
-        if pattern := _marked(line):
-            with suppress(ValueError, re.error):  # Git skips an invalid line.
-                GitIgnoreSpec.from_lines([pattern])
-                yield pattern
 
 
 def _marked(line: str) -> str | None:

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
+import pathspec  # noqa: F401  `_take` needs it as another user, who may be unable to read Python's files.
 from msgspec.structs import replace
 
 from batchctl import os_users, snapshots, trees, units
