@@ -99,6 +99,24 @@ def test_folder_to_folder_runs_as_in_the_readme(server, tmp_path):
     assert "nothing to do" in server.cli.shell(command.replace(" run ", " run --skip-existing "), cwd=tmp_path).stderr
 
 
+def test_each_task_gets_its_own_input_though_both_hosts_fetch_ahead(client, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    inputs = {str(number): os.urandom(8).hex().encode() for number in range(16)}
+    for directory in ("code", "in"):
+        (tmp_path / directory).mkdir()
+    for name, data in inputs.items():
+        (tmp_path / "in" / name).write_bytes(data)
+    # Tasks of different lengths make the hosts guess wrong.
+    line = 'sleep 0.$((BATCH_TASK_INDEX % 3)); { hostname; cat "$BATCH_INPUT"; } > "$BATCH_OUTPUT"'
+    paths = {"upload": tmp_path / "code", "each_file": f"{tmp_path}/in/*", "output_dir": tmp_path / "out"}
+
+    client.submit(line, cpus=2, **paths).wait(check=True)
+
+    outputs = {name: data.split() for name, data in contents_of(tmp_path / "out").items()}
+    assert {name: data for name, (_, data) in outputs.items()} == inputs
+    assert {host for host, _ in outputs.values()} == {b"near", b"far"}
+
+
 def test_directories_and_artifacts_come_back_and_what_is_dropped_is_named(server, tmp_path):
     line = 'mkdir -p "$BATCH_OUTPUT/sub"; hostname | tee "$BATCH_OUTPUT/sub/host" kept > "stray$BATCH_TASK_INDEX"'
     options = ("--require", "host=far", "--array", "2", "--output-dir", "out", "--artifact", "kept", "--in-order")
