@@ -5,8 +5,9 @@ import io
 import os
 import queue
 import tarfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import grpc
 import pytest
 
 from batchctl import Client, LimitReached, trees
@@ -185,6 +186,19 @@ def test_a_broken_upload_goes_on_where_it_ended_even_under_another_server(server
     job.wait(WAIT_TIMEOUT, check=True)
     assert b"".join(job.logs()).split()[0].decode() == sha(content)
     assert not list(server.home.glob("blobs/unfinished/*/*"))
+
+
+def test_a_server_that_stops_keeps_the_whole_blobs_of_an_open_stream(server, new_user):
+    user, content, address = new_user(), os.urandom(MIB), server.address
+
+    with suppress(grpc.RpcError), user.pausing_between(piece_of(content), piece_of(b"")):
+        until(lambda: [path.stat().st_size for path in server.home.glob(f"blobs/unfinished/*/{sha(content)}")] == [MIB])
+        server.stop()
+    server.start("--listen", address, "--set", "blob_quota=8MiB")
+
+    sent, wanted = [], pb.FindMissingBlobsRequest(blobs=[sha(content)])
+    drive(blobs.Sender(user.connection, sent.append).send(wanted, lambda: [blobs.content_of(content)]))
+    assert sum(progress.done_bytes for progress in sent) <= 1
 
 
 def test_content_that_does_not_match_its_hash_is_not_kept(server, new_user):

@@ -19,7 +19,7 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.core.principal import Owned
-from batchctl.data.blob_store import BlobStore, Incoming, Piece, check_digest, name_for
+from batchctl.data.blob_store import BlobStore, Incoming, Piece, Whole, check_digest, name_for
 from batchctl.errors import Exhausted, Invalid, NotFound
 from batchctl.runner import linux
 from batchctl.spec import checks
@@ -370,21 +370,28 @@ class Blobs:
         with _disk_errors():
             await asyncio.to_thread(_sync, incoming)
             async with self._changing:
-                stored = await asyncio.to_thread(self._move_into_store, incoming)
-                for page in map(dict, in_steps(stored.values())):
-                    known = self._table.find(owner, page)
-                    await self._write(self._table.add, owner, page, self._expiry(), holder)
-                    self._quota.stored[owner] += sum(size for digest, size in page.items() if digest not in known)
+                whole, incoming.whole = incoming.whole, {}
+                try:
+                    await asyncio.to_thread(self._move_into_store, incoming, whole)
+                    await self._add_rows(owner, whole.values(), holder)
+                except BaseException:  # As when the server stops. The next one removes the files that have no rows.
+                    incoming.keep_as_beginnings(whole)
+                    raise
         self._watchers.wake([BLOBS_ADDED])
-        return stored
+        return whole
 
-    def _move_into_store(self, incoming: Incoming) -> dict[str, tuple[str, int]]:
-        stored = incoming.store_whole()
+    async def _add_rows(self, owner: str, sizes: Iterable[tuple[str, int]], holder: str | None) -> None:
+        for page in map(dict, in_steps(sizes)):
+            known = self._table.find(owner, page)
+            await self._write(self._table.add, owner, page, self._expiry(), holder)
+            self._quota.stored[owner] += sum(size for digest, size in page.items() if digest not in known)
+
+    def _move_into_store(self, incoming: Incoming, whole: Whole) -> None:
+        incoming.store(whole)
         durable.sync(self.files.directory)
         if not self._is_directory_synced:
             durable.sync(self.files.directory.parent)
             self._is_directory_synced = True
-        return stored
 
     async def _check(self, due: list[tuple[Blob, bool]]) -> None:
         by_owner: dict[str, list[tuple[Blob, bool]]] = defaultdict(list)

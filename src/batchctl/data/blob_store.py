@@ -24,6 +24,8 @@ DIGEST = re.compile(r"[0-9a-f]{64}")
 _FINGERPRINT = ".fingerprint"  # ends a name, so that it cannot pass for the hash of a stored blob
 _WRITE_BACK_SIZE = 8 * 1024 * 1024
 
+Whole = dict[str, tuple[str, int]]  # the hashes and sizes of verified blobs, by the names under which they arrived
+
 
 class Piece(NamedTuple):
     digest: str  # With a fingerprint, only the last piece needs it.
@@ -126,7 +128,7 @@ class Incoming:
     def __init__(self, store: BlobStore, owner: str, directory: Path) -> None:
         directory.mkdir(parents=True)
         self.directory = directory
-        self.whole: dict[str, tuple[str, int]] = {}  # by name, the hash and size of each that waits to be stored
+        self.whole: Whole = {}  # those that wait to be stored
         self.obsolete: set[str] = set()  # names whose beginnings in earlier streams are wrong, or no longer needed
         self._store = store
         self._owner = owner
@@ -156,12 +158,17 @@ class Incoming:
             raise Invalid("sha256", f"the content of {name} has another hash. If a file has changed, send it again.")
         self.whole[name] = piece.digest, size
 
-    def store_whole(self) -> dict[str, tuple[str, int]]:
-        """Moves the whole ones into the store, and returns them. They must have been synced."""
-        stored, self.whole = self.whole, {}
-        for name, (digest, _) in stored.items():
+    def store(self, whole: Whole) -> None:
+        """Moves them into the store. They must have been synced."""
+        for name, (digest, _) in whole.items():
             os.replace(f"{self.directory}/{name}", f"{self._store.directory}/{digest}")
-        return stored
+
+    def keep_as_beginnings(self, whole: Whole) -> None:
+        """For those that were moved and got no rows, so that they need not be sent again. No piece may follow."""
+        for name, (digest, _) in whole.items():
+            self.obsolete.discard(name)
+            with suppress(OSError):
+                os.link(self._store.path(digest), self.directory / name)
 
     def close(self) -> None:
         """What is unfinished stays, for a later stream."""
