@@ -9,7 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from batchctl import Client, Unavailable
-from batchctl.v1.job_service_pb2 import WatchEventsRequest
+from batchctl.v1.job_service_pb2 import ReadLogRequest, WatchEventsRequest
 from faults.disks import small_disk
 from faults.outages import full_disk, limited
 from faults.rig import Rig, kill
@@ -48,6 +48,32 @@ def test_a_server_without_descriptors_gets_over_the_death_of_its_runner(serve, g
     assert cause_of(server.wait(job_id)) == "LOST"
     assert not is_alive(pid)
     assert server.output_of("echo next") == "next\n"
+
+
+def test_a_server_without_descriptors_loses_no_small_log(serve, gate):
+    server = serve()
+    job_id = server.submit(f"{gate}; echo kept")
+    server.wait_until_running(job_id)
+
+    with limited(server.process.pid, resource.RLIMIT_NOFILE, 0):
+        gate.open()
+        until(lambda: "cannot commit" in server.output)
+
+    until(lambda: "commits work again" in server.output)
+    assert server.outcome(job_id) == "SUCCEEDED"
+    assert server.log(job_id) == b"kept\n"
+
+
+def test_a_follower_is_told_of_the_end_of_a_log_that_could_not_be_written(serve, gate):
+    server = serve()
+    job_id = server.submit(f"head -c 5000 /dev/zero; {gate}; head -c 700 /dev/zero")
+    pieces = server.jobs.ReadLog(ReadLogRequest(job_id=job_id, follow=True))
+    next(piece for piece in pieces if piece.offset + len(piece.data) == 5000)
+    [runner] = server.cli.runner_pids
+
+    with limited(runner, resource.RLIMIT_FSIZE, 0):  # So it cannot record the gap either.
+        gate.open()
+        assert sum(piece.dropped_bytes for piece in pieces) == 700
 
 
 def read_on_many_threads(server):

@@ -3,6 +3,7 @@
 Until that commit is acknowledged, the runner's journal has the log too. So a new server is sent all of it again.
 """
 
+import errno
 import os
 from contextlib import suppress
 
@@ -89,5 +90,7 @@ class LogRecorder:
     def _append(self, logs: list[tuple[AttemptId, SmallLog]]) -> int:
         try:
             return self._logs.segments.append(logs, self._disk_floor)
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise  # The commit fails, and the runner reports these logs again.
             return NOT_KEPT

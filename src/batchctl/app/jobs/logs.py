@@ -111,6 +111,8 @@ class TaskLogs:
             start = max(start, size)
             # Checked before the size: a log is whole before its attempt shows as ended.
             has_ended = self._has_ended(attempt_id)
+            if has_ended and self._logs.log(attempt_id).size() > start:
+                log = self._log_of(attempt_id)  # The one that was opened earlier does not know the final size.
             stop = size = log.size()
             if stop <= start:
                 if has_ended:
