@@ -137,7 +137,8 @@ def gang(load, chance):
 def pool(load, chance):
     name, worker = load.new_name(), [sys.executable, "-I", "-c", _WORKER]
     options = {"size": 2, "cpus": 0.5, "env": {"RUNS": load.rig.runs}, "workdir": "/", "request_id": name}
-    made = load.retry(lambda: load.client.create_pool(name, worker, recycle_after=chance.choice([None, 20]), **options))
+    options["recycle_after"] = chance.choice([None, 20])  # Each try must send the same request.
+    made = load.retry(lambda: load.client.create_pool(name, worker, **options))
     for _ in range(2):
         load.wait(
             load.submit_job(pool=name, array=chance.randint(5, 50), lost_retries=chance.choice([0, 5]), **QUICKLY)
