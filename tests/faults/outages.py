@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from faults.rig import kill, send
-from harness.conditions import is_alive, until
+from harness.conditions import is_alive, proc_file, until
 
 _DAY = 86_400
 
@@ -138,8 +138,14 @@ def _paused(pid):
 def limited(pid, limit, soft):
     before = resource.prlimit(pid, limit, (soft, resource.prlimit(pid, limit)[1]))
     yield
+
+    def is_lifted():
+        """A runner that is starting a task will put back the limit that it had before."""
+        is_asleep = b"State:\tS" in proc_file(pid, "status")
+        return (resource.prlimit(pid, limit, before) == before and is_asleep) or not is_alive(pid)
+
     with suppress(ProcessLookupError):
-        resource.prlimit(pid, limit, before)
+        until(is_lifted)
 
 
 @contextmanager

@@ -35,6 +35,20 @@ def test_a_runner_without_descriptors_loses_no_attempt(serve, gate):
     assert server.wait(job_id).exit_code == 7
 
 
+def test_a_limit_that_was_lifted_from_a_runner_stays_lifted(serve):
+    server = serve()
+    with Client(home=server.home) as client:
+        server.output_of("true")
+        [runner] = server.cli.runner_pids
+        before = resource.prlimit(runner, resource.RLIMIT_FSIZE)
+
+        with limited(runner, resource.RLIMIT_FSIZE, 1_000_000):
+            client.submit(["true"]).wait(check=True)
+        client.submit(["true"]).wait(check=True)
+
+    assert resource.prlimit(runner, resource.RLIMIT_FSIZE) == before
+
+
 def test_a_server_without_descriptors_gets_over_the_death_of_its_runner(serve, gate):
     server = serve()
     job_id = server.submit(gate)

@@ -58,21 +58,23 @@ class _Limits:
 
     def __init__(self, wanted: dict[str, int]) -> None:
         self.wanted = wanted
-        self._changes: list[tuple[int, int, int, int]] = []
+        self._changes: dict[int, tuple[int, int]] = {}
+        self._ours: dict[int, tuple[int, int]] = {}  # while the changes are applied
         for name, value in wanted.items():
             number = getattr(resource, f"RLIMIT_{name.upper()}")
             soft, hard = resource.getrlimit(number)
             allowed = value if value >= 0 and (hard == resource.RLIM_INFINITY or value <= hard) else hard
             if allowed != soft:
-                self._changes.append((number, soft, allowed, hard))
+                self._changes[number] = allowed, hard
 
     def apply(self) -> None:
-        for number, _, allowed, hard in self._changes:
-            resource.setrlimit(number, (allowed, hard))
+        for number, limits in self._changes.items():
+            self._ours[number] = resource.getrlimit(number)  # An operator may have changed it with `prlimit`.
+            resource.setrlimit(number, limits)
 
     def restore(self) -> None:
-        for number, soft, _, hard in self._changes:
-            resource.setrlimit(number, (soft, hard))
+        while self._ours:
+            resource.setrlimit(*self._ours.popitem())
 
 
 class _ErrorPipe:
