@@ -54,6 +54,7 @@ class SeaweedFs:
         return None if done.returncode else done.stdout.decode()
 
     def close(self):
+        assert self._process.poll() is None, f"SeaweedFS has exited by itself, with code {self._process.returncode}"
         self._process.kill()
         self._process.wait()
 
