@@ -58,7 +58,7 @@ def test_separate_jobs_share_a_segment_and_deleting_some_frees_and_erases_theirs
 
 @pytest.mark.on_both_engines
 def test_a_follower_sees_each_byte_at_once_and_once_while_the_log_moves_into_a_file(server, gate):
-    job_id = server.submit(f"printf 'a%%\\n\\377'; {gate}; {LARGE}")
+    job_id = server.submit(f"env printf 'a%%\\n\\377'; {gate}; {LARGE}")  # The shell's own would write twice.
     stream = (piece.data for piece in pieces_of(server, job_id, follow=True) if piece.data)
 
     assert next(stream) == server.log(job_id) == b"a%\n\xff"

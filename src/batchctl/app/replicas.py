@@ -63,7 +63,8 @@ class Replicas:
             while True:
                 # Checked before the size: a log is whole before its replica shows as ended.
                 is_last_round = not follow or not await self._commits.read(lambda state: _is_on_node(state, replica))
-                log = self._logs.log(replica)  # One that was opened earlier would not know the final size.
+                if is_last_round:
+                    log.load_final_size()
                 size = log.size()
                 while offset < size and (piece := await asyncio.to_thread(log.read, offset, _PIECE_SIZE)).end > offset:
                     if piece.dropped:

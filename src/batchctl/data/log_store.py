@@ -49,6 +49,10 @@ class Log:
         """How much the task has written, whether or not it was kept."""
         return max(self._kept_until(), self._final_size)
 
+    def load_final_size(self) -> None:
+        """For a reader who learns that the attempt has ended. The bytes that were kept do not show what is lacking."""
+        self._final_size = self._store.locate(self._attempt)[0] or 0
+
     def read(self, offset: int, limit: int) -> Piece:
         """See `log_files.read`."""
         if small := self._small():

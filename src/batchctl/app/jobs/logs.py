@@ -84,13 +84,7 @@ class TaskLogs:
     def _log_of(self, attempt_id: AttemptId) -> Log:
         """Raises Pruned if the attempt wrote a log that is not there."""
         log = self._logs.log(attempt_id)
-        if log.is_missing():
-            job_id, index, number = attempt_id
-            raise Pruned(
-                f"the log of job {job_id} (task {index}, attempt {number}) is missing. "
-                "It was deleted from the home, lost in a power cut or to a full disk, or not in the restored backup.",
-                field="job_id",
-            )
+        _check_not_missing(attempt_id, log)
         return log
 
     async def _read_attempt(self, attempt_id: AttemptId, query: LogQuery, watch: Watch) -> AsyncIterator[Piece]:
@@ -110,13 +104,14 @@ class TaskLogs:
                 return
             start = max(start, size)
             # Checked before the size: a log is whole before its attempt shows as ended.
-            has_ended = self._has_ended(attempt_id)
-            if has_ended and self._logs.log(attempt_id).size() > start:
-                log = self._log_of(attempt_id)  # The one that was opened earlier does not know the final size.
+            if has_ended := self._has_ended(attempt_id):
+                log.load_final_size()
             stop = size = log.size()
-            if stop <= start:
-                if has_ended:
-                    return
+            if stop > start:
+                _check_not_missing(attempt_id, log)
+            elif has_ended:
+                return
+            else:
                 self._engine.watch_log(attempt_id, start)
                 await watch.changed()
 
@@ -166,6 +161,16 @@ class TaskLogs:
     def _start_time(self, attempt_id: AttemptId) -> float:
         attempt = self._attempt(attempt_id)
         return attempt.started_at or attempt.assigned_at or 0.0
+
+
+def _check_not_missing(attempt_id: AttemptId, log: Log) -> None:
+    if log.is_missing():
+        job_id, index, number = attempt_id
+        raise Pruned(
+            f"the log of job {job_id} (task {index}, attempt {number}) is missing. "
+            "It was deleted from the home, lost in a power cut or to a full disk, or not in the restored backup.",
+            field="job_id",
+        )
 
 
 def has_pruned_logs(job: Job, logs: LogStore, store: Store) -> bool:
