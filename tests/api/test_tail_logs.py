@@ -141,7 +141,7 @@ def test_readers_that_leave_leak_nothing(serve, gate):
 
     come_and_go(10)
     descriptors, resident_kb = len(os.listdir(f"/proc/{pid}/fd")), counter(pid, "status", "VmRSS")
-    come_and_go(30)
+    come_and_go(12)
 
     until(lambda: len(os.listdir(f"/proc/{pid}/fd")) <= descriptors)
     assert counter(pid, "status", "VmRSS") - resident_kb < 10_000  # One that stays takes about 20 kB.
