@@ -46,7 +46,8 @@ def isolated(directory, name, seed, faults, stop=None, env=None):
             machine = stack.enter_context(closing(Machine()))
             isolate, place = [*machine.enter, *isolate], machine.directory / "trial"
             place.mkdir()
-            stack.callback(shutil.copytree, place, directory, symlinks=True, dirs_exist_ok=True)
+            sockets = shutil.ignore_patterns("socket", "*.sock")
+            stack.callback(shutil.copytree, place, directory, symlinks=True, ignore=sockets, dirs_exist_ok=True)
         trial = [sys.executable, "-P", "-m", "faults.trial", json.dumps([str(place), name, seed, faults])]
         env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **(env or {})}
         process = subprocess.Popen([*isolate, *_AS_INIT, *trial], env=env, stdout=log, stderr=log, process_group=0)
