@@ -46,8 +46,7 @@ def isolated(directory, name, seed, faults, stop=None, env=None):
             machine = stack.enter_context(closing(Machine()))
             isolate, place = [*machine.enter, *isolate], machine.directory / "trial"
             place.mkdir()
-            sockets = shutil.ignore_patterns("socket", "*.sock")
-            stack.callback(shutil.copytree, place, directory, symlinks=True, ignore=sockets, dirs_exist_ok=True)
+            stack.callback(shutil.copytree, place, directory, symlinks=True, ignore=_sockets, dirs_exist_ok=True)
         trial = [sys.executable, "-P", "-m", "faults.trial", json.dumps([str(place), name, seed, faults])]
         env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), **(env or {})}
         process = subprocess.Popen([*isolate, *_AS_INIT, *trial], env=env, stdout=log, stderr=log, process_group=0)
@@ -59,6 +58,10 @@ def isolated(directory, name, seed, faults, stop=None, env=None):
     assert process.returncode == 0, (directory / "trial.log").read_text()
     result = json.loads((directory / "result.json").read_text())
     return pytest.skip(result["skipped"]) if "skipped" in result else result
+
+
+def _sockets(directory, names):
+    return [name for name in names if Path(directory, name).is_socket()]
 
 
 def describe(result):
