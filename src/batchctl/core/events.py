@@ -11,7 +11,7 @@ from enum import StrEnum, auto
 from msgspec import Struct
 
 from batchctl.core.principal import Owner
-from batchctl.core.records import Attempt, AttemptId, Failure, Job
+from batchctl.core.records import Attempt, AttemptId, Failure, Job, Service
 from batchctl.core.transitions import JobState, TaskState
 from batchctl.spec.spec import PoolRules, Shape
 
@@ -135,6 +135,18 @@ class ServiceEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="se
     name: str
     user: str
     by: str
+
+    @classmethod
+    def about(
+        cls,
+        service: Service,
+        kind: ServiceEventType,
+        message: str,
+        now: float,
+        failure: Failure | None = None,
+        by: str = "",
+    ) -> "ServiceEvent":
+        return cls(kind, now, service.revision.job_id, message, failure, service.name, service.user, by)
 
 
 Event = JobEvent | TaskEvent | ServiceEvent | PoolEvent

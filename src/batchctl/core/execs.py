@@ -1,8 +1,7 @@
 """What callers of the Exec stream do to jobs: run a program beside a task, attach to a job, and go away."""
 
-from batchctl.core.controllers.services import event_of
 from batchctl.core.endings import stop
-from batchctl.core.events import ServiceEventType, TaskEventType
+from batchctl.core.events import ServiceEvent, ServiceEventType, TaskEventType
 from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, Failure, FailureKind, Job, JobKind
 from batchctl.core.state import State
@@ -16,7 +15,9 @@ def on_exec(state: State, job: Job, index: int, command_line: str, by: Principal
     if job.kind is not JobKind.SERVICE:
         state.emit_task_event(TaskEventType.EXEC, state.live[job.id].on_nodes[index], now, message)
     elif service := state.services.get(job.owner):
-        event = event_of(service.record, ServiceEventType.EXEC, f"{message} in replica {index}", now, by=state.by)
+        event = ServiceEvent.about(
+            service.record, ServiceEventType.EXEC, f"{message} in replica {index}", now, by=state.by
+        )
         state.decision.events.append(event)
     return host
 

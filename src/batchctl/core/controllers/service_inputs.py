@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from batchctl import units
 from batchctl.core import needs, service_lifecycle
 from batchctl.core.controllers.controller import RemoveService, Retire, Update, apply
-from batchctl.core.controllers.services import event_of
 from batchctl.core.endings import stop
-from batchctl.core.events import ServiceEventType
+from batchctl.core.events import ServiceEvent, ServiceEventType
 from batchctl.core.needs import Footprint
 from batchctl.core.principal import Principal
 from batchctl.core.records import Attempt, Failure, FailureKind, Job, JobKind, Service
@@ -98,7 +97,7 @@ def on_remove(state: State, name: str, by: Principal, now: float) -> list[int]:
     for job_id in state.jobs_needing(service.name):
         if not state.live[job_id].job.is_stopping:
             stop(state, state.live[job_id], failure, now)
-    state.decision.events.append(event_of(service, ServiceEventType.REMOVED, "removed", now, by=state.by))
+    state.decision.events.append(ServiceEvent.about(service, ServiceEventType.REMOVED, "removed", now, by=state.by))
     apply(state, RemoveService(service.name), now)
     return [revision.job_id for revision in service.revisions]
 
@@ -160,7 +159,7 @@ def _changeable(state: State, name: str, by: Principal) -> Service:
 
 
 def _declare(state: State, service: Service, event: ServiceEventType, message: str, now: float) -> None:
-    apply(state, Update(service, [event_of(service, event, message, now, by=state.by)]), now)
+    apply(state, Update(service, [ServiceEvent.about(service, event, message, now, by=state.by)]), now)
 
 
 class ServiceState(StrEnum):

@@ -74,7 +74,7 @@ class _History:
         self._alerts: list[Alert] = []
 
     def add(self, service: Service, kind: ServiceEventType, message: str, failure: Failure | None = None) -> None:
-        self._events.append(event_of(service, kind, message, self._now, failure))
+        self._events.append(ServiceEvent.about(service, kind, message, self._now, failure))
 
     def alert(self, service: Service, job: Job, message: str, replica: AttemptId | None) -> None:
         if notify := job.policy.notify:
@@ -131,12 +131,6 @@ def next_deadline(state: State) -> float | None:
 
 
 CONTROLLER = Controller(observe, reconcile, next_deadline)
-
-
-def event_of(
-    service: Service, kind: ServiceEventType, message: str, now: float, failure: Failure | None = None, by: str = ""
-) -> ServiceEvent:
-    return ServiceEvent(kind, now, service.revision.job_id, message, failure, service.name, service.user, by)
 
 
 def _observed(state: State, service: LiveService, changes: Changes, may_start: bool) -> Observed:
