@@ -13,9 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from unittest import mock
 
+from batchctl.app.access.principals import own_user
 from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import Settings
-from batchctl.app.principals import own_user
 from batchctl.home import Home
 from batchctl.spec.spec import MILLI, JobSpec, Placement, Policy, Shape, Submission
 from benchmarks import machine
@@ -106,7 +106,7 @@ def run(load: str, nodes: int, plan: Plan) -> Result:
             return await drive(app, engine, load, plan)
 
     engine = SimulatedEngine(nodes, task_seconds=0.001 if load == "short" else 60)
-    with mock.patch("batchctl.app.engines.engine_for", return_value=engine):
+    with mock.patch("batchctl.app.host.engines.engine_for", return_value=engine):
         home = Home.locate(plan.directory())
         home.create()
         return asyncio.run(serve(home))

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from functools import partial
 from unittest import mock
 
+from batchctl.app.access.principals import own_user
 from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import Settings
-from batchctl.app.principals import own_user
 from batchctl.core.records import Limit
 from batchctl.home import Home
 from batchctl.spec.spec import MILLI, JobSpec, Policy, Shape, Submission
@@ -58,7 +58,7 @@ def run(load: str, users: int, plan: Plan) -> float:
             return await drive(app, engine, load, users, plan.size(JOBS, least=4 * USERS))
 
     engine = SimulatedEngine(nodes=1, task_seconds=60)
-    with mock.patch("batchctl.app.engines.engine_for", return_value=engine):
+    with mock.patch("batchctl.app.host.engines.engine_for", return_value=engine):
         home = Home.locate(plan.directory())
         home.create()
         return asyncio.run(serve(home))

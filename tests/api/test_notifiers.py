@@ -10,7 +10,7 @@ import trustme
 from standardwebhooks import Webhook
 
 import batchctl
-from batchctl.app.notices import senders
+from batchctl.app.notifications import senders
 from batchctl.v1 import notifier_service_pb2 as pb
 from batchctl.v1.service_service_pb2 import CreateServiceRequest, DeleteServiceRequest
 from batchctl.v1.service_service_pb2_grpc import ServiceServiceStub

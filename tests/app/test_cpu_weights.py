@@ -3,7 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from batchctl.app.cpu_weights import CpuWeights
+from batchctl.app.host.cpu_weights import CpuWeights
 from batchctl.core import commit, jobs
 from batchctl.core.cluster import Capacity, Cluster, Node
 from batchctl.core.state import LiveRecords, State

@@ -1,6 +1,6 @@
 import os
 
-from batchctl.app.home_lock import file_system_of
+from batchctl.app.host.home_lock import file_system_of
 
 
 def test_the_file_system_of_a_home_is_found_by_its_device(tmp_path):

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
+from batchctl.app.access.principals import own_user
 from batchctl.app.app import running_app
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.launches import Launches
-from batchctl.app.principals import own_user
 from batchctl.core.records import FailureKind
 from batchctl.core.state import State
 from batchctl.core.transitions import JobState, TaskState

@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 import batchctl
-from batchctl.app import systemd
+from batchctl.app.host import systemd
 from batchctl.home import Home
 from batchctl.v1 import job_pb2
 from batchctl.v1 import schedule_service_pb2 as pb

@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from batchctl import Client, LimitReached, trees
-from batchctl.app.jobs.snapshots import _from_archive
+from batchctl.app.files.snapshots import _from_archive
 from batchctl.client import blobs
 from batchctl.client.wire.transports import drive, iterate
 from batchctl.v1 import blob_service_pb2 as pb

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from batchctl import trees
 from batchctl.api.auth import Call, for_readers, for_writers
 from batchctl.app.app import App
-from batchctl.app.blobs import owner_of
-from batchctl.app.jobs.transfers import inodes_of
+from batchctl.app.files.blobs import owner_of
+from batchctl.app.files.transfers import inodes_of
 from batchctl.data.blob_store import Piece
 from batchctl.ostext import from_wire, to_wire
 from batchctl.store.blobs import Output

@@ -29,9 +29,9 @@ from batchctl import units
 from batchctl.api import statuses
 from batchctl.api.auth import Authenticator, Call, is_open_to_all, role_needed
 from batchctl.api.statuses import Context
-from batchctl.app import tracing
 from batchctl.app.app import App
 from batchctl.app.config.settings import Settings
+from batchctl.app.submitting import tracing
 from batchctl.core.principal import Principal, Role
 from batchctl.errors import Exhausted, Invalid
 from batchctl.spec import checks, limits

@@ -3,7 +3,7 @@
 from batchctl.api.auth import Call, for_readers, for_writers
 from batchctl.api.records import NOTICE_TYPES, NOTIFIER_STATES, states_from
 from batchctl.app.app import App
-from batchctl.app.notices.notifiers import NotifierView
+from batchctl.app.notifications.notifiers import NotifierView
 from batchctl.spec.wire import time_to
 from batchctl.v1 import notifier_service_pb2 as pb
 

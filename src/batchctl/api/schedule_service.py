@@ -11,7 +11,7 @@ from batchctl.api.records import FIRE_OUTCOMES, JOB_STATES
 from batchctl.api.requests import inheritance_in, request_id_from
 from batchctl.api.uploads import PipelineUpload, SpecWithLists
 from batchctl.app.app import App
-from batchctl.app.schedules import FireView, ScheduleView, Work
+from batchctl.app.workloads.schedules import FireView, ScheduleView, Work
 from batchctl.errors import Invalid
 from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 
 from batchctl.api.auth import Call, for_readers
-from batchctl.app.accounts import Load, Span, grouping_from
 from batchctl.app.app import App
+from batchctl.app.monitoring.usage_reports import Load, Span, grouping_from
 from batchctl.core.accounting import HOUR, Usage
 from batchctl.spec.wire import duration_to, shape_to, time_from, time_to
 from batchctl.v1 import usage_service_pb2 as pb
@@ -15,7 +15,7 @@ _ROWS_A_REPLY = 500
 
 class UsageService:
     def __init__(self, app: App) -> None:
-        self._accounts = app.accounts
+        self._accounts = app.usage_reports
 
     @for_readers
     async def ReadUsage(self, request: pb.ReadUsageRequest, call: Call) -> AsyncIterator[pb.ReadUsageResponse]:

@@ -6,50 +6,50 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from batchctl.app import engines
-from batchctl.app.accounts import Accounts
-from batchctl.app.blobs import BLOBS_ADDED, Blobs
+from batchctl.app.access.principals import StreamLimit
+from batchctl.app.access.tokens import Tokens
+from batchctl.app.admin.nodes import Nodes
+from batchctl.app.admin.user_limits import Limits
+from batchctl.app.admin.users import Users
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, EXPANDABLE, GPU_JOBS, Watchers
 from batchctl.app.config.settings import Settings
-from batchctl.app.cpu_weights import CpuWeights
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
-from batchctl.app.executors import CLIENTS, Executors
+from batchctl.app.files.blobs import BLOBS_ADDED, Blobs
+from batchctl.app.files.outputs import Outputs
+from batchctl.app.files.snapshots import Snapshots
+from batchctl.app.files.transfers import Transfers
+from batchctl.app.host import engines
+from batchctl.app.host.cpu_weights import CpuWeights
 from batchctl.app.jobs.artifact_blobs import COLLECTED, ArtifactBlobs
 from batchctl.app.jobs.artifacts import Artifacts
 from batchctl.app.jobs.exec_groups import ExecGroups
 from batchctl.app.jobs.execs import Execs
 from batchctl.app.jobs.expansions import Expansions
-from batchctl.app.jobs.jobs import Jobs
 from batchctl.app.jobs.log_recorder import LogRecorder
 from batchctl.app.jobs.logs import TaskLogs
-from batchctl.app.jobs.outputs import Outputs
-from batchctl.app.jobs.pipelines import Pipelines
-from batchctl.app.jobs.snapshots import Snapshots
-from batchctl.app.jobs.submissions import Submissions
+from batchctl.app.jobs.operations import Jobs
 from batchctl.app.jobs.tasks import Tasks
-from batchctl.app.jobs.transfers import Transfers
 from batchctl.app.launching.launches import Launches
 from batchctl.app.launching.scratch import user_files_of
-from batchctl.app.limits import Limits
 from batchctl.app.maintenance.backups import Backups
 from batchctl.app.maintenance.duties import Duty, run_forever
 from batchctl.app.maintenance.retention import Retention
 from batchctl.app.maintenance.sweeper import SWEEP_REQUESTED, Sweeper
 from batchctl.app.monitoring import server_log
 from batchctl.app.monitoring.sampling import Sampling
-from batchctl.app.nodes import Nodes
-from batchctl.app.notices.notifiers import Notifiers
-from batchctl.app.pools import Pools
-from batchctl.app.principals import StreamLimit
-from batchctl.app.replicas import Replicas
-from batchctl.app.results.results import Results
-from batchctl.app.schedules import Schedules
-from batchctl.app.services import Services
-from batchctl.app.tokens import Tokens
-from batchctl.app.users import Users
+from batchctl.app.monitoring.usage_reports import UsageReports
+from batchctl.app.notifications.notifiers import Notifiers
+from batchctl.app.results.queries import Results
+from batchctl.app.submitting.submissions import Submissions
+from batchctl.app.workloads.executors import CLIENTS, Executors
+from batchctl.app.workloads.pipelines import Pipelines
+from batchctl.app.workloads.pools import Pools
+from batchctl.app.workloads.replicas import Replicas
+from batchctl.app.workloads.schedules import Schedules
+from batchctl.app.workloads.services import Services
 from batchctl.core.principal import Principal
 from batchctl.core.state import State
 from batchctl.data.blob_store import BlobStore
@@ -176,7 +176,7 @@ class App:
         store, commits, committed = self.store, self.commits, self._committed
         sampling = Sampling(commits, self._engine)
         self.nodes = Nodes(commits, sampling)
-        self.accounts = Accounts(store, committed, commits, sampling)
+        self.usage_reports = UsageReports(store, committed, commits, sampling)
         self.summaries = Summaries(committed, store, self.log_store)
         self.live_views = LiveViews(commits)
         self.metrics = _metrics_of(commits) if self.settings.metrics else None

@@ -37,11 +37,11 @@ from batchctl.api import (
 )
 from batchctl.api.auth import Authenticator, Peers, announced
 from batchctl.api.middleware import Middleware
-from batchctl.app import home_lock
+from batchctl.app.access.principals import own_user
 from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import DEFAULT_WEB, Settings
 from batchctl.app.config.values import Address
-from batchctl.app.principals import own_user
+from batchctl.app.host import home_lock
 from batchctl.compat.cloudbatch.loading import CloudBatch
 from batchctl.compat.skypilot import service as skypilot_service
 from batchctl.engines.local.machine import raise_descriptor_limit

@@ -6,9 +6,9 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from batchctl import __version__, units
-from batchctl.app import systemd
 from batchctl.app.config.settings import Settings
 from batchctl.app.config.sources import Invocation
+from batchctl.app.host import systemd
 from batchctl.app.monitoring import server_log
 from batchctl.app.monitoring.server_log import logger
 from batchctl.client.wire.autostart import WARNING

@@ -96,7 +96,7 @@ class PageRequest:
             retry=jobs.find([job.retried_by]).get(job.retried_by) if job.retried_by else None,
             end=(await summaries.expected_ends([job])).get(job.id),
             first_task=summaries.first_task(job),
-            overrequests=self.app.accounts.of_job(job.id, self.by)[1],
+            overrequests=self.app.usage_reports.of_job(job.id, self.by)[1],
             **values,
         )
 

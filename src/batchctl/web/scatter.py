@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from batchctl import cells
 from batchctl.app.results.conditions import comparable
-from batchctl.app.results.results import Dot
+from batchctl.app.results.queries import Dot
 from batchctl.web.charts import Axis
 
 _MOST_STEPS = 6

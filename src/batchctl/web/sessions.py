@@ -22,7 +22,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from batchctl import durable
-from batchctl.app.tokens import Tokens, hash_of
+from batchctl.app.access.tokens import Tokens, hash_of
 from batchctl.core.principal import Principal
 from batchctl.errors import Forbidden, Invalid, Unauthenticated
 from batchctl.web import templating

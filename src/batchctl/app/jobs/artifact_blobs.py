@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from batchctl import trees
-from batchctl.app.blobs import Blobs, artifacts_of, owner_of, pieces_of
 from batchctl.app.commits.watchers import Watchers
+from batchctl.app.files.blobs import Blobs, artifacts_of, owner_of, pieces_of
 from batchctl.app.maintenance.backups import Backups
 from batchctl.core.decision import Decision
 from batchctl.core.records import AttemptId

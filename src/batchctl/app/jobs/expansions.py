@@ -12,12 +12,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from batchctl import buckets, os_users, units
+from batchctl.app.access.principals import account_of
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import EXPANDABLE, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import transfers
-from batchctl.app.principals import account_of
 from batchctl.buckets.credentials import Access
 from batchctl.core import expansion
 from batchctl.errors import Unavailable, UserError

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from batchctl.app.access.principals import own_user
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.principals import own_user
 from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.core.reports import Printed

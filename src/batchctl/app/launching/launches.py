@@ -8,10 +8,10 @@ from typing import NamedTuple, cast
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, task_values, transfers, warnings
-from batchctl.app.principals import account_of, own_user
 from batchctl.core.principal import Account
 from batchctl.core.records import Attempt, Job
 from batchctl.data.log_store import LogStore

@@ -32,7 +32,7 @@ from typing import BinaryIO
 import msgspec
 
 from batchctl import units
-from batchctl.app.blobs import Blobs
+from batchctl.app.files.blobs import Blobs
 from batchctl.data import log_files
 from batchctl.data.blob_store import DIGEST
 from batchctl.data.log_segments import SEGMENT_NAME

@@ -19,10 +19,11 @@ from pathlib import Path
 import msgspec
 
 from batchctl import durable
-from batchctl.app import engines, home_lock, tokens
-from batchctl.app.blobs import in_steps
+from batchctl.app.access import tokens
+from batchctl.app.access.principals import own_user
+from batchctl.app.files.blobs import in_steps
+from batchctl.app.host import engines, home_lock
 from batchctl.app.maintenance import backups
-from batchctl.app.principals import own_user
 from batchctl.core import commit
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Cluster

@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import accumulate
 
-from batchctl.app.blobs import artifacts_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
+from batchctl.app.files.blobs import artifacts_of
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import LogStore

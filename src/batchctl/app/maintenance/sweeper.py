@@ -10,9 +10,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from batchctl.app.blobs import Blobs, artifacts_of, calls_of
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
+from batchctl.app.files.blobs import Blobs, artifacts_of, calls_of
 from batchctl.core.decision import Decision
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import LogStore

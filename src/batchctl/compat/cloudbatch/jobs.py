@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from batchctl.app import visibility
+from batchctl.app.access import visibility
 from batchctl.app.app import App
 from batchctl.app.jobs.tasks import Task
 from batchctl.compat.cloudbatch.names import OWN_NAME, Parent

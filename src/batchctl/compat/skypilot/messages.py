@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from batchctl import os_users
 from batchctl.api.uploads import SpecWithLists
+from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.commits.committed import Outcome
-from batchctl.app.principals import account_of, own_user
 from batchctl.core.principal import Principal
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.transitions import JobState

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from batchctl.api.auth import Call, for_admins, for_readers, for_writers
 from batchctl.api.middleware import IDEMPOTENCY_KEY, idempotency_key
 from batchctl.api.statuses import warn
-from batchctl.app import visibility
+from batchctl.app.access import visibility
 from batchctl.app.app import App
 from batchctl.compat.skypilot import logs, messages
 from batchctl.core.principal import Principal

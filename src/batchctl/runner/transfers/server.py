@@ -1,4 +1,4 @@
-"""The server as a source and a sink. `batchctl.app.jobs.transfers` answers these requests.
+"""The server as a source and a sink. `batchctl.app.files.transfers` answers these requests.
 
 They go to a socket in the runner's directory, on which its server listens, or on Ray its agent, which passes them on.
 Any of them may be sent again, so while nobody answers they simply wait.

@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from batchctl.api.auth import for_readers
 from batchctl.app.commits.watchers import ANY_JOB, NODES
-from batchctl.app.notices.notifiers import NOTIFIERS
+from batchctl.app.notifications.notifiers import NOTIFIERS
 from batchctl.errors import Unavailable
 from batchctl.web.request import PageRequest, route
 

@@ -5,7 +5,7 @@ from collections import Counter
 from starlette.responses import Response
 
 from batchctl.api.auth import for_readers
-from batchctl.app import visibility
+from batchctl.app.access import visibility
 from batchctl.core.transitions import JobState
 from batchctl.store.summary_queries import JobSearch
 from batchctl.web.formatting import job_state

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from batchctl import units
 from batchctl.api.auth import for_admins, for_readers
-from batchctl.app import visibility
+from batchctl.app.access import visibility
 from batchctl.app.dashboard.live_views import Holder
 from batchctl.app.dashboard.summaries import Usage
 from batchctl.core.nodes import NodeState, NodeView

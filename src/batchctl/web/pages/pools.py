@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from batchctl.api.auth import for_readers
-from batchctl.app import visibility
+from batchctl.app.access import visibility
 from batchctl.app.dashboard.summaries import Usage
 from batchctl.core.controllers.pools import PoolView
 from batchctl.core.records import Attempt

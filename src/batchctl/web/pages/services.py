@@ -5,7 +5,7 @@ from contextlib import suppress
 from starlette.responses import Response
 
 from batchctl.api.auth import for_readers
-from batchctl.app.services import ReplicaLogQuery
+from batchctl.app.workloads.services import ReplicaLogQuery
 from batchctl.errors import NotFound
 from batchctl.web.request import LARGEST_NUMBER, PageRequest, download, route
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from starlette.responses import Response
 
 from batchctl.api.auth import for_readers
-from batchctl.app.accounts import Group, Span, grouping_from
+from batchctl.app.monitoring.usage_reports import Group, Span, grouping_from
 from batchctl.core.accounting import HOUR, Usage
 from batchctl.spec.spec import MILLI
 from batchctl.web.charts import Columns
@@ -24,7 +24,7 @@ async def show(request: PageRequest) -> Response:
     label = request.text("label")
     grouping = grouping_from(f"label:{label}" if label else request.text("by"))
     span = _ending_soon(*request.choice("since", _SPANS, _SPANS[_DEFAULT_SPAN]))
-    groups = request.latest(await request.app.accounts.cached_report(span, grouping, request.by)) or []
+    groups = request.latest(await request.app.usage_reports.cached_report(span, grouping, request.by)) or []
     periods, (shown, later) = _periods_of(groups, span), request.page_of(groups, _PAGE_SIZE)
     charts = {
         "CPU": Columns.of([(name, one.cpus_granted / HOUR, one.cpus_used / HOUR) for name, one in periods]),

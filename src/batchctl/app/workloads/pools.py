@@ -3,11 +3,11 @@
 import time
 from collections.abc import AsyncIterator
 
-from batchctl.app import visibility
+from batchctl.app.access import visibility
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.jobs.submissions import Submissions
-from batchctl.app.replicas import Replicas
+from batchctl.app.submitting.submissions import Submissions
+from batchctl.app.workloads.replicas import Replicas
 from batchctl.core.controllers import pools
 from batchctl.core.controllers.pools import PoolView, view_of
 from batchctl.core.principal import Principal

@@ -15,10 +15,10 @@ from typing import IO
 from weakref import WeakValueDictionary
 
 from batchctl import os_users, trees
-from batchctl.app.blobs import MOST_FOLLOWING, Blobs, in_steps, outputs_of, owner_of, pieces_of, unknown_blob
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
+from batchctl.app.files.blobs import MOST_FOLLOWING, Blobs, in_steps, outputs_of, owner_of, pieces_of, unknown_blob
 from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, Job
 from batchctl.core.transitions import TaskState

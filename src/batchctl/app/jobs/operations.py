@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import structs
 
-from batchctl.app import visibility
+from batchctl.app.access import visibility
 from batchctl.app.commits.committed import Committed, Outcome
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers, end_of
-from batchctl.app.jobs.submissions import Submissions
 from batchctl.app.maintenance.sweeper import Sweeper
+from batchctl.app.submitting.submissions import Submissions
 from batchctl.core import jobs, shared_slots
 from batchctl.core.events import Event, JobEvent
 from batchctl.core.principal import Owned, Owner, Principal

@@ -14,10 +14,10 @@ from itertools import islice
 from typing import TypeVar
 
 from batchctl import durable, trees, units
-from batchctl.app.blob_space import Quota, UnfinishedBlobs
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.config.settings import Settings
+from batchctl.app.files.blob_space import Quota, UnfinishedBlobs
 from batchctl.core.principal import Owned
 from batchctl.data.blob_store import BlobStore, Incoming, Piece, Whole, check_digest, name_for
 from batchctl.errors import Exhausted, Invalid, NotFound

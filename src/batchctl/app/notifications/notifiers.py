@@ -20,9 +20,9 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.maintenance.duties import Duty, run_forever
-from batchctl.app.notices import senders
-from batchctl.app.notices.messages import message_for
-from batchctl.app.notices.queueing import notices_of
+from batchctl.app.notifications import senders
+from batchctl.app.notifications.messages import message_for
+from batchctl.app.notifications.queueing import notices_of
 from batchctl.core.decision import Decision
 from batchctl.core.principal import Principal, Role
 from batchctl.data.log_store import LogStore

@@ -11,14 +11,14 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from batchctl import patterns, units
-from batchctl.app import tracing
+from batchctl.app.access.principals import account_of
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
-from batchctl.app.jobs.snapshots import Snapshots
+from batchctl.app.files.snapshots import Snapshots
 from batchctl.app.launching import scratch, transfers
 from batchctl.app.launching.launches import Launches
-from batchctl.app.principals import account_of
+from batchctl.app.submitting import tracing
 from batchctl.core import jobs, reruns
 from batchctl.core.principal import Owned, Principal
 from batchctl.core.records import Job

@@ -73,7 +73,7 @@ def grouping_from(text: str) -> Grouping:
     return Grouping(column, label)
 
 
-class Accounts:
+class UsageReports:
     def __init__(self, store: Store, committed: Committed, commits: CommitLoop, sampling: Sampling) -> None:
         self._store = store
         self._committed = committed

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.jobs.submissions import Submissions
-from batchctl.app.replicas import Replicas
+from batchctl.app.submitting.submissions import Submissions
+from batchctl.app.workloads.replicas import Replicas
 from batchctl.core.controllers import service_inputs
 from batchctl.core.controllers.service_inputs import ServiceView, rules_of, view_of
 from batchctl.core.principal import Principal

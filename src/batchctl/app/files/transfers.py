@@ -12,13 +12,13 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from batchctl import os_users, trees
-from batchctl.app.blobs import Blobs, calls_of, owner_of, pieces_of
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers, end_of
 from batchctl.app.config.settings import Settings
-from batchctl.app.jobs.outputs import Outputs
-from batchctl.app.jobs.snapshots import Snapshots
+from batchctl.app.files.blobs import Blobs, calls_of, owner_of, pieces_of
+from batchctl.app.files.outputs import Outputs
+from batchctl.app.files.snapshots import Snapshots
 from batchctl.app.launching import task_values
 from batchctl.app.launching.launches import Launches
 from batchctl.core.principal import Principal

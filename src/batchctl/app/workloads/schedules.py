@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from batchctl.app import systemd, tracing
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.jobs.submissions import Submissions, request_fingerprint
+from batchctl.app.host import systemd
 from batchctl.app.maintenance.sweeper import Sweeper
+from batchctl.app.submitting import tracing
+from batchctl.app.submitting.submissions import Submissions, request_fingerprint
 from batchctl.core.controllers import pipelines, schedules
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
 from batchctl.core.controllers.schedules import Templates

@@ -6,13 +6,13 @@ import os
 import pwd
 
 from batchctl import os_users
+from batchctl.app.access.principals import own_user
+from batchctl.app.access.tokens import Tokens
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.environment import job_reference
-from batchctl.app.notices.notifiers import Notifiers
-from batchctl.app.principals import own_user
-from batchctl.app.tokens import Tokens
+from batchctl.app.notifications.notifiers import Notifiers
 from batchctl.core import ownership
 from batchctl.core.decision import Decision
 from batchctl.core.principal import Account, Principal, Role

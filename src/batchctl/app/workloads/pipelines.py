@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.jobs.jobs import Jobs
-from batchctl.app.jobs.submissions import Submissions, request_fingerprint
+from batchctl.app.jobs.operations import Jobs
+from batchctl.app.submitting.submissions import Submissions, request_fingerprint
 from batchctl.core import reruns
 from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline

@@ -12,12 +12,12 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
-from batchctl.app.blobs import Blobs, calls_of, owner_of
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
-from batchctl.app.jobs.submissions import Submissions
-from batchctl.app.replicas import Replicas
+from batchctl.app.files.blobs import Blobs, calls_of, owner_of
+from batchctl.app.submitting.submissions import Submissions
+from batchctl.app.workloads.replicas import Replicas
 from batchctl.core import executors
 from batchctl.core.decision import Decision
 from batchctl.core.principal import Principal

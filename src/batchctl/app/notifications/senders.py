@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit, urlunsplit
 
 from batchctl import __version__
-from batchctl.app.notices.messages import Message
+from batchctl.app.notifications.messages import Message
 from batchctl.errors import Invalid, quoted
 from batchctl.store.notifiers import Notifier
 

@@ -1,0 +1,1 @@
+"""What administrators manage: nodes, named resources, users and their limits."""

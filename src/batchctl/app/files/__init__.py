@@ -1,0 +1,1 @@
+"""The files that travel between clients, the server and nodes: blobs, snapshots, inputs and outputs."""

@@ -1,0 +1,1 @@
+"""How a new job is checked and committed. Start with `Submissions.submit`."""

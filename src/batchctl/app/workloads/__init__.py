@@ -1,0 +1,1 @@
+"""The kinds of work that consist of jobs: pipelines, pools, services, executors and schedules."""
