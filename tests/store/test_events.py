@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from batchctl.api.records import event_to
+from batchctl.api.responses import event_to
 from batchctl.core.decision import Decision
 from batchctl.core.events import JobEvent, JobEventType, PoolEvent, PoolEventType, TaskEvent, TaskEventType
 from batchctl.core.records import AttemptId, Failure, FailureKind

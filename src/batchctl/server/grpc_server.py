@@ -13,30 +13,28 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from batchctl.api import (
+from batchctl.api import health, reflection, tls
+from batchctl.api.auth import Authenticator, Peers, announced
+from batchctl.api.middleware import Middleware
+from batchctl.api.services import (
     admin_service,
     artifact_service,
     blob_service,
     exec_group_service,
     exec_service,
     executor_service,
-    health,
     job_service,
     limit_service,
     node_service,
     notifier_service,
     pipeline_service,
     pool_service,
-    reflection,
     result_service,
     schedule_service,
     service_service,
-    tls,
     token_service,
     usage_service,
 )
-from batchctl.api.auth import Authenticator, Peers, announced
-from batchctl.api.middleware import Middleware
 from batchctl.app.access.principals import own_user
 from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import DEFAULT_WEB, Settings

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from google.protobuf import json_format
 
-from batchctl.api.uploads import SpecWithLists, entries_in
+from batchctl.api.spec_readers import SpecReader, entries_in
 from batchctl.compat.cloudbatch import names
 from batchctl.compat.cloudbatch.job_file import translate
 from batchctl.compat.cloudbatch.messages import Job, Message
@@ -50,7 +50,7 @@ class Creation:
     def submission(
         self, user: str, allowed: SpecLimits, warnings_for: Callable[[JobSpec], list[str]]
     ) -> tuple[NewJob, Submission, Lists]:
-        spec, lists = SpecWithLists(self._read.spec, DEFAULTS, allowed).finish()
+        spec, lists = SpecReader(self._read.spec, DEFAULTS, allowed).finish()
         self.warnings = [*self.warnings, *warnings_for(spec)][:_MOST_WARNINGS]
         new = NewJob(self._parent, self._job_id, self._request_id, self.as_stored().SerializeToString())
         return new, Submission(spec, user), lists

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.records import JOB_STATES, job_to
 from batchctl.api.requests import inheritance_in, request_id_from
-from batchctl.api.uploads import PipelineUpload
+from batchctl.api.responses import JOB_STATES, job_to
+from batchctl.api.spec_readers import PipelineReader
 from batchctl.app.app import App
 from batchctl.core.service_lifecycle import NewService
 from batchctl.spec.spec import Submission
@@ -26,7 +26,7 @@ class PipelineService:
     async def CreatePipeline(
         self, parts: AsyncIterator[pb.CreatePipelineRequest], call: Call
     ) -> pb.CreatePipelineResponse:
-        upload = PipelineUpload(self._app.settings.spec_limits)
+        upload = PipelineReader(self._app.settings.spec_limits)
         first = await upload.read(parts, call.hold)
         inheritance = inheritance_in(first)
         jobs = [(Submission(spec, call.by.user, inheritance), after) for spec, after in upload.jobs]

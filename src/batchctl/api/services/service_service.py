@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.records import SERVICE_STATES, failure_to, wait_reason_to
 from batchctl.api.requests import inheritance_in, optional, request_id_from, submission_from
+from batchctl.api.responses import SERVICE_STATES, failure_to, wait_reason_to
 from batchctl.app.app import App
 from batchctl.app.workloads.services import ReplicaLogQuery
 from batchctl.core.controllers.service_inputs import ReplicaView, ServiceView, rules_of

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from batchctl import __version__
 from batchctl.api.auth import Call, for_admins, for_readers
-from batchctl.api.records import ROLES
+from batchctl.api.responses import ROLES
 from batchctl.app.app import App
 from batchctl.app.config.values import Address
 from batchctl.v1 import admin_service_pb2 as pb

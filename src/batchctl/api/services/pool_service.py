@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.records import POOL_STATES, failure_to, wait_reason_to
 from batchctl.api.requests import optional, submission_from
+from batchctl.api.responses import POOL_STATES, failure_to, wait_reason_to
 from batchctl.app.app import App
 from batchctl.core.controllers import pools
 from batchctl.core.controllers.pools import PoolView

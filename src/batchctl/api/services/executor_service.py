@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.records import TASK_STATES, failure_to
 from batchctl.api.requests import submission_from
+from batchctl.api.responses import TASK_STATES, failure_to
 from batchctl.app.app import App
 from batchctl.core.controllers import pools
 from batchctl.errors import Invalid

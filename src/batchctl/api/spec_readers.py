@@ -33,7 +33,7 @@ from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, PipelineJob
 _QUICK_TO_READ = 32 * 1024  # bytes of a spec. Megabytes of tiny entries take seconds.
 
 
-class SpecWithLists:
+class SpecReader:
     def __init__(self, message: spec_pb2.JobSpec, defaults: JobSpec, allowed: SpecLimits) -> None:
         self._spec = spec_from(message, defaults, allowed)
         self._most_tasks = allowed.tasks
@@ -100,11 +100,11 @@ def entries_in(message: Message, most: int) -> int:
 
 async def read_job(
     parts: AsyncIterator[CreateLargeJobRequest], allowed: SpecLimits, hold: Callable[[int], None]
-) -> tuple[CreateJobRequest, SpecWithLists]:
+) -> tuple[CreateJobRequest, SpecReader]:
     part = await anext(parts, None)
     if part is None or not part.HasField("job"):
         raise Invalid("job", "must be in the first message.")
-    request, lists = part.job, await SpecWithLists.read(part.job.spec, allowed)
+    request, lists = part.job, await SpecReader.read(part.job.spec, allowed)
     size = part.ByteSize()
     while True:
         await asyncio.to_thread(lists.extend, part.inputs, part.task_env)
@@ -120,7 +120,7 @@ async def read_job(
     return request, lists
 
 
-class PipelineUpload:
+class PipelineReader:
     """The jobs of one CreatePipeline. The lists of each may go on until the next job arrives."""
 
     def __init__(self, allowed: SpecLimits) -> None:
@@ -128,7 +128,7 @@ class PipelineUpload:
         self.services: list[tuple[ServiceRules, JobSpec]] = []
         self.lists: dict[str, list[bytes]] = {}
         self._allowed = allowed
-        self._open: tuple[SpecWithLists, list[Link]] | None = None
+        self._open: tuple[SpecReader, list[Link]] | None = None
         self._spec_bytes = self._entries = self._list_bytes = 0
 
     async def read(
@@ -160,7 +160,7 @@ class PipelineUpload:
             self._count(job)
             after = [Link(other.name, condition_from(f"jobs[{index}].after", other.condition)) for other in job.after]
             with about_job(index):
-                self._open = SpecWithLists(job.spec, DEFAULTS, self._allowed), after
+                self._open = SpecReader(job.spec, DEFAULTS, self._allowed), after
         if part.inputs or part.task_env:
             if self._open is None:
                 raise Invalid("jobs", "must come before the lists that belong to them.")

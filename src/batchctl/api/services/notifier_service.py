@@ -1,7 +1,7 @@
 """`batchctl.v1.NotifierService`."""
 
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.records import NOTICE_TYPES, NOTIFIER_STATES, states_from
+from batchctl.api.responses import NOTICE_TYPES, NOTIFIER_STATES, states_from
 from batchctl.app.app import App
 from batchctl.app.notifications.notifiers import NotifierView
 from batchctl.spec.wire import time_to

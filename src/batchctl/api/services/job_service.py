@@ -5,9 +5,10 @@ from functools import partial
 from itertools import starmap
 
 from batchctl import patterns
-from batchctl.api import paging, uploads
+from batchctl.api import paging, spec_readers
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.records import (
+from batchctl.api.requests import optional, request_id_from, submission_from
+from batchctl.api.responses import (
     JOB_STATES,
     TASK_STATES,
     attempt_to,
@@ -17,8 +18,7 @@ from batchctl.api.records import (
     states_from,
     task_to,
 )
-from batchctl.api.requests import optional, request_id_from, submission_from
-from batchctl.api.uploads import SpecWithLists
+from batchctl.api.spec_readers import SpecReader
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.errors import Invalid
@@ -75,14 +75,14 @@ class JobService:
 
     @for_writers
     async def CreateJob(self, request: pb.CreateJobRequest, call: Call) -> pb.CreateJobResponse:
-        submitted = await SpecWithLists.read(request.spec, self._app.settings.spec_limits)
+        submitted = await SpecReader.read(request.spec, self._app.settings.spec_limits)
         return await self._create(request, submitted, call)
 
     @for_writers
     async def CreateLargeJob(
         self, parts: AsyncIterator[pb.CreateLargeJobRequest], call: Call
     ) -> pb.CreateLargeJobResponse:
-        request, submitted = await uploads.read_job(parts, self._app.settings.spec_limits, call.hold)
+        request, submitted = await spec_readers.read_job(parts, self._app.settings.spec_limits, call.hold)
         created = await self._create(request, submitted, call)
         return pb.CreateLargeJobResponse(job=created.job, warnings=created.warnings)
 
@@ -209,7 +209,7 @@ class JobService:
         async for sequence, event in self._app.jobs.events(job_id, request.after_sequence, request.follow, call.by):
             yield pb.WatchEventsResponse(event=event_to(sequence, event))
 
-    async def _create(self, request: pb.CreateJobRequest, submitted: SpecWithLists, call: Call) -> pb.CreateJobResponse:
+    async def _create(self, request: pb.CreateJobRequest, submitted: SpecReader, call: Call) -> pb.CreateJobResponse:
         spec, lists = submitted.finish()
         status, warnings = await self._app.jobs.create(submission_from(request, spec, call.by.user), lists, call.by)
         return pb.CreateJobResponse(job=job_to(*status), warnings=warnings)

@@ -1,7 +1,7 @@
 """`batchctl.v1.TokenService`."""
 
 from batchctl.api.auth import Call, for_admins
-from batchctl.api.records import ROLES, role_from
+from batchctl.api.responses import ROLES, role_from
 from batchctl.app.app import App
 from batchctl.core.principal import Role
 from batchctl.spec.wire import time_to

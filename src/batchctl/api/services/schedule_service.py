@@ -7,9 +7,9 @@ from functools import partial
 
 from batchctl.api import paging
 from batchctl.api.auth import Call, for_readers, for_writers
-from batchctl.api.records import FIRE_OUTCOMES, JOB_STATES
 from batchctl.api.requests import inheritance_in, request_id_from
-from batchctl.api.uploads import PipelineUpload, SpecWithLists
+from batchctl.api.responses import FIRE_OUTCOMES, JOB_STATES
+from batchctl.api.spec_readers import PipelineReader, SpecReader
 from batchctl.app.app import App
 from batchctl.app.workloads.schedules import FireView, ScheduleView, Work
 from batchctl.errors import Invalid
@@ -149,13 +149,13 @@ class ScheduleService:
         if message.services and not message.pipeline:
             raise Invalid("services", "belong to a pipeline. Give the job in `pipeline`.")
         if message.HasField("job"):
-            spec, lists = (await SpecWithLists.read(message.job, allowed)).finish()
+            spec, lists = (await SpecReader.read(message.job, allowed)).finish()
             return Work([spec], None, lists, inheritance)
 
         async def whole_pipeline() -> AsyncIterator[CreatePipelineRequest]:
             yield CreatePipelineRequest(jobs=message.pipeline, services=message.services, last=True)
 
-        upload = PipelineUpload(allowed)
+        upload = PipelineReader(allowed)
         await upload.read(whole_pipeline(), hold=lambda _: None)
         specs, links = zip(*upload.jobs, strict=True)
         return Work(specs, links, upload.lists, inheritance, upload.services)

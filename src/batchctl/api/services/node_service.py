@@ -1,7 +1,7 @@
 """`batchctl.v1.NodeService`."""
 
 from batchctl.api.auth import Call, for_admins, for_readers
-from batchctl.api.records import NODE_STATES
+from batchctl.api.responses import NODE_STATES
 from batchctl.app.app import App
 from batchctl.core.cluster import Gpu
 from batchctl.core.nodes import NodeView
