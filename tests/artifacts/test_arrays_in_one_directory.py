@@ -1,6 +1,9 @@
 """The tasks of an array collect their own files, and not each other's."""
 
+import time
+
 from harness.artifacts import warnings_of
+from harness.conditions import until
 from harness.server import cause_of
 
 
@@ -66,3 +69,14 @@ def test_a_retry_of_one_task_does_not_collect_the_files_of_the_others(run, work)
     retry.wait(60)
 
     assert [one.path for one in retry.artifacts(1)] == ["part-1"]
+
+
+def test_a_task_does_not_take_a_siblings_file_because_names_are_offset_from_indexes(client, work):
+    # Task 0 writes r1 while both run, and task 1 writes r2 once it is alone.
+    line = """if [ $BATCH_TASK_INDEX = 0 ]; then until [ -e began ]; do sleep 0.01; done; touch r1.csv
+              else touch began; until [ -e alone ]; do sleep 0.01; done; touch r2.csv; fi"""
+    job = client.submit(line, artifacts=["*.csv"], workdir=work, array=2)
+    until(lambda: job.get().tasks.succeeded)
+    time.sleep(0.02)  # The clock of the files must tick.
+    (work / "alone").touch()
+    assert (cause_of(job.wait(60)), paths_by_task(job, 2)) == ("OUTPUT", [[], ["r2.csv"]])

@@ -15,7 +15,7 @@ from batchctl.data.log_files import artifacts_path
 from batchctl.errors import quoted
 from batchctl.runner import files, logwriter
 from batchctl.runner.artifacts.search import LeftOut, Search
-from batchctl.runner.artifacts.siblings import Ownership, UnknownOwner
+from batchctl.runner.artifacts.siblings import Ownership
 from batchctl.runner.backlog import Work
 from batchctl.runner.protocol import ArtifactPattern
 
@@ -83,17 +83,13 @@ class Copy:
         if not self._ownership or not self._own_variables.isdisjoint(pattern["variables"]):
             yield from matches
             return
-        outcomes = set()
-        for path in matches:
-            try:
-                outcomes.add(is_own := self._ownership.is_own(path))
-            except UnknownOwner:
-                outcomes.add(True)
-                self._fail(path, _UNKNOWN_OWNER)
-            else:
-                yield from [path] if is_own else []
-        if outcomes == {False}:
+        paths = list(matches)
+        own, unknown = self._ownership.sort_out(paths)
+        for path in unknown:
+            self._fail(path, _UNKNOWN_OWNER)
+        if paths and not (own or unknown):
             self._warn(f"the pattern {quoted(pattern['text'])} matches only files that other tasks wrote")
+        yield from own
 
     def _add(self, path: str, data: BinaryIO) -> None:
         start = data.tell()

@@ -9,8 +9,9 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 from weakref import WeakSet
 
 from batchctl import provenance
@@ -24,8 +25,12 @@ _WORD = re.compile(r"[^\W\d_]+|\d+")
 _LONGEST_NAME = 16  # in words
 
 
-class UnknownOwner(Exception):
-    """The file changed while the task and a sibling both ran, and its name does not say whose it is."""
+class _Owner(Enum):
+    THIS_TASK = auto()
+    THIS_TASK_BY_TIME = auto()  # No sibling ran when the file changed.
+    THIS_TASK_BY_NAME = auto()  # A sibling ran too, and the file is named after this task.
+    SIBLING = auto()
+    UNKNOWN = auto()  # A sibling ran too, and the name does not say whose the file is.
 
 
 @dataclass(eq=False)
@@ -83,28 +88,52 @@ class Ownership:
         while 0 < run.end - files.now() < _CLOCK_SKEW:
             time.sleep(0.001)
 
-    def is_own(self, path: str) -> bool:
-        """Raises UnknownOwner."""
-        whole, run, own = os.path.join(self._launch["workdir"], path), self._run, self._run.task_index
+    def sort_out(self, paths: Iterable[str]) -> tuple[list[str], list[str]]:
+        """Returns the task's own files, and those that may be either its own or a sibling's."""
+        owners = {path: owner for path in paths if (owner := self._owner_of(path)) is not _Owner.SIBLING}
+        # If task 1 certainly wrote r2.csv, the numbers in such names are not indexes, and r1.csv may be a sibling's.
+        misleading = {
+            _without_numbers(path)
+            for path, owner in owners.items()
+            if owner is _Owner.THIS_TASK_BY_TIME and not self._named_after(path, [self._run.task_index])
+        }
+        own, unknown = [], []
+        for path, owner in owners.items():
+            if owner is _Owner.UNKNOWN or (owner is _Owner.THIS_TASK_BY_NAME and _without_numbers(path) in misleading):
+                unknown.append(path)
+            else:
+                own.append(path)
+        return own, unknown
+
+    def _owner_of(self, path: str) -> _Owner:
+        whole, index = os.path.join(self._launch["workdir"], path), self._run.task_index
         try:
-            status = os.lstat(whole)
+            changed = os.lstat(whole).st_ctime
         except OSError:  # The copy reports the error.
-            return True
-        changed, origin = status.st_ctime, provenance.read(whole)
+            return _Owner.THIS_TASK
+        origin = provenance.read(whole)
         if origin and origin.run == self._launch["run"]:
-            return origin.task_index == own
-        if running := {one.task_index for one in self._runs if one.start <= changed <= one.end}:
-            if own not in running or len(running) == 1:
-                return own in running
-            if (named := self._named_after(path, running)) and (len(named) == 1 or own not in named):
-                return own in named
-            raise UnknownOwner
-        named = self._named_after(path, range(self._task_count))
+            return _Owner.THIS_TASK if origin.task_index == index else _Owner.SIBLING
+        running = {one.task_index for one in self._runs if one.start <= changed <= one.end}
+        if not running:
+            return _Owner.THIS_TASK if self._owns_file_from_other_time(path, changed) else _Owner.SIBLING
+        if index not in running:
+            return _Owner.SIBLING
+        if len(running) == 1:
+            return _Owner.THIS_TASK_BY_TIME
+        named = self._named_after(path, running)
+        if named == {index}:
+            return _Owner.THIS_TASK_BY_NAME
+        return _Owner.SIBLING if named and index not in named else _Owner.UNKNOWN
+
+    def _owns_file_from_other_time(self, path: str, changed: float) -> bool:
+        """Decides on a file that changed while no task that this runner remembers was running."""
+        run, named = self._run, self._named_after(path, range(self._task_count))
         if changed < (self._launch["shared_since"] or 0):  # It is everybody's, or one task's from an earlier job.
-            return own in named or not named
+            return run.task_index in named or not named
         # It is a sibling's that has long ended or has just begun, unless the clocks differ.
         is_near = run.start - _CLOCK_SKEW < changed < run.end + _CLOCK_SKEW
-        return is_near and (own in named or (not named and changed < run.start))
+        return is_near and (run.task_index in named or (not named and changed < run.start))
 
     def _named_after(self, path: str, tasks: Container[int]) -> set[int]:
         """Those of `tasks` whose index or input is in the path. Whole components come first, then the longest match."""
@@ -121,3 +150,7 @@ class Ownership:
 
 def _words(text: str) -> tuple[str, ...]:
     return tuple(_WORD.findall(text))
+
+
+def _without_numbers(path: str) -> str:
+    return re.sub(r"\d+", "#", path)
