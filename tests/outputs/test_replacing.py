@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 
+import batchctl
 from batchctl import InvalidRequest
 from harness.outputs import kept_by
 from harness.server import cause_of, counts_of, state_of
@@ -109,3 +110,15 @@ def test_a_listed_input_that_is_named_like_an_index_is_refused(submit, make):
     make("out/0", "out/1")
     with pytest.raises(InvalidRequest, match="overwrite the input 'out/1'"):
         submit("true", inputs=["out/1", "out/0"])
+
+
+@pytest.mark.parametrize("own", ["a.jpg", "a.png", "a.jpg/page"])
+def test_a_users_file_in_an_output_directory_below_the_inputs_is_not_replaced(run, make, tmp_path, own):
+    line, options = 'cp "$BATCH_INPUT" "$BATCH_OUTPUT"', {"each_file": "in/**", "output_dir": "in/edited"}
+    make("in/a.jpg", "in/edited/other.jpg", f"in/edited/{own}")
+    with pytest.raises(batchctl.InvalidRequest, match=f"could replace .*{own}"):
+        run(line, **options)
+    if own == "a.jpg":
+        (tmp_path / "in/edited/a.jpg").unlink()
+        for _ in range(2):  # A job's own output may be replaced.
+            assert counts_of(run(line, **options)) == {"total": 1, "succeeded": 1}

@@ -6,7 +6,7 @@ It has its own directory walk because the libraries' walks silently skip what th
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class _Glob(NamedTuple):
 class Files:
     root: str
     paths: list[str]  # absolute, below the root, and sorted
+    left_out: list[str]  # the matches that lie in the output directory, by their paths below it
 
 
 def find(pattern: str, cwd: str, output_dir: str, warn: Warn, *, may_be_none: bool = False) -> Files:
@@ -54,7 +55,7 @@ def find(pattern: str, cwd: str, output_dir: str, warn: Warn, *, may_be_none: bo
         warn_of(unreadable, warn)
         raise Invalid("", f"no file matches {quoted(pattern)}. {_advice(pattern, cwd, root)}")
     warn_of(walk.skipped, warn)
-    return Files(root, sorted(paths))
+    return Files(root, sorted(paths), sorted(walk.left_out))
 
 
 def normalized(path: str) -> str:
@@ -108,8 +109,9 @@ class _Walk:
         self._excluded = os.stat(excluded) if excluded and os.path.isdir(excluded) else None
         self._listings: dict[str, dict[str, os.DirEntry[str]]] = {}
         self.skipped: dict[str, str] = {}  # the reason, by path
+        self.left_out: set[str] = set()  # the matches in the excluded directory, by their paths below it
 
-    def files(self, glob: _Glob) -> Iterator[str]:
+    def files(self, glob: _Glob, is_wanted: Callable[[os.DirEntry[str]], bool] | None = None) -> Iterator[str]:
         components = (*glob.components, "*") if glob.components[-1] == patterns.ANY_DEPTH else glob.components
         waiting, seen = [(glob.directory, 0)], set()
         while waiting:
@@ -121,12 +123,15 @@ class _Walk:
             if is_any_depth:
                 waiting.append((directory, position + 1))
             for entry in self._matches(directory, components[position]):
+                next_position = position if is_any_depth else position + 1
                 try:
                     if position + 1 == len(components):
-                        if _is_input(entry):
+                        if (is_wanted or _is_input)(entry):
                             yield entry.path
+                    elif self._is_excluded(entry):
+                        self._note_left_out(_Glob(entry.path, components[next_position:]))
                     elif self._may_enter(entry, is_any_depth):
-                        waiting.append((entry.path, position if is_any_depth else position + 1))
+                        waiting.append((entry.path, next_position))
                 except OSError as error:
                     self.skipped[entry.path] = str(error.strerror)
         name = patterns.literal(components[0]) if len(components) == 1 else None
@@ -153,12 +158,18 @@ class _Walk:
                 self.skipped[directory] = str(error.strerror)
         return self._listings[directory]
 
+    def _is_excluded(self, entry: os.DirEntry[str]) -> bool:
+        return self._excluded is not None and entry.is_dir() and os.path.samestat(entry.stat(), self._excluded)
+
+    def _note_left_out(self, glob: _Glob) -> None:
+        """A walk of its own finds them, so that nothing in the output directory causes a warning or an error."""
+        paths = _Walk("").files(glob, lambda entry: entry.is_file(follow_symlinks=False))
+        self.left_out.update(path.removeprefix(f"{glob.directory}/") for path in paths)
+
     def _may_enter(self, entry: os.DirEntry[str], is_any_depth: bool) -> bool:
         if not entry.is_dir():
             if entry.is_symlink() and not os.path.exists(entry.path):
                 self.skipped[entry.path] = "it is a link to nothing"
-            return False
-        if self._excluded and os.path.samestat(entry.stat(), self._excluded):
             return False
         if is_any_depth and entry.is_symlink():
             self.skipped[entry.path] = "`**` follows no link to a directory"

@@ -23,11 +23,16 @@ def find(pattern: str, output_dir: str, storage: Buckets, warn: Warn, *, may_be_
     globs = _globs(pattern)
     urls: set[str] = set()
     empty: set[str] = set()
+    left_out: set[str] = set()
     for directory, glob in globs.items():
         excluded = output_dir if buckets.lies_below(directory, output_dir) else ""
         seen: set[str] = set()
         for url, size in storage.below(directory, is_recursive=glob.is_deep):
-            if glob.matches(url[len(directory) + 1 :]) and not (excluded and buckets.lies_below(excluded, url)):
+            if not glob.matches(url[len(directory) + 1 :]):
+                continue
+            if excluded and buckets.lies_below(excluded, url):
+                left_out.add(url.removeprefix(f"{excluded}/"))
+            else:
                 if size and url in seen:
                     problem = f"{quoted(url)} is there twice, once with a slash at the start or the end of its key."
                     raise Invalid("", f"{problem} Rename that one.")
@@ -41,7 +46,14 @@ def find(pattern: str, output_dir: str, storage: Buckets, warn: Warn, *, may_be_
     if not (urls or may_be_none):
         advice = f"It was looked for in {quoted(root)}. Case matters, and `**/` reaches into subdirectories."
         raise Invalid("", f"no object matches {quoted(pattern)}. {advice}")
-    return Files(root, sorted(urls))
+    return Files(root, sorted(urls), sorted(left_out))
+
+
+def not_stored_by_a_job(paths: Sequence[str], output_dir: str, storage: Buckets) -> list[str]:
+    """Those of the objects below `output_dir` that are no task's output."""
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        origins = threads.map(storage.origin_of, (f"{output_dir}/{path}" for path in paths))
+        return [path for path, origin in zip(paths, origins, strict=True) if origin == ""]
 
 
 def whole_outputs(names: Sequence[str], output_dir: str, storage: Buckets) -> tuple[set[str], set[str]]:

@@ -7,6 +7,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from pathlib import PurePath
 
 from batchctl import buckets, provenance
 from batchctl.errors import Invalid, quoted
@@ -46,6 +47,32 @@ def check_inputs_are_safe(inputs: Iterable[str], root: str, output_dir: str, wor
         else:
             continue
         raise Invalid("", f"{problem}. Choose another `output_dir`.", mentions=["output_dir"])
+
+
+def replaceable(paths: Iterable[str], names: Collection[str]) -> list[str]:
+    """Those paths below the output directory that the outputs `names` could replace, under any extension."""
+    whole_names = set(names)
+    stems = {start for name in names for start in _starts_of(name)}
+    return [
+        path
+        for path in paths
+        if not stems.isdisjoint(_starts_of(path)) or not whole_names.isdisjoint(map(str, PurePath(path).parents))
+    ]
+
+
+def not_published(paths: Iterable[str], output_dir: str) -> list[str]:
+    """Those of the files below `output_dir` that are no task's output, as far as the file system can record that."""
+    if not provenance.is_supported(output_dir):
+        return []
+    unmarked = (path for path in paths if provenance.read(f"{output_dir}/{path}") is None)
+    # An output that is a hard link gets no provenance, and replacing one of a file's names loses nothing.
+    return [path for path in unmarked if _has_one_name(f"{output_dir}/{path}")]
+
+
+def _has_one_name(path: str) -> bool:
+    with suppress(OSError):
+        return os.lstat(path).st_nlink == 1
+    return False
 
 
 class Existing:

@@ -50,8 +50,27 @@ def select(
         names = [outputs.below(found.root, path) for path in wanted]
         done = done_in(output_dir, names, command, access, warn)
         wanted = [path for path, name in zip(wanted, names, strict=True) if name not in done]
+    if found.left_out:
+        at_risk = outputs.replaceable(found.left_out, [outputs.below(found.root, path) for path in wanted])
+        _check_are_earlier_outputs(at_risk, output_dir, access)
     root = found.root if output_dir or buckets.is_url(pattern) else ""
     return Selection(wanted, root, len(found.paths) - len(wanted))
+
+
+def _check_are_earlier_outputs(paths: list[str], output_dir: str, access: "Access") -> None:
+    """A file in the output directory that matches the pattern may be the user's own, which no output may replace."""
+    if buckets.is_url(output_dir):
+        from batchctl.buckets.bucket import Buckets
+        from batchctl.inputs import objects
+
+        with _listing(output_dir):
+            foreign = objects.not_stored_by_a_job(paths, output_dir, Buckets(access))
+    else:
+        foreign = outputs.not_published(paths, output_dir)
+    if foreign:
+        path = quoted(f"{output_dir}/{foreign[0]}")
+        problem = f"an output could replace {path}, which matches the pattern and is not marked as a job's output."
+        raise Invalid("", f"{problem} Move it away, or choose another `output_dir`.", mentions=["output_dir"])
 
 
 def done_in(output_dir: str, names: list[str], command: str, access: "Access", warn: Warn) -> set[str]:
