@@ -187,10 +187,12 @@ class _Saver:
         return (real / path).is_relative_to(root) and not is_set_aside and not provenance.read(str(real / path))
 
     def _mark(self, output: pb.Output, place: str) -> None:
-        """By this `skip_existing` finds the outputs of an input, whatever their names."""
+        """Records which task made the file, so that a later job can tell it from the user's own and skip its input."""
         own = from_wire(output.task_output)
-        if os.path.dirname(from_wire(output.path)) == os.path.dirname(own) and provenance.is_supported(place):
-            origin = Provenance(self._run, output.task_index, provenance.source_of(own), output.part_count)
+        if provenance.is_supported(place):
+            is_part = os.path.dirname(from_wire(output.path)) == os.path.dirname(own)
+            parts = output.part_count if is_part else 0
+            origin = Provenance(self._run, output.task_index, provenance.source_of(own), parts)
             with suppress(OSError):
                 provenance.write(place, origin)
 
