@@ -285,3 +285,9 @@ def test_skip_existing_finds_the_objects_of_each_point(client, s3):
     s3.put({"in/a.txt": "a", "out/lr=0p1/a.txt": "earlier"})
     s3.run(client, grid={"lr": "0.1,0.2"}, skip_existing=True)
     assert s3.contents() == {"lr=0p1/a.txt": "earlier", "lr=0p2/a.txt": "A"}
+
+
+def test_a_users_object_in_an_output_directory_below_the_inputs_is_not_replaced(client, s3):
+    s3.put({"in/a.txt": "x", "in/edited/a.txt": "mine"})
+    with pytest.raises(InvalidRequest, match=r"could replace .*edited/a\.txt"):
+        s3.submit(client, output_dir=f"{s3.url}/in/edited")
