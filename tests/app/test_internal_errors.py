@@ -49,7 +49,7 @@ def plant(monkeypatch, owner, method, fails):
 
 
 def test_a_task_that_cannot_be_launched_fails_alone(monkeypatch, run_two_jobs):
-    plant(monkeypatch, Launches, "of", lambda _, attempts: any(one.id[:2] == (1, 1) for one in attempts))
+    plant(monkeypatch, Launches, "build", lambda _, attempts: any(one.id[:2] == (1, 1) for one in attempts))
     hit, other = run_two_jobs()
     assert (hit.succeeded, hit.failed, hit.failure.kind) == (2, 1, FailureKind.COULD_NOT_START)
     assert other.state is JobState.SUCCEEDED

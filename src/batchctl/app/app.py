@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from functools import partial
 from typing import TYPE_CHECKING
 
 from batchctl.app.access.principals import StreamLimit
@@ -12,11 +11,14 @@ from batchctl.app.admin.nodes import Nodes
 from batchctl.app.admin.user_limits import Limits
 from batchctl.app.admin.users import Users
 from batchctl.app.commits.committed import Committed
+from batchctl.app.commits.effects import Effects
 from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.state_machine import StateMachine
 from batchctl.app.commits.watchers import ANY_JOB, EXPANDABLE, GPU_JOBS, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
+from batchctl.app.engine_listener import EngineListener
 from batchctl.app.files.blobs import BLOBS_ADDED, Blobs
 from batchctl.app.files.outputs import Outputs
 from batchctl.app.files.snapshots import Snapshots
@@ -50,8 +52,8 @@ from batchctl.app.workloads.pools import Pools
 from batchctl.app.workloads.replicas import Replicas
 from batchctl.app.workloads.schedules import Schedules
 from batchctl.app.workloads.services import Services
+from batchctl.core.decision import Decision
 from batchctl.core.principal import Principal
-from batchctl.core.state import State
 from batchctl.data.blob_store import BlobStore
 from batchctl.data.log_store import LogStore
 from batchctl.home import Home
@@ -66,7 +68,7 @@ if TYPE_CHECKING:
 class App:
     """Has one part for each kind of thing that callers act on. Servicers and pages call the methods of those parts.
 
-    Each `_add_…` method builds a group of parts on the groups before it, with their hooks and their duties.
+    Each `_add_…` method builds a group of parts on the groups before it, with their duties.
     """
 
     def __init__(self, home: Home, settings: Settings, store: Store, address: str) -> None:
@@ -80,6 +82,39 @@ class App:
         self._add_declared_objects(home)
         self._add_users(home)
         self._add_monitoring()
+
+    def before_commit(self, decision: Decision) -> None:
+        self._sweeper.set_aside_stale_files(decision)
+        self._log_recorder.before_commit(decision)
+        self.notifiers.queue_notices(decision)
+
+    def after_commit(self, decision: Decision, seconds: float) -> None:
+        self._artifact_blobs.after_commit(decision)
+        self._log_recorder.after_commit(decision)
+        self.notifiers.wake_senders()
+        self.executors.on_commit(decision, seconds)
+        self.live_views.count_commit()
+        if self._cpu_weights:
+            self._cpu_weights.on_commit(decision, seconds)
+        if self.metrics:
+            self.metrics.on_commit(decision, seconds)
+        if self.settings.log_level == "debug":
+            server_log.note_jobs(decision, seconds)
+
+    def after_decision(self) -> None:
+        self._sampling.after_decision()
+        self._expansions.after_decision()
+
+    async def open(self, *, dispatch: bool) -> None:
+        await self._engine.open(self._listener)
+        self.commits.start(dispatch=dispatch)
+        await self.users.open()
+        self.notifiers.open()
+
+    async def close(self) -> None:
+        self.notifiers.close()
+        await self.commits.close()
+        await self._engine.close()
 
     async def stop(self, kill: bool, by: Principal) -> None:
         async def end_tasks_and_stop() -> None:
@@ -99,16 +134,20 @@ class App:
         self._committed = Committed(self.store.reader)
         self._engine = engines.engine_for(home, settings)
         self._launches = Launches(home, address, settings, self._engine, self._committed)
-        new_state = partial(
-            State,
-            reservation_timeout=settings.reservation_timeout,
-            half_life=settings.fair_share_half_life,
-            default_timeout=settings.default_timeout,
-            needs_os_users=settings.runs_as_submitter,
+        self._machine = StateMachine(
+            settings,
+            self.store.reader,
+            self._committed,
+            self._engine,
+            self._check_submission_limits,
         )
-        self.commits = CommitLoop(self.store, self._engine, self._committed, self.watchers, self._launches, new_state)
-        if subtree := cgroup.delegated():
-            self.commits.observers.append(CpuWeights(subtree, self.commits).on_commit)
+        effects = Effects(self._engine, self._launches, self._machine)
+        self.commits = CommitLoop(self._machine, effects, self, self.store, self._committed, self.watchers)
+        subtree = cgroup.delegated()
+        self._cpu_weights = CpuWeights(subtree, self.commits) if subtree else None
+
+    def _check_submission_limits(self, unfinished: int, new: int) -> None:
+        self.submissions.check_submission_limits(unfinished, new)
 
     def _add_files(self, home: Home) -> None:
         """Logs, blobs, outputs and artifacts, and what backs them up and removes them."""
@@ -119,16 +158,14 @@ class App:
         self.blobs = blobs = Blobs(BlobStore(home.blobs), store, settings, commits, watchers)
         self.outputs = Outputs(blobs, store, committed, commits, watchers)
         self.backups = Backups(home, store.restorer.home_id(), logs, blobs, settings.min_free_disk)
-        artifact_blobs = ArtifactBlobs(blobs, logs, store, self.backups, watchers)
+        self._artifact_blobs = artifact_blobs = ArtifactBlobs(blobs, logs, store, self.backups, watchers)
         self.artifacts = Artifacts(logs, artifact_blobs, committed, store)
         self._snapshots = snapshots = Snapshots(home, settings, blobs, store.reader)
         self._sweeper = sweeper = Sweeper(home, store, logs, blobs, commits, watchers, engine)
         transfers = Transfers(home, store, blobs, self.outputs, snapshots, committed, commits, self._launches, watchers)
-        recorder = LogRecorder(logs, commits, settings.min_free_disk)
+        self._log_recorder = LogRecorder(logs, commits, watchers, settings.min_free_disk)
+        self._listener = EngineListener(self._machine, commits, watchers, self._log_recorder, transfers)
 
-        commits.answer_transfer, commits.on_printed = transfers.answer, recorder.on_printed
-        commits.preparers += [sweeper.set_aside_stale_files, recorder.before_commit]
-        commits.observers += [artifact_blobs.on_commit, recorder.after_commit]
         self.duties += [
             Duty("the sweep of deleted jobs", sweeper.sweep_and_shrink, SWEEP_REQUESTED),
             Duty("the removal of unused blobs", blobs.clean_up, BLOBS_ADDED, min_interval=1.0),
@@ -147,10 +184,9 @@ class App:
         self.execs = Execs(commits, committed, self.watchers, self._engine, self.stopping)
         self.exec_groups = ExecGroups(commits, committed, store.exec_groups)
         self.notifiers = Notifiers(settings, store, self.log_store, commits, self.watchers)
-        expansions = Expansions(commits, committed, self.watchers, settings)
+        self._expansions = expansions = Expansions(commits, committed, self.watchers, settings)
 
         self.submissions.checks.append(self.notifiers.check_named)
-        commits.intake.check_submission_limits = self.submissions.check_submission_limits
         self.duties.append(Duty("the listing of inputs", expansions.start_due, EXPANDABLE))
 
     def _add_declared_objects(self, home: Home) -> None:
@@ -162,7 +198,6 @@ class App:
         self.schedules = Schedules(home, submissions, commits, committed, store.reader, self._sweeper)
         self.executors = Executors(submissions, replicas, self.blobs, store, commits, committed, self.watchers)
 
-        commits.observers.append(self.executors.on_commit)
         self.duties.append(Duty("the removal of abandoned executors", self.executors.delete_abandoned, CLIENTS))
 
     def _add_users(self, home: Home) -> None:
@@ -174,15 +209,13 @@ class App:
 
     def _add_monitoring(self) -> None:
         store, commits, committed = self.store, self.commits, self._committed
-        sampling = Sampling(commits, self._engine)
+        self._sampling = sampling = Sampling(commits, self._engine, self.watchers)
         self.nodes = Nodes(commits, sampling)
         self.usage_reports = UsageReports(store, committed, commits, sampling)
         self.summaries = Summaries(committed, store, self.log_store)
         self.live_views = LiveViews(commits)
         self.metrics = _metrics_of(commits) if self.settings.metrics else None
 
-        if self.settings.log_level == "debug":
-            commits.observers.append(server_log.note_jobs)
         self.duties.append(Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS))
 
 
@@ -195,20 +228,16 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool, address
         except StoreError as error:
             raise schema.damaged(home.database, error.orig) from error
         engines.check_handover(home, settings, len(app.commits.state.attempts_on_nodes()))
-        app.commits.is_dispatching = dispatch
         if settings.runs_as_submitter:
             user_files_of(home, settings).top()  # Its error should stop the start, and not the first job.
-        await app.commits.open()
-        await app.users.open()
-        app.notifiers.open()
+        await app.open(dispatch=dispatch)
         background = [asyncio.create_task(run_forever(duty, app.watchers)) for duty in app.duties]
         try:
             yield app
         finally:
             for task in background:
                 task.cancel()
-            app.notifiers.close()
-            await app.commits.close()
+            await app.close()
             # A query goes on in its thread when its caller is cancelled, and closing its connection would crash.
             await asyncio.get_running_loop().shutdown_default_executor()
 
@@ -216,6 +245,4 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool, address
 def _metrics_of(commits: CommitLoop) -> "Metrics":
     from batchctl.app.monitoring.metrics import Metrics  # Slow to load, and most servers do without.
 
-    metrics = Metrics(commits)
-    commits.observers.append(metrics.on_commit)
-    return metrics
+    return Metrics(commits)

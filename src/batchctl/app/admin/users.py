@@ -14,7 +14,6 @@ from batchctl.app.config.settings import Settings
 from batchctl.app.launching.environment import job_reference
 from batchctl.app.notifications.notifiers import Notifiers
 from batchctl.core import ownership
-from batchctl.core.decision import Decision
 from batchctl.core.principal import Account, Principal, Role
 from batchctl.core.records import Job
 from batchctl.errors import NotFound, quoted
@@ -64,15 +63,7 @@ class Users:
         self._committed.forget()
         has_token = self._tokens.note_assigned(user, os_user)
         has_notifier = await self._notifiers.assign(user, os_user)
-
-        def forget(decision: Decision, seconds: float) -> None:
-            self._committed.forget()  # Before the tasks that this commit starts are launched.
-
-        self._commits.observers.append(forget)
-        try:
-            assigned = await self._commits.apply(lambda state, now: ownership.on_assign(state, user, os_user, now), by)
-        finally:
-            self._commits.observers.remove(forget)
+        assigned = await self._commits.apply(lambda state, now: ownership.on_assign(state, user, os_user, now), by)
         if not (assigned.jobs or assigned.running or ended or has_notifier or self._tokens.named(user)):
             raise NotFound(f"{quoted(user)} has no token, and nothing that lacks an OS user.", field="user")
         logger.info("assigned an OS user", extra={"user": user, "os_user": os_user, "by": by.user})

@@ -118,6 +118,8 @@ class Committed:
                 self._jobs.keep(job.id, job)
             if job.state.is_final:
                 self._outcomes.put(job.id, job)
+            if (submission := self._submissions.get(job.id)) and submission.os_user != job.os_user:
+                del self._submissions[job.id]  # An administrator has assigned the job an OS user.
         if submissions := decision.submissions | self._submissions_in_progress:
             self._submissions.keep_all(submissions)  # A pipeline's jobs are about to be launched.
         for job_id in decision.deleted:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from batchctl.core.decision import Decision
+from batchctl.core.records import AttemptId
 from batchctl.errors import Unavailable
 
 ANY_JOB = "any job"
@@ -73,6 +74,9 @@ class Watchers:
             for topic in topics:
                 for watch in self._watches.get(topic, ()):
                     watch.wake()
+
+    def wake_task(self, attempt_id: AttemptId) -> None:
+        self.wake([attempt_id[:2]])
 
     def after_commit(self, decision: Decision) -> None:
         if self._watches:

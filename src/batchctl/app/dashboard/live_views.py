@@ -12,7 +12,6 @@ from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.core.controllers import service_inputs
 from batchctl.core.controllers.pools import PoolView, view_of
 from batchctl.core.controllers.service_inputs import ServiceView
-from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt, Job, Slot
 from batchctl.core.wait_reasons import WaitReason, wait_reason
 from batchctl.spec.spec import Shape
@@ -35,7 +34,9 @@ class LiveViews:
         self._commits = commits
         self._scans = ScanCache()  # Finding why one job or pool waits can take a pass over every node.
         self._commit_count = 0
-        commits.observers.append(self._count_commit)
+
+    def count_commit(self) -> None:
+        self._commit_count += 1
 
     async def wait_reasons(self, listing: Hashable, job_ids: list[int]) -> ScanResult[dict[int, WaitReason | None]]:
         """`listing` stays the same while the jobs in it come and go."""
@@ -85,6 +86,3 @@ class LiveViews:
 
     def _version(self) -> object:
         return self._commit_count, self._commits.state.cluster, time.monotonic() // 5  # Some reasons count down.
-
-    def _count_commit(self, decision: Decision, seconds: float) -> None:
-        self._commit_count += 1

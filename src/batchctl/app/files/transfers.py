@@ -141,7 +141,7 @@ class Transfers:
             top = await asyncio.shield(self._retaken[asker.job.id][0]) or top
         if archive := await asyncio.to_thread(self._reader.snapshot, top):
             top = await self._snapshots.convert(asker.owner, archive)
-        transfer = self._launches.of(asker.job, [asker.attempt], is_pinned=False)[0]["transfer"]
+        transfer = self._launches.build(asker.job, [asker.attempt], is_pinned=False)[0]["transfer"]
         if transfer and transfer["directory"] and asker.job.id not in self._trimmers:
             self._trimmers[asker.job.id] = asyncio.create_task(self._trim_after_end(asker.job, transfer["directory"]))
         return {"sha256": top, "size": self._blobs.sizes(asker.owner, [top])[top]}
@@ -189,7 +189,7 @@ class Transfers:
         return task_values.of_task(asker.spec, asker.attempt.id.task_index, self._committed.list_entry).input or ""
 
     async def _output(self, asker: _Asker, piece: tuple[int, bytes, bool]) -> bool:
-        launch, assignments = self._launches.of(asker.job, [asker.attempt], is_pinned=False)
+        launch, assignments = self._launches.build(asker.job, [asker.attempt], is_pinned=False)
         [assignment] = start_message(launch, assignments, LogLimits(cap=0, disk_floor=0))["assignments"]
         return await self._outputs.receive(
             asker.job, launch, assignment, piece, lambda: self._attempt(asker.attempt.id)

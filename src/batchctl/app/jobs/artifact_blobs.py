@@ -34,7 +34,7 @@ class ArtifactBlobs:
         self._watchers = watchers
         self._collected: dict[tuple[int, str], list[AttemptId]] = defaultdict(list)  # by job and its owner
 
-    def on_commit(self, decision: Decision, _duration: float) -> None:
+    def after_commit(self, decision: Decision) -> None:
         for attempt in decision.attempts.values():
             if attempt.collecting_at and attempt.state.is_final and (job := decision.jobs.get(attempt.id.job_id)):
                 self._collected[job.id, owner_of(job)].append(attempt.id)

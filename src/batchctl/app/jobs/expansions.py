@@ -42,6 +42,14 @@ class Expansions:
         self._allowed = settings.spec_limits
         self._under_way: dict[int, asyncio.Task[None]] = {}
         self._slots: defaultdict[str | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
+        self._had_due_jobs = False  # as of the last decision
+
+    def after_decision(self) -> None:
+        """Wakes `start_due` while any job waits for its list, and once more after the last."""
+        has_due_jobs = bool(self._commits.state.index.expandable)
+        if has_due_jobs or self._had_due_jobs:
+            self._watchers.wake([EXPANDABLE])
+        self._had_due_jobs = has_due_jobs
 
     async def start_due(self) -> None:
         """A duty. It also gives up on the jobs that no longer wait, which ends their owners' processes."""

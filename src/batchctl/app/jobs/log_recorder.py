@@ -3,7 +3,6 @@
 Until that commit is acknowledged, the runner's journal has the log too. So a new server is sent all of it again.
 """
 
-import errno
 import os
 from contextlib import suppress
 
@@ -11,21 +10,24 @@ from msgspec.structs import replace
 
 from batchctl.app.access.principals import own_user
 from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import Watchers
 from batchctl.core.decision import Decision
 from batchctl.core.records import Attempt, AttemptId
 from batchctl.core.reports import Printed
 from batchctl.data import log_files
 from batchctl.data.log_segments import MOST_LOGS_AN_APPEND, AttemptKey, SmallLog
 from batchctl.data.log_store import NOT_KEPT, LogStore
+from batchctl.inputs import raise_if_shortage
 
 _EMPTY = SmallLog()
 
 
 class LogRecorder:
-    def __init__(self, logs: LogStore, commits: CommitLoop, disk_floor: int) -> None:
+    def __init__(self, logs: LogStore, commits: CommitLoop, watchers: Watchers, disk_floor: int) -> None:
         self._logs = logs
         self._running = logs.running
         self._commits = commits
+        self._watchers = watchers
         self._disk_floor = disk_floor
         self._own_user = own_user().account.name
         # The last segments may have logs of these, from a commit that failed or that a crash cut short. No row names
@@ -42,7 +44,7 @@ class LogRecorder:
         if is_next and self._commits.state.attempt_on_node(attempt_id):
             marks = (*marks, (piece.offset, piece.time)) if piece.time else marks
             self._running[attempt_id] = SmallLog(data + piece.data, marks)
-            self._commits.on_log_grew(attempt_id)
+            self._watchers.wake_task(attempt_id)
 
     def before_commit(self, decision: Decision) -> None:
         ended = [attempt for attempt in decision.attempts.values() if attempt.ended_at is not None]
@@ -63,7 +65,7 @@ class LogRecorder:
             for attempt_id, _ in batch:
                 decision.attempts[attempt_id] = replace(decision.attempts[attempt_id], log_segment=segment)
 
-    def after_commit(self, decision: Decision, _: float) -> None:
+    def after_commit(self, decision: Decision) -> None:
         for attempt in decision.attempts.values():
             if attempt.ended_at is not None:
                 self._running.pop(attempt.id, None)
@@ -91,6 +93,5 @@ class LogRecorder:
         try:
             return self._logs.segments.append(logs, self._disk_floor)
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                raise  # The commit fails, and the runner reports these logs again.
+            raise_if_shortage(error)  # The commit fails, and the runner reports these logs again.
             return NOT_KEPT

@@ -46,7 +46,7 @@ class Launches:
         self._logs = LogStore(home.logs)
         self._cached_outputs = lru_cache(maxsize=256)(self._outputs)
 
-    def of(self, job: Job, attempts: list[Attempt], is_pinned: bool) -> tuple[Launch, list[Assignment]]:
+    def build(self, job: Job, attempts: list[Attempt], *, is_pinned: bool) -> tuple[Launch, list[Assignment]]:
         launch, assignments = self._as_submitted(job, attempts, is_pinned)
         launch["timeout"] = job.policy.imposed_timeout or launch["timeout"]
         launch["memory"] = job.policy.imposed_memory or launch["memory"]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.commits.watchers import GPU_JOBS, Watchers
 from batchctl.core import gpus
 from batchctl.core.records import Attempt, AttemptId, Job
 from batchctl.core.state import State
@@ -54,20 +55,29 @@ class _GpuHistory(Struct):
 
 
 class Sampling:
-    def __init__(self, commits: CommitLoop, engine: Engine) -> None:
+    def __init__(self, commits: CommitLoop, engine: Engine, watchers: Watchers) -> None:
         self._commits = commits
+        self._watchers = watchers
+        self._has_gpu_jobs = False  # as of the last decision
         self._engine = engine
         self._histories: dict[AttemptId, _GpuHistory] = {}
         self._recent: dict[AttemptId, Sample] = {}
         self._recent_at = -math.inf
         self._rates: asyncio.Task[list[Running]] | None = None
 
+    def after_decision(self) -> None:
+        """Wakes `watch_gpus` when the first job comes that holds or wants a GPU, and when the last one goes."""
+        has_gpu_jobs = bool(self._commits.state.index.gpu_jobs)
+        if has_gpu_jobs != self._has_gpu_jobs:
+            self._has_gpu_jobs = has_gpu_jobs
+            self._watchers.wake([GPU_JOBS])
+
     async def watch_gpus(self) -> float | None:
         """Returns the time of its next run."""
-        self._engine.watch_gpus(self._commits.has_gpu_jobs)
+        self._engine.watch_gpus(self._has_gpu_jobs)
         cluster = self._engine.cluster
         has_no_driver = cluster.is_fixed and not any(node.gpus for node in cluster.nodes.values())
-        if has_no_driver or not self._commits.has_gpu_jobs:
+        if has_no_driver or not self._has_gpu_jobs:
             self._histories = {}
             return None
         histories, changed, now = {}, {}, time.time()

@@ -69,8 +69,6 @@ class Notifiers:
         self._duties: dict[str, asyncio.Task[None]] = {}
         self._queued_for: set[str] = set()  # in the commit that is under way
         self._changing = asyncio.Lock()
-        commits.preparers.append(self._queue_notices)
-        commits.observers.append(self._after_commit)
 
     def open(self) -> None:
         for notifier in self._by_name.values():
@@ -178,13 +176,13 @@ class Notifiers:
         self._by_name[name], self._duties[name] = notifier, asyncio.create_task(run_forever(duty, self._watchers))
         self._watchers.wake([NOTIFIERS])
 
-    def _queue_notices(self, decision: Decision) -> None:
+    def queue_notices(self, decision: Decision) -> None:
         if self._by_name:
             for notifier, notice in notices_of(decision, self._by_name, self._store.reader, time.time()):
                 decision.extra_rows.append(row_for(notifier.name, _new_id(), notice))
                 self._queued_for.add(notifier.name)
 
-    def _after_commit(self, decision: Decision, seconds: float) -> None:
+    def wake_senders(self) -> None:
         while self._queued_for:
             self._watchers.wake([_topic_of(self._queued_for.pop())])
 
