@@ -32,7 +32,8 @@ def with_secrets(spec: JobSpec, named_tables: NamedTables) -> JobSpec:
 
     def filled(step: Step) -> Step:
         if container := step.container:
-            login = values({p: name for p in ("username", "password") if (name := getattr(container, f"{p}_ref"))})
+            references = {"username": container.username_ref, "password": container.password_ref}
+            login = values({field: name for field, name in references.items() if name})
             container = replace(container, **login)
         return replace(step, env={**step.env, **values(step.secret_refs)}, container=container)
 
@@ -40,10 +41,11 @@ def with_secrets(spec: JobSpec, named_tables: NamedTables) -> JobSpec:
 
 
 def with_sandbox(launch: Launch, spec: JobSpec, account: Account, settings: Settings) -> Launch:
-    """Raises Invalid."""
+    """The launch with a plan of the job's containers and volumes, if it has any. Raises Invalid."""
     if not (spec.volumes or any(step.container for step in spec.steps)):
         return launch
-    layout, shape = _Layout(spec, account, settings.named_tables), spec.policy.shape
+    layout = _Layout(spec, account, settings.named_tables)
+    shape = spec.policy.shape
     own = {**spec.env, **spec.secrets}
     outside = {name: value for name, value in launch["env"].items() if name not in own}
     # First, as they may add to the layout's supplies.
@@ -92,8 +94,8 @@ class _Layout:
         self._account = account
         self._workdir = os.path.normpath(account.resolve(spec.workdir))
         self._on_internal_network = sum(step.container.internal_network for step in spec.steps if step.container)
-        self.roots: list[str] = []
-        self.supplies: dict[str, str] = {}  # by path, with what each is a copy of
+        self.roots: list[str] = []  # the directories that must exist on the node
+        self.supplies: dict[str, str] = {}  # the directories that the runner makes, each with what it copies there
         self.volumes: list[Bind] = []
         for index, volume in enumerate(spec.volumes):
             source = volume.source and self._on_node(volume.source)
@@ -103,9 +105,11 @@ class _Layout:
             elif volume.is_remote:
                 root, below = named_tables.place_of(f"volumes[{index}]", volume.source)
                 source = os.path.normpath(os.path.join(root, below))
-            self.roots += [root] if root else []
+            if root:
+                self.roots.append(root)
             if volume.copy or not source:
-                self.supplies[f"volume-{index}"], source = source, f"volume-{index}"
+                self.supplies[f"volume-{index}"] = source
+                source = f"volume-{index}"
             target = self._on_node(volume.mount_path)
             self.volumes.append(Bind(source=source, target=target, read_only=volume.read_only))
 
@@ -124,7 +128,8 @@ class _Layout:
         shares_workdir = bool(workdir) and not workdir.startswith(("/", "~"))
         binds = [] if container.volumes else self._volumes_inside()
         if shares_workdir and (shown := self._through_volumes(self._workdir))["source"] != self._workdir:
-            binds, shares_workdir = [shown, *binds], False
+            binds.insert(0, shown)
+            shares_workdir = False
         for binding in (*map(Binding.parse, container.volumes), *options.bindings):
             binds += self._binds_of(binding)
         passed = {name: submitter_env[name] for name in options.passed_env if name in submitter_env}
@@ -174,6 +179,7 @@ class _Layout:
         ]
 
     def _through_volumes(self, path: str) -> Bind:
+        """Its `source` is where the path really lies on the node, given that a volume may be mounted above it."""
         above = [volume for volume in self.volumes if _contains(volume["target"], path)]
         if not above:
             return Bind(source=path, target=path, read_only=False)
@@ -194,7 +200,7 @@ def _contains(directory: str, path: str) -> bool:
 
 
 def image_in_full(image: str, account: Account, workdir: str) -> str:
-    """With an absolute path, if it is a file."""
+    """The image's name as a runtime takes it. An image that is a file gets an absolute path."""
     kind, colon, path = image.partition(":")
     if colon and kind in ("docker-archive", "oci-archive"):
         return f"{kind}:{os.path.normpath(account.resolve(path, start=workdir))}"

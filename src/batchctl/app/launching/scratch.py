@@ -20,7 +20,7 @@ from batchctl.spec.spec import JOB_WORKDIR, JobSpec, Step, Submission
 
 
 def account_of_jobs(account: Account, home: Home) -> Account:
-    """Gives jobs another home directory if that of the server's user is the server's home."""
+    """The account that jobs see. If its home directory is the server's home, they get a directory of their own."""
     is_shared = account.name == own_user().user and os.path.realpath(account.directory) == os.path.realpath(home.path)
     return account._replace(directory=str(home.jobs_home)) if is_shared else account
 
@@ -42,7 +42,10 @@ def directory_of(job_id: int, home: Home, os_user: str | None, settings: Setting
 
 
 def with_workdir(submission: Submission, job_id: int, home: Home, account: Account, settings: Settings) -> JobSpec:
-    """Makes the directories that its runner cannot. The result is for one launch, and is never stored."""
+    """The job's spec, with its scratch directory as the working directory if it names none.
+
+    It also makes the directories that the runner cannot make.
+    """
     spec = submission.spec
     if account.directory == str(home.jobs_home):
         with suppress(OSError):  # At each launch, since a job may have removed it.
@@ -72,8 +75,10 @@ def check_paths(spec: JobSpec, home: Home, account: Account) -> None:
         if not given or is_absolute or (os.path.isabs(spec.workdir) and not given.startswith("~")):
             continue
         of_jobs = account_of_jobs(account, home)
-        start = of_jobs.resolve(spec.workdir)
-        path = Path(os.path.realpath(start if field == "workdir" else of_jobs.resolve(given, start=start)))
+        resolved = of_jobs.resolve(spec.workdir)
+        if field == "output_dir":
+            resolved = of_jobs.resolve(given, start=resolved)
+        path = Path(os.path.realpath(resolved))
         if path.is_relative_to(home.path.resolve()) and not path.is_relative_to(home.jobs_home.resolve()):
             problem = f"{quoted(given)} would lie among the server's own files, in {home.path}."
             raise Invalid(field, f"{problem} Give an absolute path outside it.")

@@ -23,14 +23,19 @@ class TaskValues(NamedTuple):
 
 
 def of_task(spec: JobSpec, index: int, list_entry: ListEntry) -> TaskValues:
-    sweep, policy = spec.sweep, spec.policy
-    point = sweep.point(index) if sweep and not policy.awaits_inputs else Point(index - policy.first_index, 0, {})
+    sweep = spec.sweep
+    if sweep and not spec.policy.awaits_inputs:
+        point = sweep.point(index)
+    else:
+        point = Point(index - spec.policy.first_index, 0, {})
     env = point.values
     if spec.task_env and sweep and sweep.columns:
-        env = dict.fromkeys(sweep.columns, "") | json.loads(list_entry(spec.task_env, point.row)) | env
+        row = json.loads(list_entry(spec.task_env, point.row))
+        env = dict.fromkeys(sweep.columns, "") | row | env
     elif spec.task_env:
         env = json.loads(list_entry(spec.task_env, point.entry)) | env
-    return TaskValues(list_entry(spec.inputs, point.entry) if spec.inputs else None, env, point)
+    task_input = list_entry(spec.inputs, point.entry) if spec.inputs else None
+    return TaskValues(task_input, env, point)
 
 
 def output_of(spec: JobSpec, index: int, values: TaskValues) -> str:

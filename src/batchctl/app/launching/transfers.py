@@ -18,18 +18,9 @@ from batchctl.spec.spec import JobSpec, Submission
 
 def plan(spec: JobSpec, launch: Launch, settings: Settings) -> Transfer | None:
     """None if every path is used in place. The caller sets `directory`."""
-
-    def may_be_unseen(path: str) -> bool:
-        return bool(settings.ray_address) and not any(lies_in(shared, path) for shared in settings.shared_paths)
-
-    workdir = "upload" if spec.workdir_tree else "snapshot" if spec.snapshot else ""
-    source = "blobs" if spec.input_tree else "server" if spec.inputs and may_be_unseen(spec.input_root or "/") else ""
-    output_dir, volumes = launch["output_dir"], sandbox["volumes"] if (sandbox := launch.get("sandbox")) else []
-    is_on_node = any(lies_in(volume["source"], output_dir) for volume in volumes)
-    is_on_server = output_dir and not is_on_node and may_be_unseen(output_dir)
-    sink = "blobs" if spec.store_outputs else "server" if is_on_server else ""
-    source = "objects" if buckets.is_url(spec.input_root) else source
-    sink = "objects" if buckets.is_url(output_dir) else sink
+    workdir = _workdir_source(spec)
+    source = _input_source(spec, settings)
+    sink = _output_sink(spec, launch, settings)
     if not (workdir or source or sink):
         return None
     cache_size = settings.node_cache_size if settings.engine == "ray" else 0
@@ -38,8 +29,41 @@ def plan(spec: JobSpec, launch: Launch, settings: Settings) -> Transfer | None:
     )
 
 
+def _workdir_source(spec: JobSpec) -> str:
+    if spec.workdir_tree:
+        return "upload"
+    return "snapshot" if spec.snapshot else ""
+
+
+def _input_source(spec: JobSpec, settings: Settings) -> str:
+    if buckets.is_url(spec.input_root):
+        return "objects"
+    if spec.input_tree:
+        return "blobs"
+    if spec.inputs and _may_be_absent_on_nodes(spec.input_root or "/", settings):
+        return "server"
+    return ""
+
+
+def _output_sink(spec: JobSpec, launch: Launch, settings: Settings) -> str:
+    output_dir = launch["output_dir"]
+    if buckets.is_url(output_dir):
+        return "objects"
+    if spec.store_outputs:
+        return "blobs"
+    sandbox = launch.get("sandbox")
+    is_in_a_volume = sandbox and any(lies_in(volume["source"], output_dir) for volume in sandbox["volumes"])
+    if output_dir and not is_in_a_volume and _may_be_absent_on_nodes(output_dir, settings):
+        return "server"
+    return ""
+
+
+def _may_be_absent_on_nodes(path: str, settings: Settings) -> bool:
+    return bool(settings.ray_address) and not any(lies_in(shared, path) for shared in settings.shared_paths)
+
+
 def bucket_urls(spec: JobSpec, settings: Settings) -> dict[str, str]:
-    """Those that the job reaches with its own credentials, by field."""
+    """The URLs that the job reaches with its own credentials, by the field that names each."""
     paths = {"input_root": spec.input_root, "each_file": spec.each_file, "output_dir": spec.output_dir}
     for index, volume in enumerate(spec.volumes):
         if settings.named_tables.is_downloaded(volume):
@@ -48,10 +72,20 @@ def bucket_urls(spec: JobSpec, settings: Settings) -> dict[str, str]:
 
 
 def bucket_access(submission: Submission, owner: Owned, settings: Settings) -> Access:
-    """Nothing in it comes from the server's environment. Raises Invalid."""
+    """Where the job's credentials for buckets may be looked for, which is never the server's environment.
+
+    Raises Invalid if it names a secret that its owner may not use.
+    """
     settings.named_tables.check_grants(submission.spec, owner.os_user)
-    spec, own = sandboxes.with_secrets(submission.spec, settings.named_tables), own_user().user
-    scope: Scope = "files" if owner.os_user not in (None, own) else "machine" if owner.user == own else "variables"
+    spec = sandboxes.with_secrets(submission.spec, settings.named_tables)
+    server_user = own_user().user
+    scope: Scope
+    if owner.os_user not in (None, server_user):
+        scope = "files"
+    elif owner.user == server_user:
+        scope = "machine"
+    else:
+        scope = "variables"
     minimal = {"HOME": account_of(owner.os_user).directory, "PATH": settings.task_path}
     inherited = submission.inheritance.env if submission.inheritance else minimal
     return Access(env=inherited | spec.env | spec.secrets, scope=scope)
@@ -60,7 +94,8 @@ def bucket_access(submission: Submission, owner: Owned, settings: Settings) -> A
 def check_buckets(submission: Submission, owner: Owned, settings: Settings) -> None:
     """Refuses a job of which every task would fail. The server cannot see into another user's files, or a node's."""
     for field, url in bucket_urls(submission.spec, settings).items():
-        access, is_here = bucket_access(submission, owner, settings), settings.engine != "ray"
+        access = bucket_access(submission, owner, settings)
+        is_here = settings.engine != "ray"
         try:
             if is_here and not find_spec("obstore"):
                 raise BucketError(f"on the server, {NEEDS_THE_EXTRA}")

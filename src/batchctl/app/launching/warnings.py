@@ -35,11 +35,10 @@ def _about_variables(spec: JobSpec, cluster: Cluster, is_worker: bool) -> Iterat
         return
     has_gpus = any(node.capacity.gpus for node in cluster.nodes.values())
     reserved = environment.reserved(spec, is_worker=is_worker, has_gpus=has_gpus)
+    noun = "worker" if is_worker else "task"
     for field, names in given.items():
         for name in sorted(reserved & names):
-            yield Invalid(
-                field, f"{name} has no effect, as batchctl sets it for each {'worker' if is_worker else 'task'}"
-            )
+            yield Invalid(field, f"{name} has no effect, as batchctl sets it for each {noun}")
     if empty := [name for name, value in spec.secrets.items() if not value]:  # as in a spec from GetJob
         yield Invalid("secrets", f"{quoted(empty[0])} is empty")
 
@@ -70,7 +69,8 @@ def about_sandboxes(spec: JobSpec) -> Iterator[Invalid]:
 
 
 def _about_container(field: str, container: Container, policy: Policy) -> Iterator[Invalid]:
-    options, of_options = run_options.parse(container.options), f"{field}.options"
+    options = run_options.parse(container.options)
+    of_options = f"{field}.options"
     if options.name and not container.internal_network:
         yield Invalid(of_options, "--name has no effect, as tasks share a node and their names would clash")
     elif options.name != options.host_name:
