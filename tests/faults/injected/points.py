@@ -58,7 +58,9 @@ POINTS = {
     "attempt sent": Point("server", "after", f"{_HANDLE}._flush", _sends_a_start),
     "stop committed, not sent": Point("server", "before", f"{_ENGINE}.execute", _is_order("Stop")),
     "recall committed, not sent": Point("server", "before", f"{_ENGINE}.execute", _is_order("Recall")),
-    "result received, not committed": Point("server", "after", "app.commits.loop:CommitLoop.on_report", _is_result),
+    "result received, not committed": Point(
+        "server", "after", "app.commits.state_machine:StateMachine.apply_report", _is_result
+    ),
     "result committed, not acknowledged": Point("server", "before", f"{_ENGINE}.acknowledge", lambda _, ids: len(ids)),
     "dead runner recovered, not reported": Point(
         "server", "after", "engines.local.recovery:recover", needs_a_dead_runner=True
