@@ -6,17 +6,17 @@ set -eu
 cd "$(dirname "$0")/.."
 root=$PWD
 scratch=$(mktemp -d)
-unset BATCHCTL_SERVER
+unset BATCHCTL_SERVER PYTHONDONTWRITEBYTECODE
 batchctl=
 trap '[ ! -x "$batchctl" ] || "$batchctl" stop --kill; rm -rf "$scratch"' EXIT
 
-# check NAME PYTHON [ARGUMENT OF PIP...]
+# check NAME PYTHON [ARGUMENT OF `uv pip install`...]
 check() {
     venv=$scratch/$1 python=$2
     shift 2
     export BATCHCTL_HOME="$venv/home"
     "$python" -m venv --without-pip "$venv"
-    "$python" -m pip --python "$venv/bin/python" install --quiet "$@" "$scratch"/batchctl-*.whl
+    "$root/scripts/dev.sh" uv pip install --quiet --python "$venv" "$@" "$scratch"/batchctl-*.whl
     batchctl=$venv/bin/batchctl
 
     [ "$("$batchctl" run -- echo hello)" = hello ]
@@ -40,7 +40,7 @@ PYTHON
     batchctl=
 }
 
-scripts/dev.sh python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" .
+scripts/dev.sh uv build --quiet --wheel --out-dir "$scratch" .
 scripts/dev.sh python - >"$scratch/oldest.txt" <<'PYTHON'
 import tomllib
 with open("pyproject.toml", "rb") as file:

@@ -30,11 +30,23 @@ make_venv() {
     }
 }
 
+# uv is many times faster than pip. pip steps in where only it knows the way to the packages, as with a mirror in pip.conf.
+install() {
+    "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "$@" ||
+        "$venv/bin/python" -m pip install --quiet "$@"
+}
+
+# Of all that is installed, only batchctl and what it needs are compiled at once. Python compiles the rest on first use.
+unset PYTHONDONTWRITEBYTECODE
+
 wanted="$root $(cksum <"$root/pyproject.toml")"
 if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
     echo "Setting up $venv ..." >&2
     make_venv >&2
-    "$venv/bin/python" -m pip install --quiet --editable "$root[test,lint]" >&2
+    "$venv/bin/python" -m pip install --quiet --only-binary :all: uv >&2
+    install --editable "$root" --compile >&2
+    "$venv/bin/python" -m compileall -q -j0 "$root/src" >&2
+    install --editable "$root[test,lint]" >&2
     echo "$wanted" >"$venv/installed"
 fi
 

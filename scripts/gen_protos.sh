@@ -9,8 +9,8 @@ toolchain="grpcio-tools==1.66.2 mypy-protobuf==3.6.0 protobuf==5.27.2 setuptools
 venv=$PWD/.tools/protoc
 
 if [ "$(cat "$venv/installed" 2>/dev/null)" != "$toolchain" ]; then
-    "${PYTHON:-python3}" -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet --only-binary :all: $toolchain
+    "${PYTHON:-python3}" -m venv --clear --without-pip "$venv"
+    scripts/dev.sh uv pip install --quiet --python "$venv" --only-binary :all: $toolchain
     echo "$toolchain" >"$venv/installed"
 fi
 

@@ -59,7 +59,7 @@ slurm_clients() {
     venv=.tools/slurm-clients
     [ -x $venv/bin/snakemake ] && return
     scripts/dev.sh python -m venv --without-pip $venv
-    scripts/dev.sh python -m pip --python $venv install --quiet --no-compile submitit==1.5.4 hydra-core==1.3.8 \
+    scripts/dev.sh uv pip install --quiet --python $venv submitit==1.5.4 hydra-core==1.3.8 \
         hydra-submitit-launcher==1.2.0 dask==2026.11.0 dask-jobqueue==0.9.0 parsl==2026.11.30 snakemake==9.27.2 \
         snakemake-executor-plugin-slurm==2.8.0 snakemake-executor-plugin-slurm-jobstep==0.6.1
 }
