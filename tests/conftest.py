@@ -1,9 +1,12 @@
+import gc
 import itertools
 import os
+import sys
 
 import pytest
 from hypothesis import settings
 
+sys.dont_write_bytecode = False  # Or each worker would compile every test in every run.
 pytest.register_assert_rewrite("harness")
 
 from harness.cli import Cli  # noqa: E402
@@ -37,6 +40,24 @@ _SLOW_DIRECTORIES = {
     "usage",
     "web",
 }
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Each worker of a quick run would take seconds to load the tests that it then leaves out."""
+    if config.option.markexpr == "not slow" and collection_path.is_dir() and collection_path.name in _SLOW_DIRECTORIES:
+        return True
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is loaded now stays, and the garbage collector would spend a third of the time searching it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_itemcollected(item):
