@@ -22,7 +22,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batchctl import units
 from batchctl.api.auth import Authenticator, peer_name
-from batchctl.api.middleware import SMALL_MESSAGE, Middleware
+from batchctl.api.middleware import Middleware
+from batchctl.api.request_reader import SMALL_MESSAGE
 from batchctl.app.config.values import Address
 from batchctl.errors import Exhausted, Invalid, quoted
 from batchctl.web.middleware import SECURITY_HEADERS, host_is_an_address
