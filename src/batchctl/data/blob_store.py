@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from batchctl import trees
+from batchctl import durable, trees
 from batchctl.errors import Invalid, Unavailable, quoted
 
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Of its blob's file, until that is stored."""
+        """The name of its blob's file until the blob is stored."""
         return name_for(self.fingerprint) if self.fingerprint else self.digest
 
 
@@ -53,6 +53,7 @@ class BlobStore:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._unfinished = directory / "unfinished"
+        self._is_parent_synced = False
 
     def path(self, digest: str) -> Path:
         return self.directory / digest
@@ -61,6 +62,12 @@ class BlobStore:
         """Raises FileNotFoundError."""
         with open(f"{self.directory}/{digest}", "rb", buffering=0) as file:
             return os.pread(file.fileno(), most, offset)
+
+    def sync_names(self) -> None:
+        durable.sync(self.directory)
+        if not self._is_parent_synced:
+            durable.sync(self.directory.parent)
+            self._is_parent_synced = True
 
     def is_intact(self, digest: str) -> bool:
         with suppress(FileNotFoundError), open(self.path(digest), "rb") as file:
@@ -75,7 +82,7 @@ class BlobStore:
         return found
 
     def free_space(self) -> int:
-        """The directory is made with the first blob."""
+        # The directory is made with the first blob.
         return shutil.disk_usage(self.directory if self.directory.exists() else self.directory.parent).free
 
     def absent(self, digests: Iterable[str]) -> list[str]:
@@ -159,12 +166,13 @@ class Incoming:
         self.whole[name] = piece.digest, size
 
     def store(self, whole: Whole) -> None:
-        """Moves them into the store. They must have been synced."""
+        """Moves blobs that were synced into the store, durably."""
         for name, (digest, _) in whole.items():
             os.replace(f"{self.directory}/{name}", f"{self._store.directory}/{digest}")
+        self._store.sync_names()
 
-    def keep_as_beginnings(self, whole: Whole) -> None:
-        """For those that were moved and got no rows, so that they need not be sent again. No piece may follow."""
+    def keep_as_unfinished(self, whole: Whole) -> None:
+        """For blobs that were moved but got no rows, so that they need not be sent again. No piece may follow."""
         for name, (digest, _) in whole.items():
             self.obsolete.discard(name)
             with suppress(OSError):
@@ -178,7 +186,10 @@ class Incoming:
             self.directory.rmdir()
 
     def _begin(self, first: Piece) -> BinaryIO:
-        """A beginning is copied, since the stream that sent it may not know yet that it is broken."""
+        """Opens the blob's file. If the piece resumes an earlier stream, what that has sent is copied in.
+
+        It is not moved, since that stream may not know yet that it is broken, and go on writing.
+        """
         check_digest("fingerprint" if first.fingerprint else "sha256", first.fingerprint or first.digest)
         name, offset = first.name, first.offset
         if name in self.whole and self.whole.pop(name)[1] != first.size:  # The quota has counted the first size.

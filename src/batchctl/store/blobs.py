@@ -4,15 +4,15 @@ A blob stays while a job names it in `list_uses`, or something holds it in `blob
 job its outputs and its artifacts. Whoever lets go of a blob sets its `check_at`, so finding unused ones needs no scan.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import (
     ColumnElement,
     Connection,
     Insert,
-    and_,
     bindparam,
     delete,
     exists,
@@ -30,7 +30,8 @@ from batchctl.store.prepared import Query
 from batchctl.store.tables import blob_holds, blobs, jobs, list_uses, outputs
 from batchctl.trees import LARGE_FILE
 
-ARTIFACTS = "artifacts "  # starts the name of a holder, which the job's id ends
+_Item = TypeVar("_Item")
+_ARTIFACTS = "artifacts "
 STEP = 2000  # rows in one transaction, or in one page
 
 _OWNER_OF_JOB = jobs.c.user + func.coalesce(":" + jobs.c.os_user, "")
@@ -42,6 +43,28 @@ _IS_USED = exists().where(blob_holds.c.hash == blobs.c.hash, blob_holds.c.owner 
 def owner_key(user: str, os_user: str | None) -> str:
     """Both names identify an owner, since a token may have the name of an OS user."""
     return user if os_user is None else f"{user}:{os_user}"
+
+
+def artifacts_of(job_id: int) -> str:
+    """The name of the holder of a job's artifacts. A tree's name as a holder is its hash."""
+    return f"{_ARTIFACTS}{job_id}"
+
+
+def outputs_of(job_id: int) -> str:
+    """The name of the holder of a job's outputs."""
+    return f"outputs {job_id}"
+
+
+def calls_of(job_id: int) -> str:
+    """The name of the holder of an executor's arguments and results. The job is that of its workers."""
+    return f"calls {job_id}"
+
+
+def in_steps(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    """As many at a time as one transaction should take."""
+    rest = iter(items)
+    while step := list(islice(rest, STEP)):
+        yield step
 
 
 class TreeState(IntEnum):
@@ -98,9 +121,11 @@ _OUTPUTS_AFTER = Query(
 
 class BlobTables:
     def __init__(self, connection: Connection, connections: ReadConnections) -> None:
-        self._begin, self._run = connection.begin, connection.execute
+        self._begin = connection.begin
+        self._run = connection.execute
         self._driver = prepared.driver_of(connection)
-        self._all, self._number = connections.all, connections.number
+        self._all = connections.all
+        self._number = connections.number
 
     def find(self, owner: str, hashes: Collection[str]) -> dict[str, Blob]:
         return {row.hash: Blob(*row) for digest in hashes for row in self._all(_A_BLOB, owner=owner, hash=digest)}
@@ -115,6 +140,7 @@ class BlobTables:
         return {row.hash: row.size for row in self._all(query)}
 
     def unowned(self, hashes: Collection[str]) -> set[str]:
+        """Those of the hashes that have no row."""
         return {*hashes} - {row.hash for row in self._all(select(blobs.c.hash).where(blobs.c.hash.in_(hashes)))}
 
     def hashes_after(self, after: str) -> list[str]:
@@ -122,8 +148,8 @@ class BlobTables:
         return [row.hash for row in self._all(page)]
 
     def only_artifacts(self, hashes: Collection[str]) -> set[str]:
-        """Those that nothing else needs."""
-        is_artifact = blob_holds.c.holder.startswith(ARTIFACTS)
+        """Those of the hashes that are held as artifacts, and that nothing else uses."""
+        is_artifact = blob_holds.c.holder.startswith(_ARTIFACTS)
         held = select(blob_holds.c.hash).where(blob_holds.c.hash.in_(hashes)).group_by(blob_holds.c.hash)
         is_named = exists().where(list_uses.c.hash == blob_holds.c.hash)
         return {row.hash for row in self._all(held.where(~is_named).having(func.min(is_artifact) == 1))}
@@ -137,7 +163,7 @@ class BlobTables:
         return self._number(_missing(owner, tree).with_only_columns(func.total(blob_holds.c.size)))
 
     def holds(self, holder: str, digest: str) -> bool:
-        """For a job as the holder, which has one owner."""
+        """The holder must be one of a job's, as all its blobs then have one owner."""
         return bool(self._all(_A_HOLD, holder=holder, hash=digest))
 
     def holding(self, holders: Collection[str]) -> list[str]:
@@ -153,7 +179,7 @@ class BlobTables:
         return first
 
     def due(self, now: float) -> list[tuple[Blob, bool]]:
-        """Some that are to be checked, each with whether it is used."""
+        """A page of the blobs that are due to be checked, each with whether anything uses it."""
         query = select(*blobs.c[Blob._fields], _IS_USED).where(blobs.c.check_at <= now).limit(STEP)
         return [(Blob(*row[:-1]), row[-1]) for row in self._all(query)]
 
@@ -182,7 +208,9 @@ class BlobTables:
 
     def release(self, holder: str, owner: str | None) -> bool:
         """Lets go of some that the holder holds. Returns whether it should be called again."""
-        held = and_(blob_holds.c.holder == holder, *([] if owner is None else [blob_holds.c.owner == owner]))
+        held = blob_holds.c.holder == holder
+        if owner is not None:
+            held &= blob_holds.c.owner == owner
         with self._begin():
             rows = self._run(select(*blob_holds.c["owner", "hash"]).where(held).limit(STEP)).all()
             hashes = [row.hash for row in rows]
@@ -197,7 +225,7 @@ class BlobTables:
             self._run(update(blobs).where(_these(owner, hashes)).values(check_at=0))
 
     def check_soon(self, hashes: Collection[str]) -> None:
-        """For those that deleted jobs named."""
+        """Marks them for every owner."""
         with self._begin():
             self._run(update(blobs).where(blobs.c.hash.in_(hashes)).values(check_at=0))
 

@@ -9,11 +9,12 @@ from batchctl.core.decision import Decision
 from batchctl.core.records import AttemptId
 from batchctl.errors import Unavailable
 
-ANY_JOB = "any job"
-NODES = "nodes"
-GPU_JOBS = "GPU jobs"  # wakes when the first job comes that holds or wants a GPU, and when the last one goes
-EXPANDABLE = "expandable"  # `JobIndex.expandable` has changed.
-WRITABILITY = "writability"
+ANY_JOB = "any job"  # A commit has been made.
+NODES = "nodes"  # The cluster has changed.
+GPU_JOBS = "GPU jobs"  # The first job has come that holds or wants a GPU, or the last one has gone.
+EXPANDABLE = "expandable"  # The set of jobs that wait only for the list of their inputs may have changed.
+BLOBS_ADDED = "blobs added"
+WRITABILITY = "writability"  # Commits have begun to fail, or work again.
 
 
 def end_of(job_id: int) -> Hashable:
@@ -47,7 +48,7 @@ class Watch:
 
 
 class Watchers:
-    """A topic is a job's id, `end_of` one, ANY_JOB, NODES, WRITABILITY, or a task as (job id, task index).
+    """A topic is a job's id, `end_of(job_id)`, a task as (job id, task index), or a constant such as those above.
 
     A task's topic wakes when one of its attempts changes or its log grows. Watch the narrowest topic that will do: if
     the followers of N tasks all watched their job, each of its N commits would wake them all.

@@ -18,7 +18,7 @@ from batchctl import os_users, trees
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
-from batchctl.app.files.blobs import MOST_FOLLOWING, Blobs, in_steps, outputs_of, owner_of, pieces_of, unknown_blob
+from batchctl.app.files.blobs import MOST_FOLLOWING, Blobs, owner_of, pieces_of, unknown_blob
 from batchctl.core.principal import Principal
 from batchctl.core.records import AttemptId, Job
 from batchctl.core.transitions import TaskState
@@ -28,7 +28,7 @@ from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.runner.outputs import publisher, staging
 from batchctl.runner.protocol import TREE_LENGTH, Assignment, Launch
 from batchctl.spec import checks
-from batchctl.store.blobs import Output
+from batchctl.store.blobs import Output, in_steps, outputs_of
 from batchctl.store.store import Store
 
 _LARGEST_TREE = 256 * 1024 * 1024

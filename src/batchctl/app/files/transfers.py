@@ -16,7 +16,7 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers, end_of
 from batchctl.app.config.settings import Settings
-from batchctl.app.files.blobs import Blobs, calls_of, owner_of, pieces_of
+from batchctl.app.files.blobs import Blobs, owner_of, pieces_of
 from batchctl.app.files.outputs import Outputs
 from batchctl.app.files.snapshots import Snapshots
 from batchctl.app.launching import task_values
@@ -32,6 +32,7 @@ from batchctl.runner.protocol import MOST_RANGES, TRANSFER_SIZE, LogLimits
 from batchctl.runner.transfers.directories import remove_unchanged
 from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec
+from batchctl.store.blobs import calls_of
 from batchctl.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ class Transfers:
                 return {}, b""
             case {"type": "verify", "sha256": str(digest)}:
                 self._blobs.sizes(asker.owner, [digest])
-                await self._blobs.verify(digest)
+                await self._blobs.collector.remove_if_damaged(digest)
                 return {}, b""
             case {"type": "look", "path": str(path)}:
                 return {"exists": await os_users.call_as(os_user, os.path.lexists, path)}, b""

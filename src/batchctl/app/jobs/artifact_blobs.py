@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from batchctl import trees
 from batchctl.app.commits.watchers import Watchers
-from batchctl.app.files.blobs import Blobs, artifacts_of, owner_of, pieces_of
+from batchctl.app.files.blobs import Blobs, owner_of, pieces_of
 from batchctl.app.maintenance.backups import Backups
 from batchctl.core.decision import Decision
 from batchctl.core.records import AttemptId
@@ -20,6 +20,7 @@ from batchctl.data.artifacts import Damaged, Entry
 from batchctl.data.blob_store import Piece
 from batchctl.data.log_store import LogStore
 from batchctl.errors import Exhausted, Invalid, NotFound
+from batchctl.store.blobs import artifacts_of
 from batchctl.store.store import Store
 
 COLLECTED = "artifacts collected"
@@ -47,7 +48,7 @@ class ArtifactBlobs:
             with suppress(OSError, Exhausted, Invalid):
                 await self._move(job_id, owner, self._collected.pop((job_id, owner)))
             if not self._logs.has_job(job_id):  # They were removed meanwhile.
-                await self._blobs.release([artifacts_of(job_id)])
+                await self._blobs.collector.release([artifacts_of(job_id)])
 
     async def read(self, job_id: int, entry: Entry, start: int, most: int) -> bytes | None:
         """The manifest is its task's word, so the job must hold the blob that it names."""

@@ -21,7 +21,6 @@ import msgspec
 from batchctl import durable
 from batchctl.app.access import tokens
 from batchctl.app.access.principals import own_user
-from batchctl.app.files.blobs import in_steps
 from batchctl.app.host import engines, home_lock
 from batchctl.app.maintenance import backups
 from batchctl.core import commit
@@ -42,6 +41,7 @@ from batchctl.errors import CannotServe
 from batchctl.home import Home
 from batchctl.runner import files, protocol
 from batchctl.store import connections, schema
+from batchctl.store.blobs import in_steps
 from batchctl.store.restorer import Numbers
 from batchctl.store.store import Store, StoreError
 

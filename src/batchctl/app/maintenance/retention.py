@@ -14,10 +14,10 @@ from itertools import accumulate
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
-from batchctl.app.files.blobs import artifacts_of
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import LogStore
+from batchctl.store.blobs import artifacts_of
 from batchctl.store.maintenance import SMALL_JOB_BYTES, Ending
 from batchctl.store.store import Store
 

@@ -12,13 +12,14 @@ from pathlib import Path
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
-from batchctl.app.files.blobs import Blobs, artifacts_of, calls_of
+from batchctl.app.files.blobs import Blobs
 from batchctl.core.decision import Decision
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import LogStore
 from batchctl.engines.engine import Engine
 from batchctl.home import Home
 from batchctl.runner.files import remove_tree
+from batchctl.store.blobs import artifacts_of, calls_of
 from batchctl.store.store import Store
 
 SWEEP_REQUESTED = "sweep requested"
@@ -43,7 +44,7 @@ class Sweeper:
         self._retention = store.retention
         self._logs = logs
         self._engine = engine
-        self._blobs = blobs
+        self._blob_collector = blobs.collector
         self._commits = commits
         self._watchers = watchers
         self._sweeping = asyncio.Lock()
@@ -67,12 +68,12 @@ class Sweeper:
         async with self._sweeping:
             while job_ids := self._retention.jobs_to_sweep(_JOBS_A_STEP):
                 await self.remove_logs(job_ids)
-                await self._blobs.release_outputs(job_ids)
-                await self._blobs.release(list(map(calls_of, job_ids)))
+                await self._blob_collector.release_outputs(job_ids)
+                await self._blob_collector.release(list(map(calls_of, job_ids)))
                 while await self._commits.write(self._pruner.sweep_attempts, job_ids):
                     pass
             while hashes := self._retention.hashes_to_sweep():
-                await self._blobs.release_named(hashes.values())
+                await self._blob_collector.release_named(hashes.values())
                 await self._commits.write(self._pruner.sweep_lists, hashes)
             while await self._commits.write(self._pruner.forget_requests):
                 pass
@@ -93,7 +94,7 @@ class Sweeper:
                     remove_tree(directory)
 
         await asyncio.gather(self._engine.erase_logs(), asyncio.to_thread(remove))
-        await self._blobs.release(list(map(artifacts_of, job_ids)))
+        await self._blob_collector.release(list(map(artifacts_of, job_ids)))
 
     def set_aside_stale_files(self, decision: Decision) -> None:
         """Ids come again if an older database is copied back by hand. A new job must not find an old one's files."""
