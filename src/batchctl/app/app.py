@@ -14,12 +14,12 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.effects import Effects
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.state_machine import StateMachine
-from batchctl.app.commits.watchers import ANY_JOB, EXPANDABLE, GPU_JOBS, Watchers
+from batchctl.app.commits.watchers import ANY_JOB, BLOBS_ADDED, EXPANDABLE, GPU_JOBS, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.dashboard.live_views import LiveViews
 from batchctl.app.dashboard.summaries import Summaries
 from batchctl.app.engine_listener import EngineListener
-from batchctl.app.files.blobs import BLOBS_ADDED, Blobs
+from batchctl.app.files.blobs import Blobs
 from batchctl.app.files.outputs import Outputs
 from batchctl.app.files.snapshots import Snapshots
 from batchctl.app.files.transfers import Transfers
@@ -168,7 +168,7 @@ class App:
 
         self.duties += [
             Duty("the sweep of deleted jobs", sweeper.sweep_and_shrink, SWEEP_REQUESTED),
-            Duty("the removal of unused blobs", blobs.clean_up, BLOBS_ADDED, min_interval=1.0),
+            Duty("the removal of unused blobs", blobs.collector.collect, BLOBS_ADDED, min_interval=1.0),
             Duty("the move of artifacts into blobs", artifact_blobs.move_all, COLLECTED),
         ]
         if settings.retention:

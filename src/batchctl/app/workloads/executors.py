@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
-from batchctl.app.files.blobs import Blobs, calls_of, owner_of
+from batchctl.app.files.blobs import Blobs, owner_of
 from batchctl.app.submitting.submissions import Submissions
 from batchctl.app.workloads.replicas import Replicas
 from batchctl.core import executors
@@ -28,6 +28,7 @@ from batchctl.errors import Forbidden, Invalid, WrongState
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, Submission
 from batchctl.store import calls
+from batchctl.store.blobs import calls_of
 from batchctl.store.calls import Status
 from batchctl.store.store import Store
 
