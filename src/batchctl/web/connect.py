@@ -50,8 +50,10 @@ _HTTP_STATUSES = {
 
 
 class _Failed(Exception):
+    """An error as the Connect protocol sends it: an HTTP status, and a JSON body."""
+
     def __init__(self, code: grpc.StatusCode, message: str, details: Iterable[Any] = (), status: int = 0) -> None:
-        """`status` is for a request that is no call of an RPC at all."""
+        """The HTTP status follows from `code`, unless `status` gives one for a request that is no valid call."""
         self.status = status or _HTTP_STATUSES.get(code, 500)
         self.content: dict[str, object] = {"code": code.name.lower(), "message": message}
         if packed := [{"type": one.TypeName(), "value": _base64(one.value)} for one in details]:
@@ -75,7 +77,7 @@ class Connect:
         request = Request(scope, receive)
         try:
             method, servicer = self._rpcs.served.get((service, name), (None, None))
-            context = _Context(request, send, _checked(request, method), self._most_bytes)
+            context = _Context(request, send, _check_request(request, method), self._most_bytes)
         except _Failed as error:
             await _start(send, error.status, "application/json", [("allow", "POST")])
             await send({"type": "http.response.body", "body": _json(error.content)})
@@ -83,7 +85,8 @@ class Connect:
         await context.serve(self._rpcs.method_handler(context.method, servicer, name, self._authenticator))
 
 
-def _checked(request: Request, method: MethodDescriptor | None) -> MethodDescriptor:
+def _check_request(request: Request, method: MethodDescriptor | None) -> MethodDescriptor:
+    """Returns the method, if it exists and the request is a valid call of it."""
     headers = request.headers
     # None of our pages calls an RPC, and a browser sends `origin` with every POST. It would connect as its user.
     if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
@@ -162,25 +165,14 @@ class _Context:
 
     async def read(self) -> Any:
         """The next request, in protobuf's encoding."""
-        if not self._is_stream:
-            data, is_compressed = await self._take(self._most_bytes + 1), self._encoding == "gzip"
-            self._check_size(len(data))
-        elif not (envelope := await self._take(_ENVELOPE.size)):
+        message = await (self._read_envelope() if self._is_stream else self._read_whole_body())
+        if message is None:
             return grpc.aio.EOF
-        else:
-            flags, size = _ENVELOPE.unpack(envelope.ljust(_ENVELOPE.size, b"\0"))
-            if flags > _IS_COMPRESSED:
-                raise Invalid("request", "must start with a zero byte, and then its length in 4 bytes, big-endian.")
-            self._check_size(size)
-            data, is_compressed = await self._take(size), bool(flags)
-            if len(envelope) + len(data) < _ENVELOPE.size + size:
-                raise Invalid("request", "is shorter than the length before it says.")
         if not self.method.client_streaming:
             if await self._take(1):
                 raise Invalid("request", "is followed by more. Send one message, with its exact length.")
             self._hang_up = asyncio.create_task(self._end_when_caller_leaves())
-        data = self._inflated(data) if is_compressed else data
-        return await self._convert(self._from_json, data)
+        return await self._convert(self._from_json, message)
 
     async def write(self, reply: bytes) -> None:
         await self._write_envelope(0, await self._convert(self._to_json, reply))
@@ -197,8 +189,27 @@ class _Context:
                 raise _Failed(_Code.INVALID_ARGUMENT, "connect-timeout-ms must be a whole number of up to 10 digits.")
             self._end.reschedule(asyncio.get_running_loop().time() + int(timeout) / 1000)
 
+    async def _read_whole_body(self) -> bytes:
+        data = await self._take(self._most_bytes + 1)
+        self._check_size(len(data))
+        return self._decompress(data) if self._encoding == "gzip" else data
+
+    async def _read_envelope(self) -> bytes | None:
+        """The next message of a stream, or None at its end."""
+        envelope = await self._take(_ENVELOPE.size)
+        if not envelope:
+            return None
+        flags, size = _ENVELOPE.unpack(envelope.ljust(_ENVELOPE.size, b"\0"))
+        if flags > _IS_COMPRESSED:
+            raise Invalid("request", "must start with a zero byte, and then its length in 4 bytes, big-endian.")
+        self._check_size(size)
+        data = await self._take(size)
+        if len(envelope) + len(data) < _ENVELOPE.size + size:
+            raise Invalid("request", "is shorter than the length before it says.")
+        return self._decompress(data) if flags == _IS_COMPRESSED else data
+
     async def _take(self, size: int) -> bytes:
-        """Fewer bytes only at the end of the body."""
+        """Reads `size` bytes of the body, or fewer if it ends before that."""
         try:
             while len(self._buffer) < size and (part := await anext(self._body, None)) is not None:
                 self._buffer += part
@@ -216,16 +227,17 @@ class _Context:
                 setting="max_request_size",
             )
 
-    def _inflated(self, data: bytes) -> bytes:
+    def _decompress(self, compressed: bytes) -> bytes:
         inflater = zlib.decompressobj(_GZIP)
         with suppress(zlib.error):
-            self._check_size(len(data := inflater.decompress(data, self._most_bytes + 1)))
+            data = inflater.decompress(compressed, self._most_bytes + 1)
+            self._check_size(len(data))
             if inflater.eof:
                 return data
         raise Invalid("request", "is not valid gzip.")
 
     async def _end_when_caller_leaves(self) -> None:
-        await self._request.receive()  # The body has been read, so only that can come.
+        await self._request.receive()  # The body has been read, so the only message left is the disconnect.
         if not self._end.expired():
             self._end.reschedule(0)
 
@@ -245,15 +257,17 @@ class _Context:
             raise Invalid("request", f"is no valid {message.DESCRIPTOR.full_name} in JSON: {cause}") from None
 
     def _to_json(self, data: bytes) -> bytes:
-        return _json(
-            json_format.MessageToDict(message_factory.GetMessageClass(self.method.output_type).FromString(data))
-        )
+        message = message_factory.GetMessageClass(self.method.output_type).FromString(data)
+        return _json(json_format.MessageToDict(message))
 
     async def _answer(self, reply: bytes | None, error: _Failed | None) -> None:
-        body = _json(error.content) if error else await self._convert(self._to_json, reply or b"")
+        if error:
+            status, content_type, body = error.status, "application/json", _json(error.content)
+        else:
+            status, content_type, body = 200, self._content_type, await self._convert(self._to_json, reply or b"")
         trailers = ((f"trailer-{key}", value) for key, value in self._trailers)
         headers = [*self._headers, *trailers, ("content-length", str(len(body)))]
-        await _start(self._send, *((error.status, "application/json") if error else (200, self._content_type)), headers)
+        await _start(self._send, status, content_type, headers)
         await self._send({"type": "http.response.body", "body": body})
 
     async def _end_stream(self, reply: bytes | None, error: _Failed | None) -> None:
@@ -262,8 +276,12 @@ class _Context:
         trailers: dict[str, list[str]] = {}
         for key, value in self._trailers:
             trailers.setdefault(key, []).append(value)
-        end = {"error": error and error.content, "metadata": trailers}
-        await self._write_envelope(_IS_END, _json({key: value for key, value in end.items() if value}))
+        end: dict[str, object] = {}
+        if error:
+            end["error"] = error.content
+        if trailers:
+            end["metadata"] = trailers
+        await self._write_envelope(_IS_END, _json(end))
 
     async def _start_stream(self) -> None:
         if not self._has_started:

@@ -17,8 +17,11 @@ def duration(seconds: float) -> str:
     if seconds < 59.95:
         return f"{round(seconds, 1):g}s"
     whole = round(seconds)
-    smallest = 1 if whole < 3600 else 60 if whole < 86_400 else 3600
-    return units.duration(whole - whole % smallest)
+    if whole >= 86_400:
+        whole -= whole % 3600
+    elif whole >= 3600:
+        whole -= whole % 60
+    return units.duration(whole)
 
 
 def moment(time: float) -> str:
@@ -31,19 +34,21 @@ def spoken(name: str) -> str:
 
 
 def sentence(message: str) -> str:
+    """Capitalizes a message, unless it starts with the name of a field."""
     return message if re.match(r"\S+:", message) else message[:1].upper() + message[1:]
 
 
 def shape(needs: Shape) -> str:
-    parts = [
-        "a whole node" if needs.whole_node else "",
-        units.count(needs.cpu_milli / MILLI, "CPU"),
-        f"{units.size(needs.memory)} of memory" if needs.memory else "",
-        needs.gpus_in_words if needs.gpu_milli else "",
-        *(f"{amount} of {name}" for name, amount in needs.named),
-    ]
-    labels = " and ".join(map(str, needs.require))
-    return ", ".join(filter(None, parts)) + (f", on a node with {labels}" if labels else "")
+    parts = ["a whole node"] if needs.whole_node else []
+    parts.append(units.count(needs.cpu_milli / MILLI, "CPU"))
+    if needs.memory:
+        parts.append(f"{units.size(needs.memory)} of memory")
+    if needs.gpu_milli:
+        parts.append(needs.gpus_in_words)
+    parts += (f"{amount} of {name}" for name, amount in needs.named)
+    if needs.require:
+        parts.append(f"on a node with {' and '.join(map(str, needs.require))}")
+    return ", ".join(parts)
 
 
 def title(view: JobView) -> str:

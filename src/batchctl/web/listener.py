@@ -30,10 +30,10 @@ class _LastRun(msgspec.Struct, frozen=True):
 
 @asynccontextmanager
 async def dashboard(home: Home, app: App, rpcs: Middleware, wanted: Address) -> AsyncIterator[str]:
-    """Yields its URL. It takes a free port if the one wanted is taken."""
-    last, context = _last_run_of(home), tls.context(app.settings)
-    ports = [wanted.port, last.port] if last.wanted == str(wanted) else [wanted.port]
-    listener = _listen(wanted, ports[::-1] if wanted is DEFAULT_WEB or not wanted.port else ports)
+    """Serves the dashboard, and yields its URL. It takes another port if the one wanted is in use."""
+    context = tls.context(app.settings)
+    last = _last_run_of(home)
+    listener = _listen(wanted, _ports_to_try(wanted, last))
     address = wanted._replace(port=listener.getsockname()[1])
     if (this := _LastRun(str(wanted), address.port)) != last:
         with suppress(OSError):  # A full disk must not keep the server from starting.
@@ -65,6 +65,15 @@ def _last_run_of(home: Home) -> _LastRun:
         return msgspec.json.decode(home.last_web.read_bytes(), type=_LastRun)
     except (OSError, msgspec.DecodeError):
         return _LastRun()
+
+
+def _ports_to_try(wanted: Address, last: _LastRun) -> list[int]:
+    """A port that the user chose comes first. Otherwise the last server's does."""
+    if last.wanted != str(wanted):
+        return [wanted.port]
+    if wanted is DEFAULT_WEB or not wanted.port:
+        return [last.port, wanted.port]
+    return [wanted.port, last.port]
 
 
 def _listen(wanted: Address, ports: list[int]) -> socket.socket:

@@ -28,6 +28,8 @@ LARGEST_NUMBER = 10**18 - 1  # The store and the files take 63 bits.
 
 @dataclass(slots=True)
 class PageRequest:
+    """What a handler gets: the caller, the app, and methods that read and check the values in the URL."""
+
     http: Request
     app: App
     by: Principal
@@ -72,6 +74,7 @@ class PageRequest:
         return items[end - size : end], end if len(items) > end else None
 
     def latest(self, result: ScanResult[_Value]) -> _Value | None:
+        """The value of a cached scan. If that is out of date, the browser is told to fetch the page again soon."""
         self.is_stale |= not result.is_current
         return result.value
 
@@ -101,7 +104,7 @@ class PageRequest:
         )
 
 
-_Handler = Callable[[PageRequest], Awaitable[Response | None]]  # The handler of a button may have nothing to say.
+_Handler = Callable[[PageRequest], Awaitable[Response | None]]  # None becomes "204 No Content".
 
 
 class _Endpoint:
@@ -132,7 +135,8 @@ def route(path: str, handler: _Handler, method: str = "GET", *, is_stream: bool 
 
 async def download(pieces: AsyncIterator[bytes], name: str, size: int | None = None) -> Response:
     """A file that a browser saves, and never shows or runs."""
-    first = [await anext(pieces, b"")]  # An error must come while there can still be a status.
+    # The first piece is read before the headers are sent, so that an error can still set the status.
+    first = [await anext(pieces, b"")]
 
     async def contents() -> AsyncIterator[bytes]:
         yield first.pop()

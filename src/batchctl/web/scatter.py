@@ -1,6 +1,7 @@
 """Lays out a plot of one column of results against another."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -17,6 +18,8 @@ _LARGEST = 1e300
 
 
 class Label(NamedTuple):
+    """A label of the horizontal axis."""
+
     place: float
     text: str
 
@@ -35,13 +38,14 @@ class Scatter:
 
     @classmethod
     def of(cls, dots: Sequence[Dot]) -> Self:
-        places, labels = _across([dot.x for dot in dots])
+        places, labels = _horizontal_places([dot.x for dot in dots])
         y_axis = _axis_for([dot.y for dot in dots])
         marks = [Mark(place, y_axis.place_of(dot.y), dot) for place, dot in zip(places, dots, strict=True)]
         return cls(marks, labels, y_axis)
 
 
-def _across(values: list[Any]) -> tuple[list[float], list[Label]]:
+def _horizontal_places(values: list[Any]) -> tuple[list[float], list[Label]]:
+    """Many distinct numbers are placed on a numeric axis. Anything else is spaced evenly, as categories."""
     texts, keys = list(map(cells.text_of, values)), list(map(comparable, values))
     numbers = {text: key for text, key in zip(texts, keys, strict=True) if isinstance(key, int | float)}
     names = sorted({*texts}, key=lambda text: (text not in numbers, numbers.get(text, 0), text))
@@ -59,14 +63,22 @@ def _axis_for(values: Sequence[float]) -> Axis:
     ordered = sorted(values)
     low, median, high = ordered[0], ordered[len(ordered) // 2], ordered[-1]
     if low > 1 / _LARGEST and high > _WIDE_SPREAD * low and high > 10 * median:
-        first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-        stride = math.ceil((last - first) / _MOST_STEPS)
-        powers = [min(power, 308) for power in range(first, last + stride, stride)]
-        return Axis([10.0**power for power in powers], "{:g}".format, is_logarithmic=True)
+        return _logarithmic_axis(low, high)
+    return _linear_axis(low, high)
+
+
+def _logarithmic_axis(low: float, high: float) -> Axis:
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    stride = math.ceil((last - first) / _MOST_STEPS)
+    powers = [min(power, sys.float_info.max_10_exp) for power in range(first, last + stride, stride)]
+    return Axis([10.0**power for power in powers], "{:g}".format, is_logarithmic=True)
+
+
+def _linear_axis(low: float, high: float) -> Axis:
+    """Its step is 1, 2 or 5 times a power of ten."""
     spread = max(high - low, abs(high) * 1e-9, 1 / _LARGEST) if high > low else abs(high) + 1
     power = math.floor(math.log10(spread / _MOST_STEPS))
     step = next(digit * 10.0**power for digit in (1, 2, 5, 10) if digit * 10.0**power * _MOST_STEPS >= spread)
     first = math.floor(low / step)
-    return Axis(
-        [step * number for number in range(first, max(math.ceil(high / step), first + 1) + 1)], "{:.11g}".format
-    )
+    last = max(math.ceil(high / step), first + 1)
+    return Axis([step * number for number in range(first, last + 1)], "{:.11g}".format)

@@ -32,11 +32,8 @@ from batchctl.web.pages import (
     usage,
 )
 
-_MODULES = (
-    *(templating, sessions, changes),
-    *(jobs, job, job_tabs, output, pipeline, nodes, usage, notifiers, pools, services, schedules),
-)
-ROUTES = [route for module in _MODULES for route in module.ROUTES]
+_PAGES = (jobs, job, job_tabs, output, pipeline, nodes, usage, notifiers, pools, services, schedules, changes)
+ROUTES = [route for module in (templating, sessions, *_PAGES) for route in module.ROUTES]
 
 _LARGEST_HEAD = 64 * 1024  # the request line and the headers
 _REQUEST_TIMEOUT = 30.0
@@ -55,7 +52,8 @@ class _BoundedProtocol(H11Protocol):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self.cycle and self.cycle.more_body and not self.cycle.response_complete:
-            self._start_timer()  # An upload may take any time while it moves. One with no login is refused by now.
+            # An upload may last as long as data keeps coming. An unauthenticated one has been refused by now.
+            self._start_timer()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()

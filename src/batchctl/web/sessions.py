@@ -66,19 +66,21 @@ class Sessions:
         return self._caller_with(session) if session and session.key_hash == hash_of(key) else None
 
     def has_cookie(self, request: Request) -> bool:
-        """Of a session that is valid."""
+        """Whether the request has the cookie of a valid session, with or without its key."""
         session = self._file.sessions.get(self._id_of(request))
         return bool(session and self._caller_with(session))
 
     async def create(self, caller: Principal) -> tuple[str, str]:
         """Returns the value for the cookie, and the key."""
-        token, value, key = self._tokens.named(caller.user), secrets.token_hex(32), secrets.token_hex(32)
+        token = self._tokens.named(caller.user)
         assert token  # The caller has just presented it.
+        cookie, key = secrets.token_hex(32), secrets.token_hex(32)
         sessions = self._file.sessions
-        sessions[hash_of(value)] = _Session(token.name, token.hash, time.time() + _LIFETIME, hash_of(key))
-        surplus = [id_ for id_, one in sessions.items() if one.token_name == token.name][:-_SESSIONS_PER_TOKEN]
-        await self._end(*surplus, *(id_ for id_, one in sessions.items() if not self._caller_with(one)))
-        return value, key
+        sessions[hash_of(cookie)] = _Session(token.name, token.hash, time.time() + _LIFETIME, hash_of(key))
+        of_token = [id_ for id_, session in sessions.items() if session.token_name == token.name]
+        invalid = [id_ for id_, session in sessions.items() if not self._caller_with(session)]
+        await self._end(*of_token[:-_SESSIONS_PER_TOKEN], *invalid)
+        return cookie, key
 
     async def end(self, request: Request) -> None:
         if self.principal_of(request):
@@ -87,7 +89,9 @@ class Sessions:
     @asynccontextmanager
     async def until_ended(self, request: Request) -> AsyncIterator[None]:
         """Interrupts its body when the request's session ends, if it has one."""
-        if (session := self._file.sessions.get(id_ := self._id_of(request))) is None or not self._caller_with(session):
+        id_ = self._id_of(request)
+        session = self._file.sessions.get(id_)
+        if session is None or not self._caller_with(session):
             yield
             return
         timeout = asyncio.timeout(session.expires_at - time.time())
@@ -106,11 +110,14 @@ class Sessions:
         return hash_of(request.cookies.get(self.cookie_name, ""))
 
     def _caller_with(self, session: _Session) -> Principal | None:
+        """None if the session has expired, or its token has been revoked."""
         token = self._tokens.named(session.token_name)
-        is_valid = token and token.hash == session.token_hash and time.time() < session.expires_at
-        with suppress(Forbidden):  # It has no OS user, which logging in again will say.
-            return self._tokens.principal_of(token) if token and is_valid else None
-        return None
+        if token is None or token.hash != session.token_hash or time.time() >= session.expires_at:
+            return None
+        try:
+            return self._tokens.principal_of(token)
+        except Forbidden:  # The token has no OS user. The login page will say so.
+            return None
 
     async def _end(self, *ids: str) -> None:
         for id_ in ids:
@@ -122,7 +129,7 @@ class Sessions:
             await asyncio.to_thread(self._save, msgspec.json.encode(self._file))
 
     def _save(self, content: bytes) -> None:
-        """In place: a file that is cut short or missing only logs everybody out, which is the safe way to fail."""
+        """Overwrites the file in place. If a crash truncates it, everybody is logged out, which is safe."""
         try:
             durable.write(self._path, content)
         except OSError as error:

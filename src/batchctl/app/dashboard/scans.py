@@ -51,20 +51,18 @@ class ScanCache:
         """For state that only the event loop may read. It yields to other work after each item."""
 
         async def scan() -> tuple[object, float]:
-            found, work = {}, 0.0
+            found = {}
+            total_cpu_time = 0.0
             for item in items:
-                found[item], more = _timed(partial(read, item))
-                work += more
+                found[item], cpu_time = _timed(partial(read, item))
+                total_cpu_time += cpu_time
                 await asyncio.sleep(0)
-            return found, work
+            return found, total_cpu_time
 
         return await self._get(key, version, scan)
 
     async def _get(self, key: Hashable, version: object, scan: _TimedScan) -> ScanResult[Any]:
-        entry = self._entries.setdefault(key, _Entry())
-        self._entries.move_to_end(key)
-        if len(self._entries) > _MOST_ENTRIES and (dropped := self._entries.popitem(last=False)[1].scan):
-            dropped.cancel()
+        entry = self._entry_for(key)
         if entry.version != version:
             if entry.scan is None and entry.error is None and time.monotonic() >= entry.cooldown_until:
                 entry.scan = asyncio.create_task(self._refresh(entry, version, scan))
@@ -75,15 +73,25 @@ class ScanCache:
             raise error
         return ScanResult(entry.value, entry.version == version)
 
+    def _entry_for(self, key: Hashable) -> _Entry:
+        """Finds or adds the entry. If the cache is full, it evicts the one that was least recently used."""
+        entry = self._entries.setdefault(key, _Entry())
+        self._entries.move_to_end(key)
+        if len(self._entries) > _MOST_ENTRIES:
+            _, evicted = self._entries.popitem(last=False)
+            if evicted.scan:
+                evicted.scan.cancel()
+        return entry
+
     async def _refresh(self, entry: _Entry, version: object, scan: _TimedScan) -> None:
         async with self._lock:
             try:
-                entry.value, work = await scan()
+                entry.value, cpu_time = await scan()
             except Exception as error:
                 entry.error = error
             else:
                 entry.version = version
-                entry.cooldown_until = time.monotonic() + min(work * _COOLDOWN_PER_CPU_SECOND, _LONGEST_COOLDOWN)
+                entry.cooldown_until = time.monotonic() + min(cpu_time * _COOLDOWN_PER_CPU_SECOND, _LONGEST_COOLDOWN)
             entry.scan = None
 
 

@@ -38,10 +38,10 @@ _RECENT_PER_SLOT, _LEAST_RECENT = 5, 1000
 class Measures:
     """The durations and peak memory of the attempts that succeeded or failed."""
 
-    durations: list[float]  # sorted, as the peaks are
-    peaks: list[int]
-    is_whole: bool  # If not, those two are a sample.
-    slowest: list[Measure]  # among all attempts, as the largest are
+    durations: list[float]  # sorted
+    peaks: list[int]  # sorted
+    is_whole: bool  # If not, `durations` and `peaks` are a random sample.
+    slowest: list[Measure]  # The extremes come from all attempts, and not only from the sample.
     largest: list[Measure]
 
 
@@ -74,7 +74,7 @@ class Usage:
                 cpus[step] += (ends - starts) * runs.shape.cpu_milli
                 memory[step] += (ends - starts) * runs.shape.memory
                 gpus[step] += (ends - starts) * runs.shape.gpu_milli
-        held = [Shape(round(a), round(b), round(c)) for a, b, c in zip(cpus, memory, gpus, strict=True)]
+        held = [Shape(round(cpus[step]), round(memory[step]), round(gpus[step])) for step in range(steps)]
         return cls(since, attempts, held)
 
 
@@ -92,7 +92,8 @@ class Summaries:
         """The matching jobs, from the id `newest` downwards."""
 
         def find() -> list[JobView]:
-            return list(filter(None, map(self._reader.view, self._summaries.job_ids(search, state, newest, limit))))
+            job_ids = self._summaries.job_ids(search, state, newest, limit)
+            return [view for job_id in job_ids if (view := self._reader.view(job_id))]
 
         return await asyncio.to_thread(find)
 

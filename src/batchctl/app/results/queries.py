@@ -25,6 +25,8 @@ _HIGHEST = 1e300  # An axis must be able to go a little further.
 
 
 class Dot(NamedTuple):
+    """One task in the plot."""
+
     x: Any
     y: float
     row: Row  # its first two cells, which say what task it is
@@ -40,6 +42,8 @@ class Plot:
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """What the dashboard's page of results shows."""
+
     columns: list[Column]
     rows: list[Row]
     plot: Plot | None
@@ -67,7 +71,7 @@ class Results:
         yield table, []
 
     async def view(self, job: Job, query: Query, start: int, x: str, y: str, by: Principal) -> ScanResult[View]:
-        """`query.limit` rows from `start` on, and a plot of the column `y` against `x`. Empty ones are chosen here."""
+        """`query.limit` rows from `start` on, and a plot of the column `y` against `x`. Both have defaults."""
         table = self._table(job.id, by)
 
         def scan() -> View:
@@ -83,9 +87,11 @@ class Results:
         return await self._scans.get((job.id, query, start, x, y), (job, table.warnings[:]), scan)
 
     def _table(self, job_id: int, by: Principal) -> Table:
-        by.check_may_read(job := self._committed.job(job_id))
-        sources, deleted = [self._source(job)], []
-        # Only a job that ran some of the tasks needs the rows of the one before it.
+        job = self._committed.job(job_id)
+        by.check_may_read(job)
+        sources = [self._source(job)]
+        deleted = []
+        # A retry that ran only some of the tasks takes the other rows from the job that it retried.
         is_partial = bool(self._committed.submission(job.id).subset)
         wanted = job.retry_of
         while wanted and is_partial:
@@ -119,7 +125,9 @@ def _plot(table: Table, where: str, x: str, y: str, shown: list[Row]) -> Plot | 
     if not results:
         return None
     x = x or next((one.name for one in columns if one.kind is ColumnKind.PARAMETER), columns[0].name)
-    y = y or next((name for at, name in results if any(_height(row[at]) is not None for row in shown)), results[0][1])
+    if not y:
+        numeric = (name for position, name in results if any(_height(row[position]) is not None for row in shown))
+        y = next(numeric, results[0][1])
     plotted = [columns[table.position_of("x", x)], columns[table.position_of("y", y)], *columns[:2]]
     cells = chain.from_iterable(rows.select(plotted) for rows in table.rows(where))
     dots = (

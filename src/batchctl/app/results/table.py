@@ -1,4 +1,4 @@
-"""The table of one job and of the jobs that it retries, with one row for each task. All of it blocks.
+"""The table of one job and of the jobs that it retries, with one row for each task. Use it off the event loop.
 
 It is read twice, a few hundred tasks at a time: once to learn its columns, and then for its rows. Filtering and sorting
 compute only the columns that they read, so a row that is left out costs little.
@@ -59,6 +59,8 @@ class Query:
 
 
 class Source(NamedTuple):
+    """A job that contributes rows, with the indexes of the tasks that it ran."""
+
     job: Job
     indexes: IndexSet
 
@@ -104,7 +106,7 @@ class Rows:
         return Rows(list(compress(self._tasks, are_kept)), self._values_of)
 
 
-class _Best:
+class _TopFilter:
     """Keeps the `limit` best numbers so far in the first column of a sort. A row with a worse one is never shown."""
 
     def __init__(self, limit: int, *, is_descending: bool) -> None:
@@ -134,13 +136,15 @@ class Table:
 
     def find_columns(self) -> Iterator[None]:
         """Yields now and then, so that its caller can pause or give up."""
-        for parameter in self._spec.sweep.grid if self._spec.sweep else ():
-            self._parameters[parameter.name] = not parameter.width and all(map(_is_numeric, parameter.values))
+        if sweep := self._spec.sweep:
+            for parameter in sweep.grid:
+                self._parameters[parameter.name] = not parameter.width and all(map(_is_numeric, parameter.values))
         for rows in self._windows():
             if len(self._results) <= RESULT_COLUMNS and not self._spec.calls:  # The results of calls are pickles.
                 self._results.update(dict.fromkeys(chain.from_iterable(rows.results)))
-            for values in rows.values if self._spec.task_env else ():
-                self._note_variables(values.env)
+            if self._spec.task_env:
+                for values in rows.values:
+                    self._note_variables(values.env)
             yield
         if len(self._results) > RESULT_COLUMNS:
             self._results = dict.fromkeys(islice(self._results, RESULT_COLUMNS))
@@ -189,8 +193,8 @@ class Table:
         """Yields no row until it has read them all."""
         columns, descending = zip(*keys, strict=True)
         if limit and limit <= _SMALL_LIMIT:
-            best = _Best(limit, is_descending=descending[0])
-            windows = (rows.only(best.may_be_shown(rows.cells(columns[0]))) for rows in windows)
+            top = _TopFilter(limit, is_descending=descending[0])
+            windows = (rows.only(top.may_be_shown(rows.cells(columns[0]))) for rows in windows)
         with closing(results.Sorter(descending)) as sorter:
             for rows in windows:
                 sort_keys = [map(comparable, rows.cells(column)) for column in columns]
@@ -220,9 +224,13 @@ class Table:
             taken.add(name)
             return name
 
-        has = {ColumnKind.JOB: len(self._sources) > 1, ColumnKind.INPUT: bool(self._spec.inputs)}
-        own = (ColumnKind.TASK, ColumnKind.JOB, ColumnKind.STATE, ColumnKind.INPUT)
-        columns = [Column(free(kind.value, "batch_"), kind) for kind in own if has.get(kind, True)]
+        kinds = [ColumnKind.TASK]
+        if len(self._sources) > 1:
+            kinds.append(ColumnKind.JOB)
+        kinds.append(ColumnKind.STATE)
+        if self._spec.inputs:
+            kinds.append(ColumnKind.INPUT)
+        columns = [Column(free(kind.value, "batch_"), kind) for kind in kinds]
         columns += (Column(key, ColumnKind.PARAMETER, key, is_numeric) for key, is_numeric in self._parameters.items())
         for key in self._results:
             columns.append(Column(free(key, "result.") if key in self._parameters else key, ColumnKind.RESULT, key))
@@ -233,7 +241,8 @@ class Table:
         first, all_indexes = self._sources[0]
         start = all_indexes.start
         while first.total and start < all_indexes.stop:
-            stop, tasks = start + _WINDOW, dict[int, _Task]()
+            stop = start + _WINDOW
+            tasks: dict[int, _Task] = {}
             for job, indexes in self._sources:
                 if own := indexes.between(start, stop - 1):
                     found = {task[0]: task for task in results.latest(self._store.reading, job.id, start, stop)}

@@ -17,7 +17,7 @@ from batchctl.errors import Unavailable
 from batchctl.web.request import PageRequest, route
 
 _LEAST_PAUSE = 0.5
-_HEARTBEAT = 10.0  # static/live.js takes a longer silence for a lost connection.
+_HEARTBEAT = 10.0  # static/live.js treats a longer silence as a lost connection.
 
 
 @for_readers

@@ -31,8 +31,10 @@ _STATES = {
 
 @dataclass(frozen=True, slots=True)
 class Tile:
+    """A square in the map of an array's tasks."""
+
     link: str
-    look: str
+    css_class: str
     title: str
 
 
@@ -40,21 +42,28 @@ class Tile:
 class TaskDetails:
     task: Task
     attempts: list[Attempt]
-    logged_attempt: int | None  # the one whose log is shown
-    log_problem: str | None  # why none is
+    logged_attempt: int | None  # the number of the attempt whose log is shown
+    log_problem: str | None  # why no log is shown
 
 
 @for_readers
 async def overview(request: PageRequest) -> Response:
-    if (view := request.app.jobs.status(request.number("job_id"), request.by).view).is_redacted:
+    view = request.app.jobs.status(request.number("job_id"), request.by).view
+    if view.is_redacted:
         return request.render("job_of_another.html", job=view.job, view=view)
-    job, summaries = request.job(), request.app.summaries
-    if job.total == 1:
-        task = await _task_details(request, job, summaries.first_task(job))
-        return await request.render_job("job_of_one.html", job, task=task)
+    job = request.job()
+    if job.total != 1:
+        return await _overview_of_array(request, job)
+    task = await _task_details(request, job, request.app.summaries.first_task(job))
+    return await request.render_job("job_of_one.html", job, task=task)
+
+
+async def _overview_of_array(request: PageRequest, job: Job) -> Response:
+    summaries = request.app.summaries
     cells = request.latest(await summaries.task_map(job, request.number("from"), request.number("to", LARGEST_NUMBER)))
     failures = request.latest(await summaries.failures(job))
     measures = request.latest(await summaries.measures(job))
+    # Each kind of failure is illustrated by its first task.
     examples = [group.task_indexes[0] for group in (failures or ())[:_GROUPS_WITH_SAMPLE] if group.task_indexes]
     return await request.render_job(
         "job.html",
@@ -62,16 +71,12 @@ async def overview(request: PageRequest) -> Response:
         cells=cells,
         tiles=[_tile(cell, job) for cell in cells or ()],
         failures=failures,
-        samples={index: await _sample(request, job, index) for index in examples},
-        examples={
-            one.index: one
-            for index in examples
-            for one in await request.app.tasks.find(job.id, index, 0, list(TaskState), 1)
-        },
+        samples={index: await _last_lines(request, job, index) for index in examples},
+        examples={index: await _task(request, job, index) for index in examples},
         running=request.app.live_views.current_attempts(job, _RUNNING_SHOWN),
         measures=measures,
-        durations=measures and _durations(measures),
-        memory=measures and _memory(measures, job.policy.shape.memory),
+        durations=_duration_histogram(measures) if measures else None,
+        memory=_memory_histogram(measures, job.policy.shape.memory) if measures else None,
     )
 
 
@@ -93,8 +98,13 @@ async def show_task(request: PageRequest) -> Response:
     return await request.render_job("task.html", job, task=await _task_details(request, job, request.number("task")))
 
 
-async def _task_details(request: PageRequest, job: Job, index: int) -> TaskDetails:
+async def _task(request: PageRequest, job: Job, index: int) -> Task:
     [task] = await request.app.tasks.find(job.id, index, 0, list(TaskState), 1)
+    return task
+
+
+async def _task_details(request: PageRequest, job: Job, index: int) -> TaskDetails:
+    task = await _task(request, job, index)
     skipped = (task.attempt.id.number if task.attempt else 0) - _ATTEMPTS_SHOWN
     attempts = await request.app.tasks.attempts(job.id, index, (index, skipped), _ATTEMPTS_SHOWN)
     # An open page pins the attempt that it shows, so that a retry does not replace the log that is being read.
@@ -110,16 +120,18 @@ def _tile(cell: Cell, job: Job) -> Tile:
     counts: dict[str, int] = defaultdict(int)
     for state, count in sorted(cell.counts.items(), key=lambda item: -item[1]):
         counts[state if state.is_final or state is TaskState.RUNNING else "waiting"] += count
-    look = next(state for state in _TILE_PRECEDENCE if state in counts)
+    states = [state for state in _TILE_PRECEDENCE if state in counts]
+    css_class = states[0]
     if cell.first == cell.last:
-        return Tile(f"/jobs/{job.id}/tasks/{cell.first}", look, f"Task {cell.first}: {look}")
-    if "failed" in counts and len(counts) > 1:
-        look = f"{next(state for state in _TILE_PRECEDENCE if state in counts and state != 'failed')} some-failed"
+        return Tile(f"/jobs/{job.id}/tasks/{cell.first}", css_class, f"Task {cell.first}: {states[0]}")
+    if "failed" in states and len(states) > 1:
+        states.remove("failed")
+        css_class = f"{states[0]} some-failed"
     title = ", ".join(f"{count:,} {state}" for state, count in counts.items())
-    return Tile(f"?from={cell.first}&to={cell.last}", look, f"Tasks {cell.first} to {cell.last}: {title}")
+    return Tile(f"?from={cell.first}&to={cell.last}", css_class, f"Tasks {cell.first} to {cell.last}: {title}")
 
 
-async def _sample(request: PageRequest, job: Job, index: int) -> list[str] | None:
+async def _last_lines(request: PageRequest, job: Job, index: int) -> list[str] | None:
     """The end of a task's log, or None if that is gone."""
     try:
         return await request.app.logs.last_lines(job.id, index, _SAMPLE_LINES)
@@ -127,14 +139,18 @@ async def _sample(request: PageRequest, job: Job, index: int) -> list[str] | Non
         return None
 
 
-def _durations(measures: Measures) -> Histogram | None:
-    ordered, outliers = measures.durations, [one.duration for one in measures.slowest]
-    return Histogram.of(ordered, Axis.of_durations(ordered, outliers[0]), outliers) if ordered else None
+def _duration_histogram(measures: Measures) -> Histogram | None:
+    if not measures.durations:
+        return None
+    slowest = [attempt.duration for attempt in measures.slowest]
+    return Histogram.of(measures.durations, Axis.of_durations(measures.durations, slowest[0]), slowest)
 
 
-def _memory(measures: Measures, request: int) -> Histogram | None:
-    ordered, outliers = measures.peaks, [one.peak_memory or 0 for one in measures.largest]
-    return Histogram.of(ordered, Axis.of_sizes(max(request, outliers[0])), outliers) if ordered else None
+def _memory_histogram(measures: Measures, requested: int) -> Histogram | None:
+    if not measures.peaks:
+        return None
+    largest = [attempt.peak_memory or 0 for attempt in measures.largest]
+    return Histogram.of(measures.peaks, Axis.of_sizes(max(requested, largest[0])), largest)
 
 
 @for_writers

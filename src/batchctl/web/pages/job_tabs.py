@@ -21,7 +21,11 @@ from batchctl.web.charts import Axis
 from batchctl.web.request import LARGEST_NUMBER, PageRequest, route
 from batchctl.web.scatter import Scatter
 
-_RESULTS, _EVENTS, _ATTEMPTS, _RUNNING = 100, 100, 200, 100  # how many a page shows
+# How many of each a page shows.
+_RESULTS = 100
+_EVENTS = 100
+_ATTEMPTS = 200
+_RUNNING = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,13 +39,17 @@ class Segment:
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """An attempt in the timeline."""
+
     attempt: Attempt
     phases: list[Segment]
 
 
 @for_readers
 async def results(request: PageRequest) -> Response:
-    job, start, sort = request.job(), min(request.number("from"), limits.MOST_TASKS), request.text("sort")
+    job = request.job()
+    start = min(request.number("from"), limits.MOST_TASKS)
+    sort = request.text("sort")
     query = Query((sort,) if sort else (), request.text("where"), _RESULTS + 1)
     x, y = request.text("x"), request.text("y")
     table = request.latest(await request.app.results.view(job, query, start, x, y, request.by))
@@ -61,10 +69,10 @@ async def timeline(request: PageRequest) -> Response:
     job = request.job()
     found = await request.app.summaries.placed_attempts(job, request.number("to", LARGEST_NUMBER), _ATTEMPTS + 1)
     attempts = {attempt.id: attempt for attempt in found[:_ATTEMPTS]}
-    earlier = min(found[-1].id.task_index, found[0].id.task_index - 1) if len(found) > _ATTEMPTS else -1
-    # Short tasks are assigned long before they start, which matters only for a job's first.
-    starts = [one.started_at for one in attempts.values() if earlier >= 0 and one.started_at]
-    if not request.text("to"):  # A task that hangs would soon be left behind by the latest.
+    earlier = _top_of_earlier_page(found)
+    # Prefetched tasks are assigned long before they start. So only the job's first page begins at an assignment.
+    starts = [] if earlier is None else [attempt.started_at for attempt in attempts.values() if attempt.started_at]
+    if not request.text("to"):  # Running attempts are added, or later tasks would push one that hangs off the page.
         attempts |= {attempt.id: attempt for attempt in request.app.live_views.current_attempts(job, _RUNNING)}
     now = time.time()
     spans = [span for attempt in attempts.values() if (span := _span_of(attempt, now)).phases]
@@ -74,11 +82,19 @@ async def timeline(request: PageRequest) -> Response:
         job,
         nodes=_lanes_by_node(spans),
         shown=len(spans),
-        earlier=earlier if earlier >= 0 else None,
+        earlier=earlier,
         start=start,
         axis=Axis.of_time(max((span.phases[-1].end for span in spans), default=now) - start),
         phases=list(dict.fromkeys(phase.name for span in spans for phase in span.phases)),
     )
+
+
+def _top_of_earlier_page(found: list[Attempt]) -> int | None:
+    """The highest task index on the next older page, if there is one. `found` has the highest index first."""
+    if len(found) <= _ATTEMPTS:
+        return None
+    index = min(found[-1].id.task_index, found[0].id.task_index - 1)
+    return index if index >= 0 else None
 
 
 def _span_of(attempt: Attempt, now: float) -> Span:
@@ -86,7 +102,7 @@ def _span_of(attempt: Attempt, now: float) -> Span:
 
 
 def _lanes_by_node(spans: list[Span]) -> dict[str, list[list[Span]]]:
-    """A lane holds one slot after another. Within a slot, a short task is assigned while those before it still run."""
+    """Packs each node's attempts into the rows of the timeline. The attempts of one slot stay in one row."""
     slots: dict[tuple[str, int], list[Span]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: (span.phases[0].start, span.attempt.id)):
         if slot := span.attempt.slot:
@@ -102,8 +118,9 @@ def _lanes_by_node(spans: list[Span]) -> dict[str, list[list[Span]]]:
 
 @for_readers
 async def events(request: PageRequest) -> Response:
-    """Newest first."""
-    job, before = request.job(), request.number("pin", request.number("before", LARGEST_NUMBER))
+    """The job's events, newest first."""
+    job = request.job()
+    before = request.number("pin", request.number("before", LARGEST_NUMBER))
     found = await request.app.summaries.events_before(job, before, _EVENTS + 1)
     older = found[_EVENTS - 1][0] if len(found) > _EVENTS else None
     return await request.render_job("events.html", job, events=found[:_EVENTS], older=older)
@@ -111,7 +128,7 @@ async def events(request: PageRequest) -> Response:
 
 @for_readers
 async def spec(request: PageRequest) -> Response:
-    """As a native job file."""
+    """The job's spec, as a native job file."""
     job = request.job()
     text = await asyncio.to_thread(_as_file, request.app.jobs.current_spec(job))
     return await request.render_job("spec.html", job, text=text)

@@ -1,6 +1,7 @@
 """The list of jobs."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from starlette.responses import Response
 
@@ -21,20 +22,22 @@ async def show(request: PageRequest) -> Response:
     jobs, summaries = request.app.jobs, request.app.summaries
     search = JobSearch(request.text("q"), request.text("user"), request.text("label"), request.by.confined_to)
     state = request.choice("state", _STATES, None)
-    start, pin = request.number("from", LARGEST_NUMBER), request.optional_number("pin")
+    start = request.number("from", LARGEST_NUMBER)
+    # An open page pins its top job, so that new jobs do not move the rows that are being read.
+    pin = request.optional_number("pin")
     found = await summaries.jobs(search, state, start if pin is None else pin, _PAGE_SIZE + 1)
     views = [visibility.view_for(request.by, view) for view in found[:_PAGE_SIZE]]
     readable = [view.job for view in views if not view.is_redacted]
-    # A search that matches few jobs has just read them all, and need not read them again to count them.
-    has_all = state is None and pin is None and start == LARGEST_NUMBER and len(found) <= _PAGE_SIZE
-    counts = (
-        Counter(job_state(view.job) for view in views)
-        if has_all
-        else request.latest(await summaries.job_counts(search))
-    )
+
+    counts: Mapping[str, int] | None
+    if state is None and pin is None and start == LARGEST_NUMBER and len(found) <= _PAGE_SIZE:
+        counts = Counter(job_state(view.job) for view in views)  # All matches are on this page, so it needs no scan.
+    else:
+        counts = request.latest(await summaries.job_counts(search))
+
     waiting = [job.id for job in readable if not (job.running or job.state.is_final)]
-    listing = request.link(pin=pin), search.confined_to
-    waits = request.latest(await request.app.live_views.wait_reasons(listing, waiting)) or {}
+    cache_key = request.link(pin=pin), search.confined_to
+    waits = request.latest(await request.app.live_views.wait_reasons(cache_key, waiting)) or {}
     return request.render(
         "jobs.html",
         views=views,

@@ -36,26 +36,29 @@ class Total:
         return Area(usage.since, list(map(self.amount_in, usage.held)), self.offered)
 
 
-def _wholes(milli: int) -> str:
+def _format_milli(milli: int) -> str:
     return units.number(milli / MILLI)
 
 
 _RESOURCES: list[tuple[str, Callable[[Shape], int], Callable[[int], str]]] = [
-    ("CPUs", lambda shape: shape.cpu_milli, _wholes),
+    ("CPUs", lambda shape: shape.cpu_milli, _format_milli),
     ("Memory", lambda shape: shape.memory, units.size),
-    ("GPUs", lambda shape: shape.gpu_milli, _wholes),
+    ("GPUs", lambda shape: shape.gpu_milli, _format_milli),
 ]
 
 
 def totals_of(nodes: Sequence[NodeView]) -> list[Total]:
     """Dead nodes are left out, and so are resources that no node offers."""
     living = [view for view in nodes if view.state is not NodeState.DEAD]
-    offered, used = [view.node.capacity.shape for view in living], [view.used for view in living]
-    totals = (Total(name, of, format, sum(map(of, used)), sum(map(of, offered))) for name, of, format in _RESOURCES)
-    return [total for total in totals if total.offered]
+    totals = []
+    for name, amount_in, format in _RESOURCES:
+        if offered := sum(amount_in(view.node.capacity.shape) for view in living):
+            used = sum(amount_in(view.used) for view in living)
+            totals.append(Total(name, amount_in, format, used, offered))
+    return totals
 
 
-def _taken_of(nodes: Sequence[NodeView]) -> Shape:
+def _held_by_other_work(nodes: Sequence[NodeView]) -> Shape:
     """The resources that other work on Ray holds."""
     taken = [view.node.taken for view in nodes if view.state is not NodeState.DEAD]
     return Shape(
@@ -96,20 +99,22 @@ async def _render(
     request: PageRequest, template: str, nodes: list[NodeView], name: str | None, **values: object
 ) -> Response:
     """Renders a template that imports node_parts.html."""
-    jobs, holders = request.app.jobs, request.app.live_views.holders(name)
+    jobs = request.app.jobs
+    holders = request.app.live_views.holders(name)
     gpus = _holders_by_gpu(nodes[0], holders) if len(nodes) == 1 and nodes[0].state is not NodeState.DEAD else {}
     shown = holders[:_HOLDERS_SHOWN]
+    # This leaves out pools, and a job that holds a slot but is not committed yet.
+    job_ids = jobs.find([holder.job.id for holder in shown])
     return request.render(
         template,
         nodes=nodes,
         trouble=request.app.nodes.trouble,
         totals=totals_of(nodes),
-        taken=_taken_of(nodes),
+        taken=_held_by_other_work(nodes),
         gpus=gpus,
         holders=shown,
         holder_count=len(holders),
-        # A pool has no view, and a job can hold a slot an instant before it has one.
-        views={n: visibility.view_for(request.by, jobs.view(n)) for n in jobs.find([one.job.id for one in shown])},
+        views={job_id: visibility.view_for(request.by, jobs.view(job_id)) for job_id in job_ids},
         usage=request.latest(await request.app.summaries.usage(name, request.span)),
         **values,
     )

@@ -41,7 +41,8 @@ async def download_log(request: PageRequest) -> Response:
 async def log_window(request: PageRequest) -> Response:
     """From `offset`, up to `before`, or else the end of the log. `wait` is how many seconds to wait for output."""
     query, log = _open_log(request)
-    size, is_complete = log.size(), False
+    size = log.size()
+    is_complete = False
     if request.text("offset"):
         query = replace(query, offset=min(query.offset, size))
         if query.offset == size and (wait := min(request.number("wait"), _LONGEST_WAIT)):
@@ -49,9 +50,13 @@ async def log_window(request: PageRequest) -> Response:
         window = await asyncio.to_thread(log_windows.window_after, log, query.offset)
     else:
         window = await asyncio.to_thread(log_windows.window_before, log, min(request.number("before", size), size))
-    facts = {"start": window.start, "end": window.end, "dropped": window.dropped}
-    facts |= {"size": log.size(), "complete": int(is_complete)}
-    headers = {f"x-log-{name}": str(value) for name, value in facts.items()}
+    headers = {
+        "x-log-start": str(window.start),
+        "x-log-end": str(window.end),
+        "x-log-dropped": str(window.dropped),
+        "x-log-size": str(log.size()),
+        "x-log-complete": str(int(is_complete)),
+    }
     return Response(window.data, media_type="application/octet-stream", headers=headers)
 
 
@@ -81,7 +86,8 @@ def _open_log(request: PageRequest) -> tuple[LogQuery, Log]:
 
 @for_readers
 async def list_artifacts(request: PageRequest) -> Response:
-    job, task, attempt = request.job(), request.optional_number("task"), request.optional_number("attempt")
+    job = request.job()
+    task, attempt = request.optional_number("task"), request.optional_number("attempt")
     found = await request.app.artifacts.after(job.id, task, attempt, _position_of(request), _PAGE_SIZE + 1)
     later = ".".join(map(str, found[_PAGE_SIZE - 1][0])) if len(found) > _PAGE_SIZE else None
     return await request.render_job("artifacts.html", job, items=[item for _, item in found[:_PAGE_SIZE]], later=later)
@@ -89,7 +95,8 @@ async def list_artifacts(request: PageRequest) -> Response:
 
 @for_readers
 async def download_artifact(request: PageRequest) -> Response:
-    artifacts, path = request.app.artifacts, from_wire(request.http.query_params.get("path", ""))  # Its spaces count.
+    artifacts = request.app.artifacts
+    path = from_wire(request.http.query_params.get("path", ""))  # `request.text` would strip its spaces.
     found = await artifacts.find(*_attempt_in(request), path)
     await artifacts.verify(found)
     return await download(artifacts.read(found), path.rpartition("/")[2], found.entry.size)

@@ -1,6 +1,7 @@
 """A job's pipeline as a graph, laid out from left to right in pixels.
 
-A job keeps its row free as far as its last follower. Its edges run along that row, and so never behind another job.
+A job's row stays empty up to the column of the last job that depends on it. Its edges run along that row, and so never
+pass behind another job.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from batchctl.web.request import PageRequest, route
 
 _PAGE_SIZE = 100
 _WIDTH, _HEIGHT = 212, 54
-_ACROSS, _DOWN = _WIDTH + 48, _HEIGHT + 12
+_COLUMN_WIDTH, _ROW_HEIGHT = _WIDTH + 48, _HEIGHT + 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,35 +46,44 @@ class Graph:
 
     @classmethod
     def of(cls, members: Sequence[Member]) -> Self:
-        """They may be a part of a pipeline. Edges from the other jobs are left out."""
-        ids = {member.job.id for member in members}
-        links = [(other, member.job.id) for member in members for other in member.after if other.job_id in ids]
-        places = _places({one.job.id: [other.job_id for other in one.after if other.job_id in ids] for one in members})
-        boxes = {one.job.id: Box(one, *places[one.job.id]) for one in members}
+        """Lays out one page of a pipeline's jobs. Edges from jobs on other pages are left out."""
+        dependencies: dict[int, list[int]] = {member.job.id: [] for member in members}
+        links = [(other, member.job.id) for member in members for other in member.after if other.job_id in dependencies]
+        for other, job_id in links:
+            dependencies[job_id].append(other.job_id)
+        positions = _lay_out(dependencies)
+        boxes = {member.job.id: Box(member, *positions[member.job.id]) for member in members}
         edges = [Edge(other.condition, _path(boxes[other.job_id], boxes[job_id])) for other, job_id in links]
-        xs, ys = zip((0, 0), *places.values(), strict=True)
-        return cls(list(boxes.values()), edges, max(xs) + _WIDTH, max(ys) + _HEIGHT)
+        width = max((box.x for box in boxes.values()), default=0) + _WIDTH
+        height = max((box.y for box in boxes.values()), default=0) + _HEIGHT
+        return cls(list(boxes.values()), edges, width, height)
 
 
-def _places(followed: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
-    """Each job comes after those that it follows. It takes the free row that is nearest to theirs."""
+def _lay_out(dependencies: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
+    """The x and y of each job: to the right of its dependencies, in the free row that is nearest to theirs."""
     columns: dict[int, int] = {}
-    free_again: dict[int, int] = {}  # by job, the column from which another may have its row
-    for job_id, others in followed.items():
-        column = columns[job_id] = max((columns[other] + 1 for other in others), default=0)
-        free_again |= {job_id: column + 1, **{other: max(free_again[other], column) for other in others}}
+    row_needed_until: dict[int, int] = {}  # by job, the first column in which another job may have its row
+    for job_id, others in dependencies.items():
+        column = max((columns[other] + 1 for other in others), default=0)
+        columns[job_id] = column
+        row_needed_until[job_id] = column + 1
+        for other in others:
+            row_needed_until[other] = max(row_needed_until[other], column)
+
     rows: dict[int, int] = {}
-    free_from = [0] * len(followed)  # by row
-    for job_id in sorted(followed, key=columns.__getitem__):
-        wanted = median_low([rows[other] for other in followed[job_id]] or [0])
-        _, row = min((abs(row - wanted), row) for row, column in enumerate(free_from) if column <= columns[job_id])
-        rows[job_id], free_from[row] = row, free_again[job_id]
-    return {job_id: (columns[job_id] * _ACROSS, rows[job_id] * _DOWN) for job_id in followed}
+    first_free_column = [0] * len(dependencies)  # by row
+    for job_id in sorted(dependencies, key=columns.__getitem__):
+        wanted = median_low([rows[other] for other in dependencies[job_id]] or [0])
+        free_rows = (row for row, column in enumerate(first_free_column) if column <= columns[job_id])
+        _, row = min((abs(row - wanted), row) for row in free_rows)
+        rows[job_id] = row
+        first_free_column[row] = row_needed_until[job_id]
+    return {job_id: (columns[job_id] * _COLUMN_WIDTH, rows[job_id] * _ROW_HEIGHT) for job_id in dependencies}
 
 
 def _path(source: Box, target: Box) -> str:
     start, end = source.y + _HEIGHT // 2, target.y + _HEIGHT // 2
-    bend = target.x - (_ACROSS - _WIDTH)
+    bend = target.x - (_COLUMN_WIDTH - _WIDTH)
     middle = (bend + target.x) // 2
     return f"M{source.x + _WIDTH},{start} H{bend} C{middle},{start} {middle},{end} {target.x},{end}"
 
@@ -83,7 +93,7 @@ async def show(request: PageRequest) -> Response:
     job = request.job()
     view = await request.app.pipelines.view(job.id, request.by)
     members = view.pipeline.members
-    # A retry of the job has its place in the graph, unless that retry was deleted.
+    # If the job has been retried, the graph shows the retry in its position.
     own = next((n for n, member in enumerate(members) if member.job.policy.membership == job.policy.membership), None)
     start = min(request.number("from", own or 0), max(len(members) - 1, 0)) // _PAGE_SIZE * _PAGE_SIZE
     try:
@@ -114,7 +124,9 @@ async def cancel(request: PageRequest) -> None:
 async def retry(request: PageRequest) -> Response:
     """`newest` is the newest job that the page showed. A newer one means that somebody has retried it meanwhile."""
     job_id, pipelines = request.number("job_id"), request.app.pipelines
-    if (newest := max((await pipelines.view(job_id, request.by)).jobs)) > request.number("newest", newest):
+    view = await pipelines.view(job_id, request.by)
+    newest = max(view.jobs)
+    if newest > request.number("newest", newest):
         return Response(status_code=200, headers={"location": f"/jobs/{newest}/pipeline"})
     job_ids = await pipelines.retry(job_id, None, request.by)
     return Response(status_code=201, headers={"location": f"/jobs/{job_ids[0]}/pipeline"})

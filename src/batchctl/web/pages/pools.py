@@ -1,6 +1,5 @@
 """The list of pools, and one pool with its workers."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.responses import Response
@@ -22,7 +21,7 @@ _EVENTS_SHOWN = 10
 class Worker:
     attempt: Attempt
     state: str
-    job_id: int | None  # whose tasks it has
+    job_id: int | None  # the job whose tasks it is running
 
 
 @for_readers
@@ -36,10 +35,13 @@ async def show_all(request: PageRequest) -> Response:
 async def show(request: PageRequest) -> Response:
     pool = request.app.live_views.pool(request.text("pool"))
     request.by.check_may_read(pool.job)
-    summaries, spec, workers = request.app.summaries, None, _workers_of(pool)
+    summaries = request.app.summaries
+    workers = _workers_of(pool)
     rows, later = request.page_of(workers, _PAGE_SIZE)
-    with suppress(NotFound):  # It is not committed yet.
+    try:
         spec = request.app.pools.worker_spec(pool)
+    except NotFound:  # The pool is not committed yet.
+        spec = None
     return request.render(
         "pool.html",
         pool=pool,
@@ -69,7 +71,9 @@ def _workers_of(pool: PoolView) -> list[Worker]:
 def _state_of(worker: Attempt, job_id: int | None) -> str:
     if worker.stopped_at:
         return "leaving"
-    return "busy" if job_id else "idle" if worker.is_ready else "warming"
+    if job_id:
+        return "busy"
+    return "idle" if worker.is_ready else "warming"
 
 
 def _area(pool: PoolView, usage: Usage | None) -> Area | None:

@@ -46,5 +46,7 @@ def _back(request: PageRequest) -> Response:
 ROUTES = [
     route("/schedules", show_all),
     route("/schedules/{schedule}", show),
-    *(route(f"/schedules/{{schedule}}/{button.__name__}", button, "POST") for button in (pause, resume, trigger)),
+    route("/schedules/{schedule}/pause", pause, "POST"),
+    route("/schedules/{schedule}/resume", resume, "POST"),
+    route("/schedules/{schedule}/trigger", trigger, "POST"),
 ]

@@ -1,7 +1,5 @@
 """The list of services, and one service with its replicas."""
 
-from contextlib import suppress
-
 from starlette.responses import Response
 
 from batchctl.api.auth import for_readers
@@ -15,16 +13,19 @@ _EVENTS_SHOWN = 10
 @for_readers
 async def show_all(request: PageRequest) -> Response:
     found = request.latest(await request.app.live_views.services()) or {}
-    return request.render("services.html", items=list(filter(None, found.values())))
+    return request.render("services.html", items=[view for view in found.values() if view])
 
 
 @for_readers
 async def show(request: PageRequest) -> Response:
-    services, view = request.app.services, request.app.live_views.service(request.text("service"))
-    service, spec = view.record, None
+    services = request.app.services
+    view = request.app.live_views.service(request.text("service"))
+    service = view.record
     request.by.check_may_read(service, service.title)
-    with suppress(NotFound):  # It is not committed yet.
+    try:
         spec = services.spec(view)
+    except NotFound:  # The service is not committed yet.
+        spec = None
     failures = {"The last error": service.last_failure, "The last update failed": service.failed_update}
     return request.render(
         "service.html",

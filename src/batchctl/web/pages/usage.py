@@ -23,9 +23,10 @@ _PAGE_SIZE = 50
 async def show(request: PageRequest) -> Response:
     label = request.text("label")
     grouping = grouping_from(f"label:{label}" if label else request.text("by"))
-    span = _ending_soon(*request.choice("since", _SPANS, _SPANS[_DEFAULT_SPAN]))
+    span = _span_until_now(*request.choice("since", _SPANS, _SPANS[_DEFAULT_SPAN]))
     groups = request.latest(await request.app.usage_reports.cached_report(span, grouping, request.by)) or []
-    periods, (shown, later) = _periods_of(groups, span), request.page_of(groups, _PAGE_SIZE)
+    periods = _totals_by_period(groups, span)
+    shown, later = request.page_of(groups, _PAGE_SIZE)
     charts = {
         "CPU": Columns.of([(name, one.cpus_granted / HOUR, one.cpus_used / HOUR) for name, one in periods]),
         "GPU": Columns.of([(name, one.gpus_granted / HOUR, one.gpus_used / HOUR) for name, one in periods]),
@@ -43,14 +44,15 @@ async def show(request: PageRequest) -> Response:
     )
 
 
-def _ending_soon(periods: int, length: int) -> Span:
-    """Its days begin at the server's midnight. It stays the same for a while, so viewers share one scan."""
+def _span_until_now(periods: int, length: int) -> Span:
+    """The end is rounded up to a whole period or to the server's midnight, so that viewers share one cached scan."""
     step, offset = min(length, _DAY), time.localtime().tm_gmtoff
     until = ((time.time() + offset) // step + 1) * step - offset
     return Span(until - periods * length, until, periods)
 
 
-def _periods_of(groups: Sequence[Group], span: Span) -> list[tuple[str, Usage]]:
+def _totals_by_period(groups: Sequence[Group], span: Span) -> list[tuple[str, Usage]]:
+    """The label of each period, with the usage of all groups in it."""
     totals = [Usage() for _ in range(span.periods)]
     for group in groups:
         for number, usage in group.periods.items():
