@@ -67,14 +67,19 @@ def _documents(data: bytes, source: Source) -> list[Node]:
         pipelines.check_size(len(documents) - task_file.has_header(documents))
     except Invalid as error:
         raise documents[-1].refusal(error.problem) from None
-    keys = [entry for one in documents for entry in one.entries().items() if not native.is_extension(entry[0])]
+    _check_has_known_key(documents)
+    return documents
+
+
+def _check_has_known_key(documents: list[Node]) -> None:
+    """Refuses a file that is no job file at all, before one format's reader complains of its first key."""
+    keys = [(key, node) for one in documents for key, node in one.entries().items() if not native.is_extension(key)]
     distinctive = (snake_case(key) for key, _ in keys if key != "kind")  # Kubernetes' files have that key too.
     if keys and _ALL_KEYS.isdisjoint(distinctive) and keys[0][0] != "kind" and not job_file.is_request(documents[0]):
         key, node = keys[0]
         advice = f"Did you mean {close}?" if (close := nearest(key, _ALL_KEYS)) else "Check that it is the right file."
         formats = "a native job file, a Cloud Batch job or a SkyPilot task"
         raise node.refusal(f"neither this key nor any other is one of {formats}. {advice}")
-    return documents
 
 
 def _read_as(form: Format, documents: list[Node], given: Given) -> list[Job]:
@@ -93,11 +98,11 @@ def _read_as(form: Format, documents: list[Node], given: Given) -> list[Job]:
 def _detect(documents: list[Node]) -> Format:
     """The format with the most keys of its own wins, so that its reader refuses a stray key by name."""
     tops = [document.entries() for document in documents]
-    keys = _as_meant((key for top in tops for key in top if not native.is_extension(key)), _ALL_KEYS)
+    keys = _spell_corrected((key for top in tops for key in top if not native.is_extension(key)), _ALL_KEYS)
     if job_file.is_request(documents[0]) or keys & {"task_groups", "allocation_policy", "logs_policy"}:
         return Format.CLOUD_BATCH
     shapes = [top["resources"].entries() for top in tops if "resources" in top and top["resources"].is_mapping]
-    needs = _as_meant((key for shape in shapes for key in shape), {*_NATIVE_RESOURCES, *resources.KEYS})
+    needs = _spell_corrected((key for shape in shapes for key in shape), {*_NATIVE_RESOURCES, *resources.KEYS})
     for_native = len(keys & set(native.KEYS) - set(task_file.KEYS)) + len(needs - set(resources.KEYS))
     for_skypilot = len(keys & set(task_file.KEYS) - set(native.KEYS)) + len(needs - set(_NATIVE_RESOURCES))
     if for_native or for_skypilot:
@@ -110,7 +115,7 @@ def _detect(documents: list[Node]) -> Format:
     return Format.NATIVE
 
 
-def _as_meant(keys: Iterable[str], known: Collection[str]) -> set[str]:
+def _spell_corrected(keys: Iterable[str], known: Collection[str]) -> set[str]:
     """A misspelt key counts as the one that it is near."""
     names = list(dict.fromkeys(map(snake_case, keys)))[: len(known)]
     return {meant for name in names if (meant := name if name in known else nearest(name, known, _NEAR))}

@@ -1,4 +1,4 @@
-"""Google Cloud Batch: its job file (`job_file`, `allocation`) and its gRPC services (the rest, entered at `loading`).
+"""Google Cloud Batch. `job_file` and `allocation` read its job file. The rest is its gRPC services: start at `loading`.
 
 `messages` needs the extra `cloudbatch`, and so do the modules that import it.
 """

@@ -33,7 +33,8 @@ class Creation:
         self._job_id = names.new_job_id(request.job_id)
         self._request_id = names.request_id_from(request.request_id)
         self._given = _without_outputs(request.job)
-        if entries_in(self._given, most := limits.CLOUD_JOB_ENTRIES) > most:
+        most = limits.CLOUD_JOB_ENTRIES
+        if entries_in(self._given, most) > most:
             raise Invalid("job", f"has more than {most:,} variables, arguments and other entries, the limit. Split it.")
         size = self._given.ByteSize()
         self._given.DiscardUnknownFields()
@@ -79,7 +80,7 @@ class Creation:
 
 
 def _without_outputs(job: Message) -> Message:
-    """A job from GetJob can be sent again as it is."""
+    """Clears the fields that only replies have, so that a job from GetJob can be sent again as it is."""
     for field in _OUTPUT_ONLY:
         job.ClearField(field)
     for group in job.task_groups:

@@ -167,8 +167,10 @@ def _read_runnables(job: Job, runnables: Node) -> Node | None:
     """Returns the first barrier."""
     barriers = []
     for node in job.take("steps", runnables).items():
-        fields, step, path = node.fields(_KEYS), Step(), f"steps[{len(job.spec.steps)}]"
-        if len(kinds := [kind for kind in _KINDS if kind in fields]) != 1:
+        fields = node.fields(_KEYS)
+        step, path = Step(), f"steps[{len(job.spec.steps)}]"
+        kinds = [kind for kind in _KINDS if kind in fields]
+        if len(kinds) != 1:
             found = f"both {kinds[0]} and {kinds[1]}" if kinds else "nothing to run"
             raise node.refusal(f"has {found}. Give one of script, container and barrier.")
         job.ignore(fields.get("display_name"), fields.get("labels"))
@@ -260,8 +262,11 @@ def _read_retries(job: Job, task: Fields) -> None:
         job.warn(policies[0], f"no failure has the code {others[0]}, so listing it has no effect.")
     own = sorted(codes & _LISTABLE)
     spec.lost_retries = spec.retries if bool(codes & _LOST) == retries_these else 0
-    (spec.retry_on if retries_these else spec.fail_on).extend(own)
-    if retries_these and not own:
+    if not retries_these:
+        spec.fail_on.extend(own)
+    elif own:
+        spec.retry_on.extend(own)
+    else:
         spec.retries = 0
 
 
@@ -274,11 +279,8 @@ def _lifecycle_policy(node: Node) -> tuple[bool, set[int]]:
 
 def _duration(node: Node) -> Duration:
     """Reads `3600s`, or `{seconds: 3600}` as Google's client takes it."""
-    message = Duration()
     if node.is_mapping:
-        message.MergeFrom(
-            Duration(**{name: part.integer() for name, part in node.fields(("seconds", "nanos")).items()})
-        )
-    else:
-        message.FromMicroseconds(round(node.seconds() * 1e6))
+        return Duration(**{name: part.integer() for name, part in node.fields(("seconds", "nanos")).items()})
+    message = Duration()
+    message.FromMicroseconds(round(node.seconds() * 1e6))
     return message

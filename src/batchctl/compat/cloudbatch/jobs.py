@@ -39,9 +39,11 @@ class CloudTask:
 
 @dataclass(frozen=True, slots=True)
 class Details:
+    """What a reply says of a job beyond its record."""
+
     given: bytes | JobSpec  # Google's message, if the job came as one
     counts: dict[CloudTaskState, int]
-    failed_attempt: Attempt | None  # of a job that has failed
+    failed_attempt: Attempt | None  # the one that made the job fail
 
 
 class CloudJobs:
@@ -100,7 +102,7 @@ class CloudJobs:
         while len(found) < limit and (batch := list(await self._tasks.find(job_id, None, start, ours, limit))):
             wanted = [task for task in batch if _state_of(task) in states]
             found += [await self._with_attempts(task) for task in wanted[: limit - len(found)]]
-            # No task has run past one that was never handed out, and there may be millions.
+            # Tasks start in order, so all after one with no attempt are like it. There may be millions of them.
             if len(batch) < limit or (batch[-1].attempt is None and not wanted):
                 break
             start = batch[-1].index + 1
@@ -123,7 +125,7 @@ class CloudJobs:
     def _counts(self, job: Job) -> dict[CloudTaskState, int]:
         waiting = job.unfinished - job.running
         assigned, interrupted = self._table.assigned_and_interrupted(job.id) if waiting or job.cancelled else (0, 0)
-        # These two may be from a later commit than the job, and the sum must still be its total.
+        # The table may be a commit ahead of `job`, and the counts must still add up to the job's total.
         assigned, interrupted = min(assigned, waiting), min(interrupted, job.cancelled)
         return {
             CloudTaskState.PENDING: waiting - assigned,

@@ -40,8 +40,12 @@ def order_from(text: str) -> Order:
 
 
 def position_in(token: str, order: Order) -> str | int | None:
-    if not order.by_name or not token:
-        return next(iter(paging.position_in(token, 1) or ()), None)
+    """The name or the id of the last job on the previous page."""
+    if not token:
+        return None
+    if not order.by_name:
+        position = paging.position_in(token, 1)
+        return position[0] if position else None
     try:
         return names.job_from(base64.b64decode(token, altchars=b"-_", validate=True).decode())
     except (ValueError, Invalid):
@@ -49,7 +53,7 @@ def position_in(token: str, order: Order) -> str | int | None:
 
 
 def page_of(jobs: Iterable[Message], size: int, order: Order) -> tuple[list[Message], str]:
-    """By name, a token holds the name itself: its job may be deleted before the next page is asked for."""
+    """In the order by name, a page token holds the name itself, since that job may be deleted before the next call."""
     if not order.by_name:
         return paging.page_of(jobs, size, lambda job: (replies.job_id_in(job.uid),))
     page, has_more = paging.cut(jobs, size)

@@ -62,16 +62,19 @@ class CloudBatch(grpc.GenericRpcHandler):
         if path not in self._handlers:
             try:
                 self._authenticator.admit(context, Role.READ_ONLY)
-                for service, servicer in (await self._servicers()).items():
-                    for method in service.methods:
-                        # The native services have methods of the same names, so the metrics name the service too.
-                        handler = self._middleware.method_handler(method, servicer, f"{service.name}.{method.name}")
-                        self._handlers.setdefault(f"/{service.full_name}/{method.name}", handler)
+                self._add_handlers(await self._servicers())
             except Exception as error:
                 await statuses.abort(context, error)
         if path not in self._handlers:
             await context.abort(grpc.StatusCode.UNIMPLEMENTED, "this service has no such method.")
         return await self._handlers[path](requests, context)
+
+    def _add_handlers(self, servicers: Mapping[ServiceDescriptor, object]) -> None:
+        for service, servicer in servicers.items():
+            for method in service.methods:
+                # The native services have methods of the same names, so the metrics name the service too.
+                handler = self._middleware.method_handler(method, servicer, f"{service.name}.{method.name}")
+                self._handlers.setdefault(f"/{service.full_name}/{method.name}", handler)
 
     async def _servicers(self) -> Mapping[ServiceDescriptor, object]:
         if not self.service_names:

@@ -79,7 +79,7 @@ class Operations:
             raise WrongState("the job's processes have been signalled, and that cannot be undone.", field="name")
 
     async def hide(self, operation: Operation, by: Principal) -> None:
-        """The operation still runs, and its request id is still known."""
+        """Implements DeleteOperation. The operation goes on running, and its request id is still known."""
         if by.role is not Role.ADMIN and by.user != operation.user:
             raise Forbidden(
                 f"this operation is {quoted(operation.user)}'s. Only they or an administrator may delete it."
@@ -94,20 +94,26 @@ class Operations:
             )
         await self._prune()
         async with self._lock(new.request_id), self._lock(new.name):
-            for earlier in self._earlier(Verb.CREATE, new.request_id, submission.user):
-                if earlier.parent == parent:
-                    if not self._jobs.find([earlier.job_id]):
-                        raise NotFound(
-                            f"this made {earlier.target}, which has been deleted. Use a new id.", field="request_id"
-                        )
-                    return earlier.job_id
+            if earlier_id := self._created_before(new, submission.user):
+                return earlier_id
             if self._cloud_jobs.find(new.name):
                 raise AlreadyExists(
                     f"there is a job {job_id} in {parent}. Delete it, or choose another id.", field="job_id"
                 )
             return await self._submissions.submit(submission, lists, by, on_created=new.add_rows)
 
+    def _created_before(self, new: NewJob, user: str) -> int | None:
+        """The id of the job that an earlier call with the same request id has made."""
+        for earlier in self._earlier(Verb.CREATE, new.request_id, user):
+            if earlier.parent != str(new.parent):
+                continue
+            if not self._jobs.find([earlier.job_id]):
+                raise NotFound(f"this made {earlier.target}, which has been deleted. Use a new id.", field="request_id")
+            return earlier.job_id
+        return None
+
     async def _accept(self, verb: Verb, name: str, request_id: str | None, by: Principal) -> Operation:
+        """Commits the operation and starts it, unless the same request has done so before."""
         await self._prune()
         async with self._lock(request_id):
             for earlier in self._earlier(verb, request_id, by.user):

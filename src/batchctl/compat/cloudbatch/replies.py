@@ -23,7 +23,7 @@ from batchctl.v1 import spec_pb2
 
 _MIB = 1024**2
 _UID_PREFIX = "job-"
-# Cloud Batch's codes for what was no fault of the task. Its own exit code says only how it took our signal.
+# Cloud Batch's codes for failures that were not the task's fault. They replace the task's own exit code.
 _RESERVED_CODES = {
     FailureKind.GANG: 50000,
     FailureKind.DRAINED: 50001,
@@ -47,7 +47,8 @@ def job_to(named: NamedJob, details: Details) -> Message:
         status=_status_to(named, details),
     )
     job.MergeFrom(outputs)
-    job.task_groups[0].name, job.task_groups[0].task_count = names.group_to(named.name), named.job.total
+    job.task_groups[0].name = names.group_to(named.name)
+    job.task_groups[0].task_count = named.job.total
     return job
 
 
@@ -93,7 +94,10 @@ def _job_from_spec(stored: JobSpec, policy: Policy) -> Message:
     """Has the fields that Google's message can hold. It is built from the native message, which has no secrets."""
     spec = spec_to(stored)
     steps = [spec_pb2.Step(run=spec.setup)] if spec.setup else []
-    steps += [spec_pb2.Step(command=spec.command, run=spec.run)] if stored.steps and not spec.steps else spec.steps
+    if spec.steps:
+        steps += spec.steps
+    elif stored.steps:
+        steps.append(spec_pb2.Step(command=spec.command, run=spec.run))
     task = {
         "runnables": [_runnable_from(step, step.container.image or spec.image) for step in steps],
         "compute_resource": {"cpu_milli": policy.shape.cpu_milli, "memory_mib": -(-policy.shape.memory // _MIB)},
@@ -119,11 +123,14 @@ def _runnable_from(step: spec_pb2.Step, image: str) -> Message:
     if step.HasField("barrier"):
         runnable.barrier.name = step.barrier.name
     elif image:
-        # Google's containers take no script, so one is shown as the command that would run it.
-        script = ["-c", step.run] if step.run else [step.script_path] if step.script_path else []
         runnable.container.image_uri = image
-        runnable.container.entrypoint = (step.interpreter or "/bin/sh") if script else step.container.entrypoint
-        runnable.container.commands.extend(script or step.command)
+        if step.run or step.script_path:
+            # Google's containers take no script, so it is shown as the command that would run it.
+            runnable.container.entrypoint = step.interpreter or "/bin/sh"
+            runnable.container.commands.extend(["-c", step.run] if step.run else [step.script_path])
+        else:
+            runnable.container.entrypoint = step.container.entrypoint
+            runnable.container.commands.extend(step.command)
     elif step.script_path:
         runnable.script.path = step.script_path
     else:
@@ -188,7 +195,11 @@ def _events_of(attempt: Attempt, state: CloudTaskState) -> Iterator[Message]:
 
 
 def _end_of(attempt: Attempt, new: str) -> Message:
-    old = "RUNNING" if attempt.started_at is not None else "PENDING" if attempt.slot is None else "ASSIGNED"
+    """The event for the end of an attempt, after which its task has the state `new`."""
+    if attempt.started_at is not None:
+        old = "RUNNING"
+    else:
+        old = "PENDING" if attempt.slot is None else "ASSIGNED"
     if new in ("SUCCEEDED", "UNEXECUTED"):
         return _event(attempt, old, new, attempt.ended_at)
     failure, cause = attempt.failure, ""

@@ -28,7 +28,8 @@ class BatchService:
     @for_writers
     async def CreateJob(self, request: Message, call: Call) -> Message:
         creation = await asyncio.to_thread(Creation, request)
-        allowed, warnings_for = self._app.settings.spec_limits, self._app.submissions.warnings
+        allowed = self._app.settings.spec_limits
+        warnings_for = self._app.submissions.warnings
         with creation.translating_errors():
             new, submission, lists = await asyncio.to_thread(creation.submission, call.by.user, allowed, warnings_for)
             named = await self._operations.create(new, submission, lists, call.by)
@@ -66,7 +67,8 @@ class BatchService:
 
     @for_readers
     async def ListTasks(self, request: Message, call: Call) -> Message:
-        size, start = paging.page_size(request.page_size), paging.first_task_in(request.page_token)
+        size = paging.page_size(request.page_size)
+        start = paging.first_task_in(request.page_token)
         states = listing.task_states_from(request.filter)
         named = self._jobs.named(names.job_of_group(request.parent), "parent")
         call.by.check_may_read(named.job)
@@ -86,7 +88,9 @@ class BatchService:
     def _list_jobs(self, request: Message, has_ended: threading.Event, by: Principal) -> Message:
         parent = names.parent_from("parent", request.parent, may_be_any=True)
         order = listing.order_from(request.order_by)
-        after, is_wanted = listing.position_in(request.page_token, order), listing.job_filter_from(request.filter)
+        after = listing.position_in(request.page_token, order)
+        is_wanted = listing.job_filter_from(request.filter)
+        # Once the caller has left, every job matches. That fills the page, and so ends the scan.
         matching = self._jobs.matching(parent, order, after, lambda named: has_ended.is_set() or is_wanted(named), by)
         found = (job_to(named, details) for named in matching if (details := self._jobs.details(named.job, by)))
         jobs, token = listing.page_of(found, paging.page_size(request.page_size), order)
@@ -104,7 +108,8 @@ class OperationsService:
     @for_readers
     async def ListOperations(self, request: Message, call: Call) -> Message:
         parent = names.parent_from("name", request.name.removesuffix("/operations"))
-        size, (after,) = paging.page_size(request.page_size), paging.position_in(request.page_token, 1) or (0,)
+        size = paging.page_size(request.page_size)
+        [after] = paging.position_in(request.page_token, 1) or [0]
         found = await self._operations.in_parent(parent, listing.doneness_from(request.filter), after, size + 1)
         page, token = paging.page_of(map(operation_to, found), size, lambda last: (names.operation_from(last.name)[1],))
         return messages.ListOperationsResponse(operations=page, next_page_token=token)

@@ -131,12 +131,15 @@ class JobTable:
     def in_parent(self, parent: Parent, order: Order, after: str | int | None, limit: int) -> list[NamedJob]:
         """`after` is a name or an id, according to the order."""
         parts = zip((cloud_jobs.c.project, cloud_jobs.c.location), parent, strict=True)
-        is_there = and_(true(), *(column == part for column, part in parts if part != ANY))
+        is_in_parent = and_(true(), *(column == part for column, part in parts if part != ANY))
         key: Any = cloud_jobs.c.name if order.by_name else cloud_jobs.c.job_id
-        if parent.covers(OWN_PARENT):
-            is_there, key = or_(is_there, cloud_jobs.c.job_id.is_(None)), _NAME if order.by_name else jobs.c.id
-        query = _NAMED.where(is_there, IS_SHOWN).order_by(key.desc() if order.descending else key).limit(limit)
-        return self._found(query if after is None else query.where(key < after if order.descending else key > after))
+        if parent.covers(OWN_PARENT):  # It also holds the jobs that have no row in `cloud_jobs`.
+            is_in_parent = or_(is_in_parent, cloud_jobs.c.job_id.is_(None))
+            key = _NAME if order.by_name else jobs.c.id
+        query = _NAMED.where(is_in_parent, IS_SHOWN)
+        if after is not None:
+            query = query.where(key < after if order.descending else key > after)
+        return self._found(query.order_by(key.desc() if order.descending else key).limit(limit))
 
     def message(self, job_id: int) -> bytes | None:
         return next((row.message for row in self._reading.all(_MESSAGE, id=job_id)), None)

@@ -27,19 +27,14 @@ from batchctl.spec.spec import JobSpec
 _CHUNK_BYTES = 64 * 1024
 _MOST_LOGS_COPIED = 1000  # of one job. Each takes a block of the disk.
 
-# The metadata with which a caller resumes, as the messages are SkyPilot's: how many bytes of `log_line` it has had,
-# and where they began. The last lines of a log move as it grows, so a call with `tail` is sent the second.
+# SkyPilot's messages have no field for resuming, so a caller resumes with metadata: how many bytes of `log_line` it has
+# received, and where they began. The last lines of a log move as it grows, so a call with `tail` is told where.
 _RECEIVED, _START = "batchctl-received-bytes", "batchctl-log-start"
 
 
 async def tail(request: pb.TailLogsRequest, job_id: int, call: Call, app: App) -> AsyncIterator[str]:
-    metadata, query = metadata_of(call.context), _query_from(request, job_id)
-    if not re.fullmatch(r"[0-9]{1,18}", received := metadata.get(_RECEIVED, "0")):
-        raise Invalid(_RECEIVED, f"{quoted(received)} is not a whole number. Give the bytes of `log_line` so far.")
-    if start := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,18})", metadata.get(_START, "")):
-        query = replace(query, attempt=int(start[1]), offset=int(start[2]), last_lines=None)
-    elif _START in metadata or (int(received) and query.attempt is None):
-        raise Invalid(_START, "must be what the first call sent in its initial metadata, to resume with `tail`.")
+    """The text for TailLogs. A caller who resumes does not get again what it has received."""
+    query, to_skip = _resume(_query_from(request, job_id), metadata_of(call.context))
 
     async def pieces() -> AsyncIterator[Piece]:
         must_send_start = bool(request.tail or request.tail_offset)
@@ -49,20 +44,31 @@ async def tail(request: pb.TailLogsRequest, job_id: int, call: Call, app: App) -
                 await call.context.send_initial_metadata([(_START, f"{attempt}:{piece.offset}")])
             yield piece
 
-    skip = int(received)
-    async for text, length in _text_of(pieces()):
-        if not skip:
+    async for text, gap_length in _text_of(pieces()):
+        if not to_skip:
             yield text
-        elif length:
-            # The caller may have had these bytes before they were dropped. Text is rather repeated than lost.
-            if length > skip:
+        elif gap_length:
+            # The caller may have received these bytes before they were dropped. In doubt, repeat text and lose none.
+            if gap_length > to_skip:
                 yield text
-            skip = max(skip - length, 0)
+            to_skip = max(to_skip - gap_length, 0)
         else:
             data = text.encode()
-            if rest := data[skip:].decode(errors="ignore"):
+            if rest := data[to_skip:].decode(errors="ignore"):
                 yield rest
-            skip = max(skip - len(data), 0)
+            to_skip = max(to_skip - len(data), 0)
+
+
+def _resume(query: LogQuery, metadata: dict[str, str]) -> tuple[LogQuery, int]:
+    """The query that starts where the caller's first call did, and how many bytes the caller has received."""
+    received = metadata.get(_RECEIVED, "0")
+    if not re.fullmatch(r"[0-9]{1,18}", received):
+        raise Invalid(_RECEIVED, f"{quoted(received)} is not a whole number. Give the bytes of `log_line` so far.")
+    if start := re.fullmatch(r"([0-9]{1,9}):([0-9]{1,18})", metadata.get(_START, "")):
+        query = replace(query, attempt=int(start[1]), offset=int(start[2]), last_lines=None)
+    elif _START in metadata or (int(received) and query.attempt is None):
+        raise Invalid(_START, "must be what the first call sent in its initial metadata, to resume with `tail`.")
+    return query, int(received)
 
 
 def _query_from(request: pb.TailLogsRequest, job_id: int) -> LogQuery:
@@ -95,8 +101,8 @@ async def _text_of(pieces: AsyncIterator[Piece]) -> AsyncIterator[tuple[str, int
 
 
 def _chunks(text: str) -> list[str]:
-    """Cut after decoding, since U+FFFD takes three bytes in place of one."""
-    if text.isascii() and 0 < len(text) <= _CHUNK_BYTES:  # Python knows that without looking.
+    """Cuts text into messages. That must follow decoding, since U+FFFD takes three bytes in place of one."""
+    if text.isascii() and 0 < len(text) <= _CHUNK_BYTES:  # `isascii` takes constant time.
         return [text]
     chunks, data, start = [], text.encode(), 0
     while start < len(data):
@@ -120,11 +126,12 @@ async def fill_directories(jobs: Iterable[Job], app: App) -> None:
 
     for job in jobs:
         with suppress(OSError, WrongState):
-            if not os_users.other(job.os_user):  # They cannot enter the home, and may have left links in the directory.
+            # Another OS user cannot enter the home, and may have left links in the directory.
+            if not os_users.other(job.os_user):
                 await asyncio.to_thread(fill, job.id)
 
 
-def with_copy(spec: JobSpec, directory: str | None, job: Job, app: App) -> JobSpec:
+def with_log_copy(spec: JobSpec, directory: str | None, job: Job, app: App) -> JobSpec:
     """Another OS user could not follow a link into the home, so their job adds its output to a file in `directory`."""
     if not directory or directory == str(app.log_store.job_directory(job.id)) or not os_users.other(job.os_user):
         return spec
@@ -134,7 +141,7 @@ def with_copy(spec: JobSpec, directory: str | None, job: Job, app: App) -> JobSp
     return structs.replace(spec, stdout_file=copy, append_files=True)
 
 
-async def prepare(directory: str | None, job: Job, app: App) -> list[str]:
+async def prepare_directory(directory: str | None, job: Job, app: App) -> list[str]:
     """Makes `directory` exist, with the job's `run.log` unless it is the job's own. Returns warnings."""
     if directory is None or job.state.is_final:
         return []

@@ -139,7 +139,7 @@ def end_time_of(job: Job) -> float | None:
 
 
 def exit_code_of(job: Job) -> int:
-    """For TailLogs, where an unfinished job, which only a caller who does not follow can see, counts as 0."""
+    """The code that ends TailLogs. It is 0 for a job that has not ended, which a call without `follow` can meet."""
     return _EXIT_CODES.get(status_of(job), 0)
 
 

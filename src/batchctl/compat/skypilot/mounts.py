@@ -127,11 +127,12 @@ def _read_volume(job: Job, path: str, node: Node) -> None:
         _add(job, node, f"disk://{_name(job, node)}", path)
         return
     fields = node.fields(("name", "sub_path", "size", "type", "labels", "config"))
-    job.ignore(
-        *map(fields.get, ("size", "type", "labels", "config")), None if "name" in fields else fields.get("sub_path")
-    )
-    source = _below(f"disk://{_name(job, fields['name'])}", fields.get("sub_path")) if "name" in fields else ""
-    _add(job, node, source, path)
+    job.ignore(*map(fields.get, ("size", "type", "labels", "config")))
+    if "name" in fields:
+        _add(job, node, _below(f"disk://{_name(job, fields['name'])}", fields.get("sub_path")), path)
+    else:
+        job.ignore(fields.get("sub_path"))
+        _add(job, node, "", path)
 
 
 def _add(job: Job, node: Node, source: str, path: str, *, copy: bool = False, read_only: bool = False) -> None:
@@ -144,7 +145,7 @@ def _below(source: str, sub_path: Node | None) -> str:
 
 
 def _name(job: Job, node: Node) -> str:
-    """Of a path, a bucket or a disk. An empty path would be taken for the submitter's directory."""
+    """Reads the name of a path, a bucket or a disk. An empty one is refused, as it would mean the current directory."""
     if not node.text().strip():
         raise node.refusal("is empty. Name a path or a bucket, or remove it.")
     return job.literal(node)

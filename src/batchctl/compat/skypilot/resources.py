@@ -30,7 +30,8 @@ _PRIORITIES = 1000
 
 
 def read(job: Job, node: Node) -> None:
-    fields, spec = _chosen(job, _fields(node, KEYS)), job.spec
+    spec = job.spec
+    fields = _choose_alternative(job, _fields(node, KEYS))
     # By itself, `use_spot` only asks for a cheaper machine. With a recovery, the task may be evicted and run again.
     recovers = "job_recovery" in fields or "spot_recovery" in fields
     if recovers and (spot := fields.get("use_spot")) and spot.flag():
@@ -58,8 +59,8 @@ def read(job: Job, node: Node) -> None:
         mounts.read_disk(job, disk)
 
 
-def _chosen(job: Job, fields: Fields) -> Fields:
-    """With the first of `ordered`, or the one of `any_of` that asks for least."""
+def _choose_alternative(job: Job, fields: Fields) -> Fields:
+    """Merges in the first entry of `ordered`, or the entry of `any_of` that asks for least."""
     if "any_of" in fields and "ordered" in fields:
         raise fields["ordered"].refusal("cannot stand beside any_of. Give only one of them.")
     nodes = (fields.get("any_of") or fields.get("ordered", Node([]))).items()

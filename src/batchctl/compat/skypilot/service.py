@@ -14,7 +14,7 @@ from batchctl.core.principal import Principal
 from batchctl.core.records import FailureKind, Job
 from batchctl.core.scheduler.ledger import Unsatisfiable
 from batchctl.core.transitions import JobState
-from batchctl.errors import AlreadyExists, Exhausted, Invalid, NotFound, Pruned, with_field
+from batchctl.errors import AlreadyExists, Exhausted, NotFound, Pruned, with_field
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits
@@ -46,19 +46,21 @@ class JobsService:
             job_id = await self._app.submissions.add(submission, call.by)
         except AlreadyExists as error:
             raise with_field(error, IDEMPOTENCY_KEY) from None
-        except Invalid as error:
-            raise with_field(error, "resources_str") if isinstance(error, Unsatisfiable) else error from None
+        except Unsatisfiable as error:
+            raise with_field(error, "resources_str") from None
         return pb.AddJobResponse(job_id=job_id, log_dir=self._log_dir(job_id))
 
     @for_writers
     async def QueueJob(self, request: pb.QueueJobRequest, call: Call) -> pb.QueueJobResponse:
         app = self._app
-        call.by.check_may_change(job := app.jobs.job(request.job_id))
+        job = app.jobs.job(request.job_id)
+        call.by.check_may_change(job)
         added = app.jobs.spec(job.id)
         spec, lists = await messages.queued_spec_from(request, added, job.os_user, app.settings.spec_limits)
         log_dir = messages.path_from("remote_log_dir", request.remote_log_dir, job.os_user)
-        app.submissions.check_queueable(job.id, spec := logs.with_copy(spec, log_dir, job, app), call.by)
-        warnings = await logs.prepare(log_dir, job, app) + app.submissions.warnings(spec)
+        spec = logs.with_log_copy(spec, log_dir, job, app)
+        app.submissions.check_queueable(job.id, spec, call.by)
+        warnings = await logs.prepare_directory(log_dir, job, app) + app.submissions.warnings(spec)
         await app.submissions.queue(job.id, spec, lists, call.by)
         if request.HasField("managed_job"):
             warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")
@@ -117,7 +119,7 @@ class JobsService:
         except Pruned as error:
             yield pb.TailLogsResponse(log_line=f"[batchctl: {error.problem}]\n")
         if request.follow:
-            await self._app.jobs.wait(job_id)  # for its other tasks
+            await self._app.jobs.wait(job_id)  # The log is that of one task, and others may still run.
         job = self._app.jobs.job(job_id)
         if job.failure and job.failure.kind in _SILENT_FAILURES:
             yield pb.TailLogsResponse(log_line=f"{_title(request, job_id)} failed: {job.failure.message}\n")
@@ -157,8 +159,9 @@ class JobsService:
 
     @for_readers
     async def GetJobExitCodes(self, request: pb.GetJobExitCodesRequest, call: Call) -> pb.GetJobExitCodesResponse:
-        job, remedy = self._job(request, call.by), "Use batchctl.v1.JobService/ListTasks, which has pages."
+        job = self._job(request, call.by)
         call.by.check_may_read(job)
+        remedy = "Use batchctl.v1.JobService/ListTasks, which has pages."
         _check_size(job.total, remedy)  # A code takes at least a byte.
         codes = await self._app.tasks.exit_codes(job)
         reply = pb.GetJobExitCodesResponse(exit_codes=[-1 if code is None else code for code in codes])

@@ -22,7 +22,7 @@ _KEYS = ("readiness_probe", "replicas", "replica_policy", "ports", *_OF_ITS_LOAD
 
 
 def read(job: Job, task: Fields, loaded: Callable[[Node], object]) -> None:
-    """Call it last. `loaded` gives a value as SkyPilot's YAML reader does."""
+    """Needs the rest of the task to be read first. `loaded` converts a value as SkyPilot's YAML reader does."""
     fields = task["service"].fields(_KEYS)
     service = job.service = ServiceSpec()
     job.ignore(*map(fields.get, _OF_ITS_LOAD_BALANCER))
@@ -35,7 +35,8 @@ def read(job: Job, task: Fields, loaded: Callable[[Node], object]) -> None:
     elif policy := fields.get("replica_policy"):
         _read_policy(job, service, policy)
     resources = task["resources"].entries() if "resources" in task else {}
-    ports, run = fields.get("ports") or resources.get("ports"), task.get("run", Node("")).text()
+    ports = fields.get("ports") or resources.get("ports")
+    run = task.get("run", Node("")).text()
     if ports and ports.value and "BATCH_PORT" not in run:
         _read_port(job, service, ports, run)
 
@@ -62,7 +63,8 @@ def _read_probe(job: Job, service: ServiceSpec, node: Node, loaded: Callable[[No
     path = job.take("ready_http", required(node, fields, "path")).text()
     service.ready_http = Template(path).safe_substitute(job.spec.env)
     for key, (name, default) in _TIMES.items():
-        if (seconds := job.take(name, fields[key]).seconds() if key in fields else default) is not None:
+        seconds = job.take(name, fields[key]).seconds() if key in fields else default
+        if seconds is not None:
             getattr(service, name).FromMicroseconds(round(seconds * 1e6))
     if body := fields.get("post_data"):
         job.take("ready_body", body)

@@ -28,7 +28,7 @@ _ONE_NODE = {"SKYPILOT_NODE_RANK": "0", "SKYPILOT_NODE_IPS": "127.0.0.1", "SKYPI
 VARIABLES = (*_ONE_NODE, *re.findall(r"(\w+)=", f"{_IDS} {_SETUP_NODES}"), _GPUS, _SETUP_GPUS)
 # `conda activate` is a shell function, which a shell that is not interactive lacks.
 _CONDA = 'set -a; { . "$(conda info --base)/etc/profile.d/conda.sh"; } 2>/dev/null; set +a'
-# In a variable, so that `ls` shows the user's script.
+# The prelude is passed in this variable, so that `batchctl ls` shows the user's own script.
 _PRELUDE = "SKY_PRELUDE"
 _CLOUD = ("inputs", "outputs", "api_server_access", "file_mounts_mapping", "_metadata")
 _REFUSED = {
@@ -116,7 +116,8 @@ def _read_variables(job: Job, fields: Fields, given: Given) -> None:
     if envs := fields.get("envs"):
         for name, node in job.take("env", envs).entries().items():
             if (value := _value(name, node, given, f"--env {name}=VALUE")) is not None:
-                (job.spec.secrets if name == _PASSWORD else job.spec.env)[name] = value
+                variables = job.spec.secrets if name == _PASSWORD else job.spec.env
+                variables[name] = value
     if secrets := fields.get("secrets"):
         _read_secrets(job, job.take("secrets", secrets), given)
     for node in fields.get("managed_secrets", Node([])).items():
@@ -205,10 +206,15 @@ def _prelude(job: Job, given: Given, *, uses_conda: bool) -> str:
     """Loads ~/.bashrc, through which `setup` passes settings to `run`, and then restores the task's own variables."""
     names = {*job.spec.env, *job.spec.secrets, *job.spec.secret_refs, *given.env, *given.secrets}
     kept = " ".join(["PWD", *sorted(filter(_NAME.fullmatch, names))])
-    bashrc = (
-        f'_sky=$(declare -p {kept} 2>/dev/null); [ -f ~/.bashrc ] && . ~/.bashrc; eval "$_sky"; unset _sky; cd "$PWD"'
-    )
-    return "; ".join([bashrc, *([_CONDA] if uses_conda else []), f"export {_IDS} {_SETUP_NODES}"])
+    commands = [
+        f"_sky=$(declare -p {kept} 2>/dev/null)",
+        "[ -f ~/.bashrc ] && . ~/.bashrc",
+        'eval "$_sky"; unset _sky; cd "$PWD"',
+    ]
+    if uses_conda:
+        commands.append(_CONDA)
+    commands.append(f"export {_IDS} {_SETUP_NODES}")
+    return "; ".join(commands)
 
 
 def _read_container(job: Job, fields: Fields, given: Given) -> None:

@@ -35,6 +35,7 @@ def columns_of(options: Options, default: str, fields: Sequence[Field[_Row]], pr
     """As in Slurm, a field that is unknown is reported and left out."""
 
     def text(literal: str) -> Column[_Row]:
+        """A column that holds only the literal text between two fields."""
         return Column(Field("", "", "", lambda _: ""), suffix=literal)
 
     def column(field: Field[_Row] | None, name: str, size: str, suffix: str, width: int) -> Column[_Row]:
@@ -76,7 +77,7 @@ def print_table(columns: Sequence[Column[_Row]], rows: Iterable[_Row], options: 
 
 
 def sort(rows: list[_Row], order: str, fields: Sequence[Field[_Row]]) -> None:
-    """By a list such as `P,-t`. Numbers in the text count as numbers, and a longer duration has more of them."""
+    """Sorts by a list of letters such as `P,-t`. Numbers and durations in a cell are compared by their values."""
     by_letter = {field.letter: field for field in fields}
 
     def key(value: object) -> tuple[object, ...]:
@@ -91,7 +92,7 @@ def sort(rows: list[_Row], order: str, fields: Sequence[Field[_Row]]) -> None:
 
 
 def repeat(show: Callable[[], None], options: Options) -> None:
-    """Once, or for ever with `--iterate`."""
+    """Calls `show` once, or again and again with `--iterate`."""
     while "iterate" in options:
         gc.enable()  # `programs.main` turns it off, for commands that end at once.
         seconds = values.count(options["iterate"], "iterate")

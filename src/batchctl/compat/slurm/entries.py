@@ -86,14 +86,18 @@ class Owner(NamedTuple):
 
 
 class Entry:
-    """What Slurm calls a job."""
+    """One row of Slurm's listings: a job, one element of an array, or all its elements that have not started."""
 
     def __init__(self, job: Job, element: job_pb2.Task | None = None, folded: Sequence[int] = ()) -> None:
         """`folded` are the indexes of elements that have never started, of which `element` is the first."""
-        self.job, self.element, self.folded = job, element, folded
-        self.name, self.user = printable(from_wire(job.native.name or job.native.summary)), job.native.user
+        self.job = job
+        self.element = element
+        self.folded = folded
+        self.name = printable(from_wire(job.native.name or job.native.summary))
+        self.user = job.native.user
         self.partition = job.label("partition", values.PARTITION).partition(",")[0]
-        self.account, self.qos = job.label("account", self.user), job.label("qos", values.QOS)
+        self.account = job.label("account", self.user)
+        self.qos = job.label("qos", values.QOS)
 
     @cached_property
     def task(self) -> job_pb2.Task | None:
@@ -136,10 +140,12 @@ class Entry:
         if self.task and (self.element or name in ("QUEUED", "RUNNING")):
             name = job_pb2.TaskState.Name(self.task.state).removeprefix("TASK_STATE_")
             if not self.element and self.task.state in ENDED:
-                name = "RUNNING"  # Others of its gang are, or the job has only just ended.
+                name = "RUNNING"  # Other tasks of its gang still run, or the job has only just ended.
         if name == "CANCELLING" or (native.state == job_pb2.JOB_STATE_CANCELLING and name in ("ASSIGNED", "RUNNING")):
             return "COMPLETING"
-        return _STATE_OF_FAILURE.get(self._failure, name) if name == "FAILED" else _STATE_OF.get(name, name)
+        if name == "FAILED":
+            return _STATE_OF_FAILURE.get(self._failure, name)
+        return _STATE_OF.get(name, name)
 
     @property
     def reason(self) -> str:
@@ -158,7 +164,7 @@ class Entry:
 
     @property
     def derived_exit_code(self) -> str:
-        """The highest of its steps."""
+        """The highest exit code of its steps."""
         codes = (step.exit_code for step in self.steps() if step.id != "batch")
         return max(codes, key=lambda code: [*map(int, code.split(":"))], default="0:0")
 
@@ -204,7 +210,9 @@ class Entry:
 
     @property
     def expected_end(self) -> int:
-        return self.end_time or (self.expected_start + self.limit if self.expected_start and self.limit else 0)
+        if self.end_time:
+            return self.end_time
+        return self.expected_start + self.limit if self.expected_start and self.limit else 0
 
     @property
     def cpus(self) -> int:
@@ -226,7 +234,7 @@ class Entry:
 
     @property
     def gres(self) -> str:
-        """On each node."""
+        """The GPUs on each node, in Slurm's notation."""
         shape = self.job.spec.resources
         return ":".join(filter(None, ("gres:gpu", shape.gpu_type, f"{shape.gpus:g}"))) if shape.gpus else ""
 
@@ -242,8 +250,8 @@ class Entry:
             "mem": values.show_memory(self.memory * nodes),
             "node": nodes,
             "billing": self.cpus,
+            "gres/gpu": f"{self.job.spec.resources.gpus * nodes:g}",
         }
-        amounts["gres/gpu"] = f"{self.job.spec.resources.gpus * nodes:g}"
         return {name: str(amount) for name, amount in amounts.items() if amount != "0"}
 
     @property
@@ -263,6 +271,7 @@ class Entry:
         return ("?" if "?" in given else ",").join(f"{one}({state})" for one in waits)
 
     def file(self, *, of_errors: bool = False) -> str:
+        """The path of its stdout or stderr, with the variables in the native pattern filled in."""
         spec = self.job.spec
         index = self.element.task_index if self.element and not self.folded else values.NO_INDEX
         known = {"BATCH_JOB_ID": self.job.id, "BATCH_TASK_INDEX": index, "BATCH_NODE": [*self.hosts, "%N"][0], "$": "$"}
@@ -274,7 +283,7 @@ class Entry:
         return from_wire(os.path.join(spec.workdir, name)) if name else ""
 
     def steps(self) -> list[Step]:
-        """Of its latest run: its script, unless it is a job of `srun`, and what `srun` has started."""
+        """The steps of its latest attempt: the batch script, if it has one, and each that `srun` has started."""
         if not self.hosts:
             return []
         found = [] if self.job.spec.stdin else [self._batch_step()]
@@ -287,8 +296,18 @@ class Entry:
             state = "RUNNING"
         elif state != "OUT_OF_MEMORY" and (attempt.signal or state in ("CANCELLED", "TIMEOUT")):
             state, code = "CANCELLED", f"{attempt.exit_code}:{attempt.signal}"
-        cpus = self.cpus // self.job.node_count
-        return Step(self, "batch", "batch", state, code, self.start_time, self.end_time, 1, cpus, self.hosts[:1])
+        return Step(
+            entry=self,
+            id="batch",
+            name="batch",
+            state=state,
+            exit_code=code,
+            start_time=self.start_time,
+            end_time=self.end_time,
+            size=1,
+            cpus=self.cpus // self.job.node_count,
+            hosts=self.hosts[:1],
+        )
 
     def _step_of(self, group: ExecGroup) -> Step:
         if not (end := group.end_time.seconds or self.end_time):
@@ -297,9 +316,18 @@ class Entry:
             state = "CANCELLED"
         else:
             state = "FAILED" if group.exit_code else "COMPLETED"
-        name, code, start = from_wire(group.name), f"{group.exit_code}:{group.signal}", group.start_time.seconds
-        hosts = [self.hosts[n % len(self.hosts)] for n in group.gang_tasks] or self.hosts
-        return Step(self, str(group.number), name, state, code, start, end, group.size, int(group.cpus), hosts)
+        return Step(
+            entry=self,
+            id=str(group.number),
+            name=from_wire(group.name),
+            state=state,
+            exit_code=f"{group.exit_code}:{group.signal}",
+            start_time=group.start_time.seconds,
+            end_time=end,
+            size=group.size,
+            cpus=int(group.cpus),
+            hosts=[self.hosts[n % len(self.hosts)] for n in group.gang_tasks] or self.hosts,
+        )
 
     @cached_property
     def owner(self) -> Owner:
@@ -337,7 +365,7 @@ def state_named(text: str) -> str | None:
 
 
 def user_names(text: str) -> list[str]:
-    """A number is a uid."""
+    """The users in a list such as `ann,1001`, with each uid replaced by its name."""
     names = values.split_list(text)
     for position, name in enumerate(names):
         with suppress(KeyError, ValueError, OverflowError):
@@ -346,7 +374,7 @@ def user_names(text: str) -> list[str]:
 
 
 def unknown_users(text: str) -> list[str]:
-    """Those that this machine does not have. A token's user may have jobs all the same."""
+    """The users in the list that this machine does not know. A token's user may have jobs all the same."""
     unknown = []
     for name in user_names(text):
         try:
@@ -357,7 +385,7 @@ def unknown_users(text: str) -> list[str]:
 
 
 def matching(entries: Iterable[Entry], **wanted: str | None) -> list[Entry]:
-    """Each of `wanted` is an attribute or a label, with a list of which it must be one. None allows any."""
+    """Filters entries. Each keyword names an attribute or a label, and gives its allowed values, with commas."""
     allowed = {name: set(text.split(",")) for name, text in wanted.items() if text}
     users = user_names(",".join(allowed.pop("user", ())))
     hosts = set(values.hosts(wanted.get("hosts") or "")) if allowed.pop("hosts", None) else None

@@ -49,6 +49,8 @@ _ON_A_NODE = (job_pb2.TASK_STATE_ASSIGNED, job_pb2.TASK_STATE_RUNNING)
 
 
 class Server:
+    """The commands' blocking connection to the server."""
+
     def __init__(self) -> None:
         # A job on another node must not start a second server there, for the home that it has inherited.
         here = os.uname().nodename
@@ -59,10 +61,11 @@ class Server:
         return drive(self.connection.call(method, request))
 
     def call_once(self, method: Unary[Request, Reply], request: Request) -> Reply:
-        """For what must not happen twice. It follows another call, as it starts no server."""
+        """Makes a call that must not be repeated. It starts no server, so some other call has to come first."""
         return drive(self.connection.call_once(method, request, DEFAULT_TIMEOUT))
 
     def listed(self, method: Unary[Any, Any], request: Any, field: str) -> Iterator[Any]:
+        """The items in `field` of every page of a listing."""
         request.page_size = _PAGE
         while True:
             page = self.call(method, request)
@@ -100,7 +103,10 @@ class Server:
         return None
 
     def jobs(self, ended_since: float | None = None, users: Sequence[str] = (), names: Sequence[str] = ()) -> list[Job]:
-        """Those that have not ended, or not before that time, oldest first. `users` and `names` are only hints."""
+        """The unfinished jobs and those that ended since that time, oldest first.
+
+        `users` and `names` narrow the request where the server can do so. The caller must still filter by them.
+        """
         filters = [pb.JobFilter(states=_UNFINISHED)]
         if ended_since is not None:  # Second, so that a job which ends in between is found.
             filters.append(pb.JobFilter(ended_since=Timestamp(seconds=max(int(ended_since), 0))))
@@ -130,9 +136,13 @@ def _is_our_server(pid: int, port: int, lock_name: str) -> bool:
 
 
 class Job:
+    """A native job. It fetches its spec, tasks and steps on first use."""
+
     def __init__(self, server: Server, native: job_pb2.Job, wanted: JobId) -> None:
-        """`wanted` may narrow it to some elements, or to a step."""
-        self.server, self.native, self.wanted = server, native, wanted
+        """`wanted` is the id as the user gave it, which may name only some elements, or one step."""
+        self.server = server
+        self.native = native
+        self.wanted = wanted
         self.id = native.job_id
 
     def label(self, name: str, default: str = "") -> str:
@@ -197,8 +207,9 @@ class Job:
 
     def _elements(self, with_ended: bool) -> tuple[list[job_pb2.Task], dict[_TaskState, list[int]]]:
         """The tasks that have been on a node, and the indexes of the others by their state."""
-        counts, started, unstarted = self.native.tasks, [], {}
-        if counts.waiting > counts.total / 2 and not counts.retried:  # Spares listing a million that wait.
+        counts = self.native.tasks
+        started, unstarted = [], {}
+        if counts.waiting > counts.total / 2 and not counts.retried:  # Avoids listing a million tasks that only wait.
             tasks = self._tasks((*_ON_A_NODE, *ENDED))
             listed = {task.task_index for task in tasks}
             unstarted[job_pb2.TASK_STATE_PENDING] = [n for n in self.indexes.all_from(0) if n not in listed]

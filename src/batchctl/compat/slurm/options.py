@@ -57,7 +57,9 @@ class Syntax:
         lists: Sequence[str] = (),
     ) -> None:
         """`code` is the exit code for a bad command line. If one of `lists` is repeated, its values add up."""
-        self.program, self._code, self._lists = program, code, lists
+        self.program = program
+        self._code = code
+        self._lists = lists
         self.honoured, self.ignored, self.refused = (
             [name for _, name, _ in _ENTRY.findall(table)] for table in (honoured, ignored, refused)
         )
@@ -73,11 +75,14 @@ class Syntax:
         for word in rest:
             if word == "--":
                 others += rest
-            elif len(word) < 2 or word[0] != "-":
-                others += [word] if permutes else [word, *rest]
-            else:
-                for name, value in self._long(word, rest) if word[1] == "-" else self._short(word, rest):
+            elif word.startswith("-") and word != "-":
+                read = self._long if word.startswith("--") else self._short
+                for name, value in read(word, rest):
                     self._add(options, _SYNONYMS.get(name, name), value)
+            elif permutes:
+                others.append(word)
+            else:
+                others += [word, *rest]
         return options, others
 
     def _add(self, options: Options, name: str, value: str) -> None:
@@ -99,19 +104,23 @@ class Syntax:
             raise self._misuse(f"unrecognized option '{word}'")
         if len({_SYNONYMS.get(name, name) for name in names}) > 1:
             raise self._misuse(f"option '{word}' is ambiguous; possibilities: " + " ".join(f"'--{n}'" for n in names))
-        takes = self._takes[name := names[0]]
+        name = names[0]
+        takes = self._takes[name]
         if has_value and not takes:
             raise self._misuse(f"option '--{name}' doesn't allow an argument")
-        is_apart = takes == "=" and not has_value
-        yield name, self._next(rest, f"option '--{name}' requires an argument") if is_apart else value
+        if takes == "=" and not has_value:
+            value = self._next(rest, f"option '--{name}' requires an argument")
+        yield name, value
 
     def _short(self, word: str, rest: Iterator[str]) -> Iterator[tuple[str, str]]:
         for end, letter in enumerate(word[1:], 2):
             if not (name := self._names.get(letter)):
                 raise self._misuse(f"invalid option -- '{letter}'")
             if takes := self._takes[name]:
-                is_apart = takes == "=" and end == len(word)
-                yield name, self._next(rest, f"option requires an argument -- '{letter}'") if is_apart else word[end:]
+                value = word[end:]
+                if takes == "=" and not value:
+                    value = self._next(rest, f"option requires an argument -- '{letter}'")
+                yield name, value
                 return
             yield name, ""
 
@@ -145,10 +154,13 @@ HETEROGENEOUS = "heterogeneous jobs are not supported by batchctl. Submit each c
 
 
 def from_variables(env: Mapping[str, str], prefix: str, names: str) -> Options:
-    """Each of `names` is an option, or `option:NAME` if its variable is named otherwise."""
-    pairs = (entry.partition(":")[::2] for entry in names.split())
-    variables = {option: prefix + (name or option.upper().replace("-", "_")) for option, name in pairs}
-    return {option: env[variable] for option, variable in variables.items() if env.get(variable)}
+    """Reads options from variables. Each of `names` is an option, or `option:NAME` if its variable has another name."""
+    options = {}
+    for entry in names.split():
+        option, _, name = entry.partition(":")
+        if value := env.get(prefix + (name or option.upper().replace("-", "_"))):
+            options[option] = value
+    return options
 
 
 def number(options: Options, option: str, default: int = 0) -> int:

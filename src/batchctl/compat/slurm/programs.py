@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from batchctl.errors import UserError
 
-# With the module that has the function of that name.
+# Each command, with the module that has a function of the command's name.
 PROGRAMS = {
     **{name: name for name in ("sacct", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")},
     **dict.fromkeys(("sacctmgr", "sshare"), "sacct"),
@@ -44,7 +44,7 @@ def install(directory: str) -> list[str]:
 
 
 def is_on_path(name: str, path: str | None = None) -> bool:
-    """Whether a shell would find ours, and not none or a real Slurm's."""
+    """Whether the command that a shell would find is batchctl's."""
     candidates = (os.path.join(one, name) for one in os.get_exec_path(None if path is None else {"PATH": path}))
     return _is_ours(next((one for one in candidates if os.access(one, os.X_OK)), ""))
 
@@ -56,7 +56,7 @@ def _is_ours(path: str) -> bool:
 
 
 def main(name: str) -> None:
-    if name != "srun":  # The others are over in a moment, and collecting would take a tenth of it.
+    if name != "srun":  # The other commands exit at once, and garbage collection would take a tenth of their time.
         gc.disable()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
@@ -67,7 +67,8 @@ def main(name: str) -> None:
         else:
             setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
     try:
-        code = getattr(importlib.import_module(f"{__package__}.{PROGRAMS[name]}"), name)(sys.argv[1:]) or 0
+        module = importlib.import_module(f"{__package__}.{PROGRAMS[name]}")
+        code = getattr(module, name)(sys.argv[1:]) or 0
         sys.stdout.flush()
     except Exception as error:
         code = report(name, error)
@@ -78,12 +79,16 @@ def report(program: str, error: Exception) -> int:
     """Prints the error, and returns the exit code for it."""
     from batchctl.compat.slurm.values import SlurmError
 
+    lead = f"{program}: error: "
+    code = 1
     if isinstance(error, SlurmError):
-        text, lead, code = error.problem, "" if error.is_bare else f"{program}: error: ", error.code
+        text, code = error.problem, error.code
+        if error.is_bare:
+            lead = ""
+    elif isinstance(error, UserError | OSError):
+        text = str(error)
     else:
-        is_expected = isinstance(error, UserError | OSError)
-        text = str(error) if is_expected else f"unexpected {error!r}. This is a bug in batchctl: please report it."
-        lead, code = f"{program}: error: ", 1
+        text = f"unexpected {error!r}. This is a bug in batchctl: please report it."
     with suppress(OSError):
         sys.stdout.flush()
     print("".join(f"{lead}{line}\n" for line in text.split("\n")), end="", file=sys.stderr, flush=True)

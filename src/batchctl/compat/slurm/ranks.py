@@ -48,10 +48,14 @@ class Rules:
     wait_limit: float = math.inf  # for the others, once a rank has ended
 
 
-class Launch:
+class Supervisor:
+    """Starts the ranks in a background thread, and handles their exits and our own signals in the main one."""
+
     def __init__(self, connection: Connection, ranks: Sequence[Rank], rules: Rules) -> None:
-        self._connection, self._ranks, self._rules = connection, ranks, rules
-        # An int is a signal, and None says that all have started.
+        self._connection = connection
+        self._ranks = ranks
+        self._rules = rules
+        # An int is a signal that this process received, and None says that all ranks have started.
         self._events = SimpleQueue[ExecExit | Exception | int | None]()
         self._output_lock = threading.Lock()
         self._is_raw = ranks[0].start.tty and os.isatty(0)
@@ -68,8 +72,10 @@ class Launch:
 
     def _supervise(self) -> None:
         rules, now = self._rules, time.monotonic
-        give_up_at, stop_at, stop_signal = now() + rules.start_limit, math.inf, signal.SIGTERM
-        is_starting, running = True, len(self._ranks)
+        give_up_at = now() + rules.start_limit
+        stop_at, stop_signal = math.inf, signal.SIGTERM
+        is_starting = True
+        running = len(self._ranks)
         while running:
             try:
                 left = (give_up_at if is_starting else stop_at) - now()
@@ -84,7 +90,8 @@ class Launch:
                 case Exception():
                     raise event
                 case None:
-                    is_starting, stop_at = False, min(stop_at, now() + rules.time_limit)
+                    is_starting = False
+                    stop_at = min(stop_at, now() + rules.time_limit)
                 case ExecExit():
                     running -= 1
                     is_fatal = event.exit_code and rules.kills_on_bad_exit and stop_signal is signal.SIGTERM
@@ -103,11 +110,11 @@ class Launch:
                 drive(rank.process.signal(number))
 
     def _start_all(self) -> None:
-        """In order, so that two steps never each hold a node that the other waits for."""
+        """Starts the ranks in order, so that two steps never each hold a node that the other waits for."""
         try:
             for rank in self._ranks:
-                request, stdin = ExecRequest(start=rank.start), iter(rank.inbox.get, b"") if rank.start.stdin else b""
-                rank.process = drive(processes.start(self._connection, request, stdin))
+                stdin = iter(rank.inbox.get, b"") if rank.start.stdin else b""
+                rank.process = drive(processes.start(self._connection, ExecRequest(start=rank.start), stdin))
                 threading.Thread(target=self._relay, args=[rank, rank.process], daemon=True).start()
         except Exception as error:
             self._events.put(error)
@@ -117,6 +124,8 @@ class Launch:
             self._feed(readers)
 
     def _feed(self, readers: Sequence[Rank]) -> None:
+        """Copies our stdin to each of these ranks."""
+
         def pieces() -> Iterator[bytes]:
             with suppress(BatchctlError):
                 yield from stdio.read_input(self._is_raw)
@@ -132,19 +141,9 @@ class Launch:
                 return
 
     def _relay(self, rank: Rank, process: processes.AsyncProcess) -> None:
-        is_by_line = rank.label or (len(self._ranks) > 1 and not self._rules.is_unbuffered and not rank.start.tty)
-        rests = [b"", b""]
+        """Runs in a thread for each rank, until that rank has exited."""
         try:
-            for piece in iterate(process.output()):
-                which = int(bool(piece.stderr))
-                data = rests[which] + piece[which]
-                end = data.rfind(b"\n") + 1
-                if not is_by_line or len(data) - end > _LONGEST_LINE:
-                    end = len(data)
-                self._write(rank, which, data[:end])
-                rests[which] = data[end:]
-            for which, rest in enumerate(rests):
-                self._write(rank, which, rest)
+            self._copy_output(rank, process)
             ending = drive(process.wait())
             if ending.message and ending.exit_code in _ERRNO_OF:
                 ending.exit_code = _ERRNO_OF[ending.exit_code]
@@ -154,6 +153,21 @@ class Launch:
             self._events.put(ending)
         except Exception as error:
             self._events.put(error)
+
+    def _copy_output(self, rank: Rank, process: processes.AsyncProcess) -> None:
+        """Several ranks are copied in whole lines, so that their output does not mix within a line."""
+        is_by_line = rank.label or (len(self._ranks) > 1 and not self._rules.is_unbuffered and not rank.start.tty)
+        partial_lines = [b"", b""]  # of stdout and stderr
+        for piece in iterate(process.output()):
+            which = int(bool(piece.stderr))
+            data = partial_lines[which] + piece[which]
+            end = data.rfind(b"\n") + 1
+            if not is_by_line or len(data) - end > _LONGEST_LINE:
+                end = len(data)
+            self._write(rank, which, data[:end])
+            partial_lines[which] = data[end:]
+        for which, rest in enumerate(partial_lines):
+            self._write(rank, which, rest)
 
     def _write(self, rank: Rank, which: int, data: bytes) -> None:
         if rank.label and data:

@@ -47,6 +47,8 @@ _FORMATS = {
 
 
 class _Row(NamedTuple):
+    """One line of the output: an entry, or one of its steps."""
+
     entry: Entry
     step: Step | None
     options: Options
@@ -56,6 +58,7 @@ class _Row(NamedTuple):
         return self.step or self.entry
 
     def of_job(self, value: object) -> object:
+        """For a column that is blank in the lines of steps."""
         return "" if self.step else value
 
     def with_step(self, job_id: object) -> str:
@@ -189,7 +192,9 @@ _FIELDS.sort(key=lambda field: field.name.lower())  # Of names that start alike,
 
 
 def _waited(entry: Entry) -> float:
-    return (entry.start_time or entry.end_time or time.time()) - since if (since := entry.eligible_time) else 0
+    if not entry.eligible_time:
+        return 0
+    return (entry.start_time or entry.end_time or time.time()) - entry.eligible_time
 
 
 def sacct(words: Sequence[str]) -> None:

@@ -20,13 +20,8 @@ def sbatch(words: Sequence[str]) -> int:
     given, arguments = SBATCH.parse(words, permutes=False)
     if arguments[:1] == [":"]:
         raise SlurmError(HETEROGENEOUS)
-    text, name, path = _script(given, arguments)
-    options: Options = {}
-    of_script = map(script.options_in, () if "wrap" in given else script.directives(text))
-    for layer in (*of_script, from_variables(os.environ, "SBATCH_", _FROM_VARIABLES), given):
-        if "requeue" in layer:
-            options.pop("no-requeue", None)
-        options |= layer
+    text, name, path = _read_script(given, arguments)
+    options = _merge_options(given, text)
     server = Server()
     spec = submitting.spec_for(server, options, name, "sbatch")
     translation.set_script(spec, options, script.with_path(text, submitting.own_directory()), arguments[1:], path)
@@ -38,11 +33,23 @@ def sbatch(words: Sequence[str]) -> int:
     elif "quiet" not in options:
         place = f" on cluster {values.CLUSTER}" if names_cluster else ""
         print(f"Submitted batch job {job_id}{place}", flush=True)
-    return _outcome(server, job_id) if "wait" in options else 0
+    return _wait_for_exit_code(server, job_id) if "wait" in options else 0
 
 
-def _script(given: Options, arguments: Sequence[str]) -> tuple[str, str, str]:
-    """Its text, the job's default name, and its path."""
+def _merge_options(given: Options, text: str) -> Options:
+    """The command line overrides the SBATCH_ variables, which override the script's directives."""
+    layers = [] if "wrap" in given else [script.options_in(directive) for directive in script.directives(text)]
+    layers += [from_variables(os.environ, "SBATCH_", _FROM_VARIABLES), given]
+    options: Options = {}
+    for layer in layers:
+        if "requeue" in layer:
+            options.pop("no-requeue", None)
+        options |= layer
+    return options
+
+
+def _read_script(given: Options, arguments: Sequence[str]) -> tuple[str, str, str]:
+    """Returns the script's text, the job's default name, and the script's path."""
     if "wrap" in given:
         if arguments:
             raise SlurmError("Script arguments not permitted with --wrap option")
@@ -52,10 +59,12 @@ def _script(given: Options, arguments: Sequence[str]) -> tuple[str, str, str]:
             text = script.text_of(file.read(script.MOST_BYTES + 1))
     except OSError:
         raise SlurmError(f"Unable to open file {arguments[0] if arguments else 'stdin'}") from None
-    return (text, os.path.basename(arguments[0]), os.path.abspath(arguments[0])) if arguments else (text, "sbatch", "")
+    if not arguments:
+        return text, "sbatch", ""
+    return text, os.path.basename(arguments[0]), os.path.abspath(arguments[0])
 
 
-def _outcome(server: Server, job_id: int) -> int:
+def _wait_for_exit_code(server: Server, job_id: int) -> int:
     """Waits for the job. An array has the highest code of its elements."""
     from batchctl.client import calls  # Slow to load.
 

@@ -45,7 +45,7 @@ def scancel(words: Sequence[str]) -> int:
     targets = {wanted: _targets(job, filters) if job else [] for wanted, job in found.items()}
     if not signal:
         whole = {wanted: job.id for wanted, job in found.items() if job and targets[wanted] == [None]}
-        with suppress(Denied):  # Each is tried by itself below, which names those that are another user's.
+        with suppress(Denied):  # Then each is cancelled by itself below, so that the errors name the jobs of others.
             _cancel_together(server, list(reversed(whole.values())))
             targets |= {wanted: [] for wanted in whole}
     code = 0
@@ -81,9 +81,11 @@ def _filters(server: Server, options: Options) -> dict[str, str]:
     filters["name"] = options.get("jobname", filters["name"])
     if "me" in options:
         filters["user"] = server.user
-    if "state" in options and not filters.setdefault("state", state_named(options["state"])):
-        valid = "Valid job states are PENDING, RUNNING, and SUSPENDED"
-        raise values.bare(f"Invalid job state specified: {options['state']}\n{valid}")
+    if "state" in options:
+        filters["state"] = state_named(options["state"])
+        if filters["state"] is None:
+            valid = "Valid job states are PENDING, RUNNING, and SUSPENDED"
+            raise values.bare(f"Invalid job state specified: {options['state']}\n{valid}")
     return {name: text for name, text in filters.items() if text}
 
 
@@ -117,7 +119,11 @@ def _send(server: Server, job_id: int, index: int | None, signal: str, options: 
     if not signal:
         server.call(lambda stubs: stubs.jobs.CancelJob, pb.CancelJobRequest(job_id=job_id, task_index=index))
         return
-    target = spec_pb2.SIGNAL_TARGET_COMMAND if "batch" in options else spec_pb2.SIGNAL_TARGET_EXECS
-    target = spec_pb2.SIGNAL_TARGET_ALL if "full" in options else target
+    if "full" in options:
+        target = spec_pb2.SIGNAL_TARGET_ALL
+    elif "batch" in options:
+        target = spec_pb2.SIGNAL_TARGET_COMMAND
+    else:
+        target = spec_pb2.SIGNAL_TARGET_EXECS
     request = pb.SignalJobRequest(job_id=job_id, task_index=index, signal=signal, target=target)
     server.call_once(lambda stubs: stubs.jobs.SignalJob, request)

@@ -4,8 +4,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 from batchctl.client.errors import Denied
 from batchctl.compat.slurm import sinfo, translation, values
@@ -198,19 +197,14 @@ def _change_each(verb: str, words: Sequence[str]) -> int:
         raise bare(f"too few arguments for keyword:{verb}")
     server, code = Server(), 0
     for text in ids:
-        code |= _report(text, partial(_change, server, verb, text))
+        try:
+            _change(server, verb, text)
+        except (SlurmError, Denied) as error:
+            problem = "Access/permission denied" if isinstance(error, Denied) else error.problem
+            cause, _, advice = problem.partition(". ")
+            print(f"{cause} for job {text}" + (f". {advice}" if advice else ""), file=sys.stderr)
+            code = 1
     return code
-
-
-def _report(text: str, change: Callable[[], None]) -> int:
-    try:
-        change()
-    except (SlurmError, Denied) as error:
-        problem = "Access/permission denied" if isinstance(error, Denied) else error.problem
-        cause, _, advice = problem.partition(". ")
-        print(f"{cause} for job {text}" + (f". {advice}" if advice else ""), file=sys.stderr)
-        return 1
-    return 0
 
 
 def _unfinished(server: Server, text: str, advice: str = "") -> tuple[Job, list[Entry]]:
@@ -222,21 +216,36 @@ def _unfinished(server: Server, text: str, advice: str = "") -> tuple[Job, list[
 
 
 def _change(server: Server, verb: str, text: str) -> None:
-    is_requeue = verb.startswith("requeue")
-    job, entries = _unfinished(server, text, ". Run it again with `batchctl retry {}`." if is_requeue else "")
-    if verb != "requeue" and job.wanted.indexes:
-        raise SlurmError("Requested operation not supported. batchctl holds and releases only whole arrays.")
-    if is_requeue and not entries[0].may_requeue:
-        raise SlurmError("Requested operation is presently disabled")
-    if is_requeue and not (running := [entry for entry in entries if entry.state != "PENDING"]):
-        raise SlurmError("Job is pending execution")
+    if verb.startswith("requeue"):
+        _requeue(server, text, holds=verb == "requeuehold")
+        return
+    job, _ = _unfinished(server, text)
+    _check_is_whole(job)
     if verb == "release":
         server.call(lambda stubs: stubs.jobs.ReleaseJob, pb.ReleaseJobRequest(job_id=job.id))
-    elif verb != "requeue":
+    else:
         server.call(lambda stubs: stubs.jobs.HoldJob, pb.HoldJobRequest(job_id=job.id))
-    if is_requeue:
-        for index in [entry.attempt.task_index for entry in running] if job.wanted.indexes else [None]:
-            server.call_once(lambda stubs: stubs.jobs.RequeueJob, pb.RequeueJobRequest(job_id=job.id, task_index=index))
+
+
+def _requeue(server: Server, text: str, *, holds: bool) -> None:
+    job, entries = _unfinished(server, text, ". Run it again with `batchctl retry {}`.")
+    if holds:
+        _check_is_whole(job)
+    if not entries[0].may_requeue:
+        raise SlurmError("Requested operation is presently disabled")
+    running = [entry for entry in entries if entry.state != "PENDING"]
+    if not running:
+        raise SlurmError("Job is pending execution")
+    if holds:
+        server.call(lambda stubs: stubs.jobs.HoldJob, pb.HoldJobRequest(job_id=job.id))
+    indexes = [entry.attempt.task_index for entry in running] if job.wanted.indexes else [None]
+    for index in indexes:
+        server.call_once(lambda stubs: stubs.jobs.RequeueJob, pb.RequeueJobRequest(job_id=job.id, task_index=index))
+
+
+def _check_is_whole(job: Job) -> None:
+    if job.wanted.indexes:
+        raise SlurmError("Requested operation not supported. batchctl holds and releases only whole arrays.")
 
 
 def _update(changes: dict[str, str]) -> None:

@@ -20,7 +20,7 @@ SYNTAX = Syntax(
 _Group: TypeAlias = list[pb.Node]  # the nodes of one line
 _SHORT = {"allocated": "alloc", "mixed": "mix", "draining": "drng", "drained": "drain"}
 _DEFAULT = "%#P %.5a %.10l %.6D %.6t %N"
-# The first whose options are all given.
+# The first of these formats whose options are all given replaces the default.
 _FORMATS = {
     ("list-reasons",): "%20E %9u %19H %N",
     ("summarize",): "%#P %.5a %.10l %.16F %N",
@@ -130,8 +130,10 @@ def _show(nodes: Sequence[pb.Node], options: Options) -> None:
     shown = columns.columns_of(options, default, _FIELDS, "sinfo")
     grouped_by = [column for column in shown if not (column.field.letter and column.field.letter in _SUMS)]
     groups: dict[object, _Group] = {}
-    for node in filter(lambda node: _is_wanted(node, options), nodes):
-        groups.setdefault(node.name if "Node" in options else tuple(columns.cells(grouped_by, [node])), []).append(node)
+    for node in nodes:
+        if _is_wanted(node, options):
+            key = node.name if "Node" in options else tuple(columns.cells(grouped_by, [node]))
+            groups.setdefault(key, []).append(node)
     lines = list(groups.values())
     columns.sort(lines, options.get("sort", ""), _FIELDS)
     columns.print_table(shown, lines, options)

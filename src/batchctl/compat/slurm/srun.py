@@ -27,8 +27,9 @@ _FROM_VARIABLES = """account exact kill-on-bad-exit:KILL_BAD_EXIT label:LABELIO 
     qos time:TIMELIMIT unbuffered:UNBUFFEREDIO"""
 # The job's command. `srun` sends it a line that makes it end as the step did. It fails if `srun` dies before that.
 _HOLDER = ("/bin/sh", "-c", 'read -r ending; eval "$ending"', "srun")
-_QUIET_WAIT = 1.0  # before it says that the job is queued
-_OF_THE_JOB = ("chdir", "exclusive", "immediate", "time")  # They mean something else for a step.
+_QUIET_WAIT = 1.0  # how many seconds `srun` waits before it says that the job is queued
+_OF_THE_JOB = ("chdir", "exclusive", "immediate", "time")  # These options mean something else for a step.
+_OUT_OF_MEMORY_CODE = 253
 
 
 def srun(words: Sequence[str]) -> int:
@@ -84,6 +85,7 @@ def _running(server: Server, job_id: str) -> Entry:
 
 
 def _run_job(server: Server, options: Options, command: Sequence[str]) -> int:
+    """Submits a job that holds the slots, runs the command as its only step, and ends the job as the step ended."""
     spec = submitting.spec_for(server, options | {"no-requeue": ""}, os.path.basename(command[0]), "srun")
     spec.command.extend(map(to_wire, (*_HOLDER, *command)))
     spec.stdin = True
@@ -103,12 +105,16 @@ def _run_job(server: Server, options: Options, command: Sequence[str]) -> int:
         with suppress(BatchctlError):
             server.call(lambda stubs: stubs.jobs.CancelJob, CancelJobRequest(job_id=job_id))
         raise
-    last_line.put((f"kill -{ending.signal} $$\n" if ending.signal else f"exit {ending.exit_code}\n").encode())
+    line = f"kill -{ending.signal} $$\n" if ending.signal else f"exit {ending.exit_code}\n"
+    last_line.put(line.encode())
     last_line.put(b"")
-    if (of_job := ended.result()).exit_code and (found := server.find(JobId(job_id))):
-        if (state := found.entries()[0].state) not in ("FAILED", *ACTIVE):
-            print(f"srun: error: *** JOB {job_id} {state}: {of_job.message} ***", file=sys.stderr)
-        return 253 if state == "OUT_OF_MEMORY" else ending.exit_code
+    holder_exit = ended.result()
+    if holder_exit.exit_code and (job := server.find(JobId(job_id))):
+        state = job.entries()[0].state
+        if state not in ("FAILED", *ACTIVE):
+            print(f"srun: error: *** JOB {job_id} {state}: {holder_exit.message} ***", file=sys.stderr)
+        if state == "OUT_OF_MEMORY":
+            return _OUT_OF_MEMORY_CODE
     return ending.exit_code
 
 
@@ -122,13 +128,15 @@ def _wait_for_slots(server: Server, job_id: int, options: Options, stdin: Iterat
     is_queued = False
     timeout = _start_timeout(options) if "immediate" in options else _QUIET_WAIT
     while not (is_queued or futures.wait([attaching], timeout).done):
-        is_queued = bool((job := server.find(JobId(job_id))) and job.native.HasField("wait_reason"))
+        job = server.find(JobId(job_id))
+        is_queued = job is not None and job.native.HasField("wait_reason")
     if is_queued and "immediate" in options:
         raise SlurmError("Unable to allocate resources: Requested nodes are busy")
     if is_queued and "quiet" not in options:
         print(f"srun: job {job_id} queued and waiting for resources", file=sys.stderr, flush=True)
     holder = attaching.result()
-    if not ((job := server.find(JobId(job_id))) and job.entries(with_ended=False)):
+    job = server.find(JobId(job_id))
+    if job is None or not job.entries(with_ended=False):
         cause = job.native.failure.message if job else ""
         raise values.bare(f"srun: Job allocation {job_id} has been revoked" + (f": {cause}" if cause else ""))
     if is_queued and "quiet" not in options:
@@ -150,12 +158,17 @@ def _run_step(server: Server, entry: Entry, options: Options, command: Sequence[
         wait_limit=values.count(options.get("wait", "0"), "wait", least=0) or math.inf,
     )
     _choose_input(options.get("input", "all"))
-    request = StartExecGroupRequest(job_id=entry.job.id, task_index=entry.attempt.task_index, size=sum(step.counts))
-    request.name, request.cpus = to_wire(step.name)[:200], sum(map(step.cpus_for, step.counts))
+    request = StartExecGroupRequest(
+        job_id=entry.job.id,
+        task_index=entry.attempt.task_index,
+        name=to_wire(step.name)[:200],
+        size=sum(step.counts),
+        cpus=sum(map(step.cpus_for, step.counts)),
+    )
     group = server.call(lambda stubs: stubs.exec_groups.StartExecGroup, request).group
     ending = ExecExit(signal=signal.SIGTERM)
     try:
-        ending = ranks.Launch(server.connection, list(step.ranks(group.number)), rules).run()
+        ending = ranks.Supervisor(server.connection, list(step.ranks(group.number)), rules).run()
     finally:
         group.gang_tasks.extend(step.chosen_nodes(group.number))
         group.exit_code = 0 if ending.signal else ending.exit_code

@@ -21,11 +21,15 @@ _MOST_RANKS = 10_000
 
 
 class StepPlan:
+    """Spreads a step's ranks over its job's nodes. `counts` says how many go on each node that it uses."""
+
     def __init__(self, entry: Entry, options: Options, command: Sequence[str], env: dict[str, str]) -> None:
-        self._entry, self._command, self._env = entry, command, env
+        self.name = options.get("job-name") or os.path.basename(command[0])
+        self._entry = entry
+        self._command = command
+        self._env = env
         self._shape = entry.job.spec.resources
         self._is_exact = bool(options.keys() & {"exact", "exclusive", "cpus-per-task"})
-        self.name = options.get("job-name") or os.path.basename(command[0])
         self._nodes = self._allowed_nodes(options)
         asked = layouts.node_count(options) or len(values.hosts(options.get("nodelist", "")))
         if asked > len(self._nodes):
@@ -53,7 +57,7 @@ class StepPlan:
         return SlurmError(f"Unable to create step for job {self._entry.raw_id}: {problem}")
 
     def _allowed_nodes(self, options: Options) -> list[int]:
-        """Positions among the job's."""
+        """The nodes that the step may use, as positions among the job's nodes."""
         hosts = self._entry.hosts
         wanted, unwanted = layouts.hosts_named(options)
         first = values.count(options.get("relative", "0"), "relative", least=0)
@@ -71,15 +75,20 @@ class StepPlan:
 
     def chosen_nodes(self, step_id: int) -> list[int]:
         """Steps that run side by side take the job's nodes in turn, from the last one that started alone."""
-        allowed, count, attempt = self._nodes, len(self.counts), self._entry.attempt
-        alone, busy_until = step_id, 0.0
+        allowed, count = self._nodes, len(self.counts)
+        first = 0
         if count < len(allowed) and "relative" not in self._options:
-            for group in self._entry.job.steps[attempt.task_index, attempt.attempt][: step_id + 1]:
-                if group.start_time.ToNanoseconds() >= busy_until:
-                    alone = group.number
-                busy_until = max(busy_until, group.end_time.ToNanoseconds() or math.inf)
-        first = (step_id - alone) * count
+            first = (step_id - self._last_step_started_alone(step_id)) * count
         return sorted(allowed[(first + n) % len(allowed)] for n in range(count))
+
+    def _last_step_started_alone(self, step_id: int) -> int:
+        attempt = self._entry.attempt
+        found, busy_until = step_id, 0.0
+        for group in self._entry.job.steps[attempt.task_index, attempt.attempt][: step_id + 1]:
+            if group.start_time.ToNanoseconds() >= busy_until:
+                found = group.number
+            busy_until = max(busy_until, group.end_time.ToNanoseconds() or math.inf)
+        return found
 
     def ranks(self, step_id: int) -> Iterator[Rank]:
         entry, options = self._entry, self._options
@@ -89,13 +98,19 @@ class StepPlan:
             host, on_node = entry.hosts[node], range(first, first + count)
             first += count
             for local, rank in enumerate(on_node):
-                own = {"PROCID": rank, "LOCALID": local, "NODEID": position, "GTIDS": ",".join(map(str, on_node))}
-                own["CPUS_ON_NODE"] = math.ceil(self.cpus_for(count))
+                own_variables = {
+                    "SLURM_PROCID": str(rank),
+                    "SLURM_LOCALID": str(local),
+                    "SLURM_NODEID": str(position),
+                    "SLURM_GTIDS": ",".join(map(str, on_node)),
+                    "SLURM_CPUS_ON_NODE": str(math.ceil(self.cpus_for(count))),
+                    "SLURMD_NODENAME": host,
+                }
                 start = ExecStart(
                     job_id=entry.job.id,
                     task_index=entry.attempt.task_index + node,
                     command=map(to_wire, self._command),
-                    env=env | {f"SLURM_{name}": str(value) for name, value in own.items()} | {"SLURMD_NODENAME": host},
+                    env=env | own_variables,
                     workdir=to_wire(os.path.abspath(options.get("chdir", ""))) if self._env else "",
                     share=self._share(step_id, local, count),
                     request_id=os.urandom(16).hex(),

@@ -47,23 +47,34 @@ def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int
         return None
     inherited = _inheritance(options) if may_send_environment(server, options) else None
     if inherited is None:
-        if "PATH" not in spec.env:
-            spec.env_patterns["PATH"] = values.escaped(to_wire(own_directory())) + ":${PATH}"
-        if "export" not in options:
-            problem = f"{server.connection.endpoint} may not be yours, so the job does not get your environment"
-            warn(program, f"{problem}. To send it, add --export=ALL or set SBATCH_EXPORT=ALL.")
+        _do_without_environment(server, spec, options, program)
     _pass_on_connection(server, spec, is_inherited=inherited is not None)
     request = CreateJobRequest(spec=spec, request_id=os.urandom(16).hex(), inheritance=inherited)
     try:
         drive(inheritance.ensure_rlimits(server.connection, request.inheritance))
         reply = server.call(lambda stubs: stubs.jobs.CreateJob, request)
     except BatchctlError as error:
-        cause = next((f"{words}: " for field, words in _REFUSALS.items() if error.field.startswith(field)), "")
-        lead = values.FAILED if program == "sbatch" else "Unable to allocate resources: "
-        raise SlurmError(f"{lead}{cause}{error.problem if cause else error}") from None
+        raise _in_slurms_words(error, program) from None
     for warning in reply.warnings:
         warn(program, warning)
     return reply.job.job_id
+
+
+def _do_without_environment(server: Server, spec: JobSpec, options: Options, program: str) -> None:
+    """A job that does not inherit our PATH must still find `srun`."""
+    if "PATH" not in spec.env:
+        spec.env_patterns["PATH"] = values.escaped(to_wire(own_directory())) + ":${PATH}"
+    if "export" not in options:
+        problem = f"{server.connection.endpoint} may not be yours, so the job does not get your environment"
+        warn(program, f"{problem}. To send it, add --export=ALL or set SBATCH_EXPORT=ALL.")
+
+
+def _in_slurms_words(error: BatchctlError, program: str) -> SlurmError:
+    lead = values.FAILED if program == "sbatch" else "Unable to allocate resources: "
+    for field, words in _REFUSALS.items():
+        if error.field.startswith(field):
+            return SlurmError(f"{lead}{words}: {error.problem}")
+    return SlurmError(f"{lead}{error}")
 
 
 def _resolve_dependencies(server: Server, spec: JobSpec, program: str) -> None:
@@ -79,8 +90,11 @@ def _resolve_dependencies(server: Server, spec: JobSpec, program: str) -> None:
         known.append(dependency)
     if len(known) < len(spec.after):
         del spec.after[:]
-        spec.after.extend([] if spec.after_any else known)
-        spec.after_any, spec.wait_if_unmet = False, spec.wait_if_unmet and bool(spec.after)
+        if not spec.after_any:  # With `?`, the one that counts as met is enough.
+            spec.after.extend(known)
+        spec.after_any = False
+        if not spec.after:
+            spec.wait_if_unmet = False
 
 
 def may_send_environment(server: Server, options: Options) -> bool:
@@ -89,7 +103,7 @@ def may_send_environment(server: Server, options: Options) -> bool:
 
 
 def _pass_on_connection(server: Server, spec: JobSpec, *, is_inherited: bool) -> None:
-    """Lets the job's own `srun` and `sbatch` reach the server. On its machine, the server tells a job the way."""
+    """Lets the job's own `srun` and `sbatch` reach the server. A job on the server's machine needs no help."""
     endpoint = server.connection.endpoint
     if not endpoint.address or (is_loopback(endpoint.address.rpartition(":")[0]) and not is_inherited):
         return
@@ -100,6 +114,7 @@ def _pass_on_connection(server: Server, spec: JobSpec, *, is_inherited: bool) ->
 
 
 def _forecast(server: Server, spec: JobSpec, options: Options) -> str:
+    """What `--test-only` prints."""
     needs, count = spec.resources, spec.gang or 1
     fitting = [
         node.name
@@ -130,14 +145,18 @@ def _inheritance(options: Options) -> Inheritance:
         if not is_kept:
             del env[name]
     path = env.get("PATH", _DEFAULT_PATH)
-    if not programs.is_on_path("srun", from_wire(path)):  # The script must not find none, or a real Slurm's.
+    if not programs.is_on_path("srun", from_wire(path)):  # The script must find our `srun`, and not a real Slurm's.
         path = f"{to_wire(own_directory())}:{path}"
     env["PATH"], env["TMPDIR"] = path, env.get("TMPDIR", "/tmp")
     return inherited
 
 
 def _set_notifier(server: Server, spec: JobSpec, options: Options, program: str) -> None:
-    """The one named as `--mail-user`, or else as the user, or else `mail`, or else the user's own for e-mail."""
+    """Honours `--mail-type` with a notifier.
+
+    It takes the first that exists of: the one named like `--mail-user`, the one named like the user, the one named
+    `mail`, and any e-mail notifier of the user.
+    """
     types = values.split_list(options.get("mail-type", "").upper())
     if not all(one in _NOTICES or one.startswith(_OTHER_MAIL) for one in types):
         raise values.invalid("mail-type")

@@ -70,7 +70,7 @@ def own_name() -> str:
 
 
 def spec_of(options: Options, name: str, here: str, nodes: Nodes, warn: Warn) -> JobSpec:
-    """All but what it runs, and its files. `name` is the default, and `here` the submitter's directory."""
+    """The job without its command and output files. `name` is its default name, and `here` the current directory."""
     spec = JobSpec(name=to_wire(options.get("job-name") or name), hold="hold" in options)
     spec.workdir = to_wire(os.path.normpath(os.path.join(here, options.get("chdir", ""))))
     spec.grace.seconds = KILL_WAIT
@@ -102,6 +102,7 @@ def priority_for(nice: str) -> int:
 
 
 def record(spec: JobSpec, name: str, value: str) -> None:
+    """Stores a value in a `slurm.` label, from which listings read it."""
     spec.labels[values.LABEL + name] = to_wire(value).encode()[: limits.LABEL_BYTES].decode(errors="ignore")
 
 
@@ -129,7 +130,8 @@ def _set_resources(spec: JobSpec, options: Options, layout: Layout) -> None:
         spec.resources.gpu_type = to_wire(layout.gpu_type)
     if options.get("exclusive") == "":  # `=user` and `=mcs` share the node with some jobs.
         spec.resources.whole_node = True
-    if len(given := sorted(options.keys() & _MEMORY)) > 1:
+    given = sorted(options.keys() & _MEMORY)
+    if len(given) > 1:
         raise SlurmError("--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.", given[1])
     for option in given:
         times = {"mem": 1, "mem-per-cpu": layout.cpus, "mem-per-gpu": layout.gpus}[option]
@@ -138,7 +140,9 @@ def _set_resources(spec: JobSpec, options: Options, layout: Layout) -> None:
     for name, _, amount in (one.partition(":") for one in values.split_list(options.get("licenses", ""))):
         spec.resources.named[to_wire(name)] = count(amount or "1", "licenses")
     if len(layout.ranks) > 1:
-        spec.gang, spec.max_per_node, spec.leader_only = len(layout.ranks), 1, True
+        spec.gang = len(layout.ranks)
+        spec.max_per_node = 1
+        spec.leader_only = True  # The script runs on the first node, and `srun` starts ranks on the others.
 
 
 def _set_nodes(spec: JobSpec, options: Options, nodes: Nodes) -> None:
@@ -149,7 +153,8 @@ def _set_nodes(spec: JobSpec, options: Options, nodes: Nodes) -> None:
     wanted, unwanted = layouts.hosts_named(options)
     if not (wanted or unwanted):
         return
-    option, known = "nodelist" if wanted else "exclude", {node.name: node for node in nodes()}
+    option = "nodelist" if wanted else "exclude"
+    known = {node.name: node for node in nodes()}
     if not known:
         raise SlurmError(f"--{option} needs the names of the server's nodes. Use `sbatch`, or --constraint.", option)
     if wanted - known.keys() or not (allowed := (wanted or known.keys()) - unwanted):
@@ -178,7 +183,7 @@ def _set_warning_signal(spec: JobSpec, text: str, limit: int) -> None:
     except ValueError:
         raise invalid("signal") from None
     if match and limit:
-        # Slurm looks at the clock twice a minute, so a signal that is due from the start leaves time to set a handler.
+        # Slurm checks twice a minute. So even a signal that is due from the start leaves 30 s to install a handler.
         early = int(match[3] or 60)
         spec.warning_signal = name
         spec.warning_time.seconds = max(early, 1) if early < limit else limit - 30

@@ -14,7 +14,7 @@ from batchctl.errors import UserError
 from batchctl.spec.indexes import IndexSet
 
 CLUSTER, PARTITION, QOS = "batchctl", "main", "normal"
-VERSION = "22.05.8"  # of the Slurm whose answers the tests hold
+VERSION = "22.05.8"  # The tests compare our output with that of this version of Slurm.
 LABEL = "slurm."
 MIB = 1024**2
 FAILED = "Batch job submission failed: "
@@ -169,7 +169,7 @@ def show_duration(seconds: float, *, is_short: bool = False) -> str:
 
 
 def show_memory(amount: int, *, converts: bool = True) -> str:
-    """Of mebibytes, in the largest unit that divides them."""
+    """Formats mebibytes in the largest unit that divides them."""
     unit = 1
     while converts and amount and amount % 1024 == 0 and unit < len(_UNITS) - 1:
         amount, unit = amount // 1024, unit + 1
@@ -237,7 +237,7 @@ def show_hosts(names: Iterable[str]) -> str:
 
 
 def escaped(text: str) -> str:
-    """As literal text in a native pattern."""
+    """Escapes text for use in a native pattern, where `$` starts a variable."""
     return text.replace("$", "$$")
 
 
