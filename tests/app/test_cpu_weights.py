@@ -20,8 +20,8 @@ def test_a_users_weight_is_that_of_all_their_tasks(tmp_path):
         jobs.on_submit(state, submission, lambda _: None, 0)
 
     async def weigh():
-        CpuWeights(Subtree(tmp_path, tmp_path / "main"), SimpleNamespace(state=state)).on_commit(
-            commit.finish_commit(state, 0), 0
+        CpuWeights(Subtree(tmp_path, tmp_path / "main"), SimpleNamespace(state=state)).after_commit(
+            commit.finish_commit(state, 0)
         )
         async with asyncio.timeout(60):
             while not weight.read_text():  # noqa: ASYNC110

@@ -1,4 +1,4 @@
-"""Cuts lists into pages, by count and by bytes. A token names the position after which the next begins."""
+"""Cuts lists into pages, by count and by bytes. A token names the position after which the next page begins."""
 
 import base64
 import struct
@@ -23,12 +23,13 @@ def page_size(asked: int) -> int:
 
 
 def position_in(token: str, length: int) -> tuple[int, ...] | None:
+    """Decodes a token that `token_for` made of `length` numbers. None for the first page."""
     if not token:
         return None
     try:
         position = struct.unpack(f"!{length}q", base64.b64decode(token, altchars=b"-_", validate=True))
     except (ValueError, struct.error):
-        position = (-1,)
+        raise bad_token(token) from None
     if min(position) < 0:
         raise bad_token(token)
     return position
@@ -70,7 +71,7 @@ def page_of(
 
 
 def split(texts: Iterable[str]) -> Iterator[list[str]]:
-    """For the replies of a stream. The texts are ASCII."""
+    """Groups ASCII texts into pages of about a megabyte, for the replies of a stream."""
     page: list[str] = []
     size = 0
     for text in texts:

@@ -18,11 +18,13 @@ def optional(message: Any, field: str) -> Any:
 
 
 def request_id_from(request: _HasRequestId) -> str | None:
+    """The request's own id, or else the one in the call's `idempotency-key` header."""
     checks.check_label("request_id", request.request_id)
     return request.request_id or idempotency_key()
 
 
 def inheritance_in(request: Any) -> Inheritance | None:
+    """The environment, umask and limits that the client sent for its job to inherit."""
     return inheritance_from(request.inheritance) if request.HasField("inheritance") else None
 
 

@@ -1,4 +1,4 @@
-"""Jobs, tasks, attempts and events, from `core` to the wire. An enum's members have the same names on both sides."""
+"""Converts jobs, tasks, attempts and events to the messages of replies. `x_to` makes a message, `x_from` reads one."""
 
 from collections.abc import Collection, Mapping
 from enum import Enum
@@ -35,6 +35,7 @@ _Member = TypeVar("_Member", bound=Enum)
 
 
 def _wire_values(ours: type[_Member], theirs: Any, prefix: str) -> dict[_Member, Any]:
+    """Maps each member of our enum to the proto's value of the same name."""
     return {member: theirs.Value(f"{prefix}_{member.name}") for member in ours}
 
 

@@ -47,23 +47,27 @@ def code_of(error: Exception) -> grpc.StatusCode:
 
 
 async def abort(context: Context, error: Exception) -> NoReturn:
+    """Ends the call with the status for this error."""
     if context.done():
         raise asyncio.CancelledError  # The caller has hung up, which may well be the error.
-    if (code := code_of(error)) is grpc.StatusCode.INTERNAL:
+    code = code_of(error)
+    if code is grpc.StatusCode.INTERNAL:
         logger.error("a call failed", exc_info=error)
-    # Its frames hold the request, in a cycle that only the garbage collector would free. They must not be cleared:
-    # several calls can share one error, and clearing the frame of a suspended coroutine closes it.
+    # The traceback's frames hold the request, in a cycle that only the garbage collector would free. They are dropped
+    # and not cleared: several calls can share one error, and clearing the frame of a suspended coroutine closes it.
     error.__traceback__ = error.__context__ = error.__cause__ = None
     if code is grpc.StatusCode.INTERNAL:
         error = errors.UserError(f"the server failed with {type(error).__name__}. Its log has the details.")
     error = refusal_for(error) or error
     assert isinstance(error, errors.UserError)
-    status = _status_of(with_field(error, _cut(error.field, _FIELD_BYTES)) if error.field else error, code)
+    if error.field:
+        error = with_field(error, _cut(error.field, _FIELD_BYTES))
+    status = _status_of(error, code)
     await context.abort(code, status.message, rpc_status.to_status(status).trailing_metadata)
 
 
 def _status_of(error: errors.UserError, code: grpc.StatusCode) -> status_pb2.Status:
-    """The message is a whole sentence, for grpcurl. The details have the names in it, for programs."""
+    """The message is a whole sentence, for grpcurl. The details name its field and setting, for programs."""
     status = status_pb2.Status(code=code.value[0], message=_cut(str(error)))
     if isinstance(error, errors.Invalid):
         violation = {"field": error.field, "description": _cut(error.problem)}
@@ -88,6 +92,7 @@ def _cut(text: str, most_bytes: int = _MESSAGE_BYTES) -> str:
 
 
 def refusal_for(error: Exception) -> Unavailable | None:
+    """The error to show if the machine has run out of something, such as disk space or descriptors."""
     if isinstance(error, OSError) and error.errno in SHORTAGES:
         cause = error.strerror
     elif isinstance(error, StoreError) and schema.is_shortage(error.orig):

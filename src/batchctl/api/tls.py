@@ -14,10 +14,11 @@ _LARGEST_FILE = 4 * 1024 * 1024  # A bundle of all public authorities has a quar
 
 
 def credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    """The files are tried with OpenSSL first, as gRPC's own refusal names no cause."""
+    """For the gRPC port, or None without TLS. OpenSSL tries the files first, as gRPC's own error names no cause."""
     if not settings.tls_cert or not settings.tls_key:
         return None
-    cert, key = _read("tls_cert", settings.tls_cert), _read("tls_key", settings.tls_key)
+    cert = _read("tls_cert", settings.tls_cert)
+    key = _read("tls_key", settings.tls_key)
     client_ca = _read("tls_client_ca", settings.tls_client_ca) if settings.tls_client_ca else None
     trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     for name in ("tls_cert", "tls_client_ca"):
@@ -38,12 +39,12 @@ def context(settings: Settings) -> ssl.SSLContext | None:
     """The dashboard's TLS context, from files that `credentials` has accepted."""
     if not settings.tls_cert:
         return None
-    made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    made.load_cert_chain(settings.tls_cert, settings.tls_key)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(settings.tls_cert, settings.tls_key)
     if settings.tls_client_ca:
-        made.load_verify_locations(settings.tls_client_ca)
-        made.verify_mode = ssl.CERT_REQUIRED
-    return made
+        tls.load_verify_locations(settings.tls_client_ca)
+        tls.verify_mode = ssl.CERT_REQUIRED
+    return tls
 
 
 def _read(setting: str, path: str) -> bytes:

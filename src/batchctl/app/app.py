@@ -1,4 +1,4 @@
-"""`App`, which is all that a surface may use, and the function that starts and stops one."""
+"""Builds the parts of a server and connects them. Servicers and pages use `App`, and nothing behind it."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -27,6 +27,7 @@ from batchctl.app.host import engines
 from batchctl.app.host.cpu_weights import CpuWeights
 from batchctl.app.jobs.artifact_blobs import COLLECTED, ArtifactBlobs
 from batchctl.app.jobs.artifacts import Artifacts
+from batchctl.app.jobs.events import Events
 from batchctl.app.jobs.exec_groups import ExecGroups
 from batchctl.app.jobs.execs import Execs
 from batchctl.app.jobs.expansions import Expansions
@@ -45,7 +46,12 @@ from batchctl.app.monitoring.sampling import Sampling
 from batchctl.app.monitoring.usage_reports import UsageReports
 from batchctl.app.notifications.notifiers import Notifiers
 from batchctl.app.results.queries import Results
+from batchctl.app.submitting.admission import Admission, SubmissionLimits
+from batchctl.app.submitting.request_ids import RequestIds
+from batchctl.app.submitting.retries import Retries
+from batchctl.app.submitting.singletons import Singletons
 from batchctl.app.submitting.submissions import Submissions
+from batchctl.app.submitting.two_step import TwoStepJobs
 from batchctl.app.workloads.executors import CLIENTS, Executors
 from batchctl.app.workloads.pipelines import Pipelines
 from batchctl.app.workloads.pools import Pools
@@ -66,24 +72,98 @@ if TYPE_CHECKING:
 
 
 class App:
-    """Has one part for each kind of thing that callers act on. Servicers and pages call the methods of those parts.
-
-    Each `_add_…` method builds a group of parts on the groups before it, with their duties.
-    """
+    """Has one part for each kind of thing that callers act on, such as `submissions`, `jobs`, `logs` and `pools`."""
 
     def __init__(self, home: Home, settings: Settings, store: Store, address: str) -> None:
+        """Builds each part from the parts above it. Nothing runs until `open`."""
         self.settings = settings
         self.store = store
         self.stopping = asyncio.Event()
-        self.duties: list[Duty] = []
-        self._add_commit_loop(home, address)
-        self._add_files(home)
-        self._add_jobs(home)
-        self._add_declared_objects(home)
-        self._add_users(home)
-        self._add_monitoring()
+
+        # The commit loop, through which every change goes.
+        self.watchers = watchers = Watchers()
+        self._engine = engine = engines.engine_for(home, settings)
+        committed = Committed(store.reader)
+        launches = Launches(home, address, settings, engine, committed)
+        submission_limits = SubmissionLimits(home, settings)
+        machine = StateMachine(settings, store.reader, committed, engine, submission_limits.check)
+        self.commits = commits = CommitLoop(
+            machine, Effects(engine, launches, machine), self, store, committed, watchers
+        )
+
+        # Logs, blobs, outputs and artifacts.
+        self.log_store = log_store = LogStore(home.logs, store.retention.place_of_log)
+        self._log_recorder = LogRecorder(log_store, commits, watchers, settings.min_free_disk)
+        self.logs = TaskLogs(log_store, committed, store, watchers, engine)
+        self.blobs = blobs = Blobs(BlobStore(home.blobs), store, settings, commits, watchers)
+        self.outputs = Outputs(blobs, store, committed, commits, watchers)
+        self.backups = Backups(home, store.restorer.home_id(), log_store, blobs, settings.min_free_disk)
+        self._artifact_blobs = ArtifactBlobs(blobs, log_store, store, self.backups, watchers)
+        self.artifacts = Artifacts(log_store, self._artifact_blobs, committed, store)
+        self._sweeper = sweeper = Sweeper(home, store, log_store, blobs, commits, watchers, engine)
+        self._retention = Retention(settings, store, log_store, commits, sweeper)
+        snapshots = Snapshots(home, settings, blobs, store.reader)
+        transfers = Transfers(home, store, blobs, self.outputs, snapshots, committed, commits, launches, watchers)
+        self._listener = EngineListener(machine, commits, watchers, self._log_recorder, transfers)
+
+        # Users, and what they may do.
+        self.tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
+        self.notifiers = Notifiers(settings, store, log_store, commits, watchers)
+        self.users = Users(settings, self.tokens, self.notifiers, store.tokens, commits, committed)
+        self.limits = Limits(commits)
+        self.streams = StreamLimit(settings.max_streams)
+
+        # New jobs.
+        self.admission = Admission(home, settings, submission_limits, self.notifiers, engine)
+        request_ids = RequestIds(committed, store.reader)
+        singletons = Singletons(settings, commits, store.reader)
+        self.submissions = submissions = Submissions(self.admission, request_ids, singletons, snapshots, commits)
+        self.retries = Retries(submissions, commits, committed, store.reader)
+        self.two_step_jobs = TwoStepJobs(submissions, snapshots, settings, commits, committed)
+        self._expansions = Expansions(commits, committed, watchers, settings)
+
+        # Jobs that exist.
+        self.jobs = Jobs(store, committed, commits, watchers, sweeper)
+        self.tasks = Tasks(committed, store, log_store)
+        self.events = Events(store.events, commits, committed, watchers)
+        self.results = Results(committed, store)
+        self.execs = Execs(commits, committed, watchers, engine, self.stopping)
+        self.exec_groups = ExecGroups(commits, committed, store.exec_groups)
+
+        # The kinds of work that consist of jobs.
+        replicas = Replicas(commits, store.reader, watchers, log_store, engine, sweeper)
+        self.pipelines = Pipelines(submissions, self.retries, self.jobs, commits, committed)
+        self.pools = Pools(submissions, commits, committed, replicas)
+        self.services = Services(submissions, commits, committed, replicas)
+        self.schedules = Schedules(home, submissions, commits, committed, store.reader, sweeper)
+        self.executors = Executors(submissions, replicas, blobs, store, commits, committed, watchers)
+
+        # Nodes and monitoring.
+        self._sampling = Sampling(commits, engine, watchers)
+        self.nodes = Nodes(commits, self._sampling)
+        self.usage_reports = UsageReports(store, committed, commits, self._sampling)
+        self.summaries = Summaries(committed, store, log_store)
+        self.live_views = LiveViews(commits)
+        self.metrics = _load_metrics(commits) if settings.metrics else None
+        subtree = cgroup.delegated()
+        self._cpu_weights = CpuWeights(subtree, commits) if subtree else None
+
+    def duties(self) -> list[Duty]:
+        """All of the server's background work, each with the topic that wakes it."""
+        duties = [
+            Duty("the sweep of deleted jobs", self._sweeper.sweep_and_shrink, SWEEP_REQUESTED),
+            Duty("the removal of unused blobs", self.blobs.collector.collect, BLOBS_ADDED, min_interval=1.0),
+            Duty("the move of artifacts into blobs", self._artifact_blobs.move_all, COLLECTED),
+            Duty("the listing of inputs", self._expansions.start_due, EXPANDABLE),
+            Duty("the removal of abandoned executors", self.executors.delete_abandoned, CLIENTS),
+            Duty("the sampling of GPUs", self._sampling.watch_gpus, GPU_JOBS),
+        ]
+        if self.settings.retention:
+            duties.append(Duty("retention", self._retention.prune, ANY_JOB, min_interval=1.0))
+        return duties
 
     def before_commit(self, decision: Decision) -> None:
+        """The commit loop calls this and the next two methods. Here, parts may add to what is about to be stored."""
         self._sweeper.set_aside_stale_files(decision)
         self._log_recorder.before_commit(decision)
         self.notifiers.queue_notices(decision)
@@ -92,10 +172,10 @@ class App:
         self._artifact_blobs.after_commit(decision)
         self._log_recorder.after_commit(decision)
         self.notifiers.wake_senders()
-        self.executors.on_commit(decision, seconds)
+        self.executors.after_commit(decision)
         self.live_views.count_commit()
         if self._cpu_weights:
-            self._cpu_weights.on_commit(decision, seconds)
+            self._cpu_weights.after_commit(decision)
         if self.metrics:
             self.metrics.on_commit(decision, seconds)
         if self.settings.log_level == "debug":
@@ -117,6 +197,8 @@ class App:
         await self._engine.close()
 
     async def stop(self, kill: bool, by: Principal) -> None:
+        """Asks the server to shut down. With `kill`, it first ends every running task, worker and replica."""
+
         async def end_tasks_and_stop() -> None:
             try:
                 if kill:
@@ -127,96 +209,6 @@ class App:
 
         # A server that no longer starts tasks must stop, even if its caller does not wait.
         await asyncio.shield(end_tasks_and_stop())
-
-    def _add_commit_loop(self, home: Home, address: str) -> None:
-        settings = self.settings
-        self.watchers = Watchers()
-        self._committed = Committed(self.store.reader)
-        self._engine = engines.engine_for(home, settings)
-        self._launches = Launches(home, address, settings, self._engine, self._committed)
-        self._machine = StateMachine(
-            settings,
-            self.store.reader,
-            self._committed,
-            self._engine,
-            self._check_submission_limits,
-        )
-        effects = Effects(self._engine, self._launches, self._machine)
-        self.commits = CommitLoop(self._machine, effects, self, self.store, self._committed, self.watchers)
-        subtree = cgroup.delegated()
-        self._cpu_weights = CpuWeights(subtree, self.commits) if subtree else None
-
-    def _check_submission_limits(self, unfinished: int, new: int) -> None:
-        self.submissions.check_submission_limits(unfinished, new)
-
-    def _add_files(self, home: Home) -> None:
-        """Logs, blobs, outputs and artifacts, and what backs them up and removes them."""
-        settings, store, commits, committed = self.settings, self.store, self.commits, self._committed
-        watchers, engine = self.watchers, self._engine
-        self.log_store = logs = LogStore(home.logs, store.retention.place_of_log)
-        self.logs = TaskLogs(logs, committed, store, watchers, engine)
-        self.blobs = blobs = Blobs(BlobStore(home.blobs), store, settings, commits, watchers)
-        self.outputs = Outputs(blobs, store, committed, commits, watchers)
-        self.backups = Backups(home, store.restorer.home_id(), logs, blobs, settings.min_free_disk)
-        self._artifact_blobs = artifact_blobs = ArtifactBlobs(blobs, logs, store, self.backups, watchers)
-        self.artifacts = Artifacts(logs, artifact_blobs, committed, store)
-        self._snapshots = snapshots = Snapshots(home, settings, blobs, store.reader)
-        self._sweeper = sweeper = Sweeper(home, store, logs, blobs, commits, watchers, engine)
-        transfers = Transfers(home, store, blobs, self.outputs, snapshots, committed, commits, self._launches, watchers)
-        self._log_recorder = LogRecorder(logs, commits, watchers, settings.min_free_disk)
-        self._listener = EngineListener(self._machine, commits, watchers, self._log_recorder, transfers)
-
-        self.duties += [
-            Duty("the sweep of deleted jobs", sweeper.sweep_and_shrink, SWEEP_REQUESTED),
-            Duty("the removal of unused blobs", blobs.collector.collect, BLOBS_ADDED, min_interval=1.0),
-            Duty("the move of artifacts into blobs", artifact_blobs.move_all, COLLECTED),
-        ]
-        if settings.retention:
-            retention = Retention(settings, store, logs, commits, sweeper)
-            self.duties.append(Duty("retention", retention.prune, ANY_JOB, min_interval=1.0))
-
-    def _add_jobs(self, home: Home) -> None:
-        settings, store, commits, committed = self.settings, self.store, self.commits, self._committed
-        self.submissions = Submissions(home, settings, store, self._snapshots, committed, commits, self._launches)
-        self.jobs = Jobs(store, committed, commits, self.watchers, self.submissions, self._sweeper)
-        self.tasks = Tasks(committed, store, self.log_store)
-        self.results = Results(committed, store)
-        self.execs = Execs(commits, committed, self.watchers, self._engine, self.stopping)
-        self.exec_groups = ExecGroups(commits, committed, store.exec_groups)
-        self.notifiers = Notifiers(settings, store, self.log_store, commits, self.watchers)
-        self._expansions = expansions = Expansions(commits, committed, self.watchers, settings)
-
-        self.submissions.checks.append(self.notifiers.check_named)
-        self.duties.append(Duty("the listing of inputs", expansions.start_due, EXPANDABLE))
-
-    def _add_declared_objects(self, home: Home) -> None:
-        store, submissions, commits, committed = self.store, self.submissions, self.commits, self._committed
-        replicas = Replicas(commits, store.reader, self.watchers, self.log_store, self._engine, self._sweeper)
-        self.pipelines = Pipelines(submissions, self.jobs, commits, committed)
-        self.pools = Pools(submissions, commits, committed, replicas)
-        self.services = Services(submissions, commits, committed, replicas)
-        self.schedules = Schedules(home, submissions, commits, committed, store.reader, self._sweeper)
-        self.executors = Executors(submissions, replicas, self.blobs, store, commits, committed, self.watchers)
-
-        self.duties.append(Duty("the removal of abandoned executors", self.executors.delete_abandoned, CLIENTS))
-
-    def _add_users(self, home: Home) -> None:
-        settings, store, commits = self.settings, self.store, self.commits
-        self.tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
-        self.users = Users(settings, self.tokens, self.notifiers, store.tokens, commits, self._committed)
-        self.limits = Limits(commits)
-        self.streams = StreamLimit(settings.max_streams)
-
-    def _add_monitoring(self) -> None:
-        store, commits, committed = self.store, self.commits, self._committed
-        self._sampling = sampling = Sampling(commits, self._engine, self.watchers)
-        self.nodes = Nodes(commits, sampling)
-        self.usage_reports = UsageReports(store, committed, commits, sampling)
-        self.summaries = Summaries(committed, store, self.log_store)
-        self.live_views = LiveViews(commits)
-        self.metrics = _metrics_of(commits) if self.settings.metrics else None
-
-        self.duties.append(Duty("the sampling of GPUs", sampling.watch_gpus, GPU_JOBS))
 
 
 @asynccontextmanager
@@ -229,9 +221,9 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool, address
             raise schema.damaged(home.database, error.orig) from error
         engines.check_handover(home, settings, len(app.commits.state.attempts_on_nodes()))
         if settings.runs_as_submitter:
-            user_files_of(home, settings).top()  # Its error should stop the start, and not the first job.
+            user_files_of(home, settings).top()  # Create it now, so that an error stops the start and not a job.
         await app.open(dispatch=dispatch)
-        background = [asyncio.create_task(run_forever(duty, app.watchers)) for duty in app.duties]
+        background = [asyncio.create_task(run_forever(duty, app.watchers)) for duty in app.duties()]
         try:
             yield app
         finally:
@@ -242,7 +234,7 @@ async def running_app(home: Home, settings: Settings, *, dispatch: bool, address
             await asyncio.get_running_loop().shutdown_default_executor()
 
 
-def _metrics_of(commits: CommitLoop) -> "Metrics":
+def _load_metrics(commits: CommitLoop) -> "Metrics":
     from batchctl.app.monitoring.metrics import Metrics  # Slow to load, and most servers do without.
 
     return Metrics(commits)

@@ -1,4 +1,4 @@
-"""`batchctl.v1.AdminService`."""
+"""`batchctl.v1.AdminService`: the server itself, its backups and its named resources."""
 
 import os
 from collections.abc import AsyncIterator

@@ -1,4 +1,4 @@
-"""`batchctl.v1.ArtifactService`."""
+"""`batchctl.v1.ArtifactService`: the files that attempts have left."""
 
 from collections.abc import AsyncIterator
 
@@ -21,7 +21,8 @@ class ArtifactService:
     @for_readers
     async def ListArtifacts(self, request: pb.ListArtifactsRequest, call: Call) -> pb.ListArtifactsResponse:
         self._jobs.readable(request.job_id, call.by)
-        size, after = paging.page_size(request.page_size), paging.position_in(request.page_token, 3)
+        size = paging.page_size(request.page_size)
+        after = paging.position_in(request.page_token, 3)
         found = await self._artifacts.after(request.job_id, *_task_and_attempt(request), after, size + 1)
         messages = [_warning_to(item) if isinstance(item, Omission) else _artifact_to(item) for _, item in found]
         page, has_more = paging.cut(messages, size)
@@ -47,7 +48,8 @@ def _task_and_attempt(request: pb.ListArtifactsRequest | pb.ReadArtifactRequest)
 
 
 def _artifact_to(artifact: Artifact) -> pb.Artifact:
-    (job_id, index, number), entry = artifact.attempt_id, artifact.entry
+    job_id, index, number = artifact.attempt_id
+    entry = artifact.entry
     return pb.Artifact(
         job_id=job_id,
         task_index=index,

@@ -1,4 +1,4 @@
-"""`batchctl.v1.BlobService`."""
+"""`batchctl.v1.BlobService`: uploads and downloads of content by its hash."""
 
 import os
 from collections.abc import AsyncIterator
@@ -34,7 +34,7 @@ class BlobService:
     @for_writers
     async def WriteBlobs(self, requests: AsyncIterator[pb.WriteBlobsRequest], call: Call) -> pb.WriteBlobsResponse:
         messages = (
-            [Piece(one.sha256, one.size, one.offset, one.data, one.fingerprint) for one in part.pieces]
+            [Piece(piece.sha256, piece.size, piece.offset, piece.data, piece.fingerprint) for piece in part.pieces]
             async for part in requests
         )
         await self._blobs.write(owner_of(call.by), messages)
@@ -71,7 +71,7 @@ class BlobService:
     @for_readers
     async def WatchOutputs(self, request: pb.WatchOutputsRequest, call: Call) -> AsyncIterator[pb.WatchOutputsResponse]:
         async for page in self._outputs.watch(request.job_id, request.after_sequence, call.by, follow=request.follow):
-            yield pb.WatchOutputsResponse(outputs=[_output_to(*one) for one in page])
+            yield pb.WatchOutputsResponse(outputs=[_output_to(sequence, output) for sequence, output in page])
 
 
 def _output_to(sequence: int, output: Output) -> pb.Output:

@@ -1,4 +1,4 @@
-"""`batchctl.v1.ExecGroupService`."""
+"""`batchctl.v1.ExecGroupService`: the record of programs that were started together, as by `srun`."""
 
 from dataclasses import asdict
 

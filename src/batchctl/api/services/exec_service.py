@@ -1,4 +1,4 @@
-"""`batchctl.v1.ExecService`."""
+"""`batchctl.v1.ExecService`: runs a program beside a task, or attaches to a job's stdin."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -16,7 +16,9 @@ from batchctl.spec.wire import env_from
 from batchctl.v1 import exec_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ExecService"]
-_ROWS, _COLUMNS, _LARGEST_SIZE = 24, 80, 65_535
+_DEFAULT_ROWS = 24
+_DEFAULT_COLUMNS = 80
+_LARGEST_SIZE = 65_535
 
 
 class ExecService:
@@ -60,7 +62,7 @@ def _program_from(start: pb.ExecStart) -> Program:
 def _size_from(size: pb.WindowSize) -> frames.Resize:
     checks.check_range("size.rows", size.rows, 0, _LARGEST_SIZE)
     checks.check_range("size.columns", size.columns, 0, _LARGEST_SIZE)
-    return frames.Resize(type="resize", rows=size.rows or _ROWS, columns=size.columns or _COLUMNS)
+    return frames.Resize(type="resize", rows=size.rows or _DEFAULT_ROWS, columns=size.columns or _DEFAULT_COLUMNS)
 
 
 def _input_from(request: pb.ExecRequest) -> Input:
@@ -84,7 +86,8 @@ def _reply_to(reply: Reply) -> pb.ExecResponse:
         return pb.ExecResponse(started=pb.ExecStarted(stdin_offset=reply["offset"]))
     if reply["type"] == "confirmed":
         return pb.ExecResponse(stdin_offset=reply["offset"])
-    code, message = reply["code"], to_wire(reply["message"])
-    return pb.ExecResponse(
-        exit=pb.ExecExit(exit_code=code if code >= 0 else 128 - code, signal=max(-code, 0), message=message)
-    )
+    message = to_wire(reply["message"])
+    if reply["code"] >= 0:
+        return pb.ExecResponse(exit=pb.ExecExit(exit_code=reply["code"], message=message))
+    signal = -reply["code"]
+    return pb.ExecResponse(exit=pb.ExecExit(exit_code=128 + signal, signal=signal, message=message))

@@ -1,4 +1,4 @@
-"""`batchctl.v1.ExecutorService`."""
+"""`batchctl.v1.ExecutorService`: the server's side of the SDK's `concurrent.futures` executor."""
 
 from collections.abc import AsyncIterator
 
@@ -15,7 +15,7 @@ from batchctl.store.calls import Chunk
 from batchctl.v1 import executor_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ExecutorService"]
-_FOR_CALLS = ("name", "labels", "pool", "timeout", "retries", "lost_retries", "retry_delay", "max_retry_delay")
+_CALL_OPTIONS = ("name", "labels", "pool", "timeout", "retries", "lost_retries", "retry_delay", "max_retry_delay")
 
 
 class ExecutorService:
@@ -26,16 +26,16 @@ class ExecutorService:
     @for_writers
     async def CreateExecutor(self, request: pb.CreateExecutorRequest, call: Call) -> pb.CreateExecutorResponse:
         for field, _ in request.job.ListFields():
-            if field.name not in _FOR_CALLS:
+            if field.name not in _CALL_OPTIONS:
                 raise Invalid(f"job.{field.name}", "is not an option of an executor's calls. Leave it out.")
-        allowed, timeout = self._app.settings.spec_limits, request.client_timeout.ToMilliseconds() / 1000
+        allowed = self._app.settings.spec_limits
+        client_timeout = request.client_timeout.ToMilliseconds() / 1000
         rules, worker = pool_from(request.pool.spec, allowed)
         spec = pools.spec_of_workers(worker, request.pool.spec.size)
         workers = replace(submission_from(request.pool, spec, call.by.user), pool=rules)
-        job_id, size = await self._executors.create(
-            workers, spec_from(request.job, DEFAULTS, allowed), timeout, call.by
-        )
-        warnings = self._app.submissions.warnings(spec, is_worker=True)
+        job = spec_from(request.job, DEFAULTS, allowed)
+        job_id, size = await self._executors.create(workers, job, client_timeout, call.by)
+        warnings = self._app.admission.warnings(spec, is_worker=True)
         return pb.CreateExecutorResponse(job_id=job_id, size=size, warnings=warnings)
 
     @for_writers

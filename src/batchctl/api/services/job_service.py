@@ -1,11 +1,11 @@
-"""`batchctl.v1.JobService`, and what its requests mean."""
+"""`batchctl.v1.JobService`: submits, reads and changes jobs."""
 
 from collections.abc import AsyncIterator
 from functools import partial
 from itertools import starmap
 
 from batchctl import patterns
-from batchctl.api import paging, spec_readers
+from batchctl.api import paging
 from batchctl.api.auth import Call, for_readers, for_writers
 from batchctl.api.requests import optional, request_id_from, submission_from
 from batchctl.api.responses import (
@@ -18,7 +18,7 @@ from batchctl.api.responses import (
     states_from,
     task_to,
 )
-from batchctl.api.spec_readers import SpecReader
+from batchctl.api.spec_readers import read_large_job, read_spec
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.errors import Invalid
@@ -31,68 +31,32 @@ from batchctl.v1 import job_service_pb2 as pb
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobService"]
 
 
-def filter_from(request: pb.ListJobsRequest) -> JobFilter:
-    wanted = request.filter
-    checks.check_label("filter.name", wanted.name)
-    try:
-        patterns.name_regex(wanted.name)
-    except patterns.PatternError as error:
-        raise Invalid("filter.name", str(error)) from None
-    checks.check_label("filter.user", wanted.user)
-    checks.check_count("filter.labels", wanted.labels, limits.LABELS)
-    highest = [wanted.max_job_id] if wanted.HasField("max_job_id") else []
-    if last_seen := paging.position_in(request.page_token, 1):
-        highest.append(last_seen[0] - 1)
-    return JobFilter(
-        states=states_from("filter.states", wanted.states, JOB_STATES),
-        name=wanted.name or None,
-        labels=dict(wanted.labels),
-        user=wanted.user or None,
-        min_id=optional(wanted, "min_job_id"),
-        max_id=min(highest, default=None),
-        ended_since=time_from("filter.ended_since", wanted.ended_since) if wanted.HasField("ended_since") else None,
-    )
-
-
-def log_query_from(request: pb.ReadLogRequest) -> LogQuery:
-    checks.check_not_negative("offset", request.offset)
-    checks.check_not_negative("tail_lines", request.tail_lines)
-    return LogQuery(
-        job_id=request.job_id,
-        task_index=optional(request, "task_index"),
-        attempt=optional(request, "attempt"),
-        offset=request.offset,
-        last_lines=optional(request, "tail_lines"),
-        follow=request.follow,
-        through_retries=request.through_retries,
-        timestamps=request.timestamps,
-    )
-
-
 class JobService:
     def __init__(self, app: App) -> None:
         self._app = app
 
     @for_writers
     async def CreateJob(self, request: pb.CreateJobRequest, call: Call) -> pb.CreateJobResponse:
-        submitted = await SpecReader.read(request.spec, self._app.settings.spec_limits)
-        return await self._create(request, submitted, call)
+        spec, lists = await read_spec(request.spec, self._app.settings.spec_limits)
+        submission = submission_from(request, spec, call.by.user)
+        job_id = await self._app.submissions.submit(submission, lists, call.by)
+        return pb.CreateJobResponse(job=self._job(job_id, call), warnings=self._app.admission.warnings(spec))
 
     @for_writers
     async def CreateLargeJob(
         self, parts: AsyncIterator[pb.CreateLargeJobRequest], call: Call
     ) -> pb.CreateLargeJobResponse:
-        request, submitted = await spec_readers.read_job(parts, self._app.settings.spec_limits, call.hold)
-        created = await self._create(request, submitted, call)
-        return pb.CreateLargeJobResponse(job=created.job, warnings=created.warnings)
+        request, spec, lists = await read_large_job(parts, self._app.settings.spec_limits, call.hold)
+        submission = submission_from(request, spec, call.by.user)
+        job_id = await self._app.submissions.submit(submission, lists, call.by)
+        return pb.CreateLargeJobResponse(job=self._job(job_id, call), warnings=self._app.admission.warnings(spec))
 
     @for_writers
     async def RetryJob(self, request: pb.RetryJobRequest, call: Call) -> pb.RetryJobResponse:
-        amend, request_id = partial(amended, request), request_id_from(request)
-        job_id = await self._app.submissions.retry(
+        job_id = await self._app.retries.retry(
             request.job_id,
-            amend,
-            request_id,
+            partial(amended, request),
+            request_id_from(request),
             call.by,
             again=request.again,
             ignore_dependencies=request.ignore_dependencies,
@@ -112,7 +76,7 @@ class JobService:
     @for_readers
     async def ListJobs(self, request: pb.ListJobsRequest, call: Call) -> pb.ListJobsResponse:
         size = paging.page_size(request.page_size)
-        found = await self._app.jobs.statuses(filter_from(request), size + 1, call.by)
+        found = await self._app.jobs.statuses(_filter_from(request), size + 1, call.by)
         jobs, token = paging.page_of(starmap(job_to, found), size, lambda job: (job.job_id,))
         return pb.ListJobsResponse(jobs=jobs, next_page_token=token)
 
@@ -143,10 +107,9 @@ class JobService:
 
     @for_writers
     async def SignalJob(self, request: pb.SignalJobRequest, call: Call) -> pb.SignalJobResponse:
-        index, number = optional(request, "task_index"), checks.signal_from("signal", request.signal)
-        count = await self._app.jobs.signal(
-            request.job_id, index, number, target_from("target", request.target), call.by
-        )
+        number = checks.signal_from("signal", request.signal)
+        target = target_from("target", request.target)
+        count = await self._app.jobs.signal(request.job_id, optional(request, "task_index"), number, target, call.by)
         return pb.SignalJobResponse(task_count=count)
 
     @for_writers
@@ -172,7 +135,8 @@ class JobService:
     @for_readers
     async def ListTasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
         self._app.jobs.readable(request.job_id, call.by)
-        size, start = paging.page_size(request.page_size), paging.first_task_in(request.page_token)
+        size = paging.page_size(request.page_size)
+        start = paging.first_task_in(request.page_token)
         states = states_from("states", request.states, TASK_STATES) or list(TASK_STATES)
         found = await self._app.tasks.find(request.job_id, optional(request, "task_index"), start, states, size + 1)
         tasks, token = paging.page_of(map(task_to, found), size, lambda task: (task.task_index,))
@@ -186,7 +150,8 @@ class JobService:
     @for_readers
     async def ListAttempts(self, request: pb.ListAttemptsRequest, call: Call) -> pb.ListAttemptsResponse:
         self._app.jobs.readable(request.job_id, call.by)
-        size, after = paging.page_size(request.page_size), paging.position_in(request.page_token, 2)
+        size = paging.page_size(request.page_size)
+        after = paging.position_in(request.page_token, 2)
         found = await self._app.tasks.attempts(request.job_id, optional(request, "task_index"), after, size + 1)
         attempts, token = paging.page_of(map(attempt_to, found), size, lambda last: (last.task_index, last.attempt))
         return pb.ListAttemptsResponse(attempts=attempts, next_page_token=token)
@@ -194,7 +159,7 @@ class JobService:
     @for_readers
     async def ReadLog(self, request: pb.ReadLogRequest, call: Call) -> AsyncIterator[pb.ReadLogResponse]:
         self._app.jobs.readable(request.job_id, call.by)
-        async for attempt, piece in self._app.logs.read(log_query_from(request)):
+        async for attempt, piece in self._app.logs.read(_log_query_from(request)):
             yield pb.ReadLogResponse(
                 data=piece.data,
                 offset=piece.offset,
@@ -206,13 +171,47 @@ class JobService:
     @for_readers
     async def WatchEvents(self, request: pb.WatchEventsRequest, call: Call) -> AsyncIterator[pb.WatchEventsResponse]:
         job_id = optional(request, "job_id")
-        async for sequence, event in self._app.jobs.events(job_id, request.after_sequence, request.follow, call.by):
+        events = self._app.events.read(job_id, request.after_sequence, call.by, follow=request.follow)
+        async for sequence, event in events:
             yield pb.WatchEventsResponse(event=event_to(sequence, event))
-
-    async def _create(self, request: pb.CreateJobRequest, submitted: SpecReader, call: Call) -> pb.CreateJobResponse:
-        spec, lists = submitted.finish()
-        status, warnings = await self._app.jobs.create(submission_from(request, spec, call.by.user), lists, call.by)
-        return pb.CreateJobResponse(job=job_to(*status), warnings=warnings)
 
     def _job(self, job_id: int, call: Call) -> job_pb2.Job:
         return job_to(*self._app.jobs.status(job_id, call.by))
+
+
+def _filter_from(request: pb.ListJobsRequest) -> JobFilter:
+    wanted = request.filter
+    checks.check_label("filter.name", wanted.name)
+    try:
+        patterns.name_regex(wanted.name)
+    except patterns.PatternError as error:
+        raise Invalid("filter.name", str(error)) from None
+    checks.check_label("filter.user", wanted.user)
+    checks.check_count("filter.labels", wanted.labels, limits.LABELS)
+    highest = [wanted.max_job_id] if wanted.HasField("max_job_id") else []
+    if last_seen := paging.position_in(request.page_token, 1):
+        highest.append(last_seen[0] - 1)
+    return JobFilter(
+        states=states_from("filter.states", wanted.states, JOB_STATES),
+        name=wanted.name or None,
+        labels=dict(wanted.labels),
+        user=wanted.user or None,
+        min_id=optional(wanted, "min_job_id"),
+        max_id=min(highest, default=None),
+        ended_since=time_from("filter.ended_since", wanted.ended_since) if wanted.HasField("ended_since") else None,
+    )
+
+
+def _log_query_from(request: pb.ReadLogRequest) -> LogQuery:
+    checks.check_not_negative("offset", request.offset)
+    checks.check_not_negative("tail_lines", request.tail_lines)
+    return LogQuery(
+        job_id=request.job_id,
+        task_index=optional(request, "task_index"),
+        attempt=optional(request, "attempt"),
+        offset=request.offset,
+        last_lines=optional(request, "tail_lines"),
+        follow=request.follow,
+        through_retries=request.through_retries,
+        timestamps=request.timestamps,
+    )

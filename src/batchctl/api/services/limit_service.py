@@ -1,4 +1,4 @@
-"""`batchctl.v1.LimitService`."""
+"""`batchctl.v1.LimitService`: what each user may run and queue at a time."""
 
 from batchctl.api.auth import Call, for_admins, for_readers
 from batchctl.app.app import App
@@ -42,7 +42,8 @@ def _user_from(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> str | Non
 def _limit_from(message: pb.Limit) -> Limit:
     given = {field.name: value for field, value in message.ListFields()}
     amounts = Resources(cpus=given.get("cpus"), gpus=given.get("gpus"), memory=given.get("memory"))
-    shape, timeout = shape_from(amounts, Shape()), limit_from("timeout", message.timeout)
+    shape = shape_from(amounts, Shape())
+    timeout = limit_from("timeout", message.timeout)
     checks.check_not_negative("queued", message.queued)
     checks.check_range("priority", message.priority, 0, limits.HIGHEST_PRIORITY)
     for name, value in (("memory", shape.memory), ("timeout", timeout)):

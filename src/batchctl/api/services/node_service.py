@@ -1,4 +1,4 @@
-"""`batchctl.v1.NodeService`."""
+"""`batchctl.v1.NodeService`: lists and drains nodes."""
 
 from batchctl.api.auth import Call, for_admins, for_readers
 from batchctl.api.responses import NODE_STATES

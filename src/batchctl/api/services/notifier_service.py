@@ -1,4 +1,4 @@
-"""`batchctl.v1.NotifierService`."""
+"""`batchctl.v1.NotifierService`: webhooks, mail and chat messages about jobs."""
 
 from batchctl.api.auth import Call, for_readers, for_writers
 from batchctl.api.responses import NOTICE_TYPES, NOTIFIER_STATES, states_from
@@ -36,12 +36,13 @@ class NotifierService:
 
 
 def _notifier_to(view: NotifierView) -> pb.Notifier:
-    name, user, state = view.name, view.user, NOTIFIER_STATES[view.state]
-    if (details := view.details) is None:
-        return pb.Notifier(name=name, user=user, state=state)
+    state = NOTIFIER_STATES[view.state]
+    details = view.details
+    if details is None:  # It belongs to another user.
+        return pb.Notifier(name=view.name, user=view.user, state=state)
     return pb.Notifier(
-        name=name,
-        user=user,
+        name=view.name,
+        user=view.user,
         state=state,
         target=view.target,
         on=[NOTICE_TYPES[kind] for kind in details.on],

@@ -1,4 +1,4 @@
-"""`batchctl.v1.PipelineService`."""
+"""`batchctl.v1.PipelineService`: jobs that are submitted together, and depend on each other by name."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -15,7 +15,8 @@ from batchctl.store.reader import JobView
 from batchctl.v1 import pipeline_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["PipelineService"]
-_MEMBERS_A_TURN = 16  # of the event loop, which has the pipeline's first jobs to run meanwhile
+# A large reply is built in steps, so that the event loop can start the pipeline's first jobs meanwhile.
+_MEMBERS_PER_STEP = 16
 
 
 class PipelineService:
@@ -26,16 +27,16 @@ class PipelineService:
     async def CreatePipeline(
         self, parts: AsyncIterator[pb.CreatePipelineRequest], call: Call
     ) -> pb.CreatePipelineResponse:
-        upload = PipelineReader(self._app.settings.spec_limits)
-        first = await upload.read(parts, call.hold)
+        reader = PipelineReader(self._app.settings.spec_limits)
+        first = await reader.read(parts, call.hold)
         inheritance = inheritance_in(first)
-        jobs = [(Submission(spec, call.by.user, inheritance), after) for spec, after in upload.jobs]
-        services = [NewService(rules, Submission(spec, call.by.user, inheritance)) for rules, spec in upload.services]
-        job_ids = await self._app.pipelines.submit(jobs, services, upload.lists, request_id_from(first), call.by)
+        jobs = [(Submission(spec, call.by.user, inheritance), after) for spec, after in reader.jobs]
+        services = [NewService(rules, Submission(spec, call.by.user, inheritance)) for rules, spec in reader.services]
+        job_ids = await self._app.pipelines.submit(jobs, services, reader.lists, request_id_from(first), call.by)
         warnings = [
             f"jobs[{index}].spec.{warning}"
-            for index, (spec, _) in enumerate(upload.jobs)
-            for warning in self._app.submissions.warnings(spec)
+            for index, (spec, _) in enumerate(reader.jobs)
+            for warning in self._app.admission.warnings(spec)
         ]
         pipeline = await self._pipeline(job_ids[0], call)
         return pb.CreatePipelineResponse(pipeline=pipeline, job_ids=job_ids, warnings=warnings)
@@ -59,7 +60,7 @@ class PipelineService:
         view = await self._app.pipelines.view(job_id, call.by)
         message = pb.Pipeline(pipeline_id=view.pipeline.id, state=JOB_STATES[view.pipeline.state])
         for number, member in enumerate(view.pipeline.members, 1):
-            if not number % _MEMBERS_A_TURN:
+            if number % _MEMBERS_PER_STEP == 0:
                 await asyncio.sleep(0)
             job = job_to(view.jobs[member.job.id], self._app.jobs.wait_reason(member.job.id))
             job.ClearField("labels")  # Those of a thousand jobs may not fit a message.

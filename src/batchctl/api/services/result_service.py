@@ -1,4 +1,4 @@
-"""`batchctl.v1.ResultService`."""
+"""`batchctl.v1.ResultService`: the table of a job's parameters and results."""
 
 from collections.abc import AsyncIterator
 

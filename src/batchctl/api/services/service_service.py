@@ -1,4 +1,4 @@
-"""`batchctl.v1.ServiceService`, and services between the wire and `core`."""
+"""`batchctl.v1.ServiceService`: long-running replicas, such as those of a model server."""
 
 from collections.abc import AsyncIterator
 
@@ -21,8 +21,71 @@ from batchctl.v1 import spec_pb2
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ServiceService"]
 
 
-def summary_to(view: ServiceView, by: Principal) -> pb.Service:
-    """Without what only the store and the logs have."""
+class ServiceService:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._services = app.services
+
+    @for_writers
+    async def CreateService(self, request: pb.CreateServiceRequest, call: Call) -> pb.CreateServiceResponse:
+        rules, spec = service_from(request.spec, self._app.settings.spec_limits)
+        submission = submission_from(request, spec, call.by.user)
+        await self._services.create(NewService(rules, submission), call.by)
+        warnings = self._app.admission.warnings(spec)
+        return pb.CreateServiceResponse(service=await self._service(rules.name, call), warnings=warnings)
+
+    @for_readers
+    async def GetService(self, request: pb.GetServiceRequest, call: Call) -> pb.GetServiceResponse:
+        return pb.GetServiceResponse(service=await self._service(request.name, call))
+
+    @for_readers
+    async def ListServices(self, request: pb.ListServicesRequest, call: Call) -> pb.ListServicesResponse:
+        return pb.ListServicesResponse(services=[_summary_to(view, call.by) for view in await self._services.all()])
+
+    @for_writers
+    async def UpdateService(self, request: pb.UpdateServiceRequest, call: Call) -> pb.UpdateServiceResponse:
+        def amend(rules: ServiceRules, spec: JobSpec) -> tuple[ServiceRules, JobSpec]:
+            whole = request.spec if request.replace else merged(rules, spec, request.spec)
+            whole.name = spec.name
+            return service_from(whole, self._app.settings.spec_limits)
+
+        if not request.replace and changes_only_rules(request.spec):
+            await self._services.set_rules(request.name, amend, call.by)
+            service = await self._service(request.name, call)
+            return pb.UpdateServiceResponse(service=service, revision=service.revision)
+        inheritance = inheritance_in(request)
+        request_id = request_id_from(request)
+        revision, spec = await self._services.update(request.name, amend, inheritance, request_id, call.by)
+        service = await self._service(request.name, call)
+        return pb.UpdateServiceResponse(service=service, revision=revision, warnings=self._app.admission.warnings(spec))
+
+    @for_writers
+    async def ScaleService(self, request: pb.ScaleServiceRequest, call: Call) -> pb.ScaleServiceResponse:
+        await self._services.scale(request.name, request.replicas, call.by)
+        return pb.ScaleServiceResponse(service=await self._service(request.name, call))
+
+    @for_writers
+    async def DeleteService(self, request: pb.DeleteServiceRequest, call: Call) -> pb.DeleteServiceResponse:
+        await self._services.remove(request.name, call.by)
+        return pb.DeleteServiceResponse()
+
+    @for_readers
+    async def ReadReplicaLog(
+        self, request: pb.ReadReplicaLogRequest, call: Call
+    ) -> AsyncIterator[pb.ReadReplicaLogResponse]:
+        checks.check_not_negative("tail_lines", request.tail_lines)
+        replica = optional(request, "replica")
+        last_lines = optional(request, "tail_lines")
+        query = ReplicaLogQuery(replica, request.revision or None, request.follow, last_lines)
+        async for data in self._services.read_log(request.name, query, call.by):
+            yield pb.ReadReplicaLogResponse(data=data)
+
+    async def _service(self, name: str, call: Call) -> pb.Service:
+        return await _details_to(self._app, await self._services.get(name), call.by)
+
+
+def _summary_to(view: ServiceView, by: Principal) -> pb.Service:
+    """What a listing shows. `_details_to` adds the whole spec, and the log lines of failures."""
     service = view.record
     shown = pb.Service(name=service.name, user=service.user, state=SERVICE_STATES[view.state])
     if not by.may_read(service):
@@ -51,14 +114,15 @@ def summary_to(view: ServiceView, by: Principal) -> pb.Service:
     return shown
 
 
-async def details_to(app: App, view: ServiceView, by: Principal) -> pb.Service:
-    service, message = view.record, summary_to(view, by)
+async def _details_to(app: App, view: ServiceView, by: Principal) -> pb.Service:
+    service = view.record
+    message = _summary_to(view, by)
     if by.may_read(service):
         message.spec.CopyFrom(service_to(rules_of(service), app.services.spec(view)))
-        failures = (service.last_failure, message.last_failure), (service.failed_update, message.failed_update)
-        for failed, shown in failures:
-            if failed:
-                shown.last_lines.extend(await app.services.last_lines(failed))
+        if service.last_failure:
+            message.last_failure.last_lines.extend(await app.services.last_lines(service.last_failure))
+        if service.failed_update:
+            message.failed_update.last_lines.extend(await app.services.last_lines(service.failed_update))
     return message
 
 
@@ -89,67 +153,3 @@ def _failure_to(failed: ReplicaFailure | None) -> pb.ReplicaFailure | None:
         failure=failure_to(failed.failure),
         end_time=time_to(failed.time),
     )
-
-
-class ServiceService:
-    def __init__(self, app: App) -> None:
-        self._app = app
-        self._services = app.services
-
-    @for_writers
-    async def CreateService(self, request: pb.CreateServiceRequest, call: Call) -> pb.CreateServiceResponse:
-        rules, spec = service_from(request.spec, self._app.settings.spec_limits)
-        submission = submission_from(request, spec, call.by.user)
-        await self._services.create(NewService(rules, submission), call.by)
-        warnings = self._app.submissions.warnings(spec)
-        return pb.CreateServiceResponse(service=await self._service(rules.name, call), warnings=warnings)
-
-    @for_readers
-    async def GetService(self, request: pb.GetServiceRequest, call: Call) -> pb.GetServiceResponse:
-        return pb.GetServiceResponse(service=await self._service(request.name, call))
-
-    @for_readers
-    async def ListServices(self, request: pb.ListServicesRequest, call: Call) -> pb.ListServicesResponse:
-        return pb.ListServicesResponse(services=[summary_to(view, call.by) for view in await self._services.all()])
-
-    @for_writers
-    async def UpdateService(self, request: pb.UpdateServiceRequest, call: Call) -> pb.UpdateServiceResponse:
-        def amend(rules: ServiceRules, spec: JobSpec) -> tuple[ServiceRules, JobSpec]:
-            whole = request.spec if request.replace else merged(rules, spec, request.spec)
-            whole.name = spec.name
-            return service_from(whole, self._app.settings.spec_limits)
-
-        if not request.replace and changes_only_rules(request.spec):
-            await self._services.set_rules(request.name, amend, call.by)
-            service = await self._service(request.name, call)
-            return pb.UpdateServiceResponse(service=service, revision=service.revision)
-        inheritance, request_id = inheritance_in(request), request_id_from(request)
-        revision, spec = await self._services.update(request.name, amend, inheritance, request_id, call.by)
-        service = await self._service(request.name, call)
-        return pb.UpdateServiceResponse(
-            service=service, revision=revision, warnings=self._app.submissions.warnings(spec)
-        )
-
-    @for_writers
-    async def ScaleService(self, request: pb.ScaleServiceRequest, call: Call) -> pb.ScaleServiceResponse:
-        await self._services.scale(request.name, request.replicas, call.by)
-        return pb.ScaleServiceResponse(service=await self._service(request.name, call))
-
-    @for_writers
-    async def DeleteService(self, request: pb.DeleteServiceRequest, call: Call) -> pb.DeleteServiceResponse:
-        await self._services.remove(request.name, call.by)
-        return pb.DeleteServiceResponse()
-
-    @for_readers
-    async def ReadReplicaLog(
-        self, request: pb.ReadReplicaLogRequest, call: Call
-    ) -> AsyncIterator[pb.ReadReplicaLogResponse]:
-        checks.check_not_negative("tail_lines", request.tail_lines)
-        replica = optional(request, "replica")
-        last_lines = optional(request, "tail_lines")
-        query = ReplicaLogQuery(replica, request.revision or None, request.follow, last_lines)
-        async for data in self._services.read_log(request.name, query, call.by):
-            yield pb.ReadReplicaLogResponse(data=data)
-
-    async def _service(self, name: str, call: Call) -> pb.Service:
-        return await details_to(self._app, await self._services.get(name), call.by)

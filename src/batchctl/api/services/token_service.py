@@ -1,4 +1,4 @@
-"""`batchctl.v1.TokenService`."""
+"""`batchctl.v1.TokenService`: access tokens, and the OS users that they run jobs as."""
 
 from batchctl.api.auth import Call, for_admins
 from batchctl.api.responses import ROLES, role_from
@@ -18,7 +18,8 @@ class TokenService:
 
     @for_admins
     async def CreateToken(self, request: pb.CreateTokenRequest, call: Call) -> pb.CreateTokenResponse:
-        role, os_user = role_from(request.role), request.os_user or None
+        role = role_from(request.role)
+        os_user = request.os_user or None
         token, secret = await self._tokens.create(request.name, role, os_user, request.trusted, call.by)
         return pb.CreateTokenResponse(token=_token_to(token), secret=secret)
 
@@ -33,8 +34,10 @@ class TokenService:
 
     @for_admins
     async def AssignOsUser(self, request: pb.AssignOsUserRequest, call: Call) -> pb.AssignOsUserResponse:
-        done = await self._users.assign(request.user, request.os_user, call.by)
-        return pb.AssignOsUserResponse(token_assigned=done.has_token, job_count=done.jobs, running=done.running)
+        assigned = await self._users.assign(request.user, request.os_user, call.by)
+        return pb.AssignOsUserResponse(
+            token_assigned=assigned.has_token, job_count=assigned.jobs, running=assigned.running
+        )
 
 
 def _token_to(token: Token) -> pb.Token:

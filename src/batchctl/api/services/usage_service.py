@@ -1,4 +1,4 @@
-"""`batchctl.v1.UsageService`."""
+"""`batchctl.v1.UsageService`: the CPU, memory and GPU time that jobs were granted and used."""
 
 from collections.abc import AsyncIterator
 
@@ -10,7 +10,7 @@ from batchctl.spec.wire import duration_to, shape_to, time_from, time_to
 from batchctl.v1 import usage_service_pb2 as pb
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["UsageService"]
-_ROWS_A_REPLY = 500
+_ROWS_PER_REPLY = 500
 
 
 class UsageService:
@@ -22,9 +22,9 @@ class UsageService:
         since = time_from("since", request.since) if request.HasField("since") else None
         until = time_from("until", request.until) if request.HasField("until") else None
         groups = await self._accounts.report(Span.of(since, until), grouping_from(request.by), call.by)
-        for first in range(0, len(groups), _ROWS_A_REPLY):
-            some = groups[first : first + _ROWS_A_REPLY]
-            yield pb.ReadUsageResponse(groups=(_usage_to(group.total, group.key) for group in some))
+        for first in range(0, len(groups), _ROWS_PER_REPLY):
+            page = groups[first : first + _ROWS_PER_REPLY]
+            yield pb.ReadUsageResponse(groups=(_usage_to(group.total, group.key) for group in page))
 
     @for_readers
     async def GetJobUsage(self, request: pb.GetJobUsageRequest, call: Call) -> pb.GetJobUsageResponse:
@@ -34,8 +34,8 @@ class UsageService:
     @for_readers
     async def ReadLoads(self, request: pb.ReadLoadsRequest, call: Call) -> AsyncIterator[pb.ReadLoadsResponse]:
         loads = await self._accounts.top(call.by)
-        for first in range(0, len(loads), _ROWS_A_REPLY):
-            yield pb.ReadLoadsResponse(loads=map(_load_to, loads[first : first + _ROWS_A_REPLY]))
+        for first in range(0, len(loads), _ROWS_PER_REPLY):
+            yield pb.ReadLoadsResponse(loads=map(_load_to, loads[first : first + _ROWS_PER_REPLY]))
 
 
 def _usage_to(usage: Usage, key: str = "") -> pb.Usage:
@@ -54,16 +54,16 @@ def _usage_to(usage: Usage, key: str = "") -> pb.Usage:
 
 
 def _load_to(load: Load) -> pb.Load:
-    (job, attempt, sample, cpus), name, granted = load
+    job, attempt, sample, cpus = load.running
     assert attempt.slot
     return pb.Load(
         job_id=0 if job.is_internal else job.id,
         task_index=attempt.id.task_index,
-        name=name,
+        name=load.name,
         user=job.user,
         node=attempt.slot.node,
         start_time=time_to(attempt.started_at),
-        granted=shape_to(granted),
+        granted=shape_to(load.granted),
         gpu_ids=attempt.slot.gpus,
         cpus=cpus,
         memory=sample.get("memory"),

@@ -1,4 +1,4 @@
-"""The principal of the server's own user, and the limit on each principal's streams."""
+"""The server's own user, the home directories of OS users, and the limit on each caller's open streams."""
 
 import os
 import pwd
@@ -14,19 +14,20 @@ from batchctl.errors import Exhausted, quoted
 @cache
 def own_user() -> Principal:
     """The OS user that runs the server. It is an administrator."""
-    name, directory = str(os.geteuid()), os.path.expanduser("~")
+    name = str(os.geteuid())
+    directory = os.path.expanduser("~")
     with suppress(KeyError):  # A container may run as a user who has no name.
         name = pwd.getpwuid(os.geteuid()).pw_name
     return Principal(name, Role.ADMIN, Account(name, directory if os.path.isdir(directory) else "/"))
 
 
 def account_of(os_user: str | None) -> Account:
-    """Where the paths of that OS user's jobs start. None is the server's own user."""
+    """The OS user with its home directory, where its jobs' relative paths start. None is the server's own user."""
     if os_user is None:
         return own_user().account
     try:
         return Account(os_user, pwd.getpwnam(os_user).pw_dir)
-    except KeyError:  # Whatever tries to become that user will say so.
+    except KeyError:  # The error comes later, from the code that tries to become this user.
         return Account(os_user, "/")
 
 
@@ -44,13 +45,16 @@ class StreamLimit:
 
     @contextmanager
     def stream_of(self, caller: Principal) -> Iterator[None]:
-        """Raises Exhausted."""
-        held, free = self._open[caller], self._most - self._shared
-        if held >= (self._most if caller.role is Role.ADMIN else free):
-            whose = f"{quoted(caller.user)} has {held:,} streams open, the limit for one caller"
-            problem = f"{whose}. Close some" if held else f"{self._most:,} streams are open, the limit. Try again later"
-            raise Exhausted(f"{problem}. The server's setting max_streams raises the limit.", setting="max_streams")
+        """Counts one stream of the caller for the length of the block. Raises Exhausted."""
+        held = self._open[caller]
         is_shared = caller.role is not Role.ADMIN
+        allowed = self._most - self._shared if is_shared else self._most
+        if held >= allowed:
+            if held:
+                problem = f"{quoted(caller.user)} has {held:,} streams open, the limit for one caller. Close some."
+            else:
+                problem = f"{self._most:,} streams are open, the limit. Try again later."
+            raise Exhausted(f"{problem} The server's setting max_streams raises the limit.", setting="max_streams")
         self._open[caller] += 1
         self._shared += is_shared
         try:

@@ -1,4 +1,4 @@
-"""What a caller sees of the jobs and pools of others: id, name, user, state and needs, as in Slurm's `squeue`.
+"""What a caller sees of the jobs and pools of others: id, name, user, state and resources, as in Slurm's `squeue`.
 
 Each function builds a new record from the public fields. So a new field is private until it is named here.
 """
@@ -13,21 +13,21 @@ from batchctl.core.records import Job
 from batchctl.spec.spec import Policy, PoolRules
 from batchctl.store.reader import JobView
 
-# The times and the counts of tasks are part of its state.
-_OF_A_JOB = (
+# A job's times and task counts are public too, as part of its state.
+_PUBLIC_JOB_FIELDS = (
     *("id", "user", "claimed_user", "os_user", "kind", "owner", "state", "is_unneeded"),
     *("created_at", "started_at", "stopped_at", "ended_at"),
     *("total", "next_task", "running", "setting_up", "succeeded", "failed", "cancelled"),
 )
-_JOBS_REMEMBERED = 4096
-_OF_A_POLICY = ("shape", "task_count", "is_gang", "held")
+_PUBLIC_POLICY_FIELDS = ("shape", "task_count", "is_gang", "held")
+_OWNERS_CACHED = 4096
 
 
 def job_for(by: Principal, job: Job) -> Job:
     if by.may_read(job):
         return job
-    policy = Policy(**{name: getattr(job.policy, name) for name in _OF_A_POLICY})
-    return Job(**{name: getattr(job, name) for name in _OF_A_JOB}, policy=policy)
+    policy = Policy(**{name: getattr(job.policy, name) for name in _PUBLIC_POLICY_FIELDS})
+    return Job(**{name: getattr(job, name) for name in _PUBLIC_JOB_FIELDS}, policy=policy)
 
 
 def view_for(by: Principal, view: JobView) -> JobView:
@@ -47,7 +47,7 @@ class EventFilter:
 
     def __init__(self, by: Principal, owner_of: Callable[[int], Owned | None]) -> None:
         self._by = by
-        self._owner_of = lru_cache(maxsize=_JOBS_REMEMBERED)(owner_of)
+        self._owner_of = lru_cache(maxsize=_OWNERS_CACHED)(owner_of)
 
     def __call__(self, event: Event) -> bool:
         if self._by.may_read_all:

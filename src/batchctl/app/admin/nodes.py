@@ -16,6 +16,7 @@ class Nodes:
 
     @property
     def trouble(self) -> str | None:
+        """Why the cluster or some of its nodes cannot be reached, if that is so."""
         cluster = self._commits.state.cluster
         return cluster.why_unreachable(sorted(cluster.silent))
 
@@ -27,6 +28,8 @@ class Nodes:
         return nodes.view_of(self._commits.state, name)
 
     async def drain(self, name: str, within: float | None, by: Principal) -> NodeView:
+        """Starts no more tasks on the node. Those that still run after `within` seconds are stopped."""
+
         def change(state: State, now: float) -> NodeView:
             nodes.on_drain(state, name, None if within is None else now + within)
             return nodes.view_of(state, name)

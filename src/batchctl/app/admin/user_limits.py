@@ -18,20 +18,20 @@ class Limits:
         self._commits = commits
 
     async def all(self) -> list[LimitView]:
-        """Anybody may see them, as they explain the queue and show no more than its jobs' needs do."""
+        """Anybody may see the limits, as they explain why jobs wait and reveal no more than the queue does."""
         return await self._commits.read(limits.views)
 
     async def set(self, user: str | None, changes: Limit, by: Principal) -> LimitView:
+        key = _key_of(user)
+        if changes == Limit():
+            names = ("cpus", "gpus", "memory", "queued", "priority", "timeout")
+            listed = ", ".join(f"`{name}`" for name in names)
+            raise Invalid("limit", f"sets nothing. Give one of {listed}.", mentions=names)
+
         def change(state: State, now: float) -> LimitView:
             limits.on_set(state, key, changes, now)
             return limits.view_of(state, key)
 
-        key = _key_of(user)
-        if changes == Limit():
-            names = ("cpus", "gpus", "memory", "queued", "priority", "timeout")
-            raise Invalid(
-                "limit", f"sets nothing. Give one of {', '.join(f'`{one}`' for one in names)}.", mentions=names
-            )
         return await self._commits.apply(change, by)
 
     async def remove(self, user: str | None, by: Principal) -> None:

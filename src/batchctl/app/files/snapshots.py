@@ -1,4 +1,4 @@
-"""Sees to the trees of a new job: those that were uploaded, and on Ray the snapshot of its working directory."""
+"""Prepares the files of a new job: pins the trees that were uploaded, and on Ray snapshots its working directory."""
 
 import asyncio
 import hashlib
@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-import pathspec  # noqa: F401  `_take` needs it as another user, who may be unable to read Python's files.
+import pathspec  # noqa: F401  `_scan` needs it as another user, who may be unable to read Python's files.
 from msgspec.structs import replace
 
 from batchctl import os_users, snapshots, trees, units
@@ -26,7 +26,7 @@ from batchctl.spec.spec import JobSpec, Lists
 from batchctl.store.lists import CHUNK_LENGTH, unpack
 from batchctl.store.reader import Reader
 
-_ENTRY_SIZE = 512  # so that empty files count too
+_ENTRY_SIZE = 512  # Added to each file's size, so that empty files count against the limits too.
 # Inputs in the working directory that take more than this together are left out, and go to the nodes one by one.
 _MOST_BYTES_OF_INPUTS = 1024 * 1024
 
@@ -37,50 +37,62 @@ class Snapshots:
         self._reader = reader
         self._home = str(home.path)
         self._blobs = blobs
-        self._in_place = [*settings.shared_paths, self._home]  # The home holds everybody's secrets.
+        # These are never copied. The home is among them because it holds everybody's secrets.
+        self._shared_paths = [*settings.shared_paths, self._home]
         self._most_bytes = settings.max_snapshot_size
-        self._last: tuple[object, bytes] = None, b""  # the stamps of a directory, which the next job often has too
-
-    def concerns(self, spec: JobSpec) -> bool:
-        return self._is_on_ray or bool(spec.workdir_tree or spec.input_tree)
+        # The next job often has the same directory. With its stamps, unchanged files need not be hashed again.
+        self._last_directory = ("", "")  # its owner and its path
+        self._last_stamps = b""
 
     async def add_to(self, spec: JobSpec, lists: Lists, owned: Owned, pins: AsyncExitStack) -> JobSpec:
-        """The trees are pinned until `pins` closes. A directory that the server lacks is left to the nodes."""
-        account, owner = account_of(owned.os_user), owner_of(owned)
-        for field, uploaded in (("workdir_tree", spec.workdir_tree), ("input_tree", spec.input_tree)):
-            if uploaded:
-                await pins.enter_async_context(self._blobs.pinned(owner, uploaded, field))
-        if not (self._is_on_ray and spec.workdir) or spec.policy.pool or spec.workdir_tree:
+        """Returns the spec with the hash of its snapshot, if it needs one. Its trees are kept until `pins` closes."""
+        if spec.workdir_tree:
+            await pins.enter_async_context(self._blobs.pinned(owner_of(owned), spec.workdir_tree, "workdir_tree"))
+        if spec.input_tree:
+            await pins.enter_async_context(self._blobs.pinned(owner_of(owned), spec.input_tree, "input_tree"))
+        if not self._is_on_ray or not spec.workdir or spec.workdir_tree or spec.policy.pool:
             return spec
+        if tree_hash := await self._snapshot(spec, lists, owned):
+            await pins.enter_async_context(self._blobs.pinned(owner_of(owned), tree_hash, "workdir"))
+            return replace(spec, snapshot=tree_hash)
+        return spec
+
+    async def _snapshot(self, spec: JobSpec, lists: Lists, owned: Owned) -> str | None:
+        """Stores the working directory as a tree, and returns its hash. None if the nodes are to use their own."""
+        os_user, owner = owned.os_user, owner_of(owned)
+        account = account_of(os_user)
         workdir = account.resolve(spec.workdir)
-        if not (root := await os_users.call_as(owned.os_user, _unless_in_place, workdir, self._in_place)):
-            return spec
-        left_out = [self._home, *([account.resolve(spec.output_dir, workdir)] if spec.output_dir else [])]
-        below = await asyncio.to_thread(lambda: [one for one in self._inputs(spec, lists) if lies_in(workdir, one)])
-        earlier = self._last[1] if self._last[0] == (owner, root) else b""
+        root = await os_users.call_as(os_user, _path_to_copy, workdir, self._shared_paths)
+        if not root:
+            return None
+        left_out = [self._home]
+        if spec.output_dir:
+            left_out.append(account.resolve(spec.output_dir, workdir))
+        inputs = await asyncio.to_thread(lambda: [path for path in self._inputs(spec, lists) if lies_in(workdir, path)])
+        earlier = self._last_stamps if self._last_directory == (owner, root) else b""
         try:
-            stamps, tree = await os_users.call_as(
-                owned.os_user, _take, workdir, left_out, below, earlier, self._most_bytes
-            )
-            self._last = (owner, root), stamps
-            top = hashlib.sha256(tree).hexdigest()
-            if await self._missing(owner, top) == {top}:
-                await self._blobs.write_from(owner, pieces_of(top, len(tree), [tree]))
-            if missing := await self._missing(owner, top):
-                await self._store(owner, await os_users.call_as(owned.os_user, _contents, root, tree, missing))
+            stamps, tree = await os_users.call_as(os_user, _scan, workdir, left_out, inputs, earlier, self._most_bytes)
+            self._last_directory = owner, root
+            self._last_stamps = stamps
+            tree_hash = hashlib.sha256(tree).hexdigest()
+            # The tree comes first, since the blob store reads it to find which of its files are missing.
+            if await self._missing(owner, tree_hash) == {tree_hash}:
+                await self._store(owner, {tree_hash: tree})
+            if missing := await self._missing(owner, tree_hash):
+                await self._store(owner, await os_users.call_as(os_user, _read_files, root, tree, missing))
         except OSError as error:
             raise Invalid("workdir", snapshots.problem_with(error)) from error
-        await pins.enter_async_context(self._blobs.pinned(owner, top, "workdir"))
-        return replace(spec, snapshot=top)
+        return tree_hash
 
     async def convert(self, owner: str, archive: bytes) -> str:
         """Stores a snapshot of format 1, which is a tar file, as a tree. Returns the tree's hash."""
         tree, contents = await asyncio.to_thread(_from_archive, archive)
-        await self._store(owner, contents | {(top := hashlib.sha256(tree).hexdigest()): tree})
-        return top
+        tree_hash = hashlib.sha256(tree).hexdigest()
+        await self._store(owner, contents | {tree_hash: tree})
+        return tree_hash
 
     def _inputs(self, spec: JobSpec, lists: Lists) -> Iterator[str]:
-        """Those of a retry are in the store already. Blocks."""
+        """The job's inputs, from `lists`, or for a retry from the store. Call it off the event loop."""
         if spec.inputs and spec.inputs in lists:
             for packed in lists[spec.inputs]:
                 yield from unpack(packed)
@@ -89,31 +101,33 @@ class Snapshots:
             for number in range(math.ceil(length / CHUNK_LENGTH)):
                 yield from self._reader.list_chunk(spec.inputs, number) or ()
 
-    async def _missing(self, owner: str, top: str) -> set[str]:
-        return {digest async for page in self._blobs.missing(owner, [], [top]) for digest in page}
+    async def _missing(self, owner: str, tree_hash: str) -> set[str]:
+        return {digest async for page in self._blobs.missing(owner, [], [tree_hash]) for digest in page}
 
     async def _store(self, owner: str, contents: dict[str, bytes]) -> None:
         pieces = (piece for digest, data in contents.items() for piece in pieces_of(digest, len(data), [data]))
         await self._blobs.write_from(owner, pieces)
 
 
-def _unless_in_place(workdir: str, in_place: list[str]) -> str:
-    """Its real path, if it travels."""
+def _path_to_copy(workdir: str, shared_paths: list[str]) -> str:
+    """The directory's real path. Empty if the server has no such directory, or shares it with the nodes."""
     real = Path(os.path.realpath(workdir))
-    travels = real.is_dir() and not any(real.is_relative_to(os.path.realpath(path)) for path in in_place)
-    return str(real) if travels else ""
+    is_shared = any(real.is_relative_to(os.path.realpath(path)) for path in shared_paths)
+    return str(real) if real.is_dir() and not is_shared else ""
 
 
-def _take(workdir: str, left_out: list[str], inputs: list[str], earlier: bytes, most: int) -> tuple[bytes, bytes]:
-    """Returns the stamps and the tree."""
-    root, stamps, tree = os.path.realpath(workdir), io.BytesIO(), io.BytesIO()
-    paths = [*map(os.path.realpath, left_out), *(root + path.removeprefix(workdir) for path in _if_large(inputs))]
-    found = _within_limit(root, snapshots.of_directory(root, paths), most)
+def _scan(workdir: str, left_out: list[str], inputs: list[str], earlier: bytes, most: int) -> tuple[bytes, bytes]:
+    """Lists and hashes the directory. Returns the new stamps, and the tree."""
+    root = os.path.realpath(workdir)
+    excluded = [os.path.realpath(path) for path in left_out]
+    excluded += [root + path.removeprefix(workdir) for path in _inputs_to_leave_out(inputs)]
+    found = _within_limit(root, snapshots.of_directory(root, excluded), most)
+    stamps, tree = io.BytesIO(), io.BytesIO()
     snapshots.write(root, found, io.BytesIO(earlier), stamps, tree)
     return stamps.getvalue(), tree.getvalue()
 
 
-def _if_large(inputs: list[str]) -> list[str]:
+def _inputs_to_leave_out(inputs: list[str]) -> list[str]:
     sizes = {}
     for path in inputs:
         with suppress(OSError):
@@ -138,9 +152,13 @@ def _within_limit(root: str, found: Iterable[trees.Found], most: int) -> Iterato
         yield path, status
 
 
-def _contents(root: str, tree: bytes, digests: Collection[str]) -> dict[str, bytes]:
-    entries = {one.content: one for one in trees.read(io.BytesIO(tree)) if one.is_file and one.content in digests}
-    return {key: b"".join(trees.pieces_of(os.path.join(root, one.name), 0, one.size)) for key, one in entries.items()}
+def _read_files(root: str, tree: bytes, digests: Collection[str]) -> dict[str, bytes]:
+    """The contents of the tree's files that have these hashes, by hash."""
+    contents = {}
+    for entry in trees.read(io.BytesIO(tree)):
+        if entry.is_file and entry.content in digests and entry.content not in contents:
+            contents[entry.content] = b"".join(trees.pieces_of(os.path.join(root, entry.name), 0, entry.size))
+    return contents
 
 
 def _from_archive(packed: bytes) -> tuple[bytes, dict[str, bytes]]:
@@ -154,6 +172,7 @@ def _from_archive(packed: bytes) -> tuple[bytes, dict[str, bytes]]:
                 entries.append(trees.Entry(path, stat.S_IFLNK | 0o777, 0, os.fsencode(member.linkname).hex()))
             elif file := archive.extractfile(member):
                 data = file.read()
-                contents[digest := hashlib.sha256(data).hexdigest()] = data
+                digest = hashlib.sha256(data).hexdigest()
+                contents[digest] = data
                 entries.append(trees.Entry(path, stat.S_IFREG | member.mode, member.size, digest))
     return b"".join(entry.record() for entry in sorted(entries)), contents

@@ -12,7 +12,7 @@ from batchctl.core.decision import Decision
 from batchctl.runner.cgroup import Subtree
 from batchctl.spec.spec import MILLI
 
-_DELAY = 0.1  # The commits of this long share one pass over the slots.
+_DELAY = 0.1  # All commits within this time share one pass over the slots.
 
 
 class CpuWeights:
@@ -22,7 +22,7 @@ class CpuWeights:
         self._written: dict[str, int] = {}
         self._is_due = False
 
-    def on_commit(self, decision: Decision, _: float) -> None:
+    def after_commit(self, decision: Decision) -> None:
         if decision.attempts and not self._is_due:
             self._is_due = True
             asyncio.get_running_loop().call_later(_DELAY, self._write)

@@ -19,22 +19,24 @@ def how_to_start(is_service: bool) -> str:
     if _is_run_by_systemd():
         cgroups = Path("/proc/self/cgroup").read_text(errors="replace")
         *outer, unit = re.findall(r"[^/\n]+\.service\b", cgroups) or ["batchctl"]
-        return f"Start it with `systemctl {'--user ' if outer else ''}start {unit}`."  # A user's units lie in user@UID.
+        user_flag = "--user " if outer else ""  # A user's units lie inside another, user@UID.service.
+        return f"Start it with `systemctl {user_flag}start {unit}`."
     return "Start its service or container." if is_service or os.getpid() == 1 else ""
 
 
 def how_to_start_at_boot(home: Home) -> str:
-    """Empty if a service manager seems to do that already."""
+    """How to have this server started after a reboot. Empty if a service manager seems to do that already."""
     if not home.service.exists():
         serve = shlex.join([sys.executable, "-m", "batchctl", "serve", "--service", "--home", str(home.path)])
         return f"Run `batchctl serve` from an enabled systemd unit, or add this with `crontab -e`: @reboot {serve}"
     if not (command := re.search(r"`systemctl (--user )?start ([^`]+)`", home.service.read_text(errors="replace"))):
         return ""
-    of_user, unit = command[1] or "", command[2]
-    directories = [Path(one).expanduser() for one in (_USER_UNIT_DIRECTORIES if of_user else _UNIT_DIRECTORIES)]
-    if not any((wants / unit).is_symlink() for one in directories for wants in one.glob("*.wants")):
-        return f"Run `systemctl {of_user}enable {unit}`."
-    if of_user and not (_LINGERING_USERS / (user := pwd.getpwuid(os.geteuid()).pw_name)).exists():
+    user_flag = command[1] or ""
+    unit = command[2]
+    directories = [Path(path).expanduser() for path in (_USER_UNIT_DIRECTORIES if user_flag else _UNIT_DIRECTORIES)]
+    if not any((wants / unit).is_symlink() for directory in directories for wants in directory.glob("*.wants")):
+        return f"Run `systemctl {user_flag}enable {unit}`."
+    if user_flag and not (_LINGERING_USERS / (user := pwd.getpwuid(os.geteuid()).pw_name)).exists():
         return f"Run `loginctl enable-linger {user}`, so that it starts without a login."
     return ""
 

@@ -20,7 +20,8 @@ class ExecGroups:
         self._table = table
 
     async def start(self, job_id: int, task: int | None, name: str, size: int, cpus: float, by: Principal) -> ExecGroup:
-        by.check_may_change(job := self._committed.job(job_id))
+        job = self._committed.job(job_id)
+        by.check_may_change(job)
         checks.check_label("name", name)
         checks.check_not_negative("size", size)
         index = self._committed.task_index(job_id, task)
@@ -40,11 +41,11 @@ class ExecGroups:
         gang_tasks: Sequence[int],
         by: Principal,
     ) -> None:
+        """`position` is the group's task index, attempt number and own number."""
         checks.check_count("group.gang_tasks", gang_tasks, limits.GANG)
         by.check_may_change(self._committed.job(job_id))
-        if not await self._commits.write(
-            self._table.end, (job_id, *position), time.time(), exit_code, signal, gang_tasks
-        ):
+        key = (job_id, *position)
+        if not await self._commits.write(self._table.end, key, time.time(), exit_code, signal, gang_tasks):
             raise NotFound(f"job {job_id} has no such group. Send what StartExecGroup returned.", field="group")
 
     async def after(self, job_id: int, position: tuple[int, ...] | None, limit: int, by: Principal) -> list[ExecGroup]:

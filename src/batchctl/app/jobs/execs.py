@@ -32,13 +32,17 @@ Input = bytes | frames.Resize | frames.Signal | frames.CloseStdin
 Reply = Output | frames.Opened | frames.Confirmed | frames.Exited
 
 _LARGEST_INPUT = 1024 * 1024
-# An attempt is committed before it reaches its runner, may have an image to pull, and must be found by a new server.
-_FIRST_DELAY, _LONGEST_DELAY = 0.02, 0.5
+# A runner may not be ready for an attempt that is already committed: the launch may be on its way, an image may be
+# being pulled, or a new server may not have found it yet. So opening a stream is retried.
+_FIRST_DELAY = 0.02
+_LONGEST_DELAY = 0.5
 _REACH_TIMEOUT = 20.0
 _FAILED = 1  # the exit code of a job that has none
 
 
 class Share(NamedTuple):
+    """The part of a task's CPUs and GPUs that one program asks for."""
+
     group: str
     cpus: float
     gpus: int
@@ -46,6 +50,8 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Program:
+    """A command to run beside a task, as `batchctl exec` does."""
+
     job_id: int
     service: str  # in place of the job
     task_index: int | None  # or the replica's number. None is the first
@@ -76,9 +82,11 @@ class Execs:
     async def exec(
         self, program: Program, size: frames.Resize, inputs: AsyncIterator[Input], by: Principal
     ) -> AsyncGenerator[Reply]:
+        """Starts the program, or resumes its stream after a broken connection, and relays its input and output."""
         _check(program)
         job, index = await self._task_of(program, by)
-        wanted, line = _opening_for(program, job.policy.shape, size), shlex.join(program.command)
+        request = _open_request_for(program, job.policy.shape, size)
+        line = shlex.join(program.command)
 
         async def find_host() -> AttemptId:
             return await self._commits.read(lambda state: execs.host_of(state, job, index, by))
@@ -89,10 +97,10 @@ class Execs:
             attempt_id = await self._commits.apply(
                 lambda state, now: execs.on_exec(state, job, index, line, by, now), by
             )
-        asked = wanted | {"id": str(attempt_id)}
+        request["id"] = str(attempt_id)
         has_exited = False
         try:
-            relay = await self._open_when_reached(attempt_id, asked, find_host)
+            relay = await self._open_when_reached(attempt_id, request, find_host)
             async with aclosing(relay.run(inputs, program.has_stdin)) as replies:
                 async for reply in replies:
                     has_exited = relay.has_exited
@@ -102,7 +110,7 @@ class Execs:
         except BaseException:
             if program.request_id and not has_exited and not self._stopping.is_set():
                 with suppress(WrongState, Unavailable):
-                    await self._open(attempt_id, asked | {"is_abandoned": True})
+                    await self._open(attempt_id, request | {"is_abandoned": True})
             raise
 
     async def _task_of(self, program: Program, by: Principal) -> tuple[Job, int]:
@@ -111,15 +119,16 @@ class Execs:
                 lambda state: execs.find_replica(state, program.service, program.task_index, by)
             )
         job = self._committed.job(program.job_id)
-        by.check_may_change(job)  # First, as which tasks there are is its owner's business.
+        by.check_may_change(job)  # First, so that no error tells another user which tasks the job has.
         return job, self._committed.task_index(job.id, program.task_index)
 
     async def _open_when_reached(
-        self, attempt_id: AttemptId, asked: frames.Open, find_host: Callable[[], Awaitable[AttemptId]]
+        self, attempt_id: AttemptId, request: frames.Open, find_host: Callable[[], Awaitable[AttemptId]]
     ) -> "_Relay":
-        until, delay = time.monotonic() + _REACH_TIMEOUT, _FIRST_DELAY
-        while isinstance(relay := await self._open(attempt_id, asked), WrongState):
-            if await find_host() != attempt_id or time.monotonic() > until:
+        deadline = time.monotonic() + _REACH_TIMEOUT
+        delay = _FIRST_DELAY
+        while isinstance(relay := await self._open(attempt_id, request), WrongState):
+            if await find_host() != attempt_id or time.monotonic() > deadline:
                 raise relay
             delay = await _pause(delay)
         return relay
@@ -127,10 +136,12 @@ class Execs:
     async def attach(
         self, job_id: int, size: frames.Resize, inputs: AsyncIterator[Input], by: Principal
     ) -> AsyncGenerator[Reply]:
+        """Relays the stdin or terminal of an interactive job, from its start until its end."""
         execs.check_may_attach(self._committed.job(job_id), by)
         if job_id in self._attached:
             raise WrongState(f"another client is attached to job {job_id}.", field="job_id")
-        has_terminal, relay = self._committed.submission(job_id).spec.tty, None
+        has_terminal = self._committed.submission(job_id).spec.tty
+        relay = None
         self._attached.add(job_id)
         try:
             with self._watchers.watch(job_id) as watch:
@@ -144,11 +155,7 @@ class Execs:
         except Unavailable:  # The caller will attach again.
             raise
         except BaseException:
-            if relay:
-                is_needed = not relay.has_exited and (has_terminal or not relay.has_whole_input)
-            else:  # If it has started, only its runner knows whether it has all of its input.
-                is_needed = (waiting := self._commits.find(job_id)) is not None and waiting.started_at is None
-            if is_needed and not self._stopping.is_set():
+            if self._still_needs_client(job_id, has_terminal, relay) and not self._stopping.is_set():
                 with suppress(Unavailable):  # The runner then ends the attempt, a little later.
                     await self._commits.apply(lambda state, now: execs.on_disconnect(state, job_id, has_terminal, now))
             raise
@@ -156,25 +163,33 @@ class Execs:
             self._attached.remove(job_id)
         yield _exit_of(job)
 
+    def _still_needs_client(self, job_id: int, has_terminal: bool, relay: "_Relay | None") -> bool:
+        if relay:
+            return not relay.has_exited and (has_terminal or not relay.has_whole_input)
+        # If the job has started, only its runner knows whether it has all of its input.
+        job = self._commits.find(job_id)
+        return job is not None and job.started_at is None
+
     async def _open_when_started(self, job_id: int, size: frames.Resize, watch: Watch) -> "_Relay | None":
         """None if the job ends first."""
-        index, delay = self._committed.task_index(job_id, None), _FIRST_DELAY
+        index = self._committed.task_index(job_id, None)
+        delay = _FIRST_DELAY
         while not self._committed.job(job_id).state.is_final:
             if not (attempt_id := await self._commits.read(lambda state: execs.attempt_on_node(state, job_id, index))):
                 await watch.changed()
-            elif isinstance(relay := await self._open(attempt_id, _opening(str(attempt_id), size)), _Relay):
+            elif isinstance(relay := await self._open(attempt_id, _open_request(str(attempt_id), size)), _Relay):
                 return relay
             else:
                 delay = await _pause(delay)
         return None
 
-    async def _open(self, attempt_id: AttemptId, asked: frames.Open) -> "_Relay | WrongState":
-        """Returns a refusal that may pass, after which nothing has been started, and raises any other."""
+    async def _open(self, attempt_id: AttemptId, request: frames.Open) -> "_Relay | WrongState":
+        """Opens a stream to the runner. A temporary refusal, which starts nothing, is returned. Others are raised."""
         with ExitStack() as unless_opened:
             stream = unless_opened.enter_context(closing(RunnerStream(self._engine, attempt_id)))
             if not await stream.receive():
                 return _refusal("is on a node that is out of reach, or was started by a release without exec")
-            await stream.send(asked)
+            await stream.send(request)
             match await stream.receive():
                 case {"type": "opened", "offset": int(offset), "is_whole": bool(is_whole)}:
                     unless_opened.pop_all()
@@ -187,6 +202,8 @@ class Execs:
 
 
 class _Relay:
+    """Copies a caller's input to an open stream, and yields what the runner sends back."""
+
     def __init__(self, stream: RunnerStream, offset: int, has_whole_input: bool) -> None:
         self.has_whole_input = has_whole_input
         self.has_exited = False
@@ -217,34 +234,38 @@ class _Relay:
         if reply and reply["type"] == "exited":
             self.has_exited = True
             return reply
-        raise (sending.done() and sending.exception()) or _broken()
+        if sending.done() and (error := sending.exception()):
+            raise error
+        raise _broken()
 
     async def _send_all(self, inputs: AsyncIterator[Input], has_stdin: bool) -> None:
         try:
             if not has_stdin:
                 await self._send({"type": "close_stdin"})
-            async for one in inputs:
-                await self._send(one)
+            async for message in inputs:
+                await self._send(message)
             if not self.has_whole_input:
                 raise Invalid("close_stdin", "was not sent before the requests ended, so the input may be cut short.")
         except Exception:
             self._stream.interrupt()
             raise
 
-    async def _send(self, one: Input) -> None:
-        if not isinstance(one, bytes):
-            await self._stream.send(one)
-            self.has_whole_input |= one["type"] == "close_stdin"
+    async def _send(self, message: Input) -> None:
+        if not isinstance(message, bytes):
+            await self._stream.send(message)
+            self.has_whole_input |= message["type"] == "close_stdin"
         elif self.has_whole_input:
             raise Invalid("stdin", "is closed. Set `start.stdin`, and send `close_stdin` after the last input.")
-        elif len(one) > _LARGEST_INPUT:
-            raise Invalid("stdin", f"has {len(one):,} bytes, and the limit is {_LARGEST_INPUT:,}. Send it in pieces.")
-        elif one:
+        elif len(message) > _LARGEST_INPUT:
+            raise Invalid(
+                "stdin", f"has {len(message):,} bytes, and the limit is {_LARGEST_INPUT:,}. Send it in pieces."
+            )
+        elif message:
             while self._sent - self._confirmed >= frames.STDIN_WINDOW:
                 self._window_moved.clear()
                 await self._window_moved.wait()
-            self._sent += len(one)
-            await self._stream.send(one)
+            self._sent += len(message)
+            await self._stream.send(message)
 
 
 def _check(program: Program) -> None:
@@ -257,14 +278,14 @@ def _check(program: Program) -> None:
     validation.check_exec_size("command", validation.env_bytes(program.env) + checks.bytes_in("".join(step.command)))
 
 
-def _opening_for(program: Program, shape: Shape, size: frames.Resize) -> frames.Open:
-    """It lacks the attempt's id."""
+def _open_request_for(program: Program, shape: Shape, size: frames.Resize) -> frames.Open:
+    """The first message to the runner. The caller fills in the attempt's id."""
     checks.check_text("workdir", program.workdir, limits.PATH_BYTES)
     checks.check_label("request_id", program.request_id)
-    asked = _opening("", size) | {"command": program.command, "env": program.env, "tty": program.has_terminal}
-    asked |= {"workdir": program.workdir, "request_id": program.request_id, "is_resumed": program.is_resumed}
+    request = _open_request("", size) | {"command": program.command, "env": program.env, "tty": program.has_terminal}
+    request |= {"workdir": program.workdir, "request_id": program.request_id, "is_resumed": program.is_resumed}
     if program.stdout_file or program.stderr_file:
-        asked["files"] = file_names(program.stdout_file, program.stderr_file, program.append_files)
+        request["files"] = file_names(program.stdout_file, program.stderr_file, program.append_files)
     if share := program.share:
         checks.check_label("share.group", share.group)
         for field, amount, most in (
@@ -273,12 +294,15 @@ def _opening_for(program: Program, shape: Shape, size: frames.Resize) -> frames.
         ):
             if not 0 <= amount <= most:
                 raise Invalid(f"share.{field}", f"must be from 0 to the {most:g} that the task has, not {amount:g}.")
-        group, cpu_milli = share.group or uuid.uuid4().hex, round(share.cpus * MILLI)
-        asked["share"] = frames.Share(group=group, cpu_milli=cpu_milli, gpus=share.gpus, task_cpu_milli=shape.cpu_milli)
-    return asked
+        group = share.group or uuid.uuid4().hex
+        cpu_milli = round(share.cpus * MILLI)
+        request["share"] = frames.Share(
+            group=group, cpu_milli=cpu_milli, gpus=share.gpus, task_cpu_milli=shape.cpu_milli
+        )
+    return request
 
 
-def _opening(attempt_id: str, size: frames.Resize) -> frames.Open:
+def _open_request(attempt_id: str, size: frames.Resize) -> frames.Open:
     return frames.Open(type="open", id=attempt_id, command=[], env={}, tty=False, size=size)
 
 

@@ -36,8 +36,11 @@ _BEFORE_ERROR_NUMBER = re.compile(r"\W?(error|errno|code|status|http)", re.IGNOR
 
 def group_failures(store: Store, logs: LogStore, job_id: int) -> list[FailureGroup]:
     """The largest group first. It reads logs, so call it off the event loop."""
-    groups, logs_left, input_of = [], _LOGS_COMPARED, _inputs_of(store, job_id)
-    for cause in reversed(store.reader.failure_groups(job_id)):  # A common cause must not use up a rare one's logs.
+    input_of = _inputs_of(store, job_id)
+    logs_left = _LOGS_COMPARED
+    groups = []
+    # The rarest cause comes first, so that a common one cannot use up the number of logs that may be read.
+    for cause in reversed(store.reader.failure_groups(job_id)):
         if cause.failure.kind not in _EXPLAINED_BY_LOG or cause.task_count == 1:
             groups.append(cause)
             continue
@@ -57,7 +60,7 @@ def group_failures(store: Store, logs: LogStore, job_id: int) -> list[FailureGro
 
 
 def last_lines(log: Log, count: int) -> list[str]:
-    """The end of a log without blank lines, after its error if that comes a little earlier."""
+    """The last lines of a log that are not blank. If the error is a little before them, its line is put first."""
     lines = _tail(log)
     error = _error_line(lines)
     return lines[-count:] if error >= len(lines) - count else [lines[error], "…", *lines[1 - count :]]
@@ -65,22 +68,23 @@ def last_lines(log: Log, count: int) -> list[str]:
 
 def _inputs_of(store: Store, job_id: int) -> Callable[[int], str]:
     """Gives a task's input by its index, or "" if it has none or a long one."""
-    submission, list_entry = store.reader.submission(job_id), task_values.list_reader(store.reader)
+    submission = store.reader.submission(job_id)
+    list_entry = task_values.list_reader(store.reader)
 
     def input_of(index: int) -> str:
         if submission is None or not submission.spec.inputs:
             return ""
-        given = task_values.of_task(submission.spec, index, list_entry).input or ""
-        return given if len(given) < _COMPARED_LENGTH else ""
+        task_input = task_values.of_task(submission.spec, index, list_entry).input or ""
+        return task_input if len(task_input) < _COMPARED_LENGTH else ""
 
     return input_of
 
 
 @lru_cache(maxsize=2 * _LOGS_COMPARED)  # The log of an attempt that has failed no longer changes.
-def _error_in(logs: LogStore, attempt: AttemptKey, given: str) -> tuple[str, str]:
+def _error_in(logs: LogStore, attempt: AttemptKey, task_input: str) -> tuple[str, str]:
     """The line that looks like the error, and the last line, as an error need not look like one."""
     lines = _tail(logs.log(attempt)) or [""]
-    return _pattern_of(lines[_error_line(lines)], given), _pattern_of(lines[-1], given)
+    return _pattern_of(lines[_error_line(lines)], task_input), _pattern_of(lines[-1], task_input)
 
 
 def _tail(log: Log) -> list[str]:
@@ -90,14 +94,18 @@ def _tail(log: Log) -> list[str]:
 
 
 def _error_line(lines: list[str]) -> int:
-    backwards = range(len(lines) - 1, -1, -1)
-    return next((at for pattern in _ERROR_LINES for at in backwards if pattern.search(lines[at])), len(lines) - 1)
+    """The index of the last line that looks like an error, or else of the last line."""
+    for pattern in _ERROR_LINES:
+        for index in reversed(range(len(lines))):
+            if pattern.search(lines[index]):
+                return index
+    return len(lines) - 1
 
 
-def _pattern_of(line: str, given: str) -> str:
-    """Without what differs between tasks with the same error, such as `given`, the task's input."""
-    if given and given != line and given in line:
-        line = re.sub(rf"(?<!\w){re.escape(given)}(?!\w)", "*", line)
+def _pattern_of(line: str, task_input: str) -> str:
+    """The line with `*` for each word that differs between tasks with the same error, such as the task's input."""
+    if task_input and task_input != line and task_input in line:
+        line = re.sub(rf"(?<!\w){re.escape(task_input)}(?!\w)", "*", line)
     words = pairwise(["", *line[:_COMPARED_LENGTH].split()])
     return " ".join(
         "*" if _VARIABLE.search(word) and not _BEFORE_ERROR_NUMBER.fullmatch(before) else word for before, word in words

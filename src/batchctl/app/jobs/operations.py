@@ -1,4 +1,7 @@
-"""What callers do with jobs. A change returns once it is committed. A scan of the store runs off the event loop."""
+"""Reads and changes jobs that exist: status, wait, cancel, hold, signal and delete. `submitting` makes new ones.
+
+A change returns once it is committed. A scan of the store runs off the event loop.
+"""
 
 import asyncio
 import time
@@ -14,24 +17,21 @@ from batchctl.app.commits.committed import Committed, Outcome
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers, end_of
 from batchctl.app.maintenance.sweeper import Sweeper
-from batchctl.app.submitting.submissions import Submissions
 from batchctl.core import jobs, shared_slots
-from batchctl.core.events import Event, JobEvent
-from batchctl.core.principal import Owned, Owner, Principal
+from batchctl.core.principal import Owner, Principal
 from batchctl.core.records import Job
 from batchctl.core.state import State
 from batchctl.core.wait_reasons import WaitReason, wait_reason
-from batchctl.errors import NotFound, Pruned, Unavailable, unknown_job
+from batchctl.errors import NotFound, Unavailable, unknown_job
 from batchctl.spec import checks, limits
-from batchctl.spec.spec import JobSpec, Lists, SignalTarget, Submission
+from batchctl.spec.spec import JobSpec, SignalTarget
 from batchctl.store.deleted_jobs import DeletedJob
 from batchctl.store.reader import JobFilter, JobView
-from batchctl.store.rows import LARGEST_INTEGER
 from batchctl.store.store import Store
 
 _SCAN_SIZE = 500
 _IDS_SHOWN = 5
-_RECALL_TIMEOUT = 2.0  # for a runner that does not answer
+_RECALL_TIMEOUT = 2.0  # A change to a prefetched job waits this long for a runner that does not answer.
 _Result = TypeVar("_Result")
 
 
@@ -42,26 +42,13 @@ class JobStatus(NamedTuple):
 
 class Jobs:
     def __init__(
-        self,
-        store: Store,
-        committed: Committed,
-        commits: CommitLoop,
-        watchers: Watchers,
-        submissions: Submissions,
-        sweeper: Sweeper,
+        self, store: Store, committed: Committed, commits: CommitLoop, watchers: Watchers, sweeper: Sweeper
     ) -> None:
         self._reader = store.reader
-        self._events = store.events
         self._committed = committed
         self._commits = commits
         self._watchers = watchers
-        self._submissions = submissions
         self._sweeper = sweeper
-
-    async def create(self, submission: Submission, lists: Lists, by: Principal) -> tuple[JobStatus, list[str]]:
-        """Returns the new job, and warnings about its spec."""
-        job_id = await self._submissions.submit(submission, lists, by)
-        return self.status(job_id, by), self._submissions.warnings(submission.spec)
 
     async def cancel(self, job_ids: Collection[int], by: Principal) -> list[int]:
         """Cancels all of the jobs, or none if one is unknown. Returns those that had not been stopped yet."""
@@ -75,11 +62,13 @@ class Jobs:
     async def cancel_known(
         self, job_ids: Collection[int], by: Principal, also: Callable[[Job], bool] | None = None
     ) -> list[int]:
-        """`also` picks further jobs, of those that the caller may change."""
+        """As `cancel`, but skips unknown ids. It also cancels the jobs that `also` selects, where the caller may."""
 
         def change(state: State, now: float) -> list[int]:
-            picked = [n for n, live in state.live.items() if by.may_change(live.job) and also(live.job)] if also else []
-            return jobs.on_cancel(state, [*job_ids, *picked], by, now)
+            selected = list(job_ids)
+            if also:
+                selected += [live.job.id for live in state.live.values() if by.may_change(live.job) and also(live.job)]
+            return jobs.on_cancel(state, selected, by, now)
 
         cancelled = await self._commits.apply(change, by)
         await self._recall(cancelled)
@@ -93,7 +82,7 @@ class Jobs:
             jobs.on_cancel(state, running, by, now)
             return running
 
-        self._commits.is_dispatching = False
+        self._commits.stop_dispatching()
         await self._recall(list(self._commits.state.prefetched_jobs))
         for job_id in await self._commits.apply(change, by):
             with suppress(NotFound):  # It has ended, and was deleted at once.
@@ -103,11 +92,8 @@ class Jobs:
         self._committed.task_index(job_id, index)
         await self._apply_to(job_id, by, lambda state, job, by, now: jobs.on_cancel_task(state, job, index, by, now))
 
-    async def abort_added(self, by: Principal) -> None:
-        await self._commits.apply(jobs.on_abort_added, by)
-
     async def hold(self, job_id: int, by: Principal) -> None:
-        """Returns when each task that was sent to a node has come back, or shows as started."""
+        """Returns once each task that was already sent to a node has been recalled, or is known to have started."""
         await self._apply_to(job_id, by, jobs.on_hold)
         await self._wait_while(lambda state: jobs.has_unanswered_recalls(state, job_id))
         if (job := self.job(job_id)).state.is_final:
@@ -126,7 +112,7 @@ class Jobs:
     async def signal(self, job_id: int, index: int | None, number: int, target: SignalTarget, by: Principal) -> int:
         """Returns the number of tasks that it was sent to."""
         self._committed.task_index(job_id, index)
-        await self._learn_if_started(job_id, by)
+        await self._recall_before_change(job_id, by)
         return await self._apply_to(
             job_id, by, lambda state, job, by, _: jobs.on_signal(state, job, index, number, by, target)
         )
@@ -134,12 +120,12 @@ class Jobs:
     async def requeue(self, job_id: int, index: int | None, by: Principal) -> int:
         """Returns the number of tasks that are being stopped."""
         self._committed.task_index(job_id, index)
-        await self._learn_if_started(job_id, by)
+        await self._recall_before_change(job_id, by)
         return await self._apply_to(job_id, by, lambda state, job, by, _: jobs.on_requeue(state, job, index, by))
 
     async def delete(self, job_id: int, by: Principal) -> None:
         async def delete_and_sweep() -> None:
-            await self._learn_if_started(job_id, by)
+            await self._recall_before_change(job_id, by)
             await self._apply_to(job_id, by, jobs.on_delete)
             await self._sweeper.wait_for_sweep()
 
@@ -149,8 +135,9 @@ class Jobs:
         return self._committed.job(job_id)
 
     def readable(self, job_id: int, by: Principal) -> Job:
-        """Comes before anything is read of a job's spec, tasks, logs, artifacts or events."""
-        by.check_may_read(job := self._committed.job(job_id))
+        """Returns the job, or raises Forbidden. Call it before showing a job's spec, tasks, logs or artifacts."""
+        job = self._committed.job(job_id)
+        by.check_may_read(job)
         return job
 
     def find(self, job_ids: Collection[int]) -> dict[int, Job]:
@@ -166,9 +153,10 @@ class Jobs:
         return self._committed.view(job_id)
 
     def status(self, job_id: int, by: Principal) -> JobStatus:
-        return self.status_of(self.view(job_id), by)
+        """The job as this caller may see it, and why it waits."""
+        return self._status_of(self.view(job_id), by)
 
-    def status_of(self, view: JobView, by: Principal) -> JobStatus:
+    def _status_of(self, view: JobView, by: Principal) -> JobStatus:
         view = visibility.view_for(by, view)
         return JobStatus(view, None if view.is_redacted else self.wait_reason(view.job.id))
 
@@ -177,7 +165,7 @@ class Jobs:
         return self._committed.submission(job_id).spec
 
     def current_spec(self, job: Job) -> JobSpec:
-        """The job's spec with the changes of its admission, and of later holds, releases and updates."""
+        """The job's spec as it now applies: with what its user's limit imposed, and with later holds and updates."""
         spec = self.spec(job.id)
         return structs.replace(spec, policy=job.policy, timeout=spec.timeout or job.policy.imposed_timeout)
 
@@ -187,7 +175,7 @@ class Jobs:
 
     async def statuses(self, wanted: JobFilter, limit: int, by: Principal) -> list[JobStatus]:
         views = await self.views(replace(wanted, confined_to=by.confined_to), limit)
-        return [self.status_of(view, by) for view in views]
+        return [self._status_of(view, by) for view in views]
 
     async def all_views(self, wanted: JobFilter) -> AsyncIterator[JobView]:
         while views := await self.views(wanted, _SCAN_SIZE):
@@ -208,31 +196,8 @@ class Jobs:
                 while not self.job(job_id).state.is_final:
                     await watch.changed()
 
-    async def events(
-        self, job_id: int | None, after: int, follow: bool, by: Principal
-    ) -> AsyncIterator[tuple[int, Event]]:
-        """Those of other users' jobs and objects are left out, unless the caller may read them."""
-        if job_id is not None:
-            self.readable(job_id, by)
-        is_shown = visibility.EventFilter(by, self._owner_of)
-        checks.check_not_negative("after_sequence", after)
-        # A caller who gives no sequence number asks for what is kept, so earlier pruning is no error.
-        pruned_before = 0 if after or job_id is not None else self._events.last_pruned_sequence()
-        with self._watchers.watch(ANY_JOB if job_id is None else job_id) as watch:
-            while True:
-                # Checked before the read: a job's last events are committed along with its final state.
-                has_ended = job_id is not None and self.job(job_id).state.is_final
-                events = await asyncio.to_thread(self._read_events, job_id, after, pruned_before)
-                for after, event in events:
-                    if is_shown(event):
-                        yield after, event
-                if len(events) < _SCAN_SIZE:
-                    if has_ended or not follow:
-                        return
-                    await watch.changed()
-
     async def writability(self) -> AsyncIterator[bool]:
-        """Whether commits work: now, and after each change."""
+        """Yields whether the database can be written: once at the start, and again whenever that changes."""
         with self._watchers.watch(WRITABILITY) as watch, suppress(Unavailable):
             while True:
                 yield self._commits.is_writable
@@ -241,6 +206,8 @@ class Jobs:
     async def _apply_to(
         self, job_id: int, by: Principal, change: Callable[[State, Job, Principal, float], _Result]
     ) -> _Result:
+        """Commits a change to one job, and recalls the job if it was prefetched."""
+
         def to_the_job(state: State, now: float) -> _Result:
             job = self._commits.find(job_id)
             if job is None:
@@ -248,11 +215,12 @@ class Jobs:
             return change(state, job, by, now)
 
         result = await self._commits.apply(to_the_job, by)
-        await self._recall([job_id])  # Afterwards, or a job that is to be held could come back and get a free slot.
+        # Recall only after the change. A job that is to be held could otherwise come back and get a free slot first.
+        await self._recall([job_id])
         return result
 
-    async def _learn_if_started(self, job_id: int, by: Principal) -> None:
-        """A prefetched job may have started a moment ago, and only its node knows."""
+    async def _recall_before_change(self, job_id: int, by: Principal) -> None:
+        """For a change that depends on whether the job has started. If it was prefetched, only its node knows."""
         if (live := self._commits.state.prefetched_jobs.get(job_id)) and by.may_change(live.job):
             await self._recall([job_id])
 
@@ -267,23 +235,3 @@ class Jobs:
             async with asyncio.timeout(_RECALL_TIMEOUT):
                 while await self._commits.read(awaits_node):
                     await watch.changed()
-
-    def _owner_of(self, job_id: int) -> Owned | None:
-        if live := self._commits.state.live.get(job_id):
-            return live.job
-        if job := self._committed.find([job_id]).get(job_id):
-            return job
-        last = self._events.before(LARGEST_INTEGER, job_id, limit=1)
-        return next((event.owner for _, event in last if isinstance(event, JobEvent)), None)
-
-    def _read_events(self, job_id: int | None, after: int, pruned_before: int) -> list[tuple[int, Event]]:
-        events = self._events.after(after, job_id, _SCAN_SIZE)
-        if (pruned := self._events.last_pruned_sequence()) > max(after, pruned_before):
-            if job_id is None:
-                raise Pruned(
-                    f"retention or a restore has removed events after {after}. Go on from {pruned}.",
-                    field="after_sequence",
-                )
-            if self._events.has_lost_some(job_id):
-                raise Pruned(f"retention has removed the events of job {job_id}.", field="job_id")
-        return events

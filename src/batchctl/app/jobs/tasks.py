@@ -39,22 +39,24 @@ class Tasks:
         self, job_id: int, only: int | None, start: int, states: Collection[TaskState], limit: int
     ) -> Iterator[Task]:
         """The tasks from the index `start` on, or `only` that one."""
-        job, submission = self._committed.job(job_id), self._committed.submission(job_id)
-        spec, entry = submission.spec, self._committed.list_entry
+        job = self._committed.job(job_id)
+        submission = self._committed.submission(job_id)
         if only is not None:
-            start, limit = self._committed.task_index(job_id, only), 1
+            start = self._committed.task_index(job_id, only)
+            limit = 1
         found = await asyncio.to_thread(self._find, job, submission.indexes, start, states, limit)
 
         def task(index: int, attempt: Attempt | None) -> Task:
-            given, env, _ = task_values.of_task(spec, index, entry)
-            return Task(job_id, index, attempt.state if attempt else _state_without_attempt(job), attempt, given, env)
+            values = task_values.of_task(submission.spec, index, self._committed.list_entry)
+            state = attempt.state if attempt else _state_without_attempt(job)
+            return Task(job_id, index, state, attempt, values.input, values.env)
 
         return (task(index, attempt) for index, attempt in found if only in (None, index))
 
     async def attempts(
         self, job_id: int, index: int | None, after: tuple[int, ...] | None, limit: int
     ) -> list[Attempt]:
-        """Of one task or of all. `after` is the index and number of an attempt."""
+        """The attempts of one task, or of all. They follow `after`, which is a task index and an attempt number."""
         self._committed.task_index(job_id, index)
         if after and index not in (None, after[0]):
             raise Invalid("page_token", "is from the list of another task. Leave it empty to start over.")
@@ -78,14 +80,14 @@ class Tasks:
     def _find(
         self, job: Job, indexes: IndexSet, start: int, states: Collection[TaskState], limit: int
     ) -> list[tuple[int, Attempt | None]]:
-        fresh: Iterator[int] = iter(())
+        unstarted: Iterator[int] = iter(())
         if job.total and _state_without_attempt(job) in states:
             first = max(start, job.next_task)
             # Read before the attempts: a task that gets its first in between is then found twice, not never.
             with_rows = set(self._reader.task_indexes(job.id, first, list(TaskState)))
-            fresh = (index for index in indexes.all_from(first) if index not in with_rows)
+            unstarted = (index for index in indexes.all_from(first) if index not in with_rows)
         latest = {found.id.task_index: found for found in self._reader.latest_attempts(job.id, start, states, limit)}
-        in_order = (index for index, _ in groupby(heapq.merge(latest, fresh)))
+        in_order = (index for index, _ in groupby(heapq.merge(latest, unstarted)))
         return [(index, latest.get(index)) for index in islice(in_order, limit)]
 
 

@@ -28,19 +28,23 @@ _SAMPLE_AGE_FOR_PAGES = 10.0  # A sample reads all of /proc, and a page may ask 
 
 
 class Load(NamedTuple):
+    """One row of `batchctl top`: what a running attempt uses now, and what it was granted."""
+
     running: Running
     name: str
     granted: Shape
 
 
 class Group(NamedTuple):
+    """The usage of all jobs that have one user, name or label value."""
+
     key: str
     total: Usage
     periods: dict[int, Usage]  # by number, without the empty ones
 
 
 class Span(NamedTuple):
-    """Periods of equal length, one after another."""
+    """The time that a report covers, divided into numbered periods of equal length."""
 
     since: float
     until: float
@@ -48,6 +52,7 @@ class Span(NamedTuple):
 
     @classmethod
     def of(cls, since: float | None, until: float | None) -> Self:
+        """By default, the last 30 days."""
         now = time.time()
         since = (until or now) - _DEFAULT_SPAN if since is None else since
         if since >= (now if until is None else until):
@@ -87,7 +92,7 @@ class UsageReports:
         return await self._sum(stored, await self._sampling.running(with_processes=True), span, grouping, by)
 
     async def cached_report(self, span: Span, grouping: Grouping, by: Principal) -> ScanResult[list[Group]]:
-        """For pages, which ask again at each commit."""
+        """As `report`, for the dashboard, whose pages ask again after each commit."""
         scan = partial(self._store.usage.between, span.since, span.until, span.period, grouping)
         stored = await self._scans.get((span, grouping), self._store.events.last_sequence(), scan)
         if stored.value is None:
@@ -96,8 +101,9 @@ class UsageReports:
         return ScanResult(await self._sum(stored.value, running, span, grouping, by), stored.is_current)
 
     def of_job(self, job_id: int, by: Principal) -> tuple[Usage, list[str]]:
-        """Of its attempts that have ended, and what it asked for far too much of."""
-        by.check_may_read(job := self._committed.job(job_id))
+        """The usage of the job's ended attempts, and a note on each resource of which it asked for far too much."""
+        job = self._committed.job(job_id)
+        by.check_may_read(job)
         usage = self._store.usage.of_job(job_id)
         sees_gpus = bool(usage.gpus_granted) and self._store.usage.has_gpu_samples(job_id)
         # The processes of Docker's containers are no children of the runner, so it gets no figures of them.
@@ -106,21 +112,25 @@ class UsageReports:
 
     async def top(self, by: Principal) -> list[Load]:
         """The busiest first. A pool's task takes the place of its worker."""
-        found = []
-        for one in await self._sampling.with_cpus():
-            granted, slot = one.job.policy.shape, self._commits.state.slots.by_worker.get(one.attempt.id)
+        visible = []
+        for running in await self._sampling.with_cpus():
+            granted = running.job.policy.shape
+            slot = self._commits.state.slots.by_worker.get(running.attempt.id)
             if slot and by.may_read(slot.live.job):
-                found.append((one._replace(job=slot.live.job, attempt=slot.first), granted))
-            elif by.may_read(one.job):
-                found.append((one, granted))
-        names = self._keys_of([one.job for one, _ in found], Grouping("name"))
-        return sorted((Load(one, names[one.job.id], granted) for one, granted in found), key=_busiest_first)
+                visible.append((running._replace(job=slot.live.job, attempt=slot.first), granted))
+            elif by.may_read(running.job):
+                visible.append((running, granted))
+        names = self._keys_of([running.job for running, _ in visible], Grouping("name"))
+        loads = [Load(running, names[running.job.id], granted) for running, granted in visible]
+        return sorted(loads, key=_busiest_first)
 
     async def _sum(
         self, stored: list[Entry], running: list[Running], span: Span, grouping: Grouping, by: Principal
     ) -> list[Group]:
-        now, jobs = time.time(), {one.job.id: one.job for one in running}
-        ongoing = [(one.job, _so_far(one, now)) for one in running]
+        """Adds what the running attempts have used so far to the stored usage, and groups it all."""
+        now = time.time()
+        jobs = {attempt.job.id: attempt.job for attempt in running}
+        ongoing = [(attempt.job, _so_far(attempt, now)) for attempt in running]
         ongoing += [(job, accounting.count_job(Usage(now, now), job)) for job in jobs.values()]
         keys = self._keys_of(jobs.values(), grouping)
         entries = stored + [Entry(job.user, job.os_user, keys[job.id], usage) for job, usage in ongoing]

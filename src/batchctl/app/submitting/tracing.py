@@ -11,23 +11,24 @@ from batchctl.spec.spec import JobSpec
 _PARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _STATE = re.compile(r"[ -~]{1,512}")
 # A context variable, so that every way to make a job has it, whichever protocol the call came by.
-_of_call: ContextVar[dict[str, str] | None] = ContextVar("trace", default=None)
+_variables: ContextVar[dict[str, str] | None] = ContextVar("trace", default=None)
 
 
 def note_call(metadata: Mapping[str, str]) -> None:
-    """For the present task. A malformed `traceparent` is ignored, as the standard asks."""
+    """Remembers the trace headers of the call that is being served. A malformed `traceparent` is ignored."""
     variables = None
     if _PARENT.fullmatch(parent := metadata.get("traceparent", "")):
         variables = {"TRACEPARENT": parent}
         if _STATE.fullmatch(state := metadata.get("tracestate", "")):
             variables["TRACESTATE"] = state
-    _of_call.set(variables)
+    _variables.set(variables)
 
 
-def of_call() -> dict[str, str] | None:
-    """The variables for the tasks."""
-    return _of_call.get()
+def current() -> dict[str, str] | None:
+    """The environment variables that carry the present call's trace, if it has one."""
+    return _variables.get()
 
 
 def traced(spec: JobSpec) -> JobSpec:
-    return replace(spec, trace=variables) if (variables := _of_call.get()) else spec
+    """The spec with the present call's trace."""
+    return replace(spec, trace=variables) if (variables := _variables.get()) else spec

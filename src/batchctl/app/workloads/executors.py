@@ -1,4 +1,8 @@
-"""Makes executors, adds and watches their calls, and deletes those whose clients have gone."""
+"""Makes executors, adds and watches their calls, and deletes those whose clients have gone.
+
+An executor is the SDK's `concurrent.futures` interface. On the server it is a pool, and one job of that pool to which
+the client keeps adding tasks, one for each function call.
+"""
 
 import asyncio
 import math
@@ -34,9 +38,10 @@ from batchctl.store.store import Store
 
 CLIENTS = "clients of executors"  # wakes when an executor is made, or its client disconnects
 _MOST_CALLS = 1000  # in one request
-_PAGE = 256  # Each result can have 64 KiB.
-_CLIENT_TIMEOUT, _LONGEST_CLIENT_TIMEOUT = 10.0, 7 * 24 * 3600
-# A client has to find a new server, and may be slow to notice it.
+_RESULTS_PER_REPLY = 256  # Each can have 64 KiB.
+_CLIENT_TIMEOUT = 10.0
+_LONGEST_CLIENT_TIMEOUT = 7 * 24 * 3600
+# After a restart, a client gets this many timeouts to come back, since it may be slow to notice the new server.
 _TIMEOUTS_AFTER_RESTART = 2
 
 
@@ -58,9 +63,10 @@ class Executors:
         self._commits = commits
         self._committed = committed
         self._watchers = watchers
-        self._changed: defaultdict[int, list[set[int]]] = defaultdict(list)  # by job: what each stream has yet to send
-        self._streams: Counter[str] = Counter()  # by pool
-        self._deadlines: dict[str, float] = {}  # by pool, while it has no stream
+        # By job id: for each stream that watches the job, the calls that have changed since it last sent them.
+        self._changed: defaultdict[int, list[set[int]]] = defaultdict(list)
+        self._streams: Counter[str] = Counter()  # how many clients watch each pool
+        self._deadlines: dict[str, float] = {}  # when to remove each pool that no client watches
         self._is_first_check = True
 
     async def create(self, workers: Submission, spec: JobSpec, client_timeout: float, by: Principal) -> tuple[int, int]:
@@ -71,32 +77,34 @@ class Executors:
         checks.check_range("client_timeout", math.ceil(client_timeout), 0, _LONGEST_CLIENT_TIMEOUT)
         workers = replace(workers, pool=replace(workers.pool, client_timeout=client_timeout or _CLIENT_TIMEOUT))
         job = Submission(replace(spec, calls=uuid.uuid4().hex), by.user, os_user=by.os_user)
-        self._submissions.check(job, by)
+        self._submissions.admission.check(job, by)
 
-        def look(state: State) -> tuple[int, int]:
+        def read(state: State) -> tuple[int, int]:
             if not (live := executors.job_of(state, name)):
                 raise WrongState("the executor that this request made has ended. Use a new request id.")
             return live.job.id, state.pool(name).size
 
         try:
-            await self._submissions.create_once(
-                workers, by, lambda state, packed, now: executors.on_create(state, packed[0], job, now)
+            await self._submissions.submit_replicas(
+                workers, by, lambda state, prepared, now: executors.on_create(state, prepared, job, now)
             )
         finally:
             self._watchers.wake([CLIENTS])
-        return await self._commits.read(look)
+        return await self._commits.read(read)
 
     async def add(
         self, job_id: int, chunk: calls.Chunk, held: Sequence[str], released: Sequence[str], by: Principal
     ) -> None:
-        job = self._own(job_id, by)
+        """Adds calls. The blobs in `held`, such as large arguments, are kept until they come back in `released`."""
+        job = self._own_job(job_id, by)
         checks.check_range("first_index", chunk.start, 0, limits.HIGHEST_INDEX)
         checks.check_count("calls", chunk.calls, _MOST_CALLS)
         checks.check_count("held_blobs", [*held, *released], limits.IDS_PER_REQUEST)
         if any("\0" in call for call in chunk.calls):
             raise Invalid("calls", "cannot hold a NUL.")
         state = self._commits.state
-        holder = calls_of(state.pool(executors.open_job(state, job).job.policy.pool).job_id)
+        pool = state.pool(executors.open_job(state, job).job.policy.pool)
+        holder = calls_of(pool.job_id)
         row = calls.row_of(self._committed.submission(job_id).spec.calls, chunk)
 
         def change(state: State, _: float) -> None:
@@ -106,23 +114,26 @@ class Executors:
         if held:
             await self._blobs.hold(owner_of(job), holder, held)
         if chunk.calls:
-            self._submissions.check_submission_limits(0, 0)
+            self._submissions.admission.limits.check_free_disk()
             await self._commits.apply(change, by)
         if released:
             await self._blobs.let_go(owner_of(job), holder, released)
 
     async def watch(self, job_id: int, first_index: int, by: Principal) -> AsyncIterator[list[Status]]:
-        job, changed = self._own(job_id, by), set[int]()
+        """Yields the status of each call from `first_index` on, and then of each call that starts or ends."""
+        job = self._own_job(job_id, by)
         checks.check_range("first_index", first_index, 0, limits.HIGHEST_INDEX)
+        changed: set[int] = set()
         indexes: Iterator[int] = iter(range(first_index, job.total))
         with self._watchers.watch(job_id) as watch, self._connected(job, changed):
             while True:
-                job, indexes = self._committed.job(job_id), chain(indexes, sorted(changed))
+                job = self._committed.job(job_id)
+                indexes = chain(indexes, sorted(changed))
                 changed.clear()
-                while page := list(islice(indexes, _PAGE)):
+                while page := list(islice(indexes, _RESULTS_PER_REPLY)):
                     found = self._reader.call_statuses(job_id, page)
                     is_stopping = self._committed.job(job_id).is_stopping
-                    if reported := [one for one in found if _is_reported(one.state, is_stopping)]:
+                    if reported := [status for status in found if _is_reported(status.state, is_stopping)]:
                         yield reported
                     await asyncio.sleep(0)
                 if job.state.is_final:
@@ -130,15 +141,17 @@ class Executors:
                 indexes = iter(())
                 await watch.changed()
 
-    def on_commit(self, decision: Decision, _: float) -> None:
-        for attempt in decision.attempts.values() if self._changed else ():
+    def after_commit(self, decision: Decision) -> None:
+        if not self._changed:
+            return
+        for attempt in decision.attempts.values():
             if attempt.state is not TaskState.ASSIGNED:
                 for changed in self._changed.get(attempt.id.job_id, ()):
                     changed.add(attempt.id.task_index)
 
     async def cancel(self, job_id: int, indexes: Sequence[int], by: Principal) -> list[int]:
-        """Returns those that never started, once their nodes have said which they are."""
-        job = self._own(job_id, by)
+        """Cancels the calls that have not started, and returns their indexes. It waits for the nodes to confirm."""
+        job = self._own_job(job_id, by)
         checks.check_count("indexes", indexes, limits.IDS_PER_REQUEST)
 
         def is_undecided(state: State, attempt_id: AttemptId) -> bool:
@@ -151,7 +164,7 @@ class Executors:
             while await self._commits.read(lambda state: any(is_undecided(state, one) for one in recalled)):
                 await watch.changed()
         found = await asyncio.to_thread(self._reader.call_statuses, job_id, list(indexes))
-        return [one.task_index for one in found if one.state is TaskState.CANCELLED]
+        return [status.task_index for status in found if status.state is TaskState.CANCELLED]
 
     async def delete(self, job_id: int, by: Principal) -> None:
         job = self._committed.job(job_id)
@@ -160,8 +173,9 @@ class Executors:
         await self._replicas.remove(lambda state, now: executors.on_delete(state, job, by, now), by)
 
     async def delete_abandoned(self) -> float | None:
-        """Removes the executors whose clients have been gone for too long. Returns when to look again."""
-        now, factor = time.time(), _TIMEOUTS_AFTER_RESTART if self._is_first_check else 1
+        """Removes the executors whose clients have been gone for too long. Returns when to run again."""
+        now = time.time()
+        factor = _TIMEOUTS_AFTER_RESTART if self._is_first_check else 1
         self._is_first_check = False
         self._deadlines = {
             name: self._deadlines.get(name, now + timeout * factor)
@@ -175,6 +189,7 @@ class Executors:
 
     @contextmanager
     def _connected(self, job: Job, changed: set[int]) -> Iterator[None]:
+        """While a client is connected, its executor is kept, and `changed` collects the calls that change."""
         self._changed[job.id].append(changed)
         self._streams[job.policy.pool] += 1
         self._deadlines.pop(job.policy.pool, None)
@@ -187,8 +202,8 @@ class Executors:
             self._streams -= Counter([job.policy.pool])
             self._watchers.wake([CLIENTS])
 
-    def _own(self, job_id: int, by: Principal) -> Job:
-        """Not for an administrator either, since a call runs as the job's OS user and a client unpickles its result."""
+    def _own_job(self, job_id: int, by: Principal) -> Job:
+        """Refuses even an administrator, since a call runs as the job's OS user and a client unpickles its result."""
         if not by.owns(job := self._committed.job(job_id)):
             raise Forbidden(f"job {job_id} belongs to another user. Make an executor of your own.")
         self._check_has_calls(job)

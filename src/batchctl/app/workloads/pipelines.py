@@ -1,6 +1,5 @@
 """Submits, reads, cancels and retries pipelines. Each change is one commit."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from msgspec.structs import replace
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.operations import Jobs
-from batchctl.app.submitting.submissions import Submissions, request_fingerprint
+from batchctl.app.submitting.retries import Retries
+from batchctl.app.submitting.submissions import Submissions
 from batchctl.core import reruns
 from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
@@ -32,8 +32,12 @@ class PipelineView:
 
 
 class Pipelines:
-    def __init__(self, submissions: Submissions, jobs: Jobs, commits: CommitLoop, committed: Committed) -> None:
+    def __init__(
+        self, submissions: Submissions, retries: Retries, jobs: Jobs, commits: CommitLoop, committed: Committed
+    ) -> None:
         self._submissions = submissions
+        self._request_ids = submissions.request_ids
+        self._retries = retries
         self._jobs = jobs
         self._commits = commits
         self._committed = committed
@@ -46,24 +50,29 @@ class Pipelines:
         request_id: str | None,
         by: Principal,
     ) -> list[int]:
-        """Returns the id of each job."""
-        places = pipelines.memberships([Outline(one.spec.name, after) for one, after in jobs])
+        """Returns the id of each job, in the order given. The pipeline's id is that of the job at position 0."""
+        memberships = pipelines.memberships([Outline(submission.spec.name, after) for submission, after in jobs])
         for index, service in enumerate(services):
             with about_service(index):
-                self._submissions.check(service.submission, by)
-        submissions = []
-        for index, ((one, _), place) in enumerate(zip(jobs, places, strict=True)):
+                self._submissions.admission.check(service.submission, by)
+        members = []
+        for index, ((submission, _), membership) in enumerate(zip(jobs, memberships, strict=True)):
             with pipelines.about_job(index):
-                self._submissions.check(one, by)
-            spec = replace(one.spec, policy=replace(one.spec.policy, membership=place))
-            submissions.append(replace(one, spec=spec, request_id=None if place.position else request_id))
-        # Shielded: a caller who gives up must keep the lock until the commit, or its retry would not find it.
-        pipeline_id = await asyncio.shield(self._submit_once(submissions, services, lists, request_id, by))
-        return [pipeline_id + place.position for place in places]
+                self._submissions.admission.check(submission, by)
+            spec = replace(submission.spec, policy=replace(submission.spec.policy, membership=membership))
+            members.append(replace(submission, spec=spec, request_id=request_id if membership.position == 0 else None))
+        async with self._request_ids.lock(request_id, members[0].user) as earlier_id:
+            if earlier_id is None:
+                pipeline_id = await self._commit(members, services, lists, by)
+            elif await self._is_repeat(members, earlier_id):
+                pipeline_id = earlier_id
+            else:
+                raise self._request_ids.conflict(request_id, earlier_id)
+        return [pipeline_id + membership.position for membership in memberships]
 
     async def view(self, job_id: int, by: Principal) -> PipelineView:
-        """Of the pipeline that has this job, or this id."""
-        pipeline_id = self._id_of(job_id)
+        """`job_id` is the id of the pipeline, or of any of its jobs."""
+        pipeline_id = self._pipeline_id_of(job_id)
         jobs = {view.job.id: view async for view in self._jobs.all_views(JobFilter(pipeline_id=pipeline_id))}
         if not jobs:
             raise unknown_job(job_id)
@@ -76,71 +85,68 @@ class Pipelines:
 
     async def cancel(self, job_id: int, by: Principal) -> list[int]:
         """Returns the jobs that had not been stopped yet."""
-        async with self._to_change(job_id, by) as view:
+        async with self._locked(job_id, by) as view:
             return await self._jobs.cancel_known(sorted(view.jobs), by)
 
     async def retry(self, job_id: int, request_id: str | None, by: Principal) -> list[int]:
-        """Returns the new jobs."""
-        return await asyncio.shield(self._retry_once(job_id, request_id, by))
-
-    def to_retry(self, view: PipelineView) -> list[Rerun]:
-        """Raises WrongState if a retry would be refused."""
-        own_ids = view.jobs.keys() | view.names_of_deleted.keys()
-        return reruns.of_pipeline(view.pipeline, own_ids, self._submissions.find_or_deleted)
-
-    async def _submit_once(
-        self,
-        submissions: list[Submission],
-        services: Sequence[NewService],
-        lists: Lists,
-        request_id: str | None,
-        by: Principal,
-    ) -> int:
-        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> int:
-            own = [NewService(service.rules, one) for service, one in zip(services, packed, strict=False)]
-            return pipelines.on_create(state, packed[len(own) :], self._commits.find, now, own)
-
-        async with self._submissions.lock_request_id(request_id, submissions[0].user) as earlier:
-            if earlier is None:
-                everything = [*(service.submission for service in services), *submissions]
-                return await self._submissions.create(everything, lists, by, submit_to_core)
-        made = {view.job.id: view.job async for view in self._jobs.all_views(JobFilter(pipeline_id=earlier))}
-        stored = {n: request_fingerprint(self._committed.submission(n)) for n, job in made.items() if not job.retry_of}
-        deleted = {job.id for job, _ in await self._jobs.deleted_from_pipeline(earlier)}
-        sent = enumerate(pipelines.placed(submissions, earlier), earlier)
-        if stored != {n: request_fingerprint(one) for n, one in sent if n not in deleted}:
-            raise self._submissions.taken_request_id(request_id, earlier)
-        return earlier
-
-    async def _retry_once(self, job_id: int, request_id: str | None, by: Principal) -> list[int]:
-        async with (
-            self._submissions.lock_request_id(request_id, by.user) as earlier,
-            self._to_change(job_id, by) as view,
-        ):
-            if earlier is not None:
-                if earlier not in view.jobs or not (first := view.jobs[earlier].job).retry_of:
-                    raise self._submissions.taken_request_id(request_id, earlier)
-                return sorted(n for n, one in view.jobs.items() if one.job.created_at == first.created_at)
+        """Returns the ids of the new jobs."""
+        async with self._request_ids.lock(request_id, by.user) as earlier_id, self._locked(job_id, by) as view:
+            if earlier_id is not None:
+                return self._earlier_retry(view, earlier_id, request_id)
             retries = [
-                await self._submissions.submission_for_rerun(rerun, None if number else request_id, by)
-                for number, rerun in enumerate(self.to_retry(view))
+                await self._retries.submission_for(rerun, request_id if index == 0 else None, by)
+                for index, rerun in enumerate(self.to_retry(view))
             ]
 
-            def submit_to_core(state: State, submissions: Sequence[Submission], now: float) -> list[int]:
-                return pipelines.on_retry(state, submissions, self._commits.find, now)
+            def create(state: State, prepared: Sequence[Submission], now: float) -> list[int]:
+                return pipelines.on_retry(state, prepared, self._commits.find, now)
 
-            return await self._submissions.create(retries, {}, by, submit_to_core)
+            return await self._submissions.commit(retries, {}, by, create)
+
+    def to_retry(self, view: PipelineView) -> list[Rerun]:
+        """The jobs that `retry` would run again. Raises WrongState if it would be refused."""
+        own_ids = view.jobs.keys() | view.names_of_deleted.keys()
+        return reruns.of_pipeline(view.pipeline, own_ids, self._retries.find_even_deleted)
+
+    async def _commit(
+        self, members: list[Submission], services: Sequence[NewService], lists: Lists, by: Principal
+    ) -> int:
+        def create(state: State, prepared: Sequence[Submission], now: float) -> int:
+            replicas, jobs = prepared[: len(services)], prepared[len(services) :]
+            own = [NewService(service.rules, replica) for service, replica in zip(services, replicas, strict=True)]
+            return pipelines.on_create(state, jobs, self._commits.find, now, own)
+
+        submissions = [service.submission for service in services] + members
+        return await self._submissions.commit(submissions, lists, by, create)
+
+    async def _is_repeat(self, members: list[Submission], pipeline_id: int) -> bool:
+        """Whether the pipeline was made of these members. Those that have been deleted cannot be compared."""
+        views = self._jobs.all_views(JobFilter(pipeline_id=pipeline_id))
+        stored_ids = {view.job.id async for view in views if not view.job.retry_of}
+        deleted_ids = {job.id for job, _ in await self._jobs.deleted_from_pipeline(pipeline_id)}
+        sent = dict(enumerate(pipelines.placed(members, pipeline_id), start=pipeline_id))
+        remaining_ids = stored_ids - deleted_ids
+        if remaining_ids != sent.keys() - deleted_ids:
+            return False
+        return all(self._request_ids.is_repeat(sent[job_id], job_id) for job_id in remaining_ids)
+
+    def _earlier_retry(self, view: PipelineView, first_id: int, request_id: str | None) -> list[int]:
+        """The jobs that a request has already made. Only the first has its id, and all have the same creation time."""
+        first = view.jobs.get(first_id)
+        if first is None or not first.job.retry_of:
+            raise self._request_ids.conflict(request_id, first_id)
+        return sorted(job_id for job_id, other in view.jobs.items() if other.job.created_at == first.job.created_at)
 
     @asynccontextmanager
-    async def _to_change(self, job_id: int, by: Principal) -> AsyncIterator[PipelineView]:
+    async def _locked(self, job_id: int, by: Principal) -> AsyncIterator[PipelineView]:
         """Yields a pipeline that the caller may change. Retries wait meanwhile, so a cancel misses no job."""
-        async with self._submissions.retry_lock(self._id_of(job_id)):
+        async with self._retries.lock(self._pipeline_id_of(job_id)):
             view = await self.view(job_id, by)
-            for one in view.jobs.values():
-                by.check_may_change(one.job)
+            for member in view.jobs.values():
+                by.check_may_change(member.job)
             yield view
 
-    def _id_of(self, job_id: int) -> int:
+    def _pipeline_id_of(self, job_id: int) -> int:
         job = self._committed.find([job_id]).get(job_id)
         if job is None:
             return job_id  # The first job may be deleted while the others go on.

@@ -24,23 +24,21 @@ class Pools:
         self._replicas = replicas
 
     async def all(self, by: Principal) -> list[PoolView]:
-        """Like `get`, it waits for what it has seen to be committed."""
-        found = await self._commits.read(
-            lambda state: [view_of(state, name, time.time()) for name in sorted(state.pools)]
-        )
-        return [visibility.pool_for(by, view) for view in found]
+        def read(state: State) -> list[PoolView]:
+            return [view_of(state, name, time.time()) for name in sorted(state.pools)]
+
+        return [visibility.pool_for(by, view) for view in await self._commits.read(read)]
 
     async def get(self, name: str, by: Principal) -> PoolView:
-        return visibility.pool_for(by, await self._commits.read(lambda state: view_of(state, name, time.time())))
+        view = await self._commits.read(lambda state: view_of(state, name, time.time()))
+        return visibility.pool_for(by, view)
 
     def worker_spec(self, view: PoolView) -> JobSpec:
         return self._committed.submission(view.job.id).spec
 
-    async def create(self, submission: Submission, by: Principal) -> None:
-        """`submission` is that of its workers' job."""
-        await self._submissions.create_once(
-            submission, by, lambda state, packed, now: pools.on_create(state, packed[0], now)
-        )
+    async def create(self, workers: Submission, by: Principal) -> None:
+        """`workers` is the job whose tasks are the pool's workers. Its `pool` has the pool's name and rules."""
+        await self._submissions.submit_replicas(workers, by, pools.on_create)
 
     async def resize(self, name: str, size: int, by: Principal) -> None:
         await self._commits.apply(lambda state, now: pools.on_resize(state, name, size, by, now), by)
@@ -49,7 +47,7 @@ class Pools:
         await self._replicas.remove(lambda state, now: pools.on_remove(state, name, by, now), by)
 
     async def end_all_workers(self) -> None:
-        """For a server that starts nothing more. The pools sleep until the next one has a task for them."""
+        """For a server that is stopping. Each pool sleeps until the next server has a task for it."""
 
         def change(state: State, now: float) -> list[int]:
             pools.on_sleep_all(state, "the server was stopped", now)
@@ -58,7 +56,8 @@ class Pools:
         await self._replicas.stop(change)
 
     async def read_log(self, name: str, worker: int | None, by: Principal) -> AsyncIterator[bytes]:
-        by.check_may_read(job := (await self.get(name, by)).job)
-        if replica := self._replicas.choose(job, worker, "worker"):
+        view = await self.get(name, by)
+        by.check_may_read(view.job)
+        if replica := self._replicas.find_log(view.job, worker, "worker"):
             async for data in self._replicas.read_log(replica):
                 yield data

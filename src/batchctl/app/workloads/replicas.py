@@ -1,4 +1,4 @@
-"""What pools and services share: the logs of their replicas, and stopping and removing those."""
+"""Reads the logs of replicas, and stops them. A replica is one process of a service, or one worker of a pool."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -16,24 +16,24 @@ from batchctl.errors import NotFound, Pruned
 from batchctl.store.reader import Reader
 
 _PIECE_SIZE = 64 * 1024
-_REPLICAS_LOOKED_AT = 100
+_REPLICAS_SEARCHED = 100  # for the newest one that has a log
 
 # A change that stops replicas. It returns the id of their job, or those of several.
-Stop = Callable[[State, float], int | Sequence[int] | None]
+StopReplicas = Callable[[State, float], int | Sequence[int] | None]
 
 
 class Replicas:
     def __init__(
-        self, commits: CommitLoop, store: Reader, watchers: Watchers, logs: LogStore, engine: Engine, sweeper: Sweeper
+        self, commits: CommitLoop, reader: Reader, watchers: Watchers, logs: LogStore, engine: Engine, sweeper: Sweeper
     ) -> None:
         self._commits = commits
-        self._store = store
+        self._reader = reader
         self._watchers = watchers
         self._logs = logs
         self._engine = engine
         self._sweeper = sweeper
 
-    def choose(self, job: Job, number: int | None, noun: str) -> AttemptId | None:
+    def find_log(self, job: Job, number: int | None, noun: str) -> AttemptId | None:
         """The replica whose log to read: by default the newest that has printed anything.
 
         `noun` is what users call a replica of this job, and the field in which they name one.
@@ -41,11 +41,13 @@ class Replicas:
         if number is not None and not 0 <= number < job.next_task:
             problem = f"the {job.title} has had no {noun} {number}. `batchctl {job.kind} status` lists them."
             raise NotFound(problem, field=noun)
-        numbers = range(job.next_task)[::-1][:_REPLICAS_LOOKED_AT] if number is None else [number]
-        ids = [AttemptId(job.id, number, 0) for number in numbers]
-        if found := next((one for one in ids if (log := self._logs.log(one)).exists() and log.size()), None):
-            return found
-        if ids and all(attempt.log_size for attempt in self._store.task_attempts(job.id, numbers[0])):
+        numbers = range(job.next_task)[::-1][:_REPLICAS_SEARCHED] if number is None else [number]
+        for candidate in numbers:
+            replica = AttemptId(job.id, candidate, 0)
+            log = self._logs.log(replica)
+            if log.exists() and log.size():
+                return replica
+        if numbers and all(attempt.log_size for attempt in self._reader.task_attempts(job.id, numbers[0])):
             raise Pruned(
                 f"the log of {noun} {numbers[0]} of the {job.title} is gone. "
                 "Retention has removed it, or the restored backup did not have it.",
@@ -56,7 +58,8 @@ class Replicas:
     async def read_log(
         self, replica: AttemptId, *, follow: bool = False, last_lines: int | None = None
     ) -> AsyncIterator[bytes]:
-        log, offset = self._logs.log(replica), 0
+        log = self._logs.log(replica)
+        offset = 0
         if last_lines is not None:
             offset = await asyncio.to_thread(log.start_of_last_lines, last_lines, log.size())
         with self._watchers.watch(replica[:2]) as watch:
@@ -66,7 +69,10 @@ class Replicas:
                 if is_last_round:
                     log.load_final_size()
                 size = log.size()
-                while offset < size and (piece := await asyncio.to_thread(log.read, offset, _PIECE_SIZE)).end > offset:
+                while offset < size:
+                    piece = await asyncio.to_thread(log.read, offset, _PIECE_SIZE)
+                    if piece.end <= offset:
+                        break
                     if piece.dropped:
                         yield f"\n[batchctl: {piece.dropped:,} bytes were not kept]\n".encode()
                     yield piece.data
@@ -79,13 +85,13 @@ class Replicas:
     async def last_lines(self, replica: AttemptId, count: int) -> list[str]:
         return await asyncio.to_thread(failures.last_lines, self._logs.log(replica), count)
 
-    async def stop(self, change: Stop, by: Principal | None = None) -> None:
+    async def stop(self, change: StopReplicas, by: Principal | None = None) -> None:
         """Applies `change`, and waits for the replicas that it has stopped to end."""
         stopped = await self._commits.apply(change, by)
         for job_id in [stopped] if isinstance(stopped, int) else stopped or ():
-            await self._until_gone(job_id)
+            await self._wait_until_stopped(job_id)
 
-    async def remove(self, change: Stop, by: Principal | None) -> None:
+    async def remove(self, change: StopReplicas, by: Principal | None) -> None:
         """Like `stop`, and waits for their files to be deleted too. It finishes even if its caller hangs up."""
 
         async def stop_and_sweep() -> None:
@@ -94,7 +100,7 @@ class Replicas:
 
         await asyncio.shield(stop_and_sweep())
 
-    async def _until_gone(self, job_id: int) -> None:
+    async def _wait_until_stopped(self, job_id: int) -> None:
         with self._watchers.watch(job_id) as watch:
             while await self._commits.read(lambda state: job_id in state.live and bool(state.live[job_id].on_nodes)):
                 await watch.changed()

@@ -13,7 +13,7 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.host import systemd
 from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.app.submitting import tracing
-from batchctl.app.submitting.submissions import Submissions, request_fingerprint
+from batchctl.app.submitting.submissions import Submissions
 from batchctl.core.controllers import pipelines, schedules
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
 from batchctl.core.controllers.schedules import Templates
@@ -32,7 +32,7 @@ from batchctl.store.reader import JobFilter, Reader
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """What each fire submits. Without `links` it is one job, and otherwise a pipeline."""
+    """What a schedule submits each time that it fires. Without `links` it is one job, and otherwise a pipeline."""
 
     specs: Sequence[JobSpec]
     links: Sequence[Sequence[Link]] | None
@@ -67,58 +67,52 @@ class Schedules:
     ) -> None:
         self._home = home
         self._submissions = submissions
+        self._request_ids = submissions.request_ids
         self._commits = commits
         self._committed = committed
         self._reader = reader
         self._sweeper = sweeper
-        self._changing = asyncio.Lock()  # held from reading a schedule's templates until they may be replaced
+        # An update or a removal deletes a schedule's templates. This lock keeps them while they are being read.
+        self._templates_lock = asyncio.Lock()
 
     async def get(self, name: str, fire_count: int, by: Principal) -> ScheduleView:
-        async with self._changing:
+        async with self._templates_lock:
             schedule = await self._record(name)
             if not by.may_read(schedule):
                 return ScheduleView(schedule, is_readable=False)
             templates = self._stored_templates(schedule)
-        fires = await asyncio.to_thread(lambda: list(map(self.view_of, self._reader.fires(schedule.id, fire_count))))
-        return ScheduleView(schedule, True, fires, templates)
+        fires = await asyncio.to_thread(self._last_fires, schedule, fire_count)
+        return ScheduleView(schedule, is_readable=True, fires=fires, templates=templates)
 
     async def page(self, after: str, limit: int, by: Principal) -> list[ScheduleView]:
-        """By name, each with its last fire."""
+        """The schedules whose names come after `after`, in order, each with its last fire."""
 
-        def look(state: State) -> list[Schedule]:
+        def read(state: State) -> list[Schedule]:
             names = heapq.nsmallest(limit, (name for name in state.timetable.by_name if name > after))
             return list(map(state.timetable.named, names))
 
         def view_of(schedule: Schedule) -> ScheduleView:
-            fire = schedule.last_fire if by.may_read(schedule) else None
-            return ScheduleView(schedule, by.may_read(schedule), [self.view_of(fire)] if fire else [])
+            if not by.may_read(schedule):
+                return ScheduleView(schedule, is_readable=False)
+            fires = [self._fire_view(schedule.last_fire)] if schedule.last_fire else []
+            return ScheduleView(schedule, is_readable=True, fires=fires)
 
-        found = await self._commits.read(look)
+        found = await self._commits.read(read)
         return await asyncio.to_thread(lambda: list(map(view_of, found)))
-
-    def view_of(self, fire: Fire) -> FireView:
-        if fire.job_count > 1:  # Retries add jobs to a pipeline, and take the place of those that failed.
-            views = self._reader.views(JobFilter(pipeline_id=fire.first_job_id), sys.maxsize)
-            return FireView(fire, Pipeline.of(fire.first_job_id, (one.job for one in views)).state if views else None)
-        jobs = self._reader.jobs(fire.job_ids) if fire.job_ids else ()
-        return FireView(fire, next((job.state for job in jobs), None))
 
     async def create(self, rules: ScheduleRules, work: Work, request_id: str | None, by: Principal) -> None:
         templates = self._templates_of(work, by)
         first, *others = templates.submissions
         first = replace(first, request_id=request_id)
 
-        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
-            schedules.on_create(state, rules, Templates.of(packed, templates.service_rules), now)
+        def create(state: State, prepared: Sequence[Submission], now: float) -> None:
+            schedules.on_create(state, rules, Templates.of(prepared, templates.service_rules), now)
 
-        async def once() -> None:
-            async with self._submissions.lock_request_id(request_id, by.user) as earlier:
-                if earlier is None:
-                    await self._submissions.create([first, *others], work.lists, by, submit_to_core)
-                elif not await self._was_made_by(earlier, rules, first):
-                    raise self._submissions.taken_request_id(request_id, earlier)
-
-        await asyncio.shield(once())  # The lock must be kept until the commit.
+        async with self._request_ids.lock(request_id, by.user) as earlier_id:
+            if earlier_id is None:
+                await self._submissions.commit([first, *others], work.lists, by, create)
+            elif not await self._is_repeat(rules, first, earlier_id):
+                raise self._request_ids.conflict(request_id, earlier_id)
 
     async def update(
         self,
@@ -129,8 +123,8 @@ class Schedules:
     ) -> None:
         """`change_work` replaces what the schedule runs, or changes each of its jobs."""
 
-        async def locked() -> None:
-            async with self._changing:
+        async def update_and_sweep() -> None:
+            async with self._templates_lock:
                 schedule = await self._record(name)
                 by.check_may_change(schedule, schedule.title)
                 rules = change_rules(schedule.rules)
@@ -140,19 +134,21 @@ class Schedules:
                 await self._update_with_work(schedule, rules, change_work, by)
             await self._sweeper.wait_for_sweep()
 
-        await asyncio.shield(locked())
+        await asyncio.shield(update_and_sweep())  # The old templates' files must go, even if the caller hangs up.
 
-    async def set_paused(self, name: str, is_paused: bool, by: Principal) -> None:
+    async def set_paused(self, name: str, by: Principal, *, is_paused: bool) -> None:
         await self._commits.apply(lambda state, now: schedules.on_set_paused(state, name, is_paused, by, now), by)
 
-    async def trigger(self, name: str, request_id: str | None, by: Principal) -> Fire:
-        trace = tracing.of_call()
-        return await self._commits.apply(
+    async def trigger(self, name: str, request_id: str | None, by: Principal) -> FireView:
+        """Fires the schedule now."""
+        trace = tracing.current()
+        fire = await self._commits.apply(
             lambda state, now: schedules.on_trigger(state, name, request_id, by, now, trace), by
         )
+        return await asyncio.to_thread(self._fire_view, fire)
 
     async def remove(self, name: str, by: Principal) -> None:
-        async with self._changing:
+        async with self._templates_lock:
             await self._commits.apply(lambda state, _: schedules.on_remove(state, name, by), by)
         await self._sweeper.wait_for_sweep()
 
@@ -164,6 +160,17 @@ class Schedules:
     async def _record(self, name: str) -> Schedule:
         return await self._commits.read(lambda state: state.timetable.named(name))
 
+    def _last_fires(self, schedule: Schedule, count: int) -> list[FireView]:
+        return [self._fire_view(fire) for fire in self._reader.fires(schedule.id, count)]
+
+    def _fire_view(self, fire: Fire) -> FireView:
+        """Adds the state of the fire's job or pipeline. Call it off the event loop."""
+        if fire.job_count > 1:  # Retries add jobs to a pipeline, and take the place of those that failed.
+            jobs = [view.job for view in self._reader.views(JobFilter(pipeline_id=fire.first_job_id), sys.maxsize)]
+            return FireView(fire, Pipeline.of(fire.first_job_id, jobs).state if jobs else None)
+        found = self._reader.jobs(fire.job_ids) if fire.job_ids else ()
+        return FireView(fire, next((job.state for job in found), None))
+
     def _stored_templates(self, schedule: Schedule) -> Templates:
         return Templates.of(list(map(self._committed.submission, schedule.template_ids)), schedule.services)
 
@@ -173,33 +180,38 @@ class Schedules:
         if not by.owns(schedule):  # Its jobs would get another user's environment and directory.
             raise Forbidden(f"only its owner may change what {schedule.title} runs. Pause or remove it instead.")
         if isinstance(change, Work):
-            templates, lists = self._templates_of(change, by), change.lists
+            templates = self._templates_of(change, by)
+            lists = change.lists
         else:
-            old, lists = self._stored_templates(schedule), {}
+            old = self._stored_templates(schedule)
             templates = replace(old, jobs=[self._template(change(job.spec), job.inheritance, by) for job in old.jobs])
+            lists = {}
 
-        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
-            schedules.on_update(state, rules, Templates.of(packed, templates.service_rules), by, now)
+        def update(state: State, prepared: Sequence[Submission], now: float) -> None:
+            schedules.on_update(state, rules, Templates.of(prepared, templates.service_rules), by, now)
 
-        await self._submissions.create(templates.submissions, lists, by, submit_to_core)
+        await self._submissions.commit(templates.submissions, lists, by, update)
 
-    async def _was_made_by(self, template_id: int, rules: ScheduleRules, first: Submission) -> bool:
+    async def _is_repeat(self, rules: ScheduleRules, first: Submission, template_id: int) -> bool:
+        """Whether the request that made this template had the same rules and job. Pipelines are not compared."""
         made = await self._commits.read(lambda state: state.timetable.by_name.get(rules.name))
         if made is None or made.id != template_id:
             return False
-        stored = self._committed.submission(template_id)
-        has_same_job = bool(first.spec.policy.membership) or request_fingerprint(stored) == request_fingerprint(first)
-        return has_same_job and replace(made.rules, timing=replace(made.rules.timing, origin=0)) == rules
+        if not first.spec.policy.membership and not self._request_ids.is_repeat(first, template_id):
+            return False
+        # The server sets the origin, so no request has it.
+        return replace(made.rules, timing=replace(made.rules.timing, origin=0)) == rules
 
     def _templates_of(self, work: Work, by: Principal) -> Templates:
         if work.links is None:
             return Templates([self._template(work.specs[0], work.inheritance, by)])
-        places = pipelines.memberships(list(map(Outline, (spec.name for spec in work.specs), work.links)))
-        jobs, services = {}, []
-        for index, (spec, place) in enumerate(zip(work.specs, places, strict=True)):
+        outlines = [Outline(spec.name, links) for spec, links in zip(work.specs, work.links, strict=True)]
+        jobs = {}
+        for index, (spec, membership) in enumerate(zip(work.specs, pipelines.memberships(outlines), strict=True)):
             with pipelines.about_job(index):
-                placed = replace(spec, policy=replace(spec.policy, membership=place))
-                jobs[place.position] = self._template(placed, work.inheritance, by)
+                member = replace(spec, policy=replace(spec.policy, membership=membership))
+                jobs[membership.position] = self._template(member, work.inheritance, by)
+        services = []
         for index, (rules, spec) in enumerate(work.services):
             with about_service(index):
                 services.append(NewService(rules, self._template(spec, work.inheritance, by)))
@@ -207,5 +219,5 @@ class Schedules:
 
     def _template(self, spec: JobSpec, inheritance: Inheritance | None, by: Principal) -> Submission:
         template = Submission(schedules.template_of(spec), by.user, inheritance, os_user=by.os_user)
-        self._submissions.check(template, by)
+        self._submissions.admission.check(template, by)
         return template

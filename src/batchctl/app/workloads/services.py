@@ -1,7 +1,7 @@
 """Makes, reads, updates and removes services."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from batchctl.spec.spec import Inheritance, JobSpec, ServiceRules, Submission
 
 _LINES_OF_A_FAILURE = 10
 
-# Makes a service's new rules and spec from its present ones.
+# Takes a service's present rules and spec, and returns the new ones.
 Amend = Callable[[ServiceRules, JobSpec], tuple[ServiceRules, JobSpec]]
 
 
@@ -40,7 +40,6 @@ class Services:
         self._replicas = replicas
 
     async def all(self) -> list[ServiceView]:
-        """Like `get`, it waits for what it has seen to be committed."""
         return await self._commits.read(
             lambda state: [view_of(state, name, time.time()) for name in service_inputs.listed(state)]
         )
@@ -55,33 +54,35 @@ class Services:
         return await self._replicas.last_lines(failed.attempt_id, _LINES_OF_A_FAILURE) if failed.attempt_id else []
 
     async def create(self, new: NewService, by: Principal) -> None:
-        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
-            service_inputs.on_create(state, new._replace(submission=packed[0]), now)
+        def create(state: State, replicas: Submission, now: float) -> None:
+            service_inputs.on_create(state, NewService(new.rules, replicas), now)
 
-        await self._submissions.create_once(new.submission, by, submit_to_core)
+        await self._submissions.submit_replicas(new.submission, by, create)
 
     async def update(
         self, name: str, amend: Amend, inheritance: Inheritance | None, request_id: str | None, by: Principal
     ) -> tuple[int, JobSpec]:
         """Returns the new revision's number and spec. Its replicas run as the owner, whoever asks."""
-        view = await self._to_change(name, by)
-        service, old = view.record, self._committed.submission(view.job.id)
+        view = await self._get_to_change(name, by)
+        service = view.record
+        old = self._committed.submission(view.job.id)
         rules, spec = amend(rules_of(service), old.spec)
         new = replace(old, spec=spec, request_id=request_id, requested_by=None if by.owns(service) else by.user)
         if inheritance and by.owns(service):
             new = replace(new, inheritance=inheritance)
 
-        def submit_to_core(state: State, packed: Sequence[Submission], now: float) -> None:
-            changed = NewService(rules, packed[0])
-            service_inputs.on_update(state, service.name, changed, view.job.id, by, now)
+        def create(state: State, replicas: Submission, now: float) -> None:
+            service_inputs.on_update(state, service.name, NewService(rules, replicas), view.job.id, by, now)
 
-        await self._submissions.create_once(new, by._replace(os_user=service.os_user), submit_to_core)
-        return (await self.get(service.name)).record.last_revision, spec
+        await self._submissions.submit_replicas(new, by._replace(os_user=service.os_user), create)
+        updated = await self.get(service.name)
+        return updated.record.last_revision, spec
 
     async def set_rules(self, name: str, amend: Amend, by: Principal) -> None:
-        """For a change that needs no new replicas."""
-        view = await self._to_change(name, by)
-        rules = replace(amend(rules_of(view.record), self.spec(view))[0], name=view.record.name)
+        """Applies a change that needs no new replicas, such as a new idle timeout."""
+        view = await self._get_to_change(name, by)
+        rules, _ = amend(rules_of(view.record), self.spec(view))
+        rules = replace(rules, name=view.record.name)
         await self._commits.apply(lambda state, now: service_inputs.on_set_rules(state, rules, by, now), by)
 
     async def scale(self, name: str, replicas: int, by: Principal) -> None:
@@ -99,14 +100,14 @@ class Services:
         if (job := view.jobs.get(query.revision or view.record.revision.number)) is None:
             kept = ", ".join(map(str, sorted(view.jobs)))
             raise NotFound(f"{view.record.title} has no revision {query.revision}. It has {kept}.", field="revision")
-        replica = self._replicas.choose(job, query.replica, "replica")
-        if query.follow and job.next_task:  # It may have printed nothing yet.
+        replica = self._replicas.find_log(job, query.replica, "replica")
+        if query.follow and job.next_task:  # Follow the newest replica, even if it has printed nothing yet.
             replica = AttemptId(job.id, job.next_task - 1 if query.replica is None else query.replica, 0)
         if replica:
             async for data in self._replicas.read_log(replica, follow=query.follow, last_lines=query.last_lines):
                 yield data
 
-    async def _to_change(self, name: str, by: Principal) -> ServiceView:
+    async def _get_to_change(self, name: str, by: Principal) -> ServiceView:
         view = await self.get(name)
         by.check_may_change(view.record, view.record.title)
         return view
