@@ -29,7 +29,7 @@ class BatchService:
     async def CreateJob(self, request: Message, call: Call) -> Message:
         creation = await asyncio.to_thread(Creation, request)
         allowed = self._app.settings.spec_limits
-        warnings_for = self._app.submissions.warnings
+        warnings_for = self._app.admission.warnings
         with creation.translating_errors():
             new, submission, lists = await asyncio.to_thread(creation.submission, call.by.user, allowed, warnings_for)
             named = await self._operations.create(new, submission, lists, call.by)

@@ -7,7 +7,7 @@ import re
 from msgspec.structs import replace
 
 from batchctl import os_users
-from batchctl.api.spec_readers import SpecReader
+from batchctl.api.spec_readers import read_spec
 from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.commits.committed import Outcome
 from batchctl.core.principal import Principal
@@ -97,7 +97,7 @@ async def queued_spec_from(
         return replace(added, steps=(await _step_from(request, os_user, is_repeat=bool(added.steps)),)), {}
     if request.HasField("codegen") or request.script_path:
         raise Invalid("spec", "says what to run, and so does codegen or script_path. Give only one.")
-    return (await SpecReader.read(request.spec, allowed, defaults=added)).finish()
+    return await read_spec(request.spec, allowed, defaults=added)
 
 
 async def _step_from(request: pb.QueueJobRequest, os_user: str | None, is_repeat: bool) -> Step:

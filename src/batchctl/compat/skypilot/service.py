@@ -43,7 +43,7 @@ class JobsService:
     async def AddJob(self, request: pb.AddJobRequest, call: Call) -> pb.AddJobResponse:
         try:
             submission = replace(messages.submission_from(request, call.by), request_id=idempotency_key())
-            job_id = await self._app.submissions.add(submission, call.by)
+            job_id = await self._app.two_step_jobs.add(submission, call.by)
         except AlreadyExists as error:
             raise with_field(error, IDEMPOTENCY_KEY) from None
         except Unsatisfiable as error:
@@ -59,9 +59,9 @@ class JobsService:
         spec, lists = await messages.queued_spec_from(request, added, job.os_user, app.settings.spec_limits)
         log_dir = messages.path_from("remote_log_dir", request.remote_log_dir, job.os_user)
         spec = logs.with_log_copy(spec, log_dir, job, app)
-        app.submissions.check_queueable(job.id, spec, call.by)
-        warnings = await logs.prepare_directory(log_dir, job, app) + app.submissions.warnings(spec)
-        await app.submissions.queue(job.id, spec, lists, call.by)
+        app.two_step_jobs.check_queueable(job.id, spec, call.by)
+        warnings = await logs.prepare_directory(log_dir, job, app) + app.admission.warnings(spec)
+        await app.two_step_jobs.queue(job.id, spec, lists, call.by)
         if request.HasField("managed_job"):
             warnings.append("managed_job: has no effect, as there is no managed-jobs controller here")
         warn(call.context, warnings)
@@ -101,7 +101,7 @@ class JobsService:
     async def FailAllInProgressJobs(
         self, request: pb.FailAllInProgressJobsRequest, call: Call
     ) -> pb.FailAllInProgressJobsResponse:
-        await self._app.jobs.abort_added(call.by)
+        await self._app.two_step_jobs.fail_all(call.by)
         return pb.FailAllInProgressJobsResponse()
 
     @for_readers

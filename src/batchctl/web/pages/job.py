@@ -183,7 +183,7 @@ async def retry(request: PageRequest) -> Response:
     """If the job has been retried already, as by a second click, the reply leads to that retry."""
     job_id, jobs = request.number("job_id"), request.app.jobs
     try:
-        new_id = await request.app.submissions.retry(
+        new_id = await request.app.retries.retry(
             job_id, lambda spec: spec, None, request.by, again=bool(request.text("again"))
         )
     except WrongState:

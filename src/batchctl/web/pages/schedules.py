@@ -23,13 +23,13 @@ async def show(request: PageRequest) -> Response:
 
 @for_writers
 async def pause(request: PageRequest) -> Response:
-    await request.app.schedules.set_paused(request.text("schedule"), True, request.by)
+    await request.app.schedules.set_paused(request.text("schedule"), request.by, is_paused=True)
     return _back(request)
 
 
 @for_writers
 async def resume(request: PageRequest) -> Response:
-    await request.app.schedules.set_paused(request.text("schedule"), False, request.by)
+    await request.app.schedules.set_paused(request.text("schedule"), request.by, is_paused=False)
     return _back(request)
 
 
