@@ -41,6 +41,7 @@ class Notifier(Struct, frozen=True):
     delivered_at: float | None = None
     failures: int = 0  # in a row
     last_error: str = ""
+    token_hash: str = ""  # of the token that made it, if one did. It sends nothing once that is revoked.
 
     @property
     def state(self) -> NotifierState:
