@@ -51,10 +51,11 @@ class Segments:
         return sorted(int(path.name) for path in self.directory.glob("*") if SEGMENT_NAME.fullmatch(path.name))
 
     def reserve_descriptor(self) -> None:
-        """Holds one for the next append, as a server's callers may take all the others."""
+        """Keeps a file descriptor open for the next append to use, as the server's callers may take all the others."""
         if self._file:
             self._file.close()
-        self._file, self._inode = None, 0
+        self._file = None
+        self._inode = 0
         with suppress(OSError):
             self._file = io.FileIO(os.devnull)
 
@@ -78,7 +79,7 @@ class Segments:
         return found[1] if found else None
 
     def logs_in(self, number: int) -> dict[AttemptKey, SmallLog]:
-        return dict(filter(None, map(_parse, self._read(number).split(b"\n"))))
+        return dict(log for line in self._read(number).split(b"\n") if (log := _parse(line)))
 
     def sizes_in(self, number: int) -> Iterator[tuple[AttemptKey, int]]:
         """The bytes that each log takes there, which escapes can make three times its own."""
@@ -114,7 +115,9 @@ class Segments:
         self.remove(numbers[::-1], attempts.__contains__)
 
     def _remove_from(self, number: int, is_removed: Callable[[AttemptKey], bool]) -> None:
-        path, unfinished = self.directory / str(number), self.directory / _UNFINISHED
+        """Writes the other logs to a new file, adds those that were appended meanwhile, and renames it into place."""
+        path = self.directory / str(number)
+        unfinished = self.directory / _UNFINISHED
         unfinished.unlink(missing_ok=True)
         with self._appending:
             old = self._read(number)
@@ -158,7 +161,8 @@ class Segments:
             self.directory.mkdir(0o700, parents=True, exist_ok=True)
             self._last = self._last or max(self.numbers(), default=1)
             self._file = io.FileIO(self.directory / str(self._last), "a")
-            self._inode = (status := os.fstat(self._file.fileno())).st_ino
+            status = os.fstat(self._file.fileno())
+            self._inode = status.st_ino
             if status.st_size < _FULL_AT:
                 return self._file.fileno(), status.st_size
 
@@ -174,7 +178,8 @@ def _lines_of(logs: Iterable[tuple[AttemptKey, SmallLog]]) -> bytes:
     """Starts with a newline, in case the segment ends in a line that was cut short."""
     lines = [b""]
     for attempt, (data, marks) in logs:
-        key, times = b"%d.%d.%d" % attempt, b",".join([b"%d:%.6f" % mark for mark in marks])
+        key = b"%d.%d.%d" % attempt
+        times = b",".join([b"%d:%.6f" % mark for mark in marks])
         rest = b"%b %b" % (times, data.replace(b"%", b"%25").replace(b"\n", b"%0A"))
         lines.append(b"%b %08x %b" % (key, zlib.crc32(key + rest), rest))
     return b"\n".join(lines) + b"\n"
@@ -194,7 +199,6 @@ def _parse(line: bytes) -> tuple[AttemptKey, SmallLog] | None:
     if not (key := _key_of(line)):
         return None
     _, _, times, data = line.split(b" ", 3)
-    marks = (mark.split(b":") for mark in times.split(b",") if mark)
-    return key, SmallLog(
-        data.replace(b"%0A", b"\n").replace(b"%25", b"%"), tuple((int(offset), float(time)) for offset, time in marks)
-    )
+    pairs = (mark.split(b":") for mark in times.split(b",") if mark)
+    marks = tuple((int(offset), float(time)) for offset, time in pairs)
+    return key, SmallLog(data.replace(b"%0A", b"\n").replace(b"%25", b"%"), marks)

@@ -24,15 +24,21 @@ Locator = Callable[[AttemptKey], tuple[int | None, int | None]]
 class Log:
     """One attempt's log, which may still grow, move or not exist. It holds nothing open.
 
-    What it lacks of the size that it had at its end, as after a power cut, is a gap.
+    If it is shorter than when its attempt ended, as after a power cut, the rest reads as a gap.
     """
 
     def __init__(self, store: "LogStore", attempt: AttemptKey) -> None:
-        self._store, self._attempt = store, attempt
+        self._store = store
+        self._attempt = attempt
         self._path = store.path_for_writing(attempt)
         self._final_size = 0
         self._has_file = False
         self._stored: SmallLog | None = None
+
+    @property
+    def has_final_size(self) -> bool:
+        """Whether it is known by now that the attempt has ended, and had printed something."""
+        return self._final_size > 0
 
     def exists(self) -> bool:
         """A task that has printed nothing has no log."""
@@ -50,7 +56,7 @@ class Log:
         return max(self._kept_until(), self._final_size)
 
     def load_final_size(self) -> None:
-        """For a reader who learns that the attempt has ended. The bytes that were kept do not show what is lacking."""
+        """A reader calls this when it learns that the attempt has ended. Only the final size shows a lost end."""
         self._final_size = self._store.locate(self._attempt)[0] or 0
 
     def read(self, offset: int, limit: int) -> Piece:
@@ -96,18 +102,25 @@ class Log:
         return len(small.data) if (small := self._small()) else log_files.size(self._path)
 
     def _small(self) -> SmallLog | None:
-        """None if the log has a file, or is empty. A log in memory is looked up each time, as it will move."""
+        """The log's bytes if they are in memory or in a segment. None if the log has a file, or is empty.
+
+        A log in memory is looked up anew each time, as it will move into a segment or a file.
+        """
         if self._stored or self._has_file:
             return self._stored
         # Memory first: a log leaves it only after the commit that names its segment.
         if not (running := self._store.running.get(self._attempt)):
             size, segment = self._store.locate(self._attempt)
             self._final_size = size or 0
-            if segment is not None:
-                self._stored = SmallLog() if segment == NOT_KEPT else self._store.segments.find(segment, self._attempt)
+            if segment == NOT_KEPT:
+                self._stored = SmallLog()
+            elif segment is not None:
+                self._stored = self._store.segments.find(segment, self._attempt)
         if not self._stored and os.path.lexists(self._path):  # A new file may not yet have all that memory has.
             self._has_file = not running or log_files.size(self._path) >= len(running.data)
-        return None if self._has_file else self._stored or running
+        if self._has_file:
+            return None
+        return self._stored or running
 
 
 class LogStore:
@@ -143,7 +156,7 @@ class LogStore:
         return _disk_usage(log_files.files_of(self.path_for_writing(attempt)))
 
     def remove(self, attempts: Collection[AttemptKey]) -> None:
-        """Only their logs. Blocks."""
+        """Removes their logs, and leaves their artifacts. Blocks."""
         self.segments.remove(self.segments_of(attempts), attempts.__contains__)
         for attempt in attempts:
             self._remove_files(attempt)
@@ -178,7 +191,8 @@ class LogStore:
 
     def files_of_other_attempts(self, job_id: int, attempts: Iterable[AttemptKey]) -> Iterator[Path]:
         """The job's logs and artifacts that belong to none of these attempts."""
-        known, directory = set(map(self.path_for_writing, attempts)), self.job_directory(job_id)
+        known = {self.path_for_writing(attempt) for attempt in attempts}
+        directory = self.job_directory(job_id)
         for path in (*directory.glob("*.log*"), *directory.glob("[0-9]*/*.log*")):
             if f"{path.parent}/{path.name.partition('.log')[0]}.log" not in known:
                 yield path

@@ -30,14 +30,14 @@ class LogRecorder:
         self._watchers = watchers
         self._disk_floor = disk_floor
         self._own_user = own_user().account.name
-        # The last segments may have logs of these, from a commit that failed or that a crash cut short. No row names
-        # such a copy, so `rm` would not find it.
+        # A commit that failed, or that a crash cut short, may have left the logs of these attempts in the last
+        # segments. No row names such a copy, so `rm` would not find it.
         self._uncommitted: set[AttemptKey] = set(commits.state.attempts_on_nodes())
         self._remove_uncommitted()
         logs.segments.reserve_descriptor()
 
     def on_printed(self, piece: Printed) -> None:
-        """A piece may come again, also after its attempt's end is stored."""
+        """Adds a piece to its log in memory. It ignores one that comes again, as each does after a restart."""
         attempt_id = piece.attempt_id
         data, marks = self._running.get(attempt_id, _EMPTY)
         is_next = piece.offset == len(data) and 0 < len(piece.data) <= log_files.SMALL_SIZE - len(data)
@@ -47,6 +47,7 @@ class LogRecorder:
             self._watchers.wake_task(attempt_id)
 
     def before_commit(self, decision: Decision) -> None:
+        """Appends the small logs of the attempts that end to a segment, and adds its number to their records."""
         ended = [attempt for attempt in decision.attempts.values() if attempt.ended_at is not None]
         if not ended:
             return
@@ -82,7 +83,10 @@ class LogRecorder:
             self._uncommitted = set()
 
     def _measure(self, attempt: Attempt) -> int:
-        """For an attempt that never started, was lost, or had a runner of an earlier version."""
+        """The size of a log, where no runner has reported it.
+
+        That is so if the attempt never started, was lost, or had a runner of an earlier version.
+        """
         in_file = 0
         if attempt.slot:
             with suppress(OSError):
@@ -90,6 +94,7 @@ class LogRecorder:
         return max(in_file, len(self._running.get(attempt.id, _EMPTY).data))
 
     def _append(self, logs: list[tuple[AttemptId, SmallLog]]) -> int:
+        """Returns the number of their segment."""
         try:
             return self._logs.segments.append(logs, self._disk_floor)
         except OSError as error:

@@ -49,7 +49,7 @@ class TaskLogs:
 
     async def read(self, query: LogQuery) -> AsyncGenerator[tuple[int, Piece]]:
         """Yields an attempt's number with each piece of its log. An attempt's first piece may be empty."""
-        attempt_id = self._choose(query)
+        attempt_id = self._choose_attempt(query)
         with self._watchers.watch(end_of(query.job_id), attempt_id[:2]) as watch:
             while True:
                 async for piece in self._read_attempt(attempt_id, query, watch):
@@ -61,15 +61,17 @@ class TaskLogs:
 
     def open(self, query: LogQuery) -> tuple[AttemptId, Log]:
         """The attempt that the query means, and its log. Raises as `read` does if the log is gone."""
-        attempt_id = self._choose(query)
+        attempt_id = self._choose_attempt(query)
         return attempt_id, self._log_of(attempt_id)
 
     async def last_lines(self, job_id: int, index: int, count: int) -> list[str]:
-        """Of a task's latest attempt. See `failures.last_lines`."""
+        """The end of the log of a task's latest attempt, as `failures.last_lines` gives it."""
         return await asyncio.to_thread(failures.last_lines, self.open(LogQuery(job_id, index))[1], count)
 
-    def _choose(self, query: LogQuery) -> AttemptId:
-        job, index = self._committed.job(query.job_id), self._committed.task_index(query.job_id, query.task_index)
+    def _choose_attempt(self, query: LogQuery) -> AttemptId:
+        """The attempt that the query means."""
+        job = self._committed.job(query.job_id)
+        index = self._committed.task_index(query.job_id, query.task_index)
         if has_pruned_logs(job, self._logs, self._store):
             raise Pruned(f"retention has removed the logs of job {job.id}.", field="job_id")
         attempts = self._store.reader.task_attempts(job.id, index) if job.retried else []
@@ -89,34 +91,40 @@ class TaskLogs:
 
     async def _read_attempt(self, attempt_id: AttemptId, query: LogQuery, watch: Watch) -> AsyncIterator[Piece]:
         if not query.follow and not self._logs.log(attempt_id).has_file():
-            await self._ask_writer(attempt_id, watch)
+            await self._flush_writer(attempt_id, watch)
         log = self._log_of(attempt_id)
         size = log.size()
         start, stop = query.offset, size
         if query.last_lines is not None or query.skip_lines:
-            start, stop = await asyncio.to_thread(_lines, log, query, size)
+            start, stop = await asyncio.to_thread(_range_of_lines, log, query, size)
         yield Piece(start, b"")
         while True:
-            async for piece in self._pieces(attempt_id, log, start, stop, query.timestamps):
+            async for piece in self._pieces(attempt_id, log, start, stop, timestamps=query.timestamps):
                 yield piece
                 start = piece.end
             if not query.follow:
                 return
             start = max(start, size)
+            size = stop = await self._wait_for_more(attempt_id, log, start, watch)
+            if size <= start:
+                return
+
+    async def _wait_for_more(self, attempt_id: AttemptId, log: Log, start: int, watch: Watch) -> int:
+        """Returns the log's size, once it is longer than `start` or its attempt has ended."""
+        while True:
             # Checked before the size: a log is whole before its attempt shows as ended.
             if has_ended := self._has_ended(attempt_id):
                 log.load_final_size()
-            stop = size = log.size()
-            if stop > start:
+            size = log.size()
+            if size > start and log.has_final_size:
                 _check_not_missing(attempt_id, log)
-            elif has_ended:
-                return
-            else:
-                self._engine.watch_log(attempt_id, start)
-                await watch.changed()
+            if size > start or has_ended:
+                return size
+            self._engine.watch_log(attempt_id, start)
+            await watch.changed()
 
-    async def _ask_writer(self, attempt_id: AttemptId, watch: Watch) -> None:
-        """The writer of a running task's log then sends what it has held back, or marks a deleted file as a gap."""
+    async def _flush_writer(self, attempt_id: AttemptId, watch: Watch) -> None:
+        """Has the runner of a running task send what it has held back, or mark the log as a gap if it was deleted."""
         attempt = self._attempt(attempt_id)
         if attempt.started_at and not attempt.state.is_final:
             self._engine.watch_log(attempt_id, -1)
@@ -125,7 +133,7 @@ class TaskLogs:
                     await watch.changed()
 
     async def _pieces(
-        self, attempt_id: AttemptId, log: Log, start: int, stop: int, timestamps: bool
+        self, attempt_id: AttemptId, log: Log, start: int, stop: int, *, timestamps: bool
     ) -> AsyncIterator[Piece]:
         cached_until = start
         while start < stop:
@@ -143,8 +151,11 @@ class TaskLogs:
             start = read.end
             for at in range(0, len(read.data) or 1, _PIECE_SIZE):
                 piece = Piece(read.offset + at, read.data[at : at + _PIECE_SIZE], 0 if at else read.dropped)
-                for part in log.with_times(piece, self._start_time(attempt_id)) if timestamps else (piece,):
-                    yield part
+                if timestamps:
+                    for part in log.with_times(piece, self._start_time(attempt_id)):
+                        yield part
+                else:
+                    yield piece
 
     def _attempt(self, attempt_id: AttemptId) -> Attempt:
         attempts = self._store.reader.task_attempts(attempt_id.job_id, attempt_id.task_index)
@@ -174,11 +185,11 @@ def _check_not_missing(attempt_id: AttemptId, log: Log) -> None:
 
 
 def has_pruned_logs(job: Job, logs: LogStore, store: Store) -> bool:
-    """The directory is looked for first, as it may have come back with a restore."""
+    """Whether retention has removed the job's logs, and no restore has brought them back."""
     return job.state.is_final and not logs.has_job(job.id) and store.retention.has_lost_logs(job.id)
 
 
-def _lines(log: Log, query: LogQuery, size: int) -> tuple[int, int]:
+def _range_of_lines(log: Log, query: LogQuery, size: int) -> tuple[int, int]:
     """Where the lines that `query` asks for start and stop."""
     stop = log.start_of_last_lines(query.skip_lines, size)
     start = query.offset if query.last_lines is None else log.start_of_last_lines(query.last_lines, stop)
