@@ -9,7 +9,7 @@ import tarfile
 
 import pytest
 
-from batchctl.app.maintenance import backups
+from batchctl.app.maintenance import backup_format
 from batchctl.data.log_store import LogStore
 from batchctl.errors import CannotServe
 from batchctl.home import Home
@@ -32,14 +32,14 @@ def unpack(tmp_path):
         target = Home(tmp_path / "a/b/target")
         target.create()
         (tmp_path / "saved.tar").write_bytes(data)
-        backups.unpack(tmp_path / "saved.tar", target)
+        backup_format.unpack(tmp_path / "saved.tar", target)
         return target
 
     return unpack
 
 
 def packed(home):
-    return b"".join(backups.pack(home.database.open("rb"), home, blobs=(), logs=LogStore(home.logs)))
+    return b"".join(backup_format.pack(home.database.open("rb"), home, blobs=(), logs=LogStore(home.logs)))
 
 
 def test_the_holes_of_a_cut_log_take_no_space(home, unpack):

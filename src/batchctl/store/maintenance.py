@@ -27,7 +27,8 @@ from batchctl.store.tables import (
     swept_lists,
 )
 
-SMALL_JOB_BYTES = 16 * 1024
+SMALL_JOB_BYTES = 16 * 1024  # the most that a job of one attempt and a short spec takes in the database
+# The most that one transaction removes.
 _ROWS = 2000
 _RUNS = 500
 _EVENTS = 5000  # in those runs
@@ -40,6 +41,8 @@ _PLACE_OF_LOG = Query(
 
 
 class Ending(NamedTuple):
+    """A job or a pool's worker that has ended. `position` rises in the order in which they did."""
+
     position: int
     job_id: int
     ended_at: float
@@ -54,8 +57,10 @@ class RetentionQueries:
         self._number = connections.number
 
     def place_of_log(self, attempt: tuple[int, int, int]) -> tuple[int | None, int | None]:
-        """Its `log_size` and `log_segment`."""
-        return next(iter(self._all(_PLACE_OF_LOG, **dict(zip(_KEY, attempt, strict=True)))), (None, None))
+        """The attempt's `log_size` and `log_segment`."""
+        job_id, task_index, number = attempt
+        found = self._all(_PLACE_OF_LOG, job_id=job_id, task_index=task_index, number=number)
+        return found[0] if found else (None, None)
 
     def log_segments_of(self, job_ids: Collection[int]) -> list[int]:
         query = select(attempts.c.log_segment).where(attempts.c.job_id.in_(job_ids), attempts.c.log_segment > 0)
@@ -63,7 +68,9 @@ class RetentionQueries:
 
     def endings_after(self, position: int, limit: int, *, unmeasured: bool = False) -> list[Ending]:
         query = select(endings).where(endings.c.position > position).order_by(endings.c.position).limit(limit)
-        return [Ending(*row) for row in self._all(query.where(endings.c.log_bytes.is_(None)) if unmeasured else query)]
+        if unmeasured:
+            query = query.where(endings.c.log_bytes.is_(None))
+        return [Ending(*row) for row in self._all(query)]
 
     def ended_job_count(self) -> int:
         return self._number(select(func.count()).where(~endings.c.is_deleted))
@@ -71,9 +78,8 @@ class RetentionQueries:
     def large_jobs(self, job_ids: Collection[int]) -> set[int]:
         """Those that may take more than SMALL_JOB_BYTES."""
         is_large = (jobs.c.total + jobs.c.retried > 1) | (func.length(submissions.c.spec) > SMALL_JOB_BYTES // 4)
-        return {
-            row.id for row in self._all(select(jobs.c.id).join(submissions).where(jobs.c.id.in_(job_ids), is_large))
-        }
+        query = select(jobs.c.id).join(submissions).where(jobs.c.id.in_(job_ids), is_large)
+        return {row.id for row in self._all(query)}
 
     def last_position(self) -> int:
         return self._number(select(func.max(endings.c.position)))
@@ -85,11 +91,11 @@ class RetentionQueries:
         return self._number(select(counters.c.events_pruned_to))
 
     def log_bytes(self) -> int:
-        """Of the ended jobs whose logs are measured and kept."""
+        """The total size of the ended jobs' logs that are measured and not yet removed."""
         return self._number(select(func.sum(endings.c.log_bytes)).where(endings.c.position > self.logs_pruned_to()))
 
     def database_bytes(self) -> int:
-        """Less its free pages."""
+        """The size of the database, without its free pages."""
         pages, free, size = (self._number(text(f"PRAGMA {n}")) for n in ("page_count", "freelist_count", "page_size"))
         return (pages - free) * size
 
@@ -99,9 +105,8 @@ class RetentionQueries:
 
     def hashes_to_sweep(self) -> dict[int, str]:
         """Some of the lists and blobs that deleted jobs used, each by its place in the queue."""
-        return dict(
-            map(tuple, self._all(select(*swept_lists.c["id", "hash"]).order_by(swept_lists.c.id).limit(_CHUNKS // 2)))
-        )
+        query = select(swept_lists).order_by(swept_lists.c.id).limit(_CHUNKS // 2)
+        return {row.id: row.hash for row in self._all(query)}
 
     def jobs_to_sweep(self, limit: int) -> list[int]:
         return [row.job_id for row in self._all(select(swept_jobs).order_by(swept_jobs.c.job_id).limit(limit))]
@@ -123,30 +128,34 @@ class Pruner:
 
     def sweep_lists(self, hashes: Mapping[int, str]) -> None:
         """Removes some of the chunks of those that no job uses. They leave the queue with their last chunk."""
-        key, is_used = list_chunks.c["hash", "number"], exists().where(list_uses.c.hash == list_chunks.c.hash)
+        key = list_chunks.c["hash", "number"]
+        is_used = exists().where(list_uses.c.hash == list_chunks.c.hash)
         some = select(*key).where(list_chunks.c.hash.in_({*hashes.values()}), ~is_used).limit(_CHUNKS)
         with self._connection.begin():
             if self._run(delete(list_chunks).where(tuple_(*key).in_(some))).rowcount < _CHUNKS:
                 self._run(delete(swept_lists).where(swept_lists.c.id <= max(hashes)))
 
     def prune_events(self, ended: Sequence[Ending]) -> bool:
-        job_id, last = event_runs.c.job_id, event_runs.c.last_sequence
-        of_them = select(last, event_runs.c.length).where(
-            job_id.in_([one.job_id for one in ended if one.worker is None])
-        )
+        """Removes the oldest events of these jobs. After the last, it records that retention has got this far."""
+        job_ids = [ending.job_id for ending in ended if ending.worker is None]
+        last = event_runs.c.last_sequence
+        query = select(last, event_runs.c.length).where(event_runs.c.job_id.in_(job_ids))
         with self._connection.begin():
-            found = self._run(of_them.order_by(job_id, last).limit(_RUNS)).all()
-            runs = found[: sum(so_far <= _EVENTS for so_far in accumulate(run.length for run in found))]
+            found = self._run(query.order_by(event_runs.c.job_id, last).limit(_RUNS)).all()
+            totals = accumulate(run.length for run in found)
+            runs = [run for run, total in zip(found, totals, strict=True) if total <= _EVENTS]
             sequences = [run.last_sequence for run in runs]
             self._run(delete(event_runs).where(last.in_(sequences)))
-            counted = self._run(select(counters)).one()
-            done_to = ended[-1].position if len(runs) == len(found) < _RUNS else 0
-            self._count(
-                pruned_event_count=counted.pruned_event_count + sum(run.length for run in runs),
-                last_pruned_sequence=max([counted.last_pruned_sequence, *sequences]),
-                events_pruned_to=max(counted.events_pruned_to, done_to),
+
+            before = self._run(select(counters)).one()
+            self._set_counters(
+                pruned_event_count=before.pruned_event_count + sum(run.length for run in runs),
+                last_pruned_sequence=max([before.last_pruned_sequence, *sequences]),
             )
-        return not done_to
+            has_more = len(runs) < len(found) or len(found) == _RUNS
+            if not has_more:
+                self._set_counters(events_pruned_to=max(before.events_pruned_to, ended[-1].position))
+        return has_more
 
     def note_log_bytes(self, by_position: Mapping[int, int]) -> None:
         unmeasured = update(endings).where(endings.c.position == bindparam("key"), endings.c.log_bytes.is_(None))
@@ -155,7 +164,7 @@ class Pruner:
 
     def note_logs_pruned(self, position: int) -> None:
         with self._connection.begin():
-            self._count(logs_pruned_to=position)
+            self._set_counters(logs_pruned_to=position)
 
     def forget_requests(self) -> bool:
         with self._connection.begin():
@@ -187,5 +196,5 @@ class Pruner:
                 driver.executescript(f"PRAGMA busy_timeout={round(1000 * BUSY_TIMEOUT)}")
         return False
 
-    def _count(self, **values: int) -> None:
+    def _set_counters(self, **values: int) -> None:
         self._run(update(counters).values(values))

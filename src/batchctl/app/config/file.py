@@ -38,7 +38,7 @@ class ConfigFile:
             raise CannotServe(problem) from None
 
     def where(self, name: str) -> str:
-        """tomllib keeps no positions."""
+        """The file and the line that has this name. It is searched for, as tomllib keeps no positions."""
         match = re.search(rf"""^[ \t\[]*["']?{re.escape(name)}["']?[ \t]*[=.\]]""", self.source, re.MULTILINE)
         return _place(self.path, self.source, match.start() if match else 0)
 

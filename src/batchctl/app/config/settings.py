@@ -20,7 +20,9 @@ from batchctl.units import parse_duration, parse_size
 
 DEFAULT_WEB = Address("127.0.0.1", 8551)  # If this default port is taken, a free one is used.
 _MIB = 1024**2
-_AGE, _COUNT, _SIZE = (values.or_off(values.not_zero(reader)) for reader in (values.age, values.count, parse_size))
+_AGE = values.or_off(values.not_zero(values.age))
+_COUNT = values.or_off(values.not_zero(values.count))
+_SIZE = values.or_off(values.not_zero(parse_size))
 _DURATION = values.or_off(values.not_zero(parse_duration))
 
 
@@ -43,7 +45,7 @@ class Settings:
     metrics: Address | None = _setting(None, values.or_off(Address.parse))
     # The dashboard's URL for the links in notices. None is the address that it listens on.
     public_url: str | None = _setting(None, values.or_off(values.web_url))
-    # Those for which anybody may make a webhook. Each lets users make the server send requests there.
+    # The hosts for which anybody may make a webhook. Each lets users make the server send requests there.
     notify_hosts: tuple[str, ...] = _setting((), values.hosts)
     log_format: str = _setting("text", values.one_of("text", "json"))
     log_level: str = _setting("info", values.one_of("info", "debug"))
@@ -77,7 +79,7 @@ class Settings:
     gpu_ids: tuple[str, ...] | None = _setting(None, values.gpu_ids)
     # Programs that may compute on a GPU without keeping it from jobs. These two run all the time where they are used.
     ignored_gpu_programs: tuple[str, ...] = _setting(
-        ("nvidia-cuda-mps-server", "gnome-remote-desktop-daemon"), lambda text: tuple(text.replace(",", " ").split())
+        ("nvidia-cuda-mps-server", "gnome-remote-desktop-daemon"), values.words
     )
     # The PATH of a task that inherits none.
     task_path: str = _setting(f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}", str)
@@ -134,12 +136,12 @@ class Settings:
 
     @property
     def addresses(self) -> list[Address]:
-        """Those at which callers show their tokens."""
+        """The addresses to which callers send their tokens."""
         return [self.listen, self.web] if self.web else [self.listen]
 
     @property
     def retention(self) -> dict[str, float]:
-        """The rules that are in force."""
+        """The keep_… settings that are set."""
         return {name: value for name, value in asdict(self).items() if name.startswith("keep_") and value is not None}
 
     @cached_property
@@ -177,8 +179,8 @@ class Settings:
             raise CannotServe("admins and submitters mean nothing without --run-as submitter. Give that too.")
         if self.ray_address and self.engine != "ray":
             raise CannotServe("ray_address means nothing to the local engine. Give --engine ray too.")
-        for name in ("cpus", "memory", "gpus", "gpu_ids", "node_labels") if self.ray_address else ():
-            if getattr(self, name) not in (None, ()):
+        for name in ("cpus", "memory", "gpus", "gpu_ids", "node_labels"):
+            if self.ray_address and getattr(self, name) not in (None, ()):
                 raise CannotServe(f"{name}: the nodes of a Ray cluster say that themselves. Give it to `ray start`.")
         if self.gpus and self.gpus > len(self.capacity.gpus):
             found = len(self.capacity.gpus)

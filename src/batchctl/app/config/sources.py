@@ -31,15 +31,17 @@ class Invocation(msgspec.Struct, frozen=True):
 
     @classmethod
     def of_serve(cls, file: str | None, flags: Mapping[str, str]) -> Self:
-        variables = {name: f"BATCHCTL_{name.upper()}" for name in READERS}
-        given = {
-            name: _checked(variable, name, text)
-            for name, variable in variables.items()
-            if (text := os.getenv(variable))
-        }
-        given |= {name: _checked("a flag", name, text) for name, text in flags.items()}
+        """That of this `serve`: its flags and its BATCHCTL_… variables."""
+        given = {}
+        for name in READERS:
+            variable = f"BATCHCTL_{name.upper()}"
+            if text := os.getenv(variable):
+                given[name] = _checked(variable, name, text)
+        for name, text in flags.items():
+            given[name] = _checked("a flag", name, text)
         file = file or os.getenv("BATCHCTL_CONFIG")
-        return cls(os.path.abspath(file) if file else None, given, {"task_path": os.getenv("PATH", Settings.task_path)})
+        detected = {"task_path": os.getenv("PATH", Settings.task_path)}
+        return cls(os.path.abspath(file) if file else None, given, detected)
 
     @classmethod
     def of_last_serve(cls, home: Home) -> Self:
@@ -93,12 +95,14 @@ def _checked(where: str, name: str, text: str) -> str:
 
 
 def _read_file(path: Path) -> dict[str, str]:
-    config, texts = ConfigFile.read(path), {}
+    config = ConfigFile.read(path)
+    texts = {}
     for name, value in config.values.items():
         if name in TABLES:
             _check_holds_no_setting(config, name)
             continue
-        where, text = config.where(name), _as_typed(name, value)
+        where = config.where(name)
+        text = _as_typed(name, value)
         if isinstance(value, dict):
             raise CannotServe(f"{where}: {quoted(name)} starts a section, and there are only [volumes] and [secrets].")
         if name in _FILES and text.lower() not in ("", "off", "false"):
@@ -110,7 +114,9 @@ def _read_file(path: Path) -> dict[str, str]:
 def _check_holds_no_setting(config: ConfigFile, table: str) -> None:
     """In TOML, a line that is added at the end of a file belongs to the last table."""
     entries = config.values[table]
-    for name, value in entries.items() if isinstance(entries, dict) else ():
+    if not isinstance(entries, dict):
+        return
+    for name, value in entries.items():
         is_like_a_setting = name.replace("-", "_") in READERS and not isinstance(value, dict)
         if is_like_a_setting and (where := config.where_unquoted(table, name)):
             if_meant = " For a secret of that name, put the name in quotes." if table == "secrets" else ""
@@ -121,4 +127,7 @@ def _check_holds_no_setting(config: ConfigFile, table: str) -> None:
 
 def _as_typed(name: str, value: object) -> str:
     """A value of TOML as it would be given to a flag."""
-    return (":" if name == "task_path" else ",").join(map(str, value)) if isinstance(value, list) else str(value)
+    if not isinstance(value, list):
+        return str(value)
+    separator = ":" if name == "task_path" else ","
+    return separator.join(map(str, value))

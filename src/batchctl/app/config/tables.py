@@ -6,8 +6,7 @@ The file is read again when it has changed, so a new entry needs no restart.
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,23 +35,34 @@ class NamedTables:
         self._secrets: dict[str, _Secret] = {}
 
     def load(self) -> None:
-        """Raises CannotServe."""
+        """Reads the file if it has changed. Raises CannotServe."""
         try:
             status = self._file.stat()
         except OSError:
-            self._version, self._directories, self._secrets = None, {}, {}
+            self._version = None
+            self._directories = {}
+            self._secrets = {}
             return
         if (version := (status.st_ino, status.st_size, status.st_ctime_ns)) != self._version:
             config = ConfigFile.read(self._file)
-            self._directories, self._secrets = dict(_directories_in(config)), dict(_secrets_in(config))
+            directories = dict(_directories_in(config))
+            self._secrets = dict(_secrets_in(config))
+            self._directories = directories
             self._version = version
 
     def lacks(self, spec: JobSpec) -> Iterator[Invalid]:
-        for look_up in self._look_ups(spec):
+        """An error for each volume and each secret that the spec names and the file does not provide."""
+        for index, volume in enumerate(spec.volumes):
+            if volume.is_remote and not self.is_downloaded(volume):
+                try:
+                    self.place_of(f"volumes[{index}]", volume.source)
+                except Invalid as error:
+                    yield error
+        for field, name in _secret_refs_in(spec):
             try:
-                look_up()
-            except Invalid as lack:
-                yield lack
+                self.secret(field, name)
+            except Invalid as error:
+                yield error
 
     def place_of(self, field: str, url: str) -> tuple[str, str]:
         """The directory that stands for the longest mapped part of `url`, and the rest. Raises Invalid."""
@@ -74,6 +84,7 @@ class NamedTables:
         return False
 
     def how_to_map(self, url: str) -> str:
+        """A sentence for an error, with the line to add to the file."""
         scheme, _, rest = url.partition("://")
         parts = [part for part in rest.split("/") if part]
         # A bucket is mounted as a whole. A share is named by its path, and so is a disk of Compute Engine.
@@ -82,7 +93,7 @@ class NamedTables:
         return self._advice("volumes", whole, '"/path/to/directory"')
 
     def secret(self, field: str, name: str) -> str:
-        """Raises Invalid."""
+        """The secret's value. Raises Invalid."""
         if secret := self._find_secret(field, name):
             return secret.held if isinstance(secret.held, str) else _read_secret(field, name, secret.held)
         advice = self._advice("secrets", name, '{ file = "/path/to/file" }')
@@ -100,14 +111,10 @@ class NamedTables:
 
     def _find_secret(self, field: str, name: str) -> _Secret | None:
         self._refresh(field)
-        shorter = match.groups() if (match := _IN_SECRET_MANAGER.fullmatch(name)) else ()
-        return next(filter(None, map(self._secrets.get, (name, *shorter))), None)
-
-    def _look_ups(self, spec: JobSpec) -> Iterator[Callable[[], object]]:
-        for index, volume in enumerate(spec.volumes):
-            if volume.is_remote and not self.is_downloaded(volume):
-                yield partial(self.place_of, f"volumes[{index}]", volume.source)
-        yield from (partial(self.secret, field, name) for field, name in _secret_refs_in(spec))
+        names = [name]
+        if match := _IN_SECRET_MANAGER.fullmatch(name):  # It may be listed without its version, or by its last part.
+            names += match.groups()
+        return next((self._secrets[one] for one in names if one in self._secrets), None)
 
     def _refresh(self, field: str) -> None:
         try:

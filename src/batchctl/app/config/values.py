@@ -82,7 +82,7 @@ def file(text: str) -> str:
 
 
 def directories(text: str) -> tuple[str, ...]:
-    paths = tuple(filter(None, (os.path.expanduser(entry.strip()) for entry in text.split(","))))
+    paths = [os.path.expanduser(entry) for entry in _entries(text)]
     if "\0" in text or not all(map(os.path.isabs, paths)):
         raise ValueError("is not a list of absolute paths, such as /home,/data.")
     return tuple(map(os.path.normpath, paths))
@@ -95,10 +95,14 @@ def directory(text: str) -> str:
 
 
 def users(text: str) -> tuple[str, ...]:
-    entries = tuple(filter(None, map(str.strip, text.split(","))))
+    entries = _entries(text)
     if not all(re.fullmatch(r"@?[^\0:@][^\0:]*", entry) for entry in entries):
         raise ValueError("is not a list of OS users and @groups, such as ann,@ml.")
     return entries
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
 
 
 def labels(text: str) -> tuple[tuple[str, str], ...]:
@@ -116,7 +120,7 @@ def host_and_port(text: str) -> str:
 
 
 def hosts(text: str) -> tuple[str, ...]:
-    entries = tuple(filter(None, (entry.strip() for entry in text.split(","))))
+    entries = _entries(text)
     with suppress(ValueError):
         if all(re.fullmatch(r"[\w.:\[\]-]+", one, re.ASCII) and urlsplit(f"//{one}").port != 0 for one in entries):
             return entries
@@ -173,3 +177,7 @@ def not_zero(read: Callable[[str], _Value]) -> Callable[[str], _Value]:
 def or_off(read: Callable[[str], _Value]) -> Callable[[str], _Value | None]:
     """So that a flag or a variable can undo what the file says."""
     return lambda text: None if text.lower() in ("off", "false") else read(text)
+
+
+def _entries(text: str) -> tuple[str, ...]:
+    return tuple(entry.strip() for entry in text.split(",") if entry.strip())

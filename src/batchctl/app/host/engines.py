@@ -36,7 +36,8 @@ def engine_for(home: Home, settings: Settings) -> Engine:
 
 def check_handover(home: Home, settings: Settings, attempts_on_nodes: int) -> None:
     """One engine can neither find nor stop the attempts of the other, and nor can one Ray those of another."""
-    last, tasks = last_engine(home), units.count(attempts_on_nodes, "task")
+    last = last_engine(home)
+    tasks = units.count(attempts_on_nodes, "task")
     remedy = "until they end, or end them with `batchctl stop --kill`."
     if attempts_on_nodes and last not in (None, settings.engine):
         raise CannotServe(f"the {last} engine still has {tasks} of this home. Serve with --engine {last} {remedy}")
@@ -49,8 +50,10 @@ def check_handover(home: Home, settings: Settings, attempts_on_nodes: int) -> No
 
 
 def last_engine(home: Home) -> str | None:
-    """None after a restore: then no engine has the attempts that the database holds to be on nodes."""
-    return home.last_engine.read_text() or None if home.last_engine.exists() else "local"
+    """The engine of the home's last server. None after a restore, when no engine knows the database's attempts."""
+    if not home.last_engine.exists():
+        return "local"
+    return home.last_engine.read_text() or None
 
 
 def disown_attempts(home: Home) -> None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
-from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, task_values, transfers, warnings
+from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, task_values, transfers
 from batchctl.core.principal import Account
 from batchctl.core.records import Attempt, Job
 from batchctl.data.log_store import LogStore
@@ -196,10 +196,6 @@ class Launches:
         if max(job.total, original.total) > 1:  # A retry of one task finds the other tasks' files there.
             shared_since = files.now() if job.started_at is None else job.started_at - _START_LAG
         return _FileAttribution(run, shared_since, tuple(map(artifact_patterns.compiled, artifacts)))
-
-    def warnings(self, spec: JobSpec, is_worker: bool = False) -> list[str]:
-        """The parts of the spec that will have no effect on this cluster, or probably not the one that was meant."""
-        return warnings.about_job(spec, self._engine.cluster, is_worker)
 
 
 def _timeout_warning(spec: JobSpec) -> TimeoutWarning | None:

@@ -4,7 +4,6 @@ The backup is unpacked, checked and adjusted in a directory of its own. The home
 """
 
 import asyncio
-import operator
 import os
 import secrets
 import shutil
@@ -22,7 +21,7 @@ from batchctl import durable
 from batchctl.app.access import tokens
 from batchctl.app.access.principals import own_user
 from batchctl.app.host import engines, home_lock
-from batchctl.app.maintenance import backups
+from batchctl.app.maintenance import backup_format, backups
 from batchctl.core import commit
 from batchctl.core.attempts import on_report
 from batchctl.core.cluster import Cluster
@@ -53,7 +52,8 @@ _BAD_ROWS = (StoreError, sqlite3.Error, LookupError, TypeError, ValueError, msgs
 
 # No server hands out numbers as quickly as these grow, and they stay below 2**53, which JavaScript holds, until 2310.
 _CLOCK_START = datetime(2025, 1, 1, tzinfo=UTC).timestamp()
-_IDS_A_SECOND, _EVENTS_A_SECOND = 10_000, 1_000_000
+_IDS_A_SECOND = 10_000
+_EVENTS_A_SECOND = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,23 +100,22 @@ def restore(home: Home, backup: Path) -> Restored:
         with _opened(backup, staged) as (store, has_logs):
             previous = _read_previous(home, store)
             _skip_used_numbers(store, previous)  # First, as what follows makes events.
-            unfinished_jobs = [job.id for job in store.reader.live_records().jobs]
-            running = set(_state_of(store).attempts_on_nodes())
-            unfinished = _hold_unfinished(store)
+            state = _state_of(store)
+            unfinished_jobs = list(state.live)
+            running = set(state.attempts_on_nodes())
+            unfinished = _hold_unfinished(state, store)
             _merge_segments(home, staged, store, previous.same_jobs, running)
-            tokens.note_revoked(staged, {*previous.revoked, *tokens.revoked_in(home)} - tokens.revoked_in(staged))
-            revoked = tokens.remove_revoked(store.tokens, staged)
-            if not previous.is_origin:
-                store.restorer.set_home_id(secrets.token_hex(16))
-            staged.identity.write_text(store.restorer.home_id())
+            revoked = _remove_revoked_tokens(home, staged, store, previous)
+            _settle_identity(staged, store, previous)
             if not has_logs:
                 store.restorer.assume_logs(set(store.restorer.jobs_with_unknown_logs()) - previous.whole_jobs)
-            for path in list(_files_not_of(store.restorer.job_ids(), unfinished_jobs, store, staged)):
-                files.remove_tree(path) if path.is_dir() else path.unlink()
-            outdated = list(_files_not_of(previous.same_jobs, unfinished_jobs, store, home))
+            for path in list(_foreign_files(staged, store.restorer.job_ids(), unfinished_jobs, store)):
+                _remove(path)
+            outdated = list(_foreign_files(home, previous.same_jobs, unfinished_jobs, store))
             next_job_id = store.restorer.numbers().job + 1
         _end_orphans(home)
-        return Restored(has_logs, unfinished, revoked, next_job_id, _swap(home, staged, outdated))
+        aside = _swap(home, staged, outdated)
+        return Restored(has_logs, unfinished, revoked, next_job_id, aside)
     finally:
         files.remove_tree(staged.path)
 
@@ -156,14 +155,18 @@ def _opened(backup: Path, staged: Home) -> Iterator[tuple[Store, bool]]:
 def _unpack(backup: Path, staged: Home) -> bool:
     with open(backup, "rb") as file:
         if file.read(len(_SQLITE_MAGIC)) != _SQLITE_MAGIC:
-            return backups.unpack(backup, staged)
+            return backup_format.unpack(backup, staged)
     # It may be the database of a server that crashed, whose newest commits are in the log beside it.
-    (connections.copy if _files_of(backup)[0].exists() else shutil.copyfile)(backup, staged.database)
+    if backup.with_name(f"{backup.name}-wal").exists():
+        connections.copy(backup, staged.database)
+    else:
+        shutil.copyfile(backup, staged.database)
     return False
 
 
 def _read_previous(home: Home, backup: Store) -> _Previous:
-    previous, has_tasks_on_ray = None, False
+    previous = None
+    has_tasks_on_ray = False
     if home.database.exists():
         # If it cannot be read, nobody can tell what runs on Ray. The next server stops what it does not know.
         with suppress(CannotServe, *_BAD_ROWS), closing(Store(home.database)) as store:
@@ -174,13 +177,17 @@ def _read_previous(home: Home, backup: Store) -> _Previous:
     if previous:
         return previous
     # With no recorded id, the logs were copied here by hand, or the home is of format 1.
-    recorded_id, backup_id = backups.recorded_id(home), backup.restorer.home_id()
+    recorded_id = backups.recorded_id(home)
+    backup_id = backup.restorer.home_id()
     same_jobs = backup.restorer.job_ids() if recorded_id in (None, backup_id) else set()
-    return _Previous(recorded_id == backup_id, same_jobs, same_jobs & job_directories(home.logs).keys())
+    whole_jobs = same_jobs & job_directories(home.logs).keys()
+    return _Previous(is_origin=recorded_id == backup_id, same_jobs=same_jobs, whole_jobs=whole_jobs)
 
 
 def _compare(home: Home, own: Store, backup: Store) -> _Previous:
-    same_jobs, home_id = backup.restorer.jobs_shared_with(own.restorer), own.restorer.home_id()
+    """`own` is the database that the home has now."""
+    same_jobs = backup.restorer.jobs_shared_with(own.restorer)
+    home_id = own.restorer.home_id()
     has_same_id = home_id == backup.restorer.home_id()
     # Homes of format 1 have no id, and kept no record of a revoked token but that it is gone.
     gone = {token.hash for token in backup.tokens.all()} - {token.hash for token in own.tokens.all()}
@@ -198,16 +205,17 @@ def _compare(home: Home, own: Store, backup: Store) -> _Previous:
 
 
 def _is_behind(numbers: Numbers, backup: Store) -> bool:
-    return any(map(operator.lt, numbers, backup.restorer.numbers()))
+    """Whether the backup has handed out a higher number of any kind."""
+    return any(own < in_backup for own, in_backup in zip(numbers, backup.restorer.numbers(), strict=True))
 
 
 def _state_of(store: Store) -> State:
     return State(Cluster(), store.reader.live_records())
 
 
-def _hold_unfinished(store: Store) -> Unfinished:
+def _hold_unfinished(state: State, store: Store) -> Unfinished:
     """Holds unfinished jobs, whose tasks may have run since the backup, and marks their running attempts as lost."""
-    state, now = _state_of(store), time.time()
+    now = time.time()
     jobs = [live.job for live in state.live.values() if not live.job.is_internal]
     for job in jobs:
         if job.state is not JobState.CREATED and not job.is_stopping:
@@ -242,16 +250,34 @@ def _skip_used_numbers(store: Store, previous: _Previous) -> None:
     Those are higher than the numbers of every home so far, even of one into which this backup was restored before.
     """
     used = [previous.numbers] if previous.numbers else []
-    if not used or _is_behind(used[0], store) or not previous.is_origin:
+    if not previous.is_origin or not previous.numbers or _is_behind(previous.numbers, store):
         seconds = time.time() - _CLOCK_START
         last_id = int(seconds * _IDS_A_SECOND)
         used.append(Numbers(job=last_id, pool=last_id, operation=last_id, event=int(seconds * _EVENTS_A_SECOND)))
     store.restorer.skip_past(used)
 
 
-def _files_not_of(job_ids: set[int], unfinished: list[int], store: Store, home: Home) -> Iterator[Path]:
-    """The directories of other jobs than these, the logs of attempts that began after the backup, and unused blobs."""
-    logs, blobs = LogStore(home.logs), BlobStore(home.blobs)
+def _remove_revoked_tokens(home: Home, staged: Home, store: Store, previous: _Previous) -> list[str]:
+    """A token that was revoked since the backup must not work again. Returns the names of those."""
+    revoked_since = {*previous.revoked, *tokens.revoked_in(home)} - tokens.revoked_in(staged)
+    tokens.note_revoked(staged, revoked_since)
+    return tokens.remove_revoked(store.tokens, staged)
+
+
+def _settle_identity(staged: Home, store: Store, previous: _Previous) -> None:
+    """The backup's own home may still be in use, so any other home gets an id of its own."""
+    if not previous.is_origin:
+        store.restorer.set_home_id(secrets.token_hex(16))
+    staged.identity.write_text(store.restorer.home_id())
+
+
+def _foreign_files(home: Home, job_ids: set[int], unfinished: list[int], store: Store) -> Iterator[Path]:
+    """The files of a home that the restored database does not know.
+
+    They are the directories of other jobs than these, the logs of attempts that began after the backup, and blobs.
+    """
+    logs = LogStore(home.logs)
+    blobs = BlobStore(home.blobs)
     for parent in (home.logs, home.scratch):
         yield from (path for job_id, path in job_directories(parent).items() if job_id not in job_ids)
     for job_id in job_ids.intersection(unfinished):
@@ -268,20 +294,27 @@ def _merge_segments(
 
     An attempt that was running in the backup may have ended since, and so be in a segment that its row does not name.
     """
-    of_home, of_backup = LogStore(home.logs).segments, LogStore(staged.logs).segments
+    of_home = LogStore(home.logs).segments
+    of_backup = LogStore(staged.logs).segments
     for number in sorted({*of_home.numbers(), *of_backup.numbers()}):
         logs = {attempt: log for attempt, log in of_home.logs_in(number).items() if attempt[0] in same_jobs}
         logs |= of_backup.logs_in(number)
         for attempt, log in logs.items():
             if attempt in running and store.retention.place_of_log(attempt)[1] is None:
                 store.restorer.set_place_of_log(attempt, len(log.data), number)
-        of_backup.write(
-            number, {one: log for one, log in logs.items() if store.retention.place_of_log(one)[1] == number}
-        )
+        named = {attempt: log for attempt, log in logs.items() if store.retention.place_of_log(attempt)[1] == number}
+        of_backup.write(number, named)
 
 
 def _files_of(database: Path) -> list[Path]:
     return [database.with_name(f"{database.name}{suffix}") for suffix in ("-wal", "-shm", "")]
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        files.remove_tree(path)
+    else:
+        path.unlink()
 
 
 def _move(path: Path, target: Path) -> None:
@@ -297,23 +330,26 @@ def _move(path: Path, target: Path) -> None:
 
 
 def _swap(home: Home, staged: Home, outdated: list[Path]) -> Path | None:
-    """The old database goes first and the new one comes last, so a crash leaves neither with the other's logs."""
+    """Moves the staged files into the home. Returns the directory that has what they replace, if there was anything.
+
+    The old database goes first and the new one comes last, so a crash leaves neither with the other's logs.
+    """
     aside = home.path / time.strftime(f"before-restore-%Y%m%d-%H%M%S-{os.getpid()}")
     unpacked = (*job_directories(staged.logs).values(), *staged.logs.glob(SEGMENTS), *staged.blobs.glob("*"))
     arriving = {home.path / path.relative_to(staged.path): path for path in unpacked}
     staged.revoked_tokens.replace(home.revoked_tokens)
     # The runners' journals go too. They no longer list the attempts that ended since, which would count as unstarted.
-    for path in filter(
-        os.path.lexists, (*_files_of(home.database), home.runners, home.logs / SEGMENTS, *arriving, *outdated)
-    ):
+    replaced = [*_files_of(home.database), home.runners, home.logs / SEGMENTS, *arriving, *outdated]
+    for path in filter(os.path.lexists, replaced):
         target = aside / path.relative_to(home.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         _move(path, target)
     for target, path in arriving.items():
         target.parent.mkdir(exist_ok=True)
         _move(path, target)
-    for blob in (home.blobs, *home.blobs.glob("*")) if home.blobs.exists() else ():
-        durable.sync(blob)
+    if home.blobs.exists():
+        for path in (home.blobs, *home.blobs.glob("*")):
+            durable.sync(path)
     engines.disown_attempts(home)
     staged.identity.replace(home.identity)
     durable.rename(staged.database, home.database)

@@ -9,8 +9,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Sequence
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
@@ -38,13 +37,14 @@ class Retention:
         self._blobs = store.blobs
         self._sweeper = sweeper
         self._logs = logs
-        self._measured_to = 0
+        self._measured_to = 0  # the position in `endings` up to which the logs have been measured
         self._has_removed = False
         self._next_expiry = 0.0
 
     async def prune(self) -> float:
         """Removes what is due. Returns when more will be."""
-        self._has_removed, self._next_expiry = False, time.time() + _LONGEST_SLEEP
+        self._has_removed = False
+        self._next_expiry = time.time() + _LONGEST_SLEEP
         # In turns, so that under a steady stream of jobs none of the three waits for ever.
         while any([await self._prune_jobs(), await self._prune_logs(), await self._prune_events()]):
             pass
@@ -56,16 +56,16 @@ class Retention:
 
     async def _prune_jobs(self) -> bool:
         """Like `_prune_logs` and `_prune_events`, it takes one step, and returns whether another is due at once."""
-        count, size = self._settings.keep_jobs_count, self._settings.keep_database_size
-        oldest, by_size = self._retention.endings_after(0, _JOBS_A_STEP), 0
-        by_count = await self._surplus(oldest, count, self._retention.ended_job_count, lambda one: not one.is_deleted)
-        if size is not None:
-            large = self._retention.large_jobs(_job_ids(oldest))
+        oldest = self._retention.endings_after(0, _JOBS_A_STEP)
+        by_count = by_size = 0
+        if (most_jobs := self._settings.keep_jobs_count) is not None:
+            excess = await asyncio.to_thread(self._retention.ended_job_count) - most_jobs
+            by_count = _count_to_free(excess, [0 if ending.is_deleted else 1 for ending in oldest])
+        if (most_bytes := self._settings.keep_database_size) is not None:
+            large = self._retention.large_jobs(_job_ids(oldest))  # Their sizes are not known, so one may be enough.
+            excess = await asyncio.to_thread(self._retention.database_bytes) - most_bytes
+            by_size = _count_to_free(excess, [math.inf if one.job_id in large else SMALL_JOB_BYTES for one in oldest])
 
-            def at_most(ending: Ending) -> float:
-                return math.inf if ending.job_id in large else SMALL_JOB_BYTES  # Its size is not known.
-
-            by_size = await self._surplus(oldest, size, self._retention.database_bytes, at_most)
         if ended := self._due(oldest, self._settings.keep_jobs_for, max(by_count, by_size)):
             await self._commits.apply(lambda state, _: state.decision.deleted.update(_job_ids(ended)))
             if workers := _workers(ended):
@@ -78,42 +78,39 @@ class Retention:
         return len(ended) == _JOBS_A_STEP or may_still_be_too_large
 
     async def _prune_logs(self) -> bool:
-        age, size = self._settings.keep_logs_for, self._settings.keep_logs_size
-        if age is None and size is None:
+        age = self._settings.keep_logs_for
+        most_bytes = self._settings.keep_logs_size
+        if age is None and most_bytes is None:
             return False
-        if size is not None:
+        if most_bytes is not None:
             await self._measure_logs()
         oldest = self._retention.endings_after(self._retention.logs_pruned_to(), _JOBS_A_STEP)
-        surplus = await self._surplus(oldest, size, self._retention.log_bytes, lambda ending: ending.log_bytes or 0)
+        surplus = 0
+        if most_bytes is not None:
+            excess = await asyncio.to_thread(self._retention.log_bytes) - most_bytes
+            surplus = _count_to_free(excess, [ending.log_bytes or 0 for ending in oldest])
         if ended := self._due(oldest, age, surplus):
             await self._sweeper.remove_logs(_job_ids(ended), _workers(ended))
             await self._commits.write(self._pruner.note_logs_pruned, ended[-1].position)
         return len(ended) == _JOBS_A_STEP
 
     async def _prune_events(self) -> bool:
-        age, count, surplus = self._settings.keep_events_for, self._settings.keep_events_count, 0
-        if age is None and count is None:
+        age = self._settings.keep_events_for
+        most_events = self._settings.keep_events_count
+        if age is None and most_events is None:
             return False
         oldest = self._retention.endings_after(self._retention.events_pruned_to(), _JOBS_A_STEP)
-        if count is not None and self._events.count() > count:
+        surplus = 0
+        if most_events is not None and self._events.count() > most_events:
             counts = await asyncio.to_thread(self._events.counts_of, _job_ids(oldest))
-            surplus = await self._surplus(oldest, count, self._events.count, lambda n: counts.get(n.job_id, 0))
+            excess = self._events.count() - most_events
+            surplus = _count_to_free(excess, [counts.get(ending.job_id, 0) for ending in oldest])
         if ended := self._due(oldest, age, surplus):
             await self._remove_events(ended)
         return len(ended) == _JOBS_A_STEP
 
-    @staticmethod
-    async def _surplus(
-        oldest: list[Ending], most: int | None, total: Callable[[], int], part_of: Callable[[Ending], float]
-    ) -> int:
-        """How many at the start of `oldest` must go for a total to come down to `most`."""
-        if most is None:
-            return 0
-        excess = await asyncio.to_thread(total) - most
-        return sum(freed < excess for freed in accumulate(map(part_of, oldest[:-1]), initial=0.0))
-
     def _due(self, oldest: list[Ending], age: float | None, surplus: int) -> list[Ending]:
-        """Those at the start of `oldest` that are to go now. It notes when the next one will be."""
+        """The first `surplus` of `oldest`, and those older than `age`. It notes when the next one will be due."""
         now = time.time()
         due: list[Ending] = []
         for ending in oldest:
@@ -132,15 +129,17 @@ class Retention:
             pass
 
     async def _measure_logs(self) -> None:
-        def measure() -> dict[int, int]:
-            ended = self._retention.endings_after(self._measured_to, 10 * _JOBS_A_STEP, unmeasured=True)
-            in_segments = self._bytes_in_segments(ended)
-            return {one.position: self._bytes_in_files(one) + in_segments[one.job_id, one.worker] for one in ended}
-
+        """Stores the size of the logs of each job that has ended since the last call."""
         last = self._retention.last_position()
-        while self._measured_to < last and (sizes := await asyncio.to_thread(measure)):
+        while self._measured_to < last and (sizes := await asyncio.to_thread(self._next_log_sizes)):
             await self._commits.write(self._pruner.note_log_bytes, sizes)
             self._measured_to = max(sizes)
+
+    def _next_log_sizes(self) -> dict[int, int]:
+        """By position in `endings`. Blocks."""
+        ended = self._retention.endings_after(self._measured_to, 10 * _JOBS_A_STEP, unmeasured=True)
+        in_segments = self._bytes_in_segments(ended)
+        return {one.position: self._bytes_in_files(one) + in_segments[one.job_id, one.worker] for one in ended}
 
     def _bytes_in_segments(self, ended: list[Ending]) -> Counter[tuple[int, int | None]]:
         """By job id and worker, which is None for a whole job."""
@@ -156,6 +155,16 @@ class Retention:
         if ending.worker is not None:
             return self._logs.disk_usage((ending.job_id, ending.worker, 0))
         return self._logs.disk_usage_of_job(ending.job_id) + self._blobs.bytes_held(artifacts_of(ending.job_id))
+
+
+def _count_to_free(excess: int, shares: Sequence[float]) -> int:
+    """How many of the oldest jobs must go for a total to fall by `excess`. `shares` is what each adds to the total."""
+    freed = 0.0
+    for count, share in enumerate(shares):
+        if freed >= excess:
+            return count
+        freed += share
+    return len(shares)
 
 
 def _workers(endings: list[Ending]) -> set[AttemptKey]:

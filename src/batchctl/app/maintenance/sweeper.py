@@ -51,12 +51,13 @@ class Sweeper:
         self._next_sweep = asyncio.Event()  # set once it is over
 
     async def wait_for_sweep(self) -> None:
-        """Asks for one, and waits for it unless it takes long."""
+        """Asks for a sweep, and waits for it for a few seconds at most."""
         self._watchers.wake([SWEEP_REQUESTED])
         with suppress(TimeoutError):
             await asyncio.wait_for(self._next_sweep.wait(), _LONGEST_WAIT)
 
     async def sweep_and_shrink(self) -> None:
+        """A duty."""
         this_sweep, self._next_sweep = self._next_sweep, asyncio.Event()
         try:
             await self.sweep()
@@ -69,7 +70,7 @@ class Sweeper:
             while job_ids := self._retention.jobs_to_sweep(_JOBS_A_STEP):
                 await self.remove_logs(job_ids)
                 await self._blob_collector.release_outputs(job_ids)
-                await self._blob_collector.release(list(map(calls_of, job_ids)))
+                await self._blob_collector.release([calls_of(job_id) for job_id in job_ids])
                 while await self._commits.write(self._pruner.sweep_attempts, job_ids):
                     pass
             while hashes := self._retention.hashes_to_sweep():
@@ -83,21 +84,22 @@ class Sweeper:
             pass
 
     async def remove_logs(self, job_ids: Collection[int], workers: Collection[AttemptKey] = ()) -> None:
-        """The jobs' artifacts and scratch directories go too."""
+        """Removes the logs of whole jobs, with their artifacts and scratch directories, and those of single workers."""
+        await asyncio.gather(self._engine.erase_logs(), asyncio.to_thread(self._remove_files, set(job_ids), workers))
+        await self._blob_collector.release([artifacts_of(job_id) for job_id in job_ids])
 
-        def remove() -> None:
-            self._logs.remove(workers)
-            doomed = set(job_ids)
-            self._logs.segments.remove(self._retention.log_segments_of(doomed), lambda attempt: attempt[0] in doomed)
-            for job_id in job_ids:
-                for directory in self._directories_of(job_id):
-                    remove_tree(directory)
-
-        await asyncio.gather(self._engine.erase_logs(), asyncio.to_thread(remove))
-        await self._blob_collector.release(list(map(artifacts_of, job_ids)))
+    def _remove_files(self, job_ids: set[int], workers: Collection[AttemptKey]) -> None:
+        self._logs.remove(workers)
+        self._logs.segments.remove(self._retention.log_segments_of(job_ids), lambda attempt: attempt[0] in job_ids)
+        for job_id in job_ids:
+            for directory in self._directories_of(job_id):
+                remove_tree(directory)
 
     def set_aside_stale_files(self, decision: Decision) -> None:
-        """Ids come again if an older database is copied back by hand. A new job must not find an old one's files."""
+        """Renames any files that exist already for a new job's id.
+
+        That happens if somebody has copied an older database back by hand, so that ids are handed out again.
+        """
         for job_id in decision.submissions:
             if self._logs.has_job(job_id) or os.access(f"{self._scratch}/{job_id}", os.F_OK):
                 for directory in filter(Path.exists, self._directories_of(job_id)):
