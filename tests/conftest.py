@@ -1,3 +1,4 @@
+import faulthandler
 import gc
 import itertools
 import os
@@ -18,6 +19,7 @@ from harness.users import Machine, TeamServer  # noqa: E402
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+_REAL_STDERR = pytest.StashKey()  # Descriptor 2 is captured while a test runs.
 # A test is slow if it needs Ray, or a home, a browser or a network of its own, or lies in one of these directories.
 _SLOW_FIXTURES = {"cli", "browser", "network", "machine"}
 _SLOW_DIRECTORIES = {
@@ -64,6 +66,40 @@ def pytest_itemcollected(item):
     is_on_ray = hasattr(item, "callspec") and item.callspec.params.get("server") == "ray"
     if is_on_ray or _SLOW_FIXTURES.intersection(item.fixturenames) or item.path.parent.name in _SLOW_DIRECTORIES:
         item.add_marker("slow")
+    # Tests that share a fixture of their file run in one worker, in order, so that the fixture is made only once.
+    scopes = {definitions[-1].scope for definitions in item._fixtureinfo.name2fixturedefs.values()}
+    if "module" in scopes and not item.get_closest_marker("xdist_group"):
+        item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
+
+
+def pytest_configure(config):
+    config.stash[_REAL_STDERR] = os.dup(sys.stderr.fileno())
+    config.option.maxworkerrestart = config.option.maxworkerrestart or "0"  # A new one would repeat the test that hung.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    _exit_if_it_hangs(item)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    _exit_if_it_hangs(item)
+
+
+def pytest_runtest_logfinish():
+    faulthandler.cancel_dump_traceback_later()
+
+
+def _exit_if_it_hangs(item):
+    """Prints every thread's stack and ends the process, some time after the test's timeout.
+
+    pytest-timeout is not enough. It raises one exception, which a library may swallow, and it does not time the
+    teardown of a test that has failed.
+    """
+    marker = item.get_closest_marker("timeout")
+    if timeout := float(marker.args[0] if marker else item.config.getini("timeout")):
+        faulthandler.dump_traceback_later(1.25 * timeout, exit=True, file=item.config.stash[_REAL_STDERR])
 
 
 @pytest.hookimpl(wrapper=True)

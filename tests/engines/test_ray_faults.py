@@ -11,8 +11,6 @@ from harness.clusters import ADDRESS, RayCluster
 from harness.conditions import is_alive, pids_running, until
 from harness.server import Server, cause_of
 
-pytestmark = pytest.mark.xdist_group("nodes come and go")
-
 AT_ONCE = {"seconds": 0}
 AGENTS_DIE = """import os, sys
 sys.addaudithook(lambda event, details: event == "tempfile.mkdtemp" and "batchctl-node" in details[0] and os._exit(1))

@@ -21,8 +21,6 @@ from harness.conditions import is_alive, until
 from harness.server import Server, cause_of, refused
 from harness.slurm import Slurm
 
-pytestmark = pytest.mark.xdist_group("several nodes")
-
 PACK, SPREAD = spec_pb2.PLACEMENT_PACK, spec_pb2.PLACEMENT_SPREAD
 
 

@@ -16,8 +16,6 @@ from harness.hosts import FAR, NEAR, RAY_ADDRESS, RAY_SETTINGS, TwoHosts
 from harness.server import Server, cause_of
 from harness.users import UIDS
 
-pytestmark = pytest.mark.xdist_group("two hosts")
-
 OPTIONS = ("--engine", "ray", "--ray-address", RAY_ADDRESS, "--run-as", "submitter")
 ON_FAR = {"require": ["host=far"]}
 SEGMENT = """import socket, sys

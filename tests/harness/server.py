@@ -66,6 +66,8 @@ class Server:
             self.admin.StopServer(admin.StopServerRequest(kill=kill), timeout=WAIT_TIMEOUT)
             assert self.process.wait(WAIT_TIMEOUT) == 0
             self.channel.close()
+            if kill:  # A runner that has yet to leave would make `clean_up` start another server.
+                until(lambda: not self.cli.runner_pids)
         assert "Traceback" not in self.output
 
     @property
