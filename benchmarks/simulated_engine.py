@@ -8,9 +8,9 @@ import random
 import socket
 from collections.abc import Collection, Sequence
 
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.records import Attempt, AttemptId, Slot
-from batchctl.core.reports import Ended, Started
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.records import Attempt, AttemptId, Slot
+from batchctl.core.model.reports import Ended, Started
 from batchctl.engines.engine import Assignment, Listener
 from batchctl.engines.local.sampling import Sample
 from batchctl.runner.protocol import Launch

@@ -12,7 +12,7 @@ from unittest import mock
 from batchctl.app.access.principals import own_user
 from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import Settings
-from batchctl.core.records import Limit
+from batchctl.core.model.declared import Limit
 from batchctl.home import Home
 from batchctl.spec.spec import MILLI, JobSpec, Policy, Shape, Submission
 from benchmarks.figures import Figure, Target

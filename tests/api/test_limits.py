@@ -10,9 +10,9 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from batchctl.app.commits.watchers import Watchers, end_of
-from batchctl.core.decision import Decision
-from batchctl.core.records import Attempt, AttemptId, Job
-from batchctl.core.transitions import JobState
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.records import Attempt, AttemptId, Job
+from batchctl.core.model.transitions import JobState
 from batchctl.spec.spec import Policy
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest

@@ -4,9 +4,10 @@ import asyncio
 from types import SimpleNamespace
 
 from batchctl.app.host.cpu_weights import CpuWeights
-from batchctl.core import commit, jobs
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.state import LiveRecords, State
+from batchctl.core import cycle
+from batchctl.core.inputs import submit
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.state.state import LiveRecords, State
 from batchctl.runner.cgroup import Subtree
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
@@ -17,11 +18,11 @@ def test_a_users_weight_is_that_of_all_their_tasks(tmp_path):
     state = State(Cluster({"node": Node(Capacity(8000))}), LiveRecords())
     for os_user in ("ann", "ann", "bob"):
         submission = Submission(JobSpec(policy=Policy(Shape(1500))), os_user, os_user=os_user)
-        jobs.on_submit(state, submission, lambda _: None, 0)
+        submit.on_submit(state, submission, lambda _: None, 0)
 
     async def weigh():
         CpuWeights(Subtree(tmp_path, tmp_path / "main"), SimpleNamespace(state=state)).after_commit(
-            commit.finish_commit(state, 0)
+            cycle.decide(state, 0)
         )
         async with asyncio.timeout(60):
             while not weight.read_text():  # noqa: ASYNC110

@@ -8,9 +8,9 @@ from batchctl.app.access.principals import own_user
 from batchctl.app.app import running_app
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.launches import Launches
-from batchctl.core.records import FailureKind
-from batchctl.core.state import State
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.model.records import FailureKind
+from batchctl.core.model.transitions import JobState, TaskState
+from batchctl.core.state.state import State
 from batchctl.home import Home
 from batchctl.spec.spec import JobSpec, Policy, Shape, Step, Submission
 

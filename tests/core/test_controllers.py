@@ -2,15 +2,17 @@
 
 import pytest
 
-from batchctl.core import commit, jobs
-from batchctl.core.attempts import on_report
+from batchctl.core import cycle
 from batchctl.core.controllers import dependencies, pools
 from batchctl.core.controllers.controller import Scale, Update
-from batchctl.core.live import LiveJob
-from batchctl.core.records import Failure, FailureKind, Job, JobKind, Pool
-from batchctl.core.reports import Ended
-from batchctl.core.state import Changes, LiveRecords, State
-from batchctl.core.transitions import JobState
+from batchctl.core.inputs import submit
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.declared import Pool
+from batchctl.core.model.records import Failure, FailureKind, Job, JobKind
+from batchctl.core.model.reports import Ended
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.live import LiveJob
+from batchctl.core.state.state import Changes, LiveRecords, State
 from batchctl.spec.spec import Dependency, JobSpec, Policy, PoolRules, Submission
 from harness.simulated.cluster import CLUSTER
 from harness.simulated.pools import CRASH, pool_submission
@@ -21,10 +23,10 @@ def test_workers_that_never_get_ready_or_are_lost_are_replaced_ever_more_slowly(
     state, now, pauses = State(CLUSTER, LiveRecords()), 1000.0, []
     pools.on_create(state, pool_submission(PoolRules("p"), size=1), now)
     for _ in range(4):
-        [[worker]] = commit.finish_commit(state, now).starts.values()
+        [[worker]] = cycle.decide(state, now).starts.values()
         on_report(state, Ended(worker.id, now, failure=failure), now)
-        assert not commit.finish_commit(state, now).starts
-        deadline = commit.next_deadline(state, now)
+        assert not cycle.decide(state, now).starts
+        deadline = cycle.next_deadline(state, now)
         pauses.append(deadline - now)
         now = deadline
     assert pauses == pytest.approx([0.04, 0.08, 0.16, 0.32])
@@ -45,9 +47,9 @@ def test_a_sleeping_pool_is_woken_and_scaled_up_only_for_a_waiting_task():
 
 def test_a_pool_leaves_no_gap_in_the_ids_of_jobs():
     state = State(CLUSTER, LiveRecords())
-    first = jobs.on_submit(state, Submission(JobSpec(), "ann"), lambda _: None, 0)
+    first = submit.on_submit(state, Submission(JobSpec(), "ann"), lambda _: None, 0)
     pools.on_create(state, pool_submission(PoolRules("p"), size=1), 0)
-    assert (first, jobs.on_submit(state, Submission(JobSpec(), "ann"), lambda _: None, 0)) == (1, 2)
+    assert (first, submit.on_submit(state, Submission(JobSpec(), "ann"), lambda _: None, 0)) == (1, 2)
 
 
 def test_a_job_after_an_unneeded_one_does_not_say_that_it_failed():

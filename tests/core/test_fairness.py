@@ -4,14 +4,15 @@ import sys
 
 import pytest
 
-from batchctl.core import commit, jobs, limits
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.dispatch import demand
-from batchctl.core.records import Limit
-from batchctl.core.reports import Ended, Started
-from batchctl.core.scheduler.limits import DEFAULT
-from batchctl.core.state import LiveRecords, State
+from batchctl.core import cycle
+from batchctl.core.inputs import limits, submit
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.declared import Limit
+from batchctl.core.model.reports import Ended, Started
+from batchctl.core.scheduler.dispatch import demand
+from batchctl.core.state.limits import DEFAULT
+from batchctl.core.state.state import LiveRecords, State
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
 
@@ -23,11 +24,11 @@ class Machine:
 
     def submit(self, user, cpus=1, tasks=1, memory=0, priority=50):
         spec = JobSpec(policy=Policy(Shape(cpus * 1000, memory), priority, task_count=tasks))
-        return jobs.on_submit(self.state, Submission(spec, user), lambda _: None, 0)
+        return submit.on_submit(self.state, Submission(spec, user), lambda _: None, 0)
 
     def turn(self):
         """Returns the jobs of the attempts that start."""
-        decision = commit.finish_commit(self.state, self.now)
+        decision = cycle.decide(self.state, self.now)
         self.stored |= decision.recent_use
         started = [attempt.id for attempts in decision.starts.values() for attempt in attempts]
         self.running += started
@@ -126,7 +127,7 @@ def test_prefetched_work_is_recalled_when_a_limit_is_lowered():
     machine, live = prefetching(Limit(cpu_milli=2000))
     assert len(live.slots) == 2
     limits.on_set(machine.state, "ann", Limit(cpu_milli=1000), 0)
-    assert len(commit.finish_commit(machine.state, 0).orders) == len(live.on_nodes) - 2
+    assert len(cycle.decide(machine.state, 0).orders) == len(live.on_nodes) - 2
 
 
 def test_prefetched_work_gives_the_limit_up_to_a_job_that_is_ahead():

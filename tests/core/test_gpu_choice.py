@@ -5,13 +5,15 @@ from collections import Counter
 
 import pytest
 
-from batchctl.core import accounting, jobs, nodes
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Capacity, Cluster, Gpu, GpuProcess, Node
-from batchctl.core.commit import finish_commit
-from batchctl.core.reports import Ended, Started
-from batchctl.core.state import LiveRecords, State
-from batchctl.core.wait_reasons import wait_reason
+from batchctl.core import accounting
+from batchctl.core.cycle import decide
+from batchctl.core.inputs import nodes
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.inputs.submit import on_submit
+from batchctl.core.model.cluster import Capacity, Cluster, Gpu, GpuProcess, Node
+from batchctl.core.model.reports import Ended, Started
+from batchctl.core.scheduler.wait_reasons import wait_reason
+from batchctl.core.state.state import LiveRecords, State
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
 SIZES = {"0": ("H100", 80), "1": ("H100", 80), "2": ("T4", 16), "3": ("T4", 16)}
@@ -25,11 +27,11 @@ def cluster(used_outside=(), is_stale=False):
 
 def submit(state, tasks=1, **shape):
     spec = JobSpec(policy=Policy(Shape(**shape), task_count=tasks))
-    return jobs.on_submit(state, Submission(spec, "bob"), lambda _: None, 0)
+    return on_submit(state, Submission(spec, "bob"), lambda _: None, 0)
 
 
 def started(state):
-    return set(finish_commit(state, 0).starts)
+    return set(decide(state, 0).starts)
 
 
 def test_a_job_keeps_its_cpus_while_its_gpus_are_checked():
@@ -64,7 +66,7 @@ def test_every_task_gets_suitable_gpus_and_is_accounted_for_once(seed):
             _, shape, start = running.pop(attempt_id)
             on_report(state, Ended(attempt_id, now, exit_code=0), now)
             granted += (now - start) * shape.gpu_milli / 1000
-        decision = finish_commit(state, now)
+        decision = decide(state, now)
         accounted += sum(usage.gpus_granted for usage in accounting.of_decision(decision).values())
         for job_id, attempts in decision.starts.items():
             shape = decision.jobs[job_id].policy.shape

@@ -2,13 +2,14 @@
 
 from unittest import mock
 
-from batchctl.core import commit, jobs
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.reports import Ended, Started
-from batchctl.core.scheduler.capacity import NodeFree
-from batchctl.core.state import LiveRecords, State
-from batchctl.core.wait_reasons import wait_reason
+from batchctl.core import cycle
+from batchctl.core.inputs import submit
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.reports import Ended, Started
+from batchctl.core.scheduler.wait_reasons import wait_reason
+from batchctl.core.state.capacity import NodeFree
+from batchctl.core.state.state import LiveRecords, State
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
 NODES = 200
@@ -19,12 +20,12 @@ def cluster_with(policies):
     node = Node(Capacity(4000, gpus=("0",)))
     state = State(Cluster({f"node{number}": node for number in range(NODES)}), LiveRecords())
     for policy in policies:
-        jobs.on_submit(state, Submission(JobSpec(policy=policy), "ann"), lambda _: None, 0)
+        submit.on_submit(state, Submission(JobSpec(policy=policy), "ann"), lambda _: None, 0)
     return state
 
 
 def starts_of(state):
-    return [attempt for attempts in commit.finish_commit(state, 0).starts.values() for attempt in attempts]
+    return [attempt for attempts in cycle.decide(state, 0).starts.values() for attempt in attempts]
 
 
 def finish(state, attempt, seconds):

@@ -2,14 +2,16 @@
 
 import pytest
 
-from batchctl.core import commit, jobs, limits
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.decision import Stop
-from batchctl.core.records import FailureKind, Limit
-from batchctl.core.reports import Ended, Started
-from batchctl.core.state import State
-from batchctl.core.wait_reasons import wait_reason
+from batchctl.core import cycle
+from batchctl.core.inputs import jobs, limits, submit
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.decision import Stop
+from batchctl.core.model.declared import Limit
+from batchctl.core.model.records import FailureKind
+from batchctl.core.model.reports import Ended, Started
+from batchctl.core.scheduler.wait_reasons import wait_reason
+from batchctl.core.state.state import State
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 from harness.simulated.cluster import ADMIN
 from harness.simulated.store import Store
@@ -28,7 +30,7 @@ class Machines:
 
     def submit(self, cpus=1, gpus=0, named=(), user="ann", **policy):
         policy = Policy(Shape(cpus * 1000, gpu_milli=int(gpus * 1000), named=named), **policy)
-        job_id = jobs.on_submit(self.state, Submission(JobSpec(policy=policy), user), lambda _: None, self.now)
+        job_id = submit.on_submit(self.state, Submission(JobSpec(policy=policy), user), lambda _: None, self.now)
         self.turn()
         return job_id
 
@@ -38,7 +40,7 @@ class Machines:
     def turn(self):
         """Returns the jobs of the attempts that start."""
         self.now += 1
-        self.store.commit(decision := commit.finish_commit(self.state, self.now))
+        self.store.commit(decision := cycle.decide(self.state, self.now))
         self.stopping += [order.attempt_id for order in decision.orders if isinstance(order, Stop)]
         started = [attempt.id for attempts in decision.starts.values() for attempt in attempts]
         for attempt_id in started:

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchctl.core.ranked_set import RankedSet
+from batchctl.core.state.ranked_set import RankedSet
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.none() | st.integers(0, 9)), max_size=300))

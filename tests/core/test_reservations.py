@@ -7,13 +7,15 @@ from collections import defaultdict
 
 import pytest
 
-from batchctl.core import commit, jobs, nodes
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Capacity, Cluster, Node
+from batchctl.core import cycle
 from batchctl.core.controllers import pools
-from batchctl.core.reports import Ended, Started
-from batchctl.core.state import LiveRecords, State
-from batchctl.core.wait_reasons import wait_reason
+from batchctl.core.inputs import jobs, limits, nodes
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.inputs.submit import on_submit
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.reports import Ended, Started
+from batchctl.core.scheduler.wait_reasons import wait_reason
+from batchctl.core.state.state import LiveRecords, State
 from batchctl.spec.spec import Dependency, JobSpec, Policy, PoolRules, Requirement, Shape, Submission
 from harness.simulated.cluster import ADMIN
 from harness.simulated.pools import pool_submission
@@ -33,7 +35,7 @@ class Timeline:
 
     def submit(self, cpus=1, takes=math.inf, timeout=None, user="ann", shape=None, **policy):
         spec = JobSpec(policy=Policy(Shape(round(cpus * 1000), **shape or {}), **policy), timeout=timeout, grace=0)
-        job_id = jobs.on_submit(self.state, Submission(spec, user), self.find, self.now)
+        job_id = on_submit(self.state, Submission(spec, user), self.find, self.now)
         self.takes[job_id] = takes
         return job_id
 
@@ -42,12 +44,12 @@ class Timeline:
 
     def run(self, until=None):
         while True:
-            for job_id, attempts in commit.finish_commit(self.state, self.now).starts.items():
+            for job_id, attempts in cycle.decide(self.state, self.now).starts.items():
                 for attempt in attempts:
                     on_report(self.state, Started(attempt.id, self.now, 1), self.now)
                     self.starts[job_id].append(self.now)
                     self.ends[attempt.id] = self.now + self.takes[job_id]
-            following = min([*self.ends.values(), commit.next_deadline(self.state, self.now) or math.inf])
+            following = min([*self.ends.values(), cycle.next_deadline(self.state, self.now) or math.inf])
             if until is None or following > until:
                 self.now = until or self.now
                 return
@@ -196,9 +198,9 @@ def calls_in(work):
 
 
 def a_lock_of_its_own(line, number):
-    jobs.on_set_total(line.state, f"lock{number}", 1)
+    limits.on_set_total(line.state, f"lock{number}", 1)
     job_id = line.submit(shape={"named": ((f"lock{number}", 1),)})
-    jobs.on_set_total(line.state, f"lock{number}", 0)
+    limits.on_set_total(line.state, f"lock{number}", 0)
     return job_id
 
 

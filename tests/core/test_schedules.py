@@ -8,10 +8,12 @@ import pytest
 from msgspec.structs import replace
 
 from batchctl import cron
-from batchctl.core import attempts, commit, jobs, reports
+from batchctl.core import cycle
 from batchctl.core.controllers import schedules
-from batchctl.core.records import FireOutcome
-from batchctl.core.state import Intake, State
+from batchctl.core.inputs import attempts
+from batchctl.core.model import reports
+from batchctl.core.model.declared import FireOutcome
+from batchctl.core.state.state import Intake, State
 from batchctl.errors import Exhausted
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
 from batchctl.spec.spec import JobSpec, Submission
@@ -59,8 +61,8 @@ class Server:
 
     def run_at(self, now):
         decisions = []
-        while not decisions or (commit.next_deadline(self.state, now) or now + 1) <= now:
-            self.store.commit(decision := commit.finish_commit(self.state, now))
+        while not decisions or (cycle.next_deadline(self.state, now) or now + 1) <= now:
+            self.store.commit(decision := cycle.decide(self.state, now))
             decisions.append(decision)
         return decisions
 
@@ -86,7 +88,7 @@ def test_fires_during_an_outage_are_caught_up_or_recorded(timing, catch_up, expe
     [decision] = server.run_at(START + 3 * HOUR + 10)
     assert server.fires == expected
     assert len(decision.starts) == (catch_up is not CatchUp.NONE)
-    assert commit.next_deadline(server.state, 0) == START + 4 * HOUR
+    assert cycle.next_deadline(server.state, 0) == START + 4 * HOUR
 
 
 def test_a_fire_that_is_a_little_late_is_not_missed():
@@ -133,7 +135,7 @@ def test_a_refused_job_is_recorded_and_reported_once():
 
 def test_a_schedule_whose_zone_is_gone_is_paused_and_stops_nothing_else():
     server = Server(Timing(cron="0 * * * *"))
-    schedule = server.state.timetable.named("s0")
+    schedule = server.state.schedules.named("s0")
     server.state.put_declared(replace(schedule, rules=replace(schedule.rules, timing=Timing("0 * * * *", "Gone"))))
     [alert] = server.run_at(START + HOUR)[0].alerts
     assert "'Gone' is not a time zone" in alert.message
@@ -142,7 +144,7 @@ def test_a_schedule_whose_zone_is_gone_is_paused_and_stops_nothing_else():
 
 def test_a_commit_looks_only_at_the_schedules_that_are_due(monkeypatch):
     server = Server(Timing(every=HOUR), count=500)
-    monkeypatch.setattr(jobs, "check", None)
+    monkeypatch.setattr("batchctl.core.inputs.submit.check", None)
     assert not server.run_at(START + HOUR - 1)[0].has_writes
     monkeypatch.undo()
     assert [len(decision.fires) for decision in server.run_at(START + HOUR)] == [200, 200, 100]

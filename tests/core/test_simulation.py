@@ -6,16 +6,17 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from batchctl.core import jobs, preemption, shared_slots
 from batchctl.core.controllers import dependencies, pools, services
-from batchctl.core.events import ServiceEventType
-from batchctl.core.live import LiveJob
-from batchctl.core.scheduler.capacity import FreeCapacity
-from batchctl.core.scheduler.limits import Limits
-from batchctl.core.scheduler.queue import Queue
-from batchctl.core.scheduler.reservations import Reservations
-from batchctl.core.state import State
-from batchctl.core.transitions import TaskState
+from batchctl.core.inputs import jobs
+from batchctl.core.model.events import ServiceEventType
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.scheduler import job_prefetch, preemption
+from batchctl.core.state.capacity import FreeCapacity
+from batchctl.core.state.limits import Limits
+from batchctl.core.state.live import LiveJob
+from batchctl.core.state.queue import Queue
+from batchctl.core.state.reservations import Reservations
+from batchctl.core.state.state import State
 from harness.simulated.jobs import Simulation
 from harness.simulated.limits import LimitSimulation
 from harness.simulated.pools import PoolSimulation
@@ -111,7 +112,7 @@ def a_cancelled_task_without_its_event(patch):
 
 
 def prefetched_jobs_that_are_never_recalled(patch):
-    patch.setattr(shared_slots, "recall", lambda state, live: None)
+    patch.setattr(job_prefetch, "recall", lambda state, live: None)
 
 
 def reservations_that_never_time_out(patch):

@@ -2,13 +2,15 @@
 
 import pytest
 
-from batchctl.core import commit, jobs, nodes
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.principal import Role
-from batchctl.core.records import FailureKind
-from batchctl.core.reports import Ended, Started
-from batchctl.core.state import LiveRecords, State
+from batchctl.core import cycle
+from batchctl.core.inputs import jobs, nodes
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.inputs.submit import on_submit
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.principal import Role
+from batchctl.core.model.records import FailureKind
+from batchctl.core.model.reports import Ended, Started
+from batchctl.core.state.state import LiveRecords, State
 from batchctl.errors import Forbidden
 from batchctl.spec.spec import JobSpec, Submission
 from harness.simulated.cluster import ADMIN
@@ -20,12 +22,12 @@ def state():
 
 
 def submit(state, user="ann"):
-    return jobs.on_submit(state, Submission(JobSpec(), user), lambda _: None, 0)
+    return on_submit(state, Submission(JobSpec(), user), lambda _: None, 0)
 
 
 def start_one(state):
     submit(state)
-    [[attempt]] = commit.finish_commit(state, 0).starts.values()
+    [[attempt]] = cycle.decide(state, 0).starts.values()
     on_report(state, Started(attempt.id, 0, pid=1), 0)
     return attempt
 
@@ -33,7 +35,7 @@ def start_one(state):
 def test_an_attempt_was_drained_even_if_the_drain_has_ended_since(state):
     attempt = start_one(state)
     nodes.on_drain(state, "node", deadline=1)
-    commit.finish_commit(state, 1)
+    cycle.decide(state, 1)
     nodes.on_undrain(state, "node")
 
     on_report(state, Ended(attempt.id, 2, stopped=True), 2)

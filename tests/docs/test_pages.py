@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from batchctl.cli.main import app
-from batchctl.core.transitions import JOB_MOVES, TASK_MOVES
+from batchctl.core.model.transitions import JOB_MOVES, TASK_MOVES
 from batchctl.spec.options import JobOptions
 from harness import manual, outside
 from harness.outside import ROOT

@@ -2,12 +2,13 @@
 
 import pytest
 
-from batchctl.core import commit, jobs
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.decision import Pass
-from batchctl.core.reports import AtBarrier
-from batchctl.core.state import LiveRecords, State
+from batchctl.core import cycle
+from batchctl.core.inputs import submit
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.decision import Pass
+from batchctl.core.model.reports import AtBarrier
+from batchctl.core.state.state import LiveRecords, State
 from batchctl.spec.spec import JobSpec, Policy, Submission
 from batchctl.v1 import job_service_pb2 as pb
 from harness.conditions import is_alive, until
@@ -121,8 +122,8 @@ def test_what_cannot_be_meant_is_refused(server, fields, words):
 
 def test_a_task_that_missed_the_order_to_pass_a_barrier_gets_it_again():
     state = State(Cluster({"node": Node(Capacity(2000))}), LiveRecords())
-    jobs.on_submit(state, Submission(JobSpec(policy=Policy(task_count=2, is_gang=True)), "ann"), lambda _: None, 0)
-    one, other = (attempt.id for attempt in commit.finish_commit(state, 0).starts[1])
+    submit.on_submit(state, Submission(JobSpec(policy=Policy(task_count=2, is_gang=True)), "ann"), lambda _: None, 0)
+    one, other = (attempt.id for attempt in cycle.decide(state, 0).starts[1])
 
     def orders_after(attempt_id, step):
         on_report(state, AtBarrier(attempt_id, step), 0)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchctl.core.records import AttemptId
+from batchctl.core.model.records import AttemptId
 from batchctl.engines.messages import report_from
 from batchctl.runner import journal, json_lines
 from batchctl.runner.outcome import Outcome

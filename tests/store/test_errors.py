@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import insert
 
-from batchctl.core.decision import Decision
+from batchctl.core.model.decision import Decision
 from batchctl.store import connections
 from batchctl.store.store import Store, StoreError
 from batchctl.store.tables import labels

@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from batchctl.api.responses import event_to
-from batchctl.core.decision import Decision
-from batchctl.core.events import JobEvent, JobEventType, PoolEvent, PoolEventType, TaskEvent, TaskEventType
-from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.events import JobEvent, JobEventType, PoolEvent, PoolEventType, TaskEvent, TaskEventType
+from batchctl.core.model.records import AttemptId, Failure, FailureKind
+from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.spec.spec import PoolRules, Shape
 from batchctl.store.maintenance import Ending
 from batchctl.store.store import Store

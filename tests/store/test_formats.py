@@ -13,12 +13,12 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from batchctl import Client
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.commit import finish_commit
 from batchctl.core.controllers import pools
-from batchctl.core.reports import Adopted
-from batchctl.core.state import State
+from batchctl.core.cycle import decide
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.reports import Adopted
+from batchctl.core.state.state import State
 from batchctl.spec.spec import JobSpec
 from batchctl.store import rows, tables
 from batchctl.store.store import Store
@@ -116,7 +116,7 @@ def test_a_pool_of_format_1_keeps_its_running_worker_and_that_workers_task(tmp_p
         assert store.reader.submission(-1).pool.name == "warm"
     for attempt_id in state.attempts_on_nodes():
         on_report(state, Adopted(attempt_id), time.time())
-    decision = finish_commit(state, time.time())
+    decision = decide(state, time.time())
 
     pool = pools.view_of(state, "warm", time.time())
     assert (pool.state, pool.size, [(str(one.id), job) for one, job in pool.workers]) == ("ready", 1, [("-1.0.0", 8)])

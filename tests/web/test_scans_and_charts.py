@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.dashboard.summaries import Usage
 from batchctl.core.controllers.pipelines import Member
-from batchctl.core.records import Job
-from batchctl.core.transitions import JobState
+from batchctl.core.model.records import Job
+from batchctl.core.model.transitions import JobState
 from batchctl.spec.spec import Condition, Dependency, Policy, Shape
 from batchctl.store.summary_queries import Runs
 from batchctl.web.charts import Axis, Histogram, stacked

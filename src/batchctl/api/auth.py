@@ -15,7 +15,7 @@ from batchctl.api import statuses
 from batchctl.api.statuses import Context
 from batchctl.app.app import App
 from batchctl.app.config.values import Address
-from batchctl.core.principal import Account, Principal, Role
+from batchctl.core.model.principal import Account, Principal, Role
 from batchctl.errors import CannotServe, Forbidden, Unauthenticated, UserError
 from batchctl.home import JOB_HEADER, announcement_of
 

@@ -23,7 +23,7 @@ from batchctl.api.request_reader import CallerQuota, RequestReader
 from batchctl.api.statuses import Context
 from batchctl.app.app import App
 from batchctl.app.submitting import tracing
-from batchctl.core.principal import Principal, Role
+from batchctl.core.model.principal import Principal, Role
 from batchctl.spec import checks
 
 IDEMPOTENCY_KEY = "idempotency-key"

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 from batchctl.app.jobs.tasks import Task
 from batchctl.compat.qwak import events as qwak
 from batchctl.core.controllers.pools import PoolState
-from batchctl.core.controllers.service_inputs import ServiceState
-from batchctl.core.events import Event, JobEvent, JobEventType, ServiceEvent, ServiceEventType, TaskEvent
-from batchctl.core.nodes import NodeState
-from batchctl.core.principal import Role
-from batchctl.core.records import Attempt, Failure, FailureKind, FireOutcome, Phase, PhaseKind, phases_of
-from batchctl.core.transitions import JobState, TaskState
-from batchctl.core.wait_reasons import WaitKind, WaitReason
+from batchctl.core.controllers.service_requests import ServiceState
+from batchctl.core.inputs.nodes import NodeState
+from batchctl.core.model.declared import FireOutcome
+from batchctl.core.model.events import Event, JobEvent, JobEventType, ServiceEvent, ServiceEventType, TaskEvent
+from batchctl.core.model.principal import Role
+from batchctl.core.model.records import Attempt, Failure, FailureKind, Phase, PhaseKind, phases_of
+from batchctl.core.model.transitions import JobState, TaskState
+from batchctl.core.scheduler.wait_reasons import WaitKind, WaitReason
 from batchctl.errors import Invalid
 from batchctl.ostext import to_wire
 from batchctl.spec.wire import duration_to, env_to, shape_to, time_to

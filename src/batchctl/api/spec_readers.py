@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from batchctl import units
 from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.pipelines import Link, about_job
-from batchctl.core.controllers.service_inputs import about_service
+from batchctl.core.controllers.service_requests import about_service
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits

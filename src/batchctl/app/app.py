@@ -58,8 +58,8 @@ from batchctl.app.workloads.pools import Pools
 from batchctl.app.workloads.replicas import Replicas
 from batchctl.app.workloads.schedules import Schedules
 from batchctl.app.workloads.services import Services
-from batchctl.core.decision import Decision
-from batchctl.core.principal import Principal
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.principal import Principal
 from batchctl.data.blob_store import BlobStore
 from batchctl.data.log_store import LogStore
 from batchctl.home import Home

@@ -5,10 +5,10 @@ from batchctl.app.commits.state_machine import StateMachine
 from batchctl.app.commits.watchers import NODES, Watchers
 from batchctl.app.files.transfers import Transfers
 from batchctl.app.jobs.log_recorder import LogRecorder
-from batchctl.core.cluster import Cluster, Demand
-from batchctl.core.dispatch import demand
-from batchctl.core.records import AttemptId
-from batchctl.core.reports import Adopted, Printed, Report
+from batchctl.core.model.cluster import Cluster, Demand
+from batchctl.core.model.records import AttemptId
+from batchctl.core.model.reports import Adopted, Printed, Report
+from batchctl.core.scheduler.dispatch import demand
 from batchctl.engines.gateway import Answerer
 
 

@@ -5,5 +5,5 @@ the records and events to store, and the effects to start once they are committe
 raises before it has changed anything.
 
 Users' inputs are in `jobs`, `nodes` and `controllers`, and engines' reports go to `attempts`. After each batch of
-inputs, `commit.finish_commit` runs the timers, the controllers and `dispatch`.
+inputs, `commit.decide` runs the timers, the controllers and `dispatch`.
 """

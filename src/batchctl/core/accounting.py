@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 
 from batchctl import units
-from batchctl.core.decision import Decision
-from batchctl.core.records import Attempt, Job
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.records import Attempt, Job
 from batchctl.spec.spec import MILLI, Shape
 
 HOUR = 3600

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from batchctl.core.cluster import Cluster, Demand
-from batchctl.core.decision import Order
-from batchctl.core.records import Attempt, AttemptId, Slot
-from batchctl.core.reports import Report
+from batchctl.core.model.cluster import Cluster, Demand
+from batchctl.core.model.decision import Order
+from batchctl.core.model.records import Attempt, AttemptId, Slot
+from batchctl.core.model.reports import Report
 from batchctl.engines.gateway import Answerer
 from batchctl.engines.local.sampling import Sample, Target
 from batchctl.runner.protocol import Launch

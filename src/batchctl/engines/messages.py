@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from batchctl.core.decision import Order, Pass, Recall, Signal, Stop
-from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import AtBarrier, Ended, Printed, Probed, Progress, Pull, SetUp, Started
+from batchctl.core.model.decision import Order, Pass, Recall, Signal, Stop
+from batchctl.core.model.records import AttemptId, Failure, FailureKind
+from batchctl.core.model.reports import AtBarrier, Ended, Printed, Probed, Progress, Pull, SetUp, Started
 from batchctl.engines.engine import Assignment
 from batchctl.runner import protocol
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from batchctl import trees
-from batchctl.core.records import AttemptId
+from batchctl.core.model.records import AttemptId
 from batchctl.engines.engine import Engine
 from batchctl.runner import frames, json_lines
 from batchctl.runner.frames import HEADER, Kind

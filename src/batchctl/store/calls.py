@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, select
 
-from batchctl.core.records import Failure
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.records import Failure
+from batchctl.core.model.transitions import TaskState
 from batchctl.store import lists, rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, case, delete, exists, func, insert, literal, select, tuple_
 
-from batchctl.core.records import Job, JobKind
+from batchctl.core.model.records import Job, JobKind
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query

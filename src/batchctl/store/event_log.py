@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 from sqlalchemy import Select, bindparam, func, select
 
-from batchctl.core.events import Event, JobEventType, PoolEventType
-from batchctl.core.transitions import JobState
+from batchctl.core.model.events import Event, JobEventType, PoolEventType
+from batchctl.core.model.transitions import JobState
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query, Row

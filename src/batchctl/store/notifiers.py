@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec import Struct
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from batchctl.core.principal import Owned
-from batchctl.core.records import AttemptId
+from batchctl.core.model.principal import Owned
+from batchctl.core.model.records import AttemptId
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.tables import notices, notifiers

@@ -8,24 +8,12 @@ from typing import Any
 from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl import patterns
-from batchctl.core.cluster import Drain
-from batchctl.core.principal import Owner
-from batchctl.core.records import (
-    Attempt,
-    AttemptId,
-    Failure,
-    Fire,
-    Job,
-    JobKind,
-    Limit,
-    Pool,
-    RecentUse,
-    Schedule,
-    Service,
-    Slot,
-)
-from batchctl.core.state import LiveRecords
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.model.cluster import Drain
+from batchctl.core.model.declared import Fire, Limit, Pool, Schedule, Service
+from batchctl.core.model.principal import Owner
+from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, RecentUse, Slot
+from batchctl.core.model.transitions import JobState, TaskState
+from batchctl.core.state.state import LiveRecords
 from batchctl.spec.spec import Inheritance, JobSpec, Submission
 from batchctl.store import calls, lists, rows
 from batchctl.store.connections import ReadConnections

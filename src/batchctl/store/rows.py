@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from batchctl.core.records import Attempt, AttemptId, Failure, Job, JobKind, Slot, StopReason
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, Slot, StopReason
+from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import JobSpec, Policy, summary_of
 from batchctl.store.prepared import Row, Values

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Integer, LargeBinary, case, cast, exists, func, or_, select, true
 
-from batchctl.core.principal import Owner
-from batchctl.core.records import Attempt, Failure
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.model.principal import Owner
+from batchctl.core.model.records import Attempt, Failure
+from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.spec.spec import Policy, Shape
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 
 from sqlalchemy import Connection, delete, insert, select, update
 
-from batchctl.core.principal import Role
-from batchctl.core.records import JobKind
+from batchctl.core.model.principal import Role
+from batchctl.core.model.records import JobKind
 from batchctl.store.connections import ReadConnections
 from batchctl.store.tables import jobs, tokens, usage
 

@@ -14,7 +14,7 @@ from sqlalchemy.dialects.sqlite import insert
 
 from batchctl.core import accounting
 from batchctl.core.accounting import AMOUNTS, COUNTS, PEAKS, Usage
-from batchctl.core.decision import Decision
+from batchctl.core.model.decision import Decision
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query, Row
 from batchctl.store.tables import attempts, labels, submissions, usage

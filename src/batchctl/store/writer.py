@@ -9,8 +9,8 @@ from sqlalchemy import Connection, Text, UpdateBase, bindparam, delete, exists, 
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
-from batchctl.core.decision import Decision
-from batchctl.core.records import Attempt
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.records import Attempt
 from batchctl.spec.limits import FIRES
 from batchctl.store import deleted_jobs, event_log, prepared, rows, usage
 from batchctl.store.prepared import Row, Values, driver_of

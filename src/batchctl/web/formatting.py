@@ -4,8 +4,8 @@ import re
 from datetime import UTC, datetime
 
 from batchctl import units
-from batchctl.core.records import Job
-from batchctl.core.transitions import JobState
+from batchctl.core.model.records import Job
+from batchctl.core.model.transitions import JobState
 from batchctl.spec.spec import MILLI, Shape
 from batchctl.store.reader import JobView
 

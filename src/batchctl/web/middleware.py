@@ -15,7 +15,7 @@ from batchctl.api import statuses
 from batchctl.api.auth import Authenticator, peer_name
 from batchctl.app.app import App
 from batchctl.app.config.values import Address
-from batchctl.core.principal import Principal
+from batchctl.core.model.principal import Principal
 from batchctl.web import templating
 from batchctl.web.sessions import Sessions
 

@@ -15,8 +15,8 @@ from starlette.types import Receive, Scope, Send
 from batchctl.api.auth import check_role, role_needed
 from batchctl.app.app import App
 from batchctl.app.dashboard.scans import ScanResult
-from batchctl.core.principal import Owned, Principal, Role
-from batchctl.core.records import Job
+from batchctl.core.model.principal import Owned, Principal, Role
+from batchctl.core.model.records import Job
 from batchctl.errors import Invalid, Unauthenticated, quoted
 from batchctl.spec import checks
 from batchctl.web import templating

@@ -23,7 +23,7 @@ from starlette.routing import Route
 
 from batchctl import durable
 from batchctl.app.access.tokens import Tokens, hash_of
-from batchctl.core.principal import Principal
+from batchctl.core.model.principal import Principal
 from batchctl.errors import Forbidden, Invalid, Unauthenticated
 from batchctl.web import templating
 

@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from batchctl import units
-from batchctl.core.principal import Role
+from batchctl.core.model.principal import Role
 from batchctl.ostext import to_wire
 from batchctl.web import charts, formatting
 

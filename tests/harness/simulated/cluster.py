@@ -1,7 +1,7 @@
 """The simulated nodes, and random jobs for them."""
 
-from batchctl.core.cluster import Capacity, Cluster, Node
-from batchctl.core.principal import Account, Principal, Role
+from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.principal import Account, Principal, Role
 from batchctl.spec.spec import Condition, Dependency, Placement, Policy, Requirement, Retries, Shape
 
 ADMIN = Principal("root", Role.ADMIN, Account("root", "/"))

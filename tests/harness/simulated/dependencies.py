@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from batchctl.core import jobs
-from batchctl.core.state import Intake
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.inputs import jobs, submit
+from batchctl.core.model.transitions import JobState, TaskState
+from batchctl.core.state.state import Intake
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import Condition, Dependency, JobSpec, Policy, Submission
 from harness.simulated import promises
@@ -45,7 +45,7 @@ class DependencySimulation(Simulation):
         policy = replace(policy, after_any=not is_by_index and pick([False, True]))
         if self.random.random() < 0.2:
             policy = replace(policy, after_same_name=True, singleton_name="n")
-        jobs.on_submit(self.state, Submission(JobSpec(policy=policy, grace=0), "a"), self.find, self.now)
+        submit.on_submit(self.state, Submission(JobSpec(policy=policy, grace=0), "a"), self.find, self.now)
 
     def any_dependency(self, job):
         condition = self.random.choice([*Condition, Condition.SAME_INDEX, Condition.SAME_INDEX, Condition.STARTED])

@@ -2,9 +2,9 @@
 
 from collections import defaultdict, deque
 
-from batchctl.core.decision import Pass, Recall, Stop
-from batchctl.core.records import AttemptId
-from batchctl.core.reports import Adopted, Unstarted
+from batchctl.core.model.decision import Pass, Recall, Stop
+from batchctl.core.model.records import AttemptId
+from batchctl.core.model.reports import Adopted, Unstarted
 
 
 class Engine:

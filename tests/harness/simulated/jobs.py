@@ -7,12 +7,14 @@ import random
 from collections import Counter
 from contextlib import suppress
 
-from batchctl.core import commit, jobs, nodes, shared_slots
-from batchctl.core.attempts import on_report
-from batchctl.core.records import Failure, FailureKind
-from batchctl.core.reports import AtBarrier, Ended, SetUp, Started
-from batchctl.core.state import State
-from batchctl.core.transitions import TaskState
+from batchctl.core import cycle
+from batchctl.core.inputs import jobs, limits, nodes, submit
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.records import Failure, FailureKind
+from batchctl.core.model.reports import AtBarrier, Ended, SetUp, Started
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.scheduler import job_prefetch
+from batchctl.core.state.state import State
 from batchctl.errors import UserError
 from batchctl.spec.spec import JobSpec, Policy, Retries, Shape, Submission
 from harness.simulated import promises
@@ -60,7 +62,7 @@ class Simulation:
     def submit(self, policy=None):
         spec = JobSpec(policy=policy or self.any_policy(), timeout=self.random.choice([None, None, 1, 30]), grace=0)
         submission = Submission(spec, self.random.choice("abc"))
-        jobs.on_submit(self.state, submission, self.find, self.now)
+        submit.on_submit(self.state, submission, self.find, self.now)
 
     def submit_short_jobs(self):
         """One user's, whose last jobs were short too."""
@@ -71,13 +73,13 @@ class Simulation:
         for _ in range(12):
             self.random.setstate(same_choices)
             self.submit(policy)
-            shared_slots.note_duration(self.state, self.state.live[self.state.last_job_id].job, 0.001, self.now)
+            job_prefetch.note_duration(self.state, self.state.live[self.state.last_job_id].job, 0.001, self.now)
 
     def add(self):
-        job_id = jobs.on_add(self.state, Submission(JobSpec(), "a"), 5, self.now)
+        job_id = submit.on_add(self.state, Submission(JobSpec(), "a"), 5, self.now)
         self.commit()
         if self.random.random() < 0.7:
-            jobs.on_queue(self.state, job_id, JobSpec(policy=self.any_policy()), self.find, self.now)
+            submit.on_queue(self.state, job_id, JobSpec(policy=self.any_policy()), self.find, self.now)
 
     def retry(self):
         job = self.any_job()
@@ -92,7 +94,7 @@ class Simulation:
             done = sorted(i for i, state in self.store.task_states[job.id].items() if state is TaskState.SUCCEEDED)
             policy = Policy(job.policy.shape, first_index=job.policy.first_index, task_count=job.policy.task_count)
             submission = Submission(JobSpec(policy=policy), job.user, retry_of=job.id, subset=old.without(done))
-            jobs.on_submit(self.state, submission, self.find, self.now)
+            submit.on_submit(self.state, submission, self.find, self.now)
 
     def control(self):
         if job := self.any_job():
@@ -112,7 +114,7 @@ class Simulation:
             )()
 
     def set_total(self):
-        jobs.on_set_total(self.state, "licence", self.random.randint(0, LICENCES))
+        limits.on_set_total(self.state, "licence", self.random.randint(0, LICENCES))
 
     def drain_node(self):
         node = self.random.choice(list(NODES))
@@ -188,7 +190,7 @@ class Simulation:
                 return
 
     def commit(self, then_act=True):
-        decision = commit.finish_commit(self.state, self.now)
+        decision = cycle.decide(self.state, self.now)
         self.store.commit(decision)
         if then_act:
             self.check_starts(decision)
@@ -229,7 +231,7 @@ class Simulation:
 
     def let_all_end(self):
         """With nobody holding anything back, every job ends."""
-        jobs.on_set_total(self.state, "licence", LICENCES)
+        limits.on_set_total(self.state, "licence", LICENCES)
         for node in NODES:
             nodes.on_undrain(self.state, node)
         for live in self.jobs_left():
@@ -247,7 +249,7 @@ class Simulation:
     def work_while(self, condition):
         while condition():
             if self.engine.is_idle():
-                deadline = commit.next_deadline(self.state, self.now)
+                deadline = cycle.next_deadline(self.state, self.now)
                 assert deadline is not None, "a job never ends"
                 self.now = max(self.now, deadline)
             for _ in range(self.random.choice([1, 1, 2, 16])):  # A commit and its checks cost far more than this.

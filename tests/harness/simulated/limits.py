@@ -4,10 +4,11 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from batchctl.core import limits
-from batchctl.core.records import Limit, StopReason
-from batchctl.core.reports import Ended
-from batchctl.core.scheduler.limits import DEFAULT
+from batchctl.core.inputs import limits
+from batchctl.core.model.declared import Limit
+from batchctl.core.model.records import StopReason
+from batchctl.core.model.reports import Ended
+from batchctl.core.state.limits import DEFAULT
 from harness.simulated import promises
 from harness.simulated.pools import PoolSimulation
 

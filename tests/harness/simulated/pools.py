@@ -5,9 +5,9 @@ from collections import Counter
 from msgspec.structs import replace
 
 from batchctl.core.controllers import pools
-from batchctl.core.events import PoolEvent
-from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, SetUp
+from batchctl.core.model.events import PoolEvent
+from batchctl.core.model.records import AttemptId, Failure, FailureKind
+from batchctl.core.model.reports import Ended, SetUp
 from batchctl.spec.spec import JobSpec, Policy, PoolRules, Shape, Submission
 from harness.simulated.cluster import ADMIN
 from harness.simulated.jobs import Simulation

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from batchctl.core.records import FailureKind
-from batchctl.core.transitions import JobState
-from batchctl.core.wait_reasons import wait_reason
+from batchctl.core.model.records import FailureKind
+from batchctl.core.model.transitions import JobState
+from batchctl.core.scheduler.wait_reasons import wait_reason
 from batchctl.spec.spec import Condition
 from harness.simulated.cluster import NODES
 from harness.simulated.store import LICENCES

@@ -6,12 +6,13 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from batchctl import cron
-from batchctl.core import expansion, jobs
 from batchctl.core.controllers import schedules
 from batchctl.core.controllers.schedules import Templates
-from batchctl.core.records import FireOutcome, JobKind
-from batchctl.core.state import Intake
-from batchctl.core.transitions import JobState
+from batchctl.core.inputs import submit
+from batchctl.core.model.declared import FireOutcome
+from batchctl.core.model.records import JobKind
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.state import Intake
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
 from batchctl.spec.spec import ENDED_JOB_VARIABLE, SCHEDULED_TIME_VARIABLE, JobSpec, Policy, Submission
 from harness.simulated.cluster import ADMIN
@@ -68,7 +69,7 @@ class ScheduleSimulation(Simulation):
         return Submission(JobSpec(policy=policy, on_failure=line, on_success=line, grace=0), "a")
 
     def submit_with_extras(self):
-        jobs.on_submit(self.state, self.any_submission(), self.find, self.now)
+        submit.on_submit(self.state, self.any_submission(), self.find, self.now)
 
     def create(self):
         pick = self.random.choice
@@ -78,7 +79,7 @@ class ScheduleSimulation(Simulation):
 
     def change(self):
         state, now, pick = self.state, self.now, self.random.choice
-        schedule = state.timetable.named(name := pick(NAMES))
+        schedule = state.schedules.named(name := pick(NAMES))
         rules = replace(schedule.rules, overlap=pick(list(Overlap)))
         match pick(["pause", "resume", "resume", "trigger", "update", "remove"]):
             case "pause" | "resume" as verb:
@@ -97,22 +98,22 @@ class ScheduleSimulation(Simulation):
     def outlast_fires(self):
         """No task ends for some seconds, so a schedule with `skip` finds its last job still there."""
         rules = ScheduleRules(self.random.choice(NAMES), Timing(every=2), Overlap.SKIP, CatchUp.NONE)
-        if rules.name not in self.state.timetable.by_name:
+        if rules.name not in self.state.schedules.by_name:
             schedules.on_create(self.state, rules, Templates([self.any_submission()]), self.now)
         self.deliver_all()
         for _ in range(5):
             self.tick()
             self.commit()
-        assert not self.state.timetable.postponed, "a schedule waits for an engine that has reported everything"
+        assert not self.state.schedules.postponed, "a schedule waits for an engine that has reported everything"
 
     def list_inputs(self):
         for job_id in list(self.state.index.expandable):
             spec, count = self.state.submission(job_id).spec, self.random.choice([None, 0, 1, 4])
             if count is None:
-                expansion.on_not_listed(self.state, job_id, "no file matches", self.now)
+                submit.on_not_listed(self.state, job_id, "no file matches", self.now)
                 continue
             listed = replace(spec, inputs="some", policy=replace(spec.policy, task_count=count, awaits_inputs=False))
-            expansion.on_listed(self.state, job_id, listed if count else spec, {}, "", self.now)
+            submit.on_listed(self.state, job_id, listed if count else spec, {}, "", self.now)
 
     def retry(self):
         """The plain one builds its own policy, which would lose what this simulation is about."""
@@ -130,7 +131,7 @@ class ScheduleSimulation(Simulation):
             assert not is_beside, "the jobs of two fires overlap"
 
     def finish(self):
-        for name in list(self.state.timetable.by_name):
+        for name in list(self.state.schedules.by_name):
             schedules.on_remove(self.state, name, ADMIN)
         self.commit()
         self.work_while(self.has_work)

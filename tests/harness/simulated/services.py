@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from batchctl.core import execs, needs
-from batchctl.core.controllers import pipelines, service_inputs
-from batchctl.core.events import ServiceEvent
-from batchctl.core.records import Failure, FailureKind, JobKind
-from batchctl.core.reports import Ended, Probed
-from batchctl.core.service_lifecycle import NewService
+from batchctl.core.controllers import pipelines, service_requests
+from batchctl.core.inputs import execs, needed_services
+from batchctl.core.model.declared import NewService
+from batchctl.core.model.events import ServiceEvent
+from batchctl.core.model.records import Failure, FailureKind, JobKind
+from batchctl.core.model.reports import Ended, Probed
 from batchctl.spec.spec import JobSpec, Membership, Policy, Probe, ServiceRules, Shape, Submission
 from harness.simulated.cluster import ADMIN
 from harness.simulated.jobs import Simulation
@@ -56,18 +56,18 @@ class ServiceSimulation(Simulation):
         return NewService(ServiceRules(name, pick([1, 1, 2, 3]), pick([None, 2])), Submission(spec, user))
 
     def create(self):
-        service_inputs.on_create(self.state, self.any_service(self.random.choice(NAMES)), self.now)
+        service_requests.on_create(self.state, self.any_service(self.random.choice(NAMES)), self.now)
 
     def update(self):
         name = self.state.services.named(self.random.choice(NAMES)).record.name
         based_on = self.state.services.named(name).record.revision.job_id
-        service_inputs.on_update(self.state, name, self.any_service(name), based_on, ADMIN, self.now)
+        service_requests.on_update(self.state, name, self.any_service(name), based_on, ADMIN, self.now)
 
     def scale(self):
-        service_inputs.on_scale(self.state, self.random.choice(NAMES), self.random.randint(0, 3), ADMIN, self.now)
+        service_requests.on_scale(self.state, self.random.choice(NAMES), self.random.randint(0, 3), ADMIN, self.now)
 
     def remove(self):
-        service_inputs.on_remove(self.state, self.random.choice(NAMES), ADMIN, self.now)
+        service_requests.on_remove(self.state, self.random.choice(NAMES), ADMIN, self.now)
         if self.random.random() < 0.5:
             self.create()
 
@@ -135,17 +135,19 @@ class ServiceSimulation(Simulation):
             self.work_while(lambda: not self.is_quiet())
             for live in self.jobs_left():
                 if live.may_start_tasks and (awaited := live.awaited_service):
-                    is_up = awaited.record.is_up or needs.is_crowded_out(self.state, awaited)
+                    is_up = awaited.record.is_up or needed_services.is_crowded_out(self.state, awaited)
                     assert is_up, "a job waits for a service that sleeps"
             for one in self.state.services:
                 if one.stays_up and one.may_sleep and not one.record.fallback:
-                    assert not needs.is_deadlocked(self.state, one), "services keep each other's jobs from starting"
+                    assert not needed_services.is_deadlocked(self.state, one), (
+                        "services keep each other's jobs from starting"
+                    )
             for service in self.store.services.values():
                 has_pipeline = any(live.job.policy.membership for live in self.jobs_left())
                 assert not service.pipeline_id or service.ended_at or has_pipeline, "a service outlives its pipeline"
                 assert service.is_up or not self.store.replicas_of(service.name), "a service that is down has replicas"
             if service := next(iter(self.state.services), None):
-                service_inputs.on_remove(self.state, service.record.name, ADMIN, self.now)
+                service_requests.on_remove(self.state, service.record.name, ADMIN, self.now)
             self.commit()
         super().finish()
 

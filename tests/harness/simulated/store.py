@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
-from batchctl.core.events import JobEvent, PoolEvent, PoolEventType
-from batchctl.core.state import LiveRecords
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.events import JobEvent, PoolEvent, PoolEventType
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.state.state import LiveRecords
 
 LICENCES = 3
 UP = (PoolEventType.CREATED, PoolEventType.RESIZED, PoolEventType.WOKEN)

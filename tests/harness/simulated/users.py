@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from batchctl.core import jobs, ownership
 from batchctl.core.controllers import pools
-from batchctl.core.principal import Account, Principal, Role
-from batchctl.core.state import State
+from batchctl.core.inputs import jobs, os_user_assignment, submit
+from batchctl.core.model.principal import Account, Principal, Role
+from batchctl.core.state.state import State
 from batchctl.errors import Forbidden
 from batchctl.spec.spec import JobSpec, PoolRules, Submission
 from harness.simulated.cluster import CLUSTER
@@ -31,7 +31,7 @@ class UserSimulation(PoolSimulation):
     def submit(self, policy=None):
         user, os_user = self.random.choice(OWNERS)
         spec = JobSpec(policy=policy or self.any_policy(), grace=0)
-        jobs.on_submit(self.state, Submission(spec, user, os_user=os_user), self.find, self.now)
+        submit.on_submit(self.state, Submission(spec, user, os_user=os_user), self.find, self.now)
 
     def create(self):
         user, os_user = self.random.choice(OWNERS)
@@ -39,7 +39,7 @@ class UserSimulation(PoolSimulation):
         pools.on_create(self.state, replace(submission, os_user=os_user), self.now)
 
     def assign(self, user=None):
-        done = ownership.on_assign(self.state, user or self.random.choice("abc"), "ann", self.now)
+        done = os_user_assignment.on_assign(self.state, user or self.random.choice("abc"), "ann", self.now)
         self.seen["assigned"] += done.jobs
 
     def meddle(self):

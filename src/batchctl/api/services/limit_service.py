@@ -2,8 +2,8 @@
 
 from batchctl.api.auth import Call, for_admins, for_readers
 from batchctl.app.app import App
-from batchctl.core.limits import LimitView
-from batchctl.core.records import Limit
+from batchctl.core.inputs.limits import LimitView
+from batchctl.core.model.declared import Limit
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import MILLI, Shape

@@ -3,8 +3,8 @@
 from batchctl.api.auth import Call, for_admins, for_readers
 from batchctl.api.responses import NODE_STATES
 from batchctl.app.app import App
-from batchctl.core.cluster import Gpu
-from batchctl.core.nodes import NodeView
+from batchctl.core.inputs.nodes import NodeView
+from batchctl.core.model.cluster import Gpu
 from batchctl.spec.wire import seconds_from, shape_to, time_to
 from batchctl.v1 import node_service_pb2 as pb
 

@@ -8,7 +8,7 @@ from batchctl.api.requests import inheritance_in, request_id_from
 from batchctl.api.responses import JOB_STATES, job_to
 from batchctl.api.spec_readers import PipelineReader
 from batchctl.app.app import App
-from batchctl.core.service_lifecycle import NewService
+from batchctl.core.model.declared import NewService
 from batchctl.spec.spec import Submission
 from batchctl.spec.wire import dependency_to
 from batchctl.store.reader import JobView

@@ -10,7 +10,7 @@ from batchctl.api.responses import POOL_STATES, failure_to, wait_reason_to
 from batchctl.app.app import App
 from batchctl.core.controllers import pools
 from batchctl.core.controllers.pools import PoolView
-from batchctl.core.records import Attempt
+from batchctl.core.model.records import Attempt
 from batchctl.spec.wire import duration_to, pool_from, shape_to, time_to, worker_to
 from batchctl.v1 import pool_service_pb2 as pb
 from batchctl.v1 import spec_pb2

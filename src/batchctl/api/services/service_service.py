@@ -7,10 +7,9 @@ from batchctl.api.requests import inheritance_in, optional, request_id_from, sub
 from batchctl.api.responses import SERVICE_STATES, failure_to, wait_reason_to
 from batchctl.app.app import App
 from batchctl.app.workloads.services import ReplicaLogQuery
-from batchctl.core.controllers.service_inputs import ReplicaView, ServiceView, rules_of
-from batchctl.core.principal import Principal
-from batchctl.core.records import ReplicaFailure
-from batchctl.core.service_lifecycle import NewService
+from batchctl.core.controllers.service_requests import ReplicaView, ServiceView, rules_of
+from batchctl.core.model.declared import NewService, ReplicaFailure
+from batchctl.core.model.principal import Principal
 from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec, ServiceRules
 from batchctl.spec.wire import duration_to, shape_to, time_to

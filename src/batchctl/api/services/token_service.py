@@ -3,7 +3,7 @@
 from batchctl.api.auth import Call, for_admins
 from batchctl.api.responses import ROLES, role_from
 from batchctl.app.app import App
-from batchctl.core.principal import Role
+from batchctl.core.model.principal import Role
 from batchctl.spec.wire import time_to
 from batchctl.store.tokens import Token
 from batchctl.v1 import token_service_pb2 as pb

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from batchctl.core.principal import Account, Principal, Role
+from batchctl.core.model.principal import Account, Principal, Role
 from batchctl.errors import Exhausted, quoted
 
 

@@ -14,7 +14,7 @@ from batchctl import durable, os_users
 from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.core.controllers import schedules
-from batchctl.core.principal import Owner, Principal, Role
+from batchctl.core.model.principal import Owner, Principal, Role
 from batchctl.errors import AlreadyExists, Forbidden, Invalid, NotFound, Unauthenticated, quoted
 from batchctl.home import Home
 from batchctl.spec import checks

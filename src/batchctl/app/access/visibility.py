@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from batchctl.core.controllers.pools import PoolView
-from batchctl.core.events import Event, PoolEvent, ServiceEvent
-from batchctl.core.principal import Owned, Principal
-from batchctl.core.records import Job
+from batchctl.core.model.events import Event, PoolEvent, ServiceEvent
+from batchctl.core.model.principal import Owned, Principal
+from batchctl.core.model.records import Job
 from batchctl.spec.spec import Policy, PoolRules
 from batchctl.store.reader import JobView
 

@@ -2,10 +2,10 @@
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.monitoring.sampling import Sampling
-from batchctl.core import jobs, nodes
-from batchctl.core.nodes import NodeView
-from batchctl.core.principal import Principal
-from batchctl.core.state import State
+from batchctl.core.inputs import limits, nodes
+from batchctl.core.inputs.nodes import NodeView
+from batchctl.core.model.principal import Principal
+from batchctl.core.state.state import State
 from batchctl.spec import checks
 
 
@@ -52,4 +52,4 @@ class Nodes:
         """Sets how much there is of a named resource. None deletes it."""
         checks.check_resource_name("name", name)
         checks.check_not_negative("total", total or 0)
-        await self._commits.apply(lambda state, _: jobs.on_set_total(state, name, total), by)
+        await self._commits.apply(lambda state, _: limits.on_set_total(state, name, total), by)

@@ -1,12 +1,12 @@
 """Lists, sets and removes users' limits."""
 
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.core import limits
-from batchctl.core.limits import LimitView
-from batchctl.core.principal import Principal
-from batchctl.core.records import Limit
-from batchctl.core.scheduler.limits import DEFAULT
-from batchctl.core.state import State
+from batchctl.core.inputs import limits
+from batchctl.core.inputs.limits import LimitView
+from batchctl.core.model.declared import Limit
+from batchctl.core.model.principal import Principal
+from batchctl.core.state.limits import DEFAULT
+from batchctl.core.state.state import State
 from batchctl.errors import Invalid
 from batchctl.spec import checks
 

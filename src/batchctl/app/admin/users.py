@@ -13,9 +13,9 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.environment import job_reference
 from batchctl.app.notifications.notifiers import Notifiers
-from batchctl.core import ownership
-from batchctl.core.principal import Account, Principal, Role
-from batchctl.core.records import Job
+from batchctl.core.inputs import os_user_assignment
+from batchctl.core.model.principal import Account, Principal, Role
+from batchctl.core.model.records import Job
 from batchctl.errors import NotFound, quoted
 from batchctl.store.tokens import TokenTable
 
@@ -50,20 +50,22 @@ class Users:
     async def open(self) -> None:
         await self._tokens.open()
         if self._settings.runs_as_submitter:
-            await self._commits.apply(ownership.on_require_os_users)
+            await self._commits.apply(os_user_assignment.on_require_os_users)
 
-    async def assign(self, user: str, os_user: str, by: Principal) -> ownership.Assigned:
+    async def assign(self, user: str, os_user: str, by: Principal) -> os_user_assignment.Assigned:
         """Gives the OS user to all that belongs to that name and has none. Safe to repeat."""
         os_users.other(os_user)
         return await asyncio.shield(self._assign(user, os_user, by))
 
-    async def _assign(self, user: str, os_user: str, by: Principal) -> ownership.Assigned:
+    async def _assign(self, user: str, os_user: str, by: Principal) -> os_user_assignment.Assigned:
         # First, so that a schedule which fires in between copies the OS user from its template.
         ended = await self._commits.write(self._table.assign, user, os_user)
         self._committed.forget()
         has_token = self._tokens.note_assigned(user, os_user)
         has_notifier = await self._notifiers.assign(user, os_user)
-        assigned = await self._commits.apply(lambda state, now: ownership.on_assign(state, user, os_user, now), by)
+        assigned = await self._commits.apply(
+            lambda state, now: os_user_assignment.on_assign(state, user, os_user, now), by
+        )
         if not (assigned.jobs or assigned.running or ended or has_notifier or self._tokens.named(user)):
             raise NotFound(f"{quoted(user)} has no token, and nothing that lacks an OS user.", field="user")
         logger.info("assigned an OS user", extra={"user": user, "os_user": os_user, "by": by.user})

@@ -7,7 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from batchctl.core.decision import Decision
+from batchctl.core.model.decision import Decision
 from batchctl.store.writer import Writer
 
 _Result = TypeVar("_Result")

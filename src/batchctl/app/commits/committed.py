@@ -7,9 +7,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from batchctl.core.decision import Decision
-from batchctl.core.records import Failure, Job
-from batchctl.core.transitions import JobState
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.records import Failure, Job
+from batchctl.core.model.transitions import JobState
 from batchctl.errors import NotFound, unknown_job, unknown_task
 from batchctl.spec.spec import Submission, summary_of
 from batchctl.store.calls import Chunk

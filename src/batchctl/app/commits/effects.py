@@ -5,9 +5,9 @@ import time
 
 from batchctl.app.commits.state_machine import NOT_LAUNCHED, StateMachine
 from batchctl.app.launching.launches import Launches
-from batchctl.core.decision import Decision, Order, Stop
-from batchctl.core.records import Attempt, Job
-from batchctl.core.reports import Ended
+from batchctl.core.model.decision import Decision, Order, Stop
+from batchctl.core.model.records import Attempt, Job
+from batchctl.core.model.reports import Ended
 from batchctl.engines.engine import Engine
 from batchctl.store.store import StoreError
 

@@ -19,10 +19,10 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.effects import Effects
 from batchctl.app.commits.state_machine import Request, StateMachine
 from batchctl.app.commits.watchers import WRITABILITY, Watchers
-from batchctl.core.decision import Decision
-from batchctl.core.principal import Principal
-from batchctl.core.records import Job
-from batchctl.core.state import State
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import Job
+from batchctl.core.state.state import State
 from batchctl.errors import Unavailable
 from batchctl.runner.errors import SHORTAGES
 from batchctl.store.store import Store, StoreError

@@ -14,16 +14,17 @@ from typing import Any, Generic, TypeVar
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
-from batchctl.core import commit, nodes
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Cluster
-from batchctl.core.decision import Decision, Stop
-from batchctl.core.prefetch import SchedulingError
-from batchctl.core.principal import Principal
-from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job
-from batchctl.core.reports import Ended, Report, Unstarted
-from batchctl.core.state import Intake, State
-from batchctl.core.transitions import TaskState
+from batchctl.core import cycle
+from batchctl.core.inputs import nodes
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.cluster import Cluster
+from batchctl.core.model.decision import Decision, Stop
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind, Job
+from batchctl.core.model.reports import Ended, Report, Unstarted
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.scheduler.task_prefetch import SchedulingError
+from batchctl.core.state.state import Intake, State
 from batchctl.engines.engine import Engine
 from batchctl.errors import UserError
 from batchctl.spec.limits import MOST_TASKS
@@ -132,7 +133,7 @@ class StateMachine:
             now = time.time()
             try:
                 self._fail_jobs(failed_jobs, now)
-                self._last_decision = commit.finish_commit(self.state, now, may_start=may_start)
+                self._last_decision = cycle.decide(self.state, now, may_start=may_start)
                 break
             except SchedulingError as error:
                 if error.job_id in failed_jobs:
@@ -162,7 +163,7 @@ class StateMachine:
     def _set_timer(self, now: float) -> None:
         if self._timer:
             self._timer.cancel()
-        if (deadline := commit.next_deadline(self.state, now)) is not None:
+        if (deadline := cycle.next_deadline(self.state, now)) is not None:
             self._timer = asyncio.get_running_loop().call_later(min(deadline - now, _LONGEST_SLEEP), self.is_due.set)
 
     # Loading the state, at the start and after an error.
@@ -227,4 +228,4 @@ class StateMachine:
     def _fail_jobs(self, job_ids: list[int], now: float) -> None:
         for job_id in job_ids:
             if live := self.state.live.get(job_id):
-                commit.fail_to_start(self.state, live, NOT_LAUNCHED, now)
+                cycle.fail_to_start(self.state, live, NOT_LAUNCHED, now)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
-from batchctl.core.decision import Decision
-from batchctl.core.records import AttemptId
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.records import AttemptId
 from batchctl.errors import Unavailable
 
 ANY_JOB = "any job"  # A commit has been made.

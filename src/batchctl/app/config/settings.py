@@ -11,7 +11,7 @@ from typing import Any
 from batchctl.app.config import values
 from batchctl.app.config.tables import NamedTables
 from batchctl.app.config.values import Address
-from batchctl.core.cluster import Capacity
+from batchctl.core.model.cluster import Capacity
 from batchctl.engines.local import machine
 from batchctl.errors import CannotServe, Invalid
 from batchctl.spec.limits import Limit, SpecLimits

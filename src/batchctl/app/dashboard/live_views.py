@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
-from batchctl.core.controllers import service_inputs
+from batchctl.core.controllers import service_requests
 from batchctl.core.controllers.pools import PoolView, view_of
-from batchctl.core.controllers.service_inputs import ServiceView
-from batchctl.core.records import Attempt, Job, Slot
-from batchctl.core.wait_reasons import WaitReason, wait_reason
+from batchctl.core.controllers.service_requests import ServiceView
+from batchctl.core.model.records import Attempt, Job, Slot
+from batchctl.core.scheduler.wait_reasons import WaitReason, wait_reason
 from batchctl.spec.spec import Shape
 
 
@@ -60,11 +60,11 @@ class LiveViews:
         def look(name: str) -> ServiceView | None:
             return self.service(name) if self._commits.state.services.get(name) else None
 
-        names = service_inputs.listed(self._commits.state)
+        names = service_requests.listed(self._commits.state)
         return await self._scans.get_each("services", self._version(), look, names)
 
     def service(self, name: str) -> ServiceView:
-        return service_inputs.view_of(self._commits.state, name, time.time())
+        return service_requests.view_of(self._commits.state, name, time.time())
 
     def pool(self, name: str) -> PoolView:
         return view_of(self._commits.state, name, time.time())

@@ -13,9 +13,9 @@ from typing import Self
 from batchctl.app.commits.committed import Committed
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.jobs.failures import group_failures
-from batchctl.core.events import Event
-from batchctl.core.records import Attempt, Job
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.events import Event
+from batchctl.core.model.records import Attempt, Job
+from batchctl.core.model.transitions import TaskState
 from batchctl.data.log_store import LogStore
 from batchctl.errors import Pruned
 from batchctl.spec.indexes import IndexSet

@@ -15,7 +15,7 @@ from batchctl.app.config.settings import Settings
 from batchctl.app.files.blob_collector import BlobCollector
 from batchctl.app.files.blob_space import BlobSpace
 from batchctl.app.files.blob_stream import BlobStream
-from batchctl.core.principal import Owned
+from batchctl.core.model.principal import Owned
 from batchctl.data.blob_store import BlobStore, Piece, check_digest, name_for
 from batchctl.errors import Exhausted, Invalid, NotFound
 from batchctl.spec import checks

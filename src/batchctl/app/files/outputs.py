@@ -19,9 +19,9 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.files.blobs import MOST_FOLLOWING, Blobs, owner_of, pieces_of, unknown_blob
-from batchctl.core.principal import Principal
-from batchctl.core.records import AttemptId, Job
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import AttemptId, Job
+from batchctl.core.model.transitions import TaskState
 from batchctl.data.blob_store import Piece
 from batchctl.errors import UserError, WrongState, quoted
 from batchctl.provenance import SCRATCH_PREFIX

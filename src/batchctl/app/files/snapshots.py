@@ -18,7 +18,7 @@ from batchctl import os_users, snapshots, trees, units
 from batchctl.app.access.principals import account_of
 from batchctl.app.config.settings import Settings
 from batchctl.app.files.blobs import Blobs, owner_of, pieces_of
-from batchctl.core.principal import Owned
+from batchctl.core.model.principal import Owned
 from batchctl.errors import Invalid, quoted
 from batchctl.home import Home
 from batchctl.runner.files import lies_in

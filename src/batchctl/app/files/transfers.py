@@ -21,8 +21,8 @@ from batchctl.app.files.outputs import Outputs
 from batchctl.app.files.snapshots import Snapshots
 from batchctl.app.launching import task_values
 from batchctl.app.launching.launches import Launches
-from batchctl.core.principal import Principal
-from batchctl.core.records import Attempt, AttemptId, Job
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import Attempt, AttemptId, Job
 from batchctl.engines.gateway import UNAVAILABLE, Message
 from batchctl.engines.messages import start_message
 from batchctl.errors import Forbidden, NotFound, Unavailable, UserError, WrongState, quoted

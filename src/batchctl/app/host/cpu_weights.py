@@ -8,7 +8,7 @@ from collections import Counter
 from itertools import chain
 
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.core.decision import Decision
+from batchctl.core.model.decision import Decision
 from batchctl.runner.cgroup import Subtree
 from batchctl.spec.spec import MILLI
 

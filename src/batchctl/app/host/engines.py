@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from batchctl import durable, units
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.scratch import user_files_of
-from batchctl.core.cluster import Node
+from batchctl.core.model.cluster import Node
 from batchctl.engines.engine import Engine
 from batchctl.engines.local.engine import LocalEngine
 from batchctl.engines.local.gpus import LocalGpus

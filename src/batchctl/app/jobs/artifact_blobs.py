@@ -13,8 +13,8 @@ from batchctl import trees
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.files.blobs import Blobs, owner_of, pieces_of
 from batchctl.app.maintenance.backups import Backups
-from batchctl.core.decision import Decision
-from batchctl.core.records import AttemptId
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.records import AttemptId
 from batchctl.data import artifacts
 from batchctl.data.artifacts import Damaged, Entry
 from batchctl.data.blob_store import Piece

@@ -12,8 +12,8 @@ from typing import TypeVar
 from batchctl.app.commits.committed import Committed
 from batchctl.app.jobs.artifact_blobs import ArtifactBlobs
 from batchctl.app.jobs.logs import has_pruned_logs
-from batchctl.core.records import Attempt, AttemptId, FailureKind
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.records import Attempt, AttemptId, FailureKind
+from batchctl.core.model.transitions import TaskState
 from batchctl.data import artifacts
 from batchctl.data.artifacts import Damaged, Entry
 from batchctl.data.log_store import LogStore

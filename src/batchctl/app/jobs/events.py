@@ -7,8 +7,8 @@ from batchctl.app.access.visibility import EventFilter
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, Watchers
-from batchctl.core.events import Event, JobEvent
-from batchctl.core.principal import Owned, Principal
+from batchctl.core.model.events import Event, JobEvent
+from batchctl.core.model.principal import Owned, Principal
 from batchctl.errors import Pruned
 from batchctl.spec import checks
 from batchctl.store.event_log import EventLog

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.core import execs
-from batchctl.core.principal import Principal
+from batchctl.core.inputs import execs
+from batchctl.core.model.principal import Principal
 from batchctl.errors import NotFound
 from batchctl.spec import checks, limits
 from batchctl.store.exec_groups import ExecGroup, ExecGroupTable

@@ -17,10 +17,10 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watch, Watchers
 from batchctl.app.launching.launches import file_names
-from batchctl.core import execs
-from batchctl.core.principal import Principal
-from batchctl.core.records import AttemptId, Job
-from batchctl.core.transitions import JobState
+from batchctl.core.inputs import execs
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import AttemptId, Job
+from batchctl.core.model.transitions import JobState
 from batchctl.engines.engine import Engine
 from batchctl.engines.streams import Output, RunnerStream
 from batchctl.errors import Invalid, Unavailable, WrongState

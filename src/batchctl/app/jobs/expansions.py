@@ -19,7 +19,7 @@ from batchctl.app.commits.watchers import EXPANDABLE, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import transfers
 from batchctl.buckets.credentials import Access
-from batchctl.core import expansion
+from batchctl.core.inputs import submit
 from batchctl.errors import Unavailable, UserError
 from batchctl.inputs import raise_if_shortage
 from batchctl.spec import checks, sweep_checks, validation
@@ -93,9 +93,9 @@ class Expansions:
             found = [units.count(len(inputs), "input")] if spec.each_file or spec.each_line else []
             found += [units.count(len(rows), "row")] if rows else []
             note = "; ".join([f"found {' and '.join(found)} to process", *warnings, *about_rows])
-            await self._commits.apply(lambda state, now: expansion.on_listed(state, job_id, spec, lists, note, now))
+            await self._commits.apply(lambda state, now: submit.on_listed(state, job_id, spec, lists, note, now))
             return
-        await self._commits.apply(lambda state, now: expansion.on_not_listed(state, job_id, problem, now))
+        await self._commits.apply(lambda state, now: submit.on_not_listed(state, job_id, problem, now))
 
     def _with_lists(
         self, spec: JobSpec, inputs: list[str], root: str, columns: list[str], rows: list[dict[str, str]]

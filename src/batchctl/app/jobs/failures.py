@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from batchctl.app.launching import task_values
-from batchctl.core.records import FailureKind
+from batchctl.core.model.records import FailureKind
 from batchctl.data import terminal
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import Log, LogStore

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from batchctl.app.access.principals import own_user
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
-from batchctl.core.decision import Decision
-from batchctl.core.records import Attempt, AttemptId
-from batchctl.core.reports import Printed
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.records import Attempt, AttemptId
+from batchctl.core.model.reports import Printed
 from batchctl.data import log_files
 from batchctl.data.log_segments import MOST_LOGS_AN_APPEND, AttemptKey, SmallLog
 from batchctl.data.log_store import NOT_KEPT, LogStore

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.watchers import Watch, Watchers, end_of
 from batchctl.app.jobs import failures
-from batchctl.core.records import Attempt, AttemptId, Job
+from batchctl.core.model.records import Attempt, AttemptId, Job
 from batchctl.data.log_files import Piece
 from batchctl.data.log_store import Log, LogStore
 from batchctl.engines.engine import Engine

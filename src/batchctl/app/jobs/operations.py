@@ -17,11 +17,12 @@ from batchctl.app.commits.committed import Committed, Outcome
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers, end_of
 from batchctl.app.maintenance.sweeper import Sweeper
-from batchctl.core import jobs, shared_slots
-from batchctl.core.principal import Owner, Principal
-from batchctl.core.records import Job
-from batchctl.core.state import State
-from batchctl.core.wait_reasons import WaitReason, wait_reason
+from batchctl.core.inputs import jobs
+from batchctl.core.model.principal import Owner, Principal
+from batchctl.core.model.records import Job
+from batchctl.core.scheduler import job_prefetch
+from batchctl.core.scheduler.wait_reasons import WaitReason, wait_reason
+from batchctl.core.state.state import State
 from batchctl.errors import NotFound, Unavailable, unknown_job
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, SignalTarget
@@ -226,9 +227,9 @@ class Jobs:
 
     async def _recall(self, job_ids: list[int]) -> None:
         """Returns when each of these jobs that is prefetched has come back from its node, or has started."""
-        if prefetched := shared_slots.prefetched_among(self._commits.state, job_ids):
-            await self._commits.apply(lambda state, _: shared_slots.on_recall(state, prefetched))
-            await self._wait_while(lambda state: bool(shared_slots.prefetched_among(state, prefetched)))
+        if prefetched := job_prefetch.prefetched_among(self._commits.state, job_ids):
+            await self._commits.apply(lambda state, _: job_prefetch.on_recall(state, prefetched))
+            await self._wait_while(lambda state: bool(job_prefetch.prefetched_among(state, prefetched)))
 
     async def _wait_while(self, awaits_node: Callable[[State], bool]) -> None:
         with self._watchers.watch(ANY_JOB) as watch, suppress(TimeoutError):

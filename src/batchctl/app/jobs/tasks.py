@@ -9,8 +9,8 @@ from itertools import groupby, islice
 from batchctl.app.commits.committed import Committed
 from batchctl.app.jobs.failures import group_failures
 from batchctl.app.launching import task_values
-from batchctl.core.records import Attempt, AttemptId, Job
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.records import Attempt, AttemptId, Job
+from batchctl.core.model.transitions import TaskState
 from batchctl.data.log_store import LogStore
 from batchctl.errors import Invalid
 from batchctl.spec.indexes import IndexSet

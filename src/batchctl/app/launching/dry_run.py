@@ -8,7 +8,7 @@ from batchctl.app.config.settings import Settings
 from batchctl.app.config.sources import Invocation
 from batchctl.app.launching import warnings
 from batchctl.app.launching.sandboxes import image_in_full
-from batchctl.core.principal import Account
+from batchctl.core.model.principal import Account
 from batchctl.errors import CannotServe, Invalid, quoted
 from batchctl.home import Home
 from batchctl.runner.containers import images, sandbox

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from batchctl.core.principal import Account
-from batchctl.core.records import AttemptId, Job
+from batchctl.core.model.principal import Account
+from batchctl.core.model.records import AttemptId, Job
 from batchctl.engines import gangs
 from batchctl.home import JOB_VARIABLE, Home
 from batchctl.runner import gpus

@@ -15,8 +15,8 @@ from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, task_values, transfers
-from batchctl.core.principal import Account
-from batchctl.core.records import Attempt, Job
+from batchctl.core.model.principal import Account
+from batchctl.core.model.records import Attempt, Job
 from batchctl.data.log_store import LogStore
 from batchctl.engines.engine import Assignment, Engine
 from batchctl.errors import Invalid

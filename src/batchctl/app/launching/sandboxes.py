@@ -9,7 +9,7 @@ from batchctl import buckets
 from batchctl.app.config.settings import Settings
 from batchctl.app.config.tables import NamedTables
 from batchctl.app.launching import environment
-from batchctl.core.principal import Account
+from batchctl.core.model.principal import Account
 from batchctl.errors import Invalid
 from batchctl.runner import protocol
 from batchctl.runner.protocol import Bind, Launch, Plan, Supply

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from batchctl import buckets, os_users
 from batchctl.app.access.principals import own_user
 from batchctl.app.config.settings import Settings
-from batchctl.core.principal import Account
+from batchctl.core.model.principal import Account
 from batchctl.engines.local.user_files import UserFiles, give
 from batchctl.errors import Invalid, WrongState, quoted
 from batchctl.home import Home

@@ -9,7 +9,7 @@ from batchctl.app.launching import sandboxes
 from batchctl.buckets import BucketError, credentials
 from batchctl.buckets.bucket import NEEDS_THE_EXTRA
 from batchctl.buckets.credentials import Access, Scope
-from batchctl.core.principal import Owned
+from batchctl.core.model.principal import Owned
 from batchctl.errors import Invalid, quoted
 from batchctl.runner.files import lies_in
 from batchctl.runner.protocol import Launch, Transfer

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 
 from batchctl import patterns
 from batchctl.app.launching import environment
-from batchctl.core import gpus, wait_reasons
-from batchctl.core.cluster import Cluster
+from batchctl.core.model.cluster import Cluster
+from batchctl.core.scheduler import gpus, wait_reasons
 from batchctl.errors import Invalid, quoted
 from batchctl.runner.protocol import OWN_NETWORK
 from batchctl.spec import run_options, validation

@@ -22,15 +22,15 @@ from batchctl.app.access import tokens
 from batchctl.app.access.principals import own_user
 from batchctl.app.host import engines, home_lock
 from batchctl.app.maintenance import backup_format, backups
-from batchctl.core import commit
-from batchctl.core.attempts import on_report
-from batchctl.core.cluster import Cluster
-from batchctl.core.controllers import pools, schedules, service_inputs
-from batchctl.core.jobs import on_hold
-from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Unstarted
-from batchctl.core.state import State
-from batchctl.core.transitions import JobState
+from batchctl.core import cycle
+from batchctl.core.controllers import pools, schedules, service_requests
+from batchctl.core.inputs.attempts import on_report
+from batchctl.core.inputs.jobs import on_hold
+from batchctl.core.model.cluster import Cluster
+from batchctl.core.model.records import AttemptId, Failure, FailureKind
+from batchctl.core.model.reports import Ended, Unstarted
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.state import State
 from batchctl.data.blob_store import BlobStore
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import SEGMENTS, LogStore, job_directories
@@ -222,17 +222,17 @@ def _hold_unfinished(state: State, store: Store) -> Unfinished:
             owner = own_user()._replace(user=job.user, os_user=job.os_user)  # An administrator's hold would bind them.
             on_hold(state, job, owner, now)
     pools.on_sleep_all(state, "a backup was restored", now)
-    active = sorted(name for name, schedule in state.timetable.by_name.items() if not schedule.is_paused)
+    active = sorted(name for name, schedule in state.schedules.by_name.items() if not schedule.is_paused)
     for name in active:  # Their next times may have fired since the backup.
         schedules.on_set_paused(state, name, True, own_user(), now)
-    service_inputs.on_sleep_all(state, "a backup was restored", now)
+    service_requests.on_sleep_all(state, "a backup was restored", now)
     for waiting in [live.prefetched for live in state.prefetched_jobs.values() if live.prefetched]:
         on_report(state, Unstarted(waiting.id), now)
     lost = state.attempts_on_nodes()
     for attempt_id in lost:
         on_report(state, Ended(attempt_id, now, failure=_LOST), now)
     state.ended_with_follow_ups.clear()  # They would start unasked, and may have run since the backup.
-    store.writer.commit(commit.finish_commit(state, now, may_start=False))
+    store.writer.commit(cycle.decide(state, now, may_start=False))
     held = [job for job in jobs if job.id in state.live and state.live[job.id].job.policy.held]
     job_ids = {job.id for job in jobs}
     return Unfinished(

@@ -13,7 +13,7 @@ from pathlib import Path
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.files.blobs import Blobs
-from batchctl.core.decision import Decision
+from batchctl.core.model.decision import Decision
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import LogStore
 from batchctl.engines.engine import Engine

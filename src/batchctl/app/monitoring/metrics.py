@@ -11,9 +11,9 @@ from prometheus_client.registry import Collector
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.values import Address
-from batchctl.core.decision import Decision
-from batchctl.core.events import TaskEvent, TaskEventType
-from batchctl.core.transitions import JobState
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.events import TaskEvent, TaskEventType
+from batchctl.core.model.transitions import JobState
 from batchctl.spec.spec import MILLI, Shape
 
 _QUICK = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import GPU_JOBS, Watchers
-from batchctl.core import gpus
-from batchctl.core.records import Attempt, AttemptId, Job
-from batchctl.core.state import State
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.records import Attempt, AttemptId, Job
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.scheduler import gpus
+from batchctl.core.state.state import State
 from batchctl.engines.engine import Engine
 from batchctl.engines.local.sampling import Sample
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from batchctl.core.decision import Decision
+from batchctl.core.model.decision import Decision
 
 logger = logging.getLogger("batchctl")
 _USUAL_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime"}

@@ -15,8 +15,8 @@ from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.monitoring.sampling import Running, Sampling
 from batchctl.core import accounting
 from batchctl.core.accounting import HOUR, Usage
-from batchctl.core.principal import Principal
-from batchctl.core.records import Job
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import Job
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import checks
 from batchctl.spec.spec import Shape

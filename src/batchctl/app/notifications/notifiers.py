@@ -23,8 +23,8 @@ from batchctl.app.maintenance.duties import Duty, run_forever
 from batchctl.app.notifications import senders
 from batchctl.app.notifications.messages import message_for
 from batchctl.app.notifications.queueing import notices_of
-from batchctl.core.decision import Decision
-from batchctl.core.principal import Principal, Role
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.principal import Principal, Role
 from batchctl.data.log_store import LogStore
 from batchctl.errors import AlreadyExists, Exhausted, Forbidden, NotFound, WrongState, quoted
 from batchctl.spec import checks, limits

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 from msgspec.structs import replace
 
 from batchctl.core.controllers.pipelines import Pipeline
-from batchctl.core.decision import Decision
-from batchctl.core.events import JobEvent, JobEventType, ServiceEvent, ServiceEventType
-from batchctl.core.principal import Owned
-from batchctl.core.records import FailureKind, Job
-from batchctl.core.transitions import JobState
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.events import JobEvent, JobEventType, ServiceEvent, ServiceEventType
+from batchctl.core.model.principal import Owned
+from batchctl.core.model.records import FailureKind, Job
+from batchctl.core.model.transitions import JobState
 from batchctl.store.notifiers import Notice, NoticeType, Notifier
 from batchctl.store.reader import JobFilter, Reader
 from batchctl.store.rows import LARGEST_INTEGER

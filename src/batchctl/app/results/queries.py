@@ -13,8 +13,8 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.results.conditions import Row, comparable
 from batchctl.app.results.table import Column, ColumnKind, Query, Source, Table
-from batchctl.core.principal import Principal
-from batchctl.core.records import Job
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import Job
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
 from batchctl.store.store import Store

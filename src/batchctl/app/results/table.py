@@ -20,8 +20,8 @@ from batchctl.app.launching import task_values
 from batchctl.app.launching.task_values import TaskValues
 from batchctl.app.results import conditions
 from batchctl.app.results.conditions import Row, comparable
-from batchctl.core.records import Job
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.records import Job
+from batchctl.core.model.transitions import TaskState
 from batchctl.errors import Invalid, quoted
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.limits import RESULT_COLUMNS

@@ -10,7 +10,7 @@ from batchctl.app.access.principals import account_of
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import scratch, transfers, warnings
 from batchctl.app.notifications.notifiers import Notifiers
-from batchctl.core.principal import Principal
+from batchctl.core.model.principal import Principal
 from batchctl.engines.engine import Engine
 from batchctl.errors import Exhausted
 from batchctl.home import Home

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.submitting.submissions import Submissions
-from batchctl.core import jobs, reruns
-from batchctl.core.principal import Principal
-from batchctl.core.records import Job
-from batchctl.core.reruns import Rerun
-from batchctl.core.state import State
-from batchctl.core.transitions import TaskState
+from batchctl.core.controllers import job_retries
+from batchctl.core.controllers.job_retries import JobRetry
+from batchctl.core.inputs import submit
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import Job
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.state.state import State
 from batchctl.errors import WrongState
 from batchctl.spec.spec import JobSpec, Policy, Submission
 from batchctl.store.reader import Reader
@@ -51,7 +52,9 @@ class Retries:
             async with self.lock(membership.pipeline_id if membership else job_id):
                 job = self._committed.job(job_id)  # Read again, as another retry may have held the lock.
                 by.check_may_change(job)
-                rerun = reruns.of_job(job, self.find_even_deleted, again=again, ignore_dependencies=ignore_dependencies)
+                rerun = job_retries.plan_for_job(
+                    job, self.find_even_deleted, again=again, ignore_dependencies=ignore_dependencies
+                )
                 submission = await self.submission_for(rerun, request_id, by)
                 submission = replace(submission, spec=amend(submission.spec))
                 self._submissions.admission.check(submission, by)
@@ -64,7 +67,7 @@ class Retries:
     def find_even_deleted(self, job_id: int) -> Job | None:
         return self._committed.find([job_id]).get(job_id) or self._reader.deleted.find(job_id)
 
-    async def submission_for(self, rerun: Rerun, request_id: str | None, by: Principal) -> Submission:
+    async def submission_for(self, rerun: JobRetry, request_id: str | None, by: Principal) -> Submission:
         """Builds the submission that runs an ended job again, from the one that is stored."""
         job = rerun.job
         original = self._committed.submission(job.id)
@@ -92,7 +95,7 @@ class Retries:
             requested_by=None if by.user == job.user else by.user,
         )
 
-    def _policy_for(self, rerun: Rerun, submitted: JobSpec) -> Policy:
+    def _policy_for(self, rerun: JobRetry, submitted: JobSpec) -> Policy:
         """The job's last policy, with updates such as a new priority, but without what held back its first run."""
         policy = rerun.job.policy
         # A dependency on a deleted job was met, or the retry would have been refused. So it can be dropped.
@@ -113,7 +116,7 @@ class Retries:
         )
 
     def _create(self, state: State, submissions: Sequence[Submission], now: float) -> int:
-        return jobs.on_submit(state, submissions[0], self._commits.find, now)
+        return submit.on_submit(state, submissions[0], self._commits.find, now)
 
     def _is_repeat(self, job_id: int, amend: Amend, earlier_id: int) -> bool:
         earlier = self._committed.submission(earlier_id)

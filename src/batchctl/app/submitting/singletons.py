@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 from batchctl import patterns
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
-from batchctl.core import jobs
-from batchctl.core.state import State
-from batchctl.core.transitions import JobState
+from batchctl.core.inputs import submit
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.state import State
 from batchctl.errors import AlreadyExists, quoted
 from batchctl.spec.spec import Submission
 from batchctl.store.reader import JobFilter, JobView, Reader
@@ -64,4 +64,4 @@ class Singletons:
 
 def add_to_singleton_queues(state: State, same_named: SameNamed) -> None:
     for name, job_ids in same_named.items():
-        jobs.add_to_singleton_queue(state, job_ids, name)
+        submit.add_to_singleton_queue(state, job_ids, name)

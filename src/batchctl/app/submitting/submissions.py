@@ -16,9 +16,9 @@ from batchctl.app.submitting import tracing
 from batchctl.app.submitting.admission import Admission
 from batchctl.app.submitting.request_ids import RequestIds
 from batchctl.app.submitting.singletons import Singletons, add_to_singleton_queues
-from batchctl.core import jobs
-from batchctl.core.principal import Principal
-from batchctl.core.state import State
+from batchctl.core.inputs import submit
+from batchctl.core.model.principal import Principal
+from batchctl.core.state.state import State
 from batchctl.spec.spec import Lists, Submission
 
 _Result = TypeVar("_Result")
@@ -63,7 +63,7 @@ class Submissions:
 
             def change(state: State, now: float) -> int:
                 self.admission.limits.check(len(state.live), new=1)
-                job_id = jobs.on_submit(state, submission, self._commits.find, now)
+                job_id = submit.on_submit(state, submission, self._commits.find, now)
                 state.decision.lists.update(lists)
                 add_to_singleton_queues(state, same_named)
                 if on_created:

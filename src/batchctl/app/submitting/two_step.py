@@ -11,10 +11,10 @@ from batchctl.app.config.settings import Settings
 from batchctl.app.files.snapshots import Snapshots
 from batchctl.app.submitting import tracing
 from batchctl.app.submitting.submissions import Submissions
-from batchctl.core import jobs
-from batchctl.core.principal import Principal
-from batchctl.core.state import State
-from batchctl.core.transitions import JobState
+from batchctl.core.inputs import submit
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.state import State
 from batchctl.errors import WrongState
 from batchctl.spec import validation
 from batchctl.spec.spec import JobSpec, Lists, Submission
@@ -74,7 +74,7 @@ class TwoStepJobs:
             prepared = await self._snapshots.add_to(tracing.traced(spec), lists, job, until_commit)
 
             def change(state: State, now: float) -> bool:
-                was_waiting = jobs.on_queue(state, job_id, prepared, self._commits.find, now)
+                was_waiting = submit.on_queue(state, job_id, prepared, self._commits.find, now)
                 if was_waiting:
                     state.decision.lists.update(lists)
                 return was_waiting
@@ -84,7 +84,7 @@ class TwoStepJobs:
 
     async def fail_all(self, by: Principal) -> None:
         """Fails every unfinished job that was made by `add`."""
-        await self._commits.apply(jobs.on_abort_added, by)
+        await self._commits.apply(submit.on_abort_added, by)
 
     def _create(self, state: State, submissions: Sequence[Submission], now: float) -> int:
-        return jobs.on_add(state, submissions[0], self._settings.queue_within, now)
+        return submit.on_add(state, submissions[0], self._settings.queue_within, now)

@@ -22,12 +22,12 @@ from batchctl.app.commits.watchers import Watchers
 from batchctl.app.files.blobs import Blobs, owner_of
 from batchctl.app.submitting.submissions import Submissions
 from batchctl.app.workloads.replicas import Replicas
-from batchctl.core import executors
-from batchctl.core.decision import Decision
-from batchctl.core.principal import Principal
-from batchctl.core.records import AttemptId, Job
-from batchctl.core.state import State
-from batchctl.core.transitions import TaskState
+from batchctl.core.controllers import executors
+from batchctl.core.model.decision import Decision
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import AttemptId, Job
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.state.state import State
 from batchctl.errors import Forbidden, Invalid, WrongState
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, Submission

@@ -11,14 +11,13 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.operations import Jobs
 from batchctl.app.submitting.retries import Retries
 from batchctl.app.submitting.submissions import Submissions
-from batchctl.core import reruns
-from batchctl.core.controllers import pipelines
+from batchctl.core.controllers import job_retries, pipelines
+from batchctl.core.controllers.job_retries import JobRetry
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
-from batchctl.core.controllers.service_inputs import about_service
-from batchctl.core.principal import Principal
-from batchctl.core.reruns import Rerun
-from batchctl.core.service_lifecycle import NewService
-from batchctl.core.state import State
+from batchctl.core.controllers.service_requests import about_service
+from batchctl.core.model.declared import NewService
+from batchctl.core.model.principal import Principal
+from batchctl.core.state.state import State
 from batchctl.errors import NotFound, unknown_job
 from batchctl.spec.spec import Lists, Submission
 from batchctl.store.reader import JobFilter, JobView
@@ -103,10 +102,10 @@ class Pipelines:
 
             return await self._submissions.commit(retries, {}, by, create)
 
-    def to_retry(self, view: PipelineView) -> list[Rerun]:
+    def to_retry(self, view: PipelineView) -> list[JobRetry]:
         """The jobs that `retry` would run again. Raises WrongState if it would be refused."""
         own_ids = view.jobs.keys() | view.names_of_deleted.keys()
-        return reruns.of_pipeline(view.pipeline, own_ids, self._retries.find_even_deleted)
+        return job_retries.plan_for_pipeline(view.pipeline, own_ids, self._retries.find_even_deleted)
 
     async def _commit(
         self, members: list[Submission], services: Sequence[NewService], lists: Lists, by: Principal

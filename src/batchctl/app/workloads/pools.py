@@ -10,9 +10,9 @@ from batchctl.app.submitting.submissions import Submissions
 from batchctl.app.workloads.replicas import Replicas
 from batchctl.core.controllers import pools
 from batchctl.core.controllers.pools import PoolView, view_of
-from batchctl.core.principal import Principal
-from batchctl.core.records import JobKind
-from batchctl.core.state import State
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import JobKind
+from batchctl.core.state.state import State
 from batchctl.spec.spec import JobSpec, Submission
 
 

@@ -7,9 +7,9 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.jobs import failures
 from batchctl.app.maintenance.sweeper import Sweeper
-from batchctl.core.principal import Principal
-from batchctl.core.records import AttemptId, Job
-from batchctl.core.state import State
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import AttemptId, Job
+from batchctl.core.state.state import State
 from batchctl.data.log_store import LogStore
 from batchctl.engines.engine import Engine
 from batchctl.errors import NotFound, Pruned

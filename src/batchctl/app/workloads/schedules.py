@@ -17,12 +17,11 @@ from batchctl.app.submitting.submissions import Submissions
 from batchctl.core.controllers import pipelines, schedules
 from batchctl.core.controllers.pipelines import Link, Outline, Pipeline
 from batchctl.core.controllers.schedules import Templates
-from batchctl.core.controllers.service_inputs import about_service
-from batchctl.core.principal import Principal
-from batchctl.core.records import Fire, Schedule
-from batchctl.core.service_lifecycle import NewService
-from batchctl.core.state import State
-from batchctl.core.transitions import JobState
+from batchctl.core.controllers.service_requests import about_service
+from batchctl.core.model.declared import Fire, NewService, Schedule
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.state import State
 from batchctl.errors import Forbidden
 from batchctl.home import Home
 from batchctl.spec.schedules import ScheduleRules
@@ -88,8 +87,8 @@ class Schedules:
         """The schedules whose names come after `after`, in order, each with its last fire."""
 
         def read(state: State) -> list[Schedule]:
-            names = heapq.nsmallest(limit, (name for name in state.timetable.by_name if name > after))
-            return list(map(state.timetable.named, names))
+            names = heapq.nsmallest(limit, (name for name in state.schedules.by_name if name > after))
+            return list(map(state.schedules.named, names))
 
         def view_of(schedule: Schedule) -> ScheduleView:
             if not by.may_read(schedule):
@@ -158,7 +157,7 @@ class Schedules:
         return []
 
     async def _record(self, name: str) -> Schedule:
-        return await self._commits.read(lambda state: state.timetable.named(name))
+        return await self._commits.read(lambda state: state.schedules.named(name))
 
     def _last_fires(self, schedule: Schedule, count: int) -> list[FireView]:
         return [self._fire_view(fire) for fire in self._reader.fires(schedule.id, count)]
@@ -194,7 +193,7 @@ class Schedules:
 
     async def _is_repeat(self, rules: ScheduleRules, first: Submission, template_id: int) -> bool:
         """Whether the request that made this template had the same rules and job. Pipelines are not compared."""
-        made = await self._commits.read(lambda state: state.timetable.by_name.get(rules.name))
+        made = await self._commits.read(lambda state: state.schedules.by_name.get(rules.name))
         if made is None or made.id != template_id:
             return False
         if not first.spec.policy.membership and not self._request_ids.is_repeat(first, template_id):

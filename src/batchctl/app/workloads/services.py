@@ -10,12 +10,12 @@ from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.submitting.submissions import Submissions
 from batchctl.app.workloads.replicas import Replicas
-from batchctl.core.controllers import service_inputs
-from batchctl.core.controllers.service_inputs import ServiceView, rules_of, view_of
-from batchctl.core.principal import Principal
-from batchctl.core.records import AttemptId, ReplicaFailure
-from batchctl.core.service_lifecycle import NewService
-from batchctl.core.state import State
+from batchctl.core.controllers import service_requests
+from batchctl.core.controllers.service_requests import ServiceView, rules_of, view_of
+from batchctl.core.model.declared import NewService, ReplicaFailure
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import AttemptId
+from batchctl.core.state.state import State
 from batchctl.errors import NotFound
 from batchctl.spec.spec import Inheritance, JobSpec, ServiceRules, Submission
 
@@ -41,7 +41,7 @@ class Services:
 
     async def all(self) -> list[ServiceView]:
         return await self._commits.read(
-            lambda state: [view_of(state, name, time.time()) for name in service_inputs.listed(state)]
+            lambda state: [view_of(state, name, time.time()) for name in service_requests.listed(state)]
         )
 
     async def get(self, name: str) -> ServiceView:
@@ -55,7 +55,7 @@ class Services:
 
     async def create(self, new: NewService, by: Principal) -> None:
         def create(state: State, replicas: Submission, now: float) -> None:
-            service_inputs.on_create(state, NewService(new.rules, replicas), now)
+            service_requests.on_create(state, NewService(new.rules, replicas), now)
 
         await self._submissions.submit_replicas(new.submission, by, create)
 
@@ -72,7 +72,7 @@ class Services:
             new = replace(new, inheritance=inheritance)
 
         def create(state: State, replicas: Submission, now: float) -> None:
-            service_inputs.on_update(state, service.name, NewService(rules, replicas), view.job.id, by, now)
+            service_requests.on_update(state, service.name, NewService(rules, replicas), view.job.id, by, now)
 
         await self._submissions.submit_replicas(new, by._replace(os_user=service.os_user), create)
         updated = await self.get(service.name)
@@ -83,16 +83,16 @@ class Services:
         view = await self._get_to_change(name, by)
         rules, _ = amend(rules_of(view.record), self.spec(view))
         rules = replace(rules, name=view.record.name)
-        await self._commits.apply(lambda state, now: service_inputs.on_set_rules(state, rules, by, now), by)
+        await self._commits.apply(lambda state, now: service_requests.on_set_rules(state, rules, by, now), by)
 
     async def scale(self, name: str, replicas: int, by: Principal) -> None:
-        await self._commits.apply(lambda state, now: service_inputs.on_scale(state, name, replicas, by, now), by)
+        await self._commits.apply(lambda state, now: service_requests.on_scale(state, name, replicas, by, now), by)
 
     async def remove(self, name: str, by: Principal) -> None:
-        await self._replicas.remove(lambda state, now: service_inputs.on_remove(state, name, by, now), by)
+        await self._replicas.remove(lambda state, now: service_requests.on_remove(state, name, by, now), by)
 
     async def stop_all_replicas(self) -> None:
-        await self._replicas.stop(service_inputs.on_stop_replicas)
+        await self._replicas.stop(service_requests.on_stop_replicas)
 
     async def read_log(self, name: str, query: ReplicaLogQuery, by: Principal) -> AsyncIterator[bytes]:
         view = await self.get(name)

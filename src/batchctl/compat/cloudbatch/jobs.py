@@ -9,9 +9,9 @@ from batchctl.app.app import App
 from batchctl.app.jobs.tasks import Task
 from batchctl.compat.cloudbatch.names import OWN_NAME, Parent
 from batchctl.compat.cloudbatch.store import JobTable, NamedJob, Order
-from batchctl.core.principal import Principal
-from batchctl.core.records import Attempt, FailureKind, Job
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import Attempt, FailureKind, Job
+from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.errors import NotFound, quoted
 from batchctl.spec.spec import JobSpec
 

@@ -16,7 +16,7 @@ from batchctl.api.statuses import Context, NotInstalled
 from batchctl.app.app import App
 from batchctl.compat.cloudbatch.jobs import CloudJobs
 from batchctl.compat.cloudbatch.operations import Operations
-from batchctl.core.principal import Role
+from batchctl.core.model.principal import Role
 from batchctl.errors import WrongState
 
 _SERVICE_NAMES = ("google.cloud.batch.v1.BatchService", "google.longrunning.Operations")

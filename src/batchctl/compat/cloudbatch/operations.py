@@ -16,7 +16,7 @@ from batchctl.app.app import App
 from batchctl.compat.cloudbatch.jobs import CloudJobs
 from batchctl.compat.cloudbatch.names import OWN_NAME, OWN_PARENT, OWN_PREFIX, Parent
 from batchctl.compat.cloudbatch.store import NamedJob, NewJob, Operation, OperationTable, Verb
-from batchctl.core.principal import Principal, Role
+from batchctl.core.model.principal import Principal, Role
 from batchctl.errors import AlreadyExists, Forbidden, Invalid, NotFound, Unavailable, WrongState, quoted
 from batchctl.spec.spec import Lists, Submission
 from batchctl.store.store import StoreError

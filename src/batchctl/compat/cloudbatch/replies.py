@@ -15,8 +15,8 @@ from batchctl.compat.cloudbatch import messages, names
 from batchctl.compat.cloudbatch.jobs import CloudTask, CloudTaskState, Details
 from batchctl.compat.cloudbatch.messages import Message
 from batchctl.compat.cloudbatch.store import NamedJob, Operation, Verb
-from batchctl.core.records import Attempt, FailureKind, Job
-from batchctl.core.transitions import JobState, TaskState
+from batchctl.core.model.records import Attempt, FailureKind, Job
+from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.spec.spec import JobSpec, Policy
 from batchctl.spec.wire import duration_to, spec_to, time_to
 from batchctl.v1 import spec_pb2

@@ -15,7 +15,7 @@ from batchctl.compat.cloudbatch.messages import ListJobsResponse, ListTasksRespo
 from batchctl.compat.cloudbatch.operations import Operations
 from batchctl.compat.cloudbatch.replies import job_to, operation_to, task_to
 from batchctl.compat.cloudbatch.store import NamedJob, Operation, Verb
-from batchctl.core.principal import Principal
+from batchctl.core.model.principal import Principal
 from batchctl.spec.wire import seconds_from
 
 

@@ -28,9 +28,9 @@ from sqlalchemy import (
 )
 
 from batchctl.compat.cloudbatch.names import ANY, OWN_PARENT, OWN_PREFIX, Parent
-from batchctl.core.records import Job
-from batchctl.core.state import State
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.records import Job
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.state.state import State
 from batchctl.store import rows
 from batchctl.store.reader import IS_SHOWN, labels_of
 from batchctl.store.store import Store

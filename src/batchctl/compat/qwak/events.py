@@ -2,8 +2,8 @@
 
 import math
 
-from batchctl.core.events import JobEvent, JobEventType, PoolEvent, PoolEventType, TaskEvent, TaskEventType
-from batchctl.core.records import FailureKind
+from batchctl.core.model.events import JobEvent, JobEventType, PoolEvent, PoolEventType, TaskEvent, TaskEventType
+from batchctl.core.model.records import FailureKind
 from batchctl.spec.spec import MILLI
 from batchctl.v1 import event_pb2 as pb
 

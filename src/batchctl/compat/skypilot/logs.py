@@ -16,7 +16,7 @@ from batchctl.api.auth import Call
 from batchctl.api.middleware import metadata_of
 from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
-from batchctl.core.records import AttemptId, Job
+from batchctl.core.model.records import AttemptId, Job
 from batchctl.data.log_files import Piece
 from batchctl.errors import Invalid, WrongState, quoted
 from batchctl.jobs.v1 import jobs_pb2 as pb

@@ -10,9 +10,9 @@ from batchctl import os_users
 from batchctl.api.spec_readers import read_spec
 from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.commits.committed import Outcome
-from batchctl.core.principal import Principal
-from batchctl.core.records import FailureKind, Job
-from batchctl.core.transitions import JobState
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import FailureKind, Job
+from batchctl.core.model.transitions import JobState
 from batchctl.errors import Invalid, quoted
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.ostext import from_wire

@@ -10,10 +10,10 @@ from batchctl.api.statuses import warn
 from batchctl.app.access import visibility
 from batchctl.app.app import App
 from batchctl.compat.skypilot import logs, messages
-from batchctl.core.principal import Principal
-from batchctl.core.records import FailureKind, Job
-from batchctl.core.scheduler.ledger import Unsatisfiable
-from batchctl.core.transitions import JobState
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import FailureKind, Job
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.ledger import Unsatisfiable
 from batchctl.errors import AlreadyExists, Exhausted, NotFound, Pruned, with_field
 from batchctl.jobs.v1 import jobs_pb2 as pb
 from batchctl.ostext import to_wire

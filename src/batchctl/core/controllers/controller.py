@@ -12,15 +12,15 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchctl.core import service_lifecycle
-from batchctl.core.decision import Alert, Recall
-from batchctl.core.dispatch import fill_workers
-from batchctl.core.endings import cancel_attempt, end_if_done, stop
-from batchctl.core.events import Event
-from batchctl.core.jobs import submit_checked
-from batchctl.core.records import Attempt, AttemptId, Declared, Failure, StopReason
-from batchctl.core.service_lifecycle import NewService
-from batchctl.core.state import State
+from batchctl.core.controllers import service_lifecycle
+from batchctl.core.inputs.job_end import cancel_attempt, end_job_if_done, stop_job
+from batchctl.core.inputs.submit import submit_checked
+from batchctl.core.model.decision import Alert, Recall
+from batchctl.core.model.declared import Declared, NewService
+from batchctl.core.model.events import Event
+from batchctl.core.model.records import Attempt, AttemptId, Failure, StopReason
+from batchctl.core.scheduler.dispatch import fill_workers
+from batchctl.core.state.state import State
 from batchctl.spec.spec import Dependency, Policy, Submission
 
 _Desired = TypeVar("_Desired")
@@ -197,7 +197,7 @@ def apply(state: State, action: Action, now: float) -> None:
             live = state.live[job_id]
             state.put_job(replace(live.job, failure=live.job.failure or failure))
             cancel_attempt(state, Attempt(AttemptId(job_id, index, 0), failure=failure), now)
-            end_if_done(state, live, now, now)
+            end_job_if_done(state, live, now, now)
         case ReleaseCounterparts(job_id, other_id):
             del state.live[job_id].counterparts[other_id]
             state.touch(state.live[job_id])
@@ -207,13 +207,13 @@ def apply(state: State, action: Action, now: float) -> None:
             if live.has_fresh_tasks:
                 policy = replace(live.job.policy, has_unmet_tasks=True)
                 state.put_job(replace(live.job, policy=policy, failure=live.job.failure or failure))
-                end_if_done(state, live, now, now)
+                end_job_if_done(state, live, now, now)
         case Fail(job_id, failure, is_unneeded):
             state.put_job(replace(state.live[job_id].job, is_unneeded=is_unneeded))
-            stop(state, state.live[job_id], failure, now)
+            stop_job(state, state.live[job_id], failure, now)
         case Cancel(job_id):
             if not state.live[job_id].job.is_stopping:
-                stop(state, state.live[job_id], None, now)
+                stop_job(state, state.live[job_id], None, now)
         case Route():
             _route(state, action)
         case AddServices(services, jobs, pipeline_id):
@@ -223,7 +223,7 @@ def apply(state: State, action: Action, now: float) -> None:
         case FailJobsOfPool(pool, failure):
             for live in list(state.live.values()):
                 if live.job.policy.pool == pool and not live.job.is_stopping:
-                    stop(state, live, failure, now)
+                    stop_job(state, live, failure, now)
         case Scale(job_id, replicas):
             state.put_job(replace(state.live[job_id].job, replicas=replicas))
         case Retire(replica):

@@ -18,9 +18,9 @@ from batchctl.core.controllers.controller import (
     SkipTask,
     WaitForever,
 )
-from batchctl.core.live import LiveJob
-from batchctl.core.records import Attempt, Failure, FailureKind, Job
-from batchctl.core.state import State
+from batchctl.core.model.records import Attempt, Failure, FailureKind, Job
+from batchctl.core.state.live import LiveJob
+from batchctl.core.state.state import State
 from batchctl.spec.spec import Condition, Dependency
 
 # By the name of a final state, which jobs and tasks have in common.

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from batchctl.core.controllers.controller import Action, Controller, Submit
-from batchctl.core.records import Job
-from batchctl.core.state import State
-from batchctl.core.transitions import JobState
+from batchctl.core.model.records import Job
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.state import State
 from batchctl.spec import limits
 from batchctl.spec.spec import ENDED_JOB_VARIABLE, MILLI, JobSpec, Policy, Shape, Step, Submission
 

@@ -13,13 +13,14 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchctl.core.controllers import service_inputs
+from batchctl.core.controllers import service_requests
 from batchctl.core.controllers.dependencies import makes_unneeded
-from batchctl.core.jobs import FindJob, check, submit_checked
-from batchctl.core.records import FailureKind, Job
-from batchctl.core.service_lifecycle import NewService, add_to_pipeline
-from batchctl.core.state import State
-from batchctl.core.transitions import JobState
+from batchctl.core.controllers.service_lifecycle import add_to_pipeline
+from batchctl.core.inputs.submit import FindJob, check, submit_checked
+from batchctl.core.model.declared import NewService
+from batchctl.core.model.records import FailureKind, Job
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.state import State
 from batchctl.errors import Invalid, NotFound, quoted, with_field
 from batchctl.spec import limits, validation
 from batchctl.spec.spec import Condition, Dependency, Membership, Submission
@@ -133,7 +134,7 @@ def on_create(
 ) -> int:
     """Each has its membership. Returns the pipeline's id."""
     policies, footprints = [one.spec.policy for one in submissions], [one.footprint for one in services]
-    service_inputs.check_for_pipeline(state, services, policies)
+    service_requests.check_for_pipeline(state, services, policies)
     for index, submission in enumerate(submissions):
         with about_job(index):
             check(state, submission, find, ahead=index, new_services=footprints)

@@ -21,15 +21,16 @@ from batchctl.core.controllers.controller import (
     Update,
     apply,
 )
-from batchctl.core.endings import stop
-from batchctl.core.events import PoolEvent, PoolEventType
-from batchctl.core.jobs import add_replicated
-from batchctl.core.live import LiveSlot
-from batchctl.core.principal import Principal
-from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, Pool
-from batchctl.core.state import Changes, State
-from batchctl.core.transitions import TaskState
-from batchctl.core.wait_reasons import WaitKind, WaitReason, wait_reason
+from batchctl.core.inputs.job_end import stop_job
+from batchctl.core.inputs.submit import add_replicated
+from batchctl.core.model.declared import Pool
+from batchctl.core.model.events import PoolEvent, PoolEventType
+from batchctl.core.model.principal import Principal
+from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.scheduler.wait_reasons import WaitKind, WaitReason, wait_reason
+from batchctl.core.state.live import LiveSlot
+from batchctl.core.state.state import Changes, State
 from batchctl.errors import AlreadyExists, Exhausted, Invalid
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, Policy, PoolRules, Submission
@@ -224,7 +225,7 @@ def remove(state: State, pool: Pool, now: float) -> int:
     state.decision.events.append(_event(PoolEventType.REMOVED, "removed", pool, workers.job, now, state.by))
     del state.pools[name]
     state.decision.pools[pool.job_id] = None
-    stop(state, workers, None, now)
+    stop_job(state, workers, None, now)
     return pool.job_id
 
 

@@ -15,17 +15,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import cron, units
-from batchctl.core import jobs
 from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.controller import Action, AddServices, Cancel, Controller, Submit, Update, apply
-from batchctl.core.controllers.service_inputs import check_for_pipeline
-from batchctl.core.decision import Alert
-from batchctl.core.principal import Owner, Principal
-from batchctl.core.records import Fire, FireOutcome, Job, JobKind, Schedule
-from batchctl.core.service_lifecycle import NewService
-from batchctl.core.state import State
-from batchctl.core.timetable import Runs
-from batchctl.core.transitions import JobState
+from batchctl.core.controllers.service_requests import check_for_pipeline
+from batchctl.core.inputs import submit
+from batchctl.core.model.decision import Alert
+from batchctl.core.model.declared import Fire, FireOutcome, NewService, Schedule
+from batchctl.core.model.principal import Owner, Principal
+from batchctl.core.model.records import Job, JobKind
+from batchctl.core.model.transitions import JobState
+from batchctl.core.state.schedules import Runs
+from batchctl.core.state.state import State
 from batchctl.errors import AlreadyExists, Exhausted, Invalid, UserError
 from batchctl.spec import limits
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules
@@ -68,14 +68,14 @@ class Observed(Struct, frozen=True):
 
 
 def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Schedule, Observed]]:
-    timetable, budget = state.timetable, _JOBS_A_COMMIT
-    timetable.firing_since = (timetable.firing_since or now) if may_start else None
-    for postponed in list(timetable.postponed.values()):
+    schedules, budget = state.schedules, _JOBS_A_COMMIT
+    schedules.firing_since = (schedules.firing_since or now) if may_start else None
+    for postponed in list(schedules.postponed.values()):
         if not _awaits_engine(state, postponed):
-            timetable.put(postponed)
-    while budget > 0 and (schedule := timetable.first()) and (schedule.next_time or 0) <= now:
+            schedules.put(postponed)
+    while budget > 0 and (schedule := schedules.first()) and (schedule.next_time or 0) <= now:
         if _awaits_engine(state, schedule):
-            timetable.postpone(schedule)
+            schedules.postpone(schedule)
         else:
             budget -= len(schedule.template_ids)
             yield schedule, _observed(state, schedule, now)
@@ -83,7 +83,7 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Schedul
 
 def _awaits_engine(state: State, schedule: Schedule) -> bool:
     """After a restart, `skip` cannot decide until an engine has said whether the last job ended during the outage."""
-    oldest_run = next(iter(state.timetable.runs_of(schedule).values()), ())
+    oldest_run = next(iter(state.schedules.runs_of(schedule).values()), ())
     lives = (state.live[job_id] for job_id in oldest_run if schedule.rules.overlap is Overlap.SKIP)
     return any(index in live.on_nodes for live in lives for index in live.unconfirmed)
 
@@ -114,7 +114,7 @@ def _step(schedule: Schedule, time: int, observed: Observed, now: float) -> list
 
 
 def next_deadline(state: State) -> float | None:
-    return schedule.next_time if (schedule := state.timetable.first()) else None
+    return schedule.next_time if (schedule := state.schedules.first()) else None
 
 
 CONTROLLER = Controller(observe, reconcile, next_deadline)
@@ -128,18 +128,18 @@ def _observed(state: State, schedule: Schedule, now: float) -> Observed:
         _check_accepted(state, templates)
     except UserError as error:
         refusal = str(error)
-    runs = state.timetable.runs_of(schedule)
+    runs = state.schedules.runs_of(schedule)
     # A token and an OS user can have the same name, and neither may cancel the other's jobs.
     earlier = chain.from_iterable(runs.values()) if schedule.rules.overlap is Overlap.REPLACE else ()
     to_replace = [job_id for job_id in earlier if state.live[job_id].job.os_user == schedule.os_user]
-    return Observed(templates, runs, to_replace, state.last_job_id + 1, refusal, state.timetable.firing_since or now)
+    return Observed(templates, runs, to_replace, state.last_job_id + 1, refusal, state.schedules.firing_since or now)
 
 
 def _check_accepted(state: State, templates: Templates) -> None:
     check_for_pipeline(state, templates.services, [job.spec.policy for job in templates.jobs])
     footprints = [service.footprint for service in templates.services]
     for ahead, job in enumerate(templates.jobs):
-        jobs.check(state, job, state.live_job, ahead, footprints)
+        submit.check(state, job, state.live_job, ahead, footprints)
 
 
 def _caught_up(schedule: Schedule, due: Sequence[int], late: int, observed: Observed) -> Schedule:
@@ -239,10 +239,10 @@ def template_of(spec: JobSpec) -> JobSpec:
 
 
 def on_create(state: State, rules: ScheduleRules, templates: Templates, now: float) -> None:
-    if rules.name in state.timetable.by_name:
+    if rules.name in state.schedules.by_name:
         problem = f"there is a schedule {rules.name} already. Update or remove it, or choose another name."
         raise AlreadyExists(problem, field="name")
-    if len(state.timetable.by_name) >= limits.SCHEDULES:
+    if len(state.schedules.by_name) >= limits.SCHEDULES:
         problem = f"there are {limits.SCHEDULES:,} schedules, which is the limit."
         raise Exhausted(f"{problem} Remove some with `batchctl schedule rm`.")
     ids, owner = _store_templates(state, rules.name, templates, now), templates.jobs[0]
@@ -272,7 +272,7 @@ def on_set_paused(state: State, name: str, is_paused: bool, by: Principal, now: 
 
 def on_token_revoked(state: State, owner: Owner, now: float) -> None:
     reason = f"the token {owner.user} was revoked, which paused the schedule"
-    for schedule in list(state.timetable.by_name.values()):
+    for schedule in list(state.schedules.by_name.values()):
         if Owner(schedule.user, schedule.os_user) == owner and not schedule.is_paused:
             for action in _paused(schedule, int(now), reason, _observed(state, schedule, now)):
                 apply(state, action, now)
@@ -292,7 +292,7 @@ def on_trigger(
         observed = replace(observed, templates=replace(observed.templates, jobs=traced))
     for action in _fire(schedule, fire, schedule.rules.overlap, observed):
         apply(state, action, now)
-    schedule = state.timetable.named(name)
+    schedule = state.schedules.named(name)
     assert schedule.last_fire
     state.put_declared(replace(schedule, last_trigger=(request_id or "", schedule.last_fire)))
     return schedule.last_fire
@@ -301,13 +301,13 @@ def on_trigger(
 def on_remove(state: State, name: str, by: Principal) -> None:
     """The jobs that it has made go on."""
     schedule = _to_change(state, name, by)
-    state.timetable.remove(name)
+    state.schedules.remove(name)
     state.decision.schedules[schedule.id] = None
     state.decision.deleted.update(schedule.template_ids)
 
 
 def _to_change(state: State, name: str, by: Principal) -> Schedule:
-    schedule = state.timetable.named(name)
+    schedule = state.schedules.named(name)
     by.check_may_change(schedule, schedule.title)
     return schedule
 

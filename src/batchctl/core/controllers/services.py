@@ -15,7 +15,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.core import needs
 from batchctl.core.controllers.controller import (
     Action,
     Cancel,
@@ -27,13 +26,15 @@ from batchctl.core.controllers.controller import (
     Scale,
     Update,
 )
-from batchctl.core.decision import Alert
-from batchctl.core.events import ServiceEvent, ServiceEventType
-from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind, ReplicaFailure, Service
-from batchctl.core.scheduler.capacity import FreeCapacity, amounts
-from batchctl.core.services import LiveService
-from batchctl.core.state import Changes, State
-from batchctl.core.transitions import TaskState
+from batchctl.core.inputs import needed_services
+from batchctl.core.model.decision import Alert
+from batchctl.core.model.declared import ReplicaFailure, Service
+from batchctl.core.model.events import ServiceEvent, ServiceEventType
+from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind
+from batchctl.core.model.transitions import TaskState
+from batchctl.core.state.capacity import FreeCapacity, amounts
+from batchctl.core.state.services import LiveService
+from batchctl.core.state.state import Changes, State
 from batchctl.spec.spec import Shape
 
 _FIRST_BACKOFF, _MOST_DOUBLINGS = 0.25, 8  # up to about a minute
@@ -155,8 +156,8 @@ def _observed(state: State, service: LiveService, changes: Changes, may_start: b
 
 def _must_sleep(state: State, service: LiveService) -> bool:
     if service.record.is_asleep:
-        return needs.is_crowded_out(state, service)
-    return service.may_sleep and not service.record.fallback and needs.is_deadlocked(state, service)
+        return needed_services.is_crowded_out(state, service)
+    return service.may_sleep and not service.record.fallback and needed_services.is_deadlocked(state, service)
 
 
 def _lacks_capacity(state: State, service: Service, free: FreeCapacity) -> bool:

@@ -26,10 +26,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import os_users
-from batchctl.core.cluster import Cluster, Node
-from batchctl.core.decision import Order, Recall, Stop
-from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind
-from batchctl.core.reports import Adopted, Ended, Progress, Unstarted
+from batchctl.core.model.cluster import Cluster, Node
+from batchctl.core.model.decision import Order, Recall, Stop
+from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind
+from batchctl.core.model.reports import Adopted, Ended, Progress, Unstarted
 from batchctl.engines import gangs, gateway
 from batchctl.engines.engine import Assignment, Listener, by_worker, target_of
 from batchctl.engines.local import machine, recovery

@@ -7,7 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from batchctl.core.cluster import Gpu, GpuProcess
+from batchctl.core.model.cluster import Gpu, GpuProcess
 from batchctl.engines.local import nvml
 from batchctl.engines.local.sampling import GpuUse, Sample, Sampler, Target
 

@@ -14,8 +14,8 @@ from typing import Any
 from ray.exceptions import ActorUnavailableError, RayError
 
 from batchctl import durable
-from batchctl.core.records import AttemptId
-from batchctl.core.reports import Adopted, Report, Unstarted
+from batchctl.core.model.records import AttemptId
+from batchctl.core.model.reports import Adopted, Report, Unstarted
 from batchctl.data import artifacts, log_files
 from batchctl.data.log_files import log_path
 from batchctl.engines.local.sampling import Sample, Target

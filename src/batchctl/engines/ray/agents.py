@@ -15,8 +15,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from batchctl.core.records import AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Unstarted
+from batchctl.core.model.records import AttemptId, Failure, FailureKind
+from batchctl.core.model.reports import Ended, Unstarted
 from batchctl.engines.ray import faults
 from batchctl.engines.ray.agent_client import AgentClient, AgentListener
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode

@@ -11,7 +11,7 @@ from ray._private.state import state as global_state
 from ray._raylet import GcsClient
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply, NodeStatus
 
-from batchctl.core.cluster import NOTHING, Capacity, Drain, Gpu, Node
+from batchctl.core.model.cluster import NOTHING, Capacity, Drain, Gpu, Node
 from batchctl.spec import gpu_types
 from batchctl.spec.spec import MILLI, Shape
 

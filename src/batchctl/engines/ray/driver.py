@@ -24,10 +24,10 @@ import ray
 
 import batchctl
 from batchctl import durable
-from batchctl.core.cluster import Cluster
-from batchctl.core.decision import Order, Recall, Stop
-from batchctl.core.records import AttemptId
-from batchctl.core.reports import Ended, Report, Unstarted
+from batchctl.core.model.cluster import Cluster
+from batchctl.core.model.decision import Order, Recall, Stop
+from batchctl.core.model.records import AttemptId
+from batchctl.core.model.reports import Ended, Report, Unstarted
 from batchctl.engines.local.sampling import Target
 from batchctl.engines.messages import order_message
 from batchctl.engines.ray import heads, pipe, streams

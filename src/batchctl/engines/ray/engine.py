@@ -15,10 +15,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from batchctl import units
-from batchctl.core.cluster import Cluster
-from batchctl.core.decision import Order
-from batchctl.core.records import Attempt, AttemptId, Failure, FailureKind
-from batchctl.core.reports import Ended, Unstarted
+from batchctl.core.model.cluster import Cluster
+from batchctl.core.model.decision import Order
+from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind
+from batchctl.core.model.reports import Ended, Unstarted
 from batchctl.engines.engine import Assignment, Listener, target_of
 from batchctl.engines.local.sampling import Sample
 from batchctl.engines.ray import pipe

@@ -9,7 +9,7 @@ import time
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from batchctl import units
-from batchctl.core.records import Failure, FailureKind
+from batchctl.core.model.records import Failure, FailureKind
 from batchctl.engines.ray.cluster_view import RayNode
 
 # For a process of ours to answer. Ray restarts a worker for ever, if it dies before it has registered.

@@ -18,7 +18,7 @@ from typing import Protocol
 import msgspec
 
 from batchctl import durable
-from batchctl.core.cluster import Node
+from batchctl.core.model.cluster import Node
 from batchctl.engines.local import machine
 from batchctl.runner import proc
 from batchctl.runner.files import remove_tree

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from batchctl.core.cluster import Cluster, Demand
-from batchctl.core.decision import Order
-from batchctl.core.records import AttemptId
-from batchctl.core.reports import Report
+from batchctl.core.model.cluster import Cluster, Demand
+from batchctl.core.model.decision import Order
+from batchctl.core.model.records import AttemptId
+from batchctl.core.model.reports import Report
 from batchctl.engines.engine import Assignment
 from batchctl.engines.gateway import Message
 from batchctl.engines.local.sampling import Sample, Target

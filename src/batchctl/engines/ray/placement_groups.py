@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from batchctl.core.cluster import Demand, Scaling
+from batchctl.core.model.cluster import Demand, Scaling
 from batchctl.engines.ray import faults
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode, bundle_of, selector_of
 from batchctl.spec.spec import MILLI, Shape

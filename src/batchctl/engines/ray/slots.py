@@ -10,8 +10,8 @@ from msgspec import convert
 from msgspec.structs import replace
 from ray.exceptions import RayError
 
-from batchctl.core.records import AttemptId, Failure
-from batchctl.core.reports import Ended, Placed, Unstarted
+from batchctl.core.model.records import AttemptId, Failure
+from batchctl.core.model.reports import Ended, Placed, Unstarted
 from batchctl.data.log_files import job_directory
 from batchctl.engines import gangs
 from batchctl.engines.engine import Assignment, by_worker

@@ -12,7 +12,7 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from batchctl.core.records import AttemptId
+from batchctl.core.model.records import AttemptId
 from batchctl.engines.ray.node import tunnels
 
 _LONGEST_ID = 64

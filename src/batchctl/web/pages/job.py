@@ -9,8 +9,8 @@ from batchctl.api.auth import for_readers, for_writers
 from batchctl.app.dashboard.summaries import Cell, Measures
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.app.jobs.tasks import Task
-from batchctl.core.records import Attempt, Job
-from batchctl.core.transitions import TaskState
+from batchctl.core.model.records import Attempt, Job
+from batchctl.core.model.transitions import TaskState
 from batchctl.errors import Pruned, WrongState
 from batchctl.spec import limits
 from batchctl.web.charts import Axis, Histogram

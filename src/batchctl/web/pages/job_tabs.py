@@ -10,7 +10,7 @@ from starlette.responses import Response
 from batchctl import cells
 from batchctl.api.auth import for_readers
 from batchctl.app.results.table import Query
-from batchctl.core.records import Attempt, phases_of
+from batchctl.core.model.records import Attempt, phases_of
 from batchctl.jobfiles import writer
 from batchctl.jobfiles.job import After, Job
 from batchctl.jobfiles.nodes import Place

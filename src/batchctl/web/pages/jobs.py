@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from batchctl.api.auth import for_readers
 from batchctl.app.access import visibility
-from batchctl.core.transitions import JobState
+from batchctl.core.model.transitions import JobState
 from batchctl.store.summary_queries import JobSearch
 from batchctl.web.formatting import job_state
 from batchctl.web.pages.nodes import totals_of

@@ -11,8 +11,8 @@ from batchctl.api.auth import for_admins, for_readers
 from batchctl.app.access import visibility
 from batchctl.app.dashboard.live_views import Holder
 from batchctl.app.dashboard.summaries import Usage
-from batchctl.core.nodes import NodeState, NodeView
-from batchctl.core.records import Job
+from batchctl.core.inputs.nodes import NodeState, NodeView
+from batchctl.core.model.records import Job
 from batchctl.spec.spec import MILLI, Shape
 from batchctl.web.charts import Area
 from batchctl.web.request import PageRequest, route

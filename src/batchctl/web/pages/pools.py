@@ -8,7 +8,7 @@ from batchctl.api.auth import for_readers
 from batchctl.app.access import visibility
 from batchctl.app.dashboard.summaries import Usage
 from batchctl.core.controllers.pools import PoolView
-from batchctl.core.records import Attempt
+from batchctl.core.model.records import Attempt
 from batchctl.errors import NotFound
 from batchctl.web.charts import Area
 from batchctl.web.request import LARGEST_NUMBER, PageRequest, download, route

@@ -1,0 +1,97 @@
+"""What `core` wants done: records and events to commit together, and effects to start afterwards."""
+
+from msgspec import Struct
+
+from batchctl.core.model.cluster import Drain
+from batchctl.core.model.declared import Fire, Limit, Pool, Schedule, Service
+from batchctl.core.model.events import Event
+from batchctl.core.model.records import Attempt, AttemptId, Job, RecentUse, Slot
+from batchctl.spec.spec import JobSpec, SignalTarget, Submission
+
+
+class Stop(Struct, frozen=True):
+    attempt_id: AttemptId
+
+
+class Recall(Struct, frozen=True):
+    """Asks the node to return the attempt as unstarted, unless it has begun."""
+
+    attempt_id: AttemptId
+
+
+class Signal(Struct, frozen=True):
+    attempt_id: AttemptId
+    number: int
+    target: SignalTarget = SignalTarget.ALL
+
+
+class Pass(Struct, frozen=True):
+    """Lets the attempt continue past the barrier at this step."""
+
+    attempt_id: AttemptId
+    step: int
+
+
+Order = Stop | Recall | Signal | Pass
+
+
+class Alert(Struct, frozen=True):
+    """A failure of a service or a schedule, for the notifiers that its spec names."""
+
+    kind: str  # "service" or "schedule"
+    name: str
+    user: str
+    notify: tuple[str, ...]
+    message: str
+    attempt_id: AttemptId | None = None  # whose log explains it
+    os_user: str | None = None
+
+
+class Decision(Struct):
+    # To commit.
+    jobs: dict[int, Job] = {}
+    submissions: dict[int, Submission] = {}  # of new jobs
+    specs: dict[int, JobSpec] = {}  # specs that replace the submitted ones
+    lists: dict[str, list[bytes]] = {}  # the lists that those submissions and specs name, in chunks
+    attempts: dict[AttemptId, Attempt] = {}
+    prefetched_jobs: dict[int, Slot | None] = {}  # the slot in which each now waits; None if it no longer does
+    pools: dict[int, Pool | None] = {}  # by `job_id`; None removes one
+    services: dict[str, Service | None] = {}  # by name; None removes one
+    schedules: dict[int, Schedule | None] = {}  # by id; None removes one, with its fires
+    fires: list[tuple[int, Fire]] = []  # each after its schedule's id
+    deleted: set[int] = set()
+    totals: dict[str, int | None] = {}  # of named resources; None deletes one
+    drains: dict[str, Drain | None] = {}  # by node; None ends one
+    limits: dict[str, Limit | None] = {}  # by user; None removes one
+    recent_use: dict[str, RecentUse] = {}  # by user; it goes with the end of an attempt
+    events: list[Event] = []
+    alerts: list[Alert] = []  # Each goes with a change of its object's record.
+    extra_rows: list[tuple[str, dict[str, object]]] = []  # by table name, for tables that `core` does not know
+    # To send to the engine afterwards, in this order.
+    acknowledged: list[AttemptId] = []  # The results of these are stored, so the engine may forget them.
+    orders: list[Order] = []
+    starts: dict[int, list[Attempt]] = {}  # by job, which is in `jobs` or else in `prefetched_jobs`
+    pinned: set[int] = set()  # the jobs whose new slots must be on the nodes that the scheduler chose
+
+    def attempts_of(self, job_id: int, only: int | None) -> list[Attempt]:
+        return [one for one in self.attempts.values() if one.id.job_id == job_id and only in (None, one.id.task_index)]
+
+    @property
+    def retried(self) -> dict[int, int]:
+        """The jobs that the new ones retry, each with the new one's id."""
+        return {one.retry_of: job_id for job_id, one in self.submissions.items() if one.retry_of}
+
+    @property
+    def has_writes(self) -> bool:
+        return bool(
+            self.jobs
+            or self.prefetched_jobs
+            or self.services
+            or self.pools
+            or self.schedules
+            or self.deleted
+            or self.totals
+            or self.drains
+            or self.limits
+            or self.events
+        )

@@ -1,0 +1,319 @@
+"""Says what a job waits for. Each message completes a sentence that starts with "job 7"."""
+
+import math
+import shlex
+from collections.abc import Iterable
+from enum import StrEnum, auto
+from itertools import islice
+
+from msgspec import Struct
+
+from batchctl import units
+from batchctl.core.model.cluster import Cluster, Node, Scaling
+from batchctl.core.model.declared import Service
+from batchctl.core.model.records import Job, StopReason
+from batchctl.core.model.transitions import JobState
+from batchctl.core.scheduler import gpus
+from batchctl.core.state.capacity import CPUS, MEMORY, Resource, amounts, gang_places
+from batchctl.core.state.ledger import Ledger, Unsatisfiable
+from batchctl.core.state.live import LiveJob
+from batchctl.core.state.reservations import Reservation
+from batchctl.core.state.state import State
+from batchctl.spec.spec import MILLI, Policy, Shape
+
+_ASKED = "the autoscaler has been asked for one"
+
+
+class WaitKind(StrEnum):
+    NOT_QUEUED = auto()
+    HELD = auto()
+    DEPENDENCY = auto()
+    DEPENDENCY_UNMET = auto()
+    START_AFTER = auto()
+    BACKOFF = auto()
+    MAX_PARALLEL = auto()
+    RESOURCES = auto()
+    QUEUE = auto()
+    DRAINING = auto()
+    NODES_STARTING = auto()
+    NO_NODE = auto()
+    ENGINE = auto()
+    POOL = auto()
+    INPUTS = auto()
+    SCHEDULE = auto()
+    SERVICE = auto()
+    LIMIT = auto()
+    PREEMPTION = auto()
+
+
+class WaitReason(Struct, frozen=True):
+    kind: WaitKind
+    message: str
+
+
+def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
+    live = state.live.get(job_id)
+    if live and (state.cluster.trouble or state.cluster.silent) and (reason := _reason_in_stop(state, live)):
+        return reason
+    if live is None or live.job.is_stopping:
+        return None
+    if live.job.policy.preemptible and (reason := _reason_in_eviction(live)):
+        return reason
+    if not (live.has_fresh_tasks or live.pending):
+        return None
+    if live.is_behind and not live.job.policy.held:
+        ahead = f"job {state.schedules.run_ahead_of(live.job)}, of an earlier fire"
+        return WaitReason(WaitKind.SCHEDULE, f"waits for {ahead} of the schedule {live.job.policy.schedule}")
+    if job_id in state.index.expandable:
+        return WaitReason(WaitKind.INPUTS, "waits while its inputs are listed")
+    reason = _own_reason(state, live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(
+        state, live, now
+    )
+    if reason and live.pending and (attempt := live.next_attempt()) and attempt.stopped_by:
+        return WaitReason(reason.kind, f"was preempted for {attempt.stopped_by}, and {reason.message}")
+    return reason
+
+
+def warnings(cluster: Cluster, policy: Policy) -> list[str]:
+    """For a job that is accepted only because nodes may join. With an autoscaler, that is the usual thing."""
+    if cluster.is_fixed or cluster.trouble or cluster.scaling or policy.pool:
+        return []
+    living = {name: node for name, node in cluster.nodes.items() if node.capacity.cpu_milli and not node.is_dead}
+    # All nodes of a large cluster are checked only if the job does not fit the first few.
+    problem = _exceeds(islice(living.items(), policy.least_slots), policy) and _exceeds(living.items(), policy)
+    return [f"{problem.field}: job {problem.need}. It waits until other nodes join."] if problem else []
+
+
+def _exceeds(nodes: Iterable[tuple[str, Node]], policy: Policy) -> Unsatisfiable | None:
+    ledger = Ledger({})
+    ledger.set_nodes(dict(nodes), draining=())
+    return ledger.exceeds_nodes(policy)
+
+
+def _reason_in_stop(state: State, live: LiveJob) -> WaitReason | None:
+    slots = (one.slot for one in live.on_nodes.values() if live.job.is_stopping or one.stopped_at)
+    nodes = [slot.node for slot in slots if slot]
+    if nodes and (why := state.cluster.why_unreachable(nodes)):
+        outlook = "They are stopped when that ends, or count as lost if it lasts"
+        return WaitReason(WaitKind.ENGINE, f"cannot reach the tasks that it has to stop: {why}. {outlook}")
+    return None
+
+
+def _reason_in_eviction(live: LiveJob) -> WaitReason | None:
+    for attempt in (slot.first for slot in live.slots.values()):
+        if attempt.stop_reason is StopReason.PREEMPTED:
+            return WaitReason(
+                WaitKind.PREEMPTION, f"is being preempted for {attempt.stopped_by}, and is then queued again"
+            )
+    return None
+
+
+def reason_of_service(state: State, service: Service, now: float) -> WaitReason:
+    """Why it has too few ready replicas."""
+    live, name = state.live[service.revision.job_id], service.name
+    if not service.size:
+        return WaitReason(WaitKind.SERVICE, f"is scaled to 0; `batchctl service scale {name} 1` starts it")
+    if service.is_asleep:
+        return WaitReason(WaitKind.SERVICE, "sleeps until other services leave capacity for it and its job")
+    last = f"; {service.last_failure}" if service.last_failure and service.crashes and not service.fallback else ""
+    if unready := next((one for one in live.on_nodes.values() if not one.is_ready and not one.stopped_at), None):
+        why = f"is not ready: {unready.probe_error}" if unready.probe_error else "is starting"
+        return WaitReason(WaitKind.SERVICE, why + last)
+    if service.backoff_until and not service.fallback:
+        return WaitReason(WaitKind.BACKOFF, f"starts its next replica in {_left(service.backoff_until, now)}{last}")
+    if state.services.named(name).retiring:
+        return WaitReason(WaitKind.SERVICE, "stops an old replica first, once no task uses it")
+    queued = _reason_in_queue(state, live, now) if live.wants_a_slot else None
+    return queued or WaitReason(WaitKind.SERVICE, "is starting")
+
+
+def _own_reason(state: State, live: LiveJob, now: float) -> WaitReason | None:
+    job, policy = live.job, live.job.policy
+    if job.state is JobState.CREATED:
+        return WaitReason(WaitKind.NOT_QUEUED, "was added, and waits for QueueJob")
+    if policy.held_by:
+        return WaitReason(WaitKind.HELD, f"is held by {policy.held_by}; only an administrator can release it")
+    if policy.held:
+        return WaitReason(WaitKind.HELD, f"is held; `batchctl release {job.id}` lets it go on")
+    if live.lacks_os_user:
+        remedy = f"`batchctl user assign {shlex.quote(job.user)} --os-user USER`"
+        return WaitReason(WaitKind.HELD, f"is held, as it has no OS user; an administrator names one with {remedy}")
+    if policy.unmet_dependency:
+        message = (
+            f"waits until it is cancelled, as its dependency on job {policy.unmet_dependency} can no longer be met"
+        )
+        return WaitReason(WaitKind.DEPENDENCY_UNMET, message)
+    if live.awaited:
+        one, others = next(iter(live.awaited.values()))[0], len(live.awaited) - 1
+        more = f", {'or' if policy.after_any else 'and'} for {units.count(others, 'other job')}" if others else ""
+        return WaitReason(WaitKind.DEPENDENCY, f"waits for {one.subject} to {one.condition.verb}{more}")
+    if ahead := live.same_named_ahead:
+        return WaitReason(WaitKind.DEPENDENCY, f"waits for job {ahead}, which has the same name")
+    if live.counterparts and not live.pending:
+        message = f"waits for the tasks of the same index in job {next(iter(live.counterparts))}"
+        return WaitReason(WaitKind.DEPENDENCY, message)
+    if policy.has_unmet_tasks and not live.pending:
+        return WaitReason(WaitKind.DEPENDENCY, "starts no more tasks, as their dependency can no longer be met")
+    if live.is_early:
+        return WaitReason(WaitKind.START_AFTER, f"waits for its start time, in {_left(policy.start_after, now)}")
+    if service := live.awaited_service:
+        why = reason_of_service(state, service.record, now).message
+        return WaitReason(WaitKind.SERVICE, f"waits for the {service.record.title}, which {why}")
+    if live.next_attempt() is None and (first := live.pending_order.first()):
+        task = f"task {first[1]}" if job.total > 1 else "its task"
+        return WaitReason(WaitKind.BACKOFF, f"backs off, and retries {task} in {_left(live.next_retry_at, now)}")
+    if len(live.slots) >= job.max_slots:
+        rule = "its tasks in order" if policy.in_order else f"at most {units.count(job.max_slots, 'task')} at once"
+        return WaitReason(WaitKind.MAX_PARALLEL, f"runs {rule}")
+    return None
+
+
+def _reason_in_pool(state: State, live: LiveJob, now: float) -> WaitReason | None:
+    pool = state.pools[live.job.policy.pool]
+    workers = state.live[pool.job_id]
+    if ready := sum(worker.is_ready for worker in workers.on_nodes.values()):
+        first = state.index.queue_of(pool.name).first()
+        ahead = f"; job {first} is ahead" if first not in (None, live.job.id) else ""
+        busy = "its worker is busy" if ready == 1 else f"all its {ready:,} workers are busy"
+        return WaitReason(WaitKind.POOL, f"waits for the pool {pool.name}: {busy}{ahead}")
+    if not workers.on_nodes and pool.backoff_until and pool.last_crash:
+        why = f"starts its next worker in {_left(pool.backoff_until, now)}. The last one: {pool.last_crash.message}"
+    else:
+        reason = None if workers.on_nodes else _reason_in_queue(state, workers, now)
+        why = reason.message if reason else "warms up"
+    return WaitReason(WaitKind.POOL, f"waits for the pool {pool.name}, which {why}")
+
+
+def _reason_in_queue(state: State, live: LiveJob, now: float) -> WaitReason | None:
+    ledger, policy, scaling = state.ledger, live.job.policy, state.cluster.scaling
+    if state.cluster.trouble:
+        return WaitReason(WaitKind.ENGINE, f"waits for the engine: {state.cluster.trouble}")
+    if obstacle := state.limits.obstacle(live.job.user, policy):
+        return WaitReason(WaitKind.LIMIT, obstacle)
+    if promise := next((one for one in state.reservations.made if one.is_promised and one.live is live), None):
+        return WaitReason(WaitKind.PREEMPTION, _eviction_for(state, promise))
+    may_grow = _may_grow(scaling, ledger, policy)
+    starting = scaling.starting if scaling and may_grow else 0
+    growth = f"{units.count(starting, 'node')} {'is' if starting == 1 else 'are'} starting"
+    if problem := ledger.exceeds_nodes(policy):
+        if may_grow:
+            return WaitReason(WaitKind.NODES_STARTING, f"{problem.need}; {growth if starting else _ASKED}")
+        never = (
+            "the autoscaler cannot add capacity for all its tasks"
+            if policy.is_gang
+            else "no node type can ever hold this"
+        )
+        outlook = never if scaling else "no node can hold this until another joins"
+        return WaitReason(WaitKind.NO_NODE, f"{problem.need}; {outlook}")
+    reason = _reason_on_nodes(state, live, now)
+    if reason and starting:
+        return WaitReason(WaitKind.NODES_STARTING, f"{reason.message}; {growth}")
+    if live.prefetched and not reason:
+        return WaitReason(WaitKind.QUEUE, "starts as soon as the short jobs ahead of it have ended")
+    return reason
+
+
+def _eviction_for(state: State, promise: Reservation) -> str:
+    slots = (slot for node in promise.slots_on for slot in state.slots.by_node.get(node, ()))
+    titles = [*{slot.live.job.title: None for slot in slots if slot.first.stop_reason is StopReason.PREEMPTED}]
+    if not titles:
+        return "waits for tasks that are being stopped"
+    more = f" and of {units.count(len(titles) - 1, 'other job')}" if titles[1:] else ""
+    return f"waits for the preempted tasks of {titles[0]}{more} to end"
+
+
+def _may_grow(scaling: Scaling | None, ledger: Ledger, policy: Policy) -> bool:
+    if scaling is None:
+        return False
+    at_once = policy.task_count - len(gang_places(ledger.free, policy)) if policy.is_gang else 1
+    return (policy.shape, at_once) not in scaling.infeasible
+
+
+def _reason_on_nodes(state: State, live: LiveJob, now: float) -> WaitReason | None:
+    ledger, policy, ahead = state.ledger, live.job.policy, state.reservations_before(live.job)
+    shape, able = policy.shape, ledger.feasible_nodes(policy.shape)
+    if (node := ledger.likeliest_node(live)) is None:
+        if state.drains.keys() >= set(able):
+            return WaitReason(WaitKind.DRAINING, "needs a node that is not draining; `batchctl undrain` opens one")
+        return WaitReason(WaitKind.MAX_PARALLEL, f"runs at most {units.count(policy.max_per_node or 0, 'task')} a node")
+    if policy.is_gang and (fitting := len(gang_places(ledger.free, policy))) < policy.task_count:
+        message = f"needs capacity for {policy.task_count:,} tasks at once; {fitting:,} would fit"
+        return WaitReason(WaitKind.RESOURCES, "; ".join([message, *_why_unreserved(ledger, live, node)]))
+    if lacking := ledger.free.lacking(node, shape):
+        is_one_of_many = len(able) > 1 and not isinstance(lacking[0], str)
+        shortage = _shortage(ledger, node, shape, lacking[0])
+        busy = f" on {node}, and all {len(able):,} nodes that could hold it are busy" if is_one_of_many else ""
+        waiting = [*_first_prefetched_before(state, live.job), *(one.live.job for one in ahead)]
+        rivals = [job for job in waiting if lacking[0] in amounts(job.policy.shape)]
+        causes = _why_unreserved(ledger, live, node) or [f"{rival.title} is ahead" for rival in rivals[:1]]
+        return WaitReason(WaitKind.RESOURCES, "; ".join([shortage + busy, *causes]))
+    holding = (one for one in ahead if any(kept.keys() & amounts(shape).keys() for kept in one.withheld.values()))
+    if reservation := next(holding, None):
+        message = f"would fit, but {reservation.live.job.title} is ahead and has reserved the capacity"
+        return WaitReason(WaitKind.QUEUE, message + _how_long(reservation, now))
+    return None
+
+
+def _first_prefetched_before(state: State, job: Job) -> list[Job]:
+    rank_of = state.queue.rank_of
+    return [one.job for one in islice(state.prefetched_jobs.values(), 1) if rank_of(one.job) < rank_of(job)]
+
+
+def _why_unreserved(ledger: Ledger, live: LiveJob, node: str) -> list[str]:
+    """Names a long-running task or a pool that the job has to wait for, if there is one."""
+    policy = live.job.policy
+    if ledger.reservable.holds(policy.shape, policy.least_slots, policy.max_per_node):
+        return []
+    reservable, slots = ledger.reservable, min(policy.least_slots, policy.max_per_node or policy.least_slots)
+    lacking = reservable.named_shortfall(policy.shape, policy.least_slots)
+    resources = lacking or reservable.nodes[node].shortfall(policy.shape, slots)
+    holders = [slot for resource in resources for slot in ledger.slots_holding(node, resource) if slot.is_resident]
+    # Such a task comes first, as the job did reserve until it timed out, and will again when that task ends.
+    if holder := next((slot.live.job for slot in holders if slot.is_long_running), None):
+        limit = "has no time limit" if holder.policy.time_limit is None else "is past its time limit"
+        outlook = "reservation_timeout has passed, so other jobs go first until that task ends"
+        return [f"{holder.title} holds some and {limit}; {outlook}"]
+    return [f"{slot.live.job.title} holds some" for slot in holders if slot.live is not live][:1]
+
+
+def _how_long(reservation: Reservation, now: float) -> str:
+    if not reservation.blockers:
+        return ""
+    if reservation.latest_start < math.inf:
+        until = f"; it starts within {_left(reservation.latest_start, now)}"
+    elif reservation.times_out_at < math.inf:
+        until = f"; that times out in {_left(reservation.times_out_at, now)}"
+    else:
+        until = ""
+    if reservation.earliest_start >= now + 1:
+        window = _left(reservation.earliest_start, now)
+        return f"{until}, and a task whose --timeout and --grace add up to less than {window} can go first"
+    return until
+
+
+def _shortage(ledger: Ledger, node: str, shape: Shape, resource: Resource) -> str:
+    total, free = ledger.nodes[node].capacity, ledger.free.nodes[node]
+    if isinstance(resource, str):
+        need = f"{dict(shape.named)[resource]} of {resource}"
+        return f"needs {need}; {_free_of(ledger.free.named.get(resource, 0), ledger.totals.get(resource, 0))}"
+    if resource is MEMORY:
+        free_memory, total_memory = units.size(max(free.memory, 0)), units.size(total.memory)
+        return f"needs {units.size(shape.memory)} of memory; {free_memory} of {total_memory} is free"
+    if resource is CPUS:
+        need = units.count(shape.cpu_milli / MILLI, "CPU")
+        return f"needs {need}; {_free_of(free.cpu_milli / MILLI, total.cpu_milli / MILLI)}"
+    if explained := gpus.shortage(ledger, node, shape):
+        return explained
+    if shape.gpu_milli < MILLI:
+        most = max([0, *free.gpu_milli.values()])
+        return f"needs {units.number(shape.gpu_milli / MILLI)} of a GPU; none has more than {most / MILLI:g} free"
+    whole = sum(milli == MILLI for milli in free.gpu_milli.values())
+    return f"needs {units.count(shape.gpu_milli // MILLI, 'GPU')}; {_free_of(whole, len(total.gpus))}"
+
+
+def _free_of(free: float, total: float) -> str:
+    return f"{units.number(max(free, 0))} of {units.number(total)} {'is' if free == 1 else 'are'} free"
+
+
+def _left(time: float | None, now: float) -> str:
+    return units.duration(max(round((time or now) - now), 1))

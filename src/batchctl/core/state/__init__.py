@@ -1,0 +1,1 @@
+"""What memory holds: the unfinished jobs, and the queue, ledger and indexes that are derived from them."""

@@ -1,0 +1,321 @@
+"""Capacity that is kept free for blocked jobs, so that the jobs behind them cannot delay them.
+
+Each dispatch makes the reservations afresh, in the order of the queue. These rules keep them small:
+
+- A blocked job reserves only what running tasks will not release before it starts. One that waits for a GPU cannot
+  start before a task with a GPU ends, so it need not reserve the CPUs which that task frees.
+- A job that must also wait for a blocked job ahead of it reserves only the resource that they compete for.
+- Once two users wait with the same need, only the first reserves, and no job behind them that needs as much or more.
+- Backfill: a task may use reserved capacity if its time limit ends before the time limits of the running tasks would
+  let the blocked job start.
+- A reservation that waits for tasks with no time limit times out. Those tasks are then marked as long-running, and no
+  job reserves while it needs them to end. The same goes for replicas, such as a pool's workers.
+"""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from itertools import islice
+
+from msgspec.structs import replace
+
+from batchctl.core.state.capacity import CPUS, GPUS, Amounts, FreeCapacity, Resource, amounts, gang_places
+from batchctl.core.state.ledger import Ledger
+from batchctl.core.state.live import LiveJob, LiveSlot
+from batchctl.core.state.subqueues import Need
+from batchctl.spec.spec import MILLI
+
+# How many lanes reserve. Too low lets small jobs delay those further back until they move up; too high slows commits.
+_MOST_RESERVATIONS = 32
+# After this many, only jobs that do not compete with one ahead still reserve. Or the jobs that wait for one licence
+# would use up the number above, and a large job behind them would starve.
+_MOST_IF_COMPETING = 8
+_NODES_COMPARED = 8  # by their tasks' time limits
+
+
+class Reservation:
+    """Where a blocked job's next slot, or its whole gang, is meant to go."""
+
+    def __init__(self, ledger: Ledger, live: LiveJob, slots_on: dict[str, int], now: float) -> None:
+        self.live = live
+        self.slots_on = slots_on
+        self.withheld: dict[str, Amounts] = {}  # by node; only what would be free for others otherwise
+        self.times_out_at = math.inf
+        self.is_promised = False  # The tasks in its way are being stopped.
+        self._ledger = ledger
+        self._now = now
+
+    def needs(self, node: str) -> Amounts:
+        """Named resources are counted for the slots on all nodes."""
+        policy = self.live.job.policy
+        return {
+            resource: amount * (policy.least_slots if isinstance(resource, str) else self.slots_on[node])
+            for resource, amount in amounts(policy.shape).items()
+        }
+
+    def shortfall(self, capacity: FreeCapacity, node: str) -> Amounts:
+        policy = self.live.job.policy
+        on_node = capacity.nodes[node].shortfall(policy.shape, self.slots_on[node])
+        return capacity.named_shortfall(policy.shape, policy.least_slots) | on_node
+
+    @cached_property
+    def lacking_anywhere(self) -> set[Resource]:
+        """The resources of which more would have to be free, on any node that could hold the job."""
+        shape = self.live.job.policy.shape
+        return {one for node in self._ledger.feasible_nodes(shape) for one in self._ledger.free.lacking(node, shape)}
+
+    @cached_property
+    def blockers(self) -> list[LiveSlot]:
+        """The slots that hold something which it lacks, and that are expected to end."""
+        return list({slot: None for node, lacking in self._shortages() for slot in self._blockers(node, lacking)})
+
+    @cached_property
+    def earliest_start(self) -> float:
+        """When it starts if tasks use up their time limits, and those without one end at once."""
+        return self._start(without_limit=self._now)
+
+    @cached_property
+    def latest_start(self) -> float:
+        """Infinite if it has to wait for a task with no time limit."""
+        return self._start(without_limit=math.inf)
+
+    def not_sure_to_be_released(self, node: str, ignoring: Collection[Resource] = ()) -> Amounts:
+        """What it needs on the node, less what the tasks that it waits for will release in any case.
+
+        It is not taken to wait for the resources in `ignoring`.
+        """
+        needs = self.needs(node)
+        released = dict.fromkeys(needs, 0)
+        for lacking, missing in self.shortfall(self._ledger.free, node).items():
+            holders = [] if lacking in ignoring else list(self._held_with(node, lacking))
+            for resource in needs if holders else ():
+                # At least one holder ends, and so do enough of them to make up for what is missing.
+                least = min(held.get(resource, 0) * max(missing, frees) // frees for held, frees in holders)
+                released[resource] = max(released[resource], least)
+        return {resource: amount - released[resource] for resource, amount in needs.items()}
+
+    def _held_with(self, node: str, lacking: Resource) -> Iterator[tuple[Mapping[Resource, int], int]]:
+        """For each shape that holds `lacking`: what its end frees for sure, and how much of `lacking` at most."""
+        on_node = self._ledger.holders(node, CPUS)
+        for shape, slots in self._ledger.holders(node, lacking).items():
+            held = amounts(shape)
+            # The end of a fraction can make a whole GPU usable, or leave it in use.
+            frees = max(held[lacking], MILLI) if lacking is GPUS else held[lacking]
+            if 0 < shape.gpu_milli < MILLI:
+                held = {**held, GPUS: 0}
+            yield held if len(on_node.get(shape, ())) == len(slots) else dict(shape.named), frees
+
+    def _shortages(self) -> Iterator[tuple[str, Resource]]:
+        for position, node in enumerate(self.slots_on):
+            for lacking in self.shortfall(self._ledger.free, node):
+                if position == 0 or not isinstance(lacking, str):
+                    yield node, lacking
+
+    def _blockers(self, node: str, lacking: Resource) -> Iterator[LiveSlot]:
+        return (slot for slot in self._ledger.slots_holding(node, lacking) if not slot.is_resident)
+
+    def _start(self, without_limit: float) -> float:
+        start = self._now
+        for node, lacking in self._shortages():
+            ends = {slot: slot.ends_by(self._now) or without_limit for slot in self._blockers(node, lacking)}
+            free = self._ledger.free.copy([node])
+            for slot in sorted(ends, key=ends.__getitem__):
+                free.take(slot.record.node, slot.record.gpus, slot.shape, times=-1)
+                if lacking not in self.shortfall(free, node):
+                    start = max(start, ends[slot])
+                    break
+            else:
+                start = max(start, without_limit)
+        return start
+
+
+class Reservations:
+    """The reservations of one dispatch."""
+
+    def __init__(self, ledger: Ledger, timeout: float, now: float, previous: "Reservations | None" = None) -> None:
+        """`previous` is from the last dispatch. Its timers and choices of nodes carry over."""
+        self.made: list[Reservation] = []
+        self.available = ledger.free.copy()  # free, and not reserved
+        self._ledger = ledger
+        self._timeout = timeout
+        self._now = now
+        self._idle_since: dict[str, float] = {}  # since when each node has had reserved capacity without a break
+        self._timeouts: dict[str, float] = {}  # the longest of the reservations on each node
+        self._was_idle_since = previous._idle_since if previous else {}
+        self._had_nodes = {_lane_of(one.live): one.slots_on for one in previous.made} if previous else {}
+        self._needs: dict[Need, bool] = {}  # those that have reserved, with whether another user has come with it
+        self._freed_nodes, ledger.freed_nodes = ledger.freed_nodes, {}
+
+    def renewed(self, now: float) -> "Reservations":
+        return Reservations(self._ledger, self._timeout, now, self)
+
+    @property
+    def next_timeout(self) -> float | None:
+        return min((one.times_out_at for one in self.made if self._now < one.times_out_at < math.inf), default=None)
+
+    def on_started(self, live: LiveJob, node: str) -> None:
+        live.first_timeout_at, live.times_overtaken = None, 0
+        if self._had_nodes and node in self._had_nodes.get(lane := _lane_of(live), ()):
+            del self._had_nodes[lane]
+
+    def could_reserve(self, need: Need) -> bool:
+        """Whether the need is expected to be met when tasks end, and the limit on reservations is not reached."""
+        if len(self.made) >= _MOST_RESERVATIONS:
+            return False
+        if any(is_repeated and need.is_at_least(other) for other, is_repeated in self._needs.items()):
+            return False
+        capacity = self._ledger.reservable if len(self.made) < _MOST_IF_COMPETING else self._uncontested
+        return capacity.holds(need.shape, need.slots)
+
+    def reserve(self, live: LiveJob) -> Reservation | None:
+        """None if the job needs more than is expected to become free."""
+        if (need := Need.of(live.job)) in self._needs and not need.job_id:
+            self._needs[need] = True
+        if not self.could_reserve(need):
+            return None
+        while reservation := self._choose_nodes(live):
+            reservation.withheld = dict(self._to_withhold(reservation))
+            if not reservation.withheld or not self._time_out(reservation):
+                self._add(reservation)
+                self._needs[need] = False
+                break
+        return reservation
+
+    def promise(self, live: LiveJob, slots_on: dict[str, int], future: FreeCapacity) -> None:
+        """Reserves for a job that starts once some stopped tasks have gone. `future` is what is free after that."""
+        reservation, shape = Reservation(self._ledger, live, slots_on, self._now), live.job.policy.shape
+        reservation.is_promised, reservation.earliest_start, reservation.latest_start = True, self._now, math.inf
+        for node in slots_on:
+            excess = ((one, self.available.amount(node, one) - future.amount(node, one)) for one in amounts(shape))
+            if withheld := {one: amount for one, amount in excess if amount > 0}:
+                reservation.withheld[node] = withheld
+                self.available.withhold(node, withheld, shape)
+        self.made.append(reservation)
+
+    def backfill_capacity(self, time_limit: float) -> FreeCapacity | None:
+        """What a task with this time limit may use. None if that is no more than `available`."""
+        if time_limit == math.inf:
+            return None
+        starts: dict[tuple[bool, str], float] = {}  # by node or named resource, with which of the two it is
+        for one in self.made:
+            for node, withheld in one.withheld.items() if one.withheld and one.blockers else ():
+                for resource in withheld:
+                    key = (True, resource) if isinstance(resource, str) else (False, node)
+                    starts[key] = min(starts.get(key, math.inf), one.earliest_start)
+        if not (usable := [key for key, start in starts.items() if self._now + time_limit <= start]):
+            return None
+        capacity, free = self.available.copy(), self._ledger.free
+        for is_named, name in usable:
+            if is_named:
+                capacity.named[name] = free.named[name]
+            else:
+                capacity.put(name, free.nodes[name])
+        return capacity
+
+    @cached_property
+    def _uncontested(self) -> FreeCapacity:
+        """What can be reserved, less what the blocked jobs so far are waiting for."""
+        return self._ledger.reservable.copy()
+
+    def _choose_nodes(self, live: LiveJob) -> Reservation | None:
+        choose = self._nodes_for_gang if live.job.policy.is_gang else self._node_for_task
+        return choose(live, self._uncontested) or choose(live, self._ledger.reservable)
+
+    def _node_for_task(self, live: LiveJob, capacity: FreeCapacity) -> Reservation | None:
+        shape, free = live.job.policy.shape, self.available.nodes
+        needs = amounts(shape)
+
+        def is_usable(node: str) -> bool:
+            return node in capacity.open and capacity.fits(node, shape) and live.may_use(node)
+
+        def part_missing(node: str) -> float:
+            return max((amount / needs[one] for one, amount in free[node].shortfall(shape).items()), default=0)
+
+        # The node of the last dispatch wins ties, or backfill would drive the job away from it. Only a node on which
+        # something was freed since can have become a better choice.
+        nodes = [node for node in self._had_nodes.get(_lane_of(live), ()) if is_usable(node)]
+        candidates = self.available.open_to(shape)
+        if nodes:
+            candidates = [node for node in self._freed_nodes if node in candidates and node not in nodes]
+        nodes += heapq.nsmallest(_NODES_COMPARED, filter(is_usable, candidates), key=part_missing)
+        nodes = nodes or list(islice(filter(is_usable, capacity.open_to(shape)), 1))
+        choices = [Reservation(self._ledger, live, {node: 1}, self._now) for node in nodes]
+        if len(choices) > 1:
+            return min(choices, key=lambda choice: (choice.earliest_start, part_missing(*choice.slots_on)))
+        return choices[0] if choices else None
+
+    def _nodes_for_gang(self, live: LiveJob, capacity: FreeCapacity) -> Reservation | None:
+        policy, had, free = live.job.policy, self._had_nodes.get(_lane_of(live), {}), self.available.nodes
+        nodes = sorted(capacity.open_to(policy.shape), key=lambda node: (node not in had, -free[node].cpu_milli))
+        enough = islice((node for node in nodes if capacity.fits(node, policy.shape)), policy.task_count)
+        places = gang_places(capacity.copy(enough), replace(policy, placement=None))
+        if len(places) < policy.task_count:
+            return None
+        return Reservation(self._ledger, live, Counter(place.node for place in places), self._now)
+
+    def _to_withhold(self, reservation: Reservation) -> Iterator[tuple[str, Amounts]]:
+        """What to keep from other jobs on each of its nodes."""
+        available, free, nodes = self.available, self._ledger.free, reservation.slots_on
+        contested = {one for node in nodes if self.made for one in reservation.shortfall(self._uncontested, node)}
+        needed = amounts(reservation.live.job.policy.shape)
+        for position, node in enumerate(nodes):
+            # Nothing can start on a node without a free CPU. Named resources are withheld once.
+            resources = [
+                one
+                for one in needed
+                if (position == 0 if isinstance(one, str) else node in available.open)
+                if available.amount(node, one) and (one in contested or not contested)
+            ]
+            wanted = reservation.not_sure_to_be_released(node) if resources else {}
+            for one in resources if contested else ():  # It starts after the job ahead, and can use the same capacity.
+                wanted[one] -= free.amount(node, one) - available.amount(node, one)
+            if withheld := {one: wanted[one] for one in resources if wanted[one] > 0}:
+                yield node, withheld
+
+    def _time_out(self, reservation: Reservation) -> bool:
+        """Marks the tasks that the reservation has waited for too long, and returns whether there were any.
+
+        If there were none, it sets the reservation's timer.
+        """
+        live, now, nodes = reservation.live, self._now, reservation.withheld
+        timeout = max(self._timeout * 2**live.times_overtaken, *(self._timeouts.get(node, 0) for node in nodes))
+        since = min(now, *(self._was_idle_since.get(node, now) for node in nodes))
+        if since + timeout <= now:
+            is_bounded = reservation.latest_start < math.inf
+            unlimited = [] if is_bounded else [slot for slot in reservation.blockers if not slot.ends_by(now)]
+            if overdue := [slot for slot in unlimited if slot.assigned_at + timeout <= now]:
+                self._mark_long_running(live, overdue)
+                return True
+            since = min((slot.assigned_at for slot in unlimited), default=now)
+        for node in nodes:
+            self._idle_since[node] = min(since, self._idle_since.get(node, since))
+            self._timeouts[node] = timeout
+        reservation.times_out_at = since + timeout
+        return False
+
+    def _mark_long_running(self, live: LiveJob, slots: list[LiveSlot]) -> None:
+        # If tasks that each outlast the timeout kept overtaking the job, it would never start. So whenever it times
+        # out behind a task that an earlier timeout let in, its next reservation lasts twice as long.
+        if live.first_timeout_at is None:
+            live.first_timeout_at = self._now
+        elif any(slot.assigned_at >= live.first_timeout_at for slot in slots):
+            live.times_overtaken += 1
+        for slot in slots:
+            self._uncontested.take(slot.record.node, slot.record.gpus, slot.shape)
+            self._ledger.mark_long_running(slot, self._now)
+
+    def _add(self, reservation: Reservation) -> None:
+        shape = reservation.live.job.policy.shape
+        for position, node in enumerate(reservation.slots_on):
+            needs, lacking = reservation.needs(node), reservation.shortfall(self.available, node)
+            awaited = {one: needs[one] for one in lacking if position == 0 or not isinstance(one, str)}
+            self._uncontested.withhold(node, awaited, shape)
+        for node, withheld in reservation.withheld.items():
+            self.available.withhold(node, withheld, shape)
+        self.made.append(reservation)
+
+
+def _lane_of(live: LiveJob) -> tuple[str, Need]:
+    return live.job.user, Need.of(live.job)
