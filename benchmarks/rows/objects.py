@@ -13,7 +13,7 @@ from threading import Semaphore
 from typing import Any
 
 from batchctl import Client
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 from benchmarks import isolation, machine
 from benchmarks.figures import Figure, Target
 from benchmarks.growth import Cost

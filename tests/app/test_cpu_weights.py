@@ -8,7 +8,7 @@ from batchctl.core import cycle
 from batchctl.core.inputs import submit
 from batchctl.core.model.cluster import Capacity, Cluster, Node
 from batchctl.core.state.state import LiveRecords, State
-from batchctl.runner.cgroup import Subtree
+from batchctl.runner.processes.cgroup import Subtree
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
 

@@ -4,7 +4,7 @@ import signal
 import time
 from functools import partial
 
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 from faults import workloads
 from faults.injected.points import POINTS
 from faults.rig import kill, send

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from batchctl.home import Home
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 from harness.cli import Cli
 from harness.conditions import is_alive, pids_running, proc_file, until
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import batchctl
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 from harness import outside
 from harness.conditions import until
 

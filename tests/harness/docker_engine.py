@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingUnixStreamServer
 from urllib.parse import parse_qs, parse_qsl, urlsplit
 
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 from harness import outside, registry
 from harness.conditions import until
 

@@ -15,7 +15,9 @@ from pathlib import Path
 import pytest
 
 from batchctl.runner import __main__ as runner_main
-from batchctl.runner import cgroup, journal, json_lines, protocol
+from batchctl.runner import journal, protocol
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.processes import cgroup
 from harness.conditions import WAIT_TIMEOUT, is_alive, until
 
 MIB = 2**20

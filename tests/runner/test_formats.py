@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from batchctl.core.model.records import AttemptId
 from batchctl.engines.messages import report_from
-from batchctl.runner import journal, json_lines
-from batchctl.runner.outcome import Outcome
+from batchctl.runner import journal
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.results import ResultBuilder
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from("\n\udc80\udcff"), max_size=8)
 JSON = st.recursive(
@@ -26,7 +27,7 @@ RECORDS = [
     {"type": "spawned", "id": "1.0.0", "pid": 7, "time": 1.5, "tick": 9},
     {"type": "began", "id": "2.0.0", "stamp": 6, "scratch": "/scratch"},
     {"type": "set_up", "id": "1.0.0", "time": 2.5},
-    Outcome("1.0.0").result | {"time": 3.5, "exit_code": 1, "failure": FAILURE},
+    ResultBuilder("1.0.0").result | {"time": 3.5, "exit_code": 1, "failure": FAILURE},
     {"type": "acknowledge", "ids": ["2.0.0"]},
 ]
 LINES = [json_lines.encode(record) for record in [{"version": 1, "boot_id": "boot"}, *RECORDS]]

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from batchctl import Client
-from batchctl.runner.memory import SamplingBudget
-from batchctl.runner.reactor import EventLoop
+from batchctl.runner.event_loop import EventLoop
+from batchctl.runner.processes.memory import SamplingBudget
 from faults.disks import small_disk
 from harness import runtimes
 from harness.cli import Cli
@@ -25,9 +25,9 @@ BREAKER = """
 import os, sys
 if "batchctl.runner" in sys.orig_argv:
     from batchctl.runner.runner import Attempt, Worker
-    from batchctl.runner.memory import MemoryGuard
+    from batchctl.runner.processes.memory import MemoryGuard
     from batchctl.runner.logwriter import WatchedLog
-    from batchctl.runner.starter import Starter
+    from batchctl.runner.steps import StepStarter
 
     def wrap(owner, name):
         original = getattr(owner, name)
@@ -38,12 +38,12 @@ if "batchctl.runner" in sys.orig_argv:
         setattr(owner, name, method)
 
     wrap(Attempt, "__init__"), wrap(Attempt, "on_leader_exit"), wrap(Worker, "give")
-    wrap(Starter, "start"), wrap(MemoryGuard, "_used"), wrap(WatchedLog, "write")
+    wrap(StepStarter, "start"), wrap(MemoryGuard, "_used"), wrap(WatchedLog, "write")
 """
 COUNTER = """
 import os, sys
 if "batchctl.runner" in sys.orig_argv:
-    from batchctl.runner.proc import OwnChildren
+    from batchctl.runner.processes.proc import OwnChildren
 
     def pids(self, original=OwnChildren.pids):
         found = original(self)
@@ -71,7 +71,7 @@ def test_an_error_in_handling_one_attempt_fails_that_attempt_alone(serve, new_ga
 
     for method, cause, spec in [
         ("Attempt.__init__", "COULD_NOT_START", {"run": "true"}),
-        ("Starter.start", "COULD_NOT_START", {"run": "true"}),
+        ("StepStarter.start", "COULD_NOT_START", {"run": "true"}),
         ("Attempt.on_leader_exit", "LOST", {"run": leave_a_daemon}),
         ("WatchedLog.write", "LOST", {"run": "echo; sleep 600"}),
         ("MemoryGuard._used", "LOST", {"run": "sleep 600", "resources": {"memory": 2**30}}),

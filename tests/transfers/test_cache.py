@@ -2,7 +2,7 @@
 
 import os
 
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 from batchctl.runner.transfers.cache import Cache
 
 KIB = 1024

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from batchctl.engines.local import untrusted
-from batchctl.runner.json_lines import Garbled
+from batchctl.runner.ipc.json_lines import Garbled
 from batchctl.v1 import artifact_service_pb2 as artifacts
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.artifact_service_pb2_grpc import ArtifactServiceStub

@@ -63,7 +63,7 @@ from batchctl.core.model.principal import Principal
 from batchctl.data.blob_store import BlobStore
 from batchctl.data.log_store import LogStore
 from batchctl.home import Home
-from batchctl.runner import cgroup
+from batchctl.runner.processes import cgroup
 from batchctl.store import schema
 from batchctl.store.store import Store, StoreError
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from batchctl import os_users
 from batchctl.errors import WrongState
-from batchctl.runner import json_lines, protocol
-from batchctl.runner.protocol import FRAME, TRANSFER_SIZE
+from batchctl.runner import protocol
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.ipc.gateway import FRAME, TRANSFER_SIZE
 
 Message = tuple[dict[str, Any], bytes]
 # Takes a request, and the OS user whose runner sends it. It never fails.

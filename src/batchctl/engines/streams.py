@@ -9,8 +9,9 @@ from typing import NamedTuple
 from batchctl import trees
 from batchctl.core.model.records import AttemptId
 from batchctl.engines.engine import Engine
-from batchctl.runner import frames, json_lines
-from batchctl.runner.frames import HEADER, Kind
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.streams import frames
+from batchctl.runner.streams.frames import HEADER, Kind
 
 
 class Output(NamedTuple):
@@ -34,7 +35,7 @@ class RunnerStream:
                 await self._loop.sock_sendall(self._socket, HEADER.pack(Kind.STDIN, len(message)))
                 await self._loop.sock_sendall(self._socket, message)
             else:
-                await self._loop.sock_sendall(self._socket, frames.of_message(message))
+                await self._loop.sock_sendall(self._socket, frames.message_frame(message))
 
     async def receive(self) -> frames.FromRunner | Output | None:
         """None once the stream has ended, or holds what is no frame: a runner is only its user's process."""

@@ -16,7 +16,8 @@ from typing import Any
 
 from batchctl import worker
 from batchctl.functions import NOT_INITIALIZED, RAISED, RETURNED, SETUP_VARIABLE, pickles
-from batchctl.runner import gateway, protocol
+from batchctl.runner import protocol
+from batchctl.runner.ipc import gateway
 
 
 class _Blobs:

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from batchctl import os_users
 from batchctl.buckets import bucket
-from batchctl.runner import cgroup, linux, proc, protocol
+from batchctl.runner import linux, protocol
 from batchctl.runner.files import remove_tree
+from batchctl.runner.processes import cgroup, proc
 from batchctl.runner.runner import Runner
 
 

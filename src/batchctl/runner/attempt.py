@@ -9,24 +9,26 @@ from contextlib import suppress
 from functools import partial
 
 from batchctl import units
-from batchctl.runner import proc, protocol
+from batchctl.runner import protocol
 from batchctl.runner.artifacts.collection import Collection
-from batchctl.runner.backlog import Work
-from batchctl.runner.channels import REPORT_DELAY
-from batchctl.runner.console import Console
+from batchctl.runner.context import Context
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, NotRunning, Shortage
+from batchctl.runner.event_loop import Callback, Timer
 from batchctl.runner.execs import Exec
-from batchctl.runner.host import Host
+from batchctl.runner.ipc.channels import REPORT_DELAY
 from batchctl.runner.journal import Began
+from batchctl.runner.launch_options import FileNames
 from batchctl.runner.logwriter import OutputPipe, WatchedLog
-from batchctl.runner.outcome import Outcome
 from batchctl.runner.output_files import OutputFiles
 from batchctl.runner.outputs import staging
 from batchctl.runner.outputs.writers import Writers
-from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, FileNames, Probed, Pull, SetUp, Step
-from batchctl.runner.reactor import Callback, Timer
-from batchctl.runner.spawn import Stdio
-from batchctl.runner.starter import Starter
+from batchctl.runner.processes import proc
+from batchctl.runner.processes.spawn import Stdio
+from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Probed, Pull, SetUp, Step
+from batchctl.runner.results import ResultBuilder
+from batchctl.runner.slots import Work
+from batchctl.runner.steps import StepStarter
+from batchctl.runner.streams.console import Console
 
 # Lets what the last step left behind finish by itself, such as the `tee` of `> >(tee file)`.
 _LEFTOVER_DELAY = 0.1
@@ -54,7 +56,7 @@ _WARNING_TIME = 60.0
 
 class Attempt:
     def __init__(
-        self, host: Host, work: Work, on_ended: Callable[["Attempt", Ended], None], channel: int | None = None
+        self, host: Context, work: Work, on_ended: Callable[["Attempt", Ended], None], channel: int | None = None
     ) -> None:
         """Raises OSError, and holds nothing, if there is no descriptor or journal space for the attempt now.
 
@@ -67,7 +69,7 @@ class Attempt:
         self._host = host
         self._on_ended = on_ended
         self._launch = launch
-        self._outcome = Outcome(self.id)
+        self._outcome = ResultBuilder(self.id)
         self._collection: Collection | None = None
         if launch["artifacts"]:
             self._collection = Collection(host.reactor, host.process_trees, host.siblings, work, self._outcome)
@@ -85,7 +87,7 @@ class Attempt:
         self.output = OutputPipe(host.reactor, self.log, watch_after=_SHORT_TASK if is_short else 0)
         self.tree = host.process_trees.create(protocol.marker(host.name, self.id))
         assignment["identity"][protocol.MARKER] = self.tree.marker
-        self.starter = Starter(host, launch, assignment, self.tree, self.output.write_end, channel)
+        self.starter = StepStarter(host, launch, assignment, self.tree, self.output.write_end, channel)
         self._step = self.starter.steps[0]  # the latest that started
         self.console: Console | None = None
         self._files: OutputFiles | None = None
@@ -384,7 +386,12 @@ class Attempt:
             self._host.backlog.vacate(self.slot)
 
     def _settle_output(
-        self, output: staging.Staging, outcome: Outcome, log: WatchedLog, then: Callback, writers: Iterable[int] = ()
+        self,
+        output: staging.Staging,
+        outcome: ResultBuilder,
+        log: WatchedLog,
+        then: Callback,
+        writers: Iterable[int] = (),
     ) -> None:
         """Publishes the output after a success, deletes it if the task has failed by itself, and otherwise keeps it."""
         failure = outcome.result["failure"]

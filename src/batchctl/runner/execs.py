@@ -11,15 +11,17 @@ from contextlib import suppress
 from functools import partial
 
 from batchctl.runner.containers.forks import KILL_PROGRAM
-from batchctl.runner.host import Host
-from batchctl.runner.process_tree import ProcessTree
-from batchctl.runner.reactor import Timer
+from batchctl.runner.context import Context
+from batchctl.runner.event_loop import Timer
+from batchctl.runner.processes.process_tree import ProcessTree
 
 _MONITOR_TIMEOUT = 5.0  # for a monitor to kill the program in its container, before it is killed itself
 
 
 class Exec:
-    def __init__(self, host: Host, tree: ProcessTree, pid: int, grace: float, on_exit: Callable[[int], None]) -> None:
+    def __init__(
+        self, host: Context, tree: ProcessTree, pid: int, grace: float, on_exit: Callable[[int], None]
+    ) -> None:
         """`on_exit` gets the exit code, which is negative for a signal."""
         self._host = host
         self._tree = tree

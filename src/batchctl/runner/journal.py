@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NotRequired, TypedDict
 
 from batchctl import durable
-from batchctl.runner import json_lines, proc
-from batchctl.runner.json_lines import encode
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.ipc.json_lines import encode
+from batchctl.runner.processes import proc
 from batchctl.runner.protocol import (
     VERSION,
     Acknowledge,

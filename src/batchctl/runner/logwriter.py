@@ -18,11 +18,11 @@ from functools import partial
 from batchctl.data import log_files
 from batchctl.data.log_files import SMALL_SIZE, TIME_MARK, gaps_path, times_path
 from batchctl.runner import linux
-from batchctl.runner.backlog import LONGEST_REPORT_DELAY, Work
-from batchctl.runner.channels import ServerLink
+from batchctl.runner.event_loop import Reactor
+from batchctl.runner.ipc.channels import ServerLink
 from batchctl.runner.journal import Journal
 from batchctl.runner.protocol import Ended, Printed
-from batchctl.runner.reactor import Reactor
+from batchctl.runner.slots import LONGEST_REPORT_DELAY, Work
 
 _TIME_STEP = 0.1
 _CHECK_DISK_EVERY = 64 * 1024  # Every running task can overshoot its share by this much.

@@ -13,11 +13,11 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from batchctl.runner.backlog import Backlog
 from batchctl.runner.errors import SHORTAGE_DELAY
+from batchctl.runner.event_loop import Reactor
 from batchctl.runner.journal import Journal
 from batchctl.runner.protocol import Assignment
-from batchctl.runner.reactor import Reactor
+from batchctl.runner.slots import SlotQueues
 
 _GROUP_TIME = 0.025  # of work for one sync. Too low spends CPU on syncs, and too high loses more in a power cut.
 _LEAST_LEAD = 0.005  # The next group is marked when this much work is left, or twice the time of the last sync.
@@ -34,7 +34,7 @@ class _Group:
 
 
 class Marks:
-    def __init__(self, reactor: Reactor, journal: Journal, backlog: Backlog) -> None:
+    def __init__(self, reactor: Reactor, journal: Journal, backlog: SlotQueues) -> None:
         self._reactor = reactor
         self._journal = journal
         self._backlog = backlog

@@ -8,11 +8,12 @@ from functools import partial
 
 from batchctl.errors import quoted
 from batchctl.runner.errors import CannotStart
+from batchctl.runner.event_loop import Reactor
 from batchctl.runner.files import masked
+from batchctl.runner.launch_options import FileNames
 from batchctl.runner.logwriter import OutputPipe
-from batchctl.runner.protocol import Ended, FileNames, Launch
-from batchctl.runner.reactor import Reactor
-from batchctl.runner.spawn import Stdio
+from batchctl.runner.processes.spawn import Stdio
+from batchctl.runner.protocol import Ended, Launch
 
 # Several tasks may share a file, so each write goes to its end. A FIFO must not stall the runner.
 _FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY

@@ -1,17 +1,77 @@
-"""Checks the JSON object that a task gives as its result, in the file BATCH_RESULT or on a worker's socket."""
+"""Builds an attempt's result from the exits of its steps. The first failure is the one that is reported."""
 
 import json
 import os
+import signal
 import stat
+import time
 
 from batchctl import units
-from batchctl.runner.outcome import Outcome
+from batchctl.runner.protocol import Ended, Failure, FailureKind, Step
 
 LARGEST = 64 * 1024
 LARGEST_ESCAPED = 6 * LARGEST  # of what `checked` returns
 _DEEPEST = 32
 _KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
 _EXAMPLE = '{"score": 0.9}'
+
+
+class ResultBuilder:
+    def __init__(self, attempt_id: str) -> None:
+        self.result = Ended(
+            type="ended",
+            id=attempt_id,
+            time=time.time(),
+            exit_code=None,
+            signal=None,
+            failure=None,
+            stopped=False,
+            warned_at=None,
+            collecting_at=None,
+            peak_memory=None,
+            cpu_time=None,
+        )
+        self._has_exit_code = False
+
+    @property
+    def is_good(self) -> bool:
+        return not self.result["failure"] and not self.result["stopped"]
+
+    def stop(self) -> None:
+        self.result["stopped"], self.result["failure"] = True, None
+
+    def fail(self, kind: FailureKind, message: str, step: Step | None = None, code: int | None = None) -> None:
+        """Without a `code`, the attempt's is that of the next step to exit."""
+        if self.is_good:
+            in_setup = bool(step and step["setup"])
+            message = f"{message}, in its setup" if in_setup else message
+            self.result["failure"] = Failure(kind=kind, message=message, in_setup=in_setup)
+            self.result["exit_code"] = None
+            if code is not None:
+                self._set_exit_code(code)
+
+    def on_exit(self, step: Step, code: int) -> None:
+        """`code` is negative for a signal."""
+        if not self.is_good:
+            if not self._has_exit_code and not step["background"]:
+                self._set_exit_code(code)
+        elif code == 0 or step["ignore_exit_status"]:
+            self.result["exit_code"] = 0
+        elif code > 0:
+            self.fail("exit_code", f"exited with code {code}", step, code)
+        else:
+            self.fail("signal", f"killed by signal {-code} ({signal.strsignal(-code)})", step, code)
+
+    def _set_exit_code(self, code: int) -> None:
+        self._has_exit_code = True
+        self.result["exit_code"], self.result["signal"] = (code, None) if code >= 0 else (None, -code)
+
+
+def failed_outright(attempt_id: str, kind: FailureKind, message: str) -> Ended:
+    """The result of an attempt that no runner saw end."""
+    outcome = ResultBuilder(attempt_id)
+    outcome.fail(kind, message)
+    return outcome.result
 
 
 def checked(data: bytes, largest: int = LARGEST) -> str:
@@ -32,7 +92,7 @@ def checked(data: bytes, largest: int = LARGEST) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def take(data: bytes, outcome: Outcome) -> None:
+def take(data: bytes, outcome: ResultBuilder) -> None:
     """An attempt that has failed already keeps that failure, and a result if it is good."""
     try:
         outcome.result["result"] = checked(data)
@@ -40,7 +100,7 @@ def take(data: bytes, outcome: Outcome) -> None:
         outcome.fail("result", f"its result {error}", code=0)
 
 
-def take_file(path: str, outcome: Outcome) -> None:
+def take_file(path: str, outcome: ResultBuilder) -> None:
     """Removes the file, if the task has written one."""
     if not os.access(path, os.F_OK, follow_symlinks=False):
         return

@@ -11,29 +11,31 @@ from functools import partial
 from typing import NamedTuple
 
 from batchctl.errors import quoted
-from batchctl.runner import cgroup, followers, protocol
+from batchctl.runner import protocol
 from batchctl.runner.artifacts.siblings import Siblings
 from batchctl.runner.attempt import Attempt
-from batchctl.runner.backlog import LONGEST_REPORT_DELAY, Backlog, Work, capacity
-from batchctl.runner.channels import ServerLink
+from batchctl.runner.context import Context
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
-from batchctl.runner.host import Host
+from batchctl.runner.event_loop import EventLoop, Reactor, Timer
+from batchctl.runner.ipc.channels import ServerLink
+from batchctl.runner.ipc.json_lines import encode
 from batchctl.runner.journal import Journal
-from batchctl.runner.json_lines import encode
 from batchctl.runner.logwriter import WatchedLog
 from batchctl.runner.marks import Marks
-from batchctl.runner.memory import SamplingBudget
-from batchctl.runner.outcome import failed_outright
 from batchctl.runner.outputs.publisher import Publishers
-from batchctl.runner.pool_worker import PoolTask, Worker
-from batchctl.runner.process_tree import ProcessTree, ProcessTrees
+from batchctl.runner.processes import cgroup
+from batchctl.runner.processes.memory import SamplingBudget
+from batchctl.runner.processes.process_tree import ProcessTree, ProcessTrees
+from batchctl.runner.processes.scripts import Scripts
+from batchctl.runner.processes.spawn import Spawner
 from batchctl.runner.protocol import Ended, FailureKind, Hello, Start, ToRunner
-from batchctl.runner.reactor import EventLoop, Reactor, Timer
-from batchctl.runner.replica import Replica
-from batchctl.runner.scripts import Scripts
-from batchctl.runner.spawn import Spawner
-from batchctl.runner.streams import Streams
+from batchctl.runner.results import failed_outright
+from batchctl.runner.slots import LONGEST_REPORT_DELAY, SlotQueues, Work, capacity
+from batchctl.runner.streams.router import Streams
 from batchctl.runner.transfers.transfers import Transfers
+from batchctl.runner.workloads import leader_only
+from batchctl.runner.workloads.pool_worker import PoolTask, Worker
+from batchctl.runner.workloads.replica import Replica
 
 # Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
 _LONGEST_PREFETCH_WAIT = 0.25
@@ -65,7 +67,7 @@ class Runner:
         self._journal = Journal(f"{directory}/{protocol.JOURNAL}")
         self._process_trees = ProcessTrees()
         self._scripts = Scripts(self._reactor, f"{directory}/{protocol.SCRIPTS}")
-        self._backlog = Backlog()
+        self._backlog = SlotQueues()
         self._marks = Marks(self._reactor, self._journal, self._backlog)
         self._transfers = Transfers(
             self._reactor, self._process_trees, self._backlog, self._directory, self._report_result
@@ -83,7 +85,7 @@ class Runner:
         self._capacity = capacity()
         self._streams = Streams(self._loop, self._attempts.get)
         self._link = ServerLink(self._reactor, listener, self._hello, self._on_message, self._streams.add)
-        self._host = Host(
+        self._host = Context(
             reactor=self._reactor,
             name=os.path.basename(directory),
             directory=directory,
@@ -249,7 +251,7 @@ class Runner:
             attempt = Replica(host, work, self._on_ended)
         else:
             attempt = Attempt(
-                host, followers.for_rank(work) if work.launch.get("leader_only") else work, self._on_ended
+                host, leader_only.for_rank(work) if work.launch.get("leader_only") else work, self._on_ended
             )
         self._backlog.occupy(work.assignment)
         self._attempts[attempt.id] = self._by_tree[attempt.tree] = _Running(attempt, reactor)

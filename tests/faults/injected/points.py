@@ -47,7 +47,7 @@ def _sends_a_start(runner):
 
 
 _WRITER, _ENGINE = "store.writer:Writer", "engines.local.engine:LocalEngine"
-_HANDLE, _JOURNAL = "engines.local.handle:RunnerHandle", "runner.journal:Journal"
+_HANDLE, _JOURNAL = "engines.local.runner_handle:RunnerHandle", "runner.journal:Journal"
 
 POINTS = {
     "inside a transaction": Point("server", "after", f"{_WRITER}._execute"),
@@ -66,12 +66,12 @@ POINTS = {
         "server", "after", "engines.local.recovery:recover", needs_a_dead_runner=True
     ),
     "runner started, not used": Point(
-        "server", "after", "engines.local.handle:_start_process", needs_a_dead_runner=True
+        "server", "after", "engines.local.runner_handle:_start_process", needs_a_dead_runner=True
     ),
     "old journal removed": Point("server", "after", f"{_HANDLE}.remove", needs_a_dead_runner=True),
     "attempt received, not journalled": Point("runner", "before", f"{_JOURNAL}.announce"),
     "attempt journalled, not spawned": Point("runner", "after", f"{_JOURNAL}.announce"),
-    "process spawned, not journalled": Point("runner", "after", "runner.spawn:Spawner.spawn"),
+    "process spawned, not journalled": Point("runner", "after", "runner.processes.spawn:Spawner.spawn"),
     "attempt ended, not journalled": Point("runner", "before", f"{_JOURNAL}.note", _is_record("ended")),
     "result journalled, not sent": Point("runner", "after", f"{_JOURNAL}.flush", _has_a_result_to_write),
     "mark written, not synced": Point("runner", "after", f"{_JOURNAL}.mark"),

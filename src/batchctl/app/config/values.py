@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from batchctl import units
 from batchctl.engines.local.machine import is_gpu_id
-from batchctl.runner.protocol import RUNTIMES
+from batchctl.runner.launch_options import RUNTIMES
 from batchctl.spec.checks import KEY, VALUE
 
 _Value = TypeVar("_Value")

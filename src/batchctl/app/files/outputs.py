@@ -25,8 +25,9 @@ from batchctl.core.model.transitions import TaskState
 from batchctl.data.blob_store import Piece
 from batchctl.errors import UserError, WrongState, quoted
 from batchctl.provenance import SCRATCH_PREFIX
+from batchctl.runner.ipc.gateway import TREE_LENGTH
 from batchctl.runner.outputs import publisher, staging
-from batchctl.runner.protocol import TREE_LENGTH, Assignment, Launch
+from batchctl.runner.protocol import Assignment, Launch
 from batchctl.spec import checks
 from batchctl.store.blobs import Output, in_steps, outputs_of
 from batchctl.store.store import Store

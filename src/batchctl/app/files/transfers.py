@@ -28,7 +28,8 @@ from batchctl.engines.messages import start_message
 from batchctl.errors import Forbidden, NotFound, Unavailable, UserError, WrongState, quoted
 from batchctl.home import Home
 from batchctl.runner.files import lies_in
-from batchctl.runner.protocol import MOST_RANGES, TRANSFER_SIZE, LogLimits
+from batchctl.runner.ipc.gateway import MOST_RANGES, TRANSFER_SIZE
+from batchctl.runner.protocol import LogLimits
 from batchctl.runner.transfers.directories import remove_unchanged
 from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec

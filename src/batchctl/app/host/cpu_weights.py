@@ -9,7 +9,7 @@ from itertools import chain
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.core.model.decision import Decision
-from batchctl.runner.cgroup import Subtree
+from batchctl.runner.processes.cgroup import Subtree
 from batchctl.spec.spec import MILLI
 
 _DELAY = 0.1  # All commits within this time share one pass over the slots.

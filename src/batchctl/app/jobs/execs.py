@@ -24,7 +24,7 @@ from batchctl.core.model.transitions import JobState
 from batchctl.engines.engine import Engine
 from batchctl.engines.streams import Output, RunnerStream
 from batchctl.errors import Invalid, Unavailable, WrongState
-from batchctl.runner import frames
+from batchctl.runner.streams import frames
 from batchctl.spec import checks, limits, step_checks, validation
 from batchctl.spec.spec import MILLI, Shape, Step
 

@@ -4,7 +4,7 @@ import sys
 from string import Template
 
 from batchctl import patterns
-from batchctl.runner.protocol import ArtifactPattern, Component, Glob
+from batchctl.runner.launch_options import ArtifactPattern, Component, Glob
 from batchctl.spec import limits
 
 

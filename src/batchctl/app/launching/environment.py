@@ -6,7 +6,7 @@ from batchctl.core.model.principal import Account
 from batchctl.core.model.records import AttemptId, Job
 from batchctl.engines import gangs
 from batchctl.home import JOB_VARIABLE, Home
-from batchctl.runner import gpus
+from batchctl.runner.processes import environment
 from batchctl.runner.protocol import (
     GPUS_VARIABLE,
     HOST_VARIABLE,
@@ -129,7 +129,7 @@ def reserved(spec: JobSpec, *, is_worker: bool, has_gpus: bool) -> set[str]:
     if spec.output_dir:
         names.add("BATCH_OUTPUT")
     if has_gpus:
-        names.update(gpus.VARIABLES)
+        names.update(environment.GPU_VARIABLES)
     if spec.has_patterns:
         names.update(_PLACEMENT)
     if spec.policy.is_gang:

@@ -22,7 +22,8 @@ from batchctl.engines.engine import Assignment, Engine
 from batchctl.errors import Invalid
 from batchctl.home import JOB_VARIABLE, Home
 from batchctl.runner import files
-from batchctl.runner.protocol import GPUS_VARIABLE, ArtifactPattern, FileNames, Launch, PlainOptions, TimeoutWarning
+from batchctl.runner.launch_options import ArtifactPattern, FileNames, TimeoutWarning
+from batchctl.runner.protocol import GPUS_VARIABLE, Launch, PlainOptions
 from batchctl.spec import checks
 from batchctl.spec.spec import Inheritance, JobSpec, SignalTarget, Submission, service_variable
 

@@ -11,8 +11,9 @@ from batchctl.app.config.tables import NamedTables
 from batchctl.app.launching import environment
 from batchctl.core.model.principal import Account
 from batchctl.errors import Invalid
-from batchctl.runner import protocol
-from batchctl.runner.protocol import Bind, Launch, Plan, Supply
+from batchctl.runner import launch_options
+from batchctl.runner.launch_options import Bind, Plan, Supply
+from batchctl.runner.protocol import Launch
 from batchctl.spec import run_options
 from batchctl.spec.spec import CLOUD_BATCH_HOSTS_FILE, MILLI, Binding, Container, JobSpec, Step
 
@@ -122,7 +123,7 @@ class _Layout:
             raise Invalid("output_dir", "its output_dir lies in a volume that keeps nothing. Name another.")
         return found["source"]
 
-    def container(self, step: Step, container: Container, submitter_env: dict[str, str]) -> protocol.Container:
+    def container(self, step: Step, container: Container, submitter_env: dict[str, str]) -> launch_options.Container:
         options = run_options.parse(container.options)
         workdir = options.workdir or container.workdir
         shares_workdir = bool(workdir) and not workdir.startswith(("/", "~"))
@@ -136,7 +137,7 @@ class _Layout:
         script = self._through_volumes(self._on_node(step.script_path)) if step.script_path else None
         # A container that is alone needs no network, of which Docker can make only about 30 at a time.
         has_peers = container.internal_network and self._on_internal_network > 1
-        return protocol.Container(
+        return launch_options.Container(
             image=image_in_full(container.image, self._account, self._workdir),
             pull=options.pull,
             entrypoint=(container.entrypoint or None) if options.entrypoint is None else options.entrypoint,
@@ -161,7 +162,7 @@ class _Layout:
         """Its source is a path as the steps with no container see it, so with the job's volumes in place."""
         target = os.path.normpath(binding.target)
         if binding.source == CLOUD_BATCH_HOSTS_FILE and self._spec.policy.is_gang:
-            return [Bind(source=protocol.HOSTS_FILE, target=target, read_only=True)]
+            return [Bind(source=launch_options.HOSTS_FILE, target=target, read_only=True)]
         if "/" not in binding.source and binding.source not in (".", "..", "~"):
             name = f"named-{binding.source}"
             self.supplies[name] = ""

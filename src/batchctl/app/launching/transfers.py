@@ -12,7 +12,8 @@ from batchctl.buckets.credentials import Access, Scope
 from batchctl.core.model.principal import Owned
 from batchctl.errors import Invalid, quoted
 from batchctl.runner.files import lies_in
-from batchctl.runner.protocol import Launch, Transfer
+from batchctl.runner.launch_options import Transfer
+from batchctl.runner.protocol import Launch
 from batchctl.spec.spec import JobSpec, Submission
 
 

@@ -9,7 +9,7 @@ from batchctl.app.launching import environment
 from batchctl.core.model.cluster import Cluster
 from batchctl.core.scheduler import gpus, wait_reasons
 from batchctl.errors import Invalid, quoted
-from batchctl.runner.protocol import OWN_NETWORK
+from batchctl.runner.launch_options import OWN_NETWORK
 from batchctl.spec import run_options, validation
 from batchctl.spec.spec import Container, JobSpec, Policy
 

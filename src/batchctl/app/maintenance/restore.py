@@ -35,7 +35,7 @@ from batchctl.data.blob_store import BlobStore
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import SEGMENTS, LogStore, job_directories
 from batchctl.engines.local import recovery
-from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.errors import CannotServe
 from batchctl.home import Home
 from batchctl.runner import files, protocol
@@ -134,7 +134,7 @@ def _tasks_are_running(home: Home) -> CannotServe:
 
 def _end_orphans(home: Home) -> None:
     """Kills what dead runners have left, as the next server would if the restore did not take their journals away."""
-    asyncio.run(recovery.of_all(home.runners.glob(f"*/{protocol.JOURNAL}")))
+    asyncio.run(recovery.examine_all(home.runners.glob(f"*/{protocol.JOURNAL}")))
 
 
 @contextmanager

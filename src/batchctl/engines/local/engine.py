@@ -34,8 +34,8 @@ from batchctl.engines import gangs, gateway
 from batchctl.engines.engine import Assignment, Listener, by_worker, target_of
 from batchctl.engines.local import machine, recovery
 from batchctl.engines.local.gpus import LocalGpus
-from batchctl.engines.local.handle import RunnerHandle
 from batchctl.engines.local.placement import Placement, may_move
+from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.engines.local.sampling import Sample
 from batchctl.engines.local.user_files import UserFiles, give, why_not_as_user
 from batchctl.engines.messages import order_message, report_from, start_message
@@ -408,7 +408,7 @@ class LocalEngine:
     async def _on_death(self, runner: RunnerHandle, was_alive: bool) -> None:
         self._unexamined.add(runner)
         try:
-            left = await recovery.of(runner, was_alive)
+            left = await recovery.examine(runner, was_alive)
         except Exception:  # Its attempts must end all the same, or they would hold their slots for ever.
             logger.exception("cannot examine the dead runner %s", runner.directory.name)
             left = recovery.Recovered([], "lost: its runner died, and what it left cannot be read. See server.log")

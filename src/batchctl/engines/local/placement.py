@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from batchctl.engines.local import machine
-from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.os_users import OsUser
-from batchctl.runner.backlog import capacity
 from batchctl.runner.protocol import Launch
+from batchctl.runner.slots import capacity
 
 # Starting and reaping a process cost the kernel more with each descriptor and child that its parent has. Too low
 # spends an interpreter's memory on few tasks.

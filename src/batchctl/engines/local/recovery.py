@@ -13,12 +13,13 @@ from typing import TypeVar
 
 from batchctl import os_users
 from batchctl.engines.local import untrusted
-from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.engines.local.user_files import give
-from batchctl.runner import cgroup, journal, proc, protocol
+from batchctl.runner import journal, protocol
 from batchctl.runner.containers import cleanup
-from batchctl.runner.outcome import failed_outright
 from batchctl.runner.outputs import publisher
+from batchctl.runner.processes import cgroup, proc
+from batchctl.runner.results import failed_outright
 
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -44,7 +45,7 @@ class Recovered:
         return None if has_only_waited else self.lost_reason
 
 
-async def of(runner: RunnerHandle, was_alive: bool) -> Recovered:
+async def examine(runner: RunnerHandle, was_alive: bool) -> Recovered:
     fresh_until = time.monotonic() + _TRY_AGAIN_DELAY  # After a wait, a pid from the journal may have been reused.
 
     async def examine() -> Recovered:
@@ -62,11 +63,11 @@ async def of(runner: RunnerHandle, was_alive: bool) -> Recovered:
     return await retry_until_done("examine a dead runner", examine)
 
 
-async def of_all(journals: Iterable[Path]) -> None:
+async def examine_all(journals: Iterable[Path]) -> None:
     """For a home whose runners are all dead, and that has no server."""
     for path in journals:
         runner = RunnerHandle(path.parent)
-        await of(runner, was_alive=False)
+        await examine(runner, was_alive=False)
         if runner.user:
             runner.remove()
 

@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import NamedTuple, TypedDict
 
 from batchctl.engines.local import nvml
-from batchctl.runner import proc, protocol
+from batchctl.runner import protocol
+from batchctl.runner.processes import proc
 
 
 class Target(TypedDict):

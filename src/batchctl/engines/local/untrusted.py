@@ -7,7 +7,8 @@ import re
 import time
 from typing import Any, TypeVar, get_args
 
-from batchctl.runner import json_lines, protocol, results
+from batchctl.runner import protocol, results
+from batchctl.runner.ipc import json_lines
 
 _Message = TypeVar("_Message")
 _TYPES = {get_args(kind.__annotations__["type"])[0]: kind for kind in get_args(protocol.FromRunner)}

@@ -20,8 +20,8 @@ import msgspec
 from batchctl import durable
 from batchctl.core.model.cluster import Node
 from batchctl.engines.local import machine
-from batchctl.runner import proc
 from batchctl.runner.files import remove_tree
+from batchctl.runner.processes import proc
 
 _FIXED = {
     "RAY_USAGE_STATS_ENABLED": "0",

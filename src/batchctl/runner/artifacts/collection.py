@@ -5,15 +5,15 @@ import socket
 import time
 
 from batchctl import units
-from batchctl.runner import proc
 from batchctl.runner.artifacts.copy import Copy
 from batchctl.runner.artifacts.siblings import Ownership, Siblings
-from batchctl.runner.backlog import Work
-from batchctl.runner.channels import Fork
 from batchctl.runner.errors import SHORTAGE_DELAY
-from batchctl.runner.outcome import Outcome
-from batchctl.runner.process_tree import ProcessTree, ProcessTrees
-from batchctl.runner.reactor import Callback, Reactor, Timer
+from batchctl.runner.event_loop import Callback, Reactor, Timer
+from batchctl.runner.ipc.channels import Fork
+from batchctl.runner.processes import proc
+from batchctl.runner.processes.process_tree import ProcessTree, ProcessTrees
+from batchctl.runner.results import ResultBuilder
+from batchctl.runner.slots import Work
 
 # How long a collection may take after a cancel, if the job's grace is less. Too low loses the checkpoint of a
 # cancelled task. Too high makes a cancel wait for a file system that hangs.
@@ -25,7 +25,7 @@ class Collection:
     _on_done: Callback
 
     def __init__(
-        self, reactor: Reactor, process_trees: ProcessTrees, siblings: Siblings, work: Work, outcome: Outcome
+        self, reactor: Reactor, process_trees: ProcessTrees, siblings: Siblings, work: Work, outcome: ResultBuilder
     ) -> None:
         self.has_begun = False
         self._reactor = reactor

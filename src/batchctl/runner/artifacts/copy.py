@@ -16,8 +16,8 @@ from batchctl.errors import quoted
 from batchctl.runner import files, logwriter
 from batchctl.runner.artifacts.search import LeftOut, Search
 from batchctl.runner.artifacts.siblings import Ownership
-from batchctl.runner.backlog import Work
-from batchctl.runner.protocol import ArtifactPattern
+from batchctl.runner.launch_options import ArtifactPattern
+from batchctl.runner.slots import Work
 
 _MOST_FILES = 100_000  # Their entries are held in memory.
 _MOST_WARNINGS = 20

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from batchctl import provenance
 from batchctl.errors import quoted
 from batchctl.runner.files import lies_in
-from batchctl.runner.protocol import ArtifactPattern, Glob
+from batchctl.runner.launch_options import ArtifactPattern, Glob
 
 _ANY_NAME = re.compile("")
 _Part = str | re.Pattern[str] | None  # a name, a wildcard, or None for `**`

@@ -16,8 +16,8 @@ from weakref import WeakSet
 
 from batchctl import provenance
 from batchctl.runner import files
-from batchctl.runner.backlog import Work
 from batchctl.runner.protocol import Assignment
+from batchctl.runner.slots import Work
 
 _MOST_ENDED = 10_000
 _CLOCK_SKEW = 2.0  # how far a file server's clock may be from ours

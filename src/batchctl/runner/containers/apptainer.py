@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Self
 
 from batchctl.errors import quoted
-from batchctl.runner import proc
 from batchctl.runner.containers import images, namespace
 from batchctl.runner.containers.client import Client, error_line
 from batchctl.runner.containers.container_spec import (
@@ -28,8 +27,9 @@ from batchctl.runner.containers.container_spec import (
 from batchctl.runner.containers.forks import ContainerMonitor
 from batchctl.runner.containers.images import Image
 from batchctl.runner.errors import CannotStart, as_start_error
-from batchctl.runner.process_tree import container_programs
-from batchctl.runner.protocol import Bind, Container
+from batchctl.runner.launch_options import Bind, Container
+from batchctl.runner.processes import proc
+from batchctl.runner.processes.process_tree import container_programs
 
 # The magic, then how many descriptors there are and where they start.
 _HEADER = struct.Struct("<32x10s46xqq")

@@ -14,13 +14,14 @@ from pathlib import Path
 
 from batchctl import units
 from batchctl.errors import quoted
-from batchctl.runner import spawn
 from batchctl.runner.containers import init_script, volumes
 from batchctl.runner.containers.forks import StepFailure
 from batchctl.runner.containers.images import Image
 from batchctl.runner.errors import NOT_FOUND, NOT_RUNNABLE, CannotStart, as_start_error
+from batchctl.runner.launch_options import HOSTS_FILE, Bind, Container, Plan
 from batchctl.runner.outputs.staging import writable_directory
-from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_FILE, HOSTS_VARIABLE, Bind, Container, Launch, Plan, Step
+from batchctl.runner.processes import spawn
+from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_VARIABLE, Launch, Step
 
 # Its directory is mounted, and not the file, so that a task can write under another name and rename that.
 RESULT_INSIDE = Path("/.batchctl/result/result.json")

@@ -27,7 +27,8 @@ from batchctl.runner.containers.container_spec import (
 from batchctl.runner.containers.forks import ContainerMonitor, Exit, StepFailure
 from batchctl.runner.containers.images import Image
 from batchctl.runner.errors import CannotStart
-from batchctl.runner.protocol import GPUS_VARIABLE, MARKER, NOBODY, OWN_NETWORK, Bind, Container
+from batchctl.runner.launch_options import OWN_NETWORK, Bind, Container
+from batchctl.runner.protocol import GPUS_VARIABLE, MARKER, NOBODY
 
 _TIMEOUT = 60.0
 _LINE = re.compile(r"[^\s#][^\s=]*=[^\r\n]*")

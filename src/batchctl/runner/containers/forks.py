@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Self
 
 from batchctl.runner import linux
-from batchctl.runner.cgroup import Cgroup
 from batchctl.runner.errors import RUNTIME_FAILED, CannotStart, Shortage
-from batchctl.runner.process_tree import RELAYED
+from batchctl.runner.processes.cgroup import Cgroup
+from batchctl.runner.processes.process_tree import RELAYED
+from batchctl.runner.processes.spawn import Stdio
 from batchctl.runner.protocol import FailureKind
-from batchctl.runner.spawn import Stdio
 
 # Asks a monitor to relay SIGKILL, which it could not catch itself.
 KILL_PROGRAM = signal.SIGRTMAX

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from batchctl.errors import quoted
 from batchctl.runner.containers.client import Reply
 from batchctl.runner.containers.forks import StepFailure
-from batchctl.runner.protocol import Container, FailureKind
+from batchctl.runner.launch_options import Container
+from batchctl.runner.protocol import FailureKind
 
 DOCKER_HUB = "docker.io"
 ARCHIVES = ("docker-archive:", "oci-archive:")

@@ -11,7 +11,7 @@ import shlex
 import signal
 from collections.abc import Mapping
 
-from batchctl.runner.process_tree import RELAYED
+from batchctl.runner.processes.process_tree import RELAYED
 
 # Paths in the container.
 PATH = "/.batchctl/init"

@@ -10,10 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from batchctl.errors import quoted
-from batchctl.runner import linux, proc
+from batchctl.runner import linux
 from batchctl.runner.containers import volumes
 from batchctl.runner.errors import CannotStart
-from batchctl.runner.protocol import Bind
+from batchctl.runner.launch_options import Bind
+from batchctl.runner.processes import proc
 
 _CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _LOOPBACK_UP = 0x8914, struct.pack("16sH22x", b"lo", 0x1)

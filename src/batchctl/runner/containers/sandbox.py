@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from batchctl.errors import quoted
-from batchctl.runner import gpus, proc, protocol
-from batchctl.runner.cgroup import Cgroup
+from batchctl.runner import protocol
 from batchctl.runner.containers import cleanup, client, forks, images, namespace, volumes
 from batchctl.runner.containers.apptainer import Apptainer
 from batchctl.runner.containers.container_spec import (
@@ -30,12 +29,15 @@ from batchctl.runner.containers.container_spec import (
 from batchctl.runner.containers.docker import Docker
 from batchctl.runner.containers.forks import ContainerMonitor, StepFailure
 from batchctl.runner.containers.images import Image
+from batchctl.runner.context import Context
 from batchctl.runner.errors import CannotStart, NotRunning, Shortage, as_start_error
 from batchctl.runner.files import masked
-from batchctl.runner.host import Host
-from batchctl.runner.process_tree import ProcessTree
-from batchctl.runner.protocol import MARKER, RESULT_VARIABLE, RUNTIMES, Container, Launch, Plan, Step
-from batchctl.runner.spawn import Spawner, Stdio
+from batchctl.runner.launch_options import RUNTIMES, Container, Plan
+from batchctl.runner.processes import environment, proc
+from batchctl.runner.processes.cgroup import Cgroup
+from batchctl.runner.processes.process_tree import ProcessTree
+from batchctl.runner.processes.spawn import Spawner, Stdio
+from batchctl.runner.protocol import MARKER, RESULT_VARIABLE, Launch, Step
 
 Runtime = Docker | Apptainer
 _APPTAINERS = ("apptainer", "singularity")
@@ -170,7 +172,9 @@ class _ForkedWork(Sandboxed):
 class Sandbox:
     """Its `steps` are the launch's, after one of its own: the preparation."""
 
-    def __init__(self, host: Host, attempt_id: str, launch: Launch, plan: Plan, tree: ProcessTree, output: int) -> None:
+    def __init__(
+        self, host: Context, attempt_id: str, launch: Launch, plan: Plan, tree: ProcessTree, output: int
+    ) -> None:
         self.has_images = any(plan["containers"])
         preparation = _preparation_step(setup=self.has_images or launch["steps"][0]["setup"])
         self.steps = [preparation, *launch["steps"]]
@@ -269,7 +273,7 @@ class Sandbox:
 
     def _variables_in(self, container: Container, own_env: dict[str, str]) -> dict[str, str]:
         result = {RESULT_VARIABLE: str(RESULT_INSIDE)} if self._has_result else {}
-        env = gpus.confine({**container["env"], **self._plan["env"], **own_env, **result}, own_env)
+        env = environment.confine_to_gpus({**container["env"], **self._plan["env"], **own_env, **result}, own_env)
         return {name: value for name, value in env.items() if name != MARKER}
 
 

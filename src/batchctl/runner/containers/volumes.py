@@ -13,7 +13,8 @@ from batchctl.buckets.bucket import Buckets
 from batchctl.errors import quoted
 from batchctl.runner.errors import NOT_FOUND, CannotStart
 from batchctl.runner.files import masked
-from batchctl.runner.protocol import Bind, Launch, Plan
+from batchctl.runner.launch_options import Bind, Plan
+from batchctl.runner.protocol import Launch
 
 _USUAL_UMASK = 0o022
 

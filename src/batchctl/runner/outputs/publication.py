@@ -15,12 +15,14 @@ from pathlib import Path
 
 from batchctl import provenance, units
 from batchctl.errors import quoted
-from batchctl.runner import files, json_lines, proc
+from batchctl.runner import files
+from batchctl.runner.ipc import json_lines
 from batchctl.runner.outputs import staging, syncs
 from batchctl.runner.outputs.conflicts import Conflict, Conflicts
+from batchctl.runner.outputs.fencing import Fence, Refused
 from batchctl.runner.outputs.moves import Move, Moves, is_on_same_mount, rename
-from batchctl.runner.outputs.permits import Permits, Refused
 from batchctl.runner.outputs.staging import MOVING, NEW, REQUEST, Request
+from batchctl.runner.processes import proc
 
 # Yields paths to sync, or none while it only waits. Returns a message for the user, which is empty if all went well.
 Steps = Generator[list[str], None, str]
@@ -30,7 +32,7 @@ _Tree = list[tuple[str, os.stat_result | None]]  # as `files.walk` gives it
 _MOST_PLANS = 5  # A plan is made again if another node has changed a directory since.
 
 
-def steps_of(request: Request, permits: Permits | None = None) -> Steps:
+def steps_of(request: Request, permits: Fence | None = None) -> Steps:
     scratch = request["scratch"]
     if request["type"] == "publish":
         with permits.expecting(request["attempt_id"]) if permits else nullcontext():
@@ -56,7 +58,7 @@ def steps_after_crash(scratch: str, partial: str) -> Steps:
 
 
 class Publication:
-    def __init__(self, request: Request, permits: Permits | None = None) -> None:
+    def __init__(self, request: Request, permits: Fence | None = None) -> None:
         self._request = request
         self._permits = permits
         self._scratch = request["scratch"]

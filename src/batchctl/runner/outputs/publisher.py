@@ -19,17 +19,18 @@ from contextlib import suppress
 from functools import partial
 
 from batchctl.provenance import SCRATCH_PREFIX
-from batchctl.runner import json_lines, proc
-from batchctl.runner.channels import Fork
 from batchctl.runner.errors import SHORTAGE_DELAY
+from batchctl.runner.event_loop import Callback, Reactor, Timer
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.ipc.channels import Fork
 from batchctl.runner.outputs import publication, staging, syncs
+from batchctl.runner.outputs.fencing import Fence
 from batchctl.runner.outputs.moves import opened
-from batchctl.runner.outputs.permits import Permits
 from batchctl.runner.outputs.publication import SPARE, Steps
 from batchctl.runner.outputs.staging import Request, Staging
-from batchctl.runner.process_tree import ProcessTrees
+from batchctl.runner.processes import proc
+from batchctl.runner.processes.process_tree import ProcessTrees
 from batchctl.runner.protocol import Assignment, Launch
-from batchctl.runner.reactor import Callback, Reactor, Timer
 
 OnAnswer = Callable[[str], None]
 
@@ -193,7 +194,7 @@ def _serve(runner_directory: str, runner: socket.socket, needs_permits: bool) ->
     proc.stamp_children(0)  # It would otherwise be ended with the attempt whose stamp it has inherited.
     with suppress(OSError):
         fcntl.flock(os.open(runner_directory, os.O_RDONLY), fcntl.LOCK_SH)
-    permits, decoder = Permits() if needs_permits else None, json_lines.Decoder()
+    permits, decoder = Fence() if needs_permits else None, json_lines.Decoder()
     steps: dict[str, Steps] = {}  # by scratch directory
     errors: dict[str, OSError] = {}
     is_open, is_busy, poll = True, False, select.poll()

@@ -9,8 +9,9 @@ import time
 from collections.abc import Collection
 
 from batchctl.errors import quoted
-from batchctl.runner import files, proc
+from batchctl.runner import files
 from batchctl.runner.outputs.staging import INNER_SUFFIX, NEW
+from batchctl.runner.processes import proc
 
 _BUSY_SHARE = 0.05  # of one CPU. Processes that use less count as idle.
 

@@ -8,7 +8,7 @@ import shutil
 import threading
 from contextlib import suppress
 
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 
 _BLOCK = 4096  # Even an empty file takes some space.
 _SLACK = 0.1  # of its size. Trimming lists every file, so it frees this much more than it has to.

@@ -19,7 +19,8 @@ from batchctl import units
 from batchctl.data import artifacts, log_files
 from batchctl.errors import quoted
 from batchctl.runner import files, linux
-from batchctl.runner.protocol import Assignment, Launch, Transfer
+from batchctl.runner.launch_options import Transfer
+from batchctl.runner.protocol import Assignment, Launch
 from batchctl.runner.transfers import server
 from batchctl.runner.transfers.remotes import Contents, Operation
 

@@ -15,7 +15,7 @@ from batchctl import buckets, provenance
 from batchctl.buckets import BucketError
 from batchctl.buckets.bucket import REQUESTS_AT_ONCE, Buckets, Exists
 from batchctl.errors import quoted
-from batchctl.runner.outputs.permits import Permits
+from batchctl.runner.outputs.fencing import Fence
 from batchctl.runner.protocol import Launch
 from batchctl.runner.transfers.remotes import Contents, Operation, TransferError
 
@@ -26,7 +26,7 @@ class Objects:
         self._output_dir = launch["output_dir"].removesuffix("/")
         self._input_root = launch["input_root"].removesuffix("/")
         self._run = launch["run"]
-        self._permits, self._asking = Permits() if is_remote else None, threading.Lock()
+        self._permits, self._asking = Fence() if is_remote else None, threading.Lock()
 
     def fetch(self, operation: Operation, given: str, place: str) -> bool:
         self._storage.download(given, place, operation.check)

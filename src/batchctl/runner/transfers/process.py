@@ -17,9 +17,12 @@ from batchctl import trees
 from batchctl.buckets import BucketError
 from batchctl.buckets.bucket import Buckets
 from batchctl.errors import quoted
-from batchctl.runner import files, json_lines, proc
-from batchctl.runner.outputs.permits import Refused
-from batchctl.runner.protocol import Assignment, Launch, Transfer
+from batchctl.runner import files
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.launch_options import Transfer
+from batchctl.runner.outputs.fencing import Refused
+from batchctl.runner.processes import proc
+from batchctl.runner.protocol import Assignment, Launch
 from batchctl.runner.transfers import server
 from batchctl.runner.transfers.cache import Cache
 from batchctl.runner.transfers.directories import AttemptDirectories, Workdir, dropping

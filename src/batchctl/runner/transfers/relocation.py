@@ -4,7 +4,8 @@ import os
 from typing import NamedTuple
 
 from batchctl.runner.containers.images import ARCHIVES
-from batchctl.runner.protocol import Bind, Container, Launch, Plan
+from batchctl.runner.launch_options import Bind, Container, Plan
+from batchctl.runner.protocol import Launch
 
 
 def relocated(launch: Launch, workdir: str) -> Launch:

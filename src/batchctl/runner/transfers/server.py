@@ -14,8 +14,10 @@ from typing import Any
 from batchctl import trees
 from batchctl.errors import quoted
 from batchctl.provenance import SCRATCH_PREFIX
-from batchctl.runner import files, gateway, json_lines
-from batchctl.runner.protocol import MOST_RANGES, TRANSFER_SIZE, TREE_LENGTH, Launch
+from batchctl.runner import files
+from batchctl.runner.ipc import gateway, json_lines
+from batchctl.runner.ipc.gateway import MOST_RANGES, TRANSFER_SIZE, TREE_LENGTH
+from batchctl.runner.protocol import Launch
 from batchctl.runner.transfers.cache import Cache
 from batchctl.runner.transfers.remotes import Contents, Operation, TransferError
 from batchctl.trees import Entry

@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from batchctl.runner import json_lines
-from batchctl.runner.backlog import LONGEST_REPORT_DELAY, Backlog, Work
-from batchctl.runner.channels import Fork
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart
-from batchctl.runner.process_tree import ProcessTrees
+from batchctl.runner.event_loop import Reactor, Timer
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.ipc.channels import Fork
+from batchctl.runner.processes.process_tree import ProcessTrees
 from batchctl.runner.protocol import Ended, Failure
-from batchctl.runner.reactor import Reactor, Timer
+from batchctl.runner.slots import LONGEST_REPORT_DELAY, SlotQueues, Work
 from batchctl.runner.transfers import process
 from batchctl.runner.transfers.process import Answer, Kind, Request
 from batchctl.runner.transfers.relocation import relocated
@@ -49,7 +49,7 @@ class Transfers:
         self,
         reactor: Reactor,
         process_trees: ProcessTrees,
-        backlog: Backlog,
+        backlog: SlotQueues,
         runner_directory: int,
         on_result: Callable[[Ended, float], None],
     ) -> None:

@@ -27,7 +27,7 @@ from batchctl.engines.ray.node.workdirs import JobDirectories
 from batchctl.errors import WrongState
 from batchctl.os_users import OsUser
 from batchctl.runner import protocol
-from batchctl.runner.outcome import failed_outright
+from batchctl.runner.results import failed_outright
 
 # Too high, and `status` and `logs` lag behind the node. Too low spends the driver's time on calls.
 _BATCH_DELAY = 0.075

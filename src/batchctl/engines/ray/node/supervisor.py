@@ -9,12 +9,12 @@ from pathlib import Path
 
 from batchctl.engines import gateway
 from batchctl.engines.local import recovery
-from batchctl.engines.local.handle import RunnerHandle
+from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.engines.local.user_files import UserFiles
 from batchctl.errors import UserError
 from batchctl.os_users import OsUser
 from batchctl.runner import protocol
-from batchctl.runner.json_lines import Garbled
+from batchctl.runner.ipc.json_lines import Garbled
 
 _RESPAWN_DELAY = 0.5
 # After so many runners in a row that began nothing, attempts fail. Too low, and a passing shortage fails them.
@@ -107,7 +107,7 @@ class Supervisor:
     async def _recover(self, runner: RunnerHandle) -> str | None:
         """Returns why an attempt of which nothing is known may have started all the same."""
         try:
-            left = await recovery.of(runner, was_alive=True)
+            left = await recovery.examine(runner, was_alive=True)
         except (Garbled, UserError):  # Its user has interfered, which must not end the others' attempts.
             left = recovery.Recovered([], recovery.NO_JOURNAL)
         for report in left.reports:

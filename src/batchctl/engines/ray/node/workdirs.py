@@ -11,7 +11,8 @@ from batchctl import os_users
 from batchctl.engines.local.user_files import give
 from batchctl.errors import WrongState, quoted
 from batchctl.runner import files
-from batchctl.runner.protocol import Launch, Transfer
+from batchctl.runner.launch_options import Transfer
+from batchctl.runner.protocol import Launch
 from batchctl.runner.transfers.relocation import relocated
 
 _IDLE_TIMEOUT = 60.0

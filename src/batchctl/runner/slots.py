@@ -25,7 +25,7 @@ class Work(NamedTuple):
     assignment: Assignment
 
 
-class Backlog:
+class SlotQueues:
     def __init__(self) -> None:
         self._slot_of: dict[str, str] = {}  # by attempt
         self._waiting: dict[str, dict[str, Work]] = {}  # by slot, then by attempt

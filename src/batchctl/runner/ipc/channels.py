@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from batchctl.runner import linux
-from batchctl.runner.json_lines import Decoder, encode
+from batchctl.runner.event_loop import Callback, Reactor
+from batchctl.runner.ipc.json_lines import Decoder, encode
 from batchctl.runner.protocol import FromRunner, Hello, ToRunner
-from batchctl.runner.reactor import Callback, Reactor
 
 _READ_SIZE = 64 * 1024
 # How long a report that frees no slot is delayed, so that a short task starts and ends in one commit. Too high, and

@@ -15,11 +15,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from batchctl.runner import frames
-from batchctl.runner.channels import Outbox
-from batchctl.runner.frames import HEADER, Kind
-from batchctl.runner.reactor import Callback, Reactor, Timer
-from batchctl.runner.spawn import Stdio
+from batchctl.runner.event_loop import Callback, Reactor, Timer
+from batchctl.runner.ipc.channels import Outbox
+from batchctl.runner.processes.spawn import Stdio
+from batchctl.runner.streams import frames
+from batchctl.runner.streams.frames import HEADER, Kind
 
 _PIPE_SIZE = 1024 * 1024  # the most that Linux allows by default
 _READS_A_TURN = 8  # Bounded, so that one stream cannot keep the runner from the others.
@@ -57,7 +57,7 @@ class Stream:
 
     def refuse(self, problem: str, may_pass: bool = False) -> None:
         if not self.is_closed:
-            self.send(frames.of_message({"type": "refused", "problem": problem, "may_pass": may_pass}))
+            self.send(frames.message_frame({"type": "refused", "problem": problem, "may_pass": may_pass}))
 
     @property
     def is_closed(self) -> bool:
@@ -141,7 +141,9 @@ class Relay:
             self.stream.close()
         self.stream, stream.relay = stream, self
         self._confirmed = self._received
-        stream.send(frames.of_message({"type": "opened", "offset": self._received, "is_whole": self.has_whole_input}))
+        stream.send(
+            frames.message_frame({"type": "opened", "offset": self._received, "is_whole": self.has_whole_input})
+        )
         self.update_watches()
 
     def finish(self, code: int, message: str = "") -> None:
@@ -152,7 +154,7 @@ class Relay:
                 left -= count
         if stream := self.stream:
             self.stream = stream.relay = None
-            stream.send(frames.of_message({"type": "exited", "code": code, "message": message}))
+            stream.send(frames.message_frame({"type": "exited", "code": code, "message": message}))
         self.close()
 
     def close(self) -> None:
@@ -233,7 +235,7 @@ class Relay:
         if self._on_output:
             self._on_output(data)
         if self.stream and data:
-            self.stream.send(frames.of_data(self._outputs[fd], data))
+            self.stream.send(frames.data_frame(self._outputs[fd], data))
         return len(data)
 
     def _write_input(self) -> None:
@@ -245,7 +247,7 @@ class Relay:
                     self._unwritten.appendleft(rest)
         if self.stream and self._written >= self._confirmed + _CONFIRM_EVERY:
             self._confirmed = self._written
-            self.stream.send(frames.of_message({"type": "confirmed", "offset": self._written}))
+            self.stream.send(frames.message_frame({"type": "confirmed", "offset": self._written}))
         self.update_watches()
         if self.has_whole_input and not self._unwritten:
             self._end_input()

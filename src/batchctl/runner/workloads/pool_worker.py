@@ -9,16 +9,17 @@ from functools import partial
 
 from batchctl import units
 from batchctl.errors import quoted
-from batchctl.runner import json_lines, protocol, results
+from batchctl.runner import protocol, results
 from batchctl.runner.attempt import STALL, Attempt
-from batchctl.runner.backlog import Work
-from batchctl.runner.channels import Channel
+from batchctl.runner.context import Context
 from batchctl.runner.errors import CannotStart
-from batchctl.runner.host import Host
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.ipc.channels import Channel
 from batchctl.runner.journal import Spawned
 from batchctl.runner.logwriter import WatchedLog
-from batchctl.runner.outcome import Outcome
 from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step
+from batchctl.runner.results import ResultBuilder
+from batchctl.runner.slots import Work
 
 _LONGEST_MESSAGE = 1000
 # A task that is cancelled may end by itself for this long, which spares its worker the loading of its model.
@@ -28,11 +29,11 @@ _ASKING, _TASK, _EXITING = "asking", "task", "exiting"
 
 
 class PoolTask:
-    def __init__(self, host: Host, work: Work, worker: "Worker") -> None:
+    def __init__(self, host: Context, work: Work, worker: "Worker") -> None:
         launch, _, assignment = work
         self.id, self.slot = assignment["id"], assignment["slot"]
         self.worker = worker
-        self.outcome = Outcome(self.id)
+        self.outcome = ResultBuilder(self.id)
         self.log = WatchedLog(work, host.journal, host.link)
         self.staging = host.publishers.staging_for(launch, assignment)
 
@@ -40,7 +41,7 @@ class PoolTask:
 class Worker(Attempt):
     def __init__(
         self,
-        host: Host,
+        host: Context,
         work: Work,
         on_ended: Callable[[Attempt, Ended], None],
         on_task_ended: Callable[[PoolTask, Ended], None],
@@ -247,7 +248,7 @@ class Worker(Attempt):
         self._end_after_its_tasks()
 
 
-def _inherit_failure(outcome: Outcome, of_worker: Ended) -> None:
+def _inherit_failure(outcome: ResultBuilder, of_worker: Ended) -> None:
     if not outcome.is_good:
         return
     if failure := of_worker["failure"]:

@@ -3,10 +3,10 @@
 import time
 from contextlib import suppress
 
-from batchctl.runner import proc
-from batchctl.runner.cgroup import Cgroup
-from batchctl.runner.process_tree import ProcessTree, ProcessTrees, container_programs
-from batchctl.runner.reactor import Callback, Reactor
+from batchctl.runner.event_loop import Callback, Reactor
+from batchctl.runner.processes import proc
+from batchctl.runner.processes.cgroup import Cgroup
+from batchctl.runner.processes.process_tree import ProcessTree, ProcessTrees, container_programs
 
 # The next sample comes before a process that fills memory at this rate could reach the limit...
 _BYTES_PER_SECOND = 2 * 1024**3

@@ -1,16 +1,21 @@
 """Serves the streams that a server hands over. Each runs a program beside an attempt, or attaches to the attempt."""
 
+from __future__ import annotations
+
 import socket
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
-from batchctl.runner import frames
-from batchctl.runner.attempt import Attempt
-from batchctl.runner.programs import Programs
-from batchctl.runner.reactor import EventLoop, Reactor
-from batchctl.runner.relay import Stream
+from batchctl.runner.event_loop import EventLoop, Reactor
+from batchctl.runner.streams import frames
+from batchctl.runner.streams.exec_sessions import Programs
+from batchctl.runner.streams.relay import Stream
+
+if TYPE_CHECKING:
+    from batchctl.runner.attempt import Attempt
 
 _MOST_STREAMS = 256  # Each takes seven descriptors, which tasks need too.
 
@@ -36,7 +41,7 @@ class Streams:
 
         stream: Stream = Stream(Reactor(self._loop, on_error), end, lambda asked: self._serve(stream, asked), on_closed)
         self._open[stream] = None
-        stream.send(frames.of_message({"type": "ready"}))
+        stream.send(frames.message_frame({"type": "ready"}))
 
     def on_ended(self, attempt: Attempt) -> None:
         if programs := self._programs.pop(attempt, None):

@@ -1,15 +1,20 @@
 """The programs that callers run beside one attempt, and the shares of its slot that they hold."""
 
+from __future__ import annotations
+
 from collections import Counter
 from functools import partial
+from typing import TYPE_CHECKING
 
-from batchctl.runner import frames
-from batchctl.runner.attempt import Attempt
 from batchctl.runner.errors import CannotStart, NotRunning, Shortage
+from batchctl.runner.event_loop import Callback, Reactor, Timer
 from batchctl.runner.execs import Exec
 from batchctl.runner.protocol import GPUS_VARIABLE
-from batchctl.runner.reactor import Callback, Reactor, Timer
-from batchctl.runner.relay import Relay, Stream
+from batchctl.runner.streams import frames
+from batchctl.runner.streams.relay import Relay, Stream
+
+if TYPE_CHECKING:
+    from batchctl.runner.attempt import Attempt
 
 _SHORTAGE = "cannot start another program, as its node is short of processes or descriptors. Try again later"
 # How many seconds a program that can be resumed waits for its caller. A server that sees the caller go ends the program

@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from signal import SIGCHLD, SIGCONT, SIGKILL, SIGPIPE, SIGSTOP, SIGTERM, SIGUSR1, SIGUSR2, valid_signals
 
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 from batchctl.runner.protocol import NOBODY
 
 # The signals that a monitor passes on to its container.

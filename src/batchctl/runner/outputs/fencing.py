@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from batchctl.runner import gateway
+from batchctl.runner.ipc import gateway
 
 # An older answer is not used, as the node may have been frozen since. Too low, and a slow network gives none in time.
 _LONGEST_AGE = 3.0
@@ -19,7 +19,7 @@ class Refused(Exception):
     """The attempt may never publish."""
 
 
-class Permits:
+class Fence:
     def __init__(self) -> None:
         self._expected: set[str] = set()
         self._answers: dict[str, bool] = {}

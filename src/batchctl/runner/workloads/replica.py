@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 from batchctl import units
 from batchctl.errors import quoted
-from batchctl.runner import probes
 from batchctl.runner.attempt import Attempt
-from batchctl.runner.backlog import Work
-from batchctl.runner.channels import REPORT_DELAY
+from batchctl.runner.context import Context
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
-from batchctl.runner.host import Host
-from batchctl.runner.probes import CommandCheck, PortCheck
+from batchctl.runner.ipc.channels import REPORT_DELAY
 from batchctl.runner.protocol import HOST_VARIABLE, PORT_VARIABLE, AtBarrier, Ended, Probed, Pull, SetUp, Step
+from batchctl.runner.slots import Work
+from batchctl.runner.workloads import probes
+from batchctl.runner.workloads.probes import CommandCheck, PortCheck
 
 _LOOPBACK = "127.0.0.1"
 _READY_WITHOUT_A_PROBE = 1.0  # Most programs that cannot start have exited by then.
@@ -26,7 +26,7 @@ _PROBE, _START = "probe", "start"
 
 
 class Replica(Attempt):
-    def __init__(self, host: Host, work: Work, on_ended: Callable[[Attempt, Ended], None]) -> None:
+    def __init__(self, host: Context, work: Work, on_ended: Callable[[Attempt, Ended], None]) -> None:
         super().__init__(host, work, on_ended)
         probe = work.launch.get("probe")
         assert probe

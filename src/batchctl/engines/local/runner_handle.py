@@ -25,8 +25,9 @@ from batchctl import durable, os_users, units
 from batchctl.engines.local import untrusted
 from batchctl.engines.local.user_files import PASSABLE, UserFiles, give
 from batchctl.os_users import OsUser
-from batchctl.runner import journal, json_lines, protocol
+from batchctl.runner import journal, protocol
 from batchctl.runner.files import remove_tree
+from batchctl.runner.ipc import json_lines
 
 logger = logging.getLogger(__name__)
 _READ_SIZE = 64 * 1024

@@ -6,13 +6,13 @@ It outlasts a stream, so the caller can go on after a restart of the server.
 from collections.abc import Callable
 
 from batchctl import units
-from batchctl.runner import frames
-from batchctl.runner.host import Host
+from batchctl.runner.context import Context
+from batchctl.runner.event_loop import Callback, Timer
 from batchctl.runner.logwriter import OutputPipe
+from batchctl.runner.processes.spawn import Stdio
 from batchctl.runner.protocol import Step
-from batchctl.runner.reactor import Callback, Timer
-from batchctl.runner.relay import Relay, Stream
-from batchctl.runner.spawn import Stdio
+from batchctl.runner.streams import frames
+from batchctl.runner.streams.relay import Relay, Stream
 
 # How many seconds an attempt waits for its caller while a server is there. A server that sees the caller go stops the
 # attempt at once. Too low, and a restart of the server fails it. Too high, and it holds its slot for nobody.
@@ -22,7 +22,7 @@ _CALLER_TIMEOUT = 30
 class Console:
     def __init__(
         self,
-        host: Host,
+        host: Context,
         is_terminal: bool,
         output: OutputPipe,
         on_signal: Callable[[int], None],

@@ -2,11 +2,18 @@
 
 import json
 import socket
+import struct
 from collections.abc import Callable
 from typing import Any
 
-from batchctl.runner import json_lines, protocol
-from batchctl.runner.protocol import FRAME
+from batchctl.runner import protocol
+from batchctl.runner.ipc import json_lines
+
+# A request and its reply are each a JSON object and some bytes, after the lengths of the two.
+FRAME = struct.Struct("!II")
+TRANSFER_SIZE = 4 * 1024 * 1024  # the most bytes in either
+MOST_RANGES = 1000  # of blobs, in one request
+TREE_LENGTH = struct.Struct("!Q")  # with which an output starts
 
 RETRY_DELAY = 0.25  # It is also how often `check` is called.
 _READ_SIZE = 1024 * 1024

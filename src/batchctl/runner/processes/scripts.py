@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from batchctl.runner.errors import as_start_error
-from batchctl.runner.reactor import Reactor
+from batchctl.runner.event_loop import Reactor
 
 _IDLE_TIME = 0.5  # after which the files that nobody has are deleted, as a script may hold a secret
 

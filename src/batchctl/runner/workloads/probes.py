@@ -11,9 +11,9 @@ from string import Template
 
 from batchctl.runner.attempt import Attempt
 from batchctl.runner.errors import CannotStart
-from batchctl.runner.protocol import Probe
-from batchctl.runner.reactor import Reactor
-from batchctl.runner.spawn import Stdio
+from batchctl.runner.event_loop import Reactor
+from batchctl.runner.launch_options import Probe
+from batchctl.runner.processes.spawn import Stdio
 
 # Above Ray's ports, and below those of outgoing connections, one of which could take the port while a model loads.
 _PORTS = range(20_000, 30_000)

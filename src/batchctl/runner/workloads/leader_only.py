@@ -4,8 +4,9 @@ The followers keep an idle process, beside which programs can be started, and wa
 pass once the leader has succeeded, and stops them as in any gang if it has not.
 """
 
-from batchctl.runner.backlog import Work
-from batchctl.runner.protocol import Container, Launch, Step
+from batchctl.runner.launch_options import Container
+from batchctl.runner.protocol import Launch, Step
+from batchctl.runner.slots import Work
 
 # The signals that are meant for the work must not end it, as its container would go with it.
 _IDLE = "#!/bin/sh\ntrap '' HUP INT QUIT USR1 USR2 ALRM XCPU\nexec sleep 2147483647\n"

@@ -4,37 +4,30 @@ import os
 from contextlib import nullcontext, suppress
 from typing import cast
 
-from batchctl.runner import files, gpus, proc, protocol, results
-from batchctl.runner.cgroup import Cgroup
+from batchctl.runner import files, protocol, results
 from batchctl.runner.containers.forks import StepFailure
 from batchctl.runner.containers.sandbox import Sandbox
+from batchctl.runner.context import Context
 from batchctl.runner.errors import NotRunning, as_start_error
-from batchctl.runner.host import Host
-from batchctl.runner.memory import MemoryGuard
-from batchctl.runner.outcome import Outcome
+from batchctl.runner.event_loop import Callback, Timer
+from batchctl.runner.launch_options import FileNames
 from batchctl.runner.output_files import filled, redirected
-from batchctl.runner.process_tree import ProcessTree
-from batchctl.runner.protocol import (
-    GPUS_VARIABLE,
-    HOSTS_VARIABLE,
-    MARKER,
-    RESULT_VARIABLE,
-    Assignment,
-    FileNames,
-    Launch,
-    Step,
-)
-from batchctl.runner.reactor import Callback, Timer
-from batchctl.runner.scripts import ScriptFile
-from batchctl.runner.spawn import Stdio
+from batchctl.runner.processes import environment, proc
+from batchctl.runner.processes.cgroup import Cgroup
+from batchctl.runner.processes.memory import MemoryGuard
+from batchctl.runner.processes.process_tree import ProcessTree
+from batchctl.runner.processes.scripts import ScriptFile
+from batchctl.runner.processes.spawn import Stdio
+from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_VARIABLE, MARKER, RESULT_VARIABLE, Assignment, Launch, Step
+from batchctl.runner.results import ResultBuilder
 
 # An attempt with no memory limit gets its cgroup only after this long, since making one costs more than a short task.
 _WEIGHT_DELAY = 0.1
 
 
-class Starter:
+class StepStarter:
     def __init__(
-        self, host: Host, launch: Launch, assignment: Assignment, tree: ProcessTree, output: int, channel: int | None
+        self, host: Context, launch: Launch, assignment: Assignment, tree: ProcessTree, output: int, channel: int | None
     ) -> None:
         self._host = host
         self._launch = launch
@@ -72,7 +65,7 @@ class Starter:
         """Leaves out the variables that say which task this is, as `env` may come from another task of the gang."""
         identity = self._assignment["identity"]
         own = {name for name in identity if name.startswith(("BATCH_", MARKER)) or name.endswith("NODE_RANK")}
-        own.update(gpus.VARIABLES if GPUS_VARIABLE in identity else ())
+        own.update(environment.GPU_VARIABLES if GPUS_VARIABLE in identity else ())
         return {name: value for name, value in env.items() if name not in own}
 
     def is_preparation(self, step: Step) -> bool:
@@ -145,7 +138,7 @@ class Starter:
                 os.unlink(self._path_of("hosts"))
         return not (self._sandbox and self._sandbox.take_down())
 
-    def take_result(self, outcome: Outcome) -> None:
+    def take_result(self, outcome: ResultBuilder) -> None:
         """Call it after `clean_up`, which makes readable what a container has written."""
         if self._result:
             results.take_file(self._result, outcome)
@@ -159,7 +152,7 @@ class Starter:
         if patterns := self._launch.get("env_patterns"):
             own_env = filled(patterns, shared | own_env) | own_env
             shared = {name: value for name, value in shared.items() if name not in patterns}
-        return gpus.confine({**shared, **own_env}, self._assignment["identity"]), own_env
+        return environment.confine_to_gpus({**shared, **own_env}, self._assignment["identity"]), own_env
 
     def _write_hosts(self, path: str) -> None:
         with as_start_error("cannot save the hosts file"), open(path, "w") as file:

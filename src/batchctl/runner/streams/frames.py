@@ -9,8 +9,8 @@ import struct
 from enum import IntEnum
 from typing import Literal, NotRequired, TypedDict
 
-from batchctl.runner import json_lines
-from batchctl.runner.protocol import FileNames
+from batchctl.runner.ipc import json_lines
+from batchctl.runner.launch_options import FileNames
 
 HEADER = struct.Struct("!BI")  # the kind, and the length of what follows
 LARGEST_OUTPUT = 256 * 1024  # in one frame
@@ -98,9 +98,9 @@ ToRunner = Open | Resize | Signal | CloseStdin
 FromRunner = Ready | Refused | Opened | Confirmed | Exited
 
 
-def of_message(message: ToRunner | FromRunner) -> bytes:
-    return of_data(Kind.MESSAGE, json_lines.encode(message))
+def message_frame(message: ToRunner | FromRunner) -> bytes:
+    return data_frame(Kind.MESSAGE, json_lines.encode(message))
 
 
-def of_data(kind: Kind, data: bytes) -> bytes:
+def data_frame(kind: Kind, data: bytes) -> bytes:
     return HEADER.pack(kind, len(data)) + data

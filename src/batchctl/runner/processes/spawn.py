@@ -18,9 +18,10 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 from batchctl.errors import quoted
-from batchctl.runner import files, linux, proc
-from batchctl.runner.cgroup import Cgroup
+from batchctl.runner import files, linux
 from batchctl.runner.errors import NOT_FOUND, CannotStart, as_start_error
+from batchctl.runner.processes import proc
+from batchctl.runner.processes.cgroup import Cgroup
 from batchctl.runner.protocol import WORKER_FD, Launch, Step
 
 _SHEBANG_LIMIT = 4096

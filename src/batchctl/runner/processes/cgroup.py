@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchctl.runner import proc
+from batchctl.runner.processes import proc
 
 _LEAF, _ATTEMPT, _USER = "main", "attempt-", "user-"
 _WEIGHT_OF_A_CPU, _MOST_WEIGHT = 100, 10_000  # The first is the kernel's default, so the leaf counts as one CPU.

@@ -1,0 +1,1 @@
+"""The runner's sockets, and the JSON lines that travel on them."""
