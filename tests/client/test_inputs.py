@@ -5,7 +5,7 @@ import os
 import pytest
 
 from batchctl import InvalidRequest, NothingToDo
-from batchctl.ostext import from_wire
+from batchctl.wire_text import from_wire
 
 LINES = ["two words", ' it\'s "quoted" ', "$(touch x)", "-n", "naïve\u2028\x0c日本"]
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from batchctl import InvalidRequest
-from batchctl.ostext import from_wire
+from batchctl.wire_text import from_wire
 
 NAMES = [
     *(f"in/s{n}.txt" for n in (1, 2, 3, 10, "03", "x", "é", "É", "*")),

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchctl.spec import run_options
+from batchctl.spec import docker_options
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import JobSpec, Step, Volume
 from harness import runtimes
@@ -61,7 +61,7 @@ def test_the_server_refuses(server, spec, words):
 )
 def test_any_options_are_read_or_refused_and_none_can_pass_for_the_image(words):
     try:
-        others = run_options.parse(words).others
+        others = docker_options.parse(words).others
     except ValueError:
         return
     assert all(name[:1].isalpha() and value is not None for name, value in others)

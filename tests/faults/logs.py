@@ -6,7 +6,7 @@ from functools import partial
 
 from batchctl import NotFound
 from batchctl.client import calls
-from batchctl.client.wire.transports import iterate
+from batchctl.client.wire.transports import iterate_blocking
 from batchctl.v1 import job_pb2
 from batchctl.v1.admin_service_pb2 import BackupRequest
 from batchctl.v1.job_service_pb2 import ReadLogRequest
@@ -69,7 +69,7 @@ def backup(load, chance):
 
     def download():
         pieces = load.client._inner._connection.download(lambda stubs: stubs.admin.Backup, BackupRequest())
-        return b"".join(piece.data for piece in iterate(pieces))
+        return b"".join(piece.data for piece in iterate_blocking(pieces))
 
     file.write_bytes(load.retry(download))
     with tarfile.open(file) as tar:
@@ -93,7 +93,7 @@ def _read(load, request):
     """Returns the pieces, and then None if the server says that the log is missing."""
     pieces, request = [], ReadLogRequest.FromString(request.SerializeToString())
     try:
-        load.retry(lambda: pieces.extend(iterate(calls.read_log(load.own_client._inner._connection, request))))
+        load.retry(lambda: pieces.extend(iterate_blocking(calls.read_log(load.own_client._inner._connection, request))))
     except NotFound:
         pieces.append(None)
     return pieces

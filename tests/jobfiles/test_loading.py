@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from batchctl.compat import formats
 from batchctl.jobfiles import writer
-from batchctl.jobfiles.job import Given, Job
+from batchctl.jobfiles.job import FileJob, GivenFlags
 from batchctl.jobfiles.nodes import BadFile, Place
-from batchctl.ostext import to_wire
 from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.wire_text import to_wire
 
 CLEAN = "name: grüße 🙂\nrun: |\n  echo a\n  echo b\nretries: 2\n"
 AS_JSON = {"name": "grüße 🙂", "run": "echo a\necho b\n", "retries": 2}
@@ -136,14 +136,14 @@ PADDING = st.sampled_from([0, 70_000])  # A large job is printed by libyaml.
 @given(st.text() | st.text(" \t\n\r#:-'\"|>a0\x85\u2028\ufeff\udc80", max_size=8), PADDING)
 def test_any_text_survives_being_printed_and_read_again(text, padding):
     spec = JobSpec(name="a" * padding, command=[to_wire(text)], env={to_wire(f"k{text}"): to_wire(text)})
-    [job] = formats.read(writer.write([Job(Place(), spec)]).encode(), "job", Given())
+    [job] = formats.read(writer.write([FileJob(Place(), spec)]).encode(), "job", GivenFlags())
     assert job.spec == spec
 
 
 @given(st.text("01.:-_ebhxyBn#' \t\n", max_size=6) | st.sampled_from(["~", "Null", "k" * 2000, "a \n\tb\n"]))
 def test_another_reader_takes_printed_text_for_the_same_text(text):
     document = {"command": [text, text], "env": {text: text}}
-    assert yaml.safe_load(writer.write([Job(Place(), JobSpec(**document))])) == document
+    assert yaml.safe_load(writer.write([FileJob(Place(), JobSpec(**document))])) == document
 
 
 KEYS = (
@@ -159,7 +159,7 @@ VALUES = st.recursive(
 @given(st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=2), st.sampled_from([None, *formats.Format]))
 def test_a_value_of_any_shape_is_read_or_refused(document, form):
     try:
-        formats.read(json.dumps(document).encode(), "job", Given(), form)
+        formats.read(json.dumps(document).encode(), "job", GivenFlags(), form)
     except BadFile as error:
         assert error.place.line  # noqa: PT017
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from batchctl.compat import formats
-from batchctl.jobfiles.job import Given
+from batchctl.jobfiles.job import GivenFlags
 
 
 def test_setup_and_run_find_what_skypilot_gives_them(from_file, tmp_path):
@@ -162,7 +162,7 @@ def test_a_file_that_fits_both_formats_is_native_by_default(dry_run):
     "value", ["true", "'true'", "off", "010", "0x1F", "1.10", "1e3", "1.0e+3", "1_000", "12:30", "2030-01-31", "[a, 1]"]
 )
 def test_a_variable_gets_the_text_that_skypilot_gives_it(value):
-    [job] = formats.read(f"envs:\n  A: {value}\nsecrets:\n  B: {value}\n".encode(), "job", Given())
+    [job] = formats.read(f"envs:\n  A: {value}\nsecrets:\n  B: {value}\n".encode(), "job", GivenFlags())
     assert job.spec.env["A"] == job.spec.secrets["B"] == str(yaml.safe_load(value))
 
 

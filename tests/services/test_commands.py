@@ -7,7 +7,7 @@ import yaml
 
 from batchctl.compat import formats
 from batchctl.jobfiles import writer
-from batchctl.jobfiles.job import Given
+from batchctl.jobfiles.job import GivenFlags
 from batchctl.jobfiles.nodes import BadFile
 
 SKYPILOT = """
@@ -25,7 +25,7 @@ run: serve --port 8080
 
 
 def read(text):
-    return formats.read(text.encode(), "dir/chat.bot.yaml", Given())
+    return formats.read(text.encode(), "dir/chat.bot.yaml", GivenFlags())
 
 
 def test_commands_create_update_and_remove_a_service(server, web_server):

@@ -13,7 +13,7 @@ import pytest
 from batchctl import Client, LimitReached, trees
 from batchctl.app.files.snapshots import _from_archive
 from batchctl.client import blobs
-from batchctl.client.wire.transports import drive, iterate
+from batchctl.client.wire.transports import iterate_blocking, run_blocking
 from batchctl.v1 import blob_service_pb2 as pb
 from batchctl.v1.blob_service_pb2_grpc import BlobServiceStub
 from batchctl.v1.spec_pb2 import JobSpec
@@ -129,10 +129,10 @@ def slow_upload(server):
 def test_a_blob_is_put_read_and_deleted(server, new_user):
     user = new_user()
     for content in (b"", os.urandom(3 * MIB + 1)):
-        digest = drive(blobs.put(user.connection, blobs.content_of(content)))
-        assert b"".join(iterate(blobs.read(user.connection, pb.ReadBlobRequest(sha256=digest)))) == content
+        digest = run_blocking(blobs.put(user.connection, blobs.content_of(content)))
+        assert b"".join(iterate_blocking(blobs.read(user.connection, pb.ReadBlobRequest(sha256=digest)))) == content
         assert user.usage == len(content)
-        drive(blobs.delete(user.connection, digest))
+        run_blocking(blobs.delete(user.connection, digest))
         assert (user.missing(blobs=[digest]), user.usage, is_stored(server.home, content)) == ({digest: 0}, 0, False)
 
 
@@ -197,7 +197,7 @@ def test_a_server_that_stops_keeps_the_whole_blobs_of_an_open_stream(server, new
     server.start("--listen", address, "--set", "blob_quota=8MiB")
 
     sent, wanted = [], pb.FindMissingBlobsRequest(blobs=[sha(content)])
-    drive(blobs.Sender(user.connection, sent.append).send(wanted, lambda: [blobs.content_of(content)]))
+    run_blocking(blobs.Sender(user.connection, sent.append).send(wanted, lambda: [blobs.content_of(content)]))
     assert sum(progress.done_bytes for progress in sent) <= 1
 
 
@@ -287,7 +287,7 @@ def test_retention_and_time_remove_blobs_and_a_backup_keeps_what_jobs_need(serve
     with Client(server.address) as client, slow_upload(server) as tree:
         (code / "file").write_bytes(b"waits")
         waiting = client.submit("cat file", upload=code, hold=True).id
-        drive(blobs.put(client._inner._connection, blobs.content_of(b"abandoned")))
+        run_blocking(blobs.put(client._inner._connection, blobs.content_of(b"abandoned")))
         client.submit("head -c 1M /dev/zero > zeros", artifacts="zeros")
         until(lambda: is_stored(server.home, bytes(MIB)))
         cli("backup", "saved.tar")

@@ -10,7 +10,7 @@ import pytest
 import batchctl
 from batchctl import AsyncClient, Client, InvalidRequest, trees
 from batchctl.client import outputs
-from batchctl.client.wire.transports import iterate
+from batchctl.client.wire.transports import iterate_blocking
 from harness.conditions import WAIT_TIMEOUT, until
 from harness.server import state_of
 
@@ -210,7 +210,7 @@ def test_a_download_that_was_interrupted_goes_on_where_it_ended(laptop, here):
 
     def download(on_progress):
         how = {"follow": False, "overwrite": False, "on_progress": on_progress}
-        return list(iterate(outputs.download(laptop._inner._connection, job.get(), here / "out", **how)))
+        return list(iterate_blocking(outputs.download(laptop._inner._connection, job.get(), here / "out", **how)))
 
     def interrupt(_):
         shutil.copytree(here / "out", here / "as a kill leaves it")

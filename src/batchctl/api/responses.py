@@ -16,7 +16,6 @@ from batchctl.core.model.records import Attempt, Failure, FailureKind, Phase, Ph
 from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.core.scheduler.wait_reasons import WaitKind, WaitReason
 from batchctl.errors import Invalid
-from batchctl.ostext import to_wire
 from batchctl.spec.wire import duration_to, env_to, shape_to, time_to
 from batchctl.store.notifiers import NoticeType, NotifierState
 from batchctl.store.reader import FailureGroup, JobView
@@ -31,6 +30,7 @@ from batchctl.v1 import (
     token_service_pb2,
 )
 from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.wire_text import to_wire
 
 _Member = TypeVar("_Member", bound=Enum)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from batchctl.client import calls
 from batchctl.client.blocking import Client
 from batchctl.client.wire.connection import Connection, Reply, Request, Unary
-from batchctl.client.wire.transports import drive, iterate
+from batchctl.client.wire.transports import iterate_blocking, run_blocking
 from batchctl.spec.limits import IDS_PER_REQUEST
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.admin_service_pb2 import GetServerRequest, GetServerResponse
@@ -24,7 +24,7 @@ class CommandClient(Client):
     @property
     def is_local(self) -> bool:
         """Whether jobs get our directory and environment."""
-        return drive(self.connection.is_local())
+        return run_blocking(self.connection.is_local())
 
     @property
     def submitter(self) -> str:
@@ -49,14 +49,14 @@ class CommandClient(Client):
 
     def attach(self) -> None:
         """Connects, and starts no server from then on, so that a watching command does not undo `batchctl stop`."""
-        drive(self.connection.connect())
+        run_blocking(self.connection.connect())
         self.connection.starts_server = False
 
     def call(self, method: Unary[Request, Reply], request: Request) -> Reply:
-        return drive(self.connection.call(method, request))
+        return run_blocking(self.connection.call(method, request))
 
     def poll(self, job_id: int, seconds: float, until: float | None = None) -> Job:
-        return drive(calls.poll(self.connection, job_id, seconds, until))
+        return run_blocking(calls.poll(self.connection, job_id, seconds, until))
 
     def task(self, job_id: int, index: int | None = None) -> Task:
         """Default: the job's first."""
@@ -73,7 +73,7 @@ class CommandClient(Client):
         return cancelled
 
     def job_pages(self, wanted: pb.JobFilter, limit: int | None = None) -> Generator[pb.ListJobsResponse, None, None]:
-        return iterate(calls.job_pages(self.connection, wanted, limit))
+        return iterate_blocking(calls.job_pages(self.connection, wanted, limit))
 
     def read_log(self, request: pb.ReadLogRequest) -> Generator[pb.ReadLogResponse, None, None]:
-        return iterate(calls.read_log(self.connection, request))
+        return iterate_blocking(calls.read_log(self.connection, request))

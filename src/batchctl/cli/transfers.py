@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Self
 from batchctl import units
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import is_terminal, say
-from batchctl.client.submitting.submission import Submission
-from batchctl.client.wire.transports import iterate
-from batchctl.ostext import from_wire
+from batchctl.client.requests.submission import Submission
+from batchctl.client.wire.transports import iterate_blocking
+from batchctl.wire_text import from_wire
 
 if TYPE_CHECKING:
     from batchctl.client.blobs import Progress
@@ -98,7 +98,7 @@ def downloading_outputs(client: CommandClient, job_id: int) -> Iterator[None]:
             how = outputs.download(
                 client.connection, job, Path(directory), follow=True, overwrite="all but inputs", on_progress=progress
             )
-            for _ in iterate(how):
+            for _ in iterate_blocking(how):
                 pass
         except Exception as error:
             errors.append(error)

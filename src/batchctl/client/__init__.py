@@ -7,7 +7,7 @@ the same code over a transport that never suspends. What is public is what the `
 import logging
 from collections.abc import Iterable
 
-from batchctl.ostext import from_wire
+from batchctl.wire_text import from_wire
 
 logger = logging.getLogger(__name__)
 

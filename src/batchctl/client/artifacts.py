@@ -20,10 +20,10 @@ from batchctl.client import calls, logger
 from batchctl.client.errors import BatchctlError, InvalidRequest
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
-from batchctl.ostext import from_wire
 from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.v1 import artifact_service_pb2 as pb
 from batchctl.v1.job_service_pb2 import GetJobRequest
+from batchctl.wire_text import from_wire
 
 _MOST_WARNINGS = 25
 _OWN_ACCESS = stat.S_IRUSR | stat.S_IWUSR  # A later download must be able to open an unfinished file.

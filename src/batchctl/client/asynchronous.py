@@ -10,9 +10,9 @@ from batchctl.client import calls, pipelines, pools, schedules, services, values
 from batchctl.client.jobs import AsyncJobHandle
 from batchctl.client.pipelines import AsyncPipelineHandle
 from batchctl.client.pools import AsyncPoolHandle
+from batchctl.client.requests import service_specs, submission
 from batchctl.client.schedules import AsyncScheduleHandle
 from batchctl.client.services import AsyncServiceHandle
-from batchctl.client.submitting import service_specs, submission
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT, Connection
 from batchctl.client.wire.endpoint import Endpoint, Tls
 from batchctl.client.wire.transports import AsyncioTransport, Transport

@@ -15,7 +15,7 @@ from batchctl.client.schedules import AsyncScheduleHandle
 from batchctl.client.services import AsyncServiceHandle
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT
 from batchctl.client.wire.endpoint import Tls
-from batchctl.client.wire.transports import BlockingTransport, drive, iterate
+from batchctl.client.wire.transports import BlockingTransport, iterate_blocking, run_blocking
 from batchctl.spec.options import Duration
 
 P = ParamSpec("P")
@@ -24,19 +24,19 @@ _Named = TypeVar("_Named", bound=NamedHandle)
 
 
 def _call(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
-    return _adapted(method, drive)
+    return _adapted(method, run_blocking)
 
 
 def _stream(
     method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
-    return _adapted(method, iterate)
+    return _adapted(method, iterate_blocking)
 
 
 def _new(
     handle: Callable[[Any], T], method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Any]]
 ) -> Callable[Concatenate[Any, P], T]:
-    return _adapted(method, lambda coroutine: handle(drive(coroutine)))
+    return _adapted(method, lambda coroutine: handle(run_blocking(coroutine)))
 
 
 def _job_handle(inner: AsyncJobHandle) -> "JobHandle":

@@ -10,14 +10,14 @@ from typing import ClassVar, Protocol, TypeVar
 
 from batchctl.client import log_warnings, logger, values
 from batchctl.client.errors import Unavailable
-from batchctl.client.submitting import inheritance, places
-from batchctl.client.submitting.places import UNSENT
-from batchctl.client.submitting.submission import Submission
+from batchctl.client.requests import inheritance, paths
+from batchctl.client.requests.paths import UNSENT
+from batchctl.client.requests.submission import Submission
 from batchctl.client.wire.connection import Connection, Unary
-from batchctl.ostext import from_wire
 from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.wire_text import from_wire
 
 
 class _PagedRequest(Protocol):
@@ -66,7 +66,7 @@ def describe_failure(job: job_pb2.Job) -> str:
 async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb.CreateLargeJobRequest] = ()) -> None:
     """Call it before a prepared spec is sent, which it completes. It also checks the other paths."""
     first_input = next((one for part in lists[:1] for one in part.inputs), "")
-    await places.compare_with_server(connection, spec, from_wire(first_input))
+    await paths.compare_with_server(connection, spec, from_wire(first_input))
     if UNSENT in (spec.workdir_tree, spec.input_tree):
         from batchctl.client import uploads  # Slow to load.
 

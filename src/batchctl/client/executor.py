@@ -16,9 +16,9 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 from batchctl.client import log_warnings, pools, values
 from batchctl.client.blocking import Client, JobHandle
 from batchctl.client.futures import Call, Calls, send_pieces
-from batchctl.client.submitting import executors, submission
+from batchctl.client.requests import executors, submission
 from batchctl.client.wire.connection import Connection
-from batchctl.client.wire.transports import drive
+from batchctl.client.wire.transports import run_blocking
 from batchctl.functions import CODE_VARIABLE, SETUP_VARIABLE, pickles
 from batchctl.functions.pickles import Packed
 from batchctl.spec.options import Duration, Path, PoolOptions, Text
@@ -67,10 +67,10 @@ class Executor(concurrent.futures.Executor):
         request = pb.CreateExecutorRequest(job=submission.prepare(None, job, is_local=False).request.spec)
         with values.field("client_timeout"):
             request.client_timeout.FromMilliseconds(round(1000 * values.seconds(client_timeout or 0)))
-        setup = executors.setup_of_workers(initializer, tuple(initargs), is_local=drive(connection.is_local()))
+        setup = executors.setup_of_workers(initializer, tuple(initargs), is_local=run_blocking(connection.is_local()))
         packed = pickles.pack(setup, os.urandom(pickles.SALT_SIZE))
         size, command = max_workers or os.cpu_count() or 1, executors.command_of_workers(os.fspath(python or ""))
-        reply = drive(_create(connection, request, command, size, packed, options))
+        reply = run_blocking(_create(connection, request, command, size, packed, options))
         self.job: JobHandle = client.job(reply.job_id)
         self._max_workers = reply.size  # Dask reads this, to decide how many calls to keep under way.
         self._calls = Calls(connection, reply.job_id, pool, reply.size, [piece.sha256 for piece in packed.pieces])

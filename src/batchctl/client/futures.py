@@ -22,7 +22,7 @@ from batchctl.client import blobs, logger
 from batchctl.client.errors import BatchctlError, CallFailed, InvalidRequest, Unavailable
 from batchctl.client.pools import AsyncPoolHandle
 from batchctl.client.wire.connection import Connection
-from batchctl.client.wire.transports import drive, iterate
+from batchctl.client.wire.transports import iterate_blocking, run_blocking
 from batchctl.functions import NOT_INITIALIZED, RAISED, RETURNED, pickles
 from batchctl.functions.pickles import Packed, Piece
 from batchctl.v1 import blob_service_pb2, job_pb2
@@ -104,7 +104,7 @@ class Calls:
             request = pb.CancelCallsRequest(job_id=self._job_id, indexes=sent)
             with suppress(BatchctlError):  # If it has taken effect after all, the stream will say so.
                 asking = self._connection.call_once(lambda stubs: stubs.executors.CancelCalls, request, _SERVER_TIMEOUT)
-                cancelled = drive(asking).cancelled_indexes
+                cancelled = run_blocking(asking).cancelled_indexes
         for call in unsent:
             _set_cancelled(call)
         for index in cancelled:
@@ -148,7 +148,7 @@ class Calls:
         """As when another executor of the same program has all the CPUs, and the calls would wait for ever."""
         if not self.ended.wait(_QUIET_WAIT):
             with suppress(BatchctlError):
-                pool = drive(AsyncPoolHandle(self._connection, self._pool).get())
+                pool = run_blocking(AsyncPoolHandle(self._connection, self._pool).get())
                 if pool.wait_reason.message and not pool.workers:
                     reason = pool.wait_reason.message
                     logger.warning("the executor of job %d has no worker yet: %s", self._job_id, reason)
@@ -162,7 +162,9 @@ class Calls:
         if isinstance(error, InvalidRequest):
             with suppress(BatchctlError):
                 handle = AsyncPoolHandle(self._connection, self._pool)
-                if (failure := drive(handle.get()).failure.message) and (log := b"".join(iterate(handle.logs()))):
+                if (failure := run_blocking(handle.get()).failure.message) and (
+                    log := b"".join(iterate_blocking(handle.logs()))
+                ):
                     output = log[-_LOG_TAIL:].decode(errors="replace").strip()
                     return f"the executor's workers cannot start: {output}\n({failure.partition('. Its last')[0]})"
         return str(error) or repr(error)
@@ -174,12 +176,14 @@ class Calls:
         with suppress(BatchctlError):
             while True:
                 try:
-                    drive(self._connection.call_once(lambda stubs: stubs.executors.DeleteExecutor, request, None))
+                    run_blocking(
+                        self._connection.call_once(lambda stubs: stubs.executors.DeleteExecutor, request, None)
+                    )
                     break
                 except Unavailable as error:
                     if time.monotonic() > give_up_at:
                         self.ended.set()
-                    drive(self._connection.wait_to_retry(error, None))
+                    run_blocking(self._connection.wait_to_retry(error, None))
             self._receiver.join()
         self.ended.set()
 
@@ -257,10 +261,10 @@ class Calls:
     def _until_answered(self, send: Callable[[], Coroutine[Any, Any, object]]) -> None:
         while not self._failure:
             try:
-                drive(send())
+                run_blocking(send())
                 return
             except Unavailable as error:
-                drive(self._connection.wait_to_retry(error, None))
+                run_blocking(self._connection.wait_to_retry(error, None))
 
     def _fail_unsent(self, calls: Iterable[Call], error: Exception) -> None:
         with self._changed:
@@ -270,7 +274,9 @@ class Calls:
 
     def _receive(self) -> None:
         request = pb.WatchCallsRequest(job_id=self._job_id)
-        for reply in iterate(self._connection.stream(lambda stubs: stubs.executors.WatchCalls, request, follow=True)):
+        for reply in iterate_blocking(
+            self._connection.stream(lambda stubs: stubs.executors.WatchCalls, request, follow=True)
+        ):
             for status in reply.calls:
                 self._on_status(status)
             with self._changed:

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from batchctl.client import artifacts, calls, processes, results, values
 from batchctl.client.errors import JobFailed, NotFinished, NotFound
 from batchctl.client.processes import AsyncProcess, Input
-from batchctl.client.submitting import submission
+from batchctl.client.requests import submission
 from batchctl.client.wire.connection import Connection
 from batchctl.spec.options import Duration, RetryOptions, States, Text
 from batchctl.v1 import job_pb2

@@ -15,11 +15,11 @@ from batchctl.client.artifacts import PathConflict, Target
 from batchctl.client.errors import BatchctlError, InvalidRequest, NotFound
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
-from batchctl.ostext import from_wire, to_wire
 from batchctl.provenance import SCRATCH_PREFIX, Provenance
 from batchctl.v1 import blob_service_pb2 as pb
 from batchctl.v1.admin_service_pb2 import GetServerRequest
 from batchctl.v1.job_pb2 import Job
+from batchctl.wire_text import from_wire, to_wire
 
 Overwrite = bool | Literal["all but inputs"]
 _SMALL = 64 * 1024  # Outputs up to this size are fetched together, or each would wait for a round trip.

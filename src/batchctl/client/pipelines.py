@@ -8,16 +8,16 @@ from typing import Any, NamedTuple, cast
 
 from batchctl.client import calls, log_warnings, values
 from batchctl.client.errors import InvalidRequest, JobFailed, NotFinished, NotFound
-from batchctl.client.submitting import inheritance, service_specs, specs, submission
-from batchctl.client.submitting.submission import Submission
+from batchctl.client.requests import inheritance, service_specs, specs, submission
+from batchctl.client.requests.submission import Submission
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
-from batchctl.ostext import from_wire
 from batchctl.spec.options import Duration, JobOptions
 from batchctl.v1 import job_pb2
 from batchctl.v1 import pipeline_service_pb2 as pb
 from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import Condition
+from batchctl.wire_text import from_wire
 
 _NOT_FOR_MEMBERS = ("name", "request_id")
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from batchctl.client import calls, log_warnings, values
-from batchctl.client.submitting import inheritance, specs, submission
+from batchctl.client.requests import inheritance, specs, submission
 from batchctl.client.wire.connection import Connection
 from batchctl.spec.options import PoolOptions, Text
 from batchctl.v1 import pool_service_pb2 as pb

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias
 
 from batchctl.client import values
 from batchctl.client.errors import BatchctlError, InvalidRequest, Unavailable
-from batchctl.client.submitting import specs
+from batchctl.client.requests import specs
 from batchctl.client.wire.connection import Connection
 from batchctl.client.wire.transports import offloaded
 from batchctl.errors import quoted

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from batchctl.client import calls, log_warnings, pipelines, values
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.pipelines import Members
-from batchctl.client.submitting import specs, submission
+from batchctl.client.requests import specs, submission
 from batchctl.client.wire.connection import Connection
 from batchctl.spec.options import JobOptions, ScheduleOptions, ScheduleRuleOptions, Text
 from batchctl.v1 import schedule_service_pb2 as pb

@@ -8,7 +8,7 @@ from typing import Unpack
 from batchctl.client import calls, log_warnings, processes, values
 from batchctl.client.errors import NotReady, Unavailable
 from batchctl.client.processes import AsyncProcess, Input
-from batchctl.client.submitting import inheritance, service_specs
+from batchctl.client.requests import inheritance, service_specs
 from batchctl.client.wire.connection import Connection
 from batchctl.spec.fields import short_names
 from batchctl.spec.options import Duration, ServiceOptions, Text

@@ -17,12 +17,12 @@ from typing import IO
 from batchctl import snapshots, trees
 from batchctl.client import blobs
 from batchctl.client.errors import InvalidRequest
-from batchctl.client.submitting.places import UNSENT
+from batchctl.client.requests.paths import UNSENT
 from batchctl.client.wire.connection import Connection
-from batchctl.ostext import from_wire
 from batchctl.v1.blob_service_pb2 import FindMissingBlobsRequest
 from batchctl.v1.job_service_pb2 import CreateLargeJobRequest
 from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.wire_text import from_wire
 
 _MOST_IN_MEMORY = 4 * 1024 * 1024
 _MOST_STAMP_FILES = 100

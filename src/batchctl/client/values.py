@@ -16,12 +16,12 @@ from batchctl import units
 from batchctl.client.errors import InvalidRequest
 from batchctl.errors import Invalid, quoted, with_field
 from batchctl.inputs import too_many_tasks
-from batchctl.ostext import to_wire
 from batchctl.spec.fields import short_names
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.limits import MOST_TASKS
 from batchctl.spec.options import Duration, Size, Text
 from batchctl.v1.job_pb2 import TaskState
+from batchctl.wire_text import to_wire
 
 _Amount = TypeVar("_Amount", int, float)
 

@@ -12,7 +12,7 @@ from batchctl.compat.slurm import job_file as batch_script
 from batchctl.core.controllers import pipelines
 from batchctl.errors import Invalid
 from batchctl.jobfiles import job, loader, native
-from batchctl.jobfiles.job import Given, Job
+from batchctl.jobfiles.job import FileJob, GivenFlags
 from batchctl.jobfiles.nodes import BadFile, Fields, Node, Place, Source, UnknownKey, nearest, snake_case
 from batchctl.v1.spec_pb2 import Resources
 
@@ -34,7 +34,7 @@ _SKYPILOT_VARIABLE = re.compile(r"\$({0})\b|\$\{{({0})\}}".format("|".join(task_
 _SKYPILOT_SHELL = re.compile(r"conda activate|>> ?\S{1,10}\.bashrc")
 
 
-def read(data: bytes, file: str, given: Given, form: Format | None = None) -> list[Job]:
+def read(data: bytes, file: str, given: GivenFlags, form: Format | None = None) -> list[FileJob]:
     """More than one job is a pipeline. `file` is what messages call the file."""
     if form is Format.SLURM or (form is None and batch_script.is_script(data, file)):
         return [batch_script.read(data, file)]
@@ -62,11 +62,11 @@ def _documents(data: bytes, source: Source) -> list[Node]:
         raise BadFile(Place(source.name, 1), "holds no job. The smallest is the line `run: echo hello`.")
     for document in documents:
         if not document.is_mapping:
-            raise document.refusal("is not a job file, which is a mapping of keys such as `run: echo hello`.")
+            raise document.error("is not a job file, which is a mapping of keys such as `run: echo hello`.")
     try:
         pipelines.check_size(len(documents) - task_file.has_header(documents))
     except Invalid as error:
-        raise documents[-1].refusal(error.problem) from None
+        raise documents[-1].error(error.problem) from None
     _check_has_known_key(documents)
     return documents
 
@@ -79,10 +79,10 @@ def _check_has_known_key(documents: list[Node]) -> None:
         key, node = keys[0]
         advice = f"Did you mean {close}?" if (close := nearest(key, _ALL_KEYS)) else "Check that it is the right file."
         formats = "a native job file, a Cloud Batch job or a SkyPilot task"
-        raise node.refusal(f"neither this key nor any other is one of {formats}. {advice}")
+        raise node.error(f"neither this key nor any other is one of {formats}. {advice}")
 
 
-def _read_as(form: Format, documents: list[Node], given: Given) -> list[Job]:
+def _read_as(form: Format, documents: list[Node], given: GivenFlags) -> list[FileJob]:
     try:
         if form is Format.SKYPILOT:
             return task_file.read(documents, given)
@@ -169,7 +169,7 @@ def _check_readings_agree(documents: list[Node]) -> None:
 
     def ask(node: Node, difference: str) -> BadFile:
         fix = "Add --format native or --format skypilot."
-        return node.refusal(f"the file can be read as a native one or as SkyPilot's, and {difference}. {fix}")
+        return node.error(f"the file can be read as a native one or as SkyPilot's, and {difference}. {fix}")
 
     if len(documents) > 1:
         raise ask(documents[1], "only SkyPilot's jobs run one after another")

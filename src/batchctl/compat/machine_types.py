@@ -2,7 +2,7 @@
 
 import re
 
-from batchctl.jobfiles.job import Job
+from batchctl.jobfiles.job import FileJob
 from batchctl.jobfiles.nodes import Node
 
 _GPUS_IN_NAME = re.compile(r"a\d\w*-\w+gpu-(\d{1,2})g(-\w+)?")
@@ -15,9 +15,9 @@ _GPUS = {f"{series}-standard-{cpus}": gpus for series, sizes in _GPUS_BY_CPUS.it
 _HAS_GPUS = re.compile(r"[pg]\d[\w-]*\..*|g[24]-.*|standard_n.*|.*gpu.*", re.IGNORECASE)
 
 
-def gpus_of(job: Job, machine_type: Node) -> int:
+def gpus_of(job: FileJob, machine_type: Node) -> int:
     """Warns if the machine has GPUs whose number is not known here."""
-    name = job.take("resources.gpus", machine_type).text()
+    name = job.record_origin("resources.gpus", machine_type).text()
     if match := _GPUS_IN_NAME.fullmatch(name):
         return int(match[1])
     if name not in _GPUS and _HAS_GPUS.fullmatch(name[:80]):

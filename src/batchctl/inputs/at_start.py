@@ -9,7 +9,7 @@ import os
 import bracex  # noqa: F401
 import wcmatch.fnmatch  # noqa: F401
 
-import batchctl.inputs.objects  # noqa: F401
+import batchctl.inputs.each_object  # noqa: F401
 from batchctl.buckets import bucket, credentials
 from batchctl.errors import Invalid, quoted
 from batchctl.inputs import each_line, each_row, outputs, selection

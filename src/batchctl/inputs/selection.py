@@ -34,10 +34,10 @@ def select(
     output_dir = output_dir.removesuffix("/") if buckets.is_url(output_dir) else output_dir
     if buckets.is_url(pattern):
         from batchctl.buckets.bucket import Buckets  # Most commands need neither.
-        from batchctl.inputs import objects
+        from batchctl.inputs import each_object
 
         with _listing(pattern):
-            found = objects.find(pattern, output_dir, Buckets(access), warn, may_be_none=may_be_none)
+            found = each_object.find(pattern, output_dir, Buckets(access), warn, may_be_none=may_be_none)
     else:
         found = each_file.find(pattern, cwd, output_dir, warn, may_be_none=may_be_none)
     if found.root == output_dir and buckets.is_url(output_dir):
@@ -61,10 +61,10 @@ def _check_are_earlier_outputs(paths: list[str], output_dir: str, access: "Acces
     """A file in the output directory that matches the pattern may be the user's own, which no output may replace."""
     if buckets.is_url(output_dir):
         from batchctl.buckets.bucket import Buckets
-        from batchctl.inputs import objects
+        from batchctl.inputs import each_object
 
         with _listing(output_dir):
-            foreign = objects.not_stored_by_a_job(paths, output_dir, Buckets(access))
+            foreign = each_object.not_stored_by_a_job(paths, output_dir, Buckets(access))
     else:
         foreign = outputs.not_published(paths, output_dir)
     if foreign:
@@ -78,10 +78,10 @@ def done_in(output_dir: str, names: list[str], command: str, access: "Access", w
     if not buckets.is_url(output_dir):
         return outputs.Existing(names, output_dir, command, warn).done()
     from batchctl.buckets.bucket import Buckets
-    from batchctl.inputs import objects
+    from batchctl.inputs import each_object
 
     with _listing(output_dir):
-        entries, unfinished = objects.whole_outputs(names, output_dir, Buckets(access))
+        entries, unfinished = each_object.whole_outputs(names, output_dir, Buckets(access))
     existing = outputs.Existing(names, "", command, warn)
     return existing.done_by_name(set(names), entries, entries.__contains__) - unfinished
 

@@ -32,7 +32,7 @@ class After(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Given:
+class GivenFlags:
     """The flags on which the meaning of a file depends."""
 
     env: Mapping[str, str] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Given:
 
 
 @dataclass
-class Job:
+class FileJob:
     place: Place
     spec: JobSpec = field(default_factory=JobSpec)
     after: list[After] = field(default_factory=list)  # Only a server can resolve these.
@@ -55,7 +55,7 @@ class Job:
     warnings: list[str] = field(default_factory=list)
     service: ServiceSpec | None = None  # Set if it is a service. `spec` then has its name and its replica.
 
-    def take(self, name: str, node: Node) -> Node:
+    def record_origin(self, name: str, node: Node) -> Node:
         """Notes that the spec's field `name` comes from `node`."""
         self.origins[name] = node.place
         return node
@@ -82,7 +82,7 @@ class Job:
         return next((self.origins[name[:end]] for end in reversed(ends) if name[:end] in self.origins), None)
 
 
-def warnings_of(jobs: list[Job]) -> list[str]:
+def warnings_of(jobs: list[FileJob]) -> list[str]:
     """One warning that lists all ignored keys, and then the others."""
     ignored = sorted((place for job in jobs for place in job.ignored), key=lambda place: place.line)
     warnings = [warning for job in jobs for warning in job.warnings]
@@ -93,7 +93,7 @@ def warnings_of(jobs: list[Job]) -> list[str]:
     return [f"{lead}ignored, as they only describe a cloud: {names}", *warnings]
 
 
-def link(jobs: list[Job]) -> None:
+def link(jobs: list[FileJob]) -> None:
     """A name in `after` is that of a job in the file: a misspelt one must not find an old job on the server."""
     if not (jobs := _without_services(jobs)):
         return
@@ -113,7 +113,7 @@ def link(jobs: list[Job]) -> None:
         raise BadFile(job.origin_of(field) or job.place, error.problem) from None
 
 
-def job_and_field(jobs: list[Job], path: str) -> tuple[Job, str]:
+def job_and_field(jobs: list[FileJob], path: str) -> tuple[FileJob, str]:
     """Splits a field such as `jobs[2].spec.env` into that job and the rest. Any other field is the first job's."""
     match = _OF_ONE_JOB.fullmatch(path)
     if not match:
@@ -121,7 +121,7 @@ def job_and_field(jobs: list[Job], path: str) -> tuple[Job, str]:
     return [job for job in jobs if bool(job.service) == (match[1] == "services")][int(match[2])], match[3]
 
 
-def _without_services(documents: list[Job]) -> list[Job]:
+def _without_services(documents: list[FileJob]) -> list[FileJob]:
     """A service starts with the first job that needs it. So to wait for a job, it passes its `after` on to those."""
     jobs = [job for job in documents if not job.service]
     for service in (job for job in documents if job.service):

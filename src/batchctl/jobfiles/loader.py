@@ -113,7 +113,7 @@ def _mapping(pairs: Iterable[tuple[str, Node]]) -> Fields:
     for key, node in pairs:
         if entries.setdefault(_whole_characters(key, node), node) is not node:
             first = entries[_whole_characters(key, node)]
-            raise node.refusal(f"the key {quoted(key)} is on line {first.line} already. Remove one.")
+            raise node.error(f"the key {quoted(key)} is on line {first.line} already. Remove one.")
     return entries
 
 
@@ -123,7 +123,7 @@ def _whole_characters(text: str, node: Node) -> str:
         return text
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
     if re.search("[\ud800-\udc7f\udd00-\udfff]", text):
-        raise node.refusal("has a \\u escape that is half a character. Add the other half, or remove it.")
+        raise node.error("has a \\u escape that is half a character. Add the other half, or remove it.")
     return text
 
 
@@ -148,7 +148,7 @@ def _load_yaml(data: bytes, source: Source) -> list[Node]:
             raise BadFile(place, f"holds the control character {chr(error.character)!r}. Remove it.") from None
         raise BadFile(place, "is not UTF-8 text. Save the file as UTF-8.") from None
     except (ValueError, OverflowError):  # PyYAML lets these out, as for the escape \UFFFFFFFF.
-        raise composer.refusal("is not valid YAML from here on. Check its escapes and directives.") from None
+        raise composer.error("is not valid YAML from here on. Check its escapes and directives.") from None
 
 
 class _TabAwareLoader(yaml.BaseLoader):
@@ -192,7 +192,7 @@ class _Composer:
                 documents.append(self._node(event, 1))
         return documents
 
-    def refusal(self, problem: str) -> BadFile:
+    def error(self, problem: str) -> BadFile:
         return BadFile(Place(self._source.name, self._line), problem)
 
     def _node(self, event: Any, depth: int) -> Node:
@@ -201,7 +201,7 @@ class _Composer:
             return self._alias(event, depth)
         # Before bare text, as in `run: ! grep -q x`, the tag `!` would silently drop a negation.
         if event.tag not in _TAGS and not (event.tag == "!" and getattr(event, "style", True)):
-            raise self.refusal("has a YAML tag, which a job file cannot use. Put text that starts with ! in quotes.")
+            raise self.error("has a YAML tag, which a job file cannot use. Put text that starts with ! in quotes.")
         values, characters, deepest, self._deepest = self._values, self._characters, self._deepest, 0
         self._reach(depth)
         self._values += 1
@@ -223,7 +223,7 @@ class _Composer:
         text, is_plain = event.value, event.tag in _TYPED_TAGS if event.tag else not event.style
         self._characters += len(text)
         if is_plain and self._is_like_json and self._comment.match(text):
-            raise self.refusal(_COMMENT_FIX)
+            raise self.error(_COMMENT_FIX)
         if event.tag == f"{_TAG}binary":
             text = base64.b64decode(text).decode(errors="surrogateescape")
         node = Node(None if is_plain and text in _NULLS else text, self._source, self._line, is_plain=is_plain)
@@ -231,21 +231,19 @@ class _Composer:
 
     def _reach(self, depth: int) -> None:
         if depth > _MOST_DEPTH:
-            raise self.refusal(_TOO_DEEP)
+            raise self.error(_TOO_DEEP)
         self._deepest = max(self._deepest, depth)
 
     def _alias(self, event: Any, depth: int) -> Node:
         if not (anchor := self._anchors.get(event.anchor)):
             # Not echoed: it may be a password that starts with a star.
-            raise self.refusal(
-                "has an alias (*) whose anchor does not end above it. Add one, or put the text in quotes."
-            )
+            raise self.error("has an alias (*) whose anchor does not end above it. Add one, or put the text in quotes.")
         self._reach(depth + anchor.height)
         self._values += anchor.values
         self._characters += anchor.characters
         if self._values > _MOST_VALUES or self._characters > MOST_CHARACTERS:
             limit = f"{_MOST_VALUES:,} values or {units.size(MOST_CHARACTERS)}"
-            raise self.refusal(f"aliases make the file grow past {limit}, which is the limit. Use fewer.")
+            raise self.error(f"aliases make the file grow past {limit}, which is the limit. Use fewer.")
         return replace(anchor.node, line=self._line)
 
     def _entries(self, depth: int) -> Fields:
@@ -256,7 +254,7 @@ class _Composer:
             key = self._node(event, depth)
             if isinstance(key.value, list | dict):
                 problem = "has a mapping or a list where a key belongs."
-                raise key.refusal(f"{problem} If that is a template's {{{{placeholder}}}}, fill it in first.")
+                raise key.error(f"{problem} If that is a template's {{{{placeholder}}}}, fill it in first.")
             node = replace(self._node(next(self._events), depth), line=key.line)
             if key.is_plain and key.value == "<<":
                 merged += [other.entries() for other in node.items()]

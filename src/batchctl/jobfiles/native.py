@@ -9,15 +9,15 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 
 from batchctl.errors import Invalid
-from batchctl.jobfiles.job import After, Job
+from batchctl.jobfiles.job import After, FileJob
 from batchctl.jobfiles.nodes import Fields, Node, required, snake_case
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import parameters
 from batchctl.spec.fields import Kind, short_names
 from batchctl.spec.limits import LARGEST_INT32
 from batchctl.spec.options import FIELDS, INDEX_FIELDS, INPUT_SOURCES
 from batchctl.v1.service_service_pb2 import ServiceSpec
 from batchctl.v1.spec_pb2 import Condition, JobSpec, Parameter, Resources, TaskEnv
+from batchctl.wire_text import from_wire, to_wire
 
 SIZES = {Resources.DESCRIPTOR.fields_by_name[name].full_name for name in ("memory", "gpu_memory")}
 # The client reads these, as it reads the flags of the same names.
@@ -28,19 +28,19 @@ KEYS = tuple(dict.fromkeys((*JobSpec.DESCRIPTOR.fields_by_name, *OPTIONS, "kind"
 _MOST_ENTRIES = 10_000
 
 
-def read(document: Node) -> Job:
-    job = Job(document.place)
+def read(document: Node) -> FileJob:
+    job = FileJob(document.place)
     own = {key: node for key, node in document.entries().items() if not is_extension(key)}
     fields = Node(own).fields(KEYS)
     for names in (INPUT_SOURCES, *(("array", field) for field in INDEX_FIELDS)):
         if len(both := [fields[name] for name in names if name in fields]) > 1:
-            raise both[1].refusal(f"says which tasks there are, and so does {both[0].path}. Give only one.")
+            raise both[1].error(f"says which tasks there are, and so does {both[0].path}. Give only one.")
     _check_has_tasks(own, fields)
     _read_service(job, fields)
     for name, node in fields.items():
-        job.take(name, node)
+        job.record_origin(name, node)
         if name in ("after", "steps") and isinstance(node.value, list) and len(node.value) > _MOST_ENTRIES:
-            raise node.refusal(f"has {len(node.value):,} entries, and the limit is {_MOST_ENTRIES:,}. Give fewer.")
+            raise node.error(f"has {len(node.value):,} entries, and the limit is {_MOST_ENTRIES:,}. Give fewer.")
         if name in OPTIONS:
             job.options[name] = node.flag() if name == "skip_existing" else from_wire(node.text())
         elif name == "after":
@@ -54,18 +54,18 @@ def read(document: Node) -> Job:
     return job
 
 
-def _read_service(job: Job, fields: Fields) -> None:
+def _read_service(job: FileJob, fields: Fields) -> None:
     """Takes the keys that it reads out of `fields`."""
     if "kind" in fields and fields.pop("kind").choice({"job": False, "service": True}):
         job.service = ServiceSpec()
     for name in filter(fields.__contains__, SERVICE_KEYS):
-        node = job.take(name, fields.pop(name))
+        node = job.record_origin(name, fields.pop(name))
         if not job.service:
-            raise node.refusal("is a key of a service. Add `kind: service`, or remove it.")
+            raise node.error("is a key of a service. Add `kind: service`, or remove it.")
         probe = job.service.WhichOneof("probe")
         _set(job, job.service, name, node, name)
         if probe and probe != job.service.WhichOneof("probe"):
-            raise node.refusal(f"is a probe, and so is {probe}. Give only one.")
+            raise node.error(f"is a probe, and so is {probe}. Give only one.")
 
 
 def _check_has_tasks(own: Fields, fields: Fields) -> None:
@@ -73,7 +73,7 @@ def _check_has_tasks(own: Fields, fields: Fields) -> None:
     names = (*INPUT_SOURCES, "array", "task_env", "grid", "each_row")
     lists = [node for key, node in own.items() if snake_case(key) in names]
     if lists and not any(node.value for node in lists) and "task_count" not in fields:
-        raise lists[0].refusal("is empty, so there would be no task. Give it a value, or remove it to run one task.")
+        raise lists[0].error("is empty, so there would be no task. Give it a value, or remove it to run one task.")
 
 
 def is_extension(key: str) -> bool:
@@ -100,12 +100,12 @@ def most_of(name: str) -> int:
     return FIELDS[name].most if name in FIELDS and FIELDS[name].kind in (Kind.COUNT, Kind.LIMIT) else LARGEST_INT32
 
 
-def _set(job: Job, message: Message, name: str, node: Node, path: str) -> None:
+def _set(job: FileJob, message: Message, name: str, node: Node, path: str) -> None:
     field: Any = message.DESCRIPTOR.fields_by_name[name]
     target = getattr(message, name)
     if is_map(field):
         for key, entry in node.entries().items():
-            job.take(f"{path}[{key!r}]", entry)
+            job.record_origin(f"{path}[{key!r}]", entry)
             target[to_wire(key)] = _scalar(field.message_type.fields_by_name["value"], entry)
     elif is_list(field) and field.message_type:
         for index, item in enumerate(node.items()):
@@ -113,7 +113,7 @@ def _set(job: Job, message: Message, name: str, node: Node, path: str) -> None:
     elif is_list(field):
         if name in ("command", "options") and isinstance(node.value, str) and len(node.value.split()) > 1:
             advice = ", or give a shell line as `run`" if name == "command" else ""
-            raise node.refusal(f"is a list, with one argument an entry. Write it as [a, b]{advice}.")
+            raise node.error(f"is a list, with one argument an entry. Write it as [a, b]{advice}.")
         target.extend(map(Node.text if field.type == field.TYPE_STRING else partial(_scalar, field), node.items()))
     elif isinstance(target, Duration):
         target.FromMicroseconds(round(node.seconds() * 1e6))
@@ -123,14 +123,14 @@ def _set(job: Job, message: Message, name: str, node: Node, path: str) -> None:
         setattr(message, name, _scalar(field, node))
 
 
-def _fill(job: Job, message: Message, node: Node, path: str) -> None:
-    job.take(path, node)
+def _fill(job: FileJob, message: Message, node: Node, path: str) -> None:
+    job.record_origin(path, node)
     message.SetInParent()
     if isinstance(message, TaskEnv) and not node.entries().get("env", Node(None)).is_mapping:
         message.env.update(node.texts())
         return
     for name, child in node.fields(list(message.DESCRIPTOR.fields_by_name)).items():
-        _set(job, message, name, job.take(f"{path}.{name}", child), f"{path}.{name}")
+        _set(job, message, name, job.record_origin(f"{path}.{name}", child), f"{path}.{name}")
 
 
 def _scalar(field: Any, node: Node) -> Any:
@@ -161,10 +161,10 @@ def _parameter(name: str, node: Node) -> Parameter:
     try:
         return Parameter(**parameters.parse(to_wire(name), node.text()))
     except Invalid as error:
-        raise node.refusal(error.problem) from None
+        raise node.error(error.problem) from None
 
 
-def _read_secrets(job: Job, node: Node) -> None:
+def _read_secrets(job: FileJob, node: Node) -> None:
     if not node.is_mapping:
         job.secret_names = [item.text() for item in node.items()]
         return
@@ -179,7 +179,7 @@ def _after(node: Node) -> After:
     if not node.is_mapping:
         job, colon, condition = node.text().rpartition(":")
         if not (job if colon else condition):
-            raise node.refusal("names no job. Give an id, a name or `last`.")
+            raise node.error("names no job. Give an id, a name or `last`.")
         if not colon:
             return After(node.text())
         condition, plus, delay = condition.partition("+")

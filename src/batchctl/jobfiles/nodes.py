@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from batchctl import units
 from batchctl.errors import UserError, quoted
-from batchctl.ostext import to_wire
 from batchctl.spec.limits import LARGEST_INT32
+from batchctl.wire_text import to_wire
 
 MOST_CHARACTERS = 16 * 1024**2  # that aliases may stand for in a file, and again that variables may
 _MOST_SPLIT_CHARACTERS = 256 * 1024  # in a whole file, since shlex takes time by the square of a word's length
@@ -68,13 +68,13 @@ class Node(Struct, frozen=True, gc=False):
     is_plain: bool = False  # a scalar without quotes, which YAML may take for a number, a date or a truth value
 
     @classmethod
-    def of(cls, plain: object, source: Source | None = None) -> "Node":
+    def from_python(cls, plain: object, source: Source | None = None) -> "Node":
         """Wraps a value such as `json.loads` returns."""
         source = source or Source(is_json=True)
         if isinstance(plain, Mapping):
-            return cls({str(key): cls.of(value, source) for key, value in plain.items()}, source)
+            return cls({str(key): cls.from_python(value, source) for key, value in plain.items()}, source)
         if isinstance(plain, list | tuple):
-            return cls([cls.of(item, source) for item in plain], source)
+            return cls([cls.from_python(item, source) for item in plain], source)
         if isinstance(plain, bool):
             return cls(str(plain).lower(), source)
         return cls(None if plain is None else str(plain), source)
@@ -91,7 +91,7 @@ class Node(Struct, frozen=True, gc=False):
         """A node at the same place, for reading a part of the text."""
         return replace(self, value=text)
 
-    def refusal(self, problem: str) -> BadFile:
+    def error(self, problem: str) -> BadFile:
         return BadFile(self.place, problem)
 
     def entries(self) -> Fields:
@@ -109,7 +109,7 @@ class Node(Struct, frozen=True, gc=False):
             if name not in known:
                 raise UnknownKey(node.place, f"there is no such key. {_advice(key, known)}")
             if name in found:
-                raise node.refusal(f"is given twice, also as {found[name].path}. Remove one.")
+                raise node.error(f"is given twice, also as {found[name].path}. Remove one.")
             found[name] = node
             if node.value is None:
                 node.source.null_keys[node.place] = None
@@ -124,7 +124,7 @@ class Node(Struct, frozen=True, gc=False):
     def text(self) -> str:
         """The text as it was typed, encoded for the wire."""
         if self.value is None:
-            raise self.refusal('has no value. Give it one; "" is the empty one.')
+            raise self.error('has no value. Give it one; "" is the empty one.')
         if not isinstance(self.value, str):
             raise self._is_not("text", "Put it in quotes if it holds `: ` or starts with a bracket.")
         return to_wire(self.value)
@@ -139,7 +139,7 @@ class Node(Struct, frozen=True, gc=False):
     def filled(self) -> str:
         """Text in which a placeholder can only be a mistake."""
         if match := PLACEHOLDER.search(text := self.text().strip()):
-            raise self.refusal(f"{match[0]} is a placeholder that was never filled in. Put its value there.")
+            raise self.error(f"{match[0]} is a placeholder that was never filled in. Put its value there.")
         return text
 
     def words(self) -> list[str]:
@@ -147,26 +147,26 @@ class Node(Struct, frozen=True, gc=False):
         self.source.split += len(self.text())
         if self.source.split > _MOST_SPLIT_CHARACTERS:
             limit = units.size(_MOST_SPLIT_CHARACTERS)
-            raise self.refusal(f"the options of the file's containers pass {limit}, which is the limit. Shorten them.")
+            raise self.error(f"the options of the file's containers pass {limit}, which is the limit. Shorten them.")
         try:
             return shlex.split(self.script())
         except ValueError:
-            raise self.refusal("has a quote that is not closed, or ends in a backslash. Correct that.") from None
+            raise self.error("has a quote that is not closed, or ends in a backslash. Correct that.") from None
 
     def flag(self) -> bool:
         if (truth := _TRUTHS.get(self.filled().lower())) is None:
-            raise self.refusal(f"{quoted(self.text())} is neither true nor false. Write one of those.")
+            raise self.error(f"{quoted(self.text())} is neither true nor false. Write one of those.")
         return truth
 
     def number(self) -> float:
         if not _NUMBER.fullmatch(text := self._decimal()):
-            raise self.refusal(f"{quoted(text)} is not a number. Write it as 4 or 0.5.")
+            raise self.error(f"{quoted(text)} is not a number. Write it as 4 or 0.5.")
         return float(text)
 
     def integer(self, least: int = 0, most: int = LARGEST_INT32) -> int:
         text = self._decimal()
         if not _NUMBER.fullmatch(text) or not least <= (amount := Decimal(text)) <= most or amount != int(amount):
-            raise self.refusal(f"{quoted(text)} is not a whole number from {least:,} to {most:,}. Give one.")
+            raise self.error(f"{quoted(text)} is not a whole number from {least:,} to {most:,}. Give one.")
         return int(amount)
 
     def seconds(self) -> float:
@@ -182,7 +182,7 @@ class Node(Struct, frozen=True, gc=False):
             if name.lower() == text.lower():
                 return meaning
         names = [name for name in choices if not name.isdigit() and not name.endswith("UNSPECIFIED")]
-        raise self.refusal(f"{quoted(text)} is not known. Give one of {', '.join(names)}.")
+        raise self.error(f"{quoted(text)} is not known. Give one of {', '.join(names)}.")
 
     def _decimal(self) -> str:
         """YAML also writes numbers as 1_000, 0x10 or 0o20."""
@@ -193,13 +193,13 @@ class Node(Struct, frozen=True, gc=False):
         try:
             return parse(self.filled())
         except ValueError as error:
-            raise self.refusal(f"{quoted(self.text())} {error}") from None
+            raise self.error(f"{quoted(self.text())} {error}") from None
 
     def _is_not(self, wanted: str, fix: str) -> BadFile:
         # The value is not echoed: it may be a secret.
         kinds: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
         kind = kinds.get(type(self.value), "empty")
-        return self.refusal(f"must be {wanted}, but is {kind}. {fix}")
+        return self.error(f"must be {wanted}, but is {kind}. {fix}")
 
 
 def snake_case(key: str) -> str:
@@ -212,7 +212,7 @@ def nearest(key: str, known: Collection[str], cutoff: float = 0.6) -> str | None
 
 def required(parent: Node, fields: Fields, name: str) -> Node:
     if name not in fields:
-        raise parent.refusal(f"has no {name}. Add it.")
+        raise parent.error(f"has no {name}. Add it.")
     return fields[name]
 
 

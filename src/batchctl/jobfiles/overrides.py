@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from batchctl.jobfiles.job import Job
-from batchctl.ostext import to_wire
+from batchctl.jobfiles.job import FileJob
 from batchctl.spec.options import INDEX_FIELDS, INPUT_SOURCES, WHAT_RUNS
+from batchctl.wire_text import to_wire
 
 _WHICH_TASKS = ("array", *INDEX_FIELDS, *INPUT_SOURCES, "input_root")
 # The keys of the file that a flag replaces, in addition to the key of its own name.
@@ -26,7 +26,7 @@ _REPLACES = {
 _MERGED = ("env", "secrets", "labels", "named_resources")
 
 
-def remove_overridden(job: Job, given: Mapping[str, Any]) -> None:
+def remove_overridden(job: FileJob, given: Mapping[str, Any]) -> None:
     """Call it before the `given` options are set in the job."""
     for name in given:
         _drop(job, *_REPLACES.get(name, ()))
@@ -46,7 +46,7 @@ def remove_overridden(job: Job, given: Mapping[str, Any]) -> None:
         _unset(job, to_wire(variable))
 
 
-def _drop(job: Job, *names: str) -> None:
+def _drop(job: FileJob, *names: str) -> None:
     for name in names:
         job.forget_origin(name)
         job.options.pop(name, None)
@@ -54,7 +54,7 @@ def _drop(job: Job, *names: str) -> None:
             job.spec.ClearField(name)  # type: ignore[arg-type]
 
 
-def _unset(job: Job, variable: str) -> None:
+def _unset(job: FileJob, variable: str) -> None:
     """Removes a variable everywhere, since the variables of a step or of one task would override the flag."""
     spec = job.spec
     of_steps = (found for step in spec.steps for found in (step.env, step.secret_refs))

@@ -12,9 +12,9 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from batchctl import units
 from batchctl.jobfiles import native
-from batchctl.jobfiles.job import Job
-from batchctl.ostext import from_wire
+from batchctl.jobfiles.job import FileJob
 from batchctl.v1.spec_pb2 import Container
+from batchctl.wire_text import from_wire
 
 _PASSWORD = Container.DESCRIPTOR.fields_by_name["password"].full_name
 _LARGEST_PRETTY_JOB = 64 * 1024
@@ -35,7 +35,7 @@ class _PrettyDumper(yaml.SafeDumper):
         return analysis
 
 
-def write(jobs: Sequence[Job]) -> str:
+def write(jobs: Sequence[FileJob]) -> str:
     documents = list(map(_document, jobs))
     if len(jobs) > 1:
         documents[0].setdefault("after", [])  # Only a native file has this key, which settles the format.
@@ -83,7 +83,7 @@ def _text(text: str) -> yaml.ScalarEvent:
     return yaml.ScalarEvent(None, None, (may_be_plain, True), text, style=style)
 
 
-def _document(job: Job) -> dict[str, Any]:
+def _document(job: FileJob) -> dict[str, Any]:
     document = _message(job.spec)
     if job.service:
         document = {"kind": "service", **document, **_message(job.service)}

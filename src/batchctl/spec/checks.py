@@ -13,9 +13,9 @@ from batchctl.spec.spec import Requirement, service_variable
 _NAME = re.compile(rf"(?!\.+$)[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
 _WORD = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
 _DOMAIN_PART = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
-KEY = rf"(?:(?=[^/]{{1,253}}/){_DOMAIN_PART}(?:\.{_DOMAIN_PART})*/)?{_WORD}"
-VALUE = _WORD
-_REQUIREMENT = re.compile(rf"({KEY})(!?)=({VALUE}(?:,{VALUE}){{0,255}})", re.ASCII)
+LABEL_KEY = rf"(?:(?=[^/]{{1,253}}/){_DOMAIN_PART}(?:\.{_DOMAIN_PART})*/)?{_WORD}"
+LABEL_VALUE = _WORD
+_REQUIREMENT = re.compile(rf"({LABEL_KEY})(!?)=({LABEL_VALUE}(?:,{LABEL_VALUE}){{0,255}})", re.ASCII)
 _IN_A_PATTERN = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::0(\d\d?)d)?\}|)|[{}]", re.ASCII)
 
 
@@ -108,7 +108,7 @@ def signal_from(field: str, text: str) -> int:
     raise Invalid(field, f"{quoted(text)} is not a signal. Give a name such as USR1 or TERM, or its number.")
 
 
-def format_from(field: str, pattern: str) -> str:
+def pattern_to_format(field: str, pattern: str) -> str:
     """Turns a pattern such as `out-${BATCH_TASK_INDEX:04d}` into a text for `str.format_map`."""
 
     def translate(match: re.Match[str]) -> str:

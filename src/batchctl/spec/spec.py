@@ -62,7 +62,7 @@ class Volume(Struct, frozen=True):
         return "://" in self.source and not self.source.startswith("/")
 
 
-class Binding(Struct, frozen=True):
+class BindMount(Struct, frozen=True):
     """One of a container's `volumes`."""
 
     source: str  # a path as the steps with no container see it, or a name for a directory that the task's steps share
@@ -175,7 +175,7 @@ class Dependency(Struct, frozen=True):
         return self.task_index is not None or self.condition is Condition.SAME_INDEX
 
 
-class Membership(Struct, frozen=True):
+class PipelineMembership(Struct, frozen=True):
     """A job's place in a pipeline. A job that retries it has the same."""
 
     pipeline_id: int
@@ -256,7 +256,7 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     pool: str = ""  # whose workers do its tasks
     is_open: bool = False  # It may gain tasks, and so does not end with its last. See `core.executors`.
     needs: tuple[str, ...] = ()  # the names of services
-    membership: Membership | None = None
+    membership: PipelineMembership | None = None
     notify: tuple[str, ...] = ()  # the names of notifiers
     notify_on: tuple[str, ...] = ()  # what they report of this job, if not what each was created for
     schedule: str = ""  # that made it
@@ -275,16 +275,16 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
         return _indexes(self.first_index, self.task_count, self.task_indexes)
 
     @property
-    def least_slots(self) -> int:
+    def min_slots(self) -> int:
         return self.task_count if self.is_gang else 1
 
     @property
-    def most_slots(self) -> int:
+    def max_slots(self) -> int:
         return 1 if self.in_order else self.max_parallel or self.task_count
 
 
 @lru_cache(maxsize=1024)
-def shared(policy: Policy) -> Policy:
+def interned(policy: Policy) -> Policy:
     """Interns the policy. Thousands of waiting jobs usually have only a few distinct ones."""
     return policy
 
@@ -425,7 +425,7 @@ class Submission(Struct, frozen=True):
         return self.subset or self.spec.policy.indexes
 
 
-def summary_of(spec: JobSpec) -> str:
+def command_summary(spec: JobSpec) -> str:
     """A summary of the job's last step that does the work. Empty for a job that was only added."""
     steps = [step for step in spec.steps if step.barrier is None]
     steps = [step for step in steps if not step.always_run and not step.background] or steps

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from batchctl.errors import Invalid, quoted
-from batchctl.spec import checks, limits, run_options
-from batchctl.spec.spec import Binding, Container, Step, Volume
+from batchctl.spec import checks, docker_options, limits
+from batchctl.spec.spec import BindMount, Container, Step, Volume
 
 _WORD = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REGISTRY = r"(?:localhost|[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+|[A-Za-z0-9-]+(?=:)|\[[0-9a-fA-F:]+\])(?::\d+)?"
@@ -78,11 +78,11 @@ def check_container(field: str, container: Container, *, runs_a_script: bool, in
             checks.check_text(f"{field}.{name}", entry, limits.PATH_BYTES)
     for index, volume in enumerate(container.volumes):
         try:
-            Binding.parse(volume)
+            BindMount.parse(volume)
         except ValueError as error:
             raise Invalid(f"{field}.volumes[{index}]", str(error)) from None
     try:
-        options = run_options.parse(container.options)
+        options = docker_options.parse(container.options)
     except ValueError as error:
         raise Invalid(f"{field}.options", str(error)) from None
     checks.check_env(f"{field}.options", options.env)

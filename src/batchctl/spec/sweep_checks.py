@@ -12,7 +12,7 @@ from batchctl.spec.sweeps import Sweep
 _MOST_POINTS = 2**63
 
 
-def counted(spec: JobSpec, lengths: Mapping[str, int], stated: int | None = None) -> JobSpec:
+def with_sweep_tasks(spec: JobSpec, lengths: Mapping[str, int], stated: int | None = None) -> JobSpec:
     """Gives a sweep its tasks, once the `lengths` of `inputs` and `task_env` are known, and checks it.
 
     `stated` is the `task_count` of the request, which a spec from GetJob has.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, Slot, StopReason
 from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.spec.indexes import IndexSet
-from batchctl.spec.spec import JobSpec, Policy, summary_of
+from batchctl.spec.spec import JobSpec, Policy, command_summary
 from batchctl.store.prepared import Row, Values
 
 _Stored = TypeVar("_Stored")
@@ -73,7 +73,7 @@ def job_from(row: Any) -> Job:
 
 def spec_values(spec: JobSpec) -> Values:
     pipeline_id = spec.policy.membership.pipeline_id if spec.policy.membership else None
-    return {"pipeline_id": pipeline_id, "name": spec.name, "summary": summary_of(spec), "spec": to_json(spec)}
+    return {"pipeline_id": pipeline_id, "name": spec.name, "summary": command_summary(spec), "spec": to_json(spec)}
 
 
 def subset_json(subset: IndexSet | None) -> str | None:

@@ -11,8 +11,8 @@ from starlette.routing import Route
 
 from batchctl import units
 from batchctl.core.model.principal import Role
-from batchctl.ostext import to_wire
 from batchctl.web import charts, formatting
+from batchctl.wire_text import to_wire
 
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {

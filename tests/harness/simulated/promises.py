@@ -31,7 +31,7 @@ def fits(store, job, slots, free):
     """Whether the job's next slot, or its gang, fits in `free`."""
     policy, shape, count = job.policy, job.policy.shape, 0
     for name in NODES.keys() - store.drains.keys():
-        limits = [free[name, "cpu"] // shape.cpu_milli, policy.least_slots * shape.accepts({"size": name})]
+        limits = [free[name, "cpu"] // shape.cpu_milli, policy.min_slots * shape.accepts({"size": name})]
         if shape.memory:
             limits.append(free[name, "memory"] // shape.memory)
         if part := min(shape.gpu_milli, 1000):
@@ -39,13 +39,13 @@ def fits(store, job, slots, free):
         if policy.max_per_node:
             limits.append(policy.max_per_node - sum(owner == job.id and slot.node == name for owner, slot in slots))
         count += min(limits)
-    return count >= policy.least_slots and all(free[name] >= n * policy.least_slots for name, n in shape.named)
+    return count >= policy.min_slots and all(free[name] >= n * policy.min_slots for name, n in shape.named)
 
 
 def is_within_limit(store, job, slots, more):
     """Whether its user's slots keep to their limit, in all that the job needs, with its next slot or gang if `more`."""
     shapes = [store.jobs[n].policy.shape for n, slot in slots if store.jobs[n].user == job.user and not slot.worker]
-    shapes += [job.policy.shape] * more * job.policy.least_slots
+    shapes += [job.policy.shape] * more * job.policy.min_slots
     for name in ("cpu_milli", "gpu_milli", "memory"):
         own, default = (getattr(store.limits.get(user), name, None) for user in (job.user, ""))
         most = default if own is None else own
@@ -82,7 +82,7 @@ def check_waiting(store, state, now, seen):
         assert reason, "a job waits without a reason"
         assert any(f"{other.title} is ahead and has reserved" in reason.message for other in holding), reason
         assert job.policy.max_per_node or not state.reservations.available.holds(
-            job.policy.shape, job.policy.least_slots
+            job.policy.shape, job.policy.min_slots
         ), "a job waits though it fits beside the reservations"
     workers = {
         (one.id.job_id, one.slot)

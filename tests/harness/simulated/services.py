@@ -8,7 +8,7 @@ from batchctl.core.model.declared import NewService
 from batchctl.core.model.events import ServiceEvent
 from batchctl.core.model.records import Failure, FailureKind, JobKind
 from batchctl.core.model.reports import Ended, Probed
-from batchctl.spec.spec import JobSpec, Membership, Policy, Probe, ServiceRules, Shape, Submission
+from batchctl.spec.spec import JobSpec, PipelineMembership, Policy, Probe, ServiceRules, Shape, Submission
 from harness.simulated.cluster import ADMIN
 from harness.simulated.jobs import Simulation
 from harness.simulated.store import Store
@@ -79,7 +79,7 @@ class ServiceSimulation(Simulation):
         self.submit(replace(self.any_policy(), needs=tuple(self.random.sample(NAMES, self.random.choice([1, 1, 2])))))
 
     def submit_pipeline(self):
-        policy = Policy(Shape(250), task_count=3, needs=("own",), membership=Membership(0, 0))
+        policy = Policy(Shape(250), task_count=3, needs=("own",), membership=PipelineMembership(0, 0))
         jobs = [Submission(JobSpec(policy=policy), "a")]
         pipelines.on_create(self.state, jobs, self.find, self.now, [self.any_service("own")])
 

@@ -7,8 +7,8 @@ from batchctl.api.auth import Call, for_readers
 from batchctl.api.requests import optional
 from batchctl.app.app import App
 from batchctl.app.jobs.artifacts import Artifact, Omission
-from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import artifact_service_pb2 as pb
+from batchctl.wire_text import from_wire, to_wire
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ArtifactService"]
 

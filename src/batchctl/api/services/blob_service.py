@@ -9,9 +9,9 @@ from batchctl.app.app import App
 from batchctl.app.files.blobs import owner_of
 from batchctl.app.files.transfers import inodes_of
 from batchctl.data.blob_store import Piece
-from batchctl.ostext import from_wire, to_wire
 from batchctl.store.blobs import Output
 from batchctl.v1 import blob_service_pb2 as pb
+from batchctl.wire_text import from_wire, to_wire
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["BlobService"]
 

@@ -9,11 +9,11 @@ from batchctl.app.app import App
 from batchctl.app.jobs.execs import Input, Program, Reply, Share
 from batchctl.engines.streams import Output
 from batchctl.errors import Invalid
-from batchctl.ostext import from_wire, to_wire
 from batchctl.runner.streams import frames
 from batchctl.spec import checks
 from batchctl.spec.wire import env_from
 from batchctl.v1 import exec_service_pb2 as pb
+from batchctl.wire_text import from_wire, to_wire
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ExecService"]
 _DEFAULT_ROWS = 24

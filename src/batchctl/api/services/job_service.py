@@ -23,7 +23,7 @@ from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
-from batchctl.spec.wire import amended, seconds_from, spec_to, target_from, time_from, time_to
+from batchctl.spec.wire import amended, seconds_from, signal_target_from, spec_to, time_from, time_to
 from batchctl.store.reader import JobFilter
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
@@ -108,7 +108,7 @@ class JobService:
     @for_writers
     async def SignalJob(self, request: pb.SignalJobRequest, call: Call) -> pb.SignalJobResponse:
         number = checks.signal_from("signal", request.signal)
-        target = target_from("target", request.target)
+        target = signal_target_from("target", request.target)
         count = await self._app.jobs.signal(request.job_id, optional(request, "task_index"), number, target, call.by)
         return pb.SignalJobResponse(task_count=count)
 

@@ -7,7 +7,7 @@ from batchctl.core.model.declared import Limit
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import MILLI, Shape
-from batchctl.spec.wire import duration_to, limit_from, shape_from, shape_to
+from batchctl.spec.wire import duration_to, shape_from, shape_to, timeout_from
 from batchctl.v1 import limit_service_pb2 as pb
 from batchctl.v1.spec_pb2 import Resources
 
@@ -43,7 +43,7 @@ def _limit_from(message: pb.Limit) -> Limit:
     given = {field.name: value for field, value in message.ListFields()}
     amounts = Resources(cpus=given.get("cpus"), gpus=given.get("gpus"), memory=given.get("memory"))
     shape = shape_from(amounts, Shape())
-    timeout = limit_from("timeout", message.timeout)
+    timeout = timeout_from("timeout", message.timeout)
     checks.check_not_negative("queued", message.queued)
     checks.check_range("priority", message.priority, 0, limits.HIGHEST_PRIORITY)
     for name, value in (("memory", shape.memory), ("timeout", timeout)):

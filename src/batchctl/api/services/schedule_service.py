@@ -13,7 +13,6 @@ from batchctl.api.spec_readers import PipelineReader, read_spec
 from batchctl.app.app import App
 from batchctl.app.workloads.schedules import FireView, ScheduleView, Work
 from batchctl.errors import Invalid
-from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import Dependency, JobSpec
 from batchctl.spec.wire import dependency_to, spec_to, time_to
@@ -22,6 +21,7 @@ from batchctl.spec.wire.services import service_to
 from batchctl.v1 import schedule_service_pb2 as pb
 from batchctl.v1.job_pb2 import JOB_STATE_UNSPECIFIED
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineRequest, PipelineJob
+from batchctl.wire_text import to_wire
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ScheduleService"]
 _FIRES_SHOWN = 20

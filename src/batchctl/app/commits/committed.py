@@ -11,7 +11,7 @@ from batchctl.core.model.decision import Decision
 from batchctl.core.model.records import Failure, Job
 from batchctl.core.model.transitions import JobState
 from batchctl.errors import NotFound, unknown_job, unknown_task
-from batchctl.spec.spec import Submission, summary_of
+from batchctl.spec.spec import Submission, command_summary
 from batchctl.store.calls import Chunk
 from batchctl.store.lists import CHUNK_LENGTH
 from batchctl.store.reader import JobView, Reader
@@ -167,7 +167,7 @@ class Committed:
     def view(self, job_id: int) -> JobView:
         if (job := self._jobs.get(job_id)) and (submission := self._submissions.get(job_id)):
             spec, labels = submission.spec, dict(sorted(submission.spec.labels.items()))
-            return JobView(job, spec.name, summary_of(spec), labels, submission.annotations, None)
+            return JobView(job, spec.name, command_summary(spec), labels, submission.annotations, None)
         if view := self._reader.view(job_id):
             return view
         raise unknown_job(job_id)

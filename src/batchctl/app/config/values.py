@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from batchctl import units
 from batchctl.engines.local.machine import is_gpu_id
 from batchctl.runner.launch_options import RUNTIMES
-from batchctl.spec.checks import KEY, VALUE
+from batchctl.spec.checks import LABEL_KEY, LABEL_VALUE
 
 _Value = TypeVar("_Value")
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -106,7 +106,9 @@ def words(text: str) -> tuple[str, ...]:
 
 
 def labels(text: str) -> tuple[tuple[str, str], ...]:
-    matches = [re.fullmatch(rf"({KEY})=({VALUE})", entry.strip(), re.ASCII) for entry in text.split(",") if entry]
+    matches = [
+        re.fullmatch(rf"({LABEL_KEY})=({LABEL_VALUE})", entry.strip(), re.ASCII) for entry in text.split(",") if entry
+    ]
     if not all(matches):
         raise ValueError("is not a list of labels, such as zone=a,disk=ssd.")
     return tuple((match[1], match[2]) for match in matches if match)

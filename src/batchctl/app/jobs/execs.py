@@ -25,7 +25,7 @@ from batchctl.engines.engine import Engine
 from batchctl.engines.streams import Output, RunnerStream
 from batchctl.errors import Invalid, Unavailable, WrongState
 from batchctl.runner.streams import frames
-from batchctl.spec import checks, limits, step_checks, validation
+from batchctl.spec import checks, job_checks, limits, step_checks
 from batchctl.spec.spec import MILLI, Shape, Step
 
 Input = bytes | frames.Resize | frames.Signal | frames.CloseStdin
@@ -275,7 +275,7 @@ def _check(program: Program) -> None:
         raise Invalid("command", "is empty. Name a program.")
     step = Step(command=tuple(program.command), env=program.env)
     step_checks.check_step("", step)
-    validation.check_exec_size("command", validation.env_bytes(program.env) + checks.bytes_in("".join(step.command)))
+    job_checks.check_exec_size("command", job_checks.env_bytes(program.env) + checks.bytes_in("".join(step.command)))
 
 
 def _open_request_for(program: Program, shape: Shape, size: frames.Resize) -> frames.Open:

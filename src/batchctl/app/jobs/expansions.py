@@ -22,7 +22,7 @@ from batchctl.buckets.credentials import Access
 from batchctl.core.inputs import submit
 from batchctl.errors import Unavailable, UserError
 from batchctl.inputs import raise_if_shortage
-from batchctl.spec import checks, sweep_checks, validation
+from batchctl.spec import checks, job_checks, sweep_checks
 from batchctl.spec.spec import JobSpec, Lists
 from batchctl.store.lists import ListBuilder
 from batchctl.store.store import StoreError
@@ -103,7 +103,7 @@ class Expansions:
         if not inputs and (spec.each_file or spec.each_line):
             return spec, {}
         checks.check_limit("inputs", len(inputs), "entries", self._allowed.tasks)
-        validation.check_inputs(inputs, 0, root)
+        job_checks.check_inputs(inputs, 0, root)
         for row in rows:
             checks.check_env("each_row", row)
         lists, names = {}, {}
@@ -117,8 +117,8 @@ class Expansions:
         spec = replace(spec, **names, input_root=root, policy=policy)
         if spec.sweep:
             spec = replace(spec, sweep=replace(spec.sweep, columns=tuple(columns)))
-            spec = sweep_checks.counted(spec, {"inputs": len(inputs), "task_env": len(rows)})
-        validation.check_spec(spec, None, self._allowed)
+            spec = sweep_checks.with_sweep_tasks(spec, {"inputs": len(inputs), "task_env": len(rows)})
+        job_checks.check_spec(spec, None, self._allowed)
         return spec, lists
 
 

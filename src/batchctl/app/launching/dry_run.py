@@ -15,7 +15,7 @@ from batchctl.runner.containers import images, sandbox
 from batchctl.runner.containers.apptainer import Apptainer
 from batchctl.runner.containers.forks import StepFailure
 from batchctl.runner.errors import CannotStart
-from batchctl.spec import run_options
+from batchctl.spec import docker_options
 from batchctl.spec.spec import JobSpec
 
 
@@ -60,7 +60,7 @@ def _lacking_images(spec: JobSpec, account: Account, setting: str) -> Iterator[I
         try:
             images.check_file(reference)
             if isinstance(runtime, Apptainer):
-                runtime.flags_for(run_options.parse(containers[field].options).others)
+                runtime.flags_for(docker_options.parse(containers[field].options).others)
         except (StepFailure, CannotStart) as error:
             yield Invalid(field, str(error))
         else:

@@ -211,10 +211,12 @@ def _timeout_warning(spec: JobSpec) -> TimeoutWarning | None:
 def _add_patterns(launch: Launch, assignments: list[Assignment], spec: JobSpec, job: Job) -> None:
     """Adds the variables and file names that the runner fills in for each attempt. They may name its node."""
     launch["is_pinned"] = True
-    launch["env_patterns"] = {name: checks.format_from(name, text) for name, text in spec.env_patterns.items()}
+    launch["env_patterns"] = {name: checks.pattern_to_format(name, text) for name, text in spec.env_patterns.items()}
     if spec.stdout_file or spec.stderr_file:
         names = file_names(spec.stdout_file, spec.stderr_file, spec.append_files)
-        names["stop_messages"] = {cause: checks.format_from(cause, text) for cause, text in spec.stop_messages.items()}
+        names["stop_messages"] = {
+            cause: checks.pattern_to_format(cause, text) for cause, text in spec.stop_messages.items()
+        }
         launch["files"] = names
     all_nodes = [assignment.slot.node for assignment in assignments]
     for assignment in assignments:
@@ -225,6 +227,6 @@ def _add_patterns(launch: Launch, assignments: list[Assignment], spec: JobSpec, 
 
 def file_names(stdout_file: str, stderr_file: str, append: bool) -> FileNames:
     """If both name one file, it is opened once, which keeps the two streams in the order in which they were written."""
-    stdout = checks.format_from("stdout_file", stdout_file)
-    stderr = checks.format_from("stderr_file", stderr_file)
+    stdout = checks.pattern_to_format("stdout_file", stdout_file)
+    stderr = checks.pattern_to_format("stderr_file", stderr_file)
     return FileNames(stdout=stdout, stderr="" if stderr == stdout else stderr, append=append)

@@ -14,8 +14,8 @@ from batchctl.errors import Invalid
 from batchctl.runner import launch_options
 from batchctl.runner.launch_options import Bind, Plan, Supply
 from batchctl.runner.protocol import Launch
-from batchctl.spec import run_options
-from batchctl.spec.spec import CLOUD_BATCH_HOSTS_FILE, MILLI, Binding, Container, JobSpec, Step
+from batchctl.spec import docker_options
+from batchctl.spec.spec import CLOUD_BATCH_HOSTS_FILE, MILLI, BindMount, Container, JobSpec, Step
 
 _ACCOUNT_INSIDE = Account("root", "/root")
 
@@ -124,14 +124,14 @@ class _Layout:
         return found["source"]
 
     def container(self, step: Step, container: Container, submitter_env: dict[str, str]) -> launch_options.Container:
-        options = run_options.parse(container.options)
+        options = docker_options.parse(container.options)
         workdir = options.workdir or container.workdir
         shares_workdir = bool(workdir) and not workdir.startswith(("/", "~"))
         binds = [] if container.volumes else self._volumes_inside()
         if shares_workdir and (shown := self._through_volumes(self._workdir))["source"] != self._workdir:
             binds.insert(0, shown)
             shares_workdir = False
-        for binding in (*map(Binding.parse, container.volumes), *options.bindings):
+        for binding in (*map(BindMount.parse, container.volumes), *options.bindings):
             binds += self._binds_of(binding)
         passed = {name: submitter_env[name] for name in options.passed_env if name in submitter_env}
         script = self._through_volumes(self._on_node(step.script_path)) if step.script_path else None
@@ -158,7 +158,7 @@ class _Layout:
         pairs = zip(self._spec.volumes, self.volumes, strict=True)
         return [{**bind, "target": self._inside(volume.mount_path)} for volume, bind in pairs]
 
-    def _binds_of(self, binding: Binding) -> list[Bind]:
+    def _binds_of(self, binding: BindMount) -> list[Bind]:
         """Its source is a path as the steps with no container see it, so with the job's volumes in place."""
         target = os.path.normpath(binding.target)
         if binding.source == CLOUD_BATCH_HOSTS_FILE and self._spec.policy.is_gang:

@@ -10,7 +10,7 @@ from batchctl.core.model.cluster import Cluster
 from batchctl.core.scheduler import gpus, wait_reasons
 from batchctl.errors import Invalid, quoted
 from batchctl.runner.launch_options import OWN_NETWORK
-from batchctl.spec import run_options, validation
+from batchctl.spec import docker_options, job_checks
 from batchctl.spec.spec import Container, JobSpec, Policy
 
 
@@ -19,7 +19,7 @@ def about_job(spec: JobSpec, cluster: Cluster, is_worker: bool) -> list[str]:
         *_about_variables(spec, cluster, is_worker),
         *_about_shared_artifacts(spec, has_several_nodes=len(cluster.nodes) > 1),
         *gpus.warnings(cluster, spec.policy),
-        *validation.warnings_of(spec),
+        *job_checks.warnings_of(spec),
         *about_sandboxes(spec),
     )
     return [*map(str, found), *wait_reasons.warnings(cluster, spec.policy)]
@@ -69,7 +69,7 @@ def about_sandboxes(spec: JobSpec) -> Iterator[Invalid]:
 
 
 def _about_container(field: str, container: Container, policy: Policy) -> Iterator[Invalid]:
-    options = run_options.parse(container.options)
+    options = docker_options.parse(container.options)
     of_options = f"{field}.options"
     if options.name and not container.internal_network:
         yield Invalid(of_options, "--name has no effect, as tasks share a node and their names would clash")
@@ -103,7 +103,7 @@ def _about_hidden_artifacts(spec: JobSpec) -> Iterator[Invalid]:
 
 
 def _sees_no_files_of_the_node(container: Container, spec: JobSpec) -> bool:
-    options = run_options.parse(container.options)
+    options = docker_options.parse(container.options)
     workdir = options.workdir or container.workdir
     shares_workdir = spec.workdir and workdir and not workdir.startswith(("/", "~"))
     return not (shares_workdir or container.volumes or options.bindings or "mount" in dict(options.others))

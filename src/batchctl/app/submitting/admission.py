@@ -14,7 +14,7 @@ from batchctl.core.model.principal import Principal
 from batchctl.engines.engine import Engine
 from batchctl.errors import Exhausted
 from batchctl.home import Home
-from batchctl.spec import validation
+from batchctl.spec import job_checks
 from batchctl.spec.spec import JobSpec, Submission
 
 
@@ -59,7 +59,7 @@ class Admission:
 
     def check(self, submission: Submission, by: Principal) -> None:
         spec = submission.spec
-        validation.check_spec(spec, submission.inheritance, self._settings.spec_limits)
+        job_checks.check_spec(spec, submission.inheritance, self._settings.spec_limits)
         if submission.retry_of:
             # Its notifiers and buckets are not checked: a retry has no way to leave out one that has been removed.
             self._check_can_run_as(spec, submission.os_user)

@@ -16,7 +16,7 @@ from batchctl.core.model.principal import Principal
 from batchctl.core.model.transitions import JobState
 from batchctl.core.state.state import State
 from batchctl.errors import WrongState
-from batchctl.spec import validation
+from batchctl.spec import job_checks
 from batchctl.spec.spec import JobSpec, Lists, Submission
 
 
@@ -50,7 +50,7 @@ class TwoStepJobs:
         """Raises unless the job still waits for its spec, or was already queued with the same spec."""
         job = self._committed.job(job_id)
         by.check_may_change(job)
-        validation.check_spec(spec, None, self._settings.spec_limits)
+        job_checks.check_spec(spec, None, self._settings.spec_limits)
         if job.state is JobState.CREATED:
             self._submissions.admission.check_access(spec, job.os_user, by)
             return

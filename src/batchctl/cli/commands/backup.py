@@ -15,7 +15,7 @@ from batchctl.cli.command_client import CommandClient
 from batchctl.cli.commands.serve import HomeOption
 from batchctl.cli.display.output import say
 from batchctl.client.errors import InvalidRequest
-from batchctl.client.wire.transports import iterate
+from batchctl.client.wire.transports import iterate_blocking
 from batchctl.home import APPLICATION_ID, Home
 from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.v1.admin_service_pb2 import BackupRequest
@@ -40,7 +40,7 @@ def backup(
         unfinished = Path(scratch, file.name)
         unfinished.touch(0o600)
         with open(unfinished, "wb") as copy:
-            for piece in iterate(client.connection.download(lambda stubs: stubs.admin.Backup, request)):
+            for piece in iterate_blocking(client.connection.download(lambda stubs: stubs.admin.Backup, request)):
                 copy.write(piece.data)
             durable.flush(copy)
         durable.rename(unfinished, file)

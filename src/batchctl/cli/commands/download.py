@@ -16,11 +16,11 @@ from batchctl.cli.transfers import TransferProgress
 from batchctl.client import artifacts, outputs
 from batchctl.client.calls import has_ended
 from batchctl.client.errors import NotFound
-from batchctl.client.wire.transports import drive, iterate
-from batchctl.ostext import from_wire
+from batchctl.client.wire.transports import iterate_blocking, run_blocking
 from batchctl.v1 import artifact_service_pb2 as pb
 from batchctl.v1.blob_service_pb2 import WatchOutputsResponse
 from batchctl.v1.job_pb2 import Job
+from batchctl.wire_text import from_wire
 
 _DIRECTORY_HELP = "Where to save them. Default: the current directory, or for outputs the job's --output-dir."
 
@@ -67,7 +67,7 @@ def download(
 
 def _save(client: CommandClient, job: Job, request: pb.ListArtifactsRequest, directory: Path, overwrite: bool) -> None:
     saved = 0
-    for path in iterate(artifacts.download(client.connection, request, directory, overwrite)):
+    for path in iterate_blocking(artifacts.download(client.connection, request, directory, overwrite)):
         print(printable(str(path)))
         saved += 1
     if not saved:
@@ -78,7 +78,7 @@ def _save(client: CommandClient, job: Job, request: pb.ListArtifactsRequest, dir
 
 
 def _save_outputs(client: CommandClient, job: Job, given: Path | None, overwrite: bool) -> None:
-    directory = drive(outputs.directory_for(client.connection, job, given))
+    directory = run_blocking(outputs.directory_for(client.connection, job, given))
     if not job.spec.store_outputs and directory.absolute() == Path(from_wire(job.spec.output_dir)):
         say(f"job {job.job_id} writes its outputs straight into {directory}, so there is nothing to fetch")
         return
@@ -87,7 +87,7 @@ def _save_outputs(client: CommandClient, job: Job, given: Path | None, overwrite
         how = outputs.download(
             client.connection, job, directory, follow=False, overwrite=overwrite, on_progress=progress
         )
-        for path, is_new in iterate(how):
+        for path, is_new in iterate_blocking(how):
             known += not is_new
             if is_new:
                 progress.clear()
@@ -99,9 +99,9 @@ def _save_outputs(client: CommandClient, job: Job, given: Path | None, overwrite
 
 def _print_outputs(client: CommandClient, job: Job, as_json: bool) -> None:
     if not job.spec.store_outputs:
-        directory = drive(outputs.directory_for(client.connection, job, None))
+        directory = run_blocking(outputs.directory_for(client.connection, job, None))
         say(f"job {job.job_id} writes its outputs straight into {directory}, so the server has none")
-    found = chain.from_iterable(iterate(outputs.pages(client.connection, job.job_id, follow=False)))
+    found = chain.from_iterable(iterate_blocking(outputs.pages(client.connection, job.job_id, follow=False)))
     if as_json:
         print_json(WatchOutputsResponse(outputs=found))
     else:
@@ -111,7 +111,7 @@ def _print_outputs(client: CommandClient, job: Job, as_json: bool) -> None:
 
 def _print_reply(client: CommandClient, request: pb.ListArtifactsRequest) -> None:
     reply = pb.ListArtifactsResponse()
-    for page in iterate(artifacts.pages(client.connection, request)):
+    for page in iterate_blocking(artifacts.pages(client.connection, request)):
         reply.MergeFrom(page)
     reply.ClearField("next_page_token")
     print_json(reply)
@@ -120,7 +120,7 @@ def _print_reply(client: CommandClient, request: pb.ListArtifactsRequest) -> Non
 def _print_list(client: CommandClient, job: Job, request: pb.ListArtifactsRequest) -> None:
     rows = [
         (str(one.task_index), str(one.attempt), units.size(one.size), one.sha256, one.path)
-        for one in iterate(artifacts.listed(client.connection, request))
+        for one in iterate_blocking(artifacts.listed(client.connection, request))
     ]
     if rows:
         print_table([("TASK", "ATTEMPT", "SIZE", "SHA256", "PATH"), *rows], fit=False)

@@ -8,7 +8,7 @@ from batchctl.cli.arguments.parsing import count_option
 from batchctl.cli.arguments.selection import OneId, one_id
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
-from batchctl.cli.relaying import exec_beside
+from batchctl.cli.interactive import exec_beside
 
 Program = Annotated[list[str], Argument("-- PROGRAM ARG", help="Run exactly this, with no shell.")]
 Tty = Annotated[bool, Option("-t", "--tty", help="Give the program a terminal.")]

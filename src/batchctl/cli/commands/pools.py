@@ -15,7 +15,7 @@ from batchctl.cli.display import formatting
 from batchctl.cli.display.output import print_json, print_listing, print_table, printable, report, say, short_time
 from batchctl.cli.transfers import showing_uploads
 from batchctl.client.pools import create as create_pool
-from batchctl.client.wire.transports import drive
+from batchctl.client.wire.transports import run_blocking
 from batchctl.spec.options import PoolOptions
 from batchctl.v1 import job_pb2
 from batchctl.v1 import pool_service_pb2 as pb
@@ -40,7 +40,7 @@ def create(
     check_what_runs(command, given, is_required=True)
     with CommandClient() as client:
         with showing_uploads(client):
-            reply = drive(create_pool(client.connection, name, command or None, size, given))
+            reply = run_blocking(create_pool(client.connection, name, command or None, size, given))
         reply.pool.CopyFrom(pool := _watch_start(client, name))
     if as_json:
         print_json(reply)

@@ -17,7 +17,7 @@ from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import cut, is_terminal, print_csv, print_table, say
 from batchctl.client import results as tables
 from batchctl.client.results import Page
-from batchctl.client.wire.transports import iterate
+from batchctl.client.wire.transports import iterate_blocking
 from batchctl.v1 import result_service_pb2 as pb
 
 _ROWS_PER_TABLE = 10_000
@@ -42,7 +42,7 @@ def results(
         raise click.UsageError("give only one of --csv and --json.")
     with CommandClient() as client:
         found = tables.pages(client.connection, one_id(client, job), ",".join(sort or ()), where, limit)
-        with closing(iterate(found)) as pages:
+        with closing(iterate_blocking(found)) as pages:
             columns, _ = first = next(pages)
             rows = (row for _, some in chain([first], pages) for row in some)
             if as_json:

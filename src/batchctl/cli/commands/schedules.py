@@ -22,7 +22,7 @@ from batchctl.cli.display.output import local_time, print_json, print_listing, p
 from batchctl.cli.submitting.sending import show_only
 from batchctl.client import schedules
 from batchctl.client.pipelines import Members
-from batchctl.client.wire.transports import drive
+from batchctl.client.wire.transports import run_blocking
 from batchctl.errors import UserError, quoted, with_field
 from batchctl.spec.options import JobOptions, ScheduleRuleOptions
 from batchctl.v1 import schedule_service_pb2 as pb
@@ -46,7 +46,7 @@ def create(schedule: ScheduleName, rules: Rules, flags: JobFlags, as_json: Json 
         show_only(flags.with_options(expand_at_start=True), as_json)
         return
     with CommandClient() as client, _members_of(client, flags) as members, _naming(schedule):
-        reply = drive(schedules.create(client.connection, spec, members, flags.given.get("request_id")))
+        reply = run_blocking(schedules.create(client.connection, spec, members, flags.given.get("request_id")))
     report(reply, as_json, f"made the schedule {schedule}, which {_next_fire(reply.schedule)}")
 
 
@@ -66,10 +66,10 @@ def update(schedule: ScheduleName, rules: Rules, flags: JobFlags, as_json: Json 
     with CommandClient() as client, _naming(schedule):
         if flags.file is None:
             changes = cast(JobOptions, flags.given)
-            reply = drive(schedules.change_job(client.connection, spec, flags.command, changes))
+            reply = run_blocking(schedules.change_job(client.connection, spec, flags.command, changes))
         else:
             with _members_of(client, flags) as members:
-                reply = drive(schedules.replace_jobs(client.connection, spec, members))
+                reply = run_blocking(schedules.replace_jobs(client.connection, spec, members))
     report(reply, as_json, f"updated the schedule {schedule}, which {_next_fire(reply.schedule)}")
 
 

@@ -18,7 +18,7 @@ from batchctl.client.errors import BatchctlError, Unavailable
 from batchctl.client.wire import autostart
 from batchctl.client.wire.connection import Connection
 from batchctl.client.wire.endpoint import is_loopback
-from batchctl.client.wire.transports import drive
+from batchctl.client.wire.transports import run_blocking
 from batchctl.v1.admin_service_pb2 import StopServerRequest, StopServerResponse
 from batchctl.v1.node_service_pb2 import ListNodesRequest
 
@@ -97,7 +97,7 @@ def _request_stop(connection: Connection, kill: bool) -> None:
     answered = threading.Event()
     threading.Thread(target=_report_trouble, args=(connection, answered), daemon=True).start()
     try:
-        drive(connection.call_once(lambda stubs: stubs.admin.StopServer, StopServerRequest(kill=kill), deadline))
+        run_blocking(connection.call_once(lambda stubs: stubs.admin.StopServer, StopServerRequest(kill=kill), deadline))
     finally:
         answered.set()
 
@@ -107,7 +107,7 @@ def _report_trouble(connection: Connection, until: threading.Event) -> None:
     with suppress(BatchctlError):
         while not until.wait(_TROUBLE_INTERVAL):
             call = connection.call_once(lambda stubs: stubs.nodes.ListNodes, ListNodesRequest(), connection.timeout)
-            if (trouble := drive(call).trouble) not in ("", said):
+            if (trouble := run_blocking(call).trouble) not in ("", said):
                 warning = "If that lasts, they count as lost, and may go on running. See the setting ray_timeout."
                 say(f"waiting for tasks that cannot be reached: {trouble}. {warning}")
                 said = trouble

@@ -15,7 +15,7 @@ from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import print_json, print_listing, report
 from batchctl.cli.display.services import HEADER, print_service, service_row
 from batchctl.cli.submitting import services
-from batchctl.client.submitting import service_specs, submission
+from batchctl.client.requests import service_specs, submission
 from batchctl.spec.options import ServiceOptions
 from batchctl.v1 import service_service_pb2 as pb
 

@@ -16,7 +16,7 @@ from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import print_json
 from batchctl.cli.following import follow
 from batchctl.cli.submitting.sending import send, show_only
-from batchctl.client.submitting import submission
+from batchctl.client.requests import submission
 from batchctl.spec.fields import Section
 from batchctl.spec.options import RetryOptions
 from batchctl.v1.job_pb2 import Job
@@ -124,6 +124,6 @@ def _print_ids(reply: Message, as_json: bool, ids: Iterable[object]) -> None:
 def _follow_job(client: CommandClient, job: Job, stdin: bool, tty: bool) -> int:
     if not (stdin or tty):
         return follow(client, job)
-    from batchctl.cli import relaying  # Most runs do without it.
+    from batchctl.cli import interactive  # Most runs do without it.
 
-    return relaying.run_with_terminal(client, job) if tty else relaying.run_with_stdin(client, job)
+    return interactive.run_with_terminal(client, job) if tty else interactive.run_with_stdin(client, job)

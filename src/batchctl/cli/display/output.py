@@ -18,8 +18,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from batchctl import cells
 from batchctl.client.errors import BatchctlError
 from batchctl.errors import Invalid, UserError, problem_with
-from batchctl.ostext import from_wire
 from batchctl.spec.options import FLAGS
+from batchctl.wire_text import from_wire
 
 Row = Sequence[str]
 

@@ -8,18 +8,18 @@ from dataclasses import replace
 from batchctl import buckets, units
 from batchctl.cli.arguments.job_flags import JobFlags
 from batchctl.cli.display.output import say
-from batchctl.cli.submitting import files, preflight
-from batchctl.client.submitting.inheritance import working_directory
-from batchctl.client.submitting.submission import Submission
+from batchctl.cli.submitting import files, local_checks
+from batchctl.client.requests.inheritance import working_directory
+from batchctl.client.requests.submission import Submission
 from batchctl.client.wire.endpoint import Endpoint
 from batchctl.errors import Invalid, quoted
 from batchctl.home import Home
 from batchctl.jobfiles import writer
-from batchctl.jobfiles.job import Job
-from batchctl.ostext import from_wire
-from batchctl.spec import validation
+from batchctl.jobfiles.job import FileJob
+from batchctl.spec import job_checks
 from batchctl.v1 import spec_pb2
 from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.wire_text import from_wire
 
 _EXPANDED = ("each_line", "each_file")
 
@@ -35,9 +35,9 @@ def show(flags: JobFlags) -> None:
         shown.append(_as_submitted(job, prepared))
         problems = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
         spec = prepared.spec
-        if (checked := preflight.check(prepared)).sweep and not spec.expand_at_start:
+        if (checked := local_checks.check(prepared)).sweep and not spec.expand_at_start:
             say(f"the sweep has {units.count(checked.policy.task_count, 'task')}")
-        problems += validation.warnings_of(preflight.spec_of(spec))
+        problems += job_checks.warnings_of(local_checks.spec_of(spec))
         for problem in (*problems, *(_missing_here(spec) if is_local else ())):
             warnings.append(f"{job.origin_of(problem.field) or problem.field}: {problem.problem}")
         if any(step.container.password for step in spec.steps):
@@ -51,7 +51,7 @@ def _is_unset(secret: str) -> bool:
     return secret.isidentifier() and secret not in os.environ
 
 
-def _as_submitted(job: Job, prepared: Submission) -> Job:
+def _as_submitted(job: FileJob, prepared: Submission) -> FileJob:
     """A list that came from a file or a glob is shown as that, as it may have millions of entries."""
     spec = JobSpec()
     spec.CopyFrom(prepared.spec)
@@ -105,9 +105,9 @@ def _missing_capacity(shape: spec_pb2.Resources, gang: int) -> Iterator[Invalid]
 def _missing_for_sandboxes(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
     """Containers, volumes and named secrets."""
     for index, step in enumerate(message.steps):
-        if preflight.is_a_template(step.container):
+        if local_checks.is_a_template(step.container):
             yield Invalid(f"steps[{index}].container", "cannot run until its placeholders are filled in.")
-    spec = preflight.spec_of(message)
+    spec = local_checks.spec_of(message)
     if spec.volumes or spec.secret_refs or any(step.container or step.secret_refs for step in spec.steps):
         from batchctl.app.launching import dry_run
 

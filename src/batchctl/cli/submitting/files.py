@@ -11,32 +11,32 @@ import click
 from batchctl import units
 from batchctl.cli.arguments.job_flags import JobFlags
 from batchctl.cli.display.output import say
-from batchctl.cli.submitting import preflight, script_warnings, stdin
+from batchctl.cli.submitting import local_checks, script_warnings, stdin
 from batchctl.client import values
 from batchctl.client.errors import BatchctlError, InvalidRequest, LimitReached, NothingToDo
 from batchctl.client.pipelines import Members
-from batchctl.client.submitting import service_specs, specs, submission
-from batchctl.client.submitting.submission import Submission
+from batchctl.client.requests import service_specs, specs, submission
+from batchctl.client.requests.submission import Submission
 from batchctl.compat import formats
 from batchctl.errors import Invalid, quoted, with_field
 from batchctl.jobfiles import loader, native, overrides
-from batchctl.jobfiles.job import After, Given, Job, job_and_field, warnings_of
+from batchctl.jobfiles.job import After, FileJob, GivenFlags, job_and_field, warnings_of
 from batchctl.jobfiles.nodes import BadFile, Place
-from batchctl.ostext import from_wire
 from batchctl.spec.limits import LIST_BYTES, MOST_TASKS
 from batchctl.spec.options import LISTED_FROM_FILES, JobOptions
 from batchctl.v1.service_service_pb2 import CreateServiceRequest, ServiceSpec
 from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.wire_text import from_wire
 
 _STDIN = 0
 _MOST_PIPELINE_ENTRIES = 2 * MOST_TASKS
 _ALSO_FOR_SERVICES = ("env", "secrets", "workdir", "labels", "priority", "require")  # of a pipeline's flags
 
 
-def jobs_of(flags: JobFlags) -> list[Job]:
+def jobs_of(flags: JobFlags) -> list[FileJob]:
     """Returns one job or service, or the members of a pipeline."""
     options, after = flags.to_options(), flags.dependencies()
-    jobs = [Job(Place())] if flags.file is None else _read(flags.file, flags.file_format, options)
+    jobs = [FileJob(Place())] if flags.file is None else _read(flags.file, flags.file_format, options)
     if len(jobs) > 1 and "name" in options:
         problem = "each job of a pipeline has its own name. Mark them with --label."
         raise click.BadParameter(problem, param_hint="--name")
@@ -60,7 +60,7 @@ def jobs_of(flags: JobFlags) -> list[Job]:
     return jobs
 
 
-def prepare_all(flags: JobFlags, jobs: list[Job], *, is_local: bool) -> list[Submission]:
+def prepare_all(flags: JobFlags, jobs: list[FileJob], *, is_local: bool) -> list[Submission]:
     submissions = []
     entries = size = 0
     for job in jobs:
@@ -73,7 +73,7 @@ def prepare_all(flags: JobFlags, jobs: list[Job], *, is_local: bool) -> list[Sub
                 say(f"{job.place}: {outcome} It runs `true`, so that the pipeline goes on.")
                 spec = JobSpec(name=job.spec.name, labels=job.spec.labels, hold=job.spec.hold, command=["true"])
                 spec.notify.extend(job.spec.notify)
-                submissions.append(_prepare(Job(job.place, spec), is_local))
+                submissions.append(_prepare(FileJob(job.place, spec), is_local))
             entries += sum(len(part.inputs) + len(part.task_env) for part in submissions[-1].lists)
             size += sum(part.ByteSize() for part in submissions[-1].lists) if len(jobs) > 1 else 0
             if entries > _MOST_PIPELINE_ENTRIES or size > LIST_BYTES:
@@ -99,7 +99,7 @@ def one_service(name: str, flags: JobFlags, options: Mapping[str, Any], *, is_lo
     return service_specs.request_for(job.service, prepared)
 
 
-def members_of(jobs: list[Job], submissions: list[Submission]) -> Members:
+def members_of(jobs: list[FileJob], submissions: list[Submission]) -> Members:
     """`submissions` are from `prepare_all`."""
     members = Members([], [])
     for job, prepared in zip(jobs, submissions, strict=True):
@@ -110,12 +110,12 @@ def members_of(jobs: list[Job], submissions: list[Submission]) -> Members:
     return members
 
 
-def lists_of(jobs: list[Job]) -> list[str | None]:
+def lists_of(jobs: list[FileJob]) -> list[str | None]:
     """The files from which their lists are read."""
     return [job.options.get(name) for job in jobs for name in stdin.LIST_OPTIONS]
 
 
-def _check_stdin_is_read_once(jobs: list[Job]) -> None:
+def _check_stdin_is_read_once(jobs: list[FileJob]) -> None:
     readers = [(job, name) for job in jobs for name in stdin.LIST_OPTIONS if job.options.get(name) == "-"]
     for job, name in readers:
         if job.place.file == "stdin":
@@ -126,7 +126,7 @@ def _check_stdin_is_read_once(jobs: list[Job]) -> None:
         raise BadFile(job.place, f"{name}: only one job can read stdin. Put the list in a file.")
 
 
-def _prepare(job: Job, is_local: bool) -> Submission:
+def _prepare(job: FileJob, is_local: bool) -> Submission:
     spec = JobSpec()
     spec.CopyFrom(job.spec)
     specs.apply(spec, {"secrets": job.secret_names})
@@ -135,14 +135,14 @@ def _prepare(job: Job, is_local: bool) -> Submission:
     # As options, so that a file may not give both. The SDK lets that pass in a `spec`, which may be from GetJob.
     options = {"spec": spec, "pool": spec.pool or None, "workdir": from_wire(spec.workdir) or None, **job.options}
     prepared = submission.prepare(None, cast(JobOptions, options), is_local=is_local)
-    preflight.check(prepared)
+    local_checks.check(prepared)
     if job.service:
-        preflight.check_service(service_specs.request_for(job.service, prepared).spec)
+        local_checks.check_service(service_specs.request_for(job.service, prepared).spec)
     return prepared
 
 
 @contextmanager
-def locating_errors(*jobs: Job) -> Iterator[None]:
+def locating_errors(*jobs: FileJob) -> Iterator[None]:
     """Gives an error about a field of the spec the file and line that the field came from."""
     try:
         yield
@@ -157,14 +157,14 @@ def locating_errors(*jobs: Job) -> Iterator[None]:
         raise
 
 
-def _read(path: str, format_name: str | None, options: JobOptions) -> list[Job]:
+def _read(path: str, format_name: str | None, options: JobOptions) -> list[FileJob]:
     if format_name is not None and format_name not in list(formats.Format):
         problem = f"{quoted(format_name)} is not one of {', '.join(formats.Format)}."
         raise click.BadParameter(problem, param_hint="--format")
     flags = JobSpec()
     specs.apply(flags, {"secrets": options.get("secrets")})
     env = {name: str(value) for name, value in (options.get("env") or {}).items()}
-    given = Given(env, dict(flags.secrets), options.get("gpus"), options.get("gang"))
+    given = GivenFlags(env, dict(flags.secrets), options.get("gpus"), options.get("gang"))
     name = "stdin" if path == "-" else path
     data = _content(path, name)
     if not data.startswith(b"#!"):  # Otherwise it is read as a batch script.
@@ -181,7 +181,7 @@ def _content(path: str, name: str) -> bytes:
         raise BadFile(Place(name), f"cannot be read: {error.strerror}. Name a job file.") from None
 
 
-def _apply_flags(job: Job, flags: Mapping[str, Any]) -> None:
+def _apply_flags(job: FileJob, flags: Mapping[str, Any]) -> None:
     """`flags` are options of the SDK. One that is None was not given."""
     given = {name: value for name, value in flags.items() if value is not None}
     overrides.remove_overridden(job, given)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from batchctl.cli.display.output import say
-from batchctl.client.submitting.submission import Submission
+from batchctl.client.requests.submission import Submission
 from batchctl.errors import quoted
-from batchctl.ostext import from_wire
 from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.wire_text import from_wire
 
 _HEAD_BYTES = 64 * 1024  # Directives stand at the top of a script.
 _MOST_PROGRAMS = 16

@@ -14,9 +14,9 @@ from batchctl.cli.submitting import script_warnings, stdin
 from batchctl.cli.transfers import note_outputs, showing_uploads
 from batchctl.client import calls, pipelines
 from batchctl.client.errors import NotFound
-from batchctl.client.submitting import service_specs, specs, submission
-from batchctl.client.submitting.submission import Submission
-from batchctl.client.wire.transports import drive
+from batchctl.client.requests import service_specs, specs, submission
+from batchctl.client.requests.submission import Submission
+from batchctl.client.wire.transports import run_blocking
 from batchctl.errors import quoted
 from batchctl.v1.job_service_pb2 import CreateJobResponse
 from batchctl.v1.pipeline_service_pb2 import CreatePipelineResponse
@@ -81,14 +81,14 @@ def _send_file(client: CommandClient, flags: JobFlags, wait_for_services: bool) 
 
 def _send_job(client: CommandClient, prepared: Submission) -> CreateJobResponse:
     with _sending([prepared]), showing_uploads(client):
-        reply = drive(calls.create(client.connection, prepared))
+        reply = run_blocking(calls.create(client.connection, prepared))
     note_outputs(client, reply.job.job_id, prepared)
     return reply
 
 
 def _send_pipeline(client: CommandClient, members: pipelines.Members, request_id: str | None) -> CreatePipelineResponse:
     with _sending(members.jobs), showing_uploads(client):
-        reply = drive(pipelines.create(client.connection, members, request_id))
+        reply = run_blocking(pipelines.create(client.connection, members, request_id))
     for job_id, prepared in zip(reply.job_ids, members.jobs, strict=True):
         note_outputs(client, job_id, prepared)
     return reply

@@ -13,7 +13,7 @@ from batchctl.cli.display.services import log_of
 from batchctl.cli.transfers import showing_uploads
 from batchctl.client import services, values
 from batchctl.client.errors import NotReady
-from batchctl.client.wire.transports import drive, iterate
+from batchctl.client.wire.transports import iterate_blocking, run_blocking
 from batchctl.spec.options import Duration
 from batchctl.v1 import job_pb2
 from batchctl.v1 import service_service_pb2 as pb
@@ -26,7 +26,7 @@ _NOT_QUEUED = (job_pb2.WAIT_KIND_UNSPECIFIED, job_pb2.WAIT_KIND_SERVICE)
 def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: bool = False) -> pb.CreateServiceResponse:
     """The reply has the service as it was last seen. With `wait`, it exits if a replica fails before all are ready."""
     with showing_uploads(client):
-        reply = drive(services.create(client.connection, request))
+        reply = run_blocking(services.create(client.connection, request))
     service, name, size = reply.service, reply.service.name, reply.service.spec.replicas
     say(f"made the service {name} of {units.count(size, 'replica')}. Jobs use it with --needs {name}.")
 
@@ -51,7 +51,7 @@ def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: boo
 
 def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Duration | None, as_json: bool) -> None:
     with showing_uploads(client):
-        reply = drive(services.begin_update(client.connection, request))
+        reply = run_blocking(services.begin_update(client.connection, request))
     revision = reply.revision
     service, has_warned = pb.Service(), False
     try:
@@ -78,7 +78,7 @@ def _watch(
 ) -> Generator[pb.Service, None, None]:
     """With `shows_progress`, it says what the service waits for, once that takes a while."""
     said, quiet_until = "", time.monotonic() + _QUIET_FOR
-    with closing(iterate(services.watch(client.connection, name, values.deadline(timeout)))) as states:
+    with closing(iterate_blocking(services.watch(client.connection, name, values.deadline(timeout)))) as states:
         for service in states:
             yield service
             if shows_progress and service.wait_reason.message not in (said, "") and time.monotonic() > quiet_until:

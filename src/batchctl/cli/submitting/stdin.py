@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from batchctl.cli.display.output import say
-from batchctl.client.submitting.submission import Submission
+from batchctl.client.requests.submission import Submission
 
 LIST_OPTIONS = ("each_line", "each_row")  # They read stdin if their file is -.
 _STDIN = 0

@@ -98,10 +98,10 @@ class BlockingTransport:
         return SimpleQueue()
 
     def requests(self, messages: AsyncGenerator[Any, None]) -> Any:
-        return iterate(messages)
+        return iterate_blocking(messages)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
-        threading.Thread(target=drive, args=[work], daemon=True).start()
+        threading.Thread(target=run_blocking, args=[work], daemon=True).start()
         return lambda: None
 
 
@@ -111,7 +111,7 @@ async def offloaded(transport: Transport, items: Iterator[T]) -> AsyncGenerator[
         yield item
 
 
-def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine that uses a BlockingTransport. It needs no event loop, and does not affect a running one."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, None)  # A loop that runs in this thread would adopt our generators, and close them.
@@ -125,7 +125,7 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a blocking call suspended")
 
 
-def iterate(generator: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+def iterate_blocking(generator: AsyncGenerator[T, None]) -> Generator[T, None, None]:
     """`drive` for a generator."""
 
     async def advance() -> T:  # Asking for an item is what adopts a generator, so that too is done under `drive`.
@@ -134,12 +134,12 @@ def iterate(generator: AsyncGenerator[T, None]) -> Generator[T, None, None]:
     try:
         while True:
             try:
-                item = drive(advance())
+                item = run_blocking(advance())
             except StopAsyncIteration:
                 return
             yield item
     finally:
-        drive(generator.aclose())
+        run_blocking(generator.aclose())
 
 
 @contextmanager

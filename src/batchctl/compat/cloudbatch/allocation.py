@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from batchctl.compat import machine_types
 from batchctl.errors import quoted
-from batchctl.jobfiles.job import Job
+from batchctl.jobfiles.job import FileJob
 from batchctl.jobfiles.nodes import Fields, Node, required
 from batchctl.spec import gpu_types
 
@@ -47,7 +47,7 @@ class Disk(NamedTuple):
     is_existing: bool = False  # Cloud Batch mounts an existing persistent disk read-only, whatever the options say.
 
 
-def read_machines(job: Job, allocation: Node | None, task: Fields, tasks_per_node: Node | None) -> None:
+def read_machines(job: FileJob, allocation: Node | None, task: Fields, tasks_per_node: Node | None) -> None:
     """Reads the task's shape and volumes, which depend on the machine's GPUs and disks."""
     policy = _instance_policy(job, allocation) if allocation else {}
     if gpus := _gpus_of_machine(job, policy):
@@ -61,7 +61,7 @@ def read_machines(job: Job, allocation: Node | None, task: Fields, tasks_per_nod
     job.ignore(*(node for node, name, _ in attached if name not in mounted))
 
 
-def _instance_policy(job: Job, allocation: Node) -> Fields:
+def _instance_policy(job: FileJob, allocation: Node) -> Fields:
     fields = _ignore_all_but(job, "allocation_policy", allocation, "instances", "instance")
     node = fields.get("instance")
     if instances := fields.get("instances", Node([])).items():
@@ -74,20 +74,20 @@ def _instance_policy(job: Job, allocation: Node) -> Fields:
     model, spec = policy.get("provisioning_model"), job.spec
     is_retried = spec.lost_retries if spec.HasField("lost_retries") else spec.retries
     if model and is_retried and model.text().upper() in _PREEMPTIBLE:
-        job.take("preemptible", model)
+        job.record_origin("preemptible", model)
         spec.preemptible = True
     else:
         job.ignore(model)
     return policy
 
 
-def _gpus_of_machine(job: Job, policy: Fields) -> int:
+def _gpus_of_machine(job: FileJob, policy: Fields) -> int:
     total, models = 0, []
     for node in policy.get("accelerators", Node([])).items():
-        accelerator = _ignore_all_but(job, "accelerators", job.take("resources.gpus", node), "count", "type")
+        accelerator = _ignore_all_but(job, "accelerators", job.record_origin("resources.gpus", node), "count", "type")
         total += accelerator.get("count", Node("1")).integer()
         if (model := accelerator.get("type")) and gpu_types.is_valid(model.text()):
-            models.append(job.take("resources.gpu_type", model).text())
+            models.append(job.record_origin("resources.gpu_type", model).text())
         else:
             job.ignore(model)
     if total and models:
@@ -97,20 +97,20 @@ def _gpus_of_machine(job: Job, policy: Fields) -> int:
     return machine_types.gpus_of(job, policy["machine_type"])
 
 
-def _read_compute(job: Job, node: Node) -> None:
+def _read_compute(job: FileJob, node: Node) -> None:
     fields, shape = node.fields(("cpu_milli", "memory_mib", "gpu_count", "boot_disk_mib")), job.spec.resources
     job.ignore(fields.get("boot_disk_mib"))
-    if "cpu_milli" in fields and (milli := job.take("resources.cpus", fields["cpu_milli"]).integer()):
+    if "cpu_milli" in fields and (milli := job.record_origin("resources.cpus", fields["cpu_milli"]).integer()):
         shape.cpus = milli / 1000
-    if "memory_mib" in fields and (mib := job.take("resources.memory", fields["memory_mib"]).integer()):
+    if "memory_mib" in fields and (mib := job.record_origin("resources.memory", fields["memory_mib"]).integer()):
         shape.memory = mib * 1024**2
         job.spec.soft_memory = True  # It says how many tasks fit a machine, and files give as little as 16.
     if "gpu_count" in fields and (gpus := fields["gpu_count"].integer()):
-        job.take("resources.gpus", fields["gpu_count"])
+        job.record_origin("resources.gpus", fields["gpu_count"])
         shape.gpus = gpus
 
 
-def _disk(job: Job, node: Node) -> tuple[str, Disk]:
+def _disk(job: FileJob, node: Node) -> tuple[str, Disk]:
     fields = _ignore_all_but(job, "disks", node, "device_name", "existing_disk")
     new = _fields_of("new_disk", fields["new_disk"]) if "new_disk" in fields else {}
     content = fields.get("existing_disk") or new.get("snapshot") or new.get("image")
@@ -118,12 +118,12 @@ def _disk(job: Job, node: Node) -> tuple[str, Disk]:
     return fields.get("device_name", Node("")).text(), Disk(source, is_existing="existing_disk" in fields)
 
 
-def _read_volume(job: Job, node: Node, disks: Mapping[str, Disk]) -> str | None:
+def _read_volume(job: FileJob, node: Node, disks: Mapping[str, Disk]) -> str | None:
     """Returns the name of the device that it mounts, if any."""
     fields = node.fields((*_SOURCES, "mount_path", "mount_options"))
     if len(kinds := [kind for kind in _SOURCES if kind in fields]) != 1:
-        raise node.refusal(f"has {len(kinds)} sources. Give one of gcs, nfs and deviceName.")
-    job.take(f"volumes[{len(job.spec.volumes)}]", node)
+        raise node.error(f"has {len(kinds)} sources. Give one of gcs, nfs and deviceName.")
+    job.record_origin(f"volumes[{len(job.spec.volumes)}]", node)
     options = fields.get("mount_options", Node([]))
     words = {word for item in options.items() for word in item.text().replace(",", " ").split()}
     if words - {"ro", "rw", "-o"}:
@@ -139,7 +139,7 @@ def _read_volume(job: Job, node: Node, disks: Mapping[str, Disk]) -> str | None:
     return fields["device_name"].text() if "device_name" in fields else None
 
 
-def _disk_volume(job: Job, kind: str, node: Node, disks: Mapping[str, Disk]) -> Disk:
+def _disk_volume(job: FileJob, kind: str, node: Node, disks: Mapping[str, Disk]) -> Disk:
     match kind:
         case "gcs":
             path = job.literal(required(node, node.fields(("remote_path",)), "remote_path"))
@@ -154,18 +154,18 @@ def _disk_volume(job: Job, kind: str, node: Node, disks: Mapping[str, Disk]) -> 
             return Disk(f"disk://{job.literal(required(node, fields, 'disk'))}" if exists else "", exists)
     # A device that no policy names is attached by an instance template.
     if not node.text():
-        raise node.refusal(f"is empty. Name one of the disks, such as {quoted(next(iter(disks), 'data'))}.")
+        raise node.error(f"is empty. Name one of the disks, such as {quoted(next(iter(disks), 'data'))}.")
     return disks.get(node.text(), Disk(f"disk://{node.text()}"))
 
 
-def ignore(job: Job, fields: Fields, name: str) -> None:
+def ignore(job: FileJob, fields: Fields, name: str) -> None:
     """Lists the key in the warning about ignored keys. A misspelt key below it is still refused."""
     if name in fields:
         _check_spelling(name, fields[name])
         job.ignore(fields[name])
 
 
-def _ignore_all_but(job: Job, name: str, node: Node, *wanted: str) -> Fields:
+def _ignore_all_but(job: FileJob, name: str, node: Node, *wanted: str) -> Fields:
     """Returns all the fields of the message under the key `name`."""
     fields = _fields_of(name, node)
     for key in fields:
@@ -179,7 +179,7 @@ def _fields_of(name: str, node: Node) -> Fields:
     known = _KEYS_OF[name].split()
     fields = node.fields(known + ["type_"] * ("type" in known))
     if (other := fields.pop("type_", None)) and fields.setdefault("type", other) is not other:
-        raise other.refusal("is given twice, also as type. Remove one.")
+        raise other.error("is given twice, also as type. Remove one.")
     return fields
 
 

@@ -13,11 +13,11 @@ from batchctl.compat.cloudbatch.store import NewJob
 from batchctl.errors import Invalid
 from batchctl.jobfiles.job import warnings_of
 from batchctl.jobfiles.nodes import BadFile
-from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import JobSpec, Lists, Submission
 from batchctl.spec.wire import DEFAULTS, seconds_from
+from batchctl.wire_text import to_wire
 
 _OUTPUT_ONLY = ("name", "uid", "status", "create_time", "update_time")
 _MOST_RETRIES = 10

@@ -105,7 +105,7 @@ def _job_from_spec(stored: JobSpec, policy: Policy) -> Message:
         "max_retry_count": policy.retries.after_failure,
         "environment": {"variables": dict(spec.env), "secret_variables": dict(spec.secret_refs)},
     }
-    group = {"task_spec": task, "parallelism": policy.most_slots}
+    group = {"task_spec": task, "parallelism": policy.max_slots}
     job = messages.Job(priority=policy.priority, labels=stored.labels, task_groups=[group])
     if policy.in_order:
         job.task_groups[0].scheduling_policy = job.task_groups[0].IN_ORDER

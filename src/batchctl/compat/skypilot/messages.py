@@ -15,12 +15,12 @@ from batchctl.core.model.records import FailureKind, Job
 from batchctl.core.model.transitions import JobState
 from batchctl.errors import Invalid, quoted
 from batchctl.jobs.v1 import jobs_pb2 as pb
-from batchctl.ostext import from_wire
 from batchctl.spec import checks, gpu_types, limits
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import MILLI, JobSpec, Lists, Policy, Shape, Step, Submission
 from batchctl.spec.wire import DEFAULTS, cpu_milli_from, gpu_milli_from
 from batchctl.store.reader import JobView
+from batchctl.wire_text import from_wire
 
 # As in 1x[CPU:4], 2x[CPU:1+][Spot], and 1x[A100:2, V100:4] for a choice of accelerators.
 _AMOUNT = r"([\w.-]+):(\d+(?:\.\d+)?)\+?"

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from batchctl import units
 from batchctl.errors import quoted
-from batchctl.jobfiles.job import Given, Job
+from batchctl.jobfiles.job import FileJob, GivenFlags
 from batchctl.jobfiles.nodes import MOST_CHARACTERS, Fields, Node, required
-from batchctl.ostext import from_wire, to_wire
+from batchctl.wire_text import from_wire, to_wire
 
 _VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))", re.ASCII)
 _STORAGE_CLOUD = ("persistent", "type", "_is_sky_managed", "_force_delete")
@@ -20,7 +20,7 @@ _SCHEMES = {"gcs": "gs", "s3": "s3", "r2": "r2", "ibm": "cos"}
 _COPIES = {"MOUNT": False, "MOUNT_CACHED": False, "COPY": True}
 
 
-def read(job: Job, fields: Fields, given: Given) -> None:
+def read(job: FileJob, fields: Fields, given: GivenFlags) -> None:
     variables = {name: from_wire(value) for name, value in job.spec.env.items()} | dict(given.env)
     secrets = {*job.spec.secrets, *given.secrets} - given.env.keys()
 
@@ -35,19 +35,17 @@ def read(job: Job, fields: Fields, given: Given) -> None:
                 entries: Fields = {}
                 for key, entry in node.entries().items():
                     if (name := _fill(job, entry.with_text(key), variables, secrets)) in entries:
-                        raise entry.refusal(
-                            f"is {quoted(name)}, as is the key on line {entries[name].line}. Change one."
-                        )
+                        raise entry.error(f"is {quoted(name)}, as is the key on line {entries[name].line}. Change one.")
                     entries[name] = filled(entry)
                 return replace(node, value=entries)
         return node
 
     if workdir := fields.get("workdir"):
         if workdir.is_mapping:
-            raise workdir.refusal("batchctl clones no repository. Clone it, and name its directory here.")
-        job.spec.workdir = _local(_name(job, job.take("workdir", filled(workdir))))
+            raise workdir.error("batchctl clones no repository. Clone it, and name its directory here.")
+        job.spec.workdir = _local(_name(job, job.record_origin("workdir", filled(workdir))))
     if mounts := fields.get("file_mounts") or fields.get("volumes"):
-        job.take("volumes", mounts)
+        job.record_origin("volumes", mounts)
     for path, node in filled(fields.get("file_mounts", Node({}))).entries().items():
         if node.is_mapping:
             _read_storage(job, path, node)
@@ -57,7 +55,7 @@ def read(job: Job, fields: Fields, given: Given) -> None:
         _read_volume(job, path, node)
 
 
-def read_disk(job: Job, node: Node) -> None:
+def read_disk(job: FileJob, node: Node) -> None:
     """An entry of `resources.volumes`."""
     fields = node.fields(("path", "name", "attach_mode", *_DISK_CLOUD))
     job.ignore(*map(fields.get, _DISK_CLOUD))
@@ -66,19 +64,19 @@ def read_disk(job: Job, node: Node) -> None:
     _add(job, node, source, required(node, fields, "path").text(), read_only=read_only)
 
 
-def _fill(job: Job, node: Node, variables: Mapping[str, str], secrets: Collection[str]) -> str:
+def _fill(job: FileJob, node: Node, variables: Mapping[str, str], secrets: Collection[str]) -> str:
     text = str(node.value)
     empty: list[re.Match[str]] = []
 
     def value(match: re.Match[str]) -> str:
         name = match[1] or match[2]
         if name in secrets:
-            raise node.refusal(f"uses the secret {name}, which would be shown as part of a path. Give it with --env.")
+            raise node.error(f"uses the secret {name}, which would be shown as part of a path. Give it with --env.")
         found = variables.get(name, match[0])
         node.source.expanded += len(found)
         if node.source.expanded > MOST_CHARACTERS:
             limit = units.size(MOST_CHARACTERS)
-            raise node.refusal(f"variables make the file grow past {limit}, which is the limit. Shorten them.")
+            raise node.error(f"variables make the file grow past {limit}, which is the limit. Shorten them.")
         if not found and not empty:
             empty.append(match)
         return found
@@ -88,14 +86,14 @@ def _fill(job: Job, node: Node, variables: Mapping[str, str], secrets: Collectio
         name = match[1] or match[2]
         # `$OUT/` would be the root directory, and `gs://$BUCKET/data` the bucket `data`.
         if re.fullmatch(r"(\w+://)?", text[: match.start()]) and text[match.end() :].startswith("/"):
-            raise node.refusal(f"starts with {name}, which is empty. Add --env {name}=VALUE.")
+            raise node.error(f"starts with {name}, which is empty. Add --env {name}=VALUE.")
         if not result.strip():
-            raise node.refusal(f"is {name}, which is empty. Add --env {name}=VALUE.")
+            raise node.error(f"is {name}, which is empty. Add --env {name}=VALUE.")
         job.warn(node, f"uses {name}, which is empty, and so is {quoted(result)}.")
     return result
 
 
-def _read_storage(job: Job, path: str, node: Node) -> None:
+def _read_storage(job: FileJob, path: str, node: Node) -> None:
     fields = node.fields(_STORAGE_KEYS)
     job.ignore(*map(fields.get, _STORAGE_CLOUD))
     how = {"copy": fields.get("mode", Node("MOUNT")).choice(_COPIES), "read_only": _is_read_only(job, fields)}
@@ -110,10 +108,10 @@ def _read_storage(job: Job, path: str, node: Node) -> None:
         job.ignore(fields.get("store") if scheme == "bucket" else None)
         _add(job, node, _below(f"{scheme}://{_name(job, name)}", fields.get("_bucket_sub_path")), path, **how)
     else:
-        raise node.entries().get("name", node).refusal("names no bucket. Give a bucket's name, or a source.")
+        raise node.entries().get("name", node).error("names no bucket. Give a bucket's name, or a source.")
 
 
-def _is_read_only(job: Job, storage: Fields) -> bool:
+def _is_read_only(job: FileJob, storage: Fields) -> bool:
     is_read_only = False
     for node in storage.get("config", Node({})).entries().values():
         settings = node.entries() if node.is_mapping else {"": node}
@@ -122,7 +120,7 @@ def _is_read_only(job: Job, storage: Fields) -> bool:
     return is_read_only
 
 
-def _read_volume(job: Job, path: str, node: Node) -> None:
+def _read_volume(job: FileJob, path: str, node: Node) -> None:
     if not node.is_mapping:
         _add(job, node, f"disk://{_name(job, node)}", path)
         return
@@ -135,8 +133,8 @@ def _read_volume(job: Job, path: str, node: Node) -> None:
         _add(job, node, "", path)
 
 
-def _add(job: Job, node: Node, source: str, path: str, *, copy: bool = False, read_only: bool = False) -> None:
-    job.take(f"volumes[{len(job.spec.volumes)}]", node)
+def _add(job: FileJob, node: Node, source: str, path: str, *, copy: bool = False, read_only: bool = False) -> None:
+    job.record_origin(f"volumes[{len(job.spec.volumes)}]", node)
     job.spec.volumes.add(source=source, mount_path=to_wire(path), copy=copy, read_only=read_only)
 
 
@@ -144,14 +142,14 @@ def _below(source: str, sub_path: Node | None) -> str:
     return f"{source}/{sub_path.text().strip('/')}" if sub_path else source
 
 
-def _name(job: Job, node: Node) -> str:
+def _name(job: FileJob, node: Node) -> str:
     """Reads the name of a path, a bucket or a disk. An empty one is refused, as it would mean the current directory."""
     if not node.text().strip():
-        raise node.refusal("is empty. Name a path or a bucket, or remove it.")
+        raise node.error("is empty. Name a path or a bucket, or remove it.")
     return job.literal(node)
 
 
-def _source(job: Job, node: Node) -> str:
+def _source(job: FileJob, node: Node) -> str:
     text = _name(job, node)
     return text if "://" in text else _local(text)
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from batchctl.compat import machine_types
 from batchctl.compat.skypilot import mounts
 from batchctl.errors import quoted
-from batchctl.jobfiles.job import Job
+from batchctl.jobfiles.job import FileJob
 from batchctl.jobfiles.nodes import Fields, Node
 from batchctl.spec import gpu_types, limits
 
@@ -29,27 +29,27 @@ _DOCKER = "docker:"
 _PRIORITIES = 1000
 
 
-def read(job: Job, node: Node) -> None:
+def read(job: FileJob, node: Node) -> None:
     spec = job.spec
     fields = _choose_alternative(job, _fields(node, KEYS))
     # By itself, `use_spot` only asks for a cheaper machine. With a recovery, the task may be evicted and run again.
     recovers = "job_recovery" in fields or "spot_recovery" in fields
     if recovers and (spot := fields.get("use_spot")) and spot.flag():
-        job.take("preemptible", fields.pop("use_spot"))
+        job.record_origin("preemptible", fields.pop("use_spot"))
         spec.preemptible = True
     job.ignore(*map(fields.get, _CLOUD))
     if cpus := fields.get("cpus"):
-        spec.resources.cpus = _cpus(job.take("resources.cpus", cpus))
+        spec.resources.cpus = _cpus(job.record_origin("resources.cpus", cpus))
     if memory := fields.get("memory"):
-        _read_memory(job, job.take("resources.memory", memory))
+        _read_memory(job, job.record_origin("resources.memory", memory))
     if (accelerators := fields.get("accelerators")) and accelerators.value:
-        _read_gpus(job, job.take("resources.gpus", accelerators))
+        _read_gpus(job, job.record_origin("resources.gpus", accelerators))
     elif (machine := fields.get("instance_type")) and (gpus := machine_types.gpus_of(job, machine)):
         spec.resources.gpus = gpus
     if image := fields.get("image_id"):
         _read_image(job, image)
     if labels := fields.get("labels"):
-        spec.labels.update(job.take("labels", labels).texts())
+        spec.labels.update(job.record_origin("labels", labels).texts())
     if priority := fields.get("priority"):
         scaled = 50 + round(priority.integer(-_PRIORITIES, _PRIORITIES) * 50 / _PRIORITIES)
         spec.priority = min(scaled, limits.HIGHEST_PRIORITY)
@@ -59,10 +59,10 @@ def read(job: Job, node: Node) -> None:
         mounts.read_disk(job, disk)
 
 
-def _choose_alternative(job: Job, fields: Fields) -> Fields:
+def _choose_alternative(job: FileJob, fields: Fields) -> Fields:
     """Merges in the first entry of `ordered`, or the entry of `any_of` that asks for least."""
     if "any_of" in fields and "ordered" in fields:
-        raise fields["ordered"].refusal("cannot stand beside any_of. Give only one of them.")
+        raise fields["ordered"].error("cannot stand beside any_of. Give only one of them.")
     nodes = (fields.get("any_of") or fields.get("ordered", Node([]))).items()
     choices = [_fields(node, _ONE_CHOICE) for node in nodes]
     if not choices:
@@ -79,7 +79,7 @@ def _fields(node: Node, known: tuple[str, ...]) -> Fields:
     """`gpus` is another name for `accelerators`."""
     fields = node.fields(known)
     if (gpus := fields.pop("gpus", None)) and fields.setdefault("accelerators", gpus) is not gpus:
-        raise gpus.refusal("is another name for accelerators, which is given too. Remove one.")
+        raise gpus.error("is another name for accelerators, which is given too. Remove one.")
     return fields
 
 
@@ -97,23 +97,23 @@ def _cpus(node: Node) -> float:
     return node.with_text(node.text().strip().removesuffix("+")).number()
 
 
-def _read_memory(job: Job, node: Node) -> None:
+def _read_memory(job: FileJob, node: Node) -> None:
     if not (match := _MEMORY.fullmatch(node.filled())):
-        raise node.refusal(f"{quoted(node.text())} is not an amount of memory. Write it in GB, as 16 or 16+.")
+        raise node.error(f"{quoted(node.text())} is not an amount of memory. Write it in GB, as 16 or 16+.")
     amount, unit, per_cpu, or_more = match.groups()
     factor = (job.spec.resources.cpus or 1) if per_cpu else 1
     job.spec.resources.memory = node.with_text(f"{float(amount) * factor:f}{unit or 'G'}").size()
     job.spec.soft_memory = bool(or_more)
 
 
-def _read_gpus(job: Job, node: Node) -> None:
+def _read_gpus(job: FileJob, node: Node) -> None:
     """A choice may give an amount of memory in the place of a model, as in 16GB+ or NVIDIA:32GB."""
     job.spec.resources.gpus = count = _gpus(node)
     models = [model for model, needed in _counts(node) if needed == count]
     if any(_GPU_MEMORY.fullmatch(model) for model in models):
         job.ignore(replace(node, path=f"the memory in {node.path}"))
     elif all(map(gpu_types.is_valid, models)):
-        job.take("resources.gpu_type", node)
+        job.record_origin("resources.gpu_type", node)
         job.spec.resources.gpu_type = gpu_types.preferring(models)
     elif all(models):
         job.ignore(replace(node, path=f"the model in {node.path}"))
@@ -122,7 +122,7 @@ def _read_gpus(job: Job, node: Node) -> None:
 def _gpus(node: Node) -> float:
     """The first of a list, which is in order of preference, or the least of a set."""
     if not (counts := [count for _, count in _counts(node)]):
-        raise node.refusal("asks for a TPU, and batchctl hands out only GPUs. Name a GPU, as in A100:1.")
+        raise node.error("asks for a TPU, and batchctl hands out only GPUs. Name a GPU, as in A100:1.")
     return min(counts) if node.is_mapping else counts[0]
 
 
@@ -144,22 +144,22 @@ def _counts(node: Node) -> list[tuple[str, float]]:
     return counts
 
 
-def _read_image(job: Job, node: Node) -> None:
+def _read_image(job: FileJob, node: Node) -> None:
     """The image of a machine is ignored. There may be one for each region."""
     given = {key: one for key, one in node.entries().items() if one.value} if node.is_mapping else {"": node}
     containers = [one for key, one in given.items() if key == "docker" or one.text().startswith(_DOCKER)]
     images = {one.text().removeprefix(_DOCKER) for one in containers}
     if len(images) > 1 or "" in images:
-        raise node.refusal(f"must name one image for all regions. Write it as {_DOCKER}IMAGE.")
+        raise node.error(f"must name one image for all regions. Write it as {_DOCKER}IMAGE.")
     if images:
-        job.take("image", node)
+        job.record_origin("image", node)
         job.spec.image = images.pop()
         job.ignore(*(one for key, one in given.items() if key != "docker" and not one.text().startswith(_DOCKER)))
     else:
         job.ignore(node)
 
 
-def _read_recovery(job: Job, node: Node) -> None:
+def _read_recovery(job: FileJob, node: Node) -> None:
     if not node.is_mapping:
         job.ignore(node)
         return
@@ -170,6 +170,6 @@ def _read_recovery(job: Job, node: Node) -> None:
     spec.retry_on.extend(filter(None, (code.integer(most=255) for code in codes.items())))
     if spec.retry_on and spec.retries:
         problem = "retries without counting, beside max_restarts_on_errors, which counts; batchctl keeps one count."
-        raise codes.refusal(f"{problem} Give only one of them.")
+        raise codes.error(f"{problem} Give only one of them.")
     if spec.retry_on:
         spec.retries = limits.RETRIES

@@ -16,9 +16,9 @@ from batchctl.core.model.transitions import JobState
 from batchctl.core.state.ledger import Unsatisfiable
 from batchctl.errors import AlreadyExists, Exhausted, NotFound, Pruned, with_field
 from batchctl.jobs.v1 import jobs_pb2 as pb
-from batchctl.ostext import to_wire
 from batchctl.spec import checks, limits
 from batchctl.store.reader import JobFilter
+from batchctl.wire_text import to_wire
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["JobsService"]
 

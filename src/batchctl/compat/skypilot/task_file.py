@@ -7,10 +7,10 @@ from contextlib import suppress
 import yaml
 
 from batchctl.compat.skypilot import mounts, resources, serving
-from batchctl.jobfiles.job import After, Given, Job
+from batchctl.jobfiles.job import After, FileJob, GivenFlags
 from batchctl.jobfiles.nodes import Fields, Node
-from batchctl.ostext import to_wire
 from batchctl.v1.spec_pb2 import Container, Step
+from batchctl.wire_text import to_wire
 
 SECRET_PREFIX = "secrets:"
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -44,7 +44,7 @@ _TASK_KEYS = (
 KEYS = (*_TASK_KEYS, *_HEADER_KEYS)
 
 
-def read(documents: list[Node], given: Given) -> list[Job]:
+def read(documents: list[Node], given: GivenFlags) -> list[FileJob]:
     """Several documents are a pipeline whose tasks run in turn. The first may be a header that names it."""
     name = None
     if has_header(documents):
@@ -53,10 +53,10 @@ def read(documents: list[Node], given: Given) -> list[Job]:
     if len(jobs) > 1:
         _chain(jobs, name.text() if name else "task")
     elif name and not jobs[0].spec.name:
-        jobs[0].spec.name = jobs[0].take("name", name).text()
+        jobs[0].spec.name = jobs[0].record_origin("name", name).text()
     for job in jobs:
         if name and "pipeline" not in job.spec.labels:  # Our pipelines have no name of their own.
-            job.spec.labels["pipeline"] = job.take("labels['pipeline']", name).text()
+            job.spec.labels["pipeline"] = job.record_origin("labels['pipeline']", name).text()
     return jobs
 
 
@@ -69,13 +69,13 @@ def _header(document: Node) -> Node | None:
     fields = document.fields(_HEADER_KEYS)
     if "execution" in fields and fields["execution"].choice({"serial": False, "parallel": True}):
         problem = "the tasks of a job group find each other by host names, which batchctl does not give them."
-        raise fields["execution"].refusal(f"{problem} Submit each task from a file of its own.")
+        raise fields["execution"].error(f"{problem} Submit each task from a file of its own.")
     if node := fields.get("primary_tasks") or fields.get("termination_delay"):
-        raise node.refusal("applies only to a job group, which batchctl cannot run. Remove it.")
+        raise node.error("applies only to a job group, which batchctl cannot run. Remove it.")
     return fields.get("name")
 
 
-def _chain(jobs: list[Job], pipeline_name: str) -> None:
+def _chain(jobs: list[FileJob], pipeline_name: str) -> None:
     """SkyPilot's tasks need no names, nor different ones. Here each must name the one before it."""
     taken: set[str] = set()
     for index, job in enumerate(jobs):
@@ -87,20 +87,20 @@ def _chain(jobs: list[Job], pipeline_name: str) -> None:
         job.follows = [After(jobs[index - 1].spec.name)] if index else []
 
 
-def _task(document: Node, given: Given) -> Job:
-    job, fields = Job(document.place), document.fields(_TASK_KEYS)
+def _task(document: Node, given: GivenFlags) -> FileJob:
+    job, fields = FileJob(document.place), document.fields(_TASK_KEYS)
     for key, node in fields.items():
         if key in _REFUSED:
-            raise node.refusal(_REFUSED[key])
+            raise node.error(_REFUSED[key])
     for node in filter(None, map(fields.get, ("inputs", "outputs"))):
         if not node.is_mapping:
             problem = "in a SkyPilot task this only maps a bucket to its size, and no task would get these."
-            raise node.refusal(f"{problem} Write a native file, or use --each-line and --output-dir.")
+            raise node.error(f"{problem} Write a native file, or use --each-line and --output-dir.")
     job.ignore(*map(fields.get, _CLOUD))
     if name := fields.get("name"):
-        job.spec.name = job.take("name", name).text()
+        job.spec.name = job.record_origin("name", name).text()
     _read_variables(job, fields, given)
-    if "num_nodes" in fields and (count := job.take("gang", fields["num_nodes"]).integer(least=1)) > 1:
+    if "num_nodes" in fields and (count := job.record_origin("gang", fields["num_nodes"]).integer(least=1)) > 1:
         job.spec.gang = count
     if "resources" in fields:
         resources.read(job, fields["resources"])
@@ -112,21 +112,21 @@ def _task(document: Node, given: Given) -> Job:
     return job
 
 
-def _read_variables(job: Job, fields: Fields, given: Given) -> None:
+def _read_variables(job: FileJob, fields: Fields, given: GivenFlags) -> None:
     if envs := fields.get("envs"):
-        for name, node in job.take("env", envs).entries().items():
+        for name, node in job.record_origin("env", envs).entries().items():
             if (value := _value(name, node, given, f"--env {name}=VALUE")) is not None:
                 variables = job.spec.secrets if name == _PASSWORD else job.spec.env
                 variables[name] = value
     if secrets := fields.get("secrets"):
-        _read_secrets(job, job.take("secrets", secrets), given)
+        _read_secrets(job, job.record_origin("secrets", secrets), given)
     for node in fields.get("managed_secrets", Node([])).items():
         if node.is_mapping:
-            raise node.refusal("a secret can be a variable, but not a file. Give only its name.")
+            raise node.error("a secret can be a variable, but not a file. Give only its name.")
         _add_secret_ref(job, node.text(), node)
 
 
-def _read_secrets(job: Job, secrets: Node, given: Given) -> None:
+def _read_secrets(job: FileJob, secrets: Node, given: GivenFlags) -> None:
     if not secrets.is_mapping:
         for node in secrets.items():
             _add_secret_ref(job, node.text(), node)
@@ -134,21 +134,21 @@ def _read_secrets(job: Job, secrets: Node, given: Given) -> None:
     for name, node in secrets.entries().items():
         if name.startswith(SECRET_PREFIX):
             if node.value is not None:
-                raise node.refusal(f"names a secret that the server holds. Remove its value, or {SECRET_PREFIX}")
+                raise node.error(f"names a secret that the server holds. Remove its value, or {SECRET_PREFIX}")
             _add_secret_ref(job, name, node)
         elif (value := _value(name, node, given, f"--secret {name}, or write {SECRET_PREFIX}{name}")) is not None:
             job.spec.secrets[name] = value
             job.spec.env.pop(name, None)
 
 
-def _value(name: str, node: Node, given: Given, flag: str) -> str | None:
+def _value(name: str, node: Node, given: GivenFlags, flag: str) -> str | None:
     """Returns None if a flag overrides the variable."""
     if not _NAME.fullmatch(name):
-        raise node.refusal("cannot name a variable. Use letters, digits and _, and start with no digit.")
+        raise node.error("cannot name a variable. Use letters, digits and _, and start with no digit.")
     if name in given.env or name in given.secrets:
         return None
     if node.value is None:
-        raise node.refusal(f"has no value, so it must be given at submission. Add {flag}.")
+        raise node.error(f"has no value, so it must be given at submission. Add {flag}.")
     return value_of(node)
 
 
@@ -169,15 +169,15 @@ def _loaded(node: Node) -> object:
     return node.value
 
 
-def _add_secret_ref(job: Job, reference: str, node: Node) -> None:
+def _add_secret_ref(job: FileJob, reference: str, node: Node) -> None:
     secret = reference.removeprefix(SECRET_PREFIX)
     if not _NAME.fullmatch(name := _SCOPE.sub("", secret)):
-        raise node.refusal(f"is not the name of a secret. Write it as {SECRET_PREFIX}NAME.")
+        raise node.error(f"is not the name of a secret. Write it as {SECRET_PREFIX}NAME.")
     job.origins.setdefault("secret_refs", node.place)
     job.spec.secret_refs[name] = secret
 
 
-def _read_scripts(job: Job, fields: Fields, given: Given) -> None:
+def _read_scripts(job: FileJob, fields: Fields, given: GivenFlags) -> None:
     spec = job.spec
     gpus = str(math.ceil(spec.resources.gpus if given.gpus is None else given.gpus))
     spec.env[_SETUP_GPUS] = gpus
@@ -195,14 +195,14 @@ def _read_scripts(job: Job, fields: Fields, given: Given) -> None:
         spec.command.append("true")
 
 
-def _script(job: Job, fields: Fields, name: str) -> str:
-    script = job.take(name, fields[name]).script() if name in fields else ""
+def _script(job: FileJob, fields: Fields, name: str) -> str:
+    script = job.record_origin(name, fields[name]).script() if name in fields else ""
     if "sky_workdir" in script:
         job.warn(fields[name], "uses ~/sky_workdir, which batchctl does not make. Scripts start in the workdir.")
     return script if script.strip() else ""
 
 
-def _prelude(job: Job, given: Given, *, uses_conda: bool) -> str:
+def _prelude(job: FileJob, given: GivenFlags, *, uses_conda: bool) -> str:
     """Loads ~/.bashrc, through which `setup` passes settings to `run`, and then restores the task's own variables."""
     names = {*job.spec.env, *job.spec.secrets, *job.spec.secret_refs, *given.env, *given.secrets}
     kept = " ".join(["PWD", *sorted(filter(_NAME.fullmatch, names))])
@@ -217,7 +217,7 @@ def _prelude(job: Job, given: Given, *, uses_conda: bool) -> str:
     return "; ".join(commands)
 
 
-def _read_container(job: Job, fields: Fields, given: Given) -> None:
+def _read_container(job: FileJob, fields: Fields, given: GivenFlags) -> None:
     """A login or flags for Docker need the long form of the image."""
     spec, options = job.spec, _run_options(job, fields)
     login = {**spec.env, **spec.secrets, **given.env, **given.secrets}
@@ -238,11 +238,11 @@ def _read_container(job: Job, fields: Fields, given: Given) -> None:
             spec.ClearField(name)
 
 
-def _run_options(job: Job, fields: Fields) -> list[Node]:
+def _run_options(job: FileJob, fields: Fields) -> list[Node]:
     """Docker's `run_options` are the only part of SkyPilot's `config` that applies here."""
     older = fields.get("experimental", Node({})).fields(("config_overrides",)).get("config_overrides", Node({}))
     if older.value and "config" in fields:
-        raise older.refusal("is the older place of config, which is given too. Move these there.")
+        raise older.error("is the older place of config, which is given too. Move these there.")
     config = fields.get("config", older).entries()
     docker = config.pop("docker", Node({})).entries()
     options = docker.pop("run_options", Node([])).items()

@@ -14,8 +14,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from batchctl.compat.slurm import values
-from batchctl.ostext import from_wire
 from batchctl.v1 import job_pb2
+from batchctl.wire_text import from_wire
 
 if TYPE_CHECKING:
     from batchctl.compat.slurm.jobs import Job

@@ -5,7 +5,7 @@ import re
 
 from batchctl.compat.slurm import programs, script, translation
 from batchctl.compat.slurm.values import FAILED, SlurmError
-from batchctl.jobfiles.job import Job
+from batchctl.jobfiles.job import FileJob
 from batchctl.jobfiles.nodes import BadFile, Place
 
 _SUFFIXES = (".sbatch", ".slurm")
@@ -34,8 +34,8 @@ def is_script(data: bytes, file: str) -> bool:
     return has_directives or file.endswith(_SUFFIXES)
 
 
-def read(data: bytes, file: str) -> Job:
-    job = Job(Place(file, 1))
+def read(data: bytes, file: str) -> FileJob:
+    job = FileJob(Place(file, 1))
     options: dict[str, str] = {}
     places: dict[str, Place] = {}
     place = job.place

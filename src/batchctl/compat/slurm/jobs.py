@@ -17,15 +17,15 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from batchctl.client.errors import NotFound
 from batchctl.client.wire.connection import DEFAULT_TIMEOUT, Connection, Reply, Request, Unary
 from batchctl.client.wire.endpoint import Endpoint
-from batchctl.client.wire.transports import BlockingTransport, drive
+from batchctl.client.wire.transports import BlockingTransport, run_blocking
 from batchctl.compat.slurm import values
 from batchctl.compat.slurm.entries import ACTIVE, ENDED, Entry
 from batchctl.compat.slurm.values import JobId
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.indexes import IndexSet
 from batchctl.v1 import job_pb2, spec_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.admin_service_pb2 import GetServerRequest
+from batchctl.wire_text import from_wire, to_wire
 
 if TYPE_CHECKING:
     from batchctl.v1.exec_group_service_pb2 import ExecGroup
@@ -58,11 +58,11 @@ class Server:
         self.connection = Connection(Endpoint.locate(), BlockingTransport(), DEFAULT_TIMEOUT, not is_on_another_node)
 
     def call(self, method: Unary[Request, Reply], request: Request) -> Reply:
-        return drive(self.connection.call(method, request))
+        return run_blocking(self.connection.call(method, request))
 
     def call_once(self, method: Unary[Request, Reply], request: Request) -> Reply:
         """Makes a call that must not be repeated. It starts no server, so some other call has to come first."""
-        return drive(self.connection.call_once(method, request, DEFAULT_TIMEOUT))
+        return run_blocking(self.connection.call_once(method, request, DEFAULT_TIMEOUT))
 
     def listed(self, method: Unary[Any, Any], request: Any, field: str) -> Iterator[Any]:
         """The items in `field` of every page of a listing."""
@@ -80,7 +80,7 @@ class Server:
 
     def runs_jobs_as_us(self) -> bool:
         """Whether the kernel shows that the server is on this machine and ours. A tunnel or a proxy does not count."""
-        if drive(self.connection.is_local()):
+        if run_blocking(self.connection.is_local()):
             return True
         if not (endpoint := self.connection.endpoint).may_run_jobs_as_us:
             return False

@@ -15,7 +15,7 @@ from typing import BinaryIO
 from batchctl.client import processes, stdio
 from batchctl.client.errors import BatchctlError
 from batchctl.client.wire.connection import Connection
-from batchctl.client.wire.transports import drive, iterate
+from batchctl.client.wire.transports import iterate_blocking, run_blocking
 from batchctl.compat.slurm.translation import KILL_WAIT
 from batchctl.compat.slurm.values import SlurmError, show_ranges
 from batchctl.v1.exec_service_pb2 import ExecExit, ExecRequest, ExecStart
@@ -98,7 +98,7 @@ class Supervisor:
                     stop_at = min(stop_at, now() + (0 if is_fatal else rules.wait_limit))
                 case signal.SIGWINCH:
                     if self._is_raw and (process := self._ranks[0].process) and (size := stdio.terminal_size()):
-                        drive(process.resize(*size))
+                        run_blocking(process.resize(*size))
                 case _ if is_starting and event not in (signal.SIGUSR1, signal.SIGUSR2):
                     raise SlurmError("Cancelled pending job step", code=128 + event)
                 case _:
@@ -107,14 +107,14 @@ class Supervisor:
     def _signal(self, number: signal.Signals) -> None:
         for rank in self._ranks:
             if rank.process and not rank.ending:
-                drive(rank.process.signal(number))
+                run_blocking(rank.process.signal(number))
 
     def _start_all(self) -> None:
         """Starts the ranks in order, so that two steps never each hold a node that the other waits for."""
         try:
             for rank in self._ranks:
                 stdin = iter(rank.inbox.get, b"") if rank.start.stdin else b""
-                rank.process = drive(processes.start(self._connection, ExecRequest(start=rank.start), stdin))
+                rank.process = run_blocking(processes.start(self._connection, ExecRequest(start=rank.start), stdin))
                 threading.Thread(target=self._relay, args=[rank, rank.process], daemon=True).start()
         except Exception as error:
             self._events.put(error)
@@ -144,7 +144,7 @@ class Supervisor:
         """Runs in a thread for each rank, until that rank has exited."""
         try:
             self._copy_output(rank, process)
-            ending = drive(process.wait())
+            ending = run_blocking(process.wait())
             if ending.message and ending.exit_code in _ERRNO_OF:
                 ending.exit_code = _ERRNO_OF[ending.exit_code]
                 problem = f"execve(): {rank.start.command[0]}: {os.strerror(ending.exit_code)} ({ending.message})"
@@ -158,7 +158,7 @@ class Supervisor:
         """Several ranks are copied in whole lines, so that their output does not mix within a line."""
         is_by_line = rank.label or (len(self._ranks) > 1 and not self._rules.is_unbuffered and not rank.start.tty)
         partial_lines = [b"", b""]  # of stdout and stderr
-        for piece in iterate(process.output()):
+        for piece in iterate_blocking(process.output()):
             which = int(bool(piece.stderr))
             data = partial_lines[which] + piece[which]
             end = data.rfind(b"\n") + 1

@@ -20,7 +20,7 @@ from batchctl.compat.slurm.entries import (
 from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import Options, Syntax
 from batchctl.compat.slurm.values import JobId, SlurmError, show_duration, show_time
-from batchctl.ostext import from_wire
+from batchctl.wire_text import from_wire
 
 _TABLE = "n/noheader p/parsable P/parsable2"
 SYNTAX = Syntax(

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from batchctl.client.errors import NotFound
-from batchctl.client.wire.transports import drive
+from batchctl.client.wire.transports import run_blocking
 from batchctl.compat.slurm import script, submitting, translation, values
 from batchctl.compat.slurm.entries import ACTIVE
 from batchctl.compat.slurm.jobs import Server
@@ -69,7 +69,7 @@ def _wait_for_exit_code(server: Server, job_id: int) -> int:
     from batchctl.client import calls  # Slow to load.
 
     try:
-        drive(calls.wait(server.connection, job_id, None))
+        run_blocking(calls.wait(server.connection, job_id, None))
     except NotFound:  # Somebody has deleted it.
         return 1
     entries = job.entries() if (job := server.find(JobId(job_id))) else []

@@ -13,9 +13,9 @@ from batchctl.compat.slurm.jobs import MAX_ARRAY_SIZE, MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Syntax
 from batchctl.compat.slurm.squeue import UNKNOWN_JOB
 from batchctl.compat.slurm.values import NULL, JobId, SlurmError, bare, show_duration, show_hosts, show_time
-from batchctl.ostext import from_wire, to_wire
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.node_service_pb2 import DrainNodeRequest, Node, UndrainNodeRequest
+from batchctl.wire_text import from_wire, to_wire
 
 SYNTAX = Syntax("scontrol", "o/oneliner", "a/all M/clusters= d/details hide Q/quiet v/verbose", "json yaml")
 _ENTITIES = (

@@ -10,7 +10,7 @@ from batchctl.compat.slurm.entries import ACTIVE, STATES, Entry, Step, matching,
 from batchctl.compat.slurm.jobs import MIN_JOB_AGE, Job, Server
 from batchctl.compat.slurm.options import Options, Syntax, from_variables
 from batchctl.compat.slurm.values import NULL, JobId, SlurmError, show_hosts, show_time
-from batchctl.ostext import from_wire
+from batchctl.wire_text import from_wire
 
 SYNTAX = Syntax(
     "squeue",

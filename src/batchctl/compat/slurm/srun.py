@@ -12,16 +12,16 @@ from queue import SimpleQueue
 
 from batchctl.client import processes, stdio
 from batchctl.client.errors import BatchctlError
-from batchctl.client.wire.transports import drive
+from batchctl.client.wire.transports import run_blocking
 from batchctl.compat.slurm import ranks, steps, submitting, translation, values
 from batchctl.compat.slurm.entries import ACTIVE, Entry
 from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import HETEROGENEOUS, SRUN, Options, from_variables
 from batchctl.compat.slurm.values import JobId, SlurmError
-from batchctl.ostext import to_wire
 from batchctl.v1.exec_group_service_pb2 import EndExecGroupRequest, StartExecGroupRequest
 from batchctl.v1.exec_service_pb2 import ExecAttach, ExecExit, ExecRequest
 from batchctl.v1.job_service_pb2 import CancelJobRequest
+from batchctl.wire_text import to_wire
 
 _FROM_VARIABLES = """account exact kill-on-bad-exit:KILL_BAD_EXIT label:LABELIO mpi:MPI_TYPE open-mode overlap partition
     qos time:TIMELIMIT unbuffered:UNBUFFEREDIO"""
@@ -96,7 +96,7 @@ def _run_job(server: Server, options: Options, command: Sequence[str]) -> int:
     try:
         with stdio.handling(dict.fromkeys(stdio.RELAYED, partial(_revoke, job_id))):
             holder = _wait_for_slots(server, job_id, options, iter(last_line.get, b""))
-            ended = stdio.in_background(lambda: drive(holder.wait()))
+            ended = stdio.in_background(lambda: run_blocking(holder.wait()))
             entry = _running(server, str(job_id))
             ranks_in_job = {"ntasks": entry.job.label("ntasks", "1"), "nodes": str(entry.job.node_count)}
             of_step = {name: value for name, value in options.items() if name not in _OF_THE_JOB}
@@ -124,7 +124,7 @@ def _revoke(job_id: int, number: int) -> None:
 
 def _wait_for_slots(server: Server, job_id: int, options: Options, stdin: Iterator[bytes]) -> processes.AsyncProcess:
     request = ExecRequest(attach=ExecAttach(job_id=job_id))
-    attaching = stdio.in_background(lambda: drive(processes.start(server.connection, request, stdin)))
+    attaching = stdio.in_background(lambda: run_blocking(processes.start(server.connection, request, stdin)))
     is_queued = False
     timeout = _start_timeout(options) if "immediate" in options else _QUIET_WAIT
     while not (is_queued or futures.wait([attaching], timeout).done):

@@ -14,8 +14,8 @@ from batchctl.compat.slurm.entries import Entry
 from batchctl.compat.slurm.options import Options, from_variables, number
 from batchctl.compat.slurm.ranks import Rank
 from batchctl.compat.slurm.values import SlurmError, escaped
-from batchctl.ostext import from_wire, to_wire
 from batchctl.v1.exec_service_pb2 import ExecStart, Share
+from batchctl.wire_text import from_wire, to_wire
 
 _MOST_RANKS = 10_000
 

@@ -5,17 +5,17 @@ import sys
 from functools import cache, partial
 
 from batchctl.client.errors import BatchctlError
-from batchctl.client.submitting import inheritance
+from batchctl.client.requests import inheritance
 from batchctl.client.wire.endpoint import is_loopback
-from batchctl.client.wire.transports import drive
+from batchctl.client.wire.transports import run_blocking
 from batchctl.compat.slurm import programs, translation, values
 from batchctl.compat.slurm.jobs import Server
 from batchctl.compat.slurm.options import Options
 from batchctl.compat.slurm.translation import warn
 from batchctl.compat.slurm.values import JobId, SlurmError
-from batchctl.ostext import from_wire, to_wire
 from batchctl.v1.job_service_pb2 import CreateJobRequest
 from batchctl.v1.spec_pb2 import Inheritance, JobSpec
+from batchctl.wire_text import from_wire, to_wire
 
 _LOGIN = ("HOME", "USER", "LOGNAME", "SHELL", "LANG")
 _SETTINGS = ("SLURM_CONF", "SLURM_TIME_FORMAT", "SLURM_MPI_TYPE")  # Other SLURM_ variables in a job describe that job.
@@ -51,7 +51,7 @@ def submit(server: Server, spec: JobSpec, options: Options, program: str) -> int
     _pass_on_connection(server, spec, is_inherited=inherited is not None)
     request = CreateJobRequest(spec=spec, request_id=os.urandom(16).hex(), inheritance=inherited)
     try:
-        drive(inheritance.ensure_rlimits(server.connection, request.inheritance))
+        run_blocking(inheritance.ensure_rlimits(server.connection, request.inheritance))
         reply = server.call(lambda stubs: stubs.jobs.CreateJob, request)
     except BatchctlError as error:
         raise _in_slurms_words(error, program) from None
@@ -134,7 +134,7 @@ def own_directory() -> str:
 
 
 def _inheritance(options: Options) -> Inheritance:
-    inherited = inheritance.of_this_process()
+    inherited = inheritance.from_this_process()
     env, exports_all = inherited.env, translation.exported(options)[0]
     is_in_a_job = "SLURM_JOB_ID" in env
     for name in list(env):

@@ -12,11 +12,11 @@ from batchctl.compat.slurm import layouts, values
 from batchctl.compat.slurm.layouts import Layout, Nodes, Warn
 from batchctl.compat.slurm.options import SBATCH, SRUN, Options
 from batchctl.compat.slurm.values import FAILED, JobId, SlurmError, count, escaped, invalid
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import limits
 from batchctl.spec.indexes import IndexSet
 from batchctl.v1 import spec_pb2
 from batchctl.v1.spec_pb2 import Dependency, JobSpec
+from batchctl.wire_text import from_wire, to_wire
 
 KILL_WAIT = 30
 _REQUEUES = 5  # after a node is lost, as Slurm's MaxBatchRequeue

@@ -33,7 +33,7 @@ def on_create(state: State, workers: Submission, calls: Submission, now: float) 
 
     state.limits.check(calls)
     state.limits.check_queued(calls.user, state.index.queued[calls.user], 1)
-    size = bisect_left(range(1, workers.spec.policy.most_slots + 1), True, key=is_too_large) or 1
+    size = bisect_left(range(1, workers.spec.policy.max_slots + 1), True, key=is_too_large) or 1
     pools.on_create(state, replace(workers, spec=pools.spec_of_workers(workers.spec, size)), now)
     live = state.live[submit.submit_checked(state, calls, state.live_job, now)]
     state.put_job(replace(live.job, total=0, policy=replace(live.job.policy, is_open=True)))

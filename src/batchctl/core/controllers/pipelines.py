@@ -22,8 +22,8 @@ from batchctl.core.model.records import FailureKind, Job
 from batchctl.core.model.transitions import JobState
 from batchctl.core.state.state import State
 from batchctl.errors import Invalid, NotFound, quoted, with_field
-from batchctl.spec import limits, validation
-from batchctl.spec.spec import Condition, Dependency, Membership, Submission
+from batchctl.spec import job_checks, limits
+from batchctl.spec.spec import Condition, Dependency, PipelineMembership, Submission
 
 _MOST_JOBS = 1000
 _NAMES_ECHOED = 8
@@ -96,7 +96,7 @@ class Outline(NamedTuple):
     after: Sequence[Link]
 
 
-def memberships(jobs: Sequence[Outline]) -> list[Membership]:
+def memberships(jobs: Sequence[Outline]) -> list[PipelineMembership]:
     """The place of each job, in a pipeline that has no id yet. The order given is kept where the links allow."""
     if not jobs:
         raise Invalid("jobs", "there are none, so there is nothing to run. Give at least one.")
@@ -107,7 +107,7 @@ def memberships(jobs: Sequence[Outline]) -> list[Membership]:
     graph = {index: [index_of[link.name] for link in job.after] for index, job in enumerate(jobs)}
     position_of = {index: position for position, index in enumerate(_in_order(graph, jobs))}
     return [
-        Membership(0, position_of[index], tuple((position_of[index_of[name]], how) for name, how in job.after))
+        PipelineMembership(0, position_of[index], tuple((position_of[index_of[name]], how) for name, how in job.after))
         for index, job in enumerate(jobs)
     ]
 
@@ -139,7 +139,7 @@ def on_create(
         with about_job(index):
             check(state, submission, find, ahead=index, new_services=footprints)
             links = tuple(Dependency(0, how) for _, how in _membership_of(submission).after)
-            validation.check_dependencies(replace(submission.spec.policy, after=links))
+            job_checks.check_dependencies(replace(submission.spec.policy, after=links))
     pipeline_id = state.last_job_id + 1
     add_to_pipeline(state, services, policies, pipeline_id, now)
     _submit_all(state, placed(submissions, pipeline_id), find, now)
@@ -167,12 +167,12 @@ def placed(submissions: Sequence[Submission], pipeline_id: int) -> list[Submissi
     return [_linked(one, replace(_membership_of(one), pipeline_id=pipeline_id, notify=notify), ids) for one in ordered]
 
 
-def _membership_of(submission: Submission) -> Membership:
+def _membership_of(submission: Submission) -> PipelineMembership:
     assert submission.spec.policy.membership
     return submission.spec.policy.membership
 
 
-def _linked(submission: Submission, membership: Membership, ids: dict[int, int]) -> Submission:
+def _linked(submission: Submission, membership: PipelineMembership, ids: dict[int, int]) -> Submission:
     policy = submission.spec.policy
     inside = (Dependency(ids[position], how) for position, how in membership.after if position in ids)
     policy = replace(policy, membership=membership, after=(*policy.after, *inside))

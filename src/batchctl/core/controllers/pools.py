@@ -190,7 +190,7 @@ def spec_of_workers(worker: JobSpec, size: int) -> JobSpec:
 
 def on_create(state: State, submission: Submission, now: float) -> None:
     """The submission has the pool's rules, and a spec from `spec_of_workers`."""
-    rules, size = submission.pool, submission.spec.policy.most_slots
+    rules, size = submission.pool, submission.spec.policy.max_slots
     assert rules
     if rules.name in state.pools:
         raise AlreadyExists(f"there is a pool {rules.name} already. Remove it, or choose another name.", field="name")

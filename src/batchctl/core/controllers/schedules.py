@@ -29,7 +29,7 @@ from batchctl.core.state.state import State
 from batchctl.errors import AlreadyExists, Exhausted, Invalid, UserError
 from batchctl.spec import limits
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules
-from batchctl.spec.spec import SCHEDULED_TIME_VARIABLE, JobSpec, Policy, ServiceRules, Submission, summary_of
+from batchctl.spec.spec import SCHEDULED_TIME_VARIABLE, JobSpec, Policy, ServiceRules, Submission, command_summary
 
 # How late a fire may be before it counts as missed. The server notices a suspend only after up to a minute.
 _GRACE = 90.0
@@ -314,7 +314,11 @@ def _to_change(state: State, name: str, by: Principal) -> Schedule:
 
 def _summary_of(templates: Templates) -> str:
     first = templates.jobs[0].spec
-    return f"a pipeline of {units.count(len(templates.jobs), 'job')}" if first.policy.membership else summary_of(first)
+    return (
+        f"a pipeline of {units.count(len(templates.jobs), 'job')}"
+        if first.policy.membership
+        else command_summary(first)
+    )
 
 
 def _starting(rules: ScheduleRules, now: float) -> ScheduleRules:

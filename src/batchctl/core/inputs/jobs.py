@@ -82,7 +82,7 @@ def on_update(
         policy = replace(live.job.policy, max_parallel=max_parallel or None)
         message = f"max_parallel is now {max_parallel or 'unlimited'}"
         change_policy(state, live, policy, JobEventType.UPDATED, message, now)
-        if len(live.slots) > policy.most_slots:
+        if len(live.slots) > policy.max_slots:
             task_prefetch.recall(state, live)
 
 

@@ -60,7 +60,7 @@ def fits_beside(state: State, user: str, policy: Policy, services: Sequence[Foot
     own = [service for service in services if service.user == user]
     for totals, holders in ((state.ledger.totals.items(), services), (state.limits.ceilings(user).items(), own)):
         for resource, total in totals:
-            need = amounts(policy.shape).get(resource, 0) * policy.least_slots
+            need = amounts(policy.shape).get(resource, 0) * policy.min_slots
             held = sum(amounts(service.policy.shape).get(resource, 0) * service.size for service in holders)
             if need and held and need + held > total:
                 return False
@@ -74,7 +74,7 @@ def _fits_on_nodes(state: State, policy: Policy, services: Sequence[Footprint]) 
     for service in services:
         if len(list(islice(places(capacity, service.policy, {}), service.size))) < service.size:
             return not state.cluster.is_fixed  # The service itself waits for more nodes.
-    return capacity.holds(policy.shape, policy.least_slots, policy.max_per_node)
+    return capacity.holds(policy.shape, policy.min_slots, policy.max_per_node)
 
 
 def too_large(field: str, job: str, services: Sequence[Footprint]) -> Invalid:

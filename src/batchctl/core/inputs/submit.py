@@ -18,7 +18,7 @@ from batchctl.core.state.live import LiveJob
 from batchctl.core.state.state import State
 from batchctl.errors import Forbidden, Invalid, WrongState, quoted, unknown_job, unknown_task, with_field
 from batchctl.spec import limits
-from batchctl.spec.spec import Condition, Dependency, JobSpec, Lists, Policy, Submission, shared
+from batchctl.spec.spec import Condition, Dependency, JobSpec, Lists, Policy, Submission, interned
 
 # Finds any job as it was last decided, also one that has ended.
 FindJob = Callable[[int], Job | None]
@@ -197,7 +197,7 @@ def on_listed(state: State, job_id: int, spec: JobSpec, lists: Lists, note: str,
     """`spec` names the lists. If it still awaits them there is nothing to do, and the job succeeds with no task."""
     if not (live := _waiting(state, job_id)):
         return
-    policy = shared(replace(live.job.policy, task_count=spec.policy.task_count, awaits_inputs=False))
+    policy = interned(replace(live.job.policy, task_count=spec.policy.task_count, awaits_inputs=False))
     live.indexes = policy.indexes
     state.put_job(replace(live.job, policy=policy, total=0 if spec.policy.awaits_inputs else policy.task_count))
     state.decision.specs[job_id] = spec

@@ -112,7 +112,7 @@ class Job(Struct, frozen=True):
 
     @property
     def max_slots(self) -> int:
-        return self.policy.most_slots if self.replicas is None else self.replicas
+        return self.policy.max_slots if self.replicas is None else self.replicas
 
     @property
     def username(self) -> str:

@@ -99,7 +99,7 @@ class _Dispatch:
 
     def _is_limit_promised(self, live: LiveJob) -> bool:
         """Whether the job would use up the part of its user's limit that a job needs for which tasks were evicted."""
-        return self._preemption is not None and self._preemption.slots_left(live) < live.job.policy.least_slots
+        return self._preemption is not None and self._preemption.slots_left(live) < live.job.policy.min_slots
 
     def _evict_for(self, live: LiveJob) -> bool:
         if not (self._preemption and self._preemption.preempt_for(live)):
@@ -178,21 +178,21 @@ def _has_placement_rule(policy: Policy) -> bool:
 def _places_in(capacity: FreeCapacity, live: LiveJob) -> list[Place]:
     """Takes capacity for one slot, or for a whole gang, or takes none."""
     policy = live.job.policy
-    if not capacity.holds(policy.shape, policy.least_slots, policy.max_per_node):
+    if not capacity.holds(policy.shape, policy.min_slots, policy.max_per_node):
         return []
-    return list(islice(places(capacity, policy, live.slots_on), policy.least_slots))
+    return list(islice(places(capacity, policy, live.slots_on), policy.min_slots))
 
 
 def _what_it_waits_for(state: State, live: LiveJob) -> list[Hashable]:
     """The causes of which one must occur before the job can start. Empty if the job should not be parked."""
     policy, free = live.job.policy, state.ledger.free
-    if lacking := free.named_shortfall(policy.shape, policy.least_slots):
+    if lacking := free.named_shortfall(policy.shape, policy.min_slots):
         return [(Cause.NAMED_RESOURCE, next(iter(lacking)))]
     if not (policy.shape.require or policy.max_per_node):
         return []
     nodes = list(islice(state.ledger.usable_nodes(live), _MOST_NODES_TO_PARK_ON + 1))
     if len(nodes) > _MOST_NODES_TO_PARK_ON or free.copy(nodes).holds(
-        policy.shape, policy.least_slots, policy.max_per_node
+        policy.shape, policy.min_slots, policy.max_per_node
     ):
         return []
     return [Cause.LAYOUT, *((Cause.NODE, node) for node in nodes)]
@@ -222,7 +222,7 @@ def demand(state: State) -> list[Demand]:
         # No new node helps a task that waits for its user's limit, or for a named resource.
         wanted = min(wanted, state.limits.slots_left(live.job.user, policy.shape, asked[live.job.user]))
         count = min([wanted, *(named.get(name, 0) // each for name, each in policy.shape.named)])
-        if count < policy.least_slots:
+        if count < policy.min_slots:
             continue
         for name, each in policy.shape.named:
             named[name] -= count * each

@@ -11,7 +11,7 @@ from batchctl.core.state.ledger import Ledger
 from batchctl.core.state.state import State
 from batchctl.errors import Invalid
 from batchctl.spec import gpu_types
-from batchctl.spec.spec import MILLI, Policy, Shape, shared
+from batchctl.spec.spec import MILLI, Policy, Shape, interned
 
 _GPUS_NAMED = 3
 
@@ -27,7 +27,7 @@ def _with_type_settled(ledger: Ledger, policy: Policy) -> Policy:
     if not shape.gpu_type or (named := gpu_types.named(shape.gpu_type)) == shape.gpu_type:
         return policy
     strict = replace(policy, shape=replace(shape, gpu_type=named))
-    return shared(replace(policy, shape=replace(shape, gpu_type="")) if ledger.exceeds_nodes(strict) else strict)
+    return interned(replace(policy, shape=replace(shape, gpu_type="")) if ledger.exceeds_nodes(strict) else strict)
 
 
 def warnings(cluster: Cluster, policy: Policy) -> list[Invalid]:

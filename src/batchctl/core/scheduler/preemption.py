@@ -83,7 +83,7 @@ class Preemption:
             return False
         plan = _Plan(self._state, live, self._future.copy(), self._now)
         plan.find_places((slot.record.node for slot in self._slots()), min(_slots_wanted(live), self.slots_left(live)))
-        if len(plan.places) < policy.least_slots:
+        if len(plan.places) < policy.min_slots:
             self._failures += 1
             return False
         plan.spare_the_unneeded()

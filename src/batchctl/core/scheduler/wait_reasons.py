@@ -80,7 +80,7 @@ def warnings(cluster: Cluster, policy: Policy) -> list[str]:
         return []
     living = {name: node for name, node in cluster.nodes.items() if node.capacity.cpu_milli and not node.is_dead}
     # All nodes of a large cluster are checked only if the job does not fit the first few.
-    problem = _exceeds(islice(living.items(), policy.least_slots), policy) and _exceeds(living.items(), policy)
+    problem = _exceeds(islice(living.items(), policy.min_slots), policy) and _exceeds(living.items(), policy)
     return [f"{problem.field}: job {problem.need}. It waits until other nodes join."] if problem else []
 
 
@@ -262,10 +262,10 @@ def _first_prefetched_before(state: State, job: Job) -> list[Job]:
 def _why_unreserved(ledger: Ledger, live: LiveJob, node: str) -> list[str]:
     """Names a long-running task or a pool that the job has to wait for, if there is one."""
     policy = live.job.policy
-    if ledger.reservable.holds(policy.shape, policy.least_slots, policy.max_per_node):
+    if ledger.reservable.holds(policy.shape, policy.min_slots, policy.max_per_node):
         return []
-    reservable, slots = ledger.reservable, min(policy.least_slots, policy.max_per_node or policy.least_slots)
-    lacking = reservable.named_shortfall(policy.shape, policy.least_slots)
+    reservable, slots = ledger.reservable, min(policy.min_slots, policy.max_per_node or policy.min_slots)
+    lacking = reservable.named_shortfall(policy.shape, policy.min_slots)
     resources = lacking or reservable.nodes[node].shortfall(policy.shape, slots)
     holders = [slot for resource in resources for slot in ledger.slots_holding(node, resource) if slot.is_resident]
     # Such a task comes first, as the job did reserve until it timed out, and will again when that task ends.

@@ -207,7 +207,7 @@ class Ledger:
 
     def _exceeds_named(self, policy: Policy) -> Unsatisfiable | None:
         for name, each in policy.shape.named:
-            if (amount := each * policy.least_slots) > self.totals.get(name, 0):
+            if (amount := each * policy.min_slots) > self.totals.get(name, 0):
                 there_is = f"its total is {self.totals[name]}" if name in self.totals else "there is no such resource"
                 remedy = f"Set its total with `batchctl resource set {name} N`."
                 return Unsatisfiable("resources.named", f"needs {amount} of {name}, but {there_is}", remedy)

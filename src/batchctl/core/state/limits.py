@@ -17,7 +17,7 @@ from batchctl.core.state.capacity import CPUS, GPUS, MEMORY, Amounts, Resource, 
 from batchctl.core.state.ledger import Ledger
 from batchctl.core.state.subqueues import Need
 from batchctl.errors import Exhausted, Invalid
-from batchctl.spec.spec import MILLI, JobSpec, Policy, Shape, Submission, shared
+from batchctl.spec.spec import MILLI, JobSpec, Policy, Shape, Submission, interned
 
 DEFAULT = ""  # in place of a user's name: the limit of every user, in each field that their own leaves out
 _NO_LIMIT = Limit()
@@ -64,14 +64,14 @@ class Limits:
 
     def could_allow_later(self, job: Job) -> bool:
         """Whether the job waits for its user's limit, and would fit it if they held less."""
-        needs, slots = amounts(job.policy.shape), job.policy.least_slots
+        needs, slots = amounts(job.policy.shape), job.policy.min_slots
         is_possible = all(needs.get(one, 0) * slots <= most for one, most in self.ceilings(job.user).items())
         return is_possible and not self.allows(job.user, Need.of(job))
 
     def obstacle(self, user: str, policy: Policy) -> str | None:
         """Which limit keeps the job from its next slot, in words that follow "job 7"."""
         for resource, most in self.ceilings(user).items():
-            need = amounts(policy.shape).get(resource, 0) * policy.least_slots
+            need = amounts(policy.shape).get(resource, 0) * policy.min_slots
             held = self._ledger.held_by(user, resource)
             if need and held + need > most:
                 limit = f"needs {_spelled(resource, need)}, but the limit of {user} is {_spelled(resource, most)}"
@@ -104,7 +104,7 @@ class Limits:
         """Refuses a spec that its user's limit could never let run."""
         user, spec, policy = submission.user, submission.spec, submission.spec.policy
         if not policy.pool:
-            self.check_fits(user, policy.shape, policy.least_slots)
+            self.check_fits(user, policy.shape, policy.min_slots)
         # `admitted` lowers the default priority, which the user did not choose, and that of a retry.
         if spec.has_priority and not submission.retry_of:
             self.check_priority(user, policy.priority)
@@ -120,7 +120,7 @@ class Limits:
             default = self._default_timeout if spec.time_limit is None else None
             timeout = min(filter(None, (limit.timeout, default)), default=None)
         has_memory_limit = policy.pool or (policy.shape.memory and not spec.soft_memory)
-        return shared(
+        return interned(
             replace(
                 policy,
                 priority=policy.priority if limit.priority is None else min(policy.priority, limit.priority),

@@ -51,14 +51,14 @@ class Reservation:
         """Named resources are counted for the slots on all nodes."""
         policy = self.live.job.policy
         return {
-            resource: amount * (policy.least_slots if isinstance(resource, str) else self.slots_on[node])
+            resource: amount * (policy.min_slots if isinstance(resource, str) else self.slots_on[node])
             for resource, amount in amounts(policy.shape).items()
         }
 
     def shortfall(self, capacity: FreeCapacity, node: str) -> Amounts:
         policy = self.live.job.policy
         on_node = capacity.nodes[node].shortfall(policy.shape, self.slots_on[node])
-        return capacity.named_shortfall(policy.shape, policy.least_slots) | on_node
+        return capacity.named_shortfall(policy.shape, policy.min_slots) | on_node
 
     @cached_property
     def lacking_anywhere(self) -> set[Resource]:

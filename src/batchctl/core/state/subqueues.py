@@ -34,7 +34,7 @@ class Need(Struct, frozen=True, cache_hash=True):
     def of(cls, job: Job) -> "Need":
         policy = job.policy
         time_limit = math.inf if policy.time_limit is None else policy.time_limit
-        return cls(policy.shape, policy.least_slots, time_limit, job.id if policy.max_per_node else 0)
+        return cls(policy.shape, policy.min_slots, time_limit, job.id if policy.max_per_node else 0)
 
     def lower_bound(self, other: "Need") -> "Need":
         """A need that is met wherever either of the two is."""

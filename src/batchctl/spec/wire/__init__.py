@@ -22,11 +22,11 @@ from batchctl.spec.wire.values import (
     duration_to,
     env_from,
     env_to,
-    limit_from,
     seconds_from,
-    target_from,
+    signal_target_from,
     time_from,
     time_to,
+    timeout_from,
 )
 
 __all__ = [
@@ -41,17 +41,17 @@ __all__ = [
     "gpu_milli_from",
     "inheritance_from",
     "inputs_from",
-    "limit_from",
     "pool_from",
     "seconds_from",
     "shape_from",
     "shape_to",
+    "signal_target_from",
     "spec_from",
     "spec_to",
-    "target_from",
     "task_env_from",
     "time_from",
     "time_to",
+    "timeout_from",
     "with_task_count",
     "worker_to",
 ]

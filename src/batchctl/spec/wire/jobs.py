@@ -10,8 +10,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from batchctl.errors import Invalid, quoted
-from batchctl.ostext import from_wire, to_wire
-from batchctl.spec import checks, limits, step_checks, validation
+from batchctl.spec import checks, job_checks, limits, step_checks
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.options import INDEX_FIELDS, NOT_FOR_POOL_JOBS, WHAT_RUNS, WorkerOptions
@@ -24,7 +23,7 @@ from batchctl.spec.spec import (
     Retries,
     Shape,
 )
-from batchctl.spec.sweep_checks import counted
+from batchctl.spec.sweep_checks import with_sweep_tasks
 from batchctl.spec.wire.shapes import shape_from, shape_to
 from batchctl.spec.wire.steps import steps_from, steps_to, volumes_from, volumes_to
 from batchctl.spec.wire.sweeps import sweep_from, sweep_to
@@ -40,6 +39,7 @@ from batchctl.spec.wire.values import (
 from batchctl.v1 import spec_pb2
 from batchctl.v1.job_service_pb2 import RetryJobRequest
 from batchctl.v1.pool_service_pb2 import PoolSpec
+from batchctl.wire_text import from_wire, to_wire
 
 WHICH_TASKS = {*INDEX_FIELDS, "each_line", "each_file", "gang"}
 # A change to one field of a group replaces the others too.
@@ -178,7 +178,7 @@ def inheritance_from(message: spec_pb2.Inheritance) -> Inheritance:
     inheritance = Inheritance(env=env_from(message.env), limits=dict(message.limits))
     if message.HasField("umask"):
         inheritance = replace(inheritance, umask=message.umask)
-    validation.check_inheritance(inheritance)
+    job_checks.check_inheritance(inheritance)
     return inheritance
 
 
@@ -211,7 +211,7 @@ def _retries_from(given: Mapping[str, Any]) -> Retries:
 def inputs_from(texts: Iterable[str], start: int, input_root: str) -> list[str]:
     """`start` is how many came before these."""
     inputs = list(map(from_wire, texts))
-    validation.check_inputs(inputs, start, input_root)
+    job_checks.check_inputs(inputs, start, input_root)
     return inputs
 
 
@@ -220,7 +220,7 @@ def task_env_from(entry: spec_pb2.TaskEnv, position: int, columns: Sequence[str]
     if columns and (others := env.keys() - columns):
         raise Invalid(field, f"{quoted(min(others))} is not one of the table's columns. Add it to them.")
     if entry.ByteSize() > limits.ARGUMENT_BYTES:
-        validation.check_exec_size(field, validation.env_bytes(env))
+        job_checks.check_exec_size(field, job_checks.env_bytes(env))
     return env
 
 
@@ -230,7 +230,7 @@ def with_task_count(spec: JobSpec, message: spec_pb2.JobSpec, lengths: Mapping[s
         raise Invalid("lists_omitted", "this spec is from GetJob, which leaves out its inputs. Give them again.")
     count = _stated_count(message, _indexes_from(message))
     if spec.sweep:
-        return counted(spec, lengths, count)
+        return with_sweep_tasks(spec, lengths, count)
     for field, length in lengths.items():
         if length:
             checks.check_one_per_task(field, length, count)

@@ -8,15 +8,15 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from batchctl.errors import Invalid
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import checks, limits, step_checks
 from batchctl.spec.spec import (
     Container,
     Step,
     Volume,
 )
-from batchctl.spec.wire.values import duration_to, env_from, env_to, limit_from
+from batchctl.spec.wire.values import duration_to, env_from, env_to, timeout_from
 from batchctl.v1 import spec_pb2
+from batchctl.wire_text import from_wire, to_wire
 
 
 def steps_from(message: spec_pb2.JobSpec) -> tuple[Step, ...]:
@@ -42,7 +42,7 @@ def _step_from(prefix: str, message: spec_pb2.Step, image_of_job: str) -> Step:
     """`prefix` is where the request holds the step: `steps[2].`, or nothing."""
     fields = _fields_from(prefix, message)
     if "timeout" in fields:
-        fields["timeout"] = limit_from(f"{prefix}timeout", message.timeout)
+        fields["timeout"] = timeout_from(f"{prefix}timeout", message.timeout)
     if "barrier" in fields:
         if others := fields.keys() - {"barrier", "setup", "timeout"}:
             raise Invalid(f"{prefix}{min(others)}", "means nothing for a barrier, which runs nothing. Leave it out.")

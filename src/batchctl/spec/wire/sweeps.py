@@ -3,10 +3,10 @@
 from typing import Any
 
 from batchctl.errors import Invalid, quoted
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import checks, limits, parameters
 from batchctl.spec.sweeps import Parameter, Sweep
 from batchctl.v1 import spec_pb2
+from batchctl.wire_text import from_wire, to_wire
 
 FIELDS = ("grid", "columns", "each_row", "sample", "seed")
 

@@ -11,7 +11,6 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from batchctl import units
 from batchctl.errors import Invalid, quoted
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec import checks, limits
 from batchctl.spec.fields import Kind, short_names
 from batchctl.spec.options import FIELDS
@@ -22,6 +21,7 @@ from batchctl.spec.spec import (
     SignalTarget,
 )
 from batchctl.v1 import spec_pb2
+from batchctl.wire_text import from_wire, to_wire
 
 _Entries = TypeVar("_Entries", bound=Sized)
 _Member = TypeVar("_Member", bound=Enum)
@@ -49,7 +49,7 @@ def seconds_from(field: str, duration: Duration) -> float:
     return seconds
 
 
-def limit_from(field: str, duration: Duration) -> float | None:
+def timeout_from(field: str, duration: Duration) -> float | None:
     """Zero, like an unset field, is no limit."""
     return seconds_from(field, duration) or None
 
@@ -98,7 +98,7 @@ def condition_from(field: str, given: int) -> Condition:
     return member_from(field, Condition, spec_pb2.Condition, given or spec_pb2.CONDITION_SUCCEEDED)
 
 
-def target_from(field: str, given: int) -> SignalTarget:
+def signal_target_from(field: str, given: int) -> SignalTarget:
     return member_from(field, SignalTarget, spec_pb2.SignalTarget, given or spec_pb2.SIGNAL_TARGET_ALL)
 
 
@@ -186,7 +186,7 @@ _BY_KIND = {
     Kind.COUNT: _Conversion(_count_from),
     Kind.LIMIT: _Conversion(lambda name, count: _count_from(name, count) or None),
     Kind.DURATION: _Conversion(seconds_from, duration_to),
-    Kind.TIMEOUT: _Conversion(limit_from, duration_to),
+    Kind.TIMEOUT: _Conversion(timeout_from, duration_to),
     Kind.TIME: _Conversion(time_from, time_to),
     Kind.LABEL: _Conversion(_label_from),
     Kind.PATH: _Conversion(_path_from, to_wire),

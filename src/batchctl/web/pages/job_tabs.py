@@ -12,7 +12,7 @@ from batchctl.api.auth import for_readers
 from batchctl.app.results.table import Query
 from batchctl.core.model.records import Attempt, phases_of
 from batchctl.jobfiles import writer
-from batchctl.jobfiles.job import After, Job
+from batchctl.jobfiles.job import After, FileJob
 from batchctl.jobfiles.nodes import Place
 from batchctl.spec import limits
 from batchctl.spec.spec import JobSpec
@@ -139,7 +139,7 @@ def _as_file(spec: JobSpec) -> str:
     message = spec_to(spec)
     message.ClearField("after")
     after = list(map(After.of, spec.policy.after))
-    return writer.write([Job(Place(), message, after)])
+    return writer.write([FileJob(Place(), message, after)])
 
 
 ROUTES = [

@@ -14,8 +14,8 @@ from batchctl.app.jobs.artifacts import Position
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.data.log_store import Log
 from batchctl.errors import Invalid, quoted
-from batchctl.ostext import from_wire
 from batchctl.web.request import PageRequest, download, route
+from batchctl.wire_text import from_wire
 
 _LONGEST_WAIT = 20  # seconds. A caller that has left is not noticed before it is answered.
 _MATCHES = 100

@@ -13,15 +13,15 @@ from batchctl.client.wire import autostart
 from batchctl.client.wire.connection import Connection
 from batchctl.home import Home
 from batchctl.inputs.each_file import normalized
-from batchctl.ostext import to_wire
 from batchctl.v1.spec_pb2 import Inheritance
+from batchctl.wire_text import to_wire
 
 _LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "stack")
 _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 _checked: WeakSet[Connection] = WeakSet()
 
 
-def of_this_process() -> Inheritance:
+def from_this_process() -> Inheritance:
     import resource  # Not on every system, but on every one that has a local server.
 
     status = dict(line.split(b":", 1) for line in Path("/proc/self/status").read_bytes().split(b"\n") if line)

@@ -9,13 +9,13 @@ from batchctl import buckets
 from batchctl.buckets import BucketError
 from batchctl.client import logger
 from batchctl.client.errors import InvalidRequest
-from batchctl.client.submitting.inheritance import absolute
+from batchctl.client.requests.inheritance import absolute
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.options import JobOptions, Path
 from batchctl.v1.blob_service_pb2 import FindMissingPathsRequest
 from batchctl.v1.spec_pb2 import JobSpec
+from batchctl.wire_text import from_wire, to_wire
 
 if TYPE_CHECKING:
     from batchctl.buckets.credentials import Access

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchctl.client.errors import InvalidRequest
-from batchctl.client.submitting import places, specs, submission
-from batchctl.client.submitting.submission import Submission
+from batchctl.client.requests import paths, specs, submission
+from batchctl.client.requests.submission import Submission
 from batchctl.spec.options import ServiceOptions, Text
 from batchctl.v1 import service_service_pb2 as pb
 
@@ -46,7 +46,7 @@ def prepare_update(
     replica, of_replicas = request.spec.replica, submission.job_options_in(options)
     specs.apply(replica, {"command": command, **of_replicas})
     if replica.workdir or options.get("upload") is not None:
-        places.set_paths(replica, of_replicas, is_local=is_local, is_listed_later=False)
+        paths.set_paths(replica, of_replicas, is_local=is_local, is_listed_later=False)
     return request
 
 

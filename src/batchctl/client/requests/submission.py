@@ -11,12 +11,12 @@ from typing import Any, cast
 from batchctl import buckets, patterns
 from batchctl.client import logger, values
 from batchctl.client.errors import InvalidRequest, NothingToDo
-from batchctl.client.submitting import inheritance, lists, places, specs, sweeps
+from batchctl.client.requests import inheritance, lists, paths, specs, sweeps
 from batchctl.inputs import each_line, outputs, selection
-from batchctl.ostext import from_wire, to_wire
 from batchctl.spec.options import FIELDS, INPUT_SOURCES, WHAT_RUNS, JobOptions, RetryOptions, Text
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import Inheritance, JobSpec
+from batchctl.wire_text import from_wire, to_wire
 
 # A job takes at most one option of each group.
 _EXCLUSIVE = (
@@ -57,9 +57,9 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     if buckets.is_url(spec.each_file) and "AWS_SECRET_ACCESS_KEY" in spec.secret_refs:  # Only the server has that.
         spec.expand_at_start = True
     is_deferred = spec.expand_at_start and bool(spec.each_file or spec.each_line or spec.each_row)
-    places.set_paths(spec, options, is_local=is_local, is_listed_later=is_deferred)
+    paths.set_paths(spec, options, is_local=is_local, is_listed_later=is_deferred)
     if is_local:
-        request.inheritance.CopyFrom(inheritance.of_this_process())
+        request.inheritance.CopyFrom(inheritance.from_this_process())
     if is_deferred:
         _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
     return Submission(request, *_lists(spec, options, is_deferred))
@@ -73,8 +73,8 @@ def prepare_changes(
     if options.get("upload") is not None:
         raise InvalidRequest("cannot change by itself. Give the whole job again, with its command.", field="upload")
     if not is_local or "workdir" in options:
-        places.set_paths(spec, options, is_local=is_local, is_listed_later=True)
-    places.set_output_dir(spec, options)
+        paths.set_paths(spec, options, is_local=is_local, is_listed_later=True)
+    paths.set_output_dir(spec, options)
     _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
     fields = {FIELDS[name].proto.partition(".")[0] for name in options}
     return spec, sorted(fields.intersection(spec.DESCRIPTOR.fields_by_name))
@@ -162,7 +162,7 @@ def _inputs(spec: JobSpec, options: JobOptions, skips_points: bool) -> tuple[lis
         output_dir = "" if options.get("output_dir") is None else from_wire(spec.output_dir)
         with values.field("each_file"):
             warn = partial(logger.warning, "%s")
-            cwd, access = inheritance.working_directory(), places.bucket_access(spec)
+            cwd, access = inheritance.working_directory(), paths.bucket_access(spec)
             skips = bool(options.get("skip_existing")) and not skips_points
             found = selection.select(
                 os.fspath(glob), cwd, output_dir, _text_of(spec), access, warn, skip_existing=skips

@@ -8,15 +8,15 @@ from typing import Any
 
 from batchctl.client import logger, values
 from batchctl.client.errors import InvalidRequest, NothingToDo
-from batchctl.client.submitting import lists, places
+from batchctl.client.requests import lists, paths
 from batchctl.errors import quoted
 from batchctl.inputs import outputs, selection
-from batchctl.ostext import from_wire
 from batchctl.spec import limits, parameters
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.options import Path, Text
 from batchctl.v1.job_service_pb2 import CreateLargeJobRequest
 from batchctl.v1.spec_pb2 import JobSpec, Parameter
+from batchctl.wire_text import from_wire
 
 
 def grid_of(grid: Mapping[str, Any]) -> list[Parameter]:
@@ -62,7 +62,7 @@ def _noting_names(rows: Iterable[Mapping[str, Text]], names: dict[str, None]) ->
 def skip_existing(spec: JobSpec, messages: list[CreateLargeJobRequest], command: str) -> int:
     """Sets `task_indexes` to the points that have no output yet. Returns how many it has left out."""
     names, output_dir = _output_names(spec, messages), from_wire(spec.output_dir)
-    done = selection.done_in(output_dir, names, command, places.bucket_access(spec), partial(logger.warning, "%s"))
+    done = selection.done_in(output_dir, names, command, paths.bucket_access(spec), partial(logger.warning, "%s"))
     wanted = IndexSet.parse(spec.task_indexes or f"0-{len(names) - 1}")
     skipped = [index for index, name in enumerate(names) if name in done and index in wanted]
     if not (missing := wanted.without(skipped)):

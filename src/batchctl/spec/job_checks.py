@@ -124,17 +124,17 @@ def _check_expansion(spec: JobSpec) -> None:
 
 
 def _check_patterns(spec: JobSpec) -> None:
-    checks.format_from("stdout_file", spec.stdout_file)
-    checks.format_from("stderr_file", spec.stderr_file)
+    checks.pattern_to_format("stdout_file", spec.stdout_file)
+    checks.pattern_to_format("stderr_file", spec.stderr_file)
     checks.check_count("env_patterns", spec.env_patterns, limits.ENV_PATTERNS)
     for name, pattern in spec.env_patterns.items():
-        checks.format_from(f"env_patterns[{quoted(name)}]", pattern)
+        checks.pattern_to_format(f"env_patterns[{quoted(name)}]", pattern)
         if name in spec.env or name in spec.secrets or name in spec.secret_refs:
             raise Invalid("env_patterns", f"{quoted(name)} is given a value too. Remove one of them.")
     for cause, pattern in spec.stop_messages.items():
         if cause not in ("timeout", "memory_limit", "stop"):
             raise Invalid("stop_messages", f"{quoted(cause)} is no cause. Give timeout, memory_limit or stop.")
-        checks.format_from(f"stop_messages[{quoted(cause)}]", pattern)
+        checks.pattern_to_format(f"stop_messages[{quoted(cause)}]", pattern)
     if spec.tty and spec.stderr_file:
         raise Invalid("stderr_file", "would stay empty, as a terminal has only one output. Leave it out.")
 

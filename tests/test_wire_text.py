@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchctl.ostext import from_wire, to_wire
+from batchctl.wire_text import from_wire, to_wire
 
 AWKWARD = st.lists(st.binary(max_size=3) | st.sampled_from([b"\xf4\x8f\xba\x80", b"\xf4\x8f", "é".encode()]))
 

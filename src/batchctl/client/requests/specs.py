@@ -10,7 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from batchctl.client import values
 from batchctl.client.errors import InvalidRequest
-from batchctl.client.submitting import sweeps
+from batchctl.client.requests import sweeps
 from batchctl.errors import quoted
 from batchctl.spec.fields import Kind
 from batchctl.spec.options import FIELDS, After, Text

@@ -4,9 +4,9 @@ import sys
 
 from msgspec.structs import replace
 
-from batchctl.client.submitting.submission import Submission
+from batchctl.client.requests.submission import Submission
 from batchctl.jobfiles.nodes import PLACEHOLDER
-from batchctl.spec import validation
+from batchctl.spec import job_checks
 from batchctl.spec.limits import Limit, SpecLimits
 from batchctl.spec.spec import JobSpec
 from batchctl.spec.wire import DEFAULTS, spec_from, task_env_from, with_task_count
@@ -25,7 +25,7 @@ def check(prepared: Submission) -> JobSpec:
     for index, entry in enumerate(entry for part in prepared.lists for entry in part.task_env):
         task_env_from(entry, index)
     spec = with_task_count(spec_of(message), message, lengths)
-    validation.check_spec(replace(spec, inputs="some" if lengths["inputs"] else None), None, _NO_LIMITS)
+    job_checks.check_spec(replace(spec, inputs="some" if lengths["inputs"] else None), None, _NO_LIMITS)
     return spec
 
 

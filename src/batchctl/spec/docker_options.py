@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct, field
 
 from batchctl.errors import quoted
-from batchctl.spec.spec import Binding
+from batchctl.spec.spec import BindMount
 
 Flag = tuple[str, str | None]
 
@@ -47,7 +47,7 @@ _PULLS = ("missing", "always", "never")
 
 
 class RunOptions(Struct):
-    bindings: list[Binding] = field(default_factory=list)
+    bindings: list[BindMount] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     passed_env: list[str] = field(default_factory=list)  # by name alone, with the value that they have outside
     entrypoint: str | None = None
@@ -79,7 +79,7 @@ def parse(words: Sequence[str]) -> RunOptions:
 def _take(options: RunOptions, name: str, value: str | None) -> None:
     match name, value:
         case "volume", str(text):
-            options.bindings.append(Binding.parse(text))
+            options.bindings.append(BindMount.parse(text))
         case "env", str(text) if "=" in text:
             variable, _, content = text.partition("=")
             options.env[variable] = content
