@@ -13,9 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from unittest import mock
 
-from batchctl.app.access.principals import own_user
 from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import Settings
+from batchctl.app.principals import own_user
 from batchctl.home import Home
 from batchctl.spec.spec import MILLI, JobSpec, Placement, Policy, Shape, Submission
 from benchmarks import machine

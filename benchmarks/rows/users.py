@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from functools import partial
 from unittest import mock
 
-from batchctl.app.access.principals import own_user
 from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import Settings
+from batchctl.app.principals import own_user
 from batchctl.core.model.declared import Limit
 from batchctl.home import Home
 from batchctl.spec.spec import MILLI, JobSpec, Policy, Shape, Submission

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchctl.app.access.principals import own_user
+from batchctl.app.principals import own_user
 from batchctl.compat.skypilot.messages import submission_from
 from batchctl.errors import Invalid
 from batchctl.jobs.v1.jobs_pb2 import AddJobRequest

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from batchctl.app.access.principals import own_user
 from batchctl.app.app import running_app
 from batchctl.app.config.settings import Settings
+from batchctl.app.principals import own_user
 from batchctl.errors import AlreadyExists
 from batchctl.home import Home
 from batchctl.spec.spec import JobSpec, Policy, Shape, Step, Submission

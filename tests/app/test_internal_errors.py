@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from batchctl.app.access.principals import own_user
 from batchctl.app.app import running_app
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.launches import Launches
+from batchctl.app.principals import own_user
 from batchctl.core.model.records import FailureKind
 from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.core.state.state import State

@@ -3,11 +3,11 @@
 import asyncio
 import threading
 
-from batchctl.app.access.principals import own_user
 from batchctl.app.app import running_app
 from batchctl.app.config.settings import Settings
 from batchctl.app.jobs.log_recorder import LogRecorder
 from batchctl.app.jobs.logs import LogQuery
+from batchctl.app.principals import own_user
 from batchctl.home import Home
 from batchctl.spec.spec import JobSpec, Policy, Shape, Step, Submission
 from batchctl.store.writer import Writer

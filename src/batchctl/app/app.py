@@ -5,12 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from typing import TYPE_CHECKING
 
-from batchctl.app.access.principals import StreamLimit
 from batchctl.app.access.tokens import Tokens
 from batchctl.app.admin.nodes import Nodes
 from batchctl.app.admin.user_limits import Limits
 from batchctl.app.admin.users import Users
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.effects import Effects
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.state_machine import StateMachine
@@ -45,6 +43,7 @@ from batchctl.app.monitoring import server_log
 from batchctl.app.monitoring.sampling import Sampling
 from batchctl.app.monitoring.usage_reports import UsageReports
 from batchctl.app.notifications.notifiers import Notifiers
+from batchctl.app.principals import StreamLimit
 from batchctl.app.results.queries import Results
 from batchctl.app.submitting.admission import Admission, SubmissionLimits
 from batchctl.app.submitting.request_ids import RequestIds
@@ -65,6 +64,7 @@ from batchctl.data.log_store import LogStore
 from batchctl.home import Home
 from batchctl.runner.processes import cgroup
 from batchctl.store import schema
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store, StoreError
 
 if TYPE_CHECKING:
@@ -83,66 +83,66 @@ class App:
         # The commit loop, through which every change goes.
         self.watchers = watchers = Watchers()
         self._engine = engine = engines.engine_for(home, settings)
-        committed = Committed(store.reader)
-        launches = Launches(home, address, settings, engine, committed)
+        job_cache = JobCache(store.reader)
+        launches = Launches(home, address, settings, engine, job_cache)
         submission_limits = SubmissionLimits(home, settings)
-        machine = StateMachine(settings, store.reader, committed, engine, submission_limits.check)
+        machine = StateMachine(settings, store.reader, job_cache, engine, submission_limits.check)
         self.commits = commits = CommitLoop(
-            machine, Effects(engine, launches, machine), self, store, committed, watchers
+            machine, Effects(engine, launches, machine), self, store, job_cache, watchers
         )
 
         # Logs, blobs, outputs and artifacts.
         self.log_store = log_store = LogStore(home.logs, store.retention.place_of_log)
         self._log_recorder = LogRecorder(log_store, commits, watchers, settings.min_free_disk)
-        self.logs = TaskLogs(log_store, committed, store, watchers, engine)
+        self.logs = TaskLogs(log_store, job_cache, store, watchers, engine)
         self.blobs = blobs = Blobs(BlobStore(home.blobs), store, settings, commits, watchers)
-        self.outputs = Outputs(blobs, store, committed, commits, watchers)
+        self.outputs = Outputs(blobs, store, job_cache, commits, watchers)
         self.backups = Backups(home, store.restorer.home_id(), log_store, blobs, settings.min_free_disk)
         self._artifact_blobs = ArtifactBlobs(blobs, log_store, store, self.backups, watchers)
-        self.artifacts = Artifacts(log_store, self._artifact_blobs, committed, store)
+        self.artifacts = Artifacts(log_store, self._artifact_blobs, job_cache, store)
         self._sweeper = sweeper = Sweeper(home, store, log_store, blobs, commits, watchers, engine)
         self._retention = Retention(settings, store, log_store, commits, sweeper)
         snapshots = Snapshots(home, settings, blobs, store.reader)
-        transfers = Transfers(home, store, blobs, self.outputs, snapshots, committed, commits, launches, watchers)
+        transfers = Transfers(home, store, blobs, self.outputs, snapshots, job_cache, commits, launches, watchers)
         self._listener = EngineListener(machine, commits, watchers, self._log_recorder, transfers)
 
         # Users, and what they may do.
         self.tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
         self.notifiers = Notifiers(settings, store, log_store, commits, watchers)
-        self.users = Users(settings, self.tokens, self.notifiers, store.tokens, commits, committed)
+        self.users = Users(settings, self.tokens, self.notifiers, store.tokens, commits, job_cache)
         self.limits = Limits(commits)
         self.streams = StreamLimit(settings.max_streams)
 
         # New jobs.
         self.admission = Admission(home, settings, submission_limits, self.notifiers, engine)
-        request_ids = RequestIds(committed, store.reader)
+        request_ids = RequestIds(job_cache, store.reader)
         singletons = Singletons(settings, commits, store.reader)
         self.submissions = submissions = Submissions(self.admission, request_ids, singletons, snapshots, commits)
-        self.retries = Retries(submissions, commits, committed, store.reader)
-        self.two_step_jobs = TwoStepJobs(submissions, snapshots, settings, commits, committed)
-        self._expansions = Expansions(commits, committed, watchers, settings)
+        self.retries = Retries(submissions, commits, job_cache, store.reader)
+        self.two_step_jobs = TwoStepJobs(submissions, snapshots, settings, commits, job_cache)
+        self._expansions = Expansions(commits, job_cache, watchers, settings)
 
         # Jobs that exist.
-        self.jobs = Jobs(store, committed, commits, watchers, sweeper)
-        self.tasks = Tasks(committed, store, log_store)
-        self.events = Events(store.events, commits, committed, watchers)
-        self.results = Results(committed, store)
-        self.execs = Execs(commits, committed, watchers, engine, self.stopping)
-        self.exec_groups = ExecGroups(commits, committed, store.exec_groups)
+        self.jobs = Jobs(store, job_cache, commits, watchers, sweeper)
+        self.tasks = Tasks(job_cache, store, log_store)
+        self.events = Events(store.events, commits, job_cache, watchers)
+        self.results = Results(job_cache, store)
+        self.execs = Execs(commits, job_cache, watchers, engine, self.stopping)
+        self.exec_groups = ExecGroups(commits, job_cache, store.exec_groups)
 
         # The kinds of work that consist of jobs.
         replicas = Replicas(commits, store.reader, watchers, log_store, engine, sweeper)
-        self.pipelines = Pipelines(submissions, self.retries, self.jobs, commits, committed)
-        self.pools = Pools(submissions, commits, committed, replicas)
-        self.services = Services(submissions, commits, committed, replicas)
-        self.schedules = Schedules(home, submissions, commits, committed, store.reader, sweeper)
-        self.executors = Executors(submissions, replicas, blobs, store, commits, committed, watchers)
+        self.pipelines = Pipelines(submissions, self.retries, self.jobs, commits, job_cache)
+        self.pools = Pools(submissions, commits, job_cache, replicas)
+        self.services = Services(submissions, commits, job_cache, replicas)
+        self.schedules = Schedules(home, submissions, commits, job_cache, store.reader, sweeper)
+        self.executors = Executors(submissions, replicas, blobs, store, commits, job_cache, watchers)
 
         # Nodes and monitoring.
         self._sampling = Sampling(commits, engine, watchers)
         self.nodes = Nodes(commits, self._sampling)
-        self.usage_reports = UsageReports(store, committed, commits, self._sampling)
-        self.summaries = Summaries(committed, store, log_store)
+        self.usage_reports = UsageReports(store, job_cache, commits, self._sampling)
+        self.summaries = Summaries(job_cache, store, log_store)
         self.live_views = LiveViews(commits)
         self.metrics = _load_metrics(commits) if settings.metrics else None
         subtree = cgroup.delegated()

@@ -35,11 +35,11 @@ from batchctl.api.services import (
     token_service,
     usage_service,
 )
-from batchctl.app.access.principals import own_user
 from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import DEFAULT_WEB, Settings
 from batchctl.app.config.values import Address
 from batchctl.app.host import home_lock
+from batchctl.app.principals import own_user
 from batchctl.compat.cloudbatch.loading import CloudBatch
 from batchctl.compat.skypilot import service as skypilot_service
 from batchctl.engines.local.machine import raise_descriptor_limit

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from batchctl import durable, os_users
-from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.commits.loop import CommitLoop
+from batchctl.app.principals import account_of, own_user
 from batchctl.core.controllers import schedules
 from batchctl.core.model.principal import Owner, Principal, Role
 from batchctl.errors import AlreadyExists, Forbidden, Invalid, NotFound, Unauthenticated, quoted

@@ -6,17 +6,17 @@ import os
 import pwd
 
 from batchctl import os_users
-from batchctl.app.access.principals import own_user
 from batchctl.app.access.tokens import Tokens
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.environment import job_reference
 from batchctl.app.notifications.notifiers import Notifiers
+from batchctl.app.principals import own_user
 from batchctl.core.inputs import os_user_assignment
 from batchctl.core.model.principal import Account, Principal, Role
 from batchctl.core.model.records import Job
 from batchctl.errors import NotFound, quoted
+from batchctl.store.job_cache import JobCache
 from batchctl.store.tokens import TokenTable
 
 logger = logging.getLogger(__name__)
@@ -30,14 +30,14 @@ class Users:
         notifiers: Notifiers,
         table: TokenTable,
         commits: CommitLoop,
-        committed: Committed,
+        job_cache: JobCache,
     ) -> None:
         self._settings = settings
         self._tokens = tokens
         self._notifiers = notifiers
         self._table = table
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
         self._uid = os.geteuid()
 
     def principal_of(self, uid: int, job: str = "") -> Principal | None:
@@ -60,7 +60,7 @@ class Users:
     async def _assign(self, user: str, os_user: str, by: Principal) -> os_user_assignment.Assigned:
         # First, so that a schedule which fires in between copies the OS user from its template.
         ended = await self._commits.write(self._table.assign, user, os_user)
-        self._committed.forget()
+        self._job_cache.forget()
         has_token = self._tokens.note_assigned(user, os_user)
         has_notifier = await self._notifiers.assign(user, os_user)
         assigned = await self._commits.apply(

@@ -15,7 +15,6 @@ from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from batchctl.app.commits.commit_thread import CommitThread
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.effects import Effects
 from batchctl.app.commits.state_machine import Request, StateMachine
 from batchctl.app.commits.watchers import WRITABILITY, Watchers
@@ -25,6 +24,7 @@ from batchctl.core.model.records import Job
 from batchctl.core.state.state import State
 from batchctl.errors import Unavailable
 from batchctl.runner.errors import SHORTAGES
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store, StoreError
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class CommitLoop:
         effects: Effects,
         hooks: CommitHooks,
         store: Store,
-        committed: Committed,
+        job_cache: JobCache,
         watchers: Watchers,
     ) -> None:
         self.is_dispatching = False  # whether decisions may start tasks
@@ -66,7 +66,7 @@ class CommitLoop:
         self._effects = effects
         self._hooks = hooks
         self._store = store
-        self._committed = committed
+        self._job_cache = job_cache
         self._watchers = watchers
         self._thread = CommitThread(store.writer)
         self._failure: Exception | None = None  # why commits fail at present
@@ -108,11 +108,11 @@ class CommitLoop:
         if not decision.has_writes:
             return
         self._hooks.before_commit(decision)
-        self._committed.before_commit(decision)
+        self._job_cache.before_commit(decision)
         start = time.perf_counter()
         await self._thread.commit(decision)
         self._hooks.after_commit(decision, time.perf_counter() - start)
-        self._committed.after_commit(decision)
+        self._job_cache.after_commit(decision)
         self._watchers.after_commit(decision)
 
     async def _wait_for_inputs(self, last_count: int) -> None:
@@ -213,7 +213,7 @@ class CommitLoop:
             await asyncio.sleep(_RECOVERY_DELAY)
             try:
                 await self._thread.run(self._store.writer.probe)
-                self._committed.forget()  # The commit that failed may have reached the store all the same.
+                self._job_cache.forget()  # The commit that failed may have reached the store all the same.
                 self._machine.reload()
             except StoreError as new_error:
                 self._note_failure(new_error)

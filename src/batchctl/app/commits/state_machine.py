@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
 from batchctl.core import cycle
 from batchctl.core.inputs import nodes
@@ -29,6 +28,7 @@ from batchctl.engines.engine import Engine
 from batchctl.errors import UserError
 from batchctl.spec.limits import MOST_TASKS
 from batchctl.spec.spec import Submission
+from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import Reader
 
 logger = logging.getLogger(__name__)
@@ -71,13 +71,13 @@ class StateMachine:
         self,
         settings: Settings,
         reader: Reader,
-        committed: Committed,
+        job_cache: JobCache,
         engine: Engine,
         check_submission_limits: Callable[[int, int], None],
     ) -> None:
         self._settings = settings
         self._reader = reader
-        self._committed = committed
+        self._job_cache = job_cache
         self._engine = engine
         self._intake = Intake(self._read_submission, self._read_attempts, check_submission_limits)
         self._last_decision = Decision()  # Its commit may still be under way.
@@ -158,7 +158,7 @@ class StateMachine:
                 return None
             if job_id in decision.jobs:
                 return decision.jobs[job_id]
-        return self._committed.find([job_id]).get(job_id)
+        return self._job_cache.find([job_id]).get(job_id)
 
     def _set_timer(self, now: float) -> None:
         if self._timer:
@@ -195,7 +195,7 @@ class StateMachine:
         return state
 
     def _read_submission(self, job_id: int) -> Submission:
-        return self._last_decision.submissions.get(job_id) or self._committed.submission(job_id)
+        return self._last_decision.submissions.get(job_id) or self._job_cache.submission(job_id)
 
     def _read_attempts(self, job_id: int, task_index: int | None) -> list[Attempt]:
         if task_index is None:

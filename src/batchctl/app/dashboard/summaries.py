@@ -10,7 +10,6 @@ from functools import partial
 from itertools import accumulate, count
 from typing import Self
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.jobs.failures import group_failures
 from batchctl.core.model.events import Event
@@ -20,6 +19,7 @@ from batchctl.data.log_store import LogStore
 from batchctl.errors import Pruned
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import Shape
+from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import FailureGroup, JobView
 from batchctl.store.store import Store
 from batchctl.store.summary_queries import JobSearch, Measure, Period, Runs, SummaryQueries
@@ -79,10 +79,10 @@ class Usage:
 
 
 class Summaries:
-    def __init__(self, committed: Committed, store: Store, logs: LogStore) -> None:
+    def __init__(self, job_cache: JobCache, store: Store, logs: LogStore) -> None:
         self._store = store
         self._logs = logs
-        self._committed = committed
+        self._job_cache = job_cache
         self._reader = store.reader
         self._events = store.events
         self._summaries = store.summaries
@@ -103,10 +103,10 @@ class Summaries:
         return await self._scans.get(("job counts", search), version, partial(self._summaries.job_counts, search))
 
     def first_task(self, job: Job) -> int:
-        return self._committed.task_index(job.id, None)
+        return self._job_cache.task_index(job.id, None)
 
     async def task_map(self, job: Job, first: int, last: int) -> ScanResult[list[Cell]]:
-        indexes = self._committed.submission(job.id).indexes
+        indexes = self._job_cache.submission(job.id).indexes
         return await self._scans.get(
             ("map", job.id, first, last), job, lambda: _cells_of(job, indexes, first, last, self._summaries)
         )

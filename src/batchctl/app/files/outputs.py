@@ -15,7 +15,6 @@ from typing import IO
 from weakref import WeakValueDictionary
 
 from batchctl import os_users, trees
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.files.blobs import MOST_FOLLOWING, Blobs, owner_of, pieces_of, unknown_blob
@@ -30,6 +29,7 @@ from batchctl.runner.outputs import publisher, staging
 from batchctl.runner.protocol import Assignment, Launch
 from batchctl.spec import checks
 from batchctl.store.blobs import Output, in_steps, outputs_of
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store
 
 _LARGEST_TREE = 256 * 1024 * 1024
@@ -59,12 +59,12 @@ class _Batch:
 
 class Outputs:
     def __init__(
-        self, blobs: Blobs, store: Store, committed: Committed, commits: CommitLoop, watchers: Watchers
+        self, blobs: Blobs, store: Store, job_cache: JobCache, commits: CommitLoop, watchers: Watchers
     ) -> None:
         self._blobs = blobs
         self._table = store.blobs
         self._reader = store.reader
-        self._committed = committed
+        self._job_cache = job_cache
         self._commits = commits
         self._watchers = watchers
         self._spools: dict[AttemptId, _Spool] = {}
@@ -75,10 +75,10 @@ class Outputs:
         self, job_id: int, after: int, by: Principal, *, follow: bool
     ) -> AsyncIterator[list[tuple[int, Output]]]:
         """Yields pages of the outputs of attempts that have succeeded, each with its sequence number."""
-        by.check_may_read(self._committed.job(job_id))
+        by.check_may_read(self._job_cache.job(job_id))
         with self._watchers.watch(job_id) as watch:
             while True:
-                has_ended, ready, is_waiting = self._committed.job(job_id).state.is_final, [], False
+                has_ended, ready, is_waiting = self._job_cache.job(job_id).state.is_final, [], False
                 page = self._table.outputs_after(job_id, after)
                 states = {key: self._state_of(AttemptId(*key)) for key in {output[:3] for _, output in page}}
                 for sequence, output in page:
@@ -94,7 +94,7 @@ class Outputs:
                 await (watch.changed() if is_waiting or not page else asyncio.sleep(0))
 
     def read(self, job_id: int, digests: Sequence[str], offset: int, by: Principal) -> AsyncIterator[bytes]:
-        by.check_may_read(job := self._committed.job(job_id))
+        by.check_may_read(job := self._job_cache.job(job_id))
         checks.check_count("followed_by", digests[1:], MOST_FOLLOWING)
         for digest in digests:
             if not self._table.holds(outputs_of(job_id), digest):
@@ -111,7 +111,7 @@ class Outputs:
     ) -> bool:
         """`piece` is an offset, bytes, and whether they are the last. Returns False if the beginning is missing."""
         offset, data, is_last = piece
-        attempt_id, is_blob = AttemptId.parse(assignment["id"]), self._committed.submission(job.id).spec.store_outputs
+        attempt_id, is_blob = AttemptId.parse(assignment["id"]), self._job_cache.submission(job.id).spec.store_outputs
         spool = self._spools.get(attempt_id) or self._new_spool(
             job, attempt_id, "" if is_blob else launch["output_dir"]
         )

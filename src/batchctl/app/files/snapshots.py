@@ -15,9 +15,9 @@ import pathspec  # noqa: F401  `_scan` needs it as another user, who may be unab
 from msgspec.structs import replace
 
 from batchctl import os_users, snapshots, trees, units
-from batchctl.app.access.principals import account_of
 from batchctl.app.config.settings import Settings
 from batchctl.app.files.blobs import Blobs, owner_of, pieces_of
+from batchctl.app.principals import account_of
 from batchctl.core.model.principal import Owned
 from batchctl.errors import Invalid, quoted
 from batchctl.home import Home

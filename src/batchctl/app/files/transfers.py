@@ -12,7 +12,6 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from batchctl import os_users, trees
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers, end_of
 from batchctl.app.config.settings import Settings
@@ -34,6 +33,7 @@ from batchctl.runner.transfers.directories import remove_unchanged
 from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec
 from batchctl.store.blobs import calls_of
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Transfers:
         blobs: Blobs,
         outputs: Outputs,
         snapshots: Snapshots,
-        committed: Committed,
+        job_cache: JobCache,
         commits: CommitLoop,
         launches: Launches,
         watchers: Watchers,
@@ -68,7 +68,7 @@ class Transfers:
         self._blobs = blobs
         self._outputs = outputs
         self._snapshots = snapshots
-        self._committed = committed
+        self._job_cache = job_cache
         self._commits = commits
         self._launches = launches
         self._watchers = watchers
@@ -127,7 +127,7 @@ class Transfers:
         job = self._commits.state.live[attempt_id.job_id].job
         if os_user not in (None, job.os_user):
             raise Forbidden("it runs in a worker of another OS user, who may not read its files.")
-        return _Asker(job, self._committed.submission(job.id).spec, attempt)
+        return _Asker(job, self._job_cache.submission(job.id).spec, attempt)
 
     def _attempt(self, attempt_id: AttemptId) -> Attempt:
         if attempt := self._commits.state.attempt_on_node(attempt_id):
@@ -188,7 +188,7 @@ class Transfers:
         return await self._blobs.read_ranges(ranges)
 
     def _input_of(self, asker: _Asker) -> str:
-        return task_values.of_task(asker.spec, asker.attempt.id.task_index, self._committed.list_entry).input or ""
+        return task_values.of_task(asker.spec, asker.attempt.id.task_index, self._job_cache.list_entry).input or ""
 
     async def _output(self, asker: _Asker, piece: tuple[int, bytes, bool]) -> bool:
         launch, assignments = self._launches.build(asker.job, [asker.attempt], is_pinned=False)

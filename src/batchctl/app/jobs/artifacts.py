@@ -9,7 +9,6 @@ from functools import partial
 from itertools import groupby, islice
 from typing import TypeVar
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.jobs.artifact_blobs import ArtifactBlobs
 from batchctl.app.jobs.logs import has_pruned_logs
 from batchctl.core.model.records import Attempt, AttemptId, FailureKind
@@ -19,6 +18,7 @@ from batchctl.data.artifacts import Damaged, Entry
 from batchctl.data.log_store import LogStore
 from batchctl.errors import Invalid, NotFound, Pruned, WrongState, quoted, unknown_attempt
 from batchctl.spec import checks, limits
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store
 
 _PIECE_SIZE = 64 * 1024  # A reader that stalls holds about four copies of a piece.
@@ -49,10 +49,10 @@ _Listed = tuple[Position, Artifact | Omission]
 class Artifacts:
     """Where the number of an attempt is None, it is the task's latest that has run and ended."""
 
-    def __init__(self, logs: LogStore, moved: ArtifactBlobs, committed: Committed, store: Store) -> None:
+    def __init__(self, logs: LogStore, moved: ArtifactBlobs, job_cache: JobCache, store: Store) -> None:
         self._moved = moved
         self._logs = logs
-        self._committed = committed
+        self._job_cache = job_cache
         self._reader = store.reader
         self._store = store
 
@@ -60,21 +60,21 @@ class Artifacts:
         self, job_id: int, index: int | None, number: int | None, position: Position | None, limit: int
     ) -> list[_Listed]:
         """Of one task or of all: by task, and then the omissions and the artifacts by path."""
-        first = self._committed.task_index(job_id, index)
+        first = self._job_cache.task_index(job_id, index)
         checks.check_not_negative("attempt", number or 0)
         if position and (index not in (None, position[0]) or number not in (None, position[1])):
             raise Invalid("page_token", "is from the list of another task or attempt. Leave it empty to start over.")
-        if not self._committed.submission(job_id).spec.artifacts:
+        if not self._job_cache.submission(job_id).spec.artifacts:
             return []
         self._check_not_pruned(job_id)
-        if number is not None and (index is not None or self._committed.job(job_id).total == 1):
+        if number is not None and (index is not None or self._job_cache.job(job_id).total == 1):
             self._attempts_of(job_id, first, number)
         found = await asyncio.to_thread(lambda: list(islice(self._after(job_id, index, number, position), limit)))
         self._check_not_pruned(job_id)
         return found
 
     async def find(self, job_id: int, index: int | None, number: int | None, path: str) -> Artifact:
-        index = self._committed.task_index(job_id, index)
+        index = self._job_cache.task_index(job_id, index)
         attempt = _chosen(self._attempts_of(job_id, index, number), number)
         if attempt is None:
             which = "no attempt has" if number is None else f"attempt {number} has not"
@@ -160,7 +160,7 @@ class Artifacts:
         return attempts
 
     def _check_not_pruned(self, job_id: int) -> None:
-        if has_pruned_logs(self._committed.job(job_id), self._logs, self._store):
+        if has_pruned_logs(self._job_cache.job(job_id), self._logs, self._store):
             raise Pruned(f"retention has removed the artifacts of job {job_id}, along with its logs.", field="job_id")
 
     def _check_not_lost(self, attempt: Attempt) -> None:

@@ -13,7 +13,6 @@ from contextlib import ExitStack, aclosing, closing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watch, Watchers
 from batchctl.app.launching.launches import file_names
@@ -27,6 +26,7 @@ from batchctl.errors import Invalid, Unavailable, WrongState
 from batchctl.runner.streams import frames
 from batchctl.spec import checks, job_checks, limits, step_checks
 from batchctl.spec.spec import MILLI, Shape, Step
+from batchctl.store.job_cache import JobCache
 
 Input = bytes | frames.Resize | frames.Signal | frames.CloseStdin
 Reply = Output | frames.Opened | frames.Confirmed | frames.Exited
@@ -70,10 +70,10 @@ class Program:
 
 class Execs:
     def __init__(
-        self, commits: CommitLoop, committed: Committed, watchers: Watchers, engine: Engine, stopping: asyncio.Event
+        self, commits: CommitLoop, job_cache: JobCache, watchers: Watchers, engine: Engine, stopping: asyncio.Event
     ) -> None:
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
         self._watchers = watchers
         self._engine = engine
         self._stopping = stopping
@@ -118,9 +118,9 @@ class Execs:
             return await self._commits.read(
                 lambda state: execs.find_replica(state, program.service, program.task_index, by)
             )
-        job = self._committed.job(program.job_id)
+        job = self._job_cache.job(program.job_id)
         by.check_may_change(job)  # First, so that no error tells another user which tasks the job has.
-        return job, self._committed.task_index(job.id, program.task_index)
+        return job, self._job_cache.task_index(job.id, program.task_index)
 
     async def _open_when_reached(
         self, attempt_id: AttemptId, request: frames.Open, find_host: Callable[[], Awaitable[AttemptId]]
@@ -137,10 +137,10 @@ class Execs:
         self, job_id: int, size: frames.Resize, inputs: AsyncIterator[Input], by: Principal
     ) -> AsyncGenerator[Reply]:
         """Relays the stdin or terminal of an interactive job, from its start until its end."""
-        execs.check_may_attach(self._committed.job(job_id), by)
+        execs.check_may_attach(self._job_cache.job(job_id), by)
         if job_id in self._attached:
             raise WrongState(f"another client is attached to job {job_id}.", field="job_id")
-        has_terminal = self._committed.submission(job_id).spec.tty
+        has_terminal = self._job_cache.submission(job_id).spec.tty
         relay = None
         self._attached.add(job_id)
         try:
@@ -150,7 +150,7 @@ class Execs:
                         async for reply in replies:
                             if isinstance(reply, Output) or reply["type"] != "exited":
                                 yield reply
-                while not (job := self._committed.job(job_id)).state.is_final:
+                while not (job := self._job_cache.job(job_id)).state.is_final:
                     await watch.changed()
         except Unavailable:  # The caller will attach again.
             raise
@@ -172,9 +172,9 @@ class Execs:
 
     async def _open_when_started(self, job_id: int, size: frames.Resize, watch: Watch) -> "_Relay | None":
         """None if the job ends first."""
-        index = self._committed.task_index(job_id, None)
+        index = self._job_cache.task_index(job_id, None)
         delay = _FIRST_DELAY
-        while not self._committed.job(job_id).state.is_final:
+        while not self._job_cache.job(job_id).state.is_final:
             if not (attempt_id := await self._commits.read(lambda state: execs.attempt_on_node(state, job_id, index))):
                 await watch.changed()
             elif isinstance(relay := await self._open(attempt_id, _open_request(str(attempt_id), size)), _Relay):

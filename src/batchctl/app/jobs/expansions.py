@@ -12,18 +12,18 @@ from functools import partial
 from msgspec.structs import replace
 
 from batchctl import buckets, os_users, units
-from batchctl.app.access.principals import account_of
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import EXPANDABLE, Watchers
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import transfers
+from batchctl.app.principals import account_of
 from batchctl.buckets.credentials import Access
 from batchctl.core.inputs import submit
 from batchctl.errors import Unavailable, UserError
 from batchctl.inputs import raise_if_shortage
 from batchctl.spec import checks, job_checks, sweep_checks
 from batchctl.spec.spec import JobSpec, Lists
+from batchctl.store.job_cache import JobCache
 from batchctl.store.lists import ListBuilder
 from batchctl.store.store import StoreError
 
@@ -34,9 +34,9 @@ _RETRY_DELAY = 3.0
 
 
 class Expansions:
-    def __init__(self, commits: CommitLoop, committed: Committed, watchers: Watchers, settings: Settings) -> None:
+    def __init__(self, commits: CommitLoop, job_cache: JobCache, watchers: Watchers, settings: Settings) -> None:
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
         self._watchers = watchers
         self._settings = settings
         self._allowed = settings.spec_limits
@@ -72,7 +72,7 @@ class Expansions:
 
     async def _list_and_commit(self, job_id: int) -> None:
         try:
-            job, submission = self._committed.job(job_id), self._committed.submission(job_id)
+            job, submission = self._job_cache.job(job_id), self._job_cache.submission(job_id)
             os_user, submitted, access = job.os_user, submission.spec, None
             if buckets.is_url(submitted.each_file) or buckets.is_url(submitted.output_dir):
                 access = transfers.bucket_access(submission, job, self._settings)

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from batchctl.app.access.principals import own_user
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
+from batchctl.app.principals import own_user
 from batchctl.core.model.decision import Decision
 from batchctl.core.model.records import Attempt, AttemptId
 from batchctl.core.model.reports import Printed

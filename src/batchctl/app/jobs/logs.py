@@ -9,7 +9,6 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.watchers import Watch, Watchers, end_of
 from batchctl.app.jobs import failures
 from batchctl.core.model.records import Attempt, AttemptId, Job
@@ -17,6 +16,7 @@ from batchctl.data.log_files import Piece
 from batchctl.data.log_store import Log, LogStore
 from batchctl.engines.engine import Engine
 from batchctl.errors import Pruned, unknown_attempt
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store
 
 _PIECE_SIZE = 64 * 1024
@@ -40,9 +40,9 @@ class LogQuery:
 
 
 class TaskLogs:
-    def __init__(self, logs: LogStore, committed: Committed, store: Store, watchers: Watchers, engine: Engine) -> None:
+    def __init__(self, logs: LogStore, job_cache: JobCache, store: Store, watchers: Watchers, engine: Engine) -> None:
         self._logs = logs
-        self._committed = committed
+        self._job_cache = job_cache
         self._store = store
         self._watchers = watchers
         self._engine = engine
@@ -70,8 +70,8 @@ class TaskLogs:
 
     def _choose_attempt(self, query: LogQuery) -> AttemptId:
         """The attempt that the query means."""
-        job = self._committed.job(query.job_id)
-        index = self._committed.task_index(query.job_id, query.task_index)
+        job = self._job_cache.job(query.job_id)
+        index = self._job_cache.task_index(query.job_id, query.task_index)
         if has_pruned_logs(job, self._logs, self._store):
             raise Pruned(f"retention has removed the logs of job {job.id}.", field="job_id")
         attempts = self._store.reader.task_attempts(job.id, index) if job.retried else []
@@ -143,7 +143,7 @@ class TaskLogs:
                 await asyncio.to_thread(log.read_ahead, start, cached_until - start)
             read = log.read(start, min(_READ_SIZE, stop - start))
             if read.end == start:
-                if self._committed.job(attempt_id.job_id).state.is_final and not log.exists():
+                if self._job_cache.job(attempt_id.job_id).state.is_final and not log.exists():
                     raise Pruned(
                         f"retention has removed the logs of job {attempt_id.job_id} during this read.", field="job_id"
                     )
@@ -162,12 +162,12 @@ class TaskLogs:
         return next((attempt for attempt in attempts if attempt.id == attempt_id), Attempt(attempt_id))
 
     def _has_ended(self, attempt_id: AttemptId) -> bool:
-        job = self._committed.job(attempt_id.job_id)
+        job = self._job_cache.job(attempt_id.job_id)
         has_other_attempts = job.total > 1 or job.retried > 0
         return job.state.is_final or (has_other_attempts and self._attempt(attempt_id).state.is_final)
 
     def _is_retried(self, attempt_id: AttemptId) -> bool:
-        return self._committed.job(attempt_id.job_id).retried > 0 and self._attempt(attempt_id).is_retried
+        return self._job_cache.job(attempt_id.job_id).retried > 0 and self._attempt(attempt_id).is_retried
 
     def _start_time(self, attempt_id: AttemptId) -> float:
         attempt = self._attempt(attempt_id)

@@ -13,7 +13,6 @@ from typing import NamedTuple, TypeVar
 from msgspec import structs
 
 from batchctl.app.access import visibility
-from batchctl.app.commits.committed import Committed, Outcome
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import ANY_JOB, WRITABILITY, Watchers, end_of
 from batchctl.app.maintenance.sweeper import Sweeper
@@ -27,6 +26,7 @@ from batchctl.errors import NotFound, Unavailable, unknown_job
 from batchctl.spec import checks, limits
 from batchctl.spec.spec import JobSpec, SignalTarget
 from batchctl.store.deleted_jobs import DeletedJob
+from batchctl.store.job_cache import JobCache, Outcome
 from batchctl.store.reader import JobFilter, JobView
 from batchctl.store.store import Store
 
@@ -43,10 +43,10 @@ class JobStatus(NamedTuple):
 
 class Jobs:
     def __init__(
-        self, store: Store, committed: Committed, commits: CommitLoop, watchers: Watchers, sweeper: Sweeper
+        self, store: Store, job_cache: JobCache, commits: CommitLoop, watchers: Watchers, sweeper: Sweeper
     ) -> None:
         self._reader = store.reader
-        self._committed = committed
+        self._job_cache = job_cache
         self._commits = commits
         self._watchers = watchers
         self._sweeper = sweeper
@@ -54,7 +54,7 @@ class Jobs:
     async def cancel(self, job_ids: Collection[int], by: Principal) -> list[int]:
         """Cancels all of the jobs, or none if one is unknown. Returns those that had not been stopped yet."""
         checks.check_count("job_ids", job_ids, limits.IDS_PER_REQUEST)
-        if unknown := sorted(set(job_ids) - self._committed.find(job_ids).keys()):
+        if unknown := sorted(set(job_ids) - self._job_cache.find(job_ids).keys()):
             shown = ", ".join(map(str, unknown[:_IDS_SHOWN]))
             more = f" and {len(unknown) - _IDS_SHOWN:,} more" if len(unknown) > _IDS_SHOWN else ""
             raise NotFound(f"there is no job {shown}{more}, so none was cancelled.", field="job_ids")
@@ -90,7 +90,7 @@ class Jobs:
                 await self.wait(job_id)
 
     async def cancel_task(self, job_id: int, index: int, by: Principal) -> None:
-        self._committed.task_index(job_id, index)
+        self._job_cache.task_index(job_id, index)
         await self._apply_to(job_id, by, lambda state, job, by, now: jobs.on_cancel_task(state, job, index, by, now))
 
     async def hold(self, job_id: int, by: Principal) -> None:
@@ -112,7 +112,7 @@ class Jobs:
 
     async def signal(self, job_id: int, index: int | None, number: int, target: SignalTarget, by: Principal) -> int:
         """Returns the number of tasks that it was sent to."""
-        self._committed.task_index(job_id, index)
+        self._job_cache.task_index(job_id, index)
         await self._recall_before_change(job_id, by)
         return await self._apply_to(
             job_id, by, lambda state, job, by, _: jobs.on_signal(state, job, index, number, by, target)
@@ -120,7 +120,7 @@ class Jobs:
 
     async def requeue(self, job_id: int, index: int | None, by: Principal) -> int:
         """Returns the number of tasks that are being stopped."""
-        self._committed.task_index(job_id, index)
+        self._job_cache.task_index(job_id, index)
         await self._recall_before_change(job_id, by)
         return await self._apply_to(job_id, by, lambda state, job, by, _: jobs.on_requeue(state, job, index, by))
 
@@ -133,25 +133,25 @@ class Jobs:
         await asyncio.shield(delete_and_sweep())  # The logs must go too, even if the caller does not wait.
 
     def job(self, job_id: int) -> Job:
-        return self._committed.job(job_id)
+        return self._job_cache.job(job_id)
 
     def readable(self, job_id: int, by: Principal) -> Job:
         """Returns the job, or raises Forbidden. Call it before showing a job's spec, tasks, logs or artifacts."""
-        job = self._committed.job(job_id)
+        job = self._job_cache.job(job_id)
         by.check_may_read(job)
         return job
 
     def find(self, job_ids: Collection[int]) -> dict[int, Job]:
-        return self._committed.find(job_ids)
+        return self._job_cache.find(job_ids)
 
     def outcomes_or_jobs(self, job_ids: Collection[int]) -> dict[int, Outcome | Job]:
-        return self._committed.outcomes_or_jobs(job_ids)
+        return self._job_cache.outcomes_or_jobs(job_ids)
 
     def newest_job_id(self, owner: Owner | None = None) -> int | None:
         return self._reader.newest_job_id(owner)
 
     def view(self, job_id: int) -> JobView:
-        return self._committed.view(job_id)
+        return self._job_cache.view(job_id)
 
     def status(self, job_id: int, by: Principal) -> JobStatus:
         """The job as this caller may see it, and why it waits."""
@@ -163,7 +163,7 @@ class Jobs:
 
     def spec(self, job_id: int) -> JobSpec:
         """The job's spec as it was submitted."""
-        return self._committed.submission(job_id).spec
+        return self._job_cache.submission(job_id).spec
 
     def current_spec(self, job: Job) -> JobSpec:
         """The job's spec as it now applies: with what its user's limit imposed, and with later holds and updates."""

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.jobs.failures import group_failures
 from batchctl.app.launching import task_values
 from batchctl.core.model.records import Attempt, AttemptId, Job
@@ -14,6 +13,7 @@ from batchctl.core.model.transitions import TaskState
 from batchctl.data.log_store import LogStore
 from batchctl.errors import Invalid
 from batchctl.spec.indexes import IndexSet
+from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import FailureGroup
 from batchctl.store.store import Store
 
@@ -29,8 +29,8 @@ class Task:
 
 
 class Tasks:
-    def __init__(self, committed: Committed, store: Store, logs: LogStore) -> None:
-        self._committed = committed
+    def __init__(self, job_cache: JobCache, store: Store, logs: LogStore) -> None:
+        self._job_cache = job_cache
         self._store = store
         self._reader = store.reader
         self._logs = logs
@@ -39,15 +39,15 @@ class Tasks:
         self, job_id: int, only: int | None, start: int, states: Collection[TaskState], limit: int
     ) -> Iterator[Task]:
         """The tasks from the index `start` on, or `only` that one."""
-        job = self._committed.job(job_id)
-        submission = self._committed.submission(job_id)
+        job = self._job_cache.job(job_id)
+        submission = self._job_cache.submission(job_id)
         if only is not None:
-            start = self._committed.task_index(job_id, only)
+            start = self._job_cache.task_index(job_id, only)
             limit = 1
         found = await asyncio.to_thread(self._find, job, submission.indexes, start, states, limit)
 
         def task(index: int, attempt: Attempt | None) -> Task:
-            values = task_values.of_task(submission.spec, index, self._committed.list_entry)
+            values = task_values.of_task(submission.spec, index, self._job_cache.list_entry)
             state = attempt.state if attempt else _state_without_attempt(job)
             return Task(job_id, index, state, attempt, values.input, values.env)
 
@@ -57,14 +57,14 @@ class Tasks:
         self, job_id: int, index: int | None, after: tuple[int, ...] | None, limit: int
     ) -> list[Attempt]:
         """The attempts of one task, or of all. They follow `after`, which is a task index and an attempt number."""
-        self._committed.task_index(job_id, index)
+        self._job_cache.task_index(job_id, index)
         if after and index not in (None, after[0]):
             raise Invalid("page_token", "is from the list of another task. Leave it empty to start over.")
         position = AttemptId(job_id, *(after or (index or 0, -1)))
         return await asyncio.to_thread(self._reader.attempts_after, position, limit, index is not None)
 
     async def failures(self, job_id: int) -> list[FailureGroup]:
-        if not self._committed.job(job_id).failed:
+        if not self._job_cache.job(job_id).failed:
             return []
         return await asyncio.to_thread(group_failures, self._store, self._logs, job_id)
 
@@ -74,7 +74,7 @@ class Tasks:
             return []
         if job.total == 1:
             return [job.exit_code]
-        indexes = self._committed.submission(job.id).indexes
+        indexes = self._job_cache.submission(job.id).indexes
         return await asyncio.to_thread(lambda: list(map(self._reader.exit_codes(job.id).get, indexes.all_from(0))))
 
     def _find(

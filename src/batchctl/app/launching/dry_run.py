@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from batchctl.app.access.principals import own_user
 from batchctl.app.config.settings import Settings
 from batchctl.app.config.sources import Invocation
 from batchctl.app.launching import warnings
 from batchctl.app.launching.sandboxes import image_in_full
+from batchctl.app.principals import own_user
 from batchctl.core.model.principal import Account
 from batchctl.errors import CannotServe, Invalid, quoted
 from batchctl.home import Home

@@ -11,10 +11,9 @@ from typing import NamedTuple, cast
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from batchctl.app.access.principals import account_of, own_user
-from batchctl.app.commits.committed import Committed
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import artifact_patterns, environment, sandboxes, scratch, task_values, transfers
+from batchctl.app.principals import account_of, own_user
 from batchctl.core.model.principal import Account
 from batchctl.core.model.records import Attempt, Job
 from batchctl.data.log_store import LogStore
@@ -26,6 +25,7 @@ from batchctl.runner.launch_options import ArtifactPattern, FileNames, TimeoutWa
 from batchctl.runner.protocol import GPUS_VARIABLE, Launch, PlainOptions
 from batchctl.spec import checks
 from batchctl.spec.spec import Inheritance, JobSpec, SignalTarget, Submission, service_variable
+from batchctl.store.job_cache import JobCache
 
 _START_LAG = 0.05  # A start is recorded after the spawn, and by then a quick task has written its files.
 
@@ -39,20 +39,20 @@ class _FileAttribution(NamedTuple):
 
 
 class Launches:
-    def __init__(self, home: Home, address: str, settings: Settings, engine: Engine, committed: Committed) -> None:
+    def __init__(self, home: Home, address: str, settings: Settings, engine: Engine, job_cache: JobCache) -> None:
         """`address` is where the server listens."""
         self._home = home
         self._address = address
         self._own_account = scratch.account_of_jobs(own_user().account, home)
         self._settings = settings
         self._engine = engine
-        self._committed = committed
+        self._job_cache = job_cache
         self._logs = LogStore(home.logs)
         self._cached_attribution = lru_cache(maxsize=256)(self._attribution)  # Compiling patterns is slow.
 
     def build(self, job: Job, attempts: list[Attempt], *, is_pinned: bool) -> tuple[Launch, list[Assignment]]:
         """With `is_pinned`, the engine must use the nodes that the scheduler chose."""
-        submission = self._committed.submission(job.id)
+        submission = self._job_cache.submission(job.id)
         account = account_of(job.os_user) if job.os_user else self._own_account
         spec = self._spec_to_run(job, submission, account)
 
@@ -141,13 +141,13 @@ class Launches:
         env: dict[str, str] = {}
         output = str(index)
         if spec.sweep or spec.inputs or spec.task_env or spec.calls:
-            values = task_values.of_task(spec, index, self._committed.list_entry)
+            values = task_values.of_task(spec, index, self._job_cache.list_entry)
             env = values.env
             output = task_values.output_of(spec, index, values)
             if values.input is not None:
                 identity["BATCH_INPUT"] = values.input
             elif spec.calls:
-                identity["BATCH_INPUT"] = self._committed.call(spec.calls, index)
+                identity["BATCH_INPUT"] = self._job_cache.call(spec.calls, index)
         log = self._logs.path_for_writing(attempt.id)
         return Assignment(attempt.id, attempt.slot, env, identity, log, output, is_prefetched=attempt.is_prefetched)
 
@@ -185,12 +185,12 @@ class Launches:
         index = assignment.attempt_id.task_index + max(job.running, 1)
         if not submission.spec.inputs or index < job.next_task or index not in submission.indexes:
             return assignment
-        upcoming = task_values.of_task(submission.spec, index, self._committed.list_entry)
+        upcoming = task_values.of_task(submission.spec, index, self._job_cache.list_entry)
         return replace(assignment, upcoming_input=upcoming.input)
 
     def _attribution(self, job_id: int, artifacts: tuple[str, ...]) -> _FileAttribution:
-        job = original = self._committed.job(job_id)
-        while original.retry_of and (earlier := self._committed.find([original.retry_of])):
+        job = original = self._job_cache.job(job_id)
+        while original.retry_of and (earlier := self._job_cache.find([original.retry_of])):
             original = earlier[original.retry_of]
         run = hashlib.blake2b(f"{original.id} {original.created_at}".encode(), digest_size=6).hexdigest()
         shared_since = None

@@ -10,8 +10,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from batchctl import buckets, os_users
-from batchctl.app.access.principals import own_user
 from batchctl.app.config.settings import Settings
+from batchctl.app.principals import own_user
 from batchctl.core.model.principal import Account
 from batchctl.engines.local.user_files import UserFiles, give
 from batchctl.errors import Invalid, WrongState, quoted

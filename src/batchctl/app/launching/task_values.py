@@ -50,7 +50,7 @@ def output_of(spec: JobSpec, index: int, values: TaskValues) -> str:
 
 
 def list_reader(reader: Reader) -> ListEntry:
-    """For a scan off the event loop, where `Committed.list_entry` may not be used."""
+    """For a scan off the event loop, where `JobCache.list_entry` may not be used."""
     chunk_of = lru_cache(maxsize=16)(reader.list_chunk)
 
     def list_entry(digest: str, position: int) -> str:

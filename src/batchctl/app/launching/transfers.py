@@ -3,9 +3,9 @@
 from importlib.util import find_spec
 
 from batchctl import buckets
-from batchctl.app.access.principals import account_of, own_user
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import sandboxes
+from batchctl.app.principals import account_of, own_user
 from batchctl.buckets import BucketError, credentials
 from batchctl.buckets.bucket import NEEDS_THE_EXTRA
 from batchctl.buckets.credentials import Access, Scope

@@ -19,9 +19,9 @@ import msgspec
 
 from batchctl import durable
 from batchctl.app.access import tokens
-from batchctl.app.access.principals import own_user
 from batchctl.app.host import engines, home_lock
 from batchctl.app.maintenance import backup_format, backups
+from batchctl.app.principals import own_user
 from batchctl.core import cycle
 from batchctl.core.controllers import pools, schedules, service_requests
 from batchctl.core.inputs.attempts import on_report

@@ -9,7 +9,6 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.monitoring.sampling import Running, Sampling
@@ -20,6 +19,7 @@ from batchctl.core.model.records import Job
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import checks
 from batchctl.spec.spec import Shape
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store
 from batchctl.store.usage import Entry, Grouping
 
@@ -79,9 +79,9 @@ def grouping_from(text: str) -> Grouping:
 
 
 class UsageReports:
-    def __init__(self, store: Store, committed: Committed, commits: CommitLoop, sampling: Sampling) -> None:
+    def __init__(self, store: Store, job_cache: JobCache, commits: CommitLoop, sampling: Sampling) -> None:
         self._store = store
-        self._committed = committed
+        self._job_cache = job_cache
         self._commits = commits
         self._sampling = sampling
         self._scans = ScanCache()
@@ -102,12 +102,12 @@ class UsageReports:
 
     def of_job(self, job_id: int, by: Principal) -> tuple[Usage, list[str]]:
         """The usage of the job's ended attempts, and a note on each resource of which it asked for far too much."""
-        job = self._committed.job(job_id)
+        job = self._job_cache.job(job_id)
         by.check_may_read(job)
         usage = self._store.usage.of_job(job_id)
         sees_gpus = bool(usage.gpus_granted) and self._store.usage.has_gpu_samples(job_id)
         # The processes of Docker's containers are no children of the runner, so it gets no figures of them.
-        sees_processes = not any(step.container for step in self._committed.submission(job_id).spec.steps)
+        sees_processes = not any(step.container for step in self._job_cache.submission(job_id).spec.steps)
         return usage, list(accounting.overrequests(job, usage, sees_processes=sees_processes, sees_gpus=sees_gpus))
 
     async def top(self, by: Principal) -> list[Load]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.results.conditions import Row, comparable
 from batchctl.app.results.table import Column, ColumnKind, Query, Source, Table
@@ -17,6 +16,7 @@ from batchctl.core.model.principal import Principal
 from batchctl.core.model.records import Job
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store
 
 _Item = TypeVar("_Item")
@@ -52,8 +52,8 @@ class View:
 
 
 class Results:
-    def __init__(self, committed: Committed, store: Store) -> None:
-        self._committed = committed
+    def __init__(self, job_cache: JobCache, store: Store) -> None:
+        self._job_cache = job_cache
         self._store = store
         self._scans = ScanCache()
         self._one_thread = asyncio.Lock()  # More threads would only keep the GIL from the event loop.
@@ -87,27 +87,27 @@ class Results:
         return await self._scans.get((job.id, query, start, x, y), (job, table.warnings[:]), scan)
 
     def _table(self, job_id: int, by: Principal) -> Table:
-        job = self._committed.job(job_id)
+        job = self._job_cache.job(job_id)
         by.check_may_read(job)
         sources = [self._source(job)]
         deleted = []
         # A retry that ran only some of the tasks takes the other rows from the job that it retried.
-        is_partial = bool(self._committed.submission(job.id).subset)
+        is_partial = bool(self._job_cache.submission(job.id).subset)
         wanted = job.retry_of
         while wanted and is_partial:
-            if earlier := self._committed.find([wanted]).get(wanted):
+            if earlier := self._job_cache.find([wanted]).get(wanted):
                 by.check_may_read(earlier)
                 sources.insert(0, self._source(earlier))
-                is_partial = bool(self._committed.submission(wanted).subset)
+                is_partial = bool(self._job_cache.submission(wanted).subset)
             else:
                 deleted.append(wanted)
                 earlier = self._store.reader.deleted.find(wanted)
             wanted = earlier.retry_of if earlier else None
         warnings = [f"job {one} was deleted, so the results of the tasks that it ran are missing" for one in deleted]
-        return Table(self._store, self._committed.submission(job_id).spec, sources, warnings)
+        return Table(self._store, self._job_cache.submission(job_id).spec, sources, warnings)
 
     def _source(self, job: Job) -> Source:
-        return Source(job, self._committed.submission(job.id).indexes)
+        return Source(job, self._job_cache.submission(job.id).indexes)
 
     async def _in_thread(self, steps: Iterator[_Item]) -> AsyncIterator[_Item]:
         """Takes each step in a thread. So a caller who leaves ends the work, and a large table delays no small one."""

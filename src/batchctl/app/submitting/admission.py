@@ -6,10 +6,10 @@ The checks that depend on other jobs or on the nodes are in `core`, and run late
 import shutil
 
 from batchctl import units
-from batchctl.app.access.principals import account_of
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching import scratch, transfers, warnings
 from batchctl.app.notifications.notifiers import Notifiers
+from batchctl.app.principals import account_of
 from batchctl.core.model.principal import Principal
 from batchctl.engines.engine import Engine
 from batchctl.errors import Exhausted

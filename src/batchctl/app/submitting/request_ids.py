@@ -7,15 +7,15 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.errors import AlreadyExists, quoted
 from batchctl.spec.spec import Submission
+from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import Reader
 
 
 class RequestIds:
-    def __init__(self, committed: Committed, reader: Reader) -> None:
-        self._committed = committed
+    def __init__(self, job_cache: JobCache, reader: Reader) -> None:
+        self._job_cache = job_cache
         self._reader = reader
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
@@ -41,7 +41,7 @@ class RequestIds:
             raise self.conflict(submission.request_id, earlier_id)
 
     def is_repeat(self, submission: Submission, earlier_id: int) -> bool:
-        return _fingerprint(submission) == _fingerprint(self._committed.submission(earlier_id))
+        return _fingerprint(submission) == _fingerprint(self._job_cache.submission(earlier_id))
 
     def conflict(self, request_id: str | None, earlier_id: int) -> AlreadyExists:
         """The error for a request that differs from the first one with its id."""

@@ -6,7 +6,6 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.submitting.submissions import Submissions
 from batchctl.core.controllers import job_retries
@@ -18,17 +17,18 @@ from batchctl.core.model.transitions import TaskState
 from batchctl.core.state.state import State
 from batchctl.errors import WrongState
 from batchctl.spec.spec import JobSpec, Policy, Submission
+from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import Reader
 
 Amend = Callable[[JobSpec], JobSpec]  # Applies the changes that a retry asks for, such as more memory.
 
 
 class Retries:
-    def __init__(self, submissions: Submissions, commits: CommitLoop, committed: Committed, reader: Reader) -> None:
+    def __init__(self, submissions: Submissions, commits: CommitLoop, job_cache: JobCache, reader: Reader) -> None:
         self._submissions = submissions
         self._request_ids = submissions.request_ids
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
         self._reader = reader
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
@@ -48,9 +48,9 @@ class Retries:
                 if not self._is_repeat(job_id, amend, earlier_id):
                     raise self._request_ids.conflict(request_id, earlier_id)
                 return earlier_id
-            membership = self._committed.job(job_id).policy.membership
+            membership = self._job_cache.job(job_id).policy.membership
             async with self.lock(membership.pipeline_id if membership else job_id):
-                job = self._committed.job(job_id)  # Read again, as another retry may have held the lock.
+                job = self._job_cache.job(job_id)  # Read again, as another retry may have held the lock.
                 by.check_may_change(job)
                 rerun = job_retries.plan_for_job(
                     job, self.find_even_deleted, again=again, ignore_dependencies=ignore_dependencies
@@ -65,12 +65,12 @@ class Retries:
         return self._locks.setdefault(pipeline_or_job_id, asyncio.Lock())
 
     def find_even_deleted(self, job_id: int) -> Job | None:
-        return self._committed.find([job_id]).get(job_id) or self._reader.deleted.find(job_id)
+        return self._job_cache.find([job_id]).get(job_id) or self._reader.deleted.find(job_id)
 
     async def submission_for(self, rerun: JobRetry, request_id: str | None, by: Principal) -> Submission:
         """Builds the submission that runs an ended job again, from the one that is stored."""
         job = rerun.job
-        original = self._committed.submission(job.id)
+        original = self._job_cache.submission(job.id)
         spec = original.spec
         if spec.calls:
             raise WrongState(f"job {job.id} has the calls of an executor. Submit them again in Python.", field="job_id")
@@ -99,7 +99,7 @@ class Retries:
         """The job's last policy, with updates such as a new priority, but without what held back its first run."""
         policy = rerun.job.policy
         # A dependency on a deleted job was met, or the retry would have been refused. So it can be dropped.
-        existing = self._committed.find([dependency.job_id for dependency in rerun.after])
+        existing = self._job_cache.find([dependency.job_id for dependency in rerun.after])
         return replace(
             policy,
             after=tuple(dependency for dependency in rerun.after if dependency.job_id in existing),
@@ -119,7 +119,7 @@ class Retries:
         return submit.on_submit(state, submissions[0], self._commits.find, now)
 
     def _is_repeat(self, job_id: int, amend: Amend, earlier_id: int) -> bool:
-        earlier = self._committed.submission(earlier_id)
+        earlier = self._job_cache.submission(earlier_id)
         original = self._reader.submission(job_id) or earlier  # The retried job may have been deleted since.
         return earlier.retry_of == job_id and _amendable_fields(amend(original.spec)) == _amendable_fields(earlier.spec)
 

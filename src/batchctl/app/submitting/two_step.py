@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack
 
 from msgspec.structs import replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.files.snapshots import Snapshots
@@ -18,6 +17,7 @@ from batchctl.core.state.state import State
 from batchctl.errors import WrongState
 from batchctl.spec import job_checks
 from batchctl.spec.spec import JobSpec, Lists, Submission
+from batchctl.store.job_cache import JobCache
 
 
 class TwoStepJobs:
@@ -27,14 +27,14 @@ class TwoStepJobs:
         snapshots: Snapshots,
         settings: Settings,
         commits: CommitLoop,
-        committed: Committed,
+        job_cache: JobCache,
     ) -> None:
         self._submissions = submissions
         self._request_ids = submissions.request_ids
         self._snapshots = snapshots
         self._settings = settings
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
 
     async def add(self, submission: Submission, by: Principal) -> int:
         """Returns the id of a new job, which has nothing to run until `queue` follows."""
@@ -42,19 +42,19 @@ class TwoStepJobs:
             if earlier_id is None:
                 return await self._submissions.commit([submission], {}, by, self._create)
             # The annotations hold the whole request. The specs cannot be compared, since `queue` replaces the first.
-            if self._committed.submission(earlier_id).annotations != submission.annotations:
+            if self._job_cache.submission(earlier_id).annotations != submission.annotations:
                 raise self._request_ids.conflict(submission.request_id, earlier_id)
             return earlier_id
 
     def check_queueable(self, job_id: int, spec: JobSpec, by: Principal) -> None:
         """Raises unless the job still waits for its spec, or was already queued with the same spec."""
-        job = self._committed.job(job_id)
+        job = self._job_cache.job(job_id)
         by.check_may_change(job)
         job_checks.check_spec(spec, None, self._settings.spec_limits)
         if job.state is JobState.CREATED:
             self._submissions.admission.check_access(spec, job.os_user, by)
             return
-        stored = self._committed.submission(job_id).spec
+        stored = self._job_cache.submission(job_id).spec
         if not stored.has_work:
             raise WrongState(
                 f"job {job_id} ended as {job.state.name} before it was queued. Add a new job.", field="job_id"
@@ -68,9 +68,9 @@ class TwoStepJobs:
 
     async def queue(self, job_id: int, spec: JobSpec, lists: Lists, by: Principal) -> None:
         """Gives an added job a spec that has passed `check_queueable`. Safe to repeat."""
-        spec = replace(spec, trace=self._committed.submission(job_id).spec.trace)
+        spec = replace(spec, trace=self._job_cache.submission(job_id).spec.trace)
         async with AsyncExitStack() as until_commit:
-            job = self._committed.job(job_id)
+            job = self._job_cache.job(job_id)
             prepared = await self._snapshots.add_to(tracing.traced(spec), lists, job, until_commit)
 
             def change(state: State, now: float) -> bool:

@@ -16,7 +16,6 @@ from itertools import chain, islice
 
 from msgspec.structs import replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.files.blobs import Blobs, owner_of
@@ -34,6 +33,7 @@ from batchctl.spec.spec import JobSpec, Submission
 from batchctl.store import calls
 from batchctl.store.blobs import calls_of
 from batchctl.store.calls import Status
+from batchctl.store.job_cache import JobCache
 from batchctl.store.store import Store
 
 CLIENTS = "clients of executors"  # wakes when an executor is made, or its client disconnects
@@ -53,7 +53,7 @@ class Executors:
         blobs: Blobs,
         store: Store,
         commits: CommitLoop,
-        committed: Committed,
+        job_cache: JobCache,
         watchers: Watchers,
     ) -> None:
         self._submissions = submissions
@@ -61,7 +61,7 @@ class Executors:
         self._blobs = blobs
         self._reader = store.reader
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
         self._watchers = watchers
         # By job id: for each stream that watches the job, the calls that have changed since it last sent them.
         self._changed: defaultdict[int, list[set[int]]] = defaultdict(list)
@@ -105,7 +105,7 @@ class Executors:
         state = self._commits.state
         pool = state.pool(executors.open_job(state, job).job.policy.pool)
         holder = calls_of(pool.job_id)
-        row = calls.row_of(self._committed.submission(job_id).spec.calls, chunk)
+        row = calls.row_of(self._job_cache.submission(job_id).spec.calls, chunk)
 
         def change(state: State, _: float) -> None:
             if executors.on_add(state, job, chunk.start, len(chunk.calls)):
@@ -127,12 +127,12 @@ class Executors:
         indexes: Iterator[int] = iter(range(first_index, job.total))
         with self._watchers.watch(job_id) as watch, self._connected(job, changed):
             while True:
-                job = self._committed.job(job_id)
+                job = self._job_cache.job(job_id)
                 indexes = chain(indexes, sorted(changed))
                 changed.clear()
                 while page := list(islice(indexes, _RESULTS_PER_REPLY)):
                     found = self._reader.call_statuses(job_id, page)
-                    is_stopping = self._committed.job(job_id).is_stopping
+                    is_stopping = self._job_cache.job(job_id).is_stopping
                     if reported := [status for status in found if _is_reported(status.state, is_stopping)]:
                         yield reported
                     await asyncio.sleep(0)
@@ -167,7 +167,7 @@ class Executors:
         return [status.task_index for status in found if status.state is TaskState.CANCELLED]
 
     async def delete(self, job_id: int, by: Principal) -> None:
-        job = self._committed.job(job_id)
+        job = self._job_cache.job(job_id)
         by.check_may_change(job)
         self._check_has_calls(job)
         await self._replicas.remove(lambda state, now: executors.on_delete(state, job, by, now), by)
@@ -204,13 +204,13 @@ class Executors:
 
     def _own_job(self, job_id: int, by: Principal) -> Job:
         """Refuses even an administrator, since a call runs as the job's OS user and a client unpickles its result."""
-        if not by.owns(job := self._committed.job(job_id)):
+        if not by.owns(job := self._job_cache.job(job_id)):
             raise Forbidden(f"job {job_id} belongs to another user. Make an executor of your own.")
         self._check_has_calls(job)
         return job
 
     def _check_has_calls(self, job: Job) -> None:
-        if not self._committed.submission(job.id).spec.calls:
+        if not self._job_cache.submission(job.id).spec.calls:
             raise WrongState(f"job {job.id} is not that of an executor.", field="job_id")
 
 

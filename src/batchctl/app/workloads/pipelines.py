@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.jobs.operations import Jobs
 from batchctl.app.submitting.retries import Retries
@@ -20,6 +19,7 @@ from batchctl.core.model.principal import Principal
 from batchctl.core.state.state import State
 from batchctl.errors import NotFound, unknown_job
 from batchctl.spec.spec import Lists, Submission
+from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import JobFilter, JobView
 
 
@@ -32,14 +32,14 @@ class PipelineView:
 
 class Pipelines:
     def __init__(
-        self, submissions: Submissions, retries: Retries, jobs: Jobs, commits: CommitLoop, committed: Committed
+        self, submissions: Submissions, retries: Retries, jobs: Jobs, commits: CommitLoop, job_cache: JobCache
     ) -> None:
         self._submissions = submissions
         self._request_ids = submissions.request_ids
         self._retries = retries
         self._jobs = jobs
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
 
     async def submit(
         self,
@@ -146,7 +146,7 @@ class Pipelines:
             yield view
 
     def _pipeline_id_of(self, job_id: int) -> int:
-        job = self._committed.find([job_id]).get(job_id)
+        job = self._job_cache.find([job_id]).get(job_id)
         if job is None:
             return job_id  # The first job may be deleted while the others go on.
         if job.policy.membership is None:

@@ -4,7 +4,6 @@ import time
 from collections.abc import AsyncIterator
 
 from batchctl.app.access import visibility
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.submitting.submissions import Submissions
 from batchctl.app.workloads.replicas import Replicas
@@ -14,13 +13,14 @@ from batchctl.core.model.principal import Principal
 from batchctl.core.model.records import JobKind
 from batchctl.core.state.state import State
 from batchctl.spec.spec import JobSpec, Submission
+from batchctl.store.job_cache import JobCache
 
 
 class Pools:
-    def __init__(self, submissions: Submissions, commits: CommitLoop, committed: Committed, replicas: Replicas) -> None:
+    def __init__(self, submissions: Submissions, commits: CommitLoop, job_cache: JobCache, replicas: Replicas) -> None:
         self._submissions = submissions
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
         self._replicas = replicas
 
     async def all(self, by: Principal) -> list[PoolView]:
@@ -34,7 +34,7 @@ class Pools:
         return visibility.pool_for(by, view)
 
     def worker_spec(self, view: PoolView) -> JobSpec:
-        return self._committed.submission(view.job.id).spec
+        return self._job_cache.submission(view.job.id).spec
 
     async def create(self, workers: Submission, by: Principal) -> None:
         """`workers` is the job whose tasks are the pool's workers. Its `pool` has the pool's name and rules."""

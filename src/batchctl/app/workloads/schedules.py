@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.host import systemd
 from batchctl.app.maintenance.sweeper import Sweeper
@@ -26,6 +25,7 @@ from batchctl.errors import Forbidden
 from batchctl.home import Home
 from batchctl.spec.schedules import ScheduleRules
 from batchctl.spec.spec import Inheritance, JobSpec, Lists, ServiceRules, Submission
+from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import JobFilter, Reader
 
 
@@ -60,7 +60,7 @@ class Schedules:
         home: Home,
         submissions: Submissions,
         commits: CommitLoop,
-        committed: Committed,
+        job_cache: JobCache,
         reader: Reader,
         sweeper: Sweeper,
     ) -> None:
@@ -68,7 +68,7 @@ class Schedules:
         self._submissions = submissions
         self._request_ids = submissions.request_ids
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
         self._reader = reader
         self._sweeper = sweeper
         # An update or a removal deletes a schedule's templates. This lock keeps them while they are being read.
@@ -171,7 +171,7 @@ class Schedules:
         return FireView(fire, next((job.state for job in found), None))
 
     def _stored_templates(self, schedule: Schedule) -> Templates:
-        return Templates.of(list(map(self._committed.submission, schedule.template_ids)), schedule.services)
+        return Templates.of(list(map(self._job_cache.submission, schedule.template_ids)), schedule.services)
 
     async def _update_with_work(
         self, schedule: Schedule, rules: ScheduleRules, change: Work | Callable[[JobSpec], JobSpec], by: Principal

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from batchctl.app.commits.committed import Committed
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.submitting.submissions import Submissions
 from batchctl.app.workloads.replicas import Replicas
@@ -18,6 +17,7 @@ from batchctl.core.model.records import AttemptId
 from batchctl.core.state.state import State
 from batchctl.errors import NotFound
 from batchctl.spec.spec import Inheritance, JobSpec, ServiceRules, Submission
+from batchctl.store.job_cache import JobCache
 
 _LINES_OF_A_FAILURE = 10
 
@@ -33,10 +33,10 @@ class ReplicaLogQuery(NamedTuple):
 
 
 class Services:
-    def __init__(self, submissions: Submissions, commits: CommitLoop, committed: Committed, replicas: Replicas) -> None:
+    def __init__(self, submissions: Submissions, commits: CommitLoop, job_cache: JobCache, replicas: Replicas) -> None:
         self._submissions = submissions
         self._commits = commits
-        self._committed = committed
+        self._job_cache = job_cache
         self._replicas = replicas
 
     async def all(self) -> list[ServiceView]:
@@ -48,7 +48,7 @@ class Services:
         return await self._commits.read(lambda state: view_of(state, name, time.time()))
 
     def spec(self, view: ServiceView) -> JobSpec:
-        return self._committed.submission(view.job.id).spec
+        return self._job_cache.submission(view.job.id).spec
 
     async def last_lines(self, failed: ReplicaFailure) -> list[str]:
         return await self._replicas.last_lines(failed.attempt_id, _LINES_OF_A_FAILURE) if failed.attempt_id else []
@@ -65,7 +65,7 @@ class Services:
         """Returns the new revision's number and spec. Its replicas run as the owner, whoever asks."""
         view = await self._get_to_change(name, by)
         service = view.record
-        old = self._committed.submission(view.job.id)
+        old = self._job_cache.submission(view.job.id)
         rules, spec = amend(rules_of(service), old.spec)
         new = replace(old, spec=spec, request_id=request_id, requested_by=None if by.owns(service) else by.user)
         if inheritance and by.owns(service):

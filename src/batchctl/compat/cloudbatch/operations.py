@@ -11,8 +11,8 @@ from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from weakref import WeakValueDictionary
 
-from batchctl.app.access.principals import own_user
 from batchctl.app.app import App
+from batchctl.app.principals import own_user
 from batchctl.compat.cloudbatch.jobs import CloudJobs
 from batchctl.compat.cloudbatch.names import OWN_NAME, OWN_PARENT, OWN_PREFIX, Parent
 from batchctl.compat.cloudbatch.store import NamedJob, NewJob, Operation, OperationTable, Verb

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from batchctl import os_users
 from batchctl.api.spec_readers import read_spec
-from batchctl.app.access.principals import account_of, own_user
-from batchctl.app.commits.committed import Outcome
+from batchctl.app.principals import account_of, own_user
 from batchctl.core.model.principal import Principal
 from batchctl.core.model.records import FailureKind, Job
 from batchctl.core.model.transitions import JobState
@@ -19,6 +18,7 @@ from batchctl.spec import checks, gpu_types, limits
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.spec import MILLI, JobSpec, Lists, Policy, Shape, Step, Submission
 from batchctl.spec.wire import DEFAULTS, cpu_milli_from, gpu_milli_from
+from batchctl.store.job_cache import Outcome
 from batchctl.store.reader import JobView
 from batchctl.wire_text import from_wire
 

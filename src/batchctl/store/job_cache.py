@@ -83,7 +83,7 @@ class _Outcomes:
         return self._by_code.index(outcome)
 
 
-class Committed:
+class JobCache:
     """While a commit is in progress, the jobs in it are read from the store and not from the cache.
 
     So a reply never shows an older state than an earlier reply did.
