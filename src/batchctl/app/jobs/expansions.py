@@ -29,7 +29,7 @@ from batchctl.store.store import StoreError
 
 logger = logging.getLogger(__name__)
 
-_AT_ONCE = 2  # for each OS user, so that one user's slow file system delays no other's jobs
+_LISTINGS_AT_ONCE = 2  # for each OS user, so that one user's slow file system delays no other's jobs
 _RETRY_DELAY = 3.0
 
 
@@ -41,7 +41,7 @@ class Expansions:
         self._settings = settings
         self._allowed = settings.spec_limits
         self._under_way: dict[int, asyncio.Task[None]] = {}
-        self._slots: defaultdict[str | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
+        self._turns: dict[str | None, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LISTINGS_AT_ONCE))
         self._had_due_jobs = False  # as of the last decision
 
     def after_decision(self) -> None:
@@ -52,11 +52,13 @@ class Expansions:
         self._had_due_jobs = has_due_jobs
 
     async def start_due(self) -> None:
-        """A duty. It also gives up on the jobs that no longer wait, which ends their owners' processes."""
+        """Starts a listing for each job that waits for one, and cancels those of jobs that no longer wait."""
         due = await self._commits.read(lambda state: {*state.index.expandable})
         for job_id in self._under_way.keys() - due:
             self._under_way[job_id].cancel()
-        for job_id in sorted(due - self._under_way.keys()) if self._commits.is_dispatching else ():
+        if not self._commits.is_dispatching:
+            return
+        for job_id in sorted(due - self._under_way.keys()):
             self._under_way[job_id] = asyncio.create_task(self._expand(job_id))
             self._under_way[job_id].add_done_callback(partial(self._forget, job_id))
 
@@ -72,14 +74,7 @@ class Expansions:
 
     async def _list_and_commit(self, job_id: int) -> None:
         try:
-            job, submission = self._job_cache.job(job_id), self._job_cache.submission(job_id)
-            os_user, submitted, access = job.os_user, submission.spec, None
-            if buckets.is_url(submitted.each_file) or buckets.is_url(submitted.output_dir):
-                access = transfers.bucket_access(submission, job, self._settings)
-            async with self._slots[os_user]:
-                inputs, root, warnings = await _listing_of(submitted, os_user, access)
-                columns, rows, about_rows = await _table_of(submitted, os_user)
-                spec, lists = await asyncio.to_thread(self._with_lists, submitted, inputs, root, columns, rows)
+            spec, lists, note = await self._list(job_id)
         except StoreError:
             raise
         except (UserError, OSError) as error:
@@ -90,31 +85,50 @@ class Expansions:
             logger.exception("internal error; the job fails", extra={"job_id": job_id})
             problem = "its inputs could not be listed because of an error in the server, which its log shows"
         else:
-            found = [units.count(len(inputs), "input")] if spec.each_file or spec.each_line else []
-            found += [units.count(len(rows), "row")] if rows else []
-            note = "; ".join([f"found {' and '.join(found)} to process", *warnings, *about_rows])
             await self._commits.apply(lambda state, now: submit.on_listed(state, job_id, spec, lists, note, now))
             return
         await self._commits.apply(lambda state, now: submit.on_not_listed(state, job_id, problem, now))
 
+    async def _list(self, job_id: int) -> tuple[JobSpec, Lists, str]:
+        """Returns the spec with its inputs, their lists, and a note for the job's events."""
+        job = self._job_cache.job(job_id)
+        submission = self._job_cache.submission(job_id)
+        submitted = submission.spec
+        access = None
+        if buckets.is_url(submitted.each_file) or buckets.is_url(submitted.output_dir):
+            access = transfers.bucket_access(submission, job, self._settings)
+        async with self._turns[job.os_user]:
+            inputs, root, input_warnings = await _list_inputs(submitted, job.os_user, access)
+            columns, rows, row_warnings = await _read_table(submitted, job.os_user)
+            spec, lists = await asyncio.to_thread(self._with_lists, submitted, inputs, root, columns, rows)
+        found = []
+        if spec.each_file or spec.each_line:
+            found.append(units.count(len(inputs), "input"))
+        if rows:
+            found.append(units.count(len(rows), "row"))
+        note = "; ".join([f"found {' and '.join(found)} to process", *input_warnings, *row_warnings])
+        return spec, lists, note
+
     def _with_lists(
         self, spec: JobSpec, inputs: list[str], root: str, columns: list[str], rows: list[dict[str, str]]
     ) -> tuple[JobSpec, Lists]:
+        """Checks what was found, as it would be checked in a request, and puts it into the spec."""
         if not inputs and (spec.each_file or spec.each_line):
             return spec, {}
         checks.check_limit("inputs", len(inputs), "entries", self._allowed.tasks)
         job_checks.check_inputs(inputs, 0, root)
         for row in rows:
             checks.check_env("each_row", row)
-        lists, names = {}, {}
+        lists = {}
         for field, entries in (("inputs", inputs), ("task_env", list(map(json.dumps, rows)))):
             if entries:
                 builder = ListBuilder()
                 builder.extend(entries)
                 digest, chunks = builder.finish()
-                names[field], lists[digest] = digest, chunks
+                lists[digest] = chunks
+                spec = replace(spec, **{field: digest})
         policy = replace(spec.policy, task_count=len(inputs), awaits_inputs=False)
-        spec = replace(spec, **names, input_root=root, policy=policy)
+        spec = replace(spec, input_root=root, policy=policy)
         if spec.sweep:
             spec = replace(spec, sweep=replace(spec.sweep, columns=tuple(columns)))
             spec = sweep_checks.with_sweep_tasks(spec, {"inputs": len(inputs), "task_env": len(rows)})
@@ -122,7 +136,8 @@ class Expansions:
         return spec, lists
 
 
-async def _table_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], list[dict[str, str]], list[str]]:
+async def _read_table(spec: JobSpec, os_user: str | None) -> tuple[list[str], list[dict[str, str]], list[str]]:
+    """Returns the columns and rows of `each_row`, and warnings."""
     from batchctl.inputs import at_start  # Slow to load.
 
     if not spec.each_row:
@@ -132,7 +147,8 @@ async def _table_of(spec: JobSpec, os_user: str | None) -> tuple[list[str], list
     return await os_users.call_as(os_user, at_start.read_table, path)
 
 
-async def _listing_of(spec: JobSpec, os_user: str | None, access: Access | None) -> tuple[list[str], str, list[str]]:
+async def _list_inputs(spec: JobSpec, os_user: str | None, access: Access | None) -> tuple[list[str], str, list[str]]:
+    """Returns the inputs of `each_file` or `each_line`, the directory that they lie below, and warnings."""
     from batchctl.inputs import at_start  # Slow to load.
 
     if not (spec.each_file or spec.each_line):
@@ -144,9 +160,10 @@ async def _listing_of(spec: JobSpec, os_user: str | None, access: Access | None)
         path = account.resolve(spec.each_line, workdir)
         return await os_users.call_as(os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root)
     command = "\n".join(text for step in spec.steps for text in (step.script, *step.command))
-    # With `access` it takes on the job's variables, so even the server's own user needs a separate process.
+    # A bucket is listed with the job's variables, so even the server's own user needs a separate process for it.
+    run_as = (os_users.other(os_user) or os_users.own()) if access else os_user
     return await os_users.call_as(
-        (os_users.other(os_user) or os_users.own()) if access else os_user,
+        run_as,
         at_start.list_files,
         spec.each_file,
         workdir,
