@@ -54,7 +54,7 @@ def items_after(directory: str, position: int) -> Iterator[tuple[int, Entry | st
 
 
 def find(directory: str, path: str) -> Entry | None:
-    """By bisection, or a download of many small files would read the whole manifest for each."""
+    """It bisects the manifest. Otherwise a download of many small files would read all of it for each."""
     with _manifest(directory) as manifest:
 
         def is_reached(position: int) -> bool:
@@ -71,7 +71,7 @@ def read(directory: str, entry: Entry, start: int, most: int) -> bytes | None:
     try:
         data = open_data(directory)
     except FileNotFoundError:
-        _open(directory, MANIFEST).close()
+        _open(directory, MANIFEST).close()  # This raises if the whole directory is gone.
         return None
     with data:
         data.seek(entry.offset + start)
@@ -85,11 +85,12 @@ def open_data(directory: str) -> BinaryIO:
 
 
 def remove_data(directory: str) -> None:
-    """Through no link that the task's user may have made since."""
+    """It follows no link, since the task's user may have made one."""
     with ExitStack() as opened:
         fd = None
         for name in os.path.split(directory):
-            opened.callback(os.close, fd := os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd))
+            fd = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
+            opened.callback(os.close, fd)
         os.unlink(DATA, dir_fd=fd)
 
 

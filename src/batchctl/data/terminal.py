@@ -30,8 +30,10 @@ def _draw(line: str) -> str:
         return column + len(text)
 
     for sequence in _SEQUENCE.finditer(line):
-        column, position = write(line[position : sequence.start()]), sequence.end()
-        parameter, command = sequence[1] or "", sequence[2] or sequence[0]
+        column = write(line[position : sequence.start()])
+        position = sequence.end()
+        parameter = sequence[1] or ""
+        command = sequence[2] or sequence[0]
         amount = int(parameter[:9]) if parameter.isdigit() else 0
         steps = min(amount or 1, _WIDEST_JUMP)
         if command == "\r":

@@ -24,6 +24,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import sqlite
 
+from batchctl.core.model.records import AttemptId
 from batchctl.store import prepared
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query
@@ -86,12 +87,16 @@ class Output(NamedTuple):
     job_id: int
     task_index: int
     attempt: int
-    task_output: bytes
-    part_count: int
+    task_output: bytes  # the path that the task had as BATCH_OUTPUT, below the output directory
+    part_count: int  # how many entries the task has in the directory of that path
     path: bytes
     mode: int
     size: int
-    content: str
+    content: str  # as in `trees.Entry`
+
+    @property
+    def attempt_id(self) -> AttemptId:
+        return AttemptId(self.job_id, self.task_index, self.attempt)
 
 
 # These run for each file that is sent or read. A statement that is built anew keeps its values in reference cycles, so

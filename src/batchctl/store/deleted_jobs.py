@@ -1,4 +1,4 @@
-"""What is kept of a deleted job, so that deleting it changes nothing else.
+"""Deletes jobs, and keeps just enough of each that its deletion changes nothing else.
 
 Its record stays while its pipeline has a job, while a job names it in `after`, and while the job that it retried is
 known. The record holds no spec and no secret. Its `request_id` stays for a day, so that a late repeat runs nothing.
@@ -8,13 +8,37 @@ import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, bindparam, case, delete, exists, func, insert, literal, select, tuple_
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    bindparam,
+    case,
+    delete,
+    exists,
+    func,
+    insert,
+    literal,
+    select,
+    tuple_,
+    update,
+)
 
 from batchctl.core.model.records import Job, JobKind
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query
-from batchctl.store.tables import deleted_jobs, deleted_requests, dependencies, jobs, submissions
+from batchctl.store.tables import (
+    deleted_jobs,
+    deleted_requests,
+    dependencies,
+    endings,
+    inheritances,
+    jobs,
+    list_uses,
+    submissions,
+    swept_jobs,
+    swept_lists,
+)
 
 REQUESTS_KEPT_FOR = 24 * 3600.0
 REQUESTER = func.coalesce(submissions.c.requested_by, jobs.c.user)
@@ -50,14 +74,28 @@ class DeletedJobs:
         return [DeletedJob(rows.from_json(row.record, Job), row.name) for row in found]
 
     def made_by_request(self, request_id: str, user: str) -> str | None:
-        """Its title, such as "job 7"."""
+        """The title, such as "job 7", of what this request made, if that was deleted in the last day."""
         found = self._all(_REQUESTED, request_id=request_id, user=user, since=time.time() - REQUESTS_KEPT_FOR)
         return next((row.title for row in found), None)
 
 
-def remember(connection: Connection, job_ids: Collection[int], now: float) -> None:
-    """For the transaction that deletes these jobs, while their rows are still there."""
-    of_them, pipeline_id = jobs.c.id.in_(job_ids), submissions.c.pipeline_id
+def delete_jobs(connection: Connection, job_ids: Collection[int]) -> None:
+    """Deletes their rows, with their secrets. Their attempts and lists may be large, and are queued for the sweep."""
+    run = connection.execute
+    _remember(connection, job_ids, time.time())
+    inherited = set(run(select(submissions.c.inheritance_hash).where(submissions.c.job_id.in_(job_ids))).scalars())
+    run(insert(swept_lists).from_select(["hash"], select(list_uses.c.hash).where(list_uses.c.job_id.in_(job_ids))))
+    run(insert(swept_jobs).from_select(["job_id"], select(jobs.c.id).where(jobs.c.id.in_(job_ids))))
+    run(update(endings).where(endings.c.job_id.in_(job_ids)).values(is_deleted=True, log_bytes=0))
+    run(delete(jobs).where(jobs.c.id.in_(job_ids)))
+    is_in_use = exists().where(submissions.c.inheritance_hash == inheritances.c.hash)
+    run(delete(inheritances).where(inheritances.c.hash.in_(inherited), ~is_in_use))
+
+
+def _remember(connection: Connection, job_ids: Collection[int], now: float) -> None:
+    """Copies what is to be kept, while the jobs' rows are still there."""
+    of_them = jobs.c.id.in_(job_ids)
+    pipeline_id = submissions.c.pipeline_id
     is_needed = _is_needed(jobs.c.id, pipeline_id, jobs.c.retry_of)
     needed = select(jobs, pipeline_id, submissions.c.name).join(submissions).where(of_them, is_needed)
     for row in connection.execute(needed).all():

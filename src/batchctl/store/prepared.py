@@ -57,7 +57,7 @@ def rolled_back_on_error(driver: sqlite3.Connection) -> Iterator[None]:
 
 
 class Query:
-    """Its rows are named tuples."""
+    """A SELECT that is compiled at its first use. Its rows are named tuples."""
 
     def __init__(self, select: Select[Any]) -> None:
         self._select = select
@@ -76,11 +76,15 @@ class Query:
 def write(driver: sqlite3.Connection, statement: UpdateBase, names: Sequence[str], rows: Sequence[Row]) -> None:
     """Runs it for each row, whose values have these names. Make the statement once: each new one is compiled again."""
     columns = dict(zip(names, zip(*rows, strict=True), strict=True))
-    if takes_many := isinstance(statement, Insert) and statement.select is None:
+    takes_many = isinstance(statement, Insert) and statement.select is None
+    if takes_many:
         nulls = (None,) * len(rows)
         names = [name for name, column in columns.items() if column != nulls]
     for_one, order = _compiled(statement, tuple(names))
-    values, start = tuple(chain.from_iterable(zip(*map(columns.__getitem__, order), strict=True))), 0
+    ordered_rows = zip(*[columns[name] for name in order], strict=True)
+    values = tuple(chain.from_iterable(ordered_rows))
+
+    start = 0
     for count in _ROWS_A_STATEMENT if takes_many else (1,):
         width = count * len(order)
         while start + width <= len(values):
@@ -97,6 +101,7 @@ def _compiled(statement: UpdateBase, names: tuple[str, ...]) -> tuple[str, Seque
 
 @lru_cache(maxsize=256)
 def _for_many(for_one: str, count: int) -> str:
+    """Turns the SQL that inserts one row into SQL that inserts `count`."""
     head, _, rest = for_one.partition(" VALUES ")
     one_row, *on_conflict = rest.partition(" ON CONFLICT ")
     return f"{head} VALUES {', '.join([one_row] * count)}{''.join(on_conflict)}"

@@ -24,19 +24,19 @@ from batchctl.store.tables import (
     counters,
     drains,
     endings,
-    fires,
     inheritances,
     jobs,
     labels,
-    limits,
     list_chunks,
     pools,
     prefetched_jobs,
     recent_use,
     resources,
+    schedule_fires,
     schedules,
     services,
     submissions,
+    user_limits,
 )
 
 _IS_UNFINISHED = jobs.c.state.in_([state.value for state in JobState if not state.is_final])
@@ -70,7 +70,9 @@ _PID = (
     .limit(1)
 )
 _VIEWS = (
-    select(jobs, submissions.c.name, submissions.c.summary, submissions.c.remarks, _PID.scalar_subquery().label("pid"))
+    select(
+        jobs, submissions.c.name, submissions.c.summary, submissions.c.annotations, _PID.scalar_subquery().label("pid")
+    )
     .join(submissions)
     .where(IS_SHOWN)
 )
@@ -87,8 +89,9 @@ _LIST_CHUNK = select(list_chunks.c.content).where(
 )
 _ORDER_IN_SLOTS = (attempts.c.started_at.is_(None), attempts.c.assigned_at, attempts.c.task_index)
 _ATTEMPTS_A_READ = 200
-_FAILURE_GROUPS, _FAILURE_EXAMPLES = 20, 5
-_BATCH = 10_000
+_INDEXES_A_READ = 10_000
+_FAILURE_GROUPS = 20
+_FAILURE_EXAMPLES = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +105,7 @@ class JobFilter:
     max_id: int | None = None
     ended_since: float | None = None
     pipeline_id: int | None = None
-    confined_to: Owner | None = None  # Only this owner's jobs match by what is not public.
+    confined_to: Owner | None = None  # Only this owner's jobs can match by their labels, which are not public.
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +145,7 @@ class Reader:
         [counted] = self._all(select(counters))
         return LiveRecords(
             last_job_id=counted.last_job_id,
-            last_internal_id=-counted.last_pool_id,
+            last_internal_id=counted.last_internal_id,
             pools=[rows.from_json(row.record, Pool) for row in self._all(select(pools))],
             schedules=[rows.from_json(row.record, Schedule) for row in self._all(select(schedules))],
             services=[rows.from_json(row.record, Service) for row in self._all(select(services))],
@@ -152,7 +155,7 @@ class Reader:
             prefetched_jobs={row.job_id: rows.from_json(row.slot, Slot) for row in self._all(select(prefetched_jobs))},
             totals={row.name: row.total for row in self._all(select(resources))},
             drains={row.node: Drain(row.deadline) for row in self._all(select(drains))},
-            limits={row.user: rows.from_json(row.record, Limit) for row in self._all(select(limits))},
+            limits={row.user: rows.from_json(row.record, Limit) for row in self._all(select(user_limits))},
             recent_use={row.user: RecentUse(row.share, row.at) for row in self._all(select(recent_use))},
         )
 
@@ -170,7 +173,11 @@ class Reader:
 
     def fires(self, schedule_id: int, limit: int) -> list[Fire]:
         """Newest first."""
-        query = select(fires.c.record).where(fires.c.schedule_id == schedule_id).order_by(fires.c.number.desc())
+        query = (
+            select(schedule_fires.c.record)
+            .where(schedule_fires.c.schedule_id == schedule_id)
+            .order_by(schedule_fires.c.number.desc())
+        )
         return [rows.from_json(row.record, Fire) for row in self._all(query.limit(limit))]
 
     def newest_job_id(self, owner: Owner | None = None) -> int | None:
@@ -213,7 +220,7 @@ class Reader:
         return [rows.attempt_from(row) for row in self._all(_TASK_ATTEMPTS, id=job_id, task_index=task_index)]
 
     def attempts_after(self, after: AttemptId, limit: int, one_task: bool) -> list[Attempt]:
-        """Those of the same job, or even of the same task, by task and then by number."""
+        """The next attempts of the same job, or only of the same task, ordered by task and then by number."""
         position = (attempts.c.task_index, attempts.c.number)
         query = select(attempts).where(attempts.c.job_id == after.job_id, tuple_(*position) > after[1:])
         if one_task:
@@ -226,32 +233,32 @@ class Reader:
             after = found[-1].id
 
     def latest_attempts(self, job_id: int, start: int, states: Collection[TaskState], limit: int) -> list[Attempt]:
-        """One for each task from `start` on that has any, and is in one of the states."""
+        """The latest attempt of each task from `start` on, if it is in one of the states."""
         query = select(attempts).where(*_latest_of(job_id, states), attempts.c.task_index >= start)
         return [rows.attempt_from(row) for row in self._all(query.order_by(attempts.c.task_index).limit(limit))]
 
     def task_indexes(self, job_id: int, start: int, states: Collection[TaskState]) -> Iterator[int]:
-        """Of the same tasks, in order."""
+        """In order, the tasks from `start` on whose latest attempt is in one of the states."""
         query = select(attempts.c.task_index).where(*_latest_of(job_id, states)).order_by(attempts.c.task_index)
-        while found := self._all(query.where(attempts.c.task_index >= start).limit(_BATCH)):
+        while found := self._all(query.where(attempts.c.task_index >= start).limit(_INDEXES_A_READ)):
             yield from (index for (index,) in found)
             start = found[-1][0] + 1
 
     def exit_codes(self, job_id: int) -> dict[int, int]:
-        """By task, of those that have one. A signal counts as in a shell."""
+        """The exit code of each task that has one. A signal counts as 128 plus its number, as in a shell."""
         code = func.coalesce(attempts.c.signal + 128, attempts.c.exit_code)
         query = select(attempts.c.task_index, code).where(*_latest_of(job_id, list(TaskState)), code.is_not(None))
         return dict(map(tuple, self._all(query)))
 
     def failure_groups(self, job_id: int) -> list[FailureGroup]:
         """The commonest first."""
-        failed, index, cause = _latest_of(job_id, [TaskState.FAILED]), attempts.c.task_index, attempts.c.failure
-        counts = select(cause, func.count(), func.min(index)).where(*failed).group_by(cause)
+        is_failed = _latest_of(job_id, [TaskState.FAILED])
+        index, cause = attempts.c.task_index, attempts.c.failure
+        counts = select(cause, func.count(), func.min(index)).where(*is_failed).group_by(cause)
+        commonest = counts.order_by(func.count().desc(), func.min(index)).limit(_FAILURE_GROUPS)
         groups = []
-        for text, count, first in self._all(
-            counts.order_by(func.count().desc(), func.min(index)).limit(_FAILURE_GROUPS)
-        ):
-            lowest = select(index).where(*failed, cause == text, index >= first).order_by(index)
+        for text, count, first in self._all(commonest):
+            lowest = select(index).where(*is_failed, cause == text, index >= first).order_by(index)
             indexes = [row.task_index for row in self._all(lowest.limit(min(_FAILURE_EXAMPLES, count)))]
             groups.append(FailureGroup(rows.from_json(text, Failure), count, indexes))
         return groups
@@ -266,6 +273,7 @@ class Reader:
         return calls.statuses(self._connections, job_id, indexes)
 
     def snapshot(self, digest: str) -> bytes:
+        """A snapshot that format 1 stored in the database. Empty if there is none."""
         chunks = select(list_chunks.c.content).where(list_chunks.c.hash == digest).order_by(list_chunks.c.number)
         return b"".join(row.content for row in self._all(chunks))
 
@@ -278,15 +286,18 @@ class Reader:
 
 
 def labels_of(connections: ReadConnections, job_ids: Sequence[int]) -> defaultdict[int, dict[str, str]]:
-    query = connections.all
+    if len(job_ids) == 1:
+        found = connections.all(_LABELS_OF_ONE, id=job_ids[0])
+    else:
+        found = connections.all(_LABELS, ids=job_ids)
     by_job: defaultdict[int, dict[str, str]] = defaultdict(dict)
-    for label in query(_LABELS_OF_ONE, id=job_ids[0]) if len(job_ids) == 1 else query(_LABELS, ids=job_ids):
+    for label in found:
         by_job[label.job_id][label.key] = label.value
     return by_job
 
 
 def _annotations_from(row: Any) -> dict[str, str] | None:
-    return rows.from_json(row.remarks, dict[str, str]) if row.remarks else None
+    return rows.from_json(row.annotations, dict[str, str]) if row.annotations else None
 
 
 def _latest_of(job_id: int, states: Collection[TaskState]) -> list[ColumnElement[bool]]:
@@ -301,8 +312,11 @@ def _conditions(wanted: JobFilter) -> Iterator[ColumnElement[bool]]:
     if wanted.states:
         yield jobs.c.state.in_([state.value for state in wanted.states])
     if wanted.name is not None:
-        name, exact = submissions.c.name, None if "{" in wanted.name else patterns.literal(wanted.name)
-        yield name.regexp_match(patterns.name_regex(wanted.name)) if exact is None else name == exact
+        exact = None if "{" in wanted.name else patterns.literal(wanted.name)
+        if exact is None:
+            yield submissions.c.name.regexp_match(patterns.name_regex(wanted.name))
+        else:
+            yield submissions.c.name == exact
     for key, value in wanted.labels.items():
         if wanted.confined_to:
             yield is_owned_by(wanted.confined_to)

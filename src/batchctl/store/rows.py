@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, Slot, StopReason
 from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.spec.indexes import IndexSet
-from batchctl.spec.spec import JobSpec, Policy, command_summary
+from batchctl.spec.spec import JobSpec, Policy, Submission, command_summary
 from batchctl.store.prepared import Row, Values
 
 _Stored = TypeVar("_Stored")
@@ -20,9 +20,11 @@ _ENCODER = msgspec.json.Encoder(order="deterministic")
 _JOB_WIDTH = len(Job.__struct_fields__)
 _JOB_STATES = {state.value: state for state in JobState}
 _JOB_KINDS = {kind.value: kind for kind in JobKind}
+# The fields that go into their columns as they are.
 _PLAIN_IN_JOB = [name for name in Job.__struct_fields__ if name not in ("state", "kind", "policy", "failure")]
 _PLAIN_IN_ATTEMPT = [name for name in Attempt.__struct_fields__ if name not in ("id", "state", "failure", "slot")]
-_plain_in_job, _plain_in_attempt = attrgetter(*_PLAIN_IN_JOB), attrgetter(*_PLAIN_IN_ATTEMPT)
+_plain_in_job = attrgetter(*_PLAIN_IN_JOB)
+_plain_in_attempt = attrgetter(*_PLAIN_IN_ATTEMPT)
 _PLACE = ("slot", "node", "gpus", "worker")
 JOB_COLUMNS = ("state", "kind", "policy", "failure", *_PLAIN_IN_JOB)
 ATTEMPT_COLUMNS = ("job_id", "task_index", "number", "state", "failure", *_PLACE, *_PLAIN_IN_ATTEMPT)
@@ -59,7 +61,7 @@ def failure_from(text: str | None) -> Failure | None:
 
 
 def job_row(job: Job) -> Row:
-    """Has the JOB_COLUMNS."""
+    """The values of JOB_COLUMNS."""
     failure = job.failure and _shared_json(job.failure)
     return str(job.state), str(job.kind), _shared_json(job.policy), failure, *_plain_in_job(job)
 
@@ -76,8 +78,16 @@ def spec_values(spec: JobSpec) -> Values:
     return {"pipeline_id": pipeline_id, "name": spec.name, "summary": command_summary(spec), "spec": to_json(spec)}
 
 
-def subset_json(subset: IndexSet | None) -> str | None:
-    return to_json(subset.ranges) if subset else None
+def submission_values(job_id: int, submission: Submission, inheritance_hash: str | None) -> Values:
+    return {
+        "job_id": job_id,
+        "request_id": submission.request_id,
+        "requested_by": submission.requested_by,
+        "inheritance_hash": inheritance_hash,
+        "annotations": to_json(submission.annotations) if submission.annotations else None,
+        "subset": to_json(submission.subset.ranges) if submission.subset else None,
+        **spec_values(submission.spec),
+    }
 
 
 def subset_from(text: str | None) -> IndexSet | None:
@@ -85,8 +95,9 @@ def subset_from(text: str | None) -> IndexSet | None:
 
 
 def attempt_row(attempt: Attempt) -> Row:
-    """Has the ATTEMPT_COLUMNS."""
-    slot, failure = attempt.slot, attempt.failure and _shared_json(attempt.failure)
+    """The values of ATTEMPT_COLUMNS."""
+    slot = attempt.slot
+    failure = attempt.failure and _shared_json(attempt.failure)
     place = (slot.number, slot.node, ",".join(slot.gpus), slot.worker) if slot else (None,) * 4
     return *attempt.id, str(attempt.state), failure, *place, *_plain_in_attempt(attempt)
 

@@ -22,6 +22,7 @@ _SHORTAGES = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "
 
 
 def prepare(path: Path) -> None:
+    """Creates the database, or backs it up and migrates it if it is of an older format."""
     if not path.exists():
         _create(path)
     elif (revision := check(path)) < tables.REVISION:
@@ -34,7 +35,8 @@ def check(path: Path, *, thoroughly: bool = False, name: str = "") -> int:
 
     Errors call it by `name`, which is for a copy of the file that the user knows.
     """
-    engine, name = connections.for_inspecting(path), name or str(path)
+    name = name or str(path)
+    engine = connections.for_inspecting(path)
     try:
         with engine.connect() as connection:
             return _checked_revision(connection, name, thoroughly or path.stat().st_size < _CHECK_WHOLE_BELOW)

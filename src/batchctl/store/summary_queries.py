@@ -1,4 +1,4 @@
-"""The queries that sum up many rows. SQLite does the summing, as it can without Python's lock."""
+"""The queries that sum up many rows. SQLite does the summing, as it needs no GIL for that."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -138,7 +138,8 @@ class SummaryQueries:
 
     def runs_on(self, node: str | None, period: Period) -> list[Runs]:
         """The attempts that held resources on one node or on any. A pool's tasks hold none: their workers do."""
-        return self._runs(period, attempts.c.worker.is_(None), *([] if node is None else [attempts.c.node == node]))
+        is_on_node = true() if node is None else attempts.c.node == node
+        return self._runs(period, attempts.c.worker.is_(None), is_on_node)
 
     def runs_of(self, job_id: int, period: Period) -> list[Runs]:
         return self._runs(period, attempts.c.job_id == job_id)
@@ -179,29 +180,33 @@ def _select_jobs(search: JobSearch, *columns: ColumnElement[Any]) -> Any:
         query = query.where(jobs.c.user == search.user)
     if search.label:
         key, has_value, value = search.label.partition("=")
-        labelled = select(labels.c.job_id).where(labels.c.key == key, *([labels.c.value == value] if has_value else []))
+        labelled = select(labels.c.job_id).where(labels.c.key == key)
+        if has_value:
+            labelled = labelled.where(labels.c.value == value)
         query = query.where(jobs.c.id.in_(labelled), is_readable)
     if search.text:
-        in_name, *elsewhere = _places_that_hold(search.text.casefold())
+        in_name, *elsewhere = _text_matches(search.text.casefold())
         query = query.join(submissions).where(in_name | (is_readable & or_(*elsewhere)))
     return query
 
 
-def _places_that_hold(wanted: str) -> Iterator[ColumnElement[bool]]:
-    def holds(text: ColumnElement[Any]) -> ColumnElement[bool]:
+def _text_matches(wanted: str) -> Iterator[ColumnElement[bool]]:
+    def contains(text: ColumnElement[Any]) -> ColumnElement[bool]:
         # `casefold` calls into Python, so text that is all ASCII goes without it.
         data = cast(text, LargeBinary)
         folded = case((func.length(text) == func.length(data), func.lower(text)), else_=func.casefold(data))
         return text.is_not(None) & (func.instr(folded, wanted) > 0)
 
-    yield holds(submissions.c.name)
-    yield holds(submissions.c.summary)
-    yield exists().where(labels.c.job_id == jobs.c.id, holds(labels.c.value))
+    yield contains(submissions.c.name)
+    yield contains(submissions.c.summary)
+    yield exists().where(labels.c.job_id == jobs.c.id, contains(labels.c.value))
     # The summary of a long command is cut short, and the rest is only in the spec.
     step = func.json_each(submissions.c.spec, "$.steps").table_valued("value")
     word = func.json_each(step.c.value, "$.command").table_valued("value")
     command = select(func.aggregate_strings(word.c.value, " ")).correlate(step).scalar_subquery()
-    in_a_step = exists().select_from(step).where(holds(func.json_extract(step.c.value, "$.script")) | holds(command))
+    in_a_step = (
+        exists().select_from(step).where(contains(func.json_extract(step.c.value, "$.script")) | contains(command))
+    )
     yield submissions.c.summary.contains("...") & in_a_step
 
 

@@ -28,7 +28,7 @@ counters = Table(
     "counters",
     metadata,
     Column("last_job_id", Id, nullable=False),  # Ids are never reused, even when their jobs are gone.
-    Column("last_pool_id", Id, nullable=False),  # Internal jobs have had the ids from -1 to minus this.
+    Column("last_internal_id", Id, nullable=False),  # The ids of internal jobs count down from -1.
     # Retention has removed the logs, and the events, of the jobs up to these positions in `endings`.
     Column("logs_pruned_to", Id, nullable=False),
     Column("events_pruned_to", Id, nullable=False),
@@ -49,6 +49,7 @@ tokens = Table(
     Column("os_user", Text),  # Without one, the token is trusted.
 )
 
+# The totals of named resources, such as licences.
 resources = Table(
     "resources", metadata, Column("name", Text, primary_key=True), Column("total", Integer, nullable=False)
 )
@@ -61,8 +62,11 @@ prefetched_jobs = Table(
 )
 
 # The default limit has an empty `user`.
-limits = Table("limits", metadata, Column("user", Text, primary_key=True), Column("record", Text, nullable=False))
+user_limits = Table(
+    "user_limits", metadata, Column("user", Text, primary_key=True), Column("record", Text, nullable=False)
+)
 
+# For fair share: each user's past use of the cluster, as it stood at the time `at`. It decays from then on.
 recent_use = Table(
     "recent_use",
     metadata,
@@ -103,7 +107,7 @@ jobs = Table(
     Column("stopped_by", Text),
     Column("os_user", Text),
     Column("kind", Text, nullable=False, server_default="batch"),
-    Column("owner", Text, nullable=False, server_default=""),
+    Column("owner", Text, nullable=False, server_default=""),  # for an internal job, its pool, service or schedule
     Column("replicas", Integer),
     Index("jobs_by_state", "state"),
 )
@@ -124,9 +128,9 @@ schedules = Table(
     Column("record", Text, nullable=False),
 )
 
-# The latest of each schedule.
-fires = Table(
-    "fires",
+# The latest times at which each schedule was due, and what came of each.
+schedule_fires = Table(
+    "schedule_fires",
     metadata,
     Column("schedule_id", Id, primary_key=True),
     Column("number", Id, primary_key=True),
@@ -134,7 +138,7 @@ fires = Table(
     sqlite_with_rowid=False,
 )
 
-# The jobs that each names in `after`.
+# The jobs that each job names in `after`.
 dependencies = Table(
     "dependencies",
     metadata,
@@ -182,6 +186,7 @@ list_chunks = Table(
     Column("content", LargeBinary, nullable=False),
 )
 
+# The lists and the blobs that each job's spec names.
 list_uses = Table(
     "list_uses",
     metadata,
@@ -202,7 +207,7 @@ submissions = Table(
     Column("inheritance_hash", Text, ForeignKey("inheritances.hash")),
     Column("name", Text, nullable=False),
     Column("summary", Text, nullable=False),
-    Column("remarks", Text),
+    Column("annotations", Text),
     Column("spec", Text, nullable=False),
     Column("subset", Text),
     # They leave NULL out, as each index that a commit touches costs it a page.
@@ -344,7 +349,7 @@ swept_lists = Table("swept_lists", metadata, Column("id", Id, primary_key=True),
 
 notifiers = Table("notifiers", metadata, Column("name", Text, primary_key=True), Column("record", Text, nullable=False))
 
-# Those that have not been delivered yet.
+# The notices that have not been delivered yet.
 notices = Table(
     "notices",
     metadata,
@@ -401,6 +406,7 @@ outputs = Table(
     sqlite_autoincrement=True,
 )
 
+# See `batchctl.store.exec_groups`.
 exec_groups = Table(
     "exec_groups",
     metadata,

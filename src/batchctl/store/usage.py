@@ -1,4 +1,4 @@
-"""The accounts: a row for each job and each hour in which some of its attempts ended.
+"""What jobs have used: a row for each job and each hour in which some of its attempts ended.
 
 A row has its own copy of the job's owner, name and labels, and is never deleted, so it outlives the job. It is written
 in the commit that ends those attempts, which costs one row for each job, however many of its tasks have ended.
@@ -33,10 +33,15 @@ ADD = _INSERT.on_conflict_do_update(
         **{name: usage.c[name] + _INSERT.excluded[name] for name in (*COUNTS, *AMOUNTS)},
     },
 )
-_SUMS = [
-    (func.min if name == "started_at" else func.sum if name in (*COUNTS, *AMOUNTS) else func.max)(usage.c[name])
-    for name in Usage.__struct_fields__
-]
+
+
+def _total_of(name: str) -> ColumnElement[Any]:
+    if name in (*COUNTS, *AMOUNTS):
+        return func.sum(usage.c[name])
+    return func.min(usage.c[name]) if name == "started_at" else func.max(usage.c[name])
+
+
+_SUMS = [_total_of(name) for name in Usage.__struct_fields__]
 _OF_JOB = Query(select(*_SUMS).where(usage.c.job_id == bindparam("job_id")).group_by(usage.c.job_id))
 
 
@@ -53,7 +58,7 @@ class Grouping(NamedTuple):
 
 
 def rows_of(decision: Decision) -> list[Row]:
-    """They have the COLUMNS that ADD takes."""
+    """The values of COLUMNS for ADD, one row for each job and hour in which the decision ends attempts."""
     rows = []
     for (job_id, hour), used in accounting.of_decision(decision).items():
         job = decision.jobs[job_id]
@@ -89,7 +94,8 @@ class UsageQueries:
         def period_of(time: ColumnElement[float]) -> ColumnElement[int]:
             return cast((time - since) / period, Integer)
 
-        start, end, key = usage.c.started_at, usage.c.ended_at, _key_of(grouping)
+        start, end = usage.c.started_at, usage.c.ended_at
+        key = _key_of(grouping)
         is_whole = (start >= since) & (end <= until) & (period_of(start) == period_of(end))
         part = case((is_whole, period_of(end)), else_=func.printf("%d.%d", usage.c.job_id, usage.c.hour))
         query = select(usage.c.user, usage.c.os_user, key, *_SUMS).where(end > since, start <= until)

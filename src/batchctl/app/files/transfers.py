@@ -16,7 +16,7 @@ from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers, end_of
 from batchctl.app.config.settings import Settings
 from batchctl.app.files.blobs import Blobs, owner_of, pieces_of
-from batchctl.app.files.outputs import Outputs
+from batchctl.app.files.outputs import OutputPiece, Outputs
 from batchctl.app.files.snapshots import Snapshots
 from batchctl.app.launching import task_values
 from batchctl.app.launching.launches import Launches
@@ -40,7 +40,9 @@ logger = logging.getLogger(__name__)
 _MOST_PATHS = 100
 
 
-class _Asker(NamedTuple):
+class _Requester(NamedTuple):
+    """The attempt on whose behalf a runner asks."""
+
     job: Job
     spec: JobSpec
     attempt: Attempt
@@ -73,14 +75,16 @@ class Transfers:
         self._launches = launches
         self._watchers = watchers
         self._trimmers: dict[int, asyncio.Task[None]] = {}  # by job
-        self._retaken: dict[int, tuple[asyncio.Future[str], asyncio.Task[None]]] = {}  # each tree, and what pins it
+        self._new_snapshots: dict[
+            int, tuple[asyncio.Future[str], asyncio.Task[None]]
+        ] = {}  # by job: a tree, and what pins it
 
     async def answer(self, message: Message, os_user: str | None) -> Message:
         """`os_user` is the runner's. None is the server's own, or a node's, which may run anybody's tasks."""
         request, data = message
         try:
-            asker = self._asker(AttemptId.parse(request["id"]), os_user)
-            return await self._answer(asker, request, data)
+            requester = self._requester(AttemptId.parse(request["id"]), os_user)
+            return await self._answer(requester, request, data)
         except Unavailable:
             return UNAVAILABLE
         except UserError as error:
@@ -94,70 +98,82 @@ class Transfers:
             logger.exception("internal error; a transfer fails")
             return {"error": "the server had an error, which its log shows"}, b""
 
-    async def _answer(self, asker: _Asker, request: dict[str, Any], data: bytes) -> Message:
-        os_user = asker.job.os_user
+    async def _answer(self, requester: _Requester, request: dict[str, Any], data: bytes) -> Message:
+        os_user = requester.job.os_user
         match request:
             case {"type": "workdir"}:
-                return await self._workdir(asker), b""
-            case {"type": "uploaded_input", "path": str(path)} if asker.spec.input_tree:
-                return await self._uploaded_input(asker.spec.input_tree, path), b""
+                return await self._workdir(requester), b""
+            case {"type": "uploaded_input", "path": str(path)} if requester.spec.input_tree:
+                return await self._uploaded_input(requester.spec.input_tree, path), b""
             case {"type": "read", "ranges": list(ranges)} if len(ranges) <= MOST_RANGES:
-                return {}, await self._read(asker, list(map(tuple, ranges)))
-            case {"type": "store", "sha256": str(digest)} if asker.job.is_internal:
-                await self._blobs.write_from(asker.owner, pieces_of(digest, len(data), [data]), calls_of(asker.job.id))
+                return {}, await self._read_blobs(requester, list(map(tuple, ranges)))
+            case {"type": "store", "sha256": str(digest)} if requester.job.is_internal:
+                await self._blobs.write_from(
+                    requester.owner, pieces_of(digest, len(data), [data]), calls_of(requester.job.id)
+                )
                 return {}, b""
             case {"type": "verify", "sha256": str(digest)}:
-                self._blobs.sizes(asker.owner, [digest])
+                self._blobs.sizes(requester.owner, [digest])
                 await self._blobs.collector.remove_if_damaged(digest)
                 return {}, b""
             case {"type": "look", "path": str(path)}:
                 return {"exists": await os_users.call_as(os_user, os.path.lexists, path)}, b""
             case {"type": "input"}:
-                return await os_users.call_as(os_user, _describe, self._input_of(asker), self._home), b""
+                return await os_users.call_as(os_user, _describe_input, self._input_of(requester), self._home), b""
             case {"type": "read_input", "offset": int(offset), "stamp": list(stamp)}:
-                return {}, await os_users.call_as(os_user, _read, self._input_of(asker), self._home, offset, stamp)
-            case {"type": "output", "offset": int(offset), "is_last": bool(is_last)} if asker.spec.output_dir:
-                return {"fits": await self._output(asker, (offset, data, is_last))}, b""
+                return {}, await os_users.call_as(
+                    os_user, _read_input, self._input_of(requester), self._home, offset, stamp
+                )
+            case {"type": "output", "offset": int(offset), "is_last": bool(is_last)} if requester.spec.output_dir:
+                return {"fits": await self._receive_output(requester, OutputPiece(offset, data, is_last))}, b""
         raise WrongState("the server does not understand the request.")
 
-    def _asker(self, attempt_id: AttemptId, os_user: str | None) -> _Asker:
+    def _requester(self, attempt_id: AttemptId, os_user: str | None) -> _Requester:
         if not self._commits.is_writable:  # Its memory will be reloaded.
             raise Unavailable
         attempt = self._attempt(attempt_id)
         job = self._commits.state.live[attempt_id.job_id].job
         if os_user not in (None, job.os_user):
             raise Forbidden("it runs in a worker of another OS user, who may not read its files.")
-        return _Asker(job, self._job_cache.submission(job.id).spec, attempt)
+        return _Requester(job, self._job_cache.submission(job.id).spec, attempt)
 
     def _attempt(self, attempt_id: AttemptId) -> Attempt:
         if attempt := self._commits.state.attempt_on_node(attempt_id):
             return attempt
         raise WrongState("the server has given up on this attempt.")
 
-    async def _workdir(self, asker: _Asker) -> dict[str, Any]:
-        top = asker.spec.workdir_tree or asker.spec.snapshot or ""
-        if asker.spec.snapshot and (asker.spec.policy.after or asker.spec.expand_at_start):
-            if asker.job.id not in self._retaken:
+    async def _workdir(self, requester: _Requester) -> dict[str, Any]:
+        """The hash and the size of the tree that the runner is to lay out as the working directory."""
+        job, spec = requester.job, requester.spec
+        top = spec.workdir_tree or spec.snapshot or ""
+        if spec.snapshot and (spec.policy.after or spec.expand_at_start):
+            if job.id not in self._new_snapshots:
                 tree = asyncio.Future[str]()
-                self._retaken[asker.job.id] = tree, asyncio.create_task(self._retake_snapshot(asker, tree))
-            top = await asyncio.shield(self._retaken[asker.job.id][0]) or top
-        if archive := await asyncio.to_thread(self._reader.snapshot, top):
-            top = await self._snapshots.convert(asker.owner, archive)
-        transfer = self._launches.build(asker.job, [asker.attempt], is_pinned=False)[0]["transfer"]
-        if transfer and transfer["directory"] and asker.job.id not in self._trimmers:
-            self._trimmers[asker.job.id] = asyncio.create_task(self._trim_after_end(asker.job, transfer["directory"]))
-        return {"sha256": top, "size": self._blobs.sizes(asker.owner, [top])[top]}
+                self._new_snapshots[job.id] = tree, asyncio.create_task(self._retake_snapshot(requester, tree))
+            tree, _ = self._new_snapshots[job.id]
+            top = await asyncio.shield(tree) or top
+        if archive := await asyncio.to_thread(self._reader.snapshot, top):  # as format 1 stored one
+            top = await self._snapshots.convert(requester.owner, archive)
 
-    async def _retake_snapshot(self, asker: _Asker, tree: asyncio.Future[str]) -> None:
-        """The job may read what others have published in its working directory since it was submitted."""
+        launch, _ = self._launches.build(job, [requester.attempt], is_pinned=False)
+        transfer = launch["transfer"]
+        if transfer and transfer["directory"] and job.id not in self._trimmers:
+            self._trimmers[job.id] = asyncio.create_task(self._trim_after_end(job, transfer["directory"]))
+        return {"sha256": top, "size": self._blobs.sizes(requester.owner, [top])[top]}
+
+    async def _retake_snapshot(self, requester: _Requester, tree: asyncio.Future[str]) -> None:
+        """Takes a new snapshot for a job that has waited for others, and keeps it until the job ends.
+
+        The job may read what those others have published in its working directory since it was submitted.
+        """
         async with AsyncExitStack() as pins:
             try:
-                tree.set_result((await self._snapshots.add_to(asker.spec, {}, asker.job, pins)).snapshot or "")
+                tree.set_result((await self._snapshots.add_to(requester.spec, {}, requester.job, pins)).snapshot or "")
             except Exception as error:  # With the old snapshot, the job would silently miss those files.
                 tree.set_exception(error)
             with suppress(UserError):
-                await self._wait_for_end(asker.job)
-        del self._retaken[asker.job.id]
+                await self._wait_for_end(requester.job)
+        del self._new_snapshots[requester.job.id]
 
     async def _wait_for_end(self, job: Job) -> None:
         with self._watchers.watch(end_of(job.id)) as watch:
@@ -165,7 +181,7 @@ class Transfers:
                 await watch.changed()
 
     async def _trim_after_end(self, job: Job, directory: str) -> None:
-        """Or every job would keep a whole copy of its upload on this machine, for as long as its logs."""
+        """Removes the files of its upload that the job has not changed. They would stay for as long as its logs."""
         with suppress(UserError, RuntimeError):  # The second comes from a server that is stopping, and has no threads.
             await self._wait_for_end(job)
             await os_users.call_as(job.os_user, remove_unchanged, directory)
@@ -180,21 +196,22 @@ class Transfers:
             raise NotFound("it is no file of the job's input_tree.")
         return {"sha256": entry.content, "size": entry.size, "mode": entry.mode}
 
-    async def _read(self, asker: _Asker, ranges: list[Any]) -> bytes:
-        sizes = self._blobs.sizes(asker.owner, {digest for digest, _, _ in ranges})
+    async def _read_blobs(self, requester: _Requester, ranges: list[Any]) -> bytes:
+        sizes = self._blobs.sizes(requester.owner, {digest for digest, _, _ in ranges})
         are_within = all(0 <= offset <= offset + length <= sizes[digest] for digest, offset, length in ranges)
         if not are_within or sum(length for _, _, length in ranges) > TRANSFER_SIZE:
             raise WrongState("its tree gives a file the wrong size.")
         return await self._blobs.read_ranges(ranges)
 
-    def _input_of(self, asker: _Asker) -> str:
-        return task_values.of_task(asker.spec, asker.attempt.id.task_index, self._job_cache.list_entry).input or ""
+    def _input_of(self, requester: _Requester) -> str:
+        index = requester.attempt.id.task_index
+        return task_values.of_task(requester.spec, index, self._job_cache.list_entry).input or ""
 
-    async def _output(self, asker: _Asker, piece: tuple[int, bytes, bool]) -> bool:
-        launch, assignments = self._launches.build(asker.job, [asker.attempt], is_pinned=False)
+    async def _receive_output(self, requester: _Requester, piece: OutputPiece) -> bool:
+        launch, assignments = self._launches.build(requester.job, [requester.attempt], is_pinned=False)
         [assignment] = start_message(launch, assignments, LogLimits(cap=0, disk_floor=0))["assignments"]
         return await self._outputs.receive(
-            asker.job, launch, assignment, piece, lambda: self._attempt(asker.attempt.id)
+            requester.job, launch, assignment, piece, lambda: self._attempt(requester.attempt.id)
         )
 
 
@@ -213,7 +230,7 @@ def _inodes(paths: list[str]) -> dict[str, int | None]:
     return found
 
 
-def _describe(path: str, home: str) -> dict[str, Any]:
+def _describe_input(path: str, home: str) -> dict[str, Any]:
     """The home holds everybody's secrets, so nothing in it travels."""
     if not os.path.exists(path):
         return {"kind": "none"}
@@ -224,8 +241,8 @@ def _describe(path: str, home: str) -> dict[str, Any]:
     return {"kind": "file", "size": status.st_size, "mode": status.st_mode, "inode": status.st_ino, **times}
 
 
-def _read(path: str, home: str, offset: int, stamp: list[int]) -> bytes:
-    found = _describe(path, home)
+def _read_input(path: str, home: str, offset: int, stamp: list[int]) -> bytes:
+    found = _describe_input(path, home)
     if [found.get("size"), found.get("mtime_ns")] != stamp:
         raise WrongState("it has changed on the server meanwhile.")
     return b"".join(trees.pieces_of(path, offset, offset + TRANSFER_SIZE))

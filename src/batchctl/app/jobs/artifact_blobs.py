@@ -36,6 +36,7 @@ class ArtifactBlobs:
         self._collected: dict[tuple[int, str], list[AttemptId]] = defaultdict(list)  # by job and its owner
 
     def after_commit(self, decision: Decision) -> None:
+        """Notes the attempts that have ended with artifacts, for `move_all`."""
         for attempt in decision.attempts.values():
             if attempt.collecting_at and attempt.state.is_final and (job := decision.jobs.get(attempt.id.job_id)):
                 self._collected[job.id, owner_of(job)].append(attempt.id)
@@ -51,7 +52,7 @@ class ArtifactBlobs:
                 await self._blobs.collector.release([artifacts_of(job_id)])
 
     async def read(self, job_id: int, entry: Entry, start: int, most: int) -> bytes | None:
-        """The manifest is its task's word, so the job must hold the blob that it names."""
+        """None if the job holds no such blob. A task can write any hash into its manifest, so that is checked."""
         if self._table.holds(artifacts_of(job_id), entry.sha256):
             with suppress(NotFound):
                 return await self._blobs.read_ranges([(entry.sha256, start, min(most, entry.size - start))])

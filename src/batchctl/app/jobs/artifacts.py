@@ -59,7 +59,7 @@ class Artifacts:
     async def after(
         self, job_id: int, index: int | None, number: int | None, position: Position | None, limit: int
     ) -> list[_Listed]:
-        """Of one task or of all: by task, and then the omissions and the artifacts by path."""
+        """A page of the artifacts of one task, or of all. Each task's omissions come first, then its files by path."""
         first = self._job_cache.task_index(job_id, index)
         checks.check_not_negative("attempt", number or 0)
         if position and (index not in (None, position[0]) or number not in (None, position[1])):
@@ -69,7 +69,8 @@ class Artifacts:
         self._check_not_pruned(job_id)
         if number is not None and (index is not None or self._job_cache.job(job_id).total == 1):
             self._attempts_of(job_id, first, number)
-        found = await asyncio.to_thread(lambda: list(islice(self._after(job_id, index, number, position), limit)))
+        page = islice(self._after(job_id, index, number, position), limit)
+        found = await asyncio.to_thread(list, page)
         self._check_not_pruned(job_id)
         return found
 
@@ -100,7 +101,8 @@ class Artifacts:
             if piece is None:
                 raise _damaged(artifact.attempt_id)
             yield piece
-            if (offset := offset + len(piece)) == entry.size:
+            offset += len(piece)
+            if offset == entry.size:
                 return
 
     async def verify(self, artifact: Artifact) -> None:
@@ -144,15 +146,12 @@ class Artifacts:
                 yield (*attempt.id[1:], place), found
         except (FileNotFoundError, Damaged) as error:
             self._check_not_lost(attempt)
-            cause = f" ({attempt.failure.message})" if attempt.failure else ""
-            is_lost = attempt.failure and attempt.failure.kind is FailureKind.LOST
-            absent = _ABSENT if attempt.collecting_at and not is_lost else f"nothing was collected{cause}"
-            message = _DAMAGED if isinstance(error, Damaged) else absent
             if after < _PAST_THE_END:
+                message = _DAMAGED if isinstance(error, Damaged) else _why_absent(attempt)
                 yield (*attempt.id[1:], _PAST_THE_END), Omission(attempt.id, message)
 
     def _attempts_of(self, job_id: int, index: int, number: int | None) -> list[Attempt]:
-        """Checks that `number` is among them."""
+        """The task's attempts. Raises NotFound if `number` is not among them."""
         attempts = self._reader.task_attempts(job_id, index)
         latest = max(len(attempts) - 1, 0)
         if number is not None and not 0 <= number <= latest:
@@ -164,7 +163,10 @@ class Artifacts:
             raise Pruned(f"retention has removed the artifacts of job {job_id}, along with its logs.", field="job_id")
 
     def _check_not_lost(self, attempt: Attempt) -> None:
-        """An attempt succeeds only once its artifacts are stored. Of one that failed, the log shows what was lost."""
+        """Raises Pruned if the attempt's artifacts were stored and have gone since.
+
+        An attempt succeeds only once they are stored. For one that failed, a log that has gone too is the evidence.
+        """
         has_lost_log = self._logs.log(attempt.id).is_missing()
         should_exist = attempt.collecting_at is not None and (attempt.state is TaskState.SUCCEEDED or has_lost_log)
         if should_exist and not os.path.lexists(self._logs.artifacts_directory(attempt.id)):
@@ -175,8 +177,19 @@ class Artifacts:
 
 
 def _chosen(of_task: list[Attempt], number: int | None) -> Attempt | None:
-    over = (attempt for attempt in reversed(of_task) if attempt.state.is_final)
-    return next((one for one in over if (one.started_at or one.failure) and number in (None, one.id.number)), None)
+    """The attempt with that number, or else the latest, among those that have run and ended."""
+    for attempt in reversed(of_task):
+        has_run = attempt.started_at or attempt.failure
+        if has_run and attempt.state.is_final and number in (None, attempt.id.number):
+            return attempt
+    return None
+
+
+def _why_absent(attempt: Attempt) -> str:
+    is_lost = attempt.failure and attempt.failure.kind is FailureKind.LOST
+    if attempt.collecting_at and not is_lost:
+        return _ABSENT
+    return f"nothing was collected ({attempt.failure.message})" if attempt.failure else "nothing was collected"
 
 
 def _no_such_artifact(attempt_id: AttemptId, path: str) -> NotFound:

@@ -253,7 +253,9 @@ def _skip_used_numbers(store: Store, previous: _Previous) -> None:
     if not previous.is_origin or not previous.numbers or _is_behind(previous.numbers, store):
         seconds = time.time() - _CLOCK_START
         last_id = int(seconds * _IDS_A_SECOND)
-        used.append(Numbers(job=last_id, pool=last_id, operation=last_id, event=int(seconds * _EVENTS_A_SECOND)))
+        used.append(
+            Numbers(job=last_id, internal_job=last_id, operation=last_id, event=int(seconds * _EVENTS_A_SECOND))
+        )
     store.restorer.skip_past(used)
 
 

@@ -14,6 +14,7 @@ _IS_ON_NODE = "state IN ('assigned', 'running') AND job_id IN (SELECT id FROM jo
 
 
 def upgrade() -> None:
+    _rename_columns()
     op.create_table("home", Column("id", Text, primary_key=True))
     op.add_column("attempts", Column("log_size", BigInteger))
     op.add_column("attempts", Column("log_segment", Integer))
@@ -40,13 +41,19 @@ def upgrade() -> None:
     op.add_column("attempts", Column("result", Text))
 
 
+def _rename_columns() -> None:
+    op.execute("ALTER TABLE submissions RENAME COLUMN remarks TO annotations")
+    op.execute("ALTER TABLE counters RENAME COLUMN last_pool_id TO last_internal_id")
+    op.execute("UPDATE counters SET last_internal_id = -last_internal_id")
+
+
 def _add_prefetch() -> None:
     op.add_column("attempts", Column("is_prefetched", Boolean))
     op.create_table("prefetched_jobs", Column("job_id", Id, primary_key=True), Column("slot", Text, nullable=False))
 
 
 def _add_limits() -> None:
-    op.create_table("limits", Column("user", Text, primary_key=True), Column("record", Text, nullable=False))
+    op.create_table("user_limits", Column("user", Text, primary_key=True), Column("record", Text, nullable=False))
     op.create_table(
         "recent_use",
         Column("user", Text, primary_key=True),
@@ -254,7 +261,7 @@ def _add_schedules() -> None:
         "schedules", Column("id", Id, primary_key=True, autoincrement=False), Column("record", Text, nullable=False)
     )
     op.create_table(
-        "fires",
+        "schedule_fires",
         Column("schedule_id", Id, primary_key=True),
         Column("number", Id, primary_key=True),
         Column("record", Text, nullable=False),
