@@ -27,7 +27,7 @@ RECORDS = [
     {"type": "spawned", "id": "1.0.0", "pid": 7, "time": 1.5, "tick": 9},
     {"type": "began", "id": "2.0.0", "stamp": 6, "scratch": "/scratch"},
     {"type": "set_up", "id": "1.0.0", "time": 2.5},
-    ResultBuilder("1.0.0").result | {"time": 3.5, "exit_code": 1, "failure": FAILURE},
+    ResultBuilder("1.0.0").ended | {"time": 3.5, "exit_code": 1, "failure": FAILURE},
     {"type": "acknowledge", "ids": ["2.0.0"]},
 ]
 LINES = [json_lines.encode(record) for record in [{"version": 1, "boot_id": "boot"}, *RECORDS]]

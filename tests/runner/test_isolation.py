@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import signal
 import sys
 
 import pytest
 
 from batchctl import Client
 from batchctl.runner.event_loop import EventLoop
+from batchctl.runner.processes import proc
 from batchctl.runner.processes.memory import SamplingBudget
 from faults.disks import small_disk
 from harness import runtimes
@@ -39,6 +41,18 @@ if "batchctl.runner" in sys.orig_argv:
 
     wrap(Attempt, "__init__"), wrap(Attempt, "on_leader_exit"), wrap(Worker, "give")
     wrap(StepStarter, "start"), wrap(MemoryGuard, "_used"), wrap(WatchedLog, "write")
+"""
+HANGING_PUBLISHER = """
+import os, sys, time
+if "batchctl.runner" in sys.orig_argv:
+    from batchctl.runner import runner
+    from batchctl.runner.outputs import syncs
+
+    def hang(_):
+        with open(f"{os.path.dirname(__file__)}/publisher", "w") as file:
+            file.write(str(os.getpid()))
+        time.sleep(600)
+    syncs.sync, runner._EXIT_TIMEOUT = hang, 0.1
 """
 COUNTER = """
 import os, sys
@@ -165,6 +179,22 @@ def test_nothing_is_left_running_when_the_home_is_deleted(serve, gate, has_a_ser
     shutil.rmtree(server.home)
 
     until(lambda: not any(map(is_alive, pids)) and server.process.poll() is not None)
+
+
+@pytest.mark.parametrize("reason", ["SIGTERM", "no home"])
+def test_a_runner_that_must_exit_does_not_wait_for_ever_for_a_fork_that_hangs(serve, tmp_path, reason):
+    server = serve(env=injecting(HANGING_PUBLISHER, tmp_path))
+    server.submit('echo > "$BATCH_OUTPUT"', output_dir=str(tmp_path / "out"), grace={"seconds": 0})
+    publisher = int(until(lambda: (tmp_path / "publisher").exists() and (tmp_path / "publisher").read_text()))
+    runner = proc.inspect(publisher).parent
+
+    if reason == "SIGTERM":
+        os.kill(runner, signal.SIGTERM)
+    else:
+        server.kill()
+        shutil.rmtree(server.home)
+
+    until(lambda: not is_alive(runner) and not is_alive(publisher))
 
 
 def test_a_server_that_started_on_demand_can_cancel_a_container(cli):

@@ -16,15 +16,15 @@ from pathlib import Path
 from batchctl import os_users
 from batchctl.buckets import bucket
 from batchctl.runner import linux, protocol
+from batchctl.runner.context import Directories
 from batchctl.runner.files import remove_tree
 from batchctl.runner.processes import cgroup, proc
 from batchctl.runner.runner import Runner
 
 
 def main() -> None:
-    directory, inherited = sys.argv[1], int(sys.argv[2])
-    listener = socket.socket(fileno=fcntl.fcntl(inherited, fcntl.F_DUPFD_CLOEXEC, protocol.WORKER_FD + 1))
-    os.close(inherited)
+    directory = sys.argv[1]
+    listener = socket.socket(fileno=_renumbered(int(sys.argv[2])))
     scratch = sys.argv[3] if len(sys.argv) > 3 else None
     if scratch and os.fork():  # Ray kills the children of a worker that exits, and the runner must outlive it.
         os._exit(0)
@@ -33,28 +33,32 @@ def main() -> None:
     proc.unmark_forks()
     _reset_signals()
     linux.give_up_oom_protection()
-    socket_directory, logs = _open_directory(directory), None
+    directories = Directories(own=directory, sockets=_open_directory(directory))
     if os.path.exists(record := f"{directory}/{protocol.USER}"):
         with open(record) as file:
-            directory, logs = _become(json.load(file))
-    runner = Runner(directory, listener, socket_directory, logs, is_bound=bool(scratch))
+            directories = _become_user(json.load(file), directories.sockets)
+    runner = Runner(directories, listener, ends_with_server=bool(scratch))
     gc.freeze()
     if runner.run() and scratch:
         remove_tree(scratch)
 
 
 def _open_directory(path: str) -> int:
-    """Under a number above WORKER_FD, which the runner takes for itself."""
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    return _renumbered(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+
+
+def _renumbered(fd: int) -> int:
+    """Moves the descriptor to a number above WORKER_FD, which the runner takes for itself."""
     try:
         return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, protocol.WORKER_FD + 1)
     finally:
         os.close(fd)
 
 
-def _become(record: protocol.UserRecord) -> tuple[str, tuple[str, str]]:
-    """Returns the user's directory, and the path of the logs with the one by which we and our forks now reach them."""
-    user, logs = os_users.from_list(record["user"]), _open_directory(record["logs"])
+def _become_user(record: protocol.UserRecord, sockets: int) -> Directories:
+    """Gives up root. No module can be imported afterwards, as the user may be unable to read Python's directories."""
+    user = os_users.from_list(record["user"])
+    logs = _open_directory(record["logs"])
     os.chdir("/")
     cgroup.hand_over(user.name, user.uid, user.gid)
     libraries = [Path(entry).resolve() for entry in sys.path if os.path.isdir(entry)]
@@ -63,7 +67,7 @@ def _become(record: protocol.UserRecord) -> tuple[str, tuple[str, str]]:
     os_users.become(user)
     linux.become_dumpable()
     os.environ.update(HOME=user.directory, USER=user.name, LOGNAME=user.name)
-    return record["files"], (record["logs"], f"/proc/{os.getpid()}/fd/{logs}")
+    return Directories(record["files"], sockets, record["logs"], f"/proc/{os.getpid()}/fd/{logs}")
 
 
 def _reset_signals() -> None:

@@ -1,10 +1,16 @@
-"""The life of one attempt: its steps in order, its limits, and the end of all its processes."""
+"""The life of one attempt: its steps in order, its time limits, and the end of all its processes.
+
+For a task of one command:
+
+    proceed -> _start_step      starts the process, and reports `Started`
+    on_leader_exit -> proceed   notes its exit code, and finds no further step
+    _end -> _finish             waits until no process is left, and passes the result to the runner
+"""
 
 import os
-import re
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -12,421 +18,392 @@ from batchctl import units
 from batchctl.runner import protocol
 from batchctl.runner.artifacts.collection import Collection
 from batchctl.runner.context import Context
-from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, NotRunning, Shortage
-from batchctl.runner.event_loop import Callback, Timer
-from batchctl.runner.execs import Exec
+from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
+from batchctl.runner.event_loop import Timers
+from batchctl.runner.execs import Execs
 from batchctl.runner.ipc.channels import REPORT_DELAY
 from batchctl.runner.journal import Began
-from batchctl.runner.launch_options import FileNames
-from batchctl.runner.logwriter import OutputPipe, WatchedLog
-from batchctl.runner.output_files import OutputFiles
-from batchctl.runner.outputs import staging
+from batchctl.runner.launch_options import TimeoutWarning
+from batchctl.runner.logwriter import WatchedLog
 from batchctl.runner.outputs.writers import Writers
 from batchctl.runner.processes import proc
-from batchctl.runner.processes.spawn import Stdio
-from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Probed, Pull, SetUp, Step
+from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Probed, Pull, SetUp, Step, ToRunner
 from batchctl.runner.results import ResultBuilder
 from batchctl.runner.slots import Work
+from batchctl.runner.stdio import AttemptStdio
 from batchctl.runner.steps import StepStarter
 from batchctl.runner.streams.console import Console
+from batchctl.runner.task_output import TaskOutput
 
 # Lets what the last step left behind finish by itself, such as the `tee` of `> >(tee file)`.
 _LEFTOVER_DELAY = 0.1
-# In a slot whose last task ended within this time, output is read only at the end or after this long. Too high stalls a
-# task that fills its pipe.
-_SHORT_TASK = 0.004
 _WRITERS_INTERVAL = 0.25
 _KILL_AGAIN_DELAY = 0.1
-_UNREAD_STDIN = ". If it reads stdin, pass that on with `batchctl run --stdin`"
-# A failed read leaves no trace in the kernel, so it is recognised by what programs print about it.
-_READ_ERROR = rb"(?i)bad file descriptor|EBADF|stdin|standard input|error reading|read error"
-# What happens to the output after each kind of failure. After any other, the task has failed by itself.
-_KEPT_AFTER: dict[FailureKind, staging.Action] = {
-    "output": "keep",
-    "result": "keep_partial",
-    "lost": "keep_partial",
-    "timeout": "keep_partial",
-    "stalled": "keep_partial",
-    "memory_limit": "keep_partial",
-    "container_gone": "keep_partial",
-}
-_NEXT_ACTION, _TIMEOUT, STALL, _WARNING = "next action", "timeout", "stall", "warning"
-_WARNING_TIME = 60.0
+_DEFAULT_WARNING_TIME = 60.0  # before the timeout
+# Names of timers. `_NEXT` is whatever moves the attempt on: another try, a barrier's timeout, SIGTERM or SIGKILL.
+_NEXT, STALL = "next", "stall"
+
+OnEnded = Callable[["Attempt", Ended], None]
 
 
 class Attempt:
-    def __init__(
-        self, host: Context, work: Work, on_ended: Callable[["Attempt", Ended], None], channel: int | None = None
-    ) -> None:
-        """Raises OSError, and holds nothing, if there is no descriptor or journal space for the attempt now.
+    """One try of one task. Others call its methods through `reactor.call`, so that a bug fails only this attempt."""
 
-        Its steps get `channel` as a further descriptor.
+    def __init__(self, context: Context, work: Work, on_ended: OnEnded, worker_fd: int | None = None) -> None:
+        """Announces the attempt in the journal. On a shortage it raises OSError, and holds nothing.
+
+        `worker_fd` is the socket on which the steps of a pool's worker ask for tasks.
         """
         launch, _, assignment = work
-        self.id, self.slot = assignment["id"], assignment["slot"]
+        self.id = assignment["id"]
+        self.slot = assignment["slot"]
+        self.grace = launch["grace"]
+        self.reactor = context.reactor
         self.is_ending = False  # No further step will start.
         self.holds_slot = True
-        self._host = host
-        self._on_ended = on_ended
+        self._context = context
         self._launch = launch
-        self._outcome = ResultBuilder(self.id)
+        self._identity = assignment["identity"]
+        self._on_ended = on_ended
+        self._result = ResultBuilder(self.id)
+        self._timers = Timers(self.reactor)
+        self._next_position = 0  # of the next step to start
+        self._running_steps: dict[int, Step] = {}  # by the pid of their leader
+        self._background_sessions: set[int] = set()
+        self._writers: Writers | None = None  # set while it waits for the processes that its steps left running
+        self._is_finished = False  # Its processes are gone, and cleaned up after.
+        self._is_tearing_down = False
+
         self._collection: Collection | None = None
         if launch["artifacts"]:
-            self._collection = Collection(host.reactor, host.process_trees, host.siblings, work, self._outcome)
-        self._next_step = 0
-        self._steps_by_leader: dict[int, Step] = {}
-        self._execs: dict[int, Exec] = {}  # by leader
-        self._timers: dict[int | str, Timer] = {}  # A step's timeout has its leader's pid as its key.
-        self._staging = host.publishers.staging_for(launch, assignment)
-        self._identity = assignment["identity"]
-        self._writers: Writers | None = None  # while it waits for what its steps left running
-        self._background: set[int] = set()  # the sessions of its background steps
-        self._is_finished = False  # Its processes are gone.
-        self.log = WatchedLog(work, host.journal, host.link)
-        is_short = host.backlog.latest_duration(self.slot) < _SHORT_TASK
-        self.output = OutputPipe(host.reactor, self.log, watch_after=_SHORT_TASK if is_short else 0)
-        self.tree = host.process_trees.create(protocol.marker(host.name, self.id))
-        assignment["identity"][protocol.MARKER] = self.tree.marker
-        self.starter = StepStarter(host, launch, assignment, self.tree, self.output.write_end, channel)
-        self._step = self.starter.steps[0]  # the latest that started
-        self.console: Console | None = None
-        self._files: OutputFiles | None = None
+            self._collection = Collection(self.reactor, context.process_trees, context.siblings, work, self._result)
+        self.log = WatchedLog(work, context.journal, context.link)
+        self._output = TaskOutput(context, work, self._result, self.log) if launch["output_dir"] else None
+        self.tree = context.process_trees.create(protocol.marker(context.runner_name, self.id))
+        self._identity[protocol.MARKER] = self.tree.marker
+        stdio = None
         try:
-            if files := launch.get("files"):
-                self._files = OutputFiles(host.reactor, self.output, files)
-                self.starter.stdio = self.starter.stdio._replace(stderr=self._files.stderr)
-            if launch.get("stdin") or launch.get("tty"):
-                send, give_up = partial(host.process_trees.send, self.tree), partial(self.abort, "disconnected")
-                self.console = Console(host, launch["tty"], self.output, send, self.proceed, give_up)
-            host.journal.announce(self._began(self.id, self._staging))
+            stdio = self.stdio = AttemptStdio(context, work, self.log, self.tree, self)
+            self._starter = StepStarter(context, work, self.tree, stdio.pipe, self._on_excess_memory, worker_fd)
+            context.journal.announce(self._began_record(self.id, self._output))
         except OSError:
-            self.close_output()
-            host.process_trees.remove(self.tree)
+            if stdio:
+                stdio.close()
+            context.process_trees.remove(self.tree)
             raise
+        self.execs = Execs(context, self.tree, self._starter, self.grace)
+        self._step = self._starter.steps[0]  # the latest that has started
+
+    @property
+    def console(self) -> Console | None:
+        return self.stdio.console
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self.tree.sessions)
 
     def proceed(self) -> None:
-        """Starts steps until one is in the foreground, or none is left."""
-        if self.console and not self.console.has_had_caller:
+        """Starts steps until one runs in the foreground. If none is left, ends the attempt."""
+        if self.stdio.awaits_caller:
             return
-        steps = self.starter.steps
-        while self._next_step < len(steps):
-            step, is_running = steps[self._next_step], False
-            if step["barrier"] is not None and self._outcome.is_good:
+        steps = self._starter.steps
+        while self._next_position < len(steps):
+            step = steps[self._next_position]
+            if step["barrier"] is not None and self._result.is_good:
                 self._wait_at_barrier(step)
                 return
-            if self._outcome.is_good or step["always_run"]:
+            is_running = False
+            if self._result.is_good or step["always_run"]:
                 try:
-                    self._start(step)
+                    self._start_step(step)
                     is_running = True
                 except Shortage:
-                    self._after(SHORTAGE_DELAY, self.proceed)
+                    self._timers.set(_NEXT, SHORTAGE_DELAY, self.proceed)
                     return
                 except CannotStart as error:
-                    self._outcome.fail("could_not_start", str(error), step, error.exit_code)
-            self._next_step += 1
+                    self._result.fail("could_not_start", str(error), step, error.exit_code)
+            self._next_position += 1
             if is_running and not step["background"]:
                 return
         self._end()
 
-    def pass_barrier(self, step: int) -> None:
-        if step == self._next_step and self.starter.steps[step]["barrier"] is not None and not self.is_ending:
-            self._cancel_timer(_NEXT_ACTION)
-            self._next_step += 1
-            self.proceed()
+    def _start_step(self, step: Step) -> None:
+        is_first = not self.tree.sessions
+        if is_first and self._output:
+            self._identity["BATCH_OUTPUT"] = self._output.staging.prepare()
+        if is_first and self.stdio.files:
+            self.stdio.files.open(self._starter.variables_of(step).all, self._launch)
 
-    def exec(
-        self,
-        command: list[str],
-        env: dict[str, str],
-        stdio: Stdio,
-        on_exit: Callable[[int], None],
-        workdir: str = "",
-        files: FileNames | None = None,
-    ) -> Exec:
-        """Starts a program beside the steps, with `env` added to their variables. Raises CannotStart or Shortage."""
-        if self.is_ending or not self.tree.sessions:
-            raise NotRunning("is ending" if self.is_ending else "has not started yet")
-        pid = self.starter.exec(command, env, stdio, workdir, files)
-        self._execs[pid] = Exec(self._host, self.tree, pid, self._launch["grace"], on_exit)
-        return self._execs[pid]
+        pid = self._starter.start(self._next_position, self.stdio.for_step(step))
 
-    def signal(self, number: int, target: str) -> None:
-        if target == "execs":
-            for process in self._execs.values():
-                process.signal(number)
-        elif target == "command":
-            for leader, step in self._steps_by_leader.items():
-                if not self.starter.is_preparation(step):
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.kill(leader, number)
-        else:
-            self._host.process_trees.send(self.tree, number)
+        self._running_steps[pid] = step
+        if step["background"]:
+            self._background_sessions.add(pid)
+        journal = self._context.journal
+        journal.note({"type": "spawned", "id": self.id, "pid": pid, "time": time.time(), "tick": proc.tick_now()})
+        if is_first:
+            self._on_started()
+        if step is not self._step and self._result.is_good:
+            self._report_progress(step)
+        self._step = step
+        if step["timeout"] or self._launch["stall_timeout"]:
+            self._limit_step(step, pid)
+
+    def _on_started(self) -> None:
+        if started := self._context.journal.entries[self.id].started:
+            self._context.report_start(started, self.slot)
+            if self._starter.has_images:
+                self._report(Pull(type="pull", id=self.id, time=started["time"], end=None))
+        if timeout := self._launch["timeout"]:
+            self._limit_attempt(timeout)
 
     def on_leader_exit(self, pid: int, status: int) -> None:
-        if pid in self._execs:
-            self._execs.pop(pid).on_exit(status)
-        step = self._steps_by_leader.pop(pid, None)
-        if step is None:  # The process was an exec or a sandbox's cleanup.
+        step = self._running_steps.pop(pid, None)
+        if step is None:  # The process was an exec or a sandbox's cleaner.
+            self.execs.on_exit(pid, status)
             return
-        self._cancel_timer(pid)
-        failure = self.starter.on_exit(pid, status, self.is_ending)
-        if not (step["background"] and self.is_ending):
-            if failure:
-                self._outcome.fail(failure.kind, str(failure), None if self.starter.is_preparation(step) else step)
-            self._outcome.on_exit(step, os.waitstatus_to_exitcode(status))
+        self._timers.cancel(pid)
+        sandbox_failure = self._starter.on_exit(pid, status, self.is_ending)
+        if step["background"] and self.is_ending:  # We have ended it ourselves.
+            return
+        if sandbox_failure:
+            at_fault = None if self._starter.is_preparation(step) else step
+            self._result.fail(sandbox_failure.kind, str(sandbox_failure), at_fault)
+        self._result.on_exit(step, os.waitstatus_to_exitcode(status))
         if not step["background"] and not self.is_ending:
             self.proceed()
 
+    def _end(self) -> None:
+        """No step is left. Processes that the steps left running get a moment to exit by themselves."""
+        self._mark_ending()
+        if self._context.process_trees.is_gone(self.tree):
+            self._finish()
+        elif self._output and self._result.is_good:
+            self._writers = Writers(self._output.staging.scratch, self.grace)
+            self._timers.set(_NEXT, _LEFTOVER_DELAY, partial(self._wait_for_writers, self._writers))
+        else:
+            self._timers.set(_NEXT, _LEFTOVER_DELAY, self._terminate)
+
+    def _mark_ending(self) -> None:
+        self.is_ending = True
+        self.execs.on_task_ending()
+
+    def _finish(self) -> None:
+        """All processes are gone. Completes the result, and passes it on once output and artifacts are saved."""
+        self._writers = None
+        self._timers.cancel_all()
+        try:
+            if not self._starter.clean_up():
+                return  # The exit of the cleaner leads here again.
+        except Shortage:
+            self._timers.set(_NEXT, SHORTAGE_DELAY, self.finish_if_gone)
+            return
+        ended = self._result.ended
+        self.stdio.add_stop_message(ended)
+        self.stdio.close()
+        self._context.process_trees.remove(self.tree)
+        self._is_finished = True
+        self._starter.read_task_result(self._result)
+        if self.tree.sessions:
+            ended["cpu_time"] = self.tree.cpu_time
+            ended["peak_memory"] = self._starter.peak_memory
+        ended["time"] = time.time()
+        if ended["failure"]:
+            ended["failure"]["message"] += self.stdio.advice_on_stdin()
+        if self._output and self._output.staging.exists:
+            self._save_output(self._output)
+        else:
+            self._collect_and_report()
+
+    def _collect_and_report(self) -> None:
+        if self._collection:
+            self._collection.begin(self.tree, partial(self._on_ended, self, self._result.ended))
+        else:
+            self._on_ended(self, self._result.ended)
+
+    def _began_record(self, attempt_id: str, output: TaskOutput | None) -> Began:
+        began: Began = {"type": "began", "id": attempt_id, "stamp": self.tree.stamp, "scratch": None}
+        if output:
+            began["scratch"] = output.staging.scratch
+            began["partial"] = output.staging.partial
+        return began
+
+    # Stopping and signalling.
+
+    def on_message(self, message: ToRunner) -> None:
+        if message["type"] == "stop":
+            self.stop()
+        elif message["type"] == "signal":
+            self._signal(message["number"], message.get("target", "all"))
+        elif message["type"] == "pass":
+            self._pass_barrier(message["step"])
+        elif message["type"] == "watch_log":
+            self.log.watch(message["size"])
+
     def stop(self) -> None:
+        """Ends the attempt because the server has asked for that."""
         if not self.is_ending or self._writers:
-            self._outcome.stop()
+            self._result.stop()
             self._end_now()
         elif self._collection:
             self._collection.set_deadline()
 
     def abort(self, kind: FailureKind, message: str) -> None:
+        """Ends the attempt with that failure."""
         if not self.is_ending or self._writers:
-            self._outcome.fail(kind, message, None if kind == "lost" else self._step)
+            self._result.fail(kind, message, None if kind == "lost" else self._step)
             self._end_now()
         elif self._collection and kind == "lost":
             self._collection.abandon(message)
 
-    def check(self) -> None:
-        """Finishes an attempt that is ending, if its processes are gone."""
+    def finish_if_gone(self) -> None:
+        """For an attempt that is ending, whenever one of its processes may have exited."""
         if self._is_finished:
             return
-        if self._host.process_trees.is_gone(self.tree):
+        if self._context.process_trees.is_gone(self.tree):
             self._finish()
-        elif self._outcome.result["warned_at"]:
-            self._host.process_trees.terminate(self.tree)
+        elif self._result.ended["warned_at"]:  # New orphans have not had their SIGTERM yet.
+            self._context.process_trees.terminate(self.tree)
 
-    def close_output(self) -> None:
-        if console := self.console:
-            self.console = None
-            console.close()
-        (self._files or self.output).close()
+    def _end_now(self) -> None:
+        self._mark_ending()
+        self._terminate()
+        self.finish_if_gone()
 
-    def _began(self, attempt_id: str, output: staging.Staging | None) -> Began:
-        began: Began = {"type": "began", "id": attempt_id, "stamp": self.tree.stamp, "scratch": None}
-        if output:
-            began["scratch"], began["partial"] = output.scratch, output.partial
-        return began
+    def _terminate(self) -> None:
+        self._writers = None
+        self._result.ended["warned_at"] = time.time()
+        if self._launch.get("tty"):  # An interactive shell ignores SIGTERM.
+            self._context.process_trees.send(self.tree, signal.SIGHUP)
+        self._context.process_trees.terminate(self.tree)
+        self._timers.set(_NEXT, self.grace, self._kill)
 
-    def _wait_at_barrier(self, step: Step) -> None:
-        self._cancel_timer(STALL)  # The others are the slow ones.
-        self._report(AtBarrier(type="at_barrier", id=self.id, step=self._next_step), within=0)
-        if timeout := step["timeout"]:
-            message = f"timed out after {units.duration(timeout)} at a barrier"
-            self._after(timeout, partial(self.abort, "timeout", message))
+    def _kill(self) -> None:
+        self._context.process_trees.send(self.tree, signal.SIGKILL)
+        self._timers.set(_NEXT, _KILL_AGAIN_DELAY, self._kill)
+        self.finish_if_gone()
 
-    def _start(self, step: Step) -> None:
-        host, is_first = self._host, not self.tree.sessions
-        if self._staging and is_first:
-            self._identity["BATCH_OUTPUT"] = self._staging.prepare()
-        stdio = self.console.stdio_of(step) if self.console else None
-        if self._files:
-            if is_first:
-                self._files.open(self.starter.variables_of(step)[0], self._launch)
-            if stdio and not self._launch["tty"]:
-                stdio = stdio._replace(stderr=self._files.stderr)
-        pid = self.starter.start(self._next_step, self._on_excess_memory, stdio)
-        self._steps_by_leader[pid] = step
-        if step["background"]:
-            self._background.add(pid)
-        host.journal.note({"type": "spawned", "id": self.id, "pid": pid, "time": time.time(), "tick": proc.tick_now()})
-        if is_first:
-            self._on_started()
-        if step is not self._step and self._outcome.is_good:
-            self._on_next_step(step)
-        self._step = step
-        if (limit := self._launch["stall_timeout"]) and not (
-            STALL in self._timers or self.starter.is_preparation(step)
-        ):
-            self._expect_output(limit, partial(self.abort, "stalled"))
-        if step["timeout"]:
-            self._after(step["timeout"], partial(self._on_step_timeout, pid, step["timeout"]), pid)
+    def _signal(self, number: int, target: str) -> None:
+        if target == "execs":
+            self.execs.signal(number)
+        elif target == "command":
+            for leader, step in self._running_steps.items():
+                if not self._starter.is_preparation(step):
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.kill(leader, number)
+        else:
+            self._context.process_trees.send(self.tree, number)
 
-    def _on_next_step(self, step: Step) -> None:
-        now, pull = time.time(), self._host.journal.entries[self.id].pull
-        if pull and not pull["end"]:
-            self._report(Pull(type="pull", id=self.id, time=pull["time"], end=now))
-        if self._step["setup"] and not step["setup"]:
-            self._report(SetUp(type="set_up", id=self.id, time=now))
+    def kill_and_clean_up(self) -> bool:
+        """For an attempt that has met a bug, and whose state cannot be trusted. Call it until it returns True."""
+        if not self._is_tearing_down:  # From then on its only process is the cleaner.
+            self._context.process_trees.send(self.tree, signal.SIGKILL)
+        if not self._context.process_trees.is_gone(self.tree):
+            return False
+        try:
+            is_clean = self._starter.clean_up()
+        except Shortage:
+            return False
+        self._is_tearing_down = True
+        return is_clean
 
-    def _report(self, report: Pull | SetUp | Probed | AtBarrier, within: float = REPORT_DELAY) -> None:
-        self._host.link.send_line(self._host.journal.note(report), within)
+    # Limits on time and memory.
 
-    def _on_started(self) -> None:
-        host, timeout = self._host, self._launch["timeout"]
-        if started := host.journal.entries[self.id].started:
-            host.report_start(started, self.slot)
-            if self.starter.pulls_images:
-                self._report(Pull(type="pull", id=self.id, time=started["time"], end=None))
-        if timeout:
-            self._after(timeout, lambda: self.abort("timeout", f"timed out after {units.duration(timeout)}"), _TIMEOUT)
-        if timeout and (warning := self._launch.get("warning")):
-            # A timeout that the server imposes may be shorter than the time that was asked for.
-            lead = warning["time"] if 0 < (warning["time"] or 0) < timeout else None
-            send = partial(self._warn, warning["signal"], warning["target"])
-            self._after(timeout - (lead or min(_WARNING_TIME, timeout / 2)), send, _WARNING)
+    def _limit_attempt(self, timeout: float) -> None:
+        message = f"timed out after {units.duration(timeout)}"
+        self._timers.set("timeout", timeout, partial(self.abort, "timeout", message))
+        if warning := self._launch.get("warning"):
+            lead_time = warning["time"] or 0
+            if not 0 < lead_time < timeout:  # The server may have imposed a shorter timeout than the job asked for.
+                lead_time = min(_DEFAULT_WARNING_TIME, timeout / 2)
+            self._timers.set("warning", timeout - lead_time, partial(self._warn_of_timeout, warning))
 
-    def _warn(self, number: int, target: str) -> None:
+    def _warn_of_timeout(self, warning: TimeoutWarning) -> None:
         if not self.is_ending:
-            self.signal(number, target)
+            self._signal(warning["signal"], warning["target"])
 
-    def _expect_output(self, limit: float, on_stall: Callable[[str], None]) -> None:
-        """The timer is set anew only when it fires, so a task that prints a lot costs no more for it."""
-
-        def check() -> None:
-            self.output.drain()
-            if (left := self.output.silent_since + limit - time.monotonic()) > 0:
-                self._after(left, check, STALL)
-            else:
-                on_stall(f"stalled: it printed nothing for {units.duration(limit)}")
-
-        self._after(limit, check, STALL)
+    def _limit_step(self, step: Step, leader: int) -> None:
+        stall_timeout = self._launch["stall_timeout"]
+        if stall_timeout and STALL not in self._timers and not self._starter.is_preparation(step):
+            self._watch_for_stall(stall_timeout, partial(self.abort, "stalled"))
+        if step["timeout"]:
+            self._timers.set(leader, step["timeout"], partial(self._on_step_timeout, leader, step["timeout"]))
 
     def _on_step_timeout(self, leader: int, timeout: float) -> None:
         if self.is_ending:
             return
-        message, process_trees = f"a step timed out after {units.duration(timeout)}", self._host.process_trees
-        self._outcome.fail("timeout", message, self._steps_by_leader[leader])
-        process_trees.send_to_step(self.tree, leader, signal.SIGCONT, signal.SIGTERM)
-        # Under a key of its own, so that it outlasts the leader: its children may ignore SIGTERM.
-        self._after(
-            self._launch["grace"], partial(process_trees.send_to_step, self.tree, leader, signal.SIGKILL), -leader
-        )
+        self._result.fail("timeout", f"a step timed out after {units.duration(timeout)}", self._running_steps[leader])
+        send = partial(self._context.process_trees.send_to_step, self.tree, leader)
+        send(signal.SIGCONT, signal.SIGTERM)
+        # This timer must outlast the leader, whose children may ignore SIGTERM. So it has a name of its own.
+        self._timers.set(f"kill {leader}", self.grace, partial(send, signal.SIGKILL))
+
+    def _watch_for_stall(self, limit: float, on_stall: Callable[[str], None]) -> None:
+        """The timer is set anew only when it fires, so a task that prints a lot costs no more for it."""
+
+        def check() -> None:
+            self.stdio.pipe.drain()
+            if (left := self.stdio.pipe.silent_since + limit - time.monotonic()) > 0:
+                self._timers.set(STALL, left, check)
+            else:
+                on_stall(f"stalled: it printed nothing for {units.duration(limit)}")
+
+        self._timers.set(STALL, limit, check)
 
     def _on_excess_memory(self) -> None:
         message = f"passed its memory limit of {units.size(self._launch['memory'])}"
-        self._outcome.fail("memory_limit", message, self._step)
-        self._host.process_trees.send(self.tree, signal.SIGKILL)
+        self._result.fail("memory_limit", message, self._step)
+        self._context.process_trees.send(self.tree, signal.SIGKILL)
 
-    def _stop_taking_steps(self) -> None:
-        self.is_ending = True
-        for process in self._execs.values():
-            process.on_task_ending()
+    # Attempts of several steps.
 
-    def _end(self) -> None:
-        self._stop_taking_steps()
-        if self._host.process_trees.is_gone(self.tree):
-            self._finish()
-        elif self._staging and self._outcome.is_good:
-            self._writers = Writers(self._staging.scratch, self._launch["grace"])
-            self._after(_LEFTOVER_DELAY, partial(self._wait_for, self._writers))
-        else:
-            self._after(_LEFTOVER_DELAY, self._terminate)
+    def _report_progress(self, next_step: Step) -> None:
+        """Tells the server if the images have been pulled, or the setup is over, now that `next_step` has started."""
+        now = time.time()
+        pull = self._context.journal.entries[self.id].pull
+        if pull and not pull["end"]:
+            self._report(Pull(type="pull", id=self.id, time=pull["time"], end=now))
+        if self._step["setup"] and not next_step["setup"]:
+            self._report(SetUp(type="set_up", id=self.id, time=now))
 
-    def _wait_for(self, writers: Writers) -> None:
-        others = self._background | self._execs.keys()
-        processes = [p for p in self._host.process_trees.members(self.tree) if p.session not in others]
-        if writers.are_awaited(processes, self.tree.sessions):
-            self._after(_WRITERS_INTERVAL, partial(self._wait_for, writers))
+    def _wait_at_barrier(self, step: Step) -> None:
+        self._timers.cancel(STALL)  # A task that waits for its gang prints nothing, and has not stalled.
+        self._report(AtBarrier(type="at_barrier", id=self.id, step=self._next_position), within=0)
+        if timeout := step["timeout"]:
+            message = f"timed out after {units.duration(timeout)} at a barrier"
+            self._timers.set(_NEXT, timeout, partial(self.abort, "timeout", message))
+
+    def _pass_barrier(self, position: int) -> None:
+        is_waiting_there = position == self._next_position and self._starter.steps[position]["barrier"] is not None
+        if is_waiting_there and not self.is_ending:
+            self._timers.cancel(_NEXT)
+            self._next_position += 1
+            self.proceed()
+
+    def _report(self, report: Pull | SetUp | Probed | AtBarrier, within: float = REPORT_DELAY) -> None:
+        self._context.link.send_line(self._context.journal.note(report), within)
+
+    # Attempts with an output.
+
+    def _wait_for_writers(self, writers: Writers) -> None:
+        """Polls the processes that the last step left running, for as long as one may be writing the output."""
+        others = self._background_sessions.union(self.execs.leaders)
+        members = self._context.process_trees.members(self.tree)
+        if writers.are_awaited([process for process in members if process.session not in others], self.tree.sessions):
+            self._timers.set(_NEXT, _WRITERS_INTERVAL, partial(self._wait_for_writers, writers))
             return
-        grace = units.duration(self._launch["grace"])
+        grace = units.duration(self.grace)
         if writers.unfinished:
             problem = f"it left {writers.unfinished} running for {grace}, so its output may be unfinished"
             advice = "End the script with `wait`, or with `kill $(jobs -p)` if that is only a helper"
-            self._outcome.fail("output", f"{problem}. {advice}", code=0)
+            self._result.fail("output", f"{problem}. {advice}", code=0)
         elif writers.helper:
             self.log.add_notice(f"ending {writers.helper}, which is idle {grace} after the script has exited")
         self._end_now()
 
-    def _end_now(self) -> None:
-        self._stop_taking_steps()
-        self._terminate()
-        self.check()
-
-    def _terminate(self) -> None:
-        self._writers = None
-        self._outcome.result["warned_at"] = time.time()
-        if self._launch.get("tty"):  # An interactive shell ignores SIGTERM.
-            self._host.process_trees.send(self.tree, signal.SIGHUP)
-        self._host.process_trees.terminate(self.tree)
-        self._after(self._launch["grace"], self._kill)
-
-    def _kill(self) -> None:
-        self._host.process_trees.send(self.tree, signal.SIGKILL)
-        self._after(_KILL_AGAIN_DELAY, self._kill)
-        self.check()
-
-    def _finish(self) -> None:
-        self._writers = None
-        for timer in self._timers.values():
-            timer.cancel()
-        try:
-            if not self.starter.clean_up():
-                return
-        except Shortage:
-            self._after(SHORTAGE_DELAY, self.check)
-            return
-        if self._files:
-            self._files.add_stop_message(self._outcome.result)
-        self.close_output()
-        self._host.process_trees.remove(self.tree)
-        self._is_finished = True
-        self.starter.take_result(self._outcome)
-        result = self._outcome.result
-        if self.tree.sessions:
-            result["cpu_time"], result["peak_memory"] = self.tree.cpu_time, self.starter.peak_memory
-        result["time"] = time.time()
-        if (
-            (failure := result["failure"])
-            and self._launch.get("unreadable_stdin")
-            and re.search(_READ_ERROR, self.output.tail)
-        ):
-            failure["message"] += _UNREAD_STDIN
-        if not (self._staging and self._staging.exists):
-            self._collect()
-            return
-        self._settle_output(self._staging, self._outcome, self.log, self._collect)
+    def _save_output(self, output: TaskOutput) -> None:
+        output.settle(self._collect_and_report, may_reuse_directory=not self._collection)
         # The slot's next task need not wait for the disk, unless its files could pass for this one's artifacts.
         if not self._collection:
             self.holds_slot = False
-            self._host.backlog.vacate(self.slot)
-
-    def _settle_output(
-        self,
-        output: staging.Staging,
-        outcome: ResultBuilder,
-        log: WatchedLog,
-        then: Callback,
-        writers: Iterable[int] = (),
-    ) -> None:
-        """Publishes the output after a success, deletes it if the task has failed by itself, and otherwise keeps it."""
-        failure = outcome.result["failure"]
-        action: staging.Action = "publish" if outcome.is_good else "keep_partial"
-        if failure:
-            action = _KEPT_AFTER.get(failure["kind"], "discard")
-
-        def on_answer(message: str) -> None:
-            if message and action == "publish":
-                outcome.fail("output", message, code=0)
-            elif message and failure and failure["kind"] not in ("timeout", "stalled", "memory_limit", "result"):
-                failure["message"] += f". {message}"
-            elif message:  # A stop has no message, and tasks that passed one limit are grouped by theirs.
-                log.add_notice(f"the task did not finish. {message}")
-            then()
-
-        # Only prefetched tasks are short enough to gain by a reused scratch directory.
-        host, slot = self._host, self.id if self._launch["worker"] else self.slot
-        next_id = next(iter(host.backlog.behind(slot)), "")
-        is_reused = outcome.is_good and not self._collection and next_id.partition(".")[0] == output.job_id
-        request = output.request(action, writers, is_reused)
-        within = host.backlog.report_delay(slot) if is_reused else 0
-        host.publishers.send(output, request, lambda answer: host.reactor.call(partial(on_answer, answer)), within)
-
-    def _collect(self) -> None:
-        result = self._outcome.result
-        if self._collection:
-            self._collection.begin(self.tree, partial(self._on_ended, self, result))
-        else:
-            self._on_ended(self, result)
-
-    def _cancel_timer(self, key: int | str) -> None:
-        if timer := self._timers.pop(key, None):
-            timer.cancel()
-
-    def _after(self, delay: float, callback: Callback, key: int | str = _NEXT_ACTION) -> None:
-        self._cancel_timer(key)
-        self._timers[key] = self._host.reactor.after(delay, callback)
+            self._context.slots.vacate(self.slot)

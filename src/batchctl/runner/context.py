@@ -16,24 +16,37 @@ from batchctl.runner.protocol import Started
 from batchctl.runner.slots import LONGEST_REPORT_DELAY, SlotQueues
 
 
+class Directories(NamedTuple):
+    """Where a runner works. One of another OS user cannot enter the server's home, and so goes through descriptors."""
+
+    own: str  # has its journal, scripts and sandboxes
+    sockets: int  # a descriptor of the directory that has its sockets
+    logs: str = ""  # the path by which the server names the logs, if the runner cannot follow it
+    logs_by_descriptor: str = ""
+
+    def reachable(self, log: str) -> str:
+        """The path by which the runner and its forks can open that log."""
+        return log.replace(self.logs, self.logs_by_descriptor, 1) if self.logs else log
+
+
 class Context(NamedTuple):
     reactor: Reactor  # the attempt's own
-    name: str
-    directory: str
-    socket_directory: int  # a descriptor, as the runner's user may be unable to follow its path
+    runner_name: str
+    directories: Directories
+    link: ServerLink
     journal: Journal
-    backlog: SlotQueues
+    slots: SlotQueues
     process_trees: ProcessTrees
     spawner: Spawner
     scripts: Scripts
-    subtree: Subtree | None
+    cgroups: Subtree | None
     sampling: SamplingBudget
     publishers: Publishers
     siblings: Siblings
-    link: ServerLink
 
     def with_reactor(self, reactor: Reactor) -> "Context":
         return Context(reactor, *self[1:])  # `_replace` takes several times as long.
 
     def report_start(self, started: Started, slot: str) -> None:
-        self.link.send(started, LONGEST_REPORT_DELAY if self.backlog.behind(slot) else REPORT_DELAY)
+        """The report is delayed, so that it can share a commit with the attempt's result."""
+        self.link.send(started, LONGEST_REPORT_DELAY if self.slots.waiting_ids(slot) else REPORT_DELAY)

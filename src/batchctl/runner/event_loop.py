@@ -14,8 +14,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVarTuple
 
 Callback = Callable[[], None]
+_Arguments = TypeVarTuple("_Arguments")
 _LONGEST_SLEEP = 86_400.0  # epoll takes its timeout as a C int of milliseconds
 _EVENTS_A_TURN = 32  # epoll rotates its list, so the others come in the next turn.
 _TIMER_SECONDS_A_TURN = 0.01  # Timers that are always due must not keep descriptors and signals waiting.
@@ -62,7 +64,7 @@ class EventLoop:
         return timer
 
     def on_signal(self, number: int, callback: Callback) -> None:
-        """Of signals that arrive together, those that were asked for first are handled first."""
+        """Signals that arrive together are handled in the order of these calls."""
         self._signals[number] = callback
         signal.signal(number, lambda *_: None)
 
@@ -92,7 +94,7 @@ class Reactor:
     """The event loop as one owner uses it. Each attempt has its own, so that an error is charged to that attempt."""
 
     def __init__(self, loop: EventLoop, on_error: Callable[[Exception], None] | None = None) -> None:
-        """After the first error in a callback it calls `on_error`, and no more callbacks. With none, errors pass."""
+        """After the first error in a callback it calls `on_error`, and no more callbacks. Without that, it raises."""
         self._loop = loop
         self._on_error = on_error
         self._watched: set[int] = set()
@@ -114,12 +116,12 @@ class Reactor:
     def after(self, delay: float, callback: Callback) -> Timer:
         return self._loop.after(delay, partial(self.call, callback))
 
-    def call(self, callback: Callback) -> None:
+    def call(self, callback: Callable[[*_Arguments], None], *arguments: *_Arguments) -> None:
         """Calls back at once, and passes an error to the owner's `on_error`."""
         if self._has_failed:
             return
         try:
-            callback()
+            callback(*arguments)
         except Exception as error:
             if not self._on_error:
                 raise
@@ -127,3 +129,28 @@ class Reactor:
             for fd in list(self._watched):
                 self.forget(fd)
             self._on_error(error)
+
+
+class Timers:
+    """An owner's timers by name. Setting one cancels the earlier timer of that name."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._by_name: dict[int | str, Timer] = {}
+
+    def __contains__(self, name: int | str) -> bool:
+        """Whether it was set and not cancelled. It may have fired."""
+        return name in self._by_name
+
+    def set(self, name: int | str, delay: float, callback: Callback) -> None:
+        self.cancel(name)
+        self._by_name[name] = self._reactor.after(delay, callback)
+
+    def cancel(self, name: int | str) -> None:
+        if timer := self._by_name.pop(name, None):
+            timer.cancel()
+
+    def cancel_all(self) -> None:
+        for timer in self._by_name.values():
+            timer.cancel()
+        self._by_name.clear()

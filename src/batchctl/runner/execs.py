@@ -6,32 +6,100 @@ has no effect on the attempt's outcome.
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from batchctl.runner.containers.forks import KILL_PROGRAM
 from batchctl.runner.context import Context
+from batchctl.runner.errors import NotRunning
 from batchctl.runner.event_loop import Timer
+from batchctl.runner.launch_options import FileNames
+from batchctl.runner.processes import environment
 from batchctl.runner.processes.process_tree import ProcessTree
+from batchctl.runner.processes.spawn import Stdio
+from batchctl.runner.protocol import GPUS_VARIABLE
+from batchctl.runner.steps import StepStarter
 
 _MONITOR_TIMEOUT = 5.0  # for a monitor to kill the program in its container, before it is killed itself
 
+OnExit = Callable[[int], None]  # gets the exit code, which is negative for a signal
+
+
+class ExecRequest(NamedTuple):
+    command: list[str]
+    env: dict[str, str]  # is added to the variables of the latest step
+    workdir: str = ""
+    files: FileNames | None = None
+    # Set if the program holds a share of the task's slot, as a rank of `srun` does. It is then part of the task's work.
+    share_gpus: list[str] | None = None
+
+
+class Execs:
+    """The programs that run beside one attempt."""
+
+    def __init__(self, context: Context, tree: ProcessTree, starter: StepStarter, grace: float) -> None:
+        self.is_task_ending = False
+        self._context = context
+        self._tree = tree
+        self._starter = starter
+        self._grace = grace
+        self._running: dict[int, Exec] = {}  # by leader
+
+    @property
+    def leaders(self) -> Collection[int]:
+        return self._running
+
+    @property
+    def task_gpus(self) -> list[str]:
+        return environment.granted_gpus(self._starter.identity)
+
+    def start(self, request: ExecRequest, stdio: Stdio, on_exit: OnExit) -> "Exec":
+        """Raises CannotStart or Shortage."""
+        if self.is_task_ending:
+            raise NotRunning("is ending")
+        if not self._tree.sessions:
+            raise NotRunning("has not started yet")
+        env, is_part_of_task = request.env, request.share_gpus is not None
+        if is_part_of_task:
+            env = environment.without_identity(env, self._starter.identity)
+        if request.share_gpus:
+            env[GPUS_VARIABLE] = ",".join(request.share_gpus)
+        pid = self._starter.start_exec(request.command, env, stdio, request.workdir, request.files)
+        self._running[pid] = Exec(self._context, self._tree, pid, self._grace, on_exit, is_part_of_task)
+        return self._running[pid]
+
+    def signal(self, number: int) -> None:
+        for program in self._running.values():
+            program.signal(number)
+
+    def on_exit(self, pid: int, status: int) -> None:
+        if program := self._running.pop(pid, None):
+            program.on_exit(status)
+
+    def on_task_ending(self) -> None:
+        self.is_task_ending = True
+        for program in self._running.values():
+            program.on_task_ending()
+
 
 class Exec:
+    """One running program. If it is part of the task, it is stopped as the steps are, and otherwise it is hung up."""
+
     def __init__(
-        self, host: Context, tree: ProcessTree, pid: int, grace: float, on_exit: Callable[[int], None]
+        self, context: Context, tree: ProcessTree, pid: int, grace: float, on_exit: OnExit, is_part_of_task: bool
     ) -> None:
-        """`on_exit` gets the exit code, which is negative for a signal."""
-        self._host = host
+        self._context = context
         self._tree = tree
         self._pid = pid
         self._grace = grace
         self._on_exit = on_exit
+        self._is_part_of_task = is_part_of_task
         self._timer: Timer | None = None
-        self._is_unwanted = self._has_exited = False
+        self._is_unwanted = False
+        self._has_exited = False
         self._is_task_ending = False
-        self.is_part_of_task = False  # If so, it is stopped as the steps are.
 
     def signal(self, number: int) -> None:
         """To its process group, as a shell signals a job."""
@@ -43,12 +111,12 @@ class Exec:
 
     def relay(self, number: int) -> None:
         """A caller in the same task gets SIGTERM along with the program, which must not get it twice."""
-        if not (number == signal.SIGTERM and self.is_part_of_task and self._is_task_ending):
+        if not (number == signal.SIGTERM and self._is_part_of_task and self._is_task_ending):
             self.signal(number)
 
     def on_task_ending(self) -> None:
         self._is_task_ending = True
-        if not self.is_part_of_task:
+        if not self._is_part_of_task:
             self.hang_up()
 
     def hang_up(self) -> None:
@@ -56,7 +124,7 @@ class Exec:
         if not (self._is_unwanted or self._has_exited):
             self._is_unwanted = True
             self._send(signal.SIGCONT, signal.SIGHUP)
-            self._timer = self._host.reactor.after(self._grace, self.kill)
+            self._timer = self._context.reactor.after(self._grace, self.kill)
 
     def kill(self) -> None:
         if self._has_exited:
@@ -65,7 +133,7 @@ class Exec:
         self._cancel_timer()
         if self._pid in self._tree.monitors:
             self.signal(KILL_PROGRAM)
-            self._timer = self._host.reactor.after(_MONITOR_TIMEOUT, partial(self._send, signal.SIGKILL))
+            self._timer = self._context.reactor.after(_MONITOR_TIMEOUT, partial(self._send, signal.SIGKILL))
         else:
             self._send(signal.SIGKILL)
 
@@ -74,11 +142,11 @@ class Exec:
         self._cancel_timer()
         if self._is_unwanted:  # A child that survived would take the closing of its stdin for the end of its input.
             self._send(signal.SIGKILL)
-        self._host.process_trees.remove_session(self._tree, self._pid)
+        self._context.process_trees.remove_session(self._tree, self._pid)
         self._on_exit(os.waitstatus_to_exitcode(status))
 
     def _send(self, *numbers: int) -> None:
-        self._host.process_trees.send_to_step(self._tree, self._pid, *numbers)
+        self._context.process_trees.send_to_step(self._tree, self._pid, *numbers)
 
     def _cancel_timer(self) -> None:
         if self._timer:

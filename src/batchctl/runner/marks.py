@@ -29,15 +29,15 @@ class _Group:
     """The marked attempts that wait in one slot."""
 
     syncs: dict[str, int] = field(default_factory=dict)  # by attempt, the number of the sync that saves its mark
-    duration: float = math.inf  # of the slot's tasks, which is kept while its backlog runs empty for a moment
+    duration: float = math.inf  # of the slot's tasks, which is kept while its queue runs empty for a moment
     active_at: float = 0  # when the slot last began an attempt, or could have
 
 
 class Marks:
-    def __init__(self, reactor: Reactor, journal: Journal, backlog: SlotQueues) -> None:
+    def __init__(self, reactor: Reactor, journal: Journal, slots: SlotQueues) -> None:
         self._reactor = reactor
         self._journal = journal
-        self._backlog = backlog
+        self._slots = slots
         self._groups: dict[str, _Group] = {}  # by slot
         self._paused: set[str] = set()  # the slots that wait for a sync
         # Syncs are numbered from 1 and run one at a time. These are the latest that has begun, finished and is needed.
@@ -57,27 +57,29 @@ class Marks:
         attempt_id, slot = assignment["id"], assignment["slot"]
         group = self._groups.get(slot) or self._groups.setdefault(slot, _Group())
         group.active_at = time.monotonic()
-        duration = group.duration = self._backlog.latest_duration(slot, group.duration)
-        runs_low = len(group.syncs) < min(1 + self._lead / duration, len(self._backlog.behind(slot)))
+        duration = group.duration = self._slots.latest_duration(slot, group.duration)
+        runs_low = len(group.syncs) < min(1 + self._lead / duration, len(self._slots.waiting_ids(slot)))
         if runs_low or attempt_id not in group.syncs:
             count = 1 if duration > _LONG_TASK else 2 + int((self._lead + _GROUP_TIME) / duration)
             self._mark(slot, group, count)
         if group.syncs[attempt_id] > self._finished:
             self._paused.add(slot)
-            self._backlog.pause(slot)
+            self._slots.pause(slot)
             return False
         del group.syncs[attempt_id]
         return True
 
     def withdraw(self, assignment: Assignment) -> None:
-        """For an attempt that has left the backlog without beginning."""
+        """For an attempt that has left its slot without beginning."""
         if group := self._groups.get(assignment["slot"]):
             group.syncs.pop(assignment["id"], None)
         if assignment["id"] in self._journal.marked:
             self._unmark([assignment["id"]])
 
     def _mark(self, slot: str, group: _Group, count: int) -> None:
-        ids = [one for one in itertools.islice(self._backlog.behind(slot), count) if one not in group.syncs]
+        ids = [
+            waiting for waiting in itertools.islice(self._slots.waiting_ids(slot), count) if waiting not in group.syncs
+        ]
         if not self._is_watching:
             self._is_watching = True
             self._reactor.after(_LONG_TASK / 2, self._withdraw_behind_long_tasks)
@@ -129,12 +131,12 @@ class Marks:
 
     def _resume(self) -> None:
         while self._paused:
-            self._backlog.resume(slot := self._paused.pop())
+            self._slots.resume(slot := self._paused.pop())
             if group := self._groups.get(slot):
                 group.active_at = time.monotonic()
 
     def _start_thread(self) -> None:
-        """It holds no lock that a fork of the runner needs. A runner without short tasks never has it."""
+        """Starts the thread that syncs, unless it runs. It holds no lock that a fork of the runner needs."""
 
         def sync_on_request() -> None:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

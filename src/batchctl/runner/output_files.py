@@ -1,4 +1,4 @@
-"""The files of `stdout_file` and `stderr_file`, and the patterns that name them."""
+"""The files that a job names with `stdout_file` and `stderr_file`."""
 
 import os
 import time
@@ -17,15 +17,6 @@ from batchctl.runner.protocol import Ended, Launch
 
 # Several tasks may share a file, so each write goes to its end. A FIFO must not stall the runner.
 _FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
-
-
-def filled(patterns: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
-    """Leaves out the patterns that name an unset variable."""
-    values = {}
-    for name, pattern in patterns.items():
-        with suppress(KeyError):
-            values[name] = pattern.format_map(env)
-    return values
 
 
 class OutputFiles:
@@ -52,7 +43,9 @@ class OutputFiles:
 
     def add_stop_message(self, result: Ended) -> None:
         """Adds the job's line for the cause, if the attempt was stopped and the job has one."""
-        cause = "stop" if result["stopped"] else result["failure"]["kind"] if result["failure"] else ""
+        cause: str = result["failure"]["kind"] if result["failure"] else ""
+        if result["stopped"]:
+            cause = "stop"
         pattern = self._names.get("stop_messages", {}).get(cause)
         if not (pattern and self._env):
             return
@@ -81,7 +74,7 @@ class OutputFiles:
 
 @contextmanager
 def redirected(stdio: Stdio, names: FileNames, env: Mapping[str, str], launch: Launch) -> Iterator[Stdio]:
-    """For a process that writes to the files itself. Raises CannotStart."""
+    """Opens the files for an exec, which writes to them directly and not through the log. Raises CannotStart."""
     with _opened(names, env, launch) as (stdout, stderr):
         for fd in filter(None, (stdout, stderr)):
             os.set_blocking(fd, True)

@@ -1,4 +1,4 @@
-"""Builds an attempt's result from the exits of its steps. The first failure is the one that is reported."""
+"""Builds an attempt's result, from the exits of its steps and the JSON object that the task may give as its own."""
 
 import json
 import os
@@ -17,8 +17,10 @@ _EXAMPLE = '{"score": 0.9}'
 
 
 class ResultBuilder:
+    """Fills in the report `ended` as an attempt's steps exit."""
+
     def __init__(self, attempt_id: str) -> None:
-        self.result = Ended(
+        self.ended = Ended(
             type="ended",
             id=attempt_id,
             time=time.time(),
@@ -35,18 +37,19 @@ class ResultBuilder:
 
     @property
     def is_good(self) -> bool:
-        return not self.result["failure"] and not self.result["stopped"]
+        return not self.ended["failure"] and not self.ended["stopped"]
 
     def stop(self) -> None:
-        self.result["stopped"], self.result["failure"] = True, None
+        self.ended["stopped"] = True
+        self.ended["failure"] = None
 
     def fail(self, kind: FailureKind, message: str, step: Step | None = None, code: int | None = None) -> None:
-        """Without a `code`, the attempt's is that of the next step to exit."""
+        """Only the first failure counts. Without a `code`, the attempt gets the exit code of the next step to exit."""
         if self.is_good:
             in_setup = bool(step and step["setup"])
             message = f"{message}, in its setup" if in_setup else message
-            self.result["failure"] = Failure(kind=kind, message=message, in_setup=in_setup)
-            self.result["exit_code"] = None
+            self.ended["failure"] = Failure(kind=kind, message=message, in_setup=in_setup)
+            self.ended["exit_code"] = None
             if code is not None:
                 self._set_exit_code(code)
 
@@ -56,7 +59,7 @@ class ResultBuilder:
             if not self._has_exit_code and not step["background"]:
                 self._set_exit_code(code)
         elif code == 0 or step["ignore_exit_status"]:
-            self.result["exit_code"] = 0
+            self.ended["exit_code"] = 0
         elif code > 0:
             self.fail("exit_code", f"exited with code {code}", step, code)
         else:
@@ -64,18 +67,19 @@ class ResultBuilder:
 
     def _set_exit_code(self, code: int) -> None:
         self._has_exit_code = True
-        self.result["exit_code"], self.result["signal"] = (code, None) if code >= 0 else (None, -code)
+        self.ended["exit_code"] = code if code >= 0 else None
+        self.ended["signal"] = -code if code < 0 else None
 
 
 def failed_outright(attempt_id: str, kind: FailureKind, message: str) -> Ended:
     """The result of an attempt that no runner saw end."""
-    outcome = ResultBuilder(attempt_id)
-    outcome.fail(kind, message)
-    return outcome.result
+    result = ResultBuilder(attempt_id)
+    result.fail(kind, message)
+    return result.ended
 
 
 def checked(data: bytes, largest: int = LARGEST) -> str:
-    """Returns it as ASCII without spaces. Raises ValueError, whose text reads on from "its result"."""
+    """Returns a task's JSON object as compact ASCII. Raises ValueError, whose text follows "its result"."""
     if len(data) > largest:
         raise ValueError(f"is larger than {units.size(LARGEST)}, the limit. Write large data to $BATCH_OUTPUT")
     if not data.strip():
@@ -92,28 +96,28 @@ def checked(data: bytes, largest: int = LARGEST) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def take(data: bytes, outcome: ResultBuilder) -> None:
-    """An attempt that has failed already keeps that failure, and a result if it is good."""
+def take(data: bytes, result: ResultBuilder) -> None:
+    """Adds the task's JSON object to the result. If it is not valid, that fails an attempt that has not failed yet."""
     try:
-        outcome.result["result"] = checked(data)
+        result.ended["result"] = checked(data)
     except ValueError as error:
-        outcome.fail("result", f"its result {error}", code=0)
+        result.fail("result", f"its result {error}", code=0)
 
 
-def take_file(path: str, outcome: ResultBuilder) -> None:
-    """Removes the file, if the task has written one."""
+def take_file(path: str, result: ResultBuilder) -> None:
+    """Takes the JSON object in the file, if the task has written one, and removes the file."""
     if not os.access(path, os.F_OK, follow_symlinks=False):
         return
     try:
         # A container could link to a file of the node, and a pipe would block the runner.
         if not stat.S_ISREG(os.lstat(path).st_mode):
-            outcome.fail("result", "its result is not an ordinary file. Write the JSON to $BATCH_RESULT itself", code=0)
+            result.fail("result", "its result is not an ordinary file. Write the JSON to $BATCH_RESULT itself", code=0)
             return
         with open(path, "rb") as file:
-            take(file.read(LARGEST + 1), outcome)
+            take(file.read(LARGEST + 1), result)
         os.unlink(path)
     except OSError as error:
-        outcome.fail("result", f"its result cannot be read: {error.strerror}", code=0)
+        result.fail("result", f"its result cannot be read: {error.strerror}", code=0)
 
 
 def _check_depth(value: object, levels: int) -> None:

@@ -1,4 +1,4 @@
-"""The prefetched attempts, which a runner was sent and has not begun. Those of one slot run one after another."""
+"""The attempts that a runner was sent and has not begun, in a queue for each slot. A slot runs one at a time."""
 
 import math
 import resource
@@ -20,6 +20,8 @@ def capacity() -> int:
 
 
 class Work(NamedTuple):
+    """All that the server has sent about one attempt."""
+
     launch: Launch
     log_limits: LogLimits
     assignment: Assignment
@@ -61,36 +63,40 @@ class SlotQueues:
             self.resume(slot)  # It may have paused for this attempt.
         return work
 
-    def work_in(self, slot: str) -> Collection[Work]:
+    def waiting_work(self, slot: str) -> Collection[Work]:
         return self._waiting[slot].values()
 
     def pause(self, slot: str) -> None:
-        """While its first attempt waits for its files or for its mark."""
+        """Passes over the slot until `resume`, while its first attempt waits for its files or for its mark."""
         self._unqueue(slot)
 
     def resume(self, slot: str) -> None:
         if slot in self._waiting and slot not in self._busy_since and slot not in self._deferred:
             self._ready[slot] = None
 
-    def next(self, is_full: bool) -> Work | None:
+    def next_ready(self, is_full: bool) -> Work | None:
         """The next attempt to begin. A full runner begins only a gang's tasks, and a pool's, which take no capacity."""
-        while queue := self._ready if is_full or not self._deferred else self._deferred:
+        while True:
+            queue = self._deferred if self._deferred and not is_full else self._ready
+            if not queue:
+                return None
             slot = next(iter(queue))
             work = next(iter(self._waiting[slot].values()))
             if not is_full or work.assignment["is_for_worker"] or work.assignment["hosts"]:
                 return work
             self._deferred[slot] = self._ready.pop(slot)
-        return None
 
     def occupy(self, assignment: Assignment) -> None:
+        """For an attempt that begins. Its slot is busy until `vacate`."""
         self.remove(assignment["id"])
         self.block(assignment["slot"])
 
     def block(self, slot: str) -> None:
+        """Makes the slot busy until `vacate`."""
         self._unqueue(slot)
         self._busy_since[slot] = time.monotonic()
 
-    def behind(self, slot: str) -> Collection[str]:
+    def waiting_ids(self, slot: str) -> Collection[str]:
         return self._waiting.get(slot, ())
 
     def vacate(self, slot: str) -> None:

@@ -25,7 +25,7 @@ class Collection:
     _on_done: Callback
 
     def __init__(
-        self, reactor: Reactor, process_trees: ProcessTrees, siblings: Siblings, work: Work, outcome: ResultBuilder
+        self, reactor: Reactor, process_trees: ProcessTrees, siblings: Siblings, work: Work, result: ResultBuilder
     ) -> None:
         self.has_begun = False
         self._reactor = reactor
@@ -35,24 +35,26 @@ class Collection:
         is_in_array = work.launch["shared_since"] is not None and not work.launch["is_gang"]
         self._run = siblings.begin(work.assignment) if is_in_array else None
         self._work = work
-        self._outcome = outcome
+        self._result = result
         self._child: proc.Process | None = None
         self._fork: Fork | None = None
         self._retry: Timer | None = None
         self._deadline: Timer | None = None
 
     def begin(self, tree: ProcessTree, on_done: Callback) -> None:
-        """Call it when the attempt's processes are gone. The outcome is complete when `on_done` is called."""
-        self.has_begun, self._tree, self._on_done = True, tree, on_done
-        result = self._outcome.result
+        """Call it when the attempt's processes are gone. The result is complete when `on_done` is called."""
+        self.has_begun = True
+        self._tree = tree
+        self._on_done = on_done
+        ended = self._result.ended
         if self._run:
             self._siblings.end(self._run)
         # If nothing ran, all that matches is older. And an attempt is lost because the runner has to exit now.
-        if not tree.sessions or (result["failure"] and result["failure"]["kind"] == "lost"):
+        if not tree.sessions or (ended["failure"] and ended["failure"]["kind"] == "lost"):
             on_done()
             return
-        result["collecting_at"] = time.time()
-        if result["stopped"]:
+        ended["collecting_at"] = time.time()
+        if ended["stopped"]:
             self.set_deadline()
         self._start()
 
@@ -66,7 +68,7 @@ class Collection:
     def abandon(self, message: str) -> None:
         """Ends a collection that has begun, and its attempt as lost."""
         if self.has_begun:
-            self._outcome.fail("lost", message)
+            self._result.fail("lost", message)
             self._end("")
 
     def _start(self) -> None:
@@ -99,6 +101,6 @@ class Collection:
         if self._child:
             proc.send(self._child, signal.SIGKILL)
         if failure:
-            self._outcome.fail("output", failure, code=0)
-        self._outcome.result["time"] = time.time()
+            self._result.fail("output", failure, code=0)
+        self._result.ended["time"] = time.time()
         self._on_done()

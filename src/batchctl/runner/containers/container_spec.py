@@ -20,13 +20,12 @@ from batchctl.runner.containers.images import Image
 from batchctl.runner.errors import NOT_FOUND, NOT_RUNNABLE, CannotStart, as_start_error
 from batchctl.runner.launch_options import HOSTS_FILE, Bind, Container, Plan
 from batchctl.runner.outputs.staging import writable_directory
-from batchctl.runner.processes import spawn
-from batchctl.runner.protocol import GPUS_VARIABLE, HOSTS_VARIABLE, Launch, Step
+from batchctl.runner.processes import commands, environment
+from batchctl.runner.protocol import HOSTS_VARIABLE, Launch, Step
 
 # Its directory is mounted, and not the file, so that a task can write under another name and rename that.
 RESULT_INSIDE = Path("/.batchctl/result/result.json")
 VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)  # as a shell takes it
-_LONGEST_SHEBANG = 4096
 _ANY_SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash "$0" "$@"; exec /bin/sh "$0" "$@"']
 # Mounting one of these from the node would hide the image's own programs and libraries.
 _SYSTEM_PATHS = {"/", "/bin", "/sbin", "/lib", "/lib64", "/usr", "/usr/bin", "/usr/lib", "/usr/local", "/etc", "/var"}
@@ -71,7 +70,7 @@ class ContainerSpec:
 
     @property
     def gpus(self) -> list[str]:
-        return list(filter(None, self.env.get(GPUS_VARIABLE, "").split(","))) if self.attempt.plan["has_gpus"] else []
+        return environment.granted_gpus(self.env) if self.attempt.plan["has_gpus"] else []
 
     @property
     def earlier_setups(self) -> list[int]:
@@ -243,7 +242,7 @@ def _is_shell_program(argv: list[str], workdir: str, binds: list[Bind]) -> bool:
 
 def _shebang_of(script: Path) -> list[str]:
     with open(script, "rb") as file:
-        return spawn.shebang_of(file.read(_LONGEST_SHEBANG))
+        return commands.shebang_of(file.read(commands.LONGEST_SHEBANG))
 
 
 def _check_is_text(spec: ContainerSpec) -> None:

@@ -35,6 +35,7 @@ from batchctl.runner.files import masked
 from batchctl.runner.launch_options import RUNTIMES, Container, Plan
 from batchctl.runner.processes import environment, proc
 from batchctl.runner.processes.cgroup import Cgroup
+from batchctl.runner.processes.environment import Variables
 from batchctl.runner.processes.process_tree import ProcessTree
 from batchctl.runner.processes.spawn import Spawner, Stdio
 from batchctl.runner.protocol import MARKER, RESULT_VARIABLE, Launch, Step
@@ -170,21 +171,23 @@ class _ForkedWork(Sandboxed):
 
 
 class Sandbox:
-    """Its `steps` are the launch's, after one of its own: the preparation."""
+    """The containers and volumes of one attempt. Its `steps` are the launch's, after one that prepares all those."""
 
     def __init__(
-        self, host: Context, attempt_id: str, launch: Launch, plan: Plan, tree: ProcessTree, output: int
+        self, context: Context, attempt_id: str, launch: Launch, plan: Plan, tree: ProcessTree, output: int
     ) -> None:
         self.has_images = any(plan["containers"])
         preparation = _preparation_step(setup=self.has_images or launch["steps"][0]["setup"])
         self.steps = [preparation, *launch["steps"]]
         self._plan = plan
         self._has_mounts = any(map(namespace.is_needed, plan["volumes"]))
-        self._process_trees = host.process_trees
+        self._process_trees = context.process_trees
         self._tree = tree
         self._stdio = Stdio(-1, output, output)
-        self._directory = Path(host.directory, protocol.SANDBOXES, attempt_id)
-        self._forked = _ForkedWork(launch, plan, self._directory, f"{host.name}-{attempt_id}", host.spawner)
+        self._directory = Path(context.directories.own, protocol.SANDBOXES, attempt_id)
+        self._forked = _ForkedWork(
+            launch, plan, self._directory, f"{context.runner_name}-{attempt_id}", context.spawner
+        )
         self._index_of: dict[int, int] = {}  # by leader; that of the preparation is -1
         self._needs_cleanup = self._has_result = False
 
@@ -193,14 +196,9 @@ class Sandbox:
         self._has_result = True
         return str(result_directory(self._directory) / RESULT_INSIDE.name)
 
-    def start(
-        self, position: int, env: dict[str, str], own_env: dict[str, str], cgroup: Cgroup | None, stdio: Stdio
-    ) -> int | None:
-        """Returns the leader of `steps[position]`, or None if that step needs nothing of ours.
-
-        `env` is what it would have on the node, and `own_env` the part of that which the launch does not hold.
-        """
-        index = position - 1
+    def start(self, position: int, variables: Variables, cgroup: Cgroup | None, stdio: Stdio) -> int | None:
+        """Starts `steps[position]`, and returns its leader. Returns None if it has no container and needs no mount."""
+        index = position - 1  # among the launch's steps
         report = self._forked.file(index, "failure")
         if index < 0:
             with as_start_error("cannot make a directory for its containers and volumes"):
@@ -211,27 +209,19 @@ class Sandbox:
             self._needs_cleanup = True
             pid = forks.start(self._forked.prepare, stdio, report)
         elif container := self._plan["containers"][index]:
-            env = self._variables_in(container, own_env)
+            env = self._variables_in(container, variables.own)
             pid = forks.start(partial(self._forked.run_in_container, index, container, env), stdio, report)
             if cgroup:  # It would be charged for the runtime too.
                 cgroup.has_every_step = False
             self._tree.monitors.add(pid)
         elif self._plan["problem"] or self._has_mounts:
-            pid = forks.start(partial(self._forked.run_with_volumes, index, env), stdio, report, cgroup)
+            pid = forks.start(partial(self._forked.run_with_volumes, index, variables.all), stdio, report, cgroup)
         else:
             return None
         self._index_of[pid] = index
         return pid
 
-    def exec(
-        self,
-        position: int,
-        step: Step,
-        env: dict[str, str],
-        own_env: dict[str, str],
-        cgroup: Cgroup | None,
-        stdio: Stdio,
-    ) -> int | None:
+    def exec(self, position: int, step: Step, variables: Variables, cgroup: Cgroup | None, stdio: Stdio) -> int | None:
         """As `start`, for a `step` that is to run beside `steps[position]`, in its container or with its volumes."""
         index = position - 1
         container = self._plan["containers"][index]
@@ -241,8 +231,10 @@ class Sandbox:
         if leader is None:
             raise NotRunning("is between two steps. Try again when the next has started")
         if not container:
-            return forks.start(partial(self._forked.exec_with_volumes, leader, step, env), stdio, None, cgroup)
-        env = self._variables_in(container, own_env)
+            return forks.start(
+                partial(self._forked.exec_with_volumes, leader, step, variables.all), stdio, None, cgroup
+            )
+        env = self._variables_in(container, variables.own)
         pid = forks.start(partial(self._forked.exec_in_container, index, container, leader, step, env), stdio, None)
         self._tree.monitors.add(pid)
         return pid
@@ -257,13 +249,13 @@ class Sandbox:
                 self._start_cleaner(partial(self._forked.remove_container, index))
         return StepFailure.load(self._forked.file(index, "failure"))
 
-    def take_down(self) -> bool:
-        """Once the attempt's processes are gone. Returns whether there is now one more to wait for."""
+    def clean_up(self) -> bool:
+        """Call it when the attempt's processes are gone. Returns False if it has started a cleaner. Raises Shortage."""
         if not self._needs_cleanup:
-            return False
+            return True
         self._start_cleaner(self._forked.clean_up)
         self._needs_cleanup = False
-        return True
+        return False
 
     def _start_cleaner(self, work: Callable[[], None]) -> None:
         proc.stamp_children(self._tree.stamp)

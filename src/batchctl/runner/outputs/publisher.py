@@ -48,9 +48,7 @@ class Publishers:
         self.reactor, self.process_trees, self.runner_directory = reactor, process_trees, runner_directory
         self.by_job: dict[str, _Publisher] = {}
 
-    def staging_for(self, launch: Launch, assignment: Assignment) -> Staging | None:
-        if not launch["output_dir"]:
-            return None
+    def staging_for(self, launch: Launch, assignment: Assignment) -> Staging:
         publisher = self.by_job.get(assignment["id"].partition(".")[0])
         return Staging(launch, assignment, self.runner_directory, publisher.spares if publisher else [])
 

@@ -94,7 +94,7 @@ class ProcessTrees:
     def reap(self) -> Iterator[tuple[ProcessTree, int, int]]:
         """Collects every child that has ended. Yields the tree, pid and wait status of each that has a tree.
 
-        All are collected first, so that one look for orphans serves them all. A leader counts until it is yielded.
+        All are collected first, so that one search for orphans serves them all. A leader counts until it is yielded.
         """
         ended = []
         self._scanned_at = -math.inf
@@ -130,7 +130,7 @@ class ProcessTrees:
         return proc.trees([*tree.leaders, *self._orphans_of(tree)])
 
     def send(self, tree: ProcessTree, signal: int) -> None:
-        members = self._past_monitors(tree, self.members(tree), signal)
+        members = self._signal_monitors(tree, self.members(tree), signal)
         # These are meant for a program that handles them, and would kill the shell that started it.
         if signal in (SIGUSR1, SIGUSR2) and (handlers := [p for p in members if proc.handles(p.pid, signal)]):
             for process in handlers:
@@ -142,9 +142,14 @@ class ProcessTrees:
         """To the processes in the session that `leader` began, and to their descendants."""
         self._signal(tree, proc.trees(p.pid for p in self.members(tree) if p.session == leader), *signals)
 
+    def kill_all(self) -> None:
+        """Kills every descendant of the runner, also its own forks."""
+        for process in proc.trees(self._children.pids()):
+            proc.send(process, SIGKILL)
+
     def _signal(self, tree: ProcessTree, processes: set[proc.Process], *signals: int) -> None:
         for signal in signals:
-            reached = self._past_monitors(tree, processes, signal)
+            reached = self._signal_monitors(tree, processes, signal)
             # A whole group is signalled in one step, which no fork in it can outrun.
             groups = tree.leaders & {process.pid for process in reached}
             for group in groups:
@@ -154,7 +159,7 @@ class ProcessTrees:
                 if process.group not in groups:
                     proc.send(process, signal)
 
-    def _past_monitors(self, tree: ProcessTree, processes: set[proc.Process], signal: int) -> set[proc.Process]:
+    def _signal_monitors(self, tree: ProcessTree, processes: set[proc.Process], signal: int) -> set[proc.Process]:
         """Signals the monitors among the processes, and returns those that are below no monitor or cleaner."""
         if signal not in RELAYED or not (tree.monitors or tree.cleaners):
             return processes
@@ -173,6 +178,7 @@ class ProcessTrees:
         return tree.orphans
 
     def _trace(self, pid: int) -> None:
+        """Finds the tree of a new orphan."""
         if not (orphan := proc.inspect(pid)):
             return
         marker = proc.marker_of(pid)
@@ -180,10 +186,11 @@ class ProcessTrees:
         if marker == NOBODY:
             return
         traits: list[_Trait] = [proc.stamp_of(pid) or -1, orphan.session, orphan]
-        if tree := self._trees.get(marker or "") or next(filter(None, map(self._by_trait.get, traits)), None):
-            self._adopt(tree, pid)
-        else:
-            self._strays[pid] = orphan.start_tick
+        for tree in (self._trees.get(marker or ""), *map(self._by_trait.get, traits)):
+            if tree:
+                self._adopt(tree, pid)
+                return
+        self._strays[pid] = orphan.start_tick
 
     def _assign_strays(self, tree: ProcessTree) -> None:
         """The oldest tree gets the strays that started before any other attempt began."""

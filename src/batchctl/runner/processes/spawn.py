@@ -19,14 +19,14 @@ from typing import NamedTuple, NoReturn
 
 from batchctl.errors import quoted
 from batchctl.runner import files, linux
-from batchctl.runner.errors import NOT_FOUND, CannotStart, as_start_error
+from batchctl.runner.errors import CannotStart, as_start_error
 from batchctl.runner.processes import proc
 from batchctl.runner.processes.cgroup import Cgroup
+from batchctl.runner.processes.commands import Command, enter_and_resolve
 from batchctl.runner.protocol import WORKER_FD, Launch, Step
 
-_SHEBANG_LIMIT = 4096
 _ALLOW_VFORK = (True,) if sys.version_info < (3, 14) else ()  # Python 3.14 dropped this last argument.
-_NOT_JOINED = b"!"
+_NOT_JOINED = b"!"  # A child writes this to its error pipe if it could not join its cgroup.
 _LARGEST_REPORT = 4096
 _EXIT_POLL_INTERVAL = 0.001
 # For how long a job's tasks share one search for their program. Too high, and they miss one that was just installed.
@@ -41,17 +41,131 @@ class Stdio(NamedTuple):
     stderr: int
 
 
-class _Command(NamedTuple):
-    """What a step runs. It is the same for all tasks of a job."""
+class Child(NamedTuple):
+    """What one process gets, beside what all tasks of its job share."""
 
-    step: Step
-    workdir: str
-    path: str | None  # the PATH that was searched
-    program: str
-    argv: list[str]  # for a step with a script's text, what comes before the name of its file
+    env: dict[str, str]
+    stdio: Stdio
+    cgroup: Cgroup | None
+    script_file: str = ""  # holds the step's script, if it has one
+    worker_fd: int | None = None  # becomes the child's WORKER_FD
 
-    def argv_with(self, script_file: str) -> list[str]:
-        return [*self.argv, script_file, *self.step.get("arguments", ())] if script_file else self.argv
+
+class Spawner:
+    def __init__(self) -> None:
+        """Takes WORKER_FD for itself, since a child gets a descriptor only under the number that it has here."""
+        os.dup2(0, WORKER_FD, inheritable=False)
+        self._limits = _Limits({})  # of the latest job
+        self._commands: dict[str, Command] = {}  # by job id, that of its first step
+        self._commands_expire_at = 0.0
+        self._shared_errors = _SharedErrorPipe()
+        self.unreadable_stdin = os.open(os.devnull, os.O_WRONLY)
+
+    def spawn(self, step: Step, launch: Launch, child: Child, job_id: str = "") -> int:
+        """Starts the step's process as the leader of a new session, and returns its pid.
+
+        Calls with the same `job_id` share their search for the program. Raises CannotStart or Shortage.
+        """
+        if command := self._cached_command(job_id, step, launch, child):
+            try:
+                return self._fork_exec(command, launch, child, has_run_before=True)
+            except OSError:  # Its directory or its program may have gone, which a new search will show.
+                del self._commands[job_id]
+        try:
+            command = enter_and_resolve(step, launch["workdir"], child.env)
+            with as_start_error(f"cannot run {quoted(command.argv[0])}", command.program):
+                pid = self._fork_exec(command, launch, child, has_run_before=False)
+        finally:
+            os.chdir("/")
+        if job_id:
+            self._commands[job_id] = command
+        return pid
+
+    def _fork_exec(self, command: Command, launch: Launch, child: Child, has_run_before: bool) -> int:
+        """Returns once the child has become the program. Raises OSError if it cannot."""
+        env, stdio, cgroup, script_file, worker_fd = child
+        # Encoding the variables one by one would cost a short task several percent.
+        program, *variables = os.fsencode("\0".join([command.program, *map("=".join, env.items())])).split(b"\0")
+        if len(variables) != len(env):
+            raise CannotStart("one of its variables has a NUL byte, which Linux cannot pass on")
+        # To join a cgroup or take a terminal, the child must run our code before the exec, which rules out vfork.
+        needs_fork = cgroup or (stdio.stdin >= 0 and os.isatty(stdio.stdin))
+        errors = self._shared_errors if has_run_before and not needs_fork else _ErrorPipe()
+        limits = self._limits_of(launch)
+        before_exec = pid = None
+        try:
+            if worker_fd:
+                os.dup2(worker_fd, WORKER_FD, inheritable=False)
+            if needs_fork:
+                before_exec = partial(_set_up_child, cgroup, limits, errors.write_end)
+            else:
+                limits.apply()
+            # fmt: off
+            pid = fork_exec(
+                command.argv_with(script_file), [program],
+                False, (WORKER_FD,) if worker_fd else (),  # Our other descriptors close on exec by themselves.
+                command.workdir, variables,
+                stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
+                errors.read_end, errors.write_end,
+                True, True,  # default actions for the signals that Python ignores, and a new session
+                -1, None, None, None,  # our own process group, gid, groups and uid
+                launch["umask"], before_exec, *_ALLOW_VFORK,  # type: ignore[arg-type]
+            )
+            # fmt: on
+        finally:
+            limits.restore()
+            if worker_fd:
+                os.dup2(0, WORKER_FD, inheritable=False)
+            report = errors.read(pid)
+        if error := report.removeprefix(_NOT_JOINED):
+            os.waitpid(pid, 0)
+            number = int(error.split(b":")[1], 16)  # as in OSError:2:noexec
+            raise OSError(number, os.strerror(number))
+        if cgroup and report:
+            cgroup.has_every_step = False
+        return pid
+
+    def _cached_command(self, job_id: str, step: Step, launch: Launch, child: Child) -> Command | None:
+        if (now := time.monotonic()) > self._commands_expire_at:
+            self._commands = {}
+            self._commands_expire_at = now + _SEARCH_LIFETIME
+        command = self._commands.get(job_id)
+        if command and (command.step, command.workdir, command.path) == (
+            step,
+            launch["workdir"],
+            child.env.get("PATH"),
+        ):
+            return command
+        return None
+
+    def _limits_of(self, launch: Launch) -> "_Limits":
+        if self._limits.wanted != launch["limits"]:
+            self._limits = _Limits(launch["limits"])
+        return self._limits
+
+    # The forks of a sandbox use these two.
+
+    def become(self, step: Step, launch: Launch, env: dict[str, str], script_file: str) -> NoReturn:
+        """Like `spawn`, but the calling fork of the runner saves the script and becomes the step's process itself."""
+        command = enter_and_resolve(step, launch["workdir"], env)
+        if has_script := bool(step["script"] and not step["command"]):
+            with as_start_error("cannot save the script"), open(script_file, "wb") as file:
+                file.write(os.fsencode(step["script"]))
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        linux.take_terminal()
+        with as_start_error(f"cannot run {quoted(command.argv[0])}", command.program), self.as_submitter(launch):
+            os.execve(command.program, command.argv_with(script_file if has_script else ""), env)
+
+    @contextmanager
+    def as_submitter(self, launch: Launch) -> Iterator[None]:
+        """Gives this process the submitter's umask and soft limits, for a child to inherit."""
+        limits = self._limits_of(launch)
+        with files.masked(launch["umask"]):
+            try:
+                limits.apply()
+                yield
+            finally:
+                limits.restore()
 
 
 class _Limits:
@@ -84,8 +198,8 @@ class _ErrorPipe:
     def __init__(self) -> None:
         self.read_end, self.write_end = os.pipe()
 
-    def report(self, pid: int | None) -> bytes:
-        """Waits for the exec, which closes the child's end, and closes the pipe."""
+    def read(self, pid: int | None) -> bytes:
+        """Returns what the child has written. It waits for the exec, which closes the child's end."""
         os.close(self.write_end)
         with open(self.read_end, "rb", buffering=0) as pipe:
             return pipe.readall()
@@ -102,7 +216,7 @@ class _SharedErrorPipe(_ErrorPipe):
         self._poll = select.poll()
         self._poll.register(self.read_end, select.POLLIN)
 
-    def report(self, pid: int | None) -> bytes:
+    def read(self, pid: int | None) -> bytes:
         if not self._poll.poll(0):
             return b""
         # It may be the late report of an earlier child. It is this one's only if this one exits without an exec.
@@ -114,127 +228,6 @@ class _SharedErrorPipe(_ErrorPipe):
         return b""
 
 
-class Spawner:
-    def __init__(self) -> None:
-        """Takes WORKER_FD for itself, since a child gets a descriptor only under the number that it has here."""
-        os.dup2(0, WORKER_FD, inheritable=False)
-        self._limits = _Limits({})  # of the latest job
-        self._commands: dict[str, _Command] = {}  # by job id, its first step
-        self._commands_expire_at = 0.0
-        self._shared_errors = _SharedErrorPipe()
-        self.unreadable = os.open(os.devnull, os.O_WRONLY)  # a stdin whose reads fail
-
-    def spawn(
-        self,
-        step: Step,
-        launch: Launch,
-        env: dict[str, str],
-        script_file: str,
-        stdio: Stdio,
-        cgroup: Cgroup | None,
-        channel: int | None = None,
-        job_id: str = "",
-    ) -> int:
-        """Returns the pid of a new session's leader. `script_file` holds the step's script, if it has one.
-
-        Calls with the same `job_id` share their search for the program.
-        """
-        if (now := time.monotonic()) > self._commands_expire_at:
-            self._commands, self._commands_expire_at = {}, now + _SEARCH_LIFETIME
-        command = self._commands.get(job_id)
-        if command and command[:3] == (step, launch["workdir"], env.get("PATH")):
-            try:
-                return self._start(command, launch, env, script_file, stdio, cgroup, channel, has_worked=True)
-            except OSError:  # Its directory or its program may have gone, which a new search will show.
-                del self._commands[job_id]
-        try:
-            command = _enter_and_search(step, launch["workdir"], env)
-            with as_start_error(f"cannot run {quoted(command.argv[0])}", command.program):
-                pid = self._start(command, launch, env, script_file, stdio, cgroup, channel)
-        finally:
-            os.chdir("/")
-        if job_id:
-            self._commands[job_id] = command
-        return pid
-
-    def become(self, step: Step, launch: Launch, env: dict[str, str], script_file: str) -> NoReturn:
-        """Like `spawn`, but the calling fork of the runner saves the script and becomes the step's process itself."""
-        command = _enter_and_search(step, launch["workdir"], env)
-        if has_script := bool(step["script"] and not step["command"]):
-            with as_start_error("cannot save the script"), open(script_file, "wb") as file:
-                file.write(os.fsencode(step["script"]))
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        linux.take_terminal()
-        with as_start_error(f"cannot run {quoted(command.argv[0])}", command.program), self.as_submitter(launch):
-            os.execve(command.program, command.argv_with(script_file if has_script else ""), env)
-
-    @contextmanager
-    def as_submitter(self, launch: Launch) -> Iterator[None]:
-        """Gives this process the submitter's umask and soft limits, for a child to inherit."""
-        limits = self._limits_of(launch)
-        with files.masked(launch["umask"]):
-            try:
-                limits.apply()
-                yield
-            finally:
-                limits.restore()
-
-    def _limits_of(self, launch: Launch) -> _Limits:
-        if self._limits.wanted != launch["limits"]:
-            self._limits = _Limits(launch["limits"])
-        return self._limits
-
-    def _start(
-        self,
-        command: _Command,
-        launch: Launch,
-        env: dict[str, str],
-        script_file: str,
-        stdio: Stdio,
-        cgroup: Cgroup | None,
-        channel: int | None,
-        has_worked: bool = False,
-    ) -> int:
-        """Returns once the child has become the program. Raises OSError if it cannot."""
-        program, *variables = os.fsencode("\0".join([command.program, *map("=".join, env.items())])).split(b"\0")
-        if len(variables) != len(env):  # Encoding them one by one would cost a short task several percent.
-            raise CannotStart("one of its variables has a NUL byte, which Linux cannot pass on")
-        limits, before_exec, pid = self._limits_of(launch), None, None
-        needs_fork = cgroup or (stdio.stdin >= 0 and os.isatty(stdio.stdin))
-        errors = self._shared_errors if has_worked and not needs_fork else _ErrorPipe()
-        try:
-            if channel:
-                os.dup2(channel, WORKER_FD, inheritable=False)
-            if needs_fork:
-                before_exec = partial(_set_up_child, cgroup, limits, errors.write_end)
-            else:
-                limits.apply()
-            # fmt: off
-            pid = fork_exec(
-                command.argv_with(script_file), [program],
-                False, (WORKER_FD,) if channel else (),  # Our other descriptors close on exec by themselves.
-                command.workdir, variables,
-                stdio.stdin, -1, -1, stdio.stdout, -1, stdio.stderr,  # the two ends of each
-                errors.read_end, errors.write_end,
-                True, True,  # default actions for the signals that Python ignores, and a new session
-                -1, None, None, None,  # our own process group, gid, groups and uid
-                launch["umask"], before_exec, *_ALLOW_VFORK,  # type: ignore[arg-type]
-            )
-            # fmt: on
-        finally:
-            limits.restore()
-            if channel:
-                os.dup2(0, WORKER_FD, inheritable=False)
-            report = errors.report(pid)
-        if error := report.removeprefix(_NOT_JOINED):
-            os.waitpid(pid, 0)
-            number = int(error.split(b":")[1], 16)  # as in OSError:2:noexec
-            raise OSError(number, os.strerror(number))
-        if cgroup and report:
-            cgroup.has_every_step = False
-        return pid
-
-
 def _set_up_child(cgroup: Cgroup | None, limits: _Limits, report: int) -> None:
     """Runs in the child before it becomes the program. Moved to its cgroup any later, it could have forked already."""
     signal.set_wakeup_fd(-1)  # The runner would take the child's signals for its own.
@@ -242,52 +235,3 @@ def _set_up_child(cgroup: Cgroup | None, limits: _Limits, report: int) -> None:
     if cgroup and not cgroup.join():
         os.write(report, _NOT_JOINED)
     limits.apply()
-
-
-def _enter_and_search(step: Step, workdir: str, env: dict[str, str]) -> _Command:
-    """Scripts go by file, whatever their size. Reading `#!` here spares them the right to be executed."""
-    with as_start_error(f"cannot enter the working directory {quoted(workdir)}"):
-        os.chdir(workdir)
-    if step["command"]:
-        argv = step["command"]
-    elif step["script"]:
-        argv = _interpreter(os.fsencode(step["script"][:_SHEBANG_LIMIT]), step, env)
-    else:
-        path = os.path.abspath(step["script_path"])
-        with as_start_error(f"cannot read the script {quoted(path)}"):
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not stall the runner.
-            try:
-                argv = [*_interpreter(os.read(fd, _SHEBANG_LIMIT), step, env), path, *step.get("arguments", ())]
-            finally:
-                os.close(fd)
-    return _Command(step, workdir, env.get("PATH"), _find_program(argv[0], env), argv)
-
-
-def _interpreter(script: bytes, step: Step, env: dict[str, str]) -> list[str]:
-    return shebang_of(script) or [step["interpreter"] or _shell(env)]
-
-
-def shebang_of(script: bytes) -> list[str]:
-    """The program on its `#!` line, and that one's argument."""
-    first_line = script[:_SHEBANG_LIMIT].partition(b"\n")[0].partition(b"\0")[0]
-    return list(map(os.fsdecode, first_line[2:].strip().split(None, 1))) if first_line.startswith(b"#!") else []
-
-
-def _shell(env: dict[str, str]) -> str:
-    return _search("bash", f"{env.get('PATH', os.defpath)}:{os.defpath}") or "/bin/sh"
-
-
-def _find_program(name: str, env: dict[str, str]) -> str:
-    if "/" in name:
-        return name
-    if found := _search(name, env.get("PATH", os.defpath)):
-        return found
-    hint = "To run a shell line, use -c." if " " in name else "Check its spelling, or give its path."
-    raise CannotStart(f"no program {quoted(name)} in the task's PATH. {hint}", NOT_FOUND)
-
-
-def _search(name: str, path: str) -> str | None:
-    for directory in path.split(":"):
-        if os.access(candidate := f"{directory or '.'}/{name}", os.X_OK) and os.path.isfile(candidate):
-            return candidate
-    return None

@@ -3,14 +3,16 @@
 It outlasts a stream, so the caller can go on after a restart of the server.
 """
 
-from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 from batchctl import units
 from batchctl.runner.context import Context
-from batchctl.runner.event_loop import Callback, Timer
+from batchctl.runner.event_loop import Timer
 from batchctl.runner.logwriter import OutputPipe
+from batchctl.runner.processes.process_tree import ProcessTree
 from batchctl.runner.processes.spawn import Stdio
-from batchctl.runner.protocol import Step
+from batchctl.runner.protocol import FailureKind, Step
 from batchctl.runner.streams import frames
 from batchctl.runner.streams.relay import Relay, Stream
 
@@ -19,23 +21,32 @@ from batchctl.runner.streams.relay import Relay, Stream
 _CALLER_TIMEOUT = 30
 
 
+class ConsoleOwner(Protocol):
+    """What a console needs of its attempt."""
+
+    def proceed(self) -> None: ...
+
+    def abort(self, kind: FailureKind, message: str) -> None: ...
+
+
 class Console:
     def __init__(
-        self,
-        host: Context,
-        is_terminal: bool,
-        output: OutputPipe,
-        on_signal: Callable[[int], None],
-        on_first_caller: Callback,
-        on_abandoned: Callable[[str], None],
+        self, context: Context, tree: ProcessTree, pipe: OutputPipe, owner: ConsoleOwner, is_terminal: bool
     ) -> None:
         """Raises OSError. What is written to a terminal goes to the log too."""
         self.has_had_caller = False
-        self._host = host
-        self._on_first_caller, self._on_abandoned = on_first_caller, on_abandoned
-        self._relay = Relay(host.reactor, is_terminal, on_signal, self._wait, output.write_end, output.add)
+        self._context = context
+        self._owner = owner
+        self._relay = Relay(
+            context.reactor,
+            is_terminal,
+            on_signal=partial(context.process_trees.send, tree),
+            on_detached=self._wait_for_caller,
+            output=pipe.write_end,
+            on_output=pipe.add,
+        )
         self._timer: Timer | None = None
-        self._wait()
+        self._wait_for_caller()
 
     def stdio_of(self, step: Step) -> Stdio:
         """A setup or a helper in the background must not take the input that is meant for the work."""
@@ -47,20 +58,25 @@ class Console:
         self._stop_waiting()
         if not self.has_had_caller:
             self.has_had_caller = True
-            self._on_first_caller()
+            self._owner.proceed()
 
     def close(self) -> None:
         self._stop_waiting()
         self._relay.finish(0)  # The server tells the caller how the job has ended.
 
-    def _wait(self, waited: int = 0) -> None:
+    def _wait_for_caller(self, waited: int = 0) -> None:
+        """Counts the seconds in which a server is connected and no caller is attached."""
         if self._relay.has_whole_input and not self._relay.is_terminal:
             return
         if waited < _CALLER_TIMEOUT:
-            self._timer = self._host.reactor.after(1, lambda: self._wait(waited + self._host.link.is_connected))
+            self._timer = self._context.reactor.after(
+                1, lambda: self._wait_for_caller(waited + self._context.link.is_connected)
+            )
         else:
             what = "terminal" if self._relay.is_terminal else "stdin"
-            self._on_abandoned(f"no client was attached to its {what} for {units.duration(_CALLER_TIMEOUT)}")
+            self._owner.abort(
+                "disconnected", f"no client was attached to its {what} for {units.duration(_CALLER_TIMEOUT)}"
+            )
 
     def _stop_waiting(self) -> None:
         if self._timer:

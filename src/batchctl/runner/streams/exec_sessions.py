@@ -1,20 +1,16 @@
-"""The programs that callers run beside one attempt, and the shares of its slot that they hold."""
+"""Serves `batchctl exec` for one attempt. A session is one program with its pipes, and the stream of its caller.
 
-from __future__ import annotations
+A program may ask for a share of the task's CPUs and GPUs, as the ranks of `srun` do, and then waits until that is free.
+"""
 
 from collections import Counter
 from functools import partial
-from typing import TYPE_CHECKING
 
 from batchctl.runner.errors import CannotStart, NotRunning, Shortage
 from batchctl.runner.event_loop import Callback, Reactor, Timer
-from batchctl.runner.execs import Exec
-from batchctl.runner.protocol import GPUS_VARIABLE
+from batchctl.runner.execs import Exec, ExecRequest, Execs
 from batchctl.runner.streams import frames
 from batchctl.runner.streams.relay import Relay, Stream
-
-if TYPE_CHECKING:
-    from batchctl.runner.attempt import Attempt
 
 _SHORTAGE = "cannot start another program, as its node is short of processes or descriptors. Try again later"
 # How many seconds a program that can be resumed waits for its caller. A server that sees the caller go ends the program
@@ -22,58 +18,58 @@ _SHORTAGE = "cannot start another program, as its node is short of processes or 
 _CALLER_TIMEOUT = 3600
 
 
-class Programs:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._shares = _Shares(attempt.starter.gpus)
+class ExecSessions:
+    def __init__(self, execs: Execs) -> None:
+        self._execs = execs
+        self._shares = _Shares(execs.task_gpus)
         self._waiting: dict[Stream, frames.Open] = {}
-        self._by_request: dict[str, _Program] = {}  # Also those that have exited, so that none runs twice.
+        self._by_request: dict[str, _Session] = {}  # Also those that have exited, so that none runs twice.
 
-    def serve(self, stream: Stream, asked: frames.Open) -> None:
-        known = self._by_request.get(asked.get("request_id", ""))
-        if known and asked.get("is_abandoned"):
+    def serve(self, stream: Stream, request: frames.Open) -> None:
+        known = self._by_request.get(request.get("request_id", ""))
+        if known and request.get("is_abandoned"):
             known.abandon()
             stream.refuse("has ended the program")
         elif known:
             known.attach(stream)
-        elif asked.get("is_abandoned") or asked.get("is_resumed"):
+        elif request.get("is_abandoned") or request.get("is_resumed"):
             stream.refuse("has been started anew, so the program has ended")
-        elif not self._try(stream, asked):
-            self._waiting[stream] = asked
+        elif not self._try_to_start(stream, request):
+            self._waiting[stream] = request
 
     def close(self) -> None:
         """For an attempt that has ended."""
-        for program in self._by_request.values():
-            program.abandon()
+        for session in self._by_request.values():
+            session.abandon()
         while self._waiting:
             self._waiting.popitem()[0].refuse("has ended")
 
-    def _try(self, stream: Stream, asked: frames.Open) -> bool:
+    def _try_to_start(self, stream: Stream, request: frames.Open) -> bool:
         """Returns False if the program must wait for its share."""
-        share = asked.get("share")
         if stream.is_closed:
             return True
+        share, gpus = request.get("share"), None
         if share and (gpus := self._shares.take(share)) is None:
             return False
         try:
-            program = _Program(stream.reactor, asked["tty"], is_resumable=bool(asked.get("request_id")))
-            program.start(self._attempt, asked, gpus if share else None, partial(self._on_exit, share))
+            session = _Session(stream.reactor, request["tty"], is_resumable=bool(request.get("request_id")))
+            session.start(self._execs, request, gpus, partial(self._on_exit, share))
         except (NotRunning, Shortage, OSError) as error:
             problem = str(error) if isinstance(error, NotRunning) else _SHORTAGE
-            stream.refuse(problem, may_pass=not self._attempt.is_ending)
+            stream.refuse(problem, may_pass=not self._execs.is_task_ending)
             self._on_exit(share)
             return True
-        if request_id := asked.get("request_id"):
-            self._by_request[request_id] = program
-        program.attach(stream)
+        if request_id := request.get("request_id"):
+            self._by_request[request_id] = session
+        session.attach(stream)
         return True
 
     def _on_exit(self, share: frames.Share | None) -> None:
         if share and self._shares.give_back(share):
             waiting, self._waiting = self._waiting, {}
-            for stream, asked in waiting.items():
-                if not self._try(stream, asked):
-                    self._waiting[stream] = asked
+            for stream, request in waiting.items():
+                if not self._try_to_start(stream, request):
+                    self._waiting[stream] = request
 
 
 class _Shares:
@@ -107,7 +103,7 @@ class _Shares:
         return True
 
 
-class _Program:
+class _Session:
     """One process and its pipes. If it can be resumed, it outlasts its stream, and its output waits for the next."""
 
     def __init__(self, reactor: Reactor, has_terminal: bool, is_resumable: bool) -> None:
@@ -119,24 +115,23 @@ class _Program:
         self._exit: tuple[int, str] | None = None
         self._timer: Timer | None = None
 
-    def start(self, attempt: Attempt, asked: frames.Open, gpus: list[str] | None, on_gone: Callback) -> None:
+    def start(self, execs: Execs, request: frames.Open, gpus: list[str] | None, on_gone: Callback) -> None:
         """`gpus` are those of its share, if it has one. Raises NotRunning or Shortage, and then holds nothing."""
 
         def on_exit(code: int) -> None:
             self._process = None
-            self._exit = code, "the task has ended, and the program with it" if attempt.is_ending and code else ""
+            message = "the task has ended, and the program with it" if execs.is_task_ending and code else ""
+            self._exit = code, message
             if self._relay.stream or not self._relay.holds_output:
                 self._relay.finish(*self._exit)
             on_gone()
 
-        env = asked["env"] if gpus is None else attempt.starter.without_own(asked["env"])
-        env |= {GPUS_VARIABLE: ",".join(gpus)} if gpus else {}
-        self._relay.on_message(asked["size"])
+        program = ExecRequest(
+            request["command"], request["env"], request.get("workdir", ""), request.get("files"), gpus
+        )
+        self._relay.on_message(request["size"])
         try:
-            self._process = attempt.exec(
-                asked["command"], env, self._relay.stdio, on_exit, asked.get("workdir", ""), asked.get("files")
-            )
-            self._process.is_part_of_task = gpus is not None
+            self._process = execs.start(program, self._relay.stdio, on_exit)
         except (NotRunning, Shortage):
             self._relay.close()
             raise

@@ -32,14 +32,18 @@ class Stream:
     """The runner's end of a stream. Its first message goes to `on_open`, and the rest to its `relay`."""
 
     def __init__(
-        self, reactor: Reactor, end: socket.socket, on_open: Callable[[frames.Open], None], on_closed: Callback
+        self,
+        reactor: Reactor,
+        end: socket.socket,
+        on_open: Callable[["Stream", frames.Open], None],
+        on_closed: Callable[["Stream"], None],
     ) -> None:
         self.reactor = reactor
         self.relay: Relay | None = None
         self._socket = end
         self._on_open, self._on_closed = on_open, on_closed
         self._kind: int | None = None  # None while a header is being read
-        self._missing = HEADER.size
+        self._missing = HEADER.size  # the bytes that the header or the frame still lacks
         self._partial = b""
         self._outbox = Outbox(reactor, end)
         end.setblocking(False)
@@ -67,7 +71,7 @@ class Stream:
         if not self.is_closed:
             self.reactor.forget(self._socket.fileno())
             self._socket.close()
-            self._on_closed()
+            self._on_closed(self)
             if self.relay:
                 self.relay.on_stream_closed()
 
@@ -93,18 +97,25 @@ class Stream:
             self.relay.on_stdin(data)
         if self._missing:
             return
-        whole, kind, self._partial = self._partial, self._kind, b""
-        self._kind, self._missing = HEADER.unpack(whole) if kind is None else (None, HEADER.size)
+        whole, self._partial = self._partial, b""
+        if self._kind is None:
+            self._kind, self._missing = HEADER.unpack(whole)
+            return
+        kind = self._kind
+        self._kind, self._missing = None, HEADER.size
         if kind == Kind.MESSAGE:
             message: frames.ToRunner = json.loads(whole)
             if message["type"] == "open":
-                self._on_open(message)
+                self._on_open(self, message)
             elif self.relay:
                 self.relay.on_message(message)
 
 
 class Relay:
-    """It keeps the process's ends open too. So the process sees an end of its input only when the caller says so."""
+    """Owns the pipes or the terminal of one process, and copies between them and the stream that is attached.
+
+    It keeps the process's ends open too. So the process sees an end of its input only when the caller says so.
+    """
 
     def __init__(
         self,

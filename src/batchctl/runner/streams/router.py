@@ -1,31 +1,38 @@
-"""Serves the streams that a server hands over. Each runs a program beside an attempt, or attaches to the attempt."""
-
-from __future__ import annotations
+"""Routes each stream that a server hands over: to a program beside an attempt, or to the attempt's console."""
 
 import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from batchctl.runner.event_loop import EventLoop, Reactor
+from batchctl.runner.execs import Execs
 from batchctl.runner.streams import frames
-from batchctl.runner.streams.exec_sessions import Programs
+from batchctl.runner.streams.console import Console
+from batchctl.runner.streams.exec_sessions import ExecSessions
 from batchctl.runner.streams.relay import Stream
-
-if TYPE_CHECKING:
-    from batchctl.runner.attempt import Attempt
 
 _MOST_STREAMS = 256  # Each takes seven descriptors, which tasks need too.
 
 
-class Streams:
-    def __init__(self, loop: EventLoop, find: Callable[[str], tuple[Attempt, Reactor] | None]) -> None:
+class Target(Protocol):
+    """What a stream needs of an attempt."""
+
+    reactor: Reactor
+    execs: Execs
+
+    @property
+    def console(self) -> Console | None: ...
+
+
+class StreamRouter:
+    def __init__(self, loop: EventLoop, attempts: Mapping[str, Target]) -> None:
+        """`attempts` is the runner's own table of those that have begun, by id."""
         self._loop = loop
-        self._find = find
-        self._open: dict[Stream, Attempt | None] = {}
-        self._programs: dict[Attempt, Programs] = {}
+        self._attempts = attempts
+        self._open: dict[Stream, Target | None] = {}
+        self._sessions: dict[Target, ExecSessions] = {}
 
     def __len__(self) -> int:
         return len(self._open)
@@ -36,33 +43,33 @@ class Streams:
                 traceback.print_exception(error)
             stream.close()
 
-        def on_closed() -> None:
-            del self._open[stream]
-
-        stream: Stream = Stream(Reactor(self._loop, on_error), end, lambda asked: self._serve(stream, asked), on_closed)
+        stream: Stream = Stream(Reactor(self._loop, on_error), end, self._route, self._on_closed)
         self._open[stream] = None
         stream.send(frames.message_frame({"type": "ready"}))
 
-    def on_ended(self, attempt: Attempt) -> None:
-        if programs := self._programs.pop(attempt, None):
-            programs.close()
+    def on_ended(self, attempt: Target) -> None:
+        if sessions := self._sessions.pop(attempt, None):
+            sessions.close()
 
-    def close_those_of(self, attempt: Attempt) -> None:
-        """For an attempt that has met an error, and so will not report the exits of its processes."""
-        for stream in [stream for stream, own in self._open.items() if own is attempt]:
+    def close_all_of(self, attempt: Target) -> None:
+        """For an attempt that has met a bug, and so will not report the exits of its processes."""
+        for stream in [stream for stream, target in self._open.items() if target is attempt]:
             relay = stream.relay
             stream.close()
             if relay:
                 relay.close()
 
-    def _serve(self, stream: Stream, asked: frames.Open) -> None:
-        attempt, reactor = self._find(asked["id"]) or (None, None)
-        self._open[stream] = attempt
-        if attempt and asked["command"] and len(self._open) > _MOST_STREAMS and not asked.get("is_abandoned"):
-            stream.refuse(f"is on a node that serves {_MOST_STREAMS} streams, the limit. Try again later")
-        elif attempt and asked["command"]:
-            self._programs.setdefault(attempt, Programs(attempt)).serve(stream, asked)
-        elif attempt and reactor and attempt.console:
-            reactor.call(partial(attempt.console.attach, stream, asked["size"]))
+    def _route(self, stream: Stream, request: frames.Open) -> None:
+        attempt = self._open[stream] = self._attempts.get(request["id"])
+        if attempt and request["command"]:
+            if len(self._open) > _MOST_STREAMS and not request.get("is_abandoned"):
+                stream.refuse(f"is on a node that serves {_MOST_STREAMS} streams, the limit. Try again later")
+            else:
+                self._sessions.setdefault(attempt, ExecSessions(attempt.execs)).serve(stream, request)
+        elif attempt and attempt.console:
+            attempt.reactor.call(attempt.console.attach, stream, request["size"])
         else:
             stream.refuse("is still waiting on its node", may_pass=True)
+
+    def _on_closed(self, stream: Stream) -> None:
+        del self._open[stream]

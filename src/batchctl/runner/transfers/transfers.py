@@ -49,13 +49,13 @@ class Transfers:
         self,
         reactor: Reactor,
         process_trees: ProcessTrees,
-        backlog: SlotQueues,
+        slots: SlotQueues,
         runner_directory: int,
         on_result: Callable[[Ended, float], None],
     ) -> None:
         self.reactor, self.process_trees, self.runner_directory = reactor, process_trees, runner_directory
         self.by_job: dict[str, _Process] = {}
-        self._backlog = backlog
+        self._slots = slots
         self._on_result = on_result
         self._attempts: dict[str, _Tracked] = {}
         self._storing: dict[str, set[str]] = {}  # the attempts by their slot
@@ -68,7 +68,7 @@ class Transfers:
     def fetched(self, work: Work) -> Work | None:
         """The work with its paths on this node. Until they are there, its slot pauses. Raises CannotStart."""
         slot = work.assignment["slot"]
-        running, waiting = self.by_job.get(_job_of(work)), self._backlog.work_in(slot)
+        running, waiting = self.by_job.get(_job_of(work)), self._slots.waiting_work(slot)
         upcoming = list(itertools.islice(waiting, running.fetches_a_slot if running else _LEAST_FETCHES_A_SLOT))
         # It asks again only when half of them have begun, so that the requests go in batches.
         if not (self._is_tracked(work) and self._is_tracked(upcoming[len(upcoming) // 2])):
@@ -79,7 +79,7 @@ class Transfers:
                     tracked = self._attempts[one.assignment["id"]] = _Tracked(next(self._names), one)
                     self._ask(tracked, "fetch")
         if (answer := self._attempts[work.assignment["id"]].fetched) is None:
-            self._backlog.pause(slot)
+            self._slots.pause(slot)
             return None
         if "problem" in answer:
             raise CannotStart(answer["problem"])
@@ -95,13 +95,13 @@ class Transfers:
             return False
         return True
 
-    def checks_worker(self, worker_id: str, result: Ended) -> bool:
+    def holds_back_for_check(self, worker_id: str, result: Ended) -> bool:
         """For the result of a pool's task, when its worker has no other. If so, it calls `on_result` later.
 
         A worker may run for months, so what a node will drop of its files is named in the job that has written it.
         """
         worker = self._attempts.get(worker_id)
-        if not (worker and worker.fetched and "workdir" in worker.fetched) or self._backlog.behind(worker_id):
+        if not (worker and worker.fetched and "workdir" in worker.fetched) or self._slots.waiting_ids(worker_id):
             return False
         if not ((transfer := worker.work.launch["transfer"]) and transfer["is_remote"]):
             return False
@@ -129,7 +129,7 @@ class Transfers:
             return
         if not (result := tracked.result):
             tracked.fetched = answer
-            self._backlog.resume(slot)
+            self._slots.resume(slot)
             return
         is_check = attempt_id != result["id"]
         if "problem" in answer and not (result["failure"] or result["stopped"] or is_check):
@@ -143,7 +143,7 @@ class Transfers:
         if not self._storing[slot]:
             del self._storing[slot]
         # While the slot has more work, results may wait for each other and share a commit.
-        self._on_result(result, LONGEST_REPORT_DELAY if self._backlog.behind(slot) else 0)
+        self._on_result(result, LONGEST_REPORT_DELAY if self._slots.waiting_ids(slot) else 0)
         if slot not in self._storing and (of_worker := self._results_of_workers.pop(slot, None)):
             self._on_result(of_worker, 0)
 

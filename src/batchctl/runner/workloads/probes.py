@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from string import Template
 
-from batchctl.runner.attempt import Attempt
 from batchctl.runner.errors import CannotStart
 from batchctl.runner.event_loop import Reactor
+from batchctl.runner.execs import ExecRequest, Execs
 from batchctl.runner.launch_options import Probe
 from batchctl.runner.processes.spawn import Stdio
 
@@ -130,13 +130,15 @@ class PortCheck:
 class CommandCheck:
     """One probe: it runs a line beside the replica."""
 
-    def __init__(self, reactor: Reactor, attempt: Attempt, line: str, on_result: OnResult) -> None:
+    def __init__(self, reactor: Reactor, execs: Execs, line: str, on_result: OnResult) -> None:
         """Raises OSError, Shortage or CannotStart."""
         self.tail = b""  # of its output
         self._reactor, self._on_result = reactor, on_result
         self._output, write_end = os.pipe()
         try:
-            self._process = attempt.exec(["/bin/sh", "-c", line], {}, Stdio(-1, write_end, write_end), self._on_exit)
+            self._process = execs.start(
+                ExecRequest(["/bin/sh", "-c", line], {}), Stdio(-1, write_end, write_end), self._on_exit
+            )
         except BaseException:
             os.close(self._output)
             raise

@@ -5,15 +5,14 @@ The runner ends a replica that keeps failing its probe, so that happens with or 
 
 import socket
 import time
-from collections.abc import Callable
 
 from batchctl import units
 from batchctl.errors import quoted
-from batchctl.runner.attempt import Attempt
+from batchctl.runner.attempt import Attempt, OnEnded
 from batchctl.runner.context import Context
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
 from batchctl.runner.ipc.channels import REPORT_DELAY
-from batchctl.runner.protocol import HOST_VARIABLE, PORT_VARIABLE, AtBarrier, Ended, Probed, Pull, SetUp, Step
+from batchctl.runner.protocol import HOST_VARIABLE, PORT_VARIABLE, AtBarrier, Probed, Pull, SetUp, Step
 from batchctl.runner.slots import Work
 from batchctl.runner.workloads import probes
 from batchctl.runner.workloads.probes import CommandCheck, PortCheck
@@ -22,12 +21,12 @@ _LOOPBACK = "127.0.0.1"
 _READY_WITHOUT_A_PROBE = 1.0  # Most programs that cannot start have exited by then.
 # Until the first pass, the wait is this part of the time so far, so that a quick replica is found ready quickly.
 _WAIT_FRACTION, _SHORTEST_WAIT = 0.2, 0.02
-_PROBE, _START = "probe", "start"
+_PROBE, _START = "probe", "start"  # names of timers
 
 
 class Replica(Attempt):
-    def __init__(self, host: Context, work: Work, on_ended: Callable[[Attempt, Ended], None]) -> None:
-        super().__init__(host, work, on_ended)
+    def __init__(self, context: Context, work: Work, on_ended: OnEnded) -> None:
+        super().__init__(context, work, on_ended)
         probe = work.launch.get("probe")
         assert probe
         self._probe = probe
@@ -43,15 +42,15 @@ class Replica(Attempt):
     def _address(self) -> str:
         return f"[{self._hostname}]:{self._port}" if ":" in self._hostname else f"{self._hostname}:{self._port}"
 
-    def _start(self, step: Step) -> None:
+    def _start_step(self, step: Step) -> None:
         if not self._reservation:
             try:
                 self._port, self._reservation = probes.reserve_port(self._probe["port"])
             except OSError as error:
                 raise Shortage from error
             self._identity[PORT_VARIABLE] = str(self._port)
-        super()._start(step)
-        if self._probing_since is None and not (step["setup"] or self.starter.is_preparation(step)):
+        super()._start_step(step)
+        if self._probing_since is None and not (step["setup"] or self._starter.is_preparation(step)):
             self._begin_probing()
 
     def _report(self, report: Pull | SetUp | AtBarrier | Probed, within: float = REPORT_DELAY) -> None:
@@ -62,26 +61,26 @@ class Replica(Attempt):
         probe = self._probe
         self._probing_since = time.monotonic() + probe["ready_delay"]
         if not (probe["ready_http"] or probe["ready_tcp"] or probe["ready_exec"]):
-            self._after(probe["ready_delay"] or _READY_WITHOUT_A_PROBE, lambda: self._publish(""), _PROBE)
+            self._timers.set(_PROBE, probe["ready_delay"] or _READY_WITHOUT_A_PROBE, lambda: self._report_probe(""))
             return
-        self._after(probe["ready_delay"], self._run_probe, _PROBE)
+        self._timers.set(_PROBE, probe["ready_delay"], self._run_probe)
         if timeout := probe["start_timeout"]:
             problem = f"did not become ready within {units.duration(timeout)}"
-            self._after(probe["ready_delay"] + timeout, lambda: self._give_up(problem), _START)
+            self._timers.set(_START, probe["ready_delay"] + timeout, lambda: self._give_up(problem))
 
     def _run_probe(self) -> None:
-        probe, reactor = self._probe, self._host.reactor
+        probe, reactor = self._probe, self._context.reactor
         self._close_check()
-        self._after(probe["ready_timeout"], self._on_timeout, _PROBE)
+        self._timers.set(_PROBE, probe["ready_timeout"], self._on_timeout)
         try:
             if probe["ready_exec"]:
-                self._check = CommandCheck(reactor, self, probe["ready_exec"], self._on_result)
+                self._check = CommandCheck(reactor, self.execs, probe["ready_exec"], self._on_result)
             else:
                 env = self._launch["env"] | self._step["env"] | self._identity
                 request = probes.http_request(probe, self._address, env) if probe["ready_http"] else b""
                 self._check = PortCheck(reactor, self._hostname, self._port, request, self._on_result)
         except (OSError, Shortage):  # Our own shortage says nothing about the replica.
-            self._after(SHORTAGE_DELAY, self._run_probe, _PROBE)
+            self._timers.set(_PROBE, SHORTAGE_DELAY, self._run_probe)
         except CannotStart as error:
             self._on_result(f"cannot run: {error}")
 
@@ -90,11 +89,11 @@ class Replica(Attempt):
         self._on_result(f"timed out after {units.duration(self._probe['ready_timeout'])}")
 
     def _on_result(self, error: str) -> None:
-        self._publish(error and f"{self._describe_probe()} {error}")
+        self._report_probe(f"{self._describe_probe()} {error}" if error else "")
         wait = self._probe["ready_period"]
         if not error:
             self._failures = 0
-            self._cancel_timer(_START)
+            self._timers.cancel(_START)
         elif self._failures is None:
             wait = min(wait, max((time.monotonic() - (self._probing_since or 0)) * _WAIT_FRACTION, _SHORTEST_WAIT))
         else:
@@ -102,14 +101,14 @@ class Replica(Attempt):
             if self._failures >= self._probe["ready_failures"]:
                 self._give_up(f"failed its probe {units.count(self._failures, 'time')} in a row")
                 return
-        self._after(wait, self._run_probe, _PROBE)
+        self._timers.set(_PROBE, wait, self._run_probe)
 
     def _describe_probe(self) -> str:
         if self._probe["ready_exec"]:
             return quoted(self._probe["ready_exec"])
         return f"http://{self._address}{self._probe['ready_http']}" if self._probe["ready_http"] else self._address
 
-    def _publish(self, error: str) -> None:
+    def _report_probe(self, error: str) -> None:
         """Only a change is reported, so a healthy service costs the server nothing."""
         if error != self._error:
             self._error = error
@@ -129,15 +128,15 @@ class Replica(Attempt):
             check.close()
 
     def _end(self) -> None:
-        self._outcome.fail("exit_code", "exited with code 0, but a service must keep running in the foreground", code=0)
+        self._result.fail("exit_code", "exited with code 0, but a service must keep running in the foreground", code=0)
         super()._end()
 
-    def _stop_taking_steps(self) -> None:
-        self._cancel_timer(_PROBE)
-        self._cancel_timer(_START)
+    def _mark_ending(self) -> None:
+        self._timers.cancel(_PROBE)
+        self._timers.cancel(_START)
         self._close_check()
         if self._reservation:
             self._reservation.close()
         if self._error == "":  # What it left running can take the whole grace period to end.
-            self._publish("it is ending")
-        super()._stop_taking_steps()
+            self._report_probe("it is ending")
+        super()._mark_ending()
