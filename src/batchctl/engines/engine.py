@@ -30,6 +30,8 @@ class Assignment(Struct, frozen=True):
 
 
 class Listener(Protocol):
+    """What an engine needs of the server: it takes the engine's reports, and answers its questions."""
+
     answer_transfer: Answerer
 
     def on_report(self, report: Report) -> None: ...
@@ -38,17 +40,21 @@ class Listener(Protocol):
 
     def on_cluster(self, cluster: Cluster) -> None: ...
 
-    def demand(self) -> list[Demand]: ...
+    def demand(self) -> list[Demand]:
+        """The waiting work for which an autoscaler could add nodes."""
 
     def os_user_of(self, job_id: int) -> str | None:
-        """None also if the job has ended."""
+        """The OS user as whom the job runs. None for the server's own, and if the job has ended."""
 
     def is_prefetched(self, attempt_id: AttemptId) -> bool:
         """Whether the attempt was sent to a slot that was still in use, and is not known to have begun."""
 
 
 class Engine(Protocol):
-    """Its methods return at once and never fail. Results and errors reach the listener as reports."""
+    """Runs attempts on nodes: `local.engine.LocalEngine` or `ray.engine.RayEngine`.
+
+    Its methods return at once and never fail. Results and errors reach the listener as reports.
+    """
 
     @property
     def cluster(self) -> Cluster: ...
@@ -69,7 +75,8 @@ class Engine(Protocol):
     def execute(self, order: Order) -> None:
         """An attempt that is stopped or recalled before it has begun is reported as unstarted."""
 
-    def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None: ...
+    def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
+        """Says that the results of these attempts are committed, so their runners may forget them."""
 
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         """Asks for one `on_log_grew`, as soon as the attempt's log is longer than `size`. For -1 that is at once.
@@ -81,18 +88,18 @@ class Engine(Protocol):
         """Returns when the journals in the home have nothing left of what the acknowledged attempts printed."""
 
     async def sample(self, attempts: Collection[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
-        """Measures their GPUs, and perhaps their processes. It leaves out those that it cannot reach.
+        """Measures the attempts' GPUs, and perhaps their processes. It leaves out those that it cannot reach.
 
-        They include all that have GPUs. What else it finds on those reaches the listener with the cluster.
+        `attempts` must include all that have GPUs. Other programs that use a GPU are reported with the cluster.
         """
 
     def watch_gpus(self, is_watched: bool) -> None:
         """Says whether samples come every second. While they do not, what the last one found is stale."""
 
     def connect(self, attempt_id: AttemptId, end: socket.socket) -> None:
-        """Makes the attempt's runner the other party of this end of a stream, or else closes it.
+        """Hands one end of a socket pair to the attempt's runner, or closes it if there is no runner to take it.
 
-        The bytes are `runner.frames`. They must stay in order, and be taken only as fast as the other side reads.
+        The bytes are `runner.streams.frames`. They must stay in order, and be taken only as fast as the other side reads.
         """
 
     async def close(self) -> None:
@@ -104,8 +111,8 @@ def target_of(attempt: Attempt) -> Target:
 
 
 def by_worker(assignments: Sequence[Assignment]) -> dict[AttemptId, list[Assignment]]:
-    """Groups the tasks of a pool by their worker. For any other job it is empty."""
+    """Groups the tasks of a pool by their worker."""
     groups: dict[str, list[Assignment]] = {}
-    for assignment in assignments if assignments[0].slot.worker else ():
+    for assignment in assignments:
         groups.setdefault(assignment.slot.worker or "", []).append(assignment)
-    return {AttemptId.parse(worker): own for worker, own in groups.items()}
+    return {AttemptId.parse(worker): tasks for worker, tasks in groups.items()}

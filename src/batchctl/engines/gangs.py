@@ -22,8 +22,9 @@ VARIABLES = (HOSTS_VARIABLE, *(name for names in _NAMES.values() for name in nam
 
 
 def introduce(launch: Launch, assignments: Sequence[Assignment], hosts: Sequence[str], port: int) -> list[Assignment]:
-    """`hosts` has an address for each assignment, and `port` is free at the first."""
-    patterns, gpus = launch.get("env_patterns", {}), len(assignments[0].slot.gpus)
+    """Adds the variables to the assignments. `hosts` has an address for each, and `port` is free at the first."""
+    patterns = launch.get("env_patterns", {})  # A job may define a name itself, unless it is one of batchctl's.
+    gpus = len(assignments[0].slot.gpus)
 
     def variables(**values: object) -> dict[str, str]:
         named = ((name, str(value)) for fact, value in values.items() for name in _NAMES[fact])
@@ -39,6 +40,6 @@ def introduce(launch: Launch, assignments: Sequence[Assignment], hosts: Sequence
         host_lines="\n".join(hosts),
     )
     return [
-        replace(one, identity=one.identity | shared | variables(rank=rank), hosts=tuple(hosts))
-        for rank, one in enumerate(assignments)
+        replace(assignment, identity=assignment.identity | shared | variables(rank=rank), hosts=tuple(hosts))
+        for rank, assignment in enumerate(assignments)
     ]

@@ -27,6 +27,7 @@ _RETRY_DELAY = 1.0
 
 @contextmanager
 def serving(directory: Path, os_user: str | None, answer: Answerer) -> Iterator[None]:
+    """Answers the requests of the runner in `directory`, in the background."""
     listening = asyncio.create_task(_listen(directory, os_user, answer))
     try:
         yield
@@ -72,10 +73,10 @@ def _bind(listener: socket.socket, directory: Path, os_user: str | None) -> None
 async def _serve(peer: socket.socket, os_user: str | None, answer: Answerer) -> None:
     """A connection carries one request."""
     with peer, suppress(OSError, ValueError, RecursionError):
-        lengths = FRAME.unpack(await _receive(peer, FRAME.size))
-        if lengths[0] <= _LONGEST_HEADER and lengths[1] <= TRANSFER_SIZE:
-            request = json.loads(await _receive(peer, lengths[0])), await _receive(peer, lengths[1])
-            reply, data = await answer(request, os_user)
+        header_size, data_size = FRAME.unpack(await _receive(peer, FRAME.size))
+        if header_size <= _LONGEST_HEADER and data_size <= TRANSFER_SIZE:
+            request = json.loads(await _receive(peer, header_size))
+            reply, data = await answer((request, await _receive(peer, data_size)), os_user)
             header = json_lines.encode(reply)
             await asyncio.get_running_loop().sock_sendall(peer, FRAME.pack(len(header), len(data)) + header + data)
 

@@ -1,4 +1,4 @@
-"""The server's end of a stream to a runner, whose frames `runner.frames` describes."""
+"""The server's end of a stream to a runner, whose frames `runner.streams.frames` describes."""
 
 import asyncio
 import json
@@ -38,7 +38,7 @@ class RunnerStream:
                 await self._loop.sock_sendall(self._socket, frames.message_frame(message))
 
     async def receive(self) -> frames.FromRunner | Output | None:
-        """None once the stream has ended, or holds what is no frame: a runner is only its user's process."""
+        """Returns None once the stream has ended. So does a bad frame, since another user's runner is not trusted."""
         with suppress(EOFError, ConnectionError, ValueError, RecursionError):
             kind, length = HEADER.unpack(await self._read(HEADER.size))
             if length <= frames.LARGEST_OUTPUT:

@@ -69,12 +69,13 @@ def now() -> float:
 
 
 def lies_in(directory: str, path: str) -> bool:
-    """By their text alone. A directory lies in itself."""
+    """Whether `path` is `directory` or lies below it, by their text alone."""
     return f"{path}/".startswith(os.path.join(directory, ""))
 
 
 @contextmanager
 def masked(umask: int) -> Iterator[None]:
+    """Gives this process that umask meanwhile."""
     own = os.umask(umask)
     try:
         yield
@@ -83,7 +84,7 @@ def masked(umask: int) -> Iterator[None]:
 
 
 def make_directory(path: str, umask: int) -> None:
-    """With those above it. `os.makedirs` recurses, and so gives up on a deep path."""
+    """Makes it, with those above it. `os.makedirs` recurses, and so gives up on a deep path."""
     missing = [path]
     while (parent := os.path.dirname(missing[-1])) and not os.path.exists(parent):
         missing.append(parent)

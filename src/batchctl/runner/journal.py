@@ -120,7 +120,7 @@ def create(path: str) -> None:
 
 
 def _replace(path: str, records: list[Record]) -> int:
-    """Returns a descriptor to append with. Opening one afterwards could fail, with the old file gone."""
+    """Writes the journal anew, and returns a descriptor to append with. Opening one afterwards could fail."""
     header = _Header(version=VERSION, boot_id=proc.boot_id(), has_marks=True)
     fd = os.open(f"{path}.new", os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
@@ -170,7 +170,10 @@ def _apply(entries: dict[str, Entry], marked: set[str], record: Record) -> None:
 
 
 class Journal:
-    """Appends to a journal that `create` has made, and keeps its entries in memory."""
+    """Appends to a journal that `create` has made, and keeps its entries in memory.
+
+    `announce` and `mark` write at once, before what they record may happen. `note` buffers what has happened already.
+    """
 
     def __init__(self, path: str) -> None:
         self.entries: dict[str, Entry] = {}
@@ -204,14 +207,14 @@ class Journal:
         return line
 
     def erase_acknowledged(self, on_erased: Callable[[], None]) -> None:
-        """Has a `flush` take those attempts out of the file, with what they printed."""
+        """Makes the next `flush` rewrite the file without the acknowledged attempts and what they printed."""
         if self._has_acknowledged:
             self._compact_at, self._on_erased = -1, on_erased
         else:
             on_erased()
 
     def flush(self) -> None:
-        """On a full disk the records wait in memory, where a server can get them."""
+        """Writes the noted records. On a full disk they wait in memory, from where a server still gets them."""
         try:
             if self._unwritten:
                 self._write(b"")
@@ -221,13 +224,13 @@ class Journal:
             pass
 
     def sync(self) -> bool:
-        """Returns whether the file lacks nothing that a server will need."""
+        """Flushes and syncs. Returns whether the file has all that a server will need."""
         self.flush()
         self.sync_written()
         return not (self._unwritten and self.entries)
 
     def sync_written(self) -> bool:
-        """Returns whether it has succeeded."""
+        """Syncs what is in the file, and returns whether that has succeeded. The thread of `marks` calls it too."""
         try:
             os.fsync(self._fd)
             if not self._is_directory_synced:

@@ -17,6 +17,8 @@ class Supply(TypedDict):
 
 
 class Bind(TypedDict):
+    """A path of the node that is mounted at `target`."""
+
     source: str
     target: str
     read_only: bool
@@ -59,6 +61,8 @@ class Plan(TypedDict):
 
 
 class WorkerRules(TypedDict):
+    """How long a pool's worker may take to ask for a task, and after how many tasks it is replaced (0 is never)."""
+
     start_timeout: float
     recycle_after: int
 
@@ -80,7 +84,7 @@ class Probe(TypedDict):
 
 
 class Component(TypedDict):
-    """What one name in a path must be."""
+    """The part of a glob that matches one name in a path."""
 
     kind: Literal["name", "wildcard", "any_depth"]
     text: str

@@ -1,9 +1,16 @@
 """The messages between a server and a runner, which travel as JSON lines over a Unix socket.
 
-A server sends new work only to the runner that it started itself, so `Start` and its parts may change freely, but
-for what `runner.pool_worker` reads of them: a pool's task goes to the runner of its worker. Everything else must stay
-readable across versions, since a server adopts the runners that older ones left. VERSION rises when an older
-server could misread a newer runner.
+For a plain task they are:
+
+    Start         to the runner: a `Launch`, which a job's attempts share, and an `Assignment` for each attempt
+    Started       from the runner, when the process runs
+    Printed       from the runner, for each piece of a small log
+    Ended         from the runner, when all its processes are gone
+    Acknowledge   to the runner, when the server has committed that result
+
+A server adopts the runners that older ones left, so these messages must stay readable across versions. VERSION rises
+when an older server could misread a newer runner. Only `Start` may change freely, since new work goes to a runner that
+the server has started itself. The exception is a pool's task, which goes to the runner of its worker.
 """
 
 from typing import Any, Literal, NotRequired, TypedDict
@@ -35,7 +42,7 @@ MARKER = "BATCHCTL_ATTEMPT"
 NOBODY = "none"
 GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 HOSTS_VARIABLE = "BATCH_HOSTS_FILE"  # The runner sets it, as it writes that file.
-RESULT_VARIABLE = "BATCH_RESULT"  # And this one, as it reads that file.
+RESULT_VARIABLE = "BATCH_RESULT"  # The runner sets it, as it reads that file.
 
 HOST_VARIABLE, PORT_VARIABLE = "BATCH_HOST", "BATCH_PORT"  # where a service's replica is to listen
 
@@ -43,12 +50,19 @@ WORKER_FD = 3  # on which a pool's worker asks for tasks
 
 
 class UserRecord(TypedDict):
+    """The file USER, which tells a runner as which OS user to run."""
+
     user: list[Any]  # the fields of an OsUser
     files: str  # the directory that has its journal, scripts and containers, since it cannot write in its own
-    logs: str  # above those of all its attempts
+    logs: str  # the directory below which the logs of all its attempts lie
+
+
+# From the server to the runner.
 
 
 class Step(TypedDict):
+    """One process of a task, or a barrier. A process has a `command`, a `script` or a `script_path`."""
+
     command: list[str]
     script: str
     script_path: str
@@ -82,39 +96,46 @@ class Launch(PlainOptions):
     env: dict[str, str]
     workdir: str
     is_scratch: bool  # The job named no working directory, and got one in the server's home.
+    umask: int
+    limits: dict[str, int]  # the submitter's soft resource limits
+    memory: int  # the limit in bytes, or 0
+    env_patterns: NotRequired[dict[str, str]]  # variables that are filled in from the others by `str.format_map`
+    files: NotRequired[FileNames | None]
+    warning: NotRequired[TimeoutWarning | None]
+    needs_run_log: NotRequired[bool]  # The log of task 0's first attempt must be a file, however small it is.
+    sandbox: NotRequired[Plan | None]  # its containers and volumes
+
+    # Outputs, artifacts and transfers.
     output_dir: str  # empty if its tasks have no outputs
     run: str  # the same for a job and its retries, and for no other
     shared_since: float | None  # when the job started, if it has several tasks
-    umask: int
-    limits: dict[str, int]
-    memory: int
     artifacts: list[ArtifactPattern]
     max_artifacts_size: int
     home: str  # the server's, from which nothing is collected
-    is_gang: bool  # Its attempts come in one call, in the order of their ranks.
-    leader_only: NotRequired[bool]
-    needs_run_log: NotRequired[bool]  # The log of task 0's first attempt must be a file, however small it is.
-    worker: WorkerRules | None  # set if they are the workers of a pool
-    probe: NotRequired[Probe | None]  # set if they are the replicas of a service
-    sandbox: NotRequired[Plan | None]  # its containers and volumes
-    files: NotRequired[FileNames | None]
-    env_patterns: NotRequired[dict[str, str]]  # for `str.format_map`
-    warning: NotRequired[TimeoutWarning | None]
     transfer: Transfer | None
     has_own_output_dir: bool  # The runner has given one attempt a directory, from which it is stored.
     bucket_access: NotRequired[Access]  # empty unless it names a bucket
-    # For an engine that has to reserve slots. The runner reads only the shape's CPUs.
+
+    # Gangs, pools and services.
+    is_gang: bool  # Its attempts come in one call, in the order of their ranks.
+    leader_only: NotRequired[bool]
+    worker: WorkerRules | None  # set if they are the workers of a pool
+    probe: NotRequired[Probe | None]  # set if they are the replicas of a service
+
+    # For the engine. Of these, the runner reads only the shape's CPUs.
     shape: dict[str, object]  # the fields of a `Shape`
     os_user: NotRequired[str | None]  # whose runner the engine must choose
     is_pinned: bool  # New slots must be on the nodes that they name. Otherwise the engine may choose.
 
 
 class Assignment(TypedDict):
-    id: str
+    """What differs between the attempts of a job."""
+
+    id: str  # JOB.TASK.ATTEMPT
     slot: str  # Attempts with the same slot run one after another, in the order in which they were sent.
-    env: dict[str, str]
-    identity: dict[str, str]
-    log: str
+    env: dict[str, str]  # overrides the launch's, and is overridden by a step's
+    identity: dict[str, str]  # the variables that nothing overrides, such as BATCH_TASK_INDEX
+    log: str  # the path that its log gets, unless that stays small
     output: str  # its path below `output_dir`
     hosts: list[str]  # of its gang
     upcoming_input: NotRequired[str]  # of the task that will probably follow it
@@ -128,6 +149,8 @@ class LogLimits(TypedDict):
 
 
 class Start(TypedDict):
+    """Attempts of one job. Each begins when its slot is free."""
+
     type: Literal["start"]
     launch: Launch
     log_limits: LogLimits
@@ -168,7 +191,7 @@ class Acknowledge(TypedDict):
 
 
 class Erased(TypedDict):
-    """The server's handle on the runner takes it, so it is not among `FromRunner`."""
+    """The answer to an `Acknowledge` with `erase`. `RunnerHandle` consumes it, so it is not among `FromRunner`."""
 
     type: Literal["erased"]
 
@@ -179,6 +202,9 @@ class WatchLog(TypedDict):
     type: Literal["watch_log"]
     id: str
     size: int
+
+
+# From the runner to the server.
 
 
 class Started(TypedDict):
@@ -230,6 +256,8 @@ class Printed(TypedDict):
 
 
 class Unstarted(TypedDict):
+    """The attempt has not begun, and never will in this runner."""
+
     type: Literal["unstarted"]
     id: str
 
@@ -263,15 +291,17 @@ class Failure(TypedDict):
 
 
 class Ended(TypedDict):
+    """An attempt's result."""
+
     type: Literal["ended"]
     id: str
     time: float
     exit_code: int | None
     signal: int | None
     failure: Failure | None
-    stopped: bool
-    warned_at: float | None
-    collecting_at: float | None
+    stopped: bool  # The server asked for that.
+    warned_at: float | None  # when its processes got SIGTERM
+    collecting_at: float | None  # when the collection of its artifacts began
     peak_memory: int | None
     cpu_time: float | None
     warning: NotRequired[str]

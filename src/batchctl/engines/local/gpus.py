@@ -14,8 +14,8 @@ from batchctl.engines.local.sampling import GpuUse, Sample, Sampler, Target
 
 class LocalGpus:
     def __init__(self, gpu_ids: Collection[str], ignored_programs: Collection[str]) -> None:
-        """Blocks, since a job must be checked against the models before the server accepts it."""
-        self.known = {one: Gpu(device.model, device.memory) for one, device in nvml.read(gpu_ids).items()}
+        """Reads the GPUs' models at once, which blocks. The server needs them to check the first job."""
+        self.known = {gpu_id: Gpu(device.model, device.memory) for gpu_id, device in nvml.read(gpu_ids).items()}
         self._ignored_programs = ignored_programs
         self._thread = ThreadPoolExecutor(1, "sampling")  # A driver that hangs must not take the threads of queries.
         self._is_watched = False
@@ -34,6 +34,7 @@ class LocalGpus:
         return sampler.samples
 
     def _expire(self) -> None:
+        """While no samples come, marks what is known as stale, and lets go of the driver."""
         if self.known and not self._is_watched:
             self.known = {gpu_id: replace(gpu, is_stale=True) for gpu_id, gpu in self.known.items()}
             self._thread.submit(nvml.close)

@@ -1,6 +1,6 @@
 """What NVIDIA's driver says of GPUs, through NVML. Every call blocks, and one thread at a time may make them.
 
-NVML's indexes are those of nvidia-smi, which are also a task's, as `runner.gpus` sets CUDA_DEVICE_ORDER. Any query can
+NVML's indexes are those of nvidia-smi, which are also a task's, as the runner sets CUDA_DEVICE_ORDER. Any query can
 be unsupported: a MIG device has no utilisation, a GPU that shares the CPU's memory has no memory, and WSL gives none
 for a process.
 """

@@ -33,7 +33,7 @@ def may_move(launch: Launch) -> bool:
 
 class Placement:
     def __init__(self, want_runner: Callable[[OsUser | None], None]) -> None:
-        """`want_runner` has another started, for a user or for ourselves."""
+        """`want_runner` asks for another runner to be started. A user of None is the server's own OS user."""
         self._want_runner = want_runner
         self._slots: dict[RunnerHandle, Counter[int]] = {}  # how many unacknowledged attempts each slot has
         self._moves: dict[int, RunnerHandle] = {}  # where each slot goes once it is empty
@@ -57,21 +57,24 @@ class Placement:
         self._slots.pop(runner, None)
 
     def count(self, runner: RunnerHandle, slot: int, attempts: int) -> None:
-        """Adds so many to the slot, or takes them away."""
+        """Adds that many attempts to the slot's count. A negative number takes them away."""
         if (slots := self._slots.get(runner)) is not None:
             slots[slot] += attempts
             if not slots[slot]:
                 del slots[slot]
 
     def connected(self, user: OsUser | None = None) -> list[RunnerHandle]:
-        """A user whose groups have changed gets a new runner."""
+        """The user's runners. Those from before a change of the user's groups do not count."""
         return [runner for runner in self._slots if runner.is_connected and runner.user == user]
 
     def is_half_empty(self, runner: RunnerHandle) -> bool:
         return len(self._slots[runner]) <= self._slots_a_runner // 2
 
     def runner_for(self, slot: int, user: OsUser | None) -> RunnerHandle | None:
-        """None until another has started, the slot has moved, or the processes that a dead one left in it are gone."""
+        """The runner for the slot's next attempt.
+
+        None while the attempt must wait: for a new runner, for the slot to move, or for the cleanup after a dead one.
+        """
         if holder := self._holder_of(slot, user):
             return holder if holder.is_connected and slot not in self._moves else None
         connected = self.connected(user)
@@ -111,5 +114,8 @@ class Placement:
         return slots.total() - len(slots) >= _BUSY
 
     def _holder_of(self, slot: int, user: OsUser | None) -> RunnerHandle | None:
-        name = user and user.name
-        return next((one for one, slots in self._slots.items() if slot in slots and one.os_user == name), None)
+        name = user.name if user else None
+        for runner, slots in self._slots.items():
+            if slot in slots and runner.os_user == name:
+                return runner
+        return None

@@ -35,6 +35,8 @@ _KILL_TIMEOUT = 10.0  # A process in uninterruptible sleep dies when it wakes, a
 
 @dataclass(frozen=True, slots=True)
 class Recovered:
+    """What a dead runner's journal says."""
+
     reports: list[protocol.Progress]
     # Why an attempt that has no report may have started all the same. None proves that it did not.
     lost_reason: str | None
@@ -46,9 +48,10 @@ class Recovered:
 
 
 async def examine(runner: RunnerHandle, was_alive: bool) -> Recovered:
+    """Cleans up after the runner, and tries again for as long as the machine is short of something."""
     fresh_until = time.monotonic() + _TRY_AGAIN_DELAY  # After a wait, a pid from the journal may have been reused.
 
-    async def examine() -> Recovered:
+    async def try_once() -> Recovered:
         just_died = was_alive and time.monotonic() < fresh_until
         name, journal_path = runner.directory.name, str(runner.files / protocol.JOURNAL)
         if runner.user and runner.files.exists():
@@ -60,7 +63,7 @@ async def examine(runner: RunnerHandle, was_alive: bool) -> Recovered:
             reports = list(map(untrusted.checked, reports))
         return Recovered(reports, lost_reason, marked)
 
-    return await retry_until_done("examine a dead runner", examine)
+    return await retry_until_done("examine a dead runner", try_once)
 
 
 async def examine_all(journals: Iterable[Path]) -> None:
@@ -102,17 +105,28 @@ def recover(
         reports += entry.reports()
         if not entry.ended:
             message = _REBOOTED if rebooted else _RUNNER_DIED
-            if entry.began and (scratch := entry.began["scratch"]):
-                note = f"Its output may still be in {scratch!r}"
-                if publishers_are_gone:
-                    with _logging_errors(f"the output of attempt {attempt_id}"):
-                        note = publisher.recover(scratch, entry.began.get("partial", ""))
-                message = f"{message}. {note}" if note else message
+            if note := _recover_output(attempt_id, entry, publishers_are_gone):
+                message += f". {note}"
             reports.append(failed_outright(attempt_id, "lost", message))
     with _logging_errors(f"the scratch directories of runner {runner}"):
         scratches = [entry.began["scratch"] for entry in unfinished if entry.began and entry.began["scratch"]]
         publisher.discard_spares(runner, scratches if publishers_are_gone else [])
-    return reports, _REBOOTED if rebooted else None if contents.boot_id else NO_JOURNAL, contents.marked
+    lost_reason = None
+    if rebooted:
+        lost_reason = _REBOOTED
+    elif not contents.boot_id:
+        lost_reason = NO_JOURNAL
+    return reports, lost_reason, contents.marked
+
+
+def _recover_output(attempt_id: str, entry: journal.Entry, publishers_are_gone: bool) -> str:
+    """Finishes publishing the output of a lost attempt, or sets it aside. Returns a message for the user."""
+    if not (entry.began and (scratch := entry.began["scratch"])):
+        return ""
+    if publishers_are_gone:
+        with _logging_errors(f"the output of attempt {attempt_id}"):
+            return publisher.recover(scratch, entry.began.get("partial", ""))
+    return f"Its output may still be in {scratch!r}"
 
 
 @contextmanager

@@ -63,16 +63,20 @@ class RunnerHandle:
 
     @staticmethod
     def any_alive(runners: Path) -> bool:
-        connections = list(filter(None, map(_connect, runners.glob(_NAMES))))
-        for connection in connections:
-            connection.close()
-        return bool(connections)
+        for directory in runners.glob(_NAMES):
+            if connection := _connect(directory):
+                connection.close()
+                return True
+        return False
 
     @classmethod
     async def spawn(
         cls, runners: Path, output: Path, scratch: Path | None = None, as_user: tuple[OsUser, UserFiles] | None = None
     ) -> Self:
-        """With `scratch`, the runner ends its attempts and removes that directory when we disconnect."""
+        """Starts a runner, and connects to it. What it prints goes to `output`.
+
+        With `scratch`, the runner ends its attempts and removes that directory when we disconnect.
+        """
         directory = _make_directory(runners)
         connection = socket.socket(socket.AF_UNIX)
         try:
@@ -97,7 +101,7 @@ class RunnerHandle:
 
     @property
     def format(self) -> int:
-        """That of its messages and its journal. For another user's runner, this reads the header that we wrote."""
+        """The version of its messages and its journal. For another user's runner, it reads a header that we wrote."""
         return journal.load(str(self.directory / protocol.JOURNAL)).version
 
     @property
@@ -184,6 +188,7 @@ class RunnerHandle:
         self._reader, self._writer = await asyncio.open_unix_connection(sock=connection)
 
     def _flush(self) -> None:
+        """Writes the messages that `send` has collected to the socket."""
         if self._writer and not self._writer.is_closing():
             self._writer.write(b"".join(self._outbox))
         self._outbox.clear()
@@ -201,7 +206,7 @@ def _connect(directory: Path) -> socket.socket | None:
     try:
         with _socket_path(directory) as path:
             connection.connect(path)
-    except (ConnectionRefusedError, FileNotFoundError, BlockingIOError):  # The last has long ceased to accept any.
+    except (ConnectionRefusedError, FileNotFoundError, BlockingIOError):  # A full queue means that it accepts none.
         connection.close()
         return None
     return connection
@@ -234,7 +239,7 @@ def _prepare_for_user(directory: Path, user: OsUser, user_files: UserFiles) -> N
     for path in (directory / protocol.USER, directory, own, own.parent, own.parent.parent):
         durable.sync(path)
     give(own, user)
-    directory.chmod(PASSABLE)  # The runner looks whether its socket is still there.
+    directory.chmod(PASSABLE)  # The runner checks whether its socket is still there.
     user_files.logs.mkdir(exist_ok=True)
     user_files.logs.chmod(0o755)  # It syncs that directory. Those inside are closed to it, but for its own.
 
@@ -260,10 +265,12 @@ def _socket_path(directory: Path) -> Iterator[str]:
 def _start_process(
     directory: Path, listener: socket.socket, output: Path, scratch: Path | None, is_ours: bool
 ) -> subprocess.Popen[bytes]:
-    arguments = filter(None, (directory, listener.fileno(), scratch))
+    arguments = [str(directory), str(listener.fileno())]
+    if scratch:
+        arguments.append(str(scratch))
     with open(output, "ab") as file:
         return subprocess.Popen(
-            [sys.executable, "-P", "-Xutf8", "-m", "batchctl.runner", *map(str, arguments)],
+            [sys.executable, "-P", "-Xutf8", "-m", "batchctl.runner", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,

@@ -34,11 +34,11 @@ class Sample(TypedDict, total=False):
 class GpuUse(NamedTuple):
     device: nvml.Device
     task_memory: int
-    outside: dict[int, str]  # the user of each such process, by its pid
+    outside: dict[int, str]  # by pid, the user of each process that is no attempt's
 
 
 class Sampler:
-    """For one moment. Its methods block. Attempts are named by their markers."""
+    """Takes one sample of each target, which blocks. Attempts are named by their markers."""
 
     def __init__(self, targets: Mapping[str, Target]) -> None:
         self.samples = {marker: Sample(time=time.time()) for marker in targets}
@@ -57,7 +57,7 @@ class Sampler:
             for gpu_id in target["gpus"]:
                 holders.setdefault(gpu_id, []).append(marker)
         devices = nvml.read(holders)
-        return {one: self._divide(device, holders[one], ignored_programs) for one, device in devices.items()}
+        return {gpu_id: self._divide(device, holders[gpu_id], ignored_programs) for gpu_id, device in devices.items()}
 
     def _read_processes(self) -> None:
         members = defaultdict(list)
@@ -65,7 +65,8 @@ class Sampler:
             if owner := self._owner_of(process.pid):
                 members[owner].append(process.pid)
         for marker, pids in members.items():
-            resident = proc.resident_share if pids[1:] else proc.resident  # Forks share most of what they seem to have.
+            # Forks share most of what they seem to have.
+            resident = proc.resident_share if len(pids) > 1 else proc.resident
             cpu_time, now = sum(map(proc.cpu_time, pids)), time.time()
             self.samples[marker] = Sample(time=now, cpu_time=cpu_time, memory=sum(map(resident, pids)))
 
@@ -79,7 +80,7 @@ class Sampler:
                     held[marker] += (memory or 0) // len(owners)
             elif os.path.basename(proc.name_of(pid)) not in ignored_programs:
                 outside[pid] = _user_of(pid)
-        sharers = held or (() if outside else holders)  # Under MPS, only its server may be listed.
+        sharers = list(held) if held or outside else holders  # Under MPS, only its server may be listed.
         for marker in holders:
             sample = self.samples[marker]
             if None not in device.processes.values():
@@ -95,7 +96,8 @@ class Sampler:
         path, owner = [], None
         while pid not in self._owners and (process := proc.inspect(pid)):
             path.append(pid)
-            self._owners[pid], marker = None, proc.marker_of(pid)
+            self._owners[pid] = None
+            marker = proc.marker_of(pid)
             owner = marker if marker in self._targets else self._by_session.get(process.session)
             if owner or marker == protocol.NOBODY:
                 break

@@ -20,7 +20,7 @@ _CLOCK_STEP = 86_400.0  # The clock may have been set back since the runner took
 
 
 def checked(message: _Message) -> _Message:
-    """Raises Garbled."""
+    """Returns the message with its texts cut to size and made valid UTF-8. Raises Garbled."""
     kind = message.get("type") if isinstance(message, dict) else None
     if not (isinstance(kind, str) and kind in _TYPES and json_lines.fits(message, _TYPES[kind])):
         raise json_lines.Garbled("a line on the runner's socket is no message of the protocol")
@@ -47,7 +47,12 @@ def _cleaned(key: str, value: Any, latest: float) -> Any:
         return (value[:_LONGEST_MESSAGE] if key == "message" else value).encode(errors="replace").decode()
     if value is None or isinstance(value, bool):
         return value
-    is_time = key in ("time", "end") or key.endswith(("_at", "_time"))
-    if not -1 <= value <= (latest if is_time else _LARGEST_SMALL if key in _SMALL_NUMBERS else _LARGEST):  # Nor is NaN.
+    if not -1 <= value <= _largest_number(key, latest):  # NaN fails this too.
         raise json_lines.Garbled(f"a message of the runner has an impossible {key[:40]!r}")
     return value
+
+
+def _largest_number(key: str, latest: float) -> float:
+    if key in ("time", "end") or key.endswith(("_at", "_time")):
+        return latest
+    return _LARGEST_SMALL if key in _SMALL_NUMBERS else _LARGEST

@@ -92,7 +92,7 @@ class AgentClient:
 
     @property
     def is_silent(self) -> bool:
-        """Ray itself takes about a minute to notice a node that is cut off."""
+        """Whether the agent has left a call unanswered. Ray takes about a minute to notice a node that is cut off."""
         return not self._is_answered and time.monotonic() - self._called_at > _LONGEST_ANSWER
 
     def ping_if_due(self) -> None:
@@ -119,13 +119,15 @@ class AgentClient:
         self._has_messages.set()
 
     def acknowledge(self, attempt_ids: Collection[AttemptId]) -> None:
-        ids = list(map(str, attempt_ids))
-        # The server may have given up on one just as we found it again.
-        unended = {one for one in ids if (remote := self.attempts.pop(one, None)) and not remote.has_ended}
-        for attempt_id in unended:
-            self.send(wire.Forget(type="forget", id=attempt_id))
+        ended = []
+        for attempt_id in map(str, attempt_ids):
+            remote = self.attempts.pop(attempt_id, None)
+            if remote and not remote.has_ended:  # The server gave up on it just as we found it again.
+                self.send(wire.Forget(type="forget", id=attempt_id))
+            else:
+                ended.append(attempt_id)
         self.needed_at = time.monotonic()
-        self.send(protocol.Acknowledge(type="acknowledge", ids=[one for one in ids if one not in unended]))
+        self.send(protocol.Acknowledge(type="acknowledge", ids=ended))
 
     def watch_log(self, attempt_id: AttemptId, size: int) -> None:
         if remote := self.attempts.get(str(attempt_id)):
@@ -146,11 +148,12 @@ class AgentClient:
         try:
             return int(await self.actor.free_port.remote())
         except RayError as error:
-            raise faults.of_call(self.node, error) from error
+            raise faults.from_ray_error(self.node, error) from error
 
     async def _handshake(self) -> str:
         """Earlier messages may or may not have arrived. The agent's answer lists the attempts that did."""
-        epoch, known = secrets.token_hex(8), dict(self.attempts)
+        epoch = secrets.token_hex(8)
+        known = dict(self.attempts)
         self._outbox.clear()
         hello: wire.Hello = await self.actor.hello.remote(epoch)
         self._is_answered = True
@@ -158,9 +161,9 @@ class AgentClient:
             if attempt_id not in hello["attempts"] and not remote.has_ended:
                 self._on_unstarted(remote)
         for attempt_id, placement in hello["attempts"].items():
-            own = AttemptId.parse(attempt_id)
-            if attempt_id not in self.attempts and self._listener.adopt(self, own, placement):
-                self.attempts[attempt_id] = self._new_remote(own, is_sent=True)
+            parsed = AttemptId.parse(attempt_id)
+            if attempt_id not in self.attempts and self._listener.adopt(self, parsed, placement):
+                self.attempts[attempt_id] = self._new_remote(parsed, is_sent=True)
                 self.attempts[attempt_id].log.resume()
             if (found := self.attempts.get(attempt_id)) is None:
                 self.send(wire.Forget(type="forget", id=attempt_id))
@@ -175,12 +178,18 @@ class AgentClient:
             self._has_messages.clear()
             messages, self._outbox = self._outbox, []
             for message in messages:
-                for assignment in message["start"]["assignments"] if message["type"] == "assign" else ():
-                    if remote := self.attempts.get(assignment["id"]):
-                        remote.is_sent = True
-            self._called_at, self._is_answered = time.monotonic(), False
+                if message["type"] == "assign":
+                    self._note_sent(message)
+            self._called_at = time.monotonic()
+            self._is_answered = False
             await self.actor.send.remote(epoch, messages)
             self._is_answered = True
+
+    def _note_sent(self, assign: wire.Assign) -> None:
+        """From now on the attempts may have started, so they are lost and not requeued if the agent dies."""
+        for assignment in assign["start"]["assignments"]:
+            if remote := self.attempts.get(assignment["id"]):
+                remote.is_sent = True
 
     async def _receive_loop(self, epoch: str) -> None:
         """Ends if an earlier `hello` has arrived late, and has replaced our epoch."""
@@ -204,7 +213,7 @@ class AgentClient:
         """An attempt may publish until the server has stored a result for it, which may be that it was lost."""
         match request["message"][0]:
             case {"type": "may_publish", "ids": list(ids)}:
-                allowed = [one for one in map(str, ids) if one in self.attempts]
+                allowed = [attempt_id for attempt_id in map(str, ids) if attempt_id in self.attempts]
                 self.send(request | {"message": ({"ids": allowed}, b"")})
             case _:
                 self._listener.relay(self, request)

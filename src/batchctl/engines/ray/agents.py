@@ -22,7 +22,7 @@ from batchctl.engines.ray.agent_client import AgentClient, AgentListener
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode
 from batchctl.engines.ray.heads import record_agent, recorded_agents, remove_agent_record
 from batchctl.engines.ray.node.agent import Agent
-from batchctl.engines.ray.placement_groups import Spawn
+from batchctl.engines.ray.placement_groups import InBackground
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +33,13 @@ _AgentActor: Any = ray.remote(num_cpus=0, max_restarts=0)(Agent)
 
 
 class Agents:
-    def __init__(self, directory: Path, cluster: ClusterView, listener: AgentListener, spawn: Spawn) -> None:
+    def __init__(
+        self, directory: Path, cluster: ClusterView, listener: AgentListener, in_background: InBackground
+    ) -> None:
         self._directory = directory
         self._cluster = cluster
         self._listener = listener
-        self._spawn = spawn
+        self._in_background = in_background
         self._clients: dict[AgentClient, asyncio.Task[RayError]] = {}
         self._by_node: dict[str, asyncio.Task[AgentClient]] = {}
         self._unstored: set[AttemptId] = set()  # The records of dead agents stay until these results are stored.
@@ -48,26 +50,28 @@ class Agents:
 
     async def recover(self, expected: set[AttemptId]) -> None:
         """Reports on every attempt in `expected`, from which the listener removes those that it adopts meanwhile."""
-        names, clients = self._earlier_names, []
+        unaccounted = self._earlier_names  # the agents that have a record, and have not answered
+        clients = []
         for name in await asyncio.to_thread(ray.util.list_named_actors):
             node = self._cluster.by_id.get(name.partition("-")[0])
             if node and not name.endswith(self._suffix) and (actor := await _actor_named(name)):
                 clients.append(self._start_client(AgentClient(name, actor, node, self._listener, is_adopted=True)))
         for client in clients:
             if await self._is_ready(client):
-                names.discard(client.name)
+                unaccounted.discard(client.name)
         for attempt_id in sorted(expected):
-            self._listener.on_report(Ended(attempt_id, time.time(), failure=_GONE) if names else Unstarted(attempt_id))
-        if names:
+            report = Ended(attempt_id, time.time(), failure=_GONE) if unaccounted else Unstarted(attempt_id)
+            self._listener.on_report(report)
+        if unaccounted:
             self._unstored |= expected
         self._has_recovered = True
 
-    async def on(self, node: RayNode) -> AgentClient:
+    async def client_for(self, node: RayNode) -> AgentClient:
         """Returns the client of the node's agent, which it starts if need be. Raises NodeFault or Interrupted."""
         if self._is_closed:
             raise faults.Interrupted
         if node.id not in self._by_node:
-            self._by_node[node.id] = self._spawn(self._create(node))
+            self._by_node[node.id] = self._in_background(self._create(node))
         client = await asyncio.shield(self._by_node[node.id])
         client.needed_at = asked_at = time.monotonic()
         if client not in self._clients:
@@ -105,7 +109,7 @@ class Agents:
     async def close(self) -> None:
         self._is_closed = True
         await asyncio.gather(*self._by_node.values())
-        await self.remove_idle(needed=tuple)
+        await self.remove_idle(needed=lambda: ())
 
     def _is_idle(self, client: AgentClient) -> bool:
         if client.attempts or (client.is_adopted and not client.is_ready.is_set()):
@@ -129,7 +133,7 @@ class Agents:
         return client
 
     def _start_client(self, client: AgentClient) -> AgentClient:
-        self._clients[client] = self._spawn(self._run(client))
+        self._clients[client] = self._in_background(self._run(client))
         return client
 
     async def _is_ready(self, client: AgentClient, timeout: float | None = None) -> bool:

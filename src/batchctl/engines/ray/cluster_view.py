@@ -84,7 +84,7 @@ class ClusterView:
             self._on_change()
 
     def nodes(self, our_groups: Collection[str]) -> dict[str, Node]:
-        """What `our_groups` hold does not count as taken by other work."""
+        """The nodes by name. Capacity that is in use outside `our_groups` counts as taken by other work."""
         found = {}
         for node_id, state in self._states.items():
             node, total = self.by_id[node_id], _shape_of(state.total_resources)
@@ -115,7 +115,7 @@ def bundle_of(shape: Shape) -> dict[str, float]:
 
 
 def selector_of(shape: Shape) -> dict[str, str]:
-    selector = {one.key: f"{'!' if one.is_negated else ''}in({','.join(one.values)})" for one in shape.require}
+    selector = {rule.key: f"{'!' if rule.is_negated else ''}in({','.join(rule.values)})" for rule in shape.require}
     if shape.gpu_type:
         models = ("-".join(gpu_types.words_of(name)).upper() for name in shape.gpu_type.split(","))
         selector[_GPU_MODEL] = f"in({','.join(models)})"

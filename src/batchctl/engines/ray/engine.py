@@ -97,8 +97,9 @@ class RayEngine:
     async def sample(self, attempts: Collection[Attempt], with_processes: bool) -> dict[AttemptId, Sample]:
         if not (attempts and self._driver):
             return {}
-        answer = self._samples[number := next(self._sample_numbers)] = asyncio.get_running_loop().create_future()
-        self._send(pipe.TakeSamples(number, {one.id: target_of(one) for one in attempts}, with_processes))
+        number = next(self._sample_numbers)
+        answer = self._samples[number] = asyncio.get_running_loop().create_future()
+        self._send(pipe.TakeSamples(number, {attempt.id: target_of(attempt) for attempt in attempts}, with_processes))
         try:
             await asyncio.wait([answer], timeout=_SAMPLE_TIMEOUT)
         finally:
@@ -152,10 +153,12 @@ class RayEngine:
         self._handover.setblocking(False)
         with theirs, their_handover:
             process = self._start_driver(theirs.fileno(), their_handover.fileno())
-        driver, has_reached_ray = await pipe.Pipe.over(ours), False
+        driver = await pipe.Pipe.over(ours)
         expected = list(self._outstanding)
         driver.send(pipe.Setup(address, str(self._directory), str(self._logs), self._log_limits, expected))
-        self._driver, self._demand = driver, None
+        self._driver = driver
+        self._demand = None
+        has_reached_ray = False
         try:
             async for message in driver.messages():
                 has_reached_ray |= isinstance(message, Cluster) and not message.trouble
@@ -202,7 +205,7 @@ class RayEngine:
             )
 
     async def _answer(self, request: pipe.Relayed) -> None:
-        """Only the driver that has asked knows the request's number."""
+        """Answers a node's transfer. The answer goes to the driver that has asked, even if another has replaced it."""
         if driver := self._driver:
             answer = await self._listener.answer_transfer(request.message, request.os_user)
             driver.send(pipe.Relayed(request.number, answer))

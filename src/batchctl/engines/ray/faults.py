@@ -45,7 +45,7 @@ class NoAnswer(NodeFault):
         super().__init__(node, f"has had no Ray worker that answers for {units.duration(START_TIMEOUT)}. {_REMEDY}")
 
 
-def of_call(node: RayNode, error: RayError) -> NodeFault | Interrupted:
+def from_ray_error(node: RayNode, error: RayError) -> NodeFault | Interrupted:
     """What it means that a call to a process on the node has raised `error`."""
     if isinstance(error, ActorUnavailableError):
         return Interrupted()

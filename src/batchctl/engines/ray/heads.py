@@ -86,9 +86,13 @@ class GivenHead:
 
 
 def _environment_for(host: str, token_file: str | None) -> dict[str, str]:
-    overridden = (_JOB_CONFIG, "RAY_AUTH_TOKEN") if token_file else (_JOB_CONFIG,)  # Ray prefers it to any file.
-    inherited = {name: value for name, value in os.environ.items() if name not in overridden}
-    return inherited | _FIXED | (_ON_LOOPBACK if _is_loopback(host) else {}) | _authentication(token_file)
+    env = os.environ | _FIXED
+    env.pop(_JOB_CONFIG, None)
+    if token_file:
+        env.pop("RAY_AUTH_TOKEN", None)  # Ray prefers it to any file.
+    if _is_loopback(host):
+        env |= _ON_LOOPBACK
+    return env | _authentication(token_file)
 
 
 def _authentication(token_file: str | None) -> dict[str, str]:
@@ -107,7 +111,9 @@ async def _check_listening(address: str) -> None:
     try:
         _, writer = await asyncio.wait_for(asyncio.open_connection(host.strip("[]"), port), _CONNECT_TIMEOUT)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or "no answer"
+        cause = error.strerror or "no answer"
+        if error.errno and error.errno > 0:  # asyncio's own text would repeat the address.
+            cause = os.strerror(error.errno)
         raise HeadDown(f"Ray's head at {address} is down ({cause})") from None
     except UnicodeError:
         raise HeadError(f"Ray's head cannot be at {address}, as that is no host name") from None

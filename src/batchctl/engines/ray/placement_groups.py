@@ -1,10 +1,10 @@
-"""Ray's placement groups. `Groups` hold the capacity of slots, and `Scaler` shows waiting work to the autoscaler."""
+"""Reserves the capacity of slots in Ray, as placement groups, and keeps idle ones briefly for the next task."""
 
 import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,13 +13,12 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from batchctl.core.model.cluster import Demand, Scaling
 from batchctl.engines.ray import faults
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode, bundle_of, selector_of
 from batchctl.spec.spec import MILLI, Shape
 
 NODE_ID = "ray.io/node-id"
-Spawn = Callable[[Any], asyncio.Task[Any]]  # runs a coroutine in the background
+InBackground = Callable[[Any], asyncio.Task[Any]]  # runs a coroutine in the background
 _Result = TypeVar("_Result")
 
 # How long a group is kept for the next task. Ray takes up to a second to reuse what a removed group held.
@@ -28,9 +27,6 @@ _TIMEOUT = 10.0
 _FREE_IDLE_AFTER = 0.1
 _FIRST_DELAY, _LONGEST_DELAY = 0.002, 0.1
 _REMEMBERED_FOR = 30.0  # A group that was removed can still show in Ray's figures.
-_MOST_SLOTS = 512  # of one shape, at a time
-_MOST_NODE_IDS = 32_768  # Each bundle lists every node, so a large cluster asks for less at a time.
-_MOST_DEMANDS = 16
 
 
 class NoCapacity(Exception):
@@ -54,22 +50,22 @@ class Group:
 
 
 class Groups:
-    """They are named and detached, so they outlive the driver."""
+    """The home's placement groups. They are named and detached, so they outlive the driver."""
 
-    def __init__(self, prefix: str, cluster: ClusterView, spawn: Spawn) -> None:
-        self._spawn = spawn
+    def __init__(self, prefix: str, cluster: ClusterView, in_background: InBackground) -> None:
+        self._in_background = in_background
         self._prefix = prefix
         self._cluster = cluster
         self._all: dict[str, Group] = {}
         self._recovered: set[str] = set()
         self._idle: dict[str, list[Group]] = defaultdict(list)  # by node id
-        self._removed: dict[str, float] = {}
+        self._removed: dict[str, float] = {}  # by group id, when it was removed
         self._calls: set[asyncio.Future[Any]] = set()  # that make or remove a group
         self._is_closed = False
 
     @property
     def group_ids(self) -> set[str]:
-        return {*self._removed, *(one.handle.id.hex() for one in self._all.values())}
+        return {*self._removed, *(group.handle.id.hex() for group in self._all.values())}
 
     async def recover(self) -> None:
         for group_id, entry in (await asyncio.to_thread(placement_group_table)).items():
@@ -77,19 +73,19 @@ class Groups:
                 self._all[name] = Group(name, PlacementGroup(ray.PlacementGroupID(bytes.fromhex(group_id))))
         self._recovered = set(self._all)
 
-    def remove_unused(self, but: Collection[str]) -> None:
-        """Removes the groups of earlier drivers, but for those that attempts still use."""
-        for name in self._recovered.difference(but):
+    def remove_unused(self, keep: Collection[str]) -> None:
+        """Removes the groups of earlier drivers, except those in `keep`, which attempts still use."""
+        for name in self._recovered.difference(keep):
             self.release(name)
         self._recovered.clear()
 
     async def reserve(self, shape: Shape, nodes: Sequence[RayNode], is_pinned: bool) -> Group:
-        """One bundle for each of `nodes`, where the scheduler expects it. Raises NoCapacity or NodeFault."""
+        """Reserves one slot for each of `nodes`, which the scheduler has chosen. Raises NoCapacity or NodeFault."""
         if self._is_closed:
             raise NoCapacity
         kind = Shape(shape.cpu_milli, shape.memory, shape.gpu_milli) if len(nodes) == 1 else None
         idle = self._idle.get(nodes[0].id, [])
-        if found := next((one for one in reversed(idle) if one.reusable_for == kind), None):
+        if found := next((group for group in reversed(idle) if group.reusable_for == kind), None):
             idle.remove(found)
             return found
 
@@ -123,10 +119,10 @@ class Groups:
             self._remove_idle_on(node_id, idle_before=now if node.drain or node.died_at else now - _IDLE_TIMEOUT)
         self._removed = {group: when for group, when in self._removed.items() if now - when < _REMEMBERED_FOR}
 
-    async def close(self, but: Collection[str]) -> None:
+    async def close(self, keep: Collection[str]) -> None:
         self._is_closed = True
         await asyncio.gather(*self._calls, return_exceptions=True)
-        for name in self._all.keys() - self._recovered.union(but):
+        for name in self._all.keys() - self._recovered.union(keep):
             self._remove(self._all[name])
         await asyncio.gather(*self._calls, return_exceptions=True)
 
@@ -167,7 +163,7 @@ class Groups:
             self._call(asyncio.to_thread(remove_placement_group, group.handle))
 
     def _call(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
-        call = self._spawn(work)
+        call = self._in_background(work)
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
         return call
@@ -181,7 +177,8 @@ async def _locate(group: PlacementGroup, bundle: int, node: RayNode, shape: Shap
     task = _gpu_ids.options(num_gpus=shape.gpu_milli / MILLI, scheduling_strategy=strategy)
     answer, asked_at = asyncio.ensure_future(task.remote()), time.monotonic()
     while node.died_at is None:
-        if (await asyncio.wait([answer], timeout=_LONGEST_DELAY))[0]:
+        await asyncio.wait([answer], timeout=_LONGEST_DELAY)
+        if answer.done():
             try:
                 return Bundle(node, tuple(map(str, answer.result())))
             except RayError as error:
@@ -193,72 +190,3 @@ async def _locate(group: PlacementGroup, bundle: int, node: RayNode, shape: Shap
 
 # Its worker may be used again, as it never touches a GPU.
 _gpu_ids: Any = ray.remote(num_cpus=0, max_calls=0, max_retries=0)(lambda: ray.get_gpu_ids())  # noqa: PLW0108
-
-
-class _Request(NamedTuple):
-    demand: int  # its index in the list
-    part: int
-    shape: Shape
-    size: int
-    strategy: str
-    not_on: str
-
-
-class Scaler:
-    """Shows demand as pending groups that no present node may hold. `core` decides who gets a new node.
-
-    These groups end with the driver, so no demand outlives a server. `request_resources` would not do, as a cluster
-    has only one such request, which any other program can overwrite.
-    """
-
-    def __init__(self, cluster: ClusterView) -> None:
-        self.demand: list[Demand] = []
-        self._cluster = cluster
-        self._groups: dict[_Request, PlacementGroup] = {}
-
-    @property
-    def group_ids(self) -> set[str]:
-        """Ray places them on a node that has just joined, until they are made anew."""
-        return {group.id.hex() for group in self._groups.values()}
-
-    @property
-    def scaling(self) -> Scaling | None:
-        if (state := self._cluster.autoscaling) is None:
-            return None
-        refused = {one.details.partition(":")[0] for one in state.infeasible_gang_resource_requests}
-        firsts = (request for request, group in self._groups.items() if request.part == 0 and group.id.hex() in refused)
-        return Scaling(
-            starting=len(state.pending_instances) + sum(one.count for one in state.pending_instance_requests),
-            infeasible=frozenset((request.shape, request.size) for request in firsts),
-        )
-
-    async def show_demand(self) -> None:
-        wanted = list(_requests(self.demand[:_MOST_DEMANDS], sorted(node.id for node in self._cluster.living)))
-        for stale in self._groups.keys() - wanted:
-            await asyncio.to_thread(remove_placement_group, self._groups.pop(stale))
-        for request in wanted:
-            if request not in self._groups:
-                self._groups[request] = await asyncio.to_thread(_make_group, request)
-
-
-def _requests(demands: Sequence[Demand], node_ids: Sequence[str]) -> Iterator[_Request]:
-    most, not_on = max(min(_MOST_SLOTS, _MOST_NODE_IDS // max(len(node_ids), 1)), 1), ",".join(node_ids)
-    for position, demand in enumerate(demands):
-        strategy = "STRICT_SPREAD" if demand.max_per_node == 1 else "PACK"
-        sizes = [demand.count] if demand.is_gang else _doubling(min(demand.count, most))
-        for part, size in enumerate(sizes):
-            yield _Request(position, part, demand.shape, size, strategy, not_on)
-
-
-def _doubling(count: int) -> Iterator[int]:
-    """The autoscaler serves a group whole or not at all. With 1, 1, 2, 4 and so on it can serve a part."""
-    done = 0
-    while done < count:
-        yield (size := min(max(done, 1), count - done))
-        done += size
-
-
-def _make_group(request: _Request) -> PlacementGroup:
-    selector = {NODE_ID: f"!in({request.not_on})"} | selector_of(request.shape)
-    bundles = [bundle_of(request.shape)] * request.size
-    return placement_group(bundles, request.strategy, bundle_label_selector=[selector] * request.size)

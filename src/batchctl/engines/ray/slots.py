@@ -23,7 +23,7 @@ from batchctl.engines.ray.agents import Agents
 from batchctl.engines.ray.cluster_view import ClusterView, RayNode
 from batchctl.engines.ray.node import wire
 from batchctl.engines.ray.node.workdirs import is_output_dir_shared
-from batchctl.engines.ray.placement_groups import Bundle, Groups, NoCapacity, Spawn
+from batchctl.engines.ray.placement_groups import Bundle, Groups, InBackground, NoCapacity
 from batchctl.runner.files import make_directory
 from batchctl.runner.protocol import GPUS_VARIABLE, HOST_VARIABLE, Launch
 from batchctl.spec.spec import Shape
@@ -52,14 +52,14 @@ class Slots:
         groups: Groups,
         agents: Agents,
         listener: AgentListener,
-        spawn: Spawn,
+        in_background: InBackground,
     ) -> None:
         self.clients: dict[AttemptId, AgentClient] = {}  # of the attempts that were sent, until they are acknowledged
         self._cluster = cluster
         self._groups = groups
         self._agents = agents
         self._listener = listener
-        self._spawn = spawn
+        self._in_background = in_background
         self._by_key: dict[int | str, _Allocation] = {}
         self._by_attempt: dict[AttemptId, _Allocation] = {}
 
@@ -70,21 +70,24 @@ class Slots:
         return {node for allocation in self._by_key.values() if allocation.waiting for node in allocation.nodes}
 
     def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
-        if workers := by_worker(assignments):
-            for worker, own in workers.items():
-                self._send_to_worker(worker, launch, own)
+        if assignments[0].slot.worker:
+            for worker, tasks in by_worker(assignments).items():
+                self._send_to_worker(worker, launch, tasks)
             return
-        job_id, touched = assignments[0].attempt_id.job_id, {}
+        touched: dict[int, _Allocation] = {}
         for assignment in assignments:
-            key = (assignments[0] if launch["is_gang"] else assignment).slot.number
+            key = assignments[0].slot.number if launch["is_gang"] else assignment.slot.number
             allocation = touched[key] = self._by_attempt[assignment.attempt_id] = self._allocation_for(key)
             allocation.waiting[assignment.attempt_id] = launch, assignment
-        for allocation in (one for one in touched.values() if not one.is_preparing):
+        job_id = assignments[0].attempt_id.job_id
+        for allocation in touched.values():
+            if allocation.is_preparing:  # `_prepare` will send these too.
+                continue
             if allocation.clients:
                 self._send_waiting(allocation, launch, job_id)
             else:
                 allocation.is_preparing = True
-                self._spawn(self._prepare(allocation))
+                self._in_background(self._prepare(allocation))
 
     def withdraw(self, attempt_id: AttemptId) -> None:
         """Reports an attempt as unstarted, with the rest of its gang, unless it has been sent."""
@@ -105,7 +108,7 @@ class Slots:
             allocation.sent.add(attempt_id)
             self._report_placed(attempt_id, Bundle(client.node, tuple(placement["gpus"])))
 
-    def on_left(self, attempt_id: AttemptId) -> None:
+    def on_attempt_gone(self, attempt_id: AttemptId) -> None:
         """An attempt that was sent has ended, or will not start."""
         if (allocation := self._by_attempt.get(attempt_id)) and attempt_id in allocation.sent:
             del self._by_attempt[attempt_id]
@@ -135,11 +138,13 @@ class Slots:
         self._reject(allocation, list(allocation.waiting), failure)
 
     async def _reserve(self, allocation: _Allocation, launch: Launch) -> None:
-        first = [assignment for _, assignment in allocation.waiting.values()][: None if launch["is_gang"] else 1]
-        expected = [self._cluster.by_name.get(assignment.slot.node) for assignment in first]
-        if None in expected:
+        """Gets the allocation its placement group, and reports the attempts that Ray has placed elsewhere."""
+        node_names = [assignment.slot.node for _, assignment in allocation.waiting.values()]
+        if not launch["is_gang"]:
+            node_names = node_names[:1]
+        if not all(name in self._cluster.by_name for name in node_names):
             raise NoCapacity
-        allocation.nodes = list(filter(None, expected))
+        allocation.nodes = [self._cluster.by_name[name] for name in node_names]
         group = await self._groups.reserve(convert(launch["shape"], Shape), allocation.nodes, launch["is_pinned"])
         allocation.group, allocation.bundles = group.name, group.bundles
         allocation.nodes = [bundle.node for bundle in group.bundles]
@@ -152,7 +157,7 @@ class Slots:
 
         async def prepare(node: RayNode) -> AgentClient:
             # Once attempts have been sent, their runner must get all that follow, so that it runs one at a time.
-            return allocation.clients[0] if allocation.sent else await self._agents.on(node)
+            return allocation.clients[0] if allocation.sent else await self._agents.client_for(node)
 
         nodes = list(dict.fromkeys(allocation.nodes))
         clients = dict(zip(nodes, await asyncio.gather(*map(prepare, nodes)), strict=True))
@@ -173,13 +178,13 @@ class Slots:
         batches = [assignments]
         if launch["is_gang"]:
             hosts = [node.address for node in allocation.nodes]
-            batches = [[one] for one in gangs.introduce(launch, assignments, hosts, port)]
+            batches = [[assignment] for assignment in gangs.introduce(launch, assignments, hosts, port)]
         if launch.get("probe"):
             host = {HOST_VARIABLE: allocation.nodes[0].address}
-            batches = [[replace(one, identity=one.identity | host) for one in assignments]]
+            batches = [[replace(assignment, identity=assignment.identity | host) for assignment in assignments]]
         for batch, bundle, client in zip(batches, allocation.bundles, allocation.clients, strict=True):
             placement = wire.Placement(reservation=allocation.group, gpus=list(bundle.gpus))
-            self._send(client, launch, [_with_gpus(one, bundle) for one in batch], placement)
+            self._send(client, launch, [_with_gpus(assignment, bundle) for assignment in batch], placement)
 
     def _send_to_worker(self, worker: AttemptId, launch: Launch, assignments: list[Assignment]) -> None:
         if (allocation := self._by_attempt.get(worker)) and worker in allocation.sent:
@@ -205,7 +210,7 @@ class Slots:
         self._listener.on_report(Placed(attempt_id, bundle.node.name, bundle.gpus))
 
     def _reject(self, allocation: _Allocation, attempt_ids: list[AttemptId], failure: Failure | None) -> None:
-        """Without a failure they go back to the queue, and spend no retry."""
+        """Ends attempts that were not sent. Without a failure they go back to the queue, and spend no retry."""
         for attempt_id in attempt_ids:
             del allocation.waiting[attempt_id], self._by_attempt[attempt_id]
             self._listener.on_report(

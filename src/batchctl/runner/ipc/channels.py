@@ -45,7 +45,7 @@ class Outbox:
 
 
 class ServerLink:
-    """Talks to one server at a time.
+    """The runner's connection to its server. It talks to one server at a time.
 
     The next server is accepted only after all messages of the previous one are read. So an attempt that `hello`
     leaves out was never sent, and will never start.
@@ -127,11 +127,17 @@ class ServerLink:
             if fd:  # It is dropped if we have no descriptor left.
                 self._on_stream(socket.socket(fileno=int.from_bytes(fd, sys.byteorder)))
         if not data:
-            self._reactor.forget(self._server.fileno())
-            self._server.close()
-            self._server, self._decoder, self._queued, self._outbox = None, Decoder(), [], None
-            self.due_at = math.inf
-            self._reactor.watch(self._listener.fileno(), self._accept)
+            self._disconnect(self._server)
+
+    def _disconnect(self, server: socket.socket) -> None:
+        """Drops the unsent messages, since the next server gets them all in `hello`."""
+        self._reactor.forget(server.fileno())
+        server.close()
+        self._server = self._outbox = None
+        self._decoder = Decoder()
+        self._queued = []
+        self.due_at = math.inf
+        self._reactor.watch(self._listener.fileno(), self._accept)
 
 
 class Channel:
@@ -160,10 +166,13 @@ class Channel:
             data = b""
         *lines, rest = (self._unread + data).split(b"\n")
         if self._is_skipping and lines:
-            self._is_skipping, lines = False, lines[1:]
+            self._is_skipping = False
+            del lines[0]
         self._unread = b"" if self._is_skipping else rest
         if self._unread and (not data or len(self._unread) > _LONGEST_LINE):
-            lines, self._unread, self._is_skipping = [*lines, self._unread], b"", True
+            lines.append(self._unread)
+            self._unread = b""
+            self._is_skipping = True
         if lines:
             self._on_lines(lines)
         if not data and self._is_open:
@@ -174,7 +183,7 @@ class Channel:
         self._outbox.send(data)
 
     def send_descriptor(self, data: bytes, fd: int) -> None:
-        """For a child that waits for it, and so has left space in the socket."""
+        """Only for a child that has asked for the descriptor and waits, since this cannot queue behind other data."""
         with suppress(ConnectionError):
             socket.send_fds(self._socket, [data], [fd])
 

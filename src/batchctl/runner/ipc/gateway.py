@@ -25,9 +25,9 @@ def exchange(
     check: Callable[[], None] = lambda: None,
     path: str = protocol.TRANSFERS,
 ) -> tuple[dict[str, Any], bytes]:
-    """The default path is for a process in the runner's directory. Raises OSError if the request should be sent again.
+    """Sends one request, and returns the reply with its bytes. Raises OSError if the request should be sent again.
 
-    It waits for the reply for as long as `check` raises nothing.
+    It waits for as long as `check` raises nothing. The default path is for a process in the runner's directory.
     """
     header = json_lines.encode(request)
     with socket.socket(socket.AF_UNIX) as peer:
@@ -35,11 +35,11 @@ def exchange(
         peer.sendall(FRAME.pack(len(header), len(data)) + header)
         peer.sendall(data)
         peer.settimeout(RETRY_DELAY)
-        lengths = FRAME.unpack(_receive(peer, FRAME.size, check))
-        reply: dict[str, Any] = json.loads(_receive(peer, lengths[0], check))
+        header_size, data_size = FRAME.unpack(_receive(peer, FRAME.size, check))
+        reply: dict[str, Any] = json.loads(_receive(peer, header_size, check))
         if reply.get("is_unavailable"):
             raise ConnectionError
-        return reply, _receive(peer, lengths[1], check)
+        return reply, _receive(peer, data_size, check)
 
 
 def _receive(peer: socket.socket, size: int, check: Callable[[], None]) -> bytes:

@@ -51,7 +51,7 @@ class Decoder:
 
 
 def fits(value: object, kind: Any) -> bool:
-    """An object may have more keys than `kind` names, as one from a later version can."""
+    """Whether the value has that type. An object may have further keys, as one from a later version can."""
     origin, parts = get_origin(kind), get_args(kind)
     if is_typeddict(kind):
         fields = kind.__annotations__.items()

@@ -56,7 +56,7 @@ class Cgroup:
                     _write(self.path / "cgroup.procs", pid)
 
     def resident(self) -> int:
-        """What `proc.resident` counts. `memory.peak` has the page cache too, which any large file fills up."""
+        """Its bytes in memory, as `proc.resident` counts them. `memory.peak` would count the page cache too."""
         counts = _counts(self.path / "memory.stat")
         return counts["anon"] + counts["shmem"]
 
@@ -67,7 +67,7 @@ class Cgroup:
         )
 
     def kill(self, timeout: float) -> None:
-        """Blocks. Unlike `cgroup.kill`, it spares a server that the task started, which may be the caller."""
+        """Kills its processes, and blocks. Unlike `cgroup.kill`, it spares a server that the task has started."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             pids = {pid for directory in self._directories() for pid in _pids(directory)}
@@ -77,7 +77,7 @@ class Cgroup:
             time.sleep(_KILL_AGAIN_DELAY)
 
     def remove(self) -> None:
-        """A process that is still in it, such as a server that the task started, goes on without the limit."""
+        """Removes the cgroup. A process still in it, such as a server that the task started, loses the limit."""
         for directory in self._directories():
             with suppress(OSError):
                 _move_all(directory, self._leaf)
@@ -90,6 +90,8 @@ class Cgroup:
 
 @dataclass(frozen=True, slots=True)
 class Subtree:
+    """The delegated cgroup, and the leaf in it that has the server and the runners."""
+
     top: Path
     leaf: Path
 

@@ -60,6 +60,7 @@ def tick_now() -> int:
 
 
 def inspect(pid: int) -> Process | None:
+    """None if there is no such process."""
     if not (fields := _stat_fields(pid)):
         return None
     # A process whose first thread has left reads as a zombie while its other threads run.
@@ -72,7 +73,7 @@ def all_processes() -> list[Process]:
 
 
 class OwnChildren:
-    """Those of our main thread, which gets the orphans. It is asked as each task ends, so it keeps its file open."""
+    """Lists the children of our main thread, which gets the orphans. It keeps its file open, as it is read often."""
 
     def __init__(self) -> None:
         self._fd = os.open("/proc/thread-self/children", os.O_RDONLY) if _KERNEL_LISTS_CHILDREN else None
@@ -115,7 +116,7 @@ def is_fork(pid: int) -> bool:
 
 
 def cpu_time(pid: int) -> float:
-    """Its own and that of the children that it has waited for."""
+    """The seconds of CPU that the process has used, with those of the children that it has waited for."""
     return sum(map(int, _stat_fields(pid)[11:15])) / _TICKS_PER_SECOND
 
 
@@ -178,6 +179,7 @@ def is_in_container(pid: int) -> bool:
 
 
 def handles(pid: int, signal: int) -> bool:
+    """Whether the process has installed a handler for the signal."""
     match = _CAUGHT.search(_read(f"/proc/{pid}/status"))
     return bool(match and int(match[1], 16) >> (signal - 1) & 1)
 
@@ -188,7 +190,7 @@ def resident(pid: int) -> int:
 
 
 def resident_share(pid: int) -> int:
-    """The same, with shared bytes split among those who share them. It takes far longer to read."""
+    """As `resident`, with shared bytes split among the processes that share them. It takes far longer to read."""
     shares = _RESIDENT_SHARE.findall(_read(f"/proc/{pid}/smaps_rollup"))
     return 1024 * sum(map(int, shares)) if shares else resident(pid)
 

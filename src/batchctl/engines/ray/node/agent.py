@@ -73,13 +73,16 @@ class _ReplyTimer:
 
 
 class Agent:
+    """A driver calls its public methods through Ray."""
+
+    # The first `hello` sets these.
     _directory: Path
     _job_directories: JobDirectories
 
     def __init__(self, node: str) -> None:
         self._node = node
         self._attempts: dict[str, NodeAttempt] = {}
-        self._followed: set[str] = set()  # those that this driver has asked for
+        self._subscribed: set[str] = set()  # the attempts on which the present driver wants reports
         self._changed: dict[str, None] = {}  # of those, the ones that may have something to send
         self._unstarted: list[FromAgent] = []
         self._relayed: dict[int, asyncio.Future[Message]] = {}  # the requests that await the server's answer
@@ -98,18 +101,23 @@ class Agent:
         async with self._runner_lock:
             if not self._background:
                 await self._open()
-            self._epoch, self._followed, self._changed, self._unstarted = epoch, set(), {}, []
+            self._epoch = epoch
+            self._subscribed.clear()
+            self._changed.clear()
+            self._unstarted.clear()
             self._unsent_requests.clear()
             for number in list(self._relayed):  # They may have been lost on the way, and will be made again.
                 self._on_answer(number, UNAVAILABLE)
             self._tunnels.close_all()
             self._reply.now()
-            return Hello(attempts={one.id: one.placement for one in self._attempts.values() if not one.is_forgotten})
+            wanted = [attempt for attempt in self._attempts.values() if not attempt.is_forgotten]
+            return Hello(attempts={attempt.id: attempt.placement for attempt in wanted})
 
     async def send(self, epoch: str, messages: list[ToAgent]) -> None:
         async with self._runner_lock:
-            for message in messages if epoch == self._epoch else ():
-                self._execute(message)
+            if epoch == self._epoch:
+                for message in messages:
+                    self._execute(message)
 
     async def receive(self, epoch: str) -> list[FromAgent]:
         """Waits until there are messages. Raises the error of a background task, at which the driver ends us."""
@@ -157,9 +165,16 @@ class Agent:
 
     def _add_runner(self, user: OsUser | None, lock: asyncio.Lock) -> Supervisor:
         top = self._directory
-        listeners = partial(self._on_runner_message, user), partial(self._on_no_runner, user), self._relay
-        as_user = (user, UserFiles(top / "logs", top / "users", top)) if user else None
-        return self._runners.setdefault(user, Supervisor(self._node, top, lock, *listeners, as_user))
+        self._runners[user] = Supervisor(
+            node=self._node,
+            directory=top,
+            lock=lock,
+            on_message=partial(self._on_runner_message, user),
+            on_no_runner=partial(self._on_no_runner, user),
+            answer_transfer=self._relay,
+            as_user=(user, UserFiles(top / "logs", top / "users", top)) if user else None,
+        )
+        return self._runners[user]
 
     def _logs_for(self, user: OsUser | None) -> Path:
         """Also starts the user's runner. Raises OSError."""
@@ -191,7 +206,7 @@ class Agent:
             return
         elif message["type"] == "resume":
             attempt.resume(message["offset"])
-            self._followed.add(attempt.id)
+            self._subscribed.add(attempt.id)
             self._mark_changed(attempt.id)
         elif message["type"] == "forget":
             attempt.is_forgotten = True
@@ -202,7 +217,9 @@ class Agent:
             self._runners[attempt.user].send(message)
 
     async def _relay(self, message: Message, os_user: str | None) -> Message:
-        answer = self._relayed[number := next(self._relay_numbers)] = asyncio.Future[Message]()
+        """Passes a request of the runner's transfers to the server, and returns the answer."""
+        number = next(self._relay_numbers)
+        answer = self._relayed[number] = asyncio.Future[Message]()
         self._unsent_requests.append(Relayed(type="relayed", number=number, message=message, os_user=os_user))
         self._reply.now()
         return await answer
@@ -212,10 +229,13 @@ class Agent:
             answer.set_result(message)
 
     def _begin(self, assign: Assign) -> None:
-        start, first = assign["start"], assign["start"]["assignments"][0]
+        """Gives the attempts this node's paths, and sends them to the runner of their OS user."""
+        start = assign["start"]
+        first = start["assignments"][0]
         launch = self._job_directories.add_to(start["launch"], first["id"].partition(".")[0])
-        launch = start["launch"] = launch if first["is_for_worker"] else workdirs.for_this_node(launch)
-        startable, problem = [], workdirs.check_output_dir(launch)
+        if not first["is_for_worker"]:
+            launch = workdirs.for_this_node(launch)
+        problem = workdirs.check_output_dir(launch)
         worker = self._attempts.get(first["slot"]) if first["is_for_worker"] else None
         try:
             user = worker.user if worker else os_users.other(launch.get("os_user"))  # Its groups may have changed.
@@ -227,19 +247,19 @@ class Agent:
             attempt_id = assignment["id"]
             assignment["log"] = f"{logs}/{attempt_id}.log"
             self._attempts[attempt_id] = NodeAttempt(attempt_id, assignment["log"], assign["room"], user)
-            self._followed.add(attempt_id)
+            self._subscribed.add(attempt_id)
             self._reply.on_arrival(attempt_id, assignment["slot"])
             if problem:
                 self._on_report(failed_outright(attempt_id, "could_not_start", f"the node {self._node} {problem}"))
-            else:
-                startable.append(assignment)
-        self._runners[user].send(start | {"assignments": startable})
+        if not problem:
+            self._runners[user].send(start | {"launch": launch})
 
     def _drop(self, attempt_ids: list[str]) -> None:
+        """Deletes all that the node keeps of the attempts."""
         by_runner = defaultdict(list)
         for attempt_id in attempt_ids:
             by_runner[self._runner_of(attempt_id)].append(attempt_id)
-            self._followed.discard(attempt_id)
+            self._subscribed.discard(attempt_id)
             self._changed.pop(attempt_id, None)
             if attempt := self._attempts.pop(attempt_id, None):
                 attempt.remove_files()
@@ -247,8 +267,11 @@ class Agent:
             runner.send(protocol.Acknowledge(type="acknowledge", ids=ids))
 
     def _collect_unsent(self) -> list[FromAgent]:
-        unsent, size = [*self._unstarted, *self._unsent_requests], 0
-        self._unstarted, self._unsent_requests = [], []
+        """Takes the messages for one reply to `receive`."""
+        unsent = [*self._unstarted, *self._unsent_requests]
+        self._unstarted.clear()
+        self._unsent_requests.clear()
+        size = 0
         for attempt_id in list(self._changed):
             attempt = self._attempts[attempt_id]
             del self._changed[attempt_id]
@@ -265,7 +288,7 @@ class Agent:
         return unsent
 
     def _mark_changed(self, attempt_id: str) -> None:
-        if attempt_id in self._followed:
+        if attempt_id in self._subscribed:
             self._changed[attempt_id] = None
             self._reply.soon()
 

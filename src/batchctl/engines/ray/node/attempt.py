@@ -23,7 +23,7 @@ class NodeAttempt:
         self.ended: Ended | None = None
         self.is_forgotten = False
         self._reports: list[Progress] = []
-        self._printed = 0  # the bytes of its log that are in those
+        self._printed = 0  # how many bytes of its log are in those reports
         self.resume(0)
 
     def resume(self, offset: int) -> None:
@@ -46,7 +46,7 @@ class NodeAttempt:
         return not self.ended or self.ended.get("log_size") != self._printed
 
     def unsent(self) -> Iterator[FromAgent]:
-        """The caller may stop at any point. The result comes last, after all files."""
+        """Yields what the driver lacks, and the result last, after all files. The caller may stop at any point."""
         while self._reports_sent < len(self._reports):
             self._reports_sent += 1
             yield self._reports[self._reports_sent - 1]
@@ -58,9 +58,10 @@ class NodeAttempt:
         yield from self._rest or ()
 
     def remove_files(self) -> None:
-        for path in log_files.files_of(self.log) if self._may_have_file else ():
-            with suppress(OSError):
-                os.unlink(path)
+        if self._may_have_file:
+            for path in log_files.files_of(self.log):
+                with suppress(OSError):
+                    os.unlink(path)
         if self.ended and self.ended["collecting_at"]:
             remove_tree(log_files.artifacts_path(self.log))
 

@@ -35,7 +35,7 @@ class Supervisor:
     ) -> None:
         """It holds `lock` while it replaces a runner.
 
-        `on_no_runner` is about every attempt that was sent and has not ended. With no failure, they may be sent again.
+        When a runner has died, `on_no_runner` gets the failure of its unfinished attempts, or None to requeue them.
         """
         self._node = node
         self._directory = directory
@@ -75,6 +75,7 @@ class Supervisor:
         await self._runner.reap()  # It has forked, and this is the parent.
 
     async def run(self) -> None:
+        """Passes on the runner's messages, and replaces the runner whenever it dies."""
         if not self._runner:
             await self._try_to_spawn()
         while True:

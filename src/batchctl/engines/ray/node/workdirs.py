@@ -50,9 +50,11 @@ class JobDirectories:
         return str(self._directory / name)
 
     async def sweep(self, in_use: Callable[[], Iterable[str]]) -> None:
+        """Removes the directories of the jobs that have had no attempt here for a while."""
         async with self._lock:
             now = time.monotonic()
-            self._wanted_at.update(dict.fromkeys(filter(self._wanted_at.__contains__, in_use()), now))
+            for job_id in self._wanted_at.keys() & in_use():
+                self._wanted_at[job_id] = now
             unwanted = [name for name, wanted_at in self._wanted_at.items() if now - wanted_at > _IDLE_TIMEOUT]
             for name in unwanted:  # All before the first wait, in which an attempt could begin in one of them.
                 del self._wanted_at[name]
@@ -63,6 +65,7 @@ class JobDirectories:
 
 
 def for_this_node(launch: Launch) -> Launch:
+    """Adds the node's own PATH, and replaces a home directory that the node does not have."""
     env, transfer = launch["env"], launch.get("transfer")
     # The node's programs, such as its Python, may lie elsewhere than the submitter's.
     directories = [*env.get("PATH", os.defpath).split(":"), *os.environ.get("PATH", os.defpath).split(":")]
@@ -77,7 +80,7 @@ def for_this_node(launch: Launch) -> Launch:
 
 
 def check_output_dir(launch: Launch) -> str | None:
-    """For one that is said to be shared. The driver has made it, so a node that shares it finds it."""
+    """Returns the problem if the output directory should be shared, and is not here. The driver has made it."""
     if is_output_dir_shared(launch) and not os.path.isdir(launch["output_dir"]):
         problem = f"cannot see the output directory {quoted(launch['output_dir'])}"
         return f"{problem}. Mount it there, or take it out of the server's setting shared_paths."
@@ -85,6 +88,8 @@ def check_output_dir(launch: Launch) -> str | None:
 
 
 def is_output_dir_shared(launch: Launch) -> bool:
-    """Not for another OS user's job, whose runner alone may touch that path."""
-    is_ours = launch.get("os_user") in (None, "root")
-    return is_ours and bool(launch["output_dir"]) and not ((transfer := launch.get("transfer")) and transfer["sink"])
+    """Whether the job publishes straight into a directory that the server and its nodes all see."""
+    if launch.get("os_user") not in (None, "root"):  # Only that user's runner may touch the path.
+        return False
+    transfer = launch.get("transfer")
+    return bool(launch["output_dir"]) and not (transfer and transfer["sink"])
