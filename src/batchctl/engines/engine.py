@@ -99,7 +99,7 @@ class Engine(Protocol):
     def connect(self, attempt_id: AttemptId, end: socket.socket) -> None:
         """Hands one end of a socket pair to the attempt's runner, or closes it if there is no runner to take it.
 
-        The bytes are `runner.streams.frames`. They must stay in order, and be taken only as fast as the other side reads.
+        The bytes are `runner.streams.frames`. An engine keeps them in order, and passes on back-pressure.
         """
 
     async def close(self) -> None:

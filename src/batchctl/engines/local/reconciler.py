@@ -95,7 +95,7 @@ class Reconciler:
 
     def _why_lost(self, attempt_id: AttemptId, os_user: str | None) -> str | None:
         """For an attempt that no runner has. None if it surely has not started."""
-        for left in [*self._doubts.get(None, ()), *self._doubts.get(os_user, ())]:
+        for left in self._doubts.get(None, []) + self._doubts.get(os_user, []):
             if reason := left.why_lost(str(attempt_id), self._listener.is_prefetched(attempt_id)):
                 return reason
         return None

@@ -21,6 +21,9 @@ _LEAST_TIMEOUT = 30.0
 
 
 class Collection:
+    """The collection of one attempt's artifacts."""
+
+    # `begin` sets these.
     _tree: ProcessTree
     _on_done: Callback
 
@@ -94,8 +97,9 @@ class Collection:
         self._end("the process that collected its artifacts died")
 
     def _end(self, failure: str) -> None:
-        for timer in filter(None, (self._retry, self._deadline)):
-            timer.cancel()
+        for timer in (self._retry, self._deadline):
+            if timer:
+                timer.cancel()
         if self._fork:
             self._fork.close()
         if self._child:

@@ -50,7 +50,7 @@ class Search:
             yield from found
 
     def open(self, path: str) -> BinaryIO:
-        """Other tasks may change the directory meanwhile, so what counts is where the opened file lies."""
+        """Opens a match. Other tasks may change the directory meanwhile, so it checks where the opened file lies."""
         try:
             handle = os.open(os.path.join(self._root, path), os.O_PATH)
         except FileNotFoundError:
@@ -88,14 +88,15 @@ class Search:
         return [part for part in parts if part not in ("", ".")]
 
     def _walk(self, parts: list[_Part], is_directory: bool) -> Iterator[str]:
-        """Each place is a path and how many parts it has matched. Past them all, it lies in a directory that did."""
-        waiting, forks = [("", 0)], set()
+        """Yields the files that match. A place is a path and how many parts it has matched."""
+        waiting = [("", 0)]
+        visited = set()
         while waiting:
             path, matched = place = waiting.pop()
             if matched < len(parts) and parts[matched] is None:
-                if place in forks:  # Several `**` reach one place in many ways.
+                if place in visited:  # Several `**` reach one place in many ways.
                     continue
-                forks.add(place)
+                visited.add(place)
             try:
                 if self._is_directory(path, matched - len(parts)):
                     waiting += sorted(self._next_places(path, matched, parts), reverse=True)

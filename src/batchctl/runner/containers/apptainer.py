@@ -47,7 +47,7 @@ _DEFAULT_OPTIONS = {("network", "host"), ("uts", "host"), ("ipc", "host"), ("ipc
 
 
 def oci_config(path: str) -> dict[str, object]:
-    """Empty for a directory, and for an image that was built from a definition file."""
+    """The OCI configuration in a SIF image. Empty for a directory, and for an image built from a definition file."""
     with suppress(OSError, ValueError, struct.error), open(path, "rb") as file:
         magic, count, start = _HEADER.unpack(file.read(_HEADER.size))
         file.seek(start)
@@ -73,7 +73,7 @@ class Apptainer:
 
     def find(self, reference: str) -> Image | None:
         path = reference if reference.startswith("/") else str(self._cached(reference))
-        return Image.of(path, oci_config(path)) if os.path.exists(path) else None
+        return Image.from_config(path, oci_config(path)) if os.path.exists(path) else None
 
     def fetch(self, container: Container, directory: Path) -> Image:
         reference, always_pulls = container["image"], container["pull"] == "always"
@@ -87,7 +87,7 @@ class Apptainer:
             fcntl.flock(lock, fcntl.LOCK_EX)  # The tasks of an array share one pull.
             if always_pulls or not path.exists():
                 self._pull(container, path, directory)
-        return Image.of(str(path), oci_config(str(path)))
+        return Image.from_config(str(path), oci_config(str(path)))
 
     def run(self, spec: ContainerSpec, monitor: ContainerMonitor) -> int:
         if odd := [name for name in spec.env if not VARIABLE_NAME.fullmatch(name) or name in _DROPPED_VARIABLES]:
@@ -129,7 +129,8 @@ class Apptainer:
             if name in _SAME_FLAGS:
                 flags.append(f"--{name}={value}")
             elif name == "user" and value in _ROOT:
-                flags += ["--fakeroot"] if os.geteuid() else []
+                if os.geteuid():
+                    flags.append("--fakeroot")
             elif name != "shm-size" and (name, value) not in _DEFAULT_OPTIONS:
                 flag = quoted(f"--{name}" if value is None else f"--{name}={value}")
                 raise CannotStart(
@@ -141,13 +142,17 @@ class Apptainer:
         # By default Apptainer shares the user's home, /tmp and variables, and has a shell expand the values.
         yield from ("--contain", "--cleanenv", "--pid", "--no-eval", "--no-mount=tmp,home,cwd")
         yield from (f"--home={spec.env.get('HOME', '/root')}", f"--pwd={spec.workdir}", *map(mount_flag, spec.binds))
-        yield from [] if ("ipc", "host") in spec.container["options"] else ["--ipc"]
-        yield from ["--net", "--network=none"] if spec.container["no_network"] else []
-        yield from [mount_flag(_hosts_file(spec))] if spec.container["internal_network"] else []
+        if ("ipc", "host") not in spec.container["options"]:
+            yield "--ipc"
+        if spec.container["no_network"]:
+            yield from ("--net", "--network=none")
+        if spec.container["internal_network"]:
+            yield mount_flag(_hosts_file(spec))
         yield from self.flags_for(spec.container["options"])
-        yield from ["--nv"] if spec.gpus else []
-        has_user_namespaces = _has_user_namespaces()
-        yield from ["--userns"] if has_user_namespaces else []
+        if spec.gpus:
+            yield "--nv"
+        if has_user_namespaces := _has_user_namespaces():
+            yield "--userns"
         yield from self._writable_layer(spec, has_user_namespaces)
 
     def _join_network(self, spec: ContainerSpec) -> None:
@@ -178,7 +183,9 @@ class Apptainer:
             env[f"{prefix}_DOCKER_USERNAME"] = container["username"]
             env[f"{prefix}_DOCKER_PASSWORD"] = container["password"]
         unfinished = path.with_suffix(".new")
-        flags = ["--force", "--disable-cache", *(["--no-https"] if images.is_on_loopback(reference) else [])]
+        flags = ["--force", "--disable-cache"]
+        if images.is_on_loopback(reference):
+            flags.append("--no-https")
         reply = self.client.call(["--quiet", "pull", *flags, str(unfinished), source], None, env)
         if not reply.succeeded:
             unfinished.unlink(missing_ok=True)
@@ -196,7 +203,7 @@ class Apptainer:
 
 def _hosts_file(spec: ContainerSpec) -> Bind:
     path = spec.file("hosts")
-    aliases = [one["alias"] for one in spec.attempt.plan["containers"] if one and one["alias"]]
+    aliases = [container["alias"] for container in spec.attempt.plan["containers"] if container and container["alias"]]
     path.write_text(f"127.0.0.1 {' '.join(['localhost', *aliases])}\n::1 localhost\n")
     return Bind(source=str(path), target="/etc/hosts", read_only=True)
 

@@ -83,7 +83,7 @@ class ContainerSpec:
         return self._is_setup(self.index) and self.index < self._steps_in_image()[-1]
 
     def temporary_directories(self) -> Iterator[str]:
-        """Those that it may write in, and that batchctl moves or removes afterwards."""
+        """The directories that the container may write in, and that batchctl moves or removes afterwards."""
         launch, plan, directory = self.attempt.launch, self.attempt.plan, self.attempt.directory
         yield from (str(directory / supply["path"]) for supply in plan["supplies"])
         if result_directory(directory).exists():
@@ -98,7 +98,7 @@ class ContainerSpec:
 
     def _steps_in_image(self) -> list[int]:
         containers = enumerate(self.attempt.plan["containers"])
-        return [index for index, one in containers if one and one["image"] == self.container["image"]]
+        return [index for index, other in containers if other and other["image"] == self.container["image"]]
 
     def _is_setup(self, index: int) -> bool:
         step = self.attempt.launch["steps"][index]
@@ -123,9 +123,11 @@ def spec_of(attempt: Sandboxed, index: int, container: Container, image: Image, 
     else:
         entrypoint, command = image.entrypoint, step["command"] or image.command
         if (given := container["entrypoint"]) is not None:
-            entrypoint, command = [given] if given else [], step["command"]
-        argv, workdir = [*entrypoint, *command], workdir_of(container, image)
-        is_shell = any(map(init_script.is_shell, command[:1])) or _is_shell_program(argv, workdir, binds)
+            entrypoint = [given] if given else []
+            command = step["command"]  # As in Docker, another entrypoint drops the image's command.
+        argv = [*entrypoint, *command]
+        names_a_shell = bool(command) and init_script.is_shell(command[0])
+        is_shell = names_a_shell or _is_shell_program(argv, workdir_of(container, image), binds)
     runs_a_shell = is_shell and not os.isatty(0)  # The init script would keep a terminal from the program.
     spec = ContainerSpec(attempt, index, container, image, argv, env, volumes.outermost_first(binds), runs_a_shell)
     _check_is_text(spec)
@@ -134,7 +136,7 @@ def spec_of(attempt: Sandboxed, index: int, container: Container, image: Image, 
 
 
 def result_directory(of_attempt: Path) -> Path:
-    """It lies beside the attempt's directory, which is removed before the result is read."""
+    """The directory of BATCH_RESULT. It lies beside the attempt's, which is removed before the result is read."""
     return Path(f"{of_attempt}.result")
 
 
@@ -143,7 +145,7 @@ def workdir_of(container: Container, image: Image) -> str:
 
 
 def with_init_script(spec: ContainerSpec, relays_signals: bool, exports: Mapping[str, str]) -> ContainerSpec:
-    """The script sets the variables in `exports` for the step's program."""
+    """Starts a step that runs a shell below the init script, which also sets the variables in `exports`."""
     if not spec.runs_a_shell:
         return spec
     launch, steps = spec.attempt.launch, spec.attempt.launch["steps"]
@@ -163,7 +165,7 @@ def with_init_script(spec: ContainerSpec, relays_signals: bool, exports: Mapping
 
 
 def check_output_is_finished(spec: ContainerSpec) -> None:
-    """After the step has run. This kind of failure keeps what the task wrote, and does not publish it."""
+    """Raises StepFailure if the init script found a process that was still writing when the step had run."""
     if spec.file("unfinished").exists() and spec.file("unfinished").stat().st_size:
         grace = units.duration(spec.attempt.launch["grace"])
         problem = f"it left a process running, and its output was not finished after {grace}"
@@ -171,7 +173,7 @@ def check_output_is_finished(spec: ContainerSpec) -> None:
 
 
 def mount_flag(bind: Bind) -> str:
-    """All three runtimes read it as a line of CSV, so a path may hold any character."""
+    """All three runtimes read `--mount` as a line of CSV, so a path may hold any character."""
     line, fields = io.StringIO(), ["type=bind", f"source={bind['source']}", f"destination={bind['target']}"]
     csv.writer(line).writerow([*fields, "readonly"] if bind["read_only"] else fields)
     return f"--mount={line.getvalue().removesuffix(csv.excel.lineterminator)}"
@@ -205,6 +207,7 @@ def _bind_above(path: str, binds: list[Bind]) -> Bind | None:
 
 
 def _is_reachable(wanted: Bind, binds: list[Bind]) -> bool:
+    """Whether the binds already give the container that path, or put something else at exactly its target."""
     nearest = _bind_above(wanted["target"], binds)
     if nearest is None or nearest["target"] == wanted["target"]:
         return nearest is not None
@@ -246,7 +249,7 @@ def _shebang_of(script: Path) -> list[str]:
 
 
 def _check_is_text(spec: ContainerSpec) -> None:
-    """Every runtime passes these on as JSON, and would change them silently."""
+    """Refuses variables, paths and arguments that are not UTF-8. Every runtime would change them silently."""
     texts = {f"the variable {quoted(name)}": f"{name}={value}" for name, value in spec.env.items()}
     texts |= {f"the path {quoted(bind[end])}": bind[end] for bind in spec.binds for end in ("source", "target")}
     texts |= {"an argument": "".join(spec.argv)}

@@ -73,19 +73,30 @@ class Docker:
                 oldest = ".".join(map(str, _OLDEST_PODMAN))
                 return f"its version is {version}, and batchctl needs Podman {oldest} or newer. Upgrade it"
             controllers, security = info["host"].get("cgroupControllers") or [], info["host"].get("security") or {}
-            is_rootless, has_selinux = bool(security.get("rootless")), bool(security.get("selinuxEnabled"))
-            return cls("podman", client, "memory" in controllers, "cpu" in controllers, is_rootless, has_selinux)
+            return cls(
+                "podman",
+                client,
+                limits_memory="memory" in controllers,
+                limits_cpus="cpu" in controllers,
+                is_rootless=bool(security.get("rootless")),
+                has_selinux=bool(security.get("selinuxEnabled")),
+            )
         if info.get("ServerVersion"):
-            limits_memory, limits_cpus = bool(info.get("MemoryLimit")), bool(info.get("CpuCfsQuota"))
             security = info.get("SecurityOptions") or []
-            is_rootless, has_selinux = "name=rootless" in security, "name=selinux" in security
-            return cls("docker", client, limits_memory, limits_cpus, is_rootless, has_selinux)
+            return cls(
+                "docker",
+                client,
+                limits_memory=bool(info.get("MemoryLimit")),
+                limits_cpus=bool(info.get("CpuCfsQuota")),
+                is_rootless="name=rootless" in security,
+                has_selinux="name=selinux" in security,
+            )
         return error_line("\n".join(info.get("ServerErrors") or ())) or reply.reason
 
     def find(self, reference: str) -> Image | None:
         reply = self.client.call(["image", "inspect", reference], _TIMEOUT)
         found = json_object(reply.output)
-        return Image.of(found["Id"], found.get("Config") or {}) if "Id" in found else None
+        return Image.from_config(found["Id"], found.get("Config") or {}) if "Id" in found else None
 
     def fetch(self, container: Container, directory: Path) -> Image:
         reference = container["image"]
@@ -99,7 +110,8 @@ class Docker:
         else:
             reference = images.in_full(reference)
             flags = [f"--platform={value}" for name, value in container["options"] if name == "platform"]
-            flags += ["--tls-verify=false"] if self.name == "podman" and images.is_on_loopback(reference) else []
+            if self.name == "podman" and images.is_on_loopback(reference):
+                flags.append("--tls-verify=false")
             login = _login(self.client, container, directory) if container["password"] else {}
             reply = self.client.call(["pull", "--quiet", *flags, reference], None, {**login, MARKER: ""})
         if reply.succeeded and reference and (image := self.find(reference)):
@@ -149,11 +161,7 @@ class Docker:
         image = attempt.container_name(kept[-1]) if kept else spec.image.name
         variables, client_env = self._pass_variables(spec, kept)
         flags = [f"--name={name}", *variables, *self._flags(spec), *_stdin_flags()]
-        removal = ["rm", "-f", "--volumes", *(["--time=0"] if self.name == "podman" else []), name]
-        cleanup.record(attempt.directory, f"container-{spec.index}", self.client, removal)
-        for path in spec.temporary_directories() if os.geteuid() else ():
-            command, key = self._chown_arguments(spec, path, [path]), zlib.crc32(os.fsencode(path))
-            cleanup.record(attempt.directory, f"owner-{key}", self.client, command, if_foreign=path)
+        self._record_cleanup(spec)
         reply = self.client.call(["create", *flags, image, *spec.argv[1:]], None, client_env)
         if not reply.succeeded:
             raise CannotStart(f"{self.name} cannot make its container: {reply.reason}")
@@ -161,8 +169,20 @@ class Docker:
         if self.name == "podman" and not any(workdir.is_relative_to(bind["target"]) for bind in spec.binds):
             self._make_directory(spec, workdir)
 
+    def _record_cleanup(self, spec: ContainerSpec) -> None:
+        """Records the commands that remove the container, and that take back the files which root writes in it."""
+        removal = ["rm", "-f", "--volumes"]
+        if self.name == "podman":
+            removal.append("--time=0")
+        cleanup.record(spec.attempt.directory, f"container-{spec.index}", self.client, [*removal, spec.name])
+        if os.geteuid():
+            for path in spec.temporary_directories():
+                name = f"owner-{zlib.crc32(os.fsencode(path))}"
+                command = self._chown_arguments(spec, path, [path])
+                cleanup.record(spec.attempt.directory, name, self.client, command, if_foreign=path)
+
     def make_network(self, attempt: Sandboxed) -> None:
-        """Its containers reach each other, and nothing else."""
+        """Makes a network on which the attempt's containers reach each other, and nothing else."""
         name = _network_of(attempt)
         cleanup.record(attempt.directory, "network", self.client, ["network", "rm", name])
         reply = self.client.call(["network", "create", "--internal", _label_of(attempt), name], None)
@@ -196,14 +216,17 @@ class Docker:
         return self._make_directory(spec, path.parent) and self.client.call(command, _TIMEOUT).succeeded
 
     def _flags(self, spec: ContainerSpec) -> Iterator[str]:
-        container, memory, cpus = spec.container, spec.attempt.launch["memory"], spec.attempt.plan["cpus"]
+        container = spec.container
+        memory = spec.attempt.launch["memory"]
+        cpus = spec.attempt.plan["cpus"]
         given = {name for name, _ in container["options"]}
         # Without an init, the program is process 1, which a signal that it does not handle cannot end.
         yield from ("--init", "--pull=never", "--log-driver=none", _label_of(spec.attempt))
         yield from (f"--workdir={spec.workdir}", *(self._mount_flag(spec, bind) for bind in spec.binds))
         if container["internal_network"]:
             yield f"--network={_network_of(spec.attempt)}"
-            yield from [f"--network-alias={container['alias']}"] if container["alias"] else []
+            if container["alias"]:
+                yield f"--network-alias={container['alias']}"
         elif container["no_network"] or not OWN_NETWORK & given:
             yield f"--network={'none' if container['no_network'] else 'host'}"
         if memory:
@@ -219,7 +242,8 @@ class Docker:
             yield from (f"--device=nvidia.com/gpu={gpu}" for gpu in spec.gpus)
         else:
             yield f"--entrypoint={spec.argv[0]}"
-            yield from [f'--gpus="device={",".join(spec.gpus)}"'] if spec.gpus else []
+            if spec.gpus:
+                yield f'--gpus="device={",".join(spec.gpus)}"'
         yield from (f"--{name}" if value is None else f"--{name}={value}" for name, value in container["options"])
 
     def _mount_flag(self, spec: ContainerSpec, bind: Bind) -> str:
@@ -276,11 +300,15 @@ class Docker:
         return int(state["ExitCode"])
 
     def _keep_changes(self, spec: ContainerSpec) -> None:
-        """A commit copies the container's variables and user into the image, unless `--change` replaces them."""
+        """Commits a setup step's container as the image of the steps that follow.
+
+        A commit copies the container's variables and user into the image, unless `--change` replaces them.
+        """
         directory, name = spec.attempt.directory, spec.name
         variables = sorted(_variables_of(spec).keys() - _exports_of(spec).keys())
         changes = [f"--change=ENV {variable}=" for variable in variables]
-        changes += [f"--change=USER {spec.image.user or 0}"] if "user" in dict(spec.container["options"]) else []
+        if "user" in dict(spec.container["options"]):
+            changes.append(f"--change=USER {spec.image.user or 0}")
         # Numbered downwards, as an image cannot be removed before those that are made from it.
         cleanup.record(directory, f"image-{999_999 - spec.index}", self.client, ["rmi", "--no-prune", name])
         reply = self.client.call(["commit", *changes, name, name], None)
@@ -298,7 +326,7 @@ def _login(client: Client, container: Container, directory: Path) -> dict[str, s
 
 
 def _without_proxies(client: Client, variables: Collection[str], directory: Path) -> dict[str, str]:
-    """The client adds the proxies of its configuration after those of a file, so it gets one without the job's."""
+    """Gives the client a configuration without the proxies that the job sets, which would override the job's own."""
     taken = {name.lower().replace("_proxy", "proxy") for name in variables if name.lower().endswith("_proxy")}
     if not (taken and isinstance(by_engine := client.config().get("proxies"), dict)):
         return {}
@@ -310,7 +338,7 @@ def _without_proxies(client: Client, variables: Collection[str], directory: Path
 
 
 def _stdin_flags() -> list[str]:
-    """Those that pass on the stdin of this fork, which is the step's."""
+    """The flags that pass on the stdin of this fork, which is the step's."""
     if os.isatty(0):
         return ["--interactive", "--tty"]
     return ["--interactive"] if stat.S_ISFIFO(os.fstat(0).st_mode) else []

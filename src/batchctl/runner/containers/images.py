@@ -32,7 +32,7 @@ class Image:
     env: dict[str, str]
 
     @classmethod
-    def of(cls, name: str, config: dict[str, object]) -> "Image":
+    def from_config(cls, name: str, config: dict[str, object]) -> "Image":
         """`config` is that of the OCI image format."""
         entrypoint, command = (_words(config.get(key)) for key in ("Entrypoint", "Cmd"))
         env = {key: value for key, _, value in (entry.partition("=") for entry in _words(config.get("Env")))}

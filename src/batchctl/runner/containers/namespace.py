@@ -26,11 +26,12 @@ _NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def is_needed(bind: Bind) -> bool:
+    """Whether the volume needs a mount. One that is writable and lies at its own path does not."""
     return bind["read_only"] or os.path.normpath(bind["source"]) != bind["target"]
 
 
 def mount_privately(binds: list[Bind], directory: Path) -> None:
-    """For this process and its children. It stays in its directory, even if a volume hides that."""
+    """Mounts the volumes for this process and its children. It stays in its directory, even if a volume hides that."""
     binds = volumes.outermost_first(binds)
     try:
         _unshare(_CLONE_NEWNS)
@@ -41,7 +42,8 @@ def mount_privately(binds: list[Bind], directory: Path) -> None:
             f"({error.strerror}). Allow them, give the step an image, or use the source's own path."
         ) from error
     # Opened first, since one volume may come to hide the source of the next.
-    own, *sources = (os.open(directory / path, os.O_PATH) for path in (".", *(bind["source"] for bind in binds)))
+    own = os.open(directory, os.O_PATH)
+    sources = [os.open(directory / bind["source"], os.O_PATH) for bind in binds]
     here = os.open(".", os.O_PATH)
     covers: list[int] = []
     for bind, source in zip(binds, map(_path_of, sources), strict=True):
@@ -59,7 +61,7 @@ def mount_privately(binds: list[Bind], directory: Path) -> None:
 
 
 def enter_user_namespace() -> None:
-    """As the same user, who may mount there until the next `exec`."""
+    """Moves this process to a new user namespace as the same user, who may mount there until the next `exec`."""
     uid, gid = os.geteuid(), os.getegid()
     linux.unshare(_CLONE_NEWUSER | _CLONE_NEWNS)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):

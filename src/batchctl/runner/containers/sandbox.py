@@ -47,11 +47,12 @@ _START_POLL_INTERVAL = 0.05
 
 
 def choose_runtime(setting: str, submitter_env: Mapping[str, str], references: Collection[str]) -> Runtime:
-    """The first that is installed, answers, and can run these images. Blocks.
+    """Returns the first runtime that is installed, answers, and can run these images. Blocks.
 
     Each attempt chooses anew, as nodes differ and an engine can be down for a while.
     """
-    env, wanted = client.environment(submitter_env), RUNTIMES if setting == "auto" else (setting,)
+    env = client.environment(submitter_env)
+    wanted = RUNTIMES if setting == "auto" else (setting,)
     need = "no container runtime"
     if special := next(filter(images.needs_apptainer, references), None):
         wanted = tuple(name for name in wanted if os.path.basename(name) in _APPTAINERS)
@@ -82,7 +83,8 @@ class _ForkedWork(Sandboxed):
     def prepare(self) -> None:
         if self.plan["problem"]:
             raise CannotStart(self.plan["problem"])
-        containers, runtime = list(filter(None, self.plan["containers"])), None
+        containers = [container for container in self.plan["containers"] if container]
+        runtime = None
         if containers:
             references = [container["image"] for container in containers]
             runtime = choose_runtime(self.plan["runtime"], self.plan["submitter_env"], references)

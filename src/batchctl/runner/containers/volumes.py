@@ -24,8 +24,8 @@ def prepare(launch: Launch, plan: Plan, directory: Path) -> None:
     for root in plan["roots"]:
         if not os.path.exists(root):
             raise _missing(root)
-    for one in plan["supplies"]:
-        path, original = directory / one["path"], one["copy_of"]
+    for supply in plan["supplies"]:
+        path, original = directory / supply["path"], supply["copy_of"]
         if buckets.is_url(original):
             _download(launch, original, path)
         elif original:
@@ -78,9 +78,11 @@ def _download(launch: Launch, url: str, path: Path) -> None:
 def _copy(original: str, path: Path, directory: Path) -> None:
     def left_out(parent: str, names: list[str]) -> list[str]:
         """Sockets and pipes cannot be copied, and a copy that lies in its original would have no end."""
-        found = {name: os.lstat(os.path.join(parent, name)) for name in names}
-        kinds = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
-        return [n for n, one in found.items() if stat.S_IFMT(one.st_mode) not in kinds or os.path.samestat(one, ours)]
+        return [name for name in names if not can_copy(os.lstat(os.path.join(parent, name)))]
+
+    def can_copy(status: os.stat_result) -> bool:
+        is_plain = stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+        return is_plain and not os.path.samestat(status, ours)
 
     ours = directory.parent.stat()
     if not os.path.exists(original):

@@ -21,11 +21,18 @@ class Conflict(Exception):
 def _mentions(name: str, word: str) -> bool:
     """Whether `word` is in `name`, and is not part of a longer word or number."""
     joins = str.isdigit if word.isdigit() else str.isalnum
-    starts = (at for at in range(len(name)) if name.startswith(word, at)) if word in name else ()
-    return any(not joins(name[:at][-1:]) and not name[at + len(word) :][:1].isalnum() for at in starts)
+    start = name.find(word)
+    while start >= 0:
+        before, after = name[:start], name[start + len(word) :]
+        if not joins(before[-1:]) and not after[:1].isalnum():
+            return True
+        start = name.find(word, start + 1)
+    return False
 
 
 class Conflicts:
+    """The rules for one task's output, applied to each path where something is in its way."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         output = request["output"]
@@ -51,8 +58,13 @@ class Conflicts:
         return not os.path.islink(target) and self._is_shared(target)
 
     def replaces(self, source: str, target: str) -> bool:
-        """False if another task has published the very same. Raises Conflict if `target` must stay."""
-        name, origin, old = quoted(target), provenance.read(target), os.lstat(target)
+        """Whether `source` must be moved over `target`, which it need not if they are the same.
+
+        Raises Conflict if `target` must stay.
+        """
+        name = quoted(target)
+        origin = provenance.read(target)
+        old = os.lstat(target)
         if self._may_be_input(target):
             if os.path.samestat(os.lstat(source), old):
                 return False
@@ -62,7 +74,8 @@ class Conflicts:
                 return False
             who = f"task {origin.task_index}" if origin else "another task"
             raise Conflict(f'{who} has published {name} too. Give each its own name, such as "$BATCH_OUTPUT.EXT"')
-        is_directory, is_own = stat.S_ISDIR(old.st_mode), origin is not None and self._is_own(origin)
+        is_directory = stat.S_ISDIR(old.st_mode)
+        is_own = origin is not None and self._is_own(origin)
         if os.path.islink(source) and not is_directory:
             return True
         if os.path.isdir(source) and not os.path.islink(source):
@@ -75,7 +88,7 @@ class Conflicts:
         return True
 
     def _is_own(self, origin: Provenance) -> bool:
-        """Whether it is this task's, from any run."""
+        """Whether this task has published the file, in this job or in an earlier one."""
         if origin.source == self._source:  # An input, or a point of a sweep, may have had another index.
             return True
         return not self._request["input_root"] and origin.task_index == self._request["task_index"]
@@ -88,6 +101,7 @@ class Conflicts:
         return since is not None and status.st_ctime - self._clock_offset >= since
 
     def _is_shared(self, directory: str) -> bool:
+        """Whether other tasks have published anything in the directory."""
         for path, status in chain([(directory, os.lstat(directory))], files.walk(directory)):
             origin = provenance.read(path)
             # The time of a directory, or of a file with several names, also changes for other reasons.
@@ -99,7 +113,7 @@ class Conflicts:
         return False
 
     def _may_be_input(self, target: str) -> bool:
-        """A node knows only its own task's input. So all files beside inputs count, except its own outputs."""
+        """A node knows only its own task's input. So any file beside an input may be one, but this task's outputs."""
         request, place = self._request, _place_of(target)
         if any(files.lies_in(place, own) for own in self._own_input):
             return True
@@ -131,7 +145,10 @@ class Conflicts:
     @functools.cached_property
     def _input_directories(self) -> set[str]:
         root = self._request["input_root"]
-        return {*map(os.path.dirname, self._own_input), *([os.path.realpath(root)] if root else [])}
+        directories = set(map(os.path.dirname, self._own_input))
+        if root:
+            directories.add(os.path.realpath(root))
+        return directories
 
     @functools.cached_property
     def _output_dir(self) -> str:

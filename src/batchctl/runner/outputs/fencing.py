@@ -20,6 +20,8 @@ class Refused(Exception):
 
 
 class Fence:
+    """Asks the server whether attempts may still publish, and reuses an answer for a few seconds."""
+
     def __init__(self) -> None:
         self._expected: set[str] = set()
         self._answers: dict[str, bool] = {}
@@ -28,7 +30,7 @@ class Fence:
 
     @contextmanager
     def expecting(self, attempt_id: str) -> Iterator[None]:
-        """Meanwhile, a request for any attempt asks for this one too."""
+        """Within this block, a question about any attempt covers this one too. So a batch of outputs needs only one."""
         self._expected.add(attempt_id)
         try:
             yield
@@ -36,7 +38,7 @@ class Fence:
             self._expected.discard(attempt_id)
 
     def check(self, attempt_id: str) -> None:
-        """Raises Refused. Blocks."""
+        """Blocks until the server has answered. Raises Refused if the attempt may not publish."""
         while attempt_id not in self._answers or _now() - self._asked_at > _LONGEST_AGE:
             self._ask([*self._expected | {attempt_id}])
         if not self._answers[attempt_id]:
@@ -45,16 +47,20 @@ class Fence:
     def _ask(self, attempt_ids: list[str]) -> None:
         asked_at = _now()
         try:
-            allowed = set(gateway.exchange({"type": "may_publish", "ids": attempt_ids})[0]["ids"])
-        except OSError as error:
-            is_absent = isinstance(error, ConnectionRefusedError | FileNotFoundError)
-            self._absent_since = (self._absent_since or asked_at) if is_absent else None
-            if asked_at - (self._absent_since or asked_at) > _LONGEST_ABSENCE:
+            reply, _ = gateway.exchange({"type": "may_publish", "ids": attempt_ids})
+        except (ConnectionRefusedError, FileNotFoundError):  # No agent listens.
+            self._absent_since = self._absent_since or asked_at
+            if asked_at - self._absent_since > _LONGEST_ABSENCE:
                 raise Refused("its node has left the cluster") from None
             time.sleep(gateway.RETRY_DELAY)
+        except OSError:  # The agent cannot reach the server.
+            self._absent_since = None
+            time.sleep(gateway.RETRY_DELAY)
         else:
-            self._answers = {one: one in allowed for one in attempt_ids}
-            self._asked_at, self._absent_since = asked_at, None
+            allowed = set(reply["ids"])
+            self._answers = {attempt_id: attempt_id in allowed for attempt_id in attempt_ids}
+            self._asked_at = asked_at
+            self._absent_since = None
 
 
 def _now() -> float:

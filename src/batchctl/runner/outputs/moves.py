@@ -19,6 +19,8 @@ class Move(NamedTuple):
 
 
 class Moves:
+    """The moves that were made for one output, in order, so that they can be undone."""
+
     def __init__(self) -> None:
         self.done: list[Move] = []
 
@@ -51,7 +53,7 @@ class Moves:
 
 
 def rename(source: str, target: str) -> None:
-    """Never replaces anything."""
+    """Renames, and raises FileExistsError rather than replace anything."""
     try:
         _rename_to_new_name(source, target)
     except PermissionError:
@@ -93,7 +95,7 @@ def opened(path: str) -> Iterator[int]:
 
 
 def is_on_same_mount(scratch: str, directory: str) -> bool:
-    """Two mounts of one disk have one device number. But rename(2) compares mounts before it looks for the file."""
+    """Two mounts of a disk share a device number. So this renames a missing file, which gives EXDEV between mounts."""
     if os.path.dirname(scratch) == directory:
         return True
     try:

@@ -32,11 +32,12 @@ _Tree = list[tuple[str, os.stat_result | None]]  # as `files.walk` gives it
 _MOST_PLANS = 5  # A plan is made again if another node has changed a directory since.
 
 
-def steps_of(request: Request, permits: Fence | None = None) -> Steps:
+def steps_of(request: Request, fence: Fence | None = None) -> Steps:
+    """The steps that publish, keep or delete an output, as the request says."""
     scratch = request["scratch"]
     if request["type"] == "publish":
-        with permits.expecting(request["attempt_id"]) if permits else nullcontext():
-            return (yield from Publication(request, permits).run())
+        with fence.expecting(request["attempt_id"]) if fence else nullcontext():
+            return (yield from Publication(request, fence).run())
     if request["type"] == "keep" or _has_taken_its_input(request):
         return staging.keep(scratch, staging.kept_path(scratch))
     if request["type"] == "keep_partial":
@@ -58,12 +59,12 @@ def steps_after_crash(scratch: str, partial: str) -> Steps:
 
 
 class Publication:
-    def __init__(self, request: Request, permits: Fence | None = None) -> None:
+    def __init__(self, request: Request, fence: Fence | None = None) -> None:
         self._request = request
-        self._permits = permits
+        self._fence = fence
         self._scratch = request["scratch"]
         self._new = f"{self._scratch}/{NEW}"
-        self._files = staging.files_directory(self._scratch, request["output"])
+        self._files = staging.files_directory(self._scratch, request["output"])  # the directory of BATCH_OUTPUT
         self._output = os.path.join(request["output_dir"], request["output"])
         self._destination = os.path.dirname(self._output)
         self._conflicts = Conflicts(request)
@@ -72,7 +73,8 @@ class Publication:
         self._numbers = itertools.count(time.time_ns())
 
     def run(self) -> Steps:
-        request, kept = self._request, staging.kept_path(self._scratch)
+        request = self._request
+        kept = staging.kept_path(self._scratch)
         if request["is_repeat"] and os.path.exists(kept):
             return f"cannot publish its output. {staging.kept_in(kept)}"
         if request["is_repeat"] and not os.path.exists(self._scratch):
@@ -108,7 +110,8 @@ class Publication:
             files.remove_tree(copy)
 
     def _publish(self, tree: _Tree) -> Iterator[list[str]]:
-        to_sync, is_durable = self._prepare(tree), not self._request["is_temporary"]
+        to_sync = self._prepare(tree)
+        is_durable = not self._request["is_temporary"]
         # One rename is atomic. For more, the request is saved, so that a server can finish them after a crash.
         saved = Path(self._scratch, REQUEST) if len(tree) > 1 else None
         if saved:
@@ -125,7 +128,7 @@ class Publication:
 
     def _move_to_free_name(self, path: str) -> bool:
         """The usual case needs no plan: there is one file, and nothing is in its place."""
-        self._check_permit()
+        self._check_fence()
         with suppress(OSError):
             self._moves.make(Move(path, os.path.join(self._destination, path.rpartition("/")[2])))
         return bool(self._moves.done)
@@ -134,7 +137,7 @@ class Publication:
         files.make_directory(self._destination, self._request["umask"])
         for plans_left in reversed(range(_MOST_PLANS)):
             moves = yield from self._plan()
-            self._check_permit()
+            self._check_fence()
             if saved:
                 saved = saved.replace(f"{self._scratch}/{MOVING}")
             try:
@@ -145,15 +148,17 @@ class Publication:
                 if not plans_left or not self._moves.undo():
                     raise
 
-    def _check_permit(self) -> None:
-        if self._permits:
-            self._permits.check(self._request["attempt_id"])
+    def _check_fence(self) -> None:
+        if self._fence:
+            self._fence.check(self._request["attempt_id"])
 
     def _wait_for_writers(self) -> Iterator[list[str]]:
         """A pool's worker lives on, and may have answered before its output was closed."""
-        request, began = self._request, time.monotonic()
-        scratch = os.path.realpath(self._scratch) if request["writers"] else ""
-        while scratch and any(proc.writes_in(process.pid, scratch) for process in proc.trees(request["writers"])):
+        request = self._request
+        if not request["writers"]:
+            return
+        began, scratch = time.monotonic(), os.path.realpath(self._scratch)
+        while any(proc.writes_in(process.pid, scratch) for process in proc.trees(request["writers"])):
             if time.monotonic() - began > request["grace"]:
                 late = f"its worker still had it open {units.duration(request['grace'])} after answering"
                 raise Conflict(f"{late}. Close the output before the task ends")
@@ -170,8 +175,9 @@ class Publication:
             inner, output = os.path.basename(self._files), os.path.basename(self._output)
             beside = set(os.listdir(self._new)) - {inner}
             misplaced += [name for name in beside if not name.startswith(output)]
-            for name in () if misplaced else beside:
-                rename(f"{self._new}/{name}", f"{self._files}/{name}")
+            if not misplaced:
+                for name in beside:
+                    rename(f"{self._new}/{name}", f"{self._files}/{name}")
         if misplaced:
             problem = f"it wrote {quoted(min(misplaced))} above the directory of $BATCH_OUTPUT, which is temporary"
             raise Conflict(f"{problem}. Write it beside the output, or name its place without $BATCH_OUTPUT")
@@ -202,7 +208,7 @@ class Publication:
         return to_sync
 
     def _parts_among(self, paths: list[str]) -> set[str]:
-        """What `skip_existing` looks for: all that is named for the task, or else all its files."""
+        """The paths whose presence `skip_existing` checks: those named for the task, or else all its files."""
         parts, within = set(), set()
         for path in paths:
             if os.path.dirname(path) in within:
@@ -232,7 +238,7 @@ class Publication:
             os.symlink(text, link)
 
     def _plan(self) -> Generator[list[str], None, list[Move]]:
-        """Raises Conflict before anything has moved."""
+        """Returns the moves that put the output in place. Raises Conflict, before anything has moved."""
         moves, waiting = [], [(self._files, self._destination, self._scratch)]
         while waiting:
             sources, targets, scratch = waiting.pop()
@@ -260,7 +266,7 @@ class Publication:
         return sorted(moves, key=lambda move: move.target == self._output)
 
     def _directories_above(self) -> Iterator[str]:
-        """Those above the destination, up to the output directory. Any of them may have a new entry."""
+        """The directories above the destination, up to the output directory. Any of them may have a new entry."""
         directory = self._destination
         for _ in range(self._request["output"].count("/")):
             if os.access(directory := os.path.dirname(directory), os.R_OK):

@@ -40,12 +40,16 @@ _READ_SIZE = 120 * 1024  # malloc maps a larger buffer anew for each read.
 
 
 class Publishers:
+    """The runner's side: it starts a job's publisher when that has an output, and passes requests to it."""
+
     def __init__(
         self, reactor: Reactor, process_trees: ProcessTrees, runner_directory: str, gateway_directory: int | None = None
     ) -> None:
-        """With a `gateway_directory`, each output needs a permit from the socket there."""
+        """With a `gateway_directory`, the server is asked through the socket there before each output is published."""
+        self.reactor = reactor
+        self.process_trees = process_trees
+        self.runner_directory = runner_directory
         self.gateway_directory = gateway_directory
-        self.reactor, self.process_trees, self.runner_directory = reactor, process_trees, runner_directory
         self.by_job: dict[str, _Publisher] = {}
 
     def staging_for(self, launch: Launch, assignment: Assignment) -> Staging:
@@ -72,13 +76,13 @@ class _Publisher:
 
     def __init__(self, publishers: Publishers, job_id: str) -> None:
         self._publishers, self._job_id = publishers, job_id
-        self.spares: list[Staging] = []
+        self.spares: list[Staging] = []  # emptied scratch directories, for the job's next tasks
         self._pending: dict[str, tuple[Staging, Request, OnAnswer]] = {}  # by scratch directory
         self._expects_more = False  # Another task was queued behind the latest.
         self._batch: list[Request] = []  # those of `_pending` that are not sent yet
         self._batch_due_at = math.inf
         self._timer = Timer(None)  # It sends the batch, or ends the process when that is idle.
-        work = partial(_serve, publishers.runner_directory, needs_permits=publishers.gateway_directory is not None)
+        work = partial(_serve, publishers.runner_directory, is_fenced=publishers.gateway_directory is not None)
         self._fork = Fork(publishers.reactor, work, self._on_answers, self._on_death, publishers.gateway_directory)
         publishers.process_trees.exclude(self._fork.pid)
 
@@ -164,16 +168,17 @@ def have_finished(runner_directory: str, timeout: float) -> bool:
 
 def recover(scratch: str, partial: str) -> str:
     """Publishes or keeps one output that a dead runner left, and returns a message for the user. Blocks."""
-    return _take_all(scratch, publication.steps_after_crash(scratch, partial))
+    return _run_to_end(scratch, publication.steps_after_crash(scratch, partial))
 
 
 def publish(request: Request) -> str:
     """Publishes one output in this process. Returns a message for the user if that fails. Blocks."""
-    return _take_all(request["scratch"], publication.steps_of(request))
+    return _run_to_end(request["scratch"], publication.steps_of(request))
 
 
-def _take_all(scratch: str, of_one_output: Steps) -> str:
-    steps, answers = {scratch: of_one_output}, dict[str, str]()
+def _run_to_end(scratch: str, of_one_output: Steps) -> str:
+    steps = {scratch: of_one_output}
+    answers: dict[str, str] = {}
     errors: dict[str, OSError] = {}
     while steps:
         errors = syncs.sync(_advance(steps, errors, answers))
@@ -188,21 +193,25 @@ def discard_spares(runner: str, scratches: Collection[str]) -> None:
                 staging.discard(spare)
 
 
-def _serve(runner_directory: str, runner: socket.socket, needs_permits: bool) -> None:
+def _serve(runner_directory: str, runner: socket.socket, is_fenced: bool) -> None:
+    """The main loop of a publisher's process."""
     proc.stamp_children(0)  # It would otherwise be ended with the attempt whose stamp it has inherited.
     with suppress(OSError):
-        fcntl.flock(os.open(runner_directory, os.O_RDONLY), fcntl.LOCK_SH)
-    permits, decoder = Fence() if needs_permits else None, json_lines.Decoder()
+        fcntl.flock(os.open(runner_directory, os.O_RDONLY), fcntl.LOCK_SH)  # `have_finished` waits for this lock.
+    fence = Fence() if is_fenced else None
+    decoder = json_lines.Decoder()
     steps: dict[str, Steps] = {}  # by scratch directory
     errors: dict[str, OSError] = {}
-    is_open, is_busy, poll = True, False, select.poll()
+    poll = select.poll()
     poll.register(runner, select.POLLIN)
+    is_open = True
+    timeout: float | None = None  # in milliseconds
     while is_open or steps:
-        if poll.poll(0 if is_busy else 1000 * _POLL_INTERVAL if steps else None):
+        if poll.poll(timeout):
             data = b""
             with suppress(ConnectionError):
                 data = runner.recv(_READ_SIZE)
-            steps |= {request["scratch"]: publication.steps_of(request, permits) for request in decoder.feed(data)}
+            steps |= {request["scratch"]: publication.steps_of(request, fence) for request in decoder.feed(data)}
             if not (is_open := bool(data)):
                 poll.unregister(runner)
         answers: dict[str, str] = {}
@@ -210,11 +219,15 @@ def _serve(runner_directory: str, runner: socket.socket, needs_permits: bool) ->
         if answers:
             with suppress(ConnectionError):
                 runner.sendall(b"".join(map(json_lines.encode, answers.items())))
-        errors, is_busy = syncs.sync(wanted), any(wanted.values())
+        errors = syncs.sync(wanted)
+        if any(wanted.values()):
+            timeout = 0
+        else:  # Any outputs that are left wait for their writers.
+            timeout = 1000 * _POLL_INTERVAL if steps else None
 
 
 def _advance(steps: dict[str, Steps], errors: dict[str, OSError], answers: dict[str, str]) -> dict[str, list[str]]:
-    """Moves those that end from `steps` to `answers`, and returns what the others need synced."""
+    """Takes one step for each output, and returns what each needs synced. Those that end move to `answers`."""
     wanted = {}
     for scratch, generator in list(steps.items()):
         try:

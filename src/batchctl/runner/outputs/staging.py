@@ -65,8 +65,10 @@ class Staging:
     """The scratch directory of one attempt."""
 
     def __init__(self, launch: Launch, assignment: Assignment, runner_directory: str, spares: list["Staging"]) -> None:
-        """Takes the scratch directory of the last of `spares`, the job's emptied ones, if it fits."""
-        self._launch, self._assignment, self._runner_directory = launch, assignment, runner_directory
+        """`spares` are the job's emptied scratch directories. It takes over the last of them, if that fits."""
+        self._launch = launch
+        self._assignment = assignment
+        self._runner_directory = runner_directory
         self.job_id = assignment["id"].partition(".")[0]
         self._name = assignment["output"].rpartition("/")[2]
         # An attempt's own output directory goes with the attempt, so a scratch directory that is reused lies beside it.
@@ -74,17 +76,19 @@ class Staging:
         self._parent = os.path.dirname(output_dir) if is_own else _parent_for(output_dir, assignment["output"])
         self._is_reusable = is_own or self._parent == output_dir
         self._has_inner: bool = _has_inner(self._name)
-        self.partial = (
-            f"{output_dir if is_own else self._parent}/{SCRATCH_PREFIX}partial-{source_of(assignment['output'])}"
-        )
+        partial_parent = output_dir if is_own else self._parent
+        self.partial = f"{partial_parent}/{SCRATCH_PREFIX}partial-{source_of(assignment['output'])}"
         name = f"{runner_directory.rpartition('/')[2]}-{assignment['id']}".replace(".", "-")
         self.scratch: str = f"{self._parent}/{SCRATCH_PREFIX}{name}"
-        self._top: str = self.scratch  # or the link to it
+        self._top: str = self.scratch  # how BATCH_OUTPUT names it, which may be by the link to it
         self._spare_name = ""
         self.exists = False
         if spares and self._is_reusable and spares[-1]._has_inner == self._has_inner:
             spare = spares.pop()
-            self.scratch, self._top, self._spare_name, self.exists = spare.scratch, spare._top, spare._name, True
+            self.scratch = spare.scratch
+            self._top = spare._top
+            self._spare_name = spare._name
+            self.exists = True
 
     def prepare(self) -> str:
         """Makes the directory, and returns the value of BATCH_OUTPUT. A second call changes nothing."""
@@ -114,6 +118,7 @@ class Staging:
     def request(self, action: Action, writers: Iterable[int] = (), is_reused: bool = False) -> Request:
         launch, assignment = self._launch, self._assignment
         given = assignment["identity"].get("BATCH_INPUT", "")
+        root = launch["input_root"]
         return Request(
             type=action,
             scratch=self.scratch,
@@ -121,8 +126,8 @@ class Staging:
             journal=f"{self._runner_directory}/{JOURNAL}",
             output_dir=launch["output_dir"],
             output=assignment["output"],
-            input=given and os.path.join(launch["workdir"], given),
-            input_root=launch["input_root"] and os.path.join(launch["workdir"], launch["input_root"]),
+            input=os.path.join(launch["workdir"], given) if given else "",
+            input_root=os.path.join(launch["workdir"], root) if root else "",
             umask=launch["umask"],
             run=launch["run"],
             attempt_id=assignment["id"],
@@ -160,7 +165,7 @@ def discard(scratch: str) -> None:
 
 
 def keep_partial(scratch: str, place: str) -> str:
-    """The new partial output replaces that of an earlier attempt, so that retries do not fill the disk."""
+    """As `keep`, for an unfinished output. It replaces that of an earlier attempt, so retries do not fill the disk."""
     if not has_data(scratch):
         discard(scratch)
         return ""
@@ -198,18 +203,21 @@ def kept_in(directory: str) -> str:
 
 
 def has_data(scratch: str) -> bool:
-    """Empty files and directories do not count. What cannot be read does."""
+    """Whether the task has written anything. Empty files and directories do not count, and unreadable ones do."""
     if not os.path.isdir(scratch):
         return False
     return any(not status or (status.st_size and not stat.S_ISDIR(status.st_mode)) for _, status in files.walk(scratch))
 
 
 def empty(scratch: str, files_directory: str) -> bool:
-    """Returns whether it is now as a new one would be."""
+    """Empties a scratch directory for its next task. Returns whether it is now as a new one would be."""
     own = {scratch, f"{scratch}/{NEW}", files_directory}
     try:
         for entry in [entry for path in own for entry in os.scandir(path) if entry.path not in own]:
-            (files.remove_tree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+            if entry.is_dir(follow_symlinks=False):
+                files.remove_tree(entry.path)
+            else:
+                os.unlink(entry.path)
             if os.path.lexists(entry.path):
                 return False
     except OSError:

@@ -28,8 +28,10 @@ def sync(wanted: dict[str, list[str]]) -> dict[str, OSError]:
     if len(paths) > _MOST_SINGLE_SYNCS:
         with suppress(OSError):  # Syncing each path then shows which output has the error.
             paths = _sync_file_systems(paths)
-    failed, errors = _sync_each(paths), {}
-    for scratch, own in wanted.items() if failed else ():
+    if not (failed := _sync_each(paths)):
+        return {}
+    errors = {}
+    for scratch, own in wanted.items():
         own_errors = [failed[path] for path in own if path in failed]
         try:
             for error in own_errors:
@@ -87,7 +89,8 @@ def _sync_each(paths: Collection[str]) -> dict[str, OSError]:
     threads: list[threading.Thread] = []
     with suppress(RuntimeError):  # There are no more threads to be had.
         while len(threads) < min(len(paths) // _MOST_SINGLE_SYNCS, _MOST_THREADS):
-            (thread := threading.Thread(target=work)).start()
+            thread = threading.Thread(target=work)
+            thread.start()
             threads.append(thread)
     work()
     for thread in threads:

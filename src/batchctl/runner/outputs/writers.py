@@ -28,12 +28,19 @@ class Writers:
         self._cpu_time: dict[int, float] = {}  # by pid, at `_sampled_at`
 
     def are_awaited(self, processes: Collection[proc.Process], sessions: Collection[int]) -> bool:
-        """`sessions` are those of the steps. A daemon has left them, and counts if it may be the writer."""
+        """Whether to go on waiting for these processes. When the wait runs out, it sets `unfinished` or `helper`.
+
+        `sessions` are those of the steps. A daemon has left them, and counts only if it may be the writer.
+        """
         writers = [process for process in processes if self._uses_output(process.pid)]
         own = [process for process in processes if process.session in sessions or process in writers]
-        if not (left := own or ([] if self._has_output() else list(processes))):
+        left = own
+        if not own and not self._has_output():  # A daemon may be about to write it.
+            left = list(processes)
+        if not left:
             return False
-        now, cpu_time = time.monotonic(), {process.pid: proc.cpu_time(process.pid) for process in left}
+        now = time.monotonic()
+        cpu_time = {process.pid: proc.cpu_time(process.pid) for process in left}
         if now - self._since < self._grace / 2 or not self._cpu_time:  # A helper may be busy while it starts.
             self._sampled_at, self._cpu_time = now, cpu_time
         if now - self._since < self._grace:
@@ -41,7 +48,8 @@ class Writers:
         used = sum(seconds - self._cpu_time.get(pid, 0) for pid, seconds in cpu_time.items())
         is_busy = used > _BUSY_SHARE * (now - self._sampled_at)
         if writers and is_busy:
-            self._since, self._sampled_at, self._cpu_time = now, now, cpu_time
+            self._since = self._sampled_at = now
+            self._cpu_time = cpu_time
             return True
         # A subshell, as in `(sleep 60; cp a "$BATCH_OUTPUT") &`, has lines of the script left to run.
         subshells = [process for process in own if process.parent not in cpu_time and proc.is_fork(process.pid)]

@@ -53,7 +53,7 @@ class Cache:
                 os.unlink(unfinished)
 
     def _trim(self, needed: int) -> None:
-        """Other processes add files too, so it looks again after adding no more than the slack."""
+        """Other processes add files too, so this one lists them again after adding no more than the slack."""
         os.makedirs(self._directory, exist_ok=True)
         found = []
         for entry in os.scandir(self._directory):

@@ -26,13 +26,13 @@ from batchctl.runner.transfers.remotes import Contents, Operation
 
 _CLOCK_TICK = 0.002  # of the times of files
 _MOST_NAMED = 5
-_SHARE_FOR_LOOKING = 0.05
+_SHARE_FOR_CHECKS = 0.05  # of the time, for searching the copy for new files
 _COPY = "work"
 _CHECKED = "checked"  # Its time is when the copy was last known to hold nothing new.
 
 
 class AttemptDirectories:
-    """Those for inputs, or those for outputs. Each is for one file, and has the directories on the way to it.
+    """The attempts' directories below `inputs` or `outputs`. Each is for one file, and has the directories above that.
 
     Renaming an emptied one is several times as fast as removing it and making another, so they are reused.
     """
@@ -55,11 +55,11 @@ class AttemptDirectories:
         os.makedirs(f"{path}/{subdirectory}")
 
     def contents(self, name: str) -> Contents:
-        """By their paths below the directory. It is empty if the directory is gone, or a link has taken its place."""
+        """What it holds, by relative path. That is nothing if the directory is gone, or a link has taken its place."""
         path = self.path(name)
         with suppress(OSError):
             if stat.S_ISDIR(os.lstat(path).st_mode):
-                return {one[len(path) + 1 :]: status for one, status in files.walk(path)}
+                return {entry[len(path) + 1 :]: status for entry, status in files.walk(path)}
         return {}
 
     def remove(self, name: str, file: str, contents: Contents) -> None:
@@ -78,15 +78,19 @@ class AttemptDirectories:
 
 
 class Workdir:
+    """A job's working directory on this node: the original where that is shared, and otherwise a copy."""
+
     def __init__(self, launch: Launch, transfer: Transfer, blobs: server.Blobs) -> None:
-        self._original, self._kind, self._blobs = launch["workdir"], transfer["workdir"], blobs
+        self._original = launch["workdir"]
+        self._kind = transfer["workdir"]
+        self._blobs = blobs
         self._is_of_workers = bool(launch["worker"])
         self._directory = transfer["directory"]
         self._copy = f"{self._directory}/{_COPY}"
         self._checked = f"{self._directory}/{_CHECKED}"
-        self._chosen: str | None = None if self._kind else ""
+        self._chosen: str | None = None if self._kind else ""  # what `prepare` returns, once that is known
         self._collected: set[str] = set()
-        self._next_look = 0.0
+        self._next_check = 0.0
         self._lock = threading.Lock()
 
     def prepare(self, operation: Operation) -> str:
@@ -114,15 +118,15 @@ class Workdir:
             self._collected.update(item.path for _, item in found if isinstance(item, artifacts.Entry))
 
     def occasional_warnings(self) -> list[str]:
-        """For a caller that asks often. Looking through a large copy then takes only a small share of the time."""
-        if (began := time.monotonic()) < self._next_look:
+        """As `warnings`, for a caller that asks often. It skips calls, so that searching a large copy costs little."""
+        if (began := time.monotonic()) < self._next_check:
             return []
         warnings = self.warnings()
-        self._next_look = began + (time.monotonic() - began) / _SHARE_FOR_LOOKING
+        self._next_check = began + (time.monotonic() - began) / _SHARE_FOR_CHECKS
         return warnings
 
     def warnings(self) -> list[str]:
-        """About what tasks have written in the copy since the last call, and nobody keeps."""
+        """Warns of the files that tasks have written in the copy since the last call, and that nobody keeps."""
         if not os.path.exists(self._checked):
             return []
         since = os.stat(self._checked).st_mtime_ns
@@ -134,7 +138,7 @@ class Workdir:
         )
         if not (written := {*changed} - self._collected):
             return []
-        warning = dropping(written, "in the copy of its working directory")
+        warning = warning_of_dropped(written, "in the copy of its working directory")
         return [warning if self._is_of_workers else f"{warning}, or name them with --artifact"]
 
     def _make_copy(self, operation: Operation) -> None:
@@ -165,7 +169,9 @@ def remove_unchanged(directory: str) -> None:
                     (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
 
 
-def dropping(paths: Collection[str], place: str) -> str:
-    names = ", ".join(map(quoted, sorted(paths)[:_MOST_NAMED])) + ", ..." * (len(paths) > _MOST_NAMED)
+def warning_of_dropped(paths: Collection[str], place: str) -> str:
+    names = ", ".join(map(quoted, sorted(paths)[:_MOST_NAMED]))
+    if len(paths) > _MOST_NAMED:
+        names += ", ..."
     problem = f"the node drops {units.count(len(paths), 'file')} that the job wrote {place}: {names}"
     return f"{problem}. To keep files, write them to $BATCH_OUTPUT"

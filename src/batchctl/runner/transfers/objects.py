@@ -26,10 +26,11 @@ class Objects:
         self._output_dir = launch["output_dir"].removesuffix("/")
         self._input_root = launch["input_root"].removesuffix("/")
         self._run = launch["run"]
-        self._permits, self._asking = Fence() if is_remote else None, threading.Lock()
+        self._fence = Fence() if is_remote else None
+        self._asking = threading.Lock()
 
-    def fetch(self, operation: Operation, given: str, place: str) -> bool:
-        self._storage.download(given, place, operation.check)
+    def fetch(self, operation: Operation, input_path: str, place: str) -> bool:
+        self._storage.download(input_path, place, operation.check)
         return True
 
     def is_reachable(self, operation: Operation) -> bool:
@@ -77,14 +78,17 @@ class Objects:
 
     def _upload(self, operation: Operation, directory: str, name: str) -> bool:
         """Returns whether the object is new. It may replace an earlier run's, but no input and no other task's."""
-        (check := partial(self._check, operation))()
-        path, url, task = f"{directory}/{name}", f"{self._output_dir}/{name}", operation.assignment["id"].split(".")[1]
+        self._check(operation)
+        check = partial(self._check, operation)
+        path, url = f"{directory}/{name}", f"{self._output_dir}/{name}"
+        task = operation.assignment["id"].split(".")[1]
         source = provenance.source_of(operation.assignment["output"])
         origin = f"{self._run} {task} {source}"
         with suppress(Exists):
             self._storage.upload(path, url, origin, check, may_replace=False)
             return True
-        its_run, its_task, its_source, *_ = *(self._storage.origin_of(url) or "").split(), "", "", ""
+        its_origin = (self._storage.origin_of(url) or "").split()
+        its_run, its_task, its_source = [*its_origin, "", "", ""][:3]  # An object from elsewhere has no origin.
         if its_source != source and self._may_be_input(url):
             problem = f"it would overwrite {quoted(url)}, which is among the inputs"
             raise TransferError(f"{problem}. Choose another output directory")
@@ -96,11 +100,11 @@ class Objects:
         return False
 
     def _check(self, operation: Operation) -> None:
-        """A node that is cut off from the server may still reach the bucket."""
+        """Raises if the attempt was stopped or given up. A node that has lost the server may still reach the bucket."""
         operation.check()
-        if self._permits:
-            with self._permits.expecting(attempt_id := operation.assignment["id"]), self._asking:
-                self._permits.check(attempt_id)
+        if self._fence:
+            with self._fence.expecting(attempt_id := operation.assignment["id"]), self._asking:
+                self._fence.check(attempt_id)
 
     def _may_be_input(self, url: str) -> bool:
         root = self._input_root

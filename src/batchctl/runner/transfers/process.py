@@ -25,7 +25,7 @@ from batchctl.runner.processes import proc
 from batchctl.runner.protocol import Assignment, Launch
 from batchctl.runner.transfers import server
 from batchctl.runner.transfers.cache import Cache
-from batchctl.runner.transfers.directories import AttemptDirectories, Workdir, dropping
+from batchctl.runner.transfers.directories import AttemptDirectories, Workdir, warning_of_dropped
 from batchctl.runner.transfers.objects import Objects
 from batchctl.runner.transfers.remotes import Contents, Operation, Sink, Source, TransferError
 
@@ -34,7 +34,7 @@ _LONGEST_PROBLEM = 2000
 _MOST_THREADS = 32  # Too low, and small transfers wait for a distant bucket. Too high, and they wait for the GIL.
 # While requests wait for a thread, answers are collected for this long, so that the runner is woken once for many.
 _BATCH_DELAY = 0.02
-_MOST_WRONG_GUESSES = 4  # more than right ones. Each fetches an input in vain.
+_MOST_MISSES = 4  # Fetching ahead stops when it has been in vain this many times more often than it has helped.
 
 Kind = Literal["fetch", "store", "discard", "cancel", "check"]
 
@@ -68,7 +68,8 @@ def serve(launch: Launch, transfer: Transfer, runner: socket.socket) -> None:
     os.umask(launch["umask"])
     with suppress(OSError):  # Otherwise its threads interrupt each other at every system call, to pass the GIL.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    job, decoder = _Job(launch, transfer, runner), json_lines.Decoder()
+    job = _Job(launch, transfer, runner)
+    decoder = json_lines.Decoder()
     with suppress(ConnectionError):
         while data := runner.recv(_READ_SIZE):
             for request in decoder.feed(data):
@@ -102,7 +103,7 @@ class _Call:
 
 
 class _Threads:
-    """`ThreadPoolExecutor` is slow to load, and a job of one task would wait for that."""
+    """A pool of threads. `ThreadPoolExecutor` is slow to load, and a job of one task would wait for that."""
 
     def __init__(self) -> None:
         self.waiting: queue.SimpleQueue[_Call] = queue.SimpleQueue()
@@ -126,12 +127,12 @@ class _Threads:
 
 @dataclass(slots=True)
 class _Attempt:
-    """Or the guess at one, whose input is fetched ahead."""
+    """The transfers of one attempt, or of a task that may come next, whose input is fetched ahead."""
 
     name: str
     operation: Operation
-    given: str  # its input, as the job names it
-    latest: _Call | None = None
+    input_path: str  # its input, as the job names it
+    latest: _Call | None = None  # Its requests are carried out in order, so each finishes the one before.
     fetched: os.stat_result | None = None  # the copy of its input, as it was at first
 
     def finish_latest(self) -> None:
@@ -140,17 +141,21 @@ class _Attempt:
 
 
 class _Job:
+    """Carries out the runner's requests in threads, and sends it the answers."""
+
     def __init__(self, launch: Launch, transfer: Transfer, runner: socket.socket) -> None:
-        self._input_root, self._transfer, self._runner = launch["input_root"], transfer, runner
+        self._input_root = launch["input_root"]
+        self._transfer = transfer
+        self._runner = runner
         cache = Cache(transfer["cache"], transfer["cache_size"])
         self._source, self._sink = _remotes_of(launch, transfer, cache)
         self._workdir = Workdir(launch, transfer, server.Blobs(cache))
         self._inputs = AttemptDirectories(f"{transfer['directory']}/inputs")
         self._outputs = AttemptDirectories(f"{transfer['directory']}/outputs")
         self._attempts: dict[str, _Attempt] = {}  # by name
-        self._guesses: dict[str, _Attempt] = {}  # by input
-        self._guesses_left = _MOST_WRONG_GUESSES
-        self._guess_names = map(f"ahead-{os.getpid()}-{{}}".format, itertools.count())
+        self._ahead: dict[str, _Attempt] = {}  # by input, those that are fetched ahead
+        self._misses_left = _MOST_MISSES
+        self._ahead_names = map(f"ahead-{os.getpid()}-{{}}".format, itertools.count())
         self._lock = threading.Lock()
         self._threads = _Threads()
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
@@ -169,8 +174,8 @@ class _Job:
                 attempt.latest = self._threads.start(partial(self._answer, kind, attempt, attempt.latest))
 
     def close(self) -> None:
-        for given in list(self._guesses):
-            self._drop_guess(given)
+        for input_path in list(self._ahead):
+            self._drop_fetched_ahead(input_path)
 
     def _send_answers(self) -> None:
         with suppress(ConnectionError):
@@ -191,28 +196,28 @@ class _Job:
             elif kind == "check":
                 answer["warnings"] = self._workdir.occasional_warnings()
             else:
-                self._finish(attempt, kind == "store", answer)
+                self._finish(attempt, answer, has_succeeded=kind == "store")
         except Exception as error:
             answer["problem"] = _cause_of(error)[:_LONGEST_PROBLEM]
         self._answers.put(answer)
 
     def _prepare(self, attempt: _Attempt, answer: Answer) -> None:
-        name, operation, given = attempt.name, attempt.operation, attempt.given
+        name, operation, input_path = attempt.name, attempt.operation, attempt.input_path
         with _failing_with("cannot copy its working directory"):
             if copy := self._workdir.prepare(operation):
                 answer["workdir"] = copy
-        if self._source and given:
-            if self._transfer["source"] == "server" and (in_copy := self._workdir.find(given)):
+        if self._source and input_path:
+            if self._transfer["source"] == "server" and (in_copy := self._workdir.find(input_path)):
                 answer["input"] = in_copy
             else:
-                with _failing_with("cannot fetch its input", given):
-                    self._take_guess(attempt)
+                with _failing_with("cannot fetch its input", input_path):
+                    self._take_fetched_ahead(attempt)
                     self._fetch(attempt)
             if attempt.fetched:
                 root = answer["input_root"] = self._inputs.path(name)
-                answer["input"], answer["input_size"] = f"{root}/{self._place_of(given)}", attempt.fetched.st_size
+                answer["input"], answer["input_size"] = f"{root}/{self._place_of(input_path)}", attempt.fetched.st_size
             if upcoming := operation.assignment.get("upcoming_input"):
-                self._guess(operation.assignment, upcoming)
+                self._fetch_ahead(operation.assignment, upcoming)
         if self._sink and not self._sink.is_reachable(operation):
             answer["output_dir"] = self._outputs.path(name)
             with _failing_with("cannot make a directory for its output"):
@@ -221,37 +226,39 @@ class _Job:
     def _fetch(self, attempt: _Attempt) -> None:
         if self._source and not attempt.fetched:
             attempt.operation.check()
-            self._inputs.make(attempt.name, place := self._place_of(attempt.given))
-            if self._source.fetch(
-                attempt.operation, attempt.given, path := f"{self._inputs.path(attempt.name)}/{place}"
-            ):
+            place = self._place_of(attempt.input_path)
+            self._inputs.make(attempt.name, place)
+            path = f"{self._inputs.path(attempt.name)}/{place}"
+            if self._source.fetch(attempt.operation, attempt.input_path, path):
                 attempt.fetched = os.stat(path)
 
-    def _place_of(self, given: str) -> str:
-        """It keeps its path below the input root, or else its name."""
-        return given.removeprefix(self._input_root).lstrip("/") if self._input_root else os.path.basename(given)
+    def _place_of(self, input_path: str) -> str:
+        """Where the copy of an input goes: it keeps its path below the input root, or else its name."""
+        return (
+            input_path.removeprefix(self._input_root).lstrip("/") if self._input_root else os.path.basename(input_path)
+        )
 
-    def _guess(self, assignment: Assignment, given: str) -> None:
+    def _fetch_ahead(self, assignment: Assignment, input_path: str) -> None:
         """Fetches an input whose task has not come yet. It may go to another node."""
 
         def fetch() -> None:
             with suppress(Exception):  # Its own attempt will try again, and report the error.
                 self._fetch(guess)
 
-        guess = _Attempt(next(self._guess_names), Operation(assignment), given)
+        guess = _Attempt(next(self._ahead_names), Operation(assignment), input_path)
         with self._lock:
-            if given not in self._guesses and self._guesses_left > 0:
+            if input_path not in self._ahead and self._misses_left > 0:
                 guess.latest = self._threads.start(fetch)
-                self._guesses[given] = guess
-            oldest = list(self._guesses)[: -2 * len(self._attempts) - 1]
-            self._guesses_left -= len(oldest)
-        for one in oldest:
-            self._drop_guess(one)
+                self._ahead[input_path] = guess
+            oldest = list(self._ahead)[: -2 * len(self._attempts) - 1]
+            self._misses_left -= len(oldest)
+        for unused in oldest:
+            self._drop_fetched_ahead(unused)
 
-    def _take_guess(self, attempt: _Attempt) -> None:
-        if not (guess := self._guesses.pop(attempt.given, None)):
+    def _take_fetched_ahead(self, attempt: _Attempt) -> None:
+        if not (guess := self._ahead.pop(attempt.input_path, None)):
             return
-        self._guesses_left += 1
+        self._misses_left += 1
         guess.operation.cancelled = attempt.operation.cancelled
         guess.finish_latest()
         if guess.fetched:
@@ -260,21 +267,23 @@ class _Job:
         else:
             files.remove_tree(self._inputs.path(guess.name))
 
-    def _drop_guess(self, given: str) -> None:
-        if guess := self._guesses.pop(given, None):
+    def _drop_fetched_ahead(self, input_path: str) -> None:
+        if guess := self._ahead.pop(input_path, None):
             guess.operation.cancelled.set()
             guess.finish_latest()
             files.remove_tree(self._inputs.path(guess.name))
 
-    def _finish(self, attempt: _Attempt, is_good: bool, answer: Answer) -> None:
-        written, is_remote = self._outputs.contents(attempt.name), self._transfer["is_remote"]
+    def _finish(self, attempt: _Attempt, answer: Answer, has_succeeded: bool) -> None:
+        """Stores the output of an attempt that has succeeded, and removes its directories."""
+        written = self._outputs.contents(attempt.name)
+        is_remote = self._transfer["is_remote"]
         warnings = answer["warnings"] = []
         try:
             if changed := self._remove_input(attempt):
-                warnings.append(dropping(changed, "in or beside the copy of an input"))
+                warnings.append(warning_of_dropped(changed, "in or beside the copy of an input"))
             if _is_empty(written, attempt.operation.assignment["output"]):
                 files.remove_tree(self._outputs.path(attempt.name))
-            elif is_good:
+            elif has_succeeded:
                 self._store(attempt, written)
             elif is_remote:
                 warnings.append("the node drops the unfinished output of a task, since only a whole one is sent")
@@ -287,7 +296,8 @@ class _Job:
                 self._outputs.remove_spares()
             if is_remote:
                 self._workdir.note_artifacts(attempt.operation.assignment)
-                warnings += self._workdir.warnings() if is_last else []
+                if is_last:
+                    warnings += self._workdir.warnings()
 
     def _store(self, attempt: _Attempt, written: Contents) -> None:
         assert self._sink
@@ -300,8 +310,8 @@ class _Job:
         self._outputs.remove(attempt.name, attempt.operation.assignment["output"], written)
 
     def _remove_input(self, attempt: _Attempt) -> list[str]:
-        """Returns the files there that its task has written."""
-        place, contents = self._place_of(attempt.given), self._inputs.contents(attempt.name)
+        """Removes the copy of the input, and returns the files that its task has written in or beside it."""
+        place, contents = self._place_of(attempt.input_path), self._inputs.contents(attempt.name)
         self._inputs.remove(attempt.name, place, contents)
         if not (fetched := attempt.fetched):
             return []
@@ -315,7 +325,7 @@ class _Job:
 
 
 def _is_empty(written: Contents, output: str) -> bool:
-    """The directories on the way to the output were there before its task."""
+    """Whether the task has written nothing. The directories above its output were there before it."""
     return all(output.startswith(f"{path}/") for path in written)
 
 
@@ -324,7 +334,8 @@ def _failing_with(problem: str, name: str = "") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise TransferError(f"{problem}{name and ' ' + quoted(name)}: {_cause_of(error)}") from None
+        what = f"{problem} {quoted(name)}" if name else problem
+        raise TransferError(f"{what}: {_cause_of(error)}") from None
 
 
 def _cause_of(error: Exception) -> str:

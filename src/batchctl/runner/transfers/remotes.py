@@ -21,14 +21,14 @@ class Operation:
         self.cancelled = threading.Event()
 
     def check(self) -> None:
-        """Call it between pieces."""
+        """Raises TransferError if the attempt was stopped. A long transfer calls it between pieces."""
         if self.cancelled.is_set():
             raise TransferError("it was stopped")
 
 
 class Source(Protocol):
-    def fetch(self, operation: Operation, given: str, place: str) -> bool:
-        """Writes the input `given` to the new file `place`. Returns False if the task can use `given` as it is."""
+    def fetch(self, operation: Operation, input_path: str, place: str) -> bool:
+        """Copies the input to the new file `place`. Returns False instead if the task can use it where it is."""
 
 
 class Sink(Protocol):

@@ -24,7 +24,7 @@ from batchctl.trees import Entry
 
 
 def ask(operation: Operation, kind: str, data: bytes = b"", **fields: object) -> tuple[dict[str, Any], bytes]:
-    """Raises TransferError."""
+    """Sends a request until the server answers it. Raises TransferError."""
     request = {"type": kind, "id": operation.assignment["id"], **fields}
     while True:
         operation.check()
@@ -53,14 +53,14 @@ def is_shared(operation: Operation, directory: str) -> bool:
 
 
 class Blobs:
-    """Those of the job's owner. As a source, it has the inputs that were uploaded."""
+    """The blobs of the job's owner: uploaded inputs, and the upload or snapshot of the working directory."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
-    def fetch(self, operation: Operation, given: str, place: str) -> bool:
-        found, _ = ask(operation, "uploaded_input", path=given)
-        self._save(operation, [(Entry(os.fsencode(given), found["mode"], found["size"], found["sha256"]), place)])
+    def fetch(self, operation: Operation, input_path: str, place: str) -> bool:
+        found, _ = ask(operation, "uploaded_input", path=input_path)
+        self._save(operation, [(Entry(os.fsencode(input_path), found["mode"], found["size"], found["sha256"]), place)])
         return True
 
     def copy_workdir(self, operation: Operation, directory: str) -> None:
@@ -72,7 +72,7 @@ class Blobs:
         self._save(operation, trees.lay_out(trees.read(tree), directory))
 
     def _save(self, operation: Operation, wanted: Iterable[tuple[Entry, str]]) -> None:
-        """Small files share a request."""
+        """Writes each entry to its place, from the cache or from the server. Small files share a request."""
         batch: list[tuple[Entry, str]] = []
         size = 0
         for entry, place in wanted:
@@ -118,19 +118,20 @@ class ServerFiles:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
-    def fetch(self, operation: Operation, given: str, place: str) -> bool:
-        if not given.startswith("/"):
+    def fetch(self, operation: Operation, input_path: str, place: str) -> bool:
+        if not input_path.startswith("/"):
             return False
         found, _ = ask(operation, "input")
-        if found["kind"] == "other" and not os.path.lexists(given):
+        if found["kind"] == "other" and not os.path.lexists(input_path):
             raise TransferError("this node cannot see it, and only files travel. Put it on a shared file system")
         if found["kind"] != "file":
             return False
         stamp = [found["size"], found["mtime_ns"]]
         with suppress(OSError):
-            if [(status := os.stat(given)).st_size, status.st_mtime_ns] == stamp and status.st_ino == found["inode"]:
+            status = os.stat(input_path)
+            if [status.st_size, status.st_mtime_ns] == stamp and status.st_ino == found["inode"]:  # It is shared.
                 return False
-        key = hashlib.sha256(json_lines.encode([given, found])).hexdigest()
+        key = hashlib.sha256(json_lines.encode([input_path, found])).hexdigest()
         if not self._cache.copy_out(key, place, found["mode"]):
             with open(place, "xb") as file:
                 os.fchmod(file.fileno(), found["mode"] & 0o777)
@@ -142,7 +143,7 @@ class ServerFiles:
 
 
 class ServerOutputs:
-    """The server keeps them as blobs, or publishes them into its output directory, as the job's spec says."""
+    """Sends outputs to the server, which keeps them as blobs or publishes them, as the job's spec says."""
 
     def __init__(self, launch: Launch, may_be_shared: bool) -> None:
         self._output_dir = launch["output_dir"]

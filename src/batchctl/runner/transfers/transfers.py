@@ -1,6 +1,6 @@
 """Holds an attempt back until its files are there, and its result until its output is stored.
 
-An attempt that waits for its files is still in the backlog and not in the journal. So it can be recalled, and after a
+An attempt that waits for its files is still queued, and not in the journal. So it can be recalled, and after a
 crash it counts as unstarted. One whose output is on its way has no result in the journal, and so would count as lost.
 """
 
@@ -36,7 +36,9 @@ _DIED = "the process that transfers its files died"
 
 @dataclass(slots=True)
 class _Tracked:
-    name: str
+    """An attempt with transfers, from the request for its files until its output is stored."""
+
+    name: str  # by which the job's process knows it
     work: Work
     asked: str = ""  # the request that has no answer yet
     fetched: Answer | None = None
@@ -53,7 +55,9 @@ class Transfers:
         runner_directory: int,
         on_result: Callable[[Ended, float], None],
     ) -> None:
-        self.reactor, self.process_trees, self.runner_directory = reactor, process_trees, runner_directory
+        self.reactor = reactor
+        self.process_trees = process_trees
+        self.runner_directory = runner_directory
         self.by_job: dict[str, _Process] = {}
         self._slots = slots
         self._on_result = on_result
@@ -67,26 +71,31 @@ class Transfers:
 
     def fetched(self, work: Work) -> Work | None:
         """The work with its paths on this node. Until they are there, its slot pauses. Raises CannotStart."""
-        slot = work.assignment["slot"]
-        running, waiting = self.by_job.get(_job_of(work)), self._slots.waiting_work(slot)
-        upcoming = list(itertools.islice(waiting, running.fetches_a_slot if running else _LEAST_FETCHES_A_SLOT))
-        # It asks again only when half of them have begun, so that the requests go in batches.
-        if not (self._is_tracked(work) and self._is_tracked(upcoming[len(upcoming) // 2])):
-            for one in upcoming:
-                if one.launch.get("transfer") and not self._is_tracked(one):
-                    if len(waiting) > 1:  # The slot's next inputs are known, so the server's guess would be a waste.
-                        one.assignment.pop("upcoming_input", None)
-                    tracked = self._attempts[one.assignment["id"]] = _Tracked(next(self._names), one)
-                    self._ask(tracked, "fetch")
+        self._fetch_for_slot(work)
         if (answer := self._attempts[work.assignment["id"]].fetched) is None:
-            self._slots.pause(slot)
+            self._slots.pause(work.assignment["slot"])
             return None
         if "problem" in answer:
             raise CannotStart(answer["problem"])
         return _with_paths(work, answer)
 
+    def _fetch_for_slot(self, first: Work) -> None:
+        """Asks for the files of a slot's first attempt, and of the next few."""
+        waiting = self._slots.waiting_work(first.assignment["slot"])
+        running = self.by_job.get(_job_of(first))
+        upcoming = list(itertools.islice(waiting, running.fetches_a_slot if running else _LEAST_FETCHES_A_SLOT))
+        # It asks again only when half of them have begun, so that the requests go in batches.
+        if self._is_tracked(first) and self._is_tracked(upcoming[len(upcoming) // 2]):
+            return
+        for work in upcoming:
+            if work.launch.get("transfer") and not self._is_tracked(work):
+                if len(waiting) > 1:  # The slot's next inputs are known, so the server's guess would be a waste.
+                    work.assignment.pop("upcoming_input", None)
+                tracked = self._attempts[work.assignment["id"]] = _Tracked(next(self._names), work)
+                self._ask(tracked, "fetch")
+
     def holds_back(self, result: Ended) -> bool:
-        """If so, it calls `on_result` later."""
+        """Whether the result must wait for transfers. If so, it goes to `on_result` when they are done."""
         if tracked := self._attempts.get(result["id"]):
             self._hold(tracked, result, "discard" if result["failure"] or result["stopped"] else "store")
         elif result["id"] in self._storing:
@@ -96,22 +105,24 @@ class Transfers:
         return True
 
     def holds_back_for_check(self, worker_id: str, result: Ended) -> bool:
-        """For the result of a pool's task, when its worker has no other. If so, it calls `on_result` later.
+        """Whether the result of a pool's task must wait for a check of what its worker has written on the node.
 
-        A worker may run for months, so what a node will drop of its files is named in the job that has written it.
+        A worker may run for months. So when it runs out of tasks, the last one gets the warning about files that the
+        node will drop. That result then goes to `on_result`.
         """
         worker = self._attempts.get(worker_id)
         if not (worker and worker.fetched and "workdir" in worker.fetched) or self._slots.waiting_ids(worker_id):
             return False
         if not ((transfer := worker.work.launch["transfer"]) and transfer["is_remote"]):
             return False
-        check_id = f"{worker_id}.{(name := next(self._names))}"
+        name = next(self._names)
+        check_id = f"{worker_id}.{name}"
         work = worker.work._replace(assignment=worker.work.assignment | {"id": check_id, "slot": worker_id})
         self._hold(_Tracked(name, work), result, "check")
         return True
 
     def stop(self, attempt_id: str) -> None:
-        """For an attempt whose output is on its way."""
+        """Cancels the storing of an attempt's output, if that is under way."""
         if (tracked := self._attempts.get(attempt_id)) and tracked.result:
             tracked.is_stopped = True
             if running := self.by_job.get(_job_of(tracked.work)):
@@ -119,7 +130,7 @@ class Transfers:
                 self.reactor.after(_STOP_TIMEOUT, lambda: self.on_answer(tracked, Answer(problem="it was stopped")))
 
     def forget(self, attempt_id: str) -> None:
-        """For an attempt that will not begin here."""
+        """Deletes what was fetched for an attempt that will not begin here."""
         if tracked := self._attempts.pop(attempt_id, None):
             self._ask(tracked, "discard")
 
@@ -148,7 +159,8 @@ class Transfers:
             self._on_result(of_worker, 0)
 
     def _hold(self, tracked: _Tracked, result: Ended, kind: Kind) -> None:
-        assignment, tracked.result = tracked.work.assignment, result
+        tracked.result = result
+        assignment = tracked.work.assignment
         self._attempts[assignment["id"]] = tracked
         self._storing.setdefault(assignment["slot"], set()).add(assignment["id"])
         self._ask(tracked, kind)
@@ -219,7 +231,7 @@ class _Process:
 
     def _on_death(self) -> None:
         self._close()
-        for tracked in [one for one in self._tracked.values() if one.asked]:
+        for tracked in [tracked for tracked in self._tracked.values() if tracked.asked]:
             self._on_answer(tracked, Answer(type=tracked.asked, problem=_DIED))
 
     def _close(self) -> None:
