@@ -97,7 +97,7 @@ def words_of(enum: Any) -> dict[int, str]:
 
 def most_of(name: str) -> int:
     """The highest number that a key takes."""
-    return FIELDS[name].most if name in FIELDS and FIELDS[name].kind in (Kind.COUNT, Kind.LIMIT) else LARGEST_INT32
+    return FIELDS[name].maximum if name in FIELDS and FIELDS[name].kind in (Kind.COUNT, Kind.LIMIT) else LARGEST_INT32
 
 
 def _set(job: FileJob, message: Message, name: str, node: Node, path: str) -> None:

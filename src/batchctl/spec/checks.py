@@ -1,4 +1,4 @@
-"""Checks of one value of a request: a name, a text, a number, variables or a node's labels."""
+"""Checks one value of a request, such as a name, a text or a number. Each raises Invalid about the given `field`."""
 
 import re
 import signal
@@ -8,7 +8,7 @@ from contextlib import suppress
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import limits
 from batchctl.spec.limits import Limit
-from batchctl.spec.spec import Requirement, service_variable
+from batchctl.spec.spec import Requirement
 
 _NAME = re.compile(rf"(?!\.+$)[\w.@-]{{1,{limits.NAME_LENGTH}}}", re.ASCII)
 _WORD = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
@@ -32,15 +32,6 @@ def check_service_name(field: str, name: str) -> None:
         raise Invalid(field, f"{quoted(name)} cannot name a service. {rule}")
 
 
-def check_needs(names: Iterable[str]) -> None:
-    variables = set()
-    for name in names:
-        check_service_name("needs", name)
-        if (variable := service_variable(name)) in variables:
-            raise Invalid("needs", f"two of them would set {variable}. Name each once, or rename a service.")
-        variables.add(variable)
-
-
 def check_resource_name(field: str, name: str) -> None:
     check_name(field, name)
     if name in ("cpus", "gpus", "memory"):
@@ -54,6 +45,7 @@ def check_script(field: str, script: str) -> None:
 
 
 def check_label(field: str, text: str) -> None:
+    """For short text that is only shown or compared, such as a job's name."""
     check_no_nul(field, text)
     if (size := bytes_in(text)) > limits.LABEL_BYTES:
         raise Invalid(field, f"{quoted(text)} has {size:,} bytes, and the limit is {limits.LABEL_BYTES:,}. Shorten it.")
@@ -71,6 +63,7 @@ def check_count(field: str, items: Sized, most: int) -> None:
 
 
 def check_limit(field: str, amount: int, noun: str, limit: Limit) -> None:
+    """For a limit that a setting of the server can raise."""
     if amount > limit.most:
         problem = (
             f"has {amount:,} {noun}, and the limit is {limit.most:,}. The server's setting {limit.setting} raises it."
@@ -133,7 +126,7 @@ def check_no_nul(field: str, text: str) -> None:
 
 
 def requirements_from(texts: Iterable[str]) -> tuple[Requirement, ...]:
-    """All of them must hold, so those on one key become one."""
+    """Parses a job's `require`. All requirements must hold, so those on one key are combined into one."""
     allowed: dict[str, set[str]] = {}
     denied: dict[str, set[str]] = {}
     for text in texts:

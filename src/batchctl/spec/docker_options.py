@@ -1,4 +1,4 @@
-"""A container's `options`, which are flags of `docker run`.
+"""Parses a container's `options`, which are flags of `docker run`.
 
 Flags that have an equivalent in a field or in the job's shape are parsed here, so that they work with every runtime.
 """
@@ -41,7 +41,7 @@ _REFUSED = {
     "help": "runs nothing. Remove it.",
     "restart": "would run the step twice, unseen. Allow the job retries instead.",
 }
-_GPU_DEVICE = re.compile(r"/dev/nvidia\d|nvidia\.com/gpu=")  # It may be that of another task.
+_GPU_DEVICE = re.compile(r"/dev/nvidia\d|nvidia\.com/gpu=")  # Never passed on, as it may be another task's GPU.
 _HOST_NAME = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 _PULLS = ("missing", "always", "never")
 
@@ -72,11 +72,11 @@ def parse(words: Sequence[str]) -> RunOptions:
         if name in _REFUSED:
             raise ValueError(f"--{name} {_REFUSED[name]}")
         if name not in _IMPLIED:
-            _take(options, "network" if name == "net" else name, value)
+            _apply_flag(options, "network" if name == "net" else name, value)
     return options
 
 
-def _take(options: RunOptions, name: str, value: str | None) -> None:
+def _apply_flag(options: RunOptions, name: str, value: str | None) -> None:
     match name, value:
         case "volume", str(text):
             options.bindings.append(BindMount.parse(text))

@@ -1,6 +1,6 @@
-"""How an option is described, and how the values of an enum are spelled. `spec.options` lists the options.
+"""The `Field` that describes each option in `spec.options`.
 
-Every command loads this module, so it must not import msgspec.
+Every command loads this module, so it must not import msgspec, which is slow to load.
 """
 
 import functools
@@ -13,7 +13,7 @@ from batchctl.spec import limits
 
 
 class Kind(Enum):
-    """What an option's value is. The CLI, the SDK and `spec.wire` each have a table with a conversion for a kind."""
+    """The type of an option's value. The CLI, the SDK and `spec.wire` each have a table `_BY_KIND` that converts it."""
 
     SWITCH = auto()
     COUNT = auto()
@@ -23,7 +23,7 @@ class Kind(Enum):
     TIME = auto()
     LABEL = auto()  # short text that is only shown or compared
     PATH = auto()
-    TEXT = auto()  # with checks of its own, such as a script or an image
+    TEXT = auto()  # text of any length, such as a script or an image
     TEXTS = auto()
     LABELS = auto()
     VARIABLES = auto()
@@ -38,7 +38,7 @@ class Kind(Enum):
     GRID = auto()
     DEPENDENCIES = auto()
     STEPS = auto()
-    OTHER = auto()  # `client.submitting` reads it itself
+    OTHER = auto()  # No table converts it: `client.requests` handles the option by name.
 
 
 class Section(Enum):
@@ -56,18 +56,21 @@ class Section(Enum):
 
 
 class Field(NamedTuple):
+    """Describes one option."""
+
     kind: Kind
-    help: str = ""  # An option gets a flag only if it has help.
-    metavar: str = ""  # if not that of its kind
-    flag: str = ""  # if not its name
-    proto: str = ""  # its path in the message JobSpec, if not its name
+    help: str = ""  # An option with no help has no flag.
+    metavar: str = ""  # stands for the value in the help. Default: that of its kind.
+    flag: str = ""  # Default: its name, with dashes.
+    proto: str = ""  # its path in the message JobSpec. Default: its name.
     default: Any = None  # for new jobs. It may change, as stored jobs keep theirs: see `spec.spec`.
-    most: int = limits.LARGEST_INT32  # the highest count, or the most entries
+    maximum: int = limits.LARGEST_INT32  # the highest count, or the most entries
     section: Section | None = None
+    in_pool_jobs: bool = True  # False if it is about starting a process, which the tasks of a job for a pool do not.
 
 
 @functools.cache
 def short_names(enum: EnumDescriptor) -> dict[int, str]:
-    """FAILED for the value of JOB_STATE_FAILED, and so on."""
+    """The name of each value of a proto's enum without its prefix, such as FAILED for JOB_STATE_FAILED."""
     prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
     return {member.number: member.name.removeprefix(prefix) for member in enum.values if member.number}

@@ -18,7 +18,7 @@ def is_valid(name: str) -> bool:
 
 
 def parse(field: str, text: str) -> str:
-    """Returns the list as a shape holds it."""
+    """Checks a comma-separated list of types, and returns it as `Shape.gpu_type` holds it."""
     names = [name.strip() for name in text.split(",", MOST)] if text else []
     if len(names) > MOST or not all(map(is_valid, names)):
         raise Invalid(field, f"{quoted(text)} is not a GPU's model. Write it as A100, or up to {MOST} as A100,H100.")

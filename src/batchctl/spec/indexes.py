@@ -12,6 +12,8 @@ _RANGE = re.compile(r"\s*(\d{1,18})(?:-(\d{1,18})(?::(\d{1,18}))?)?\s*", re.ASCI
 
 
 class IndexSet:
+    """A sorted set of task indexes."""
+
     __slots__ = ("_lasts", "parts")
 
     def __init__(self, ranges: Iterable[Iterable[int]]) -> None:
@@ -24,7 +26,7 @@ class IndexSet:
         """As in `0,6,16-32,100-200:4`, in any order and with repeats. Raises ValueError."""
         if text.count(",") >= INDEX_RANGES:
             raise ValueError(f"has more than {INDEX_RANGES:,} parts, the limit. Give such numbers as `inputs`.")
-        runs: list[list[range]] = []  # In each, every range begins before one of the earlier ones has ended.
+        runs: list[list[range]] = []  # groups of ranges that overlap
         end = -1
         for part in sorted(set(map(_range_from, text.split(","))), key=lambda part: part.start):
             if part.start > end:
@@ -90,7 +92,7 @@ class IndexSet:
         return list(filter(None, cut))
 
     def without(self, members: Iterable[int]) -> "IndexSet":
-        """`members` must rise."""
+        """A copy without these indexes, which must be members and in rising order."""
         kept, holes = [], iter(members)
         hole = next(holes, self.stop)
         for part in self.parts:

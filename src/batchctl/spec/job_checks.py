@@ -1,4 +1,7 @@
-"""Refuses a spec that could never run, and warns of fields that have no effect. Errors name the proto's fields."""
+"""Checks the fields of a job against each other, and warns of those that have no effect.
+
+`spec.wire` has checked each field by itself before. Errors name the proto's fields.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from string import Template
@@ -7,7 +10,7 @@ from batchctl import buckets, patterns
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits
-from batchctl.spec.spec import Condition, Inheritance, JobSpec, Policy, Retries, Step
+from batchctl.spec.spec import Condition, Inheritance, JobSpec, Policy, Retries, Step, service_variable
 
 _POINTER_BYTES = 8
 _INPUT_BYTES = limits.ARGUMENT_BYTES - len("BATCH_INPUT=")
@@ -27,26 +30,77 @@ _LEAST_LIMITS = {
 
 
 def check_spec(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimits) -> None:
-    """Checks fields against each other. Each has passed its own check in `spec.wire`, and so has the inheritance."""
+    """Raises Invalid for a job that could never run as it is described."""
     _check_artifacts(spec.artifacts)
-    _check_patterns(spec)
-    _check_warning(spec)
+    _check_variable_patterns(spec)
+    _check_warning_signal(spec)
     _check_mount_count(spec)
-    _check_expansion(spec)
+    _check_listing_at_start(spec)
     _check_inputs_and_outputs(spec)
+    _check_buckets(spec)
     _check_notices(spec)
+    _check_task_count(spec, allowed)
+    _check_gang(spec)
+    _check_retries(spec.policy.retries)
+    _check_unless_running(spec)
+    check_dependencies(spec.policy)
+    _check_interactive(spec)
+    _check_needed_services(spec.policy.needs)
+    _check_variables(spec, inheritance, allowed)
+
+
+def _check_task_count(spec: JobSpec, allowed: SpecLimits) -> None:
+    policy = spec.policy
+    counted_by = "grid" if spec.sweep and spec.sweep.grid else "task_count"
+    checks.check_limit(counted_by, policy.task_count, "tasks", allowed.tasks)
+    checks.check_range("task_count", policy.task_count, 1, limits.HIGHEST_INDEX + 1)
+    checks.check_range("first_task_index", policy.first_index, 0, limits.HIGHEST_INDEX + 1 - policy.task_count)
+    if policy.in_order and (policy.max_parallel or 1) > 1:
+        problem = "runs one task at a time, but `max_parallel` allows more. Give only one of them."
+        raise Invalid("in_order", problem, mentions=["max_parallel"])
+
+
+def _check_gang(spec: JobSpec) -> None:
+    policy = spec.policy
+    if policy.leader_only and (not policy.is_gang or any(step.barrier is not None for step in spec.steps)):
+        raise Invalid("leader_only", "is for a gang with no barrier. Give `gang`, or leave it out.", mentions=["gang"])
+    if not policy.is_gang:
+        return
+    checks.check_range("gang", policy.task_count, 1, limits.GANG)
+    for field, value in (
+        ("max_parallel", policy.max_parallel),
+        ("in_order", policy.in_order),
+        ("max_failures", policy.max_failures),
+        ("first_task_index", policy.first_index),
+    ):
+        if value:
+            problem = "means nothing in a gang, whose tasks count from 0, and start and fail together. Leave it out."
+            raise Invalid(field, problem)
+
+
+def _check_retries(retries: Retries) -> None:
+    if retries.only_on and retries.never_on:
+        problem = "rules out every other code, so `fail_on` would mean nothing. Give only one of them."
+        raise Invalid("retry_on", problem, mentions=["fail_on"])
+    if (retries.only_on or retries.never_on) and not retries.after_failure:
+        field = "retry_on" if retries.only_on else "fail_on"
+        problem = "says when to retry, but there are no retries. Give `retries` too, or leave it out."
+        raise Invalid(field, problem, mentions=["retries"])
+
+
+def _check_unless_running(spec: JobSpec) -> None:
     if spec.unless_running and not spec.name:
         raise Invalid("unless_running", "looks for a job of the same name. Give `name` too.", mentions=["name"])
-    counted_by = "grid" if spec.sweep and spec.sweep.grid else "task_count"
-    checks.check_limit(counted_by, spec.policy.task_count, "tasks", allowed.tasks)
-    _check_policy(spec.policy)
-    check_dependencies(spec.policy)
-    if spec.policy.leader_only and (not spec.policy.is_gang or any(one.barrier is not None for one in spec.steps)):
-        raise Invalid("leader_only", "is for a gang with no barrier. Give `gang`, or leave it out.", mentions=["gang"])
-    if spec.policy.is_interactive:
-        _check_interactive("tty" if spec.tty else "stdin", spec)
-    checks.check_needs(spec.policy.needs)
-    _check_variables(spec, inheritance, allowed)
+
+
+def _check_needed_services(names: Sequence[str]) -> None:
+    variables = set()
+    for name in names:
+        checks.check_service_name("needs", name)
+        variable = service_variable(name)
+        if variable in variables:
+            raise Invalid("needs", f"two of them would set {variable}. Name each once, or rename a service.")
+        variables.add(variable)
 
 
 def _check_variables(spec: JobSpec, inheritance: Inheritance | None, allowed: SpecLimits) -> None:
@@ -62,7 +116,9 @@ def _check_variables(spec: JobSpec, inheritance: Inheritance | None, allowed: Sp
 
 def _check_notices(spec: JobSpec) -> None:
     if unknown := set(spec.policy.notify_on) - {"started", "succeeded", "failed", "cancelled"}:
-        raise Invalid("notify_on", f"{quoted(min(unknown))} is no event. Give started, succeeded, failed or cancelled.")
+        raise Invalid(
+            "notify_on", f"{quoted(min(unknown))} is not an event. Give started, succeeded, failed or cancelled."
+        )
     checks.check_script("on_failure", spec.on_failure)
     checks.check_script("on_success", spec.on_success)
 
@@ -75,7 +131,6 @@ def _check_inputs_and_outputs(spec: JobSpec) -> None:
         raise Invalid("input_tree", "only holds the files of `inputs`. Give those too.", mentions=["inputs"])
     if spec.store_outputs and not spec.output_dir:
         raise Invalid("store_outputs", "needs `output_dir`, which gives tasks an output.", mentions=["output_dir"])
-    _check_buckets(spec)
     uses_root = (spec.inputs or spec.each_line) and (spec.output_dir or buckets.is_url(spec.input_root))
     if spec.input_root and not uses_root:
         problem = "only says where outputs go. Give inputs and `output_dir` too, or leave it out."
@@ -95,8 +150,8 @@ def _check_buckets(spec: JobSpec) -> None:
 
 
 def check_inputs(inputs: Sequence[str], start: int, input_root: str) -> None:
-    """`start` is the position of the first in the job's list."""
-    root = input_root and f"{input_root.rstrip('/')}/"
+    """Checks a part of the list `inputs`. `start` is the position of the first in the whole list."""
+    root = f"{input_root.rstrip('/')}/" if input_root else ""
     for position, text in enumerate(inputs, start):
         if "\0" in text or len(text) * _MOST_BYTES_PER_CHARACTER > _INPUT_BYTES:
             checks.check_text(f"inputs[{position}]", text, _INPUT_BYTES)
@@ -110,8 +165,8 @@ def _lies_below(root: str, path: str) -> bool:
     return path.startswith(root) and ".." not in parts and parts[-1] not in ("", ".")
 
 
-def _check_expansion(spec: JobSpec) -> None:
-    field = "each_file" if spec.each_file else "each_line" if spec.each_line else "each_row"
+def _check_listing_at_start(spec: JobSpec) -> None:
+    field = next((name for name in ("each_file", "each_line") if getattr(spec, name)), "each_row")
     if spec.skip_existing and not (spec.each_file and spec.output_dir):
         problem = "needs `each_file` and `output_dir`, which determine the name of each output."
         raise Invalid("skip_existing", problem, mentions=["each_file", "output_dir"])
@@ -123,7 +178,7 @@ def _check_expansion(spec: JobSpec) -> None:
         raise Invalid(field, "says which tasks there are, and so does another option. Give only one of them.")
 
 
-def _check_patterns(spec: JobSpec) -> None:
+def _check_variable_patterns(spec: JobSpec) -> None:
     checks.pattern_to_format("stdout_file", spec.stdout_file)
     checks.pattern_to_format("stderr_file", spec.stderr_file)
     checks.check_count("env_patterns", spec.env_patterns, limits.ENV_PATTERNS)
@@ -133,13 +188,13 @@ def _check_patterns(spec: JobSpec) -> None:
             raise Invalid("env_patterns", f"{quoted(name)} is given a value too. Remove one of them.")
     for cause, pattern in spec.stop_messages.items():
         if cause not in ("timeout", "memory_limit", "stop"):
-            raise Invalid("stop_messages", f"{quoted(cause)} is no cause. Give timeout, memory_limit or stop.")
+            raise Invalid("stop_messages", f"{quoted(cause)} is not a cause. Give timeout, memory_limit or stop.")
         checks.pattern_to_format(f"stop_messages[{quoted(cause)}]", pattern)
     if spec.tty and spec.stderr_file:
         raise Invalid("stderr_file", "would stay empty, as a terminal has only one output. Leave it out.")
 
 
-def _check_warning(spec: JobSpec) -> None:
+def _check_warning_signal(spec: JobSpec) -> None:
     if spec.warning_signal:
         checks.signal_from("warning_signal", spec.warning_signal)
     elif spec.warning_time or spec.warning_target:
@@ -153,7 +208,7 @@ def _check_warning(spec: JobSpec) -> None:
 
 
 def _check_mount_count(spec: JobSpec) -> None:
-    """Each volume of a container can bring every volume of the job along."""
+    """Limits the mounts of a task. Each volume or option of a container may need all of the job's volumes mounted."""
     if not spec.volumes:
         return
     containers = (step.container for step in spec.steps if step.container)
@@ -201,8 +256,11 @@ def _check_expanded_size(expanded: Sequence[str]) -> None:
         raise Invalid("artifacts", f"have more than {limits.ARTIFACT_CLASSES} classes such as [:alpha:]. Use `?`.")
 
 
-def _check_interactive(field: str, spec: JobSpec) -> None:
+def _check_interactive(spec: JobSpec) -> None:
     policy = spec.policy
+    if not policy.is_interactive:
+        return
+    field = "tty" if spec.tty else "stdin"
     if (policy.task_count > 1 or policy.is_gang) and not policy.leader_only:
         raise Invalid(field, "is for a job of one task, and no gang. Put the data in a file that each task reads.")
     if policy.retries.after_failure or policy.retries.after_loss:
@@ -215,34 +273,15 @@ def _check_interactive(field: str, spec: JobSpec) -> None:
 def check_dependencies(policy: Policy) -> None:
     if policy.after_same_name and not policy.singleton_name:
         raise Invalid("after_same_name", "waits for jobs of the same name. Give `name` too.", mentions=["name"])
-    for one in (one for one in policy.after if one.condition is Condition.SAME_INDEX):
-        if one.task_index is not None or one.delay:
+    for dependency in policy.after:
+        if dependency.condition is not Condition.SAME_INDEX:
+            continue
+        if dependency.task_index is not None or dependency.delay:
             raise Invalid("after", "same_index takes neither a task nor a delay. Leave that out.")
         if policy.is_gang or policy.in_order or policy.after_any or policy.awaits_inputs:
             others = ["gang", "in_order", "after_any", "expand_at_start"]
             problem = "same_index starts each task by itself, so it rules out `gang`, `in_order`, `after_any` and "
             raise Invalid("after", f"{problem}`expand_at_start`. Wait for the whole job instead.", mentions=others)
-
-
-def _check_policy(policy: Policy) -> None:
-    checks.check_range("task_count", policy.task_count, 1, limits.HIGHEST_INDEX + 1)
-    checks.check_range("first_task_index", policy.first_index, 0, limits.HIGHEST_INDEX + 1 - policy.task_count)
-    if policy.in_order and (policy.max_parallel or 1) > 1:
-        problem = "runs one task at a time, but `max_parallel` allows more. Give only one of them."
-        raise Invalid("in_order", problem, mentions=["max_parallel"])
-    if policy.is_gang:
-        checks.check_range("gang", policy.task_count, 1, limits.GANG)
-        problem = "means nothing in a gang, whose tasks count from 0, and start and fail together. Leave it out."
-        for field in ("max_parallel", "in_order", "max_failures", "first_index"):
-            if getattr(policy, field):
-                raise Invalid(field.replace("first_", "first_task_"), problem)
-    retries = policy.retries
-    if retries.only_on and retries.never_on:
-        problem = "rules out every other code, so `fail_on` would mean nothing. Give only one of them."
-        raise Invalid("retry_on", problem, mentions=["fail_on"])
-    if (retries.only_on or retries.never_on) and not retries.after_failure:
-        field = "retry_on" if retries.only_on else "fail_on"
-        raise Invalid(field, "says when to retry, but there are no retries. Allow some, or leave it out.")
 
 
 def check_inheritance(inheritance: Inheritance) -> None:
@@ -267,6 +306,7 @@ def check_exec_size(field: str, size: int) -> None:
 
 
 def env_bytes(env: Mapping[str, str]) -> int:
+    """How much of Linux's limit on arguments and variables these take."""
     return _exec_bytes(env) + checks.bytes_in("".join(env.values())) + len(env)  # Each has a `=`.
 
 
@@ -275,6 +315,7 @@ def _exec_bytes(strings: Collection[str]) -> int:
 
 
 def warnings_of(spec: JobSpec) -> Iterator[Invalid]:
+    """Yields one for each field that is set and has no effect. They are not raised."""
     for field in ("append_files", "stop_messages"):
         if getattr(spec, field) and not (spec.stdout_file or spec.stderr_file):
             yield Invalid(field, "has no effect, as there is no stdout_file or stderr_file")

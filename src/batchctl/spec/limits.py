@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 IDS_PER_REQUEST = 10_000
-CALLS_PER_CALLER = 100_000  # under way at once
+CALLS_PER_CALLER = 100_000  # RPCs that are under way at once
 # A name, a user, a label's key or value, or other short text.
 LABEL_BYTES = 1024
 LABELS = 64
-INHERITED_VARIABLES = 10_000  # They are measured again for each job of a pipeline.
+INHERITED_VARIABLES = 10_000  # Their size is measured again for each job of a pipeline.
 ARTIFACT_PATTERNS = 100
-ARTIFACT_EXPANSIONS = 1000  # what the braces in a job's patterns stand for together
-ARTIFACT_EXPANDED_LENGTH = 64 * 1024  # of all those. Each is compiled.
+ARTIFACT_EXPANSIONS = 1000  # the patterns that the braces in all of a job's `artifacts` expand to
+ARTIFACT_EXPANDED_LENGTH = 64 * 1024  # the total length of those patterns, each of which is compiled
 ARTIFACT_CLASSES = 100  # such as [:alpha:], in all those. Each takes milliseconds to compile.
 METADATA_BYTES = 64 * 1024
 PATH_BYTES = 4095
@@ -34,10 +34,10 @@ PIPELINE_ENTRIES = 1_000_000
 CLOUD_JOB_ENTRIES = 250_000  # Each takes half a kilobyte while the job is translated.
 RETRIES = 10_000
 EXIT_CODES = 10_000  # in `retry_on` or `fail_on`, with repeats
-# What those may list beside exit codes: a failure that left no code, and a timeout. See `Attempt.failure_code`.
+# `retry_on` and `fail_on` may also list these: a failure with no exit code, and a timeout.
 RESERVED_CODES = (50000, 50005)
 PARAMETERS = 256  # of a grid, and of a table
-GRID_VALUES = 100_000  # that are listed for one parameter. A range may have any number.
+GRID_VALUES = 100_000  # the values that are listed for one parameter. A range may have any number.
 LARGEST_SEED = 2**53
 RESULT_COLUMNS = 1000
 SORT_KEYS = 16
@@ -46,10 +46,10 @@ POOLS = 256
 POOL_SIZE = 4096
 SCHEDULES = 100_000
 RUNS_PER_SCHEDULE = 1000  # fires whose jobs have not ended, and so also the fires that are caught up on
-FIRES = 1000  # that are kept of a schedule, or previewed
+FIRES = 1000  # the fires that are kept in a schedule's history, or previewed
 SERVICES = 256
 REPLICAS = 256  # of one service
-NEEDS = 16  # the services of one job
+NEEDS = 16  # the services that one job needs
 VOLUMES = 256  # of a job or of a container
 CONTAINER_OPTIONS = 256
 MOUNTS = 100_000  # a job's volumes, times the volumes and options of all its containers
@@ -59,8 +59,6 @@ DEPENDENCIES = 10_000
 ENDED_COUNTERPARTS = 100_000  # tasks that have ended when a job starts to wait for them by index
 NAMED_RESOURCES = 16
 NAME_LENGTH = 64  # of a resource, a pool or a token
-
-
 NOTIFIERS_PER_JOB = 16
 NOTIFIERS_PER_USER = 100
 
@@ -73,6 +71,8 @@ class Limit(NamedTuple):
 
 
 class SpecLimits(NamedTuple):
+    """The limits on one job that the server's settings give."""
+
     env_bytes: Limit
     steps: Limit
     tasks: Limit

@@ -1,11 +1,19 @@
-"""The options of a job, each described once.
+"""Every option of a job, a pool, a service and a schedule, each declared once. CONTRIBUTING.md shows how to add one.
 
-The classes here type the SDK's keyword arguments, for which None always means the default. The `Field` on each key
-gives the rest: its flag, its help and where that is listed, its default and limit, and by its `Kind` how it is parsed,
-sent and checked. The class that has the key says what takes the option: a job, a retry, a pool,
-a service or a schedule. CONTRIBUTING.md shows how to add one.
+Each key of these classes is a keyword argument of the SDK, for which None means the default. The key's `Field` gives
+its flag, help, default and limit, and its `Kind` says how the value is parsed, sent and checked.
 
-Every command loads this module, so it must not import msgspec.
+The class that has a key says which requests take the option:
+
+    ProcessOptions    jobs, pools and services
+    ResourceOptions   jobs, pools, services and retries
+    RetryOptions      jobs and retries
+    JobOptions        jobs. Most options are here.
+    PoolOptions       pools
+    ServiceOptions    services
+    ScheduleOptions   schedules, which take the options of a job too
+
+Every command loads this module, so it must not import msgspec, which is slow to load.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,35 +41,16 @@ After: TypeAlias = int | HasId | tuple[int | HasId, str] | Dependency
 States: TypeAlias = str | int | Iterable[str | int]
 
 
-class _Process(TypedDict, total=False):
-    """How and where a process starts."""
+class ProcessOptions(TypedDict, total=False):
+    """What a job's tasks, a pool's workers or a service's replicas run, and where and how they start."""
 
-    run: Annotated[str | None, Field(Kind.TEXT, "Run this line with bash.", "LINE", "-c")]
+    run: Annotated[str | None, Field(Kind.TEXT, "Run this line with bash.", "LINE", "-c", in_pool_jobs=False)]
     setup: Annotated[
-        str | None, Field(Kind.TEXT, "Run this line first, in each attempt.", "LINE", section=Section.ENVIRONMENT)
-    ]
-    grace: Annotated[
-        Duration | None, Field(Kind.DURATION, "From SIGTERM to SIGKILL.", default=10.0, section=Section.TIME)
-    ]
-    require: Annotated[
-        str | Sequence[str] | None,
+        str | None,
         Field(
-            Kind.TEXTS,
-            "Only on nodes with this label. K!=V: without.",
-            "K=V",
-            most=limits.REQUIREMENTS,
-            section=Section.RESOURCES,
+            Kind.TEXT, "Run this line first, in each attempt.", "LINE", section=Section.ENVIRONMENT, in_pool_jobs=False
         ),
     ]
-    placement: Annotated[
-        str | None, Field(Kind.CHOICE, "On few nodes, or over many.", "pack|spread", section=Section.RESOURCES)
-    ]
-    max_per_node: Annotated[
-        int | None, Field(Kind.LIMIT, "At most this many tasks on one node.", section=Section.RESOURCES)
-    ]
-
-
-class _Context(TypedDict, total=False):
     env: Annotated[Mapping[str, Text] | None, Field(Kind.VARIABLES, "Set a variable for the tasks.")]
     secrets: Annotated[
         Sequence[str] | Mapping[str, str] | None,
@@ -80,16 +69,41 @@ class _Context(TypedDict, total=False):
             Kind.COUNT,
             "0 to 99. Higher goes first.",
             default=limits.DEFAULT_PRIORITY,
-            most=limits.HIGHEST_PRIORITY,
+            maximum=limits.HIGHEST_PRIORITY,
             section=Section.START,
         ),
+    ]
+    grace: Annotated[
+        Duration | None,
+        Field(Kind.DURATION, "From SIGTERM to SIGKILL.", default=10.0, section=Section.TIME, in_pool_jobs=False),
+    ]
+    require: Annotated[
+        str | Sequence[str] | None,
+        Field(
+            Kind.TEXTS,
+            "Only on nodes with this label. K!=V: without.",
+            "K=V",
+            maximum=limits.REQUIREMENTS,
+            section=Section.RESOURCES,
+            in_pool_jobs=False,
+        ),
+    ]
+    placement: Annotated[
+        str | None,
+        Field(Kind.CHOICE, "On few nodes, or over many.", "pack|spread", section=Section.RESOURCES, in_pool_jobs=False),
+    ]
+    max_per_node: Annotated[
+        int | None,
+        Field(Kind.LIMIT, "At most this many tasks on one node.", section=Section.RESOURCES, in_pool_jobs=False),
     ]
     request_id: Annotated[
         str | None, Field(Kind.OTHER, "The same command with the same id makes nothing new.", section=Section.OTHER)
     ]
 
 
-class _Shape(TypedDict, total=False):
+class ResourceOptions(TypedDict, total=False):
+    """What one task, worker or replica needs. The server calls that its shape."""
+
     cpus: Annotated[float | None, Field(Kind.CPUS, "CPUs for each task.", proto="resources.cpus", default=1.0)]
     gpus: Annotated[float | None, Field(Kind.GPUS, "GPUs, or a fraction of one.", proto="resources.gpus")]
     gpu_memory: Annotated[
@@ -124,12 +138,8 @@ class _Shape(TypedDict, total=False):
     ]
 
 
-class WorkerOptions(_Process, _Context, _Shape, total=False):
-    """What a job's tasks and a pool's workers both can have."""
-
-
-class RetryOptions(_Shape, total=False):
-    """The options that a retry can change."""
+class RetryOptions(ResourceOptions, total=False):
+    """The options of a job that a retry can change."""
 
     timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "How long one attempt may run.")]
     job_timeout: Annotated[
@@ -140,134 +150,35 @@ class RetryOptions(_Shape, total=False):
     ]
 
 
-class _Steps(TypedDict, total=False):
-    steps: Annotated[Sequence[Step | Mapping[str, Any]] | None, Field(Kind.STEPS)]
+class _JobOrServiceOptions(TypedDict, total=False):
+    steps: Annotated[Sequence[Step | Mapping[str, Any]] | None, Field(Kind.STEPS, in_pool_jobs=False)]
     image: Annotated[
-        str | None, Field(Kind.TEXT, "Run in a container of this image.", "REF", section=Section.ENVIRONMENT)
+        str | None,
+        Field(Kind.TEXT, "Run in a container of this image.", "REF", section=Section.ENVIRONMENT, in_pool_jobs=False),
     ]
-
-
-class _JobOrService(WorkerOptions, _Steps, total=False):
     notify: Annotated[
         str | Sequence[str] | None,
         Field(
             Kind.TEXTS,
             "Report to this notifier: see `batchctl notifier`.",
             "NAME",
-            most=limits.NOTIFIERS_PER_JOB,
+            maximum=limits.NOTIFIERS_PER_JOB,
             section=Section.OUTPUT,
         ),
     ]
 
 
-class _OwnProcess(TypedDict, total=False):
-    """For a job whose tasks each start a process. Those of a job for a pool do not."""
+class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False):
+    """The options of `submit`."""
 
-    needs: Annotated[
-        str | Sequence[str] | None,
-        Field(
-            Kind.TEXTS,
-            "Wait for this service, and get its address as $BATCH_SERVICE_<NAME>.",
-            "NAME",
-            most=limits.NEEDS,
-            section=Section.ENVIRONMENT,
-        ),
-    ]
-    env_patterns: Annotated[
-        Mapping[str, Text] | None,
-        Field(
-            Kind.VARIABLES,
-            "Set a variable at each start: 'RUN=job-$BATCH_JOB_ID'.",
-            "'K=PATTERN'",
-            "--env-pattern",
-            section=Section.ENVIRONMENT,
-        ),
-    ]
-    gang: Annotated[
-        int | None, Field(Kind.COUNT, "N tasks that start, fail and are retried together.", section=Section.RESOURCES)
-    ]
-    whole_node: Annotated[
-        bool | None,
-        Field(
-            Kind.SWITCH,
-            "Give each task a node, with all its CPUs and GPUs.",
-            proto="resources.whole_node",
-            section=Section.RESOURCES,
-        ),
-    ]
-    leader_only: Annotated[
-        bool | None,
-        Field(
-            Kind.SWITCH,
-            "Only the gang's task 0 runs the command, and uses the others by `exec`.",
-            section=Section.RESOURCES,
-        ),
-    ]
-    arguments: Annotated[Sequence[Text] | None, Field(Kind.TEXTS, most=limits.ARGUMENTS)]
-    artifacts: Annotated[
-        Path | Iterable[Path] | None,
-        Field(
-            Kind.TEXTS,
-            "Keep these files when a task ends, for `batchctl download`.",
-            "'GLOB'",
-            "--artifact",
-            most=limits.ARTIFACT_PATTERNS,
-            section=Section.OUTPUT,
-        ),
-    ]
-    stdout_file: Annotated[
-        Path | None,
-        Field(
-            Kind.PATH, "Copy the output to this file: 'out/$BATCH_TASK_INDEX.txt'.", "'PATTERN'", section=Section.OUTPUT
-        ),
-    ]
-    stderr_file: Annotated[
-        Path | None, Field(Kind.PATH, "Copy stderr to a file of its own.", "'PATTERN'", section=Section.OUTPUT)
-    ]
-    append_files: Annotated[
-        bool | None, Field(Kind.SWITCH, "Add to those files, and do not empty them first.", section=Section.OUTPUT)
-    ]
-    stop_messages: Annotated[
-        Mapping[str, Text] | None,
-        Field(
-            Kind.VARIABLES,
-            "End those files with a line after a timeout, memory_limit or stop.",
-            "'CAUSE=PATTERN'",
-            "--stop-message",
-            section=Section.OUTPUT,
-        ),
-    ]
-    warning_signal: Annotated[
-        str | None, Field(Kind.LABEL, "Send this signal before --timeout.", "SIGNAL", section=Section.TIME)
-    ]
-    warning_time: Annotated[
-        Duration | None, Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", section=Section.TIME)
-    ]
-    warning_target: Annotated[
-        str | None,
-        Field(Kind.CHOICE, "Which processes get it. Default: all.", "all|command|execs", section=Section.TIME),
-    ]
-    preemptible: Annotated[
-        bool | None,
-        Field(Kind.SWITCH, "Let a higher priority evict its tasks, which then run again.", section=Section.START),
-    ]
-    # Only `run` has flags for the first two, as they need a client that stays.
-    stdin: Annotated[bool | None, Field(Kind.SWITCH)]
-    tty: Annotated[bool | None, Field(Kind.SWITCH)]
-    unreadable_stdin: Annotated[bool | None, Field(Kind.SWITCH)]
-
-
-class JobOptions(_JobOrService, RetryOptions, _OwnProcess, total=False):
     spec: Annotated[JobSpec | None, Field(Kind.OTHER)]
-    pool: Annotated[
-        str | None,
-        Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME", section=Section.ENVIRONMENT),
-    ]
     name: Annotated[str | None, Field(Kind.LABEL, "The job's name, which need not be unique.")]
     labels: Annotated[
         Mapping[str, Text] | None,
-        Field(Kind.LABELS, "Label the job.", flag="--label", most=limits.LABELS, section=Section.OTHER),
+        Field(Kind.LABELS, "Label the job.", flag="--label", maximum=limits.LABELS, section=Section.OTHER),
     ]
+
+    # Which tasks there are
     array: Annotated[
         int | range | str | None, Field(Kind.INDEXES, "One task for each $BATCH_TASK_INDEX.", proto="task_count")
     ]
@@ -300,7 +211,7 @@ class JobOptions(_JobOrService, RetryOptions, _OwnProcess, total=False):
             Kind.COUNT,
             "The same seed gives the same --sample. Default: 0.",
             "S",
-            most=limits.LARGEST_SEED,
+            maximum=limits.LARGEST_SEED,
             section=Section.TASKS,
         ),
     ]
@@ -324,15 +235,78 @@ class JobOptions(_JobOrService, RetryOptions, _OwnProcess, total=False):
         int | None, Field(Kind.LIMIT, "At most this many tasks at once. 0: no limit.", section=Section.TASKS)
     ]
     in_order: Annotated[bool | None, Field(Kind.SWITCH, "Run the tasks one after another.", section=Section.TASKS)]
+
+    # Where and how they run
+    pool: Annotated[
+        str | None,
+        Field(Kind.LABEL, "Give the tasks to the workers of this pool.", "NAME", section=Section.ENVIRONMENT),
+    ]
+    needs: Annotated[
+        str | Sequence[str] | None,
+        Field(
+            Kind.TEXTS,
+            "Wait for this service, and get its address as $BATCH_SERVICE_<NAME>.",
+            "NAME",
+            maximum=limits.NEEDS,
+            section=Section.ENVIRONMENT,
+            in_pool_jobs=False,
+        ),
+    ]
+    env_patterns: Annotated[
+        Mapping[str, Text] | None,
+        Field(
+            Kind.VARIABLES,
+            "Set a variable at each start: 'RUN=job-$BATCH_JOB_ID'.",
+            "'K=PATTERN'",
+            "--env-pattern",
+            section=Section.ENVIRONMENT,
+            in_pool_jobs=False,
+        ),
+    ]
+    arguments: Annotated[Sequence[Text] | None, Field(Kind.TEXTS, maximum=limits.ARGUMENTS, in_pool_jobs=False)]
+    gang: Annotated[
+        int | None,
+        Field(
+            Kind.COUNT,
+            "N tasks that start, fail and are retried together.",
+            section=Section.RESOURCES,
+            in_pool_jobs=False,
+        ),
+    ]
+    whole_node: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Give each task a node, with all its CPUs and GPUs.",
+            proto="resources.whole_node",
+            section=Section.RESOURCES,
+            in_pool_jobs=False,
+        ),
+    ]
+    leader_only: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Only the gang's task 0 runs the command, and uses the others by `exec`.",
+            section=Section.RESOURCES,
+            in_pool_jobs=False,
+        ),
+    ]
+    # `run` declares --stdin and --tty itself, as they need a command that stays connected.
+    stdin: Annotated[bool | None, Field(Kind.SWITCH, in_pool_jobs=False)]
+    tty: Annotated[bool | None, Field(Kind.SWITCH, in_pool_jobs=False)]
+    unreadable_stdin: Annotated[bool | None, Field(Kind.SWITCH, in_pool_jobs=False)]
+
+    # Retries
     retries: Annotated[
-        int | None, Field(Kind.COUNT, "Try a failed task again, up to N times.", default=0, most=limits.RETRIES)
+        int | None, Field(Kind.COUNT, "Try a failed task again, up to N times.", default=0, maximum=limits.RETRIES)
     ]
     lost_retries: Annotated[
         int | None,
         Field(
             Kind.COUNT,
             "Retries after the loss of a node or runner. Default: --retries.",
-            most=limits.RETRIES,
+            maximum=limits.RETRIES,
             section=Section.RETRIES,
         ),
     ]
@@ -345,23 +319,25 @@ class JobOptions(_JobOrService, RetryOptions, _OwnProcess, total=False):
     retry_on: Annotated[
         Iterable[int] | None,
         Field(
-            Kind.EXIT_CODES, "Retry only these exit codes: 1,75-78.", most=limits.EXIT_CODES, section=Section.RETRIES
+            Kind.EXIT_CODES, "Retry only these exit codes: 1,75-78.", maximum=limits.EXIT_CODES, section=Section.RETRIES
         ),
     ]
     fail_on: Annotated[
         Iterable[int] | None,
-        Field(Kind.EXIT_CODES, "Never retry these exit codes.", most=limits.EXIT_CODES, section=Section.RETRIES),
+        Field(Kind.EXIT_CODES, "Never retry these exit codes.", maximum=limits.EXIT_CODES, section=Section.RETRIES),
     ]
     max_failures: Annotated[
         int | None, Field(Kind.LIMIT, "Stop the job once N tasks have failed.", section=Section.RETRIES)
     ]
+
+    # When the job starts
     after: Annotated[
         After | Sequence[After] | None,
         Field(
             Kind.DEPENDENCIES,
             "Wait until that job has succeeded, or else HOW: failed, finished, unsuccessful, started or same_index. "
             "7.3:started+5m is 5 minutes after task 3 of job 7 starts.",
-            most=limits.DEPENDENCIES,
+            maximum=limits.DEPENDENCIES,
         ),
     ]
     after_any: Annotated[bool | None, Field(Kind.SWITCH, "One of the --after is enough.", section=Section.START)]
@@ -380,13 +356,87 @@ class JobOptions(_JobOrService, RetryOptions, _OwnProcess, total=False):
     unless_running: Annotated[
         bool | None, Field(Kind.SWITCH, "Submit nothing if a job of this --name has not ended.", section=Section.START)
     ]
+    preemptible: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH,
+            "Let a higher priority evict its tasks, which then run again.",
+            section=Section.START,
+            in_pool_jobs=False,
+        ),
+    ]
+
+    # The warning before a timeout
+    warning_signal: Annotated[
+        str | None,
+        Field(Kind.LABEL, "Send this signal before --timeout.", "SIGNAL", section=Section.TIME, in_pool_jobs=False),
+    ]
+    warning_time: Annotated[
+        Duration | None,
+        Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", section=Section.TIME, in_pool_jobs=False),
+    ]
+    warning_target: Annotated[
+        str | None,
+        Field(
+            Kind.CHOICE,
+            "Which processes get it. Default: all.",
+            "all|command|execs",
+            section=Section.TIME,
+            in_pool_jobs=False,
+        ),
+    ]
+
+    # Files and notices
+    artifacts: Annotated[
+        Path | Iterable[Path] | None,
+        Field(
+            Kind.TEXTS,
+            "Keep these files when a task ends, for `batchctl download`.",
+            "'GLOB'",
+            "--artifact",
+            maximum=limits.ARTIFACT_PATTERNS,
+            section=Section.OUTPUT,
+            in_pool_jobs=False,
+        ),
+    ]
+    stdout_file: Annotated[
+        Path | None,
+        Field(
+            Kind.PATH,
+            "Copy the output to this file: 'out/$BATCH_TASK_INDEX.txt'.",
+            "'PATTERN'",
+            section=Section.OUTPUT,
+            in_pool_jobs=False,
+        ),
+    ]
+    stderr_file: Annotated[
+        Path | None,
+        Field(Kind.PATH, "Copy stderr to a file of its own.", "'PATTERN'", section=Section.OUTPUT, in_pool_jobs=False),
+    ]
+    append_files: Annotated[
+        bool | None,
+        Field(
+            Kind.SWITCH, "Add to those files, and do not empty them first.", section=Section.OUTPUT, in_pool_jobs=False
+        ),
+    ]
+    stop_messages: Annotated[
+        Mapping[str, Text] | None,
+        Field(
+            Kind.VARIABLES,
+            "End those files with a line after a timeout, memory_limit or stop.",
+            "'CAUSE=PATTERN'",
+            "--stop-message",
+            section=Section.OUTPUT,
+            in_pool_jobs=False,
+        ),
+    ]
     notify_on: Annotated[
         str | Sequence[str] | None,
         Field(
             Kind.TEXTS,
             "Report only some of started,succeeded,failed,cancelled.",
             "EVENT",
-            most=4,
+            maximum=4,
             section=Section.OUTPUT,
         ),
     ]
@@ -398,17 +448,27 @@ class JobOptions(_JobOrService, RetryOptions, _OwnProcess, total=False):
     ]
 
 
-class _PoolOrService(TypedDict, total=False):
+class _PoolOrServiceOptions(TypedDict, total=False):
     idle_timeout: Annotated[Duration | None, Field(Kind.TIMEOUT, "Stop its processes after this long with no task.")]
     start_timeout: Annotated[
         Duration | None, Field(Kind.TIMEOUT, "How long a new process may take to become ready.", default=600.0)
     ]
 
 
-class _Serving(TypedDict, total=False):
-    replicas: Annotated[int | None, Field(Kind.COUNT, "How many replicas.", default=1, most=limits.REPLICAS)]
+class PoolOptions(ProcessOptions, ResourceOptions, _PoolOrServiceOptions, total=False):
+    """The options of `create_pool`."""
+
+    recycle_after: Annotated[int | None, Field(Kind.COUNT, "Replace a worker after N tasks.")]
+    model_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_MODEL_ID.", section=Section.OTHER)]
+    build_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_BUILD_ID.", section=Section.OTHER)]
+
+
+class ServiceOptions(ProcessOptions, ResourceOptions, _JobOrServiceOptions, _PoolOrServiceOptions, total=False):
+    """The options of `create_service`."""
+
+    replicas: Annotated[int | None, Field(Kind.COUNT, "How many replicas.", default=1, maximum=limits.REPLICAS)]
     port: Annotated[
-        int | None, Field(Kind.COUNT, "For a program that cannot take its port from $BATCH_PORT.", most=65535)
+        int | None, Field(Kind.COUNT, "For a program that cannot take its port from $BATCH_PORT.", maximum=65535)
     ]
     ready_http: Annotated[str | None, Field(Kind.TEXT, "Ready when a GET of this path succeeds.", "PATH")]
     ready_tcp: Annotated[bool | None, Field(Kind.SWITCH, "Ready when its port accepts a connection.")]
@@ -422,7 +482,7 @@ class _Serving(TypedDict, total=False):
             Kind.LABELS,
             "Send this header to the path.",
             flag="--ready-header",
-            most=limits.LABELS,
+            maximum=limits.LABELS,
             section=Section.PROBE,
         ),
     ]
@@ -444,17 +504,9 @@ class _Serving(TypedDict, total=False):
     ]
 
 
-class ServiceOptions(_Serving, _PoolOrService, _JobOrService, total=False):
-    """Those of a job's task apply to each replica."""
-
-
-class PoolOptions(WorkerOptions, _PoolOrService, total=False):
-    recycle_after: Annotated[int | None, Field(Kind.COUNT, "Replace a worker after N tasks.")]
-    model_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_MODEL_ID.", section=Section.OTHER)]
-    build_id: Annotated[str | None, Field(Kind.LABEL, "Workers see it as $BATCH_BUILD_ID.", section=Section.OTHER)]
-
-
 class ScheduleRuleOptions(TypedDict, total=False):
+    """When a schedule fires, apart from what it submits."""
+
     cron: Annotated[str | None, Field(Kind.LABEL, "Fire at these times, as in crontab: '30 2 * * MON-FRI'.", "EXPR")]
     tz: Annotated[str | None, Field(Kind.LABEL, "The zone of --cron, such as Europe/Berlin. Default: UTC.", "ZONE")]
     every: Annotated[Duration | None, Field(Kind.DURATION, "Fire at this interval, from 1s on.")]
@@ -469,31 +521,33 @@ class ScheduleRuleOptions(TypedDict, total=False):
 
 
 class ScheduleOptions(ScheduleRuleOptions, JobOptions, total=False):
-    # As for `submit_pipeline`, in place of a job.
+    """The options of `create_schedule`."""
+
+    # The jobs of a pipeline, as `submit_pipeline` takes them, in place of one job.
     pipeline: Annotated[Mapping[str, Mapping[str, Any]] | None, Field(Kind.OTHER)]
 
 
-def _described(name: str, field: Field) -> Field:
+def _with_names(name: str, field: Field) -> Field:
+    """Fills in the flag and the proto's field, where they follow from the option's name."""
     flag = field.flag or f"--{name.replace('_', '-')}"
     return field._replace(flag=flag if field.help else "", proto=field.proto or name)
 
 
+# Every option, by its name.
 FIELDS = {
-    name: _described(name, annotation.__metadata__[0])
+    name: _with_names(name, annotation.__metadata__[0])
     for options in (ScheduleOptions, PoolOptions, ServiceOptions)
     for name, annotation in options.__annotations__.items()
 }
 
-# Groups of names, each that of an option or of a field of the proto.
+# Groups of names. Each is the name of an option, or of a field of the proto's JobSpec.
 WHAT_RUNS = ("command", "run", "steps")
 INDEX_FIELDS = ("task_count", "first_task_index", "task_indexes")  # `array` sets these.
 INPUT_SOURCES = ("inputs", "each_line", "each_file")
-LISTED_FROM_FILES = ("each_line", "each_file", "each_row")  # at submission, or with `expand_at_start` by the server
-NOT_FOR_POOL_JOBS = {
-    *(_Process.__annotations__ | _Steps.__annotations__ | _OwnProcess.__annotations__),
-    *("command", "volumes", "resources", "soft_memory", "workdir_tree"),
-}
+LISTED_FROM_FILES = ("each_line", "each_file", "each_row")  # by the client, or with `expand_at_start` by the server
+NOT_FOR_POOL_JOBS = {name for name, field in FIELDS.items() if not field.in_pool_jobs}
+NOT_FOR_POOL_JOBS |= {"command", "volumes", "resources", "soft_memory", "workdir_tree"}
 
-# The flag for each name that an error may give.
+# The flag to show for each field that an error may name.
 FLAGS = {key: field.flag for name, field in FIELDS.items() if field.flag for key in (name, field.proto)}
 FLAGS |= dict.fromkeys(INDEX_FIELDS, FLAGS["array"]) | {"columns": FLAGS["each_row"], "from_time": "--from"}

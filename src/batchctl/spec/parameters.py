@@ -31,7 +31,7 @@ class Range(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """As bash reads `{1..5}`, `{0..100..10}`, `{5..1}` and `{001..100}`."""
+        """Parses a range as bash reads `{1..5}`, `{0..100..10}`, `{5..1}` and `{001..100}`."""
         if not (match := _RANGE.fullmatch(text)) or not (step := int(match[3] or 1)):
             forms = "Write whole numbers, as in 1..5 or 0..100..10, or list the values with commas."
             raise Invalid("grid", f"{quoted(text)} is not a range. {forms}")
@@ -44,7 +44,7 @@ class Range(NamedTuple):
 def check_name(field: str, name: str) -> None:
     if not NAME.fullmatch(name):
         rule = f"Use up to {limits.NAME_LENGTH} letters, digits and '_', and no digit first."
-        raise Invalid(field, f"{quoted(name)} cannot name a parameter, as it is no variable name. {rule}")
+        raise Invalid(field, f"{quoted(name)} cannot name a parameter, as it is not a variable name. {rule}")
     if name == "PATH":
         raise Invalid(field, "'PATH' cannot name a parameter, as tasks find their programs by it. Call it 'path'.")
     for setter, names in (("batchctl", _OURS), ("bash", _SET_BY_BASH)):
@@ -75,4 +75,5 @@ def parse(name: str, text: str) -> dict[str, Any]:
 
 
 def repeated(texts: Iterable[str]) -> str | None:
+    """The first text that occurs more than once."""
     return next((text for text, count in Counter(texts).items() if count > 1), None)

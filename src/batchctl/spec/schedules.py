@@ -45,7 +45,7 @@ class Timing(Struct, frozen=True, omit_defaults=True):
         return next(self.times_after(time), None)
 
     def times_between(self, first: int, last: int, least: int) -> Sequence[int]:
-        """From the fire at `first` on. Earlier times may be left out, once there are `least` later ones."""
+        """The fires from `first` to `last`. The earliest may be left out, as long as `least` of them remain."""
         return _latest_times(self, first, last, least) if self.cron else range(first, last + 1, self.every)
 
 

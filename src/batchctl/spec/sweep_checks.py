@@ -23,21 +23,30 @@ def with_sweep_tasks(spec: JobSpec, lengths: Mapping[str, int], stated: int | No
         raise Invalid("columns", "names the variables in `task_env`, which is empty. Give its rows.")
     if inputs and task_env and not spec.sweep.columns:
         checks.check_one_per_task("task_env", task_env, inputs)
-    entries, rows = (inputs, task_env) if spec.sweep.columns else (inputs or task_env, 1)
-    sweep = replace(spec.sweep, entries=entries or 1, rows=rows)
+    if spec.sweep.columns:
+        sweep = replace(spec.sweep, entries=inputs or 1, rows=task_env)
+    else:
+        sweep = replace(spec.sweep, entries=inputs or task_env or 1, rows=1)
     _check_names(sweep, spec)
-    field = "grid" if sweep.grid else "each_row" if sweep.columns or spec.each_row else "sample"
+    field = _defining_field(sweep, spec)
     if field == "sample" and not (inputs or task_env or spec.policy.awaits_inputs):
         problem = "has nothing to choose from. Give `grid`, `each_row`, `each_file` or `each_line` too."
         raise Invalid(field, problem, mentions=["grid", "each_row", "each_file", "each_line"])
     if spec.policy.is_gang:
         raise Invalid(field, "cannot be in a gang, whose tasks are one run. Submit a gang for each point.")
     if spec.skip_existing and sweep.names and spec.expand_at_start:
-        problem = "looks for a sweep's outputs at once, so not in a schedule or with `expand_at_start`. Leave it out."
+        problem = "cannot be used for a sweep in a schedule or with `expand_at_start`. Leave it out."
         raise Invalid("skip_existing", problem, mentions=["expand_at_start"])
     check_size(field, sweep)
     count = _task_count(field, sweep, spec.policy, stated)
     return replace(spec, sweep=sweep, policy=replace(spec.policy, task_count=count))
+
+
+def _defining_field(sweep: Sweep, spec: JobSpec) -> str:
+    """The option that makes the job a sweep, which an error about the whole sweep names."""
+    if sweep.grid:
+        return "grid"
+    return "each_row" if sweep.columns or spec.each_row else "sample"
 
 
 def _check_names(sweep: Sweep, spec: JobSpec) -> None:
@@ -45,7 +54,8 @@ def _check_names(sweep: Sweep, spec: JobSpec) -> None:
     taken.update(name for step in spec.steps for name in (*step.env, *step.secret_refs))
     twice = parameters.repeated(sweep.names)
     for name in sweep.names:
-        parameters.check_name(field := "columns" if name in sweep.columns and name != twice else "grid", name)
+        field = "columns" if name in sweep.columns and name != twice else "grid"
+        parameters.check_name(field, name)
         if name == twice:
             raise Invalid(field, f"two parameters are named {quoted(name)}. Rename one.")
         if name in taken:
@@ -53,7 +63,7 @@ def _check_names(sweep: Sweep, spec: JobSpec) -> None:
 
 
 def _task_count(field: str, sweep: Sweep, policy: Policy, stated: int | None) -> int:
-    """`task_indexes` may choose some of the points, as those that `skip_existing` leaves."""
+    """One task for each point, unless `task_indexes` chooses some, as after `skip_existing`."""
     count = 1 if policy.awaits_inputs else sweep.task_count
     if policy.task_indexes:
         checks.check_range("task_indexes", policy.indexes.stop - 1, 0, count - 1)

@@ -20,7 +20,7 @@ _P_OR_DOT_IN_NUMBER = re.compile(r"(?<=\d)[p.](?=\d)")
 
 
 class Parameter(Struct, frozen=True, omit_defaults=True):
-    """It has `values`, or else `count` whole numbers."""
+    """One parameter of a grid. It takes the listed `values`, or else `count` whole numbers."""
 
     name: str
     values: tuple[str, ...] = ()
@@ -38,6 +38,8 @@ class Parameter(Struct, frozen=True, omit_defaults=True):
 
 
 class Point(NamedTuple):
+    """The combination of an input, a row and the grid's values that one task gets."""
+
     entry: int  # its position in the job's inputs
     row: int  # and in its table
     values: dict[str, str]  # of the grid
@@ -64,7 +66,7 @@ class Sweep(Struct, frozen=True, omit_defaults=True):
         return min(self.size, self.sample or self.size)
 
     def point(self, index: int) -> Point:
-        """That of the task with this index."""
+        """The point that the task with this index gets."""
         number = _shuffled(index, self.size, self.seed) if self.sample and self.sample < self.size else index
         values = []
         for parameter in reversed(self.grid):
@@ -85,7 +87,7 @@ class Sweep(Struct, frozen=True, omit_defaults=True):
 
 
 def _escaped(value: str) -> str:
-    """No two values give the same text. It has no dot, at which a script that changes the extension would cut it."""
+    """A value as part of a file's name. It has no dot, where a script that changes the extension would cut the name."""
     text = quote(value, safe="+", errors="surrogateescape")
     return _P_OR_DOT_IN_NUMBER.sub(lambda match: "p" if match[0] == "." else "%70", text).replace(".", "%2E")
 

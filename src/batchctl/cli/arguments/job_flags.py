@@ -88,7 +88,7 @@ def _parser_of(field: Field, syntax: _Syntax) -> Callable[[str], object] | None:
     if field.kind is Kind.CHOICE:
         return lambda text: parsing.choice(text, field.metavar.split("|"))
     if field.kind in (Kind.COUNT, Kind.LIMIT):
-        return lambda text: parsing.count(text, field.most)
+        return lambda text: parsing.count(text, field.maximum)
     return syntax.parser
 
 

@@ -1,20 +1,19 @@
 """Converts between the protos' messages and our specs. `x_from` reads and checks a message, and `x_to` writes one.
 
-Start reading at `jobs`. The conversions of `services` and `schedules` are imported from those modules.
+Start reading at `jobs.spec_from`. The conversions of `services` and `schedules` are imported from those modules.
 """
 
+from batchctl.spec.wire.changes import amended
 from batchctl.spec.wire.jobs import (
     DEFAULTS,
-    amended,
     inheritance_from,
     inputs_from,
-    pool_from,
     spec_from,
     spec_to,
     task_env_from,
     with_task_count,
-    worker_to,
 )
+from batchctl.spec.wire.pools import pool_from, worker_to
 from batchctl.spec.wire.shapes import cpu_milli_from, gpu_milli_from, shape_from, shape_to
 from batchctl.spec.wire.values import (
     condition_from,

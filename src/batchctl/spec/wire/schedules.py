@@ -14,7 +14,8 @@ from batchctl.spec.options import WHAT_RUNS
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
 from batchctl.spec.spec import JobSpec
 from batchctl.spec.wire import sweeps
-from batchctl.spec.wire.jobs import DEFAULTS, WHICH_TASKS, spec_from, with_changes
+from batchctl.spec.wire.changes import WHICH_TASKS, with_changes
+from batchctl.spec.wire.jobs import DEFAULTS, spec_from
 from batchctl.spec.wire.values import (
     duration_to,
     member_from,
@@ -44,7 +45,7 @@ def rules_to(rules: ScheduleRules) -> pb.ScheduleSpec:
     return pb.ScheduleSpec(
         name=rules.name,
         cron=timing.cron,
-        tz=timing.cron and (timing.tz or "UTC"),
+        tz=(timing.tz or "UTC") if timing.cron else "",
         every=duration_to(timing.every or None),
         overlap=member_to(pb.Overlap, rules.overlap),
         catch_up=member_to(pb.CatchUp, rules.catch_up),
@@ -60,26 +61,31 @@ def preview(request: pb.PreviewScheduleRequest, now: float) -> pb.PreviewSchedul
 
 
 def changed_job(spec: JobSpec, changes: spec_pb2.JobSpec, mask: Collection[str], allowed: SpecLimits) -> JobSpec:
-    """`changes` apply as flags do over a job file."""
+    """The spec of a schedule's job after an update. `mask` also names the fields that the update sets to nothing."""
     if unknown := set(mask).difference(changes.DESCRIPTOR.fields_by_name):
         raise Invalid("job_mask", f"{quoted(min(unknown))} is not a field of a job.")
-    names = {*mask, *(field.name for field, _ in changes.ListFields())}
-    if lists := names & {"inputs", "task_env", *sweeps.FIELDS, *(WHICH_TASKS if spec.sweep else ())}:
-        raise Invalid(min(lists), "cannot be changed by itself. Give the whole job again, as with a job file.")
-    if spec.policy.membership and names & {*WHAT_RUNS, "pool", "setup", "image"}:
+    changed = {*mask, *(field.name for field, _ in changes.ListFields())}
+    fixed = {"inputs", "task_env", *sweeps.FIELDS}
+    if spec.sweep:
+        fixed |= WHICH_TASKS
+    if refused := changed & fixed:
+        raise Invalid(min(refused), "cannot be changed by itself. Give the whole job again, as with a job file.")
+    if spec.policy.membership and changed & {*WHAT_RUNS, "pool", "setup", "image"}:
         raise Invalid("", "what this schedule runs can only be replaced whole. Give its job file again.")
     message = with_changes(spec, changes, mask)
-    message.skip_existing &= bool(message.each_file) or changes.skip_existing
+    if not (message.each_file or changes.skip_existing):
+        message.skip_existing = False
     new = spec_from(message, DEFAULTS, allowed)
     new = replace(new, policy=replace(new.policy, membership=spec.policy.membership))
-    if names & WHICH_TASKS:
+    if changed & WHICH_TASKS:
         return new
     return replace(new, inputs=spec.inputs, task_env=spec.task_env, sweep=spec.sweep)
 
 
 def _timing_from(message: pb.ScheduleSpec, old: Timing) -> Timing:
     has_every = message.HasField("every")
-    if (message.cron and has_every) or not (message.cron or has_every or old.cron or old.every):
+    has_neither = not (message.cron or has_every or old.cron or old.every)
+    if has_neither or (message.cron and has_every):
         raise Invalid("cron", "say when it fires, with either `cron` or `every`.", mentions=["cron", "every"])
     if not has_every and (expression := message.cron or old.cron):
         return _cron_from(expression, message.tz or old.tz)

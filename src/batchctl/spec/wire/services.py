@@ -10,9 +10,11 @@ from batchctl.spec import checks, limits
 from batchctl.spec.limits import SpecLimits
 from batchctl.spec.options import ServiceOptions
 from batchctl.spec.spec import JobSpec, Probe, ServiceRules
-from batchctl.spec.wire.jobs import DEFAULTS, spec_from, spec_to, with_changes
+from batchctl.spec.wire.changes import with_changes
+from batchctl.spec.wire.jobs import DEFAULTS, spec_from, spec_to
 from batchctl.spec.wire.values import (
     DEFAULT_OPTIONS,
+    options_for,
     options_from,
     options_to,
 )
@@ -35,7 +37,7 @@ def service_from(message: ServiceSpec, allowed: SpecLimits) -> tuple[ServiceRule
         if field.name not in _REPLICA_FIELDS:
             raise Invalid(field.name, "is an option of jobs, and not of a service's replicas. Leave it out.")
     options = DEFAULT_OPTIONS | options_from(message)
-    probe = Probe(**{name: options[name] for name in Probe.__struct_fields__ if name in options})
+    probe = Probe(**options_for(Probe, options))
     _check_probe(probe, message)
     spec = spec_from(message.replica, DEFAULTS, allowed)
     if spec.policy.is_gang:
@@ -47,7 +49,7 @@ def service_from(message: ServiceSpec, allowed: SpecLimits) -> tuple[ServiceRule
 
 
 def service_to(rules: ServiceRules, spec: JobSpec) -> ServiceSpec:
-    """Without the values of secrets and passwords."""
+    """The message that a reply shows. It has no values of secrets or passwords."""
     assert spec.probe
     options = {name: value for name, value in asdict(spec.probe).items() if value}
     options |= {"start_timeout": spec.probe.start_timeout or 0, "idle_timeout": rules.idle_timeout}

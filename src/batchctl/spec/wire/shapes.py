@@ -42,12 +42,14 @@ def _with_gpu_model(message: spec_pb2.Resources, shape: Shape) -> Shape:
         shape = replace(shape, gpu_memory=_bytes_from("resources.gpu_memory", message.gpu_memory))
     if message.HasField("gpu_type"):
         shape = replace(shape, gpu_type=gpu_types.parse("resources.gpu_type", message.gpu_type))
+    if shape.gpu_milli:
+        return shape
     if not message.HasField("gpus") and (shape.gpu_memory or shape.gpu_type):
-        return replace(shape, gpu_milli=shape.gpu_milli or MILLI)
-    if not shape.gpu_milli and (message.gpu_memory or not gpu_types.matches(message.gpu_type, model="")):
+        return replace(shape, gpu_milli=MILLI)  # Asking for a kind of GPU implies one.
+    if message.gpu_memory or not gpu_types.matches(message.gpu_type, model=""):
         field = "resources.gpu_memory" if message.gpu_memory else "resources.gpu_type"
         raise Invalid(field, "is for a job with GPUs, and `gpus` is 0. Leave one of them out.", mentions=["gpus"])
-    return shape if shape.gpu_milli else replace(shape, gpu_memory=0, gpu_type="")
+    return replace(shape, gpu_memory=0, gpu_type="")
 
 
 def _bytes_from(field: str, count: int) -> int:
@@ -75,6 +77,8 @@ def cpu_milli_from(field: str, cpus: float) -> int:
 
 
 def gpu_milli_from(field: str, gpus: float) -> int:
-    if not (1 / MILLI <= gpus < 1 or (0 <= gpus <= _MOST_CPUS_OR_GPUS and gpus.is_integer())):
+    is_fraction = 1 / MILLI <= gpus < 1
+    is_whole = 0 <= gpus <= _MOST_CPUS_OR_GPUS and gpus.is_integer()
+    if not (is_fraction or is_whole):
         raise Invalid(field, f"GPUs must be a whole number, or a fraction of one from 0.001 on, not {gpus:g}.")
     return round(gpus * MILLI)

@@ -20,10 +20,11 @@ from batchctl.wire_text import from_wire, to_wire
 
 
 def steps_from(message: spec_pb2.JobSpec) -> tuple[Step, ...]:
+    """The steps of a job. The short forms `command`, `run`, `setup` and `image` become steps too."""
     image = from_wire(message.image)
     if image:
         step_checks.check_image("image", image)
-    _check_one_of("spec", bool(image), command=message.command, run=message.run, steps=message.steps)
+    _check_one_of("spec", may_be_none=bool(image), command=message.command, run=message.run, steps=message.steps)
     if message.arguments and not message.run:
         raise Invalid("arguments", "are those of the script `run`. Give that, or leave them out.", mentions=["run"])
     checks.check_count("command", message.command, limits.ARGUMENTS)
@@ -57,7 +58,11 @@ def _step_from(prefix: str, message: spec_pb2.Step, image_of_job: str) -> Step:
     elif image_of_job:
         fields["container"] = Container.of_job(image_of_job)
     _check_one_of(
-        prefix[:-1], "container" in fields, command=message.command, run=message.run, script_path=message.script_path
+        prefix[:-1],
+        may_be_none="container" in fields,
+        command=message.command,
+        run=message.run,
+        script_path=message.script_path,
     )
     step = Step(script=fields.pop("run", ""), **fields)
     step_checks.check_step(prefix, step)
@@ -68,9 +73,11 @@ def steps_to(steps: Sequence[Step]) -> dict[str, Any]:
     """The fields of a message, with the short forms `image`, `setup`, `command` and `run` where they apply."""
     fields: dict[str, Any] = {}
     if steps and (first := steps[0].container) and {one.container for one in steps} == {Container.of_job(first.image)}:
-        fields["image"], steps = to_wire(first.image), [replace(step, container=None) for step in steps]
+        fields["image"] = to_wire(first.image)
+        steps = [replace(step, container=None) for step in steps]
     if len(steps) > 1 and steps[0].script and steps[0] == Step(script=steps[0].script, setup=True):
-        fields["setup"], steps = to_wire(steps[0].script), steps[1:]
+        fields["setup"] = to_wire(steps[0].script)
+        steps = steps[1:]
     match steps:
         case [step] if step == Step(command=step.command):
             return fields | {"command": map(to_wire, step.command)}
@@ -100,7 +107,7 @@ def volumes_to(volumes: Iterable[Volume]) -> list[spec_pb2.Volume]:
 
 
 def _fields_from(prefix: str, message: Message, *required: str) -> dict[str, Any]:
-    """The fields that are set or `required`, for a struct with the same names. Messages are left as they are."""
+    """The arguments for our class with the same field names: those that are set, or `required`."""
     fields: dict[str, Any] = dict.fromkeys(required, "")
     for field, value in message.ListFields():
         if isinstance(value, str):
@@ -126,7 +133,7 @@ def _fields_to(struct: Struct) -> dict[str, Any]:
     return fields
 
 
-def _check_one_of(field: str, may_be_none: bool, **choices: object) -> None:
+def _check_one_of(field: str, *, may_be_none: bool, **choices: object) -> None:
     given = [name for name, value in choices.items() if value]
     if not given and not may_be_none:
         raise Invalid(field, f"there is nothing to run. Give one of {', '.join(choices)}.")

@@ -11,13 +11,17 @@ from batchctl.wire_text import from_wire, to_wire
 FIELDS = ("grid", "columns", "each_row", "sample", "seed")
 
 
+def is_sweep(message: spec_pb2.JobSpec) -> bool:
+    return bool(message.grid or message.columns or message.each_row or message.HasField("sample"))
+
+
 def sweep_from(message: spec_pb2.JobSpec) -> Sweep | None:
-    """Without the lengths of the job's lists, which `sweep_checks.counted` adds."""
+    """The sweep, without the lengths of the job's lists. `sweep_checks.with_sweep_tasks` adds those."""
     is_sampled = message.HasField("sample")
     if message.HasField("seed") and not is_sampled:
         problem = "only chooses the points of `sample`. For a parameter of that name, use `grid`, as in seed=1..5."
         raise Invalid("seed", problem, mentions=["sample", "grid"])
-    if not (message.grid or message.columns or message.each_row or is_sampled):
+    if not is_sweep(message):
         return None
     if is_sampled:
         checks.check_range("sample", message.sample, 1, limits.MOST_TASKS)
@@ -29,7 +33,7 @@ def sweep_from(message: spec_pb2.JobSpec) -> Sweep | None:
 
 
 def sweep_to(sweep: Sweep | None) -> dict[str, Any]:
-    """The fields of a message."""
+    """The fields of a message JobSpec that describe the sweep."""
     if not sweep:
         return {}
     sampling = {"sample": sweep.sample, "seed": sweep.seed} if sweep.sample else {}
@@ -42,8 +46,9 @@ def _parameter_from(message: spec_pb2.Parameter) -> Parameter:
         raise Invalid("grid", f"{quoted(name)} needs either values or a range, and not both.")
     if message.range:
         numbers, width = parameters.Range.parse(message.range)
-        return Parameter(name, (), numbers.start, numbers.step, len(numbers), width)
-    checks.check_count(field := f"grid[{quoted(name)}]", message.values, limits.GRID_VALUES)
+        return Parameter(name, first=numbers.start, step=numbers.step, count=len(numbers), width=width)
+    field = f"grid[{quoted(name)}]"
+    checks.check_count(field, message.values, limits.GRID_VALUES)
     values = tuple(map(from_wire, message.values))
     for value in values:
         checks.check_text(field, f"{name}={value}", limits.ARGUMENT_BYTES)

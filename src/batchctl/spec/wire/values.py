@@ -1,35 +1,30 @@
 """Converts and checks single values, each by the `Kind` of its option. Our times and durations are seconds."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
+from msgspec import Struct
 
 from batchctl import units
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import checks, limits
 from batchctl.spec.fields import Kind, short_names
 from batchctl.spec.options import FIELDS
-from batchctl.spec.spec import (
-    Condition,
-    Dependency,
-    Placement,
-    SignalTarget,
-)
+from batchctl.spec.spec import Condition, Dependency, Placement, Policy, SignalTarget
 from batchctl.v1 import spec_pb2
 from batchctl.wire_text import from_wire, to_wire
 
-_Entries = TypeVar("_Entries", bound=Sized)
 _Member = TypeVar("_Member", bound=Enum)
 _END_OF_YEAR_9999 = 253_402_300_799
 
 
 def options_from(message: Message) -> dict[str, Any]:
-    """The options that the message sets, converted and checked."""
+    """The options that the message sets, by name. Each is converted and checked by its kind."""
     return {
         field.name: CONVERSIONS[field.name].read(field.name, value)
         for field, value in message.ListFields()
@@ -37,8 +32,21 @@ def options_from(message: Message) -> dict[str, Any]:
     }
 
 
+def options_for(struct: type[Struct], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the options that are fields of this class, as arguments for it."""
+    return {name: options[name] for name in _option_names(struct) if name in options}
+
+
+@cache
+def _option_names(struct: type[Struct]) -> list[str]:
+    names = [name for name in struct.__struct_fields__ if name in CONVERSIONS]
+    if struct is Policy:
+        names.remove("retries")  # That field holds six options, of which one has the same name.
+    return names
+
+
 def options_to(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a message for those of the options that have a value."""
+    """The arguments for a message that sets these options, except those that are None."""
     return {name: CONVERSIONS[name].write(value) for name, value in options.items() if value is not None}
 
 
@@ -113,7 +121,7 @@ def dependency_to(dependency: Dependency) -> spec_pb2.Dependency:
 
 def _count_from(name: str, count: int) -> int:
     checks.check_not_negative(name, count)
-    checks.check_range(name, count, 0, FIELDS[name].most)
+    checks.check_range(name, count, 0, FIELDS[name].maximum)
     return count
 
 
@@ -128,17 +136,19 @@ def _text_from(name: str, text: str) -> str:
 
 
 def _path_from(name: str, text: str) -> str:
-    checks.check_text(name, path := from_wire(text), limits.PATH_BYTES)
+    path = from_wire(text)
+    checks.check_text(name, path, limits.PATH_BYTES)
     return path
 
 
-def _entries(name: str, entries: _Entries) -> _Entries:
-    checks.check_count(name, entries, FIELDS[name].most)
-    return entries
+def _texts_from(name: str, texts: Sequence[str]) -> tuple[str, ...]:
+    checks.check_count(name, texts, FIELDS[name].maximum)
+    return tuple(map(from_wire, texts))
 
 
 def _labels_from(name: str, labels: Mapping[str, str]) -> dict[str, str]:
-    for key, value in _entries(name, labels).items():
+    checks.check_count(name, labels, FIELDS[name].maximum)
+    for key, value in labels.items():
         if not key:
             raise Invalid(name, "a label needs a key, as in team=vision.")
         checks.check_label(name, key)
@@ -148,18 +158,21 @@ def _labels_from(name: str, labels: Mapping[str, str]) -> dict[str, str]:
 
 def variables_from(field: str, message: Mapping[str, str]) -> dict[str, str]:
     checks.check_count(field, message, limits.ARGUMENTS)
-    checks.check_env(field, env := env_from(message))
+    env = env_from(message)
+    checks.check_env(field, env)
     return env
 
 
 def _exit_codes_from(name: str, codes: Sequence[int]) -> tuple[int, ...]:
-    for code in _entries(name, codes):
+    checks.check_count(name, codes, FIELDS[name].maximum)
+    for code in codes:
         if code not in limits.RESERVED_CODES:
             checks.check_range(name, code, 1, 255)
     return tuple(sorted(set(codes)))
 
 
 def _dependencies_from(name: str, messages: Sequence[spec_pb2.Dependency]) -> tuple[Dependency, ...]:
+    checks.check_count(name, messages, FIELDS[name].maximum)
     dependencies = (
         Dependency(
             one.job_id,
@@ -167,13 +180,17 @@ def _dependencies_from(name: str, messages: Sequence[spec_pb2.Dependency]) -> tu
             one.task_index if one.HasField("task_index") else None,
             seconds_from(name, one.delay),
         )
-        for one in _entries(name, messages)
+        for one in messages
     )
-    return tuple(dict.fromkeys(dependencies))  # The scheduler would compare each repeat with every other.
+    return tuple(
+        dict.fromkeys(dependencies)
+    )  # Without repeats, each of which the scheduler would compare with the others.
 
 
 class _Conversion(NamedTuple):
-    read: Callable[[str, Any], Any]  # takes the option's name too, and checks the value
+    """How one kind of option is read from a message, and written to one."""
+
+    read: Callable[[str, Any], Any]  # takes the option's name and its value, which it checks
     write: Callable[[Any], Any] = lambda value: value
 
 
@@ -191,7 +208,7 @@ _BY_KIND = {
     Kind.LABEL: _Conversion(_label_from),
     Kind.PATH: _Conversion(_path_from, to_wire),
     Kind.TEXT: _Conversion(_text_from, to_wire),
-    Kind.TEXTS: _Conversion(lambda name, texts: tuple(map(from_wire, _entries(name, texts))), partial(map, to_wire)),
+    Kind.TEXTS: _Conversion(_texts_from, partial(map, to_wire)),
     Kind.LABELS: _Conversion(_labels_from),
     Kind.VARIABLES: _Conversion(variables_from, env_to),
     Kind.SECRETS: _Conversion(variables_from, lambda secrets: dict.fromkeys(map(to_wire, secrets), "")),
@@ -201,4 +218,5 @@ _BY_KIND = {
 CONVERSIONS = {name: _BY_KIND[field.kind] for name, field in FIELDS.items() if field.kind in _BY_KIND}
 CONVERSIONS["placement"] = _choice(Placement, spec_pb2.Placement)
 CONVERSIONS["warning_target"] = _choice(SignalTarget, spec_pb2.SignalTarget)
+# What a new job, pool or service gets for the options that it leaves out.
 DEFAULT_OPTIONS = {name: field.default for name, field in FIELDS.items() if field.default is not None}
