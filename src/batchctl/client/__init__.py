@@ -1,7 +1,8 @@
-"""Reaches a server from another program. It imports the stubs and gRPC, and nothing of the server.
+"""The Python SDK, which the commands use too. It imports the stubs and gRPC, and nothing of the server.
 
-Everything is written once, as coroutines over a transport. `asynchronous` is the SDK, and `blocking` drives
-the same code over a transport that never suspends. What is public is what the `batchctl` package exports.
+Everything is written once, as coroutines over a transport. `asynchronous` has the client, and `blocking` runs the same
+code over a transport that never suspends. `requests` builds the messages that submit work, and `wire` sends them.
+What is public is what the `batchctl` package exports.
 """
 
 import logging
@@ -13,6 +14,6 @@ logger = logging.getLogger(__name__)
 
 
 def log_warnings(warnings: Iterable[str]) -> None:
-    """Those of a server's reply."""
+    """Logs the warnings of a server's reply."""
     for warning in warnings:
         logger.warning("%s", from_wire(warning))

@@ -34,9 +34,12 @@ class PathConflict(Exception):
 
 
 class Target:
+    """One file that is being saved below `directory`. It is written under a temporary name until `finish`."""
+
     def __init__(self, directory: Path, path: str, overwrite: bool) -> None:
         """`path` comes from a server, which is not trusted with it."""
-        *self._parents, self._name = parts = path.split("/")
+        parts = path.split("/")
+        *self._parents, self._name = parts
         if "\0" in path or not {"", ".", ".."}.isdisjoint(parts):
             raise BatchctlError(f"the server named a file {quoted(path)}, which would not lie in {directory}.")
         self.path = directory / path
@@ -45,11 +48,12 @@ class Target:
         self._parent: int | None = None
         self._unfinished = f"{SCRATCH_PREFIX}{os.urandom(8).hex()}"
         self._mode = 0
-        self.keeps_beginning = False  # for the next download, if this one does not finish
+        self.keeps_beginning = False  # If the download does not finish, the temporary file stays for the next one.
         self._file: BufferedRandom | None = None
 
     def begin(self, size: int, sha256: str, mode: int, resumes: bool = False) -> bool:
-        """Returns False if a file with the same content exists already. The umask applies to `mode`."""
+        """Opens the temporary file, or returns False if the same content is there already. The umask applies."""
+        # With `resumes` the temporary name follows from the content, so that a later download finds it.
         self._enter(self._parents)
         with suppress(FileNotFoundError):
             status = os.lstat(self._name, dir_fd=self._parent)
@@ -85,7 +89,7 @@ class Target:
         return self._file.tell(), checksum
 
     def link(self, target: str) -> bool:
-        """Returns False if the same link exists already."""
+        """Makes it a symbolic link. Returns False if the same link exists already."""
         self._enter(self._parents)
         with suppress(FileNotFoundError):
             status = os.lstat(self._name, dir_fd=self._parent)
@@ -137,11 +141,13 @@ class Target:
             raise self._differs()
 
     def _enter(self, names: list[str]) -> None:
+        """Makes and opens each directory on the way, and keeps the last one open as `_parent`."""
         if os.open not in os.supports_dir_fd:
             raise BatchctlError("this system cannot save files safely from links. Use the SDK's `read_artifact`.")
         with suppress(FileExistsError):  # Opening it gives the better error.
             self._directory.mkdir(parents=True)
-        self._parent, reached = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY), self._directory
+        self._parent = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+        reached = self._directory
         for name in names:
             reached /= name
             with suppress(FileExistsError):
@@ -172,7 +178,7 @@ def pages(connection: Connection, request: pb.ListArtifactsRequest) -> AsyncGene
 
 
 async def listed(connection: Connection, request: pb.ListArtifactsRequest) -> AsyncGenerator[pb.Artifact, None]:
-    """Logs the first warnings. Every task of a large array may have the same."""
+    """Yields the artifacts. It logs only the first warnings, as every task of a large array may have the same."""
     count = 0
     async with aclosing(pages(connection, request)) as found:
         async for page in found:
@@ -215,7 +221,8 @@ async def download(
     """Yields each file once it is in place. A conflict does not stop the others, and is raised at the end."""
     job = (await connection.call(lambda stubs: stubs.jobs.GetJob, GetJobRequest(job_id=request.job_id))).job
     is_array = job.spec.task_count > 1  # as first submitted, so that a retry's files join those of its original
-    first_conflict, blocked = None, 0
+    first_conflict = None
+    blocked = 0
     async with aclosing(listed(connection, request)) as found:
         async for artifact in found:
             path = from_wire(artifact.path)
@@ -223,7 +230,8 @@ async def download(
             try:
                 await _save(connection, artifact, target)
             except PathConflict as conflict:
-                first_conflict, blocked = first_conflict or conflict, blocked + 1
+                first_conflict = first_conflict or conflict
+                blocked += 1
             else:
                 yield target.path
     if blocked:
@@ -234,10 +242,9 @@ async def download(
 
 async def _save(connection: Connection, artifact: pb.Artifact, target: Target) -> None:
     offload = connection.transport.offload
+    mode = 0o777 if artifact.executable else 0o666
     try:
-        if await offload(
-            partial(target.begin, artifact.size, artifact.sha256, 0o777 if artifact.executable else 0o666)
-        ):
+        if await offload(partial(target.begin, artifact.size, artifact.sha256, mode)):
             async with aclosing(read(connection, request_for(artifact))) as pieces:
                 async for data in pieces:
                     await offload(partial(target.write, data))

@@ -128,7 +128,8 @@ class AsyncClient:
         self, name: str, /, command: Sequence[Text] | None = None, **options: Unpack[ScheduleOptions]
     ) -> AsyncScheduleHandle:
         """Makes a schedule that submits a job, or a `pipeline`, at the times of `cron` or `every`."""
-        spec, is_local = schedules.spec_of(name, options), await self._connection.is_local()
+        spec = schedules.spec_of(name, options)
+        is_local = await self._connection.is_local()
         members = await self._transport.offload(lambda: schedules.prepare(command, options, is_local=is_local))
         await schedules.create(self._connection, spec, members, options.get("request_id"))
         return self.schedule(name)
@@ -167,7 +168,7 @@ class AsyncClient:
         priority: int | None = None,
         timeout: Duration | None = None,
     ) -> UserLimit:
-        """Changes the given fields of a user's limit, or with None of the default. For administrators."""
+        """Changes the given fields of a user's limit, or of the default limit if `user` is None. For administrators."""
         with values.field("memory"):
             size = None if memory is None else values.size(memory)
         with values.field("timeout"):
@@ -179,7 +180,7 @@ class AsyncClient:
         return (await self._connection.call(lambda stubs: stubs.limits.SetLimit, request)).limit
 
     async def delete_limit(self, user: str | None) -> None:
-        """Removes a user's own limit, or with None the default. For administrators."""
+        """Removes a user's own limit, or the default limit if `user` is None. For administrators."""
         with values.field("user"):
             request = limit_pb.DeleteLimitRequest(user=user or "", is_default=user is None)
         await self._connection.call(lambda stubs: stubs.limits.DeleteLimit, request)
@@ -187,7 +188,7 @@ class AsyncClient:
     async def create_notifier(
         self, name: str, url: str, *, on: States = (), all_jobs: bool = False
     ) -> CreateNotifierResponse:
-        """Makes a notifier that reports `on`, by default every end. The reply has the `secret` of a webhook."""
+        """Creates a notifier for the events `on`, by default every end. The reply has a webhook's signing `secret`."""
         with values.field("on"):
             kinds = values.members(notifier_pb.NoticeType.DESCRIPTOR, on)
         request = notifier_pb.CreateNotifierRequest(

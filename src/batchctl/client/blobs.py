@@ -58,7 +58,7 @@ def in_pieces(data: bytes, offset: int) -> Iterator[bytes]:
 
 
 async def put(connection: Connection, content: Content) -> str:
-    """Returns its hash. Unless a job comes to use it, it is kept for the server's `unused_blob_timeout`."""
+    """Sends one blob, and returns its hash. Unless a job uses it, it is kept for `unused_blob_timeout`."""
     await send(connection, pb.FindMissingBlobsRequest(blobs=[content.sha256]), lambda: [content])
     return content.sha256
 
@@ -70,7 +70,7 @@ async def delete(connection: Connection, sha256: str) -> None:
 async def read(
     connection: Connection, request: pb.ReadBlobRequest, checksum: hashlib._Hash | None = None
 ) -> AsyncGenerator[bytes, None]:
-    """Verifies it at the end. With an offset, `checksum` must have seen the bytes before that."""
+    """Yields a blob's bytes, and verifies them at the end. With an offset, `checksum` has the bytes before it."""
     checksum = checksum or hashlib.sha256()
     async with aclosing(_read(connection, request)) as pieces:
         async for data in pieces:
@@ -80,7 +80,7 @@ async def read(
 
 
 async def read_together(connection: Connection, job_id: int, sizes: dict[str, int]) -> dict[str, bytes]:
-    """Small outputs of a job, by hash, in one round trip."""
+    """Reads several small outputs of a job in one round trip, and returns them by hash."""
     first, *others = sizes
     request = pb.ReadBlobRequest(sha256=first, followed_by=others, job_id=job_id)
     joined = io.BytesIO(b"".join([data async for data in _read(connection, request)]))
@@ -93,7 +93,8 @@ async def read_together(connection: Connection, job_id: int, sizes: dict[str, in
 async def _read(connection: Connection, request: pb.ReadBlobRequest) -> AsyncGenerator[bytes, None]:
     async with aclosing(connection.stream(lambda stubs: stubs.blobs.ReadBlob, request, follow=False)) as pieces:
         async for piece in pieces:
-            request.offset += len(data := piece.data)
+            data = piece.data  # Each access would copy it.
+            request.offset += len(data)
             yield data
 
 
@@ -109,7 +110,7 @@ async def send(
 
 
 class _Missing:
-    """A set of hashes. They are packed, as a set of strings would take five times the memory."""
+    """The hashes that the server lacks. They are packed, as a set of strings would take five times the memory."""
 
     def __init__(self) -> None:
         self._offsets: dict[str, int] = {}  # of those whose beginning the server has
@@ -125,7 +126,7 @@ class _Missing:
             self._offsets[sha256] = offset
 
     def start_of(self, content: Content) -> int:
-        """The last byte is always sent, since reading it is what gives a `final_sha256`."""
+        """The offset to send from. The last byte is always sent, since reading it gives the `final_sha256`."""
         return min(self._offsets.get(content.sha256, 0), max(content.size - 1, 0))
 
     def remove(self, sha256: str) -> bool:
@@ -146,7 +147,7 @@ async def _find_missing(connection: Connection, wanted: pb.FindMissingBlobsReque
 
 
 class Sender:
-    """Its progress counts on from one `send` to the next."""
+    """Sends the blobs that the server lacks. The progress that it reports adds up over all calls of `send`."""
 
     def __init__(self, connection: Connection, on_progress: OnProgress | None = None) -> None:
         self._on_progress = on_progress
@@ -157,7 +158,9 @@ class Sender:
 
     async def send(self, wanted: pb.FindMissingBlobsRequest, contents: Callable[[], Iterable[Content]]) -> None:
         """Returns once the server has all that is `wanted`. `contents` lists it, and may be called several times."""
-        connection, self._error, self._active_at = self._connection, None, time.monotonic()
+        connection = self._connection
+        self._error = None
+        self._active_at = time.monotonic()
         while missing := await _find_missing(connection, wanted):
             requests = self._requests(contents, missing)
             try:
@@ -175,10 +178,11 @@ class Sender:
                 raise self._error
 
     def _requests(self, contents: Callable[[], Iterable[Content]], missing: _Missing) -> Iterator[pb.WriteBlobsRequest]:
-        """gRPC would only log an error in here, so it ends the stream and is kept in `_error`."""
+        """Yields the messages of WriteBlobs. gRPC would only log an exception, so one is kept in `_error` instead."""
         try:
             chosen, bytes_to_send = self._choose(contents(), missing)
-            total, request, size = self._bytes + bytes_to_send, pb.WriteBlobsRequest(), 0
+            total = self._bytes + bytes_to_send
+            request, size = pb.WriteBlobsRequest(), 0
             for content, offset, data in _pieces_of(compress(contents(), chosen), missing):
                 if size and (size + len(data) > trees.PIECE_SIZE or len(request.pieces) == _MOST_PIECES):
                     yield request
@@ -187,10 +191,12 @@ class Sender:
                 piece = request.pieces.add(sha256=content.sha256, size=content.size, offset=offset, data=data)
                 is_last = offset + len(data) == content.size
                 if content.final_sha256:
-                    piece.fingerprint, piece.sha256 = content.sha256, content.final_sha256() if is_last else ""
+                    piece.fingerprint = content.sha256
+                    piece.sha256 = content.final_sha256() if is_last else ""
                 size += len(data) + _PIECE_OVERHEAD
                 self._bytes += len(data)
-                self._files += bool(content.name) and is_last
+                if content.name and is_last:
+                    self._files += 1
             yield request
             self._report(total)
         except Exception as error:
@@ -201,10 +207,12 @@ class Sender:
         """Whether each of the contents is to be sent, and how many bytes that makes."""
         chosen, size = bytearray(), 0
         for content in contents:
-            chosen.append(is_missing := missing.remove(content.sha256))
-            size += content.size - missing.start_of(content) if is_missing else 0
+            is_missing = missing.remove(content.sha256)
+            chosen.append(is_missing)
+            if is_missing:
+                size += content.size - missing.start_of(content)
         if missing:
-            raise BatchctlError("the server asks for a blob that is no part of this upload. Submit again.")
+            raise BatchctlError("the server asks for a blob that is not part of this upload. Submit again.")
         return chosen, size
 
     def _report(self, total: int) -> None:

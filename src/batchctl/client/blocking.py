@@ -24,18 +24,21 @@ _Named = TypeVar("_Named", bound=NamedHandle)
 
 
 def _call(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    """The blocking form of a coroutine method."""
     return _adapted(method, run_blocking)
 
 
 def _stream(
     method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
+    """The blocking form of a method that yields."""
     return _adapted(method, iterate_blocking)
 
 
 def _new(
     handle: Callable[[Any], T], method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Any]]
 ) -> Callable[Concatenate[Any, P], T]:
+    """The blocking form of a coroutine method that returns a handle, which `handle` wraps."""
     return _adapted(method, lambda coroutine: handle(run_blocking(coroutine)))
 
 

@@ -1,4 +1,4 @@
-"""What the handles share: the calls that page, wait or resume, and the base of those that hold a name."""
+"""The RPCs that several handles and commands share: creating a job, paging, waiting, and streams that resume."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ FINAL_STATES = (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED, job_pb2.J
 
 
 class NamedHandle:
+    """The base of the handles of pools, services and schedules."""
+
     _noun: ClassVar[str]
 
     def __init__(self, connection: Connection, name: str, /) -> None:
@@ -64,7 +66,7 @@ def describe_failure(job: job_pb2.Job) -> str:
 
 
 async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb.CreateLargeJobRequest] = ()) -> None:
-    """Call it before a prepared spec is sent, which it completes. It also checks the other paths."""
+    """Sends the job's upload, if any, and puts its hash in the spec. Checks that the server has the other paths."""
     first_input = next((one for part in lists[:1] for one in part.inputs), "")
     await paths.compare_with_server(connection, spec, from_wire(first_input))
     if UNSENT in (spec.workdir_tree, spec.input_tree):
@@ -74,6 +76,7 @@ async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb
 
 
 async def create(connection: Connection, submission: Submission) -> pb.CreateJobResponse:
+    """Sends a prepared job: with CreateJob, or with CreateLargeJob if it has lists."""
     await inheritance.ensure_rlimits(connection, submission.request.inheritance)
     await send_uploads(connection, submission.spec, submission.lists)
     if submission.lists:
@@ -99,13 +102,16 @@ async def pages(connection: Connection, method: Unary[_Query, _Page], request: _
 async def job_pages(
     connection: Connection, wanted: pb.JobFilter, limit: int | None
 ) -> AsyncGenerator[pb.ListJobsResponse, None]:
-    request, left = pb.ListJobsRequest(filter=wanted), sys.maxsize if limit is None else limit
+    request = pb.ListJobsRequest(filter=wanted)
+    left = sys.maxsize if limit is None else limit
     while left > 0:
         request.page_size = min(left, LARGEST_PAGE)
         page = await connection.call(lambda stubs: stubs.jobs.ListJobs, request)
         yield page
+        if not page.next_page_token:
+            return
         request.page_token = page.next_page_token
-        left = left - len(page.jobs) if page.next_page_token else 0
+        left -= len(page.jobs)
 
 
 async def wait(connection: Connection, job_id: int, until: float | None) -> job_pb2.Job:

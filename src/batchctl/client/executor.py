@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 
 from batchctl.client import log_warnings, pools, values
 from batchctl.client.blocking import Client, JobHandle
-from batchctl.client.futures import Call, Calls, send_pieces
+from batchctl.client.futures import Call, Dispatcher, send_pieces
 from batchctl.client.requests import executors, submission
 from batchctl.client.wire.connection import Connection
 from batchctl.client.wire.transports import run_blocking
@@ -30,7 +30,8 @@ T = TypeVar("T")
 _LARGEST_INLINE_FUNCTION = 8 * 1024  # It is stored again with each call.
 _INTERRUPTED = "the executor was interrupted, and has stopped its calls."
 _WAIT_AFTER_INTERRUPT = 3.0  # for the pool to go. The server would remove it later anyway.
-_OPEN: dict[Calls, int] = {}  # with the id of the process that has their threads
+# The dispatchers to shut down at exit, each with the id of the process that runs its threads.
+_OPEN: dict[Dispatcher, int] = {}
 
 
 class Executor(concurrent.futures.Executor):
@@ -61,22 +62,24 @@ class Executor(concurrent.futures.Executor):
             raise TypeError("initializer must be a callable")
         submission.check_names(options, PoolOptions.__annotations__.keys() - {"run"})
         client = client or Client()
-        connection, pool = client._inner._connection, f"executor-{uuid.uuid4().hex[:12]}"
-        self._salt = os.urandom(pickles.SALT_SIZE)
+        connection = client._inner._connection
+        pool = f"executor-{uuid.uuid4().hex[:12]}"
         job: Any = {"pool": pool, "name": name, "labels": labels, "timeout": timeout, "retries": retries}
         request = pb.CreateExecutorRequest(job=submission.prepare(None, job, is_local=False).request.spec)
         with values.field("client_timeout"):
             request.client_timeout.FromMilliseconds(round(1000 * values.seconds(client_timeout or 0)))
-        setup = executors.setup_of_workers(initializer, tuple(initargs), is_local=run_blocking(connection.is_local()))
-        packed = pickles.pack(setup, os.urandom(pickles.SALT_SIZE))
-        size, command = max_workers or os.cpu_count() or 1, executors.command_of_workers(os.fspath(python or ""))
-        reply = run_blocking(_create(connection, request, command, size, packed, options))
+        is_local = run_blocking(connection.is_local())
+        pickled_setup = executors.setup_of_workers(initializer, tuple(initargs), is_local=is_local)
+        setup = pickles.pack(pickled_setup, os.urandom(pickles.SALT_SIZE))
+        command = executors.command_of_workers(os.fspath(python or ""))
+        size = max_workers or os.cpu_count() or 1
+        reply = run_blocking(_create(connection, request, command, size, setup, options))
+
         self.job: JobHandle = client.job(reply.job_id)
         self._max_workers = reply.size  # Dask reads this, to decide how many calls to keep under way.
-        self._calls = Calls(connection, reply.job_id, pool, reply.size, [piece.sha256 for piece in packed.pieces])
-        for ended in [calls for calls in list(_OPEN) if calls.ended.is_set()]:
-            _OPEN.pop(ended, None)
-        _OPEN[self._calls] = os.getpid()
+        self._salt = os.urandom(pickles.SALT_SIZE)
+        self._calls = Dispatcher(connection, reply.job_id, pool, reply.size, [piece.sha256 for piece in setup.pieces])
+        _shut_down_at_exit(self._calls)
         weakref.finalize(self, self._calls.shut_down).atexit = False
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -87,8 +90,8 @@ class Executor(concurrent.futures.Executor):
         try:
             parts = self._pack_function(fn), self._pack((args, kwargs))
         except Exception as error:
-            return self._calls.add(partial(_raise, error))
-        return self._calls.add(lambda: parts)
+            return self._calls.submit(partial(_raise, error))
+        return self._calls.submit(lambda: parts)
 
     def map(
         self,
@@ -102,13 +105,15 @@ class Executor(concurrent.futures.Executor):
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be >= 1.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        function, rest = self._pack_function(fn), zip(*iterables, strict=False)
+        function = self._pack_function(fn)
+        arguments = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(islice(arguments, chunksize)), [])
 
         def pack(chunk: list[tuple[Any, ...]]) -> Sequence[Packed]:
             return function, self._pack(chunk)
 
         # A chunk is pickled only when it is sent, as all the pickles together may not fit in memory.
-        unsubmitted = (self._calls.add(partial(pack, one)) for one in iter(lambda: list(islice(rest, chunksize)), []))
+        unsubmitted = (self._calls.submit(partial(pack, chunk)) for chunk in chunks)
         submitted = deque(islice(unsubmitted, buffersize))
         return _results(self._calls, submitted, unsubmitted, deadline)
 
@@ -148,7 +153,7 @@ async def _create(
 
 
 def _results(
-    calls: Calls, submitted: deque[Call], unsubmitted: Iterator[Call], deadline: float | None
+    calls: Dispatcher, submitted: deque[Call], unsubmitted: Iterator[Call], deadline: float | None
 ) -> Iterator[Any]:
     try:
         while submitted:
@@ -166,8 +171,8 @@ def _raise(error: Exception) -> Sequence[Packed]:
     raise error
 
 
-def _shut_down(calls: Calls, is_interrupted: bool) -> None:
-    """Ctrl-C reaches the workers of a ProcessPoolExecutor from the terminal. Ours have to be stopped."""
+def _shut_down(calls: Dispatcher, *, is_interrupted: bool) -> None:
+    """Waits for the calls to end. Ctrl-C stops them, as it would reach the workers of a ProcessPoolExecutor."""
     calls.shut_down()
     try:
         if is_interrupted:
@@ -179,8 +184,15 @@ def _shut_down(calls: Calls, is_interrupted: bool) -> None:
         raise
 
 
+def _shut_down_at_exit(calls: Dispatcher) -> None:
+    for earlier in list(_OPEN):
+        if earlier.ended.is_set():
+            _OPEN.pop(earlier, None)
+    _OPEN[calls] = os.getpid()
+
+
 @atexit.register
 def _shut_down_all() -> None:
     for calls, pid in list(_OPEN.items()):
         if pid == os.getpid():
-            _shut_down(calls, isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+            _shut_down(calls, is_interrupted=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))

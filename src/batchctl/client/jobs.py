@@ -1,4 +1,4 @@
-"""Acts on one job."""
+"""The handle of a job, which waits for it, reads its logs and results, and controls it."""
 
 import os
 import uuid
@@ -185,7 +185,7 @@ class AsyncJobHandle:
         return (await self._connection.connect_and_call_once(lambda stubs: stubs.jobs.RequeueJob, request)).task_count
 
     async def usage(self) -> GetJobUsageResponse:
-        """What its ended attempts were granted and used, and what it asked for far too much of."""
+        """What its ended attempts were granted and used, and the resources of which it asked for far too much."""
         return await self._connection.call(lambda stubs: stubs.usage.GetJobUsage, GetJobUsageRequest(job_id=self.id))
 
     async def exec(
@@ -246,12 +246,14 @@ class AsyncJobHandle:
 
         It is refused if the job was retried before, unless `again`, and if one of its dependencies does not hold.
         """
-        request = submission.prepare_retry(self.id, changes, request_id, again, ignore_dependencies)
+        request = submission.prepare_retry(
+            self.id, changes, request_id, again=again, ignore_dependencies=ignore_dependencies
+        )
         reply = await self._connection.call(lambda stubs: stubs.jobs.RetryJob, request)
         return AsyncJobHandle(self._connection, reply.job.job_id)
 
     async def delete(self) -> None:
         """Deletes a job that has ended or has not started, with its logs and secrets."""
         await self.get()
-        with suppress(NotFound):  # It was just there, so this answers the repeat of a call that got through.
+        with suppress(NotFound):  # The job was just there, so a first try has deleted it and its reply was lost.
             await self._connection.call(lambda stubs: stubs.jobs.DeleteJob, pb.DeleteJobRequest(job_id=self.id))

@@ -1,4 +1,4 @@
-"""Brings back the outputs that a server has stored for a job. Each file is saved whole, and never through a link."""
+"""Downloads the outputs that a server has stored for a job. Each file is saved whole, and never through a link."""
 
 import hashlib
 import os
@@ -39,7 +39,7 @@ async def pages(connection: Connection, job_id: int, *, follow: bool) -> AsyncGe
 
 
 async def directory_for(connection: Connection, job: Job, given: str | os.PathLike[str] | None) -> Path:
-    """Default: where the job's submitter wanted them. Somebody else's job does not get to choose that."""
+    """Where to save the outputs: `given`, or else the job's `output_dir`, but only if the job is our own."""
     output_dir = from_wire(job.spec.output_dir)
     if not output_dir:
         raise InvalidRequest(f"job {job.job_id} has no outputs, as it was submitted without an output directory.")
@@ -69,13 +69,15 @@ async def download(
 ) -> AsyncGenerator[Saved, None]:
     """Yields each file and link once it is in place. A conflict does not stop the others, and is raised at the end."""
     saver = _Saver(connection, job, directory, overwrite, on_progress)
-    first_conflict, blocked = None, 0
+    first_conflict = None
+    blocked = 0
     async with aclosing(saver.outputs(follow)) as found:
         async for output in found:
             try:
                 saved = await saver.save(output)
             except PathConflict as conflict:
-                first_conflict, blocked = first_conflict or conflict, blocked + 1
+                first_conflict = first_conflict or conflict
+                blocked += 1
             else:
                 if not stat.S_ISDIR(output.mode):
                     yield saved
@@ -85,6 +87,8 @@ async def download(
 
 
 class _Saver:
+    """Saves the outputs of one job: from the server's blobs, or by copying them if they are on this machine."""
+
     def __init__(
         self,
         connection: Connection,
@@ -93,8 +97,11 @@ class _Saver:
         overwrite: Overwrite,
         on_progress: blobs.OnProgress | None,
     ) -> None:
-        self._connection, self._job, self._on_progress = connection, job, on_progress
-        self._directory, self._overwrite = directory, overwrite
+        self._connection = connection
+        self._job = job
+        self._directory = directory
+        self._overwrite = overwrite
+        self._on_progress = on_progress
         self._offload = connection.transport.offload
         self._run = hashlib.blake2b(job.create_time.SerializeToString(), digest_size=6).hexdigest()
         self._fetched: dict[str, bytes] = {}  # the small files of the present page, by hash
@@ -112,7 +119,7 @@ class _Saver:
             async for page in stored:
                 self._fetched = {}
                 if sizes := await self._offload(partial(self._small_and_missing, page)):
-                    with suppress(NotFound, blobs.Damaged):  # Reading each in its turn saves those before the bad one.
+                    with suppress(NotFound, blobs.Damaged):  # They are then read one by one, up to the bad one.
                         self._fetched = await blobs.read_together(self._connection, self._job.job_id, sizes)
                 for output in page:
                     yield output
@@ -170,7 +177,7 @@ class _Saver:
             self._report()
 
     def _small_and_missing(self, page: Sequence[pb.Output]) -> dict[str, int]:
-        """Their sizes, by hash. `run` replaces the outputs of an earlier job, so it takes those for missing."""
+        """The sizes of the small files that are to be fetched, by hash: all if we overwrite, and else the missing."""
         small = (one for one in page if stat.S_ISREG(one.mode) and one.size <= _SMALL)
         return {
             one.sha256: one.size
@@ -179,7 +186,7 @@ class _Saver:
         }
 
     def _may_be_input(self, path: str) -> bool:
-        """As on a node, all that lies beside the inputs counts, except earlier outputs."""
+        """Whether a file may be one of the user's inputs: it lies below their root, and no job has written it."""
         if not self._job.spec.input_root:
             return False
         root, real = Path(from_wire(self._job.spec.input_root)).resolve(), self._directory.resolve()

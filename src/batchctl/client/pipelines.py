@@ -1,4 +1,4 @@
-"""Sends a pipeline, and acts on one."""
+"""Prepares and sends a pipeline, and has the handle of one."""
 
 import time
 from collections.abc import Mapping
@@ -20,31 +20,35 @@ from batchctl.v1.spec_pb2 import Condition
 from batchctl.wire_text import from_wire
 
 _NOT_FOR_MEMBERS = ("name", "request_id")
+_NO_JOBS = "give a mapping from the name of each job to its options, with at least one job."
 
 
 class Members(NamedTuple):
-    """Those of a pipeline that has not been sent yet."""
+    """The jobs and services of a pipeline that has not been sent yet."""
 
     jobs: list[Submission]
     services: list[ServiceSpec]
 
 
 def prepare(members: Mapping[str, Mapping[str, Any]], *, is_local: bool, expand_at_start: bool = False) -> Members:
-    """A member is a job, unless its `kind` is "service"."""
+    """Prepares each member from its options. It is a job, unless its `kind` is "service"."""
+    if not isinstance(members, Mapping):
+        raise InvalidRequest(_NO_JOBS)
     found = Members([], [])
-    for name, given in members.items() if isinstance(members, Mapping) else ():
+    for name, given in members.items():
         with values.field(f"jobs[{quoted(name)}]"):
             options = dict(given)
             kind, command = options.pop("kind", "job"), options.pop("command", None)
             if kind == "service":
                 found.services.append(service_specs.prepare(name, command, options, is_local=is_local).spec)
             elif kind == "job":
-                options |= {"expand_at_start": True} if expand_at_start else {}
+                if expand_at_start:
+                    options["expand_at_start"] = True
                 found.jobs.append(_prepare_job(name, command, options, is_local))
             else:
                 raise InvalidRequest(f"{quoted(kind)} is neither 'job' nor 'service'.", field="kind")
     if not found.jobs:
-        raise InvalidRequest("give a mapping from the name of each job to its options, with at least one job.")
+        raise InvalidRequest(_NO_JOBS)
     return found
 
 
@@ -60,7 +64,7 @@ def _prepare_job(name: str, command: Any, options: dict[str, Any], is_local: boo
 
 
 async def send_uploads(connection: Connection, members: Members) -> None:
-    """Call it before the members are sent, whose specs it completes."""
+    """Sends the members' uploads, and puts their hashes in the specs."""
     await inheritance.ensure_rlimits(connection, members.jobs[0].request.inheritance)
     for job in members.jobs:
         await calls.send_uploads(connection, job.spec, job.lists)
@@ -69,7 +73,7 @@ async def send_uploads(connection: Connection, members: Members) -> None:
 
 
 def job_to(job: Submission) -> pb.PipelineJob:
-    """Without its lists."""
+    """The job as a member of a pipeline, without its lists."""
     message = pb.PipelineJob(spec=job.spec)
     with values.field("after"):
         for name, how in job.follows:

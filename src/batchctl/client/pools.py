@@ -1,4 +1,4 @@
-"""Makes a pool, and acts on one."""
+"""Creates a pool, and has the handle of one."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -22,7 +22,7 @@ async def create(
 async def prepare(
     connection: Connection, name: str, command: Sequence[Text] | None, size: int, options: PoolOptions
 ) -> pb.CreatePoolRequest:
-    """It also sends the workers' upload."""
+    """Builds the request, and sends the workers' upload if they have one."""
     submission.check_names(options, PoolOptions.__annotations__)
     worker = submission.prepare(command, submission.job_options_in(options), is_local=await connection.is_local())
     await calls.send_uploads(connection, worker.spec)

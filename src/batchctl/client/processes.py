@@ -1,4 +1,4 @@
-"""A program that runs beside a task, or a job whose stdin or terminal we hold: one Exec stream."""
+"""The client's side of one Exec stream: a program that runs beside a task, or a job that reads our stdin."""
 
 import threading
 from collections import deque
@@ -44,7 +44,7 @@ class AsyncProcess:
         self._connection = connection
         self._first = first
         self._sender = _Sender(connection, stdin)
-        self._replies = self._exchange()
+        self._replies = self._replies_across_outages()
         self._exit: ExecExit | None = None
 
     async def __aenter__(self) -> Self:
@@ -87,12 +87,13 @@ class AsyncProcess:
         """Ends a program that still runs. An attached job fails, unless it has all of its input and no terminal."""
         await self._replies.aclose()
 
-    async def _exchange(self) -> AsyncGenerator[ExecResponse, None]:
+    async def _replies_across_outages(self) -> AsyncGenerator[ExecResponse, None]:
+        """Opens the stream again after an outage, if the process outlives one."""
         await self._connection.connect()
         try:
             while self._exit is None:
                 try:
-                    async with aclosing(self._call()) as replies:
+                    async with aclosing(self._replies_of_one_stream()) as replies:
                         async for reply in replies:
                             yield reply
                     return
@@ -107,7 +108,7 @@ class AsyncProcess:
         finally:
             self._sender.stop()
 
-    async def _call(self) -> AsyncGenerator[ExecResponse, None]:
+    async def _replies_of_one_stream(self) -> AsyncGenerator[ExecResponse, None]:
         outbox = self._connection.transport.queue()
         outbox.put_nowait(self._first)
         try:
@@ -138,7 +139,7 @@ async def start(connection: Connection, first: ExecRequest, stdin: Input) -> Asy
 def program(
     command: Sequence[Text], env: Mapping[str, Text] | None, tty: bool, size: tuple[int, int] | None
 ) -> ExecStart:
-    """It does not say yet beside which task the program runs."""
+    """The message that starts a program. The caller adds the task or the replica beside which it runs."""
     start = ExecStart(stdin=True, tty=bool(tty), size=window_size(size))
     with values.field("command"):
         start.command.extend(specs.arguments(command))
@@ -163,8 +164,10 @@ class _Sender:
         self._outbox: Any = None
         self._wakeups = self._transport.queue()  # It gets an item whenever the window may have opened.
         self._unconfirmed: deque[bytes] = deque()
-        self._confirmed = self._read = 0
-        self._is_whole = self._is_stopped = False
+        self._read = 0  # bytes of the input
+        self._confirmed = 0  # those of them that the server has
+        self._is_whole = False  # All of the input has been read.
+        self._is_stopped = False
         self._cancel: Callable[[], object] | None = None
 
     def send(self, request: ExecRequest) -> None:
@@ -173,6 +176,7 @@ class _Sender:
             self._outbox.put_nowait(request)
 
     def resume(self, outbox: Any, offset: int) -> None:
+        """Sends the input from `offset` on, to the queue of a stream that has just been opened."""
         if not self._confirmed <= offset <= self._read:
             raise InvalidRequest("another client has sent the job a part of its input, so this one cannot go on.")
         self.confirm(offset)
@@ -221,7 +225,8 @@ class _Sender:
         self._outbox.put_nowait(ExecRequest(close_stdin=True) if self._is_whole else None)
 
     async def _pieces(self) -> AsyncIterator[bytes]:
-        async for data in self._stdin if isinstance(self._stdin, AsyncIterable) else self._blocking(self._stdin):
+        source = self._stdin if isinstance(self._stdin, AsyncIterable) else self._blocking(self._stdin)
+        async for data in source:
             if not isinstance(data, bytes | bytearray | memoryview):
                 raise InvalidRequest(f"{quoted(data)} is not bytes. Encode text first.", field="stdin")
             for offset in range(0, len(data), PIECE_SIZE):

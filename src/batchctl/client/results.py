@@ -35,7 +35,8 @@ async def pages(
 def records(page: Page) -> list[dict[str, Any]]:
     """Each row by the names of the columns. A parameter whose values all spell numbers has them as numbers."""
     columns, rows = page
-    names, numeric = [one.name for one in columns], [one.name for one in columns if one.numeric]
+    names = [column.name for column in columns]
+    numeric = [column.name for column in columns if column.numeric]
     found = [dict(zip(names, row, strict=True)) for row in rows]
     for record in found:
         record.update((name, cells.number_in(record[name] or "")) for name in numeric)

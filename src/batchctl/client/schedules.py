@@ -1,4 +1,4 @@
-"""Makes a schedule, and acts on one."""
+"""Creates and updates a schedule, and has the handle of one."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -14,15 +14,14 @@ from batchctl.v1 import schedule_service_pb2 as pb
 
 
 def spec_of(name: str, options: Mapping[str, Any]) -> pb.ScheduleSpec:
-    """Without what the schedule runs."""
+    """The schedule's name and rules, without what it runs."""
     submission.check_names(options, ScheduleOptions.__annotations__)
     given = {**options, "name": name}
     for field in ("name", "cron", "tz"):
         if given.get(field) == "":
             raise InvalidRequest("is empty, as from a variable that is not set. Give a value.", field=field)
-    specs.apply(
-        spec := pb.ScheduleSpec(), {key: given.get(key) for key in ("name", *ScheduleRuleOptions.__annotations__)}
-    )
+    spec = pb.ScheduleSpec()
+    specs.apply(spec, {key: given.get(key) for key in ("name", *ScheduleRuleOptions.__annotations__)})
     return spec
 
 
@@ -40,10 +39,11 @@ def preview_request(
 
 def prepare(command: Sequence[Text] | None, options: ScheduleOptions, *, is_local: bool) -> Members:
     """What the schedule runs: one job, or the members of a pipeline."""
-    of_job, pipeline = submission.job_options_in(options), options.get("pipeline")
+    job_options = submission.job_options_in(options)
+    pipeline = options.get("pipeline")
     if pipeline is None:
-        return Members([submission.prepare(command, {**of_job, "expand_at_start": True}, is_local=is_local)], [])
-    if command or of_job.keys() - {"request_id"}:
+        return Members([submission.prepare(command, {**job_options, "expand_at_start": True}, is_local=is_local)], [])
+    if command or job_options.keys() - {"request_id"}:
         raise InvalidRequest("takes the place of a job. Give each of its jobs its own options.", field="pipeline")
     return pipelines.prepare(pipeline, is_local=is_local, expand_at_start=True)
 

@@ -1,4 +1,4 @@
-"""Makes a service, and acts on one."""
+"""Creates, updates and watches a service, and has the handle of one."""
 
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -53,6 +53,7 @@ async def watch(connection: Connection, name: str, until: float | None) -> Async
 
 
 def situation_of(service: pb.Service) -> str:
+    """One sentence on what the service waits for, or else on its state."""
     state = short_names(pb.ServiceState.DESCRIPTOR).get(service.state, "unknown").lower()
     subject = f"revision {service.revision} of" if service.updating else "the service"
     return f"{subject} {service.name} {service.wait_reason.message or f'is {state}'}"
@@ -100,7 +101,7 @@ class AsyncServiceHandle(calls.NamedHandle):
         return await self._until(lambda now: is_updated(now, revision), timeout)
 
     async def restart(self, *, timeout: Duration | None = None) -> pb.Service:
-        """An update that changes nothing."""
+        """Replaces the replicas one by one, as `update` does, and changes nothing else."""
         return await self.update(timeout=timeout)
 
     async def scale(self, replicas: int) -> pb.Service:

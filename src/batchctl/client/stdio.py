@@ -23,7 +23,7 @@ RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.
 
 
 def read_input(is_raw: bool) -> Iterator[bytes]:
-    """Empty if stdin is closed, or cannot be read, as under `nohup`."""
+    """Yields the data on stdin as it comes. There is none if stdin is closed or unreadable, as under `nohup`."""
     if sys.stdin is None or fcntl.fcntl(_STDIN, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
         return
     if stat.S_ISFIFO(os.fstat(_STDIN).st_mode):
@@ -34,7 +34,7 @@ def read_input(is_raw: bool) -> Iterator[bytes]:
             yield data
     except OSError as error:
         raise BatchctlError(f"cannot read stdin: {error.strerror}.") from None
-    if is_raw:  # There, Ctrl-D is a byte like any other.
+    if is_raw:  # In raw mode Ctrl-D is an ordinary byte, so the input ends only if the terminal is closed.
         raise BatchctlError("the terminal has gone.")
 
 
@@ -48,7 +48,7 @@ def terminal_size() -> tuple[int, int] | None:
 
 @contextmanager
 def raw_terminal(is_wanted: bool) -> Iterator[None]:
-    """Passes each key on as it is typed, Ctrl-C too."""
+    """Puts the terminal in raw mode, in which each key is passed on as it is typed, Ctrl-C too."""
     if not is_wanted:
         yield
         return
@@ -63,7 +63,7 @@ def raw_terminal(is_wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def handling(handlers: Mapping[signal.Signals, Callable[[int], object]]) -> Iterator[None]:
-    """A signal that is ignored, as under `nohup`, stays so."""
+    """Installs signal handlers for the block. A signal that is ignored, as under `nohup`, stays ignored."""
     with ExitStack() as restore:
         for number in handlers:
             if signal.getsignal(number) is not signal.SIG_IGN or number is signal.SIGURG:
@@ -73,7 +73,7 @@ def handling(handlers: Mapping[signal.Signals, Callable[[int], object]]) -> Iter
 
 
 def in_background(work: Callable[[], _Result]) -> Future[_Result]:
-    """In a thread that does not delay the end of the command, as an executor's would."""
+    """Runs it in a daemon thread. The thread of a ThreadPoolExecutor would delay the end of the command."""
     future: Future[_Result] = Future()
 
     def run() -> None:

@@ -30,8 +30,9 @@ _MOST_LARGE_FILES = 5000  # of one snapshot. FindMissingBlobs takes the fingerpr
 
 
 async def send(connection: Connection, spec: JobSpec, lists: Sequence[CreateLargeJobRequest]) -> None:
-    """Puts the hashes of the trees into the spec."""
-    offload, sender = connection.transport.offload, blobs.Sender(connection, connection.on_upload)
+    """Snapshots and sends each tree that the spec marks as UNSENT, and puts its hash in the spec."""
+    offload = connection.transport.offload
+    sender = blobs.Sender(connection, connection.on_upload)
     with ExitStack() as files:
         try:
             taken = await offload(partial(_take_all, spec, lists, connection, files))
@@ -56,14 +57,17 @@ async def _send_while_hashing(sender: blobs.Sender, contents: list[blobs.Content
 
 
 class _LargeFile:
+    """A file that is known by its fingerprint at first, and is hashed while it is sent."""
+
     def __init__(self, file: snapshots.Unhashed) -> None:
-        self._file, self._size = file, file.status.st_size
+        self._file = file
+        self._size = file.status.st_size
         self._sha256 = ""
         fingerprint = trees.fingerprint(file.path, self._size)
         self.content = blobs.Content(fingerprint, self._size, self._read, file.path, lambda: self._sha256)
 
     def set_hash(self) -> None:
-        """What was sent of a file that changed meanwhile may be a mix of two versions, so that is hashed again."""
+        """Writes the hash into the tree. It reads the file if that was not sent, or has changed meanwhile."""
         if not self._sha256 or self._file.has_changed:
             entry = trees.entry_of("", os.fsencode(self._file.path), self._file.status)
             if entry.size < self._size:  # The tree has its size already.
@@ -88,6 +92,8 @@ class _LargeFile:
 
 
 class _Snapshot:
+    """One tree that is being uploaded. `files` closes its temporary files."""
+
     def __init__(self, key: str, root: str, found: Iterable[trees.Found], files: ExitStack) -> None:
         """Its stamps are kept for the next snapshot with the same `key`, if there is a place for them."""
         self._root = root
@@ -99,14 +105,15 @@ class _Snapshot:
             earlier = files.enter_context(open(self._stamps_path, "rb"))  # noqa: SIM115
         unhashed = snapshots.write(root, found, earlier, self._stamps, self._tree, _MOST_LARGE_FILES)
         self.large_files = list(map(_LargeFile, unhashed))
-        self.sha256, self._size = "", self._tree.tell()
+        self.sha256 = ""
+        self._size = self._tree.tell()
 
     def finish(self) -> str:
-        """Returns the tree's hash."""
+        """Completes the tree with the hashes of its large files, and returns its own hash."""
         for file in self.large_files:
             file.set_hash()
         with suppress(OSError):
-            _keep(self._stamps, self._stamps_path)
+            _save_stamps(self._stamps, self._stamps_path)
         checksum = hashlib.sha256()
         for piece in self._read(0):
             checksum.update(piece)
@@ -129,7 +136,7 @@ class _Snapshot:
 def _take_all(
     spec: JobSpec, lists: Sequence[CreateLargeJobRequest], connection: Connection, files: ExitStack
 ) -> dict[str, _Snapshot]:
-    """By the field of the spec that is to name each."""
+    """Takes the snapshots, and returns each by the field of the spec that gets its hash."""
     taken = {}
     if spec.workdir_tree == UNSENT:
         root = os.path.realpath(from_wire(spec.workdir))
@@ -154,9 +161,12 @@ def _reported(found: Iterable[trees.Found], on_progress: blobs.OnProgress | None
         size += one[1].st_size
 
 
-def _keep(stamps: IO[bytes], path: str) -> None:
-    os.makedirs(directory := os.path.dirname(path), mode=0o700, exist_ok=True)
-    size, unfinished = stamps.seek(0, os.SEEK_END), f"{path}.{os.urandom(8).hex()}"
+def _save_stamps(stamps: IO[bytes], path: str) -> None:
+    """Writes them to the cache, and removes the oldest files there."""
+    directory = os.path.dirname(path)
+    os.makedirs(directory, mode=0o700, exist_ok=True)
+    unfinished = f"{path}.{os.urandom(8).hex()}"
+    size = stamps.seek(0, os.SEEK_END)
     stamps.seek(0)
     with open(unfinished, "wb") as file:
         file.writelines(trees.take(stamps, size))

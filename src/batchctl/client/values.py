@@ -30,7 +30,7 @@ _TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?", re.ASCII)
 
 @contextmanager
 def field(name: str) -> Iterator[None]:
-    """Whatever is wrong with a value that is read inside becomes an InvalidRequest about the field `name`."""
+    """Turns any error in converting a value into an InvalidRequest about the field `name`."""
     try:
         yield
     except InvalidRequest as error:
@@ -59,7 +59,7 @@ def duration(value: Duration | None) -> DurationMessage | None:
 
 
 def deadline(timeout: Duration | None) -> float | None:
-    """On the monotonic clock."""
+    """When a wait that starts now times out, on the monotonic clock."""
     with field("timeout"):
         return None if timeout is None else monotonic() + seconds(timeout)
 
@@ -76,7 +76,7 @@ def _parsed(parse: Callable[[str], _Amount], value: object) -> _Amount:
 
 
 def moment(value: datetime | Duration) -> datetime:
-    """A duration counts from now, and a time of day is its next. Without a zone, a time is local."""
+    """A time to come. A duration counts from now, 23:30 is the next such time, and a time with no zone is local."""
     if isinstance(value, datetime):
         return _instant(value)
     now = datetime.now(UTC)
@@ -95,7 +95,7 @@ def moment(value: datetime | Duration) -> datetime:
 
 
 def past_moment(value: datetime | Duration) -> datetime:
-    """A duration counts back from now. Without a zone, a time is local."""
+    """A time in the past. A duration counts back from now, and a time with no zone is local."""
     if isinstance(value, datetime):
         return _instant(value)
     if not isinstance(value, str):
@@ -157,7 +157,7 @@ def member(enum: Any, given: str | int) -> Any:
 
 
 def text(value: Text) -> str:
-    """As it goes over the wire."""
+    """Text, a path or a number as the string of a message."""
     if isinstance(value, str | bytes | os.PathLike):
         return to_wire(os.fsdecode(value))
     if not hasattr(value, "__float__"):

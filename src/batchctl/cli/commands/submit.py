@@ -109,7 +109,9 @@ def retry(
             rerun = client.call(lambda stubs: stubs.pipelines.RetryPipeline, whole)
             _print_ids(rerun, as_json, rerun.job_ids)
         else:
-            request = submission.prepare_retry(job_id, changes, request_id, again, ignore_dependencies)
+            request = submission.prepare_retry(
+                job_id, changes, request_id, again=again, ignore_dependencies=ignore_dependencies
+            )
             reply = client.call(lambda stubs: stubs.jobs.RetryJob, request)
             _print_ids(reply, as_json, [reply.job.job_id])
 

@@ -1,1 +1,1 @@
-"""Turns the options of a job into messages. Start reading at `submission`."""
+"""Builds the requests that create jobs, services and executors from the SDK's options. Start at `submission`."""

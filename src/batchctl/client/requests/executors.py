@@ -37,7 +37,7 @@ main()
 
 
 def command_of_workers(python: str) -> str:
-    """Without `python` it is this one, if the node has it under the same path."""
+    """The shell line that starts a worker. By default it uses our Python, if the node has that under the same path."""
     choices = [python] if python else [sys.executable, f"python{_VERSION}", "python3"]
     found = " || ".join([*(f"command -v {shlex.quote(one)}" for one in choices), f"echo {shlex.quote(choices[-1])}"])
     return f'exec "$({found})" -c {shlex.quote(_BOOTSTRAP)}'
@@ -45,6 +45,7 @@ def command_of_workers(python: str) -> str:
 
 @cache
 def code_of_workers() -> str:
+    """A ZIP file in Base64, with cloudpickle and the part of batchctl that a worker imports."""
     files = {f"cloudpickle/{path.name}": path for path in Path(cloudpickle.__file__).parent.glob("*.py")}
     _add_with_imports("batchctl.functions.worker", files)
     return base64.b64encode(_zipped(files.items())).decode()
@@ -63,7 +64,7 @@ def _add_with_imports(module: str, files: dict[str, Path]) -> None:
 
 
 def setup_of_workers(initializer: object, arguments: tuple[object, ...], *, is_local: bool) -> bytes:
-    """A worker on this machine imports the user's modules in place. One that cannot see them has a copy."""
+    """Pickles the initializer, with the paths of the user's modules and a copy for workers that cannot see them."""
     own = [path for path in map(Path, map(os.path.abspath, sys.path)) if not _is_installed(path)]
     modules = {name: path for directory in reversed(own) for name, path in _modules_to_send(directory)}
     paths = list(map(str, own)) if is_local else []
@@ -75,7 +76,7 @@ def _is_installed(path: Path) -> bool:
 
 
 def _modules_to_send(directory: Path) -> list[tuple[str, Path]]:
-    """Those that have been imported, and the others too unless they are many."""
+    """All modules in the directory, or only those that have been imported if there are many."""
     found = list(islice(_modules_in(directory, ""), _MOST_MODULES + 1))
     if len(found) > _MOST_MODULES:
         names = (name.replace(".", "/") for name in list(sys.modules) if name.partition(".")[0] != "batchctl")

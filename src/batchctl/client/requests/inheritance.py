@@ -35,7 +35,7 @@ def from_this_process() -> Inheritance:
 
 
 def _environment() -> dict[str, str]:
-    """Without the LC_CTYPE that Python gives itself when it starts in the C locale (PEP 538)."""
+    """Our variables, without the LC_CTYPE that Python gives itself when it starts in the C locale (PEP 538)."""
     env = dict(os.environ)
     if env.get("LC_CTYPE") in _COERCED_LOCALES and (sys.flags.utf8_mode or "PYTHONUTF8" in env):
         del env["LC_CTYPE"]
@@ -73,7 +73,7 @@ async def ensure_rlimits(connection: Connection, inheritance: Inheritance) -> No
         return
     _checked.add(connection)
     home = connection.endpoint.home
-    if not _server_pid(home):  # Whoever starts it may be another client.
+    if not _server_pid(home):  # Start it first, as another client with lower limits may be the one that does.
         await connection.connect()
     pid = _server_pid(home)
     if connection.starts_server and _capped(inheritance, pid) and _may_restart(home, pid, inheritance):
@@ -85,7 +85,7 @@ async def ensure_rlimits(connection: Connection, inheritance: Inheritance) -> No
 
 
 def _server_pid(home: Home) -> int:
-    """0 if there is none, which the `resource` module takes for this process."""
+    """0 if there is no server. The `resource` module then reports this process's own limits."""
     with suppress(OSError, ValueError):  # The submission will report what is wrong with the home.
         return int(home.server_pid() or 0)
     return 0
@@ -113,7 +113,7 @@ def _may_restart(home: Home, server: int, inheritance: Inheritance) -> bool:
 
 
 def _hard_limits(pid: int, inheritance: Inheritance) -> dict[str, float]:
-    """Empty if the process has gone, or is another user's."""
+    """That process's hard limit for each inherited one. Empty if it has gone, or is another user's."""
     import resource  # Not on every system, but on every one that has a local server.
 
     with suppress(OSError):
@@ -123,5 +123,5 @@ def _hard_limits(pid: int, inheritance: Inheritance) -> dict[str, float]:
 
 
 def _amount(limit: int) -> float:
-    """No limit is -1, but for the `resource` module of Python 3.15 and later, where it is 2**64 - 1."""
+    """A limit for comparing. No limit is -1, or 2**64 - 1 in the `resource` module of Python 3.15 and later."""
     return limit if 0 <= limit < 2**63 else math.inf

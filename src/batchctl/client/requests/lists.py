@@ -18,7 +18,8 @@ _BATCH = 4096
 
 
 def of_inputs(inputs: Iterable[Text]) -> list[CreateLargeJobRequest]:
-    return _packed("inputs", (piece for batch in _batches(inputs) for piece in _measured(_as_text(batch))))
+    pieces = (piece for batch in _batches(inputs) for piece in _split_to_fit(_as_text(batch)))
+    return _packed("inputs", pieces)
 
 
 def of_task_env(task_env: Iterable[Mapping[str, Text]]) -> list[CreateLargeJobRequest]:
@@ -46,21 +47,22 @@ def _as_text(batch: list[Any]) -> list[str]:
     return batch if is_plain else list(map(values.text, batch))
 
 
-def _measured(batch: list[str]) -> Iterator[tuple[list[str], int]]:
-    """Halves a batch until each piece fits a message."""
+def _split_to_fit(batch: list[str]) -> Iterator[tuple[list[str], int]]:
+    """Halves a batch until each piece fits a message. Yields each piece with its size in bytes."""
     size = len("".join(batch).encode()) + _FRAMING_BYTES * len(batch)
     if size <= _MESSAGE_BYTES or len(batch) == 1:
         yield batch, size
     else:
-        yield from _measured(batch[: len(batch) // 2])
-        yield from _measured(batch[len(batch) // 2 :])
+        yield from _split_to_fit(batch[: len(batch) // 2])
+        yield from _split_to_fit(batch[len(batch) // 2 :])
 
 
 def _packed(field: str, pieces: Iterable[tuple[list[Any], int]]) -> list[CreateLargeJobRequest]:
     messages: list[CreateLargeJobRequest] = []
     free = count = total = 0
     for entries, size in pieces:
-        count, total = count + len(entries), total + size - _FRAMING_BYTES * len(entries)
+        count += len(entries)
+        total += size - _FRAMING_BYTES * len(entries)
         if total > LIST_BYTES:
             raise list_too_large()
         if size > _MESSAGE_BYTES:

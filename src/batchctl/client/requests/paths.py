@@ -1,4 +1,8 @@
-"""Sets a job's paths, and refuses one that would mean different places on this machine and on the server."""
+"""Sets the paths in a job's spec: its working directory, its upload and its output directory.
+
+For a local server they become absolute. For a server on another machine, a path that the user probably means on this
+one is refused, with the advice to upload it.
+"""
 
 import os
 from contextlib import suppress
@@ -20,20 +24,20 @@ from batchctl.wire_text import from_wire, to_wire
 if TYPE_CHECKING:
     from batchctl.buckets.credentials import Access
 
-# Stands for a tree's hash until `client.uploads` has sent the tree. A server would refuse it.
+# A placeholder for a tree's hash, until `client.uploads` has sent the tree. A server would refuse it.
 UNSENT = "unsent"
 _ADD_UPLOAD = "Add `upload` with the directory of your code, which sends the inputs and brings the outputs back."
 
 
 def set_paths(spec: JobSpec, options: JobOptions, *, is_local: bool, is_listed_later: bool) -> None:
-    """With `is_listed_later`, the server lists the job's inputs."""
+    """With `is_listed_later` the server lists the job's inputs, so their paths are those of its machine."""
     if (upload := options.get("upload")) is not None:
         _set_upload(spec, upload)
-        _mark_transfers(spec, options, is_local, is_listed_later)
+        _mark_transfers(spec, options, is_local=is_local, is_listed_later=is_listed_later)
     elif is_local:
         spec.workdir = to_wire(absolute(from_wire(spec.workdir)))
     else:
-        _refuse_relative_paths(spec, options, is_listed_later)
+        _refuse_relative_paths(spec, options, is_listed_later=is_listed_later)
     set_output_dir(spec, options)
     if not is_local:
         _pass_on_endpoint(spec)
@@ -45,12 +49,13 @@ def set_output_dir(spec: JobSpec, options: JobOptions) -> None:
     elif given is not None:
         output_dir = absolute(given)
         if not os.fspath(given) or (os.path.exists(output_dir) and not os.path.isdir(output_dir)):
-            problem = f"{quoted(os.fspath(given))} is not a directory. Name one, new or not."
+            problem = f"{quoted(os.fspath(given))} is not a directory. Name a directory, which need not exist yet."
             raise InvalidRequest(problem, field="output_dir")
         spec.output_dir = to_wire(output_dir)
 
 
-def _refuse_relative_paths(spec: JobSpec, options: JobOptions, is_listed_later: bool) -> None:
+def _refuse_relative_paths(spec: JobSpec, options: JobOptions, *, is_listed_later: bool) -> None:
+    """For a job that runs on another machine, and has no upload."""
     workdir = from_wire(spec.workdir)
     if workdir and not (workdir.startswith(("/", "~")) or spec.workdir_tree):
         problem = f"{quoted(workdir)} is relative, so it is one directory here and another on the server."
@@ -71,10 +76,11 @@ def _refuse_relative_paths(spec: JobSpec, options: JobOptions, is_listed_later: 
 
 
 async def compare_with_server(connection: Connection, spec: JobSpec, first_input: str) -> None:
-    """Checks the absolute paths that this machine has. On a shared file system, the server sees the same inodes."""
+    """Checks that the job's absolute paths are the same files on a remote server as here, by their inodes."""
     if await connection.is_local():
         return
-    if not (here := await connection.transport.offload(lambda: _found_here(spec, first_input))):
+    here = await connection.transport.offload(lambda: _local_paths(spec, first_input))
+    if not here:
         return
     request = FindMissingPathsRequest(paths=[to_wire(one.path) for one in here])
     there = await connection.call(lambda stubs: stubs.blobs.FindMissingPaths, request)
@@ -82,7 +88,7 @@ async def compare_with_server(connection: Connection, spec: JobSpec, first_input
         advice = "Give it as `upload` to send it there." if field == "workdir" else _ADD_UPLOAD
         if to_wire(path) in there.paths:
             problem = f"{quoted(path)} is on this machine, and the server's has no such path."
-            raise InvalidRequest(f"{problem} {advice} Or name one of the server's.", field=field, mentions=["upload"])
+            raise InvalidRequest(f"{problem} {advice} Or name a path on the server.", field=field, mentions=["upload"])
         if there.inodes.get(to_wire(path), inode) != inode:
             problem = f"{quoted(path)} is one place here and another on the server."
             if is_below_cwd:
@@ -91,30 +97,30 @@ async def compare_with_server(connection: Connection, spec: JobSpec, first_input
             logger.warning("%s The job uses the server's.", problem)
 
 
-class _Found(NamedTuple):
+class _LocalPath(NamedTuple):
     path: str
     field: str
     inode: int
     is_below_cwd: bool  # Then the user most likely means this machine's, as in `$PWD/out`.
 
 
-def _found_here(spec: JobSpec, first_input: str) -> list[_Found]:
-    """The paths that are not uploaded. For an output directory that is yet to be made, it is the nearest above it."""
+def _local_paths(spec: JobSpec, first_input: str) -> list[_LocalPath]:
+    """The job's paths that exist here and are not uploaded. For a new output directory, that is its nearest parent."""
     output_dir = "" if spec.store_outputs else from_wire(spec.output_dir)
     while output_dir.startswith("/") and not os.path.exists(output_dir):
         output_dir = os.path.dirname(output_dir)
-    paths = {
+    by_field = {
         "workdir": "" if spec.pool or spec.workdir_tree else from_wire(spec.workdir),
         "": "" if spec.input_tree else first_input,
         "output_dir": output_dir,
     }
     found = []
-    for field, path in paths.items():
+    for field, path in by_field.items():
         if path.startswith("/") and path != "/":
             with suppress(OSError, ValueError):
                 cwd = os.getcwd()
                 is_below_cwd = cwd != "/" and PurePath(os.path.realpath(path)).is_relative_to(cwd)
-                found.append(_Found(path, field, os.stat(path).st_ino, is_below_cwd))
+                found.append(_LocalPath(path, field, os.stat(path).st_ino, is_below_cwd))
     return found
 
 
@@ -129,7 +135,8 @@ def _set_upload(spec: JobSpec, upload: Path) -> None:
         spec.workdir_tree = UNSENT
 
 
-def _mark_transfers(spec: JobSpec, options: JobOptions, is_local: bool, is_listed_later: bool) -> None:
+def _mark_transfers(spec: JobSpec, options: JobOptions, *, is_local: bool, is_listed_later: bool) -> None:
+    """A job with an upload also uploads its input files, and a remote server stores its outputs for download."""
     if not is_listed_later:
         if options.get("each_file") is not None and not _is_in_bucket(options["each_file"]):
             spec.input_tree = UNSENT
@@ -147,7 +154,7 @@ def _is_in_bucket(path: object) -> bool:
 
 
 def bucket_access(spec: JobSpec) -> "Access":
-    """For listing here. The job's variables and secrets come before this process's, as they will in its tasks."""
+    """The credentials for listing a bucket here. The job's variables override this process's, as in its tasks."""
     own = {from_wire(name): from_wire(value) for name, value in {**spec.env, **spec.secrets}.items()}
     return {"env": {**os.environ, **own}, "scope": "machine"}
 

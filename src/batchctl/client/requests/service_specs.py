@@ -1,4 +1,4 @@
-"""Prepares what is sent to make or update a service. It needs no server."""
+"""Builds the requests that create or update a service. It needs no server."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,14 +17,14 @@ def prepare(
 ) -> pb.CreateServiceRequest:
     spec = pb.ServiceSpec()
     apply(spec, options)
-    of_replicas = submission.job_options_in({**options, "name": name})
-    return request_for(spec, submission.prepare(command, of_replicas, is_local=is_local))
+    replica_options = submission.job_options_in({**options, "name": name})
+    return request_for(spec, submission.prepare(command, replica_options, is_local=is_local))
 
 
 def request_for(service: pb.ServiceSpec, replica: Submission) -> pb.CreateServiceRequest:
-    """`replica` is prepared as a job with the service's name."""
+    """Joins the service's own options and its `replica`, which is prepared as a job with the service's name."""
     if not replica.spec.name:
-        raise InvalidRequest("the service has no name, by which jobs would need it. Give it one.")
+        raise InvalidRequest("the service has no name. Give it one, so that jobs can ask for it.")
     if replica.lists:
         raise InvalidRequest("a service's replicas take no list of inputs. Give it to the job that needs the service.")
     request = pb.CreateServiceRequest(
@@ -43,10 +43,11 @@ def prepare_update(
     """What is not given stays as it is, including the directory and the variables of whoever made the service."""
     request = pb.UpdateServiceRequest(name=name, request_id=submission.request_id_of(options.get("request_id")))
     apply(request.spec, options)
-    replica, of_replicas = request.spec.replica, submission.job_options_in(options)
-    specs.apply(replica, {"command": command, **of_replicas})
+    replica = request.spec.replica
+    replica_options = submission.job_options_in(options)
+    specs.apply(replica, {"command": command, **replica_options})
     if replica.workdir or options.get("upload") is not None:
-        paths.set_paths(replica, of_replicas, is_local=is_local, is_listed_later=False)
+        paths.set_paths(replica, replica_options, is_local=is_local, is_listed_later=False)
     return request
 
 

@@ -18,7 +18,7 @@ from batchctl.v1.spec_pb2 import Condition, Dependency, Step
 
 
 def apply(message: Message, options: Mapping[str, Any]) -> None:
-    """Sets the message's fields that `options` give, but for the lists. Maps are merged, and the rest is replaced."""
+    """Sets the message's fields from the options, except `inputs` and `task_env`. A map is merged, not replaced."""
     for name, value in options.items():
         if value is None:
             continue
@@ -31,6 +31,7 @@ def apply(message: Message, options: Mapping[str, Any]) -> None:
 
 
 def _fields_for(message: Message, name: str, value: Any) -> dict[str, Any]:
+    """The fields of the message that one option sets. Empty if the message has none for it."""
     if name == "command":
         return {"run": values.text(value)} if isinstance(value, str) else {name: arguments(value)}
     if name == "each_row" and not isinstance(value, str | os.PathLike):
@@ -55,18 +56,21 @@ def dependency(after: After) -> Dependency:
     job_id = getattr(job, "id", job)
     if not isinstance(job_id, int):
         raise InvalidRequest(f"{quoted(job)} is neither a job's id nor its handle.")
-    condition, plus, delay = condition.partition("+") if isinstance(condition, str) else (condition, "", "")
+    delay = None
+    if isinstance(condition, str) and "+" in condition:
+        condition, _, delay = condition.partition("+")
     member = values.member(Condition.DESCRIPTOR, condition)
-    return Dependency(job_id=job_id, condition=member, delay=values.duration(delay) if plus else None)
+    return Dependency(job_id=job_id, condition=member, delay=values.duration(delay))
 
 
 def with_condition(after: Any) -> tuple[Any, str]:
+    """The job and the condition of one entry of `after`."""
     job, condition = after if isinstance(after, tuple) else (after, "succeeded")
     return job, condition
 
 
 def listed(after: Any) -> list[Any]:
-    """The option `after` is one dependency, or several."""
+    """The option `after` as a list. It may be given as one dependency, or as several."""
     is_pair = isinstance(after, tuple) and len(after) == 2 and isinstance(after[1], str)
     is_one = is_pair or isinstance(after, int | str | Dependency) or hasattr(after, "id")
     return [after] if is_one else list(after)

@@ -1,4 +1,4 @@
-"""Prepares what is sent to make a job. It needs no server, so bad input starts none."""
+"""Builds the request that creates a job. It needs no server, so bad input does not start one."""
 
 import difflib
 import os
@@ -32,9 +32,11 @@ _EXCLUSIVE = (
 
 @dataclass(frozen=True)
 class Submission:
+    """A job that is ready to be sent."""
+
     request: pb.CreateJobRequest
-    lists: list[pb.CreateLargeJobRequest]
-    skipped: int = 0  # inputs, or points of a sweep, whose output exists
+    lists: list[pb.CreateLargeJobRequest]  # its `inputs` and `task_env`, in messages that follow the request
+    skipped: int = 0  # how many inputs, or points of a sweep, are left out because their output exists
     follows: Sequence[tuple[str, str]] = ()  # in a pipeline: the name of each job that it waits for, and the condition
 
     @property
@@ -47,6 +49,7 @@ class Submission:
 
 
 def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bool) -> Submission:
+    """With `is_local`, the job runs on this machine as our OS user, and inherits our directory and environment."""
     check_names(options, JobOptions.__annotations__)
     _check_combination(command, options)
     request = pb.CreateJobRequest(spec=options.get("spec"), request_id=request_id_of(options.get("request_id")))
@@ -54,34 +57,36 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     specs.apply(spec, {"command": command, **options})
     if not runs_anything(spec):
         raise InvalidRequest("there is nothing to run. Give a program with its arguments, or a shell line.")
-    if buckets.is_url(spec.each_file) and "AWS_SECRET_ACCESS_KEY" in spec.secret_refs:  # Only the server has that.
-        spec.expand_at_start = True
-    is_deferred = spec.expand_at_start and bool(spec.each_file or spec.each_line or spec.each_row)
-    paths.set_paths(spec, options, is_local=is_local, is_listed_later=is_deferred)
+    if buckets.is_url(spec.each_file) and "AWS_SECRET_ACCESS_KEY" in spec.secret_refs:
+        spec.expand_at_start = True  # Only the server has the secret that is needed to list the bucket.
+    is_listed_later = spec.expand_at_start and bool(spec.each_file or spec.each_line or spec.each_row)
+    paths.set_paths(spec, options, is_local=is_local, is_listed_later=is_listed_later)
     if is_local:
         request.inheritance.CopyFrom(inheritance.from_this_process())
-    if is_deferred:
-        _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
-    return Submission(request, *_lists(spec, options, is_deferred))
+    if is_listed_later:
+        _make_list_paths_absolute(spec, is_local=is_local)
+    messages, skipped = _lists(spec, options, is_listed_later=is_listed_later)
+    return Submission(request, messages, skipped)
 
 
 def prepare_changes(
     command: Sequence[Text] | None, options: JobOptions, *, is_local: bool
 ) -> tuple[JobSpec, list[str]]:
-    """For the job of a schedule. Returns the fields that change, and their names, as some may be set to nothing."""
-    specs.apply(spec := JobSpec(), {"command": command, **options})
+    """For an update of a schedule's job. Returns the new values, and their fields' names, as some may be empty."""
+    spec = JobSpec()
+    specs.apply(spec, {"command": command, **options})
     if options.get("upload") is not None:
         raise InvalidRequest("cannot change by itself. Give the whole job again, with its command.", field="upload")
     if not is_local or "workdir" in options:
         paths.set_paths(spec, options, is_local=is_local, is_listed_later=True)
     paths.set_output_dir(spec, options)
-    _leave_listing_to_the_server(spec, inheritance.working_directory() if is_local else "")
+    _make_list_paths_absolute(spec, is_local=is_local)
     fields = {FIELDS[name].proto.partition(".")[0] for name in options}
     return spec, sorted(fields.intersection(spec.DESCRIPTOR.fields_by_name))
 
 
 def prepare_retry(
-    job_id: int, changes: RetryOptions, request_id: str | None, again: bool, ignore_dependencies: bool
+    job_id: int, changes: RetryOptions, request_id: str | None, *, again: bool, ignore_dependencies: bool
 ) -> pb.RetryJobRequest:
     check_names(changes, RetryOptions.__annotations__)
     request = pb.RetryJobRequest(job_id=job_id, request_id=request_id_of(request_id))
@@ -91,7 +96,7 @@ def prepare_retry(
 
 
 def request_id_of(given: str | None) -> str:
-    """Every request that makes something has one, so that it can be sent again."""
+    """The given id, or a new one. Every request that creates something has one, so that it is safe to send again."""
     with values.field("request_id"):
         return values.text(given or str(uuid.uuid4()))
 
@@ -122,50 +127,59 @@ def _check_combination(command: Sequence[Text] | None, options: JobOptions) -> N
     if {"pool", "workdir"} <= given:
         problem = "means nothing in a job for a pool, whose workers have their own. Leave it out."
         raise InvalidRequest(problem, field="workdir")
-    if "skip_existing" not in given:
-        return
-    has_points = given & {"grid", "each_row"} or ((spec := options.get("spec")) and (spec.grid or spec.columns))
-    has_names = "each_file" in given or (has_points and not given & {"inputs", "each_line", "task_env"})
-    if not (has_names and "output_dir" in given):
-        problem = "needs `each_file` and `output_dir`, which name each output. A sweep may have no input at all."
+    if "skip_existing" in given and not _outputs_have_names(given, options.get("spec")):
+        problem = "needs `each_file` and `output_dir`, which name each output. A sweep needs only `output_dir`."
         raise InvalidRequest(problem, field="skip_existing", mentions=["each_file", "output_dir"])
 
 
-def _lists(spec: JobSpec, options: JobOptions, is_deferred: bool) -> tuple[list[pb.CreateLargeJobRequest], int]:
+def _outputs_have_names(given: set[str], spec: JobSpec | None) -> bool:
+    """Whether each output is named after a file or a point of a sweep, and not just after its task's index."""
+    if "output_dir" not in given:
+        return False
+    is_sweep = bool(given & {"grid", "each_row"}) or bool(spec and (spec.grid or spec.columns))
+    return "each_file" in given or (is_sweep and not given & {"inputs", "each_line", "task_env"})
+
+
+def _lists(spec: JobSpec, options: JobOptions, *, is_listed_later: bool) -> tuple[list[pb.CreateLargeJobRequest], int]:
     """Returns the messages with the inputs and the tasks' variables, and how many tasks `skip_existing` left out."""
     table = options.get("each_row")
-    skips_points = bool(options.get("skip_existing") and (spec.grid or spec.columns or table is not None))
-    messages, skipped = ([], 0) if is_deferred else _inputs(spec, options, skips_points)
-    if messages and os.path.isabs(output_dir := from_wire(spec.output_dir)):
+    is_sweep = bool(spec.grid or spec.columns) or table is not None
+    skip_existing = bool(options.get("skip_existing"))
+    messages: list[pb.CreateLargeJobRequest] = []
+    skipped = 0
+    if not is_listed_later:
+        messages, skipped = _inputs(spec, options, skip_existing=skip_existing and not is_sweep)
+    output_dir = from_wire(spec.output_dir)
+    if messages and os.path.isabs(output_dir):
         listed = (from_wire(one) for message in messages for one in message.inputs)
         with values.field(""):
             outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
-    if table is not None and not (is_deferred and spec.each_row):
+    if table is not None and not (is_listed_later and spec.each_row):
         with values.field("each_row"):
             messages += sweeps.rows_of(spec, table)
     else:
         messages += _task_env(spec, options)
-    if skips_points and not spec.expand_at_start:
+    if skip_existing and is_sweep and not spec.expand_at_start:
         with values.field("skip_existing"):
-            skipped = sweeps.skip_existing(spec, messages, _text_of(spec))
+            skipped = sweeps.skip_existing(spec, messages, _command_text(spec))
     return messages, skipped
 
 
-def _inputs(spec: JobSpec, options: JobOptions, skips_points: bool) -> tuple[list[pb.CreateLargeJobRequest], int]:
-    """Returns the messages, and how many inputs were skipped. A sweep that `skips_points` skips no input."""
+def _inputs(spec: JobSpec, options: JobOptions, *, skip_existing: bool) -> tuple[list[pb.CreateLargeJobRequest], int]:
+    """Takes the inputs out of the spec, or lists them. Returns their messages, and how many inputs were skipped."""
     inputs = options.get("inputs")
     if inputs is None and spec.inputs:
         inputs = list(map(from_wire, spec.inputs))
     spec.ClearField("inputs")
     if (glob := options.get("each_file")) is not None:
-        spec.each_file, spec.skip_existing = "", False
+        spec.each_file = ""
+        spec.skip_existing = False
         output_dir = "" if options.get("output_dir") is None else from_wire(spec.output_dir)
         with values.field("each_file"):
             warn = partial(logger.warning, "%s")
             cwd, access = inheritance.working_directory(), paths.bucket_access(spec)
-            skips = bool(options.get("skip_existing")) and not skips_points
             found = selection.select(
-                os.fspath(glob), cwd, output_dir, _text_of(spec), access, warn, skip_existing=skips
+                os.fspath(glob), cwd, output_dir, _command_text(spec), access, warn, skip_existing=skip_existing
             )
             spec.input_root = to_wire(found.root) or spec.input_root
             if not found.inputs:
@@ -179,8 +193,9 @@ def _inputs(spec: JobSpec, options: JobOptions, skips_points: bool) -> tuple[lis
         return [] if inputs is None else lists.of_inputs(inputs), 0
 
 
-def _leave_listing_to_the_server(spec: JobSpec, here: str) -> None:
-    """The server starts a relative path from the job's `workdir`, and a user means it from `here`."""
+def _make_list_paths_absolute(spec: JobSpec, *, is_local: bool) -> None:
+    """For lists that the server reads. It would start a relative path from `workdir`, and the user means from here."""
+    here = inheritance.working_directory() if is_local else ""
     for name in ("each_line", "each_row"):
         if (path := getattr(spec, name)) == "-":
             raise InvalidRequest("stdin cannot be read when the job starts. Put the list in a file.", field=name)
@@ -191,7 +206,8 @@ def _leave_listing_to_the_server(spec: JobSpec, here: str) -> None:
         spec.each_file = to_wire(os.path.join(start, os.path.expanduser(from_wire(spec.each_file))))
 
 
-def _text_of(spec: JobSpec) -> str:
+def _command_text(spec: JobSpec) -> str:
+    """All that the job runs, in which `skip_existing` looks for the names of its outputs."""
     lines = [spec.run, *spec.command]
     for step in spec.steps:
         lines += [step.run, *step.command]

@@ -37,7 +37,7 @@ def _parameter(name: str, given: Any) -> Parameter:
 
 
 def rows_of(spec: JobSpec, each_row: Path | Iterable[Mapping[str, Text]]) -> list[CreateLargeJobRequest]:
-    """Also names the table's columns in `spec`."""
+    """Returns the table's rows as messages of `task_env`, and sets the spec's `columns`."""
     rows: Iterator[Mapping[str, Text]]
     if isinstance(each_row, str | os.PathLike):
         from batchctl.inputs.each_row import Table  # Slow to load.
@@ -45,13 +45,15 @@ def rows_of(spec: JobSpec, each_row: Path | Iterable[Mapping[str, Text]]) -> lis
         table = Table(each_row, partial(logger.warning, "%s"))
         rows, columns = table.rows(), table.columns
     else:
-        rows = _noting_names(each_row, columns := {})
+        columns = {}
+        rows = _collecting_columns(each_row, columns)
     messages = lists.of_task_env(rows)
-    spec.each_row, spec.columns[:] = "", columns
+    spec.each_row = ""
+    spec.columns[:] = columns  # They are complete only now that all rows are read.
     return messages
 
 
-def _noting_names(rows: Iterable[Mapping[str, Text]], names: dict[str, None]) -> Iterator[Mapping[str, Text]]:
+def _collecting_columns(rows: Iterable[Mapping[str, Text]], names: dict[str, None]) -> Iterator[Mapping[str, Text]]:
     for row in rows:
         if not (isinstance(row, Mapping) and row):
             raise InvalidRequest("give a file, or a mapping for each row, as from a DataFrame's to_dict('records').")
@@ -77,7 +79,7 @@ def skip_existing(spec: JobSpec, messages: list[CreateLargeJobRequest], command:
 
 
 def _output_names(spec: JobSpec, messages: list[CreateLargeJobRequest]) -> list[str]:
-    """Of each task, below the output directory."""
+    """The path of each task's output, below the output directory."""
     from msgspec.structs import replace  # These are slow to load.
 
     from batchctl.spec import sweep_checks

@@ -1,1 +1,1 @@
-"""Gets a call to a server and its answer back. Start reading at `connection`."""
+"""Connects to a server and makes RPCs. Start reading at `connection`."""

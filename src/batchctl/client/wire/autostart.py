@@ -28,6 +28,7 @@ _POLL_INTERVAL = 0.02
 
 
 def is_answering(home: Home) -> bool:
+    """Whether a server accepts connections on the home's socket."""
     try:
         home_fd = home.open()
     except FileNotFoundError:
@@ -43,6 +44,7 @@ def is_answering(home: Home) -> bool:
 
 
 def ensure_server(home: Home, *, dispatch: bool = True) -> None:
+    """Returns once the home has a server. Without `dispatch`, a new one starts no tasks."""
     if sys.platform != "linux":
         raise Unavailable("a server needs Linux. Set BATCHCTL_SERVER to the HOST:PORT of one.")
     try:

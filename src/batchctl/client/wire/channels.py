@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 
 class Channel:
-    """A stub is made on first use, from its annotation here, since loading them all would slow every command."""
+    """A gRPC channel and its stubs. A stub is made on first use, since loading them all would slow every command."""
 
     jobs: JobServiceStub
     execs: ExecServiceStub
@@ -65,7 +65,8 @@ class Channel:
         self._close_home = weakref.finalize(self, _close_home, home_fd)  # Also for a client that nobody closes.
         self._transport = transport
         # With TLS the certificate names the server, and that name must stay.
-        self.address = (not endpoint.credentials and endpoint.verified_address()) or endpoint.address
+        verified = None if endpoint.credentials else endpoint.verified_address()
+        self.address = verified or endpoint.address
         target = str(self.address) if home_fd is None else f"unix:{socket_path(home_fd)}"
         self._channel = transport.open(target, CHANNEL_OPTIONS, endpoint.credentials)
         self.users = 0
@@ -85,12 +86,14 @@ class Channel:
 
 
 class Channels:
+    """A connection's current channel, and the failed ones that calls are still using."""
+
     def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
         self._endpoint = endpoint
         self._transport = transport
         self._lock = threading.RLock()  # The garbage collector may end a forgotten stream while it is held.
         self._current: Channel | None = None
-        self._retired: set[Channel] = set()  # Calls are still under way on them.
+        self._retired: set[Channel] = set()
         self._is_closed = False
 
     @property

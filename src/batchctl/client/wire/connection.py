@@ -37,19 +37,22 @@ _RETRY_DELAY = 0.1
 # How long to retry a server that has never answered (its address may be wrong), or that sends an error itself.
 _SHORT_RETRY_TIME = 5.0
 _SECONDS_PER_UPLOADED_MESSAGE = 2.0
+_LONGEST_TRACE_HEADER = 512
 
 
 class Connection:
+    """A client's connection to one server. An RPC is named by a function, as in `lambda stubs: stubs.jobs.GetJob`."""
+
     def __init__(self, endpoint: Endpoint, transport: Transport, timeout: float, start_server: bool) -> None:
         self.endpoint = endpoint
         self.transport = transport
         self.timeout = timeout
         self.starts_server = start_server and endpoint.is_local
-        self.on_upload: Callable[[Any], None] | None = None  # takes a `client.blobs.Progress`
+        self.on_upload: Callable[[Any], None] | None = None  # A command sets it, to be given each `blobs.Progress`.
         self._channels = Channels(endpoint, transport)
         self._has_been_answered = False
-        self._sends_environment = False  # over TCP
-        self._has_warned = False
+        self._sends_environment = False  # over TCP, to a server that we have verified as local
+        self._has_warned = False  # of the present outage
 
     async def close(self) -> None:
         await self._channels.close()
@@ -99,7 +102,7 @@ class Connection:
     async def stream(
         self, method: Stream[Request, Reply], request: Request, *, follow: bool
     ) -> AsyncGenerator[Reply, None]:
-        """Sends `request` again whenever the stream breaks, so the caller must advance its offset with each reply.
+        """A stream that resumes. It sends `request` again after a break, so advance its offset with each reply.
 
         With `follow` it has no deadline, and waits for a stopped server for ever. Keepalive detects a dead peer.
         """
@@ -110,7 +113,8 @@ class Connection:
                 async with aclosing(self._replies(method, request, None if follow else self.timeout)) as replies:
                     async for reply in replies:
                         yield reply
-                        last_reply_at, self._has_warned = time.monotonic(), False
+                        last_reply_at = time.monotonic()
+                        self._has_warned = False
                 return
             except Unavailable as error:
                 await self.wait_to_retry(error, None if follow else last_reply_at + self.timeout)
@@ -176,13 +180,18 @@ class Connection:
         async with self._channel() as channel:
             result = method(channel)(request, timeout=deadline, metadata=self._metadata())
             reply = await self.transport.finish(result)
-        self._has_been_answered, self._has_warned = True, False
+        self._has_been_answered = True
+        self._has_warned = False
         return reply
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
-        trace = ((key, os.environ.get(key.upper(), "")) for key in ("traceparent", "tracestate"))
-        sendable = ((key, value) for key, value in trace if 0 < len(value) <= 512 and value.isascii())
-        return (*self.endpoint.metadata, *((key, value) for key, value in sendable if value.isprintable()))
+        """The headers of each call: the token, and the trace context of $TRACEPARENT and $TRACESTATE."""
+        metadata = list(self.endpoint.metadata)
+        for key in ("traceparent", "tracestate"):
+            value = os.environ.get(key.upper(), "")
+            if 0 < len(value) <= _LONGEST_TRACE_HEADER and value.isascii() and value.isprintable():
+                metadata.append((key, value))
+        return tuple(metadata)
 
     @asynccontextmanager
     async def _channel(self) -> AsyncIterator[Channel]:

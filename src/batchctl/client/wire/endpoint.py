@@ -42,7 +42,7 @@ class Tls:
 
 
 def credentials(address: str, given: Tls | bool | None) -> grpc.ChannelCredentials | None:
-    """By default, every address except loopback gets TLS."""
+    """The channel's credentials, or None for plaintext. By default, every address except loopback gets TLS."""
     tls = _from_environment() if given is None else given
     if tls is False or (tls is None and is_loopback(address.rpartition(":")[0])):
         return None
@@ -64,7 +64,9 @@ def _from_environment() -> Tls | bool | None:
     if switch and switch not in _SWITCHES:
         raise InvalidRequest(f"{quoted(switch)} is neither on nor off.", field="BATCHCTL_TLS")
     ca, cert, key = (os.environ.get(f"BATCHCTL_TLS_{name}") or None for name in ("CA", "CLIENT_CERT", "CLIENT_KEY"))
-    return Tls(ca=ca, cert=cert, key=key) if (ca or cert or key) and switch != "off" else _SWITCHES.get(switch)
+    if (ca or cert or key) and switch != "off":
+        return Tls(ca=ca, cert=cert, key=key)
+    return _SWITCHES.get(switch)
 
 
 def _read(path: _File) -> bytes | None:
@@ -84,6 +86,8 @@ def _read(path: _File) -> bytes | None:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where a server is, and how we authenticate to it."""
+
     home: Home
     address: str | None  # None is the socket in the home
     metadata: tuple[tuple[str, str], ...] = field(repr=False)  # sent with every call: the token, or else our job
@@ -100,7 +104,7 @@ class Endpoint:
         """The server at `address`, else that of `home`, else at $BATCHCTL_SERVER, else that of the usual home."""
         if address and home:
             raise InvalidRequest("give the address of a server or a home, not both.")
-        chosen = address or (None if home else os.environ.get("BATCHCTL_SERVER")) or None
+        chosen = None if home else address or os.environ.get("BATCHCTL_SERVER") or None
         if chosen and not _HOST_AND_PORT.fullmatch(chosen):
             source = "address" if address else "BATCHCTL_SERVER"
             raise InvalidRequest(f"{quoted(chosen)} is not HOST:PORT, such as 127.0.0.1:50051.", field=source)
@@ -123,7 +127,7 @@ class Endpoint:
 
     @property
     def may_run_jobs_as_us(self) -> bool:
-        """With a token, jobs run as that token's OS user, who must not get our environment."""
+        """Whether it is on loopback and we send no token. A token's OS user must not get our environment."""
         return bool(self.address and not self.has_token and is_loopback(self.address.rpartition(":")[0]))
 
     def verified_address(self) -> str | None:
@@ -139,7 +143,7 @@ class Endpoint:
         return next((one for one in candidates if _announcer_of(one) in (0, os.geteuid())), None)
 
     def is_verified_at(self, address: str | None) -> bool:
-        """Of the address that a channel was opened with."""
+        """Whether a channel that was opened with this address still leads to a verified server."""
         verified = self.verified_address()
         return verified is not None and (verified == address or self.credentials is not None)
 

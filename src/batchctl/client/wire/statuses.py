@@ -39,18 +39,20 @@ def error_from(error: grpc.RpcError, server: Endpoint) -> BatchctlError:
         return DeadlineExceeded(
             f"{server} did not answer in time. If the call changes a job, check whether it took effect."
         )
-    names = _names_in(error)
-    if names is None and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+    data = _error_data(error)
+    if data is None and code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return Unreachable(f"cannot reach {server}. {_advice(server, details)}")
-    field, mentions, setting = ((names or {}).get(key, "") for key in ("field", "mentions", "setting"))
+    data = data or {}
+    field = data.get("field", "")
     problem = details.removeprefix(f"{field}: ")
     if code is grpc.StatusCode.ALREADY_EXISTS and field == "unless_running":
         return NothingToDo(problem)
     kind = Retriable if code is grpc.StatusCode.UNAVAILABLE else _ERRORS.get(code, BatchctlError)
-    return kind(problem, field=field, mentions=filter(None, mentions.split(",")), setting=setting)
+    mentions = data["mentions"].split(",") if data.get("mentions") else []
+    return kind(problem, field=field, mentions=mentions, setting=data.get("setting", ""))
 
 
-def _names_in(error: grpc.RpcError) -> Mapping[str, str] | None:
+def _error_data(error: grpc.RpcError) -> Mapping[str, str] | None:
     """The data that a server sends with each of its errors. None if the status comes from gRPC or from a proxy."""
     trailers: Any = error.trailing_metadata() or ()  # Pairs, in both the blocking API and the asyncio one.
     if (packed := next((value for key, value in trailers if key == "grpc-status-details-bin"), None)) is None:

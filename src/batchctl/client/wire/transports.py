@@ -1,4 +1,4 @@
-"""What differs between the blocking client and the asyncio one."""
+"""The few operations that differ between the blocking client and the asyncio one."""
 
 import asyncio
 import sys
@@ -28,12 +28,12 @@ class Transport(Protocol):
         """Yields the messages of a streaming call."""
 
     async def offload(self, work: Callable[[], T]) -> T:
-        """Does something that blocks."""
+        """Runs a function that blocks. With asyncio it gets a thread."""
 
     async def sleep(self, seconds: float) -> None: ...
 
     def queue(self) -> Any:
-        """It has `put_nowait`, and a `get` that `finish` completes."""
+        """A new queue. Add to it with `put_nowait`, and take from it with `await finish(queue.get())`."""
 
     def requests(self, messages: AsyncGenerator[Any, None]) -> Any:
         """The messages, as a stub's streaming method takes them."""
@@ -74,7 +74,7 @@ class AsyncioTransport:
 
 
 class BlockingTransport:
-    """Blocks where the other would suspend, so that `drive` can run a coroutine to its end in one go."""
+    """Blocks where AsyncioTransport would suspend, so that `drive` can run a coroutine in one step."""
 
     def open(self, target: str, options: _Options, credentials: grpc.ChannelCredentials | None) -> Any:
         if credentials:
