@@ -30,22 +30,24 @@ _YEAR_2000 = 946_684_800
 
 
 def check(expression: str, zone: str) -> None:
-    """Raises Invalid."""
+    """Raises Invalid for a bad expression or zone, and for an expression that never fires."""
     if next(times_after(expression, zone, _YEAR_2000), None) is None:
         raise Invalid("cron", f"{quoted(expression)} matches no date. {_FORM}")
 
 
 def times_after(expression: str, zone_name: str, after: float) -> Iterator[int]:
-    """In seconds since 1970, rising. Raises Invalid."""
+    """Yields the times at which it fires, in order and in seconds since 1970. Raises Invalid."""
     zone = _zone(zone_name)
     with suppress(OverflowError):  # Python's dates end with the year 9999.
         for reading in _readings_after(expression, _reading(after, zone)):
-            if (time := _instant(reading, zone)) > after:
-                yield (after := time)
+            time = _instant(reading, zone)
+            if time > after:
+                after = time
+                yield time
 
 
 def rfc3339(time: float, zone: str = "") -> str:
-    """To the second, and by default in UTC."""
+    """Formats a time to the second, by default in UTC."""
     text = datetime.fromtimestamp(time, _zone(zone)).isoformat(timespec="seconds")
     return text if zone else text.replace("+00:00", "Z")
 

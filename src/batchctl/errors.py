@@ -76,7 +76,7 @@ def with_field(error: _Error, field: str) -> _Error:
 
 
 def problem_with(error: UserError, spell: Callable[[str], str | None]) -> str:
-    """The problem, with each mentioned field as `spell` has it, unless that returns None."""
+    """The problem, with each field that it mentions replaced by `spell(field)`, unless that is None."""
     problem = error.problem
     for name in error.mentions:
         problem = problem.replace(f"`{name}`", spell(name) or f"`{name}`")
@@ -99,6 +99,8 @@ def quoted(value: object) -> str:
     """A user's value for a message: escaped, and without its middle if it is long, as gRPC drops a long status."""
     if isinstance(value, str | bytes) and len(value) > 2 * _QUOTED_HEAD:  # Spares escaping megabytes.
         head, tail = repr(value[:_QUOTED_HEAD]), repr(value[-_QUOTED_TAIL:])
-    elif len(head := (tail := repr(value))) <= _QUOTED_HEAD + _QUOTED_TAIL:
-        return head
+    else:
+        head = tail = repr(value)
+        if len(head) <= _QUOTED_HEAD + _QUOTED_TAIL:
+            return head
     return f"{head[:_QUOTED_HEAD]}...{tail[-_QUOTED_TAIL:]}"

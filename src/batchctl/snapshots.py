@@ -55,11 +55,17 @@ class Unhashed(NamedTuple):
 def write(
     root: str, found: Iterable[Found], earlier: IO[bytes], stamps: IO[bytes], tree: IO[bytes], most_unhashed: int = 0
 ) -> list[Unhashed]:
-    """`found` is in a tree's order, as are the `earlier` stamps. The caller must set the hashes of those returned."""
-    known, now, unhashed = _stamped(earlier), time.time_ns(), list[Unhashed]()
+    """Writes the tree and the stamps of what was `found`, which is sorted as a tree is.
+
+    It leaves up to `most_unhashed` large files unread, and returns them. The caller must set their hashes.
+    """
+    known = _stamped(earlier)
+    now = time.time_ns()
+    unhashed: list[Unhashed] = []
     known_path = known_stamp = known_record = b""
     for path, status in found:
-        stamp, changed_at = _stamp(status), status.st_ctime_ns
+        stamp = _stamp(status)
+        changed_at = status.st_ctime_ns
         is_settled = now - changed_at > (_CLOCK_STEP if changed_at % 10**9 else _CLOCK_STEP_OF_WHOLE_SECONDS)
         while known_path < path:
             known_path, known_stamp, known_record = next(known, (path, b"", b""))
@@ -103,7 +109,7 @@ def of_files(paths: Iterable[str]) -> Iterator[Found]:
 
 
 def of_directory(root: str, left_out: Collection[str]) -> Iterator[Found]:
-    """Leaves out `.git`, and what `.gitignore` and `.batchignore` ignore. All paths are real ones."""
+    """Walks `root` without `left_out`, `.git`, and what `.gitignore` and `.batchignore` ignore. Give real paths."""
     top = os.path.join(root, "")
     named = {os.fsencode(path.removeprefix(top)) for path in left_out if path.startswith(top)}
     above = [(b"", [*_rules_above(root), *_rules_in(root)])]  # the directories that are open, with the rules in each
@@ -124,12 +130,14 @@ def of_directory(root: str, left_out: Collection[str]) -> Iterator[Found]:
 
 
 class _Rules(NamedTuple):
+    """The patterns of one `.gitignore` or `.batchignore`."""
+
     directory: str
     spec: "GitIgnoreSpec"
     any_pattern: re.Pattern[str]  # Most paths match none, and asking `spec` would take longer than all else.
 
     @classmethod
-    def of(cls, directory: str, text: str) -> Self:
+    def parse(cls, directory: str, text: str) -> Self:
         from pathspec import GitIgnoreSpec  # Slow to load, and many directories have no rules.
 
         patterns = []
@@ -143,7 +151,7 @@ class _Rules(NamedTuple):
 
 
 def _is_ignored(path: str, is_directory: bool, rules: list[_Rules]) -> bool:
-    """The nearest file that says anything about it decides."""
+    """The nearest file of rules that has a pattern for the path decides."""
     path += _DIRECTORY if is_directory else _FILE
     for directory, spec, any_pattern in reversed(rules):
         below = path[len(directory) :]
@@ -153,7 +161,7 @@ def _is_ignored(path: str, is_directory: bool, rules: list[_Rules]) -> bool:
 
 
 def _rules_above(root: str) -> list[_Rules]:
-    """Those of the repository that `root` lies in, unless they ignore `root` itself."""
+    """The rules of the directories above `root` in its Git repository, unless they ignore `root` itself."""
     lineage = [Path(root), *Path(root).parents]
     if (top := next((path for path in lineage if (path / ".git").exists()), None)) is None:
         return []
@@ -171,11 +179,12 @@ def _rules_in(directory: str, names: Iterable[str] = _RULE_FILES) -> list[_Rules
         if os.path.getsize(file) > _LARGEST_RULES:  # With only some of its rules, files that it ignores would travel.
             raise OSError(errno.EFBIG, f"it is larger than {units.size(_LARGEST_RULES)}", file)
         with open(file, encoding="utf-8-sig", errors="surrogateescape") as text:
-            rules.append(_Rules.of(directory, text.read(_LARGEST_RULES)))
+            rules.append(_Rules.parse(directory, text.read(_LARGEST_RULES)))
     return rules
 
 
 def _marked(line: str) -> str | None:
+    """The line's pattern, ending in _FILE or _DIRECTORY. None for a line that Git would skip."""
     stripped = line.rstrip(" ")
     line = line[: len(stripped) + stripped.endswith("\\")]
     pattern = line.removesuffix("/")

@@ -38,6 +38,8 @@ class Damaged(Exception):
 
 
 class Entry(NamedTuple):
+    """One record of a tree."""
+
     path: bytes
     mode: int
     size: int
@@ -89,7 +91,9 @@ def walk(root: str, keeps: Callable[[bytes], bool] | None = None) -> Iterator[Fo
 
 
 def entry_of(root: str, path: bytes, status: os.stat_result) -> Entry:
-    whole, permissions = os.path.join(os.fsencode(root), path), status.st_mode & 0o777
+    """The entry for what `walk` has found. It reads a file to hash it."""
+    whole = os.path.join(os.fsencode(root), path)
+    permissions = status.st_mode & 0o777
     if stat.S_ISDIR(status.st_mode):
         return Entry(path, stat.S_IFDIR | permissions, 0, "")
     if stat.S_ISLNK(status.st_mode):
@@ -103,7 +107,7 @@ def entry_of(root: str, path: bytes, status: os.stat_result) -> Entry:
 
 @cache
 def keep_freed_pieces() -> None:
-    """For a process that will handle many pieces. Their page faults would take over a third of its time.
+    """Makes glibc reuse the memory of pieces. Their page faults would take over a third of a transfer's time.
 
     glibc gives freed memory back to the kernel unless it has seen a larger block freed: see M_MMAP_THRESHOLD in
     mallopt(3). This block is never touched.
@@ -132,7 +136,7 @@ def take(file: IO[bytes], size: int) -> Iterator[bytes]:
 
 
 def records(file: IO[bytes]) -> Iterator[bytes]:
-    """Without their NULs, and unchecked."""
+    """Yields a tree's records without their NULs, and does not check them."""
     rest = b""
     while block := file.read(4 * _LONGEST_RECORD):
         *whole, rest = (rest + block).split(b"\0")
@@ -144,7 +148,7 @@ def records(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def read(file: IO[bytes]) -> Iterator[Entry]:
-    """Raises Damaged at the first entry that is not valid."""
+    """Yields a tree's entries. Raises Damaged at the first that is not valid."""
     above: list[tuple[bytes, set[bytes]]] = [(b"", set())]  # the directories that are open, with the names in each
     previous = b""
     for entry in map(_entry, records(file)):
@@ -154,7 +158,7 @@ def read(file: IO[bytes]) -> Iterator[Entry]:
         directory, names = above[-1]
         is_directory = stat.S_ISDIR(entry.mode)
         if name in (b"", b".", b"..") or directory != parent + slash or is_directory != entry.path.endswith(b"/"):
-            raise Damaged(f"{quoted(entry.name)} is no plain path in one of its directories")
+            raise Damaged(f"{quoted(entry.name)} is not a plain path in one of its directories")
         if entry.path <= previous or name in names:
             raise Damaged(f"{quoted(entry.name)} is listed twice, or out of order")
         names.add(name)
@@ -165,7 +169,7 @@ def read(file: IO[bytes]) -> Iterator[Entry]:
 
 
 def find(file: IO[bytes], path: bytes) -> Entry | None:
-    """By bisection, in a tree that `read` has accepted."""
+    """Finds the entry of a path by bisection, in a tree that `read` has accepted."""
 
     def entry_at(position: int) -> Entry | None:
         """The first that starts there or later."""
@@ -207,6 +211,6 @@ def save(entry: Entry, place: str, pieces: Iterable[bytes]) -> None:
 
 def _entry(record: bytes) -> Entry:
     if len(record) > _LONGEST_RECORD or not (match := _RECORD.fullmatch(record)):
-        raise Damaged(f"{quoted(os.fsdecode(record[:200]))} is no valid record")
+        raise Damaged(f"{quoted(os.fsdecode(record[:200]))} is not a valid record")
     mode, size, content, path = (group for group in match.groups() if group is not None)
     return Entry(path, int(mode, 8), int(size), content.decode())

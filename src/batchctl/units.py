@@ -21,7 +21,8 @@ def size(count: int) -> str:
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{round(seconds, 3 if seconds < 1 else 1):g}s"
-    parts, rest = [], round(seconds)
+    parts = []
+    rest = round(seconds)
     for unit, length in _TIME_UNITS:
         amount, rest = divmod(rest, length)
         if amount:
@@ -38,8 +39,12 @@ def number(amount: float) -> str:
 
 
 def hours(amount: float) -> str:
-    """With more decimals for less, so that a few seconds still show."""
-    return f"{amount:,.{1 if amount >= 10 else 2 if amount >= 0.1 else 4}f}" if amount else "0"
+    """A small amount gets more decimals, so that a few seconds still show."""
+    if not amount:
+        return "0"
+    if amount >= 10:
+        return f"{amount:,.1f}"
+    return f"{amount:.2f}" if amount >= 0.1 else f"{amount:.4f}"
 
 
 def parse_duration(text: str) -> float:

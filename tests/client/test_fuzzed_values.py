@@ -48,7 +48,7 @@ def test_a_size_above_zero_never_becomes_zero_which_is_no_limit(digits, places, 
 @pytest.mark.parametrize("read", [values.seconds, values.duration, values.size, values.moment, values.indexes])
 @given(text=TYPED, held=HELD)
 def test_anything_else_is_refused_briefly(read, text, held):
-    for attempt in (lambda: read(text), values.field("option")(lambda: read(held))):
+    for attempt in (lambda: read(text), values.converting("option")(lambda: read(held))):
         assert len(refusal_of(attempt)) < 1000
 
 

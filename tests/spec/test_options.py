@@ -89,7 +89,7 @@ def test_a_changed_default_reaches_new_jobs_and_the_help_but_no_stored_job(serve
     assert defaults_of(1) == (10, 50, 1, 0)
     assert defaults_of(server.submit("true", retries=1, hold=True)) == (77, 7, 0.5, 3)
     assert not server.jobs.CreateJob(pb.CreateJobRequest(spec={"run": "true", "hold": True})).warnings
-    assert "From SIGTERM to SIGKILL. Default: 1m17s." in cli("submit", "--help", env=changed).stdout
+    assert "and SIGKILL. Default: 1m17s." in cli("submit", "--help", env=changed).stdout
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def lies_below(directory: str, url: str) -> bool:
 
 
 def problem_with(url: str) -> str:
-    """Empty for a URL that obstore can address. It may end in a slash."""
+    """Why obstore cannot address this URL, or an empty string if it can. The URL may end in a slash."""
     bucket, key = split(url.removesuffix("/") if url.count("/") > 2 else url)
     if not _BUCKET.fullmatch(bucket.partition("://")[2]):
         return f"{quoted(url)} names no bucket. Write it as s3://BUCKET/PATH"

@@ -41,11 +41,11 @@ Check = Callable[[], None]  # is called between pieces, and raises to end the tr
 
 
 class Missing(BucketError):
-    pass
+    """There is no such object."""
 
 
 class Exists(BucketError):
-    pass
+    """The object exists, and may not be replaced."""
 
 
 class Listed(NamedTuple):
@@ -54,7 +54,7 @@ class Listed(NamedTuple):
 
 
 def preload() -> None:
-    """For a process that is going to become a user, who may be unable to read Python's files."""
+    """Imports all that is needed later, in a process that will become a user who may not read Python's files."""
     with suppress(ImportError):
         for name in ("obstore", "configparser", "mimetypes", "concurrent.futures.thread", "encodings.utf_8_sig"):
             importlib.import_module(name)
@@ -70,13 +70,13 @@ class Buckets:
 
     @classmethod
     def of_job(cls, access: Access, env: dict[str, str]) -> Self:
-        """For a process that works for one job alone, as it takes on the job's variables."""
+        """The buckets of a job. It replaces this process's variables, so the process must work for that job alone."""
         access = Access(env=access["env"] | env, scope=access["scope"])
         credentials.adopt(access)
         return cls(access)
 
     def below(self, directory: str, *, is_recursive: bool = True) -> Iterator[Listed]:
-        """obstore drops the slash from the key of a folder marker, which then looks like an empty object."""
+        """Lists the objects below it. A folder marker looks like an empty object, as obstore drops its slash."""
         bucket, _ = buckets.split(directory)
         with self._store_of(directory) as (store, prefix):
             if is_recursive:
@@ -88,7 +88,7 @@ class Buckets:
                     yield Listed(url, one["size"])
 
     def origin_of(self, url: str) -> str | None:
-        """What `upload` was given. None if there is no such object."""
+        """The `origin` that the object was uploaded with, if any. None if there is no such object."""
         with suppress(Missing), self._store_of(url) as (store, key):
             return store.get(key, options={"head": True}).attributes.get(_ORIGIN, "")
         return None
@@ -96,7 +96,10 @@ class Buckets:
     def read(self, url: str) -> Iterator[bytes]:
         with self._store_of(url) as (store, key):
             found = store.get(key)
-            yield from found.stream(_PIECE_SIZE) if found.meta["size"] > _PIECE_SIZE else [bytes(found.bytes())]
+            if found.meta["size"] > _PIECE_SIZE:
+                yield from found.stream(_PIECE_SIZE)
+            else:
+                yield bytes(found.bytes())
 
     def download(self, url: str, path: str, check: Check = lambda: None) -> None:
         with open(path, "xb") as file:
@@ -158,7 +161,7 @@ class Buckets:
 
     @contextmanager
     def _store_of(self, url: str) -> Iterator[tuple["ObjectStore", str]]:
-        """With the key. It turns obstore's errors, which run to many lines, into ours."""
+        """Yields the URL's store and key. It turns obstore's errors, which run to many lines, into ours."""
         try:
             from obstore import exceptions
         except ImportError:
@@ -197,9 +200,10 @@ def _open(bucket: str, access: Access) -> "ObjectStore":
     options: dict[str, Any] = credentials.options_for(scheme, access)
     if options.keys().isdisjoint(("credential_provider", "skip_signature")):
         credentials.check_are_set_here(scheme, access)
-    endpoint, attempts = options.get("aws_endpoint_url_s3"), access["env"].get("AWS_MAX_ATTEMPTS", "")
+    endpoint = options.get("aws_endpoint_url_s3")
     if endpoint and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", endpoint, re.ASCII):
-        raise BucketError(f"the endpoint {quoted(endpoint)} is no URL. Write it as https://HOST:PORT")
+        raise BucketError(f"the endpoint {quoted(endpoint)} is not a URL. Write it as https://HOST:PORT")
+    attempts = access["env"].get("AWS_MAX_ATTEMPTS", "")
     retries = max(int(attempts) if attempts.isdecimal() else _DEFAULT_ATTEMPTS, 1) - 1
     options["retry_config"] = {"max_retries": retries, "backoff": {"max_backoff": _LONGEST_DELAY}}
     options["client_options"] = _TIMEOUTS | ({"allow_http": True} if str(endpoint).startswith("http:") else {})

@@ -59,6 +59,8 @@ _UNSIGNED = {"s3": "AWS_SKIP_SIGNATURE", "gs": "GOOGLE_SKIP_SIGNATURE", "az": "A
 
 
 class Access(TypedDict):
+    """A job's variables, and where else its credentials may come from."""
+
     env: dict[str, str]
     scope: Scope
 
@@ -89,14 +91,14 @@ def options_for(scheme: str, access: Access) -> dict[str, Any]:
 
 
 def check_are_set_here(scheme: str, access: Access) -> None:
-    """For credentials that obstore finds by itself. A client lists in its caller's process, and cannot `adopt`."""
+    """Refuses credentials that only the job has. obstore reads this process's, and a client cannot `adopt`."""
     for name in (name for names in _SUFFICIENT[scheme] for name in names):
         if name in (env := _visible(access)) and os.environ.get(name) != env[name]:
             raise BucketError(f"{name} is set only for the job. Set it here too, or list when the job starts")
 
 
 def location_variables(access: Access) -> dict[str, str]:
-    """Which service `s3://` stands for, as variables. They hold no secret."""
+    """The variables that say which service `s3://` stands for. They hold no secret."""
     env = _visible(access)
     location = _location(env, _profile(env))
     names = {"AWS_ENDPOINT_URL": "aws_endpoint_url_s3", "AWS_REGION": "region"}
@@ -126,7 +128,8 @@ def _profile(env: Mapping[str, str]) -> dict[str, str]:
     """The settings of the chosen profile in AWS's two files."""
     import configparser
 
-    name, home = env.get("AWS_PROFILE", "default"), env.get("HOME")
+    name = env.get("AWS_PROFILE", "default")
+    home = env.get("HOME")
     places = (
         (env.get("AWS_CONFIG_FILE", home and f"{home}/.aws/config"), (f"profile {name}", name)),
         (env.get("AWS_SHARED_CREDENTIALS_FILE", home and f"{home}/.aws/credentials"), (name,)),
@@ -160,7 +163,7 @@ def _aws_provider(env: Mapping[str, str], profile: Mapping[str, str]) -> Callabl
 
 
 def _credential(key: str | None, secret: str | None, token: str | None, expiry: str | None = None) -> dict[str, Any]:
-    """A secret that was read from a file often ends in a newline."""
+    """The credentials as obstore takes them. They are stripped, as one from a file often ends in a newline."""
     key, secret, token = (one and one.strip() for one in (key, secret, token))
     expires_at = datetime.fromisoformat(expiry) if expiry else None
     return {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": expires_at}

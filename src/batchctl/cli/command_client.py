@@ -17,6 +17,8 @@ from batchctl.v1.token_service_pb2 import ROLE_ADMIN, ROLE_READ_ONLY
 
 
 class CommandClient(Client):
+    """The client that every command uses."""
+
     @property
     def connection(self) -> Connection:
         return self._inner._connection
@@ -34,20 +36,20 @@ class CommandClient(Client):
         return self.server.user if is_shared and self.server.role != ROLE_READ_ONLY else ""
 
     @property
-    def confined_to(self) -> str:
-        """The only user whose jobs we may change, if there is just one."""
+    def restricted_to_user(self) -> str:
+        """The only user whose jobs we may change. Empty if we are an administrator, or may only read."""
         return self.submitter if self.submitter and self.server.role != ROLE_ADMIN else ""
 
     @cached_property
     def output_directories(self) -> dict[int, str]:
-        """Of the jobs that this command has submitted and whose outputs the server stores, by id."""
+        """Where to download the outputs of each job that this command has submitted with an upload, by its id."""
         return {}
 
     @cached_property
     def server(self) -> GetServerResponse:
         return self.call(lambda stubs: stubs.admin.GetServer, GetServerRequest())
 
-    def attach(self) -> None:
+    def connect_to_watch(self) -> None:
         """Connects, and starts no server from then on, so that a watching command does not undo `batchctl stop`."""
         run_blocking(self.connection.connect())
         self.connection.starts_server = False
@@ -56,10 +58,11 @@ class CommandClient(Client):
         return run_blocking(self.connection.call(method, request))
 
     def poll(self, job_id: int, seconds: float, until: float | None = None) -> Job:
+        """The job once it has ended, or else after that many seconds. It waits out an outage, but not past `until`."""
         return run_blocking(calls.poll(self.connection, job_id, seconds, until))
 
     def task(self, job_id: int, index: int | None = None) -> Task:
-        """Default: the job's first."""
+        """The task with this index, or else the job's first."""
         request = pb.ListTasksRequest(job_id=job_id, task_index=index, page_size=1)
         return self.call(lambda stubs: stubs.jobs.ListTasks, request).tasks[0]
 

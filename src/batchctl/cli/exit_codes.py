@@ -15,23 +15,24 @@ _BY_STATE = {job_pb2.JOB_STATE_SUCCEEDED: 0, job_pb2.JOB_STATE_FAILED: FAILED, j
 _BY_TASK_STATE = {job_pb2.TASK_STATE_SUCCEEDED: 0, job_pb2.TASK_STATE_FAILED: FAILED}
 
 
-def of_job(job: job_pb2.Job) -> int:
-    return of_state(job.state)
+def for_job(job: job_pb2.Job) -> int:
+    return for_state(job.state)
 
 
-def of_state(state: job_pb2.JobState.ValueType) -> int:
+def for_state(state: job_pb2.JobState.ValueType) -> int:
     return _BY_STATE.get(state, NOT_FINISHED)
 
 
-def of_only_task(job: job_pb2.Job) -> int:
-    """The code of a job's only task, unless that has none or would hide how the job ended."""
-    return job.exit_code if job.exit_code and job.state == job_pb2.JOB_STATE_FAILED else of_job(job)
+def for_only_task(job: job_pb2.Job) -> int:
+    """For `run`: the exit code of the job's only task if that has failed with one, and otherwise the job's."""
+    return job.exit_code if job.exit_code and job.state == job_pb2.JOB_STATE_FAILED else for_job(job)
 
 
-def of_ended_task(task: job_pb2.Task) -> int:
-    """What `of_job` would be for a job of this one task."""
+def for_ended_task(task: job_pb2.Task) -> int:
+    """What `for_job` would be for a job of this one task."""
     return _BY_TASK_STATE.get(task.state, CANCELLED)
 
 
 def worst(codes: Collection[int]) -> int:
+    """The exit code for several jobs."""
     return next((code for code in (UNKNOWN, NOT_FINISHED, FAILED, CANCELLED) if code in codes), 0)

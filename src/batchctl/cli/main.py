@@ -38,7 +38,7 @@ class _Program(commands.Group):
             sys.exit(exit_codes.INTERRUPTED)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """A line for each command would not fit a screen."""
+        """Describes only the common commands and names the rest, as a line for each would not fit a screen."""
         with formatter.section("Common commands"):
             formatter.write_dl([(name, self.commands[name].get_short_help_str(limit=66)) for name in commands.COMMON])
         with formatter.section("More commands, each with its own --help"):
@@ -49,7 +49,7 @@ class _Program(commands.Group):
 
 app = _Program(
     "Queue, run and watch batch jobs. Commands use the server at $BATCHCTL_SERVER, "
-    "or else that of $BATCHCTL_HOME, which starts on demand.",
+    "or else a local one, which starts on demand and keeps its state in $BATCHCTL_HOME.",
     {name: entry for table in (commands.COMMON, *commands.BY_PURPOSE.values()) for name, entry in table.items()},
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     params=[
@@ -60,8 +60,22 @@ app = _Program(
 )
 
 
+def _set_up_output() -> None:
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
+    # Our own error explains a failed handshake. A job on a local server would inherit the variable.
+    if os.environ.get("BATCHCTL_SERVER"):
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # It is closed. What is printed to None would go to stdout.
+            setattr(sys, stream, open(os.devnull, "w", errors="backslashreplace"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger.addHandler(WarningHandler())
+
+
 def _discard_unwritable_output() -> None:
-    """Otherwise Python would flush it again at exit, print a warning, and exit with 120."""
+    """Drops buffered output that cannot be written. Python would try again at exit, warn, and exit with 120."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -70,16 +84,7 @@ def _discard_unwritable_output() -> None:
 
 
 def main() -> None:
-    if hasattr(signal, "SIGPIPE"):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
-    if os.environ.get("BATCHCTL_SERVER"):  # Then no job inherits our environment.
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Our own error explains a failed handshake.
-    for stream in ("stdout", "stderr"):
-        if getattr(sys, stream) is None:  # It is closed. What is printed to None would go to stdout.
-            setattr(sys, stream, open(os.devnull, "w", errors="backslashreplace"))  # noqa: SIM115
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    logger.addHandler(WarningHandler())
+    _set_up_output()
     try:
         try:
             app(prog_name="batchctl")

@@ -21,6 +21,8 @@ _WIDEST_BAR, _NARROWEST_BAR = 40, 6
 
 @dataclass(frozen=True)
 class Reading:
+    """How far some jobs are at one moment."""
+
     subject: str
     done: int
     total: int
@@ -64,10 +66,7 @@ class Progress:
         if now < self._began + _QUIET_SECONDS or all(map(has_ended, jobs)):
             return
         reading = self._read(jobs)
-        waiting = (job for job in jobs if job.HasField("wait_reason"))
-        stalled = next(
-            (job for job in waiting if not reading.running or job.wait_reason.kind == WAIT_KIND_ENGINE), None
-        )
+        stalled = _stalled_job(jobs, reading)
         if reading.total > 1 and is_terminal(sys.stderr):
             self._draw(reading, stalled)
         elif stalled:
@@ -94,7 +93,7 @@ class Progress:
         )
 
     def _rate(self, jobs: Collection[Job], done: int) -> float:
-        """Averaged over the latest changes and not over a fixed time, which suits tasks of any length."""
+        """Tasks a second, averaged over the latest changes and not over a fixed time, to suit tasks of any length."""
         now = time.time()
         if not self._samples:
             starts = [seconds_of(job.start_time) for job in jobs if job.HasField("start_time")]
@@ -142,10 +141,23 @@ class _Bar:
         self._live.stop()
 
 
+def _stalled_job(jobs: Collection[Job], reading: Reading) -> Job | None:
+    """A job whose reason to wait is worth showing: no task runs, or the engine cannot be reached."""
+    for job in jobs:
+        if job.HasField("wait_reason") and (not reading.running or job.wait_reason.kind == WAIT_KIND_ENGINE):
+            return job
+    return None
+
+
 def _why(job: Job) -> str:
     return f"job {job.job_id} {job.wait_reason.message}"
 
 
 def _per_time(rate: float) -> str:
-    amount, unit = (rate, "s") if rate >= 1 else (rate * 60, "min") if rate * 60 >= 1 else (rate * 3600, "h")
+    if rate >= 1:
+        amount, unit = rate, "s"
+    elif rate * 60 >= 1:
+        amount, unit = rate * 60, "min"
+    else:
+        amount, unit = rate * 3600, "h"
     return f"{amount:,.0f}/{unit}" if amount >= 10 else f"{amount:.1f}/{unit}"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from batchctl import units
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import is_terminal, say
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 from batchctl.client.wire.transports import iterate_blocking
 from batchctl.wire_text import from_wire
 
@@ -51,11 +51,13 @@ class TransferProgress:
         self.latest = progress
         if not self.is_shown or (now := time.monotonic()) < self._next_at:
             return
-        done, total, elapsed = progress.done_bytes, progress.total_bytes, now - self._began
+        done, total = progress.done_bytes, progress.total_bytes
+        elapsed = now - self._began
         amount = f"{units.size(done)} of {units.size(total)} ({done / total:.0%})" if total else units.size(done)
         line = f"{self._verb}: {amount}, {units.size(round(done / elapsed))}/s"
         if is_terminal(sys.stderr):
-            self._has_line, self._next_at = True, now + _PAUSE_ON_A_TERMINAL
+            self._has_line = True
+            self._next_at = now + _PAUSE_ON_A_TERMINAL
             print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
         else:
             self._next_at = now + min(max(elapsed, _FIRST_PAUSE), _LONGEST_PAUSE)
@@ -72,9 +74,11 @@ def showing_uploads(client: CommandClient) -> Iterator[None]:
     with TransferProgress("uploading") as progress, TransferProgress("reading") as reading:
 
         def on_upload(so_far: "Progress") -> None:
-            if not so_far.is_reading:
+            if so_far.is_reading:
+                reading(so_far)
+            else:
                 reading.clear()
-            (reading if so_far.is_reading else progress)(so_far)
+                progress(so_far)
 
         client.connection.on_upload = on_upload
         yield
@@ -90,20 +94,22 @@ def downloading_outputs(client: CommandClient, job_id: int) -> Iterator[None]:
         return
     from batchctl.client import outputs  # Slow to load.
 
-    job, errors = client.job(job_id).get(), []
+    job = client.job(job_id).get()
+    errors: list[Exception] = []
     progress = TransferProgress("downloading", is_shown=False)  # The job's own progress has the terminal.
 
     def save() -> None:
         try:
-            how = outputs.download(
+            saved = outputs.download(
                 client.connection, job, Path(directory), follow=True, overwrite="all but inputs", on_progress=progress
             )
-            for _ in iterate_blocking(how):
+            for _ in iterate_blocking(saved):
                 pass
         except Exception as error:
             errors.append(error)
 
-    (thread := threading.Thread(target=save, daemon=True)).start()
+    thread = threading.Thread(target=save, daemon=True)
+    thread.start()
     try:
         yield
         with progress:
@@ -118,7 +124,7 @@ def downloading_outputs(client: CommandClient, job_id: int) -> Iterator[None]:
         say(f"downloaded {progress.summary} into {directory}")
 
 
-def note_outputs(client: CommandClient, job_id: int, prepared: Submission) -> None:
+def remember_output_directory(client: CommandClient, job_id: int, prepared: PreparedJob) -> None:
     """Remembers the job's output directory, so that a server cannot choose where its outputs are saved."""
     if prepared.spec.store_outputs:
         client.output_directories[job_id] = from_wire(prepared.spec.output_dir)

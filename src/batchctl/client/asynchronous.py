@@ -51,7 +51,7 @@ class AsyncClient:
         `token` and `tls` stand in for $BATCHCTL_TOKEN and the variables of TLS. `timeout` is the deadline of each
         call. With `start_server`, a home that has no server gets one.
         """
-        with values.field("timeout"):
+        with values.converting("timeout"):
             seconds = values.seconds(timeout)
         self._connection = Connection(
             Endpoint.locate(address, home, token, tls), self._transport, seconds, start_server
@@ -128,7 +128,7 @@ class AsyncClient:
         self, name: str, /, command: Sequence[Text] | None = None, **options: Unpack[ScheduleOptions]
     ) -> AsyncScheduleHandle:
         """Makes a schedule that submits a job, or a `pipeline`, at the times of `cron` or `every`."""
-        spec = schedules.spec_of(name, options)
+        spec = schedules.rules_message(name, options)
         is_local = await self._connection.is_local()
         members = await self._transport.offload(lambda: schedules.prepare(command, options, is_local=is_local))
         await schedules.create(self._connection, spec, members, options.get("request_id"))
@@ -169,19 +169,19 @@ class AsyncClient:
         timeout: Duration | None = None,
     ) -> UserLimit:
         """Changes the given fields of a user's limit, or of the default limit if `user` is None. For administrators."""
-        with values.field("memory"):
+        with values.converting("memory"):
             size = None if memory is None else values.size(memory)
-        with values.field("timeout"):
+        with values.converting("timeout"):
             longest = values.duration(timeout)
-        with values.field("limit"):
+        with values.converting("limit"):
             limit = limit_pb.Limit(cpus=cpus, gpus=gpus, memory=size, queued=queued, priority=priority, timeout=longest)
-        with values.field("user"):
+        with values.converting("user"):
             request = limit_pb.SetLimitRequest(user=user or "", is_default=user is None, limit=limit)
         return (await self._connection.call(lambda stubs: stubs.limits.SetLimit, request)).limit
 
     async def delete_limit(self, user: str | None) -> None:
         """Removes a user's own limit, or the default limit if `user` is None. For administrators."""
-        with values.field("user"):
+        with values.converting("user"):
             request = limit_pb.DeleteLimitRequest(user=user or "", is_default=user is None)
         await self._connection.call(lambda stubs: stubs.limits.DeleteLimit, request)
 
@@ -189,7 +189,7 @@ class AsyncClient:
         self, name: str, url: str, *, on: States = (), all_jobs: bool = False
     ) -> CreateNotifierResponse:
         """Creates a notifier for the events `on`, by default every end. The reply has a webhook's signing `secret`."""
-        with values.field("on"):
+        with values.converting("on"):
             kinds = values.members(notifier_pb.NoticeType.DESCRIPTOR, on)
         request = notifier_pb.CreateNotifierRequest(
             name=values.text(name), url=values.text(url), on=kinds, all_jobs=all_jobs
@@ -217,11 +217,11 @@ class AsyncClient:
         self, *, since: datetime | Duration = "30d", until: datetime | Duration | None = None, by: str = "user"
     ) -> list[Usage]:
         """What jobs were granted and used, by `user`, `name` or `label:KEY`. A duration counts back from now."""
-        with values.field("by"):
+        with values.converting("by"):
             request = ReadUsageRequest(by=values.text(by))
         for name, value in (("since", since), ("until", until)):
             if value is not None:
-                with values.field(name):
+                with values.converting(name):
                     getattr(request, name).FromDatetime(values.past_moment(value))
         replies = self._connection.download(lambda stubs: stubs.usage.ReadUsage, request)
         return [group async for reply in replies for group in reply.groups]
@@ -241,7 +241,7 @@ class AsyncClient:
         limit: int | None = None,
     ) -> AsyncGenerator[Job, None]:
         """Yields the jobs that match, newest first and without their specs. `name` is a glob."""
-        with values.field("filter"):
+        with values.converting("filter"):
             wanted = pb.JobFilter(name=values.text(name), labels=values.texts(labels or {}), user=user)
             wanted.states.extend(values.members(job_pb2.JobState.DESCRIPTOR, state))
         async with aclosing(calls.job_pages(self._connection, wanted, limit)) as pages:

@@ -12,7 +12,7 @@ from batchctl.client import log_warnings, logger, values
 from batchctl.client.errors import Unavailable
 from batchctl.client.requests import inheritance, paths
 from batchctl.client.requests.paths import UNSENT
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 from batchctl.client.wire.connection import Connection, Unary
 from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
@@ -45,7 +45,7 @@ class NamedHandle:
 
     def __init__(self, connection: Connection, name: str, /) -> None:
         self._connection = connection
-        with values.field("name"):
+        with values.converting("name"):
             self._name = values.text(name)
 
     def __repr__(self) -> str:
@@ -75,7 +75,7 @@ async def send_uploads(connection: Connection, spec: JobSpec, lists: Sequence[pb
         await uploads.send(connection, spec, lists)
 
 
-async def create(connection: Connection, submission: Submission) -> pb.CreateJobResponse:
+async def create(connection: Connection, submission: PreparedJob) -> pb.CreateJobResponse:
     """Sends a prepared job: with CreateJob, or with CreateLargeJob if it has lists."""
     await inheritance.ensure_rlimits(connection, submission.request.inheritance)
     await send_uploads(connection, submission.spec, submission.lists)

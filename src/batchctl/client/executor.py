@@ -66,12 +66,12 @@ class Executor(concurrent.futures.Executor):
         pool = f"executor-{uuid.uuid4().hex[:12]}"
         job: Any = {"pool": pool, "name": name, "labels": labels, "timeout": timeout, "retries": retries}
         request = pb.CreateExecutorRequest(job=submission.prepare(None, job, is_local=False).request.spec)
-        with values.field("client_timeout"):
+        with values.converting("client_timeout"):
             request.client_timeout.FromMilliseconds(round(1000 * values.seconds(client_timeout or 0)))
         is_local = run_blocking(connection.is_local())
-        pickled_setup = executors.setup_of_workers(initializer, tuple(initargs), is_local=is_local)
+        pickled_setup = executors.worker_setup(initializer, tuple(initargs), is_local=is_local)
         setup = pickles.pack(pickled_setup, os.urandom(pickles.SALT_SIZE))
-        command = executors.command_of_workers(os.fspath(python or ""))
+        command = executors.worker_command(os.fspath(python or ""))
         size = max_workers or os.cpu_count() or 1
         reply = run_blocking(_create(connection, request, command, size, setup, options))
 
@@ -144,9 +144,7 @@ async def _create(
         await send_pieces(connection, setup.pieces)
     request.pool.CopyFrom(await pools.prepare(connection, request.job.pool, command, size, options))
     # Secrets are never shown, and the initializer's arguments may hold some.
-    request.pool.spec.worker.secrets.update(
-        {CODE_VARIABLE: executors.code_of_workers(), SETUP_VARIABLE: setup.reference}
-    )
+    request.pool.spec.worker.secrets.update({CODE_VARIABLE: executors.worker_code(), SETUP_VARIABLE: setup.reference})
     reply = await connection.call(lambda stubs: stubs.executors.CreateExecutor, request)
     log_warnings(reply.warnings)
     return reply

@@ -28,7 +28,7 @@ class AsyncJobHandle:
 
     def __init__(self, connection: Connection, job_id: int, /) -> None:
         self._connection = connection
-        with values.field("job_id"):
+        with values.converting("job_id"):
             self._id = pb.GetJobRequest(job_id=job_id).job_id
 
     def __repr__(self) -> str:
@@ -113,7 +113,7 @@ class AsyncJobHandle:
 
     async def tasks(self, *, state: States = ()) -> AsyncGenerator[Task, None]:
         """Yields the tasks by index, each with its input and its latest attempt."""
-        with values.field("state"):
+        with values.converting("state"):
             states = values.members(job_pb2.TaskState.DESCRIPTOR, state)
         request = pb.ListTasksRequest(job_id=self.id, states=states)
         async with aclosing(calls.pages(self._connection, lambda stubs: stubs.jobs.ListTasks, request)) as pages:
@@ -175,7 +175,7 @@ class AsyncJobHandle:
         `target` is "all" of a task's processes, only its "command", or only the "execs" beside it.
         """
         request = pb.SignalJobRequest(job_id=self.id, signal=values.signal_name(signal), task_index=task)
-        with values.field("target"):
+        with values.converting("target"):
             request.target = values.member(SignalTarget.DESCRIPTOR, target)
         return (await self._connection.connect_and_call_once(lambda stubs: stubs.jobs.SignalJob, request)).task_count
 
@@ -214,14 +214,14 @@ class AsyncJobHandle:
         slot is free, which the programs of one `group` hold together, and it goes on after a restart of the server.
         """
         start = processes.program(command, env, tty, size)
-        with values.field("task"):
+        with values.converting("task"):
             start.MergeFrom(ExecStart(job_id=self.id, task_index=task))
         for name, path in (("workdir", workdir), ("stdout_file", stdout_file), ("stderr_file", stderr_file)):
-            with values.field(name):
+            with values.converting(name):
                 setattr(start, name, values.text(path))
         start.append_files = bool(append_files)
         if (cpus, gpus, group) != (None, None, None):
-            with values.field("share"):
+            with values.converting("share"):
                 start.share.CopyFrom(Share(cpus=cpus or 0, gpus=gpus or 0, group=group or ""))
             start.request_id = str(uuid.uuid4())
         return await processes.start(self._connection, ExecRequest(start=start), stdin)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 from batchctl.client import calls, log_warnings, values
 from batchctl.client.errors import InvalidRequest, JobFailed, NotFinished, NotFound
 from batchctl.client.requests import inheritance, service_specs, specs, submission
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
 from batchctl.spec.options import Duration, JobOptions
@@ -26,7 +26,7 @@ _NO_JOBS = "give a mapping from the name of each job to its options, with at lea
 class Members(NamedTuple):
     """The jobs and services of a pipeline that has not been sent yet."""
 
-    jobs: list[Submission]
+    jobs: list[PreparedJob]
     services: list[ServiceSpec]
 
 
@@ -36,7 +36,7 @@ def prepare(members: Mapping[str, Mapping[str, Any]], *, is_local: bool, expand_
         raise InvalidRequest(_NO_JOBS)
     found = Members([], [])
     for name, given in members.items():
-        with values.field(f"jobs[{quoted(name)}]"):
+        with values.converting(f"jobs[{quoted(name)}]"):
             options = dict(given)
             kind, command = options.pop("kind", "job"), options.pop("command", None)
             if kind == "service":
@@ -52,10 +52,10 @@ def prepare(members: Mapping[str, Mapping[str, Any]], *, is_local: bool, expand_
     return found
 
 
-def _prepare_job(name: str, command: Any, options: dict[str, Any], is_local: bool) -> Submission:
+def _prepare_job(name: str, command: Any, options: dict[str, Any], is_local: bool) -> PreparedJob:
     if refused := options.keys() & _NOT_FOR_MEMBERS:
         raise InvalidRequest(f"a job of a pipeline takes no `{min(refused)}`. Leave it out.")
-    after = [] if options.get("after") is None else specs.listed(options["after"])
+    after = [] if options.get("after") is None else specs.dependency_list(options["after"])
     pairs = list(map(specs.with_condition, after))
     by_id = [(job, how) for job, how in pairs if not isinstance(job, str)]
     options |= {"name": name, "after": by_id or None}
@@ -72,17 +72,17 @@ async def send_uploads(connection: Connection, members: Members) -> None:
         await calls.send_uploads(connection, service.replica)
 
 
-def job_to(job: Submission) -> pb.PipelineJob:
+def job_to(job: PreparedJob) -> pb.PipelineJob:
     """The job as a member of a pipeline, without its lists."""
     message = pb.PipelineJob(spec=job.spec)
-    with values.field("after"):
+    with values.converting("after"):
         for name, how in job.follows:
             message.after.add(name=values.text(name), condition=values.member(Condition.DESCRIPTOR, how))
     return message
 
 
 async def create(connection: Connection, members: Members, request_id: str | None) -> pb.CreatePipelineResponse:
-    request_id = submission.request_id_of(request_id)
+    request_id = submission.request_id_or_new(request_id)
     await send_uploads(connection, members)
     parts = [pb.CreatePipelineRequest(request_id=request_id, inheritance=members.jobs[0].inheritance)]
     for job in members.jobs:
@@ -107,7 +107,7 @@ class AsyncPipelineHandle:
 
     def __init__(self, connection: Connection, job_id: int, /) -> None:
         self._connection = connection
-        with values.field("job_id"):
+        with values.converting("job_id"):
             self._job_id = pb.GetPipelineRequest(job_id=job_id).job_id
 
     def __repr__(self) -> str:
@@ -152,5 +152,5 @@ class AsyncPipelineHandle:
 
     async def retry(self, *, request_id: str | None = None) -> list[int]:
         """Runs again what failed or was cancelled, and what follows that. Returns the ids of the new jobs."""
-        request = pb.RetryPipelineRequest(job_id=self._job_id, request_id=submission.request_id_of(request_id))
+        request = pb.RetryPipelineRequest(job_id=self._job_id, request_id=submission.request_id_or_new(request_id))
         return list((await self._connection.call(lambda stubs: stubs.pipelines.RetryPipeline, request)).job_ids)

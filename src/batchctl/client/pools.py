@@ -26,7 +26,7 @@ async def prepare(
     submission.check_names(options, PoolOptions.__annotations__)
     worker = submission.prepare(command, submission.job_options_in(options), is_local=await connection.is_local())
     await calls.send_uploads(connection, worker.spec)
-    with values.field("size"):
+    with values.converting("size"):
         spec = pb.PoolSpec(worker=worker.spec, size=size)
     specs.apply(spec, {**options, "name": name})
     await inheritance.ensure_rlimits(connection, worker.request.inheritance)
@@ -44,13 +44,13 @@ class AsyncPoolHandle(calls.NamedHandle):
 
     async def resize(self, size: int) -> pb.Pool:
         """Changes how many workers it has. One that is asleep or has stopped starts again."""
-        with values.field("size"):
+        with values.converting("size"):
             request = pb.ResizePoolRequest(name=self.name, size=size)
         return (await self._connection.call(lambda stubs: stubs.pools.ResizePool, request)).pool
 
     async def logs(self, worker: int | None = None) -> AsyncGenerator[bytes, None]:
         """Yields what a worker has printed outside its tasks: by default the newest that has printed anything."""
-        with values.field("worker"):
+        with values.converting("worker"):
             request = pb.ReadWorkerLogRequest(name=self.name, worker=worker)
         stream = self._connection.stream(lambda stubs: stubs.pools.ReadWorkerLog, request, follow=False)
         async with aclosing(stream) as pieces:

@@ -141,15 +141,15 @@ def program(
 ) -> ExecStart:
     """The message that starts a program. The caller adds the task or the replica beside which it runs."""
     start = ExecStart(stdin=True, tty=bool(tty), size=window_size(size))
-    with values.field("command"):
+    with values.converting("command"):
         start.command.extend(specs.arguments(command))
-    with values.field("env"):
+    with values.converting("env"):
         start.env.update(values.texts(env or {}))
     return start
 
 
 def window_size(size: tuple[int, int] | None) -> WindowSize:
-    with values.field("size"):
+    with values.converting("size"):
         return WindowSize(rows=size[0], columns=size[1]) if size else WindowSize()
 
 

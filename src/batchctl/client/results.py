@@ -17,12 +17,12 @@ async def pages(
     connection: Connection, job_id: int, sort: str | Sequence[str], where: str, limit: int | None
 ) -> AsyncGenerator[Page, None]:
     """Yields the columns, and some rows with their parameters as they were typed. The first page may have no row."""
-    with values.field("sort"):
+    with values.converting("sort"):
         keys = [key.strip() for key in sort.split(",") if key.strip()] if isinstance(sort, str) else sort
         request = ReadResultsRequest(job_id=job_id, sort=map(values.text, keys))
-    with values.field("where"):
+    with values.converting("where"):
         request.where = values.text(where or "")
-    with values.field("limit"):
+    with values.converting("limit"):
         request.MergeFrom(ReadResultsRequest(limit=limit))
     columns: list[ResultColumn] = []
     async with aclosing(connection.download(lambda stubs: stubs.results.ReadResults, request)) as replies:

@@ -13,7 +13,7 @@ from batchctl.spec.options import JobOptions, ScheduleOptions, ScheduleRuleOptio
 from batchctl.v1 import schedule_service_pb2 as pb
 
 
-def spec_of(name: str, options: Mapping[str, Any]) -> pb.ScheduleSpec:
+def rules_message(name: str, options: Mapping[str, Any]) -> pb.ScheduleSpec:
     """The schedule's name and rules, without what it runs."""
     submission.check_names(options, ScheduleOptions.__annotations__)
     given = {**options, "name": name}
@@ -28,11 +28,11 @@ def spec_of(name: str, options: Mapping[str, Any]) -> pb.ScheduleSpec:
 def preview_request(
     cron: str, tz: str | None, from_time: datetime | None, count: int | None
 ) -> pb.PreviewScheduleRequest:
-    spec = spec_of("preview", {"cron": cron, "tz": tz})
-    with values.field("count"):
+    spec = rules_message("preview", {"cron": cron, "tz": tz})
+    with values.converting("count"):
         request = pb.PreviewScheduleRequest(cron=spec.cron, tz=spec.tz, count=count)
     if from_time is not None:
-        with values.field("from_time"):
+        with values.converting("from_time"):
             request.from_time.FromDatetime(values.moment(from_time))
     return request
 
@@ -52,7 +52,7 @@ async def create(
     connection: Connection, spec: pb.ScheduleSpec, members: Members, request_id: str | None
 ) -> pb.CreateScheduleResponse:
     request = pb.CreateScheduleRequest(
-        spec=spec, request_id=submission.request_id_of(request_id), inheritance=members.jobs[0].inheritance
+        spec=spec, request_id=submission.request_id_or_new(request_id), inheritance=members.jobs[0].inheritance
     )
     await _add_members(connection, request.spec, members)
     reply = await connection.call(lambda stubs: stubs.schedules.CreateSchedule, request)
@@ -102,13 +102,13 @@ class AsyncScheduleHandle(calls.NamedHandle):
 
     async def get(self, fire_count: int = 20) -> pb.Schedule:
         """The schedule as it is now, with what it runs and that many of its latest fires."""
-        with values.field("fire_count"):
+        with values.converting("fire_count"):
             request = pb.GetScheduleRequest(name=self.name, fire_count=fire_count)
         return (await self._connection.call(lambda stubs: stubs.schedules.GetSchedule, request)).schedule
 
     async def update(self, command: Sequence[Text] | None = None, **options: Unpack[ScheduleOptions]) -> pb.Schedule:
         """Changes what is given, and keeps the rest. A `pipeline` or a `spec` replaces all that the schedule runs."""
-        spec = spec_of(self.name, options)
+        spec = rules_message(self.name, options)
         if options.get("pipeline") is None and options.get("spec") is None:
             return (await change_job(self._connection, spec, command, submission.job_options_in(options))).schedule
         members = prepare(command, options, is_local=await self._connection.is_local())
@@ -126,7 +126,7 @@ class AsyncScheduleHandle(calls.NamedHandle):
 
     async def trigger(self, *, request_id: str | None = None) -> pb.Fire:
         """Fires it now, even if it is paused. The fire has its `job_ids`, or the `reason` why it made no job."""
-        request = pb.TriggerScheduleRequest(name=self.name, request_id=submission.request_id_of(request_id))
+        request = pb.TriggerScheduleRequest(name=self.name, request_id=submission.request_id_or_new(request_id))
         return (await self._connection.call(lambda stubs: stubs.schedules.TriggerSchedule, request)).fire
 
     async def delete(self) -> None:

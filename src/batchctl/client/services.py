@@ -47,12 +47,12 @@ async def watch(connection: Connection, name: str, until: float | None) -> Async
             continue
         yield reply.service
         if until is not None and time.monotonic() >= until:
-            raise NotReady(f"the time to wait has run out: {situation_of(reply.service)}")
+            raise NotReady(f"the time to wait has run out: {describe(reply.service)}")
         await connection.transport.sleep(pause)
         pause = min(pause * 1.2, _LONGEST_POLL)
 
 
-def situation_of(service: pb.Service) -> str:
+def describe(service: pb.Service) -> str:
     """One sentence on what the service waits for, or else on its state."""
     state = short_names(pb.ServiceState.DESCRIPTOR).get(service.state, "unknown").lower()
     subject = f"revision {service.revision} of" if service.updating else "the service"
@@ -106,7 +106,7 @@ class AsyncServiceHandle(calls.NamedHandle):
 
     async def scale(self, replicas: int) -> pb.Service:
         """Changes how many replicas it has, and does not wait for them."""
-        with values.field("replicas"):
+        with values.converting("replicas"):
             request = pb.ScaleServiceRequest(name=self.name, replicas=replicas)
         return (await self._connection.call(lambda stubs: stubs.services.ScaleService, request)).service
 
@@ -114,7 +114,7 @@ class AsyncServiceHandle(calls.NamedHandle):
         self, replica: int | None = None, *, revision: int | None = None, follow: bool = False, tail: int | None = None
     ) -> AsyncGenerator[bytes, None]:
         """Yields what a replica has printed: by default the newest that has printed anything."""
-        with values.field("replica"):
+        with values.converting("replica"):
             request = pb.ReadReplicaLogRequest(
                 name=self.name, replica=replica, revision=revision or 0, follow=follow, tail_lines=tail
             )
@@ -134,7 +134,7 @@ class AsyncServiceHandle(calls.NamedHandle):
     ) -> AsyncProcess:
         """Starts a program beside a replica, as a job's `exec` does beside a task. By default, a ready replica."""
         start = processes.program(command, env, tty, size)
-        with values.field("replica"):
+        with values.converting("replica"):
             start.MergeFrom(ExecStart(service=self.name, task_index=replica))
         return await processes.start(self._connection, ExecRequest(start=start), stdin)
 

@@ -29,7 +29,7 @@ _TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?", re.ASCII)
 
 
 @contextmanager
-def field(name: str) -> Iterator[None]:
+def converting(name: str) -> Iterator[None]:
     """Turns any error in converting a value into an InvalidRequest about the field `name`."""
     try:
         yield
@@ -60,7 +60,7 @@ def duration(value: Duration | None) -> DurationMessage | None:
 
 def deadline(timeout: Duration | None) -> float | None:
     """When a wait that starts now times out, on the monotonic clock."""
-    with field("timeout"):
+    with converting("timeout"):
         return None if timeout is None else monotonic() + seconds(timeout)
 
 

@@ -43,6 +43,8 @@ class Piece(NamedTuple):
 
 
 class Packed(NamedTuple):
+    """A pickle that is ready to travel: its reference, and the blobs that this names if it is large."""
+
     reference: str
     pieces: tuple[Piece, ...] = ()
 
@@ -66,7 +68,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def dumps(value: object) -> bytes:
-    """A second pickle may follow the first, with what `loads_in_worker` has to know of the client's script."""
+    """Pickles a value. If it uses the script's globals or classes, a second pickle names them for the worker."""
     pickler = _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     pickler.dump(value)
     # cloudpickle gives the functions of one module a new dictionary of globals, which is this one.
@@ -99,7 +101,7 @@ def pack(data: bytes, salt: bytes, largest_inline: int = LARGEST_INLINE) -> Pack
 
 
 def blobs_in(reference: str) -> Iterator[tuple[str, int]]:
-    """Yields the hash and the size of each."""
+    """Yields the hash and the size of each blob that the reference names."""
     if reference.startswith("@"):
         size, *digests = reference[1:].split(",")
         for number, digest in enumerate(digests):

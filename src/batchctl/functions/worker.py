@@ -33,7 +33,7 @@ class _Blobs:
         return [data]
 
     def store(self, data: bytes) -> str:
-        """Returns its reference."""
+        """Sends a pickle to the server if it is large, and returns its reference."""
         salt = os.urandom(pickles.SALT_SIZE) if len(data) > pickles.LARGEST_INLINE else b""
         reference, pieces = pickles.pack(data, salt)
         for piece in pieces:

@@ -23,7 +23,7 @@ Listing = tuple[list[str], str, list[str]]
 def list_files(
     pattern: str, workdir: str, output_dir: str, command: str, access: credentials.Access | None, *, skip_existing: bool
 ) -> Listing:
-    """With `skip_existing` the job processes whatever is new, so an empty directory is no error.
+    """Lists `each_file`. With `skip_existing` the job takes whatever is new, so an empty directory is no error.
 
     With `access` it needs a process of its own, which takes on the job's variables.
     """

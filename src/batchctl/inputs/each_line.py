@@ -39,8 +39,9 @@ def _within_limits(path: str | os.PathLike[str]) -> Iterator[list[str]]:
 
 
 def _blocks(path: str | os.PathLike[str]) -> Iterator[list[str]]:
-    """Many lines at a time, since a step of Python for each of ten million is slow."""
-    name, line_count, input_count, size = name_of(path), 0, 0, 0
+    """Yields many lines at a time, since a Python loop over ten million is slow."""
+    name = name_of(path)
+    line_count = input_count = size = 0
     with opened(path, "a file with one input a line") as file:
         if os.fstat(file.fileno()).st_size > LIST_BYTES:
             raise list_too_large()
@@ -51,7 +52,9 @@ def _blocks(path: str | os.PathLike[str]) -> Iterator[list[str]]:
             if "\0" in block or max(map(len, lines)) > _MOST_LINE_BYTES:
                 raise _bad_line(lines, line_count + 1, name)
             inputs = list(filter(str.strip, lines))
-            line_count, input_count, size = line_count + len(lines), input_count + len(inputs), size + len(block)
+            line_count += len(lines)
+            input_count += len(inputs)
+            size += len(block)
             if input_count > MOST_TASKS:
                 raise too_many_tasks()
             if line_count - input_count > MOST_TASKS:
@@ -91,6 +94,7 @@ def opened(path: str | os.PathLike[str], wanted: str) -> Iterator[io.BufferedRea
 
 
 def decoded(file: io.BufferedReader) -> io.TextIOWrapper:
+    """The file as text. Windows PowerShell's `>` writes UTF-16."""
     if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return io.TextIOWrapper(file, "utf-16")
     return io.TextIOWrapper(file, "utf-8", "surrogateescape")

@@ -14,6 +14,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
+from batchctl import units
 from batchctl.errors import Invalid, quoted
 from batchctl.inputs import Warn, list_too_large, too_many_tasks
 from batchctl.inputs.each_line import decoded, name_of, opened
@@ -39,6 +40,8 @@ _OTHER_FORMATS = {
 
 
 class _Record(NamedTuple):
+    """One row of a CSV file that is not empty."""
+
     line: int  # on which it starts
     cells: list[str]
     follows_gap: bool  # There is an empty row before it.
@@ -58,7 +61,7 @@ class _Record(NamedTuple):
 
 
 class Table:
-    """Read `rows` once. `columns` is whole after that, as any line of JSON may add one."""
+    """A table in a file. Read `rows` once. Only then is `columns` complete, as any line of JSON may add one."""
 
     def __init__(self, path: str | os.PathLike[str], warn: Warn) -> None:
         """`-` is stdin."""
@@ -73,7 +76,8 @@ class Table:
             lines = self._lines(file)
             head = list(islice(lines, _HEAD_LINES))
             is_json = "".join(head).lstrip().startswith(("{", "[{", "[\n"))
-            for row in self._json_rows(chain(head, lines)) if is_json else self._csv_rows(head, lines):
+            rows = self._json_rows(chain(head, lines)) if is_json else self._csv_rows(head, lines)
+            for row in rows:
                 count += 1
                 yield row
         if not (count and self.columns):
@@ -84,13 +88,15 @@ class Table:
         for start, kind in _OTHER_FORMATS.items():
             if file.peek(len(start)).startswith(start):
                 raise Invalid("", f"{self._name} is {kind}, and not text. Save the table as CSV (UTF-8).")
-        text, size = decoded(file), 0
+        text = decoded(file)
+        size = 0
         for number, line in enumerate(iter(lambda: text.readline(ARGUMENTS_BYTES), ""), 1):
             if _NOT_TEXT.search(line):
                 raise self._error(number, 'is not UTF-8 text. Save the table as UTF-8, which Excel calls "CSV UTF-8".')
             if len(line) == ARGUMENTS_BYTES:
                 raise self._error(number, "is longer than a program can be given. Put long data in a file.")
-            if (size := size + len(line)) > LIST_BYTES:
+            size += len(line)
+            if size > LIST_BYTES:
                 raise list_too_large()
             if number > 2 * MOST_TASKS:
                 raise too_many_tasks()
@@ -110,8 +116,9 @@ class Table:
                 cause = getattr(error, "msg", "it is too large")
                 advice = "Write one whole object on each line, with no [ ] around them."
                 raise self._error(number, f"is not JSON ({cause}). {advice}") from None
-            for name in (name for name in as_typed if name not in self.columns):
-                self._add_column(number, name)
+            for name in as_typed:
+                if name not in self.columns:
+                    self._add_column(number, name)
             yield {
                 name: value if isinstance(value, str) else _json_text(plain[name]) for name, value in as_typed.items()
             }
@@ -163,7 +170,7 @@ class Table:
     def _row(self, record: _Record, names: list[str]) -> Row:
         line, cells, _ = record
         if len(cells) != len(names) and (any(names[len(cells) :]) or record.width > len(names)):
-            counts = f"has {len(cells):,} cell{'s' * (len(cells) > 1)}, and the header has {len(names):,}"
+            counts = f"has {units.count(len(cells), 'cell')}, and the header has {len(names):,}"
             advice = "Quote a cell that has the separator in it, fill a short row, and remove a note below the table."
             raise self._error(line, f"{counts}. {advice}")
         if cells == names:
@@ -181,18 +188,20 @@ class Table:
 
 
 class _Unparsable(Exception):
-    """Has the line, and the cause."""
+    """A line is not valid CSV. The arguments are its number and the cause."""
 
 
 def _records(lines: Iterable[str], separator: str, *, is_spaced: bool = False) -> Iterator[_Record]:
-    """Those that are not empty."""
+    """Yields the rows that are not empty."""
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=is_spaced)
-    line, follows_gap = 1, False
+    line = 1
+    follows_gap = False
     try:
         for cells in reader:
             if is_filled := any(map(str.strip, cells)):
                 yield _Record(line, cells, follows_gap)
-            line, follows_gap = reader.line_num + 1, not is_filled
+            line = reader.line_num + 1
+            follows_gap = not is_filled
     except csv.Error as error:
         raise _Unparsable(line, "a quote is never closed" if "end of data" in str(error) else str(error)) from None
 
@@ -215,7 +224,7 @@ def _layout_of(head: list[str], separators: str) -> tuple[str, _Record | None]:
 
 
 def _records_in(head: list[str], separator: str) -> list[_Record]:
-    """As far as they can be read. The head may end within a cell."""
+    """The rows up to the first that cannot be parsed, since the head may end within a cell."""
     records = []
     with suppress(_Unparsable):
         for record in _records(head, separator):
@@ -235,7 +244,7 @@ def _header_of(records: list[_Record]) -> _Record | None:
 
 
 def _after_titles(records: list[_Record]) -> _Record | None:
-    """A title can have several cells. It is known by an empty row and then names, where the rows have other values."""
+    """The header: the first record, unless that is a title, which an empty row and then a row of names follow."""
     for number, record in enumerate(records[1:-1][:_MOST_TITLES], 1):
         above, below = records[:number], records[number + 1 :]
         has_header_above = any(one.has_only_names and one.width >= record.width for one in above)

@@ -18,12 +18,15 @@ _OF_ONE_JOB = re.compile(r"(jobs|services)\[(\d+)\]\.?(?:spec\.)?(.*)", re.DOTAL
 
 
 class After(NamedTuple):
+    """One entry of a file's `after`, as text."""
+
     job: str  # a name, or an id or `last` that may have a task, as in 12.3
     condition: str = "succeeded"  # It may have a delay, as in started+5m.
 
     @classmethod
     def of(cls, one: Dependency) -> "After":
-        task, delay = "" if one.task_index is None else f".{one.task_index}", f"+{one.delay:.15g}s" if one.delay else ""
+        task = "" if one.task_index is None else f".{one.task_index}"
+        delay = f"+{one.delay:.15g}s" if one.delay else ""
         return cls(f"{one.job_id}{task}", f"{one.condition}{delay}")
 
     @property
@@ -43,9 +46,11 @@ class GivenFlags:
 
 @dataclass
 class FileJob:
+    """One job or service of a file. The reader of each format fills it in."""
+
     place: Place
     spec: JobSpec = field(default_factory=JobSpec)
-    after: list[After] = field(default_factory=list)  # Only a server can resolve these.
+    after: list[After] = field(default_factory=list)  # jobs outside the file, which a server must resolve
     follows: list[After] = field(default_factory=list)  # jobs of the same pipeline
     # What the client expands at submission, by the names of its options.
     options: dict[str, Any] = field(default_factory=dict)
@@ -61,7 +66,7 @@ class FileJob:
         return node
 
     def forget_origin(self, name: str) -> None:
-        """So that no error about the field, or an entry of it, points into the file."""
+        """Call it when a flag overrides the field, so that no error about that points into the file."""
         self.origins = {path: place for path, place in self.origins.items() if name not in (path, path.split("[")[0])}
 
     def ignore(self, *nodes: Node | None) -> None:
@@ -94,8 +99,12 @@ def warnings_of(jobs: list[FileJob]) -> list[str]:
 
 
 def link(jobs: list[FileJob]) -> None:
-    """A name in `after` is that of a job in the file: a misspelt one must not find an old job on the server."""
-    if not (jobs := _without_services(jobs)):
+    """Moves each name in a job's `after` to its `follows`, and checks that the jobs form a pipeline.
+
+    Every name must be that of a job in the file, so that a misspelt one does not find an old job on the server.
+    """
+    jobs = _without_services(jobs)
+    if not jobs:
         return
     names = {job.spec.name for job in jobs}
     for job in jobs:
@@ -122,10 +131,11 @@ def job_and_field(jobs: list[FileJob], path: str) -> tuple[FileJob, str]:
 
 
 def _without_services(documents: list[FileJob]) -> list[FileJob]:
-    """A service starts with the first job that needs it. So to wait for a job, it passes its `after` on to those."""
+    """Returns only the jobs. A service starts with the first job that needs it, so those jobs get its `after`."""
     jobs = [job for job in documents if not job.service]
     for service in (job for job in documents if job.service):
-        name, after = service.spec.name, service.after + service.follows
+        name = service.spec.name
+        after = service.after + service.follows
         users = [job for job in jobs if name in job.spec.needs]
         if after and not users:
             problem = "no job needs this service, so it starts at once. Name it in a job's `needs`, or remove `after`."

@@ -47,9 +47,9 @@ _COMMENT_AS_TEXT = re.compile(r'(?:[\w.+-]+\s+)?(?://(?:\s|.*")|/\*\s)')
 _INLINE_COMMENT_AS_TEXT = re.compile(r"(?:[\w.+-]+\s+)?/\*\s.*\*/")  # JSON on one line can have no // comment.
 # Patterns for a line that cannot be parsed, each with its message.
 _SYNTAX_HINTS = {
-    r"^```": "is a fence of Markdown, which was copied along. Remove it, and the one at the end.",
+    r"^```": "is a Markdown code fence. Remove it, and the one at the end.",
     r"^(<{7}|>{7}) ": "is the marker of a merge conflict. Resolve the conflict.",
-    r"%\{|\{%|^ *\{\{": "is a directive of a template. Render the template first, and submit the result.",
+    r"%\{|\{%|^ *\{\{": "is a template directive. Render the template first, and submit the result.",
     r"^\ufeff": "starts with a byte order mark, as when files are joined with cat. Remove the mark.",
     r"(^ *|:)\xa0": "has a no-break space, as from a web page. Replace it with a space.",
     r'(^|[,{}\[\]"]|[":] *\w+ )[ \t]*(//|/\* )': _COMMENT_FIX,
@@ -128,6 +128,7 @@ def _whole_characters(text: str, node: Node) -> str:
 
 
 def _load_yaml(data: bytes, source: Source) -> list[Node]:
+    """Parses with libyaml, and again with PyYAML's own parser if the file may have met one of libyaml's gaps."""
     composer = _Composer(source, data, getattr(yaml, "CBaseLoader", _TabAwareLoader))
     try:
         try:
@@ -166,6 +167,8 @@ class _TabAwareLoader(yaml.BaseLoader):
 
 
 class _Anchor(NamedTuple):
+    """A node that aliases may repeat, with how much each of them adds to the file."""
+
     node: Node
     values: int
     characters: int
@@ -181,14 +184,20 @@ class _Composer:
         self._comment = _COMMENT_AS_TEXT if b"\n" in data.strip() else _INLINE_COMMENT_AS_TEXT
         self._anchors: dict[str, _Anchor] = {}
         self._line = 1
-        self._values = self._characters = self._deepest = 0
-        self._is_in_braces = self._is_like_json = False
+        # The size of the file so far, with its aliases expanded.
+        self._values = 0
+        self._characters = 0
+        self._deepest = 0  # within the node that is being read
+        # A document in braces that has a key in double quotes is probably meant as JSON.
+        self._is_in_braces = False
+        self._is_like_json = False
 
     def documents(self) -> list[Node]:
         documents = []
         for event in self._events:
             if isinstance(event, events.NodeEvent):
-                self._is_in_braces, self._is_like_json = bool(getattr(event, "flow_style", False)), False
+                self._is_in_braces = bool(getattr(event, "flow_style", False))
+                self._is_like_json = False
                 documents.append(self._node(event, 1))
         return documents
 
@@ -202,7 +211,8 @@ class _Composer:
         # Before bare text, as in `run: ! grep -q x`, the tag `!` would silently drop a negation.
         if event.tag not in _TAGS and not (event.tag == "!" and getattr(event, "style", True)):
             raise self.error("has a YAML tag, which a job file cannot use. Put text that starts with ! in quotes.")
-        values, characters, deepest, self._deepest = self._values, self._characters, self._deepest, 0
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = 0
         self._reach(depth)
         self._values += 1
         if isinstance(event, events.ScalarEvent):
@@ -220,7 +230,8 @@ class _Composer:
         return node
 
     def _scalar(self, event: Any) -> Node:
-        text, is_plain = event.value, event.tag in _TYPED_TAGS if event.tag else not event.style
+        text = event.value
+        is_plain = event.tag in _TYPED_TAGS if event.tag else not event.style
         self._characters += len(text)
         if is_plain and self._is_like_json and self._comment.match(text):
             raise self.error(_COMMENT_FIX)
@@ -247,8 +258,9 @@ class _Composer:
         return replace(anchor.node, line=self._line)
 
     def _entries(self, depth: int) -> Fields:
-        """As in YAML's rules, a mapping's own key wins over a merged one, and an earlier merge over a later."""
-        own, merged = [], []
+        """Reads a mapping. As YAML says, its own key wins over a merged one, and an earlier merge over a later."""
+        own = []
+        merged = []
         for event in self._until_end():
             self._is_like_json |= self._is_in_braces and getattr(event, "style", "") == '"'
             key = self._node(event, depth)
@@ -268,11 +280,13 @@ class _Composer:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, data: bytes, file: str) -> BadFile:
-    """The line itself is not echoed: it may hold a secret."""
+    """Turns PyYAML's error into one with a likely cause. It omits the line, which may hold a secret."""
     lines = [line.decode(errors="replace") for line in data.removeprefix("\ufeff".encode()).splitlines()] + [""]
-    mark, problem = error.problem_mark or error.context_mark, error.problem or ""
+    mark = error.problem_mark or error.context_mark
+    problem = error.problem or ""
     number = min(mark.line + 1 if mark else 1, len(lines))
-    place, line = Place(file, number), lines[number - 1]
+    place = Place(file, number)
+    line = lines[number - 1]
     if "nesting depth" in problem:  # libyaml reads ahead, and may meet a limit of its own first.
         return BadFile(place, _TOO_DEEP)
     if mark and (bare := re.match(r"\$\{\w{1,80}\}", line[mark.column - 1 :])):

@@ -29,12 +29,11 @@ _MOST_ENTRIES = 10_000
 
 
 def read(document: Node) -> FileJob:
+    """A key that has no case here is set by the type of the proto's field of that name."""
     job = FileJob(document.place)
     own = {key: node for key, node in document.entries().items() if not is_extension(key)}
     fields = Node(own).fields(KEYS)
-    for names in (INPUT_SOURCES, *(("array", field) for field in INDEX_FIELDS)):
-        if len(both := [fields[name] for name in names if name in fields]) > 1:
-            raise both[1].error(f"says which tasks there are, and so does {both[0].path}. Give only one.")
+    _check_one_source_of_tasks(fields)
     _check_has_tasks(own, fields)
     _read_service(job, fields)
     for name, node in fields.items():
@@ -55,7 +54,7 @@ def read(document: Node) -> FileJob:
 
 
 def _read_service(job: FileJob, fields: Fields) -> None:
-    """Takes the keys that it reads out of `fields`."""
+    """Reads `kind` and the keys that only a service has, and removes them from `fields`."""
     if "kind" in fields and fields.pop("kind").choice({"job": False, "service": True}):
         job.service = ServiceSpec()
     for name in filter(fields.__contains__, SERVICE_KEYS):
@@ -66,6 +65,13 @@ def _read_service(job: FileJob, fields: Fields) -> None:
         _set(job, job.service, name, node, name)
         if probe and probe != job.service.WhichOneof("probe"):
             raise node.error(f"is a probe, and so is {probe}. Give only one.")
+
+
+def _check_one_source_of_tasks(fields: Fields) -> None:
+    for names in (INPUT_SOURCES, *(("array", field) for field in INDEX_FIELDS)):
+        given = [fields[name] for name in names if name in fields]
+        if len(given) > 1:
+            raise given[1].error(f"says which tasks there are, and so does {given[0].path}. Give only one.")
 
 
 def _check_has_tasks(own: Fields, fields: Fields) -> None:
@@ -101,6 +107,7 @@ def most_of(name: str) -> int:
 
 
 def _set(job: FileJob, message: Message, name: str, node: Node, path: str) -> None:
+    """Sets the message's field `name` from the node. `path` is how the server's errors would name that field."""
     field: Any = message.DESCRIPTOR.fields_by_name[name]
     target = getattr(message, name)
     if is_map(field):
@@ -114,7 +121,8 @@ def _set(job: FileJob, message: Message, name: str, node: Node, path: str) -> No
         if name in ("command", "options") and isinstance(node.value, str) and len(node.value.split()) > 1:
             advice = ", or give a shell line as `run`" if name == "command" else ""
             raise node.error(f"is a list, with one argument an entry. Write it as [a, b]{advice}.")
-        target.extend(map(Node.text if field.type == field.TYPE_STRING else partial(_scalar, field), node.items()))
+        read_item = Node.text if field.type == field.TYPE_STRING else partial(_scalar, field)
+        target.extend(map(read_item, node.items()))
     elif isinstance(target, Duration):
         target.FromMicroseconds(round(node.seconds() * 1e6))
     elif field.message_type:
@@ -149,8 +157,9 @@ def _scalar(field: Any, node: Node) -> Any:
 
 
 def _enum_value(enum: Any, node: Node) -> int:
-    """The proto's own name for it is taken too."""
-    word = node.with_text(re.sub(f"(?i)^{enum.values_by_number[0].name.removesuffix('UNSPECIFIED')}", "", node.text()))
+    """Takes the short name, such as `pack`, or the proto's own, such as PLACEMENT_PACK."""
+    prefix = enum.values_by_number[0].name.removesuffix("UNSPECIFIED")
+    word = node.with_text(re.sub(f"(?i)^{prefix}", "", node.text()))
     return word.choice({name: number for number, name in words_of(enum).items()})
 
 

@@ -27,6 +27,8 @@ Fields: TypeAlias = "dict[str, Node]"
 
 
 class Place(Struct, frozen=True, gc=False):
+    """Where a value is in a job file."""
+
     file: str = ""  # empty, as is the line, for a mapping that came from no file
     line: int = 0
     path: str = ""  # the keys that lead there, as the file spells them
@@ -61,6 +63,8 @@ class Source:
 
 
 class Node(Struct, frozen=True, gc=False):
+    """A scalar, a list or a mapping of a job file. A scalar is always the text that was typed."""
+
     value: "str | list[Node] | dict[str, Node] | None"
     source: Source = Source()
     line: int = 0  # that of its key, if it has one
@@ -116,7 +120,7 @@ class Node(Struct, frozen=True, gc=False):
         return {name: node for name, node in found.items() if node.value is not None}
 
     def items(self) -> "list[Node]":
-        """One value counts as a list of one."""
+        """The items of a list. Any other value counts as a list of one."""
         if not isinstance(self.value, list):
             return [self]
         return [replace(node, path=f"{self.path}[{index}]") for index, node in enumerate(self.value)]
@@ -133,11 +137,11 @@ class Node(Struct, frozen=True, gc=False):
         return {to_wire(key): node.text() for key, node in self.entries().items()}
 
     def script(self) -> str:
-        """In JSON, a script from Windows keeps its line ends as escapes. YAML's parser turns them into LF itself."""
+        """The text, with the CRLF of a JSON file from Windows as LF. YAML's parser does that itself."""
         return self.text().replace("\r\n", "\n") if self.source.is_json else self.text()
 
     def filled(self) -> str:
-        """Text in which a placeholder can only be a mistake."""
+        """The text, for a value in which a placeholder such as ${NAME} can only be a mistake."""
         if match := PLACEHOLDER.search(text := self.text().strip()):
             raise self.error(f"{match[0]} is a placeholder that was never filled in. Put its value there.")
         return text
@@ -176,7 +180,7 @@ class Node(Struct, frozen=True, gc=False):
         return self._parsed(units.parse_size)
 
     def choice(self, choices: Mapping[str, _T]) -> _T:
-        """Case does not matter."""
+        """The value that `choices` has for the text, in upper or lower case."""
         text = self.filled()
         for name, meaning in choices.items():
             if name.lower() == text.lower():

@@ -1,4 +1,4 @@
-"""Removes what a job file says where an option of the command line says otherwise."""
+"""Removes the parts of a job file that flags override."""
 
 from collections.abc import Mapping
 from typing import Any

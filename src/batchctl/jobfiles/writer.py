@@ -1,4 +1,7 @@
-"""Writes jobs as a native job file, which reads back as the same jobs but for what is write-only."""
+"""Writes jobs as a native job file, for `--dry-run`. It leaves out the values of secrets, and passwords.
+
+This module chooses how each value is spelled, and PyYAML's emitter writes the text.
+"""
 
 import base64
 import re
@@ -38,7 +41,7 @@ class _PrettyDumper(yaml.SafeDumper):
 def write(jobs: Sequence[FileJob]) -> str:
     documents = list(map(_document, jobs))
     if len(jobs) > 1:
-        documents[0].setdefault("after", [])  # Only a native file has this key, which settles the format.
+        documents[0].setdefault("after", [])  # Only a native file has this key, so it is read back as one.
     # The emitter that is written in Python would take many seconds over a long list.
     is_small = sum(job.spec.ByteSize() for job in jobs) <= _LARGEST_PRETTY_JOB
     dumper = _PrettyDumper if is_small else getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -74,12 +77,17 @@ def _events(value: object) -> Iterator[yaml.Event]:
 
 
 def _text(text: str) -> yaml.ScalarEvent:
+    """A string, in quotes if any YAML reader would take it for something else."""
     if not text.isascii() and re.search("[\udc80-\udcff]", text):  # bytes that are not UTF-8
         encoded = base64.b64encode(text.encode(errors="surrogateescape")).decode()
         return yaml.ScalarEvent(None, "tag:yaml.org,2002:binary", (False, False), encoded)
     tag = _RESOLVER.resolve(yaml.ScalarNode, text, (True, False))
     may_be_plain = tag == _RESOLVER.DEFAULT_SCALAR_TAG and not _NEEDS_QUOTES.fullmatch(text)
-    style = "|" if "\n" in text else None if text.isprintable() else '"'
+    style = None
+    if "\n" in text:
+        style = "|"
+    elif not text.isprintable():
+        style = '"'
     return yaml.ScalarEvent(None, None, (may_be_plain, True), text, style=style)
 
 
@@ -87,7 +95,7 @@ def _document(job: FileJob) -> dict[str, Any]:
     document = _message(job.spec)
     if job.service:
         document = {"kind": "service", **document, **_message(job.service)}
-    if job.spec.pool:  # That is only where it was submitted. Its tasks run in their workers' directory.
+    if job.spec.pool:  # Its `workdir` is only where it was submitted. Its tasks run in their workers' directory.
         document.pop("workdir", None)
     if names := sorted({*job.spec.secrets, *job.secret_names}):
         document["secrets"] = list(map(from_wire, names))

@@ -48,26 +48,40 @@ class ProcessOptions(TypedDict, total=False):
     setup: Annotated[
         str | None,
         Field(
-            Kind.TEXT, "Run this line first, in each attempt.", "LINE", section=Section.ENVIRONMENT, in_pool_jobs=False
+            Kind.TEXT,
+            "Run this shell line before the command, in each attempt.",
+            "LINE",
+            section=Section.ENVIRONMENT,
+            in_pool_jobs=False,
         ),
     ]
     env: Annotated[Mapping[str, Text] | None, Field(Kind.VARIABLES, "Set a variable for the tasks.")]
     secrets: Annotated[
         Sequence[str] | Mapping[str, str] | None,
-        Field(Kind.SECRETS, "Pass on this variable, and never show it.", flag="--secret", section=Section.ENVIRONMENT),
+        Field(
+            Kind.SECRETS,
+            "Pass this variable from your environment, and never show its value.",
+            flag="--secret",
+            section=Section.ENVIRONMENT,
+        ),
     ]
     workdir: Annotated[
         Path | None, Field(Kind.PATH, "Where tasks start. Default: here.", "DIR", section=Section.ENVIRONMENT)
     ]
     upload: Annotated[
         Path | None,
-        Field(Kind.OTHER, "Send this directory as it is now, and start in a copy.", "DIR", section=Section.ENVIRONMENT),
+        Field(
+            Kind.OTHER,
+            "Upload this directory, and start the tasks in a copy of it.",
+            "DIR",
+            section=Section.ENVIRONMENT,
+        ),
     ]
     priority: Annotated[
         int | None,
         Field(
             Kind.COUNT,
-            "0 to 99. Higher goes first.",
+            "From 0 to 99. A higher priority starts first.",
             default=limits.DEFAULT_PRIORITY,
             maximum=limits.HIGHEST_PRIORITY,
             section=Section.START,
@@ -75,13 +89,19 @@ class ProcessOptions(TypedDict, total=False):
     ]
     grace: Annotated[
         Duration | None,
-        Field(Kind.DURATION, "From SIGTERM to SIGKILL.", default=10.0, section=Section.TIME, in_pool_jobs=False),
+        Field(
+            Kind.DURATION,
+            "How long a stopped task has between SIGTERM and SIGKILL.",
+            default=10.0,
+            section=Section.TIME,
+            in_pool_jobs=False,
+        ),
     ]
     require: Annotated[
         str | Sequence[str] | None,
         Field(
             Kind.TEXTS,
-            "Only on nodes with this label. K!=V: without.",
+            "Run only on nodes with this label, or with K!=V only on others.",
             "K=V",
             maximum=limits.REQUIREMENTS,
             section=Section.RESOURCES,
@@ -90,14 +110,21 @@ class ProcessOptions(TypedDict, total=False):
     ]
     placement: Annotated[
         str | None,
-        Field(Kind.CHOICE, "On few nodes, or over many.", "pack|spread", section=Section.RESOURCES, in_pool_jobs=False),
+        Field(
+            Kind.CHOICE,
+            "Put the tasks on as few nodes as possible, or as many.",
+            "pack|spread",
+            section=Section.RESOURCES,
+            in_pool_jobs=False,
+        ),
     ]
     max_per_node: Annotated[
         int | None,
         Field(Kind.LIMIT, "At most this many tasks on one node.", section=Section.RESOURCES, in_pool_jobs=False),
     ]
     request_id: Annotated[
-        str | None, Field(Kind.OTHER, "The same command with the same id makes nothing new.", section=Section.OTHER)
+        str | None,
+        Field(Kind.OTHER, "Make the command safe to repeat: the same id creates nothing new.", section=Section.OTHER),
     ]
 
 
@@ -105,12 +132,12 @@ class ResourceOptions(TypedDict, total=False):
     """What one task, worker or replica needs. The server calls that its shape."""
 
     cpus: Annotated[float | None, Field(Kind.CPUS, "CPUs for each task.", proto="resources.cpus", default=1.0)]
-    gpus: Annotated[float | None, Field(Kind.GPUS, "GPUs, or a fraction of one.", proto="resources.gpus")]
+    gpus: Annotated[float | None, Field(Kind.GPUS, "GPUs for each task, or a fraction of one.", proto="resources.gpus")]
     gpu_memory: Annotated[
         Size | None,
         Field(
             Kind.SIZE,
-            "Only GPUs with this much free, such as 20G.",
+            "Use only GPUs with this much free memory, such as 20G.",
             proto="resources.gpu_memory",
             section=Section.RESOURCES,
         ),
@@ -119,18 +146,20 @@ class ResourceOptions(TypedDict, total=False):
         str | None,
         Field(
             Kind.LABEL,
-            "Only GPUs of this model: A100, or A100,H100.",
+            "Use only GPUs of this model: A100, or A100,H100.",
             "MODEL",
             proto="resources.gpu_type",
             section=Section.RESOURCES,
         ),
     ]
-    memory: Annotated[Size | None, Field(Kind.SIZE, "Each task's limit, such as 4G.", proto="resources.memory")]
+    memory: Annotated[
+        Size | None, Field(Kind.SIZE, "The memory limit of each task, such as 4G.", proto="resources.memory")
+    ]
     named_resources: Annotated[
         Mapping[str, int] | None,
         Field(
             Kind.AMOUNTS,
-            "Hold N of a named resource.",
+            "Each task needs N of this named resource: see `batchctl resource`.",
             flag="--resource",
             proto="resources.named",
             section=Section.RESOURCES,
@@ -146,7 +175,7 @@ class RetryOptions(ResourceOptions, total=False):
         Duration | None, Field(Kind.TIMEOUT, "How long the job may take, from its start.", section=Section.TIME)
     ]
     stall_timeout: Annotated[
-        Duration | None, Field(Kind.TIMEOUT, "How long an attempt may print nothing.", section=Section.TIME)
+        Duration | None, Field(Kind.TIMEOUT, "Stop an attempt that prints nothing for this long.", section=Section.TIME)
     ]
 
 
@@ -180,7 +209,8 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
 
     # Which tasks there are
     array: Annotated[
-        int | range | str | None, Field(Kind.INDEXES, "One task for each $BATCH_TASK_INDEX.", proto="task_count")
+        int | range | str | None,
+        Field(Kind.INDEXES, "N tasks, or one for each index, as $BATCH_TASK_INDEX.", proto="task_count"),
     ]
     inputs: Annotated[Iterable[Text] | None, Field(Kind.OTHER)]
     each_line: Annotated[Path | None, Field(Kind.PATH, "One task for each line, as $BATCH_INPUT. - is stdin.", "FILE")]
@@ -217,7 +247,7 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
     ]
     output_dir: Annotated[
         Path | None,
-        Field(Kind.PATH, "Where $BATCH_OUTPUT goes when its task succeeds. It may be s3://BUCKET/PATH.", "DIR"),
+        Field(Kind.PATH, "Move each task's $BATCH_OUTPUT here when it succeeds. It may be s3://BUCKET/PATH.", "DIR"),
     ]
     input_root: Annotated[Path | None, Field(Kind.PATH)]
     skip_existing: Annotated[
@@ -227,7 +257,7 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
         bool | None,
         Field(
             Kind.SWITCH,
-            "Read --each-file, --each-line or --each-row when the job is ready, not now.",
+            "Read --each-file, --each-line or --each-row when the job is ready to start, not now.",
             section=Section.TASKS,
         ),
     ]
@@ -256,7 +286,7 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
         Mapping[str, Text] | None,
         Field(
             Kind.VARIABLES,
-            "Set a variable at each start: 'RUN=job-$BATCH_JOB_ID'.",
+            "Set a variable from others when each task starts: 'RUN=job-$BATCH_JOB_ID'.",
             "'K=PATTERN'",
             "--env-pattern",
             section=Section.ENVIRONMENT,
@@ -287,7 +317,7 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
         bool | None,
         Field(
             Kind.SWITCH,
-            "Only the gang's task 0 runs the command, and uses the others by `exec`.",
+            "Run the command only in the gang's task 0, which reaches the others with `batchctl exec`.",
             section=Section.RESOURCES,
             in_pool_jobs=False,
         ),
@@ -311,7 +341,13 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
         ),
     ]
     retry_delay: Annotated[
-        Duration | None, Field(Kind.DURATION, "Before a retry; it doubles.", default=1.0, section=Section.RETRIES)
+        Duration | None,
+        Field(
+            Kind.DURATION,
+            "The wait before the first retry. It doubles each time.",
+            default=1.0,
+            section=Section.RETRIES,
+        ),
     ]
     max_retry_delay: Annotated[
         Duration | None, Field(Kind.DURATION, "The longest --retry-delay.", default=300.0, section=Section.RETRIES)
@@ -335,12 +371,14 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
         After | Sequence[After] | None,
         Field(
             Kind.DEPENDENCIES,
-            "Wait until that job has succeeded, or else HOW: failed, finished, unsuccessful, started or same_index. "
+            "Start after that job has succeeded. HOW may be failed, finished, unsuccessful, started or same_index. "
             "7.3:started+5m is 5 minutes after task 3 of job 7 starts.",
             maximum=limits.DEPENDENCIES,
         ),
     ]
-    after_any: Annotated[bool | None, Field(Kind.SWITCH, "One of the --after is enough.", section=Section.START)]
+    after_any: Annotated[
+        bool | None, Field(Kind.SWITCH, "Start when any one --after is met, not all.", section=Section.START)
+    ]
     after_same_name: Annotated[
         bool | None, Field(Kind.SWITCH, "Wait for your earlier jobs of this --name.", section=Section.START)
     ]
@@ -350,17 +388,18 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
     ]
     start_after: Annotated[
         datetime | Duration | None,
-        Field(Kind.TIME, "Not before then: 2h, 23:30 or 2030-01-31T23:30.", section=Section.START),
+        Field(Kind.TIME, "Do not start before this time: 2h, 23:30 or 2030-01-31T23:30.", section=Section.START),
     ]
     hold: Annotated[bool | None, Field(Kind.SWITCH, "Start nothing until `batchctl release`.", section=Section.START)]
     unless_running: Annotated[
-        bool | None, Field(Kind.SWITCH, "Submit nothing if a job of this --name has not ended.", section=Section.START)
+        bool | None,
+        Field(Kind.SWITCH, "Submit nothing while a job with this --name is queued or running.", section=Section.START),
     ]
     preemptible: Annotated[
         bool | None,
         Field(
             Kind.SWITCH,
-            "Let a higher priority evict its tasks, which then run again.",
+            "Let jobs of a higher priority stop its tasks, which then run again.",
             section=Section.START,
             in_pool_jobs=False,
         ),
@@ -373,13 +412,18 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
     ]
     warning_time: Annotated[
         Duration | None,
-        Field(Kind.TIMEOUT, "How long before. Default: 60s, or half.", section=Section.TIME, in_pool_jobs=False),
+        Field(
+            Kind.TIMEOUT,
+            "How long before --timeout to send it. Default: 60s, or half of a shorter --timeout.",
+            section=Section.TIME,
+            in_pool_jobs=False,
+        ),
     ]
     warning_target: Annotated[
         str | None,
         Field(
             Kind.CHOICE,
-            "Which processes get it. Default: all.",
+            "Which of a task's processes get that signal. Default: all.",
             "all|command|execs",
             section=Section.TIME,
             in_pool_jobs=False,
@@ -416,14 +460,17 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
     append_files: Annotated[
         bool | None,
         Field(
-            Kind.SWITCH, "Add to those files, and do not empty them first.", section=Section.OUTPUT, in_pool_jobs=False
+            Kind.SWITCH,
+            "Append to those two files instead of emptying them first.",
+            section=Section.OUTPUT,
+            in_pool_jobs=False,
         ),
     ]
     stop_messages: Annotated[
         Mapping[str, Text] | None,
         Field(
             Kind.VARIABLES,
-            "End those files with a line after a timeout, memory_limit or stop.",
+            "Add this last line to those files if a task ends by CAUSE: timeout, memory_limit or stop.",
             "'CAUSE=PATTERN'",
             "--stop-message",
             section=Section.OUTPUT,
@@ -434,7 +481,7 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
         str | Sequence[str] | None,
         Field(
             Kind.TEXTS,
-            "Report only some of started,succeeded,failed,cancelled.",
+            "Report only these events: started,succeeded,failed,cancelled.",
             "EVENT",
             maximum=4,
             section=Section.OUTPUT,
@@ -468,27 +515,31 @@ class ServiceOptions(ProcessOptions, ResourceOptions, _JobOrServiceOptions, _Poo
 
     replicas: Annotated[int | None, Field(Kind.COUNT, "How many replicas.", default=1, maximum=limits.REPLICAS)]
     port: Annotated[
-        int | None, Field(Kind.COUNT, "For a program that cannot take its port from $BATCH_PORT.", maximum=65535)
+        int | None, Field(Kind.COUNT, "A fixed port, for a program that cannot use $BATCH_PORT.", maximum=65535)
     ]
     ready_http: Annotated[str | None, Field(Kind.TEXT, "Ready when a GET of this path succeeds.", "PATH")]
     ready_tcp: Annotated[bool | None, Field(Kind.SWITCH, "Ready when its port accepts a connection.")]
-    ready_exec: Annotated[str | None, Field(Kind.TEXT, "Ready when this line, run beside it, exits with 0.", "LINE")]
+    ready_exec: Annotated[
+        str | None, Field(Kind.TEXT, "Ready when this shell line, run beside the replica, exits with 0.", "LINE")
+    ]
     ready_body: Annotated[
-        str | None, Field(Kind.TEXT, "POST this to the path, in place of the GET.", "JSON", section=Section.PROBE)
+        str | None, Field(Kind.TEXT, "Make --ready-http a POST with this body.", "JSON", section=Section.PROBE)
     ]
     ready_headers: Annotated[
         Mapping[str, Text] | None,
         Field(
             Kind.LABELS,
-            "Send this header to the path.",
+            "Send this header with --ready-http.",
             flag="--ready-header",
             maximum=limits.LABELS,
             section=Section.PROBE,
         ),
     ]
-    ready_delay: Annotated[Duration | None, Field(Kind.DURATION, "Before the first probe.", section=Section.PROBE)]
+    ready_delay: Annotated[
+        Duration | None, Field(Kind.DURATION, "The wait before the first probe.", section=Section.PROBE)
+    ]
     ready_period: Annotated[
-        Duration | None, Field(Kind.DURATION, "Between two probes.", default=2.0, section=Section.PROBE)
+        Duration | None, Field(Kind.DURATION, "The wait between two probes.", default=2.0, section=Section.PROBE)
     ]
     ready_timeout: Annotated[
         Duration | None, Field(Kind.DURATION, "How long one probe may take.", default=10.0, section=Section.PROBE)
@@ -509,14 +560,14 @@ class ScheduleRuleOptions(TypedDict, total=False):
 
     cron: Annotated[str | None, Field(Kind.LABEL, "Fire at these times, as in crontab: '30 2 * * MON-FRI'.", "EXPR")]
     tz: Annotated[str | None, Field(Kind.LABEL, "The zone of --cron, such as Europe/Berlin. Default: UTC.", "ZONE")]
-    every: Annotated[Duration | None, Field(Kind.DURATION, "Fire at this interval, from 1s on.")]
+    every: Annotated[Duration | None, Field(Kind.DURATION, "Fire at this interval, which is 1s or more.")]
     overlap: Annotated[
         Literal["skip", "queue", "replace", "allow"] | None,
-        Field(Kind.CHOICE, "If the last job has not ended. Default: skip.", "skip|queue|replace|allow"),
+        Field(Kind.CHOICE, "What to do if the previous job has not ended. Default: skip.", "skip|queue|replace|allow"),
     ]
     catch_up: Annotated[
         Literal["none", "last", "all"] | None,
-        Field(Kind.CHOICE, "Which missed fires to run. Default: last.", "none|last|all"),
+        Field(Kind.CHOICE, "Which times to run that the server has missed. Default: last.", "none|last|all"),
     ]
 
 

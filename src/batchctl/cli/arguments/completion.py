@@ -6,10 +6,8 @@ from pathlib import Path
 import click
 from click.shell_completion import BashComplete, CompletionItem, FishComplete, ZshComplete
 
-from batchctl.cli.display.formatting import state_of
 from batchctl.cli.display.output import say
 from batchctl.client.errors import BatchctlError
-from batchctl.client.wire.endpoint import Endpoint
 
 _SHELLS = {"bash": BashComplete, "zsh": ZshComplete, "fish": FishComplete}
 _SCRIPT_PATHS = {
@@ -58,7 +56,10 @@ def _add_once(path: str, line: str) -> None:
 
 
 def job_ids(incomplete: str) -> list[CompletionItem]:
-    from batchctl.client.blocking import Client  # Every command loads this module, also `serve`.
+    # Every command loads this module, also `serve`, which needs no client.
+    from batchctl.cli.display.formatting import enum_name
+    from batchctl.client.blocking import Client
+    from batchctl.client.wire.endpoint import Endpoint
 
     try:
         endpoint = Endpoint.locate()
@@ -69,5 +70,5 @@ def job_ids(incomplete: str) -> list[CompletionItem]:
     except (BatchctlError, OSError):
         return []
     # The description is the state and not the name, as zsh and fish would interpret characters in a name.
-    choices = [("last", "the newest job"), *((str(job.job_id), state_of(job).lower()) for job in jobs)]
+    choices = [("last", "the newest job"), *((str(job.job_id), enum_name(job).lower()) for job in jobs)]
     return [CompletionItem(value, help=meaning) for value, meaning in choices if value.startswith(incomplete)]

@@ -21,7 +21,7 @@ _AFTER = re.compile(
 
 
 def _dependencies(flag: str, texts: list[str]) -> list[tuple[str, str]]:
-    """Each is an id or `last`, maybe with a task, and a condition. Only a server can resolve `last`."""
+    """Parses each --after into its job, as in 12, 12.3 or `last`, and its condition. A server resolves `last`."""
     found = []
     for text in texts:
         if not (match := _AFTER.fullmatch(text.lower())):
@@ -41,6 +41,8 @@ def _grid(flag: str, texts: list[str]) -> dict[str, str]:
 
 
 class _Syntax(NamedTuple):
+    """How one kind of option is written on the command line."""
+
     metavar: str = "TEXT"
     parser: Callable[[str], object] | None = None
     list_parser: Callable[[str, list[str]], object] | None = None  # of a flag that may be repeated
@@ -48,7 +50,7 @@ class _Syntax(NamedTuple):
 
 _BY_KIND = {
     **dict.fromkeys((Kind.COUNT, Kind.LIMIT), _Syntax("N")),
-    **dict.fromkeys((Kind.DURATION, Kind.TIMEOUT), _Syntax("D", parsing.duration)),
+    **dict.fromkeys((Kind.DURATION, Kind.TIMEOUT), _Syntax("DURATION", parsing.duration)),
     **dict.fromkeys((Kind.LABELS, Kind.VARIABLES), _Syntax("K=V", list_parser=parsing.pairs)),
     **dict.fromkeys((Kind.TEXTS, Kind.SECRETS), _Syntax("K", list_parser=lambda _, texts: texts)),
     Kind.TIME: _Syntax("WHEN", parsing.moment),
@@ -66,22 +68,27 @@ _BY_NAME = {"notify_on": _Syntax(list_parser=lambda _, texts: parsing.split_at_c
 
 
 def flag_for(name: str) -> Option:
-    field, syntax = FIELDS[name], _syntax_of(name)
+    """The flag for one option of `spec.options`."""
+    field = FIELDS[name]
+    syntax = _syntax_of(name)
     help = field.help
     if field.default:
-        help += f" Default: {(units.duration if syntax.parser is parsing.duration else units.number)(field.default)}."
+        is_duration = field.kind in (Kind.DURATION, Kind.TIMEOUT)
+        help += f" Default: {units.duration(field.default) if is_duration else units.number(field.default)}."
     metavar = field.metavar or syntax.metavar
     return Option(field.flag, metavar=metavar, parser=_parser_of(field, syntax), help=help, section=field.section)
 
 
 def flags_for(options: type) -> OptionGroup:
-    """For a parameter whose type is one of the classes of `spec.options`."""
-    annotations: dict[str, object] = {}
-    for name in options.__annotations__:
-        if FIELDS[name].flag:
-            kind = bool if FIELDS[name].kind is Kind.SWITCH else list[str] if _syntax_of(name).list_parser else str
-            annotations[name] = Annotated[kind, flag_for(name)]
-    return OptionGroup(annotations, _with_lists_parsed)
+    """The flags for one of the classes of `spec.options`. The command gets their values as one dict."""
+    flags = {name: Annotated[_type_of(name), flag_for(name)] for name in options.__annotations__ if FIELDS[name].flag}
+    return OptionGroup(flags, _with_lists_parsed)
+
+
+def _type_of(name: str) -> object:
+    if FIELDS[name].kind is Kind.SWITCH:
+        return bool
+    return list[str] if _syntax_of(name).list_parser else str
 
 
 def _parser_of(field: Field, syntax: _Syntax) -> Callable[[str], object] | None:
@@ -97,8 +104,11 @@ def _syntax_of(name: str) -> _Syntax:
 
 
 def _with_lists_parsed(given: dict[str, Any]) -> dict[str, Any]:
-    parsed = {name: parse(FIELDS[name].flag, given[name]) for name in given if (parse := _syntax_of(name).list_parser)}
-    return given | parsed
+    parsed = {}
+    for name, value in given.items():
+        parse = _syntax_of(name).list_parser
+        parsed[name] = parse(FIELDS[name].flag, value) if parse else value
+    return parsed
 
 
 Command = Annotated[
@@ -109,7 +119,7 @@ Command = Annotated[
 def check_what_runs(
     command: list[str] | None, given: Mapping[str, Any], others: str = "", *, is_required: bool
 ) -> None:
-    """`others` are the command's further ways to say it."""
+    """Refuses more than one of a program, -c and --pool. `others` names the command's further ways, for the error."""
     ways = bool(command) + ("run" in given) + ("pool" in given)
     if ways > 1 or (is_required and not ways and "image" not in given):
         choices = ", or ".join(filter(None, ("-- PROGRAM ARG...", "-c 'SHELL LINE'", others)))
@@ -118,7 +128,7 @@ def check_what_runs(
 
 @dataclasses.dataclass(frozen=True)
 class JobFlags:
-    """Those of `submit` and `run`."""
+    """The flags of `submit` and `run`. `given` has those that are options of the SDK."""
 
     command: Command = None
     file: Annotated[
@@ -130,7 +140,7 @@ class JobFlags:
         Option(
             "--format",
             metavar="NAME",
-            help="Of --file: native, cloud-batch, skypilot or slurm. Default: by its content.",
+            help="The format of --file: native, cloud-batch, skypilot or slurm. Default: detected.",
             section=Section.OTHER,
         ),
     ] = None

@@ -59,13 +59,13 @@ def count(text: str, most: int = limits.LARGEST_INT32) -> int:
 
 def limit(text: str) -> int:
     if not re.fullmatch(r"\d{1,18}", text, re.ASCII) or not int(text):
-        raise click.BadParameter(f"{quoted(text)} is not a whole number from 1 on.")
+        raise click.BadParameter(f"{quoted(text)} is not a whole number of 1 or more.")
     return int(text)
 
 
 def cpus(text: str) -> float:
     if not 0.001 <= (amount := _number(text)) <= _MOST_UNITS:
-        raise click.BadParameter(f"{quoted(text)} is not a number of CPUs. Give one from 0.001 on, such as 0.5 or 4.")
+        raise click.BadParameter(f"{quoted(text)} is not a number of CPUs. Give 0.001 or more, such as 0.5 or 4.")
     return amount
 
 
@@ -136,7 +136,7 @@ def count_option(flag: str, help: str) -> Option:
 
 
 def duration_option(flag: str, help: str) -> Option:
-    return Option(flag, parser=duration, metavar="D", help=help)
+    return Option(flag, parser=duration, metavar="DURATION", help=help)
 
 
 Json = Annotated[bool, Option("--json", help="Print the server's reply as JSON.", section=Section.OTHER)]

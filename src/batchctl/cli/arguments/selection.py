@@ -22,12 +22,12 @@ _ID_OR_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 _UNFINISHED = (JobState.JOB_STATE_CREATED, JobState.JOB_STATE_QUEUED, JobState.JOB_STATE_RUNNING)
 _Condition = Callable[[Job], bool]
 
-OneId = Annotated[str, Argument("ID", help="A job's id, or `last`.", choices=completion.job_ids)]
+JobId = Annotated[str, Argument("ID", help="A job's id, or `last`.", choices=completion.job_ids)]
 All = Annotated[bool, Option("--all", help="Every job.")]
-Name = Annotated[str | None, Option("--name", metavar="GLOB", help="Jobs whose name matches.")]
+Name = Annotated[str | None, Option("--name", metavar="GLOB", help="Jobs whose name matches this pattern.")]
 Labels = Annotated[list[str] | None, Option("--label", metavar="K=V", help="Jobs with this label.")]
 States = Annotated[list[str] | None, Option("--state", metavar="STATE", help="Jobs in this state.")]
-WholePipeline = Annotated[bool, Option("--pipeline", help="The whole pipeline that the job is in.")]
+WholePipeline = Annotated[bool, Option("--pipeline", help="Act on the whole pipeline that the job is in.")]
 TaskIndex = Annotated[int | None, count_option("--task", "Only the task with this index.")]
 
 
@@ -43,7 +43,7 @@ def job_filter(name: str | None, labels: list[str] | None, states: list[str] | N
 
 @dataclass(frozen=True)
 class Selection:
-    """A job named by its id must exist. Ranges and selectors match existing jobs, and selectors filter ids too."""
+    """The arguments that choose jobs. An id must exist, and a range matches what exists. Selectors filter both."""
 
     ids: Annotated[
         list[str] | None, Argument("ID", help="Ids, ranges such as 3-7, or `last`.", choices=completion.job_ids)
@@ -63,10 +63,13 @@ class Selection:
     def resolve(
         self, client: CommandClient, *, user: str = "", unfinished: bool = False, where: _Condition = lambda job: True
     ) -> dict[int, bool]:
-        """Each job's id, and whether it was named by that id. The conditions apply only to the others."""
+        """Maps each job's id to whether the user has named it.
+
+        `user`, `unfinished` and `where` narrow only the jobs that a range or a selector matches.
+        """
         selectors = self._filter()
 
-        def picked(low: int | None = None, high: int | None = None) -> list[int]:
+        def matching(low: int | None = None, high: int | None = None) -> list[int]:
             wanted = JobFilter(user=user, min_job_id=low, max_job_id=high)
             wanted.MergeFrom(selectors)
             if unfinished and not wanted.states:  # No need to list a year of finished jobs.
@@ -74,14 +77,17 @@ class Selection:
             return sorted(job.job_id for page in client.job_pages(wanted) for job in page.jobs if where(job))
 
         if not self.ids:
-            return dict.fromkeys(picked(), False)
+            return dict.fromkeys(matching(), False)
         found: dict[int, bool] = {}
         for text in self.ids:
-            low, high = (one_id(client, text),) * 2 if text == "last" else _bounds(text)
+            if text == "last":
+                low = high = resolve_id(client, text)
+            else:
+                low, high = _bounds(text)
             if "-" not in text and not selectors.ByteSize():
                 found[low] = True
             else:
-                for job_id in picked(low, high):
+                for job_id in matching(low, high):
                     found.setdefault(job_id, False)
         return found
 
@@ -94,7 +100,7 @@ def check_task_or_pipeline(task: int | None, pipeline: bool) -> None:
         raise click.UsageError("--task is one task, and --pipeline is every job. Give only one.")
 
 
-def pipelines_of(client: CommandClient, jobs: Mapping[int, bool]) -> list[Pipeline]:
+def selected_pipelines(client: CommandClient, jobs: Mapping[int, bool]) -> list[Pipeline]:
     """Each pipeline of the selected jobs, once.
 
     A job in no pipeline is an error if it was named by id, and is otherwise skipped.
@@ -115,7 +121,7 @@ def pipelines_of(client: CommandClient, jobs: Mapping[int, bool]) -> list[Pipeli
     return list(found.values())
 
 
-def one_id(client: CommandClient, text: str) -> int:
+def resolve_id(client: CommandClient, text: str) -> int:
     if text == "last":
         for job in client.jobs(user=client.submitter, limit=1):
             return job.job_id

@@ -1,8 +1,8 @@
 """Makes a Click command of a function, whose docstring is its help.
 
-Each parameter is `Annotated` with an `Option` or an `Argument`, or an `OptionGroup`, or is a dataclass whose fields
-are. A `bool` is a flag, a `list` may be repeated, and one without a default is required. Any other is text, unless it
-has a `parser`.
+Each parameter is `Annotated` with an `Option`, an `Argument` or an `OptionGroup`, or is a dataclass of such
+fields. A `bool` is a flag, a `list` may be repeated, and one without a default is required. Any other is text,
+unless it has a `parser`.
 
 Typer does the same, but loads Pydantic for it, which takes about as long as a whole command may.
 """
@@ -26,6 +26,8 @@ _MOST_IN_ONE_LIST = 20  # A help with more options than this has sections.
 
 
 class Option:
+    """Declares a parameter as an option, such as --name."""
+
     def __init__(
         self,
         *flags: str,
@@ -52,11 +54,13 @@ class OptionGroup:
 
 
 class Argument(NamedTuple):
+    """Declares a parameter as a positional argument."""
+
     metavar: str
     help: str
     parser: _Parser | None = None
     choices: _Choices | None = None  # for completion
-    is_program: bool = False  # If the first argument is, all that follows it is the program's.
+    is_program: bool = False  # If it is the first argument, any option after it belongs to the program.
 
 
 class Command(click.Command):
@@ -132,6 +136,7 @@ def _are_matches(words: list[str], *, is_pattern: bool) -> bool:
 
 
 def _parameters(function: Any) -> Iterator[inspect.Parameter]:
+    """One for each option and argument, with dataclasses and groups flattened."""
     for parameter in inspect.signature(function).parameters.values():
         if is_dataclass(parameter.annotation):
             yield from _parameters(parameter.annotation)
@@ -142,6 +147,7 @@ def _parameters(function: Any) -> Iterator[inspect.Parameter]:
 
 
 def _call(function: Any, given: dict[str, object]) -> object:
+    """Calls it with the values that Click has parsed, gathered into its dataclasses and groups again."""
     values = {}
     for name, parameter in inspect.signature(function).parameters.items():
         if is_dataclass(parameter.annotation):

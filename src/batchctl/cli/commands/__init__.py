@@ -17,7 +17,7 @@ from batchctl.errors import UserError
 
 class Group(click.Group):
     def __init__(self, help: str, commands: Mapping[str, "str | Group"], **settings: Any) -> None:
-        """A command is named as `module.function`."""
+        """`commands` has a group, or the `module.function` of a command, for each name."""
         super().__init__(help=help, commands=_LoadedOnDemand(commands), **settings)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -29,7 +29,7 @@ _Table = dict[str, str | Group]
 
 class _ReportingCommand(Command):
     def invoke(self, ctx: click.Context) -> None:
-        """Errors are printed here, while the options that they are about are known."""
+        """Prints errors here, where Click's context still knows the command's flags, which they name."""
         try:
             super().invoke(ctx)
         except NothingToDo as outcome:
@@ -70,17 +70,17 @@ BY_PURPOSE: dict[str, _Table] = {
         "results": "results.results",
         "download": "download.download",
     },
-    "Control them": {
+    "Control jobs": {
         **_functions("control", "hold", "release", "update", "requeue", "signal", "rm"),
         "exec": "execs.exec_",
     },
-    "Set up for jobs": {
+    "Beyond single jobs": {
         "pool": Group(
             "Manage pools of workers that keep a model loaded.",
             _functions("pools", "create", "ls", "status", "logs", "resize", "rm"),
         ),
         "service": Group(
-            "Manage servers that jobs can wait for and call.",
+            "Manage services: long-running servers that jobs can wait for and call.",
             _functions("services", "create", "ls", "status", "logs", "update", "scale", "restart", "rm")
             | {"exec": "execs.in_service"},
         ),
@@ -89,19 +89,19 @@ BY_PURPOSE: dict[str, _Table] = {
             _functions("schedules", "create", "ls", "status", "update", "pause", "resume", "trigger", "rm", "preview"),
         ),
         "notifier": Group(
-            "Manage notifiers, which report the ends of jobs.",
+            "Manage notifiers, which send a webhook or a message when a job ends.",
             _functions("notifiers", "create", "ls", "test", "rm"),
         ),
-        "slurm": Group("Answer Slurm's commands.", {"install": "slurm.install"}),
+        "slurm": Group("Use Slurm's commands, such as sbatch and squeue, with batchctl.", {"install": "slurm.install"}),
     },
-    "Share the machines": {
+    "Nodes and users": {
         **_functions("nodes", "nodes", "drain", "undrain"),
         "resource": Group(
-            "Manage named resources, which all jobs share.",
+            "Manage named resources, such as licences, of which running tasks can hold only so many.",
             {"ls": "nodes.ls", "set": "nodes.set_total", "rm": "nodes.rm"},
         ),
         "limit": Group(
-            "Manage what each user may hold and ask for.",
+            "Manage limits on each user's CPUs, GPUs, memory and jobs.",
             {"set": "limits.set_limit", "ls": "limits.ls", "rm": "limits.rm"},
         ),
         "token": Group("Manage access tokens.", _functions("tokens", "create", "ls", "rm")),

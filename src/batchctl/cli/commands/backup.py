@@ -1,4 +1,4 @@
-"""`backup` and `restore`."""
+"""The commands `backup` and `restore`."""
 
 import os
 import tarfile
@@ -33,7 +33,10 @@ def backup(
     file: Annotated[Path, Argument("FILE", parser=_FILE, help="The tar file to write.")],
     no_logs: Annotated[bool, Option("--no-logs", help="Leave out the logs and artifacts.")] = False,
 ) -> None:
-    """Save the database, logs and artifacts in one tar file. The server keeps running. The file has jobs' secrets."""
+    """Save the database, logs and artifacts in one tar file.
+
+    The server keeps running. The file contains the jobs' secrets, so keep it private.
+    """
     _check_replaceable(file)
     request = BackupRequest(no_logs=no_logs)
     with CommandClient() as client, tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=file.parent) as scratch:
@@ -51,7 +54,7 @@ def restore(
     backup: Annotated[Path, Argument("FILE", parser=_BACKUP, help="A file from `batchctl backup`.")],
     home: HomeOption = None,
 ) -> None:
-    """Replace the contents of the home with a backup. The server must be stopped."""
+    """Replace the server's state with a backup. The server must be stopped."""
     from batchctl.app.maintenance import restore  # The server's code takes long to load.
 
     if not backup.is_file():
@@ -92,14 +95,15 @@ def _check_replaceable(file: Path) -> None:
         raise InvalidRequest(f"there is no directory {file.parent}. Make it, or choose another place.")
     if not os.access(file.parent, os.W_OK):
         raise InvalidRequest(f"the directory {file.parent} cannot be written. Choose another place.")
-    if file == (home := Home(file.parent)).database and home.server_lock.exists():
+    home = Home(file.parent)
+    if file == home.database and home.server_lock.exists():
         raise InvalidRequest(f"{file} is the database of a home. Choose another name.")
     if file.exists() and not (file.is_file() and _is_ours_or_empty(file)):
-        raise InvalidRequest(f"{file} exists, and is no earlier backup. Choose another name.")
+        raise InvalidRequest(f"{file} exists, and is not an earlier backup. Choose another name.")
 
 
 def _is_ours_or_empty(file: Path) -> bool:
-    """A backup starts with its database, and an old one is nothing else."""
+    """A backup is a tar file that starts with our database. One from an older version is the database alone."""
     with open(file, "rb") as opened:
         first = None
         with suppress(tarfile.TarError), tarfile.open(fileobj=opened, mode="r:") as tar:

@@ -1,4 +1,4 @@
-"""`cancel`, `hold`, `release`, `requeue`, `rm`, `update` and `signal`."""
+"""The commands that change jobs: `cancel`, `hold`, `release`, `requeue`, `rm`, `update` and `signal`."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -13,13 +13,13 @@ from batchctl.cli import exit_codes
 from batchctl.cli.arguments.job_flags import flag_for
 from batchctl.cli.arguments.parsing import Json, JsonLines
 from batchctl.cli.arguments.selection import (
-    OneId,
+    JobId,
     Selection,
     TaskIndex,
     WholePipeline,
     check_task_or_pipeline,
-    one_id,
-    pipelines_of,
+    resolve_id,
+    selected_pipelines,
 )
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
@@ -31,7 +31,7 @@ from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.pipeline_service_pb2 import CancelPipelineRequest
 
-_MOST_CHECKED = 4  # cancelled jobs, for tasks that the engine cannot reach
+_MOST_CHECKED = 4  # how many of the cancelled jobs are checked for tasks that the engine cannot reach
 
 
 class _Outcome(NamedTuple):
@@ -45,7 +45,7 @@ def cancel(
     """Cancel jobs. Tasks get SIGTERM, and SIGKILL after their grace period."""
     check_task_or_pipeline(task, pipeline)
     with CommandClient() as client:
-        jobs = selection.resolve(client, user=client.confined_to, unfinished=True)
+        jobs = selection.resolve(client, user=client.restricted_to_user, unfinished=True)
         if pipeline:
             _cancel_pipelines(client, jobs, as_json)
         elif task is None:
@@ -58,14 +58,16 @@ def cancel(
 def hold(selection: Selection, as_json: JsonLines = False) -> None:
     """Stop jobs from starting more tasks. Running tasks continue."""
     with CommandClient() as client:
-        jobs = selection.resolve(client, user=client.confined_to, unfinished=True, where=lambda job: not job.held)
+        jobs = selection.resolve(
+            client, user=client.restricted_to_user, unfinished=True, where=lambda job: not job.held
+        )
         _apply(client, jobs, lambda job: _Outcome(pb.HoldJobResponse(job=job.hold())), "held", as_json)
 
 
 def release(selection: Selection, as_json: JsonLines = False) -> None:
     """Release held jobs."""
     with CommandClient() as client:
-        jobs = selection.resolve(client, user=client.confined_to, unfinished=True, where=lambda job: job.held)
+        jobs = selection.resolve(client, user=client.restricted_to_user, unfinished=True, where=lambda job: job.held)
         _apply(client, jobs, _release, "released", as_json)
 
 
@@ -73,7 +75,7 @@ def requeue(selection: Selection, task: TaskIndex = None, as_json: JsonLines = F
     """Stop running tasks and queue them again, under the same id and without spending a retry."""
     verb = "requeued" if task is None else f"requeued task {task} of"
     with CommandClient() as client:
-        jobs = selection.resolve(client, user=client.confined_to, unfinished=True)
+        jobs = selection.resolve(client, user=client.restricted_to_user, unfinished=True)
         _apply(client, jobs, lambda job: _requeue(job, task), verb, as_json)
 
 
@@ -81,12 +83,12 @@ def rm(selection: Selection, as_json: JsonLines = False) -> None:
     """Delete ended or unstarted jobs, with their logs."""
     with CommandClient() as client:
         # Newest first, so that a job is deleted before its dependency.
-        jobs = dict(sorted(selection.resolve(client, user=client.confined_to).items(), reverse=True))
+        jobs = dict(sorted(selection.resolve(client, user=client.restricted_to_user).items(), reverse=True))
         _apply(client, jobs, _delete, "deleted", as_json)
 
 
 def update(
-    job: OneId,
+    job: JobId,
     priority: Annotated[int | None, flag_for("priority")] = None,
     max_parallel: Annotated[int | None, flag_for("max_parallel")] = None,
     as_json: Json = False,
@@ -95,22 +97,27 @@ def update(
     if priority is None and max_parallel is None:
         raise click.UsageError("say what to change, with --priority or --max-parallel.")
     with CommandClient() as client:
-        updated = client.job(one_id(client, job)).update(priority=priority, max_parallel=max_parallel)
+        updated = client.job(resolve_id(client, job)).update(priority=priority, max_parallel=max_parallel)
     report(pb.UpdateJobResponse(job=updated), as_json, f"updated job {updated.job_id}")
 
 
 def signal(
-    job: OneId,
+    job: JobId,
     name: Annotated[str, Argument("SIGNAL", help="Such as USR1, SIGINT or 15.")],
     task: TaskIndex = None,
     target: Annotated[
-        str, Option("--target", metavar="all|command|execs", help="Which of a task's processes.")
+        str,
+        Option(
+            "--target",
+            metavar="all|command|execs",
+            help="Signal all of a task's processes, only its command, or only the programs of `batchctl exec`.",
+        ),
     ] = "all",
     as_json: Json = False,
 ) -> None:
     """Send a signal to a job's running tasks."""
     with CommandClient() as client:
-        job_id = one_id(client, job)
+        job_id = resolve_id(client, job)
         count = client.job(job_id).signal(name, task, target=target)
     message = f"sent {name} to {units.count(count, 'task')} of job {job_id}"
     report(pb.SignalJobResponse(task_count=count), as_json, message)
@@ -121,7 +128,7 @@ def _cancel_jobs(client: CommandClient, job_ids: list[int], as_json: bool) -> No
     if as_json:
         print_json(pb.BatchCancelJobsResponse(cancelled_job_ids=cancelled), one_line=True)
     if len(job_ids) == 1 and not cancelled:
-        say(f"nothing to cancel: {formatting.situation_of(client.job(job_ids[0]).get())}")
+        say(f"nothing to cancel: {formatting.describe_job(client.job(job_ids[0]).get())}")
     else:
         say(f"cancelled {formatting.some_jobs(cancelled)}")
 
@@ -135,7 +142,7 @@ def _warn_if_unreachable(client: CommandClient, job_ids: list[int]) -> None:
 
 
 def _cancel_pipelines(client: CommandClient, jobs: Mapping[int, bool], as_json: bool) -> None:
-    pipeline_ids = sorted((pipeline.pipeline_id for pipeline in pipelines_of(client, jobs)), reverse=True)
+    pipeline_ids = sorted((pipeline.pipeline_id for pipeline in selected_pipelines(client, jobs)), reverse=True)
     for pipeline_id in pipeline_ids:
         reply = client.call(lambda stubs: stubs.pipelines.CancelPipeline, CancelPipelineRequest(job_id=pipeline_id))
         if as_json:
@@ -148,7 +155,9 @@ def _cancel_pipelines(client: CommandClient, jobs: Mapping[int, bool], as_json: 
 def _cancel_task(client: CommandClient, job: JobHandle, index: int) -> _Outcome:
     reply, task = pb.CancelJobResponse(job=job.cancel(index)), client.task(job.id, index)
     if task.state in (job_pb2.TASK_STATE_SUCCEEDED, job_pb2.TASK_STATE_FAILED):
-        return _Outcome(reply, f"nothing to cancel: task {index} of job {job.id} {formatting.word_for(task, 'state')}")
+        return _Outcome(
+            reply, f"nothing to cancel: task {index} of job {job.id} {formatting.enum_words(task, 'state')}"
+        )
     return _Outcome(reply)
 
 
@@ -172,8 +181,10 @@ def _delete(job: JobHandle) -> _Outcome:
 def _apply(
     client: CommandClient, jobs: Mapping[int, bool], action: Callable[[JobHandle], _Outcome], verb: str, as_json: bool
 ) -> None:
-    """A job to which the action does not apply is an error if it was named by id, and is skipped otherwise."""
-    changed, skipped, has_failed = [], 0, False
+    """Does the action to each job. If it does not apply to one, that is an error only if the user named its id."""
+    changed = []
+    skipped = 0
+    has_failed = False
     for job_id, is_named in jobs.items():
         try:
             reply, why_unchanged = action(client.job(job_id))

@@ -1,4 +1,4 @@
-"""`download`."""
+"""The command `download`, for a job's artifacts or its outputs."""
 
 from itertools import chain
 from pathlib import Path
@@ -8,7 +8,7 @@ import click
 
 from batchctl import units
 from batchctl.cli.arguments.parsing import count_option
-from batchctl.cli.arguments.selection import OneId, TaskIndex, one_id
+from batchctl.cli.arguments.selection import JobId, TaskIndex, resolve_id
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import print_json, print_table, printable, say
@@ -26,13 +26,13 @@ _DIRECTORY_HELP = "Where to save them. Default: the current directory, or for ou
 
 
 def download(
-    job: OneId,
+    job: JobId,
     directory: Annotated[
         Path | None,
         Argument("DIR", parser=click.Path(path_type=Path), help=_DIRECTORY_HELP),
     ] = None,
     of_outputs: Annotated[
-        bool, Option("--outputs", help="Fetch the missing outputs of a job with --upload, and no artifacts.")
+        bool, Option("--outputs", help="Save the outputs of a job that was submitted with --upload instead.")
     ] = False,
     task: TaskIndex = None,
     attempt: Annotated[
@@ -50,8 +50,8 @@ def download(
     if as_json and not only_list:
         raise click.UsageError("--json prints the list of files. Add --list.")
     with CommandClient() as client:
-        found = client.job(one_id(client, job)).get()
-        client.attach()
+        found = client.job(resolve_id(client, job)).get()
+        client.connect_to_watch()
         request = pb.ListArtifactsRequest(job_id=found.job_id, task_index=task, attempt=attempt)
         if of_outputs and only_list:
             _print_outputs(client, found, as_json)
@@ -84,15 +84,17 @@ def _save_outputs(client: CommandClient, job: Job, given: Path | None, overwrite
         return
     known = 0
     with TransferProgress("downloading") as progress:
-        how = outputs.download(
+        saved = outputs.download(
             client.connection, job, directory, follow=False, overwrite=overwrite, on_progress=progress
         )
-        for path, is_new in iterate_blocking(how):
-            known += not is_new
+        for path, is_new in iterate_blocking(saved):
             if is_new:
                 progress.clear()
                 print(printable(str(path)))
-    say(f"downloaded {progress.summary} into {directory.absolute()}{f', which had {known:,} already' if known else ''}")
+            else:
+                known += 1
+    others = f", which had {known:,} already" if known else ""
+    say(f"downloaded {progress.summary} into {directory.absolute()}{others}")
     if not has_ended(job):
         say(f"job {job.job_id} has not ended, so more may follow")
 

@@ -1,4 +1,4 @@
-"""`wait`, `logs` and `events`."""
+"""The commands that watch jobs: `wait`, `logs` and `events`."""
 
 import itertools
 import sys
@@ -10,7 +10,7 @@ import click
 from batchctl.cli import exit_codes
 from batchctl.cli.arguments import completion
 from batchctl.cli.arguments.parsing import JsonLines, count, count_option, duration_option
-from batchctl.cli.arguments.selection import OneId, Selection, TaskIndex, WholePipeline, one_id, pipelines_of
+from batchctl.cli.arguments.selection import JobId, Selection, TaskIndex, WholePipeline, resolve_id, selected_pipelines
 from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
@@ -47,11 +47,11 @@ def wait(
 ) -> None:
     """Wait until jobs have ended.
 
-    Exits with 0 if all succeeded, or with the first that applies of 102 (unknown), 101 (not finished),
-    100 (failed) and 103 (cancelled).
+    Exits with 0 if all succeeded. Otherwise the code is the first of these that applies: 102 (no such job),
+    101 (not finished), 100 (failed), 103 (cancelled).
     """
     with CommandClient() as client:
-        client.attach()
+        client.connect_to_watch()
         until = values.deadline(timeout)
         try:
             job_ids = selection.resolve(client)
@@ -60,7 +60,7 @@ def wait(
                 raise NotFound("no job matches. `batchctl ls` lists them.")
             if not pipeline:
                 code = wait_and_report(client, job_ids, until, as_json)
-            elif (found := pipelines_of(client, job_ids)) or not job_ids:
+            elif (found := selected_pipelines(client, job_ids)) or not job_ids:
                 code = wait_for_pipelines(client, found, until, as_json)
             else:
                 raise NotFound("none of these jobs is in a pipeline. Leave out --pipeline.")
@@ -76,9 +76,9 @@ def wait(
 
 
 def logs(
-    job: OneId,
+    job: JobId,
     task: TaskIndex = None,
-    every: Annotated[bool, Option("--all", help="Every task's log, by index.")] = False,
+    every: Annotated[bool, Option("--all", help="Print every task's log, in the order of their indexes.")] = False,
     attempt: Annotated[
         int | None, count_option("--attempt", "This attempt, counted from 0. Default: the latest.")
     ] = None,
@@ -97,8 +97,8 @@ def logs(
         request.tail_lines = tail
     with CommandClient() as client:
         try:
-            request.job_id = one_id(client, job)
-            client.attach()
+            request.job_id = resolve_id(client, job)
+            client.connect_to_watch()
             if every:
                 _print_all(client, request)
             else:
@@ -106,8 +106,8 @@ def logs(
                     _note_other_tasks(client, request.job_id)
                 print_log(client, request)
             if follow:
-                ended = wait_and_report(client, [request.job_id]) if task is None else _wait_for_task(client, request)
-                sys.exit(ended)
+                code = wait_and_report(client, [request.job_id]) if task is None else _wait_for_task(client, request)
+                sys.exit(code)
         except NotFound as error:
             if not follow:
                 raise
@@ -125,7 +125,8 @@ def _print_all(client: CommandClient, template: pb.ReadLogRequest) -> None:
     job = client.job(template.job_id)
     # Of ten million tasks, only a few may ever have started.
     is_growing = template.follow and not has_ended(client.poll(job.id, 0))
-    for index, _ in itertools.groupby(found.task_index for found in (job.tasks() if is_growing else job.attempts())):
+    candidates = job.tasks() if is_growing else job.attempts()
+    for index, _ in itertools.groupby(one.task_index for one in candidates):
         if sys.stdout.isatty():
             say(f"==> task {index} <==")
         request = pb.ReadLogRequest(task_index=index)
@@ -134,12 +135,13 @@ def _print_all(client: CommandClient, template: pb.ReadLogRequest) -> None:
 
 
 def _wait_for_task(client: CommandClient, request: pb.ReadLogRequest) -> int:
-    job, index = client.job(request.job_id), request.task_index
+    job = client.job(request.job_id)
+    index = request.task_index
     if not request.through_retries:
         for _ in job.logs(index, follow=True, tail=0):  # It ends when the task has.
             pass
     task = client.task(job.id, index)
-    if code := exit_codes.of_ended_task(task):
+    if code := exit_codes.for_ended_task(task):
         outcome = f"failed: {task.latest_attempt.failure.message}" if code == exit_codes.FAILED else "was cancelled"
         say(f"task {index} of job {job.id} {outcome}")
     return code
@@ -158,14 +160,14 @@ def events(
             "--after",
             metavar="N",
             parser=lambda text: count(text, 10**18 - 1),
-            help="Go on after the event with this number, which starts its line.",
+            help="Print only the events after this number, which is the first column.",
         ),
     ] = 0,
     as_json: JsonLines = False,
 ) -> None:
     """Print the history of one job, or of all."""
     with CommandClient() as client:
-        source = client if job is None else client.job(one_id(client, job))
+        source = client if job is None else client.job(resolve_id(client, job))
         for event in source.events(after_sequence=after_sequence, follow=follow):
             if as_json:
                 print_json(pb.WatchEventsResponse(event=event), one_line=True)
@@ -175,13 +177,13 @@ def events(
 
 def _event_line(event: event_pb2.Event) -> str:
     if event.HasField("task"):
-        subject, state = f"job {event.job_id} task {event.task_index}", formatting.state_of(event, "task_state")
+        subject, state = f"job {event.job_id} task {event.task_index}", formatting.enum_name(event, "task_state")
     elif event.HasField("service"):
         subject, state = f"service {event.service.name}", ""
     elif event.HasField("pool"):
         subject, state = f"pool {event.pool_name}", ""
     else:
-        subject, state = f"job {event.job_id}", formatting.state_of(event, "job_state")
+        subject, state = f"job {event.job_id}", formatting.enum_name(event, "job_state")
     when = local_time(event.time, "milliseconds")
     message = printable(event.task.message or event.job.message or event.service.message or event.pool_message)
     if event.caused_by:
@@ -190,9 +192,9 @@ def _event_line(event: event_pb2.Event) -> str:
 
 
 def _event_name(event: event_pb2.Event) -> str:
-    """The types on the wire are Qwak's, and some of them stand for several things."""
+    """A plain word for the event. The types on the wire are Qwak's, and some stand for several things."""
     if event.HasField("service"):
-        return formatting.word_for(event.service, "type")
+        return formatting.enum_words(event.service, "type")
     if event.HasField("pool"):
         return "starting" if event.pool.type == event_pb2.WARMUP_EVENT_TYPE_COMMITTED else "stopping"
     if event.task.type == event_pb2.TASK_EVENT_TYPE_CHECK_STATUS and event.task.message.startswith("exec "):
@@ -200,5 +202,8 @@ def _event_name(event: event_pb2.Event) -> str:
     if event.HasField("task"):
         is_pending = event.task_state == job_pb2.TASK_STATE_PENDING
         return _TASK_EVENTS.get(event.task.type, "requeued" if is_pending else "adopted")
-    is_final = event.job_state in FINAL_STATES
-    return _JOB_EVENTS.get(event.job.type, "ended" if is_final else "updated" if event.job.message else "started")
+    if event.job.type in _JOB_EVENTS:
+        return _JOB_EVENTS[event.job.type]
+    if event.job_state in FINAL_STATES:
+        return "ended"
+    return "updated" if event.job.message else "started"

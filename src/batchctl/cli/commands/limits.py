@@ -1,4 +1,4 @@
-"""`limit`."""
+"""The `limit` commands, for the limits on each user."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -14,7 +14,9 @@ from batchctl.cli.display.output import print_json, print_listing, print_table, 
 from batchctl.v1 import limit_service_pb2 as pb
 
 User = Annotated[str | None, Argument("USER", help="A user, as `batchctl ls` names them.")]
-Default = Annotated[bool, Option("--default", help="The limit of every user, where their own says nothing.")]
+Default = Annotated[
+    bool, Option("--default", help="The default limit, which applies where a user has none of their own.")
+]
 _HEADS = ("USER", "CPUS", "GPUS", "MEMORY", "QUEUED", "PRIORITY", "TIMEOUT")
 
 
@@ -22,22 +24,24 @@ def set_limit(
     user: User = None,
     default: Default = False,
     cpus: Annotated[
-        float | None, Option("--cpus", parser=parsing.cpus, metavar="N", help="CPUs that they hold at once.")
+        float | None, Option("--cpus", parser=parsing.cpus, metavar="N", help="The most CPUs in use at once.")
     ] = None,
     gpus: Annotated[
-        float | None, Option("--gpus", parser=parsing.gpus, metavar="N", help="GPUs that they hold at once.")
+        float | None, Option("--gpus", parser=parsing.gpus, metavar="N", help="The most GPUs in use at once.")
     ] = None,
     memory: Annotated[
-        int | None, Option("--memory", parser=parsing.size, metavar="SIZE", help="Memory that they hold at once.")
+        int | None, Option("--memory", parser=parsing.size, metavar="SIZE", help="The most memory in use at once.")
     ] = None,
-    queued: Annotated[int | None, count_option("--queued", "Jobs that wait to start. More are refused.")] = None,
+    queued: Annotated[
+        int | None, count_option("--queued", "The most jobs that wait to start. More are refused.")
+    ] = None,
     priority: Annotated[
-        int | None, Option("--priority", parser=parsing.count, metavar="MAX", help="The highest priority.")
+        int | None, Option("--priority", parser=parsing.count, metavar="MAX", help="The highest priority of a job.")
     ] = None,
     timeout: Annotated[float | None, duration_option("--timeout", "The longest that one attempt may run.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Set a user's limit. What is not given stays as it is."""
+    """Set a user's limit. Options that you leave out keep their values."""
     _check_one_of(user, default)
     with CommandClient() as client:
         now = client.set_limit(

@@ -1,4 +1,4 @@
-"""`nodes`, `drain`, `undrain` and `resource`."""
+"""The commands `nodes`, `drain` and `undrain`, and the `resource` commands."""
 
 from typing import Annotated
 
@@ -59,7 +59,7 @@ def _row(node: Node) -> tuple[str, ...]:
     used, total = node.used, node.total
     return (
         node.name,
-        formatting.state_of(node),
+        formatting.enum_name(node),
         f"{used.cpus:g} of {total.cpus:g}",
         f"{units.size(used.memory) if used.memory else 0} of {units.size(total.memory)}",
         f"{used.gpus:g} of {total.gpus:g}" if total.gpus else "-",

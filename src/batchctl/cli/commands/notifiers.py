@@ -1,4 +1,4 @@
-"""`notifier`."""
+"""The `notifier` commands."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from batchctl.cli.display.output import print_json, print_listing, report, say, 
 from batchctl.spec.fields import short_names
 from batchctl.v1 import notifier_service_pb2 as pb
 
-NotifierName = Annotated[str, Argument("NAME", help="What `--notify` calls it.")]
+NotifierName = Annotated[str, Argument("NAME", help="The name that jobs give to --notify.")]
 _HEADS = ("NAME", "STATE", "USER", "TARGET", "ON", "JOBS", "PENDING", "DELIVERED", "LAST", "ERROR")
 
 
@@ -21,14 +21,18 @@ def create(
     url: Annotated[
         str,
         Argument(
-            "URL", help="An http(s) URL, or one of Apprise's. - reads it from stdin, so that `ps` does not show it."
+            "URL", help="An http(s) URL for a webhook, or an Apprise URL. - reads it from stdin, hidden from `ps`."
         ),
     ],
     on: Annotated[
         list[str] | None,
-        Option("--on", metavar="EVENT", help="Some of succeeded,failed,cancelled,started. Default: all but started."),
+        Option(
+            "--on",
+            metavar="EVENT",
+            help="What to report: succeeded,failed,cancelled,started. Default: all but started.",
+        ),
     ] = None,
-    all_jobs: Annotated[bool, Option("--all-jobs", help="Also report the jobs that do not name it.")] = False,
+    all_jobs: Annotated[bool, Option("--all-jobs", help="Report every job, with or without --notify.")] = False,
     as_json: Json = False,
 ) -> None:
     """Create a notifier. For an http(s) URL, print the secret that signs its notices."""
@@ -45,7 +49,7 @@ def create(
 
 
 def ls(as_json: Json = False) -> None:
-    """List the notifiers, and how their deliveries go."""
+    """List the notifiers, with their pending and delivered notices."""
     with CommandClient() as client:
         notifiers = client.notifiers()
     hint = "no notifiers yet. Try: batchctl notifier create NAME URL"
@@ -67,7 +71,7 @@ def rm(name: NotifierName, as_json: Json = False) -> None:
 
 
 def _row(notifier: pb.Notifier) -> list[str]:
-    row = [notifier.name, formatting.state_of(notifier), notifier.user]
+    row = [notifier.name, formatting.enum_name(notifier), notifier.user]
     if not notifier.target:  # It is another user's.
         return row + [""] * (len(_HEADS) - len(row))
     return [

@@ -1,4 +1,4 @@
-"""`pool`."""
+"""The `pool` commands."""
 
 import sys
 import time
@@ -35,13 +35,14 @@ def create(
     """Start workers that stay up and take one task after another.
 
     In Python a worker is one loop: `for task in batchctl.worker.tasks():`.
-    The options of a job's task apply here to each worker.
+    Options such as --cpus and --env apply to each worker.
     """
     check_what_runs(command, given, is_required=True)
     with CommandClient() as client:
         with showing_uploads(client):
             reply = run_blocking(create_pool(client.connection, name, command or None, size, given))
-        reply.pool.CopyFrom(pool := _watch_start(client, name))
+        pool = _watch_start(client, name)
+        reply.pool.CopyFrom(pool)
     if as_json:
         print_json(reply)
     if pool.HasField("failure"):
@@ -57,10 +58,8 @@ def ls(as_json: Json = False) -> None:
     """List the pools."""
     with CommandClient() as client:
         pools = client.pools()
-    header, hint = (
-        ("NAME", "USER", "STATE", "READY", "BUSY", "MODEL", "NOTE"),
-        "no pools yet. Try: batchctl pool create --help",
-    )
+    header = ("NAME", "USER", "STATE", "READY", "BUSY", "MODEL", "NOTE")
+    hint = "no pools yet. Try: batchctl pool create --help"
     print_listing(pb.ListPoolsResponse(pools=pools), as_json, header, map(_pool_row, pools), if_empty=hint)
 
 
@@ -120,7 +119,7 @@ def _watch_start(client: CommandClient, name: str) -> pb.Pool:
 
 def _print_pool(pool: pb.Pool) -> None:
     workers = f"{units.count(pool.spec.size, 'worker')} of {formatting.shape(pool.spec.worker.resources)}"
-    print(printable(f"pool {pool.spec.name} is {formatting.state_of(pool)}, with a size of {workers}"))
+    print(printable(f"pool {pool.spec.name} is {formatting.enum_name(pool)}, with a size of {workers}"))
     if note := _note_on(pool):
         print(printable(note))
     if pool.workers:
@@ -131,19 +130,25 @@ def _print_pool(pool: pb.Pool) -> None:
 
 
 def _note_on(pool: pb.Pool) -> str:
-    return pool.failure.message or (pool.wait_reason.message and f"a worker {pool.wait_reason.message}")
+    if pool.failure.message:
+        return pool.failure.message
+    return f"a worker {pool.wait_reason.message}" if pool.wait_reason.message else ""
 
 
 def _pool_row(pool: pb.Pool) -> tuple[str, ...]:
     spec = pool.spec
-    ready, busy = sum(one.ready for one in pool.workers), sum(one.HasField("job_id") for one in pool.workers)
+    ready = sum(worker.ready for worker in pool.workers)
+    busy = sum(worker.HasField("job_id") for worker in pool.workers)
     model = "/".join(filter(None, (spec.model_id, spec.build_id)))
     cells = f"{ready} of {spec.size}", str(busy), model or "-", _note_on(pool) or "-"
-    return spec.name, pool.user, formatting.state_of(pool), *cells
+    return spec.name, pool.user, formatting.enum_name(pool), *cells
 
 
 def _worker_row(worker: pb.Worker) -> tuple[str, ...]:
-    doing = f"job {worker.job_id}" if worker.HasField("job_id") else "waiting" if worker.ready else "not ready"
+    if worker.HasField("job_id"):
+        doing = f"job {worker.job_id}"
+    else:
+        doing = "waiting" if worker.ready else "not ready"
     return str(worker.number), worker.node, str(worker.pid or "-"), ",".join(worker.gpu_ids) or "-", doing
 
 

@@ -1,4 +1,4 @@
-"""`results`."""
+"""The command `results`, which prints a job's parameters and results as a table, CSV or JSON."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ import click
 
 from batchctl import cells
 from batchctl.cli.arguments import parsing
-from batchctl.cli.arguments.selection import OneId, one_id
+from batchctl.cli.arguments.selection import JobId, resolve_id
 from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import cut, is_terminal, print_csv, print_table, say
@@ -27,12 +27,14 @@ _strict_json = json.JSONEncoder(allow_nan=False).encode
 
 
 def results(
-    job: OneId,
+    job: JobId,
     sort: Annotated[
         list[str] | None,
-        Option("--sort", metavar="COLUMN", help="Lowest first. --sort=-score: highest first. Several: a,-b."),
+        Option("--sort", metavar="COLUMN", help="Sort by these columns, as in a,b. --sort=-a puts the highest first."),
     ] = None,
-    where: Annotated[str, Option("--where", metavar="EXPR", help='Such as "score > 0.9 and model == small".')] = "",
+    where: Annotated[
+        str, Option("--where", metavar="EXPR", help='Only these rows, as in "score > 0.9 and model == small".')
+    ] = "",
     limit: Annotated[int | None, parsing.count_option("--limit", "At most this many rows.")] = None,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON array, with an object for each row.")] = False,
@@ -41,9 +43,10 @@ def results(
     if as_csv and as_json:
         raise click.UsageError("give only one of --csv and --json.")
     with CommandClient() as client:
-        found = tables.pages(client.connection, one_id(client, job), ",".join(sort or ()), where, limit)
+        found = tables.pages(client.connection, resolve_id(client, job), ",".join(sort or ()), where, limit)
         with closing(iterate_blocking(found)) as pages:
-            columns, _ = first = next(pages)
+            first = next(pages)
+            columns, _ = first
             rows = (row for _, some in chain([first], pages) for row in some)
             if as_json:
                 _print_json(chain([first], pages))
@@ -54,7 +57,7 @@ def results(
 
 
 def _print_json(pages: Iterable[Page]) -> None:
-    """A row at a time, as there may be millions."""
+    """Prints a row at a time, as there may be millions."""
     print("[", end="")
     separator = ""
     for record in chain.from_iterable(map(tables.records, pages)):
@@ -68,9 +71,11 @@ def _print_json(pages: Iterable[Page]) -> None:
 
 
 def _print_tables(columns: list[pb.ResultColumn], rows: Iterator[list[Any]]) -> None:
-    header, kinds = [column.name for column in columns], [column.kind for column in columns]
+    header = [column.name for column in columns]
+    kinds = [column.kind for column in columns]
     widest = _WIDEST_CELL if is_terminal(sys.stdout) else sys.maxsize
-    size, is_empty = min(_ROWS_PER_TABLE, _CELLS_PER_TABLE // len(columns)), True
+    size = min(_ROWS_PER_TABLE, _CELLS_PER_TABLE // len(columns))
+    is_empty = True
     while table := [[cut(cells.text_of(cell), widest) or "-" for cell in row] for row in islice(rows, size)]:
         print_table([header, *table], state_column=kinds.index(pb.COLUMN_KIND_STATE), fit=False)
         is_empty = False

@@ -1,4 +1,4 @@
-"""`schedule`."""
+"""The `schedule` commands."""
 
 import sys
 import time
@@ -19,11 +19,11 @@ from batchctl.cli.arguments.signatures import Argument, Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display import formatting
 from batchctl.cli.display.output import local_time, print_json, print_listing, print_table, printable, report, say
-from batchctl.cli.submitting.sending import show_only
+from batchctl.cli.submitting.sending import show_dry_run
 from batchctl.client import schedules
 from batchctl.client.pipelines import Members
 from batchctl.client.wire.transports import run_blocking
-from batchctl.errors import UserError, quoted, with_field
+from batchctl.errors import UserError, with_field
 from batchctl.spec.options import JobOptions, ScheduleRuleOptions
 from batchctl.v1 import schedule_service_pb2 as pb
 
@@ -36,16 +36,17 @@ def create(schedule: ScheduleName, rules: Rules, flags: JobFlags, as_json: Json 
     """Submit a job or a pipeline at set times.
 
     Each job gets this shell's directory and environment as they are now, and its time in $BATCH_SCHEDULED_TIME.
-    --each-file and --each-line are read anew for each.
+    --each-file, --each-line and --each-row are read again for each job.
     """
     from batchctl.spec.wire.schedules import rules_from  # Slow to load.
 
-    with _naming(schedule):
-        rules_from(spec := schedules.spec_of(schedule, rules))  # Bad input must not start a server.
+    with _not_blaming_name_flag():
+        spec = schedules.rules_message(schedule, rules)
+        rules_from(spec)  # Bad input must not start a server.
     if flags.dry_run:
-        show_only(flags.with_options(expand_at_start=True), as_json)
+        show_dry_run(flags.with_options(expand_at_start=True), as_json)
         return
-    with CommandClient() as client, _members_of(client, flags) as members, _naming(schedule):
+    with CommandClient() as client, _members_of(client, flags) as members, _not_blaming_name_flag():
         reply = run_blocking(schedules.create(client.connection, spec, members, flags.given.get("request_id")))
     report(reply, as_json, f"made the schedule {schedule}, which {_next_fire(reply.schedule)}")
 
@@ -53,17 +54,17 @@ def create(schedule: ScheduleName, rules: Rules, flags: JobFlags, as_json: Json 
 def update(schedule: ScheduleName, rules: Rules, flags: JobFlags, as_json: Json = False) -> None:
     """Change a schedule.
 
-    What is not given stays, also the directory and environment of its jobs. -f replaces all that it runs, and takes
-    those from this shell.
+    Options that you leave out keep their values, and its jobs keep their directory and environment. -f replaces
+    everything that the schedule runs, and takes the directory and environment from this shell.
     """
-    spec = schedules.spec_of(schedule, rules)
+    spec = schedules.rules_message(schedule, rules)
     if flags.dry_run:
         raise click.UsageError("--dry-run shows a whole job. Use it with `batchctl schedule create`.")
     if not rules and flags == JobFlags():
         raise click.UsageError("say what to change, as with --cron, --every, -c or -f.")
     if flags.dependencies():
         raise click.UsageError(_NO_DEPENDENCIES)
-    with CommandClient() as client, _naming(schedule):
+    with CommandClient() as client, _not_blaming_name_flag():
         if flags.file is None:
             changes = cast(JobOptions, flags.given)
             reply = run_blocking(schedules.change_job(client.connection, spec, flags.command, changes))
@@ -85,11 +86,11 @@ def ls(as_json: Json = False) -> None:
 def status(
     schedule: ScheduleName,
     fire_count: Annotated[
-        int | None, parsing.count_option("--fire-count", "Show this many fires. Default: 20.")
+        int | None, parsing.count_option("--fire-count", "Show this many of the times that it fired. Default: 20.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a schedule and its latest fires, with the reason for each that made no job."""
+    """Show a schedule, and what happened the last times that it fired."""
     with CommandClient() as client:
         found = client.schedule(schedule).get(fire_count or 0)
     if as_json:
@@ -98,7 +99,7 @@ def status(
     print(printable(f"schedule {schedule} of {found.user} {_next_fire(found)}"))
     spec = found.spec
     if spec.overlap:  # Otherwise it is another user's.
-        overlap, catch_up = formatting.word_for(spec, "overlap"), formatting.word_for(spec, "catch_up")
+        overlap, catch_up = formatting.enum_words(spec, "overlap"), formatting.enum_words(spec, "catch_up")
         print_table([("when", _when(spec)), ("overlap", overlap), ("catch-up", catch_up), ("runs", found.summary)])
     if found.fires:
         print()
@@ -114,7 +115,7 @@ def pause(schedule: ScheduleName, as_json: Json = False) -> None:
 
 
 def resume(schedule: ScheduleName, as_json: Json = False) -> None:
-    """Let a paused schedule fire again. It does not catch up on the pause."""
+    """Let a paused schedule fire again. Times that were missed during the pause are skipped."""
     with CommandClient() as client:
         resumed = client.schedule(schedule).resume()
     report(pb.ResumeScheduleResponse(schedule=resumed), as_json, f"{schedule} {_next_fire(resumed)}")
@@ -148,7 +149,9 @@ def preview(
     tz: Annotated[str | None, flag_for("tz")] = None,
     from_time: Annotated[
         datetime | None,
-        Option("--from", metavar="TIME", parser=parsing.moment, help="Such as 2030-03-30T12:00Z. Default: now."),
+        Option(
+            "--from", metavar="TIME", parser=parsing.moment, help="Start here, as in 2030-03-30T12:00Z. Default: now."
+        ),
     ] = None,
     count: Annotated[int | None, parsing.count_option("--count", "How many times. Default: 5.")] = None,
     as_json: Json = False,
@@ -161,17 +164,19 @@ def preview(
         print_json(reply)
         return
     for one in reply.times:
-        print(cron_times.rfc3339(one.seconds), *([cron_times.rfc3339(one.seconds, tz)] if tz else []), sep="  ")
+        in_utc = cron_times.rfc3339(one.seconds)
+        print(f"{in_utc}  {cron_times.rfc3339(one.seconds, tz)}" if tz else in_utc)
 
 
 @contextmanager
-def _naming(schedule: str) -> Iterator[None]:
-    """An error about the schedule's name must not blame --name, which is that of its jobs."""
+def _not_blaming_name_flag() -> Iterator[None]:
+    """The field `name` is the schedule's own. An error about it must not name --name, which is that of its jobs."""
     try:
         yield
     except UserError as error:
-        is_about_it = error.field == "name" and (schedule in error.problem or quoted(schedule) in error.problem)
-        raise (with_field(error, "") if is_about_it else error) from None
+        if error.field == "name":
+            raise with_field(error, "") from None
+        raise
 
 
 @contextmanager
@@ -180,19 +185,19 @@ def _members_of(client: CommandClient, flags: JobFlags) -> Iterator[Members]:
     from batchctl.cli.submitting import files  # Slow to load.
 
     flags = flags.with_options(expand_at_start=True)
-    documents = files.jobs_of(flags)
+    documents = files.read_jobs(flags)
     if any(document.after for document in documents):
         raise click.UsageError(_NO_DEPENDENCIES)
     if all(document.service for document in documents):
         raise click.UsageError("the file has no job to schedule. Start a service with `batchctl service create`.")
-    members = files.members_of(documents, files.prepare_all(flags, documents, is_local=client.is_local))
+    members = files.pipeline_members(documents, files.prepare_all(flags, documents, is_local=client.is_local))
     with files.locating_errors(*documents):
         yield members
 
 
 def _next_fire(schedule: pb.Schedule) -> str:
     if not schedule.HasField("next_fire_time"):
-        return f"is {formatting.state_of(schedule).lower()}"
+        return f"is {formatting.enum_name(schedule).lower()}"
     seconds = schedule.next_fire_time.seconds
     left = units.duration(max(round(seconds - time.time()), 1))
     return f"fires next at {cron_times.rfc3339(seconds)}, in {left}"
@@ -203,7 +208,7 @@ def _when(spec: pb.ScheduleSpec) -> str:
 
 
 def _outcome(fire: pb.Fire) -> str:
-    return formatting.word_for(fire, "job_state" if fire.job_state else "outcome")
+    return formatting.enum_words(fire, "job_state" if fire.job_state else "outcome")
 
 
 def _row(schedule: pb.Schedule) -> tuple[str, ...]:
@@ -211,12 +216,13 @@ def _row(schedule: pb.Schedule) -> tuple[str, ...]:
     last = ""
     for fire in schedule.fires[:1]:
         last = f"{_outcome(fire)} (job {fire.job_ids[0]})" if fire.job_ids else _outcome(fire)
-    state = formatting.state_of(schedule)
+    state = formatting.enum_name(schedule)
     return schedule.spec.name, schedule.user, state, _when(schedule.spec), next_time, last, schedule.summary
 
 
 def _fire_row(fire: pb.Fire) -> tuple[str, ...]:
-    ids, notes = fire.job_ids, ["triggered"] if fire.triggered else []
+    ids = fire.job_ids
+    notes = ["triggered"] if fire.triggered else []
     if fire.count != 1:
         which = units.count(fire.count, "fire") if fire.count else "all"
         notes.append(f"{which} until {local_time(fire.last_scheduled_time)}")

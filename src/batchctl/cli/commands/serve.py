@@ -1,4 +1,4 @@
-"""`serve`, which runs the server in this process."""
+"""The command `serve`, which runs the server in this process."""
 
 import gc
 import signal
@@ -40,7 +40,9 @@ _SETTINGS = {
     "listen": Annotated[
         str, _setting("listen", "HOST:PORT", "The gRPC address. Port 0 picks a free one. Default: 127.0.0.1:50051.")
     ],
-    "web": Annotated[str, _setting("web", "HOST:PORT|off", "The dashboard. Default: 127.0.0.1:8551, if free.")],
+    "web": Annotated[
+        str, _setting("web", "HOST:PORT|off", "The dashboard's address. Default: 127.0.0.1:8551, if free.")
+    ],
     "cpus": Annotated[
         float, Option("--cpus", parser=parsing.cpus, metavar="N", help="CPUs for tasks. Default: all available.")
     ],
@@ -54,9 +56,14 @@ _SETTINGS = {
         str, _setting("ray_address", "HOST:PORT", "The head of a Ray cluster. Default: start a local one.")
     ],
     "run_as": Annotated[
-        str, _setting("run_as", "server|submitter", "Whose OS user a job gets. `submitter` needs root.")
+        str,
+        _setting(
+            "run_as", "server|submitter", "Run jobs as the server's OS user, or as their submitter, which needs root."
+        ),
     ],
-    "require_token": Annotated[bool, Option("--require-token", help="Require a token of the server's own user too.")],
+    "require_token": Annotated[
+        bool, Option("--require-token", help="Require a token even from the server's own user.")
+    ],
     "tls_cert": Annotated[str, _file("--tls-cert", "Serve TLS with this certificate.")],
     "tls_key": Annotated[str, _file("--tls-key", "The certificate's key.")],
     "tls_client_ca": Annotated[str, _file("--tls-client-ca", "Require client certificates signed by this CA.")],
@@ -79,7 +86,7 @@ def serve(
         bool, Option("--service", help="Never start this home's server on demand. Implied under systemd.")
     ] = False,
     others: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting of the configuration file.")
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override any setting of the configuration file.")
     ] = None,
 ) -> None:
     """Run the server in the foreground. Servers that start on demand later get the same settings."""

@@ -1,4 +1,4 @@
-"""`address`, `web` and `stop`."""
+"""The commands about a running server: `address`, `web` and `stop`."""
 
 import ipaddress
 import os
@@ -42,7 +42,8 @@ def web() -> None:
         server = client.connection.endpoint.address or "localhost:0"
     if not url:
         raise BatchctlError("the server's dashboard is off. Start it again with `batchctl serve --web HOST:PORT`.")
-    parts, server_host = urlsplit(url), server.rpartition(":")[0]
+    parts = urlsplit(url)
+    server_host = server.rpartition(":")[0]
     is_out_of_reach = is_loopback(parts.hostname or "") and not is_loopback(server_host)
     # The name by which we reach the server stands in for a wildcard, and is the one on its certificate.
     if not is_out_of_reach and (parts.scheme == "https" or ipaddress.ip_address(parts.hostname or "").is_unspecified):
@@ -103,6 +104,7 @@ def _request_stop(connection: Connection, kill: bool) -> None:
 
 
 def _report_trouble(connection: Connection, until: threading.Event) -> None:
+    """While `stop` waits, says which nodes the engine cannot reach."""
     said = ""
     with suppress(BatchctlError):
         while not until.wait(_TROUBLE_INTERVAL):

@@ -1,4 +1,4 @@
-"""`service`."""
+"""The `service` commands."""
 
 import dataclasses
 import sys
@@ -25,6 +25,8 @@ Timeout = Annotated[float | None, parsing.duration_option("--timeout", "Stop wai
 
 @dataclasses.dataclass(frozen=True)
 class ServiceFlags:
+    """The flags of `service create` and `service update`."""
+
     command: Command = None
     file: Annotated[
         str | None, Option("-f", "--file", metavar="FILE", help="A native or SkyPilot file. - is stdin.")
@@ -37,7 +39,7 @@ class ServiceFlags:
         from batchctl.cli.submitting import files  # Slow to load.
 
         flags = JobFlags(self.command, self.file, given=dict(submission.job_options_in(self.given)))
-        return files.one_service(name, flags, self.given, is_local=is_local)
+        return files.service_request(name, flags, self.given, is_local=is_local)
 
 
 def create(
@@ -48,9 +50,9 @@ def create(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Start replicas that are probed, and restarted if they fail.
+    """Start a service, whose replicas are health-checked and restarted if they fail.
 
-    Each must listen on $BATCH_HOST and $BATCH_PORT. The options of a job's task apply here to each replica.
+    Each replica must listen on $BATCH_HOST and $BATCH_PORT. Options such as --cpus and --env apply to each one.
     """
     check_what_runs(flags.command, flags.given, "-f FILE", is_required=flags.file is None)
     with CommandClient() as client:
@@ -83,7 +85,7 @@ def logs(
         int | None, parsing.count_option("--replica", "This replica. Default: the newest with any output.")
     ] = None,
     revision: Annotated[
-        int | None, parsing.count_option("--revision", "Of this revision, if not the service's.")
+        int | None, parsing.count_option("--revision", "A replica of this revision. Default: the current one.")
     ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Follow the log until the replica ends.")] = False,
     tail: Annotated[int | None, parsing.count_option("--tail", "Only the last N lines.")] = None,
@@ -98,8 +100,8 @@ def logs(
 def update(name: ServiceName, flags: ServiceFlags, timeout: Timeout = None, as_json: Json = False) -> None:
     """Change a service, and replace its replicas one by one.
 
-    What is not given stays as it is, but a file replaces everything. An old replica is stopped when a new one is ready,
-    or before that if both do not fit. Exits with 100 if a new one fails, and the old revision stays.
+    Options that you leave out keep their values, but -f replaces everything. An old replica is stopped when a new one
+    is ready, or earlier if both do not fit. If a new one fails, the old revision stays and this exits with 100.
     """
     check_what_runs(flags.command, flags.given, "-f FILE", is_required=False)
     if not (flags.command or flags.given or flags.file is not None):
@@ -119,7 +121,7 @@ def scale(
     replicas: Annotated[int, Argument("N", parser=parsing.count, help="How many replicas.")],
     as_json: Json = False,
 ) -> None:
-    """Change how many replicas a service has. One is stopped only when no task uses it."""
+    """Change how many replicas a service has. A replica is stopped only when no task uses it."""
     with CommandClient() as client:
         service = client.service(name).scale(replicas)
     report(pb.ScaleServiceResponse(service=service), as_json, f"{name} is scaled to {units.count(replicas, 'replica')}")

@@ -1,4 +1,4 @@
-"""`slurm`."""
+"""The command `slurm install`. The programs that it installs are in `compat.slurm`."""
 
 import os
 import shlex
@@ -9,10 +9,12 @@ from batchctl.cli.display.output import say
 from batchctl.compat.slurm import programs
 
 
-def install(directory: Annotated[str, Argument("DIR", help="Where they go. It is made if need be.")]) -> None:
+def install(
+    directory: Annotated[str, Argument("DIR", help="The directory for them, which is created if needed.")],
+) -> None:
     """Put sbatch, srun, squeue, sacct, scancel, scontrol and sinfo in DIR, and print their paths.
 
-    They take Slurm's options and give its answers, and their jobs are batchctl's. No other file is replaced.
+    They take Slurm's options and print Slurm's output, but run the jobs on batchctl. No other file is replaced.
     """
     directory = os.path.abspath(os.path.expanduser(directory))
     print(*programs.install(directory), sep="\n")

@@ -1,4 +1,4 @@
-"""`status`, `why`, `ls` and `tasks`."""
+"""The commands that show jobs: `status`, `why`, `ls` and `tasks`."""
 
 from contextlib import suppress
 from typing import Annotated
@@ -7,15 +7,15 @@ from batchctl.cli.arguments import parsing
 from batchctl.cli.arguments.parsing import Json
 from batchctl.cli.arguments.selection import (
     All,
+    JobId,
     Labels,
     Name,
-    OneId,
     States,
     TaskIndex,
     WholePipeline,
     check_task_or_pipeline,
     job_filter,
-    one_id,
+    resolve_id,
 )
 from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
@@ -34,11 +34,11 @@ _MOST_WARNINGS = 5
 _DEFAULT_LIMIT = 100
 
 
-def status(job: OneId, task: TaskIndex = None, pipeline: WholePipeline = False, as_json: Json = False) -> None:
-    """Show a job and its failures, a task, or a pipeline."""
+def status(job: JobId, task: TaskIndex = None, pipeline: WholePipeline = False, as_json: Json = False) -> None:
+    """Show a job's details and failures, or those of a task or pipeline."""
     check_task_or_pipeline(task, pipeline)
     with CommandClient() as client:
-        job_id = one_id(client, job)
+        job_id = resolve_id(client, job)
         if pipeline:
             _show_pipeline(client, job_id, as_json)
         elif task is None:
@@ -47,14 +47,14 @@ def status(job: OneId, task: TaskIndex = None, pipeline: WholePipeline = False, 
             _show_task(client, job_id, task, as_json)
 
 
-def why(job: OneId, as_json: Json = False) -> None:
+def why(job: JobId, as_json: Json = False) -> None:
     """Explain what a job is waiting for, or how it ended."""
     with CommandClient() as client:
-        found = client.job(one_id(client, job)).get()
+        found = client.job(resolve_id(client, job)).get()
     if as_json:
         print_json(pb.GetJobResponse(job=found))
     else:
-        print(printable(formatting.situation_of(found)))
+        print(printable(formatting.describe_job(found)))
 
 
 def _show_job(client: CommandClient, job: job_pb2.Job, as_json: bool) -> None:
@@ -82,7 +82,7 @@ def _show_pipeline(client: CommandClient, job_id: int, as_json: bool) -> None:
     if as_json:
         print_json(GetPipelineResponse(pipeline=pipeline))
     else:
-        print(tables.pipeline_situation(pipeline))
+        print(tables.describe_pipeline(pipeline))
         tables.print_pipeline(pipeline)
 
 
@@ -131,8 +131,9 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first."""
-    wanted, listing = job_filter(name, labels, states), pb.ListJobsResponse()
+    wanted = job_filter(name, labels, states)
     wanted.user = values.text(user or "")
+    listing = pb.ListJobsResponse()
     with CommandClient() as client:
         for page in client.job_pages(wanted, limit or (None if every else _DEFAULT_LIMIT)):
             listing.jobs.extend(page.jobs)
@@ -149,7 +150,7 @@ def ls(
 
 
 def tasks(
-    job: OneId,
+    job: JobId,
     states: Annotated[
         list[str] | None,
         Option("--state", metavar="STATE", help="Tasks in this state. `waiting` is pending or assigned."),
@@ -159,7 +160,7 @@ def tasks(
     """List the tasks of a job, by index."""
     wanted = parsing.states(job_pb2.TaskState.DESCRIPTOR, states)
     with CommandClient() as client:
-        found = client.job(one_id(client, job)).tasks(state=wanted)
+        found = client.job(resolve_id(client, job)).tasks(state=wanted)
         if as_json:
             print_json(pb.ListTasksResponse(tasks=found))
         elif not tables.print_tasks(found):

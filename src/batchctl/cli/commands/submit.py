@@ -1,4 +1,4 @@
-"""`submit`, `run` and `retry`."""
+"""The commands that create jobs: `submit`, `run` and `retry`."""
 
 import os
 import sys
@@ -10,12 +10,12 @@ from google.protobuf.message import Message
 
 from batchctl.cli.arguments.job_flags import JobFlags, flag_for, flags_for
 from batchctl.cli.arguments.parsing import Json
-from batchctl.cli.arguments.selection import OneId, WholePipeline, one_id
+from batchctl.cli.arguments.selection import JobId, WholePipeline, resolve_id
 from batchctl.cli.arguments.signatures import Option
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import print_json
 from batchctl.cli.following import follow
-from batchctl.cli.submitting.sending import send, show_only
+from batchctl.cli.submitting.sending import send, show_dry_run
 from batchctl.client.requests import submission
 from batchctl.spec.fields import Section
 from batchctl.spec.options import RetryOptions
@@ -30,7 +30,7 @@ def submit(flags: JobFlags, as_json: Json = False) -> None:
     For example: `batchctl submit --gpus 1 --memory 8G -- python train.py`.
     """
     if flags.dry_run:
-        show_only(flags, as_json)
+        show_dry_run(flags, as_json)
         return
     with CommandClient() as client:
         for reply in send(client, flags):
@@ -62,12 +62,12 @@ def run(
     """
     if tty:
         # A container, and a job on another machine, inherit no variables.
-        env = ({"TERM": os.environ["TERM"]} if "TERM" in os.environ else {}) | flags.given.get("env", {})
-        flags = flags.with_options(tty=True, env=env)
+        term = {"TERM": os.environ["TERM"]} if "TERM" in os.environ else {}
+        flags = flags.with_options(tty=True, env=term | flags.given.get("env", {}))
     elif stdin:
         flags = flags.with_options(stdin=True)
     if flags.dry_run:
-        show_only(flags)
+        show_dry_run(flags)
         return
     with CommandClient() as client:
         for reply in send(client, flags, wait_for_services=True):
@@ -77,13 +77,13 @@ def run(
                 sys.exit(follow(client, Job(job_id=reply.job_ids[0], pipeline_id=reply.pipeline.pipeline_id)))
             elif flags.file:  # It may ask for stdin or a terminal itself.
                 spec = client.job(reply.job.job_id).get().spec
-                sys.exit(_follow_job(client, reply.job, spec.stdin, spec.tty))
+                sys.exit(_follow_job(client, reply.job, stdin=spec.stdin, tty=spec.tty))
             else:
-                sys.exit(_follow_job(client, reply.job, stdin, tty))
+                sys.exit(_follow_job(client, reply.job, stdin=stdin, tty=tty))
 
 
 def retry(
-    job: OneId,
+    job: JobId,
     changes: Annotated[RetryOptions, flags_for(RetryOptions)],
     pipeline: WholePipeline = False,
     again: Annotated[bool, Option("--again", help="Retry even a job that was retried before.")] = False,
@@ -103,9 +103,9 @@ def retry(
     if pipeline and (again or ignore_dependencies):
         raise click.UsageError("--again and --ignore-dependencies are for one job. Leave out --pipeline.")
     with CommandClient() as client:
-        job_id = one_id(client, job)
+        job_id = resolve_id(client, job)
         if pipeline:
-            whole = RetryPipelineRequest(job_id=job_id, request_id=submission.request_id_of(request_id))
+            whole = RetryPipelineRequest(job_id=job_id, request_id=submission.request_id_or_new(request_id))
             rerun = client.call(lambda stubs: stubs.pipelines.RetryPipeline, whole)
             _print_ids(rerun, as_json, rerun.job_ids)
         else:
@@ -123,7 +123,7 @@ def _print_ids(reply: Message, as_json: bool, ids: Iterable[object]) -> None:
         print(*ids, sep="\n")
 
 
-def _follow_job(client: CommandClient, job: Job, stdin: bool, tty: bool) -> int:
+def _follow_job(client: CommandClient, job: Job, *, stdin: bool, tty: bool) -> int:
     if not (stdin or tty):
         return follow(client, job)
     from batchctl.cli import interactive  # Most runs do without it.

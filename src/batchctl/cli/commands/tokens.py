@@ -1,4 +1,4 @@
-"""`token` and `user`."""
+"""The `token` commands, and `user assign`."""
 
 from typing import Annotated
 
@@ -13,7 +13,7 @@ from batchctl.client import values
 from batchctl.client.errors import BatchctlError
 from batchctl.v1 import token_service_pb2 as pb
 
-TokenName = Annotated[str, Argument("NAME", help="The user that it submits jobs as.")]
+TokenName = Annotated[str, Argument("NAME", help="The token's name, which is also the user of its jobs.")]
 _ROLES = {pb.ROLE_READ_ONLY: "read-only", pb.ROLE_READ_WRITE: "read-write", pb.ROLE_ADMIN: "admin"}
 
 
@@ -30,7 +30,11 @@ def create(
     """Create a token, and print its secret. Unless it is read-only, it needs --os-user or --trusted."""
     if read_only and admin:
         raise click.UsageError("give either --read-only or --admin.")
-    role = pb.ROLE_READ_ONLY if read_only else pb.ROLE_ADMIN if admin else pb.ROLE_READ_WRITE
+    role = pb.ROLE_READ_WRITE
+    if read_only:
+        role = pb.ROLE_READ_ONLY
+    elif admin:
+        role = pb.ROLE_ADMIN
     request = pb.CreateTokenRequest(
         name=values.text(name), role=role, os_user=values.text(os_user or ""), trusted=trusted
     )
@@ -68,7 +72,7 @@ def assign(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Give an OS user to a user's token, jobs and pools that have none.
+    """Set the OS user of a user's token, jobs and pools, where they have none.
 
     `serve --run-as submitter` does not run them until they have one.
     """

@@ -1,4 +1,4 @@
-"""`usage` and `top`."""
+"""The commands that show the use of resources: `usage` and `top`."""
 
 import shutil
 import sys
@@ -32,8 +32,12 @@ _PAUSE = 1.5  # A measurement takes half a second more.
 
 
 def usage(
-    since: Annotated[str, Option("--since", metavar="WHEN", help="30d (ago), or 2030-01-31.")] = "30d",
-    until: Annotated[str | None, Option("--until", metavar="WHEN", help="The same. Default: now.")] = None,
+    since: Annotated[
+        str, Option("--since", metavar="WHEN", help="The start of the period: 30d (ago), or 2030-01-31.")
+    ] = "30d",
+    until: Annotated[
+        str | None, Option("--until", metavar="WHEN", help="Its end, in the same forms. Default: now.")
+    ] = None,
     by: Annotated[str, Option("--by", metavar="user|name|label:KEY", help="Group by this.")] = "user",
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, with bytes and seconds.")] = False,
     as_json: Json = False,
@@ -46,12 +50,13 @@ def usage(
     if as_csv:
         print_csv([(printable(by), *_FIGURES, "wait_seconds"), *map(_csv_row, groups)])
         return
-    header, hint = (by.removeprefix("label:").upper(), *_HEADS), "no job ran in that time. Try an earlier --since."
+    header = (by.removeprefix("label:").upper(), *_HEADS)
+    hint = "no job ran in that time. Try an earlier --since."
     print_listing(ReadUsageResponse(groups=groups), as_json, header, map(_usage_row, groups), if_empty=hint, fit=False)
 
 
 def top(
-    once: Annotated[bool, Option("--once", help="Print one reading, as when the output is no terminal.")] = False,
+    once: Annotated[bool, Option("--once", help="Print once and exit. Implied if stdout is not a terminal.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show the CPU, memory and GPU use of running tasks, live."""
@@ -61,9 +66,10 @@ def top(
         elif once or not is_terminal(sys.stdout):
             _print_loads(client.top())
         else:
-            client.attach()
+            client.connect_to_watch()
             while True:
-                loads, height = client.top(), max(shutil.get_terminal_size().lines - 4, 1)
+                loads = client.top()
+                height = max(shutil.get_terminal_size().lines - 4, 1)
                 click.clear()
                 print(f"{time.strftime('%H:%M:%S')}  {units.count(len(loads), 'task')} running. Ctrl-C ends this.\n")
                 if loads:
@@ -96,13 +102,14 @@ def _print_loads(loads: Sequence[Load]) -> None:
 
 def _load_row(load: Load) -> tuple[str, ...]:
     granted = load.granted
+    cpus = f"{load.cpus:.2f}" if load.HasField("cpus") else "-"
     memory = units.size(load.memory) if load.HasField("memory") else "-"
     return (
         str(load.job_id or "-"),
         str(load.task_index),
         load.user,
         load.node,
-        f"{f'{load.cpus:.2f}' if load.HasField('cpus') else '-'} of {granted.cpus:g}",
+        f"{cpus} of {granted.cpus:g}",
         f"{memory} of {units.size(granted.memory)}" if granted.memory else memory,
         ",".join(load.gpu_ids) or "-",
         f"{load.gpu_utilization:.0%}" if load.HasField("gpu_utilization") else "-",

@@ -25,7 +25,7 @@ def print_task(job_id: int, task: job_pb2.Task, attempts: Iterable[job_pb2.Attem
 
 
 def print_unstarted_task(job: job_pb2.Job, task: job_pb2.Task) -> None:
-    why = [("state", formatting.state_of(task)), ("why", formatting.situation_of(job))]
+    why = [("state", formatting.enum_name(task)), ("why", formatting.describe_job(job))]
     _print_facts(_task_facts(job.job_id, task) + why)
 
 
@@ -40,10 +40,10 @@ def _state_facts(job: job_pb2.Job) -> _Facts:
         ("job", str(job.job_id)),
         ("name", job.name),
         ("state", formatting.state_label(job)),
-        ("reason", formatting.reason_of(job)),
+        ("reason", formatting.failure_reason(job)),
         ("warning", job.warning),
         ("waiting", job.wait_reason.message or ("is held" if job.held and not has_ended(job) else "")),
-        ("tasks", formatting.counts(job.tasks) + retried if is_many else ""),
+        ("tasks", formatting.task_counts(job.tasks) + retried if is_many else ""),
         ("attempts", str(job.tasks.retried + 1) if job.tasks.retried and not is_many else ""),
         ("exit code", str(job.exit_code) if job.HasField("exit_code") else ""),
         ("schedule", job.schedule),
@@ -80,7 +80,7 @@ def _spec_facts(job: job_pb2.Job) -> _Facts:
         ("artifacts", _joined(spec.artifacts)),
         ("shape", "" if spec.pool else formatting.shape(spec.resources)),
         ("limits", _joined(limits)),
-        ("priority", "" if job.redacted else f"{spec.priority}{', preemptible' * spec.preemptible}"),
+        ("priority", "" if job.redacted else _joined([str(spec.priority), "preemptible" if spec.preemptible else ""])),
         ("after any of" if spec.after_any else "after", _joined(map(formatting.dependency, spec.after))),
         ("order", "after earlier jobs of this name" if spec.after_same_name else ""),
         ("not before", local_time(spec.start_after) if spec.HasField("start_after") else ""),
@@ -98,21 +98,21 @@ def _span_facts(run: job_pb2.Job | job_pb2.Attempt) -> _Facts:
     return [
         ("started", local_time(run.start_time) if run.HasField("start_time") else ""),
         ("ended", local_time(run.end_time) if run.HasField("end_time") else ""),
-        ("run time", formatting.run_time_of(run)),
+        ("run time", formatting.run_time(run)),
     ]
 
 
 def _task_facts(job_id: int, task: job_pb2.Task) -> _Facts:
-    return [("job", str(job_id)), ("task", str(task.task_index)), ("input", formatting.input_of(task))]
+    return [("job", str(job_id)), ("task", str(task.task_index)), ("input", formatting.task_input(task))]
 
 
 def _attempt_facts(attempt: job_pb2.Attempt) -> _Facts:
     is_due = attempt.state == job_pb2.TASK_STATE_PENDING and attempt.HasField("retry_time")
     return [
         ("attempt", str(attempt.attempt)),
-        ("state", formatting.state_of(attempt)),
+        ("state", formatting.enum_name(attempt)),
         ("reason", attempt.failure.message),
-        ("exit", formatting.exit_of(attempt)),
+        ("exit", formatting.exit_status(attempt)),
         ("result", cut(attempt.result, _LONGEST_RESULT)),
         ("not before", local_time(attempt.retry_time) if is_due else ""),
         ("node", attempt.node),
@@ -128,7 +128,7 @@ def _attempt_facts(attempt: job_pb2.Attempt) -> _Facts:
 
 
 def _phase(phase: job_pb2.Phase) -> str:
-    return f"{formatting.word_for(phase, 'kind')} {formatting.run_time_of(phase)}"
+    return f"{formatting.enum_words(phase, 'kind')} {formatting.run_time(phase)}"
 
 
 def _joined(parts: Iterable[str]) -> str:

@@ -19,8 +19,8 @@ _WIDEST_LINE = 300
 _MARGIN = "  | "
 _REMEDIES = {
     job_pb2.FAILURE_KIND_MEMORY_LIMIT: " --memory SIZE",
-    job_pb2.FAILURE_KIND_TIMEOUT: " --timeout D",
-    job_pb2.FAILURE_KIND_STALLED: " --stall-timeout D",
+    job_pb2.FAILURE_KIND_TIMEOUT: " --timeout DURATION",
+    job_pb2.FAILURE_KIND_STALLED: " --stall-timeout DURATION",
 }
 
 
@@ -31,7 +31,7 @@ def print_failures(client: CommandClient, job: job_pb2.Job) -> None:
         lines = _last_lines(client, job.job_id, index)
         if job.tasks.total > 1:
             print(f"\n{printable(_heading(group))}")
-            if given := formatting.input_of(client.task(job.job_id, index)):
+            if given := formatting.task_input(client.task(job.job_id, index)):
                 print(f"  the input of task {index}: {cut(printable(given), _WIDEST_LINE)}")
             if lines:
                 print(f"  the end of `batchctl logs {job.job_id} --task {index}`:")
@@ -63,7 +63,7 @@ def _heading(group: job_pb2.FailureGroup) -> str:
 
 
 def _last_lines(client: CommandClient, job_id: int, index: int) -> list[str]:
-    """By bytes and not by `tail_lines`, since one line of a progress bar can be gigabytes."""
+    """The end of a task's log. It reads by bytes and not by lines, since a progress bar's line can be gigabytes."""
     request = pb.ReadLogRequest(job_id=job_id, task_index=index, tail_lines=0)
     try:
         size = max((piece.offset for piece in client.read_log(request)), default=0)

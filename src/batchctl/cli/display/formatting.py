@@ -28,68 +28,69 @@ _STOPS_A_JOB = (
 )
 
 
-def state_of(message: Any, field: str = "state") -> str:
+def enum_name(message: Any, field: str = "state") -> str:
     """The short name of a field's enum value, such as RUNNING. A newer server may send one that has no name here."""
     value = getattr(message, field)
     return short_names(message.DESCRIPTOR.fields_by_name[field].enum_type).get(value, str(value))
 
 
-def word_for(message: Message, field: str) -> str:
-    """`state_of`, as a word in a sentence."""
-    return state_of(message, field).lower().replace("_", " ")
+def enum_words(message: Message, field: str) -> str:
+    """`enum_name`, as a word in a sentence."""
+    return enum_name(message, field).lower().replace("_", " ")
 
 
 def state_label(job: Job, *, is_unneeded: bool = False) -> str:
-    """For a table, where a job that was not needed must not look like one that went wrong."""
-    return f"{state_of(job)} (not needed)" if job.unneeded or is_unneeded else state_of(job)
+    """The job's state for a table, where a job that was not needed must not look like one that went wrong."""
+    return f"{enum_name(job)} (not needed)" if job.unneeded or is_unneeded else enum_name(job)
 
 
 def dependency(one: spec_pb2.Dependency) -> str:
-    """As `--after` takes it."""
+    """The dependency as `--after` takes it."""
     task = f".{one.task_index}" if one.HasField("task_index") else ""
     delay = f"+{units.duration(seconds_of(one.delay))}" if one.HasField("delay") else ""
-    return f"{one.job_id}{task}:{condition_of(one)}{delay}"
+    return f"{one.job_id}{task}:{condition_name(one)}{delay}"
 
 
-def condition_of(dependency: spec_pb2.Dependency) -> str:
-    return state_of(dependency, "condition").lower() if dependency.condition else "succeeded"
+def condition_name(dependency: spec_pb2.Dependency) -> str:
+    return enum_name(dependency, "condition").lower() if dependency.condition else "succeeded"
 
 
-def situation_of(job: Job) -> str:
+def describe_job(job: Job) -> str:
     """One sentence on what the job waits for, what it is doing, or how it ended."""
     subject, tasks = f"job {job.job_id}", job.tasks
     if has_ended(job):
-        return outcome_of(job) + (f"; retried by job {job.retried_by}" if job.retried_by else "")
+        return describe_outcome(job) + (f"; retried by job {job.retried_by}" if job.retried_by else "")
     if job.state == job_pb2.JOB_STATE_CANCELLING:
         return f"{subject} was cancelled, and {job.wait_reason.message or 'waits for its processes to end'}"
     if job.failure.kind in _STOPS_A_JOB:
         return f"{subject} is being stopped: {job.failure.message}"
-    so_far = f" ({counts(tasks)})" if tasks.total > 1 and job.HasField("start_time") else ""
+    so_far = f" ({task_counts(tasks)})" if tasks.total > 1 and job.HasField("start_time") else ""
     if job.HasField("wait_reason"):
         return f"{subject} {job.wait_reason.message}{so_far}"
     if job.redacted and not job.HasField("start_time"):
         return f"{subject} waits. Only {job.user} or an administrator sees why"
     if not job.HasField("start_time"):
         return f"{subject} is starting"
-    return f"{subject} has been running for {run_time_of(job)}{so_far}"
+    return f"{subject} has been running for {run_time(job)}{so_far}"
 
 
-def outcome_of(job: Job) -> str:
+def describe_outcome(job: Job) -> str:
     """One sentence on how a finished job ended."""
     if job.unneeded:
         return f"job {job.job_id} was not needed: {job.failure.message}"
     if not job.tasks.total:
         return f"job {job.job_id} had nothing to do: it found no input without an output"
-    verb = "was cancelled" if job.state == job_pb2.JOB_STATE_CANCELLED else state_of(job).lower()
+    verb = "was cancelled" if job.state == job_pb2.JOB_STATE_CANCELLED else enum_name(job).lower()
     sentence = f"job {job.job_id} {verb}"
     if job.tasks.total > 1 and job.HasField("start_time"):
-        sentence += f" after {run_time_of(job)} ({counts(job.tasks)})"
+        sentence += f" after {run_time(job)} ({task_counts(job.tasks)})"
     elif job.tasks.total > 1 and job.tasks.failed:
-        return f"{sentence} ({counts(job.tasks)}): {job.failure.message}"
-    return f"{sentence}: {reason}" if (reason := reason_of(job)) else sentence
+        return f"{sentence} ({task_counts(job.tasks)}): {job.failure.message}"
+    return f"{sentence}: {reason}" if (reason := failure_reason(job)) else sentence
 
 
-def reason_of(job: Job) -> str:
+def failure_reason(job: Job) -> str:
+    """Why the job failed. Empty for an array whose tasks failed by themselves, as their causes may differ."""
     return job.failure.message if job.tasks.total <= 1 or job.failure.kind in _STOPS_A_JOB else ""
 
 
@@ -106,7 +107,7 @@ def next_step(job: Job) -> str:
     return f"`batchctl status {job_id}` shows why, {again}" if job.tasks.failed else again
 
 
-def counts(tasks: TaskCounts) -> str:
+def task_counts(tasks: TaskCounts) -> str:
     others = {name: getattr(tasks, name) for name in ("failed", "cancelled", "running", "waiting")}
     parts = [f"{tasks.succeeded:,} of {units.count(tasks.total, 'task')} succeeded"]
     return ", ".join(parts + [f"{number:,} {name}" for name, number in others.items() if number])
@@ -124,13 +125,13 @@ def shape(resources: spec_pb2.Resources) -> str:
     return ", ".join(filter(None, parts))
 
 
-def exit_of(attempt: Attempt) -> str:
+def exit_status(attempt: Attempt) -> str:
     if attempt.HasField("signal"):
         return f"signal {attempt.signal}"
     return str(attempt.exit_code) if attempt.HasField("exit_code") else ""
 
 
-def run_time_of(run: Job | Attempt | job_pb2.Phase) -> str:
+def run_time(run: Job | Attempt | job_pb2.Phase) -> str:
     if not run.HasField("start_time"):
         return ""
     end = seconds_of(run.end_time) if run.HasField("end_time") else time.time()
@@ -148,8 +149,8 @@ def elapsed(seconds: float) -> str:
     return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
 
 
-def input_of(task: job_pb2.Task) -> str:
-    """With its parameters."""
+def task_input(task: job_pb2.Task) -> str:
+    """The task's input, and then its parameters."""
     return " ".join(filter(None, [task.input, *(f"{name}={value}" for name, value in sorted(task.env.items()))]))
 
 

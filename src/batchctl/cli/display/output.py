@@ -47,6 +47,7 @@ def say(message: str) -> None:
 
 
 def printable(text: str) -> str:
+    """The text with control characters and invalid bytes escaped."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else _escaped(char) for char in from_wire(text))
@@ -61,7 +62,7 @@ def print_json(reply: Message, *, one_line: bool = False) -> None:
 
 
 def report(reply: Message, as_json: bool, message: str) -> None:
-    """For a command that has changed something."""
+    """Says what a command has changed, and with --json also prints the reply."""
     if as_json:
         print_json(reply)
     say(message)
@@ -98,7 +99,9 @@ def print_table(rows: Sequence[Row], state_column: int | None = None, fit: bool 
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     columns = terminal_width() if fit else None
-    last_width = columns and max(columns - sum(width + len(_GAP) for width in widths[:-1]), _LEAST_LAST_COLUMN)
+    last_width = None
+    if columns:
+        last_width = max(columns - sum(width + len(_GAP) for width in widths[:-1]), _LEAST_LAST_COLUMN)
     for *first, last in rows:
         line = [cell + " " * (width - _width(cell)) for cell, width in zip(first, widths, strict=False)]
         line.append(cut(last, last_width) if last_width else last)
@@ -159,17 +162,19 @@ def _escaped(char: str) -> str:
 
 
 def print_error(error: UserError | OSError) -> None:
+    """Prints it with the current command's flags in place of the fields that it names."""
     if isinstance(error, BatchctlError | Invalid):
-        name = _name_of(error)
-        say(f"error: {f'{name}: ' if name else ''}{problem_with(error, _option_for)}")
+        subject = _subject_of(error)
+        problem = problem_with(error, _option_for)
+        say(f"error: {subject}: {problem}" if subject else f"error: {problem}")
     elif isinstance(error, OSError) and error.strerror:
         say(f"error: cannot use {error.filename or 'the output'}: {error.strerror}.")
     else:
         say(f"error: {error}")
 
 
-def _name_of(error: UserError) -> str:
-    """Of the error's field. Empty if the message is clear without it."""
+def _subject_of(error: UserError) -> str:
+    """The flag or the field that the error is about. Empty if the message is clear without it."""
     field = error.field
     if not (match := _FIELD_PATH.match(field)):
         return field
@@ -177,13 +182,14 @@ def _name_of(error: UserError) -> str:
     if name == "resources":
         return ", ".join(filter(None, map(_option_for, ("cpus", "gpus", "memory", "named_resources")))) or field
     if option := _option_for(name):
-        is_in_message = option in map(_option_for, error.mentions)
-        return "" if is_in_message else f"{option} {key}" if key else option
+        if option in map(_option_for, error.mentions):  # The message names it already.
+            return ""
+        return f"{option} {key}" if key else option
     return "" if name in _SUBJECTS else field
 
 
 def _option_for(field: str) -> str | None:
-    """None if the current command has no such option."""
+    """The flag that sets a field. None if the current command has no such flag."""
     context = click.get_current_context(silent=True)
     flag = FLAGS.get(field, f"--{field.replace('_', '-')}")
     return flag if context and any(flag in parameter.opts for parameter in context.command.params) else None

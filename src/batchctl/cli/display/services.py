@@ -12,7 +12,8 @@ _LONGEST_COMMAND = 200
 
 
 def print_service(service: pb.Service) -> None:
-    spec, heading = service.spec, f"service {service.name} is {formatting.state_of(service)}"
+    spec = service.spec
+    heading = f"service {service.name} is {formatting.enum_name(service)}"
     if not service.HasField("spec"):
         print(printable(f"{heading}, and belongs to {service.user}"))
         return
@@ -34,10 +35,11 @@ def print_service(service: pb.Service) -> None:
     for title, failed in (("the last error", service.last_failure), ("the last update failed", service.failed_update)):
         if failed.revision:
             print(f"\n{title}, at {short_time(failed.end_time)}:")
-            print(*map(printable, [_cause_of(failed), *log_of(service, failed)]), sep="\n")
+            print(*map(printable, [_cause_of(failed), *failure_log(service, failed)]), sep="\n")
 
 
-def log_of(service: pb.Service, failed: pb.ReplicaFailure) -> Iterator[str]:
+def failure_log(service: pb.Service, failed: pb.ReplicaFailure) -> Iterator[str]:
+    """The last lines of a failed replica's log, and the command that prints all of it."""
     yield from (f"  | {line}" for line in failed.last_lines)
     if failed.last_lines:
         which = f"--revision {failed.revision} --replica {failed.number}"
@@ -55,7 +57,7 @@ def _readiness(service: pb.Service) -> str:
 
 def _note_on(service: pb.Service) -> str:
     subject = f"revision {service.revision}" if service.updating else "it"
-    return service.wait_reason.message and f"{subject} {service.wait_reason.message}"
+    return f"{subject} {service.wait_reason.message}" if service.wait_reason.message else ""
 
 
 def _probe_of(spec: pb.ServiceSpec) -> str:
@@ -66,15 +68,17 @@ def _probe_of(spec: pb.ServiceSpec) -> str:
 
 def service_row(service: pb.Service) -> tuple[str, ...]:
     if not service.HasField("spec"):
-        return service.name, service.user, formatting.state_of(service), *"----"
+        return service.name, service.user, formatting.enum_name(service), "-", "-", "-", "-"
     address = next((replica.address for replica in service.replicas if replica.ready), "-")
     cells = _readiness(service), str(service.restarts), address, _note_on(service) or "-"
-    return service.name, service.user, formatting.state_of(service), *cells
+    return service.name, service.user, formatting.enum_name(service), *cells
 
 
 def _replica_row(replica: pb.Replica) -> tuple[str, ...]:
-    state = "retiring" if replica.retiring else "ready" if replica.ready else "not ready"
-    if replica.probe_error and not replica.retiring:
+    state = "ready" if replica.ready else "not ready"
+    if replica.retiring:
+        state = "retiring"
+    elif replica.probe_error:
         state += f": {replica.probe_error}"
     place = replica.node, str(replica.pid or "-"), ",".join(replica.gpu_ids) or "-", replica.address or "-"
     return str(replica.number), str(replica.revision), *place, str(replica.tasks), state

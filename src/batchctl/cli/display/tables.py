@@ -57,21 +57,26 @@ def _print_used_columns(
 def _job_row(job: job_pb2.Job) -> tuple[str, ...]:
     failed = f", {job.tasks.failed} failed" if job.tasks.failed else ""
     done = f"{job.tasks.succeeded + job.tasks.failed}/{job.tasks.total}{failed}"
-    waits_for = (
-        "" if job.tasks.running else _WAITS.get(job.wait_reason.kind, formatting.word_for(job.wait_reason, "kind"))
-    )
     return (
         str(job.job_id),
         cut(job.name, _LONGEST_NAME),
         cut(job.user, _LONGEST_NAME),
         formatting.state_label(job),
         done if job.tasks.total > 1 else "",
-        "held" if job.held and not has_ended(job) else waits_for,
+        _waits_for(job),
         str(job.retried_by or ""),
         short_time(job.create_time),
-        formatting.run_time_of(job),
+        formatting.run_time(job),
         f"(needs {formatting.shape(job.spec.resources)})" if job.redacted else job.summary,
     )
+
+
+def _waits_for(job: job_pb2.Job) -> str:
+    if job.held and not has_ended(job):
+        return "held"
+    if job.tasks.running:
+        return ""
+    return _WAITS.get(job.wait_reason.kind, formatting.enum_words(job.wait_reason, "kind"))
 
 
 def _task_row(task: job_pb2.Task) -> tuple[str, ...]:
@@ -79,12 +84,12 @@ def _task_row(task: job_pb2.Task) -> tuple[str, ...]:
     is_plain_exit = attempt.failure.kind == job_pb2.FAILURE_KIND_EXIT_CODE and not attempt.failure.in_setup
     return (
         str(task.task_index),
-        formatting.state_of(task),
+        formatting.enum_name(task),
         str(attempt.attempt) if task.HasField("latest_attempt") else "",
-        formatting.exit_of(attempt),
-        formatting.run_time_of(attempt),
+        formatting.exit_status(attempt),
+        formatting.run_time(attempt),
         "" if is_plain_exit else cut(attempt.failure.message, 60),
-        _relative(formatting.input_of(task)),
+        _relative(formatting.task_input(task)),
     )
 
 
@@ -98,24 +103,26 @@ def print_pipeline(pipeline: Pipeline) -> None:
     rows = [("NAME", "JOB", "STATE", "TIME", "NOTE")]
     for lines, member, parent in _branches(pipeline):
         job = member.job
-        links = [one for one in member.after if one.job_id != parent or one.condition != spec_pb2.CONDITION_SUCCEEDED]
-        after = ", ".join(names[one.job_id] + _condition_of(one) for one in (member.after if links else ()))
+        # A note lists the job's dependencies, unless the tree shows all that there is to say.
+        is_plain = all(one.job_id == parent and one.condition == spec_pb2.CONDITION_SUCCEEDED for one in member.after)
+        after = "" if is_plain else ", ".join(names[one.job_id] + _condition_of(one) for one in member.after)
         notes = (f"after {after}" if after else "", *_notes_on(member))
         state = formatting.state_label(job, is_unneeded=member.unneeded)
-        cells = (str(job.job_id), state, formatting.run_time_of(job), "; ".join(filter(None, notes)))
+        cells = (str(job.job_id), state, formatting.run_time(job), "; ".join(filter(None, notes)))
         rows.append((lines + names[job.job_id], *cells))
     for member in pipeline.deleted_members:
-        job, state = member.job, formatting.state_label(member.job, is_unneeded=member.unneeded)
-        rows.append((_name_of(job), str(job.job_id), state, formatting.run_time_of(job), "deleted"))
+        job = member.job
+        state = formatting.state_label(job, is_unneeded=member.unneeded)
+        rows.append((_name_of(job), str(job.job_id), state, formatting.run_time(job), "deleted"))
     print_table(rows, state_column=2)
 
 
-def pipeline_situation(pipeline: Pipeline) -> str:
+def describe_pipeline(pipeline: Pipeline) -> str:
     """One sentence on the pipeline's progress or outcome."""
     members = [*pipeline.members, *pipeline.deleted_members]
     needed = [member.job for member in members if not member.unneeded]
     succeeded = sum(job.state == job_pb2.JOB_STATE_SUCCEEDED for job in needed)
-    state = formatting.state_of(pipeline).lower()
+    state = formatting.enum_name(pipeline).lower()
     verb = {"succeeded": "", "failed": "", "cancelled": "was "}.get(state, "is ") + state
     unneeded = len(members) - len(needed)
     rest = f", {unneeded:,} not needed" if unneeded else ""
@@ -135,7 +142,8 @@ def _branches(pipeline: Pipeline) -> Iterator[tuple[str, PipelineMember, int | N
     stack: list[tuple[str, PipelineMember, int | None]] = [("", member, None) for member in reversed(below[None])]
     while stack:
         lead, member, parent = stack.pop()
-        is_last, depth = member is below[parent][-1], depths[member.job.job_id]
+        is_last = member is below[parent][-1]
+        depth = depths[member.job.job_id]
         # A long chain stops moving to the right, and from there on its notes say what each job follows.
         yield lead + (corner if is_last else fork), member, parent if depth <= _DEEPEST else None
         if depth < _DEEPEST:
@@ -150,8 +158,8 @@ def _notes_on(member: PipelineMember) -> Iterator[str]:
     if job.failure.kind == job_pb2.FAILURE_KIND_DEPENDENCY:
         yield "did not run"
     else:
-        yield formatting.counts(job.tasks) if job.tasks.total > 1 else ""
-        yield formatting.reason_of(job) if has_ended(job) else job.wait_reason.message
+        yield formatting.task_counts(job.tasks) if job.tasks.total > 1 else ""
+        yield formatting.failure_reason(job) if has_ended(job) else job.wait_reason.message
 
 
 def _name_of(job: job_pb2.Job) -> str:
@@ -159,4 +167,4 @@ def _name_of(job: job_pb2.Job) -> str:
 
 
 def _condition_of(dependency: spec_pb2.Dependency) -> str:
-    return "" if dependency.condition == spec_pb2.CONDITION_SUCCEEDED else f":{formatting.condition_of(dependency)}"
+    return "" if dependency.condition == spec_pb2.CONDITION_SUCCEEDED else f":{formatting.condition_name(dependency)}"

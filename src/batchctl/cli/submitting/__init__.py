@@ -1,1 +1,4 @@
-"""Makes jobs of the flags and a job file, for `submit` and `run`. Start reading at `sending`."""
+"""What `submit` and `run` add to the SDK: job files, dry runs, and warnings about scripts and stdin.
+
+Start reading at `sending`. The requests themselves are built by `client.requests`.
+"""

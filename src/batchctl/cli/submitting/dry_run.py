@@ -10,7 +10,7 @@ from batchctl.cli.arguments.job_flags import JobFlags
 from batchctl.cli.display.output import say
 from batchctl.cli.submitting import files, local_checks
 from batchctl.client.requests.inheritance import working_directory
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 from batchctl.client.wire.endpoint import Endpoint
 from batchctl.errors import Invalid, quoted
 from batchctl.home import Home
@@ -26,33 +26,44 @@ _EXPANDED = ("each_line", "each_file")
 
 def show(flags: JobFlags) -> None:
     is_local = not os.environ.get("BATCHCTL_SERVER") or bool(Endpoint.locate().verified_address())
-    jobs, shown, warnings = files.jobs_of(flags), [], []
-    without_unset = [
-        replace(job, secret_names=[name for name in job.secret_names if not _is_unset(name)]) for job in jobs
-    ]
-    for job, prepared in zip(jobs, files.prepare_all(flags, without_unset, is_local=is_local), strict=True):
-        unset = filter(_is_unset, job.secret_names)
+    jobs = files.read_jobs(flags)
+    submissions = files.prepare_all(flags, list(map(_without_unset_secrets, jobs)), is_local=is_local)
+    shown = []
+    warnings: list[str] = []
+    for job, prepared in zip(jobs, submissions, strict=True):
         shown.append(_as_submitted(job, prepared))
-        problems = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
-        spec = prepared.spec
-        if (checked := local_checks.check(prepared)).sweep and not spec.expand_at_start:
+        checked = local_checks.check(prepared)
+        if checked.sweep and not checked.expand_at_start:
             say(f"the sweep has {units.count(checked.policy.task_count, 'task')}")
-        problems += job_checks.warnings_of(local_checks.spec_of(spec))
-        for problem in (*problems, *(_missing_here(spec) if is_local else ())):
-            warnings.append(f"{job.origin_of(problem.field) or problem.field}: {problem.problem}")
-        if any(step.container.password for step in spec.steps):
-            warnings.append("the registry's password is left out of what is printed.")
+        warnings += _warnings(job, prepared.spec, is_local=is_local)
     for warning in dict.fromkeys(warnings):
         say(f"warning: {warning}")
     sys.stdout.buffer.write(writer.write(shown).encode())
+
+
+def _warnings(job: FileJob, spec: JobSpec, *, is_local: bool) -> Iterator[str]:
+    unset = filter(_is_unset, job.secret_names)
+    problems = [Invalid("secrets", f"{name} is not set in this environment. Export it first.") for name in unset]
+    problems += job_checks.warnings_of(local_checks.spec_without_templates(spec))
+    if is_local:
+        problems += _missing_here(spec)
+    for problem in problems:
+        yield f"{job.origin_of(problem.field) or problem.field}: {problem.problem}"
+    if any(step.container.password for step in spec.steps):
+        yield "the registry's password is left out of what is printed."
+
+
+def _without_unset_secrets(job: FileJob) -> FileJob:
+    """A submission would refuse a secret that is not set, and a dry run only warns."""
+    return replace(job, secret_names=[name for name in job.secret_names if not _is_unset(name)])
 
 
 def _is_unset(secret: str) -> bool:
     return secret.isidentifier() and secret not in os.environ
 
 
-def _as_submitted(job: FileJob, prepared: Submission) -> FileJob:
-    """A list that came from a file or a glob is shown as that, as it may have millions of entries."""
+def _as_submitted(job: FileJob, prepared: PreparedJob) -> FileJob:
+    """The job to print. A list is shown as the file or the glob that it came from, as it may be very long."""
     spec = JobSpec()
     spec.CopyFrom(prepared.spec)
     options = {name: job.options[name] for name in (*_EXPANDED, "skip_existing") if job.options.get(name)}
@@ -73,7 +84,8 @@ def _as_submitted(job: FileJob, prepared: Submission) -> FileJob:
         if not buckets.is_url(str(options[name])):
             options[name] = os.path.join(working_directory(), os.path.expanduser(options[name]))
     for part in prepared.lists:
-        spec.inputs.extend(() if options.keys() & _EXPANDED else part.inputs)
+        if options.keys().isdisjoint(_EXPANDED):
+            spec.inputs.extend(part.inputs)
         spec.task_env.extend(part.task_env)
     return replace(job, spec=spec, options=options)
 
@@ -94,20 +106,24 @@ def _missing_capacity(shape: spec_pb2.Resources, gang: int) -> Iterator[Invalid]
         field = f"resources.{part}" if getattr(shape, part) else "gang"
         return Invalid(field, f"needs {need}{whose}, and this machine has {has}.")
 
-    if (cpus := (shape.cpus or 1) * gang) > (has_cpus := machine.usable_cpus()):
-        yield shortage("cpus", units.count(cpus, "CPU"), f"{has_cpus:g}")
-    if (memory := shape.memory * gang) > (has_memory := machine.usable_memory()):
-        yield shortage("memory", units.size(memory), units.size(has_memory))
-    if (gpus := shape.gpus * gang) and gpus > (has := len(machine.visible_gpus(os.environ.get("PATH", os.defpath)))):
-        yield shortage("gpus", units.count(gpus, "GPU"), str(has or "none"))
+    cpus = (shape.cpus or 1) * gang
+    if cpus > (own_cpus := machine.usable_cpus()):
+        yield shortage("cpus", units.count(cpus, "CPU"), f"{own_cpus:g}")
+    memory = shape.memory * gang
+    if memory > (own_memory := machine.usable_memory()):
+        yield shortage("memory", units.size(memory), units.size(own_memory))
+    gpus = shape.gpus * gang
+    own_gpus = len(machine.visible_gpus(os.environ.get("PATH", os.defpath))) if gpus else 0
+    if gpus > own_gpus:
+        yield shortage("gpus", units.count(gpus, "GPU"), str(own_gpus or "none"))
 
 
 def _missing_for_sandboxes(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
-    """Containers, volumes and named secrets."""
+    """What this machine lacks for the job's containers, volumes and named secrets."""
     for index, step in enumerate(message.steps):
         if local_checks.is_a_template(step.container):
             yield Invalid(f"steps[{index}].container", "cannot run until its placeholders are filled in.")
-    spec = local_checks.spec_of(message)
+    spec = local_checks.spec_without_templates(message)
     if spec.volumes or spec.secret_refs or any(step.container or step.secret_refs for step in spec.steps):
         from batchctl.app.launching import dry_run
 

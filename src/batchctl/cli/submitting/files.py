@@ -16,7 +16,7 @@ from batchctl.client import values
 from batchctl.client.errors import BatchctlError, InvalidRequest, LimitReached, NothingToDo
 from batchctl.client.pipelines import Members
 from batchctl.client.requests import service_specs, specs, submission
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 from batchctl.compat import formats
 from batchctl.errors import Invalid, quoted, with_field
 from batchctl.jobfiles import loader, native, overrides
@@ -33,9 +33,10 @@ _MOST_PIPELINE_ENTRIES = 2 * MOST_TASKS
 _ALSO_FOR_SERVICES = ("env", "secrets", "workdir", "labels", "priority", "require")  # of a pipeline's flags
 
 
-def jobs_of(flags: JobFlags) -> list[FileJob]:
-    """Returns one job or service, or the members of a pipeline."""
-    options, after = flags.to_options(), flags.dependencies()
+def read_jobs(flags: JobFlags) -> list[FileJob]:
+    """Reads the file and applies the flags. Returns one job or service, or the members of a pipeline."""
+    options = flags.to_options()
+    after = flags.dependencies()
     jobs = [FileJob(Place())] if flags.file is None else _read(flags.file, flags.file_format, options)
     if len(jobs) > 1 and "name" in options:
         problem = "each job of a pipeline has its own name. Mark them with --label."
@@ -51,42 +52,41 @@ def jobs_of(flags: JobFlags) -> list[FileJob]:
             job.after = [After(*one) for one in after]
             job.forget_origin("after")
         if job.follows and not job.spec.expand_at_start:
-            problem = "is read now, before the jobs that this one follows have run. expand_at_start waits."
-            early = filter(job.options.__contains__, LISTED_FROM_FILES)
-            job.warnings += (f"{job.origin_of(name) or name}: {problem}" for name in early)
+            _warn_of_lists_read_early(job)
     _check_stdin_is_read_once(jobs)
     for warning in warnings_of(jobs):
         say(f"warning: {warning}")
     return jobs
 
 
-def prepare_all(flags: JobFlags, jobs: list[FileJob], *, is_local: bool) -> list[Submission]:
+def prepare_all(flags: JobFlags, jobs: list[FileJob], *, is_local: bool) -> list[PreparedJob]:
+    """Builds and checks the request of each job, and lists its inputs."""
     submissions = []
     entries = size = 0
     for job in jobs:
         with locating_errors(job):
             try:
-                submissions.append(_prepare(job, is_local))
+                prepared = _prepare(job, is_local=is_local)
             except NothingToDo as outcome:
                 if len(jobs) == 1:
                     raise
                 say(f"{job.place}: {outcome} It runs `true`, so that the pipeline goes on.")
-                spec = JobSpec(name=job.spec.name, labels=job.spec.labels, hold=job.spec.hold, command=["true"])
-                spec.notify.extend(job.spec.notify)
-                submissions.append(_prepare(FileJob(job.place, spec), is_local))
-            entries += sum(len(part.inputs) + len(part.task_env) for part in submissions[-1].lists)
-            size += sum(part.ByteSize() for part in submissions[-1].lists) if len(jobs) > 1 else 0
-            if entries > _MOST_PIPELINE_ENTRIES or size > LIST_BYTES:
-                limit = f"{_MOST_PIPELINE_ENTRIES:,} entries or {units.size(LIST_BYTES)}"
-                raise BadFile(job.place, f"the lists of the pipeline's jobs pass {limit} together. Split the pipeline.")
+                prepared = _prepare(_doing_nothing(job), is_local=is_local)
+        submissions.append(prepared)
+        if len(jobs) > 1:
+            entries += sum(len(part.inputs) + len(part.task_env) for part in prepared.lists)
+            size += sum(part.ByteSize() for part in prepared.lists)
+        if entries > _MOST_PIPELINE_ENTRIES or size > LIST_BYTES:
+            limit = f"{_MOST_PIPELINE_ENTRIES:,} entries or {units.size(LIST_BYTES)}"
+            raise BadFile(job.place, f"the lists of the pipeline's jobs pass {limit} together. Split the pipeline.")
     script_warnings.warn(submissions)
-    stdin.check(submissions, [flags.file, *lists_of(jobs)])
+    stdin.check(submissions, [flags.file, *list_files(jobs)])
     return submissions
 
 
-def one_service(name: str, flags: JobFlags, options: Mapping[str, Any], *, is_local: bool) -> CreateServiceRequest:
+def service_request(name: str, flags: JobFlags, options: Mapping[str, Any], *, is_local: bool) -> CreateServiceRequest:
     """The service of a file, which need not say that it is one. `options` has the flags that only a service has."""
-    job, *others = jobs_of(flags)
+    job, *others = read_jobs(flags)
     if others:
         raise BadFile(others[0].place, "is a second document, and this takes one service. Use `batchctl submit -f`.")
     _apply_flags(job, {"name": name})
@@ -95,12 +95,12 @@ def one_service(name: str, flags: JobFlags, options: Mapping[str, Any], *, is_lo
     for option in options.keys() - JobOptions.__annotations__.keys():
         job.forget_origin(option)
     [prepared] = prepare_all(flags, [job], is_local=is_local)
-    prepared.request.request_id = submission.request_id_of(options.get("request_id"))
+    prepared.request.request_id = submission.request_id_or_new(options.get("request_id"))
     return service_specs.request_for(job.service, prepared)
 
 
-def members_of(jobs: list[FileJob], submissions: list[Submission]) -> Members:
-    """`submissions` are from `prepare_all`."""
+def pipeline_members(jobs: list[FileJob], submissions: list[PreparedJob]) -> Members:
+    """Sorts the results of `prepare_all` into a pipeline's jobs and services."""
     members = Members([], [])
     for job, prepared in zip(jobs, submissions, strict=True):
         if job.service:
@@ -110,9 +110,23 @@ def members_of(jobs: list[FileJob], submissions: list[Submission]) -> Members:
     return members
 
 
-def lists_of(jobs: list[FileJob]) -> list[str | None]:
-    """The files from which their lists are read."""
+def list_files(jobs: list[FileJob]) -> list[str | None]:
+    """The paths of the jobs' `each_line` and `each_row`."""
     return [job.options.get(name) for job in jobs for name in stdin.LIST_OPTIONS]
+
+
+def _warn_of_lists_read_early(job: FileJob) -> None:
+    problem = "is read now, before the jobs that this one follows have run. Set expand_at_start to read it after them."
+    for name in LISTED_FROM_FILES:
+        if name in job.options:
+            job.warnings.append(f"{job.origin_of(name) or name}: {problem}")
+
+
+def _doing_nothing(job: FileJob) -> FileJob:
+    """A job that only takes this one's place in its pipeline."""
+    old = job.spec
+    spec = JobSpec(name=old.name, labels=old.labels, hold=old.hold, notify=old.notify, command=["true"])
+    return FileJob(job.place, spec)
 
 
 def _check_stdin_is_read_once(jobs: list[FileJob]) -> None:
@@ -126,13 +140,13 @@ def _check_stdin_is_read_once(jobs: list[FileJob]) -> None:
         raise BadFile(job.place, f"{name}: only one job can read stdin. Put the list in a file.")
 
 
-def _prepare(job: FileJob, is_local: bool) -> Submission:
+def _prepare(job: FileJob, *, is_local: bool) -> PreparedJob:
     spec = JobSpec()
     spec.CopyFrom(job.spec)
     specs.apply(spec, {"secrets": job.secret_names})
     if job.place.file and not submission.runs_anything(spec):
         raise BadFile(job.place, "there is nothing to run. Give one of run, command and steps.")
-    # As options, so that a file may not give both. The SDK lets that pass in a `spec`, which may be from GetJob.
+    # `pool` and `workdir` are repeated as options, since the SDK refuses the two together only there.
     options = {"spec": spec, "pool": spec.pool or None, "workdir": from_wire(spec.workdir) or None, **job.options}
     prepared = submission.prepare(None, cast(JobOptions, options), is_local=is_local)
     local_checks.check(prepared)
@@ -182,7 +196,7 @@ def _content(path: str, name: str) -> bytes:
 
 
 def _apply_flags(job: FileJob, flags: Mapping[str, Any]) -> None:
-    """`flags` are options of the SDK. One that is None was not given."""
+    """Overrides what the file says. `flags` are options of the SDK, and one that is None was not given."""
     given = {name: value for name, value in flags.items() if value is not None}
     overrides.remove_overridden(job, given)
     if "image" in given and (containers := [step.container for step in job.spec.steps if step.HasField("container")]):

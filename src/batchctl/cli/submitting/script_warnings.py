@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from batchctl.cli.display.output import say
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 from batchctl.errors import quoted
 from batchctl.v1.spec_pb2 import JobSpec
 from batchctl.wire_text import from_wire
@@ -23,8 +23,9 @@ _ONLY_A_VARIABLE = re.compile(r"\$\{?BATCH_\w+\S*\Z")
 _LAUNCHER = re.compile(r"(.*/)?((ba|da|k|z)?sh|env|python[\d.]*)|exec|source|\.|time|-.*|\w+=.*")
 
 
-def warn(submissions: Sequence[Submission]) -> None:
-    native = [one.spec for one in submissions if "slurm.command" not in one.spec.labels]  # The others' were read.
+def warn(submissions: Sequence[PreparedJob]) -> None:
+    # A job that was read from a Slurm script has this label, and its #SBATCH lines are honoured.
+    native = [one.spec for one in submissions if "slurm.command" not in one.spec.labels]
     scripts = dict.fromkeys(("the job's script", from_wire(text)) for spec in native for text in _scripts(spec))
     for name, text in (*scripts, *_script_files(native)):
         warn_of_directives(name, text)
@@ -35,12 +36,14 @@ def warn(submissions: Sequence[Submission]) -> None:
 def warn_of_directives(name: str, script: str) -> None:
     own_lines = script.partition("<<")[0]  # Those in a here-document are another script's.
     if directives := [found.partition(" #")[0].strip() for found in _DIRECTIVE.findall(own_lines)]:
-        shown = " ".join(directives[:_MOST_DIRECTIVES_SHOWN]) + " ..." * (len(directives) > _MOST_DIRECTIVES_SHOWN)
+        shown = " ".join(directives[:_MOST_DIRECTIVES_SHOWN])
+        if len(directives) > _MOST_DIRECTIVES_SHOWN:
+            shown += " ..."
         fix = "Give the script with -f, and they are honoured."
         say(f"warning: the #SBATCH lines of {name} are ignored: {shown}. {fix}")
 
 
-def _empty_variables(prepared: Submission) -> Iterator[str]:
+def _empty_variables(prepared: PreparedJob) -> Iterator[str]:
     spec = prepared.spec
     names = (*spec.columns, *(parameter.name for parameter in spec.grid))
     parameters = {spelled for name in names for spelled in (f"${name}", f"${{{name}}}")}
@@ -71,7 +74,9 @@ def _script_files(specs: Iterable[JobSpec]) -> Iterator[tuple[str, str]]:
     for workdir, program in started:
         with suppress(OSError, ValueError):
             path = os.path.join(workdir, os.path.expanduser(program))
-            if os.path.isfile(path) or os.path.isfile(path := shutil.which(program) or ""):
+            if not os.path.isfile(path):
+                path = shutil.which(program) or ""
+            if os.path.isfile(path):
                 with open(path, "rb") as file:
                     head = file.read(_HEAD_BYTES)
                 if b"#SBATCH" in head:

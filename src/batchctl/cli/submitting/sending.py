@@ -1,4 +1,4 @@
-"""Sends what the flags and a job file describe."""
+"""Submits the job, the pipeline or the services that the flags and a job file describe."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,15 +7,15 @@ import click
 
 from batchctl import patterns, units
 from batchctl.cli.arguments.job_flags import JobFlags
-from batchctl.cli.arguments.selection import one_id
+from batchctl.cli.arguments.selection import resolve_id
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import say
 from batchctl.cli.submitting import script_warnings, stdin
-from batchctl.cli.transfers import note_outputs, showing_uploads
+from batchctl.cli.transfers import remember_output_directory, showing_uploads
 from batchctl.client import calls, pipelines
 from batchctl.client.errors import NotFound
 from batchctl.client.requests import service_specs, specs, submission
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 from batchctl.client.wire.transports import run_blocking
 from batchctl.errors import quoted
 from batchctl.v1.job_service_pb2 import CreateJobResponse
@@ -28,20 +28,25 @@ Reply = CreateJobResponse | CreatePipelineResponse | CreateServiceResponse
 
 def send(client: CommandClient, flags: JobFlags, *, wait_for_services: bool = False) -> Iterator[Reply]:
     """Yields one reply for a job or a pipeline. For a file that has only services, it yields one for each."""
-    if flags.file is not None:
-        yield from _send_file(client, flags, wait_for_services)
-        return
+    if flags.file is None:
+        yield _send_job(client, _job_from_flags(client, flags))
+    else:
+        yield from _send_file(client, flags, wait_for_services=wait_for_services)
+
+
+def _job_from_flags(client: CommandClient, flags: JobFlags) -> PreparedJob:
     prepared = submission.prepare(flags.command or None, flags.to_options(), is_local=client.is_local)
-    files_read = list(map(flags.given.get, stdin.LIST_OPTIONS))
+    files_read = [flags.given.get(name) for name in stdin.LIST_OPTIONS]
     script_warnings.warn([prepared])
     stdin.check([prepared], files_read)
     stdin.fail_reads([prepared], files_read)
-    # After the checks: `last` needs a server, and bad input must not start one.
-    prepared.spec.after.extend(_dependency(client, *one) for one in flags.dependencies())
-    yield _send_job(client, prepared)
+    # This comes after the checks, as `--after last` needs a server and bad input must not start one.
+    for job, condition in flags.dependencies():
+        prepared.spec.after.append(_dependency(client, job, condition))
+    return prepared
 
 
-def show_only(flags: JobFlags, as_json: bool = False) -> None:
+def show_dry_run(flags: JobFlags, as_json: bool = False) -> None:
     """Prints what `send` would submit, for `--dry-run`."""
     from batchctl.cli.submitting import dry_run  # Slow to load.
 
@@ -50,12 +55,13 @@ def show_only(flags: JobFlags, as_json: bool = False) -> None:
     dry_run.show(flags)
 
 
-def _send_file(client: CommandClient, flags: JobFlags, wait_for_services: bool) -> Iterator[Reply]:
+def _send_file(client: CommandClient, flags: JobFlags, *, wait_for_services: bool) -> Iterator[Reply]:
     from batchctl.cli.submitting import files, services  # Slow to load.
 
-    documents = files.jobs_of(flags)
+    documents = files.read_jobs(flags)
     submissions = files.prepare_all(flags, documents, is_local=client.is_local)
-    if not (jobs := [document for document in documents if not document.service]):
+    jobs = [document for document in documents if not document.service]
+    if not jobs:
         for document, prepared in zip(documents, submissions, strict=True):
             assert document.service
             with files.locating_errors(document):
@@ -63,8 +69,9 @@ def _send_file(client: CommandClient, flags: JobFlags, wait_for_services: bool) 
                 reply = services.create(client, request, wait=wait_for_services)
             yield reply
         return
-    members, request_id = files.members_of(documents, submissions), flags.given.get("request_id")
-    stdin.fail_reads(members.jobs, [flags.file, *files.lists_of(jobs)])
+    members = files.pipeline_members(documents, submissions)
+    request_id = flags.given.get("request_id")
+    stdin.fail_reads(members.jobs, [flags.file, *files.list_files(jobs)])
     for job, prepared in zip(jobs, members.jobs, strict=True):
         with files.locating_errors(job):
             for after in job.after:
@@ -72,17 +79,17 @@ def _send_file(client: CommandClient, flags: JobFlags, wait_for_services: bool) 
                 prepared.spec.after.append(_dependency(client, target, after.condition))
     with files.locating_errors(*documents):
         if len(documents) == 1:
-            members.jobs[0].request.request_id = submission.request_id_of(request_id)
+            members.jobs[0].request.request_id = submission.request_id_or_new(request_id)
             sent: Reply = _send_job(client, members.jobs[0])
         else:
             sent = _send_pipeline(client, members, request_id)
     yield sent
 
 
-def _send_job(client: CommandClient, prepared: Submission) -> CreateJobResponse:
+def _send_job(client: CommandClient, prepared: PreparedJob) -> CreateJobResponse:
     with _sending([prepared]), showing_uploads(client):
         reply = run_blocking(calls.create(client.connection, prepared))
-    note_outputs(client, reply.job.job_id, prepared)
+    remember_output_directory(client, reply.job.job_id, prepared)
     return reply
 
 
@@ -90,12 +97,13 @@ def _send_pipeline(client: CommandClient, members: pipelines.Members, request_id
     with _sending(members.jobs), showing_uploads(client):
         reply = run_blocking(pipelines.create(client.connection, members, request_id))
     for job_id, prepared in zip(reply.job_ids, members.jobs, strict=True):
-        note_outputs(client, job_id, prepared)
+        remember_output_directory(client, job_id, prepared)
     return reply
 
 
 @contextmanager
-def _sending(submissions: Sequence[Submission]) -> Iterator[None]:
+def _sending(submissions: Sequence[PreparedJob]) -> Iterator[None]:
+    """Says what Ctrl-C leaves unknown, and at the end what `--skip-existing` has left out."""
     try:
         yield
     except KeyboardInterrupt:
@@ -108,7 +116,7 @@ def _sending(submissions: Sequence[Submission]) -> Iterator[None]:
 
 def _dependency(client: CommandClient, job: str, condition: str) -> Dependency:
     job, _, task = job.partition(".")
-    dependency = specs.dependency((one_id(client, job), condition))
+    dependency = specs.dependency((resolve_id(client, job), condition))
     if task:
         dependency.task_index = int(task)
     return dependency

@@ -1,4 +1,4 @@
-"""Makes and updates services, and reports how their replicas start."""
+"""Creates and updates services, and reports how their replicas start."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from batchctl import units
 from batchctl.cli import exit_codes
 from batchctl.cli.command_client import CommandClient
 from batchctl.cli.display.output import report, say
-from batchctl.cli.display.services import log_of
+from batchctl.cli.display.services import failure_log
 from batchctl.cli.transfers import showing_uploads
 from batchctl.client import services, values
 from batchctl.client.errors import NotReady
@@ -24,10 +24,11 @@ _NOT_QUEUED = (job_pb2.WAIT_KIND_UNSPECIFIED, job_pb2.WAIT_KIND_SERVICE)
 
 
 def create(client: CommandClient, request: pb.CreateServiceRequest, *, wait: bool = False) -> pb.CreateServiceResponse:
-    """The reply has the service as it was last seen. With `wait`, it exits if a replica fails before all are ready."""
+    """Watches the new service for a moment, or with `wait` until all replicas are ready or one has failed."""
     with showing_uploads(client):
         reply = run_blocking(services.create(client.connection, request))
-    service, name, size = reply.service, reply.service.name, reply.service.spec.replicas
+    service = reply.service
+    name, size = service.name, service.spec.replicas
     say(f"made the service {name} of {units.count(size, 'replica')}. Jobs use it with --needs {name}.")
 
     def is_settled(now: pb.Service) -> bool:
@@ -53,7 +54,8 @@ def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Dur
     with showing_uploads(client):
         reply = run_blocking(services.begin_update(client.connection, request))
     revision = reply.revision
-    service, has_warned = pb.Service(), False
+    service = pb.Service()
+    has_warned = False
     try:
         with closing(_watch(client, request.name, timeout, shows_progress=True)) as states:
             while not services.is_updated(service := next(states), revision):
@@ -76,21 +78,23 @@ def update(client: CommandClient, request: pb.UpdateServiceRequest, timeout: Dur
 def _watch(
     client: CommandClient, name: str, timeout: Duration | None, *, shows_progress: bool
 ) -> Generator[pb.Service, None, None]:
-    """With `shows_progress`, it says what the service waits for, once that takes a while."""
-    said, quiet_until = "", time.monotonic() + _QUIET_FOR
+    """Yields the service again and again. With `shows_progress` it says what that waits for, after a while."""
+    said = ""
+    quiet_until = time.monotonic() + _QUIET_FOR
     with closing(iterate_blocking(services.watch(client.connection, name, values.deadline(timeout)))) as states:
         for service in states:
             yield service
             if shows_progress and service.wait_reason.message not in (said, "") and time.monotonic() > quiet_until:
-                said, quiet_until = service.wait_reason.message, time.monotonic() + _QUIET_FOR
-                say(services.situation_of(service))
+                said = service.wait_reason.message
+                quiet_until = time.monotonic() + _QUIET_FOR
+                say(services.describe(service))
 
 
 def _say_state(service: pb.Service) -> None:
     addresses = [replica.address for replica in service.replicas if replica.ready]
-    say(f"it is ready at {', '.join(addresses)}" if addresses else services.situation_of(service))
+    say(f"it is ready at {', '.join(addresses)}" if addresses else services.describe(service))
 
 
 def _say_log(service: pb.Service, failed: pb.ReplicaFailure) -> None:
-    for line in log_of(service, failed):
+    for line in failure_log(service, failed):
         say(line)

@@ -14,18 +14,20 @@ from pathlib import Path
 import click
 
 from batchctl.cli.display.output import say
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 
 LIST_OPTIONS = ("each_line", "each_row")  # They read stdin if their file is -.
 _STDIN = 0
 
 
-def check(submissions: Sequence[Submission], files_read: Iterable[str | None]) -> None:
+def check(submissions: Sequence[PreparedJob], files_read: Iterable[str | None]) -> None:
     """Warns of unread data, and refuses a job that could not get the stdin that it asks for."""
     is_taken = any(map(_is_stdin, files_read))
     if any(one.spec.stdin or one.spec.tty for one in submissions):
         if click.get_current_context().info_name != "run":
-            raise click.UsageError("a job with `stdin` or `tty` needs a command that stays. Use `batchctl run`.")
+            raise click.UsageError(
+                "a job with `stdin` or `tty` needs a command that stays connected. Use `batchctl run`."
+            )
         if len(submissions) > 1:
             raise click.UsageError("--stdin and -t are for one job, and this is a pipeline.")
         if is_taken:
@@ -35,7 +37,7 @@ def check(submissions: Sequence[Submission], files_read: Iterable[str | None]) -
         say(f"warning: the data on stdin is not passed to the job. {fix}")
 
 
-def fail_reads(submissions: Sequence[Submission], files_read: Iterable[str | None]) -> None:
+def fail_reads(submissions: Sequence[PreparedJob], files_read: Iterable[str | None]) -> None:
     """Makes the jobs' reads of stdin fail, if ours is a pipe or a file that no option reads."""
     is_data = sys.stdin is not None and stat.S_IFMT(os.fstat(_STDIN).st_mode) in (stat.S_IFIFO, stat.S_IFREG)
     if is_data and not any(map(_is_stdin, files_read)):

@@ -36,7 +36,7 @@ main()
 """
 
 
-def command_of_workers(python: str) -> str:
+def worker_command(python: str) -> str:
     """The shell line that starts a worker. By default it uses our Python, if the node has that under the same path."""
     choices = [python] if python else [sys.executable, f"python{_VERSION}", "python3"]
     found = " || ".join([*(f"command -v {shlex.quote(one)}" for one in choices), f"echo {shlex.quote(choices[-1])}"])
@@ -44,7 +44,7 @@ def command_of_workers(python: str) -> str:
 
 
 @cache
-def code_of_workers() -> str:
+def worker_code() -> str:
     """A ZIP file in Base64, with cloudpickle and the part of batchctl that a worker imports."""
     files = {f"cloudpickle/{path.name}": path for path in Path(cloudpickle.__file__).parent.glob("*.py")}
     _add_with_imports("batchctl.functions.worker", files)
@@ -63,7 +63,7 @@ def _add_with_imports(module: str, files: dict[str, Path]) -> None:
                         _add_with_imports(imported, files)
 
 
-def setup_of_workers(initializer: object, arguments: tuple[object, ...], *, is_local: bool) -> bytes:
+def worker_setup(initializer: object, arguments: tuple[object, ...], *, is_local: bool) -> bytes:
     """Pickles the initializer, with the paths of the user's modules and a copy for workers that cannot see them."""
     own = [path for path in map(Path, map(os.path.abspath, sys.path)) if not _is_installed(path)]
     modules = {name: path for directory in reversed(own) for name, path in _modules_to_send(directory)}

@@ -17,12 +17,12 @@ _FRAMING_BYTES = 4
 _BATCH = 4096
 
 
-def of_inputs(inputs: Iterable[Text]) -> list[CreateLargeJobRequest]:
+def pack_inputs(inputs: Iterable[Text]) -> list[CreateLargeJobRequest]:
     pieces = (piece for batch in _batches(inputs) for piece in _split_to_fit(_as_text(batch)))
     return _packed("inputs", pieces)
 
 
-def of_task_env(task_env: Iterable[Mapping[str, Text]]) -> list[CreateLargeJobRequest]:
+def pack_task_env(task_env: Iterable[Mapping[str, Text]]) -> list[CreateLargeJobRequest]:
     entries = (TaskEnv(env=values.texts(env)) for batch in _batches(task_env) for env in batch)
     return _packed("task_env", (([entry], entry.ByteSize() + _FRAMING_BYTES) for entry in entries))
 

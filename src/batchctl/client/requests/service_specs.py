@@ -5,7 +5,7 @@ from typing import Any
 
 from batchctl.client.errors import InvalidRequest
 from batchctl.client.requests import paths, specs, submission
-from batchctl.client.requests.submission import Submission
+from batchctl.client.requests.submission import PreparedJob
 from batchctl.spec.options import ServiceOptions, Text
 from batchctl.v1 import service_service_pb2 as pb
 
@@ -21,7 +21,7 @@ def prepare(
     return request_for(spec, submission.prepare(command, replica_options, is_local=is_local))
 
 
-def request_for(service: pb.ServiceSpec, replica: Submission) -> pb.CreateServiceRequest:
+def request_for(service: pb.ServiceSpec, replica: PreparedJob) -> pb.CreateServiceRequest:
     """Joins the service's own options and its `replica`, which is prepared as a job with the service's name."""
     if not replica.spec.name:
         raise InvalidRequest("the service has no name. Give it one, so that jobs can ask for it.")
@@ -41,7 +41,7 @@ def prepare_update(
     name: str, command: Sequence[Text] | None, options: Mapping[str, Any], *, is_local: bool
 ) -> pb.UpdateServiceRequest:
     """What is not given stays as it is, including the directory and the variables of whoever made the service."""
-    request = pb.UpdateServiceRequest(name=name, request_id=submission.request_id_of(options.get("request_id")))
+    request = pb.UpdateServiceRequest(name=name, request_id=submission.request_id_or_new(options.get("request_id")))
     apply(request.spec, options)
     replica = request.spec.replica
     replica_options = submission.job_options_in(options)

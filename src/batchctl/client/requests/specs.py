@@ -22,7 +22,7 @@ def apply(message: Message, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if value is None:
             continue
-        with values.field(name):
+        with values.converting(name):
             fields = _fields_for(message, name, value)
             part = type(message)(**fields)
         for replaced in fields.keys() - _MERGED:
@@ -69,7 +69,7 @@ def with_condition(after: Any) -> tuple[Any, str]:
     return job, condition
 
 
-def listed(after: Any) -> list[Any]:
+def dependency_list(after: Any) -> list[Any]:
     """The option `after` as a list. It may be given as one dependency, or as several."""
     is_pair = isinstance(after, tuple) and len(after) == 2 and isinstance(after[1], str)
     is_one = is_pair or isinstance(after, int | str | Dependency) or hasattr(after, "id")
@@ -130,10 +130,10 @@ _BY_KIND: dict[Kind, Callable[[Any], Any]] = {
     **dict.fromkeys((Kind.DURATION, Kind.TIMEOUT), values.duration),
     Kind.TIME: _timestamp,
     Kind.TEXTS: _texts,
-    Kind.GRID: sweeps.grid_of,
+    Kind.GRID: sweeps.grid_parameters,
     Kind.SECRETS: _secrets,
     Kind.SIZE: values.size,
-    Kind.DEPENDENCIES: lambda after: list(map(dependency, listed(after))),
+    Kind.DEPENDENCIES: lambda after: list(map(dependency, dependency_list(after))),
     Kind.STEPS: lambda steps: list(map(_step, steps)),
 }
 _MERGED = {"resources", *(name for name in FIELDS if FIELDS[name].kind in (Kind.LABELS, Kind.VARIABLES, Kind.SECRETS))}

@@ -31,7 +31,7 @@ _EXCLUSIVE = (
 
 
 @dataclass(frozen=True)
-class Submission:
+class PreparedJob:
     """A job that is ready to be sent."""
 
     request: pb.CreateJobRequest
@@ -48,11 +48,11 @@ class Submission:
         return self.request.inheritance if self.request.HasField("inheritance") else None
 
 
-def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bool) -> Submission:
+def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bool) -> PreparedJob:
     """With `is_local`, the job runs on this machine as our OS user, and inherits our directory and environment."""
     check_names(options, JobOptions.__annotations__)
     _check_combination(command, options)
-    request = pb.CreateJobRequest(spec=options.get("spec"), request_id=request_id_of(options.get("request_id")))
+    request = pb.CreateJobRequest(spec=options.get("spec"), request_id=request_id_or_new(options.get("request_id")))
     spec = request.spec
     specs.apply(spec, {"command": command, **options})
     if not runs_anything(spec):
@@ -66,7 +66,7 @@ def prepare(command: Sequence[Text] | None, options: JobOptions, *, is_local: bo
     if is_listed_later:
         _make_list_paths_absolute(spec, is_local=is_local)
     messages, skipped = _lists(spec, options, is_listed_later=is_listed_later)
-    return Submission(request, messages, skipped)
+    return PreparedJob(request, messages, skipped)
 
 
 def prepare_changes(
@@ -89,15 +89,15 @@ def prepare_retry(
     job_id: int, changes: RetryOptions, request_id: str | None, *, again: bool, ignore_dependencies: bool
 ) -> pb.RetryJobRequest:
     check_names(changes, RetryOptions.__annotations__)
-    request = pb.RetryJobRequest(job_id=job_id, request_id=request_id_of(request_id))
+    request = pb.RetryJobRequest(job_id=job_id, request_id=request_id_or_new(request_id))
     request.again, request.ignore_dependencies = bool(again), bool(ignore_dependencies)
     specs.apply(request, changes)
     return request
 
 
-def request_id_of(given: str | None) -> str:
+def request_id_or_new(given: str | None) -> str:
     """The given id, or a new one. Every request that creates something has one, so that it is safe to send again."""
-    with values.field("request_id"):
+    with values.converting("request_id"):
         return values.text(given or str(uuid.uuid4()))
 
 
@@ -152,15 +152,15 @@ def _lists(spec: JobSpec, options: JobOptions, *, is_listed_later: bool) -> tupl
     output_dir = from_wire(spec.output_dir)
     if messages and os.path.isabs(output_dir):
         listed = (from_wire(one) for message in messages for one in message.inputs)
-        with values.field(""):
+        with values.converting(""):
             outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
     if table is not None and not (is_listed_later and spec.each_row):
-        with values.field("each_row"):
-            messages += sweeps.rows_of(spec, table)
+        with values.converting("each_row"):
+            messages += sweeps.pack_rows(spec, table)
     else:
         messages += _task_env(spec, options)
     if skip_existing and is_sweep and not spec.expand_at_start:
-        with values.field("skip_existing"):
+        with values.converting("skip_existing"):
             skipped = sweeps.skip_existing(spec, messages, _command_text(spec))
     return messages, skipped
 
@@ -175,7 +175,7 @@ def _inputs(spec: JobSpec, options: JobOptions, *, skip_existing: bool) -> tuple
         spec.each_file = ""
         spec.skip_existing = False
         output_dir = "" if options.get("output_dir") is None else from_wire(spec.output_dir)
-        with values.field("each_file"):
+        with values.converting("each_file"):
             warn = partial(logger.warning, "%s")
             cwd, access = inheritance.working_directory(), paths.bucket_access(spec)
             found = selection.select(
@@ -184,13 +184,13 @@ def _inputs(spec: JobSpec, options: JobOptions, *, skip_existing: bool) -> tuple
             spec.input_root = to_wire(found.root) or spec.input_root
             if not found.inputs:
                 raise NothingToDo(f"nothing to do: every input has its output in {output_dir}.")
-            return lists.of_inputs(found.inputs), found.skipped
+            return lists.pack_inputs(found.inputs), found.skipped
     if (path := options.get("each_line")) is not None:
         spec.each_line = ""
-        with values.field("each_line"):
-            return lists.of_inputs(each_line.read_lines(path)), 0
-    with values.field("inputs"):
-        return [] if inputs is None else lists.of_inputs(inputs), 0
+        with values.converting("each_line"):
+            return lists.pack_inputs(each_line.read_lines(path)), 0
+    with values.converting("inputs"):
+        return [] if inputs is None else lists.pack_inputs(inputs), 0
 
 
 def _make_list_paths_absolute(spec: JobSpec, *, is_local: bool) -> None:
@@ -219,5 +219,5 @@ def _task_env(spec: JobSpec, options: JobOptions) -> list[pb.CreateLargeJobReque
     if task_env is None and spec.task_env:
         task_env = [{from_wire(name): from_wire(value) for name, value in one.env.items()} for one in spec.task_env]
     spec.ClearField("task_env")
-    with values.field("task_env"):
-        return [] if task_env is None else lists.of_task_env(task_env)
+    with values.converting("task_env"):
+        return [] if task_env is None else lists.pack_task_env(task_env)

@@ -19,7 +19,7 @@ from batchctl.v1.spec_pb2 import JobSpec, Parameter
 from batchctl.wire_text import from_wire
 
 
-def grid_of(grid: Mapping[str, Any]) -> list[Parameter]:
+def grid_parameters(grid: Mapping[str, Any]) -> list[Parameter]:
     if not (isinstance(grid, Mapping) and grid):
         raise InvalidRequest("give a mapping from names to values, such as {'lr': [0.1, 0.01], 'seed': range(5)}.")
     return [_parameter(values.text(name), given) for name, given in grid.items()]
@@ -36,7 +36,7 @@ def _parameter(name: str, given: Any) -> Parameter:
     return Parameter(name=name, values=texts)
 
 
-def rows_of(spec: JobSpec, each_row: Path | Iterable[Mapping[str, Text]]) -> list[CreateLargeJobRequest]:
+def pack_rows(spec: JobSpec, each_row: Path | Iterable[Mapping[str, Text]]) -> list[CreateLargeJobRequest]:
     """Returns the table's rows as messages of `task_env`, and sets the spec's `columns`."""
     rows: Iterator[Mapping[str, Text]]
     if isinstance(each_row, str | os.PathLike):
@@ -47,7 +47,7 @@ def rows_of(spec: JobSpec, each_row: Path | Iterable[Mapping[str, Text]]) -> lis
     else:
         columns = {}
         rows = _collecting_columns(each_row, columns)
-    messages = lists.of_task_env(rows)
+    messages = lists.pack_task_env(rows)
     spec.each_row = ""
     spec.columns[:] = columns  # They are complete only now that all rows are read.
     return messages

@@ -93,7 +93,7 @@ def _timing_from(message: pb.ScheduleSpec, old: Timing) -> Timing:
         raise Invalid("tz", "applies only to `cron`. An interval is the same in every zone.", mentions=["cron"])
     every = seconds_from("every", message.every) if has_every else float(old.every)
     if every < 1 or not every.is_integer():
-        raise Invalid("every", f"must be a whole number of seconds from 1s on, not {every:g}s.")
+        raise Invalid("every", f"must be a whole number of seconds, at least 1s, not {every:g}s.")
     return old if every == old.every else Timing(every=int(every))
 
 

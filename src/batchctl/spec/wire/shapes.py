@@ -80,5 +80,5 @@ def gpu_milli_from(field: str, gpus: float) -> int:
     is_fraction = 1 / MILLI <= gpus < 1
     is_whole = 0 <= gpus <= _MOST_CPUS_OR_GPUS and gpus.is_integer()
     if not (is_fraction or is_whole):
-        raise Invalid(field, f"GPUs must be a whole number, or a fraction of one from 0.001 on, not {gpus:g}.")
+        raise Invalid(field, f"GPUs must be a whole number, or a fraction between 0.001 and 1, not {gpus:g}.")
     return round(gpus * MILLI)
