@@ -80,8 +80,10 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     A field with no comment is the option of the same name.
     """
 
-    # Where its tasks run
     shape: Shape = Shape()
+    priority: int = 50
+
+    # Where its tasks run
     placement: Placement | None = None
     max_per_node: int | None = None
     is_gang: bool = False
@@ -99,7 +101,6 @@ class Policy(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     in_order: bool = False
 
     # When it starts
-    priority: int = 50
     preemptible: bool = False
     held: bool = False
     held_by: str = ""  # the administrator who has held it. The job's user cannot release that hold.

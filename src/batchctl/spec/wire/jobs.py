@@ -151,7 +151,8 @@ def spec_to(spec: JobSpec) -> spec_pb2.JobSpec:
     if retries.after_failure or retries.after_loss:
         options |= {"retries": retries.after_failure, "lost_retries": retries.after_loss}
         options |= {"retry_delay": retries.delay, "max_retry_delay": retries.max_delay}
-    fields = options_to(options) | {"resources": shape_to(policy.shape)}
+    fields = options_to(options)
+    fields["resources"] = shape_to(policy.shape)
     if policy.pool:
         fields = {name: value for name, value in fields.items() if name not in NOT_FOR_POOL_JOBS}
     return spec_pb2.JobSpec(
