@@ -138,7 +138,7 @@ def test_ctrl_c_on_run_says_what_became_of_the_job(b, gate):
         (["submit", "--resource", "downloads", "true"], "NAME=N"),
         (["submit", "--start-after", "25:00", "true"], "not a time"),
         (["submit", "--placement", "wide", "true"], "pack, spread"),
-        (["ls", "--limit", "0"], "from 1 on"),
+        (["ls", "--limit", "0"], "1 or more"),
         (["stat"], "Did you mean 'status'?"),
         (["update", "1"], "say what to change"),
         (["wait"], "name the jobs"),

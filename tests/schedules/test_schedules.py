@@ -141,7 +141,7 @@ def test_a_repeated_request_makes_one_schedule_and_another_cannot_take_its_name(
         ({"cron": "@daily", "tz": "Europe"}, "is not a time zone"),
         ({"cron": "@daily", "every": 5}, "either"),
         ({"every": None}, "say when it fires"),
-        ({"every": "500ms"}, "every: .*from 1s on"),
+        ({"every": "500ms"}, "every: .*at least 1s"),
         ({"tz": "UTC"}, "applies only to"),
         ({"overlap": "both"}, "overlap: 'both' is not one of"),
         ({"start_after": "1h"}, "start_after: means nothing"),

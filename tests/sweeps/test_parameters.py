@@ -108,7 +108,7 @@ def test_a_sample_has_no_point_twice_and_favours_none():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"grid": {"learning-rate": [1]}}, "no variable name"),
+        ({"grid": {"learning-rate": [1]}}, "not a variable name"),
         ({"grid": {"PATH": [1]}}, "find their programs"),
         ({"grid": {"BATCH_RESULT": [1]}}, "batchctl sets"),
         ({"grid": {"a": ""}}, "has no value"),
