@@ -53,7 +53,7 @@ def last_sequence(driver: sqlite3.Connection) -> int:
 
 
 def runs_of(events: Sequence[Event], sequence: int) -> Iterator[Row]:
-    """They have the COLUMNS, and are numbered on from `sequence`."""
+    """The values of COLUMNS for these events, whose numbers follow `sequence`."""
     for job_id, of_job in groupby(events, attrgetter("job_id")):
         while run := list(islice(of_job, _LONGEST_RUN)):
             sequence += len(run)
@@ -67,6 +67,7 @@ class EventLog:
         self._driver = connections.driver
 
     def after(self, sequence: int, job_id: int | None, limit: int) -> list[Numbered]:
+        """The events of one job, or of all, oldest first."""
         query = _RUNS_AFTER if job_id is None else _RUNS_AFTER.where(event_runs.c.job_id == job_id)
         events = chain.from_iterable(map(_events_of, self._runs(query, sequence)))
         return list(islice(((number, event) for number, event in events if number > sequence), limit))
@@ -93,7 +94,7 @@ class EventLog:
         return dict(map(tuple, self._all(counts)))
 
     def has_lost_some(self, job_id: int) -> bool:
-        """Retention removes the oldest events of a job or a pool first."""
+        """Whether retention has removed events of this job or pool. It removes the oldest first."""
         first = self.after(0, job_id, limit=1)
         return not first or first[0][1].type not in (JobEventType.SUBMITTED, PoolEventType.CREATED)
 

@@ -11,11 +11,11 @@ CHUNK_LENGTH = 256
 
 
 class ListBuilder:
-    """Holds only compressed chunks, however long the list gets."""
+    """Builds a list piece by piece. It compresses each chunk as it fills, so a long list takes little memory."""
 
     def __init__(self) -> None:
-        self.length = 0
-        self.size = 0
+        self.length = 0  # in entries
+        self.size = 0  # in bytes, before compression
         self._chunks: list[bytes] = []
         self._compressed_size = 0
         self._rest: list[str] = []

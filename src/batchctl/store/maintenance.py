@@ -1,6 +1,7 @@
 """The queries and removals of retention and of the sweep. Each removal is one short transaction.
 
-A removal that returns a bool returns whether it should be called again.
+`RetentionQueries` finds what is to go, and `Pruner` removes it. A method of `Pruner` that returns a bool returns
+whether it should be called again.
 """
 
 import sqlite3

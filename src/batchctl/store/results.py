@@ -29,7 +29,7 @@ def latest(connections: ReadConnections, job_id: int, start: int, stop: int) -> 
 
 
 class Sorter:
-    """SQLite keeps a few megabytes in memory, and the rest in files that have no name.
+    """Sorts rows by their keys. SQLite keeps a few megabytes in memory, and the rest in files that have no name.
 
     Numbers come first, then text, then missing values, in either direction. Equal rows keep their order.
     """

@@ -23,7 +23,10 @@ StoreError = DBAPIError
 
 
 class Store:
-    """The parts that write share one connection. One thread at a time may write through them."""
+    """The open database, with one part for each group of queries.
+
+    The parts that write share one connection, so a server writes only through its commit loop. Any thread may read.
+    """
 
     def __init__(self, path: Path) -> None:
         """Raises CannotServe, with the file untouched, if it is damaged or too new."""

@@ -18,7 +18,7 @@ WRITABILITY = "writability"  # Commits have begun to fail, or work again.
 
 
 def end_of(job_id: int) -> Hashable:
-    """The topic of a job's end or deletion. Its id, as a topic, wakes whenever any of its tasks changes."""
+    """The topic that wakes when a job ends or is deleted. Its id, as a topic, wakes at every change."""
     return "end", job_id
 
 
@@ -80,6 +80,7 @@ class Watchers:
         self.wake([attempt_id[:2]])
 
     def after_commit(self, decision: Decision) -> None:
+        """Wakes the topics of the jobs and tasks that the decision has changed."""
         if self._watches:
             self.wake([ANY_JOB, *decision.jobs, *decision.deleted])
             # A commit can have thousands of attempts, while its one watcher waits for the end of their job.
@@ -92,6 +93,7 @@ class Watchers:
         self.wake(self._watches)
 
     def close(self) -> None:
+        """Makes every present watch raise Unavailable, as the server is stopping."""
         for watches in self._watches.values():
             for watch in watches:
                 watch.close()

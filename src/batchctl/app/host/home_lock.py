@@ -38,6 +38,7 @@ def check_owner(home: Home) -> None:
 
 
 def check_whole(home: Home) -> None:
+    """Refuses a home that has lost its database, as a new one would hand out the ids of its jobs again."""
     if not home.database.exists() and any(log.name.isdecimal() or log.name == SEGMENTS for log in home.logs.glob("*/")):
         raise CannotServe(
             f"the database {home.database} is missing, but the home has logs of jobs. Put a backup in with "
@@ -62,7 +63,7 @@ def lock(home: Home) -> None:
 
 
 def mark_as_service(home: Home, advice: str) -> None:
-    """Keeps clients from starting a server here. It stays when an operator runs `serve` by hand for once."""
+    """Leaves a file that keeps clients from starting a server here. A `serve` by hand does not remove it."""
     text = f"{advice} To let commands start a server here again, delete {home.service}.\n".encode(errors="replace")
     with suppress(FileNotFoundError):
         if home.service.read_bytes() == text:  # A full disk must not keep the server from starting again.

@@ -1,1 +1,1 @@
-"""Works out what an attempt starts with: its environment, containers and volumes."""
+"""Works out what an attempt starts with. `launches` puts it together from what the other modules compute."""

@@ -40,7 +40,7 @@ def _lacking_sources(spec: JobSpec, account: Account, settings: Settings) -> Ite
             try:
                 root, _ = settings.named_tables.place_of(field, volume.source)
             except Invalid:
-                continue  # `settings.lacks` has reported it.
+                continue  # It is among the problems that the settings have reported.
         if volume.source and not os.path.exists(root):
             yield Invalid(field, f"this machine has no {quoted(root)}.")
 
