@@ -79,6 +79,14 @@ def is_listed(name: str, entries: Collection[str]) -> bool:
     return False
 
 
+def is_admin(name: str, admins: Collection[str]) -> bool:
+    """Whether the OS user is root, or is listed in the server's setting `admins`."""
+    with suppress(KeyError):
+        if pwd.getpwnam(name).pw_uid == 0:
+            return True
+    return is_listed(name, admins)
+
+
 def become(user: OsUser) -> None:
     """Gives up root for good. The user may be unable to read Python's files, so import everything first."""
     os.setgroups(user.groups)

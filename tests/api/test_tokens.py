@@ -3,12 +3,14 @@
 import hashlib
 import json
 import uuid
+from contextlib import closing
 
 import pytest
 
 import batchctl
 from batchctl.jobs.v1 import jobs_pb2 as sky
 from batchctl.v1 import job_service_pb2 as pb
+from harness.receiver import Receiver
 from harness.server import refused
 
 
@@ -82,6 +84,26 @@ def test_revoking_a_token_pauses_its_schedules_even_if_the_server_dies_halfway(s
     ann, bob, cid = json.loads(cli("schedule", "ls", "--json").stdout)["schedules"]
     assert [one["state"].removeprefix("SCHEDULE_STATE_") for one in (ann, bob, cid)] == ["PAUSED", "PAUSED", "ACTIVE"]
     assert "the token ann was revoked" in cli("schedule", "status", "ann").stdout
+
+
+def test_the_notifier_of_a_revoked_token_sends_nothing_even_if_the_name_gets_a_new_token(server, new_user):
+    name, token = new_user("ADMIN")
+    with closing(Receiver()) as receiver, batchctl.Client(home=server.home, start_server=False) as ours:
+        with batchctl.Client(server.address, token=token) as theirs:
+            theirs.create_notifier(name, f"{receiver.url}/revoked", all_jobs=True)
+        server.cli("token", "rm", name)
+        server.new_token(name, "ADMIN")
+        ours.create_notifier(f"{name}.kept", receiver.url)
+        ours.submit("true", notify=f"{name}.kept").wait()
+        receiver.wait_for(1)
+
+        with pytest.raises(batchctl.BatchctlError, match="was revoked"):
+            ours.submit("true", notify=name)
+        [listed] = (one for one in ours.notifiers() if one.name == name)
+        ours.delete_notifier(name)
+        ours.delete_notifier(f"{name}.kept")
+    assert (listed.pending, listed.delivered, len(receiver.posts)) == (0, 0, 1)
+    assert "was revoked" in listed.last_error
 
 
 def test_an_administrator_can_revoke_their_own_token(server, new_user):

@@ -22,24 +22,25 @@ from batchctl.store.tokens import Token, TokenTable
 
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
+_REVOKED = "the token has been revoked."
 
 
 class Tokens:
     def __init__(self, commits: CommitLoop, table: TokenTable, home: Home, needs_os_users: bool) -> None:
-        """With `needs_os_users`, no token runs code as the server's user, or reads everything, for lack of one."""
+        """With `needs_os_users`, a token that has no OS user may neither submit nor read other users' jobs."""
         self._needs_os_users = needs_os_users
         self._home = home
         self._commits = commits
         self._table = table
         revoked, stored = revoked_in(home), table.all()
         self._by_hash = {token.hash: token for token in stored if token.hash not in revoked}
-        self._half_revoked = [token for token in stored if token.hash in revoked]
+        self._partly_revoked = [token for token in stored if token.hash in revoked]
         self._open_calls: dict[str, dict[asyncio.Timeout, asyncio.Task[Any] | None]] = defaultdict(dict)
         self._changing = asyncio.Lock()
 
     async def open(self) -> None:
         """Finishes the revocations that a crash interrupted, or that a database copied back by hand has undone."""
-        for token in self._half_revoked:
+        for token in self._partly_revoked:
             await self._finish_revoking(token)
 
     def all(self) -> list[Token]:
@@ -47,6 +48,22 @@ class Tokens:
 
     def named(self, name: str) -> Token | None:
         return next((token for token in self._by_hash.values() if token.name == name), None)
+
+    def hash_behind(self, caller: Principal) -> str:
+        """The hash of the token whose rights the caller has, as its bearer or as a task of its job. Empty if none."""
+        token = self.named(caller.user)
+        if token is None and caller.has_token:
+            raise Unauthenticated(_REVOKED)
+        is_os_user = not caller.has_token and caller.user == caller.account.name
+        return token.hash if token and not is_os_user else ""
+
+    def is_revoked(self, token_hash: str) -> bool:
+        return bool(token_hash) and token_hash not in self._by_hash
+
+    def check_not_revoked(self, token_hash: str) -> None:
+        """A revocation cancels the token's calls. Work that is shielded from that calls this before it commits."""
+        if self.is_revoked(token_hash):
+            raise Unauthenticated(_REVOKED)
 
     def principal_with(self, secret: str) -> Principal:
         if token := self._by_hash.get(hash_of(secret)):
@@ -59,7 +76,7 @@ class Tokens:
         return self.principal_for(token.name, token.role, token.os_user)
 
     def principal_for(self, user: str, role: Role, os_user: str | None) -> Principal:
-        """Raises Forbidden."""
+        """Raises Forbidden if this server needs an OS user for that role, and there is none."""
         if self._needs_os_users and os_user is None and role > Role.READ_ONLY:
             raise Forbidden(
                 f"{quoted(user)} has no OS user, and this server runs each job as its submitter. "
@@ -69,11 +86,11 @@ class Tokens:
         return Principal(user, role, account_of(os_user), has_token=True, os_user=os_user, is_trusted=is_trusted)
 
     def note_assigned(self, name: str, os_user: str) -> bool:
-        """Follows `TokenTable.assign`. Returns whether there was such a token."""
+        """Updates memory after `TokenTable.assign`. Returns whether there was such a token."""
         if (token := self.named(name)) is None or token.os_user:
             return False
         self._by_hash[token.hash] = replace(token, os_user=os_user)
-        self._end_calls(name)  # They still have its old rights.
+        self._end_calls(name)  # Its open calls still have the rights that it had without an OS user.
         return True
 
     async def until_revoked(self, caller: Principal, call: Awaitable[_Result]) -> _Result:
@@ -85,7 +102,7 @@ class Tokens:
                 return await call
         except TimeoutError:
             if end.expired():
-                raise Unauthenticated("the token has been revoked.") from None
+                raise Unauthenticated(_REVOKED) from None
             raise
         finally:
             self._open_calls[caller.user].pop(end, None)
@@ -98,11 +115,12 @@ class Tokens:
         self._check_os_user(role, os_user, is_trusted)
         secret = f"bctl_{secrets.token_hex(32)}"
         token = Token(name, hash_of(secret), role, time.time(), os_user)
-        await asyncio.shield(self._add(token, by))  # Memory must follow the store, even if the caller hangs up.
+        # Memory must follow the store, even if the caller hangs up.
+        await asyncio.shield(self._add(token, by, self.hash_behind(by)))
         return token, secret
 
     async def revoke(self, name: str, by: Principal) -> None:
-        """Also pauses the token's schedules. Its jobs, pools, services and notifiers stay, as others may use them."""
+        """Also pauses the token's schedules, and its notifiers stop. Its jobs, pools and services go on."""
         await asyncio.shield(self._remove(name, by, revoking_call=asyncio.current_task()))
 
     def _check_os_user(self, role: Role, os_user: str | None, is_trusted: bool) -> None:
@@ -122,8 +140,9 @@ class Tokens:
                 mentions=both,
             )
 
-    async def _add(self, token: Token, by: Principal) -> None:
+    async def _add(self, token: Token, by: Principal, callers_hash: str) -> None:
         async with self._changing:
+            self.check_not_revoked(callers_hash)
             if self.named(token.name):
                 raise AlreadyExists(
                     f"there is a token {token.name} already. Revoke it, or choose another name.", field="name"
@@ -165,7 +184,7 @@ def revoked_in(home: Home) -> set[str]:
 
 
 def remove_revoked(table: TokenTable, home: Home) -> list[str]:
-    """Returns their names. No commit loop may be running."""
+    """Removes the revoked tokens from the table, and returns their names. No commit loop may be running."""
     revoked = revoked_in(home)
     names = sorted(token.name for token in table.all() if token.hash in revoked)
     for name in names:
@@ -174,7 +193,7 @@ def remove_revoked(table: TokenTable, home: Home) -> list[str]:
 
 
 def note_revoked(home: Home, hashes: Iterable[str]) -> None:
-    """Blocks until they are on disk."""
+    """Appends the hashes to the home's file of revoked tokens, and blocks until they are on disk."""
     with open(home.revoked_tokens, "a") as file:
         file.writelines(f"\n{one}" for one in hashes)  # The newline comes first, as the last write may be torn.
         durable.flush(file)

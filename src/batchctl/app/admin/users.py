@@ -80,7 +80,7 @@ class Users:
         except KeyError:
             return None
         name = entry.pw_name
-        if uid == 0 or os_users.is_listed(name, settings.admins):
+        if os_users.is_admin(name, settings.admins):
             role = Role.ADMIN
         elif settings.submitters is None or os_users.is_listed(name, settings.submitters):
             role = Role.READ_WRITE

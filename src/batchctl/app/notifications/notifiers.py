@@ -16,6 +16,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from batchctl import os_users
+from batchctl.app.access.principals import own_user
+from batchctl.app.access.tokens import Tokens
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.config.settings import Settings
@@ -56,13 +59,14 @@ class NotifierView(NamedTuple):
 
 class Notifiers:
     def __init__(
-        self, settings: Settings, store: Store, logs: LogStore, commits: CommitLoop, watchers: Watchers
+        self, settings: Settings, store: Store, logs: LogStore, tokens: Tokens, commits: CommitLoop, watchers: Watchers
     ) -> None:
         self.web_url = ""  # the dashboard's, once it listens
         self._settings = settings
         self._store = store
         self._table = store.notifiers
         self._logs = logs
+        self._tokens = tokens
         self._commits = commits
         self._watchers = watchers
         self._by_name = {notifier.name: notifier for notifier in self._table.all()}
@@ -80,7 +84,7 @@ class Notifiers:
 
     async def all(self, by: Principal) -> list[NotifierView]:
         pending = await asyncio.to_thread(self._table.pending_counts)
-        return [_view_of(self._by_name[name], pending.get(name, 0), by) for name in sorted(self._by_name)]
+        return [self._view_of(self._by_name[name], pending.get(name, 0), by) for name in sorted(self._by_name)]
 
     async def create(
         self, name: str, url: str, on: Collection[NoticeType], all_jobs: bool, by: Principal
@@ -89,8 +93,18 @@ class Notifiers:
         checks.check_name("name", name)
         senders.check_form(url)
         secret = senders.new_secret() if senders.is_webhook(url) else ""
-        kinds, is_shared = tuple(on or _EVERY_END), by.role is Role.ADMIN
-        notifier = Notifier(name, by.user, by.os_user, url, secret, kinds, all_jobs, is_shared, time.time())
+        notifier = Notifier(
+            name=name,
+            user=by.user,
+            os_user=by.os_user,
+            url=url,
+            secret=secret,
+            on=tuple(on or _EVERY_END),
+            all_jobs=all_jobs,
+            is_shared=by.role is Role.ADMIN,
+            created_at=time.time(),
+            token_hash=self._tokens.hash_behind(by),
+        )
         if not self._is_allowed(notifier):
             raise Forbidden(
                 f"only an administrator may make a notifier for {senders.target_of(url)}. Ask one to make it, or to "
@@ -100,10 +114,10 @@ class Notifiers:
         if not senders.is_webhook(url):
             await asyncio.to_thread(senders.apprise_for, url)
         await asyncio.shield(self._add(notifier))  # Memory must follow the store, even if the caller hangs up.
-        return _view_of(notifier, 0, by), secret
+        return self._view_of(notifier, 0, by), secret
 
     async def test(self, name: str, by: Principal) -> None:
-        """If the receiver takes the notice, those that wait for their next try get it at once."""
+        """Sends a test notice. If the receiver takes it, the notices that wait for their next try are sent at once."""
         notifier = self._to_change(name, by)
         error = await self._send(notifier, _new_id(), Notice("notifier", "tested", time.time(), by.user, name))
         if self._count_try(notifier, error):
@@ -131,6 +145,8 @@ class Notifiers:
             if not notifier.serves(by):
                 problem = f"{name} belongs to {quoted(notifier.user)}. Name your own notifier, or an administrator's."
                 raise Forbidden(problem, field="notify")
+            if cause := self._why_disabled(notifier):
+                raise WrongState(f"{name} sends nothing, as {cause}. Name another notifier.", field="notify")
 
     def _named(self, name: str, field: str) -> Notifier:
         if name not in self._by_name:
@@ -141,6 +157,24 @@ class Notifiers:
         notifier = self._named(name, "name")
         by.check_may_change(notifier, f"notifier {name}")
         return notifier
+
+    def _view_of(self, notifier: Notifier, pending: int, by: Principal) -> NotifierView:
+        if cause := self._why_disabled(notifier):
+            notifier = replace(notifier, failures=max(notifier.failures, 1), last_error=cause)
+        view = NotifierView(notifier.name, notifier.user, notifier.state)
+        if not by.may_read(notifier):
+            return view
+        details = replace(notifier, url="", secret="")
+        return view._replace(details=details, target=senders.target_of(notifier.url), pending=pending)
+
+    def _why_disabled(self, notifier: Notifier) -> str:
+        """A notice has lines of a job's log. So a notifier sends nothing once its maker has lost the right to them."""
+        if self._tokens.is_revoked(notifier.token_hash):
+            return f"the token {notifier.user} that made it was revoked"
+        is_by_os_admin = notifier.is_shared and not notifier.token_hash and notifier.user != own_user().user
+        if is_by_os_admin and notifier.os_user and not os_users.is_admin(notifier.os_user, self._settings.admins):
+            return f"{notifier.user}, who made it, is no longer an administrator"
+        return ""
 
     def _is_allowed(self, notifier: Notifier) -> bool:
         return notifier.is_shared or senders.is_on_one_of(notifier.url, self._settings.notify_hosts)
@@ -179,6 +213,8 @@ class Notifiers:
     def queue_notices(self, decision: Decision) -> None:
         if self._by_name:
             for notifier, notice in notices_of(decision, self._by_name, self._store.reader, time.time()):
+                if self._tokens.is_revoked(notifier.token_hash):  # It will never send again.
+                    continue
                 decision.extra_rows.append(row_for(notifier.name, _new_id(), notice))
                 self._queued_for.add(notifier.name)
 
@@ -191,9 +227,13 @@ class Notifiers:
         if not self._commits.is_writable:  # The same notices would be sent in every round.
             return time.time() + _FIRST_DELAY
         waiting = self._table.next_deliveries(name, _ROUND_LENGTH)
-        if not waiting or not _is_due(waiting[0]):
-            return waiting[0].due_at if waiting else None
-        delivered, postponed, end = [], None, time.monotonic() + _ROUND_SECONDS
+        if not waiting or self._tokens.is_revoked(self._by_name[name].token_hash):
+            return None
+        if not _is_due(waiting[0]):
+            return waiting[0].due_at
+        delivered = []
+        postponed = None
+        end = time.monotonic() + _ROUND_SECONDS
         for delivery in waiting:
             if postponed or not _is_due(delivery) or time.monotonic() > end:
                 break
@@ -210,7 +250,9 @@ class Notifiers:
         return time.time()
 
     async def _send(self, notifier: Notifier, delivery_id: str, notice: Notice) -> str:
-        """Returns why it was not delivered, or else nothing."""
+        """Returns why the notice was not delivered, or an empty string if it was."""
+        if cause := self._why_disabled(notifier):
+            return cause
         if not self._is_allowed(notifier):
             return "the server's setting notify_hosts no longer allows its host"
         try:
@@ -241,13 +283,6 @@ class Notifiers:
         return True
 
 
-def _view_of(notifier: Notifier, pending: int, by: Principal) -> NotifierView:
-    public = notifier.name, notifier.user, notifier.state
-    if not by.may_read(notifier):
-        return NotifierView(*public)
-    return NotifierView(*public, replace(notifier, url="", secret=""), senders.target_of(notifier.url), pending)
-
-
 def _topic_of(name: str) -> Hashable:
     return NOTIFIERS, name
 
@@ -266,7 +301,7 @@ def _delay_after(tries: int) -> float:
 
 
 def _is_due(delivery: Delivery) -> bool:
-    """Also if it is further away than its delay, since the clock has been set back."""
+    """A time that is further away than the delivery's delay also counts as due, since the clock has been set back."""
     return not 0 < delivery.due_at - time.time() <= _delay_after(delivery.tries)
 
 
