@@ -50,7 +50,10 @@ class Tokens:
         return next((token for token in self._by_hash.values() if token.name == name), None)
 
     def hash_behind(self, caller: Principal) -> str:
-        """The hash of the token whose rights the caller has, as its bearer or as a task of its job. Empty if none."""
+        """The hash of the token whose rights the caller has, as its bearer or as a task of its job. Empty if none.
+
+        Raises Unauthenticated if the caller's token has been revoked since the call was admitted.
+        """
         token = self.named(caller.user)
         if token is None and caller.has_token:
             raise Unauthenticated(_REVOKED)
@@ -61,7 +64,7 @@ class Tokens:
         return bool(token_hash) and token_hash not in self._by_hash
 
     def check_not_revoked(self, token_hash: str) -> None:
-        """A revocation cancels the token's calls. Work that is shielded from that calls this before it commits."""
+        """For the moment of a commit. A revocation cancels the token's calls, but one may commit before it notices."""
         if self.is_revoked(token_hash):
             raise Unauthenticated(_REVOKED)
 

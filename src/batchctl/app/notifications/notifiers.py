@@ -17,7 +17,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from batchctl import os_users
-from batchctl.app.access.principals import own_user
 from batchctl.app.access.tokens import Tokens
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
@@ -26,6 +25,7 @@ from batchctl.app.maintenance.duties import Duty, run_forever
 from batchctl.app.notifications import senders
 from batchctl.app.notifications.messages import message_for
 from batchctl.app.notifications.queueing import notices_of
+from batchctl.app.principals import own_user
 from batchctl.core.model.decision import Decision
 from batchctl.core.model.principal import Principal, Role
 from batchctl.data.log_store import LogStore

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from batchctl.app.access.tokens import Tokens
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.host import systemd
 from batchctl.app.maintenance.sweeper import Sweeper
@@ -63,6 +64,7 @@ class Schedules:
         job_cache: JobCache,
         reader: Reader,
         sweeper: Sweeper,
+        tokens: Tokens,
     ) -> None:
         self._home = home
         self._submissions = submissions
@@ -71,6 +73,7 @@ class Schedules:
         self._job_cache = job_cache
         self._reader = reader
         self._sweeper = sweeper
+        self._tokens = tokens
         # An update or a removal deletes a schedule's templates. This lock keeps them while they are being read.
         self._templates_lock = asyncio.Lock()
 
@@ -103,8 +106,10 @@ class Schedules:
         templates = self._templates_of(work, by)
         first, *others = templates.submissions
         first = replace(first, request_id=request_id)
+        token_hash = self._tokens.hash_behind(by)
 
         def create(state: State, prepared: Sequence[Submission], now: float) -> None:
+            self._tokens.check_not_revoked(token_hash)  # A revocation pauses only the schedules that exist by then.
             schedules.on_create(state, rules, Templates.of(prepared, templates.service_rules), now)
 
         async with self._request_ids.lock(request_id, by.user) as earlier_id:
@@ -136,6 +141,7 @@ class Schedules:
         await asyncio.shield(update_and_sweep())  # The old templates' files must go, even if the caller hangs up.
 
     async def set_paused(self, name: str, by: Principal, *, is_paused: bool) -> None:
+        self._tokens.hash_behind(by)  # Raises if the token has just been revoked, which paused its schedules.
         await self._commits.apply(lambda state, now: schedules.on_set_paused(state, name, is_paused, by, now), by)
 
     async def trigger(self, name: str, request_id: str | None, by: Principal) -> FireView:
