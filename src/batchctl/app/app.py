@@ -108,7 +108,7 @@ class App:
 
         # Users, and what they may do.
         self.tokens = Tokens(commits, store.tokens, home, settings.runs_as_submitter)
-        self.notifiers = Notifiers(settings, store, log_store, commits, watchers)
+        self.notifiers = Notifiers(settings, store, log_store, self.tokens, commits, watchers)
         self.users = Users(settings, self.tokens, self.notifiers, store.tokens, commits, job_cache)
         self.limits = Limits(commits)
         self.streams = StreamLimit(settings.max_streams)
@@ -135,7 +135,7 @@ class App:
         self.pipelines = Pipelines(submissions, self.retries, self.jobs, commits, job_cache)
         self.pools = Pools(submissions, commits, job_cache, replicas)
         self.services = Services(submissions, commits, job_cache, replicas)
-        self.schedules = Schedules(home, submissions, commits, job_cache, store.reader, sweeper)
+        self.schedules = Schedules(home, submissions, commits, job_cache, store.reader, sweeper, self.tokens)
         self.executors = Executors(submissions, replicas, blobs, store, commits, job_cache, watchers)
 
         # Nodes and monitoring.
