@@ -1,6 +1,6 @@
 """gRPC's health service. The server is healthy while it can commit, until it begins to stop.
 
-The library's servicer keeps every name that anybody has ever watched, so it cannot be open to all.
+grpcio's own servicer remembers every name that was ever watched, so unauthenticated callers could fill memory with it.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator, Collection
@@ -37,9 +37,11 @@ class Health:
         last = None
         async for status in self._statuses(request.service):
             if status != last:
-                yield (last := status)
+                last = status
+                yield status
 
     async def _statuses(self, name: str) -> AsyncGenerator[HealthCheckResponse]:
+        """Yields the present status, and again whenever it may have changed."""
         async for is_writable in self._app.jobs.writability():
             if name not in self._names:
                 yield HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)

@@ -24,8 +24,10 @@ class LazyServices(Protocol):
 
 
 class Reflection:
-    """Python's stubs leave out the fields' JSON names. Without them grpcurl prints `job_id`, where proto3
-    JSON, and so `--json`, has `jobId`. So the descriptors are served from a copy that has them."""
+    """gRPC's reflection service, over a copy of the descriptors in which each field has its JSON name.
+
+    Python's stubs leave those names out. grpcurl would then print `job_id`, where `--json` has `jobId`.
+    """
 
     def __init__(self, service_names: Iterable[str], lazy: LazyServices) -> None:
         names = [*service_names, reflection.SERVICE_NAME]
@@ -42,14 +44,16 @@ class Reflection:
     ) -> AsyncIterator[Any]:
         for file in self._files:  # Not at the start, as most servers are never asked.
             self._copy(file)
-        async for reply in self._servicer.ServerReflectionInfo(self._prepared(requests, call), call.context):
+        async for reply in self._servicer.ServerReflectionInfo(
+            self._with_descriptors_loaded(requests, call), call.context
+        ):
             yield reply
 
-    async def _prepared(
+    async def _with_descriptors_loaded(
         self, requests: AsyncIterator[ServerReflectionRequest], call: Call
     ) -> AsyncIterator[ServerReflectionRequest]:
         async for request in requests:
-            call.hold(request.ByteSize())  # The reply repeats it, and the caller may not take that.
+            call.hold(request.ByteSize())  # The reply repeats the request, and the caller may never read it.
             symbol = request.file_containing_symbol or request.file_by_filename.replace("/", ".")
             for service in await self._lazy.descriptors_for(symbol):
                 self._copy(service.file)
@@ -61,13 +65,13 @@ class Reflection:
                 self._copy(dependency)
             copy = descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb)
             for message in copy.message_type:
-                _name_fields(message, file.message_types_by_name[message.name])
+                _add_json_names(message, file.message_types_by_name[message.name])
             self._pool.Add(copy)
             self._copied.add(file.name)
 
 
-def _name_fields(copy: descriptor_pb2.DescriptorProto, original: Descriptor) -> None:
+def _add_json_names(copy: descriptor_pb2.DescriptorProto, original: Descriptor) -> None:
     for field in copy.field:
         field.json_name = original.fields_by_name[field.name].json_name
     for nested in copy.nested_type:
-        _name_fields(nested, original.nested_types_by_name[nested.name])
+        _add_json_names(nested, original.nested_types_by_name[nested.name])

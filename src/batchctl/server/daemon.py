@@ -1,6 +1,7 @@
 """`python -m batchctl.server.daemon HOME`: the server that a client starts. See `batchctl.client.wire.autostart`.
 
-Until it is ready, its stderr is the client's pipe. Then it is the home's log, which tells the client so.
+Its stderr is a pipe to the client until the server is ready, and then the home's log. So the client knows that the
+server is ready, or has failed, when the pipe closes.
 """
 
 import gc
@@ -14,7 +15,7 @@ _LIMITS = {"-v": resource.RLIMIT_AS, "-t": resource.RLIMIT_CPU, "-d": resource.R
 
 
 def main() -> None:
-    # Before gRPC is loaded, which does not survive a fork. The client is left with no child to reap.
+    # Fork, so that the client has no child to reap. gRPC does not survive a fork, so it must not be loaded yet.
     if os.fork():
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
@@ -24,11 +25,11 @@ def main() -> None:
     gc.disable()  # While the server loads. It turns the collector on again.
     from batchctl.server.process import serve_on_demand
 
-    serve_on_demand(sys.argv[1], "--no-dispatch" not in sys.argv[2:], inherited_limits)
+    serve_on_demand(sys.argv[1], dispatch="--no-dispatch" not in sys.argv[2:], inherited_limits=inherited_limits)
 
 
 def _reset_inherited_limits() -> list[str]:
-    """Undoes the starter's taskset, nice and ulimit. Returns what only a privileged process could have undone."""
+    """Undoes the taskset, nice and ulimit of the client's shell. Returns the names of those that need root to undo."""
     kept = []
     with suppress(OSError):
         os.sched_setaffinity(0, range(os.cpu_count() or 1))

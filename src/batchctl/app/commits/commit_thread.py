@@ -14,17 +14,20 @@ _Result = TypeVar("_Result")
 
 
 class CommitThread:
+    """Runs blocking writes one at a time, in order, and gives each one's result to a future on the event loop."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._loop = asyncio.get_running_loop()
         self._queue: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
-        self._unfinished = 0
+        self._unfinished = 0  # Only the event loop reads or changes it.
         self._thread = threading.Thread(target=self._work, name="commit", daemon=True)
         self._thread.start()
 
     def commit(self, decision: Decision) -> "asyncio.Future[None]":
-        # While the thread is idle, the event loop may use its connection. That is quicker for a small decision, as the
-        # thread would have to win the GIL back after each statement.
+        """The future is done when the decision is on disk."""
+        # While the thread is idle, the event loop runs a small decision's statements itself, and leaves only the sync.
+        # That is quicker, since the thread would have to wait for the GIL after each statement.
         if not self._unfinished:
             self._writer.stage(decision)
         return self.run(partial(self._writer.commit, decision))
@@ -41,13 +44,20 @@ class CommitThread:
         self._thread.join()
 
     def _work(self) -> None:
-        for work, done in iter(self._queue.get, None):
+        while item := self._queue.get():
+            work, done = item
             try:
-                self._loop.call_soon_threadsafe(self._settle, done, done.set_result, work())
+                result = work()
             except Exception as error:
-                self._loop.call_soon_threadsafe(self._settle, done, done.set_exception, error)
+                self._loop.call_soon_threadsafe(self._finish, done, None, error)
+            else:
+                self._loop.call_soon_threadsafe(self._finish, done, result, None)
 
-    def _settle(self, done: "asyncio.Future[Any]", setter: Callable[[Any], None], outcome: object) -> None:
+    def _finish(self, done: "asyncio.Future[Any]", result: object, error: Exception | None) -> None:
         self._unfinished -= 1
-        if not done.cancelled():
-            setter(outcome)
+        if done.cancelled():
+            return
+        if error is None:
+            done.set_result(result)
+        else:
+            done.set_exception(error)
